@@ -1,0 +1,127 @@
+#include "backend/backend.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/integers.h"
+
+namespace temper {
+namespace {
+
+// Conversions pass through a host buffer of about this size, so that a large weight is never held twice.
+constexpr int64_t kStagingBytes = 16 * kMiB;
+
+bool is_dense(const Tensor& tensor) { return tensor.rows == 1 || tensor.stride == tensor.cols; }
+
+// Calls visit(piece, first element) for runs of whole rows that together make up `tensor`.
+template <class Visit>
+void for_each_piece(const Tensor& tensor, Visit visit) {
+  const int64_t step = std::max<int64_t>(1, kStagingBytes / (tensor.stride * size_of(tensor.type)));
+  for (int64_t row = 0; row < tensor.rows; row += step) {
+    visit(tensor.slice_rows(row, std::min(step, tensor.rows - row)), row * tensor.cols);
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<void> Backend::counted_buffer(int64_t bytes) {
+  ++allocation_count_;
+  return allocate_buffer(bytes);
+}
+
+Tensor Backend::allocate(DType type, int64_t rows, int64_t cols) {
+  TEMPER_ASSERT(rows > 0 && cols > 0);
+  const int64_t stride = round_up(cols, kRowAlignment);
+  return {counted_buffer(rows * stride * size_of(type)), 0, type, rows, cols, stride};
+}
+
+Tensor Backend::load_weight(const HostTensor& matrix) {
+  TEMPER_ASSERT(matrix.shape.size() == 2);
+  Tensor weight = allocate(activation_type(), matrix.shape[0], matrix.shape[1]);
+  write(weight, matrix.type, matrix.data);
+  return weight;
+}
+
+void Backend::write(const Tensor& to, DType host_type, const void* from) {
+  if (rehearsing_) return;
+  if (host_type == to.type && is_dense(to)) return write_bytes(to.buffer.get(), to.offset, from, to.extent());
+  std::vector<char> staging;
+  for_each_piece(to, [&](const Tensor& piece, int64_t first) {
+    staging.resize(piece.extent());
+    // What lies between the rows may belong to another view.
+    if (!is_dense(piece)) read_bytes(piece.buffer.get(), piece.offset, staging.data(), piece.extent());
+    for (int64_t row = 0; row < piece.rows; ++row) {
+      convert(host_type, static_cast<const char*>(from) + (first + row * to.cols) * size_of(host_type),
+              to.type, &staging[row * to.stride * size_of(to.type)], to.cols);
+    }
+    write_bytes(piece.buffer.get(), piece.offset, staging.data(), piece.extent());
+  });
+}
+
+void Backend::read(const Tensor& from, DType host_type, void* to) {
+  if (rehearsing_) return;
+  if (host_type == from.type && is_dense(from))
+    return read_bytes(from.buffer.get(), from.offset, to, from.extent());
+  std::vector<char> staging;
+  for_each_piece(from, [&](const Tensor& piece, int64_t first) {
+    staging.resize(piece.extent());
+    read_bytes(piece.buffer.get(), piece.offset, staging.data(), piece.extent());
+    for (int64_t row = 0; row < piece.rows; ++row) {
+      convert(from.type, &staging[row * from.stride * size_of(from.type)], host_type,
+              static_cast<char*>(to) + (first + row * from.cols) * size_of(host_type), from.cols);
+    }
+  });
+}
+
+void Backend::write(const Tensor& to, std::span<const float> from) {
+  TEMPER_ASSERT(std::ssize(from) == to.rows * to.cols);
+  write(to, DType::kF32, from.data());
+}
+
+void Backend::write(const Tensor& to, std::span<const int32_t> from) {
+  TEMPER_ASSERT(std::ssize(from) == to.rows * to.cols);
+  write(to, DType::kI32, from.data());
+}
+
+std::vector<float> Backend::read_floats(const Tensor& from) {
+  std::vector<float> values(from.rows * from.cols);
+  read(from, DType::kF32, values.data());
+  return values;
+}
+
+void Backend::run(const ops::Op& op) {
+  ops::check(op, activation_type());
+  execute(op);
+}
+
+Tensor Backend::scratch(DType type, int64_t rows, int64_t cols) {
+  TEMPER_ASSERT(rows > 0 && cols > 0);
+  const int64_t stride = round_up(cols, kRowAlignment);
+  auto [buffer, offset] = workspace_.take(rows * stride * size_of(type), max_buffer_bytes());
+  const bool was_planned = buffer != nullptr;
+  TEMPER_ASSERT(rehearsing_ || was_planned);
+  return {std::move(buffer), offset, type, rows, cols, stride};
+}
+
+int64_t Backend::rehearse(const std::function<void()>& work) {
+  TEMPER_ASSERT(!rehearsing_);
+  workspace_.take_high_water();
+  rehearsing_ = true;
+  try {
+    work();
+  } catch (...) {
+    rehearsing_ = false;
+    throw;
+  }
+  rehearsing_ = false;
+  return workspace_.take_high_water();
+}
+
+void Backend::reserve(int64_t workspace_bytes) {
+  wait();
+  finish_preparing();
+  workspace_.reserve(workspace_bytes, max_buffer_bytes(),
+                     [this](int64_t bytes) { return counted_buffer(bytes); });
+}
+
+}  // namespace temper

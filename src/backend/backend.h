@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backend/ops.h"
+#include "backend/tensor.h"
+#include "backend/workspace.h"
+#include "base/host_tensor.h"
+
+namespace temper {
+
+struct DeviceInfo {
+  std::string id;  // as --device takes it: "cpu", "cuda:0"
+  std::string name;
+  int64_t memory_bytes = 0;
+  bool integrated = false;  // a GPU that shares the host's memory
+};
+
+// One device: its memory, and the ops on it. Ops run in the order given, possibly after run() has returned.
+// A Backend is used from one thread, and must outlive its tensors.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual DType activation_type() const = 0;
+  // How much more could be allocated now.
+  virtual int64_t available_bytes() const = 0;
+  // The most that has been held at once: our allocations on a GPU, the resident size of the process on the
+  // CPU.
+  virtual int64_t peak_bytes() const = 0;
+  // Returns once every op so far has finished.
+  virtual void wait() = 0;
+
+  // A zeroed matrix that lives as long as its views.
+  Tensor allocate(DType type, int64_t rows, int64_t cols);
+  // A frozen matrix. By default it is converted to the activation type; the CPU uses it where it lies.
+  virtual Tensor load_weight(const HostTensor& matrix);
+
+  // Copies between a view and a dense host array of `host_type`, converting as base/dtype.h does.
+  // Both are ordered with the ops, and are done with the host array when they return.
+  void write(const Tensor& to, DType host_type, const void* from);
+  void read(const Tensor& from, DType host_type, void* to);
+  void write(const Tensor& to, std::span<const float> from);
+  void write(const Tensor& to, std::span<const int32_t> from);
+  std::vector<float> read_floats(const Tensor& from);
+
+  void run(const ops::Op& op);
+
+  // An uninitialised matrix in the workspace, whose place is reused once its last view is gone.
+  Tensor scratch(DType type, int64_t rows, int64_t cols);
+  // Calls `work` with run(), write() and read() doing nothing, and returns the workspace that it needs.
+  int64_t rehearse(const std::function<void()>& work);
+  // Makes the workspace at least this large, and compiles whatever the rehearsals have asked for.
+  // No scratch tensor may be alive.
+  void reserve(int64_t workspace_bytes);
+  void prepare(const std::function<void()>& work) { reserve(rehearse(work)); }
+
+  // Buffers allocated so far. It stands still while prepared work runs.
+  int64_t allocation_count() const { return allocation_count_; }
+
+ protected:
+  bool rehearsing() const { return rehearsing_; }
+
+  // Zeroed, and aligned to 64 bytes at least.
+  virtual std::shared_ptr<void> allocate_buffer(int64_t bytes) = 0;
+  virtual int64_t max_buffer_bytes() const { return INT64_MAX; }
+  virtual void write_bytes(void* buffer, int64_t offset, const void* from, int64_t bytes) = 0;
+  virtual void read_bytes(void* buffer, int64_t offset, void* to, int64_t bytes) = 0;
+  // Runs an op that has passed ops::check. In a rehearsal it only notes what it will need: tensors then have
+  // shapes and offsets, but may have no memory.
+  virtual void execute(const ops::Op& op) = 0;
+  virtual void finish_preparing() {}
+
+ private:
+  std::shared_ptr<void> counted_buffer(int64_t bytes);
+
+  Workspace workspace_;
+  bool rehearsing_ = false;
+  int64_t allocation_count_ = 0;
+};
+
+}  // namespace temper

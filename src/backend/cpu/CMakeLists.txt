@@ -1,0 +1,1 @@
+temper_layer(cpu . USES temper_backend hwy::hwy)

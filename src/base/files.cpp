@@ -1,0 +1,109 @@
+#include "base/files.h"
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace temper {
+namespace {
+
+[[noreturn]] void fail_on(const Path& path, std::string_view action, int code = errno) {
+  fail("{}: cannot {}: {}", path.string(), action, std::strerror(code));
+}
+
+using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+
+File open_to_read(const Path& path) {
+  File file(std::fopen(path.c_str(), "rb"), std::fclose);
+  if (!file) fail_on(path, "open");
+  return file;
+}
+
+}  // namespace
+
+std::string read_file(const Path& path, int64_t max_bytes) {
+  const File file = open_to_read(path);
+  std::string bytes;
+  std::array<char, 1 << 16> chunk{};
+  while (const size_t count = std::fread(chunk.data(), 1, chunk.size(), file.get())) {
+    bytes.append(chunk.data(), count);
+    if (std::ssize(bytes) > max_bytes)
+      fail("{}: larger than the limit of {}", path.string(), format_bytes(max_bytes));
+  }
+  if (std::ferror(file.get()) != 0) fail_on(path, "read");
+  return bytes;
+}
+
+MappedFile::MappedFile(const Path& path) {
+  const File file = open_to_read(path);
+  struct stat status{};
+  if (fstat(fileno(file.get()), &status) != 0) fail_on(path, "read");
+  if (!S_ISREG(status.st_mode)) fail("{}: expected a file, found a folder or a pipe", path.string());
+  if (status.st_size == 0) return;
+  void* address = mmap(nullptr, status.st_size, PROT_READ, MAP_PRIVATE, fileno(file.get()), 0);
+  if (address == MAP_FAILED) fail_on(path, "map");
+  data_ = static_cast<char*>(address);
+  size_ = status.st_size;
+}
+
+MappedFile::~MappedFile() {
+  if (data_ != nullptr) munmap(data_, size_);
+}
+
+AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
+  static std::atomic<int> serial = 0;
+  temporary_ = fmt::format("{}.{}-{}.tmp", path_.string(), getpid(), serial++);
+  file_ = std::fopen(temporary_.c_str(), "wb");
+  if (file_ == nullptr) fail_on(path_, "write");
+}
+
+AtomicFile::~AtomicFile() {
+  std::fclose(file_);
+  std::remove(temporary_.c_str());
+}
+
+void AtomicFile::write(std::string_view bytes) {
+  if (!bytes.empty() && std::fwrite(bytes.data(), 1, bytes.size(), file_) != bytes.size())
+    fail_on(path_, "write");
+}
+
+void AtomicFile::commit() {
+  if (std::fflush(file_) != 0 || fsync(fileno(file_)) != 0) fail_on(path_, "write");
+  if (std::rename(temporary_.c_str(), path_.c_str()) != 0) fail_on(path_, "write");
+}
+
+void write_file(const Path& path, std::string_view bytes) {
+  AtomicFile file(path);
+  file.write(bytes);
+  file.commit();
+}
+
+void make_folders(const Path& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  if (error) fail_on(path, "create the folder", error.value());
+}
+
+std::optional<std::string> environment(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+Path user_cache_folder() {
+  if (const auto folder = environment("XDG_CACHE_HOME")) return *folder;
+  if (const auto home = environment("HOME")) return Path(*home) / ".cache";
+  fail("no folder for caches: set HOME or XDG_CACHE_HOME");
+}
+
+}  // namespace temper

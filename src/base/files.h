@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+// Every failure here is an Error that names the file.
+namespace temper {
+
+using Path = std::filesystem::path;
+
+// Reads a whole file or pipe, and refuses one of more than `max_bytes`.
+std::string read_file(const Path& path, int64_t max_bytes);
+
+// A file's bytes, mapped read-only.
+class MappedFile {
+ public:
+  explicit MappedFile(const Path& path);
+  ~MappedFile();
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+
+  std::string_view bytes() const { return {data_, size_}; }
+
+ private:
+  char* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+// Writes under a temporary name. `path` is untouched until commit() renames the finished file over it.
+class AtomicFile {
+ public:
+  explicit AtomicFile(Path path);
+  ~AtomicFile();
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+
+  void write(std::string_view bytes);
+  void commit();
+
+ private:
+  Path path_;
+  Path temporary_;
+  std::FILE* file_ = nullptr;
+};
+
+void write_file(const Path& path, std::string_view bytes);  // through an AtomicFile
+void make_folders(const Path& path);
+
+// The value of an environment variable that is set and not empty.
+std::optional<std::string> environment(const char* name);
+
+// $XDG_CACHE_HOME, or ~/.cache.
+Path user_cache_folder();
+
+}  // namespace temper

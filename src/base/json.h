@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+#include "base/files.h"
+#include "base/integers.h"
+#include "base/json_fwd.h"
+
+namespace temper {
+
+constexpr int kMaxJsonDepth = 128;
+
+// J is Json or SortedJson. A syntax error is reported as "SOURCE:LINE: ...", where `text` starts on
+// `first_line` of `source`. A byte order mark is skipped.
+template <class J = Json>
+J parse_json(std::string_view text, std::string_view source, int64_t first_line = 1);
+
+// Reads a file that must hold one JSON object.
+template <class J = Json>
+J read_json_object(const Path& path, int64_t max_bytes = 16 * kMiB);
+
+// One line, or indented. Bytes that are not UTF-8 become U+FFFD.
+std::string to_text(const Json& value, int indent = -1);
+
+}  // namespace temper

@@ -1,0 +1,57 @@
+#include "base/log.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <cmath>
+#include <cstdio>
+#include <mutex>
+#include <optional>
+
+#include "base/stopwatch.h"
+
+namespace temper {
+namespace {
+
+std::mutex log_mutex;
+bool progress_on_screen = false;
+std::optional<Stopwatch> since_progress;
+
+void put(std::string_view text, bool stays) {
+  const std::string line =
+      fmt::format("{}{}{}", progress_on_screen ? "\r\x1b[K" : "", text, stays ? "\n" : "");
+  std::fwrite(line.data(), 1, line.size(), stderr);
+  progress_on_screen = !stays;
+}
+
+}  // namespace
+
+void log_line(std::string_view text) {
+  const std::scoped_lock lock(log_mutex);
+  put(text, true);
+}
+
+void show_progress(std::string_view text, bool last) {
+  const std::scoped_lock lock(log_mutex);
+  const bool terminal = isatty(STDERR_FILENO) != 0;
+  if (!last && since_progress && since_progress->seconds() < (terminal ? 0.1 : 5.0)) return;
+  put(text, last || !terminal);
+  since_progress = last ? std::nullopt : std::optional(Stopwatch());
+}
+
+std::string format_bytes(int64_t bytes) {
+  if (bytes < 1024) return fmt::format("{} B", bytes);
+  constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB"};
+  double value = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; value >= 1024 && unit + 1 < kUnits.size(); ++unit) value /= 1024;
+  return fmt::format("{:.{}f} {}", value, value < 10 ? 2 : value < 100 ? 1 : 0, kUnits[unit]);
+}
+
+std::string format_duration(double seconds) {
+  const int64_t whole = std::llround(seconds);
+  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
+  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+}  // namespace temper

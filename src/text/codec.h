@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/files.h"
+#include "base/json_fwd.h"
+#include "text/example.h"
+
+namespace temper {
+
+class Tokenizer;
+
+// The one path between text and token ids, for training, evaluation and generation alike.
+// Text must be UTF-8. A codec may be used from several threads at once.
+class TextCodec {
+ public:
+  // Reads tokenizer.json and, where present, tokenizer_config.json, special_tokens_map.json,
+  // chat_template.jinja, generation_config.json and config.json. Needs no weights.
+  explicit TextCodec(const Path& model_folder);
+  ~TextCodec();
+  TextCodec(TextCodec&&) noexcept;
+  TextCodec& operator=(TextCodec&&) noexcept;
+
+  // Adds neither BOS nor EOS.
+  std::vector<int32_t> encode(std::string_view text) const;
+  // Starts with one BOS if the tokenizer adds one. Empty text gives the model's BOS alone.
+  std::vector<int32_t> encode_raw_prompt(std::string_view text) const;
+  // The chat template's text for `messages`, up to where the assistant's answer starts.
+  std::vector<int32_t> encode_chat_prompt(const Json& messages) const;
+
+  // One BOS if the tokenizer adds one, the text and one EOS. Every token after the first is a target.
+  Example encode_document(std::string_view text) const;
+  // The targets are each assistant turn's text and closing token. `tools` may be null.
+  Example encode_conversation(const Json& messages, const Json& tools) const;
+
+  // Special tokens are shown.
+  std::string decode(std::span<const int32_t> ids) const;
+
+  bool is_stop(int32_t id) const;
+  int64_t vocabulary_size() const;  // the highest id + 1
+  bool has_chat_template() const;
+  const std::string& chat_template_source() const;  // empty if there is none
+  const Tokenizer& tokenizer() const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<const Parts> parts_;
+};
+
+}  // namespace temper

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace temper {
+
+// One sequence to train on.
+struct Example {
+  std::vector<int32_t> ids;
+  std::vector<bool>
+      trained;       // trained[i]: token i is a target, predicted from those before it; never token 0
+  int64_t line = 0;  // in the dataset's file, from 1
+};
+
+}  // namespace temper

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "base/files.h"
+#include "base/host_tensor.h"
+
+namespace temper {
+
+using TensorMap = std::map<std::string, HostTensor>;
+
+// Maps the file into memory; each tensor's `owner` keeps the mapping alive. The types are F32, F16, BF16
+// and I32, and any other is refused by the tensor's name.
+TensorMap read_safetensors(const Path& file);
+
+// Writes atomically, with the metadata {"format": "pt"} that Transformers and PEFT expect.
+void write_safetensors(const Path& file, const TensorMap& tensors);
+
+}  // namespace temper

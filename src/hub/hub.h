@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+#include "base/files.h"
+
+namespace temper {
+
+enum class ModelFiles {
+  kTokenizer,  // configuration, tokenizer and chat template
+  kAll,        // the weights too
+};
+
+// The folder that holds `model`. An existing folder is returned as it is. Anything else must be a Hugging
+// Face id, `owner/name` or `owner/name@revision`: the files not yet in Hugging Face's cache are downloaded
+// into it, and the result is the snapshot's folder.
+Path locate_model(const std::string& model, ModelFiles files);
+
+}  // namespace temper

@@ -1,0 +1,155 @@
+#include "backend/check/case_tensors.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "backend/check/operand_values.h"
+#include "base/error.h"
+#include "base/integers.h"
+
+namespace temper {
+namespace {
+
+constexpr int64_t kGuardRows = 1;              // above and below
+constexpr int64_t kGuardCols = kRowAlignment;  // to the left; at least as many to the right
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+constexpr float kFiniteGuard = 0.375F;
+
+// Of either sign and below 1 in magnitude. One in 64 is subnormal.
+uint16_t random_f16(Random& random) {
+  const int64_t exponent = random.below(64) == 0 ? 0 : 12 + random.below(3);
+  return static_cast<uint16_t>((random.next() & 0x83ffU) | (exponent << 10));
+}
+
+void store_weight(DType type, bool is_guard, Random& random, char* to) {
+  if (type == DType::kF16) {
+    constexpr uint16_t kF16Nan = 0x7e00;
+    const uint16_t bits = is_guard ? kF16Nan : random_f16(random);
+    std::memcpy(to, &bits, sizeof(bits));
+  } else {
+    const float value = is_guard ? kNan : random.symmetric(1);
+    convert(DType::kF32, &value, type, to, 1);
+  }
+}
+
+bool is_inside(int64_t element, int64_t whole_cols, int64_t rows, int64_t cols) {
+  const int64_t row = element / whole_cols - kGuardRows;
+  const int64_t col = element % whole_cols - kGuardCols;
+  return row >= 0 && row < rows && col >= 0 && col < cols;
+}
+
+}  // namespace
+
+Tensor CaseTensors::view_in(const Tensor& whole, int64_t rows, int64_t cols) {
+  wholes_.push_back(whole);
+  return whole.slice_rows(kGuardRows, rows).slice_cols(kGuardCols, cols);
+}
+
+void CaseTensors::fill(const Tensor& tensor, float value) {
+  tested_.write(tensor, std::vector<float>(tensor.rows * tensor.cols, value));
+}
+
+Tensor CaseTensors::guarded(DType type, int64_t rows, int64_t cols) {
+  // Operands of one shape get different strides, which shows a kernel that uses one for another.
+  const int64_t right = kGuardCols * (1 + std::ssize(wholes_));
+  const Tensor whole =
+      tested_.allocate(type, rows + 2 * kGuardRows, kGuardCols + round_up(cols, kRowAlignment) + right);
+  if (type != DType::kI32) fill(whole, kNan);
+  return view_in(whole, rows, cols);
+}
+
+Tensor CaseTensors::filled(DType type, int64_t rows, int64_t cols, const ValueAt& value_at) {
+  std::vector<float> values(rows * cols);
+  for (int64_t i = 0; i < rows * cols; ++i) values[i] = value_at(i / cols, i % cols);
+  Tensor view = guarded(type, rows, cols);
+  tested_.write(view, values);
+  return view;
+}
+
+Tensor CaseTensors::input(DType type, int64_t rows, int64_t cols, float bound) {
+  return filled(type, rows, cols, [&](int64_t, int64_t) { return random_.symmetric(bound); });
+}
+
+Tensor CaseTensors::output(DType type, int64_t rows, int64_t cols) { return guarded(type, rows, cols); }
+
+Tensor CaseTensors::integers(const std::vector<int32_t>& values) {
+  Tensor view = guarded(DType::kI32, 1, std::ssize(values));
+  tested_.write(view, values);
+  return view;
+}
+
+Tensor CaseTensors::indices(int64_t count, int64_t limit) {
+  std::vector<int32_t> values(count);
+  for (int32_t& value : values) value = static_cast<int32_t>(random_.below(limit));
+  values.front() = static_cast<int32_t>(limit - 1);
+  return integers(values);
+}
+
+Tensor CaseTensors::weight(DType stored, int64_t rows, int64_t cols) {
+  const int64_t whole_rows = rows + 2 * kGuardRows;
+  const int64_t whole_cols = (cols + 2 * kGuardCols) | 1;
+  const auto bytes = std::make_shared<std::vector<char>>(1 + whole_rows * whole_cols * size_of(stored));
+  char* const data = bytes->data() + 1;
+  for (int64_t i = 0; i < whole_rows * whole_cols; ++i) {
+    store_weight(stored, !is_inside(i, whole_cols, rows, cols), random_, data + i * size_of(stored));
+  }
+  return view_in(tested_.load_weight({stored, {whole_rows, whole_cols}, data, bytes}), rows, cols);
+}
+
+void CaseTensors::compute(ops::Op op) {
+  const OperandValues results = run_on_copies(op, read_operands(tested_, op), trusted_);
+  for (const ops::Operand& operand : ops::operands_of(op)) {
+    if (operand.access != ops::Access::kRead)
+      write_matrix(tested_, *operand.tensor, results.at(operand.name));
+  }
+}
+
+CaseTensors::Snapshot CaseTensors::snapshot(const Tensor& view) {
+  const auto whole = std::find_if(wholes_.begin(), wholes_.end(),
+                                  [&](const Tensor& each) { return each.buffer == view.buffer; });
+  TEMPER_ASSERT(whole != wholes_.end());
+  Snapshot result{*whole, view, std::vector<char>(whole->rows * whole->cols * size_of(whole->type))};
+  tested_.read(*whole, whole->type, result.bytes.data());
+  return result;
+}
+
+void CaseTensors::restore_with_finite_guards(const Snapshot& saved) {
+  const DType type = saved.whole.type;
+  std::vector<char> bytes = saved.bytes;
+  for (int64_t i = 0; i < saved.whole.rows * saved.whole.cols; ++i) {
+    if (!saved.in_view(i)) convert(DType::kF32, &kFiniteGuard, type, &bytes[i * size_of(type)], 1);
+  }
+  tested_.write(saved.whole, type, bytes.data());
+}
+
+bool CaseTensors::Snapshot::in_view(int64_t element) const {
+  return is_inside(element, whole.cols, view.rows, view.cols);
+}
+
+std::string CaseTensors::Snapshot::position(int64_t element) const {
+  return fmt::format("[{}, {}]", element / whole.cols - kGuardRows, element % whole.cols - kGuardCols);
+}
+
+std::string CaseTensors::Snapshot::value(int64_t element) const {
+  const char* const at = &bytes[element * size_of(whole.type)];
+  if (whole.type == DType::kI32) {
+    int32_t integer = 0;
+    std::memcpy(&integer, at, sizeof(integer));
+    return std::to_string(integer);
+  }
+  float number = 0;
+  convert(whole.type, at, DType::kF32, &number, 1);
+  return fmt::format("{}", number);
+}
+
+std::optional<int64_t> CaseTensors::Snapshot::first_change(const Snapshot& other, bool inside) const {
+  for (int64_t i = 0; i < std::ssize(bytes); ++i) {
+    if (bytes[i] == other.bytes[i]) continue;
+    const int64_t element = i / size_of(whole.type);
+    if (in_view(element) == inside) return element;
+  }
+  return std::nullopt;
+}
+
+}  // namespace temper

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "base/random.h"
+
+namespace temper {
+
+// Makes the operands of one op case on the tested backend. Each is a view inside a larger matrix, whose other
+// elements are guards: NaN around floating-point numbers, so that any sum that takes one in is spoilt.
+class CaseTensors {
+ public:
+  using ValueAt = std::function<float(int64_t row, int64_t col)>;
+
+  CaseTensors(Backend& tested, Backend& trusted, uint64_t seed)
+      : tested_(tested), trusted_(trusted), random_(seed) {}
+
+  DType act() const { return tested_.activation_type(); }
+  Random& random() { return random_; }
+
+  Tensor filled(DType type, int64_t rows, int64_t cols, const ValueAt& value_at);
+  Tensor input(DType type, int64_t rows, int64_t cols, float bound = 1);  // uniform within +-bound
+  Tensor output(DType type, int64_t rows, int64_t cols);                  // NaN
+  Tensor integers(const std::vector<int32_t>& values);                    // i32 [1, n]
+  Tensor indices(int64_t count, int64_t limit);                           // the first is limit - 1
+  // Through load_weight, from an odd address and with an odd stride.
+  Tensor weight(DType stored, int64_t rows, int64_t cols);
+
+  // Gives the outputs of `op` the values that the trusted backend finds for them.
+  void compute(ops::Op op);
+
+  // One matrix with its guards, as bytes.
+  struct Snapshot {
+    Tensor whole;
+    Tensor view;
+    std::vector<char> bytes;
+
+    bool in_view(int64_t element) const;
+    std::string position(int64_t element) const;  // "[-1, 3]": counted from the view
+    std::string value(int64_t element) const;
+    // The first element that differs from `other`'s, among those in the view or else among the guards.
+    std::optional<int64_t> first_change(const Snapshot& other, bool inside) const;
+  };
+
+  Snapshot snapshot(const Tensor& view);
+  // Puts the view back as it was, among guards that are finite: adding to NaN leaves no trace.
+  void restore_with_finite_guards(const Snapshot& saved);
+
+ private:
+  Tensor guarded(DType type, int64_t rows, int64_t cols);
+  Tensor view_in(const Tensor& whole, int64_t rows, int64_t cols);
+  void fill(const Tensor& tensor, float value);
+
+  Backend& tested_;
+  Backend& trusted_;
+  Random random_;
+  std::vector<Tensor> wholes_;
+};
+
+}  // namespace temper

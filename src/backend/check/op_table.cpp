@@ -1,0 +1,383 @@
+#include "backend/check/op_table.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "backend/check/case_tensors.h"
+
+// Cases stay small, and share their layouts, types and head sizes where they can: the table also runs in a
+// GPU emulator, which is slow and compiles a kernel for each combination.
+namespace temper {
+namespace {
+
+using enum DType;
+using enum ops::Layout;
+using enum ops::Pairing;
+
+// Each struct below describes a case, and its make() builds the op. Where a type may be act or f32, a flag
+// asks for f32.
+
+struct CopyCase {
+  int64_t rows, cols;
+  bool from_f32 = false, to_f32 = false, accumulate = false;
+
+  ops::Op make(CaseTensors& t) const {
+    const DType to = to_f32 ? kF32 : t.act();
+    return ops::Copy{t.input(from_f32 ? kF32 : t.act(), rows, cols),
+                     accumulate ? t.input(to, rows, cols) : t.output(to, rows, cols), accumulate};
+  }
+};
+
+struct ClearCase {
+  int64_t rows, cols;
+  bool f32 = false;
+
+  ops::Op make(CaseTensors& t) const { return ops::Clear{t.output(f32 ? kF32 : t.act(), rows, cols)}; }
+};
+
+struct GatherCase {
+  int64_t rows, cols, entries;
+  std::optional<DType> stored;  // the table is a weight of this type
+
+  ops::Op make(CaseTensors& t) const {
+    return ops::GatherRows{stored ? t.weight(*stored, entries, cols) : t.input(t.act(), entries, cols),
+                           t.indices(rows, entries), t.output(t.act(), rows, cols)};
+  }
+};
+
+struct GatherBackwardCase {
+  int64_t rows, cols, entries;
+  bool f32 = false;
+
+  ops::Op make(CaseTensors& t) const {
+    return ops::GatherRowsBackward{t.input(t.act(), rows, cols), t.indices(rows, entries),
+                                   t.input(f32 ? kF32 : t.act(), entries, cols)};
+  }
+};
+
+struct MatmulCase {
+  ops::Layout layout;
+  std::array<int64_t, 3> mnk;
+  int64_t extra = 0;            // the second product's k
+  std::optional<DType> stored;  // b is a weight of this type
+  float scale = 1;
+  bool accumulate = false, f32 = false;
+
+  ops::Op make(CaseTensors& t) const {
+    const auto factor = [&](int64_t outer, int64_t k, bool k_first, std::optional<DType> weight) {
+      const int64_t rows = k_first ? k : outer, cols = k_first ? outer : k;
+      return weight ? t.weight(*weight, rows, cols) : t.input(t.act(), rows, cols);
+    };
+    const auto [m, n, k] = mnk;
+    const DType out = f32 ? kF32 : t.act();
+    return ops::Matmul{layout,
+                       factor(m, k, layout == kTN, {}),
+                       factor(n, k, layout != kNT, stored),
+                       extra > 0 ? factor(m, extra, layout == kTN, {}) : Tensor(),
+                       extra > 0 ? factor(n, extra, layout != kNT, {}) : Tensor(),
+                       accumulate ? t.input(out, m, n, 4) : t.output(out, m, n),
+                       scale,
+                       accumulate};
+  }
+};
+
+// Each row has a large value at one end, so that a sum that misses it is wrong by more than bf16's rounding.
+Tensor spiked_input(CaseTensors& t, DType type, int64_t rows, int64_t cols) {
+  return t.filled(type, rows, cols, [&](int64_t row, int64_t col) {
+    const bool is_spike = col == (row % 2 == 0 ? cols - 1 : 0);
+    return is_spike ? std::sqrt(static_cast<float>(cols)) / 4 : t.random().symmetric(1);
+  });
+}
+
+struct NormCase {
+  int64_t rows, cols;
+  bool residual = false, backward = false;
+  float epsilon = 1e-5F;
+
+  ops::Op make(CaseTensors& t) const {
+    const auto input = [&] { return t.input(t.act(), rows, cols); };
+    const auto output = [&] { return t.output(t.act(), rows, cols); };
+    const Tensor x = spiked_input(t, t.act(), rows, cols);
+    const Tensor weight = t.input(kF32, 1, cols, 2);
+    if (backward)
+      return ops::RmsNormBackward{x, weight, input(), residual ? input() : Tensor(), output(), epsilon};
+    return ops::RmsNorm{
+        x, residual ? input() : Tensor(), weight, residual ? output() : Tensor(), output(), epsilon};
+  }
+};
+
+struct RopeCase {
+  int64_t rows, heads, head_size, pairs;
+  ops::Pairing pairing;
+  bool inverse = false;
+
+  ops::Op make(CaseTensors& t) const {
+    constexpr int64_t kPositions = 40;
+    const Tensor table = t.filled(kF32, kPositions, 2 * pairs, [&](int64_t position, int64_t col) {
+      const double angle = position * std::pow(100.0, -static_cast<double>(col % pairs) / pairs);
+      return static_cast<float>(col < pairs ? std::cos(angle) : std::sin(angle));
+    });
+    return ops::Rope{t.input(t.act(), rows, heads * head_size),
+                     table,
+                     t.indices(rows, kPositions),
+                     head_size,
+                     pairing,
+                     inverse};
+  }
+};
+
+struct AttentionCase {
+  std::vector<int32_t> segments;  // their lengths
+  int64_t heads, kv_heads, head_size;
+  bool causal = true;
+  int32_t window = 0;
+  int32_t cached = 0;   // keys before the first query, which the first segment sees
+  int32_t unseen = 0;   // keys after the last query
+  float sharpness = 6;  // scores have a standard deviation of a third of this
+  bool backward = false;
+
+  ops::Op make(CaseTensors& t) const {
+    std::vector<int32_t> begin, end;
+    int32_t first = 0, position = cached;
+    for (const int32_t length : segments) {
+      for (const int32_t last = position + length; position < last; ++position) {
+        begin.push_back(window > 0 ? std::max(first, position + 1 - window) : first);
+        end.push_back(causal ? position + 1 : last);
+      }
+      first = position;
+    }
+    const int64_t n = std::ssize(begin), keys = position + unseen;
+    const int64_t width = heads * head_size, kv_width = kv_heads * head_size;
+    const auto cache = [&] {
+      return t.filled(t.act(), keys, kv_width,
+                      [&](int64_t key, int64_t) { return t.random().symmetric(key < position ? 1 : 1e4F); });
+    };
+    const ops::Attention forward{
+        t.input(t.act(), n, width), cache(),         cache(),
+        t.integers(begin),          t.integers(end), t.output(t.act(), n, width),
+        t.output(kF32, heads, n),   head_size,       sharpness / std::sqrt(static_cast<float>(head_size))};
+    if (!backward) return forward;
+    t.compute(forward);
+    return ops::AttentionBackward{forward, t.input(t.act(), n, width), t.output(t.act(), n, width),
+                                  t.output(t.act(), keys, kv_width), t.output(t.act(), keys, kv_width)};
+  }
+};
+
+struct SwiGluCase {
+  int64_t rows, cols;
+  float bound = 6;
+  bool backward = false, in_place = false;
+
+  ops::Op make(CaseTensors& t) const {
+    const Tensor gate = t.input(t.act(), rows, cols, bound);
+    const Tensor up = t.input(t.act(), rows, cols);
+    const auto output = [&] { return t.output(t.act(), rows, cols); };
+    if (!backward) return ops::SwiGlu{gate, up, output()};
+    return ops::SwiGluBackward{gate, up, t.input(t.act(), rows, cols), in_place ? gate : output(),
+                               in_place ? up : output()};
+  }
+};
+
+struct CrossEntropyCase {
+  int64_t rows, vocabulary;
+  float centre = 0;  // of the logits; beyond 104 either way, exp(logit) is out of f32's range
+  bool write_gradient = true;
+
+  ops::Op make(CaseTensors& t) const {
+    const Tensor logits = t.filled(t.act(), rows, vocabulary, [&](int64_t row, int64_t col) {
+      const bool is_likely = row % 2 == 0 && col == vocabulary - 1;
+      return centre + (is_likely ? 12 : t.random().symmetric(4));
+    });
+    return ops::CrossEntropy{logits, t.indices(rows, vocabulary), t.output(kF32, 1, rows), write_gradient,
+                             0.3F};
+  }
+};
+
+struct SumOfSquaresCase {
+  int64_t count;
+
+  ops::Op make(CaseTensors& t) const {
+    return ops::SumOfSquares{spiked_input(t, kF32, 1, count), t.output(kF32, 1, 1)};
+  }
+};
+
+struct AdamWCase {
+  int64_t count;
+  int64_t step = 7;
+  float norm_squared = 9;
+  float max_norm = 0, decay = 0;
+  bool working = false;
+
+  ops::Op make(CaseTensors& t) const {
+    const float moment = step == 1 ? 0 : 0.1F;
+    return ops::AdamW{.values = t.input(kF32, 1, count),
+                      .grads = t.input(kF32, 1, count),
+                      .first_moment = t.input(kF32, 1, count, moment),
+                      .second_moment = t.filled(
+                          kF32, 1, count, [&](int64_t, int64_t) { return moment * t.random().uniform(); }),
+                      .working = working ? t.input(t.act(), 1, count) : Tensor(),
+                      .norm_squared = t.filled(kF32, 1, 1, [&](int64_t, int64_t) { return norm_squared; }),
+                      .max_norm = max_norm,
+                      .learning_rate = 0.05F,
+                      .beta1 = 0.8F,
+                      .beta2 = 0.95F,
+                      .epsilon = 1e-3F,
+                      .weight_decay = decay,
+                      .step = step};
+  }
+};
+
+using Table = std::vector<OpCase>;
+
+template <class Case>
+void add(Table& table, std::string name, Case description) {
+  table.push_back({std::move(name), [description](CaseTensors& t) { return description.make(t); }});
+}
+
+void add_data_movement(Table& table) {
+  add(table, "copy/33x172", CopyCase{33, 172});
+  add(table, "copy/70x7_accumulate", CopyCase{.rows = 70, .cols = 7, .accumulate = true});
+  add(table, "copy/1x20001_from_f32", CopyCase{.rows = 1, .cols = 20001, .from_f32 = true});
+  add(table, "copy/31x1_to_f32_accumulate",
+      CopyCase{.rows = 31, .cols = 1, .to_f32 = true, .accumulate = true});
+  add(table, "clear/33x7", ClearCase{33, 7});
+  add(table, "clear/70x576_f32", ClearCase{.rows = 70, .cols = 576, .f32 = true});
+  add(table, "gather_rows/70x576_bf16_weight", GatherCase{70, 576, 50, kBF16});
+  add(table, "gather_rows/31x7_f16_weight", GatherCase{31, 7, 9, kF16});
+  add(table, "gather_rows/1x172_f32_weight", GatherCase{1, 172, 9, kF32});
+  add(table, "gather_rows/33x172", GatherCase{33, 172, 70});
+  add(table, "gather_rows_backward/70x172_repeats", GatherBackwardCase{70, 172, 5});
+  add(table, "gather_rows_backward/33x576_f32",
+      GatherBackwardCase{.rows = 33, .cols = 576, .entries = 70, .f32 = true});
+  add(table, "gather_rows_backward/1x7", GatherBackwardCase{1, 7, 3});
+}
+
+void add_matmuls(Table& table) {
+  const std::vector<MatmulCase> cases{
+      {.layout = kNT, .mnk = {1, 1, 1}},
+      {.layout = kNT, .mnk = {1, 172, 576}, .extra = 16, .stored = kBF16},
+      {.layout = kNT, .mnk = {1, 515, 70}, .stored = kF32, .f32 = true},
+      {.layout = kNT, .mnk = {3, 70, 172}, .extra = 4, .stored = kF16, .scale = 0.5F, .accumulate = true},
+      {.layout = kNT, .mnk = {31, 7, 7}, .stored = kF16},
+      {.layout = kNT, .mnk = {70, 33, 172}, .extra = 16, .stored = kBF16},
+      {.layout = kNT, .mnk = {33, 172, 70}, .extra = 48, .stored = kF32, .scale = -2, .accumulate = true},
+      {.layout = kNT, .mnk = {70, 16, 576}, .scale = 2},
+      {.layout = kNT, .mnk = {150, 48, 172}},
+      {.layout = kNT, .mnk = {33, 70, 1100}, .stored = kF16, .f32 = true},
+      {.layout = kNT, .mnk = {270, 530, 100}, .extra = 16, .stored = kBF16},
+      {.layout = kNN, .mnk = {1, 172, 70}, .stored = kBF16},
+      {.layout = kNN, .mnk = {3, 7, 1}, .extra = 4, .stored = kF32},
+      {.layout = kNN, .mnk = {70, 172, 33}, .extra = 16, .stored = kBF16, .accumulate = true},
+      {.layout = kNN, .mnk = {31, 576, 172}, .extra = 48, .stored = kF16, .scale = 0.5F},
+      {.layout = kNN, .mnk = {70, 16, 576}, .scale = 2},
+      {.layout = kNN, .mnk = {33, 48, 172}, .accumulate = true, .f32 = true},
+      {.layout = kNN, .mnk = {33, 70, 2100}, .stored = kBF16},
+      {.layout = kNN, .mnk = {270, 530, 70}, .stored = kF32},
+      {.layout = kTN, .mnk = {7, 172, 1}, .f32 = true},
+      {.layout = kTN, .mnk = {1, 33, 31}, .stored = kBF16},
+      {.layout = kTN, .mnk = {172, 70, 33}, .extra = 4, .scale = 0.5F, .accumulate = true},
+      {.layout = kTN, .mnk = {576, 16, 70}, .scale = 2, .accumulate = true, .f32 = true},
+      {.layout = kTN, .mnk = {172, 16, 1500}, .scale = 2, .accumulate = true, .f32 = true},
+      {.layout = kTN, .mnk = {48, 172, 1531}, .f32 = true},
+      {.layout = kTN, .mnk = {270, 530, 70}, .accumulate = true, .f32 = true},
+  };
+  for (const MatmulCase& each : cases) {
+    constexpr std::array kLayouts{"nt", "nn", "tn"};
+    std::string name = fmt::format("matmul/{}_{}x{}x{}", kLayouts.at(static_cast<size_t>(each.layout)),
+                                   each.mnk[0], each.mnk[1], each.mnk[2]);
+    if (each.extra > 0) name += fmt::format("_lora{}", each.extra);
+    if (each.stored) name += fmt::format("_{}_weight", name_of(*each.stored));
+    if (each.scale != 1) name += "_scaled";
+    if (each.accumulate) name += "_accumulate";
+    if (each.f32) name += "_to_f32";
+    add(table, name, each);
+  }
+}
+
+template <class Case>
+void add_both_passes(Table& table, std::string_view op, std::string_view name, Case description) {
+  add(table, fmt::format("{}/{}", op, name), description);
+  description.backward = true;
+  add(table, fmt::format("{}_backward/{}", op, name), description);
+}
+
+void add_row_ops(Table& table) {
+  add_both_passes(table, "rms_norm", "1x1", NormCase{.rows = 1, .cols = 1, .epsilon = 0.1F});
+  add_both_passes(table, "rms_norm", "31x7_residual",
+                  NormCase{.rows = 31, .cols = 7, .residual = true, .epsilon = 0.1F});
+  add_both_passes(table, "rms_norm", "70x576_residual", NormCase{.rows = 70, .cols = 576, .residual = true});
+  add_both_passes(table, "rms_norm", "3x4100", NormCase{3, 4100});
+  add_both_passes(table, "swiglu", "70x172", SwiGluCase{70, 172});
+  add_both_passes(table, "swiglu", "31x7_saturated", SwiGluCase{.rows = 31, .cols = 7, .bound = 150});
+  add(table, "swiglu_backward/33x580_in_place",
+      SwiGluCase{.rows = 33, .cols = 580, .backward = true, .in_place = true});
+
+  add(table, "rope/halves_head64", RopeCase{70, 3, 64, 32, kHalves});
+  add(table, "rope/halves_head100_inverse", RopeCase{33, 2, 100, 50, kHalves, /*inverse=*/true});
+  add(table, "rope/halves_head8_partial", RopeCase{1, 5, 8, 3, kHalves});
+  add(table, "rope/adjacent_head8", RopeCase{31, 8, 8, 4, kAdjacent});
+  add(table, "rope/adjacent_head100_partial_inverse", RopeCase{33, 2, 100, 21, kAdjacent, /*inverse=*/true});
+}
+
+void add_attention(Table& table) {
+  const auto both = [&](std::string_view name, const AttentionCase& description) {
+    add_both_passes(table, "attention", name, description);
+  };
+  both("head8_packed", {{1, 31, 33, 1, 70}, 8, 4, 8});
+  both("head64_length1", {{1}, 2, 2, 64});
+  both("head64_packed_long", {{33, 1, 1, 270, 31}, 3, 1, 64});
+  both("head64_window", {.segments = {170, 31}, .heads = 1, .kv_heads = 1, .head_size = 64, .window = 40});
+  both("head64_cached",
+       {.segments = {33}, .heads = 2, .kv_heads = 1, .head_size = 64, .cached = 70, .unseen = 70});
+  both("head100_non_causal",
+       {.segments = {70, 33}, .heads = 2, .kv_heads = 2, .head_size = 100, .causal = false});
+  both("head128_sharp", {.segments = {70}, .heads = 4, .kv_heads = 2, .head_size = 128, .sharpness = 150});
+  both("head256", {{70, 31}, 2, 1, 256});
+  add(table, "attention/head64_one_query_on_cache",
+      AttentionCase{
+          .segments = {1}, .heads = 9, .kv_heads = 3, .head_size = 64, .cached = 300, .unseen = 33});
+}
+
+void add_training_ops(Table& table) {
+  add(table, "cross_entropy/31x7", CrossEntropyCase{31, 7});
+  add(table, "cross_entropy/70x512_very_positive", CrossEntropyCase{70, 512, 120});
+  add(table, "cross_entropy/33x512_very_negative_loss_only",
+      CrossEntropyCase{33, 512, -120, /*write_gradient=*/false});
+  add(table, "cross_entropy/3x32000_very_negative", CrossEntropyCase{3, 32000, -120});
+  add(table, "cross_entropy/2x65537_very_negative", CrossEntropyCase{2, 65537, -120});
+  add(table, "cross_entropy/2x262208_very_negative", CrossEntropyCase{2, 262208, -120});
+
+  for (const int64_t count : {1, 172, 70001})
+    add(table, fmt::format("sum_of_squares/{}", count), SumOfSquaresCase{count});
+
+  using Limits = std::numeric_limits<float>;
+  add(table, "adamw/first_step", AdamWCase{.count = 33, .step = 1});
+  add(table, "adamw/clipped_decay_working",
+      AdamWCase{.count = 20001, .max_norm = 1, .decay = 0.5F, .working = true});
+  add(table, "adamw/within_max_norm", AdamWCase{.count = 1, .max_norm = 5});
+  add(table, "adamw/infinite_norm",
+      AdamWCase{
+          .count = 70, .norm_squared = Limits::infinity(), .max_norm = 1, .decay = 0.5F, .working = true});
+  add(table, "adamw/nan_norm", AdamWCase{.count = 31, .norm_squared = Limits::quiet_NaN()});
+}
+
+}  // namespace
+
+const std::vector<OpCase>& op_cases() {
+  static const Table cases = [] {
+    Table table;
+    add_data_movement(table);
+    add_matmuls(table);
+    add_row_ops(table);
+    add_attention(table);
+    add_training_ops(table);
+    return table;
+  }();
+  return cases;
+}
+
+}  // namespace temper

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+
+// The one table of op cases, which every backend must pass.
+namespace temper {
+
+class CaseTensors;
+
+struct OpCase {
+  std::string name;  // the op's name, a slash and what sets the case apart: "matmul/nt_70x33x172_lora16"
+  std::function<ops::Op(CaseTensors&)> make;
+};
+
+const std::vector<OpCase>& op_cases();
+
+// Returns nullopt if `tested` agrees with `trusted` (see compare_op.h), writes nothing but its outputs and
+// gives the same bits twice. Otherwise one line: which operand, which element and both values.
+std::optional<std::string> check_case(const OpCase& op_case, Backend& tested, Backend& trusted);
+
+}  // namespace temper

@@ -1,0 +1,292 @@
+#include "backend/check/tolerance.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace temper {
+namespace {
+
+using std::abs;
+
+// One f32 operation on each of the two backends, or one that truncates, as matrix units do.
+constexpr double kF32Step = 0x1p-23;
+// A short formula with an approximate exponential, division or root in it.
+constexpr double kFormulaError = 16 * kF32Step;
+// Backends may flush subnormal numbers to zero, and then multiply them.
+constexpr double kNegligible = 1e-30;
+
+// The relative error of storing a number.
+double rounding_of(DType type) { return type == DType::kBF16 ? 0x1p-8 : kF32Step; }
+
+// The error of an f32 sum, relative to the sum of its terms' magnitudes. Roundings add up as a random walk.
+double sum_error(int64_t terms) { return kFormulaError + std::sqrt(static_cast<double>(terms)) * kF32Step; }
+
+// The length of each row, or of each column.
+std::vector<double> norms(const HostMatrix& matrix, bool of_columns) {
+  std::vector<double> result(of_columns ? matrix.cols : matrix.rows);
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    for (int64_t col = 0; col < matrix.cols; ++col) {
+      result[of_columns ? col : row] += matrix(row, col) * matrix(row, col);
+    }
+  }
+  for (double& each : result) each = std::sqrt(each);
+  return result;
+}
+
+double largest_in_row(const HostMatrix& matrix, int64_t row) {
+  double largest = 0;
+  for (int64_t col = 0; col < matrix.cols; ++col) largest = std::max(largest, abs(matrix(row, col)));
+  return largest;
+}
+
+struct Dot {
+  double value = 0;
+  double magnitude = 0;  // of the terms
+};
+
+Dot dot(const HostMatrix& a, int64_t a_row, int64_t a_col, const HostMatrix& b, int64_t b_row, int64_t b_col,
+        int64_t count) {
+  Dot result;
+  for (int64_t i = 0; i < count; ++i) {
+    const double term = a(a_row, a_col + i) * b(b_row, b_col + i);
+    result.value += term;
+    result.magnitude += abs(term);
+  }
+  return result;
+}
+
+// Adds to `errors` what each op may lose before its results are stored.
+class ErrorModel {
+ public:
+  ErrorModel(DType activation, const OperandValues& before, const OperandValues& wanted,
+             OperandValues& errors)
+      : act_rounding_(rounding_of(activation)), before_(before), wanted_(wanted), errors_(errors) {}
+
+  void operator()(const ops::Copy&) {}
+  void operator()(const ops::Clear&) {}
+  void operator()(const ops::GatherRows&) {}
+
+  void operator()(const ops::GatherRowsBackward& op) {
+    const HostMatrix& grad_out = before_.at("grad_out");
+    const HostMatrix& table = before_.at("grad_table");
+    HostMatrix& error = errors_.at("grad_table");
+    for (int64_t i = 0; i < grad_out.rows; ++i) {
+      const auto row = static_cast<int64_t>(before_.at("index")(0, i));
+      for (int64_t col = 0; col < grad_out.cols; ++col) {
+        error(row, col) += sum_error(op.index.cols) * (abs(grad_out(i, col)) + abs(table(row, col)));
+      }
+    }
+  }
+
+  void operator()(const ops::Matmul& op) {
+    const double relative = sum_error(op.depth() + op.extra_depth());
+    // The magnitudes of a dot product's terms sum to at most the product of the two lengths.
+    const auto add_product = [&](std::string_view a_name, std::string_view b_name) {
+      const std::vector<double> a = norms(before_.at(a_name), op.layout == ops::Layout::kTN);
+      const std::vector<double> b = norms(before_.at(b_name), op.layout != ops::Layout::kNT);
+      add("out", [&](int64_t row, int64_t col) { return relative * abs(op.scale) * a[row] * b[col]; });
+    };
+    add_product("a", "b");
+    if (op.extra_a) add_product("extra_a", "extra_b");
+    if (op.accumulate) add_relative("out", relative, before_.at("out"));
+  }
+
+  void operator()(const ops::RmsNorm& op) {
+    // Rounding s moves both an element and the root mean square.
+    add_relative("out", sum_error(op.x.cols) + (op.residual ? 2 * act_rounding_ : 0), wanted_.at("out"));
+  }
+
+  void operator()(const ops::RmsNormBackward& op) {
+    const HostMatrix& sum = before_.at("sum");
+    const HostMatrix& weight = before_.at("weight");
+    const HostMatrix& grad_out = before_.at("grad_out");
+    HostMatrix& error = errors_.at("grad_x");
+    const auto width = static_cast<double>(sum.cols);
+    for (int64_t row = 0; row < sum.rows; ++row) {
+      const double variance = dot(sum, row, 0, sum, row, 0, sum.cols).value / width + op.epsilon;
+      double along = 0;
+      for (int64_t col = 0; col < sum.cols; ++col) {
+        along += abs(sum(row, col) * weight(0, col) * grad_out(row, col)) / width;
+      }
+      for (int64_t col = 0; col < sum.cols; ++col) {
+        const double terms = abs(weight(0, col) * grad_out(row, col)) + abs(sum(row, col)) * along / variance;
+        error(row, col) += sum_error(sum.cols) * terms / std::sqrt(variance);
+      }
+    }
+  }
+
+  void operator()(const ops::Rope&) {
+    const HostMatrix& x = before_.at("x");
+    HostMatrix& error = errors_.at("x");
+    for (int64_t row = 0; row < x.rows; ++row) {
+      const auto position = static_cast<int64_t>(before_.at("positions")(0, row));
+      const double term = largest_in_row(x, row) * largest_in_row(before_.at("table"), position);
+      std::fill_n(&error(row, 0), x.cols, 4 * kF32Step * term);
+    }
+  }
+
+  void operator()(const ops::Attention& op) {
+    const HostMatrix& v = before_.at("v");
+    HostMatrix& out = errors_.at("out");
+    HostMatrix& log_sum_exp = errors_.at("log_sum_exp");
+    for_each_link(op, [&](const Link& link) {
+      // Probabilities are rounded for the product with v. Both they and their denominator carry f32 errors.
+      log_sum_exp(link.head, link.query) += link.probability * link.error;
+      const double weight = link.probability * (2 * link.error + act_rounding_);
+      for (int64_t i = 0; i < op.head_size; ++i) {
+        out(link.query, link.q_col + i) += weight * abs(v(link.key, link.kv_col + i));
+      }
+    });
+  }
+
+  void operator()(const ops::AttentionBackward& op) {
+    const HostMatrix &q = before_.at("q"), &k = before_.at("k"), &v = before_.at("v");
+    const HostMatrix &out = before_.at("out"), &grad_out = before_.at("grad_out");
+    HostMatrix &grad_q = errors_.at("grad_q"), &grad_k = errors_.at("grad_k"), &grad_v = errors_.at("grad_v");
+    const int64_t size = op.forward.head_size;
+    for_each_link(op.forward, [&](const Link& link) {
+      const Dot grad_p = dot(grad_out, link.query, link.q_col, v, link.key, link.kv_col, size);
+      const Dot mean = dot(grad_out, link.query, link.q_col, out, link.query, link.q_col, size);
+      const double of_probability = link.probability * (link.error + act_rounding_);
+      // The score's gradient, p (grad_p - mean), is rounded in its turn before it meets q and k.
+      const double of_score =
+          abs(op.forward.scale) *
+          ((of_probability + link.probability * act_rounding_) * abs(grad_p.value - mean.value) +
+           link.probability * sum_error(size) * (grad_p.magnitude + mean.magnitude));
+      for (int64_t i = 0; i < size; ++i) {
+        grad_q(link.query, link.q_col + i) += of_score * abs(k(link.key, link.kv_col + i));
+        grad_k(link.key, link.kv_col + i) += of_score * abs(q(link.query, link.q_col + i));
+        grad_v(link.key, link.kv_col + i) += of_probability * abs(grad_out(link.query, link.q_col + i));
+      }
+    });
+  }
+
+  void operator()(const ops::SwiGlu&) { add_sigmoid_error("out"); }
+
+  void operator()(const ops::SwiGluBackward&) {
+    add_sigmoid_error("grad_up");
+    add_sigmoid_error("grad_gate");
+    // silu's slope, sigmoid * (1 + gate * (1 - sigmoid)), cancels near gate = -1.28.
+    const HostMatrix &gate = before_.at("gate"), &up = before_.at("up"), &grad_out = before_.at("grad_out");
+    add("grad_gate", [&](int64_t row, int64_t col) {
+      const double terms = (1 + abs(gate(row, col))) / (1 + std::exp(-gate(row, col)));
+      return kFormulaError * terms * abs(up(row, col) * grad_out(row, col));
+    });
+  }
+
+  void operator()(const ops::CrossEntropy& op) {
+    const HostMatrix& logits = before_.at("logits");
+    for (int64_t row = 0; row < logits.rows; ++row) {
+      // An absolute error in a logarithm is a relative one in a probability.
+      const double error = sum_error(logits.cols) + 4 * kF32Step * largest_in_row(logits, row);
+      errors_.at("losses")(0, row) = error;
+      if (!op.write_gradient) continue;
+      const HostMatrix& gradient = wanted_.at("logits");
+      HostMatrix& of_gradient = errors_.at("logits");
+      for (int64_t col = 0; col < logits.cols; ++col) of_gradient(row, col) = error * abs(gradient(row, col));
+      of_gradient(row, static_cast<int64_t>(before_.at("labels")(0, row))) = error * abs(op.gradient_scale);
+    }
+  }
+
+  void operator()(const ops::SumOfSquares& op) {
+    add_relative("out", sum_error(op.x.cols), wanted_.at("out"));
+  }
+
+  void operator()(const ops::AdamW& op) {
+    const HostMatrix &old_first = before_.at("first_moment"), &first = wanted_.at("first_moment");
+    const HostMatrix &second = wanted_.at("second_moment"), &values = before_.at("values");
+    const auto of_first = [&](int64_t row, int64_t col) {
+      return kFormulaError * (abs(old_first(row, col)) + abs(first(row, col)));
+    };
+    const double first_correction = 1 - std::pow(op.beta1, op.step);
+    const double second_correction = 1 - std::pow(op.beta2, op.step);
+    const auto of_value = [&](int64_t row, int64_t col) {
+      const double denominator = std::sqrt(second(row, col) / second_correction) + op.epsilon;
+      return 2 * kF32Step * abs(values(row, col)) +
+             2 * op.learning_rate * of_first(row, col) / first_correction / denominator;
+    };
+    add("first_moment", of_first);
+    add_relative("second_moment", kFormulaError, second);
+    add("values", of_value);
+    if (op.working) add("working", of_value);
+  }
+
+ private:
+  // One query's view of one key.
+  struct Link {
+    int64_t head, query, key;
+    int64_t q_col, kv_col;  // where the head starts
+    double probability;
+    double error;  // relative, of the probability in f32
+  };
+
+  template <class Visit>
+  void for_each_link(const ops::Attention& op, Visit visit) {
+    const HostMatrix &q = before_.at("q"), &k = before_.at("k"), &log_sum_exp = wanted_.at("log_sum_exp");
+    for (int64_t query = 0; query < q.rows; ++query) {
+      const auto begin = static_cast<int64_t>(before_.at("key_begin")(0, query));
+      const auto end = static_cast<int64_t>(before_.at("key_end")(0, query));
+      for (int64_t head = 0; head < op.heads(); ++head) {
+        const int64_t q_col = head * op.head_size;
+        const int64_t kv_col = head / (op.heads() / op.kv_heads()) * op.head_size;
+        for (int64_t key = begin; key < end; ++key) {
+          const Dot score = dot(q, query, q_col, k, key, kv_col, op.head_size);
+          const double error = sum_error(op.head_size) * abs(op.scale) * score.magnitude +
+                               sum_error(end - begin) + 4 * kF32Step * abs(log_sum_exp(head, query));
+          visit(Link{head, query, key, q_col, kv_col,
+                     std::exp(op.scale * score.value - log_sum_exp(head, query)), error});
+        }
+      }
+    }
+  }
+
+  template <class ErrorAt>
+  void add(std::string_view name, ErrorAt error_at) {
+    HostMatrix& error = errors_.at(name);
+    for (int64_t row = 0; row < error.rows; ++row) {
+      for (int64_t col = 0; col < error.cols; ++col) error(row, col) += error_at(row, col);
+    }
+  }
+
+  void add_relative(std::string_view name, double relative, const HostMatrix& to) {
+    add(name, [&](int64_t row, int64_t col) { return relative * abs(to(row, col)); });
+  }
+
+  // Fast exponentials round their argument, so the error grows with it.
+  void add_sigmoid_error(std::string_view name) {
+    const HostMatrix &gate = before_.at("gate"), &result = wanted_.at(name);
+    add(name, [&](int64_t row, int64_t col) {
+      return (kFormulaError + 2 * kF32Step * abs(gate(row, col))) * abs(result(row, col));
+    });
+  }
+
+  double act_rounding_;
+  const OperandValues& before_;
+  const OperandValues& wanted_;
+  OperandValues& errors_;
+};
+
+}  // namespace
+
+OperandValues tolerances_of(ops::Op op, DType activation, const OperandValues& before,
+                            const OperandValues& wanted) {
+  std::vector<ops::Operand> written = ops::operands_of(op);
+  std::erase_if(written, [](const ops::Operand& operand) { return operand.access == ops::Access::kRead; });
+
+  OperandValues errors;
+  for (const auto& [name, tensor, access] : written) {
+    errors[name] = {tensor->rows, tensor->cols, std::vector<double>(tensor->rows * tensor->cols)};
+  }
+  std::visit(ErrorModel(activation, before, wanted, errors), op);
+
+  for (const auto& [name, tensor, access] : written) {
+    const std::vector<double>& want = wanted.at(name).values;
+    std::vector<double>& error = errors.at(name).values;
+    for (size_t i = 0; i < error.size(); ++i) {
+      error[i] += rounding_of(tensor->type) * (abs(want[i]) + error[i]) + kNegligible;
+    }
+  }
+  return errors;
+}
+
+}  // namespace temper

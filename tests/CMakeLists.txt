@@ -27,6 +27,7 @@ temper_test(jinja temper_jinja)
 temper_test(tokenizer temper_tokenizer)
 temper_test(text temper_text)
 temper_test(backend temper_cpu temper_check)
+set_source_files_properties(backend/reference_backend.cpp PROPERTIES COMPILE_OPTIONS -O2) # it does real work
 temper_test(gpu temper_devices)
 temper_test(models temper_models temper_devices)
 temper_test(data temper_data)

@@ -1,1 +1,12 @@
 temper_layer(cpu . USES temper_backend hwy::hwy)
+
+if(APPLE)
+  target_link_libraries(temper_cpu PRIVATE "-framework Accelerate")
+else()
+  # oneDNN's own CMake package asks for OpenCL, which we do not use.
+  find_path(DNNL_INCLUDE_DIR dnnl.h REQUIRED)
+  find_library(DNNL_LIBRARY dnnl REQUIRED)
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+  target_include_directories(temper_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+  target_link_libraries(temper_cpu PRIVATE ${DNNL_LIBRARY} OpenMP::OpenMP_CXX)
+endif()

@@ -1,0 +1,233 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "backend/cpu/cpu_ops.h"
+#include "backend/cpu/row_kernels.h"
+#include "base/error.h"
+#include "base/integers.h"
+
+namespace temper::cpu {
+namespace {
+
+Range overlap(Range a, Range b) {
+  const int64_t begin = std::clamp(a.begin, b.begin, b.end);
+  return {begin, std::clamp(a.end, begin, b.end)};
+}
+
+// The keys that any of these queries sees.
+Range keys_of(const ops::Attention& op, Range queries) {
+  return {integers(op.key_begin)[queries.begin], integers(op.key_end)[queries.end - 1]};
+}
+
+void find_groups(const ops::Attention& op, std::vector<AttentionGroup>& groups) {
+  groups.clear();
+  Range before;
+  for (int64_t query = 0; query < op.q.rows; ++query) {
+    const Range keys = keys_of(op, {query, query + 1});
+    if (keys.begin < before.begin || keys.end < before.end || keys.size() <= 0 || keys.end > op.k.rows) {
+      fail(
+          "attention: wanted ranges of the {} keys that are not empty and never move back, got [{}, {}) for "
+          "query {}",
+          op.k.rows, keys.begin, keys.end, query);
+    }
+    if (keys.begin >= before.end) groups.push_back({{query, query}, keys});
+    groups.back().queries.end = query + 1;
+    groups.back().keys.end = keys.end;
+    before = keys;
+  }
+}
+
+// Tiles lie on a grid that starts at their group's first query and key. Calls visit() for those steps of the
+// grid over `whole` that reach into `wanted`, cut down to it.
+template <class Visit>
+void for_each_step(Range whole, int64_t step, Range wanted, const Visit& visit) {
+  if (wanted.size() == 0) return;
+  for (int64_t at = wanted.begin - (wanted.begin - whole.begin) % step; at < wanted.end; at += step) {
+    visit(overlap({at, at + step}, wanted));
+  }
+}
+
+void cut_into_strips(Context& context, Range AttentionGroup::* side, int64_t step) {
+  context.strips.clear();
+  for (const AttentionGroup& group : context.groups) {
+    for_each_step(group.*side, step, group.*side,
+                  [&](Range part) { context.strips.push_back({group, part}); });
+  }
+}
+
+// One head of one op, on one thread.
+class Head {
+ public:
+  Head(const ops::Attention& op, int64_t head, ThreadScratch& scratch)
+      : op_(op), head_(head), kv_head_(head / (op.heads() / op.kv_heads())), scratch_(scratch) {}
+
+  // Softmax is taken a tile at a time: what has been summed so far is rescaled whenever a row's maximum
+  // grows.
+  void forward(const AttentionGroup& group, Range queries) {
+    std::array<float, kTileQueries> maxima, sums{};
+    maxima.fill(std::numeric_limits<float>::lowest());
+    const Matrix out = of_queries(op_.out, queries);
+    bool started = false;
+    for_each_step(group.keys, kTileKeys, keys_of(op_, queries), [&](Range keys) {
+      const Matrix p = scores(queries, keys);
+      for (int64_t i = 0; i < queries.size(); ++i) {
+        const auto [row, count] = mask(p.floats(i), queries.begin + i, keys);
+        if (count == 0) continue;
+        const float maximum = std::max(maxima[i], kernels_.max(row, count));
+        if (started && maximum > maxima[i]) {
+          const float shrink = std::exp(maxima[i] - maximum);
+          sums[i] *= shrink;
+          kernels_.scale(out.floats(i), shrink, out.cols);
+        }
+        maxima[i] = maximum;
+        sums[i] += kernels_.exp(row, maximum, row, count);
+      }
+      gemm({p, of_keys(op_.v, keys), out, 1, started}, scratch_.packed);
+      started = true;
+    });
+    for (int64_t i = 0; i < queries.size(); ++i) {
+      kernels_.scale(out.floats(i), 1 / sums[i], out.cols);
+      *floats(op_.log_sum_exp, head_, queries.begin + i) = maxima[i] + std::log(sums[i]);
+    }
+  }
+
+  struct Gradients {
+    bool of_queries = false;
+    bool of_keys = false;  // and of values
+  };
+
+  // Adds what the tiles within `queries` and `keys` contribute, a strip of queries after another.
+  void backward(const ops::AttentionBackward& op, const AttentionGroup& group, Range queries, Range keys,
+                Gradients wanted) {
+    for_each_step(group.queries, kTileQueries, queries, [&](Range strip) {
+      for_each_step(group.keys, kTileKeys, overlap(keys_of(op_, strip), keys),
+                    [&](Range tile_keys) { backward_tile(op, strip, tile_keys, wanted); });
+    });
+  }
+
+ private:
+  void backward_tile(const ops::AttentionBackward& op, Range queries, Range keys, Gradients wanted) {
+    const Matrix out = of_queries(op_.out, queries), grad_out = of_queries(op.grad_out, queries);
+    const Matrix p = scores(queries, keys);
+    const Matrix grad = Matrix::of(scratch_.score_grads.data(), p.rows, p.cols, p.row_step);
+    gemm({grad_out, of_keys(op_.v, keys).transposed(), grad}, scratch_.packed);
+    for (int64_t i = 0; i < queries.size(); ++i) {
+      const auto [row, count] = mask(p.floats(i), queries.begin + i, keys);
+      kernels_.exp(row, *floats(op_.log_sum_exp, head_, queries.begin + i), row, count);
+      // Weighted by p, the mean of grad_out . v is grad_out . out.
+      const float mean = kernels_.dot(grad_out.floats(i), out.floats(i), out.cols);
+      kernels_.softmax_backward(p.floats(i), mean, grad.floats(i), p.cols);
+    }
+    const auto add = [&](const Matrix& a, const Matrix& b, const Matrix& to, float scale) {
+      gemm({a, b, to, scale, /*accumulate=*/true}, scratch_.packed);
+    };
+    if (wanted.of_queries) add(grad, of_keys(op_.k, keys), of_queries(op.grad_q, queries), op_.scale);
+    if (wanted.of_keys) {
+      add(grad.transposed(), of_queries(op_.q, queries), of_keys(op.grad_k, keys), op_.scale);
+      add(p.transposed(), grad_out, of_keys(op.grad_v, keys), 1);
+    }
+  }
+
+  Matrix of_head(const Tensor& tensor, Range rows, int64_t head) const {
+    return Matrix::of(tensor)
+        .slice_rows(rows.begin, rows.size())
+        .slice_cols(head * op_.head_size, op_.head_size);
+  }
+  Matrix of_queries(const Tensor& tensor, Range queries) const { return of_head(tensor, queries, head_); }
+  Matrix of_keys(const Tensor& tensor, Range keys) const { return of_head(tensor, keys, kv_head_); }
+
+  Matrix scores(Range queries, Range keys) {
+    const Matrix tile = Matrix::of(scratch_.scores.data(), queries.size(), keys.size(), kTileStride);
+    gemm({of_queries(op_.q, queries), of_keys(op_.k, keys).transposed(), tile, op_.scale}, scratch_.packed);
+    return tile;
+  }
+
+  // Zeroes the part of a tile's row that the query does not see, and returns the rest.
+  std::pair<float*, int64_t> mask(float* row, int64_t query, Range keys) const {
+    const Range seen = overlap(keys_of(op_, {query, query + 1}), keys);
+    float* const first = row + (seen.begin - keys.begin);
+    std::fill(row, first, 0.0F);
+    std::fill(first + seen.size(), row + keys.size(), 0.0F);
+    return {first, seen.size()};
+  }
+
+  const ops::Attention& op_;
+  int64_t head_;
+  int64_t kv_head_;
+  ThreadScratch& scratch_;
+  const RowKernels& kernels_ = row_kernels();
+};
+
+// Calls visit(item, head, scratch) for every pair. The last items, which see the most keys, start first.
+template <class Item, class Visit>
+void for_each_head(Context& context, const std::vector<Item>& items, int64_t heads, const Visit& visit) {
+  context.pool.for_each(std::ssize(items) * heads, [&](int64_t index, int thread) {
+    visit(items[items.size() - 1 - index / heads], index % heads, context.scratch[thread]);
+  });
+}
+
+// Whether tasks of one group and KV head each would keep the threads busy for long enough to beat the other
+// division, which is even but multiplies seven times a tile instead of five.
+bool groups_fill_threads(const ops::Attention& op, const Context& context) {
+  double total = 0, largest = 0;
+  for (const auto& [queries, keys] : context.groups) {
+    const auto work = static_cast<double>(queries.size() * keys.size());
+    total += work * static_cast<double>(op.kv_heads());
+    largest = std::max(largest, work);
+  }
+  const double even_share = total / context.pool.size();
+  return 5 * std::ceil(even_share / largest) * largest <= 7 * even_share || context.pool.size() == 1;
+}
+
+}  // namespace
+
+void reserve_for(const ops::Attention& op, Context& context) {
+  context.groups.reserve(op.q.rows);
+  context.strips.reserve(op.q.rows + ceil_div(op.k.rows, kTileKeys));
+}
+
+void run(const ops::Attention& op, Context& context) {
+  find_groups(op, context.groups);
+  cut_into_strips(context, &AttentionGroup::queries, kTileQueries);
+  for_each_head(context, context.strips, op.heads(),
+                [&](const AttentionStrip& strip, int64_t head, ThreadScratch& scratch) {
+                  Head(op, head, scratch).forward(strip.group, strip.part);
+                });
+}
+
+// Both divisions add the same tiles in the same order, so the number of threads does not change the result.
+void run(const ops::AttentionBackward& op, Context& context) {
+  const ops::Attention& forward = op.forward;
+  find_groups(forward, context.groups);
+  for (const Tensor* grad : {&op.grad_q, &op.grad_k, &op.grad_v}) run(ops::Clear{*grad}, context);
+
+  const int64_t sharers = forward.heads() / forward.kv_heads();
+  const auto over_keys = [&](const AttentionGroup& group, Range keys, int64_t kv_head, ThreadScratch& scratch,
+                             Head::Gradients wanted) {
+    for (int64_t head = kv_head * sharers; head < (kv_head + 1) * sharers; ++head) {
+      Head(forward, head, scratch).backward(op, group, group.queries, keys, wanted);
+    }
+  };
+  if (groups_fill_threads(forward, context)) {
+    return for_each_head(context, context.groups, forward.kv_heads(),
+                         [&](const AttentionGroup& group, int64_t kv_head, ThreadScratch& scratch) {
+                           over_keys(group, group.keys, kv_head, scratch,
+                                     {.of_queries = true, .of_keys = true});
+                         });
+  }
+  cut_into_strips(context, &AttentionGroup::keys, kTileKeys);
+  std::reverse(context.strips.begin(), context.strips.end());  // the first keys are seen by the most queries
+  for_each_head(context, context.strips, forward.kv_heads(),
+                [&](const AttentionStrip& strip, int64_t kv_head, ThreadScratch& scratch) {
+                  over_keys(strip.group, strip.part, kv_head, scratch, {.of_keys = true});
+                });
+  cut_into_strips(context, &AttentionGroup::queries, kTileQueries);
+  for_each_head(context, context.strips, forward.heads(),
+                [&](const AttentionStrip& strip, int64_t head, ThreadScratch& scratch) {
+                  Head(forward, head, scratch)
+                      .backward(op, strip.group, strip.part, strip.group.keys, {.of_queries = true});
+                });
+}
+
+}  // namespace temper::cpu

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "backend/cpu/gemm.h"
+#include "backend/cpu/thread_pool.h"
+#include "backend/ops.h"
+
+// The ops on the CPU. Each has passed ops::check, and has finished when it returns. No result depends on
+// timing.
+namespace temper::cpu {
+
+// Attention works on tiles of at most this many queries and keys.
+constexpr int64_t kTileQueries = 8 * kGemmRows;
+constexpr int64_t kTileKeys = 4 * kGemmCols;
+// Not a power of two, at which the elements of a column would compete for a few sets of the cache.
+constexpr int64_t kTileStride = kTileKeys + 16;
+
+struct ThreadScratch {
+  PackedBlock packed;
+  alignas(64) std::array<float, kTileQueries * kTileStride> scores;
+  alignas(64) std::array<float, kTileQueries * kTileStride> score_grads;
+};
+
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - begin; }
+};
+
+// Consecutive queries that share no key with any others: a segment, usually.
+struct AttentionGroup {
+  Range queries;
+  Range keys;
+};
+
+// Some of a group's queries, or of its keys.
+struct AttentionStrip {
+  AttentionGroup group;
+  Range part;
+};
+
+struct Context {
+  explicit Context(int threads) : pool(threads), scratch(new ThreadScratch[threads]) {}
+
+  ThreadPool pool;
+  std::unique_ptr<ThreadScratch[]> scratch;  // uninitialised, so only what is used becomes resident
+
+  // How the current attention op is divided. See reserve_for().
+  std::vector<AttentionGroup> groups;
+  std::vector<AttentionStrip> strips;
+};
+
+// Makes room, so that running an op of this shape allocates nothing.
+void reserve_for(const ops::Attention& op, Context& context);
+
+void run(const ops::Copy& op, Context& context);
+void run(const ops::Clear& op, Context& context);
+void run(const ops::GatherRows& op, Context& context);
+void run(const ops::GatherRowsBackward& op, Context& context);
+void run(const ops::Matmul& op, Context& context);
+void run(const ops::RmsNorm& op, Context& context);
+void run(const ops::RmsNormBackward& op, Context& context);
+void run(const ops::Rope& op, Context& context);
+void run(const ops::Attention& op, Context& context);
+void run(const ops::AttentionBackward& op, Context& context);
+void run(const ops::SwiGlu& op, Context& context);
+void run(const ops::SwiGluBackward& op, Context& context);
+void run(const ops::CrossEntropy& op, Context& context);
+void run(const ops::SumOfSquares& op, Context& context);
+void run(const ops::AdamW& op, Context& context);
+
+inline float* floats(const Tensor& tensor, int64_t row = 0, int64_t col = 0) {
+  return Matrix::of(tensor).floats(row, col);
+}
+
+inline const int32_t* integers(const Tensor& tensor) {
+  return reinterpret_cast<const int32_t*>(Matrix::of(tensor).data);
+}
+
+}  // namespace temper::cpu

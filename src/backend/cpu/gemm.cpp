@@ -1,0 +1,278 @@
+#include "backend/cpu/gemm.h"
+
+#include <hwy/cache_control.h>
+
+#include <algorithm>
+
+#include "backend/cpu/simd_targets.h"
+#include "base/integers.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/gemm.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backend/cpu/simd.h"
+
+// Arrays of vectors live in registers only if every loop over them is unrolled.
+#undef TEMPER_UNROLL
+#define TEMPER_UNROLL _Pragma("GCC unroll 8")
+
+HWY_BEFORE_NAMESPACE();
+namespace temper::cpu::HWY_NAMESPACE {
+namespace {
+
+// A tile of kGemmRows x kTileVectors sums, a row of b and an element of a fill the 32 or 16 vector registers.
+constexpr int64_t kTileVectors = HWY_ARCH_ARM_A64 || kLanes == 16 ? 4 : 2;
+// b is packed as panels of [depth, kPanelCols], one after another. The last is padded to whole vectors.
+constexpr int64_t kPanelCols = kTileVectors * kLanes;
+static_assert(kGemmCols % kPanelCols == 0 && PackedBlock::kCols % kGemmCols == 0);
+
+constexpr int64_t kCacheLine = 64;
+
+template <DType kType>
+void pack_rows(const Matrix& b, float* packed) {
+  constexpr int64_t kRowsAhead = 8;  // rows are too far apart for the hardware to prefetch
+  const int64_t depth = b.rows, cols = b.cols, row_bytes = b.row_step * size_of(kType);
+  for (int64_t k = 0; k < depth; ++k) {
+    const char* const row = b.data + k * row_bytes;
+    if (k + kRowsAhead < depth) {
+      for (int64_t at = 0; at < cols * size_of(kType); at += kCacheLine)
+        hwy::Prefetch(row + kRowsAhead * row_bytes + at);
+    }
+    for_each_vector(cols, [&](int64_t col, int64_t count) TEMPER_SIMD_LAMBDA {
+      const int64_t within = col % kPanelCols;
+      store(load<kType>(row + col * size_of(kType), count),
+            packed + (col - within) * depth + k * kPanelCols + within);
+    });
+  }
+}
+
+#if HWY_TARGET != HWY_SCALAR
+// Each 128-bit block of the result holds four numbers, read `step` bytes after those of the block before.
+template <DType kType, class D>
+HWY_INLINE hn::Vec<D> load_blocks(D d, const char* from, int64_t step) {
+  constexpr int64_t kBlocks = hn::MaxLanes(D()) / 4;
+  if constexpr (kBlocks == 1) {
+    return load_widened<kType>(d, from);
+  } else {
+    const hn::Half<D> half;
+    return hn::Combine(d, load_blocks<kType>(half, from + kBlocks / 2 * step, step),
+                       load_blocks<kType>(half, from, step));
+  }
+}
+#endif
+
+// Turns four numbers from each of kLanes lines, `step` bytes apart, into four rows of a panel.
+template <DType kType>
+HWY_INLINE void transpose_four(const char* from, [[maybe_unused]] int64_t step, float* to) {
+#if HWY_TARGET == HWY_SCALAR
+  for (int64_t k = 0; k < 4; ++k) store(load<kType>(from + k * size_of(kType)), to + k * kPanelCols);
+#else
+  Vec lines[4];
+  TEMPER_UNROLL for (int i = 0; i < 4; ++i) lines[i] = load_blocks<kType>(kTag, from + i * step, 4 * step);
+  const Vec even_low = hn::InterleaveLower(kTag, lines[0], lines[2]);
+  const Vec odd_low = hn::InterleaveLower(kTag, lines[1], lines[3]);
+  const Vec even_high = hn::InterleaveUpper(kTag, lines[0], lines[2]);
+  const Vec odd_high = hn::InterleaveUpper(kTag, lines[1], lines[3]);
+  store(hn::InterleaveLower(kTag, even_low, odd_low), to);
+  store(hn::InterleaveUpper(kTag, even_low, odd_low), to + kPanelCols);
+  store(hn::InterleaveLower(kTag, even_high, odd_high), to + 2 * kPanelCols);
+  store(hn::InterleaveUpper(kTag, even_high, odd_high), to + 3 * kPanelCols);
+#endif
+}
+
+// For a b whose columns are adjacent in memory.
+template <DType kType>
+void pack_columns(const Matrix& b, float* packed) {
+  constexpr int64_t kSize = size_of(kType);
+  const int64_t depth = b.rows, step = b.col_step * kSize;
+  for (int64_t col = 0; col < b.cols; col += kLanes) {
+    const int64_t lines = std::min(kLanes, b.cols - col);
+    const char* const from = b.data + col * step;
+    float* const to = packed + col / kPanelCols * kPanelCols * depth + col % kPanelCols;
+    const bool has_next = col + 2 * kLanes <= b.cols;
+    int64_t k = 0;
+    for (; lines == kLanes && k + 4 <= depth; k += 4) {
+      if (has_next && k * kSize % kCacheLine == 0) {
+        for (int64_t line = kLanes; line < 2 * kLanes; ++line) hwy::Prefetch(from + line * step + k * kSize);
+      }
+      transpose_four<kType>(from + k * kSize, step, to + k * kPanelCols);
+    }
+    for (; k < depth; ++k) {
+      HWY_ALIGN char gathered[kLanes * sizeof(float)] = {};
+      for (int64_t line = 0; line < lines; ++line)
+        std::memcpy(gathered + line * kSize, from + line * step + k * kSize, kSize);
+      store(load<kType>(gathered), to + k * kPanelCols);
+    }
+  }
+}
+
+// Stores one vector of sums where the output ends within it, or is transposed.
+HWY_NOINLINE void store_by_element(const Product& p, int64_t row, int64_t col, const float* sums) {
+  HWY_ALIGN float lanes[kLanes] = {};
+  const int64_t count = std::min(kLanes, p.out.cols - col), step = p.out.col_step;
+  float* const out = p.out.floats(row, col);
+  for (int64_t i = 0; p.accumulate && i < count; ++i) lanes[i] = out[i * step];
+  store(hn::MulAdd(load(sums), splat(p.scale), load(lanes)), lanes);
+  for (int64_t i = 0; i < count; ++i) out[i * step] = lanes[i];
+}
+
+// The tile of the output at (row, col), from a as it lies and one panel of b.
+template <int64_t kVectors>
+HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, const float* panel) {
+  const int64_t rows = std::min(kGemmRows, p.out.rows - row);
+  const bool is_whole = rows == kGemmRows && col + kVectors * kLanes <= p.out.cols && p.out.col_step == 1;
+  const float* a[kGemmRows];
+  Vec sums[kGemmRows][kVectors];
+  TEMPER_UNROLL for (int64_t i = 0; i < kGemmRows; ++i) {
+    a[i] = p.a.floats(row + std::min(i, rows - 1));  // a short tile repeats its last row
+    TEMPER_UNROLL for (int64_t j = 0; j < kVectors; ++j) {
+      sums[i][j] = splat(0);
+      if (is_whole) hwy::Prefetch(p.out.floats(row + i) + col + j * kLanes);
+    }
+  }
+
+  const int64_t step = p.a.col_step;
+  const float* const end = panel + p.a.cols * kPanelCols;
+  _Pragma("GCC unroll 2") for (int64_t at = 0; panel < end; panel += kPanelCols, at += step) {
+    Vec b[kVectors];
+    TEMPER_UNROLL for (int64_t j = 0; j < kVectors; ++j) b[j] = load(panel + j * kLanes);
+    TEMPER_UNROLL for (int64_t i = 0; i < kGemmRows; ++i) {
+      const Vec element = splat(a[i][at]);
+      TEMPER_UNROLL for (int64_t j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(element, b[j], sums[i][j]);
+    }
+  }
+
+  if (is_whole) {
+    const Vec scale = splat(p.scale);
+    const bool accumulate = p.accumulate;
+    const int64_t row_step = p.out.row_step;
+    float* const out = p.out.floats(row, col);
+    TEMPER_UNROLL for (int64_t i = 0; i < kGemmRows; ++i) {
+      TEMPER_UNROLL for (int64_t j = 0; j < kVectors; ++j) {
+        float* const to = out + i * row_step + j * kLanes;
+        store(hn::MulAdd(sums[i][j], scale, accumulate ? load(to) : splat(0)), to);
+      }
+    }
+    return;
+  }
+  HWY_ALIGN float spilled[kGemmRows][kVectors][kLanes];
+  TEMPER_UNROLL for (int64_t i = 0; i < kGemmRows; ++i) {
+    TEMPER_UNROLL for (int64_t j = 0; j < kVectors; ++j) store(sums[i][j], spilled[i][j]);
+  }
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < kVectors; ++j) store_by_element(p, row + i, col + j * kLanes, spilled[i][j]);
+  }
+}
+
+template <int64_t kVectors = kTileVectors>
+HWY_INLINE void multiply_narrowest_tile(const Product& p, int64_t row, int64_t col, const float* panel) {
+  if constexpr (kVectors > 1) {
+    if (p.out.cols - col <= (kVectors - 1) * kLanes)
+      return multiply_narrowest_tile<kVectors - 1>(p, row, col, panel);
+  }
+  multiply_tile<kVectors>(p, row, col, panel);
+}
+
+template <DType kType>
+void multiply_in_blocks(const Product& p, float* packed) {
+  const int64_t depth = p.a.cols;
+  const int64_t depth_step = round_up(ceil_div(depth, ceil_div(depth, PackedBlock::kDepth)), 32);
+  static_assert(PackedBlock::kDepth % 32 == 0);
+  for (int64_t first = 0; first < p.out.cols; first += PackedBlock::kCols) {
+    const int64_t cols = std::min(PackedBlock::kCols, p.out.cols - first);
+    for (int64_t k = 0; k < depth; k += depth_step) {
+      const int64_t count = std::min(depth_step, depth - k);
+      const Product block{p.a.slice_cols(k, count), p.b.slice_rows(k, count).slice_cols(first, cols),
+                          p.out.slice_cols(first, cols), p.scale, p.accumulate || k > 0};
+      block.b.col_step == 1 ? pack_rows<kType>(block.b, packed) : pack_columns<kType>(block.b, packed);
+      for (int64_t row = 0; row < p.out.rows; row += kGemmRows) {
+        for (int64_t col = 0; col < cols; col += kPanelCols)
+          multiply_narrowest_tile(block, row, col, packed + col * count);
+      }
+    }
+  }
+}
+
+// For few rows and a b whose columns are adjacent in memory: each element is a dot product.
+template <DType kType>
+void multiply_by_dots(const Product& p) {
+  constexpr int64_t kTogether = 4;  // independent sums, which hide the latency of a multiply-add
+  for (int64_t col = 0; col < p.out.cols; col += kTogether) {
+    const int64_t cols = std::min(kTogether, p.out.cols - col);
+    const char* b[kTogether];
+    TEMPER_UNROLL for (int64_t j = 0; j < kTogether; ++j) b[j] = p.b.address(0, col + std::min(j, cols - 1));
+    for (int64_t row = 0; row < p.out.rows; ++row) {
+      const float* const a = p.a.floats(row);
+      Vec sums[kTogether];
+      TEMPER_UNROLL for (Vec& sum : sums) sum = splat(0);
+      for_each_vector(p.a.cols, [&](int64_t k, int64_t count) TEMPER_SIMD_LAMBDA {
+        const Vec x = load(a + k, count);
+        TEMPER_UNROLL for (int64_t j = 0; j < kTogether; ++j) {
+          sums[j] = hn::MulAdd(x, load<kType>(b[j] + k * size_of(kType), count), sums[j]);
+        }
+      });
+      TEMPER_UNROLL for (int64_t j = 0; j < kTogether; ++j) {
+        if (j >= cols) continue;
+        float& out = *p.out.floats(row, col + j);
+        out = p.scale * sum_of_lanes(sums[j]) + (p.accumulate ? out : 0);
+      }
+    }
+  }
+}
+
+// For few rows and a b whose rows are adjacent in memory: each row of the output is a weighted sum of them.
+template <DType kType>
+void multiply_by_row_sums(const Product& p, float* sums) {
+  const int64_t depth = p.a.cols;
+  for (int64_t first = 0; first < p.out.cols; first += PackedBlock::kCols) {
+    const int64_t cols = std::min(PackedBlock::kCols, p.out.cols - first);
+    std::fill_n(sums, p.out.rows * PackedBlock::kCols, 0.0F);
+    for (int64_t k = 0; k < depth; ++k) {
+      const char* const b = p.b.address(k, first);
+      for (int64_t row = 0; row < p.out.rows; ++row) {
+        const Vec weight = splat(*p.a.floats(row, k));
+        float* const sum = sums + row * PackedBlock::kCols;
+        for_each_vector(cols, [&](int64_t col, int64_t count) TEMPER_SIMD_LAMBDA {
+          store(hn::MulAdd(weight, load<kType>(b + col * size_of(kType), count), load(sum + col)), sum + col);
+        });
+      }
+    }
+    for (int64_t row = 0; row < p.out.rows; ++row) {
+      for (int64_t col = 0; col < cols; col += kLanes) {
+        store_by_element(p, row, first + col, sums + row * PackedBlock::kCols + col);
+      }
+    }
+  }
+}
+
+template <DType kType>
+void multiply(const Product& p, float* packed) {
+  const bool has_few_rows = p.out.rows <= kFewRows;
+  if (has_few_rows && p.b.col_step == 1) return multiply_by_row_sums<kType>(p, packed);
+  if (has_few_rows && p.a.col_step == 1) return multiply_by_dots<kType>(p);
+  multiply_in_blocks<kType>(p, packed);
+}
+
+}  // namespace
+
+void target_gemm(const Product& product, float* packed) {
+  if (product.b.type == DType::kBF16) return multiply<DType::kBF16>(product, packed);
+  if (product.b.type == DType::kF16) return multiply<DType::kF16>(product, packed);
+  multiply<DType::kF32>(product, packed);
+}
+
+}  // namespace temper::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace temper::cpu {
+
+HWY_EXPORT(target_gemm);
+
+void gemm(const Product& product, PackedBlock& packed) {
+  HWY_DYNAMIC_DISPATCH(target_gemm)(product, packed.values.data());
+}
+
+}  // namespace temper::cpu
+#endif

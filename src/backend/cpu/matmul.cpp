@@ -1,0 +1,106 @@
+#include <algorithm>
+#include <utility>
+
+#include "backend/cpu/cpu_ops.h"
+#include "base/integers.h"
+
+namespace temper::cpu {
+namespace {
+
+// Waking other threads costs more than this many multiply-adds.
+constexpr int64_t kSmallProduct = 1 << 16;
+
+struct Piece {
+  Range rows;
+  Range cols;
+};
+
+// Divides an output among threads. Whole columns are best, since each part of b is then packed once: strips
+// of kGemmCols are dealt out in rounds, several at a time. Those too few for a last round are cut across as
+// well.
+class Division {
+ public:
+  Division(int64_t rows, int64_t cols, int64_t threads) : rows_(rows), cols_(cols), threads_(threads) {
+    const int64_t strips = ceil_div(cols, kGemmCols);
+    strips_each_ = strips / threads;
+    rounds_ = ceil_div(strips_each_, PackedBlock::kCols / kGemmCols);
+    strips_left_ = strips % threads;
+    for (int64_t cuts = 2; cuts <= std::min(threads, rows / (2 * kGemmRows)); ++cuts) {
+      if (last_round_cost(cuts) < last_round_cost(cuts_)) cuts_ = cuts;
+    }
+  }
+
+  int64_t size() const { return rounds_ * threads_ + strips_left_ * cuts_; }
+
+  Piece operator[](int64_t index) const {
+    const int64_t round = index / threads_;
+    if (round < rounds_) {
+      const Range share = part(strips_each_, round, rounds_);
+      return {{0, rows_}, columns(share.begin * threads_ + index % threads_ * share.size(), share.size())};
+    }
+    index -= rounds_ * threads_;
+    // The last piece takes the odd rows, so that none is left with too few for gemm()'s blocked path.
+    const int64_t cut = index % cuts_;
+    const Range tiles = part(rows_ / kGemmRows, cut, cuts_);
+    return {{tiles.begin * kGemmRows, cut == cuts_ - 1 ? rows_ : tiles.end * kGemmRows},
+            columns(strips_each_ * threads_ + index / cuts_, 1)};
+  }
+
+ private:
+  static Range part(int64_t total, int64_t index, int64_t parts) {
+    return {total * index / parts, total * (index + 1) / parts};
+  }
+
+  Range columns(int64_t first_strip, int64_t strips) const {
+    return {first_strip * kGemmCols, std::min(cols_, (first_strip + strips) * kGemmCols)};
+  }
+
+  int64_t last_round_cost(int64_t cuts) const {
+    constexpr int64_t kPackingCost = 16;  // as many rows take as long to multiply as b takes to pack
+    return ceil_div(strips_left_ * cuts, threads_) * (rows_ / cuts + kPackingCost);
+  }
+
+  int64_t rows_, cols_, threads_;
+  int64_t strips_each_, rounds_, strips_left_;
+  int64_t cuts_ = 1;
+};
+
+Product product_of(const ops::Matmul& op, const Tensor& a, const Tensor& b, bool accumulate) {
+  return {op.layout == ops::Layout::kTN ? Matrix::of(a).transposed() : Matrix::of(a),
+          op.layout == ops::Layout::kNT ? Matrix::of(b).transposed() : Matrix::of(b), Matrix::of(op.out),
+          op.scale, accumulate};
+}
+
+Product transposed(const Product& p) {
+  return {p.b.transposed(), p.a.transposed(), p.out.transposed(), p.scale, p.accumulate};
+}
+
+Product slice(const Product& p, const Piece& piece) {
+  const auto& [rows, cols] = piece;
+  return {p.a.slice_rows(rows.begin, rows.size()), p.b.slice_cols(cols.begin, cols.size()),
+          p.out.slice_rows(rows.begin, rows.size()).slice_cols(cols.begin, cols.size()), p.scale,
+          p.accumulate};
+}
+
+}  // namespace
+
+void run(const ops::Matmul& op, Context& context) {
+  Product main = product_of(op, op.a, op.b, op.accumulate);
+  Product extra = op.extra_a ? product_of(op, op.extra_a, op.extra_b, /*accumulate=*/true) : Product();
+  // gemm() reads a in place, which is slow for a wide transposed one: there, the narrow factor plays that
+  // part.
+  if (op.layout == ops::Layout::kTN && op.out.cols < std::min(kGemmCols, op.out.rows) &&
+      main.b.holds_floats()) {
+    main = transposed(main);
+    extra = transposed(extra);
+  }
+  const bool is_small = op.out.rows * op.out.cols * op.depth() < kSmallProduct;
+  const Division division(main.out.rows, main.out.cols, is_small ? 1 : context.pool.size());
+  context.pool.for_each(division.size(), [&](int64_t index, int thread) {
+    const Piece piece = division[index];
+    gemm(slice(main, piece), context.scratch[thread].packed);
+    if (op.extra_a) gemm(slice(extra, piece), context.scratch[thread].packed);
+  });
+}
+
+}  // namespace temper::cpu

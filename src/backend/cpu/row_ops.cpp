@@ -1,0 +1,192 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "backend/cpu/cpu_ops.h"
+#include "backend/cpu/row_kernels.h"
+#include "base/error.h"
+#include "base/integers.h"
+
+// The ops that work a row at a time.
+namespace temper::cpu {
+namespace {
+
+// Elements in a task: a few microseconds of work.
+constexpr int64_t kTaskElements = 16384;
+// Long sums add this many terms in f32, and those sums in f64.
+constexpr int64_t kSumLength = 1024;
+
+template <class Visit>
+void for_each_row(Context& context, const Tensor& shape, const Visit& visit) {
+  const int64_t step = ceil_div(kTaskElements, shape.cols);
+  context.pool.for_each(ceil_div(shape.rows, step), [&](int64_t index, int) {
+    for (int64_t row = index * step; row < std::min(shape.rows, (index + 1) * step); ++row) visit(row);
+  });
+}
+
+// Calls visit(row, first column, count). Long rows are divided too, since all parameters together are one.
+template <class Visit>
+void for_each_span(Context& context, const Tensor& shape, const Visit& visit) {
+  const int64_t spans = ceil_div(shape.cols, kTaskElements);
+  if (spans == 1) return for_each_row(context, shape, [&](int64_t row) { visit(row, 0, shape.cols); });
+  context.pool.for_each(shape.rows * spans, [&](int64_t index, int) {
+    const int64_t col = index % spans * kTaskElements;
+    visit(index / spans, col, std::min(kTaskElements, shape.cols - col));
+  });
+}
+
+template <class PartialSum>
+double long_sum(Range range, const PartialSum& partial_sum) {
+  double sum = 0;
+  for (int64_t at = range.begin; at < range.end; at += kSumLength)
+    sum += partial_sum(at, std::min(kSumLength, range.end - at));
+  return sum;
+}
+
+const int32_t* checked_indices(const char* what, const Tensor& indices, int64_t limit) {
+  const int32_t* const values = integers(indices);
+  for (int64_t i = 0; i < indices.cols; ++i) {
+    if (values[i] < 0 || values[i] >= limit)
+      fail("{}[{}] is {}, wanted 0 to {}", what, i, values[i], limit - 1);
+  }
+  return values;
+}
+
+}  // namespace
+
+void run(const ops::Copy& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  for_each_span(context, op.to, [&](int64_t row, int64_t col, int64_t count) {
+    const float* const from = floats(op.from, row, col);
+    float* const to = floats(op.to, row, col);
+    if (op.accumulate) {
+      kernels.add(from, to, to, count);
+    } else {
+      std::copy_n(from, count, to);
+    }
+  });
+}
+
+void run(const ops::Clear& op, Context& context) {
+  for_each_span(context, op.out, [&](int64_t row, int64_t col, int64_t count) {
+    std::fill_n(floats(op.out, row, col), count, 0.0F);
+  });
+}
+
+void run(const ops::GatherRows& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  const int32_t* const index = checked_indices("gather_rows: index", op.index, op.table.rows);
+  const Matrix table = Matrix::of(op.table);
+  for_each_row(context, op.out, [&](int64_t row) {
+    kernels.widen(table.type, table.address(index[row]), floats(op.out, row), table.cols);
+  });
+}
+
+void run(const ops::GatherRowsBackward& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  const int32_t* const index = checked_indices("gather_rows_backward: index", op.index, op.grad_table.rows);
+  // Each row of the table belongs to one task, which adds to it in order.
+  const int tasks = context.pool.size();
+  context.pool.for_each(tasks, [&](int64_t task, int) {
+    for (int64_t row = 0; row < op.grad_out.rows; ++row) {
+      if (index[row] % tasks != task) continue;
+      float* const sum = floats(op.grad_table, index[row]);
+      kernels.add(floats(op.grad_out, row), sum, sum, op.grad_out.cols);
+    }
+  });
+}
+
+void run(const ops::RmsNorm& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  for_each_row(context, op.x, [&](int64_t row) {
+    if (op.residual) kernels.add(floats(op.x, row), floats(op.residual, row), floats(op.sum, row), op.x.cols);
+    kernels.rms_norm(floats(op.residual ? op.sum : op.x, row), floats(op.weight), op.epsilon,
+                     floats(op.out, row), op.x.cols);
+  });
+}
+
+void run(const ops::RmsNormBackward& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  for_each_row(context, op.sum, [&](int64_t row) {
+    float* const grad_x = floats(op.grad_x, row);
+    kernels.rms_norm_backward(floats(op.sum, row), floats(op.weight), floats(op.grad_out, row), op.epsilon,
+                              grad_x, op.sum.cols);
+    if (op.grad_sum) kernels.add(floats(op.grad_sum, row), grad_x, grad_x, op.sum.cols);
+  });
+}
+
+void run(const ops::Rope& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  const int32_t* const positions = checked_indices("rope: positions", op.positions, op.table.rows);
+  for_each_row(context, op.x,
+               [&](int64_t row) { kernels.rope(op, floats(op.table, positions[row]), floats(op.x, row)); });
+}
+
+void run(const ops::SwiGlu& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  for_each_row(context, op.out, [&](int64_t row) {
+    kernels.swiglu(floats(op.gate, row), floats(op.up, row), floats(op.out, row), op.out.cols);
+  });
+}
+
+void run(const ops::SwiGluBackward& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  for_each_row(context, op.gate, [&](int64_t row) {
+    kernels.swiglu_backward(floats(op.gate, row), floats(op.up, row), floats(op.grad_out, row),
+                            floats(op.grad_gate, row), floats(op.grad_up, row), op.gate.cols);
+  });
+}
+
+void run(const ops::CrossEntropy& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  const int64_t vocabulary = op.logits.cols;
+  const int32_t* const labels = checked_indices("cross_entropy: labels", op.labels, vocabulary);
+  for_each_row(context, op.logits, [&](int64_t row) {
+    float* const logits = floats(op.logits, row);
+    const float maximum = kernels.max(logits, vocabulary);
+    const double margin = double{maximum} - logits[labels[row]];
+    const double sum = long_sum({0, vocabulary}, [&](int64_t at, int64_t count) {
+      return kernels.exp(logits + at, maximum, op.write_gradient ? logits + at : nullptr, count);
+    });
+    *floats(op.losses, 0, row) = static_cast<float>(margin + std::log(sum));
+    if (!op.write_gradient) return;
+    const double label_probability = logits[labels[row]] / sum;
+    kernels.scale(logits, static_cast<float>(op.gradient_scale / sum), vocabulary);
+    logits[labels[row]] = static_cast<float>(op.gradient_scale * (label_probability - 1));
+  });
+}
+
+void run(const ops::SumOfSquares& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  const float* const x = floats(op.x);
+  std::array<double, 64> sums{};
+  const int64_t step = round_up(ceil_div(op.x.cols, sums.size()), kTaskElements);
+  context.pool.for_each(ceil_div(op.x.cols, step), [&](int64_t index, int) {
+    sums[index] = long_sum({index * step, std::min(op.x.cols, (index + 1) * step)},
+                           [&](int64_t at, int64_t count) { return kernels.dot(x + at, x + at, count); });
+  });
+  *floats(op.out) = static_cast<float>(std::accumulate(sums.begin(), sums.end(), 0.0));
+}
+
+void run(const ops::AdamW& op, Context& context) {
+  const double norm = std::sqrt(double{*floats(op.norm_squared)});
+  if (!std::isfinite(norm)) return run(ops::Clear{op.grads}, context);
+  constexpr double kClipEpsilon = 1e-6;  // PyTorch's
+  const AdamWStep step{
+      .clip = op.max_norm > 0 ? static_cast<float>(std::min(1.0, op.max_norm / (norm + kClipEpsilon))) : 1,
+      .beta1 = op.beta1,
+      .beta2 = op.beta2,
+      .epsilon = op.epsilon,
+      .decay = 1 - op.learning_rate * op.weight_decay,
+      .step_size = static_cast<float>(op.learning_rate / (1 - std::pow(op.beta1, op.step))),
+      .root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(op.beta2, op.step)))};
+  const RowKernels& kernels = row_kernels();
+  for_each_span(context, op.values, [&](int64_t, int64_t col, int64_t count) {
+    const auto at = [&](const Tensor& tensor) { return floats(tensor, 0, col); };
+    kernels.adamw(step, at(op.grads), at(op.first_moment), at(op.second_moment), at(op.values), count);
+    std::fill_n(at(op.grads), count, 0.0F);
+    if (op.working) std::copy_n(at(op.values), count, at(op.working));
+  });
+}
+
+}  // namespace temper::cpu

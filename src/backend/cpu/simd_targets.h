@@ -1,0 +1,6 @@
+#pragma once
+
+// Comes before any Highway header. Kernels are compiled for AVX-512, AVX2, NEON and whatever the compiler may
+// assume of every processor. SVE is left out because its vectors cannot be array elements.
+#define HWY_DISABLED_TARGETS \
+  (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_BASELINE_TARGETS) | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)

@@ -1,0 +1,141 @@
+#include "backend/check/op_table.h"
+
+#include <cmath>
+#include <set>
+
+#include "backend/check/case_tensors.h"
+#include "backend/reference_backend.h"
+#include "base/error.h"
+#include "support/support.h"
+
+// Tests of the table itself: that it covers the ops, passes a correct backend and fails a faulty one.
+namespace temper {
+namespace {
+
+using ::testing::StartsWith;
+
+class OpTable : public ::testing::Test {
+ protected:
+  // What the table says of `tested` in the first case whose name starts with `prefix`.
+  std::string verdict(std::string_view prefix) {
+    for (const OpCase& op_case : op_cases()) {
+      if (op_case.name.starts_with(prefix)) return check_case(op_case, tested, trusted).value_or("agrees");
+    }
+    fail("no case is named {}", prefix);
+  }
+
+  template <class Op>
+  static std::function<void(ops::Op&)> on(std::function<void(Op&)> fault) {
+    return [fault = std::move(fault)](ops::Op& op) { fault(std::get<Op>(op)); };
+  }
+
+  ReferenceBackend tested{DType::kBF16};  // the looser of the two sets of tolerances
+  ReferenceBackend trusted;
+};
+
+TEST_F(OpTable, CoversEveryOpUnderItsOwnName) {
+  std::set<size_t> kinds;
+  std::set<std::string> names;
+  for (const OpCase& op_case : op_cases()) {
+    CaseTensors tensors(tested, trusted, 0);
+    const ops::Op op = op_case.make(tensors);
+    kinds.insert(op.index());
+    EXPECT_THAT(op_case.name, StartsWith(std::string(ops::name_of(op)) + "/"));
+    EXPECT_TRUE(names.insert(op_case.name).second) << op_case.name;
+  }
+  EXPECT_EQ(kinds.size(), std::variant_size_v<ops::Op>);
+}
+
+TEST_F(OpTable, PassesABackendThatRoundsToBf16) {
+  for (const OpCase& op_case : op_cases())
+    EXPECT_EQ(check_case(op_case, tested, trusted), std::nullopt) << op_case.name;
+}
+
+TEST_F(OpTable, FindsAWrongElementInEveryOutputOfEveryOp) {
+  std::set<std::string> planted;
+  for (const OpCase& op_case : op_cases()) {
+    CaseTensors tensors(tested, trusted, 0);
+    ops::Op op = op_case.make(tensors);
+    const std::vector<ops::Operand> operands = ops::operands_of(op);
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const auto [name, tensor, access] = operands[i];
+      if (access == ops::Access::kRead || !planted.insert(fmt::format("{} {}", op.index(), name)).second)
+        continue;
+      const int64_t row = tensor->rows - 1, col = tensor->cols - 1;
+      tested.after_op = [&](ops::Op& run) {
+        const Tensor& out = *ops::operands_of(run)[i].tensor;
+        set(out, row, col, get(out, row, col) * 1.03 + std::copysign(0.03, get(out, row, col)));
+      };
+      EXPECT_THAT(verdict(op_case.name), AllOf(StartsWith(fmt::format("{}[{}, {}] is ", name, row, col)),
+                                               HasSubstr("where reference gives")));
+    }
+  }
+}
+
+TEST_F(OpTable, FindsAnUnwrittenOutput) {
+  tested.before_op = on<ops::Clear>([](ops::Clear& op) { --op.out.rows; });
+  EXPECT_THAT(verdict("clear/33x7"), StartsWith("out[32, 0] is nan where reference gives 0"));
+}
+
+TEST_F(OpTable, FindsAnOverwrittenGuard) {
+  tested.before_op = on<ops::Clear>([](ops::Clear& op) { ++op.out.cols; });
+  EXPECT_EQ(verdict("clear/33x7"), "out[0, 7], a guard, changed from nan to 0");
+}
+
+TEST_F(OpTable, FindsAnAdditionToAGuard) {
+  tested.after_op = on<ops::Copy>([](ops::Copy& op) { set(op.to, -1, 2, get(op.to, -1, 2) + 1); });
+  EXPECT_EQ(verdict("copy/70x7_accumulate"), "to[-1, 2], a guard, changed from 0.375 to 1.375");
+}
+
+TEST_F(OpTable, FindsAChangedInput) {
+  tested.after_op = on<ops::GatherRows>([](ops::GatherRows& op) { set(op.index, 0, 0, 1); });
+  EXPECT_EQ(verdict("gather_rows/33x172"), "index[0, 0], an input, changed from 69 to 1");
+}
+
+TEST_F(OpTable, FindsPaddingInASum) {
+  tested.before_op = on<ops::SumOfSquares>([](ops::SumOfSquares& op) { ++op.x.cols; });
+  EXPECT_THAT(verdict("sum_of_squares/172"), StartsWith("out[0, 0] is nan"));
+}
+
+TEST_F(OpTable, FindsARunThatDoesNotRepeat) {
+  int runs = 0;
+  tested.after_op = on<ops::SumOfSquares>(
+      [&](ops::SumOfSquares& op) { set(op.out, 0, 0, get(op.out, 0, 0) * (1 + 2e-7 * runs++)); });
+  EXPECT_THAT(verdict("sum_of_squares/172"), AllOf(StartsWith("out[0, 0] is "), HasSubstr("in the next")));
+}
+
+TEST_F(OpTable, FindsOneMissingTermInEveryMatmul) {
+  tested.before_op = on<ops::Matmul>([](ops::Matmul& op) {
+    --(op.layout == ops::Layout::kTN ? op.a.rows : op.a.cols);
+    --(op.layout == ops::Layout::kNT ? op.b.cols : op.b.rows);
+  });
+  for (const OpCase& op_case : op_cases()) {
+    if (!op_case.name.starts_with("matmul/")) continue;
+    EXPECT_THAT(verdict(op_case.name), StartsWith("out[")) << op_case.name;
+  }
+}
+
+TEST_F(OpTable, FindsOneMissingKeyAmongHundreds) {
+  constexpr int64_t kLastOfLongSegment = 304;
+  const auto move_end = [](int64_t by) {
+    return [by](ops::Op& op) {
+      const auto* backward = std::get_if<ops::AttentionBackward>(&op);
+      const Tensor& end = (backward ? backward->forward : std::get<ops::Attention>(op)).key_end;
+      set(end, 0, kLastOfLongSegment, get(end, 0, kLastOfLongSegment) + by);
+    };
+  };
+  tested.before_op = move_end(-1);
+  tested.after_op = move_end(1);
+  EXPECT_THAT(verdict("attention/head64_packed_long"), HasSubstr("304"));
+  EXPECT_THAT(verdict("attention_backward/head64_packed_long"), HasSubstr("[304, "));
+}
+
+TEST_F(OpTable, FindsAMissingLastColumnInALongRow) {
+  tested.before_op = on<ops::SumOfSquares>([](ops::SumOfSquares& op) { --op.x.cols; });
+  EXPECT_THAT(verdict("sum_of_squares/70001"), StartsWith("out[0, 0]"));
+  tested.before_op = on<ops::RmsNorm>([](ops::RmsNorm& op) { --op.x.cols; });
+  EXPECT_THAT(verdict("rms_norm/3x4100"), StartsWith("out[0, 0]"));
+}
+
+}  // namespace
+}  // namespace temper

@@ -1,0 +1,94 @@
+#include "formats/checkpoint.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace temper {
+namespace {
+
+constexpr int64_t kMaxIndexBytes = 32 * kMiB;  // about 300,000 tensors
+
+using WeightMap = std::map<std::string, std::string>;  // a tensor's name -> its shard's
+
+// True also of a broken link or a file that cannot be examined: opening it then gives the reason.
+bool is_present(const Path& path) {
+  std::error_code error;
+  return std::filesystem::symlink_status(path, error).type() != std::filesystem::file_type::not_found;
+}
+
+bool is_plain_file_name(const std::string& name) {
+  const auto is_special = [](unsigned char c) { return c == '/' || c == '\\' || std::iscntrl(c) != 0; };
+  return !name.empty() && name != "." && name != ".." && std::none_of(name.begin(), name.end(), is_special);
+}
+
+WeightMap read_weight_map(const Path& index) {
+  const auto json = read_json_object<SortedJson>(index, kMaxIndexBytes);
+  const auto entries = json.find("weight_map");
+  if (entries == json.end() || !entries->is_object() || entries->empty())
+    fail("{}: expected \"weight_map\" to be an object that gives each tensor's file", index.string());
+  WeightMap weight_map;
+  for (auto entry = entries->begin(); entry != entries->end(); ++entry) {
+    if (!entry->is_string() || !is_plain_file_name(entry->get<std::string>())) {
+      fail("{}: tensor {:?}: expected the name of a file in the same folder, found {}", index.string(),
+           entry.key(), entry->is_string() ? entry->dump() : entry->type_name());
+    }
+    weight_map.emplace(entry.key(), entry->get<std::string>());
+  }
+  return weight_map;
+}
+
+std::set<std::string> shards_in(const WeightMap& weight_map) {
+  std::set<std::string> shards;
+  for (const auto& [name, shard] : weight_map) shards.insert(shard);
+  return shards;
+}
+
+TensorMap read_shards(const Path& folder) {
+  const WeightMap weight_map = read_weight_map(folder / kWeightsIndexFile);
+  TensorMap tensors;
+  for (const std::string& shard : shards_in(weight_map)) {
+    const Path file = folder / shard;
+    if (!is_present(file)) fail("{}: this shard is missing; {} lists it", file.string(), kWeightsIndexFile);
+    TensorMap part = read_safetensors(file);
+    for (const auto& [name, tensor] : part) {
+      const auto listed = weight_map.find(name);
+      if (listed == weight_map.end())
+        fail("{}: holds tensor {:?}, which {} does not list", file.string(), name, kWeightsIndexFile);
+      if (listed->second != shard) {
+        fail("{}: holds tensor {:?}, which {} places in {}", file.string(), name, kWeightsIndexFile,
+             listed->second);
+      }
+    }
+    tensors.merge(part);
+  }
+  for (const auto& [name, shard] : weight_map) {
+    if (!tensors.contains(name))
+      fail("{}: lacks tensor {:?}, which {} places there", (folder / shard).string(), name,
+           kWeightsIndexFile);
+  }
+  return tensors;
+}
+
+}  // namespace
+
+TensorMap read_checkpoint(const Path& folder) {
+  if (is_present(folder / kWeightsFile)) return read_safetensors(folder / kWeightsFile);
+  if (is_present(folder / kWeightsIndexFile)) return read_shards(folder);
+  for (const char* pickle : {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
+    if (is_present(folder / pickle)) {
+      fail(
+          "{}: PyTorch's pickled weights are not supported; save the model as safetensors, as "
+          "Transformers' save_pretrained does",
+          (folder / pickle).string());
+    }
+  }
+  if (!is_present(folder)) fail("{}: no such folder", folder.string());
+  fail("{}: no weights: expected {} or {}", folder.string(), kWeightsFile, kWeightsIndexFile);
+}
+
+std::set<std::string> shards_of(const Path& index) { return shards_in(read_weight_map(index)); }
+
+}  // namespace temper

@@ -1,0 +1,191 @@
+// The format: the header's length as a little-endian u64, a JSON header that gives each tensor's dtype,
+// shape and [begin, end) within the data, and then the data, which the tensors cover exactly.
+#include "formats/safetensors.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <set>
+#include <tuple>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/log.h"
+
+namespace temper {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr int64_t kLengthBytes = 8;
+constexpr int64_t kMaxHeaderBytes = 16 * kMiB;  // about 100,000 tensors
+constexpr size_t kMaxRank = 16;
+constexpr int64_t kMaxNumber = int64_t{1} << 62;  // leaves room to add the header's length to an offset
+constexpr std::string_view kMetadataKey = "__metadata__";
+
+// In the order that files are laid out: wide types first, so that every tensor is aligned.
+constexpr std::array<std::pair<std::string_view, DType>, 4> kTypes{
+    {{"F32", DType::kF32}, {"I32", DType::kI32}, {"BF16", DType::kBF16}, {"F16", DType::kF16}}};
+
+struct Entry {
+  std::string name;
+  HostTensor tensor;
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+void require_length(const std::string& file, std::string_view bytes, int64_t wanted) {
+  if (std::ssize(bytes) < wanted)
+    fail("{}: truncated: wanted {} bytes, found {}; download or copy it again", file, wanted, bytes.size());
+}
+
+std::string_view header_of(const std::string& file, std::string_view bytes) {
+  if (bytes.starts_with("version https://git-lfs"))
+    fail("{}: expected weights, found a Git LFS pointer; run `git lfs pull` in its repository", file);
+  require_length(file, bytes, kLengthBytes);
+  uint64_t length = 0;
+  std::memcpy(&length, bytes.data(), kLengthBytes);
+  if (length > kMaxHeaderBytes) {
+    fail("{}: not a safetensors file: expected a header of at most {}, found a length of {} bytes", file,
+         format_bytes(kMaxHeaderBytes), length);
+  }
+  require_length(file, bytes, kLengthBytes + static_cast<int64_t>(length));
+  return bytes.substr(kLengthBytes, length);
+}
+
+// Parsing keeps only the last of two equal keys, so this looks at the text, which must be valid JSON.
+void refuse_duplicates(const std::string& file, std::string_view header) {
+  std::set<std::string> names;
+  std::ignore = SortedJson::parse(header, [&](int depth, SortedJson::parse_event_t event, SortedJson& key) {
+    if (event != SortedJson::parse_event_t::key) return true;
+    if (depth == 1 && !names.insert(key.get<std::string>()).second)
+      fail("{}: tensor {:?} is listed twice", file, key.get<std::string>());
+    return false;  // no value needs keeping
+  });
+}
+
+DType type_of(const std::string& where, const SortedJson& fields) {
+  const auto field = fields.find("dtype");
+  if (field == fields.end() || !field->is_string()) fail("{}: expected \"dtype\" to be a string", where);
+  const auto name = field->get<std::string>();
+  for (const auto& [known, type] : kTypes) {
+    if (name == known) return type;
+  }
+  fail("{}: expected the type F32, F16, BF16 or I32, found {:?}", where, name);
+}
+
+std::vector<int64_t> numbers_of(const std::string& where, const SortedJson& fields, const char* key) {
+  const auto field = fields.find(key);
+  if (field == fields.end() || !field->is_array() || field->size() > kMaxRank)
+    fail("{}: expected \"{}\" to be a list of at most {} numbers", where, key, kMaxRank);
+  std::vector<int64_t> numbers;
+  for (const SortedJson& number : *field) {
+    if (!number.is_number_unsigned() || number.get<uint64_t>() > kMaxNumber) {
+      fail("{}: expected whole numbers from 0 to 2^62 in \"{}\", found {}", where, key,
+           number.is_number() ? number.dump() : number.type_name());
+    }
+    numbers.push_back(number.get<int64_t>());
+  }
+  return numbers;
+}
+
+Entry parse_entry(const std::string& file, const std::string& name, const SortedJson& fields) {
+  const std::string where = fmt::format("{}: tensor {:?}", file, name);
+  if (!fields.is_object()) fail("{}: expected an object, found {}", where, fields.type_name());
+  HostTensor tensor{.type = type_of(where, fields), .shape = numbers_of(where, fields, "shape")};
+
+  // A zero does not excuse the other extents, whose products callers use as strides.
+  int64_t room = kMaxNumber / size_of(tensor.type);
+  for (const int64_t extent : tensor.shape) room /= std::max<int64_t>(extent, 1);
+  if (room == 0) fail("{}: the size of shape {} overflows", where, tensor.shape);
+
+  const std::vector<int64_t> offsets = numbers_of(where, fields, "data_offsets");
+  if (offsets.size() != 2 || offsets[1] - offsets[0] != tensor.bytes()) {
+    fail("{}: {} of shape {} takes {} bytes, but its data_offsets are {}", where, name_of(tensor.type),
+         tensor.shape, tensor.bytes(), offsets);
+  }
+  return {name, std::move(tensor), offsets[0], offsets[1]};
+}
+
+// The entries in the order of their data.
+std::vector<Entry> parse_header(const std::string& file, std::string_view text) {
+  const auto header = parse_json<SortedJson>(text, file);
+  if (!header.is_object())
+    fail("{}: expected a JSON object as the header, found {}", file, header.type_name());
+  refuse_duplicates(file, text);
+  std::vector<Entry> entries;
+  for (auto item = header.begin(); item != header.end(); ++item) {
+    if (item.key() != kMetadataKey) entries.push_back(parse_entry(file, item.key(), item.value()));
+  }
+  std::sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
+    return std::tie(a.begin, a.end, a.name) < std::tie(b.begin, b.end, b.name);
+  });
+  return entries;
+}
+
+// The length of the data, once it is known that each tensor starts where the one before it ends.
+int64_t data_length(const std::string& file, const std::vector<Entry>& entries) {
+  int64_t end = 0;
+  std::string_view previous;
+  for (const Entry& entry : entries) {
+    if (entry.begin < end) fail("{}: tensors {:?} and {:?} overlap", file, previous, entry.name);
+    if (entry.begin > end)
+      fail("{}: tensor {:?}: expected it at offset {}, found {}", file, entry.name, end, entry.begin);
+    end = entry.end;
+    previous = entry.name;
+  }
+  return end;
+}
+
+}  // namespace
+
+TensorMap read_safetensors(const Path& file) {
+  const auto mapping = std::make_shared<const MappedFile>(file);
+  const std::string_view bytes = mapping->bytes();
+  const std::string_view header = header_of(file, bytes);
+  std::vector<Entry> entries = parse_header(file, header);
+
+  const int64_t data_start = kLengthBytes + std::ssize(header);
+  const int64_t length = data_start + data_length(file, entries);
+  require_length(file, bytes, length);
+  if (std::ssize(bytes) > length)
+    fail("{}: longer than its header says: wanted {} bytes, found {}", file.string(), length, bytes.size());
+
+  TensorMap tensors;
+  for (Entry& entry : entries) {
+    entry.tensor.data = bytes.data() + data_start + entry.begin;
+    entry.tensor.owner = mapping;
+    tensors.emplace(std::move(entry.name), std::move(entry.tensor));
+  }
+  return tensors;
+}
+
+void write_safetensors(const Path& file, const TensorMap& tensors) {
+  std::string header = fmt::format(R"({{"{}":{{"format":"pt"}})", kMetadataKey);
+  std::vector<std::string_view> data;
+  int64_t offset = 0;
+  for (const auto& [type_name, type] : kTypes) {
+    for (const auto& [name, tensor] : tensors) {
+      if (tensor.type != type) continue;
+      TEMPER_ASSERT(name != kMetadataKey);
+      header += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", to_text(name),
+                            type_name, fmt::join(tensor.shape, ","), offset, offset + tensor.bytes());
+      data.emplace_back(static_cast<const char*>(tensor.data), tensor.bytes());
+      offset += tensor.bytes();
+    }
+  }
+  header += '}';
+  header.resize(round_up(std::ssize(header), kLengthBytes), ' ');  // aligns the data
+
+  AtomicFile output(file);
+  const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{header.size()});
+  output.write({length.data(), length.size()});
+  output.write(header);
+  for (const std::string_view bytes : data) output.write(bytes);
+  output.commit();
+}
+
+}  // namespace temper

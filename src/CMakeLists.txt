@@ -1,7 +1,7 @@
 # Each layer uses only those above it in this file.
 temper_layer(base base USES fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 temper_layer(formats formats USES temper_base)
-temper_layer(hub hub USES temper_base CURL::libcurl)
+temper_layer(hub hub USES temper_formats CURL::libcurl)
 temper_layer(jinja text/jinja USES temper_base PkgConfig::utf8proc)
 temper_layer(tokenizer text/tokenizer USES temper_base PkgConfig::pcre2 PkgConfig::utf8proc)
 temper_layer(text text USES temper_tokenizer temper_jinja)

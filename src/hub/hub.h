@@ -3,6 +3,7 @@
 #include <string>
 
 #include "base/files.h"
+#include "hub/settings.h"
 
 namespace temper {
 
@@ -15,5 +16,8 @@ enum class ModelFiles {
 // Face id, `owner/name` or `owner/name@revision`: the files not yet in Hugging Face's cache are downloaded
 // into it, and the result is the snapshot's folder.
 Path locate_model(const std::string& model, ModelFiles files);
+
+// The second half of locate_model, for an id, with settings that need not come from the environment.
+Path download_model(const std::string& id, ModelFiles files, const HubSettings& settings);
 
 }  // namespace temper

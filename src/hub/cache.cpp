@@ -1,0 +1,117 @@
+#include "hub/cache.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/integers.h"
+#include "base/log.h"
+
+namespace temper {
+namespace {
+
+namespace fs = std::filesystem;
+
+int open_or_create(const Path& file, int flags) {
+  make_folders(file.parent_path());
+  const int descriptor = open(file.c_str(), flags | O_CREAT | O_CLOEXEC, 0666);
+  if (descriptor < 0) fail("{}: cannot write: {}", file.string(), std::strerror(errno));
+  return descriptor;
+}
+
+// 0, or the error number.
+int take_lock(int descriptor, const Path& file) {
+  if (flock(descriptor, LOCK_EX | LOCK_NB) == 0) return 0;
+  if (errno != EWOULDBLOCK) return errno;
+  inform("waiting for another program's download, which holds {}", file.string());
+  return flock(descriptor, LOCK_EX) == 0 ? 0 : errno;
+}
+
+}  // namespace
+
+ModelCache::ModelCache(const Path& root, const ModelId& id)
+    : folder_(root / fmt::format("models--{}--{}", id.owner, id.name)),
+      locks_(root / ".locks" / folder_.filename()),
+      revision_(id.revision) {}
+
+std::optional<std::string> ModelCache::commit() const {
+  if (is_commit(revision_)) return revision_;
+  const Path ref = folder_ / "refs" / revision_;
+  if (!fs::is_regular_file(ref)) return std::nullopt;
+  const std::string commit(trim(read_file(ref, kKiB)));
+  return is_commit(commit) ? std::optional(commit) : std::nullopt;
+}
+
+void ModelCache::set_commit(const std::string& commit) const {
+  if (this->commit() == commit) return;  // a complete cache may be read-only
+  const Path ref = folder_ / "refs" / revision_;
+  make_folders(ref.parent_path());
+  write_file(ref, commit);
+}
+
+bool ModelCache::has(const std::string& commit, const std::string& file) const {
+  return fs::is_regular_file(snapshot(commit) / file);
+}
+
+void ModelCache::link(const std::string& commit, const std::string& file, const std::string& etag) const {
+  if (has(commit, file)) return;  // another process linked it while we waited for the lock
+  make_folders(snapshot(commit));
+  fs::remove(snapshot(commit) / file);  // a link whose blob was deleted
+  fs::create_symlink(Path("../../blobs") / etag, snapshot(commit) / file);
+}
+
+bool ModelCache::is_absent(const std::string& commit, const std::string& file) const {
+  return fs::exists(folder_ / ".no_exist" / commit / file);
+}
+
+void ModelCache::mark_absent(const std::string& commit, const std::string& file) const {
+  close(open_or_create(folder_ / ".no_exist" / commit / file, O_WRONLY));
+}
+
+FileLock::FileLock(const Path& file) {
+  for (;;) {
+    descriptor_ = open_or_create(file, O_RDWR);
+    const int error = take_lock(descriptor_, file);
+    // Python's filelock may delete the file as it lets go, and a lock on a deleted file excludes nobody.
+    struct stat status{};
+    if (error == 0 && (fstat(descriptor_, &status) != 0 || status.st_nlink > 0)) return;
+    close(descriptor_);
+    if (error != 0) fail("{}: cannot lock: {}", file.string(), std::strerror(error));
+  }
+}
+
+FileLock::~FileLock() { close(descriptor_); }
+
+PartialBlob::PartialBlob(const Path& blob)
+    : blob_(blob),
+      path_(blob.string() + ".incomplete"),
+      descriptor_(open_or_create(path_, O_WRONLY | O_APPEND)),
+      size_(lseek(descriptor_, 0, SEEK_END)) {}
+
+PartialBlob::~PartialBlob() { close(descriptor_); }
+
+void PartialBlob::append(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = write(descriptor_, bytes.data(), bytes.size());
+    if (count < 0) fail("{}: cannot write: {}", path_.string(), std::strerror(errno));
+    size_ += count;
+    bytes.remove_prefix(count);
+  }
+}
+
+void PartialBlob::clear() {
+  fs::resize_file(path_, 0);
+  size_ = 0;
+}
+
+void PartialBlob::commit() {
+  if (fsync(descriptor_) != 0) fail("{}: cannot write: {}", path_.string(), std::strerror(errno));
+  fs::rename(path_, blob_);
+}
+
+}  // namespace temper

@@ -1,0 +1,170 @@
+#include "hub/http.h"
+
+#include <curl/curl.h>
+
+#include <array>
+#include <cctype>
+#include <exception>
+
+#include "base/files.h"
+#include "base/log.h"
+
+namespace temper {
+namespace {
+
+constexpr long kConnectTimeoutS = 10;
+
+std::string lower_case(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
+}
+
+std::string take_string(char* text) {
+  const std::unique_ptr<char, void (*)(void*)> owner(text, curl_free);
+  return text == nullptr ? "" : text;
+}
+
+CURL* new_handle() {
+  CURL* curl = curl_easy_init();
+  if (curl == nullptr) fail("libcurl cannot start");
+  return curl;
+}
+
+// The curl program reads these variables, but its library does not.
+void use_certificates(CURL* curl) {
+  for (const char* name : {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}) {
+    if (const auto file = environment(name)) {
+      curl_easy_setopt(curl, CURLOPT_CAINFO, file->c_str());
+      curl_easy_setopt(curl, CURLOPT_PROXY_CAINFO, file->c_str());
+      break;
+    }
+  }
+  if (const auto folder = environment("SSL_CERT_DIR")) {
+    if (curl_easy_setopt(curl, CURLOPT_CAPATH, folder->c_str()) != CURLE_OK)
+      warn("this system's libcurl cannot use SSL_CERT_DIR; set SSL_CERT_FILE instead");
+    curl_easy_setopt(curl, CURLOPT_PROXY_CAPATH, folder->c_str());
+  }
+}
+
+// libcurl reads every proxy variable in both cases, except this one.
+void use_proxy(CURL* curl, const std::string& origin) {
+  const auto proxy = environment("HTTP_PROXY");
+  const bool applies = proxy && origin.starts_with("http://") && !environment("http_proxy");
+  curl_easy_setopt(curl, CURLOPT_PROXY, applies ? proxy->c_str() : nullptr);
+}
+
+HttpReply reply_so_far(CURL* curl) {
+  long status = 0;
+  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
+  HttpReply reply{.status = static_cast<int>(status)};
+  for (curl_header* header = curl_easy_nextheader(curl, CURLH_HEADER, -1, nullptr); header != nullptr;
+       header = curl_easy_nextheader(curl, CURLH_HEADER, -1, header)) {
+    reply.headers[lower_case(header->name)] = header->value;
+  }
+  char* redirect = nullptr;
+  curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &redirect);
+  if (redirect != nullptr) reply.redirect = redirect;
+  return reply;
+}
+
+struct Transfer {
+  CURL* curl;
+  const HttpRequest& request;
+  std::optional<HttpReply> reply;
+  size_t ignored_bytes = 0;
+  std::exception_ptr error;  // an exception must not unwind through libcurl
+};
+
+size_t on_body(char* data, size_t /*one*/, size_t count, void* context) {
+  constexpr size_t kMaxErrorPage = 16 << 20;
+  Transfer& transfer = *static_cast<Transfer*>(context);
+  try {
+    if (!transfer.reply) transfer.reply = reply_so_far(transfer.curl);
+    if (transfer.reply->succeeded()) {
+      transfer.request.receive(*transfer.reply, {data, count});
+    } else if ((transfer.ignored_bytes += count) > kMaxErrorPage) {
+      fail("the server's error page (HTTP {}) does not end", transfer.reply->status);
+    }
+    return count;
+  } catch (...) {
+    transfer.error = std::current_exception();
+    return 0;
+  }
+}
+
+[[noreturn]] void fail_transfer(const std::string& origin, CURLcode code, std::string_view detail) {
+  const std::string reason(detail.empty() ? curl_easy_strerror(code) : detail.substr(0, detail.find('\n')));
+  if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE) {
+    fail("cannot trust {}: {}; check SSL_CERT_FILE, SSL_CERT_DIR, CURL_CA_BUNDLE and REQUESTS_CA_BUNDLE",
+         origin, reason);
+  }
+  throw NetworkError(fmt::format("the connection to {} failed: {}", origin, reason));
+}
+
+}  // namespace
+
+std::string HttpReply::header(const std::string& name) const {
+  const auto found = headers.find(name);
+  return found == headers.end() ? "" : found->second;
+}
+
+HttpClient::HttpClient() : curl_(new_handle(), curl_easy_cleanup) {
+  CURL* curl = curl_.get();
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "temper");
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectTimeoutS);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);  // bytes a second
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
+  use_certificates(curl);
+}
+
+HttpReply HttpClient::send(const HttpRequest& request) {
+  const auto origin = origin_of(request.url);
+  TEMPER_ASSERT(origin.has_value());
+
+  // Sizes and ranges must count the file's own bytes, not compressed ones.
+  const std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(
+      curl_slist_append(nullptr, "Accept-Encoding: identity"), curl_slist_free_all);
+  if (!request.token.empty())
+    curl_slist_append(headers.get(), ("Authorization: Bearer " + request.token).c_str());
+  if (request.first_byte > 0)
+    curl_slist_append(headers.get(), fmt::format("Range: bytes={}-", request.first_byte).c_str());
+
+  CURL* curl = curl_.get();
+  Transfer transfer{curl, request};
+  std::array<char, CURL_ERROR_SIZE> detail{};
+  const auto timeout = static_cast<long>(request.timeout_s);
+  curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
+  curl_easy_setopt(curl, request.receive ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
+  curl_easy_setopt(curl, CURLOPT_TIMEOUT, request.receive ? 0L : timeout);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, timeout);
+  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, detail.data());
+  use_proxy(curl, *origin);
+  const CURLcode code = curl_easy_perform(curl);
+  curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, nullptr);  // closing a connection may still write to it
+
+  if (transfer.error) std::rethrow_exception(transfer.error);
+  if (code != CURLE_OK) fail_transfer(*origin, code, detail.data());
+  return reply_so_far(curl);
+}
+
+std::optional<std::string> origin_of(const std::string& url) {
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> parsed(curl_url(), curl_url_cleanup);
+  if (curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) return std::nullopt;
+  const auto part = [&](CURLUPart which) {
+    char* text = nullptr;
+    curl_url_get(parsed.get(), which, &text, CURLU_NO_DEFAULT_PORT);
+    return lower_case(take_string(text));
+  };
+  const std::string scheme = part(CURLUPART_SCHEME);
+  if (scheme != "https" && scheme != "http") return std::nullopt;
+  const std::string port = part(CURLUPART_PORT);
+  return fmt::format("{}://{}{}{}", scheme, part(CURLUPART_HOST), port.empty() ? "" : ":", port);
+}
+
+std::string url_escape(const std::string& text) {
+  return take_string(curl_easy_escape(nullptr, text.c_str(), static_cast<int>(text.size())));
+}
+
+}  // namespace temper

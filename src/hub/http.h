@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace temper {
+
+// A failure that may pass: a broken connection, a time-out, an overloaded server.
+class NetworkError : public Error {
+ public:
+  using Error::Error;
+};
+
+struct HttpReply {
+  int status = 0;
+  std::string redirect;                        // an absolute address, or empty
+  std::map<std::string, std::string> headers;  // names in lower case
+
+  std::string header(const std::string& name) const;  // empty where absent
+  bool succeeded() const { return status == 200 || status == 206; }
+};
+
+struct HttpRequest {
+  std::string url;
+  std::string token;
+  int64_t timeout_s = 0;
+  int64_t first_byte = 0;
+  // Gets the body of a reply that succeeded, piece by piece. Without it the request is a HEAD.
+  std::function<void(const HttpReply&, std::string_view)> receive;
+};
+
+// libcurl, with the proxies and certificates that the environment names. Connections are reused.
+class HttpClient {
+ public:
+  HttpClient();
+
+  // One exchange: redirects are left to the caller, who decides where the token may go.
+  HttpReply send(const HttpRequest& request);
+
+ private:
+  std::unique_ptr<void, void (*)(void*)> curl_;
+};
+
+// "scheme://host", with ":port" unless it is the scheme's own; nullopt unless `url` is an HTTP(S) address.
+// Messages show only this much of an address, whose other parts may hold passwords and signatures.
+std::optional<std::string> origin_of(const std::string& url);
+
+std::string url_escape(const std::string& text);
+
+}  // namespace temper

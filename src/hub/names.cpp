@@ -1,0 +1,74 @@
+#include "hub/names.h"
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+
+namespace temper {
+namespace {
+
+constexpr size_t kMaxName = 96;  // the hub's own limit
+constexpr size_t kMaxRevision = 200;
+constexpr size_t kMaxEtag = 128;
+
+bool contains(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
+
+bool is_word(std::string_view text, std::string_view punctuation, size_t max_length) {
+  const auto allowed = [&](unsigned char c) {
+    return std::isalnum(c) != 0 || punctuation.find(static_cast<char>(c)) != punctuation.npos;
+  };
+  return !text.empty() && text.size() <= max_length && std::all_of(text.begin(), text.end(), allowed);
+}
+
+// "--" separates the owner from the name in the cache.
+bool is_name(std::string_view text) {
+  return is_word(text, "._-", kMaxName) && text.find_first_of(".-") != 0 && !contains(text, "--") &&
+         !contains(text, "..");
+}
+
+bool is_revision(std::string_view text) {
+  const std::string parts = "/" + std::string(text) + "/";
+  return is_word(text, "._-+=/", kMaxRevision) && !contains(parts, "//") && !contains(parts, "/.");
+}
+
+}  // namespace
+
+std::optional<ModelId> parse_model_id(std::string_view text) {
+  const size_t at = text.find('@');
+  const std::string_view repository = text.substr(0, at);
+  const size_t slash = repository.find('/');
+  if (slash == repository.npos) return std::nullopt;
+  ModelId id{.owner = std::string(repository.substr(0, slash)),
+             .name = std::string(repository.substr(slash + 1)),
+             .revision = std::string(at == text.npos ? "main" : text.substr(at + 1))};
+  if (!is_name(id.owner) || !is_name(id.name) || !is_revision(id.revision)) return std::nullopt;
+  return id;
+}
+
+bool is_commit(std::string_view text) {
+  return text.size() == 40 && text.find_first_not_of("0123456789abcdef") == text.npos;
+}
+
+std::optional<std::string> parse_etag(std::string_view header) {
+  if (header.starts_with("W/")) header.remove_prefix(2);
+  if (header.size() >= 2 && header.front() == '"' && header.back() == '"')
+    header = header.substr(1, header.size() - 2);
+  if (!is_word(header, "_-", kMaxEtag)) return std::nullopt;
+  return std::string(header);
+}
+
+std::optional<int64_t> parse_count(std::string_view digits) {
+  int64_t count = 0;
+  const char* last = digits.data() + digits.size();
+  const auto [end, error] = std::from_chars(digits.data(), last, count);
+  if (error != std::errc() || end != last || count < 0) return std::nullopt;
+  return count;
+}
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+}  // namespace temper

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+// Names and numbers from users and servers. Whatever name is accepted here is safe as part of a path.
+namespace temper {
+
+struct ModelId {
+  std::string owner;
+  std::string name;
+  std::string revision;  // a branch, a tag, a commit or a ref such as refs/pr/1
+};
+
+// `owner/name` or `owner/name@revision`.
+std::optional<ModelId> parse_model_id(std::string_view text);
+
+bool is_commit(std::string_view text);
+
+// The value of an ETag header, without its quotes, as the name of a file.
+std::optional<std::string> parse_etag(std::string_view header);
+
+std::optional<int64_t> parse_count(std::string_view digits);
+
+std::string_view trim(std::string_view text);
+
+}  // namespace temper

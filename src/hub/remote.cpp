@@ -1,0 +1,196 @@
+#include "hub/remote.h"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "base/log.h"
+#include "base/stopwatch.h"
+
+namespace temper {
+namespace {
+
+constexpr int kMaxRedirects = 10;
+constexpr int kMaxFailures = 4;  // in a row, with no new bytes between them
+
+// The hub answers for a large file with a redirect to its storage, and describes the file in that answer.
+bool describes_file(const HttpReply& reply) {
+  return !reply.header("x-linked-etag").empty() && !reply.header("x-linked-size").empty();
+}
+
+std::string first_header(const HttpReply& reply, const std::string& preferred, const std::string& other) {
+  return reply.header(reply.headers.contains(preferred) ? preferred : other);
+}
+
+// A reply must hold the rest of the file that was looked up, or all of it from a server without ranges.
+void check_range(const HttpReply& reply, const RemoteFile& file, int64_t first_byte) {
+  if (reply.status == 206) {
+    const std::string wanted = fmt::format("bytes {}-{}/{}", first_byte, file.size - 1, file.size);
+    const std::string found = reply.header("content-range");
+    if (found != wanted) fail("{}: wanted {}, but the server sends {:?}", file.name, wanted, found);
+  } else if (const auto length = parse_count(reply.header("content-length")); length && length != file.size) {
+    fail("{}: wanted {} bytes, but the server sends {}", file.name, file.size, *length);
+  }
+}
+
+std::string progress_line(const RemoteFile& file, int64_t done, double bytes_per_s) {
+  return fmt::format("downloading {}: {} of {}, {}/s, {} left", file.name, format_bytes(done),
+                     format_bytes(file.size), format_bytes(static_cast<int64_t>(bytes_per_s)),
+                     format_duration(static_cast<double>(file.size - done) / std::max(bytes_per_s, 1.0)));
+}
+
+}  // namespace
+
+RemoteModel::RemoteModel(HubSettings settings, ModelId id)
+    : settings_(std::move(settings)), id_(std::move(id)), origin_(origin_of(settings_.endpoint).value()) {}
+
+RemoteFile RemoteModel::look_up(const std::string& revision, const std::string& file) {
+  HttpRequest request = request_for(revision, file);
+  request.timeout_s = settings_.lookup_timeout_s;
+  HttpReply reply;
+  for (int failures = 1; reply.status == 0; ++failures) {
+    try {
+      reply = follow(request);
+    } catch (const NetworkError& error) {
+      if (!patient_) throw;
+      pause_after(error, failures);
+    }
+  }
+
+  const std::string commit = reply.header("x-repo-commit");
+  const std::string code = reply.header("x-error-code");
+  if (reply.status == 404 && (code.empty() || code == "EntryNotFound"))
+    return {.name = file, .commit = !code.empty() && is_commit(commit) ? commit : ""};
+  if (reply.status != 200 && reply.redirect.empty()) fail_for(reply, file);
+
+  if (!is_commit(commit)) {
+    fail("{} does not answer as a Hugging Face hub: expected a commit in X-Repo-Commit, found {:?}", origin_,
+         commit);
+  }
+  if (is_commit(revision) && commit != revision)
+    fail("{}: wanted commit {}, but {} offers {}", file, revision, origin_, commit);
+  const std::string etag_header = first_header(reply, "x-linked-etag", "etag");
+  const auto etag = parse_etag(etag_header);
+  if (!etag) fail("{}: expected a hash as its ETag, but {} sent {:?}", file, origin_, etag_header);
+  const std::string size_header = first_header(reply, "x-linked-size", "content-length");
+  const auto size = parse_count(size_header);
+  if (!size) fail("{}: expected its size, but {} sent {:?}", file, origin_, size_header);
+  return {.name = file, .exists = true, .commit = commit, .etag = *etag, .size = *size};
+}
+
+void RemoteModel::download(const RemoteFile& file, PartialBlob& blob) {
+  if (blob.size() > file.size) blob.clear();
+  const int64_t start = blob.size();
+  if (start > 0) inform("resuming {} from {}", file.name, format_bytes(start));
+  const Stopwatch stopwatch;
+  const auto on_progress = [&] {
+    const double seconds = stopwatch.seconds();
+    const auto received = static_cast<double>(std::max<int64_t>(blob.size() - start, 0));
+    if (seconds > 0.5) show_progress(progress_line(file, blob.size(), received / seconds));
+  };
+
+  int failures = 0;
+  int64_t furthest = start;
+  while (blob.size() < file.size) {
+    try {
+      download_rest(file, blob, on_progress);
+    } catch (const NetworkError& error) {
+      failures = blob.size() > furthest ? 1 : failures + 1;
+      furthest = std::max(furthest, blob.size());
+      pause_after(NetworkError(fmt::format("{} stopped at {} of {} bytes: {}", file.name, blob.size(),
+                                           file.size, error.what())),
+                  failures);
+    }
+  }
+  blob.commit();
+  show_progress(fmt::format("downloaded {} ({})", file.name, format_bytes(file.size)), true);
+}
+
+// Each attempt starts at the hub, because the signed address that it redirects to expires.
+void RemoteModel::download_rest(const RemoteFile& file, PartialBlob& blob,
+                                const std::function<void()>& on_progress) {
+  HttpRequest request = request_for(file.commit, file.name);
+  request.timeout_s = settings_.download_timeout_s;
+  request.first_byte = blob.size();
+  bool started = false;
+  request.receive = [&](const HttpReply& reply, std::string_view bytes) {
+    if (!std::exchange(started, true)) {
+      check_range(reply, file, blob.size());
+      if (reply.status == 200) blob.clear();
+    }
+    if (std::ssize(bytes) > file.size - blob.size()) {
+      blob.clear();
+      fail("{}: wanted {} bytes, but the server sends more", file.name, file.size);
+    }
+    blob.append(bytes);
+    on_progress();
+  };
+  const HttpReply reply = follow(request);
+  if (!reply.succeeded()) fail_for(reply, file.name);
+  if (blob.size() < file.size) throw NetworkError("the server ended it early");
+}
+
+HttpRequest RemoteModel::request_for(const std::string& revision, const std::string& file) const {
+  return {.url = fmt::format("{}/{}/{}/resolve/{}/{}", settings_.endpoint, id_.owner, id_.name,
+                             url_escape(revision), url_escape(file)),
+          .token = settings_.token};
+}
+
+// The last reply of a chain of redirects, with what the earlier ones said about the file.
+HttpReply RemoteModel::follow(HttpRequest request) {
+  std::map<std::string, std::string> about_file;
+  std::string origin = origin_;
+  for (int hop = 0; hop <= kMaxRedirects; ++hop) {
+    HttpReply reply = http_.send(request);
+    if (reply.status == 408 || reply.status == 429 || reply.status >= 500)
+      throw NetworkError(fmt::format("{} is busy or down (HTTP {})", origin, reply.status));
+    for (const char* name : {"x-repo-commit", "x-linked-etag", "x-linked-size"}) {
+      if (reply.headers.contains(name)) about_file.emplace(name, reply.header(name));
+    }
+    for (const auto& [name, value] : about_file) reply.headers[name] = value;
+    if (reply.redirect.empty() || (!request.receive && describes_file(reply))) return reply;
+
+    const auto next = origin_of(reply.redirect);
+    if (!next || (origin.starts_with("https:") && !next->starts_with("https:")))
+      fail("{} redirects to an address that is not HTTPS", origin);
+    if (*next != origin_) request.token.clear();
+    origin = *next;
+    request.url = reply.redirect;
+  }
+  fail("{} redirects more than {} times", origin_, kMaxRedirects);
+}
+
+void RemoteModel::pause_after(const NetworkError& error, int failures) const {
+  if (failures >= kMaxFailures) throw error;
+  warn("{}; trying again", error.what());
+  std::this_thread::sleep_for(settings_.retry_delay * (1 << (failures - 1)));
+}
+
+std::string RemoteModel::token_remedy() const {
+  return settings_.token.empty() ? "set HF_TOKEN to an access token"
+                                 : "check that your token (HF_TOKEN, or the stored one) may read it";
+}
+
+void RemoteModel::fail_not_found() const {
+  fail("no such folder, and {} shows no such model; check the spelling, and if it is private, {}", origin_,
+       token_remedy());
+}
+
+// The server's own text is never shown: it may quote the request.
+void RemoteModel::fail_for(const HttpReply& reply, const std::string& file) const {
+  const std::string code = reply.header("x-error-code");
+  if (code == "GatedRepo") {
+    fail("this model is gated: ask for access at {}/{}/{}, then {}", origin_, id_.owner, id_.name,
+         token_remedy());
+  }
+  if (code == "RevisionNotFound") fail("{} has no branch, tag or commit {:?} of it", origin_, id_.revision);
+  if (reply.status == 401 && reply.header("x-error-message").starts_with("Invalid credentials"))
+    fail("{} does not accept your token; set HF_TOKEN to a valid one", origin_);
+  // To keep private models secret, the hub answers 401 for those that do not exist as well.
+  if (code == "RepoNotFound" || reply.status == 401) fail_not_found();
+  if (reply.status == 403)
+    fail("{}: access is refused (HTTP 403); check the model's name, and {}", file, token_remedy());
+  fail("{}: expected the file, but the server answers HTTP {}", file, reply.status);
+}
+
+}  // namespace temper

@@ -1,0 +1,89 @@
+#include "hub/settings.h"
+
+#include <strings.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+#include "base/error.h"
+#include "base/integers.h"
+#include "hub/http.h"
+#include "hub/names.h"
+
+namespace temper {
+namespace {
+
+// A leading "~/" reaches us unexpanded from a Dockerfile or a .env file.
+std::optional<Path> path_variable(const char* name) {
+  const auto value = environment(name);
+  const auto home = environment("HOME");
+  if (value && home && value->starts_with("~/")) return Path(*home) / value->substr(2);
+  return value;
+}
+
+bool flag_variable(const char* name) {
+  const std::string value = environment(name).value_or("");
+  constexpr std::array kTrue{"1", "on", "yes", "true"};
+  return std::any_of(kTrue.begin(), kTrue.end(),
+                     [&](const char* word) { return strcasecmp(word, value.c_str()) == 0; });
+}
+
+int64_t seconds_variable(const char* name, int64_t otherwise) {
+  constexpr int64_t kDay = 86400;  // a longer wait overflows libcurl's milliseconds on the way to forever
+  const auto value = environment(name);
+  if (!value) return otherwise;
+  const auto seconds = parse_count(*value);
+  if (!seconds || *seconds == 0) fail("{}: expected a whole number of seconds, found {:?}", name, *value);
+  return std::min(*seconds, kDay);
+}
+
+Path home_folder() {
+  const auto home = path_variable("HF_HOME");
+  return home ? *home : user_cache_folder() / "huggingface";
+}
+
+Path cache_folder() {
+  for (const char* name : {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}) {
+    if (const auto folder = path_variable(name)) return *folder;
+  }
+  return home_folder() / "hub";
+}
+
+// The token goes into a request's header, where a line break would start another.
+std::string clean_token(std::string_view text, std::string_view source) {
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  text = trim(text);
+  if (!std::all_of(text.begin(), text.end(), [](unsigned char c) { return std::isgraph(c) != 0; }))
+    fail("{}: expected an access token, found text with spaces or special characters", source);
+  return std::string(text);
+}
+
+std::string find_token() {
+  for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) {
+    if (const auto value = environment(name)) return clean_token(*value, name);
+  }
+  const auto chosen = path_variable("HF_TOKEN_PATH");
+  const Path file = chosen ? *chosen : home_folder() / "token";
+  std::error_code error;
+  return std::filesystem::exists(file, error) ? clean_token(read_file(file, 64 * kKiB), file.string()) : "";
+}
+
+}  // namespace
+
+HubSettings HubSettings::from_environment() {
+  HubSettings settings;
+  settings.endpoint = environment("HF_ENDPOINT").value_or("https://huggingface.co");
+  while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
+  // The value is not shown, because it may hold a password.
+  if (!origin_of(settings.endpoint))
+    fail("HF_ENDPOINT: expected an address that starts with https:// or http://");
+  settings.token = find_token();
+  settings.cache = cache_folder();
+  settings.offline = flag_variable("HF_HUB_OFFLINE");
+  settings.lookup_timeout_s = seconds_variable("HF_HUB_ETAG_TIMEOUT", settings.lookup_timeout_s);
+  settings.download_timeout_s = seconds_variable("HF_HUB_DOWNLOAD_TIMEOUT", settings.download_timeout_s);
+  return settings;
+}
+
+}  // namespace temper

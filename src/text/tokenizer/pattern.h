@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/tokenizer/tracked_text.h"
+
+namespace temper {
+
+// A string or a regular expression to look for in valid UTF-8. Cheap to copy and safe to share between
+// threads.
+class Pattern {
+ public:
+  static Pattern literal(std::string text);
+  // `source` is in Oniguruma's syntax, as in tokenizer.json. What PCRE2 would read differently is refused.
+  static Pattern regex(std::string_view source);
+
+  // Left to right and not overlapping. A regular expression's matches may be empty.
+  std::vector<ByteRange> find_all(std::string_view text) const;
+
+ private:
+  struct Compiled;
+  std::string literal_;
+  std::shared_ptr<const Compiled> compiled_;
+};
+
+}  // namespace temper

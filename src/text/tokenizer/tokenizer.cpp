@@ -1,0 +1,169 @@
+#include "text/tokenizer/tokenizer.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "text/tokenizer/quote.h"
+#include "text/tokenizer/utf8.h"
+
+namespace temper {
+namespace {
+
+constexpr size_t kMaxAddedTokenBytes = 1024;
+
+bool overlaps(std::span<const ByteRange> ranges, ByteRange range) {
+  const auto next = std::partition_point(ranges.begin(), ranges.end(),
+                                         [&](ByteRange other) { return other.end <= range.begin; });
+  return next != ranges.end() && next->begin < range.end;
+}
+
+std::optional<uint32_t> break_within(std::span<const uint32_t> breaks, ByteRange range) {
+  const auto next = std::upper_bound(breaks.begin(), breaks.end(), range.begin);
+  return next != breaks.end() && *next < range.end ? std::optional(*next) : std::nullopt;
+}
+
+void check_text(std::string_view text) {
+  if (std::ssize(text) > kMaxTextBytes)
+    fail("a text of {} is over the limit of {}", format_bytes(std::ssize(text)), format_bytes(kMaxTextBytes));
+  if (const size_t at = utf8::valid_length(text); at < text.size())
+    fail("expected UTF-8 text, found the byte 0x{:02X} at offset {}", static_cast<uint8_t>(text[at]), at);
+}
+
+}  // namespace
+
+Tokenizer::Tokenizer(TokenizerParts parts)
+    : parts_(std::move(parts)), next_id_(static_cast<int32_t>(parts_.model.vocabulary().size())) {
+  for (const auto& [token, id] : parts_.model.vocabulary()) {
+    if (spelling(id)) fail("the tokens {} and {} share the id {}", quote(token), quote(*spelling(id)), id);
+    set_spelling(id, token);
+  }
+}
+
+void Tokenizer::set_spelling(int32_t id, std::string spelling) {
+  if (id < 0 || id > kMaxTokenId) fail("expected token ids from 0 to {}, found {}", kMaxTokenId, id);
+  if (id >= size()) {
+    spellings_.resize(id + 1);
+    added_.resize(id + 1);
+    special_.resize(id + 1);
+  }
+  spellings_[id] = std::move(spelling);
+}
+
+int32_t Tokenizer::add_token(AddedToken token) {
+  if (token.content.empty() || token.content.size() > kMaxAddedTokenBytes)
+    fail("expected an added token of 1 to {} bytes, found {}", kMaxAddedTokenBytes, quote(token.content));
+  const std::optional<int32_t> known = find(token.content);
+  token.id = known.value_or(next_id_);
+  if (!known && spelling(token.id))
+    fail("the added token {} needs the id {}, which is taken", quote(token.content), token.id);
+  next_id_ = std::max(next_id_, token.id + 1);
+  const std::string text(token.normalized ? normalize(token.content, {0, token.content.size()}).bytes()
+                                          : token.content);
+  set_spelling(token.id, text);
+  added_[token.id] = true;
+  if (token.special) mark_special(token.id);
+  added_ids_[token.content] = token.id;
+  (token.normalized ? normalized_finder_ : raw_finder_).add(text, token);
+  return token.id;
+}
+
+std::optional<int32_t> Tokenizer::find_added(const std::string& content) const {
+  const auto found = added_ids_.find(content);
+  return found == added_ids_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::optional<int32_t> Tokenizer::find(const std::string& token) const {
+  const std::optional<int32_t> added = find_added(token);
+  return added ? added : parts_.model.find(token);
+}
+
+std::optional<std::string_view> Tokenizer::spelling(int32_t id) const {
+  if (id < 0 || id >= size() || !spellings_[id]) return std::nullopt;
+  return *spellings_[id];
+}
+
+bool Tokenizer::allows(int32_t id, ByteRange origin, const EncodeOptions& options) const {
+  return !(special_[id] && overlaps(options.plain, origin)) && !break_within(options.breaks, origin);
+}
+
+TrackedText Tokenizer::normalize(std::string_view text, ByteRange part) const {
+  TrackedText result(part);
+  for (size_t at = part.begin; at < part.end;) {
+    const size_t begin = at;
+    utf8::next(text, at);
+    result.append(text.substr(begin, at - begin), {begin, at});
+  }
+  for (const Normalizer& normalizer : parts_.normalizers) result = normalizer(result);
+  return result;
+}
+
+std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions& options) const {
+  check_text(text);
+  std::vector<Token> tokens;
+  const auto allowed_raw = [&](int32_t id, ByteRange range) { return allows(id, range, options); };
+  for (const auto& raw : raw_finder_.split(text, allowed_raw)) {
+    if (raw.id) {
+      tokens.push_back({*raw.id, raw.range});
+      continue;
+    }
+    const TrackedText normal = normalize(text, raw.range);
+    const auto allowed = [&](int32_t id, ByteRange range) {
+      return allows(id, normal.origin(range), options);
+    };
+    for (const auto& piece : normalized_finder_.split(normal.bytes(), allowed)) {
+      if (piece.id) {
+        tokens.push_back({*piece.id, normal.origin(piece.range)});
+      } else {
+        encode_words(normal.slice(piece.range), options, tokens);
+      }
+    }
+  }
+  return tokens;
+}
+
+void Tokenizer::encode_words(TrackedText text, const EncodeOptions& options,
+                             std::vector<Token>& tokens) const {
+  const ByteRange whole = text.whole();
+  Words words{std::move(text), {whole}};
+  for (const PreTokenizer& pre_tokenizer : parts_.pre_tokenizers) pre_tokenizer(words);
+  for (ByteRange word : words.ranges) {
+    // Breaks come after the pre-tokenizers, which would otherwise put a space in front of each.
+    while (const std::optional<uint32_t> offset = break_within(options.breaks, words.text.origin(word))) {
+      uint32_t cut = word.begin;
+      while (cut < word.end && words.text.origin(cut).begin < *offset) ++cut;
+      if (cut == word.end) break;  // the normalizer made one character of the two sides
+      encode_word(words.text, {word.begin, cut}, options, tokens);
+      word.begin = cut;
+    }
+    encode_word(words.text, word, options, tokens);
+  }
+}
+
+void Tokenizer::encode_word(const TrackedText& text, ByteRange word, const EncodeOptions& options,
+                            std::vector<Token>& tokens) const {
+  const size_t first = tokens.size();
+  // A special token can also be in BPE's own vocabulary, within reach of its merges.
+  const std::vector<bool>* banned = overlaps(options.plain, text.origin(word)) ? &special_ : nullptr;
+  if (!parts_.model.encode(text.bytes(word), banned, tokens) && !warned_of_loss_->exchange(true))
+    warn("the text has a character that this tokenizer has no token for; such characters are left out");
+  for (size_t i = first; i < tokens.size(); ++i)
+    tokens[i].range = text.origin({word.begin + tokens[i].range.begin, word.begin + tokens[i].range.end});
+}
+
+std::string Tokenizer::decode(std::span<const int32_t> ids) const {
+  Detokenizer detokenizer(parts_.decoder, false);
+  std::string text;
+  for (const int32_t id : ids) {
+    if (const auto token = spelling(id)) text += detokenizer.push(*token);
+  }
+  return text + detokenizer.finish();
+}
+
+std::vector<int32_t> ids_of(std::span<const Token> tokens) {
+  std::vector<int32_t> ids;
+  ids.reserve(tokens.size());
+  for (const Token& token : tokens) ids.push_back(token.id);
+  return ids;
+}
+
+}  // namespace temper

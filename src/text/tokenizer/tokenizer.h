@@ -1,0 +1,87 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "base/integers.h"
+#include "text/tokenizer/added_tokens.h"
+#include "text/tokenizer/bpe.h"
+#include "text/tokenizer/detokenizer.h"
+#include "text/tokenizer/normalizer.h"
+#include "text/tokenizer/pre_tokenizer.h"
+
+namespace temper {
+
+constexpr int64_t kMaxTextBytes = 64 * kMiB;
+constexpr int32_t kMaxTokenId = (1 << 22) - 1;
+
+// What a tokenizer's file describes, in the order applied.
+struct TokenizerParts {
+  std::vector<Normalizer> normalizers;
+  std::vector<PreTokenizer> pre_tokenizers;
+  Bpe model;
+  std::vector<int32_t> prefix, suffix;  // what the post-processor puts around a text
+  std::vector<DecodeStep> decoder;
+};
+
+struct EncodeOptions {
+  // Sorted parts of the input that are plain text: no special token is found that overlaps one.
+  std::span<const ByteRange> plain;
+  // Sorted offsets in the input that no token may span.
+  std::span<const uint32_t> breaks;
+};
+
+// Gives the same ids and text as the `tokenizers` library. Its const functions are safe across threads.
+class Tokenizer {
+ public:
+  explicit Tokenizer(TokenizerParts parts);
+
+  // Ignores `token.id` and returns the id given: that of the same content if there is one, else the next
+  // free.
+  int32_t add_token(AddedToken token);
+  void mark_special(int32_t id) { special_.at(id) = true; }
+
+  // Adds neither prefix() nor suffix(). Each token's range is the characters of `text` that it came from,
+  // less any white space that an added token swallowed.
+  std::vector<Token> encode(std::string_view text, const EncodeOptions& options = {}) const;
+  // Shows special tokens. An id without a token gives nothing.
+  std::string decode(std::span<const int32_t> ids) const;
+
+  const std::vector<int32_t>& prefix() const { return parts_.prefix; }
+  const std::vector<int32_t>& suffix() const { return parts_.suffix; }
+  std::span<const DecodeStep> decoder() const { return parts_.decoder; }
+
+  int64_t size() const { return std::ssize(spellings_); }  // the highest id + 1
+  std::optional<int32_t> find(const std::string& token) const;
+  std::optional<int32_t> find_added(const std::string& content) const;
+  std::optional<std::string_view> spelling(int32_t id) const;
+  bool is_added(int32_t id) const { return id >= 0 && id < size() && added_[id]; }
+  bool is_special(int32_t id) const { return id >= 0 && id < size() && special_[id]; }
+
+ private:
+  void set_spelling(int32_t id, std::string spelling);
+  bool allows(int32_t id, ByteRange origin, const EncodeOptions& options) const;
+  TrackedText normalize(std::string_view text, ByteRange part) const;
+  void encode_words(TrackedText text, const EncodeOptions& options, std::vector<Token>& tokens) const;
+  void encode_word(const TrackedText& text, ByteRange word, const EncodeOptions& options,
+                   std::vector<Token>& tokens) const;
+
+  TokenizerParts parts_;
+  std::vector<std::optional<std::string>> spellings_;  // by id, as are the next two
+  std::vector<bool> added_, special_;
+  std::unordered_map<std::string, int32_t> added_ids_;
+  int32_t next_id_;
+  AddedTokenFinder raw_finder_, normalized_finder_;
+  std::unique_ptr<std::atomic<bool>> warned_of_loss_ = std::make_unique<std::atomic<bool>>(false);
+};
+
+std::vector<int32_t> ids_of(std::span<const Token> tokens);
+
+}  // namespace temper

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace temper::utf8 {
+
+constexpr std::string_view kReplacement = "\xEF\xBF\xBD";  // U+FFFD
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
+// The length of the longest prefix that is valid UTF-8.
+size_t valid_length(std::string_view bytes);
+
+// Takes what can be decoded off the front of `bytes`, with U+FFFD for each broken sequence. Unless `last`, an
+// unfinished character stays in `bytes`.
+std::string take_text(std::string& bytes, bool last);
+
+std::string encode(char32_t code);
+
+// The rest need valid UTF-8.
+
+// The character at `at`, which then moves past it.
+char32_t next(std::string_view text, size_t& at);
+// Where the character before `at` starts.
+size_t previous(std::string_view text, size_t at);
+// The bytes of Unicode white space at either end.
+size_t leading_space(std::string_view text);
+size_t trailing_space(std::string_view text);
+
+}  // namespace temper::utf8

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "text/example.h"
+#include "text/jinja/template.h"
+#include "text/text_config.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace temper {
+
+struct Conversation;
+
+// A chat template with its tokenizer: conversations to ids, and which of them the assistant wrote.
+//
+// No marker strings are searched for. An assistant turn starts where the template's prompt for it ends, and
+// runs to the first stop token after its text. Both places must read the same in the whole conversation.
+class ChatFormat {
+ public:
+  // The tokenizer must outlive the format.
+  ChatFormat(const TemplateSource& source, const TextConfig& config, const Tokenizer& tokenizer);
+
+  // The token that the template puts after an assistant's text.
+  std::optional<int32_t> closing_token() const { return closing_token_; }
+
+  std::vector<int32_t> encode_prompt(const Conversation& conversation) const;
+  Example encode_example(const Conversation& conversation) const;
+
+ private:
+  struct Rendering {
+    std::string text;
+    std::vector<ByteRange> plain;  // what came from the messages and tools
+  };
+  struct Turn {
+    ByteRange range;
+    std::optional<int32_t> closing_token;
+  };
+  enum class Ending { kFinished, kPrompt };
+
+  Rendering render(Json messages, const Json& tools, Ending ending) const;
+  std::optional<int32_t> find_closing_token() const;
+  void check_nothing_dropped(const Conversation& conversation, const Rendering& whole, Ending ending) const;
+  Turn find_turn(const Conversation& conversation, size_t index, const Rendering& whole) const;
+
+  jinja::Template template_;
+  std::map<std::string, std::string> named_tokens_;
+  std::set<int32_t> stops_;
+  const Tokenizer* tokenizer_;
+  std::optional<int32_t> closing_token_;
+};
+
+}  // namespace temper

@@ -1,0 +1,118 @@
+#include "text/codec.h"
+
+#include <algorithm>
+
+#include "text/chat_format.h"
+#include "text/conversation.h"
+#include "text/text_config.h"
+#include "text/tokenizer/tokenizer_json.h"
+
+namespace temper {
+namespace {
+
+void ensure_prefix(std::vector<int32_t>& ids, const std::vector<int32_t>& prefix) {
+  if (ids.size() < prefix.size() || !std::equal(prefix.begin(), prefix.end(), ids.begin()))
+    ids.insert(ids.begin(), prefix.begin(), prefix.end());
+}
+
+}  // namespace
+
+struct TextCodec::Parts {
+  // A template that cannot be used is an error only once it is needed: plain text still works.
+  struct Chat {
+    std::optional<ChatFormat> format;
+    std::string error;
+  };
+
+  explicit Parts(const Path& model_folder)
+      : folder(model_folder),
+        tokenizer(read_tokenizer_json(folder / "tokenizer.json")),
+        config(read_text_config(folder, tokenizer)),
+        chat(open_chat(config.chat_template)),
+        tool_chat(open_chat(config.tool_template)) {
+    for (const int32_t id : config.stops) {
+      if (tokenizer.is_added(id)) tokenizer.mark_special(id);  // no message may hold one
+    }
+  }
+
+  Chat open_chat(const std::optional<TemplateSource>& source) {
+    if (!source) {
+      return {.error = fmt::format("{}: the model has no chat template (in chat_template.jinja or "
+                                   "tokenizer_config.json), so it takes only plain text",
+                                   folder.string())};
+    }
+    try {
+      ChatFormat format(*source, config, tokenizer);
+      if (format.closing_token()) config.stops.insert(*format.closing_token());
+      return {.format = std::move(format)};
+    } catch (const Error& error) {
+      return {.error = error.what()};
+    }
+  }
+
+  const ChatFormat& format_for(const Conversation& conversation) const {
+    const Chat& chosen = config.tool_template && !conversation.tools.is_null() ? tool_chat : chat;
+    if (!chosen.format) throw Error(chosen.error);
+    return *chosen.format;
+  }
+
+  Path folder;
+  Tokenizer tokenizer;
+  TextConfig config;
+  Chat chat, tool_chat;
+};
+
+TextCodec::TextCodec(const Path& model_folder) : parts_(std::make_unique<const Parts>(model_folder)) {}
+TextCodec::~TextCodec() = default;
+TextCodec::TextCodec(TextCodec&&) noexcept = default;
+TextCodec& TextCodec::operator=(TextCodec&&) noexcept = default;
+
+std::vector<int32_t> TextCodec::encode(std::string_view text) const {
+  return ids_of(tokenizer().encode(text));
+}
+
+std::vector<int32_t> TextCodec::encode_raw_prompt(std::string_view text) const {
+  std::vector<int32_t> ids = encode(text);
+  ensure_prefix(ids, tokenizer().prefix());
+  if (!ids.empty()) return ids;
+  if (!parts_->config.bos)
+    fail("{}: the prompt is empty, and the model has no BOS token to start from", parts_->folder.string());
+  return {*parts_->config.bos};
+}
+
+std::vector<int32_t> TextCodec::encode_chat_prompt(const Json& messages) const {
+  const Conversation conversation = parse_conversation(messages, nullptr);
+  return parts_->format_for(conversation).encode_prompt(conversation);
+}
+
+Example TextCodec::encode_document(std::string_view text) const {
+  const std::optional<int32_t> eos = parts_->config.eos;
+  if (!eos) {
+    fail("{}: the model has no EOS token to end a text with; set eos_token in tokenizer_config.json",
+         parts_->folder.string());
+  }
+  std::vector<int32_t> ids = encode(text);
+  if (ids.empty() || ids.back() != *eos) ids.push_back(*eos);
+  ensure_prefix(ids, tokenizer().prefix());
+  std::vector<bool> trained(ids.size(), true);
+  trained[0] = false;
+  return {.ids = std::move(ids), .trained = std::move(trained)};
+}
+
+Example TextCodec::encode_conversation(const Json& messages, const Json& tools) const {
+  const Conversation conversation = parse_conversation(messages, tools);
+  return parts_->format_for(conversation).encode_example(conversation);
+}
+
+std::string TextCodec::decode(std::span<const int32_t> ids) const { return tokenizer().decode(ids); }
+bool TextCodec::is_stop(int32_t id) const { return parts_->config.stops.contains(id); }
+int64_t TextCodec::vocabulary_size() const { return tokenizer().size(); }
+bool TextCodec::has_chat_template() const { return parts_->config.chat_template.has_value(); }
+const Tokenizer& TextCodec::tokenizer() const { return parts_->tokenizer; }
+
+const std::string& TextCodec::chat_template_source() const {
+  static const std::string none;
+  return has_chat_template() ? parts_->config.chat_template->text : none;
+}
+
+}  // namespace temper

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+
+namespace temper {
+
+constexpr size_t kMaxMessages = 2000;
+
+// Messages in the one form that chat templates are given: content is a string, tool-call arguments are an
+// object, and keys without a value are gone.
+struct Conversation {
+  Json messages = Json::array();
+  Json tools;                 // a list that is not empty, or null
+  std::vector<bool> trained;  // by message: the assistant's, unless its weight is 0
+};
+
+// Takes messages as OpenAI's API and Transformers write them. An Error names the message, counting from 1.
+Conversation parse_conversation(const Json& messages, const Json& tools);
+
+// Whether `text` is a role's name in any letter case.
+bool spells_role(std::string_view text);
+
+}  // namespace temper

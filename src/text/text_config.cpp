@@ -1,0 +1,156 @@
+#include "text/text_config.h"
+
+#include <algorithm>
+
+#include "base/json.h"
+#include "base/log.h"
+#include "text/tokenizer/quote.h"
+#include "text/tokenizer/tokenizer_json.h"
+#include "text/tokenizer/utf8.h"
+
+namespace temper {
+namespace {
+
+using Node = SortedJson;
+
+// A broken link counts as present, so that it is reported.
+bool is_present(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+}
+
+// An absent file reads as an empty object.
+struct ConfigFile {
+  explicit ConfigFile(Path file)
+      : path(std::move(file)), root(is_present(path) ? read_json_object<Node>(path) : Node::object()) {}
+
+  bool has(const char* key) const { return root.contains(key) && !root[key].is_null(); }
+
+  // Calls `use` on the key's value unless it is absent or null, and says where any Error arose.
+  template <class Use>
+  void read(const char* key, const Use& use) const {
+    try {
+      if (has(key)) use(root[key]);
+    } catch (const Error& error) {
+      fail("{}: \"{}\": {}", path.string(), key, error.what());
+    }
+  }
+
+  Path path;
+  Node root;
+};
+
+void add_listed_tokens(const Node& tokens_by_id, Tokenizer& tokenizer) {
+  if (!tokens_by_id.is_object()) fail("expected an object, found {}", tokens_by_id.type_name());
+  std::map<std::pair<size_t, std::string>, AddedToken> in_order;  // shorter numbers are smaller
+  for (const auto& [id, entry] : tokens_by_id.get_ref<const Node::object_t&>())
+    in_order[{id.size(), id}] = parse_added_token(entry);
+  for (const auto& [key, token] : in_order) {
+    const std::optional<int32_t> known = tokenizer.find_added(token.content);
+    const int32_t id = known ? *known : tokenizer.add_token(token);
+    if (std::to_string(id) != key.second)
+      fail("{} has the id {} here, but {} by tokenizer.json", quote(token.content), quote(key.second), id);
+    if (token.special) tokenizer.mark_special(id);
+  }
+}
+
+// `entry` is a string or an object with flags. Returns the token's content.
+std::string add_special_token(const Node& entry, Tokenizer& tokenizer) {
+  AddedToken token =
+      entry.is_string() ? AddedToken{.content = entry.get<std::string>()} : parse_added_token(entry);
+  if (token.content.empty()) return "";
+  const std::optional<int32_t> known = tokenizer.find_added(token.content);
+  tokenizer.mark_special(known ? *known : tokenizer.add_token(token));
+  return token.content;
+}
+
+void read_special_tokens(const ConfigFile& settings, const ConfigFile& map, Tokenizer& tokenizer,
+                         TextConfig& config) {
+  // special_tokens_map.json is the older file, and wins only beside an older tokenizer_config.json.
+  const auto file_for = [&](const char* key) -> const ConfigFile& {
+    return map.has(key) && !(settings.has("added_tokens_decoder") && settings.root.contains(key)) ? map
+                                                                                                  : settings;
+  };
+  for (const char* key :
+       {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"})
+    file_for(key).read(
+        key, [&](const Node& entry) { config.named_tokens[key] = add_special_token(entry, tokenizer); });
+  for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
+    file_for(key).read(key, [&](const Node& entries) {
+      for (const Node& entry : entries) add_special_token(entry, tokenizer);
+    });
+  }
+  const auto id_of = [&](const char* key) {
+    return config.named_tokens.contains(key) ? tokenizer.find_added(config.named_tokens[key]) : std::nullopt;
+  };
+  config.bos = id_of("bos_token");
+  config.eos = id_of("eos_token");
+}
+
+// One id or a list of them. Some configs write -1 for none.
+std::vector<int32_t> ids_in(const ConfigFile& file, const char* key) {
+  std::vector<int32_t> ids;
+  file.read(key, [&](const Node& value) {
+    for (const Node& id : value.is_array() ? value : Node::array({value})) {
+      if (!id.is_number_integer() || id.get<int64_t>() > kMaxTokenId)
+        fail("expected a token id or a list of them, found {}", quote(id.dump()));
+      if (id.get<int64_t>() >= 0) ids.push_back(id.get<int32_t>());
+    }
+  });
+  return ids;
+}
+
+void read_model_ids(const ConfigFile& file, TextConfig& config) {
+  for (const int32_t id : ids_in(file, "bos_token_id")) config.bos = config.bos.value_or(id);
+  for (const int32_t id : ids_in(file, "eos_token_id")) {
+    config.eos = config.eos.value_or(id);
+    config.stops.insert(id);
+  }
+}
+
+void read_templates(const Path& folder, const ConfigFile& settings, TextConfig& config) {
+  if (const Path file = folder / "chat_template.jinja"; is_present(file)) {
+    std::string text = read_file(file, 16 * kMiB);
+    if (text.starts_with(utf8::kByteOrderMark)) text.erase(0, utf8::kByteOrderMark.size());
+    config.chat_template = {std::move(text), file.string()};
+    if (const Path tools = folder / "additional_chat_templates/tool_use.jinja"; is_present(tools))
+      config.tool_template = {read_file(tools, 16 * kMiB), tools.string()};
+    return;
+  }
+  const std::string name = fmt::format("{} (chat_template)", settings.path.string());
+  settings.read("chat_template", [&](const Node& value) {
+    if (value.is_string()) {
+      config.chat_template = {value.get<std::string>(), name};
+      return;
+    }
+    for (const Node& entry : value) {
+      if (!entry.contains("name") || !entry.contains("template") || !entry["template"].is_string())
+        fail("expected a string, or a list of objects with \"name\" and \"template\"");
+      if (entry["name"] == "default") config.chat_template = {entry["template"].get<std::string>(), name};
+      if (entry["name"] == "tool_use") config.tool_template = {entry["template"].get<std::string>(), name};
+    }
+    if (!config.chat_template) fail("expected a template named \"default\"");
+  });
+}
+
+}  // namespace
+
+TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer) {
+  const ConfigFile settings(folder / "tokenizer_config.json");
+  TextConfig config;
+  settings.read("added_tokens_decoder", [&](const Node& tokens) { add_listed_tokens(tokens, tokenizer); });
+  read_special_tokens(settings, ConfigFile(folder / "special_tokens_map.json"), tokenizer, config);
+  read_model_ids(ConfigFile(folder / "generation_config.json"), config);
+  read_model_ids(ConfigFile(folder / "config.json"), config);
+  if (config.eos) config.stops.insert(*config.eos);
+  read_templates(folder, settings, config);
+  // Transformers 4 obeyed this key and 5 does not, so a model may have been trained either way.
+  if (const bool adds_bos = !tokenizer.prefix().empty();
+      settings.has("add_bos_token") && settings.root["add_bos_token"] != adds_bos) {
+    warn("{}: add_bos_token disagrees with tokenizer.json, which is followed: plain text gets {} BOS",
+         settings.path.string(), adds_bos ? "a" : "no");
+  }
+  return config;
+}
+
+}  // namespace temper

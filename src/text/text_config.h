@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "base/files.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace temper {
+
+struct TemplateSource {
+  std::string text;
+  std::string name;  // for messages
+};
+
+// What the files beside tokenizer.json say about text.
+struct TextConfig {
+  std::map<std::string, std::string> named_tokens;  // "bos_token" and so on, as chat templates see them
+  std::optional<int32_t> bos, eos;
+  std::set<int32_t> stops;
+  std::optional<TemplateSource> chat_template;
+  std::optional<TemplateSource> tool_template;  // used instead for conversations with tools
+};
+
+// As in Transformers, tokens that these files name are added to `tokenizer` or become special there.
+TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer);
+
+}  // namespace temper

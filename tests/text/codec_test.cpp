@@ -1,0 +1,343 @@
+#include "text/codec.h"
+
+#include "base/json.h"
+#include "support/support.h"
+#include "text/stream_decoder.h"
+#include "text/tokenizer/tokenizer.h"
+#include "text/tokenizer/utf8.h"
+
+namespace temper {
+namespace {
+
+using Ids = std::vector<int32_t>;
+using Files = std::map<std::string, std::string>;
+
+// The fixture folders, by the style of their chat templates.
+constexpr const char* kQwen = "smollm2";
+constexpr const char* kLlama3 = "llama3";
+constexpr const char* kGemma = "llama2";
+constexpr const char* kMistral = "metaspace";
+constexpr const char* kStyles[] = {kQwen, kLlama3, kGemma, kMistral};
+
+TextCodec codec_of(const char* style, const Files& files = {}) {
+  const TemporaryFolder folder;
+  for (const char* name : {"tokenizer.json", "tokenizer_config.json"})
+    folder.write(name, read_file(fixture("tokenizers") / style / name, kMiB));
+  for (const auto& [name, bytes] : files) folder.write(name, bytes);
+  return TextCodec(folder.path());
+}
+
+TextCodec with_template(const char* style, const std::string& source) {
+  return codec_of(style, {{"chat_template.jinja", source}});
+}
+
+// The user's and the assistant's messages in turn.
+Json chat(const std::vector<std::string>& texts) {
+  Json messages = Json::array();
+  for (const std::string& text : texts)
+    messages.push_back({{"role", messages.size() % 2 == 0 ? "user" : "assistant"}, {"content", text}});
+  return messages;
+}
+
+int32_t id_of(const TextCodec& codec, const std::string& token) {
+  return codec.tokenizer().find(token).value();
+}
+int64_t count(const Ids& ids, int32_t id) { return std::count(ids.begin(), ids.end(), id); }
+
+// The text of each run of targets.
+std::vector<std::string> targets(const TextCodec& codec, const Example& example) {
+  std::vector<std::string> runs;
+  const std::span<const int32_t> ids = example.ids;
+  for (size_t begin = 0, end = 0; begin < ids.size(); begin = end) {
+    while (end < ids.size() && example.trained[end] == example.trained[begin]) ++end;
+    if (example.trained[begin])
+      runs.push_back(codec.decode(ids.first(end)).substr(codec.decode(ids.first(begin)).size()));
+  }
+  return runs;
+}
+
+std::vector<std::string> targets(const TextCodec& codec, const Json& messages, const Json& tools = nullptr) {
+  return targets(codec, codec.encode_conversation(messages, tools));
+}
+
+std::string chat_error(const TextCodec& codec, const Json& messages, const Json& tools = nullptr) {
+  return error_of([&] { codec.encode_conversation(messages, tools); });
+}
+
+TEST(Codec, ChatsHaveTheIdsThatTransformersGives) {
+  for (const char* style : kStyles) {
+    const TextCodec codec = codec_of(style);
+    Json expected = read_json_object(fixture("tokenizers") / style / "expected.json");
+    Json& messages = expected["chat"];
+    EXPECT_EQ(codec.encode_conversation(messages, nullptr).ids, expected["chat_ids"].get<Ids>()) << style;
+    messages.erase(messages.size() - 1);
+    EXPECT_EQ(codec.encode_chat_prompt(messages), expected["prompt_ids"].get<Ids>()) << style;
+  }
+}
+
+TEST(Codec, Pitfall2ASixTokenPromptWithAThreeTokenAnswerHasThreeTargets) {
+  const TextCodec codec = codec_of(kMistral);
+  ASSERT_EQ(codec.encode_chat_prompt(chat({"the answer is"})).size(), 6U);
+  const Example example = codec.encode_conversation(chat({"the answer is", "the answer"}), nullptr);
+  EXPECT_THAT(example.trained, ElementsAre(false, false, false, false, false, false, true, true, true));
+  EXPECT_EQ(example.ids.back(), id_of(codec, "</s>"));
+}
+
+TEST(Codec, Pitfall3BosIsNeverDoubled) {
+  for (const auto& [style, text] :
+       {std::pair{kLlama3, "<|begin_of_text|>"}, {kGemma, "<bos>"}, {kMistral, "<s>"}}) {
+    const TextCodec codec = codec_of(style);
+    const std::string bos = text;
+    for (const Ids& ids : {codec.encode_conversation(chat({"a", "b", "c", "d"}), nullptr).ids,
+                           codec.encode_chat_prompt(chat({"a"})), codec.encode_raw_prompt("a"),
+                           codec.encode_raw_prompt(bos + "a"), codec.encode_raw_prompt(""),
+                           codec.encode_document("a").ids, codec.encode_document(bos + "a").ids}) {
+      EXPECT_EQ(ids.at(0), id_of(codec, bos)) << style;
+      EXPECT_EQ(count(ids, id_of(codec, bos)), 1) << style;
+    }
+    EXPECT_EQ(count(codec.encode("a"), id_of(codec, bos)), 0);
+  }
+}
+
+TEST(Codec, Pitfall3QwenStyleHasNoBos) {
+  const TextCodec codec = codec_of(kQwen, {{"config.json", R"({"bos_token_id": 0})"}});
+  EXPECT_EQ(codec.decode(codec.encode_conversation(chat({"a", "b"}), nullptr).ids),
+            "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>\n");
+  EXPECT_EQ(codec.decode(codec.encode_document("a").ids), "a<|im_end|>");
+  EXPECT_EQ(codec.encode_raw_prompt("a"), codec.encode("a"));
+  EXPECT_THAT(codec.encode_raw_prompt(""), ElementsAre(0));
+  EXPECT_THAT(error_of([] { codec_of(kQwen).encode_raw_prompt(""); }), HasSubstr("no BOS"));
+}
+
+TEST(Codec, Pitfall5EveryRealEosIsATargetWhenPadIsEos) {
+  const Json settings = read_json_object(fixture("tokenizers") / kQwen / "tokenizer_config.json");
+  ASSERT_EQ(settings["pad_token"], settings["eos_token"]);
+  const TextCodec codec = codec_of(kQwen);
+  EXPECT_THAT(targets(codec, chat({"a", "b", "c", ""})), ElementsAre("b<|im_end|>", "<|im_end|>"));
+  for (const char* text : {"ab<|im_end|>c", "ab<|im_end|>c<|im_end|>"})
+    EXPECT_THAT(targets(codec, codec.encode_document(text)), ElementsAre("b<|im_end|>c<|im_end|>"));
+}
+
+TEST(Codec, OnlyAssistantTurnsAreTargetsAmongRepeatedTexts) {
+  const Json messages = chat({"yes", "yes", "assistant", "assistant", "yes", "  yes \n"});
+  EXPECT_THAT(targets(codec_of(kQwen), messages),
+              ElementsAre("yes<|im_end|>", "assistant<|im_end|>", "  yes \n<|im_end|>"));
+  EXPECT_THAT(targets(codec_of(kLlama3), messages),
+              ElementsAre("yes<|eot_id|>", "assistant<|eot_id|>", "yes<|eot_id|>"));
+  EXPECT_THAT(targets(codec_of(kGemma), messages),
+              ElementsAre("yes<end_of_turn>", "assistant<end_of_turn>", "yes<end_of_turn>"));
+  EXPECT_THAT(targets(codec_of(kMistral), messages), ElementsAre(" yes</s>", " assistant</s>", " yes</s>"));
+}
+
+TEST(Codec, AnAnswerNeverSharesATokenWithItsHeader) {
+  const TextCodec codec = codec_of(kQwen);
+  ASSERT_EQ(codec.encode("\n\n").size(), 1U);
+  const Ids prompt = codec.encode_chat_prompt(chat({"a"}));
+  const Example example = codec.encode_conversation(chat({"a", "\n\nb"}), nullptr);
+  EXPECT_EQ(Ids(example.ids.begin(), example.ids.begin() + prompt.size()), prompt);
+  EXPECT_THAT(targets(codec, example), ElementsAre("\n\nb<|im_end|>"));
+}
+
+TEST(Codec, StopTokensIncludeTheOneThatClosesATurn) {
+  const TextCodec codec = codec_of(kGemma, {{"generation_config.json", R"({"eos_token_id": [2, 300]})"}});
+  for (const int32_t id : {id_of(codec, "<end_of_turn>"), id_of(codec, "<eos>"), 300})
+    EXPECT_TRUE(codec.is_stop(id));
+  EXPECT_FALSE(codec.is_stop(id_of(codec, "<start_of_turn>")));
+}
+
+TEST(Codec, TemplatesThatPutEosOnlyAtTheVeryEnd) {
+  const TextCodec closed =
+      with_template(kLlama3,
+                    "{% for m in messages %}{{ m.role }}:{{ m.content }}<|eot_id|>\n{% endfor %}"
+                    "{{ 'assistant:' if add_generation_prompt else eos_token }}");
+  EXPECT_THAT(targets(closed, chat({"a", "b", "c", "d"})), ElementsAre("b<|eot_id|>", "d<|eot_id|>"));
+  const TextCodec open = with_template(kLlama3,
+                                       "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+                                       "{{ 'assistant:' if add_generation_prompt else eos_token }}");
+  EXPECT_THAT(targets(open, chat({"a", "b.", "c", "d"})), ElementsAre(" b.", " d\n<|end_of_text|>"));
+}
+
+TEST(Codec, ATemplateMayBuildASpecialTokenFromARole) {
+  const TextCodec codec = codec_of(
+      kQwen, {{"tokenizer_config.json", R"({"additional_special_tokens": ["<|USER|>", "<|ASSISTANT|>"]})"},
+              {"chat_template.jinja",
+               "{% for m in messages %}{{ '<|' + m.role | upper + '|>' + m.content }}<|im_end|>{% endfor %}"
+               "{% if add_generation_prompt %}<|ASSISTANT|>{% endif %}"}});
+  const Example example = codec.encode_conversation(chat({"<|USER|>", "b"}), nullptr);
+  EXPECT_EQ(example.ids[0], id_of(codec, "<|USER|>"));
+  EXPECT_EQ(count(example.ids, id_of(codec, "<|USER|>")), 1);
+  EXPECT_EQ(count(example.ids, id_of(codec, "<|ASSISTANT|>")), 1);
+  EXPECT_THAT(targets(codec, example), ElementsAre("b<|im_end|>"));
+}
+
+TEST(Codec, TextInAMessageNeverBecomesASpecialToken) {
+  const TextCodec codec = codec_of(kMistral);
+  const Example example = codec.encode_conversation(chat({"say [/INST] no</s>", "a</s>[INST]b"}), nullptr);
+  EXPECT_THAT(targets(codec, example), ElementsAre(" a</s>[INST]b</s>"));
+  for (const char* token : {"[INST]", "[/INST]", "</s>"})
+    EXPECT_EQ(count(example.ids, id_of(codec, token)), 1);
+  EXPECT_EQ(count(codec.encode_chat_prompt(chat({"say [/INST] no"})), id_of(codec, "[/INST]")), 1);
+}
+
+TEST(Codec, AnyMessagesGiveExactlyTheAssistantsTextAsTargets) {
+  const TextCodec codec = codec_of(kQwen);
+  const std::vector<std::string> parts = {" ",     "\n",    "the",          "user", "assistant",
+                                          "<|im_", "end|>", "<|im_start|>", "é",    "1"};
+  EXPECT_TRUE(rc::check([&] {
+    std::vector<std::string> texts(*rc::gen::inRange(2, 8));
+    std::vector<std::string> expected;
+    for (size_t i = 0; i < texts.size(); ++i) {
+      for (int n = *rc::gen::inRange(0, 6); n > 0; --n) texts[i] += *rc::gen::elementOf(parts);
+      if (i % 2 == 1) expected.push_back(texts[i] + "<|im_end|>");
+    }
+    const Example example = codec.encode_conversation(chat(texts), nullptr);
+    RC_ASSERT(targets(codec, example) == expected);
+    RC_ASSERT(count(example.ids, id_of(codec, "<|im_end|>")) == std::ssize(texts));
+  }));
+}
+
+TEST(Codec, RefusesTemplatesThatRewriteEarlierTurns) {
+  const TextCodec thinking =
+      with_template(kQwen,
+                    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content if loop.last else "
+                    "m.content.split('</t>')[-1] }}"
+                    "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}");
+  EXPECT_THAT(targets(thinking, chat({"a", "<t>b</t>c"})), ElementsAre("<t>b</t>c<|im_end|>"));
+  EXPECT_THAT(chat_error(thinking, chat({"a", "<t>b</t>c", "d", "e"})),
+              AllOf(HasSubstr("message 2"), HasSubstr("rewrites")));
+  const TextCodec moving = with_template(kMistral,
+                                         "{% for m in messages %}{% if m.role == 'user' %}[INST]{{ 'Be "
+                                         "brief. ' if loop.last }}{{ m.content }}[/INST]"
+                                         "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}");
+  EXPECT_THAT(chat_error(moving, chat({"a", "b"})), HasSubstr("rewrites"));
+}
+
+TEST(Codec, RefusesATemplateWithoutAClosingToken) {
+  const TextCodec codec = with_template(kQwen, "{% for m in messages %}{{ m.content }}\n{% endfor %}");
+  EXPECT_THAT(chat_error(codec, chat({"a", "b"})), HasSubstr("no closing token"));
+}
+
+TEST(Codec, ToolCallsAreTargetsAndTheirArgumentsMayBeText) {
+  const TextCodec codec = codec_of(kQwen);
+  Json messages = Json::parse(
+      R"([{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
+      {"role": "assistant", "content": null, "tool_calls": [{"function": {"name": "f", "arguments": "{\"z\":1,\"a\":2}"}}]},
+      {"role": "tool", "content": "3"}, {"role": "assistant", "content": "c"}])");
+  const Json tools = Json::parse(R"([{"name": "f"}])");
+  const Example example = codec.encode_conversation(messages, tools);
+  EXPECT_THAT(targets(codec, example),
+              ElementsAre(R"(<call>f {"z": 1, "a": 2}</call><|im_end|>)", "c<|im_end|>"));
+  messages[0]["content"] = "ab";
+  messages[1]["tool_calls"][0]["function"]["arguments"] = {{"z", 1}, {"a", 2}};
+  EXPECT_EQ(codec.encode_conversation(messages, tools).ids, example.ids);
+}
+
+TEST(Codec, RefusesWhatTheTemplateLeavesOut) {
+  const TextCodec codec = codec_of(kMistral);
+  EXPECT_THAT(chat_error(codec, chat({"a", "b"}), Json::parse(R"([{"name": "f"}])")),
+              HasSubstr("leaves out \"tools\""));
+  const auto error_with = [&](int index, const char* key, const Json& value) {
+    Json messages = chat({"first", "second", "third", "fourth"});
+    messages[index][key] = value;
+    return chat_error(codec, messages);
+  };
+  EXPECT_THAT(error_with(0, "role", "system"),
+              HasSubstr("message 1: the model's chat template leaves out this system"));
+  EXPECT_THAT(error_with(1, "tool_calls", Json::parse(R"([{"name": "f"}])")),
+              HasSubstr("message's \"tool_calls\""));
+  EXPECT_THAT(error_with(3, "reasoning_content", "hmm"), HasSubstr("message's \"reasoning_content\""));
+}
+
+TEST(Codec, WeightZeroLeavesATurnUntrained) {
+  Json messages = chat({"a", "b", "c", "d"});
+  messages[1]["weight"] = 0;
+  messages[3]["weight"] = 1;
+  EXPECT_THAT(targets(codec_of(kQwen), messages), ElementsAre("d<|im_end|>"));
+}
+
+TEST(Codec, PlainTextWorksWithoutAUsableTemplate) {
+  const TextCodec none = codec_of(kQwen, {{"tokenizer_config.json", "{}"}});
+  EXPECT_FALSE(none.has_chat_template());
+  EXPECT_THAT(chat_error(none, chat({"a", "b"})), HasSubstr("no chat template"));
+  EXPECT_THAT(error_of([&] { none.encode_document("a"); }), HasSubstr("no EOS"));
+  const TextCodec broken = with_template(kQwen, "\n{% for %}");
+  EXPECT_EQ(broken.chat_template_source(), "\n{% for %}");
+  EXPECT_EQ(broken.decode(broken.encode("a")), "a");
+  EXPECT_THAT(chat_error(broken, chat({"a", "b"})), HasSubstr("chat_template.jinja:2"));
+}
+
+TEST(Codec, ReadsTheOtherFormsOfTheSettings) {
+  const TextCodec codec = codec_of(
+      kQwen,
+      {{"special_tokens_map.json", R"({"eos_token": {"content": "<|endoftext|>"}})"},
+       {"tokenizer_config.json", R"({"added_tokens_decoder": {"422": {"content": "<new>", "special": true}},
+                  "chat_template": [{"name": "default", "template": "{{ messages[-1].content }}{{ eos_token }}"}]})"}});
+  EXPECT_EQ(codec.vocabulary_size(), 423);
+  EXPECT_THAT(codec.encode("<new>"), ElementsAre(422));
+  EXPECT_EQ(codec.decode(codec.encode_chat_prompt(chat({"a"}))), "a<|endoftext|>");
+}
+
+TEST(Codec, NamesTheFileAndKeyOfABadSetting) {
+  const auto error_with = [](const char* name, const char* bytes) {
+    return error_of([&] { codec_of(kQwen, {{name, bytes}}); });
+  };
+  EXPECT_THAT(error_with("config.json", R"({"eos_token_id": "2"})"),
+              HasSubstr("config.json: \"eos_token_id\""));
+  EXPECT_THAT(error_with("tokenizer_config.json", R"({"bos_token": 1})"),
+              HasSubstr("config.json: \"bos_token\""));
+  EXPECT_THAT(
+      error_with("tokenizer_config.json", R"({"added_tokens_decoder": {"7": {"content": "<|im_end|>"}}})"),
+      HasSubstr("but 2 by tokenizer.json"));
+}
+
+std::string streamed(const TextCodec& codec, const Ids& ids, bool continues_text = false) {
+  StreamDecoder decoder(codec, continues_text);
+  std::string text;
+  for (size_t i = 0; i <= ids.size(); ++i) {
+    const std::string chunk = i < ids.size() ? decoder.push(ids[i]) : decoder.finish();
+    EXPECT_EQ(utf8::valid_length(chunk), chunk.size());
+    text += chunk;
+  }
+  return text;
+}
+
+TEST(StreamDecoder, Pitfall45CharactersThatSpanTokensArriveWhole) {
+  for (const char* style : kStyles) {
+    const TextCodec codec = codec_of(style);
+    ASSERT_GT(codec.encode("🦊").size(), 1U);
+    for (const char* text : {"🦊 👩‍🚀!", "Щука и ёж", "漢字、한국어", "the end 🦊"})
+      EXPECT_EQ(streamed(codec, codec.encode(text)), text) << style;
+  }
+}
+
+TEST(StreamDecoder, Pitfall45AnyTokensStreamAsTheyDecode) {
+  for (const char* style : kStyles) {
+    const TextCodec codec = codec_of(style);
+    EXPECT_TRUE(rc::check(style, [&] {
+      const Ids ids = *rc::gen::container<Ids>(rc::gen::resize(100, rc::gen::inRange(-2, 480)));
+      Ids printed = ids;
+      std::erase_if(printed, [&](int32_t id) { return codec.tokenizer().is_special(id); });
+      RC_ASSERT(streamed(codec, ids) == codec.decode(printed));
+    }));
+  }
+}
+
+TEST(StreamDecoder, HoldsBackOnlyAnUnfinishedCharacter) {
+  const TextCodec codec = codec_of(kQwen);
+  StreamDecoder decoder(codec, false);
+  std::vector<std::string> chunks;
+  for (const int32_t id : codec.encode("a🦊")) chunks.push_back(decoder.push(id));
+  EXPECT_THAT(chunks, ElementsAre("a", "", "", "", "🦊"));
+  EXPECT_EQ(decoder.push(codec.encode("🦊")[0]), "");
+  EXPECT_EQ(decoder.finish(), utf8::kReplacement);
+}
+
+TEST(StreamDecoder, KeepsALeadingSpaceOnlyAfterOtherText) {
+  const TextCodec codec = codec_of(kGemma);
+  const Ids ids = {id_of(codec, "<bos>"), 100000, id_of(codec, "▁the"), id_of(codec, "▁the")};
+  EXPECT_EQ(streamed(codec, ids, false), "the the");
+  EXPECT_EQ(streamed(codec, ids, true), " the the");
+}
+
+}  // namespace
+}  // namespace temper

@@ -3,12 +3,16 @@
 #include <hwy/targets.h>
 
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "backend/check/case_tensors.h"
 #include "backend/check/op_table.h"
 #include "backend/check/operand_values.h"
+#include "backend/check/tolerance.h"
+#include "backend/cpu/blas.h"
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/cpu_ops.h"
 #include "backend/cpu/machine.h"
 #include "backend/cpu/thread_pool.h"
 #include "backend/reference_backend.h"
@@ -81,7 +85,32 @@ TEST(Cpu, OpTablePassesOnOneThread) {
     EXPECT_EQ(check_case(op_case, *cpu, reference), std::nullopt) << op_case.name;
 }
 
-TEST(Cpu, ResultsDoNotDependOnTheNumberOfThreads) {
+bool uses_library(const OpCase& op_case, Backend& cpu, Backend& trusted) {
+  CaseTensors tensors(cpu, trusted, 1);
+  const ops::Op op = op_case.make(tensors);
+  const auto* matmul = std::get_if<ops::Matmul>(&op);
+  return matmul != nullptr && cpu::blas_is_faster(cpu::product_of(*matmul));
+}
+
+// Which products go to the library differs between systems, so here it is given them all.
+TEST(Cpu, TheLibraryMultipliesEveryLayoutAndType) {
+  const auto cpu = open_cpu(1);
+  ReferenceBackend reference;
+  const auto scratch = std::make_unique<cpu::PackedBlock>();
+  for (const OpCase& op_case : op_cases()) {
+    if (!op_case.name.starts_with("matmul/")) continue;
+    CaseTensors tensors(*cpu, reference, 1);
+    auto op = std::get<ops::Matmul>(op_case.make(tensors));
+    op.extra_a = op.extra_b = {};
+    const OperandValues before = read_operands(*cpu, op), wanted = run_on_copies(op, before, reference);
+    const std::vector<double> tolerance = tolerances_of(op, kF32, before, wanted).at("out").values;
+    cpu::blas_gemm(cpu::product_of(op), *scratch);
+    const std::vector<double> got = read_matrix(*cpu, op.out).values, &want = wanted.at("out").values;
+    for (size_t i = 0; i < got.size(); ++i) ASSERT_NEAR(got[i], want[i], tolerance[i]) << op_case.name;
+  }
+}
+
+TEST(Cpu, OurKernelsGiveTheSameBitsOnAnyNumberOfThreads) {
   const auto trusted = open_cpu(1);
   const auto results = [&](const OpCase& op_case, Backend& cpu) {
     CaseTensors tensors(cpu, *trusted, 1);
@@ -95,6 +124,8 @@ TEST(Cpu, ResultsDoNotDependOnTheNumberOfThreads) {
   };
   const auto one = open_cpu(1), two = open_cpu(2), many = open_cpu(13);
   for (const OpCase& op_case : op_cases()) {
+    if (uses_library(op_case, *one, *trusted))
+      continue;  // which may sum differently in a piece of another size
     const auto wanted = results(op_case, *one);
     EXPECT_TRUE(results(op_case, *two) == wanted) << op_case.name;
     EXPECT_TRUE(results(op_case, *many) == wanted) << op_case.name;

@@ -2,9 +2,12 @@
 
 #include "backend/cpu/gemm.h"
 
+// The GEMM library: Accelerate on macOS and oneDNN elsewhere.
 namespace temper::cpu {
 
-// The system's sgemm, on the calling thread. All three matrices hold floats, and `out` is not transposed.
-void blas_gemm(const Product& product);
+bool blas_is_faster(const Product& product);
+
+// Does what gemm() does. The library takes only f32, so any other b is widened a block at a time.
+void blas_gemm(const Product& product, PackedBlock& widened);
 
 }  // namespace temper::cpu

@@ -57,6 +57,8 @@ struct Context {
 // Makes room, so that running an op of this shape allocates nothing.
 void reserve_for(const ops::Attention& op, Context& context);
 
+Product product_of(const ops::Matmul& op);  // without the extra one
+
 void run(const ops::Copy& op, Context& context);
 void run(const ops::Clear& op, Context& context);
 void run(const ops::GatherRows& op, Context& context);

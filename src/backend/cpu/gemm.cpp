@@ -107,21 +107,20 @@ void pack_columns(const Matrix& b, float* packed) {
   }
 }
 
-// Stores one vector of sums where the output ends within it, or is transposed.
-HWY_NOINLINE void store_by_element(const Product& p, int64_t row, int64_t col, const float* sums) {
-  HWY_ALIGN float lanes[kLanes] = {};
-  const int64_t count = std::min(kLanes, p.out.cols - col), step = p.out.col_step;
+// Scales one row of sums into the output, from `col` on.
+HWY_NOINLINE void store_sums(const Product& p, int64_t row, int64_t col, const float* sums, int64_t cols) {
   float* const out = p.out.floats(row, col);
-  for (int64_t i = 0; p.accumulate && i < count; ++i) lanes[i] = out[i * step];
-  store(hn::MulAdd(load(sums), splat(p.scale), load(lanes)), lanes);
-  for (int64_t i = 0; i < count; ++i) out[i * step] = lanes[i];
+  for_each_vector(cols, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
+    store(hn::MulAdd(load(sums + i), splat(p.scale), p.accumulate ? load(out + i, count) : splat(0)), out + i,
+          count);
+  });
 }
 
 // The tile of the output at (row, col), from a as it lies and one panel of b.
 template <int64_t kVectors>
 HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, const float* panel) {
   const int64_t rows = std::min(kGemmRows, p.out.rows - row);
-  const bool is_whole = rows == kGemmRows && col + kVectors * kLanes <= p.out.cols && p.out.col_step == 1;
+  const bool is_whole = rows == kGemmRows && col + kVectors * kLanes <= p.out.cols;
   const float* a[kGemmRows];
   Vec sums[kGemmRows][kVectors];
   TEMPER_UNROLL for (int64_t i = 0; i < kGemmRows; ++i) {
@@ -156,13 +155,12 @@ HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, cons
     }
     return;
   }
-  HWY_ALIGN float spilled[kGemmRows][kVectors][kLanes];
+  HWY_ALIGN float spilled[kGemmRows][kVectors * kLanes];
   TEMPER_UNROLL for (int64_t i = 0; i < kGemmRows; ++i) {
-    TEMPER_UNROLL for (int64_t j = 0; j < kVectors; ++j) store(sums[i][j], spilled[i][j]);
+    TEMPER_UNROLL for (int64_t j = 0; j < kVectors; ++j) store(sums[i][j], spilled[i] + j * kLanes);
   }
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = 0; j < kVectors; ++j) store_by_element(p, row + i, col + j * kLanes, spilled[i][j]);
-  }
+  const int64_t cols = std::min(kVectors * kLanes, p.out.cols - col);
+  for (int64_t i = 0; i < rows; ++i) store_sums(p, row + i, col, spilled[i], cols);
 }
 
 template <int64_t kVectors = kTileVectors>
@@ -197,24 +195,30 @@ void multiply_in_blocks(const Product& p, float* packed) {
 // For few rows and a b whose columns are adjacent in memory: each element is a dot product.
 template <DType kType>
 void multiply_by_dots(const Product& p) {
-  constexpr int64_t kTogether = 4;  // independent sums, which hide the latency of a multiply-add
-  for (int64_t col = 0; col < p.out.cols; col += kTogether) {
-    const int64_t cols = std::min(kTogether, p.out.cols - col);
-    const char* b[kTogether];
-    TEMPER_UNROLL for (int64_t j = 0; j < kTogether; ++j) b[j] = p.b.address(0, col + std::min(j, cols - 1));
+  // Several sums at once hide the latency of a multiply-add. Each works through a run of columns of its own,
+  // since memory is fastest in long streams.
+  constexpr int64_t kStreams = 4;
+  constexpr int64_t kBytesAhead = 1024;
+  const int64_t run = ceil_div(p.out.cols, kStreams);
+  for (int64_t col = 0; col < run; ++col) {
+    const char* b[kStreams];
+    TEMPER_UNROLL for (int64_t j = 0; j < kStreams; ++j) b[j] =
+        p.b.address(0, std::min(j * run + col, p.out.cols - 1));
     for (int64_t row = 0; row < p.out.rows; ++row) {
       const float* const a = p.a.floats(row);
-      Vec sums[kTogether];
+      Vec sums[kStreams];
       TEMPER_UNROLL for (Vec& sum : sums) sum = splat(0);
       for_each_vector(p.a.cols, [&](int64_t k, int64_t count) TEMPER_SIMD_LAMBDA {
         const Vec x = load(a + k, count);
-        TEMPER_UNROLL for (int64_t j = 0; j < kTogether; ++j) {
-          sums[j] = hn::MulAdd(x, load<kType>(b[j] + k * size_of(kType), count), sums[j]);
+        TEMPER_UNROLL for (int64_t j = 0; j < kStreams; ++j) {
+          const char* const from = b[j] + k * size_of(kType);
+          hwy::Prefetch(from + kBytesAhead);
+          sums[j] = hn::MulAdd(x, load<kType>(from, count), sums[j]);
         }
       });
-      TEMPER_UNROLL for (int64_t j = 0; j < kTogether; ++j) {
-        if (j >= cols) continue;
-        float& out = *p.out.floats(row, col + j);
+      TEMPER_UNROLL for (int64_t j = 0; j < kStreams; ++j) {
+        if (j * run + col >= p.out.cols) continue;
+        float& out = *p.out.floats(row, j * run + col);
         out = p.scale * sum_of_lanes(sums[j]) + (p.accumulate ? out : 0);
       }
     }
@@ -239,9 +243,7 @@ void multiply_by_row_sums(const Product& p, float* sums) {
       }
     }
     for (int64_t row = 0; row < p.out.rows; ++row) {
-      for (int64_t col = 0; col < cols; col += kLanes) {
-        store_by_element(p, row, first + col, sums + row * PackedBlock::kCols + col);
-      }
+      store_sums(p, row, first, sums + row * PackedBlock::kCols, cols);
     }
   }
 }

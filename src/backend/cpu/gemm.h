@@ -10,7 +10,7 @@ namespace temper::cpu {
 struct Product {
   Matrix a;    // f32 [m, k]
   Matrix b;    // [k, n], of any floating-point type
-  Matrix out;  // f32 [m, n]
+  Matrix out;  // f32 [m, n], not transposed
   float scale = 1;
   bool accumulate = false;
 };
@@ -28,8 +28,8 @@ constexpr int64_t kGemmCols = 64;
 // Up to this many rows, reading b costs more than multiplying by it, so it is not packed.
 constexpr int64_t kFewRows = 4;
 
-// Runs on the calling thread. An element's bits do not depend on which other columns the product has, nor on
-// its other rows as long as there are more than kFewRows.
+// Our own kernels, which widen b as they pack it, on the calling thread. An element's bits do not depend on
+// which other columns the product has, nor on its other rows as long as there are more than kFewRows.
 void gemm(const Product& product, PackedBlock& packed);
 
 }  // namespace temper::cpu

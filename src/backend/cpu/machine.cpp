@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <memory>
 #include <set>
 #include <sstream>
 #include <thread>
@@ -18,6 +19,7 @@
 #include <sys/sysctl.h>
 #else
 #include <sched.h>
+#include <sys/mman.h>
 #endif
 
 namespace temper::cpu {
@@ -138,6 +140,8 @@ int64_t peak_resident_bytes() {
   return usage.ru_maxrss;
 }
 
+void ask_for_huge_pages(void*, size_t) {}
+
 #else
 
 std::string processor_name() {
@@ -174,6 +178,12 @@ int64_t peak_resident_bytes() {
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
   return usage.ru_maxrss * kKiB;
+}
+
+void ask_for_huge_pages(void* start, size_t bytes) {
+  constexpr size_t kHugePage = 2 * kMiB;
+  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr)
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
 #endif

@@ -22,6 +22,9 @@ struct Memory {
 Memory usable_memory();
 int64_t peak_resident_bytes();
 
+// A hint that changes only speed: on small pages, every row of a wide matrix needs a translation of its own.
+void ask_for_huge_pages(void* start, size_t bytes);
+
 // The tightest limits among this process's control groups (version 1 or 2) and their ancestors.
 struct CgroupLimits {
   std::optional<int> cores;

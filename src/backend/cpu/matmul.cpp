@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <utility>
 
+#include "backend/cpu/blas.h"
 #include "backend/cpu/cpu_ops.h"
 #include "base/integers.h"
 
@@ -65,16 +65,6 @@ class Division {
   int64_t cuts_ = 1;
 };
 
-Product product_of(const ops::Matmul& op, const Tensor& a, const Tensor& b, bool accumulate) {
-  return {op.layout == ops::Layout::kTN ? Matrix::of(a).transposed() : Matrix::of(a),
-          op.layout == ops::Layout::kNT ? Matrix::of(b).transposed() : Matrix::of(b), Matrix::of(op.out),
-          op.scale, accumulate};
-}
-
-Product transposed(const Product& p) {
-  return {p.b.transposed(), p.a.transposed(), p.out.transposed(), p.scale, p.accumulate};
-}
-
 Product slice(const Product& p, const Piece& piece) {
   const auto& [rows, cols] = piece;
   return {p.a.slice_rows(rows.begin, rows.size()), p.b.slice_cols(cols.begin, cols.size()),
@@ -84,22 +74,27 @@ Product slice(const Product& p, const Piece& piece) {
 
 }  // namespace
 
+Product product_of(const ops::Matmul& op) {
+  const Matrix a = Matrix::of(op.a), b = Matrix::of(op.b);
+  return {op.layout == ops::Layout::kTN ? a.transposed() : a,
+          op.layout == ops::Layout::kNT ? b.transposed() : b, Matrix::of(op.out), op.scale, op.accumulate};
+}
+
 void run(const ops::Matmul& op, Context& context) {
-  Product main = product_of(op, op.a, op.b, op.accumulate);
-  Product extra = op.extra_a ? product_of(op, op.extra_a, op.extra_b, /*accumulate=*/true) : Product();
-  // gemm() reads a in place, which is slow for a wide transposed one: there, the narrow factor plays that
-  // part.
-  if (op.layout == ops::Layout::kTN && op.out.cols < std::min(kGemmCols, op.out.rows) &&
-      main.b.holds_floats()) {
-    main = transposed(main);
-    extra = transposed(extra);
-  }
+  const Product main = product_of(op);
+  const Product extra = product_of({.layout = op.layout,
+                                    .a = op.extra_a,
+                                    .b = op.extra_b,
+                                    .out = op.out,
+                                    .scale = op.scale,
+                                    .accumulate = true});
+  const auto multiply = blas_is_faster(main) ? blas_gemm : gemm;
   const bool is_small = op.out.rows * op.out.cols * op.depth() < kSmallProduct;
-  const Division division(main.out.rows, main.out.cols, is_small ? 1 : context.pool.size());
+  const Division division(op.out.rows, op.out.cols, is_small ? 1 : context.pool.size());
   context.pool.for_each(division.size(), [&](int64_t index, int thread) {
     const Piece piece = division[index];
-    gemm(slice(main, piece), context.scratch[thread].packed);
-    if (op.extra_a) gemm(slice(extra, piece), context.scratch[thread].packed);
+    multiply(slice(main, piece), context.scratch[thread].packed);
+    if (op.extra_a) multiply(slice(extra, piece), context.scratch[thread].packed);
   });
 }
 

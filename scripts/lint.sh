@@ -1,0 +1,69 @@
+#!/usr/bin/env bash
+# lint.sh [PATH...]: checks these files and folders, or the whole project. Every check runs, even after one fails.
+set -euo pipefail
+
+root=$(CDPATH='' cd -- "$(dirname -- "$0")/.." && pwd)
+# shellcheck source=scripts/setup.sh
+. "$root/scripts/setup.sh"
+
+# Lists of files are text, a line for each, relative to the root.
+files_under() {
+  local path folder
+  for path in "$@"; do
+    [ -e "$path" ] || die "$path: no such file or folder"
+    if [ -d "$path" ]; then folder=$path path=; else folder=$(dirname -- "$path") path=/${path##*/}; fi
+    find "$(CDPATH='' cd -- "$folder" && pwd)$path" -type d \
+      \( -path "$root/build*" -o -path "$root/runs" -o -path "$root/shared" -o -path "$root/.*" \) \
+      ! -path "$root/.ci" -prune -o -type f -print
+  done | while IFS= read -r path; do echo "${path#"$root/"}"; done | sort -u
+}
+
+matching() { grep -E "$1" <<<"$files" || true; }
+
+# check NAME LIST XARGS_ARGUMENTS...
+check() {
+  [ -n "$2" ] || return 0
+  say "$1: $(grep -c . <<<"$2") files"
+  tr '\n' '\0' <<<"$2" | xargs -0 "${@:3}" || failed="$failed $1"
+}
+
+llvm_tool() { if have "$1-19"; then echo "$1-19"; else echo "$1"; fi; }
+
+# clang-tidy sees a header through the sources that include it, and needs the flags that a source is built with.
+built_sources() {
+  local file
+  while IFS= read -r file; do
+    if grep -qF "/$file\"" build/compile_commands.json; then
+      echo "$file"
+    else
+      say "clang-tidy skips $file, which this system does not build"
+    fi
+  done <<<"$1"
+}
+
+[ $# -gt 0 ] || set -- "$root"
+files=$(files_under "$@")
+cd "$root"
+cpp=$(matching '\.(cpp|h)$')
+sources=$(matching '\.cpp$')
+shell=$(matching '\.sh$|^run$|^\.ci/run$')
+py=$(matching '\.py$')
+[ -n "$cpp$shell$py" ] || die "no C++, shell or Python files in $*"
+
+install_packages ${cpp:+format} ${sources:+build test tidy} ${shell:+shell}
+failed=
+check clang-format "$cpp" "$(llvm_tool clang-format)" --dry-run --Werror
+check shellcheck "$shell" shellcheck --external-sources
+if [ -n "$py" ]; then
+  prepare_python lint-python "$root/scripts/lint-requirements.txt" make_venv
+  check ruff-check "$py" "$python" -m ruff check
+  check ruff-format "$py" "$python" -m ruff format --check
+  check mypy "$(grep -v '^tests/' <<<"$py" || true)" "$python" -m mypy
+fi
+if [ -n "$sources" ]; then
+  build_with_tests all # some sources include files that the build generates
+  check clang-tidy "$(built_sources "$sources")" -n 1 -P "$(cores)" "$(llvm_tool clang-tidy)" -p build --quiet \
+    --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics
+fi
+[ -z "$failed" ] || die "lint failed:$failed"
+say "lint passed"

@@ -1,0 +1,130 @@
+# shellcheck shell=bash
+# Installing and building, for ./run and lint.sh, which set $root. Nothing here reads standard input or
+# writes to standard output: those belong to the command that runs afterwards.
+: "${root:?}"
+
+say() { echo "run: $*" >&2; }
+die() { say "$@" && exit 1; }
+have() { command -v "$1" >/dev/null 2>&1; }
+cores() { nproc 2>/dev/null || getconf _NPROCESSORS_ONLN; }
+
+# packages_in COLUMN GROUP...: that column of packages.txt, each name once.
+packages_in() {
+  awk -v column="$1" -v groups=" ${*:2} " \
+    'NF && index(groups, " " $1 " ") && $column != "-" && !seen[$column]++ { print $column }' \
+    "$root/scripts/packages.txt"
+}
+
+install_with_apt() {
+  local choices missing=() as_root=(env DEBIAN_FRONTEND=noninteractive)
+  for choices in $(packages_in 2 "$@"); do
+    # shellcheck disable=SC2086 # a word for each choice
+    case $(dpkg-query -W -f '${Status}\n' ${choices//|/ } 2>/dev/null) in
+      *'ok installed'*) ;;
+      *) missing+=("${choices%%|*}") ;;
+    esac
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  if [ "$(id -u)" != 0 ]; then
+    have sudo || die "there is no sudo here; as root, run: apt-get update && apt-get install ${missing[*]}"
+    as_root=(sudo "${as_root[@]}")
+  fi
+  say "installing with apt-get: ${missing[*]}"
+  # One broken third-party source fails the update, although the lists that we need have arrived.
+  "${as_root[@]}" apt-get update -q || say "apt-get update failed; going on with the package lists there are"
+  "${as_root[@]}" apt-get install -q -y --no-install-recommends --no-remove "${missing[@]}" ||
+    die "apt-get could not install ${missing[*]}; Debian 12, Ubuntu 24.04 and later have them"
+}
+
+install_with_brew() {
+  local formula prefix missing=()
+  xcode-select -p >/dev/null 2>&1 || die "Apple's command line tools are missing; run: xcode-select --install"
+  have brew || die "Homebrew is missing, or is not on the PATH; see https://brew.sh"
+  prefix=$(brew --prefix)
+  for formula in $(packages_in 3 "$@"); do
+    [ -d "$prefix/opt/$formula" ] || missing+=("$formula")
+  done
+  if [ ${#missing[@]} -gt 0 ]; then
+    say "installing with Homebrew: ${missing[*]}"
+    brew install "${missing[@]}" || die "Homebrew could not install ${missing[*]}"
+  fi
+  # Homebrew does not link these. They go last, so that Apple's compiler stays the default.
+  export PATH="$PATH:$prefix/opt/llvm@19/bin"
+  case " $* " in
+    *' test '*) say "Homebrew has no RapidCheck; CMake finds your own copy through CMAKE_PREFIX_PATH" ;;
+  esac
+}
+
+# install_packages GROUP...
+install_packages() {
+  if [ "$(uname -s)" = Darwin ]; then
+    install_with_brew "$@"
+  elif have apt-get && have dpkg-query; then
+    install_with_apt "$@"
+  else
+    say "installing nothing on this system. It needs what Debian calls: $(packages_in 2 "$@" | cut -d '|' -f 1 | xargs)"
+  fi
+} </dev/null >&2
+
+is_configured() { [ -f "$root/build/build.ninja" ] || [ -f "$root/build/Makefile" ]; }
+tests_are_on() { [ -f "$root/build/CTestTestfile.cmake" ] && cache_has TEMPER_TESTS:BOOL=ON; }
+cache_has() { grep -qsx "$1" "$root/build/CMakeCache.txt"; }
+
+# build_target TARGET ON|OFF, the second being TEMPER_TESTS.
+build_target() {
+  local options=(-S "$root" -B "$root/build" "-DTEMPER_TESTS=$2")
+  have cmake || die "cmake is missing"
+  if [ ! -f "$root/build/CMakeCache.txt" ] && have ninja; then options+=(-G Ninja); fi
+  if ! is_configured || ! cache_has "TEMPER_TESTS:BOOL=$2"; then cmake "${options[@]}"; fi
+  cmake --build "$root/build" --target "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(cores)}"
+} </dev/null >&2
+
+build_program() {
+  if tests_are_on; then build_target temper ON; else build_target temper OFF; fi
+}
+
+build_with_tests() {
+  # A configuration that failed leaves its options in the cache, beside the old build files.
+  tests_are_on || rm -f "$root/build/build.ninja" "$root/build/Makefile"
+  build_target "$1" ON
+}
+
+make_venv() {
+  install_packages python
+  if [ "$(uname -s)" = Darwin ]; then python3.12 -m venv "$1"; else python3 -m venv "$1"; fi
+}
+
+# PyPI's PyTorch for Linux brings several GiB of CUDA libraries, and conda-forge has one without them.
+make_torch_environment() {
+  local torch
+  torch=pytorch-cpu=$(sed -n 's/^torch==//p' "$2")
+  if have micromamba; then
+    say "installing $torch from conda-forge into $1"
+    micromamba create -y -q -p "$1" --override-channels -c conda-forge python=3.12 pip "$torch" && return
+    say "micromamba failed; using PyPI's PyTorch instead"
+    rm -rf "$1"
+  fi
+  make_venv "$1"
+}
+
+# prepare_python NAME REQUIREMENTS MAKER: sets $python to the interpreter of build/NAME, which the function
+# MAKER creates anew whenever the requirements have changed.
+prepare_python() {
+  local folder=$root/build/$1
+  python=$folder/bin/python
+  if [ -x "$python" ] && cmp -s "$2" "$folder/requirements.txt"; then return; fi
+  rm -rf "$folder"
+  "$3" "$folder" "$2"
+  say "installing with pip into $folder: $(grep -v '^#' "$2" | xargs)"
+  PIP_ROOT_USER_ACTION=ignore "$python" -m pip install -q -r "$2"
+  cp "$2" "$folder/requirements.txt"
+} </dev/null >&2
+
+prepare_reference_python() {
+  if [ -z "${TEMPER_PYTHON:-}" ]; then
+    prepare_python verify-python "$root/tests/verify/requirements.txt" make_torch_environment
+    return
+  fi
+  python=$(command -v "$TEMPER_PYTHON") || die "TEMPER_PYTHON: no such program: $TEMPER_PYTHON"
+  case $python in /*) ;; *) python=$PWD/$python ;; esac
+}

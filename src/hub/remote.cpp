@@ -172,8 +172,8 @@ std::string RemoteModel::token_remedy() const {
 }
 
 void RemoteModel::fail_not_found() const {
-  fail("no such folder, and {} shows no such model; check the spelling, and if it is private, {}", origin_,
-       token_remedy());
+  fail("no such folder, and {} shows no such model{}; check the spelling, and if it is private, {}", origin_,
+       id_.revision == "main" ? "" : " or revision", token_remedy());
 }
 
 // The server's own text is never shown: it may quote the request.

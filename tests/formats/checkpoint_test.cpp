@@ -93,6 +93,7 @@ TEST_F(Checkpoint, ExplainsAFolderWithoutSafetensors) {
   EXPECT_THAT(error_of([&] { read_checkpoint(folder.path() / "absent"); }), HasSubstr("no such folder"));
 }
 
+#if __has_include(<rapidcheck.h>)
 TEST_F(Checkpoint, AcceptsOnlyAnIndexThatIsTrue) {
   EXPECT_TRUE(rc::check([&] {
     const auto shard = rc::gen::element<std::string>(kFirst, kSecond);
@@ -107,6 +108,7 @@ TEST_F(Checkpoint, AcceptsOnlyAnIndexThatIsTrue) {
     RC_ASSERT(accepted == (shards[0] == kFirst && shards[1] == kFirst));
   }));
 }
+#endif
 
 }  // namespace
 }  // namespace temper

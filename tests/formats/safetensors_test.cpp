@@ -120,6 +120,7 @@ TEST_F(Safetensors, RefusesAHeaderThatIsMalformedOrLies) {
   EXPECT_THAT(refusal_of(file_with("[]", 0)), HasSubstr("found array"));
 }
 
+#if __has_include(<rapidcheck.h>)
 TEST_F(Safetensors, AnyTensorsSurviveWritingAndReading) {
   EXPECT_TRUE(rc::check([&] {
     TensorMap written;
@@ -161,6 +162,7 @@ TEST_F(Safetensors, ADamagedFileIsRefusedInOneLineOrStaysInBounds) {
     }
   }));
 }
+#endif
 
 }  // namespace
 }  // namespace temper

@@ -200,6 +200,7 @@ TEST_F(HubTest, NamesFromTheServerStayInsideTheCache) {
   EXPECT_FALSE(fs::is_symlink(home.path() / "escaped"));
 }
 
+#if __has_include(<rapidcheck.h>)
 TEST(HubNames, WhateverIsAcceptedIsAPlainRelativePath) {
   const auto piece =
       rc::gen::element<std::string>("a", "b7", "a", "/", ".", "..", "-", "@", "\"", "W/", "\n");
@@ -220,6 +221,7 @@ TEST(HubNames, WhateverIsAcceptedIsAPlainRelativePath) {
   EXPECT_EQ(parse_etag("W/\"5af5-2\""), "5af5-2");
   EXPECT_EQ(parse_model_id("meta-llama/Llama-3.1_8B@v1.0").value().revision, "v1.0");
 }
+#endif
 
 }  // namespace
 }  // namespace temper

@@ -82,8 +82,10 @@ size_t on_body(char* data, size_t /*one*/, size_t count, void* context) {
     if (!transfer.reply) transfer.reply = reply_so_far(transfer.curl);
     if (transfer.reply->succeeded()) {
       transfer.request.receive(*transfer.reply, {data, count});
-    } else if ((transfer.ignored_bytes += count) > kMaxErrorPage) {
-      fail("the server's error page (HTTP {}) does not end", transfer.reply->status);
+    } else {
+      transfer.ignored_bytes += count;
+      if (transfer.ignored_bytes > kMaxErrorPage)
+        fail("the server's error page (HTTP {}) does not end", transfer.reply->status);
     }
     return count;
   } catch (...) {

@@ -57,7 +57,7 @@ std::optional<std::string> parse_etag(std::string_view header) {
   return std::string(header);
 }
 
-std::optional<int64_t> parse_count(std::string_view digits) {
+std::optional<int64_t> parse_count(const std::string& digits) {
   int64_t count = 0;
   const char* last = digits.data() + digits.size();
   const auto [end, error] = std::from_chars(digits.data(), last, count);

@@ -156,7 +156,7 @@ struct AttentionCase {
       return t.filled(t.act(), keys, kv_width,
                       [&](int64_t key, int64_t) { return t.random().symmetric(key < position ? 1 : 1e4F); });
     };
-    const ops::Attention forward{
+    ops::Attention forward{
         t.input(t.act(), n, width), cache(),         cache(),
         t.integers(begin),          t.integers(end), t.output(t.act(), n, width),
         t.output(kF32, heads, n),   head_size,       sharpness / std::sqrt(static_cast<float>(head_size))};
@@ -234,7 +234,7 @@ struct AdamWCase {
 using Table = std::vector<OpCase>;
 
 template <class Case>
-void add(Table& table, std::string name, Case description) {
+void add(Table& table, std::string name, const Case& description) {
   table.push_back({std::move(name), [description](CaseTensors& t) { return description.make(t); }});
 }
 

@@ -43,7 +43,7 @@ Json parse_tool_calls(Json calls) {
     Json& function = call.contains("function") ? call["function"] : call;
     const std::string name = quote(string_at(function, "name"));
     Json& arguments = function["arguments"];
-    if (arguments.is_null() || arguments == "") arguments = Json::object();
+    if (arguments.is_null() || arguments == Json("")) arguments = Json::object();
     if (arguments.is_string())
       arguments = parse_json(arguments.get<std::string>(), "the arguments of " + name);
     if (!arguments.is_object())

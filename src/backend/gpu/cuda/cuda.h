@@ -1,0 +1,20 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/gpu/compiler.h"
+#include "backend/gpu/driver.h"
+
+// NVIDIA GPUs, through the driver's libcuda and NVRTC.
+namespace temper::gpu::cuda {
+
+Survey survey();
+std::unique_ptr<Driver> open(int index);
+
+Prelude prelude();
+
+// NVRTC for a compute capability (90 for sm_90), of a major version no newer than the driver's, since an
+// older driver cannot load what it makes. Throws an Error that says how to install it.
+std::unique_ptr<Compiler> open_compiler(int capability, int driver_major_version);
+
+}  // namespace temper::gpu::cuda

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/gpu/chip.h"
+
+namespace temper::gpu {
+
+// A vendor's side of the kernel language (docs/kernels.md).
+struct Prelude {
+  std::string_view language;
+  std::string_view tiles;  // used only where Chip::matrix_unit is set
+};
+
+// One specialised kernel, complete and ready for the vendor's compiler.
+struct KernelText {
+  std::string entry;  // the entry point's name
+  std::string source;
+  int threads = 0;  // in each group
+};
+
+struct BuiltKernel {
+  std::shared_ptr<void> handle;  // null if it could not be built
+  std::string diagnostics;       // then, why not
+};
+
+struct Grid {
+  int64_t x = 1, y = 1, z = 1;  // groups
+};
+
+struct BufferView {
+  void* buffer;
+  int64_t offset;  // bytes
+};
+
+struct Launch {
+  Grid grid;
+  int threads;
+  std::span<const std::byte> params;    // the entry point's first argument
+  std::span<const BufferView> buffers;  // its others
+  int64_t operations;                   // roughly how many multiply-adds or bytes it goes through
+};
+
+// All that a vendor adds to the GPU backend. Work runs in the order given. Buffers and kernels may be
+// released while work that uses them is under way, but not after the driver. Failures are Errors.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual const Chip& chip() const = 0;
+  virtual Prelude prelude() const = 0;
+  // Names the compiler and its version.
+  virtual std::string compiler() const = 0;
+
+  virtual int64_t available_bytes() const = 0;
+  virtual int64_t max_buffer_bytes() const { return INT64_MAX; }
+  virtual std::shared_ptr<void> allocate(int64_t bytes) = 0;  // zeroed
+  // Both are done with the host's memory when they return.
+  virtual void write(BufferView to, const void* from, int64_t bytes) = 0;
+  virtual void read(BufferView from, void* to, int64_t bytes) = 0;
+
+  // Compiles in parallel, and gives a result for each text.
+  virtual std::vector<BuiltKernel> build(std::span<const KernelText> texts) = 0;
+  virtual void launch(void* kernel, const Launch& launch) = 0;
+  virtual void wait() = 0;
+};
+
+// What a vendor's folder tells device selection. Looking never throws.
+struct Survey {
+  std::vector<DeviceInfo> devices;  // usable ones, with ids such as "cuda:0"
+  std::string problem;              // one line on why there are none or some are missing, with the remedy
+  bool hardware_seen = false;       // the problem concerns a GPU that is there
+};
+
+}  // namespace temper::gpu

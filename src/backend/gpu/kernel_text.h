@@ -1,0 +1,45 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backend/gpu/driver.h"
+
+namespace temper::gpu {
+
+// A file of kernels/.
+enum class KernelFile { kAdamW, kAttention, kCrossEntropy, kMatmul, kRmsNorm, kRope, kRows, kSum, kSwiGlu };
+
+bool uses_tiles(KernelFile file);
+
+struct Constant {
+  std::string_view name;
+  int64_t value;
+  auto operator<=>(const Constant&) const = default;
+};
+
+struct BufferType {
+  DType type;
+  bool written;
+  auto operator<=>(const BufferType&) const = default;
+};
+
+// Everything that a kernel is specialised by. Counts that change from step to step are never among it.
+struct KernelSpec {
+  KernelFile file;
+  std::string_view function;
+  int threads;
+  std::vector<Constant> constants;
+  // The launcher fills these in.
+  std::vector<BufferType> buffers;
+  bool plain_tiles = false;
+
+  auto operator<=>(const KernelSpec&) const = default;
+};
+
+KernelText kernel_text(const KernelSpec& spec, const Chip& chip, const Prelude& prelude);
+
+std::string describe(const KernelSpec& spec);  // "attention (HEAD_SIZE=64, ...)"
+
+}  // namespace temper::gpu

@@ -1,0 +1,440 @@
+#pragma once
+
+// ops::Attention and its backward pass, as three kernels of one pattern. Each wave owns 16 rows, which it
+// keeps in registers, while the rows that they meet stream through group memory, STEP at a time in STAGES
+// buffers.
+//
+//   kernel                 owns     streams   sums
+//   attention              q        k, v      out
+//   attention_grad_q       q, dout  k, v      dq, and delta = rowsum(dout * out)
+//   attention_grad_kv      k, v     q, dout   dk, dv
+//
+// Scores are computed twice in the backward pass so that no two groups add to the same gradient. Where a head
+// would fill the registers, a group sums only OUT_TILES of its 16-column tiles, and keeps only HELD_TILES of
+// its own rows' tiles, reading the others again in each step.
+//
+// group_x is the block of owned rows, group_y the head, group_z the part of the head's columns.
+
+typedef AttentionParams Params;
+
+enum {
+  kHeadTiles = (HEAD_SIZE + 15) / 16,
+  kStepTiles = STEP / 16,
+  kStride = 16 * kHeadTiles + kPad,
+  kOwnRows = 16 * kWaves,
+  kEven = HEAD_SIZE % 2 == 0,
+  kAligned = HEAD_SIZE % 8 == 0,
+};
+
+struct alignas(16) Shared {
+  bf16 first[STAGES][STEP * kStride];
+  bf16 second[STAGES][STEP * kStride];
+  float log_sum_exp[STAGES][STEP];  // of streamed queries
+  float delta[STAGES][STEP];
+};
+
+// One head of a matrix, from some row on.
+struct Head {
+  DEVICE const bf16* data;
+  long stride;
+  int rows;
+};
+
+FUNCTION Head head_of(DEVICE const bf16* matrix, long stride, int head, int first_row, int end_row) {
+  const Head view = {matrix + first_row * stride + long(head) * HEAD_SIZE, stride, end_row - first_row};
+  return view;
+}
+
+FUNCTION TileC load_head_tile(Head head, int tile, int lane) {
+  return load_tile < kEven !=
+         0 > (head.data + 16 * tile, head.stride, head.rows, HEAD_SIZE - 16 * tile, lane);
+}
+
+struct OwnRows {
+  TileA held[HELD_TILES];
+  Head head;
+};
+
+FUNCTION void load_own_rows(LOCAL OwnRows& own, Head head, int lane) {
+  own.head = head;
+  UNROLL for (int i = 0; i < HELD_TILES; ++i) own.held[i] = to_operand(load_head_tile(head, i, lane), lane);
+}
+
+// Which streamed rows the owned rows meet.
+struct Span {
+  int begin, end;
+};
+
+struct Spans {
+  Span of_group, of_wave;
+  Span of_row[kLaneRows];
+};
+
+FUNCTION int count_at_most(DEVICE const int* sorted, int count, int limit) {
+  int low = 0;
+  while (low < count) {
+    const int middle = (low + count) / 2;
+    if (sorted[middle] <= limit) {
+      low = middle + 1;
+    } else {
+      count = middle;
+    }
+  }
+  return low;
+}
+
+// The keys that queries `first` to `last` see or, with kOwnKeys, the queries that see those keys.
+template <bool kOwnKeys>
+FUNCTION Span span_of(Params p, DEVICE const int* key_begin, DEVICE const int* key_end, int first, int last) {
+  Span span;
+  span.begin = kOwnKeys ? count_at_most(key_end, p.queries, first) : key_begin[smaller(first, p.queries - 1)];
+  span.end = kOwnKeys ? count_at_most(key_begin, p.queries, last) : key_end[smaller(last, p.queries - 1)];
+  return span;
+}
+
+template <bool kOwnKeys>
+FUNCTION Spans spans_of(Thread t, Params p, DEVICE const int* key_begin, DEVICE const int* key_end,
+                        int wave_row) {
+  const int group_row = wave_row - 16 * t.wave;
+  Spans spans;
+  spans.of_group = span_of<kOwnKeys>(p, key_begin, key_end, group_row, group_row + kOwnRows - 1);
+  spans.of_wave = span_of<kOwnKeys>(p, key_begin, key_end, wave_row, wave_row + 15);
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+    const int row = wave_row + row_of(t.lane, slot);
+    spans.of_row[slot] = span_of<kOwnKeys>(p, key_begin, key_end, row, row);
+  }
+  return spans;
+}
+
+FUNCTION bool meets_step(Span span, int first_row) {
+  return first_row < span.end && first_row + STEP > span.begin;
+}
+
+// Later queries see more keys, so their groups start first and the short ones fill the tail.
+FUNCTION int first_own_query(Thread t, Params p) {
+  return (ceil_div(p.queries, kOwnRows) - 1 - t.group_x) * kOwnRows + 16 * t.wave;
+}
+
+// The streamed rows: for each of `heads` heads in turn, `steps` steps from row `begin`.
+struct Stream {
+  Head first, second;
+  DEVICE const float* log_sum_exp;
+  DEVICE const float* delta;
+  long statistics_stride;
+  int begin, steps, heads;
+};
+
+FUNCTION void copy_floats(Thread t, GROUP float* to, DEVICE const float* from, int count) {
+  copy_block<1, 2 * STEP, true>(t, reinterpret_cast<GROUP bf16*>(to),
+                                reinterpret_cast<DEVICE const bf16*>(from), 0, 1, 2 * smaller(count, STEP));
+}
+
+template <bool kOwnKeys>
+FUNCTION void fetch(Thread t, GROUP Shared& shared, LOCAL const Stream& from, int step) {
+  const int stage = step % STAGES;
+  const int head = kOwnKeys ? step / from.steps : 0;
+  const int row = (step - head * from.steps) * STEP;
+  const int rows = from.first.rows - row;
+  copy_block<STEP, 16 * kHeadTiles, kAligned != 0>(
+      t, shared.first[stage], from.first.data + row * from.first.stride + head * HEAD_SIZE, from.first.stride,
+      rows, HEAD_SIZE);
+  copy_block<STEP, 16 * kHeadTiles, kAligned != 0>(
+      t, shared.second[stage], from.second.data + row * from.second.stride + head * HEAD_SIZE,
+      from.second.stride, rows, HEAD_SIZE);
+  if (kOwnKeys) {
+    copy_floats(t, shared.log_sum_exp[stage], from.log_sum_exp + head * from.statistics_stride + row, rows);
+    copy_floats(t, shared.delta[stage], from.delta + head * from.statistics_stride + row, rows);
+  }
+  commit_copies();
+}
+
+// Returns once `step` is in group memory, with the next step on its way if there is room for it.
+template <bool kOwnKeys>
+FUNCTION void advance(Thread t, GROUP Shared& shared, LOCAL const Stream& from, int step) {
+  if (STAGES == 1) barrier();
+  if (STAGES == 1 || step == 0) fetch<kOwnKeys>(t, shared, from, step);
+  wait_for_copies<0>();
+  barrier();
+  if (STAGES == 2 && step + 1 < from.steps * from.heads) fetch<kOwnKeys>(t, shared, from, step + 1);
+}
+
+FUNCTION Stream stream_of_keys(Thread t, Params p, DEVICE const bf16* k, DEVICE const bf16* v, Span span) {
+  const int head = t.group_y / p.heads_per_kv_head;
+  const Stream stream = {head_of(k, p.k_stride, head, span.begin, span.end),
+                         head_of(v, p.v_stride, head, span.begin, span.end),
+                         nullptr,
+                         nullptr,
+                         0,
+                         span.begin,
+                         ceil_div(span.end - span.begin, STEP),
+                         1};
+  return stream;
+}
+
+// [16 owned rows, STEP streamed rows]
+struct Scores {
+  TileC tile[kStepTiles];
+};
+
+// [16 owned rows, the group's part of the head]
+struct Sums {
+  TileC tile[OUT_TILES];
+};
+
+FUNCTION void clear(LOCAL Sums& sums) {
+  UNROLL for (int i = 0; i < OUT_TILES; ++i) sums.tile[i] = zero_tile();
+}
+
+// scores = own streamed^T
+FUNCTION void dot_rows(LOCAL Scores& scores, LOCAL const OwnRows& own, GROUP const bf16* streamed, int lane) {
+  UNROLL for (int j = 0; j < kStepTiles; ++j) scores.tile[j] = zero_tile();
+  UNROLL for (int i = 0; i < kHeadTiles; ++i) {
+    const TileA left =
+        i < HELD_TILES ? own.held[i % HELD_TILES] : to_operand(load_head_tile(own.head, i, lane), lane);
+    UNROLL for (int j = 0; j < kStepTiles; ++j) {
+      multiply_add(scores.tile[j], left, load_b_nk(streamed + 16 * j * kStride + 16 * i, kStride, lane));
+    }
+  }
+}
+
+// sums += weights streamed
+FUNCTION void add_weighted_rows(Thread t, LOCAL Sums& sums, LOCAL const Scores& weights,
+                                GROUP const bf16* streamed) {
+  const int first_tile = OUT_TILES == kHeadTiles ? 0 : t.group_z * OUT_TILES;
+  UNROLL for (int j = 0; j < kStepTiles; ++j) {
+    const TileA left = to_operand(weights.tile[j], t.lane);
+    UNROLL for (int i = 0; i < OUT_TILES; ++i) {
+      if (kHeadTiles % OUT_TILES != 0 && first_tile + i >= kHeadTiles) continue;
+      multiply_add(sums.tile[i], left,
+                   load_b_kn(streamed + 16 * j * kStride + 16 * (first_tile + i), kStride, t.lane));
+    }
+  }
+}
+
+// Turns dot products into base-2 exponents, VERY_NEGATIVE for the pairs that do not meet.
+FUNCTION void scale_and_mask(LOCAL Scores& scores, float scale, LOCAL const Spans& spans, int first_row,
+                             int lane) {
+  bool all_meet = true;
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+    all_meet =
+        all_meet && first_row >= spans.of_row[slot].begin && first_row + STEP <= spans.of_row[slot].end;
+  }
+  UNROLL for (int j = 0; j < kStepTiles; ++j) {
+    UNROLL for (int e = 0; e < kTileValues; ++e) scores.tile[j].value[e] *= scale * LOG2_E;
+  }
+  if (all_meet) return;
+  UNROLL for (int j = 0; j < kStepTiles; ++j) {
+    UNROLL for (int e = 0; e < kTileValues; ++e) {
+      const int row = first_row + 16 * j + column_of(lane, e);
+      const Span span = spans.of_row[slot_of(e)];
+      if (row < span.begin || row >= span.end) scores.tile[j].value[e] = VERY_NEGATIVE;
+    }
+  }
+}
+
+// A value for each of the lane's rows.
+struct PerRow {
+  float of[kLaneRows];
+};
+
+FUNCTION PerRow per_row(float value) {
+  PerRow values;
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) values.of[slot] = value;
+  return values;
+}
+
+FUNCTION void scale_rows(LOCAL Sums& sums, PerRow factors) {
+  UNROLL for (int i = 0; i < OUT_TILES; ++i) {
+    UNROLL for (int e = 0; e < kTileValues; ++e) sums.tile[i].value[e] *= factors.of[slot_of(e)];
+  }
+}
+
+FUNCTION void store_sums(Thread t, DEVICE bf16* matrix, long stride, int row, int end_row, LOCAL Sums& sums,
+                         PerRow factors) {
+  scale_rows(sums, factors);
+  UNROLL for (int i = 0; i < OUT_TILES; ++i) {
+    const int col = 16 * (t.group_z * OUT_TILES + i);
+    store_tile<kEven != 0>(matrix + row * stride + long(t.group_y) * HEAD_SIZE + col, stride, end_row - row,
+                           HEAD_SIZE - col, t.lane, sums.tile[i]);
+  }
+}
+
+// Writes the queries' entries of a [heads, queries] matrix, from one of the lanes that hold each.
+FUNCTION void store_statistics(Thread t, Params p, DEVICE float* matrix, int row, PerRow values) {
+  if (t.group_z != 0 || column_of(t.lane, 0) != 0) return;
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+    const int query = row + row_of(t.lane, slot);
+    if (query < p.queries) matrix[t.group_y * p.statistics_stride + query] = values.of[slot];
+  }
+}
+
+// One step of the online softmax: exponents become weights relative to the highest exponent so far, and what
+// has been summed is brought to that scale. `total` is the lane's own share of each row's denominator.
+FUNCTION void update_softmax(LOCAL Scores& scores, LOCAL PerRow& highest, LOCAL PerRow& total,
+                             LOCAL Sums& sums) {
+  PerRow next = highest;
+  UNROLL for (int j = 0; j < kStepTiles; ++j) {
+    UNROLL for (int e = 0; e < kTileValues; ++e) {
+      next.of[slot_of(e)] = maximum(next.of[slot_of(e)], scores.tile[j].value[e]);
+    }
+  }
+  PerRow shrink;
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+    const float row_highest = row_maximum(next.of[slot]);
+    shrink.of[slot] = power_of_two(highest.of[slot] - row_highest);
+    highest.of[slot] = row_highest;
+    total.of[slot] *= shrink.of[slot];
+  }
+  scale_rows(sums, shrink);
+  UNROLL for (int j = 0; j < kStepTiles; ++j) {
+    UNROLL for (int e = 0; e < kTileValues; ++e) {
+      scores.tile[j].value[e] = power_of_two(scores.tile[j].value[e] - highest.of[slot_of(e)]);
+      total.of[slot_of(e)] += scores.tile[j].value[e];
+    }
+  }
+}
+
+FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* q, DEVICE const bf16* k,
+                        DEVICE const bf16* v, DEVICE const int* key_begin, DEVICE const int* key_end,
+                        DEVICE bf16* out, DEVICE float* log_sum_exp) {
+  const int row = first_own_query(t, p);
+  const Spans spans = spans_of<false>(t, p, key_begin, key_end, row);
+  const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
+  OwnRows queries;
+  load_own_rows(queries, head_of(q, p.q_stride, t.group_y, row, p.queries), t.lane);
+
+  Sums sums;
+  clear(sums);
+  PerRow highest = per_row(VERY_NEGATIVE / 2);  // above masked scores, which so get no weight
+  PerRow total = per_row(0.0F);
+  NO_UNROLL for (int step = 0; step < keys.steps; ++step) {
+    advance<false>(t, shared, keys, step);
+    const int first_key = keys.begin + step * STEP;
+    if (row >= p.queries || !meets_step(spans.of_wave, first_key)) continue;
+    Scores scores;
+    dot_rows(scores, queries, shared.first[step % STAGES], t.lane);
+    scale_and_mask(scores, p.scale, spans, first_key, t.lane);
+    update_softmax(scores, highest, total, sums);
+    add_weighted_rows(t, sums, scores, shared.second[step % STAGES]);
+  }
+
+  PerRow inverse;
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+    const float denominator = row_sum(total.of[slot]);
+    inverse.of[slot] = 1.0F / denominator;
+    highest.of[slot] = highest.of[slot] * LN_2 + logarithm(denominator);
+  }
+  store_sums(t, out, p.out_stride, row, p.queries, sums, inverse);
+  store_statistics(t, p, log_sum_exp, row, highest);
+}
+
+// rowsum(a * b)
+FUNCTION PerRow dot_each_row(Head a, Head b, int lane) {
+  PerRow dots = per_row(0.0F);
+  NO_UNROLL for (int i = 0; i < kHeadTiles; ++i) {
+    const TileC left = load_head_tile(a, i, lane);
+    const TileC right = load_head_tile(b, i, lane);
+    UNROLL for (int e = 0; e < kTileValues; ++e) dots.of[slot_of(e)] += left.value[e] * right.value[e];
+  }
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) dots.of[slot] = row_sum(dots.of[slot]);
+  return dots;
+}
+
+// With P the softmax: dS = P * (dout v^T - delta), and dq = scale * dS k.
+FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* q,
+                               DEVICE const bf16* k, DEVICE const bf16* v, DEVICE const int* key_begin,
+                               DEVICE const int* key_end, DEVICE const bf16* out,
+                               DEVICE const float* log_sum_exp, DEVICE const bf16* grad_out,
+                               DEVICE float* delta, DEVICE bf16* grad_q) {
+  const int row = first_own_query(t, p);
+  const Spans spans = spans_of<false>(t, p, key_begin, key_end, row);
+  const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
+  OwnRows queries;
+  OwnRows grads;
+  load_own_rows(queries, head_of(q, p.q_stride, t.group_y, row, p.queries), t.lane);
+  load_own_rows(grads, head_of(grad_out, p.grad_out_stride, t.group_y, row, p.queries), t.lane);
+
+  const PerRow deltas =
+      dot_each_row(grads.head, head_of(out, p.out_stride, t.group_y, row, p.queries), t.lane);
+  store_statistics(t, p, delta, row, deltas);
+  PerRow offsets;
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+    const int query = smaller(row + row_of(t.lane, slot), p.queries - 1);
+    offsets.of[slot] = log_sum_exp[t.group_y * p.statistics_stride + query] * LOG2_E;
+  }
+
+  Sums sums;
+  clear(sums);
+  NO_UNROLL for (int step = 0; step < keys.steps; ++step) {
+    advance<false>(t, shared, keys, step);
+    const int first_key = keys.begin + step * STEP;
+    if (row >= p.queries || !meets_step(spans.of_wave, first_key)) continue;
+    Scores scores;
+    Scores grad_scores;
+    dot_rows(scores, queries, shared.first[step % STAGES], t.lane);
+    dot_rows(grad_scores, grads, shared.second[step % STAGES], t.lane);
+    scale_and_mask(scores, p.scale, spans, first_key, t.lane);
+    UNROLL for (int j = 0; j < kStepTiles; ++j) {
+      UNROLL for (int e = 0; e < kTileValues; ++e) {
+        const float weight = power_of_two(scores.tile[j].value[e] - offsets.of[slot_of(e)]);
+        grad_scores.tile[j].value[e] = weight * (grad_scores.tile[j].value[e] - deltas.of[slot_of(e)]);
+      }
+    }
+    add_weighted_rows(t, sums, grad_scores, shared.first[step % STAGES]);
+  }
+  store_sums(t, grad_q, p.grad_q_stride, row, p.queries, sums, per_row(p.scale));
+}
+
+// dv = P^T dout and dk = scale * dS^T q, summed over the query heads that share the KV head.
+FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* q,
+                                DEVICE const bf16* k, DEVICE const bf16* v, DEVICE const int* key_begin,
+                                DEVICE const int* key_end, DEVICE const float* log_sum_exp,
+                                DEVICE const bf16* grad_out, DEVICE const float* delta, DEVICE bf16* grad_k,
+                                DEVICE bf16* grad_v) {
+  const int row = t.group_x * kOwnRows + 16 * t.wave;
+  const Spans spans = spans_of<true>(t, p, key_begin, key_end, row);
+  const int head = t.group_y * p.heads_per_kv_head;
+  const int begin = spans.of_group.begin / 4 * 4;  // the statistics move four at a time
+  const int end = larger(begin, spans.of_group.end);
+  const Stream queries = {head_of(q, p.q_stride, head, begin, end),
+                          head_of(grad_out, p.grad_out_stride, head, begin, end),
+                          log_sum_exp + head * p.statistics_stride + begin,
+                          delta + head * p.statistics_stride + begin,
+                          p.statistics_stride,
+                          begin,
+                          ceil_div(end - begin, STEP),
+                          p.heads_per_kv_head};
+  OwnRows keys;
+  OwnRows values;
+  load_own_rows(keys, head_of(k, p.k_stride, t.group_y, row, p.keys), t.lane);
+  load_own_rows(values, head_of(v, p.v_stride, t.group_y, row, p.keys), t.lane);
+
+  Sums key_sums;
+  Sums value_sums;
+  clear(key_sums);
+  clear(value_sums);
+  NO_UNROLL for (int step = 0; step < queries.steps * queries.heads; ++step) {
+    advance<true>(t, shared, queries, step);
+    const int stage = step % STAGES;
+    const int first_query = begin + step % queries.steps * STEP;
+    if (!meets_step(spans.of_wave, first_query)) continue;
+    Scores scores;
+    Scores grad_scores;
+    dot_rows(scores, keys, shared.first[stage], t.lane);
+    dot_rows(grad_scores, values, shared.second[stage], t.lane);
+    scale_and_mask(scores, p.scale, spans, first_query, t.lane);
+    UNROLL for (int j = 0; j < kStepTiles; ++j) {
+      UNROLL for (int e = 0; e < kTileValues; ++e) {
+        const int query = 16 * j + column_of(t.lane, e);
+        const float weight =
+            power_of_two(scores.tile[j].value[e] - shared.log_sum_exp[stage][query] * LOG2_E);
+        scores.tile[j].value[e] = weight;
+        grad_scores.tile[j].value[e] = weight * (grad_scores.tile[j].value[e] - shared.delta[stage][query]);
+      }
+    }
+    add_weighted_rows(t, value_sums, scores, shared.second[stage]);
+    add_weighted_rows(t, key_sums, grad_scores, shared.first[stage]);
+  }
+  store_sums(t, grad_k, p.grad_k_stride, row, p.keys, key_sums, per_row(p.scale));
+  store_sums(t, grad_v, p.grad_v_stride, row, p.keys, value_sums, per_row(1.0F));
+}

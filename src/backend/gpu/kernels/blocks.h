@@ -1,0 +1,78 @@
+#pragma once
+
+// Moving blocks of a matrix between device memory, group memory and tiles.
+
+enum {
+  kTileValues = 256 / WAVE,  // in each lane
+  // Rows in group memory are an odd multiple of 16 bytes apart, so that eight of them span all the banks.
+  kPad = 8,
+};
+
+FUNCTION TileC zero_tile() {
+  TileC c;
+  UNROLL for (int e = 0; e < kTileValues; ++e) c.value[e] = 0.0F;
+  return c;
+}
+
+// The whole group starts to copy a kRows x kCols block to rows of kCols + kPad. What lies beyond `rows` or
+// `cols` is not read, and arrives as zero. kAligned promises that the source's rows start on 16 bytes.
+template <int kRows, int kCols, bool kAligned>
+FUNCTION void copy_block(Thread t, GROUP bf16* to, DEVICE const bf16* from, long stride, int rows, int cols) {
+  enum { kAcross = kCols / 8, kChunks = kRows * kAcross, kRounds = (kChunks + THREADS - 1) / THREADS };
+  if (kAligned && kChunks % THREADS == 0 && THREADS % kAcross == 0 && rows >= kRows && cols >= kCols) {
+    enum { kDown = THREADS / kAcross };
+    to += t.index / kAcross * (kCols + kPad) + t.index % kAcross * 8;
+    from += t.index / kAcross * stride + t.index % kAcross * 8;
+    UNROLL for (int round = 0; round < kRounds; ++round) {
+      copy_async(to + round * kDown * (kCols + kPad), from, 8);
+      from += kDown * stride;
+    }
+    return;
+  }
+  NO_UNROLL for (int chunk = t.index; chunk < kChunks; chunk += THREADS) {
+    const int row = chunk / kAcross;
+    const int col = chunk % kAcross * 8;
+    const int count = row < rows ? larger(0, smaller(8, cols - col)) : 0;
+    DEVICE const bf16* source = count > 0 ? from + row * stride + col : from;
+    if (kAligned) {
+      copy_async(to + row * (kCols + kPad) + col, source, count);
+    } else {
+      store_chunk(to + row * (kCols + kPad) + col, load_ragged_chunk(source, count));
+    }
+  }
+}
+
+// A wave's tile straight from device memory: zero beyond `rows` and `cols`. kEven promises that `from`,
+// `stride` and `cols` are even, so that values move in pairs.
+template <bool kEven>
+FUNCTION TileC load_tile(DEVICE const bf16* from, long stride, int rows, int cols, int lane) {
+  TileC c = zero_tile();
+  UNROLL for (int e = 0; e < kTileValues; e += 2) {
+    const int row = row_of(lane, slot_of(e));
+    const int col = column_of(lane, e);
+    if (row >= rows || col >= cols) continue;
+    DEVICE const bf16* at = from + row * stride + col;
+    const unsigned pair = kEven ? *reinterpret_cast<DEVICE const unsigned*>(at)
+                                : load_ragged_chunk(at, smaller(2, cols - col)).word[0];
+    c.value[e] = low_half(pair);
+    c.value[e + 1] = high_half(pair);
+  }
+  return c;
+}
+
+template <bool kEven>
+FUNCTION void store_tile(DEVICE bf16* to, long stride, int rows, int cols, int lane, LOCAL const TileC& c) {
+  UNROLL for (int e = 0; e < kTileValues; e += 2) {
+    const int row = row_of(lane, slot_of(e));
+    const int col = column_of(lane, e);
+    if (row >= rows || col >= cols) continue;
+    DEVICE bf16* at = to + row * stride + col;
+    const unsigned pair = pack_bf16(c.value[e], c.value[e + 1]);
+    if (kEven) {
+      *reinterpret_cast<DEVICE unsigned*>(at) = pair;
+    } else {
+      at[0] = bf16(pair);
+      if (col + 1 < cols) at[1] = bf16(pair >> 16);
+    }
+  }
+}

@@ -1,0 +1,184 @@
+#pragma once
+
+// What every kernel has beside its vendor's prelude: thread indices, bf16, runs of eight values and
+// reductions.
+
+#define UNPACK(...) __VA_ARGS__
+#define LOG2_E 1.4426950408889634F
+#define LN_2 0.6931471805599453F
+// Below any score or logit, yet finite, so that differences of such values are never NaN.
+#define VERY_NEGATIVE (-1e38F)
+
+enum { kWaves = THREADS / WAVE };
+static_assert(kWaves * WAVE == THREADS, "a group is made of whole waves");
+
+struct Thread {
+  int index;  // in its group
+  int lane;   // in its wave
+  int wave;   // in its group
+  int group_x, group_y, group_z;
+};
+
+FUNCTION Thread make_thread(unsigned index, unsigned x, unsigned y, unsigned z) {
+  const Thread t = {int(index), int(index % WAVE), int(index / WAVE), int(x), int(y), int(z)};
+  return t;
+}
+
+FUNCTION int smaller(int a, int b) { return a < b ? a : b; }
+FUNCTION int larger(int a, int b) { return a > b ? a : b; }
+FUNCTION int ceil_div(int a, int b) { return (a + b - 1) / b; }
+FUNCTION float exponential(float x) { return power_of_two(x * LOG2_E); }
+
+FUNCTION float low_half(unsigned pair) { return as_float(pair << 16); }
+FUNCTION float high_half(unsigned pair) { return as_float(pair & 0xffff0000U); }
+
+#ifndef HAS_PACK_BF16
+// To nearest, ties to even, in the upper 16 bits.
+FUNCTION unsigned round_to_bf16(float value) {
+  const unsigned bits = as_bits(value);
+  return (bits & 0x7fffffffU) > 0x7f800000U ? 0x7fc00000U : bits + 0x7fffU + ((bits >> 16) & 1U);
+}
+
+FUNCTION unsigned pack_bf16(float low, float high) {
+  return (round_to_bf16(low) >> 16) | (round_to_bf16(high) & 0xffff0000U);
+}
+#endif
+
+FUNCTION float load_one(DEVICE const float* from) { return *from; }
+FUNCTION float load_one(DEVICE const bf16* from) { return low_half(*from); }
+FUNCTION void store_one(DEVICE float* to, float value) { *to = value; }
+FUNCTION void store_one(DEVICE bf16* to, float value) { *to = bf16(pack_bf16(value, 0.0F)); }
+
+// The first `count` of eight values, then zeros. `from` needs no alignment.
+FUNCTION Chunk load_ragged_chunk(DEVICE const bf16* from, int count) {
+  Chunk chunk;
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const unsigned low = 2 * i < count ? from[2 * i] : 0U;
+    const unsigned high = 2 * i + 1 < count ? from[2 * i + 1] : 0U;
+    chunk.word[i] = low | (high << 16);
+  }
+  return chunk;
+}
+
+#ifndef HAS_ASYNC_COPY
+FUNCTION void copy_async(GROUP bf16* to, DEVICE const bf16* from, int count) {
+  store_chunk(to, count == 8 ? load_chunk(from) : load_ragged_chunk(from, count));
+}
+
+FUNCTION void commit_copies() {}
+
+template <int kPending>
+FUNCTION void wait_for_copies() {}
+#endif
+
+// Eight adjacent values of a row. With a `count` of eight or more they move 16 bytes at a time, and must be
+// aligned. With less, only that many are touched, at any address, and the rest read as zero.
+struct Run {
+  float value[8];
+};
+
+FUNCTION Run zero_run() {
+  Run run;
+  UNROLL for (int i = 0; i < 8; ++i) run.value[i] = 0.0F;
+  return run;
+}
+
+FUNCTION Run load_run(DEVICE const bf16* from, long count) {
+  const Chunk chunk = count >= 8 ? load_chunk(from) : load_ragged_chunk(from, int(count));
+  Run run;
+  UNROLL for (int i = 0; i < 4; ++i) {
+    run.value[2 * i] = low_half(chunk.word[i]);
+    run.value[2 * i + 1] = high_half(chunk.word[i]);
+  }
+  return run;
+}
+
+FUNCTION Run to_run(Chunk first, Chunk second) {
+  Run run;
+  UNROLL for (int i = 0; i < 4; ++i) {
+    run.value[i] = as_float(first.word[i]);
+    run.value[4 + i] = as_float(second.word[i]);
+  }
+  return run;
+}
+
+FUNCTION Run load_run(DEVICE const float* from, long count) {
+  if (count >= 8) return to_run(load_chunk(from), load_chunk(from + 4));
+  Run run;
+  UNROLL for (int i = 0; i < 8; ++i) run.value[i] = i < count ? from[i] : 0.0F;
+  return run;
+}
+
+template <typename Value>
+FUNCTION void store_ragged_run(DEVICE Value* to, Run run, int count) {
+  UNROLL for (int i = 0; i < 8; ++i) {
+    if (i < count) store_one(to + i, run.value[i]);
+  }
+}
+
+FUNCTION void store_run(DEVICE bf16* to, Run run, long count) {
+  if (count < 8) return store_ragged_run(to, run, int(count));
+  Chunk chunk;
+  UNROLL for (int i = 0; i < 4; ++i) chunk.word[i] = pack_bf16(run.value[2 * i], run.value[2 * i + 1]);
+  store_chunk(to, chunk);
+}
+
+FUNCTION void store_run(DEVICE float* to, Run run, long count) {
+  if (count < 8) return store_ragged_run(to, run, int(count));
+  UNROLL for (int part = 0; part < 2; ++part) {
+    Chunk chunk;
+    UNROLL for (int i = 0; i < 4; ++i) chunk.word[i] = as_bits(run.value[4 * part + i]);
+    store_chunk(to + 4 * part, chunk);
+  }
+}
+
+FUNCTION Run add_runs(Run a, Run b) {
+  UNROLL for (int i = 0; i < 8; ++i) a.value[i] += b.value[i];
+  return a;
+}
+
+// to = scale * run, or to += scale * run.
+template <typename Value>
+FUNCTION void store_scaled_run(DEVICE Value* to, Run run, long count, float scale, int accumulate) {
+  UNROLL for (int i = 0; i < 8; ++i) run.value[i] *= scale;
+  store_run(to, accumulate != 0 ? add_runs(run, load_run(to, count)) : run, count);
+}
+
+// Element-wise kernels give each thread one run. Threads past the end get a row past the last.
+struct Place {
+  long row, col;
+};
+
+FUNCTION long index_in_grid(Thread t) { return long(t.group_x) * THREADS + t.index; }
+
+FUNCTION Place place_of_run(Thread t, long cols) {
+  const long runs = (cols + 7) / 8;
+  const Place place = {index_in_grid(t) / runs, index_in_grid(t) % runs * 8};
+  return place;
+}
+
+// Group memory for the reductions below. Every thread of the group calls them, and all get the same bits.
+struct Reduction {
+  float of_wave[kWaves];
+};
+
+FUNCTION void share_among_waves(Thread t, GROUP Reduction& shared, float x) {
+  barrier();  // the last reduction has been read
+  if (t.lane == 0) shared.of_wave[t.wave] = x;
+  barrier();
+}
+
+FUNCTION float group_sum(Thread t, GROUP Reduction& shared, float x) {
+  UNROLL for (int mask = WAVE / 2; mask > 0; mask /= 2) x += shuffle_xor(x, mask);
+  share_among_waves(t, shared, x);
+  x = 0.0F;
+  UNROLL for (int wave = 0; wave < kWaves; ++wave) x += shared.of_wave[wave];
+  return x;
+}
+
+FUNCTION float group_maximum(Thread t, GROUP Reduction& shared, float x) {
+  UNROLL for (int mask = WAVE / 2; mask > 0; mask /= 2) x = maximum(x, shuffle_xor(x, mask));
+  share_among_waves(t, shared, x);
+  UNROLL for (int wave = 0; wave < kWaves; ++wave) x = maximum(x, shared.of_wave[wave]);
+  return x;
+}

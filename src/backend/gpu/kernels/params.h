@@ -1,0 +1,69 @@
+#pragma once
+
+// Each kernel's scalars, compiled by both the host and the GPU. `long` has 64 bits on both. Strides are in
+// elements. Wide members come first, so that no compiler is left to choose a padding.
+
+struct MatmulParams {
+  long a_stride, b_stride, extra_a_stride, extra_b_stride, out_stride, partial_stride;
+  int m, n, k, extra_k;
+  int splits;  // parts of k, each with groups of its own
+  int accumulate;
+  float scale;
+};
+
+struct AttentionParams {
+  long q_stride, k_stride, v_stride, out_stride;
+  long grad_out_stride, grad_q_stride, grad_k_stride, grad_v_stride;
+  long statistics_stride;  // of log_sum_exp and of delta
+  int queries, keys;
+  int heads_per_kv_head;
+  float scale;
+};
+
+struct NormParams {
+  long x_stride, addend_stride, sum_stride, grad_out_stride, out_stride;
+  int width;
+  int has_addend;
+  float epsilon;
+};
+
+struct RopeParams {
+  long rows, x_stride, table_stride;
+  int heads, head_size, pairs;
+  int run;  // pairs that one thread rotates
+  int adjacent;
+  float sign;
+};
+
+struct SwiGluParams {
+  long rows, cols, gate_stride, up_stride, out_stride, grad_gate_stride, grad_up_stride;
+};
+
+struct RowsParams {
+  long rows, cols, from_stride, to_stride;
+  int slices;  // copy: `from` is this many matrices, one under the other, to be summed
+  int accumulate;
+  float scale;
+};
+
+struct CrossEntropyParams {
+  long stride;
+  int vocabulary;
+  int write_gradient;
+  float gradient_scale;
+};
+
+struct SumParams {
+  long count;
+  long per_group;
+  int square;
+};
+
+struct AdamWParams {
+  long count;
+  int has_working;
+  float max_norm, beta1, beta2, epsilon;
+  float decay;              // 1 - learning rate * weight decay
+  float step_size;          // learning rate / (1 - beta1^step)
+  float second_correction;  // 1 / sqrt(1 - beta2^step)
+};

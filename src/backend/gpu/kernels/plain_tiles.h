@@ -1,0 +1,96 @@
+#pragma once
+
+// 16x16 tiles over plain multiply-adds, for any chip and wave width. Lane l works on row l % 16, and on
+// 256 / WAVE adjacent columns of the result.
+
+enum { kLaneRows = 1, kLaneColumns = 256 / WAVE };
+
+// The lane's whole row.
+struct TileA {
+  unsigned pair[8];
+};
+// The lane's columns would fill too many registers, so they stay in group memory.
+struct TileB {
+  GROUP const bf16* first;
+  int stride;
+  bool k_first;
+};
+struct TileC {
+  float value[kLaneColumns];
+};
+
+FUNCTION int slot_of(int /*element*/) { return 0; }
+FUNCTION int row_of(int lane, int /*slot*/) { return lane % 16; }
+FUNCTION int column_of(int lane, int element) { return lane / 16 * kLaneColumns + element; }
+
+FUNCTION float row_maximum(float x) {
+  UNROLL for (int mask = 16; mask < WAVE; mask *= 2) x = maximum(x, shuffle_xor(x, mask));
+  return x;
+}
+
+FUNCTION float row_sum(float x) {
+  UNROLL for (int mask = 16; mask < WAVE; mask *= 2) x += shuffle_xor(x, mask);
+  return x;
+}
+
+FUNCTION unsigned load_pair(GROUP const bf16* from) { return *reinterpret_cast<GROUP const unsigned*>(from); }
+
+FUNCTION TileA load_a_mk(GROUP const bf16* from, int stride, int lane) {
+  TileA a;
+  UNROLL for (int i = 0; i < 8; ++i) a.pair[i] = load_pair(from + lane % 16 * stride + 2 * i);
+  return a;
+}
+
+FUNCTION TileA load_a_km(GROUP const bf16* from, int stride, int lane) {
+  TileA a;
+  from += lane % 16;
+  UNROLL for (int i = 0; i < 8; ++i) {
+    a.pair[i] = unsigned(from[2 * i * stride]) | (unsigned(from[(2 * i + 1) * stride]) << 16);
+  }
+  return a;
+}
+
+FUNCTION TileB load_b_nk(GROUP const bf16* from, int stride, int lane) {
+  const TileB b = {from + column_of(lane, 0) * stride, stride, false};
+  return b;
+}
+
+FUNCTION TileB load_b_kn(GROUP const bf16* from, int stride, int lane) {
+  const TileB b = {from + column_of(lane, 0), stride, true};
+  return b;
+}
+
+// Each round joins the lane's columns with those of the lane that holds the neighbouring ones.
+FUNCTION TileA to_operand(LOCAL const TileC& c, int lane) {
+  TileA a;
+  UNROLL for (int i = 0; i < kLaneColumns / 2; ++i) a.pair[i] = pack_bf16(c.value[2 * i], c.value[2 * i + 1]);
+  UNROLL for (int mask = 16; mask < WAVE; mask *= 2) {
+    const int held = mask * kLaneColumns / 32;
+    const bool second = (lane & mask) != 0;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (i >= held) continue;
+      const unsigned own = a.pair[i];
+      const unsigned other = as_bits(shuffle_xor(as_float(own), mask));
+      a.pair[i] = second ? other : own;
+      a.pair[held + i] = second ? own : other;
+    }
+  }
+  return a;
+}
+
+// Each load of b gives two values: of two columns at one k, or of one column at two.
+FUNCTION void multiply_add(LOCAL TileC& c, LOCAL const TileA& a, LOCAL const TileB& b) {
+  UNROLL for (int k = 0; k < 16; k += 2) {
+    const float even = low_half(a.pair[k / 2]);
+    const float odd = high_half(a.pair[k / 2]);
+    UNROLL for (int e = 0; e < kLaneColumns; e += 2) {
+      GROUP const bf16* at = b.first + (b.k_first ? k * b.stride + e : e * b.stride + k);
+      const unsigned first = load_pair(at);
+      const unsigned second = load_pair(at + b.stride);
+      c.value[e] += even * low_half(first);
+      c.value[e] += odd * (b.k_first ? low_half(second) : high_half(first));
+      c.value[e + 1] += even * (b.k_first ? high_half(first) : low_half(second));
+      c.value[e + 1] += odd * high_half(second);
+    }
+  }
+}

@@ -1,0 +1,147 @@
+// Ops bound by memory, whose threads each take a run of eight values or whose groups each take a row.
+
+#include <cmath>
+
+#include "backend/gpu/kernels/params.h"
+#include "backend/gpu/launchers/launcher.h"
+#include "base/integers.h"
+
+namespace temper::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+
+Dispatch over_threads(KernelFile file, std::string_view function, int64_t threads) {
+  return {{file, function, kThreads}, {ceil_div(threads, kThreads)}, 64 * threads};
+}
+
+Dispatch over_runs(KernelFile file, std::string_view function, const Tensor& shape) {
+  return over_threads(file, function, shape.rows * ceil_div(shape.cols, 8));
+}
+
+// Narrow rows get a single wave of the widest kind.
+Dispatch over_rows(KernelFile file, std::string_view function, const Tensor& shape) {
+  return {{file, function, shape.cols <= 1024 ? 64 : kThreads}, {shape.rows}, 8 * shape.rows * shape.cols};
+}
+
+}  // namespace
+
+void launch_sum_of_slices(Queue& queue, const ops::Copy& op, int64_t slices, float scale) {
+  Dispatch dispatch = over_runs(KernelFile::kRows, "copy_rows", op.to);
+  if (slices == 0) dispatch.grid.x = 0;
+  const RowsParams params{op.to.rows,    op.to.cols, op.from.stride, op.to.stride, static_cast<int>(slices),
+                          op.accumulate, scale};
+  queue.launch(dispatch, params, {in(op.from), out(op.to)});
+}
+
+void launch_op(Queue& queue, const ops::Copy& op) { launch_sum_of_slices(queue, op, 1, 1); }
+
+void launch_op(Queue& queue, const ops::Clear& op) {
+  queue.launch(over_runs(KernelFile::kRows, "clear_rows", op.out),
+               RowsParams{op.out.rows, op.out.cols, 0, op.out.stride}, {out(op.out)});
+}
+
+void launch_op(Queue& queue, const ops::GatherRows& op) {
+  queue.launch(over_runs(KernelFile::kRows, "gather_rows", op.out),
+               RowsParams{op.out.rows, op.out.cols, op.table.stride, op.out.stride},
+               {in(op.table), in(op.index), out(op.out)});
+}
+
+void launch_op(Queue& queue, const ops::GatherRowsBackward& op) {
+  queue.launch(over_rows(KernelFile::kRows, "gather_rows_backward", op.grad_out),
+               RowsParams{op.grad_out.rows, op.grad_out.cols, op.grad_out.stride, op.grad_table.stride},
+               {in(op.grad_out), in(op.index), out(op.grad_table)});
+}
+
+void launch_op(Queue& queue, const ops::RmsNorm& op) {
+  const NormParams params{.x_stride = op.x.stride,
+                          .addend_stride = op.residual.stride,
+                          .sum_stride = op.sum.stride,
+                          .out_stride = op.out.stride,
+                          .width = static_cast<int>(op.x.cols),
+                          .has_addend = static_cast<bool>(op.residual),
+                          .epsilon = op.epsilon};
+  queue.launch(
+      over_rows(KernelFile::kRmsNorm, "rms_norm", op.x), params,
+      {in(op.x), in(either(op.residual, op.x)), in(op.weight), out(either(op.sum, op.out)), out(op.out)});
+}
+
+void launch_op(Queue& queue, const ops::RmsNormBackward& op) {
+  const NormParams params{.addend_stride = op.grad_sum.stride,
+                          .sum_stride = op.sum.stride,
+                          .grad_out_stride = op.grad_out.stride,
+                          .out_stride = op.grad_x.stride,
+                          .width = static_cast<int>(op.sum.cols),
+                          .has_addend = static_cast<bool>(op.grad_sum),
+                          .epsilon = op.epsilon};
+  queue.launch(over_rows(KernelFile::kRmsNorm, "rms_norm_backward", op.sum), params,
+               {in(op.sum), in(op.weight), in(op.grad_out), in(either(op.grad_sum, op.sum)), out(op.grad_x)});
+}
+
+void launch_op(Queue& queue, const ops::Rope& op) {
+  const int pairs = static_cast<int>(op.table.cols / 2);
+  const bool adjacent = op.pairing == ops::Pairing::kAdjacent;
+  const bool aligned = op.head_size % 8 == 0 && (adjacent || pairs % 8 == 0);
+  const RopeParams params{.rows = op.x.rows,
+                          .x_stride = op.x.stride,
+                          .table_stride = op.table.stride,
+                          .heads = static_cast<int>(op.x.cols / op.head_size),
+                          .head_size = static_cast<int>(op.head_size),
+                          .pairs = pairs,
+                          .run = (aligned ? 8 : 4) / (adjacent ? 2 : 1),
+                          .adjacent = adjacent,
+                          .sign = op.inverse ? -1.0F : 1.0F};
+  queue.launch(
+      over_threads(KernelFile::kRope, "rope", op.x.rows * params.heads * ceil_div(pairs, params.run)), params,
+      {out(op.x), in(op.table), in(op.positions)});
+}
+
+void launch_op(Queue& queue, const ops::SwiGlu& op) {
+  queue.launch(over_runs(KernelFile::kSwiGlu, "swiglu", op.gate),
+               SwiGluParams{op.gate.rows, op.gate.cols, op.gate.stride, op.up.stride, op.out.stride},
+               {in(op.gate), in(op.up), out(op.out)});
+}
+
+void launch_op(Queue& queue, const ops::SwiGluBackward& op) {
+  const SwiGluParams params{op.gate.rows,       op.gate.cols,        op.gate.stride,   op.up.stride,
+                            op.grad_out.stride, op.grad_gate.stride, op.grad_up.stride};
+  queue.launch(over_runs(KernelFile::kSwiGlu, "swiglu_backward", op.gate), params,
+               {in(op.gate), in(op.up), in(op.grad_out), out(op.grad_gate), out(op.grad_up)});
+}
+
+void launch_op(Queue& queue, const ops::CrossEntropy& op) {
+  const CrossEntropyParams params{op.logits.stride, static_cast<int>(op.logits.cols), op.write_gradient,
+                                  op.gradient_scale};
+  queue.launch(over_rows(KernelFile::kCrossEntropy, "cross_entropy", op.logits), params,
+               {out(op.logits), in(op.labels), out(op.losses)});
+}
+
+void launch_op(Queue& queue, const ops::SumOfSquares& op) {
+  constexpr int64_t kMaxGroups = 2048;
+  const KernelSpec kernel{KernelFile::kSum, "sum_stretches", kThreads};
+  const int64_t per_group = round_up(ceil_div(op.x.cols, kMaxGroups), int64_t{8} * kThreads);
+  const int64_t groups = ceil_div(op.x.cols, per_group);
+  const Tensor sums = queue.scratch(DType::kF32, 1, kMaxGroups);
+  queue.launch({kernel, {groups}, 4 * op.x.cols}, SumParams{op.x.cols, per_group, 1}, {in(op.x), out(sums)});
+  queue.launch({kernel, {1}, 4 * groups}, SumParams{groups, kMaxGroups, 0}, {in(sums), out(op.out)});
+}
+
+void launch_op(Queue& queue, const ops::AdamW& op) {
+  const auto correction = [&](double beta) { return 1 - std::pow(beta, static_cast<double>(op.step)); };
+  const AdamWParams params{.count = op.values.cols,
+                           .has_working = static_cast<bool>(op.working),
+                           .max_norm = op.max_norm,
+                           .beta1 = op.beta1,
+                           .beta2 = op.beta2,
+                           .epsilon = op.epsilon,
+                           .decay = 1 - op.learning_rate * op.weight_decay,
+                           .step_size = static_cast<float>(op.learning_rate / correction(op.beta1)),
+                           .second_correction = static_cast<float>(1 / std::sqrt(correction(op.beta2)))};
+  Tensor unused = op.values;
+  unused.type = DType::kBF16;
+  queue.launch(over_runs(KernelFile::kAdamW, "adamw", op.values), params,
+               {out(op.values), out(op.grads), out(op.first_moment), out(op.second_moment),
+                out(either(op.working, unused)), in(op.norm_squared)});
+}
+
+}  // namespace temper::gpu

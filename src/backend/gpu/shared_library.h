@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace temper::gpu {
+
+// A vendor's library, opened at run time. It stays loaded: vendors' runtimes do not survive being closed.
+class SharedLibrary {
+ public:
+  // A path, or a bare name for the system's loader to find. On failure, `problem` gets the loader's message.
+  static std::optional<SharedLibrary> open(const std::string& name, std::string* problem = nullptr);
+
+  const std::string& name() const { return name_; }
+
+  // Converts to a pointer to any function.
+  struct Symbol {
+    void* address;
+    template <class Function>
+    operator Function*() const {
+      return reinterpret_cast<Function*>(address);
+    }
+  };
+
+  // Throws an Error if the library lacks it.
+  Symbol operator[](const char* symbol) const;
+
+ private:
+  SharedLibrary(std::string name, void* handle) : name_(std::move(name)), handle_(handle) {}
+
+  std::string name_;
+  void* handle_;
+};
+
+// The paths that match a shell pattern, the last in alphabetical order first.
+std::vector<std::string> matching_paths(const std::string& pattern);
+
+}  // namespace temper::gpu

@@ -1,11 +1,20 @@
 find_package(GTest REQUIRED)
-find_package(rapidcheck REQUIRED)
+find_package(rapidcheck QUIET)
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(test_support PRIVATE TEMPER_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
-target_link_libraries(test_support PUBLIC temper_base GTest::gmock GTest::gtest rapidcheck)
+target_link_libraries(test_support PUBLIC temper_base GTest::gmock GTest::gtest)
+if(rapidcheck_FOUND)
+  target_link_libraries(test_support PUBLIC rapidcheck)
+else()
+  message(WARNING "RapidCheck is not installed: the property tests are left out.")
+endif()
+
+add_library(kernel_list STATIC kernel_list/kernel_list.cpp)
+target_include_directories(kernel_list PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(kernel_list PUBLIC temper_gpu temper_check temper_cpu)
 
 # temper_test(FOLDER targets...): the program FOLDER_test, from the folder's sources. Test code is not
 # optimised, which halves the time that the build takes.
@@ -34,7 +43,7 @@ temper_test(data temper_data)
 temper_test(infer temper_infer temper_devices)
 temper_test(train temper_train temper_infer temper_devices)
 
-foreach(folder emulation msl)
+foreach(folder emulation msl compilers)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt) # SCAFFOLD
     add_subdirectory(${folder})
   endif()

@@ -2,7 +2,9 @@
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#if __has_include(<rapidcheck.h>)
 #include <rapidcheck.h>
+#endif
 
 #include <functional>
 #include <optional>

@@ -1,0 +1,65 @@
+#include "kernel_list/kernel_list.h"
+
+#include <cstdlib>
+#include <cstring>
+
+#include "backend/check/case_tensors.h"
+#include "backend/check/op_table.h"
+#include "backend/cpu/cpu_backend.h"
+#include "backend/gpu/gpu_backend.h"
+
+namespace temper {
+namespace {
+
+// Has host memory, and keeps the texts that it is asked to build.
+class RecordingDriver final : public gpu::Driver {
+ public:
+  RecordingDriver(gpu::Chip chip, gpu::Prelude prelude, std::vector<gpu::KernelText>& texts)
+      : chip_(std::move(chip)), prelude_(prelude), texts_(texts) {}
+
+  const DeviceInfo& info() const override { return info_; }
+  const gpu::Chip& chip() const override { return chip_; }
+  gpu::Prelude prelude() const override { return prelude_; }
+  std::string compiler() const override { return "none"; }
+  int64_t available_bytes() const override { return INT64_MAX; }
+  std::shared_ptr<void> allocate(int64_t bytes) override { return {std::calloc(bytes, 1), std::free}; }
+
+  void write(gpu::BufferView to, const void* from, int64_t bytes) override {
+    std::memcpy(static_cast<char*>(to.buffer) + to.offset, from, bytes);
+  }
+
+  void read(gpu::BufferView from, void* to, int64_t bytes) override {
+    std::memcpy(to, static_cast<char*>(from.buffer) + from.offset, bytes);
+  }
+
+  std::vector<gpu::BuiltKernel> build(std::span<const gpu::KernelText> texts) override {
+    texts_.insert(texts_.end(), texts.begin(), texts.end());
+    return std::vector<gpu::BuiltKernel>(texts.size(), {std::make_shared<int>(), ""});
+  }
+
+  void launch(void* /*kernel*/, const gpu::Launch& /*launch*/) override {}
+  void wait() override {}
+
+ private:
+  DeviceInfo info_;
+  gpu::Chip chip_;
+  gpu::Prelude prelude_;
+  std::vector<gpu::KernelText>& texts_;
+};
+
+}  // namespace
+
+std::vector<gpu::KernelText> kernels_of_table(const gpu::Chip& chip, const gpu::Prelude& prelude) {
+  std::vector<gpu::KernelText> texts;
+  const auto backend = gpu::open_gpu(std::make_unique<RecordingDriver>(chip, prelude, texts));
+  const auto cpu = open_cpu();
+  for (const OpCase& op_case : op_cases()) {
+    CaseTensors tensors(*backend, *cpu, 0);
+    const ops::Op op = op_case.make(tensors);
+    backend->rehearse([&] { backend->run(op); });
+  }
+  backend->reserve(0);
+  return texts;
+}
+
+}  // namespace temper

@@ -1,0 +1,50 @@
+if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
+  message(STATUS "The GPU emulator needs Linux, and is left out. gpu_test runs on this machine's own GPU.")
+  return()
+endif()
+
+find_package(Boost REQUIRED CONFIG COMPONENTS context)
+find_program(TEMPER_EMULATOR_CLANG NAMES clang++-19 clang++ REQUIRED)
+
+file(GLOB core_sources CONFIGURE_DEPENDS core/*.cpp)
+add_library(temper_emulator SHARED ${core_sources})
+target_include_directories(temper_emulator PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(temper_emulator PUBLIC temper_base PRIVATE Boost::context)
+# Threads are at the same place if their chains of frames are the same.
+target_compile_options(temper_emulator PUBLIC -fno-omit-frame-pointer PRIVATE -fno-semantic-interposition)
+target_compile_definitions(
+  temper_emulator PRIVATE EMULATOR_CLANG="${TEMPER_EMULATOR_CLANG}" EMULATOR_INCLUDE="${PROJECT_SOURCE_DIR}/tests"
+                          EMULATOR_LIBRARY="$<TARGET_FILE:temper_emulator>")
+
+configure_file(emulate.in emulate @ONLY FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ
+               GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
+set(emulate ${CMAKE_CURRENT_BINARY_DIR}/emulate)
+add_custom_target(emulator)
+add_dependencies(emulator temper)
+
+# emulator_library(TARGET FILE_NAME SOURCES...): a shared library in the folder that `emulate` puts on the
+# library path for the calling vendor's chips.
+function(emulator_library target file_name)
+  add_library(${target} SHARED ${ARGN})
+  target_link_libraries(${target} PRIVATE temper_emulator)
+  set_target_properties(${target} PROPERTIES PREFIX "" SUFFIX "" OUTPUT_NAME ${file_name}
+                                             LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/lib)
+  add_dependencies(emulator ${target})
+endfunction()
+
+# emulator_test(NAME CHIP PROGRAM_TARGET [VERIFY] [ENVIRONMENT NAME=VALUE...] [ARGUMENTS ...]): a test that
+# runs the program as that chip. VERIFY gives it the label `verify`. The op table is the program gpu_test.
+function(emulator_test name chip program)
+  cmake_parse_arguments(PARSE_ARGV 3 arg VERIFY "" "ENVIRONMENT;ARGUMENTS")
+  add_test(NAME ${name} COMMAND ${emulate} ${chip} --exec $<TARGET_FILE:${program}> ${arg_ARGUMENTS})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${arg_ENVIRONMENT}")
+  if(arg_VERIFY)
+    set_tests_properties(${name} PROPERTIES LABELS verify)
+  endif()
+endfunction()
+
+foreach(vendor cuda hip metal)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${vendor}/CMakeLists.txt)
+    add_subdirectory(${vendor})
+  endif()
+endforeach()

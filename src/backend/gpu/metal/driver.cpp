@@ -1,9 +1,180 @@
+#include <algorithm>
+#include <cstring>
+
+#include "backend/gpu/metal/api.h"
+#include "backend/gpu/metal/commands.h"
 #include "backend/gpu/metal/metal.h"
+#include "backend/gpu/metal/pipelines.h"
+#include "backend/gpu/metal/probe.h"
 #include "base/error.h"
+#include "base/log.h"
 
 namespace temper::gpu::metal {
+namespace {
 
-Survey survey() { return {.problem = "Metal needs macOS"}; }
-std::unique_ptr<Driver> open(int /*index*/) { fail("Metal needs macOS"); }
+constexpr int kOldestMacos = 14;  // the first with version 3.1 of the shading language
+
+std::string macos_version() { return from_ns_string(NSProcessInfo::kVersionString(process_info())); }
+std::string name_of(Id device) { return from_ns_string(MTLDevice::kName(device)); }
+
+// Metal does not tell. The count only decides how finely work is divided, so the tier's usual one will do.
+int cores_of(const std::string& name) {
+  if (name.ends_with(" Ultra")) return 64;
+  if (name.ends_with(" Max")) return 32;
+  return name.ends_with(" Pro") ? 16 : 8;
+}
+
+struct Device {
+  Owned handle;
+  DeviceInfo info;
+  Chip chip;
+};
+
+Device describe_device(Id handle) {
+  const std::string name = name_of(handle);
+  return {retained(handle),
+          {"metal", name, MTLDevice::kWorkingSetSize(handle), true},
+          {.target = "apple",
+           .family = Family::kApple,
+           .wave = 32,
+           .group_memory = MTLDevice::kMaxGroupMemory(handle),
+           .compute_units = cores_of(name),
+           .matrix_unit = MTLDevice::kSupportsFamily(handle, kGPUFamilyApple7)}};
+}
+
+// Sets `seen` if there is any GPU, usable or not.
+Device find_device(bool* seen = nullptr) {
+  const Pool pool;
+  const Owned devices = all_devices();
+  const Integer count = NSArray::kCount(devices.get());
+  if (count == 0) fail("Metal sees no GPU: a sandbox or a virtual machine may be hiding it");
+  if (seen != nullptr) *seen = true;
+  for (Integer i = 0; i < count; ++i) {
+    Id device = NSArray::kObjectAt(devices.get(), i);
+    if (!MTLDevice::kSupportsFamily(device, kGPUFamilyApple5)) continue;
+    if (!is_macos_at_least(kOldestMacos))
+      fail("Metal needs macOS {} or later, and this is {}: update macOS", kOldestMacos, macos_version());
+    return describe_device(device);
+  }
+  fail("Metal needs Apple silicon (M1 or later), and this Mac has {}: use --device cpu",
+       name_of(NSArray::kObjectAt(devices.get(), 0)));
+}
+
+// Keeps the Mac from idle sleep. The display may still turn off.
+class Awake {
+ public:
+  Awake() {
+    const Pool pool;
+    process_ = process_info();
+    activity_ = retained(NSProcessInfo::kBeginActivity(process_, kActivityUserInitiated,
+                                                       to_ns_string("Temper is using the GPU")));
+  }
+
+  ~Awake() {
+    const Pool pool;
+    NSProcessInfo::kEndActivity(process_, activity_.get());
+  }
+
+  Awake(const Awake&) = delete;
+  Awake& operator=(const Awake&) = delete;
+
+ private:
+  Id process_ = nullptr;  // a singleton
+  Owned activity_;
+};
+
+class MetalDriver final : public Driver {
+ public:
+  MetalDriver() : device_(find_device()), commands_(handle(), device_.chip) {
+    const Pool pool;
+    if (responds_to(handle(), MTLDevice::kMaximizeCompilation.selector))
+      MTLDevice::kMaximizeCompilation(handle(), true);
+    max_buffer_bytes_ = MTLDevice::kMaxBufferLength(handle());
+    compiler_ = "Metal Shading Language 3.1, macOS " + macos_version();
+    const std::optional<std::string> problem =
+        device_.chip.matrix_unit ? probe_tiles(*this) : "it has no simdgroup matrices";
+    if (problem) {
+      device_.chip.matrix_unit = false;
+      warn("{} multiplies matrices with slower, plain arithmetic: {}", device_.info.name, *problem);
+    }
+  }
+
+  const DeviceInfo& info() const override { return device_.info; }
+  const Chip& chip() const override { return device_.chip; }
+  Prelude prelude() const override { return metal::prelude(); }
+  std::string compiler() const override { return compiler_; }
+  int64_t max_buffer_bytes() const override { return max_buffer_bytes_; }
+
+  int64_t available_bytes() const override {
+    const Pool pool;
+    return std::max<int64_t>(0, device_.info.memory_bytes - MTLDevice::kAllocatedSize(handle()));
+  }
+
+  // Metal would give more than its recommended working set, and the Mac would then swap, or crash.
+  std::shared_ptr<void> allocate(int64_t bytes) override {
+    if (bytes > max_buffer_bytes_) {
+      fail("a tensor of {} exceeds the largest buffer of {}, {}", format_bytes(bytes), info().name,
+           format_bytes(max_buffer_bytes_));
+    }
+    if (bytes > available_bytes()) commands_.wait();  // unfinished work may hold buffers that were released
+    const Pool pool;
+    auto buffer = std::make_shared<Buffer>();
+    if (bytes <= available_bytes())
+      buffer->handle.reset(MTLDevice::kNewBuffer(handle(), bytes, kResourceStorageModeShared));  // zeroed
+    if (!buffer->handle) {
+      fail("{} is out of memory: wanted {} more, {} is free of the {} that macOS gives the GPU", info().id,
+           format_bytes(bytes), format_bytes(available_bytes()), format_bytes(info().memory_bytes));
+    }
+    buffer->contents = static_cast<char*>(MTLBuffer::kContents(buffer->handle.get()));
+    return buffer;
+  }
+
+  void write(BufferView to, const void* from, int64_t bytes) override {
+    std::memcpy(settled(to), from, bytes);
+  }
+  void read(BufferView from, void* to, int64_t bytes) override { std::memcpy(to, settled(from), bytes); }
+
+  std::vector<BuiltKernel> build(std::span<const KernelText> texts) override {
+    return build_pipelines(handle(), device_.chip, texts);
+  }
+
+  void launch(void* kernel, const Launch& launch) override {
+    commands_.launch(static_cast<Id>(kernel), launch);
+  }
+  void wait() override { commands_.wait(); }
+
+ private:
+  Id handle() const { return device_.handle.get(); }
+
+  // The view's address, once the GPU is done with its buffer.
+  char* settled(BufferView view) {
+    const auto& buffer = *static_cast<const Buffer*>(view.buffer);
+    commands_.wait_for(buffer);
+    return buffer.contents + view.offset;
+  }
+
+  Device device_;
+  Awake awake_;
+  Commands commands_;
+  int64_t max_buffer_bytes_ = 0;
+  std::string compiler_;
+};
+
+}  // namespace
+
+Survey survey() {
+  Survey found;
+  try {
+    found.devices.push_back(find_device(&found.hardware_seen).info);
+  } catch (const Error& error) {
+    found.problem = error.what();
+  }
+  return found;
+}
+
+std::unique_ptr<Driver> open(int index) {
+  if (index != 0) fail("there is no Metal device {}: a Mac has one, named metal", index);
+  return std::make_unique<MetalDriver>();
+}
 
 }  // namespace temper::gpu::metal

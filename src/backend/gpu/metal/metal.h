@@ -4,10 +4,15 @@
 
 #include "backend/gpu/driver.h"
 
-// Apple's GPUs: M1 and later, on macOS 14 and later. The first device's id is "metal".
+// Apple's GPUs: M1 and later, on macOS 14 and later. A Mac has one, whose id is "metal".
 namespace temper::gpu::metal {
 
 Survey survey();
 std::unique_ptr<Driver> open(int index);
+
+Prelude prelude();
+
+// The kernel that tells whether prelude().tiles works on a GPU.
+KernelText probe_text();
 
 }  // namespace temper::gpu::metal

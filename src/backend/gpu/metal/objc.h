@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <type_traits>
+
+// Objective-C from plain C++. The runtime and Metal are opened on first use, which throws an Error where they
+// are absent.
+namespace temper::gpu::metal {
+
+struct Object;
+struct Selector;
+using Id = Object*;
+using Sel = const Selector*;
+
+Id class_named(const char* name);
+Sel selector_named(const char* name);
+void* message_function();  // objc_msgSend
+
+// A method, called as `kMethod(receiver, arguments...)`. objc_msgSend jumps to the method with the registers
+// as they are, so it has to be called through the method's exact prototype: on arm64, a variadic call would
+// put the arguments on the stack.
+template <class Signature>
+struct Method;
+
+template <class Result, class... Args>
+struct Method<Result(Args...)> {
+  static_assert(!std::is_class_v<Result>, "x86-64 returns structs through another function");
+
+  const char* selector;
+
+  Result operator()(Id receiver, Args... args) const {
+    const auto send = reinterpret_cast<Result (*)(Id, Sel, Args...)>(message_function());
+    return send(receiver, selector_named(selector), args...);
+  }
+};
+
+// Methods whose names start with alloc, new or copy give an object that the caller owns. Any other object
+// lives until the innermost Pool of the thread ends, unless it is retained.
+struct Release {
+  void operator()(Id object) const;
+};
+using Owned = std::unique_ptr<Object, Release>;
+
+Owned retained(Id object);
+
+// An autorelease pool. Every message is sent inside one, since Metal leaves temporary objects in it.
+class Pool {
+ public:
+  Pool();
+  ~Pool();
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+
+ private:
+  void (*pop_)(void*);
+  void* token_;
+};
+
+Id to_ns_string(const std::string& text);
+std::string from_ns_string(Id string);  // empty for nil
+
+Owned all_devices();  // an NSArray of MTLDevice
+
+}  // namespace temper::gpu::metal

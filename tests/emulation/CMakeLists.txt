@@ -43,6 +43,11 @@ function(emulator_test name chip program)
   endif()
 endfunction()
 
+add_executable(emulator_faults_test faults_test.cpp)
+target_compile_options(emulator_faults_test PRIVATE -O0)
+target_link_libraries(emulator_faults_test PRIVATE test_support temper_emulator)
+add_test(NAME emulator_faults COMMAND emulator_faults_test)
+
 foreach(vendor cuda hip metal)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${vendor}/CMakeLists.txt)
     add_subdirectory(${vendor})

@@ -1,5 +1,12 @@
 #pragma once
 
+// For a function that stops the thread: calls of it from different places stay different calls.
+#ifdef __clang__
+#define EMULATOR_UNMERGED __attribute__((nomerge))
+#else
+#define EMULATOR_UNMERGED
+#endif
+
 // What an emulated kernel can call. Each vendor's prefix header builds that vendor's built-ins on this. It is
 // compiled with every kernel, so it is C++14 and includes nothing.
 namespace temper {
@@ -17,16 +24,16 @@ struct Position {
 const Position& position();  // of the calling thread
 
 // Every thread of the group must reach the same call, by the same chain of calls.
-void group_barrier();
+EMULATOR_UNMERGED void group_barrier();
 
 // Every lane of the wave must reach the same call. `model` then runs once, with each lane's `deposit`, where
 // it finds the lane's inputs and leaves its results. Models belong in a library, where they are optimised and
 // compiled only once.
 using Model = void (*)(void* const* deposits, int lanes);
-void collective(Model model, void* deposit);
+EMULATOR_UNMERGED void collective(Model model, void* deposit);
 
 // A collective that gives the `value` of lane `source`.
-unsigned shuffle(unsigned value, int source);
+EMULATOR_UNMERGED unsigned shuffle(unsigned value, int source);
 
 // Starts to fill `size` bytes of group memory with `bytes` from `from`, then zeros. The destination is NaN
 // until the thread has closed the copy's batch and waited for it.
@@ -39,6 +46,15 @@ void wait_for_batches(unsigned left_pending);
 
 // A fault unless these bytes lie in group memory and start on a multiple of `alignment`, a power of two.
 void check_group_access(const void* address, unsigned long bytes, unsigned alignment);
+
+// compile() puts this in place of each cast that is dereferenced at once, since clang's own check of
+// alignment misses the copying of a struct.
+template <class Pointer, class From>
+Pointer aligned_cast(From* from) {
+  const auto to = (Pointer)from;
+  if (reinterpret_cast<unsigned long>(from) % alignof(decltype(*to)) != 0) __builtin_trap();
+  return to;
+}
 
 struct Parameter {
   unsigned size;
@@ -104,4 +120,4 @@ struct Caller<void(Types...), kFunction> {
 #define EMULATOR_ENTRY_POINT(name, max_threads) EMULATOR_ENTRY_POINT_EXPANDED(name, max_threads)
 #define EMULATOR_ENTRY_POINT_EXPANDED(name, max_threads)               \
   extern "C" const ::temper::emulator::EntryPoint entry_point_##name = \
-      ::temper::emulator::Caller<decltype(name), &(name)>::describe(#name, max_threads);
+      ::temper::emulator::Caller<decltype(name), name>::describe(#name, max_threads);

@@ -1,0 +1,405 @@
+// Stands in for libcuda.so.1, with one device. $TEMPER_EMULATED_SM chooses it: 90 (the default), 86 or 75.
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstring>
+#include <list>
+#include <map>
+#include <mutex>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "emulation/core/launch.h"
+#include "emulation/core/memory.h"
+#include "emulation/core/module.h"
+#include "emulation/core/report.h"
+
+namespace temper::emulator {
+namespace {
+
+// Values of CUresult.
+enum Result {
+  kSuccess = 0,
+  kInvalidValue = 1,
+  kOutOfMemory = 2,
+  kNotInitialized = 3,
+  kNoDevice = 100,
+  kInvalidDevice = 101,
+  kInvalidImage = 200,
+  kInvalidContext = 201,
+  kNoBinaryForGpu = 209,
+  kInvalidHandle = 400,
+  kNotFound = 500,
+  kIllegalAddress = 700,
+  kMisalignedAddress = 716,
+  kLaunchFailed = 719,
+};
+
+struct ChipModel {
+  int capability;
+  int max_group_bytes;  // for a kernel that opts in
+};
+
+constexpr std::array<ChipModel, 3> kChips{{{90, 227 * 1024}, {86, 99 * 1024}, {75, 64 * 1024}}};
+constexpr int kDefaultGroupBytes = 48 * 1024;
+constexpr int kMultiprocessors = 4;
+
+struct Function {
+  const EntryPoint* entry;
+  unsigned max_group_bytes = kDefaultGroupBytes;
+};
+
+struct LoadedModule {
+  explicit LoadedModule(const void* image) : module(image) {}
+
+  Module module;
+  std::map<std::string, Function> functions;
+  std::vector<std::span<std::byte>> variables;
+};
+
+// The device's primary context.
+struct Context {
+  int references = 0;
+  DeviceMemory memory;
+  std::list<LoadedModule> modules;
+  Result fault = kSuccess;  // once a kernel has failed, every call does, until the context is destroyed
+
+  ~Context() {
+    if (references > 0) violation("the CUDA context was never released");
+    if (fault != kSuccess) return;
+    if (memory.count() > 0) violation(fmt::format("{} CUDA allocations were never freed", memory.count()));
+    if (!modules.empty()) violation(fmt::format("{} CUDA modules were never unloaded", modules.size()));
+  }
+
+  bool holds(const void* address, size_t bytes) const {
+    for (const LoadedModule& loaded : modules) {
+      for (const std::span<std::byte> variable : loaded.variables) {
+        if (address == variable.data() && bytes <= variable.size()) return true;
+      }
+    }
+    return memory.holds(address, bytes);
+  }
+
+  auto find_module(const void* handle) {
+    return std::find_if(modules.begin(), modules.end(),
+                        [&](const LoadedModule& each) { return &each == handle; });
+  }
+
+  Function* find_function(const void* handle) {
+    for (LoadedModule& loaded : modules) {
+      for (auto& [name, function] : loaded.functions) {
+        if (&function == handle) return &function;
+      }
+    }
+    return nullptr;
+  }
+};
+
+std::mutex mutex;
+const ChipModel* chip = nullptr;  // null before cuInit
+std::unique_ptr<Context> primary;
+thread_local const void* current = nullptr;
+
+template <class... Args>
+Result refuse(Result result, fmt::format_string<Args...> format, Args&&... args) {
+  report(fmt::format(format, std::forward<Args>(args)...));
+  return result;
+}
+
+template <class T>
+Result give(T* to, std::type_identity_t<T> value) {
+  if (to == nullptr) return kInvalidValue;
+  *to = value;
+  return kSuccess;
+}
+
+template <class Action>
+int with_device(int device, Action action) {
+  const std::lock_guard lock(mutex);
+  if (chip == nullptr) return kNotInitialized;
+  return device == 0 ? action() : kInvalidDevice;
+}
+
+template <class Action>
+int with_context(Action action) {
+  return with_device(0, [&] {
+    if (!primary || current != primary.get()) return kInvalidContext;
+    return primary->fault != kSuccess ? primary->fault : action(*primary);
+  });
+}
+
+// Runs `action` if `bytes` at `address` are device memory.
+template <class Action>
+int with_range(const char* call, const void* address, size_t bytes, Action action) {
+  return with_context([&](Context& context) {
+    if (!context.holds(address, bytes))
+      return refuse(kInvalidValue, "{}: {} bytes at {} are not in one live allocation", call, bytes, address);
+    action();
+    return kSuccess;
+  });
+}
+
+Result check_launch(const Context& context, const Function& function, const LaunchShape& shape,
+                    void* const* arguments) {
+  const EntryPoint& entry = *function.entry;
+  const auto [x, y, z] = shape.grid;
+  if (x == 0 || y == 0 || z == 0 || x > 0x7fffffffU || y > 65535 || z > 65535)
+    return refuse(kInvalidValue, "{}: a grid of {} x {} x {} is beyond CUDA's limits", entry.name, x, y, z);
+  const unsigned max_threads = std::min<unsigned>(entry.max_threads, kMaxGroupThreads);
+  if (shape.threads == 0 || shape.threads > max_threads)
+    return refuse(kInvalidValue, "{}: wanted 1 to {} threads, got {}", entry.name, max_threads,
+                  shape.threads);
+  if (shape.group_bytes > function.max_group_bytes) {
+    return refuse(kInvalidValue, "{}: may use {} bytes of group memory, but asks for {}", entry.name,
+                  function.max_group_bytes, shape.group_bytes);
+  }
+  if (arguments == nullptr && entry.parameter_count > 0) return kInvalidValue;
+  for (int i = 0; i < entry.parameter_count; ++i) {
+    if (entry.parameters[i].is_pointer && !context.memory.holds(*static_cast<void**>(arguments[i]), 1))
+      return refuse(kInvalidValue, "{}: argument {} is not in a live allocation", entry.name, i);
+  }
+  return kSuccess;
+}
+
+Result result_of(const Fault& fault) {
+  if (fault.kind == Fault::Kind::kAddress) return kIllegalAddress;
+  return fault.kind == Fault::Kind::kMisaligned ? kMisalignedAddress : kLaunchFailed;
+}
+
+}  // namespace
+
+extern "C" {
+
+int cuGetErrorString(int result, const char** text) {
+  static const std::map<int, const char*> texts{{kSuccess, "no error"},
+                                                {kInvalidValue, "invalid argument"},
+                                                {kOutOfMemory, "out of memory"},
+                                                {kNotInitialized, "initialization error"},
+                                                {kNoDevice, "no CUDA-capable device is detected"},
+                                                {kInvalidDevice, "invalid device ordinal"},
+                                                {kInvalidImage, "device kernel image is invalid"},
+                                                {kInvalidContext, "invalid device context"},
+                                                {kNoBinaryForGpu, "no kernel image is available"},
+                                                {kInvalidHandle, "invalid resource handle"},
+                                                {kNotFound, "named symbol not found"},
+                                                {kIllegalAddress, "an illegal memory access was encountered"},
+                                                {kMisalignedAddress, "misaligned address"},
+                                                {kLaunchFailed, "unspecified launch failure"}};
+  *text = texts.contains(result) ? texts.at(result) : nullptr;
+  return *text != nullptr ? kSuccess : kInvalidValue;
+}
+
+int cuDriverGetVersion(int* version) { return give(version, 13000); }
+
+int cuInit(unsigned flags) {
+  const std::lock_guard lock(mutex);
+  if (flags != 0) return kInvalidValue;
+  if (chip != nullptr) return kSuccess;
+  const std::string wanted = environment("TEMPER_EMULATED_SM").value_or("90");
+  for (const ChipModel& model : kChips) {
+    if (wanted == std::to_string(model.capability)) chip = &model;
+  }
+  return chip != nullptr ? kSuccess
+                         : refuse(kNoDevice, "TEMPER_EMULATED_SM: wanted 75, 86 or 90, got '{}'", wanted);
+}
+
+int cuDeviceGetCount(int* count) {
+  return with_device(0, [&] { return give(count, 1); });
+}
+
+int cuDeviceGet(int* device, int ordinal) {
+  return with_device(ordinal, [&] { return give(device, 0); });
+}
+
+int cuDeviceGetName(char* name, int length, int device) {
+  return with_device(device, [&] {
+    if (name == nullptr || length <= 0) return kInvalidValue;
+    std::snprintf(name, length, "Emulated NVIDIA sm_%d", chip->capability);
+    return kSuccess;
+  });
+}
+
+int cuDeviceTotalMem_v2(size_t* bytes, int device) {
+  return with_device(device, [&] {
+    try {
+      return give(bytes, DeviceMemory().capacity());
+    } catch (const Error& error) {
+      return refuse(kInvalidValue, "{}", error.what());
+    }
+  });
+}
+
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  return with_device(device, [&] {
+    const std::map<int, int> attributes{{1, kMaxGroupThreads},         // MAX_THREADS_PER_BLOCK
+                                        {8, kDefaultGroupBytes},       // MAX_SHARED_MEMORY_PER_BLOCK
+                                        {10, 32},                      // WARP_SIZE
+                                        {16, kMultiprocessors},        // MULTIPROCESSOR_COUNT
+                                        {18, 0},                       // INTEGRATED
+                                        {75, chip->capability / 10},   // COMPUTE_CAPABILITY_MAJOR
+                                        {76, chip->capability % 10},   // COMPUTE_CAPABILITY_MINOR
+                                        {97, chip->max_group_bytes}};  // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+    if (!attributes.contains(attribute))
+      return refuse(kInvalidValue, "device attribute {} has no model", attribute);
+    return give(value, attributes.at(attribute));
+  });
+}
+
+int cuDevicePrimaryCtxRetain(void** context, int device) {
+  return with_device(device, [&] {
+    if (context == nullptr) return kInvalidValue;
+    if (!primary) primary = std::make_unique<Context>();
+    ++primary->references;
+    return give(context, primary.get());
+  });
+}
+
+int cuDevicePrimaryCtxRelease_v2(int device) {
+  return with_device(device, [&] {
+    if (!primary) {
+      violation("the CUDA context was released more often than it was retained");
+      return kInvalidContext;
+    }
+    if (--primary->references == 0) {
+      primary.reset();
+      current = nullptr;
+    }
+    return kSuccess;
+  });
+}
+
+int cuCtxSetCurrent(void* context) {
+  return with_device(0, [&] {
+    if (context != nullptr && context != primary.get()) return kInvalidContext;
+    current = context;
+    return kSuccess;
+  });
+}
+
+int cuCtxSynchronize() {
+  return with_context([](Context&) { return kSuccess; });
+}
+
+int cuMemGetInfo_v2(size_t* available, size_t* total) {
+  return with_context([&](Context& context) {
+    const DeviceMemory& memory = context.memory;
+    return std::max(give(available, memory.capacity() - memory.used()), give(total, memory.capacity()));
+  });
+}
+
+int cuMemAlloc_v2(void** address, size_t bytes) {
+  return with_context([&](Context& context) {
+    if (address == nullptr || bytes == 0) return kInvalidValue;
+    *address = context.memory.allocate(bytes);
+    return *address != nullptr ? kSuccess : kOutOfMemory;
+  });
+}
+
+int cuMemFree_v2(void* address) {
+  return with_context([&](Context& context) {
+    if (address == nullptr || context.memory.release(address)) return kSuccess;
+    violation(fmt::format("cuMemFree: {} is not a live allocation", address));
+    return kInvalidValue;
+  });
+}
+
+int cuMemsetD8_v2(void* to, unsigned char value, size_t bytes) {
+  return with_range("cuMemsetD8", to, bytes, [&] { std::memset(to, value, bytes); });
+}
+
+int cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes) {
+  return with_range("cuMemcpyHtoD", to, bytes, [&] { std::memcpy(to, from, bytes); });
+}
+
+int cuMemcpyDtoH_v2(void* to, void* from, size_t bytes) {
+  return with_range("cuMemcpyDtoH", from, bytes, [&] { std::memcpy(to, from, bytes); });
+}
+
+int cuModuleLoadData(void** handle, const void* image) {
+  return with_context([&](Context& context) {
+    if (handle == nullptr || image == nullptr) return kInvalidValue;
+    try {
+      context.modules.emplace_back(image);
+    } catch (const Error& error) {
+      return refuse(kInvalidImage, "{}", error.what());
+    }
+    // A cubin runs on later chips of the same major version.
+    const auto* built_for =
+        reinterpret_cast<const int*>(context.modules.back().module.variable("cubin_architecture").data());
+    if (built_for == nullptr || *built_for / 10 != chip->capability / 10 || *built_for > chip->capability) {
+      context.modules.pop_back();
+      return kNoBinaryForGpu;
+    }
+    return give(handle, &context.modules.back());
+  });
+}
+
+int cuModuleUnload(void* handle) {
+  return with_context([&](Context& context) {
+    const auto loaded = context.find_module(handle);
+    if (loaded == context.modules.end()) {
+      violation("cuModuleUnload: the module is not loaded");
+      return kInvalidHandle;
+    }
+    context.modules.erase(loaded);
+    return kSuccess;
+  });
+}
+
+int cuModuleGetFunction(void** function, void* handle, const char* name) {
+  return with_context([&](Context& context) {
+    const auto loaded = context.find_module(handle);
+    if (loaded == context.modules.end()) return kInvalidHandle;
+    const EntryPoint* entry = loaded->module.entry_point(name);
+    if (entry == nullptr) return kNotFound;
+    return give(function, &loaded->functions.try_emplace(name, Function{entry}).first->second);
+  });
+}
+
+int cuModuleGetGlobal_v2(void** address, size_t* bytes, void* handle, const char* name) {
+  return with_context([&](Context& context) {
+    const auto loaded = context.find_module(handle);
+    if (loaded == context.modules.end()) return kInvalidHandle;
+    const std::span<std::byte> variable = loaded->module.variable(name);
+    if (variable.empty()) return kNotFound;
+    loaded->variables.push_back(variable);
+    return std::min(give(address, variable.data()), give(bytes, variable.size()));  // either may be null
+  });
+}
+
+int cuFuncSetAttribute(void* handle, int attribute, int value) {
+  constexpr int kMaxDynamicSharedSizeBytes = 8;
+  return with_context([&](Context& context) {
+    Function* function = context.find_function(handle);
+    if (function == nullptr) return kInvalidHandle;
+    if (attribute != kMaxDynamicSharedSizeBytes)
+      return refuse(kInvalidValue, "function attribute {} has no model", attribute);
+    if (value < 0 || value > chip->max_group_bytes) {
+      return refuse(kInvalidValue, "{}: asks for {} bytes of group memory, but the chip has {}",
+                    function->entry->name, value, chip->max_group_bytes);
+    }
+    function->max_group_bytes = value;
+    return kSuccess;
+  });
+}
+
+// As on a GPU, a kernel's fault is the result of the calls that follow, not of its launch.
+int cuLaunchKernel(void* handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned group_bytes, void* stream, void** arguments,
+                   void** extra) {
+  return with_context([&](Context& context) {
+    const Function* function = context.find_function(handle);
+    if (function == nullptr || stream != nullptr) return kInvalidHandle;
+    if (block_y != 1 || block_z != 1 || extra != nullptr)
+      return refuse(kInvalidValue, "blocks of several dimensions and packed arguments have no model");
+    const LaunchShape shape{{grid_x, grid_y, grid_z}, block_x, 32, group_bytes};
+    if (const Result result = check_launch(context, *function, shape, arguments)) return result;
+    if (const auto fault = launch(*function->entry, shape, arguments)) context.fault = result_of(*fault);
+    return kSuccess;
+  });
+}
+
+}  // extern "C"
+
+}  // namespace temper::emulator

@@ -1,0 +1,42 @@
+#pragma once
+
+// What NVRTC gives a kernel without any header, as far as our prelude uses it.
+
+#include "emulation/core/device.h"
+#include "emulation/cuda/ptx.h"
+
+#define __device__
+#define __forceinline__ inline
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+struct uint3 {
+  unsigned x, y, z;
+};
+
+#define threadIdx (uint3{::temper::emulator::position().index, 0, 0})
+#define blockDim (uint3{::temper::emulator::position().group_threads, 1, 1})
+#define blockIdx (to_uint3(::temper::emulator::position().group))
+#define gridDim (to_uint3(::temper::emulator::position().grid))
+
+static inline uint3 to_uint3(const unsigned* values) { return {values[0], values[1], values[2]}; }
+
+static inline void __syncthreads() { temper::emulator::group_barrier(); }
+
+static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+static inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+static inline float __shfl_xor_sync(unsigned members, float value, int mask) {
+  using namespace temper::emulator;
+  if (members != 0xffffffffU) fault("shuffles among part of a warp, which has no model");
+  return __uint_as_float(shuffle(__float_as_uint(value), int(position().lane) ^ mask));
+}
+
+static inline unsigned long __cvta_generic_to_shared(const void* pointer) {
+  return static_cast<const unsigned char*>(pointer) - temper::emulator::position().group_memory;
+}
+
+extern "C" {
+float fmaxf(float a, float b);
+float sqrtf(float x);
+float logf(float x);
+}

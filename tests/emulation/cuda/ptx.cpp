@@ -1,0 +1,130 @@
+// The layouts are those of the PTX ISA's sections on ldmatrix and on the fragments of mma.m16n8k16, where a
+// lane has groupID = lane / 4 and threadID_in_group = lane % 4.
+
+#include "emulation/cuda/ptx.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "base/dtype.h"
+
+namespace temper::ptx {
+namespace {
+
+constexpr int kLanes = 32;
+
+unsigned char* pointer_to(SharedAddress address) {
+  return emulator::position().group_memory + address.offset;
+}
+
+struct MatrixLoad {
+  SharedAddress row;
+  unsigned result[4];
+};
+
+// Lanes 8i to 8i + 7 give the rows of matrix i. Each four consecutive lanes receive one row, or with .trans
+// one column, two elements to a lane.
+template <bool kTransposed>
+void load_matrices(void* const* deposits, int /*lanes*/) {
+  const auto lane_at = [&](int lane) -> MatrixLoad& { return *static_cast<MatrixLoad*>(deposits[lane]); };
+  const unsigned char* memory = emulator::position().group_memory;
+  for (int i = 0; i < 4; ++i) {
+    uint16_t matrix[8][8];
+    for (int row = 0; row < 8; ++row) {
+      const unsigned char* from = memory + lane_at(8 * i + row).row.offset;
+      emulator::check_group_access(from, 16, 16);
+      std::memcpy(matrix[row], from, 16);
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const auto element = [&](int which) -> unsigned {
+        const int along = lane % 4 * 2 + which;
+        return kTransposed ? matrix[along][lane / 4] : matrix[lane / 4][along];
+      };
+      lane_at(lane).result[i] = element(0) | element(1) << 16;
+    }
+  }
+}
+
+void load_four(emulator::Model model, const FourResults<unsigned>& d, SharedAddress row) {
+  MatrixLoad load{row, {}};
+  emulator::collective(model, &load);
+  d.x = load.result[0];
+  d.y = load.result[1];
+  d.z = load.result[2];
+  d.w = load.result[3];
+}
+
+struct Fragments {
+  Vector<unsigned, 4> a;
+  Vector<unsigned, 2> b;
+  Vector<float, 4> c;
+};
+
+float element_of(const unsigned* registers, int i) { return bf16_to_float(registers[i / 2] >> (i % 2 * 16)); }
+
+void multiply_fragments(void* const* deposits, int /*lanes*/) {
+  float a[16][16];
+  float b[16][8];
+  float c[16][8];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const auto& own = *static_cast<const Fragments*>(deposits[lane]);
+    const int group = lane / 4;
+    const int pair = lane % 4 * 2;
+    for (int i = 0; i < 8; ++i) {
+      const bool upper_rows = i < 2 || (i >= 4 && i < 6);
+      a[upper_rows ? group : group + 8][pair + (i & 1) + (i < 4 ? 0 : 8)] = element_of(own.a.at, i);
+    }
+    for (int i = 0; i < 4; ++i) {
+      b[pair + (i & 1) + (i < 2 ? 0 : 8)][group] = element_of(own.b.at, i);
+      c[i < 2 ? group : group + 8][pair + (i & 1)] = own.c.at[i];
+    }
+  }
+  for (int row = 0; row < 16; ++row) {
+    for (int k = 0; k < 16; ++k) {
+#pragma GCC unroll 1  // left as a loop, it is vectorised
+      for (int col = 0; col < 8; ++col) c[row][col] += a[row][k] * b[k][col];
+    }
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    auto& own = *static_cast<Fragments*>(deposits[lane]);
+    for (int i = 0; i < 4; ++i) own.c.at[i] = c[i < 2 ? lane / 4 : lane / 4 + 8][lane % 4 * 2 + (i & 1)];
+  }
+}
+
+}  // namespace
+
+void ex2_approx_ftz_f32(float& d, float a) { d = a < -126 ? 0 : std::exp2(a); }
+
+// `a` goes to the upper half.
+void cvt_rn_bf16x2_f32(unsigned& d, float a, float b) {
+  const auto convert = [](float x) -> unsigned { return std::isnan(x) ? 0x7fff : float_to_bf16(x); };
+  d = convert(a) << 16 | convert(b);
+}
+
+void cp_async_cg_shared_global(SharedAddress to, GlobalAddress from, unsigned size, unsigned source_size) {
+  if (size != 16) emulator::fault("asks cp.async.cg for %u bytes, but it copies only 16", size);
+  emulator::start_copy(pointer_to(to), from.pointer, source_size, size);
+}
+
+void cp_async_commit_group() { emulator::close_batch(); }
+void cp_async_wait_group(unsigned pending) { emulator::wait_for_batches(pending); }
+
+void ldmatrix_sync_aligned_m8n8_x4_shared_b16(const FourResults<unsigned>& d, SharedAddress row) {
+  load_four(load_matrices<false>, d, row);
+}
+
+void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(const FourResults<unsigned>& d, SharedAddress row) {
+  load_four(load_matrices<true>, d, row);
+}
+
+void mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32(const FourResults<float>& d, Vector<unsigned, 4> a,
+                                                         Vector<unsigned, 2> b, Vector<float, 4> c) {
+  Fragments own{a, b, c};
+  emulator::collective(multiply_fragments, &own);
+  d.x = own.c.at[0];
+  d.y = own.c.at[1];
+  d.z = own.c.at[2];
+  d.w = own.c.at[3];
+}
+
+}  // namespace temper::ptx

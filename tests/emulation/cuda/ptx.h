@@ -1,0 +1,74 @@
+#pragma once
+
+#include "emulation/core/device.h"
+
+// Models of PTX instructions. Each is named after its opcode, with underscores for dots, and takes its
+// operands in PTX's order. This is compiled with every kernel.
+namespace temper {
+namespace ptx {
+
+// An input operand, by its constraint letter. As in NVRTC, its size must be the register's.
+template <class T>
+unsigned input_r(T value) {
+  static_assert(sizeof(T) == 4 && T(0.5) == 0, "the constraint r takes a 32-bit integer");
+  return value;
+}
+
+template <class T>
+float input_f(T value) {
+  static_assert(__is_same(T, float), "the constraint f takes a float");
+  return value;
+}
+
+inline const void* input_l(const void* pointer) { return pointer; }
+
+template <int kValue>
+struct Immediate {
+  static constexpr int value = kValue;
+};
+
+template <class T>
+struct FourResults {
+  T &x, &y, &z, &w;
+};
+
+template <class T, int kCount>
+struct Vector {
+  T at[kCount];
+};
+
+struct SharedAddress {
+  unsigned offset;
+};
+
+struct GlobalAddress {
+  const void* pointer;
+};
+
+inline SharedAddress address(unsigned offset) { return {offset}; }
+inline GlobalAddress address(const void* pointer) { return {pointer}; }
+
+void ex2_approx_ftz_f32(float& d, float a);
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+
+void cvt_rn_bf16x2_f32(unsigned& d, float a, float b);
+
+void cp_async_cg_shared_global(SharedAddress to, GlobalAddress from, unsigned size, unsigned source_size);
+void cp_async_commit_group();
+void cp_async_wait_group(unsigned pending);
+
+EMULATOR_UNMERGED void ldmatrix_sync_aligned_m8n8_x4_shared_b16(const FourResults<unsigned>& d,
+                                                                SharedAddress row);
+EMULATOR_UNMERGED void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(const FourResults<unsigned>& d,
+                                                                      SharedAddress row);
+
+EMULATOR_UNMERGED void mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32(const FourResults<float>& d,
+                                                                           Vector<unsigned, 4> a,
+                                                                           Vector<unsigned, 2> b,
+                                                                           Vector<float, 4> c);
+
+#endif
+
+}  // namespace ptx
+}  // namespace temper

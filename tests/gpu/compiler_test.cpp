@@ -1,0 +1,105 @@
+#include "backend/gpu/compiler.h"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "base/error.h"
+#include "support/support.h"
+
+namespace temper::gpu {
+namespace {
+
+// Does what the source says. Its binaries carry `stamp`, which shows whether one is new or from the cache.
+struct FakeCompiler final : Compiler {
+  std::string version = "Fake 1.0";
+  std::string option = "-O2";
+  std::string stamp = "old";
+
+  std::string name() const override { return version; }
+  std::vector<std::string> options() const override { return {option}; }
+
+  std::string compile(const std::string& source) const override {
+    if (source == "refuse") fail("line 3: no such type");
+    if (source == "exit") _exit(1);
+    if (source == "crash") {
+      const rlimit no_core{};
+      setrlimit(RLIMIT_CORE, &no_core);
+      std::raise(SIGSEGV);
+    }
+    return stamp + " " + source;
+  }
+};
+
+class CompileAll : public ::testing::Test {
+ protected:
+  // For each source, its binary or else its diagnostics.
+  std::vector<std::string> compile(const std::vector<std::string>& sources) const {
+    std::vector<KernelText> texts(sources.size());
+    for (size_t i = 0; i < sources.size(); ++i) texts[i].source = sources[i];
+    std::vector<std::string> results;
+    for (const Compiled& each : compile_all(compiler, texts))
+      results.push_back(each.binary.empty() ? "failed: " + each.diagnostics : each.binary);
+    return results;
+  }
+
+  std::vector<Path> entries() const {
+    return {std::filesystem::directory_iterator(cache.path() / "kernels"), {}};
+  }
+
+  TemporaryFolder cache;
+  ScopedEnvironment variable{"TEMPER_CACHE", cache.path()};
+  FakeCompiler compiler;
+};
+
+TEST_F(CompileAll, CompilesOnlyWhatTheCacheLacks) {
+  EXPECT_THAT(compile({"a", "b"}), ElementsAre("old a", "old b"));
+  compiler.stamp = "new";
+  EXPECT_THAT(compile({"c", "b", "d", "e", "a"}), ElementsAre("new c", "old b", "new d", "new e", "old a"));
+}
+
+TEST_F(CompileAll, AnotherVersionOrOptionCompilesAfresh) {
+  compile({"a"});
+  compiler.stamp = "new";
+  compiler.version = "Fake 1.1";
+  EXPECT_THAT(compile({"a"}), ElementsAre("new a"));
+  compiler.stamp = "newer";
+  compiler.option = "-O3";
+  EXPECT_THAT(compile({"a"}), ElementsAre("newer a"));
+}
+
+TEST_F(CompileAll, RebuildsADamagedEntry) {
+  compile({"a"});
+  ASSERT_EQ(entries().size(), 1U);
+  const Path entry = entries()[0];
+  const std::string whole = read_file(entry, 1000);
+  const std::string shortened = whole.substr(0, whole.size() - 1);
+  for (const std::string& damaged : {shortened, shortened + "b", whole.substr(0, 5), std::string()}) {
+    write_file(entry, damaged);
+    compiler.stamp = "rebuilt";
+    EXPECT_THAT(compile({"a"}), ElementsAre("rebuilt a"));
+    compiler.stamp = "again";
+    EXPECT_THAT(compile({"a"}), ElementsAre("rebuilt a"));
+  }
+}
+
+TEST_F(CompileAll, AnUnwritableCacheOnlyWarnsOnce) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // a new process, which has not warned yet
+  const auto compile_without_a_cache = [&] {
+    const ScopedEnvironment below_a_file("TEMPER_CACHE", "/dev/null/cache");
+    std::filesystem::remove_all(cache.path());
+    _exit(compile({"a", "b"}) == std::vector<std::string>{"old a", "old b"} ? 0 : 1);
+  };
+  EXPECT_EXIT(compile_without_a_cache(), ::testing::ExitedWithCode(0), "^warning: [^\n]*TEMPER_CACHE.\n$");
+}
+
+TEST_F(CompileAll, TellsARefusalFromACrashAndCachesNeither) {
+  EXPECT_THAT(compile({"refuse", "crash", "a", "exit"}),
+              ElementsAre("failed: line 3: no such type", HasSubstr("failed: Fake 1.0 itself crashed (Segm"),
+                          "old a", "failed: Fake 1.0 itself crashed (exit status 1)"));
+  EXPECT_EQ(entries().size(), 1U);
+}
+
+}  // namespace
+}  // namespace temper::gpu

@@ -1,0 +1,87 @@
+#include "backend/check/op_table.h"
+
+#include <map>
+
+#include "backend/check/case_tensors.h"
+#include "backend/cpu/cpu_backend.h"
+#include "backend/devices/devices.h"
+#include "support/support.h"
+
+// These run on the GPU that $TEMPER_DEVICE names, real or emulated. With $TEMPER_TEST_PLAIN_TILES set, they
+// leave its matrix unit unused.
+namespace temper {
+namespace {
+
+class Gpu : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (environment("TEMPER_DEVICE").value_or("cpu") == "cpu")
+      GTEST_SKIP() << "set TEMPER_DEVICE to cuda, rocm or metal, or run this under tests/emulation/emulate";
+  }
+
+  static std::unique_ptr<Backend> open() {
+    return open_device({.device = *environment("TEMPER_DEVICE"),
+                        .plain_tiles = environment("TEMPER_TEST_PLAIN_TILES").has_value()});
+  }
+
+  std::unique_ptr<Backend> cpu = open_cpu();
+};
+
+TEST_F(Gpu, AgreesWithTheCpuOnEveryCase) {
+  const auto gpu = open();
+  for (const OpCase& op_case : op_cases()) {
+    CaseTensors tensors(*gpu, *cpu, 0);
+    const ops::Op op = op_case.make(tensors);
+    gpu->rehearse([&] { gpu->run(op); });
+  }
+  gpu->reserve(0);  // compiles all the kernels, in parallel
+
+  for (const OpCase& op_case : op_cases()) {
+    std::optional<std::string> difference;
+    // After a fault, a GPU is of no more use.
+    ASSERT_NO_THROW(difference = check_case(op_case, *gpu, *cpu)) << op_case.name;
+    EXPECT_EQ(difference, std::nullopt) << op_case.name;
+  }
+}
+
+// The table has the transposed, strided and ragged layouts that a GPU accepts.
+TEST_F(Gpu, Pitfall23RejectsMisalignedLayoutsInEveryOperand) {
+  const auto gpu = open();
+  std::map<std::string_view, int> refusals;
+  for (const OpCase& op_case : op_cases()) {
+    CaseTensors tensors(*gpu, *cpu, 0);
+    ops::Op op = op_case.make(tensors);
+    for (const ops::Operand& operand : ops::operands_of(op)) {
+      SCOPED_TRACE(op_case.name + ", " + std::string(operand.name));
+      Tensor& tensor = *operand.tensor;
+      for (int64_t* field : {&tensor.offset, &tensor.stride}) {
+        *field += 4;
+        EXPECT_THAT(error_of([&] { gpu->run(op); }),
+                    AllOf(HasSubstr("multiples of 16 bytes"), HasSubstr(std::string(operand.name))));
+        *field -= 4;
+        ++refusals[ops::name_of(op)];
+      }
+    }
+  }
+  EXPECT_EQ(refusals.size(), std::variant_size_v<ops::Op>);
+}
+
+TEST_F(Gpu, ASecondOpeningCompilesNothing) {
+  if (environment("TEMPER_DEVICE")->starts_with("metal"))
+    GTEST_SKIP() << "macOS caches Metal's kernels itself";
+  const TemporaryFolder cache;
+  const ScopedEnvironment variable("TEMPER_CACHE", cache.path());
+  const auto open_and_list_cache = [&] {
+    EXPECT_EQ(check_case(op_cases().front(), *open(), *cpu), std::nullopt);
+    std::map<Path, std::filesystem::file_time_type> written;
+    for (const auto& entry : std::filesystem::directory_iterator(cache.path() / "kernels"))
+      written[entry.path()] = entry.last_write_time();
+    return written;
+  };
+  const auto first = open_and_list_cache();
+  EXPECT_FALSE(first.empty());
+  EXPECT_TRUE(open_and_list_cache() == first);
+}
+
+}  // namespace
+}  // namespace temper

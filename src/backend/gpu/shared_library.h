@@ -26,6 +26,9 @@ class SharedLibrary {
   // Throws an Error if the library lacks it.
   Symbol operator[](const char* symbol) const;
 
+  // Where the loader found the file that defines `symbol`.
+  std::string path_of(const char* symbol) const;
+
  private:
   SharedLibrary(std::string name, void* handle) : name_(std::move(name)), handle_(handle) {}
 
@@ -35,5 +38,9 @@ class SharedLibrary {
 
 // The paths that match a shell pattern, the last in alphabetical order first.
 std::vector<std::string> matching_paths(const std::string& pattern);
+
+// Where packages may be installed, as shell patterns: the active Python and conda environments, then `usual`,
+// the user's own folder and the parents of the PATH.
+std::vector<std::string> installation_prefixes(const std::vector<std::string>& usual);
 
 }  // namespace temper::gpu

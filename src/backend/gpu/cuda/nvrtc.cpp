@@ -1,8 +1,7 @@
 #include <algorithm>
-#include <sstream>
 
 #include "backend/gpu/cuda/cuda.h"
-#include "backend/gpu/shared_library.h"
+#include "backend/gpu/rtc_compiler.h"
 #include "base/error.h"
 #include "base/files.h"
 
@@ -14,15 +13,11 @@ constexpr int kOldestMajorVersion = 12;
 // NVRTC is no part of the driver. It comes with the toolkit, with conda, and with PyTorch's pip packages.
 std::vector<std::string> folder_patterns() {
   std::vector<std::string> prefixes;
-  for (const char* variable : {"CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"}) {
+  for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
     if (const auto value = environment(variable)) prefixes.push_back(*value);
   }
-  prefixes.insert(prefixes.end(), {"/usr/local/cuda*", "/opt/cuda"});
-  if (const auto home = environment("HOME")) prefixes.push_back(*home + "/.local");
-  std::istringstream path(environment("PATH").value_or(""));
-  for (std::string folder; std::getline(path, folder, ':');) {
-    if (folder.starts_with('/')) prefixes.push_back(folder + "/..");
-  }
+  for (const std::string& prefix : installation_prefixes({"/usr/local/cuda*", "/opt/cuda"}))
+    prefixes.push_back(prefix);
 
   std::vector<std::string> patterns;
   for (const std::string& prefix : prefixes) {
@@ -46,22 +41,23 @@ std::vector<std::string> candidates(int driver_major_version) {
   return names;
 }
 
-class Nvrtc final : public Compiler {
+class Nvrtc final : public RtcCompiler {
  public:
-  Nvrtc(SharedLibrary library, int capability) : library_(std::move(library)), capability_(capability) {}
+  Nvrtc(SharedLibrary library, int capability)
+      : RtcCompiler(std::move(library), {"nvrtc", "CUBIN"}), capability_(capability) {}
 
   bool knows_chip() const {
     int count = 0;
-    call("nvrtcGetNumSupportedArchs", &count);
+    call("GetNumSupportedArchs", &count);
     std::vector<int> known(count);
-    call("nvrtcGetSupportedArchs", known.data());
+    call("GetSupportedArchs", known.data());
     return std::find(known.begin(), known.end(), capability_) != known.end();
   }
 
   std::string name() const override {
     int major = 0;
     int minor = 0;
-    call("nvrtcVersion", &major, &minor);
+    call("Version", &major, &minor);
     return fmt::format("NVRTC {}.{}", major, minor);
   }
 
@@ -72,45 +68,15 @@ class Nvrtc final : public Compiler {
 
   std::string compile(const std::string& source) const override {
     // NVRTC opens this by its bare name, which the loader cannot find in a folder off its path.
-    const Path folder = Path(library_.name()).parent_path();
+    const Path folder = Path(library().name()).parent_path();
     if (!folder.empty()) {
       for (const std::string& path : matching_paths(folder / "libnvrtc-builtins.so.*"))
         SharedLibrary::open(path);
     }
-
-    const char* const* no_headers = nullptr;
-    void* program = nullptr;
-    call("nvrtcCreateProgram", &program, source.c_str(), "kernel.cu", 0, no_headers, no_headers);
-    const std::vector<std::string> texts = options();
-    std::vector<const char*> flags(texts.size());
-    std::transform(texts.begin(), texts.end(), flags.begin(),
-                   [](const std::string& text) { return text.c_str(); });
-    const bool compiled =
-        try_call("nvrtcCompileProgram", program, static_cast<int>(flags.size()), flags.data()) == 0;
-
-    size_t size = 0;
-    call(compiled ? "nvrtcGetCUBINSize" : "nvrtcGetProgramLogSize", program, &size);
-    std::string bytes(size, '\0');
-    call(compiled ? "nvrtcGetCUBIN" : "nvrtcGetProgramLog", program, bytes.data());
-    call("nvrtcDestroyProgram", &program);
-    if (!compiled) fail("{}: {}", name(), bytes.c_str());
-    return bytes;
+    return RtcCompiler::compile(source);
   }
 
  private:
-  template <class... Args>
-  int try_call(const char* function, Args... args) const {
-    int (*pointer)(Args...) = library_[function];
-    return pointer(args...);
-  }
-
-  template <class... Args>
-  void call(const char* function, Args... args) const {
-    if (const int status = try_call(function, args...))
-      fail("{}: {} gave error {}", library_.name(), function, status);
-  }
-
-  SharedLibrary library_;
   int capability_;
 };
 

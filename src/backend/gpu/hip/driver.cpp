@@ -1,0 +1,173 @@
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstring>
+
+#include "backend/cpu/machine.h"
+#include "backend/gpu/hip/hip.h"
+#include "backend/gpu/hip/installation.h"
+#include "backend/gpu/hip/system.h"
+#include "backend/gpu/module_driver.h"
+#include "base/error.h"
+#include "base/log.h"
+
+namespace temper::gpu::hip {
+namespace {
+
+constexpr int kNoDevice = 100;  // in hipError_t
+
+// hipDeviceProp_tR0600, which ROCm 6 and 7 share. The runtime also exports an older layout, under the name
+// without a revision.
+struct Properties {
+  char name[256];
+  char before_memory[32];
+  size_t memory;
+  size_t group_memory;
+  int registers;
+  int wave;
+  char before_compute_units[76];
+  int compute_units;  // on RDNA, pairs of them, each of which runs whole groups
+  int has_time_limit;
+  int integrated;
+  char before_pci[184];
+  int pci_bus, pci_device, pci_domain;
+  char before_target[564];
+  char target_id[256];
+  char rest[56];
+};
+static_assert(sizeof(Properties) == 1472 && offsetof(Properties, target_id) == 1160);
+
+// The part of the runtime's API that we use.
+struct Api {
+  SharedLibrary library = find_installation().runtime;
+  const char* (*error_string)(int) = library["hipGetErrorString"];
+  int (*device_count)(int*) = library["hipGetDeviceCount"];
+  int (*properties)(Properties*, int) = library["hipGetDevicePropertiesR0600"];
+  int (*set_device)(int) = library["hipSetDevice"];
+
+  StatusCheck check{"ROCm", error_string};
+  ModuleApi module{.check = check,
+                   .synchronize = library["hipDeviceSynchronize"],
+                   .memory_info = library["hipMemGetInfo"],
+                   .allocate = library["hipMalloc"],
+                   .free = library["hipFree"],
+                   .fill = library["hipMemsetD8"],
+                   .copy_to_device = library["hipMemcpyHtoD"],
+                   .copy_to_host = library["hipMemcpyDtoH"],
+                   .load_module = library["hipModuleLoadData"],
+                   .unload_module = library["hipModuleUnload"],
+                   .module_function = library["hipModuleGetFunction"],
+                   .launch = library["hipModuleLaunchKernel"]};
+};
+
+int count_devices(const Api& api) {
+  int count = 0;
+  const int status = api.device_count(&count);
+  if (status == kNoDevice || (status == 0 && count == 0)) throw Error(why_no_device());
+  api.check(status, "start (does `rocminfo` work?)");
+  return count;
+}
+
+Properties properties_of(const Api& api, int index) {
+  Properties properties{};
+  api.check(api.properties(&properties, index), fmt::format("find device {}", index));
+  return properties;
+}
+
+std::string text_of(const char (&field)[256]) { return {field, strnlen(field, sizeof(field))}; }
+
+// ROCm 6.0 does not mark these chips, which exist only inside processors.
+bool is_integrated(const Properties& properties) {
+  constexpr std::array kInProcessors{"gfx902",  "gfx909",  "gfx90c",  "gfx1013", "gfx1033",
+                                     "gfx1035", "gfx1036", "gfx1103", "gfx115"};
+  return properties.integrated != 0 ||
+         std::any_of(kInProcessors.begin(), kInProcessors.end(),
+                     [&](const char* chip) { return text_of(properties.target_id).starts_with(chip); });
+}
+
+// An integrated GPU allocates either from what the firmware set aside or, if the kernel allows it more than
+// that, from the host's memory. In that case ROCm counts as free what the host is using.
+bool takes_host_memory(const Properties& properties) {
+  const std::string address =
+      fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pci_domain, properties.pci_bus, properties.pci_device);
+  return is_integrated(properties) && static_cast<int64_t>(properties.memory) > dedicated_bytes(address);
+}
+
+FoundDevice describe_device(const Properties& properties, int index) {
+  FoundDevice device{.chip = chip_of(text_of(properties.target_id), properties.wave)};
+  if (properties.wave != 32 && properties.wave != 64)
+    fail("{} has waves of {} lanes, and only 32 and 64 are supported", device.chip.target, properties.wave);
+  device.chip.group_memory = static_cast<int64_t>(properties.group_memory);
+  device.chip.compute_units = properties.compute_units;
+  device.compiler = open_compiler(device.chip);
+
+  // The name is empty where libdrm's list of products is missing.
+  const std::string name = text_of(properties.name);
+  auto memory = static_cast<int64_t>(properties.memory);
+  if (takes_host_memory(properties)) memory = std::min(memory, cpu::usable_memory().total);
+  device.info = {fmt::format("rocm:{}", index),
+                 fmt::format("{} ({})", name.empty() ? "AMD GPU" : name, device.chip.target), memory,
+                 is_integrated(properties)};
+  return device;
+}
+
+class HipDriver final : public ModuleDriver {
+ public:
+  HipDriver(const Api& api, const Properties& properties, int index)
+      : ModuleDriver(api.module, describe_device(properties, index)),
+        api_(api),
+        index_(index),
+        takes_host_memory_(takes_host_memory(properties)) {
+    api_.check(api_.set_device(index), "open the device");
+  }
+
+  Prelude prelude() const override { return hip::prelude(); }
+
+  int64_t available_bytes() const override {
+    const int64_t available = ModuleDriver::available_bytes();
+    return takes_host_memory_ ? std::min(available, cpu::usable_memory().available) : available;
+  }
+
+  // The hardware counts a grid in threads, with 32 bits, and HIP allows 16 bits of groups along y and z.
+  void launch(void* kernel, const Launch& launch) override {
+    const Grid& grid = launch.grid;
+    const int64_t most_x = UINT32_MAX / launch.threads;
+    if (grid.x > most_x || grid.y > UINT16_MAX || grid.z > UINT16_MAX) {
+      fail("{} runs at most {} x {} x {} groups of {} threads, not {} x {} x {}: use a smaller micro-batch",
+           info().id, most_x, UINT16_MAX, UINT16_MAX, launch.threads, grid.x, grid.y, grid.z);
+    }
+    ModuleDriver::launch(kernel, launch);
+  }
+
+ private:
+  void make_current() const override { api_.set_device(index_); }
+
+  Api api_;
+  int index_;
+  bool takes_host_memory_;
+};
+
+}  // namespace
+
+Survey survey() {
+  return survey_devices(
+      has_amd_gpu(), [] { return count_devices(Api{}); },
+      [](int index) { return describe_device(properties_of(Api{}, index), index).info; });
+}
+
+std::unique_ptr<Driver> open(int index) {
+  const Api api;
+  const int count = count_devices(api);
+  if (index < 0 || index >= count) fail("there is no rocm:{}: ROCm has rocm:0 to rocm:{}", index, count - 1);
+  auto driver = std::make_unique<HipDriver>(api, properties_of(api, index), index);
+  if (const auto version = environment("HSA_OVERRIDE_GFX_VERSION")) {
+    warn(
+        "HSA_OVERRIDE_GFX_VERSION={} makes ROCm call this GPU {}, and another chip's code may give wrong "
+        "numbers; "
+        "Temper compiles for the real chip, so unset it",
+        *version, driver->chip().target);
+  }
+  return driver;
+}
+
+}  // namespace temper::gpu::hip

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "backend/gpu/compiler.h"
+#include "backend/gpu/driver.h"
+
+// AMD GPUs, through libamdhip64 and hipRTC of ROCm 6 or 7.
+namespace temper::gpu::hip {
+
+Survey survey();  // ids are "rocm:N"
+std::unique_ptr<Driver> open(int index);
+
+Prelude prelude();
+
+// What follows from a device's target ("gfx90a:sramecc+:xnack-") and wave width. The rest is left unset.
+Chip chip_of(std::string_view target_id, int wave);
+
+std::vector<std::string> compiler_options(const Chip& chip);
+
+// hipRTC for a chip. Throws an Error that says how to install it.
+std::unique_ptr<Compiler> open_compiler(const Chip& chip);
+
+}  // namespace temper::gpu::hip

@@ -1,0 +1,92 @@
+#include "backend/gpu/hip/installation.h"
+
+#include <array>
+
+#include "base/error.h"
+#include "base/files.h"
+
+namespace temper::gpu::hip {
+namespace {
+
+constexpr int kOldestMajorVersion = 6;
+// Newest first. PyTorch's wheels leave the version out.
+constexpr std::array kSuffixes{".so.7", ".so.6", ".so"};
+
+// Each prefix may be an installation of ROCm, or hold Python packages that bring one.
+void add_runtimes(const std::string& prefix, std::vector<std::string>& names) {
+  for (const char* below : {"/lib", "/lib64", "/core*/lib", "/lib/python3*/*-packages/_rocm_sdk_core/lib",
+                            "/lib/python3*/*-packages/torch/lib"}) {
+    for (const char* suffix : kSuffixes) {
+      for (const std::string& path : matching_paths(prefix + below + "/libamdhip64" + suffix))
+        names.push_back(path);
+    }
+  }
+}
+
+std::vector<std::string> candidates() {
+  std::vector<std::string> names;
+  if (const auto chosen = environment("TEMPER_ROCM")) {
+    add_runtimes(*chosen, names);
+    if (names.empty()) fail("TEMPER_ROCM is {}, which has no lib/libamdhip64.so of ROCm 6 or 7", *chosen);
+    return names;
+  }
+  if (const auto prefix = environment("ROCM_PATH")) add_runtimes(*prefix, names);
+  // Bare names are for the system's loader.
+  names.insert(names.end(), {"libamdhip64.so.7", "libamdhip64.so.6"});
+  for (const std::string& prefix : installation_prefixes({"/opt/rocm", "/opt/rocm-*"}))
+    add_runtimes(prefix, names);
+  return names;
+}
+
+SharedLibrary open_file(const Path& path) {
+  std::string problem;
+  if (auto library = SharedLibrary::open(path, &problem)) return *library;
+  // conda's builds, for one, need a newer C++ library than the system's, which is loaded by now.
+  fail("cannot load {} ({}): try with LD_LIBRARY_PATH={}", path.string(), problem,
+       path.parent_path().string());
+}
+
+Path compiler_beside(const Path& runtime) {
+  const std::string name = runtime.filename();
+  Path compiler = runtime.parent_path() / ("libhiprtc" + name.substr(name.find('.')));
+  std::error_code ignored;
+  if (!std::filesystem::exists(compiler, ignored))
+    fail("{} is missing: install hipRTC, ROCm's kernel compiler, beside its runtime", compiler.string());
+  return compiler;
+}
+
+Installation open_installation(const Path& path) {
+  // Two runtimes cannot share a process, so one without its compiler is passed over before it is loaded.
+  const Path compiler = compiler_beside(path);
+  const SharedLibrary runtime = open_file(path);
+  // hiprtcVersion gives 9.0 in every release.
+  int (*runtime_version)(int*) = runtime["hipRuntimeGetVersion"];
+  int number = 0;
+  if (const int status = runtime_version(&number))
+    fail("{} cannot start (error {}): does `rocminfo` work?", path.string(), status);
+  const int major = number / 10'000'000;
+  const std::string version = fmt::format("{}.{}.{}", major, number / 100'000 % 100, number % 100'000);
+  if (major < kOldestMajorVersion) fail("{} is HIP {}: install ROCm 6 or 7", path.string(), version);
+  return {runtime, open_file(compiler), version};
+}
+
+}  // namespace
+
+Installation find_installation() {
+  std::string first_problem;
+  for (const std::string& name : candidates()) {
+    try {
+      if (Path(name).has_parent_path()) return open_installation(name);
+      if (const auto found = SharedLibrary::open(name)) return open_installation(found->path_of("hipInit"));
+    } catch (const Error& error) {
+      if (first_problem.empty()) first_problem = error.what();
+    }
+  }
+  if (!first_problem.empty()) throw Error(first_problem);
+  fail(
+      "no ROCm 6 or 7 (libamdhip64 and libhiprtc): if this machine has an AMD GPU, install ROCm's HIP "
+      "runtime, "
+      "or set ROCM_PATH to where it is");
+}
+
+}  // namespace temper::gpu::hip

@@ -1,0 +1,123 @@
+#pragma once
+
+// 16x16 tiles on MFMA (CDNA, 64 lanes) and WMMA (RDNA 3 and 4, 32 lanes).
+//
+// In all these instructions, lane l gives values of row l % 16 of the first factor and of column l % 16 of
+// the second, and gets values of column l % 16 of the result. We give them B^T and A^T, and so get (A B)^T: a
+// lane holds row l % 16 of our result, and 256 / WAVE adjacent columns.
+//
+// Which k a lane's values stand for is our choice, as long as both factors agree. We choose the lane's
+// columns of a result, which so becomes an operand without leaving the lane. gfx11 differs twice: each lane
+// gives all 16 values of k, and the two halves of the wave get alternate rows of the instruction's result.
+
+enum { kLaneRows = 1, kLaneColumns = 256 / WAVE };
+
+FUNCTION int slot_of(int /*element*/) { return 0; }
+FUNCTION int row_of(int lane, int /*slot*/) { return lane % 16; }
+FUNCTION int column_of(int lane, int element) { return lane / 16 * kLaneColumns + element; }
+
+#if defined(__GFX11__)
+enum { kLanePairs = 8 };
+FUNCTION int first_k(int /*lane*/) { return 0; }
+// The instruction's row 2e + g arrives as value e in half g of the wave, so it is given our column 8g + e.
+FUNCTION int column_of_b(int lane) { return lane % 2 * 8 + lane % 16 / 2; }
+#else
+enum { kLanePairs = kLaneColumns / 2 };
+FUNCTION int first_k(int lane) { return column_of(lane, 0); }
+FUNCTION int column_of_b(int lane) { return lane % 16; }
+#endif
+
+// Pairs of bf16 along k, from first_k. Rows in group memory start on 16 bytes, so no more is promised.
+typedef unsigned Factor __attribute__((vector_size(4 * kLanePairs)));
+typedef Factor StoredFactor __attribute__((aligned(kLanePairs < 4 ? 8 : 16)));
+
+struct TileA {
+  Factor pair;
+};
+struct TileB {
+  Factor pair;
+};
+struct TileC {
+  float value[kLaneColumns];
+};
+
+FUNCTION float row_maximum(float x) {
+  UNROLL for (int mask = 16; mask < WAVE; mask *= 2) x = maximum(x, shuffle_xor(x, mask));
+  return x;
+}
+
+FUNCTION float row_sum(float x) {
+  UNROLL for (int mask = 16; mask < WAVE; mask *= 2) x += shuffle_xor(x, mask);
+  return x;
+}
+
+FUNCTION Factor load_along_row(const bf16* row, int lane) {
+  return *reinterpret_cast<const StoredFactor*>(row + first_k(lane));
+}
+
+FUNCTION Factor load_down_column(const bf16* column, int stride, int lane) {
+  column += first_k(lane) * stride;
+  Factor pairs = {};
+  UNROLL for (int i = 0; i < kLanePairs; ++i) {
+    pairs[i] = unsigned(column[2 * i * stride]) | (unsigned(column[(2 * i + 1) * stride]) << 16);
+  }
+  return pairs;
+}
+
+FUNCTION TileA load_a_mk(const bf16* from, int stride, int lane) {
+  return {load_along_row(from + lane % 16 * stride, lane)};
+}
+
+FUNCTION TileA load_a_km(const bf16* from, int stride, int lane) {
+  return {load_down_column(from + lane % 16, stride, lane)};
+}
+
+FUNCTION TileB load_b_nk(const bf16* from, int stride, int lane) {
+  return {load_along_row(from + column_of_b(lane) * stride, lane)};
+}
+
+FUNCTION TileB load_b_kn(const bf16* from, int stride, int lane) {
+  return {load_down_column(from + column_of_b(lane), stride, lane)};
+}
+
+FUNCTION TileA to_operand(const TileC& c, int lane) {
+  TileA a = {};
+  UNROLL for (int i = 0; i < kLaneColumns / 2; ++i) {
+    const unsigned own = pack_bf16(c.value[2 * i], c.value[2 * i + 1]);
+#if defined(__GFX11__)
+    const unsigned other = as_bits(shuffle_xor(as_float(own), 16));
+    a.pair[i] = lane < 16 ? own : other;
+    a.pair[4 + i] = lane < 16 ? other : own;
+#else
+    a.pair[i] = own;
+#endif
+  }
+  return a;
+}
+
+// The types that the instructions take.
+typedef short Halves __attribute__((vector_size(4 * kLanePairs)));
+typedef float Floats __attribute__((vector_size(4 * kLaneColumns)));
+
+FUNCTION Floats matrix_instruction(Halves first, Halves second, Floats sums) {
+#if defined(__gfx908__)
+  typedef short Two __attribute__((vector_size(4)));
+  sums = __builtin_amdgcn_mfma_f32_16x16x8bf16(Two{first[0], first[1]}, Two{second[0], second[1]}, sums, 0, 0,
+                                               0);
+  return __builtin_amdgcn_mfma_f32_16x16x8bf16(Two{first[2], first[3]}, Two{second[2], second[3]}, sums, 0, 0,
+                                               0);
+#elif defined(__GFX11__)
+  return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(first, second, sums);
+#elif defined(__GFX12__)
+  return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(first, second, sums);
+#else
+  return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(first, second, sums, 0, 0, 0);
+#endif
+}
+
+FUNCTION void multiply_add(TileC& c, const TileA& a, const TileB& b) {
+  Floats sums = {};
+  UNROLL for (int e = 0; e < kLaneColumns; ++e) sums[e] = c.value[e];
+  sums = matrix_instruction(__builtin_bit_cast(Halves, b.pair), __builtin_bit_cast(Halves, a.pair), sums);
+  UNROLL for (int e = 0; e < kLaneColumns; ++e) c.value[e] = sums[e];
+}

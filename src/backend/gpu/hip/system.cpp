@@ -1,0 +1,57 @@
+#include "backend/gpu/hip/system.h"
+
+#include <unistd.h>
+
+#include <fstream>
+
+#include "backend/gpu/shared_library.h"
+#include "base/error.h"
+
+namespace temper::gpu::hip {
+namespace {
+
+bool may_use(const Path& device) { return access(device.c_str(), R_OK | W_OK) == 0; }
+
+std::string no_access(const Path& device) {
+  return fmt::format("no access to {}: run `sudo usermod -aG render,video $USER` and log in again",
+                     device.string());
+}
+
+}  // namespace
+
+bool has_amd_gpu(const Path& root) {
+  return !matching_paths(root / "sys/bus/pci/drivers/amdgpu/*:*").empty() ||
+         !matching_paths(root / "dev/kfd").empty();
+}
+
+std::string why_no_device(const Path& root) {
+  const Path kfd = root / "dev/kfd";
+  if (matching_paths(kfd).empty()) {
+    return fmt::format(
+        "there is no {}: if this machine has an AMD GPU, load the amdgpu kernel driver; a container needs "
+        "`--device /dev/kfd --device /dev/dri`",
+        kfd.string());
+  }
+  if (!may_use(kfd)) return no_access(kfd);
+
+  const std::vector<std::string> nodes = matching_paths(root / "dev/dri/renderD*");
+  if (nodes.empty()) return "there is no /dev/dri/renderD*: a container needs `--device /dev/dri`";
+  for (const std::string& node : nodes) {
+    if (!may_use(node)) return no_access(node);
+  }
+  for (const char* name :
+       {"ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "HSA_OVERRIDE_GFX_VERSION"}) {
+    // An empty list hides every device.
+    if (const char* value = std::getenv(name))
+      return fmt::format("ROCm sees no GPU with {}={}: try without it", name, value);
+  }
+  return "ROCm sees no GPU: check `rocminfo`; a recent chip needs a recent ROCm";
+}
+
+int64_t dedicated_bytes(std::string_view pci_address, const Path& root) {
+  int64_t bytes = 0;
+  std::ifstream(root / "sys/bus/pci/devices" / pci_address / "mem_info_vram_total") >> bytes;
+  return bytes;
+}
+
+}  // namespace temper::gpu::hip

@@ -116,7 +116,7 @@ TEST(JinjaErrors, NameWhatIsNotSupported) {
       {"{% call f() %}{% endcall %}", "'call'"},
       {"{% for a in n recursive %}{% endfor %}", "'recursive'"},
       {"{% macro f() %}{{ kwargs }}{% endmacro %}", "'kwargs'"},
-      {"{{ range(*n) }}", "'*'"},
+
       {"{{ s | wordwrap }}", "'wordwrap'"},
       {"{{ n | map('wordwrap') }}", "'wordwrap'"},
       {"{{ s is escaped }}", "'escaped'"},
@@ -142,16 +142,16 @@ TEST(JinjaLimits, BoundTheSource) {
     EXPECT_THAT(refusal("{{ " + repeat(opening, 10000) + " }}"), HasSubstr("100 levels"));
   }
   EXPECT_THAT(refusal(repeat("{% if x %}", 10000)), HasSubstr("100 levels"));
-  EXPECT_THAT(refusal("{{ 1" + repeat("+1", 100000) + " }}"), HasSubstr("500 levels"));
+  EXPECT_THAT(refusal("{{ 1" + repeat("+1", 100000) + " }}"), HasSubstr("300 levels"));
 }
 
 TEST(JinjaLimits, BoundRecursion) {
-  EXPECT_THAT(refusal("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"), HasSubstr("500 levels"));
-  EXPECT_THAT(refusal("{% set ns = namespace() %}{% set ns.v = ns %}{{ ns }}"), HasSubstr("500 levels"));
+  EXPECT_THAT(refusal("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"), HasSubstr("300 levels"));
+  EXPECT_THAT(refusal("{% set ns = namespace() %}{% set ns.v = ns %}{{ ns }}"), HasSubstr("300 levels"));
   const std::string deep =
       "{% set ns = namespace(v=[]) %}{% for i in range(100000) %}{% set ns.v = [ns.v] %}{% endfor %}";
   for (const char* use : {"{{ ns.v }}", "{{ ns.v | tojson }}", "{{ ns.v == ns.v[0] }}"}) {
-    EXPECT_THAT(refusal(deep + use), HasSubstr("500 levels"));
+    EXPECT_THAT(refusal(deep + use), HasSubstr("300 levels"));
   }
 }
 

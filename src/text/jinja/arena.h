@@ -14,7 +14,7 @@ namespace temper::jinja {
 
 constexpr size_t kMaxSourceBytes = kMiB;
 constexpr int kMaxNesting = 100;  // of blocks and brackets in the source
-constexpr int kMaxDepth = 500;    // while rendering; fits the 512 KiB stack of a macOS thread
+constexpr int kMaxDepth = 300;    // while rendering: under 1 KiB a level, and a macOS thread has 512 KiB
 constexpr size_t kMaxSteps = 50'000'000;
 constexpr size_t kMaxMemoryBytes = 256 * kMiB;
 constexpr size_t kMaxStringBytes = 16 * kMiB;

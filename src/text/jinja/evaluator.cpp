@@ -21,6 +21,23 @@ namespace {
 
 enum class Flow { kNext, kBreak, kContinue };
 
+void add_keyword(Call& call, const Str& name, const Value& value) {
+  if (call.keywords.find(call.arena, name)) fail("the argument '{}' is given twice", name.text);
+  call.keywords.add(call.arena, name, value);
+}
+
+void add_argument(Call& call, std::string_view keyword, const Value& value) {
+  if (keyword == "*") {
+    for (const Value& item : items_of(call.arena, value)) call.positional.push(call.arena, item);
+  } else if (keyword == "**") {
+    const Dict* dict = value.get<Dict>();
+    if (!dict) fail_expected("a dict after '**'", value);
+    for (size_t i = 0; i < dict->size(); ++i) add_keyword(call, expect_string(dict->key(i)), dict->value(i));
+  } else {
+    add_keyword(call, {keyword}, value);
+  }
+}
+
 class Evaluator {
  public:
   Evaluator(Arena& arena, const Dict& inputs) : arena_(arena), inputs_(inputs) {}
@@ -268,7 +285,7 @@ class Evaluator {
     Call call{arena_, node.name, evaluate(*node.operands[0], scope),
               evaluate_all(arguments.first(unnamed), scope)};
     for (size_t i = 0; i < node.keywords.size(); ++i) {
-      call.keywords.add(arena_, Str{node.keywords[i]}, evaluate(*arguments[unnamed + i], scope));
+      add_argument(call, node.keywords[i], evaluate(*arguments[unnamed + i], scope));
     }
     line_ = node.line;
     if (node.kind != Expression::Kind::kCall) {

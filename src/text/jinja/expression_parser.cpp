@@ -274,8 +274,9 @@ Expression* ExpressionParser::parse_subscript(Expression* object) {
 Expression* ExpressionParser::parse_arguments(Expression* call) {
   expect("(");
   while (!at(")")) {
-    if (at("*") || at("**")) refuse(fmt::format("'{}' before an argument is not supported", peek().text));
-    if (peek().kind == Token::Kind::kName && at("=", 1)) {
+    if (at("*") || at("**")) {
+      call->keywords.emplace_back(next().text);
+    } else if (peek().kind == Token::Kind::kName && at("=", 1)) {
       call->keywords.emplace_back(next().text);
       next();
     } else if (!call->keywords.empty()) {

@@ -95,7 +95,7 @@ class Lexer {
   }
 
   void read_tag() {
-    if (const std::optional<size_t> close = match_word_tag(at_, "raw")) {
+    if (const std::optional<size_t> close = match_word_tag(at_, "raw"); close && !has(*close, "+")) {
       move_to(has(*close, "%}") ? *close + 2 : *after_closing(*close, "%}"));  // keeps a line break
       read_raw();
     } else if (has(at_, "{#")) {

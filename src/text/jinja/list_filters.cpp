@@ -25,10 +25,10 @@ Value follow(Arena& arena, Value item, const Value* path, const Value* fallback 
   arena.step(text.size());
   for (size_t at = 0; at <= text.size();) {
     const Str part = text.sub(at, text.text.find('.', at) - at);
-    const char* end = part.text.data() + part.size();
     uint32_t index = 0;
-    const bool is_index = !part.empty() && std::from_chars(part.text.data(), end, index).ptr == end;
-    descend(is_index ? integer(index) : part);
+    const std::string_view digits = part.text;
+    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), index);
+    descend(error == std::errc() && end == digits.data() + digits.size() ? integer(index) : part);
     at += part.size() + 1;
   }
   return item;

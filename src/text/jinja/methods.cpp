@@ -172,10 +172,10 @@ Value all_chars(const Call& call) {
   return !any_char(call, [](int32_t code) { return !kPredicate(code); }) && !text_of(call).empty();
 }
 
-template <bool kLower>
+template <bool (*kHasCase)(int32_t)>
 Value is_in_case(const Call& call) {
   return any_char(call, is_cased) &&
-         !any_char(call, [](int32_t code) { return is_cased(code) && is_lower(code) != kLower; });
+         !any_char(call, [](int32_t code) { return is_cased(code) && !kHasCase(code); });
 }
 
 Value dict_get(const Call& call) {
@@ -254,8 +254,8 @@ constexpr NamedBuiltin kStringMethods[] = {
     {"isalpha", all_chars<is_letter>},
     {"isdecimal", all_chars<is_decimal>},
     {"isdigit", all_chars<is_digit>},
-    {"islower", is_in_case<true>},
-    {"isupper", is_in_case<false>},
+    {"islower", is_in_case<is_lower>},
+    {"isupper", is_in_case<is_upper>},
     // clang-format off
     {"casefold"}, {"center"}, {"encode"}, {"expandtabs"}, {"format_map"}, {"isalnum"}, {"isascii"},
     {"isidentifier"}, {"isnumeric"}, {"isprintable"}, {"istitle"}, {"ljust"}, {"maketrans"}, {"rjust"},

@@ -37,7 +37,7 @@ struct Expression {
   int line;
   std::vector<Expression*> operands;
   std::string_view name;                   // of a variable, attribute, filter or test
-  std::vector<std::string_view> keywords;  // the names of the last arguments
+  std::vector<std::string_view> keywords;  // the names of the last arguments, or * or ** to spread one
   std::vector<Operator> operators;         // between the operands
   Value constant;
   Builtin builtin = nullptr;  // null for a filter or test that is not supported

@@ -98,7 +98,7 @@ void Writer::copy(const Str& more) {
     const size_t capacity = std::min(2 * size + 32, kMaxStringBytes);
     char* bytes = arena_.allocate<char>(2 * capacity);
     buffer = arena_.make(TextBuffer{bytes, bytes + capacity, 0, capacity});
-    copy(std::exchange(str_, {.text = {bytes, 0}, .buffer = buffer}));
+    copy(std::exchange(str_, {.text = {bytes, bytes}, .buffer = buffer}));
   }
   std::memcpy(buffer->bytes + buffer->used, more.text.data(), more.size());
   if (more.buffer) {
@@ -107,7 +107,7 @@ void Writer::copy(const Str& more) {
     std::memset(buffer->marks + buffer->used, more.from_data ? 1 : 0, more.size());
   }
   buffer->used += more.size();
-  str_.text = {str_.text.data(), size};
+  str_.text = {buffer->bytes + buffer->used - size, size};
 }
 
 Char char_at(std::string_view text, size_t at) {
@@ -165,6 +165,9 @@ bool is_digit(int32_t code) {
 bool is_lower(int32_t code) {
   return utf8proc_category(code) == UTF8PROC_CATEGORY_LL || code == U'ª' || code == U'º' ||
          (utf8proc_tolower(code) == code && utf8proc_toupper(code) != code);
+}
+bool is_upper(int32_t code) {
+  return is_cased(code) && !is_lower(code) && utf8proc_category(code) != UTF8PROC_CATEGORY_LT;
 }
 bool is_cased(int32_t code) {
   return category_within(code, UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LT) || is_lower(code) ||

@@ -71,6 +71,7 @@ bool is_letter(int32_t code);
 bool is_decimal(int32_t code);
 bool is_digit(int32_t code);
 bool is_lower(int32_t code);
+bool is_upper(int32_t code);
 bool is_cased(int32_t code);
 
 size_t skip_spaces(std::string_view text, size_t at);

@@ -1,5 +1,6 @@
 # Each layer uses only those above it in this file.
-temper_layer(base base USES fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+temper_layer(base base USES PkgConfig::xxhash fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+set_source_files_properties(base/version.cpp PROPERTIES COMPILE_DEFINITIONS TEMPER_VERSION="${PROJECT_VERSION}")
 temper_layer(formats formats USES temper_base)
 temper_layer(hub hub USES temper_formats CURL::libcurl)
 temper_layer(jinja text/jinja USES temper_base PkgConfig::utf8proc)
@@ -7,12 +8,11 @@ temper_layer(tokenizer text/tokenizer USES temper_base PkgConfig::pcre2 PkgConfi
 temper_layer(text text USES temper_tokenizer temper_jinja)
 add_subdirectory(backend)
 temper_layer(nn nn USES temper_backend)
-temper_layer(models models USES temper_nn temper_formats)
+temper_layer(models models USES temper_nn temper_formats temper_hub)
 temper_layer(data data USES temper_text temper_models)
 temper_layer(infer infer USES temper_models temper_text)
-temper_layer(train train USES temper_data PkgConfig::xxhash)
-temper_layer(cli cli USES temper_train temper_infer temper_hub temper_devices temper_check CLI11::CLI11)
-target_compile_definitions(temper_cli PRIVATE TEMPER_VERSION="${PROJECT_VERSION}")
+temper_layer(train train USES temper_data temper_devices)
+temper_layer(cli cli USES temper_train temper_infer CLI11::CLI11)
 
 add_executable(temper main.cpp)
 target_link_libraries(temper PRIVATE temper_cli)

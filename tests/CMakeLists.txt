@@ -48,3 +48,6 @@ foreach(folder emulation msl compilers)
     add_subdirectory(${folder})
   endif()
 endforeach()
+
+add_executable(probe probe/probe.cpp)
+target_link_libraries(probe PRIVATE temper_train)

@@ -32,15 +32,18 @@ File open_to_read(const Path& path) {
 }  // namespace
 
 std::string read_file(const Path& path, int64_t max_bytes) {
-  const File file = open_to_read(path);
+  return read_stream(open_to_read(path).get(), path, max_bytes);
+}
+
+std::string read_stream(std::FILE* stream, const Path& name, int64_t max_bytes) {
   std::string bytes;
   std::array<char, 1 << 16> chunk{};
-  while (const size_t count = std::fread(chunk.data(), 1, chunk.size(), file.get())) {
+  while (const size_t count = std::fread(chunk.data(), 1, chunk.size(), stream)) {
     bytes.append(chunk.data(), count);
     if (std::ssize(bytes) > max_bytes)
-      fail("{}: larger than the limit of {}", path.string(), format_bytes(max_bytes));
+      fail("{}: larger than the limit of {}", name.string(), format_bytes(max_bytes));
   }
-  if (std::ferror(file.get()) != 0) fail_on(path, "read");
+  if (std::ferror(stream) != 0) fail_on(name, "read");
   return bytes;
 }
 

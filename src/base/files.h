@@ -14,6 +14,7 @@ using Path = std::filesystem::path;
 
 // Reads a whole file or pipe, and refuses one of more than `max_bytes`.
 std::string read_file(const Path& path, int64_t max_bytes);
+std::string read_stream(std::FILE* stream, const Path& name, int64_t max_bytes);
 
 // A file's bytes, mapped read-only.
 class MappedFile {

@@ -1,9 +1,8 @@
 #include "backend/gpu/kernel_cache.h"
 
-#include <xxhash.h>
-
 #include <utility>
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/integers.h"
@@ -11,13 +10,6 @@
 
 namespace temper::gpu {
 namespace {
-
-constexpr size_t kDigestLength = 32;
-
-std::string digest(std::string_view bytes) {
-  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
-  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
-}
 
 Path cache_folder() {
   const auto chosen = environment("TEMPER_CACHE");

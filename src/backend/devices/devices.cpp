@@ -1,0 +1,113 @@
+#include "backend/devices/devices.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/gpu/cuda/cuda.h"
+#include "backend/gpu/gpu_backend.h"
+#include "backend/gpu/hip/hip.h"
+#include "backend/gpu/metal/metal.h"
+#include "base/error.h"
+#include "base/log.h"
+
+namespace temper {
+namespace {
+
+struct Vendor {
+  std::string_view name;
+  gpu::Survey (*survey)();
+  std::unique_ptr<gpu::Driver> (*open)(int index);
+};
+
+constexpr std::array kVendors{
+    Vendor{"cuda", gpu::cuda::survey, gpu::cuda::open},
+    Vendor{"rocm", gpu::hip::survey, gpu::hip::open},
+    Vendor{"metal", gpu::metal::survey, gpu::metal::open},
+};
+
+std::string backend_of(const std::string& device) { return device.substr(0, device.find(':')); }
+
+bool allows(const std::string& device, const std::string& backend) {
+  return device == "auto" || backend_of(device) == backend;
+}
+
+auto merit(const DeviceInfo& device) {
+  return std::tuple(device.id != "cpu", !device.integrated, device.memory_bytes);
+}
+
+[[noreturn]] void fail_absent(const std::vector<BackendSurvey>& backends, const std::string& device) {
+  std::vector<std::string> details;
+  for (const auto& [name, found] : backends) {
+    if (!allows(device, name)) continue;
+    if (!found.problem.empty()) details.push_back(found.problem);
+    for (const DeviceInfo& other : found.devices)
+      details.push_back(fmt::format("there is {} ({})", other.id, other.name));
+  }
+  fail("device {} is not available: {}", device, fmt::join(details, "; "));
+}
+
+}  // namespace
+
+bool is_device_name(const std::string& device) {
+  const std::string backend = backend_of(device);
+  const bool numbered = backend == "cuda" || backend == "rocm";
+  if (device == backend) return numbered || device == "auto" || device == "cpu" || device == "metal";
+  const std::string index = device.substr(backend.size() + 1);
+  return numbered && !index.empty() && index.find_first_not_of("0123456789") == std::string::npos;
+}
+
+std::vector<BackendSurvey> survey_backends(const std::string& device) {
+  std::vector<BackendSurvey> backends;
+  for (const Vendor& vendor : kVendors) {
+    const std::string name(vendor.name);
+    if (allows(device, name)) backends.push_back({name, vendor.survey()});
+  }
+  if (allows(device, "cpu")) backends.push_back({"cpu", {{describe_cpu()}}});
+  return backends;
+}
+
+DeviceChoice choose_device(const std::vector<BackendSurvey>& backends, const std::string& device) {
+  if (!is_device_name(device)) fail("unknown device {}: use auto, cpu, metal, rocm[:N] or cuda[:N]", device);
+  const bool numbered = device != backend_of(device);
+  std::vector<DeviceInfo> candidates;
+  for (const auto& [name, found] : backends) {
+    for (const DeviceInfo& each : found.devices) {
+      if (numbered ? each.id == device : allows(device, name)) candidates.push_back(each);
+    }
+  }
+  if (candidates.empty()) fail_absent(backends, device);
+
+  std::stable_sort(candidates.begin(), candidates.end(),
+                   [](const auto& a, const auto& b) { return merit(a) > merit(b); });
+  const DeviceInfo& best = candidates.front();
+  if (best.id == "cpu") return {best, device == "auto" ? "no usable GPU, as `temper devices` explains" : ""};
+  if (candidates.size() == 1) return {best, ""};
+  const DeviceInfo& next = candidates[1];
+  if (next.id == "cpu") return {best, "the only usable GPU"};
+  if (next.integrated != best.integrated) return {best, "a discrete GPU comes before an integrated one"};
+  return {best, "no usable GPU has more memory"};
+}
+
+std::unique_ptr<Backend> open_device(const DeviceOptions& options) {
+  const std::vector<BackendSurvey> backends = survey_backends(options.device);
+  const auto [device, reason] = choose_device(backends, options.device);
+  for (const auto& [name, found] : backends) {
+    if (found.hardware_seen && !found.problem.empty()) warn("{}: {}", name, found.problem);
+  }
+  inform("Device: {} ({}, {}){}{}", device.id, device.name, format_bytes(device.memory_bytes),
+         reason.empty() ? "" : ": ", reason);
+
+  const std::string backend = backend_of(device.id);
+  for (const Vendor& vendor : kVendors) {
+    if (vendor.name != backend) continue;
+    const int index = device.id == backend ? 0 : std::stoi(device.id.substr(backend.size() + 1));
+    return gpu::open_gpu(vendor.open(index), {.plain_tiles = options.plain_tiles});
+  }
+  return open_cpu(options.threads);
+}
+
+}  // namespace temper

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/gpu/driver.h"
+
+// Finding devices and choosing among them.
+namespace temper {
+
+struct DeviceOptions {
+  std::string device = "auto";  // auto, cpu, metal, rocm[:N] or cuda[:N]
+  int threads = 0;              // for the CPU; 0 is one for each core
+  bool plain_tiles = false;
+  bool allow_cpu_fallback = false;
+};
+
+bool is_device_name(const std::string& device);
+
+struct BackendSurvey {
+  std::string name;  // "cuda"
+  gpu::Survey found;
+};
+
+// Each backend that could serve `device`; for "auto" that is all of them, with the CPU last.
+std::vector<BackendSurvey> survey_backends(const std::string& device = "auto");
+
+struct DeviceChoice {
+  DeviceInfo device;
+  std::string reason;  // empty where the device was named
+};
+
+// The best that `device` allows: a discrete GPU before an integrated one before the CPU, then the most
+// memory. A device that is not there is an Error, never a fallback.
+DeviceChoice choose_device(const std::vector<BackendSurvey>& backends, const std::string& device);
+
+// Opens the chosen device, and says which it is and why.
+std::unique_ptr<Backend> open_device(const DeviceOptions& options);
+
+}  // namespace temper

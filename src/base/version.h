@@ -1,0 +1,7 @@
+#pragma once
+
+namespace temper {
+
+const char* version();
+
+}  // namespace temper

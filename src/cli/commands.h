@@ -1,0 +1,66 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/json_fwd.h"
+#include "base/stopwatch.h"
+#include "infer/sampler.h"
+#include "train/train_options.h"
+
+// Each command's options, and the function that runs it and returns the exit status. docs/commands.md
+// describes them.
+namespace temper::cli {
+
+struct ModelOptions {
+  std::string model;
+  std::string adapter;
+  DeviceOptions device;
+};
+
+struct GenerateOptions {
+  ModelOptions model;
+  std::string prompt;
+  std::optional<std::string> system;
+  bool raw = false;
+  std::optional<int64_t> max_tokens;
+  std::optional<int64_t> context;  // chat only
+  SamplingOptions sampling;
+};
+
+struct DataOptions {
+  ModelOptions model;
+  std::string data;
+  std::optional<int64_t> max_length;
+  PlanOptions plan;
+};
+
+struct BenchOptions {
+  ModelOptions model;
+  int64_t batch = 1;
+  int64_t seq = 512;
+  int64_t rank = kDefaultRank;
+  int64_t new_tokens = 128;
+  int64_t warmup = 3;
+  int64_t steps = 6;
+  uint64_t seed = 0;
+  PlanOptions plan;
+  Stopwatch since_start;
+};
+
+int run_train(const TrainOptions& options, bool json);
+int run_eval(const DataOptions& options, bool json);
+int run_generate(const GenerateOptions& options, bool json);
+int run_chat(const GenerateOptions& options, bool json);
+int run_preview(const DataOptions& options, bool json);
+int run_tokenize(const std::string& model, bool json);
+int run_devices(const DeviceOptions& options, bool json);
+int run_doctor(const DeviceOptions& options, bool json);
+int run_bench_train(const BenchOptions& options, bool json);
+int run_bench_generate(const BenchOptions& options, bool json);
+
+// To standard output, at once. A failure to write is an Error.
+void print(std::string_view text);
+void print_json(const Json& value);
+
+}  // namespace temper::cli

@@ -1,0 +1,102 @@
+// train, eval, preview and tokenize.
+
+#include <fmt/ranges.h>
+
+#include <cmath>
+
+#include "base/error.h"
+#include "base/interrupt.h"
+#include "base/json.h"
+#include "cli/commands.h"
+#include "models/model_source.h"
+#include "train/train_data.h"
+#include "train/train_job.h"
+
+namespace temper::cli {
+namespace {
+
+constexpr int64_t kMaxTokenizeBytes = 256 * kMiB;
+
+struct Span {
+  std::string text;
+  bool trained;
+};
+
+// Each span is what its tokens add to the text before them, so that the spans joined are the row's text.
+std::vector<Span> spans_of(const Example& example, const TextCodec& codec) {
+  std::vector<Span> spans;
+  size_t shown = 0;
+  for (size_t end = 1; end <= example.ids.size(); ++end) {
+    if (end < example.ids.size() && example.trained[end] == example.trained[end - 1]) continue;
+    const std::string text = codec.decode(std::span(example.ids).first(end));
+    spans.push_back({text.substr(std::min(shown, text.size())), example.trained[end - 1]});
+    shown = text.size();
+  }
+  return spans;
+}
+
+}  // namespace
+
+int run_train(const TrainOptions& options, bool json) {
+  const TrainResult result = train(options);
+  if (json) {
+    Json summary = to_json(result);
+    summary["run"] = options.output;
+    print_json(summary);
+  }
+  return result.interrupted ? kInterruptedStatus : 0;
+}
+
+int run_eval(const DataOptions& options, bool json) {
+  const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
+  const DecoderConfig config = source.config();
+  const Dataset data = load_dataset(options.data, TextCodec(source.folder),
+                                    {resolve_max_length(options.max_length, config.context)});
+  const auto backend = open_device(options.model.device);
+  const Loss loss = evaluate(*load_model(*backend, source, config), rows_of(data.examples), options.plan);
+  if (json) {
+    print_json({{"loss", loss.mean()}, {"tokens", loss.targets}, {"rows", data.examples.size()}});
+  } else {
+    print(fmt::format("loss {:.4f} (perplexity {:.2f}) over {} target tokens in {} rows\n", loss.mean(),
+                      std::exp(loss.mean()), loss.targets, data.examples.size()));
+  }
+  return 0;
+}
+
+int run_preview(const DataOptions& options, bool json) {
+  const ModelSource source = find_model(options.model.model, "", ModelFiles::kTokenizer);
+  const TextCodec codec(source.folder);
+  const int64_t max_length =
+      resolve_max_length(options.max_length, stated_context(source.folder / "config.json"));
+  for (const Example& example : load_dataset(options.data, codec, {max_length}).examples) {
+    std::string marked;
+    std::vector<std::string> trained;
+    for (const Span& span : spans_of(example, codec)) {
+      marked += span.trained ? "⟦" + span.text + "⟧" : span.text;
+      if (span.trained) trained.push_back(span.text);
+    }
+    if (json) {
+      print_json({{"line", example.line},
+                  {"ids", example.ids},
+                  {"text", codec.decode(example.ids)},
+                  {"trained", trained}});
+    } else {
+      print(fmt::format("--- line {}: {} tokens, {} ⟦trained⟧\n{}\n", example.line, example.ids.size(),
+                        targets_of(example), marked));
+    }
+  }
+  return 0;
+}
+
+int run_tokenize(const std::string& model, bool json) {
+  const TextCodec codec(find_model(model, "", ModelFiles::kTokenizer).folder);
+  const std::vector<int32_t> ids = codec.encode(read_stream(stdin, "standard input", kMaxTokenizeBytes));
+  if (json) {
+    print_json({{"ids", ids}});
+  } else {
+    print(fmt::format("{}\n", fmt::join(ids, " ")));
+  }
+  return 0;
+}
+
+}  // namespace temper::cli

@@ -1,0 +1,19 @@
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "cli/commands.h"
+
+namespace temper::cli {
+
+void print(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    fail("cannot write to standard output: {}", std::strerror(errno));
+  }
+}
+
+void print_json(const Json& value) { print(to_text(value) + "\n"); }
+
+}  // namespace temper::cli

@@ -1,0 +1,112 @@
+#include "models/lora_set.h"
+
+#include <cmath>
+
+#include "base/error.h"
+#include "base/integers.h"
+#include "base/random.h"
+#include "models/weights.h"
+
+namespace temper {
+namespace {
+
+std::string ending_of(const std::string& module) { return module.substr(module.rfind('.') + 1); }
+
+// An ending such as "q_proj" stands for that module in every layer, so whole paths are given where some lack
+// it.
+std::set<std::string> targets_of(const std::vector<nn::Linear*>& linears) {
+  std::set<std::string> partly_adapted;
+  for (const nn::Linear* linear : linears) {
+    for (const nn::Projection& projection : linear->projections) {
+      if (!projection.lora) partly_adapted.insert(ending_of(projection.name));
+    }
+  }
+  std::set<std::string> targets;
+  for (const nn::Linear* linear : linears) {
+    for (const auto& [name, weight, lora] : linear->projections) {
+      if (lora) targets.insert(partly_adapted.contains(ending_of(name)) ? name : ending_of(name));
+    }
+  }
+  return targets;
+}
+
+}  // namespace
+
+Adapter new_adapter(const std::vector<nn::Linear*>& linears, int64_t rank, double alpha, uint64_t seed) {
+  Adapter adapter{.rank = rank, .alpha = alpha};
+  Random random(seed);
+  for (const nn::Linear* linear : linears) {
+    for (const auto& [name, weight, lora] : linear->projections) {
+      std::vector<float> a(rank * weight.cols);
+      const float bound = 1 / std::sqrt(static_cast<float>(weight.cols));
+      for (float& value : a) value = random.symmetric(bound);
+      adapter.tensors[adapter_key(name, 'A')] = HostTensor::from_floats(std::move(a), {rank, weight.cols});
+      adapter.tensors[adapter_key(name, 'B')] =
+          HostTensor::from_floats(std::vector<float>(weight.rows * rank), {weight.rows, rank});
+    }
+  }
+  return adapter;
+}
+
+template <class Visit>
+void LoraSet::for_each_matrix(Tensor nn::Parameter::* which, Visit visit) const {
+  for (const nn::Linear* linear : linears_) {
+    for (const auto& [name, weight, lora] : linear->projections) {
+      if (!lora) continue;
+      visit(adapter_key(name, 'A'), (linear->a_of(*lora).*which).slice_rows(0, settings_.rank));
+      visit(adapter_key(name, 'B'), (lora->b.*which).slice_cols(0, settings_.rank));
+    }
+  }
+}
+
+LoraSet::LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter adapter, bool trained)
+    : backend_(backend), linears_(std::move(linears)), settings_(std::move(adapter)) {
+  const int64_t rank = round_up(settings_.rank, kRowAlignment);
+  const auto is_adapted = [&](const nn::Projection& projection) {
+    return settings_.tensors.contains(adapter_key(projection.name, 'A')) ||
+           settings_.tensors.contains(adapter_key(projection.name, 'B'));
+  };
+  int64_t size = 0;
+  for (const nn::Linear* linear : linears_) {
+    for (const nn::Projection& projection : linear->projections) {
+      if (!is_adapted(projection)) continue;
+      size += nn::Parameters::room_for(rank, projection.weight.cols) +
+              nn::Parameters::room_for(projection.weight.rows, rank);
+    }
+  }
+  if (size > 0) parameters_ = nn::Parameters(backend, size, trained);
+
+  for (nn::Linear* linear : linears_) {
+    int64_t stacked = 0;
+    for (nn::Projection& projection : linear->projections) {
+      projection.lora.reset();
+      if (!is_adapted(projection)) continue;
+      projection.lora = {stacked, parameters_.take(projection.weight.rows, rank)};
+      stacked += rank;
+    }
+    linear->stacked_a =
+        stacked > 0 ? parameters_.take(stacked, linear->projections.front().weight.cols) : nn::Parameter();
+    linear->scale = settings_.scale();
+  }
+  settings_.targets = targets_of(linears_);
+
+  const auto weights = stored_weights(std::exchange(settings_.tensors, {}), settings_.source);
+  for_each_matrix(&nn::Parameter::value, [&](const std::string& key, const Tensor& matrix) {
+    const HostTensor stored = weights->take(key, {matrix.rows, matrix.cols});
+    backend.write(matrix, stored.type, stored.data);
+    count_ += stored.count();
+  });
+  weights->finish();
+  if (size == 0) fail("{}: the adapter has no tensors", settings_.source.string());
+  parameters_.refresh_working_copy(backend);
+}
+
+Adapter LoraSet::read(Tensor nn::Parameter::* which) const {
+  Adapter adapter = settings_;
+  for_each_matrix(which, [&](const std::string& key, const Tensor& matrix) {
+    adapter.tensors[key] = HostTensor::from_floats(backend_.read_floats(matrix), {matrix.rows, matrix.cols});
+  });
+  return adapter;
+}
+
+}  // namespace temper

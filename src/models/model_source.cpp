@@ -1,0 +1,58 @@
+#include "models/model_source.h"
+
+#include "base/error.h"
+#include "formats/checkpoint.h"
+
+namespace temper {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_adapter_folder(const Path& folder) {
+  std::error_code ignored;
+  return fs::exists(folder / kAdapterConfigFile, ignored) && !fs::exists(folder / "config.json", ignored);
+}
+
+ModelSource find_base(const std::string& model, ModelFiles files) {
+  const Path folder = locate_model(model, files);
+  if (folder == model) return {folder, fs::canonical(folder).string()};
+  return {folder, model.substr(0, model.find('@')), folder.filename().string()};
+}
+
+}  // namespace
+
+ModelSource find_model(const std::string& model, const std::string& adapter, ModelFiles files) {
+  if (!is_adapter_folder(model)) {
+    ModelSource source = find_base(model, files);
+    if (!adapter.empty()) source.adapter = adapter;
+    return source;
+  }
+  if (!adapter.empty()) fail("{} has an adapter already: give --adapter together with a base model", model);
+  const Adapter settings = read_adapter(model);
+  const std::string revision = settings.base_revision.empty() ? "" : "@" + settings.base_revision;
+  try {
+    ModelSource source = find_base(settings.base_model + revision, files);
+    source.adapter = model;
+    return source;
+  } catch (const Error& error) {
+    fail("{}: its base model cannot be had ({}); if it has moved, give it as MODEL with --adapter {}",
+         (Path(model) / kAdapterConfigFile).string(), error.what(), model);
+  }
+}
+
+std::unique_ptr<Decoder> load_base(Backend& backend, const ModelSource& source, const DecoderConfig& config) {
+  return std::make_unique<Decoder>(backend, config,
+                                   *stored_weights(read_checkpoint(source.folder), source.folder));
+}
+
+std::unique_ptr<Decoder> load_model(Backend& backend, const ModelSource& source,
+                                    const DecoderConfig& config) {
+  // The adapter is read first, so that a mistake in it does not wait for the weights.
+  const std::optional<Adapter> adapter =
+      source.adapter ? std::optional(read_adapter(*source.adapter)) : std::nullopt;
+  auto model = load_base(backend, source, config);
+  if (adapter) model->attach(*adapter, false);
+  return model;
+}
+
+}  // namespace temper

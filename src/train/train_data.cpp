@@ -1,0 +1,65 @@
+#include "train/train_data.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+#include "base/digest.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "train/schedule.h"
+
+namespace temper {
+namespace {
+
+constexpr int64_t kDefaultMaxLength = DatasetOptions().max_length;
+// By default one row in twenty is held out, up to this many.
+constexpr int64_t kMostHeldOut = 256;
+
+std::optional<double> as_number(const std::string& text) {
+  char* end = nullptr;
+  const double value = std::strtod(text.c_str(), &end);
+  return *end == '\0' ? std::optional(value) : std::nullopt;
+}
+
+int64_t rows_to_hold_out(const TrainOptions& options, int64_t rows) {
+  if (options.valid.empty()) return std::min(rows / 20, kMostHeldOut);
+  const double fraction = *as_number(options.valid);
+  if (!(fraction >= 0 && fraction < 1))
+    fail("--valid {}: a fraction must be at least 0 and below 1", options.valid);
+  const int64_t held =
+      fraction == 0 ? 0 : std::max<int64_t>(1, std::llround(fraction * static_cast<double>(rows)));
+  if (held >= rows)
+    fail("{}: --valid {} leaves none of its {} rows to train on", options.data, options.valid, rows);
+  return held;
+}
+
+}  // namespace
+
+int64_t resolve_max_length(std::optional<int64_t> wanted, std::optional<int64_t> context) {
+  if (context && wanted > context)
+    warn("--max-length {} exceeds the model's context of {} tokens", *wanted, *context);
+  return wanted.value_or(std::min(kDefaultMaxLength, context.value_or(kDefaultMaxLength)));
+}
+
+TrainData::TrainData(const TrainOptions& options, const TextCodec& codec, int64_t max_length)
+    : main(load_dataset(options.data, codec, {max_length})), train(rows_of(main.examples)) {
+  if (as_number(options.valid)) {
+    valid = hold_out(train, rows_to_hold_out(options, std::ssize(train)), options.seed);
+  } else {
+    separate = load_dataset(options.valid, codec, {max_length});
+    valid = rows_of(separate.examples);
+  }
+}
+
+std::string fingerprint(const Rows& rows) {
+  std::string chain;
+  for (const Example* row : rows) {
+    chain.append(reinterpret_cast<const char*>(row->ids.data()), row->ids.size() * sizeof(int32_t));
+    chain.append(row->trained.begin(), row->trained.end());
+    chain = digest(chain);
+  }
+  return chain;
+}
+
+}  // namespace temper

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "data/dataset.h"
+#include "data/packing.h"
+#include "train/train_options.h"
+
+namespace temper {
+
+// The length at which rows are cut. Asking for more than the model's context gets a warning.
+int64_t resolve_max_length(std::optional<int64_t> wanted, std::optional<int64_t> context);
+
+// A run's rows, in two parts that point into it.
+struct TrainData {
+  TrainData(const TrainOptions& options, const TextCodec& codec, int64_t max_length);
+  TrainData(const TrainData&) = delete;
+  TrainData& operator=(const TrainData&) = delete;
+
+  Dataset main;
+  Dataset separate;  // from --valid FILE
+  Rows train;
+  Rows valid;  // may be empty
+};
+
+// Stands for the rows' tokens and targets, whatever file or format they came from.
+std::string fingerprint(const Rows& rows);
+
+}  // namespace temper

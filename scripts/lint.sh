@@ -46,11 +46,12 @@ files=$(files_under "$@")
 cd "$root"
 cpp=$(matching '\.(cpp|h)$')
 sources=$(matching '\.cpp$')
+kernels=$(matching '^src/backend/gpu/(kernels|cuda/prelude)/.*\.h$')
 shell=$(matching '\.sh$|^run$|^\.ci/run$')
 py=$(matching '\.py$')
 [ -n "$cpp$shell$py" ] || die "no C++, shell or Python files in $*"
 
-install_packages ${cpp:+format} ${sources:+build test tidy} ${shell:+shell}
+install_packages ${cpp:+format} ${sources:+build test tidy} ${kernels:+tidy} ${shell:+shell}
 failed=
 check clang-format "$cpp" "$(llvm_tool clang-format)" --dry-run --Werror
 check shellcheck "$shell" shellcheck --external-sources
@@ -65,5 +66,9 @@ if [ -n "$sources" ]; then
   check clang-tidy "$(built_sources "$sources")" -n 1 -P "$(cores)" "$(llvm_tool clang-tidy)" -p build --quiet \
     --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics
 fi
+# No source includes the kernels. They are read as NVIDIA's, whose inline assembly needs that target.
+check clang-tidy-kernels "$kernels" -I {} -P "$(cores)" "$(llvm_tool clang-tidy)" --quiet \
+  --extra-arg=-fno-caret-diagnostics tests/emulation/cuda/lint.h -- -x c++ -std=c++14 --target=nvptx64 \
+  -I "$root" -I "$root/src" -I "$root/tests" '-DKERNEL_HEADER="{}"'
 [ -z "$failed" ] || die "lint failed:$failed"
 say "lint passed"

@@ -20,7 +20,7 @@ struct uint3 {
 
 static inline uint3 to_uint3(const unsigned* values) { return {values[0], values[1], values[2]}; }
 
-static inline void __syncthreads() { temper::emulator::group_barrier(); }
+#define __syncthreads ::temper::emulator::group_barrier
 
 static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }

@@ -9,7 +9,7 @@
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
-#define BUFFER(slot, Type) Type* buffer##slot
+#define BUFFER(slot, Type) Type* buffer##slot  // NOLINT(bugprone-macro-parentheses): a declaration
 // Group memory is dynamic, since static group memory stops at 48 KB. The driver reads its size from the
 // module.
 #define ENTRY(name, body, buffers, arguments)                                      \

@@ -1,0 +1,33 @@
+// What scripts/lint.sh gives clang-tidy for each kernel header, which it names in KERNEL_HEADER: the parts of
+// a kernel's text in their order, with one value for each of the launchers' constants.
+
+#define __CUDA_ARCH__ 900
+#define WAVE 32
+#define THREADS 128
+
+#define BLOCK_M 64
+#define BLOCK_N 128
+#define BLOCK_K 32
+#define WAVES_M 1
+#define WAVES_N 4
+#define STAGES 2
+#define A_K_FIRST 0
+#define B_K_FIRST 1
+
+#define HEAD_SIZE 100
+#define STEP 32
+#define OUT_TILES 4
+#define HELD_TILES 3
+
+// clang-format off
+#include "emulation/cuda/prefix.h"
+#include "backend/gpu/cuda/prelude/language.h"
+#include "backend/gpu/kernels/common.h"
+#include "backend/gpu/kernels/params.h"
+namespace plain {
+#include "backend/gpu/kernels/plain_tiles.h"
+}
+#include "backend/gpu/cuda/prelude/tiles.h"
+#include "backend/gpu/kernels/blocks.h"
+#include KERNEL_HEADER
+// clang-format on

@@ -16,7 +16,7 @@
 // The driver cuts a long launch into several along x, and says in the last slot where each part starts.
 // Apple does not say how a group's threads are dealt into waves, so a thread's index is made from its lane.
 #define ENTRY(name, body, buffers, arguments)                                                           \
-  [[kernel, max_total_threads_per_threadgroup(THREADS)]] void name(                                     \
+  [[max_total_threads_per_threadgroup(THREADS)]] kernel void name(                                      \
       constant Params& params [[buffer(0)]], UNPACK buffers, constant unsigned& first_x [[buffer(30)]], \
       uint3 group [[threadgroup_position_in_grid]], unsigned wave [[simdgroup_index_in_threadgroup]],   \
       unsigned lane [[thread_index_in_simdgroup]]) {                                                    \

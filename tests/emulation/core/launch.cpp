@@ -107,8 +107,8 @@ std::optional<Fault> launch(const EntryPoint& entry, const LaunchShape& shape, v
   TEMPER_ASSERT(shape.threads > 0 && shape.threads <= kMaxGroupThreads &&
                 shape.group_bytes <= kMaxGroupBytes);
   if (shape.threads % shape.wave != 0) {
-    const Fault fault{Fault::Kind::kOther, fmt::format("{}: {} threads are not whole waves of {}", entry.name,
-                                                       shape.threads, shape.wave)};
+    Fault fault{Fault::Kind::kOther, fmt::format("{}: {} threads are not whole waves of {}", entry.name,
+                                                 shape.threads, shape.wave)};
     report(fault.line);
     return fault;
   }

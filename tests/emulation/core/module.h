@@ -8,6 +8,7 @@
 #include "emulation/core/device.h"
 
 // Kernel text, compiled by the host's clang to a shared object whose bytes stand in for the vendor's binary.
+// It is clang because g++ cannot be told that a barrier's call must be neither copied nor merged.
 namespace temper::emulator {
 
 struct CompileOptions {

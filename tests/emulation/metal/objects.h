@@ -1,0 +1,101 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "emulation/core/memory.h"
+#include "emulation/core/module.h"
+#include "emulation/metal/runtime.h"
+#include "emulation/metal/signature.h"
+
+// The stand-in Metal and Foundation. These variables choose what they pretend to be:
+//
+//   TEMPER_EMULATED_MAC          m1 (the default), virtual (no simdgroup matrices), intel or headless (no
+//   GPU) TEMPER_EMULATED_MACOS        the major version, 15 by default TEMPER_EMULATED_MEMORY
+//   recommendedMaxWorkingSetSize TEMPER_EMULATED_MAX_BUFFER   maxBufferLength, by default the same
+//   TEMPER_EMULATED_MAX_THREADS  the most that a pipeline allows in a group, as if registers were short
+//   TEMPER_EMULATED_LANE_LAYOUT  apple (the default) or rows: which lane holds what of a simdgroup_matrix
+//   TEMPER_EMULATED_FAILURE      watchdog:N, memory:N or fault:N: a queue's Nth command buffer fails
+namespace temper::emulator::objc {
+
+using UInteger = uint64_t;
+
+constexpr UInteger kMaxGroupMemory = 32768;
+
+UInteger number_from(const char* variable, UInteger otherwise);
+UInteger macos_version();
+
+struct String : Object {
+  explicit String(std::string from) : text(std::move(from)) {}
+  const char* utf8() { return text.c_str(); }
+
+  std::string text;
+};
+
+struct Array : Object {
+  UInteger count() { return items.size(); }
+  Object* at(UInteger index);
+
+  std::vector<std::shared_ptr<Object>> items;
+};
+
+struct NSError : Object {
+  NSError(UInteger code, std::string text) : number(code), text(std::move(text)) {}
+  UInteger code() { return number; }
+  String* description() { return autoreleased(new String(text)); }
+
+  UInteger number;
+  std::string text;
+};
+
+struct Buffer : Object {
+  Buffer(UInteger length, std::shared_ptr<UInteger> allocated);
+  ~Buffer() override { *allocated -= bytes.size(); }
+  void* contents() { return bytes.data(); }
+
+  GuardedBytes bytes;
+  std::shared_ptr<UInteger> allocated;  // the device's total
+};
+
+struct ShaderOptions : Object {
+  UInteger language_version = 0;
+  bool fast_math = true;
+  bool fast_functions = true;
+};
+
+// One kernel, which a library, its function and its pipeline share.
+struct Program {
+  explicit Program(const std::string& image);
+
+  Module module;
+  const Signature& signature;
+};
+
+struct Function : Object {
+  std::shared_ptr<Program> program;
+};
+
+struct Pipeline : Object {
+  UInteger max_threads();
+  UInteger group_memory() { return (program->signature.group_bytes + 15) / 16 * 16; }
+
+  std::shared_ptr<Program> program;
+};
+
+Object* new_library(const String& source, const ShaderOptions& options, bool simdgroup_matrices,
+                    NSError** error);
+Object* new_command_queue();
+
+// For tests, which may also reset it.
+struct Statistics {
+  int command_buffers = 0;  // that have run
+  int unread_statuses = 0;  // of those
+  int most_dispatches = 0;  // in one of those
+  UInteger most_groups = 0;
+  size_t most_unfinished = 0;
+  int sleep_assertions = 0;  // held now
+};
+
+Statistics& statistics();
+
+}  // namespace temper::emulator::objc

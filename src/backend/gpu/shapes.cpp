@@ -26,7 +26,7 @@ MatmulShape large_shape(const Chip& chip) {
     case Family::kCdna:
       return {128, 128, 32, 2, 2, 2, 1};
     case Family::kRdna:
-      return {128, 128, 32, 4, 2, 2, 1};
+      return {128, 128, 32, 2, 4, 2, 1};
     case Family::kApple:
       break;
   }
@@ -47,7 +47,8 @@ Registers registers_of(const Chip& chip, bool plain_tiles) {
       return {224, 8, 4};
     case Family::kCdna:
       return {176, 4, 2};
-    case Family::kRdna:
+    case Family::kRdna:  // on gfx11, both halves of a wave hold the whole of an operand
+      return chip.target.starts_with("gfx11") ? Registers{144, 8, 8} : Registers{160, 8, 4};
     case Family::kApple:
       break;
   }

@@ -77,7 +77,7 @@ Installation find_installation() {
   for (const std::string& name : candidates()) {
     try {
       if (Path(name).has_parent_path()) return open_installation(name);
-      if (const auto found = SharedLibrary::open(name)) return open_installation(found->path_of("hipInit"));
+      if (const auto found = SharedLibrary::open(name)) return open_installation(found->path_of("hipMalloc"));
     } catch (const Error& error) {
       if (first_problem.empty()) first_problem = error.what();
     }

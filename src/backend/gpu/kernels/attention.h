@@ -185,15 +185,20 @@ FUNCTION void clear(LOCAL Sums& sums) {
   UNROLL for (int i = 0; i < OUT_TILES; ++i) sums.tile[i] = zero_tile();
 }
 
+// scores += left streamed^T, over 16 columns
+FUNCTION void dot_tile(LOCAL Scores& scores, LOCAL const TileA& left, GROUP const bf16* streamed, int lane) {
+  UNROLL for (int j = 0; j < kStepTiles; ++j) {
+    multiply_add(scores.tile[j], left, load_b_nk(streamed + 16 * j * kStride, kStride, lane));
+  }
+}
+
 // scores = own streamed^T
 FUNCTION void dot_rows(LOCAL Scores& scores, LOCAL const OwnRows& own, GROUP const bf16* streamed, int lane) {
   UNROLL for (int j = 0; j < kStepTiles; ++j) scores.tile[j] = zero_tile();
-  UNROLL for (int i = 0; i < kHeadTiles; ++i) {
-    const TileA left =
-        i < HELD_TILES ? own.held[i % HELD_TILES] : to_operand(load_head_tile(own.head, i, lane), lane);
-    UNROLL for (int j = 0; j < kStepTiles; ++j) {
-      multiply_add(scores.tile[j], left, load_b_nk(streamed + 16 * j * kStride + 16 * i, kStride, lane));
-    }
+  UNROLL for (int i = 0; i < HELD_TILES; ++i) dot_tile(scores, own.held[i], streamed + 16 * i, lane);
+  // Unrolled, this would keep every tile's addresses in the registers that it is meant to save.
+  NO_UNROLL for (int i = HELD_TILES; i < kHeadTiles; ++i) {
+    dot_tile(scores, to_operand(load_head_tile(own.head, i, lane), lane), streamed + 16 * i, lane);
   }
 }
 

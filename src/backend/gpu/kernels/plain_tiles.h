@@ -78,11 +78,14 @@ FUNCTION TileA to_operand(LOCAL const TileC& c, int lane) {
   return a;
 }
 
-// Each load of b gives two values: of two columns at one k, or of one column at two.
-FUNCTION void multiply_add(LOCAL TileC& c, LOCAL const TileA& a, LOCAL const TileB& b) {
-  UNROLL for (int k = 0; k < 16; k += 2) {
-    const float even = low_half(a.pair[k / 2]);
-    const float odd = high_half(a.pair[k / 2]);
+// Each load of b gives two values: of two columns at one k, or of one column at two. Unrolled over k,
+// a kernel's loads would all come before its sums and overflow the registers. Registers cannot be indexed, so
+// a's values move down instead.
+FUNCTION void multiply_add(LOCAL TileC& c, TileA a, LOCAL const TileB& b) {
+  NO_UNROLL for (int k = 0; k < 16; k += 2) {
+    const float even = low_half(a.pair[0]);
+    const float odd = high_half(a.pair[0]);
+    UNROLL for (int i = 0; i < 7; ++i) a.pair[i] = a.pair[i + 1];
     UNROLL for (int e = 0; e < kLaneColumns; e += 2) {
       GROUP const bf16* at = b.first + (b.k_first ? k * b.stride + e : e * b.stride + k);
       const unsigned first = load_pair(at);

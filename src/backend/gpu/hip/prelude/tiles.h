@@ -27,9 +27,11 @@ FUNCTION int first_k(int lane) { return column_of(lane, 0); }
 FUNCTION int column_of_b(int lane) { return lane % 16; }
 #endif
 
-// Pairs of bf16 along k, from first_k. Rows in group memory start on 16 bytes, so no more is promised.
+// Pairs of bf16 along k, from first_k.
 typedef unsigned Factor __attribute__((vector_size(4 * kLanePairs)));
-typedef Factor StoredFactor __attribute__((aligned(kLanePairs < 4 ? 8 : 16)));
+// The types that the instructions take.
+typedef short Halves __attribute__((vector_size(4 * kLanePairs)));
+typedef float Floats __attribute__((vector_size(4 * kLaneColumns)));
 
 struct TileA {
   Factor pair;
@@ -52,16 +54,17 @@ FUNCTION float row_sum(float x) {
 }
 
 FUNCTION Factor load_along_row(const bf16* row, int lane) {
-  return *reinterpret_cast<const StoredFactor*>(row + first_k(lane));
+  Factor pairs;
+  __builtin_memcpy(&pairs, __builtin_assume_aligned(row + first_k(lane), kLanePairs < 4 ? 8 : 16),
+                   sizeof(pairs));
+  return pairs;
 }
 
 FUNCTION Factor load_down_column(const bf16* column, int stride, int lane) {
   column += first_k(lane) * stride;
-  Factor pairs = {};
-  UNROLL for (int i = 0; i < kLanePairs; ++i) {
-    pairs[i] = unsigned(column[2 * i * stride]) | (unsigned(column[(2 * i + 1) * stride]) << 16);
-  }
-  return pairs;
+  Halves values = {};
+  UNROLL for (int k = 0; k < 2 * kLanePairs; ++k) values[k] = short(column[k * stride]);
+  return __builtin_bit_cast(Factor, values);
 }
 
 FUNCTION TileA load_a_mk(const bf16* from, int stride, int lane) {
@@ -94,10 +97,6 @@ FUNCTION TileA to_operand(const TileC& c, int lane) {
   }
   return a;
 }
-
-// The types that the instructions take.
-typedef short Halves __attribute__((vector_size(4 * kLanePairs)));
-typedef float Floats __attribute__((vector_size(4 * kLaneColumns)));
 
 FUNCTION Floats matrix_instruction(Halves first, Halves second, Floats sums) {
 #if defined(__gfx908__)

@@ -1,0 +1,18 @@
+emulator_library(emulated_amdgcn libamdgcn.so matrix.cpp)
+target_compile_options(emulated_amdgcn PRIVATE -O3)
+emulator_library(emulated_hip libamdhip64.so.7 libamdhip64.cpp)
+emulator_library(emulated_hiprtc libhiprtc.so.7 hiprtc.cpp)
+target_compile_definitions(emulated_hiprtc PRIVATE MATRIX_LIBRARY="$<TARGET_FILE:emulated_amdgcn>")
+add_dependencies(emulated_hiprtc emulated_amdgcn)
+
+add_executable(hip_driver_test driver_test.cpp)
+target_compile_options(hip_driver_test PRIVATE -O0)
+target_link_libraries(hip_driver_test PRIVATE test_support temper_devices)
+emulator_test(hip_driver gfx942 hip_driver_test ENVIRONMENT
+              TEMPER_EMULATED_AMD_GPUS=gfx1036,gfx1100,gfx1201,gfx942,gfx9999)
+
+emulator_test(gpu_gfx942 gfx942 gpu_test)
+foreach(chip gfx908 gfx90a gfx1030 gfx1100 gfx1201)
+  emulator_test(gpu_${chip} ${chip} gpu_test VERIFY)
+endforeach()
+emulator_test(gpu_gfx942_plain gfx942 gpu_test VERIFY ENVIRONMENT TEMPER_TEST_PLAIN_TILES=1)

@@ -1,0 +1,3 @@
+# shellcheck shell=sh
+# These would lead the driver to the user's own ROCm, or make it warn.
+unset TEMPER_ROCM ROCM_PATH HSA_OVERRIDE_GFX_VERSION

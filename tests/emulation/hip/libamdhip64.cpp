@@ -1,0 +1,314 @@
+// Stands in for libamdhip64.so.7. Its device is $TEMPER_EMULATED_CHIP, unless $TEMPER_EMULATED_AMD_GPUS lists
+// some from chips.h: "gfx1036,gfx1100" is a Ryzen's integrated GPU and then a Radeon, and "none" is no GPU.
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <list>
+#include <map>
+#include <mutex>
+#include <sstream>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/integers.h"
+#include "emulation/core/launch.h"
+#include "emulation/core/memory.h"
+#include "emulation/core/module.h"
+#include "emulation/core/report.h"
+#include "emulation/hip/chips.h"
+#include "emulation/hip/properties.h"
+
+namespace temper::emulator {
+namespace {
+
+// Values of hipError_t.
+enum Result {
+  kSuccess = 0,
+  kInvalidValue = 1,
+  kOutOfMemory = 2,
+  kInvalidConfiguration = 9,
+  kNoDevice = 100,
+  kInvalidDevice = 101,
+  kInvalidImage = 200,
+  kNoBinaryForGpu = 209,
+  kInvalidHandle = 400,
+  kNotFound = 500,
+  kIllegalAddress = 700,
+  kLaunchFailure = 719,
+};
+
+template <class... Args>
+Result refuse(Result result, fmt::format_string<Args...> format, Args&&... args) {
+  report(fmt::format(format, std::forward<Args>(args)...));
+  return result;
+}
+
+template <class T>
+Result give(T* to, std::type_identity_t<T> value) {
+  if (to == nullptr) return kInvalidValue;
+  *to = value;
+  return kSuccess;
+}
+
+struct LoadedModule {
+  explicit LoadedModule(const void* image) : module(image), image(image) {}
+
+  template <class T>
+  const T* metadata(const char* name) const {
+    return reinterpret_cast<const T*>(module.variable(name).data());
+  }
+
+  Module module;
+  const void* image;  // HIP keeps the caller's bytes, not a copy
+  const EntryPoint* function = nullptr;
+};
+
+struct Device {
+  explicit Device(const AmdChip& chip) : chip(chip) {}
+
+  ~Device() {
+    if (fault != kSuccess) return;
+    if (memory.count() > 0) violation(fmt::format("{} HIP allocations were never freed", memory.count()));
+    if (!modules.empty()) violation(fmt::format("{} HIP modules were never unloaded", modules.size()));
+  }
+
+  // An integrated GPU may be allowed more than the host has, and knows nothing of what the host is using.
+  size_t reported_bytes() const { return chip.integrated ? 64 * kGiB * 1024 : memory.capacity(); }
+
+  auto find_module(const void* handle) {
+    return std::find_if(modules.begin(), modules.end(), [&](const auto& each) { return &each == handle; });
+  }
+
+  const AmdChip& chip;
+  DeviceMemory memory;
+  std::list<LoadedModule> modules;
+  Result fault = kSuccess;  // once a kernel has failed, every call does
+};
+
+std::mutex mutex;
+std::deque<Device> devices;
+pid_t started_in = 0;
+thread_local int current = 0;
+
+// The runtime starts itself in its first call.
+void start() {
+  started_in = getpid();
+  const std::string chip = environment("TEMPER_EMULATED_CHIP").value_or("none");
+  std::istringstream list(environment("TEMPER_EMULATED_AMD_GPUS").value_or(chip));
+  for (std::string target; std::getline(list, target, ',') && target != "none";) {
+    const AmdChip* found = find_amd_chip(target);
+    if (found == nullptr) fail("there is no emulated AMD chip '{}'", target);
+    devices.emplace_back(*found);
+  }
+}
+
+template <class Action>
+int with_device(int index, Action action) {
+  const std::lock_guard lock(mutex);
+  try {
+    if (started_in == 0) start();
+  } catch (const Error& error) {
+    devices.clear();
+    report(error.what());
+  }
+  if (started_in != getpid()) return refuse(kInvalidDevice, "HIP cannot be used after a fork");
+  if (devices.empty()) return kNoDevice;
+  return index >= 0 && index < static_cast<int>(devices.size()) ? action(devices[index]) : kInvalidDevice;
+}
+
+template <class Action>
+int with_current(Action action) {
+  return with_device(
+      current, [&](Device& device) { return device.fault != kSuccess ? device.fault : action(device); });
+}
+
+// Runs `action` if `bytes` at `address` are the current device's memory.
+template <class Action>
+int with_range(const char* call, const void* address, size_t bytes, Action action) {
+  return with_current([&](Device& device) {
+    if (!device.memory.holds(address, bytes))
+      return refuse(kInvalidValue, "{}: {} bytes at {} are not in one live allocation", call, bytes, address);
+    action();
+    return kSuccess;
+  });
+}
+
+Result check_launch(const Device& device, const EntryPoint& entry, const LaunchShape& shape,
+                    void* const* arguments) {
+  const auto [x, y, z] = shape.grid;
+  if (x == 0 || y == 0 || z == 0 || x > INT32_MAX || y > 65536 || z > 65536)
+    return refuse(kInvalidValue, "{}: a grid of {} x {} x {} is beyond HIP's limits", entry.name, x, y, z);
+  if (uint64_t{x} * shape.threads > UINT32_MAX)
+    return refuse(kInvalidConfiguration, "{}: {} groups of {} threads overflow 32 bits", entry.name, x,
+                  shape.threads);
+  const unsigned max_threads = std::min<unsigned>(entry.max_threads, kMaxGroupThreads);
+  if (shape.threads == 0 || shape.threads > max_threads)
+    return refuse(kLaunchFailure, "{}: wanted 1 to {} threads, got {}", entry.name, max_threads,
+                  shape.threads);
+  if (shape.group_bytes > kAmdGroupBytes)
+    return refuse(kInvalidValue, "{}: asks for {} bytes of group memory", entry.name, shape.group_bytes);
+  if (arguments == nullptr && entry.parameter_count > 0) return kInvalidValue;
+  for (int i = 0; i < entry.parameter_count; ++i) {
+    if (entry.parameters[i].is_pointer && !device.memory.holds(*static_cast<void**>(arguments[i]), 1))
+      return refuse(kInvalidValue, "{}: argument {} is not in a live allocation of this device", entry.name,
+                    i);
+  }
+  return kSuccess;
+}
+
+}  // namespace
+
+extern "C" {
+
+const char* hipGetErrorString(int result) {
+  static const std::map<int, const char*> texts{{kSuccess, "no error"},
+                                                {kInvalidValue, "invalid argument"},
+                                                {kOutOfMemory, "out of memory"},
+                                                {kInvalidConfiguration, "invalid configuration argument"},
+                                                {kNoDevice, "no ROCm-capable device is detected"},
+                                                {kInvalidDevice, "invalid device ordinal"},
+                                                {kInvalidImage, "device kernel image is invalid"},
+                                                {kNoBinaryForGpu, "no kernel image is available"},
+                                                {kInvalidHandle, "invalid resource handle"},
+                                                {kNotFound, "named symbol not found"},
+                                                {kIllegalAddress, "an illegal memory access was encountered"},
+                                                {kLaunchFailure, "unspecified launch failure"}};
+  return texts.contains(result) ? texts.at(result) : "unknown error";
+}
+
+int hipRuntimeGetVersion(int* version) { return give(version, 70'051'831); }
+
+int hipGetDeviceCount(int* count) {
+  if (count == nullptr) return kInvalidValue;
+  *count = 0;
+  return with_device(0, [&](Device&) { return give(count, static_cast<int>(devices.size())); });
+}
+
+int hipGetDevicePropertiesR0600(HipDeviceProperties* to, int index) {
+  return with_device(index, [&](const Device& device) {
+    if (to == nullptr) return kInvalidValue;
+    std::memset(to, 0x55, sizeof(*to));  // so that a field read from the wrong place shows
+    *fmt::format_to(to->name, "Emulated AMD GPU") = '\0';
+    *fmt::format_to(to->gcnArchName, "{}{}", device.chip.target, device.chip.features) = '\0';
+    to->totalGlobalMem = device.reported_bytes();
+    to->sharedMemPerBlock = kAmdGroupBytes;
+    to->warpSize = static_cast<int>(device.chip.wave);
+    to->multiProcessorCount = 4;
+    to->integrated = static_cast<int>(device.chip.integrated);
+    to->pciDomainID = 0xffff;  // no real device's
+    to->pciBusID = index;
+    to->pciDeviceID = 0;
+    return kSuccess;
+  });
+}
+
+int hipSetDevice(int index) {
+  return with_device(index, [&](Device&) { return give(&current, index); });
+}
+
+int hipDeviceSynchronize() {
+  return with_current([](Device&) { return kSuccess; });
+}
+
+int hipMemGetInfo(size_t* available, size_t* total) {
+  return with_current([&](Device& device) {
+    const size_t bytes = device.reported_bytes();
+    return std::max(give(available, bytes - device.memory.used()), give(total, bytes));
+  });
+}
+
+int hipMalloc(void** address, size_t bytes) {
+  return with_current([&](Device& device) {
+    if (address == nullptr || bytes == 0) return give(address, nullptr);
+    *address = device.memory.allocate(bytes);
+    return *address != nullptr ? kSuccess : kOutOfMemory;
+  });
+}
+
+int hipFree(void* address) {
+  return with_current([&](Device& device) {
+    if (address == nullptr || device.memory.release(address)) return kSuccess;
+    violation(fmt::format("hipFree: {} is not a live allocation of this device", address));
+    return kInvalidValue;
+  });
+}
+
+int hipMemsetD8(void* to, unsigned char value, size_t bytes) {
+  return with_range("hipMemsetD8", to, bytes, [&] { std::memset(to, value, bytes); });
+}
+
+int hipMemcpyHtoD(void* to, const void* from, size_t bytes) {
+  return with_range("hipMemcpyHtoD", to, bytes, [&] { std::memcpy(to, from, bytes); });
+}
+
+int hipMemcpyDtoH(void* to, void* from, size_t bytes) {
+  return with_range("hipMemcpyDtoH", from, bytes, [&] { std::memcpy(to, from, bytes); });
+}
+
+int hipModuleLoadData(void** handle, const void* image) {
+  return with_current([&](Device& device) {
+    if (handle == nullptr || image == nullptr) return kInvalidValue;
+    try {
+      device.modules.emplace_back(image);
+    } catch (const Error& error) {
+      return refuse(kInvalidImage, "{}", error.what());
+    }
+    const char* target = device.modules.back().metadata<char>("code_target");
+    if (target != nullptr && target == device.chip.target) return give(handle, &device.modules.back());
+    device.modules.pop_back();
+    return kNoBinaryForGpu;
+  });
+}
+
+int hipModuleUnload(void* handle) {
+  return with_current([&](Device& device) {
+    const auto loaded = device.find_module(handle);
+    if (loaded == device.modules.end()) {
+      violation("hipModuleUnload: the module is not loaded on this device");
+      return kNotFound;
+    }
+    if (std::memcmp(loaded->image, "\177ELF", 4) != 0) violation("a HIP module has outlived its image");
+    device.modules.erase(loaded);
+    return kSuccess;
+  });
+}
+
+// Our modules have one kernel each.
+int hipModuleGetFunction(void** function, void* handle, const char* name) {
+  return with_current([&](Device& device) {
+    const auto loaded = device.find_module(handle);
+    if (loaded == device.modules.end()) return kInvalidHandle;
+    loaded->function = loaded->module.entry_point(name);
+    return loaded->function != nullptr ? give(function, static_cast<void*>(&loaded->function)) : kNotFound;
+  });
+}
+
+// As on a GPU, a kernel's fault is the result of the calls that follow, not of its launch.
+int hipModuleLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                          unsigned block_y, unsigned block_z, unsigned dynamic_bytes, void* stream,
+                          void** arguments, void** extra) {
+  return with_current([&](Device& device) {
+    const auto loaded = std::find_if(device.modules.begin(), device.modules.end(), [&](const auto& each) {
+      return static_cast<const void*>(&each.function) == function;
+    });
+    if (loaded == device.modules.end() || stream != nullptr) return kInvalidHandle;
+    if (block_y != 1 || block_z != 1 || extra != nullptr)
+      return refuse(kInvalidValue, "blocks of several dimensions and packed arguments have no model");
+    // The code object, not the device, says how wide its waves are.
+    const LaunchShape shape{{grid_x, grid_y, grid_z},
+                            block_x,
+                            *loaded->metadata<unsigned>("wavefront_size"),
+                            *loaded->metadata<unsigned>("group_segment_size") + dynamic_bytes};
+    if (const Result result = check_launch(device, *loaded->function, shape, arguments)) return result;
+    if (const auto fault = launch(*loaded->function, shape, arguments))
+      device.fault = fault->kind == Fault::Kind::kAddress ? kIllegalAddress : kLaunchFailure;
+    return kSuccess;
+  });
+}
+
+}  // extern "C"
+
+}  // namespace temper::emulator

@@ -1,0 +1,73 @@
+#pragma once
+
+// Clang's AMDGPU builtins, as far as our prelude uses them. As in clang, each exists only on its own chips.
+
+#include "emulation/core/device.h"
+#include "emulation/hip/matrix.h"
+
+static inline unsigned __builtin_amdgcn_workitem_id_x() { return temper::emulator::position().index; }
+static inline unsigned __builtin_amdgcn_workgroup_id_x() { return temper::emulator::position().group[0]; }
+static inline unsigned __builtin_amdgcn_workgroup_id_y() { return temper::emulator::position().group[1]; }
+static inline unsigned __builtin_amdgcn_workgroup_id_z() { return temper::emulator::position().group[2]; }
+
+static inline void __builtin_amdgcn_fence(int /*order*/, const char* /*scope*/) {}
+static inline void __builtin_amdgcn_s_barrier() { temper::emulator::group_barrier(); }
+
+static inline int __builtin_amdgcn_readfirstlane(int value) { return temper::emulator::shuffle(value, 0); }
+
+// The address is in bytes, and wraps around.
+static inline int __builtin_amdgcn_ds_bpermute(int address, int value) {
+  return temper::emulator::shuffle(value, address / 4 & (temper::emulator::position().wave_lanes - 1));
+}
+
+// v_exp_f32 gives no denormals.
+static inline float __builtin_amdgcn_exp2f(float x) { return x < -126.0F ? 0.0F : __builtin_exp2f(x); }
+
+namespace temper {
+namespace amdgcn {
+
+template <int kCount>
+using Shorts = short __attribute__((ext_vector_type(kCount)));
+template <int kCount>
+using Floats = float __attribute__((ext_vector_type(kCount)));
+
+template <class Factor, class Sums>
+static inline Sums run_matrix(emulator::Model model, const Factor& a, const Factor& b, Sums c,
+                              int modifiers = 0) {
+  if (modifiers != 0) emulator::fault("uses an MFMA's broadcast or swizzle, which have no model");
+  MatrixRegisters registers;
+  __builtin_memcpy(registers.a, &a, sizeof(a));
+  __builtin_memcpy(registers.b, &b, sizeof(b));
+  __builtin_memcpy(registers.c, &c, sizeof(c));
+  emulator::collective(model, &registers);
+  __builtin_memcpy(&c, registers.c, sizeof(c));
+  return c;
+}
+
+}  // namespace amdgcn
+}  // namespace temper
+
+#define EMULATED_MFMA(name, model, inputs)                                                                  \
+  static inline temper::amdgcn::Floats<4> name(temper::amdgcn::Shorts<inputs> a,                            \
+                                               temper::amdgcn::Shorts<inputs> b,                            \
+                                               temper::amdgcn::Floats<4> c, int cbsz, int abid, int blgp) { \
+    return temper::amdgcn::run_matrix(temper::amdgcn::model, a, b, c, cbsz | abid | blgp);                  \
+  }
+#define EMULATED_WMMA(name, model, inputs)                                                               \
+  static inline temper::amdgcn::Floats<8> name(                                                          \
+      temper::amdgcn::Shorts<inputs> a, temper::amdgcn::Shorts<inputs> b, temper::amdgcn::Floats<8> c) { \
+    return temper::amdgcn::run_matrix(temper::amdgcn::model, a, b, c);                                   \
+  }
+
+#if defined(__gfx908__) || defined(__gfx90a__)
+EMULATED_MFMA(__builtin_amdgcn_mfma_f32_16x16x8bf16, mfma_16x16x8, 2)
+#endif
+#if defined(__gfx90a__) || defined(__gfx942__)
+EMULATED_MFMA(__builtin_amdgcn_mfma_f32_16x16x16bf16_1k, mfma_16x16x16, 4)
+#endif
+#if defined(__GFX11__)
+EMULATED_WMMA(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32, wmma_gfx11, 16)
+#endif
+#if defined(__GFX12__)
+EMULATED_WMMA(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12, wmma_gfx12, 8)
+#endif

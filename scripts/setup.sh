@@ -120,6 +120,27 @@ prepare_python() {
   cp "$2" "$folder/requirements.txt"
 } </dev/null >&2
 
+# The vendors' compilers for tests/compilers, whose checks say so if one is missing.
+prepare_compilers() {
+  local rocm=$root/build/compilers/rocm version=6.3.3
+  if [ "$(uname -sm)" != "Linux x86_64" ]; then
+    say "the vendors' compilers are installed only on x86-64 Linux"
+    return
+  fi
+  install_packages llvm
+  (install_packages clang22) || say "going on without clang-22, which not every release has"
+  prepare_python compilers/nvrtc "$root/tests/compilers/requirements.txt" make_venv
+  if [ -f "$rocm/installed-$version" ]; then return; fi
+  if ! have micromamba; then
+    say "AMD's hipRTC comes from conda-forge: put micromamba on the PATH to have it installed"
+    return
+  fi
+  say "installing hip-runtime-amd=$version from conda-forge into $rocm"
+  rm -rf "$rocm"
+  micromamba create -y -q -p "$rocm" --override-channels -c conda-forge "hip-runtime-amd=$version"
+  touch "$rocm/installed-$version"
+} </dev/null >&2
+
 prepare_reference_python() {
   if [ -z "${TEMPER_PYTHON:-}" ]; then
     prepare_python verify-python "$root/tests/verify/requirements.txt" make_torch_environment

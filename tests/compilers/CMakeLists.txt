@@ -1,0 +1,20 @@
+# Checks with the vendors' own compilers, which `./run verify` installs in build/compilers.
+set(installed ${PROJECT_BINARY_DIR}/compilers)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(compilers_test ${sources})
+target_compile_options(compilers_test PRIVATE -O0)
+target_link_libraries(compilers_test PRIVATE test_support kernel_list temper_hip temper_cuda)
+
+# compiler_test(NAME GTEST_FILTER [NAME=VALUE...]). Each compiles on every core.
+function(compiler_test name filter)
+  add_test(NAME compilers_${name} COMMAND compilers_test --gtest_filter=${filter})
+  set_tests_properties(
+    compilers_${name} PROPERTIES LABELS verify RUN_SERIAL ON TIMEOUT 3600 SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]"
+                                 ENVIRONMENT "TEMPER_CACHE=${installed}/cache;${ARGN}")
+endfunction()
+
+# conda's ROCm needs conda's C++ library. NVRTC is looked for under CUDA_HOME, then in any toolkit.
+compiler_test(hiprtc *Hiprtc* TEMPER_ROCM=${installed}/rocm LD_LIBRARY_PATH=${installed}/rocm/lib)
+compiler_test(clang *Clang*)
+compiler_test(nvrtc *Nvrtc* CUDA_HOME=${installed}/nvrtc)

@@ -1,0 +1,154 @@
+#include <fmt/ranges.h>
+
+#include "backend/gpu/hip/hip.h"
+#include "backend/gpu/hip/system.h"
+#include "base/error.h"
+#include "base/integers.h"
+#include "compilers/checks.h"
+
+namespace temper {
+namespace {
+
+struct AmdChip {
+  std::string target_id;  // as the runtime reports it
+  int wave;
+  std::string instruction;  // empty where there is no matrix unit
+  int group_kib = 64;
+
+  gpu::Chip chip() const {
+    gpu::Chip chip = gpu::hip::chip_of(target_id, wave);
+    chip.group_memory = group_kib * kKiB;
+    chip.compute_units = 40;
+    return chip;
+  }
+};
+
+void PrintTo(const AmdChip& amd, std::ostream* out) { *out << amd.chip().target; }
+
+// The value that follows ".key:" in a kernel's metadata.
+std::string field(const std::string& listing, const std::string& key) {
+  const size_t at = listing.find("." + key + ":");
+  if (at == std::string::npos) return "absent";
+  const size_t start = listing.find_first_not_of(' ', at + key.size() + 2);
+  return listing.substr(start, listing.find('\n', start) - start);
+}
+
+// `listing_of` gives a binary's metadata and instructions as text.
+void check_every_kernel(const AmdChip& amd, const gpu::Compiler& compiler,
+                        const std::function<std::string(const std::string&)>& listing_of) {
+  int matrix_kernels = 0;
+  for (const CompiledKernel& kernel : compile_table(compiler, amd.chip(), gpu::hip::prelude())) {
+    SCOPED_TRACE(kernel.name + (kernel.has_matrix_tiles ? ", matrix tiles" : ""));
+    const std::string listing = listing_of(kernel.binary);
+    const auto has = [&](const std::string& text) { return listing.find(text) != std::string::npos; };
+    EXPECT_EQ(field(listing, "private_segment_fixed_size"), "0") << "bytes of scratch memory";
+    EXPECT_EQ(field(listing, "wavefront_size"), std::to_string(amd.wave));
+    EXPECT_TRUE(has("s_endpgm"));
+    if (kernel.has_matrix_tiles) {
+      ++matrix_kernels;
+      EXPECT_TRUE(has(amd.instruction + " ")) << "lacks " << amd.instruction;
+    } else {
+      EXPECT_FALSE(has("v_mfma") || has("v_wmma"));
+    }
+  }
+  EXPECT_EQ(matrix_kernels > 0, !amd.instruction.empty());
+}
+
+class Hiprtc : public testing::Test {
+ protected:
+  void SetUp() override {
+    require_compiler([] {
+      gpu::hip::open_compiler(gpu::hip::chip_of("gfx942", 64));
+      llvm("objdump --version");
+    });
+  }
+
+  // The system's LLVM must not pick up conda's libraries.
+  static std::string llvm(const std::string& command) {
+    return output_of("LD_LIBRARY_PATH= /usr/lib/llvm-19/bin/llvm-" + command);
+  }
+
+  static gpu::Compiled compile_one(const char* target, const std::string& source) {
+    const std::vector<gpu::KernelText> texts{{"entry", source, 64}};
+    return gpu::compile_all(*gpu::hip::open_compiler(gpu::hip::chip_of(target, 64)), texts).at(0);
+  }
+};
+
+TEST_F(Hiprtc, CrashOnAnUnknownChipIsReportedAsACrash) {
+  EXPECT_THAT(compile_one("gfx950", "extern \"C\" __global__ void entry() {}").diagnostics,
+              AllOf(HasSubstr("hipRTC 6.3."), HasSubstr("itself crashed")));
+}
+
+TEST_F(Hiprtc, MistakeComesWithTheCompilersLog) {
+  EXPECT_THAT(compile_one("gfx942", "extern \"C\" __global__ void entry() { misspelt(); }").diagnostics,
+              HasSubstr("undeclared identifier 'misspelt'"));
+}
+
+// The survey looks up every function that the driver calls, here in AMD's own runtime.
+TEST_F(Hiprtc, RealRuntimeListsDevicesOrSaysWhyNot) {
+  const gpu::Survey survey = gpu::hip::survey();
+  EXPECT_EQ(survey.problem, survey.devices.empty() ? gpu::hip::why_no_device() : "");
+}
+
+class HiprtcChip : public Hiprtc, public testing::WithParamInterface<AmdChip> {};
+
+TEST_P(HiprtcChip, CompilesEveryKernelWithoutScratch) {
+  const TemporaryFolder folder;
+  check_every_kernel(GetParam(), *gpu::hip::open_compiler(GetParam().chip()), [&](const std::string& binary) {
+    const std::string file = folder.write("kernel.hsaco", binary);
+    return llvm(fmt::format("readelf --notes '{}'", file)) + llvm(fmt::format("objdump -d '{}'", file));
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(, HiprtcChip,
+                         testing::Values(AmdChip{"gfx908:sramecc+:xnack-", 64, "v_mfma_f32_16x16x8bf16"},
+                                         AmdChip{"gfx90a:sramecc+:xnack-", 64, "v_mfma_f32_16x16x16bf16_1k"},
+                                         AmdChip{"gfx942:sramecc+:xnack+", 64, "v_mfma_f32_16x16x16_bf16"},
+                                         AmdChip{"gfx1030", 32, ""},
+                                         AmdChip{"gfx1100", 32, "v_wmma_f32_16x16x16_bf16"},
+                                         AmdChip{"gfx1151", 32, "v_wmma_f32_16x16x16_bf16"},
+                                         AmdChip{"gfx1201", 32, "v_wmma_f32_16x16x16_bf16"}),
+                         testing::PrintToStringParamName());
+
+// For chips newer than the hipRTC that can be installed. Its "binary" is assembly text.
+class ClangCompiler final : public gpu::Compiler {
+ public:
+  explicit ClangCompiler(gpu::Chip chip)
+      : name_("clang " + output_of("clang-22 -dumpversion")), chip_(std::move(chip)) {
+    name_.pop_back();  // the newline
+  }
+
+  std::string name() const override { return name_; }
+  std::vector<std::string> options() const override { return gpu::hip::compiler_options(chip_); }
+
+  std::string compile(const std::string& source) const override {
+    const TemporaryFolder folder;
+    return output_of(fmt::format("clang-22 -x hip --cuda-device-only -nogpuinc -nogpulib {} -S -o - '{}'",
+                                 fmt::join(options(), " "), folder.write("kernel.hip", source).string()));
+  }
+
+ private:
+  std::string name_;
+  gpu::Chip chip_;
+};
+
+class Clang : public testing::TestWithParam<AmdChip> {
+ protected:
+  void SetUp() override {
+    require_compiler([&] { compiler_ = std::make_unique<ClangCompiler>(GetParam().chip()); });
+  }
+
+  std::unique_ptr<gpu::Compiler> compiler_;
+};
+
+TEST_P(Clang, CompilesEveryKernelWithoutScratch) {
+  check_every_kernel(GetParam(), *compiler_, [](const std::string& assembly) { return assembly; });
+}
+
+INSTANTIATE_TEST_SUITE_P(, Clang,
+                         testing::Values(AmdChip{"gfx950:sramecc+:xnack-", 64, "v_mfma_f32_16x16x16_bf16",
+                                                 160}),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace temper

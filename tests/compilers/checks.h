@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backend/gpu/compiler.h"
+#include "support/support.h"
+
+namespace temper {
+
+struct CompiledKernel {
+  std::string name;  // the entry point and its constants
+  std::string binary;
+  bool has_matrix_tiles = false;
+};
+
+// Every kernel of the op table, with the chip's own tiles and with the plain ones that it may fall back to.
+// Those that do not compile fail the test, and are left out.
+std::vector<CompiledKernel> compile_table(const gpu::Compiler& compiler, gpu::Chip chip,
+                                          const gpu::Prelude& prelude);
+
+// Calls `open`, whose Error means that the compiler is absent. That fails the test under CI=true, and
+// otherwise skips it. For SetUp().
+void require_compiler(const std::function<void()>& open);
+
+// What a shell command prints. It is an Error if the command fails.
+std::string output_of(const std::string& command);
+
+}  // namespace temper

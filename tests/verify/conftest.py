@@ -1,0 +1,66 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BUILD = Path(os.environ.get("TEMPER_BUILD", ROOT / "build"))
+
+
+def runner(*command):
+    def run(*args, env=None, stdin=""):
+        done = subprocess.run(
+            [*map(str, command), *map(str, args)],
+            env=os.environ | (env or {}),
+            input=stdin.encode(),
+            capture_output=True,
+        )
+        # Text mode would turn the \r\n in a tokenizer's input and output into \n.
+        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+        if done.returncode != 0:
+            raise subprocess.CalledProcessError(done.returncode, done.args, done.stdout, done.stderr)
+        return done
+
+    return run
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except subprocess.CalledProcessError as error:
+        error.add_note(str(error.stderr))
+        raise
+
+
+@pytest.fixture(scope="session")
+def temper():
+    return runner(BUILD / "temper")
+
+
+@pytest.fixture(scope="session")
+def probe():
+    return runner(BUILD / "tests" / "probe")
+
+
+@pytest.fixture(scope="session")
+def emulate():
+    return runner(BUILD / "tests" / "emulation" / "emulate")
+
+
+@pytest.fixture(scope="session")
+def outside_data():
+    """Real models, tokenizers and datasets whose licences keep them out of this repository."""
+    folder = Path(os.environ.get("TEMPER_OUTSIDE_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("no outside data: set TEMPER_OUTSIDE_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from huggingface_hub import snapshot_download
+
+    patterns = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))

@@ -1,0 +1,89 @@
+"""Real models, tokenizers, templates and configurations, through the `temper` command."""
+
+import json
+import random
+import shutil
+import subprocess
+
+import pytest
+import tokenizers
+import transformers
+
+
+def ids_of(temper, model, text):
+    return json.loads(temper("tokenize", model, "--json", stdin=text).stdout)["ids"]
+
+
+def test_stories_model_gives_the_known_greedy_text(temper, outside_data):
+    model = outside_data / "stories260K"
+    done = temper("generate", model, "--raw", "-p", "", "-n", 256, "--temperature", 0, "--device", "cpu", "--json")
+    assert json.loads(done.stdout)["text"] == (model / "expected_greedy.txt").read_text()
+
+
+def test_phi3_tokenizer_vectors(temper, outside_data):
+    folder = outside_data / "tokenizers"
+    texts = (folder / "cases.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    wanted = [list(map(int, line.split())) for line in (folder / "phi-3" / "cases.out").read_text().splitlines()]
+    assert len(texts) == 46
+    assert [ids_of(temper, folder / "phi-3", text) for text in texts] == wanted
+
+
+@pytest.mark.parametrize("name", ["tokenizers/phi-2", "tokenizers/phi-3", "stories260K", "smollm"])
+def test_random_text_matches_tokenizers(temper, request, name):
+    get = request.getfixturevalue
+    folder = get("smollm") if name == "smollm" else get("outside_data") / name
+    rng = random.Random(0)
+    pieces = [*" \n\t\r'.,0123456789é中Жא😀\u00a0\u0301\u3000", "  ", "the", " The", "'ll", "<s>", "<|im_end|>"]
+    text = "".join(rng.choices(pieces, k=50_000))
+    reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert ids_of(temper, folder, text) == reference.encode(text, add_special_tokens=False).ids
+
+
+def test_real_chats_match_transformers(temper, smollm, outside_data):
+    data = outside_data / "datasets" / "gsm8k-messages.jsonl"
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(smollm)
+    chats = [json.loads(line)["messages"] for line in data.read_text().splitlines()]
+    previews = [json.loads(line) for line in temper("preview", smollm, data, "--json").stdout.splitlines()]
+    for chat, preview in zip(chats, previews, strict=True):
+        assert preview["ids"] == tokenizer.apply_chat_template(chat, return_dict=False)
+        assert preview["trained"] == [chat[-1]["content"] + "<|im_end|>"]
+
+
+def test_greedy_chat_matches_transformers(temper, smollm):
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(smollm)
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype="float32")
+    questions = ["Name one planet.", "Say that again in French."]
+    done = temper("chat", smollm, "--temperature", 0, "-n", 24, "--device", "cpu", "--json", stdin="\n".join(questions))
+    messages = []
+    for question, line in zip(questions, done.stdout.splitlines(), strict=True):
+        messages.append({"role": "user", "content": question})
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        ids = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0, prompt.input_ids.shape[1] :]
+        answer = tokenizer.decode(ids, skip_special_tokens=True)
+        assert json.loads(line)["text"] == answer
+        messages.append({"role": "assistant", "content": answer})
+
+
+def test_sharded_half_precision_checkpoints_match_transformers(temper, outside_data, tmp_path):
+    source = outside_data / "stories260K"
+    data = tmp_path / "data.jsonl"
+    text = (source / "expected_greedy.txt").read_text()
+    data.write_text(json.dumps({"text": text}))
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
+    ids = tokenizer(text + tokenizer.eos_token, return_tensors="pt").input_ids
+    for dtype in ("float16", "bfloat16"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        model.save_pretrained(tmp_path / dtype, max_shard_size="200KB")
+        assert len(list((tmp_path / dtype).glob("*.safetensors"))) > 1
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(source / name, tmp_path / dtype / name)
+        result = json.loads(temper("eval", tmp_path / dtype, data, "--device", "cpu", "--json").stdout)
+        exact = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / dtype, dtype="float32")
+        assert result["tokens"] == ids.shape[1] - 1
+        assert result["loss"] == pytest.approx(exact(ids, labels=ids).loss.item(), rel=1e-5)
+
+
+def test_other_architectures_are_refused_by_name(temper, outside_data):
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        temper("bench", "train", outside_data / "configs" / "Gemma-3-1B-it.json")
+    assert "Gemma3ForCausalLM" in failure.value.stderr

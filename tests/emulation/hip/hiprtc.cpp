@@ -71,6 +71,11 @@ std::string rewrite_attributes(const std::string& source) {
   return std::regex_replace(std::regex_replace(source, global, entry), shared, "__shared__ $1");
 }
 
+// Empty assembly only guides the GPU's compiler, and names registers that the host lacks.
+std::string without_empty_assembly(const std::string& source) {
+  return std::regex_replace(source, std::regex(R"(asm volatile\("" : "\+v"\(\w+\)\))"), "");
+}
+
 std::string compile_source(const std::string& source, std::span<const char* const> options) {
   CompileOptions settings{
       "emulation/hip/prefix.h", {"-std=c++17", "-Wno-ignored-attributes", "-Wno-psabi"}, {MATRIX_LIBRARY}};
@@ -93,7 +98,7 @@ std::string compile_source(const std::string& source, std::span<const char* cons
     fail("without --offload-arch, hipRTC asks the GPU, which a forked process must not do");
   settings.flags.push_back(fmt::format("-D__{}__", chip->target));
   settings.flags.push_back(fmt::format("-D__GFX{}__", chip->major));
-  return compile(rewrite_kernel_syntax(rewrite_attributes(source)) +
+  return compile(rewrite_kernel_syntax(rewrite_attributes(without_empty_assembly(source))) +
                      fmt::format("\nextern \"C\" const char code_target[] = \"{}\";"
                                  "\nextern \"C\" const unsigned wavefront_size = {};\n",
                                  chip->target, wide_waves || chip->major < 10 ? 64 : 32),

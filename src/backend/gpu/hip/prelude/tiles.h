@@ -118,5 +118,10 @@ FUNCTION void multiply_add(TileC& c, const TileA& a, const TileB& b) {
   Floats sums = {};
   UNROLL for (int e = 0; e < kLaneColumns; ++e) sums[e] = c.value[e];
   sums = matrix_instruction(__builtin_bit_cast(Halves, b.pair), __builtin_bit_cast(Halves, a.pair), sums);
+#if WAVE == 32
+  // Keeps the WMMA here. ROCm's compiler may otherwise move it down to its first use, which fills the
+  // registers with its factors, and may be in a branch that only some lanes take.
+  asm volatile("" : "+v"(sums));
+#endif
   UNROLL for (int e = 0; e < kLaneColumns; ++e) c.value[e] = sums[e];
 }

@@ -27,6 +27,8 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual const DeviceInfo& info() const = 0;
+  // One line for bug reports: what the kernels are made for, and by what.
+  virtual std::string details() const { return ""; }
   virtual DType activation_type() const = 0;
   // How much more could be allocated now.
   virtual int64_t available_bytes() const = 0;

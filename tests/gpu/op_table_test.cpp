@@ -21,7 +21,8 @@ class Gpu : public ::testing::Test {
 
   static std::unique_ptr<Backend> open() {
     return open_device({.device = *environment("TEMPER_DEVICE"),
-                        .plain_tiles = environment("TEMPER_TEST_PLAIN_TILES").has_value()});
+                        .plain_tiles = environment("TEMPER_TEST_PLAIN_TILES").has_value(),
+                        .self_check = false});
   }
 
   std::unique_ptr<Backend> cpu = open_cpu();
@@ -29,12 +30,7 @@ class Gpu : public ::testing::Test {
 
 TEST_F(Gpu, AgreesWithTheCpuOnEveryCase) {
   const auto gpu = open();
-  for (const OpCase& op_case : op_cases()) {
-    CaseTensors tensors(*gpu, *cpu, 0);
-    const ops::Op op = op_case.make(tensors);
-    gpu->rehearse([&] { gpu->run(op); });
-  }
-  gpu->reserve(0);  // compiles all the kernels, in parallel
+  prepare_cases(op_cases(), *gpu, *cpu);
 
   for (const OpCase& op_case : op_cases()) {
     std::optional<std::string> difference;

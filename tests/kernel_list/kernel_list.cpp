@@ -3,7 +3,6 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "backend/check/case_tensors.h"
 #include "backend/check/op_table.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/gpu/gpu_backend.h"
@@ -53,12 +52,7 @@ std::vector<gpu::KernelText> kernels_of_table(const gpu::Chip& chip, const gpu::
   std::vector<gpu::KernelText> texts;
   const auto backend = gpu::open_gpu(std::make_unique<RecordingDriver>(chip, prelude, texts));
   const auto cpu = open_cpu();
-  for (const OpCase& op_case : op_cases()) {
-    CaseTensors tensors(*backend, *cpu, 0);
-    const ops::Op op = op_case.make(tensors);
-    backend->rehearse([&] { backend->run(op); });
-  }
-  backend->reserve(0);
+  prepare_cases(op_cases(), *backend, *cpu);
   return texts;
 }
 

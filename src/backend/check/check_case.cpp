@@ -90,6 +90,16 @@ class CaseRun {
 
 }  // namespace
 
+void prepare_cases(const std::vector<OpCase>& cases, Backend& tested, Backend& trusted) {
+  int64_t workspace = 0;
+  for (const OpCase& op_case : cases) {
+    CaseTensors tensors(tested, trusted, 0);
+    const ops::Op op = op_case.make(tensors);
+    workspace = std::max(workspace, tested.rehearse([&] { tested.run(op); }));
+  }
+  tested.reserve(workspace);
+}
+
 std::optional<std::string> check_case(const OpCase& op_case, Backend& tested, Backend& trusted) {
   return CaseRun(op_case, tested, trusted).check();
 }

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/devices/checked_gpu.h"
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/hip/hip.h"
@@ -105,7 +106,8 @@ std::unique_ptr<Backend> open_device(const DeviceOptions& options) {
   for (const Vendor& vendor : kVendors) {
     if (vendor.name != backend) continue;
     const int index = device.id == backend ? 0 : std::stoi(device.id.substr(backend.size() + 1));
-    return gpu::open_gpu(vendor.open(index), {.plain_tiles = options.plain_tiles});
+    return options.self_check ? open_checked_gpu(vendor.open(index), options)
+                              : gpu::open_gpu(vendor.open(index), {options.plain_tiles});
   }
   return open_cpu(options.threads);
 }

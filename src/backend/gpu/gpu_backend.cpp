@@ -1,10 +1,10 @@
 #include "backend/gpu/gpu_backend.h"
 
 #include <algorithm>
-#include <map>
 
 #include "backend/gpu/launchers/launcher.h"
 #include "base/error.h"
+#include "base/log.h"
 
 namespace temper::gpu {
 namespace {
@@ -20,97 +20,107 @@ void check_layout(ops::Op op) {
   }
 }
 
-class GpuBackend final : public Backend, private Queue {
- public:
-  GpuBackend(std::unique_ptr<Driver> driver, const GpuOptions& options)
-      : driver_(std::move(driver)), plain_tiles_(options.plain_tiles || !driver_->chip().matrix_unit) {}
-
-  const DeviceInfo& info() const override { return driver_->info(); }
-  DType activation_type() const override { return DType::kBF16; }
-  int64_t available_bytes() const override { return driver_->available_bytes(); }
-  int64_t peak_bytes() const override { return usage_->peak; }
-  void wait() override { driver_->wait(); }
-
- private:
-  struct Usage {
-    int64_t held = 0;
-    int64_t peak = 0;
-  };
-
-  std::shared_ptr<void> allocate_buffer(int64_t bytes) override {
-    std::shared_ptr<void> buffer = driver_->allocate(bytes);
-    usage_->held += bytes;
-    usage_->peak = std::max(usage_->peak, usage_->held);
-    // The workspace goes after this class's members, so each buffer keeps the driver alive.
-    return {buffer.get(), [driver = driver_, usage = usage_, buffer, bytes](void*) mutable {
-              buffer.reset();
-              usage->held -= bytes;
-            }};
-  }
-
-  int64_t max_buffer_bytes() const override { return driver_->max_buffer_bytes(); }
-
-  void write_bytes(void* buffer, int64_t offset, const void* from, int64_t bytes) override {
-    driver_->write({buffer, offset}, from, bytes);
-  }
-
-  void read_bytes(void* buffer, int64_t offset, void* to, int64_t bytes) override {
-    driver_->read({buffer, offset}, to, bytes);
-  }
-
-  void execute(const ops::Op& op) override {
-    check_layout(op);
-    gpu::launch(*this, op);
-  }
-
-  void finish_preparing() override {
-    std::vector<decltype(kernels_)::value_type*> wanted;
-    std::vector<KernelText> texts;
-    for (auto& entry : kernels_) {
-      if (entry.second) continue;
-      wanted.push_back(&entry);
-      texts.push_back(kernel_text(entry.first, chip(), driver_->prelude()));
-    }
-    const std::vector<BuiltKernel> built = driver_->build(texts);
-    for (size_t i = 0; i < built.size(); ++i) {
-      if (!built[i].handle)
-        fail("cannot build the kernel {}: {}", describe(wanted[i]->first), built[i].diagnostics);
-      wanted[i]->second = built[i].handle;
-    }
-  }
-
-  const Chip& chip() const override { return driver_->chip(); }
-  bool plain_tiles() const override { return plain_tiles_; }
-  Tensor scratch(DType type, int64_t rows, int64_t cols) override {
-    return Backend::scratch(type, rows, cols);
-  }
-
-  void submit(Dispatch dispatch, std::span<const std::byte> params,
-              std::initializer_list<Argument> arguments) override {
-    std::vector<BufferView> buffers;
-    for (const Argument& argument : arguments) {
-      dispatch.kernel.buffers.push_back({argument.tensor->type, argument.written});
-      buffers.push_back({argument.tensor->buffer.get(), argument.tensor->offset});
-    }
-    dispatch.kernel.plain_tiles = plain_tiles_ && uses_tiles(dispatch.kernel.file);
-    const std::shared_ptr<void>& kernel = kernels_[dispatch.kernel];
-    if (rehearsing() || dispatch.grid.x == 0) return;
-    const bool was_rehearsed = kernel != nullptr;
-    TEMPER_ASSERT(was_rehearsed);
-    driver_->launch(kernel.get(),
-                    {dispatch.grid, dispatch.kernel.threads, params, buffers, dispatch.operations});
-  }
-
-  std::shared_ptr<Driver> driver_;
-  std::shared_ptr<Usage> usage_ = std::make_shared<Usage>();
-  bool plain_tiles_;
-  std::map<KernelSpec, std::shared_ptr<void>> kernels_;  // null until built
-};
+bool is_waiting(const BuiltKernel& kernel) { return !kernel.handle && kernel.diagnostics.empty(); }
 
 }  // namespace
 
-std::unique_ptr<Backend> open_gpu(std::unique_ptr<Driver> driver, const GpuOptions& options) {
-  return std::make_unique<GpuBackend>(std::move(driver), options);
+// With a `list`, it adds the kernels to that instead of launching them.
+class GpuBackend::BackendQueue final : public Queue {
+ public:
+  BackendQueue(GpuBackend& backend, bool plain_tiles, std::vector<KernelSpec>* list = nullptr)
+      : backend_(backend), plain_tiles_(plain_tiles), list_(list) {}
+
+  const Chip& chip() const override { return backend_.gpu_->driver->chip(); }
+  bool plain_tiles() const override { return plain_tiles_; }
+  Tensor scratch(DType type, int64_t rows, int64_t cols) override {
+    return backend_.scratch(type, rows, cols);
+  }
+
+ private:
+  void submit(Dispatch dispatch, std::span<const std::byte> params,
+              std::initializer_list<Argument> arguments) override {
+    KernelSpec& spec = dispatch.kernel;
+    std::vector<BufferView> buffers;
+    for (const Argument& argument : arguments) {
+      spec.buffers.push_back({argument.tensor->type, argument.written});
+      buffers.push_back({argument.tensor->buffer.get(), argument.tensor->offset});
+    }
+    spec.plain_tiles = plain_tiles_ && uses_tiles(spec.file);
+    if (list_ != nullptr) return list_->push_back(std::move(spec));
+
+    const BuiltKernel& kernel = backend_.gpu_->kernels[spec];
+    if (backend_.rehearsing()) return;
+    TEMPER_ASSERT(!is_waiting(kernel));
+    if (!kernel.handle) fail("cannot build the kernel {}: {}", describe(spec), kernel.diagnostics);
+    if (dispatch.grid.x == 0) return;
+    backend_.gpu_->driver->launch(kernel.handle.get(),
+                                  {dispatch.grid, spec.threads, params, buffers, dispatch.operations});
+  }
+
+  GpuBackend& backend_;
+  bool plain_tiles_;
+  std::vector<KernelSpec>* list_;
+};
+
+std::string GpuBackend::details() const {
+  const Chip& chip = gpu_->driver->chip();
+  return fmt::format("{}, {} compute units, {} lanes, {} of group memory, {} tiles, {}", chip.target,
+                     chip.compute_units, chip.wave, format_bytes(chip.group_memory),
+                     plain_tiles_ ? "plain" : "matrix", gpu_->driver->compiler());
+}
+
+void GpuBackend::launch_kernels(const ops::Op& op, bool plain_tiles) {
+  check_layout(op);
+  BackendQueue queue(*this, plain_tiles);
+  launch(queue, op);
+}
+
+std::vector<KernelSpec> GpuBackend::kernels_of(const ops::Op& op) {
+  std::vector<KernelSpec> kernels;
+  BackendQueue queue(*this, plain_tiles_, &kernels);
+  launch(queue, op);
+  return kernels;
+}
+
+void GpuBackend::finish_preparing() {
+  std::vector<BuiltKernel*> waiting;
+  std::vector<KernelText> texts;
+  for (auto& [spec, kernel] : gpu_->kernels) {
+    if (!is_waiting(kernel)) continue;
+    waiting.push_back(&kernel);
+    texts.push_back(gpu_->text_of(spec));
+  }
+  if (texts.empty()) return;
+  std::vector<BuiltKernel> built = gpu_->driver->build(texts);
+  for (size_t i = 0; i < built.size(); ++i) {
+    if (is_waiting(built[i])) built[i].diagnostics = "the compiler gave no reason";
+    *waiting[i] = std::move(built[i]);
+  }
+}
+
+std::shared_ptr<void> GpuBackend::allocate_buffer(int64_t bytes) {
+  std::shared_ptr<void> buffer = gpu_->driver->allocate(bytes);
+  gpu_->held_bytes += bytes;
+  gpu_->peak_bytes = std::max(gpu_->peak_bytes, gpu_->held_bytes);
+  // The workspace goes after this class's members, so each buffer keeps the driver alive.
+  return {buffer.get(), [gpu = gpu_, buffer, bytes](void*) mutable {
+            buffer.reset();
+            gpu->held_bytes -= bytes;
+          }};
+}
+
+void GpuBackend::write_bytes(void* buffer, int64_t offset, const void* from, int64_t bytes) {
+  gpu_->driver->write({buffer, offset}, from, bytes);
+}
+
+void GpuBackend::read_bytes(void* buffer, int64_t offset, void* to, int64_t bytes) {
+  gpu_->driver->read({buffer, offset}, to, bytes);
+}
+
+std::shared_ptr<Gpu> share(std::unique_ptr<Driver> driver) {
+  auto gpu = std::make_shared<Gpu>();
+  gpu->driver = std::move(driver);
+  return gpu;
 }
 
 }  // namespace temper::gpu

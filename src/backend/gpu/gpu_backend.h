@@ -1,17 +1,72 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <vector>
 
 #include "backend/backend.h"
 #include "backend/gpu/driver.h"
+#include "backend/gpu/kernel_text.h"
 
 namespace temper::gpu {
+
+// An open device, with what has been allocated and built on it. Several backends may share one.
+struct Gpu {
+  std::unique_ptr<Driver> driver;
+  std::map<KernelSpec, BuiltKernel> kernels;  // empty values are wanted, but not yet built
+  int64_t held_bytes = 0;
+  int64_t peak_bytes = 0;
+
+  KernelText text_of(const KernelSpec& spec) const {
+    return kernel_text(spec, driver->chip(), driver->prelude());
+  }
+};
 
 struct GpuOptions {
   bool plain_tiles = false;  // even where the chip has a matrix unit
 };
 
-// The portable kernels on any vendor's driver.
-std::unique_ptr<Backend> open_gpu(std::unique_ptr<Driver> driver, const GpuOptions& options = {});
+// The portable kernels on any vendor's driver. An op whose kernel could not be built throws when it is run.
+class GpuBackend : public Backend {
+ public:
+  GpuBackend(std::shared_ptr<Gpu> gpu, const GpuOptions& options)
+      : gpu_(std::move(gpu)), plain_tiles_(options.plain_tiles || !gpu_->driver->chip().matrix_unit) {}
+
+  const DeviceInfo& info() const override { return gpu_->driver->info(); }
+  std::string details() const override;
+  DType activation_type() const override { return DType::kBF16; }
+  int64_t available_bytes() const override { return gpu_->driver->available_bytes(); }
+  int64_t peak_bytes() const override { return gpu_->peak_bytes; }
+  void wait() override { gpu_->driver->wait(); }
+
+ protected:
+  const std::shared_ptr<Gpu>& gpu() const { return gpu_; }
+  bool plain_tiles() const { return plain_tiles_; }
+
+  void execute(const ops::Op& op) override { launch_kernels(op, plain_tiles_); }
+  void finish_preparing() override;
+
+  // In a rehearsal, this only asks for the kernels to be built.
+  void launch_kernels(const ops::Op& op, bool plain_tiles);
+  // What launch_kernels(op, plain_tiles()) launches.
+  std::vector<KernelSpec> kernels_of(const ops::Op& op);
+
+ private:
+  class BackendQueue;
+
+  std::shared_ptr<void> allocate_buffer(int64_t bytes) override;
+  int64_t max_buffer_bytes() const override { return gpu_->driver->max_buffer_bytes(); }
+  void write_bytes(void* buffer, int64_t offset, const void* from, int64_t bytes) override;
+  void read_bytes(void* buffer, int64_t offset, void* to, int64_t bytes) override;
+
+  std::shared_ptr<Gpu> gpu_;
+  bool plain_tiles_;
+};
+
+std::shared_ptr<Gpu> share(std::unique_ptr<Driver> driver);
+
+inline std::unique_ptr<Backend> open_gpu(std::unique_ptr<Driver> driver, const GpuOptions& options = {}) {
+  return std::make_unique<GpuBackend>(share(std::move(driver)), options);
+}
 
 }  // namespace temper::gpu

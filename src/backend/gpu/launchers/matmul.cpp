@@ -30,12 +30,15 @@ KernelSpec kernel_for(const ops::Matmul& op, const MatmulShape& shape, int wave)
            {"B_K_FIRST", op.layout != ops::Layout::kNT}}};
 }
 
-// Room for the partial results of as many groups as any kind of product is split into.
+// Room for the partial results of as many groups as any kind of product is split into, on either kind of
+// tile.
 Tensor partials_for(Queue& queue) {
   int64_t floats = 0;
   for (const MatmulKind kind : {MatmulKind::kLarge, MatmulKind::kFewRows, MatmulKind::kFewColumns}) {
-    const MatmulShape shape = matmul_shape(queue.chip(), kind, queue.plain_tiles());
-    floats = std::max(floats, int64_t{shape.groups_per_unit} * shape.block_m * shape.block_n);
+    for (const bool plain_tiles : {false, true}) {
+      const MatmulShape shape = matmul_shape(queue.chip(), kind, plain_tiles);
+      floats = std::max(floats, int64_t{shape.groups_per_unit} * shape.block_m * shape.block_n);
+    }
   }
   return queue.scratch(DType::kF32, 1, floats * queue.chip().compute_units);
 }

@@ -1,0 +1,106 @@
+#include <fmt/ranges.h>
+
+#include "backend/check/case_kinds.h"
+
+namespace temper {
+namespace {
+
+using namespace cases;
+
+constexpr int64_t kRows = 33;
+
+// Launchers choose kernels by whether a size is above 64 or above 1024. This keeps both, and a ragged end.
+int64_t small_width(int64_t width) { return width <= 1024 ? width : 1032 + width % 8; }
+
+class Maker {
+ public:
+  explicit Maker(std::string_view op) : op_(op) {}
+  Table take() { return std::move(table_); }
+
+  void operator()(const ops::Copy& op) {
+    make<CopyCase>(kRows, 172, is_f32(op.from), is_f32(op.to), op.accumulate);
+  }
+
+  void operator()(const ops::Clear& op) { make<ClearCase>(kRows, 172, is_f32(op.out)); }
+
+  void operator()(const ops::GatherRows& op) { make<GatherCase>(kRows, small_width(op.out.cols), 9); }
+
+  void operator()(const ops::GatherRowsBackward& op) {
+    make<GatherBackwardCase>(kRows, small_width(op.grad_out.cols), 9, is_f32(op.grad_table));
+  }
+
+  // The longer k is split.
+  void operator()(const ops::Matmul& op) {
+    for (const int64_t k : {100, 530}) {
+      const MatmulCase each{.layout = op.layout,
+                            .mnk = {op.out.rows <= 64 ? kRows : 140, op.out.cols <= 64 ? 48 : 270, k},
+                            .extra = 16,
+                            .scale = 0.5F,
+                            .accumulate = op.accumulate,
+                            .f32 = is_f32(op.out)};
+      add(table_, name(static_cast<int>(op.layout), each.mnk[0], each.mnk[1], k, each.accumulate, each.f32),
+          each);
+    }
+  }
+
+  void operator()(const ops::RmsNorm& op) {
+    make<NormCase>(3, small_width(op.x.cols), static_cast<bool>(op.residual));
+  }
+
+  void operator()(const ops::RmsNormBackward& op) {
+    make<NormCase>(3, small_width(op.sum.cols), static_cast<bool>(op.grad_sum), true);
+  }
+
+  void operator()(const ops::Rope& op) {
+    add(table_, name(op.head_size, op.table.cols, static_cast<int>(op.pairing), op.inverse),
+        RopeCase{kRows, 3, op.head_size, op.table.cols / 2, op.pairing, op.inverse});
+  }
+
+  void operator()(const ops::Attention& op, bool backward = false) {
+    add(table_, name(op.head_size),
+        AttentionCase{.segments = {kRows, 1, 140},
+                      .heads = 2,
+                      .kv_heads = 1,
+                      .head_size = op.head_size,
+                      .backward = backward});
+  }
+
+  void operator()(const ops::AttentionBackward& op) { (*this)(op.forward, true); }
+  void operator()(const ops::SwiGlu& /*op*/) { make<SwiGluCase>(kRows, 172); }
+  void operator()(const ops::SwiGluBackward& /*op*/) { make<SwiGluCase>(kRows, 172, 6.0F, true, true); }
+
+  void operator()(const ops::CrossEntropy& op) {
+    make<CrossEntropyCase>(3, op.logits.cols <= 1024 ? op.logits.cols : 4099, 0.0F, op.write_gradient);
+  }
+
+  void operator()(const ops::SumOfSquares& /*op*/) { make<SumOfSquaresCase>(5001); }
+  void operator()(const ops::AdamW& op) {
+    make<AdamWCase>(5001, 7, 9.0F, 1.0F, 0.5F, static_cast<bool>(op.working));
+  }
+
+ private:
+  static bool is_f32(const Tensor& tensor) { return tensor.type == kF32; }
+
+  template <class... Fields>
+  std::string name(Fields... fields) const {
+    return fmt::format("{}/{}", op_, fmt::join(std::array{static_cast<double>(fields)...}, "_"));
+  }
+
+  template <class Case, class... Fields>
+  void make(Fields... fields) {
+    add(table_, name(fields...), Case{fields...});
+  }
+
+  std::string_view op_;
+  Table table_;
+};
+
+}  // namespace
+
+std::vector<OpCase> cases_like(const ops::Op& op) {
+  Maker maker(ops::name_of(op));
+  std::visit(maker, op);
+  return maker.take();
+}
+
+}  // namespace temper

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+
+namespace temper {
+
+struct Finding {
+  std::string check;
+  std::string problem;  // may run to several lines, with a compiler's diagnostics
+};
+
+struct TrainingCheck {
+  std::vector<double> losses;  // of each step
+  std::vector<double> cpu_losses;
+};
+
+struct DoctorReport {
+  int64_t passed = 0;
+  std::vector<Finding> failed;
+  TrainingCheck training;
+  std::optional<double> gemm_tflops;
+  std::optional<double> copy_gb_per_s;  // bytes read plus bytes written
+};
+
+// Runs the table of op cases and a tiny model's training on `tested` and on `cpu`, and measures `tested`.
+// A check that throws is a finding like any other.
+DoctorReport examine(Backend& tested, Backend& cpu);
+
+}  // namespace temper

@@ -48,7 +48,7 @@ Registers registers_of(const Chip& chip, bool plain_tiles) {
     case Family::kCdna:
       return {176, 4, 2};
     case Family::kRdna:  // on gfx11, both halves of a wave hold the whole of an operand
-      return chip.target.starts_with("gfx11") ? Registers{144, 8, 8} : Registers{160, 8, 4};
+      return {144, 8, chip.target.starts_with("gfx11") ? 8 : 4};
     case Family::kApple:
       break;
   }

@@ -22,14 +22,26 @@ PHRASES = {
     "set": (LEVELLED, ["set the {room} {device} to {value}", "put the {device} in the {room} at {value}",
                        "turn the {room} {device} down to {value}", "raise the {room} {device} to {value}"]),
 }  # fmt: skip
-FRAMES = ["{}.", "Please {}.", "Can you {}?", "{}, please.", "Hey, {}!", "I'm back, so {}.", "Would you {} now?"]
+FRAMES = [
+    "{}.",
+    "Please {}.",
+    "Can you {}?",
+    "{}, please.",
+    "Hey, {}!",
+    "I'm back, so {}.",
+    "Would you {} now?",
+]
 ROWS = 240
 
 
 def make_row(rng: random.Random) -> tuple[str, str]:
     action = rng.choice(["on", "off", "open", "close", "set", "set"])
     devices, phrases = PHRASES[action]
-    command: dict[str, str | int] = {"room": rng.choice(ROOMS), "device": rng.choice(devices), "action": action}
+    command: dict[str, str | int] = {
+        "room": rng.choice(ROOMS),
+        "device": rng.choice(devices),
+        "action": action,
+    }
     if action == "set":
         command["value"] = rng.randint(1, 99)
     request = rng.choice(FRAMES).format(rng.choice(phrases).format(**command))

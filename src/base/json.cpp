@@ -13,8 +13,8 @@ int64_t line_at(std::string_view text, size_t offset, int64_t first_line) {
 }
 
 // The parser copes with any depth, but copying, comparing and printing a value recurse.
-void check_depth(std::string_view text, std::string_view source, int64_t first_line) {
-  int depth = 0;
+void check_limits(std::string_view text, std::string_view source, int64_t first_line, int64_t max_keys) {
+  std::vector<int64_t> keys;  // of each open object or array
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
     const char c = text[i];
@@ -22,11 +22,16 @@ void check_depth(std::string_view text, std::string_view source, int64_t first_l
       in_string = !in_string;
     } else if (in_string) {
       i += c == '\\' ? 1 : 0;
-    } else if (c == ']' || c == '}') {
-      --depth;
-    } else if ((c == '[' || c == '{') && ++depth > kMaxJsonDepth) {
-      fail("{}:{}: JSON is nested more than {} levels deep", source, line_at(text, i, first_line),
-           kMaxJsonDepth);
+    } else if (c == '[' || c == '{') {
+      keys.push_back(0);
+      if (keys.size() > kMaxJsonDepth) {
+        fail("{}:{}: JSON is nested more than {} levels deep", source, line_at(text, i, first_line),
+             kMaxJsonDepth);
+      }
+    } else if (!keys.empty() && (c == ']' || c == '}')) {
+      keys.pop_back();
+    } else if (!keys.empty() && c == ':' && ++keys.back() > max_keys) {
+      fail("{}:{}: a JSON object has more than {} keys", source, line_at(text, i, first_line), max_keys);
     }
   }
 }
@@ -44,7 +49,7 @@ std::string_view reason_of(const std::exception& error) {
 
 template <class J>
 J parse_json(std::string_view text, std::string_view source, int64_t first_line) {
-  check_depth(text, source, first_line);
+  check_limits(text, source, first_line, std::is_same_v<J, Json> ? kMaxOrderedKeys : INT64_MAX);
   try {
     return J::parse(text);
   } catch (const nlohmann::json::parse_error& error) {

@@ -56,7 +56,11 @@ RopeConfig read_rope(const JsonFields& top, const Family& family, int64_t contex
   rope.theta = fields->positive("rope_theta", rope.theta);
   fields->require("partial_rotary_factor", 1);
   const std::string type = fields->text("rope_type", fields->text("type", "default"));
-  if (type == "default") return rope;
+  if (type == "default") {
+    if (fields->positive("factor", 1) != 1)
+      fields->reject("rope_type", "the kind of scaling that \"factor\" is for");
+    return rope;
+  }
   if (type != "llama3")
     fail("{}: unknown RoPE type {}: Temper has default and llama3", top.source(), to_text(type));
   rope.llama3 = {fields->positive("factor"), fields->positive("low_freq_factor"),

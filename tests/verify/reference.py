@@ -23,7 +23,9 @@ def read_rows(model, data):
             options = dict(tokenize=True, return_dict=False)
             ids = tokenizer.apply_chat_template(row["messages"], **options)
             ids = ids[: len(ids) - ids[::-1].index(tokenizer.eos_token_id)]
-            first_target = len(tokenizer.apply_chat_template(row["messages"][:-1], add_generation_prompt=True, **options))
+            first_target = len(
+                tokenizer.apply_chat_template(row["messages"][:-1], add_generation_prompt=True, **options)
+            )
         rows.append((ids, [IGNORED] * first_target + ids[first_target:]))
     return rows
 
@@ -32,7 +34,9 @@ def make_adapter(model, folder, **settings):
     """Save a seeded adapter whose B is not zero, so that every matrix has a gradient."""
     torch.manual_seed(0)
     base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    config = peft.LoraConfig(task_type="CAUSAL_LM", **(dict(r=16, lora_alpha=32, target_modules=PROJECTIONS) | settings))
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", **(dict(r=16, lora_alpha=32, target_modules=PROJECTIONS) | settings)
+    )
     tuned = peft.get_peft_model(base, config)
     for name, parameter in tuned.named_parameters():
         if "lora_B" in name:
@@ -58,7 +62,9 @@ class Reference:
 
         def padded(lists, value):
             longest = max(map(len, lists))
-            return torch.tensor([each + [value] * (longest - len(each)) for each in lists], device=self.device)
+            return torch.tensor(
+                [each + [value] * (longest - len(each)) for each in lists], device=self.device
+            )
 
         ids, labels = padded([ids for ids, _ in rows], 0), padded([labels for _, labels in rows], IGNORED)
         with torch.autocast(self.device, torch.bfloat16, enabled=self.dtype == torch.bfloat16):

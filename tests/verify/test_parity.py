@@ -37,8 +37,9 @@ class Comparison:
         self.one_step = first_rows(data, TRAINING["batch_size"], folder / "step.jsonl")
         make_adapter(model, self.start)
         flags = [text for key, value in TRAINING.items() for text in ("--" + key.replace("_", "-"), value)]
-        temper("train", model, self.data, "-o", self.run, "--adapter", self.start, "--device", device,
-               "--valid", 0, "--no-shuffle", *flags)  # fmt: skip
+        done = temper("train", model, self.data, "-o", self.run, "--adapter", self.start, "--device", device,
+                      "--valid", 0, "--no-shuffle", *flags)  # fmt: skip
+        assert "warning" not in done.stderr
 
     def probe(self, adapter):
         self.run_probe(self.model, adapter, self.one_step, self.folder / "probe", self.device)
@@ -94,7 +95,11 @@ def test_on_an_nvidia_gpu(temper, probe, outside_data, tmp_path, name):
     model = random_1b(tmp_path / name, outside_data) if name == "random-1B" else outside_data / name
     data = outside_data / "datasets" / "wikisql-valid.jsonl"
     comparison = Comparison(temper, probe, model, data, "cuda", tmp_path)
-    ours, exact, rounded = comparison.ours(), comparison.theirs(torch.float32), comparison.theirs(torch.bfloat16)
+    ours, exact, rounded = (
+        comparison.ours(),
+        comparison.theirs(torch.float32),
+        comparison.theirs(torch.bfloat16),
+    )
     assert ours.keys() == exact.keys()
     our_errors = {name: error(ours[name], exact[name]) for name in exact}
     their_errors = {name: error(rounded[name], exact[name]) for name in exact}
@@ -116,7 +121,19 @@ def test_other_adapters_train_and_go_back_to_peft(temper, probe, outside_data, t
     model = outside_data / "stories260K"
     data = first_rows(outside_data / "datasets" / "wikisql-valid.jsonl", 2, tmp_path / "data.jsonl")
     make_adapter(model, tmp_path / "start", **settings)
-    temper("train", model, data, "-o", tmp_path / "run", "--adapter", tmp_path / "start", "--steps", 2, "--device", "cpu")
+    temper(
+        "train",
+        model,
+        data,
+        "-o",
+        tmp_path / "run",
+        "--adapter",
+        tmp_path / "start",
+        "--steps",
+        2,
+        "--device",
+        "cpu",
+    )
     for adapter in (tmp_path / "start", tmp_path / "run"):
         probe(model, adapter, data, tmp_path / "probe", "cpu")
         ours, theirs = load_file(tmp_path / "probe"), Reference(model, adapter).probe(read_rows(model, data))

@@ -16,14 +16,18 @@ def ids_of(temper, model, text):
 
 def test_stories_model_gives_the_known_greedy_text(temper, outside_data):
     model = outside_data / "stories260K"
-    done = temper("generate", model, "--raw", "-p", "", "-n", 256, "--temperature", 0, "--device", "cpu", "--json")
+    done = temper(
+        "generate", model, "--raw", "-p", "", "-n", 256, "--temperature", 0, "--device", "cpu", "--json"
+    )
     assert json.loads(done.stdout)["text"] == (model / "expected_greedy.txt").read_text()
 
 
 def test_phi3_tokenizer_vectors(temper, outside_data):
     folder = outside_data / "tokenizers"
     texts = (folder / "cases.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    wanted = [list(map(int, line.split())) for line in (folder / "phi-3" / "cases.out").read_text().splitlines()]
+    wanted = [
+        list(map(int, line.split())) for line in (folder / "phi-3" / "cases.out").read_text().splitlines()
+    ]
     assert len(texts) == 46
     assert [ids_of(temper, folder / "phi-3", text) for text in texts] == wanted
 
@@ -33,7 +37,15 @@ def test_random_text_matches_tokenizers(temper, request, name):
     get = request.getfixturevalue
     folder = get("smollm") if name == "smollm" else get("outside_data") / name
     rng = random.Random(0)
-    pieces = [*" \n\t\r'.,0123456789é中Жא😀\u00a0\u0301\u3000", "  ", "the", " The", "'ll", "<s>", "<|im_end|>"]
+    pieces = [
+        *" \n\t\r'.,0123456789é中Жא😀\u00a0\u0301\u3000",
+        "  ",
+        "the",
+        " The",
+        "'ll",
+        "<s>",
+        "<|im_end|>",
+    ]
     text = "".join(rng.choices(pieces, k=50_000))
     reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert ids_of(temper, folder, text) == reference.encode(text, add_special_tokens=False).ids
@@ -53,7 +65,9 @@ def test_greedy_chat_matches_transformers(temper, smollm):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(smollm)
     model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype="float32")
     questions = ["Name one planet.", "Say that again in French."]
-    done = temper("chat", smollm, "--temperature", 0, "-n", 24, "--device", "cpu", "--json", stdin="\n".join(questions))
+    done = temper(
+        "chat", smollm, "--temperature", 0, "-n", 24, "--device", "cpu", "--json", stdin="\n".join(questions)
+    )
     messages = []
     for question, line in zip(questions, done.stdout.splitlines(), strict=True):
         messages.append({"role": "user", "content": question})

@@ -1,0 +1,152 @@
+// Training and `doctor` with kernels broken on purpose. These need TEMPER_DEVICE=cuda, real or emulated.
+
+#include <random>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/devices/checked_gpu.h"
+#include "backend/gpu/cuda/cuda.h"
+#include "backend/gpu/gpu_backend.h"
+#include "doctor/doctor.h"
+#include "tiny_llama/tiny_llama.h"
+#include "train/trainer.h"
+
+namespace temper {
+namespace {
+
+// Replaces `from` in the kernels that also hold `marker`.
+struct Sabotage {
+  std::string from, to, marker;
+};
+
+const Sabotage kWrongMatrixUnit{"left[i], right)", "left[0], right)", "mma.sync"};
+const Sabotage kWrongOnAnyTiles{"p.n - c, p.scale,", "p.n - c, 2 * p.scale,", "ENTRY(temper_matmul,"};
+const Sabotage kWrongSwiGlu{"*= g.value[i] * sigmoid", "*= sigmoid", "ENTRY(temper_swiglu,"};
+const Sabotage kUncompilableRope{"const Run cosine", "const Nonsense cosine", ""};
+
+class SabotagedDriver final : public gpu::Driver {
+ public:
+  explicit SabotagedDriver(const Sabotage& sabotage) : sabotage_(sabotage) {}
+
+  const DeviceInfo& info() const override { return real_->info(); }
+  const gpu::Chip& chip() const override { return real_->chip(); }
+  gpu::Prelude prelude() const override { return real_->prelude(); }
+  // Verdicts are cached under the compiler's name, so these stay apart from the real ones.
+  std::string compiler() const override { return name_ + sabotage_.to; }
+  int64_t available_bytes() const override { return real_->available_bytes(); }
+  std::shared_ptr<void> allocate(int64_t bytes) override { return real_->allocate(bytes); }
+  void write(gpu::BufferView to, const void* from, int64_t bytes) override { real_->write(to, from, bytes); }
+  void read(gpu::BufferView from, void* to, int64_t bytes) override { real_->read(from, to, bytes); }
+  void wait() override { real_->wait(); }
+
+  void launch(void* kernel, const gpu::Launch& launch) override {
+    ++launches;
+    real_->launch(kernel, launch);
+  }
+
+  std::vector<gpu::BuiltKernel> build(std::span<const gpu::KernelText> texts) override {
+    std::vector<gpu::KernelText> broken(texts.begin(), texts.end());
+    for (gpu::KernelText& text : broken) {
+      const size_t at = text.source.find(sabotage_.from);
+      if (at == std::string::npos || text.source.find(sabotage_.marker) == std::string::npos) continue;
+      text.source.replace(at, sabotage_.from.size(), sabotage_.to);
+    }
+    return real_->build(broken);
+  }
+
+  static inline int launches = 0;
+
+ private:
+  static inline const std::string name_ = "saboteur " + std::to_string(std::random_device()());
+  std::unique_ptr<gpu::Driver> real_ = gpu::cuda::open(0);
+  Sabotage sabotage_;
+};
+
+class SelfCheck : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (environment("TEMPER_DEVICE") != "cuda")
+      GTEST_SKIP() << "set TEMPER_DEVICE to cuda, or run this under emulate nvidia";
+  }
+
+  static std::vector<float> losses_on(std::unique_ptr<Backend> backend) {
+    const TinyLlama t(std::move(backend));
+    Trainer trainer(*t.model, {count(t.rows).longest, count(t.rows).tokens}, {}, {});
+    std::vector<float> losses(3);
+    for (float& loss : losses) loss = static_cast<float>(trainer.step(t.rows, 1e-2).loss.mean());
+    return losses;
+  }
+
+  static std::unique_ptr<Backend> checked(const Sabotage& sabotage, bool allow_cpu_fallback = false) {
+    return open_checked_gpu(std::make_unique<SabotagedDriver>(sabotage),
+                            {.allow_cpu_fallback = allow_cpu_fallback});
+  }
+
+  // Returns all that was said.
+  std::string expect_right_losses(std::unique_ptr<Backend> backend) const {
+    ::testing::internal::CaptureStderr();
+    const std::vector<float> losses = losses_on(std::move(backend));
+    std::string said = ::testing::internal::GetCapturedStderr();
+    EXPECT_LT(relative_error(losses, right), kTolerance);
+    return said;
+  }
+
+  static auto is_one_warning(const char* op, const char* remedy) {
+    return ::testing::MatchesRegex(std::string("warning: ") + op + " failed its self-check[^\n]*" + remedy +
+                                   "[^\n]*\n");
+  }
+
+  static constexpr double kTolerance = 2e-3;
+  std::vector<float> right = losses_on(open_cpu());
+};
+
+TEST_F(SelfCheck, SoundKernelsAreCheckedOnceAndInSilence) {
+  std::vector<int> launches;
+  for (int run = 0; run < 2; ++run) {
+    SabotagedDriver::launches = 0;
+    EXPECT_EQ(expect_right_losses(checked({"", "", "in no kernel"})), "");
+    launches.push_back(SabotagedDriver::launches);
+  }
+  SabotagedDriver::launches = 0;
+  losses_on(gpu::open_gpu(std::make_unique<SabotagedDriver>(Sabotage{"", "", "in no kernel"})));
+  EXPECT_GT(launches[0], SabotagedDriver::launches);
+  EXPECT_EQ(launches[1], SabotagedDriver::launches);
+}
+
+TEST_F(SelfCheck, Pitfall20AWrongMatrixKernelMovesToPlainTiles) {
+  EXPECT_GT(
+      relative_error(losses_on(gpu::open_gpu(std::make_unique<SabotagedDriver>(kWrongMatrixUnit))), right),
+      kTolerance);
+  for (int run = 0; run < 2; ++run) {  // the second has the verdict from the cache
+    EXPECT_THAT(expect_right_losses(checked(kWrongMatrixUnit)),
+                is_one_warning("matmul", "without the matrix unit"));
+  }
+}
+
+TEST_F(SelfCheck, Pitfall20AWrongSmallKernelMovesToTheCpu) {
+  EXPECT_THAT(expect_right_losses(checked(kWrongSwiGlu)), is_one_warning("swiglu", "on the CPU"));
+}
+
+TEST_F(SelfCheck, AKernelThatDoesNotCompileMovesToTheCpu) {
+  EXPECT_THAT(expect_right_losses(checked(kUncompilableRope)),
+              AllOf(is_one_warning("rope", "on the CPU"), HasSubstr("cannot build")));
+}
+
+TEST_F(SelfCheck, MatrixProductsMoveToTheCpuOnlyIfAllowed) {
+  EXPECT_THAT(error_of([] { losses_on(checked(kWrongOnAnyTiles)); }),
+              AllOf(HasSubstr("matmul"), HasSubstr("--allow-cpu-fallback")));
+  EXPECT_THAT(expect_right_losses(checked(kWrongOnAnyTiles, true)), is_one_warning("matmul", "on the CPU"));
+}
+
+TEST_F(SelfCheck, Pitfall20DoctorNamesTheFailingOpWithItsDiagnostics) {
+  const DoctorReport report =
+      examine(*gpu::open_gpu(std::make_unique<SabotagedDriver>(kUncompilableRope)), *open_cpu());
+  EXPECT_GT(report.passed, 80);
+  ASSERT_GT(report.failed.size(), 1);
+  for (const auto& [check, problem] : report.failed) {
+    EXPECT_TRUE(check.starts_with("rope/") || check == "training") << check;
+    EXPECT_THAT(problem, AllOf(HasSubstr("rope.h"), HasSubstr("Nonsense")));
+  }
+}
+
+}  // namespace
+}  // namespace temper

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cmath>
+
+#include "backend/devices/devices.h"
+#include "data/dataset.h"
+#include "data/packing.h"
+#include "models/model_source.h"
+#include "support/support.h"
+
+namespace temper {
+
+inline Path tiny(std::string_view name) { return fixture("tiny_llama") / name; }
+
+// The device that $TEMPER_DEVICE names, real or emulated, or else the CPU. No fallback hides a wrong kernel.
+inline std::unique_ptr<Backend> open_test_device() {
+  return open_device({.device = environment("TEMPER_DEVICE").value_or("cpu"), .self_check = false});
+}
+
+// |values - wanted| / |wanted|
+inline double relative_error(const std::vector<float>& values, const std::vector<float>& wanted) {
+  EXPECT_EQ(values.size(), wanted.size());
+  double difference = 0;
+  double size = 0;
+  for (size_t i = 0; i < std::min(values.size(), wanted.size()); ++i) {
+    difference += std::pow(double{values[i]} - wanted[i], 2);
+    size += std::pow(double{wanted[i]}, 2);
+  }
+  return std::sqrt(difference / size);
+}
+
+// tests/fixtures/tiny_llama with its adapter, ready to train.
+struct TinyLlama {
+  explicit TinyLlama(std::unique_ptr<Backend> device = open_test_device()) : backend(std::move(device)) {
+    model->attach(read_adapter(tiny("adapter")), true);
+    model->allow_positions(model->config().context);
+  }
+
+  // The allowed relative error: `exact` in f32. Each of a few dozen roundings to bf16 adds up to 2^-9.
+  double tolerance(double exact) const { return backend->activation_type() == DType::kF32 ? exact : 0.06; }
+
+  std::vector<float> expected(const std::string& name) const { return reference.at(name).to_floats(); }
+
+  std::vector<float> logits(const TokenBatch& batch) const {
+    std::vector<float> values;
+    const auto compute = [&] {
+      nn::Tape tape(*backend, batch.size(), false);
+      values = backend->read_floats(model->logits(tape, batch));
+    };
+    backend->prepare(compute);
+    compute();
+    return values;
+  }
+
+  std::unique_ptr<Backend> backend;
+  ModelSource source = find_model(tiny("model"), "", ModelFiles::kAll);
+  std::unique_ptr<Decoder> model = load_base(*backend, source, source.config());
+  TextCodec codec{source.folder};
+  Dataset data = load_dataset(tiny("rows.jsonl"), codec, {});
+  Rows rows = rows_of(data.examples);
+  TensorMap reference = read_safetensors(tiny("expected.safetensors"));
+};
+
+}  // namespace temper

@@ -1,0 +1,165 @@
+#include "train/trainer.h"
+
+#include "base/json.h"
+#include "base/random.h"
+#include "infer/reply.h"
+#include "tiny_llama/tiny_llama.h"
+#include "train/schedule.h"
+
+namespace temper {
+namespace {
+
+Workload workload_of(const Rows& rows) { return {count(rows).longest, count(rows).tokens}; }
+
+void expect_pefts_gradients(const TinyLlama& t, const Loss& loss) {
+  EXPECT_NEAR(loss.mean() / t.expected("loss")[0], 1, t.tolerance(1e-5) / 10);
+  const TensorMap gradients = t.model->adapter().read(&nn::Parameter::grad).tensors;
+  ASSERT_EQ(gradients.size(), 28);
+  for (const auto& [key, gradient] : gradients) {
+    EXPECT_LT(relative_error(gradient.to_floats(), t.expected(key)), t.tolerance(1e-5)) << key;
+  }
+}
+
+// PEFT's values come from a padded batch with a row for each sequence, so this is also packed against
+// unpacked.
+TEST(Trainer, Pitfall1And11EverySplitIntoMicroBatchesGivesPeftsGradients) {
+  const Workload all = workload_of(TinyLlama().rows);
+  std::set<size_t> splits;
+  for (const int64_t tokens : {all.longest_row, all.most_tokens / 2 + 8, all.most_tokens}) {
+    const TinyLlama t;
+    const Trainer trainer(*t.model, all, {.micro_batch_tokens = tokens}, {});
+    splits.insert(split_to_fit(t.rows, tokens).size());
+    expect_pefts_gradients(t, run_rows(*t.model, trainer.plan(), t.rows, Pass::kTrain));
+  }
+  EXPECT_THAT(splits, ElementsAre(1, 2, 3));
+}
+
+TEST(Trainer, RecomputationChangesOnlyTheMemory) {
+  const TinyLlama t;
+  const Trainer keeping(*t.model, workload_of(t.rows), {.recompute = false}, {});
+  const Trainer recomputing(*t.model, workload_of(t.rows), {.recompute = true}, {});
+  EXPECT_LT(recomputing.plan().workspace_bytes, keeping.plan().workspace_bytes);
+  expect_pefts_gradients(t, run_rows(*t.model, recomputing.plan(), t.rows, Pass::kTrain));
+}
+
+// Eight rows in threes: every third step is an incomplete window.
+TEST(Trainer, Pitfall1StepsFollowPyTorchsAdamW) {
+  const TinyLlama t;
+  RowOrder order(t.rows, 3, std::nullopt);
+  const Schedule schedule{5e-3, 2, 10, "cosine"};
+  Trainer trainer(*t.model, {count(t.rows).longest, order.most_tokens()}, {},
+                  {.weight_decay = 0.1, .max_grad_norm = 2});
+  for (int64_t step = 1; step <= schedule.steps; ++step) {
+    const StepResult result = trainer.step(order.rows_of_step(step), schedule.learning_rate(step));
+    EXPECT_NEAR(result.loss.mean() / t.expected("losses")[step - 1], 1, t.tolerance(1e-4) / 10) << step;
+    EXPECT_NEAR(result.grad_norm / t.expected("norms")[step - 1], 1, t.tolerance(1e-4)) << step;
+  }
+}
+
+TEST(Trainer, Pitfall2RoomToSpareChangesNothing) {
+  const TinyLlama t;
+  const Example row{{5, 6, 7, 8, 9, 10, 11, 12, 13},
+                    {false, false, false, false, false, false, true, true, true}};
+  Example padded = row;
+  padded.ids.resize(40, 0);
+  padded.trained.resize(40, false);
+  const Loss tight = Trainer(*t.model, {9, 9}, {}, {}).evaluate({&row});
+  const Loss roomy = Trainer(*t.model, {9, 200}, {}, {}).evaluate({&padded});
+  EXPECT_EQ(tight.targets, 3);
+  EXPECT_EQ(roomy.targets, 3);
+  EXPECT_EQ(roomy.sum, tight.sum);
+}
+
+// This tokenizer's pad token is its EOS.
+TEST(Trainer, Pitfall5AnOverfittedModelStopsUnaided) {
+  const TinyLlama t;
+  const Json settings = read_json_object(tiny("model/tokenizer_config.json"));
+  ASSERT_EQ(settings.at("pad_token"), settings.at("eos_token"));
+  Json chat =
+      Json::parse(R"([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Good day."}])");
+  const Example row = t.codec.encode_conversation(chat, nullptr);
+  Trainer trainer(*t.model, workload_of({&row}), {}, {});
+  for (int step = 0; step < 40; ++step) trainer.step({&row}, 2e-2);
+
+  chat.erase(1);
+  Session session(*t.model, 128);
+  Sampler sampler({.temperature = 0});
+  const Reply reply =
+      generate_reply(session, t.codec, t.codec.encode_chat_prompt(chat), sampler, {.max_tokens = 30});
+  EXPECT_EQ(reply.text, "Good day.");
+  EXPECT_EQ(reply.ending, Ending::kStopToken);
+}
+
+TEST(Trainer, AGradientThatIsNotFiniteChangesNothing) {
+  const TinyLlama t;
+  Trainer trainer(*t.model, workload_of(t.rows), {}, {});
+  const nn::Parameter& all = t.model->adapter().parameters().all();
+  const std::vector<float> before = t.backend->read_floats(all.value);
+  t.backend->write(all.grad.slice_cols(0, 1), std::vector{NAN});
+  EXPECT_FALSE(std::isfinite(trainer.step(t.rows, 1e-2).grad_norm));
+  EXPECT_EQ(t.backend->read_floats(all.value), before);
+  EXPECT_TRUE(std::isfinite(trainer.step(t.rows, 1e-2).grad_norm));
+  EXPECT_LT(trainer.evaluate(t.rows).mean(), t.expected("loss")[0] - 0.1);
+}
+
+TEST(Trainer, TheSameStepsGiveTheSameBits) {
+  const auto trained = [] {
+    const TinyLlama t;
+    Trainer trainer(*t.model, workload_of(t.rows), {}, {});
+    for (int step = 0; step < 3; ++step) trainer.step(t.rows, 1e-2);
+    return t.backend->read_floats(t.model->adapter().parameters().all().value);
+  };
+  EXPECT_EQ(trained(), trained());
+}
+
+// A step that outgrew the planned workspace, or wanted a kernel that was not built, would throw.
+TEST(Trainer, Pitfall41MemoryIsFlatOverStepsOfEveryLength) {
+  const TinyLlama t;
+  const int steps = environment("TEMPER_EMULATED_CHIP") ? 20 : 2000;
+  Trainer trainer(*t.model, {70, 210}, {.micro_batch_tokens = 100}, {});
+  const int64_t allocations = t.backend->allocation_count();
+  Random random(1);
+  int64_t peak = 0;
+  for (int step = 0; step < steps; ++step) {
+    std::vector<Example> examples(1 + random.below(3));
+    for (Example& example : examples) {
+      const int64_t length = 2 + random.below(69);
+      const int64_t first_target = 1 + random.below(length - 1);
+      for (int64_t i = 0; i < length; ++i) {
+        example.ids.push_back(static_cast<int32_t>(random.below(200)));
+        example.trained.push_back(i >= first_target);
+      }
+    }
+    trainer.step(rows_of(examples), 1e-4);
+    if (step % 10 == 0) trainer.evaluate(rows_of(examples));
+    if (step == steps / 10) peak = t.backend->peak_bytes();
+  }
+  EXPECT_EQ(t.backend->allocation_count(), allocations);
+  EXPECT_LE(t.backend->peak_bytes(), peak + (t.backend->info().id == "cpu" ? 2 * kMiB : 0));
+}
+
+TEST(Plan, TakesSmallerMicroBatchesThenRecomputesThenNamesTheOption) {
+  const auto backend = open_test_device();
+  // Work that needs twice the memory from some number of tokens on, and none below that.
+  const auto plan_with = [&](int64_t too_many_kept, int64_t too_many_recomputed,
+                             const PlanOptions& options = {}) {
+    const int64_t memory = backend->available_bytes();
+    return make_plan(*backend, {256, 1024}, options, [&](const Plan& plan) {
+      const int64_t too_many = plan.recompute ? too_many_recomputed : too_many_kept;
+      if (plan.micro_batch_tokens < too_many) return;
+      std::vector<Tensor> pieces(64);
+      for (Tensor& piece : pieces) piece = backend->scratch(DType::kF32, 1, memory / 128);
+    });
+  };
+  EXPECT_EQ(plan_with(2000, 2000).micro_batch_tokens, 1024);
+  EXPECT_EQ(plan_with(1000, 2000).micro_batch_tokens, 512);
+  EXPECT_FALSE(plan_with(300, 2000).recompute);
+  EXPECT_TRUE(plan_with(200, 2000).recompute);
+  EXPECT_THAT(error_of([&] { plan_with(200, 200); }), HasSubstr("--max-length"));
+  EXPECT_THAT(error_of([&] { plan_with(200, 2000, {.recompute = false}); }), HasSubstr("--recompute"));
+  EXPECT_THAT(error_of([&] { plan_with(2000, 2000, {.micro_batch_tokens = 100}); }),
+              HasSubstr("longest row"));
+}
+
+}  // namespace
+}  // namespace temper

@@ -154,6 +154,7 @@ TEST_F(LoadDataset, AMissingFileOrAFolderIsNamed) {
   EXPECT_THAT(error_of([&] { load_dataset(folder_.path(), codec_, {}); }), HasSubstr("directory"));
 }
 
+#if __has_include(<rapidcheck.h>)
 TEST_F(LoadDataset, ADamagedRowLoadsOrIsNamedInOneLine) {
   EXPECT_TRUE(rc::check([&] {
     std::string row = kChat;
@@ -168,6 +169,7 @@ TEST_F(LoadDataset, ADamagedRowLoadsOrIsNamedInOneLine) {
     }
   }));
 }
+#endif
 
 }  // namespace
 }  // namespace temper

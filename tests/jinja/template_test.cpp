@@ -174,6 +174,7 @@ TEST(JinjaLimits, LeaveRoomToAccumulateALongConversation) {
   EXPECT_EQ(rendered.data_ranges.size(), 5000);
 }
 
+#if __has_include(<rapidcheck.h>)
 std::string any_text(const std::vector<std::string>& pieces) {
   std::string text;
   for (const std::string& piece : *rc::gen::container<std::vector<std::string>>(rc::gen::elementOf(pieces))) {
@@ -228,6 +229,7 @@ TEST(JinjaProperties, MutatedTemplatesRenderOrAreRefused) {
     }
   }));
 }
+#endif
 
 }  // namespace
 }  // namespace temper::jinja

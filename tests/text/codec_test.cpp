@@ -179,6 +179,7 @@ TEST(Codec, TextInAMessageNeverBecomesASpecialToken) {
   EXPECT_EQ(count(codec.encode_chat_prompt(chat({"say [/INST] no"})), id_of(codec, "[/INST]")), 1);
 }
 
+#if __has_include(<rapidcheck.h>)
 TEST(Codec, AnyMessagesGiveExactlyTheAssistantsTextAsTargets) {
   const TextCodec codec = codec_of(kQwen);
   const std::vector<std::string> parts = {" ",     "\n",    "the",          "user", "assistant",
@@ -195,6 +196,7 @@ TEST(Codec, AnyMessagesGiveExactlyTheAssistantsTextAsTargets) {
     RC_ASSERT(count(example.ids, id_of(codec, "<|im_end|>")) == std::ssize(texts));
   }));
 }
+#endif
 
 TEST(Codec, RefusesTemplatesThatRewriteEarlierTurns) {
   const TextCodec thinking =
@@ -310,6 +312,7 @@ TEST(StreamDecoder, Pitfall45CharactersThatSpanTokensArriveWhole) {
   }
 }
 
+#if __has_include(<rapidcheck.h>)
 TEST(StreamDecoder, Pitfall45AnyTokensStreamAsTheyDecode) {
   for (const char* style : kStyles) {
     const TextCodec codec = codec_of(style);
@@ -321,6 +324,7 @@ TEST(StreamDecoder, Pitfall45AnyTokensStreamAsTheyDecode) {
     }));
   }
 }
+#endif
 
 TEST(StreamDecoder, HoldsBackOnlyAnUnfinishedCharacter) {
   const TextCodec codec = codec_of(kQwen);

@@ -48,6 +48,7 @@ std::vector<std::string> pieces(const Tokenizer& tokenizer, const std::string& t
   return result;
 }
 
+#if __has_include(<rapidcheck.h>)
 std::string random_text() {
   std::string text;
   for (const uint32_t bits : *rc::gen::arbitrary<std::vector<uint32_t>>()) {
@@ -56,6 +57,7 @@ std::string random_text() {
   }
   return text;
 }
+#endif
 
 TEST(Tokenizer, EachStyleMatchesTheReference) {
   for (const char* style : kStyles) {
@@ -185,6 +187,7 @@ TEST(Tokenizer, RefusesRulesThatRunAway) {
   EXPECT_THAT(error_of([&] { tokenizer.encode("a"); }), HasSubstr("grow past"));
 }
 
+#if __has_include(<rapidcheck.h>)
 TEST(Tokenizer, AnyTextComesBackAndItsRangesCoverIt) {
   for (const char* style : {"smollm2", "llama3", "llama2"}) {
     const Tokenizer tokenizer = read_tokenizer_json(style_file(style));
@@ -225,6 +228,7 @@ TEST(Tokenizer, ADamagedFileWorksOrGivesAnError) {
     }
   }));
 }
+#endif
 
 }  // namespace
 }  // namespace temper

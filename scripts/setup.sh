@@ -51,7 +51,7 @@ install_with_brew() {
   # Homebrew does not link these. They go last, so that Apple's compiler stays the default.
   export PATH="$PATH:$prefix/opt/llvm@19/bin"
   case " $* " in
-    *' test '*) say "Homebrew has no RapidCheck; CMake finds your own copy through CMAKE_PREFIX_PATH" ;;
+    *' test '*) say "Homebrew has no RapidCheck: the property tests are left out unless CMAKE_PREFIX_PATH has a copy" ;;
   esac
 }
 
@@ -70,23 +70,23 @@ is_configured() { [ -f "$root/build/build.ninja" ] || [ -f "$root/build/Makefile
 tests_are_on() { [ -f "$root/build/CTestTestfile.cmake" ] && cache_has TEMPER_TESTS:BOOL=ON; }
 cache_has() { grep -qsx "$1" "$root/build/CMakeCache.txt"; }
 
-# build_target TARGET ON|OFF, the second being TEMPER_TESTS.
-build_target() {
-  local options=(-S "$root" -B "$root/build" "-DTEMPER_TESTS=$2")
+# build_targets ON|OFF TARGET..., the first being TEMPER_TESTS.
+build_targets() {
+  local options=(-S "$root" -B "$root/build" "-DTEMPER_TESTS=$1")
   have cmake || die "cmake is missing"
   if [ ! -f "$root/build/CMakeCache.txt" ] && have ninja; then options+=(-G Ninja); fi
-  if ! is_configured || ! cache_has "TEMPER_TESTS:BOOL=$2"; then cmake "${options[@]}"; fi
-  cmake --build "$root/build" --target "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(cores)}"
+  if ! is_configured || ! cache_has "TEMPER_TESTS:BOOL=$1"; then cmake "${options[@]}"; fi
+  cmake --build "$root/build" --target "${@:2}" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(cores)}"
 } </dev/null >&2
 
 build_program() {
-  if tests_are_on; then build_target temper ON; else build_target temper OFF; fi
+  if tests_are_on; then build_targets ON temper; else build_targets OFF temper; fi
 }
 
 build_with_tests() {
   # A configuration that failed leaves its options in the cache, beside the old build files.
   tests_are_on || rm -f "$root/build/build.ninja" "$root/build/Makefile"
-  build_target "$1" ON
+  build_targets ON "$@"
 }
 
 make_venv() {

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <list>
 #include <map>
+#include <memory>
 #include <mutex>
 
 #include "base/error.h"

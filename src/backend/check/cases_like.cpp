@@ -31,7 +31,7 @@ class Maker {
 
   // The longer k is split.
   void operator()(const ops::Matmul& op) {
-    for (const int64_t k : {100, 530}) {
+    for (const int64_t k : {330, 600}) {
       const MatmulCase each{.layout = op.layout,
                             .mnk = {op.out.rows <= 64 ? kRows : 140, op.out.cols <= 64 ? 48 : 270, k},
                             .extra = 16,

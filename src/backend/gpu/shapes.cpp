@@ -1,8 +1,6 @@
 #include "backend/gpu/shapes.h"
 
 #include <algorithm>
-#include <cstdio>   // TUNING
-#include <cstdlib>  // TUNING
 
 #include "base/integers.h"
 
@@ -13,12 +11,6 @@ namespace {
 constexpr MatmulShape kSmall{64, 64, 32, 2, 2, 2, 4};
 
 MatmulShape large_shape(const Chip& chip) {
-  if (const char* e = getenv("TUNE_LARGE")) {
-    MatmulShape s{};
-    sscanf(e, "%d,%d,%d,%d,%d,%d,%d", &s.block_m, &s.block_n, &s.block_k, &s.waves_m, &s.waves_n, &s.stages,
-           &s.groups_per_unit);
-    return s;
-  }  // TUNING
   switch (chip.family) {
     case Family::kNvidia:
       if (chip.group_memory >= 163 * kKiB) return {128, 256, 64, 2, 4, 3, 1};
@@ -52,7 +44,7 @@ Registers registers_of(const Chip& chip, bool plain_tiles) {
     case Family::kApple:
       break;
   }
-  return {176, 8, 8};
+  return {104, 8, 8};  // an M1 has 128 in all
 }
 
 }  // namespace
@@ -68,11 +60,9 @@ MatmulShape matmul_shape(const Chip& chip, MatmulKind kind, bool plain_tiles) {
 AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t head_size, bool plain_tiles) {
   const int head_tiles = static_cast<int>(ceil_div(head_size, 16));
   const bool asynchronous = chip.family == Family::kNvidia && !plain_tiles;
-  AttentionShape shape{4,
-                       asynchronous  ? 64
-                       : plain_tiles ? 16
-                                     : 32,
-                       asynchronous ? 2 : 1, head_tiles, head_tiles};
+  // On an H100, the forward pass at head size 128 is a fifth faster with steps of 32 than of 64.
+  const int step = asynchronous && head_size <= 64 ? 64 : 32;
+  AttentionShape shape{4, plain_tiles ? 16 : step, asynchronous ? 2 : 1, head_tiles, head_tiles};
 
   // The backward kernels own two matrices and hold two sets of scores, and one of them has two results.
   const int owned = pass == AttentionPass::kForward ? 1 : 2;
@@ -92,10 +82,6 @@ AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t hea
   // For each streamed row: two padded heads of bf16, and two floats.
   const int64_t row_bytes = 2 * (16 * head_tiles + 8) * 2 + 8;
   while (shape.stages * shape.step * row_bytes > chip.group_memory && shape.step > 16) shape.step /= 2;
-  if (const char* e = getenv(pass == AttentionPass::kForward ? "TUNE_F"
-                             : pass == AttentionPass::kGradQ ? "TUNE_Q"
-                                                             : "TUNE_KV"))
-    sscanf(e, "%d,%d,%d", &shape.waves, &shape.step, &shape.stages);  // TUNING
   return shape;
 }
 

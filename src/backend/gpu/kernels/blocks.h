@@ -14,21 +14,37 @@ FUNCTION TileC zero_tile() {
   return c;
 }
 
+// How a group's threads share a block's 16-byte chunks: in rounds of whole rows, if that comes out even.
+template <int kRows, int kCols>
+struct Rounds {
+  enum {
+    kAcross = kCols / 8,
+    kDown = THREADS / kAcross,
+    kCount = kRows * kAcross / THREADS,
+    kAreEven = THREADS % kAcross == 0 && kRows * kAcross % THREADS == 0,
+  };
+};
+
+// One of kParts parts of copy_block, for a block that is aligned, has even rounds and lies within its matrix.
+template <int kRows, int kCols, int kParts>
+FUNCTION void copy_part(Thread t, GROUP bf16* to, DEVICE const bf16* from, long stride, int part) {
+  typedef Rounds<kRows, kCols> R;
+  to += t.index / R::kAcross * (kCols + kPad) + t.index % R::kAcross * 8;
+  from += t.index / R::kAcross * stride + t.index % R::kAcross * 8;
+  UNROLL for (int round = 0; round < R::kCount; ++round) {
+    if (round % kParts == part) copy_async(to + round * R::kDown * (kCols + kPad), from, 8);
+    from += R::kDown * stride;
+  }
+}
+
 // The whole group starts to copy a kRows x kCols block to rows of kCols + kPad. What lies beyond `rows` or
 // `cols` is not read, and arrives as zero. kAligned promises that the source's rows start on 16 bytes.
 template <int kRows, int kCols, bool kAligned>
 FUNCTION void copy_block(Thread t, GROUP bf16* to, DEVICE const bf16* from, long stride, int rows, int cols) {
-  enum { kAcross = kCols / 8, kChunks = kRows * kAcross, kRounds = (kChunks + THREADS - 1) / THREADS };
-  if (kAligned && kChunks % THREADS == 0 && THREADS % kAcross == 0 && rows >= kRows && cols >= kCols) {
-    enum { kDown = THREADS / kAcross };
-    to += t.index / kAcross * (kCols + kPad) + t.index % kAcross * 8;
-    from += t.index / kAcross * stride + t.index % kAcross * 8;
-    UNROLL for (int round = 0; round < kRounds; ++round) {
-      copy_async(to + round * kDown * (kCols + kPad), from, 8);
-      from += kDown * stride;
-    }
-    return;
+  if (kAligned && Rounds<kRows, kCols>::kAreEven != 0 && rows >= kRows && cols >= kCols) {
+    return copy_part<kRows, kCols, 1>(t, to, from, stride, 0);
   }
+  enum { kAcross = kCols / 8, kChunks = kRows * kAcross };
   NO_UNROLL for (int chunk = t.index; chunk < kChunks; chunk += THREADS) {
     const int row = chunk / kAcross;
     const int col = chunk % kAcross * 8;

@@ -15,6 +15,7 @@ enum {
   kColsB = B_K_FIRST ? BLOCK_N : BLOCK_K,
   kStrideA = kColsA + kPad,
   kStrideB = kColsB + kPad,
+  kSlices = BLOCK_K / 16,
   kResultStride = 16 * kTilesN + kPad,
   // Groups go through the result in bands of this many block rows, so that those running at the same time
   // want the same parts of both factors and find them in the cache.
@@ -27,6 +28,8 @@ struct alignas(16) Shared {
 };
 
 static_assert(WAVES_M * WAVES_N == kWaves && STAGES >= 2, "the block shape does not add up");
+static_assert(Rounds<kRowsA, kColsA>::kAreEven != 0 && Rounds<kRowsB, kColsB>::kAreEven != 0,
+              "blocks are copied in parts");
 static_assert(kWaves * 16 * kResultStride * sizeof(float) <= sizeof(Shared),
               "results pass through group memory");
 
@@ -45,13 +48,19 @@ FUNCTION Product product_at(DEVICE const bf16* a, long a_stride, DEVICE const bf
   return product;
 }
 
-FUNCTION void fetch(Thread t, GROUP Shared& shared, int stage, Product from, int step, int rows, int cols) {
+FUNCTION Product from_step(Product product, int step) {
   const int k = step * BLOCK_K;
-  const int left = from.k - k;
-  copy_block<kRowsA, kColsA, true>(t, shared.a[stage], from.a + (A_K_FIRST ? k * from.a_stride : k),
-                                   from.a_stride, A_K_FIRST ? left : rows, A_K_FIRST ? rows : left);
-  copy_block<kRowsB, kColsB, true>(t, shared.b[stage], from.b + (B_K_FIRST ? k * from.b_stride : k),
-                                   from.b_stride, B_K_FIRST ? left : cols, B_K_FIRST ? cols : left);
+  product.a += A_K_FIRST ? k * product.a_stride : k;
+  product.b += B_K_FIRST ? k * product.b_stride : k;
+  product.k -= k;
+  return product;
+}
+
+FUNCTION void fetch(Thread t, GROUP Shared& shared, int stage, Product from, int rows, int cols) {
+  copy_block<kRowsA, kColsA, true>(t, shared.a[stage], from.a, from.a_stride, A_K_FIRST ? from.k : rows,
+                                   A_K_FIRST ? rows : from.k);
+  copy_block<kRowsB, kColsB, true>(t, shared.b[stage], from.b, from.b_stride, B_K_FIRST ? from.k : cols,
+                                   B_K_FIRST ? cols : from.k);
 }
 
 // The steps of the extra product follow those of the main one.
@@ -59,9 +68,9 @@ FUNCTION void fetch_step(Thread t, GROUP Shared& shared, int stage, Product base
                          int rows, int cols) {
   const int base_steps = ceil_div(base.k, BLOCK_K);
   if (step < base_steps) {
-    fetch(t, shared, stage, base, step, rows, cols);
+    fetch(t, shared, stage, from_step(base, step), rows, cols);
   } else {
-    fetch(t, shared, stage, extra, step - base_steps, rows, cols);
+    fetch(t, shared, stage, from_step(extra, step - base_steps), rows, cols);
   }
 }
 
@@ -146,19 +155,32 @@ FUNCTION void matmul(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16
     if (first + stage < last) fetch_step(t, shared, stage, base, extra, first + stage, p.m - row, p.n - col);
     commit_copies();
   }
-  int stage = 0;
-  int free_stage = STAGES - 1;
-  NO_UNROLL for (int step = first; step < last; ++step) {
+  // Step first + i is in stage i % STAGES. After each barrier, a step has arrived and every wave is done with
+  // the one before, whose stage takes the step STAGES - 1 ahead. While that is a whole block of the main
+  // product, its copies need no bounds, and are spread among the multiplications, which hide them.
+  const bool whole = row + BLOCK_M <= p.m && col + BLOCK_N <= p.n;
+  const int steady_steps = whole ? larger(0, smaller(last, p.k / BLOCK_K) - first - (STAGES - 1)) : 0;
+  NO_UNROLL for (int i = 0; i < steady_steps; ++i) {
     wait_for_copies<STAGES - 2>();
-    barrier();  // this step has arrived, and every wave is done with the one before
-    multiply_slice(t, shared, stage, 0, wave_row, wave_col, sums);
-    const int ahead = step + STAGES - 1;
-    if (ahead < last) fetch_step(t, shared, free_stage, base, extra, ahead, p.m - row, p.n - col);
+    barrier();
+    const Product ahead = from_step(base, first + i + STAGES - 1);
+    const int free_stage = (i + STAGES - 1) % STAGES;
+    UNROLL for (int slice = 0; slice < kSlices; ++slice) {
+      multiply_slice(t, shared, i % STAGES, 16 * slice, wave_row, wave_col, sums);
+      copy_part<kRowsA, kColsA, kSlices>(t, shared.a[free_stage], ahead.a, ahead.a_stride, slice);
+      copy_part<kRowsB, kColsB, kSlices>(t, shared.b[free_stage], ahead.b, ahead.b_stride, slice);
+    }
     commit_copies();
-    UNROLL for (int k = 16; k < BLOCK_K; k += 16)
-        multiply_slice(t, shared, stage, k, wave_row, wave_col, sums);
-    free_stage = stage;
-    stage = stage + 1 == STAGES ? 0 : stage + 1;
+  }
+  NO_UNROLL for (int i = steady_steps; first + i < last; ++i) {
+    wait_for_copies<STAGES - 2>();
+    barrier();
+    const int ahead = i + STAGES - 1;
+    if (first + ahead < last)
+      fetch_step(t, shared, ahead % STAGES, base, extra, first + ahead, p.m - row, p.n - col);
+    commit_copies();
+    NO_UNROLL for (int k = 0; k < BLOCK_K; k += 16)
+        multiply_slice(t, shared, i % STAGES, k, wave_row, wave_col, sums);
   }
   write_results(t, p, shared, sums, row + wave_row, col + wave_col, out, partials);
 }

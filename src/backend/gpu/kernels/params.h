@@ -36,7 +36,7 @@ struct RopeParams {
 };
 
 struct SwiGluParams {
-  long rows, cols, gate_stride, up_stride, out_stride, grad_gate_stride, grad_up_stride;
+  long rows, cols, gate_stride, up_stride, out_stride;
 };
 
 struct RowsParams {

@@ -18,10 +18,9 @@ FUNCTION void swiglu(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const 
   store_run(out + at.row * p.out_stride + at.col, u, count);
 }
 
-// With s = sigmoid(g): silu'(g) = s * (1 + g * (1 - s)).
-FUNCTION void swiglu_backward(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const bf16* gate,
-                              DEVICE const bf16* up, DEVICE const bf16* grad_out, DEVICE bf16* grad_gate,
-                              DEVICE bf16* grad_up) {
+// Replaces gate and up by their gradients. With s = sigmoid(g): silu'(g) = s * (1 + g * (1 - s)).
+FUNCTION void swiglu_backward(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE bf16* gate,
+                              DEVICE bf16* up, DEVICE const bf16* grad_out) {
   const Place at = place_of_run(t, p.cols);
   if (at.row >= p.rows) return;
   const long count = p.cols - at.col;
@@ -34,6 +33,6 @@ FUNCTION void swiglu_backward(Thread t, Params p, GROUP Shared& /*shared*/, DEVI
     g.value[i] = d.value[i] * u.value[i] * s * (1.0F + x * (1.0F - s));
     u.value[i] = d.value[i] * x * s;
   }
-  store_run(grad_gate + at.row * p.grad_gate_stride + at.col, g, count);
-  store_run(grad_up + at.row * p.grad_up_stride + at.col, u, count);
+  store_run(gate + at.row * p.gate_stride + at.col, g, count);
+  store_run(up + at.row * p.up_stride + at.col, u, count);
 }

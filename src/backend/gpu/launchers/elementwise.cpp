@@ -102,11 +102,15 @@ void launch_op(Queue& queue, const ops::SwiGlu& op) {
                {in(op.gate), in(op.up), out(op.out)});
 }
 
+// Metal assumes that a kernel's buffers do not overlap, so the kernel works in place, with one for each pair.
 void launch_op(Queue& queue, const ops::SwiGluBackward& op) {
-  const SwiGluParams params{op.gate.rows,       op.gate.cols,        op.gate.stride,   op.up.stride,
-                            op.grad_out.stride, op.grad_gate.stride, op.grad_up.stride};
-  queue.launch(over_runs(KernelFile::kSwiGlu, "swiglu_backward", op.gate), params,
-               {in(op.gate), in(op.up), in(op.grad_out), out(op.grad_gate), out(op.grad_up)});
+  for (const ops::Copy& copy : {ops::Copy{op.gate, op.grad_gate}, ops::Copy{op.up, op.grad_up}}) {
+    if (copy.from.buffer != copy.to.buffer || copy.from.offset != copy.to.offset) launch_op(queue, copy);
+  }
+  queue.launch(
+      over_runs(KernelFile::kSwiGlu, "swiglu_backward", op.gate),
+      SwiGluParams{op.gate.rows, op.gate.cols, op.grad_gate.stride, op.grad_up.stride, op.grad_out.stride},
+      {out(op.grad_gate), out(op.grad_up), in(op.grad_out)});
 }
 
 void launch_op(Queue& queue, const ops::CrossEntropy& op) {

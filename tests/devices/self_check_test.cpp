@@ -1,11 +1,13 @@
 // Training and `doctor` with kernels broken on purpose. These need TEMPER_DEVICE=cuda, real or emulated.
 
 #include <random>
+#include <set>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/checked_gpu.h"
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/gpu_backend.h"
+#include "base/error.h"
 #include "doctor/doctor.h"
 #include "tiny_llama/tiny_llama.h"
 #include "train/trainer.h"
@@ -16,6 +18,7 @@ namespace {
 // Replaces `from` in the kernels that also hold `marker`.
 struct Sabotage {
   std::string from, to, marker;
+  bool takes_the_device_down = false;  // when such a kernel is launched
 };
 
 const Sabotage kWrongMatrixUnit{"left[i], right)", "left[0], right)", "mma.sync"};
@@ -36,10 +39,16 @@ class SabotagedDriver final : public gpu::Driver {
   std::shared_ptr<void> allocate(int64_t bytes) override { return real_->allocate(bytes); }
   void write(gpu::BufferView to, const void* from, int64_t bytes) override { real_->write(to, from, bytes); }
   void read(gpu::BufferView from, void* to, int64_t bytes) override { real_->read(from, to, bytes); }
-  void wait() override { real_->wait(); }
+
+  void wait() override {
+    if (down_) fail("the device is down");
+    real_->wait();
+  }
 
   void launch(void* kernel, const gpu::Launch& launch) override {
     ++launches;
+    down_ = down_ || fatal_.contains(kernel);
+    if (down_) wait();
     real_->launch(kernel, launch);
   }
 
@@ -50,7 +59,12 @@ class SabotagedDriver final : public gpu::Driver {
       if (at == std::string::npos || text.source.find(sabotage_.marker) == std::string::npos) continue;
       text.source.replace(at, sabotage_.from.size(), sabotage_.to);
     }
-    return real_->build(broken);
+    std::vector<gpu::BuiltKernel> built = real_->build(broken);
+    for (size_t i = 0; i < built.size(); ++i) {
+      if (sabotage_.takes_the_device_down && broken[i].source != texts[i].source)
+        fatal_.insert(built[i].handle.get());
+    }
+    return built;
   }
 
   static inline int launches = 0;
@@ -59,6 +73,8 @@ class SabotagedDriver final : public gpu::Driver {
   static inline const std::string name_ = "saboteur " + std::to_string(std::random_device()());
   std::unique_ptr<gpu::Driver> real_ = gpu::cuda::open(0);
   Sabotage sabotage_;
+  std::set<void*> fatal_;
+  bool down_ = false;
 };
 
 class SelfCheck : public ::testing::Test {
@@ -129,6 +145,14 @@ TEST_F(SelfCheck, Pitfall20AWrongSmallKernelMovesToTheCpu) {
 TEST_F(SelfCheck, AKernelThatDoesNotCompileMovesToTheCpu) {
   EXPECT_THAT(expect_right_losses(checked(kUncompilableRope)),
               AllOf(is_one_warning("rope", "on the CPU"), HasSubstr("cannot build")));
+}
+
+TEST_F(SelfCheck, AKernelThatTakesTheDeviceDownTwiceIsAvoided) {
+  const Sabotage fatal{"FUNCTION void swiglu(", "FUNCTION void  swiglu(", "ENTRY(temper_swiglu,", true};
+  for (int run = 0; run < 2; ++run)
+    EXPECT_THAT(error_of([&] { losses_on(checked(fatal)); }), HasSubstr("self-check of swiglu"));
+  EXPECT_THAT(expect_right_losses(checked(fatal)),
+              AllOf(is_one_warning("swiglu", "on the CPU"), HasSubstr(".verdict")));
 }
 
 TEST_F(SelfCheck, MatrixProductsMoveToTheCpuOnlyIfAllowed) {

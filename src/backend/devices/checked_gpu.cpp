@@ -17,7 +17,13 @@ namespace {
 using Kernels = std::vector<gpu::KernelSpec>;
 using Fault = std::optional<std::string>;
 
+// A cached verdict is one of these, or else what was wrong. A faulting kernel can take the device down, or on
+// ROCm the process, so a check is marked as begun before it starts. Ctrl-C can leave that mark too, so only a
+// second one counts against the kernel.
+constexpr std::string_view kUntried;
 constexpr std::string_view kPassed = "passed";
+constexpr std::string_view kBegun = "begun";
+constexpr std::string_view kBegunTwice = "the check never finished, twice";
 
 void transfer(Backend& from_backend, const Tensor& from, Backend& to_backend, const Tensor& to) {
   const DType type = from.type == DType::kI32 ? DType::kI32 : DType::kF32;
@@ -115,9 +121,12 @@ class CheckedGpu final : public gpu::GpuBackend {
 
     for (const auto& [name, each] : trial.cases) {
       const std::string key = gpu::cache_key({identity, name}) + ".verdict";
-      const auto cached = gpu::read_cached(key);
-      if (cached && *cached != kPassed) return cached;
-      if (cached && ready) continue;
+      const std::string cached = gpu::read_cached(key).value_or("");
+      if (cached == kPassed && ready) continue;
+      if (cached != kPassed && cached != kUntried && cached != kBegun) {
+        return fmt::format("{}; remembered in {}", cached, (gpu::cache_folder() / key).string());
+      }
+      gpu::write_cached(key, cached == kBegun ? kBegunTwice : kBegun);
       if (Fault fault = try_case(each, bench, key)) return fault;
     }
     return std::nullopt;
@@ -129,15 +138,13 @@ class CheckedGpu final : public gpu::GpuBackend {
       gpu::write_cached(key, fault.value_or(std::string(kPassed)));
       return fault;
     } catch (const Error& refusal) {
-      // A kernel that cannot be built or launched now gets another try in the next run. One that takes the
-      // device down must not.
       try {
         wait();
       } catch (const Error&) {
-        gpu::write_cached(key, refusal.what());
-        fail("{} stopped in the self-check of {} ({}): run again, and those kernels will be avoided",
+        fail("{} stopped in the self-check of {} ({}): run again; kernels that do this twice are avoided",
              info().id, each.name, refusal.what());
       }
+      gpu::write_cached(key, kUntried);  // it could not be built or launched now, but may be in the next run
       return refusal.what();
     }
   }

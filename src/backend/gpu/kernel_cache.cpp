@@ -9,14 +9,11 @@
 #include "base/log.h"
 
 namespace temper::gpu {
-namespace {
 
 Path cache_folder() {
   const auto chosen = environment("TEMPER_CACHE");
   return (chosen ? Path(*chosen) : user_cache_folder() / "temper") / "kernels";
 }
-
-}  // namespace
 
 std::string cache_key(std::initializer_list<std::string_view> parts) {
   std::string digests;

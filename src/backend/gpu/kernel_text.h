@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "backend/gpu/driver.h"
@@ -16,7 +17,10 @@ bool uses_tiles(KernelFile file);
 struct Constant {
   std::string_view name;
   int64_t value;
-  auto operator<=>(const Constant&) const = default;
+  bool operator==(const Constant&) const = default;
+  bool operator<(const Constant& other) const {
+    return std::tie(name, value) < std::tie(other.name, other.value);
+  }
 };
 
 struct BufferType {
@@ -35,7 +39,10 @@ struct KernelSpec {
   std::vector<BufferType> buffers;
   bool plain_tiles = false;
 
-  auto operator<=>(const KernelSpec&) const = default;
+  // Xcode 15's vectors have no <=>.
+  auto key() const { return std::tie(file, function, threads, constants, buffers, plain_tiles); }
+  bool operator==(const KernelSpec& other) const { return key() == other.key(); }
+  bool operator<(const KernelSpec& other) const { return key() < other.key(); }
 };
 
 KernelText kernel_text(const KernelSpec& spec, const Chip& chip, const Prelude& prelude);

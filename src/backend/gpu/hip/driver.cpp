@@ -128,6 +128,17 @@ class HipDriver final : public ModuleDriver {
     return takes_host_memory_ ? std::min(available, cpu::usable_memory().available) : available;
   }
 
+  // ROCm pins the pages that it copies from, which for a large mapped file is reported to be very slow or to
+  // hang.
+  void write(BufferView to, const void* from, int64_t bytes) override {
+    constexpr int64_t kStagingBytes = 16 << 20;
+    const char* source = static_cast<const char*>(from);
+    for (int64_t done = 0; done < bytes; done += kStagingBytes) {
+      staging_.assign(source + done, source + std::min(bytes, done + kStagingBytes));
+      ModuleDriver::write({to.buffer, to.offset + done}, staging_.data(), std::ssize(staging_));
+    }
+  }
+
   // The hardware counts a grid in threads, with 32 bits, and HIP allows 16 bits of groups along y and z.
   void launch(void* kernel, const Launch& launch) override {
     const Grid& grid = launch.grid;
@@ -145,6 +156,7 @@ class HipDriver final : public ModuleDriver {
   Api api_;
   int index_;
   bool takes_host_memory_;
+  std::vector<char> staging_;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): a type cannot be put in parentheses
 #define BUFFER(slot, Type) Type* buffer##slot
 // Matrix instructions ignore which lanes are active, so the compiler must know that a branch on the wave's
 // index takes the whole wave: readfirstlane tells it. The last brace closes the namespace below.

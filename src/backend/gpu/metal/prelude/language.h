@@ -12,6 +12,7 @@
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define NO_UNROLL _Pragma("clang loop unroll(disable)")
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): a type cannot be put in parentheses
 #define BUFFER(slot, Type) device Type* buffer##slot [[buffer(slot)]]
 // The driver cuts a long launch into several along x, and says in the last slot where each part starts.
 // Apple does not say how a group's threads are dealt into waves, so a thread's index is made from its lane.

@@ -9,26 +9,27 @@ namespace {
 
 std::atomic<bool> signalled = false;
 
-void on_signal(int /*signal*/) {
-  if (signalled.exchange(true)) _exit(kInterruptedStatus);
+void on_signal(int signal) {
+  if (signalled.exchange(true) && signal == SIGINT) _exit(kInterruptedStatus);
 }
 
 }  // namespace
 
 InterruptWatch::InterruptWatch() {
-  signalled = false;
   struct sigaction action{};
   action.sa_handler = on_signal;
   action.sa_flags = SA_RESTART;
-  sigaction(SIGINT, &action, &before_interrupt_);
-  sigaction(SIGTERM, &action, &before_terminate_);
+  for (size_t i = 0; i < kSignals.size(); ++i) {
+    sigaction(kSignals[i], nullptr, &before_[i]);
+    if (before_[i].sa_handler != SIG_IGN) sigaction(kSignals[i], &action, nullptr);  // nohup's choice stands
+  }
 }
 
 InterruptWatch::~InterruptWatch() {
-  sigaction(SIGINT, &before_interrupt_, nullptr);
-  sigaction(SIGTERM, &before_terminate_, nullptr);
+  for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], &before_[i], nullptr);
+  signalled = false;
 }
 
-bool InterruptWatch::interrupted() const { return signalled; }
+bool interrupted() { return signalled; }
 
 }  // namespace temper

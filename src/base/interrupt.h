@@ -1,11 +1,12 @@
 #pragma once
 
+#include <array>
 #include <csignal>
 
 namespace temper {
 
-// While one lives, the first Ctrl-C or SIGTERM only sets a flag, so that work can stop at a clean point.
-// A second one ends the process.
+// While one lives, the first Ctrl-C, SIGTERM or SIGHUP only sets a flag, so that work can stop at a clean
+// point. A second Ctrl-C ends the process.
 class InterruptWatch {
  public:
   InterruptWatch();
@@ -13,12 +14,13 @@ class InterruptWatch {
   InterruptWatch(const InterruptWatch&) = delete;
   InterruptWatch& operator=(const InterruptWatch&) = delete;
 
-  bool interrupted() const;
-
  private:
-  struct sigaction before_interrupt_{};
-  struct sigaction before_terminate_{};
+  static constexpr std::array kSignals{SIGINT, SIGTERM, SIGHUP};
+  std::array<struct sigaction, kSignals.size()> before_{};
 };
+
+// Whether the living InterruptWatch, if there is one, has seen a signal.
+bool interrupted();
 
 constexpr int kInterruptedStatus = 130;
 

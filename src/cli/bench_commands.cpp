@@ -1,6 +1,7 @@
 // bench train and bench generate. They drive the Trainer and the Session that train and generate use.
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -77,6 +78,7 @@ int run_bench_train(const BenchOptions& options, bool json) {
       example.trained[0] = false;
     }
     last = trainer.step(rows_of(examples), TrainOptions().learning_rate);
+    if (!std::isfinite(last.grad_norm)) fail("the gradient of step {} is not finite", step + 1);
     seconds.push_back(last.seconds);
     if (step == 0) first_step = options.since_start.seconds();
     show_progress(fmt::format("step {}/{}  {:.0f} tokens/s", step + 1, options.warmup + options.steps,
@@ -93,7 +95,7 @@ int run_bench_train(const BenchOptions& options, bool json) {
 }
 
 int run_bench_generate(const BenchOptions& options, bool json) {
-  if (options.batch != 1) fail("Temper generates one sequence at a time, so --batch must be 1");
+  if (options.batch != 1) throw UsageError("Temper generates one sequence at a time, so --batch must be 1");
   const auto [backend, model] = open_bench(options);
   Session session(*model, options.seq + options.new_tokens);
   Sampler sampler({.temperature = 0});

@@ -2,6 +2,7 @@
 
 #include "cli/command_line.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -64,6 +65,9 @@ CLI::Option* add_real(CLI::App* app, const char* name, Target& target, double lo
   return add_bounded<double>(app, name, target, low, high, help);
 }
 
+// An unset shell variable must not mean "none".
+std::string not_empty(const std::string& text) { return text.empty() ? "the value is empty" : ""; }
+
 void add_seed(CLI::App* app, uint64_t& seed, const char* help) {
   add_count(app, "--seed", seed, 0, 0x1p53, help);
 }
@@ -89,6 +93,7 @@ void add_model_name(CLI::App* app, std::string& model) {
 void add_model(CLI::App* app, ModelOptions& options) {
   add_model_name(app, options.model);
   app->add_option("--adapter", options.adapter, "A LoRA adapter's folder, to apply to MODEL")
+      ->check(not_empty)
       ->type_name("DIR");
   add_device(app, options.device);
 }
@@ -113,14 +118,20 @@ void add_plan(CLI::App* app, PlanOptions& plan, bool training) {
 void add_train(CLI::App* app, TrainOptions& o) {
   add_model_name(app, o.model);
   add_data(app, o.data, o.max_length);
-  app->add_option("-o,--output", o.output, "The run folder to write")->required()->type_name("RUN");
+  app->add_option("-o,--output", o.output, "The run folder to write")
+      ->check(not_empty)
+      ->required()
+      ->type_name("RUN");
   app->add_flag("--overwrite", o.overwrite, "Replace the run that is in that folder");
-  app->add_option("--adapter", o.adapter, "Start from this adapter instead of a new one")->type_name("DIR");
+  app->add_option("--adapter", o.adapter, "Start from this adapter instead of a new one")
+      ->check(not_empty)
+      ->type_name("DIR");
   CLI::Option* steps = add_count(app, "--steps", o.steps, 1, kMaxCount, "Optimiser steps");
   add_count(app, "--epochs", o.epochs, 1, 1e6, "Passes over the data (default: 3)")->excludes(steps);
   add_count(app, "--batch-size", o.batch_size, 1, kMaxCount,
             "Rows in each step (default: from the rows' mean length)");
   app->add_option("--valid", o.valid, "Held-out rows (default: 0.05, up to 256 rows; 0 for none)")
+      ->check(not_empty)
       ->type_name("FILE|FRACTION");
   app->add_flag("!--no-shuffle", o.shuffle, "Keep the rows in the file's order");
   add_seed(app, o.seed, "For the adapter's first values, the held-out rows and the order (default: 0)");
@@ -164,11 +175,33 @@ void add_bench(CLI::App* app, BenchOptions& o) {
   add_device(app, o.model.device);
 }
 
+// Last first, as CLI11 wants them. It would take the argument after "--name=" as that option's value.
+std::vector<std::string> arguments_of(int argc, char** argv) {
+  std::vector<std::string> arguments;
+  for (int i = argc - 1; i > 0; --i) {
+    std::string argument = argv[i];
+    if (argument.starts_with("--") && argument.find('=') == argument.size() - 1) {
+      arguments.emplace_back();
+      argument.pop_back();
+    }
+    arguments.push_back(argument);
+  }
+  return arguments;
+}
+
+// Otherwise the first file to be opened would become a closed standard stream, and get its output.
+void fill_closed_streams() {
+  for (int stream = 0; stream <= STDERR_FILENO; ++stream) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
+}
+
 class CommandLine {
  public:
   CommandLine() {
     app_.set_version_flag("--version", fmt::format("temper {}", version()));
     app_.require_subcommand(1);
+    app_.add_flag("--json", json_before_, "Print the result as JSON");
     generation_.sampling.seed = std::random_device()();
 
     add_train(command(app_, "train", "Fine-tune a model with LoRA", run_train, train_), train_);
@@ -217,31 +250,40 @@ class CommandLine {
 
   int run(int argc, char** argv) {
     try {
-      app_.parse(argc, argv);
+      app_.parse(arguments_of(argc, argv));
     } catch (const CLI::ParseError& error) {
       if (error.get_exit_code() == 0) return app_.exit(error);
       const std::vector<std::string> unknown = app_.remaining(true);
-      inform("error: {}\nRun with --help to see the commands and their options.",
+      inform("error: {}",
              unknown.empty() ? error.what() : fmt::format("unknown command or option '{}'", unknown.front()));
+      log_line(lacks_command() ? app_.help() : "Run with --help to see the options.");
       return kUsageStatus;
     }
     return action_();
   }
 
  private:
+  bool lacks_command() const {
+    const CLI::App* app = &app_;
+    while (!app->get_subcommands().empty()) app = app->get_subcommands().front();
+    return app->get_require_subcommand_min() > 0;
+  }
+
   template <class Options>
   CLI::App* command(CLI::App& parent, const char* name, const char* help,
                     int (*function)(const Options&, bool), const Options& options) {
     CLI::App* app = parent.add_subcommand(name, help);
     app->add_flag("--json", json_, "Print the result as JSON");
-    app->callback(
-        [=, this, &options] { action_ = [=, this, &options] { return function(options, json_); }; });
+    app->callback([=, this, &options] {
+      action_ = [=, this, &options] { return function(options, json_ || json_before_); };
+    });
     return app;
   }
 
   CLI::App app_{"Fine-tunes and runs language models on Apple, AMD and NVIDIA GPUs, and on CPUs.", "temper"};
   std::function<int()> action_;
   bool json_ = false;
+  bool json_before_ = false;  // the command
   BenchOptions bench_;
   TrainOptions train_;
   GenerateOptions generation_;
@@ -253,9 +295,13 @@ class CommandLine {
 }  // namespace
 
 int run_command_line(int argc, char** argv) {
+  fill_closed_streams();
   std::signal(SIGINT, [](int) { _exit(kInterruptedStatus); });
   try {
     return CommandLine().run(argc, argv);
+  } catch (const UsageError& error) {
+    inform("error: {}", error.what());
+    return kUsageStatus;
   } catch (const std::bad_alloc&) {
     log_line("error: out of memory");
   } catch (const std::runtime_error& error) {

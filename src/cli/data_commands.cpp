@@ -8,7 +8,7 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "cli/commands.h"
-#include "models/model_source.h"
+#include "train/run_folder.h"
 #include "train/train_data.h"
 #include "train/train_job.h"
 
@@ -38,6 +38,7 @@ std::vector<Span> spans_of(const Example& example, const TextCodec& codec) {
 }  // namespace
 
 int run_train(const TrainOptions& options, bool json) {
+  std::signal(SIGPIPE, SIG_IGN);  // a run outlives the reader of its progress
   const TrainResult result = train(options);
   if (json) {
     Json summary = to_json(result);
@@ -50,7 +51,7 @@ int run_train(const TrainOptions& options, bool json) {
 int run_eval(const DataOptions& options, bool json) {
   const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
   const DecoderConfig config = source.config();
-  const Dataset data = load_dataset(options.data, TextCodec(source.folder),
+  const Dataset data = load_dataset(options.data, open_codec(source),
                                     {resolve_max_length(options.max_length, config.context)});
   const auto backend = open_device(options.model.device);
   const Loss loss = evaluate(*load_model(*backend, source, config), rows_of(data.examples), options.plan);
@@ -65,7 +66,7 @@ int run_eval(const DataOptions& options, bool json) {
 
 int run_preview(const DataOptions& options, bool json) {
   const ModelSource source = find_model(options.model.model, "", ModelFiles::kTokenizer);
-  const TextCodec codec(source.folder);
+  const TextCodec codec = open_codec(source);
   const int64_t max_length =
       resolve_max_length(options.max_length, stated_context(source.folder / "config.json"));
   for (const Example& example : load_dataset(options.data, codec, {max_length}).examples) {
@@ -90,7 +91,8 @@ int run_preview(const DataOptions& options, bool json) {
 
 int run_tokenize(const std::string& model, bool json) {
   const TextCodec codec(find_model(model, "", ModelFiles::kTokenizer).folder);
-  const std::vector<int32_t> ids = codec.encode(read_stream(stdin, "standard input", kMaxTokenizeBytes));
+  const std::string text = read_stream(stdin, "standard input", kMaxTokenizeBytes);
+  const std::vector<int32_t> ids = naming("standard input", [&] { return codec.encode(text); });
   if (json) {
     print_json({{"ids", ids}});
   } else {

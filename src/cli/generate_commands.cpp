@@ -11,7 +11,7 @@
 #include "base/log.h"
 #include "cli/commands.h"
 #include "infer/reply.h"
-#include "models/model_source.h"
+#include "train/run_folder.h"
 
 namespace temper::cli {
 namespace {
@@ -31,7 +31,7 @@ Reply answer(Session& session, const TextCodec& codec, const std::vector<int32_t
   const InterruptWatch watch;
   const auto on_text = [&](const std::string& chunk) {
     if (!json) print(chunk);
-    return !watch.interrupted();
+    return !interrupted();
   };
   const int64_t limit = std::min<int64_t>(options.max_tokens.value_or(kDefaultNewTokens),
                                           session.context() - std::ssize(prompt));
@@ -78,7 +78,7 @@ std::vector<int32_t> fitting_prompt(Json& messages, size_t first_exchange, const
 int run_generate(const GenerateOptions& options, bool json) {
   const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
   const DecoderConfig config = source.config();
-  const TextCodec codec(source.folder);
+  const TextCodec codec = open_codec(source);
   GenerateOptions resolved = options;
   if (!options.raw && !codec.has_chat_template()) {
     if (options.system) fail("{} has no chat template, so --system cannot be used", options.model.model);
@@ -87,8 +87,9 @@ int run_generate(const GenerateOptions& options, bool json) {
   }
   Json messages = opening(options);
   messages.push_back(message("user", options.prompt));
-  const auto prompt =
-      resolved.raw ? codec.encode_raw_prompt(options.prompt) : codec.encode_chat_prompt(messages);
+  const auto prompt = naming("the prompt", [&] {
+    return resolved.raw ? codec.encode_raw_prompt(options.prompt) : codec.encode_chat_prompt(messages);
+  });
   if (std::ssize(prompt) >= config.context) {
     fail("the prompt has {} tokens, but the model's context holds {}", prompt.size(), config.context);
   }
@@ -107,7 +108,7 @@ int run_generate(const GenerateOptions& options, bool json) {
 int run_chat(const GenerateOptions& options, bool json) {
   const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
   const DecoderConfig config = source.config();
-  const TextCodec codec(source.folder);
+  const TextCodec codec = open_codec(source);
   if (!codec.has_chat_template())
     fail("{} has no chat template: use `temper generate --raw`", options.model.model);
   if (options.context > config.context)

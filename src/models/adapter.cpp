@@ -1,5 +1,6 @@
 #include "models/adapter.h"
 
+#include <algorithm>
 #include <cmath>
 #include <set>
 
@@ -12,13 +13,22 @@ namespace {
 
 // PEFT adds a key for each new variant of LoRA, so the keys known to leave the result alone are listed, and
 // any other must be switched off.
-const std::set<std::string> kHarmlessKeys{
-    "auto_mapping",    "base_model_name_or_path", "corda_config",   "ensure_weight_tying", "eva_config",
-    "exclude_modules", "inference_mode",          "layers_pattern", "layers_to_transform", "loftq_config",
-    "lora_dropout",    "megatron_core",           "peft_version",   "qalora_group_size",   "revision",
-    "runtime_config",  "target_modules",          "task_type"};
-const std::set<std::string> kReadKeys{"peft_type",  "r",    "lora_alpha",
-                                      "use_rslora", "bias", "init_lora_weights"};
+const std::set<std::string> kHarmlessKeys{"auto_mapping",      "corda_config",   "ensure_weight_tying",
+                                          "eva_config",        "inference_mode", "layers_pattern",
+                                          "loftq_config",      "megatron_core",  "peft_version",
+                                          "qalora_group_size", "runtime_config", "task_type"};
+const std::set<std::string> kReadKeys{"base_model_name_or_path",
+                                      "bias",
+                                      "exclude_modules",
+                                      "init_lora_weights",
+                                      "layers_to_transform",
+                                      "lora_alpha",
+                                      "lora_dropout",
+                                      "peft_type",
+                                      "r",
+                                      "revision",
+                                      "target_modules",
+                                      "use_rslora"};
 
 void refuse_variants(const Json& json, const JsonFields& fields) {
   fields.require("peft_type", "LORA");
@@ -35,7 +45,29 @@ void refuse_variants(const Json& json, const JsonFields& fields) {
   }
 }
 
+// A list's items, or a single number.
+std::set<std::string> items_of(const Json* value) {
+  std::set<std::string> items;
+  if (value == nullptr || value->is_string()) return items;
+  for (const Json& item : *value) items.insert(item.is_string() ? item.get<std::string>() : to_text(item));
+  return items;
+}
+
 }  // namespace
+
+bool Adapter::adapts(const std::string& module) const {
+  if (targets.empty())
+    return tensors.contains(adapter_key(module, 'A')) || tensors.contains(adapter_key(module, 'B'));
+  const auto names_it = [&](const std::string& name) {
+    return module == name || module.ends_with("." + name);
+  };
+  const auto holds_it = [&](const std::string& layer) {
+    return module.find("." + layer + ".") != std::string::npos;
+  };
+  return std::any_of(targets.begin(), targets.end(), names_it) &&
+         std::none_of(excluded.begin(), excluded.end(), names_it) &&
+         (layers.empty() || targets.contains(module) || std::any_of(layers.begin(), layers.end(), holds_it));
+}
 
 float Adapter::scale() const {
   const auto r = static_cast<double>(rank);
@@ -57,6 +89,13 @@ Adapter read_adapter(const Path& folder) {
                   .base_revision = fields.text("revision", ""),
                   .source = folder / kAdapterWeightsFile};
   if (adapter.rank > kMaxRank) fields.reject("r", fmt::format("at most {}", kMaxRank));
+  if (const Json* dropout = fields.find("lora_dropout"); dropout != nullptr && *dropout != 0)
+    adapter.dropout = fields.positive("lora_dropout");
+  if (const Json* excluded = fields.find("exclude_modules"); excluded == nullptr || !excluded->is_string()) {
+    adapter.targets = items_of(fields.find("target_modules"));
+    adapter.excluded = items_of(excluded);
+    adapter.layers = items_of(fields.find("layers_to_transform"));
+  }
   adapter.tensors = read_safetensors(adapter.source);
   return adapter;
 }

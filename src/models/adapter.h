@@ -17,12 +17,18 @@ struct Adapter {
   int64_t rank = 0;
   double alpha = 0;
   bool rank_stabilised = false;
-  std::string base_model;         // a folder or a Hugging Face id
-  std::string base_revision;      // the id's commit; may be empty
-  std::set<std::string> targets;  // for PEFT: endings of the adapted modules' paths. Only written
-  TensorMap tensors;              // under PEFT's keys
-  Path source;                    // the weights' file, for messages
+  std::string base_model;     // a folder or a Hugging Face id
+  std::string base_revision;  // the id's commit; may be empty
+  double dropout = 0;
+  // Which modules are adapted, by their paths or the ends of their paths. With no targets (PEFT also takes a
+  // regular expression, which is not read) they are those that have tensors. Only `targets` is written.
+  std::set<std::string> targets;
+  std::set<std::string> excluded;
+  std::set<std::string> layers;  // their numbers; all if empty
+  TensorMap tensors;             // under PEFT's keys
+  Path source;                   // the weights' file, for messages
 
+  bool adapts(const std::string& module) const;
   float scale() const;
 };
 

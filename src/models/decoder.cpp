@@ -21,7 +21,7 @@ Tensor upload(nn::Tape& tape, const std::vector<int32_t>& values) {
 void check_ids(const std::vector<int32_t>& ids, int64_t vocabulary) {
   for (const int32_t id : ids) {
     if (id < 0 || id >= vocabulary)
-      fail("the tokenizer gives token {}, but the model has only {} tokens", id, vocabulary);
+      fail("tokenizer.json gives token {}, but the vocab_size in config.json is {}", id, vocabulary);
   }
 }
 

@@ -62,14 +62,10 @@ void LoraSet::for_each_matrix(Tensor nn::Parameter::* which, Visit visit) const 
 LoraSet::LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter adapter, bool trained)
     : backend_(backend), linears_(std::move(linears)), settings_(std::move(adapter)) {
   const int64_t rank = round_up(settings_.rank, kRowAlignment);
-  const auto is_adapted = [&](const nn::Projection& projection) {
-    return settings_.tensors.contains(adapter_key(projection.name, 'A')) ||
-           settings_.tensors.contains(adapter_key(projection.name, 'B'));
-  };
   int64_t size = 0;
   for (const nn::Linear* linear : linears_) {
     for (const nn::Projection& projection : linear->projections) {
-      if (!is_adapted(projection)) continue;
+      if (!settings_.adapts(projection.name)) continue;
       size += nn::Parameters::room_for(rank, projection.weight.cols) +
               nn::Parameters::room_for(projection.weight.rows, rank);
     }
@@ -80,7 +76,7 @@ LoraSet::LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter ada
     int64_t stacked = 0;
     for (nn::Projection& projection : linear->projections) {
       projection.lora.reset();
-      if (!is_adapted(projection)) continue;
+      if (!settings_.adapts(projection.name)) continue;
       projection.lora = {stacked, parameters_.take(projection.weight.rows, rank)};
       stacked += rank;
     }
@@ -89,6 +85,7 @@ LoraSet::LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter ada
     linear->scale = settings_.scale();
   }
   settings_.targets = targets_of(linears_);
+  settings_.excluded = settings_.layers = {};
 
   const auto weights = stored_weights(std::exchange(settings_.tensors, {}), settings_.source);
   for_each_matrix(&nn::Parameter::value, [&](const std::string& key, const Tensor& matrix) {

@@ -1,6 +1,7 @@
 #include "models/model_source.h"
 
 #include "base/error.h"
+#include "base/log.h"
 #include "formats/checkpoint.h"
 
 namespace temper {
@@ -8,9 +9,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool is_adapter_folder(const Path& folder) {
+bool holds(const Path& folder, const char* file) {
   std::error_code ignored;
-  return fs::exists(folder / kAdapterConfigFile, ignored) && !fs::exists(folder / "config.json", ignored);
+  return fs::exists(folder / file, ignored);
 }
 
 ModelSource find_base(const std::string& model, ModelFiles files) {
@@ -22,12 +23,16 @@ ModelSource find_base(const std::string& model, ModelFiles files) {
 }  // namespace
 
 ModelSource find_model(const std::string& model, const std::string& adapter, ModelFiles files) {
-  if (!is_adapter_folder(model)) {
+  if (!holds(model, kAdapterConfigFile)) {
     ModelSource source = find_base(model, files);
     if (!adapter.empty()) source.adapter = adapter;
     return source;
   }
   if (!adapter.empty()) fail("{} has an adapter already: give --adapter together with a base model", model);
+  if (holds(model, "config.json")) {
+    inform("{} holds both a model and an adapter, which is applied to it", model);
+    return {model, fs::canonical(model).string(), "", model};
+  }
   const Adapter settings = read_adapter(model);
   const std::string revision = settings.base_revision.empty() ? "" : "@" + settings.base_revision;
   try {

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "base/interrupt.h"
 #include "base/log.h"
 
 namespace temper {
@@ -25,6 +26,7 @@ Loss run_rows(const Decoder& model, const Plan& plan, const Rows& rows, Pass pas
   Loss loss{0, count(rows).targets};
   const std::vector<Rows> groups = split_to_fit(rows, plan.micro_batch_tokens);
   for (size_t i = 0; i < groups.size(); ++i) {
+    if (pass == Pass::kEvaluate && interrupted()) return {};
     if (pass == Pass::kEvaluate && i > 0)
       show_progress(fmt::format("Evaluating: {}%", 100 * i / groups.size()));
     loss.sum += run_batch(model, plan, pack(groups[i]), pass, 1 / static_cast<float>(loss.targets));

@@ -16,7 +16,8 @@ struct Loss {
 enum class Pass { kEvaluate, kTrain };
 
 // The loss over all rows' targets. Pass::kTrain also adds the gradient of its mean to the adapter's
-// gradients: every target weighs the same, however the rows fall into micro-batches.
+// gradients: every target weighs the same, however the rows fall into micro-batches. An evaluation that is
+// interrupted (base/interrupt.h) stops, with no targets.
 Loss run_rows(const Decoder& model, const Plan& plan, const Rows& rows, Pass pass);
 
 // Does what run_rows does for its largest and its smallest micro-batch, for make_plan.

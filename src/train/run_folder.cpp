@@ -1,10 +1,15 @@
 #include "train/run_folder.h"
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/log.h"
+#include "models/json_fields.h"
 
 namespace temper {
 namespace {
@@ -12,22 +17,52 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kMetricsFile = "metrics.jsonl";
+constexpr const char* kRecordFile = "run.json";
 
 }  // namespace
+
+TextCodec open_codec(const ModelSource& source) {
+  TextCodec codec(source.folder);
+  if (!source.adapter) return codec;
+  std::optional<std::string> trained_with;
+  if (const Path file = *source.adapter / kRecordFile; fs::exists(file)) {
+    const Json record = read_json_object(file);
+    const JsonFields fields(record, file.string());
+    if (fields.count("format_version") > kRunFormatVersion)
+      fail("{}: a newer Temper wrote this run", file.string());
+    trained_with = fields.text("template", "");
+  } else if (const Path own = *source.adapter / "chat_template.jinja"; fs::exists(own)) {
+    trained_with = read_file(own, 16 * kMiB);
+  }
+  if (trained_with && trained_with != codec.chat_template_source()) {
+    warn("{} was trained with another chat template than the one in {}, which is used",
+         source.adapter->string(), source.folder.string());
+  }
+  return codec;
+}
 
 RunFolder::RunFolder(Path path, bool overwrite)
     : path_(std::move(path)), metrics_path_(path_ / kMetricsFile) {
   std::error_code ignored;
+  Path existing = fs::absolute(path_);
+  while (!fs::exists(existing, ignored) && existing.has_relative_path()) existing = existing.parent_path();
+  if (!fs::is_directory(existing, ignored))
+    fail("{}: cannot be a run folder, since {} is a file", path_.string(), existing.string());
+  if (access(existing.c_str(), W_OK | X_OK) != 0)
+    fail("{}: cannot write: {}", path_.string(), std::strerror(errno));
   if (!fs::exists(path_, ignored)) return;
-  if (!fs::is_directory(path_, ignored))
-    fail("{}: the output must be a folder, but this is a file", path_.string());
+
   if (fs::exists(path_ / "config.json", ignored))
     fail("{}: this holds a model; choose another output", path_.string());
-  if (!overwrite && !fs::is_empty(path_, ignored)) {
+  // A run that failed leaves only its metrics.
+  const bool in_use = std::any_of(fs::directory_iterator(path_), {}, [](const fs::directory_entry& entry) {
+    return entry.path().filename() != kMetricsFile;
+  });
+  if (in_use && !overwrite) {
     fail("{}: the folder is not empty; choose another, or give --overwrite to replace its run",
          path_.string());
   }
-  if (fs::exists(metrics_path_, ignored)) metrics_path_ += ".new";
+  if (in_use && fs::exists(metrics_path_, ignored)) metrics_path_ += ".new";
 }
 
 void RunFolder::start() {
@@ -43,7 +78,7 @@ void RunFolder::add_metrics(const Json& line) {
 
 void RunFolder::finish(const Adapter& adapter, const Json& record) {
   write_adapter(path_, adapter);
-  write_file(path_ / "run.json", to_text(record, 2) + "\n");
+  write_file(path_ / kRecordFile, to_text(record, 2) + "\n");
   fs::rename(metrics_path_, path_ / kMetricsFile);
 }
 

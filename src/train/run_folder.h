@@ -4,11 +4,15 @@
 
 #include "base/files.h"
 #include "base/json_fwd.h"
-#include "models/adapter.h"
+#include "models/model_source.h"
+#include "text/codec.h"
 
 namespace temper {
 
 constexpr int kRunFormatVersion = 1;
+
+// The base model's codec. If the model's adapter was trained with another chat template, a warning says so.
+TextCodec open_codec(const ModelSource& source);
 
 // What a training run leaves behind; docs/training.md describes the files.
 class RunFolder {

@@ -42,7 +42,7 @@ Rows hold_out(Rows& rows, int64_t count, uint64_t seed) {
 }
 
 RowOrder::RowOrder(Rows rows, int64_t batch_size, std::optional<uint64_t> seed)
-    : rows_(std::move(rows)), batch_size_(std::min<int64_t>(batch_size, std::ssize(rows_))), seed_(seed) {}
+    : rows_(std::move(rows)), batch_size_(batch_size), seed_(seed) {}
 
 int64_t RowOrder::steps_per_epoch() const { return ceil_div(std::ssize(rows_), batch_size_); }
 

@@ -30,7 +30,7 @@ Rows hold_out(Rows& rows, int64_t count, uint64_t seed);
 // Goes through the rows epoch after epoch. An epoch's last step takes the rows that are left.
 class RowOrder {
  public:
-  // With a seed, each epoch is shuffled anew.
+  // `batch_size` is at most the number of rows. With a seed, each epoch is shuffled anew.
   RowOrder(Rows rows, int64_t batch_size, std::optional<uint64_t> seed);
 
   int64_t steps_per_epoch() const;

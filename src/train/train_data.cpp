@@ -26,7 +26,7 @@ int64_t rows_to_hold_out(const TrainOptions& options, int64_t rows) {
   if (options.valid.empty()) return std::min(rows / 20, kMostHeldOut);
   const double fraction = *as_number(options.valid);
   if (!(fraction >= 0 && fraction < 1))
-    fail("--valid {}: a fraction must be at least 0 and below 1", options.valid);
+    throw UsageError(fmt::format("--valid {}: a fraction must be at least 0 and below 1", options.valid));
   const int64_t held =
       fraction == 0 ? 0 : std::max<int64_t>(1, std::llround(fraction * static_cast<double>(rows)));
   if (held >= rows)

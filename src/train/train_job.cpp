@@ -24,6 +24,11 @@ Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
 
+[[noreturn]] void fail_not_finite(std::string_view what, bool untrained) {
+  fail("{} is not finite, so no adapter is saved: {}, or run `temper doctor`", what,
+       untrained ? "check the model's weights" : "lower --lr");
+}
+
 std::optional<Adapter> starting_adapter(const TrainOptions& options, const ModelSource& source) {
   if (!source.adapter) return std::nullopt;
   Adapter adapter = read_adapter(*source.adapter);
@@ -32,6 +37,7 @@ std::optional<Adapter> starting_adapter(const TrainOptions& options, const Model
     fail("{}: this adapter has rank {} and alpha {}, which --rank and --alpha cannot change",
          source.adapter->string(), adapter.rank, adapter.alpha);
   }
+  if (adapter.dropout > 0) warn("{}: its lora_dropout is not applied", source.adapter->string());
   return adapter;
 }
 
@@ -51,10 +57,11 @@ class Job {
         source_(find_model(options.model, options.adapter, ModelFiles::kAll)),
         config_(source_.config()),
         start_(starting_adapter(options, source_)),
-        codec_(source_.folder),
+        codec_(open_codec(source_)),
         max_length_(resolve_max_length(options.max_length, config_.context)),
         data_(options, codec_, max_length_),
-        batch_size_(options.batch_size.value_or(default_batch_size(data_.train))),
+        batch_size_(std::min<int64_t>(options.batch_size.value_or(default_batch_size(data_.train)),
+                                      std::ssize(data_.train))),
         order_(data_.train, batch_size_, options.shuffle ? std::optional(options.seed) : std::nullopt),
         schedule_(schedule_of(options, order_)),
         backend_(open_device(options.device)),
@@ -71,9 +78,11 @@ class Job {
     result.valid_loss_before = held_out_loss(trainer, "before");
     folder_.start();
     const InterruptWatch watch;
-    take_steps(trainer, watch, result);
-    result.interrupted = result.steps < schedule_.steps;
-    if (!result.interrupted) result.valid_loss_after = held_out_loss(trainer, "after");
+    take_steps(trainer, result);
+    result.valid_loss_after = held_out_loss(trainer, "after");
+    result.interrupted = interrupted();
+    if (result.valid_loss_after > result.valid_loss_before)
+      warn("the held-out loss has risen: try a lower --lr or fewer steps");
 
     const Adapter adapter = model_->adapter().read();
     folder_.finish(adapter, record(adapter, trainer.plan(), result));
@@ -99,7 +108,7 @@ class Job {
     const RowCounts counts = count(data_.train);
     inform("Data: {} rows to train on ({} tokens, {} of them targets; the longest has {}) and {} held out",
            data_.train.size(), counts.tokens, counts.targets, counts.longest, data_.valid.size());
-    inform("Training {} parameters: {} steps of {} rows ({:.2g} epochs), peak learning rate {:g}",
+    inform("Training {} parameters: {} steps of {} rows ({:.2f} epochs), peak learning rate {:g}",
            model_->adapter().parameter_count(), schedule_.steps, batch_size_,
            static_cast<double>(schedule_.steps) / static_cast<double>(order_.steps_per_epoch()),
            schedule_.peak);
@@ -109,16 +118,18 @@ class Job {
   }
 
   std::optional<double> held_out_loss(const Trainer& trainer, std::string_view when) const {
-    if (data_.valid.empty()) return std::nullopt;
-    const double loss = trainer.evaluate(data_.valid).mean();
-    inform("Held-out loss {}: {:.4f}", when, loss);
-    return loss;
+    const Loss loss = trainer.evaluate(data_.valid);
+    if (loss.targets == 0) return std::nullopt;
+    if (!std::isfinite(loss.sum))
+      fail_not_finite(fmt::format("the held-out loss {} training", when), when == "before");
+    inform("Held-out loss {}: {:.4f}", when, loss.mean());
+    return loss.mean();
   }
 
-  void take_steps(Trainer& trainer, const InterruptWatch& watch, TrainResult& result) {
+  void take_steps(Trainer& trainer, TrainResult& result) {
     const Stopwatch clock;
     int skips_in_a_row = 0;
-    for (int64_t step = 1; step <= schedule_.steps && !watch.interrupted(); ++step) {
+    for (int64_t step = 1; step <= schedule_.steps && !interrupted(); ++step) {
       const double learning_rate = schedule_.learning_rate(step);
       const StepResult taken = trainer.step(order_.rows_of_step(step), learning_rate);
       folder_.add_metrics({{"step", step},
@@ -130,8 +141,8 @@ class Job {
                            {"targets", taken.loss.targets}});
       skips_in_a_row = std::isfinite(taken.grad_norm) ? 0 : skips_in_a_row + 1;
       if (skips_in_a_row > 0) warn("step {} was skipped: its gradient is not finite", step);
-      if (skips_in_a_row == std::min<int64_t>(kMostSkipsInARow, schedule_.steps)) {
-        fail("{} steps in a row had no finite gradient: lower --lr, or run `temper doctor`", skips_in_a_row);
+      if (skips_in_a_row == kMostSkipsInARow || (skips_in_a_row > 0 && step == schedule_.steps)) {
+        fail_not_finite(fmt::format("the gradient of step {}", step), skips_in_a_row == step);
       }
       result.steps = step;
       result.loss = taken.loss.mean();

@@ -114,9 +114,36 @@ TEST_F(Cli, AnInterruptSavesTheAdapter) {
   EXPECT_EQ(temper("eval run rows.jsonl").status, 0);
 }
 
+TEST_F(Cli, ARunOutlivesItsStandardError) {
+  for (const std::string redirection : {"2>&-", "2>&1 | true"}) {
+    shell("rm -rf run; \"$T\" train model rows.jsonl -o run --steps 2 " + redirection);
+    EXPECT_EQ(lines_of(read("run/metrics.jsonl")).size(), 2);
+    EXPECT_EQ(temper("eval run rows.jsonl").status, 0);
+  }
+}
+
+TEST_F(Cli, ADivergedRunSavesNothingAndCanBeTriedAgain) {
+  expect_failure("train model rows.jsonl -o run --steps 12 --lr 10 --weight-decay 1000 --schedule constant",
+                 "lower --lr");
+  EXPECT_FALSE(fs::exists(folder.path() / "run/adapter_config.json"));
+  EXPECT_EQ(temper("train model rows.jsonl -o run --steps 1").status, 0);
+}
+
+TEST_F(Cli, NoAdapterOrTemplateIsPassedOverUnsaid) {
+  ASSERT_EQ(temper("train model rows.jsonl -o run --steps 1 --lr 0.01").status, 0);
+  const Outcome tuned = temper("eval run rows.jsonl");
+  EXPECT_THAT(tuned.err, ::testing::Not(HasSubstr("warning")));
+  EXPECT_EQ(shell("cp -R model both; cp run/adapter* both; \"$T\" eval both rows.jsonl").out, tuned.out);
+  folder.write("model/chat_template.jinja", "{{ messages }}");
+  EXPECT_THAT(temper("eval run rows.jsonl").err, HasSubstr("another chat template"));
+  folder.write("run/run.json", R"({"format_version": 99})");
+  expect_failure("eval run rows.jsonl", "newer Temper");
+}
+
 TEST_F(Cli, BadInputGetsOneLineThatNamesTheFile) {
   expect_failure("train model absent.jsonl -o run", "absent.jsonl");
   expect_failure("eval ./absent rows.jsonl", "absent");
+  expect_failure("train model rows.jsonl -o rows.jsonl/run", "is a file");
   expect_failure("eval model rows.jsonl --adapter absent", "absent/adapter_config.json");
   expect_failure("train model rows.jsonl -o run --adapter adapter --rank 8", "rank 4");
   folder.write("broken.jsonl", "{\"text\": \"a\"}\n\n{\"text\": \"b\"\n");
@@ -133,7 +160,8 @@ TEST_F(Cli, WrongUsageHasStatusTwo) {
   for (const std::string& arguments :
        {std::string(), std::string("trian"), std::string("generate model"), std::string("bench"),
         train + "--steps 0", train + "--steps 1.5", train + "--steps 1 --epochs 1", train + "--lr nan",
-        train + "--device gpu", train + "--seed -1", train + "--unheard-of"}) {
+        train + "--device gpu", train + "--seed -1", train + "--unheard-of", train + "--adapter ''",
+        train + "--valid= --json", train + "--valid 5"}) {
     const Outcome outcome = temper(arguments);
     EXPECT_EQ(outcome.status, 2) << arguments;
     EXPECT_THAT(outcome.err, StartsWith("error: "));

@@ -91,6 +91,19 @@ TEST(Adapter, AMissingOrUnusedTensorIsNamed) {
   EXPECT_THAT(error_of([&] { t.model->attach(adapter, false); }), HasSubstr(key + " is missing"));
 }
 
+TEST(Adapter, TensorsMustBeThoseThatTheSettingsCallFor) {
+  const TinyLlama t;
+  Adapter adapter = read_adapter(tiny("adapter"));
+  adapter.layers = {"0"};
+  EXPECT_THAT(error_of([&] { t.model->attach(adapter, false); }), HasSubstr("no place for the tensor"));
+  std::erase_if(adapter.tensors,
+                [](const auto& entry) { return entry.first.find(".1.") != std::string::npos; });
+  t.model->attach(adapter, false);
+  EXPECT_EQ(t.model->adapter().read().targets.size(), 7);
+  adapter.layers = {};
+  EXPECT_THAT(error_of([&] { t.model->attach(adapter, false); }), HasSubstr("is missing"));
+}
+
 TEST(Adapter, VariantsThatTemperLacksAreRefusedByName) {
   const TemporaryFolder folder;
   const Json variants = Json::parse(R"({"use_dora": true, "rank_pattern": {"q_proj": 8}, "bias": "all",

@@ -47,11 +47,13 @@ cd "$root"
 cpp=$(matching '\.(cpp|h)$')
 sources=$(matching '\.cpp$')
 kernels=$(matching '^src/backend/gpu/(kernels|cuda/prelude)/.*\.h$')
+amd=$(matching '^src/backend/gpu/hip/prelude/' | sed 's|.*|tests/emulation/hip/lint.h|' | uniq)
+apple=$(matching '^src/backend/gpu/metal/prelude/' | sed 's|.*|tests/emulation/metal/lint.h|' | uniq)
 shell=$(matching '\.sh$|^run$|^\.ci/run$')
 py=$(matching '\.py$')
 [ -n "$cpp$shell$py" ] || die "no C++, shell or Python files in $*"
 
-install_packages ${cpp:+format} ${sources:+build test tidy} ${kernels:+tidy} ${shell:+shell}
+install_packages ${cpp:+format} ${sources:+build test tidy} ${kernels:+tidy} ${amd:+tidy} ${apple:+tidy} ${shell:+shell}
 failed=
 check clang-format "$cpp" "$(llvm_tool clang-format)" --dry-run --Werror
 check shellcheck "$shell" shellcheck --external-sources
@@ -70,5 +72,9 @@ fi
 check clang-tidy-kernels "$kernels" -I {} -P "$(cores)" "$(llvm_tool clang-tidy)" --quiet \
   --extra-arg=-fno-caret-diagnostics tests/emulation/cuda/lint.h -- -x c++ -std=c++14 --target=nvptx64 \
   -I "$root" -I "$root/src" -I "$root/tests" '-DKERNEL_HEADER="{}"'
+check clang-tidy-amd "$amd" -I {} "$(llvm_tool clang-tidy)" --quiet {} -- -x hip -std=c++14 --cuda-device-only \
+  --offload-arch=gfx1100 -nogpuinc -nogpulib -I "$root/src"
+check clang-tidy-apple "$apple" -I {} "$(llvm_tool clang-tidy)" --quiet {} -- -x c++ -std=c++14 \
+  -I "$root/src" -I "$root/tests" -isystem "$root/tests/emulation/metal/include"
 [ -z "$failed" ] || die "lint failed:$failed"
 say "lint passed"

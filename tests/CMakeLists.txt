@@ -48,14 +48,5 @@ add_subdirectory(emulation)
 add_subdirectory(msl)
 add_subdirectory(compilers)
 
-# Whole models, at both wave widths.
-if(TARGET emulator)
-  foreach(program models train infer)
-    emulator_test(${program}_nvidia nvidia ${program}_test)
-  endforeach()
-  emulator_test(train_gfx942 gfx942 train_test)
-  emulator_test(self_check nvidia devices_test)
-endif()
-
 add_executable(probe probe/probe.cpp)
 target_link_libraries(probe PRIVATE temper_train)

@@ -1,5 +1,5 @@
 if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
-  message(STATUS "The GPU emulator needs Linux, and is left out. gpu_test runs on this machine's own GPU.")
+  message(STATUS "The GPU emulator needs Linux, and is left out. `temper doctor` checks this machine's own GPU.")
   return()
 endif()
 
@@ -48,8 +48,13 @@ target_compile_options(emulator_faults_test PRIVATE -O0)
 target_link_libraries(emulator_faults_test PRIVATE test_support temper_emulator)
 add_test(NAME emulator_faults COMMAND emulator_faults_test)
 
-foreach(vendor cuda hip metal)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${vendor}/CMakeLists.txt)
-    add_subdirectory(${vendor})
-  endif()
+add_subdirectory(cuda)
+add_subdirectory(hip)
+add_subdirectory(metal)
+
+# Whole models, at both wave widths.
+foreach(program models train infer)
+  emulator_test(${program}_nvidia nvidia ${program}_test)
 endforeach()
+emulator_test(train_gfx942 gfx942 train_test)
+emulator_test(self_check nvidia devices_test)

@@ -86,7 +86,7 @@ class Reference:
     def train(self, rows, steps, batch_size, lr, warmup, weight_decay, max_grad_norm):
         """Each step's loss and gradient norm, with the rows in order."""
         optimizer = torch.optim.AdamW(self.trained.values(), lr=lr, weight_decay=weight_decay)
-        # Transformers' first step has a rate of zero. Temper's warm-up is a step ahead, and its decay the same.
+        # Transformers' first step has a rate of zero, so Temper's warm-up is a step ahead of it.
         cosine = transformers.get_cosine_schedule_with_warmup(optimizer, warmup, steps).lr_lambdas[0]
         batches = [rows[first : first + batch_size] for first in range(0, len(rows), batch_size)]
         losses, norms = [], []

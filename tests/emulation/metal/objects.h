@@ -8,14 +8,8 @@
 #include "emulation/metal/runtime.h"
 #include "emulation/metal/signature.h"
 
-// The stand-in Metal and Foundation. These variables choose what they pretend to be:
-//
-//   TEMPER_EMULATED_MAC          m1 (the default), virtual (no simdgroup matrices), intel or headless (no
-//   GPU) TEMPER_EMULATED_MACOS        the major version, 15 by default TEMPER_EMULATED_MEMORY
-//   recommendedMaxWorkingSetSize TEMPER_EMULATED_MAX_BUFFER   maxBufferLength, by default the same
-//   TEMPER_EMULATED_MAX_THREADS  the most that a pipeline allows in a group, as if registers were short
-//   TEMPER_EMULATED_LANE_LAYOUT  apple (the default) or rows: which lane holds what of a simdgroup_matrix
-//   TEMPER_EMULATED_FAILURE      watchdog:N, memory:N or fault:N: a queue's Nth command buffer fails
+// The stand-in Metal and Foundation. docs/emulation.md lists the variables that choose what they pretend to
+// be.
 namespace temper::emulator::objc {
 
 using UInteger = uint64_t;

@@ -1,0 +1,12 @@
+// What scripts/lint.sh gives clang-tidy for this vendor's prelude.
+
+#define EMULATED_SIMDGROUP_MATRICES
+#define WAVE 32
+#define THREADS 128
+
+// clang-format off
+#include "emulation/metal/prefix.h"
+#include "backend/gpu/metal/prelude/language.h"
+#include "backend/gpu/kernels/common.h"
+#include "backend/gpu/metal/prelude/tiles.h"
+// clang-format on

@@ -18,6 +18,7 @@ make_sysroot() {
   mapfile -t libraries < <(packages_in 2 build test | cut -d '|' -f 1 | grep -e '-dev$')
   mkdir -p "$folder"/apt/{lists,archives}/partial "$sysroot/usr/lib"
   ln -sfn usr/lib "$sysroot/lib"
+  ln -sfn usr/include "$sysroot/include" # where Ninja, shortening lib/.../../include, looks for headers
   "${apt[@]}" update
   "${apt[@]}" install -y --download-only --no-install-recommends g++ "${libraries[@]}"
   for file in "$folder"/apt/archives/*.deb; do

@@ -29,9 +29,9 @@ class Maker {
     make<GatherBackwardCase>(kRows, small_width(op.grad_out.cols), 9, is_f32(op.grad_table));
   }
 
-  // The longer k is split.
+  // The short k is too short for any chip to split, and the long one fills the kernel's pipeline.
   void operator()(const ops::Matmul& op) {
-    for (const int64_t k : {330, 600}) {
+    for (const int64_t k : {100, 600}) {
       const MatmulCase each{.layout = op.layout,
                             .mnk = {op.out.rows <= 64 ? kRows : 140, op.out.cols <= 64 ? 48 : 270, k},
                             .extra = 16,

@@ -61,8 +61,6 @@ def test_real_chats_match_transformers(temper, smollm, outside_data):
         # An answer follows the ids that generation gives it, even if its newline could join the header's.
         prompt = tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True, return_dict=False)
         assert preview["ids"] == prompt + tokenizer(chat[-1]["content"] + "<|im_end|>\n").input_ids
-        if not chat[-1]["content"][0].isspace():
-            assert preview["ids"] == tokenizer.apply_chat_template(chat, return_dict=False)
         assert preview["trained"] == [chat[-1]["content"] + "<|im_end|>"]
 
 

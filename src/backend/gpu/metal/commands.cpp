@@ -27,14 +27,12 @@ std::string explain_failure(Id error) {
   if (code == kCommandBufferErrorTimeout || reason.find("Interactivity") != std::string::npos) {
     return fmt::format(
         "macOS stopped the GPU's work to keep the display responsive ({}): turn the display off while Temper "
-        "runs (`pmset displaysleepnow`) or lower --micro-batch-tokens; training continues with --resume",
+        "runs (`pmset displaysleepnow`) or lower --micro-batch-tokens",
         reason);
   }
   if (code == kCommandBufferErrorOutOfMemory) {
-    return fmt::format(
-        "the GPU ran out of memory ({}): close other programs or set --memory-limit; training continues with "
-        "--resume",
-        reason);
+    return fmt::format("the GPU ran out of memory ({}): close other programs or lower --micro-batch-tokens",
+                       reason);
   }
   return fmt::format(
       "the GPU's work failed ({}): if it happens again, report it with what `temper doctor` prints", reason);

@@ -19,8 +19,8 @@ constexpr std::string_view kWanted = "expected JSON Lines in UTF-8, with one obj
 
 std::string_view trim(std::string_view line) {
   if (line.starts_with(utf8::kByteOrderMark)) line.remove_prefix(utf8::kByteOrderMark.size());
-  line.remove_prefix(std::min(line.find_first_not_of(" \t\r"), line.size()));
-  return line.substr(0, line.find_last_not_of(" \t\r") + 1);
+  line.remove_prefix(std::min(line.find_first_not_of(" \t"), line.size()));
+  return line.substr(0, line.find_last_not_of(" \t") + 1);
 }
 
 // What a file is, given the start of its first row, if that is not JSON Lines.
@@ -57,7 +57,9 @@ class LineParser {
     fail("{}:{}: the line is longer than the limit of {}", name_, number_, format_bytes(kMaxRowBytes));
   }
 
-  void end_line() {
+  // `ending` is LF or CR. The LF of a CRLF ends nothing more.
+  void end_line(char ending = '\n') {
+    if (std::exchange(last_ending_, ending) == '\r' && ending == '\n' && line_.empty()) return;
     if (const std::string_view text = trim(line_); !text.empty()) {
       check_format(text);
       visit_(parse(text), number_);
@@ -86,6 +88,7 @@ class LineParser {
   const RowVisitor& visit_;
   std::string line_;
   int64_t number_ = 1;
+  char last_ending_ = '\n';
   bool format_checked_ = false;
 };
 
@@ -98,9 +101,9 @@ void read_json_lines(const Path& file, const RowVisitor& visit) {
   std::array<char, 1 << 16> buffer{};
   while (const size_t count = std::fread(buffer.data(), 1, buffer.size(), stream.get())) {
     std::string_view chunk(buffer.data(), count);
-    for (size_t end = chunk.find('\n'); end != std::string_view::npos; end = chunk.find('\n')) {
+    for (size_t end = 0; (end = chunk.find_first_of("\r\n")) != std::string_view::npos;) {
       parser.append(chunk.substr(0, end));
-      parser.end_line();
+      parser.end_line(chunk[end]);
       chunk.remove_prefix(end + 1);
     }
     parser.append(chunk);

@@ -67,6 +67,14 @@ TEST_F(LoadDataset, ByteOrderMarkCrlfAndBlankLinesChangeOnlyLineNumbers) {
   }
 }
 
+TEST_F(LoadDataset, ALoneCarriageReturnEndsALine) {
+  const Dataset dataset = load(kText + "\r\r"s + kText + "\r" + kText + "\n" + kText + "\r");
+  std::vector<int64_t> numbers;
+  numbers.reserve(dataset.examples.size());
+  for (const Example& example : dataset.examples) numbers.push_back(example.line);
+  EXPECT_THAT(numbers, ElementsAre(1, 3, 4, 5));
+}
+
 TEST_F(LoadDataset, RowsMaySpanReadBuffers) {
   const Dataset dataset = load(lines(std::vector<std::string>(7000, kText)));
   ASSERT_EQ(dataset.examples.size(), 7000U);

@@ -1,6 +1,8 @@
 #include "backend/backend.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <cstring>
 
 #include "base/error.h"
 #include "base/integers.h"
@@ -32,7 +34,45 @@ std::shared_ptr<void> Backend::counted_buffer(int64_t bytes) {
 Tensor Backend::allocate(DType type, int64_t rows, int64_t cols) {
   TEMPER_ASSERT(rows > 0 && cols > 0);
   const int64_t stride = round_up(cols, kRowAlignment);
-  return {counted_buffer(rows * stride * size_of(type)), 0, type, rows, cols, stride};
+  const int64_t bytes = rows * stride * size_of(type);
+  requested_bytes_ += bytes;
+  return {measuring_ ? nullptr : counted_buffer(bytes), 0, type, rows, cols, stride};
+}
+
+Tensor Backend::allocate_on_host(DType type, int64_t rows, int64_t cols) {
+  const int64_t stride = round_up(cols, kRowAlignment);
+  const int64_t bytes = rows * stride * size_of(type);
+  requested_host_bytes_ += bytes;
+  if (measuring_) return {nullptr, 0, type, rows, cols, stride, true};
+  return {{std::calloc(bytes, 1), std::free}, 0, type, rows, cols, stride, true};
+}
+
+void Backend::put(const Tensor& to, const void* from) {
+  if (!to.on_host) return write_bytes(to.buffer.get(), to.offset, from, to.extent());
+  std::memcpy(static_cast<char*>(to.buffer.get()) + to.offset, from, to.extent());
+}
+
+void Backend::get(const Tensor& from, void* to) {
+  if (!from.on_host) return read_bytes(from.buffer.get(), from.offset, to, from.extent());
+  std::memcpy(to, static_cast<const char*>(from.buffer.get()) + from.offset, from.extent());
+}
+
+void Backend::write_weight(const Tensor& to, const HostTensor& matrix) {
+  write(to, matrix.type, matrix.data);
+}
+
+void Backend::start_transfer(const Tensor& from, const Tensor& to) {
+  if (rehearsing_) return;
+  if (from.on_host) return put(to, static_cast<const char*>(from.buffer.get()) + from.offset);
+  get(from, static_cast<char*>(to.buffer.get()) + to.offset);
+}
+
+void Backend::finish_transfers() {}
+
+int64_t Backend::measure(const std::function<void()>& work) {
+  measuring_ = true;
+  const std::shared_ptr<void> done(nullptr, [this](void*) { measuring_ = false; });
+  return rehearse(work);
 }
 
 Tensor Backend::load_weight(const HostTensor& matrix) {
@@ -44,28 +84,27 @@ Tensor Backend::load_weight(const HostTensor& matrix) {
 
 void Backend::write(const Tensor& to, DType host_type, const void* from) {
   if (rehearsing_) return;
-  if (host_type == to.type && is_dense(to)) return write_bytes(to.buffer.get(), to.offset, from, to.extent());
+  if (host_type == to.type && is_dense(to)) return put(to, from);
   std::vector<char> staging;
   for_each_piece(to, [&](const Tensor& piece, int64_t first) {
     staging.resize(piece.extent());
     // What lies between the rows may belong to another view.
-    if (!is_dense(piece)) read_bytes(piece.buffer.get(), piece.offset, staging.data(), piece.extent());
+    if (!is_dense(piece)) get(piece, staging.data());
     for (int64_t row = 0; row < piece.rows; ++row) {
       convert(host_type, static_cast<const char*>(from) + (first + row * to.cols) * size_of(host_type),
               to.type, &staging[row * to.stride * size_of(to.type)], to.cols);
     }
-    write_bytes(piece.buffer.get(), piece.offset, staging.data(), piece.extent());
+    put(piece, staging.data());
   });
 }
 
 void Backend::read(const Tensor& from, DType host_type, void* to) {
   if (rehearsing_) return;
-  if (host_type == from.type && is_dense(from))
-    return read_bytes(from.buffer.get(), from.offset, to, from.extent());
+  if (host_type == from.type && is_dense(from)) return get(from, to);
   std::vector<char> staging;
   for_each_piece(from, [&](const Tensor& piece, int64_t first) {
     staging.resize(piece.extent());
-    read_bytes(piece.buffer.get(), piece.offset, staging.data(), piece.extent());
+    get(piece, staging.data());
     for (int64_t row = 0; row < piece.rows; ++row) {
       convert(from.type, &staging[row * from.stride * size_of(from.type)], host_type,
               static_cast<char*>(to) + (first + row * from.cols) * size_of(host_type), from.cols);

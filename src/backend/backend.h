@@ -38,10 +38,35 @@ class Backend {
   // Returns once every op so far has finished.
   virtual void wait() = 0;
 
+  // Whether load_weight uses a matrix where it lies, which takes none of the device's memory.
+  virtual bool maps_weights() const { return false; }
+  // Whether products go to a vendor's library. It wants dense weights, and takes Matmul's two products as one
+  // where each extra factor continues its main one in memory.
+  virtual bool has_matmul_library() const { return false; }
+
   // A zeroed matrix that lives as long as its views.
   Tensor allocate(DType type, int64_t rows, int64_t cols);
   // A frozen matrix. By default it is converted to the activation type; the CPU uses it where it lies.
   virtual Tensor load_weight(const HostTensor& matrix);
+
+  // Fills a frozen matrix as fast as can be, converting it unless it is quantised. Its rows must be all that
+  // is of value in their memory: what lies between them is left as it is or zeroed.
+  void write_weight(const Tensor& to, const HostTensor& matrix);
+
+  // Like allocate, but in the host's memory: for write, write_weight, read and transfers.
+  Tensor allocate_on_host(DType type, int64_t rows, int64_t cols);
+  // Copies all the bytes that a view spans, from the host to the device or back, after the ops so far and
+  // perhaps beside later ones. Both views must be held and left alone until finish_transfers().
+  void start_transfer(const Tensor& from, const Tensor& to);
+  // Orders whatever follows after the transfers so far. The host need not wait.
+  void finish_transfers();
+
+  virtual bool can_replay() const { return false; }
+  // Calls `work`, which may only take scratch and run ops, or launches a record of an earlier call. Calls
+  // with one key must give the same ops on the same memory. Records are dropped by forget_replays() and
+  // reserve().
+  virtual void replay(const std::string& /*key*/, const std::function<void()>& work) { work(); }
+  virtual void forget_replays() {}
 
   // Copies between a view and a dense host array of `host_type`, converting as base/dtype.h does.
   // Both are ordered with the ops, and are done with the host array when they return.
@@ -57,6 +82,14 @@ class Backend {
   Tensor scratch(DType type, int64_t rows, int64_t cols);
   // Calls `work` with run(), write() and read() doing nothing, and returns the workspace that it needs.
   int64_t rehearse(const std::function<void()>& work);
+  // A rehearsal that leaves no trace: nothing is asked to be built, and allocations only count their bytes.
+  int64_t measure(const std::function<void()>& work);
+  bool rehearsing() const { return rehearsing_; }  // or measuring
+  bool measuring() const { return measuring_; }
+  // What has been asked of allocate and of allocate_on_host so far, released or not, and real or only
+  // counted.
+  int64_t requested_bytes() const { return requested_bytes_; }
+  int64_t requested_host_bytes() const { return requested_host_bytes_; }
   // Makes the workspace at least this large, and compiles whatever the rehearsals have asked for.
   // No scratch tensor may be alive.
   void reserve(int64_t workspace_bytes);
@@ -66,8 +99,6 @@ class Backend {
   int64_t allocation_count() const { return allocation_count_; }
 
  protected:
-  bool rehearsing() const { return rehearsing_; }
-
   // Zeroed, and aligned to 64 bytes at least.
   virtual std::shared_ptr<void> allocate_buffer(int64_t bytes) = 0;
   virtual int64_t max_buffer_bytes() const { return INT64_MAX; }
@@ -80,9 +111,14 @@ class Backend {
 
  private:
   std::shared_ptr<void> counted_buffer(int64_t bytes);
+  void put(const Tensor& to, const void* from);
+  void get(const Tensor& from, void* to);
 
   Workspace workspace_;
   bool rehearsing_ = false;
+  bool measuring_ = false;
+  int64_t requested_bytes_ = 0;
+  int64_t requested_host_bytes_ = 0;
   int64_t allocation_count_ = 0;
 };
 

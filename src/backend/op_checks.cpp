@@ -91,6 +91,8 @@ class Checker {
     want("grad_v", op.grad_v, act_, op.forward.k);
   }
 
+  void operator()(const LoraBackward&) const {}
+
   void operator()(const SwiGlu& op) const {
     want("gate", op.gate, act_, op.gate);
     want("up", op.up, act_, op.gate);
@@ -109,6 +111,7 @@ class Checker {
     want("logits", op.logits, act_, op.logits);
     want("labels", op.labels, DType::kI32, 1, op.logits.rows);
     want("losses", op.losses, DType::kF32, 1, op.logits.rows);
+    if (op.gradient_scales) want("gradient_scales", op.gradient_scales, DType::kF32, op.losses);
   }
 
   void operator()(const SumOfSquares& op) const {

@@ -59,7 +59,8 @@ Operands list(Attention& op, Access results = kWrite) {
           {"key_begin", &op.key_begin, kRead},
           {"key_end", &op.key_end, kRead},
           {"out", &op.out, results},
-          {"log_sum_exp", &op.log_sum_exp, results}};
+          {"log_sum_exp", &op.log_sum_exp, results},
+          {"segments", &op.segments, kRead}};
 }
 
 Operands list(AttentionBackward& op) {
@@ -70,6 +71,8 @@ Operands list(AttentionBackward& op) {
                                    {"grad_v", &op.grad_v, kWrite}});
   return operands;
 }
+
+Operands list(LoraBackward& op) { return {{"grad_out", &op.grad_out, kRead}}; }
 
 Operands list(SwiGlu& op) {
   return {{"gate", &op.gate, kRead}, {"up", &op.up, kRead}, {"out", &op.out, kWrite}};
@@ -84,9 +87,10 @@ Operands list(SwiGluBackward& op) {
 }
 
 Operands list(CrossEntropy& op) {
-  return {{"logits", &op.logits, op.write_gradient ? kReadWrite : kRead},
+  return {{"logits", &op.logits, op.gradient_scales ? kReadWrite : kRead},
           {"labels", &op.labels, kRead},
-          {"losses", &op.losses, kWrite}};
+          {"losses", &op.losses, kWrite},
+          {"gradient_scales", &op.gradient_scales, kRead}};
 }
 
 Operands list(SumOfSquares& op) { return {{"x", &op.x, kRead}, {"out", &op.out, kWrite}}; }
@@ -113,6 +117,7 @@ std::string_view name_of(const Op& op) {
                               "rope",
                               "attention",
                               "attention_backward",
+                              "lora_backward",
                               "swiglu",
                               "swiglu_backward",
                               "cross_entropy",

@@ -11,7 +11,8 @@
 // always taken in f32. An output shares memory with an input only where its comment says that it may.
 namespace temper::ops {
 
-// to = from, or to += from. Each is act or f32.
+// to = from, or to += from. Each is act or f32. `from` may also be quantised: then `to` is act, and is
+// replaced.
 struct Copy {
   Tensor from;
   Tensor to;
@@ -49,7 +50,7 @@ enum class Layout {
 struct Matmul {
   Layout layout = Layout::kNT;
   Tensor a;        // act
-  Tensor b;        // weight or act
+  Tensor b;        // weight or act; except in kTN, also quantised, with its values rounded to act
   Tensor extra_a;  // act
   Tensor extra_b;  // act
   Tensor out;      // act or f32 [m, n]
@@ -109,6 +110,11 @@ struct Attention {
   Tensor log_sum_exp;  // f32 [heads, n]: the natural logarithm of each softmax's denominator
   int64_t head_size = 0;
   float scale = 1;
+  // Optional, i32 [1, s + 1], rising from 0 to n. It promises that the ranges are those of causal attention
+  // within the segments between these offsets, which is all that vendors' libraries can do. The last segments
+  // may be empty, and none is longer than `longest`. Like s, that bound stays the same from batch to batch.
+  Tensor segments;
+  int64_t longest = 0;
 
   int64_t heads() const { return q.cols / head_size; }
   int64_t kv_heads() const { return k.cols / head_size; }
@@ -122,29 +128,65 @@ struct AttentionBackward {
   Tensor grad_v;
 };
 
+// LoRA's thin products are bound by memory, so those that read the same matrix do it in one pass, with the op
+// that makes the matrix where there is one. They read it as rounded to act. These riders are optional in
+// SwiGlu and SwiGluBackward. Their rank r is a multiple of kRowAlignment, up to this:
+constexpr int64_t kMaxRidingRank = 32;
+
+// For a layer's input x [n, in]: t = scale * x a^T.
+struct LoraInput {
+  Tensor a;  // act [r, in]
+  Tensor t;  // act [n, r]
+  float scale = 1;
+};
+
+// For a layer's input x [n, in]: grad_a += u^T x.
+struct LoraInputGradient {
+  Tensor u;       // act [n, r]
+  Tensor grad_a;  // f32 [r, in]
+};
+
+// For the gradient dy [n, out] of a layer's output: u = scale * dy b, and grad_b += dy^T t.
+struct LoraOutputGradient {
+  Tensor b;       // act [out, r]
+  Tensor t;       // act [n, r]
+  Tensor u;       // like t
+  Tensor grad_b;  // f32 [out, r]
+  float scale = 1;
+};
+
+struct LoraBackward {
+  Tensor grad_out;  // dy
+  LoraOutputGradient lora;
+};
+
 // out = silu(gate) * up, all act [n, width].
 struct SwiGlu {
   Tensor gate;
   Tensor up;
   Tensor out;
+  LoraInput of_out;
 };
 
+// The three riders come together, with one rank, or not at all. SwiGlu's result is found again for its rider.
 struct SwiGluBackward {
   Tensor gate;
   Tensor up;
   Tensor grad_out;
   Tensor grad_gate;  // may be `gate`
   Tensor grad_up;    // may be `up`
+  LoraOutputGradient of_grad_gate;
+  LoraOutputGradient of_grad_up;
+  LoraInputGradient of_out;
 };
 
-// losses[i] = -log softmax(logits[i])[labels[i]]. With `write_gradient`, the logits are then replaced by
-// gradient_scale * (softmax - one_hot(label)).
+// losses[i] = -log softmax(logits[i])[labels[i]]. With `gradient_scales`, row i of the logits is then
+// replaced by gradient_scales[i] * (softmax - one_hot(label)).
 struct CrossEntropy {
-  Tensor logits;  // act [n, vocabulary]
-  Tensor labels;  // i32 [1, n]
-  Tensor losses;  // f32 [1, n]
-  bool write_gradient = false;
-  float gradient_scale = 1;
+  Tensor logits;           // act [n, vocabulary]
+  Tensor labels;           // i32 [1, n]
+  Tensor losses;           // f32 [1, n]
+  Tensor gradient_scales;  // optional, f32 [1, n]
 };
 
 // out = sum(x^2), in an order that depends only on the length.
@@ -153,16 +195,21 @@ struct SumOfSquares {
   Tensor out;  // f32 [1, 1]
 };
 
+constexpr int64_t kMomentBlock = 256;
+
 // Clips and applies the gradients as PyTorch's clip_grad_norm_ and AdamW do, then clears them. If the norm is
 // not finite, it only clears them.
 struct AdamW {
   Tensor values;         // f32 [1, n]
   Tensor grads;          // like values
-  Tensor first_moment;   // like values
-  Tensor second_moment;  // like values
-  Tensor working;        // optional, act [1, n]: receives the new values
-  Tensor norm_squared;   // f32 [1, 1]: SumOfSquares of the gradients
-  float max_norm = 0;    // 0 for no clipping
+  Tensor first_moment;   // like values, or u8 codes
+  Tensor second_moment;  // like first_moment
+  // With codes, f32 [2, ceil(n / kMomentBlock)]: each block's largest magnitude, for both moments. The codes
+  // are those of bitsandbytes' 8-bit Adam. Zeros here stand for moments of zero, whatever the codes.
+  Tensor moment_scales;
+  Tensor working;       // optional, act [1, n]: receives the new values
+  Tensor norm_squared;  // f32 [1, 1]: SumOfSquares of the gradients
+  float max_norm = 0;   // 0 for no clipping
   float learning_rate = 0;
   float beta1 = 0.9F;
   float beta2 = 0.999F;
@@ -171,9 +218,9 @@ struct AdamW {
   int64_t step = 1;  // counted from 1
 };
 
-using Op =
-    std::variant<Copy, Clear, GatherRows, GatherRowsBackward, Matmul, RmsNorm, RmsNormBackward, Rope,
-                 Attention, AttentionBackward, SwiGlu, SwiGluBackward, CrossEntropy, SumOfSquares, AdamW>;
+using Op = std::variant<Copy, Clear, GatherRows, GatherRowsBackward, Matmul, RmsNorm, RmsNormBackward, Rope,
+                        Attention, AttentionBackward, LoraBackward, SwiGlu, SwiGluBackward, CrossEntropy,
+                        SumOfSquares, AdamW>;
 
 std::string_view name_of(const Op& op);  // "rms_norm_backward"
 

@@ -16,7 +16,8 @@ struct Tensor {
   DType type = DType::kF32;
   int64_t rows = 0;
   int64_t cols = 0;
-  int64_t stride = 0;  // elements from one row to the next
+  int64_t stride = 0;    // elements from one row to the next; `cols` for a quantised type
+  bool on_host = false;  // from Backend::allocate_on_host: no op may use it
 
   explicit operator bool() const { return rows > 0; }
 
@@ -24,7 +25,7 @@ struct Tensor {
   Tensor slice_cols(int64_t first, int64_t count) const;
 
   // Bytes from the first element to the end of the last.
-  int64_t extent() const { return ((rows - 1) * stride + cols) * size_of(type); }
+  int64_t extent() const;
   std::string describe() const;  // "bf16[3, 4]"
 };
 

@@ -21,7 +21,7 @@ void convert_each(const void* from, void* to, int64_t count, Function function) 
 }  // namespace
 
 std::string_view name_of(DType type) {
-  constexpr std::array kNames{"f32", "f16", "bf16", "i32"};
+  constexpr std::array kNames{"f32", "f16", "bf16", "i32", "u8", "i8", "nf4", "nf4_single", "int8"};
   return kNames.at(static_cast<size_t>(type));
 }
 

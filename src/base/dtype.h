@@ -6,10 +6,19 @@
 
 namespace temper {
 
-enum class DType { kF32, kF16, kBF16, kI32 };
+// The types from kNF4 on are quantised. They describe a whole matrix, as base/quantized.h lays it out.
+enum class DType { kF32, kF16, kBF16, kI32, kU8, kI8, kNF4, kNF4Single, kInt8 };
 
-constexpr int64_t size_of(DType type) { return type == DType::kF16 || type == DType::kBF16 ? 2 : 4; }
-std::string_view name_of(DType type);  // "f32", "f16", "bf16", "i32"
+constexpr bool is_float(DType type) { return type <= DType::kBF16; }
+constexpr bool is_quantized(DType type) { return type >= DType::kNF4; }
+
+// Of one element of a type that is not quantised.
+constexpr int64_t size_of(DType type) {
+  if (type == DType::kF32 || type == DType::kI32) return 4;
+  return is_float(type) ? 2 : 1;
+}
+
+std::string_view name_of(DType type);  // "f32", "bf16", "nf4", ...
 
 inline float bf16_to_float(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/dtype.h"
+#include "base/quantized.h"
 
 namespace temper {
 
@@ -18,7 +19,9 @@ struct HostTensor {
   std::shared_ptr<const void> owner;  // keeps `data` alive; null where the caller does
 
   int64_t count() const { return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies()); }
-  int64_t bytes() const { return count() * size_of(type); }
+  int64_t bytes() const {
+    return is_quantized(type) ? quantized_layout(type, shape[0], shape[1]).bytes : count() * size_of(type);
+  }
 
   std::vector<float> to_floats() const {
     std::vector<float> values(count());

@@ -104,13 +104,15 @@ Tensor cross_entropy_of_head(Tape& tape, const Var& hidden, const Tensor& head, 
   const bool trained = hidden.gradient != nullptr;
   Tensor losses = tape.per_token(DType::kF32, 1, labels.cols);
   const Tensor grad = trained ? tape.like(hidden.value) : Tensor();
+  const Tensor scales = tape.per_token(DType::kF32, 1, labels.cols);
+  tape.backend().write(scales, std::vector<float>(labels.cols, gradient_scale));
   const Tensor room = tape.backend().scratch(hidden.value.type, chunk, head.rows);
   for (int64_t first = 0; first < labels.cols; first += chunk) {
     const int64_t rows = std::min(chunk, labels.cols - first);
     const Tensor logits = room.slice_rows(0, rows);
     tape.run(ops::Matmul{.a = hidden.value.slice_rows(first, rows), .b = head, .out = logits});
     tape.run(ops::CrossEntropy{logits, labels.slice_cols(first, rows), losses.slice_cols(first, rows),
-                               trained, gradient_scale});
+                               trained ? scales.slice_cols(first, rows) : Tensor()});
     if (trained)
       tape.run(ops::Matmul{
           .layout = ops::Layout::kNN, .a = logits, .b = head, .out = grad.slice_rows(first, rows)});

@@ -61,7 +61,7 @@ TEST_P(CpuTarget, Pitfall25ProbabilitiesSumToOneWhenAllLogitsAreVeryNegative) {
     const Tensor logits = tensors.filled(
         kF32, 1, vocabulary, [&](int64_t, int64_t) { return tensors.random().symmetric(3) - 300; });
     cpu->run(ops::CrossEntropy{logits, tensors.integers({5}), tensors.output(kF32, 1, 1),
-                               /*write_gradient=*/true});
+                               tensors.filled(kF32, 1, 1, [](int64_t, int64_t) { return 1.0F; })});
     const std::vector<float> gradient = cpu->read_floats(logits);
     const double one_hot = 1;
     EXPECT_NEAR(std::accumulate(gradient.begin(), gradient.end(), one_hot), 1, 1e-6) << vocabulary;

@@ -219,14 +219,17 @@ void run_op(const ops::SwiGluBackward& op) {
   });
 }
 
+void run_op(const ops::LoraBackward&) {}
+
 void run_op(const ops::CrossEntropy& op) {
   for (int64_t r = 0; r < op.logits.rows; ++r) {
     const std::vector<double> logits = factor(op.logits.slice_rows(r, 1), false);
     const double normaliser = log_sum_exp(logits);
     const int64_t label = integer(op.labels, r);
     set(op.losses, 0, r, normaliser - logits[label]);
-    for (int64_t c = 0; op.write_gradient && c < op.logits.cols; ++c) {
-      set(op.logits, r, c, op.gradient_scale * (std::exp(logits[c] - normaliser) - (c == label ? 1 : 0)));
+    for (int64_t c = 0; op.gradient_scales && c < op.logits.cols; ++c) {
+      set(op.logits, r, c,
+          get(op.gradient_scales, 0, r) * (std::exp(logits[c] - normaliser) - (c == label ? 1 : 0)));
     }
   }
 }

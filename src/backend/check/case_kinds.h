@@ -187,8 +187,8 @@ struct CrossEntropyCase {
       const bool is_likely = row % 2 == 0 && col == vocabulary - 1;
       return centre + (is_likely ? 12 : t.random().symmetric(4));
     });
-    return ops::CrossEntropy{logits, t.indices(rows, vocabulary), t.output(kF32, 1, rows), write_gradient,
-                             0.3F};
+    return ops::CrossEntropy{logits, t.indices(rows, vocabulary), t.output(kF32, 1, rows),
+                             write_gradient ? t.input(kF32, 1, rows) : Tensor()};
   }
 };
 

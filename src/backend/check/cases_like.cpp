@@ -70,9 +70,11 @@ class Maker {
   void operator()(const ops::SwiGluBackward& /*op*/) { make<SwiGluCase>(kRows, 172, 6.0F, true, true); }
 
   void operator()(const ops::CrossEntropy& op) {
-    make<CrossEntropyCase>(3, op.logits.cols <= 1024 ? op.logits.cols : 4099, 0.0F, op.write_gradient);
+    make<CrossEntropyCase>(3, op.logits.cols <= 1024 ? op.logits.cols : 4099, 0.0F,
+                           static_cast<bool>(op.gradient_scales));
   }
 
+  void operator()(const ops::LoraBackward&) {}
   void operator()(const ops::SumOfSquares& /*op*/) { make<SumOfSquaresCase>(5001); }
   void operator()(const ops::AdamW& op) {
     make<AdamWCase>(5001, 7, 9.0F, 1.0F, 0.5F, static_cast<bool>(op.working));

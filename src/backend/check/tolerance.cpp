@@ -174,17 +174,20 @@ class ErrorModel {
     });
   }
 
+  void operator()(const ops::LoraBackward&) {}
+
   void operator()(const ops::CrossEntropy& op) {
     const HostMatrix& logits = before_.at("logits");
     for (int64_t row = 0; row < logits.rows; ++row) {
       // An absolute error in a logarithm is a relative one in a probability.
       const double error = sum_error(logits.cols) + 4 * kF32Step * largest_in_row(logits, row);
       errors_.at("losses")(0, row) = error;
-      if (!op.write_gradient) continue;
+      if (!op.gradient_scales) continue;
       const HostMatrix& gradient = wanted_.at("logits");
       HostMatrix& of_gradient = errors_.at("logits");
       for (int64_t col = 0; col < logits.cols; ++col) of_gradient(row, col) = error * abs(gradient(row, col));
-      of_gradient(row, static_cast<int64_t>(before_.at("labels")(0, row))) = error * abs(op.gradient_scale);
+      of_gradient(row, static_cast<int64_t>(before_.at("labels")(0, row))) =
+          error * abs(before_.at("gradient_scales")(0, row));
     }
   }
 

@@ -22,6 +22,7 @@ class CpuBackend : public Backend {
   int64_t available_bytes() const override { return cpu::usable_memory().available; }
   int64_t peak_bytes() const override { return cpu::peak_resident_bytes(); }
   void wait() override {}
+  bool maps_weights() const override { return true; }
 
   Tensor load_weight(const HostTensor& matrix) override {
     TEMPER_ASSERT(matrix.shape.size() == 2);

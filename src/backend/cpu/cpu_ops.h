@@ -69,6 +69,7 @@ void run(const ops::RmsNormBackward& op, Context& context);
 void run(const ops::Rope& op, Context& context);
 void run(const ops::Attention& op, Context& context);
 void run(const ops::AttentionBackward& op, Context& context);
+inline void run(const ops::LoraBackward&, Context&) {}
 void run(const ops::SwiGlu& op, Context& context);
 void run(const ops::SwiGluBackward& op, Context& context);
 void run(const ops::CrossEntropy& op, Context& context);

@@ -146,13 +146,14 @@ void run(const ops::CrossEntropy& op, Context& context) {
     const float maximum = kernels.max(logits, vocabulary);
     const double margin = double{maximum} - logits[labels[row]];
     const double sum = long_sum({0, vocabulary}, [&](int64_t at, int64_t count) {
-      return kernels.exp(logits + at, maximum, op.write_gradient ? logits + at : nullptr, count);
+      return kernels.exp(logits + at, maximum, op.gradient_scales ? logits + at : nullptr, count);
     });
     *floats(op.losses, 0, row) = static_cast<float>(margin + std::log(sum));
-    if (!op.write_gradient) return;
+    if (!op.gradient_scales) return;
+    const float gradient_scale = *floats(op.gradient_scales, 0, row);
     const double label_probability = logits[labels[row]] / sum;
-    kernels.scale(logits, static_cast<float>(op.gradient_scale / sum), vocabulary);
-    logits[labels[row]] = static_cast<float>(op.gradient_scale * (label_probability - 1));
+    kernels.scale(logits, static_cast<float>(gradient_scale / sum), vocabulary);
+    logits[labels[row]] = static_cast<float>(gradient_scale * (label_probability - 1));
   });
 }
 

@@ -14,7 +14,9 @@ struct DeviceOptions {
   std::string device = "auto";  // auto, cpu, metal, rocm[:N] or cuda[:N]
   int threads = 0;              // for the CPU; 0 is one for each core
   bool plain_tiles = false;
-  bool self_check = true;  // see checked_gpu.h
+  bool portable = false;      // no vendor's library, and no replay
+  bool apple_shapes = false;  // see GpuOptions
+  bool self_check = true;     // see checked_gpu.h
   bool allow_cpu_fallback = false;
 };
 

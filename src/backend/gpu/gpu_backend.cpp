@@ -4,6 +4,7 @@
 
 #include "backend/gpu/launchers/launcher.h"
 #include "base/error.h"
+#include "base/integers.h"
 #include "base/log.h"
 
 namespace temper::gpu {
@@ -13,7 +14,7 @@ namespace {
 void check_layout(ops::Op op) {
   for (const ops::Operand& operand : ops::operands_of(op)) {
     const Tensor& tensor = *operand.tensor;
-    if (tensor.offset % 16 != 0 || tensor.stride % kRowAlignment != 0) {
+    if (tensor.offset % 16 != 0 || (!is_quantized(tensor.type) && tensor.stride % kRowAlignment != 0)) {
       fail("{}: on a GPU, rows must start on multiples of 16 bytes, but {} {} has offset {} and stride {}",
            ops::name_of(op), operand.name, tensor.describe(), tensor.offset, tensor.stride);
     }
@@ -30,7 +31,8 @@ class GpuBackend::BackendQueue final : public Queue {
   BackendQueue(GpuBackend& backend, bool plain_tiles, std::vector<KernelSpec>* list = nullptr)
       : backend_(backend), plain_tiles_(plain_tiles), list_(list) {}
 
-  const Chip& chip() const override { return backend_.gpu_->driver->chip(); }
+  const Chip& chip() const override { return backend_.gpu_->chip; }
+  std::shared_ptr<Gpu> gpu() const override { return backend_.measuring() ? nullptr : backend_.gpu_; }
   bool plain_tiles() const override { return plain_tiles_; }
   Tensor scratch(DType type, int64_t rows, int64_t cols) override {
     return backend_.scratch(type, rows, cols);
@@ -48,6 +50,7 @@ class GpuBackend::BackendQueue final : public Queue {
     spec.plain_tiles = plain_tiles_ && uses_tiles(spec.file);
     if (list_ != nullptr) return list_->push_back(std::move(spec));
 
+    if (backend_.measuring()) return;
     const BuiltKernel& kernel = backend_.gpu_->kernels[spec];
     if (backend_.rehearsing()) return;
     TEMPER_ASSERT(!is_waiting(kernel));
@@ -63,7 +66,7 @@ class GpuBackend::BackendQueue final : public Queue {
 };
 
 std::string GpuBackend::details() const {
-  const Chip& chip = gpu_->driver->chip();
+  const Chip& chip = gpu_->chip;
   return fmt::format("{}, {} compute units, {} lanes, {} of group memory, {} tiles, {}", chip.target,
                      chip.compute_units, chip.wave, format_bytes(chip.group_memory),
                      plain_tiles_ ? "plain" : "matrix", gpu_->driver->compiler());
@@ -117,9 +120,14 @@ void GpuBackend::read_bytes(void* buffer, int64_t offset, void* to, int64_t byte
   gpu_->driver->read({buffer, offset}, to, bytes);
 }
 
-std::shared_ptr<Gpu> share(std::unique_ptr<Driver> driver) {
+std::shared_ptr<Gpu> share(std::unique_ptr<Driver> driver, const GpuOptions& options) {
   auto gpu = std::make_shared<Gpu>();
   gpu->driver = std::move(driver);
+  gpu->chip = gpu->driver->chip();
+  if (options.apple_shapes) {
+    gpu->chip.family = Family::kApple;
+    gpu->chip.group_memory = 32 * kKiB;
+  }
   return gpu;
 }
 

@@ -13,17 +13,20 @@ namespace temper::gpu {
 // An open device, with what has been allocated and built on it. Several backends may share one.
 struct Gpu {
   std::unique_ptr<Driver> driver;
+  Chip chip;  // what kernels are shaped for: the driver's, unless the options hold it to Apple's limits
+  std::map<std::string, int> choices;         // that launchers have made by timing
   std::map<KernelSpec, BuiltKernel> kernels;  // empty values are wanted, but not yet built
   int64_t held_bytes = 0;
   int64_t peak_bytes = 0;
 
-  KernelText text_of(const KernelSpec& spec) const {
-    return kernel_text(spec, driver->chip(), driver->prelude());
-  }
+  KernelText text_of(const KernelSpec& spec) const { return kernel_text(spec, chip, driver->prelude()); }
 };
 
 struct GpuOptions {
   bool plain_tiles = false;  // even where the chip has a matrix unit
+  bool portable = false;     // only what every vendor has: no replay
+  bool apple_shapes =
+      false;  // Apple's block shapes and 32 KB of group memory, to measure them on another chip
 };
 
 // The portable kernels on any vendor's driver. An op whose kernel could not be built throws when it is run.
@@ -63,10 +66,10 @@ class GpuBackend : public Backend {
   bool plain_tiles_;
 };
 
-std::shared_ptr<Gpu> share(std::unique_ptr<Driver> driver);
+std::shared_ptr<Gpu> share(std::unique_ptr<Driver> driver, const GpuOptions& options = {});
 
 inline std::unique_ptr<Backend> open_gpu(std::unique_ptr<Driver> driver, const GpuOptions& options = {}) {
-  return std::make_unique<GpuBackend>(share(std::move(driver)), options);
+  return std::make_unique<GpuBackend>(share(std::move(driver), options), options);
 }
 
 }  // namespace temper::gpu

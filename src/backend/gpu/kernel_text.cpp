@@ -11,6 +11,7 @@ namespace {
 
 constexpr std::string_view kCommon =
 #include "embedded/backend/gpu/kernels/common.h.inc"
+#include "embedded/backend/gpu/kernels/matrix_params.h.inc"
 #include "embedded/backend/gpu/kernels/params.h.inc"
     ;
 constexpr std::string_view kPlainTiles =
@@ -28,6 +29,8 @@ constexpr std::array kFiles{
     ,
 #include "embedded/backend/gpu/kernels/cross_entropy.h.inc"
     ,
+#include "embedded/backend/gpu/kernels/lora.h.inc"
+    ,
 #include "embedded/backend/gpu/kernels/matmul.h.inc"
     ,
 #include "embedded/backend/gpu/kernels/rms_norm.h.inc"
@@ -43,6 +46,7 @@ constexpr std::array kFiles{
 
 std::string_view type_in_kernels(DType type) {
   TEMPER_ASSERT(type != DType::kF16);
+  if (type == DType::kU8 || is_quantized(type)) return "unsigned char";
   return type == DType::kBF16 ? "bf16" : type == DType::kF32 ? "float" : "int";
 }
 
@@ -63,7 +67,9 @@ std::string entry_point(const KernelSpec& spec, std::string_view entry) {
 
 }  // namespace
 
-bool uses_tiles(KernelFile file) { return file == KernelFile::kMatmul || file == KernelFile::kAttention; }
+bool uses_tiles(KernelFile file) {
+  return file == KernelFile::kLora || file == KernelFile::kMatmul || file == KernelFile::kAttention;
+}
 
 KernelText kernel_text(const KernelSpec& spec, const Chip& chip, const Prelude& prelude) {
   KernelText text{fmt::format("temper_{}", spec.function), "", spec.threads};

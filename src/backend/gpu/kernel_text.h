@@ -10,7 +10,18 @@
 namespace temper::gpu {
 
 // A file of kernels/.
-enum class KernelFile { kAdamW, kAttention, kCrossEntropy, kMatmul, kRmsNorm, kRope, kRows, kSum, kSwiGlu };
+enum class KernelFile {
+  kAdamW,
+  kAttention,
+  kCrossEntropy,
+  kLora,
+  kMatmul,
+  kRmsNorm,
+  kRope,
+  kRows,
+  kSum,
+  kSwiGlu
+};
 
 bool uses_tiles(KernelFile file);
 

@@ -23,6 +23,7 @@
 #include "emulation/cuda/prefix.h"
 #include "backend/gpu/cuda/prelude/language.h"
 #include "backend/gpu/kernels/common.h"
+#include "backend/gpu/kernels/matrix_params.h"
 #include "backend/gpu/kernels/params.h"
 namespace plain {
 #include "backend/gpu/kernels/plain_tiles.h"

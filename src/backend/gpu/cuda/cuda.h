@@ -11,6 +11,10 @@ namespace temper::gpu::cuda {
 Survey survey();
 std::unique_ptr<Driver> open(int index);
 
+// The CUstream on which a driver from open() runs its work, with its context made current. Null for any other
+// driver.
+void* stream_of(Driver& driver);
+
 Prelude prelude();
 
 // NVRTC for a compute capability (90 for sm_90), of a major version no newer than the driver's, since an

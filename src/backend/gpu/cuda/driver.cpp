@@ -146,6 +146,8 @@ Survey survey() {
       [](int index) { return find_device(open_api(), index).info; });
 }
 
+void* stream_of(Driver&) { return nullptr; }
+
 std::unique_ptr<Driver> open(int index) { return std::make_unique<CudaDriver>(open_api(), index); }
 
 }  // namespace temper::gpu::cuda

@@ -6,7 +6,8 @@ typedef CrossEntropyParams Params;
 typedef Reduction Shared;
 
 FUNCTION void cross_entropy(Thread t, Params p, GROUP Shared& shared, DEVICE bf16* logits,
-                            DEVICE const int* labels, DEVICE float* losses) {
+                            DEVICE const int* labels, DEVICE const float* gradient_scales,
+                            DEVICE float* losses) {
   logits += t.group_x * p.stride;
   const int label = labels[t.group_x];
   const float label_logit = load_one(logits + label);
@@ -29,11 +30,12 @@ FUNCTION void cross_entropy(Thread t, Params p, GROUP Shared& shared, DEVICE bf1
   if (p.write_gradient == 0) return;
 
   const float inverse = 1.0F / total;
+  const float scale = gradient_scales[t.group_x];
   for (int col = 8 * t.index; col < p.vocabulary; col += 8 * THREADS) {
     Run x = load_run(logits + col, p.vocabulary - col);
     UNROLL for (int i = 0; i < 8; ++i) {
       const float probability = exponential(x.value[i] - row_highest) * inverse;
-      x.value[i] = p.gradient_scale * (col + i == label ? probability - 1.0F : probability);
+      x.value[i] = scale * (col + i == label ? probability - 1.0F : probability);
     }
     store_run(logits + col, x, p.vocabulary - col);
   }

@@ -3,23 +3,6 @@
 // Each kernel's scalars, compiled by both the host and the GPU. `long` has 64 bits on both. Strides are in
 // elements. Wide members come first, so that no compiler is left to choose a padding.
 
-struct MatmulParams {
-  long a_stride, b_stride, extra_a_stride, extra_b_stride, out_stride, partial_stride;
-  int m, n, k, extra_k;
-  int splits;  // parts of k, each with groups of its own
-  int accumulate;
-  float scale;
-};
-
-struct AttentionParams {
-  long q_stride, k_stride, v_stride, out_stride;
-  long grad_out_stride, grad_q_stride, grad_k_stride, grad_v_stride;
-  long statistics_stride;  // of log_sum_exp and of delta
-  int queries, keys;
-  int heads_per_kv_head;
-  float scale;
-};
-
 struct NormParams {
   long x_stride, addend_stride, sum_stride, grad_out_stride, out_stride;
   int width;
@@ -50,7 +33,6 @@ struct CrossEntropyParams {
   long stride;
   int vocabulary;
   int write_gradient;
-  float gradient_scale;
 };
 
 struct SumParams {

@@ -1,30 +1,7 @@
-// Ops bound by memory, whose threads each take a run of eight values or whose groups each take a row.
-
-#include <cmath>
-
 #include "backend/gpu/kernels/params.h"
-#include "backend/gpu/launchers/launcher.h"
-#include "base/integers.h"
+#include "backend/gpu/launchers/grids.h"
 
 namespace temper::gpu {
-namespace {
-
-constexpr int kThreads = 256;
-
-Dispatch over_threads(KernelFile file, std::string_view function, int64_t threads) {
-  return {{file, function, kThreads}, {ceil_div(threads, kThreads)}, 64 * threads};
-}
-
-Dispatch over_runs(KernelFile file, std::string_view function, const Tensor& shape) {
-  return over_threads(file, function, shape.rows * ceil_div(shape.cols, 8));
-}
-
-// Narrow rows get a single wave of the widest kind.
-Dispatch over_rows(KernelFile file, std::string_view function, const Tensor& shape) {
-  return {{file, function, shape.cols <= 1024 ? 64 : kThreads}, {shape.rows}, 8 * shape.rows * shape.cols};
-}
-
-}  // namespace
 
 void launch_sum_of_slices(Queue& queue, const ops::Copy& op, int64_t slices, float scale) {
   Dispatch dispatch = over_runs(KernelFile::kRows, "copy_rows", op.to);
@@ -34,7 +11,10 @@ void launch_sum_of_slices(Queue& queue, const ops::Copy& op, int64_t slices, flo
   queue.launch(dispatch, params, {in(op.from), out(op.to)});
 }
 
-void launch_op(Queue& queue, const ops::Copy& op) { launch_sum_of_slices(queue, op, 1, 1); }
+void launch_op(Queue& queue, const ops::Copy& op) {
+  if (is_quantized(op.from.type)) return launch_dequantize(queue, op);
+  launch_sum_of_slices(queue, op, 1, 1);
+}
 
 void launch_op(Queue& queue, const ops::Clear& op) {
   queue.launch(over_runs(KernelFile::kRows, "clear_rows", op.out),
@@ -114,38 +94,10 @@ void launch_op(Queue& queue, const ops::SwiGluBackward& op) {
 }
 
 void launch_op(Queue& queue, const ops::CrossEntropy& op) {
-  const CrossEntropyParams params{op.logits.stride, static_cast<int>(op.logits.cols), op.write_gradient,
-                                  op.gradient_scale};
+  const CrossEntropyParams params{op.logits.stride, static_cast<int>(op.logits.cols),
+                                  static_cast<bool>(op.gradient_scales)};
   queue.launch(over_rows(KernelFile::kCrossEntropy, "cross_entropy", op.logits), params,
-               {out(op.logits), in(op.labels), out(op.losses)});
-}
-
-void launch_op(Queue& queue, const ops::SumOfSquares& op) {
-  constexpr int64_t kMaxGroups = 2048;
-  const KernelSpec kernel{KernelFile::kSum, "sum_stretches", kThreads};
-  const int64_t per_group = round_up(ceil_div(op.x.cols, kMaxGroups), int64_t{8} * kThreads);
-  const int64_t groups = ceil_div(op.x.cols, per_group);
-  const Tensor sums = queue.scratch(DType::kF32, 1, kMaxGroups);
-  queue.launch({kernel, {groups}, 4 * op.x.cols}, SumParams{op.x.cols, per_group, 1}, {in(op.x), out(sums)});
-  queue.launch({kernel, {1}, 4 * groups}, SumParams{groups, kMaxGroups, 0}, {in(sums), out(op.out)});
-}
-
-void launch_op(Queue& queue, const ops::AdamW& op) {
-  const auto correction = [&](double beta) { return 1 - std::pow(beta, static_cast<double>(op.step)); };
-  const AdamWParams params{.count = op.values.cols,
-                           .has_working = static_cast<bool>(op.working),
-                           .max_norm = op.max_norm,
-                           .beta1 = op.beta1,
-                           .beta2 = op.beta2,
-                           .epsilon = op.epsilon,
-                           .decay = 1 - op.learning_rate * op.weight_decay,
-                           .step_size = static_cast<float>(op.learning_rate / correction(op.beta1)),
-                           .second_correction = static_cast<float>(1 / std::sqrt(correction(op.beta2)))};
-  Tensor unused = op.values;
-  unused.type = DType::kBF16;
-  queue.launch(over_runs(KernelFile::kAdamW, "adamw", op.values), params,
-               {out(op.values), out(op.grads), out(op.first_moment), out(op.second_moment),
-                out(either(op.working, unused)), in(op.norm_squared)});
+               {out(op.logits), in(op.labels), in(either(op.gradient_scales, op.losses)), out(op.losses)});
 }
 
 }  // namespace temper::gpu

@@ -9,6 +9,8 @@
 // Launchers turn an op into kernel launches, for every vendor.
 namespace temper::gpu {
 
+struct Gpu;
+
 struct Argument {
   const Tensor* tensor;
   bool written;
@@ -35,8 +37,11 @@ class Queue {
 
   virtual const Chip& chip() const = 0;
   virtual bool plain_tiles() const = 0;
-  // A launcher's kernels and scratch sizes must not depend on the token count, so that the rehearsal of the
-  // largest and the smallest batch covers those between. An empty grid asks for a kernel without running it.
+  // The device, for a launcher that times its choices. Null where nothing is going to run.
+  virtual std::shared_ptr<Gpu> gpu() const { return nullptr; }
+  // The rehearsal of the largest and the smallest batch must cover those between. So a launcher's kernels do
+  // not depend on the token count, and it takes one scratch block at most, which never grows as that count
+  // falls. An empty grid asks for a kernel without running it.
   virtual Tensor scratch(DType type, int64_t rows, int64_t cols) = 0;
 
   template <class Params>
@@ -62,11 +67,14 @@ void launch_op(Queue& queue, const ops::RmsNormBackward& op);
 void launch_op(Queue& queue, const ops::Rope& op);
 void launch_op(Queue& queue, const ops::Attention& op);
 void launch_op(Queue& queue, const ops::AttentionBackward& op);
+void launch_op(Queue& queue, const ops::LoraBackward& op);
 void launch_op(Queue& queue, const ops::SwiGlu& op);
 void launch_op(Queue& queue, const ops::SwiGluBackward& op);
 void launch_op(Queue& queue, const ops::CrossEntropy& op);
 void launch_op(Queue& queue, const ops::SumOfSquares& op);
 void launch_op(Queue& queue, const ops::AdamW& op);
+
+void launch_dequantize(Queue& queue, const ops::Copy& op);
 
 // op.to (+)= scale * the sum of the `slices` matrices that lie one under the other in op.from. With no
 // slices, it only asks for the kernel.

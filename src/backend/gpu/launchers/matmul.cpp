@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "backend/gpu/kernels/params.h"
+#include "backend/gpu/kernels/matrix_params.h"
 #include "backend/gpu/launchers/launcher.h"
 #include "backend/gpu/shapes.h"
 #include "base/integers.h"

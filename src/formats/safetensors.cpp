@@ -3,6 +3,8 @@
 #include "formats/safetensors.h"
 
 #include <fmt/ranges.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -29,6 +31,9 @@ constexpr std::string_view kMetadataKey = "__metadata__";
 // In the order that files are laid out: wide types first, so that every tensor is aligned.
 constexpr std::array<std::pair<std::string_view, DType>, 4> kTypes{
     {{"F32", DType::kF32}, {"I32", DType::kI32}, {"BF16", DType::kBF16}, {"F16", DType::kF16}}};
+
+// The type of its deleter is how release_pages() knows an owner to be a mapped file.
+struct Unmap : std::default_delete<const MappedFile> {};
 
 struct Entry {
   std::string name;
@@ -143,7 +148,7 @@ int64_t data_length(const std::string& file, const std::vector<Entry>& entries) 
 }  // namespace
 
 TensorMap read_safetensors(const Path& file) {
-  const auto mapping = std::make_shared<const MappedFile>(file);
+  const std::shared_ptr<const MappedFile> mapping(new MappedFile(file), Unmap());
   const std::string_view bytes = mapping->bytes();
   const std::string_view header = header_of(file, bytes);
   std::vector<Entry> entries = parse_header(file, header);
@@ -161,6 +166,14 @@ TensorMap read_safetensors(const Path& file) {
     tensors.emplace(std::move(entry.name), std::move(entry.tensor));
   }
   return tensors;
+}
+
+void release_pages(const HostTensor& tensor) {
+  // On memory that has no file behind it, MADV_DONTNEED would zero the values.
+  if (std::get_deleter<Unmap>(tensor.owner) == nullptr) return;
+  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tensor.data) % getpagesize());
+  madvise(const_cast<char*>(static_cast<const char*>(tensor.data)) - lead, lead + tensor.bytes(),
+          MADV_DONTNEED);
 }
 
 void write_safetensors(const Path& file, const TensorMap& tensors) {

@@ -14,6 +14,10 @@ using TensorMap = std::map<std::string, HostTensor>;
 // and I32, and any other is refused by the tensor's name.
 TensorMap read_safetensors(const Path& file);
 
+// Gives back the memory that reading a tensor of read_safetensors() took. The tensor stays valid, and is
+// paged in again if it is read. Any other tensor is left alone.
+void release_pages(const HostTensor& tensor);
+
 // Writes atomically, with the metadata {"format": "pt"} that Transformers and PEFT expect.
 void write_safetensors(const Path& file, const TensorMap& tensors);
 

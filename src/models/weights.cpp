@@ -18,11 +18,16 @@ class StoredWeights final : public Weights {
   StoredWeights(TensorMap tensors, const Path& source)
       : tensors_(std::move(tensors)), source_(source.string()) {}
 
+  DType type_of(const std::string& name) const override {
+    const auto found = tensors_.find(name);
+    return found != tensors_.end() && is_float(found->second.type) ? found->second.type : DType::kBF16;
+  }
+
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override {
     auto entry = tensors_.extract(name);
     if (!entry) fail("{}: the tensor {} is missing", source_, name);
     const HostTensor& tensor = entry.mapped();
-    if (tensor.shape != shape || tensor.type == DType::kI32) {
+    if (tensor.shape != shape || !is_float(tensor.type)) {
       fail("{}: the tensor {} is {}{}, but the configuration calls for floats of shape {}", source_, name,
            name_of(tensor.type), tensor.shape, shape);
     }

@@ -14,7 +14,11 @@ class Weights {
  public:
   virtual ~Weights() = default;
 
-  // An Error unless the tensor is there with that shape, in a floating-point type.
+  // The type that take() will give, found without reading the tensor's values. If the tensor is missing, it
+  // is a floating-point type, and take() reports the problem.
+  virtual DType type_of(const std::string& /*name*/) const { return DType::kBF16; }
+  // An Error unless the tensor is there with that shape, in a floating-point type. Only a layer's projection
+  // (`*_proj.weight`) may instead come quantised.
   virtual HostTensor take(const std::string& name, const std::vector<int64_t>& shape) = 0;
   // For a tensor that should be a copy of `original`, and need not be stored: true if it is stored and
   // differs. Otherwise it counts as taken.

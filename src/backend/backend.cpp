@@ -6,6 +6,8 @@
 
 #include "base/error.h"
 #include "base/integers.h"
+#include "base/log.h"
+#include "base/stopwatch.h"
 
 namespace temper {
 namespace {
@@ -24,7 +26,23 @@ void for_each_piece(const Tensor& tensor, Visit visit) {
   }
 }
 
+// A matrix as backends lay it out, with no memory yet.
+Tensor shape_of(DType type, int64_t rows, int64_t cols) {
+  TEMPER_ASSERT(rows > 0 && cols > 0);
+  return {nullptr, 0, type, rows, cols, is_quantized(type) ? cols : round_up(cols, kRowAlignment)};
+}
+
+int64_t bytes_of(const Tensor& whole) {
+  return is_quantized(whole.type) ? whole.extent() : whole.rows * whole.stride * size_of(whole.type);
+}
+
 }  // namespace
+
+std::shared_ptr<void> allocate_host_memory(int64_t bytes) {
+  void* memory = std::calloc(bytes, 1);
+  if (memory == nullptr) fail("the host is out of memory: wanted {} more", format_bytes(bytes));
+  return {memory, [](void* released) { std::free(released); }};
+}
 
 std::shared_ptr<void> Backend::counted_buffer(int64_t bytes) {
   ++allocation_count_;
@@ -32,42 +50,61 @@ std::shared_ptr<void> Backend::counted_buffer(int64_t bytes) {
 }
 
 Tensor Backend::allocate(DType type, int64_t rows, int64_t cols) {
-  TEMPER_ASSERT(rows > 0 && cols > 0);
-  const int64_t stride = round_up(cols, kRowAlignment);
-  const int64_t bytes = rows * stride * size_of(type);
-  requested_bytes_ += bytes;
-  return {measuring_ ? nullptr : counted_buffer(bytes), 0, type, rows, cols, stride};
+  Tensor tensor = shape_of(type, rows, cols);
+  requested_bytes_ += bytes_of(tensor);
+  if (!measuring_) tensor.buffer = counted_buffer(bytes_of(tensor));
+  return tensor;
 }
 
 Tensor Backend::allocate_on_host(DType type, int64_t rows, int64_t cols) {
-  const int64_t stride = round_up(cols, kRowAlignment);
-  const int64_t bytes = rows * stride * size_of(type);
-  requested_host_bytes_ += bytes;
-  if (measuring_) return {nullptr, 0, type, rows, cols, stride, true};
-  return {{std::calloc(bytes, 1), std::free}, 0, type, rows, cols, stride, true};
+  Tensor tensor = shape_of(type, rows, cols);
+  tensor.on_host = true;
+  requested_host_bytes_ += bytes_of(tensor);
+  if (measuring_) return tensor;
+  ++allocation_count_;
+  tensor.buffer = allocate_host_buffer(bytes_of(tensor));
+  return tensor;
 }
 
 void Backend::put(const Tensor& to, const void* from) {
+  ++write_count_;
   if (!to.on_host) return write_bytes(to.buffer.get(), to.offset, from, to.extent());
-  std::memcpy(static_cast<char*>(to.buffer.get()) + to.offset, from, to.extent());
+  wait_for_transfers();
+  std::memcpy(host_address(to), from, to.extent());
 }
 
 void Backend::get(const Tensor& from, void* to) {
   if (!from.on_host) return read_bytes(from.buffer.get(), from.offset, to, from.extent());
-  std::memcpy(to, static_cast<const char*>(from.buffer.get()) + from.offset, from.extent());
+  wait_for_transfers();
+  std::memcpy(to, host_address(from), from.extent());
 }
 
 void Backend::write_weight(const Tensor& to, const HostTensor& matrix) {
+  TEMPER_ASSERT(matrix.count() == to.rows * to.cols);
+  TEMPER_ASSERT(matrix.type == to.type || (is_float(matrix.type) && is_float(to.type)));
+  TEMPER_ASSERT(!is_quantized(to.type) || matrix.bytes() == to.extent());
+  if (!rehearsing_) store_weight(to, matrix);
+}
+
+void Backend::store_weight(const Tensor& to, const HostTensor& matrix) {
   write(to, matrix.type, matrix.data);
 }
 
 void Backend::start_transfer(const Tensor& from, const Tensor& to) {
+  TEMPER_ASSERT(from.on_host != to.on_host && from.extent() == to.extent());
   if (rehearsing_) return;
-  if (from.on_host) return put(to, static_cast<const char*>(from.buffer.get()) + from.offset);
-  get(from, static_cast<char*>(to.buffer.get()) + to.offset);
+  if (from.on_host && to.type == DType::kI32) ++write_count_;
+  transfer(from, to);
 }
 
-void Backend::finish_transfers() {}
+void Backend::transfer(const Tensor& from, const Tensor& to) {
+  if (from.on_host) return put(to, host_address(from));
+  get(from, host_address(to));
+}
+
+void Backend::finish_transfers() {
+  if (!rehearsing_) join_transfers();
+}
 
 int64_t Backend::measure(const std::function<void()>& work) {
   measuring_ = true;
@@ -77,8 +114,9 @@ int64_t Backend::measure(const std::function<void()>& work) {
 
 Tensor Backend::load_weight(const HostTensor& matrix) {
   TEMPER_ASSERT(matrix.shape.size() == 2);
-  Tensor weight = allocate(activation_type(), matrix.shape[0], matrix.shape[1]);
-  write(weight, matrix.type, matrix.data);
+  const DType type = is_quantized(matrix.type) ? matrix.type : activation_type();
+  Tensor weight = allocate(type, matrix.shape[0], matrix.shape[1]);
+  write_weight(weight, matrix);
   return weight;
 }
 
@@ -130,16 +168,26 @@ std::vector<float> Backend::read_floats(const Tensor& from) {
 
 void Backend::run(const ops::Op& op) {
   ops::check(op, activation_type());
+  for (const ops::Operand& operand : ops::operands_of(const_cast<ops::Op&>(op))) {  // only read
+    if (operand.tensor->on_host)
+      fail("{}: {} {} is in the host's memory", ops::name_of(op), operand.name, operand.tensor->describe());
+  }
+  if (observer_ && !rehearsing_) return observer_(op, [&] { execute(op); });
   execute(op);
 }
 
+Timing Backend::time(const std::function<void()>& work) {
+  const Stopwatch stopwatch;
+  work();
+  return [seconds = stopwatch.seconds()] { return seconds; };
+}
+
 Tensor Backend::scratch(DType type, int64_t rows, int64_t cols) {
-  TEMPER_ASSERT(rows > 0 && cols > 0);
-  const int64_t stride = round_up(cols, kRowAlignment);
-  auto [buffer, offset] = workspace_.take(rows * stride * size_of(type), max_buffer_bytes());
+  const Tensor shape = shape_of(type, rows, cols);
+  auto [buffer, offset] = workspace_.take(bytes_of(shape), max_buffer_bytes());
   const bool was_planned = buffer != nullptr;
   TEMPER_ASSERT(rehearsing_ || was_planned);
-  return {std::move(buffer), offset, type, rows, cols, stride};
+  return {std::move(buffer), offset, type, rows, cols, shape.stride};
 }
 
 int64_t Backend::rehearse(const std::function<void()>& work) {
@@ -158,6 +206,7 @@ int64_t Backend::rehearse(const std::function<void()>& work) {
 
 void Backend::reserve(int64_t workspace_bytes) {
   wait();
+  forget_replays();
   finish_preparing();
   workspace_.reserve(workspace_bytes, max_buffer_bytes(),
                      [this](int64_t bytes) { return counted_buffer(bytes); });

@@ -20,6 +20,12 @@ struct DeviceInfo {
   bool integrated = false;  // a GPU that shares the host's memory
 };
 
+// Zeroed, pageable memory. Throws an Error if there is none.
+std::shared_ptr<void> allocate_host_memory(int64_t bytes);
+
+// Gives the seconds that some work took, waiting for it if need be.
+using Timing = std::function<double()>;
+
 // One device: its memory, and the ops on it. Ops run in the order given, possibly after run() has returned.
 // A Backend is used from one thread, and must outlive its tensors.
 class Backend {
@@ -46,7 +52,8 @@ class Backend {
 
   // A zeroed matrix that lives as long as its views.
   Tensor allocate(DType type, int64_t rows, int64_t cols);
-  // A frozen matrix. By default it is converted to the activation type; the CPU uses it where it lies.
+  // A frozen matrix. By default it is converted to the activation type, unless it is quantised; the CPU uses
+  // it where it lies.
   virtual Tensor load_weight(const HostTensor& matrix);
 
   // Fills a frozen matrix as fast as can be, converting it unless it is quantised. Its rows must be all that
@@ -69,7 +76,8 @@ class Backend {
   virtual void forget_replays() {}
 
   // Copies between a view and a dense host array of `host_type`, converting as base/dtype.h does.
-  // Both are ordered with the ops, and are done with the host array when they return.
+  // Both are ordered with the ops, and are done with the host array when they return. A quantised matrix
+  // goes as its bytes.
   void write(const Tensor& to, DType host_type, const void* from);
   void read(const Tensor& from, DType host_type, void* to);
   void write(const Tensor& to, std::span<const float> from);
@@ -77,6 +85,15 @@ class Backend {
   std::vector<float> read_floats(const Tensor& from);
 
   void run(const ops::Op& op);
+
+  // Calls `work` and times its ops, on the device's own clock where it has one.
+  virtual Timing time(const std::function<void()>& work);
+  // While there is an observer, nothing is replayed, and each op that runs goes to it with the call that runs
+  // it.
+  using Observer = std::function<void(const ops::Op& op, const std::function<void()>& run)>;
+  void observe(Observer observer) { observer_ = std::move(observer); }
+  // Copies from the host so far. No op writes integers, so those that were read hold until this changes.
+  int64_t write_count() const { return write_count_; }
 
   // An uninitialised matrix in the workspace, whose place is reused once its last view is gone.
   Tensor scratch(DType type, int64_t rows, int64_t cols);
@@ -109,17 +126,34 @@ class Backend {
   virtual void execute(const ops::Op& op) = 0;
   virtual void finish_preparing() {}
 
+  // What write_weight, allocate_on_host and transfers come to outside a rehearsal. By default they are plain
+  // copies, finished when they return.
+  virtual void store_weight(const Tensor& to, const HostTensor& matrix);
+  virtual std::shared_ptr<void> allocate_host_buffer(int64_t bytes) { return allocate_host_memory(bytes); }
+  virtual void transfer(const Tensor& from, const Tensor& to);
+  virtual void join_transfers() {}
+  // Returns once the host may touch what was transferred.
+  virtual void wait_for_transfers() {}
+
+  bool observed() const { return observer_ != nullptr; }
+  // The address of a tensor that is on the host.
+  static char* host_address(const Tensor& tensor) {
+    return static_cast<char*>(tensor.buffer.get()) + tensor.offset;
+  }
+
  private:
   std::shared_ptr<void> counted_buffer(int64_t bytes);
   void put(const Tensor& to, const void* from);
   void get(const Tensor& from, void* to);
 
   Workspace workspace_;
+  Observer observer_;
   bool rehearsing_ = false;
   bool measuring_ = false;
   int64_t requested_bytes_ = 0;
   int64_t requested_host_bytes_ = 0;
   int64_t allocation_count_ = 0;
+  int64_t write_count_ = 0;
 };
 
 }  // namespace temper

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -47,6 +48,11 @@ struct Launch {
   int64_t operations;                   // roughly how many multiply-adds or bytes it goes through
 };
 
+// Makes the part of some data that starts at byte `first`, a multiple of 16.
+using Fill = std::function<void(int64_t first, std::span<char> part)>;
+
+enum class Direction { kToDevice, kToHost };
+
 // All that a vendor adds to the GPU backend. Work runs in the order given. Buffers and kernels may be
 // released while work that uses them is under way, but not after the driver. Failures are Errors.
 class Driver {
@@ -70,6 +76,25 @@ class Driver {
   virtual std::vector<BuiltKernel> build(std::span<const KernelText> texts) = 0;
   virtual void launch(void* kernel, const Launch& launch) = 0;
   virtual void wait() = 0;
+
+  // The rest is for speed, and by default is made of the calls above.
+
+  // A large write, whose parts are made while earlier ones are on their way. It may keep memory for the next
+  // until finish_loading().
+  virtual void load(BufferView to, int64_t bytes, const Fill& fill);
+  virtual void finish_loading() {}
+
+  // As in Backend, with `host` in memory from allocate_on_host.
+  virtual std::shared_ptr<void> allocate_on_host(int64_t bytes) { return allocate_host_memory(bytes); }
+  virtual void start_transfer(Direction direction, BufferView device, void* host, int64_t bytes);
+  virtual void finish_transfers() {}
+  virtual void wait_for_transfers() {}
+  virtual Timing time(const std::function<void()>& work);
+
+  // Gives a call that launches what `work` would have, with the same arguments. Nothing runs meanwhile, and
+  // anything but a launch is an Error. The call must not outlive the driver.
+  virtual bool can_record() const { return false; }
+  virtual std::function<void()> record(const std::function<void()>& work);
 };
 
 // What a vendor's folder tells device selection. Looking never throws.

@@ -1,7 +1,12 @@
 #include "backend/gpu/gpu_backend.h"
 
 #include <algorithm>
+#include <cfenv>
+#include <cstring>
+#include <utility>
 
+#include "backend/cpu/machine.h"
+#include "backend/cpu/thread_pool.h"
 #include "backend/gpu/launchers/launcher.h"
 #include "base/error.h"
 #include "base/integers.h"
@@ -10,9 +15,14 @@
 namespace temper::gpu {
 namespace {
 
+constexpr size_t kMaxRecords = 64;
+// More threads than this only compete for the memory's bandwidth.
+constexpr int kMaxLoaders = 16;
+constexpr int64_t kBytesPerLoader = kMiB;
+
 // Kernels move rows 16 bytes at a time.
-void check_layout(ops::Op op) {
-  for (const ops::Operand& operand : ops::operands_of(op)) {
+void check_layout(const ops::Op& op) {
+  for (const ops::Operand& operand : ops::operands_of(const_cast<ops::Op&>(op))) {  // only read
     const Tensor& tensor = *operand.tensor;
     if (tensor.offset % 16 != 0 || (!is_quantized(tensor.type) && tensor.stride % kRowAlignment != 0)) {
       fail("{}: on a GPU, rows must start on multiples of 16 bytes, but {} {} has offset {} and stride {}",
@@ -22,6 +32,29 @@ void check_layout(ops::Op op) {
 }
 
 bool is_waiting(const BuiltKernel& kernel) { return !kernel.handle && kernel.diagnostics.empty(); }
+
+// The bytes from `first` on of `matrix` as `like` lays it out, with zeros between the rows.
+void lay_out(const HostTensor& matrix, const Tensor& like, int64_t first, std::span<char> part) {
+  const char* source = static_cast<const char*>(matrix.data);
+  if (is_quantized(like.type)) {
+    std::memcpy(part.data(), source + first, part.size());
+    return;
+  }
+  const int64_t size = size_of(like.type);
+  const int64_t end = (first + std::ssize(part)) / size;
+  for (int64_t at = first / size; at < end;) {
+    const int64_t row = at / like.stride;
+    const int64_t col = at % like.stride;
+    const int64_t count = std::min(end - at, (col < like.cols ? like.cols : like.stride) - col);
+    char* to = &part[at * size - first];
+    if (col < like.cols) {
+      convert(matrix.type, source + (row * like.cols + col) * size_of(matrix.type), like.type, to, count);
+    } else {
+      std::memset(to, 0, count * size);
+    }
+    at += count;
+  }
+}
 
 }  // namespace
 
@@ -43,6 +76,8 @@ class GpuBackend::BackendQueue final : public Queue {
               std::initializer_list<Argument> arguments) override {
     KernelSpec& spec = dispatch.kernel;
     std::vector<BufferView> buffers;
+    buffers.reserve(arguments.size());
+    spec.buffers.reserve(arguments.size());
     for (const Argument& argument : arguments) {
       spec.buffers.push_back({argument.tensor->type, argument.written});
       buffers.push_back({argument.tensor->buffer.get(), argument.tensor->offset});
@@ -85,7 +120,43 @@ std::vector<KernelSpec> GpuBackend::kernels_of(const ops::Op& op) {
   return kernels;
 }
 
+void GpuBackend::replay(const std::string& key, const std::function<void()>& work) {
+  if (!can_replay_ || rehearsing() || observed() || in_replay_) return work();
+  in_replay_ = true;
+  const std::shared_ptr<void> done(nullptr, [this](void*) { in_replay_ = false; });
+
+  const auto found =
+      std::find_if(records_.begin(), records_.end(), [&](const Record& each) { return each.key == key; });
+  if (found == records_.end()) {
+    // Libraries set themselves up in their first call, which cannot be recorded. Many keys never come again.
+    work();
+    records_.push_front({.key = key});
+    if (records_.size() > kMaxRecords) records_.pop_back();
+    return;
+  }
+  records_.splice(records_.begin(), records_, found);
+  if (found->launch) return found->launch();
+  if (found->failed) return work();
+  record_and_run(*found, work);
+}
+
+void GpuBackend::record_and_run(Record& record, const std::function<void()>& work) {
+  try {
+    record.launch = gpu_->driver->record(work);
+  } catch (const Error& error) {
+    work();  // throws again, unless recording was the trouble
+    record.failed = true;
+    if (!std::exchange(warned_of_replay_, true))
+      warn("{} cannot replay its work, so small steps will be slower: {}", info().id, error.what());
+    return;
+  }
+  record.launch();
+}
+
 void GpuBackend::finish_preparing() {
+  loaders_.reset();
+  gpu_->driver->finish_loading();
+
   std::vector<BuiltKernel*> waiting;
   std::vector<KernelText> texts;
   for (auto& [spec, kernel] : gpu_->kernels) {
@@ -118,6 +189,33 @@ void GpuBackend::write_bytes(void* buffer, int64_t offset, const void* from, int
 
 void GpuBackend::read_bytes(void* buffer, int64_t offset, void* to, int64_t bytes) {
   gpu_->driver->read({buffer, offset}, to, bytes);
+}
+
+void GpuBackend::store_weight(const Tensor& to, const HostTensor& matrix) {
+  if (!loaders_) loaders_ = std::make_shared<cpu::ThreadPool>(std::min(cpu::usable_cores(), kMaxLoaders));
+  const Fill fill = [&](int64_t first, std::span<char> part) {
+    loaders_->for_each(ceil_div(std::ssize(part), kBytesPerLoader), [&](int64_t index, int) {
+      std::fesetenv(FE_DFL_ENV);  // the pool would take f16's subnormal numbers for zero
+      const int64_t start = index * kBytesPerLoader;
+      lay_out(matrix, to, first + start,
+              part.subspan(start, std::min(kBytesPerLoader, std::ssize(part) - start)));
+    });
+  };
+  if (!to.on_host) return gpu_->driver->load({to.buffer.get(), to.offset}, to.extent(), fill);
+  wait_for_transfers();
+  fill(0, {host_address(to), static_cast<size_t>(to.extent())});
+}
+
+std::shared_ptr<void> GpuBackend::allocate_host_buffer(int64_t bytes) {
+  std::shared_ptr<void> buffer = gpu_->driver->allocate_on_host(bytes);
+  return {buffer.get(), [gpu = gpu_, buffer](void*) mutable { buffer.reset(); }};
+}
+
+void GpuBackend::transfer(const Tensor& from, const Tensor& to) {
+  const Tensor& device = from.on_host ? to : from;
+  gpu_->driver->start_transfer(from.on_host ? Direction::kToDevice : Direction::kToHost,
+                               {device.buffer.get(), device.offset}, host_address(from.on_host ? from : to),
+                               device.extent());
 }
 
 std::shared_ptr<Gpu> share(std::unique_ptr<Driver> driver, const GpuOptions& options) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <map>
 #include <memory>
 #include <vector>
@@ -7,6 +8,10 @@
 #include "backend/backend.h"
 #include "backend/gpu/driver.h"
 #include "backend/gpu/kernel_text.h"
+
+namespace temper::cpu {
+class ThreadPool;
+}
 
 namespace temper::gpu {
 
@@ -33,7 +38,9 @@ struct GpuOptions {
 class GpuBackend : public Backend {
  public:
   GpuBackend(std::shared_ptr<Gpu> gpu, const GpuOptions& options)
-      : gpu_(std::move(gpu)), plain_tiles_(options.plain_tiles || !gpu_->driver->chip().matrix_unit) {}
+      : gpu_(std::move(gpu)),
+        plain_tiles_(options.plain_tiles || !gpu_->driver->chip().matrix_unit),
+        can_replay_(!options.portable && gpu_->driver->can_record()) {}
 
   const DeviceInfo& info() const override { return gpu_->driver->info(); }
   std::string details() const override;
@@ -41,6 +48,11 @@ class GpuBackend : public Backend {
   int64_t available_bytes() const override { return gpu_->driver->available_bytes(); }
   int64_t peak_bytes() const override { return gpu_->peak_bytes; }
   void wait() override { gpu_->driver->wait(); }
+  Timing time(const std::function<void()>& work) override { return gpu_->driver->time(work); }
+
+  bool can_replay() const override { return can_replay_; }
+  void replay(const std::string& key, const std::function<void()>& work) override;
+  void forget_replays() override { records_.clear(); }
 
  protected:
   const std::shared_ptr<Gpu>& gpu() const { return gpu_; }
@@ -57,13 +69,31 @@ class GpuBackend : public Backend {
  private:
   class BackendQueue;
 
+  struct Record {
+    std::string key;
+    std::function<void()> launch;  // empty until the key comes again
+    bool failed = false;
+  };
+
+  void record_and_run(Record& record, const std::function<void()>& work);
+
   std::shared_ptr<void> allocate_buffer(int64_t bytes) override;
   int64_t max_buffer_bytes() const override { return gpu_->driver->max_buffer_bytes(); }
   void write_bytes(void* buffer, int64_t offset, const void* from, int64_t bytes) override;
   void read_bytes(void* buffer, int64_t offset, void* to, int64_t bytes) override;
+  void store_weight(const Tensor& to, const HostTensor& matrix) override;
+  std::shared_ptr<void> allocate_host_buffer(int64_t bytes) override;
+  void transfer(const Tensor& from, const Tensor& to) override;
+  void join_transfers() override { gpu_->driver->finish_transfers(); }
+  void wait_for_transfers() override { gpu_->driver->wait_for_transfers(); }
 
   std::shared_ptr<Gpu> gpu_;
   bool plain_tiles_;
+  bool can_replay_;
+  bool in_replay_ = false;
+  bool warned_of_replay_ = false;
+  std::list<Record> records_;                 // the most recently used first
+  std::shared_ptr<cpu::ThreadPool> loaders_;  // only while weights are being loaded
 };
 
 std::shared_ptr<Gpu> share(std::unique_ptr<Driver> driver, const GpuOptions& options = {});

@@ -58,7 +58,7 @@ std::vector<BuiltKernel> ModuleDriver::build(std::span<const KernelText> texts) 
   for (Compiled& compiled : compile_all(*device_.compiler, texts)) {
     try {
       if (compiled.binary.empty()) throw Error(compiled.diagnostics);
-      built.push_back({load(std::move(compiled.binary), texts[built.size()].entry), ""});
+      built.push_back({load_kernel(std::move(compiled.binary), texts[built.size()].entry), ""});
     } catch (const Error& error) {
       built.push_back({nullptr, error.what()});
     }
@@ -91,7 +91,8 @@ const ModuleApi& ModuleDriver::settled() const {
   return api_;
 }
 
-std::shared_ptr<ModuleDriver::Kernel> ModuleDriver::load(std::string binary, const std::string& entry) {
+std::shared_ptr<ModuleDriver::Kernel> ModuleDriver::load_kernel(std::string binary,
+                                                                const std::string& entry) {
   auto kernel = std::make_shared<Kernel>();
   kernel->binary = std::move(binary);
   void* module = nullptr;

@@ -72,7 +72,7 @@ class ModuleDriver : public Driver {
 
   const ModuleApi& current() const;
   const ModuleApi& settled() const;
-  std::shared_ptr<Kernel> load(std::string binary, const std::string& entry);
+  std::shared_ptr<Kernel> load_kernel(std::string binary, const std::string& entry);
 
   ModuleApi api_;
   FoundDevice device_;

@@ -31,7 +31,7 @@ std::string explain_failure(Id error) {
         reason);
   }
   if (code == kCommandBufferErrorOutOfMemory) {
-    return fmt::format("the GPU ran out of memory ({}): close other programs or lower --micro-batch-tokens",
+    return fmt::format("the GPU ran out of memory ({}): close other programs or set a lower --memory-limit",
                        reason);
   }
   return fmt::format(

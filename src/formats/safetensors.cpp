@@ -29,8 +29,12 @@ constexpr int64_t kMaxNumber = int64_t{1} << 62;  // leaves room to add the head
 constexpr std::string_view kMetadataKey = "__metadata__";
 
 // In the order that files are laid out: wide types first, so that every tensor is aligned.
-constexpr std::array<std::pair<std::string_view, DType>, 4> kTypes{
-    {{"F32", DType::kF32}, {"I32", DType::kI32}, {"BF16", DType::kBF16}, {"F16", DType::kF16}}};
+constexpr std::array<std::pair<std::string_view, DType>, 6> kTypes{{{"F32", DType::kF32},
+                                                                    {"I32", DType::kI32},
+                                                                    {"BF16", DType::kBF16},
+                                                                    {"F16", DType::kF16},
+                                                                    {"I8", DType::kI8},
+                                                                    {"U8", DType::kU8}}};
 
 // The type of its deleter is how release_pages() knows an owner to be a mapped file.
 struct Unmap : std::default_delete<const MappedFile> {};
@@ -79,7 +83,7 @@ DType type_of(const std::string& where, const SortedJson& fields) {
   for (const auto& [known, type] : kTypes) {
     if (name == known) return type;
   }
-  fail("{}: expected the type F32, F16, BF16 or I32, found {:?}", where, name);
+  fail("{}: expected the type F32, F16, BF16, I32, I8 or U8, found {:?}", where, name);
 }
 
 std::vector<int64_t> numbers_of(const std::string& where, const SortedJson& fields, const char* key) {
@@ -190,6 +194,7 @@ void write_safetensors(const Path& file, const TensorMap& tensors) {
       offset += tensor.bytes();
     }
   }
+  TEMPER_ASSERT(data.size() == tensors.size());  // the format has no quantised types
   header += '}';
   header.resize(round_up(std::ssize(header), kLengthBytes), ' ');  // aligns the data
 

@@ -10,8 +10,8 @@ namespace temper {
 
 using TensorMap = std::map<std::string, HostTensor>;
 
-// Maps the file into memory; each tensor's `owner` keeps the mapping alive. The types are F32, F16, BF16
-// and I32, and any other is refused by the tensor's name.
+// Maps the file into memory; each tensor's `owner` keeps the mapping alive. The types are F32, F16, BF16,
+// I32, I8 and U8, and any other is refused by the tensor's name.
 TensorMap read_safetensors(const Path& file);
 
 // Gives back the memory that reading a tensor of read_safetensors() took. The tensor stays valid, and is

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "models/bitsandbytes.h"
 #include "models/json_fields.h"
 
 namespace temper {
@@ -75,7 +76,8 @@ RopeConfig read_rope(const JsonFields& top, const Family& family, int64_t contex
 void refuse_other_mathematics(const JsonFields& fields) {
   fields.require("hidden_act", "silu");
   for (const char* key : {"attention_bias", "mlp_bias", "rope_interleaved"}) fields.require(key, false);
-  for (const char* key : {"quantization_config", "sliding_window"}) fields.require(key, nullptr);
+  fields.require("sliding_window", nullptr);
+  check_quantization_config(fields);
   fields.require("partial_rotary_factor", 1);
   if (const Json* kinds = fields.find("layer_types")) {
     if (!std::all_of(kinds->begin(), kinds->end(),

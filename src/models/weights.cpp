@@ -8,10 +8,15 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/quantize.h"
 #include "base/random.h"
+#include "models/bitsandbytes.h"
 
 namespace temper {
 namespace {
+
+// Only linear layers inside the blocks compute with quantised weights.
+bool is_projection(const std::string& name) { return name.ends_with("_proj.weight"); }
 
 class StoredWeights final : public Weights {
  public:
@@ -19,11 +24,15 @@ class StoredWeights final : public Weights {
       : tensors_(std::move(tensors)), source_(source.string()) {}
 
   DType type_of(const std::string& name) const override {
+    if (const auto type = bitsandbytes_type(tensors_, name)) return is_projection(name) ? *type : DType::kF32;
     const auto found = tensors_.find(name);
     return found != tensors_.end() && is_float(found->second.type) ? found->second.type : DType::kBF16;
   }
 
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override {
+    if (shape.size() == 2 && (is_projection(name) || name == "lm_head.weight") &&
+        bitsandbytes_type(tensors_, name))
+      return take_quantized(name, shape[0], shape[1]);
     auto entry = tensors_.extract(name);
     if (!entry) fail("{}: the tensor {} is missing", source_, name);
     const HostTensor& tensor = entry.mapped();
@@ -57,6 +66,15 @@ class StoredWeights final : public Weights {
   }
 
  private:
+  HostTensor take_quantized(const std::string& name, int64_t rows, int64_t cols) {
+    HostTensor matrix = naming(source_, [&] { return take_bitsandbytes(tensors_, name, rows, cols); });
+    if (is_projection(name)) return matrix;
+    inform("{}: {} is decoded while loading, so it saves no memory", source_, name);
+    std::vector<float> values(matrix.count());
+    dequantize(matrix.type, matrix.data, rows, cols, 0, rows, values.data());
+    return HostTensor::from_floats(std::move(values), matrix.shape);
+  }
+
   TensorMap tensors_;
   std::string source_;
 };
@@ -68,26 +86,41 @@ class RandomWeights final : public Weights {
     for (uint16_t& value : noise_) value = float_to_bf16(random_.symmetric(0.0346F));
   }
 
-  // Billions of values are wanted, so they are copied from random places in a pool.
+  // Billions of values are wanted, so matrices are views that follow each other round one pool. It is larger
+  // than any cache, so a model's speed is that of one whose weights all have memory of their own.
   HostTensor take(const std::string& /*name*/, const std::vector<int64_t>& shape) override {
     if (shape.size() == 1) return HostTensor::from_floats(std::vector<float>(shape[0], 1), shape);
     HostTensor tensor{DType::kBF16, shape};
-    auto values = std::make_shared<std::vector<uint16_t>>();
-    values->reserve(tensor.count());
-    while (const int64_t count = std::min<int64_t>(kNoiseValues / 64, tensor.count() - std::ssize(*values))) {
-      const auto first = noise_.begin() + random_.below(kNoiseValues - count);
-      values->insert(values->end(), first, first + count);
+    const int64_t count = round_up(tensor.count(), kAlignment);
+    if (next_ + count > capacity_) next_ = ++laps_ * kAlignment;  // no two laps start at the same place
+    if (next_ + count > capacity_) {
+      capacity_ = std::max(kPoolValues, count + kNoiseValues);
+      pool_ = std::make_shared<std::vector<uint16_t>>();
+      pool_->reserve(capacity_);  // so that views stay valid; pages are not touched until they are needed
+      next_ = laps_ = 0;
     }
-    tensor.data = values->data();
-    tensor.owner = values;
+    while (const int64_t missing =
+               std::clamp<int64_t>(next_ + count - std::ssize(*pool_), 0, kNoiseValues / 64)) {
+      const auto first = noise_.begin() + random_.below(kNoiseValues - missing);
+      pool_->insert(pool_->end(), first, first + missing);
+    }
+    tensor.data = pool_->data() + next_;
+    tensor.owner = pool_;
+    next_ += count;
     return tensor;
   }
 
  private:
   static constexpr int64_t kNoiseValues = 1 << 20;
+  static constexpr int64_t kPoolValues = kGiB / 2;
+  static constexpr int64_t kAlignment = 32;
 
   Random random_;
-  std::vector<uint16_t> noise_;
+  std::vector<uint16_t> noise_;  // the pool is copied from random places in this
+  std::shared_ptr<std::vector<uint16_t>> pool_;
+  int64_t capacity_ = 0;
+  int64_t next_ = 0;
+  int64_t laps_ = 0;
 };
 
 }  // namespace

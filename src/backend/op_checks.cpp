@@ -1,5 +1,6 @@
 #include "backend/ops.h"
 #include "base/error.h"
+#include "base/integers.h"
 
 namespace temper::ops {
 namespace {
@@ -9,8 +10,10 @@ class Checker {
   Checker(const Op& op, DType activation) : op_(op), act_(activation) {}
 
   void operator()(const Copy& op) const {
-    want("from", op.from, act_or_f32(op.from), op.from);
-    want("to", op.to, act_or_f32(op.to), op.from);
+    const bool quantized = is_quantized(op.from.type);
+    want("from", op.from, quantized ? op.from.type : act_or_f32(op.from), op.from);
+    want("to", op.to, quantized ? act_ : act_or_f32(op.to), op.from);
+    if (quantized && op.accumulate) fail("copy: cannot accumulate from {}", op.from.describe());
   }
 
   void operator()(const Clear& op) const { want("out", op.out, act_or_f32(op.out), op.out); }
@@ -34,7 +37,8 @@ class Checker {
     const bool a_k_first = op.layout == Layout::kTN;
     const bool b_k_first = op.layout != Layout::kNT;
     factor("a", op.a, act_, op.out.rows, op.depth(), a_k_first);
-    factor("b", op.b, weight(op.b), op.out.cols, op.depth(), b_k_first);
+    const bool quantized = is_quantized(op.b.type) && op.layout != Layout::kTN;
+    factor("b", op.b, quantized ? op.b.type : weight(op.b), op.out.cols, op.depth(), b_k_first);
     if (!op.extra_a && !op.extra_b) return;
     factor("extra_a", op.extra_a, act_, op.out.rows, op.extra_depth(), a_k_first);
     factor("extra_b", op.extra_b, act_, op.out.cols, op.extra_depth(), b_k_first);
@@ -81,6 +85,12 @@ class Checker {
     want("key_end", op.key_end, DType::kI32, 1, op.q.rows);
     want("out", op.out, act_, op.q);
     want("log_sum_exp", op.log_sum_exp, DType::kF32, op.heads(), op.q.rows);
+    if (!op.segments) return;
+    want("segments", op.segments, DType::kI32, 1, op.segments.cols);
+    if ((op.segments.cols - 1) * op.longest < op.q.rows) {
+      fail("{}: {} segments of at most {} cannot hold {} queries", name_of(op_), op.segments.cols - 1,
+           op.longest, op.q.rows);
+    }
   }
 
   void operator()(const AttentionBackward& op) const {
@@ -91,12 +101,19 @@ class Checker {
     want("grad_v", op.grad_v, act_, op.forward.k);
   }
 
-  void operator()(const LoraBackward&) const {}
+  void operator()(const LoraBackward& op) const {
+    want("grad_out", op.grad_out, act_, op.grad_out);
+    want_rider("lora", op.lora, op.grad_out, riding_rank(op.lora.b.cols));
+  }
 
   void operator()(const SwiGlu& op) const {
     want("gate", op.gate, act_, op.gate);
     want("up", op.up, act_, op.gate);
     want("out", op.out, act_, op.gate);
+    if (!op.of_out.a && !op.of_out.t) return;
+    const int64_t rank = riding_rank(op.of_out.a.rows);
+    want("of_out.a", op.of_out.a, act_, rank, op.out.cols);
+    want("of_out.t", op.of_out.t, act_, op.out.rows, rank);
   }
 
   void operator()(const SwiGluBackward& op) const {
@@ -105,6 +122,12 @@ class Checker {
     want("grad_out", op.grad_out, act_, op.gate);
     want("grad_gate", op.grad_gate, act_, op.gate);
     want("grad_up", op.grad_up, act_, op.gate);
+    if (!is_given(op.of_grad_gate) && !is_given(op.of_grad_up) && !op.of_out.u && !op.of_out.grad_a) return;
+    const int64_t rank = riding_rank(op.of_grad_gate.b.cols);
+    want_rider("of_grad_gate", op.of_grad_gate, op.gate, rank);
+    want_rider("of_grad_up", op.of_grad_up, op.gate, rank);
+    want("of_out.u", op.of_out.u, act_, op.gate.rows, rank);
+    want("of_out.grad_a", op.of_out.grad_a, DType::kF32, rank, op.gate.cols);
   }
 
   void operator()(const CrossEntropy& op) const {
@@ -122,8 +145,11 @@ class Checker {
   void operator()(const AdamW& op) const {
     want("values", op.values, DType::kF32, 1, op.values.cols);
     want("grads", op.grads, DType::kF32, op.values);
-    want("first_moment", op.first_moment, DType::kF32, op.values);
-    want("second_moment", op.second_moment, DType::kF32, op.values);
+    const bool coded = op.moment_scales || op.first_moment.type == DType::kU8;
+    want("first_moment", op.first_moment, coded ? DType::kU8 : DType::kF32, op.values);
+    want("second_moment", op.second_moment, op.first_moment.type, op.values);
+    if (coded)
+      want("moment_scales", op.moment_scales, DType::kF32, 2, ceil_div(op.values.cols, kMomentBlock));
     want("norm_squared", op.norm_squared, DType::kF32, 1, 1);
     if (op.working) want("working", op.working, act_, op.values);
   }
@@ -131,16 +157,18 @@ class Checker {
  private:
   // The type to ask for: the tensor's own where that is allowed.
   DType act_or_f32(const Tensor& t) const { return t.type == DType::kF32 ? t.type : act_; }
-  DType weight(const Tensor& t) const { return act_ == DType::kF32 && t.type != DType::kI32 ? t.type : act_; }
+  DType weight(const Tensor& t) const { return act_ == DType::kF32 && is_float(t.type) ? t.type : act_; }
 
-  void want(const char* name, const Tensor& t, DType type, int64_t rows, int64_t cols) const {
-    if (t.rows <= 0 || t.cols <= 0) fail("{}: {} is missing", name_of(op_), name);
+  // `member` follows `name` in messages.
+  void want(const char* name, const Tensor& t, DType type, int64_t rows, int64_t cols,
+            const char* member = "") const {
+    if (t.rows <= 0 || t.cols <= 0) fail("{}: {}{} is missing", name_of(op_), name, member);
     if (t.type != type || t.rows != rows || t.cols != cols) {
-      fail("{}: wanted {} as {}[{}, {}], got {}", name_of(op_), name, temper::name_of(type), rows, cols,
-           t.describe());
+      fail("{}: wanted {}{} as {}[{}, {}], got {}", name_of(op_), name, member, temper::name_of(type), rows,
+           cols, t.describe());
     }
     if (t.stride < t.cols)
-      fail("{}: the rows of {} {} overlap (stride {})", name_of(op_), name, t.describe(), t.stride);
+      fail("{}: the rows of {}{} {} overlap (stride {})", name_of(op_), name, member, t.describe(), t.stride);
   }
 
   void want(const char* name, const Tensor& t, DType type, const Tensor& shape) const {
@@ -151,6 +179,26 @@ class Checker {
     if (head_size <= 0 || t.cols % head_size != 0) {
       fail("{}: {} {} is not made of heads of {}", name_of(op_), name, t.describe(), head_size);
     }
+  }
+
+  static bool is_given(const LoraOutputGradient& rider) {
+    return rider.b || rider.t || rider.u || rider.grad_b;
+  }
+
+  // A rank of 0 is left for want() to report as a missing tensor.
+  int64_t riding_rank(int64_t rank) const {
+    if (rank % kRowAlignment != 0 || rank > kMaxRidingRank) {
+      fail("{}: wanted a rank that is a multiple of {} up to {}, got {}", name_of(op_), kRowAlignment,
+           kMaxRidingRank, rank);
+    }
+    return rank;
+  }
+
+  void want_rider(const char* name, const LoraOutputGradient& rider, const Tensor& dy, int64_t rank) const {
+    want(name, rider.b, act_, dy.cols, rank, ".b");
+    want(name, rider.t, act_, dy.rows, rank, ".t");
+    want(name, rider.u, act_, dy.rows, rank, ".u");
+    want(name, rider.grad_b, DType::kF32, dy.cols, rank, ".grad_b");
   }
 
   const Op& op_;

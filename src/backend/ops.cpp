@@ -72,10 +72,20 @@ Operands list(AttentionBackward& op) {
   return operands;
 }
 
-Operands list(LoraBackward& op) { return {{"grad_out", &op.grad_out, kRead}}; }
+Operands list(LoraBackward& op) {
+  return {{"grad_out", &op.grad_out, kRead},
+          {"lora.b", &op.lora.b, kRead},
+          {"lora.t", &op.lora.t, kRead},
+          {"lora.u", &op.lora.u, kWrite},
+          {"lora.grad_b", &op.lora.grad_b, kReadWrite}};
+}
 
 Operands list(SwiGlu& op) {
-  return {{"gate", &op.gate, kRead}, {"up", &op.up, kRead}, {"out", &op.out, kWrite}};
+  return {{"gate", &op.gate, kRead},
+          {"up", &op.up, kRead},
+          {"out", &op.out, kWrite},
+          {"of_out.a", &op.of_out.a, kRead},
+          {"of_out.t", &op.of_out.t, kWrite}};
 }
 
 Operands list(SwiGluBackward& op) {
@@ -83,7 +93,17 @@ Operands list(SwiGluBackward& op) {
           {"up", &op.up, kRead},
           {"grad_out", &op.grad_out, kRead},
           {"grad_gate", &op.grad_gate, kWrite},
-          {"grad_up", &op.grad_up, kWrite}};
+          {"grad_up", &op.grad_up, kWrite},
+          {"of_grad_gate.b", &op.of_grad_gate.b, kRead},
+          {"of_grad_gate.t", &op.of_grad_gate.t, kRead},
+          {"of_grad_gate.u", &op.of_grad_gate.u, kWrite},
+          {"of_grad_gate.grad_b", &op.of_grad_gate.grad_b, kReadWrite},
+          {"of_grad_up.b", &op.of_grad_up.b, kRead},
+          {"of_grad_up.t", &op.of_grad_up.t, kRead},
+          {"of_grad_up.u", &op.of_grad_up.u, kWrite},
+          {"of_grad_up.grad_b", &op.of_grad_up.grad_b, kReadWrite},
+          {"of_out.u", &op.of_out.u, kRead},
+          {"of_out.grad_a", &op.of_out.grad_a, kReadWrite}};
 }
 
 Operands list(CrossEntropy& op) {
@@ -100,6 +120,7 @@ Operands list(AdamW& op) {
           {"grads", &op.grads, kReadWrite},
           {"first_moment", &op.first_moment, kReadWrite},
           {"second_moment", &op.second_moment, kReadWrite},
+          {"moment_scales", &op.moment_scales, kReadWrite},
           {"working", &op.working, kReadWrite},  // a skipped step leaves it alone
           {"norm_squared", &op.norm_squared, kRead}};
 }

@@ -62,9 +62,11 @@ TEST_F(OpTable, FindsAWrongElementInEveryOutputOfEveryOp) {
       if (access == ops::Access::kRead || !planted.insert(fmt::format("{} {}", op.index(), name)).second)
         continue;
       const int64_t row = tensor->rows - 1, col = tensor->cols - 1;
+      // Riders' results are sums of hundreds of rounded terms, and some tens in size.
+      const double least = name.find('.') == std::string_view::npos ? 0.03 : 1.5;
       tested.after_op = [&](ops::Op& run) {
         const Tensor& out = *ops::operands_of(run)[i].tensor;
-        set(out, row, col, get(out, row, col) * 1.03 + std::copysign(0.03, get(out, row, col)));
+        set(out, row, col, get(out, row, col) * 1.03 + std::copysign(least, get(out, row, col)));
       };
       EXPECT_THAT(verdict(op_case.name), AllOf(StartsWith(fmt::format("{}[{}, {}] is ", name, row, col)),
                                                HasSubstr("where reference gives")));
@@ -113,6 +115,20 @@ TEST_F(OpTable, FindsOneMissingTermInEveryMatmul) {
     if (!op_case.name.starts_with("matmul/")) continue;
     EXPECT_THAT(verdict(op_case.name), StartsWith("out[")) << op_case.name;
   }
+}
+
+TEST_F(OpTable, FindsOneMissingTermInEveryRider) {
+  tested.before_op = on<ops::LoraBackward>([](ops::LoraBackward& op) { --op.grad_out.cols; });
+  EXPECT_THAT(verdict("lora_backward/300x600"), StartsWith("lora.u["));
+  tested.before_op = on<ops::LoraBackward>([](ops::LoraBackward& op) { --op.grad_out.rows; });
+  EXPECT_THAT(verdict("lora_backward/1100x70"), StartsWith("lora.grad_b["));
+  tested.before_op = on<ops::SwiGluBackward>([](ops::SwiGluBackward& op) { --op.of_out.u.rows; });
+  EXPECT_THAT(verdict("swiglu_backward/1100x70"), StartsWith("of_out.grad_a["));
+}
+
+TEST_F(OpTable, FindsAWriteToANeighbouringSlice) {
+  tested.after_op = on<ops::LoraBackward>([](ops::LoraBackward& op) { set(op.lora.u, 5, -16, 1); });
+  EXPECT_EQ(verdict("lora_backward/300x600_rank16_sliced"), "lora.u[5, -16], a guard, changed from nan to 1");
 }
 
 TEST_F(OpTable, FindsOneMissingKeyAmongHundreds) {

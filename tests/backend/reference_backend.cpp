@@ -205,21 +205,47 @@ void run_op(const ops::AttentionBackward& op) {
 
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
+double swiglu(const Tensor& gate, const Tensor& up, int64_t r, int64_t c) {
+  return rounded(gate.type, get(gate, r, c) * sigmoid(get(gate, r, c)) * get(up, r, c));
+}
+
+// An absent rider has no elements to assign.
+void run_rider(const ops::LoraOutputGradient& rider, const Tensor& dy) {
+  assign(rider.u, [&](int64_t r, int64_t j) {
+    return rider.scale * sum(dy.cols, [&](int64_t c) { return get(dy, r, c) * get(rider.b, c, j); });
+  });
+  assign(rider.grad_b, [&](int64_t c, int64_t j) {
+    return get(rider.grad_b, c, j) +
+           sum(dy.rows, [&](int64_t r) { return get(dy, r, c) * get(rider.t, r, j); });
+  });
+}
+
+void run_op(const ops::LoraBackward& op) { run_rider(op.lora, op.grad_out); }
+
 void run_op(const ops::SwiGlu& op) {
-  assign(op.out, [&](int64_t r, int64_t c) {
-    return get(op.gate, r, c) * sigmoid(get(op.gate, r, c)) * get(op.up, r, c);
+  assign(op.out, [&](int64_t r, int64_t c) { return swiglu(op.gate, op.up, r, c); });
+  const ops::LoraInput& rider = op.of_out;
+  assign(rider.t, [&](int64_t r, int64_t j) {
+    return rider.scale * sum(op.out.cols, [&](int64_t c) { return get(op.out, r, c) * get(rider.a, j, c); });
   });
 }
 
 void run_op(const ops::SwiGluBackward& op) {
+  Sums out(op.gate);
   assign(op.grad_gate, [&](int64_t r, int64_t c) {
     const double gate = get(op.gate, r, c), up = get(op.up, r, c), grad = get(op.grad_out, r, c);
+    out(r, c) = swiglu(op.gate, op.up, r, c);
     set(op.grad_up, r, c, grad * gate * sigmoid(gate));
     return grad * up * sigmoid(gate) * (1 + gate * sigmoid(-gate));
   });
+  const ops::LoraInputGradient& rider = op.of_out;
+  assign(rider.grad_a, [&](int64_t j, int64_t c) {
+    return get(rider.grad_a, j, c) +
+           sum(rider.u.rows, [&](int64_t r) { return get(rider.u, r, j) * out(r, c); });
+  });
+  run_rider(op.of_grad_gate, op.grad_gate);
+  run_rider(op.of_grad_up, op.grad_up);
 }
-
-void run_op(const ops::LoraBackward&) {}
 
 void run_op(const ops::CrossEntropy& op) {
   for (int64_t r = 0; r < op.logits.rows; ++r) {

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "backend/check/case_tensors.h"
 #include "backend/check/op_table.h"
+#include "base/integers.h"
 
 namespace temper::cases {
 
@@ -15,6 +17,16 @@ using enum ops::Pairing;
 
 // Each struct below describes a case, and its make() builds the op. Where a type may be act or f32, a flag
 // asks for f32.
+
+// Cuts column slices off a matrix, from left to right, each starting where a GPU allows.
+struct Slicer {
+  Tensor matrix;
+  int64_t at = 0;
+
+  Tensor take(int64_t cols) {
+    return matrix.slice_cols(std::exchange(at, at + round_up(cols, kRowAlignment)), cols);
+  }
+};
 
 struct CopyCase {
   int64_t rows, cols;
@@ -61,22 +73,28 @@ struct MatmulCase {
   std::optional<DType> stored;  // b is a weight of this type
   float scale = 1;
   bool accumulate = false, f32 = false;
+  // The extra factor continues the main one in memory. k is then a multiple of kRowAlignment.
+  bool joined_a = false, joined_b = false;
 
   ops::Op make(CaseTensors& t) const {
-    const auto factor = [&](int64_t outer, int64_t k, bool k_first, std::optional<DType> weight) {
-      const int64_t rows = k_first ? k : outer, cols = k_first ? outer : k;
-      return weight ? t.weight(*weight, rows, cols) : t.input(t.act(), rows, cols);
+    const auto factors = [&](int64_t outer, bool k_first, bool joined, std::optional<DType> weight) {
+      const auto one = [&](int64_t k, std::optional<DType> type) {
+        const int64_t rows = k_first ? k : outer, cols = k_first ? outer : k;
+        return type ? t.weight(*type, rows, cols) : t.input(t.act(), rows, cols);
+      };
+      const int64_t k = mnk[2];
+      if (!joined) return std::array{one(k, weight), extra > 0 ? one(extra, {}) : Tensor()};
+      const Tensor both = one(k + extra, {});
+      return k_first ? std::array{both.slice_rows(0, k), both.slice_rows(k, extra)}
+                     : std::array{both.slice_cols(0, k), both.slice_cols(k, extra)};
     };
-    const auto [m, n, k] = mnk;
+    const int64_t m = mnk[0], n = mnk[1];
+    const auto [a, extra_a] = factors(m, layout == kTN, joined_a, {});
+    const auto [b, extra_b] = factors(n, layout != kNT, joined_b, stored);
     const DType out = f32 ? kF32 : t.act();
-    return ops::Matmul{layout,
-                       factor(m, k, layout == kTN, {}),
-                       factor(n, k, layout != kNT, stored),
-                       extra > 0 ? factor(m, extra, layout == kTN, {}) : Tensor(),
-                       extra > 0 ? factor(n, extra, layout != kNT, {}) : Tensor(),
-                       accumulate ? t.input(out, m, n, 4) : t.output(out, m, n),
-                       scale,
-                       accumulate};
+    return ops::Matmul{layout,  a,         b,
+                       extra_a, extra_b,   accumulate ? t.input(out, m, n, 4) : t.output(out, m, n),
+                       scale,   accumulate};
   }
 };
 
@@ -162,18 +180,87 @@ struct AttentionCase {
   }
 };
 
+// Causal attention as training runs it: with the segments' offsets, and with q, k and v, like their
+// gradients, side by side in one matrix.
+struct SegmentsCase {
+  std::vector<int32_t> segments;  // their lengths; the last may be 0
+  int64_t heads, kv_heads, head_size;
+  int64_t longest;
+  bool backward = false;
+
+  ops::Op make(CaseTensors& t) const {
+    std::vector<int32_t> offsets{0}, begin, end;
+    for (const int32_t length : segments) {
+      begin.insert(begin.end(), length, offsets.back());
+      for (int32_t i = 1; i <= length; ++i) end.push_back(offsets.back() + i);
+      offsets.push_back(offsets.back() + length);
+    }
+    const int64_t n = offsets.back(), width = heads * head_size, kv_width = kv_heads * head_size;
+    Slicer qkv{t.input(t.act(), n, width + 2 * kv_width)};
+    const ops::Attention forward{.q = qkv.take(width),
+                                 .k = qkv.take(kv_width),
+                                 .v = qkv.take(kv_width),
+                                 .key_begin = t.integers(begin),
+                                 .key_end = t.integers(end),
+                                 .out = t.output(t.act(), n, width),
+                                 .log_sum_exp = t.output(kF32, heads, n),
+                                 .head_size = head_size,
+                                 .scale = 6 / std::sqrt(static_cast<float>(head_size)),
+                                 .segments = t.integers(offsets),
+                                 .longest = longest};
+    if (!backward) return forward;
+    t.compute(forward);
+    Slicer grads{t.output(t.act(), n, width + 2 * kv_width)};
+    return ops::AttentionBackward{forward, t.input(t.act(), n, width), grads.take(width),
+                                  grads.take(kv_width), grads.take(kv_width)};
+  }
+};
+
+struct LoraBackwardCase {
+  int64_t rows, cols, rank;
+  bool sliced = false;  // dy, t and u are the second halves of their matrices
+
+  ops::Op make(CaseTensors& t) const {
+    const auto part = [&](int64_t width, bool is_output) {
+      const int64_t before = sliced ? round_up(width, kRowAlignment) : 0;
+      return (is_output ? t.output(t.act(), rows, before + width) : t.input(t.act(), rows, before + width))
+          .slice_cols(before, width);
+    };
+    return ops::LoraBackward{part(cols, false),
+                             {t.input(t.act(), cols, rank), part(rank, false), part(rank, true),
+                              t.input(kF32, cols, rank, 4), 0.5F}};
+  }
+};
+
 struct SwiGluCase {
   int64_t rows, cols;
   float bound = 6;
   bool backward = false, in_place = false;
+  int64_t rank = 0;     // of the riders
+  bool sliced = false;  // gate and up lie side by side in one matrix, as do their riders' t, and their u
 
   ops::Op make(CaseTensors& t) const {
-    const Tensor gate = t.input(t.act(), rows, cols, bound);
-    const Tensor up = t.input(t.act(), rows, cols);
-    const auto output = [&] { return t.output(t.act(), rows, cols); };
-    if (!backward) return ops::SwiGlu{gate, up, output()};
-    return ops::SwiGluBackward{gate, up, t.input(t.act(), rows, cols), in_place ? gate : output(),
-                               in_place ? up : output()};
+    const auto pair = [&](int64_t width, const auto& matrix_of) {
+      if (!sliced) return std::array{matrix_of(width), matrix_of(width)};
+      Slicer both{matrix_of(round_up(width, kRowAlignment) + width)};
+      return std::array{both.take(width), both.take(width)};
+    };
+    const auto input = [&](int64_t width) { return t.input(t.act(), rows, width); };
+    const auto output = [&](int64_t width) { return t.output(t.act(), rows, width); };
+    const auto [gate, up] = pair(cols, [&](int64_t width) { return t.input(t.act(), rows, width, bound); });
+    if (!backward) {
+      ops::SwiGlu op{gate, up, output(cols)};
+      if (rank > 0) op.of_out = {t.input(t.act(), rank, cols), output(rank), 0.5F};
+      return op;
+    }
+    const auto [grad_gate, grad_up] = in_place ? std::array{gate, up} : pair(cols, output);
+    ops::SwiGluBackward op{gate, up, input(cols), grad_gate, grad_up};
+    if (rank == 0) return op;
+    const auto ts = pair(rank, input), us = pair(rank, output);
+    op.of_grad_gate = {t.input(t.act(), cols, rank), ts[0], us[0], t.input(kF32, cols, rank, 4), 0.5F};
+    op.of_grad_up = {t.input(t.act(), cols, rank), ts[1], us[1], t.input(kF32, cols, rank, 4), -2};
+    op.of_out = {input(rank), t.input(kF32, rank, cols, 4)};
+    return op;
   }
 };
 

@@ -39,6 +39,12 @@ bool is_inside(int64_t element, int64_t whole_cols, int64_t rows, int64_t cols) 
   return row >= 0 && row < rows && col >= 0 && col < cols;
 }
 
+// The row and column in `part` of an element of `whole`, which may lie outside it.
+std::pair<int64_t, int64_t> place_in(const Tensor& part, const Tensor& whole, int64_t element) {
+  const int64_t start = (part.offset - whole.offset) / size_of(whole.type);
+  return {element / whole.cols - start / whole.stride, element % whole.cols - start % whole.stride};
+}
+
 }  // namespace
 
 Tensor CaseTensors::view_in(const Tensor& whole, int64_t rows, int64_t cols) {
@@ -105,11 +111,14 @@ void CaseTensors::compute(ops::Op op) {
   }
 }
 
-CaseTensors::Snapshot CaseTensors::snapshot(const Tensor& view) {
+CaseTensors::Snapshot CaseTensors::snapshot(const Tensor& view, const std::vector<ops::Operand>& operands) {
   const auto whole = std::find_if(wholes_.begin(), wholes_.end(),
                                   [&](const Tensor& each) { return each.buffer == view.buffer; });
   TEMPER_ASSERT(whole != wholes_.end());
-  Snapshot result{*whole, view, std::vector<char>(whole->rows * whole->cols * size_of(whole->type))};
+  Snapshot result{*whole, view, {}, std::vector<char>(whole->rows * whole->cols * size_of(whole->type))};
+  for (const ops::Operand& operand : operands) {
+    if (operand.tensor->buffer == view.buffer) result.operands.push_back(*operand.tensor);
+  }
   tested_.read(*whole, whole->type, result.bytes.data());
   return result;
 }
@@ -118,17 +127,24 @@ void CaseTensors::restore_with_finite_guards(const Snapshot& saved) {
   const DType type = saved.whole.type;
   std::vector<char> bytes = saved.bytes;
   for (int64_t i = 0; i < saved.whole.rows * saved.whole.cols; ++i) {
-    if (!saved.in_view(i)) convert(DType::kF32, &kFiniteGuard, type, &bytes[i * size_of(type)], 1);
+    if (saved.is_guard(i)) convert(DType::kF32, &kFiniteGuard, type, &bytes[i * size_of(type)], 1);
   }
   tested_.write(saved.whole, type, bytes.data());
 }
 
-bool CaseTensors::Snapshot::in_view(int64_t element) const {
-  return is_inside(element, whole.cols, view.rows, view.cols);
+bool CaseTensors::Snapshot::is_in(const Tensor& part, int64_t element) const {
+  const auto [row, col] = place_in(part, whole, element);
+  return row >= 0 && row < part.rows && col >= 0 && col < part.cols;
+}
+
+bool CaseTensors::Snapshot::is_guard(int64_t element) const {
+  return std::none_of(operands.begin(), operands.end(),
+                      [&](const Tensor& part) { return is_in(part, element); });
 }
 
 std::string CaseTensors::Snapshot::position(int64_t element) const {
-  return fmt::format("[{}, {}]", element / whole.cols - kGuardRows, element % whole.cols - kGuardCols);
+  const auto [row, col] = place_in(view, whole, element);
+  return fmt::format("[{}, {}]", row, col);
 }
 
 std::string CaseTensors::Snapshot::value(int64_t element) const {
@@ -147,7 +163,7 @@ std::optional<int64_t> CaseTensors::Snapshot::first_change(const Snapshot& other
   for (int64_t i = 0; i < std::ssize(bytes); ++i) {
     if (bytes[i] == other.bytes[i]) continue;
     const int64_t element = i / size_of(whole.type);
-    if (in_view(element) == inside) return element;
+    if (inside ? is_in(view, element) : is_guard(element)) return element;
   }
   return std::nullopt;
 }

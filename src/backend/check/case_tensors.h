@@ -12,7 +12,8 @@
 namespace temper {
 
 // Makes the operands of one op case on the tested backend. Each is a view inside a larger matrix, whose other
-// elements are guards: NaN around floating-point numbers, so that any sum that takes one in is spoilt.
+// elements are guards: NaN around floating-point numbers, so that any sum that takes one in is spoilt. A case
+// may cut such a view into several operands.
 class CaseTensors {
  public:
   using ValueAt = std::function<float(int64_t row, int64_t col)>;
@@ -34,20 +35,22 @@ class CaseTensors {
   // Gives the outputs of `op` the values that the trusted backend finds for them.
   void compute(ops::Op op);
 
-  // One matrix with its guards, as bytes.
+  // One matrix with its guards, as bytes. Whatever belongs to no operand is a guard.
   struct Snapshot {
     Tensor whole;
     Tensor view;
+    std::vector<Tensor> operands;  // all that lie in `whole`
     std::vector<char> bytes;
 
-    bool in_view(int64_t element) const;
+    bool is_in(const Tensor& part, int64_t element) const;
+    bool is_guard(int64_t element) const;
     std::string position(int64_t element) const;  // "[-1, 3]": counted from the view
     std::string value(int64_t element) const;
     // The first element that differs from `other`'s, among those in the view or else among the guards.
     std::optional<int64_t> first_change(const Snapshot& other, bool inside) const;
   };
 
-  Snapshot snapshot(const Tensor& view);
+  Snapshot snapshot(const Tensor& view, const std::vector<ops::Operand>& operands);
   // Puts the view back as it was, among guards that are finite: adding to NaN leaves no trace.
   void restore_with_finite_guards(const Snapshot& saved);
 

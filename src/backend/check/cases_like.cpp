@@ -8,9 +8,19 @@ namespace {
 using namespace cases;
 
 constexpr int64_t kRows = 33;
+// Riders sum across groups both ways.
+constexpr int64_t kRiderRows = 270;
+constexpr int64_t kRiderCols = 556;
 
 // Launchers choose kernels by whether a size is above 64 or above 1024. This keeps both, and a ragged end.
 int64_t small_width(int64_t width) { return width <= 1024 ? width : 1032 + width % 8; }
+
+// Whether `extra` starts where `main` ends: below it, or else to its right.
+bool continues(const Tensor& main, const Tensor& extra, bool below) {
+  const int64_t elements = below ? main.rows * main.stride : main.cols;
+  return extra && extra.buffer == main.buffer && extra.type == main.type && extra.stride == main.stride &&
+         extra.offset == main.offset + elements * size_of(main.type);
+}
 
 class Maker {
  public:
@@ -31,14 +41,20 @@ class Maker {
 
   // The short k is too short for any chip to split, and the long one fills the kernel's pipeline.
   void operator()(const ops::Matmul& op) {
-    for (const int64_t k : {100, 600}) {
+    const bool joined_a = continues(op.a, op.extra_a, op.layout == kTN);
+    const bool joined_b = continues(op.b, op.extra_b, op.layout != kNT);
+    for (const int64_t k : {joined_a || joined_b ? 104 : 100, 600}) {
       const MatmulCase each{.layout = op.layout,
                             .mnk = {op.out.rows <= 64 ? kRows : 140, op.out.cols <= 64 ? 48 : 270, k},
                             .extra = 16,
                             .scale = 0.5F,
                             .accumulate = op.accumulate,
-                            .f32 = is_f32(op.out)};
-      add(table_, name(static_cast<int>(op.layout), each.mnk[0], each.mnk[1], k, each.accumulate, each.f32),
+                            .f32 = is_f32(op.out),
+                            .joined_a = joined_a,
+                            .joined_b = joined_b};
+      add(table_,
+          name(static_cast<int>(op.layout), each.mnk[0], each.mnk[1], k, each.accumulate, each.f32, joined_a,
+               joined_b),
           each);
     }
   }
@@ -63,18 +79,25 @@ class Maker {
                       .kv_heads = 1,
                       .head_size = op.head_size,
                       .backward = backward});
+    if (op.segments) {
+      add(table_, name(op.head_size) + "_segments",
+          SegmentsCase{{kRows, 1, 140, 0}, 4, 2, op.head_size, 256, backward});
+    }
   }
 
   void operator()(const ops::AttentionBackward& op) { (*this)(op.forward, true); }
-  void operator()(const ops::SwiGlu& /*op*/) { make<SwiGluCase>(kRows, 172); }
-  void operator()(const ops::SwiGluBackward& /*op*/) { make<SwiGluCase>(kRows, 172, 6.0F, true, true); }
+
+  void operator()(const ops::LoraBackward& op) {
+    make<LoraBackwardCase>(kRiderRows, kRiderCols, op.lora.b.cols, true);
+  }
+  void operator()(const ops::SwiGlu& op) { make_swiglu(false, op.of_out.t.cols); }
+  void operator()(const ops::SwiGluBackward& op) { make_swiglu(true, op.of_out.u.cols); }
 
   void operator()(const ops::CrossEntropy& op) {
     make<CrossEntropyCase>(3, op.logits.cols <= 1024 ? op.logits.cols : 4099, 0.0F,
                            static_cast<bool>(op.gradient_scales));
   }
 
-  void operator()(const ops::LoraBackward&) {}
   void operator()(const ops::SumOfSquares& /*op*/) { make<SumOfSquaresCase>(5001); }
   void operator()(const ops::AdamW& op) {
     make<AdamWCase>(5001, 7, 9.0F, 1.0F, 0.5F, static_cast<bool>(op.working));
@@ -91,6 +114,11 @@ class Maker {
   template <class Case, class... Fields>
   void make(Fields... fields) {
     add(table_, name(fields...), Case{fields...});
+  }
+
+  void make_swiglu(bool backward, int64_t rank) {
+    make<SwiGluCase>(rank > 0 ? kRiderRows : kRows, rank > 0 ? kRiderCols : 172, 6.0F, backward, true, rank,
+                     true);
   }
 
   std::string_view op_;

@@ -47,14 +47,16 @@ class CaseRun {
  private:
   Snapshots snapshots() {
     Snapshots result;
-    for (const ops::Operand& operand : operands_) result.push_back(tensors_.snapshot(*operand.tensor));
+    for (const ops::Operand& operand : operands_)
+      result.push_back(tensors_.snapshot(*operand.tensor, operands_));
     return result;
   }
 
   // Under its own name or, in place, under another.
   bool is_written(const ops::Operand& operand) const {
     return std::any_of(operands_.begin(), operands_.end(), [&](const ops::Operand& other) {
-      return other.access != ops::Access::kRead && other.tensor->buffer == operand.tensor->buffer;
+      return other.access != ops::Access::kRead && other.tensor->buffer == operand.tensor->buffer &&
+             other.tensor->offset == operand.tensor->offset;
     });
   }
 

@@ -47,6 +47,8 @@ void add_matmuls(Table& table) {
       {.layout = kNT, .mnk = {270, 530, 100}, .extra = 16, .stored = kBF16},
       {.layout = kNT, .mnk = {1100, 50, 20}},
       {.layout = kNT, .mnk = {129, 257, 400}, .extra = 16},
+      {.layout = kNT, .mnk = {70, 176, 168}, .extra = 16, .joined_a = true, .joined_b = true},
+      {.layout = kNT, .mnk = {270, 172, 576}, .extra = 48, .joined_a = true, .joined_b = true},
       {.layout = kNN, .mnk = {1, 172, 70}, .stored = kBF16},
       {.layout = kNN, .mnk = {3, 7, 1}, .extra = 4, .stored = kF32},
       {.layout = kNN, .mnk = {70, 172, 33}, .extra = 16, .stored = kBF16, .accumulate = true},
@@ -56,6 +58,14 @@ void add_matmuls(Table& table) {
       {.layout = kNN, .mnk = {33, 70, 2100}, .stored = kBF16},
       {.layout = kNN, .mnk = {270, 530, 70}, .stored = kF32},
       {.layout = kNN, .mnk = {128, 256, 400}},
+      {.layout = kNN, .mnk = {270, 176, 168}, .extra = 48, .joined_a = true, .joined_b = true},
+      {.layout = kNN,
+       .mnk = {33, 172, 576},
+       .extra = 16,
+       .scale = 0.5F,
+       .accumulate = true,
+       .joined_a = true,
+       .joined_b = true},
       {.layout = kTN, .mnk = {128, 256, 400}, .f32 = true},
       {.layout = kTN, .mnk = {7, 172, 1}, .f32 = true},
       {.layout = kTN, .mnk = {1, 33, 31}},
@@ -71,6 +81,7 @@ void add_matmuls(Table& table) {
     std::string name = fmt::format("matmul/{}_{}x{}x{}", kLayouts.at(static_cast<size_t>(each.layout)),
                                    each.mnk[0], each.mnk[1], each.mnk[2]);
     if (each.extra > 0) name += fmt::format("_lora{}", each.extra);
+    if (each.joined_a) name += "_joined";
     if (each.stored) name += fmt::format("_{}_weight", name_of(*each.stored));
     if (each.scale != 1) name += "_scaled";
     if (each.accumulate) name += "_accumulate";
@@ -104,6 +115,23 @@ void add_row_ops(Table& table) {
   add(table, "rope/adjacent_head100_partial_inverse", RopeCase{33, 2, 100, 21, kAdjacent, /*inverse=*/true});
 }
 
+void add_riders(Table& table) {
+  add(table, "lora_backward/33x172_rank8", LoraBackwardCase{33, 172, 8});
+  add(table, "lora_backward/1x7_rank16", LoraBackwardCase{1, 7, 16});
+  add(table, "lora_backward/300x600_rank16_sliced", LoraBackwardCase{300, 600, 16, /*sliced=*/true});
+  add(table, "lora_backward/70x1100_rank24_sliced", LoraBackwardCase{70, 1100, 24, /*sliced=*/true});
+  add(table, "lora_backward/1100x70_rank32", LoraBackwardCase{1100, 70, 32});
+
+  const auto both = [&](std::string_view name, const SwiGluCase& description) {
+    add_both_passes(table, "swiglu", name, description);
+  };
+  both("33x172_rank8", {.rows = 33, .cols = 172, .in_place = true, .rank = 8});
+  both("1x7_rank16", {.rows = 1, .cols = 7, .rank = 16});
+  both("300x600_rank16_sliced", {.rows = 300, .cols = 600, .in_place = true, .rank = 16, .sliced = true});
+  both("70x1100_rank24_sliced", {.rows = 70, .cols = 1100, .in_place = true, .rank = 24, .sliced = true});
+  both("1100x70_rank32", {.rows = 1100, .cols = 70, .in_place = true, .rank = 32});
+}
+
 void add_attention(Table& table) {
   const auto both = [&](std::string_view name, const AttentionCase& description) {
     add_both_passes(table, "attention", name, description);
@@ -118,6 +146,8 @@ void add_attention(Table& table) {
        {.segments = {70, 33}, .heads = 2, .kv_heads = 2, .head_size = 100, .causal = false});
   both("head128_sharp", {.segments = {70}, .heads = 4, .kv_heads = 2, .head_size = 128, .sharpness = 150});
   both("head256", {{70, 31}, 2, 1, 256});
+  add_both_passes(table, "attention", "head64_segments", SegmentsCase{{33, 1, 140, 70, 0, 0}, 4, 2, 64, 256});
+  add_both_passes(table, "attention", "head128_segments", SegmentsCase{{131, 31, 0}, 2, 1, 128, 200});
   add(table, "attention/head64_one_query_on_cache",
       AttentionCase{
           .segments = {1}, .heads = 9, .kv_heads = 3, .head_size = 64, .cached = 300, .unseen = 33});
@@ -154,6 +184,7 @@ const std::vector<OpCase>& op_cases() {
     add_data_movement(table);
     add_matmuls(table);
     add_row_ops(table);
+    add_riders(table);
     add_attention(table);
     add_training_ops(table);
     return table;

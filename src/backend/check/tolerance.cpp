@@ -55,6 +55,37 @@ Dot dot(const HostMatrix& a, int64_t a_row, int64_t a_col, const HostMatrix& b, 
   return result;
 }
 
+HostMatrix transposed(const HostMatrix& matrix) {
+  HostMatrix result{matrix.cols, matrix.rows, matrix.values};
+  for (int64_t i = 0; i < std::ssize(matrix.values); ++i)
+    result(i % matrix.cols, i / matrix.cols) = matrix.values[i];
+  return result;
+}
+
+// Fast exponentials round their argument, so the relative error grows with it.
+double sigmoid_error(double gate) { return kFormulaError + 2 * kF32Step * abs(gate); }
+
+// The matrix that a rider reads, and how far each element may be from that.
+struct Inexact {
+  HostMatrix value;
+  HostMatrix error;
+
+  Inexact transposed() const { return {temper::transposed(value), temper::transposed(error)}; }
+};
+
+// Of row i of x times row j of w. The errors of x are mostly roundings, whose sum exceeds four times the root
+// of their bounds' squares less than once in 10^10.
+double product_error(const Inexact& x, int64_t i, const HostMatrix& w, int64_t j) {
+  double magnitude = 0, worst = 0, squares = 0;
+  for (int64_t k = 0; k < w.cols; ++k) {
+    const double bound = x.error(i, k) * abs(w(j, k));
+    magnitude += abs(x.value(i, k) * w(j, k));
+    worst += bound;
+    squares += bound * bound;
+  }
+  return sum_error(w.cols) * magnitude + std::min(worst, 4 * std::sqrt(squares));
+}
+
 // Adds to `errors` what each op may lose before its results are stored.
 class ErrorModel {
  public:
@@ -161,9 +192,16 @@ class ErrorModel {
     });
   }
 
-  void operator()(const ops::SwiGlu&) { add_sigmoid_error("out"); }
+  void operator()(const ops::SwiGlu& op) {
+    add_sigmoid_error("out");
+    if (!op.of_out.a) return;
+    const Inexact out = as_stored(wanted_.at("out"), errors_.at("out"));
+    const HostMatrix& a = before_.at("of_out.a");
+    add("of_out.t",
+        [&](int64_t row, int64_t j) { return abs(op.of_out.scale) * product_error(out, row, a, j); });
+  }
 
-  void operator()(const ops::SwiGluBackward&) {
+  void operator()(const ops::SwiGluBackward& op) {
     add_sigmoid_error("grad_up");
     add_sigmoid_error("grad_gate");
     // silu's slope, sigmoid * (1 + gate * (1 - sigmoid)), cancels near gate = -1.28.
@@ -172,9 +210,25 @@ class ErrorModel {
       const double terms = (1 + abs(gate(row, col))) / (1 + std::exp(-gate(row, col)));
       return kFormulaError * terms * abs(up(row, col) * grad_out(row, col));
     });
+    if (!op.of_out.u) return;
+    add_rider("of_grad_gate", op.of_grad_gate, as_stored(wanted_.at("grad_gate"), errors_.at("grad_gate")));
+    add_rider("of_grad_up", op.of_grad_up, as_stored(wanted_.at("grad_up"), errors_.at("grad_up")));
+
+    HostMatrix value = gate, error = gate;
+    for (size_t i = 0; i < gate.values.size(); ++i) {
+      value.values[i] *= up.values[i] / (1 + std::exp(-gate.values[i]));
+      error.values[i] = sigmoid_error(gate.values[i]) * abs(value.values[i]);
+    }
+    const Inexact out = as_stored(value, error).transposed();
+    const HostMatrix u = transposed(before_.at("of_out.u"));
+    add("of_out.grad_a", [&](int64_t j, int64_t col) { return product_error(out, col, u, j); });
+    add_relative("of_out.grad_a", sum_error(gate.rows), before_.at("of_out.grad_a"));
   }
 
-  void operator()(const ops::LoraBackward&) {}
+  void operator()(const ops::LoraBackward& op) {
+    const HostMatrix& dy = before_.at("grad_out");
+    add_rider("lora", op.lora, {dy, {dy.rows, dy.cols, std::vector<double>(dy.values.size())}});
+  }
 
   void operator()(const ops::CrossEntropy& op) {
     const HostMatrix& logits = before_.at("logits");
@@ -255,12 +309,23 @@ class ErrorModel {
     add(name, [&](int64_t row, int64_t col) { return relative * abs(to(row, col)); });
   }
 
-  // Fast exponentials round their argument, so the error grows with it.
+  Inexact as_stored(const HostMatrix& value, HostMatrix error) const {
+    for (size_t i = 0; i < error.values.size(); ++i) error.values[i] += act_rounding_ * abs(value.values[i]);
+    return {value, std::move(error)};
+  }
+
+  void add_rider(const std::string& name, const ops::LoraOutputGradient& rider, const Inexact& dy) {
+    const HostMatrix b = transposed(before_.at(name + ".b")), t = transposed(before_.at(name + ".t"));
+    const Inexact columns = dy.transposed();
+    add(name + ".u", [&](int64_t row, int64_t j) { return abs(rider.scale) * product_error(dy, row, b, j); });
+    add(name + ".grad_b", [&](int64_t col, int64_t j) { return product_error(columns, col, t, j); });
+    add_relative(name + ".grad_b", sum_error(t.cols), before_.at(name + ".grad_b"));
+  }
+
   void add_sigmoid_error(std::string_view name) {
     const HostMatrix &gate = before_.at("gate"), &result = wanted_.at(name);
-    add(name, [&](int64_t row, int64_t col) {
-      return (kFormulaError + 2 * kF32Step * abs(gate(row, col))) * abs(result(row, col));
-    });
+    add(name,
+        [&](int64_t row, int64_t col) { return sigmoid_error(gate(row, col)) * abs(result(row, col)); });
   }
 
   double act_rounding_;

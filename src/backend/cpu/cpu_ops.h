@@ -69,12 +69,16 @@ void run(const ops::RmsNormBackward& op, Context& context);
 void run(const ops::Rope& op, Context& context);
 void run(const ops::Attention& op, Context& context);
 void run(const ops::AttentionBackward& op, Context& context);
-inline void run(const ops::LoraBackward&, Context&) {}
+void run(const ops::LoraBackward& op, Context& context);
 void run(const ops::SwiGlu& op, Context& context);
 void run(const ops::SwiGluBackward& op, Context& context);
 void run(const ops::CrossEntropy& op, Context& context);
 void run(const ops::SumOfSquares& op, Context& context);
 void run(const ops::AdamW& op, Context& context);
+
+// The parts of the SwiGlu ops that differ with LoRA's riders.
+void run_rider(const ops::LoraInput& rider, const Tensor& x, Context& context);
+void run_with_riders(const ops::SwiGluBackward& op, Context& context);
 
 inline float* floats(const Tensor& tensor, int64_t row = 0, int64_t col = 0) {
   return Matrix::of(tensor).floats(row, col);

@@ -127,9 +127,11 @@ void run(const ops::SwiGlu& op, Context& context) {
   for_each_row(context, op.out, [&](int64_t row) {
     kernels.swiglu(floats(op.gate, row), floats(op.up, row), floats(op.out, row), op.out.cols);
   });
+  if (op.of_out.a) run_rider(op.of_out, op.out, context);
 }
 
 void run(const ops::SwiGluBackward& op, Context& context) {
+  if (op.of_out.u) return run_with_riders(op, context);
   const RowKernels& kernels = row_kernels();
   for_each_row(context, op.gate, [&](int64_t row) {
     kernels.swiglu_backward(floats(op.gate, row), floats(op.up, row), floats(op.grad_out, row),

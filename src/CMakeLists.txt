@@ -1,5 +1,5 @@
 # Each layer uses only those above it in this file.
-temper_layer(base base USES PkgConfig::xxhash fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+temper_layer(base base USES PkgConfig::xxhash fmt::fmt hwy::hwy nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 set_source_files_properties(base/version.cpp PROPERTIES COMPILE_DEFINITIONS TEMPER_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(base/quantize.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 temper_layer(formats formats USES temper_base)

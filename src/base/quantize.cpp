@@ -1,39 +1,20 @@
 // Compiled with -ffp-contract=off, since every product is rounded before it is added to anything.
-// The loops over one block have a fixed length and no branches, so compilers turn them into vector code.
 #include "base/quantize.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
-#include <functional>
-#include <future>
 #include <limits>
 #include <numeric>
-#include <thread>
-#include <utility>
 
 #include "base/error.h"
+#include "base/quantize_kernels.h"
+#include "base/share_out.h"
 
 namespace temper {
 namespace {
 
-using Block = std::array<float, kQuantizedBlock>;
-
 constexpr int64_t kGroupValues = kQuantizedBlock * kBlocksPerGroup;
-constexpr int64_t kValuesPerThread = 16 * kGroupValues;  // fewer do not repay starting one
-
-// Quantiles of the normal distribution, from the QLoRA paper.
-constexpr std::array<float, 16> kNF4Values{
-    -1.0F,      -0.6961928F, -0.52507305F, -0.3949175F, -0.28444138F, -0.18477343F, -0.091050036F, 0.0F,
-    0.0795803F, 0.1609302F,  0.2461123F,   0.33791524F, 0.44070983F,  0.562617F,    0.72295684F,   1.0F};
-
-template <size_t kCount>
-constexpr std::array<float, kCount - 1> midpoints_of(const std::array<float, kCount>& values) {
-  std::array<float, kCount - 1> midpoints{};
-  for (size_t i = 0; i + 1 < kCount; ++i) midpoints[i] = (values[i] + values[i + 1]) / 2;
-  return midpoints;
-}
 
 // Seven decades. In each, [0.1, 1] is cut into twice as many parts as in the one below, and their centres
 // are taken.
@@ -59,73 +40,45 @@ std::array<float, 256> make_dynamic_code(bool is_signed) {
   return values;
 }
 
-// Calls work(i) for every i below `count`, in runs shared among `threads`.
-void share_out(int64_t count, int64_t threads, const std::function<void(int64_t)>& work) {
-  const auto run = [&](int64_t thread) {
-    for (int64_t i = count * thread / threads; i < count * (thread + 1) / threads; ++i) work(i);
-  };
-  std::vector<std::future<void>> others;
-  for (int64_t thread = 1; thread < threads; ++thread)
-    others.push_back(std::async(std::launch::async, run, thread));
-  run(0);
-  for (std::future<void>& other : others) other.get();
-}
-
-// The matrix's values from `first` on, with zeros in place of those from `end` on.
-Block load_block(const HostTensor& matrix, int64_t first, int64_t end) {
-  const char* from = static_cast<const char*>(matrix.data) + first * size_of(matrix.type);
-  const int64_t count = std::min(kQuantizedBlock, end - first);
-  Block block;
-  if (matrix.type == DType::kBF16 && count == kQuantizedBlock) {
-    std::array<uint16_t, kQuantizedBlock> bits;
-    std::memcpy(bits.data(), from, sizeof(bits));
-    for (int i = 0; i < kQuantizedBlock; ++i) block[i] = bf16_to_float(bits[i]);
-  } else {
-    convert(matrix.type, from, DType::kF32, block.data(), count);
-    std::fill(block.begin() + count, block.end(), 0.0F);
-  }
-  return block;
-}
-
-// Magnitudes are ordered as their bits are, which puts infinity and NaN above all others.
-int32_t largest_bits(const Block& block) {
-  int32_t largest = 0;
-  for (const float value : block) largest = std::max(largest, std::bit_cast<int32_t>(value) & 0x7fffffff);
-  return largest;
-}
-
 // An Error for the first weight from `first` on that is not finite, of which there must be one.
 [[noreturn]] void refuse_weight(const HostTensor& matrix, int64_t first) {
-  int64_t at = first;
-  while (std::isfinite(load_block(matrix, at, at + 1)[0])) ++at;
-  fail("cannot quantise: expected finite weights, found {} in row {}, column {}",
-       load_block(matrix, at, at + 1)[0], at / matrix.shape[1], at % matrix.shape[1]);
+  for (int64_t at = first;; ++at) {
+    float value = 0;
+    convert(matrix.type, static_cast<const char*>(matrix.data) + at * size_of(matrix.type), DType::kF32,
+            &value, 1);
+    if (std::isfinite(value)) continue;
+    fail("cannot quantise: expected finite weights, found {} in row {}, column {}", value,
+         at / matrix.shape[1], at % matrix.shape[1]);
+  }
 }
 
-// The largest magnitude among the values [first, end), given that of their bits.
-float checked_magnitude(int32_t bits, const HostTensor& matrix, int64_t first) {
-  const auto magnitude = std::bit_cast<float>(bits);
-  if (!std::isfinite(magnitude)) refuse_weight(matrix, first);
-  return magnitude;
-}
+// A run of a matrix's values as f32, short enough to stay in the first cache.
+struct Chunk {
+  static constexpr int64_t kValues = 32 * kQuantizedBlock;
 
-// The floor keeps the reciprocal finite, so zeros stay zeros.
-float reciprocal(float magnitude) { return 1 / std::max(magnitude, 1e-38F); }
+  // Starts at `first`, and has zeros in place of the values from `end` on.
+  Chunk(const HostTensor& matrix, int64_t first, int64_t end) {
+    const int64_t count = std::min(kValues, end - first);
+    const int64_t whole = count / kQuantizedBlock * kQuantizedBlock;
+    const char* from = static_cast<const char*>(matrix.data) + first * size_of(matrix.type);
+    blocks = ceil_div(count, kQuantizedBlock);
+    largest = quantize_kernels().widen(matrix.type, from, whole / kQuantizedBlock, values.data());
+    convert(matrix.type, from + whole * size_of(matrix.type), DType::kF32, values.data() + whole,
+            count - whole);
+    std::fill(values.begin() + count, values.begin() + blocks * kQuantizedBlock, 0.0F);
+    const float limit = matrix.type == DType::kF16 ? 65504 : std::numeric_limits<float>::max();
+    bool finite = largest <= limit;
+    for (int64_t i = whole; i < count; ++i) {
+      finite = finite && std::isfinite(values[i]);
+      largest = std::max(largest, std::abs(values[i]));
+    }
+    if (!finite) refuse_weight(matrix, first);
+  }
 
-// A value halfway between two entries takes the lower.
-template <size_t... kIndex>
-int32_t nf4_code(float value, std::index_sequence<kIndex...> /*midpoints*/) {
-  constexpr auto kMidpoints = midpoints_of(kNF4Values);
-  return (int32_t{value > kMidpoints[kIndex]} + ...);
-}
-
-void store_nf4_codes(const Block& block, float factor, uint8_t* to) {
-  std::array<int32_t, kQuantizedBlock> codes;
-  for (int i = 0; i < kQuantizedBlock; ++i)
-    codes[i] = nf4_code(block[i] * factor, std::make_index_sequence<15>());
-  for (size_t i = 0; i < kQuantizedBlock / 2; ++i)
-    to[i] = static_cast<uint8_t>(codes[2 * i] << 4 | codes[2 * i + 1]);
-}
+  alignas(64) std::array<float, kValues> values;
+  int64_t blocks;
+  float largest;  // magnitude
+};
 
 // The nearest entry of the signed dynamic code. A tie takes the even one, as bitsandbytes' GPU search does.
 uint8_t scale_code(float value, const std::array<float, 255>& midpoints) {
@@ -149,7 +102,7 @@ void store_scale_codes(const std::vector<float>& scales, float mean, int64_t thr
     for (int64_t i = first; i < end; ++i) largest = std::max(largest, std::abs(scales[i] - mean));
     to.floats_at(to.layout.group_scales)[group] = largest;
     if (largest == 0) return;  // bitsandbytes leaves such a group's codes at 0 too
-    const float factor = reciprocal(largest);
+    const float factor = reciprocal_of_scale(largest);
     uint8_t* codes = to.bytes + to.layout.scales;
     for (int64_t i = first; i < end; ++i) codes[i] = scale_code((scales[i] - mean) * factor, midpoints);
   });
@@ -161,15 +114,13 @@ void quantize_nf4(const HostTensor& matrix, int64_t threads, const QuantizedBuff
   std::vector<double> sums(ceil_div(count, kGroupValues));  // by group, so that threads cannot reorder them
   share_out(std::ssize(sums), threads, [&](int64_t group) {
     const int64_t end = std::min((group + 1) * kGroupValues, count);
-    double sum = 0;
-    for (int64_t first = group * kGroupValues; first < end; first += kQuantizedBlock) {
-      const Block block = load_block(matrix, first, end);
-      const float scale = checked_magnitude(largest_bits(block), matrix, first);
-      store_nf4_codes(block, reciprocal(scale), to.bytes + first / 2);
-      scales[first / kQuantizedBlock] = scale;
-      sum += scale;
+    for (int64_t first = group * kGroupValues; first < end; first += Chunk::kValues) {
+      const Chunk chunk(matrix, first, end);
+      quantize_kernels().nf4(chunk.values.data(), chunk.blocks, to.bytes + first / 2,
+                             &scales[first / kQuantizedBlock]);
     }
-    sums[group] = sum;
+    sums[group] = std::accumulate(scales.begin() + group * kBlocksPerGroup,
+                                  scales.begin() + ceil_div(end, kQuantizedBlock), 0.0);
   });
   std::copy(kNF4Values.begin(), kNF4Values.end(), to.floats_at(to.layout.tables) + kValuesAt);
   if (to.tensor.type == DType::kNF4) {
@@ -183,22 +134,19 @@ void quantize_nf4(const HostTensor& matrix, int64_t threads, const QuantizedBuff
 void quantize_int8_row(const HostTensor& matrix, int64_t row, const QuantizedBuffer& to) {
   const int64_t cols = matrix.shape[1];
   const int64_t first = row * cols;
-  int32_t bits = 0;
-  for (int64_t col = 0; col < cols; col += kQuantizedBlock)
-    bits = std::max(bits, largest_bits(load_block(matrix, first + col, first + cols)));
-  const float largest = checked_magnitude(bits, matrix, first);
+  float largest = 0;
+  for (int64_t col = 0; col < cols; col += Chunk::kValues)
+    largest = std::max(largest, Chunk(matrix, first + col, first + cols).largest);
   to.floats_at(to.layout.scales)[row] = largest / 127;
 
   // bitsandbytes divides by way of the reciprocal. Only a row that is all but zero needs the limit.
-  const float factor = std::min(127 * reciprocal(largest), std::numeric_limits<float>::max());
+  const float factor = std::min(127 * reciprocal_of_scale(largest), std::numeric_limits<float>::max());
   const int64_t row_bytes = int8_row_bytes(cols);
-  for (int64_t col = 0; col < cols; col += kQuantizedBlock) {
-    const Block block = load_block(matrix, first + col, first + cols);
-    std::array<uint8_t, kQuantizedBlock> codes;
-    // Adding 1.5 * 2^23 rounds to the nearest integer, ties to even, and leaves it in the low bits.
-    for (int i = 0; i < kQuantizedBlock; ++i)
-      codes[i] = static_cast<uint8_t>(std::bit_cast<uint32_t>(block[i] * factor + 0x1.8p23F));
-    std::memcpy(to.bytes + row * row_bytes + col, codes.data(), std::min(kQuantizedBlock, row_bytes - col));
+  for (int64_t col = 0; col < cols; col += Chunk::kValues) {
+    const Chunk chunk(matrix, first + col, first + cols);
+    std::array<int8_t, Chunk::kValues> codes;
+    quantize_kernels().int8(chunk.values.data(), chunk.blocks, factor, codes.data());
+    std::memcpy(to.bytes + row * row_bytes + col, codes.data(), std::min(Chunk::kValues, row_bytes - col));
   }
 }
 
@@ -231,8 +179,7 @@ QuantizedBuffer::QuantizedBuffer(DType type, int64_t rows, int64_t cols)
 HostTensor quantize(const HostTensor& matrix, DType type, int threads) {
   TEMPER_ASSERT(is_float(matrix.type) && matrix.shape.size() == 2 && matrix.count() > 0);
   TEMPER_ASSERT(is_quantized(type) && threads >= 0);
-  const int64_t wanted = threads > 0 ? threads : static_cast<int64_t>(std::thread::hardware_concurrency());
-  const int64_t used = std::clamp<int64_t>(wanted, 1, ceil_div(matrix.count(), kValuesPerThread));
+  const int64_t used = threads_for(matrix.count(), threads);
   const QuantizedBuffer result(type, matrix.shape[0], matrix.shape[1]);
   if (type == DType::kInt8) {
     share_out(matrix.shape[0], used, [&](int64_t row) { quantize_int8_row(matrix, row, result); });

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/quantize.h"
 #include "base/random.h"
+#include "base/share_out.h"
 #include "models/bitsandbytes.h"
 
 namespace temper {
@@ -79,32 +80,33 @@ class StoredWeights final : public Weights {
   std::string source_;
 };
 
+// Billions of values are wanted, so matrices are views that follow each other round one pool. It is larger
+// than any cache, so a model runs as fast as one whose weights all have memory of their own.
 class RandomWeights final : public Weights {
  public:
-  explicit RandomWeights(uint64_t seed) : random_(seed), noise_(kNoiseValues) {
+  explicit RandomWeights(uint64_t seed) : seed_(seed), noise_(kNoiseValues) {
+    Random random(seed);
     // Uniform noise with a standard deviation of 0.02.
-    for (uint16_t& value : noise_) value = float_to_bf16(random_.symmetric(0.0346F));
+    for (uint16_t& value : noise_) value = float_to_bf16(random.symmetric(0.0346F));
   }
 
-  // Billions of values are wanted, so matrices are views that follow each other round one pool. It is larger
-  // than any cache, so a model's speed is that of one whose weights all have memory of their own.
+  DType type_of(const std::string& name) const override {
+    return name.ends_with("norm.weight") ? DType::kF32 : DType::kBF16;
+  }
+
   HostTensor take(const std::string& /*name*/, const std::vector<int64_t>& shape) override {
     if (shape.size() == 1) return HostTensor::from_floats(std::vector<float>(shape[0], 1), shape);
     HostTensor tensor{DType::kBF16, shape};
     const int64_t count = round_up(tensor.count(), kAlignment);
     if (next_ + count > capacity_) next_ = ++laps_ * kAlignment;  // no two laps start at the same place
     if (next_ + count > capacity_) {
-      capacity_ = std::max(kPoolValues, count + kNoiseValues);
-      pool_ = std::make_shared<std::vector<uint16_t>>();
-      pool_->reserve(capacity_);  // so that views stay valid; pages are not touched until they are needed
-      next_ = laps_ = 0;
+      // Only pages that get filled take up memory.
+      capacity_ = std::max(kPoolValues, round_up(count, kPieceValues) + kNoiseValues);
+      pool_.reset(new uint16_t[capacity_]);
+      next_ = laps_ = pieces_ = 0;
     }
-    while (const int64_t missing =
-               std::clamp<int64_t>(next_ + count - std::ssize(*pool_), 0, kNoiseValues / 64)) {
-      const auto first = noise_.begin() + random_.below(kNoiseValues - missing);
-      pool_->insert(pool_->end(), first, first + missing);
-    }
-    tensor.data = pool_->data() + next_;
+    fill_to(next_ + count);
+    tensor.data = pool_.get() + next_;
     tensor.owner = pool_;
     next_ += count;
     return tensor;
@@ -112,13 +114,25 @@ class RandomWeights final : public Weights {
 
  private:
   static constexpr int64_t kNoiseValues = 1 << 20;
+  static constexpr int64_t kPieceValues = kNoiseValues / 64;
   static constexpr int64_t kPoolValues = kGiB / 2;
   static constexpr int64_t kAlignment = 32;
 
-  Random random_;
-  std::vector<uint16_t> noise_;  // the pool is copied from random places in this
-  std::shared_ptr<std::vector<uint16_t>> pool_;
-  int64_t capacity_ = 0;
+  // Each piece is copied from a random place in the noise. Most of the time goes to page faults.
+  void fill_to(int64_t end) {
+    const int64_t missing = std::max<int64_t>(ceil_div(end, kPieceValues) - pieces_, 0);
+    share_out(missing, threads_for(missing * kPieceValues), [&](int64_t i) {
+      const int64_t first = Random(seed_, 1 + pieces_ + i).below(kNoiseValues - kPieceValues);
+      std::copy_n(noise_.begin() + first, kPieceValues, pool_.get() + (pieces_ + i) * kPieceValues);
+    });
+    pieces_ += missing;
+  }
+
+  uint64_t seed_;
+  std::vector<uint16_t> noise_;
+  std::shared_ptr<uint16_t[]> pool_;
+  int64_t capacity_ = 0;  // in values
+  int64_t pieces_ = 0;    // that are filled
   int64_t next_ = 0;
   int64_t laps_ = 0;
 };

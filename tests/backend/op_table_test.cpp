@@ -4,6 +4,7 @@
 #include <set>
 
 #include "backend/check/case_tensors.h"
+#include "backend/check/operand_values.h"
 #include "backend/reference_backend.h"
 #include "base/error.h"
 #include "support/support.h"
@@ -108,8 +109,9 @@ TEST_F(OpTable, FindsARunThatDoesNotRepeat) {
 
 TEST_F(OpTable, FindsOneMissingTermInEveryMatmul) {
   tested.before_op = on<ops::Matmul>([](ops::Matmul& op) {
-    --(op.layout == ops::Layout::kTN ? op.a.rows : op.a.cols);
-    --(op.layout == ops::Layout::kNT ? op.b.cols : op.b.rows);
+    const bool k_first = op.layout == ops::Layout::kTN;
+    for (int64_t i = 0; i < op.out.rows; ++i)
+      set(op.a, k_first ? op.depth() - 1 : i, k_first ? i : op.depth() - 1, 0);
   });
   for (const OpCase& op_case : op_cases()) {
     if (!op_case.name.starts_with("matmul/")) continue;
@@ -124,6 +126,56 @@ TEST_F(OpTable, FindsOneMissingTermInEveryRider) {
   EXPECT_THAT(verdict("lora_backward/1100x70"), StartsWith("lora.grad_b["));
   tested.before_op = on<ops::SwiGluBackward>([](ops::SwiGluBackward& op) { --op.of_out.u.rows; });
   EXPECT_THAT(verdict("swiglu_backward/1100x70"), StartsWith("of_out.grad_a["));
+}
+
+TEST_F(OpTable, FindsAMomentCodeThatIsOneOut) {
+  for (const int by : {-1, 1}) {
+    tested.after_op = on<ops::AdamW>(
+        [by](ops::AdamW& op) { set(op.second_moment, 0, 9, get(op.second_moment, 0, 9) + by); });
+    EXPECT_THAT(verdict("adamw/8_bit_clipped"), StartsWith("second_moment[0, 9] is "));
+  }
+}
+
+TEST_F(OpTable, FindsAFirstMomentThatLosesItsSign) {
+  constexpr int kZero = 127;
+  tested.after_op = on<ops::AdamW>([](ops::AdamW& op) {
+    for (int64_t i = 0; i < op.values.cols; ++i) {
+      if (get(op.first_moment, 0, i) == kZero - 1) set(op.first_moment, 0, i, kZero);
+    }
+  });
+  EXPECT_THAT(verdict("adamw/8_bit_first_step"), HasSubstr("is 127 where reference gives 126"));
+}
+
+TEST_F(OpTable, RunningElsewhereGivesTheResultsOfEveryCase) {
+  ReferenceBackend home;
+  for (const OpCase& op_case : op_cases()) {
+    CaseTensors tensors(home, trusted, 0);
+    ops::Op op = op_case.make(tensors);
+    const OperandValues wanted = run_on_copies(op, read_operands(home, op), trusted);
+    run_elsewhere(op, home, trusted);
+    for (const auto& [name, tensor, access] : ops::operands_of(op)) {
+      if (access == ops::Access::kRead) continue;
+      EXPECT_TRUE(read_matrix(home, *tensor).values == wanted.at(name).values)
+          << op_case.name << ", " << name;
+    }
+  }
+}
+
+TEST_F(OpTable, CasesLikeAnOpHaveItsKindsOfOperands) {
+  const auto types_of = [](ops::Op op) {
+    std::map<std::string_view, DType> types;
+    for (const ops::Operand& operand : ops::operands_of(op)) {
+      if (!operand.name.starts_with("extra_")) types[operand.name] = operand.tensor->type;
+    }
+    return types;
+  };
+  for (const OpCase& op_case : op_cases()) {
+    CaseTensors tensors(tested, trusted, 0);
+    const ops::Op op = op_case.make(tensors);
+    const ops::Op like = cases_like(op).back().make(tensors);
+    ops::check(like, tested.activation_type());
+    EXPECT_EQ(types_of(like), types_of(op)) << op_case.name;
+  }
 }
 
 TEST_F(OpTable, FindsAWriteToANeighbouringSlice) {

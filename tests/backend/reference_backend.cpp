@@ -5,6 +5,8 @@
 #include <cstring>
 #include <new>
 
+#include "base/quantize.h"
+
 namespace temper {
 namespace {
 
@@ -46,9 +48,19 @@ struct Sums {
   std::vector<double> values;
 };
 
+// The matrix itself, or if it is quantised its values, rounded to `type`.
+Tensor dense(const Tensor& t, DType type) {
+  if (!is_quantized(t.type)) return t;
+  const auto values = std::make_shared<std::vector<float>>(t.rows * t.cols);
+  dequantize(t.type, &element<char>(t, 0, 0), t.rows, t.cols, 0, t.rows, values->data());
+  for (float& value : *values) value = static_cast<float>(rounded(type, value));
+  return {{values, values->data()}, 0, DType::kF32, t.rows, t.cols, t.cols};
+}
+
 void run_op(const ops::Copy& op) {
+  const Tensor from = dense(op.from, op.to.type);
   assign(op.to,
-         [&](int64_t r, int64_t c) { return get(op.from, r, c) + (op.accumulate ? get(op.to, r, c) : 0); });
+         [&](int64_t r, int64_t c) { return get(from, r, c) + (op.accumulate ? get(op.to, r, c) : 0); });
 }
 
 void run_op(const ops::Clear& op) {
@@ -79,7 +91,8 @@ std::vector<double> factor(const Tensor& t, bool k_first) {
 void run_op(const ops::Matmul& op) {
   const bool a_k_first = op.layout == ops::Layout::kTN, b_k_first = op.layout != ops::Layout::kNT;
   const std::vector<double> a = factor(op.a, a_k_first), extra_a = factor(op.extra_a, a_k_first);
-  const std::vector<double> b = factor(op.b, b_k_first), extra_b = factor(op.extra_b, b_k_first);
+  const std::vector<double> b = factor(dense(op.b, op.a.type), b_k_first);
+  const std::vector<double> extra_b = factor(op.extra_b, b_k_first);
   const int64_t depth = op.depth(), extra = op.extra_depth();
   assign(op.out, [&](int64_t m, int64_t n) {
     const double product =
@@ -264,21 +277,60 @@ void run_op(const ops::SumOfSquares& op) {
   set(op.out, 0, 0, sum(op.x.cols, [&](int64_t i) { return get(op.x, 0, i) * get(op.x, 0, i); }));
 }
 
+// As bitsandbytes finds it: the nearest, and then a step away from zero if that has lost the sign.
+int64_t moment_code_of(double x, const std::array<float, 256>& values) {
+  int64_t code = 0;
+  for (int64_t i = 1; i < 256; ++i) code = std::abs(values[i] - x) < std::abs(values[code] - x) ? i : code;
+  if ((values[code] < 0) != (x < 0)) code += x > 0 ? 1 : -1;
+  return code;
+}
+
+// AdamW's first or second moment, whichever way it is stored.
+struct Moment {
+  Moment(const ops::AdamW& op, int which)
+      : stored(which == 0 ? op.first_moment : op.second_moment),
+        scales(op.moment_scales ? op.moment_scales.slice_rows(which, 1) : Tensor()),
+        code(dynamic_code_values(which == 0)),
+        values(factor(stored, false)) {
+    for (int64_t i = 0; scales && i < stored.cols; ++i)
+      values[i] = code.at(static_cast<size_t>(values[i])) * get(scales, 0, i / ops::kMomentBlock);
+  }
+
+  void store() const {
+    if (!scales) return assign(stored, [&](int64_t, int64_t i) { return values[i]; });
+    std::vector<double> largest(scales.cols);
+    for (int64_t i = 0; i < stored.cols; ++i)
+      largest[i / ops::kMomentBlock] = std::max(largest[i / ops::kMomentBlock], std::abs(values[i]));
+    assign(scales, [&](int64_t, int64_t block) { return largest[block]; });
+    assign(stored, [&](int64_t, int64_t i) {
+      return moment_code_of(values[i] == 0 ? 0 : values[i] / largest[i / ops::kMomentBlock], code);
+    });
+  }
+
+  Tensor stored, scales;
+  std::array<float, 256> code;
+  std::vector<double> values;
+};
+
 void run_op(const ops::AdamW& op) {
   const double norm = std::sqrt(get(op.norm_squared, 0, 0));
+  if (!std::isfinite(norm)) return run_op(ops::Clear{op.grads});
+  Moment firsts(op, 0), seconds(op, 1);
   const double clip = op.max_norm > 0 ? std::min(1.0, op.max_norm / (norm + 1e-6)) : 1;
   const double beta1 = op.beta1, beta2 = op.beta2, rate = op.learning_rate;
-  for (int64_t i = 0; std::isfinite(norm) && i < op.values.cols; ++i) {
+  for (int64_t i = 0; i < op.values.cols; ++i) {
     const double grad = clip * get(op.grads, 0, i);
-    const double first = beta1 * get(op.first_moment, 0, i) + (1 - beta1) * grad;
-    const double second = beta2 * get(op.second_moment, 0, i) + (1 - beta2) * grad * grad;
+    const double first = beta1 * firsts.values[i] + (1 - beta1) * grad;
+    const double second = beta2 * seconds.values[i] + (1 - beta2) * grad * grad;
     const double direction = first / (1 - std::pow(beta1, op.step)) /
                              (std::sqrt(second / (1 - std::pow(beta2, op.step))) + op.epsilon);
-    set(op.first_moment, 0, i, first);
-    set(op.second_moment, 0, i, second);
+    firsts.values[i] = first;
+    seconds.values[i] = second;
     set(op.values, 0, i, get(op.values, 0, i) * (1 - rate * op.weight_decay) - rate * direction);
     if (op.working) set(op.working, 0, i, get(op.values, 0, i));
   }
+  firsts.store();
+  seconds.store();
   run_op(ops::Clear{op.grads});
 }
 
@@ -287,6 +339,7 @@ void run_op(const ops::AdamW& op) {
 double get(const Tensor& tensor, int64_t row, int64_t col) {
   if (tensor.type == DType::kBF16) return bf16_to_float(element<uint16_t>(tensor, row, col));
   if (tensor.type == DType::kI32) return element<int32_t>(tensor, row, col);
+  if (tensor.type == DType::kU8) return element<uint8_t>(tensor, row, col);
   return element<float>(tensor, row, col);
 }
 
@@ -295,6 +348,8 @@ void set(const Tensor& tensor, int64_t row, int64_t col, double value) {
     element<uint16_t>(tensor, row, col) = float_to_bf16(static_cast<float>(value));
   } else if (tensor.type == DType::kI32) {
     element<int32_t>(tensor, row, col) = static_cast<int32_t>(value);
+  } else if (tensor.type == DType::kU8) {
+    element<uint8_t>(tensor, row, col) = static_cast<uint8_t>(value);
   } else {
     element<float>(tensor, row, col) = static_cast<float>(value);
   }

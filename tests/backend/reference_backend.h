@@ -35,7 +35,8 @@ class ReferenceBackend : public Backend {
   DType activation_;
 };
 
-// Elements of an f32, bf16 or i32 tensor in host memory. Positions outside the view reach its surroundings.
+// Elements of an f32, bf16, i32 or u8 tensor in host memory. Positions outside the view reach its
+// surroundings.
 double get(const Tensor& tensor, int64_t row, int64_t col);
 void set(const Tensor& tensor, int64_t row, int64_t col, double value);
 

@@ -7,6 +7,7 @@
 #include "backend/check/operand_values.h"
 #include "base/error.h"
 #include "base/integers.h"
+#include "base/quantize.h"
 
 namespace temper {
 namespace {
@@ -15,6 +16,9 @@ constexpr int64_t kGuardRows = 1;              // above and below
 constexpr int64_t kGuardCols = kRowAlignment;  // to the left; at least as many to the right
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr float kFiniteGuard = 0.375F;
+constexpr int64_t kGuardBytes = 16;  // on either side of a row of bytes
+constexpr uint8_t kGuardByte = 0xff;
+constexpr char kOtherGuardByte = 0x55;
 
 // Of either sign and below 1 in magnitude. One in 64 is subnormal.
 uint16_t random_f16(Random& random) {
@@ -92,7 +96,30 @@ Tensor CaseTensors::indices(int64_t count, int64_t limit) {
   return integers(values);
 }
 
+Tensor CaseTensors::bytes(const std::vector<uint8_t>& values) {
+  std::vector<uint8_t> padded(round_up(std::ssize(values), kGuardBytes) + 2 * kGuardBytes, kGuardByte);
+  std::copy(values.begin(), values.end(), padded.begin() + kGuardBytes);
+  wholes_.push_back(tested_.allocate(DType::kU8, 1, std::ssize(padded)));
+  tested_.write(wholes_.back(), DType::kU8, padded.data());
+  return wholes_.back().slice_cols(kGuardBytes, std::ssize(values));
+}
+
+Tensor CaseTensors::quantized_weight(DType type, int64_t rows, int64_t cols) {
+  std::vector<float> values(rows * cols);
+  float bound = 1;
+  for (int64_t i = 0; i < rows * cols; ++i) {
+    if (i % (type == DType::kInt8 ? cols : kQuantizedBlock) == 0) bound = 0.25F + random_.uniform();
+    const int64_t group = i / (kQuantizedBlock * kBlocksPerGroup);
+    values[i] = random_.symmetric(bound * (group % 2 == 0 ? 1.0F : 0.5F));
+  }
+  const HostTensor weight = quantize(HostTensor::from_floats(std::move(values), {rows, cols}), type, 1);
+  const auto* const data = static_cast<const uint8_t*>(weight.data);
+  const Tensor memory = bytes({data, data + weight.bytes()});
+  return {memory.buffer, memory.offset, type, rows, cols, cols};
+}
+
 Tensor CaseTensors::weight(DType stored, int64_t rows, int64_t cols) {
+  if (is_quantized(stored)) return quantized_weight(stored, rows, cols);
   const int64_t whole_rows = rows + 2 * kGuardRows;
   const int64_t whole_cols = (cols + 2 * kGuardCols) | 1;
   const auto bytes = std::make_shared<std::vector<char>>(1 + whole_rows * whole_cols * size_of(stored));
@@ -115,9 +142,10 @@ CaseTensors::Snapshot CaseTensors::snapshot(const Tensor& view, const std::vecto
   const auto whole = std::find_if(wholes_.begin(), wholes_.end(),
                                   [&](const Tensor& each) { return each.buffer == view.buffer; });
   TEMPER_ASSERT(whole != wholes_.end());
-  Snapshot result{*whole, view, {}, std::vector<char>(whole->rows * whole->cols * size_of(whole->type))};
+  Snapshot result{
+      *whole, as_stored(view), {}, std::vector<char>(whole->rows * whole->cols * size_of(whole->type))};
   for (const ops::Operand& operand : operands) {
-    if (operand.tensor->buffer == view.buffer) result.operands.push_back(*operand.tensor);
+    if (operand.tensor->buffer == view.buffer) result.operands.push_back(as_stored(*operand.tensor));
   }
   tested_.read(*whole, whole->type, result.bytes.data());
   return result;
@@ -127,7 +155,12 @@ void CaseTensors::restore_with_finite_guards(const Snapshot& saved) {
   const DType type = saved.whole.type;
   std::vector<char> bytes = saved.bytes;
   for (int64_t i = 0; i < saved.whole.rows * saved.whole.cols; ++i) {
-    if (saved.is_guard(i)) convert(DType::kF32, &kFiniteGuard, type, &bytes[i * size_of(type)], 1);
+    if (!saved.is_guard(i)) continue;
+    if (type == DType::kU8) {
+      bytes[i] = kOtherGuardByte;
+    } else {
+      convert(DType::kF32, &kFiniteGuard, type, &bytes[i * size_of(type)], 1);
+    }
   }
   tested_.write(saved.whole, type, bytes.data());
 }
@@ -149,6 +182,7 @@ std::string CaseTensors::Snapshot::position(int64_t element) const {
 
 std::string CaseTensors::Snapshot::value(int64_t element) const {
   const char* const at = &bytes[element * size_of(whole.type)];
+  if (whole.type == DType::kU8) return std::to_string(static_cast<uint8_t>(*at));
   if (whole.type == DType::kI32) {
     int32_t integer = 0;
     std::memcpy(&integer, at, sizeof(integer));

@@ -29,7 +29,9 @@ class CaseTensors {
   Tensor output(DType type, int64_t rows, int64_t cols);                  // NaN
   Tensor integers(const std::vector<int32_t>& values);                    // i32 [1, n]
   Tensor indices(int64_t count, int64_t limit);                           // the first is limit - 1
-  // Through load_weight, from an odd address and with an odd stride.
+  Tensor bytes(const std::vector<uint8_t>& values);                       // u8 [1, n]
+  // Through load_weight, from an odd address and with an odd stride. A quantised one lies among bytes that
+  // are NaN as scales, and its blocks and rows differ in scale.
   Tensor weight(DType stored, int64_t rows, int64_t cols);
 
   // Gives the outputs of `op` the values that the trusted backend finds for them.
@@ -56,6 +58,7 @@ class CaseTensors {
 
  private:
   Tensor guarded(DType type, int64_t rows, int64_t cols);
+  Tensor quantized_weight(DType type, int64_t rows, int64_t cols);
   Tensor view_in(const Tensor& whole, int64_t rows, int64_t cols);
   void fill(const Tensor& tensor, float value);
 

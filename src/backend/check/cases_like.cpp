@@ -15,6 +15,12 @@ constexpr int64_t kRiderCols = 556;
 // Launchers choose kernels by whether a size is above 64 or above 1024. This keeps both, and a ragged end.
 int64_t small_width(int64_t width) { return width <= 1024 ? width : 1032 + width % 8; }
 
+// About `size`, and like `width` a multiple of 64, 32, 16, 8, 4 or 2, or odd: that decides how a quantised
+// matrix's rows lie among its blocks and bytes.
+int64_t aligned_like(int64_t width, int64_t size) {
+  return round_up(size, kQuantizedBlock) + width % kQuantizedBlock;
+}
+
 // Whether `extra` starts where `main` ends: below it, or else to its right.
 bool continues(const Tensor& main, const Tensor& extra, bool below) {
   const int64_t elements = below ? main.rows * main.stride : main.cols;
@@ -28,6 +34,11 @@ class Maker {
   Table take() { return std::move(table_); }
 
   void operator()(const ops::Copy& op) {
+    if (is_quantized(op.from.type)) {
+      const int64_t cols = aligned_like(op.from.cols, 172);
+      return add(table_, fmt::format("{}_{}", name(cols), name_of(op.from.type)),
+                 DequantizeCase{131, cols, op.from.type});
+    }
     make<CopyCase>(kRows, 172, is_f32(op.from), is_f32(op.to), op.accumulate);
   }
 
@@ -43,18 +54,28 @@ class Maker {
   void operator()(const ops::Matmul& op) {
     const bool joined_a = continues(op.a, op.extra_a, op.layout == kTN);
     const bool joined_b = continues(op.b, op.extra_b, op.layout != kNT);
+    const bool quantized = is_quantized(op.b.type);
+    // Generation's few rows may have kernels of their own.
+    const int64_t m = quantized && op.out.rows <= 8 ? op.out.rows : op.out.rows <= 64 ? kRows : 140;
     for (const int64_t k : {joined_a || joined_b ? 104 : 100, 600}) {
-      const MatmulCase each{.layout = op.layout,
-                            .mnk = {op.out.rows <= 64 ? kRows : 140, op.out.cols <= 64 ? 48 : 270, k},
-                            .extra = 16,
-                            .scale = 0.5F,
-                            .accumulate = op.accumulate,
-                            .f32 = is_f32(op.out),
-                            .joined_a = joined_a,
-                            .joined_b = joined_b};
+      MatmulCase each{.layout = op.layout,
+                      .mnk = {m, op.out.cols <= 64 ? 48 : 270, k},
+                      .extra = 16,
+                      .scale = 0.5F,
+                      .accumulate = op.accumulate,
+                      .f32 = is_f32(op.out),
+                      .joined_a = joined_a,
+                      .joined_b = joined_b};
+      if (quantized) {
+        each.stored = op.b.type;
+        int64_t& stored_width = each.mnk[op.layout == kNT ? 2 : 1];
+        stored_width =
+            op.b.cols <= 64 ? op.b.cols : aligned_like(op.b.cols, std::max<int64_t>(stored_width, 65));
+      }
       add(table_,
-          name(static_cast<int>(op.layout), each.mnk[0], each.mnk[1], k, each.accumulate, each.f32, joined_a,
-               joined_b),
+          name(static_cast<int>(op.layout), m, each.mnk[1], each.mnk[2], each.accumulate, each.f32, joined_a,
+               joined_b) +
+              (quantized ? fmt::format("_{}", name_of(op.b.type)) : ""),
           each);
     }
   }
@@ -100,7 +121,8 @@ class Maker {
 
   void operator()(const ops::SumOfSquares& /*op*/) { make<SumOfSquaresCase>(5001); }
   void operator()(const ops::AdamW& op) {
-    make<AdamWCase>(5001, 7, 9.0F, 1.0F, 0.5F, static_cast<bool>(op.working));
+    make<AdamWCase>(5001, 7, 9.0F, 1.0F, 0.5F, static_cast<bool>(op.working),
+                    static_cast<bool>(op.moment_scales));
   }
 
  private:

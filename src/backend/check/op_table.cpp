@@ -20,6 +20,12 @@ void add_data_movement(Table& table) {
   add(table, "copy/1x20001_from_f32", CopyCase{.rows = 1, .cols = 20001, .from_f32 = true});
   add(table, "copy/31x1_to_f32_accumulate",
       CopyCase{.rows = 31, .cols = 1, .to_f32 = true, .accumulate = true});
+  for (const DType stored : {kNF4, kNF4Single, kInt8}) {
+    for (const auto& [rows, cols] : {std::pair{70, 576}, {131, 172}, {33, 7}})
+      add(table, fmt::format("copy/{}x{}_from_{}", rows, cols, name_of(stored)),
+          DequantizeCase{rows, cols, stored});
+  }
+  add(table, "copy/1x20001_from_nf4", DequantizeCase{1, 20001, kNF4});
   add(table, "clear/33x7", ClearCase{33, 7});
   add(table, "clear/70x576_f32", ClearCase{.rows = 70, .cols = 576, .f32 = true});
   add(table, "gather_rows/70x576_bf16_weight", GatherCase{70, 576, 50, kBF16});
@@ -32,7 +38,22 @@ void add_data_movement(Table& table) {
   add(table, "gather_rows_backward/1x7", GatherBackwardCase{1, 7, 3});
 }
 
-void add_matmuls(Table& table) {
+void add_matmuls(Table& table, const std::vector<MatmulCase>& cases) {
+  for (const MatmulCase& each : cases) {
+    constexpr std::array kLayouts{"nt", "nn", "tn"};
+    std::string name = fmt::format("matmul/{}_{}x{}x{}", kLayouts.at(static_cast<size_t>(each.layout)),
+                                   each.mnk[0], each.mnk[1], each.mnk[2]);
+    if (each.extra > 0) name += fmt::format("_lora{}", each.extra);
+    if (each.joined_a) name += "_joined";
+    if (each.stored) name += fmt::format("_{}_weight", name_of(*each.stored));
+    if (each.scale != 1) name += "_scaled";
+    if (each.accumulate) name += "_accumulate";
+    if (each.f32) name += "_to_f32";
+    add(table, name, each);
+  }
+}
+
+void add_dense_matmuls(Table& table) {
   const std::vector<MatmulCase> cases{
       {.layout = kNT, .mnk = {1, 1, 1}},
       {.layout = kNT, .mnk = {1, 172, 576}, .extra = 16, .stored = kBF16},
@@ -76,18 +97,38 @@ void add_matmuls(Table& table) {
       {.layout = kTN, .mnk = {48, 172, 1531}, .f32 = true},
       {.layout = kTN, .mnk = {270, 530, 70}, .accumulate = true, .f32 = true},
   };
-  for (const MatmulCase& each : cases) {
-    constexpr std::array kLayouts{"nt", "nn", "tn"};
-    std::string name = fmt::format("matmul/{}_{}x{}x{}", kLayouts.at(static_cast<size_t>(each.layout)),
-                                   each.mnk[0], each.mnk[1], each.mnk[2]);
-    if (each.extra > 0) name += fmt::format("_lora{}", each.extra);
-    if (each.joined_a) name += "_joined";
-    if (each.stored) name += fmt::format("_{}_weight", name_of(*each.stored));
-    if (each.scale != 1) name += "_scaled";
-    if (each.accumulate) name += "_accumulate";
-    if (each.f32) name += "_to_f32";
-    add(table, name, each);
-  }
+  add_matmuls(table, cases);
+}
+
+// A stored row is k long in kNT and n long in kNN. Those here are multiples of 64, of 8 only, of 2 only, and
+// odd. A matrix of over 16384 values has several groups of scales.
+void add_quantized_matmuls(Table& table) {
+  const std::vector<MatmulCase> cases{
+      {.layout = kNT, .mnk = {1, 70, 1664}, .extra = 16, .stored = kNF4},
+      {.layout = kNT, .mnk = {2, 131, 172}, .stored = kNF4, .scale = 0.5F, .accumulate = true},
+      {.layout = kNT, .mnk = {8, 172, 200}, .extra = 16, .stored = kNF4},
+      {.layout = kNT, .mnk = {33, 70, 333}, .extra = 48, .stored = kNF4, .accumulate = true},
+      {.layout = kNT, .mnk = {512, 140, 192}, .extra = 16, .stored = kNF4},
+      {.layout = kNT, .mnk = {140, 270, 640}, .extra = 16, .stored = kNF4, .joined_a = true},
+      {.layout = kNT, .mnk = {3, 7, 1}, .stored = kNF4},
+      {.layout = kNT, .mnk = {1, 70, 172}, .stored = kNF4Single},
+      {.layout = kNT, .mnk = {70, 172, 128}, .extra = 16, .stored = kNF4Single},
+      {.layout = kNT, .mnk = {1, 70, 333}, .extra = 16, .stored = kInt8},
+      {.layout = kNT, .mnk = {70, 172, 640}, .extra = 16, .stored = kInt8, .accumulate = true},
+      {.layout = kNT, .mnk = {33, 70, 172}, .stored = kInt8},
+      {.layout = kNT, .mnk = {8, 70, 1}, .stored = kInt8},
+      {.layout = kNN, .mnk = {1, 576, 70}, .stored = kNF4},
+      {.layout = kNN, .mnk = {2, 172, 131}, .extra = 16, .stored = kNF4, .scale = 0.5F},
+      {.layout = kNN, .mnk = {8, 200, 172}, .stored = kNF4, .accumulate = true},
+      {.layout = kNN, .mnk = {33, 333, 70}, .extra = 48, .stored = kNF4},
+      {.layout = kNN, .mnk = {512, 192, 140}, .extra = 16, .stored = kNF4, .accumulate = true},
+      {.layout = kNN, .mnk = {140, 320, 600}, .extra = 16, .stored = kNF4, .joined_a = true},
+      {.layout = kNN, .mnk = {70, 128, 172}, .extra = 16, .stored = kNF4Single},
+      {.layout = kNN, .mnk = {70, 172, 33}, .stored = kNF4Single},
+      {.layout = kNN, .mnk = {70, 192, 600}, .extra = 16, .stored = kInt8},
+      {.layout = kNN, .mnk = {33, 333, 70}, .stored = kInt8, .accumulate = true},
+  };
+  add_matmuls(table, cases);
 }
 
 template <class Case>
@@ -174,6 +215,19 @@ void add_training_ops(Table& table) {
       AdamWCase{
           .count = 70, .norm_squared = Limits::infinity(), .max_norm = 1, .decay = 0.5F, .working = true});
   add(table, "adamw/nan_norm", AdamWCase{.count = 31, .norm_squared = Limits::quiet_NaN()});
+  add(table, "adamw/8_bit_first_step", AdamWCase{.count = 1030, .step = 1, .coded = true});
+  add(table, "adamw/8_bit_clipped_decay_working",
+      AdamWCase{.count = 20001, .max_norm = 1, .decay = 0.5F, .working = true, .coded = true});
+  add(table, "adamw/8_bit_part_of_a_block", AdamWCase{.count = 33, .coded = true});
+  add(table, "adamw/8_bit_pitfall19_infinite_norm",
+      AdamWCase{.count = 2300,
+                .norm_squared = Limits::infinity(),
+                .max_norm = 1,
+                .decay = 0.5F,
+                .working = true,
+                .coded = true});
+  add(table, "adamw/8_bit_pitfall19_nan_norm",
+      AdamWCase{.count = 300, .norm_squared = Limits::quiet_NaN(), .coded = true});
 }
 
 }  // namespace
@@ -182,7 +236,8 @@ const std::vector<OpCase>& op_cases() {
   static const Table cases = [] {
     Table table;
     add_data_movement(table);
-    add_matmuls(table);
+    add_dense_matmuls(table);
+    add_quantized_matmuls(table);
     add_row_ops(table);
     add_riders(table);
     add_attention(table);

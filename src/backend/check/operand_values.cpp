@@ -3,25 +3,62 @@
 #include <tuple>
 
 #include "base/error.h"
+#include "base/quantize.h"
 
 namespace temper {
+namespace {
 
-HostMatrix read_matrix(Backend& backend, const Tensor& from) {
-  if (from.type == DType::kI32) {
-    std::vector<int32_t> values(from.rows * from.cols);
-    backend.read(from, DType::kI32, values.data());
-    return {from.rows, from.cols, {values.begin(), values.end()}};
-  }
-  const std::vector<float> values = backend.read_floats(from);
+template <class Value>
+HostMatrix read_as(DType type, Backend& backend, const Tensor& from) {
+  std::vector<Value> values(from.rows * from.cols);
+  backend.read(from, type, values.data());
   return {from.rows, from.cols, {values.begin(), values.end()}};
 }
 
-void write_matrix(Backend& backend, const Tensor& to, const HostMatrix& from) {
-  if (to.type == DType::kI32) {
-    backend.write(to, std::vector<int32_t>(from.values.begin(), from.values.end()));
-  } else {
-    backend.write(to, std::vector<float>(from.values.begin(), from.values.end()));
+template <class Value>
+void write_as(DType type, Backend& backend, const Tensor& to, const HostMatrix& from) {
+  backend.write(to, type, std::vector<Value>(from.values.begin(), from.values.end()).data());
+}
+
+HostMatrix read_quantized(Backend& backend, const Tensor& from) {
+  std::vector<char> bytes(from.extent());
+  backend.read(as_stored(from), DType::kU8, bytes.data());
+  std::vector<float> values(from.rows * from.cols);
+  dequantize(from.type, bytes.data(), from.rows, from.cols, 0, from.rows, values.data());
+  if (backend.activation_type() == DType::kBF16) {
+    for (float& value : values) value = bf16_to_float(float_to_bf16(value));
   }
+  return {from.rows, from.cols, {values.begin(), values.end()}};
+}
+
+DType widened(DType type) { return is_float(type) ? DType::kF32 : type; }
+
+void transfer(Backend& from_backend, const Tensor& from, Backend& to_backend, const Tensor& to) {
+  const Tensor source = as_stored(from);
+  const DType type = widened(source.type);
+  std::vector<char> bytes(source.rows * source.cols * size_of(type));
+  from_backend.read(source, type, bytes.data());
+  to_backend.write(as_stored(to), type, bytes.data());
+}
+
+}  // namespace
+
+Tensor as_stored(const Tensor& tensor) {
+  if (!is_quantized(tensor.type)) return tensor;
+  return {tensor.buffer, tensor.offset, DType::kU8, 1, tensor.extent(), tensor.extent(), tensor.on_host};
+}
+
+HostMatrix read_matrix(Backend& backend, const Tensor& from) {
+  if (is_quantized(from.type)) return read_quantized(backend, from);
+  if (from.type == DType::kI32) return read_as<int32_t>(from.type, backend, from);
+  if (from.type == DType::kU8) return read_as<uint8_t>(from.type, backend, from);
+  return read_as<float>(DType::kF32, backend, from);
+}
+
+void write_matrix(Backend& backend, const Tensor& to, const HostMatrix& from) {
+  if (to.type == DType::kI32) return write_as<int32_t>(to.type, backend, to, from);
+  if (to.type == DType::kU8) return write_as<uint8_t>(to.type, backend, to, from);
+  write_as<float>(DType::kF32, backend, to, from);
 }
 
 OperandValues read_operands(Backend& backend, ops::Op op) {
@@ -39,8 +76,8 @@ OperandValues run_on_copies(ops::Op op, const OperandValues& values, Backend& tr
     Tensor& tensor = *operand.tensor;
     Tensor& copy = copies[{tensor.buffer.get(), tensor.offset, tensor.rows, tensor.cols}];
     if (!copy) {
-      copy =
-          trusted.allocate(tensor.type == DType::kI32 ? DType::kI32 : DType::kF32, tensor.rows, tensor.cols);
+      copy = trusted.allocate(is_quantized(tensor.type) ? DType::kF32 : widened(tensor.type), tensor.rows,
+                              tensor.cols);
       write_matrix(trusted, copy, values.at(operand.name));
     }
     tensor = copy;
@@ -48,6 +85,21 @@ OperandValues run_on_copies(ops::Op op, const OperandValues& values, Backend& tr
   trusted.prepare([&] { trusted.run(op); });
   trusted.run(op);
   return read_operands(trusted, op);
+}
+
+void run_elsewhere(ops::Op op, Backend& home, Backend& other) {
+  TEMPER_ASSERT(other.activation_type() == DType::kF32);
+  std::vector<std::pair<Tensor, Tensor>> results;
+  for (const ops::Operand& operand : ops::operands_of(op)) {
+    Tensor& tensor = *operand.tensor;
+    const Tensor copy = other.allocate(widened(tensor.type), tensor.rows, tensor.cols);
+    if (operand.access != ops::Access::kWrite) transfer(home, tensor, other, copy);
+    if (operand.access != ops::Access::kRead) results.emplace_back(copy, tensor);
+    tensor = copy;
+  }
+  other.prepare([&] { other.run(op); });
+  other.run(op);
+  for (const auto& [copy, original] : results) transfer(other, copy, home, original);
 }
 
 }  // namespace temper

@@ -19,6 +19,10 @@ struct HostMatrix {
   double operator()(int64_t row, int64_t col) const { return values[row * cols + col]; }
 };
 
+// A quantised matrix as u8 [1, its bytes]. Any other is returned as it is.
+Tensor as_stored(const Tensor& tensor);
+
+// A quantised matrix gives its values, rounded to the backend's activation type.
 HostMatrix read_matrix(Backend& backend, const Tensor& from);
 void write_matrix(Backend& backend, const Tensor& to, const HostMatrix& from);
 
@@ -27,8 +31,12 @@ using OperandValues = std::map<std::string_view, HostMatrix>;
 
 OperandValues read_operands(Backend& backend, ops::Op op);
 
-// Runs `op` on f32 copies of `values`, and returns what its operands hold afterwards. Operands that are one
-// tensor in `op` are one tensor on `trusted`, whose activation type must be f32.
+// Runs `op` on copies of `values`, f32 unless they are integers, and returns what its operands hold
+// afterwards. Operands that are one tensor in `op` are one tensor on `trusted`, whose activation type must be
+// f32.
 OperandValues run_on_copies(ops::Op op, const OperandValues& values, Backend& trusted);
+
+// Does the work of `op`, whose operands are on `home`, on `other`, whose activation type must be f32.
+void run_elsewhere(ops::Op op, Backend& home, Backend& other);
 
 }  // namespace temper

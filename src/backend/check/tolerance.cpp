@@ -1,7 +1,10 @@
 #include "backend/check/tolerance.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+
+#include "backend/moment_code.h"
 
 namespace temper {
 namespace {
@@ -14,6 +17,8 @@ constexpr double kF32Step = 0x1p-23;
 constexpr double kFormulaError = 16 * kF32Step;
 // Backends may flush subnormal numbers to zero, and then multiply them.
 constexpr double kNegligible = 1e-30;
+
+constexpr std::array kMoments{"first_moment", "second_moment"};
 
 // The relative error of storing a number.
 double rounding_of(DType type) { return type == DType::kBF16 ? 0x1p-8 : kF32Step; }
@@ -195,7 +200,7 @@ class ErrorModel {
   void operator()(const ops::SwiGlu& op) {
     add_sigmoid_error("out");
     if (!op.of_out.a) return;
-    const Inexact out = as_stored(wanted_.at("out"), errors_.at("out"));
+    const Inexact out = once_rounded(wanted_.at("out"), errors_.at("out"));
     const HostMatrix& a = before_.at("of_out.a");
     add("of_out.t",
         [&](int64_t row, int64_t j) { return abs(op.of_out.scale) * product_error(out, row, a, j); });
@@ -211,15 +216,16 @@ class ErrorModel {
       return kFormulaError * terms * abs(up(row, col) * grad_out(row, col));
     });
     if (!op.of_out.u) return;
-    add_rider("of_grad_gate", op.of_grad_gate, as_stored(wanted_.at("grad_gate"), errors_.at("grad_gate")));
-    add_rider("of_grad_up", op.of_grad_up, as_stored(wanted_.at("grad_up"), errors_.at("grad_up")));
+    add_rider("of_grad_gate", op.of_grad_gate,
+              once_rounded(wanted_.at("grad_gate"), errors_.at("grad_gate")));
+    add_rider("of_grad_up", op.of_grad_up, once_rounded(wanted_.at("grad_up"), errors_.at("grad_up")));
 
     HostMatrix value = gate, error = gate;
     for (size_t i = 0; i < gate.values.size(); ++i) {
       value.values[i] *= up.values[i] / (1 + std::exp(-gate.values[i]));
       error.values[i] = sigmoid_error(gate.values[i]) * abs(value.values[i]);
     }
-    const Inexact out = as_stored(value, error).transposed();
+    const Inexact out = once_rounded(value, error).transposed();
     const HostMatrix u = transposed(before_.at("of_out.u"));
     add("of_out.grad_a", [&](int64_t j, int64_t col) { return product_error(out, col, u, j); });
     add_relative("of_out.grad_a", sum_error(gate.rows), before_.at("of_out.grad_a"));
@@ -250,22 +256,27 @@ class ErrorModel {
   }
 
   void operator()(const ops::AdamW& op) {
-    const HostMatrix &old_first = before_.at("first_moment"), &first = wanted_.at("first_moment");
-    const HostMatrix &second = wanted_.at("second_moment"), &values = before_.at("values");
-    const auto of_first = [&](int64_t row, int64_t col) {
-      return kFormulaError * (abs(old_first(row, col)) + abs(first(row, col)));
-    };
+    const double norm = std::sqrt(before_.at("norm_squared")(0, 0));
+    if (!std::isfinite(norm)) return;
+    const double clip = op.max_norm > 0 ? std::min(1.0, op.max_norm / (norm + 1e-6)) : 1;
+    const Inexact first = new_moment(op, 0, clip), second = new_moment(op, 1, clip);
+    const HostMatrix& values = before_.at("values");
     const double first_correction = 1 - std::pow(op.beta1, op.step);
     const double second_correction = 1 - std::pow(op.beta2, op.step);
     const auto of_value = [&](int64_t row, int64_t col) {
-      const double denominator = std::sqrt(second(row, col) / second_correction) + op.epsilon;
+      const double denominator = std::sqrt(second.value(row, col) / second_correction) + op.epsilon;
       return 2 * kF32Step * abs(values(row, col)) +
-             2 * op.learning_rate * of_first(row, col) / first_correction / denominator;
+             2 * op.learning_rate * first.error(row, col) / first_correction / denominator;
     };
-    add("first_moment", of_first);
-    add_relative("second_moment", kFormulaError, second);
     add("values", of_value);
     if (op.working) add("working", of_value);
+    if (op.moment_scales) {
+      allow_codes(0, first);
+      allow_codes(1, second);
+    } else {
+      errors_.at("first_moment") = first.error;
+      errors_.at("second_moment") = second.error;
+    }
   }
 
  private:
@@ -309,7 +320,43 @@ class ErrorModel {
     add(name, [&](int64_t row, int64_t col) { return relative * abs(to(row, col)); });
   }
 
-  Inexact as_stored(const HostMatrix& value, HostMatrix error) const {
+  // AdamW's first or second moment, before it is stored.
+  Inexact new_moment(const ops::AdamW& op, int which, double clip) const {
+    const HostMatrix &stored = before_.at(kMoments.at(which)), &grads = before_.at("grads");
+    const double beta = which == 0 ? op.beta1 : op.beta2;
+    Inexact moment{stored, stored};
+    for (int64_t i = 0; i < stored.cols; ++i) {
+      const double old = !op.moment_scales
+                             ? stored(0, i)
+                             : moment_code(which == 0).values.at(static_cast<size_t>(stored(0, i))) *
+                                   before_.at("moment_scales")(which, i / ops::kMomentBlock);
+      moment.value(0, i) = beta * old + (1 - beta) * std::pow(clip * grads(0, i), which + 1);
+      moment.error(0, i) = kFormulaError * ((which == 0 ? abs(old) : 0) + abs(moment.value(0, i)));
+    }
+    return moment;
+  }
+
+  // A code may be the next one up or down only if the moment is within its error of their boundary.
+  void allow_codes(int which, const Inexact& moment) {
+    const MomentCode& code = moment_code(which == 0);
+    HostMatrix &of_scales = errors_.at("moment_scales"), &steps = errors_.at(kMoments.at(which));
+    for (int64_t i = 0; i < steps.cols; ++i) {
+      double& of_scale = of_scales(which, i / ops::kMomentBlock);
+      of_scale = std::max(of_scale, moment.error(0, i));
+    }
+    for (int64_t i = 0; i < steps.cols; ++i) {
+      const double scale = wanted_.at("moment_scales")(which, i / ops::kMomentBlock);
+      if (scale == 0) continue;
+      const double x = moment.value(0, i) / scale;
+      const double error = (moment.error(0, i) + abs(x) * of_scales(which, i / ops::kMomentBlock)) / scale;
+      const auto wanted = static_cast<size_t>(wanted_.at(kMoments.at(which))(0, i));
+      const double below = x - code.floors.at(wanted);
+      const double above = wanted < 255 ? code.floors.at(wanted + 1) - x : INFINITY;
+      if (std::min(below, above) < error) steps(0, i) = below < above ? -1 : 1;
+    }
+  }
+
+  Inexact once_rounded(const HostMatrix& value, HostMatrix error) const {
     for (size_t i = 0; i < error.values.size(); ++i) error.values[i] += act_rounding_ * abs(value.values[i]);
     return {value, std::move(error)};
   }
@@ -348,6 +395,7 @@ OperandValues tolerances_of(ops::Op op, DType activation, const OperandValues& b
   std::visit(ErrorModel(activation, before, wanted, errors), op);
 
   for (const auto& [name, tensor, access] : written) {
+    if (tensor->type == DType::kU8) continue;
     const std::vector<double>& want = wanted.at(name).values;
     std::vector<double>& error = errors.at(name).values;
     for (size_t i = 0; i < error.size(); ++i) {

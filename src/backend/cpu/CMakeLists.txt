@@ -1,4 +1,5 @@
 temper_layer(cpu . USES temper_backend hwy::hwy)
+set_source_files_properties(decode.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 if(APPLE)
   target_link_libraries(temper_cpu PRIVATE "-framework Accelerate")

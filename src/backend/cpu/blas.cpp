@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cpu/decode.h"
 #include "backend/cpu/row_kernels.h"
 #include "base/error.h"
 
@@ -41,6 +42,7 @@ void sgemm(const Product& p) {
 
 // A dense f32 copy, stored the same way round.
 Matrix widen(const Matrix& from, float* to) {
+  if (is_quantized(from.type)) return decode(from, to);
   if (is_transposed(from)) return widen(from.transposed(), to).transposed();
   const RowKernels& kernels = row_kernels();
   for (int64_t row = 0; row < from.rows; ++row)

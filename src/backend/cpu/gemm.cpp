@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backend/cpu/decode.h"
 #include "backend/cpu/simd_targets.h"
 #include "base/integers.h"
 
@@ -12,10 +13,6 @@
 #include <hwy/foreach_target.h>
 
 #include "backend/cpu/simd.h"
-
-// Arrays of vectors live in registers only if every loop over them is unrolled.
-#undef TEMPER_UNROLL
-#define TEMPER_UNROLL _Pragma("GCC unroll 8")
 
 HWY_BEFORE_NAMESPACE();
 namespace temper::cpu::HWY_NAMESPACE {
@@ -29,13 +26,14 @@ static_assert(kGemmCols % kPanelCols == 0 && PackedBlock::kCols % kGemmCols == 0
 
 constexpr int64_t kCacheLine = 64;
 
+// `depth` is that of the panels, of which b may be only some rows.
 template <DType kType>
-void pack_rows(const Matrix& b, float* packed) {
+void pack_rows(const Matrix& b, int64_t depth, float* packed) {
   constexpr int64_t kRowsAhead = 8;  // rows are too far apart for the hardware to prefetch
-  const int64_t depth = b.rows, cols = b.cols, row_bytes = b.row_step * size_of(kType);
-  for (int64_t k = 0; k < depth; ++k) {
+  const int64_t cols = b.cols, row_bytes = b.row_step * size_of(kType);
+  for (int64_t k = 0; k < b.rows; ++k) {
     const char* const row = b.data + k * row_bytes;
-    if (k + kRowsAhead < depth) {
+    if (k + kRowsAhead < b.rows) {
       for (int64_t at = 0; at < cols * size_of(kType); at += kCacheLine)
         hwy::Prefetch(row + kRowsAhead * row_bytes + at);
     }
@@ -107,6 +105,28 @@ void pack_columns(const Matrix& b, float* packed) {
   }
 }
 
+// A quantised b passes through the L1 cache, a few of its stored rows at a time.
+void pack_quantized(const Matrix& b, float* packed) {
+  HWY_ALIGN float lines[kLanes * PackedBlock::kDepth];
+  static_assert(PackedBlock::kCols <= PackedBlock::kDepth);
+  if (b.col_step == 1) {
+    for (int64_t k = 0; k < b.rows; k += kLanes) {
+      pack_rows<DType::kF32>(decode(b.slice_rows(k, std::min(kLanes, b.rows - k)), lines), b.rows,
+                             packed + k * kPanelCols);
+    }
+    return;
+  }
+  for (int64_t col = 0; col < b.cols; col += kLanes) {
+    pack_columns<DType::kF32>(decode(b.slice_cols(col, std::min(kLanes, b.cols - col)), lines),
+                              packed + col / kPanelCols * kPanelCols * b.rows + col % kPanelCols);
+  }
+}
+
+template <DType kType>
+void pack(const Matrix& b, float* packed) {
+  b.col_step == 1 ? pack_rows<kType>(b, b.rows, packed) : pack_columns<kType>(b, packed);
+}
+
 // Scales one row of sums into the output, from `col` on.
 HWY_NOINLINE void store_sums(const Product& p, int64_t row, int64_t col, const float* sums, int64_t cols) {
   float* const out = p.out.floats(row, col);
@@ -172,8 +192,7 @@ HWY_INLINE void multiply_narrowest_tile(const Product& p, int64_t row, int64_t c
   multiply_tile<kVectors>(p, row, col, panel);
 }
 
-template <DType kType>
-void multiply_in_blocks(const Product& p, float* packed) {
+void multiply_in_blocks(const Product& p, void (*pack_block)(const Matrix&, float*), float* packed) {
   const int64_t depth = p.a.cols;
   const int64_t depth_step = round_up(ceil_div(depth, ceil_div(depth, PackedBlock::kDepth)), 32);
   static_assert(PackedBlock::kDepth % 32 == 0);
@@ -183,7 +202,7 @@ void multiply_in_blocks(const Product& p, float* packed) {
       const int64_t count = std::min(depth_step, depth - k);
       const Product block{p.a.slice_cols(k, count), p.b.slice_rows(k, count).slice_cols(first, cols),
                           p.out.slice_cols(first, cols), p.scale, p.accumulate || k > 0};
-      block.b.col_step == 1 ? pack_rows<kType>(block.b, packed) : pack_columns<kType>(block.b, packed);
+      pack_block(block.b, packed);
       for (int64_t row = 0; row < p.out.rows; row += kGemmRows) {
         for (int64_t col = 0; col < cols; col += kPanelCols)
           multiply_narrowest_tile(block, row, col, packed + col * count);
@@ -253,12 +272,27 @@ void multiply(const Product& p, float* packed) {
   const bool has_few_rows = p.out.rows <= kFewRows;
   if (has_few_rows && p.b.col_step == 1) return multiply_by_row_sums<kType>(p, packed);
   if (has_few_rows && p.a.col_step == 1) return multiply_by_dots<kType>(p);
-  multiply_in_blocks<kType>(p, packed);
+  multiply_in_blocks(p, pack<kType>, packed);
+}
+
+void multiply_quantized(const Product& p, float* packed) {
+  if (p.out.rows > kFewRows || p.b.col_step == 1 || p.a.col_step != 1)
+    return multiply_in_blocks(p, pack_quantized, packed);
+  constexpr int64_t kCols = 4, kDepth = 1536;  // decoded, they stay in the L1 cache
+  for (int64_t col = 0; col < p.out.cols; col += kCols) {
+    const int64_t cols = std::min(kCols, p.out.cols - col);
+    for (int64_t k = 0; k < p.a.cols; k += kDepth) {
+      const int64_t depth = std::min(kDepth, p.a.cols - k);
+      multiply_by_dots<DType::kF32>({p.a.slice_cols(k, depth), decode(p.b.slice(k, col, depth, cols), packed),
+                                     p.out.slice_cols(col, cols), p.scale, p.accumulate || k > 0});
+    }
+  }
 }
 
 }  // namespace
 
 void target_gemm(const Product& product, float* packed) {
+  if (is_quantized(product.b.type)) return multiply_quantized(product, packed);
   if (product.b.type == DType::kBF16) return multiply<DType::kBF16>(product, packed);
   if (product.b.type == DType::kF16) return multiply<DType::kF16>(product, packed);
   multiply<DType::kF32>(product, packed);

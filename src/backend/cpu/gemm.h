@@ -9,7 +9,7 @@ namespace temper::cpu {
 // out = scale * a b, or out += that.
 struct Product {
   Matrix a;    // f32 [m, k]
-  Matrix b;    // [k, n], of any floating-point type
+  Matrix b;    // [k, n], of any floating-point or quantised type
   Matrix out;  // f32 [m, n], not transposed
   float scale = 1;
   bool accumulate = false;

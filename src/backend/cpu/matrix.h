@@ -14,9 +14,16 @@ struct Matrix {
   int64_t cols = 0;
   int64_t row_step = 0;  // elements from one row to the next
   int64_t col_step = 1;
+  // Of a quantised matrix, `data` stays at the start of the whole, and this says where the view lies in it.
+  struct Within {
+    int64_t rows = 0;
+    int64_t cols = 0;
+    int64_t first = 0;  // elements before the view's first, row by row
+  } whole{};
 
   static Matrix of(const Tensor& t) {
-    return {static_cast<char*>(t.buffer.get()) + t.offset, t.type, t.rows, t.cols, t.stride};
+    return {
+        static_cast<char*>(t.buffer.get()) + t.offset, t.type, t.rows, t.cols, t.stride, 1, {t.rows, t.cols}};
   }
   static Matrix of(float* values, int64_t rows, int64_t cols, int64_t row_step) {
     return {reinterpret_cast<char*>(values), DType::kF32, rows, cols, row_step};
@@ -34,13 +41,14 @@ struct Matrix {
     return reinterpret_cast<float*>(data) + row * row_step + col * col_step;
   }
 
-  Matrix transposed() const { return {data, type, cols, rows, col_step, row_step}; }
-  Matrix slice_rows(int64_t first, int64_t count) const {
-    return {address(first), type, count, cols, row_step, col_step};
+  Matrix transposed() const { return {data, type, cols, rows, col_step, row_step, whole}; }
+  Matrix slice(int64_t row, int64_t col, int64_t row_count, int64_t col_count) const {
+    const Within moved{whole.rows, whole.cols, whole.first + row * row_step + col * col_step};
+    return {
+        is_quantized(type) ? data : address(row, col), type, row_count, col_count, row_step, col_step, moved};
   }
-  Matrix slice_cols(int64_t first, int64_t count) const {
-    return {address(0, first), type, rows, count, row_step, col_step};
-  }
+  Matrix slice_rows(int64_t first, int64_t count) const { return slice(first, 0, count, cols); }
+  Matrix slice_cols(int64_t first, int64_t count) const { return slice(0, first, rows, count); }
 };
 
 }  // namespace temper::cpu

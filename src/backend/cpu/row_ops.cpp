@@ -3,7 +3,9 @@
 #include <numeric>
 
 #include "backend/cpu/cpu_ops.h"
+#include "backend/cpu/decode.h"
 #include "backend/cpu/row_kernels.h"
+#include "backend/moment_code.h"
 #include "base/error.h"
 #include "base/integers.h"
 
@@ -52,9 +54,56 @@ const int32_t* checked_indices(const char* what, const Tensor& indices, int64_t 
   return values;
 }
 
+// One block of an 8-bit moment, in f32 while it is updated.
+class MomentBlock {
+ public:
+  // `moment` is 0 for the first and 1 for the second.
+  MomentBlock(const ops::AdamW& op, int moment, int64_t first, int64_t count)
+      : code_(moment_code(moment == 0)),
+        codes_(reinterpret_cast<uint8_t*>(Matrix::of(moment == 0 ? op.first_moment : op.second_moment).data) +
+               first),
+        scale_(floats(op.moment_scales, moment, first / ops::kMomentBlock)),
+        count_(count) {
+    for (int64_t i = 0; i < count; ++i) values_[i] = code_.values[codes_[i]] * *scale_;
+  }
+
+  float* values() { return values_.data(); }
+
+  void store() const {
+    float largest = 0;
+    for (int64_t i = 0; i < count_; ++i) largest = std::max(largest, std::abs(values_[i]));
+    *scale_ = largest;
+    for (int64_t i = 0; i < count_; ++i) codes_[i] = code_.encode(largest > 0 ? values_[i] / largest : 0);
+  }
+
+ private:
+  const MomentCode& code_;
+  uint8_t* codes_;
+  float* scale_;
+  int64_t count_;
+  std::array<float, ops::kMomentBlock> values_;
+};
+
+void update_with_coded_moments(const ops::AdamW& op, const AdamWStep& step, Range span) {
+  static_assert(kTaskElements % ops::kMomentBlock == 0);
+  for (int64_t at = span.begin; at < span.end; at += ops::kMomentBlock) {
+    const int64_t count = std::min(ops::kMomentBlock, span.end - at);
+    MomentBlock first(op, 0, at, count), second(op, 1, at, count);
+    row_kernels().adamw(step, floats(op.grads, 0, at), first.values(), second.values(),
+                        floats(op.values, 0, at), count);
+    first.store();
+    second.store();
+  }
+}
+
 }  // namespace
 
 void run(const ops::Copy& op, Context& context) {
+  if (is_quantized(op.from.type)) {
+    return for_each_span(context, op.to, [&](int64_t row, int64_t col, int64_t count) {
+      decode(Matrix::of(op.from).slice(row, col, 1, count), floats(op.to, row, col));
+    });
+  }
   const RowKernels& kernels = row_kernels();
   for_each_span(context, op.to, [&](int64_t row, int64_t col, int64_t count) {
     const float* const from = floats(op.from, row, col);
@@ -186,7 +235,11 @@ void run(const ops::AdamW& op, Context& context) {
   const RowKernels& kernels = row_kernels();
   for_each_span(context, op.values, [&](int64_t, int64_t col, int64_t count) {
     const auto at = [&](const Tensor& tensor) { return floats(tensor, 0, col); };
-    kernels.adamw(step, at(op.grads), at(op.first_moment), at(op.second_moment), at(op.values), count);
+    if (op.moment_scales) {
+      update_with_coded_moments(op, step, {col, col + count});
+    } else {
+      kernels.adamw(step, at(op.grads), at(op.first_moment), at(op.second_moment), at(op.values), count);
+    }
     std::fill_n(at(op.grads), count, 0.0F);
     if (op.working) std::copy_n(at(op.values), count, at(op.working));
   });

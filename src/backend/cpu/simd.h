@@ -68,6 +68,10 @@ HWY_INLINE void for_each_vector(int64_t length, const Step& step) {
 }  // namespace temper::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
+// Arrays of vectors live in registers only if every loop over them is unrolled.
+#undef TEMPER_UNROLL
+#define TEMPER_UNROLL _Pragma("GCC unroll 8")
+
 // For lambdas that use vectors: they do not inherit the target, and must be inlined to be fast.
 #undef TEMPER_SIMD_LAMBDA
 #define TEMPER_SIMD_LAMBDA HWY_ATTR __attribute__((always_inline))

@@ -28,6 +28,13 @@ void launch_op(Queue& queue, const ops::AdamW& op) {
                            .second_correction = static_cast<float>(1 / std::sqrt(correction(op.beta2)))};
   Tensor unused = op.values;
   unused.type = DType::kBF16;
+  if (op.moment_scales) {
+    static_assert(ops::kMomentBlock == 256, "the kernel gives a block to 32 threads");
+    return queue.launch(over_runs(KernelFile::kAdamW, "adamw_8_bit", op.values), params,
+                        {out(op.values), out(op.grads), out(op.first_moment), out(op.second_moment),
+                         out(op.moment_scales.slice_rows(0, 1)), out(op.moment_scales.slice_rows(1, 1)),
+                         out(either(op.working, unused)), in(op.norm_squared)});
+  }
   queue.launch(over_runs(KernelFile::kAdamW, "adamw", op.values), params,
                {out(op.values), out(op.grads), out(op.first_moment), out(op.second_moment),
                 out(either(op.working, unused)), in(op.norm_squared)});

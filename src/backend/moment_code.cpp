@@ -1,0 +1,25 @@
+#include "backend/moment_code.h"
+
+#include <limits>
+
+#include "base/quantize.h"
+
+namespace temper {
+namespace {
+
+MomentCode make_code(const std::array<float, 256>& values) {
+  MomentCode code{values, {-std::numeric_limits<float>::infinity()}};
+  for (size_t i = 1; i < values.size(); ++i)
+    code.floors[i] = values[i] == 0 ? 0 : (values[i - 1] + values[i]) / 2;
+  return code;
+}
+
+}  // namespace
+
+const MomentCode& moment_code(bool is_signed) {
+  static const MomentCode kSigned = make_code(dynamic_code_values(true));
+  static const MomentCode kUnsigned = make_code(dynamic_code_values(false));
+  return is_signed ? kSigned : kUnsigned;
+}
+
+}  // namespace temper

@@ -52,6 +52,12 @@ add_subdirectory(cuda)
 add_subdirectory(hip)
 add_subdirectory(metal)
 
+add_executable(emulated_streams_test streams_test.cpp)
+target_compile_options(emulated_streams_test PRIVATE -O0)
+target_link_libraries(emulated_streams_test PRIVATE test_support temper_cuda temper_hip)
+emulator_test(streams_nvidia nvidia emulated_streams_test)
+emulator_test(streams_gfx942 gfx942 emulated_streams_test)
+
 # Whole models, at both wave widths.
 foreach(program models train infer)
   emulator_test(${program}_nvidia nvidia ${program}_test)

@@ -1,6 +1,10 @@
 #include "backend/gpu/module_driver.h"
 
+#include <cstring>
+#include <utility>
+
 #include "base/error.h"
+#include "base/integers.h"
 #include "base/log.h"
 
 namespace temper::gpu {
@@ -8,15 +12,13 @@ namespace {
 
 constexpr int kOutOfMemory = 2;  // in both CUresult and hipError_t
 
+// Of each staging buffer. A weight's parts are large enough to be worth sharing among threads.
+constexpr int64_t kWriteStagingBytes = 2 * kMiB;
+constexpr int64_t kLoadStagingBytes = 32 * kMiB;
+
 void* address_of(BufferView view) { return static_cast<char*>(view.buffer) + view.offset; }
 
 }  // namespace
-
-void StatusCheck::operator()(int status, std::string_view action) const {
-  if (status == 0) return;
-  const char* text = text_of(status);
-  fail("{} cannot {}: {} (error {})", vendor, action, text != nullptr ? text : "unknown error", status);
-}
 
 struct ModuleDriver::Kernel {
   std::string binary;  // outlives the module, since HIP makes no copy of it
@@ -25,32 +27,47 @@ struct ModuleDriver::Kernel {
   unsigned group_bytes = 0;
 };
 
+ModuleDriver::ModuleDriver(ModuleApi api, FoundDevice device)
+    : api_(std::move(api)),
+      device_(std::move(device)),
+      stream_(api_.new_stream()),
+      transfer_stream_(api_.new_stream()),
+      order_event_(api_.new_event()),
+      writes_(api_, stream_.get(), kWriteStagingBytes),
+      loads_(api_, stream_.get(), kLoadStagingBytes) {}
+
 int64_t ModuleDriver::available_bytes() const {
   size_t available = 0;
   size_t total = 0;
-  api_.check(current().memory_info(&available, &total), "measure free memory");
+  api_.check(api_.current().memory_info(&available, &total), "measure free memory");
   return static_cast<int64_t>(available);
 }
 
 std::shared_ptr<void> ModuleDriver::allocate(int64_t bytes) {
+  refuse_in_record("an allocation");
   void* address = nullptr;
-  const int status = current().allocate(&address, bytes);
+  const int status = api_.current().allocate(&address, bytes);
   if (status == kOutOfMemory) {
     fail("{} is out of memory: wanted {} more, {} is free", info().id, format_bytes(bytes),
          format_bytes(available_bytes()));
   }
   api_.check(status, "allocate memory");
-  std::shared_ptr<void> buffer(address, [this](void* released) { settled().free(released); });
-  api_.check(api_.fill(address, 0, bytes), "clear memory");
+  std::shared_ptr<void> buffer(address, [this](void* released) { api_.settled().free(released); });
+  api_.check(api_.fill(address, 0, bytes, stream_.get()), "clear memory");
   return buffer;
 }
 
 void ModuleDriver::write(BufferView to, const void* from, int64_t bytes) {
-  api_.check(current().copy_to_device(address_of(to), from, bytes), "copy to the device");
+  refuse_in_record("a write");
+  writes_.write(address_of(to), bytes, [from](int64_t first, std::span<char> part) {
+    std::memcpy(part.data(), static_cast<const char*>(from) + first, part.size());
+  });
 }
 
 void ModuleDriver::read(BufferView from, void* to, int64_t bytes) {
-  api_.check(current().copy_to_host(to, address_of(from), bytes), "copy from the device");
+  refuse_in_record("a read");
+  api_.check(api_.copy_to_host(to, address_of(from), bytes, stream()), "copy from the device");
+  api_.check(api_.synchronize_stream(stream_.get()), "copy from the device");
 }
 
 std::vector<BuiltKernel> ModuleDriver::build(std::span<const KernelText> texts) {
@@ -68,27 +85,85 @@ std::vector<BuiltKernel> ModuleDriver::build(std::span<const KernelText> texts) 
 
 void ModuleDriver::launch(void* handle, const Launch& launch) {
   const auto& kernel = *static_cast<const Kernel*>(handle);
-  std::vector<void*> addresses(launch.buffers.size());
-  std::vector<void*> arguments{const_cast<std::byte*>(launch.params.data())};
-  for (size_t i = 0; i < addresses.size(); ++i) {
+  constexpr size_t kMaxBuffers = 30;  // as on Metal
+  TEMPER_ASSERT(launch.buffers.size() <= kMaxBuffers);
+  std::array<void*, kMaxBuffers> addresses{};
+  std::array<void*, 1 + kMaxBuffers> arguments{const_cast<std::byte*>(launch.params.data())};
+  for (size_t i = 0; i < launch.buffers.size(); ++i) {
     addresses[i] = address_of(launch.buffers[i]);
-    arguments.push_back(static_cast<void*>(&addresses[i]));
+    arguments[1 + i] = static_cast<void*>(&addresses[i]);
   }
-  api_.check(current().launch(kernel.function, launch.grid.x, launch.grid.y, launch.grid.z, launch.threads, 1,
-                              1, kernel.group_bytes, nullptr, arguments.data(), nullptr),
+  api_.check(api_.launch(kernel.function, launch.grid.x, launch.grid.y, launch.grid.z, launch.threads, 1, 1,
+                         kernel.group_bytes, stream(), arguments.data(), nullptr),
              "launch a kernel");
 }
 
-void ModuleDriver::wait() { api_.check(current().synchronize(), "finish its work"); }
-
-const ModuleApi& ModuleDriver::current() const {
-  make_current();
-  return api_;
+void ModuleDriver::wait() {
+  refuse_in_record("a wait");
+  api_.check(api_.current().synchronize(), "finish its work");
 }
 
-const ModuleApi& ModuleDriver::settled() const {
-  current().synchronize();
-  return api_;
+void ModuleDriver::load(BufferView to, int64_t bytes, const Fill& fill) {
+  refuse_in_record("a write");
+  (bytes <= kWriteStagingBytes ? writes_ : loads_).write(address_of(to), bytes, fill);
+}
+
+void ModuleDriver::start_transfer(Direction direction, BufferView device, void* host, int64_t bytes) {
+  refuse_in_record("a transfer");
+  void* side = transfer_stream_.get();
+  order(stream_.get(), side);
+  api_.check(direction == Direction::kToDevice ? api_.copy_to_device(address_of(device), host, bytes, side)
+                                               : api_.copy_to_host(host, address_of(device), bytes, side),
+             "start a transfer");
+  stream_is_behind_ = host_is_behind_ = true;
+}
+
+void ModuleDriver::finish_transfers() {
+  refuse_in_record("a transfer");
+  if (std::exchange(stream_is_behind_, false)) order(transfer_stream_.get(), stream_.get());
+}
+
+void ModuleDriver::wait_for_transfers() {
+  refuse_in_record("a use of the host's memory");
+  if (std::exchange(host_is_behind_, false))
+    api_.check(api_.current().synchronize_stream(transfer_stream_.get()), "finish its work");
+}
+
+Timing ModuleDriver::time(const std::function<void()>& work) {
+  refuse_in_record("a timing");
+  const std::shared_ptr<void> start = api_.new_event(/*timed=*/true);
+  const std::shared_ptr<void> end = api_.new_event(/*timed=*/true);
+  api_.check(api_.record_event(start.get(), stream()), "mark its work");
+  work();
+  api_.check(api_.record_event(end.get(), stream()), "mark its work");
+  return [this, start, end] {
+    float milliseconds = 0;
+    api_.check(api_.current().synchronize_event(end.get()), "finish its work");
+    api_.check(api_.milliseconds_between(&milliseconds, start.get(), end.get()), "time its work");
+    return milliseconds / 1e3;
+  };
+}
+
+void* ModuleDriver::stream() const {
+  api_.make_current();
+  return stream_.get();
+}
+
+void ModuleDriver::launches_only(const std::function<void()>& work) {
+  launches_only_ = true;
+  const std::shared_ptr<void> done(nullptr, [this](void*) { launches_only_ = false; });
+  work();
+}
+
+// A record would keep the device's half of these and lose the host's.
+void ModuleDriver::refuse_in_record(std::string_view what) const {
+  if (launches_only_) fail("{} cannot be recorded", what);
+}
+
+// A wait keeps the event as it was then, so one event serves every time.
+void ModuleDriver::order(void* earlier, void* later) {
+  api_.check(api_.current().record_event(order_event_.get(), earlier), "mark its work");
+  api_.check(api_.stream_wait(later, order_event_.get(), 0), "order its work");
 }
 
 std::shared_ptr<ModuleDriver::Kernel> ModuleDriver::load_kernel(std::string binary,
@@ -96,8 +171,8 @@ std::shared_ptr<ModuleDriver::Kernel> ModuleDriver::load_kernel(std::string bina
   auto kernel = std::make_shared<Kernel>();
   kernel->binary = std::move(binary);
   void* module = nullptr;
-  api_.check(current().load_module(&module, kernel->binary.data()), "load a kernel");
-  kernel->module = {module, [this](void* released) { settled().unload_module(released); }};
+  api_.check(api_.current().load_module(&module, kernel->binary.data()), "load a kernel");
+  kernel->module = {module, [this](void* released) { api_.settled().unload_module(released); }};
   api_.check(api_.module_function(&kernel->function, module, entry.c_str()), "find a kernel");
   kernel->group_bytes = dynamic_group_bytes(module, kernel->function);
   return kernel;

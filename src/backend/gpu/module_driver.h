@@ -6,34 +6,11 @@
 
 #include "backend/gpu/compiler.h"
 #include "backend/gpu/driver.h"
+#include "backend/gpu/module_api.h"
+#include "backend/gpu/pinned_memory.h"
 
 // What the CUDA and HIP drivers have in common. HIP copies CUDA's driver API call for call.
 namespace temper::gpu {
-
-// Turns a call's status into an Error.
-struct StatusCheck {
-  std::string_view vendor;
-  std::function<const char*(int)> text_of;  // may give null
-
-  void operator()(int status, std::string_view action) const;
-};
-
-// The calls that differ only in name. CUDA's device pointer is a 64-bit integer, passed as a pointer is.
-struct ModuleApi {
-  StatusCheck check;
-  int (*synchronize)();
-  int (*memory_info)(size_t* available, size_t* total);
-  int (*allocate)(void**, size_t);
-  int (*free)(void*);
-  int (*fill)(void*, unsigned char, size_t);
-  int (*copy_to_device)(void*, const void*, size_t);
-  int (*copy_to_host)(void*, void*, size_t);
-  int (*load_module)(void**, const void*);
-  int (*unload_module)(void*);
-  int (*module_function)(void**, void*, const char*);
-  int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**,
-                void**);
-};
 
 struct FoundDevice {
   DeviceInfo info;
@@ -41,10 +18,10 @@ struct FoundDevice {
   std::unique_ptr<Compiler> compiler;
 };
 
-// Everything goes through the default stream, which keeps copies and kernels in order.
+// One stream keeps kernels, writes, reads and fills in order. Transfers have a second, tied to it by events.
 class ModuleDriver : public Driver {
  public:
-  ModuleDriver(ModuleApi api, FoundDevice device) : api_(std::move(api)), device_(std::move(device)) {}
+  ModuleDriver(ModuleApi api, FoundDevice device);
 
   const DeviceInfo& info() const override { return device_.info; }
   const Chip& chip() const override { return device_.chip; }
@@ -59,23 +36,43 @@ class ModuleDriver : public Driver {
   void launch(void* handle, const Launch& launch) override;
   void wait() override;
 
+  void load(BufferView to, int64_t bytes, const Fill& fill) override;
+  void finish_loading() override { loads_.release(); }
+  std::shared_ptr<void> allocate_on_host(int64_t bytes) override { return allocate_pinned(api_, bytes); }
+  void start_transfer(Direction direction, BufferView device, void* host, int64_t bytes) override;
+  void finish_transfers() override;
+  void wait_for_transfers() override;
+  Timing time(const std::function<void()>& work) override;
+
+  // The stream of kernels, with the device made current.
+  void* stream() const;
+
  protected:
-  // The current device belongs to the calling thread, which another driver may have used since. A failure
-  // here shows in the call that follows.
-  virtual void make_current() const = 0;
   // Readies a kernel that has just been loaded, and gives the bytes of group memory that its launches ask
   // for.
   virtual unsigned dynamic_group_bytes(void* /*module*/, void* /*function*/) { return 0; }
+  // Calls `work`, in which anything but a launch is an Error.
+  void launches_only(const std::function<void()>& work);
 
  private:
   struct Kernel;
 
-  const ModuleApi& current() const;
-  const ModuleApi& settled() const;
+  void refuse_in_record(std::string_view what) const;
+  // Makes what follows on one stream wait for what is on the other now.
+  void order(void* earlier, void* later);
   std::shared_ptr<Kernel> load_kernel(std::string binary, const std::string& entry);
 
   ModuleApi api_;
   FoundDevice device_;
+  std::shared_ptr<void> stream_;
+  std::shared_ptr<void> transfer_stream_;
+  std::shared_ptr<void> order_event_;
+  Staging writes_;
+  Staging loads_;
+  bool launches_only_ = false;
+  // Whether there are transfers that the stream of kernels, and the host, have not waited for.
+  bool stream_is_behind_ = false;
+  bool host_is_behind_ = false;
 };
 
 // Asks for each of `count()` devices, and keeps the last Error as the problem.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
-#include <cstring>
 #include <list>
 #include <map>
 #include <memory>
@@ -11,31 +10,11 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "emulation/core/launch.h"
-#include "emulation/core/memory.h"
 #include "emulation/core/module.h"
-#include "emulation/core/report.h"
+#include "emulation/core/module_device.h"
 
 namespace temper::emulator {
 namespace {
-
-// Values of CUresult.
-enum Result {
-  kSuccess = 0,
-  kInvalidValue = 1,
-  kOutOfMemory = 2,
-  kNotInitialized = 3,
-  kNoDevice = 100,
-  kInvalidDevice = 101,
-  kInvalidImage = 200,
-  kInvalidContext = 201,
-  kNoBinaryForGpu = 209,
-  kInvalidHandle = 400,
-  kNotFound = 500,
-  kIllegalAddress = 700,
-  kMisalignedAddress = 716,
-  kLaunchFailed = 719,
-};
 
 struct ChipModel {
   int capability;
@@ -56,30 +35,19 @@ struct LoadedModule {
 
   Module module;
   std::map<std::string, Function> functions;
-  std::vector<std::span<std::byte>> variables;
 };
 
 // The device's primary context.
-struct Context {
+struct Context : ModuleDevice {
   int references = 0;
-  DeviceMemory memory;
   std::list<LoadedModule> modules;
-  Result fault = kSuccess;  // once a kernel has failed, every call does, until the context is destroyed
+
+  Context() : ModuleDevice("CUDA") {}
 
   ~Context() {
     if (references > 0) violation("the CUDA context was never released");
-    if (fault != kSuccess) return;
-    if (memory.count() > 0) violation(fmt::format("{} CUDA allocations were never freed", memory.count()));
-    if (!modules.empty()) violation(fmt::format("{} CUDA modules were never unloaded", modules.size()));
-  }
-
-  bool holds(const void* address, size_t bytes) const {
-    for (const LoadedModule& loaded : modules) {
-      for (const std::span<std::byte> variable : loaded.variables) {
-        if (address == variable.data() && bytes <= variable.size()) return true;
-      }
-    }
-    return memory.holds(address, bytes);
+    if (fault == kSuccess && !modules.empty())
+      violation(fmt::format("{} CUDA modules were never unloaded", modules.size()));
   }
 
   auto find_module(const void* handle) {
@@ -102,19 +70,6 @@ const ChipModel* chip = nullptr;  // null before cuInit
 std::unique_ptr<Context> primary;
 thread_local const void* current = nullptr;
 
-template <class... Args>
-Result refuse(Result result, fmt::format_string<Args...> format, Args&&... args) {
-  report(fmt::format(format, std::forward<Args>(args)...));
-  return result;
-}
-
-template <class T>
-Result give(T* to, std::type_identity_t<T> value) {
-  if (to == nullptr) return kInvalidValue;
-  *to = value;
-  return kSuccess;
-}
-
 template <class Action>
 int with_device(int device, Action action) {
   const std::lock_guard lock(mutex);
@@ -130,19 +85,7 @@ int with_context(Action action) {
   });
 }
 
-// Runs `action` if `bytes` at `address` are device memory.
-template <class Action>
-int with_range(const char* call, const void* address, size_t bytes, Action action) {
-  return with_context([&](Context& context) {
-    if (!context.holds(address, bytes))
-      return refuse(kInvalidValue, "{}: {} bytes at {} are not in one live allocation", call, bytes, address);
-    action();
-    return kSuccess;
-  });
-}
-
-Result check_launch(const Context& context, const Function& function, const LaunchShape& shape,
-                    void* const* arguments) {
+Result check_launch(const Function& function, const LaunchShape& shape) {
   const EntryPoint& entry = *function.entry;
   const auto [x, y, z] = shape.grid;
   if (x == 0 || y == 0 || z == 0 || x > 0x7fffffffU || y > 65535 || z > 65535)
@@ -155,17 +98,7 @@ Result check_launch(const Context& context, const Function& function, const Laun
     return refuse(kInvalidValue, "{}: may use {} bytes of group memory, but asks for {}", entry.name,
                   function.max_group_bytes, shape.group_bytes);
   }
-  if (arguments == nullptr && entry.parameter_count > 0) return kInvalidValue;
-  for (int i = 0; i < entry.parameter_count; ++i) {
-    if (entry.parameters[i].is_pointer && !context.memory.holds(*static_cast<void**>(arguments[i]), 1))
-      return refuse(kInvalidValue, "{}: argument {} is not in a live allocation", entry.name, i);
-  }
   return kSuccess;
-}
-
-Result result_of(const Fault& fault) {
-  if (fault.kind == Fault::Kind::kAddress) return kIllegalAddress;
-  return fault.kind == Fault::Kind::kMisaligned ? kMisalignedAddress : kLaunchFailed;
 }
 
 }  // namespace
@@ -173,21 +106,7 @@ Result result_of(const Fault& fault) {
 extern "C" {
 
 int cuGetErrorString(int result, const char** text) {
-  static const std::map<int, const char*> texts{{kSuccess, "no error"},
-                                                {kInvalidValue, "invalid argument"},
-                                                {kOutOfMemory, "out of memory"},
-                                                {kNotInitialized, "initialization error"},
-                                                {kNoDevice, "no CUDA-capable device is detected"},
-                                                {kInvalidDevice, "invalid device ordinal"},
-                                                {kInvalidImage, "device kernel image is invalid"},
-                                                {kInvalidContext, "invalid device context"},
-                                                {kNoBinaryForGpu, "no kernel image is available"},
-                                                {kInvalidHandle, "invalid resource handle"},
-                                                {kNotFound, "named symbol not found"},
-                                                {kIllegalAddress, "an illegal memory access was encountered"},
-                                                {kMisalignedAddress, "misaligned address"},
-                                                {kLaunchFailed, "unspecified launch failure"}};
-  *text = texts.contains(result) ? texts.at(result) : nullptr;
+  *text = describe_result(result);
   return *text != nullptr ? kSuccess : kInvalidValue;
 }
 
@@ -278,43 +197,19 @@ int cuCtxSetCurrent(void* context) {
   });
 }
 
-int cuCtxSynchronize() {
-  return with_context([](Context&) { return kSuccess; });
-}
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define EMULATOR_CUDA_CALL(name, hip_name, parameters, call)             \
+  int name parameters {                                                  \
+    return with_context([&](Context& context) { return context.call; }); \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+EMULATOR_SHARED_CALLS(EMULATOR_CUDA_CALL)
 
 int cuMemGetInfo_v2(size_t* available, size_t* total) {
   return with_context([&](Context& context) {
     const DeviceMemory& memory = context.memory;
     return std::max(give(available, memory.capacity() - memory.used()), give(total, memory.capacity()));
   });
-}
-
-int cuMemAlloc_v2(void** address, size_t bytes) {
-  return with_context([&](Context& context) {
-    if (address == nullptr || bytes == 0) return kInvalidValue;
-    *address = context.memory.allocate(bytes);
-    return *address != nullptr ? kSuccess : kOutOfMemory;
-  });
-}
-
-int cuMemFree_v2(void* address) {
-  return with_context([&](Context& context) {
-    if (address == nullptr || context.memory.release(address)) return kSuccess;
-    violation(fmt::format("cuMemFree: {} is not a live allocation", address));
-    return kInvalidValue;
-  });
-}
-
-int cuMemsetD8_v2(void* to, unsigned char value, size_t bytes) {
-  return with_range("cuMemsetD8", to, bytes, [&] { std::memset(to, value, bytes); });
-}
-
-int cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes) {
-  return with_range("cuMemcpyHtoD", to, bytes, [&] { std::memcpy(to, from, bytes); });
-}
-
-int cuMemcpyDtoH_v2(void* to, void* from, size_t bytes) {
-  return with_range("cuMemcpyDtoH", from, bytes, [&] { std::memcpy(to, from, bytes); });
 }
 
 int cuModuleLoadData(void** handle, const void* image) {
@@ -343,6 +238,7 @@ int cuModuleUnload(void* handle) {
       violation("cuModuleUnload: the module is not loaded");
       return kInvalidHandle;
     }
+    context.expect_idle("a module");
     context.modules.erase(loaded);
     return kSuccess;
   });
@@ -364,7 +260,7 @@ int cuModuleGetGlobal_v2(void** address, size_t* bytes, void* handle, const char
     if (loaded == context.modules.end()) return kInvalidHandle;
     const std::span<std::byte> variable = loaded->module.variable(name);
     if (variable.empty()) return kNotFound;
-    loaded->variables.push_back(variable);
+    context.add_variable(variable.data(), variable.size());
     return std::min(give(address, variable.data()), give(bytes, variable.size()));  // either may be null
   });
 }
@@ -385,20 +281,45 @@ int cuFuncSetAttribute(void* handle, int attribute, int value) {
   });
 }
 
-// As on a GPU, a kernel's fault is the result of the calls that follow, not of its launch.
 int cuLaunchKernel(void* handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                    unsigned block_y, unsigned block_z, unsigned group_bytes, void* stream, void** arguments,
                    void** extra) {
   return with_context([&](Context& context) {
     const Function* function = context.find_function(handle);
-    if (function == nullptr || stream != nullptr) return kInvalidHandle;
+    if (function == nullptr) return kInvalidHandle;
     if (block_y != 1 || block_z != 1 || extra != nullptr)
       return refuse(kInvalidValue, "blocks of several dimensions and packed arguments have no model");
     const LaunchShape shape{{grid_x, grid_y, grid_z}, block_x, 32, group_bytes};
-    if (const Result result = check_launch(context, *function, shape, arguments)) return result;
-    if (const auto fault = launch(*function->entry, shape, arguments)) context.fault = result_of(*fault);
-    return kSuccess;
+    if (const Result result = check_launch(*function, shape)) return result;
+    return context.launch(*function->entry, shape, arguments, stream);
   });
+}
+
+int cuStreamBeginCapture_v2(void* stream, int mode) {
+  constexpr int kRelaxed = 2;
+  if (mode != kRelaxed) return refuse(kInvalidValue, "capture mode {} has no model", mode);
+  return with_context([&](Context& context) { return context.begin_capture(stream); });
+}
+
+int cuStreamEndCapture(void* stream, void** graph) {
+  return with_context([&](Context& context) { return context.end_capture(stream, graph); });
+}
+
+int cuGraphInstantiateWithFlags(void** instance, void* graph, unsigned long long flags) {
+  if (flags != 0) return refuse(kInvalidValue, "a graph's flags have no model");
+  return with_context([&](Context& context) { return context.instantiate_graph(instance, graph); });
+}
+
+int cuGraphLaunch(void* instance, void* stream) {
+  return with_context([&](Context& context) { return context.launch_graph(instance, stream); });
+}
+
+int cuGraphDestroy(void* graph) {
+  return with_context([&](Context& context) { return context.destroy_graph(graph, /*instance=*/false); });
+}
+
+int cuGraphExecDestroy(void* instance) {
+  return with_context([&](Context& context) { return context.destroy_graph(instance, /*instance=*/true); });
 }
 
 }  // extern "C"

@@ -7,51 +7,19 @@
 #include <cstring>
 #include <deque>
 #include <list>
-#include <map>
 #include <mutex>
 #include <sstream>
 
 #include "base/error.h"
 #include "base/files.h"
 #include "base/integers.h"
-#include "emulation/core/launch.h"
-#include "emulation/core/memory.h"
 #include "emulation/core/module.h"
-#include "emulation/core/report.h"
+#include "emulation/core/module_device.h"
 #include "emulation/hip/chips.h"
 #include "emulation/hip/properties.h"
 
 namespace temper::emulator {
 namespace {
-
-// Values of hipError_t.
-enum Result {
-  kSuccess = 0,
-  kInvalidValue = 1,
-  kOutOfMemory = 2,
-  kInvalidConfiguration = 9,
-  kNoDevice = 100,
-  kInvalidDevice = 101,
-  kInvalidImage = 200,
-  kNoBinaryForGpu = 209,
-  kInvalidHandle = 400,
-  kNotFound = 500,
-  kIllegalAddress = 700,
-  kLaunchFailure = 719,
-};
-
-template <class... Args>
-Result refuse(Result result, fmt::format_string<Args...> format, Args&&... args) {
-  report(fmt::format(format, std::forward<Args>(args)...));
-  return result;
-}
-
-template <class T>
-Result give(T* to, std::type_identity_t<T> value) {
-  if (to == nullptr) return kInvalidValue;
-  *to = value;
-  return kSuccess;
-}
 
 struct LoadedModule {
   explicit LoadedModule(const void* image) : module(image), image(image) {}
@@ -66,13 +34,12 @@ struct LoadedModule {
   const EntryPoint* function = nullptr;
 };
 
-struct Device {
-  explicit Device(const AmdChip& chip) : chip(chip) {}
+struct Device : ModuleDevice {
+  explicit Device(const AmdChip& chip) : ModuleDevice("HIP"), chip(chip) {}
 
   ~Device() {
-    if (fault != kSuccess) return;
-    if (memory.count() > 0) violation(fmt::format("{} HIP allocations were never freed", memory.count()));
-    if (!modules.empty()) violation(fmt::format("{} HIP modules were never unloaded", modules.size()));
+    if (fault == kSuccess && !modules.empty())
+      violation(fmt::format("{} HIP modules were never unloaded", modules.size()));
   }
 
   // An integrated GPU may be allowed more than the host has, and knows nothing of what the host is using.
@@ -83,9 +50,7 @@ struct Device {
   }
 
   const AmdChip& chip;
-  DeviceMemory memory;
   std::list<LoadedModule> modules;
-  Result fault = kSuccess;  // once a kernel has failed, every call does
 };
 
 std::mutex mutex;
@@ -125,19 +90,7 @@ int with_current(Action action) {
       current, [&](Device& device) { return device.fault != kSuccess ? device.fault : action(device); });
 }
 
-// Runs `action` if `bytes` at `address` are the current device's memory.
-template <class Action>
-int with_range(const char* call, const void* address, size_t bytes, Action action) {
-  return with_current([&](Device& device) {
-    if (!device.memory.holds(address, bytes))
-      return refuse(kInvalidValue, "{}: {} bytes at {} are not in one live allocation", call, bytes, address);
-    action();
-    return kSuccess;
-  });
-}
-
-Result check_launch(const Device& device, const EntryPoint& entry, const LaunchShape& shape,
-                    void* const* arguments) {
+Result check_launch(const EntryPoint& entry, const LaunchShape& shape) {
   const auto [x, y, z] = shape.grid;
   if (x == 0 || y == 0 || z == 0 || x > INT32_MAX || y > 65536 || z > 65536)
     return refuse(kInvalidValue, "{}: a grid of {} x {} x {} is beyond HIP's limits", entry.name, x, y, z);
@@ -146,16 +99,10 @@ Result check_launch(const Device& device, const EntryPoint& entry, const LaunchS
                   shape.threads);
   const unsigned max_threads = std::min<unsigned>(entry.max_threads, kMaxGroupThreads);
   if (shape.threads == 0 || shape.threads > max_threads)
-    return refuse(kLaunchFailure, "{}: wanted 1 to {} threads, got {}", entry.name, max_threads,
+    return refuse(kLaunchFailed, "{}: wanted 1 to {} threads, got {}", entry.name, max_threads,
                   shape.threads);
   if (shape.group_bytes > kAmdGroupBytes)
     return refuse(kInvalidValue, "{}: asks for {} bytes of group memory", entry.name, shape.group_bytes);
-  if (arguments == nullptr && entry.parameter_count > 0) return kInvalidValue;
-  for (int i = 0; i < entry.parameter_count; ++i) {
-    if (entry.parameters[i].is_pointer && !device.memory.holds(*static_cast<void**>(arguments[i]), 1))
-      return refuse(kInvalidValue, "{}: argument {} is not in a live allocation of this device", entry.name,
-                    i);
-  }
   return kSuccess;
 }
 
@@ -164,19 +111,8 @@ Result check_launch(const Device& device, const EntryPoint& entry, const LaunchS
 extern "C" {
 
 const char* hipGetErrorString(int result) {
-  static const std::map<int, const char*> texts{{kSuccess, "no error"},
-                                                {kInvalidValue, "invalid argument"},
-                                                {kOutOfMemory, "out of memory"},
-                                                {kInvalidConfiguration, "invalid configuration argument"},
-                                                {kNoDevice, "no ROCm-capable device is detected"},
-                                                {kInvalidDevice, "invalid device ordinal"},
-                                                {kInvalidImage, "device kernel image is invalid"},
-                                                {kNoBinaryForGpu, "no kernel image is available"},
-                                                {kInvalidHandle, "invalid resource handle"},
-                                                {kNotFound, "named symbol not found"},
-                                                {kIllegalAddress, "an illegal memory access was encountered"},
-                                                {kLaunchFailure, "unspecified launch failure"}};
-  return texts.contains(result) ? texts.at(result) : "unknown error";
+  const char* text = describe_result(result);
+  return text != nullptr ? text : "unknown error";
 }
 
 int hipRuntimeGetVersion(int* version) { return give(version, 70'051'831); }
@@ -209,43 +145,19 @@ int hipSetDevice(int index) {
   return with_device(index, [&](Device&) { return give(&current, index); });
 }
 
-int hipDeviceSynchronize() {
-  return with_current([](Device&) { return kSuccess; });
-}
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define EMULATOR_HIP_CALL(cuda_name, name, parameters, call)          \
+  int name parameters {                                               \
+    return with_current([&](Device& device) { return device.call; }); \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+EMULATOR_SHARED_CALLS(EMULATOR_HIP_CALL)
 
 int hipMemGetInfo(size_t* available, size_t* total) {
   return with_current([&](Device& device) {
     const size_t bytes = device.reported_bytes();
     return std::max(give(available, bytes - device.memory.used()), give(total, bytes));
   });
-}
-
-int hipMalloc(void** address, size_t bytes) {
-  return with_current([&](Device& device) {
-    if (address == nullptr || bytes == 0) return give(address, nullptr);
-    *address = device.memory.allocate(bytes);
-    return *address != nullptr ? kSuccess : kOutOfMemory;
-  });
-}
-
-int hipFree(void* address) {
-  return with_current([&](Device& device) {
-    if (address == nullptr || device.memory.release(address)) return kSuccess;
-    violation(fmt::format("hipFree: {} is not a live allocation of this device", address));
-    return kInvalidValue;
-  });
-}
-
-int hipMemsetD8(void* to, unsigned char value, size_t bytes) {
-  return with_range("hipMemsetD8", to, bytes, [&] { std::memset(to, value, bytes); });
-}
-
-int hipMemcpyHtoD(void* to, const void* from, size_t bytes) {
-  return with_range("hipMemcpyHtoD", to, bytes, [&] { std::memcpy(to, from, bytes); });
-}
-
-int hipMemcpyDtoH(void* to, void* from, size_t bytes) {
-  return with_range("hipMemcpyDtoH", from, bytes, [&] { std::memcpy(to, from, bytes); });
 }
 
 int hipModuleLoadData(void** handle, const void* image) {
@@ -271,6 +183,7 @@ int hipModuleUnload(void* handle) {
       return kNotFound;
     }
     if (std::memcmp(loaded->image, "\177ELF", 4) != 0) violation("a HIP module has outlived its image");
+    device.expect_idle("a module");
     device.modules.erase(loaded);
     return kSuccess;
   });
@@ -286,7 +199,6 @@ int hipModuleGetFunction(void** function, void* handle, const char* name) {
   });
 }
 
-// As on a GPU, a kernel's fault is the result of the calls that follow, not of its launch.
 int hipModuleLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                           unsigned block_y, unsigned block_z, unsigned dynamic_bytes, void* stream,
                           void** arguments, void** extra) {
@@ -294,7 +206,7 @@ int hipModuleLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsi
     const auto loaded = std::find_if(device.modules.begin(), device.modules.end(), [&](const auto& each) {
       return static_cast<const void*>(&each.function) == function;
     });
-    if (loaded == device.modules.end() || stream != nullptr) return kInvalidHandle;
+    if (loaded == device.modules.end()) return kInvalidHandle;
     if (block_y != 1 || block_z != 1 || extra != nullptr)
       return refuse(kInvalidValue, "blocks of several dimensions and packed arguments have no model");
     // The code object, not the device, says how wide its waves are.
@@ -302,10 +214,8 @@ int hipModuleLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsi
                             block_x,
                             *loaded->metadata<unsigned>("wavefront_size"),
                             *loaded->metadata<unsigned>("group_segment_size") + dynamic_bytes};
-    if (const Result result = check_launch(device, *loaded->function, shape, arguments)) return result;
-    if (const auto fault = launch(*loaded->function, shape, arguments))
-      device.fault = fault->kind == Fault::Kind::kAddress ? kIllegalAddress : kLaunchFailure;
-    return kSuccess;
+    if (const Result result = check_launch(*loaded->function, shape)) return result;
+    return device.launch(*loaded->function, shape, arguments, stream);
   });
 }
 

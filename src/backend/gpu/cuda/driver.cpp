@@ -9,7 +9,7 @@
 namespace temper::gpu::cuda {
 namespace {
 
-// Values of CUresult, CUdevice_attribute and CUfunction_attribute.
+// Values of CUresult, CUdevice_attribute, CUfunction_attribute and CUstreamCaptureMode.
 constexpr int kNoDevice = 100;
 constexpr int kMultiprocessorCount = 16;
 constexpr int kIntegrated = 18;
@@ -17,6 +17,7 @@ constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
 constexpr int kMaxSharedMemoryOptIn = 97;
 constexpr int kMaxDynamicSharedBytes = 8;
+constexpr int kCaptureModeRelaxed = 2;  // a library may allocate meanwhile
 
 // The part of the driver API that we use beside ModuleApi.
 struct Api {
@@ -34,6 +35,12 @@ struct Api {
   int (*set_context)(void*) = library["cuCtxSetCurrent"];
   int (*module_global)(void**, size_t*, void*, const char*) = library["cuModuleGetGlobal_v2"];
   int (*set_function_attribute)(void*, int, int) = library["cuFuncSetAttribute"];
+  int (*begin_capture)(void*, int) = library["cuStreamBeginCapture_v2"];
+  int (*end_capture)(void*, void**) = library["cuStreamEndCapture"];
+  int (*destroy_graph)(void*) = library["cuGraphDestroy"];
+  int (*instantiate_graph)(void**, void*, unsigned long long) = library["cuGraphInstantiateWithFlags"];
+  int (*destroy_instance)(void*) = library["cuGraphExecDestroy"];
+  int (*launch_graph)(void*, void*) = library["cuGraphLaunch"];
 
   StatusCheck check{"CUDA", [describe = error_string](int status) {
                       const char* text = nullptr;
@@ -41,21 +48,6 @@ struct Api {
                       return text;
                     }};
 };
-
-ModuleApi module_api(const Api& api) {
-  return {.check = api.check,
-          .synchronize = api.library["cuCtxSynchronize"],
-          .memory_info = api.library["cuMemGetInfo_v2"],
-          .allocate = api.library["cuMemAlloc_v2"],
-          .free = api.library["cuMemFree_v2"],
-          .fill = api.library["cuMemsetD8_v2"],
-          .copy_to_device = api.library["cuMemcpyHtoD_v2"],
-          .copy_to_host = api.library["cuMemcpyDtoH_v2"],
-          .load_module = api.library["cuModuleLoadData"],
-          .unload_module = api.library["cuModuleUnload"],
-          .module_function = api.library["cuModuleGetFunction"],
-          .launch = api.library["cuLaunchKernel"]};
-}
 
 Api open_api() {
   const auto library = SharedLibrary::open("libcuda.so.1");
@@ -102,19 +94,75 @@ FoundDevice find_device(const Api& api, int index) {
   return device;
 }
 
+// It holds the device's primary context, which NVIDIA's libraries share.
+ModuleApi module_api(const Api& api, int index) {
+  const int handle = handle_of(api, index);
+  void* retained = nullptr;
+  api.check(api.retain_context(&retained, handle), "open the device");
+  const std::shared_ptr<void> context(retained,
+                                      [release = api.release_context, handle](void*) { release(handle); });
+  return {.check = api.check,
+          .make_current = [set = api.set_context, context] { set(context.get()); },
+          .synchronize = api.library["cuCtxSynchronize"],
+          .memory_info = api.library["cuMemGetInfo_v2"],
+          .allocate = api.library["cuMemAlloc_v2"],
+          .free = api.library["cuMemFree_v2"],
+          .allocate_pinned = api.library["cuMemHostAlloc"],
+          .free_pinned = api.library["cuMemFreeHost"],
+          .pin = api.library["cuMemHostRegister_v2"],
+          .unpin = api.library["cuMemHostUnregister"],
+          .fill = api.library["cuMemsetD8Async"],
+          .copy_to_device = api.library["cuMemcpyHtoDAsync_v2"],
+          .copy_to_host = api.library["cuMemcpyDtoHAsync_v2"],
+          .create_stream = api.library["cuStreamCreate"],
+          .destroy_stream = api.library["cuStreamDestroy_v2"],
+          .synchronize_stream = api.library["cuStreamSynchronize"],
+          .stream_wait = api.library["cuStreamWaitEvent"],
+          .create_event = api.library["cuEventCreate"],
+          .destroy_event = api.library["cuEventDestroy_v2"],
+          .record_event = api.library["cuEventRecord"],
+          .synchronize_event = api.library["cuEventSynchronize"],
+          .milliseconds_between = api.library["cuEventElapsedTime"],
+          .load_module = api.library["cuModuleLoadData"],
+          .unload_module = api.library["cuModuleUnload"],
+          .module_function = api.library["cuModuleGetFunction"],
+          .launch = api.library["cuLaunchKernel"]};
+}
+
 class CudaDriver final : public ModuleDriver {
  public:
-  CudaDriver(const Api& api, int index)
-      : ModuleDriver(module_api(api), find_device(api, index)), api_(api), handle_(handle_of(api, index)) {
-    api_.check(api_.retain_context(&context_, handle_), "open the device");
-  }
-
-  ~CudaDriver() override { api_.release_context(handle_); }
+  CudaDriver(const Api& api, FoundDevice device, int index)
+      : ModuleDriver(module_api(api, index), std::move(device)), api_(api) {}
 
   Prelude prelude() const override { return cuda::prelude(); }
 
+  bool can_record() const override { return true; }
+
+  std::function<void()> record(const std::function<void()>& work) override {
+    void* made = nullptr;
+    api_.check(api_.instantiate_graph(&made, capture(work).get(), 0), "prepare a graph");
+    // A graph that is running goes when it has finished.
+    const std::shared_ptr<void> graph(made, [this](void* released) {
+      stream();
+      api_.destroy_instance(released);
+    });
+    return [this, graph] { api_.check(api_.launch_graph(graph.get(), stream()), "launch a graph"); };
+  }
+
  private:
-  void make_current() const override { api_.set_context(context_); }
+  // Whatever happens, the capture is ended: until then the stream runs nothing.
+  std::shared_ptr<void> capture(const std::function<void()>& work) {
+    void* graph = nullptr;
+    api_.check(api_.begin_capture(stream(), kCaptureModeRelaxed), "start a graph");
+    try {
+      launches_only(work);
+    } catch (...) {
+      if (api_.end_capture(stream(), &graph) == 0) api_.destroy_graph(graph);
+      throw;
+    }
+    api_.check(api_.end_capture(stream(), &graph), "capture a graph");
+    return {graph, api_.destroy_graph};
+  }
 
   unsigned dynamic_group_bytes(void* module, void* function) override {
     void* address = nullptr;
@@ -127,8 +175,6 @@ class CudaDriver final : public ModuleDriver {
   }
 
   Api api_;
-  int handle_;
-  void* context_ = nullptr;
 };
 
 int count_devices(const Api& api) {
@@ -146,8 +192,14 @@ Survey survey() {
       [](int index) { return find_device(open_api(), index).info; });
 }
 
-void* stream_of(Driver&) { return nullptr; }
+void* stream_of(Driver& driver) {
+  const auto* ours = dynamic_cast<const CudaDriver*>(&driver);
+  return ours != nullptr ? ours->stream() : nullptr;
+}
 
-std::unique_ptr<Driver> open(int index) { return std::make_unique<CudaDriver>(open_api(), index); }
+std::unique_ptr<Driver> open(int index) {
+  const Api api = open_api();
+  return std::make_unique<CudaDriver>(api, find_device(api, index), index);
+}
 
 }  // namespace temper::gpu::cuda

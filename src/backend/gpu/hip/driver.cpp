@@ -37,7 +37,7 @@ struct Properties {
 };
 static_assert(sizeof(Properties) == 1472 && offsetof(Properties, target_id) == 1160);
 
-// The part of the runtime's API that we use.
+// The part of the runtime's API that we use beside ModuleApi.
 struct Api {
   SharedLibrary library = find_installation().runtime;
   const char* (*error_string)(int) = library["hipGetErrorString"];
@@ -46,19 +46,37 @@ struct Api {
   int (*set_device)(int) = library["hipSetDevice"];
 
   StatusCheck check{"ROCm", error_string};
-  ModuleApi module{.check = check,
-                   .synchronize = library["hipDeviceSynchronize"],
-                   .memory_info = library["hipMemGetInfo"],
-                   .allocate = library["hipMalloc"],
-                   .free = library["hipFree"],
-                   .fill = library["hipMemsetD8"],
-                   .copy_to_device = library["hipMemcpyHtoD"],
-                   .copy_to_host = library["hipMemcpyDtoH"],
-                   .load_module = library["hipModuleLoadData"],
-                   .unload_module = library["hipModuleUnload"],
-                   .module_function = library["hipModuleGetFunction"],
-                   .launch = library["hipModuleLaunchKernel"]};
 };
+
+ModuleApi module_api(const Api& api, int index) {
+  api.check(api.set_device(index), "open the device");
+  return {.check = api.check,
+          .make_current = [set = api.set_device, index] { set(index); },
+          .synchronize = api.library["hipDeviceSynchronize"],
+          .memory_info = api.library["hipMemGetInfo"],
+          .allocate = api.library["hipMalloc"],
+          .free = api.library["hipFree"],
+          .allocate_pinned = api.library["hipHostMalloc"],
+          .free_pinned = api.library["hipHostFree"],
+          .pin = api.library["hipHostRegister"],
+          .unpin = api.library["hipHostUnregister"],
+          .fill = api.library["hipMemsetD8Async"],
+          .copy_to_device = api.library["hipMemcpyHtoDAsync"],
+          .copy_to_host = api.library["hipMemcpyDtoHAsync"],
+          .create_stream = api.library["hipStreamCreateWithFlags"],
+          .destroy_stream = api.library["hipStreamDestroy"],
+          .synchronize_stream = api.library["hipStreamSynchronize"],
+          .stream_wait = api.library["hipStreamWaitEvent"],
+          .create_event = api.library["hipEventCreateWithFlags"],
+          .destroy_event = api.library["hipEventDestroy"],
+          .record_event = api.library["hipEventRecord"],
+          .synchronize_event = api.library["hipEventSynchronize"],
+          .milliseconds_between = api.library["hipEventElapsedTime"],
+          .load_module = api.library["hipModuleLoadData"],
+          .unload_module = api.library["hipModuleUnload"],
+          .module_function = api.library["hipModuleGetFunction"],
+          .launch = api.library["hipModuleLaunchKernel"]};
+}
 
 int count_devices(const Api& api) {
   int count = 0;
@@ -114,29 +132,14 @@ FoundDevice describe_device(const Properties& properties, int index) {
 class HipDriver final : public ModuleDriver {
  public:
   HipDriver(const Api& api, const Properties& properties, int index)
-      : ModuleDriver(api.module, describe_device(properties, index)),
-        api_(api),
-        index_(index),
-        takes_host_memory_(takes_host_memory(properties)) {
-    api_.check(api_.set_device(index), "open the device");
-  }
+      : ModuleDriver(module_api(api, index), describe_device(properties, index)),
+        takes_host_memory_(takes_host_memory(properties)) {}
 
   Prelude prelude() const override { return hip::prelude(); }
 
   int64_t available_bytes() const override {
     const int64_t available = ModuleDriver::available_bytes();
     return takes_host_memory_ ? std::min(available, cpu::usable_memory().available) : available;
-  }
-
-  // ROCm pins the pages that it copies from, which for a large mapped file is reported to be very slow or to
-  // hang.
-  void write(BufferView to, const void* from, int64_t bytes) override {
-    constexpr int64_t kStagingBytes = 16 << 20;
-    const char* source = static_cast<const char*>(from);
-    for (int64_t done = 0; done < bytes; done += kStagingBytes) {
-      staging_.assign(source + done, source + std::min(bytes, done + kStagingBytes));
-      ModuleDriver::write({to.buffer, to.offset + done}, staging_.data(), std::ssize(staging_));
-    }
   }
 
   // The hardware counts a grid in threads, with 32 bits, and HIP allows 16 bits of groups along y and z.
@@ -151,12 +154,7 @@ class HipDriver final : public ModuleDriver {
   }
 
  private:
-  void make_current() const override { api_.set_device(index_); }
-
-  Api api_;
-  int index_;
   bool takes_host_memory_;
-  std::vector<char> staging_;
 };
 
 }  // namespace

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+
+#include "backend/gpu/driver.h"
+#include "backend/gpu/module_api.h"
+
+// Host memory that a CUDA or HIP device copies from and to by itself, while the host goes on.
+namespace temper::gpu {
+
+// Zeroed. Throws an Error if the host cannot spare it.
+std::shared_ptr<void> allocate_pinned(const ModuleApi& api, int64_t bytes);
+
+// Writes to the device through a ring of pinned buffers. The host waits only when it comes round to a buffer
+// that the device has yet to read.
+class Staging {
+ public:
+  Staging(const ModuleApi& api, void* stream, int64_t buffer_bytes)
+      : api_(api), stream_(stream), buffer_bytes_(buffer_bytes) {}
+
+  void write(void* to, int64_t bytes, const Fill& fill);
+  // Gives the buffers back. Each is allocated when it is next needed.
+  void release();
+
+ private:
+  struct Buffer {
+    std::shared_ptr<void> memory;
+    std::shared_ptr<void> read;  // an event, recorded when the ring moves on
+  };
+
+  char* take(int64_t bytes);
+
+  const ModuleApi& api_;
+  void* stream_;
+  int64_t buffer_bytes_;
+  std::array<Buffer, 3> buffers_;
+  size_t current_ = 0;
+  int64_t used_ = 0;  // of the current buffer
+};
+
+}  // namespace temper::gpu

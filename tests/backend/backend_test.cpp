@@ -137,5 +137,41 @@ TEST(HostCopies, CarryAMatrixLargerThanTheStagingBuffer) {
   EXPECT_EQ(backend.read_floats(tall), values);
 }
 
+TEST(HostMemory, IsRefusedByOps) {
+  ReferenceBackend backend;
+  const Tensor parked = backend.allocate_on_host(kF32, 2, 8);
+  EXPECT_EQ(error_of([&] { backend.run(ops::Copy{parked.slice_rows(1, 1), backend.allocate(kF32, 1, 8)}); }),
+            "copy: from f32[1, 8] is in the host's memory");
+}
+
+TEST(HostMemory, GoesToTheDeviceAndBack) {
+  ReferenceBackend backend;
+  const Tensor first = backend.allocate_on_host(kBF16, 2, 3);
+  const Tensor second = backend.allocate_on_host(kBF16, 2, 3);
+  const Tensor device = backend.allocate(kBF16, 2, 3);
+  backend.write_weight(first, HostTensor::from_floats({1, 2, 3, 4, 5, 6}, {2, 3}));
+  backend.start_transfer(first, device);
+  backend.finish_transfers();
+  backend.start_transfer(device, second);
+  backend.finish_transfers();
+  EXPECT_THAT(backend.read_floats(second), ElementsAre(1, 2, 3, 4, 5, 6));
+  EXPECT_THROW(backend.start_transfer(first, second), std::logic_error);
+  EXPECT_THROW(backend.start_transfer(first, device.slice_rows(0, 1)), std::logic_error);
+}
+
+TEST(Measuring, CountsQuantizedAndHostBytesAndAllocatesNothing) {
+  ReferenceBackend backend;
+  const int64_t bytes = quantized_layout(kNF4, 64, 100).bytes;
+  const int64_t workspace = backend.measure([&] {
+    EXPECT_EQ(backend.load_weight({kNF4, {64, 100}}).stride, 100);
+    backend.start_transfer(backend.allocate_on_host(kNF4, 64, 100), backend.scratch(kNF4, 64, 100));
+    backend.finish_transfers();
+  });
+  EXPECT_EQ(workspace, round_up(bytes, 256));
+  EXPECT_EQ(backend.requested_bytes(), bytes);
+  EXPECT_EQ(backend.requested_host_bytes(), bytes);
+  EXPECT_EQ(backend.allocation_count(), 0);
+}
+
 }  // namespace
 }  // namespace temper

@@ -50,3 +50,6 @@ add_subdirectory(compilers)
 
 add_executable(probe probe/probe.cpp)
 target_link_libraries(probe PRIVATE temper_train)
+add_executable(quantize_file probe/quantize_file.cpp)
+target_link_libraries(quantize_file PRIVATE temper_formats)
+add_dependencies(probe quantize_file)

@@ -72,6 +72,34 @@ TEST_F(Safetensors, TensorOutlivesItsMapAndARewriteOfItsFile) {
   EXPECT_THAT(scalar.to_floats(), ElementsAre(7.0F));
 }
 
+TEST_F(Safetensors, ReleasingPagesKeepsTheValuesWhereverTheyLie) {
+  const std::vector<float> values(100000, 3.0F);
+  const HostTensor on_heap = HostTensor::from_floats(values, {100000});
+  write_safetensors(folder.path() / "file", {{"a", on_heap}, {"b", on_heap}});
+  const TensorMap mapped = read_safetensors(folder.path() / "file");
+  for (const HostTensor& tensor :
+       {on_heap, mapped.at("a"), mapped.at("b"), {DType::kF32, {100000}, values.data()}}) {
+    release_pages(tensor);
+    EXPECT_TRUE(tensor.to_floats() == std::vector<float>(100000, 3.0F));
+  }
+}
+
+#ifdef __linux__
+TEST_F(Safetensors, ReleasedPagesAreNotResident) {
+  const Path file = folder.path() / "large";
+  write_safetensors(file, {{"a", HostTensor::from_floats(std::vector<float>(kMiB, 1.0F), {kMiB})}});
+  const auto resident_kib = [&] {
+    const std::string maps = read_file("/proc/self/smaps", 64 * kMiB);
+    return std::stoll(maps.substr(maps.find("\nRss:", maps.find(file.string())) + 5));
+  };
+  const HostTensor tensor = read_safetensors(file).at("a");
+  EXPECT_EQ(tensor.to_floats().back(), 1.0F);
+  EXPECT_GE(resident_kib(), 4096);
+  release_pages(tensor);
+  EXPECT_EQ(resident_kib(), 0);
+}
+#endif
+
 TEST_F(Safetensors, RefusesAnotherTypeByTheTensorsName) {
   EXPECT_THAT(error_of([] { read_safetensors(fixture("safetensors/i64.safetensors")); }),
               AllOf(HasSubstr("i64.safetensors"), HasSubstr("\"positions\""), HasSubstr("\"I64\"")));
@@ -125,7 +153,7 @@ TEST_F(Safetensors, AnyTensorsSurviveWritingAndReading) {
   EXPECT_TRUE(rc::check([&] {
     TensorMap written;
     for (int i = *rc::gen::inRange(0, 5); i > 0; --i) {
-      HostTensor tensor{.type = static_cast<DType>(*rc::gen::inRange(0, 4))};
+      HostTensor tensor{.type = static_cast<DType>(*rc::gen::inRange(0, 6))};
       tensor.shape.resize(*rc::gen::inRange(0, 4));
       for (int64_t& extent : tensor.shape) extent = *rc::gen::inRange(0, 5);
       const auto bytes = std::make_shared<std::string>(

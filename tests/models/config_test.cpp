@@ -57,6 +57,16 @@ TEST(Config, Pitfall28AStatedHeadSizeWins) {
   EXPECT_EQ(config_with(R"("hidden_size": 1024, "num_attention_heads": 16, "head_dim": 128)").head_size, 128);
 }
 
+TEST(Config, OnlyBitsandbytesQuantisationIsKnown) {
+  for (const std::string keys :
+       {R"("quant_method": "bitsandbytes", "load_in_4bit": true)", R"("load_in_8bit": true)"})
+    EXPECT_EQ(config_with(R"("quantization_config": {)" + keys + "}").layers, 2);
+  for (const std::string method : {"gptq", "awq", "fp8"}) {
+    EXPECT_THAT(error_with(R"("quantization_config": {"quant_method": ")" + method + "\"}"),
+                AllOf(HasSubstr("config.json"), HasSubstr(method)));
+  }
+}
+
 TEST(Config, RefusesWhatWouldChangeTheMathematics) {
   for (const std::string keys :
        {R"("hidden_act": "gelu")", R"("attention_bias": true)", R"("mlp_bias": true)",

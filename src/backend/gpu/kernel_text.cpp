@@ -20,6 +20,9 @@ constexpr std::string_view kPlainTiles =
 constexpr std::string_view kBlocks =
 #include "embedded/backend/gpu/kernels/blocks.h.inc"
     ;
+constexpr std::string_view kCodes =
+#include "embedded/backend/gpu/kernels/codes.h.inc"
+    ;
 
 // In the order of KernelFile.
 constexpr std::array kFiles{
@@ -28,6 +31,8 @@ constexpr std::array kFiles{
 #include "embedded/backend/gpu/kernels/attention.h.inc"
     ,
 #include "embedded/backend/gpu/kernels/cross_entropy.h.inc"
+    ,
+#include "embedded/backend/gpu/kernels/dequantize.h.inc"
     ,
 #include "embedded/backend/gpu/kernels/lora.h.inc"
     ,
@@ -83,6 +88,7 @@ KernelText kernel_text(const KernelSpec& spec, const Chip& chip, const Prelude& 
     source += spec.plain_tiles ? kPlainTiles : prelude.tiles;
     source += kBlocks;
   }
+  if (spec.file == KernelFile::kDequantize || spec.file == KernelFile::kMatmul) source += kCodes;
   source += kFiles.at(static_cast<size_t>(spec.file));
   source +=
       fmt::format("#line 1 \"entry\"\nstatic_assert(sizeof(Shared) <= {}, \"too much group memory\");\n",

@@ -14,6 +14,7 @@ enum class KernelFile {
   kAdamW,
   kAttention,
   kCrossEntropy,
+  kDequantize,
   kLora,
   kMatmul,
   kRmsNorm,

@@ -7,22 +7,38 @@
 namespace temper::gpu {
 namespace {
 
-// Everything in this shape and the thin ones below fits in 32 KB.
-constexpr MatmulShape kSmall{64, 64, 32, 2, 2, 2, 4};
+// Blocks of m, n and k; waves along m and n; stages; via registers; groups for each compute unit.
+constexpr MatmulShape kLargeNvidia[]{
+    {128, 256, 64, 2, 4, 3, false, 1}, {256, 128, 64, 4, 2, 3, false, 1}, {128, 128, 32, 2, 2, 4, false, 1}};
+constexpr MatmulShape kSmallNvidia[]{
+    {128, 128, 32, 2, 2, 4, false, 1}, {256, 128, 32, 4, 2, 3, false, 1}, {128, 128, 64, 2, 4, 2, false, 1}};
+constexpr MatmulShape kCdna[]{
+    {128, 128, 32, 2, 2, 2, true, 1}, {128, 128, 64, 2, 2, 1, true, 1}, {256, 128, 32, 4, 2, 1, true, 1}};
+constexpr MatmulShape kRdna[]{
+    {128, 128, 32, 2, 4, 2, true, 1}, {128, 128, 32, 2, 4, 1, true, 1}, {64, 64, 32, 2, 2, 2, true, 1}};
+// No lane has more than 64 sums, half of an M1's registers. These and the shapes below fit in 32 KB.
+constexpr MatmulShape kApple[]{
+    {64, 64, 32, 2, 2, 2, true, 4}, {128, 64, 32, 2, 2, 1, true, 4}, {128, 128, 32, 2, 4, 1, true, 4}};
+constexpr MatmulShape kPlain[]{{64, 64, 32, 2, 2, 2, true, 4}};
 
-MatmulShape large_shape(const Chip& chip) {
+// These are bound by memory, and only asynchronous copies gain from more stages.
+constexpr MatmulShape kFewRows[]{{32, 64, 64, 1, 4, 2, true, 3}};
+constexpr MatmulShape kFewColumns[]{{64, 32, 64, 4, 1, 2, true, 3}};
+constexpr MatmulShape kFewRowsNvidia[]{{32, 64, 64, 1, 4, 4, false, 3}};
+constexpr MatmulShape kFewColumnsNvidia[]{{64, 32, 64, 4, 1, 4, false, 3}};
+
+std::span<const MatmulShape> large_shapes(const Chip& chip) {
   switch (chip.family) {
     case Family::kNvidia:
-      if (chip.group_memory >= 163 * kKiB) return {128, 256, 64, 2, 4, 3, 1};
-      return {128, 128, 32, 2, 2, 4, 1};
+      return chip.group_memory >= 164 * kKiB ? kLargeNvidia : kSmallNvidia;
     case Family::kCdna:
-      return {128, 128, 32, 2, 2, 2, 1};
+      return kCdna;
     case Family::kRdna:
-      return {128, 128, 32, 2, 4, 2, 1};
+      return kRdna;
     case Family::kApple:
       break;
   }
-  return kSmall;
+  return kApple;
 }
 
 // The registers that a lane can give to a kernel's tiles, and what one tile takes of them.
@@ -49,12 +65,12 @@ Registers registers_of(const Chip& chip, bool plain_tiles) {
 
 }  // namespace
 
-MatmulShape matmul_shape(const Chip& chip, MatmulKind kind, bool plain_tiles) {
-  if (kind == MatmulKind::kLarge) return plain_tiles ? kSmall : large_shape(chip);
-  // These are bound by memory, and only asynchronous copies gain from more stages.
-  const int stages = chip.family == Family::kNvidia && !plain_tiles ? 4 : 2;
-  if (kind == MatmulKind::kFewRows) return {32, 64, 64, 1, 4, stages, 3};
-  return {64, 32, 64, 4, 1, stages, 3};
+std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bool plain_tiles) {
+  if (kind == MatmulKind::kLarge)
+    return plain_tiles ? std::span<const MatmulShape>(kPlain) : large_shapes(chip);
+  const bool asynchronous = chip.family == Family::kNvidia && !plain_tiles;
+  if (kind == MatmulKind::kFewRows) return asynchronous ? kFewRowsNvidia : kFewRows;
+  return asynchronous ? kFewColumnsNvidia : kFewColumns;
 }
 
 AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t head_size, bool plain_tiles) {
@@ -62,10 +78,10 @@ AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t hea
   const bool asynchronous = chip.family == Family::kNvidia && !plain_tiles;
   // On an H100, the forward pass at head size 128 is a fifth faster with steps of 32 than of 64.
   const int step = asynchronous && head_size <= 64 ? 64 : 32;
-  AttentionShape shape{4, plain_tiles ? 16 : step, asynchronous ? 2 : 1, head_tiles, head_tiles};
+  AttentionShape shape{4, plain_tiles ? 16 : step, asynchronous ? 2 : 1, head_tiles, head_tiles, 0};
 
   // The backward kernels own two matrices and hold two sets of scores, and one of them has two results.
-  const int owned = pass == AttentionPass::kForward ? 1 : 2;
+  const int owned = owned_matrices(pass);
   const int results = pass == AttentionPass::kGradKV ? 2 : 1;
   const Registers registers = registers_of(chip, plain_tiles);
   const auto too_many_registers = [&] {
@@ -73,15 +89,22 @@ AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t hea
                (results * shape.out_tiles + owned * shape.step / 16) * registers.accumulator >
            registers.budget;
   };
-  // Give up first what costs least: long steps, then whole heads in one group, then owned rows in registers.
+  // For each streamed row: two padded heads of bf16, and two floats. For each owned row: its padded parking.
+  const auto group_bytes = [&](int parked_tiles) {
+    return int64_t{shape.stages} * shape.step * (2 * (16 * head_tiles + 8) * 2 + 8) +
+           owned * (parked_tiles > 0 ? 16 * shape.waves * (16 * parked_tiles + 8) * 2 : 16);
+  };
+  // Give up first what costs least: long steps, then owned rows in registers while group memory has room for
+  // them, then whole heads in one group, then the other owned rows.
   if (too_many_registers()) shape.step = std::min(shape.step, 32);
   if (too_many_registers()) shape.step = 16;
+  while (too_many_registers() && shape.held_tiles > 1 && group_bytes(shape.parked_tiles + 1) <= 32 * kKiB) {
+    --shape.held_tiles;
+    ++shape.parked_tiles;
+  }
   while (too_many_registers() && shape.out_tiles > 4) shape.out_tiles = (shape.out_tiles + 1) / 2;
   while (too_many_registers() && shape.held_tiles > 1) --shape.held_tiles;
-
-  // For each streamed row: two padded heads of bf16, and two floats.
-  const int64_t row_bytes = 2 * (16 * head_tiles + 8) * 2 + 8;
-  while (shape.stages * shape.step * row_bytes > chip.group_memory && shape.step > 16) shape.step /= 2;
+  while (group_bytes(shape.parked_tiles) > chip.group_memory && shape.step > 16) shape.step /= 2;
   return shape;
 }
 

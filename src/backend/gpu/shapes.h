@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "backend/gpu/chip.h"
 
@@ -11,12 +12,14 @@ struct MatmulShape {
   int block_m, block_n, block_k;
   int waves_m, waves_n;
   int stages;
+  bool via_registers;
   int groups_per_unit;  // with fewer blocks than this for each compute unit, k is split
 };
 
 enum class MatmulKind { kLarge, kFewRows, kFewColumns };
 
-MatmulShape matmul_shape(const Chip& chip, MatmulKind kind, bool plain_tiles);
+// The default, and then those that the tuner may prefer. All serve dense and quantised weights alike.
+std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bool plain_tiles);
 
 struct AttentionShape {
   int waves;
@@ -24,9 +27,12 @@ struct AttentionShape {
   int stages;
   int out_tiles;
   int held_tiles;
+  int parked_tiles;
 };
 
 enum class AttentionPass { kForward, kGradQ, kGradKV };
+
+constexpr int owned_matrices(AttentionPass pass) { return pass == AttentionPass::kForward ? 1 : 2; }
 
 AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t head_size, bool plain_tiles);
 

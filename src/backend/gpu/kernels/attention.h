@@ -10,8 +10,9 @@
 //   attention_grad_kv      k, v     q, dout   dk, dv
 //
 // Scores are computed twice in the backward pass so that no two groups add to the same gradient. Where a head
-// would fill the registers, a group sums only OUT_TILES of its 16-column tiles, and keeps only HELD_TILES of
-// its own rows' tiles, reading the others again in each step.
+// would fill the registers, a group sums only OUT_TILES of its 16-column tiles, and holds only HELD_TILES of
+// each of its OWNED matrices. It parks the next PARKED_TILES in group memory, and reads any others again in
+// each step.
 //
 // group_x is the block of owned rows, group_y the head, group_z the part of the head's columns.
 
@@ -22,6 +23,7 @@ enum {
   kStepTiles = STEP / 16,
   kStride = 16 * kHeadTiles + kPad,
   kOwnRows = 16 * kWaves,
+  kParkedStride = 16 * PARKED_TILES + kPad,
   kEven = HEAD_SIZE % 2 == 0,
   kAligned = HEAD_SIZE % 8 == 0,
 };
@@ -31,6 +33,7 @@ struct alignas(16) Shared {
   bf16 second[STAGES][STEP * kStride];
   float log_sum_exp[STAGES][STEP];  // of streamed queries
   float delta[STAGES][STEP];
+  bf16 parked[OWNED][PARKED_TILES > 0 ? kOwnRows* kParkedStride : 8];
 };
 
 // One head of a matrix, from some row on.
@@ -46,18 +49,30 @@ FUNCTION Head head_of(DEVICE const bf16* matrix, long stride, int head, int firs
 }
 
 FUNCTION TileC load_head_tile(Head head, int tile, int lane) {
-  return load_tile < kEven !=
-         0 > (head.data + 16 * tile, head.stride, head.rows, HEAD_SIZE - 16 * tile, lane);
+  return load_tile<bool(kEven)>(head.data + 16 * tile, head.stride, head.rows, HEAD_SIZE - 16 * tile, lane);
 }
 
 struct OwnRows {
   TileA held[HELD_TILES];
+  GROUP bf16* parked;
   Head head;
 };
 
-FUNCTION void load_own_rows(LOCAL OwnRows& own, Head head, int lane) {
+// Parked tiles may be read after the next barrier.
+FUNCTION void load_own_rows(Thread t, LOCAL OwnRows& own, Head head, GROUP bf16* parking) {
   own.head = head;
-  UNROLL for (int i = 0; i < HELD_TILES; ++i) own.held[i] = to_operand(load_head_tile(head, i, lane), lane);
+  own.parked = parking + 16 * t.wave * kParkedStride;
+  UNROLL for (int i = 0; i < HELD_TILES; ++i) {
+    own.held[i] = to_operand(load_head_tile(head, i, t.lane), t.lane);
+  }
+  NO_UNROLL for (int run = t.lane; run < 32 * PARKED_TILES; run += WAVE) {
+    const int row = run % 16;
+    const int col = 16 * HELD_TILES + run / 16 * 8;
+    const int count = row < head.rows ? HEAD_SIZE - col : 0;
+    DEVICE const bf16* from = head.data + row * head.stride + col;
+    store_chunk(own.parked + row * kParkedStride + run / 16 * 8,
+                kAligned != 0 && count >= 8 ? load_chunk(from) : load_ragged_chunk(from, count));
+  }
 }
 
 // Which streamed rows the owned rows meet.
@@ -196,8 +211,12 @@ FUNCTION void dot_tile(LOCAL Scores& scores, LOCAL const TileA& left, GROUP cons
 FUNCTION void dot_rows(LOCAL Scores& scores, LOCAL const OwnRows& own, GROUP const bf16* streamed, int lane) {
   UNROLL for (int j = 0; j < kStepTiles; ++j) scores.tile[j] = zero_tile();
   UNROLL for (int i = 0; i < HELD_TILES; ++i) dot_tile(scores, own.held[i], streamed + 16 * i, lane);
+  UNROLL for (int i = 0; i < PARKED_TILES; ++i) {
+    dot_tile(scores, load_a_mk(own.parked + 16 * i, kParkedStride, lane), streamed + 16 * (HELD_TILES + i),
+             lane);
+  }
   // Unrolled, this would keep every tile's addresses in the registers that it is meant to save.
-  NO_UNROLL for (int i = HELD_TILES; i < kHeadTiles; ++i) {
+  NO_UNROLL for (int i = HELD_TILES + PARKED_TILES; i < kHeadTiles; ++i) {
     dot_tile(scores, to_operand(load_head_tile(own.head, i, lane), lane), streamed + 16 * i, lane);
   }
 }
@@ -306,7 +325,7 @@ FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const b
   const Spans spans = spans_of<false>(t, p, key_begin, key_end, row);
   const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
   OwnRows queries;
-  load_own_rows(queries, head_of(q, p.q_stride, t.group_y, row, p.queries), t.lane);
+  load_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.parked[0]);
 
   Sums sums;
   clear(sums);
@@ -356,8 +375,9 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
   const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
   OwnRows queries;
   OwnRows grads;
-  load_own_rows(queries, head_of(q, p.q_stride, t.group_y, row, p.queries), t.lane);
-  load_own_rows(grads, head_of(grad_out, p.grad_out_stride, t.group_y, row, p.queries), t.lane);
+  load_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.parked[0]);
+  load_own_rows(t, grads, head_of(grad_out, p.grad_out_stride, t.group_y, row, p.queries),
+                shared.parked[OWNED - 1]);
 
   const PerRow deltas =
       dot_each_row(grads.head, head_of(out, p.out_stride, t.group_y, row, p.queries), t.lane);
@@ -411,8 +431,8 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
                           p.heads_per_kv_head};
   OwnRows keys;
   OwnRows values;
-  load_own_rows(keys, head_of(k, p.k_stride, t.group_y, row, p.keys), t.lane);
-  load_own_rows(values, head_of(v, p.v_stride, t.group_y, row, p.keys), t.lane);
+  load_own_rows(t, keys, head_of(k, p.k_stride, t.group_y, row, p.keys), shared.parked[0]);
+  load_own_rows(t, values, head_of(v, p.v_stride, t.group_y, row, p.keys), shared.parked[OWNED - 1]);
 
   Sums key_sums;
   Sums value_sums;

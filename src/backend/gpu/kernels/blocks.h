@@ -25,15 +25,65 @@ struct Rounds {
   };
 };
 
-// One of kParts parts of copy_block, for a block that is aligned, has even rounds and lies within its matrix.
+// Where the thread's chunk of a round lies. Eight threads store at a time, and with four chunks in a row they
+// span all the banks only if their two rows are four apart.
+template <int kCols>
+FUNCTION int row_in_round(Thread t) {
+  const int row = t.index / (kCols / 8);
+  return kCols == 32 ? row / 8 * 8 + row % 2 * 4 + row / 2 % 4 : row;
+}
+
+template <int kCols>
+FUNCTION int column_in_round(Thread t) {
+  return t.index % (kCols / 8) * 8;
+}
+
+// How far down from its first the thread's chunks start within `rows` and `cols`.
+template <int kCols>
+FUNCTION int reach_within(Thread t, int rows, int cols) {
+  return column_in_round<kCols>(t) < cols ? rows - row_in_round<kCols>(t) : 0;
+}
+
+// One of kParts parts of copy_block, for a block that is aligned and has even rounds. It skips the chunks
+// beyond `reach`, and reads the others whole.
 template <int kRows, int kCols, int kParts>
-FUNCTION void copy_part(Thread t, GROUP bf16* to, DEVICE const bf16* from, long stride, int part) {
+FUNCTION void copy_part(Thread t, GROUP bf16* to, DEVICE const bf16* from, long stride, int part,
+                        int reach = kRows) {
   typedef Rounds<kRows, kCols> R;
-  to += t.index / R::kAcross * (kCols + kPad) + t.index % R::kAcross * 8;
-  from += t.index / R::kAcross * stride + t.index % R::kAcross * 8;
+  const int row = row_in_round<kCols>(t);
+  const int col = column_in_round<kCols>(t);
+  to += row * (kCols + kPad) + col;
+  from += row * stride + col;
   UNROLL for (int round = 0; round < R::kCount; ++round) {
-    if (round % kParts == part) copy_async(to + round * R::kDown * (kCols + kPad), from, 8);
+    if (round % kParts == part && round * R::kDown < reach)
+      copy_async(to + round * R::kDown * (kCols + kPad), from, 8);
     from += R::kDown * stride;
+  }
+}
+
+// The same through registers, in two halves, so that work between them hides the wait for device memory.
+template <int kRows, int kCols>
+struct BlockShare {
+  Chunk chunk[Rounds<kRows, kCols>::kCount];
+};
+
+template <int kRows, int kCols>
+FUNCTION void load_share(Thread t, LOCAL BlockShare<kRows, kCols>& share, DEVICE const bf16* from,
+                         long stride, int reach) {
+  typedef Rounds<kRows, kCols> R;
+  from += row_in_round<kCols>(t) * stride + column_in_round<kCols>(t);
+  UNROLL for (int round = 0; round < R::kCount; ++round) {
+    if (round * R::kDown < reach) share.chunk[round] = load_chunk(from);
+    from += R::kDown * stride;
+  }
+}
+
+template <int kRows, int kCols>
+FUNCTION void store_share(Thread t, GROUP bf16* to, LOCAL const BlockShare<kRows, kCols>& share) {
+  typedef Rounds<kRows, kCols> R;
+  to += row_in_round<kCols>(t) * (kCols + kPad) + column_in_round<kCols>(t);
+  UNROLL for (int round = 0; round < R::kCount; ++round) {
+    store_chunk(to + round * R::kDown * (kCols + kPad), share.chunk[round]);
   }
 }
 

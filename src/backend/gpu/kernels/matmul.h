@@ -1,8 +1,11 @@
 #pragma once
 
 // ops::Matmul. A group computes a BLOCK_M x BLOCK_N block of the result with WAVES_M x WAVES_N waves, going
-// through k in steps of BLOCK_K, of which STAGES are in group memory or on their way. A_K_FIRST and B_K_FIRST
-// say that a factor is stored with k as its rows.
+// through k in steps of BLOCK_K, of which STAGES are in group memory or on their way. They come by copy_async
+// or, with VIA_REGISTERS, wait in registers while the step before is multiplied. A_K_FIRST and B_K_FIRST say
+// that a factor is stored with k as its rows. If WEIGHT_BITS is below 16, b is decoded on its way in.
+//
+// Every shape adds the same slices of 16 values of k in the same order, and so gives the same bits.
 
 typedef MatmulParams Params;
 
@@ -16,7 +19,8 @@ enum {
   kStrideA = kColsA + kPad,
   kStrideB = kColsB + kPad,
   kSlices = BLOCK_K / 16,
-  kResultStride = 16 * kTilesN + kPad,
+  kAhead = STAGES > 1 ? STAGES - 1 : 1,    // steps from the one being multiplied to the one being fetched
+  kRunsB = kRowsB * kColsB / 8 / THREADS,  // that a thread decodes in each step, side by side in one row
   // Groups go through the result in bands of this many block rows, so that those running at the same time
   // want the same parts of both factors and find them in the cache.
   kBand = 16,
@@ -25,52 +29,110 @@ enum {
 struct alignas(16) Shared {
   bf16 a[STAGES][kRowsA * kStrideA];
   bf16 b[STAGES][kRowsB * kStrideB];
+  CodeTables tables;
 };
 
-static_assert(WAVES_M * WAVES_N == kWaves && STAGES >= 2, "the block shape does not add up");
+static_assert(WAVES_M * WAVES_N == kWaves && (STAGES > 1 || VIA_REGISTERS), "the shape does not add up");
 static_assert(Rounds<kRowsA, kColsA>::kAreEven != 0 && Rounds<kRowsB, kColsB>::kAreEven != 0,
               "blocks are copied in parts");
-static_assert(kWaves * 16 * kResultStride * sizeof(float) <= sizeof(Shared),
-              "results pass through group memory");
+static_assert(WEIGHT_BITS == 16 || (8 % kRunsB == 0 && kColsB % (8 * kRunsB) == 0),
+              "a thread's runs share a scale");
 
-// One product, with its pointers at the group's block.
+// What is left of one product, with its pointers at the group's block. If it is quantised, `b` is the start
+// of the matrix, and the block is at (b_row, b_col).
 struct Product {
   DEVICE const bf16* a;
   DEVICE const bf16* b;
   long a_stride, b_stride;
   int k;
+  bool quantized;
+  int b_row, b_col;
 };
 
 FUNCTION Product product_at(DEVICE const bf16* a, long a_stride, DEVICE const bf16* b, long b_stride, int k,
-                            int row, int col) {
-  const Product product = {a + (A_K_FIRST ? row : row * a_stride), b + (B_K_FIRST ? col : col * b_stride),
-                           a_stride, b_stride, k};
+                            bool quantized, int row, int col) {
+  const Product product = {a + (A_K_FIRST ? row : row * a_stride),
+                           quantized ? b : b + (B_K_FIRST ? col : col * b_stride),
+                           a_stride,
+                           b_stride,
+                           k,
+                           quantized,
+                           B_K_FIRST ? 0 : col,
+                           B_K_FIRST ? col : 0};
   return product;
 }
 
-FUNCTION Product from_step(Product product, int step) {
-  const int k = step * BLOCK_K;
+FUNCTION Product skip(Product product, int k) {
   product.a += A_K_FIRST ? k * product.a_stride : k;
-  product.b += B_K_FIRST ? k * product.b_stride : k;
+  if (!product.quantized) product.b += B_K_FIRST ? k * product.b_stride : k;
+  product.b_row += B_K_FIRST ? k : 0;
+  product.b_col += B_K_FIRST ? 0 : k;
   product.k -= k;
   return product;
 }
 
-FUNCTION void fetch(Thread t, GROUP Shared& shared, int stage, Product from, int rows, int cols) {
-  copy_block<kRowsA, kColsA, true>(t, shared.a[stage], from.a, from.a_stride, A_K_FIRST ? from.k : rows,
-                                   A_K_FIRST ? rows : from.k);
-  copy_block<kRowsB, kColsB, true>(t, shared.b[stage], from.b, from.b_stride, B_K_FIRST ? from.k : cols,
-                                   B_K_FIRST ? cols : from.k);
+FUNCTION DEVICE const unsigned char* matrix_of(Product product) {
+  return reinterpret_cast<DEVICE const unsigned char*>(product.b);
 }
 
-// The steps of the extra product follow those of the main one.
-FUNCTION void fetch_step(Thread t, GROUP Shared& shared, int stage, Product base, Product extra, int step,
-                         int rows, int cols) {
-  const int base_steps = ceil_div(base.k, BLOCK_K);
-  if (step < base_steps) {
-    fetch(t, shared, stage, from_step(base, step), rows, cols);
-  } else {
-    fetch(t, shared, stage, from_step(extra, step - base_steps), rows, cols);
+// A group's task. The steps of the extra product follow those of the main one.
+struct Task {
+  Product base, extra;
+  int rows, cols;  // of the result, from the block's corner on
+  int wave_row, wave_col;
+  int base_steps, steps;
+  int whole_steps;  // the first ones, in which every run of eight values is either whole or of no use
+};
+
+FUNCTION int depth_of_step(LOCAL const Task& task, int step) {
+  return smaller(BLOCK_K, step < task.base_steps ? task.base.k - step * BLOCK_K
+                                                 : task.extra.k - (step - task.base_steps) * BLOCK_K);
+}
+
+// Where the thread's runs of a quantised b start. Eight threads go down eight rows, to span all the banks.
+FUNCTION int row_of_runs(Thread t) { return t.index / (kColsB / kRunsB) * 8 + t.index % 8; }
+FUNCTION int column_of_runs(Thread t) { return t.index / 8 * 8 * kRunsB % kColsB; }
+
+// For a whole step. Threads beyond the result's edge take the block's first codes.
+FUNCTION CodePlace place_of_codes(Thread t, Params p, LOCAL const Task& task, int step) {
+  const Product from = skip(task.base, step * BLOCK_K);
+  const int row = B_K_FIRST || row_of_runs(t) < task.cols ? row_of_runs(t) : 0;
+  const int col = !B_K_FIRST || column_of_runs(t) < task.cols ? column_of_runs(t) : 0;
+  return code_place(p.codes, from.b_row + row, from.b_col + col);
+}
+
+FUNCTION GROUP bf16* place_of_runs(Thread t, GROUP Shared& shared, int stage) {
+  return shared.b[stage] + row_of_runs(t) * kStrideB + column_of_runs(t);
+}
+
+// Fetches any step, with zeros beyond the factors' edges.
+FUNCTION void fetch_step(Thread t, Params p, GROUP Shared& shared, LOCAL const Task& task, int step) {
+  if (step >= task.steps) return;
+  const int stage = step % STAGES;
+  const Product from = step < task.base_steps ? skip(task.base, step * BLOCK_K)
+                                              : skip(task.extra, (step - task.base_steps) * BLOCK_K);
+  copy_block<kRowsA, kColsA, true>(t, shared.a[stage], from.a, from.a_stride, A_K_FIRST ? from.k : task.rows,
+                                   A_K_FIRST ? task.rows : from.k);
+  const int rows = B_K_FIRST ? from.k : task.cols;
+  const int cols = B_K_FIRST ? task.cols : from.k;
+  if (!from.quantized)
+    return copy_block<kRowsB, kColsB, true>(t, shared.b[stage], from.b, from.b_stride, rows, cols);
+
+  GROUP bf16* to = place_of_runs(t, shared, stage);
+  if (step < task.whole_steps) {
+    const Codes<kRunsB> codes =
+        load_codes<kRunsB>(p.codes, matrix_of(from), place_of_codes(t, p, task, step));
+    const float scale = scale_of(p.codes, shared.tables, codes);
+    UNROLL for (int run = 0; run < kRunsB; ++run) {
+      store_chunk(to + 8 * run, decode_run(shared.tables, codes, run, scale));
+    }
+    return;
+  }
+  NO_UNROLL for (int run = 0; run < kRunsB; ++run) {
+    const int row = row_of_runs(t);
+    const int col = column_of_runs(t) + 8 * run;
+    store_chunk(to + 8 * run, decode_any_run(p.codes, shared.tables, matrix_of(from), from.b_row + row,
+                                             from.b_col + col, row < rows ? cols - col : 0));
   }
 }
 
@@ -95,26 +157,113 @@ FUNCTION void multiply_slice(Thread t, GROUP Shared& shared, int stage, int k, i
   }
 }
 
-// Results go through group memory, 16 rows at a time, to leave in whole runs whatever the lane layout.
+// Step i is in stage i % STAGES. After this, it has arrived and every wave is done with the step before.
+FUNCTION void await_step() {
+  wait_for_copies<kAhead - 1>();
+  barrier();
+}
+
+// The first `count` steps, in which the step to be fetched is a whole one. Its copies and its decoding are
+// spread among the multiplications, which hide them, and its codes were loaded a step earlier still. What
+// lies beyond the result's edge is left as it is, since it reaches only sums that are dropped.
+FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL const Task& task, int count,
+                                LOCAL Sums& sums) {
+  const int reach_a = reach_within<kColsA>(t, A_K_FIRST ? kRowsA : task.rows, A_K_FIRST ? task.rows : kColsA);
+  const int reach_b = reach_within<kColsB>(t, B_K_FIRST ? kRowsB : task.cols, B_K_FIRST ? task.cols : kColsB);
+  const bool dense = WEIGHT_BITS == 16;
+  BlockShare<kRowsA, kColsA> share_a = {};
+  BlockShare<kRowsB, kColsB> share_b = {};
+  Codes<kRunsB> next = {};
+  CodePlace place = place_of_codes(t, p, task, kAhead);
+  const CodePlace advance = code_place(p.codes, B_K_FIRST ? BLOCK_K : 0, B_K_FIRST ? 0 : BLOCK_K);
+  if (!dense) next = load_codes<kRunsB>(p.codes, matrix_of(task.base), place);
+  NO_UNROLL for (int i = 0; i < count; ++i) {
+    const Codes<kRunsB> codes = next;
+    place.run += advance.run;
+    place.row += advance.row;
+    await_step();
+    const Product ahead = skip(task.base, (i + kAhead) * BLOCK_K);
+    const int stage = (i + kAhead) % STAGES;
+    const float scale = dense ? 0.0F : scale_of(p.codes, shared.tables, codes);
+    if (!dense && i + 1 < count) next = load_codes<kRunsB>(p.codes, matrix_of(task.base), place);
+    if (VIA_REGISTERS) load_share(t, share_a, ahead.a, ahead.a_stride, reach_a);
+    if (VIA_REGISTERS && dense) load_share(t, share_b, ahead.b, ahead.b_stride, reach_b);
+
+    UNROLL for (int slice = 0; slice < kSlices; ++slice) {
+      multiply_slice(t, shared, i % STAGES, 16 * slice, task.wave_row, task.wave_col, sums);
+      if (!VIA_REGISTERS)
+        copy_part<kRowsA, kColsA, kSlices>(t, shared.a[stage], ahead.a, ahead.a_stride, slice, reach_a);
+      if (!VIA_REGISTERS && dense)
+        copy_part<kRowsB, kColsB, kSlices>(t, shared.b[stage], ahead.b, ahead.b_stride, slice, reach_b);
+      UNROLL for (int run = 0; run < kRunsB; ++run) {
+        if (dense || run % kSlices != slice) continue;
+        share_b.chunk[run] = decode_run(shared.tables, codes, run, scale);
+        if (STAGES > 1) store_chunk(place_of_runs(t, shared, stage) + 8 * run, share_b.chunk[run]);
+      }
+    }
+
+    if (STAGES == 1) barrier();
+    if (VIA_REGISTERS) store_share(t, shared.a[stage], share_a);
+    if (VIA_REGISTERS && dense) store_share(t, shared.b[stage], share_b);
+    UNROLL for (int run = 0; run < kRunsB; ++run) {
+      if (STAGES == 1 && !dense) store_chunk(place_of_runs(t, shared, 0) + 8 * run, share_b.chunk[run]);
+    }
+    commit_copies();
+  }
+}
+
+FUNCTION void multiply(Thread t, Params p, GROUP Shared& shared, LOCAL const Task& task, LOCAL Sums& sums) {
+  UNROLL for (int i = 0; i < kTilesM; ++i) {
+    UNROLL for (int j = 0; j < kTilesN; ++j) sums.tile[i][j] = zero_tile();
+  }
+  NO_UNROLL for (int step = 0; step < kAhead; ++step) {
+    fetch_step(t, p, shared, task, step);
+    commit_copies();
+  }
+  const int steady_steps = larger(0, task.whole_steps - kAhead);
+  if (steady_steps > 0) multiply_steadily(t, p, shared, task, steady_steps, sums);
+  NO_UNROLL for (int i = steady_steps; i < task.steps; ++i) {
+    await_step();
+    if (STAGES > 1) fetch_step(t, p, shared, task, i + kAhead);
+    if (STAGES > 1) commit_copies();
+    NO_UNROLL for (int k = 0; k < depth_of_step(task, i); k += 16) {
+      multiply_slice(t, shared, i % STAGES, k, task.wave_row, task.wave_col, sums);
+    }
+    if (STAGES > 1) continue;
+    barrier();
+    fetch_step(t, p, shared, task, i + 1);
+    commit_copies();
+  }
+}
+
+// Results go through group memory, 16 rows and as many tiles as fit at a time, to leave in whole runs
+// whatever the lane layout.
+enum {
+  kRoomForTiles = (sizeof(Shared) / sizeof(float) / kWaves / 16 - 4) / 16,
+  kResultTiles = int(kRoomForTiles) >= int(kTilesN) ? int(kTilesN) : 1,
+  kResultStride = 16 * kResultTiles + 4,
+};
+static_assert(kRoomForTiles > 0, "results pass through group memory");
+
 // (row, col) is the wave's place in the result.
 template <typename Out>
 FUNCTION void write_results(Thread t, Params p, GROUP Shared& shared, LOCAL const Sums& sums, int row,
                             int col, DEVICE Out* out, DEVICE float* partials) {
   GROUP float* staged = reinterpret_cast<GROUP float*>(&shared) + t.wave * 16 * kResultStride;
-  UNROLL for (int i = 0; i < kTilesM; ++i) {
+  UNROLL for (int first = 0; first < kTilesM * kTilesN; first += kResultTiles) {
     barrier();
-    UNROLL for (int j = 0; j < kTilesN; ++j) {
+    UNROLL for (int j = 0; j < kResultTiles; ++j) {
       UNROLL for (int e = 0; e < kTileValues; ++e) {
         staged[row_of(t.lane, slot_of(e)) * kResultStride + 16 * j + column_of(t.lane, e)] =
-            sums.tile[i][j].value[e];
+            sums.tile[first / kTilesN][first % kTilesN + j].value[e];
       }
     }
     barrier();
-    NO_UNROLL for (int run = t.lane; run < 32 * kTilesN; run += WAVE) {
-      const int down = run / (2 * kTilesN);
-      const int across = run % (2 * kTilesN) * 8;
-      const long r = row + 16 * i + down;
-      const int c = col + across;
+    NO_UNROLL for (int run = t.lane; run < 32 * kResultTiles; run += WAVE) {
+      const int down = run / (2 * kResultTiles);
+      const int across = run % (2 * kResultTiles) * 8;
+      const long r = row + first / kTilesN * 16 + down;
+      const int c = col + first % kTilesN * 16 + across;
       if (r >= p.m || c >= p.n) continue;
       GROUP const float* at = staged + down * kResultStride + across;
       const Run values = to_run(load_chunk(at), load_chunk(at + 4));
@@ -127,60 +276,42 @@ FUNCTION void write_results(Thread t, Params p, GROUP Shared& shared, LOCAL cons
   }
 }
 
-// group_x is the block and group_y the part of k. With several parts, each goes unscaled to `partials`.
-template <typename Out>
-FUNCTION void matmul(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* a, DEVICE const bf16* b,
+FUNCTION bool has_whole_runs(Params p, int rows, int cols) {
+  if (A_K_FIRST && rows < BLOCK_M && rows % 8 != 0) return false;
+  if (WEIGHT_BITS < 16 && p.codes.row_length % (8 * kRunsB) != 0) return false;
+  return WEIGHT_BITS < 16 || !B_K_FIRST || cols >= BLOCK_N || cols % 8 == 0;
+}
+
+// group_x is the block and group_y the part of k, the last of which has the extra product. With several
+// parts, each goes unscaled to `partials`.
+template <typename Weight, typename Out>
+FUNCTION void matmul(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* a, DEVICE const Weight* b,
                      DEVICE const bf16* extra_a, DEVICE const bf16* extra_b, DEVICE Out* out,
                      DEVICE float* partials) {
+  static_assert((sizeof(Weight) == 2) == (WEIGHT_BITS == 16), "quantised matrices come as bytes");
   const int in_band = kBand * ceil_div(p.n, BLOCK_N);
   const int band_start = t.group_x / in_band * kBand;
   const int band_height = smaller(kBand, ceil_div(p.m, BLOCK_M) - band_start);
   const int row = (band_start + t.group_x % in_band % band_height) * BLOCK_M;
   const int col = t.group_x % in_band / band_height * BLOCK_N;
-  const int wave_row = t.wave / WAVES_N * 16 * kTilesM;
-  const int wave_col = t.wave % WAVES_N * 16 * kTilesN;
+  const int start = t.group_y * p.part_k;
 
-  const Product base = product_at(a, p.a_stride, b, p.b_stride, p.k, row, col);
-  const Product extra = product_at(extra_a, p.extra_a_stride, extra_b, p.extra_b_stride, p.extra_k, row, col);
-  const int steps = ceil_div(p.k, BLOCK_K) + ceil_div(p.extra_k, BLOCK_K);
-  const int first = t.group_y * ceil_div(steps, p.splits);
-  const int last = smaller(steps, first + ceil_div(steps, p.splits));
+  Task task;
+  task.base = skip(product_at(a, p.a_stride, reinterpret_cast<DEVICE const bf16*>(b), p.b_stride,
+                              smaller(p.k, start + p.part_k), WEIGHT_BITS < 16, row, col),
+                   start);
+  task.extra = product_at(extra_a, p.extra_a_stride, extra_b, p.extra_b_stride,
+                          t.group_y == p.splits - 1 ? p.extra_k : 0, false, row, col);
+  task.rows = p.m - row;
+  task.cols = p.n - col;
+  task.wave_row = t.wave / WAVES_N * 16 * kTilesM;
+  task.wave_col = t.wave % WAVES_N * 16 * kTilesN;
+  task.base_steps = ceil_div(task.base.k, BLOCK_K);
+  task.steps = task.base_steps + ceil_div(task.extra.k, BLOCK_K);
+  task.whole_steps = has_whole_runs(p, task.rows, task.cols) ? task.base.k / BLOCK_K : 0;
 
+  load_tables(t, p.codes, matrix_of(task.base), shared.tables);
   Sums sums;
-  UNROLL for (int i = 0; i < kTilesM; ++i) {
-    UNROLL for (int j = 0; j < kTilesN; ++j) sums.tile[i][j] = zero_tile();
-  }
-
-  NO_UNROLL for (int stage = 0; stage < STAGES - 1; ++stage) {
-    if (first + stage < last) fetch_step(t, shared, stage, base, extra, first + stage, p.m - row, p.n - col);
-    commit_copies();
-  }
-  // Step first + i is in stage i % STAGES. After each barrier, a step has arrived and every wave is done with
-  // the one before, whose stage takes the step STAGES - 1 ahead. While that is a whole block of the main
-  // product, its copies need no bounds, and are spread among the multiplications, which hide them.
-  const bool whole = row + BLOCK_M <= p.m && col + BLOCK_N <= p.n;
-  const int steady_steps = whole ? larger(0, smaller(last, p.k / BLOCK_K) - first - (STAGES - 1)) : 0;
-  NO_UNROLL for (int i = 0; i < steady_steps; ++i) {
-    wait_for_copies<STAGES - 2>();
-    barrier();
-    const Product ahead = from_step(base, first + i + STAGES - 1);
-    const int free_stage = (i + STAGES - 1) % STAGES;
-    UNROLL for (int slice = 0; slice < kSlices; ++slice) {
-      multiply_slice(t, shared, i % STAGES, 16 * slice, wave_row, wave_col, sums);
-      copy_part<kRowsA, kColsA, kSlices>(t, shared.a[free_stage], ahead.a, ahead.a_stride, slice);
-      copy_part<kRowsB, kColsB, kSlices>(t, shared.b[free_stage], ahead.b, ahead.b_stride, slice);
-    }
-    commit_copies();
-  }
-  NO_UNROLL for (int i = steady_steps; first + i < last; ++i) {
-    wait_for_copies<STAGES - 2>();
-    barrier();
-    const int ahead = i + STAGES - 1;
-    if (first + ahead < last)
-      fetch_step(t, shared, ahead % STAGES, base, extra, first + ahead, p.m - row, p.n - col);
-    commit_copies();
-    NO_UNROLL for (int k = 0; k < BLOCK_K; k += 16)
-        multiply_slice(t, shared, i % STAGES, k, wave_row, wave_col, sums);
-  }
-  write_results(t, p, shared, sums, row + wave_row, col + wave_col, out, partials);
+  multiply(t, p, shared, task, sums);
+  write_results(t, p, shared, sums, row + task.wave_row, col + task.wave_col, out, partials);
 }

@@ -17,7 +17,9 @@ Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPas
             {"STEP", shape.step},
             {"STAGES", shape.stages},
             {"OUT_TILES", shape.out_tiles},
-            {"HELD_TILES", shape.held_tiles}}},
+            {"OWNED", owned_matrices(pass)},
+            {"HELD_TILES", shape.held_tiles},
+            {"PARKED_TILES", shape.parked_tiles}}},
           {ceil_div(owned.rows, int64_t{16} * shape.waves), owned.cols / op.head_size,
            ceil_div(op.head_size, int64_t{16} * shape.out_tiles)},
           2 * op.q.rows * op.k.rows * op.q.cols};

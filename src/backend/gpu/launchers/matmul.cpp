@@ -1,8 +1,10 @@
+#include "backend/gpu/launchers/matmul.h"
+
 #include <algorithm>
 
-#include "backend/gpu/kernels/matrix_params.h"
-#include "backend/gpu/launchers/launcher.h"
-#include "backend/gpu/shapes.h"
+#include "backend/gpu/tuner.h"
+#include "base/error.h"
+#include "base/files.h"
 #include "base/integers.h"
 
 namespace temper::gpu {
@@ -10,6 +12,10 @@ namespace {
 
 // A part of k shorter than this many steps costs more in partial results than it gains.
 constexpr int64_t kMinStepsPerSplit = 4;
+// Parts of k start on multiples of this, which every large shape's steps divide.
+constexpr int kSplitUnit = 64;
+// Products with a smaller weight are not worth tuning for.
+constexpr int64_t kLeastTunedWeight = 1 << 20;
 
 MatmulKind kind_of(const Tensor& out) {
   if (out.cols <= 64) return MatmulKind::kFewColumns;
@@ -26,6 +32,8 @@ KernelSpec kernel_for(const ops::Matmul& op, const MatmulShape& shape, int wave)
            {"WAVES_M", shape.waves_m},
            {"WAVES_N", shape.waves_n},
            {"STAGES", shape.stages},
+           {"VIA_REGISTERS", shape.via_registers},
+           {"WEIGHT_BITS", weight_bits(op.b.type)},
            {"A_K_FIRST", op.layout == ops::Layout::kTN},
            {"B_K_FIRST", op.layout != ops::Layout::kNT}}};
 }
@@ -36,28 +44,56 @@ Tensor partials_for(Queue& queue) {
   int64_t floats = 0;
   for (const MatmulKind kind : {MatmulKind::kLarge, MatmulKind::kFewRows, MatmulKind::kFewColumns}) {
     for (const bool plain_tiles : {false, true}) {
-      const MatmulShape shape = matmul_shape(queue.chip(), kind, plain_tiles);
+      const MatmulShape shape = matmul_shapes(queue.chip(), kind, plain_tiles).front();
       floats = std::max(floats, int64_t{shape.groups_per_unit} * shape.block_m * shape.block_n);
     }
   }
   return queue.scratch(DType::kF32, 1, floats * queue.chip().compute_units);
 }
 
+// Which of `count` shapes to use. Like the kernel, that must not depend on the number of tokens.
+size_t choose_shape(const Queue& queue, const ops::Matmul& op, size_t count) {
+  if (count == 1 || op.layout == ops::Layout::kTN || op.out.type != DType::kBF16) return 0;
+  if (const auto forced = environment("TEMPER_GEMM_SHAPE")) {
+    for (size_t i = 0; i < count; ++i) {
+      if (*forced == std::to_string(i)) return i;
+    }
+    fail("TEMPER_GEMM_SHAPE must be from 0 to {} on this GPU, but is '{}'", count - 1, *forced);
+  }
+  const std::shared_ptr<Gpu> gpu = queue.gpu();
+  if (!gpu || op.b.rows * op.b.cols < kLeastTunedWeight) return 0;
+  return tuned_matmul_shape(*gpu, op.layout, op.b.type);
+}
+
+int64_t blocks_of(const Tensor& out, const MatmulShape& shape) {
+  return ceil_div(out.rows, shape.block_m) * ceil_div(out.cols, shape.block_n);
+}
+
+int64_t depth_of_parts(const Chip& chip, const ops::Matmul& op, const MatmulShape& shape) {
+  const int64_t wanted = int64_t{shape.groups_per_unit} * chip.compute_units / blocks_of(op.out, shape);
+  const int64_t most = ceil_div(op.depth(), shape.block_k) / kMinStepsPerSplit;
+  return round_up(ceil_div(op.depth(), std::max<int64_t>(1, std::min(wanted, most))),
+                  std::max(kSplitUnit, shape.block_k));
+}
+
 }  // namespace
 
 void launch_op(Queue& queue, const ops::Matmul& op) {
+  const auto shapes = matmul_shapes(queue.chip(), kind_of(op.out), queue.plain_tiles());
+  launch_matmul(queue, op, shapes[choose_shape(queue, op, shapes.size())], shapes.front());
+}
+
+void launch_matmul(Queue& queue, const ops::Matmul& op, const MatmulShape& shape, const MatmulShape& usual) {
   const Chip& chip = queue.chip();
-  const MatmulShape shape = matmul_shape(chip, kind_of(op.out), queue.plain_tiles());
   const int64_t m = op.out.rows;
   const int64_t n = op.out.cols;
-  const int64_t blocks = ceil_div(m, shape.block_m) * ceil_div(n, shape.block_n);
-  const int64_t steps = ceil_div(op.depth(), shape.block_k) + ceil_div(op.extra_depth(), shape.block_k);
-  const int64_t splits = std::max<int64_t>(
-      1, std::min(int64_t{shape.groups_per_unit} * chip.compute_units / blocks, steps / kMinStepsPerSplit));
+  const int64_t part_k = depth_of_parts(chip, op, usual);
+  const int64_t splits = ceil_div(op.depth(), part_k);
 
   Tensor partials = partials_for(queue);
   partials.stride = round_up(n, kRowAlignment);
-  const MatmulParams params{.a_stride = op.a.stride,
+  const MatmulParams params{.codes = codes_params(op.b),
+                            .a_stride = op.a.stride,
                             .b_stride = op.b.stride,
                             .extra_a_stride = op.extra_a.stride,
                             .extra_b_stride = op.extra_b.stride,
@@ -68,10 +104,12 @@ void launch_op(Queue& queue, const ops::Matmul& op) {
                             .k = static_cast<int>(op.depth()),
                             .extra_k = static_cast<int>(op.extra_depth()),
                             .splits = static_cast<int>(splits),
+                            .part_k = static_cast<int>(part_k),
                             .accumulate = op.accumulate,
                             .scale = op.scale};
-  queue.launch({kernel_for(op, shape, chip.wave), {blocks, splits}, m * n * steps * shape.block_k}, params,
-               {in(op.a), in(op.b), in(either(op.extra_a, op.a)), in(either(op.extra_b, op.b)), out(op.out),
+  const int64_t operations = round_up(m, 16) * round_up(n, 16) * (op.depth() + op.extra_depth());
+  queue.launch({kernel_for(op, shape, chip.wave), {blocks_of(op.out, shape), splits}, operations}, params,
+               {in(op.a), in(op.b), in(either(op.extra_a, op.a)), in(either(op.extra_b, op.a)), out(op.out),
                 out(partials)});
   launch_sum_of_slices(queue, {partials, op.out, op.accumulate}, splits > 1 ? splits : 0, op.scale);
 }

@@ -1,0 +1,42 @@
+#pragma once
+
+// ops::Copy from a quantised matrix. A group takes RUNS_PER_THREAD * THREADS consecutive runs of eight
+// values, counted along the rows, and each thread starts all its loads before it decodes any.
+
+typedef DequantizeParams Params;
+typedef CodeTables Shared;
+
+FUNCTION void dequantize_ragged(Thread t, Params p, GROUP Shared& tables, DEVICE const unsigned char* from,
+                                DEVICE bf16* to, unsigned first, unsigned across) {
+  load_tables(t, p.codes, from, tables);
+  NO_UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
+    const int row = int((first + i * THREADS) / across);
+    const int col = int((first + i * THREADS) % across * 8);
+    if (row >= p.rows) return;
+    const Chunk chunk = decode_any_run(p.codes, tables, from, row, col, p.cols - col);
+    UNROLL for (int e = 0; e < 8; ++e) {
+      if (col + e < p.cols) to[row * p.to_stride + col + e] = bf16(chunk.word[e / 2] >> (e % 2 * 16));
+    }
+  }
+}
+
+FUNCTION void dequantize(Thread t, Params p, GROUP Shared& tables, DEVICE const unsigned char* from,
+                         DEVICE bf16* to) {
+  const unsigned first = unsigned(t.group_x) * (RUNS_PER_THREAD * THREADS) + t.index;
+  const unsigned across = ceil_div(p.cols, 8);
+  if (p.cols % 8 != 0) return dequantize_ragged(t, p, tables, from, to, first, across);
+
+  int row[RUNS_PER_THREAD];
+  int col[RUNS_PER_THREAD];
+  Codes<1> codes[RUNS_PER_THREAD];
+  UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
+    row[i] = int((first + i * THREADS) / across);
+    col[i] = int((first + i * THREADS) % across * 8);
+    codes[i] = load_codes<1>(p.codes, from, code_place(p.codes, smaller(row[i], p.rows - 1), col[i]));
+  }
+  load_tables(t, p.codes, from, tables);
+  UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
+    const Chunk chunk = decode_run(tables, codes[i], 0, scale_of(p.codes, tables, codes[i]));
+    if (row[i] < p.rows) store_chunk(to + row[i] * p.to_stride + col[i], chunk);
+  }
+}

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "backend/gpu/kernels/matrix_params.h"
+#include "backend/gpu/launchers/launcher.h"
+#include "backend/gpu/shapes.h"
+
+namespace temper::gpu {
+
+// For kernels/codes.h: WEIGHT_BITS, and where the parts of a quantised matrix are.
+int weight_bits(DType type);
+CodesParams codes_params(const Tensor& matrix);
+
+// The product in blocks of `shape`. How k is split depends on `usual` alone, so the result does not depend on
+// `shape`.
+void launch_matmul(Queue& queue, const ops::Matmul& op, const MatmulShape& shape, const MatmulShape& usual);
+
+}  // namespace temper::gpu

@@ -12,11 +12,7 @@ struct MomentCode {
   // becomes 0: that is how bitsandbytes keeps the first moment's sign.
   std::array<float, 256> floors;
 
-  uint8_t encode(float x) const {
-    unsigned code = 0;
-    for (unsigned step = 128; step > 0; step /= 2) code += step * unsigned{x >= floors[code + step]};
-    return static_cast<uint8_t>(code);
-  }
+  void encode(const float* from, uint8_t* to, int64_t count) const;
 };
 
 // Signed for the first moment, and not for the second.

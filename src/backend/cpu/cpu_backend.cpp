@@ -57,6 +57,7 @@ class CpuBackend : public Backend {
     if (const auto* attention = std::get_if<ops::Attention>(&op)) cpu::reserve_for(*attention, context_);
     if (const auto* backward = std::get_if<ops::AttentionBackward>(&op))
       cpu::reserve_for(backward->forward, context_);
+    if (const auto* swiglu = std::get_if<ops::SwiGluBackward>(&op)) cpu::reserve_for(*swiglu, context_);
   }
 
  private:

@@ -52,10 +52,13 @@ struct Context {
   // How the current attention op is divided. See reserve_for().
   std::vector<AttentionGroup> groups;
   std::vector<AttentionStrip> strips;
+
+  std::vector<float> chunk;  // some rows of SwiGlu's result, for the rider of its backward pass
 };
 
 // Makes room, so that running an op of this shape allocates nothing.
 void reserve_for(const ops::Attention& op, Context& context);
+void reserve_for(const ops::SwiGluBackward& op, Context& context);
 
 Product product_of(const ops::Matmul& op);  // without the extra one
 

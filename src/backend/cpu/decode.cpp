@@ -76,10 +76,16 @@ HWY_INLINE void decode_block(const Matrix& from, const QuantizedLayout& layout, 
 void decode_4_bits(const Matrix from, const QuantizedLayout layout, int64_t first, int64_t end, float* to) {
   while (first < end) {
     const int64_t block = first / kQuantizedBlock, skipped = first % kQuantizedBlock;
-    const int64_t count = std::min(kQuantizedBlock - skipped, end - first);
-    HWY_ALIGN float spare[kQuantizedBlock];
-    decode_block(from, layout, block, count == kQuantizedBlock ? to : spare);
-    if (count < kQuantizedBlock) std::copy_n(spare + skipped, count, to);
+    const int64_t whole_blocks = skipped == 0 ? (end - first) / kQuantizedBlock : 0;
+    for (int64_t i = 0; i < whole_blocks; ++i)
+      decode_block(from, layout, block + i, to + i * kQuantizedBlock);
+    int64_t count = whole_blocks * kQuantizedBlock;
+    if (count == 0) {
+      HWY_ALIGN float spare[kQuantizedBlock];
+      decode_block(from, layout, block, spare);
+      count = std::min(kQuantizedBlock - skipped, end - first);
+      std::copy_n(spare + skipped, count, to);
+    }
     first += count;
     to += count;
   }

@@ -164,7 +164,7 @@ void swiglu(const float* gate, const float* up, float* out, int64_t n) {
 }
 
 void swiglu_backward(const float* gate, const float* up, const float* grad_out, float* grad_gate,
-                     float* grad_up, int64_t n) {
+                     float* grad_up, float* out, int64_t n) {
   for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
     const Vec g = load(gate + i, count), u = load(up + i, count), grad = load(grad_out + i, count);
     const Vec s = sigmoid(g);
@@ -172,6 +172,7 @@ void swiglu_backward(const float* gate, const float* up, const float* grad_out, 
     const Vec slope = hn::MulAdd(silu, hn::Sub(splat(1), s), s);
     store(hn::Mul(hn::Mul(grad, u), slope), grad_gate + i, count);
     store(hn::Mul(grad, silu), grad_up + i, count);
+    if (out != nullptr) store(hn::Mul(silu, u), out + i, count);
   });
 }
 

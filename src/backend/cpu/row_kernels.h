@@ -33,8 +33,9 @@ struct RowKernels {
   // Rotates one token's heads by a row of the op's table.
   void (*rope)(const ops::Rope& op, const float* angles, float* x);
   void (*swiglu)(const float* gate, const float* up, float* out, int64_t n);
+  // Also finds swiglu's result again, unless `out` is null.
   void (*swiglu_backward)(const float* gate, const float* up, const float* grad_out, float* grad_gate,
-                          float* grad_up, int64_t n);
+                          float* grad_up, float* out, int64_t n);
   void (*adamw)(const AdamWStep& step, const float* grads, float* first_moment, float* second_moment,
                 float* values, int64_t n);
 };

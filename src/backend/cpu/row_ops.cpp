@@ -69,11 +69,12 @@ class MomentBlock {
 
   float* values() { return values_.data(); }
 
-  void store() const {
+  void store() {
     float largest = 0;
     for (int64_t i = 0; i < count_; ++i) largest = std::max(largest, std::abs(values_[i]));
     *scale_ = largest;
-    for (int64_t i = 0; i < count_; ++i) codes_[i] = code_.encode(largest > 0 ? values_[i] / largest : 0);
+    for (int64_t i = 0; largest > 0 && i < count_; ++i) values_[i] /= largest;
+    code_.encode(values_.data(), codes_, count_);
   }
 
  private:
@@ -184,7 +185,7 @@ void run(const ops::SwiGluBackward& op, Context& context) {
   const RowKernels& kernels = row_kernels();
   for_each_row(context, op.gate, [&](int64_t row) {
     kernels.swiglu_backward(floats(op.gate, row), floats(op.up, row), floats(op.grad_out, row),
-                            floats(op.grad_gate, row), floats(op.grad_up, row), op.gate.cols);
+                            floats(op.grad_gate, row), floats(op.grad_up, row), nullptr, op.gate.cols);
   });
 }
 

@@ -49,6 +49,11 @@ FUNCTION float load_one(DEVICE const bf16* from) { return low_half(*from); }
 FUNCTION void store_one(DEVICE float* to, float value) { *to = value; }
 FUNCTION void store_one(DEVICE bf16* to, float value) { *to = bf16(pack_bf16(value, 0.0F)); }
 
+FUNCTION Chunk empty_chunk() {
+  const Chunk chunk = {{0U, 0U, 0U, 0U}};
+  return chunk;
+}
+
 // The first `count` of eight values, then zeros. `from` needs no alignment.
 FUNCTION Chunk load_ragged_chunk(DEVICE const bf16* from, int count) {
   Chunk chunk;
@@ -83,8 +88,13 @@ FUNCTION Run zero_run() {
   return run;
 }
 
-FUNCTION Run load_run(DEVICE const bf16* from, long count) {
-  const Chunk chunk = count >= 8 ? load_chunk(from) : load_ragged_chunk(from, int(count));
+// A run of bf16 as it lies in memory. A load stalls a thread only where its value is used, so kernels fetch
+// all that they can before they convert any.
+FUNCTION Chunk fetch_run(DEVICE const bf16* from, long count) {
+  return count >= 8 ? load_chunk(from) : load_ragged_chunk(from, int(count));
+}
+
+FUNCTION Run to_run(Chunk chunk) {
   Run run;
   UNROLL for (int i = 0; i < 4; ++i) {
     run.value[2 * i] = low_half(chunk.word[i]);
@@ -92,6 +102,14 @@ FUNCTION Run load_run(DEVICE const bf16* from, long count) {
   }
   return run;
 }
+
+FUNCTION Chunk pack_run(Run run) {
+  Chunk chunk;
+  UNROLL for (int i = 0; i < 4; ++i) chunk.word[i] = pack_bf16(run.value[2 * i], run.value[2 * i + 1]);
+  return chunk;
+}
+
+FUNCTION Run load_run(DEVICE const bf16* from, long count) { return to_run(fetch_run(from, count)); }
 
 FUNCTION Run to_run(Chunk first, Chunk second) {
   Run run;
@@ -118,9 +136,7 @@ FUNCTION void store_ragged_run(DEVICE Value* to, Run run, int count) {
 
 FUNCTION void store_run(DEVICE bf16* to, Run run, long count) {
   if (count < 8) return store_ragged_run(to, run, int(count));
-  Chunk chunk;
-  UNROLL for (int i = 0; i < 4; ++i) chunk.word[i] = pack_bf16(run.value[2 * i], run.value[2 * i + 1]);
-  store_chunk(to, chunk);
+  store_chunk(to, pack_run(run));
 }
 
 FUNCTION void store_run(DEVICE float* to, Run run, long count) {
@@ -142,6 +158,27 @@ template <typename Value>
 FUNCTION void store_scaled_run(DEVICE Value* to, Run run, long count, float scale, int accumulate) {
   UNROLL for (int i = 0; i < 8; ++i) run.value[i] *= scale;
   store_run(to, accumulate != 0 ? add_runs(run, load_run(to, count)) : run, count);
+}
+
+// SwiGLU, which has kernels with and without LoRA's riders. With s = sigmoid(g), silu(g) = g * s and
+// silu'(g) = s * (1 + g * (1 - s)).
+struct SwiGluRuns {
+  Run out, grad_gate, grad_up;
+};
+
+FUNCTION SwiGluRuns swiglu_of(Chunk gate, Chunk up, Chunk grad_out) {
+  const Run g = to_run(gate);
+  const Run u = to_run(up);
+  const Run d = to_run(grad_out);
+  SwiGluRuns runs;
+  UNROLL for (int i = 0; i < 8; ++i) {
+    const float s = 1.0F / (1.0F + exponential(-g.value[i]));
+    const float silu = g.value[i] * s;
+    runs.out.value[i] = u.value[i] * silu;
+    runs.grad_gate.value[i] = d.value[i] * u.value[i] * s * (1.0F + g.value[i] * (1.0F - s));
+    runs.grad_up.value[i] = d.value[i] * silu;
+  }
+  return runs;
 }
 
 // Element-wise kernels give each thread one run. Threads past the end get a row past the last.

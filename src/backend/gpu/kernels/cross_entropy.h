@@ -1,42 +1,110 @@
 #pragma once
 
-// ops::CrossEntropy: a group for each row.
+// ops::CrossEntropy: a group for each row, which it goes through in batches of kBatch runs for each thread.
+// The gradient needs the row again. The first KEPT batches wait in group memory, and the others are read last
+// to first, which finds the most of them in the cache.
 
 typedef CrossEntropyParams Params;
-typedef Reduction Shared;
+
+enum { kBatch = 4, kBatchCols = 8 * kBatch * THREADS };
+
+struct alignas(16) Shared {
+  bf16 kept[KEPT * kBatchCols];
+  Reduction reduction;
+};
+
+struct Batch {
+  Chunk run[kBatch];
+};
+
+FUNCTION int col_of(Thread t, int batch, int run) {
+  return batch * kBatchCols + 8 * (run * THREADS + t.index);
+}
+
+// Beyond the row, values are VERY_NEGATIVE.
+FUNCTION Batch fetch_batch(Thread t, Params p, DEVICE const bf16* logits, int batch) {
+  Batch x;
+  if ((batch + 1) * kBatchCols <= p.vocabulary) {
+    UNROLL for (int i = 0; i < kBatch; ++i) x.run[i] = load_chunk(logits + col_of(t, batch, i));
+    return x;
+  }
+  UNROLL for (int i = 0; i < kBatch; ++i) {
+    const int count = p.vocabulary - col_of(t, batch, i);
+    x.run[i] = fetch_run(logits + col_of(t, batch, i), count);
+    if (count >= 8) continue;
+    Run run = to_run(x.run[i]);
+    UNROLL for (int j = 0; j < 8; ++j) run.value[j] = j < count ? run.value[j] : VERY_NEGATIVE;
+    x.run[i] = pack_run(run);
+  }
+  return x;
+}
+
+// A thread's highest logit so far, and its sum of exponentials relative to that.
+struct Softmax {
+  float highest, total;
+};
+
+FUNCTION Softmax extend(Softmax before, LOCAL const Batch& x) {
+  Softmax after = before;
+  UNROLL for (int i = 0; i < kBatch; ++i) {
+    UNROLL for (int j = 0; j < 8; ++j) after.highest = maximum(after.highest, to_run(x.run[i]).value[j]);
+  }
+  after.total *= exponential(before.highest - after.highest);
+  UNROLL for (int i = 0; i < kBatch; ++i) {
+    UNROLL for (int j = 0; j < 8; ++j) after.total += exponential(to_run(x.run[i]).value[j] - after.highest);
+  }
+  return after;
+}
+
+FUNCTION void store_gradient(Thread t, Params p, DEVICE bf16* logits, int batch, LOCAL const Batch& x,
+                             Softmax row, int label, float scale) {
+  const float inverse = 1.0F / row.total;
+  UNROLL for (int i = 0; i < kBatch; ++i) {
+    const int col = col_of(t, batch, i);
+    Run run = to_run(x.run[i]);
+    UNROLL for (int j = 0; j < 8; ++j) run.value[j] = exponential(run.value[j] - row.highest) * inverse;
+    if (col == label / 8 * 8) {
+      UNROLL for (int j = 0; j < 8; ++j) run.value[j] -= col + j == label ? 1.0F : 0.0F;
+    }
+    if (col < p.vocabulary) store_scaled_run(logits + col, run, p.vocabulary - col, scale, 0);
+  }
+}
 
 FUNCTION void cross_entropy(Thread t, Params p, GROUP Shared& shared, DEVICE bf16* logits,
                             DEVICE const int* labels, DEVICE const float* gradient_scales,
                             DEVICE float* losses) {
   logits += t.group_x * p.stride;
+  const int batches = ceil_div(p.vocabulary, kBatchCols);
+  Batch x = fetch_batch(t, p, logits, 0);
   const int label = labels[t.group_x];
   const float label_logit = load_one(logits + label);
 
-  // The thread's own highest logit, and its sum of exponentials relative to that.
-  float highest = VERY_NEGATIVE;
-  float total = 0.0F;
-  for (int col = 8 * t.index; col < p.vocabulary; col += 8 * THREADS) {
-    const int count = p.vocabulary - col;
-    const Run x = load_run(logits + col, count);
-    float next = highest;
-    UNROLL for (int i = 0; i < 8; ++i) next = i < count ? maximum(next, x.value[i]) : next;
-    total *= exponential(highest - next);
-    highest = next;
-    UNROLL for (int i = 0; i < 8; ++i) total += i < count ? exponential(x.value[i] - highest) : 0.0F;
+  Softmax own = {VERY_NEGATIVE, 0.0F};
+  NO_UNROLL for (int batch = 0; batch < batches - 1; ++batch) {
+    const Batch next = fetch_batch(t, p, logits, batch + 1);
+    if (batch < KEPT) {
+      UNROLL for (int i = 0; i < kBatch; ++i) store_chunk(shared.kept + col_of(t, batch, i), x.run[i]);
+    }
+    own = extend(own, x);
+    x = next;
   }
-  const float row_highest = group_maximum(t, shared, highest);
-  total = group_sum(t, shared, total * exponential(highest - row_highest));
-  if (t.index == 0) losses[t.group_x] = logarithm(total) + (row_highest - label_logit);
+  own = extend(own, x);
+  Softmax row;
+  row.highest = group_maximum(t, shared.reduction, own.highest);
+  row.total = group_sum(t, shared.reduction, own.total * exponential(own.highest - row.highest));
+  if (t.index == 0) losses[t.group_x] = logarithm(row.total) + (row.highest - label_logit);
   if (p.write_gradient == 0) return;
 
-  const float inverse = 1.0F / total;
+  // The last batch is still in x.
   const float scale = gradient_scales[t.group_x];
-  for (int col = 8 * t.index; col < p.vocabulary; col += 8 * THREADS) {
-    Run x = load_run(logits + col, p.vocabulary - col);
-    UNROLL for (int i = 0; i < 8; ++i) {
-      const float probability = exponential(x.value[i] - row_highest) * inverse;
-      x.value[i] = scale * (col + i == label ? probability - 1.0F : probability);
+  NO_UNROLL for (int batch = batches - 1; batch >= 0; --batch) {
+    Batch next = x;
+    if (batch > KEPT) {
+      next = fetch_batch(t, p, logits, batch - 1);
+    } else if (batch > 0) {
+      UNROLL for (int i = 0; i < kBatch; ++i) next.run[i] = load_chunk(shared.kept + col_of(t, batch - 1, i));
     }
-    store_run(logits + col, x, p.vocabulary - col);
+    store_gradient(t, p, logits, batch, x, row, label, scale);
+    x = next;
   }
 }

@@ -1,1 +1,313 @@
 #pragma once
+
+// LoRA's thin products, taken while their large matrix goes by: ops::LoraBackward, and ops::SwiGlu and its
+// backward pass with riders.
+//
+// A group owns a strip of STRIP columns (group_x) and a stretch of rows (group_y), and goes down it STEP rows
+// at a time. Each step puts a block of RIDERS matrices in group memory, where the waves multiply it while the
+// next step's loads are in flight. The rank is padded with zeros to RANK_TILES tiles.
+//
+// Products "across" sum over columns (t and u), and products "down" over rows (grad_a and grad_b). Both leave
+// partial results, which sum_partials in rows.h adds up:
+//   across: [strip][rider][rows][rank]
+//   down:   [stretch][rider][cols][rank] for grad_b, or [rank][cols] for grad_a, with cols in whole tiles
+
+typedef LoraParams Params;
+
+enum {
+  kBlockStride = STRIP + kPad,
+  kThinStride = 16 * RANK_TILES + kPad,
+  kRowTiles = STEP / 16,
+
+  // A thread moves kRounds runs of a block, all in the same columns, and one run at most of t or u.
+  kRounds = Rounds<STEP, STRIP>::kCount,
+  kRoundRows = Rounds<STEP, STRIP>::kDown,
+  kThinRuns = STEP * 2 * RANK_TILES,
+
+  // Across, a task is one rider's tile of the rank. The waves that share a task each take a part of the
+  // strip.
+  kAcrossRiders = RIDERS == 1 ? 1 : 2,
+  kTasks = kAcrossRiders * RANK_TILES,
+  kTaskWaves = kWaves / kTasks,
+  kAcrossTiles = STRIP / 16 / kTaskWaves,
+  // Down, each wave takes its part of the strip for every rider and the whole rank.
+  kDownTiles = STRIP / 16 / kWaves,
+};
+static_assert(Rounds<STEP, STRIP>::kAreEven != 0 && RIDERS * kThinRuns <= THREADS,
+              "threads share a step evenly");
+static_assert(kTaskWaves * kTasks == kWaves && 16 * kDownTiles * kWaves == STRIP,
+              "waves share a strip evenly");
+
+struct alignas(16) Shared {
+  bf16 block[RIDERS][STEP * kBlockStride];
+  bf16 thin[RIDERS][STEP * kThinStride];  // the step's rows of t or u
+  float across[kWaves][kRowTiles][256];   // each wave's tiles, as [value][lane]
+};
+
+FUNCTION int first_row(Thread t, Params p) { return t.group_y * p.stretch; }
+FUNCTION int end_row(Thread t, Params p) { return smaller(p.rows, first_row(t, p) + p.stretch); }
+
+// Where the thread's first run lies in a block, and in the matrix.
+FUNCTION int row_in_block(Thread t) { return t.index / (STRIP / 8); }
+FUNCTION int col_in_block(Thread t) { return t.index % (STRIP / 8) * 8; }
+FUNCTION int col_in_matrix(Thread t) { return t.group_x * STRIP + col_in_block(t); }
+
+// A thread's runs of a block.
+struct Share {
+  Chunk run[kRounds];
+};
+
+// Of the block that starts at `row`. Zero beyond the stretch and the matrix.
+FUNCTION Share fetch_share(Thread t, Params p, DEVICE const bf16* matrix, long stride, int row) {
+  row += row_in_block(t);
+  matrix += row * stride + col_in_matrix(t);
+  const int count = p.cols - col_in_matrix(t);
+  const int rows = count > 0 ? end_row(t, p) - row : 0;
+  Share share;
+  UNROLL for (int round = 0; round < kRounds; ++round) share.run[round] = empty_chunk();
+  // One branch for all the rounds lets their loads follow each other at once.
+  if (count >= 8) {
+    UNROLL for (int round = 0; round < kRounds; ++round) {
+      if (round * kRoundRows < rows) share.run[round] = load_chunk(matrix + round * kRoundRows * stride);
+    }
+  } else {
+    UNROLL for (int round = 0; round < kRounds; ++round) {
+      if (round * kRoundRows < rows)
+        share.run[round] = load_ragged_chunk(matrix + round * kRoundRows * stride, count);
+    }
+  }
+  return share;
+}
+
+FUNCTION void put_run(Thread t, GROUP bf16* block, int round, Chunk run) {
+  store_chunk(block + (row_in_block(t) + round * kRoundRows) * kBlockStride + col_in_block(t), run);
+}
+
+// To the block and to the matrix.
+FUNCTION void put_result(Thread t, Params p, GROUP bf16* block, DEVICE bf16* matrix, long stride, int row,
+                         int round, Run run) {
+  put_run(t, block, round, pack_run(run));
+  row += row_in_block(t) + round * kRoundRows;
+  if (row < p.rows) store_run(matrix + row * stride + col_in_matrix(t), run, p.cols - col_in_matrix(t));
+}
+
+// The rider whose t or u the thread moves: none if that is RIDERS or more.
+FUNCTION int thin_rider(Thread t) { return t.index / kThinRuns; }
+FUNCTION int thin_row(Thread t) { return t.index % kThinRuns / (2 * RANK_TILES); }
+FUNCTION int thin_col(Thread t) { return t.index % (2 * RANK_TILES) * 8; }
+
+FUNCTION Chunk fetch_thin(Thread t, Params p, DEVICE const bf16* thin, long stride, int row) {
+  row += thin_row(t);
+  const bool inside = thin_rider(t) < RIDERS && row < end_row(t, p) && thin_col(t) < p.rank;
+  return inside ? load_chunk(thin + row * stride + thin_col(t)) : empty_chunk();
+}
+
+FUNCTION void put_thin(Thread t, GROUP Shared& shared, Chunk run) {
+  if (thin_rider(t) < RIDERS)
+    store_chunk(shared.thin[thin_rider(t)] + thin_row(t) * kThinStride + thin_col(t), run);
+}
+
+// Products across are found transposed, so that a or b^T is the factor that stays in registers.
+struct HeldFactor {
+  TileA tile[kAcrossTiles];
+};
+
+FUNCTION int across_rider(Thread t) { return t.wave / kTaskWaves / RANK_TILES; }
+FUNCTION int across_col(Thread t) { return t.wave % kTaskWaves * kAcrossTiles * 16; }
+
+// The wave's part of a [rank, cols] matrix with these two strides.
+FUNCTION HeldFactor hold_factor(Thread t, Params p, DEVICE const bf16* from, long rank_stride,
+                                long col_stride) {
+  HeldFactor factor;
+  UNROLL for (int k = 0; k < kAcrossTiles; ++k) {
+    TileC c;
+    UNROLL for (int e = 0; e < kTileValues; ++e) {
+      const int rank = t.wave / kTaskWaves % RANK_TILES * 16 + row_of(t.lane, slot_of(e));
+      const int col = t.group_x * STRIP + across_col(t) + 16 * k + column_of(t.lane, e);
+      // Loads that are always inside the matrix need no branch, which would make each wait for the last.
+      const float value =
+          load_one(from + smaller(rank, p.rank - 1) * rank_stride + smaller(col, p.cols - 1) * col_stride);
+      c.value[e] = rank < p.rank && col < p.cols ? value : 0.0F;
+    }
+    factor.tile[k] = to_operand(c, t.lane);
+  }
+  return factor;
+}
+
+FUNCTION void multiply_across(Thread t, GROUP Shared& shared, LOCAL const HeldFactor& factor) {
+  UNROLL for (int i = 0; i < kRowTiles; ++i) {
+    GROUP const bf16* from = shared.block[across_rider(t)] + 16 * i * kBlockStride + across_col(t);
+    TileC c = zero_tile();
+    UNROLL for (int k = 0; k < kAcrossTiles; ++k) {
+      multiply_add(c, factor.tile[k], load_b_nk(from + 16 * k, kBlockStride, t.lane));
+    }
+    UNROLL for (int e = 0; e < kTileValues; ++e) shared.across[t.wave][i][e * WAVE + t.lane] = c.value[e];
+  }
+}
+
+// Adds up the waves of each task, for the step that starts at `row`.
+FUNCTION void store_across(Thread t, Params p, GROUP Shared& shared, DEVICE float* partials, int row) {
+  NO_UNROLL for (int index = t.index; index < kTasks * kRowTiles * 256; index += THREADS) {
+    const int task = index / 256 / kRowTiles;
+    const int tile = index / 256 % kRowTiles;
+    float sum = 0.0F;
+    UNROLL for (int wave = 0; wave < kTaskWaves; ++wave) sum +=
+        shared.across[task * kTaskWaves + wave][tile][index % 256];
+    const int e = index % 256 / WAVE;
+    const int rank = task % RANK_TILES * 16 + row_of(t.lane, slot_of(e));
+    const int at = row + 16 * tile + column_of(t.lane, e);
+    const long matrix = t.group_x * kAcrossRiders + task / RANK_TILES;
+    if (rank < p.rank && at < p.rows) partials[(matrix * p.rows + at) * p.rank + rank] = sum;
+  }
+}
+
+// One rider's product down, so far.
+struct DownSums {
+  TileC tile[RANK_TILES][kDownTiles];
+};
+
+FUNCTION DownSums zero_sums() {
+  DownSums sums;
+  UNROLL for (int r = 0; r < RANK_TILES; ++r) {
+    UNROLL for (int j = 0; j < kDownTiles; ++j) sums.tile[r][j] = zero_tile();
+  }
+  return sums;
+}
+
+// sums += block^T thin, or with kRankFirst its transpose.
+template <bool kRankFirst>
+FUNCTION void multiply_down(Thread t, GROUP Shared& shared, int rider, LOCAL DownSums& sums) {
+  UNROLL for (int k = 0; k < STEP; k += 16) {
+    GROUP const bf16* block = shared.block[rider] + k * kBlockStride + t.wave * kDownTiles * 16;
+    UNROLL for (int r = 0; r < RANK_TILES; ++r) {
+      GROUP const bf16* thin = shared.thin[rider] + k * kThinStride + 16 * r;
+      if (kRankFirst) {
+        const TileA a = load_a_km(thin, kThinStride, t.lane);
+        UNROLL for (int j = 0; j < kDownTiles; ++j) {
+          multiply_add(sums.tile[r][j], a, load_b_kn(block + 16 * j, kBlockStride, t.lane));
+        }
+      } else {
+        const TileB b = load_b_kn(thin, kThinStride, t.lane);
+        UNROLL for (int j = 0; j < kDownTiles; ++j) {
+          multiply_add(sums.tile[r][j], load_a_km(block + 16 * j, kBlockStride, t.lane), b);
+        }
+      }
+    }
+  }
+}
+
+template <bool kRankFirst>
+FUNCTION void store_down(Thread t, Params p, DEVICE float* partials, int rider, LOCAL const DownSums& sums) {
+  const int cols = 16 * ceil_div(p.cols, 16);
+  partials += p.down_start + long(t.group_y * RIDERS + rider) * cols * p.rank;
+  UNROLL for (int r = 0; r < RANK_TILES; ++r) {
+    UNROLL for (int j = 0; j < kDownTiles; ++j) {
+      UNROLL for (int e = 0; e < kTileValues; e += 2) {
+        const int down = row_of(t.lane, slot_of(e));
+        const int along = column_of(t.lane, e);
+        const int rank = 16 * r + (kRankFirst ? down : along);
+        const int col = t.group_x * STRIP + 16 * (t.wave * kDownTiles + j) + (kRankFirst ? along : down);
+        if (rank >= p.rank || col >= cols) continue;
+        // Two values in one store.
+        const unsigned long low = as_bits(sums.tile[r][j].value[e]);
+        const unsigned long high = as_bits(sums.tile[r][j].value[e + 1]);
+        DEVICE float* at = partials + (kRankFirst ? rank * cols + col : col * p.rank + rank);
+        *reinterpret_cast<DEVICE unsigned long*>(at) = low | (high << 32);
+      }
+    }
+  }
+}
+
+#if RIDERS == 1
+
+FUNCTION void lora_backward(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* grad_out,
+                            DEVICE const bf16* b, DEVICE const bf16* thin, DEVICE float* partials) {
+  Share d = fetch_share(t, p, grad_out, p.stride[0], first_row(t, p));
+  Chunk thin_run = fetch_thin(t, p, thin, p.thin_stride[0], first_row(t, p));
+  const HeldFactor factor = hold_factor(t, p, b, 1, p.factor_stride[0]);
+  DownSums grad_b = zero_sums();
+
+  for (int row = first_row(t, p); row < end_row(t, p); row += STEP) {
+    UNROLL for (int round = 0; round < kRounds; ++round) put_run(t, shared.block[0], round, d.run[round]);
+    put_thin(t, shared, thin_run);
+    d = fetch_share(t, p, grad_out, p.stride[0], row + STEP);
+    thin_run = fetch_thin(t, p, thin, p.thin_stride[0], row + STEP);
+    barrier();
+    multiply_across(t, shared, factor);
+    multiply_down<false>(t, shared, 0, grad_b);
+    barrier();
+    store_across(t, p, shared, partials, row);
+  }
+  store_down<false>(t, p, partials, 0, grad_b);
+}
+
+FUNCTION void swiglu_with_rider(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* gate,
+                                DEVICE const bf16* up, DEVICE bf16* out, DEVICE const bf16* a,
+                                DEVICE float* partials) {
+  Share g = fetch_share(t, p, gate, p.stride[0], first_row(t, p));
+  Share u = fetch_share(t, p, up, p.stride[1], first_row(t, p));
+  const HeldFactor factor = hold_factor(t, p, a, p.factor_stride[0], 1);
+
+  for (int row = first_row(t, p); row < end_row(t, p); row += STEP) {
+    UNROLL for (int round = 0; round < kRounds; ++round) {
+      const Run result = swiglu_of(g.run[round], u.run[round], empty_chunk()).out;
+      put_result(t, p, shared.block[0], out, p.stride[2], row, round, result);
+    }
+    g = fetch_share(t, p, gate, p.stride[0], row + STEP);
+    u = fetch_share(t, p, up, p.stride[1], row + STEP);
+    barrier();
+    multiply_across(t, shared, factor);
+    barrier();
+    store_across(t, p, shared, partials, row);
+  }
+}
+
+#else
+
+// Replaces gate and up by their gradients. The riders are those of grad_gate, grad_up and SwiGLU's result.
+FUNCTION void swiglu_backward_with_riders(Thread t, Params p, GROUP Shared& shared, DEVICE bf16* gate,
+                                          DEVICE bf16* up, DEVICE const bf16* grad_out,
+                                          DEVICE const bf16* gate_b, DEVICE const bf16* up_b,
+                                          DEVICE const bf16* gate_t, DEVICE const bf16* up_t,
+                                          DEVICE const bf16* out_u, DEVICE float* partials) {
+  DEVICE const bf16* thin = thin_rider(t) == 0 ? gate_t : thin_rider(t) == 1 ? up_t : out_u;
+  const long thin_stride = thin_rider(t) == 0   ? long(p.thin_stride[0])
+                           : thin_rider(t) == 1 ? long(p.thin_stride[1])
+                                                : long(p.thin_stride[2]);
+  Share g = fetch_share(t, p, gate, p.stride[0], first_row(t, p));
+  Share u = fetch_share(t, p, up, p.stride[1], first_row(t, p));
+  Share d = fetch_share(t, p, grad_out, p.stride[2], first_row(t, p));
+  Chunk thin_run = fetch_thin(t, p, thin, thin_stride, first_row(t, p));
+  const bool of_gate = across_rider(t) == 0;
+  const HeldFactor factor = hold_factor(t, p, of_gate ? gate_b : up_b, 1,
+                                        of_gate ? long(p.factor_stride[0]) : long(p.factor_stride[1]));
+  DownSums grad_gate_b = zero_sums();
+  DownSums grad_up_b = zero_sums();
+  DownSums grad_out_a = zero_sums();
+
+  for (int row = first_row(t, p); row < end_row(t, p); row += STEP) {
+    UNROLL for (int round = 0; round < kRounds; ++round) {
+      const SwiGluRuns runs = swiglu_of(g.run[round], u.run[round], d.run[round]);
+      put_result(t, p, shared.block[0], gate, p.stride[0], row, round, runs.grad_gate);
+      put_result(t, p, shared.block[1], up, p.stride[1], row, round, runs.grad_up);
+      put_run(t, shared.block[2], round, pack_run(runs.out));
+    }
+    put_thin(t, shared, thin_run);
+    g = fetch_share(t, p, gate, p.stride[0], row + STEP);
+    u = fetch_share(t, p, up, p.stride[1], row + STEP);
+    d = fetch_share(t, p, grad_out, p.stride[2], row + STEP);
+    thin_run = fetch_thin(t, p, thin, thin_stride, row + STEP);
+    barrier();
+    multiply_across(t, shared, factor);
+    multiply_down<false>(t, shared, 0, grad_gate_b);
+    multiply_down<false>(t, shared, 1, grad_up_b);
+    multiply_down<true>(t, shared, 2, grad_out_a);
+    barrier();
+    store_across(t, p, shared, partials, row);
+  }
+  store_down<false>(t, p, partials, 0, grad_gate_b);
+  store_down<false>(t, p, partials, 1, grad_up_b);
+  store_down<true>(t, p, partials, 2, grad_out_a);
+}
+
+#endif

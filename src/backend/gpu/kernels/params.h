@@ -22,6 +22,28 @@ struct SwiGluParams {
   long rows, cols, gate_stride, up_stride, out_stride;
 };
 
+// The arrays are in the order of the kernel's buffers.
+struct LoraParams {
+  long stride[3];         // of the large matrices
+  long factor_stride[2];  // of a or b
+  long thin_stride[3];    // of t or u
+  long down_start;        // in the partials, which begin with the products across
+  int rows, cols, rank;
+  int stretch;  // rows that one group goes down
+};
+
+// One result of sum_partials, from `slices` matrices that are `slice_stride` apart.
+struct PartialSum {
+  long start, slice_stride, from_stride, to_stride;
+  int rows, cols, slices;
+  int first_group, end_group;
+  float scale;
+};
+
+struct PartialSumsParams {
+  PartialSum across[2], down[3];
+};
+
 struct RowsParams {
   long rows, cols, from_stride, to_stride;
   int slices;  // copy: `from` is this many matrices, one under the other, to be summed

@@ -1,5 +1,6 @@
 #include "backend/gpu/kernels/params.h"
 #include "backend/gpu/launchers/grids.h"
+#include "backend/gpu/launchers/lora.h"
 
 namespace temper::gpu {
 
@@ -77,6 +78,7 @@ void launch_op(Queue& queue, const ops::Rope& op) {
 }
 
 void launch_op(Queue& queue, const ops::SwiGlu& op) {
+  if (op.of_out.a) return launch_with_riders(queue, op);
   queue.launch(over_runs(KernelFile::kSwiGlu, "swiglu", op.gate),
                SwiGluParams{op.gate.rows, op.gate.cols, op.gate.stride, op.up.stride, op.out.stride},
                {in(op.gate), in(op.up), out(op.out)});
@@ -87,6 +89,7 @@ void launch_op(Queue& queue, const ops::SwiGluBackward& op) {
   for (const ops::Copy& copy : {ops::Copy{op.gate, op.grad_gate}, ops::Copy{op.up, op.grad_up}}) {
     if (copy.from.buffer != copy.to.buffer || copy.from.offset != copy.to.offset) launch_op(queue, copy);
   }
+  if (op.of_out.u) return launch_with_riders(queue, op);
   queue.launch(
       over_runs(KernelFile::kSwiGlu, "swiglu_backward", op.gate),
       SwiGluParams{op.gate.rows, op.gate.cols, op.grad_gate.stride, op.grad_up.stride, op.grad_out.stride},
@@ -96,7 +99,9 @@ void launch_op(Queue& queue, const ops::SwiGluBackward& op) {
 void launch_op(Queue& queue, const ops::CrossEntropy& op) {
   const CrossEntropyParams params{op.logits.stride, static_cast<int>(op.logits.cols),
                                   static_cast<bool>(op.gradient_scales)};
-  queue.launch(over_rows(KernelFile::kCrossEntropy, "cross_entropy", op.logits), params,
+  Dispatch dispatch = over_rows(KernelFile::kCrossEntropy, "cross_entropy", op.logits);
+  dispatch.kernel.constants = {{"KEPT", 1}};
+  queue.launch(dispatch, params,
                {out(op.logits), in(op.labels), in(either(op.gradient_scales, op.losses)), out(op.losses)});
 }
 

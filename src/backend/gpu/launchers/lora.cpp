@@ -1,8 +1,165 @@
-#include "backend/gpu/launchers/launcher.h"
-#include "base/error.h"
+#include "backend/gpu/launchers/lora.h"
 
+#include <algorithm>
+#include <array>
+
+#include "backend/gpu/kernels/params.h"
+#include "backend/gpu/launchers/grids.h"
+
+// kernels/lora.h says what strips, stretches and products across and down are.
 namespace temper::gpu {
+namespace {
 
-void launch_op(Queue&, const ops::LoraBackward&) { fail("no kernel yet"); }
+struct Pass {
+  std::string_view function;
+  int matrices;  // large ones that it reads or writes
+  int across;    // products
+  int down;
+};
+
+constexpr Pass kLoraBackward{"lora_backward", 1, 1, 1};
+constexpr Pass kSwiGlu{"swiglu_with_rider", 3, 1, 0};
+constexpr Pass kSwiGluBackward{"swiglu_backward_with_riders", 5, 2, 3};
+
+struct Shape {
+  int threads;
+  int strip;
+  int step;
+  int groups_per_unit;
+  int min_steps;  // a shorter stretch costs more in partial results than it gains
+};
+
+// Wide strips leave fewer partial results, and take more registers, as does a second tile of the rank.
+Shape shape_of(const Pass& pass, const Queue& queue, int rank_tiles) {
+  const Chip& chip = queue.chip();
+  const bool roomy = chip.family == Family::kNvidia && chip.group_memory >= 96 * kKiB && !queue.plain_tiles();
+  if (pass.down == 3) {
+    if (roomy) return {512, 512 / rank_tiles, 16, 1, 2};
+    return {256, chip.group_memory >= 64 * kKiB ? 256 / rank_tiles : 128, 16, 2, 2};
+  }
+  if (pass.down == 0) return {256, 512 / rank_tiles, 16, 16, 2};
+  return roomy ? Shape{256, 512 / rank_tiles, 32, 2, 2} : Shape{256, 512 / rank_tiles, 16, 2, 4};
+}
+
+// How a pass over a matrix is cut up, and its partial results.
+struct Cut {
+  Pass pass;
+  Dispatch dispatch;
+  LoraParams params;  // without the strides
+  Tensor partials;
+};
+
+Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank) {
+  const int rank_tiles = static_cast<int>(ceil_div(rank, 16));
+  const Shape shape = shape_of(pass, queue, rank_tiles);
+  const int64_t strips = ceil_div(matrix.cols, shape.strip);
+  const int64_t steps = ceil_div(matrix.rows, shape.step);
+  // Unlike the count of stretches, this bound never grows as rows fall.
+  const int64_t most_stretches =
+      std::clamp<int64_t>(int64_t{shape.groups_per_unit} * queue.chip().compute_units / strips, 1,
+                          ceil_div(steps, shape.min_steps));
+  const int64_t stretch = ceil_div(steps, most_stretches) * shape.step;
+  const int64_t across_floats = strips * pass.across * matrix.rows * rank;
+  const int64_t down_floats = most_stretches * pass.down * round_up(matrix.cols, 16) * rank;
+
+  const KernelSpec kernel{KernelFile::kLora,
+                          pass.function,
+                          shape.threads,
+                          {{"RIDERS", std::max(pass.across, pass.down)},
+                           {"STRIP", shape.strip},
+                           {"STEP", shape.step},
+                           {"RANK_TILES", rank_tiles}}};
+  const int64_t per_value = 2 * int64_t{pass.matrices} + (pass.across + pass.down) * rank;
+  return {pass,
+          {kernel, {strips, ceil_div(matrix.rows, stretch)}, matrix.rows * matrix.cols * per_value},
+          {.down_start = across_floats,
+           .rows = static_cast<int>(matrix.rows),
+           .cols = static_cast<int>(matrix.cols),
+           .rank = static_cast<int>(rank),
+           .stretch = static_cast<int>(stretch)},
+          queue.scratch(DType::kF32, 1, across_floats + down_floats)};
+}
+
+// Where the products go, in the order of the riders. Those that a pass lacks are absent.
+struct Results {
+  std::array<Tensor, 2> across;
+  std::array<float, 2> scales;
+  std::array<Tensor, 3> down;  // two of grad_b, then grad_a
+};
+
+void launch_sums(Queue& queue, const Cut& cut, const Results& results) {
+  int groups = 0;
+  const auto sum_into = [&](const Tensor& to, PartialSum sum) {
+    sum.to_stride = to.stride;
+    sum.rows = static_cast<int>(to.rows);
+    sum.cols = static_cast<int>(to.cols);
+    sum.first_group = groups;
+    groups += static_cast<int>(ceil_div(to.rows * ceil_div(to.cols, 4), kThreads));
+    sum.end_group = groups;
+    return sum;
+  };
+  const int64_t rank = cut.params.rank;
+  const int64_t cols = round_up(cut.params.cols, 16);
+  const int64_t rows = cut.params.rows;
+  PartialSumsParams params{};
+  for (int i = 0; i < cut.pass.across; ++i) {
+    params.across[i] = sum_into(results.across.at(i), {.start = i * rows * rank,
+                                                       .slice_stride = cut.pass.across * rows * rank,
+                                                       .from_stride = rank,
+                                                       .slices = static_cast<int>(cut.dispatch.grid.x),
+                                                       .scale = results.scales.at(i)});
+  }
+  for (int i = 0; i < cut.pass.down; ++i) {
+    params.down[i] = sum_into(results.down.at(i), {.start = cut.params.down_start + i * cols * rank,
+                                                   .slice_stride = cut.pass.down * cols * rank,
+                                                   .from_stride = i == 2 ? cols : rank,
+                                                   .slices = static_cast<int>(cut.dispatch.grid.y),
+                                                   .scale = 1});
+  }
+  const auto& [across, scales, down] = results;
+  queue.launch(
+      {{KernelFile::kRows, "sum_partials", kThreads, {{"PARTIAL_SUMS", 1}}}, {groups}, 4 * cut.partials.cols},
+      params,
+      {in(cut.partials), out(across[0]), out(either(across[1], across[0])),
+       out(either(down[0], cut.partials)), out(either(down[1], cut.partials)),
+       out(either(down[2], cut.partials))});
+}
+
+}  // namespace
+
+void launch_op(Queue& queue, const ops::LoraBackward& op) {
+  const ops::LoraOutputGradient& lora = op.lora;
+  Cut cut = cut_up(queue, kLoraBackward, op.grad_out, lora.t.cols);
+  cut.params.stride[0] = op.grad_out.stride;
+  cut.params.factor_stride[0] = lora.b.stride;
+  cut.params.thin_stride[0] = lora.t.stride;
+  queue.launch(cut.dispatch, cut.params, {in(op.grad_out), in(lora.b), in(lora.t), out(cut.partials)});
+  launch_sums(queue, cut, {{lora.u}, {lora.scale}, {lora.grad_b}});
+}
+
+void launch_with_riders(Queue& queue, const ops::SwiGlu& op) {
+  const ops::LoraInput& lora = op.of_out;
+  Cut cut = cut_up(queue, kSwiGlu, op.out, lora.t.cols);
+  std::ranges::copy(std::array{op.gate.stride, op.up.stride, op.out.stride}, cut.params.stride);
+  cut.params.factor_stride[0] = lora.a.stride;
+  queue.launch(cut.dispatch, cut.params,
+               {in(op.gate), in(op.up), out(op.out), in(lora.a), out(cut.partials)});
+  launch_sums(queue, cut, {{lora.t}, {lora.scale}, {}});
+}
+
+void launch_with_riders(Queue& queue, const ops::SwiGluBackward& op) {
+  const ops::LoraOutputGradient& gate = op.of_grad_gate;
+  const ops::LoraOutputGradient& up = op.of_grad_up;
+  Cut cut = cut_up(queue, kSwiGluBackward, op.grad_out, gate.t.cols);
+  std::ranges::copy(std::array{op.grad_gate.stride, op.grad_up.stride, op.grad_out.stride},
+                    cut.params.stride);
+  std::ranges::copy(std::array{gate.b.stride, up.b.stride}, cut.params.factor_stride);
+  std::ranges::copy(std::array{gate.t.stride, up.t.stride, op.of_out.u.stride}, cut.params.thin_stride);
+  queue.launch(cut.dispatch, cut.params,
+               {out(op.grad_gate), out(op.grad_up), in(op.grad_out), in(gate.b), in(up.b), in(gate.t),
+                in(up.t), in(op.of_out.u), out(cut.partials)});
+  launch_sums(queue, cut,
+              {{gate.u, up.u}, {gate.scale, up.scale}, {gate.grad_b, up.grad_b, op.of_out.grad_a}});
+}
 
 }  // namespace temper::gpu

@@ -84,6 +84,7 @@ TEST(Streams, WritingEitherSideOfATransferIsReported) {
         rig.gpu.start_transfer(rig.total, rig.parked);
         rig.add();
         rig.gpu.finish_transfers();
+        rig.gpu.read_floats(rig.parked);  // waits for the copy alone
       },
       "source was written");
   expect_violation(

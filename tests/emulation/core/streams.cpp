@@ -47,23 +47,37 @@ void Streams::run_to(Mark mark) {
       run_to(next.after);
       continue;
     }
-    next.finish();
-    pop(*mark.stream);
-    begin_what_may();
+    // A copy outlasts every kernel that does not wait for it.
+    Stream* other = next.begun ? with_work_beside_copies() : nullptr;
+    finish_first(other != nullptr ? *other : *mark.stream);
   }
+}
+
+void Streams::finish_first(Stream& stream) {
+  stream.pending.front().finish();
+  pop(stream);
+  begin_what_may();
+}
+
+Stream* Streams::with_work_beside_copies() {
+  for (Stream& stream : streams_) {
+    if (!stream.pending.empty() && stream.pending.front().finish && !stream.pending.front().begun)
+      return &stream;
+  }
+  return nullptr;
 }
 
 void Streams::run_all() {
   for (Stream& stream : streams_) run_to(stream.end());
 }
 
-// Afterwards, the first command of each stream is a wait that has not ended, or has begun.
+// Afterwards, the first command of each stream is a wait that has not ended, or has only to finish.
 void Streams::begin_what_may() {
   for (bool changed = !abandoned_; std::exchange(changed, false);) {
     for (Stream& stream : streams_) {
       if (stream.pending.empty() || !reached(stream.pending.front().after)) continue;
       Command& next = stream.pending.front();
-      if (next.begin) std::exchange(next.begin, nullptr)();
+      if (next.begin && !std::exchange(next.begun, true)) next.begin();
       if (next.finish) continue;
       pop(stream);
       changed = true;

@@ -19,6 +19,7 @@ struct Command {
   std::function<void()> begin;   // called as early as the order allows
   std::function<void()> finish;  // called only when something waits for it
   Mark after;                    // on another stream
+  bool begun = false;
 };
 
 struct Stream {
@@ -45,6 +46,8 @@ class Streams {
 
  private:
   void begin_what_may();
+  void finish_first(Stream& stream);
+  Stream* with_work_beside_copies();
 
   std::list<Stream> streams_;
   bool abandoned_ = false;

@@ -19,30 +19,37 @@ class Gpu : public ::testing::Test {
       GTEST_SKIP() << "set TEMPER_DEVICE to cuda, rocm or metal, or run this under tests/emulation/emulate";
   }
 
-  static std::unique_ptr<Backend> open() {
+  static std::unique_ptr<Backend> open(bool portable = true) {
     return open_device({.device = *environment("TEMPER_DEVICE"),
                         .plain_tiles = environment("TEMPER_TEST_PLAIN_TILES").has_value(),
+                        .portable = portable,
                         .self_check = false});
+  }
+
+  void expect_agreement(Backend& gpu) const {
+    prepare_cases(op_cases(), gpu, *cpu);
+    for (const OpCase& op_case : op_cases()) {
+      std::optional<std::string> difference;
+      // After a fault, a GPU is of no more use.
+      ASSERT_NO_THROW(difference = check_case(op_case, gpu, *cpu)) << op_case.name;
+      EXPECT_EQ(difference, std::nullopt) << op_case.name;
+    }
   }
 
   std::unique_ptr<Backend> cpu = open_cpu();
 };
 
-TEST_F(Gpu, AgreesWithTheCpuOnEveryCase) {
-  const auto gpu = open();
-  prepare_cases(op_cases(), *gpu, *cpu);
+TEST_F(Gpu, AgreesWithTheCpuOnEveryCase) { expect_agreement(*open()); }
 
-  for (const OpCase& op_case : op_cases()) {
-    std::optional<std::string> difference;
-    // After a fault, a GPU is of no more use.
-    ASSERT_NO_THROW(difference = check_case(op_case, *gpu, *cpu)) << op_case.name;
-    EXPECT_EQ(difference, std::nullopt) << op_case.name;
-  }
+TEST_F(Gpu, AgreesWithTheCpuOnEveryCaseWithTheVendorsLibraries) {
+  const auto gpu = open(/*portable=*/false);
+  if (gpu->details() == open()->details()) GTEST_SKIP() << "there are none";
+  expect_agreement(*gpu);
 }
 
 // The table has the transposed, strided and ragged layouts that a GPU accepts.
 TEST_F(Gpu, Pitfall23RejectsMisalignedLayoutsInEveryOperand) {
-  const auto gpu = open();
+  const auto gpu = open(/*portable=*/false);
   std::map<std::string_view, int> refusals;
   for (const OpCase& op_case : op_cases()) {
     CaseTensors tensors(*gpu, *cpu, 0);

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <set>
 
-#include "backend/check/op_table.h"
-#include "backend/cpu/cpu_backend.h"
-#include "backend/gpu/gpu_backend.h"
-#include "backend/gpu/kernel_cache.h"
+#include "backend/check/operand_values.h"
+#include "backend/devices/library_gpu.h"
+#include "backend/devices/library_trials.h"
+#include "backend/gpu/launchers/launcher.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/version.h"
@@ -15,43 +15,48 @@ namespace temper {
 namespace {
 
 using Kernels = std::vector<gpu::KernelSpec>;
-using Fault = std::optional<std::string>;
+using Fault = SelfCheck::Fault;
 
-// A cached verdict is one of these, or else what was wrong. A faulting kernel can take the device down, or on
-// ROCm the process, so a check is marked as begun before it starts. Ctrl-C can leave that mark too, so only a
-// second one counts against the kernel.
-constexpr std::string_view kUntried;
-constexpr std::string_view kPassed = "passed";
-constexpr std::string_view kBegun = "begun";
-constexpr std::string_view kBegunTwice = "the check never finished, twice";
-
-void transfer(Backend& from_backend, const Tensor& from, Backend& to_backend, const Tensor& to) {
-  const DType type = from.type == DType::kI32 ? DType::kI32 : DType::kF32;
-  std::vector<char> bytes(from.rows * from.cols * size_of(type));
-  from_backend.read(from, type, bytes.data());
-  to_backend.write(to, type, bytes.data());
-}
-
-// Runs an op on f32 copies of its operands, and copies the results back.
-void run_elsewhere(ops::Op op, Backend& home, Backend& cpu) {
-  std::vector<std::pair<Tensor, Tensor>> results;
-  for (const ops::Operand& operand : ops::operands_of(op)) {
-    Tensor& tensor = *operand.tensor;
-    const Tensor copy =
-        cpu.allocate(tensor.type == DType::kI32 ? DType::kI32 : DType::kF32, tensor.rows, tensor.cols);
-    if (operand.access != ops::Access::kWrite) transfer(home, tensor, cpu, copy);
-    if (operand.access != ops::Access::kRead) results.emplace_back(copy, tensor);
-    tensor = copy;
-  }
-  cpu.prepare([&] { cpu.run(op); });
-  cpu.run(op);
-  for (const auto& [copy, original] : results) transfer(cpu, copy, home, original);
-}
-
-class CheckedGpu final : public gpu::GpuBackend {
+// Takes the scratch that an op's portable kernels would, and lists them, but has nothing built or timed.
+class Understudy final : public gpu::Queue {
  public:
-  CheckedGpu(std::unique_ptr<gpu::Driver> driver, const DeviceOptions& options)
-      : GpuBackend(gpu::share(std::move(driver)), {options.plain_tiles}), options_(options) {}
+  Understudy(Backend& backend, const gpu::Chip& chip, bool plain_tiles)
+      : backend_(backend), chip_(chip), plain_tiles_(plain_tiles) {}
+
+  const gpu::Chip& chip() const override { return chip_; }
+  bool plain_tiles() const override { return plain_tiles_; }
+  Tensor scratch(DType type, int64_t rows, int64_t cols) override {
+    return backend_.scratch(type, rows, cols);
+  }
+
+  Kernels kernels;
+
+ private:
+  void submit(gpu::Dispatch dispatch, std::span<const std::byte> /*params*/,
+              std::initializer_list<gpu::Argument> arguments) override {
+    for (const gpu::Argument& argument : arguments)
+      dispatch.kernel.buffers.push_back({argument.tensor->type, argument.written});
+    kernels.push_back(std::move(dispatch.kernel));
+  }
+
+  Backend& backend_;
+  const gpu::Chip& chip_;
+  bool plain_tiles_;
+};
+
+class CheckedGpu final : public LibraryGpu {
+ public:
+  CheckedGpu(std::unique_ptr<gpu::Driver> driver, const DeviceOptions& options, gpu::Libraries libraries)
+      : LibraryGpu(gpu::share(std::move(driver), gpu_options(options)), gpu_options(options),
+                   std::move(libraries)),
+        options_(options) {}
+
+  // An op on the CPU cannot be recorded.
+  bool can_replay() const override { return !uses_cpu_ && LibraryGpu::can_replay(); }
+  void replay(const std::string& key, const std::function<void()>& work) override {
+    if (uses_cpu_) return work();
+    LibraryGpu::replay(key, work);
+  }
 
  private:
   enum class Route { kAsPlanned, kPlainTiles, kCpu };
@@ -59,16 +64,27 @@ class CheckedGpu final : public gpu::GpuBackend {
   // Ops that launch the same kernels share their fate.
   struct Trial {
     std::string_view op;
-    std::map<std::string, OpCase> cases;
+    SelfCheck::Cases cases;
     bool due = false;  // it has cases that have not been tried
     Route route = Route::kAsPlanned;
   };
 
   void execute(const ops::Op& op) override {
-    if (rehearsing()) enrol(op);
+    const auto library = library_for(op);
+    if (!library || library_trials_.has_failed(*library, op)) return execute_portably(op);
+    execute_on(*library, op);
+    if (!rehearsing()) return;
+    // The library may yet fail, by when the workspace has been sized.
+    Understudy understudy(*this, gpu()->chip, plain_tiles());
+    gpu::launch(understudy, op);
+    if (!measuring()) library_trials_.enrol(library, op, std::move(understudy.kernels));
+  }
+
+  void execute_portably(const ops::Op& op) {
+    if (rehearsing() && !measuring()) enrol(op);
     const Route route =
         rehearsing() || warned_.empty() ? Route::kAsPlanned : trials_.at(kernels_of(op)).route;
-    if (route == Route::kCpu) return run_elsewhere(op, *this, cpu());
+    if (route == Route::kCpu) return run_elsewhere(op, *this, check_.cpu());
     launch_kernels(op, plain_tiles() || route == Route::kPlainTiles);
   }
 
@@ -79,11 +95,16 @@ class CheckedGpu final : public gpu::GpuBackend {
   }
 
   void finish_preparing() override {
-    GpuBackend::finish_preparing();
+    const std::vector<ops::Op> displaced = library_trials_.hold(take_spare_bytes());
+    rehearse([&] {
+      for (const ops::Op& op : displaced) execute_portably(op);
+    });
+    LibraryGpu::finish_preparing();
     for (auto& [kernels, trial] : trials_) {
       if (!trial.due) continue;
       trial.route = choose_route(kernels, trial);
       trial.due = false;
+      uses_cpu_ = uses_cpu_ || trial.route == Route::kCpu;
     }
   }
 
@@ -118,52 +139,27 @@ class CheckedGpu final : public gpu::GpuBackend {
         plain == plain_tiles() && std::all_of(kernels.begin(), kernels.end(), [&](const auto& kernel) {
           return gpu()->kernels.at(kernel).handle != nullptr;
         });
-
-    for (const auto& [name, each] : trial.cases) {
-      const std::string key = gpu::cache_key({identity, name}) + ".verdict";
-      const std::string cached = gpu::read_cached(key).value_or("");
-      if (cached == kPassed && ready) continue;
-      if (cached != kPassed && cached != kUntried && cached != kBegun) {
-        return fmt::format("{}; remembered in {}", cached, (gpu::cache_folder() / key).string());
-      }
-      gpu::write_cached(key, cached == kBegun ? kBegunTwice : kBegun);
-      if (Fault fault = try_case(each, bench, key)) return fault;
-    }
-    return std::nullopt;
-  }
-
-  Fault try_case(const OpCase& each, Backend& bench, const std::string& key) {
-    try {
-      Fault fault = check_case(each, bench, cpu());
-      gpu::write_cached(key, fault.value_or(std::string(kPassed)));
-      return fault;
-    } catch (const Error& refusal) {
-      try {
-        wait();
-      } catch (const Error&) {
-        fail("{} stopped in the self-check of {} ({}): run again; kernels that do this twice are avoided",
-             info().id, each.name, refusal.what());
-      }
-      gpu::write_cached(key, kUntried);  // it could not be built or launched now, but may be in the next run
-      return refusal.what();
-    }
-  }
-
-  Backend& cpu() {
-    if (!cpu_) cpu_ = open_cpu(options_.threads);
-    return *cpu_;
+    return check_.find_fault(identity, trial.cases, bench, ready);
   }
 
   DeviceOptions options_;
-  std::unique_ptr<Backend> cpu_;
+  SelfCheck check_{options_.threads};
+  LibraryTrials library_trials_{gpu(), check_};
   std::map<Kernels, Trial> trials_;
   std::set<std::pair<std::string_view, Route>> warned_;  // empty while every op runs as planned
+  bool uses_cpu_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> open_checked_gpu(std::unique_ptr<gpu::Driver> driver, const DeviceOptions& options) {
-  return std::make_unique<CheckedGpu>(std::move(driver), options);
+gpu::GpuOptions gpu_options(const DeviceOptions& options) {
+  return {
+      .plain_tiles = options.plain_tiles, .portable = options.portable, .apple_shapes = options.apple_shapes};
+}
+
+std::unique_ptr<Backend> open_checked_gpu(std::unique_ptr<gpu::Driver> driver, const DeviceOptions& options,
+                                          gpu::Libraries libraries) {
+  return std::make_unique<CheckedGpu>(std::move(driver), options, std::move(libraries));
 }
 
 }  // namespace temper

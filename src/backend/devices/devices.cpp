@@ -8,8 +8,9 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/checked_gpu.h"
+#include "backend/devices/library_gpu.h"
 #include "backend/gpu/cuda/cuda.h"
-#include "backend/gpu/gpu_backend.h"
+#include "backend/gpu/cuda/libraries.h"
 #include "backend/gpu/hip/hip.h"
 #include "backend/gpu/metal/metal.h"
 #include "base/error.h"
@@ -22,10 +23,11 @@ struct Vendor {
   std::string_view name;
   gpu::Survey (*survey)();
   std::unique_ptr<gpu::Driver> (*open)(int index);
+  gpu::Libraries (*open_libraries)(gpu::Driver&) = nullptr;
 };
 
 constexpr std::array kVendors{
-    Vendor{"cuda", gpu::cuda::survey, gpu::cuda::open},
+    Vendor{"cuda", gpu::cuda::survey, gpu::cuda::open, gpu::cuda::open_libraries},
     Vendor{"rocm", gpu::hip::survey, gpu::hip::open},
     Vendor{"metal", gpu::metal::survey, gpu::metal::open},
 };
@@ -49,6 +51,16 @@ auto merit(const DeviceInfo& device) {
       details.push_back(fmt::format("there is {} ({})", other.id, other.name));
   }
   fail("device {} is not available: {}", device, fmt::join(details, "; "));
+}
+
+std::unique_ptr<Backend> open_gpu(const Vendor& vendor, int index, const DeviceOptions& options) {
+  std::unique_ptr<gpu::Driver> driver = vendor.open(index);
+  const bool only_kernels = options.portable || options.apple_shapes || options.plain_tiles;
+  gpu::Libraries libraries;
+  if (vendor.open_libraries != nullptr && !only_kernels) libraries = vendor.open_libraries(*driver);
+  if (options.self_check) return open_checked_gpu(std::move(driver), options, std::move(libraries));
+  return std::make_unique<LibraryGpu>(gpu::share(std::move(driver), gpu_options(options)),
+                                      gpu_options(options), std::move(libraries));
 }
 
 }  // namespace
@@ -106,8 +118,7 @@ std::unique_ptr<Backend> open_device(const DeviceOptions& options) {
   for (const Vendor& vendor : kVendors) {
     if (vendor.name != backend) continue;
     const int index = device.id == backend ? 0 : std::stoi(device.id.substr(backend.size() + 1));
-    return options.self_check ? open_checked_gpu(vendor.open(index), options)
-                              : gpu::open_gpu(vendor.open(index), {options.plain_tiles});
+    return open_gpu(vendor, index, options);
   }
   return open_cpu(options.threads);
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backend/gpu/cuda/cuda.h"
+#include "backend/gpu/cuda/installation.h"
 #include "backend/gpu/rtc_compiler.h"
 #include "base/error.h"
 #include "base/files.h"
@@ -8,37 +9,9 @@
 namespace temper::gpu::cuda {
 namespace {
 
-constexpr int kOldestMajorVersion = 12;
-
-// NVRTC is no part of the driver. It comes with the toolkit, with conda, and with PyTorch's pip packages.
-std::vector<std::string> folder_patterns() {
-  std::vector<std::string> prefixes;
-  for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
-    if (const auto value = environment(variable)) prefixes.push_back(*value);
-  }
-  for (const std::string& prefix : installation_prefixes({"/usr/local/cuda*", "/opt/cuda"}))
-    prefixes.push_back(prefix);
-
-  std::vector<std::string> patterns;
-  for (const std::string& prefix : prefixes) {
-    for (const char* below : {"/lib64", "/lib", "/lib/python3*/*-packages/nvidia/*/lib"})
-      patterns.push_back(prefix + below);
-  }
-  return patterns;
-}
-
-// Newest first.
 std::vector<std::string> candidates(int driver_major_version) {
   if (const auto chosen = environment("TEMPER_NVRTC")) return {*chosen};
-  std::vector<std::string> names;
-  for (int major = driver_major_version; major >= kOldestMajorVersion; --major) {
-    names.push_back(fmt::format("libnvrtc.so.{}", major));
-    for (const std::string& folder : folder_patterns()) {
-      for (const std::string& path : matching_paths(fmt::format("{}/libnvrtc.so.{}", folder, major)))
-        names.push_back(path);
-    }
-  }
-  return names;
+  return installed_copies("libnvrtc.so", driver_major_version);
 }
 
 class Nvrtc final : public RtcCompiler {
@@ -67,12 +40,7 @@ class Nvrtc final : public RtcCompiler {
   }
 
   std::string compile(const std::string& source) const override {
-    // NVRTC opens this by its bare name, which the loader cannot find in a folder off its path.
-    const Path folder = Path(library().name()).parent_path();
-    if (!folder.empty()) {
-      for (const std::string& path : matching_paths(folder / "libnvrtc-builtins.so.*"))
-        SharedLibrary::open(path);
-    }
+    load_beside(library().name(), "libnvrtc-builtins.so.*");
     return RtcCompiler::compile(source);
   }
 
@@ -96,9 +64,8 @@ std::unique_ptr<Compiler> open_compiler(int capability, int driver_major_version
   }
   // CUDA 13 dropped the chips before sm_75.
   const int wanted = capability < 75 ? 12 : driver_major_version;
-  fail("{}: install the CUDA {} toolkit or run `pip install {}`; TEMPER_NVRTC may give the library's path",
-       problem, wanted,
-       wanted == 12 ? "nvidia-cuda-nvrtc-cu12" : fmt::format("'nvidia-cuda-nvrtc=={}.*'", wanted));
+  fail("{}: install the CUDA {} toolkit or run `{}`; TEMPER_NVRTC may give the library's path", problem,
+       wanted, pip_command("nvidia-cuda-nvrtc", wanted));
 }
 
 Prelude prelude() {

@@ -1,0 +1,66 @@
+#include "backend/devices/library_gpu.h"
+
+#include <algorithm>
+
+#include "base/integers.h"
+#include "base/log.h"
+
+namespace temper {
+namespace {
+
+// The other layouts go to the portable kernels, to be refused.
+bool is_aligned(ops::Op op) {
+  const std::vector<ops::Operand> operands = ops::operands_of(op);
+  return std::all_of(operands.begin(), operands.end(), [](const ops::Operand& operand) {
+    return operand.tensor->offset % 16 == 0 && operand.tensor->stride % kRowAlignment == 0;
+  });
+}
+
+}  // namespace
+
+std::string LibraryGpu::details() const {
+  std::string text = GpuBackend::details();
+  for (const auto& library : libraries_.found) text += ", " + library->name();
+  return text;
+}
+
+bool LibraryGpu::has_matmul_library() const {
+  const Tensor square{.type = activation_type(), .rows = 1024, .cols = 1024, .stride = 1024};
+  return std::any_of(libraries_.found.begin(), libraries_.found.end(), [&](const auto& library) {
+    return library->takes(ops::Matmul{.a = square, .b = square, .out = square});
+  });
+}
+
+void LibraryGpu::execute(const ops::Op& op) {
+  if (const auto library = library_for(op)) return execute_on(*library, op);
+  GpuBackend::execute(op);
+}
+
+void LibraryGpu::finish_preparing() {
+  GpuBackend::finish_preparing();
+  const int64_t spare_bytes = take_spare_bytes();
+  for (const auto& library : libraries_.found) library->prepare(spare_bytes);
+}
+
+std::shared_ptr<gpu::Library> LibraryGpu::library_for(const ops::Op& op) {
+  for (const auto& library : libraries_.found) {
+    if (library->takes(op) && is_aligned(op)) return library;
+  }
+  if (!rehearsing()) return nullptr;
+  std::erase_if(libraries_.missing, [&](const gpu::MissingLibrary& missing) {
+    const bool missed = missing.would_take(op);
+    if (missed) warn("{}", missing.message);
+    return missed;
+  });
+  return nullptr;
+}
+
+void LibraryGpu::execute_on(gpu::Library& library, const ops::Op& op) {
+  const Tensor workspace = scratch(DType::kF32, 1, ceil_div(library.workspace_bytes(op), 4));
+  if (measuring()) return;
+  if (!rehearsing()) return library.run(op, {workspace.buffer.get(), workspace.offset});
+  reach_ = std::max(reach_, workspace.offset + workspace.extent());
+  library.rehearse(op);
+}
+
+}  // namespace temper

@@ -1,0 +1,103 @@
+#include "backend/devices/library_trials.h"
+
+#include "backend/check/case_kinds.h"
+#include "backend/devices/library_gpu.h"
+#include "base/log.h"
+#include "base/version.h"
+
+namespace temper {
+namespace {
+
+// For attention, libraries have other kernels where no heads are grouped, and where all segments are full.
+std::vector<OpCase> cases_for(const ops::Op& op) {
+  std::vector<OpCase> all = cases_like(op);
+  const auto* backward = std::get_if<ops::AttentionBackward>(&op);
+  const auto* forward = backward != nullptr ? &backward->forward : std::get_if<ops::Attention>(&op);
+  if (forward == nullptr || !forward->segments) return all;
+
+  const int64_t kv_heads = forward->heads() == forward->kv_heads() ? 2 : 1;
+  const auto add = [&](std::string_view kind, std::vector<int32_t> lengths) {
+    cases::add(
+        all, fmt::format("{}/{}_{}_{}", ops::name_of(op), forward->head_size, kv_heads, kind),
+        cases::SegmentsCase{std::move(lengths), 2, kv_heads, forward->head_size, 128, backward != nullptr});
+  };
+  if (kv_heads == 2) add("ungrouped", {33, 70, 0});
+  if (forward->q.rows == (forward->segments.cols - 1) * forward->longest) add("full", {128, 128});
+  return all;
+}
+
+}  // namespace
+
+bool LibraryTrials::has_failed(const gpu::Library& library, const ops::Op& op) const {
+  const auto found = trials_.find({&library, ops::name_of(op)});
+  return found != trials_.end() && found->second.fault;
+}
+
+void LibraryTrials::enrol(const std::shared_ptr<gpu::Library>& library, ops::Op op,
+                          std::vector<gpu::KernelSpec> kernels) {
+  Trial& trial = trials_[{library.get(), ops::name_of(op)}];
+  trial.library = library;
+  for (const OpCase& each : cases_for(op)) trial.due |= trial.enrolled.emplace(each.name, each).second;
+
+  Outline outline{std::move(kernels), {}};
+  for (const ops::Operand& operand : ops::operands_of(op)) {
+    Tensor& tensor = *operand.tensor;
+    outline.second.insert(outline.second.end(), {tensor.rows, tensor.cols, tensor.stride});
+    tensor.buffer.reset();  // or its place in the workspace would stay taken
+  }
+  trial.ops.emplace(std::move(outline), std::move(op));
+}
+
+std::vector<ops::Op> LibraryTrials::hold(int64_t spare_bytes) {
+  std::vector<std::pair<std::string_view, Trial*>> standing;
+  for (auto& [key, trial] : trials_) {
+    if (!trial.fault) standing.emplace_back(key.second, &trial);
+  }
+  // First, so that a library can build what the cases need beside the rest.
+  for (const auto& [op, trial] : standing) {
+    if (trial->due) rehearse_cases(*trial);
+  }
+  for (const auto& [op, trial] : standing) {
+    for (const gpu::Library::Failure& failure : trial->library->prepare(spare_bytes)) {
+      const auto found = trials_.find({trial->library.get(), failure.op});
+      if (found != trials_.end()) found->second.fault = failure.reason;
+    }
+  }
+
+  std::vector<ops::Op> displaced;
+  for (const auto& [op, trial] : standing) {
+    if (trial->due && !trial->fault) find_fault(*trial);
+    trial->due = false;
+    if (!trial->fault) continue;
+    warn(
+        "{} failed its self-check with {} ({}), so it runs on the portable kernels, which is slower; another "
+        "version of the library may pass, and `temper doctor` makes a report",
+        op, trial->library->name(), trial->fault->substr(0, trial->fault->find('\n')));
+    for (const auto& [outline, each] : trial->ops) displaced.push_back(each);
+  }
+  return displaced;
+}
+
+std::string LibraryTrials::identity_of(const Trial& trial) const {
+  return trial.library->name() + gpu_->driver->info().name + gpu_->driver->compiler() + version();
+}
+
+void LibraryTrials::rehearse_cases(Trial& trial) {
+  gpu::GpuBackend bench(gpu_, {});
+  for (const auto& [name, each] : trial.enrolled) {
+    if (trial.taken.contains(name)) continue;
+    CaseTensors tensors(bench, check_.cpu(), 0);
+    const ops::Op op = each.make(tensors);
+    if (!trial.library->takes(op)) continue;
+    trial.taken.emplace(name, each);
+    if (SelfCheck::is_open(identity_of(trial), each)) trial.library->rehearse(op);
+  }
+}
+
+void LibraryTrials::find_fault(Trial& trial) {
+  LibraryGpu bench(gpu_, {}, {{trial.library}, {}});
+  trial.fault = trial.taken.empty() ? "it takes none of the cases"
+                                    : check_.find_fault(identity_of(trial), trial.taken, bench);
+}
+
+}  // namespace temper

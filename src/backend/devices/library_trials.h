@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "backend/devices/self_check.h"
+#include "backend/gpu/gpu_backend.h"
+#include "backend/gpu/library.h"
+
+namespace temper {
+
+// Decides, for each library and kind of op, whether the library is to be trusted with it.
+class LibraryTrials {
+ public:
+  LibraryTrials(std::shared_ptr<gpu::Gpu> gpu, SelfCheck& check) : gpu_(std::move(gpu)), check_(check) {}
+
+  bool has_failed(const gpu::Library& library, const ops::Op& op) const;
+  // For an op that the library has rehearsed, and that would otherwise launch `kernels`.
+  void enrol(const std::shared_ptr<gpu::Library>& library, ops::Op op, std::vector<gpu::KernelSpec> kernels);
+  // Prepares the libraries, checks them and warns of each failure. Returns the enrolled ops that the portable
+  // kernels must now be ready for, without their memory.
+  std::vector<ops::Op> hold(int64_t spare_bytes);
+
+ private:
+  using Outline = std::pair<std::vector<gpu::KernelSpec>, std::vector<int64_t>>;
+
+  struct Trial {
+    std::shared_ptr<gpu::Library> library;
+    std::map<Outline, ops::Op> ops;
+    SelfCheck::Cases enrolled;
+    SelfCheck::Cases taken;  // those of them that the library takes
+    bool due = false;        // it has cases that have not been tried
+    SelfCheck::Fault fault;
+  };
+
+  std::string identity_of(const Trial& trial) const;
+  void rehearse_cases(Trial& trial);
+  void find_fault(Trial& trial);
+
+  std::shared_ptr<gpu::Gpu> gpu_;
+  SelfCheck& check_;
+  std::map<std::pair<const gpu::Library*, std::string_view>, Trial> trials_;
+};
+
+}  // namespace temper

@@ -1,0 +1,248 @@
+#include <algorithm>
+#include <future>
+#include <limits>
+#include <list>
+#include <optional>
+#include <utility>
+
+#include "backend/gpu/cuda/cuda.h"
+#include "backend/gpu/cuda/cudnn_adapters.h"
+#include "backend/gpu/cuda/installation.h"
+#include "backend/gpu/cuda/libraries.h"
+#include "base/error.h"
+#include "base/integers.h"
+
+namespace temper::gpu::cuda {
+namespace {
+
+using namespace cudnn;
+using Handle = std::unique_ptr<void, int (*)(void*)>;
+
+constexpr size_t kOldestVersion =
+    91002;  // earlier ones mask differently, or have faults in the backward pass
+// From this length on, half the heads fill a GPU.
+constexpr int64_t kLongSegment = 8192;
+
+const ops::Attention* forward_of(const ops::Op& op) {
+  const auto* backward = std::get_if<ops::AttentionBackward>(&op);
+  return backward != nullptr ? &backward->forward : std::get_if<ops::Attention>(&op);
+}
+
+// Null for the slots that are in the workspace, or unused.
+std::array<const Tensor*, kTokenSlots> tensors_of(const ops::Op& op, const AttentionShape& shape) {
+  const ops::Attention& forward = *forward_of(op);
+  std::array<const Tensor*, kTokenSlots> tensors{&forward.q, &forward.k, &forward.v, &forward.out};
+  if (shape.full) tensors[kStatistics] = &forward.log_sum_exp;
+  if (const auto* backward = std::get_if<ops::AttentionBackward>(&op)) {
+    tensors[kGradOut] = &backward->grad_out;
+    tensors[kGradQ] = &backward->grad_q;
+    if (packs_gradients(shape)) return tensors;
+    tensors[kGradK] = &backward->grad_k;
+    tensors[kGradV] = &backward->grad_v;
+  }
+  return tensors;
+}
+
+AttentionShape shape_of(const ops::Op& op, bool full) {
+  const ops::Attention& forward = *forward_of(op);
+  AttentionShape shape{.backward = std::holds_alternative<ops::AttentionBackward>(op),
+                       .full = full,
+                       .segments = forward.segments.cols - 1,
+                       .longest = round_up(forward.longest, kBlockRows),
+                       .heads = forward.heads(),
+                       .kv_heads = forward.kv_heads(),
+                       .head_size = forward.head_size};
+  shape.strides[kStatistics] = shape.heads;
+  shape.strides[kGradK] = shape.strides[kGradV] = forward.k.cols;
+  const auto tensors = tensors_of(op, shape);
+  for (int slot = 0; slot < kTokenSlots; ++slot) {
+    if (tensors[slot] != nullptr) shape.strides[slot] = tensors[slot]->stride;
+  }
+  return shape;
+}
+
+// Then the lengths are known here, and cuDNN has faster kernels.
+bool is_full(const ops::Op& op) {
+  const ops::Attention& forward = *forward_of(op);
+  return forward.longest % kBlockRows == 0 && forward.q.rows == (forward.segments.cols - 1) * forward.longest;
+}
+
+ops::AttentionBackward half_of_heads(ops::AttentionBackward op, int half) {
+  ops::Attention& forward = op.forward;
+  const int64_t heads = forward.heads() / 2;
+  forward.log_sum_exp = forward.log_sum_exp.slice_rows(half * heads, heads);
+  for (Tensor* tensor :
+       {&forward.q, &forward.k, &forward.v, &forward.out, &op.grad_out, &op.grad_q, &op.grad_k, &op.grad_v})
+    *tensor = tensor->slice_cols(half * tensor->cols / 2, tensor->cols / 2);
+  return op;
+}
+
+// The calls that make up `op`, all of one shape. Long segments go half the heads at a time, for a smaller
+// workspace.
+std::vector<ops::Op> calls_of(const ops::Op& op, bool full) {
+  const auto* backward = std::get_if<ops::AttentionBackward>(&op);
+  if (backward == nullptr || !packs_gradients(shape_of(op, full)) ||
+      backward->forward.longest < kLongSegment || backward->forward.kv_heads() % 2 != 0)
+    return {op};
+  return {half_of_heads(*backward, 0), half_of_heads(*backward, 1)};
+}
+
+// What `op` needs at this token count and any lower one.
+std::vector<AttentionShape> shapes_for(const ops::Op& op) {
+  std::vector<AttentionShape> shapes{shape_of(calls_of(op, false).front(), false)};
+  if (is_full(op)) shapes.push_back(shape_of(op, true));
+  return shapes;
+}
+
+class Cudnn final : public Library {
+ public:
+  Cudnn(const SharedLibrary& library, Driver& driver, size_t version, size_t cuda_version)
+      : api_{library},
+        driver_(driver),
+        version_(version),
+        cuda_major_version_(static_cast<int>(cuda_version / 1000)) {}
+
+  std::string name() const override { return "cuDNN " + dotted_version(version_); }
+  bool takes(const ops::Op& op) const override { return suits_cudnn(op); }
+
+  int64_t workspace_bytes(const ops::Op& op) const override {
+    int64_t bytes = 0;
+    for (const AttentionShape& shape : shapes_for(op))
+      bytes = std::max(bytes, Places(shape, forward_of(op)->q.rows).end);
+    return bytes;
+  }
+
+  void rehearse(const ops::Op& op) override {
+    for (const AttentionShape& shape : shapes_for(op)) {
+      if (find(shape) == nullptr) entries_.push_back({shape, ops::name_of(op)});
+    }
+  }
+
+  std::vector<Failure> prepare(int64_t /*spare_bytes*/) override {
+    std::vector<Entry*> due;
+    for (Entry& entry : entries_) {
+      if (!entry.plan && entry.problem.empty()) due.push_back(&entry);
+    }
+    if (due.empty()) return {};
+    try {
+      start();
+      // Each takes about a second to compile. The kernel compiler's forks are over, and none starts
+      // meanwhile.
+      std::vector<std::future<void>> builds;
+      builds.reserve(due.size());
+      for (Entry* entry : due)
+        builds.push_back(std::async(std::launch::async, [this, entry] { build(*entry); }));
+      for (std::future<void>& each : builds) each.get();
+    } catch (const Error& error) {
+      for (Entry* entry : due) entry->problem = error.what();
+    }
+    std::vector<Failure> failures;
+    for (const Entry* entry : due) {
+      if (!entry->plan) failures.push_back({entry->op, entry->problem});
+    }
+    return failures;
+  }
+
+  void run(const ops::Op& op, BufferView workspace) override {
+    const bool full = is_full(op);
+    for (const ops::Op& call : calls_of(op, full)) run(call, shape_of(call, full), workspace);
+  }
+
+ private:
+  struct Entry {
+    AttentionShape shape;
+    std::string_view op;
+    Handle handle{nullptr, nullptr};  // one each, since threads cannot share them
+    std::optional<Plan> plan;
+    std::string problem;
+  };
+
+  void run(const ops::Op& op, const AttentionShape& shape, BufferView workspace) const {
+    const ops::Attention& forward = *forward_of(op);
+    const Entry* entry = find(shape);
+    TEMPER_ASSERT(entry != nullptr);
+    if (!entry->plan) throw Error(entry->problem);
+
+    const Places places(shape, forward.q.rows);
+    const auto tensors = tensors_of(op, shape);
+    std::array<const void*, kSlots> addresses{};
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const bool given = slot < kTokenSlots && tensors[slot] != nullptr;
+      addresses[slot] = given ? address_of(*tensors[slot]) : address_of(workspace) + places.of_slot[slot];
+    }
+    const float one = 1;
+    const float masked = -std::numeric_limits<float>::infinity();
+    addresses[kScale] = &forward.scale;
+    addresses[kOne] = &one;
+    addresses[kBeyondSegment] = addresses[kInFuture] = &masked;
+
+    adapters_->before(forward, shape, workspace);
+    check(api_, api_.set_stream(entry->handle.get(), stream_of(driver_)), "use our stream");
+    entry->plan->run(entry->handle.get(), addresses, address_of(workspace) + places.of_plan);
+    if (!shape.backward) return adapters_->after(forward, shape, workspace);
+    adapters_->after(std::get<ops::AttentionBackward>(op), shape, workspace);
+  }
+
+  const Entry* find(const AttentionShape& shape) const {
+    const auto found = std::find_if(entries_.begin(), entries_.end(),
+                                    [&](const Entry& entry) { return entry.shape == shape; });
+    return found == entries_.end() ? nullptr : &*found;
+  }
+
+  void start() {
+    if (adapters_) return;
+    load_nvrtc();
+    load_beside(api_.library.name(), "libcudnn_engines_*.so.9");
+    load_beside(api_.library.name(), "libcudnn_heuristic.so.9");
+    adapters_.emplace(driver_);
+  }
+
+  // cuDNN compiles with the NVRTC of its own version of CUDA, which it opens by bare name.
+  void load_nvrtc() const {
+    for (const std::string& name : installed_copies(fmt::format("libnvrtc.so.{}", cuda_major_version_))) {
+      if (SharedLibrary::open(name)) return load_beside(name, "libnvrtc-builtins.so.*");
+    }
+    fail("it needs NVRTC {}: run `{}`", cuda_major_version_,
+         pip_command("nvidia-cuda-nvrtc", cuda_major_version_));
+  }
+
+  void build(Entry& entry) const {
+    try {
+      stream_of(driver_);  // makes its context this thread's
+      void* handle = nullptr;
+      check(api_, api_.create(&handle), "start");
+      entry.handle = {handle, api_.destroy};
+      entry.plan = attention_graph(api_, entry.shape).plan(handle, plan_bytes(entry.shape));
+    } catch (const Error& error) {
+      entry.problem = error.what();
+    }
+  }
+
+  Api api_;
+  Driver& driver_;
+  size_t version_;
+  int cuda_major_version_;
+  std::optional<Adapters> adapters_;
+  std::list<Entry> entries_;
+};
+
+}  // namespace
+
+bool suits_cudnn(const ops::Op& op) {
+  const ops::Attention* forward = forward_of(op);
+  return forward != nullptr && forward->segments && forward->head_size % 16 == 0 && forward->head_size <= 128;
+}
+
+std::shared_ptr<Library> open_cudnn(const SharedLibrary& library, Driver& driver, int driver_major_version) {
+  load_beside(library.name(), "libcudnn_graph.so.9");
+  size_t (*version)() = library["cudnnGetVersion"];
+  size_t (*cuda_version)() = library["cudnnGetCudartVersion"];
+  const std::string path = library.path_of("cudnnGetVersion");
+  if (version() < kOldestVersion)
+    fail("{} is version {}, older than {}", path, dotted_version(version()), dotted_version(kOldestVersion));
+  if (std::cmp_greater(cuda_version() / 1000, driver_major_version))
+    fail("{} is for CUDA {}, but the driver has {}", path, cuda_version() / 1000, driver_major_version);
+  return std::make_shared<Cudnn>(library, driver, version(), cuda_version());
+}
+
+}  // namespace temper::gpu::cuda

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <array>
+
+#include "backend/gpu/cuda/cudnn_graph.h"
+
+// Causal attention, spelt out in exactly the operations that cuDNN recognises and fuses into one kernel.
+namespace temper::gpu::cuda::cudnn {
+
+constexpr int64_t kBlockRows = 128;  // cuDNN's kernels take tokens in blocks of up to this many
+
+enum Slot {
+  // These have a row for each token.
+  kQ,
+  kK,
+  kV,
+  kOut,
+  kStatistics,  // log_sum_exp: as the op has it for full segments, and otherwise transposed, [n, heads]
+  kGradOut,
+  kGradQ,
+  kGradK,
+  kGradV,
+  kTokenSlots,
+
+  // So have these, but cuDNN finds their rows by the strides and offsets of the above, whatever it is told.
+  kRowSums = kTokenSlots,  // f32, laid out as kStatistics: the sums of grad_out * out
+  kGradQSums,              // f32, laid out as kGradQ
+  // Before the heads that share a KV head are added up. The strides are kGradK's and kGradV's times their
+  // number.
+  kGradKByHead,
+  kGradVByHead,
+
+  kOffsets,                               // plus a token slot: i64 [segments + 1], in elements
+  kQueryCounts = kOffsets + kTokenSlots,  // i32 [segments]
+  kKeyCounts,
+  // Floats on the host.
+  kScale,
+  kOne,
+  kBeyondSegment,  // -infinity
+  kInFuture,       // -infinity
+  kSlots
+};
+
+struct AttentionShape {
+  bool backward;
+  // Every segment is `longest` long. Then there are no offsets or counts, kRowSums and kGradQSums are packed,
+  // and the gradients by head are in the plan's own workspace.
+  bool full;
+  int64_t segments, longest, heads, kv_heads, head_size;
+  std::array<int64_t, kTokenSlots>
+      strides;  // from token to token; for full segments, kStatistics from head to head
+
+  bool operator==(const AttentionShape&) const = default;
+};
+
+Graph attention_graph(const Api& api, const AttentionShape& shape);
+
+}  // namespace temper::gpu::cuda::cudnn

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "backend/gpu/cuda/cudnn_api.h"
+
+// Graphs of cuDNN's operations, and the plans that it compiles from them. Failures are Errors.
+namespace temper::gpu::cuda::cudnn {
+
+void check(const Api& api, int status, std::string_view action);
+
+// One of cuDNN's descriptors. It keeps alive those that it has been given.
+class Descriptor {
+ public:
+  Descriptor() = default;
+  Descriptor(const Api& api, int kind);
+
+  void* get() const { return state_ ? state_->handle.get() : nullptr; }
+
+  template <class Value>
+  Descriptor& set(int attribute, int type, Value value) {
+    return set(attribute, type, 1, &value);
+  }
+  Descriptor& set(int attribute, int type, int64_t count, const void* values);
+  Descriptor& set(int attribute, const std::vector<Descriptor>& parts);
+  Descriptor& set(int attribute, const Descriptor& part);  // does nothing if `part` is empty
+  Descriptor& finish();
+
+ private:
+  struct State {
+    const Api& api;
+    std::vector<Descriptor> parts;
+    std::unique_ptr<void, int (*)(void*)> handle;
+  };
+
+  std::shared_ptr<State> state_;
+};
+
+using Sizes = std::array<int64_t, 4>;  // [segments, heads, rows, columns]
+
+Sizes packed_strides(const Sizes& sizes);
+
+// A tensor in a graph.
+struct Value {
+  static constexpr int kVirtual = -1;
+
+  int type = kFloat;
+  Sizes sizes{};
+  Sizes strides = packed_strides(sizes);
+  int slot = kVirtual;   // where Plan::run finds its address, unless it never reaches memory
+  bool on_host = false;  // a scalar
+  Descriptor offsets;    // optional: each segment's first element, in place of the first stride
+  Descriptor descriptor;
+};
+
+class Plan {
+ public:
+  Plan(const Api& api, Descriptor plan, std::vector<int64_t> slots)
+      : api_(&api), plan_(std::move(plan)), slots_(std::move(slots)) {}
+
+  int64_t workspace_bytes() const;
+  void run(void* handle, std::span<const void* const> addresses, void* workspace) const;
+
+ private:
+  const Api* api_;
+  Descriptor plan_;
+  std::vector<int64_t> slots_;  // those in use, which are also the tensors' ids
+};
+
+// Each operation takes the description of its result, and returns it as a tensor.
+class Graph {
+ public:
+  // Each segment's true m, n and k, where they are below the tensors' sizes.
+  struct Extents {
+    Descriptor m, n, k;
+  };
+
+  explicit Graph(const Api& api) : api_(api) {}
+
+  Value tensor(Value value);
+  // Up to three inputs. The arithmetic is in `precision`.
+  Value pointwise(int mode, const std::vector<Value>& inputs, const Value& out, int precision = kFloat);
+  Value index(const Value& like, int64_t axis, int precision);
+  Value matmul(const Value& a, const Value& b, const Extents& extents, const Value& out);
+  Value reduce(int mode, const Value& in, const Value& out);
+  Value transpose(const Value& in, int type);
+
+  // The first of cuDNN's suggestions that compiles and needs no more workspace than this.
+  Plan plan(void* handle, int64_t max_workspace_bytes) const;
+
+ private:
+  Value add_pointwise(Descriptor& settings, const std::vector<Value>& inputs, const Value& out);
+
+  const Api& api_;
+  std::vector<Descriptor> operations_;
+  std::vector<int64_t> slots_;
+  int64_t next_virtual_id_ = 1000;  // above any slot
+};
+
+}  // namespace temper::gpu::cuda::cudnn

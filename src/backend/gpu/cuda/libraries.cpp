@@ -1,0 +1,77 @@
+#include "backend/gpu/cuda/libraries.h"
+
+#include "backend/gpu/cuda/installation.h"
+#include "base/error.h"
+#include "base/files.h"
+
+namespace temper::gpu::cuda {
+namespace {
+
+struct Wanted {
+  std::string_view name;
+  const char* variable;
+  std::string_view work;
+  std::string install;
+  bool (*suits)(const ops::Op&);
+  std::vector<std::string> copies;
+  std::function<std::shared_ptr<Library>(const SharedLibrary&)> open;
+};
+
+// Only one copy is ever loaded, since the parts of two would be taken for each other.
+SharedLibrary load(const Wanted& wanted) {
+  if (const auto chosen = environment(wanted.variable)) {
+    std::string problem;
+    if (const auto library = SharedLibrary::open(*chosen, &problem)) return *library;
+    throw Error(problem);
+  }
+  for (const std::string& name : wanted.copies) {
+    if (const auto library = SharedLibrary::open(name)) return *library;
+  }
+  fail("it was not found");
+}
+
+void add(Libraries& libraries, const Wanted& wanted) {
+  if (environment(wanted.variable) == "off") return;
+  try {
+    libraries.found.push_back(wanted.open(load(wanted)));
+  } catch (const Error& error) {
+    libraries.missing.push_back(
+        {wanted.suits,
+         fmt::format("{} cannot be used ({}), so {} on the portable kernels, which is slower: run `{}`, "
+                     "or set {} to the library's path or to off",
+                     wanted.name, error.what(), wanted.work, wanted.install, wanted.variable)});
+  }
+}
+
+int driver_major_version() {
+  int (*get_version)(int*) = SharedLibrary::open("libcuda.so.1").value()["cuDriverGetVersion"];
+  int version = 0;
+  get_version(&version);
+  return version / 1000;
+}
+
+}  // namespace
+
+Libraries open_libraries(Driver& driver) {
+  Libraries libraries;
+  if (!driver.chip().matrix_unit) return libraries;  // neither has bf16 before sm_80
+  const int major = driver_major_version();
+  add(libraries, {"cuBLASLt", "TEMPER_CUBLASLT", "matrix products run", pip_command("nvidia-cublas", major),
+                  suits_cublas, installed_copies("libcublasLt.so", major),
+                  [&](const SharedLibrary& library) { return open_cublas(library, driver); }});
+
+  // On other chips cuDNN pads packed rows to the longest, which takes memory that they cannot spare.
+  const std::string& target = driver.chip().target;
+  if (target != "sm_90" && !target.starts_with("sm_10")) return libraries;
+  add(libraries,
+      {"cuDNN", "TEMPER_CUDNN", "attention runs", fmt::format("pip install -U nvidia-cudnn-cu{}", major),
+       suits_cudnn, installed_copies("libcudnn.so.9"),
+       [&](const SharedLibrary& library) { return open_cudnn(library, driver, major); }});
+  return libraries;
+}
+
+std::string dotted_version(size_t version) {
+  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+}
+
+}  // namespace temper::gpu::cuda

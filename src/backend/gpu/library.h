@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backend/gpu/driver.h"
+#include "backend/ops.h"
+
+namespace temper::gpu {
+
+// A vendor's library that runs some ops in place of the portable kernels, in order with its driver's work.
+// It must not outlive that driver.
+class Library {
+ public:
+  struct Failure {
+    std::string_view op;  // as ops::name_of gives it
+    std::string reason;
+  };
+
+  virtual ~Library() = default;
+
+  virtual std::string name() const = 0;  // with its version: "cuBLASLt 13.1.0"
+  // Never depends on the token count, nor on whether the tensors have memory.
+  virtual bool takes(const ops::Op& op) const = 0;
+  // Known without a plan. It never grows as the token count falls.
+  virtual int64_t workspace_bytes(const ops::Op& op) const = 0;
+
+  // Notes what `op` will need, at this token count and any lower one.
+  virtual void rehearse(const ops::Op& op) = 0;
+  // Builds what has been noted since the last call, and says what it could not. Meanwhile it may hold
+  // `spare_bytes` of the device's memory.
+  virtual std::vector<Failure> prepare(int64_t spare_bytes) = 0;
+  // Neither waits nor allocates, so that it can be recorded. Throws an Error if the op is among the failures.
+  virtual void run(const ops::Op& op, BufferView workspace) = 0;
+};
+
+struct MissingLibrary {
+  std::function<bool(const ops::Op&)> would_take;
+  std::string message;  // one line: why, what is slower, and the remedy
+};
+
+struct Libraries {
+  std::vector<std::shared_ptr<Library>> found;
+  std::vector<MissingLibrary> missing;
+};
+
+}  // namespace temper::gpu

@@ -1,0 +1,45 @@
+// What the table of cases leaves out of the ways that a vendor's library is called. These need a real GPU.
+
+#include "backend/check/case_kinds.h"
+#include "backend/cpu/cpu_backend.h"
+#include "backend/devices/devices.h"
+#include "support/support.h"
+
+namespace temper {
+namespace {
+
+class VendorsLibrary : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (environment("TEMPER_DEVICE") != "cuda") GTEST_SKIP() << "set TEMPER_DEVICE to cuda";
+    gpu = open_device({.device = "cuda", .self_check = false});
+    if (gpu->details().find("cuDNN") == std::string::npos) GTEST_SKIP() << "there is no cuDNN";
+  }
+
+  std::unique_ptr<Backend> cpu = open_cpu();
+  std::unique_ptr<Backend> gpu;
+};
+
+TEST_F(VendorsLibrary, AttentionAgreesWithTheCpuInEveryForm) {
+  std::vector<int32_t> many(60, 3);
+  many.resize(100, 0);
+  cases::Table table;
+  for (const bool backward : {false, true}) {
+    const auto add = [&](const std::string& name, cases::SegmentsCase each) {
+      each.backward = backward;
+      cases::add(table, name + (backward ? " backward" : ""), each);
+    };
+    add("full", {{256, 256}, 4, 2, 64, 256});
+    add("full and ungrouped", {{128, 128, 128}, 3, 3, 128, 128});
+    add("full at an odd length", {{70, 70}, 2, 1, 64, 70});
+    add("ungrouped", {{1, 200, 0}, 3, 3, 80, 200});
+    add("in halves", {{150, 33}, 6, 2, 128, 8192});
+    add("many segments", {many, 9, 3, 64, 512});
+    add("one token", {{1}, 2, 1, 32, 1});
+  }
+  prepare_cases(table, *gpu, *cpu);
+  for (const OpCase& each : table) EXPECT_EQ(check_case(each, *gpu, *cpu), std::nullopt) << each.name;
+}
+
+}  // namespace
+}  // namespace temper

@@ -1,0 +1,55 @@
+"""Our own declarations of cuBLASLt and cuDNN, against NVIDIA's headers where they are installed."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+SOURCES = Path(__file__).parents[2] / "src"
+TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "include"
+
+# Handles are void* to us and enums are int, so arguments are compared by their size and by being pointers.
+SAME_CALL = """
+#include <type_traits>
+template <class A, class B>
+constexpr bool alike = sizeof(A) == sizeof(B) && std::is_pointer_v<A> == std::is_pointer_v<B>;
+template <>
+constexpr bool alike<void, void> = true;
+template <class R, class... A, class S, class... B>
+constexpr bool same_call(R (*)(A...), S (*)(B...)) { return alike<R, S> && (alike<A, B> && ...); }
+"""
+
+LAYOUTS = {
+    "cublas": [
+        "sizeof(Suggestion) == sizeof(cublasLtMatmulHeuristicResult_t)",
+        "sizeof(Algorithm) == sizeof(cublasLtMatmulAlgo_t)",
+        "offsetof(Suggestion, algorithm) == offsetof(cublasLtMatmulHeuristicResult_t, algo)",
+    ],
+    "cudnn": [],
+}
+
+
+@pytest.mark.parametrize(("library", "header"), [("cublas", "cublasLt.h"), ("cudnn", "cudnn.h")])
+def test_declarations_match(library, header):
+    if not any((folder / header).exists() for folder in (TOOLKIT, *Path("/usr/include").glob("*-linux-gnu"))):
+        pytest.skip(f"no {header}: set CUDA_HOME")
+    ours = SOURCES / "backend/gpu/cuda" / f"{library}_api.h"
+    text = ours.read_text()
+    constants = re.findall(r"constexpr int (\w+) = \d+; +// (\w+)$", text, re.MULTILINE)
+    functions = re.findall(r'\(\*(\w+)\)\([^;]*=\s*library\["(\w+)"\];', text)
+    assert len(constants) == text.count("constexpr") > 0
+    assert len(functions) == text.count('library["') > 0
+
+    claims = [
+        *LAYOUTS[library],
+        *(f"{name} == {theirs}" for name, theirs in constants),
+        *(f"same_call(decltype(Api::{name})(), &{theirs})" for name, theirs in functions),
+    ]
+    program = f'#include <{header}>\n#include "{ours}"\n{SAME_CALL}\n'
+    program += f"using namespace temper::gpu::cuda::{library};\n"
+    program += "".join(f"static_assert({claim});\n" for claim in claims)
+    command = ["c++", "-std=c++20", "-fsyntax-only", "-w", f"-I{SOURCES}", f"-I{TOOLKIT}", "-xc++", "-"]
+    done = subprocess.run(command, input=program, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -1,5 +1,6 @@
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <tuple>
@@ -26,8 +27,11 @@ std::shared_ptr<void> untouched_pages(int64_t bytes) {
   return {memory, [bytes](void* start) { munmap(start, bytes); }};
 }
 
-// With fewer rows, the stride itself would not fit 32 bits, which no model's does.
-bool can_spread(const Tensor& tensor) { return tensor.rows >= 4 && !is_quantized(tensor.type); }
+// With fewer rows, the stride itself would not fit 32 bits, which no model's does. Attention's backward pass
+// takes scratch that is laid out like log_sum_exp.
+bool can_spread(const ops::Operand& operand) {
+  return operand.tensor->rows >= 4 && !is_quantized(operand.tensor->type) && operand.name != "log_sum_exp";
+}
 
 // A row at a time, since a backend may move all that lies between rows as well.
 std::vector<char> read_row(Backend& backend, const Tensor& tensor, int64_t row) {
@@ -52,7 +56,7 @@ ops::Op spread_out(ops::Op op, Backend& backend, const std::shared_ptr<void>& ar
     Tensor& copy = copies[{tensor.buffer.get(), tensor.offset}];
     if (!copy) {
       const int64_t size = size_of(tensor.type);
-      const int64_t least = can_spread(tensor) ? ceil_div(kFarElement, tensor.rows - 1) : 1;
+      const int64_t least = can_spread(operand) ? ceil_div(kFarElement, tensor.rows - 1) : 1;
       copy = {arena, place, tensor.type, tensor.rows, tensor.cols, round_up(least, pitch / size)};
       TEMPER_ASSERT(place + copy.extent() <= kArenaBytes);
       place += row_bytes(tensor);
@@ -95,9 +99,7 @@ TEST(WideOffsets, Pitfall24RowsPastTwoToThe31And32GetTheSameBits) {
     CaseTensors tensors(*device, *cpu, 0);
     ops::Op near = op_case.make(tensors);
     const std::vector<ops::Operand> operands = ops::operands_of(near);
-    if (std::none_of(operands.begin(), operands.end(),
-                     [](const auto& each) { return can_spread(*each.tensor); }))
-      continue;
+    if (std::none_of(operands.begin(), operands.end(), can_spread)) continue;
     spread_ops.insert(ops::name_of(near));
     const ops::Op far = spread_out(near, *device, arena);
     std::optional<std::string> difference;

@@ -21,7 +21,8 @@ struct OpTime {
 };
 
 // Calls prepared `work` with replay off, and gives its ops, those that took longest first. Copies to and from
-// the host are not ops.
+// the host are not ops. Each call's time includes its launch, some 3 microseconds on an H100, most of which
+// replay would hide.
 std::vector<OpTime> profile(Backend& backend, const std::function<void()>& work);
 
 struct Limits {

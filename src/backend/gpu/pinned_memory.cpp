@@ -65,22 +65,24 @@ void Staging::release() {
   used_ = 0;
 }
 
-char* Staging::take(int64_t bytes) {
-  if (used_ + bytes > buffer_bytes_) {
-    api_.check(api_.current().record_event(buffers_[current_].read.get(), stream_), "mark its work");
-    current_ = (current_ + 1) % buffers_.size();
-    used_ = 0;
-    if (void* read = buffers_[current_].read.get())
-      api_.check(api_.synchronize_event(read), "finish its work");
-  }
-  Buffer& buffer = buffers_[current_];
-  if (!buffer.memory) {
+void Staging::allocate() {
+  for (Buffer& buffer : buffers_) {
     buffer.read = api_.new_event();
     void* memory = nullptr;
     api_.check(api_.allocate_pinned(&memory, buffer_bytes_, 0), "allocate pinned memory");
     buffer.memory = {memory, [&api = api_](void* released) { api.settled().free_pinned(released); }};
   }
-  char* part = static_cast<char*>(buffer.memory.get()) + used_;
+}
+
+char* Staging::take(int64_t bytes) {
+  if (!buffers_.back().memory) allocate();
+  if (used_ + bytes > buffer_bytes_) {
+    api_.check(api_.current().record_event(buffers_[current_].read.get(), stream_), "mark its work");
+    current_ = (current_ + 1) % buffers_.size();
+    used_ = 0;
+    api_.check(api_.synchronize_event(buffers_[current_].read.get()), "finish its work");
+  }
+  char* part = static_cast<char*>(buffers_[current_].memory.get()) + used_;
   used_ += round_up(bytes, 256);
   return part;
 }

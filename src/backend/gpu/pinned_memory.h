@@ -19,15 +19,16 @@ class Staging {
       : api_(api), stream_(stream), buffer_bytes_(buffer_bytes) {}
 
   void write(void* to, int64_t bytes, const Fill& fill);
-  // Gives the buffers back. Each is allocated when it is next needed.
+  // Gives the buffers back, until the next write.
   void release();
 
  private:
   struct Buffer {
     std::shared_ptr<void> memory;
-    std::shared_ptr<void> read;  // an event, recorded when the ring moves on
+    std::shared_ptr<void> read;  // an event, recorded when the ring moves on; until then it counts as done
   };
 
+  void allocate();
   char* take(int64_t bytes);
 
   const ModuleApi& api_;

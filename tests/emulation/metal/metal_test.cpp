@@ -244,7 +244,7 @@ TEST_F(EmulatedMetal, Pitfall42ALongLaunchIsSpreadOverCommandBuffers) {
 
 TEST_F(EmulatedMetal, Pitfall42AFailedCommandBufferIsAClearErrorThatStays) {
   for (const auto& [failure, reason] : {std::pair{"watchdog:3", "turn the display off"},
-                                        {"memory:3", "ran out of memory"},
+                                        {"memory:3", "a lower --memory-limit"},
                                         {"fault:3", "PageFault"}}) {
     const ScopedEnvironment injected("TEMPER_EMULATED_FAILURE", failure);
     const Gpu gpu;

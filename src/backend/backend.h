@@ -110,7 +110,8 @@ class Backend {
   // Makes the workspace at least this large, and compiles whatever the rehearsals have asked for.
   // No scratch tensor may be alive.
   void reserve(int64_t workspace_bytes);
-  void prepare(const std::function<void()>& work) { reserve(rehearse(work)); }
+  // Both, unless this is part of a measurement: then it only calls `work`.
+  void prepare(const std::function<void()>& work) { measuring_ ? work() : reserve(rehearse(work)); }
 
   // Buffers allocated so far. It stands still while prepared work runs.
   int64_t allocation_count() const { return allocation_count_; }

@@ -80,10 +80,34 @@ void add_device(CLI::App* app, DeviceOptions& device) {
                                     : "wanted auto, cpu, metal, rocm[:N] or cuda[:N], got '" + name + "'";
       });
   add_count(app, "--threads", device.threads, 1, 1024, "CPU threads (default: one for each core)");
-  app->add_flag("--portable")
-      ->description("Use only the portable GPU kernels, which at present are all there are");
+  app->add_flag("--portable", device.portable,
+                "Use only the portable GPU kernels, as on Apple's and AMD's chips");
   app->add_flag("--allow-cpu-fallback", device.allow_cpu_fallback,
                 "Go on, very slowly, if a GPU's matrix or attention kernels fail their self-check");
+}
+
+// "6.2GiB", "8 GB" or "512M", in any letter case. A bare letter is binary, as in `free -h`.
+int64_t parse_bytes(const std::string& text) {
+  char* end = nullptr;
+  const double number = std::strtod(text.c_str(), &end);
+  const std::string unit = CLI::detail::to_lower(CLI::detail::trim_copy(end));
+  const size_t power = unit.empty() ? std::string::npos : std::string_view("kmgt").find(unit.front());
+  const std::string rest = unit.empty() ? "" : unit.substr(1);
+  const double bytes = number * std::pow(rest == "b" ? 1000 : 1024, static_cast<double>(power + 1));
+  if (power == std::string::npos || !(rest.empty() || rest == "b" || rest == "ib") ||
+      !(bytes >= 1 && bytes < 0x1p60))
+    throw CLI::ValidationError("--memory-limit", "wanted a size such as 8GiB or 500MB, got '" + text + "'");
+  return static_cast<int64_t>(bytes);
+}
+
+void add_memory(CLI::App* app, std::string& quantize, PlanOptions& plan) {
+  app->add_option("--quantize", quantize,
+                  "Keep the frozen projections in 4 or 8 bits (default: none, or as the run was trained)")
+      ->check(CLI::IsMember({"none", "nf4", "int8"}));
+  app->add_option_function<std::string>(
+         "--memory-limit", [&plan](const std::string& text) { plan.memory_limit = parse_bytes(text); },
+         "Plan for no more than this on the device (default: what is free)")
+      ->type_name("SIZE");
 }
 
 void add_model_name(CLI::App* app, std::string& model) {
@@ -95,6 +119,7 @@ void add_model(CLI::App* app, ModelOptions& options) {
   app->add_option("--adapter", options.adapter, "A LoRA adapter's folder, to apply to MODEL")
       ->check(not_empty)
       ->type_name("DIR");
+  add_memory(app, options.quantize, options.plan);
   add_device(app, options.device);
 }
 
@@ -113,15 +138,23 @@ void add_plan(CLI::App* app, PlanOptions& plan, bool training) {
   };
   app->add_option_function<std::string>("--recompute", set, "Recompute layers to save memory (default: auto)")
       ->check(CLI::IsMember({"auto", "none", "full"}));
+  app->add_option_function<std::string>(
+         "--optimizer", [&plan](const std::string& name) { plan.eight_bit_moments = name == "adamw8bit"; },
+         "adamw8bit keeps the moments in a quarter of the memory (default: adamw)")
+      ->check(CLI::IsMember({"adamw", "adamw8bit"}));
+}
+
+void add_dry_run(CLI::App* app, bool& dry_run) {
+  app->add_flag("--dry-run", dry_run, "Print the plan and its memory, without loading weights");
 }
 
 void add_train(CLI::App* app, TrainOptions& o) {
   add_model_name(app, o.model);
   add_data(app, o.data, o.max_length);
-  app->add_option("-o,--output", o.output, "The run folder to write")
+  app->add_option("-o,--output", o.output, "The run folder to write (required, except for a dry run)")
       ->check(not_empty)
-      ->required()
       ->type_name("RUN");
+  add_dry_run(app, o.dry_run);
   app->add_flag("--overwrite", o.overwrite, "Replace the run that is in that folder");
   app->add_option("--adapter", o.adapter, "Start from this adapter instead of a new one")
       ->check(not_empty)
@@ -142,11 +175,12 @@ void add_train(CLI::App* app, TrainOptions& o) {
             "Warm-up steps (default: a tenth of the steps, up to 100)");
   app->add_option("--schedule", o.schedule, "The decay after the warm-up (default: cosine)")
       ->check(CLI::IsMember({"cosine", "linear", "constant"}));
-  app->add_option("--optimizer")->description("The optimiser")->check(CLI::IsMember({"adamw"}));
+
   add_real(app, "--weight-decay", o.optimizer.weight_decay, 0, 1e3, "AdamW's weight decay (default: 0)");
   add_real(app, "--max-grad-norm", o.optimizer.max_grad_norm, 0, 1e9,
            "Clip gradients to this norm (default: 1; 0 for never)");
   add_plan(app, o.plan, true);
+  add_memory(app, o.quantize, o.plan);
   add_device(app, o.device);
 }
 
@@ -172,6 +206,10 @@ void add_bench(CLI::App* app, BenchOptions& o) {
   add_count(app, "--warmup", o.warmup, 0, kMaxCount, "Rounds that are not timed (default: 3)");
   add_count(app, "--steps", o.steps, 1, kMaxCount, "Timed rounds, of which the median counts (default: 6)");
   add_seed(app, o.seed, "For the random weights and tokens (default: 0)");
+  app->add_flag("--profile", o.profile, "Also print each op's time beside its limit");
+  app->add_flag("--apple-shapes", o.model.device.apple_shapes,
+                "Hold the portable kernels to Apple's block shapes and 32 KB");
+  add_memory(app, o.model.quantize, o.model.plan);
   add_device(app, o.model.device);
 }
 
@@ -223,7 +261,7 @@ class CommandLine {
     CLI::App* eval = command(app_, "eval", "Measure a model's loss on a dataset", run_eval, data_);
     add_model(eval, data_.model);
     add_data(eval, data_.data, data_.max_length);
-    add_plan(eval, data_.plan, false);
+    add_plan(eval, data_.model.plan, false);
 
     CLI::App* preview = command(app_, "preview", "Show rows as the model will see them", run_preview, data_);
     add_model_name(preview, data_.model.model);
@@ -240,7 +278,8 @@ class CommandLine {
     CLI::App* bench_train = command(*bench, "train", "Time training steps", run_bench_train, bench_);
     add_bench(bench_train, bench_);
     add_count(bench_train, "--rank", bench_.rank, 1, kMaxRank, "LoRA's rank (default: 16)");
-    add_plan(bench_train, bench_.plan, true);
+    add_plan(bench_train, bench_.model.plan, true);
+    add_dry_run(bench_train, bench_.dry_run);
     CLI::App* bench_generate =
         command(*bench, "generate", "Time a prompt and its answer", run_bench_generate, bench_);
     add_bench(bench_generate, bench_);

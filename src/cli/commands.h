@@ -6,6 +6,7 @@
 #include "base/json_fwd.h"
 #include "base/stopwatch.h"
 #include "infer/sampler.h"
+#include "models/model_source.h"
 #include "train/train_options.h"
 
 // Each command's options, and the function that runs it and returns the exit status. docs/commands.md
@@ -15,6 +16,8 @@ namespace temper::cli {
 struct ModelOptions {
   std::string model;
   std::string adapter;
+  std::string quantize;  // empty for the default
+  PlanOptions plan;
   DeviceOptions device;
 };
 
@@ -32,7 +35,6 @@ struct DataOptions {
   ModelOptions model;
   std::string data;
   std::optional<int64_t> max_length;
-  PlanOptions plan;
 };
 
 struct BenchOptions {
@@ -44,7 +46,8 @@ struct BenchOptions {
   int64_t warmup = 3;
   int64_t steps = 6;
   uint64_t seed = 0;
-  PlanOptions plan;
+  bool dry_run = false;
+  bool profile = false;
   Stopwatch since_start;
 };
 
@@ -58,6 +61,12 @@ int run_devices(const DeviceOptions& options, bool json);
 int run_doctor(const DeviceOptions& options, bool json);
 int run_bench_train(const BenchOptions& options, bool json);
 int run_bench_generate(const BenchOptions& options, bool json);
+
+// The plan's options, with --quantize resolved.
+PlanOptions plan_options(const ModelOptions& options, const ModelSource& source, const Blueprint& model);
+
+// What --dry-run prints.
+void print_plan(const Plan& plan, const Backend& backend, const DecoderConfig& config, bool json);
 
 // To standard output, at once. A failure to write is an Error.
 void print(std::string_view text);

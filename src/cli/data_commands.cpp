@@ -38,6 +38,11 @@ std::vector<Span> spans_of(const Example& example, const TextCodec& codec) {
 }  // namespace
 
 int run_train(const TrainOptions& options, bool json) {
+  if (options.dry_run) {
+    dry_run(options, [&](const auto&... plan) { print_plan(plan..., json); });
+    return 0;
+  }
+  if (options.output.empty()) throw UsageError("--output is required");
   std::signal(SIGPIPE, SIG_IGN);  // a run outlives the reader of its progress
   const TrainResult result = train(options);
   if (json) {
@@ -53,8 +58,9 @@ int run_eval(const DataOptions& options, bool json) {
   const DecoderConfig config = source.config();
   const Dataset data = load_dataset(options.data, open_codec(source),
                                     {resolve_max_length(options.max_length, config.context)});
-  const auto backend = open_device(options.model.device);
-  const Loss loss = evaluate(*load_model(*backend, source, config), rows_of(data.examples), options.plan);
+  const Blueprint model = open_blueprint(source, config);
+  const Loss loss = evaluate(*open_device(options.model.device), model, rows_of(data.examples),
+                             plan_options(options.model, source, model));
   if (json) {
     print_json({{"loss", loss.mean()}, {"tokens", loss.targets}, {"rows", data.examples.size()}});
   } else {

@@ -94,13 +94,14 @@ int run_generate(const GenerateOptions& options, bool json) {
     fail("the prompt has {} tokens, but the model's context holds {}", prompt.size(), config.context);
   }
 
+  const Blueprint model = open_blueprint(source, config);
   const auto backend = open_device(options.model.device);
-  const auto model = load_model(*backend, source, config);
-  Session session(
-      *model,
-      std::min<int64_t>(config.context, std::ssize(prompt) + options.max_tokens.value_or(kDefaultNewTokens)));
+  Generator generator(
+      *backend, model,
+      std::min<int64_t>(config.context, std::ssize(prompt) + options.max_tokens.value_or(kDefaultNewTokens)),
+      plan_options(options.model, source, model), "a prompt and an -n that add up to");
   Sampler sampler(options.sampling);
-  return answer(session, codec, prompt, sampler, resolved, json).ending == Ending::kCancelled
+  return answer(generator.session, codec, prompt, sampler, resolved, json).ending == Ending::kCancelled
              ? kInterruptedStatus
              : 0;
 }
@@ -113,9 +114,12 @@ int run_chat(const GenerateOptions& options, bool json) {
     fail("{} has no chat template: use `temper generate --raw`", options.model.model);
   if (options.context > config.context)
     warn("--context {} exceeds the model's own, of {} tokens", *options.context, config.context);
+  const Blueprint model = open_blueprint(source, config);
   const auto backend = open_device(options.model.device);
-  const auto model = load_model(*backend, source, config);
-  Session session(*model, options.context.value_or(std::min(config.context, kDefaultChatContext)));
+  Generator generator(*backend, model,
+                      options.context.value_or(std::min(config.context, kDefaultChatContext)),
+                      plan_options(options.model, source, model), "--context");
+  Session& session = generator.session;
   Sampler sampler(options.sampling);
   const int64_t room = std::min(options.max_tokens.value_or(kDefaultNewTokens), session.context() / 2);
 

@@ -26,12 +26,13 @@ RowCounts count(const Rows& rows) {
     counts.tokens += length_of(*row);
     counts.targets += targets_of(*row);
     counts.longest = std::max(counts.longest, length_of(*row));
+    counts.shortest = std::min(counts.shortest, length_of(*row));
   }
   return counts;
 }
 
 // Longest first, each into the fullest group that has room.
-std::vector<Rows> split_to_fit(Rows rows, int64_t capacity) {
+std::vector<Rows> split_to_fit(Rows rows, int64_t capacity, int64_t most_rows) {
   std::stable_sort(rows.begin(), rows.end(), [](auto* a, auto* b) { return length_of(*a) > length_of(*b); });
   std::vector<Rows> groups;
   std::multimap<int64_t, size_t> group_by_room;
@@ -46,7 +47,7 @@ std::vector<Rows> split_to_fit(Rows rows, int64_t capacity) {
     const auto [room, group] = *fitting;
     groups[group].push_back(row);
     group_by_room.erase(fitting);
-    group_by_room.emplace(room - length, group);
+    if (std::ssize(groups[group]) < most_rows) group_by_room.emplace(room - length, group);
   }
   return groups;
 }

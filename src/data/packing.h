@@ -21,12 +21,13 @@ struct RowCounts {
   int64_t tokens = 0;
   int64_t targets = 0;
   int64_t longest = 0;
+  int64_t shortest = INT64_MAX;
 };
 
 RowCounts count(const Rows& rows);
 
-// Splits rows into few groups of at most `capacity` tokens, which no row may exceed.
-std::vector<Rows> split_to_fit(Rows rows, int64_t capacity);
+// Splits rows into few groups of at most `capacity` tokens, which no row may exceed, and `most_rows` rows.
+std::vector<Rows> split_to_fit(Rows rows, int64_t capacity, int64_t most_rows = INT64_MAX);
 
 TokenBatch pack(const Rows& rows);
 

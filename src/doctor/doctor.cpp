@@ -28,8 +28,8 @@ std::vector<double> train_tiny_model(Backend& backend) {
                              .head_size = 64,
                              .context = 64,
                              .norm_epsilon = 1e-5F};
-  Decoder model(backend, config, *random_weights(1));
-  model.attach(new_adapter(model.linears(), 16, 32, 1), true);
+  Decoder model(backend, config, *random_weights(1), {.lora_rank = 16});
+  model.attach(new_adapter(config, 16, 32, 1), true);
   Random random(1);
   std::vector<Example> examples;
   for (const int length : {33, 9, 31}) {
@@ -40,7 +40,7 @@ std::vector<double> train_tiny_model(Backend& backend) {
     }
   }
   const Rows rows = rows_of(examples);
-  Trainer trainer(model, {count(rows).longest, count(rows).tokens}, {}, {});
+  Trainer trainer(model, plain_plan(backend, config, workload_of(rows, Task::kTrain), count(rows).tokens));
   std::vector<double> losses(kTrainingSteps);
   for (double& loss : losses) loss = trainer.step(rows, 2e-3).loss.mean();
   return losses;

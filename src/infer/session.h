@@ -5,14 +5,15 @@
 #include <vector>
 
 #include "infer/sampler.h"
-#include "models/decoder.h"
+#include "plan/planner.h"
 
 namespace temper {
 
 // One sequence at a time through a model, with a KV cache of `context` tokens.
 class Session {
  public:
-  Session(Decoder& model, int64_t context);
+  // Prompts go through the model in pieces of `chunk` tokens, which bounds the workspace.
+  Session(Decoder& model, int64_t context, int64_t chunk);
 
   int64_t context() const { return cache_.keys.front().rows; }
 
@@ -31,6 +32,17 @@ class Session {
   KvCache cache_;
   int64_t chunk_;
   std::vector<int32_t> cached_;
+};
+
+// A model that has been planned and loaded for generation, with its session.
+struct Generator {
+  // `context_option` is the one that a refusal tells the user to lower.
+  Generator(Backend& backend, const Blueprint& blueprint, int64_t context, const PlanOptions& options,
+            std::string context_option);
+
+  Plan plan;
+  std::unique_ptr<Decoder> model;
+  Session session;
 };
 
 }  // namespace temper

@@ -6,29 +6,16 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "nn/functions.h"
+#include "nn/gated_mlp.h"
+#include "nn/recompute.h"
 
 namespace temper {
 namespace {
 
-Tensor upload(nn::Tape& tape, const std::vector<int32_t>& values) {
-  Tensor tensor = tape.per_token(DType::kI32, 1, std::ssize(values));
-  tape.backend().write(tensor, values);
-  return tensor;
-}
-
-// Kernels use ids as addresses, so none may lie outside the embedding table.
-void check_ids(const std::vector<int32_t>& ids, int64_t vocabulary) {
-  for (const int32_t id : ids) {
-    if (id < 0 || id >= vocabulary)
-      fail("tokenizer.json gives token {}, but the vocab_size in config.json is {}", id, vocabulary);
-  }
-}
-
 // Stores the new rows after the `cached` ones, and returns them all.
-nn::Var extend(nn::Tape& tape, const Tensor& cache, int64_t cached, const nn::Var& added) {
-  tape.run(ops::Copy{added.value, cache.slice_rows(cached, added.value.rows)});
-  return {cache.slice_rows(0, cached + added.value.rows)};
+Tensor extend(nn::Tape& tape, const Tensor& cache, int64_t cached, const Tensor& added) {
+  tape.run(ops::Copy{added, cache.slice_rows(cached, added.rows)});
+  return cache.slice_rows(0, cached + added.rows);
 }
 
 }  // namespace
@@ -47,69 +34,87 @@ struct Decoder::Context {
   int64_t cached;
 };
 
-Decoder::Residual Decoder::layer_forward(nn::Tape& tape, size_t index, const Context& context,
-                                         const Residual& input) const {
-  const Layer& layer = layers_[index];
-  const auto before_attention =
+Decoder::Residual Decoder::attention_block(nn::Tape& tape, const DecoderLayer& layer, size_t index,
+                                           const Context& context, const Residual& input) const {
+  const auto normed =
       nn::add_rms_norm(tape, input.branch, input.trunk, layer.attention_norm, config_.norm_epsilon);
-  const auto qkv = nn::linear(tape, layer.qkv, before_attention.out);
-  const nn::Var q = nn::rope_in_place(tape, qkv[0], context.rotation);
-  nn::Var k = nn::rope_in_place(tape, qkv[1], context.rotation);
-  nn::Var v = qkv[2];
+  const auto& parts = layer.qkv.projections;
+  const nn::QkvColumns columns{parts[0].columns, parts[1].columns, parts[2].columns};
+  const nn::Var qkv =
+      nn::rope_in_place(tape, nn::linear(tape, layer.qkv, normed.out), columns, context.rotation);
+  ops::Attention pattern = context.pattern;
   if (context.cache != nullptr) {
-    k = extend(tape, context.cache->keys[index], context.cached, k);
-    v = extend(tape, context.cache->values[index], context.cached, v);
+    pattern.k = extend(tape, context.cache->keys[index], context.cached, columns.k.of(qkv.value));
+    pattern.v = extend(tape, context.cache->values[index], context.cached, columns.v.of(qkv.value));
   }
-  const nn::Var attended =
-      nn::linear(tape, layer.attention_out, nn::attention(tape, q, k, v, context.pattern))[0];
-
-  const auto before_mlp =
-      nn::add_rms_norm(tape, attended, before_attention.sum, layer.mlp_norm, config_.norm_epsilon);
-  const auto gate_up = nn::linear(tape, layer.gate_up, before_mlp.out);
-  return {nn::linear(tape, layer.down, nn::swiglu(tape, gate_up[0], gate_up[1]))[0], before_mlp.sum};
+  return {nn::linear(tape, layer.attention_out, nn::attention(tape, qkv, columns, pattern)), normed.sum};
 }
 
-nn::Var Decoder::hidden_states(nn::Tape& tape, const TokenBatch& batch, const PassOptions& options) const {
-  check_ids(batch.ids, config_.vocabulary);
-  TEMPER_ASSERT(*std::max_element(batch.positions.begin(), batch.positions.end()) < rope_table_.rows);
-  const Context context{
-      {.table = rope_table_, .positions = upload(tape, batch.positions), .head_size = config_.head_size},
-      {.key_begin = upload(tape, batch.key_begin),
-       .key_end = upload(tape, batch.key_end),
-       .head_size = config_.head_size,
-       .scale = 1 / std::sqrt(static_cast<float>(config_.head_size))},
-      options.cache,
-      batch.positions.front()};
-  const Tensor outputs = upload(tape, batch.outputs);
+Decoder::Residual Decoder::mlp_block(nn::Tape& tape, const DecoderLayer& layer, Residual input,
+                                     nn::Result result) const {
+  const auto normed = nn::add_rms_norm(tape, input.branch, input.trunk, layer.mlp_norm, config_.norm_epsilon);
+  input = {};
+  return {nn::gated_mlp(tape, layer.gate_up, layer.down, normed.out, result), normed.sum};
+}
 
-  Residual stream{nn::gather_rows(tape, {embedding_}, upload(tape, batch.ids))};
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    if (!options.recompute) {
-      stream = layer_forward(tape, i, context, stream);
-      continue;
-    }
-    stream.branch = tape.recompute(stream.branch, [this, i, context](nn::Tape& inner, const nn::Var& x) {
-      const Residual output = layer_forward(inner, i, context, {x});
-      return nn::add_in_place(inner, output.branch, output.trunk);
-    });
+nn::Var Decoder::recomputed_layer(nn::Tape& tape, size_t index, const Tensor& block, const Context& context,
+                                  const nn::Var& x, nn::Result result) const {
+  const DecoderLayer* layer = &layers_[index];
+  std::shared_ptr<DecoderLayer> streamed;
+  if (layer->block.on_host) {
+    streamed = std::make_shared<DecoderLayer>(layer->moved_to(block));
+    layer = streamed.get();
+    if (tape.recording()) tape.record([streamed](nn::Tape&) {});  // the later steps refer to it
+  }
+  // Whichever way the pass is going, it is done with one neighbour and has not reached the other.
+  for (const size_t neighbour : {index - 1, index + 1}) {
+    if (neighbour >= static_cast<size_t>(placement_.streamed_layers)) continue;
+    for (const HostTensor& weight : layers_[neighbour].mapped) release_pages(weight);
+  }
+  const Residual output = mlp_block(tape, *layer, attention_block(tape, *layer, index, context, {x}), result);
+  return nn::add_in_place(tape, output.branch, output.trunk);
+}
+
+nn::Var Decoder::hidden_states(nn::Tape& tape, DeviceBatch batch, const PassOptions& options) const {
+  const Context context{{.table = rope_table_, .positions = batch.positions, .head_size = config_.head_size},
+                        {.key_begin = batch.key_begin,
+                         .key_end = batch.key_end,
+                         .head_size = config_.head_size,
+                         .scale = 1 / std::sqrt(static_cast<float>(config_.head_size)),
+                         .segments = batch.segments,
+                         .longest = options.longest_row},
+                        options.cache,
+                        batch.cached};
+  nn::RecomputedLayers first{.parking = options.parking};
+  const size_t recomputed =
+      std::max(tape.recording() ? options.recomputed_layers : 0, placement_.streamed_layers);
+  for (size_t i = 0; i < recomputed; ++i) first.weights.push_back(layers_[i].block);
+  first.forward = [this, context](nn::Tape& inner, size_t i, const Tensor& block, const nn::Var& x,
+                                  nn::Result result) {
+    return recomputed_layer(inner, i, block, context, x, result);
+  };
+
+  nn::Var embedded =
+      batch.ids ? nn::gather_rows(tape, {embedding_}, batch.ids) : nn::Var{std::exchange(batch.embedded, {})};
+  Residual stream{nn::recompute(tape, std::move(first), std::move(embedded))};
+  for (size_t i = recomputed; i < layers_.size(); ++i) {
+    stream = attention_block(tape, layers_[i], i, context, stream);
+    stream = mlp_block(tape, layers_[i], std::move(stream), nn::Result::kWanted);
   }
   const auto last = nn::add_rms_norm(tape, stream.branch, stream.trunk, final_norm_, config_.norm_epsilon);
-  return nn::gather_rows(tape, last.out, outputs);
+  return nn::gather_rows(tape, last.out, batch.outputs);
 }
 
 Tensor Decoder::logits(nn::Tape& tape, const TokenBatch& batch, const PassOptions& options) const {
-  const Tensor hidden = hidden_states(tape, batch, options).value;
+  const Tensor hidden = hidden_states(tape, upload(batch, tape.room().capacity, options), options).value;
   Tensor logits = backend_.scratch(DType::kF32, hidden.rows, config_.vocabulary);
   tape.run(ops::Matmul{.a = hidden, .b = head_, .out = logits});
   return logits;
 }
 
-Tensor Decoder::losses(nn::Tape& tape, const TokenBatch& batch, float gradient_scale,
-                       const PassOptions& options) const {
-  check_ids(batch.labels, config_.vocabulary);
-  const Tensor labels =
-      upload(tape, batch.labels);  // first, since a copy to a GPU waits for the work before it
-  return nn::cross_entropy_of_head(tape, hidden_states(tape, batch, options), head_, labels, gradient_scale);
+void Decoder::find_losses(nn::Tape& tape, DeviceBatch batch, const PassOptions& options) const {
+  const nn::Targets targets = batch.targets;
+  nn::cross_entropy_of_head(tape, hidden_states(tape, std::move(batch), options), head_, targets);
 }
 
 }  // namespace temper

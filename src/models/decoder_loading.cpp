@@ -1,99 +1,76 @@
-// The decoder's tensors, by their names in Hugging Face checkpoints.
+// What the decoder keeps in memory.
 
-#include "base/error.h"
-#include "base/log.h"
+#include <algorithm>
+
+#include "base/integers.h"
 #include "models/decoder.h"
 
 namespace temper {
-namespace {
 
-struct Loader {
-  Backend& backend;
-  Weights& weights;
-
-  Tensor norm(const std::string& module, int64_t width) const {
-    const HostTensor stored = weights.take(module + ".weight", {width});
-    Tensor tensor = backend.allocate(DType::kF32, 1, width);
-    backend.write(tensor, stored.type, stored.data);
+Decoder::Decoder(Backend& backend, const DecoderConfig& config, Weights& weights, const Placement& placement)
+    : backend_(backend), config_(config), placement_(placement) {
+  if (backend.has_matmul_library())
+    margin_ = nn::margin_for(3 * round_up(placement.lora_rank, kRowAlignment));
+  const WeightLoader load{backend, weights, config, placement};
+  const auto table = [&](const HostTensor& stored) {
+    Tensor tensor = backend.load_weight(stored);
+    release_pages(stored);
     return tensor;
+  };
+  const HostTensor embedding = load.take("model.embed_tokens.weight", {config.vocabulary, config.width});
+  head_ = table(config.tied_embeddings ? embedding : load.take("lm_head.weight", embedding.shape));
+  if (config.tied_embeddings) {
+    embedding_ = head_;
+  } else if (placement.embedding_on_host) {
+    host_embedding_ = embedding;
+  } else {
+    embedding_ = table(embedding);
   }
-
-  // Each output is a module's name below `parent` and its width.
-  nn::Linear linear(const std::string& parent, int64_t in,
-                    std::initializer_list<std::pair<const char*, int64_t>> outputs) const {
-    nn::Linear layer;
-    for (const auto& [name, out] : outputs) {
-      const std::string module = parent + name;
-      layer.projections.push_back({module, backend.load_weight(weights.take(module + ".weight", {out, in}))});
-    }
-    return layer;
-  }
-};
-
-}  // namespace
-
-Decoder::Decoder(Backend& backend, const DecoderConfig& config, Weights& weights)
-    : backend_(backend), config_(config) {
-  const Loader load{backend, weights};
-  const int64_t width = config.width;
-  const int64_t q_width = config.heads * config.head_size;
-  const int64_t kv_width = config.kv_heads * config.head_size;
-
-  const HostTensor embedding = weights.take("model.embed_tokens.weight", {config.vocabulary, width});
-  embedding_ = head_ = backend.load_weight(embedding);
-  if (!config.tied_embeddings || weights.differs("lm_head.weight", embedding)) {
-    if (config.tied_embeddings)
-      warn("the configuration ties the head to the embeddings, but lm_head.weight differs; using it");
-    head_ = backend.load_weight(weights.take("lm_head.weight", embedding.shape));
-  }
-  for (int64_t i = 0; i < config.layers; ++i) {
-    const std::string layer = fmt::format("model.layers.{}.", i);
-    layers_.push_back({
-        load.norm(layer + "input_layernorm", width),
-        load.norm(layer + "post_attention_layernorm", width),
-        load.linear(layer + "self_attn.", width,
-                    {{"q_proj", q_width}, {"k_proj", kv_width}, {"v_proj", kv_width}}),
-        load.linear(layer + "self_attn.", q_width, {{"o_proj", width}}),
-        load.linear(layer + "mlp.", width, {{"gate_proj", config.mlp_width}, {"up_proj", config.mlp_width}}),
-        load.linear(layer + "mlp.", config.mlp_width, {{"down_proj", width}}),
-    });
-  }
-  final_norm_ = load.norm("model.norm", width);
-  weights.finish();
+  for (int64_t i = 0; i < config.layers; ++i) layers_.push_back(load.layer(i));
+  final_norm_ = load.norm("model.norm");
+  if (!backend.measuring()) weights.finish();
 }
 
-std::vector<nn::Linear*> Decoder::linears() {
-  std::vector<nn::Linear*> all;
-  for (Layer& layer : layers_)
-    all.insert(all.end(), {&layer.qkv, &layer.attention_out, &layer.gate_up, &layer.down});
-  return all;
+// Only the rows in use of a separate embedding table are read, and one streamed layer at a time.
+int64_t Decoder::mapped_bytes() const {
+  if (!backend_.maps_weights()) return 0;
+  int64_t bytes = head_.extent();
+  for (size_t i = std::max<int64_t>(placement_.streamed_layers - 2, 0); i < layers_.size(); ++i)
+    bytes += layers_[i].mapped_bytes;
+  return bytes;
 }
 
 void Decoder::attach(Adapter adapter, bool trained) {
-  adapter_.emplace(backend_, linears(), std::move(adapter), trained);
+  std::vector<nn::Linear*> linears;
+  for (DecoderLayer& layer : layers_) {
+    for (nn::Linear* linear : layer.linears()) linears.push_back(linear);
+  }
+  adapter_.emplace(backend_, std::move(linears), std::move(adapter), trained);
 }
 
 void Decoder::allow_positions(int64_t count) {
   if (count <= rope_table_.rows) return;
   rope_table_ = backend_.allocate(DType::kF32, count, config_.head_size);
+  if (backend_.measuring()) return;
   backend_.write(rope_table_, rope_table(rope_frequencies(config_.rope, config_.head_size), count));
 }
 
 KvCache Decoder::make_cache(int64_t capacity) {
-  const DType type = backend_.activation_type();
-  const int64_t width = config_.kv_heads * config_.head_size;
-  const int64_t bytes = 2 * config_.layers * capacity * width * size_of(type);
-  if (const int64_t available = backend_.available_bytes(); bytes > available) {
-    fail("a context of {} tokens needs {}, but {} has {} free: lower --context or -n", capacity,
-         format_bytes(bytes), backend_.info().id, format_bytes(available));
-  }
   allow_positions(capacity);
+  const auto room = [&] {
+    return backend_.allocate(backend_.activation_type(), capacity, config_.kv_heads * config_.head_size);
+  };
   KvCache cache;
   for (int64_t i = 0; i < config_.layers; ++i) {
-    cache.keys.push_back(backend_.allocate(type, capacity, width));
-    cache.values.push_back(backend_.allocate(type, capacity, width));
+    cache.keys.push_back(room());
+    cache.values.push_back(room());
   }
   return cache;
+}
+
+Tensor Decoder::make_parking(int64_t capacity, int64_t layers) const {
+  return backend_.allocate_on_host(backend_.activation_type(), layers * capacity,
+                                   nn::Room{capacity, margin_}.stride_for(config_.width));
 }
 
 }  // namespace temper

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/random.h"
-#include "models/weights.h"
+#include "models/decoder_layer.h"
 
 namespace temper {
 namespace {
@@ -23,7 +23,7 @@ std::set<std::string> targets_of(const std::vector<nn::Linear*>& linears) {
   }
   std::set<std::string> targets;
   for (const nn::Linear* linear : linears) {
-    for (const auto& [name, weight, lora] : linear->projections) {
+    for (const auto& [name, weight, columns, lora] : linear->projections) {
       if (lora) targets.insert(partly_adapted.contains(ending_of(name)) ? name : ending_of(name));
     }
   }
@@ -32,17 +32,19 @@ std::set<std::string> targets_of(const std::vector<nn::Linear*>& linears) {
 
 }  // namespace
 
-Adapter new_adapter(const std::vector<nn::Linear*>& linears, int64_t rank, double alpha, uint64_t seed) {
+Adapter new_adapter(const DecoderConfig& config, int64_t rank, double alpha, uint64_t seed) {
   Adapter adapter{.rank = rank, .alpha = alpha};
   Random random(seed);
-  for (const nn::Linear* linear : linears) {
-    for (const auto& [name, weight, lora] : linear->projections) {
-      std::vector<float> a(rank * weight.cols);
-      const float bound = 1 / std::sqrt(static_cast<float>(weight.cols));
-      for (float& value : a) value = random.symmetric(bound);
-      adapter.tensors[adapter_key(name, 'A')] = HostTensor::from_floats(std::move(a), {rank, weight.cols});
-      adapter.tensors[adapter_key(name, 'B')] =
-          HostTensor::from_floats(std::vector<float>(weight.rows * rank), {weight.rows, rank});
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    for (const auto& group : projection_shapes(config, layer)) {
+      for (const auto& [name, out, in] : group) {
+        std::vector<float> a(rank * in);
+        const float bound = 1 / std::sqrt(static_cast<float>(in));
+        for (float& value : a) value = random.symmetric(bound);
+        adapter.tensors[adapter_key(name, 'A')] = HostTensor::from_floats(std::move(a), {rank, in});
+        adapter.tensors[adapter_key(name, 'B')] =
+            HostTensor::from_floats(std::vector<float>(out * rank), {out, rank});
+      }
     }
   }
   return adapter;
@@ -51,7 +53,7 @@ Adapter new_adapter(const std::vector<nn::Linear*>& linears, int64_t rank, doubl
 template <class Visit>
 void LoraSet::for_each_matrix(Tensor nn::Parameter::* which, Visit visit) const {
   for (const nn::Linear* linear : linears_) {
-    for (const auto& [name, weight, lora] : linear->projections) {
+    for (const auto& [name, weight, columns, lora] : linear->projections) {
       if (!lora) continue;
       visit(adapter_key(name, 'A'), (linear->a_of(*lora).*which).slice_rows(0, settings_.rank));
       visit(adapter_key(name, 'B'), (lora->b.*which).slice_cols(0, settings_.rank));
@@ -77,11 +79,10 @@ LoraSet::LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter ada
     for (nn::Projection& projection : linear->projections) {
       projection.lora.reset();
       if (!settings_.adapts(projection.name)) continue;
-      projection.lora = {stacked, parameters_.take(projection.weight.rows, rank)};
+      projection.lora = {{stacked, rank}, parameters_.take(projection.weight.rows, rank)};
       stacked += rank;
     }
-    linear->stacked_a =
-        stacked > 0 ? parameters_.take(stacked, linear->projections.front().weight.cols) : nn::Parameter();
+    linear->stacked_a = stacked > 0 ? parameters_.take(stacked, linear->in()) : nn::Parameter();
     linear->scale = settings_.scale();
   }
   settings_.targets = targets_of(linears_);

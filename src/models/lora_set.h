@@ -3,12 +3,13 @@
 #include <vector>
 
 #include "models/adapter.h"
+#include "models/decoder_config.h"
 #include "nn/linear.h"
 
 namespace temper {
 
 // An adapter for every projection, as PEFT starts one: A is uniform within 1 / sqrt(in), and B is zero.
-Adapter new_adapter(const std::vector<nn::Linear*>& linears, int64_t rank, double alpha, uint64_t seed);
+Adapter new_adapter(const DecoderConfig& config, int64_t rank, double alpha, uint64_t seed);
 
 // An adapter on the device, attached to a model's linear layers, which must outlive it.
 class LoraSet {

@@ -45,18 +45,11 @@ ModelSource find_model(const std::string& model, const std::string& adapter, Mod
   }
 }
 
-std::unique_ptr<Decoder> load_base(Backend& backend, const ModelSource& source, const DecoderConfig& config) {
-  return std::make_unique<Decoder>(backend, config,
-                                   *stored_weights(read_checkpoint(source.folder), source.folder));
-}
-
-std::unique_ptr<Decoder> load_model(Backend& backend, const ModelSource& source,
-                                    const DecoderConfig& config) {
-  // The adapter is read first, so that a mistake in it does not wait for the weights.
-  const std::optional<Adapter> adapter =
+Blueprint open_blueprint(const ModelSource& source, const DecoderConfig& config) {
+  std::optional<Adapter> adapter =
       source.adapter ? std::optional(read_adapter(*source.adapter)) : std::nullopt;
-  auto model = load_base(backend, source, config);
-  if (adapter) model->attach(*adapter, false);
+  Blueprint model = stored_blueprint(config, read_checkpoint(source.folder), source.folder);
+  model.adapter = std::move(adapter);
   return model;
 }
 

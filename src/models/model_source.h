@@ -1,11 +1,10 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
 
 #include "hub/hub.h"
-#include "models/decoder.h"
+#include "models/blueprint.h"
 
 namespace temper {
 
@@ -23,9 +22,7 @@ struct ModelSource {
 // itself. `adapter` is the folder of an adapter to put on the model, or empty.
 ModelSource find_model(const std::string& model, const std::string& adapter, ModelFiles files);
 
-// The base model alone.
-std::unique_ptr<Decoder> load_base(Backend& backend, const ModelSource& source, const DecoderConfig& config);
-// With its adapter, if it has one, frozen.
-std::unique_ptr<Decoder> load_model(Backend& backend, const ModelSource& source, const DecoderConfig& config);
+// Reads the adapter, if there is one, and the checkpoint's headers.
+Blueprint open_blueprint(const ModelSource& source, const DecoderConfig& config);
 
 }  // namespace temper

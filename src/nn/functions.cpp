@@ -2,9 +2,19 @@
 
 #include <algorithm>
 
-#include "base/integers.h"
-
 namespace temper::nn {
+namespace {
+
+void rotate(Tape& tape, const Tensor& qkv, const QkvColumns& columns, ops::Rope rotation) {
+  const auto& [q, k, v] = columns;
+  for (const Columns& part :
+       q.end() == k.first ? std::vector{Columns{q.first, q.count + k.count}} : std::vector{q, k}) {
+    rotation.x = part.of(qkv);
+    tape.run(rotation);
+  }
+}
+
+}  // namespace
 
 Var gather_rows(Tape& tape, const Var& table, const Tensor& index) {
   Var out = tape.result(tape.activation(index.cols, table.value.cols), table.gradient != nullptr);
@@ -20,7 +30,7 @@ Var gather_rows(Tape& tape, const Var& table, const Tensor& index) {
 }
 
 Var add_in_place(Tape& tape, const Var& x, const Var& y) {
-  tape.run(ops::Copy{y.value, x.value, true});
+  if (x.value) tape.run(ops::Copy{y.value, x.value, true});
   Var sum = tape.result(x.value, x.gradient || y.gradient);
   if (!sum.gradient) return sum;
   tape.record([of_x = x.gradient, of_y = y.gradient, of_sum = sum.gradient](Tape& t) {
@@ -48,77 +58,55 @@ Normed add_rms_norm(Tape& tape, const Var& x, const Var& residual, const Tensor&
   return normed;
 }
 
-Var rope_in_place(Tape& tape, const Var& x, ops::Rope rotation) {
-  ops::Rope forward = rotation;
-  forward.x = x.value;
-  tape.run(forward);
-  Var out = tape.result(x.value, x.gradient != nullptr);
+Var rope_in_place(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Rope rotation) {
+  rotate(tape, qkv.value, columns, rotation);
+  Var out = tape.result(qkv.value, qkv.gradient != nullptr);
   if (!out.gradient) return out;
   rotation.inverse = !rotation.inverse;
-  tape.record([rotation, of_x = x.gradient, of_out = out.gradient](Tape& t) {
-    ops::Rope backward = rotation;
-    backward.x = t.take_exclusive(of_out);
-    t.run(backward);
-    t.add_gradient(of_x, backward.x);
+  tape.record([rotation, columns, of_qkv = qkv.gradient, of_out = out.gradient](Tape& t) {
+    const Tensor grad = t.take_exclusive(of_out);
+    rotate(t, grad, columns, rotation);
+    t.add_gradient(of_qkv, grad);
   });
   return out;
 }
 
-Var attention(Tape& tape, const Var& q, const Var& k, const Var& v, ops::Attention pattern) {
+Var attention(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Attention pattern) {
   ops::Attention op = std::move(pattern);
-  op.q = q.value;
-  op.k = k.value;
-  op.v = v.value;
+  op.q = columns.q.of(qkv.value);
+  if (!op.k) {
+    op.k = columns.k.of(qkv.value);
+    op.v = columns.v.of(qkv.value);
+  }
   op.out = tape.like(op.q);
   op.log_sum_exp = tape.per_token(DType::kF32, op.heads(), op.q.rows);
   tape.run(op);
-  Var out = tape.result(op.out, q.gradient || k.gradient || v.gradient);
+  Var out = tape.result(op.out, qkv.gradient != nullptr);
   if (!out.gradient) return out;
-  tape.record([op, of_q = q.gradient, of_k = k.gradient, of_v = v.gradient, of_out = out.gradient](Tape& t) {
-    const ops::AttentionBackward backward{op, take(of_out), t.like(op.q), t.like(op.k), t.like(op.v)};
-    t.run(backward);
-    t.add_gradient(of_q, backward.grad_q);
-    t.add_gradient(of_k, backward.grad_k);
-    t.add_gradient(of_v, backward.grad_v);
+  tape.record([op, columns, of_qkv = qkv.gradient, of_out = out.gradient](Tape& t) {
+    const Tensor grad = t.activation(op.q.rows, columns.v.end());
+    t.run(
+        ops::AttentionBackward{op, take(of_out), columns.q.of(grad), columns.k.of(grad), columns.v.of(grad)});
+    t.add_gradient(of_qkv, grad);
   });
   return out;
 }
 
-Var swiglu(Tape& tape, const Var& gate, const Var& up) {
-  Var out = tape.result(tape.like(gate.value), gate.gradient || up.gradient);
-  tape.run(ops::SwiGlu{gate.value, up.value, out.value});
-  if (!out.gradient) return out;
-  tape.record([gate, up, of_out = out.gradient](Tape& t) {
-    t.run(ops::SwiGluBackward{gate.value, up.value, take(of_out), gate.value, up.value});
-    t.add_gradient(gate.gradient, gate.value);
-    t.add_gradient(up.gradient, up.value);
-  });
-  return out;
-}
-
-Tensor cross_entropy_of_head(Tape& tape, const Var& hidden, const Tensor& head, const Tensor& labels,
-                             float gradient_scale) {
-  // Each chunk reads the head twice, so chunks need a few hundred rows; beyond 2048 they only cost memory.
-  const int64_t chunk =
-      std::min(std::clamp<int64_t>(round_up(tape.capacity() / 4, 128), 256, 2048), tape.capacity());
+void cross_entropy_of_head(Tape& tape, const Var& hidden, const Tensor& head, const Targets& targets) {
   const bool trained = hidden.gradient != nullptr;
-  Tensor losses = tape.per_token(DType::kF32, 1, labels.cols);
   const Tensor grad = trained ? tape.like(hidden.value) : Tensor();
-  const Tensor scales = tape.per_token(DType::kF32, 1, labels.cols);
-  tape.backend().write(scales, std::vector<float>(labels.cols, gradient_scale));
-  const Tensor room = tape.backend().scratch(hidden.value.type, chunk, head.rows);
-  for (int64_t first = 0; first < labels.cols; first += chunk) {
-    const int64_t rows = std::min(chunk, labels.cols - first);
-    const Tensor logits = room.slice_rows(0, rows);
-    tape.run(ops::Matmul{.a = hidden.value.slice_rows(first, rows), .b = head, .out = logits});
-    tape.run(ops::CrossEntropy{logits, labels.slice_cols(first, rows), losses.slice_cols(first, rows),
-                               trained ? scales.slice_cols(first, rows) : Tensor()});
-    if (trained)
-      tape.run(ops::Matmul{
-          .layout = ops::Layout::kNN, .a = logits, .b = head, .out = grad.slice_rows(first, rows)});
+  const Tensor room = tape.backend().scratch(hidden.value.type, targets.chunk, head.rows);
+  for (int64_t first = 0; first < hidden.value.rows; first += targets.chunk) {
+    const Columns part{first, std::min(targets.chunk, hidden.value.rows - first)};
+    const Tensor logits = room.slice_rows(0, part.count);
+    tape.run(ops::Matmul{.a = hidden.value.slice_rows(first, part.count), .b = head, .out = logits});
+    tape.run(ops::CrossEntropy{logits, part.of(targets.labels), part.of(targets.losses),
+                               trained ? part.of(targets.gradient_scales) : Tensor()});
+    if (!trained) continue;
+    tape.run(ops::Matmul{
+        .layout = ops::Layout::kNN, .a = logits, .b = head, .out = grad.slice_rows(first, part.count)});
   }
   tape.add_gradient(hidden.gradient, grad);
-  return losses;
 }
 
 }  // namespace temper::nn

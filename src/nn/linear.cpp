@@ -1,75 +1,143 @@
 #include "nn/linear.h"
 
-// With t = scale * x A^T, a projection is y = x W^T + t B^T. Going back, with u = scale * dy B:
-//   dB = dy^T t,   dA = u^T x,   dx = dy W + u A.
-// The second terms of y and dx ride along with the first, so neither output is written twice.
+#include <algorithm>
+
+#include "base/integers.h"
+
 namespace temper::nn {
 namespace {
 
 using enum ops::Layout;
 
-Tensor part_of(const Tensor& stacked, const Lora& lora) {
-  return stacked.slice_cols(lora.first, lora.b.value.cols);
+// Up to this many rows, a product is bound by reading the weight, so one that is quantised is best read as it
+// is. GPUs change kernels at the same count, so the largest and the smallest batch still ask for them all.
+constexpr int64_t kFewRows = 64;
+// Tensor cores read fastest from rows that start on 128 bytes.
+constexpr int64_t kBorderAlignment = 64;
+
+// The layer's weights as one matrix with a border, or else nothing.
+Tensor bordered_weights(Tape& tape, const Linear& layer, int64_t rows) {
+  const auto& all = layer.projections;
+  const auto adapted =
+      std::count_if(all.begin(), all.end(), [](const Projection& p) { return p.lora.has_value(); });
+  if (adapted != 0 && adapted != std::ssize(all)) return {};
+  if (layer.joined)
+    return adapted == 0 || layer.joined.rows == layer.out() + layer.stacked_rank() ? layer.joined : Tensor();
+  if (!tape.backend().has_matmul_library() || rows <= kFewRows || !layer.can_be_joined()) return {};
+
+  const Tensor shape = layer.bordered_shape(tape.backend().activation_type(), layer.stacked_rank());
+  Tensor dense = tape.backend().scratch(shape.type, shape.rows, shape.stride).slice_cols(0, shape.cols);
+  for (const Projection& p : all)
+    tape.run(
+        ops::Copy{p.weight, dense.slice_rows(p.columns.first, p.columns.count).slice_cols(0, layer.in())});
+  return dense;
 }
 
-struct Saved {
-  Tensor x;  // only with LoRA
-  Tensor t;
-  Gradient of_x;
-  std::vector<Gradient> of_outputs;
-};
-
-void linear_backward(Tape& tape, const Linear& layer, const Saved& saved) {
-  const Tensor u = saved.t ? tape.like(saved.t) : Tensor();
-  Tensor grad_x;
-  for (size_t i = 0; i < layer.projections.size(); ++i) {
-    if (!saved.of_outputs[i]) continue;
-    const auto& [name, weight, lora] = layer.projections[i];
-    ops::Matmul to_input{.layout = kNN, .a = take(saved.of_outputs[i]), .b = weight, .accumulate = i > 0};
-    const Tensor& grad_y = to_input.a;
-    if (lora) {
-      to_input.extra_a = part_of(u, *lora);
-      to_input.extra_b = layer.a_of(*lora).working;
-      tape.run(ops::Matmul{
-          .layout = kNN, .a = grad_y, .b = lora->b.working, .out = to_input.extra_a, .scale = layer.scale});
-      tape.run(ops::Matmul{
-          .layout = kTN, .a = grad_y, .b = part_of(saved.t, *lora), .out = lora->b.grad, .accumulate = true});
-    }
-    if (!saved.of_x) continue;
-    if (!grad_x) grad_x = tape.activation(grad_y.rows, weight.cols);
-    to_input.out = grad_x;
-    tape.run(to_input);
-  }
-  if (u)
+// Puts the B matrices on the diagonal of the right border, and returns that.
+Tensor border_with_b(Tape& tape, const Linear& layer, const Tensor& bordered) {
+  Tensor border = bordered.slice_rows(0, layer.out())
+                      .slice_cols(bordered.cols - layer.stacked_rank(), layer.stacked_rank());
+  if (!layer.joined && layer.projections.size() > 1) tape.run(ops::Clear{border});
+  for (const Projection& p : layer.projections)
     tape.run(
-        ops::Matmul{.layout = kTN, .a = u, .b = saved.x, .out = layer.stacked_a.grad, .accumulate = true});
-  tape.add_gradient(saved.of_x, grad_x);
+        ops::Copy{p.lora->b.working, p.lora->ranks.of(border).slice_rows(p.columns.first, p.columns.count)});
+  return border;
+}
+
+void run_thin_backward(Tape& tape, const Tensor& dy, const ops::LoraOutputGradient& lora) {
+  if (lora.u.cols <= ops::kMaxRidingRank) return tape.run(ops::LoraBackward{dy, lora});
+  tape.run(ops::Matmul{.layout = kNN, .a = dy, .b = lora.b, .out = lora.u, .scale = lora.scale});
+  tape.run(ops::Matmul{.layout = kTN, .a = dy, .b = lora.t, .out = lora.grad_b, .accumulate = true});
 }
 
 }  // namespace
 
-std::vector<Var> linear(Tape& tape, const Linear& layer, const Var& x) {
-  Saved saved{.of_x = x.gradient};
-  if (const Tensor& a = layer.stacked_a.working) {
-    saved.x = x.value;
-    saved.t = tape.activation(x.value.rows, a.rows);
-    tape.run(ops::Matmul{.a = x.value, .b = a, .out = saved.t, .scale = layer.scale});
+bool Linear::can_be_joined() const {
+  return std::all_of(projections.begin(), projections.end() - 1,
+                     [](const Projection& p) { return p.columns.count % kRowAlignment == 0; });
+}
+
+Tensor Linear::bordered_shape(DType type, int64_t stacked_rank) const {
+  const int64_t cols = round_up(in(), kRowAlignment) + stacked_rank;
+  return {nullptr, 0,
+          type,    out() + stacked_rank,
+          cols,    stacked_rank > 0 ? round_up(cols, kBorderAlignment) : cols};
+}
+
+int64_t margin_for(int64_t stacked_rank) { return round_up(stacked_rank, kBorderAlignment); }
+
+Tensor t_of(Tape& tape, const Linear& layer, const Tensor& x) {
+  if (layer.stacked_rank() == 0) return {};
+  Tensor t = tape.beside(x, layer.stacked_rank());
+  tape.run(ops::Matmul{.a = x, .b = layer.stacked_a.working, .out = t, .scale = layer.scale});
+  return t;
+}
+
+Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& t) {
+  Tensor y = tape.activation(x.rows, layer.out());
+  if (const Tensor bordered = bordered_weights(tape, layer, x.rows)) {
+    tape.run(ops::Matmul{.a = x,
+                         .b = bordered.slice_rows(0, layer.out()).slice_cols(0, layer.in()),
+                         .extra_a = t,
+                         .extra_b = t ? border_with_b(tape, layer, bordered) : Tensor(),
+                         .out = y});
+    return y;
   }
-  std::vector<Var> outputs;
-  for (const auto& [name, weight, lora] : layer.projections) {
-    ops::Matmul product{.a = x.value, .b = weight, .out = tape.activation(x.value.rows, weight.rows)};
-    if (lora) {
-      product.extra_a = part_of(saved.t, *lora);
-      product.extra_b = lora->b.working;
+  for (const auto& [name, weight, columns, lora] : layer.projections) {
+    tape.run(ops::Matmul{.a = x,
+                         .b = weight,
+                         .extra_a = lora ? lora->ranks.of(t) : Tensor(),
+                         .extra_b = lora ? lora->b.working : Tensor(),
+                         .out = columns.of(y)});
+  }
+  return y;
+}
+
+ops::LoraOutputGradient u_and_grad_b(const Linear& layer, const Lora& lora, const Tensor& t,
+                                     const Tensor& u) {
+  return {lora.b.working, lora.ranks.of(t), lora.ranks.of(u), lora.b.grad, layer.scale};
+}
+
+Tensor input_gradient(Tape& tape, const Linear& layer, const Tensor& dy, const Tensor& u) {
+  Tensor dx = tape.activation(dy.rows, layer.in());
+  if (const Tensor bordered = bordered_weights(tape, layer, dy.rows)) {
+    const Tensor left = bordered.slice_cols(0, layer.in());
+    const Tensor border = u ? left.slice_rows(layer.out(), u.cols) : Tensor();
+    if (u) tape.run(ops::Copy{layer.stacked_a.working, border});
+    tape.run(ops::Matmul{kNN, dy, left.slice_rows(0, layer.out()), u, border, dx});
+    return dx;
+  }
+  for (const auto& [name, weight, columns, lora] : layer.projections) {
+    tape.run(ops::Matmul{.layout = kNN,
+                         .a = columns.of(dy),
+                         .b = weight,
+                         .extra_a = lora ? lora->ranks.of(u) : Tensor(),
+                         .extra_b = lora ? layer.a_of(*lora).working : Tensor(),
+                         .out = dx,
+                         .accumulate = columns.first > 0});
+  }
+  return dx;
+}
+
+ops::Matmul grad_a_product(const Linear& layer, const Tensor& x, const Tensor& u) {
+  return {.layout = kTN, .a = u, .b = x, .out = layer.stacked_a.grad, .accumulate = true};
+}
+
+Var linear(Tape& tape, const Linear& layer, const Var& x, Result result) {
+  const Tensor t = t_of(tape, layer, x.value);
+  Var y =
+      tape.result(result == Result::kWanted ? output_of(tape, layer, x.value, t) : Tensor(), x.gradient || t);
+  if (!y.gradient) return y;
+  tape.record([&layer, t, input = t ? x.value : Tensor(), of_x = x.gradient, of_y = y.gradient](Tape& back) {
+    const Tensor dy = take(of_y);
+    const Tensor u = t ? back.beside(dy, t.cols) : Tensor();
+    for (const Projection& p : layer.projections) {
+      if (p.lora) run_thin_backward(back, p.columns.of(dy), u_and_grad_b(layer, *p.lora, t, u));
     }
-    tape.run(product);
-    outputs.push_back(tape.result(product.out, x.gradient || lora));
-    saved.of_outputs.push_back(outputs.back().gradient);
-  }
-  if (tape.recording() && (saved.of_x || saved.t)) {
-    tape.record([&layer, saved = std::move(saved)](Tape& t) { linear_backward(t, layer, saved); });
-  }
-  return outputs;
+    if (u) back.run(grad_a_product(layer, input, u));
+    if (of_x) back.add_gradient(of_x, input_gradient(back, layer, dy, u));
+  });
+  return y;
 }
 
 }  // namespace temper::nn

@@ -1,13 +1,28 @@
 #include "nn/tape.h"
 
+#include "base/error.h"
+#include "base/integers.h"
+
 namespace temper::nn {
 
+int64_t Room::stride_for(int64_t width) const { return round_up(width, kRowAlignment) + margin; }
+
 Tensor Tape::activation(int64_t tokens, int64_t width) {
-  return backend_.scratch(backend_.activation_type(), capacity_, width).slice_rows(0, tokens);
+  return backend_.scratch(backend_.activation_type(), room_.capacity, room_.stride_for(width))
+      .slice_rows(0, tokens)
+      .slice_cols(0, width);
+}
+
+Tensor Tape::beside(const Tensor& whole, int64_t width) {
+  if (width > room_.margin) return activation(whole.rows, width);
+  TEMPER_ASSERT(whole.stride == room_.stride_for(whole.cols));
+  Tensor with_margin = whole;
+  with_margin.cols = whole.stride;
+  return with_margin.slice_cols(whole.stride - room_.margin, width);
 }
 
 Tensor Tape::per_token(DType type, int64_t rows, int64_t tokens) {
-  return backend_.scratch(type, rows, capacity_).slice_cols(0, tokens);
+  return backend_.scratch(type, rows, room_.capacity).slice_cols(0, tokens);
 }
 
 Var Tape::result(Tensor value, bool trained) const {
@@ -38,19 +53,6 @@ void Tape::backward() {
     steps_.pop_back();
     step(*this);
   }
-}
-
-Var Tape::recompute(const Var& x, const std::function<Var(Tape&, const Var&)>& function) {
-  Tape forgetful(backend_, capacity_, false);
-  Var y = result(function(forgetful, {x.value, nullptr}).value, true);
-  if (!y.gradient) return y;
-  record([x, function, gradient = y.gradient](Tape& tape) {
-    Tape again(tape.backend(), tape.capacity(), true);
-    const Gradient inner = function(again, x).gradient;
-    again.add_gradient(inner, take(gradient));
-    again.backward();
-  });
-  return y;
 }
 
 }  // namespace temper::nn

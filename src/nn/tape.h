@@ -19,21 +19,33 @@ struct Var {
   Gradient gradient;
 };
 
+// A layer that is computed again for its backward pass can leave out what only leads to its result.
+enum class Result { kWanted, kGradientOnly };
+
+// Activations take room for `capacity` tokens however many there are, so that every batch up to that size
+// lays out its memory as the rehearsal did. Each row is followed by `margin` spare values: see Tape::beside.
+struct Room {
+  int64_t capacity = 0;
+  int64_t margin = 0;
+
+  int64_t stride_for(int64_t width) const;
+};
+
 // Records the backward steps of a forward pass, then runs them in reverse.
 class Tape {
  public:
-  // Activations take room for `capacity` tokens however many there are, so that every batch up to that size
-  // lays out its memory as the rehearsal did.
-  Tape(Backend& backend, int64_t capacity, bool recording)
-      : backend_(backend), capacity_(capacity), recording_(recording) {}
+  Tape(Backend& backend, Room room, bool recording) : backend_(backend), room_(room), recording_(recording) {}
 
   Backend& backend() const { return backend_; }
-  int64_t capacity() const { return capacity_; }
+  Room room() const { return room_; }
   bool recording() const { return recording_; }
   void run(const ops::Op& op) { backend_.run(op); }
 
   Tensor activation(int64_t tokens, int64_t width);
   Tensor like(const Tensor& other) { return activation(other.rows, other.cols); }
+  // A thin activation in the margin of a whole one, so that a product can take the two as one matrix. Where
+  // the margin is too narrow, it is an activation of its own. A margin serves one user at a time.
+  Tensor beside(const Tensor& whole, int64_t width);
   // [rows, tokens]: a number for each token, such as its id or its loss.
   Tensor per_token(DType type, int64_t rows, int64_t tokens);
 
@@ -49,17 +61,23 @@ class Tape {
   // Runs and forgets the steps, each of which releases what it kept.
   void backward();
 
-  // function(x), keeping only x: the backward pass calls the function again.
-  Var recompute(const Var& x, const std::function<Var(Tape&, const Var&)>& function);
-
  private:
   Backend& backend_;
-  int64_t capacity_;
+  Room room_;
   bool recording_;
   std::vector<std::function<void(Tape&)>> steps_;
 };
 
 // Takes a gradient out to be read.
 inline Tensor take(const Gradient& gradient) { return std::exchange(*gradient, {}); }
+
+// One of the matrices that lie side by side in an activation.
+struct Columns {
+  int64_t first = 0;
+  int64_t count = 0;
+
+  int64_t end() const { return first + count; }
+  Tensor of(const Tensor& whole) const { return whole.slice_cols(first, count); }
+};
 
 }  // namespace temper::nn

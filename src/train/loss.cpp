@@ -5,53 +5,106 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "base/integers.h"
 #include "base/interrupt.h"
 #include "base/log.h"
 
 namespace temper {
 namespace {
 
-double run_batch(const Decoder& model, const Plan& plan, const TokenBatch& batch, Pass pass,
-                 float gradient_scale) {
-  nn::Tape tape(model.backend(), plan.micro_batch_tokens, pass == Pass::kTrain);
-  const Tensor losses = model.losses(tape, batch, gradient_scale, {.recompute = plan.recompute});
-  tape.backward();
-  const std::vector<float> values = model.backend().read_floats(losses);
-  return std::accumulate(values.begin(), values.end(), 0.0);
+void fill_with_sequences(TokenBatch& batch, int64_t tokens, int64_t longest) {
+  while (batch.size() < tokens)
+    batch.add_sequence(std::vector<int32_t>(std::min(longest, tokens - batch.size())));
+}
+
+// No real token sees the added ones, and the added targets have no gradient.
+void pad(TokenBatch& batch, const Plan& plan) {
+  const auto padded = [&](int64_t count, int64_t step) {
+    return step == 0 ? count : std::min(round_up(count, step), plan.micro_batch_tokens);
+  };
+  fill_with_sequences(batch, padded(batch.size(), plan.token_step), plan.longest_row);
+  const int64_t targets = padded(std::ssize(batch.labels), plan.target_step);
+  batch.outputs.resize(targets, static_cast<int32_t>(batch.size() - 1));
+  batch.labels.resize(targets);
+  batch.gradient_scales.resize(targets);
 }
 
 }  // namespace
 
-Loss run_rows(const Decoder& model, const Plan& plan, const Rows& rows, Pass pass) {
+LossPasses::LossPasses(Decoder& model, const Plan& plan)
+    : model_(model),
+      plan_(plan),
+      options_{.recomputed_layers = plan.recomputed_layers,
+               .most_rows = plan.micro_batch_rows + ceil_div(plan.token_step, plan.longest_row),
+               .longest_row = plan.longest_row,
+               .loss_rows = plan.loss_rows} {
+  model.allow_positions(plan.longest_row);
+  if (plan.park_inputs)
+    options_.parking = model.make_parking(plan.micro_batch_tokens, plan.recomputed_layers);
+}
+
+double LossPasses::run_batch(TokenBatch batch, Task task, float gradient_scale) const {
+  Backend& backend = model_.backend();
+  const bool replay = plan_.replay && task == Task::kTrain && !backend.rehearsing();
+  const auto targets = std::ssize(batch.labels);
+  batch.gradient_scales.assign(targets, gradient_scale);
+  if (replay) pad(batch, plan_);
+
+  DeviceBatch uploaded = model_.upload(batch, plan_.micro_batch_tokens, options_);
+  const Tensor losses = uploaded.targets.losses.slice_cols(0, targets);
+  const auto pass = [&] {
+    nn::Tape tape = model_.make_tape(plan_.micro_batch_tokens, task == Task::kTrain);
+    // Giving the batch away frees its embeddings early, but work that is being recorded may be called again.
+    model_.find_losses(tape, plan_.replay ? uploaded : std::move(uploaded), options_);
+    tape.backward();
+  };
+  if (replay) {
+    backend.replay(fmt::format("{} tokens, {} targets", batch.size(), batch.labels.size()), pass);
+  } else {
+    pass();
+  }
+  const std::vector<float> values = backend.read_floats(losses);
+  return std::accumulate(values.begin(), values.end(), 0.0);
+}
+
+Loss LossPasses::run(const Rows& rows, Task task) const {
   Loss loss{0, count(rows).targets};
-  const std::vector<Rows> groups = split_to_fit(rows, plan.micro_batch_tokens);
+  const std::vector<Rows> groups = split_to_fit(rows, plan_.micro_batch_tokens, plan_.micro_batch_rows);
   for (size_t i = 0; i < groups.size(); ++i) {
-    if (pass == Pass::kEvaluate && interrupted()) return {};
-    if (pass == Pass::kEvaluate && i > 0)
+    if (task == Task::kEvaluate && interrupted()) return {};
+    if (task == Task::kEvaluate && i > 0)
       show_progress(fmt::format("Evaluating: {}%", 100 * i / groups.size()));
-    loss.sum += run_batch(model, plan, pack(groups[i]), pass, 1 / static_cast<float>(loss.targets));
+    loss.sum += run_batch(pack(groups[i]), task, 1 / static_cast<float>(loss.targets));
   }
   return loss;
 }
 
-void rehearse_rows(const Decoder& model, const Plan& plan, int64_t longest_row, Pass pass) {
-  for (const int64_t tokens : {plan.micro_batch_tokens, int64_t{1}}) {
+void LossPasses::rehearse(Task task) const {
+  const int64_t most = plan_.micro_batch_tokens;
+  for (const auto& [tokens, targets] : {std::pair{most, most}, {plan_.shortest_row, 1}}) {
     TokenBatch batch;
-    while (batch.size() < tokens)
-      batch.add_sequence(std::vector<int32_t>(std::min(longest_row, tokens - batch.size())));
-    batch.outputs.resize(tokens);
-    batch.labels.resize(tokens);
-    run_batch(model, plan, batch, pass, 1);
+    fill_with_sequences(batch, tokens, plan_.longest_row);
+    batch.outputs.resize(targets);
+    batch.labels.resize(targets);
+    run_batch(batch, task, 1);
   }
 }
 
-Loss evaluate(Decoder& model, const Rows& rows, const PlanOptions& options) {
+Workload workload_of(const Rows& rows, Task task) {
   const RowCounts counts = count(rows);
-  model.allow_positions(counts.longest);
-  const Plan plan =
-      make_plan(model.backend(), {counts.longest, counts.tokens}, options,
-                [&](const Plan& each) { rehearse_rows(model, each, counts.longest, Pass::kEvaluate); });
-  const Loss loss = run_rows(model, plan, rows, Pass::kEvaluate);
+  return {task, counts.longest, counts.shortest, std::ssize(rows), counts.tokens};
+}
+
+Loss evaluate(Backend& backend, const Blueprint& model, const Rows& rows, const PlanOptions& options) {
+  const auto prepared = [&](Decoder& decoder, const Plan& plan) {
+    LossPasses passes(decoder, plan);
+    backend.prepare([&] { passes.rehearse(Task::kEvaluate); });
+    return passes;
+  };
+  const Plan plan = make_plan(backend, model, workload_of(rows, Task::kEvaluate), options, prepared);
+  inform("Plan: {}", describe(plan, model.config));
+  const auto decoder = load_model(backend, model, plan, Task::kEvaluate);
+  const Loss loss = prepared(*decoder, plan).run(rows, Task::kEvaluate);
   if (!std::isfinite(loss.sum))
     fail("the loss is not finite: the model's weights or its adapter are damaged");
   return loss;

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "data/packing.h"
-#include "models/decoder.h"
-#include "train/plan.h"
+#include "plan/planner.h"
 
 namespace temper {
 
@@ -13,17 +12,31 @@ struct Loss {
   double mean() const { return sum / static_cast<double>(targets); }
 };
 
-enum class Pass { kEvaluate, kTrain };
+// Takes rows through a model in micro-batches, as a plan says.
+class LossPasses {
+ public:
+  LossPasses(Decoder& model, const Plan& plan);
 
-// The loss over all rows' targets. Pass::kTrain also adds the gradient of its mean to the adapter's
-// gradients: every target weighs the same, however the rows fall into micro-batches. An evaluation that is
-// interrupted (base/interrupt.h) stops, with no targets.
-Loss run_rows(const Decoder& model, const Plan& plan, const Rows& rows, Pass pass);
+  // The loss over all rows' targets. Task::kTrain also adds the gradient of its mean to the adapter's
+  // gradients: every target weighs the same, however the rows fall into micro-batches. An evaluation that is
+  // interrupted (base/interrupt.h) stops, with no targets.
+  Loss run(const Rows& rows, Task task) const;
 
-// Does what run_rows does for its largest and its smallest micro-batch, for make_plan.
-void rehearse_rows(const Decoder& model, const Plan& plan, int64_t longest_row, Pass pass);
+  // Does what run() does for its largest and its smallest micro-batch, for Backend::prepare.
+  void rehearse(Task task) const;
 
-// Plans and runs an evaluation.
-Loss evaluate(Decoder& model, const Rows& rows, const PlanOptions& options);
+ private:
+  double run_batch(TokenBatch batch, Task task, float gradient_scale) const;
+
+  const Decoder& model_;
+  Plan plan_;
+  PassOptions options_;
+};
+
+// All these rows at once.
+Workload workload_of(const Rows& rows, Task task);
+
+// Plans, loads the model and runs an evaluation.
+Loss evaluate(Backend& backend, const Blueprint& model, const Rows& rows, const PlanOptions& options);
 
 }  // namespace temper

@@ -10,6 +10,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "models/json_fields.h"
+#include "plan/plan.h"
 
 namespace temper {
 namespace {
@@ -39,6 +40,30 @@ TextCodec open_codec(const ModelSource& source) {
          source.adapter->string(), source.folder.string());
   }
   return codec;
+}
+
+std::optional<DType> resolve_quantization(const std::string& flag, const ModelSource& source,
+                                          const Blueprint& model) {
+  if (const auto stored = stored_quantization(model)) {
+    inform("The weights are stored as {}, and are used as they are{}", quantization_name(stored),
+           flag.empty() || flag == quantization_name(stored)
+               ? ""
+               : fmt::format(" in spite of --quantize {}", flag));
+    return std::nullopt;
+  }
+  std::string name = flag;
+  if (const Path file = source.adapter.value_or("") / kRecordFile;
+      flag.empty() && source.adapter && fs::exists(file)) {
+    const Json record = read_json_object(file);
+    if (const auto base = JsonFields(record, file.string()).object("base")) {
+      name = base->text("quantize", "none");
+      if (name != "none" && name != "nf4" && name != "int8") base->reject("quantize", "none, nf4 or int8");
+      if (name != "none")
+        inform("The base is quantised to {}, as in training; --quantize none leaves it whole", name);
+    }
+  }
+  if (name == "nf4") return DType::kNF4;
+  return name == "int8" ? std::optional(DType::kInt8) : std::nullopt;
 }
 
 RunFolder::RunFolder(Path path, bool overwrite)

@@ -14,6 +14,11 @@ constexpr int kRunFormatVersion = 1;
 // The base model's codec. If the model's adapter was trained with another chat template, a warning says so.
 TextCodec open_codec(const ModelSource& source);
 
+// What --quantize means for a model: `flag` is its value, or empty for the default, which is what the run of
+// `source` was trained with. Weights that are stored quantised stay as they are, with a line that says so.
+std::optional<DType> resolve_quantization(const std::string& flag, const ModelSource& source,
+                                          const Blueprint& model);
+
 // What a training run leaves behind; docs/training.md describes the files.
 class RunFolder {
  public:

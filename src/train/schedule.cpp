@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <numeric>
 
 #include "base/integers.h"
 #include "base/random.h"
@@ -12,6 +11,8 @@ namespace temper {
 namespace {
 
 constexpr int64_t kTokensPerStep = 8192;
+// A later step with more tokens than all of these takes one more micro-batch.
+constexpr int64_t kStepsSurveyed = 2000;
 // Streams of the seed. The adapter's first values take stream 0.
 constexpr uint64_t kHoldOutStream = 1;
 constexpr uint64_t kFirstEpochStream = 2;
@@ -46,12 +47,11 @@ RowOrder::RowOrder(Rows rows, int64_t batch_size, std::optional<uint64_t> seed)
 
 int64_t RowOrder::steps_per_epoch() const { return ceil_div(std::ssize(rows_), batch_size_); }
 
-int64_t RowOrder::most_tokens() const {
-  std::vector<int64_t> lengths(rows_.size());
-  std::transform(rows_.begin(), rows_.end(), lengths.begin(),
-                 [](const Example* row) { return length_of(*row); });
-  std::partial_sort(lengths.begin(), lengths.begin() + batch_size_, lengths.end(), std::greater());
-  return std::accumulate(lengths.begin(), lengths.begin() + batch_size_, int64_t{0});
+int64_t RowOrder::most_tokens(int64_t steps) {
+  int64_t most = 0;
+  for (int64_t step = 1; step <= std::min(steps, kStepsSurveyed); ++step)
+    most = std::max(most, count(rows_of_step(step)).tokens);
+  return most;
 }
 
 Rows RowOrder::rows_of_step(int64_t step) {

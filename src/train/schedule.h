@@ -34,7 +34,8 @@ class RowOrder {
   RowOrder(Rows rows, int64_t batch_size, std::optional<uint64_t> seed);
 
   int64_t steps_per_epoch() const;
-  int64_t most_tokens() const;      // that any step can have
+  // The most tokens in any of the first `steps` steps, or of the first few thousand.
+  int64_t most_tokens(int64_t steps);
   Rows rows_of_step(int64_t step);  // counted from 1
 
  private:

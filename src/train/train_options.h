@@ -5,7 +5,7 @@
 #include <string>
 
 #include "backend/devices/devices.h"
-#include "train/plan.h"
+
 #include "train/trainer.h"
 
 namespace temper {
@@ -18,6 +18,7 @@ struct TrainOptions {
   std::string output;
   std::string adapter;  // to start from
   bool overwrite = false;
+  bool dry_run = false;
 
   std::optional<int64_t> steps;
   int64_t epochs = 3;  // unless `steps` is given
@@ -34,6 +35,7 @@ struct TrainOptions {
   std::string schedule = "cosine";
   OptimizerOptions optimizer;
 
+  std::string quantize;  // as the flag gives it; empty for the default
   PlanOptions plan;
   DeviceOptions device;
 };

@@ -2,47 +2,55 @@
 
 #include <cmath>
 
+#include "base/integers.h"
 #include "base/stopwatch.h"
 
 namespace temper {
 
-Trainer::Trainer(Decoder& model, const Workload& workload, const PlanOptions& plan,
-                 const OptimizerOptions& optimizer)
-    : model_(model) {
-  Backend& backend = model.backend();
+Trainer::Trainer(Decoder& model, const Plan& plan, const OptimizerOptions& optimizer)
+    : backend_(model.backend()), passes_(model, plan) {
   const nn::Parameters& parameters = model.adapter().parameters();
   const nn::Parameter& all = parameters.all();
+  const int64_t count = all.value.cols;
+  const DType moment = plan.eight_bit_moments ? DType::kU8 : DType::kF32;
   update_ = {.values = all.value,
              .grads = all.grad,
-             .first_moment = backend.allocate(DType::kF32, 1, all.value.cols),
-             .second_moment = backend.allocate(DType::kF32, 1, all.value.cols),
+             .first_moment = backend_.allocate(moment, 1, count),
+             .second_moment = backend_.allocate(moment, 1, count),
              .working = parameters.has_working_copy() ? all.working : Tensor(),
-             .norm_squared = backend.allocate(DType::kF32, 1, 1),
+             .norm_squared = backend_.allocate(DType::kF32, 1, 1),
              .max_norm = static_cast<float>(optimizer.max_grad_norm),
              .weight_decay = static_cast<float>(optimizer.weight_decay)};
-  model.allow_positions(workload.longest_row);
-  plan_ = make_plan(backend, workload, plan, [&](const Plan& each) {
-    rehearse_rows(model, each, workload.longest_row, Pass::kTrain);
-    rehearse_rows(model, each, workload.longest_row, Pass::kEvaluate);
+  if (plan.eight_bit_moments)
+    update_.moment_scales = backend_.allocate(DType::kF32, 2, ceil_div(count, ops::kMomentBlock));
+
+  backend_.prepare([&] {
+    passes_.rehearse(Task::kTrain);
+    passes_.rehearse(Task::kEvaluate);
     apply_gradients(0);
   });
 }
 
 double Trainer::apply_gradients(double learning_rate) {
-  Backend& backend = model_.backend();
   update_.learning_rate = static_cast<float>(learning_rate);
-  backend.run(ops::SumOfSquares{update_.grads, update_.norm_squared});
-  backend.run(update_);
-  return std::sqrt(backend.read_floats(update_.norm_squared).front());
+  backend_.run(ops::SumOfSquares{update_.grads, update_.norm_squared});
+  backend_.run(update_);
+  return std::sqrt(backend_.read_floats(update_.norm_squared).front());
 }
 
 StepResult Trainer::step(const Rows& rows, double learning_rate) {
   const Stopwatch watch;
-  StepResult result{.loss = run_rows(model_, plan_, rows, Pass::kTrain), .tokens = count(rows).tokens};
+  StepResult result{.loss = passes_.run(rows, Task::kTrain), .tokens = count(rows).tokens};
   result.grad_norm = apply_gradients(learning_rate);
   if (std::isfinite(result.grad_norm)) ++update_.step;
   result.seconds = watch.seconds();
   return result;
+}
+
+Plan plan_training(Backend& backend, const Blueprint& model, const Workload& workload,
+                   const PlanOptions& options) {
+  return make_plan(backend, model, workload, options,
+                   [](Decoder& decoder, const Plan& plan) { const Trainer trainer(decoder, plan); });
 }
 
 }  // namespace temper

@@ -18,24 +18,26 @@ struct StepResult {
   double tokens_per_second() const { return static_cast<double>(tokens) / seconds; }
 };
 
-// AdamW on a model's adapter, which must have been attached for training. Construction plans the memory and
-// compiles the kernels: steps do neither.
+// AdamW on a model's adapter, which must have been attached for training. Construction takes the plan's
+// memory and compiles the kernels: steps do neither.
 class Trainer {
  public:
-  Trainer(Decoder& model, const Workload& workload, const PlanOptions& plan,
-          const OptimizerOptions& optimizer);
-
-  const Plan& plan() const { return plan_; }
+  Trainer(Decoder& model, const Plan& plan, const OptimizerOptions& optimizer = {});
 
   StepResult step(const Rows& rows, double learning_rate);
-  Loss evaluate(const Rows& rows) const { return run_rows(model_, plan_, rows, Pass::kEvaluate); }
+  const LossPasses& passes() const { return passes_; }
+  Loss evaluate(const Rows& rows) const { return passes_.run(rows, Task::kEvaluate); }
 
  private:
   double apply_gradients(double learning_rate);
 
-  Decoder& model_;
+  Backend& backend_;
+  LossPasses passes_;
   ops::AdamW update_;
-  Plan plan_;
 };
+
+// The blueprint has the adapter to be trained. The workload covers any rows that will be evaluated.
+Plan plan_training(Backend& backend, const Blueprint& model, const Workload& workload,
+                   const PlanOptions& options);
 
 }  // namespace temper

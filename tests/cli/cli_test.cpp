@@ -1,62 +1,9 @@
 // The `temper` program as users and scripts meet it.
 
-#include <sys/wait.h>
-
-#include <cstdlib>
-#include <sstream>
-
-#include "base/json.h"
-#include "support/support.h"
+#include "cli/program.h"
 
 namespace temper {
 namespace {
-
-namespace fs = std::filesystem;
-using ::testing::StartsWith;
-
-struct Outcome {
-  int status;
-  std::string out, err;
-
-  Json json() const { return Json::parse(out); }
-  std::string last_line() const { return err.substr(err.rfind('\n', err.size() - 2) + 1); }
-};
-
-std::vector<Json> lines_of(const std::string& text) {
-  std::vector<Json> lines;
-  std::istringstream stream(text);
-  for (std::string line; std::getline(stream, line);) lines.push_back(Json::parse(line));
-  return lines;
-}
-
-// Commands run in a folder that holds `model`, `adapter` and `rows.jsonl`.
-class Cli : public ::testing::Test {
- protected:
-  Cli() { fs::copy(fixture("tiny_llama"), folder.path(), fs::copy_options::recursive); }
-
-  Outcome shell(const std::string& script, const std::string& input = "") const {
-    folder.write("in", input);
-    const std::string command = "cd '" + folder.path().string() +
-                                "' && export TEMPER_DEVICE=cpu HF_HUB_OFFLINE=1 HF_HOME=hub" +
-                                " T='" TEMPER_PROGRAM "' && { " + script + "\n} <in >out 2>err";
-    const int status = std::system(command.c_str());
-    return {WEXITSTATUS(status), read("out"), read("err")};
-  }
-
-  Outcome temper(const std::string& arguments, const std::string& input = "") const {
-    return shell("\"$T\" " + arguments, input);
-  }
-  std::string read(const std::string& name) const { return read_file(folder.path() / name, 16 * kMiB); }
-
-  void expect_failure(const std::string& arguments, const std::string& message) const {
-    const Outcome outcome = temper(arguments);
-    EXPECT_EQ(outcome.status, 1) << arguments;
-    EXPECT_EQ(outcome.out, "");
-    EXPECT_THAT(outcome.last_line(), AllOf(StartsWith("error: "), HasSubstr(message)));
-  }
-
-  TemporaryFolder folder;
-};
 
 TEST_F(Cli, TrainWritesARunThatEveryCommandTakes) {
   const Outcome trained =

@@ -36,7 +36,7 @@ TEST(Session, TheCacheGivesPeftsLogitsTokenByTokenAndAfterAChangeOfMind) {
   const std::span<const int32_t> ids = t.rows[4]->ids;
   const std::vector<float> wanted = t.expected("logits");
   const int64_t vocabulary = t.model->config().vocabulary;
-  Session session(*t.model, std::ssize(ids));
+  Session session(*t.model, std::ssize(ids), 1024);
   const auto expect_prediction = [&](int64_t length) {
     const std::vector<float> row(wanted.begin() + (length - 1) * vocabulary,
                                  wanted.begin() + length * vocabulary);
@@ -54,7 +54,7 @@ TEST(Session, ALongPromptInPiecesEqualsOnePass) {
   for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int32_t>(i * i % 200);
   batch.add_sequence(ids);
   batch.outputs = {1099};
-  const std::vector<float> in_pieces = Session(*t.model, 1100).predict(ids);
+  const std::vector<float> in_pieces = Session(*t.model, 1100, 1024).predict(ids);
   EXPECT_LT(relative_error(in_pieces, t.logits(batch)), t.tolerance(1e-5));
 }
 

@@ -52,7 +52,8 @@ TEST(Decoder, ATiedHeadIsTheEmbeddingUnlessADifferentOneIsStored) {
   const auto logits_with = [&](bool tied, const TensorMap& tensors) {
     DecoderConfig config = t.source.config();
     config.tied_embeddings = tied;
-    t.model = std::make_unique<Decoder>(*t.backend, config, *stored_weights(tensors, "here"));
+    const Blueprint stored = stored_blueprint(config, tensors, "here");
+    t.model = std::make_unique<Decoder>(*t.backend, stored.config, *stored.weights);
     t.model->allow_positions(batch.size());
     return t.logits(batch);
   };

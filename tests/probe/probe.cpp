@@ -14,7 +14,7 @@ HostTensor logits_of(const Decoder& model, const Rows& rows) {
   const TokenBatch batch = pack(rows);
   std::vector<float> logits;
   const auto compute = [&] {
-    nn::Tape tape(model.backend(), batch.size(), false);
+    nn::Tape tape = model.make_tape(batch.size(), false);
     logits = model.backend().read_floats(model.logits(tape, batch));
   };
   model.backend().prepare(compute);
@@ -27,11 +27,10 @@ void probe(char** arguments) {
   const Dataset data = load_dataset(arguments[2], TextCodec(source.folder), {});
   const Rows rows = rows_of(data.examples);
   const auto backend = open_device({.device = arguments[4]});
-  const auto model = load_base(*backend, source, source.config());
-  model->attach(read_adapter(*source.adapter), true);
-
-  const Trainer trainer(*model, {count(rows).longest, count(rows).tokens}, {}, {});
-  const Loss loss = run_rows(*model, trainer.plan(), rows, Pass::kTrain);
+  const Blueprint blueprint = open_blueprint(source, source.config());
+  const Plan plan = plan_training(*backend, blueprint, workload_of(rows, Task::kTrain), {});
+  const auto model = load_model(*backend, blueprint, plan, Task::kTrain);
+  const Loss loss = Trainer(*model, plan).passes().run(rows, Task::kTrain);
   TensorMap results = model->adapter().read(&nn::Parameter::grad).tensors;
   results["loss"] = HostTensor::from_floats({static_cast<float>(loss.mean())}, {1});
   results["logits"] = logits_of(*model, rows);

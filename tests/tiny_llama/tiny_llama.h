@@ -7,6 +7,7 @@
 #include "data/packing.h"
 #include "models/model_source.h"
 #include "support/support.h"
+#include "train/loss.h"
 
 namespace temper {
 
@@ -32,19 +33,27 @@ inline double relative_error(const std::vector<float>& values, const std::vector
 // tests/fixtures/tiny_llama with its adapter, ready to train.
 struct TinyLlama {
   explicit TinyLlama(std::unique_ptr<Backend> device = open_test_device()) : backend(std::move(device)) {
-    model->attach(read_adapter(tiny("adapter")), true);
+    model->attach(*blueprint.adapter, true);
     model->allow_positions(model->config().context);
   }
 
   // The allowed relative error: `exact` in f32. Each of a few dozen roundings to bf16 adds up to 2^-9.
   double tolerance(double exact) const { return backend->activation_type() == DType::kF32 ? exact : 0.06; }
 
+  // Micro-batches of this size, or else one for all the rows.
+  Plan plan(std::optional<int64_t> tokens = {}) const {
+    return plan_for(workload_of(rows, Task::kTrain), tokens);
+  }
+  Plan plan_for(const Workload& workload, std::optional<int64_t> tokens = {}) const {
+    return plain_plan(*backend, model->config(), workload, tokens.value_or(workload.most_tokens));
+  }
+
   std::vector<float> expected(const std::string& name) const { return reference.at(name).to_floats(); }
 
   std::vector<float> logits(const TokenBatch& batch) const {
     std::vector<float> values;
     const auto compute = [&] {
-      nn::Tape tape(*backend, batch.size(), false);
+      nn::Tape tape = model->make_tape(batch.size(), false);
       values = backend->read_floats(model->logits(tape, batch));
     };
     backend->prepare(compute);
@@ -53,8 +62,10 @@ struct TinyLlama {
   }
 
   std::unique_ptr<Backend> backend;
-  ModelSource source = find_model(tiny("model"), "", ModelFiles::kAll);
-  std::unique_ptr<Decoder> model = load_base(*backend, source, source.config());
+  ModelSource source = find_model(tiny("model"), tiny("adapter"), ModelFiles::kAll);
+  Blueprint blueprint = open_blueprint(source, source.config());
+  std::unique_ptr<Decoder> model = std::make_unique<Decoder>(*backend, blueprint.config, *blueprint.weights,
+                                                             Placement{.lora_rank = blueprint.adapter->rank});
   TextCodec codec{source.folder};
   Dataset data = load_dataset(tiny("rows.jsonl"), codec, {});
   Rows rows = rows_of(data.examples);

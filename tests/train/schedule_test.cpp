@@ -39,7 +39,7 @@ TEST(RowOrder, EachEpochHasEveryRowOnceInANewOrder) {
   const auto examples = examples_of(23, [](int i) { return 2 + i; });
   RowOrder order(rows_of(examples), 5, 7);
   ASSERT_EQ(order.steps_per_epoch(), 5);
-  EXPECT_EQ(order.most_tokens(), 24 + 23 + 22 + 21 + 20);
+  EXPECT_EQ(RowOrder(rows_of(examples), 5, std::nullopt).most_tokens(5), 21 + 20 + 19 + 18 + 17);
   std::vector<Rows> epochs(2);
   for (int step = 1; step <= 10; ++step) {
     for (const Example* row : order.rows_of_step(step)) epochs[(step - 1) / 5].push_back(row);

@@ -9,8 +9,6 @@
 namespace temper {
 namespace {
 
-Workload workload_of(const Rows& rows) { return {count(rows).longest, count(rows).tokens}; }
-
 void expect_pefts_gradients(const TinyLlama& t, const Loss& loss) {
   EXPECT_NEAR(loss.mean() / t.expected("loss")[0], 1, t.tolerance(1e-5) / 10);
   const TensorMap gradients = t.model->adapter().read(&nn::Parameter::grad).tensors;
@@ -23,23 +21,22 @@ void expect_pefts_gradients(const TinyLlama& t, const Loss& loss) {
 // PEFT's values come from a padded batch with a row for each sequence, so this is also packed against
 // unpacked.
 TEST(Trainer, Pitfall1And11EverySplitIntoMicroBatchesGivesPeftsGradients) {
-  const Workload all = workload_of(TinyLlama().rows);
+  const Workload all = workload_of(TinyLlama().rows, Task::kTrain);
   std::set<size_t> splits;
   for (const int64_t tokens : {all.longest_row, all.most_tokens / 2 + 8, all.most_tokens}) {
     const TinyLlama t;
-    const Trainer trainer(*t.model, all, {.micro_batch_tokens = tokens}, {});
+    const Trainer trainer(*t.model, t.plan(tokens));
     splits.insert(split_to_fit(t.rows, tokens).size());
-    expect_pefts_gradients(t, run_rows(*t.model, trainer.plan(), t.rows, Pass::kTrain));
+    expect_pefts_gradients(t, trainer.passes().run(t.rows, Task::kTrain));
   }
   EXPECT_THAT(splits, ElementsAre(1, 2, 3));
 }
 
-TEST(Trainer, RecomputationChangesOnlyTheMemory) {
+TEST(Trainer, RecomputationGivesPeftsGradients) {
   const TinyLlama t;
-  const Trainer keeping(*t.model, workload_of(t.rows), {.recompute = false}, {});
-  const Trainer recomputing(*t.model, workload_of(t.rows), {.recompute = true}, {});
-  EXPECT_LT(recomputing.plan().workspace_bytes, keeping.plan().workspace_bytes);
-  expect_pefts_gradients(t, run_rows(*t.model, recomputing.plan(), t.rows, Pass::kTrain));
+  Plan plan = t.plan();
+  plan.recomputed_layers = t.model->config().layers;
+  expect_pefts_gradients(t, Trainer(*t.model, plan).passes().run(t.rows, Task::kTrain));
 }
 
 // Eight rows in threes: every third step is an incomplete window.
@@ -47,7 +44,7 @@ TEST(Trainer, Pitfall1StepsFollowPyTorchsAdamW) {
   const TinyLlama t;
   RowOrder order(t.rows, 3, std::nullopt);
   const Schedule schedule{5e-3, 2, 10, "cosine"};
-  Trainer trainer(*t.model, {count(t.rows).longest, order.most_tokens()}, {},
+  Trainer trainer(*t.model, t.plan(order.most_tokens(schedule.steps)),
                   {.weight_decay = 0.1, .max_grad_norm = 2});
   for (int64_t step = 1; step <= schedule.steps; ++step) {
     const StepResult result = trainer.step(order.rows_of_step(step), schedule.learning_rate(step));
@@ -63,8 +60,8 @@ TEST(Trainer, Pitfall2RoomToSpareChangesNothing) {
   Example padded = row;
   padded.ids.resize(40, 0);
   padded.trained.resize(40, false);
-  const Loss tight = Trainer(*t.model, {9, 9}, {}, {}).evaluate({&row});
-  const Loss roomy = Trainer(*t.model, {9, 200}, {}, {}).evaluate({&padded});
+  const Loss tight = Trainer(*t.model, t.plan_for({Task::kTrain, 9, 9, 1, 9})).evaluate({&row});
+  const Loss roomy = Trainer(*t.model, t.plan_for({Task::kTrain, 9, 9, 22, 200})).evaluate({&padded});
   EXPECT_EQ(tight.targets, 3);
   EXPECT_EQ(roomy.targets, 3);
   EXPECT_EQ(roomy.sum, tight.sum);
@@ -78,11 +75,11 @@ TEST(Trainer, Pitfall5AnOverfittedModelStopsUnaided) {
   Json chat =
       Json::parse(R"([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Good day."}])");
   const Example row = t.codec.encode_conversation(chat, nullptr);
-  Trainer trainer(*t.model, workload_of({&row}), {}, {});
+  Trainer trainer(*t.model, t.plan_for(workload_of({&row}, Task::kTrain)));
   for (int step = 0; step < 40; ++step) trainer.step({&row}, 2e-2);
 
   chat.erase(1);
-  Session session(*t.model, 128);
+  Session session(*t.model, 128, 128);
   Sampler sampler({.temperature = 0});
   const Reply reply =
       generate_reply(session, t.codec, t.codec.encode_chat_prompt(chat), sampler, {.max_tokens = 30});
@@ -90,22 +87,34 @@ TEST(Trainer, Pitfall5AnOverfittedModelStopsUnaided) {
   EXPECT_EQ(reply.ending, Ending::kStopToken);
 }
 
-TEST(Trainer, AGradientThatIsNotFiniteChangesNothing) {
-  const TinyLlama t;
-  Trainer trainer(*t.model, workload_of(t.rows), {}, {});
-  const nn::Parameter& all = t.model->adapter().parameters().all();
-  const std::vector<float> before = t.backend->read_floats(all.value);
-  t.backend->write(all.grad.slice_cols(0, 1), std::vector{NAN});
-  EXPECT_FALSE(std::isfinite(trainer.step(t.rows, 1e-2).grad_norm));
-  EXPECT_EQ(t.backend->read_floats(all.value), before);
-  EXPECT_TRUE(std::isfinite(trainer.step(t.rows, 1e-2).grad_norm));
-  EXPECT_LT(trainer.evaluate(t.rows).mean(), t.expected("loss")[0] - 0.1);
+// Had the moments taken the NaN in, or moved at all, the steps after it would differ.
+TEST(Trainer, Pitfall19AGradientThatIsNotFiniteReachesNeitherWeightsNorMoments) {
+  for (const bool eight_bit : {false, true}) {
+    const auto trained = [&](bool with_bad_step) {
+      const TinyLlama t;
+      Plan plan = t.plan();
+      plan.eight_bit_moments = eight_bit;
+      Trainer trainer(*t.model, plan);
+      const nn::Parameter& all = t.model->adapter().parameters().all();
+      trainer.step(t.rows, 1e-2);
+      if (with_bad_step) {
+        t.backend->write(all.grad.slice_cols(0, 1), std::vector{NAN});
+        const StepResult skipped = trainer.step(t.rows, 1e-2);
+        EXPECT_TRUE(std::isfinite(skipped.loss.mean()));
+        EXPECT_FALSE(std::isfinite(skipped.grad_norm));
+      }
+      trainer.step(t.rows, 1e-2);
+      EXPECT_LT(trainer.evaluate(t.rows).mean(), t.expected("loss")[0] - 0.1);
+      return t.backend->read_floats(all.value);
+    };
+    EXPECT_EQ(trained(true), trained(false)) << eight_bit;
+  }
 }
 
 TEST(Trainer, TheSameStepsGiveTheSameBits) {
   const auto trained = [] {
     const TinyLlama t;
-    Trainer trainer(*t.model, workload_of(t.rows), {}, {});
+    Trainer trainer(*t.model, t.plan());
     for (int step = 0; step < 3; ++step) trainer.step(t.rows, 1e-2);
     return t.backend->read_floats(t.model->adapter().parameters().all().value);
   };
@@ -116,7 +125,7 @@ TEST(Trainer, TheSameStepsGiveTheSameBits) {
 TEST(Trainer, Pitfall41MemoryIsFlatOverStepsOfEveryLength) {
   const TinyLlama t;
   const int steps = environment("TEMPER_EMULATED_CHIP") ? 20 : 2000;
-  Trainer trainer(*t.model, {70, 210}, {.micro_batch_tokens = 100}, {});
+  Trainer trainer(*t.model, t.plan_for({Task::kTrain, 70, 2, 3, 210}, 100));
   const int64_t allocations = t.backend->allocation_count();
   Random random(1);
   int64_t peak = 0;
@@ -136,29 +145,6 @@ TEST(Trainer, Pitfall41MemoryIsFlatOverStepsOfEveryLength) {
   }
   EXPECT_EQ(t.backend->allocation_count(), allocations);
   EXPECT_LE(t.backend->peak_bytes(), peak + (t.backend->info().id == "cpu" ? 2 * kMiB : 0));
-}
-
-TEST(Plan, TakesSmallerMicroBatchesThenRecomputesThenNamesTheOption) {
-  const auto backend = open_test_device();
-  // Work that needs twice the memory from some number of tokens on, and none below that.
-  const auto plan_with = [&](int64_t too_many_kept, int64_t too_many_recomputed,
-                             const PlanOptions& options = {}) {
-    const int64_t memory = backend->available_bytes();
-    return make_plan(*backend, {256, 1024}, options, [&](const Plan& plan) {
-      const int64_t too_many = plan.recompute ? too_many_recomputed : too_many_kept;
-      if (plan.micro_batch_tokens < too_many) return;
-      std::vector<Tensor> pieces(64);
-      for (Tensor& piece : pieces) piece = backend->scratch(DType::kF32, 1, memory / 128);
-    });
-  };
-  EXPECT_EQ(plan_with(2000, 2000).micro_batch_tokens, 1024);
-  EXPECT_EQ(plan_with(1000, 2000).micro_batch_tokens, 512);
-  EXPECT_FALSE(plan_with(300, 2000).recompute);
-  EXPECT_TRUE(plan_with(200, 2000).recompute);
-  EXPECT_THAT(error_of([&] { plan_with(200, 200); }), HasSubstr("--max-length"));
-  EXPECT_THAT(error_of([&] { plan_with(200, 2000, {.recompute = false}); }), HasSubstr("--recompute"));
-  EXPECT_THAT(error_of([&] { plan_with(2000, 2000, {.micro_batch_tokens = 100}); }),
-              HasSubstr("longest row"));
 }
 
 }  // namespace

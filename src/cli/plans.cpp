@@ -1,0 +1,20 @@
+#include <fmt/format.h>
+
+#include "base/json.h"
+#include "cli/commands.h"
+#include "train/run_folder.h"
+
+namespace temper::cli {
+
+PlanOptions plan_options(const ModelOptions& options, const ModelSource& source, const Blueprint& model) {
+  PlanOptions plan = options.plan;
+  plan.quantize = resolve_quantization(options.quantize, source, model);
+  return plan;
+}
+
+void print_plan(const Plan& plan, const Backend& backend, const DecoderConfig& config, bool json) {
+  if (json) return print_json(to_json(plan, backend, config));
+  print(fmt::format("On {}: {}\n{}", backend.info().id, describe(plan, config), describe(plan.memory)));
+}
+
+}  // namespace temper::cli

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "models/adapter.h"
+#include "models/decoder_config.h"
+#include "models/weights.h"
+
+namespace temper {
+
+// A model that is not loaded yet: enough to plan its memory, and then to load it once.
+struct Blueprint {
+  DecoderConfig config;
+  std::unique_ptr<Weights> weights;
+  std::optional<Adapter> adapter;
+};
+
+// A head that the configuration ties to the embeddings is untied if another one is stored. `source` names the
+// tensors' file or folder in messages.
+Blueprint stored_blueprint(DecoderConfig config, TensorMap tensors, const Path& source);
+
+// The type in which the model's projections are stored, if any of them is quantised.
+std::optional<DType> stored_quantization(const Blueprint& model);
+
+}  // namespace temper

@@ -1,0 +1,88 @@
+#include "nn/gated_mlp.h"
+
+namespace temper::nn {
+namespace {
+
+// The backward step overwrites the value of `both`.
+Var swiglu(Tape& tape, const Var& both, Columns gate, Columns up) {
+  Var out = tape.result(tape.activation(both.value.rows, gate.count), both.gradient != nullptr);
+  tape.run(ops::SwiGlu{gate.of(both.value), up.of(both.value), out.value});
+  if (!out.gradient) return out;
+  tape.record([both, gate, up, of_out = out.gradient](Tape& t) {
+    const Tensor g = gate.of(both.value);
+    const Tensor u = up.of(both.value);
+    t.run(ops::SwiGluBackward{g, u, take(of_out), g, u});
+    t.add_gradient(both.gradient, both.value);
+  });
+  return out;
+}
+
+// The widest matrices of a layer are here, so the thin products over them ride with SwiGLU. Its result is not
+// kept: the backward step finds it again.
+struct Fused {
+  const Linear& gate_up;
+  const Linear& down;
+  Var x;
+  Tensor t_in;  // for gate_up
+  Tensor both;  // its output
+  Tensor t_down;
+
+  const Projection& gate() const { return gate_up.projections[0]; }
+  const Projection& up() const { return gate_up.projections[1]; }
+
+  Tensor forward(Tape& tape, Result result) {
+    t_in = t_of(tape, gate_up, x.value);
+    both = output_of(tape, gate_up, x.value, t_in);
+    t_down = tape.activation(both.rows, down.stacked_rank());
+    const Tensor hidden = tape.activation(both.rows, down.in());
+    tape.run(ops::SwiGlu{gate().columns.of(both),
+                         up().columns.of(both),
+                         hidden,
+                         {down.stacked_a.working, t_down, down.scale}});
+    if (result == Result::kGradientOnly) return {};
+    if (tape.room().margin == 0) return output_of(tape, down, hidden, t_down);
+    const Tensor adjacent = tape.beside(hidden, t_down.cols);
+    tape.run(ops::Copy{t_down, adjacent});
+    return output_of(tape, down, hidden, adjacent);
+  }
+
+  // Turns `both` into its gradient, and returns gate_up's u.
+  Tensor back_through_swiglu(Tape& tape, const Tensor& dy) const {
+    const Tensor u_down = tape.beside(dy, t_down.cols);
+    tape.run(ops::LoraBackward{dy, u_and_grad_b(down, *down.projections[0].lora, t_down, u_down)});
+    Tensor u = tape.beside(both, t_in.cols);
+    const Tensor of_gate = gate().columns.of(both);
+    const Tensor of_up = up().columns.of(both);
+    tape.run(ops::SwiGluBackward{.gate = of_gate,
+                                 .up = of_up,
+                                 .grad_out = input_gradient(tape, down, dy, u_down),
+                                 .grad_gate = of_gate,
+                                 .grad_up = of_up,
+                                 .of_grad_gate = u_and_grad_b(gate_up, *gate().lora, t_in, u),
+                                 .of_grad_up = u_and_grad_b(gate_up, *up().lora, t_in, u),
+                                 .of_out = {u_down, down.stacked_a.grad}});
+    return u;
+  }
+
+  void backward(Tape& tape, const Gradient& of_y) const {
+    const Tensor u = back_through_swiglu(tape, take(of_y));
+    tape.run(grad_a_product(gate_up, x.value, u));
+    if (x.gradient) tape.add_gradient(x.gradient, input_gradient(tape, gate_up, both, u));
+  }
+};
+
+}  // namespace
+
+Var gated_mlp(Tape& tape, const Linear& gate_up, const Linear& down, const Var& x, Result result) {
+  Fused fused{gate_up, down, x};
+  const int64_t rank = down.stacked_rank();
+  if (rank == 0 || rank > ops::kMaxRidingRank || gate_up.stacked_rank() != 2 * rank) {
+    const Var hidden = swiglu(tape, linear(tape, gate_up, x), fused.gate().columns, fused.up().columns);
+    return linear(tape, down, hidden, result);
+  }
+  Var y = tape.result(fused.forward(tape, result), true);
+  if (y.gradient) tape.record([fused, of_y = y.gradient](Tape& t) { fused.backward(t, of_y); });
+  return y;
+}
+
+}  // namespace temper::nn

@@ -1,0 +1,96 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+
+#include "base/integers.h"
+#include "base/json.h"
+#include "base/log.h"
+
+namespace temper {
+namespace {
+
+// Up to this product of tokens and width squared, a layer's kernels take a fast GPU about as long as their
+// launches take the host. Above it, replay would gain less than its padding costs.
+constexpr int64_t kLaunchBound = int64_t{1024} * 2048 * 2048;
+constexpr int64_t kPaddedSizes = 8;
+
+std::vector<std::pair<const char*, int64_t>> kinds_of(const MemoryUse& memory) {
+  return {{"weights", memory.weights},
+          {"adapter", memory.adapter},
+          {"optimizer", memory.optimizer},
+          {"positions", memory.positions},
+          {"workspace", memory.workspace},
+          {"total", memory.on_device()},
+          {"host", memory.host}};
+}
+
+}  // namespace
+
+Plan plain_plan(const Backend& backend, const DecoderConfig& config, const Workload& workload,
+                int64_t tokens) {
+  Plan plan{.micro_batch_tokens = tokens,
+            .micro_batch_rows = std::max(std::min(tokens / workload.shortest_row, workload.most_rows),
+                                         ceil_div(tokens, workload.longest_row)),
+            .longest_row = workload.longest_row,
+            .shortest_row = workload.shortest_row,
+            // Each chunk reads the head twice, but beyond this many rows that no longer shows.
+            .loss_rows = std::min<int64_t>(tokens, backend.info().id == "cpu" ? 256 : 2048)};
+  if (workload.task != Task::kTrain || !backend.can_replay() ||
+      tokens > kLaunchBound / config.width / config.width)
+    return plan;
+  plan.replay = true;
+  plan.target_step = round_up(ceil_div(tokens, kPaddedSizes), 16);
+  if (workload.shortest_row < workload.longest_row) plan.token_step = plan.target_step;
+  return plan;
+}
+
+std::string quantization_name(std::optional<DType> type) {
+  if (!type) return "none";
+  return type == DType::kInt8 ? "int8" : "nf4";
+}
+
+std::string describe(const Plan& plan, const DecoderConfig& config) {
+  std::string text = fmt::format("micro-batches of up to {} tokens in {}", plan.micro_batch_tokens,
+                                 format_bytes(plan.memory.on_device()));
+  if (plan.placement.quantize)
+    text += fmt::format("; {} weights", quantization_name(plan.placement.quantize));
+  if (plan.placement.embedding_on_host) text += "; the embedding table stays on the host";
+  if (plan.recomputed_layers > 0)
+    text += fmt::format("; {} of {} layers are recomputed", plan.recomputed_layers, config.layers);
+  if (plan.park_inputs) text += "; their inputs wait on the host";
+  if (plan.placement.streamed_layers > 0) {
+    text += fmt::format("; {} of {} layers are streamed, which is slow{}", plan.placement.streamed_layers,
+                        config.layers, plan.placement.quantize ? "" : " (--quantize nf4 needs less memory)");
+  }
+  return text;
+}
+
+std::string describe(const MemoryUse& memory) {
+  std::string text;
+  for (const auto& [kind, bytes] : kinds_of(memory))
+    text += fmt::format("{:<10} {:>11}\n", kind, format_bytes(bytes));
+  return text;
+}
+
+Json to_json(const Plan& plan, const Backend& backend, const DecoderConfig& config) {
+  Json bytes = Json::object();
+  for (const auto& [kind, count] : kinds_of(plan.memory)) bytes[kind] = count;
+  const int64_t recomputed = plan.recomputed_layers;
+  return {{"device", backend.info().id},
+          {"device_name", backend.info().name},
+          {"activations", name_of(backend.activation_type())},
+          {"micro_batch_tokens", plan.micro_batch_tokens},
+          {"recompute", recomputed == 0               ? "none"
+                        : recomputed == config.layers ? "full"
+                                                      : "partial"},
+          {"recomputed_layers", recomputed},
+          {"parked_inputs", plan.park_inputs},
+          {"embedding_on_host", plan.placement.embedding_on_host},
+          {"streamed_layers", plan.placement.streamed_layers},
+          {"loss_rows", plan.loss_rows},
+          {"replay", plan.replay},
+          {"workspace_bytes", plan.memory.workspace},
+          {"bytes", bytes}};
+}
+
+}  // namespace temper

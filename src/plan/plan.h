@@ -1,0 +1,77 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/json_fwd.h"
+#include "models/decoder.h"
+
+namespace temper {
+
+enum class Task { kTrain, kEvaluate, kGenerate };
+
+// What is to go through the model. For generation, a row is the context.
+struct Workload {
+  Task task = Task::kTrain;
+  int64_t longest_row = 0;
+  int64_t shortest_row = 0;
+  int64_t most_rows = 0;                       // in a step
+  int64_t most_tokens = 0;                     // likewise
+  std::string length_option = "--max-length";  // the one that shortens rows
+};
+
+// What the user has decided.
+struct PlanOptions {
+  std::optional<int64_t> micro_batch_tokens;
+  std::optional<bool> recompute;  // every layer, or none
+  std::optional<int64_t> memory_limit;
+  std::optional<DType> quantize;
+  bool eight_bit_moments = false;
+};
+
+// Bytes by kind. All but `host` are on the device.
+struct MemoryUse {
+  int64_t weights = 0;
+  int64_t adapter = 0;  // with its gradients
+  int64_t optimizer = 0;
+  int64_t positions = 0;  // the rotation table and the KV cache
+  int64_t workspace = 0;  // activations, their gradients, logits, and weights that are passing through
+  int64_t host = 0;       // parked inputs and streamed layers
+
+  int64_t on_device() const { return weights + adapter + optimizer + positions + workspace; }
+};
+
+// How rows go through the model. What the planner chooses changes speed and memory, but the result only by
+// rounding.
+struct Plan {
+  Placement placement;
+  bool eight_bit_moments = false;
+  int64_t micro_batch_tokens = 0;
+  int64_t micro_batch_rows = 0;
+  int64_t longest_row = 0;
+  int64_t shortest_row = 0;
+  int64_t loss_rows = 0;  // whose logits exist at one time
+  int64_t recomputed_layers = 0;
+  bool park_inputs = false;  // those layers' inputs wait on the host
+  // Micro-batches are recorded and replayed. So that few records serve, their counts are padded to a multiple
+  // of this, unless it is zero.
+  bool replay = false;
+  int64_t token_step = 0;
+  int64_t target_step = 0;
+  MemoryUse memory;
+};
+
+// Micro-batches of this size, with nothing done to save memory.
+Plan plain_plan(const Backend& backend, const DecoderConfig& config, const Workload& workload,
+                int64_t tokens);
+
+// "none", "nf4" or "int8", as --quantize has them.
+std::string quantization_name(std::optional<DType> type);
+
+// One line: "micro-batches of up to 2048 tokens in 5.90 GiB; 31 of 32 layers recomputed".
+std::string describe(const Plan& plan, const DecoderConfig& config);
+// A line for each kind of memory.
+std::string describe(const MemoryUse& memory);
+Json to_json(const Plan& plan, const Backend& backend, const DecoderConfig& config);
+
+}  // namespace temper

@@ -1,0 +1,262 @@
+#include "plan/planner.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "backend/cpu/machine.h"
+#include "base/error.h"
+#include "base/integers.h"
+#include "base/log.h"
+
+namespace temper {
+namespace {
+
+// Larger micro-batches are no faster.
+constexpr int64_t kEnoughForCpu = 1024;
+constexpr int64_t kEnoughForGpu = 16384;
+constexpr int64_t kEnoughForPrompts = 1024;
+constexpr int64_t kShortestRows = 32;  // that a refusal suggests
+// What is left to the driver, or to the system, of the memory that is free.
+constexpr double kHeadroom = 0.05;
+
+int64_t less_headroom(int64_t bytes) {
+  return static_cast<int64_t>(static_cast<double>(bytes) * (1 - kHeadroom));
+}
+
+// The time of a step, in that of one token. The constants are rough, since they only rank plans.
+double cost_of(const Plan& plan, const Workload& workload, int64_t layers, bool on_cpu) {
+  const auto share = [&](int64_t count) { return static_cast<double>(count) / static_cast<double>(layers); };
+  const bool quantized = plan.placement.quantize.has_value();
+  // A micro-batch reads every weight, decodes it if it is quantised, and fetches it if it is streamed.
+  const double overhead = (on_cpu ? 32 : 256) * (quantized ? 2 : 1) +
+                          share(plan.placement.streamed_layers) * (quantized ? 1000 : 4000);
+  const double extra = 0.4 * share(plan.recomputed_layers) + (plan.placement.embedding_on_host ? 0.02 : 0) +
+                       (plan.park_inputs ? 0.02 : 0);
+  const auto micro_batches = static_cast<double>(ceil_div(workload.most_tokens, plan.micro_batch_tokens));
+  return (static_cast<double>(workload.most_tokens) + micro_batches * overhead) * (1 + extra);
+}
+
+// A question for the planner, which a refusal varies.
+struct Request {
+  Workload workload;
+  PlanOptions options;
+};
+
+class Planner {
+ public:
+  Planner(Backend& backend, const Blueprint& model, const SetUp& set_up, std::optional<int64_t> limit)
+      : backend_(backend),
+        model_(model),
+        set_up_(set_up),
+        room_(std::min(device_room_, limit.value_or(INT64_MAX))) {}
+
+  Plan fastest(const Request& request) const {
+    std::optional<Plan> best;
+    const auto beats_best = [&](const Plan& plan) {
+      const auto cost = [&](const Plan& each) {
+        return cost_of(each, request.workload, model_.config.layers, on_cpu_);
+      };
+      return !best || cost(plan) < cost(*best);
+    };
+    for (const int64_t tokens : sizes(request)) {
+      std::vector<Plan> plans = ladder(request, tokens);
+      plans.erase(std::find_if_not(plans.begin(), plans.end(), beats_best), plans.end());
+      if (const auto plan = first_that_fits(plans, request.workload.task)) best = plan;
+    }
+    if (!best) refuse(request);
+    return *best;
+  }
+
+ private:
+  // Largest first.
+  std::vector<int64_t> sizes(const Request& request) const {
+    const auto& [workload, options] = request;
+    if (workload.task == Task::kGenerate) {
+      return {std::min(workload.longest_row, kEnoughForPrompts),
+              std::min(workload.longest_row, kEnoughForPrompts / 8)};
+    }
+    if (options.micro_batch_tokens) return {std::min(*options.micro_batch_tokens, workload.most_tokens)};
+    const int64_t unit = workload.shortest_row == workload.longest_row ? workload.longest_row : 1;
+    std::vector<int64_t> all;
+    for (int64_t parts = ceil_div(workload.most_tokens, on_cpu_ ? kEnoughForCpu : kEnoughForGpu);
+         all.empty() || all.back() > workload.longest_row; parts += ceil_div(parts, 3)) {
+      const int64_t size =
+          std::max(round_up(ceil_div(workload.most_tokens, parts), unit), workload.longest_row);
+      if (all.empty() || size < all.back()) all.push_back(size);
+    }
+    return all;
+  }
+
+  // Plans for one size of micro-batch, each slower and smaller than the one before.
+  std::vector<Plan> ladder(const Request& request, int64_t tokens) const {
+    const auto& [workload, options] = request;
+    const int64_t layers = model_.config.layers;
+    const bool training = workload.task == Task::kTrain;
+    Plan plan = plain_plan(backend_, model_.config, workload, tokens);
+    plan.placement = {options.quantize, model_.adapter ? model_.adapter->rank : 0};
+    plan.eight_bit_moments = options.eight_bit_moments;
+    if (training && options.recompute == true) plan.recomputed_layers = layers;
+    std::vector<Plan> plans{plan};
+
+    plan.loss_rows = std::min(plan.loss_rows, std::max<int64_t>(round_up(tokens / 4, 128), 256));
+    plans.push_back(plan);
+    if (!model_.config.tied_embeddings && !backend_.maps_weights()) {
+      plan.placement.embedding_on_host = true;
+      plans.push_back(plan);
+    }
+    if (training && options.recompute == false) return plans;
+    while (training && plan.recomputed_layers < layers) {
+      ++plan.recomputed_layers;
+      plans.push_back(plan);
+    }
+
+    // Where the device shares the host's memory, moving things there saves nothing. Files are another matter.
+    const bool separate = !on_cpu_ && !backend_.info().integrated;
+    plan.replay = false;
+    plan.token_step = plan.target_step = 0;
+    if (training && separate) {
+      plan.park_inputs = true;
+      plans.push_back(plan);
+    }
+    if (!separate && (!backend_.maps_weights() || options.quantize || stored_quantization(model_)))
+      return plans;
+    // Two streamed layers are present at a time, so fewer than three save nothing.
+    for (int64_t streamed = 3; streamed <= layers; ++streamed) {
+      plan.placement.streamed_layers = streamed;
+      plans.push_back(plan);
+    }
+    return plans;
+  }
+
+  Plan measured(Plan plan, Task task) const {
+    MemoryUse& use = plan.memory;
+    const int64_t host_before = backend_.requested_host_bytes();
+    int64_t counted = backend_.requested_bytes();
+    const auto added = [&] {
+      return backend_.requested_bytes() - std::exchange(counted, backend_.requested_bytes());
+    };
+    use.workspace = backend_.measure([&] {
+      Decoder model(backend_, model_.config, *model_.weights, plan.placement);
+      use.weights = added() + model.mapped_bytes();
+      if (model_.adapter) model.attach(*model_.adapter, task == Task::kTrain);
+      use.adapter = added();
+      model.allow_positions(plan.longest_row);
+      use.positions = added();
+      set_up_(model, plan);
+      (task == Task::kTrain ? use.optimizer : use.positions) += added();
+    });
+    use.host = backend_.requested_host_bytes() - host_before;
+    return plan;
+  }
+
+  bool fits(const Plan& plan) const {
+    return plan.memory.on_device() <= room_ && plan.memory.host <= host_room_;
+  }
+
+  // The host's share only grows along a ladder, so the search is for the device's.
+  std::optional<Plan> first_that_fits(const std::vector<Plan>& plans, Task task) const {
+    if (plans.empty()) return std::nullopt;
+    if (const Plan first = measured(plans.front(), task); fits(first)) return first;
+    const auto found = std::partition_point(plans.begin() + 1, plans.end(), [&](const Plan& plan) {
+      return measured(plan, task).memory.on_device() > room_;
+    });
+    if (found == plans.end()) return std::nullopt;
+    const Plan plan = measured(*found, task);
+    return fits(plan) ? std::optional(plan) : std::nullopt;
+  }
+
+  bool can_fit(const Request& request) const {
+    return first_that_fits(ladder(request, sizes(request).back()), request.workload.task).has_value();
+  }
+
+  // Changes to the request, each as the user would make it, those that cost least first.
+  std::vector<std::pair<std::string, std::function<void(Request&)>>> remedies(const Request& request) const {
+    const auto& [workload, options] = request;
+    std::vector<std::pair<std::string, std::function<void(Request&)>>> all;
+    if (options.micro_batch_tokens > workload.longest_row) {
+      all.emplace_back(fmt::format("--micro-batch-tokens {}", workload.longest_row),
+                       [](Request& r) { r.options.micro_batch_tokens.reset(); });
+    }
+    if (options.recompute == false)
+      all.emplace_back("--recompute auto", [](Request& r) { r.options.recompute.reset(); });
+    if (workload.task == Task::kTrain && !options.eight_bit_moments)
+      all.emplace_back("--optimizer adamw8bit", [](Request& r) { r.options.eight_bit_moments = true; });
+    if (options.quantize != DType::kNF4 && !stored_quantization(model_))
+      all.emplace_back("--quantize nf4", [](Request& r) { r.options.quantize = DType::kNF4; });
+    return all;
+  }
+
+  // One option if one will do, or else all of them and, if need be, shorter rows.
+  std::string advice(const Request& request) const {
+    Request changed = request;
+    std::vector<std::string> names;
+    for (const auto& [name, change] : remedies(request)) {
+      Request alone = request;
+      change(alone);
+      if (can_fit(alone)) return name;
+      change(changed);
+      names.push_back(name);
+    }
+    if (names.size() > 1 && can_fit(changed)) return fmt::to_string(fmt::join(names, " "));
+    for (const bool with_all : {false, true}) {
+      Request shorter = with_all ? changed : request;
+      Workload& rows = shorter.workload;
+      while ((rows.longest_row /= 2) >= kShortestRows) {
+        rows.shortest_row = std::min(rows.shortest_row, rows.longest_row);
+        if (!can_fit(shorter)) continue;
+        if (!with_all) names.clear();
+        names.push_back(fmt::format("{} {}", rows.length_option, rows.longest_row));
+        return fmt::to_string(fmt::join(names, " "));
+      }
+    }
+    return "";
+  }
+
+  [[noreturn]] void refuse(const Request& request) const {
+    const MemoryUse least =
+        measured(ladder(request, sizes(request).back()).back(), request.workload.task).memory;
+    const bool limited = room_ < device_room_;
+    std::vector<std::string> ways;
+    if (std::string options = advice(request); !options.empty()) ways.push_back(std::move(options));
+    if (limited && least.on_device() <= device_room_ && least.host <= host_room_)
+      ways.push_back(fmt::format("--memory-limit {}MiB", ceil_div(least.on_device(), kMiB)));
+    const std::string ending = ways.empty()
+                                   ? "no option makes this model fit"
+                                   : fmt::format("it would fit with {}", fmt::join(ways, ", or with "));
+    if (least.on_device() <= room_) {
+      fail("this needs more of the host's memory than the {} that is free: {}", format_bytes(host_room_),
+           ending);
+    }
+    fail("this needs at least {} on {} ({} of it weights), but {} {}: {}", format_bytes(least.on_device()),
+         backend_.info().id, format_bytes(least.weights),
+         limited ? "--memory-limit allows" : "there is room for", format_bytes(room_), ending);
+  }
+
+  Backend& backend_;
+  const Blueprint& model_;
+  const SetUp& set_up_;
+  bool on_cpu_ = backend_.info().id == "cpu";
+  int64_t host_room_ = less_headroom(cpu::usable_memory().available);
+  int64_t device_room_ = less_headroom(backend_.available_bytes());
+  int64_t room_;
+};
+
+}  // namespace
+
+Plan make_plan(Backend& backend, const Blueprint& model, const Workload& workload, const PlanOptions& options,
+               const SetUp& set_up) {
+  if (options.micro_batch_tokens && *options.micro_batch_tokens < workload.longest_row) {
+    fail("--micro-batch-tokens {} cannot hold the longest row, of {} tokens: raise it or lower {}",
+         *options.micro_batch_tokens, workload.longest_row, workload.length_option);
+  }
+  return Planner(backend, model, set_up, options.memory_limit).fastest({workload, options});
+}
+
+std::unique_ptr<Decoder> load_model(Backend& backend, const Blueprint& model, const Plan& plan, Task task) {
+  auto loaded = std::make_unique<Decoder>(backend, model.config, *model.weights, plan.placement);
+  if (model.adapter) loaded->attach(*model.adapter, task == Task::kTrain);
+  return loaded;
+}
+
+}  // namespace temper

@@ -1,0 +1,141 @@
+#include <regex>
+
+#include "infer/session.h"
+#include "train/small_model.h"
+
+namespace temper {
+namespace {
+
+using ::testing::Not;
+
+// Planning takes no memory, so these tests use the real thing.
+constexpr DecoderConfig kLlama8B{.vocabulary = 128256,
+                                 .width = 4096,
+                                 .mlp_width = 14336,
+                                 .layers = 32,
+                                 .heads = 32,
+                                 .kv_heads = 8,
+                                 .head_size = 128,
+                                 .context = 131072,
+                                 .norm_epsilon = 1e-5F};
+
+class Planner : public ::testing::Test {
+ protected:
+  Planner() {
+    gpu.library = true;
+    // Measuring reads no values.
+    model.adapter = Adapter{.rank = 16, .alpha = 16};
+    for (int64_t layer = 0; layer < kLlama8B.layers; ++layer) {
+      for (const auto& group : projection_shapes(kLlama8B, layer)) {
+        for (const auto& [name, out, in] : group) {
+          model.adapter->tensors[adapter_key(name, 'A')] = {DType::kF32, {16, in}};
+          model.adapter->tensors[adapter_key(name, 'B')] = {DType::kF32, {out, 16}};
+        }
+      }
+    }
+  }
+
+  Plan plan(int64_t rows, int64_t length, double gib, PlanOptions options = {}) {
+    options.memory_limit = static_cast<int64_t>(gib * kGiB);
+    const Plan made = plan_training(gpu, model, {Task::kTrain, length, length, rows, rows * length}, options);
+    EXPECT_LE(made.memory.on_device(), options.memory_limit);
+    return made;
+  }
+
+  PretendGpu gpu{DType::kBF16};
+  Blueprint model{kLlama8B, random_weights(1)};
+};
+
+TEST_F(Planner, GivesUpWhatCostsLeastFirst) {
+  const Plan roomy = plan(4, 2048, 47);
+  EXPECT_EQ(roomy.micro_batch_tokens, 8192);
+  EXPECT_EQ(roomy.recomputed_layers, 0);
+  EXPECT_NEAR(static_cast<double>(roomy.memory.weights), 2 * 8.03e9, 0.3e9);
+  EXPECT_EQ(roomy.memory.host, 0);
+
+  const Plan halved = plan(4, 2048, 32);
+  EXPECT_EQ(halved.micro_batch_tokens, 4096);
+  EXPECT_EQ(halved.recomputed_layers, 0);
+
+  const Plan partial = plan(1, 2048, 19);
+  EXPECT_GT(partial.recomputed_layers, 0);
+  EXPECT_LT(partial.recomputed_layers, 24);
+  EXPECT_EQ(gpu.allocation_count(), 0);
+}
+
+TEST_F(Planner, FitsQloraInLittleMemory) {
+  const Plan small = plan(1, 2048, 6.2, {.quantize = DType::kNF4});
+  EXPECT_TRUE(small.placement.embedding_on_host);
+  EXPECT_EQ(small.placement.streamed_layers, 0);
+  const Plan long_rows = plan(1, 8192, 7.5, {.quantize = DType::kNF4});
+  EXPECT_TRUE(long_rows.park_inputs);
+  EXPECT_EQ(long_rows.placement.streamed_layers, 0);
+  EXPECT_NEAR(static_cast<double>(long_rows.memory.host), 2.0 * kGiB, 0.1 * kGiB);
+}
+
+TEST_F(Planner, StreamsNoMoreLayersThanItMust) {
+  const Plan tight = plan(1, 512, 14);
+  EXPECT_GT(tight.placement.streamed_layers, 0);
+  EXPECT_GT(tight.memory.on_device(), 13.5 * kGiB);
+  EXPECT_GT(plan(1, 512, 13).placement.streamed_layers, tight.placement.streamed_layers);
+}
+
+TEST_F(Planner, MovesNothingToTheHostOnUnifiedMemory) {
+  gpu.device.integrated = true;
+  EXPECT_EQ(plan(1, 2048, 16.5).memory.host, 0);
+  EXPECT_THAT(error_of([&] { plan(1, 2048, 14); }), HasSubstr("it would fit with --quantize nf4"));
+  EXPECT_THAT(error_of([&] { plan(1, 8192, 7.5, {.quantize = DType::kNF4}); }),
+              HasSubstr("--max-length 4096"));
+}
+
+TEST_F(Planner, ARefusalNamesWhatWouldFit) {
+  EXPECT_THAT(error_of([&] { plan(1, 2048, 19, {.recompute = false}); }), HasSubstr("with --recompute auto"));
+  EXPECT_THAT(error_of([&] { plan(4, 2048, 24, {.micro_batch_tokens = 8192, .recompute = false}); }),
+              HasSubstr("with --micro-batch-tokens 2048"));
+  EXPECT_THAT(error_of([&] { plan(4, 2048, 80, {.micro_batch_tokens = 100}); }), HasSubstr("longest row"));
+
+  gpu.device.integrated = true;
+  const std::string refusal = error_of([&] { plan(1, 2048, 1); });
+  std::smatch limit;
+  ASSERT_TRUE(std::regex_search(refusal, limit, std::regex("with --memory-limit ([0-9]+)MiB$"))) << refusal;
+  EXPECT_THAT(refusal, Not(HasSubstr("--quantize")));
+  plan(1, 2048, std::stod(limit[1]) / 1024);
+  gpu.memory = kGiB;
+  EXPECT_THAT(error_of([&] { plan(1, 2048, 80); }), HasSubstr("no option makes this model fit"));
+}
+
+TEST_F(Planner, ReplaysOnlyWhatIsBoundByLaunches) {
+  gpu.replays = true;
+  EXPECT_TRUE(plan(1, 128, 80).replay);
+  EXPECT_FALSE(plan(1, 2048, 80).replay);
+}
+
+// The backend counts what it really allocates.
+TEST(Plan, IsWhatARunTakesUnderEveryLimit) {
+  if (open_test_device()->info().id == "cpu") GTEST_SKIP() << "the CPU's peak is that of the whole process";
+  const std::vector<Example> examples = random_examples({60, 33});
+  const Rows rows = rows_of(examples);
+  const Workload workload = workload_of(rows, Task::kTrain);
+  const auto backend = open_test_device();
+  const Blueprint blueprint = random_blueprint(small_config());
+  const int64_t roomy = plan_training(*backend, blueprint, workload, {}).memory.on_device();
+  const Plan plan = plan_training(*backend, blueprint, workload, {.memory_limit = roomy - 400 * kKiB});
+  EXPECT_GT(plan.recomputed_layers, 0);
+  const auto model = load_model(*backend, blueprint, plan, Task::kTrain);
+  Trainer trainer(*model, plan);
+  trainer.step(rows, 1e-3);
+  EXPECT_NEAR(static_cast<double>(backend->peak_bytes()) / static_cast<double>(plan.memory.on_device()), 1,
+              0.01);
+}
+
+TEST(Plan, GenerationStreamsAModelThatExceedsTheDevice) {
+  PretendGpu gpu;
+  const Generator whole(gpu, random_blueprint(small_config(8)), 16, {}, "--context");
+  const int64_t limit = whole.plan.memory.on_device() - whole.plan.memory.weights / 3;
+  const Generator streamed(gpu, random_blueprint(small_config(8)), 16, {.memory_limit = limit}, "--context");
+  EXPECT_GT(streamed.plan.placement.streamed_layers, 0);
+  EXPECT_LE(streamed.plan.memory.on_device(), limit);
+}
+
+}  // namespace
+}  // namespace temper

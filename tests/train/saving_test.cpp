@@ -1,0 +1,155 @@
+// Whatever a plan does to save memory or time, the result stays the same.
+
+#include "backend/cpu/cpu_backend.h"
+#include "base/quantize.h"
+#include "infer/session.h"
+#include "train/small_model.h"
+
+namespace temper {
+namespace {
+
+using Change = std::function<void(Plan&)>;
+
+struct Setting {
+  int64_t rank = 8;
+  std::optional<DType> quantize;
+  int steps = 3;
+  std::set<std::string> targets;
+};
+
+// Each step's loss and gradient norm, then the adapter that they led to.
+std::vector<float> history(Backend& backend, const Setting& setting, const Change& change = [](Plan&) {}) {
+  Blueprint blueprint = random_blueprint(small_config(), setting.rank);
+  if (!setting.targets.empty()) {
+    Adapter& adapter = *blueprint.adapter;
+    std::erase_if(adapter.tensors, [&](const auto& entry) {
+      return std::none_of(setting.targets.begin(), setting.targets.end(), [&](const std::string& name) {
+        return entry.first.find(name) != std::string::npos;
+      });
+    });
+  }
+  const std::vector<Example> examples = random_examples({40, 33, 9, 21});
+  const Rows rows = rows_of(examples);
+  Plan plan = plain_plan(backend, blueprint.config, workload_of(rows, Task::kTrain), 80);
+  plan.placement = {setting.quantize, setting.rank};
+  change(plan);
+  const auto model = load_model(backend, blueprint, plan, Task::kTrain);
+  Trainer trainer(*model, plan);
+  std::vector<float> figures;
+  for (int step = 0; step < setting.steps; ++step) {
+    const StepResult result = trainer.step(rows, 1e-3);
+    figures.insert(figures.end(),
+                   {static_cast<float>(result.loss.mean()), static_cast<float>(result.grad_norm)});
+  }
+  figures.push_back(static_cast<float>(trainer.evaluate(rows).mean()));
+  return figures;
+}
+
+void no_replay(Plan& plan) {
+  plan.replay = false;
+  plan.token_step = plan.target_step = 0;
+}
+
+TEST(Saving, RecomputationParkingAndStreamingLeaveEveryBitOfTheCurve) {
+  for (const std::optional<DType> quantize : {std::optional<DType>(), {DType::kNF4}}) {
+    const Setting setting{.quantize = quantize, .steps = 2};
+    const std::vector<float> plain = history(*open_test_device(), setting, no_replay);
+    const auto expect_same = [&](const char* name, const Change& change) {
+      EXPECT_EQ(history(*open_test_device(), setting, [&](Plan& plan) { no_replay(plan), change(plan); }),
+                plain)
+          << name;
+    };
+    expect_same("some layers recomputed", [](Plan& plan) { plan.recomputed_layers = 2; });
+    expect_same("everything on the host", [](Plan& plan) {
+      plan.recomputed_layers = 5;
+      plan.park_inputs = plan.placement.embedding_on_host = true;
+      plan.placement.streamed_layers = 4;
+    });
+  }
+}
+
+TEST(Saving, PaddingForReplayChangesOnlyTheRounding) {
+  const auto backend = open_test_device();
+  const auto padded = history(*backend, {}, [](Plan& plan) {
+    plan.replay = true;
+    plan.token_step = plan.target_step = 16;
+  });
+  EXPECT_LT(relative_error(padded, history(*backend, {}, no_replay)),
+            backend->activation_type() == DType::kF32 ? 1e-6 : 2e-3);
+}
+
+// The CPU takes each projection by itself, as the comparisons with PEFT do. GPUs join them, with LoRA in the
+// border, and with a library they put t and u in the margins and dequantise before each product.
+TEST(Saving, EveryLayoutOfTheProductsGivesTheCpusCurve) {
+  const std::vector<Setting> settings{{.rank = 4},
+                                      {.rank = 40},
+                                      {.quantize = DType::kNF4},
+                                      {.quantize = DType::kInt8},
+                                      {.targets = {"q_proj", "v_proj", "up_proj", "down_proj"}}};
+  for (Setting setting : settings) {
+    setting.steps = 2;
+    const std::vector<float> wanted = history(*open_cpu(1), setting);
+    for (const bool library : {false, true}) {
+      PretendGpu gpu;
+      gpu.library = library;
+      int joined_products = 0;
+      gpu.before_op = [&](ops::Op& op) {
+        const auto* product = std::get_if<ops::Matmul>(&op);
+        if (product != nullptr && product->extra_a &&
+            product->extra_a.offset == product->a.offset + 4 * product->a.cols)
+          ++joined_products;
+      };
+      EXPECT_LT(relative_error(history(gpu, setting), wanted), 1e-5) << setting.rank << library;
+      if (library) {
+        EXPECT_GT(joined_products, 0);
+      }
+    }
+  }
+}
+
+// Hands out the projections as quantising and then dequantising leaves them.
+class RoundedWeights : public Weights {
+ public:
+  explicit RoundedWeights(DType type) : type_(type) {}
+
+  HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override {
+    HostTensor whole = source_->take(name, shape);
+    if (!name.ends_with("_proj.weight")) return whole;
+    std::vector<float> values(whole.count());
+    dequantize(type_, quantize(whole, type_).data, shape[0], shape[1], 0, shape[0], values.data());
+    return HostTensor::from_floats(values, shape);
+  }
+
+ private:
+  DType type_;
+  std::unique_ptr<Weights> source_ = random_weights(1);
+};
+
+std::vector<float> predictions(Backend& backend, Weights& weights, const Placement& placement) {
+  Decoder model(backend, small_config(), weights, placement);
+  model.attach(*random_blueprint(small_config()).adapter, false);
+  Session session(model, 32, 16);
+  const std::vector<int32_t> ids = random_examples({24})[0].ids;
+  session.predict(std::span(ids).first(23));
+  return session.predict(ids);
+}
+
+TEST(Saving, QuantisingRoundsTheProjectionsAndNothingElse) {
+  const auto backend = open_test_device();
+  const double rounding = backend->activation_type() == DType::kF32 ? 1e-5 : 5e-3;
+  for (const DType type : {DType::kNF4, DType::kInt8}) {
+    RoundedWeights rounded(type);
+    const std::vector<float> quantized = predictions(*backend, *random_weights(1), {.quantize = type});
+    EXPECT_LT(relative_error(quantized, predictions(*backend, rounded, {})), rounding);
+    EXPECT_NE(quantized, predictions(*backend, *random_weights(1), {}));
+  }
+}
+
+TEST(Saving, StreamedLayersGenerateTheSameLogits) {
+  const auto backend = open_test_device();
+  EXPECT_EQ(predictions(*backend, *random_weights(1), {.embedding_on_host = true, .streamed_layers = 4}),
+            predictions(*backend, *random_weights(1), {}));
+}
+
+}  // namespace
+}  // namespace temper

@@ -1,9 +1,8 @@
 // Routing to a vendor's library, with a fake one. These need TEMPER_DEVICE=cuda, real or emulated.
 
-#include <algorithm>
 #include <random>
 
-#include "backend/check/op_table.h"
+#include "backend/check/case_kinds.h"
 #include "backend/check/operand_values.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/checked_gpu.h"
@@ -20,7 +19,7 @@ using ::testing::IsEmpty;
 using ::testing::MatchesRegex;
 using ::testing::Not;
 
-// Takes all matrix products, and works them out on the CPU.
+// Takes the matrix products that cuBLASLt would, and works them out on the CPU.
 class FakeLibrary final : public gpu::Library {
  public:
   enum class Flaw { kNone, kWrong, kNoPlan };
@@ -30,11 +29,11 @@ class FakeLibrary final : public gpu::Library {
   FakeLibrary(Flaw flaw, std::string name) : flaw_(flaw), name_(std::move(name)) {}
 
   std::string name() const override { return name_; }
-  bool takes(const ops::Op& op) const override { return std::holds_alternative<ops::Matmul>(op); }
+  bool takes(const ops::Op& op) const override { return gpu::cuda::suits_cublas(op); }
   int64_t workspace_bytes(const ops::Op& /*op*/) const override { return kWorkspace; }
   void rehearse(const ops::Op& /*op*/) override { ++rehearsals; }
 
-  std::vector<Failure> prepare(int64_t /*spare_bytes*/) override {
+  std::vector<Failure> prepare() override {
     if (flaw_ == Flaw::kNoPlan) return {{"matmul", "no plan"}};
     return {};
   }
@@ -157,10 +156,10 @@ TEST_F(Routing, WithoutTheSelfCheckAWrongLibraryShows) {
   library = std::make_shared<FakeLibrary>(FakeLibrary::Flaw::kWrong, name);
   LibraryGpu unchecked(gpu::share(gpu::cuda::open(0)), {}, {{library}, {}});
   library->home = &unchecked;
-  const auto& table = op_cases();
-  const auto found = std::find_if(table.begin(), table.end(),
-                                  [](const OpCase& each) { return each.name.starts_with("matmul/"); });
-  EXPECT_NE(check_case(*found, unchecked, *open_cpu()), std::nullopt);
+  cases::Table table;
+  cases::add(table, "plain", cases::MatmulCase{ops::Layout::kNT, {3, 5, 8}});
+
+  EXPECT_NE(check_case(table.front(), unchecked, *open_cpu()), std::nullopt);
 }
 
 TEST_F(Routing, ALibraryThatCannotBeLoadedComesWithARemedyUnlessItIsOff) {
@@ -186,6 +185,21 @@ TEST_F(Routing, PortableOptionsLookForNoLibrary) {
   EXPECT_THAT(said_with({.device = "cuda"}), HasSubstr("cuBLASLt"));
   EXPECT_EQ(said_with({.device = "cuda", .portable = true}), "");
   EXPECT_EQ(said_with({.device = "cuda", .apple_shapes = true}), "");
+}
+
+TEST(Cudnn, LeavesShortRowsAndOtherPatternsToThePortableKernels) {
+  const auto takes = [](int64_t segments, int64_t longest, int64_t head_size) {
+    const ops::Attention op{.head_size = head_size,
+                            .segments = {.rows = segments > 0 ? 1 : 0, .cols = segments + 1},
+                            .longest = longest};
+    return std::pair(gpu::cuda::suits_cudnn(op), gpu::cuda::suits_cudnn(ops::AttentionBackward{op}));
+  };
+  EXPECT_EQ(takes(4, 2048, 128), std::pair(true, true));
+  EXPECT_EQ(takes(1, 512, 64), std::pair(true, true));
+  EXPECT_EQ(takes(64, 512, 128), std::pair(true, false));
+  EXPECT_EQ(takes(64, 512, 64), std::pair(false, false));
+  EXPECT_EQ(takes(0, 0, 128), std::pair(false, false));
+  EXPECT_EQ(takes(4, 2048, 100), std::pair(false, false));
 }
 
 TEST(Cublas, TakesAnExtraProductOnlyWhereItContinuesTheMainOne) {

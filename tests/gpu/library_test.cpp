@@ -21,6 +21,7 @@ class VendorsLibrary : public ::testing::Test {
 };
 
 TEST_F(VendorsLibrary, AttentionAgreesWithTheCpuInEveryForm) {
+  // Beyond 256 tokens in a segment, cuDNN's backward pass would not give the same bits twice.
   std::vector<int32_t> many(60, 3);
   many.resize(100, 0);
   cases::Table table;
@@ -34,11 +35,17 @@ TEST_F(VendorsLibrary, AttentionAgreesWithTheCpuInEveryForm) {
     add("full at an odd length", {{70, 70}, 2, 1, 64, 70});
     add("ungrouped", {{1, 200, 0}, 3, 3, 80, 200});
     add("in halves", {{150, 33}, 6, 2, 128, 8192});
-    add("many segments", {many, 9, 3, 64, 512});
+    add("many segments", {many, 9, 3, 64, 2048});
     add("one token", {{1}, 2, 1, 32, 1});
   }
   prepare_cases(table, *gpu, *cpu);
-  for (const OpCase& each : table) EXPECT_EQ(check_case(each, *gpu, *cpu), std::nullopt) << each.name;
+  // The workspace is full of what is NaN in any type, as a step may leave it.
+  const std::vector<int32_t> rubbish(4 * kMiB, -1);
+  gpu->reserve(4 * std::ssize(rubbish));
+  for (const OpCase& each : table) {
+    gpu->write(gpu->scratch(DType::kI32, 1, std::ssize(rubbish)), rubbish);
+    EXPECT_EQ(check_case(each, *gpu, *cpu), std::nullopt) << each.name;
+  }
 }
 
 }  // namespace

@@ -58,6 +58,7 @@ TEST_F(Gpu, Pitfall23RejectsMisalignedLayoutsInEveryOperand) {
       SCOPED_TRACE(op_case.name + ", " + std::string(operand.name));
       Tensor& tensor = *operand.tensor;
       for (int64_t* field : {&tensor.offset, &tensor.stride}) {
+        if (field == &tensor.stride && is_quantized(tensor.type)) continue;  // its rows have no gaps
         *field += 4;
         EXPECT_THAT(error_of([&] { gpu->run(op); }),
                     AllOf(HasSubstr("multiples of 16 bytes"), HasSubstr(std::string(operand.name))));

@@ -180,6 +180,9 @@ class ErrorModel {
     const HostMatrix &out = before_.at("out"), &grad_out = before_.at("grad_out");
     HostMatrix &grad_q = errors_.at("grad_q"), &grad_k = errors_.at("grad_k"), &grad_v = errors_.at("grad_v");
     const int64_t size = op.forward.head_size;
+    // Vendors' libraries round each head's part of grad_k and grad_v before they add up a group.
+    const double by_head =
+        op.forward.segments && op.forward.heads() != op.forward.kv_heads() ? act_rounding_ : 0;
     for_each_link(op.forward, [&](const Link& link) {
       const Dot grad_p = dot(grad_out, link.query, link.q_col, v, link.key, link.kv_col, size);
       const Dot mean = dot(grad_out, link.query, link.q_col, out, link.query, link.q_col, size);
@@ -189,10 +192,13 @@ class ErrorModel {
           abs(op.forward.scale) *
           ((of_probability + link.probability * act_rounding_) * abs(grad_p.value - mean.value) +
            link.probability * sum_error(size) * (grad_p.magnitude + mean.magnitude));
+      const double of_key =
+          of_score + by_head * link.probability * abs(op.forward.scale * (grad_p.value - mean.value));
+      const double of_value = of_probability + by_head * link.probability;
       for (int64_t i = 0; i < size; ++i) {
         grad_q(link.query, link.q_col + i) += of_score * abs(k(link.key, link.kv_col + i));
-        grad_k(link.key, link.kv_col + i) += of_score * abs(q(link.query, link.q_col + i));
-        grad_v(link.key, link.kv_col + i) += of_probability * abs(grad_out(link.query, link.q_col + i));
+        grad_k(link.key, link.kv_col + i) += of_key * abs(q(link.query, link.q_col + i));
+        grad_v(link.key, link.kv_col + i) += of_value * abs(grad_out(link.query, link.q_col + i));
       }
     });
   }

@@ -95,7 +95,7 @@ class CheckedGpu final : public LibraryGpu {
   }
 
   void finish_preparing() override {
-    const std::vector<ops::Op> displaced = library_trials_.hold(take_spare_bytes());
+    const std::vector<ops::Op> displaced = library_trials_.hold();
     rehearse([&] {
       for (const ops::Op& op : displaced) execute_portably(op);
     });

@@ -38,8 +38,7 @@ void LibraryGpu::execute(const ops::Op& op) {
 
 void LibraryGpu::finish_preparing() {
   GpuBackend::finish_preparing();
-  const int64_t spare_bytes = take_spare_bytes();
-  for (const auto& library : libraries_.found) library->prepare(spare_bytes);
+  for (const auto& library : libraries_.found) library->prepare();
 }
 
 std::shared_ptr<gpu::Library> LibraryGpu::library_for(const ops::Op& op) {
@@ -59,7 +58,6 @@ void LibraryGpu::execute_on(gpu::Library& library, const ops::Op& op) {
   const Tensor workspace = scratch(DType::kF32, 1, ceil_div(library.workspace_bytes(op), 4));
   if (measuring()) return;
   if (!rehearsing()) return library.run(op, {workspace.buffer.get(), workspace.offset});
-  reach_ = std::max(reach_, workspace.offset + workspace.extent());
   library.rehearse(op);
 }
 

@@ -25,13 +25,9 @@ class LibraryGpu : public gpu::GpuBackend {
   // Null if none takes it. In a rehearsal, it warns once of each missing library that would have.
   std::shared_ptr<gpu::Library> library_for(const ops::Op& op);
   void execute_on(gpu::Library& library, const ops::Op& op);
-  // What the workspace is about to grow by, at least. Until it has, libraries can use as much for nothing.
-  int64_t take_spare_bytes() { return reach_ - std::exchange(prepared_reach_, reach_); }
 
  private:
   gpu::Libraries libraries_;
-  int64_t reach_ = 0;  // the farthest that a library's scratch has been rehearsed in the workspace
-  int64_t prepared_reach_ = 0;
 };
 
 }  // namespace temper

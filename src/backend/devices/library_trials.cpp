@@ -8,21 +8,36 @@
 namespace temper {
 namespace {
 
-// For attention, libraries have other kernels where no heads are grouped, and where all segments are full.
-std::vector<OpCase> cases_for(const ops::Op& op) {
-  std::vector<OpCase> all = cases_like(op);
-  const auto* backward = std::get_if<ops::AttentionBackward>(&op);
-  const auto* forward = backward != nullptr ? &backward->forward : std::get_if<ops::Attention>(&op);
-  if (forward == nullptr || !forward->segments) return all;
+// Those of cases_like always have an extra product, for which a library may decline them.
+void add_plain_product(std::vector<OpCase>& all, const ops::Matmul& op) {
+  const bool f32 = op.out.type == DType::kF32;
+  cases::add(all, fmt::format("matmul/plain_{}_{}_{}", static_cast<int>(op.layout), op.accumulate, f32),
+             cases::MatmulCase{.layout = op.layout,
+                               .mnk = {140, 270, 600},
+                               .scale = 0.5F,
+                               .accumulate = op.accumulate,
+                               .f32 = f32});
+}
 
-  const int64_t kv_heads = forward->heads() == forward->kv_heads() ? 2 : 1;
+// Libraries have other kernels where no heads are grouped, and where all segments are full.
+void add_attention_forms(std::vector<OpCase>& all, const ops::Attention& op, bool backward) {
+  if (!op.segments) return;
+  const int64_t kv_heads = op.heads() == op.kv_heads() ? 2 : 1;
   const auto add = [&](std::string_view kind, std::vector<int32_t> lengths) {
-    cases::add(
-        all, fmt::format("{}/{}_{}_{}", ops::name_of(op), forward->head_size, kv_heads, kind),
-        cases::SegmentsCase{std::move(lengths), 2, kv_heads, forward->head_size, 128, backward != nullptr});
+    cases::add(all,
+               fmt::format("attention{}/{}_{}_{}", backward ? "_backward" : "", op.head_size, kv_heads, kind),
+               cases::SegmentsCase{std::move(lengths), 2, kv_heads, op.head_size, 128, backward});
   };
   if (kv_heads == 2) add("ungrouped", {33, 70, 0});
-  if (forward->q.rows == (forward->segments.cols - 1) * forward->longest) add("full", {128, 128});
+  if (op.q.rows == (op.segments.cols - 1) * op.longest) add("full", {128, 128});
+}
+
+std::vector<OpCase> cases_for(const ops::Op& op) {
+  std::vector<OpCase> all = cases_like(op);
+  if (const auto* product = std::get_if<ops::Matmul>(&op)) add_plain_product(all, *product);
+  if (const auto* forward = std::get_if<ops::Attention>(&op)) add_attention_forms(all, *forward, false);
+  if (const auto* backward = std::get_if<ops::AttentionBackward>(&op))
+    add_attention_forms(all, backward->forward, true);
   return all;
 }
 
@@ -48,7 +63,7 @@ void LibraryTrials::enrol(const std::shared_ptr<gpu::Library>& library, ops::Op 
   trial.ops.emplace(std::move(outline), std::move(op));
 }
 
-std::vector<ops::Op> LibraryTrials::hold(int64_t spare_bytes) {
+std::vector<ops::Op> LibraryTrials::hold() {
   std::vector<std::pair<std::string_view, Trial*>> standing;
   for (auto& [key, trial] : trials_) {
     if (!trial.fault) standing.emplace_back(key.second, &trial);
@@ -58,7 +73,7 @@ std::vector<ops::Op> LibraryTrials::hold(int64_t spare_bytes) {
     if (trial->due) rehearse_cases(*trial);
   }
   for (const auto& [op, trial] : standing) {
-    for (const gpu::Library::Failure& failure : trial->library->prepare(spare_bytes)) {
+    for (const gpu::Library::Failure& failure : trial->library->prepare()) {
       const auto found = trials_.find({trial->library.get(), failure.op});
       if (found != trials_.end()) found->second.fault = failure.reason;
     }

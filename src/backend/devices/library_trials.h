@@ -21,7 +21,7 @@ class LibraryTrials {
   void enrol(const std::shared_ptr<gpu::Library>& library, ops::Op op, std::vector<gpu::KernelSpec> kernels);
   // Prepares the libraries, checks them and warns of each failure. Returns the enrolled ops that the portable
   // kernels must now be ready for, without their memory.
-  std::vector<ops::Op> hold(int64_t spare_bytes);
+  std::vector<ops::Op> hold();
 
  private:
   using Outline = std::pair<std::vector<gpu::KernelSpec>, std::vector<int64_t>>;

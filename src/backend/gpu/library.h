@@ -30,9 +30,8 @@ class Library {
 
   // Notes what `op` will need, at this token count and any lower one.
   virtual void rehearse(const ops::Op& op) = 0;
-  // Builds what has been noted since the last call, and says what it could not. Meanwhile it may hold
-  // `spare_bytes` of the device's memory.
-  virtual std::vector<Failure> prepare(int64_t spare_bytes) = 0;
+  // Builds what has been noted since the last call, and says what it could not.
+  virtual std::vector<Failure> prepare() = 0;
   // Neither waits nor allocates, so that it can be recorded. Throws an Error if the op is among the failures.
   virtual void run(const ops::Op& op, BufferView workspace) = 0;
 };

@@ -18,8 +18,11 @@ namespace {
 using namespace cudnn;
 using Handle = std::unique_ptr<void, int (*)(void*)>;
 
-constexpr size_t kOldestVersion =
-    91002;  // earlier ones mask differently, or have faults in the backward pass
+// Earlier ones mask differently, or have faults in the backward pass.
+constexpr size_t kOldestVersion = 91002;
+// Bounds that mean rows of a few hundred tokens.
+constexpr int64_t kManySegments = 32;
+constexpr int64_t kShortSegment = 1024;
 // From this length on, half the heads fill a GPU.
 constexpr int64_t kLongSegment = 8192;
 
@@ -28,19 +31,32 @@ const ops::Attention* forward_of(const ops::Op& op) {
   return backward != nullptr ? &backward->forward : std::get_if<ops::Attention>(&op);
 }
 
-// Null for the slots that are in the workspace, or unused.
-std::array<const Tensor*, kTokenSlots> tensors_of(const ops::Op& op, const AttentionShape& shape) {
+// Null for the slots that the op has no tensor for.
+std::array<const Tensor*, kTokenSlots> tensors_of(const ops::Op& op, bool full) {
   const ops::Attention& forward = *forward_of(op);
   std::array<const Tensor*, kTokenSlots> tensors{&forward.q, &forward.k, &forward.v, &forward.out};
-  if (shape.full) tensors[kStatistics] = &forward.log_sum_exp;
+  if (full) tensors[kStatistics] = &forward.log_sum_exp;
   if (const auto* backward = std::get_if<ops::AttentionBackward>(&op)) {
     tensors[kGradOut] = &backward->grad_out;
     tensors[kGradQ] = &backward->grad_q;
-    if (packs_gradients(shape)) return tensors;
     tensors[kGradK] = &backward->grad_k;
     tensors[kGradV] = &backward->grad_v;
   }
   return tensors;
+}
+
+// cuDNN finds a segment of a gradient by the offsets of its input, so the two must have one stride. Grouped
+// heads want k and v packed as well: were they slices, the gradients by head would be as many times wider.
+void stage(AttentionShape& shape) {
+  const auto restride = [&](Slot slot, int64_t stride) {
+    shape.staged[slot] = std::exchange(shape.strides[slot], stride) != stride;
+  };
+  if (shape.heads != shape.kv_heads) {
+    for (const Slot slot : {kK, kV}) restride(slot, shape.kv_heads * shape.head_size);
+  }
+  restride(kGradQ, shape.strides[kQ]);
+  restride(kGradK, shape.strides[kK]);
+  restride(kGradV, shape.strides[kV]);
 }
 
 AttentionShape shape_of(const ops::Op& op, bool full) {
@@ -53,11 +69,11 @@ AttentionShape shape_of(const ops::Op& op, bool full) {
                        .kv_heads = forward.kv_heads(),
                        .head_size = forward.head_size};
   shape.strides[kStatistics] = shape.heads;
-  shape.strides[kGradK] = shape.strides[kGradV] = forward.k.cols;
-  const auto tensors = tensors_of(op, shape);
+  const auto tensors = tensors_of(op, full);
   for (int slot = 0; slot < kTokenSlots; ++slot) {
     if (tensors[slot] != nullptr) shape.strides[slot] = tensors[slot]->stride;
   }
+  if (shape.backward && !full) stage(shape);
   return shape;
 }
 
@@ -81,7 +97,7 @@ ops::AttentionBackward half_of_heads(ops::AttentionBackward op, int half) {
 // workspace.
 std::vector<ops::Op> calls_of(const ops::Op& op, bool full) {
   const auto* backward = std::get_if<ops::AttentionBackward>(&op);
-  if (backward == nullptr || !packs_gradients(shape_of(op, full)) ||
+  if (backward == nullptr || full || backward->forward.heads() == backward->forward.kv_heads() ||
       backward->forward.longest < kLongSegment || backward->forward.kv_heads() % 2 != 0)
     return {op};
   return {half_of_heads(*backward, 0), half_of_heads(*backward, 1)};
@@ -118,7 +134,7 @@ class Cudnn final : public Library {
     }
   }
 
-  std::vector<Failure> prepare(int64_t /*spare_bytes*/) override {
+  std::vector<Failure> prepare() override {
     std::vector<Entry*> due;
     for (Entry& entry : entries_) {
       if (!entry.plan && entry.problem.empty()) due.push_back(&entry);
@@ -164,23 +180,35 @@ class Cudnn final : public Library {
     if (!entry->plan) throw Error(entry->problem);
 
     const Places places(shape, forward.q.rows);
-    const auto tensors = tensors_of(op, shape);
+    const auto tensors = tensors_of(op, shape.full);
     std::array<const void*, kSlots> addresses{};
     for (int slot = 0; slot < kSlots; ++slot) {
-      const bool given = slot < kTokenSlots && tensors[slot] != nullptr;
-      addresses[slot] = given ? address_of(*tensors[slot]) : address_of(workspace) + places.of_slot[slot];
+      const bool in_place = slot < kTokenSlots && tensors[slot] != nullptr && !shape.staged[slot];
+      addresses[slot] = in_place ? address_of(*tensors[slot]) : address_of(workspace) + places.of_slot[slot];
     }
+    const auto copy_of = [&](Slot slot) {
+      Tensor copy = *tensors[slot];
+      copy.buffer = {std::shared_ptr<void>(), workspace.buffer};
+      copy.offset = workspace.offset + places.of_slot[slot];
+      copy.stride = shape.strides[slot];
+      return copy;
+    };
     const float one = 1;
     const float masked = -std::numeric_limits<float>::infinity();
     addresses[kScale] = &forward.scale;
     addresses[kOne] = &one;
     addresses[kBeyondSegment] = addresses[kInFuture] = &masked;
 
-    adapters_->before(forward, shape, workspace);
+    if (!shape.full) adapters_->translate(forward, shape, workspace, shape.backward ? forward.q.rows : 0);
+    for (const Slot slot : {kK, kV}) {
+      if (shape.staged[slot]) adapters_->copy(*tensors[slot], copy_of(slot));
+    }
     check(api_, api_.set_stream(entry->handle.get(), stream_of(driver_)), "use our stream");
     entry->plan->run(entry->handle.get(), addresses, address_of(workspace) + places.of_plan);
-    if (!shape.backward) return adapters_->after(forward, shape, workspace);
-    adapters_->after(std::get<ops::AttentionBackward>(op), shape, workspace);
+    for (const Slot slot : {kGradQ, kGradK, kGradV}) {
+      if (shape.staged[slot]) adapters_->copy(copy_of(slot), *tensors[slot]);
+    }
+    if (!shape.full && !shape.backward) adapters_->translate(forward, shape, workspace, forward.q.rows);
   }
 
   const Entry* find(const AttentionShape& shape) const {
@@ -230,7 +258,11 @@ class Cudnn final : public Library {
 
 bool suits_cudnn(const ops::Op& op) {
   const ops::Attention* forward = forward_of(op);
-  return forward != nullptr && forward->segments && forward->head_size % 16 == 0 && forward->head_size <= 128;
+  if (forward == nullptr || !forward->segments || forward->head_size % 16 != 0 || forward->head_size > 128)
+    return false;
+  // On short rows the portable kernels are faster, but for the forward pass of large heads.
+  const bool short_rows = forward->segments.cols > kManySegments && forward->longest <= kShortSegment;
+  return !short_rows || (std::holds_alternative<ops::Attention>(op) && forward->head_size > 64);
 }
 
 std::shared_ptr<Library> open_cudnn(const SharedLibrary& library, Driver& driver, int driver_major_version) {

@@ -11,7 +11,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Makes the counts and offsets, and moves the statistics of `tokens` tokens to cuDNN's layout or from it.
 struct TranslateParams {
   std::array<int64_t, kTokenSlots> strides;
   int64_t segments, table_stride, tokens, heads, our_stride, to_theirs;
@@ -34,19 +33,16 @@ extern "C" __global__ void temper_translate(Params p, const int* segments, int* 
 )";
 
 // Sizes are in runs of 16 bytes.
-struct UnpackParams {
-  int64_t tokens, width, k_stride, v_stride;
+struct CopyParams {
+  int64_t rows, cols, from_stride, to_stride;
 };
 
-constexpr std::string_view kUnpack = R"(
-struct Params { long long tokens, width, k_stride, v_stride; };
+constexpr std::string_view kCopy = R"(
+struct Params { long long rows, cols, from_stride, to_stride; };
 
-extern "C" __global__ void temper_unpack(Params p, const int4* packed_k, const int4* packed_v, int4* k, int4* v) {
-  const long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x, row = i / p.width, col = i % p.width;
-  if (row >= p.tokens) return;
-  const int4 of_k = packed_k[i], of_v = packed_v[i];
-  k[row * p.k_stride + col] = of_k;
-  v[row * p.v_stride + col] = of_v;
+extern "C" __global__ void temper_copy(Params p, const int4* from, int4* to) {
+  const long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x, row = i / p.cols, col = i % p.cols;
+  if (row < p.rows) to[row * p.to_stride + col] = from[row * p.from_stride + col];
 }
 )";
 
@@ -89,9 +85,11 @@ Places::Places(const AttentionShape& shape, int64_t tokens) : table_stride(round
   if (!shape.backward) return;
   take_rows(kRowSums, shape.heads * 4);
   take_rows(kGradQSums, (shape.full ? width : shape.strides[kGradQ]) * 4);
-  if (!packs_gradients(shape)) return;
+  for (int slot = 0; slot < kTokenSlots; ++slot) {
+    if (shape.staged[slot]) take_rows(static_cast<Slot>(slot), shape.strides[slot] * 2);
+  }
+  if (shape.full || shape.heads == shape.kv_heads) return;
   for (const Slot slot : {kGradKByHead, kGradVByHead}) take_rows(slot, width * 2);
-  for (const Slot slot : {kGradK, kGradV}) take_rows(slot, shape.strides[slot] * 2);
 }
 
 // Versions 9.14 and 9.19 take under 20 KB and 500 bytes a segment, beside the gradients by head.
@@ -101,36 +99,19 @@ int64_t plan_bytes(const AttentionShape& shape) {
          (by_head ? 2 * shape.segments * shape.longest * shape.heads * shape.head_size * 2 : 0);
 }
 
-bool packs_gradients(const AttentionShape& shape) {
-  return shape.backward && !shape.full && shape.heads != shape.kv_heads;
-}
-
 Adapters::Adapters(Driver& driver) : driver_(driver) {
   const std::vector<BuiltKernel> built =
-      driver.build(std::array{text_of("temper_translate", kTranslate), text_of("temper_unpack", kUnpack)});
+      driver.build(std::array{text_of("temper_translate", kTranslate), text_of("temper_copy", kCopy)});
   for (const BuiltKernel& kernel : built) {
     if (!kernel.handle) throw Error(kernel.diagnostics);
   }
   translate_ = built[0].handle;
-  unpack_ = built[1].handle;
+  copy_ = built[1].handle;
 }
 
-void Adapters::before(const ops::Attention& op, const AttentionShape& shape, BufferView workspace) const {
-  if (!shape.full) translate(op, shape, workspace, shape.backward ? op.q.rows : 0);
-}
-
-void Adapters::after(const ops::Attention& op, const AttentionShape& shape, BufferView workspace) const {
-  if (!shape.full) translate(op, shape, workspace, op.q.rows);
-}
-
-void Adapters::after(const ops::AttentionBackward& op, const AttentionShape& shape,
-                     BufferView workspace) const {
-  if (!packs_gradients(shape)) return;
-  const Places places(shape, op.grad_k.rows);
-  const UnpackParams params{op.grad_k.rows, op.grad_k.cols / 8, op.grad_k.stride / 8, op.grad_v.stride / 8};
-  launch(driver_, unpack_.get(), params.tokens * params.width, params,
-         {within(workspace, places.of_slot[kGradK]), within(workspace, places.of_slot[kGradV]),
-          view_of(op.grad_k), view_of(op.grad_v)});
+void Adapters::copy(const Tensor& from, const Tensor& to) const {
+  const CopyParams params{from.rows, from.cols / 8, from.stride / 8, to.stride / 8};
+  launch(driver_, copy_.get(), params.rows * params.cols, params, {view_of(from), view_of(to)});
 }
 
 void Adapters::translate(const ops::Attention& op, const AttentionShape& shape, BufferView workspace,

@@ -20,25 +20,21 @@ struct Places {
 // The most that the plan may ask for itself.
 int64_t plan_bytes(const AttentionShape& shape);
 
-// Whether kGradK and kGradV are in the workspace, packed. Were they slices of a wider matrix, the gradients
-// by head would be as many times larger.
-bool packs_gradients(const AttentionShape& shape);
-
 // Our own small kernels, which go between an op on segments of any length and what cuDNN wants.
 class Adapters {
  public:
   explicit Adapters(Driver& driver);  // builds them
 
-  void before(const ops::Attention& op, const AttentionShape& shape, BufferView workspace) const;
-  void after(const ops::Attention& op, const AttentionShape& shape, BufferView workspace) const;
-  void after(const ops::AttentionBackward& op, const AttentionShape& shape, BufferView workspace) const;
-
- private:
+  // Makes the counts and offsets, and moves the statistics of `tokens` tokens: to cuDNN's layout for the
+  // backward pass, and otherwise from it.
   void translate(const ops::Attention& op, const AttentionShape& shape, BufferView workspace,
                  int64_t tokens) const;
+  // Both are bf16, and their rows are whole runs of 16 bytes.
+  void copy(const Tensor& from, const Tensor& to) const;
 
+ private:
   Driver& driver_;
-  std::shared_ptr<void> translate_, unpack_;
+  std::shared_ptr<void> translate_, copy_;
 };
 
 }  // namespace temper::gpu::cuda::cudnn

@@ -50,6 +50,9 @@ struct AttentionShape {
   std::array<int64_t, kTokenSlots>
       strides;  // from token to token; for full segments, kStatistics from head to head
 
+  // Whether cuDNN works on a copy in the workspace, since the op's own tensor has another stride.
+  std::array<bool, kTokenSlots> staged;
+
   bool operator==(const AttentionShape&) const = default;
 };
 

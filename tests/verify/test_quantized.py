@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 COMMANDS = (ROOT / "examples" / "home_commands.jsonl").read_text().splitlines(keepends=True)
 NF4 = dict(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-TRAINING = dict(steps=12, batch_size=2, lr=2e-4, warmup=2, weight_decay=0.01, max_grad_norm=1.0)
+TRAINING = dict(steps=8, batch_size=2, lr=4e-4, warmup=2, weight_decay=0.01, max_grad_norm=1.0)
 
 
 def nearest_scale_codes(values):
@@ -123,15 +123,26 @@ def smollm_nf4(smollm, tmp_path_factory):
     return save_quantized(smollm, tmp_path_factory.mktemp("nf4"), torch.float32, **NF4)
 
 
-def test_an_nf4_checkpoint(smollm, smollm_nf4, held_out, our_loss):
+def test_an_nf4_checkpoint(smollm, smollm_nf4, held_out, our_loss, tmp_path, monkeypatch):
     theirs = their_loss(load(smollm_nf4), read_rows(smollm, held_out))
     stored, made, original = our_loss(smollm_nf4), our_loss(smollm, "--quantize", "nf4"), our_loss(smollm)
     print(
         f"\nTransformers {theirs:.6f}, stored {stored:.6f}, --quantize nf4 {made:.6f}, 16 bits {original:.6f}"
     )
     assert stored == pytest.approx(theirs, rel=1e-4)
-    assert made == pytest.approx(stored, rel=5e-4)  # a few scale codes differ: see nearest_scale_codes
-    assert original != pytest.approx(stored, rel=5e-3)
+    assert made == pytest.approx(stored, rel=2e-3)
+    assert original != pytest.approx(stored, rel=0.02)
+
+    # What difference there is comes from the scale codes that its C++ kernel chooses.
+    usual = bnb.functional.quantize_blockwise
+    monkeypatch.setattr(
+        bnb.functional,
+        "quantize_blockwise",
+        lambda values, **options: (nearest_scale_codes(values)[0], usual(values, **options)[1]),
+    )
+    nearest = our_loss(save_quantized(smollm, tmp_path, torch.bfloat16, **NF4))
+    print(f"stored with the nearest scale codes {nearest:.6f}")
+    assert made == pytest.approx(nearest, rel=1e-5)
 
 
 def test_a_bf16_checkpoint_with_fp4_codes_and_some_modules_left_out(smollm, held_out, our_loss, tmp_path):

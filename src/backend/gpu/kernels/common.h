@@ -160,6 +160,15 @@ FUNCTION void store_scaled_run(DEVICE Value* to, Run run, long count, float scal
   store_run(to, accumulate != 0 ? add_runs(run, load_run(to, count)) : run, count);
 }
 
+// 1 / x to 7 parts in a million, for x from 1 to 2^125. Subtracting the bits is within 5.1%, and each of
+// Newton's steps squares the error. A division has a branch, which keeps the work on neighbouring values from
+// overlapping.
+FUNCTION float reciprocal(float x) {
+  float y = as_float(0x7ef311c7U - as_bits(x));
+  UNROLL for (int step = 0; step < 2; ++step) y += y * (1.0F - x * y);
+  return y;
+}
+
 // SwiGLU, which has kernels with and without LoRA's riders. With s = sigmoid(g), silu(g) = g * s and
 // silu'(g) = s * (1 + g * (1 - s)).
 struct SwiGluRuns {
@@ -172,10 +181,11 @@ FUNCTION SwiGluRuns swiglu_of(Chunk gate, Chunk up, Chunk grad_out) {
   const Run d = to_run(grad_out);
   SwiGluRuns runs;
   UNROLL for (int i = 0; i < 8; ++i) {
-    const float s = 1.0F / (1.0F + exponential(-g.value[i]));
+    const float odds = power_of_two(-maximum(g.value[i] * LOG2_E, -124.0F));  // (1 - s) / s
+    const float s = reciprocal(1.0F + odds);
     const float silu = g.value[i] * s;
     runs.out.value[i] = u.value[i] * silu;
-    runs.grad_gate.value[i] = d.value[i] * u.value[i] * s * (1.0F + g.value[i] * (1.0F - s));
+    runs.grad_gate.value[i] = d.value[i] * u.value[i] * s * (1.0F + silu * odds);
     runs.grad_up.value[i] = d.value[i] * silu;
   }
   return runs;

@@ -3,14 +3,15 @@
 // LoRA's thin products, taken while their large matrix goes by: ops::LoraBackward, and ops::SwiGlu and its
 // backward pass with riders.
 //
-// A group owns a strip of STRIP columns (group_x) and a stretch of rows (group_y), and goes down it STEP rows
-// at a time. Each step puts a block of RIDERS matrices in group memory, where the waves multiply it while the
-// next step's loads are in flight. The rank is padded with zeros to RANK_TILES tiles.
+// A group owns a strip of STRIP columns (group_x), and goes down it in steps of STEP rows. The groups with
+// one group_y are a team, and teams take the steps in turn. Each step puts a block of RIDERS matrices in
+// group memory, where the waves multiply it while the next step's loads are in flight. The rank is padded
+// with zeros to RANK_TILES tiles.
 //
 // Products "across" sum over columns (t and u), and products "down" over rows (grad_a and grad_b). Both leave
 // partial results, which sum_partials in rows.h adds up:
 //   across: [strip][rider][rows][rank]
-//   down:   [stretch][rider][cols][rank] for grad_b, or [rank][cols] for grad_a, with cols in whole tiles
+//   down:   [team][rider][cols][rank] for grad_b, or [rank][cols] for grad_a, with cols in whole tiles
 
 typedef LoraParams Params;
 
@@ -44,37 +45,39 @@ struct alignas(16) Shared {
   float across[kWaves][kRowTiles][256];   // each wave's tiles, as [value][lane]
 };
 
-FUNCTION int first_row(Thread t, Params p) { return t.group_y * p.stretch; }
-FUNCTION int end_row(Thread t, Params p) { return smaller(p.rows, first_row(t, p) + p.stretch); }
+FUNCTION int first_row(Thread t) { return t.group_y * STEP; }
 
 // Where the thread's first run lies in a block, and in the matrix.
 FUNCTION int row_in_block(Thread t) { return t.index / (STRIP / 8); }
 FUNCTION int col_in_block(Thread t) { return t.index % (STRIP / 8) * 8; }
 FUNCTION int col_in_matrix(Thread t) { return t.group_x * STRIP + col_in_block(t); }
 
+FUNCTION long first_offset(Thread t, long stride) {
+  return (first_row(t) + row_in_block(t)) * stride + col_in_matrix(t);
+}
+
+// Whether a run of the strip is cut short. The others get a loop of their own with no code for that, which
+// would take registers that they cannot spare.
+FUNCTION bool is_ragged(Thread t, Params p) { return p.cols % 8 != 0 && (t.group_x + 1) * STRIP > p.cols; }
+
+// Whether the matrix has the thread's run, in the step that starts at `row`.
+FUNCTION bool has_run(Thread t, Params p, int row, int round) {
+  return col_in_matrix(t) < p.cols && row_in_block(t) < p.rows - row - round * kRoundRows;
+}
+
 // A thread's runs of a block.
 struct Share {
   Chunk run[kRounds];
 };
 
-// Of the block that starts at `row`. Zero beyond the stretch and the matrix.
-FUNCTION Share fetch_share(Thread t, Params p, DEVICE const bf16* matrix, long stride, int row) {
-  row += row_in_block(t);
-  matrix += row * stride + col_in_matrix(t);
-  const int count = p.cols - col_in_matrix(t);
-  const int rows = count > 0 ? end_row(t, p) - row : 0;
+// Zero beyond the matrix. Here and below, a pointer into a matrix is at the thread's first run of the step.
+template <bool kRagged>
+FUNCTION Share fetch_share(Thread t, Params p, DEVICE const bf16* from, long stride, int row) {
+  const int count = kRagged ? p.cols - col_in_matrix(t) : 8;
   Share share;
-  UNROLL for (int round = 0; round < kRounds; ++round) share.run[round] = empty_chunk();
-  // One branch for all the rounds lets their loads follow each other at once.
-  if (count >= 8) {
-    UNROLL for (int round = 0; round < kRounds; ++round) {
-      if (round * kRoundRows < rows) share.run[round] = load_chunk(matrix + round * kRoundRows * stride);
-    }
-  } else {
-    UNROLL for (int round = 0; round < kRounds; ++round) {
-      if (round * kRoundRows < rows)
-        share.run[round] = load_ragged_chunk(matrix + round * kRoundRows * stride, count);
-    }
+  UNROLL for (int round = 0; round < kRounds; ++round) {
+    share.run[round] =
+        has_run(t, p, row, round) ? fetch_run(from + round * kRoundRows * stride, count) : empty_chunk();
   }
   return share;
 }
@@ -84,11 +87,12 @@ FUNCTION void put_run(Thread t, GROUP bf16* block, int round, Chunk run) {
 }
 
 // To the block and to the matrix.
-FUNCTION void put_result(Thread t, Params p, GROUP bf16* block, DEVICE bf16* matrix, long stride, int row,
+template <bool kRagged>
+FUNCTION void put_result(Thread t, Params p, GROUP bf16* block, DEVICE bf16* to, long stride, int row,
                          int round, Run run) {
   put_run(t, block, round, pack_run(run));
-  row += row_in_block(t) + round * kRoundRows;
-  if (row < p.rows) store_run(matrix + row * stride + col_in_matrix(t), run, p.cols - col_in_matrix(t));
+  const int count = kRagged ? p.cols - col_in_matrix(t) : 8;
+  if (has_run(t, p, row, round)) store_run(to + round * kRoundRows * stride, run, count);
 }
 
 // The rider whose t or u the thread moves: none if that is RIDERS or more.
@@ -98,7 +102,7 @@ FUNCTION int thin_col(Thread t) { return t.index % (2 * RANK_TILES) * 8; }
 
 FUNCTION Chunk fetch_thin(Thread t, Params p, DEVICE const bf16* thin, long stride, int row) {
   row += thin_row(t);
-  const bool inside = thin_rider(t) < RIDERS && row < end_row(t, p) && thin_col(t) < p.rank;
+  const bool inside = thin_rider(t) < RIDERS && row < p.rows && thin_col(t) < p.rank;
   return inside ? load_chunk(thin + row * stride + thin_col(t)) : empty_chunk();
 }
 
@@ -218,20 +222,21 @@ FUNCTION void store_down(Thread t, Params p, DEVICE float* partials, int rider, 
   }
 }
 
-#if RIDERS == 1
-
-FUNCTION void lora_backward(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* grad_out,
-                            DEVICE const bf16* b, DEVICE const bf16* thin, DEVICE float* partials) {
-  Share d = fetch_share(t, p, grad_out, p.stride[0], first_row(t, p));
-  Chunk thin_run = fetch_thin(t, p, thin, p.thin_stride[0], first_row(t, p));
+template <bool kRagged>
+FUNCTION void lora_backward_strip(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* grad_out,
+                                  DEVICE const bf16* b, DEVICE const bf16* thin, DEVICE float* partials) {
+  grad_out += first_offset(t, p.stride[0]);
+  Share d = fetch_share<kRagged>(t, p, grad_out, p.stride[0], first_row(t));
+  Chunk thin_run = fetch_thin(t, p, thin, p.thin_stride[0], first_row(t));
   const HeldFactor factor = hold_factor(t, p, b, 1, p.factor_stride[0]);
   DownSums grad_b = zero_sums();
 
-  for (int row = first_row(t, p); row < end_row(t, p); row += STEP) {
+  NO_UNROLL for (int row = first_row(t); row < p.rows; row += p.jump) {
     UNROLL for (int round = 0; round < kRounds; ++round) put_run(t, shared.block[0], round, d.run[round]);
     put_thin(t, shared, thin_run);
-    d = fetch_share(t, p, grad_out, p.stride[0], row + STEP);
-    thin_run = fetch_thin(t, p, thin, p.thin_stride[0], row + STEP);
+    grad_out += p.jump * p.stride[0];
+    thin_run = fetch_thin(t, p, thin, p.thin_stride[0], row + p.jump);
+    d = fetch_share<kRagged>(t, p, grad_out, p.stride[0], row + p.jump);
     barrier();
     multiply_across(t, shared, factor);
     multiply_down<false>(t, shared, 0, grad_b);
@@ -241,20 +246,33 @@ FUNCTION void lora_backward(Thread t, Params p, GROUP Shared& shared, DEVICE con
   store_down<false>(t, p, partials, 0, grad_b);
 }
 
-FUNCTION void swiglu_with_rider(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* gate,
-                                DEVICE const bf16* up, DEVICE bf16* out, DEVICE const bf16* a,
-                                DEVICE float* partials) {
-  Share g = fetch_share(t, p, gate, p.stride[0], first_row(t, p));
-  Share u = fetch_share(t, p, up, p.stride[1], first_row(t, p));
+FUNCTION void lora_backward(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* grad_out,
+                            DEVICE const bf16* b, DEVICE const bf16* thin, DEVICE float* partials) {
+  if (is_ragged(t, p)) return lora_backward_strip<true>(t, p, shared, grad_out, b, thin, partials);
+  lora_backward_strip<false>(t, p, shared, grad_out, b, thin, partials);
+}
+
+template <bool kRagged>
+FUNCTION void swiglu_strip(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* gate,
+                           DEVICE const bf16* up, DEVICE bf16* out, DEVICE const bf16* a,
+                           DEVICE float* partials) {
+  gate += first_offset(t, p.stride[0]);
+  up += first_offset(t, p.stride[1]);
+  out += first_offset(t, p.stride[2]);
+  Share g = fetch_share<kRagged>(t, p, gate, p.stride[0], first_row(t));
+  Share u = fetch_share<kRagged>(t, p, up, p.stride[1], first_row(t));
   const HeldFactor factor = hold_factor(t, p, a, p.factor_stride[0], 1);
 
-  for (int row = first_row(t, p); row < end_row(t, p); row += STEP) {
+  NO_UNROLL for (int row = first_row(t); row < p.rows; row += p.jump) {
     UNROLL for (int round = 0; round < kRounds; ++round) {
       const Run result = swiglu_of(g.run[round], u.run[round], empty_chunk()).out;
-      put_result(t, p, shared.block[0], out, p.stride[2], row, round, result);
+      put_result<kRagged>(t, p, shared.block[0], out, p.stride[2], row, round, result);
     }
-    g = fetch_share(t, p, gate, p.stride[0], row + STEP);
-    u = fetch_share(t, p, up, p.stride[1], row + STEP);
+    gate += p.jump * p.stride[0];
+    up += p.jump * p.stride[1];
+    out += p.jump * p.stride[2];
+    g = fetch_share<kRagged>(t, p, gate, p.stride[0], row + p.jump);
+    u = fetch_share<kRagged>(t, p, up, p.stride[1], row + p.jump);
     barrier();
     multiply_across(t, shared, factor);
     barrier();
@@ -262,41 +280,52 @@ FUNCTION void swiglu_with_rider(Thread t, Params p, GROUP Shared& shared, DEVICE
   }
 }
 
-#else
+FUNCTION void swiglu_with_rider(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* gate,
+                                DEVICE const bf16* up, DEVICE bf16* out, DEVICE const bf16* a,
+                                DEVICE float* partials) {
+  if (is_ragged(t, p)) return swiglu_strip<true>(t, p, shared, gate, up, out, a, partials);
+  swiglu_strip<false>(t, p, shared, gate, up, out, a, partials);
+}
 
-// Replaces gate and up by their gradients. The riders are those of grad_gate, grad_up and SwiGLU's result.
-FUNCTION void swiglu_backward_with_riders(Thread t, Params p, GROUP Shared& shared, DEVICE bf16* gate,
-                                          DEVICE bf16* up, DEVICE const bf16* grad_out,
-                                          DEVICE const bf16* gate_b, DEVICE const bf16* up_b,
-                                          DEVICE const bf16* gate_t, DEVICE const bf16* up_t,
-                                          DEVICE const bf16* out_u, DEVICE float* partials) {
-  DEVICE const bf16* thin = thin_rider(t) == 0 ? gate_t : thin_rider(t) == 1 ? up_t : out_u;
-  const long thin_stride = thin_rider(t) == 0   ? long(p.thin_stride[0])
-                           : thin_rider(t) == 1 ? long(p.thin_stride[1])
-                                                : long(p.thin_stride[2]);
-  Share g = fetch_share(t, p, gate, p.stride[0], first_row(t, p));
-  Share u = fetch_share(t, p, up, p.stride[1], first_row(t, p));
-  Share d = fetch_share(t, p, grad_out, p.stride[2], first_row(t, p));
-  Chunk thin_run = fetch_thin(t, p, thin, thin_stride, first_row(t, p));
-  const bool of_gate = across_rider(t) == 0;
-  const HeldFactor factor = hold_factor(t, p, of_gate ? gate_b : up_b, 1,
-                                        of_gate ? long(p.factor_stride[0]) : long(p.factor_stride[1]));
+#if RIDERS == 3
+
+// `b` is the wave's own, and `thin` the thread's.
+template <bool kRagged>
+FUNCTION void swiglu_backward_strip(Thread t, Params p, GROUP Shared& shared, DEVICE bf16* gate,
+                                    DEVICE bf16* up, DEVICE const bf16* grad_out, DEVICE const bf16* b,
+                                    DEVICE const bf16* thin, DEVICE float* partials) {
+  long thin_stride = p.thin_stride[0];
+  if (thin_rider(t) == 1) thin_stride = p.thin_stride[1];
+  if (thin_rider(t) == 2) thin_stride = p.thin_stride[2];
+  long b_stride = p.factor_stride[0];
+  if (across_rider(t) == 1) b_stride = p.factor_stride[1];
+  gate += first_offset(t, p.stride[0]);
+  up += first_offset(t, p.stride[1]);
+  grad_out += first_offset(t, p.stride[2]);
+  Share g = fetch_share<kRagged>(t, p, gate, p.stride[0], first_row(t));
+  Share u = fetch_share<kRagged>(t, p, up, p.stride[1], first_row(t));
+  Share d = fetch_share<kRagged>(t, p, grad_out, p.stride[2], first_row(t));
+  Chunk thin_run = fetch_thin(t, p, thin, thin_stride, first_row(t));
+  const HeldFactor factor = hold_factor(t, p, b, 1, b_stride);
   DownSums grad_gate_b = zero_sums();
   DownSums grad_up_b = zero_sums();
   DownSums grad_out_a = zero_sums();
 
-  for (int row = first_row(t, p); row < end_row(t, p); row += STEP) {
+  NO_UNROLL for (int row = first_row(t); row < p.rows; row += p.jump) {
+    put_thin(t, shared, thin_run);
     UNROLL for (int round = 0; round < kRounds; ++round) {
       const SwiGluRuns runs = swiglu_of(g.run[round], u.run[round], d.run[round]);
-      put_result(t, p, shared.block[0], gate, p.stride[0], row, round, runs.grad_gate);
-      put_result(t, p, shared.block[1], up, p.stride[1], row, round, runs.grad_up);
+      put_result<kRagged>(t, p, shared.block[0], gate, p.stride[0], row, round, runs.grad_gate);
+      put_result<kRagged>(t, p, shared.block[1], up, p.stride[1], row, round, runs.grad_up);
       put_run(t, shared.block[2], round, pack_run(runs.out));
     }
-    put_thin(t, shared, thin_run);
-    g = fetch_share(t, p, gate, p.stride[0], row + STEP);
-    u = fetch_share(t, p, up, p.stride[1], row + STEP);
-    d = fetch_share(t, p, grad_out, p.stride[2], row + STEP);
-    thin_run = fetch_thin(t, p, thin, thin_stride, row + STEP);
+    gate += p.jump * p.stride[0];
+    up += p.jump * p.stride[1];
+    grad_out += p.jump * p.stride[2];
+    thin_run = fetch_thin(t, p, thin, thin_stride, row + p.jump);
+    g = fetch_share<kRagged>(t, p, gate, p.stride[0], row + p.jump);
+    u = fetch_share<kRagged>(t, p, up, p.stride[1], row + p.jump);
+    d = fetch_share<kRagged>(t, p, grad_out, p.stride[2], row + p.jump);
     barrier();
     multiply_across(t, shared, factor);
     multiply_down<false>(t, shared, 0, grad_gate_b);
@@ -308,6 +337,19 @@ FUNCTION void swiglu_backward_with_riders(Thread t, Params p, GROUP Shared& shar
   store_down<false>(t, p, partials, 0, grad_gate_b);
   store_down<false>(t, p, partials, 1, grad_up_b);
   store_down<true>(t, p, partials, 2, grad_out_a);
+}
+
+// Replaces gate and up by their gradients. The riders are those of grad_gate, grad_up and SwiGLU's result.
+FUNCTION void swiglu_backward_with_riders(Thread t, Params p, GROUP Shared& shared, DEVICE bf16* gate,
+                                          DEVICE bf16* up, DEVICE const bf16* grad_out,
+                                          DEVICE const bf16* gate_b, DEVICE const bf16* up_b,
+                                          DEVICE const bf16* gate_t, DEVICE const bf16* up_t,
+                                          DEVICE const bf16* out_u, DEVICE float* partials) {
+  DEVICE const bf16* b = across_rider(t) == 0 ? gate_b : up_b;
+  DEVICE const bf16* thin = thin_rider(t) == 0 ? gate_t : thin_rider(t) == 1 ? up_t : out_u;
+  if (is_ragged(t, p))
+    return swiglu_backward_strip<true>(t, p, shared, gate, up, grad_out, b, thin, partials);
+  swiglu_backward_strip<false>(t, p, shared, gate, up, grad_out, b, thin, partials);
 }
 
 #endif

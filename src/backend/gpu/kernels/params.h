@@ -29,13 +29,14 @@ struct LoraParams {
   long thin_stride[3];    // of t or u
   long down_start;        // in the partials, which begin with the products across
   int rows, cols, rank;
-  int stretch;  // rows that one group goes down
+  int jump;  // rows from one of a group's steps to its next
 };
 
 // One result of sum_partials, from `slices` matrices that are `slice_stride` apart.
 struct PartialSum {
   long start, slice_stride, from_stride, to_stride;
   int rows, cols, slices;
+  int sharers;  // threads that share the slices of four values: a power of two
   int first_group, end_group;
   float scale;
 };

@@ -3,12 +3,17 @@
 // Ops that move rows: ops::Copy, Clear, GatherRows and its backward pass; and sums of the partial results of
 // products.
 
+struct alignas(16) ThreadSums {
+  float value[4 * THREADS];
+};
+
 #ifdef PARTIAL_SUMS
 typedef PartialSumsParams Params;
+typedef ThreadSums Shared;
 #else
 typedef RowsParams Params;
-#endif
 typedef Reduction Shared;
+#endif
 
 // Also adds up the parts of a split product, in order.
 template <typename From, typename To>
@@ -42,8 +47,9 @@ FUNCTION void gather_rows(Thread t, RowsParams p, GROUP Shared& /*shared*/, DEVI
 // A group for each row of grad_out. The first row with an index adds up all those that have it, so there
 // are no atomics and the order is fixed.
 template <typename To>
-FUNCTION void gather_rows_backward(Thread t, RowsParams p, GROUP Shared& shared, DEVICE const bf16* grad_out,
-                                   DEVICE const int* index, DEVICE To* grad_table) {
+FUNCTION void gather_rows_backward(Thread t, RowsParams p, GROUP Reduction& shared,
+                                   DEVICE const bf16* grad_out, DEVICE const int* index,
+                                   DEVICE To* grad_table) {
   const int row = t.group_x;
   const int entry = index[row];
   float earlier = 0.0F;
@@ -66,41 +72,67 @@ FUNCTION void gather_rows_backward(Thread t, RowsParams p, GROUP Shared& shared,
   }
 }
 
-// A thread adds up four values of every slice, in order. There are few threads, so each has many loads in
-// flight.
-template <typename To>
-FUNCTION void sum_partial(Thread t, PartialSum p, DEVICE const float* from, DEVICE To* to, int accumulate) {
-  enum { kInFlight = 8 };
-  if (t.group_x < p.first_group || t.group_x >= p.end_group) return;
-  const int index = (t.group_x - p.first_group) * THREADS + t.index;
-  const int row = index / ceil_div(p.cols, 4);
-  const int col = index % ceil_div(p.cols, 4) * 4;
-  if (row >= p.rows) return;
-  const int count = smaller(4, p.cols - col);
-  from += p.start + row * p.from_stride + col;
-  to += row * p.to_stride + col;
+FUNCTION Chunk first_four(Run run) {
+  Chunk chunk;
+  UNROLL for (int i = 0; i < 4; ++i) chunk.word[i] = as_bits(run.value[i]);
+  return chunk;
+}
 
-  const Run before = accumulate != 0 ? load_run(to, count) : zero_run();
+// Four values of every `step`th slice, from `first` on.
+FUNCTION Run sum_slices(PartialSum p, DEVICE const float* from, int first, int step) {
+  enum { kInFlight = 8 };
   Run sum = zero_run();
-  for (int first = 0; first < p.slices; first += kInFlight) {
+  NO_UNROLL for (; first < p.slices; first += kInFlight * step) {
     Chunk parts[kInFlight];
     UNROLL for (int i = 0; i < kInFlight; ++i) {
-      parts[i] = first + i < p.slices ? load_chunk(from + (first + i) * p.slice_stride) : empty_chunk();
+      const int slice = first + i * step;
+      parts[i] = slice < p.slices ? load_chunk(from + slice * p.slice_stride) : empty_chunk();
     }
     UNROLL for (int i = 0; i < kInFlight; ++i) sum = add_runs(sum, to_run(parts[i], empty_chunk()));
   }
+  return sum;
+}
+
+// A small result may have hundreds of slices, so p.sharers threads share each four values. The first of them
+// adds the others' sums to its own, in order.
+template <typename To>
+FUNCTION void sum_partial(Thread t, PartialSum p, GROUP ThreadSums& shared, DEVICE const float* from,
+                          DEVICE To* to, int accumulate) {
+  if (t.group_x < p.first_group || t.group_x >= p.end_group) return;
+  const int owners = THREADS / p.sharers;
+  const int index = (t.group_x - p.first_group) * owners + t.index % owners;
+  const int row = index / ceil_div(p.cols, 4);
+  const int col = index % ceil_div(p.cols, 4) * 4;
+  const bool owns = row < p.rows && t.index < owners;
+  const int count = smaller(4, p.cols - col);
+  to += row * p.to_stride + col;
+
+  const bool whole = sizeof(To) == 4 && count == 4;  // four values are a chunk
+  Run before = zero_run();
+  if (owns && accumulate != 0) before = whole ? to_run(load_chunk(to), empty_chunk()) : load_run(to, count);
+  Run sum = zero_run();
+  if (row < p.rows)
+    sum = sum_slices(p, from + p.start + row * p.from_stride + col, t.index / owners, p.sharers);
+  store_chunk(shared.value + 4 * t.index, first_four(sum));
+  barrier();
+  if (!owns) return;
+
+  for (int other = t.index + owners; other < THREADS; other += owners) {
+    sum = add_runs(sum, to_run(load_chunk(shared.value + 4 * other), empty_chunk()));
+  }
   UNROLL for (int i = 0; i < 4; ++i) sum.value[i] = before.value[i] + p.scale * sum.value[i];
+  if (whole) return store_chunk(to, first_four(sum));
   store_run(to, sum, count);
 }
 
 // Finishes all the products of a kernel of lora.h. Those across replace their results, and those down add to
 // theirs.
-FUNCTION void sum_partials(Thread t, PartialSumsParams p, GROUP Shared& /*shared*/,
+FUNCTION void sum_partials(Thread t, PartialSumsParams p, GROUP ThreadSums& shared,
                            DEVICE const float* partials, DEVICE bf16* across_0, DEVICE bf16* across_1,
                            DEVICE float* down_0, DEVICE float* down_1, DEVICE float* down_2) {
-  sum_partial(t, p.across[0], partials, across_0, 0);
-  sum_partial(t, p.across[1], partials, across_1, 0);
-  sum_partial(t, p.down[0], partials, down_0, 1);
-  sum_partial(t, p.down[1], partials, down_1, 1);
-  sum_partial(t, p.down[2], partials, down_2, 1);
+  sum_partial(t, p.across[0], shared, partials, across_0, 0);
+  sum_partial(t, p.across[1], shared, partials, across_1, 0);
+  sum_partial(t, p.down[0], shared, partials, down_0, 1);
+  sum_partial(t, p.down[1], shared, partials, down_1, 1);
+  sum_partial(t, p.down[2], shared, partials, down_2, 1);
 }

@@ -100,7 +100,13 @@ void launch_op(Queue& queue, const ops::CrossEntropy& op) {
   const CrossEntropyParams params{op.logits.stride, static_cast<int>(op.logits.cols),
                                   static_cast<bool>(op.gradient_scales)};
   Dispatch dispatch = over_rows(KernelFile::kCrossEntropy, "cross_entropy", op.logits);
-  dispatch.kernel.constants = {{"KEPT", 1}};
+  // A row of 128256 logits fits in one unit of an H100, if a single group has the unit to itself. A batch is
+  // 64 bytes for each thread, and the reduction needs a little room too.
+  const int64_t batches = (queue.chip().group_memory - kKiB) / (64 * kKiB);
+  const bool whole_unit =
+      queue.chip().family == Family::kNvidia && batches > 0 && dispatch.kernel.threads == kThreads;
+  if (whole_unit) dispatch.kernel.threads = 1024;
+  dispatch.kernel.constants = {{"KEPT", whole_unit ? batches : 1}};
   queue.launch(dispatch, params,
                {out(op.logits), in(op.labels), in(either(op.gradient_scales, op.losses)), out(op.losses)});
 }

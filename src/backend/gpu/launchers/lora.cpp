@@ -6,7 +6,7 @@
 #include "backend/gpu/kernels/params.h"
 #include "backend/gpu/launchers/grids.h"
 
-// kernels/lora.h says what strips, stretches and products across and down are.
+// kernels/lora.h says what strips, teams and products across and down are.
 namespace temper::gpu {
 namespace {
 
@@ -26,19 +26,30 @@ struct Shape {
   int strip;
   int step;
   int groups_per_unit;
-  int min_steps;  // a shorter stretch costs more in partial results than it gains
+  int min_steps;  // a team with fewer costs more than it gains
 };
 
-// Wide strips leave fewer partial results, and take more registers, as does a second tile of the rank.
+// Wide strips leave fewer partial results, and take more registers, as does a second tile of the rank. The
+// roomy shapes were timed on an H100. With 512 threads, SwiGLU's backward pass runs out of registers.
 Shape shape_of(const Pass& pass, const Queue& queue, int rank_tiles) {
   const Chip& chip = queue.chip();
   const bool roomy = chip.family == Family::kNvidia && chip.group_memory >= 96 * kKiB && !queue.plain_tiles();
   if (pass.down == 3) {
-    if (roomy) return {512, 512 / rank_tiles, 16, 1, 2};
+    if (roomy) return {384, 384 / rank_tiles, 16 * rank_tiles, 1, 2};
     return {256, chip.group_memory >= 64 * kKiB ? 256 / rank_tiles : 128, 16, 2, 2};
   }
-  if (pass.down == 0) return {256, 512 / rank_tiles, 16, 16, 2};
-  return roomy ? Shape{256, 512 / rank_tiles, 32, 2, 2} : Shape{256, 512 / rank_tiles, 16, 2, 4};
+  // With no products down, more teams leave no more partial results.
+  if (pass.down == 0)
+    return roomy ? Shape{512, 512, 16, rank_tiles == 1 ? 32 : 8, 2} : Shape{256, 512 / rank_tiles, 16, 32, 2};
+  return roomy ? Shape{256, 256, 32, 2, 1} : Shape{256, 512 / rank_tiles, 16, 2, 4};
+}
+
+// Groups run `places` at a time and take equally long, so a few too many cost a whole round. This finds the
+// fewest rounds that are four fifths full.
+int64_t teams_to_fill(int64_t places, int64_t strips) {
+  int64_t room = places;
+  while (5 * (room % strips) > room) room += places;
+  return room / strips;
 }
 
 // How a pass over a matrix is cut up, and its partial results.
@@ -54,13 +65,11 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank) {
   const Shape shape = shape_of(pass, queue, rank_tiles);
   const int64_t strips = ceil_div(matrix.cols, shape.strip);
   const int64_t steps = ceil_div(matrix.rows, shape.step);
-  // Unlike the count of stretches, this bound never grows as rows fall.
-  const int64_t most_stretches =
-      std::clamp<int64_t>(int64_t{shape.groups_per_unit} * queue.chip().compute_units / strips, 1,
-                          ceil_div(steps, shape.min_steps));
-  const int64_t stretch = ceil_div(steps, most_stretches) * shape.step;
+  const int64_t teams =
+      std::min(teams_to_fill(int64_t{shape.groups_per_unit} * queue.chip().compute_units, strips),
+               ceil_div(steps, shape.min_steps));
   const int64_t across_floats = strips * pass.across * matrix.rows * rank;
-  const int64_t down_floats = most_stretches * pass.down * round_up(matrix.cols, 16) * rank;
+  const int64_t down_floats = teams * pass.down * round_up(matrix.cols, 16) * rank;
 
   const KernelSpec kernel{KernelFile::kLora,
                           pass.function,
@@ -71,12 +80,12 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank) {
                            {"RANK_TILES", rank_tiles}}};
   const int64_t per_value = 2 * int64_t{pass.matrices} + (pass.across + pass.down) * rank;
   return {pass,
-          {kernel, {strips, ceil_div(matrix.rows, stretch)}, matrix.rows * matrix.cols * per_value},
+          {kernel, {strips, teams}, matrix.rows * matrix.cols * per_value},
           {.down_start = across_floats,
            .rows = static_cast<int>(matrix.rows),
            .cols = static_cast<int>(matrix.cols),
            .rank = static_cast<int>(rank),
-           .stretch = static_cast<int>(stretch)},
+           .jump = static_cast<int>(teams * shape.step)},
           queue.scratch(DType::kF32, 1, across_floats + down_floats)};
 }
 
@@ -87,14 +96,19 @@ struct Results {
   std::array<Tensor, 3> down;  // two of grad_b, then grad_a
 };
 
+constexpr int kSlicesPerThread = 4;
+constexpr int kMaxSharers = 32;  // a group still reads 128 adjacent bytes of each slice
+
 void launch_sums(Queue& queue, const Cut& cut, const Results& results) {
   int groups = 0;
   const auto sum_into = [&](const Tensor& to, PartialSum sum) {
     sum.to_stride = to.stride;
     sum.rows = static_cast<int>(to.rows);
     sum.cols = static_cast<int>(to.cols);
+    sum.sharers = 1;
+    while (sum.sharers * kSlicesPerThread < sum.slices && sum.sharers < kMaxSharers) sum.sharers *= 2;
     sum.first_group = groups;
-    groups += static_cast<int>(ceil_div(to.rows * ceil_div(to.cols, 4), kThreads));
+    groups += static_cast<int>(ceil_div(to.rows * ceil_div(to.cols, 4), kThreads / sum.sharers));
     sum.end_group = groups;
     return sum;
   };

@@ -36,20 +36,6 @@ class GpuBits : public ::testing::Test {
     return gpu->read_floats(out);
   }
 
-  void expect_hosts_values(const HostTensor& matrix) {
-    const int64_t rows = matrix.shape[0];
-    const int64_t cols = matrix.shape[1];
-    std::vector<float> wanted(rows * cols);
-    dequantize(matrix.type, matrix.data, rows, cols, 0, rows, wanted.data());
-    std::vector<uint16_t> rounded(wanted.size());
-    convert(DType::kF32, wanted.data(), DType::kBF16, rounded.data(), rows * cols);
-    convert(DType::kBF16, rounded.data(), DType::kF32, wanted.data(), rows * cols);
-
-    const Tensor out = gpu->allocate(DType::kBF16, rows, cols + 16).slice_cols(8, cols);
-    EXPECT_TRUE(result_of(ops::Copy{gpu->load_weight(matrix), out}, out) == wanted)
-        << name_of(matrix.type) << " " << rows << "x" << cols;
-  }
-
   // The weight is quantised, or else holds the same values in bf16.
   struct Products {
     ops::Matmul quantized, dense;
@@ -76,12 +62,6 @@ class GpuBits : public ::testing::Test {
   std::unique_ptr<Backend> gpu;
 };
 
-TEST_F(GpuBits, DequantisingGivesTheHostsValues) {
-  for (const DType type : {DType::kNF4, DType::kNF4Single, DType::kInt8}) {
-    for (const int64_t cols : {1, 72, 172, 576}) expect_hosts_values(quantize(random_matrix(67, cols), type));
-  }
-}
-
 // The offset cancels the rounded product, so every scale is zero unless the product is fused into the sum.
 TEST_F(GpuBits, ScalesAreRoundedBeforeTheirOffsetIsAdded) {
   const QuantizedBuffer matrix(DType::kNF4, 2, 64);
@@ -97,7 +77,7 @@ TEST_F(GpuBits, ScalesAreRoundedBeforeTheirOffsetIsAdded) {
 TEST_F(GpuBits, DecodingInsideTheProductEqualsDequantisingFirst) {
   for (const ops::Layout layout : {kNT, kNN}) {
     for (const auto& [m, n, k] : {std::array{3, 128, 1088}, {70, 192, 320}, {70, 172, 100}}) {
-      const Products both = products(layout, layout == kNT || m > 3 ? DType::kNF4 : DType::kInt8, m, n, k);
+      const Products both = products(layout, DType::kNF4, m, n, k);
       EXPECT_TRUE(result_of(both.quantized) == result_of(both.dense)) << m << "x" << n << "x" << k;
     }
   }

@@ -6,6 +6,8 @@
 #include "backend/check/op_table.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/gpu/gpu_backend.h"
+#include "backend/gpu/shapes.h"
+#include "backend/gpu/tuner.h"
 
 namespace temper {
 namespace {
@@ -46,6 +48,17 @@ class RecordingDriver final : public gpu::Driver {
   std::vector<gpu::KernelText>& texts_;
 };
 
+// The shapes that only the tuner picks, each with a dense weight in one layout and a 4-bit one in the other.
+void add_tuned_shapes(const gpu::Chip& chip, const gpu::Prelude& prelude,
+                      std::vector<gpu::KernelText>& texts) {
+  for (size_t i = 1; i < gpu::matmul_shapes(chip, gpu::MatmulKind::kLarge, !chip.matrix_unit).size(); ++i) {
+    texts.push_back(
+        gpu::kernel_text(gpu::trial_kernel(chip, ops::Layout::kNT, DType::kBF16, i), chip, prelude));
+    texts.push_back(
+        gpu::kernel_text(gpu::trial_kernel(chip, ops::Layout::kNN, DType::kNF4, i), chip, prelude));
+  }
+}
+
 }  // namespace
 
 std::vector<gpu::KernelText> kernels_of_table(const gpu::Chip& chip, const gpu::Prelude& prelude) {
@@ -53,6 +66,7 @@ std::vector<gpu::KernelText> kernels_of_table(const gpu::Chip& chip, const gpu::
   const auto backend = gpu::open_gpu(std::make_unique<RecordingDriver>(chip, prelude, texts));
   const auto cpu = open_cpu();
   prepare_cases(op_cases(), *backend, *cpu);
+  add_tuned_shapes(chip, prelude, texts);
   return texts;
 }
 

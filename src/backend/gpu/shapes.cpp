@@ -21,11 +21,10 @@ constexpr MatmulShape kApple[]{
     {64, 64, 32, 2, 2, 2, true, 4}, {128, 64, 32, 2, 2, 1, true, 4}, {128, 128, 32, 2, 4, 1, true, 4}};
 constexpr MatmulShape kPlain[]{{64, 64, 32, 2, 2, 2, true, 4}};
 
-// These are bound by memory, and only asynchronous copies gain from more stages.
-constexpr MatmulShape kFewRows[]{{32, 64, 64, 1, 4, 2, true, 3}};
-constexpr MatmulShape kFewColumns[]{{64, 32, 64, 4, 1, 2, true, 3}};
-constexpr MatmulShape kFewRowsNvidia[]{{32, 64, 64, 1, 4, 4, false, 3}};
-constexpr MatmulShape kFewColumnsNvidia[]{{64, 32, 64, 4, 1, 4, false, 3}};
+// These are bound by memory, and one block spans all the few rows or columns, so that the other factor is
+// read once.
+constexpr MatmulShape kFewRows[]{{64, 64, 64, 1, 4, 1, true, 4}};
+constexpr MatmulShape kFewColumns[]{{64, 64, 64, 4, 1, 1, true, 4}};
 
 std::span<const MatmulShape> large_shapes(const Chip& chip) {
   switch (chip.family) {
@@ -68,17 +67,18 @@ Registers registers_of(const Chip& chip, bool plain_tiles) {
 std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bool plain_tiles) {
   if (kind == MatmulKind::kLarge)
     return plain_tiles ? std::span<const MatmulShape>(kPlain) : large_shapes(chip);
-  const bool asynchronous = chip.family == Family::kNvidia && !plain_tiles;
-  if (kind == MatmulKind::kFewRows) return asynchronous ? kFewRowsNvidia : kFewRows;
-  return asynchronous ? kFewColumnsNvidia : kFewColumns;
+  return kind == MatmulKind::kFewRows ? kFewRows : kFewColumns;
 }
 
-AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t head_size, bool plain_tiles) {
+namespace {
+
+AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass pass, int64_t head_size,
+                                    bool plain_tiles) {
   const int head_tiles = static_cast<int>(ceil_div(head_size, 16));
   const bool asynchronous = chip.family == Family::kNvidia && !plain_tiles;
   // On an H100, the forward pass at head size 128 is a fifth faster with steps of 32 than of 64.
   const int step = asynchronous && head_size <= 64 ? 64 : 32;
-  AttentionShape shape{4, plain_tiles ? 16 : step, asynchronous ? 2 : 1, head_tiles, head_tiles, 0};
+  AttentionShape shape{waves, plain_tiles ? 16 : step, asynchronous ? 2 : 1, head_tiles, head_tiles, 0};
 
   // The backward kernels own two matrices and hold two sets of scores, and one of them has two results.
   const int owned = owned_matrices(pass);
@@ -106,6 +106,17 @@ AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t hea
   while (too_many_registers() && shape.held_tiles > 1) --shape.held_tiles;
   while (group_bytes(shape.parked_tiles) > chip.group_memory && shape.step > 16) shape.step /= 2;
   return shape;
+}
+
+}  // namespace
+
+// Fewer waves share each streamed row among fewer owned ones, but that is better than reading those again.
+AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t head_size, bool plain_tiles) {
+  for (const int waves : {4, 2}) {
+    const AttentionShape shape = attention_shape_with(waves, chip, pass, head_size, plain_tiles);
+    if (int64_t{16} * (shape.held_tiles + shape.parked_tiles) >= head_size) return shape;
+  }
+  return attention_shape_with(4, chip, pass, head_size, plain_tiles);
 }
 
 }  // namespace temper::gpu

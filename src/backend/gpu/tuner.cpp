@@ -174,7 +174,6 @@ int fastest(Gpu& gpu, const Contest& contest, void* factors, int64_t result_byte
   std::vector<double> seconds(contest.trials.size(), std::numeric_limits<double>::infinity());
   for (int round = 0; round < kRounds; ++round) {
     for (const int i : sound) {
-      gpu.driver->wait();
       const Timing timing = gpu.driver->time([&] {
         for (int launch = 0; launch < kLaunchesPerRound; ++launch)
           contest.trials[i].run(gpu, factors, result.get());
@@ -212,6 +211,11 @@ void tune(Gpu& gpu, DType weight) {
 }
 
 }  // namespace
+
+KernelSpec trial_kernel(const Chip& chip, ops::Layout layout, DType weight, size_t shape) {
+  return Trial(chip, problem(chip, layout, weight), matmul_shapes(chip, MatmulKind::kLarge, false)[shape])
+      .kernel();
+}
 
 size_t tuned_matmul_shape(Gpu& gpu, ops::Layout layout, DType weight) {
   const std::string name = name_of_choice(layout, weight);

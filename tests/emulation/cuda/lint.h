@@ -11,13 +11,24 @@
 #define WAVES_M 1
 #define WAVES_N 4
 #define STAGES 2
+#define VIA_REGISTERS 1
+#define WEIGHT_BITS 4
+#define RUNS_PER_THREAD 2
 #define A_K_FIRST 0
 #define B_K_FIRST 1
 
 #define HEAD_SIZE 100
 #define STEP 32
 #define OUT_TILES 4
+#define OWNED 2
 #define HELD_TILES 3
+#define PARKED_TILES 2
+
+#define RIDERS 2
+#define STRIP 128
+#define RANK_TILES 2
+#define PARTIAL_SUMS 1
+#define KEPT 2
 
 // clang-format off
 #include "emulation/cuda/prefix.h"
@@ -30,5 +41,6 @@ namespace plain {
 }
 #include "backend/gpu/cuda/prelude/tiles.h"
 #include "backend/gpu/kernels/blocks.h"
+#include "backend/gpu/kernels/codes.h"
 #include KERNEL_HEADER
 // clang-format on

@@ -14,7 +14,8 @@
 // each of its OWNED matrices. It parks the next PARKED_TILES in group memory, and reads any others again in
 // each step.
 //
-// group_x is the block of owned rows, group_y the head, group_z the part of the head's columns.
+// After by_head, group_x is the block of owned rows, group_y the head, group_z the part of the head's
+// columns.
 
 typedef AttentionParams Params;
 
@@ -35,6 +36,13 @@ struct alignas(16) Shared {
   float delta[STAGES][STEP];
   bf16 parked[OWNED][PARKED_TILES > 0 ? kOwnRows* kParkedStride : 8];
 };
+
+// Heads vary fastest along the grid, so that the longest blocks of every head start early.
+FUNCTION Thread by_head(Thread t, int heads) {
+  t.group_y = t.group_x % heads;
+  t.group_x /= heads;
+  return t;
+}
 
 // One head of a matrix, from some row on.
 struct Head {
@@ -321,6 +329,7 @@ FUNCTION void update_softmax(LOCAL Scores& scores, LOCAL PerRow& highest, LOCAL 
 FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* q, DEVICE const bf16* k,
                         DEVICE const bf16* v, DEVICE const int* key_begin, DEVICE const int* key_end,
                         DEVICE bf16* out, DEVICE float* log_sum_exp) {
+  t = by_head(t, p.kv_heads * p.heads_per_kv_head);
   const int row = first_own_query(t, p);
   const Spans spans = spans_of<false>(t, p, key_begin, key_end, row);
   const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
@@ -370,6 +379,7 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
                                DEVICE const int* key_end, DEVICE const bf16* out,
                                DEVICE const float* log_sum_exp, DEVICE const bf16* grad_out,
                                DEVICE float* delta, DEVICE bf16* grad_q) {
+  t = by_head(t, p.kv_heads * p.heads_per_kv_head);
   const int row = first_own_query(t, p);
   const Spans spans = spans_of<false>(t, p, key_begin, key_end, row);
   const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
@@ -416,6 +426,7 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
                                 DEVICE const int* key_end, DEVICE const float* log_sum_exp,
                                 DEVICE const bf16* grad_out, DEVICE const float* delta, DEVICE bf16* grad_k,
                                 DEVICE bf16* grad_v) {
+  t = by_head(t, p.kv_heads);
   const int row = t.group_x * kOwnRows + 16 * t.wave;
   const Spans spans = spans_of<true>(t, p, key_begin, key_end, row);
   const int head = t.group_y * p.heads_per_kv_head;

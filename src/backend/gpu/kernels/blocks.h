@@ -38,26 +38,32 @@ FUNCTION int column_in_round(Thread t) {
   return t.index % (kCols / 8) * 8;
 }
 
-// How far down from its first the thread's chunks start within `rows` and `cols`.
-template <int kCols>
-FUNCTION int reach_within(Thread t, int rows, int cols) {
-  return column_in_round<kCols>(t) < cols ? rows - row_in_round<kCols>(t) : 0;
-}
+// A thread's chunks of a block that is aligned and has even rounds. In bytes, so that each costs one
+// addition.
+struct Source {
+  DEVICE const unsigned char* first;
+  long between;
+  int reach;  // chunks this many rows below the first, or more, are skipped; the others are read whole
+};
 
-// One of kParts parts of copy_block, for a block that is aligned and has even rounds. It skips the chunks
-// beyond `reach`, and reads the others whole.
-template <int kRows, int kCols, int kParts>
-FUNCTION void copy_part(Thread t, GROUP bf16* to, DEVICE const bf16* from, long stride, int part,
-                        int reach = kRows) {
-  typedef Rounds<kRows, kCols> R;
+template <int kCols>
+FUNCTION Source source_of(Thread t, DEVICE const bf16* from, long stride, int rows, int cols) {
   const int row = row_in_round<kCols>(t);
   const int col = column_in_round<kCols>(t);
-  to += row * (kCols + kPad) + col;
-  from += row * stride + col;
+  const Source source = {reinterpret_cast<DEVICE const unsigned char*>(from + row * stride + col),
+                         THREADS / (kCols / 8) * stride * 2, col < cols ? rows - row : 0};
+  return source;
+}
+
+// One of kParts parts of copy_block.
+template <int kRows, int kCols, int kParts>
+FUNCTION void copy_part(Thread t, GROUP bf16* to, Source from, int part) {
+  typedef Rounds<kRows, kCols> R;
+  to += row_in_round<kCols>(t) * (kCols + kPad) + column_in_round<kCols>(t);
   UNROLL for (int round = 0; round < R::kCount; ++round) {
-    if (round % kParts == part && round * R::kDown < reach)
-      copy_async(to + round * R::kDown * (kCols + kPad), from, 8);
-    from += R::kDown * stride;
+    if (round % kParts == part && round * R::kDown < from.reach)
+      copy_async(to + round * R::kDown * (kCols + kPad), reinterpret_cast<DEVICE const bf16*>(from.first), 8);
+    from.first += from.between;
   }
 }
 
@@ -68,22 +74,20 @@ struct BlockShare {
 };
 
 template <int kRows, int kCols>
-FUNCTION void load_share(Thread t, LOCAL BlockShare<kRows, kCols>& share, DEVICE const bf16* from,
-                         long stride, int reach) {
+FUNCTION void load_share(LOCAL BlockShare<kRows, kCols>& share, Source from) {
   typedef Rounds<kRows, kCols> R;
-  from += row_in_round<kCols>(t) * stride + column_in_round<kCols>(t);
   UNROLL for (int round = 0; round < R::kCount; ++round) {
-    if (round * R::kDown < reach) share.chunk[round] = load_chunk(from);
-    from += R::kDown * stride;
+    if (round * R::kDown < from.reach) share.chunk[round] = load_chunk(from.first);
+    from.first += from.between;
   }
 }
 
 template <int kRows, int kCols>
-FUNCTION void store_share(Thread t, GROUP bf16* to, LOCAL const BlockShare<kRows, kCols>& share) {
+FUNCTION void store_share(Thread t, GROUP bf16* to, LOCAL const BlockShare<kRows, kCols>& share, int reach) {
   typedef Rounds<kRows, kCols> R;
   to += row_in_round<kCols>(t) * (kCols + kPad) + column_in_round<kCols>(t);
   UNROLL for (int round = 0; round < R::kCount; ++round) {
-    store_chunk(to + round * R::kDown * (kCols + kPad), share.chunk[round]);
+    if (round * R::kDown < reach) store_chunk(to + round * R::kDown * (kCols + kPad), share.chunk[round]);
   }
 }
 
@@ -92,7 +96,9 @@ FUNCTION void store_share(Thread t, GROUP bf16* to, LOCAL const BlockShare<kRows
 template <int kRows, int kCols, bool kAligned>
 FUNCTION void copy_block(Thread t, GROUP bf16* to, DEVICE const bf16* from, long stride, int rows, int cols) {
   if (kAligned && Rounds<kRows, kCols>::kAreEven != 0 && rows >= kRows && cols >= kCols) {
-    return copy_part<kRows, kCols, 1>(t, to, from, stride, 0);
+    Source source = source_of<kCols>(t, from, stride, kRows, kCols);
+    source.reach = kRows;  // as a constant
+    return copy_part<kRows, kCols, 1>(t, to, source, 0);
   }
   enum { kAcross = kCols / 8, kChunks = kRows * kAcross };
   NO_UNROLL for (int chunk = t.index; chunk < kChunks; chunk += THREADS) {

@@ -73,13 +73,7 @@ FUNCTION float scale_of(CodesParams p, GROUP const CodeTables& tables, LOCAL con
 // Value i of a run, before its scale.
 template <int kRuns>
 FUNCTION float value_of(GROUP const CodeTables& tables, LOCAL const Codes<kRuns>& codes, int run, int i) {
-  if (WEIGHT_BITS == 4) {
-    // Four codes at a time become offsets in bytes.
-    const unsigned offsets = (i % 2 == 0 ? codes.word[run] >> 2 : codes.word[run] << 2) & 0x3c3c3c3cU;
-    GROUP const unsigned char* values =
-        reinterpret_cast<GROUP const unsigned char*>(tables.entry + kValuesAt);
-    return *reinterpret_cast<GROUP const float*>(values + ((offsets >> (i / 2 * 8)) & 0xffU));
-  }
+  if (WEIGHT_BITS == 4) return tables.entry[kValuesAt + ((codes.word[run] >> (4 * (i ^ 1))) & 15U)];
   LOCAL const unsigned* words = codes.word;
   const unsigned low = words[2 * run];
   const unsigned high = words[2 * run + 1];

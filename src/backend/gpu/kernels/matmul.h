@@ -140,20 +140,27 @@ struct Sums {
   TileC tile[kTilesM][kTilesN];
 };
 
-// Sixteen values of k, from `k` in the stage, for the wave's part at (row, col) of the block.
-FUNCTION void multiply_slice(Thread t, GROUP Shared& shared, int stage, int k, int row, int col,
+// Sixteen values of k, from `k` in the stage. The shapes for thin products have waves that span the block's
+// height or width, and they pass over the tiles beyond the result.
+FUNCTION void multiply_slice(Thread t, GROUP Shared& shared, LOCAL const Task& task, int stage, int k,
                              LOCAL Sums& sums) {
-  GROUP const bf16* a = shared.a[stage];
-  GROUP const bf16* b = shared.b[stage];
+  GROUP const bf16* a = shared.a[stage] + task.wave_row * (A_K_FIRST ? 1 : kStrideA);
+  GROUP const bf16* b = shared.b[stage] + task.wave_col * (B_K_FIRST ? 1 : kStrideB);
+  a += k * (A_K_FIRST ? kStrideA : 1);
+  b += k * (B_K_FIRST ? kStrideB : 1);
   TileA left[kTilesM];
-  UNROLL for (int i = 0; i < kTilesM; ++i) {
-    left[i] = A_K_FIRST ? load_a_km(a + k * kStrideA + row + 16 * i, kStrideA, t.lane)
-                        : load_a_mk(a + (row + 16 * i) * kStrideA + k, kStrideA, t.lane);
-  }
   UNROLL for (int j = 0; j < kTilesN; ++j) {
-    const TileB right = B_K_FIRST ? load_b_kn(b + k * kStrideB + col + 16 * j, kStrideB, t.lane)
-                                  : load_b_nk(b + (col + 16 * j) * kStrideB + k, kStrideB, t.lane);
-    UNROLL for (int i = 0; i < kTilesM; ++i) multiply_add(sums.tile[i][j], left[i], right);
+    if (WAVES_N == 1 && j > 0 && 16 * j >= task.cols) continue;
+    const TileB right = B_K_FIRST ? load_b_kn(b + 16 * j, kStrideB, t.lane)
+                                  : load_b_nk(b + 16 * j * kStrideB, kStrideB, t.lane);
+    UNROLL for (int i = 0; i < kTilesM; ++i) {
+      if (WAVES_M == 1 && i > 0 && 16 * i >= task.rows) continue;
+      if (j == 0) {
+        left[i] = A_K_FIRST ? load_a_km(a + 16 * i, kStrideA, t.lane)
+                            : load_a_mk(a + 16 * i * kStrideA, kStrideA, t.lane);
+      }
+      multiply_add(sums.tile[i][j], left[i], right);
+    }
   }
 }
 
@@ -168,8 +175,11 @@ FUNCTION void await_step() {
 // lies beyond the result's edge is left as it is, since it reaches only sums that are dropped.
 FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL const Task& task, int count,
                                 LOCAL Sums& sums) {
-  const int reach_a = reach_within<kColsA>(t, A_K_FIRST ? kRowsA : task.rows, A_K_FIRST ? task.rows : kColsA);
-  const int reach_b = reach_within<kColsB>(t, B_K_FIRST ? kRowsB : task.cols, B_K_FIRST ? task.cols : kColsB);
+  const Product ahead = skip(task.base, kAhead * BLOCK_K);
+  Source a = source_of<kColsA>(t, ahead.a, ahead.a_stride, A_K_FIRST ? kRowsA : task.rows,
+                               A_K_FIRST ? task.rows : kColsA);
+  Source b = source_of<kColsB>(t, ahead.b, ahead.b_stride, B_K_FIRST ? kRowsB : task.cols,
+                               B_K_FIRST ? task.cols : kColsB);
   const bool dense = WEIGHT_BITS == 16;
   BlockShare<kRowsA, kColsA> share_a = {};
   BlockShare<kRowsB, kColsB> share_b = {};
@@ -177,24 +187,22 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
   CodePlace place = place_of_codes(t, p, task, kAhead);
   const CodePlace advance = code_place(p.codes, B_K_FIRST ? BLOCK_K : 0, B_K_FIRST ? 0 : BLOCK_K);
   if (!dense) next = load_codes<kRunsB>(p.codes, matrix_of(task.base), place);
+  int current = 0;
+  int stage = STAGES - 1;  // that is being filled
   NO_UNROLL for (int i = 0; i < count; ++i) {
     const Codes<kRunsB> codes = next;
     place.run += advance.run;
     place.row += advance.row;
     await_step();
-    const Product ahead = skip(task.base, (i + kAhead) * BLOCK_K);
-    const int stage = (i + kAhead) % STAGES;
     const float scale = dense ? 0.0F : scale_of(p.codes, shared.tables, codes);
     if (!dense && i + 1 < count) next = load_codes<kRunsB>(p.codes, matrix_of(task.base), place);
-    if (VIA_REGISTERS) load_share(t, share_a, ahead.a, ahead.a_stride, reach_a);
-    if (VIA_REGISTERS && dense) load_share(t, share_b, ahead.b, ahead.b_stride, reach_b);
+    if (VIA_REGISTERS) load_share(share_a, a);
+    if (VIA_REGISTERS && dense) load_share(share_b, b);
 
     UNROLL for (int slice = 0; slice < kSlices; ++slice) {
-      multiply_slice(t, shared, i % STAGES, 16 * slice, task.wave_row, task.wave_col, sums);
-      if (!VIA_REGISTERS)
-        copy_part<kRowsA, kColsA, kSlices>(t, shared.a[stage], ahead.a, ahead.a_stride, slice, reach_a);
-      if (!VIA_REGISTERS && dense)
-        copy_part<kRowsB, kColsB, kSlices>(t, shared.b[stage], ahead.b, ahead.b_stride, slice, reach_b);
+      multiply_slice(t, shared, task, current, 16 * slice, sums);
+      if (!VIA_REGISTERS) copy_part<kRowsA, kColsA, kSlices>(t, shared.a[stage], a, slice);
+      if (!VIA_REGISTERS && dense) copy_part<kRowsB, kColsB, kSlices>(t, shared.b[stage], b, slice);
       UNROLL for (int run = 0; run < kRunsB; ++run) {
         if (dense || run % kSlices != slice) continue;
         share_b.chunk[run] = decode_run(shared.tables, codes, run, scale);
@@ -203,12 +211,16 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
     }
 
     if (STAGES == 1) barrier();
-    if (VIA_REGISTERS) store_share(t, shared.a[stage], share_a);
-    if (VIA_REGISTERS && dense) store_share(t, shared.b[stage], share_b);
+    if (VIA_REGISTERS) store_share(t, shared.a[stage], share_a, a.reach);
+    if (VIA_REGISTERS && dense) store_share(t, shared.b[stage], share_b, b.reach);
     UNROLL for (int run = 0; run < kRunsB; ++run) {
       if (STAGES == 1 && !dense) store_chunk(place_of_runs(t, shared, 0) + 8 * run, share_b.chunk[run]);
     }
     commit_copies();
+    a.first += A_K_FIRST ? Rounds<kRowsA, kColsA>::kCount * a.between : BLOCK_K * 2L;
+    b.first += B_K_FIRST ? Rounds<kRowsB, kColsB>::kCount * b.between : BLOCK_K * 2L;
+    stage = current;
+    current = current + 1 < STAGES ? current + 1 : 0;
   }
 }
 
@@ -227,7 +239,7 @@ FUNCTION void multiply(Thread t, Params p, GROUP Shared& shared, LOCAL const Tas
     if (STAGES > 1) fetch_step(t, p, shared, task, i + kAhead);
     if (STAGES > 1) commit_copies();
     NO_UNROLL for (int k = 0; k < depth_of_step(task, i); k += 16) {
-      multiply_slice(t, shared, i % STAGES, k, task.wave_row, task.wave_col, sums);
+      multiply_slice(t, shared, task, i % STAGES, k, sums);
     }
     if (STAGES > 1) continue;
     barrier();

@@ -32,6 +32,6 @@ struct AttentionParams {
   long grad_out_stride, grad_q_stride, grad_k_stride, grad_v_stride;
   long statistics_stride;  // of log_sum_exp and of delta
   int queries, keys;
-  int heads_per_kv_head;
+  int kv_heads, heads_per_kv_head;
   float scale;
 };

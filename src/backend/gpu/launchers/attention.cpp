@@ -20,7 +20,7 @@ Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPas
             {"OWNED", owned_matrices(pass)},
             {"HELD_TILES", shape.held_tiles},
             {"PARKED_TILES", shape.parked_tiles}}},
-          {ceil_div(owned.rows, int64_t{16} * shape.waves), owned.cols / op.head_size,
+          {ceil_div(owned.rows, int64_t{16} * shape.waves) * (owned.cols / op.head_size), 1,
            ceil_div(op.head_size, int64_t{16} * shape.out_tiles)},
           2 * op.q.rows * op.k.rows * op.q.cols};
 }
@@ -33,6 +33,7 @@ AttentionParams params_of(const ops::Attention& op) {
           .statistics_stride = op.log_sum_exp.stride,
           .queries = static_cast<int>(op.q.rows),
           .keys = static_cast<int>(op.k.rows),
+          .kv_heads = static_cast<int>(op.kv_heads()),
           .heads_per_kv_head = static_cast<int>(op.heads() / op.kv_heads()),
           .scale = op.scale};
 }

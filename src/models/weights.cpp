@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -44,18 +43,6 @@ class StoredWeights final : public Weights {
     return tensor;
   }
 
-  bool differs(const std::string& name, const HostTensor& original) override {
-    const auto found = tensors_.find(name);
-    if (found == tensors_.end()) return false;
-    const HostTensor& tensor = found->second;
-    if (tensor.type != original.type || tensor.shape != original.shape ||
-        std::memcmp(tensor.data, original.data, tensor.bytes()) != 0) {
-      return true;
-    }
-    tensors_.erase(found);
-    return false;
-  }
-
   void finish() override {
     const size_t frequencies =
         std::erase_if(tensors_, [](const auto& entry) { return entry.first.ends_with(".inv_freq"); });
@@ -80,8 +67,9 @@ class StoredWeights final : public Weights {
   std::string source_;
 };
 
-// Billions of values are wanted, so matrices are views that follow each other round one pool. It is larger
-// than any cache, so a model runs as fast as one whose weights all have memory of their own.
+// Billions of values are wanted, so matrices are views that follow each other round one pool. While earlier
+// views are kept, as the CPU keeps them, there are new pools instead, so that the model takes its real
+// memory.
 class RandomWeights final : public Weights {
  public:
   explicit RandomWeights(uint64_t seed) : seed_(seed), noise_(kNoiseValues) {
@@ -98,11 +86,13 @@ class RandomWeights final : public Weights {
     if (shape.size() == 1) return HostTensor::from_floats(std::vector<float>(shape[0], 1), shape);
     HostTensor tensor{DType::kBF16, shape};
     const int64_t count = round_up(tensor.count(), kAlignment);
-    if (next_ + count > capacity_) next_ = ++laps_ * kAlignment;  // no two laps start at the same place
+    // No two laps start at the same place.
+    if (next_ + count > capacity_ && pool_.use_count() == 1) next_ = ++laps_ * kAlignment;
     if (next_ + count > capacity_) {
       // Only pages that get filled take up memory.
       capacity_ = std::max(kPoolValues, round_up(count, kPieceValues) + kNoiseValues);
       pool_.reset(new uint16_t[capacity_]);
+      earlier_pieces_ += pieces_;
       next_ = laps_ = pieces_ = 0;
     }
     fill_to(next_ + count);
@@ -122,7 +112,8 @@ class RandomWeights final : public Weights {
   void fill_to(int64_t end) {
     const int64_t missing = std::max<int64_t>(ceil_div(end, kPieceValues) - pieces_, 0);
     share_out(missing, threads_for(missing * kPieceValues), [&](int64_t i) {
-      const int64_t first = Random(seed_, 1 + pieces_ + i).below(kNoiseValues - kPieceValues);
+      const int64_t first =
+          Random(seed_, 1 + earlier_pieces_ + pieces_ + i).below(kNoiseValues - kPieceValues);
       std::copy_n(noise_.begin() + first, kPieceValues, pool_.get() + (pieces_ + i) * kPieceValues);
     });
     pieces_ += missing;
@@ -133,6 +124,7 @@ class RandomWeights final : public Weights {
   std::shared_ptr<uint16_t[]> pool_;
   int64_t capacity_ = 0;  // in values
   int64_t pieces_ = 0;    // that are filled
+  int64_t earlier_pieces_ = 0;
   int64_t next_ = 0;
   int64_t laps_ = 0;
 };

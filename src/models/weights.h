@@ -20,9 +20,6 @@ class Weights {
   // An Error unless the tensor is there with that shape, in a floating-point type. Only a layer's projection
   // (`*_proj.weight`) may instead come quantised.
   virtual HostTensor take(const std::string& name, const std::vector<int64_t>& shape) = 0;
-  // For a tensor that should be a copy of `original`, and need not be stored: true if it is stored and
-  // differs. Otherwise it counts as taken.
-  virtual bool differs(const std::string& /*name*/, const HostTensor& /*original*/) { return false; }
   // An Error if any tensor was not taken: the model would be another than the one stored.
   virtual void finish() {}
 };

@@ -1,11 +1,13 @@
 """Time Transformers + PEFT on the step that `temper bench train` times, and print the same JSON.
 
-    python bench/peft_train.py CONFIG.json --batch 2 --seq 256
+    python bench/peft_train.py CONFIG.json --batch 2 --seq 256 [--recompute] [--compile] [--fused-loss]
 
-It uses an NVIDIA GPU in bf16 where there is one, else the CPU in fp32.
+It uses an NVIDIA GPU in bf16 where there is one, else the CPU in fp32. `--compile --fused-loss`, which needs
+liger-kernel, is the fastest setting that we know of.
 """
 
 import argparse
+import importlib
 import json
 import resource
 import statistics
@@ -30,7 +32,12 @@ def main() -> None:
     parser.add_argument("config")
     for name, default in [("batch", 1), ("seq", 512), ("rank", 16), ("warmup", 3), ("steps", 6)]:
         parser.add_argument(f"--{name}", type=int, default=default)
+    for name in ["recompute", "compile", "fused-loss"]:
+        parser.add_argument(f"--{name}", action="store_true")
     args = parser.parse_args()
+    if args.fused_loss:
+        liger = importlib.import_module("liger_kernel.transformers")
+        liger.apply_liger_kernel_to_llama(rope=False, rms_norm=False, swiglu=False)
 
     gpu = torch.cuda.is_available()
     device = "cuda" if gpu else "cpu"
@@ -42,7 +49,12 @@ def main() -> None:
     lora = peft.LoraConfig(
         task_type="CAUSAL_LM", r=args.rank, lora_alpha=args.rank, target_modules=PROJECTIONS
     )
+    if args.recompute:
+        base.gradient_checkpointing_enable({"use_reentrant": False})
     model = peft.get_peft_model(base, lora).train()
+    if args.compile:
+        for layer in base.model.layers:
+            layer.compile()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-4, weight_decay=0, fused=True)
 

@@ -18,6 +18,7 @@ class GpuBits : public ::testing::Test {
       GTEST_SKIP() << "set TEMPER_DEVICE to cuda, rocm or metal, or run this under tests/emulation/emulate";
     gpu = open_device({.device = *environment("TEMPER_DEVICE"),
                        .plain_tiles = environment("TEMPER_TEST_PLAIN_TILES").has_value(),
+                       .portable = true,
                        .self_check = false});
   }
 

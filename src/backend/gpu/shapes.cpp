@@ -9,9 +9,9 @@ namespace {
 
 // Blocks of m, n and k; waves along m and n; stages; via registers; groups for each compute unit.
 constexpr MatmulShape kLargeNvidia[]{
-    {128, 256, 64, 2, 4, 3, false, 1}, {256, 128, 64, 4, 2, 3, false, 1}, {128, 128, 32, 2, 2, 4, false, 1}};
+    {128, 256, 64, 2, 4, 3, false, 1}, {256, 128, 64, 4, 2, 3, false, 1}, {128, 128, 64, 2, 2, 3, false, 1}};
 constexpr MatmulShape kSmallNvidia[]{
-    {128, 128, 32, 2, 2, 4, false, 1}, {256, 128, 32, 4, 2, 3, false, 1}, {128, 128, 64, 2, 4, 2, false, 1}};
+    {128, 128, 32, 2, 2, 4, false, 1}, {256, 128, 32, 4, 2, 3, false, 1}, {128, 128, 64, 2, 2, 2, false, 1}};
 constexpr MatmulShape kCdna[]{
     {128, 128, 32, 2, 2, 2, true, 1}, {128, 128, 64, 2, 2, 1, true, 1}, {256, 128, 32, 4, 2, 1, true, 1}};
 constexpr MatmulShape kRdna[]{

@@ -105,7 +105,9 @@ FUNCTION GROUP bf16* place_of_runs(Thread t, GROUP Shared& shared, int stage) {
   return shared.b[stage] + row_of_runs(t) * kStrideB + column_of_runs(t);
 }
 
-// Fetches any step, with zeros beyond the factors' edges.
+// Fetches a step of either product. Unless it is a whole one, zeros arrive for what is beyond the factors'
+// edges.
+template <bool kMayBeWhole>
 FUNCTION void fetch_step(Thread t, Params p, GROUP Shared& shared, LOCAL const Task& task, int step) {
   if (step >= task.steps) return;
   const int stage = step % STAGES;
@@ -119,7 +121,7 @@ FUNCTION void fetch_step(Thread t, Params p, GROUP Shared& shared, LOCAL const T
     return copy_block<kRowsB, kColsB, true>(t, shared.b[stage], from.b, from.b_stride, rows, cols);
 
   GROUP bf16* to = place_of_runs(t, shared, stage);
-  if (step < task.whole_steps) {
+  if (kMayBeWhole && step < task.whole_steps) {
     const Codes<kRunsB> codes =
         load_codes<kRunsB>(p.codes, matrix_of(from), place_of_codes(t, p, task, step));
     const float scale = scale_of(p.codes, shared.tables, codes);
@@ -181,6 +183,8 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
   Source b = source_of<kColsB>(t, ahead.b, ahead.b_stride, B_K_FIRST ? kRowsB : task.cols,
                                B_K_FIRST ? task.cols : kColsB);
   const bool dense = WEIGHT_BITS == 16;
+  const bool thin =
+      WAVES_M == 1 || WAVES_N == 1;  // in other shapes, skipping stores costs more than it saves
   BlockShare<kRowsA, kColsA> share_a = {};
   BlockShare<kRowsB, kColsB> share_b = {};
   Codes<kRunsB> next = {};
@@ -211,8 +215,8 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
     }
 
     if (STAGES == 1) barrier();
-    if (VIA_REGISTERS) store_share(t, shared.a[stage], share_a, a.reach);
-    if (VIA_REGISTERS && dense) store_share(t, shared.b[stage], share_b, b.reach);
+    if (VIA_REGISTERS) store_share(t, shared.a[stage], share_a, thin ? a.reach : kRowsA);
+    if (VIA_REGISTERS && dense) store_share(t, shared.b[stage], share_b, thin ? b.reach : kRowsB);
     UNROLL for (int run = 0; run < kRunsB; ++run) {
       if (STAGES == 1 && !dense) store_chunk(place_of_runs(t, shared, 0) + 8 * run, share_b.chunk[run]);
     }
@@ -229,21 +233,21 @@ FUNCTION void multiply(Thread t, Params p, GROUP Shared& shared, LOCAL const Tas
     UNROLL for (int j = 0; j < kTilesN; ++j) sums.tile[i][j] = zero_tile();
   }
   NO_UNROLL for (int step = 0; step < kAhead; ++step) {
-    fetch_step(t, p, shared, task, step);
+    fetch_step<true>(t, p, shared, task, step);
     commit_copies();
   }
   const int steady_steps = larger(0, task.whole_steps - kAhead);
   if (steady_steps > 0) multiply_steadily(t, p, shared, task, steady_steps, sums);
   NO_UNROLL for (int i = steady_steps; i < task.steps; ++i) {
     await_step();
-    if (STAGES > 1) fetch_step(t, p, shared, task, i + kAhead);
+    if (STAGES > 1) fetch_step<false>(t, p, shared, task, i + kAhead);
     if (STAGES > 1) commit_copies();
     NO_UNROLL for (int k = 0; k < depth_of_step(task, i); k += 16) {
       multiply_slice(t, shared, task, i % STAGES, k, sums);
     }
     if (STAGES > 1) continue;
     barrier();
-    fetch_step(t, p, shared, task, i + 1);
+    fetch_step<false>(t, p, shared, task, i + 1);
     commit_copies();
   }
 }

@@ -8,11 +8,11 @@ struct alignas(16) ThreadSums {
 };
 
 #ifdef PARTIAL_SUMS
-typedef PartialSumsParams Params;
-typedef ThreadSums Shared;
+using Params = PartialSumsParams;
+using Shared = ThreadSums;
 #else
-typedef RowsParams Params;
-typedef Reduction Shared;
+using Params = RowsParams;
+using Shared = Reduction;
 #endif
 
 // Also adds up the parts of a split product, in order.

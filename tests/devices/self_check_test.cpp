@@ -23,7 +23,7 @@ struct Sabotage {
 
 const Sabotage kWrongMatrixUnit{"left[i], right)", "left[0], right)", "mma.sync"};
 const Sabotage kWrongOnAnyTiles{"p.n - c, p.scale,", "p.n - c, 2 * p.scale,", "ENTRY(temper_matmul,"};
-const Sabotage kWrongSwiGlu{"*= g.value[i] * sigmoid", "*= sigmoid", "ENTRY(temper_swiglu,"};
+const Sabotage kWrongSwiGlu{"= u.value[i] * silu;", "= silu;", "ENTRY(temper_swiglu_with_rider,"};
 const Sabotage kUncompilableRope{"const Run cosine", "const Nonsense cosine", ""};
 
 class SabotagedDriver final : public gpu::Driver {
@@ -148,7 +148,7 @@ TEST_F(SelfCheck, AKernelThatDoesNotCompileMovesToTheCpu) {
 }
 
 TEST_F(SelfCheck, AKernelThatTakesTheDeviceDownTwiceIsAvoided) {
-  const Sabotage fatal{"FUNCTION void swiglu(", "FUNCTION void  swiglu(", "ENTRY(temper_swiglu,", true};
+  const Sabotage fatal{"void swiglu_strip(", "void  swiglu_strip(", "ENTRY(temper_swiglu_with_rider,", true};
   for (int run = 0; run < 2; ++run)
     EXPECT_THAT(error_of([&] { losses_on(checked(fatal)); }), HasSubstr("self-check of swiglu"));
   EXPECT_THAT(expect_right_losses(checked(fatal)),

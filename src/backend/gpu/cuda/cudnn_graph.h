@@ -23,7 +23,7 @@ class Descriptor {
 
   template <class Value>
   Descriptor& set(int attribute, int type, Value value) {
-    return set(attribute, type, 1, &value);
+    return set(attribute, type, 1, static_cast<const void*>(&value));
   }
   Descriptor& set(int attribute, int type, int64_t count, const void* values);
   Descriptor& set(int attribute, const std::vector<Descriptor>& parts);

@@ -148,11 +148,11 @@ TEST_F(SelfCheck, AKernelThatDoesNotCompileMovesToTheCpu) {
 }
 
 TEST_F(SelfCheck, AKernelThatTakesTheDeviceDownTwiceIsAvoided) {
-  const Sabotage fatal{"void swiglu_strip(", "void  swiglu_strip(", "ENTRY(temper_swiglu_with_rider,", true};
+  const Sabotage fatal{"FUNCTION void rope(", "FUNCTION void  rope(", "ENTRY(temper_rope,", true};
   for (int run = 0; run < 2; ++run)
-    EXPECT_THAT(error_of([&] { losses_on(checked(fatal)); }), HasSubstr("self-check of swiglu"));
+    EXPECT_THAT(error_of([&] { losses_on(checked(fatal)); }), HasSubstr("self-check of rope"));
   EXPECT_THAT(expect_right_losses(checked(fatal)),
-              AllOf(is_one_warning("swiglu", "on the CPU"), HasSubstr(".verdict")));
+              AllOf(is_one_warning("rope", "on the CPU"), HasSubstr(".verdict")));
 }
 
 TEST_F(SelfCheck, MatrixProductsMoveToTheCpuOnlyIfAllowed) {

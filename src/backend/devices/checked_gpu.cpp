@@ -111,8 +111,10 @@ class CheckedGpu final : public LibraryGpu {
   Route choose_route(const Kernels& kernels, const Trial& trial) {
     const Fault fault = find_fault(kernels, trial, plain_tiles());
     if (!fault) return Route::kAsPlanned;
-    const bool heavy = gpu::uses_tiles(kernels.front().file);
-    const bool plain = heavy && !plain_tiles() && !find_fault(kernels, trial, true);
+    const bool heavy = trial.op == "matmul" || trial.op.starts_with("attention");
+    const bool tiled = std::any_of(kernels.begin(), kernels.end(),
+                                   [](const auto& kernel) { return gpu::uses_tiles(kernel.file); });
+    const bool plain = tiled && !plain_tiles() && !find_fault(kernels, trial, true);
     const std::string problem = fmt::format("{} failed its self-check on {} ({})", trial.op, info().id,
                                             fault->substr(0, fault->find('\n')));
     if (heavy && !plain && !options_.allow_cpu_fallback) {

@@ -23,23 +23,45 @@ matching() { grep -E "$1" <<<"$files" || true; }
 # check NAME LIST XARGS_ARGUMENTS...
 check() {
   [ -n "$2" ] || return 0
-  say "$1: $(grep -c . <<<"$2") files"
+  say "$1: $(grep -c . <<<"$2") to check"
   tr '\n' '\0' <<<"$2" | xargs -0 "${@:3}" || failed="$failed $1"
 }
 
 llvm_tool() { if have "$1-19"; then echo "$1-19"; else echo "$1"; fi; }
 
 # clang-tidy sees a header through the sources that include it, and needs the flags that a source is built with.
-built_sources() {
-  local file
+# Most of its time goes to libraries' headers, so it reads each target's sources as one unit: this gives a line
+# for each. A source that includes itself, once for each of Highway's instruction sets, stays alone.
+units_of() {
+  local file target
   while IFS= read -r file; do
-    if grep -qF "/$file\"" build/compile_commands.json; then
-      echo "$file"
-    else
+    target=$(grep -F -- "$file\"," build/compile_commands.json | sed -n 's|.*CMakeFiles/\([^/]*\)\.dir/.*|\1|p;q')
+    if [ -z "$target" ]; then
       say "clang-tidy skips $file, which this system does not build"
+    elif grep -q HWY_TARGET_INCLUDE "$file"; then
+      echo "$file $file"
+    else
+      echo "$target $file"
     fi
-  done <<<"$1"
+  done <<<"$1" | awk '{ unit[$1] = unit[$1] " " $2 } END { for (key in unit) print unit[key] }' | awk '{ print NF, $0 }' |
+    sort -rn | cut -d ' ' -f 3-
 }
+
+# tidy_unit CLANG_TIDY "SOURCE...". Two sources may have private names that clash, so a unit that fails is read
+# again one source at a time, and that decides.
+tidy_unit() {
+  local tidy=("$1" -p build --quiet --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics)
+  local unit others=() file report status=0
+  read -r -a unit <<<"$2"
+  for file in "${unit[@]:1}"; do others+=("--extra-arg=-include$PWD/$file"); done
+  if [ "${#unit[@]}" -gt 1 ]; then
+    report=$("${tidy[@]}" --checks=-bugprone-suspicious-include "${others[@]}" "${unit[0]}" 2>&1) && return
+    echo "clang-tidy reads the sources beside ${unit[0]} singly, after: $(grep -m 1 error: <<<"$report")" >&2
+  fi
+  for file in "${unit[@]}"; do "${tidy[@]}" "$file" || status=1; done
+  return "$status"
+}
+export -f tidy_unit
 
 [ $# -gt 0 ] || set -- "$root"
 files=$(files_under "$@")
@@ -65,8 +87,7 @@ if [ -n "$py" ]; then
 fi
 if [ -n "$sources" ]; then
   build_with_tests all # some sources include files that the build generates
-  check clang-tidy "$(built_sources "$sources")" -n 1 -P "$(cores)" "$(llvm_tool clang-tidy)" -p build --quiet \
-    --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics
+  check clang-tidy "$(units_of "$sources")" -n 1 -P "$(cores)" bash -c 'tidy_unit "$@"' - "$(llvm_tool clang-tidy)"
 fi
 # No source includes the kernels. They are read as NVIDIA's, whose inline assembly needs that target.
 check clang-tidy-kernels "$kernels" -I {} -P "$(cores)" "$(llvm_tool clang-tidy)" --quiet \

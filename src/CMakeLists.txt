@@ -13,7 +13,7 @@ temper_layer(models models USES temper_nn temper_formats temper_hub)
 temper_layer(data data USES temper_text temper_models)
 temper_layer(plan plan USES temper_models temper_cpu)
 temper_layer(infer infer USES temper_plan temper_text)
-temper_layer(train train USES temper_plan temper_data temper_devices)
+temper_layer(train train USES temper_plan temper_data temper_devices PkgConfig::yaml)
 temper_layer(doctor doctor USES temper_train)
 temper_layer(cli cli USES temper_doctor temper_train temper_infer CLI11::CLI11)
 

@@ -59,7 +59,7 @@ class GpuBits : public ::testing::Test {
 
   std::vector<float> result_of(const ops::Matmul& op) { return result_of(op, op.out); }
 
-  std::mt19937 random{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp): tests repeat
+  std::mt19937 random{1};
   std::unique_ptr<Backend> gpu;
 };
 

@@ -13,7 +13,7 @@ constexpr MatmulShape kLargeNvidia[]{
 constexpr MatmulShape kSmallNvidia[]{
     {128, 128, 32, 2, 2, 4, false, 1}, {256, 128, 32, 4, 2, 3, false, 1}, {128, 128, 64, 2, 2, 2, false, 1}};
 constexpr MatmulShape kCdna[]{
-    {128, 128, 32, 2, 2, 2, true, 1}, {128, 128, 64, 2, 2, 1, true, 1}, {256, 128, 32, 4, 2, 1, true, 1}};
+    {128, 128, 32, 2, 2, 2, true, 1}, {128, 128, 64, 2, 2, 1, true, 1}, {256, 128, 32, 2, 2, 1, true, 1}};
 constexpr MatmulShape kRdna[]{
     {128, 128, 32, 2, 4, 2, true, 1}, {128, 128, 32, 2, 4, 1, true, 1}, {64, 64, 32, 2, 2, 2, true, 1}};
 // No lane has more than 64 sums, half of an M1's registers. These and the shapes below fit in 32 KB.

@@ -134,7 +134,7 @@ void build_all(Gpu& gpu, const std::vector<Contest>& contests) {
 // matrix.
 std::shared_ptr<void> random_factors(Driver& driver, int64_t count) {
   std::vector<uint16_t> values(std::min<int64_t>(count, (1 << 19) + 8));
-  std::minstd_rand random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the problem is a fixed one
+  std::minstd_rand random(1);
   for (uint16_t& value : values) value = (random() >> 8 & 0x807f) | 0x3f00;
   std::shared_ptr<void> buffer = driver.allocate(2 * count);
   for (int64_t at = 0; at < count; at += std::ssize(values))

@@ -26,7 +26,7 @@
 
 #define RIDERS 2
 #define STRIP 128
-#define RANK_TILES 2
+#define RANK_TILES 1
 #define PARTIAL_SUMS 1
 #define KEPT 2
 

@@ -255,7 +255,7 @@ FUNCTION void multiply(Thread t, Params p, GROUP Shared& shared, LOCAL const Tas
 // Results go through group memory, 16 rows and as many tiles as fit at a time, to leave in whole runs
 // whatever the lane layout.
 enum {
-  kRoomForTiles = (sizeof(Shared) / sizeof(float) / kWaves / 16 - 4) / 16,
+  kRoomForTiles = (int(sizeof(Shared)) / (4 * 16 * kWaves) - 4) / 16,  // of f32
   kResultTiles = int(kRoomForTiles) >= int(kTilesN) ? int(kTilesN) : 1,
   kResultStride = 16 * kResultTiles + 4,
 };

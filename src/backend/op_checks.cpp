@@ -39,6 +39,8 @@ class Checker {
     factor("a", op.a, act_, op.out.rows, op.depth(), a_k_first);
     const bool quantized = is_quantized(op.b.type) && op.layout != Layout::kTN;
     factor("b", op.b, quantized ? op.b.type : weight(op.b), op.out.cols, op.depth(), b_k_first);
+    if (op.addend && op.accumulate) fail("matmul: cannot both accumulate and take an addend");
+    if (op.addend) want("addend", op.addend, op.out.type, op.out);
     if (!op.extra_a && !op.extra_b) return;
     factor("extra_a", op.extra_a, act_, op.out.rows, op.extra_depth(), a_k_first);
     factor("extra_b", op.extra_b, act_, op.out.cols, op.extra_depth(), b_k_first);

@@ -29,6 +29,7 @@ Operands list(Matmul& op) {
           {"b", &op.b, kRead},
           {"extra_a", &op.extra_a, kRead},
           {"extra_b", &op.extra_b, kRead},
+          {"addend", &op.addend, kRead},
           {"out", &op.out, op.accumulate ? kReadWrite : kWrite}};
 }
 

@@ -56,6 +56,7 @@ struct Matmul {
   Tensor out;      // act or f32 [m, n]
   float scale = 1;
   bool accumulate = false;
+  Tensor addend;  // optional, like `out`: what `accumulate` would find there, for a result in another place
 
   int64_t depth() const { return layout == Layout::kTN ? a.rows : a.cols; }
   int64_t extra_depth() const { return layout == Layout::kTN ? extra_a.rows : extra_a.cols; }

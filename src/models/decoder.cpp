@@ -20,10 +20,17 @@ Tensor extend(nn::Tape& tape, const Tensor& cache, int64_t cached, const Tensor&
 
 }  // namespace
 
-// The residual stream is branch + trunk. The norm that reads it next does the addition.
+// The residual stream is branch + trunk. The norm that reads it next does the addition, unless the branch's
+// last product has, which costs a library's products less.
 struct Decoder::Residual {
   nn::Var branch;
   nn::Var trunk;  // may be empty
+
+  // `add` makes the branch, plus what it is given.
+  template <class Add>
+  static Residual of(const nn::Tape& tape, const nn::Var& trunk, Add add) {
+    return tape.backend().has_matmul_library() ? Residual{add(trunk)} : Residual{add(nn::Var()), trunk};
+  }
 };
 
 // What all layers of a pass share.
@@ -47,14 +54,19 @@ Decoder::Residual Decoder::attention_block(nn::Tape& tape, const DecoderLayer& l
     pattern.k = extend(tape, context.cache->keys[index], context.cached, columns.k.of(qkv.value));
     pattern.v = extend(tape, context.cache->values[index], context.cached, columns.v.of(qkv.value));
   }
-  return {nn::linear(tape, layer.attention_out, nn::attention(tape, qkv, columns, pattern)), normed.sum};
+  const nn::Var attended = nn::attention(tape, qkv, columns, pattern);
+  return Residual::of(tape, normed.sum, [&](const nn::Var& addend) {
+    return nn::linear(tape, layer.attention_out, attended, addend);
+  });
 }
 
 Decoder::Residual Decoder::mlp_block(nn::Tape& tape, const DecoderLayer& layer, Residual input,
                                      nn::Result result) const {
   const auto normed = nn::add_rms_norm(tape, input.branch, input.trunk, layer.mlp_norm, config_.norm_epsilon);
   input = {};
-  return {nn::gated_mlp(tape, layer.gate_up, layer.down, normed.out, result), normed.sum};
+  return Residual::of(tape, normed.sum, [&](const nn::Var& addend) {
+    return nn::gated_mlp(tape, layer.gate_up, layer.down, normed.out, addend, result);
+  });
 }
 
 nn::Var Decoder::recomputed_layer(nn::Tape& tape, size_t index, const Tensor& block, const Context& context,
@@ -72,7 +84,7 @@ nn::Var Decoder::recomputed_layer(nn::Tape& tape, size_t index, const Tensor& bl
     for (const HostTensor& weight : layers_[neighbour].mapped) release_pages(weight);
   }
   const Residual output = mlp_block(tape, *layer, attention_block(tape, *layer, index, context, {x}), result);
-  return nn::add_in_place(tape, output.branch, output.trunk);
+  return output.trunk.value ? nn::add_in_place(tape, output.branch, output.trunk) : output.branch;
 }
 
 nn::Var Decoder::hidden_states(nn::Tape& tape, DeviceBatch batch, const PassOptions& options) const {

@@ -30,7 +30,7 @@ struct Fused {
   const Projection& gate() const { return gate_up.projections[0]; }
   const Projection& up() const { return gate_up.projections[1]; }
 
-  Tensor forward(Tape& tape, Result result) {
+  Tensor forward(Tape& tape, const Tensor& addend, Result result) {
     t_in = t_of(tape, gate_up, x.value);
     both = output_of(tape, gate_up, x.value, t_in);
     t_down = tape.activation(both.rows, down.stacked_rank());
@@ -40,10 +40,10 @@ struct Fused {
                          hidden,
                          {down.stacked_a.working, t_down, down.scale}});
     if (result == Result::kGradientOnly) return {};
-    if (tape.room().margin == 0) return output_of(tape, down, hidden, t_down);
+    if (tape.room().margin == 0) return output_of(tape, down, hidden, t_down, addend);
     const Tensor adjacent = tape.beside(hidden, t_down.cols);
     tape.run(ops::Copy{t_down, adjacent});
-    return output_of(tape, down, hidden, adjacent);
+    return output_of(tape, down, hidden, adjacent, addend);
   }
 
   // Turns `both` into its gradient, and returns gate_up's u.
@@ -73,15 +73,20 @@ struct Fused {
 
 }  // namespace
 
-Var gated_mlp(Tape& tape, const Linear& gate_up, const Linear& down, const Var& x, Result result) {
+Var gated_mlp(Tape& tape, const Linear& gate_up, const Linear& down, const Var& x, const Var& addend,
+              Result result) {
   Fused fused{gate_up, down, x};
   const int64_t rank = down.stacked_rank();
   if (rank == 0 || rank > ops::kMaxRidingRank || gate_up.stacked_rank() != 2 * rank) {
     const Var hidden = swiglu(tape, linear(tape, gate_up, x), fused.gate().columns, fused.up().columns);
-    return linear(tape, down, hidden, result);
+    return linear(tape, down, hidden, addend, result);
   }
-  Var y = tape.result(fused.forward(tape, result), true);
-  if (y.gradient) tape.record([fused, of_y = y.gradient](Tape& t) { fused.backward(t, of_y); });
+  Var y = tape.result(fused.forward(tape, addend.value, result), true);
+  if (!y.gradient) return y;
+  tape.record([fused, of_addend = addend.gradient, of_y = y.gradient](Tape& t) {
+    t.add_gradient(of_addend, *of_y);
+    fused.backward(t, of_y);
+  });
   return y;
 }
 

@@ -73,14 +73,15 @@ Tensor t_of(Tape& tape, const Linear& layer, const Tensor& x) {
   return t;
 }
 
-Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& t) {
+Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& t, const Tensor& addend) {
   Tensor y = tape.activation(x.rows, layer.out());
   if (const Tensor bordered = bordered_weights(tape, layer, x.rows)) {
     tape.run(ops::Matmul{.a = x,
                          .b = bordered.slice_rows(0, layer.out()).slice_cols(0, layer.in()),
                          .extra_a = t,
                          .extra_b = t ? border_with_b(tape, layer, bordered) : Tensor(),
-                         .out = y});
+                         .out = y,
+                         .addend = addend});
     return y;
   }
   for (const auto& [name, weight, columns, lora] : layer.projections) {
@@ -88,7 +89,8 @@ Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor&
                          .b = weight,
                          .extra_a = lora ? lora->ranks.of(t) : Tensor(),
                          .extra_b = lora ? lora->b.working : Tensor(),
-                         .out = columns.of(y)});
+                         .out = columns.of(y),
+                         .addend = addend ? columns.of(addend) : Tensor()});
   }
   return y;
 }
@@ -123,12 +125,13 @@ ops::Matmul grad_a_product(const Linear& layer, const Tensor& x, const Tensor& u
   return {.layout = kTN, .a = u, .b = x, .out = layer.stacked_a.grad, .accumulate = true};
 }
 
-Var linear(Tape& tape, const Linear& layer, const Var& x, Result result) {
+Var linear(Tape& tape, const Linear& layer, const Var& x, const Var& addend, Result result) {
   const Tensor t = t_of(tape, layer, x.value);
-  Var y =
-      tape.result(result == Result::kWanted ? output_of(tape, layer, x.value, t) : Tensor(), x.gradient || t);
+  Var y = tape.result(result == Result::kWanted ? output_of(tape, layer, x.value, t, addend.value) : Tensor(),
+                      x.gradient || addend.gradient || t);
   if (!y.gradient) return y;
-  tape.record([&layer, t, input = t ? x.value : Tensor(), of_x = x.gradient, of_y = y.gradient](Tape& back) {
+  tape.record([&layer, t, input = t ? x.value : Tensor(), of_x = x.gradient, of_addend = addend.gradient,
+               of_y = y.gradient](Tape& back) {
     const Tensor dy = take(of_y);
     const Tensor u = t ? back.beside(dy, t.cols) : Tensor();
     for (const Projection& p : layer.projections) {
@@ -136,6 +139,7 @@ Var linear(Tape& tape, const Linear& layer, const Var& x, Result result) {
     }
     if (u) back.run(grad_a_product(layer, input, u));
     if (of_x) back.add_gradient(of_x, input_gradient(back, layer, dy, u));
+    back.add_gradient(of_addend, dy);
   });
   return y;
 }

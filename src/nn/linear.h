@@ -46,15 +46,17 @@ struct Linear {
 // The margin that lets activations take t or u beside them, up to this stacked rank.
 int64_t margin_for(int64_t stacked_rank);
 
-// The projections' outputs, side by side. `layer` must outlive the tape.
-Var linear(Tape& tape, const Linear& layer, const Var& x, Result result = Result::kWanted);
+// The projections' outputs, side by side, plus `addend` if that is given. `layer` must outlive the tape.
+Var linear(Tape& tape, const Linear& layer, const Var& x, const Var& addend = {},
+           Result result = Result::kWanted);
 
 // The parts of linear(), for layers that fuse the thin products with other work. With t = scale * x A^T, a
 // projection is y = x W^T + t B^T. Going back, with u = scale * dy B:
 //   dB = dy^T t,   dA = u^T x,   dx = dy W + u A.
 // Without LoRA, t and u are empty.
 Tensor t_of(Tape& tape, const Linear& layer, const Tensor& x);
-Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& t);
+Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& t,
+                 const Tensor& addend = {});
 ops::LoraOutputGradient u_and_grad_b(const Linear& layer, const Lora& lora, const Tensor& t, const Tensor& u);
 Tensor input_gradient(Tape& tape, const Linear& layer, const Tensor& dy, const Tensor& u);
 ops::Matmul grad_a_product(const Linear& layer, const Tensor& x, const Tensor& u);

@@ -98,7 +98,8 @@ void run_op(const ops::Matmul& op) {
     const double product =
         sum(depth, [&](int64_t k) { return a[m * depth + k] * b[n * depth + k]; }) +
         sum(extra, [&](int64_t k) { return extra_a[m * extra + k] * extra_b[n * extra + k]; });
-    return op.scale * product + (op.accumulate ? get(op.out, m, n) : 0);
+    return op.scale * product + (op.accumulate ? get(op.out, m, n) : 0) +
+           (op.addend ? get(op.addend, m, n) : 0);
   });
 }
 

@@ -64,3 +64,7 @@ foreach(program models train infer)
 endforeach()
 emulator_test(train_gfx942 gfx942 train_test)
 emulator_test(self_check nvidia devices_test)
+foreach(chip nvidia gfx942 apple)
+  emulator_test(wide_offsets_${chip} ${chip} gpu_test VERIFY ENVIRONMENT TEMPER_EMULATED_MEMORY=20000000000
+                ARGUMENTS --gtest_filter=WideOffsets.*)
+endforeach()

@@ -84,6 +84,7 @@ struct MatmulCase {
   bool accumulate = false, f32 = false;
   // The extra factor continues the main one in memory. k is then a multiple of kRowAlignment.
   bool joined_a = false, joined_b = false;
+  bool addend = false;
 
   ops::Op make(CaseTensors& t) const {
     const auto factors = [&](int64_t outer, bool k_first, bool joined, std::optional<DType> weight) {
@@ -101,9 +102,9 @@ struct MatmulCase {
     const auto [a, extra_a] = factors(m, layout == kTN, joined_a, {});
     const auto [b, extra_b] = factors(n, layout != kNT, joined_b, stored);
     const DType out = f32 ? kF32 : t.act();
-    return ops::Matmul{layout,  a,         b,
-                       extra_a, extra_b,   accumulate ? t.input(out, m, n, 4) : t.output(out, m, n),
-                       scale,   accumulate};
+    return ops::Matmul{layout,  a,          b,
+                       extra_a, extra_b,    accumulate ? t.input(out, m, n, 4) : t.output(out, m, n),
+                       scale,   accumulate, addend ? t.input(out, m, n, 4) : Tensor()};
   }
 };
 

@@ -65,7 +65,8 @@ class Maker {
                       .accumulate = op.accumulate,
                       .f32 = is_f32(op.out),
                       .joined_a = joined_a,
-                      .joined_b = joined_b};
+                      .joined_b = joined_b,
+                      .addend = static_cast<bool>(op.addend)};
       if (quantized) {
         each.stored = op.b.type;
         int64_t& stored_width = each.mnk[op.layout == kNT ? 2 : 1];
@@ -74,7 +75,7 @@ class Maker {
       }
       add(table_,
           name(static_cast<int>(op.layout), m, each.mnk[1], each.mnk[2], each.accumulate, each.f32, joined_a,
-               joined_b) +
+               joined_b, each.addend) +
               (quantized ? fmt::format("_{}", name_of(op.b.type)) : ""),
           each);
     }
@@ -115,7 +116,7 @@ class Maker {
   void operator()(const ops::SwiGluBackward& op) { make_swiglu(true, op.of_out.u.cols); }
 
   void operator()(const ops::CrossEntropy& op) {
-    make<CrossEntropyCase>(3, op.logits.cols <= 1024 ? op.logits.cols : 4099, 0.0F,
+    make<CrossEntropyCase>(3, op.logits.cols <= 1024 ? op.logits.cols : 163843, 0.0F,
                            static_cast<bool>(op.gradient_scales));
   }
 

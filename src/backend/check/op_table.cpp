@@ -48,6 +48,7 @@ void add_matmuls(Table& table, const std::vector<MatmulCase>& cases) {
     if (each.stored) name += fmt::format("_{}_weight", name_of(*each.stored));
     if (each.scale != 1) name += "_scaled";
     if (each.accumulate) name += "_accumulate";
+    if (each.addend) name += "_addend";
     if (each.f32) name += "_to_f32";
     add(table, name, each);
   }
@@ -56,6 +57,13 @@ void add_matmuls(Table& table, const std::vector<MatmulCase>& cases) {
 void add_dense_matmuls(Table& table) {
   const std::vector<MatmulCase> cases{
       {.layout = kNT, .mnk = {1, 1, 1}},
+      {.layout = kNT,
+       .mnk = {70, 172, 104},
+       .extra = 16,
+       .scale = 0.5F,
+       .joined_a = true,
+       .joined_b = true,
+       .addend = true},
       {.layout = kNT, .mnk = {1, 172, 576}, .extra = 16, .stored = kBF16},
       {.layout = kNT, .mnk = {1, 515, 70}, .stored = kF32, .f32 = true},
       {.layout = kNT, .mnk = {3, 70, 172}, .extra = 4, .stored = kF16, .scale = 0.5F, .accumulate = true},
@@ -161,6 +169,8 @@ void add_riders(Table& table) {
   add(table, "lora_backward/1x7_rank16", LoraBackwardCase{1, 7, 16});
   add(table, "lora_backward/300x600_rank16_sliced", LoraBackwardCase{300, 600, 16, /*sliced=*/true});
   add(table, "lora_backward/70x1100_rank24_sliced", LoraBackwardCase{70, 1100, 24, /*sliced=*/true});
+  // More steps than a large GPU has teams.
+  add(table, "lora_backward/4300x300_rank16", LoraBackwardCase{4300, 300, 16});
   add(table, "lora_backward/1100x70_rank32", LoraBackwardCase{1100, 70, 32});
 
   const auto both = [&](std::string_view name, const SwiGluCase& description) {

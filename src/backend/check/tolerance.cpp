@@ -125,6 +125,7 @@ class ErrorModel {
     add_product("a", "b");
     if (op.extra_a) add_product("extra_a", "extra_b");
     if (op.accumulate) add_relative("out", relative, before_.at("out"));
+    if (op.addend) add_relative("out", relative, before_.at("addend"));
   }
 
   void operator()(const ops::RmsNorm& op) {

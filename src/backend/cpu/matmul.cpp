@@ -77,10 +77,12 @@ Product slice(const Product& p, const Piece& piece) {
 Product product_of(const ops::Matmul& op) {
   const Matrix a = Matrix::of(op.a), b = Matrix::of(op.b);
   return {op.layout == ops::Layout::kTN ? a.transposed() : a,
-          op.layout == ops::Layout::kNT ? b.transposed() : b, Matrix::of(op.out), op.scale, op.accumulate};
+          op.layout == ops::Layout::kNT ? b.transposed() : b, Matrix::of(op.out), op.scale,
+          op.accumulate || op.addend};
 }
 
 void run(const ops::Matmul& op, Context& context) {
+  if (op.addend) run(ops::Copy{op.addend, op.out}, context);
   const Product main = product_of(op);
   const Product extra = product_of({.layout = op.layout,
                                     .a = op.extra_a,

@@ -11,12 +11,15 @@ namespace {
 // Those of cases_like always have an extra product, for which a library may decline them.
 void add_plain_product(std::vector<OpCase>& all, const ops::Matmul& op) {
   const bool f32 = op.out.type == DType::kF32;
-  cases::add(all, fmt::format("matmul/plain_{}_{}_{}", static_cast<int>(op.layout), op.accumulate, f32),
+  const bool addend = static_cast<bool>(op.addend);
+  cases::add(all,
+             fmt::format("matmul/plain_{}_{}_{}_{}", static_cast<int>(op.layout), op.accumulate, f32, addend),
              cases::MatmulCase{.layout = op.layout,
                                .mnk = {140, 270, 600},
                                .scale = 0.5F,
                                .accumulate = op.accumulate,
-                               .f32 = f32});
+                               .f32 = f32,
+                               .addend = addend});
 }
 
 // Libraries have other kernels where no heads are grouped, and where all segments are full.

@@ -47,7 +47,7 @@ void* DeviceMemory::allocate(size_t bytes) {
     return nullptr;
   }
   unsigned char* address = allocation->data();
-  std::memset(address, 0xff, bytes);
+  if (bytes < kGiB) std::memset(address, 0xff, bytes);  // the pages of a larger one stay untouched
   used_ += bytes;
   allocations_[address] = std::move(allocation);
   return address;

@@ -1,5 +1,8 @@
 #include "emulation/core/module_device.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <cstring>
 
 namespace temper::emulator {
@@ -131,10 +134,23 @@ Result ModuleDevice::check_range(std::string_view what, const void* address, siz
   return refuse(kInvalidValue, "{}: {} bytes at {} are not in one live allocation", what, bytes, address);
 }
 
+// Zeros many pages by dropping them, so that a huge buffer costs only what is used of it.
+static void fill_bytes(char* to, unsigned char value, size_t bytes) {
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t head = -reinterpret_cast<uintptr_t>(to) % page;
+  const size_t dropped = value == 0 && bytes >= size_t{1} << 30 ? (bytes - head) / page * page : 0;
+  if (dropped > 0 && madvise(to + head, dropped, MADV_DONTNEED) == 0) {
+    std::memset(to, 0, head);
+    std::memset(to + head + dropped, 0, bytes - head - dropped);
+  } else {
+    std::memset(to, value, bytes);
+  }
+}
+
 Result ModuleDevice::fill(void* to, unsigned char value, size_t bytes, void* stream) {
   return with_stream(stream, "a fill", [&](Stream& found) {
     if (const Result result = check_range("a fill", to, bytes)) return result;
-    streams_.submit(found, {.finish = [=] { std::memset(to, value, bytes); }});
+    streams_.submit(found, {.finish = [=] { fill_bytes(static_cast<char*>(to), value, bytes); }});
     return kSuccess;
   });
 }

@@ -49,6 +49,7 @@ inline SharedAddress address(unsigned offset) { return {offset}; }
 inline GlobalAddress address(const void* pointer) { return {pointer}; }
 
 void ex2_approx_ftz_f32(float& d, float a);
+void rcp_approx_ftz_f32(float& d, float a);
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
 

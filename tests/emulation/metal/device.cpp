@@ -72,7 +72,6 @@ Pipeline* new_pipeline(Function* function, NSError** error) {
 
 Buffer::Buffer(UInteger length, std::shared_ptr<UInteger> allocated)
     : bytes(length), allocated(std::move(allocated)) {
-  std::memset(bytes.data(), 0, length);
   *this->allocated += length;
 }
 

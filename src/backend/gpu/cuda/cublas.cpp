@@ -25,7 +25,7 @@ struct Matrix {
 
 struct Product {
   ops::Layout layout;
-  Matrix a, b, out;
+  Matrix a, b, addend, out;
   bool f32;
   auto operator<=>(const Product&) const = default;
 };
@@ -50,8 +50,13 @@ std::optional<Product> product_of(const ops::Op& any) {
   const auto a = joined(op->a, op->extra_a, op->layout == ops::Layout::kTN);
   const auto b = joined(op->b, op->extra_b, op->layout != ops::Layout::kNT);
   if (!a || !b) return std::nullopt;
-  return Product{
-      op->layout, *a, *b, {op->out.rows, op->out.cols, op->out.stride}, op->out.type == DType::kF32};
+  const int64_t addend_stride = (op->addend ? op->addend : op->out).stride;
+  return Product{op->layout,
+                 *a,
+                 *b,
+                 {op->out.rows, op->out.cols, addend_stride},
+                 {op->out.rows, op->out.cols, op->out.stride},
+                 op->out.type == DType::kF32};
 }
 
 class Cublas final : public Library {
@@ -78,17 +83,17 @@ class Cublas final : public Library {
     const Product product = product_of(any).value();
     const Descriptors of = describe(product);
     const Algorithm& algorithm = algorithm_for(product, of);
-    const float keep = op.accumulate ? 1 : 0;
+    const float keep = op.accumulate || op.addend ? 1 : 0;
     check(api_.multiply(handle_.get(), of.product.get(), &op.scale, address_of(op.b), of.b.get(),
-                        address_of(op.a), of.a.get(), &keep, address_of(op.out), of.out.get(),
-                        address_of(op.out), of.out.get(), &algorithm, address_of(workspace), kWorkspaceBytes,
-                        stream_of(driver_)),
+                        address_of(op.a), of.a.get(), &keep, address_of(op.addend ? op.addend : op.out),
+                        of.addend.get(), address_of(op.out), of.out.get(), &algorithm, address_of(workspace),
+                        kWorkspaceBytes, stream_of(driver_)),
           "multiply");
   }
 
  private:
   struct Descriptors {
-    Owned product, a, b, out;
+    Owned product, a, b, addend, out;
   };
 
   void check(int status, std::string_view action) const {
@@ -113,6 +118,7 @@ class Cublas final : public Library {
     };
     Descriptors of{make(api_.create_product, api_.destroy_product, kComputeInFloat, kFloat),
                    layout(product.a, kBfloat16), layout(product.b, kBfloat16),
+                   layout(product.addend, product.f32 ? kFloat : kBfloat16),
                    layout(product.out, product.f32 ? kFloat : kBfloat16)};
     set(api_.set_product, of.product, kTransposeA,
         product.layout == ops::Layout::kNT ? kTransposed : kAsStored);
@@ -135,7 +141,7 @@ class Cublas final : public Library {
 
     Suggestion best{};
     int count = 0;
-    check(api_.suggest(handle_.get(), of.product.get(), of.b.get(), of.a.get(), of.out.get(), of.out.get(),
+    check(api_.suggest(handle_.get(), of.product.get(), of.b.get(), of.a.get(), of.addend.get(), of.out.get(),
                        preference.get(), 1, &best, &count),
           "choose a kernel");
     if (count == 0)

@@ -160,6 +160,7 @@ FUNCTION void store_scaled_run(DEVICE Value* to, Run run, long count, float scal
   store_run(to, accumulate != 0 ? add_runs(run, load_run(to, count)) : run, count);
 }
 
+#ifndef HAS_RECIPROCAL
 // 1 / x to 7 parts in a million, for x from 1 to 2^125. Subtracting the bits is within 5.1%, and each of
 // Newton's steps squares the error. A division has a branch, which keeps the work on neighbouring values from
 // overlapping.
@@ -168,6 +169,7 @@ FUNCTION float reciprocal(float x) {
   UNROLL for (int step = 0; step < 2; ++step) y += y * (1.0F - x * y);
   return y;
 }
+#endif
 
 // SwiGLU, which has kernels with and without LoRA's riders. With s = sigmoid(g), silu(g) = g * s and
 // silu'(g) = s * (1 + g * (1 - s)).

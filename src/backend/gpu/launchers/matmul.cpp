@@ -1,6 +1,7 @@
 #include "backend/gpu/launchers/matmul.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "backend/gpu/tuner.h"
 #include "base/error.h"
@@ -79,6 +80,12 @@ int64_t depth_of_parts(const Chip& chip, const ops::Matmul& op, const MatmulShap
 }  // namespace
 
 void launch_op(Queue& queue, const ops::Matmul& op) {
+  if (op.addend) {
+    ops::Matmul in_place = op;
+    in_place.accumulate = true;
+    launch_op(queue, ops::Copy{std::exchange(in_place.addend, {}), op.out});
+    return launch_op(queue, in_place);
+  }
   const auto shapes = matmul_shapes(queue.chip(), kind_of(op.out), queue.plain_tiles());
   launch_matmul(queue, op, shapes[choose_shape(queue, op, shapes.size())], shapes.front());
 }

@@ -43,6 +43,13 @@ FUNCTION float power_of_two(float x) {
   return result;
 }
 
+#define HAS_RECIPROCAL 1
+FUNCTION float reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 FUNCTION Chunk load_chunk(const void* from) { return *static_cast<const Chunk*>(from); }
 FUNCTION void store_chunk(void* to, Chunk chunk) { *static_cast<Chunk*>(to) = chunk; }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string_view>
 
 #include "base/files.h"
 #include "base/json_fwd.h"
@@ -10,11 +11,16 @@ namespace temper {
 
 // Calls `visit` with each row of a Parquet file, as an object with the columns in the file's order. Rows are
 // numbered from 1. Lists become arrays; structs and maps become objects. Every column and struct field is
-// present, as null where the row has no value.
+// present, as null where the row has no value. Strings are valid UTF-8. Columns of type JSON are parsed.
+// Dates and times become ISO 8601 text, and decimals and UUIDs their exact text.
 //
-// Columns of a type that JSON lacks (bytes, decimals, dates, times) are never read: their values are left out
-// of the rows, and one warning names them. A damaged or unsupported file is an Error that names it. Whatever
-// `visit` throws passes through unchanged.
+// Columns and fields of any other type, such as raw bytes, are never read: they are left out of the rows, and
+// one warning names them. A damaged or unsupported file is an Error that names it. Whatever `visit` throws
+// passes through unchanged.
 void read_parquet(const Path& file, const std::function<void(Json row, int64_t number)>& visit);
+
+// The same for a file that is in memory.
+void read_parquet_bytes(std::string_view bytes, std::string_view name,
+                        const std::function<void(Json row, int64_t number)>& visit);
 
 }  // namespace temper

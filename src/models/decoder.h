@@ -57,7 +57,7 @@ class Decoder {
   KvCache make_cache(int64_t capacity);
   Tensor make_parking(int64_t capacity, int64_t layers) const;
   nn::Tape make_tape(int64_t capacity, bool recording) const {
-    return {backend_, {capacity, margin_}, recording};
+    return {backend_, {capacity, margin_, placement_.decode_ahead}, recording};
   }
 
   // f32 [outputs, vocabulary].

@@ -29,6 +29,10 @@ struct Placement {
   // The first layers wait on the host until they are needed, or in their files where the backend maps
   // weights.
   int64_t streamed_layers = 0;
+  // Quantised weights are decoded once for a product of many rows, rather than inside it for each block of
+  // rows. That is faster, but takes room for the largest matrix. With a library for products, it always
+  // happens.
+  bool decode_ahead = false;
 };
 
 struct DecoderLayer {

@@ -9,8 +9,10 @@ namespace temper {
 
 Decoder::Decoder(Backend& backend, const DecoderConfig& config, Weights& weights, const Placement& placement)
     : backend_(backend), config_(config), placement_(placement) {
-  if (backend.has_matmul_library())
+  if (backend.has_matmul_library()) {
     margin_ = nn::margin_for(3 * round_up(placement.lora_rank, kRowAlignment));
+    placement_.decode_ahead = true;
+  }
   const WeightLoader load{backend, weights, config, placement};
   const auto table = [&](const HostTensor& stored) {
     Tensor tensor = backend.load_weight(stored);

@@ -34,16 +34,18 @@ struct Fused {
     t_in = t_of(tape, gate_up, x.value);
     both = output_of(tape, gate_up, x.value, t_in);
     t_down = tape.activation(both.rows, down.stacked_rank());
+    // The result comes first, or `hidden` would leave a gap below it in every layer.
+    const Tensor y = result == Result::kWanted ? tape.activation(both.rows, down.out()) : Tensor();
     const Tensor hidden = tape.activation(both.rows, down.in());
     tape.run(ops::SwiGlu{gate().columns.of(both),
                          up().columns.of(both),
                          hidden,
                          {down.stacked_a.working, t_down, down.scale}});
-    if (result == Result::kGradientOnly) return {};
-    if (tape.room().margin == 0) return output_of(tape, down, hidden, t_down, addend);
+    if (!y) return {};
+    if (tape.room().margin == 0) return output_of(tape, down, hidden, t_down, addend, y);
     const Tensor adjacent = tape.beside(hidden, t_down.cols);
     tape.run(ops::Copy{t_down, adjacent});
-    return output_of(tape, down, hidden, adjacent, addend);
+    return output_of(tape, down, hidden, adjacent, addend, y);
   }
 
   // Turns `both` into its gradient, and returns gate_up's u.

@@ -23,7 +23,7 @@ Tensor bordered_weights(Tape& tape, const Linear& layer, int64_t rows) {
   if (adapted != 0 && adapted != std::ssize(all)) return {};
   if (layer.joined)
     return adapted == 0 || layer.joined.rows == layer.out() + layer.stacked_rank() ? layer.joined : Tensor();
-  if (!tape.backend().has_matmul_library() || rows <= kFewRows || !layer.can_be_joined()) return {};
+  if (!tape.room().decode_ahead || rows <= kFewRows || !layer.can_be_joined()) return {};
 
   const Tensor shape = layer.bordered_shape(tape.backend().activation_type(), layer.stacked_rank());
   Tensor dense = tape.backend().scratch(shape.type, shape.rows, shape.stride).slice_cols(0, shape.cols);
@@ -73,8 +73,9 @@ Tensor t_of(Tape& tape, const Linear& layer, const Tensor& x) {
   return t;
 }
 
-Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& t, const Tensor& addend) {
-  Tensor y = tape.activation(x.rows, layer.out());
+Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& t, const Tensor& addend,
+                 Tensor y) {
+  if (!y) y = tape.activation(x.rows, layer.out());
   if (const Tensor bordered = bordered_weights(tape, layer, x.rows)) {
     tape.run(ops::Matmul{.a = x,
                          .b = bordered.slice_rows(0, layer.out()).slice_cols(0, layer.in()),

@@ -55,8 +55,9 @@ Var linear(Tape& tape, const Linear& layer, const Var& x, const Var& addend = {}
 //   dB = dy^T t,   dA = u^T x,   dx = dy W + u A.
 // Without LoRA, t and u are empty.
 Tensor t_of(Tape& tape, const Linear& layer, const Tensor& x);
-Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& t,
-                 const Tensor& addend = {});
+// `y` may give the result's place.
+Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& t, const Tensor& addend = {},
+                 Tensor y = {});
 ops::LoraOutputGradient u_and_grad_b(const Linear& layer, const Lora& lora, const Tensor& t, const Tensor& u);
 Tensor input_gradient(Tape& tape, const Linear& layer, const Tensor& dy, const Tensor& u);
 ops::Matmul grad_a_product(const Linear& layer, const Tensor& x, const Tensor& u);

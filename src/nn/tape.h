@@ -27,6 +27,7 @@ enum class Result { kWanted, kGradientOnly };
 struct Room {
   int64_t capacity = 0;
   int64_t margin = 0;
+  bool decode_ahead = false;  // a large product may first dequantise its weights into the workspace
 
   int64_t stride_for(int64_t width) const;
 };

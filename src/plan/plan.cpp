@@ -87,6 +87,7 @@ Json to_json(const Plan& plan, const Backend& backend, const DecoderConfig& conf
           {"parked_inputs", plan.park_inputs},
           {"embedding_on_host", plan.placement.embedding_on_host},
           {"streamed_layers", plan.placement.streamed_layers},
+          {"decode_ahead", plan.placement.decode_ahead},
           {"loss_rows", plan.loss_rows},
           {"replay", plan.replay},
           {"workspace_bytes", plan.memory.workspace},

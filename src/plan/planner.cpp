@@ -16,6 +16,9 @@ namespace {
 constexpr int64_t kEnoughForCpu = 1024;
 constexpr int64_t kEnoughForGpu = 16384;
 constexpr int64_t kEnoughForPrompts = 1024;
+// On an H100, decoding inside the portable product costs a quarter of its time, and decoding ahead as much as
+// 200 rows.
+constexpr int64_t kEnoughToDecodeAhead = 1024;
 constexpr int64_t kShortestRows = 32;  // that a refusal suggests
 // What is left to the driver, or to the system, of the memory that is free.
 constexpr double kHeadroom = 0.05;
@@ -95,6 +98,9 @@ class Planner {
     const bool training = workload.task == Task::kTrain;
     Plan plan = plain_plan(backend_, model_.config, workload, tokens);
     plan.placement = {options.quantize, model_.adapter ? model_.adapter->rank : 0};
+    const bool quantized = options.quantize || stored_quantization(model_);
+    plan.placement.decode_ahead =
+        quantized && !on_cpu_ && (tokens >= kEnoughToDecodeAhead || backend_.has_matmul_library());
     plan.eight_bit_moments = options.eight_bit_moments;
     if (training && options.recompute == true) plan.recomputed_layers = layers;
     std::vector<Plan> plans{plan};
@@ -119,8 +125,11 @@ class Planner {
       plan.park_inputs = true;
       plans.push_back(plan);
     }
-    if (!separate && (!backend_.maps_weights() || options.quantize || stored_quantization(model_)))
-      return plans;
+    if (!separate && plan.placement.decode_ahead && !backend_.has_matmul_library()) {
+      plan.placement.decode_ahead = false;
+      plans.push_back(plan);
+    }
+    if (!separate && (!backend_.maps_weights() || quantized)) return plans;
     // Two streamed layers are present at a time, so fewer than three save nothing.
     for (int64_t streamed = 3; streamed <= layers; ++streamed) {
       plan.placement.streamed_layers = streamed;

@@ -47,7 +47,7 @@ class Planner : public ::testing::Test {
 };
 
 TEST_F(Planner, GivesUpWhatCostsLeastFirst) {
-  const Plan roomy = plan(4, 2048, 47);
+  const Plan roomy = plan(4, 2048, 44);
   EXPECT_EQ(roomy.micro_batch_tokens, 8192);
   EXPECT_EQ(roomy.recomputed_layers, 0);
   EXPECT_NEAR(static_cast<double>(roomy.memory.weights), 2 * 8.03e9, 0.3e9);
@@ -86,6 +86,16 @@ TEST_F(Planner, MovesNothingToTheHostOnUnifiedMemory) {
   EXPECT_THAT(error_of([&] { plan(1, 2048, 14); }), HasSubstr("it would fit with --quantize nf4"));
   EXPECT_THAT(error_of([&] { plan(1, 8192, 7.5, {.quantize = DType::kNF4}); }),
               HasSubstr("--max-length 4096"));
+}
+
+TEST_F(Planner, DecodesInsideTheProductsOnlyForFewRowsOrAsALastResort) {
+  gpu.library = false;
+  gpu.device.integrated = true;
+  EXPECT_FALSE(plan(1, 256, 80, {.quantize = DType::kNF4}).placement.decode_ahead);
+  const Plan tight = plan(1, 2048, 6.2, {.quantize = DType::kNF4});
+  EXPECT_TRUE(tight.placement.decode_ahead);
+  const double less = static_cast<double>(tight.memory.on_device()) / kGiB - 0.1;
+  EXPECT_FALSE(plan(1, 2048, less, {.quantize = DType::kNF4}).placement.decode_ahead);
 }
 
 TEST_F(Planner, ARefusalNamesWhatWouldFit) {

@@ -68,6 +68,14 @@ TEST(Saving, RecomputationParkingAndStreamingLeaveEveryBitOfTheCurve) {
   }
 }
 
+TEST(Saving, DecodingAheadChangesOnlyTheRounding) {
+  const auto backend = open_test_device();
+  const Setting nf4{.quantize = DType::kNF4, .steps = 2};
+  const auto ahead = history(*backend, nf4, [](Plan& plan) { plan.placement.decode_ahead = true; });
+  EXPECT_LT(relative_error(ahead, history(*backend, nf4)),
+            backend->activation_type() == DType::kF32 ? 1e-6 : 2e-3);
+}
+
 TEST(Saving, PaddingForReplayChangesOnlyTheRounding) {
   const auto backend = open_test_device();
   const auto padded = history(*backend, {}, [](Plan& plan) {

@@ -26,7 +26,10 @@ std::string name_of(const gpu::KernelText& text) {
 std::vector<CompiledKernel> compile_table(const gpu::Compiler& compiler, gpu::Chip chip,
                                           const gpu::Prelude& prelude) {
   std::vector<gpu::KernelText> texts = kernels_of_table(chip, prelude);
-  chip.matrix_unit = false;
+  const auto stands_for_its_family = [&](const char* target) { return chip.target.starts_with(target); };
+  const std::array with_plain_tiles{"sm_90", "gfx942", "gfx1100"};
+  if (std::any_of(with_plain_tiles.begin(), with_plain_tiles.end(), stands_for_its_family))
+    chip.matrix_unit = false;
   for (const gpu::KernelText& plain : kernels_of_table(chip, prelude)) {
     if (std::none_of(texts.begin(), texts.end(),
                      [&](const auto& text) { return text.source == plain.source; }))

@@ -16,8 +16,8 @@ struct CompiledKernel {
   bool has_matrix_tiles = false;
 };
 
-// Every kernel of the op table, with the chip's own tiles and with the plain ones that it may fall back to.
-// Those that do not compile fail the test, and are left out.
+// Every kernel of the op table, with the chip's own tiles and, for one chip of each family, with the plain
+// ones that it may fall back to. Those that do not compile fail the test, and are left out.
 std::vector<CompiledKernel> compile_table(const gpu::Compiler& compiler, gpu::Chip chip,
                                           const gpu::Prelude& prelude);
 

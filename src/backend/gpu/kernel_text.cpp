@@ -29,6 +29,7 @@ constexpr std::array kFiles{
 #include "embedded/backend/gpu/kernels/adamw.h.inc"
     ,
 #include "embedded/backend/gpu/kernels/attention.h.inc"
+#include "embedded/backend/gpu/kernels/attention_backward.h.inc"
     ,
 #include "embedded/backend/gpu/kernels/cross_entropy.h.inc"
     ,

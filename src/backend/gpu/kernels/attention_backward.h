@@ -1,0 +1,120 @@
+#pragma once
+
+// ops::AttentionBackward. In a kernel's text this follows attention.h, which describes it.
+#ifdef KERNEL_HEADER  // the linter reads each file by itself
+#include "backend/gpu/kernels/attention.h"
+#endif
+
+// rowsum(a * b)
+FUNCTION PerRow dot_each_row(Head a, Head b, int lane) {
+  PerRow dots = per_row(0.0F);
+  NO_UNROLL for (int i = 0; i < kHeadTiles; ++i) {
+    const TileC left = load_head_tile(a, i, lane);
+    const TileC right = load_head_tile(b, i, lane);
+    UNROLL for (int e = 0; e < kTileValues; ++e) dots.of[slot_of(e)] += left.value[e] * right.value[e];
+  }
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) dots.of[slot] = row_sum(dots.of[slot]);
+  return dots;
+}
+
+// With P the softmax: dS = P * (dout v^T - delta), and dq = scale * dS k.
+FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* q,
+                               DEVICE const bf16* k, DEVICE const bf16* v, DEVICE const int* key_begin,
+                               DEVICE const int* key_end, DEVICE const bf16* out,
+                               DEVICE const float* log_sum_exp, DEVICE const bf16* grad_out,
+                               DEVICE float* delta, DEVICE bf16* grad_q) {
+  t = by_head(t, p.kv_heads * p.heads_per_kv_head);
+  const int row = first_own_query(t, p);
+  const Spans spans = spans_of<false>(t, p, key_begin, key_end, row);
+  const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
+  OwnRows queries;
+  OwnRows grads;
+  load_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.parked[0]);
+  load_own_rows(t, grads, head_of(grad_out, p.grad_out_stride, t.group_y, row, p.queries),
+                shared.parked[OWNED - 1]);
+
+  const PerRow deltas =
+      dot_each_row(grads.head, head_of(out, p.out_stride, t.group_y, row, p.queries), t.lane);
+  store_statistics(t, p, delta, row, deltas);
+  PerRow offsets;
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+    const int query = smaller(row + row_of(t.lane, slot), p.queries - 1);
+    offsets.of[slot] = log_sum_exp[t.group_y * p.statistics_stride + query] * LOG2_E;
+  }
+
+  Sums sums;
+  clear(sums);
+  NO_UNROLL for (int step = 0; step < keys.steps; ++step) {
+    advance<false>(t, shared, keys, step);
+    const int first_key = keys.begin + step * STEP;
+    if (row >= p.queries || !meets_step(spans.of_wave, first_key)) continue;
+    Scores scores;
+    Scores grad_scores;
+    dot_rows(scores, queries, shared.first[step % STAGES], t.lane);
+    dot_rows(grad_scores, grads, shared.second[step % STAGES], t.lane);
+    scale_and_mask(scores, p.scale, spans, first_key, t.lane);
+    UNROLL for (int j = 0; j < kStepTiles; ++j) {
+      UNROLL for (int e = 0; e < kTileValues; ++e) {
+        const float weight = power_of_two(scores.tile[j].value[e] - offsets.of[slot_of(e)]);
+        grad_scores.tile[j].value[e] = weight * (grad_scores.tile[j].value[e] - deltas.of[slot_of(e)]);
+      }
+    }
+    add_weighted_rows(t, sums, grad_scores, shared.first[step % STAGES]);
+  }
+  store_sums(t, grad_q, p.grad_q_stride, row, p.queries, sums, per_row(p.scale));
+}
+
+// dv = P^T dout and dk = scale * dS^T q, summed over the query heads that share the KV head.
+FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* q,
+                                DEVICE const bf16* k, DEVICE const bf16* v, DEVICE const int* key_begin,
+                                DEVICE const int* key_end, DEVICE const float* log_sum_exp,
+                                DEVICE const bf16* grad_out, DEVICE const float* delta, DEVICE bf16* grad_k,
+                                DEVICE bf16* grad_v) {
+  t = by_head(t, p.kv_heads);
+  const int row = t.group_x * kOwnRows + 16 * t.wave;
+  const Spans spans = spans_of<true>(t, p, key_begin, key_end, row);
+  const int head = t.group_y * p.heads_per_kv_head;
+  const int begin = spans.of_group.begin / 4 * 4;  // the statistics move four at a time
+  const int end = larger(begin, spans.of_group.end);
+  const Stream queries = {head_of(q, p.q_stride, head, begin, end),
+                          head_of(grad_out, p.grad_out_stride, head, begin, end),
+                          log_sum_exp + head * p.statistics_stride + begin,
+                          delta + head * p.statistics_stride + begin,
+                          p.statistics_stride,
+                          begin,
+                          ceil_div(end - begin, STEP),
+                          p.heads_per_kv_head};
+  OwnRows keys;
+  OwnRows values;
+  load_own_rows(t, keys, head_of(k, p.k_stride, t.group_y, row, p.keys), shared.parked[0]);
+  load_own_rows(t, values, head_of(v, p.v_stride, t.group_y, row, p.keys), shared.parked[OWNED - 1]);
+
+  Sums key_sums;
+  Sums value_sums;
+  clear(key_sums);
+  clear(value_sums);
+  NO_UNROLL for (int step = 0; step < queries.steps * queries.heads; ++step) {
+    advance<true>(t, shared, queries, step);
+    const int stage = step % STAGES;
+    const int first_query = begin + step % queries.steps * STEP;
+    if (!meets_step(spans.of_wave, first_query)) continue;
+    Scores scores;
+    Scores grad_scores;
+    dot_rows(scores, keys, shared.first[stage], t.lane);
+    dot_rows(grad_scores, values, shared.second[stage], t.lane);
+    scale_and_mask(scores, p.scale, spans, first_query, t.lane);
+    UNROLL for (int j = 0; j < kStepTiles; ++j) {
+      UNROLL for (int e = 0; e < kTileValues; ++e) {
+        const int query = 16 * j + column_of(t.lane, e);
+        const float weight =
+            power_of_two(scores.tile[j].value[e] - shared.log_sum_exp[stage][query] * LOG2_E);
+        scores.tile[j].value[e] = weight;
+        grad_scores.tile[j].value[e] = weight * (grad_scores.tile[j].value[e] - shared.delta[stage][query]);
+      }
+    }
+    add_weighted_rows(t, value_sums, scores, shared.second[stage]);
+    add_weighted_rows(t, key_sums, grad_scores, shared.first[stage]);
+  }
+  store_sums(t, grad_k, p.grad_k_stride, row, p.keys, key_sums, per_row(p.scale));
+  store_sums(t, grad_v, p.grad_v_stride, row, p.keys, value_sums, per_row(1.0F));
+}

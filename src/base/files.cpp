@@ -12,6 +12,7 @@
 #include <memory>
 
 #include "base/error.h"
+#include "base/file_chunks.h"
 #include "base/log.h"
 
 namespace temper {
@@ -21,7 +22,7 @@ namespace {
   fail("{}: cannot {}: {}", path.string(), action, std::strerror(code));
 }
 
-using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+}  // namespace
 
 File open_to_read(const Path& path) {
   File file(std::fopen(path.c_str(), "rb"), std::fclose);
@@ -29,7 +30,11 @@ File open_to_read(const Path& path) {
   return file;
 }
 
-}  // namespace
+std::string_view read_chunk(std::FILE* stream, const Path& name, std::span<char> buffer) {
+  const size_t count = std::fread(buffer.data(), 1, buffer.size(), stream);
+  if (std::ferror(stream) != 0) fail_on(name, "read");
+  return {buffer.data(), count};
+}
 
 std::string read_file(const Path& path, int64_t max_bytes) {
   return read_stream(open_to_read(path).get(), path, max_bytes);
@@ -38,12 +43,11 @@ std::string read_file(const Path& path, int64_t max_bytes) {
 std::string read_stream(std::FILE* stream, const Path& name, int64_t max_bytes) {
   std::string bytes;
   std::array<char, 1 << 16> chunk{};
-  while (const size_t count = std::fread(chunk.data(), 1, chunk.size(), stream)) {
-    bytes.append(chunk.data(), count);
+  for (std::string_view part; !(part = read_chunk(stream, name, chunk)).empty();) {
+    bytes += part;
     if (std::ssize(bytes) > max_bytes)
       fail("{}: larger than the limit of {}", name.string(), format_bytes(max_bytes));
   }
-  if (std::ferror(stream) != 0) fail_on(name, "read");
   return bytes;
 }
 

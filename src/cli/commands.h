@@ -35,6 +35,7 @@ struct DataOptions {
   ModelOptions model;
   std::string data;
   std::optional<int64_t> max_length;
+  ReadOptions read;
 };
 
 struct BenchOptions {

@@ -56,8 +56,9 @@ int run_train(const TrainOptions& options, bool json) {
 int run_eval(const DataOptions& options, bool json) {
   const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
   const DecoderConfig config = source.config();
-  const Dataset data = load_dataset(options.data, open_codec(source),
-                                    {resolve_max_length(options.max_length, config.context)});
+  const Dataset data =
+      load_dataset(options.data, open_codec(source),
+                   {resolve_max_length(options.max_length, config.context), options.read, true});
   const Blueprint model = open_blueprint(source, config);
   const Loss loss = evaluate(*open_device(options.model.device), model, rows_of(data.examples),
                              plan_options(options.model, source, model));
@@ -74,8 +75,12 @@ int run_preview(const DataOptions& options, bool json) {
   const ModelSource source = find_model(options.model.model, "", ModelFiles::kTokenizer);
   const TextCodec codec = open_codec(source);
   const int64_t max_length =
-      resolve_max_length(options.max_length, stated_context(source.folder / "config.json"));
-  for (const Example& example : load_dataset(options.data, codec, {max_length}).examples) {
+      resolve_max_length(options.max_length, stated_context(config_file(source.folder)));
+  const Dataset data = load_dataset(options.data, codec, {max_length, options.read});
+  auto origin = data.sources.begin();
+  for (size_t i = 0; i < data.examples.size(); ++i) {
+    const Example& example = data.examples[i];
+    while (origin->end <= i) ++origin;
     std::string marked;
     std::vector<std::string> trained;
     for (const Span& span : spans_of(example, codec)) {
@@ -86,10 +91,12 @@ int run_preview(const DataOptions& options, bool json) {
       print_json({{"line", example.line},
                   {"ids", example.ids},
                   {"text", codec.decode(example.ids)},
-                  {"trained", trained}});
+                  {"trained", trained},
+                  {"file", origin->file.string()}});
     } else {
-      print(fmt::format("--- line {}: {} tokens, {} ⟦trained⟧\n{}\n", example.line, example.ids.size(),
-                        targets_of(example), marked));
+      print(fmt::format("--- {}line {}: {} tokens, {} ⟦trained⟧\n{}\n",
+                        origin->file == options.data ? "" : origin->file.string() + ", ", example.line,
+                        example.ids.size(), targets_of(example), marked));
     }
   }
   return 0;

@@ -1,139 +1,209 @@
 #include "data/dataset.h"
 
 #include <algorithm>
-#include <array>
+#include <utility>
 
 #include "base/error.h"
-#include "base/json.h"
 #include "base/log.h"
-#include "data/json_lines.h"
-#include "text/tokenizer/quote.h"
+#include "data/data_files.h"
+#include "data/excerpt.h"
+#include "data/packing.h"
+#include "data/row_reader.h"
+#include "data/row_shapes.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace temper {
 namespace {
 
-// Other trainers act on these keys, so a row that has one would not be trained as its author meant.
-constexpr std::array<std::string_view, 21> kRefusedKeys = {
-    "weight",     "sample_weight",   "loss_weight",          "labels", "loss_mask", "input_ids",
-    "completion", "completion_mask", "assistant_masks",      "chosen", "rejected",  "system",
-    "functions",  "documents",       "chat_template_kwargs", "image",  "images",    "audio",
-    "video",      "videos",          "enable_thinking"};
+constexpr int64_t kRowsPerProgress = 50000;
+constexpr int64_t kSkippedRowsShown = 5;
 
-// The first few items of a list that may be long.
-class Excerpt {
- public:
-  explicit Excerpt(size_t limit) : limit_(limit) {}
-
-  void add(std::string item) {
-    if (items_.size() <= limit_ && std::find(items_.begin(), items_.end(), item) == items_.end())
-      items_.push_back(std::move(item));
-  }
-  bool empty() const { return items_.empty(); }
-
-  std::string text() const {
-    std::string text;
-    for (size_t i = 0; i < items_.size(); ++i)
-      text += (i == 0 ? "" : ", ") + (i < limit_ ? items_[i] : "...");
-    return text;
-  }
-
- private:
-  size_t limit_;
-  std::vector<std::string> items_;
+// The rows that one thing happened to.
+struct Tally {
+  int64_t rows = 0;
+  Excerpt places{5};
 };
 
-bool has(const Json& row, const char* key) { return row.contains(key) && !row[key].is_null(); }
-
-[[noreturn]] void fail_on_shape(const Json& row) {
-  Excerpt keys(10);
-  for (const auto& [key, value] : row.get_ref<const Json::object_t&>())
-    keys.add(quote(key) + (value.is_null() ? " (null)" : ""));
-  fail("expected a row with either \"text\" or \"messages\", found {}",
-       keys.empty() ? "no keys" : keys.text());
-}
-
-Example encode_row(const Json& row, const TextCodec& codec, Excerpt& unused_keys) {
-  const bool is_chat = has(row, "messages");
-  if (is_chat == has(row, "text")) fail_on_shape(row);
-  for (const auto& [key, value] : row.get_ref<const Json::object_t&>()) {
-    if (value.empty() || key == "text" || key == "messages" || (is_chat && key == "tools")) continue;
-    if (std::find(kRefusedKeys.begin(), kRefusedKeys.end(), key) != kRefusedKeys.end())
-      fail("the key {} would change what is trained, and is not supported", quote(key));
-    unused_keys.add(quote(key));
+// Pieces of at most `length` tokens, in which each of the document's targets is a target once. A later piece
+// starts with BOS if the tokenizer adds one, or else with the token before it.
+std::vector<Example> divide(const Example& document, int64_t length, const std::vector<int32_t>& prefix) {
+  std::vector<Example> pieces;
+  const std::vector<int32_t>& ids = document.ids;
+  for (int64_t at = 1; at < std::ssize(ids); at += length - 1) {
+    Example& piece = pieces.emplace_back();
+    piece.ids.assign(ids.begin() + at - 1, ids.begin() + std::min<int64_t>(at + length - 1, std::ssize(ids)));
+    if (!prefix.empty()) piece.ids[0] = prefix[0];
+    piece.trained.assign(piece.ids.size(), true);
+    piece.trained[0] = false;
   }
-  if (is_chat) return codec.encode_conversation(row["messages"], row.value("tools", Json()));
-  if (!row["text"].is_string()) fail("\"text\": expected a string, found {}", row["text"].type_name());
-  return codec.encode_document(row["text"].get_ref<const std::string&>());
+  return pieces;
 }
 
-class DatasetBuilder {
+class DatasetBuilder : public RowSink {
  public:
-  DatasetBuilder(const Path& file, const TextCodec& codec, const DatasetOptions& options)
-      : name_(file.string()), codec_(codec), max_length_(options.max_length) {}
+  DatasetBuilder(const Path& data, const TextCodec& codec, const DatasetOptions& options)
+      : data_(data), codec_(codec), options_(options), encoder_(codec, options.read.columns) {}
 
-  void add(const Json& row, int64_t line) {
-    try {
-      keep(encode_row(row, codec_, unused_keys_), line);
-    } catch (const Error& error) {
-      fail("{}:{}: {}", name_, line, error.what());
+  void read(const Path& file) {
+    file_ = file;
+    const int64_t rows_before = dataset_.rows_read;
+    read_rows(file, options_.read.text_rows, *this);
+    if (dataset_.rows_read == rows_before && file != data_) warn("{}: the file has no rows", file.string());
+    dataset_.sources.push_back({file, dataset_.examples.size()});
+  }
+
+  void add_row(const Json& row, int64_t line) override {
+    std::vector<Example> examples = encoded(line, [&] { return encoder_.encode(row); });
+    if (examples.empty()) return;
+    if (examples.size() > 1) note(split_, line);
+    bool cut = false, kept = false;
+    int64_t targets = 0;
+    for (Example& example : examples) {
+      if (std::ssize(example.ids) > options_.max_length) {
+        example.ids.resize(options_.max_length);
+        example.trained.resize(options_.max_length);
+        cut = true;
+      }
+      if (targets_of(example) == 0) continue;
+      targets += targets_of(example);
+      example.continues_chat = std::exchange(kept, true);
+      keep(std::move(example), line);
     }
+    if (cut) note(cut_, line);
+    if (!kept) note(dropped_, line);
+    if (targets == 1 && !cut) note(empty_, line);
+    count_row();
+  }
+
+  void add_plain_text(std::string_view text, int64_t line) override {
+    if (!options_.read.columns.empty())
+      fail("{}: plain text has no columns for --columns to name", file_.string());
+    const std::vector<Example> whole =
+        encoded(line, [&] { return std::vector{codec_.encode_document(text)}; });
+    if (whole.empty()) return;
+    std::vector<Example> pieces = divide(whole[0], options_.max_length, codec_.tokenizer().prefix());
+    if (pieces.size() != 1) note(pieces.empty() ? dropped_ : divided_, line);
+    for (Example& piece : pieces) keep(std::move(piece), line);
+    has_plain_text_ = true;
+    count_row();
+  }
+
+  void add_broken(const std::string& error) override {
+    if (!options_.read.skip_bad_rows) throw Error(error);
+    if (++dataset_.rows_skipped <= kSkippedRowsShown) warn("skipped {}", error);
+    count_row();
   }
 
   Dataset finish() {
-    if (dataset_.rows_read == 0) fail("{}: the file has no rows", name_);
-    if (dataset_.examples.empty()) {
-      fail("{}: nothing to train on: no row has {}", name_,
-           dataset_.rows_cut > 0
-               ? fmt::format("a target in its first {} tokens; raise --max-length", max_length_)
-               : "any text or an assistant's message to learn");
-    }
-    if (!unused_keys_.empty()) warn("{}: these keys are not used: {}", name_, unused_keys_.text());
-    report(dataset_.rows_cut, fmt::format("cut to {} tokens", max_length_), cut_lines_);
-    report(dataset_.rows_without_targets, "dropped for having no targets", dropped_lines_);
+    if (dataset_.rows_read >= kRowsPerProgress) show_rows(true);
+    check_targets();
+    if (!encoder_.unused_keys().empty())
+      warn("{}: these keys are not used: {}", data_.string(), encoder_.unused_keys().text());
+    if (dataset_.rows_skipped > 0)
+      warn("{}: {} of {} rows skipped as broken", data_.string(), dataset_.rows_skipped, dataset_.rows_read);
+    report("warning: ", cut_, fmt::format("cut to {} tokens", options_.max_length));
+    report("warning: ", dropped_, "dropped for having no targets");
+    report("warning: ", empty_, "have no target but the closing token");
+    report("", divided_,
+           fmt::format("divided into pieces of {} tokens, with nothing lost", options_.max_length));
+    report("", split_, "trained an answer at a time, because the chat template rewrites earlier turns");
+    Excerpt shapes = encoder_.shapes();
+    if (has_plain_text_) shapes.add("plain text, a row for each " + options_.read.text_rows);
+    dataset_.shapes = shapes.text();
+    dataset_.rows_cut = cut_.rows;
+    dataset_.rows_without_targets = dropped_.rows;
     return std::move(dataset_);
   }
 
  private:
+  // Nothing if the row is broken.
+  template <class Encode>
+  std::vector<Example> encoded(int64_t line, const Encode& encode) {
+    try {
+      return encode();
+    } catch (const Error& error) {
+      add_broken(fmt::format("{}:{}: {}", file_.string(), line, error.what()));
+      return {};
+    }
+  }
+
   void keep(Example example, int64_t line) {
-    ++dataset_.rows_read;
-    if (std::ssize(example.ids) > max_length_) {
-      example.ids.resize(max_length_);
-      example.trained.resize(max_length_);
-      ++dataset_.rows_cut;
-      cut_lines_.add(std::to_string(line));
-    }
-    if (std::find(example.trained.begin(), example.trained.end(), true) == example.trained.end()) {
-      ++dataset_.rows_without_targets;
-      dropped_lines_.add(std::to_string(line));
-      return;
-    }
     example.ids.shrink_to_fit();
     example.trained.shrink_to_fit();
     example.line = line;
     dataset_.examples.push_back(std::move(example));
   }
 
-  void report(int64_t rows, std::string_view what, const Excerpt& lines) const {
-    if (rows == 0) return;
-    warn("{}: {} of {} rows {} ({} {})", name_, rows, dataset_.rows_read, what, rows == 1 ? "line" : "lines",
-         lines.text());
+  void note(Tally& tally, int64_t line) const {
+    ++tally.rows;
+    tally.places.add(
+        fmt::format("{}{}", file_ == data_ ? "" : file_.lexically_relative(data_).string() + ":", line));
   }
 
-  std::string name_;
+  void count_row() {
+    if (++dataset_.rows_read % kRowsPerProgress == 0) show_rows(false);
+  }
+
+  void show_rows(bool last) const {
+    show_progress(fmt::format("Reading {}: {} rows", data_.string(), dataset_.rows_read), last);
+  }
+
+  void check_targets() const {
+    if (!dataset_.examples.empty()) return;
+    const std::string name = data_.string();
+    if (dataset_.rows_read == 0) fail("{}: the {} has no rows", name, file_ == data_ ? "file" : "folder");
+    if (dataset_.rows_skipped == dataset_.rows_read)
+      fail("{}: nothing to train on: every row is broken", name);
+    fail("{}: nothing to train on: no row has {}", name,
+         cut_.rows > 0
+             ? fmt::format("a target in its first {} tokens; raise --max-length", options_.max_length)
+             : "any text or an assistant's message to learn");
+  }
+
+  void report(std::string_view label, const Tally& tally, std::string_view what) const {
+    if (tally.rows == 0) return;
+    inform("{}{}: {} of {} rows {} ({} {})", label, data_.string(), tally.rows, dataset_.rows_read, what,
+           tally.rows == 1 ? "line" : "lines", tally.places.text());
+  }
+
+  Path data_, file_;
   const TextCodec& codec_;
-  int64_t max_length_;
+  const DatasetOptions& options_;
+  RowEncoder encoder_;
   Dataset dataset_;
-  Excerpt unused_keys_{20}, cut_lines_{5}, dropped_lines_{5};
+  Tally cut_, dropped_, empty_, divided_, split_;
+  bool has_plain_text_ = false;
 };
+
+// Of a folder, says which files are read and which are not.
+std::vector<Path> files_to_read(const Path& data, bool held_out) {
+  const DataFiles found = find_data_files(data);
+  const std::vector<Path>* chosen = &found.train;
+  if (held_out && !found.test.empty()) chosen = &found.test;
+  if (held_out && !found.valid.empty()) chosen = &found.valid;
+  Excerpt read(5), left(10);
+  for (const std::vector<Path>* files : {&found.train, &found.valid, &found.test, &found.other}) {
+    for (const Path& file : *files)
+      (files == chosen ? read : left).add(file.lexically_relative(data).string());
+  }
+  if (chosen->front() != data)
+    inform("{}: reading {}{}", data.string(), read.text(), left.empty() ? "" : "; not " + left.text());
+  return *chosen;
+}
 
 }  // namespace
 
-Dataset load_dataset(const Path& file, const TextCodec& codec, const DatasetOptions& options) {
+Dataset load_dataset(const Path& data, const TextCodec& codec, const DatasetOptions& options) {
   if (options.max_length < 2)
     fail("expected a maximum length of at least 2 tokens, found {}", options.max_length);
-  DatasetBuilder builder(file, codec, options);
-  read_json_lines(file, [&](const Json& row, int64_t line) { builder.add(row, line); });
+  DatasetBuilder builder(data, codec, options);
+  for (const Path& file : files_to_read(data, options.held_out)) builder.read(file);
   return builder.finish();
+}
+
+std::string describe(const Dataset& dataset) {
+  return fmt::format("{} rows ({}): {} cut, {} without targets, {} skipped", dataset.rows_read,
+                     dataset.shapes, dataset.rows_cut, dataset.rows_without_targets, dataset.rows_skipped);
 }
 
 }  // namespace temper

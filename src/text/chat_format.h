@@ -20,7 +20,8 @@ struct Conversation;
 // A chat template with its tokenizer: conversations to ids, and which of them the assistant wrote.
 //
 // No marker strings are searched for. An assistant turn starts where the template's prompt for it ends, and
-// runs to the first stop token after its text. Both places must read the same in the whole conversation.
+// runs to the first stop token after its text. A turn that reads otherwise in the whole conversation is
+// trained in an example of its own, after the prompt that generation would give it.
 class ChatFormat {
  public:
   // The tokenizer must outlive the format.
@@ -30,7 +31,7 @@ class ChatFormat {
   std::optional<int32_t> closing_token() const { return closing_token_; }
 
   std::vector<int32_t> encode_prompt(const Conversation& conversation) const;
-  Example encode_example(const Conversation& conversation) const;
+  std::vector<Example> encode_examples(const Conversation& conversation) const;
 
  private:
   struct Rendering {
@@ -41,12 +42,24 @@ class ChatFormat {
     ByteRange range;
     std::optional<int32_t> closing_token;
   };
+  // An assistant's message as generation would write it.
+  struct Answer {
+    Rendering rendering;  // its prompt, then the message
+    Turn turn;
+    size_t text_end;  // before the closing token and any space that leads to it
+    bool grafted;     // the template itself never writes the two together
+  };
   enum class Ending { kFinished, kPrompt };
 
   Rendering render(Json messages, const Json& tools, Ending ending) const;
   std::optional<int32_t> find_closing_token() const;
-  void check_nothing_dropped(const Conversation& conversation, const Rendering& whole, Ending ending) const;
-  Turn find_turn(const Conversation& conversation, size_t index, const Rendering& whole) const;
+  // Of the messages from `first` on, and of the tools if that is all of them.
+  void check_nothing_dropped(const Conversation& conversation, const Rendering& whole, Ending ending,
+                             size_t first = 0) const;
+  Answer find_answer(const Conversation& conversation, size_t index, const Rendering& whole) const;
+  Rendering graft_answer(Conversation so_far, const Rendering& prompt) const;
+  static std::optional<Turn> place_in(const Rendering& whole, const Answer& answer);
+  Example tokenize(const Rendering& rendering, const std::vector<Turn>& turns) const;
 
   jinja::Template template_;
   std::map<std::string, std::string> named_tokens_;

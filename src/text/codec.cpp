@@ -5,7 +5,6 @@
 #include "text/chat_format.h"
 #include "text/conversation.h"
 #include "text/text_config.h"
-#include "text/tokenizer/tokenizer_json.h"
 
 namespace temper {
 namespace {
@@ -26,7 +25,7 @@ struct TextCodec::Parts {
 
   explicit Parts(const Path& model_folder)
       : folder(model_folder),
-        tokenizer(read_tokenizer_json(folder / "tokenizer.json")),
+        tokenizer(read_tokenizer(folder)),
         config(read_text_config(folder, tokenizer)),
         chat(open_chat(config.chat_template)),
         tool_chat(open_chat(config.tool_template)) {
@@ -85,23 +84,32 @@ std::vector<int32_t> TextCodec::encode_chat_prompt(const Json& messages) const {
   return parts_->format_for(conversation).encode_prompt(conversation);
 }
 
-Example TextCodec::encode_document(std::string_view text) const {
+Example TextCodec::encode_document(std::string_view text) const { return encode_completion("", text); }
+
+Example TextCodec::encode_completion(std::string_view prompt, std::string_view completion) const {
   const std::optional<int32_t> eos = parts_->config.eos;
   if (!eos) {
     fail("{}: the model has no EOS token to end a text with; set eos_token in tokenizer_config.json",
          parts_->folder.string());
   }
-  std::vector<int32_t> ids = encode(text);
-  if (ids.empty() || ids.back() != *eos) ids.push_back(*eos);
+  const auto boundary = static_cast<uint32_t>(prompt.size());
+  const std::vector<Token> tokens = tokenizer().encode(std::string(prompt).append(completion),
+                                                       {.breaks = {&boundary, prompt.empty() ? 0U : 1U}});
+  const int64_t context = std::count_if(tokens.begin(), tokens.end(),
+                                        [&](const Token& token) { return token.range.begin < boundary; });
+  std::vector<int32_t> ids = ids_of(tokens);
+  if (std::ssize(ids) == context || ids.back() != *eos) ids.push_back(*eos);
+  const int64_t targets = std::ssize(ids) - context;
   ensure_prefix(ids, tokenizer().prefix());
   std::vector<bool> trained(ids.size(), true);
   trained[0] = false;
+  if (context > 0) std::fill(trained.begin(), trained.end() - targets, false);
   return {.ids = std::move(ids), .trained = std::move(trained)};
 }
 
-Example TextCodec::encode_conversation(const Json& messages, const Json& tools) const {
+std::vector<Example> TextCodec::encode_conversation(const Json& messages, const Json& tools) const {
   const Conversation conversation = parse_conversation(messages, tools);
-  return parts_->format_for(conversation).encode_example(conversation);
+  return parts_->format_for(conversation).encode_examples(conversation);
 }
 
 std::string TextCodec::decode(std::span<const int32_t> ids) const { return tokenizer().decode(ids); }

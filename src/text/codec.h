@@ -35,8 +35,11 @@ class TextCodec {
 
   // One BOS if the tokenizer adds one, the text and one EOS. Every token after the first is a target.
   Example encode_document(std::string_view text) const;
-  // The targets are each assistant turn's text and closing token. `tools` may be null.
-  Example encode_conversation(const Json& messages, const Json& tools) const;
+  // The raw prompt's ids, then the targets: the completion and one EOS.
+  Example encode_completion(std::string_view prompt, std::string_view completion) const;
+  // The targets are each assistant turn's text and closing token. `tools` may be null. There is one example,
+  // unless the template rewrites earlier text: each turn that it would disturb then gets its own.
+  std::vector<Example> encode_conversation(const Json& messages, const Json& tools) const;
 
   // Special tokens are shown.
   std::string decode(std::span<const int32_t> ids) const;

@@ -11,6 +11,7 @@ struct Example {
   std::vector<bool>
       trained;       // trained[i]: token i is a target, predicted from those before it; never token 0
   int64_t line = 0;  // in the dataset's file, from 1
+  bool continues_chat = false;  // it has another answer of the same conversation as the example before it
 };
 
 }  // namespace temper

@@ -7,6 +7,8 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "data/data_files.h"
+#include "text/jinja/clock.h"
 #include "train/schedule.h"
 
 namespace temper {
@@ -34,6 +36,15 @@ int64_t rows_to_hold_out(const TrainOptions& options, int64_t rows) {
   return held;
 }
 
+Rows with_rest_of_chats(const Rows& firsts, const Dataset& dataset) {
+  Rows rows;
+  for (const Example* example : firsts) {
+    rows.push_back(example);
+    while (example != &dataset.examples.back() && (++example)->continues_chat) rows.push_back(example);
+  }
+  return rows;
+}
+
 }  // namespace
 
 int64_t resolve_max_length(std::optional<int64_t> wanted, std::optional<int64_t> context) {
@@ -43,13 +54,29 @@ int64_t resolve_max_length(std::optional<int64_t> wanted, std::optional<int64_t>
 }
 
 TrainData::TrainData(const TrainOptions& options, const TextCodec& codec, int64_t max_length)
-    : main(load_dataset(options.data, codec, {max_length})), train(rows_of(main.examples)) {
-  if (as_number(options.valid)) {
-    valid = hold_out(train, rows_to_hold_out(options, std::ssize(train)), options.seed);
-  } else {
-    separate = load_dataset(options.valid, codec, {max_length});
-    valid = rows_of(separate.examples);
+    : main(load_dataset(options.data, codec, {max_length, options.read})) {
+  inform("Read {}", describe(main));
+  if (codec.chat_template_source().find("strftime_now") != std::string::npos) {
+    inform(
+        "The chat template writes the date: to repeat or resume this run on another day, set "
+        "SOURCE_DATE_EPOCH={}",
+        jinja::template_time());
   }
+  const bool has_own_split = options.valid.empty() && !find_data_files(options.data).valid.empty();
+  if (has_own_split || !as_number(options.valid)) {
+    separate =
+        load_dataset(has_own_split ? options.data : options.valid, codec, {max_length, options.read, true});
+    inform("Read to hold out {}", describe(separate));
+    train = rows_of(main.examples);
+    valid = rows_of(separate.examples);
+    return;
+  }
+  // A conversation's examples stay together, or held-out answers would be in the trained rows' prompts.
+  Rows firsts = rows_of(main.examples);
+  std::erase_if(firsts, [](const Example* example) { return example->continues_chat; });
+  valid =
+      with_rest_of_chats(hold_out(firsts, rows_to_hold_out(options, std::ssize(firsts)), options.seed), main);
+  train = with_rest_of_chats(firsts, main);
 }
 
 std::string fingerprint(const Rows& rows) {

@@ -16,7 +16,7 @@ struct TrainData {
   TrainData& operator=(const TrainData&) = delete;
 
   Dataset main;
-  Dataset separate;  // from --valid FILE
+  Dataset separate;  // from --valid FILE, or a folder's validation files
   Rows train;
   Rows valid;  // may be empty
 };

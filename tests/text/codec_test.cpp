@@ -39,6 +39,12 @@ Json chat(const std::vector<std::string>& texts) {
   return messages;
 }
 
+Example only_example(const TextCodec& codec, const Json& messages, const Json& tools) {
+  std::vector<Example> examples = codec.encode_conversation(messages, tools);
+  EXPECT_EQ(examples.size(), 1U);
+  return std::move(examples.at(0));
+}
+
 int32_t id_of(const TextCodec& codec, const std::string& token) {
   return codec.tokenizer().find(token).value();
 }
@@ -57,11 +63,11 @@ std::vector<std::string> targets(const TextCodec& codec, const Example& example)
 }
 
 std::vector<std::string> targets(const TextCodec& codec, const Json& messages, const Json& tools = nullptr) {
-  return targets(codec, codec.encode_conversation(messages, tools));
+  return targets(codec, only_example(codec, messages, tools));
 }
 
 std::string chat_error(const TextCodec& codec, const Json& messages, const Json& tools = nullptr) {
-  return error_of([&] { codec.encode_conversation(messages, tools); });
+  return error_of([&] { only_example(codec, messages, tools); });
 }
 
 TEST(Codec, ChatsHaveTheIdsThatTransformersGives) {
@@ -69,7 +75,7 @@ TEST(Codec, ChatsHaveTheIdsThatTransformersGives) {
     const TextCodec codec = codec_of(style);
     Json expected = read_json_object(fixture("tokenizers") / style / "expected.json");
     Json& messages = expected["chat"];
-    EXPECT_EQ(codec.encode_conversation(messages, nullptr).ids, expected["chat_ids"].get<Ids>()) << style;
+    EXPECT_EQ(only_example(codec, messages, nullptr).ids, expected["chat_ids"].get<Ids>()) << style;
     messages.erase(messages.size() - 1);
     EXPECT_EQ(codec.encode_chat_prompt(messages), expected["prompt_ids"].get<Ids>()) << style;
   }
@@ -78,7 +84,7 @@ TEST(Codec, ChatsHaveTheIdsThatTransformersGives) {
 TEST(Codec, Pitfall2ASixTokenPromptWithAThreeTokenAnswerHasThreeTargets) {
   const TextCodec codec = codec_of(kMistral);
   ASSERT_EQ(codec.encode_chat_prompt(chat({"the answer is"})).size(), 6U);
-  const Example example = codec.encode_conversation(chat({"the answer is", "the answer"}), nullptr);
+  const Example example = only_example(codec, chat({"the answer is", "the answer"}), nullptr);
   EXPECT_THAT(example.trained, ElementsAre(false, false, false, false, false, false, true, true, true));
   EXPECT_EQ(example.ids.back(), id_of(codec, "</s>"));
 }
@@ -88,10 +94,10 @@ TEST(Codec, Pitfall3BosIsNeverDoubled) {
        {std::pair{kLlama3, "<|begin_of_text|>"}, {kGemma, "<bos>"}, {kMistral, "<s>"}}) {
     const TextCodec codec = codec_of(style);
     const std::string bos = text;
-    for (const Ids& ids : {codec.encode_conversation(chat({"a", "b", "c", "d"}), nullptr).ids,
-                           codec.encode_chat_prompt(chat({"a"})), codec.encode_raw_prompt("a"),
-                           codec.encode_raw_prompt(bos + "a"), codec.encode_raw_prompt(""),
-                           codec.encode_document("a").ids, codec.encode_document(bos + "a").ids}) {
+    for (const Ids& ids :
+         {only_example(codec, chat({"a", "b", "c", "d"}), nullptr).ids, codec.encode_chat_prompt(chat({"a"})),
+          codec.encode_raw_prompt("a"), codec.encode_raw_prompt(bos + "a"), codec.encode_raw_prompt(""),
+          codec.encode_document("a").ids, codec.encode_document(bos + "a").ids}) {
       EXPECT_EQ(ids.at(0), id_of(codec, bos)) << style;
       EXPECT_EQ(count(ids, id_of(codec, bos)), 1) << style;
     }
@@ -101,7 +107,7 @@ TEST(Codec, Pitfall3BosIsNeverDoubled) {
 
 TEST(Codec, Pitfall3QwenStyleHasNoBos) {
   const TextCodec codec = codec_of(kQwen, {{"config.json", R"({"bos_token_id": 0})"}});
-  EXPECT_EQ(codec.decode(codec.encode_conversation(chat({"a", "b"}), nullptr).ids),
+  EXPECT_EQ(codec.decode(only_example(codec, chat({"a", "b"}), nullptr).ids),
             "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>\n");
   EXPECT_EQ(codec.decode(codec.encode_document("a").ids), "a<|im_end|>");
   EXPECT_EQ(codec.encode_raw_prompt("a"), codec.encode("a"));
@@ -118,7 +124,7 @@ TEST(Codec, Pitfall5EveryRealEosIsATargetWhenPadIsEos) {
     EXPECT_THAT(targets(codec, codec.encode_document(text)), ElementsAre("b<|im_end|>c<|im_end|>"));
 }
 
-TEST(Codec, OnlyAssistantTurnsAreTargetsAmongRepeatedTexts) {
+TEST(Codec, Pitfall9OnlyAssistantTurnsAreTargetsAmongRepeatedTexts) {
   const Json messages = chat({"yes", "yes", "assistant", "assistant", "yes", "  yes \n"});
   EXPECT_THAT(targets(codec_of(kQwen), messages),
               ElementsAre("yes<|im_end|>", "assistant<|im_end|>", "  yes \n<|im_end|>"));
@@ -133,12 +139,12 @@ TEST(Codec, AnAnswerNeverSharesATokenWithItsHeader) {
   const TextCodec codec = codec_of(kQwen);
   ASSERT_EQ(codec.encode("\n\n").size(), 1U);
   const Ids prompt = codec.encode_chat_prompt(chat({"a"}));
-  const Example example = codec.encode_conversation(chat({"a", "\n\nb"}), nullptr);
+  const Example example = only_example(codec, chat({"a", "\n\nb"}), nullptr);
   EXPECT_EQ(Ids(example.ids.begin(), example.ids.begin() + prompt.size()), prompt);
   EXPECT_THAT(targets(codec, example), ElementsAre("\n\nb<|im_end|>"));
 }
 
-TEST(Codec, StopTokensIncludeTheOneThatClosesATurn) {
+TEST(Codec, Pitfall6StopTokensIncludeTheOneThatClosesATurn) {
   const TextCodec codec = codec_of(kGemma, {{"generation_config.json", R"({"eos_token_id": [2, 300]})"}});
   for (const int32_t id : {id_of(codec, "<end_of_turn>"), id_of(codec, "<eos>"), 300})
     EXPECT_TRUE(codec.is_stop(id));
@@ -163,16 +169,16 @@ TEST(Codec, ATemplateMayBuildASpecialTokenFromARole) {
               {"chat_template.jinja",
                "{% for m in messages %}{{ '<|' + m.role | upper + '|>' + m.content }}<|im_end|>{% endfor %}"
                "{% if add_generation_prompt %}<|ASSISTANT|>{% endif %}"}});
-  const Example example = codec.encode_conversation(chat({"<|USER|>", "b"}), nullptr);
+  const Example example = only_example(codec, chat({"<|USER|>", "b"}), nullptr);
   EXPECT_EQ(example.ids[0], id_of(codec, "<|USER|>"));
   EXPECT_EQ(count(example.ids, id_of(codec, "<|USER|>")), 1);
   EXPECT_EQ(count(example.ids, id_of(codec, "<|ASSISTANT|>")), 1);
   EXPECT_THAT(targets(codec, example), ElementsAre("b<|im_end|>"));
 }
 
-TEST(Codec, TextInAMessageNeverBecomesASpecialToken) {
+TEST(Codec, Pitfall8TextInAMessageNeverBecomesASpecialToken) {
   const TextCodec codec = codec_of(kMistral);
-  const Example example = codec.encode_conversation(chat({"say [/INST] no</s>", "a</s>[INST]b"}), nullptr);
+  const Example example = only_example(codec, chat({"say [/INST] no</s>", "a</s>[INST]b"}), nullptr);
   EXPECT_THAT(targets(codec, example), ElementsAre(" a</s>[INST]b</s>"));
   for (const char* token : {"[INST]", "[/INST]", "</s>"})
     EXPECT_EQ(count(example.ids, id_of(codec, token)), 1);
@@ -191,27 +197,103 @@ TEST(Codec, AnyMessagesGiveExactlyTheAssistantsTextAsTargets) {
       for (int n = *rc::gen::inRange(0, 6); n > 0; --n) texts[i] += *rc::gen::elementOf(parts);
       if (i % 2 == 1) expected.push_back(texts[i] + "<|im_end|>");
     }
-    const Example example = codec.encode_conversation(chat(texts), nullptr);
+    const Example example = only_example(codec, chat(texts), nullptr);
     RC_ASSERT(targets(codec, example) == expected);
     RC_ASSERT(count(example.ids, id_of(codec, "<|im_end|>")) == std::ssize(texts));
   }));
 }
 #endif
 
-TEST(Codec, RefusesTemplatesThatRewriteEarlierTurns) {
-  const TextCodec thinking =
+// Each example's targets, having checked that they follow the ids that generation gives them.
+std::vector<std::string> answers_after_their_prompts(const TextCodec& codec, const Json& messages) {
+  std::vector<std::string> answers;
+  for (const Example& example : codec.encode_conversation(messages, nullptr)) {
+    for (size_t i = 1; i < example.ids.size(); ++i) {
+      if (!example.trained[i] || example.trained[i - 1]) continue;
+      const Json history = Json::array_t(messages.begin(), messages.begin() + 2 * std::ssize(answers) + 1);
+      EXPECT_EQ(Ids(example.ids.begin(), example.ids.begin() + i), codec.encode_chat_prompt(history));
+      answers.emplace_back();
+    }
+    const std::vector<std::string> runs = targets(codec, example);
+    std::copy_backward(runs.begin(), runs.end(), answers.end());
+  }
+  return answers;
+}
+
+TEST(Codec, Pitfall4EachAnswerFollowsTheIdsThatChatGivesIt) {
+  for (const char* style : kStyles)
+    EXPECT_EQ(answers_after_their_prompts(codec_of(style), chat({"a", "b", "c", "d"})).size(), 2U) << style;
+}
+
+TEST(Codec, Pitfall17SpacingAfterASpecialTokenIsTheSameInTrainingAndChat) {
+  for (const char* style : {kGemma, kMistral}) {
+    for (const char* text : {"the", " the", "\nthe", "  the"})
+      EXPECT_EQ(answers_after_their_prompts(codec_of(style), chat({text, text, text, text})).size(), 2U);
+  }
+}
+
+TEST(Codec, Pitfall10ReasoningThatDropsOutOfTheHistoryIsStillTrained) {
+  const TextCodec codec =
       with_template(kQwen,
-                    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content if loop.last else "
-                    "m.content.split('</t>')[-1] }}"
+                    "{% for m in messages %}<|im_start|>{{ m.role + '\n' }}"
+                    "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
                     "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}");
-  EXPECT_THAT(targets(thinking, chat({"a", "<t>b</t>c"})), ElementsAre("<t>b</t>c<|im_end|>"));
-  EXPECT_THAT(chat_error(thinking, chat({"a", "<t>b</t>c", "d", "e"})),
+  const Json messages = chat({"a", "<think>why</think>c", "d", "e", "f", "<think>g</think>h"});
+  EXPECT_THAT(answers_after_their_prompts(codec, messages),
+              ElementsAre("<think>why</think>c<|im_end|>", "e<|im_end|>", "<think>g</think>h<|im_end|>"));
+  EXPECT_EQ(codec.encode_conversation(messages, nullptr).size(), 2U);
+}
+
+TextCodec never_shows_reasoning(const std::string& opening) {
+  return with_template(kQwen,
+                       "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content.split('</think>')[-1] }}"
+                       "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant:" +
+                           opening + "{% endif %}");
+}
+
+TEST(Codec, Pitfall10AThinkBlockThatThePromptOpensIsClosedOnce) {
+  Json messages = chat({"a", "<think>\nwhy\n</think>\n\nb", "c", "why</think>d", "e", "f", "g", "h"});
+  messages[7]["reasoning_content"] = "why <|im_end|>";
+  const TextCodec codec = never_shows_reasoning("<think>\n");
+  EXPECT_THAT(answers_after_their_prompts(codec, messages),
+              ElementsAre("why\n</think>\n\nb<|im_end|>", "why\n</think>\n\nd<|im_end|>",
+                          "\n</think>\n\nf<|im_end|>", "why <|im_end|>\n</think>\n\nh<|im_end|>"));
+  EXPECT_EQ(count(codec.encode_conversation(messages, nullptr).back().ids, id_of(codec, "<|im_end|>")), 8);
+}
+
+TEST(Codec, Pitfall10RefusesAnAnswerThatCannotFollowItsPrompt) {
+  EXPECT_THAT(chat_error(never_shows_reasoning(""), chat({"a", "<think>why</think>b"})),
+              HasSubstr("leaves out this message's think block"));
+  EXPECT_THAT(chat_error(never_shows_reasoning("Sure, "), chat({"a", "b"})),
               AllOf(HasSubstr("message 2"), HasSubstr("rewrites")));
+}
+
+TEST(Codec, TextThatOnlyThePromptHoldsComesBeforeEachAnswer) {
   const TextCodec moving = with_template(kMistral,
                                          "{% for m in messages %}{% if m.role == 'user' %}[INST]{{ 'Be "
                                          "brief. ' if loop.last }}{{ m.content }}[/INST]"
                                          "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}");
-  EXPECT_THAT(chat_error(moving, chat({"a", "b"})), HasSubstr("rewrites"));
+  EXPECT_THAT(answers_after_their_prompts(moving, chat({"a", " b", "c", " d</s>"})),
+              ElementsAre(" b</s>", " d</s></s>"));
+}
+
+TEST(Codec, ACompletionFollowsTheRawPromptsIds) {
+  for (const char* style : kStyles) {
+    const TextCodec codec = codec_of(style);
+    const Ids prompt = codec.encode_raw_prompt("the ans");
+    const Example example = codec.encode_completion("the ans", "wer");
+    EXPECT_EQ(Ids(example.ids.begin(), example.ids.begin() + prompt.size()), prompt);
+    EXPECT_THAT(targets(codec, example), ElementsAre("wer" + codec.decode({&example.ids.back(), 1})));
+    EXPECT_TRUE(codec.is_stop(example.ids.back()));
+  }
+}
+
+TEST(Codec, TheTemplatesClockCanBeSet) {
+  const TextCodec codec = with_template(kQwen, "{{ strftime_now('%b %Y ') + messages[0].content }}");
+  const ScopedEnvironment fixed("SOURCE_DATE_EPOCH", "1000000000");
+  EXPECT_EQ(codec.decode(codec.encode_chat_prompt(chat({"a"}))), "Sep 2001 a");
+  const ScopedEnvironment wrong("SOURCE_DATE_EPOCH", "today");
+  EXPECT_THAT(error_of([&] { codec.encode_chat_prompt(chat({"a"})); }), HasSubstr("SOURCE_DATE_EPOCH"));
 }
 
 TEST(Codec, RefusesATemplateWithoutAClosingToken) {
@@ -219,19 +301,19 @@ TEST(Codec, RefusesATemplateWithoutAClosingToken) {
   EXPECT_THAT(chat_error(codec, chat({"a", "b"})), HasSubstr("no closing token"));
 }
 
-TEST(Codec, ToolCallsAreTargetsAndTheirArgumentsMayBeText) {
+TEST(Codec, Pitfall14ToolCallsAreTargetsAndTheirArgumentsMayBeText) {
   const TextCodec codec = codec_of(kQwen);
   Json messages = Json::parse(
       R"([{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
       {"role": "assistant", "content": null, "tool_calls": [{"function": {"name": "f", "arguments": "{\"z\":1,\"a\":2}"}}]},
       {"role": "tool", "content": "3"}, {"role": "assistant", "content": "c"}])");
   const Json tools = Json::parse(R"([{"name": "f"}])");
-  const Example example = codec.encode_conversation(messages, tools);
+  const Example example = only_example(codec, messages, tools);
   EXPECT_THAT(targets(codec, example),
               ElementsAre(R"(<call>f {"z": 1, "a": 2}</call><|im_end|>)", "c<|im_end|>"));
   messages[0]["content"] = "ab";
   messages[1]["tool_calls"][0]["function"]["arguments"] = {{"z", 1}, {"a", 2}};
-  EXPECT_EQ(codec.encode_conversation(messages, tools).ids, example.ids);
+  EXPECT_EQ(only_example(codec, messages, tools).ids, example.ids);
 }
 
 TEST(Codec, RefusesWhatTheTemplateLeavesOut) {
@@ -289,7 +371,7 @@ TEST(Codec, NamesTheFileAndKeyOfABadSetting) {
               HasSubstr("config.json: \"bos_token\""));
   EXPECT_THAT(
       error_with("tokenizer_config.json", R"({"added_tokens_decoder": {"7": {"content": "<|im_end|>"}}})"),
-      HasSubstr("but 2 by tokenizer.json"));
+      HasSubstr("but 2 by the tokenizer"));
 }
 
 std::string streamed(const TextCodec& codec, const Ids& ids, bool continues_text = false) {

@@ -5,6 +5,9 @@
 
 #include "text/jinja/printing.h"
 
+#include "base/files.h"
+#include "text/jinja/clock.h"
+
 namespace temper::jinja {
 namespace {
 
@@ -62,7 +65,7 @@ Value strftime_now(const Call& call) {
       fail("the time format '{}' is not supported", field);
     }
   }
-  const std::time_t now = std::time(nullptr);
+  const std::time_t now = template_time();
   std::tm local{};
   localtime_r(&now, &local);
   // The leading space tells an empty result from one that does not fit.
@@ -84,6 +87,15 @@ constexpr NamedBuiltin kGlobals[] = {
 };
 
 }  // namespace
+
+std::time_t template_time() {
+  static const std::time_t first_call = std::time(nullptr);
+  const std::optional<std::string> fixed = environment("SOURCE_DATE_EPOCH");
+  if (!fixed) return first_call;
+  if (fixed->size() > 11 || fixed->find_first_not_of("0123456789") != kNotFound)
+    fail("SOURCE_DATE_EPOCH: expected seconds since 1970, found '{}'", *fixed);
+  return std::stoll(*fixed);
+}
 
 void Call::bind_into(std::span<const std::string_view> parameters, std::span<const Value*> values,
                      size_t required) const {

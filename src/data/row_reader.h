@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/files.h"
+#include "base/json_fwd.h"
+#include "data/text_input.h"
+
+// Files to rows, one at a time, so that no reader's memory grows with its file.
+namespace temper {
+
+// `line` is where a row starts, or its number in a Parquet file, counted from 1.
+class RowSink {
+ public:
+  virtual ~RowSink() = default;
+  virtual void add_row(const Json& row, int64_t line) = 0;  // an object
+  virtual void add_plain_text(std::string_view text, int64_t line) = 0;
+  // A row that cannot be read, but after which reading can go on. `error` starts with "FILE:LINE: ".
+  virtual void add_broken(const std::string& error) = 0;
+};
+
+// Tells the format from the first bytes and the extension. `text_rows` is as in ReadOptions.
+void read_rows(const Path& file, std::string_view text_rows, RowSink& sink);
+
+// Whether the file's extension is that of a format that read_rows() takes, and if so, of plain text.
+bool has_data_extension(const Path& file);
+bool has_text_extension(const Path& file);
+
+// CSV or TSV with a header. Every value is a string, and the names are in lower case.
+void read_table(TextInput& input, char usual_delimiter, RowSink& sink);
+
+}  // namespace temper

@@ -11,10 +11,12 @@
 #include <random>
 
 #include "base/error.h"
+#include "base/integers.h"
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/version.h"
 #include "cli/commands.h"
+#include "train/job_file.h"
 
 namespace temper {
 namespace {
@@ -124,9 +126,20 @@ void add_model(CLI::App* app, ModelOptions& options) {
 }
 
 void add_data(CLI::App* app, std::string& data, std::optional<int64_t>& max_length) {
-  app->add_option("DATA", data, R"(JSON Lines with "text" or "messages" rows)")->required();
+  app->add_option("DATA", data, "A JSON Lines, JSON, CSV, TSV, Parquet or text file, or a folder")
+      ->required();
   add_count(app, "--max-length", max_length, 2, kMaxTokens,
             "Cut rows at this many tokens (default: 2048, or the model's context)");
+}
+
+void add_reading(CLI::App* app, ReadOptions& read) {
+  app->add_option("--columns", read.columns,
+                  "Other names for the fields, as in prompt=question,completion=answer")
+      ->check(not_empty)
+      ->type_name("FIELD=COLUMN,...");
+  app->add_option("--text-rows", read.text_rows, "What a row of plain text is (default: file)")
+      ->check(CLI::IsMember({"file", "paragraph", "line"}));
+  app->add_flag("--skip-bad-rows", read.skip_bad_rows, "Count and skip broken rows instead of stopping");
 }
 
 void add_plan(CLI::App* app, PlanOptions& plan, bool training) {
@@ -151,11 +164,17 @@ void add_dry_run(CLI::App* app, bool& dry_run) {
 void add_train(CLI::App* app, TrainOptions& o) {
   add_model_name(app, o.model);
   add_data(app, o.data, o.max_length);
+  add_reading(app, o.read);
   app->add_option("-o,--output", o.output, "The run folder to write (required, except for a dry run)")
       ->check(not_empty)
       ->type_name("RUN");
+  app->get_option("MODEL")->description("A Hugging Face id, a model's folder, a run folder, or a JOB.yaml");
+  app->get_option("DATA")->required(false);  // a job file may give it
   add_dry_run(app, o.dry_run);
   app->add_flag("--overwrite", o.overwrite, "Replace the run that is in that folder");
+  app->add_flag("--resume", o.resume, "Continue that run from its checkpoint, if it has one");
+  add_count(app, "--save-every", o.save_every, 0, kMaxCount,
+            "Steps between checkpoints (default: five minutes' worth; 0 for only after an interrupt)");
   app->add_option("--adapter", o.adapter, "Start from this adapter instead of a new one")
       ->check(not_empty)
       ->type_name("DIR");
@@ -165,7 +184,14 @@ void add_train(CLI::App* app, TrainOptions& o) {
             "Rows in each step (default: from the rows' mean length)");
   app->add_option("--valid", o.valid, "Held-out rows (default: 0.05, up to 256 rows; 0 for none)")
       ->check(not_empty)
+      ->check([](const std::string& text) {
+        double fraction = 0;
+        const bool is_file = !CLI::detail::lexical_cast(text, fraction);
+        return is_file || (fraction >= 0 && fraction < 1) ? "" : "a fraction must be at least 0 and below 1";
+      })
       ->type_name("FILE|FRACTION");
+  add_count(app, "--eval-every", o.eval_every, 0, kMaxCount,
+            "Steps between held-out losses (default: up to ten times a run; 0 for only at the end)");
   app->add_flag("!--no-shuffle", o.shuffle, "Keep the rows in the file's order");
   add_seed(app, o.seed, "For the adapter's first values, the held-out rows and the order (default: 0)");
   add_count(app, "--rank", o.rank, 1, kMaxRank, "LoRA's rank (default: 16)");
@@ -183,6 +209,108 @@ void add_train(CLI::App* app, TrainOptions& o) {
   add_memory(app, o.quantize, o.plan);
   add_device(app, o.device);
 }
+
+// Gives a job file's settings to those options of a parsed command that its arguments left alone. Every
+// option is a key, and one whose type name has FILE, DIR or RUN in it is a path.
+class JobReader {
+ public:
+  JobReader(CLI::App& command, Path file) : file_(std::move(file)) {
+    for (CLI::Option* option : command.get_options()) {
+      if (option != command.get_help_ptr())
+        options_[CLI::detail::to_lower(option->get_single_name())] = option;
+    }
+    // Not Option::count(), which counts the environment too.
+    given_.insert(command.parse_order().begin(), command.parse_order().end());
+    given_.erase(options_.at("model"));  // it named the file
+  }
+
+  void read() {
+    for (const JobSetting& setting : parse_job(read_file(file_, 64 * kKiB), file_.string())) {
+      try {
+        apply(setting);
+      } catch (const CLI::ParseError& error) {
+        const std::string_view message = error.what();  // "--lr: wanted..."
+        refuse(setting, message.substr(message.starts_with("--") ? message.find(' ') + 1 : 0));
+      }
+    }
+    for (const char* key : {"model", "data"}) {
+      if (!given_.contains(options_.at(key)) && !seen_.contains(options_.at(key)))
+        throw UsageError(fmt::format("{}: '{}' is required", file_.string(), key));
+    }
+  }
+
+ private:
+  [[noreturn]] static void refuse(const JobSetting& setting, std::string_view problem) {
+    throw UsageError(fmt::format("{}: {}: {}", setting.place, setting.written, problem));
+  }
+
+  // `shuffle: false` is --no-shuffle.
+  CLI::Option* option_for(const JobSetting& setting) const {
+    for (const std::string& key : {setting.key, "no-" + setting.key}) {
+      if (options_.contains(key)) return options_.at(key);
+    }
+    std::vector<std::string> keys;
+    keys.reserve(options_.size());
+    for (const auto& [key, option] : options_) keys.push_back(key.substr(key.starts_with("no-") ? 3 : 0));
+    throw UsageError(fmt::format("{}: unknown key '{}'; the nearest is '{}'", setting.place, setting.written,
+                                 nearest_key(setting.key, keys)));
+  }
+
+  void apply(const JobSetting& setting) {
+    CLI::Option* option = option_for(setting);
+    if (!seen_.insert(option).second) refuse(setting, "this is given twice");
+    bool overridden = given_.contains(option);
+    for (CLI::Option* rival : option->get_excludes()) {
+      if (seen_.contains(rival))
+        refuse(setting, fmt::format("cannot go with '{}'", rival->get_single_name()));
+      overridden |= given_.contains(rival);
+    }
+    if (overridden) return;
+    std::string value = setting.value;
+    if (option->get_expected_max() == 0) {
+      if (is_true(setting) != options_.contains(setting.key)) return;
+      value = option->get_flag_value(option->get_single_name(), "");
+    } else if (value.empty()) {
+      refuse(setting, not_empty(value));
+    } else if (is_path(*option, value)) {
+      value = beside_file(value).string();
+    }
+    option->clear();
+    option->add_result(value)->run_callback();
+  }
+
+  static bool is_true(const JobSetting& setting) {
+    const std::string word = CLI::detail::to_lower(setting.value);
+    if (word == "true" || word == "yes" || word == "on") return true;
+    if (word == "false" || word == "no" || word == "off") return false;
+    refuse(setting, fmt::format("wanted true or false, got '{}'", setting.value));
+  }
+
+  bool is_path(const CLI::Option& option, const std::string& value) const {
+    std::error_code ignored;
+    // Otherwise it is a Hugging Face id. A folder of that name where the command runs must not stand in for
+    // it.
+    if (&option == options_.at("model")) {
+      return value.starts_with('.') || value.starts_with('~') || std::filesystem::exists(value, ignored) ||
+             std::filesystem::exists(beside_file(value), ignored);
+    }
+    const std::string type = option.get_type_name();
+    const auto has = [&](const char* word) { return type.find(word) != std::string::npos; };
+    if (double number = 0; has("FRACTION") && CLI::detail::lexical_cast(value, number)) return false;
+    return &option == options_.at("data") || has("FILE") || has("DIR") || has("RUN");
+  }
+
+  Path beside_file(const std::string& path) const {
+    const auto home = environment("HOME");
+    if (home && path.starts_with("~/")) return Path(*home) / path.substr(2);
+    return file_.parent_path() / path;
+  }
+
+  Path file_;
+  std::map<std::string, CLI::Option*> options_;
+  std::set<const CLI::Option*> given_;  // as arguments
+  std::set<const CLI::Option*> seen_;   // in the file
+};
 
 CLI::Option* add_generation(CLI::App* app, GenerateOptions& o) {
   add_model(app, o.model);
@@ -242,7 +370,8 @@ class CommandLine {
     app_.add_flag("--json", json_before_, "Print the result as JSON");
     generation_.sampling.seed = std::random_device()();
 
-    add_train(command(app_, "train", "Fine-tune a model with LoRA", run_train, train_), train_);
+    train_command_ = command(app_, "train", "Fine-tune a model with LoRA", run_train, train_);
+    add_train(train_command_, train_);
 
     CLI::App* generate = command(app_, "generate", "Answer one prompt", run_generate, generation_);
     CLI::Option* system = add_generation(generate, generation_);
@@ -261,11 +390,13 @@ class CommandLine {
     CLI::App* eval = command(app_, "eval", "Measure a model's loss on a dataset", run_eval, data_);
     add_model(eval, data_.model);
     add_data(eval, data_.data, data_.max_length);
+    add_reading(eval, data_.read);
     add_plan(eval, data_.model.plan, false);
 
     CLI::App* preview = command(app_, "preview", "Show rows as the model will see them", run_preview, data_);
     add_model_name(preview, data_.model.model);
     add_data(preview, data_.data, data_.max_length);
+    add_reading(preview, data_.read);
 
     add_model_name(command(app_, "tokenize", "Print the token ids of standard input", run_tokenize, model_),
                    model_);
@@ -290,6 +421,8 @@ class CommandLine {
   int run(int argc, char** argv) {
     try {
       app_.parse(arguments_of(argc, argv));
+      if (is_job_file(train_.model)) JobReader(*train_command_, train_.model).read();
+      if (train_command_->parsed() && train_.data.empty()) throw CLI::RequiredError("DATA");
     } catch (const CLI::ParseError& error) {
       if (error.get_exit_code() == 0) return app_.exit(error);
       const std::vector<std::string> unknown = app_.remaining(true);
@@ -320,6 +453,7 @@ class CommandLine {
   }
 
   CLI::App app_{"Fine-tunes and runs language models on Apple, AMD and NVIDIA GPUs, and on CPUs.", "temper"};
+  CLI::App* train_command_ = nullptr;
   std::function<int()> action_;
   bool json_ = false;
   bool json_before_ = false;  // the command
@@ -336,6 +470,7 @@ class CommandLine {
 int run_command_line(int argc, char** argv) {
   fill_closed_streams();
   std::signal(SIGINT, [](int) { _exit(kInterruptedStatus); });
+  std::signal(SIGXFSZ, SIG_IGN);  // a file beyond `ulimit -f` is then a write error like a full disk
   try {
     return CommandLine().run(argc, argv);
   } catch (const UsageError& error) {

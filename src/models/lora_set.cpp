@@ -99,6 +99,13 @@ LoraSet::LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter ada
   parameters_.refresh_working_copy(backend);
 }
 
+std::map<std::string, Tensor> LoraSet::matrices() const {
+  std::map<std::string, Tensor> views;
+  for_each_matrix(&nn::Parameter::value,
+                  [&](const std::string& key, const Tensor& matrix) { views[key] = matrix; });
+  return views;
+}
+
 Adapter LoraSet::read(Tensor nn::Parameter::* which) const {
   Adapter adapter = settings_;
   for_each_matrix(which, [&](const std::string& key, const Tensor& matrix) {

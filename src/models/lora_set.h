@@ -22,6 +22,8 @@ class LoraSet {
 
   // The adapter as it is now or, with &nn::Parameter::grad, its gradients.
   Adapter read(Tensor nn::Parameter::* which = &nn::Parameter::value) const;
+  // Views of each A and B in parameters().all().value, without padding, under PEFT's keys.
+  std::map<std::string, Tensor> matrices() const;
 
  private:
   // Calls visit(PEFT's key, the matrix without its padding) for each A and B.

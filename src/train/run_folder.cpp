@@ -1,5 +1,6 @@
 #include "train/run_folder.h"
 
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -18,7 +19,32 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kMetricsFile = "metrics.jsonl";
+// The metrics of a run that is to replace another. While they are there, run.json is not that run's.
+constexpr const char* kNewMetricsFile = "metrics.jsonl.new";
 constexpr const char* kRecordFile = "run.json";
+constexpr const char* kLockFile = ".lock";
+constexpr const char* kBestFolder = "best";
+constexpr const char* kCheckpointFolder = "checkpoints";
+constexpr const char* kCheckpointName = "last.safetensors";
+
+// What an AtomicFile of ours leaves if the process is killed.
+bool is_half_written(const Path& path) {
+  const std::string name = path.filename().string();
+  const auto ours = {kMetricsFile, kRecordFile, kCheckpointName, kAdapterConfigFile, kAdapterWeightsFile};
+  return name.ends_with(".tmp") && std::any_of(ours.begin(), ours.end(), [&](const char* file) {
+           return name.starts_with(std::string(file) + ".");
+         });
+}
+
+std::vector<Path> entries_in(const Path& folder) {
+  std::error_code ignored;
+  return {fs::directory_iterator(folder, ignored), fs::directory_iterator()};
+}
+
+void write_adapter_and_record(const Path& folder, const Adapter& adapter, const Json& record) {
+  write_adapter(folder, adapter);
+  write_file(folder / kRecordFile, to_text(record, 2) + "\n");
+}
 
 }  // namespace
 
@@ -66,8 +92,7 @@ std::optional<DType> resolve_quantization(const std::string& flag, const ModelSo
   return name == "int8" ? std::optional(DType::kInt8) : std::nullopt;
 }
 
-RunFolder::RunFolder(Path path, bool overwrite)
-    : path_(std::move(path)), metrics_path_(path_ / kMetricsFile) {
+RunFolder::RunFolder(Path path, Options options) : path_(std::move(path)), options_(options) {
   std::error_code ignored;
   Path existing = fs::absolute(path_);
   while (!fs::exists(existing, ignored) && existing.has_relative_path()) existing = existing.parent_path();
@@ -75,35 +100,112 @@ RunFolder::RunFolder(Path path, bool overwrite)
     fail("{}: cannot be a run folder, since {} is a file", path_.string(), existing.string());
   if (access(existing.c_str(), W_OK | X_OK) != 0)
     fail("{}: cannot write: {}", path_.string(), std::strerror(errno));
-  if (!fs::exists(path_, ignored)) return;
-
-  if (fs::exists(path_ / "config.json", ignored))
+  if (has("config.json") || has("params.json"))
     fail("{}: this holds a model; choose another output", path_.string());
-  // A run that failed leaves only its metrics.
-  const bool in_use = std::any_of(fs::directory_iterator(path_), {}, [](const fs::directory_entry& entry) {
-    return entry.path().filename() != kMetricsFile;
-  });
-  if (in_use && !overwrite) {
-    fail("{}: the folder is not empty; choose another, or give --overwrite to replace its run",
-         path_.string());
-  }
-  if (in_use && fs::exists(metrics_path_, ignored)) metrics_path_ += ".new";
+  if (has(kLockFile)) lock();
+  start_ = inspect();
 }
 
-void RunFolder::start() {
-  make_folders(path_);
-  metrics_.open(metrics_path_);
-  if (!metrics_) fail("{}: cannot write: {}", metrics_path_.string(), std::strerror(errno));
+bool RunFolder::has(const Path& name) const {
+  std::error_code ignored;
+  return fs::exists(path_ / name, ignored);
+}
+
+bool RunFolder::holds_more_than(const std::set<std::string>& names) const {
+  const std::vector<Path> entries = entries_in(path_);
+  return !std::all_of(entries.begin(), entries.end(), [&](const Path& entry) {
+    const std::string name = entry.filename().string();
+    if (name != kCheckpointFolder) return names.contains(name) || name == kLockFile || is_half_written(entry);
+    const std::vector<Path> saved = entries_in(entry);
+    return std::all_of(saved.begin(), saved.end(), is_half_written);
+  });
+}
+
+Path RunFolder::checkpoint() const { return path_ / kCheckpointFolder / kCheckpointName; }
+
+Json RunFolder::read_record() const { return read_json_object(path_ / kRecordFile); }
+
+RunFolder::Start RunFolder::inspect() const {
+  const bool saved = has(Path(kCheckpointFolder) / kCheckpointName);
+  const bool finished = (options_.resume || (saved && !options_.overwrite)) && has(kRecordFile) &&
+                        !has(kNewMetricsFile) &&
+                        read_record().value(Json::json_pointer("/result/interrupted"), Json()) == false;
+  if (options_.resume && finished) return Start::kFinished;
+  if (options_.resume && saved) return Start::kFromCheckpoint;
+  // A run that failed before its first checkpoint leaves only its metrics.
+  if (options_.overwrite || !holds_more_than({kMetricsFile})) return Start::kAnew;
+  if (options_.resume) {
+    // It was killed in the middle of finish().
+    if (has(kMetricsFile) && has(kLockFile) &&
+        !holds_more_than({kMetricsFile, kBestFolder, kAdapterConfigFile, kAdapterWeightsFile}))
+      return Start::kAnew;
+    fail("{}: there is no checkpoint to resume from; give --overwrite to start again in this folder",
+         path_.string());
+  }
+  if (saved && !finished) {
+    fail("{}: this holds an unfinished run; give --resume to continue it, or --overwrite to replace it",
+         path_.string());
+  }
+  fail("{}: the folder is not empty; choose another, or give --overwrite to replace its run", path_.string());
+}
+
+// The system releases the lock when the process ends, however it does. The file stays: removing it would let
+// two processes lock two files.
+void RunFolder::lock() {
+  const Path file = path_ / kLockFile;
+  lock_.reset(std::fopen(file.c_str(), "ae"));
+  if (!lock_) fail("{}: cannot write: {}", file.string(), std::strerror(errno));
+  if (flock(fileno(lock_.get()), LOCK_EX | LOCK_NB) == 0) return;
+  if (errno == EWOULDBLOCK) fail("{}: the run is in use by another process", path_.string());
+  warn("{}: cannot lock ({}), so nothing keeps a second process out of this run", file.string(),
+       std::strerror(errno));
+}
+
+void RunFolder::start(std::string metrics) {
+  if (!lock_) {
+    make_folders(path_);
+    lock();
+    if (inspect() != start_) fail("{}: another process has written a run here meanwhile", path_.string());
+  }
+  for (const Path& folder : {path_, path_ / kCheckpointFolder, path_ / kBestFolder}) {
+    for (const Path& entry : entries_in(folder)) {
+      if (is_half_written(entry)) fs::remove(entry);
+    }
+  }
+  make_folders(path_ / kCheckpointFolder);
+
+  const bool replacing = start_ == Start::kAnew && options_.overwrite && holds_more_than({kMetricsFile});
+  metrics_path_ = path_ / (replacing || has(kNewMetricsFile) ? kNewMetricsFile : kMetricsFile);
+  metrics_ = std::move(metrics);
+  write_file(metrics_path_, metrics_);
+  metrics_file_.open(metrics_path_, std::ios::app);
+  if (!metrics_file_) fail("{}: cannot write: {}", metrics_path_.string(), std::strerror(errno));
 }
 
 void RunFolder::add_metrics(const Json& line) {
-  metrics_ << to_text(line) << '\n' << std::flush;
-  if (!metrics_) fail("{}: cannot write: {}", metrics_path_.string(), std::strerror(errno));
+  const std::string text = to_text(line) + "\n";
+  metrics_ += text;
+  metrics_file_ << text << std::flush;
+  if (!metrics_file_) fail("{}: cannot write: {}", metrics_path_.string(), std::strerror(errno));
+}
+
+void RunFolder::remove_checkpoint() const { fs::remove(checkpoint()); }
+
+void RunFolder::write_best(const Adapter& adapter, const Json& record) const {
+  make_folders(path_ / kBestFolder);
+  write_adapter_and_record(path_ / kBestFolder, adapter, record);
+}
+
+void RunFolder::remove_best() const {
+  if (!has(Path(kBestFolder) / kRecordFile)) return;
+  for (const char* file : {kAdapterConfigFile, kAdapterWeightsFile, kRecordFile})
+    fs::remove(path_ / kBestFolder / file);
+  std::error_code not_empty;
+  fs::remove(path_ / kBestFolder, not_empty);
 }
 
 void RunFolder::finish(const Adapter& adapter, const Json& record) {
-  write_adapter(path_, adapter);
-  write_file(path_ / kRecordFile, to_text(record, 2) + "\n");
+  write_adapter_and_record(path_, adapter, record);
   fs::rename(metrics_path_, path_ / kMetricsFile);
 }
 

@@ -19,21 +19,47 @@ TextCodec open_codec(const ModelSource& source);
 std::optional<DType> resolve_quantization(const std::string& flag, const ModelSource& source,
                                           const Blueprint& model);
 
-// What a training run leaves behind; docs/training.md describes the files.
+// What a training run leaves behind; docs/training.md describes the files. One process at a time may have it.
 class RunFolder {
  public:
-  // Throws unless a run may be written there. Nothing is touched yet.
-  RunFolder(Path path, bool overwrite);
+  struct Options {
+    bool overwrite = false;
+    bool resume = false;
+  };
+  enum class Start { kAnew, kFromCheckpoint, kFinished };
 
-  // The files of an earlier run stay as they are until finish().
-  void start();
+  // Throws unless a run may be written there. Nothing is touched yet.
+  RunFolder(Path path, Options options);
+
+  Start start_from() const { return start_; }
+  Path checkpoint() const;
+  Json read_record() const;
+
+  // `metrics` are those of the steps taken already. The adapter, record and metrics of a run that is being
+  // overwritten stay as they are until finish().
+  void start(std::string metrics);
   void add_metrics(const Json& line);
+  const std::string& metrics() const { return metrics_; }
+
+  void remove_checkpoint() const;
+  // Both come before finish().
+  void write_best(const Adapter& adapter, const Json& record) const;
+  void remove_best() const;
   void finish(const Adapter& adapter, const Json& record);
 
  private:
+  bool has(const Path& name) const;
+  bool holds_more_than(const std::set<std::string>& names) const;
+  Start inspect() const;
+  void lock();
+
   Path path_;
+  Options options_;
+  Start start_ = Start::kAnew;
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> lock_{nullptr, std::fclose};
   Path metrics_path_;
-  std::ofstream metrics_;
+  std::ofstream metrics_file_;
+  std::string metrics_;
 };
 
 }  // namespace temper

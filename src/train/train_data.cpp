@@ -58,7 +58,7 @@ TrainData::TrainData(const TrainOptions& options, const TextCodec& codec, int64_
   inform("Read {}", describe(main));
   if (codec.chat_template_source().find("strftime_now") != std::string::npos) {
     inform(
-        "The chat template writes the date: to repeat or resume this run on another day, set "
+        "The chat template writes the date: to repeat this run on another day, set "
         "SOURCE_DATE_EPOCH={}",
         jinja::template_time());
   }

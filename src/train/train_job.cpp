@@ -1,19 +1,19 @@
 #include "train/train_job.h"
 
-#include <algorithm>
+#include <fmt/ranges.h>
+
 #include <cmath>
+#include <cstdlib>
 
 #include "base/error.h"
 #include "base/interrupt.h"
-#include "base/json.h"
 #include "base/log.h"
 #include "base/stopwatch.h"
-#include "base/version.h"
-#include "formats/checkpoint.h"
-#include "models/model_source.h"
+#include "train/optimizer_state.h"
+#include "train/resuming.h"
 #include "train/run_folder.h"
-#include "train/schedule.h"
-#include "train/train_data.h"
+#include "train/run_state.h"
+#include "train/train_setup.h"
 
 namespace temper {
 namespace {
@@ -25,223 +25,321 @@ Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
 
-[[noreturn]] void fail_not_finite(std::string_view what, bool untrained) {
-  fail("{} is not finite, so no adapter is saved: {}, or run `temper doctor`", what,
-       untrained ? "check the model's weights" : "lower --lr");
+// Resuming would only bring it about again.
+class Diverged : public Error {
+ public:
+  Diverged(std::string_view what, bool untrained)
+      : Error(fmt::format("{} is not finite, so no adapter is saved: {}, or run `temper doctor`", what,
+                          untrained ? "check the model's weights" : "lower --lr")) {}
+};
+
+void refuse_changes(const Json& before, const Json& now, const std::string& run) {
+  const std::vector<std::string> changes = changes_between(before, now);
+  if (changes.empty()) return;
+  fail("{}: cannot resume, since {}. Undo that, or start again with --overwrite in place of --resume", run,
+       fmt::join(changes, "; "));
 }
 
-// A dry run downloads no weights.
-Blueprint blueprint_of(const TrainOptions& options, const ModelSource& source, const DecoderConfig& config) {
-  if (!options.dry_run || std::filesystem::exists(source.folder / kWeightsFile) ||
-      std::filesystem::exists(source.folder / kWeightsIndexFile)) {
-    return open_blueprint(source, config);
-  }
-  inform("The weights are not here, so the plan is for a 16-bit checkpoint of this shape");
-  return {config, random_weights(0),
-          source.adapter ? std::optional(read_adapter(*source.adapter)) : std::nullopt};
+void announce_plan(const Plan& plan, const Backend& backend, const DecoderConfig& config) {
+  inform("Plan: {} {}", name_of(backend.activation_type()), describe(plan, config));
 }
 
-Blueprint with_starting_adapter(const TrainOptions& options, const ModelSource& source, Blueprint model) {
-  const int64_t rank = options.rank.value_or(kDefaultRank);
-  if (!model.adapter)
-    model.adapter = new_adapter(model.config, rank, options.alpha.value_or(rank), options.seed);
-  Adapter& adapter = *model.adapter;
-  if (options.rank.value_or(adapter.rank) != adapter.rank ||
-      options.alpha.value_or(adapter.alpha) != adapter.alpha) {
-    fail("{}: this adapter has rank {} and alpha {}, which --rank and --alpha cannot change",
-         source.adapter->string(), adapter.rank, adapter.alpha);
-  }
-  if (adapter.dropout > 0) warn("{}: its lora_dropout is not applied", source.adapter->string());
-  adapter.base_model = source.name;
-  adapter.base_revision = source.revision;
-  return model;
+TrainResult finished_result(const Json& record) {
+  const Json& stored = record.at("result");
+  const auto number = [&](const char* key) {
+    return stored.value(key, Json()).is_number() ? std::optional(stored.at(key).get<double>()) : std::nullopt;
+  };
+  const auto whole = [&](const char* key) { return static_cast<int64_t>(number(key).value_or(0)); };
+  return {.steps = whole("steps"),
+          .skipped_steps = whole("skipped_steps"),
+          .peak_bytes = whole("peak_bytes"),
+          .loss = number("loss"),
+          .valid_loss_before = number("valid_loss_before"),
+          .valid_loss_after = number("valid_loss_after"),
+          .best_step = number("best_step") ? std::optional(whole("best_step")) : std::nullopt,
+          .best_valid_loss = number("best_valid_loss")};
 }
 
-Schedule schedule_of(const TrainOptions& options, const RowOrder& order) {
-  const int64_t steps = options.steps.value_or(options.epochs * order.steps_per_epoch());
-  if (options.warmup > steps) warn("the warm-up of {} steps outlasts the run's {}", *options.warmup, steps);
-  return {options.learning_rate, options.warmup.value_or(std::min<int64_t>(steps / 10, 100)), steps,
-          options.schedule};
-}
-
-// The members are in the order of their cost, so that most mistakes show before the weights are loaded.
+// A run on its device, from its first step or from its checkpoint.
 class Job {
  public:
-  explicit Job(const TrainOptions& options)
-      : options_(options),
-        folder_(options.dry_run ? std::nullopt
-                                : std::make_optional<RunFolder>(options.output, options.overwrite)),
-        source_(find_model(options.model, options.adapter,
-                           options.dry_run ? ModelFiles::kTokenizer : ModelFiles::kAll)),
-        blueprint_(with_starting_adapter(options, source_, blueprint_of(options, source_, source_.config()))),
-        codec_(open_codec(source_)),
-        max_length_(resolve_max_length(options.max_length, blueprint_.config.context)),
-        data_(options, codec_, max_length_),
-        counts_(count(data_.train)),
-        batch_size_(std::min<int64_t>(options.batch_size.value_or(default_batch_size(data_.train)),
-                                      std::ssize(data_.train))),
-        order_(data_.train, batch_size_, options.shuffle ? std::optional(options.seed) : std::nullopt),
-        schedule_(schedule_of(options, order_)),
-        backend_(open_device(options.device)),
-        plan_(make_plan()) {
-    announce();
-  }
+  Job(TrainSetup& setup, RunFolder& folder)
+      : options_(setup.options), setup_(setup), folder_(folder), record_(setup.record()) {}
 
-  void report(const PlanReport& to) const { to(plan_, *backend_, blueprint_.config); }
-
-  TrainResult run() {
-    const auto model = load_model(*backend_, blueprint_, plan_, Task::kTrain);
-    blueprint_.adapter.reset();
-    Trainer trainer(*model, plan_, options_.optimizer);
-
-    TrainResult result;
-    result.valid_loss_before = held_out_loss(trainer, "before");
-    folder_->start();
-    const InterruptWatch watch;
-    take_steps(trainer, result);
-    result.valid_loss_after = held_out_loss(trainer, "after");
-    result.interrupted = interrupted();
-    result.peak_bytes = backend_->peak_bytes();
-    if (result.valid_loss_after > result.valid_loss_before)
-      warn("the held-out loss has risen: try a lower --lr or fewer steps");
-
-    const Adapter adapter = model->adapter().read();
-    folder_->finish(adapter, record(adapter, result));
-    inform("{} to {}",
-           result.interrupted ? fmt::format("Interrupted: saved the adapter as of step {}", result.steps)
-                              : "Saved the adapter",
-           options_.output);
-    return result;
+  TrainResult run(std::optional<RunState> saved, const DeviceOpener& open) {
+    try {
+      start(saved, open);
+      saved.reset();
+      const InterruptWatch watch;
+      take_steps();
+      return finish();
+    } catch (const Diverged&) {
+      throw;
+    } catch (const Error& error) {
+      if (!saved_step_) throw;
+      fail("{}; the same command with --resume continues from the checkpoint of step {}", error.what(),
+           *saved_step_);
+    }
   }
 
  private:
-  Plan make_plan() {
-    const RowCounts valid = count(data_.valid);
-    const int64_t longest = std::max(counts_.longest, valid.longest);
-    PlanOptions options = options_.plan;
-    options.quantize = resolve_quantization(options_.quantize, source_, blueprint_);
-    return plan_training(*backend_, blueprint_,
-                         {Task::kTrain, longest, std::min(counts_.shortest, valid.shortest), batch_size_,
-                          std::max(longest, order_.most_tokens(schedule_.steps))},
-                         options);
+  // Nothing in the folder is touched until the model is loaded and the checkpoint, if any, is accepted.
+  void start(const std::optional<RunState>& saved, const DeviceOpener& open) {
+    if (saved) {
+      refuse_changes(saved->record, record_, options_.output);
+      setup_.blueprint.adapter->tensors = saved->trained;
+      setup_.blueprint.adapter->source = folder_.checkpoint();
+    } else if (options_.resume) {
+      inform("{} has no checkpoint, so the run starts from step 1", options_.output);
+    }
+    backend_ = open(options_.device);
+    choose_plan(saved);
+    load();
+    if (saved) {
+      refuse_changes(saved->record, record_, options_.output);  // now with the weights
+      restore(*saved);
+    } else {
+      progress_.valid_loss_before = held_out_loss("before");
+    }
+    folder_.start(saved ? saved->metrics : "");
   }
 
-  void announce() const {
-    int64_t parameters = 0;
-    for (const auto& [key, tensor] : blueprint_.adapter->tensors) parameters += tensor.count();
-    inform("Data: {} rows to train on ({} tokens, {} of them targets; the longest has {}) and {} held out",
-           data_.train.size(), counts_.tokens, counts_.targets, counts_.longest, data_.valid.size());
-    inform("Training {} parameters: {} steps of {} rows ({:.2f} epochs), peak learning rate {:g}", parameters,
-           schedule_.steps, batch_size_,
-           static_cast<double>(schedule_.steps) / static_cast<double>(order_.steps_per_epoch()),
-           schedule_.peak);
-    inform("Plan: {} {}", name_of(backend_->activation_type()), describe(plan_, blueprint_.config));
+  void choose_plan(const std::optional<RunState>& saved) {
+    const DecoderConfig& config = setup_.blueprint.config;
+    const std::optional<Plan> stored =
+        saved ? reusable_plan(saved->execution, *backend_, options_, config, setup_.most_tokens)
+              : std::nullopt;
+    plan_ = stored ? *stored : setup_.make_plan(*backend_);
+    plan_.placement.quantize = setup_.quantize;
+    setup_.announce();
+    announce_plan(plan_, *backend_, config);
   }
 
-  std::optional<double> held_out_loss(const Trainer& trainer, std::string_view when) const {
-    const Loss loss = trainer.evaluate(data_.valid);
+  void load() {
+    Blueprint& blueprint = setup_.blueprint;
+    auto noting = std::make_unique<FingerprintedWeights>(std::move(blueprint.weights));
+    const FingerprintedWeights& weights = *noting;
+    blueprint.weights = std::move(noting);
+    model_ = load_model(*backend_, blueprint, plan_, Task::kTrain);
+    record_["base"]["weights_fingerprint"] = weights.fingerprint();
+    blueprint.adapter.reset();
+    trainer_.emplace(*model_, plan_, options_.optimizer);
+  }
+
+  void restore(const RunState& saved) {
+    naming(folder_.checkpoint().string(), [&] {
+      write_optimizer_state(*backend_, model_->adapter(), trainer_->optimizer(), saved.optimizer);
+    });
+    progress_ = saved.progress;
+    trainer_->set_steps_applied(progress_.step - progress_.skipped_steps);
+    // Copied, so that the file's space comes free when it is replaced.
+    for (const auto& [key, tensor] : saved.best)
+      best_[key] = HostTensor::from_floats(tensor.to_floats(), tensor.shape);
+    saved_step_ = progress_.step;
+    inform("Resuming after step {} of {}", progress_.step, setup_.schedule.steps);
+  }
+
+  // Whatever is due after a step comes before the next, so an evaluation that an interrupt cut short is made
+  // up for after a resume.
+  void take_steps() {
+    const Stopwatch clock;
+    const int64_t first = progress_.step;
+    since_save_ = {};
+    for (;;) {
+      if (evaluation_is_due()) evaluate();
+      if (progress_.step >= setup_.schedule.steps || interrupted()) return;
+      if (progress_.step > first && save_is_due()) save();
+      const StepResult taken = take_step();
+      const int64_t left = setup_.schedule.steps - progress_.step;
+      const double seconds_left =
+          clock.seconds() / static_cast<double>(progress_.step - first) * static_cast<double>(left);
+      show_progress(fmt::format("step {}/{}  loss {:.4f}  {:.0f} tokens/s  {}  {} left", progress_.step,
+                                setup_.schedule.steps, taken.loss.mean(), taken.tokens_per_second(),
+                                format_bytes(backend_->peak_bytes()), format_duration(seconds_left)),
+                    left == 0);
+    }
+  }
+
+  StepResult take_step() {
+    const int64_t step = progress_.step + 1;
+    const double learning_rate = setup_.schedule.learning_rate(step);
+    const StepResult taken = trainer_->step(setup_.order.rows_of_step(step), learning_rate);
+    folder_.add_metrics({{"step", step},
+                         {"loss", taken.loss.mean()},
+                         {"grad_norm", taken.grad_norm},
+                         {"lr", learning_rate},
+                         {"tokens_per_s", taken.tokens_per_second()},
+                         {"tokens", taken.tokens},
+                         {"targets", taken.loss.targets}});
+    progress_.step = step;
+    progress_.loss = taken.loss.mean();
+    if (std::isfinite(taken.grad_norm)) {
+      progress_.skips_in_a_row = 0;
+      return taken;
+    }
+    warn("step {} was skipped: its gradient is not finite", step);
+    ++progress_.skipped_steps;
+    if (++progress_.skips_in_a_row == kMostSkipsInARow || step == setup_.schedule.steps)
+      throw Diverged(fmt::format("the gradient of step {}", step), progress_.skips_in_a_row == step);
+    return taken;
+  }
+
+  // Empty if no rows are held out, or after an interrupt.
+  std::optional<double> held_out_loss(std::string_view when) const {
+    const Loss loss = trainer_->evaluate(setup_.data.valid);
     if (loss.targets == 0) return std::nullopt;
-    if (!std::isfinite(loss.sum))
-      fail_not_finite(fmt::format("the held-out loss {} training", when), when == "before");
+    if (!std::isfinite(loss.sum)) {
+      if (progress_.step == 0) throw Diverged("the held-out loss before training", true);
+      throw Diverged(fmt::format("the held-out loss after step {}", progress_.step), false);
+    }
     inform("Held-out loss {}: {:.4f}", when, loss.mean());
     return loss.mean();
   }
 
-  void take_steps(Trainer& trainer, TrainResult& result) {
-    const Stopwatch clock;
-    int skips_in_a_row = 0;
-    for (int64_t step = 1; step <= schedule_.steps && !interrupted(); ++step) {
-      const double learning_rate = schedule_.learning_rate(step);
-      const StepResult taken = trainer.step(order_.rows_of_step(step), learning_rate);
-      folder_->add_metrics({{"step", step},
-                            {"loss", taken.loss.mean()},
-                            {"grad_norm", taken.grad_norm},
-                            {"lr", learning_rate},
-                            {"tokens_per_s", taken.tokens_per_second()},
-                            {"tokens", taken.tokens},
-                            {"targets", taken.loss.targets}});
-      skips_in_a_row = std::isfinite(taken.grad_norm) ? 0 : skips_in_a_row + 1;
-      if (skips_in_a_row > 0) warn("step {} was skipped: its gradient is not finite", step);
-      if (skips_in_a_row == kMostSkipsInARow || (skips_in_a_row > 0 && step == schedule_.steps)) {
-        fail_not_finite(fmt::format("the gradient of step {}", step), skips_in_a_row == step);
-      }
-      result.steps = step;
-      result.loss = taken.loss.mean();
-      const double seconds_left =
-          clock.seconds() / static_cast<double>(step) * static_cast<double>(schedule_.steps - step);
-      show_progress(fmt::format("step {}/{}  loss {:.4f}  {:.0f} tokens/s  {}  {} left", step,
-                                schedule_.steps, *result.loss, taken.tokens_per_second(),
-                                format_bytes(backend_->peak_bytes()), format_duration(seconds_left)),
-                    step == schedule_.steps);
-    }
+  bool has_evaluated() const {
+    return !progress_.valid_losses.empty() && progress_.valid_losses.back().step == progress_.step;
   }
 
-  Json record(const Adapter& adapter, const TrainResult& result) const {
-    return {
-        {"format_version", kRunFormatVersion},
-        {"temper_version", version()},
-        {"options",
-         {{"steps", schedule_.steps},
-          {"batch_size", batch_size_},
-          {"max_length", max_length_},
-          {"valid", options_.valid.empty() ? Json() : Json(options_.valid)},
-          {"shuffle", options_.shuffle},
-          {"seed", options_.seed},
-          {"rank", adapter.rank},
-          {"alpha", adapter.alpha},
-          {"adapter", source_.adapter ? Json(std::filesystem::absolute(*source_.adapter).string()) : Json()},
-          {"optimizer", plan_.eight_bit_moments ? "adamw8bit" : "adamw"},
-          {"lr", schedule_.peak},
-          {"warmup", schedule_.warmup},
-          {"schedule", schedule_.decay},
-          {"weight_decay", options_.optimizer.weight_decay},
-          {"max_grad_norm", options_.optimizer.max_grad_norm}}},
-        {"base",
-         {{"model", source_.name},
-          {"revision", source_.revision.empty() ? Json() : Json(source_.revision)},
-          {"quantize", quantization_name(plan_.placement.quantize)}}},
-        {"template", codec_.has_chat_template() ? Json(codec_.chat_template_source()) : Json()},
-        {"data",
-         {{"file", std::filesystem::absolute(options_.data).string()},
-          {"rows_read", data_.main.rows_read},
-          {"rows_cut", data_.main.rows_cut},
-          {"rows_without_targets", data_.main.rows_without_targets},
-          {"rows_trained", data_.train.size()},
-          {"rows_held_out", data_.valid.size()},
-          {"tokens", counts_.tokens},
-          {"targets", counts_.targets},
-          {"fingerprint", fingerprint(data_.train)}}},
-        {"plan", to_json(plan_, *backend_, blueprint_.config)},
-        {"result", to_json(result)}};
+  bool evaluation_is_due() const {
+    const int64_t step = progress_.step;
+    return step > 0 && !has_evaluated() &&
+           (step == setup_.schedule.steps || (setup_.eval_every > 0 && step % setup_.eval_every == 0));
+  }
+
+  void evaluate() {
+    const int64_t step = progress_.step;
+    const auto loss =
+        held_out_loss(step == setup_.schedule.steps ? "after" : fmt::format("at step {}", step));
+    if (!loss) return;
+    progress_.valid_losses.push_back({step, *loss});
+    if (progress_.best()->step == step) best_ = model_->adapter().read().tensors;
+  }
+
+  bool save_is_due() const {
+    if (!options_.save_every) return since_save_.seconds() >= options_.save_seconds;
+    return *options_.save_every > 0 && progress_.step % *options_.save_every == 0;
+  }
+
+  void save() {
+    write_run_state(folder_.checkpoint(),
+                    {record_, execution_of(plan_, *backend_, options_.device), progress_, folder_.metrics(),
+                     model_->adapter().read().tensors, best_,
+                     read_optimizer_state(*backend_, model_->adapter(), trainer_->optimizer())});
+    saved_step_ = progress_.step;
+    since_save_ = {};
+  }
+
+  TrainResult result() const {
+    TrainResult result{.steps = progress_.step,
+                       .skipped_steps = progress_.skipped_steps,
+                       .interrupted = interrupted(),
+                       .peak_bytes = backend_->peak_bytes(),
+                       .loss = progress_.loss,
+                       .valid_loss_before = progress_.valid_loss_before};
+    if (progress_.step == setup_.schedule.steps && has_evaluated())
+      result.valid_loss_after = progress_.valid_losses.back().loss;
+    if (const auto best = progress_.best()) {
+      result.best_step = best->step;
+      result.best_valid_loss = best->loss;
+    }
+    return result;
+  }
+
+  TrainResult finish() {
+    const TrainResult outcome = result();
+    if (outcome.valid_loss_after > outcome.valid_loss_before)
+      warn("the held-out loss has risen: try a lower --lr or fewer steps");
+    const bool keep_checkpoint = outcome.interrupted || options_.save_every > 0;
+    try {
+      if (keep_checkpoint) save();
+    } catch (const Error& error) {
+      warn("{}", error.what());  // there may still be room for the adapter, which is smaller
+    }
+    if (!saved_step_) folder_.remove_checkpoint();  // that of a run which this one replaces
+    write_adapters(outcome);
+    if (!keep_checkpoint) folder_.remove_checkpoint();
+
+    inform("{} to {}",
+           outcome.interrupted ? fmt::format("Interrupted: saved the adapter as of step {}", outcome.steps)
+                               : "Saved the adapter",
+           options_.output);
+    if (outcome.interrupted && saved_step_) {
+      inform("The same command with --resume continues from step {}", *saved_step_);
+    } else if (outcome.best_step && *outcome.best_step != outcome.steps) {
+      inform("The held-out loss was lowest at step {} ({:.4f}): that adapter is in {}", *outcome.best_step,
+             *outcome.best_valid_loss, (Path(options_.output) / "best").string());
+    }
+    return outcome;
+  }
+
+  void write_adapters(const TrainResult& outcome) {
+    const Adapter adapter = model_->adapter().read();
+    Json record = record_;
+    record["plan"] = to_json(plan_, *backend_, setup_.blueprint.config);
+    if (const auto best = progress_.best()) {
+      Adapter at_best = adapter;
+      at_best.tensors = best_;
+      record["result"] = {{"steps", best->step}, {"valid_loss_after", best->loss}};
+      folder_.write_best(at_best, record);
+    } else {
+      folder_.remove_best();
+    }
+    record["result"] = to_json(outcome);
+    record["result"]["valid_losses"] = to_json(progress_.valid_losses);
+    folder_.finish(adapter, record);
   }
 
   const TrainOptions& options_;
-  std::optional<RunFolder> folder_;
-  ModelSource source_;
-  Blueprint blueprint_;
-  TextCodec codec_;
-  int64_t max_length_;
-  TrainData data_;
-  RowCounts counts_;
-  int64_t batch_size_;
-  RowOrder order_;
-  Schedule schedule_;
+  TrainSetup& setup_;
+  RunFolder& folder_;
+  Json record_;
   std::unique_ptr<Backend> backend_;
   Plan plan_;
+  std::unique_ptr<Decoder> model_;
+  std::optional<Trainer> trainer_;
+  Progress progress_;
+  TensorMap best_;
+  std::optional<int64_t> saved_step_;  // of this run's checkpoint
+  Stopwatch since_save_;
 };
 
 }  // namespace
 
-TrainResult train(const TrainOptions& options) { return Job(options).run(); }
+TrainResult train(const TrainOptions& options, const DeviceOpener& open) {
+  RunFolder folder(options.output, {options.overwrite, options.resume});
+  const bool finished = folder.start_from() == RunFolder::Start::kFinished;
+  std::optional<RunState> saved;
+  if (folder.start_from() == RunFolder::Start::kFromCheckpoint) saved = read_run_state(folder.checkpoint());
+  const Json record = finished ? folder.read_record() : saved ? saved->record : Json::object();
+  // A template that writes the date must write that of the first day, unless the user has set another.
+  if (record.contains("template_time"))
+    setenv("SOURCE_DATE_EPOCH", to_text(record.at("template_time")).c_str(), 0);
 
-void dry_run(const TrainOptions& options, const PlanReport& report) { Job(options).report(report); }
+  TrainSetup setup(options);
+  if (!finished) return Job(setup, folder).run(std::move(saved), open);
+  refuse_changes(record, setup.record(), options.output);
+  inform("{} is finished already: there is nothing to resume", options.output);
+  return finished_result(record);
+}
+
+void dry_run(const TrainOptions& options, const PlanReport& report) {
+  const TrainSetup setup(options);
+  const auto backend = open_device(options.device);
+  const Plan plan = setup.make_plan(*backend);
+  setup.announce();
+  announce_plan(plan, *backend, setup.blueprint.config);
+  report(plan, *backend, setup.blueprint.config);
+}
 
 Json to_json(const TrainResult& result) {
   return {{"steps", result.steps},
+          {"skipped_steps", result.skipped_steps},
           {"interrupted", result.interrupted},
           {"loss", or_null(result.loss)},
           {"valid_loss_before", or_null(result.valid_loss_before)},
           {"valid_loss_after", or_null(result.valid_loss_after)},
+          {"best_step", or_null(result.best_step)},
+          {"best_valid_loss", or_null(result.best_valid_loss)},
           {"peak_bytes", result.peak_bytes}};
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "backend/devices/devices.h"
+#include "data/read_options.h"
 
 #include "train/trainer.h"
 
@@ -18,12 +19,18 @@ struct TrainOptions {
   std::string output;
   std::string adapter;  // to start from
   bool overwrite = false;
+  bool resume = false;
   bool dry_run = false;
+
+  std::optional<int64_t> save_every;  // steps; 0 for only after an interrupt
+  double save_seconds = 300;          // unless `save_every` is given
+  std::optional<int64_t> eval_every;  // steps; 0 for only before and after
 
   std::optional<int64_t> steps;
   int64_t epochs = 3;  // unless `steps` is given
   std::optional<int64_t> batch_size;
   std::optional<int64_t> max_length;
+  ReadOptions read;
   std::string valid;  // a file or a fraction
   bool shuffle = true;
   uint64_t seed = 0;

@@ -28,6 +28,10 @@ class Trainer {
   const LossPasses& passes() const { return passes_; }
   Loss evaluate(const Rows& rows) const { return passes_.run(rows, Task::kEvaluate); }
 
+  // The optimiser, for checkpoints: its tensors, and how many steps have changed them.
+  const ops::AdamW& optimizer() const { return update_; }
+  void set_steps_applied(int64_t steps) { update_.step = steps + 1; }
+
  private:
   double apply_gradients(double learning_rate);
 

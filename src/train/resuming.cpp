@@ -1,0 +1,172 @@
+#include "train/resuming.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "backend/cpu/machine.h"
+#include "base/digest.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "base/version.h"
+
+namespace temper {
+namespace {
+
+constexpr size_t kSamplesOfATensor = 16;
+constexpr size_t kSampleBytes = 4096;
+
+// Calls visit(name, field) for each field of a plan. The names are part of the checkpoint's format. The
+// bindings stop compiling when Plan gains a field, which then needs a name here.
+template <class Visit>
+void for_each_plan_field(Plan& plan, Visit visit) {
+  auto& [placement, eight_bit_moments, tokens, rows, longest_row, shortest_row, loss_rows, recomputed_layers,
+         park_inputs, replay, token_step, target_step, memory] = plan;
+  auto& [quantize, lora_rank, embedding_on_host, streamed_layers, decode_ahead] =
+      placement;  // `quantize` is an option
+  visit("lora_rank", lora_rank);
+  visit("embedding_on_host", embedding_on_host);
+  visit("streamed_layers", streamed_layers);
+  visit("decode_ahead", decode_ahead);
+  visit("eight_bit_moments", eight_bit_moments);
+  visit("micro_batch_tokens", tokens);
+  visit("micro_batch_rows", rows);
+  visit("longest_row", longest_row);
+  visit("shortest_row", shortest_row);
+  visit("loss_rows", loss_rows);
+  visit("recomputed_layers", recomputed_layers);
+  visit("park_inputs", park_inputs);
+  visit("replay", replay);
+  visit("token_step", token_step);
+  visit("target_step", target_step);
+  visit("weight_bytes", memory.weights);
+  visit("adapter_bytes", memory.adapter);
+  visit("optimizer_bytes", memory.optimizer);
+  visit("position_bytes", memory.positions);
+  visit("workspace_bytes", memory.workspace);
+  visit("host_bytes", memory.host);
+}
+
+Json machine_of(const Backend& backend, const DeviceOptions& device) {
+  return {{"device", backend.info().name},
+          {"activations", name_of(backend.activation_type())},
+          {"kernels", backend.details()},
+          {"portable", device.portable && backend.info().id != "cpu"},
+          {"temper_version", version()}};
+}
+
+std::string was_and_is(std::string_view name, const Json& before, const Json& now) {
+  return fmt::format("{} was {} and is now {}", name, to_text(before), to_text(now));
+}
+
+// Empty if there is none.
+std::string obstacle_to(const Plan& plan, const Backend& backend, const PlanOptions& wanted,
+                        const DecoderConfig& config, int64_t most_tokens) {
+  if (wanted.micro_batch_tokens &&
+      std::min(*wanted.micro_batch_tokens, most_tokens) != plan.micro_batch_tokens)
+    return fmt::format("--micro-batch-tokens was {}", plan.micro_batch_tokens);
+  if (wanted.recompute && plan.recomputed_layers != (*wanted.recompute ? config.layers : 0))
+    return fmt::format("it recomputes {} layers, against --recompute", plan.recomputed_layers);
+  const int64_t room = std::min(backend.available_bytes(), wanted.memory_limit.value_or(INT64_MAX));
+  if (plan.memory.on_device() > room) {
+    return fmt::format("it needs {}, and there is room for {}", format_bytes(plan.memory.on_device()),
+                       format_bytes(room));
+  }
+  if (plan.memory.host > cpu::usable_memory().available)
+    return fmt::format("it needs {} of the host's memory, which is not free", format_bytes(plan.memory.host));
+  return "";
+}
+
+std::string sample_of(const HostTensor& tensor) {
+  const std::string_view bytes(static_cast<const char*>(tensor.data), tensor.bytes());
+  if (bytes.size() <= kSamplesOfATensor * kSampleBytes) return digest(bytes);
+  std::string samples;
+  for (size_t i = 0; i < kSamplesOfATensor; ++i)
+    samples += bytes.substr((bytes.size() - kSampleBytes) * i / (kSamplesOfATensor - 1), kSampleBytes);
+  return digest(samples);
+}
+
+}  // namespace
+
+std::vector<std::string> changes_between(const Json& before, const Json& now) {
+  std::vector<std::string> changes;
+  const auto differs = [&](const std::string& path) {
+    const Json::json_pointer at(path);
+    return before.contains(at) && now.contains(at) && before.at(at) != now.at(at);
+  };
+  for (const auto& [path, phrase] :
+       {std::pair{"/data/fingerprint", "the data to train on has changed"},
+        {"/data/valid_fingerprint", "the held-out data has changed"},
+        {"/template", "the model's chat template has changed"},
+        {"/base/config_fingerprint", "the model's configuration has changed"},
+        {"/base/weights_fingerprint", "the model's weights have changed"},
+        {"/base/adapter_fingerprint", "the adapter to start from has changed"}}) {
+    if (differs(path)) changes.emplace_back(phrase);
+  }
+  if (differs("/base/quantize"))
+    changes.push_back(
+        was_and_is("--quantize", before.at("base").at("quantize"), now.at("base").at("quantize")));
+  for (const auto& [key, value] : now.at("options").items()) {
+    // These two are paths.
+    if (key == "valid" || key == "adapter" || !differs("/options/" + key)) continue;
+    std::string flag = key == "shuffle" ? key : "--" + key;
+    std::replace(flag.begin(), flag.end(), '_', '-');
+    changes.push_back(was_and_is(flag, before.at("options").at(key), value));
+  }
+  return changes;
+}
+
+Json execution_of(const Plan& plan, const Backend& backend, const DeviceOptions& device) {
+  Json fields;
+  Plan copy = plan;
+  for_each_plan_field(copy, [&](const char* name, auto field) { fields[name] = field; });
+  return {{"machine", machine_of(backend, device)}, {"plan", fields}};
+}
+
+std::optional<Plan> reusable_plan(const Json& execution, const Backend& backend, const TrainOptions& wanted,
+                                  const DecoderConfig& config, int64_t most_tokens) {
+  std::vector<std::string> obstacles;
+  const Json machine = machine_of(backend, wanted.device);
+  for (const auto& [key, value] : machine.items()) {
+    const Json before = execution.at("machine").value(key, Json());
+    if (before != value) obstacles.push_back(was_and_is(key, before, value));
+  }
+  Plan plan;
+  const Json& fields = execution.at("plan");
+  for_each_plan_field(plan, [&](const char* name, auto& field) {
+    if (fields.contains(name)) {
+      fields.at(name).get_to(field);
+    } else {
+      obstacles.push_back(fmt::format("it does not say what {} is", name));
+    }
+  });
+  if (obstacles.empty()) {
+    obstacles.push_back(obstacle_to(plan, backend, wanted.plan, config, most_tokens));
+    if (obstacles.front().empty()) return plan;
+  }
+  warn(
+      "the checkpoint's plan cannot be reused ({}), so the result may differ from an unbroken run's by "
+      "rounding",
+      fmt::join(obstacles, "; "));
+  return std::nullopt;
+}
+
+HostTensor FingerprintedWeights::take(const std::string& name, const std::vector<int64_t>& shape) {
+  HostTensor tensor = source_->take(name, shape);
+  samples_[name] = sample_of(tensor);
+  return tensor;
+}
+
+std::string FingerprintedWeights::fingerprint(const TensorMap& tensors) {
+  std::map<std::string, std::string> samples;
+  for (const auto& [name, tensor] : tensors) samples[name] = sample_of(tensor);
+  return fingerprint_of(samples);
+}
+
+std::string FingerprintedWeights::fingerprint_of(const std::map<std::string, std::string>& samples) {
+  std::string all;
+  for (const auto& [name, sample] : samples) all += fmt::format("{} {}\n", name, sample);
+  return digest(all);
+}
+
+}  // namespace temper

@@ -1,0 +1,7 @@
+#include "fuzzer.h"
+#include "text/tokenizer/tokenizer_json.h"
+
+void temper::fuzz(std::string_view input) {
+  const Tokenizer tokenizer = read_tokenizer_json(as_file(input));
+  tokenizer.decode(ids_of(tokenizer.encode("<s> It's 2024,\n\n  héllo 世界 🙂<|im_end|></s> ")));
+}

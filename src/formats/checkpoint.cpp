@@ -5,11 +5,13 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "formats/pytorch.h"
 
 namespace temper {
 namespace {
 
 constexpr int64_t kMaxIndexBytes = 32 * kMiB;  // about 300,000 tensors
+constexpr size_t kMaxMetaShards = 100;         // their numbers have two digits
 
 using WeightMap = std::map<std::string, std::string>;  // a tensor's name -> its shard's
 
@@ -46,47 +48,66 @@ std::set<std::string> shards_in(const WeightMap& weight_map) {
   return shards;
 }
 
-TensorMap read_shards(const Path& folder) {
-  const WeightMap weight_map = read_weight_map(folder / kWeightsIndexFile);
+TensorMap read_shards(const Path& folder, const char* index, TensorMap (*read)(const Path&)) {
+  const WeightMap weight_map = read_weight_map(folder / index);
   TensorMap tensors;
   for (const std::string& shard : shards_in(weight_map)) {
     const Path file = folder / shard;
-    if (!is_present(file)) fail("{}: this shard is missing; {} lists it", file.string(), kWeightsIndexFile);
-    TensorMap part = read_safetensors(file);
+    if (!is_present(file)) fail("{}: this shard is missing; {} lists it", file.string(), index);
+    TensorMap part = read(file);
     for (const auto& [name, tensor] : part) {
       const auto listed = weight_map.find(name);
       if (listed == weight_map.end())
-        fail("{}: holds tensor {:?}, which {} does not list", file.string(), name, kWeightsIndexFile);
+        fail("{}: holds tensor {:?}, which {} does not list", file.string(), name, index);
       if (listed->second != shard) {
-        fail("{}: holds tensor {:?}, which {} places in {}", file.string(), name, kWeightsIndexFile,
-             listed->second);
+        fail("{}: holds tensor {:?}, which {} places in {}", file.string(), name, index, listed->second);
       }
     }
     tensors.merge(part);
   }
   for (const auto& [name, shard] : weight_map) {
     if (!tensors.contains(name))
-      fail("{}: lacks tensor {:?}, which {} places there", (folder / shard).string(), name,
-           kWeightsIndexFile);
+      fail("{}: lacks tensor {:?}, which {} places there", (folder / shard).string(), name, index);
   }
   return tensors;
+}
+
+Path meta_shard(const Path& folder, size_t number) {
+  return folder / fmt::format("consolidated.{:02}.pth", number);
 }
 
 }  // namespace
 
 TensorMap read_checkpoint(const Path& folder) {
-  if (is_present(folder / kWeightsFile)) return read_safetensors(folder / kWeightsFile);
-  if (is_present(folder / kWeightsIndexFile)) return read_shards(folder);
-  for (const char* pickle : {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
-    if (is_present(folder / pickle)) {
-      fail(
-          "{}: PyTorch's pickled weights are not supported; save the model as safetensors, as "
-          "Transformers' save_pretrained does",
-          (folder / pickle).string());
-    }
+  for (const auto& [single, index] : kWeightFiles) {
+    const auto read = Path(single).extension() == ".bin" ? read_pytorch : read_safetensors;
+    if (is_present(folder / single)) return read(folder / single);
+    if (is_present(folder / index)) return read_shards(folder, index, read);
   }
   if (!is_present(folder)) fail("{}: no such folder", folder.string());
-  fail("{}: no weights: expected {} or {}", folder.string(), kWeightsFile, kWeightsIndexFile);
+  fail("{}: no weights: expected {} or {}, or the index of its shards", folder.string(),
+       kWeightFiles[0].single, kWeightFiles[1].single);
+}
+
+std::vector<Path> meta_shards(const Path& folder) {
+  std::vector<Path> shards;
+  for (size_t number = 0; number < kMaxMetaShards; ++number) {
+    const Path file = meta_shard(folder, number);
+    if (!is_present(file)) continue;
+    if (shards.size() < number) {
+      fail("{}: this shard is missing, though {} is there", meta_shard(folder, shards.size()).string(),
+           file.filename().string());
+    }
+    shards.push_back(file);
+  }
+  return shards;
+}
+
+bool has_weights(const Path& folder) {
+  const auto is_there = [&](const WeightFiles& files) {
+    return is_present(folder / files.single) || is_present(folder / files.index);
+  };
+  return std::any_of(kWeightFiles.begin(), kWeightFiles.end(), is_there) || !meta_shards(folder).empty();
 }
 
 std::set<std::string> shards_of(const Path& index) { return shards_in(read_weight_map(index)); }

@@ -16,6 +16,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "formats/mapping.h"
 
 namespace temper {
 namespace {
@@ -52,8 +53,7 @@ void require_length(const std::string& file, std::string_view bytes, int64_t wan
 }
 
 std::string_view header_of(const std::string& file, std::string_view bytes) {
-  if (bytes.starts_with("version https://git-lfs"))
-    fail("{}: expected weights, found a Git LFS pointer; run `git lfs pull` in its repository", file);
+  naming(file, [&] { refuse_lfs_pointer(bytes); });
   require_length(file, bytes, kLengthBytes);
   uint64_t length = 0;
   std::memcpy(&length, bytes.data(), kLengthBytes);
@@ -151,8 +151,15 @@ int64_t data_length(const std::string& file, const std::vector<Entry>& entries) 
 
 }  // namespace
 
+std::shared_ptr<const MappedFile> map_weights(const Path& file) { return {new MappedFile(file), Unmap()}; }
+
+void refuse_lfs_pointer(std::string_view bytes) {
+  if (bytes.starts_with("version https://git-lfs"))
+    fail("expected weights, found a Git LFS pointer; run `git lfs pull` in its repository");
+}
+
 TensorMap read_safetensors(const Path& file) {
-  const std::shared_ptr<const MappedFile> mapping(new MappedFile(file), Unmap());
+  const auto mapping = map_weights(file);
   const std::string_view bytes = mapping->bytes();
   const std::string_view header = header_of(file, bytes);
   std::vector<Entry> entries = parse_header(file, header);

@@ -26,20 +26,29 @@ constexpr std::array kSmallFiles{kConfigFile,
                                  "tokenizer_config.json",
                                  "special_tokens_map.json",
                                  "chat_template.jinja"};
+// Wanted only in place of tokenizer.json.
+constexpr const char* kTokenizerModelFile = "tokenizer.model";
+constexpr const char* kAddedTokensFile = "added_tokens.json";
+
+// The files of the weights that would be read from this snapshot.
+std::set<std::string> cached_weight_files(const ModelCache& cache, const std::string& commit) {
+  for (const auto& [single, index] : kWeightFiles) {
+    if (cache.has(commit, single)) return {single};
+    if (cache.has(commit, index)) return shards_of(cache.snapshot(commit) / index);
+  }
+  return {kWeightsFile};
+}
 
 // The first file that the cache lacks and the model cannot do without.
 std::optional<std::string> first_missing(const ModelCache& cache, ModelFiles files) {
   const auto commit = cache.commit();
   if (!commit) return "copy of it";
-  std::vector<std::string> needed{kTokenizerFile};
+  std::vector<std::string> needed{cache.has(*commit, kTokenizerModelFile) ? kTokenizerModelFile
+                                                                          : kTokenizerFile};
   if (files == ModelFiles::kAll) {
     needed.emplace_back(kConfigFile);
-    if (cache.has(*commit, kWeightsFile) || !cache.has(*commit, kWeightsIndexFile)) {
-      needed.emplace_back(kWeightsFile);
-    } else {
-      const auto shards = shards_of(cache.snapshot(*commit) / kWeightsIndexFile);
-      needed.insert(needed.end(), shards.begin(), shards.end());
-    }
+    const auto weights = cached_weight_files(cache, *commit);
+    needed.insert(needed.end(), weights.begin(), weights.end());
   }
   for (const std::string& file : needed) {
     if (!cache.has(*commit, file)) return file;
@@ -69,18 +78,24 @@ class Fetcher {
   void fetch_small_files() {
     bool any = false;
     for (const char* file : kSmallFiles) any |= fetch(file);
+    if (!cache_.has(commit_, kTokenizerFile) && fetch(kTokenizerModelFile)) {
+      any = true;
+      fetch(kAddedTokensFile);
+    }
     if (!any) remote_.fail_not_found();
   }
 
   void fetch_weights() {
-    if (fetch(kWeightsFile)) return;
-    if (!fetch(kWeightsIndexFile)) {
-      fail("it has neither {} nor {}; weights in other formats, such as pytorch_model.bin, are not supported",
-           kWeightsFile, kWeightsIndexFile);
+    for (const auto& [single, index] : kWeightFiles) {
+      if (fetch(single)) return;
+      if (!fetch(index)) continue;
+      for (const std::string& shard : shards_of(cache_.snapshot(commit_) / index)) {
+        if (!fetch(shard)) fail("{} lists {}, which the hub does not have", index, shard);
+      }
+      return;
     }
-    for (const std::string& shard : shards_of(cache_.snapshot(commit_) / kWeightsIndexFile)) {
-      if (!fetch(shard)) fail("{} lists {}, which the hub does not have", kWeightsIndexFile, shard);
-    }
+    fail("it has neither {} nor {}, whole or in shards; weights in other formats are not downloaded",
+         kWeightFiles[0].single, kWeightFiles[1].single);
   }
 
  private:

@@ -89,7 +89,7 @@ TEST_F(Checkpoint, ExplainsAFolderWithoutSafetensors) {
   std::filesystem::remove(folder.path() / kWeightsIndexFile);
   EXPECT_THAT(refusal(), AllOf(HasSubstr(folder.path()), HasSubstr("expected model.safetensors or")));
   folder.write("pytorch_model.bin", "PK");
-  EXPECT_THAT(refusal(), AllOf(HasSubstr("pytorch_model.bin"), HasSubstr("save_pretrained")));
+  EXPECT_THAT(refusal(), AllOf(HasSubstr("pytorch_model.bin"), HasSubstr("truncated")));
   EXPECT_THAT(error_of([&] { read_checkpoint(folder.path() / "absent"); }), HasSubstr("no such folder"));
 }
 

@@ -65,6 +65,25 @@ TEST_F(HubTest, ExplainsAModelWithoutSafetensors) {
   EXPECT_THAT(refusal(), AllOf(HasSubstr("acme/tiny"), HasSubstr("pytorch_model.bin")));
 }
 
+TEST_F(HubTest, FetchesOlderFormatsOnlyInPlaceOfNewerOnes) {
+  files.insert({{"pytorch_model.bin", "zip"}, {"tokenizer.model", "pieces"}, {"added_tokens.json", "{}"}});
+  download();
+  EXPECT_THAT(downloads(), ElementsAre("config.json", "tokenizer.json", kWeights));
+
+  commit = std::string(40, 'b');
+  files.erase(kWeights);
+  files.erase("tokenizer.json");
+  download();
+  EXPECT_THAT(downloads(), ElementsAre("tokenizer.model", "added_tokens.json", "pytorch_model.bin"));
+
+  commit = std::string(40, 'c');
+  files.erase("pytorch_model.bin");
+  files.insert({{"pytorch_model.bin.index.json", R"({"weight_map":{"a":"one"}})"}, {"one", "1"}});
+  download();
+  set("HF_HUB_OFFLINE", "1");
+  EXPECT_EQ(contents(download() / "one"), "1");
+}
+
 TEST_F(HubTest, FollowsABranchAndReusesUnchangedBlobs) {
   const Path before = download();
   downloads();

@@ -4,8 +4,10 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "text/meta_text.h"
 #include "text/tokenizer/quote.h"
 #include "text/tokenizer/tokenizer_json.h"
+#include "text/tokenizer/tokenizer_model.h"
 #include "text/tokenizer/utf8.h"
 
 namespace temper {
@@ -49,7 +51,7 @@ void add_listed_tokens(const Node& tokens_by_id, Tokenizer& tokenizer) {
     const std::optional<int32_t> known = tokenizer.find_added(token.content);
     const int32_t id = known ? *known : tokenizer.add_token(token);
     if (std::to_string(id) != key.second)
-      fail("{} has the id {} here, but {} by tokenizer.json", quote(token.content), quote(key.second), id);
+      fail("{} has the id {} here, but {} by the tokenizer", quote(token.content), quote(key.second), id);
     if (token.special) tokenizer.mark_special(id);
   }
 }
@@ -133,17 +135,74 @@ void read_templates(const Path& folder, const ConfigFile& settings, TextConfig& 
   });
 }
 
+bool has_meta_layout(const Path& folder) {
+  return is_present(folder / "params.json") && !is_present(folder / "config.json");
+}
+
+TokenizerModelOptions tokenizer_model_options(const ConfigFile& settings) {
+  const auto is_off = [&](const char* key) {
+    bool off = false;
+    settings.read(key, [&](const Node& value) {
+      if (!value.is_boolean()) fail("expected true or false, found {}", value.type_name());
+      off = !value.get<bool>();
+    });
+    return off;
+  };
+  TokenizerModelOptions options{.add_bos = !is_off("add_bos_token")};
+  if (is_off("legacy")) options.space = PrependScheme::kFirst;
+  if (is_off("add_prefix_space")) options.space = PrependScheme::kNever;
+  return options;
+}
+
+// added_tokens.json gives each token's id. A tokenizer.json holds the same tokens itself.
+void add_older_tokens(const ConfigFile& file, Tokenizer& tokenizer) {
+  Node by_id = Node::object();
+  for (const auto& [content, id] : file.root.get_ref<const Node::object_t&>())
+    by_id[id.dump()] = {{"content", content}, {"normalized", false}};
+  naming(file.path.string(), [&] { add_listed_tokens(by_id, tokenizer); });
+}
+
 }  // namespace
+
+Tokenizer read_tokenizer(const Path& folder) {
+  if (is_present(folder / "tokenizer.json")) return read_tokenizer_json(folder / "tokenizer.json");
+  const bool meta = has_meta_layout(folder);
+  Path file = folder / "tokenizer.model";
+  // Meta's downloads of Llama 1 and 2 have one tokenizer beside the folders of all sizes.
+  if (const Path shared = folder / ".." / "tokenizer.model";
+      meta && !is_present(file) && is_present(shared)) {
+    file = shared;
+    inform("{}: using the tokenizer.model in the folder above", folder.string());
+  }
+  if (!is_present(file))
+    fail("{}: no tokenizer: expected tokenizer.json or tokenizer.model", folder.string());
+  Tokenizer tokenizer =
+      read_tokenizer_model(file, tokenizer_model_options(ConfigFile(folder / "tokenizer_config.json")));
+  if (!meta) return tokenizer;
+  ConfigFile(folder / "params.json").read("vocab_size", [&](const Node& size) {
+    if (size != -1 && size != tokenizer.size())
+      fail("it is {}, but {} has {} tokens", quote(size.dump()), file.string(), tokenizer.size());
+  });
+  return tokenizer;
+}
 
 TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer) {
   const ConfigFile settings(folder / "tokenizer_config.json");
   TextConfig config;
   settings.read("added_tokens_decoder", [&](const Node& tokens) { add_listed_tokens(tokens, tokenizer); });
+  const bool from_model_file = !is_present(folder / "tokenizer.json");
+  if (from_model_file) add_older_tokens(ConfigFile(folder / "added_tokens.json"), tokenizer);
   read_special_tokens(settings, ConfigFile(folder / "special_tokens_map.json"), tokenizer, config);
   read_model_ids(ConfigFile(folder / "generation_config.json"), config);
   read_model_ids(ConfigFile(folder / "config.json"), config);
+  if (from_model_file) add_default_tokens(tokenizer, config);
   if (config.eos) config.stops.insert(*config.eos);
   read_templates(folder, settings, config);
+  if (from_model_file && !config.chat_template && has_meta_layout(folder)) {
+    config.chat_template = meta_chat_template(tokenizer);
+    inform("{}: no chat template, so chats take {}, which a base model has not learnt", folder.string(),
+           config.chat_template->name);
+  }
   // Transformers 4 obeyed this key and 5 does not, so a model may have been trained either way.
   if (const bool adds_bos = !tokenizer.prefix().empty();
       settings.has("add_bos_token") && settings.root["add_bos_token"] != adds_bos) {

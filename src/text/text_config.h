@@ -16,7 +16,7 @@ struct TemplateSource {
   std::string name;  // for messages
 };
 
-// What the files beside tokenizer.json say about text.
+// What the files beside the tokenizer say about text.
 struct TextConfig {
   std::map<std::string, std::string> named_tokens;  // "bos_token" and so on, as chat templates see them
   std::optional<int32_t> bos, eos;
@@ -24,6 +24,9 @@ struct TextConfig {
   std::optional<TemplateSource> chat_template;
   std::optional<TemplateSource> tool_template;  // used instead for conversations with tools
 };
+
+// The folder's tokenizer.json, or else its tokenizer.model. In Meta's layout that may lie one folder up.
+Tokenizer read_tokenizer(const Path& folder);
 
 // As in Transformers, tokens that these files name are added to `tokenizer` or become special there.
 TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer);

@@ -19,6 +19,7 @@ struct AddedToken {
   std::string content;
   bool special = false;
   bool normalized = false;   // found after the normalizer has run, not before
+  bool verbatim = false;     // with `normalized`: the content is in normalized form already
   bool single_word = false;  // not found inside a word
   bool lstrip = false;       // swallows the white space before it
   bool rstrip = false;       // swallows the white space after it

@@ -57,6 +57,17 @@ void Bpe::add_merge(const std::string& left, const std::string& right) {
   ++next_rank_;
 }
 
+void Bpe::add_merges_into(const std::string& token, int32_t rank) {
+  const int32_t id = vocabulary_.at(token);
+  for (size_t at = 0; at < token.size();) {
+    if (!characters_.contains(utf8::next(token, at)))
+      fail("the token {} has a character that is no token itself", quote(token));
+    const std::optional<int32_t> left = at < token.size() ? find(token.substr(0, at)) : std::nullopt;
+    if (const auto right = left ? find(token.substr(at)) : std::nullopt)
+      merges_[pair_key(*left, *right)] = {rank, id};
+  }
+}
+
 bool Bpe::encode(std::string_view word, const std::vector<bool>* banned, std::vector<Token>& tokens) const {
   if (options_.ignore_merges) {
     if (const auto id = find(std::string(word)); id && (banned == nullptr || !(*banned)[*id])) {

@@ -33,6 +33,9 @@ class Bpe {
   Bpe(Vocabulary vocabulary, BpeOptions options);
   // Earlier merges are applied first.
   void add_merge(const std::string& left, const std::string& right);
+  // Lets any two tokens that spell `token` merge into it. Lower ranks are applied first. Each character of
+  // `token` must be a token.
+  void add_merges_into(const std::string& token, int32_t rank);
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
   std::optional<int32_t> find(const std::string& token) const;

@@ -123,6 +123,12 @@ PreTokenizer metaspace_pre_tokenizer(const MetaspaceOptions& options) {
   };
 }
 
+std::string in_byte_alphabet(std::string_view bytes) {
+  std::string letters;
+  for (const char byte : bytes) letters += byte_alphabet().letters[static_cast<uint8_t>(byte)];
+  return letters;
+}
+
 std::optional<char> byte_spelled_by(char32_t letter) {
   const auto& bytes = byte_alphabet().bytes;
   return letter < bytes.size() ? bytes[letter] : std::nullopt;

@@ -45,5 +45,6 @@ PreTokenizer metaspace_pre_tokenizer(const MetaspaceOptions& options);
 
 // Byte-level vocabularies spell each byte as a printable character. This gives the byte back.
 std::optional<char> byte_spelled_by(char32_t letter);
+std::string in_byte_alphabet(std::string_view bytes);
 
 }  // namespace temper

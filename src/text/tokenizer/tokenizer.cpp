@@ -57,8 +57,9 @@ int32_t Tokenizer::add_token(AddedToken token) {
   if (!known && spelling(token.id))
     fail("the added token {} needs the id {}, which is taken", quote(token.content), token.id);
   next_id_ = std::max(next_id_, token.id + 1);
-  const std::string text(token.normalized ? normalize(token.content, {0, token.content.size()}).bytes()
-                                          : token.content);
+  const std::string text(token.normalized && !token.verbatim
+                             ? normalize(token.content, {0, token.content.size()}).bytes()
+                             : token.content);
   set_spelling(token.id, text);
   added_[token.id] = true;
   if (token.special) mark_special(token.id);

@@ -1,0 +1,289 @@
+// Both formats rank whole tokens where tokenizer.json lists merges: any two neighbours that spell a token may
+// merge, the best rank first and the leftmost among equals. So both become parts of the one Tokenizer.
+#include "text/tokenizer/tokenizer_model.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <map>
+
+#include "base/byte_reader.h"
+#include "text/tokenizer/quote.h"
+#include "text/tokenizer/utf8.h"
+
+namespace temper {
+namespace {
+
+constexpr int64_t kMaxModelFileBytes = 16 * kMiB;
+constexpr size_t kMaxModelTokenBytes = 256;  // finding a token's merges takes quadratic time
+constexpr size_t kMaxModelTokens = 1 << 20;
+
+void add_to_vocabulary(Bpe::Vocabulary& vocabulary, const std::string& token, int32_t id) {
+  if (vocabulary.size() == kMaxModelTokens) fail("expected at most {} tokens", kMaxModelTokens);
+  if (!vocabulary.emplace(token, id).second) fail("the token {} is listed twice", quote(token));
+}
+
+// ---- sentencepiece: a ModelProto in Protocol Buffers' wire format
+
+constexpr const char* kSpaceMark = "\xE2\x96\x81";  // U+2581
+
+struct ProtoField {
+  uint64_t id = 0;
+  uint64_t number = 0;     // an integer, or a float's bits
+  std::string_view bytes;  // a string or a message
+};
+
+template <class Use>
+void for_each_proto_field(std::string_view message, const Use& use) {
+  ByteReader reader(message, "the sentencepiece model");
+  while (!reader.rest().empty()) {
+    const uint64_t key = reader.varint();
+    ProtoField field{.id = key / 8};
+    switch (key % 8) {
+      case 0:
+        field.number = reader.varint();
+        break;
+      case 1:
+        field.number = reader.number<uint64_t>();
+        break;
+      case 2:
+        field.bytes = reader.take(reader.varint());
+        break;
+      case 5:
+        field.number = reader.number<uint32_t>();
+        break;
+      default:
+        fail("expected a sentencepiece model or tiktoken's ranks, found neither");
+    }
+    use(field);
+  }
+}
+
+struct SentencePiece {
+  enum Type : uint64_t { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
+
+  std::string text;
+  float score = 0;
+  uint64_t type = kNormal;
+};
+
+// With the format's defaults.
+struct SentencePieceModel {
+  std::vector<SentencePiece> pieces;
+  uint64_t algorithm = 1;
+  bool byte_fallback = false;
+  bool space_as_suffix = false;
+  std::string bos = "<s>";
+  bool has_normalizer = false;
+  bool maps_characters = false;
+  bool add_dummy_prefix = true;
+  bool remove_extra_spaces = true;
+  bool escape_spaces = true;
+};
+
+SentencePiece parse_sentence_piece(std::string_view message) {
+  SentencePiece piece;
+  for_each_proto_field(message, [&](const ProtoField& field) {
+    if (field.id == 1) piece.text = field.bytes;
+    if (field.id == 2) piece.score = std::bit_cast<float>(static_cast<uint32_t>(field.number));
+    if (field.id == 3) piece.type = field.number;
+  });
+  if (piece.text.empty() || piece.text.size() > kMaxModelTokenBytes ||
+      utf8::valid_length(piece.text) < piece.text.size())
+    fail("expected each piece to be 1 to {} bytes of UTF-8", kMaxModelTokenBytes);
+  if (std::isnan(piece.score)) fail("the piece {} has a score that is no number", quote(piece.text));
+  if (piece.type < SentencePiece::kNormal || piece.type > SentencePiece::kByte ||
+      piece.type == SentencePiece::kUnused)
+    fail("the piece {} is unused or of an unknown type ({}), which is not supported", quote(piece.text),
+         piece.type);
+  return piece;
+}
+
+SentencePieceModel parse_sentencepiece_proto(std::string_view bytes) {
+  SentencePieceModel model;
+  const auto trainer_field = [&](const ProtoField& field) {
+    if (field.id == 3) model.algorithm = field.number;
+    if (field.id == 24) model.space_as_suffix = field.number != 0;
+    if (field.id == 35) model.byte_fallback = field.number != 0;
+    if (field.id == 46) model.bos = field.bytes;
+  };
+  const auto character_map_field = [&](const ProtoField& field) {
+    if (field.id == 2 && !field.bytes.empty()) model.maps_characters = true;
+  };
+  const auto normalizer_field = [&](const ProtoField& field) {
+    character_map_field(field);
+    if (field.id == 3) model.add_dummy_prefix = field.number != 0;
+    if (field.id == 4) model.remove_extra_spaces = field.number != 0;
+    if (field.id == 5) model.escape_spaces = field.number != 0;
+  };
+  for_each_proto_field(bytes, [&](const ProtoField& field) {
+    if (model.pieces.size() > kMaxModelTokens) fail("expected at most {} tokens", kMaxModelTokens);
+    if (field.id == 1) model.pieces.push_back(parse_sentence_piece(field.bytes));
+    if (field.id == 2) for_each_proto_field(field.bytes, trainer_field);
+    if (field.id == 3) for_each_proto_field(field.bytes, normalizer_field);
+    if (field.id == 5) for_each_proto_field(field.bytes, character_map_field);  // the denormalizer
+    model.has_normalizer = model.has_normalizer || field.id == 3;
+  });
+  return model;
+}
+
+void refuse_other_sentencepiece(const SentencePieceModel& model) {
+  if (!model.has_normalizer)
+    fail("the sentencepiece model is cut short: it has no settings after its pieces");
+  const auto refuse = [](bool present, const char* what) {
+    if (present) fail("a sentencepiece model with {} is not supported", what);
+  };
+  refuse(model.algorithm != 2, model.algorithm == 1 ? "model_type unigram" : "a model_type other than BPE");
+  refuse(model.maps_characters, "a normalization rule other than identity");
+  refuse(model.remove_extra_spaces, "remove_extra_whitespaces");
+  refuse(model.space_as_suffix, "treat_whitespace_as_suffix");
+  refuse(!model.escape_spaces, "escape_whitespaces off");
+}
+
+Bpe sentencepiece_bpe(const SentencePieceModel& model) {
+  Bpe::Vocabulary vocabulary;
+  BpeOptions options{.fuse_unknown = true, .byte_fallback = model.byte_fallback};
+  std::map<float, std::vector<const std::string*>, std::greater<>> by_score;
+  for (const SentencePiece& piece : model.pieces) {
+    add_to_vocabulary(vocabulary, piece.text, static_cast<int32_t>(vocabulary.size()));
+    if (piece.type == SentencePiece::kUnknown) options.unknown_token = piece.text;
+    if (piece.type == SentencePiece::kNormal) by_score[piece.score].push_back(&piece.text);
+  }
+  if (!options.unknown_token) fail("the sentencepiece model has no piece for unknown characters");
+  Bpe bpe(std::move(vocabulary), std::move(options));
+  int32_t rank = 0;
+  for (const auto& [score, tokens] : by_score) {
+    for (const std::string* token : tokens) bpe.add_merges_into(*token, rank);
+    ++rank;
+  }
+  return bpe;
+}
+
+Normalizer dummy_prefix_normalizer(PrependScheme scheme) {
+  return [scheme, prepend = prepend_normalizer(kSpaceMark)](const TrackedText& text) {
+    return scheme == PrependScheme::kAlways || text.source().begin == 0 ? prepend(text) : text;
+  };
+}
+
+Tokenizer parse_sentencepiece(std::string_view bytes, const TokenizerModelOptions& options) {
+  const SentencePieceModel model = parse_sentencepiece_proto(bytes);
+  refuse_other_sentencepiece(model);
+  TokenizerParts parts;
+  parts.model = sentencepiece_bpe(model);
+  parts.normalizers = {replace_normalizer(Pattern::literal(" "), kSpaceMark)};
+  parts.decoder = {
+      {.kind = DecodeStep::Kind::kReplace, .pattern = Pattern::literal(kSpaceMark), .content = " "},
+      {.kind = DecodeStep::Kind::kByteFallback},
+      {.kind = DecodeStep::Kind::kFuse}};
+  if (model.add_dummy_prefix && options.space != PrependScheme::kNever) {
+    parts.normalizers.push_back(dummy_prefix_normalizer(options.space));
+    parts.decoder.push_back({.kind = DecodeStep::Kind::kStrip, .content = " ", .start = 1});
+  }
+  if (const auto bos = parts.model.find(model.bos); bos && options.add_bos) parts.prefix = {*bos};
+
+  Tokenizer tokenizer(std::move(parts));
+  for (const SentencePiece& piece : model.pieces) {
+    if (piece.type == SentencePiece::kControl || piece.type == SentencePiece::kUnknown)
+      tokenizer.add_token({.content = piece.text, .special = true});
+    if (piece.type == SentencePiece::kUserDefined)
+      tokenizer.add_token({.content = piece.text, .normalized = true, .verbatim = true});
+  }
+  return tokenizer;
+}
+
+// ---- tiktoken: a line for each token, with its bytes in base64 and its rank, which is also its id
+
+constexpr std::string_view kLlama3Words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+// The 256 ids after the ranks, by the names that Hugging Face's Llama 3.1 to 3.3 give them.
+std::vector<std::string> llama3_special_tokens() {
+  const std::map<int, const char*> named{
+      {0, "begin_of_text"},   {1, "end_of_text"},   {4, "finetune_right_pad_id"},
+      {6, "start_header_id"}, {7, "end_header_id"}, {8, "eom_id"},
+      {9, "eot_id"},          {10, "python_tag"}};
+  std::vector<std::string> tokens(256);
+  for (int i = 0, reserved = 0; i < 256; ++i) {
+    tokens[i] = named.contains(i) ? fmt::format("<|{}|>", named.at(i))
+                                  : fmt::format("<|reserved_special_token_{}|>", reserved++);
+  }
+  return tokens;
+}
+
+// Empty if `text` is not base64.
+std::string from_base64(std::string_view text) {
+  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  if (text.size() % 4 != 0) return "";
+  std::string bytes;
+  uint32_t held = 0;
+  int bits = 0;
+  for (const char letter : text.substr(0, text.find_last_not_of('=') + 1)) {
+    const size_t digit = kDigits.find(letter);
+    if (digit == std::string_view::npos) return "";
+    held = held << 6 | digit;
+    bits += 6;
+    if (bits < 8) continue;
+    bits -= 8;
+    bytes += static_cast<char>(held >> bits);
+  }
+  return bytes;
+}
+
+Bpe::Vocabulary parse_tiktoken_ranks(std::string_view text) {
+  Bpe::Vocabulary vocabulary;
+  for (int64_t number = 1; !text.empty(); ++number) {
+    std::string_view line = text.substr(0, text.find('\n'));
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+    line = line.substr(0, line.find_last_not_of(" \t\r") + 1);
+    if (line.empty()) continue;
+    const std::string token = from_base64(line.substr(0, line.find_first_of(" \t")));
+    const std::string_view rank = line.substr(line.find_last_of(" \t") + 1);
+    if (token.empty() || token.size() > kMaxModelTokenBytes || rank != std::to_string(vocabulary.size())) {
+      fail("line {}: expected a token of up to {} bytes in base64 and the rank {}, found {:?}", number,
+           kMaxModelTokenBytes, vocabulary.size(), line.substr(0, 60));
+    }
+    add_to_vocabulary(vocabulary, in_byte_alphabet(token), static_cast<int32_t>(vocabulary.size()));
+  }
+  for (int byte = 0; byte < 256; ++byte) {
+    if (!vocabulary.contains(in_byte_alphabet(std::string(1, static_cast<char>(byte)))))
+      fail("expected a token for each byte, found none for 0x{:02X}", byte);
+  }
+  return vocabulary;
+}
+
+Tokenizer parse_tiktoken(std::string_view text, const TokenizerModelOptions& options) {
+  TokenizerParts parts;
+  parts.model = Bpe(parse_tiktoken_ranks(text), {.ignore_merges = true});
+  for (const auto& [token, rank] : parts.model.vocabulary()) parts.model.add_merges_into(token, rank);
+  parts.pre_tokenizers = {split_pre_tokenizer(Pattern::regex(kLlama3Words), {}),
+                          byte_level_pre_tokenizer({.use_regex = false})};
+  parts.decoder = {{.kind = DecodeStep::Kind::kByteLevel}};
+  if (options.add_bos) parts.prefix = {static_cast<int32_t>(parts.model.vocabulary().size())};
+  Tokenizer tokenizer(std::move(parts));
+  for (const std::string& token : llama3_special_tokens()) {
+    if (tokenizer.find(token)) fail("the special token {} is among the ranks", quote(token));
+    tokenizer.add_token({.content = token, .special = true});
+  }
+  return tokenizer;
+}
+
+}  // namespace
+
+Tokenizer parse_tokenizer_model(std::string_view bytes, const TokenizerModelOptions& options) {
+  if (bytes.starts_with("version https://git-lfs"))
+    fail("expected a tokenizer, found a Git LFS pointer; run `git lfs pull` in its repository");
+  if (bytes.starts_with(utf8::kByteOrderMark)) bytes.remove_prefix(utf8::kByteOrderMark.size());
+  if (bytes.empty()) fail("expected a sentencepiece model or tiktoken's ranks, found an empty file");
+  // The lengths and keys of a sentencepiece model's first pieces are control characters.
+  const std::string_view start = bytes.substr(0, 32);
+  const auto is_binary = [](unsigned char c) { return c < '\t' || (c > '\r' && c < ' '); };
+  const bool binary = std::any_of(start.begin(), start.end(), is_binary);
+  return binary ? parse_sentencepiece(bytes, options) : parse_tiktoken(bytes, options);
+}
+
+Tokenizer read_tokenizer_model(const Path& file, const TokenizerModelOptions& options) {
+  const std::string bytes = read_file(file, kMaxModelFileBytes);
+  return naming(file.string(), [&] { return parse_tokenizer_model(bytes, options); });
+}
+
+}  // namespace temper

@@ -1,18 +1,9 @@
 #include "models/blueprint.h"
 
-#include <cstring>
-
 #include "base/log.h"
 #include "models/decoder_layer.h"
 
 namespace temper {
-namespace {
-
-bool are_equal(const HostTensor& a, const HostTensor& b) {
-  return a.type == b.type && a.shape == b.shape && std::memcmp(a.data, b.data, a.bytes()) == 0;
-}
-
-}  // namespace
 
 Blueprint stored_blueprint(DecoderConfig config, TensorMap tensors, const Path& source) {
   const auto embedding = tensors.find("model.embed_tokens.weight");

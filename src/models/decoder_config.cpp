@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "models/bitsandbytes.h"
 #include "models/json_fields.h"
+#include "models/meta_checkpoint.h"
 
 namespace temper {
 namespace {
@@ -24,8 +25,6 @@ struct Family {
 };
 
 constexpr std::array kFamilies{Family{"llama", "LlamaForCausalLM", 10000, 1e-6, 2048, false}};
-
-constexpr int64_t kMaxLayers = 1024;
 
 const Family& family_of(const JsonFields& fields) {
   const std::string type = fields.text("model_type", "");
@@ -92,9 +91,7 @@ void refuse_other_mathematics(const JsonFields& fields) {
     warn("{}: the model's own code (auto_map) is not run", fields.source());
 }
 
-}  // namespace
-
-DecoderConfig read_decoder_config(const Path& file) {
+DecoderConfig read_transformers_config(const Path& file) {
   const Json json = read_json_object(file);
   const JsonFields fields(json, file.string());
   const Family& family = family_of(fields);
@@ -116,8 +113,22 @@ DecoderConfig read_decoder_config(const Path& file) {
   if (config.layers > kMaxLayers) fields.reject("num_hidden_layers", fmt::format("at most {}", kMaxLayers));
   if (config.heads % config.kv_heads != 0)
     fields.reject("num_key_value_heads", "a divisor of num_attention_heads");
+  return config;
+}
+
+}  // namespace
+
+Path config_file(const Path& folder) {
+  std::error_code ignored;
+  const auto holds = [&](const char* name) { return exists(symlink_status(folder / name, ignored)); };
+  return folder / (holds(kMetaParamsFile) && !holds("config.json") ? kMetaParamsFile : "config.json");
+}
+
+DecoderConfig read_decoder_config(const Path& file) {
+  const DecoderConfig config =
+      file.filename() == kMetaParamsFile ? read_meta_params(file) : read_transformers_config(file);
   if (config.head_size < 2 || config.head_size % 2 != 0 || config.head_size > ops::kMaxHeadSize) {
-    fail("{}: the head size is {}, but must be even and at most {}", fields.source(), config.head_size,
+    fail("{}: the head size is {}, but must be even and at most {}", file.string(), config.head_size,
          ops::kMaxHeadSize);
   }
   return config;
@@ -125,6 +136,7 @@ DecoderConfig read_decoder_config(const Path& file) {
 
 std::optional<int64_t> stated_context(const Path& file) {
   if (!std::filesystem::exists(file)) return std::nullopt;
+  if (file.filename() == kMetaParamsFile) return read_meta_params(file).context;
   const Json json = read_json_object(file);
   const JsonFields fields(json, file.string());
   if (fields.find("max_position_embeddings") == nullptr) return std::nullopt;

@@ -7,6 +7,8 @@
 
 namespace temper {
 
+constexpr int64_t kMaxLayers = 1024;
+
 struct DecoderConfig {
   int64_t vocabulary = 0;
   int64_t width = 0;
@@ -21,8 +23,11 @@ struct DecoderConfig {
   RopeConfig rope;
 };
 
-// Reads a config.json of Transformers 4 or 5. An architecture or a setting that the decoder lacks is an
-// Error.
+// A model folder's config.json, or its params.json if it has only that: then it is in Meta's layout.
+Path config_file(const Path& folder);
+
+// Reads a config.json of Transformers 4 or 5, or Meta's params.json. An architecture or a setting that the
+// decoder lacks is an Error.
 DecoderConfig read_decoder_config(const Path& file);
 
 // The context length alone, of a model of any architecture, if the file is there and states it.

@@ -20,7 +20,7 @@ Tensor per_token(nn::Tape& tape, const std::vector<Value>& values) {
 void check_ids(const std::vector<int32_t>& ids, int64_t vocabulary) {
   for (const int32_t id : ids) {
     if (id < 0 || id >= vocabulary)
-      fail("tokenizer.json gives token {}, but the vocab_size in config.json is {}", id, vocabulary);
+      fail("the tokenizer gives token {}, but the model's vocab_size is {}", id, vocabulary);
   }
 }
 

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "formats/checkpoint.h"
+#include "models/meta_checkpoint.h"
 
 namespace temper {
 namespace {
@@ -29,7 +30,7 @@ ModelSource find_model(const std::string& model, const std::string& adapter, Mod
     return source;
   }
   if (!adapter.empty()) fail("{} has an adapter already: give --adapter together with a base model", model);
-  if (holds(model, "config.json")) {
+  if (holds(model, "config.json") || holds(model, kMetaParamsFile)) {
     inform("{} holds both a model and an adapter, which is applied to it", model);
     return {model, fs::canonical(model).string(), "", model};
   }
@@ -48,7 +49,9 @@ ModelSource find_model(const std::string& model, const std::string& adapter, Mod
 Blueprint open_blueprint(const ModelSource& source, const DecoderConfig& config) {
   std::optional<Adapter> adapter =
       source.adapter ? std::optional(read_adapter(*source.adapter)) : std::nullopt;
-  Blueprint model = stored_blueprint(config, read_checkpoint(source.folder), source.folder);
+  Blueprint model = config_file(source.folder).filename() == kMetaParamsFile
+                        ? meta_blueprint(config, source.folder)
+                        : stored_blueprint(config, read_checkpoint(source.folder), source.folder);
   model.adapter = std::move(adapter);
   return model;
 }

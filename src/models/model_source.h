@@ -15,7 +15,7 @@ struct ModelSource {
   std::string revision;  // with an id, its commit
   std::optional<Path> adapter;
 
-  DecoderConfig config() const { return read_decoder_config(folder / "config.json"); }
+  DecoderConfig config() const { return read_decoder_config(config_file(folder)); }
 };
 
 // `model` is a model's folder, a Hugging Face id, or an adapter's folder, which stands for its base plus

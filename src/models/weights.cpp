@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -130,6 +131,10 @@ class RandomWeights final : public Weights {
 };
 
 }  // namespace
+
+bool are_equal(const HostTensor& a, const HostTensor& b) {
+  return a.type == b.type && a.shape == b.shape && std::memcmp(a.data, b.data, a.bytes()) == 0;
+}
 
 std::unique_ptr<Weights> stored_weights(TensorMap tensors, const Path& source) {
   return std::make_unique<StoredWeights>(std::move(tensors), source);

@@ -24,6 +24,9 @@ class Weights {
   virtual void finish() {}
 };
 
+// In type, shape and bytes.
+bool are_equal(const HostTensor& a, const HostTensor& b);
+
 // `source` names the file or folder in messages.
 std::unique_ptr<Weights> stored_weights(TensorMap tensors, const Path& source);
 

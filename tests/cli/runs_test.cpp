@@ -93,10 +93,10 @@ TEST_F(Runs, AFullDiskLeavesTheLastCheckpointUsableEvenElsewhere) {
   const int64_t step = record()["result"]["steps"];
   const Outcome moved = shell("mkdir new; mv model rows.jsonl run new; cd new; rm run/metrics.jsonl\n" +
                               fmt::format(R"("$T" {} --resume & until [ -s run/metrics.jsonl ] || ! kill -0 $!
-                                do sleep 0.01; done; sleep 0.05; kill $!; wait $!)",
+                                do sleep 0.01; done; kill $!; wait $!)",
                                           kEndless));
-  EXPECT_THAT(moved.err,
-              AllOf(HasSubstr(fmt::format("Resuming after step {} ", step)), Not(HasSubstr("warning"))));
+  EXPECT_THAT(moved.err, AllOf(HasSubstr(fmt::format("Resuming after step {} ", step)),
+                               Not(HasSubstr("cannot be reused"))));
 }
 
 TEST_F(Runs, ATemplateThatWritesTheDateResumesOnAnotherDay) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <cstring>
 #include <string_view>
 
 #include "base/byte_reader.h"
@@ -14,10 +13,7 @@ static_assert(std::endian::native == std::endian::little);
 
 template <class T>
 T load(std::string_view bytes) {
-  TEMPER_ASSERT(bytes.size() >= sizeof(T));
-  T value;
-  std::memcpy(&value, bytes.data(), sizeof(T));
-  return value;
+  return ByteReader(bytes, "a value").number<T>();
 }
 
 // Every byte of a file is reached through one of these, so no size that the file states is taken on trust.

@@ -1,7 +1,9 @@
 #include "formats/parquet/encodings.h"
 
 #include <algorithm>
+#include <cstring>
 #include <string>
+#include <utility>
 
 namespace temper::parquet {
 namespace {

@@ -66,8 +66,9 @@ char* gather_view(const PickledTensor& view, size_t axis, size_t run_axis, int64
 HostTensor tensor_of_view(const PickledTensor& view, std::string_view storage,
                           const std::shared_ptr<const void>& owner, int64_t& allowance) {
   const int64_t bytes = checked_view_bytes(view, storage);
-  if (bytes == 0) return {view.type, view.shape, storage.data(), owner};
-  const char* first = storage.data() + view.offset * size_of(view.type);
+  const char* const base = storage.data();
+  if (bytes == 0) return {view.type, view.shape, base, owner};
+  const char* first = base + view.offset * size_of(view.type);
   size_t run_axis = view.shape.size();
   int64_t run = 1;
   while (run_axis > 0 && (view.shape[run_axis - 1] == 1 || view.strides[run_axis - 1] == run))
@@ -79,7 +80,7 @@ HostTensor tensor_of_view(const PickledTensor& view, std::string_view storage,
     fail("shape {} with strides {} would take far more memory than the file", view.shape, view.strides);
   const auto copy = std::make_shared<std::vector<char>>(bytes);
   gather_view(view, 0, run_axis, run * size_of(view.type), first, copy->data());
-  release_pages({view.type, {view.storage_count}, storage.data(), owner});
+  release_pages({view.type, {view.storage_count}, base, owner});
   return {view.type, view.shape, copy->data(), copy};
 }
 

@@ -154,7 +154,9 @@ class MetaWeights final : public Weights {
     const std::vector<HostTensor> parts = take_parts(meta_name, shape, sharding);
     if (sharding == ShardedBy::kNothing) warn_unless_equal(meta_name, parts);
     if (sharding == ShardedBy::kNothing || (parts.size() == 1 && !tensor.rotated)) return parts[0];
-    return join(parts, shape, sharding, tensor.rotated);
+    HostTensor whole = join(parts, shape, sharding, tensor.rotated);
+    copies_.emplace_back(whole.owner, whole.bytes());
+    return whole;
   }
 
   void finish() override {
@@ -168,6 +170,13 @@ class MetaWeights final : public Weights {
     if (frequencies > 0)
       inform("{}: RoPE frequencies come from {}, not from the stored rope.freqs", files_[0].string(),
              kMetaParamsFile);
+    // A memory plan counts on being able to drop the pages of any weight that is kept as it was taken.
+    int64_t kept = 0;
+    for (const auto& [owner, bytes] : copies_) kept += owner.expired() ? 0 : bytes;
+    if (kept > 0) {
+      inform("{} of joined or reordered tensors stay in host memory, whatever the memory limit",
+             format_bytes(kept));
+    }
   }
 
  private:
@@ -238,6 +247,7 @@ class MetaWeights final : public Weights {
 
   std::vector<Path> files_;
   std::vector<TensorMap> shards_;
+  std::vector<std::pair<std::weak_ptr<const void>, int64_t>> copies_;  // with their bytes
   int64_t head_size_;
   bool warned_ = false;
 };

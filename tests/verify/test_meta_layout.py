@@ -1,4 +1,4 @@
-"""Meta's checkpoints, pytorch_model.bin and tokenizer.model, against Transformers, sentencepiece and tiktoken."""
+"""Meta's layout, pytorch_model.bin and tokenizer.model against Transformers, sentencepiece and tiktoken."""
 
 import json
 import random
@@ -109,7 +109,9 @@ def test_every_command_takes_metas_layout(temper, quantize, tmp_path):
     run, device = tmp_path / "run", ["--device", "cpu", "--quantize", quantize]
     train = ["train", meta, chats, "-o", run, "--steps", 5, "--lr", 1e-2, "--valid", 0, *device]
     assert "weights are not here" not in temper(*train, "--dry-run").stderr
-    temper(*train)
+    # The CPU keeps the joined embeddings and head, 80 KiB each, and 216 KiB of projections unless quantised.
+    kept = temper(*train).stderr.split(" of joined")[0].split("\n")[-1]
+    assert kept == ("160 KiB" if quantize == "nf4" else "376 KiB")
 
     def loss(*args):
         return json.loads(temper("eval", *args, *device, "--json").stdout)["loss"]
@@ -118,7 +120,9 @@ def test_every_command_takes_metas_layout(temper, quantize, tmp_path):
     assert loss(run, texts) == loss(twin, texts, "--adapter", run)
     assert len(json.loads(temper("generate", run, "-p", "Hi", "-n", 1, *device, "--json").stdout)["ids"]) == 1
     for model in (meta, meta / "params.json"):
-        assert json.loads(temper("bench", "train", model, "--seq", 16, *device, "--json").stdout)["tokens_per_s"]
+        assert json.loads(temper("bench", "train", model, "--seq", 16, *device, "--json").stdout)[
+            "tokens_per_s"
+        ]
 
 
 def test_chats_get_the_ids_of_metas_code(temper, tmp_path):
@@ -137,7 +141,14 @@ def test_chats_get_the_ids_of_metas_code(temper, tmp_path):
     encode = encoder_of(FIXTURES / "llama3")
     wanted = [384]
     for message in CHAT:
-        wanted += [390, *encode(message["role"]), 391, *encode("\n\n"), *encode(message["content"].strip()), 393]
+        wanted += [
+            390,
+            *encode(message["role"]),
+            391,
+            *encode("\n\n"),
+            *encode(message["content"].strip()),
+            393,
+        ]
     (row,) = json_lines(temper("preview", FIXTURES / "llama3", data, "--json"))
     assert row["ids"] == wanted
     assert row["trained"] == ["It is.<|eot_id|>", "No.<|eot_id|>"]

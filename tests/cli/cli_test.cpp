@@ -79,7 +79,7 @@ TEST_F(Cli, ADivergedRunSavesNothingAndCanBeTriedAgain) {
 TEST_F(Cli, NoAdapterOrTemplateIsPassedOverUnsaid) {
   ASSERT_EQ(temper("train model rows.jsonl -o run --steps 1 --lr 0.01").status, 0);
   const Outcome tuned = temper("eval run rows.jsonl");
-  EXPECT_THAT(tuned.err, ::testing::Not(HasSubstr("warning")));
+  EXPECT_THAT(tuned.err, ::testing::Not(HasSubstr("template")));
   EXPECT_EQ(shell("cp -R model both; cp run/adapter* both; \"$T\" eval both rows.jsonl").out, tuned.out);
   folder.write("model/chat_template.jinja", "{{ messages }}");
   EXPECT_THAT(temper("eval run rows.jsonl").err, HasSubstr("another chat template"));

@@ -227,9 +227,7 @@ std::string keys_of(const Json& row) {
 }
 
 const RowShape& shape_of(const Json& row, const Fields& fields, const Columns& columns) {
-  const auto filled = [&](const char* field) {
-    return !fields.find(field).is_null() && fields.find(field) != "";
-  };
+  const auto filled = [&](const char* field) { return !is_blank(fields.find(field)); };
   if (columns.empty() && filled("text") && filled("messages"))
     fail(
         "expected either \"text\" or \"messages\", found both; choose one, as in --columns "

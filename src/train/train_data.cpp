@@ -40,7 +40,8 @@ Rows with_rest_of_chats(const Rows& firsts, const Dataset& dataset) {
   Rows rows;
   for (const Example* example : firsts) {
     rows.push_back(example);
-    while (example != &dataset.examples.back() && (++example)->continues_chat) rows.push_back(example);
+    for (; example != &dataset.examples.back() && example[1].continues_chat; ++example)
+      rows.push_back(example + 1);
   }
   return rows;
 }

@@ -150,7 +150,8 @@ def test_every_dataset_trains_with_no_flags(temper, outside_data, tmp_path):
     transformers.LlamaForCausalLM(
         transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)
     ).save_pretrained(model)
-    for file in sorted((outside_data / "datasets").iterdir()):
+    pairs = write_lines(tmp_path / "pairs.jsonl", [{"prompt": "a", "completion": "b"}])
+    for file in [*sorted((outside_data / "datasets").iterdir()), pairs]:
         run = tmp_path / file.stem
         temper("train", model, file, "-o", run, "--steps", 1, "--device", "cpu")
         data = json.loads((run / "run.json").read_text())["data"]
@@ -191,6 +192,19 @@ def test_each_format_gives_the_same_ids(temper, outside_data, tmp_path, name):
     assert len(wanted) == len(rows)
     for path, examples in by_file.items():
         assert examples == wanted, path
+
+
+def test_pitfall13_parquet_adds_no_null_keys_to_tools(temper, outside_data, tmp_path):
+    import pyarrow.parquet
+
+    tokenizer = tokenizer_with(QWEN, outside_data, tmp_path)
+    rows = [{"messages": chat("a", "b"), "tools": [{"name": "f", "parameters": {key: 1}}]} for key in "xy"]
+    table = pyarrow.Table.from_pylist(rows)
+    assert table.to_pylist() != rows
+    pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
+    assert [example["text"] for example in preview(temper, tmp_path, tmp_path / "rows.parquet")] == [
+        tokenizer.apply_chat_template(row["messages"], tools=row["tools"], tokenize=False) for row in rows
+    ]
 
 
 def test_a_split_conversation_is_held_out_whole(temper, outside_data, tmp_path):

@@ -74,7 +74,7 @@ TEST(Trainer, Pitfall5AnOverfittedModelStopsUnaided) {
   ASSERT_EQ(settings.at("pad_token"), settings.at("eos_token"));
   Json chat =
       Json::parse(R"([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Good day."}])");
-  const Example row = t.codec.encode_conversation(chat, nullptr);
+  const Example row = t.codec.encode_conversation(chat, nullptr).at(0);
   Trainer trainer(*t.model, t.plan_for(workload_of({&row}, Task::kTrain)));
   for (int step = 0; step < 40; ++step) trainer.step({&row}, 2e-2);
 

@@ -8,7 +8,6 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "data/data_files.h"
-#include "text/jinja/clock.h"
 #include "train/schedule.h"
 
 namespace temper {
@@ -57,12 +56,6 @@ int64_t resolve_max_length(std::optional<int64_t> wanted, std::optional<int64_t>
 TrainData::TrainData(const TrainOptions& options, const TextCodec& codec, int64_t max_length)
     : main(load_dataset(options.data, codec, {max_length, options.read})) {
   inform("Read {}", describe(main));
-  if (codec.chat_template_source().find("strftime_now") != std::string::npos) {
-    inform(
-        "The chat template writes the date: to repeat this run on another day, set "
-        "SOURCE_DATE_EPOCH={}",
-        jinja::template_time());
-  }
   const bool has_own_split = options.valid.empty() && !find_data_files(options.data).valid.empty();
   if (has_own_split || !as_number(options.valid)) {
     separate =

@@ -26,7 +26,7 @@ TARGET = ["-target", "aarch64-macos.14.0", "-std=c++20"]
 
 # Debian keeps the libraries' headers among glibc's, which a Mac does not have.
 LIBRARY_HEADERS = ["CLI", "curl", "fmt", "hwy", "nlohmann", "pcre2.h", "utf8proc.h", "xxhash.h"]
-LIBRARY_HEADERS += ["csv.h", "snappy-c.h", "zstd.h", "zstd_errors.h", "yaml-cpp"]
+LIBRARY_HEADERS += ["csv.h", "snappy-c.h", "zstd.h", "zstd_errors.h", "zlib.h", "zconf.h", "yaml-cpp"]
 
 # Reading these is most of the work, so they are precompiled.
 SLOW_HEADERS = {"fmt/format.h", "functional", "filesystem", "nlohmann/json.hpp"}

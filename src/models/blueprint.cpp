@@ -17,7 +17,7 @@ Blueprint stored_blueprint(DecoderConfig config, TensorMap tensors, const Path& 
       warn("the configuration ties the head to the embeddings, but lm_head.weight differs; using it");
     }
   }
-  return {config, stored_weights(std::move(tensors), source)};
+  return {config, stored_weights(std::move(tensors), source), std::nullopt, true};
 }
 
 std::optional<DType> stored_quantization(const Blueprint& model) {

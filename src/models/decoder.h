@@ -46,8 +46,8 @@ class Decoder {
 
   Backend& backend() const { return backend_; }
   const DecoderConfig& config() const { return config_; }
-  // Of weights that the backend reads in their files, how much a pass keeps in memory.
-  int64_t mapped_bytes() const;
+  // Of weights that the backend reads where they lie, how much a pass keeps in memory.
+  int64_t mapped_bytes(bool in_files) const;
 
   void attach(Adapter adapter, bool trained);
   const LoraSet& adapter() const { return adapter_.value(); }

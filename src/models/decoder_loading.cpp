@@ -33,10 +33,10 @@ Decoder::Decoder(Backend& backend, const DecoderConfig& config, Weights& weights
   if (!backend.measuring()) weights.finish();
 }
 
-// Only the rows in use of a separate embedding table are read, and one streamed layer at a time.
-int64_t Decoder::mapped_bytes() const {
+// Of files, only the rows in use of a separate embedding table are read, and two streamed layers at a time.
+int64_t Decoder::mapped_bytes(bool in_files) const {
   if (!backend_.maps_weights()) return 0;
-  int64_t bytes = head_.extent();
+  int64_t bytes = head_.extent() + (in_files || config_.tied_embeddings ? 0 : embedding_.extent());
   for (size_t i = std::max<int64_t>(placement_.streamed_layers - 2, 0); i < layers_.size(); ++i)
     bytes += layers_[i].mapped_bytes;
   return bytes;
@@ -47,7 +47,12 @@ void Decoder::attach(Adapter adapter, bool trained) {
   for (DecoderLayer& layer : layers_) {
     for (nn::Linear* linear : layer.linears()) linears.push_back(linear);
   }
-  adapter_.emplace(backend_, std::move(linears), std::move(adapter), trained);
+  adapter_.emplace(backend_, linears, std::move(adapter), trained);
+  const auto reset_borders = [&] {
+    for (nn::Linear* linear : linears) linear->reset_border(backend_, trained);
+  };
+  backend_.prepare(reset_borders);
+  reset_borders();
 }
 
 void Decoder::allow_positions(int64_t count) {

@@ -15,32 +15,41 @@ constexpr int64_t kFewRows = 64;
 // Tensor cores read fastest from rows that start on 128 bytes.
 constexpr int64_t kBorderAlignment = 64;
 
+bool has_room_for_lora(const Linear& layer) {
+  return layer.joined.rows >= layer.out() + layer.stacked_rank();
+}
+
 // The layer's weights as one matrix with a border, or else nothing.
 Tensor bordered_weights(Tape& tape, const Linear& layer, int64_t rows) {
-  const auto& all = layer.projections;
-  const auto adapted =
-      std::count_if(all.begin(), all.end(), [](const Projection& p) { return p.lora.has_value(); });
-  if (adapted != 0 && adapted != std::ssize(all)) return {};
-  if (layer.joined)
-    return adapted == 0 || layer.joined.rows == layer.out() + layer.stacked_rank() ? layer.joined : Tensor();
+  if (layer.joined) return has_room_for_lora(layer) ? layer.joined : Tensor();
   if (!tape.room().decode_ahead || rows <= kFewRows || !layer.can_be_joined()) return {};
 
   const Tensor shape = layer.bordered_shape(tape.backend().activation_type(), layer.stacked_rank());
   Tensor dense = tape.backend().scratch(shape.type, shape.rows, shape.stride).slice_cols(0, shape.cols);
-  for (const Projection& p : all)
+  for (const Projection& p : layer.projections)
     tape.run(
         ops::Copy{p.weight, dense.slice_rows(p.columns.first, p.columns.count).slice_cols(0, layer.in())});
   return dense;
 }
 
-// Puts the B matrices on the diagonal of the right border, and returns that.
+Tensor right_border(const Linear& layer, const Tensor& bordered) {
+  return bordered.slice_rows(0, layer.out())
+      .slice_cols(round_up(layer.in(), kRowAlignment), layer.stacked_rank());
+}
+
+// Each B lies beside its own projection, and the rest stays zero.
+void put_b(Backend& backend, const Linear& layer, const Tensor& border) {
+  for (const auto& [name, weight, columns, lora] : layer.projections) {
+    if (lora)
+      backend.run(
+          ops::Copy{lora->b.working, lora->ranks.of(border).slice_rows(columns.first, columns.count)});
+  }
+}
+
 Tensor border_with_b(Tape& tape, const Linear& layer, const Tensor& bordered) {
-  Tensor border = bordered.slice_rows(0, layer.out())
-                      .slice_cols(bordered.cols - layer.stacked_rank(), layer.stacked_rank());
+  Tensor border = right_border(layer, bordered);
   if (!layer.joined && layer.projections.size() > 1) tape.run(ops::Clear{border});
-  for (const Projection& p : layer.projections)
-    tape.run(
-        ops::Copy{p.lora->b.working, p.lora->ranks.of(border).slice_rows(p.columns.first, p.columns.count)});
+  if (!layer.border_holds_b) put_b(tape.backend(), layer, border);
   return border;
 }
 
@@ -55,6 +64,16 @@ void run_thin_backward(Tape& tape, const Tensor& dy, const ops::LoraOutputGradie
 bool Linear::can_be_joined() const {
   return std::all_of(projections.begin(), projections.end() - 1,
                      [](const Projection& p) { return p.columns.count % kRowAlignment == 0; });
+}
+
+void Linear::reset_border(Backend& backend, bool trained) {
+  border_holds_b = false;
+  // A streamed layer's border is filled in its copy on the device.
+  if (stacked_rank() == 0 || !has_room_for_lora(*this) || joined.on_host) return;
+  backend.run(ops::Clear{right_border(*this, joined)});
+  if (trained) return;
+  put_b(backend, *this, right_border(*this, joined));
+  border_holds_b = true;
 }
 
 Tensor Linear::bordered_shape(DType type, int64_t stacked_rank) const {

@@ -28,7 +28,8 @@ struct Linear {
   // Empty, or the projections' weights one under the other, so that they take one product, with a border of
   // zeros for LoRA: see bordered_shape.
   Tensor joined;
-  Parameter stacked_a;  // empty if no projection has LoRA
+  bool border_holds_b = false;  // for good, since the adapter is frozen
+  Parameter stacked_a;          // empty if no projection has LoRA
   float scale = 0;
 
   int64_t in() const { return projections.front().weight.cols; }
@@ -38,6 +39,8 @@ struct Linear {
 
   // Whether the projections' outputs leave no gaps between them.
   bool can_be_joined() const;
+  // Call when the adapter has been replaced.
+  void reset_border(Backend& backend, bool trained);
   // The type, shape and stride of the matrix [W B; A 0]. Its first rows give the output from [x, t], and its
   // first columns the input's gradient from [dy, u], each in one product.
   Tensor bordered_shape(DType type, int64_t stacked_rank) const;

@@ -59,8 +59,8 @@ std::string describe(const Plan& plan, const DecoderConfig& config) {
     text += fmt::format("; {} of {} layers are recomputed", plan.recomputed_layers, config.layers);
   if (plan.park_inputs) text += "; their inputs wait on the host";
   if (plan.placement.streamed_layers > 0) {
-    text += fmt::format("; {} of {} layers are streamed, which is slow{}", plan.placement.streamed_layers,
-                        config.layers, plan.placement.quantize ? "" : " (--quantize nf4 needs less memory)");
+    text += fmt::format("; {} of {} layers are streamed, which is slow", plan.placement.streamed_layers,
+                        config.layers);
   }
   return text;
 }

@@ -28,15 +28,16 @@ int64_t less_headroom(int64_t bytes) {
 }
 
 // The time of a step, in that of one token. The constants are rough, since they only rank plans.
-double cost_of(const Plan& plan, const Workload& workload, int64_t layers, bool on_cpu) {
+double cost_of(const Plan& plan, const Workload& workload, int64_t layers, bool on_cpu, bool quantized) {
   const auto share = [&](int64_t count) { return static_cast<double>(count) / static_cast<double>(layers); };
-  const bool quantized = plan.placement.quantize.has_value();
   // A micro-batch reads every weight, decodes it if it is quantised, and fetches it if it is streamed.
   const double overhead = (on_cpu ? 32 : 256) * (quantized ? 2 : 1) +
                           share(plan.placement.streamed_layers) * (quantized ? 1000 : 4000);
   const double extra = 0.4 * share(plan.recomputed_layers) + (plan.placement.embedding_on_host ? 0.02 : 0) +
                        (plan.park_inputs ? 0.02 : 0);
-  const auto micro_batches = static_cast<double>(ceil_div(workload.most_tokens, plan.micro_batch_tokens));
+  // Generation also takes a pass for each new token, of which an answer has a few hundred.
+  const auto micro_batches = static_cast<double>(ceil_div(workload.most_tokens, plan.micro_batch_tokens) +
+                                                 (workload.task == Task::kGenerate ? 256 : 0));
   return (static_cast<double>(workload.most_tokens) + micro_batches * overhead) * (1 + extra);
 }
 
@@ -44,6 +45,12 @@ double cost_of(const Plan& plan, const Workload& workload, int64_t layers, bool 
 struct Request {
   Workload workload;
   PlanOptions options;
+};
+
+struct Remedies {
+  bool recompute;
+  bool eight_bit_moments;
+  bool nf4;
 };
 
 class Planner {
@@ -58,7 +65,7 @@ class Planner {
     std::optional<Plan> best;
     const auto beats_best = [&](const Plan& plan) {
       const auto cost = [&](const Plan& each) {
-        return cost_of(each, request.workload, model_.config.layers, on_cpu_);
+        return cost_of(each, request.workload, model_.config.layers, on_cpu_, is_quantized(request));
       };
       return !best || cost(plan) < cost(*best);
     };
@@ -72,6 +79,8 @@ class Planner {
   }
 
  private:
+  bool is_quantized(const Request& request) const { return request.options.quantize || stored_quantized_; }
+
   // Largest first.
   std::vector<int64_t> sizes(const Request& request) const {
     const auto& [workload, options] = request;
@@ -98,7 +107,7 @@ class Planner {
     const bool training = workload.task == Task::kTrain;
     Plan plan = plain_plan(backend_, model_.config, workload, tokens);
     plan.placement = {options.quantize, model_.adapter ? model_.adapter->rank : 0};
-    const bool quantized = options.quantize || stored_quantization(model_);
+    const bool quantized = is_quantized(request);
     plan.placement.decode_ahead =
         quantized && !on_cpu_ && (tokens >= kEnoughToDecodeAhead || backend_.has_matmul_library());
     plan.eight_bit_moments = options.eight_bit_moments;
@@ -129,7 +138,7 @@ class Planner {
       plan.placement.decode_ahead = false;
       plans.push_back(plan);
     }
-    if (!separate && (!backend_.maps_weights() || quantized)) return plans;
+    if (!separate && !(backend_.maps_weights() && model_.weights_are_mapped && !quantized)) return plans;
     // Two streamed layers are present at a time, so fewer than three save nothing.
     for (int64_t streamed = 3; streamed <= layers; ++streamed) {
       plan.placement.streamed_layers = streamed;
@@ -147,7 +156,7 @@ class Planner {
     };
     use.workspace = backend_.measure([&] {
       Decoder model(backend_, model_.config, *model_.weights, plan.placement);
-      use.weights = added() + model.mapped_bytes();
+      use.weights = added() + model.mapped_bytes(model_.weights_are_mapped);
       if (model_.adapter) model.attach(*model_.adapter, task == Task::kTrain);
       use.adapter = added();
       model.allow_positions(plan.longest_row);
@@ -175,51 +184,49 @@ class Planner {
     return fits(plan) ? std::optional(plan) : std::nullopt;
   }
 
-  bool can_fit(const Request& request) const {
-    return first_that_fits(ladder(request, sizes(request).back()), request.workload.task).has_value();
-  }
-
-  // Changes to the request, each as the user would make it, those that cost least first.
-  std::vector<std::pair<std::string, std::function<void(Request&)>>> remedies(const Request& request) const {
-    const auto& [workload, options] = request;
-    std::vector<std::pair<std::string, std::function<void(Request&)>>> all;
-    if (options.micro_batch_tokens > workload.longest_row) {
-      all.emplace_back(fmt::format("--micro-batch-tokens {}", workload.longest_row),
-                       [](Request& r) { r.options.micro_batch_tokens.reset(); });
-    }
-    if (options.recompute == false)
-      all.emplace_back("--recompute auto", [](Request& r) { r.options.recompute.reset(); });
-    if (workload.task == Task::kTrain && !options.eight_bit_moments)
-      all.emplace_back("--optimizer adamw8bit", [](Request& r) { r.options.eight_bit_moments = true; });
-    if (options.quantize != DType::kNF4 && !stored_quantization(model_))
-      all.emplace_back("--quantize nf4", [](Request& r) { r.options.quantize = DType::kNF4; });
-    return all;
-  }
-
-  // One option if one will do, or else all of them and, if need be, shorter rows.
-  std::string advice(const Request& request) const {
+  // The options that differ from the request's, as the user would type them, if a plan fits with them.
+  std::optional<std::string> fits_with(const Request& request, Remedies remedies, int64_t length) const {
     Request changed = request;
+    auto& [rows, options] = changed;
     std::vector<std::string> names;
-    for (const auto& [name, change] : remedies(request)) {
-      Request alone = request;
-      change(alone);
-      if (can_fit(alone)) return name;
-      change(changed);
-      names.push_back(name);
+    if (options.micro_batch_tokens > length) {
+      options.micro_batch_tokens = length;
+      names.push_back(fmt::format("--micro-batch-tokens {}", length));
     }
-    if (names.size() > 1 && can_fit(changed)) return fmt::to_string(fmt::join(names, " "));
-    for (const bool with_all : {false, true}) {
-      Request shorter = with_all ? changed : request;
-      Workload& rows = shorter.workload;
-      while ((rows.longest_row /= 2) >= kShortestRows) {
-        rows.shortest_row = std::min(rows.shortest_row, rows.longest_row);
-        if (!can_fit(shorter)) continue;
-        if (!with_all) names.clear();
-        names.push_back(fmt::format("{} {}", rows.length_option, rows.longest_row));
-        return fmt::to_string(fmt::join(names, " "));
+    if (remedies.recompute) {
+      if (options.recompute != false) return std::nullopt;
+      options.recompute.reset();
+      names.emplace_back("--recompute auto");
+    }
+    if (remedies.eight_bit_moments) {
+      if (rows.task != Task::kTrain || std::exchange(options.eight_bit_moments, true)) return std::nullopt;
+      names.emplace_back("--optimizer adamw8bit");
+    }
+    if (remedies.nf4) {
+      if (stored_quantized_ || std::exchange(options.quantize, DType::kNF4) == DType::kNF4)
+        return std::nullopt;
+      names.emplace_back("--quantize nf4");
+    }
+    if (length < rows.longest_row) {
+      rows.longest_row = length;
+      rows.shortest_row = std::min(rows.shortest_row, length);
+      names.push_back(fmt::format("{} {}", rows.length_option, length));
+    }
+    const std::vector<Plan> plans = ladder(changed, sizes(changed).back());
+    if (measured(plans.back(), rows.task).memory.on_device() > room_ || !first_that_fits(plans, rows.task))
+      return std::nullopt;
+    return fmt::to_string(fmt::join(names, " "));
+  }
+
+  // Keeps rows as long as can be, and then changes the result as little as can be.
+  std::optional<std::string> advice(const Request& request) const {
+    for (int64_t length = request.workload.longest_row;; length /= 2) {
+      for (unsigned set = 0; set < 8; ++set) {
+        if (auto names = fits_with(request, {(set & 1U) != 0, (set & 2U) != 0, (set & 4U) != 0}, length))
+          return names;
       }
+      if (length / 2 < kShortestRows) return std::nullopt;
     }
-    return "";
   }
 
   [[noreturn]] void refuse(const Request& request) const {
@@ -227,7 +234,7 @@ class Planner {
         measured(ladder(request, sizes(request).back()).back(), request.workload.task).memory;
     const bool limited = room_ < device_room_;
     std::vector<std::string> ways;
-    if (std::string options = advice(request); !options.empty()) ways.push_back(std::move(options));
+    if (const auto options = advice(request)) ways.push_back(*options);
     if (limited && least.on_device() <= device_room_ && least.host <= host_room_)
       ways.push_back(fmt::format("--memory-limit {}MiB", ceil_div(least.on_device(), kMiB)));
     const std::string ending = ways.empty()
@@ -245,6 +252,7 @@ class Planner {
   Backend& backend_;
   const Blueprint& model_;
   const SetUp& set_up_;
+  bool stored_quantized_ = stored_quantization(model_).has_value();
   bool on_cpu_ = backend_.info().id == "cpu";
   int64_t host_room_ = less_headroom(cpu::usable_memory().available);
   int64_t device_room_ = less_headroom(backend_.available_bytes());

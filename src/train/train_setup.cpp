@@ -22,7 +22,7 @@ Blueprint blueprint_of(const TrainOptions& options, const ModelSource& source, c
   }
   inform("The weights are not here, so the plan is for a 16-bit checkpoint of this shape");
   return {config, random_weights(0),
-          source.adapter ? std::optional(read_adapter(*source.adapter)) : std::nullopt};
+          source.adapter ? std::optional(read_adapter(*source.adapter)) : std::nullopt, true};
 }
 
 Blueprint with_starting_adapter(const TrainOptions& options, const ModelSource& source, Blueprint model) {

@@ -114,6 +114,27 @@ TEST_F(Planner, ARefusalNamesWhatWouldFit) {
   EXPECT_THAT(error_of([&] { plan(1, 2048, 80); }), HasSubstr("no option makes this model fit"));
 }
 
+TEST_F(Planner, AdviceToShortenRowsShortensTheMicroBatchToo) {
+  gpu.device.integrated = true;
+  for (const int64_t tokens : {16384, 32768}) {
+    EXPECT_THAT(error_of([&] { plan(2, 16384, 7.5, {.micro_batch_tokens = tokens}); }),
+                HasSubstr("with --micro-batch-tokens 4096 --quantize nf4 --max-length 4096,"));
+  }
+  plan(2, 4096, 7.5, {.micro_batch_tokens = 4096, .quantize = DType::kNF4});
+}
+
+TEST_F(Planner, TheCpuStreamsOnlyFromFiles) {
+  const auto cpu = open_device({.device = "cpu"});
+  const auto plan_on_cpu = [&](const PlanOptions& options) {
+    return plan_training(*cpu, model, {Task::kTrain, 64, 64, 1, 64}, options);
+  };
+  EXPECT_THAT(error_of([&] { plan_on_cpu({.memory_limit = 3 * kGiB}); }), HasSubstr("needs at least 15."));
+  model.weights_are_mapped = true;
+  EXPECT_GT(plan_on_cpu({.memory_limit = 3 * kGiB}).placement.streamed_layers, 24);
+  EXPECT_THAT(error_of([&] { plan_on_cpu({.recompute = false, .memory_limit = 3 * kGiB}); }),
+              HasSubstr("with --recompute auto"));
+}
+
 TEST_F(Planner, ReplaysOnlyWhatIsBoundByLaunches) {
   gpu.replays = true;
   EXPECT_TRUE(plan(1, 128, 80).replay);
@@ -125,17 +146,34 @@ TEST(Plan, IsWhatARunTakesUnderEveryLimit) {
   if (open_test_device()->info().id == "cpu") GTEST_SKIP() << "the CPU's peak is that of the whole process";
   const std::vector<Example> examples = random_examples({60, 33});
   const Rows rows = rows_of(examples);
-  const Workload workload = workload_of(rows, Task::kTrain);
-  const auto backend = open_test_device();
-  const Blueprint blueprint = random_blueprint(small_config());
-  const int64_t roomy = plan_training(*backend, blueprint, workload, {}).memory.on_device();
-  const Plan plan = plan_training(*backend, blueprint, workload, {.memory_limit = roomy - 400 * kKiB});
-  EXPECT_GT(plan.recomputed_layers, 0);
-  const auto model = load_model(*backend, blueprint, plan, Task::kTrain);
-  Trainer trainer(*model, plan);
-  trainer.step(rows, 1e-3);
-  EXPECT_NEAR(static_cast<double>(backend->peak_bytes()) / static_cast<double>(plan.memory.on_device()), 1,
-              0.01);
+  const auto run_within = [&](std::optional<int64_t> limit) {
+    const auto backend = open_test_device();
+    const Blueprint blueprint = random_blueprint(small_config());
+    const Plan plan =
+        plan_training(*backend, blueprint, workload_of(rows, Task::kTrain), {.memory_limit = limit});
+    const auto model = load_model(*backend, blueprint, plan, Task::kTrain);
+    Trainer(*model, plan).step(rows, 1e-3);
+    EXPECT_NEAR(static_cast<double>(backend->peak_bytes()) / static_cast<double>(plan.memory.on_device()), 1,
+                0.01);
+    return plan;
+  };
+  Plan plan = run_within(std::nullopt);
+  while (plan.recomputed_layers < 5)
+    plan = run_within(plan.memory.on_device() - (plan.recomputed_layers == 0 ? 200 : 20) * kKiB);
+  if (open_test_device()->info().integrated) return;
+  while (plan.placement.streamed_layers == 0) plan = run_within(plan.memory.on_device() - 1);
+  EXPECT_TRUE(plan.park_inputs);
+}
+
+TEST(Plan, GenerationShortensThePromptsPiecesBeforeItStreams) {
+  PretendGpu gpu;
+  const auto plan_within = [&](std::optional<int64_t> limit) {
+    return Generator(gpu, random_blueprint(small_config(32)), 4000, {.memory_limit = limit}, "--context")
+        .plan;
+  };
+  const Plan tight = plan_within(plan_within(std::nullopt).memory.on_device() - 200 * kKiB);
+  EXPECT_EQ(tight.placement.streamed_layers, 0);
+  EXPECT_EQ(tight.micro_batch_tokens, 128);
 }
 
 TEST(Plan, GenerationStreamsAModelThatExceedsTheDevice) {

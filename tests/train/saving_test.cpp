@@ -13,11 +13,11 @@ using Change = std::function<void(Plan&)>;
 struct Setting {
   int64_t rank = 8;
   std::optional<DType> quantize;
-  int steps = 3;
+  int steps = 4;
   std::set<std::string> targets;
 };
 
-// Each step's loss and gradient norm, then the adapter that they led to.
+// Each step's loss and gradient norm, then the loss that they led to.
 std::vector<float> history(Backend& backend, const Setting& setting, const Change& change = [](Plan&) {}) {
   Blueprint blueprint = random_blueprint(small_config(), setting.rank);
   if (!setting.targets.empty()) {
@@ -28,7 +28,7 @@ std::vector<float> history(Backend& backend, const Setting& setting, const Chang
       });
     });
   }
-  const std::vector<Example> examples = random_examples({40, 33, 9, 21});
+  std::vector<Example> examples = random_examples({40, 33, 9, 21});
   const Rows rows = rows_of(examples);
   Plan plan = plain_plan(backend, blueprint.config, workload_of(rows, Task::kTrain), 80);
   plan.placement = {setting.quantize, setting.rank};
@@ -37,6 +37,11 @@ std::vector<float> history(Backend& backend, const Setting& setting, const Chang
   Trainer trainer(*model, plan);
   std::vector<float> figures;
   for (int step = 0; step < setting.steps; ++step) {
+    // Each step has other tokens and fewer targets, in about the same room.
+    for (Example& example : examples) {
+      std::rotate(example.ids.begin(), example.ids.begin() + 1, example.ids.end());
+      *std::find(example.trained.begin(), example.trained.end(), true) = false;
+    }
     const StepResult result = trainer.step(rows, 1e-3);
     figures.insert(figures.end(),
                    {static_cast<float>(result.loss.mean()), static_cast<float>(result.grad_norm)});
@@ -100,16 +105,19 @@ TEST(Saving, EveryLayoutOfTheProductsGivesTheCpusCurve) {
     for (const bool library : {false, true}) {
       PretendGpu gpu;
       gpu.library = library;
-      int joined_products = 0;
+      int apart = 0;
       gpu.before_op = [&](ops::Op& op) {
         const auto* product = std::get_if<ops::Matmul>(&op);
-        if (product != nullptr && product->extra_a &&
-            product->extra_a.offset == product->a.offset + 4 * product->a.cols)
-          ++joined_products;
+        if (product == nullptr || !product->extra_a) return;
+        const Tensor& b = product->b;
+        const int64_t after_b = product->layout == ops::Layout::kNT ? b.cols : b.rows * b.stride;
+        const bool joined = product->extra_a.offset == product->a.offset + 4 * product->a.cols &&
+                            product->extra_b.offset == b.offset + 4 * after_b;
+        apart += joined ? 0 : 1;
       };
       EXPECT_LT(relative_error(history(gpu, setting), wanted), 1e-5) << setting.rank << library;
-      if (library) {
-        EXPECT_GT(joined_products, 0);
+      if (library && !setting.quantize) {
+        EXPECT_EQ(apart, 0) << setting.rank;
       }
     }
   }
@@ -150,6 +158,27 @@ TEST(Saving, QuantisingRoundsTheProjectionsAndNothingElse) {
     const std::vector<float> quantized = predictions(*backend, *random_weights(1), {.quantize = type});
     EXPECT_LT(relative_error(quantized, predictions(*backend, rounded, {})), rounding);
     EXPECT_NE(quantized, predictions(*backend, *random_weights(1), {}));
+  }
+}
+
+TEST(Saving, AFrozenAdapterStaysInTheBorderUntilAnotherReplacesIt) {
+  PretendGpu gpu;
+  const std::vector<int32_t> ids = random_examples({9})[0].ids;
+  Adapter partial = *random_blueprint(small_config()).adapter;
+  std::erase_if(partial.tensors,
+                [](const auto& entry) { return entry.first.find("q_proj") != std::string::npos; });
+  Decoder bordered(gpu, small_config(), *random_weights(1), {.lora_rank = 8});
+  Decoder plain(gpu, small_config(), *random_weights(1));
+  for (const Adapter& adapter : {*random_blueprint(small_config()).adapter, partial}) {
+    bordered.attach(adapter, false);
+    plain.attach(adapter, false);
+    const std::vector<float> wanted = Session(plain, 16, 16).predict(ids);
+    Session session(bordered, 16, 16);
+    int copies = 0;
+    gpu.before_op = [&](ops::Op& op) { copies += std::holds_alternative<ops::Copy>(op) ? 1 : 0; };
+    EXPECT_LT(relative_error(session.predict(ids), wanted), 1e-6);
+    gpu.before_op = nullptr;
+    EXPECT_EQ(copies, 2 * small_config().layers);  // to the KV cache
   }
 }
 

@@ -57,3 +57,9 @@ target_link_libraries(quantize_file PRIVATE temper_formats)
 add_executable(parquet_rows probe/parquet_rows.cpp)
 target_link_libraries(parquet_rows PRIVATE temper_parquet)
 add_dependencies(probe parquet_rows quantize_file)
+
+# Never built: it gives the linter the fuzzers' flags.
+file(GLOB fuzzers CONFIGURE_DEPENDS fuzz/*.cpp)
+add_library(fuzzers OBJECT EXCLUDE_FROM_ALL ${fuzzers})
+target_link_libraries(fuzzers PRIVATE temper_parquet temper_formats temper_jinja temper_tokenizer)
+target_compile_definitions(fuzzers PRIVATE TEMPER_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")

@@ -3,6 +3,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch  # noqa: F401  First, since pyarrow can load a C++ library that is too old for it.
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("TEMPER_BUILD", ROOT / "build"))

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from functools import partial
 
+import pyarrow.parquet
 import pytest
 import transformers
 from conftest import ROOT
@@ -168,8 +169,6 @@ def rows_in(file):
     ["alpaca.json", "sharegpt.json", "gsm8k-messages.jsonl", "tool-calls.jsonl", "wikisql-valid.jsonl"],
 )
 def test_each_format_gives_the_same_ids(temper, outside_data, tmp_path, name):
-    import pyarrow.parquet  # late, because it can load a libstdc++ that is too old for PyTorch
-
     model, folder = tmp_path / "model", tmp_path / "data"
     tokenizer_with(QWEN, outside_data, model)
     rows = rows_in(outside_data / "datasets" / name)[:60]
@@ -195,8 +194,6 @@ def test_each_format_gives_the_same_ids(temper, outside_data, tmp_path, name):
 
 
 def test_pitfall13_parquet_adds_no_null_keys_to_tools(temper, outside_data, tmp_path):
-    import pyarrow.parquet
-
     tokenizer = tokenizer_with(QWEN, outside_data, tmp_path)
     rows = [{"messages": chat("a", "b"), "tools": [{"name": "f", "parameters": {key: 1}}]} for key in "xy"]
     table = pyarrow.Table.from_pylist(rows)

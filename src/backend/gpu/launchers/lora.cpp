@@ -38,9 +38,10 @@ Shape shape_of(const Pass& pass, const Queue& queue, int rank_tiles) {
     if (roomy) return {384, 384 / rank_tiles, 16 * rank_tiles, 1, 2};
     return {256, chip.group_memory >= 64 * kKiB ? 256 / rank_tiles : 128, 16, 2, 2};
   }
-  // With no products down, more teams leave no more partial results.
+  // Each group first loads its factor. At the lower clock of a real step, many short groups lose a fifth to
+  // that.
   if (pass.down == 0)
-    return roomy ? Shape{512, 512, 16, rank_tiles == 1 ? 32 : 8, 2} : Shape{256, 512 / rank_tiles, 16, 32, 2};
+    return roomy && rank_tiles > 1 ? Shape{512, 512, 16, 8, 2} : Shape{256, 512 / rank_tiles, 16, 4, 2};
   return roomy ? Shape{256, 256, 32, 2, 1} : Shape{256, 512 / rank_tiles, 16, 2, 4};
 }
 

@@ -30,6 +30,12 @@ inline double relative_error(const std::vector<float>& values, const std::vector
   return std::sqrt(difference / size);
 }
 
+// They are read once, so what reading says of them does not mix with what a test listens for.
+inline Rows tiny_rows() {
+  static const Dataset data = load_dataset(tiny("rows.jsonl"), TextCodec(tiny("model")), {});
+  return rows_of(data.examples);
+}
+
 // tests/fixtures/tiny_llama with its adapter, ready to train.
 struct TinyLlama {
   explicit TinyLlama(std::unique_ptr<Backend> device = open_test_device()) : backend(std::move(device)) {
@@ -67,8 +73,7 @@ struct TinyLlama {
   std::unique_ptr<Decoder> model = std::make_unique<Decoder>(*backend, blueprint.config, *blueprint.weights,
                                                              Placement{.lora_rank = blueprint.adapter->rank});
   TextCodec codec{source.folder};
-  Dataset data = load_dataset(tiny("rows.jsonl"), codec, {});
-  Rows rows = rows_of(data.examples);
+  Rows rows = tiny_rows();
   TensorMap reference = read_safetensors(tiny("expected.safetensors"));
 };
 

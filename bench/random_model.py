@@ -1,6 +1,6 @@
 """Write a checkpoint of random weights, for timing what needs files: loading, and `temper train`.
 
-    python bench/random_model.py CONFIG.json TOKENIZER_FOLDER OUTPUT_FOLDER
+python bench/random_model.py CONFIG.json TOKENIZER_FOLDER OUTPUT_FOLDER
 """
 
 import argparse

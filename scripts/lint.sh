@@ -31,14 +31,14 @@ llvm_tool() { if have "$1-19"; then echo "$1-19"; else echo "$1"; fi; }
 
 # clang-tidy sees a header through the sources that include it, and needs the flags that a source is built with.
 # Most of its time goes to libraries' headers, so it reads each target's sources as one unit: this gives a line
-# for each. A source that includes itself, once for each of Highway's instruction sets, stays alone.
+# for each. A source with flags of its own, or that includes itself for each of Highway's targets, stays alone.
 units_of() {
   local file target
   while IFS= read -r file; do
     target=$(grep -F -- "$file\"," build/compile_commands.json | sed -n 's|.*CMakeFiles/\([^/]*\)\.dir/.*|\1|p;q')
     if [ -z "$target" ]; then
       say "clang-tidy skips $file, which this system does not build"
-    elif grep -q HWY_TARGET_INCLUDE "$file"; then
+    elif grep -qE 'HWY_TARGET_INCLUDE|TEMPER_VERSION' "$file"; then
       echo "$file $file"
     else
       echo "$target $file"

@@ -32,7 +32,7 @@ Tensor shape_of(DType type, int64_t rows, int64_t cols) {
   return {nullptr, 0, type, rows, cols, is_quantized(type) ? cols : round_up(cols, kRowAlignment)};
 }
 
-int64_t bytes_of(const Tensor& whole) {
+int64_t allocation_bytes(const Tensor& whole) {
   return is_quantized(whole.type) ? whole.extent() : whole.rows * whole.stride * size_of(whole.type);
 }
 
@@ -51,18 +51,18 @@ std::shared_ptr<void> Backend::counted_buffer(int64_t bytes) {
 
 Tensor Backend::allocate(DType type, int64_t rows, int64_t cols) {
   Tensor tensor = shape_of(type, rows, cols);
-  requested_bytes_ += bytes_of(tensor);
-  if (!measuring_) tensor.buffer = counted_buffer(bytes_of(tensor));
+  requested_bytes_ += allocation_bytes(tensor);
+  if (!measuring_) tensor.buffer = counted_buffer(allocation_bytes(tensor));
   return tensor;
 }
 
 Tensor Backend::allocate_on_host(DType type, int64_t rows, int64_t cols) {
   Tensor tensor = shape_of(type, rows, cols);
   tensor.on_host = true;
-  requested_host_bytes_ += bytes_of(tensor);
+  requested_host_bytes_ += allocation_bytes(tensor);
   if (measuring_) return tensor;
   ++allocation_count_;
-  tensor.buffer = allocate_host_buffer(bytes_of(tensor));
+  tensor.buffer = allocate_host_buffer(allocation_bytes(tensor));
   return tensor;
 }
 
@@ -184,7 +184,7 @@ Timing Backend::time(const std::function<void()>& work) {
 
 Tensor Backend::scratch(DType type, int64_t rows, int64_t cols) {
   const Tensor shape = shape_of(type, rows, cols);
-  auto [buffer, offset] = workspace_.take(bytes_of(shape), max_buffer_bytes());
+  auto [buffer, offset] = workspace_.take(allocation_bytes(shape), max_buffer_bytes());
   const bool was_planned = buffer != nullptr;
   TEMPER_ASSERT(rehearsing_ || was_planned);
   return {std::move(buffer), offset, type, rows, cols, shape.stride};

@@ -94,12 +94,12 @@ TEST(Saving, PaddingForReplayChangesOnlyTheRounding) {
 // The CPU takes each projection by itself, as the comparisons with PEFT do. GPUs join them, with LoRA in the
 // border, and with a library they put t and u in the margins and dequantise before each product.
 TEST(Saving, EveryLayoutOfTheProductsGivesTheCpusCurve) {
-  const std::vector<Setting> settings{{.rank = 4},
-                                      {.rank = 40},
-                                      {.quantize = DType::kNF4},
-                                      {.quantize = DType::kInt8},
-                                      {.targets = {"q_proj", "v_proj", "up_proj", "down_proj"}}};
-  for (Setting setting : settings) {
+  std::vector<Setting> settings{{.rank = 4},
+                                {.rank = 40},
+                                {.quantize = DType::kNF4},
+                                {.quantize = DType::kInt8},
+                                {.targets = {"q_proj", "v_proj", "up_proj", "down_proj"}}};
+  for (Setting& setting : settings) {
     setting.steps = 2;
     const std::vector<float> wanted = history(*open_cpu(1), setting);
     for (const bool library : {false, true}) {

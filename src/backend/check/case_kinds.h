@@ -207,17 +207,17 @@ struct SegmentsCase {
     }
     const int64_t n = offsets.back(), width = heads * head_size, kv_width = kv_heads * head_size;
     Slicer qkv{t.input(t.act(), n, width + 2 * kv_width)};
-    const ops::Attention forward{.q = qkv.take(width),
-                                 .k = qkv.take(kv_width),
-                                 .v = qkv.take(kv_width),
-                                 .key_begin = t.integers(begin),
-                                 .key_end = t.integers(end),
-                                 .out = t.output(t.act(), n, width),
-                                 .log_sum_exp = t.output(kF32, heads, n),
-                                 .head_size = head_size,
-                                 .scale = 6 / std::sqrt(static_cast<float>(head_size)),
-                                 .segments = t.integers(offsets),
-                                 .longest = longest};
+    ops::Attention forward{.q = qkv.take(width),
+                           .k = qkv.take(kv_width),
+                           .v = qkv.take(kv_width),
+                           .key_begin = t.integers(begin),
+                           .key_end = t.integers(end),
+                           .out = t.output(t.act(), n, width),
+                           .log_sum_exp = t.output(kF32, heads, n),
+                           .head_size = head_size,
+                           .scale = 6 / std::sqrt(static_cast<float>(head_size)),
+                           .segments = t.integers(offsets),
+                           .longest = longest};
     if (!backward) return forward;
     t.compute(forward);
     Slicer grads{t.output(t.act(), n, width + 2 * kv_width)};

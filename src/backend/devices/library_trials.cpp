@@ -57,7 +57,8 @@ void LibraryTrials::enrol(const std::shared_ptr<gpu::Library>& library, ops::Op 
   trial.library = library;
   for (const OpCase& each : cases_for(op)) trial.due |= trial.enrolled.emplace(each.name, each).second;
 
-  Outline outline{std::move(kernels), {}};
+  Outline outline;
+  outline.first = std::move(kernels);
   for (const ops::Operand& operand : ops::operands_of(op)) {
     Tensor& tensor = *operand.tensor;
     outline.second.insert(outline.second.end(), {tensor.rows, tensor.cols, tensor.stride});

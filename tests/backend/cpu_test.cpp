@@ -102,7 +102,7 @@ TEST(Cpu, TheLibraryMultipliesEveryLayoutAndType) {
     if (!op_case.name.starts_with("matmul/")) continue;
     CaseTensors tensors(*cpu, reference, 1);
     auto op = std::get<ops::Matmul>(op_case.make(tensors));
-    op.extra_a = op.extra_b = {};
+    op.extra_a = op.extra_b = op.addend = {};
     const OperandValues before = read_operands(*cpu, op), wanted = run_on_copies(op, before, reference);
     const std::vector<double> tolerance = tolerances_of(op, kF32, before, wanted).at("out").values;
     cpu::blas_gemm(cpu::product_of(op), *scratch);

@@ -60,7 +60,7 @@ struct Context {
 void reserve_for(const ops::Attention& op, Context& context);
 void reserve_for(const ops::SwiGluBackward& op, Context& context);
 
-Product product_of(const ops::Matmul& op);  // without the extra one
+Product product_of(const ops::Matmul& op);  // without the extra one; an addend must be in `out` already
 
 void run(const ops::Copy& op, Context& context);
 void run(const ops::Clear& op, Context& context);

@@ -153,6 +153,20 @@ TEST_F(Runs, ResumingNeverReplacesARunThatHasNoCheckpoint) {
   EXPECT_EQ(temper(train + "2 --overwrite").status, 0);
 }
 
+TEST_F(Runs, ARunFromBeforeCheckpointsOpensWhole) {
+  fs::copy(fixture("runs") / "without_checkpoints", folder.path() / "old");
+  const double loss = Json::parse(read("old/run.json"))["result"]["valid_loss_after"];
+  EXPECT_NEAR(temper("eval old rows.jsonl --json").json()["loss"], loss, 1e-5);
+  EXPECT_NEAR(
+      temper("train old rows.jsonl -o next --steps 1 --valid rows.jsonl --json").json()["valid_loss_before"],
+      loss, 1e-5);
+  const Outcome again = temper(
+      "train model rows.jsonl -o old --steps 6 --batch-size 4 --rank 1 --lr 1e-2 --valid rows.jsonl --resume "
+      "--json");
+  EXPECT_THAT(again.err, HasSubstr("finished already"));
+  EXPECT_EQ(again.json()["valid_loss_after"], loss);
+}
+
 TEST_F(Runs, TheBestAdapterIsKeptBesideTheLast) {
   shell("sed -n 2p rows.jsonl >some.jsonl; sed -n 5p rows.jsonl >rest.jsonl");
   const Json result = temper(

@@ -1,7 +1,6 @@
 #include "backend/backend.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 
 #include "base/error.h"
@@ -37,12 +36,6 @@ int64_t allocation_bytes(const Tensor& whole) {
 }
 
 }  // namespace
-
-std::shared_ptr<void> allocate_host_memory(int64_t bytes) {
-  void* memory = std::calloc(bytes, 1);
-  if (memory == nullptr) fail("the host is out of memory: wanted {} more", format_bytes(bytes));
-  return {memory, [](void* released) { std::free(released); }};
-}
 
 std::shared_ptr<void> Backend::counted_buffer(int64_t bytes) {
   ++allocation_count_;

@@ -138,7 +138,8 @@ std::shared_ptr<void> random_factors(Driver& driver, int64_t count) {
   for (uint16_t& value : values) value = (random() >> 8 & 0x807f) | 0x3f00;
   std::shared_ptr<void> buffer = driver.allocate(2 * count);
   for (int64_t at = 0; at < count; at += std::ssize(values))
-    driver.write({buffer.get(), 2 * at}, values.data(), 2 * std::min(std::ssize(values), count - at));
+    driver.write({buffer.get(), 2 * at}, values.data(),
+                 2 * std::min<int64_t>(std::ssize(values), count - at));
   return buffer;
 }
 

@@ -6,11 +6,18 @@ find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(CURL REQUIRED)
 find_package(hwy REQUIRED)
-find_path(CSV_INCLUDE_DIR csv.h REQUIRED)
-find_library(CSV_LIBRARY csv REQUIRED)
-add_library(libcsv UNKNOWN IMPORTED)
-set_target_properties(libcsv PROPERTIES IMPORTED_LOCATION ${CSV_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${CSV_INCLUDE_DIR})
-find_package(Snappy REQUIRED)
+
+# libcsv has no package file, and Debian's for snappy holds absolute paths, which a cross build cannot use.
+function(find_plain_library name header)
+  find_path(${name}_INCLUDE_DIR ${header} REQUIRED)
+  find_library(${name}_LIBRARY ${name} REQUIRED)
+  add_library(lib${name} UNKNOWN IMPORTED)
+  set_target_properties(lib${name} PROPERTIES IMPORTED_LOCATION ${${name}_LIBRARY}
+                                              INTERFACE_INCLUDE_DIRECTORIES ${${name}_INCLUDE_DIR})
+endfunction()
+find_plain_library(csv csv.h)
+find_plain_library(snappy snappy-c.h)
+
 pkg_check_modules(zstd REQUIRED IMPORTED_TARGET libzstd)
 find_package(ZLIB REQUIRED)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)

@@ -3,7 +3,7 @@ temper_layer(base base USES PkgConfig::xxhash fmt::fmt hwy::hwy nlohmann_json::n
 set_source_files_properties(base/version.cpp PROPERTIES COMPILE_DEFINITIONS TEMPER_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(base/quantize.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 temper_layer(formats formats USES temper_base)
-temper_layer(parquet formats/parquet USES temper_base PkgConfig::utf8proc PkgConfig::zstd Snappy::snappy ZLIB::ZLIB)
+temper_layer(parquet formats/parquet USES temper_base PkgConfig::utf8proc PkgConfig::zstd libsnappy ZLIB::ZLIB)
 temper_layer(hub hub USES temper_formats CURL::libcurl)
 temper_layer(jinja text/jinja USES temper_base PkgConfig::utf8proc)
 temper_layer(tokenizer text/tokenizer USES temper_base PkgConfig::pcre2 PkgConfig::utf8proc)

@@ -1,4 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
+if(SKBUILD)
+  include(cmake/Prerequisites.cmake)
+endif()
 project(temper VERSION 0.1.0 LANGUAGES C CXX)
 
 option(TEMPER_TESTS "Build the tests and the GPU emulator" ON)
@@ -16,6 +19,9 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 # Option structs are filled by designated initialisers that leave the defaults alone.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(SKBUILD) # pip builds in a temporary folder, which assertions need not name
+  add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+endif()
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(GNUInstallDirs)
@@ -25,8 +31,10 @@ include(Layers)
 add_subdirectory(src)
 
 install(TARGETS temper RUNTIME DESTINATION ${CMAKE_INSTALL_BINDIR})
-install(FILES README.md LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
-install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR})
+if(NOT SKBUILD)
+  install(FILES README.md LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
+  install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR} PATTERN __pycache__ EXCLUDE)
+endif()
 
 if(TEMPER_TESTS)
   enable_testing()

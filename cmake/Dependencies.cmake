@@ -6,6 +6,7 @@ find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(CURL REQUIRED)
 find_package(hwy REQUIRED)
+find_package(Boost 1.74 CONFIG REQUIRED)
 
 # libcsv has no package file, and Debian's for snappy holds absolute paths, which a cross build cannot use.
 function(find_plain_library name header)
@@ -24,3 +25,4 @@ pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-cpp)
+pkg_check_modules(pictures REQUIRED IMPORTED_TARGET libpng libjpeg libwebpdemux libwebp)

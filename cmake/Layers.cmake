@@ -6,11 +6,21 @@ function(temper_layer name)
   add_library(temper_${name} STATIC ${sources})
   target_include_directories(temper_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(temper_${name} PUBLIC ${arg_USES})
+  # A source that includes itself for each of Highway's targets cannot share a unit with others.
+  foreach(source ${sources})
+    file(STRINGS ${source} dispatches REGEX HWY_TARGET_INCLUDE)
+    if(dispatches)
+      set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    endif()
+  endforeach()
 endfunction()
+
+add_custom_target(embedded_text) # all that sources need from the build, which is enough for the linter
 
 # temper_embed(TARGET FILES...): makes each file available to TARGET as `#include "embedded/<path>.inc"`,
 # which expands to one string literal.
 function(temper_embed target)
+  set(outputs)
   foreach(file ${ARGN})
     file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR}/src ${file})
     set(output ${PROJECT_BINARY_DIR}/embedded/${name}.inc)
@@ -18,7 +28,10 @@ function(temper_embed target)
       OUTPUT ${output} DEPENDS ${file} VERBATIM
       COMMAND ${CMAKE_COMMAND} -DINPUT=${file} -DNAME=${name} -DOUTPUT=${output}
               -P ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake)
-    target_sources(${target} PRIVATE ${output})
+    list(APPEND outputs ${output})
   endforeach()
+  add_custom_target(${target}_text DEPENDS ${outputs})
+  add_dependencies(${target} ${target}_text)
+  add_dependencies(embedded_text ${target}_text)
   target_include_directories(${target} PRIVATE ${PROJECT_BINARY_DIR})
 endfunction()

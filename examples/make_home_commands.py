@@ -1,8 +1,9 @@
-"""Write home_commands.jsonl: requests to a home assistant, each answered with a line of JSON.
+"""Write home_commands.jsonl and .csv: requests to a home assistant, each answered with a line of JSON.
 
 The rows are synthetic: seeded combinations of the model-written phrases below.
 """
 
+import csv
 import json
 import random
 from pathlib import Path
@@ -58,6 +59,8 @@ def main() -> None:
         for request, answer in answers.items():
             messages = [{"role": "user", "content": request}, {"role": "assistant", "content": answer}]
             print(json.dumps({"messages": messages}), file=file)
+    with Path(__file__).with_name("home_commands.csv").open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([("request", "reply"), *answers.items()])
 
 
 if __name__ == "__main__":

@@ -31,14 +31,14 @@ llvm_tool() { if have "$1-19"; then echo "$1-19"; else echo "$1"; fi; }
 
 # clang-tidy sees a header through the sources that include it, and needs the flags that a source is built with.
 # Most of its time goes to libraries' headers, so it reads each target's sources as one unit: this gives a line
-# for each. A source with flags of its own, or that includes itself for each of Highway's targets, stays alone.
+# for each. A fuzzer stays alone, as does a source with flags of its own or that includes itself for Highway.
 units_of() {
   local file target
   while IFS= read -r file; do
-    target=$(grep -F -- "$file\"," build/compile_commands.json | sed -n 's|.*CMakeFiles/\([^/]*\)\.dir/.*|\1|p;q')
+    target=$(grep -F -- "$file\"," build/lint/compile_commands.json | sed -n 's|.*CMakeFiles/\([^/]*\)\.dir/.*|\1|p;q')
     if [ -z "$target" ]; then
       say "clang-tidy skips $file, which this system does not build"
-    elif grep -qE 'HWY_TARGET_INCLUDE|TEMPER_VERSION' "$file"; then
+    elif grep -qE 'HWY_TARGET_INCLUDE|TEMPER_VERSION|TEMPER_MPI_FILE|temper::fuzz\(' "$file"; then
       echo "$file $file"
     else
       echo "$target $file"
@@ -47,16 +47,19 @@ units_of() {
     sort -rn | cut -d ' ' -f 3-
 }
 
-# tidy_unit CLANG_TIDY "SOURCE...". Two sources may have private names that clash, so a unit that fails is read
-# again one source at a time, and that decides.
+# tidy_unit CLANG_TIDY "SOURCE...". A unit that fails is read again one source at a time, and that decides,
+# unless private names clash: CI builds these units too.
 tidy_unit() {
-  local tidy=("$1" -p build --quiet --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics)
+  local tidy=("$1" -p build/lint --quiet --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics)
+  # Templates that nothing uses, which are most of the libraries', are then not read.
+  tidy+=(--extra-arg=-fdelayed-template-parsing --extra-arg=-Wno-delayed-template-parsing-in-cxx20)
   local unit others=() file report status=0
   read -r -a unit <<<"$2"
   for file in "${unit[@]:1}"; do others+=("--extra-arg=-include$PWD/$file"); done
   if [ "${#unit[@]}" -gt 1 ]; then
     report=$("${tidy[@]}" --checks=-bugprone-suspicious-include "${others[@]}" "${unit[0]}" 2>&1) && return
     echo "clang-tidy reads the sources beside ${unit[0]} singly, after: $(grep -m 1 error: <<<"$report")" >&2
+    if grep -A 3 clang-diagnostic-error <<<"$report"; then status=1; fi
   fi
   for file in "${unit[@]}"; do "${tidy[@]}" "$file" || status=1; done
   return "$status"
@@ -86,7 +89,9 @@ if [ -n "$py" ]; then
   check mypy "$(grep -v '^tests/' <<<"$py" || true)" "$python" -m mypy
 fi
 if [ -n "$sources" ]; then
-  build_with_tests all # some sources include files that the build generates
+  # A folder of its own lists every source's flags, even where build/ compiles whole units.
+  cmake -S . -B build/lint -G Ninja >/dev/null
+  cmake --build build/lint --target embedded_text >/dev/null
   check clang-tidy "$(units_of "$sources")" -n 1 -P "$(cores)" bash -c 'tidy_unit "$@"' - "$(llvm_tool clang-tidy)"
 fi
 # No source includes the kernels. They are read as NVIDIA's, whose inline assembly needs that target.

@@ -120,9 +120,22 @@ prepare_python() {
   cp "$2" "$folder/requirements.txt"
 } </dev/null >&2
 
+# install_from_conda_forge WHAT FOLDER PACKAGE VERSION [BUILD], into build/FOLDER.
+install_from_conda_forge() {
+  local folder=$root/build/$2
+  if [ -f "$folder/installed-$4" ]; then return; fi
+  if ! have micromamba; then
+    say "$1 comes from conda-forge: put micromamba on the PATH to have it installed"
+    return
+  fi
+  say "installing $3=$4 from conda-forge into $folder"
+  rm -rf "$folder"
+  micromamba create -y -q -p "$folder" --override-channels -c conda-forge "$3=$4${5:+=$5}"
+  touch "$folder/installed-$4"
+}
+
 # The vendors' compilers for tests/compilers, whose checks say so if one is missing.
 prepare_compilers() {
-  local rocm=$root/build/compilers/rocm version=6.3.3
   if [ "$(uname -sm)" != "Linux x86_64" ]; then
     say "the vendors' compilers are installed only on x86-64 Linux"
     return
@@ -130,16 +143,18 @@ prepare_compilers() {
   install_packages llvm
   (install_packages clang22) || say "going on without clang-22, which not every release has"
   prepare_python compilers/nvrtc "$root/tests/compilers/requirements.txt" make_venv
-  if [ -f "$rocm/installed-$version" ]; then return; fi
-  if ! have micromamba; then
-    say "AMD's hipRTC comes from conda-forge: put micromamba on the PATH to have it installed"
-    return
-  fi
-  say "installing hip-runtime-amd=$version from conda-forge into $rocm"
-  rm -rf "$rocm"
-  micromamba create -y -q -p "$rocm" --override-channels -c conda-forge "hip-runtime-amd=$version"
-  touch "$rocm/installed-$version"
+  install_from_conda_forge "AMD's hipRTC" compilers/rocm hip-runtime-amd 6.3.3
 } </dev/null >&2
+
+# For tests/verify, whose checks say so if one is missing. The variables name other installations.
+prepare_llama_cpp() {
+  [ -n "${TEMPER_LLAMA_CPP:-}" ] || install_from_conda_forge llama.cpp llama.cpp llama.cpp 9222 'cpu_*'
+  [ -n "${TEMPER_OLLAMA:-}" ] || install_from_conda_forge Ollama ollama ollama 0.24.0 'cpu_*'
+} </dev/null >&2
+
+prepare_browser() {
+  [ -n "${TEMPER_BROWSER:-}" ] || (install_packages browser) || say "going on without Chromium, which not every release has"
+}
 
 prepare_reference_python() {
   if [ -z "${TEMPER_PYTHON:-}" ]; then
@@ -148,4 +163,12 @@ prepare_reference_python() {
   fi
   python=$(command -v "$TEMPER_PYTHON") || die "TEMPER_PYTHON: no such program: $TEMPER_PYTHON"
   case $python in /*) ;; *) python=$PWD/$python ;; esac
+}
+
+# All that `./run verify` needs besides the build.
+prepare_outside_programs() {
+  prepare_compilers
+  prepare_llama_cpp
+  prepare_browser
+  prepare_reference_python
 }

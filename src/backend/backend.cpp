@@ -80,6 +80,7 @@ void Backend::write_weight(const Tensor& to, const HostTensor& matrix) {
 }
 
 void Backend::store_weight(const Tensor& to, const HostTensor& matrix) {
+  if (is_quantized(to.type)) return put(to, matrix.data);
   write(to, matrix.type, matrix.data);
 }
 
@@ -115,6 +116,7 @@ Tensor Backend::load_weight(const HostTensor& matrix) {
 
 void Backend::write(const Tensor& to, DType host_type, const void* from) {
   if (rehearsing_) return;
+  if (is_gguf_type(to.type)) return write_weight(to, {host_type, {to.rows, to.cols}, from});
   if (host_type == to.type && is_dense(to)) return put(to, from);
   std::vector<char> staging;
   for_each_piece(to, [&](const Tensor& piece, int64_t first) {
@@ -131,7 +133,11 @@ void Backend::write(const Tensor& to, DType host_type, const void* from) {
 
 void Backend::read(const Tensor& from, DType host_type, void* to) {
   if (rehearsing_) return;
-  if (host_type == from.type && is_dense(from)) return get(from, to);
+  if (host_type == from.type && is_dense(from)) {
+    get(from, to);
+    if (is_quantized(from.type)) restore_weight(from, to);
+    return;
+  }
   std::vector<char> staging;
   for_each_piece(from, [&](const Tensor& piece, int64_t first) {
     staging.resize(piece.extent());
@@ -203,6 +209,12 @@ void Backend::reserve(int64_t workspace_bytes) {
   finish_preparing();
   workspace_.reserve(workspace_bytes, max_buffer_bytes(),
                      [this](int64_t bytes) { return counted_buffer(bytes); });
+}
+
+void Backend::release_workspace() {
+  wait();
+  forget_replays();
+  workspace_.release();
 }
 
 }  // namespace temper

@@ -50,6 +50,9 @@ class Backend {
   // where each extra factor continues its main one in memory.
   virtual bool has_matmul_library() const { return false; }
 
+  // The most rows that ops::Project takes. Beyond that, products are no longer bound by reading the weights.
+  virtual int64_t max_projected_rows() const { return 8; }
+
   // A zeroed matrix that lives as long as its views.
   Tensor allocate(DType type, int64_t rows, int64_t cols);
   // A frozen matrix. By default it is converted to the activation type, unless it is quantised; the CPU uses
@@ -70,10 +73,8 @@ class Backend {
 
   virtual bool can_replay() const { return false; }
   // Calls `work`, which may only take scratch and run ops, or launches a record of an earlier call. Calls
-  // with one key must give the same ops on the same memory. Records are dropped by forget_replays() and
-  // reserve().
+  // with one key must give the same ops on the same memory. Records are dropped with the workspace.
   virtual void replay(const std::string& /*key*/, const std::function<void()>& work) { work(); }
-  virtual void forget_replays() {}
 
   // Copies between a view and a dense host array of `host_type`, converting as base/dtype.h does.
   // Both are ordered with the ops, and are done with the host array when they return. A quantised matrix
@@ -92,7 +93,7 @@ class Backend {
   // it.
   using Observer = std::function<void(const ops::Op& op, const std::function<void()>& run)>;
   void observe(Observer observer) { observer_ = std::move(observer); }
-  // Copies from the host so far. No op writes integers, so those that were read hold until this changes.
+  // Copies from the host so far. No op writes key ranges, so those that were read hold until this changes.
   int64_t write_count() const { return write_count_; }
 
   // An uninitialised matrix in the workspace, whose place is reused once its last view is gone.
@@ -112,6 +113,8 @@ class Backend {
   void reserve(int64_t workspace_bytes);
   // Both, unless this is part of a measurement: then it only calls `work`.
   void prepare(const std::function<void()>& work) { measuring_ ? work() : reserve(rehearse(work)); }
+  // Gives the workspace back, when prepared work is done for good. No scratch tensor may be alive.
+  void release_workspace();
 
   // Buffers allocated so far. It stands still while prepared work runs.
   int64_t allocation_count() const { return allocation_count_; }
@@ -126,10 +129,13 @@ class Backend {
   // shapes and offsets, but may have no memory.
   virtual void execute(const ops::Op& op) = 0;
   virtual void finish_preparing() {}
+  virtual void forget_replays() {}
 
   // What write_weight, allocate_on_host and transfers come to outside a rehearsal. By default they are plain
   // copies, finished when they return.
   virtual void store_weight(const Tensor& to, const HostTensor& matrix);
+  // Turns a copy of a quantised matrix's memory into the bytes that store_weight was given.
+  virtual void restore_weight(const Tensor& /*from*/, void* /*bytes*/) {}
   virtual std::shared_ptr<void> allocate_host_buffer(int64_t bytes) { return allocate_host_memory(bytes); }
   virtual void transfer(const Tensor& from, const Tensor& to);
   virtual void join_transfers() {}

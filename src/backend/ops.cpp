@@ -126,7 +126,114 @@ Operands list(AdamW& op) {
           {"norm_squared", &op.norm_squared, kRead}};
 }
 
+Operands list(HeadNorm& op) {
+  return {{"x", &op.x, kRead}, {"weight", &op.weight, kRead}, {"out", &op.out, kWrite}};
+}
+
+Operands list(HeadNormBackward& op) {
+  return {{"x", &op.x, kRead},
+          {"weight", &op.weight, kRead},
+          {"grad_out", &op.grad_out, kRead},
+          {"grad_x", &op.grad_x, kWrite}};
+}
+
+Operands list(Adjust& op) { return {{"x", &op.x, kReadWrite}, {"bias", &op.bias, kRead}}; }
+
+Operands list(Dropout& op) {
+  return {
+      {"x", &op.x, kRead}, {"keys", &op.keys, kRead}, {"out", &op.out, op.accumulate ? kReadWrite : kWrite}};
+}
+
+Operands list(Project& op) {
+  auto& [w0, w1, w2] = op.weights;
+  auto& [b0, b1, b2] = op.lora_b;
+  return {{"x", &op.x, kRead},           {"norm_weight", &op.norm_weight, kRead},
+          {"weights[0]", &w0, kRead},    {"weights[1]", &w1, kRead},
+          {"weights[2]", &w2, kRead},    {"t", &op.t, kRead},
+          {"lora_b[0]", &b0, kRead},     {"lora_b[1]", &b1, kRead},
+          {"lora_b[2]", &b2, kRead},     {"bias", &op.bias, kRead},
+          {"addend", &op.addend, kRead}, {"out", &op.out, kWrite}};
+}
+
+Operands list(StoreKeys& op) {
+  return {{"q", &op.q, kReadWrite},
+          {"k", &op.k, kRead},
+          {"v", &op.v, kRead},
+          {"q_norm", &op.q_norm, kRead},
+          {"k_norm", &op.k_norm, kRead},
+          {"table", &op.table, kRead},
+          {"positions", &op.positions, kRead},
+          {"slots", &op.slots, kRead},
+          {"keys", &op.keys, kReadWrite},
+          {"values", &op.values, kReadWrite}};
+}
+
+Operands list(CachedAttention& op) {
+  return {{"q", &op.q, kRead},
+          {"keys", &op.keys, kRead},
+          {"values", &op.values, kRead},
+          {"key_begin", &op.key_begin, kRead},
+          {"key_end", &op.key_end, kRead},
+          {"out", &op.out, kWrite}};
+}
+
+Operands list(Modulate& op) {
+  return {{"x", &op.x, kRead},         {"weight", &op.weight, kRead}, {"bias", &op.bias, kRead},
+          {"scale", &op.scale, kRead}, {"shift", &op.shift, kRead},   {"addend", &op.addend, kRead},
+          {"out", &op.out, kWrite}};
+}
+
+Operands list(ModulateBackward& op) {
+  return {{"x", &op.forward.x, kRead},
+          {"weight", &op.forward.weight, kRead},
+          {"scale", &op.forward.scale, kRead},
+          {"grad_out", &op.grad_out, kRead},
+          {"grad_other", &op.grad_other, kRead},
+          {"grad_x", &op.grad_x, kWrite},
+          {"grad_scale", &op.grad_scale, kWrite},
+          {"grad_shift", &op.grad_shift, kWrite}};
+}
+
+Operands list(Activate& op) { return {{"x", &op.x, kRead}, {"out", &op.out, kWrite}}; }
+
+Operands list(ActivateBackward& op) {
+  return {{"x", &op.x, kRead}, {"grad_out", &op.grad_out, kRead}, {"grad_x", &op.grad_x, kWrite}};
+}
+
+Operands list(Softmax& op) {
+  return {{"x", &op.x, kRead}, {"bias", &op.bias, kRead}, {"out", &op.out, kWrite}};
+}
+
+Operands list(GroupNorm& op) {
+  return {{"x", &op.x, kRead},
+          {"weight", &op.weight, kRead},
+          {"bias", &op.bias, kRead},
+          {"out", &op.out, kWrite}};
+}
+
+Operands list(Penalize& op) {
+  return {{"logits", &op.logits, kReadWrite},
+          {"ids", &op.ids, kRead},
+          {"divisors", &op.divisors, kRead},
+          {"shifts", &op.shifts, kRead}};
+}
+
+Operands list(Sample& op) {
+  return {{"logits", &op.logits, kRead}, {"settings", &op.settings, kRead}, {"tokens", &op.tokens, kWrite}};
+}
+
+bool continues(const Tensor& main, const Tensor& extra, bool below) {
+  // By owner, since in a rehearsal the addresses may all be null.
+  const bool one_block = !main.buffer.owner_before(extra.buffer) && !extra.buffer.owner_before(main.buffer);
+  const int64_t next = main.offset + (below ? main.rows * main.stride : main.cols) * size_of(main.type);
+  return extra && one_block && extra.type == main.type && extra.offset == next &&
+         extra.stride == main.stride && (below || main.cols + extra.cols <= main.stride);
+}
+
 }  // namespace
+
+bool Matmul::joins_a() const { return continues(a, extra_a, layout == Layout::kTN); }
+bool Matmul::joins_b() const { return continues(b, extra_b, layout != Layout::kNT); }
 
 std::string_view name_of(const Op& op) {
   constexpr std::array kNames{"copy",
@@ -144,7 +251,22 @@ std::string_view name_of(const Op& op) {
                               "swiglu_backward",
                               "cross_entropy",
                               "sum_of_squares",
-                              "adamw"};
+                              "adamw",
+                              "head_norm",
+                              "head_norm_backward",
+                              "adjust",
+                              "dropout",
+                              "project",
+                              "store_keys",
+                              "cached_attention",
+                              "penalize",
+                              "sample",
+                              "modulate",
+                              "modulate_backward",
+                              "activate",
+                              "activate_backward",
+                              "softmax",
+                              "group_norm"};
   static_assert(kNames.size() == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

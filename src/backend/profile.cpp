@@ -28,6 +28,13 @@ double unused_bytes(const Tensor& table, int64_t used) {
 std::string kind_of(const ops::Op& op) {
   if (const auto* copy = std::get_if<ops::Copy>(&op); copy != nullptr && is_quantized(copy->from.type))
     return fmt::format("copy {}", name_of(copy->from.type));
+  if (const auto* project = std::get_if<ops::Project>(&op)) {
+    std::string types;
+    for (const Tensor& weight : project->weights)
+      types += weight ? fmt::format(" {}", name_of(weight.type)) : "";
+    return fmt::format("project n={} k={}{}", project->out.cols * (project->gate ? 2 : 1), project->x.cols,
+                       types);
+  }
   const auto* product = std::get_if<ops::Matmul>(&op);
   if (product == nullptr) return std::string(ops::name_of(op));
   // The size left out is the count of tokens.
@@ -92,23 +99,44 @@ class Accountant {
     total.operations += 5 * thin_product(op.grad_out, op.of_out.u);
   }
 
-  void adjust(const ops::Attention& op, OpTime& total) { add_attention(op, 2, total); }
+  static void adjust(const ops::Project& op, OpTime& total) {
+    for (size_t p = 0; p < op.weights.size(); ++p)
+      total.operations +=
+          2 * static_cast<double>(op.x.rows) * (elements(op.weights[p]) + elements(op.lora_b[p]));
+  }
+
+  // The cache is only written, and only in the tokens' slots.
+  static void adjust(const ops::StoreKeys& op, OpTime& total) {
+    total.bytes -= 4 * bytes_of(op.keys) - 2 * bytes_of(op.k);
+    if (op.table) total.bytes -= unused_bytes(op.table, op.q.rows);
+  }
+
+  static void adjust(const ops::Penalize& op, OpTime& total) {
+    total.bytes -= 2 * (bytes_of(op.logits) - bytes_of(op.shifts));
+  }
+
+  void adjust(const ops::Attention& op, OpTime& total) { add_attention(op, op.k, 2, total); }
+  void adjust(const ops::CachedAttention& op, OpTime& total) { add_attention(op, op.keys, 2, total); }
 
   // The scores again, and four gradients.
-  void adjust(const ops::AttentionBackward& op, OpTime& total) { add_attention(op.forward, 5, total); }
+  void adjust(const ops::AttentionBackward& op, OpTime& total) {
+    add_attention(op.forward, op.forward.k, 5, total);
+  }
 
   static double thin_product(const Tensor& wide, const Tensor& thin) {
     return 2 * elements(wide) * static_cast<double>(thin.cols);
   }
 
-  void add_attention(const ops::Attention& op, int products, OpTime& total) {
+  template <class AnyAttention>
+  void add_attention(const AnyAttention& op, const Tensor& keys, int products, OpTime& total) {
     const Seen seen = seen_by(op);
     total.operations += 2 * products * seen.pairs * static_cast<double>(op.q.cols);
-    total.bytes -= 2 * unused_bytes(op.k, seen.keys);
+    total.bytes -= 2 * unused_bytes(keys, seen.keys);
   }
 
   // Reading makes the host wait, so layers that share their ranges share the answer.
-  Seen seen_by(const ops::Attention& op) {
+  template <class AnyAttention>
+  Seen seen_by(const AnyAttention& op) {
     const auto [known, is_new] =
         seen_.try_emplace({backend_.write_count(), op.key_begin.buffer.get(), op.key_begin.offset,
                            op.key_end.buffer.get(), op.key_end.offset, op.q.rows});
@@ -118,6 +146,9 @@ class Accountant {
     std::vector<int32_t> ends(op.q.rows);
     backend_.read(op.key_begin, DType::kI32, begins.data());
     backend_.read(op.key_end, DType::kI32, ends.data());
+    // Sorting the bounds apart changes neither how many keys the ranges cover nor how often.
+    std::ranges::sort(begins);
+    std::ranges::sort(ends);
     for (size_t i = 0; i < ends.size(); ++i) {
       seen.pairs += ends[i] - begins[i];
       seen.keys += ends[i] - std::max(begins[i], i == 0 ? 0 : ends[i - 1]);

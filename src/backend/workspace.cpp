@@ -41,12 +41,17 @@ Workspace::Block Workspace::take(int64_t bytes, int64_t slab_bytes) {
 
 int64_t Workspace::take_high_water() { return std::exchange(high_water_, 0); }
 
+void Workspace::release() {
+  TEMPER_ASSERT(taken_.empty());
+  slabs_.clear();
+  reserved_ = 0;
+}
+
 void Workspace::reserve(int64_t bytes, int64_t slab_bytes,
                         const std::function<std::shared_ptr<void>(int64_t)>& allocate) {
   TEMPER_ASSERT(taken_.empty());
   if (bytes <= reserved_) return;
-  slabs_.clear();
-  reserved_ = 0;
+  release();
   while (reserved_ < bytes) {
     const int64_t size = std::min(bytes - reserved_, aligned_slab(slab_bytes));
     slabs_.push_back(allocate(size));

@@ -24,6 +24,7 @@ class Workspace {
   int64_t take_high_water();
   void reserve(int64_t bytes, int64_t slab_bytes,
                const std::function<std::shared_ptr<void>(int64_t)>& allocate);
+  void release();
 
  private:
   std::map<int64_t, int64_t> taken_;  // start -> end

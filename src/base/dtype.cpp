@@ -1,6 +1,7 @@
 #include "base/dtype.h"
 
 #include <array>
+#include <cmath>
 #include <cstring>
 
 #include "base/error.h"
@@ -21,7 +22,8 @@ void convert_each(const void* from, void* to, int64_t count, Function function) 
 }  // namespace
 
 std::string_view name_of(DType type) {
-  constexpr std::array kNames{"f32", "f16", "bf16", "i32", "u8", "i8", "nf4", "nf4_single", "int8"};
+  constexpr std::array kNames{"f32",  "f16",  "bf16", "i32",  "u8",   "i8",   "nf4", "nf4_single",
+                              "int8", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k"};
   return kNames.at(static_cast<size_t>(type));
 }
 
@@ -32,6 +34,15 @@ float f16_to_float(uint16_t bits) {
   // The exponent biases differ by 127 - 15. Multiplying, rather than adding to the field, also scales
   // subnormals.
   return std::bit_cast<float>(sign | magnitude) * 0x1p112F;
+}
+
+uint16_t float_to_f16(float value) {
+  const uint32_t sign = (std::bit_cast<uint32_t>(value) >> 16) & 0x8000U;
+  const float magnitude = std::abs(value);
+  if (!(magnitude < 65520)) return static_cast<uint16_t>(sign | (std::isnan(value) ? 0x7e00U : 0x7c00U));
+  if (magnitude < 0x1p-14F) return static_cast<uint16_t>(sign | std::lrint(magnitude * 0x1p24F));
+  const uint32_t bits = std::bit_cast<uint32_t>(magnitude) - ((127U - 15U) << 23);
+  return static_cast<uint16_t>(sign | ((bits + 0xfffU + ((bits >> 13) & 1U)) >> 13));
 }
 
 void convert(DType from_type, const void* from, DType to_type, void* to, int64_t count) {

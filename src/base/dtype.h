@@ -6,11 +6,28 @@
 
 namespace temper {
 
-// The types from kNF4 on are quantised. They describe a whole matrix, as base/quantized.h lays it out.
-enum class DType { kF32, kF16, kBF16, kI32, kU8, kI8, kNF4, kNF4Single, kInt8 };
+// The types from kNF4 on are quantised, as base/quantized.h lays out. Those from kQ80 on are GGUF's.
+enum class DType {
+  kF32,
+  kF16,
+  kBF16,
+  kI32,
+  kU8,
+  kI8,
+  kNF4,
+  kNF4Single,
+  kInt8,
+  kQ80,
+  kQ40,
+  kQ50,
+  kQ4K,
+  kQ5K,
+  kQ6K
+};
 
 constexpr bool is_float(DType type) { return type <= DType::kBF16; }
 constexpr bool is_quantized(DType type) { return type >= DType::kNF4; }
+constexpr bool is_gguf_type(DType type) { return type >= DType::kQ80; }
 
 // Of one element of a type that is not quantised.
 constexpr int64_t size_of(DType type) {
@@ -30,6 +47,7 @@ inline uint16_t float_to_bf16(float value) {
 }
 
 float f16_to_float(uint16_t bits);
+uint16_t float_to_f16(float value);  // to nearest, ties to even
 
 // Converts `count` values: any type to itself, or a floating-point type to f32 or bf16.
 // Neither pointer needs to be aligned.

@@ -32,4 +32,6 @@ InterruptWatch::~InterruptWatch() {
 
 bool interrupted() { return signalled; }
 
+void request_interrupt() { signalled = true; }
+
 }  // namespace temper

@@ -22,6 +22,9 @@ class InterruptWatch {
 // Whether the living InterruptWatch, if there is one, has seen a signal.
 bool interrupted();
 
+// Has the effect of a SIGTERM on the living InterruptWatch.
+void request_interrupt();
+
 constexpr int kInterruptedStatus = 130;
 
 }  // namespace temper

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 
+#include "base/log_filter.h"
 #include "base/stopwatch.h"
 
 namespace temper {
@@ -16,8 +17,10 @@ namespace {
 std::mutex log_mutex;
 bool progress_on_screen = false;
 std::optional<Stopwatch> since_progress;
+std::function<bool(std::string_view)> log_filter;
 
 void put(std::string_view text, bool stays) {
+  if (log_filter && !log_filter(text)) return;
   const std::string line =
       fmt::format("{}{}{}", progress_on_screen ? "\r\x1b[K" : "", text, stays ? "\n" : "");
   std::fwrite(line.data(), 1, line.size(), stderr);
@@ -25,6 +28,11 @@ void put(std::string_view text, bool stays) {
 }
 
 }  // namespace
+
+void filter_log(std::function<bool(std::string_view line)> shows) {
+  const std::scoped_lock lock(log_mutex);
+  log_filter = std::move(shows);
+}
 
 void log_line(std::string_view text) {
   const std::scoped_lock lock(log_mutex);

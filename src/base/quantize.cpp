@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "base/gguf_blocks.h"
 #include "base/quantize_kernels.h"
 #include "base/share_out.h"
 
@@ -150,6 +151,22 @@ void quantize_int8_row(const HostTensor& matrix, int64_t row, const QuantizedBuf
   }
 }
 
+// Rows are whole blocks, so a chunk may span them.
+void quantize_gguf_chunk(const HostTensor& matrix, int64_t first, const QuantizedBuffer& to) {
+  const DType type = to.tensor.type;
+  Chunk chunk(matrix, first, matrix.count());
+  if (chunk.largest > kLargestGgufWeight) {
+    fail("cannot quantise to {}: expected weights of at most {}, found {}", name_of(type), kLargestGgufWeight,
+         chunk.largest);
+  }
+  const int64_t count = std::min(Chunk::kValues, matrix.count() - first);
+  std::fill(chunk.values.begin() + count, chunk.values.end(), 0.0F);
+  std::array<uint8_t, gguf_row_bytes(DType::kQ80, Chunk::kValues)> blocks;  // the widest type
+  for (int64_t at = 0; at < count; at += kGgufTileValues)
+    quantize_gguf_tile(type, &chunk.values[at], &blocks[gguf_row_bytes(type, at)]);
+  std::memcpy(to.bytes + gguf_row_bytes(type, first), blocks.data(), gguf_row_bytes(type, count));
+}
+
 float float_at(const uint8_t* floats, int64_t index) {
   float value = 0;
   std::memcpy(&value, floats + index * sizeof(float), sizeof(float));
@@ -181,7 +198,14 @@ HostTensor quantize(const HostTensor& matrix, DType type, int threads) {
   TEMPER_ASSERT(is_quantized(type) && threads >= 0);
   const int64_t used = threads_for(matrix.count(), threads);
   const QuantizedBuffer result(type, matrix.shape[0], matrix.shape[1]);
-  if (type == DType::kInt8) {
+  if (is_gguf_type(type)) {
+    if (matrix.shape[1] % gguf_block(type).values != 0) {
+      fail("cannot quantise to {}: expected rows of a multiple of {} values, found {}", name_of(type),
+           gguf_block(type).values, matrix.shape[1]);
+    }
+    share_out(ceil_div(matrix.count(), Chunk::kValues), used,
+              [&](int64_t chunk) { quantize_gguf_chunk(matrix, chunk * Chunk::kValues, result); });
+  } else if (type == DType::kInt8) {
     share_out(matrix.shape[0], used, [&](int64_t row) { quantize_int8_row(matrix, row, result); });
   } else {
     quantize_nf4(matrix, used, result);
@@ -194,6 +218,12 @@ void dequantize(DType type, const void* data, int64_t rows, int64_t cols, int64_
   TEMPER_ASSERT(is_quantized(type) && first_row >= 0 && row_count >= 0 && first_row + row_count <= rows);
   const QuantizedLayout layout = quantized_layout(type, rows, cols);
   const auto* bytes = static_cast<const uint8_t*>(data);
+  if (is_gguf_type(type)) {
+    TEMPER_ASSERT(cols % gguf_block(type).values == 0);
+    dequantize_gguf_blocks(type, bytes + first_row * gguf_row_bytes(type, cols),
+                           row_count * cols / gguf_block(type).values, to);
+    return;
+  }
   if (type == DType::kInt8) {
     for (int64_t row = first_row; row < first_row + row_count; ++row) {
       const int8_t* codes = static_cast<const int8_t*>(data) + row * int8_row_bytes(cols);

@@ -9,9 +9,9 @@
 // with bitsandbytes' own.
 namespace temper {
 
-// `matrix` holds floats, at any alignment, and `type` is kNF4, kNF4Single or kInt8. The bytes do not depend
-// on `threads`, where 0 means one for each core. A weight that is not finite is an Error, which the caller
-// prefixes with the tensor's name.
+// `matrix` holds floats, at any alignment, and `type` is any quantised one. The bytes do not depend on
+// `threads`, where 0 means one for each core. A weight that is not finite, or a width that is not whole
+// blocks of a GGUF type, is an Error, which the caller prefixes with the tensor's name.
 HostTensor quantize(const HostTensor& matrix, DType type, int threads = 0);
 
 // Writes `row_count` rows of the [rows, cols] matrix at `data`, from `first_row` on, with no gaps.

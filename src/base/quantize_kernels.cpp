@@ -81,10 +81,37 @@ void int8(const float* values, int64_t blocks, float factor, int8_t* codes) {
   }
 }
 
+// No multiplication is fused with an addition, so that every processor gives the same sums.
+CodeSums round_lanes(const SearchLanes* values, int count, const CodeRule& rule, SearchLanes* codes) {
+  CodeSums sums;
+  const auto low = hn::Set(kFloats, rule.low);
+  const auto high = hn::Set(kFloats, rule.high);
+  for (size_t lane = 0; lane < kSearchLanes; lane += hn::Lanes(kFloats)) {
+    const auto offset = hn::LoadU(kFloats, &rule.offset[lane]);
+    const auto factor = hn::LoadU(kFloats, &rule.factor[lane]);
+    auto total = hn::Zero(kFloats);
+    auto squares = total;
+    auto products = total;
+    for (int i = 0; i < count; ++i) {
+      const auto value = hn::LoadU(kFloats, &values[i][lane]);
+      const auto code = hn::Round(hn::Min(hn::Max(hn::Mul(hn::Add(value, offset), factor), low), high));
+      hn::StoreU(code, kFloats, &codes[i][lane]);
+      total = hn::Add(total, code);
+      squares = hn::MulAdd(code, code, squares);  // exact either way
+      products = hn::Add(products, hn::Mul(code, value));
+    }
+    hn::StoreU(total, kFloats, &sums.codes[lane]);
+    hn::StoreU(squares, kFloats, &sums.squares[lane]);
+    hn::StoreU(products, kFloats, &sums.products[lane]);
+  }
+  return sums;
+}
+
 }  // namespace
 
 const QuantizeKernels* target_quantize_kernels() {
-  static constexpr QuantizeKernels kKernels{.widen = widen, .nf4 = nf4, .int8 = int8};
+  static constexpr QuantizeKernels kKernels{
+      .widen = widen, .nf4 = nf4, .int8 = int8, .round_lanes = round_lanes};
   return &kKernels;
 }
 

@@ -6,7 +6,8 @@
 
 #include "base/dtype.h"
 
-// The inner loops of quantize(), for this processor's vectors. Each works on whole blocks of 64 values.
+// The inner loops of quantize(), for this processor's vectors. The first three work on whole blocks of 64
+// values.
 namespace temper {
 
 // Quantiles of the normal distribution, from the QLoRA paper.
@@ -24,6 +25,21 @@ constexpr std::array<float, kCount - 1> midpoints_of(const std::array<float, kCo
 // The floor keeps the result finite, so that zeros times it stay zeros.
 inline float reciprocal_of_scale(float scale) { return 1 / std::max(scale, 1e-38F); }
 
+// GGUF's scales are searched for in 16 runs of values at once, each in its own lane.
+constexpr int kSearchLanes = 16;
+using SearchLanes = std::array<float, kSearchLanes>;
+
+// code = (value + offset) * factor, kept within [low, high] and rounded
+struct CodeRule {
+  SearchLanes offset, factor;
+  float low, high;
+};
+
+// Over each lane: of the codes, of their squares, and of their products with the values.
+struct CodeSums {
+  SearchLanes codes, squares, products;
+};
+
 struct QuantizeKernels {
   // Floats at any alignment to f32. Returns their largest magnitude, which exceeds the type's largest number,
   // or is NaN, if any is not finite.
@@ -32,6 +48,7 @@ struct QuantizeKernels {
   void (*nf4)(const float* values, int64_t blocks, uint8_t* codes, float* scales);
   // Each value times `factor`, rounded to the nearest integer, ties to even.
   void (*int8)(const float* values, int64_t blocks, float factor, int8_t* codes);
+  CodeSums (*round_lanes)(const SearchLanes* values, int count, const CodeRule& rule, SearchLanes* codes);
 };
 
 const QuantizeKernels& quantize_kernels();

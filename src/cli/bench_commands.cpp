@@ -1,4 +1,4 @@
-// bench train and bench generate. They drive the Trainer and the Session that train and generate use.
+// bench train and bench generate. They drive the Trainer and the Engine that train, generate and serve use.
 
 #include <algorithm>
 #include <cmath>
@@ -9,8 +9,11 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "cli/commands.h"
-#include "infer/session.h"
+#include "infer/generator.h"
+#include "models/gguf_mix.h"
 #include "models/model_source.h"
+#include "train/image_trainer.h"
+#include "train/run_folder.h"
 
 namespace temper::cli {
 namespace {
@@ -21,14 +24,31 @@ struct Bench {
   std::unique_ptr<Backend> backend;
 };
 
+std::optional<GgufMix> mix_named(const std::string& name) {
+  if (name == "q8_0") return GgufMix::kQ80;
+  if (name == "q4_0") return GgufMix::kQ40;
+  return name == "q4_k_m" ? std::optional(GgufMix::kQ4KM) : std::nullopt;
+}
+
 // A dense model's speed depends on its shape alone, so a configuration file gets random weights.
+Blueprint random_model(const Path& file, std::optional<GgufMix> mix, uint64_t seed) {
+  const DecoderConfig config = read_decoder_config(file);
+  return {config, mix ? random_weights(seed, config, *mix) : random_weights(seed)};
+}
+
 Bench open_bench(const BenchOptions& options) {
   const std::string& name = options.model.model;
   const bool shape_only = Path(name).extension() == ".json";
+  const std::optional<GgufMix> mix = mix_named(options.model.quantize);
+  if (mix && !shape_only) {
+    throw UsageError(
+        fmt::format("--quantize {} is for a config.json: `temper export` makes such a file of a model",
+                    options.model.quantize));
+  }
   const ModelSource source = shape_only ? ModelSource() : find_model(name, "", ModelFiles::kAll);
-  Blueprint model = shape_only ? Blueprint{read_decoder_config(name), random_weights(options.seed)}
-                               : open_blueprint(source, source.config());
-  const PlanOptions plan = plan_options(options.model, source, model);
+  Blueprint model =
+      shape_only ? random_model(name, mix, options.seed) : open_blueprint(source, source.config());
+  const PlanOptions plan = mix ? options.model.plan : plan_options(options.model, source, model);
   return {std::move(model), plan, open_device(options.model.device)};
 }
 
@@ -98,34 +118,8 @@ void report(Json figures, const Plan& plan, Backend& backend, const BenchOptions
   if (options.profile) print_profile(profile);
 }
 
-}  // namespace
-
-int run_bench_train(const BenchOptions& options, bool json) {
-  Bench bench = open_bench(options);
-  Backend& backend = *bench.backend;
-  const DecoderConfig& config = bench.model.config;
-  bench.model.adapter = new_adapter(config, options.rank, static_cast<double>(options.rank), options.seed);
-  const Workload workload{Task::kTrain, options.seq, options.seq, options.batch, options.batch * options.seq,
-                          "--seq"};
-  const Plan plan = plan_training(backend, bench.model, workload, bench.options);
-  if (options.dry_run) {
-    print_plan(plan, backend, config, json);
-    return 0;
-  }
-  inform("Plan: {}", describe(plan, config));
-  const auto model = load_model(backend, bench.model, plan, Task::kTrain);
-  bench.model.adapter.reset();
-  Trainer trainer(*model, plan);
-
-  Random random(options.seed);
-  const auto take_step = [&] {
-    std::vector<Example> examples(options.batch);
-    for (Example& example : examples) {
-      example = {random_ids(random, options.seq, config), std::vector<bool>(options.seq, true)};
-      example.trained[0] = false;
-    }
-    return trainer.step(rows_of(examples), TrainOptions().learning_rate);
-  };
+int time_steps(const std::function<StepResult()>& take_step, const Plan& plan, Backend& backend,
+               const BenchOptions& options, bool json) {
   std::vector<double> seconds;
   double first_step = 0;
   StepResult last;
@@ -139,6 +133,7 @@ int run_bench_train(const BenchOptions& options, bool json) {
                   step + 1 == options.warmup + options.steps);
   }
   report({{"tokens_per_s", static_cast<double>(last.tokens) / median(seconds, options.warmup)},
+          {"steps_per_s", 1 / median(seconds, options.warmup)},
           {"loss", last.loss.mean()},
           {"grad_norm", last.grad_norm},
           {"micro_batch_tokens", plan.micro_batch_tokens},
@@ -148,34 +143,148 @@ int run_bench_train(const BenchOptions& options, bool json) {
   return 0;
 }
 
-int run_bench_generate(const BenchOptions& options, bool json) {
-  if (options.batch != 1) throw UsageError("Temper generates one sequence at a time, so --batch must be 1");
-  const Bench bench = open_bench(options);
-  Generator generator(*bench.backend, bench.model, options.seq + options.new_tokens, bench.options,
-                      "a --seq and an -n that add up to");
-  Sampler sampler({.temperature = 0});
+// Latents and prompts are cached before a run, so random ones stand for them.
+int bench_image_training(const BenchOptions& options, bool json) {
+  const std::string& name = options.model.model;
+  if (mix_named(options.model.quantize))
+    throw UsageError("--quantize: an image model takes none, nf4 or int8");
+  ImageBlueprint blueprint = Path(name).extension() == ".json"
+                                 ? ImageBlueprint{read_denoiser_config(name), random_weights(options.seed)}
+                                 : open_image_blueprint({name, ModelFiles::kAll, std::nullopt});
+  const DenoiserConfig& config = blueprint.config;
+  blueprint.adapter =
+      new_adapter(adaptable_modules(config), options.rank, static_cast<double>(options.rank), options.seed);
+  constexpr int64_t kPixelsToAPatch = 16;
+  const int64_t side = ceil_div(options.resolution.value_or(1024), kPixelsToAPatch);
+  const TokenLayout layout{{side, side}, options.seq};
+  PlanOptions wanted = options.model.plan;
+  wanted.quantize = quantization_of(options.model.quantize, std::nullopt);
+  const auto backend = open_device(options.model.device);
+  const Plan plan = plan_images(
+      *backend, blueprint, Task::kTrain, count_tokens(config, layout), wanted,
+      [&](Denoiser& model, const Plan& tried) { const ImageTrainer trial(model, tried, {layout}); });
+  if (options.dry_run) {
+    print_plan(plan, *backend, json);
+    return 0;
+  }
+  inform("Plan: {}", describe(plan));
+  const auto model = load_denoiser(*backend, blueprint, plan, Task::kTrain);
+  ImageTrainer trainer(*model, plan, {layout});
 
   Random random(options.seed);
-  std::vector<double> prompt_seconds;
-  std::vector<double> decode_seconds;
-  double first_step = 0;
-  const auto round = [&] {
-    // The first token comes from the prompt's pass, and each of the others from a step of its own.
-    const Stopwatch watch;
-    std::optional<double> after_prompt;
-    generator.session.generate(random_ids(random, options.seq, bench.model.config), options.new_tokens + 1,
-                               sampler, [&](int32_t) {
-                                 if (!after_prompt) after_prompt = watch.seconds();
-                                 if (first_step == 0) first_step = options.since_start.seconds();
-                                 return true;
-                               });
-    prompt_seconds.push_back(*after_prompt);
-    decode_seconds.push_back(watch.seconds() - *after_prompt);
+  const auto noise = [&](int64_t rows, int64_t cols) {
+    HostTensor values = HostTensor::from_floats(gaussian_noise(random, rows * cols), {rows, cols});
+    return MergedTensor{.base = std::move(values)}.as(backend->activation_type(), 1);
   };
-  for (int64_t i = 0; i < options.warmup + options.steps; ++i) round();
-  report({{"tokens_per_s", static_cast<double>(options.new_tokens) / median(decode_seconds, options.warmup)},
-          {"prompt_tokens_per_s", static_cast<double>(options.seq) / median(prompt_seconds, options.warmup)},
-          {"first_step_s", first_step}},
+  std::vector<ImageExample> examples(options.batch,
+                                     {noise(side * side, config.patch_width),
+                                      layout.grid,
+                                      {noise(options.seq, config.text_width),
+                                       config.is_flux() ? noise(1, config.pooled_width) : HostTensor()}});
+  const auto take_step = [&] {
+    for (ImageExample& example : examples) {
+      example.noise.level = random.uniform();
+      example.noise_seed = random.next();
+    }
+    return trainer.step(examples, kDefaultLearningRate);
+  };
+  return time_steps(take_step, plan, *backend, options, json);
+}
+
+struct GenerationTimes {
+  double first_token = 0;  // since the program's start
+  double prompts = 0;
+  double answers = 0;
+};
+
+// All requests arrive together. An answer's first token comes from its prompt's pass, and each of the others
+// from a step of its own.
+GenerationTimes generation_round(const Generator& generator, const BenchOptions& options, Random& random) {
+  Engine& engine = *generator.engine;
+  engine.forget_finished();
+  const Stopwatch watch;
+  for (int64_t i = 0; i < options.batch; ++i) {
+    engine.add({.prompt = random_ids(random, options.seq, generator.model->config()),
+                .max_tokens = options.new_tokens + 1,
+                .sampling = {.temperature = 0}});
+  }
+  GenerationTimes times;
+  while (!engine.idle()) {
+    const std::vector<GenerationEvent> events = engine.step();
+    // A chunk without an event is not waited for, so the device may still be busy with it.
+    if (events.empty()) generator.model->backend().wait();
+    const bool answers = !events.empty() && events.front().counts.generated > 1;
+    (answers ? times.answers : times.prompts) += watch.seconds() - times.prompts - times.answers;
+    for (const GenerationEvent& event : events) {
+      if (event.ending == Ending::kNotFinite) throw Error(kNotFiniteMessage);
+      if (event.counts.reused > 0)
+        fail("two random prompts start alike, which would flatter the figures: change --seed");
+      if (times.first_token == 0) times.first_token = options.since_start.seconds();
+    }
+  }
+  return times;
+}
+
+}  // namespace
+
+int run_bench_train(const BenchOptions& options, bool json) {
+  const std::string& name = options.model.model;
+  if (Path(name).extension() == ".json" ? is_diffusers_config(name) : is_image_model(name))
+    return bench_image_training(options, json);
+  if (options.resolution)
+    throw UsageError(fmt::format("--resolution is for image models, and {} is none", name));
+  Bench bench = open_bench(options);
+  Backend& backend = *bench.backend;
+  const DecoderConfig& config = bench.model.config;
+  bench.model.adapter = new_adapter(config, options.rank, static_cast<double>(options.rank), options.seed);
+  const Workload workload{Task::kTrain, options.seq, options.seq, options.batch, options.batch * options.seq,
+                          "--seq"};
+  const Plan plan = plan_training(backend, bench.model, workload, bench.options);
+  if (options.dry_run) {
+    print_plan(plan, backend, json);
+    return 0;
+  }
+  inform("Plan: {}", describe(plan));
+  const auto model = load_model(backend, bench.model, plan, Task::kTrain);
+  bench.model.adapter.reset();
+  Trainer trainer(*model, plan);
+
+  Random random(options.seed);
+  const auto take_step = [&] {
+    std::vector<Example> examples(options.batch);
+    for (Example& example : examples) {
+      example = {random_ids(random, options.seq, config), std::vector<bool>(options.seq, true)};
+      example.trained[0] = false;
+    }
+    return trainer.step(rows_of(examples), kDefaultLearningRate);
+  };
+  return time_steps(take_step, plan, backend, options, json);
+}
+
+int run_bench_generate(const BenchOptions& options, bool json) {
+  const Bench bench = open_bench(options);
+  const int64_t context = options.seq + options.new_tokens + 1;
+  const Generator generator(*bench.backend, bench.model, nullptr,
+                            {.context = context,
+                             .streams = options.batch,
+                             .cache_tokens = options.batch * context,
+                             .plan = bench.options,
+                             .cache_option = options.batch == 1 ? "a --seq and an -n that add up to"
+                                                                : "a --batch times --seq and -n of"});
+  Random random(options.seed);
+  const auto round = [&] { return generation_round(generator, options, random); };
+  std::vector<GenerationTimes> rounds(options.warmup + options.steps);
+  std::generate(rounds.begin(), rounds.end(), round);
+  const auto speed = [&](int64_t tokens, double (*seconds_of)(const GenerationTimes&)) {
+    std::vector<double> seconds(rounds.size());
+    std::transform(rounds.begin(), rounds.end(), seconds.begin(), seconds_of);
+    return static_cast<double>(options.batch * tokens) / median(seconds, options.warmup);
+  };
+  report({{"tokens_per_s", speed(options.new_tokens, [](const GenerationTimes& t) { return t.answers; })},
+          {"prompt_tokens_per_s", speed(options.seq, [](const GenerationTimes& t) { return t.prompts; })},
+          {"overall_tokens_per_s",
+           speed(options.new_tokens, [](const GenerationTimes& t) { return t.prompts + t.answers; })},
+          {"first_step_s", rounds.front().first_token}},
          generator.plan, *bench.backend, options, round, json);
   return 0;
 }

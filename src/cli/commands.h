@@ -5,7 +5,7 @@
 
 #include "base/json_fwd.h"
 #include "base/stopwatch.h"
-#include "infer/sampler.h"
+#include "infer/request.h"
 #include "models/model_source.h"
 #include "train/train_options.h"
 
@@ -29,6 +29,7 @@ struct GenerateOptions {
   std::optional<int64_t> max_tokens;
   std::optional<int64_t> context;  // chat only
   SamplingOptions sampling;
+  std::vector<std::string> stop;
 };
 
 struct DataOptions {
@@ -36,6 +37,7 @@ struct DataOptions {
   std::string data;
   std::optional<int64_t> max_length;
   ReadOptions read;
+  ImageTrainOptions image;  // preview only
 };
 
 struct BenchOptions {
@@ -43,6 +45,7 @@ struct BenchOptions {
   int64_t batch = 1;
   int64_t seq = 512;
   int64_t rank = kDefaultRank;
+  std::optional<int64_t> resolution;
   int64_t new_tokens = 128;
   int64_t warmup = 3;
   int64_t steps = 6;
@@ -67,7 +70,7 @@ int run_bench_generate(const BenchOptions& options, bool json);
 PlanOptions plan_options(const ModelOptions& options, const ModelSource& source, const Blueprint& model);
 
 // What --dry-run prints.
-void print_plan(const Plan& plan, const Backend& backend, const DecoderConfig& config, bool json);
+void print_plan(const Plan& plan, const Backend& backend, bool json);
 
 // To standard output, at once. A failure to write is an Error.
 void print(std::string_view text);

@@ -8,6 +8,8 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "cli/commands.h"
+#include "hub/pipelines.h"
+#include "ranks/launcher.h"
 #include "train/run_folder.h"
 #include "train/train_data.h"
 #include "train/train_job.h"
@@ -35,22 +37,51 @@ std::vector<Span> spans_of(const Example& example, const TextCodec& codec) {
   return spans;
 }
 
+int preview_pictures(const DataOptions& options, bool json) {
+  if (options.max_length || !options.read.columns.empty() ||
+      options.read.text_rows != ReadOptions().text_rows)
+    throw UsageError("a preview of pictures takes no --max-length, --columns or --text-rows");
+  ImageSet set = options.image.set;
+  set.folder = options.data;
+  for (const ImageItem& item :
+       list_images({set}, {.trigger = options.image.trigger, .skip_bad = options.read.skip_bad_rows})) {
+    if (json) {
+      print_json({{"file", item.file.string()},
+                  {"width", item.size.width},
+                  {"height", item.size.height},
+                  {"flip_x", item.flip_x},
+                  {"flip_y", item.flip_y},
+                  {"repeats", item.repeats},
+                  {"caption", item.caption}});
+    } else {
+      print(fmt::format("--- {}: {}x{}{}{}{}\n{}\n", item.file.string(), item.size.width, item.size.height,
+                        item.flip_x ? ", flip-x" : "", item.flip_y ? ", flip-y" : "",
+                        item.repeats > 1 ? fmt::format(", {} times", item.repeats) : "", item.caption));
+    }
+  }
+  return 0;
+}
+
 }  // namespace
 
-int run_train(const TrainOptions& options, bool json) {
-  if (options.dry_run) {
-    dry_run(options, [&](const auto&... plan) { print_plan(plan..., json); });
-    return 0;
-  }
-  if (options.output.empty()) throw UsageError("--output is required");
-  std::signal(SIGPIPE, SIG_IGN);  // a run outlives the reader of its progress
-  const TrainResult result = train(options);
-  if (json) {
-    Json summary = to_json(result);
-    summary["run"] = options.output;
-    print_json(summary);
-  }
-  return result.interrupted ? kInterruptedStatus : 0;
+int run_train(const TrainOptions& given, bool json) {
+  return run_on_ranks([&](Ranks& ranks) {
+    TrainOptions options = given;
+    options.ranks = &ranks;
+    if (options.dry_run) {
+      dry_run(options, [&](const auto&... plan) { print_plan(plan..., json); });
+      return 0;
+    }
+    if (options.output.empty()) throw UsageError("--output is required");
+    std::signal(SIGPIPE, SIG_IGN);  // a run outlives the reader of its progress
+    const TrainResult result = train(options);
+    if (json && ranks.leads()) {
+      Json summary = to_json(result);
+      summary["run"] = options.output;
+      print_json(summary);
+    }
+    return result.interrupted ? kInterruptedStatus : 0;
+  });
 }
 
 int run_eval(const DataOptions& options, bool json) {
@@ -72,10 +103,12 @@ int run_eval(const DataOptions& options, bool json) {
 }
 
 int run_preview(const DataOptions& options, bool json) {
+  if (has_pipeline_index(options.model.model)) return preview_pictures(options, json);
+  if (!options.image.first_given.empty())
+    throw UsageError(options.image.first_given + " is only for image models");
   const ModelSource source = find_model(options.model.model, "", ModelFiles::kTokenizer);
   const TextCodec codec = open_codec(source);
-  const int64_t max_length =
-      resolve_max_length(options.max_length, stated_context(config_file(source.folder)));
+  const int64_t max_length = resolve_max_length(options.max_length, source.stated_context());
   const Dataset data = load_dataset(options.data, codec, {max_length, options.read});
   auto origin = data.sources.begin();
   for (size_t i = 0; i < data.examples.size(); ++i) {
@@ -83,15 +116,18 @@ int run_preview(const DataOptions& options, bool json) {
     while (origin->end <= i) ++origin;
     std::string marked;
     std::vector<std::string> trained;
+    Json spans = Json::array();
     for (const Span& span : spans_of(example, codec)) {
       marked += span.trained ? "⟦" + span.text + "⟧" : span.text;
       if (span.trained) trained.push_back(span.text);
+      spans.push_back({{"text", span.text}, {"trained", span.trained}});
     }
     if (json) {
       print_json({{"line", example.line},
                   {"ids", example.ids},
                   {"text", codec.decode(example.ids)},
                   {"trained", trained},
+                  {"spans", spans},
                   {"file", origin->file.string()}});
     } else {
       print(fmt::format("--- {}line {}: {} tokens, {} ⟦trained⟧\n{}\n",

@@ -9,7 +9,7 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "cli/commands.h"
+#include "cli/answers.h"
 #include "infer/reply.h"
 #include "train/run_folder.h"
 
@@ -17,43 +17,11 @@ namespace temper::cli {
 namespace {
 
 constexpr int64_t kDefaultNewTokens = 512;
-constexpr int64_t kDefaultChatContext = 8192;
 
 Json message(const char* role, const std::string& content) { return {{"role", role}, {"content", content}}; }
 
 Json opening(const GenerateOptions& options) {
   return options.system ? Json::array({message("system", *options.system)}) : Json::array();
-}
-
-// Streams the reply to standard output, or prints it as one line of JSON. Ctrl-C cuts it short.
-Reply answer(Session& session, const TextCodec& codec, const std::vector<int32_t>& prompt, Sampler& sampler,
-             const GenerateOptions& options, bool json) {
-  const InterruptWatch watch;
-  const auto on_text = [&](const std::string& chunk) {
-    if (!json) print(chunk);
-    return !interrupted();
-  };
-  const int64_t limit = std::min<int64_t>(options.max_tokens.value_or(kDefaultNewTokens),
-                                          session.context() - std::ssize(prompt));
-  Reply reply = generate_reply(session, codec, prompt, sampler,
-                               {limit, options.raw && !options.prompt.empty(), on_text});
-  if (json) {
-    const char* reason = reply.ending == Ending::kStopToken ? "stop"
-                         : reply.ending == Ending::kLength  ? "length"
-                                                            : "interrupt";
-    print_json({{"text", reply.text},
-                {"ids", reply.ids},
-                {"finish_reason", reason},
-                {"prompt_tokens", prompt.size()},
-                {"seed", options.sampling.seed}});
-  } else {
-    print("\n");
-  }
-  if (reply.ending == Ending::kLength && limit != options.max_tokens) {
-    warn("the answer was cut at {} tokens: {}", limit,
-         limit == options.max_tokens.value_or(kDefaultNewTokens) ? "-n allows more" : "the context is full");
-  }
-  return reply;
 }
 
 // Forgets the oldest exchanges until the prompt leaves `room` tokens of the context for the answer, or is
@@ -75,33 +43,85 @@ std::vector<int32_t> fitting_prompt(Json& messages, size_t first_exchange, const
 
 }  // namespace
 
+Generator load_generator(Backend& backend, const Blueprint& model, const ModelSource& source,
+                         const TextCodec& codec, const GenerateOptions& options, int64_t context,
+                         const char* context_option) {
+  return {backend,
+          model,
+          &codec,
+          {.context = context,
+           .plan = plan_options(options.model, source, model),
+           .context_option = context_option}};
+}
+
+std::vector<int32_t> encode_prompt(GenerateOptions& options, const TextCodec& codec) {
+  if (!options.raw && !codec.has_chat_template()) {
+    if (options.system) fail("{} has no chat template, so --system cannot be used", options.model.model);
+    inform("{} has no chat template, so it continues the prompt as with --raw", options.model.model);
+    options.raw = true;
+  }
+  Json messages = opening(options);
+  messages.push_back(message("user", options.prompt));
+  return naming("the prompt", [&] {
+    return options.raw ? codec.encode_raw_prompt(options.prompt) : codec.encode_chat_prompt(messages);
+  });
+}
+
+void check_prompt_fits(const std::vector<int32_t>& prompt, int64_t context) {
+  if (std::ssize(prompt) >= context)
+    fail("the prompt has {} tokens, but the model's context holds {}", prompt.size(), context);
+}
+
+GenerationEvent answer(Engine& engine, const std::vector<int32_t>& prompt, const GenerateOptions& options,
+                       uint64_t turn, bool json, const std::function<bool(const std::string&)>& on_text) {
+  const InterruptWatch watch;
+  const int64_t limit = std::min<int64_t>(options.max_tokens.value_or(kDefaultNewTokens),
+                                          engine.limits().context - std::ssize(prompt));
+  GenerationRequest request{.prompt = prompt,
+                            .max_tokens = limit,
+                            .sampling = options.sampling,
+                            .stop = options.stop,
+                            .continues_text = options.raw && !options.prompt.empty()};
+  if (engine.limits().adapters > 0) request.adapter = 0;
+  request.sampling.seed += turn;
+  GenerationEvent reply = generate_reply(engine, std::move(request), [&](const std::string& chunk) {
+    if (!json) print(chunk);
+    return (!on_text || on_text(chunk)) && !interrupted();
+  });
+  if (json) {
+    const char* reason = reply.ending == Ending::kLength      ? "length"
+                         : reply.ending == Ending::kCancelled ? "interrupt"
+                                                              : "stop";
+    print_json({{"text", reply.text},
+                {"ids", reply.ids},
+                {"finish_reason", reason},
+                {"prompt_tokens", prompt.size()},
+                {"seed", options.sampling.seed}});
+  } else {
+    print("\n");
+  }
+  if (reply.ending == Ending::kLength && limit != options.max_tokens) {
+    warn("the answer was cut at {} tokens: {}", limit,
+         limit == options.max_tokens.value_or(kDefaultNewTokens) ? "-n allows more" : "the context is full");
+  }
+  return reply;
+}
+
 int run_generate(const GenerateOptions& options, bool json) {
   const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
   const DecoderConfig config = source.config();
   const TextCodec codec = open_codec(source);
   GenerateOptions resolved = options;
-  if (!options.raw && !codec.has_chat_template()) {
-    if (options.system) fail("{} has no chat template, so --system cannot be used", options.model.model);
-    inform("{} has no chat template, so it continues the prompt as with --raw", options.model.model);
-    resolved.raw = true;
-  }
-  Json messages = opening(options);
-  messages.push_back(message("user", options.prompt));
-  const auto prompt = naming("the prompt", [&] {
-    return resolved.raw ? codec.encode_raw_prompt(options.prompt) : codec.encode_chat_prompt(messages);
-  });
-  if (std::ssize(prompt) >= config.context) {
-    fail("the prompt has {} tokens, but the model's context holds {}", prompt.size(), config.context);
-  }
+  const std::vector<int32_t> prompt = encode_prompt(resolved, codec);
+  check_prompt_fits(prompt, config.context);
 
   const Blueprint model = open_blueprint(source, config);
   const auto backend = open_device(options.model.device);
-  Generator generator(
-      *backend, model,
-      std::min<int64_t>(config.context, std::ssize(prompt) + options.max_tokens.value_or(kDefaultNewTokens)),
-      plan_options(options.model, source, model), "a prompt and an -n that add up to");
-  Sampler sampler(options.sampling);
-  return answer(generator.session, codec, prompt, sampler, resolved, json).ending == Ending::kCancelled
+  const int64_t context =
+      std::min<int64_t>(config.context, std::ssize(prompt) + options.max_tokens.value_or(kDefaultNewTokens));
+  const Generator generator =
+      load_generator(*backend, model, source, codec, options, context, "a prompt and an -n that add up to");
+  return answer(*generator.engine, prompt, resolved, 0, json).ending == Ending::kCancelled
              ? kInterruptedStatus
              : 0;
 }
@@ -112,21 +132,17 @@ int run_chat(const GenerateOptions& options, bool json) {
   const TextCodec codec = open_codec(source);
   if (!codec.has_chat_template())
     fail("{} has no chat template: use `temper generate --raw`", options.model.model);
-  if (options.context > config.context)
-    warn("--context {} exceeds the model's own, of {} tokens", *options.context, config.context);
+  const int64_t context = resolve_context(options.context, config);
   const Blueprint model = open_blueprint(source, config);
   const auto backend = open_device(options.model.device);
-  Generator generator(*backend, model,
-                      options.context.value_or(std::min(config.context, kDefaultChatContext)),
-                      plan_options(options.model, source, model), "--context");
-  Session& session = generator.session;
-  Sampler sampler(options.sampling);
-  const int64_t room = std::min(options.max_tokens.value_or(kDefaultNewTokens), session.context() / 2);
+  const Generator generator = load_generator(*backend, model, source, codec, options, context, "--context");
+  const int64_t room = std::min(options.max_tokens.value_or(kDefaultNewTokens), context / 2);
 
   const bool terminal = isatty(STDIN_FILENO) != 0;
   if (terminal)
     inform("Type a message. /clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.");
   Json messages = opening(options);
+  uint64_t turn = 0;
   for (std::string line; (!terminal || std::cerr << "> ") && std::getline(std::cin, line);) {
     if (line.ends_with('\r')) line.pop_back();
     if (line == "/exit") break;
@@ -136,13 +152,13 @@ int run_chat(const GenerateOptions& options, bool json) {
     extended.push_back(message("user", line));
     std::vector<int32_t> prompt;
     try {
-      prompt = fitting_prompt(extended, opening(options).size(), codec, session.context(), room);
+      prompt = fitting_prompt(extended, opening(options).size(), codec, context, room);
     } catch (const Error& error) {
       if (!terminal) throw;
       warn("{}", error.what());  // one bad message does not end a conversation
       continue;
     }
-    const Reply reply = answer(session, codec, prompt, sampler, options, json);
+    const GenerationEvent reply = answer(*generator.engine, prompt, options, turn++, json);
     if (reply.ending == Ending::kCancelled && !terminal) return kInterruptedStatus;
     messages = std::move(extended);
     messages.push_back(message("assistant", reply.text));

@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "base/integers.h"
 #include "train/job_file.h"
 
 namespace temper::cli {
@@ -25,8 +24,8 @@ class JobReader {
     given_.erase(options_.at("model"));  // it named the file
   }
 
-  void read() {
-    for (const JobSetting& setting : parse_job(read_file(file_, 64 * kKiB), file_.string())) {
+  void read(const std::string& text) {
+    for (const JobSetting& setting : parse_job(text, file_.string())) {
       try {
         apply(setting);
       } catch (const CLI::ParseError& error) {
@@ -77,7 +76,10 @@ class JobReader {
       value = beside_file(value).string();
     }
     option->clear();
-    option->add_result(value)->run_callback();
+    const bool repeatable = option->get_expected_max() > 0 &&
+                            option->get_multi_option_policy() == CLI::MultiOptionPolicy::TakeAll;
+    option->add_result(repeatable && !setting.items.empty() ? setting.items : std::vector{value})
+        ->run_callback();
   }
 
   static bool is_true(const JobSetting& setting) {
@@ -91,7 +93,7 @@ class JobReader {
     std::error_code ignored;
     // Otherwise it is a Hugging Face id. A folder of that name where the command runs must not stand in for
     // it.
-    if (&option == options_.at("model")) {
+    if (&option == options_.at("model") || &option == options_.at("helper-adapter")) {
       return value.starts_with('.') || value.starts_with('~') || std::filesystem::exists(value, ignored) ||
              std::filesystem::exists(beside_file(value), ignored);
     }

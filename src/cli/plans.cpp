@@ -12,9 +12,9 @@ PlanOptions plan_options(const ModelOptions& options, const ModelSource& source,
   return plan;
 }
 
-void print_plan(const Plan& plan, const Backend& backend, const DecoderConfig& config, bool json) {
-  if (json) return print_json(to_json(plan, backend, config));
-  print(fmt::format("On {}: {}\n{}", backend.info().id, describe(plan, config), describe(plan.memory)));
+void print_plan(const Plan& plan, const Backend& backend, bool json) {
+  if (json) return print_json(to_json(plan, backend));
+  print(fmt::format("On {}: {}\n{}", backend.info().id, describe(plan), describe(plan.memory)));
 }
 
 }  // namespace temper::cli

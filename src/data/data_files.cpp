@@ -23,6 +23,8 @@ bool describes_dataset(const Path& file) {
   return stem == "readme" || stem == "license" || stem == "dataset_info" || stem == "dataset_infos";
 }
 
+}  // namespace
+
 std::vector<Path> visible_files(const Path& folder) {
   namespace fs = std::filesystem;
   std::vector<Path> files;
@@ -39,8 +41,6 @@ std::vector<Path> visible_files(const Path& folder) {
   std::sort(files.begin(), files.end());
   return files;
 }
-
-}  // namespace
 
 DataFiles find_data_files(const Path& data) {
   if (std::error_code ignored; !std::filesystem::is_directory(data, ignored)) return {.train = {data}};

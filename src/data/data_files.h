@@ -16,4 +16,7 @@ struct DataFiles {
 
 DataFiles find_data_files(const Path& data);
 
+// At any depth, by name. Those whose name or folder starts with a dot are left out.
+std::vector<Path> visible_files(const Path& folder);
+
 }  // namespace temper

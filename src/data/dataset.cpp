@@ -89,7 +89,8 @@ class DatasetBuilder : public RowSink {
   }
 
   void add_broken(const std::string& error) override {
-    if (!options_.read.skip_bad_rows) throw Error(error);
+    if (!options_.read.skip_bad_rows)
+      fail("{}{}", error, dataset_.rows_read > 0 ? " (--skip-bad-rows passes over such rows)" : "");
     if (++dataset_.rows_skipped <= kSkippedRowsShown) warn("skipped {}", error);
     count_row();
   }
@@ -99,6 +100,8 @@ class DatasetBuilder : public RowSink {
     check_targets();
     if (!encoder_.unused_keys().empty())
       warn("{}: these keys are not used: {}", data_.string(), encoder_.unused_keys().text());
+    if (!has_plain_text_ && options_.read.text_rows != ReadOptions().text_rows)
+      warn("{}: --text-rows does nothing: it is for .txt and .md files", data_.string());
     if (dataset_.rows_skipped > 0)
       warn("{}: {} of {} rows skipped as broken", data_.string(), dataset_.rows_skipped, dataset_.rows_read);
     report("warning: ", cut_, fmt::format("cut to {} tokens", options_.max_length));

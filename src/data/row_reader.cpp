@@ -138,8 +138,10 @@ void read_plain_text(TextInput& input, std::string_view unit, RowSink& sink) {
   std::string text, line;
   int64_t first_line = 0;
   const auto end_row = [&] {
-    text.erase(text.find_last_not_of('\n') + 1);
-    if (!text.empty()) sink.add_plain_text(text, first_line);
+    if (!text.empty()) {
+      text.resize(text.find('\n', text.find_last_not_of(" \t\n")));  // the end of its last line with text
+      sink.add_plain_text(text, first_line);
+    }
     text.clear();
   };
   for (int64_t number = input.line(); input.read_line(line); number = input.line()) {

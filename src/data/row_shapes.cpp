@@ -25,6 +25,13 @@ bool is_blank(const Json& value) {
   return value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
 }
 
+std::string keys_of(const Json& row) {
+  Excerpt keys(10);
+  for (const auto& [key, value] : row.get_ref<const Json::object_t&>())
+    keys.add(quote(key) + (value.is_null() ? " (null)" : ""));
+  return keys.empty() ? "no keys" : keys.text();
+}
+
 // A row's values by field, with a note of which were asked for.
 class Fields {
  public:
@@ -55,7 +62,8 @@ class Fields {
   std::string text(std::string_view field) {
     const Json& value = take(field);
     if (value.is_number_integer()) return value.dump();
-    if (value.is_null()) fail("\"{}\" is missing", field);
+    if (value.is_null())
+      fail("\"{0}\" is missing among {1}; --columns {0}=KEY takes it from another key", field, keys_of(row_));
     if (!value.is_string()) fail("\"{}\": expected a string, found {}", field, value.type_name());
     return value.get<std::string>();
   }
@@ -219,13 +227,6 @@ bool fits_columns(const RowShape& shape, const Columns& columns) {
                      [&](const auto& column) { return shape.has(column.first); });
 }
 
-std::string keys_of(const Json& row) {
-  Excerpt keys(10);
-  for (const auto& [key, value] : row.get_ref<const Json::object_t&>())
-    keys.add(quote(key) + (value.is_null() ? " (null)" : ""));
-  return keys.empty() ? "no keys" : keys.text();
-}
-
 const RowShape& shape_of(const Json& row, const Fields& fields, const Columns& columns) {
   const auto filled = [&](const char* field) { return !is_blank(fields.find(field)); };
   if (columns.empty() && filled("text") && filled("messages"))
@@ -244,8 +245,7 @@ const RowShape& shape_of(const Json& row, const Fields& fields, const Columns& c
   }
   fail(
       "expected \"text\", \"messages\", \"conversations\", \"prompt\" and \"completion\", or \"instruction\" "
-      "and "
-      "\"output\", found {}; map other names as in --columns prompt=question,completion=answer",
+      "and \"output\", found {}; map other names as in --columns prompt=question,completion=answer",
       keys_of(row));
 }
 

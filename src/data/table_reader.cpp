@@ -112,6 +112,22 @@ Json row_of_cells(const Cells& names, const Cells& cells) {
   return row;
 }
 
+void add_record(const Cells& names, const Cells& cells, const std::string& file, int64_t line,
+                RowSink& sink) {
+  Json row;
+  try {
+    row = row_of_cells(names, cells);
+    // Tables joined with `cat` repeat the header.
+    const auto same = [](auto& name, auto& cell) { return name == ascii_lower(trim_blanks(cell)); };
+    if (names.size() > 1 && std::equal(names.begin(), names.end(), cells.begin(), same))
+      fail("this row repeats the header");
+  } catch (const Error& error) {
+    sink.add_broken(fmt::format("{}:{}: {}", file, line, error.what()));
+    return;
+  }
+  sink.add_row(row, line);
+}
+
 }  // namespace
 
 void read_table(TextInput& input, char usual_delimiter, RowSink& sink) {
@@ -125,22 +141,14 @@ void read_table(TextInput& input, char usual_delimiter, RowSink& sink) {
   const Cells names = naming(place(), [&] { return column_names(records.cells()); });
   if (names.size() > 1 && records.cells()[1].starts_with(' '))
     warn("{}: the header has a space after its delimiter; such spaces in the rows are kept as text", place());
-  while (records.next()) {
-    Json row;
-    try {
-      row = row_of_cells(names, records.cells());
-    } catch (const Error& error) {
-      sink.add_broken(place() + ": " + error.what());
-      continue;
-    }
-    // Tables joined with `cat` repeat the header.
-    if (const auto same = [](auto& name, auto& cell) { return name == ascii_lower(trim_blanks(cell)); };
-        names.size() > 1 && std::equal(names.begin(), names.end(), records.cells().begin(), same)) {
-      sink.add_broken(place() + ": this row repeats the header");
-      continue;
-    }
-    sink.add_row(row, records.line());
+  const int64_t header_line = records.line();
+  if (!records.next()) return;
+  try {
+    add_record(names, records.cells(), input.name(), records.line(), sink);
+  } catch (const Error& error) {  // which a title above the real header would cause
+    fail("{} (line {} is taken for the header)", error.what(), header_line);
   }
+  while (records.next()) add_record(names, records.cells(), input.name(), records.line(), sink);
 }
 
 }  // namespace temper

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/stopwatch.h"
+#include "infer/engine.h"
 #include "train/trainer.h"
 
 namespace temper {
@@ -17,17 +18,21 @@ using Problem = std::optional<std::string>;
 
 constexpr int kTrainingSteps = 8;
 
-// A two-layer model learns three rows of random tokens by heart.
+DecoderConfig tiny_config() {
+  return {.vocabulary = 96,
+          .width = 128,
+          .mlp_width = 172,
+          .layers = 2,
+          .heads = 2,
+          .kv_heads = 1,
+          .head_size = 64,
+          .context = 64,
+          .norm_epsilon = 1e-5F};
+}
+
+// The model learns three rows of random tokens by heart.
 std::vector<double> train_tiny_model(Backend& backend) {
-  const DecoderConfig config{.vocabulary = 96,
-                             .width = 128,
-                             .mlp_width = 172,
-                             .layers = 2,
-                             .heads = 2,
-                             .kv_heads = 1,
-                             .head_size = 64,
-                             .context = 64,
-                             .norm_epsilon = 1e-5F};
+  const DecoderConfig config = tiny_config();
   Decoder model(backend, config, *random_weights(1), {.lora_rank = 16});
   model.attach(new_adapter(config, 16, 32, 1), true);
   Random random(1);
@@ -55,6 +60,42 @@ Problem compare_training(const TrainingCheck& check) {
     }
   }
   if (!(check.losses.back() < 0.95 * check.losses.front())) return "the loss does not fall";
+  return std::nullopt;
+}
+
+// Every token's log-probability at each step of two answers that run side by side. A bias dictates the
+// answers, so that rounding cannot send two devices different ways.
+std::vector<float> generate_with_tiny_model(Backend& backend) {
+  const DecoderConfig config = tiny_config();
+  Decoder model(backend, config, *random_weights(1));
+  Engine engine(model, nullptr, {.context = 64, .cache_tokens = 128, .streams = 2, .chunk = 64});
+  Random random(1);
+  for (const int32_t length : {41, 5}) {
+    GenerationRequest request{
+        .max_tokens = 4, .sampling = {.logit_bias = {{length, 100}}}, .logprobs = config.vocabulary};
+    for (int i = 0; i < length; ++i)
+      request.prompt.push_back(static_cast<int32_t>(random.below(config.vocabulary)));
+    engine.add(std::move(request));
+  }
+  std::vector<float> logprobs;
+  while (!engine.idle()) {
+    for (const GenerationEvent& event : engine.step()) {
+      if (event.ids != std::vector{static_cast<int32_t>(event.counts.prompt)})
+        fail("sampling does not take a token whose bias is 100");
+      logprobs.resize(logprobs.size() + config.vocabulary);
+      for (const auto& [id, logprob] : event.logprobs[0].top)
+        logprobs.end()[id - config.vocabulary] = logprob;
+    }
+  }
+  return logprobs;
+}
+
+// The logits spread by about 0.2, and bf16 moves them by a few thousandths.
+Problem compare_generation(const std::vector<float>& tested, const std::vector<float>& cpu) {
+  for (size_t i = 0; i < cpu.size(); ++i) {
+    if (!(std::abs(tested[i] - cpu[i]) < 0.03))
+      return fmt::format("a token's log-probability is {:.3f}, but {:.3f} on the CPU", tested[i], cpu[i]);
+  }
   return std::nullopt;
 }
 
@@ -112,6 +153,10 @@ DoctorReport examine(Backend& tested, Backend& cpu) {
                            })
                        ? 1
                        : 0;
+  const auto check_generation = [&] {
+    return compare_generation(generate_with_tiny_model(tested), generate_with_tiny_model(cpu));
+  };
+  report.passed += attempt("generation", check_generation) ? 1 : 0;
   attempt("speed", [&] {
     report.gemm_tflops = measure(
         tested, [](const Tensor& in, const Tensor& out) { return ops::Matmul{.a = in, .b = in, .out = out}; },

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "formats/gguf.h"
 #include "formats/pytorch.h"
 
 namespace temper {
@@ -72,21 +73,27 @@ TensorMap read_shards(const Path& folder, const char* index, TensorMap (*read)(c
   return tensors;
 }
 
+TensorMap read_first_of(const Path& folder, const std::array<WeightFiles, 2>& forms) {
+  for (const auto& [single, index] : forms) {
+    const auto read = Path(single).extension() == ".bin" ? read_pytorch : read_safetensors;
+    if (is_present(folder / single)) return read(folder / single);
+    if (is_present(folder / index)) return read_shards(folder, index, read);
+  }
+  if (!is_present(folder)) fail("{}: no such folder", folder.string());
+  fail("{}: no weights: expected {} or {}, or the index of its shards", folder.string(), forms[0].single,
+       forms[1].single);
+}
+
 Path meta_shard(const Path& folder, size_t number) {
   return folder / fmt::format("consolidated.{:02}.pth", number);
 }
 
 }  // namespace
 
-TensorMap read_checkpoint(const Path& folder) {
-  for (const auto& [single, index] : kWeightFiles) {
-    const auto read = Path(single).extension() == ".bin" ? read_pytorch : read_safetensors;
-    if (is_present(folder / single)) return read(folder / single);
-    if (is_present(folder / index)) return read_shards(folder, index, read);
-  }
-  if (!is_present(folder)) fail("{}: no such folder", folder.string());
-  fail("{}: no weights: expected {} or {}, or the index of its shards", folder.string(),
-       kWeightFiles[0].single, kWeightFiles[1].single);
+TensorMap read_checkpoint(const Path& folder) { return read_first_of(folder, kWeightFiles); }
+
+TensorMap read_diffusers_checkpoint(const Path& folder) {
+  return read_first_of(folder, kDiffusersWeightFiles);
 }
 
 std::vector<Path> meta_shards(const Path& folder) {
@@ -104,6 +111,7 @@ std::vector<Path> meta_shards(const Path& folder) {
 }
 
 bool has_weights(const Path& folder) {
+  if (is_gguf_file(folder)) return true;
   const auto is_there = [&](const WeightFiles& files) {
     return is_present(folder / files.single) || is_present(folder / files.index);
   };

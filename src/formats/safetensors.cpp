@@ -17,6 +17,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "formats/mapping.h"
+#include "formats/safetensors_header.h"
 
 namespace temper {
 namespace {
@@ -179,6 +180,13 @@ TensorMap read_safetensors(const Path& file) {
   return tensors;
 }
 
+std::string read_safetensors_note(const Path& file, const std::string& key) {
+  const MappedFile mapping(file);
+  const auto header = parse_json<SortedJson>(header_of(file, mapping.bytes()), file.string());
+  const auto place = SortedJson::json_pointer() / std::string(kMetadataKey) / key;
+  return header.contains(place) && header.at(place).is_string() ? header.at(place).get<std::string>() : "";
+}
+
 void release_pages(const HostTensor& tensor) {
   // On memory that has no file behind it, MADV_DONTNEED would zero the values.
   if (std::get_deleter<Unmap>(tensor.owner) == nullptr) return;
@@ -187,29 +195,34 @@ void release_pages(const HostTensor& tensor) {
           MADV_DONTNEED);
 }
 
-void write_safetensors(const Path& file, const TensorMap& tensors) {
+std::string safetensors_header(const OrderedTensors& tensors) {
   std::string header = fmt::format(R"({{"{}":{{"format":"pt"}})", kMetadataKey);
-  std::vector<std::string_view> data;
   int64_t offset = 0;
-  for (const auto& [type_name, type] : kTypes) {
-    for (const auto& [name, tensor] : tensors) {
-      if (tensor.type != type) continue;
-      TEMPER_ASSERT(name != kMetadataKey);
-      header += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", to_text(name),
-                            type_name, fmt::join(tensor.shape, ","), offset, offset + tensor.bytes());
-      data.emplace_back(static_cast<const char*>(tensor.data), tensor.bytes());
-      offset += tensor.bytes();
-    }
+  for (const auto& [name, tensor] : tensors) {
+    const auto* known = std::ranges::find(kTypes, tensor.type, &std::pair<std::string_view, DType>::second);
+    TEMPER_ASSERT(known != kTypes.end() && name != kMetadataKey);
+    header += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", to_text(name),
+                          known->first, fmt::join(tensor.shape, ","), offset, offset + tensor.bytes());
+    offset += tensor.bytes();
   }
-  TEMPER_ASSERT(data.size() == tensors.size());  // the format has no quantised types
   header += '}';
   header.resize(round_up(std::ssize(header), kLengthBytes), ' ');  // aligns the data
-
-  AtomicFile output(file);
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{header.size()});
-  output.write({length.data(), length.size()});
-  output.write(header);
-  for (const std::string_view bytes : data) output.write(bytes);
+  return std::string(length.data(), length.size()) + header;
+}
+
+void write_safetensors(const Path& file, const TensorMap& tensors) {
+  OrderedTensors ordered;
+  for (const auto& [type_name, type] : kTypes) {
+    for (const auto& [name, tensor] : tensors) {
+      if (tensor.type == type) ordered.emplace_back(name, tensor);
+    }
+  }
+  TEMPER_ASSERT(ordered.size() == tensors.size());  // the format has no quantised types
+  AtomicFile output(file);
+  output.write(safetensors_header(ordered));
+  for (const auto& [name, tensor] : ordered)
+    output.write({static_cast<const char*>(tensor.data), static_cast<size_t>(tensor.bytes())});
   output.commit();
 }
 

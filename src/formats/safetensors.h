@@ -14,6 +14,9 @@ using TensorMap = std::map<std::string, HostTensor>;
 // I32, I8 and U8, and any other is refused by the tensor's name.
 TensorMap read_safetensors(const Path& file);
 
+// The text under `key` in a file's metadata, or nothing.
+std::string read_safetensors_note(const Path& file, const std::string& key);
+
 // Gives back the memory that reading a tensor of read_safetensors() took. The tensor stays valid, and is
 // paged in again if it is read. Any other tensor is left alone.
 void release_pages(const HostTensor& tensor);

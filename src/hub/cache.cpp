@@ -1,7 +1,6 @@
 #include "hub/cache.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -22,14 +21,6 @@ int open_or_create(const Path& file, int flags) {
   const int descriptor = open(file.c_str(), flags | O_CREAT | O_CLOEXEC, 0666);
   if (descriptor < 0) fail("{}: cannot write: {}", file.string(), std::strerror(errno));
   return descriptor;
-}
-
-// 0, or the error number.
-int take_lock(int descriptor, const Path& file) {
-  if (flock(descriptor, LOCK_EX | LOCK_NB) == 0) return 0;
-  if (errno != EWOULDBLOCK) return errno;
-  inform("waiting for another program's download, which holds {}", file.string());
-  return flock(descriptor, LOCK_EX) == 0 ? 0 : errno;
 }
 
 }  // namespace
@@ -60,9 +51,10 @@ bool ModelCache::has(const std::string& commit, const std::string& file) const {
 
 void ModelCache::link(const std::string& commit, const std::string& file, const std::string& etag) const {
   if (has(commit, file)) return;  // another process linked it while we waited for the lock
-  make_folders(snapshot(commit));
-  fs::remove(snapshot(commit) / file);  // a link whose blob was deleted
-  fs::create_symlink(Path("../../blobs") / etag, snapshot(commit) / file);
+  const Path path = snapshot(commit) / file;
+  make_folders(path.parent_path());
+  fs::remove(path);  // a link whose blob was deleted
+  fs::create_symlink(blob(etag).lexically_relative(path.parent_path()), path);
 }
 
 bool ModelCache::is_absent(const std::string& commit, const std::string& file) const {
@@ -73,19 +65,13 @@ void ModelCache::mark_absent(const std::string& commit, const std::string& file)
   close(open_or_create(folder_ / ".no_exist" / commit / file, O_WRONLY));
 }
 
-FileLock::FileLock(const Path& file) {
-  for (;;) {
-    descriptor_ = open_or_create(file, O_RDWR);
-    const int error = take_lock(descriptor_, file);
-    // Python's filelock may delete the file as it lets go, and a lock on a deleted file excludes nobody.
-    struct stat status{};
-    if (error == 0 && (fstat(descriptor_, &status) != 0 || status.st_nlink > 0)) return;
-    close(descriptor_);
-    if (error != 0) fail("{}: cannot lock: {}", file.string(), std::strerror(error));
-  }
+std::optional<std::string> id_of_cache_folder(const Path& folder) {
+  constexpr std::string_view kPrefix = "models--";
+  std::string name = folder.filename().string();
+  const size_t dashes = name.find("--", kPrefix.size());
+  if (!name.starts_with(kPrefix) || dashes == std::string::npos) return std::nullopt;
+  return name.replace(dashes, 2, "/").substr(kPrefix.size());
 }
-
-FileLock::~FileLock() { close(descriptor_); }
 
 PartialBlob::PartialBlob(const Path& blob)
     : blob_(blob),

@@ -40,17 +40,8 @@ class ModelCache {
   std::string revision_;
 };
 
-// An exclusive flock. The system releases it when its process dies.
-class FileLock {
- public:
-  explicit FileLock(const Path& file);
-  ~FileLock();
-  FileLock(const FileLock&) = delete;
-  FileLock& operator=(const FileLock&) = delete;
-
- private:
-  int descriptor_ = -1;
-};
+// "OWNER/NAME", if `folder` is named as a model's folder in the cache.
+std::optional<std::string> id_of_cache_folder(const Path& folder);
 
 // BLOB.incomplete, which outlives a failure so that the download can go on from there.
 class PartialBlob {

@@ -2,16 +2,14 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <array>
-#include <utility>
 #include <vector>
 
 #include "base/error.h"
 #include "base/log.h"
-#include "formats/checkpoint.h"
-#include "hub/cache.h"
-#include "hub/remote.h"
+#include "formats/gguf.h"
+#include "hub/fetcher.h"
+#include "hub/gguf_choice.h"
 
 namespace temper {
 namespace {
@@ -29,36 +27,42 @@ constexpr std::array kSmallFiles{kConfigFile,
 // Wanted only in place of tokenizer.json.
 constexpr const char* kTokenizerModelFile = "tokenizer.model";
 constexpr const char* kAddedTokensFile = "added_tokens.json";
+constexpr const char* kIsImageModel = "this is an image model, for `temper image` and `temper train`";
 
-// The files of the weights that would be read from this snapshot.
-std::set<std::string> cached_weight_files(const ModelCache& cache, const std::string& commit) {
-  for (const auto& [single, index] : kWeightFiles) {
-    if (cache.has(commit, single)) return {single};
-    if (cache.has(commit, index)) return shards_of(cache.snapshot(commit) / index);
+// The cached GGUF file that `id` chooses, if all its parts are there.
+std::optional<Path> cached_gguf(const ModelCache& cache, const ModelId& id) {
+  const std::optional<std::string> commit = cache.commit();
+  if (!commit) return std::nullopt;
+  std::vector<std::string> names;
+  for (const Path& file : gguf_models_in(cache.snapshot(*commit))) names.push_back(file.filename());
+  names = gguf_files_matching(names, id.gguf);
+  if (names.size() != 1) return std::nullopt;
+  for (const Path& part : gguf_parts(names[0])) {
+    if (!cache.has(*commit, part)) return std::nullopt;
   }
-  return {kWeightsFile};
+  return cache.snapshot(*commit) / names[0];
 }
 
-// The first file that the cache lacks and the model cannot do without.
-std::optional<std::string> first_missing(const ModelCache& cache, ModelFiles files) {
-  const auto commit = cache.commit();
-  if (!commit) return "copy of it";
-  std::vector<std::string> needed{cache.has(*commit, kTokenizerModelFile) ? kTokenizerModelFile
-                                                                          : kTokenizerFile};
+std::optional<std::string> first_missing(const ModelCache& cache, const std::string& commit,
+                                         const ModelId& id, ModelFiles files) {
+  if (!id.gguf.empty()) return cached_gguf(cache, id) ? std::nullopt : std::optional(id.gguf);
+  std::vector<std::string> needed{cache.has(commit, kTokenizerModelFile) ? kTokenizerModelFile
+                                                                         : kTokenizerFile};
   if (files == ModelFiles::kAll) {
     needed.emplace_back(kConfigFile);
-    const auto weights = cached_weight_files(cache, *commit);
+    const auto weights = cached_weight_files(cache, commit, "", kWeightFiles);
     needed.insert(needed.end(), weights.begin(), weights.end());
   }
   for (const std::string& file : needed) {
-    if (!cache.has(*commit, file)) return file;
+    if (!cache.has(commit, file)) return file;
   }
   return std::nullopt;
 }
 
 // Another program may have cached only some of the files that set stop tokens and the chat template.
-Path use_unchecked(const std::string& model, const ModelCache& cache) {
-  const std::string commit = cache.commit().value();
+Path use_unchecked(const std::string& model, const ModelId& id, const ModelCache& cache,
+                   const std::string& commit) {
+  if (!id.gguf.empty()) return cached_gguf(cache, id).value();
   std::vector<std::string> unknown;
   for (const char* file : kSmallFiles) {
     if (!cache.has(commit, file) && !cache.is_absent(commit, file)) unknown.emplace_back(file);
@@ -69,111 +73,39 @@ Path use_unchecked(const std::string& model, const ModelCache& cache) {
   return cache.snapshot(commit);
 }
 
-// Brings one commit's files from the hub into the cache.
-class Fetcher {
- public:
-  Fetcher(RemoteModel& remote, const ModelCache& cache, std::string commit)
-      : remote_(remote), cache_(cache), commit_(std::move(commit)) {}
-
-  void fetch_small_files() {
-    bool any = false;
-    for (const char* file : kSmallFiles) any |= fetch(file);
-    if (!cache_.has(commit_, kTokenizerFile) && fetch(kTokenizerModelFile)) {
-      any = true;
-      fetch(kAddedTokensFile);
-    }
-    if (!any) remote_.fail_not_found();
+// The tokenizer is in the file, so the whole of it comes whatever is wanted.
+Path update_gguf(RemoteModel& remote, const ModelCache& cache, const ModelId& id) {
+  if (const auto cached = cached_gguf(cache, id); cached && is_commit(id.revision)) return *cached;
+  const RemoteListing listing = remote.list(id.revision);
+  const std::string file = choose_gguf_file(listing.files, id.gguf);
+  Fetcher fetcher(remote, cache, listing.commit);
+  for (const Path& part : gguf_parts(file)) {
+    if (!fetcher.fetch(part)) fail("the hub does not have {}", part.string());
   }
+  cache.set_commit(listing.commit);
+  return cache.snapshot(listing.commit) / file;
+}
 
-  void fetch_weights() {
-    for (const auto& [single, index] : kWeightFiles) {
-      if (fetch(single)) return;
-      if (!fetch(index)) continue;
-      for (const std::string& shard : shards_of(cache_.snapshot(commit_) / index)) {
-        if (!fetch(shard)) fail("{} lists {}, which the hub does not have", index, shard);
-      }
-      return;
-    }
-    fail("it has neither {} nor {}, whole or in shards; weights in other formats are not downloaded",
-         kWeightFiles[0].single, kWeightFiles[1].single);
-  }
-
- private:
-  // Whether the commit has this file.
-  bool fetch(const std::string& name) {
-    if (cache_.has(commit_, name)) return true;
-    if (cache_.is_absent(commit_, name)) return false;
-    const RemoteFile file = remote_.look_up(commit_, name);
-    if (!file.exists) {
-      // A mirror's bare 404 may mean only that it lacks the file today, and a mark is never looked at again.
-      if (file.commit == commit_) cache_.mark_absent(commit_, name);
-      return false;
-    }
-    const FileLock lock(cache_.lock_file(file.etag));
-    const Path blob = cache_.blob(file.etag);
-    if (!fs::exists(blob) || static_cast<int64_t>(fs::file_size(blob)) != file.size) {
-      PartialBlob partial(blob);
-      require_space(file, partial);
-      remote_.download(file, partial);
-    }
-    cache_.link(commit_, name, file.etag);
-    return true;
-  }
-
-  void require_space(const RemoteFile& file, const PartialBlob& partial) const {
-    const Path folder = cache_.blob(file.etag).parent_path();
-    const fs::space_info space = fs::space(folder);
-    const int64_t wanted = file.size - partial.size();
-    // Some network file systems report no capacity at all.
-    if (space.capacity > 0 && std::cmp_greater(wanted, space.available)) {
-      fail("{} needs {}, but {} has {} free; make room, or set HF_HOME to another disk", file.name,
-           format_bytes(wanted), folder.string(), format_bytes(static_cast<int64_t>(space.available)));
-    }
-  }
-
-  RemoteModel& remote_;
-  const ModelCache& cache_;
-  std::string commit_;
-};
-
-Path update(RemoteModel& remote, const ModelCache& cache, const std::string& revision, ModelFiles files) {
-  // Every file then comes from this one commit, even if the branch moves meanwhile.
-  const std::string commit = is_commit(revision) ? revision : remote.look_up(revision, kConfigFile).commit;
-  if (commit.empty()) remote.fail_not_found();
+Path update_files(RemoteModel& remote, const ModelCache& cache, const std::string& revision,
+                  ModelFiles files) {
+  const std::string commit = current_commit(remote, revision, kConfigFile);
   Fetcher fetcher(remote, cache, commit);
-  fetcher.fetch_small_files();
-  if (files == ModelFiles::kAll) fetcher.fetch_weights();
+  bool any = false;
+  for (const char* file : kSmallFiles) any |= fetcher.fetch(file);
+  if (!cache.has(commit, kTokenizerFile) && fetcher.fetch(kTokenizerModelFile)) {
+    any = true;
+    fetcher.fetch(kAddedTokensFile);
+  }
+  if (!any && fetcher.fetch(kPipelineIndexFile)) throw Error(kIsImageModel);
+  if (!any) remote.fail_not_found();
+  if (files == ModelFiles::kAll && !fetcher.fetch_weights("", kWeightFiles)) {
+    fail(
+        "it has neither {} nor {}, whole or in shards; for a GGUF file, write owner/name:Q4_K_M or "
+        "owner/name:FILE.gguf",
+        kWeightFiles[0].single, kWeightFiles[1].single);
+  }
   cache.set_commit(commit);  // last, so that an older, complete snapshot serves until this one is whole
   return cache.snapshot(commit);
-}
-
-Path update_or_use_cache(const std::string& model, const ModelId& id, ModelFiles files,
-                         const HubSettings& settings) {
-  const ModelCache cache(settings.cache, id);
-  const auto missing = first_missing(cache, files);
-  if (settings.offline) {
-    if (!missing) return use_unchecked(model, cache);
-    fail("{}: no such folder, HF_HUB_OFFLINE is set, and the cache in {} has no {}", model,
-         settings.cache.string(), *missing);
-  }
-  try {
-    RemoteModel remote(settings, id);
-    remote.set_patient(missing.has_value());
-    return update(remote, cache, id.revision, files);
-  } catch (const Error& error) {
-    if (missing && dynamic_cast<const NetworkError*>(&error) != nullptr)
-      fail("{}: no such folder or complete cached copy, and {}", model, error.what());
-    if (missing) fail("{}: {}", model, error.what());
-    warn("{}: using the cached copy (commit {:.7}): {}", model, cache.commit().value(), error.what());
-    return use_unchecked(model, cache);
-  }
-}
-
-ModelId id_of(const std::string& model) {
-  if (const auto id = parse_model_id(model)) return *id;
-  const bool printable = std::none_of(model.begin(), model.end(), [](unsigned char c) { return c < ' '; });
-  fail("{}: no such folder, and not a Hugging Face id (owner/name or owner/name@revision)",
-       printable && !model.empty() ? model : fmt::format("{:?}", model));
 }
 
 }  // namespace
@@ -181,24 +113,38 @@ ModelId id_of(const std::string& model) {
 Path locate_model(const std::string& model, ModelFiles files) {
   std::error_code error;
   const fs::file_status status = fs::status(model, error);
-  if (fs::is_directory(status)) return model;
-  if (fs::exists(status)) fail("{}: expected a model's folder, found a file", model);
+  if (std::error_code ignored; fs::exists(Path(model) / kPipelineIndexFile, ignored) &&
+                               !fs::exists(Path(model) / kConfigFile, ignored))
+    fail("{}: {}", model, kIsImageModel);
+  if (fs::is_directory(status) || is_gguf_file(model)) return model;
+  if (fs::exists(status) && model.ends_with(".safetensors"))
+    fail(
+        "{}: expected a model's folder, as Transformers or diffusers saves it; single-file checkpoints do "
+        "not load",
+        model);
+  if (fs::exists(status)) fail("{}: expected a model's folder, found a file that is not GGUF", model);
   if (error == std::errc::permission_denied) fail("{}: cannot open: {}", model, error.message());
+  if (model.ends_with(".gguf") && model.find(':') == std::string::npos)
+    fail("{}: no such file; for one on the Hugging Face hub, write owner/name:FILE.gguf", model);
 
-  // "models/lama", beside a folder called models, is far likelier a slip than somebody's model on the hub.
-  const ModelId id = id_of(model);
-  if (model.find('@') == std::string::npos && fs::is_directory(id.owner, error))
+  if (is_mistyped_path(model, id_of(model)))
     fail("{0}: no such folder; for the Hugging Face model of that name, write {0}@main", model);
   return download_model(model, files, HubSettings::from_environment());
 }
 
 Path download_model(const std::string& id, ModelFiles files, const HubSettings& settings) {
-  try {
-    return update_or_use_cache(id, id_of(id), files, settings);
-  } catch (const fs::filesystem_error& error) {
-    const Path& path = error.path2().empty() ? error.path1() : error.path2();
-    fail("{}: cannot use the cache: {}", path.string(), error.code().message());
-  }
+  const ModelId parsed = id_of(id);
+  const auto missing = [&](const ModelCache& cache, const std::string& commit) {
+    return first_missing(cache, commit, parsed, files);
+  };
+  const auto update = [&](RemoteModel& remote, const ModelCache& cache) {
+    return parsed.gguf.empty() ? update_files(remote, cache, parsed.revision, files)
+                               : update_gguf(remote, cache, parsed);
+  };
+  const auto use_cached = [&](const ModelCache& cache, const std::string& commit) {
+    return use_unchecked(id, parsed, cache, commit);
+  };
+  return update_or_use_cache(id, parsed, settings, {missing, update, use_cached});
 }
 
 }  // namespace temper

@@ -9,6 +9,7 @@ namespace {
 
 constexpr size_t kMaxName = 96;  // the hub's own limit
 constexpr size_t kMaxRevision = 200;
+constexpr size_t kMaxFileName = 200;
 constexpr size_t kMaxEtag = 128;
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
@@ -35,14 +36,21 @@ bool is_revision(std::string_view text) {
 
 std::optional<ModelId> parse_model_id(std::string_view text) {
   const size_t at = text.find('@');
-  const std::string_view repository = text.substr(0, at);
+  const size_t colon = text.substr(0, at).find(':');
+  const std::string_view repository = text.substr(0, std::min(at, colon));
   const size_t slash = repository.find('/');
   if (slash == repository.npos) return std::nullopt;
   ModelId id{.owner = std::string(repository.substr(0, slash)),
              .name = std::string(repository.substr(slash + 1)),
              .revision = std::string(at == text.npos ? "main" : text.substr(at + 1))};
   if (!is_name(id.owner) || !is_name(id.name) || !is_revision(id.revision)) return std::nullopt;
-  return id;
+  if (colon == text.npos) return id;
+  id.gguf = text.substr(0, at).substr(colon + 1);
+  return is_file_name(id.gguf) ? std::optional(id) : std::nullopt;
+}
+
+bool is_file_name(std::string_view text) {
+  return is_word(text, "._-+", kMaxFileName) && !text.starts_with('.');
 }
 
 bool is_commit(std::string_view text) {

@@ -4,12 +4,14 @@
 #include <thread>
 #include <utility>
 
+#include "base/json.h"
 #include "base/log.h"
 #include "base/stopwatch.h"
 
 namespace temper {
 namespace {
 
+constexpr int64_t kMaxListingBytes = 8 * kMiB;
 constexpr int kMaxRedirects = 10;
 constexpr int kMaxFailures = 4;  // in a row, with no new bytes between them
 
@@ -44,19 +46,55 @@ std::string progress_line(const RemoteFile& file, int64_t done, double bytes_per
 RemoteModel::RemoteModel(HubSettings settings, ModelId id)
     : settings_(std::move(settings)), id_(std::move(id)), origin_(origin_of(settings_.endpoint).value()) {}
 
-RemoteFile RemoteModel::look_up(const std::string& revision, const std::string& file) {
-  HttpRequest request = request_for(revision, file);
-  request.timeout_s = settings_.lookup_timeout_s;
-  HttpReply reply;
-  for (int failures = 1; reply.status == 0; ++failures) {
+// For a short answer, which is asked for again from its start.
+HttpReply RemoteModel::ask(const std::function<HttpRequest()>& make_request) {
+  for (int failures = 1;; ++failures) {
     try {
-      reply = follow(request);
+      HttpRequest request = make_request();
+      request.timeout_s = settings_.lookup_timeout_s;
+      return follow(request);
     } catch (const NetworkError& error) {
       if (!patient_) throw;
       pause_after(error, failures);
     }
   }
+}
 
+RemoteListing RemoteModel::list(const std::string& revision) {
+  std::string body;
+  const auto receive = [&](const HttpReply& /*reply*/, std::string_view bytes) {
+    body += bytes;
+    if (std::ssize(body) > kMaxListingBytes)
+      fail("its list of files is over {}", format_bytes(kMaxListingBytes));
+  };
+  const HttpReply reply = ask([&] {
+    body.clear();
+    return HttpRequest{.url = fmt::format("{}/api/models/{}/{}/revision/{}", settings_.endpoint, id_.owner,
+                                          id_.name, url_escape(revision)),
+                       .token = settings_.token,
+                       .receive = receive};
+  });
+  if (reply.status == 404 && reply.header("x-error-code").empty()) fail_not_found();
+  if (!reply.succeeded()) fail_for(reply, "the list of files");
+
+  const auto answer = parse_json<SortedJson>(body, "the list of files");
+  const auto text_at = [](const SortedJson& object, const char* key) {
+    return object.contains(key) && object[key].is_string() ? object[key].get<std::string>() : "";
+  };
+  RemoteListing listing{text_at(answer, "sha")};
+  if (!is_commit(listing.commit) || !answer.contains("siblings"))
+    fail("{} does not answer as a Hugging Face hub: expected a commit and a list of files", origin_);
+  if (is_commit(revision) && listing.commit != revision)
+    fail("wanted commit {}, but {} offers {}", revision, origin_, listing.commit);
+  for (const SortedJson& entry : answer["siblings"]) {
+    if (std::string name = text_at(entry, "rfilename"); is_file_name(name))
+      listing.files.push_back(std::move(name));
+  }
+  return listing;
+}
+
+RemoteFile RemoteModel::look_up(const std::string& revision, const std::string& file) {
+  const HttpReply reply = ask([&] { return request_for(revision, file); });
   const std::string commit = reply.header("x-repo-commit");
   const std::string code = reply.header("x-error-code");
   if (reply.status == 404 && (code.empty() || code == "EntryNotFound"))
@@ -131,9 +169,10 @@ void RemoteModel::download_rest(const RemoteFile& file, PartialBlob& blob,
 }
 
 HttpRequest RemoteModel::request_for(const std::string& revision, const std::string& file) const {
-  return {.url = fmt::format("{}/{}/{}/resolve/{}/{}", settings_.endpoint, id_.owner, id_.name,
-                             url_escape(revision), url_escape(file)),
-          .token = settings_.token};
+  std::string url =
+      fmt::format("{}/{}/{}/resolve/{}", settings_.endpoint, id_.owner, id_.name, url_escape(revision));
+  for (const Path& part : Path(file)) url += "/" + url_escape(part.string());
+  return {.url = url, .token = settings_.token};
 }
 
 // The last reply of a chain of redirects, with what the earlier ones said about the file.

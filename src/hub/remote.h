@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "hub/cache.h"
 #include "hub/http.h"
@@ -19,6 +20,11 @@ struct RemoteFile {
   int64_t size = 0;
 };
 
+struct RemoteListing {
+  std::string commit;
+  std::vector<std::string> files;  // those at the top
+};
+
 // One model on the hub. Errors are clauses for the caller to put after the model's name.
 class RemoteModel {
  public:
@@ -28,6 +34,7 @@ class RemoteModel {
   void set_patient(bool patient) { patient_ = patient; }
 
   RemoteFile look_up(const std::string& revision, const std::string& file);
+  RemoteListing list(const std::string& revision);
 
   // Completes `blob`, from wherever an earlier attempt stopped.
   void download(const RemoteFile& file, PartialBlob& blob);
@@ -37,6 +44,7 @@ class RemoteModel {
  private:
   HttpRequest request_for(const std::string& revision, const std::string& file) const;
   HttpReply follow(HttpRequest request);
+  HttpReply ask(const std::function<HttpRequest()>& make_request);
   void download_rest(const RemoteFile& file, PartialBlob& blob, const std::function<void()>& on_progress);
   void pause_after(const NetworkError& error, int failures) const;
   [[noreturn]] void fail_for(const HttpReply& reply, const std::string& file) const;

@@ -1,27 +1,28 @@
 #include "infer/reply.h"
 
-#include "text/stream_decoder.h"
-
 namespace temper {
 
-Reply generate_reply(Session& session, const TextCodec& codec, std::vector<int32_t> prompt, Sampler& sampler,
-                     const ReplyOptions& options) {
-  Reply reply;
-  StreamDecoder decoder(codec, options.continues_text);
-  const auto emit = [&](const std::string& chunk) {
-    reply.text += chunk;
-    return !options.on_text || options.on_text(chunk);
-  };
-  session.generate(std::move(prompt), options.max_tokens, sampler, [&](int32_t id) {
-    if (codec.is_stop(id)) {
-      reply.ending = Ending::kStopToken;
-    } else {
-      reply.ids.push_back(id);
-      if (!emit(decoder.push(id))) reply.ending = Ending::kCancelled;
+void append(GenerationEvent& whole, const GenerationEvent& next) {
+  whole.text += next.text;
+  whole.ids.insert(whole.ids.end(), next.ids.begin(), next.ids.end());
+  whole.logprobs.insert(whole.logprobs.end(), next.logprobs.begin(), next.logprobs.end());
+  whole.ending = next.ending;
+  whole.counts = next.counts;
+}
+
+GenerationEvent generate_reply(Engine& engine, GenerationRequest request,
+                               const std::function<bool(const std::string&)>& on_text) {
+  TEMPER_ASSERT(engine.idle());
+  GenerationEvent reply{.request = engine.add(std::move(request))};
+  while (!reply.ending) {
+    const size_t shown = reply.text.size();
+    for (const GenerationEvent& event : engine.step()) append(reply, event);
+    if (on_text && !on_text(reply.text.substr(shown)) && !reply.ending) {
+      engine.cancel(reply.request);
+      reply.ending = Ending::kCancelled;
     }
-    return reply.ending == Ending::kLength;
-  });
-  emit(decoder.finish());
+  }
+  if (reply.ending == Ending::kNotFinite) throw Error(kNotFiniteMessage);
   return reply;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <set>
 #include <string>
 
@@ -20,23 +21,39 @@ struct Adapter {
   std::string base_model;     // a folder or a Hugging Face id
   std::string base_revision;  // the id's commit; may be empty
   double dropout = 0;
-  // Which modules are adapted, by their paths or the ends of their paths. With no targets (PEFT also takes a
-  // regular expression, which is not read) they are those that have tensors. Only `targets` is written.
+  // Which modules are adapted, by their paths or the ends of their paths. With neither targets nor a pattern
+  // for them, they are those that have tensors. Only `targets` is written.
   std::set<std::string> targets;
   std::set<std::string> excluded;
   std::set<std::string> layers;  // their numbers; all if empty
-  TensorMap tensors;             // under PEFT's keys
-  Path source;                   // the weights' file, for messages
+  // Where PEFT's settings have a regular expression in place of a list. Each takes a module's path.
+  std::function<bool(const std::string&)> target_pattern, excluded_pattern;
+  // The embeddings and the head, if the adapter replaces them: PEFT's modules_to_save.
+  std::set<std::string> whole_modules;
+  bool ties_whole_modules = false;  // they are one matrix, as in the base: PEFT's ensure_weight_tying
+  bool multimodal = false;          // as in DecoderConfig: the file's keys have a longer path than those here
+  TensorMap tensors;                // under PEFT's keys
+  bool for_images = false;          // PEFT has no task type for that
+  Path source;                      // the weights' file, for messages
 
   bool adapts(const std::string& module) const;
   float scale() const;
 };
 
+// Whether a target is the module's path or an end of it.
+bool names_module(const std::string& target, const std::string& module);
+
 // PEFT's key for matrix 'A' or 'B' of a module.
 std::string adapter_key(const std::string& module, char matrix);
+
+// PEFT's key for the weight of one of `whole_modules`: kEmbeddingModule or kHeadModule.
+std::string whole_module_key(const std::string& module);
 
 // A setting that would change the result and that Temper lacks (DoRA, per-module ranks...) is an Error.
 Adapter read_adapter(const Path& folder);
 void write_adapter(const Path& folder, const Adapter& adapter);
+
+// The base model that an adapter's folder names, as MODEL would: a path, or an id with any "@commit".
+std::string base_of_adapter(const Path& folder);
 
 }  // namespace temper

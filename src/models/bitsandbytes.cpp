@@ -3,9 +3,8 @@
 //   4 bits  W                                  ceil(n / 2) bytes of codes, under any type
 //           W.quant_state.bitsandbytes__nf4    (or __fp4) the bytes of a JSON object
 //           W.quant_map                        the 16 values
-//           W.absmax                           a scale for each block, or with double quantisation its u8
-//           code W.nested_absmax, .nested_quant_map with double quantisation: the groups' scales, and 256
-//           values
+//           W.absmax                           a scale for each block, or if nested its u8 code
+//           W.nested_absmax, .nested_quant_map if nested: the groups' scales, and 256 values
 //   8 bits  W                                  i8 [rows, cols]
 //           <module>.SCB                       each row's largest magnitude
 //           <module>.weight_format             0, for row by row; older files lack it
@@ -168,6 +167,21 @@ HostTensor take_8bit(TensorMap& tensors, const std::string& name, int64_t rows, 
   return matrix.tensor;
 }
 
+// Its length does not depend on the offset, so that a file can be laid out before its tensors are known.
+HostTensor state_tensor(const std::vector<int64_t>& shape, std::string_view decoded_type, float offset) {
+  constexpr int64_t kStateBytes = 256;
+  auto text = std::make_shared<std::string>(to_text({{"quant_type", "nf4"},
+                                                     {"blocksize", kQuantizedBlock},
+                                                     {"dtype", decoded_type},
+                                                     {"shape", shape},
+                                                     {"nested_blocksize", kBlocksPerGroup},
+                                                     {"nested_dtype", "float32"},
+                                                     {"nested_offset", offset}}));
+  TEMPER_ASSERT(std::ssize(*text) <= kStateBytes);
+  text->resize(kStateBytes, ' ');
+  return {DType::kU8, {kStateBytes}, text->data(), text};
+}
+
 }  // namespace
 
 // The other keys say how the tensors were made, which each of them shows for itself.
@@ -207,6 +221,38 @@ HostTensor take_bitsandbytes(TensorMap& tensors, const std::string& name, int64_
   const DType type = bitsandbytes_type(tensors, name).value();
   return type == DType::kInt8 ? take_8bit(tensors, name, rows, cols)
                               : take_4bit(tensors, name, type, rows, cols);
+}
+
+TensorMap bitsandbytes_parts(const std::string& name, const HostTensor& matrix,
+                             std::string_view decoded_type) {
+  TEMPER_ASSERT(matrix.type == DType::kNF4);
+  const QuantizedLayout layout = quantized_layout(matrix.type, matrix.shape[0], matrix.shape[1]);
+  const auto* bytes = static_cast<const char*>(matrix.data);
+  const auto part = [&](DType type, std::vector<int64_t> shape, int64_t at) {
+    return HostTensor{type, std::move(shape), bytes == nullptr ? nullptr : bytes + at, matrix.owner};
+  };
+  const auto table = [&](int64_t first, int64_t count) {
+    return part(DType::kF32, {count}, layout.tables + 4 * first);
+  };
+  const int64_t blocks = ceil_div(matrix.count(), kQuantizedBlock);
+  const float offset = bytes == nullptr ? 0 : table(kScaleOffsetAt, 1).to_floats()[0];
+  return {
+      {name, part(DType::kU8, {ceil_div(matrix.count(), 2), 1}, 0)},
+      {name + ".absmax", part(DType::kU8, {blocks}, layout.scales)},
+      {name + ".nested_absmax", part(DType::kF32, {ceil_div(blocks, kBlocksPerGroup)}, layout.group_scales)},
+      {name + ".quant_map", table(kValuesAt, 16)},
+      {name + ".nested_quant_map", table(kScaleValuesAt, 256)},
+      {state_name(name, "nf4"), state_tensor(matrix.shape, decoded_type, offset)}};
+}
+
+Json bitsandbytes_config(std::string_view decoded_type) {
+  return {{"quant_method", "bitsandbytes"},
+          {"load_in_4bit", true},
+          {"load_in_8bit", false},
+          {"bnb_4bit_quant_type", "nf4"},
+          {"bnb_4bit_use_double_quant", true},
+          {"bnb_4bit_quant_storage", "uint8"},
+          {"bnb_4bit_compute_dtype", decoded_type}};
 }
 
 }  // namespace temper

@@ -20,4 +20,12 @@ std::optional<DType> bitsandbytes_type(const TensorMap& tensors, const std::stri
 // the tensor but not the file.
 HostTensor take_bitsandbytes(TensorMap& tensors, const std::string& name, int64_t rows, int64_t cols);
 
+// The reverse, for a kNF4 matrix: the tensors that stand for the weight `name`, which Transformers decodes to
+// the type it calls `decoded_type`. A matrix without data gives only their types and shapes.
+TensorMap bitsandbytes_parts(const std::string& name, const HostTensor& matrix,
+                             std::string_view decoded_type);
+
+// config.json's "quantization_config" for a checkpoint whose projections are such.
+Json bitsandbytes_config(std::string_view decoded_type);
+
 }  // namespace temper

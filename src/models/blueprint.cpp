@@ -1,11 +1,41 @@
 #include "models/blueprint.h"
 
+#include "base/error.h"
 #include "base/log.h"
-#include "models/decoder_layer.h"
+#include "models/tensor_names.h"
 
 namespace temper {
+namespace {
+
+// Transformers 4.52 moved the parts of a model that also sees; checkpoints have either order of prefixes.
+TensorMap language_part(TensorMap tensors, const Path& source) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 2> kRenamed{
+      {{"language_model.", ""}, {"model.language_model.", "model."}}};
+  TensorMap kept;
+  int64_t left_out = 0;
+  for (auto& [stored_name, tensor] : tensors) {
+    std::string name = stored_name;
+    const std::string_view part = std::string_view(stored_name).substr(name.starts_with("model.") ? 6 : 0);
+    if (part.starts_with("vision_tower.") || part.starts_with("multi_modal_projector.")) {
+      ++left_out;
+      continue;
+    }
+    for (const auto& [from, to] : kRenamed) {
+      if (name.starts_with(from)) name.replace(0, from.size(), to);
+    }
+    if (!kept.emplace(name, std::move(tensor)).second)
+      fail("{}: the tensor {:?} is there under two names", source.string(), name);
+  }
+  if (left_out > 0)
+    inform("{}: only the language model is used; the vision tower's {} tensors are left out", source.string(),
+           left_out);
+  return kept;
+}
+
+}  // namespace
 
 Blueprint stored_blueprint(DecoderConfig config, TensorMap tensors, const Path& source) {
+  if (config.multimodal) tensors = language_part(std::move(tensors), source);
   const auto embedding = tensors.find("model.embed_tokens.weight");
   const auto head = tensors.find("lm_head.weight");
   if (config.tied_embeddings && embedding != tensors.end() && head != tensors.end()) {
@@ -21,13 +51,9 @@ Blueprint stored_blueprint(DecoderConfig config, TensorMap tensors, const Path& 
 }
 
 std::optional<DType> stored_quantization(const Blueprint& model) {
-  for (int64_t layer = 0; layer < model.config.layers; ++layer) {
-    for (const auto& group : projection_shapes(model.config, layer)) {
-      for (const ProjectionShape& projection : group) {
-        if (const DType type = model.weights->type_of(projection.name + ".weight"); is_quantized(type))
-          return type;
-      }
-    }
+  for (const Module& module : all_modules(model.config)) {
+    if (module.kind != ModuleKind::kProjection) continue;
+    if (const DType type = model.weights->type_of(module.name + ".weight"); is_quantized(type)) return type;
   }
   return std::nullopt;
 }

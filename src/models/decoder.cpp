@@ -1,4 +1,4 @@
-// The decoder's forward pass. The tape derives the backward pass from it.
+// The decoder's forward pass over whole sequences. The tape derives the backward pass from it.
 
 #include "models/decoder.h"
 
@@ -7,18 +7,8 @@
 
 #include "base/error.h"
 #include "nn/gated_mlp.h"
-#include "nn/recompute.h"
 
 namespace temper {
-namespace {
-
-// Stores the new rows after the `cached` ones, and returns them all.
-Tensor extend(nn::Tape& tape, const Tensor& cache, int64_t cached, const Tensor& added) {
-  tape.run(ops::Copy{added, cache.slice_rows(cached, added.rows)});
-  return cache.slice_rows(0, cached + added.rows);
-}
-
-}  // namespace
 
 // The residual stream is branch + trunk. The norm that reads it next does the addition, unless the branch's
 // last product has, which costs a library's products less.
@@ -26,36 +16,49 @@ struct Decoder::Residual {
   nn::Var branch;
   nn::Var trunk;  // may be empty
 
-  // `add` makes the branch, plus what it is given.
+  // `add` makes the branch, plus what it is given. With `output_norm`, the branch goes through that.
   template <class Add>
-  static Residual of(const nn::Tape& tape, const nn::Var& trunk, Add add) {
+  static Residual of(nn::Tape& tape, const nn::Var& trunk, const Tensor& output_norm, float epsilon,
+                     Add add) {
+    if (output_norm) return {nn::add_rms_norm(tape, add(nn::Var()), {}, output_norm, epsilon).out, trunk};
     return tape.backend().has_matmul_library() ? Residual{add(trunk)} : Residual{add(nn::Var()), trunk};
   }
 };
 
-// What all layers of a pass share.
-struct Decoder::Context {
-  ops::Rope rotation;
-  ops::Attention pattern;
-  const KvCache* cache;
-  int64_t cached;
-};
+float Decoder::embedding_scale() const {
+  return config_.family.scaled_embeddings ? std::sqrt(static_cast<float>(config_.width)) : 1;
+}
 
-Decoder::Residual Decoder::attention_block(nn::Tape& tape, const DecoderLayer& layer, size_t index,
-                                           const Context& context, const Residual& input) const {
-  const auto normed =
-      nn::add_rms_norm(tape, input.branch, input.trunk, layer.attention_norm, config_.norm_epsilon);
-  const auto& parts = layer.qkv.projections;
-  const nn::QkvColumns columns{parts[0].columns, parts[1].columns, parts[2].columns};
-  const nn::Var qkv =
-      nn::rope_in_place(tape, nn::linear(tape, layer.qkv, normed.out), columns, context.rotation);
-  ops::Attention pattern = context.pattern;
-  if (context.cache != nullptr) {
-    pattern.k = extend(tape, context.cache->keys[index], context.cached, columns.k.of(qkv.value));
-    pattern.v = extend(tape, context.cache->values[index], context.cached, columns.v.of(qkv.value));
-  }
-  const nn::Var attended = nn::attention(tape, qkv, columns, pattern);
-  return Residual::of(tape, normed.sum, [&](const nn::Var& addend) {
+nn::Var Decoder::embed(nn::Tape& tape, const Tensor& ids, Tensor embedded) const {
+  return ids ? nn::embed(tape, embedding(), ids, embedding_scale()) : nn::Var{std::move(embedded)};
+}
+
+Tensor Decoder::rope_table_of(size_t layer) const {
+  const auto index = static_cast<int64_t>(layer);
+  if (!config_.is_rotated(index)) return {};
+  return config_.is_windowed(index) && window_rope_table_ ? window_rope_table_ : rope_table_;
+}
+
+ops::Attention Decoder::attention_of(size_t layer, const KeyRanges& ranges) const {
+  const double divisor =
+      config_.query_scalar > 0 ? config_.query_scalar : static_cast<double>(config_.head_size);
+  return {.key_begin = ranges.begin_for(config_.is_windowed(static_cast<int64_t>(layer))),
+          .key_end = ranges.end,
+          .head_size = config_.head_size,
+          .scale = 1 / std::sqrt(static_cast<float>(divisor)),
+          .soft_cap = config_.attention_cap};
+}
+
+Decoder::Residual Decoder::attention_block(nn::Tape& tape, const DecoderLayer& layer,
+                                           const ops::Rope& rotation, const ops::Attention& pattern,
+                                           const Residual& input) const {
+  const float epsilon = config_.norm_epsilon;
+  const auto normed = nn::add_rms_norm(tape, input.branch, input.trunk, layer.attention_norm, epsilon);
+  nn::Var qkv = nn::linear(tape, layer.qkv, normed.out);
+  if (layer.q_norm) qkv = nn::norm_heads(tape, qkv, layer.columns, layer.q_norm, layer.k_norm, epsilon);
+  if (rotation.table) qkv = nn::rope_in_place(tape, qkv, layer.columns, rotation);
+  const nn::Var attended = nn::attention(tape, qkv, layer.columns, pattern);
+  return Residual::of(tape, normed.sum, layer.attention_output_norm, epsilon, [&](const nn::Var& addend) {
     return nn::linear(tape, layer.attention_out, attended, addend);
   });
 }
@@ -64,53 +67,51 @@ Decoder::Residual Decoder::mlp_block(nn::Tape& tape, const DecoderLayer& layer, 
                                      nn::Result result) const {
   const auto normed = nn::add_rms_norm(tape, input.branch, input.trunk, layer.mlp_norm, config_.norm_epsilon);
   input = {};
-  return Residual::of(tape, normed.sum, [&](const nn::Var& addend) {
-    return nn::gated_mlp(tape, layer.gate_up, layer.down, normed.out, addend, result);
-  });
+  if (layer.mlp_output_norm) result = nn::Result::kWanted;  // by that norm's backward step
+  return Residual::of(
+      tape, normed.sum, layer.mlp_output_norm, config_.norm_epsilon, [&](const nn::Var& addend) {
+        return nn::gated_mlp(tape, layer.gate_up, layer.down, config_.activation, normed.out, addend, result);
+      });
 }
 
-nn::Var Decoder::recomputed_layer(nn::Tape& tape, size_t index, const Tensor& block, const Context& context,
-                                  const nn::Var& x, nn::Result result) const {
-  const DecoderLayer* layer = &layers_[index];
-  std::shared_ptr<DecoderLayer> streamed;
-  if (layer->block.on_host) {
-    streamed = std::make_shared<DecoderLayer>(layer->moved_to(block));
-    layer = streamed.get();
-    if (tape.recording()) tape.record([streamed](nn::Tape&) {});  // the later steps refer to it
-  }
-  // Whichever way the pass is going, it is done with one neighbour and has not reached the other.
-  for (const size_t neighbour : {index - 1, index + 1}) {
-    if (neighbour >= static_cast<size_t>(placement_.streamed_layers)) continue;
-    for (const HostTensor& weight : layers_[neighbour].mapped) release_pages(weight);
-  }
-  const Residual output = mlp_block(tape, *layer, attention_block(tape, *layer, index, context, {x}), result);
-  return output.trunk.value ? nn::add_in_place(tape, output.branch, output.trunk) : output.branch;
+Tensor Decoder::through_layer(nn::Tape& tape, const DecoderLayer& layer, size_t index,
+                              const Tensor& positions, const KeyRanges& ranges, const Tensor& x) const {
+  const ops::Rope rotation{
+      .table = rope_table_of(index), .positions = positions, .head_size = config_.head_size};
+  const Residual output =
+      mlp_block(tape, layer, attention_block(tape, layer, rotation, attention_of(index, ranges), {{x}}),
+                nn::Result::kWanted);
+  return (output.trunk.value ? nn::add_in_place(tape, output.branch, output.trunk) : output.branch).value;
 }
 
 nn::Var Decoder::hidden_states(nn::Tape& tape, DeviceBatch batch, const PassOptions& options) const {
-  const Context context{{.table = rope_table_, .positions = batch.positions, .head_size = config_.head_size},
-                        {.key_begin = batch.key_begin,
-                         .key_end = batch.key_end,
-                         .head_size = config_.head_size,
-                         .scale = 1 / std::sqrt(static_cast<float>(config_.head_size)),
-                         .segments = batch.segments,
-                         .longest = options.longest_row},
-                        options.cache,
-                        batch.cached};
-  nn::RecomputedLayers first{.parking = options.parking};
-  const size_t recomputed =
-      std::max(tape.recording() ? options.recomputed_layers : 0, placement_.streamed_layers);
-  for (size_t i = 0; i < recomputed; ++i) first.weights.push_back(layers_[i].block);
-  first.forward = [this, context](nn::Tape& inner, size_t i, const Tensor& block, const nn::Var& x,
-                                  nn::Result result) {
-    return recomputed_layer(inner, i, block, context, x, result);
+  const auto attend = [this, positions = batch.positions, ranges = batch.ranges.front(),
+                       segments = batch.segments, longest = options.longest_row](
+                          nn::Tape& on, const DecoderLayer& layer, size_t i, const Residual& x) {
+    ops::Attention pattern = attention_of(i, ranges);
+    if (!ranges.window_begin || !config_.is_windowed(static_cast<int64_t>(i))) {
+      pattern.segments = segments;
+      pattern.longest = longest;
+    }
+    return attention_block(
+        on, layer, {.table = rope_table_of(i), .positions = positions, .head_size = config_.head_size},
+        pattern, x);
+  };
+  nn::RecomputedLayers first = first_layers(tape.recording() ? options.recomputed_layers : 0);
+  const size_t recomputed = first.weights.size();
+  first.parking = options.parking;
+  first.forward = [this, attend](nn::Tape& inner, size_t i, const Tensor& block, const nn::Var& x,
+                                 nn::Result result) {
+    const auto layer = arrived(i, block);
+    if (inner.recording()) inner.record([layer](nn::Tape&) {});  // the later steps refer to it
+    const Residual output = mlp_block(inner, *layer, attend(inner, *layer, i, {x}), result);
+    return output.trunk.value ? nn::add_in_place(inner, output.branch, output.trunk) : output.branch;
   };
 
-  nn::Var embedded =
-      batch.ids ? nn::gather_rows(tape, {embedding_}, batch.ids) : nn::Var{std::exchange(batch.embedded, {})};
+  nn::Var embedded = embed(tape, batch.ids, std::exchange(batch.embedded, {}));
   Residual stream{nn::recompute(tape, std::move(first), std::move(embedded))};
   for (size_t i = recomputed; i < layers_.size(); ++i) {
-    stream = attention_block(tape, layers_[i], i, context, stream);
+    stream = attend(tape, layers_[i], i, stream);
     stream = mlp_block(tape, layers_[i], std::move(stream), nn::Result::kWanted);
   }
   const auto last = nn::add_rms_norm(tape, stream.branch, stream.trunk, final_norm_, config_.norm_epsilon);
@@ -120,13 +121,15 @@ nn::Var Decoder::hidden_states(nn::Tape& tape, DeviceBatch batch, const PassOpti
 Tensor Decoder::logits(nn::Tape& tape, const TokenBatch& batch, const PassOptions& options) const {
   const Tensor hidden = hidden_states(tape, upload(batch, tape.room().capacity, options), options).value;
   Tensor logits = backend_.scratch(DType::kF32, hidden.rows, config_.vocabulary);
-  tape.run(ops::Matmul{.a = hidden, .b = head_, .out = logits});
+  tape.run(ops::Matmul{.a = hidden, .b = head().working, .out = logits});
+  if (config_.logit_cap > 0) tape.run(ops::Adjust{.x = logits, .soft_cap = config_.logit_cap});
   return logits;
 }
 
 void Decoder::find_losses(nn::Tape& tape, DeviceBatch batch, const PassOptions& options) const {
   const nn::Targets targets = batch.targets;
-  nn::cross_entropy_of_head(tape, hidden_states(tape, std::move(batch), options), head_, targets);
+  nn::cross_entropy_of_head(tape, hidden_states(tape, std::move(batch), options), head(), config_.logit_cap,
+                            targets);
 }
 
 }  // namespace temper

@@ -19,8 +19,10 @@ Decoder::Decoder(Backend& backend, const DecoderConfig& config, Weights& weights
     release_pages(stored);
     return tensor;
   };
-  const HostTensor embedding = load.take("model.embed_tokens.weight", {config.vocabulary, config.width});
-  head_ = table(config.tied_embeddings ? embedding : load.take("lm_head.weight", embedding.shape));
+  const HostTensor embedding =
+      load.take(std::string(kEmbeddingModule) + ".weight", {config.vocabulary, config.width});
+  head_ = table(config.tied_embeddings ? embedding
+                                       : load.take(std::string(kHeadModule) + ".weight", embedding.shape));
   if (config.tied_embeddings) {
     embedding_ = head_;
   } else if (placement.embedding_on_host) {
@@ -29,41 +31,87 @@ Decoder::Decoder(Backend& backend, const DecoderConfig& config, Weights& weights
     embedding_ = table(embedding);
   }
   for (int64_t i = 0; i < config.layers; ++i) layers_.push_back(load.layer(i));
-  final_norm_ = load.norm("model.norm");
+  final_norm_ = load.norm({.name = kFinalNormModule, .out = config.width});
   if (!backend.measuring()) weights.finish();
 }
 
-// Of files, only the rows in use of a separate embedding table are read, and two streamed layers at a time.
+// Of files, only the rows in use of a separate embedding table are read.
 int64_t Decoder::mapped_bytes(bool in_files) const {
   if (!backend_.maps_weights()) return 0;
-  int64_t bytes = head_.extent() + (in_files || config_.tied_embeddings ? 0 : embedding_.extent());
-  for (size_t i = std::max<int64_t>(placement_.streamed_layers - 2, 0); i < layers_.size(); ++i)
-    bytes += layers_[i].mapped_bytes;
-  return bytes;
+  return head_.extent() + (in_files || config_.tied_embeddings ? 0 : embedding_.extent()) +
+         mapped_bytes_of(layers_, placement_.streamed_layers);
+}
+
+nn::RecomputedLayers Decoder::first_layers(int64_t recomputed) const {
+  nn::RecomputedLayers first;
+  for (int64_t i = 0; i < std::max(recomputed, placement_.streamed_layers); ++i)
+    first.weights.push_back(layers_[i].block);
+  return first;
+}
+
+std::shared_ptr<const DecoderLayer> Decoder::arrived(size_t index, const Tensor& block) const {
+  return temper::arrived(layers_, placement_.streamed_layers, index, block);
+}
+
+std::vector<nn::Linear*> Decoder::linears() {
+  std::vector<nn::Linear*> all;
+  for (DecoderLayer& layer : layers_) {
+    for (nn::Linear* linear : layer.linears()) all.push_back(linear);
+  }
+  return all;
 }
 
 void Decoder::attach(Adapter adapter, bool trained) {
-  std::vector<nn::Linear*> linears;
-  for (DecoderLayer& layer : layers_) {
-    for (nn::Linear* linear : layer.linears()) linears.push_back(linear);
-  }
-  adapter_.emplace(backend_, linears, std::move(adapter), trained);
-  const auto reset_borders = [&] {
-    for (nn::Linear* linear : linears) linear->reset_border(backend_, trained);
-  };
-  backend_.prepare(reset_borders);
-  reset_borders();
+  adapters_.clear();
+  const LoraSet& adapter_in_use =
+      adapters_.emplace_back(backend_, linears(), std::move(adapter), trained, config_);
+  use_adapter(0);
+  backend_.prepare([&] { adapter_in_use.reset_borders(); });
+  adapter_in_use.reset_borders();
+}
+
+void Decoder::add_adapter(Adapter adapter) {
+  if (adapters_.empty()) return attach(std::move(adapter), false);
+  adapters_.emplace_back(backend_, linears(), std::move(adapter), false, config_);
+  for (nn::Linear* linear : linears()) linear->border = nn::Border::kShared;
+  use_adapter(adapters_.size() - 1);
+}
+
+void Decoder::use_adapter(std::optional<size_t> index) {
+  in_use_ = index;
+  if (index) return adapters_.at(*index).bind();
+  if (!adapters_.empty()) adapters_.front().unbind();
+}
+
+nn::Parameter Decoder::embedding() const {
+  return in_use_ && adapter().embedding().working ? adapter().embedding()
+                                                  : nn::Parameter{.working = embedding_};
+}
+
+nn::Parameter Decoder::head() const {
+  return in_use_ && adapter().head().working ? adapter().head() : nn::Parameter{.working = head_};
 }
 
 void Decoder::allow_positions(int64_t count) {
-  if (count <= rope_table_.rows) return;
-  rope_table_ = backend_.allocate(DType::kF32, count, config_.head_size);
-  if (backend_.measuring()) return;
-  backend_.write(rope_table_, rope_table(rope_frequencies(config_.rope, config_.head_size), count));
+  if (count <= positions_) return;
+  positions_ = count;
+  const auto table_of = [&](const RopeConfig& rope) {
+    const int64_t size = config_.rotated_size();
+    const int64_t short_rows = rope.long_rope ? std::min(count, rope.long_rope->original_context) : count;
+    Tensor table = backend_.allocate(DType::kF32, short_rows < count ? short_rows + count : count, size);
+    if (backend_.measuring()) return table;
+    backend_.write(table.slice_rows(0, short_rows),
+                   rope_table(rope_frequencies(rope, size), short_rows, rope.magnitude));
+    if (short_rows < count)
+      backend_.write(table.slice_rows(short_rows, count),
+                     rope_table(rope_frequencies(rope, size, true), count, rope.magnitude));
+    return table;
+  };
+  rope_table_ = table_of(config_.rope);
+  if (config_.window_rope) window_rope_table_ = table_of(*config_.window_rope);
 }
 
-KvCache Decoder::make_cache(int64_t capacity) {
-  allow_positions(capacity);
+KvCache Decoder::make_cache(int64_t capacity) const {
   const auto room = [&] {
     return backend_.allocate(backend_.activation_type(), capacity, config_.kv_heads * config_.head_size);
   };

@@ -1,11 +1,14 @@
 #include "models/lora_set.h"
 
+#include <fmt/ranges.h>
+
 #include <cmath>
 
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/random.h"
-#include "models/decoder_layer.h"
+#include "models/tensor_names.h"
+#include "models/weights.h"
 
 namespace temper {
 namespace {
@@ -14,11 +17,11 @@ std::string ending_of(const std::string& module) { return module.substr(module.r
 
 // An ending such as "q_proj" stands for that module in every layer, so whole paths are given where some lack
 // it.
-std::set<std::string> targets_of(const std::vector<nn::Linear*>& linears) {
+std::set<std::string> targets_of(const std::vector<nn::Linear*>& linears, bool whole_paths) {
   std::set<std::string> partly_adapted;
   for (const nn::Linear* linear : linears) {
     for (const nn::Projection& projection : linear->projections) {
-      if (!projection.lora) partly_adapted.insert(ending_of(projection.name));
+      if (!projection.lora || whole_paths) partly_adapted.insert(ending_of(projection.name));
     }
   }
   std::set<std::string> targets;
@@ -30,41 +33,82 @@ std::set<std::string> targets_of(const std::vector<nn::Linear*>& linears) {
   return targets;
 }
 
+void check_targets(const DecoderConfig& config, const std::set<std::string>& targets) {
+  std::set<std::string> endings;
+  std::set<std::string> unmatched = targets;
+  for (const Module& module : all_modules(config)) {
+    if (module.kind != ModuleKind::kProjection) continue;
+    endings.insert(ending_of(module.name));
+    std::erase_if(unmatched, [&](const std::string& target) { return names_module(target, module.name); });
+  }
+  if (!unmatched.empty()) {
+    fail(
+        "--target-modules: this model has no projection '{}', only {}; its embeddings and head take "
+        "--train-embeddings",
+        *unmatched.begin(), fmt::join(endings, ", "));
+  }
+}
+
+// PEFT stores a tied matrix under both keys, or under the first alone.
+bool ties_tables(const Adapter& adapter, const DecoderConfig& config) {
+  const auto embedding = adapter.tensors.find(whole_module_key(kEmbeddingModule));
+  const auto head = adapter.tensors.find(whole_module_key(kHeadModule));
+  if (!config.tied_embeddings || !adapter.ties_whole_modules || embedding == adapter.tensors.end())
+    return false;
+  return head == adapter.tensors.end() || head->second.data == embedding->second.data ||
+         are_equal(head->second, embedding->second);
+}
+
 }  // namespace
 
-Adapter new_adapter(const DecoderConfig& config, int64_t rank, double alpha, uint64_t seed) {
+Adapter new_adapter(const DecoderConfig& config, int64_t rank, double alpha, uint64_t seed,
+                    const std::set<std::string>& targets) {
+  check_targets(config, targets);
+  const Adapter wanted{.targets = targets};
+  std::vector<Module> modules = all_modules(config);
+  std::erase_if(modules, [&](const Module& module) {
+    return module.kind != ModuleKind::kProjection || !(targets.empty() || wanted.adapts(module.name));
+  });
+  Adapter adapter = new_adapter(modules, rank, alpha, seed);
+  adapter.targets = targets;
+  return adapter;
+}
+
+Adapter new_adapter(const std::vector<Module>& modules, int64_t rank, double alpha, uint64_t seed) {
   Adapter adapter{.rank = rank, .alpha = alpha};
   Random random(seed);
-  for (int64_t layer = 0; layer < config.layers; ++layer) {
-    for (const auto& group : projection_shapes(config, layer)) {
-      for (const auto& [name, out, in] : group) {
-        std::vector<float> a(rank * in);
-        const float bound = 1 / std::sqrt(static_cast<float>(in));
-        for (float& value : a) value = random.symmetric(bound);
-        adapter.tensors[adapter_key(name, 'A')] = HostTensor::from_floats(std::move(a), {rank, in});
-        adapter.tensors[adapter_key(name, 'B')] =
-            HostTensor::from_floats(std::vector<float>(out * rank), {out, rank});
-      }
-    }
+  for (const Module& module : modules) {
+    std::vector<float> a(rank * module.in);
+    const float bound = 1 / std::sqrt(static_cast<float>(module.in));
+    for (float& value : a) value = random.symmetric(bound);
+    adapter.tensors[adapter_key(module.name, 'A')] = HostTensor::from_floats(std::move(a), {rank, module.in});
+    adapter.tensors[adapter_key(module.name, 'B')] =
+        HostTensor::from_floats(std::vector<float>(module.out * rank), {module.out, rank});
   }
   return adapter;
 }
 
 template <class Visit>
 void LoraSet::for_each_matrix(Tensor nn::Parameter::* which, Visit visit) const {
-  for (const nn::Linear* linear : linears_) {
-    for (const auto& [name, weight, columns, lora] : linear->projections) {
+  for (size_t i = 0; i < linears_.size(); ++i) {
+    const auto& [stacked_a, loras] = bindings_[i];
+    for (size_t j = 0; j < loras.size(); ++j) {
+      const std::optional<nn::Lora>& lora = loras[j];
       if (!lora) continue;
-      visit(adapter_key(name, 'A'), (linear->a_of(*lora).*which).slice_rows(0, settings_.rank));
+      const std::string& name = linears_[i]->projections[j].name;
+      visit(adapter_key(name, 'A'), (stacked_a.*which).slice_rows(lora->ranks.first, settings_.rank));
       visit(adapter_key(name, 'B'), (lora->b.*which).slice_cols(0, settings_.rank));
     }
   }
+  if (embedding_.value) visit(whole_module_key(kEmbeddingModule), embedding_.*which);
+  if (head_.value && !settings_.ties_whole_modules) visit(whole_module_key(kHeadModule), head_.*which);
 }
 
-LoraSet::LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter adapter, bool trained)
-    : backend_(backend), linears_(std::move(linears)), settings_(std::move(adapter)) {
+void LoraSet::lay_out(const DecoderConfig& config, bool trained) {
   const int64_t rank = round_up(settings_.rank, kRowAlignment);
-  int64_t size = 0;
+  const int64_t tables =
+      trained ? std::ssize(settings_.whole_modules) - (settings_.ties_whole_modules ? 1 : 0) : 0;
+  int64_t size = tables * nn::Parameters::room_for(config.vocabulary, config.width);
   for (const nn::Linear* linear : linears_) {
     for (const nn::Projection& projection : linear->projections) {
       if (!settings_.adapts(projection.name)) continue;
@@ -72,20 +116,39 @@ LoraSet::LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter ada
               nn::Parameters::room_for(projection.weight.rows, rank);
     }
   }
-  if (size > 0) parameters_ = nn::Parameters(backend, size, trained);
+  if (size > 0) parameters_ = nn::Parameters(backend_, size, trained);
 
-  for (nn::Linear* linear : linears_) {
+  uint32_t stream = 0;
+  for (const nn::Linear* linear : linears_) {
+    Binding& binding = bindings_.emplace_back();
     int64_t stacked = 0;
-    for (nn::Projection& projection : linear->projections) {
-      projection.lora.reset();
+    for (const nn::Projection& projection : linear->projections) {
+      std::optional<nn::Lora>& lora = binding.loras.emplace_back();
       if (!settings_.adapts(projection.name)) continue;
-      projection.lora = {{stacked, rank}, parameters_.take(projection.weight.rows, rank)};
+      lora = {{stacked, rank}, parameters_.take(projection.weight.rows, rank), stream++};
       stacked += rank;
     }
-    linear->stacked_a = stacked > 0 ? parameters_.take(stacked, linear->in()) : nn::Parameter();
-    linear->scale = settings_.scale();
+    if (stacked > 0) binding.stacked_a = parameters_.take(stacked, linear->in());
   }
-  settings_.targets = targets_of(linears_);
+  if (!trained) return;
+  if (settings_.whole_modules.contains(kEmbeddingModule))
+    embedding_ = parameters_.take(config.vocabulary, config.width);
+  if (settings_.whole_modules.contains(kHeadModule) && !settings_.ties_whole_modules)
+    head_ = parameters_.take(config.vocabulary, config.width);
+}
+
+LoraSet::LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter adapter, bool trained,
+                 const DecoderConfig& config)
+    : backend_(backend), linears_(std::move(linears)), settings_(std::move(adapter)) {
+  settings_.multimodal = config.multimodal;
+  settings_.ties_whole_modules = ties_tables(settings_, config);
+  if (settings_.ties_whole_modules) {
+    settings_.whole_modules = {kEmbeddingModule, kHeadModule};
+    settings_.tensors.erase(whole_module_key(kHeadModule));
+  }
+  lay_out(config, trained);
+  bind();
+  settings_.targets = targets_of(linears_, settings_.for_images);  // whose paths may end in numbers
   settings_.excluded = settings_.layers = {};
 
   const auto weights = stored_weights(std::exchange(settings_.tensors, {}), settings_.source);
@@ -94,9 +157,45 @@ LoraSet::LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter ada
     backend.write(matrix, stored.type, stored.data);
     count_ += stored.count();
   });
+  for (const auto& [module, table] : {std::pair{kEmbeddingModule, &embedding_}, {kHeadModule, &head_}}) {
+    if (table == &head_ && settings_.ties_whole_modules) head_ = embedding_;
+    if (!table->working && settings_.whole_modules.contains(module))
+      table->working =
+          backend.load_weight(weights->take(whole_module_key(module), {config.vocabulary, config.width}));
+  }
   weights->finish();
-  if (size == 0) fail("{}: the adapter has no tensors", settings_.source.string());
+  if (settings_.targets.empty()) fail("{}: the adapter has no tensors for LoRA", settings_.source.string());
   parameters_.refresh_working_copy(backend);
+}
+
+void LoraSet::write(const Adapter& adapter) const {
+  for_each_matrix(&nn::Parameter::working, [&](const std::string& key, const Tensor& matrix) {
+    const HostTensor& stored = adapter.tensors.at(key);
+    TEMPER_ASSERT(stored.count() == matrix.rows * matrix.cols && !parameters_.all().grad);
+    backend_.write(matrix, stored.type, stored.data);
+  });
+}
+
+void LoraSet::reset_borders() const {
+  for (nn::Linear* linear : linears_)
+    linear->reset_border(backend_, static_cast<bool>(parameters_.all().grad));
+}
+
+void LoraSet::bind() const {
+  for (size_t i = 0; i < linears_.size(); ++i) {
+    nn::Linear& linear = *linears_[i];
+    linear.stacked_a = bindings_[i].stacked_a;
+    linear.scale = settings_.scale();
+    linear.dropout = static_cast<float>(settings_.dropout);
+    for (size_t j = 0; j < linear.projections.size(); ++j) linear.projections[j].lora = bindings_[i].loras[j];
+  }
+}
+
+void LoraSet::unbind() const {
+  for (nn::Linear* linear : linears_) {
+    linear->stacked_a = {};
+    for (nn::Projection& projection : linear->projections) projection.lora.reset();
+  }
 }
 
 std::map<std::string, Tensor> LoraSet::matrices() const {
@@ -111,6 +210,8 @@ Adapter LoraSet::read(Tensor nn::Parameter::* which) const {
   for_each_matrix(which, [&](const std::string& key, const Tensor& matrix) {
     adapter.tensors[key] = HostTensor::from_floats(backend_.read_floats(matrix), {matrix.rows, matrix.cols});
   });
+  if (embedding_.value && adapter.ties_whole_modules)
+    adapter.tensors[whole_module_key(kHeadModule)] = adapter.tensors.at(whole_module_key(kEmbeddingModule));
   return adapter;
 }
 

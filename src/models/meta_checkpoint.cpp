@@ -217,12 +217,6 @@ class MetaWeights final : public Weights {
     }
   }
 
-  // Meta rotates neighbouring rows of a head together. Hugging Face rotates row i with row i + head_size / 2.
-  int64_t row_in_halves(int64_t row) const {
-    const int64_t within = row % head_size_;
-    return row - within + within / 2 + within % 2 * (head_size_ / 2);
-  }
-
   HostTensor join(const std::vector<HostTensor>& parts, const std::vector<int64_t>& shape, ShardedBy sharding,
                   bool rotated) const {
     HostTensor whole{parts[0].type, shape};
@@ -234,7 +228,7 @@ class MetaWeights final : public Weights {
       const int64_t first_row = sharding == ShardedBy::kRows ? i * rows : 0;
       char* const first_column = values.get() + (sharding == ShardedBy::kRows ? 0 : i * part_row_bytes);
       for (int64_t row = 0; row < rows; ++row) {
-        const int64_t target = rotated ? row_in_halves(first_row + row) : first_row + row;
+        const int64_t target = rotated ? row_in_halves(first_row + row, head_size_) : first_row + row;
         std::memcpy(first_column + target * row_bytes,
                     static_cast<const char*>(parts[i].data) + row * part_row_bytes, part_row_bytes);
       }

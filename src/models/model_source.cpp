@@ -1,8 +1,12 @@
 #include "models/model_source.h"
 
+#include "base/digest.h"
 #include "base/error.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "formats/checkpoint.h"
+#include "formats/gguf.h"
+#include "models/gguf_model.h"
 #include "models/meta_checkpoint.h"
 
 namespace temper {
@@ -15,13 +19,55 @@ bool holds(const Path& folder, const char* file) {
   return fs::exists(folder / file, ignored);
 }
 
+// The GGUF model that a folder with no other weights stands for, or else the folder.
+Path model_in(const Path& folder, ModelFiles files) {
+  if (has_weights(folder)) return folder;
+  const std::vector<Path> models = gguf_models_in(folder);
+  if (models.size() == 1) return models[0];
+  if (models.empty() || (files == ModelFiles::kTokenizer && holds(folder, "tokenizer.json"))) return folder;
+  fail("{}: holds {} GGUF models; name one of them, such as {}", folder.string(), models.size(),
+       models[0].string());
+}
+
 ModelSource find_base(const std::string& model, ModelFiles files) {
-  const Path folder = locate_model(model, files);
-  if (folder == model) return {folder, fs::canonical(folder).string()};
-  return {folder, model.substr(0, model.find('@')), folder.filename().string()};
+  const Path found = locate_model(model, files);
+  if (found != model) {
+    const Path snapshot = is_gguf_file(found) ? found.parent_path() : found;
+    return {found, model.substr(0, model.find('@')), snapshot.filename().string()};
+  }
+  const Path path = fs::is_directory(found) ? model_in(found, files) : found;
+  if (fs::is_directory(path)) return {path, fs::canonical(path).string()};
+  // The file keeps its own name, since a split model's parts are found by it and may be links.
+  const Path first = gguf_parts(path).front();
+  return {first, (fs::canonical(fs::absolute(first).parent_path()) / first.filename()).string()};
+}
+
+Blueprint base_blueprint(const ModelSource& source, const DecoderConfig& config) {
+  if (source.is_gguf()) return gguf_blueprint(config, source.folder);
+  if (config_file(source.folder).filename() == kMetaParamsFile) return meta_blueprint(config, source.folder);
+  return stored_blueprint(config, read_checkpoint(source.folder), source.folder);
 }
 
 }  // namespace
+
+bool ModelSource::is_gguf() const { return is_gguf_file(folder); }
+
+DecoderConfig ModelSource::config() const {
+  return is_gguf() ? gguf_decoder_config(folder) : read_decoder_config(config_file(folder));
+}
+
+Json ModelSource::config_json() const {
+  return is_gguf() ? gguf_config_json(folder) : read_json_object(folder / "config.json");
+}
+
+std::optional<int64_t> ModelSource::stated_context() const {
+  return is_gguf() ? gguf_stated_context(folder) : temper::stated_context(config_file(folder));
+}
+
+std::string ModelSource::fingerprint() const {
+  return is_gguf() ? gguf_fingerprint(folder)
+                   : digest(read_json_object<SortedJson>(config_file(folder)).dump());
+}
 
 ModelSource find_model(const std::string& model, const std::string& adapter, ModelFiles files) {
   if (!holds(model, kAdapterConfigFile)) {
@@ -34,10 +80,9 @@ ModelSource find_model(const std::string& model, const std::string& adapter, Mod
     inform("{} holds both a model and an adapter, which is applied to it", model);
     return {model, fs::canonical(model).string(), "", model};
   }
-  const Adapter settings = read_adapter(model);
-  const std::string revision = settings.base_revision.empty() ? "" : "@" + settings.base_revision;
+  const std::string base = base_of_adapter(model);
   try {
-    ModelSource source = find_base(settings.base_model + revision, files);
+    ModelSource source = find_base(base, files);
     source.adapter = model;
     return source;
   } catch (const Error& error) {
@@ -49,9 +94,7 @@ ModelSource find_model(const std::string& model, const std::string& adapter, Mod
 Blueprint open_blueprint(const ModelSource& source, const DecoderConfig& config) {
   std::optional<Adapter> adapter =
       source.adapter ? std::optional(read_adapter(*source.adapter)) : std::nullopt;
-  Blueprint model = config_file(source.folder).filename() == kMetaParamsFile
-                        ? meta_blueprint(config, source.folder)
-                        : stored_blueprint(config, read_checkpoint(source.folder), source.folder);
+  Blueprint model = base_blueprint(source, config);
   model.adapter = std::move(adapter);
   return model;
 }

@@ -10,16 +10,23 @@ namespace temper {
 
 // What a MODEL argument stands for.
 struct ModelSource {
-  Path folder;           // the base model's files
+  Path folder;           // the base model's files, or its GGUF file
   std::string name;      // how to find them again: an absolute path or a Hugging Face id
   std::string revision;  // with an id, its commit
   std::optional<Path> adapter;
 
-  DecoderConfig config() const { return read_decoder_config(config_file(folder)); }
+  bool is_gguf() const;
+  DecoderConfig config() const;
+  // The base's config.json, or what it would be for a GGUF file. Not for Meta's layout.
+  Json config_json() const;
+  // The context length alone, of a model of any architecture, if it is stated.
+  std::optional<int64_t> stated_context() const;
+  // Of the configuration, and for a GGUF file also of its quantisation.
+  std::string fingerprint() const;
 };
 
-// `model` is a model's folder, a Hugging Face id, or an adapter's folder, which stands for its base plus
-// itself. `adapter` is the folder of an adapter to put on the model, or empty.
+// `model` is a model's folder, a GGUF file, a Hugging Face id, or an adapter's folder, which stands for its
+// base plus itself. `adapter` is the folder of an adapter to put on the model, or empty.
 ModelSource find_model(const std::string& model, const std::string& adapter, ModelFiles files);
 
 // Reads the adapter, if there is one, and the checkpoint's headers.

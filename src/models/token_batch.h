@@ -18,18 +18,30 @@ struct TokenBatch {
   std::vector<int32_t> labels;         // for a loss: what should follow each of those
   std::vector<float> gradient_scales;  // and how much each counts in the gradient
 
+  std::vector<int32_t> dropout_keys;  // for each token, if the adapter is trained with dropout
+  std::vector<int32_t> slots;         // with a KV cache: each token's row of it
+  std::vector<int32_t> lengths;       // of the whole sequences, of which the batch may hold parts
+
   int64_t size() const { return std::ssize(ids); }
 
-  // `cached` is the number of the sequence's earlier tokens that a KV cache holds. Such a sequence is alone.
-  void add_sequence(std::span<const int32_t> tokens, int64_t cached = 0) {
-    const auto first_key = static_cast<int32_t>(size());
-    starts.push_back(first_key);
-    auto position = static_cast<int32_t>(cached);
+  void add_sequence(std::span<const int32_t> tokens) { add(tokens, size(), 0, std::ssize(tokens)); }
+
+  // Tokens that follow `cached` others of a sequence, whose keys lie in a KV cache from row `first_slot` on.
+  // `length` counts all its tokens that are known so far. A batch has only such sequences, or none.
+  void add_cached(std::span<const int32_t> tokens, int64_t first_slot, int64_t cached, int64_t length) {
+    add(tokens, first_slot, cached, length);
+    for (size_t i = slots.size(); i < key_end.size(); ++i) slots.push_back(key_end[i] - 1);
+  }
+
+ private:
+  void add(std::span<const int32_t> tokens, int64_t first_key, int64_t position, int64_t length) {
+    starts.push_back(static_cast<int32_t>(size()));
+    lengths.push_back(static_cast<int32_t>(length));
     for (const int32_t id : tokens) {
       ids.push_back(id);
-      positions.push_back(position++);
-      key_begin.push_back(first_key);
-      key_end.push_back(first_key + position);
+      positions.push_back(static_cast<int32_t>(position++));
+      key_begin.push_back(static_cast<int32_t>(first_key));
+      key_end.push_back(static_cast<int32_t>(first_key + position));
     }
   }
 };

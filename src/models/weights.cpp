@@ -9,8 +9,6 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quantize.h"
-#include "base/random.h"
-#include "base/share_out.h"
 #include "models/bitsandbytes.h"
 
 namespace temper {
@@ -68,68 +66,6 @@ class StoredWeights final : public Weights {
   std::string source_;
 };
 
-// Billions of values are wanted, so matrices are views that follow each other round one pool. While earlier
-// views are kept, as the CPU keeps them, there are new pools instead, so that the model takes its real
-// memory.
-class RandomWeights final : public Weights {
- public:
-  explicit RandomWeights(uint64_t seed) : seed_(seed), noise_(kNoiseValues) {
-    Random random(seed);
-    // Uniform noise with a standard deviation of 0.02.
-    for (uint16_t& value : noise_) value = float_to_bf16(random.symmetric(0.0346F));
-  }
-
-  DType type_of(const std::string& name) const override {
-    return name.ends_with("norm.weight") ? DType::kF32 : DType::kBF16;
-  }
-
-  HostTensor take(const std::string& /*name*/, const std::vector<int64_t>& shape) override {
-    if (shape.size() == 1) return HostTensor::from_floats(std::vector<float>(shape[0], 1), shape);
-    HostTensor tensor{DType::kBF16, shape};
-    const int64_t count = round_up(tensor.count(), kAlignment);
-    // No two laps start at the same place.
-    if (next_ + count > capacity_ && pool_.use_count() == 1) next_ = ++laps_ * kAlignment;
-    if (next_ + count > capacity_) {
-      // Only pages that get filled take up memory.
-      capacity_ = std::max(kPoolValues, round_up(count, kPieceValues) + kNoiseValues);
-      pool_.reset(new uint16_t[capacity_]);
-      earlier_pieces_ += pieces_;
-      next_ = laps_ = pieces_ = 0;
-    }
-    fill_to(next_ + count);
-    tensor.data = pool_.get() + next_;
-    tensor.owner = pool_;
-    next_ += count;
-    return tensor;
-  }
-
- private:
-  static constexpr int64_t kNoiseValues = 1 << 20;
-  static constexpr int64_t kPieceValues = kNoiseValues / 64;
-  static constexpr int64_t kPoolValues = kGiB / 2;
-  static constexpr int64_t kAlignment = 32;
-
-  // Each piece is copied from a random place in the noise. Most of the time goes to page faults.
-  void fill_to(int64_t end) {
-    const int64_t missing = std::max<int64_t>(ceil_div(end, kPieceValues) - pieces_, 0);
-    share_out(missing, threads_for(missing * kPieceValues), [&](int64_t i) {
-      const int64_t first =
-          Random(seed_, 1 + earlier_pieces_ + pieces_ + i).below(kNoiseValues - kPieceValues);
-      std::copy_n(noise_.begin() + first, kPieceValues, pool_.get() + (pieces_ + i) * kPieceValues);
-    });
-    pieces_ += missing;
-  }
-
-  uint64_t seed_;
-  std::vector<uint16_t> noise_;
-  std::shared_ptr<uint16_t[]> pool_;
-  int64_t capacity_ = 0;  // in values
-  int64_t pieces_ = 0;    // that are filled
-  int64_t earlier_pieces_ = 0;
-  int64_t next_ = 0;
-  int64_t laps_ = 0;
-};
-
 }  // namespace
 
 bool are_equal(const HostTensor& a, const HostTensor& b) {
@@ -139,7 +75,5 @@ bool are_equal(const HostTensor& a, const HostTensor& b) {
 std::unique_ptr<Weights> stored_weights(TensorMap tensors, const Path& source) {
   return std::make_unique<StoredWeights>(std::move(tensors), source);
 }
-
-std::unique_ptr<Weights> random_weights(uint64_t seed) { return std::make_unique<RandomWeights>(seed); }
 
 }  // namespace temper

@@ -9,6 +9,9 @@
 
 namespace temper {
 
+struct DecoderConfig;
+enum class GgufMix;
+
 // Hands a model its tensors, one at a time.
 class Weights {
  public:
@@ -17,8 +20,8 @@ class Weights {
   // The type that take() will give, found without reading the tensor's values. If the tensor is missing, it
   // is a floating-point type, and take() reports the problem.
   virtual DType type_of(const std::string& /*name*/) const { return DType::kBF16; }
-  // An Error unless the tensor is there with that shape, in a floating-point type. Only a layer's projection
-  // (`*_proj.weight`) may instead come quantised.
+  // An Error unless the tensor is there with that shape, in a floating-point type. A layer's projection
+  // (`*_proj.weight`) may instead come quantised, and so may the embeddings and the head in GGUF's types.
   virtual HostTensor take(const std::string& name, const std::vector<int64_t>& shape) = 0;
   // An Error if any tensor was not taken: the model would be another than the one stored.
   virtual void finish() {}
@@ -27,10 +30,19 @@ class Weights {
 // In type, shape and bytes.
 bool are_equal(const HostTensor& a, const HostTensor& b);
 
+// Meta and GGUF rotate neighbouring rows of a head together, and Hugging Face row i with row
+// i + head_size / 2. This gives the latter's place for a row of the former.
+constexpr int64_t row_in_halves(int64_t row, int64_t head_size) {
+  const int64_t within = row % head_size;
+  return row - within + within / 2 + within % 2 * (head_size / 2);
+}
+
 // `source` names the file or folder in messages.
 std::unique_ptr<Weights> stored_weights(TensorMap tensors, const Path& source);
 
 // bf16 noise of the size that Transformers starts from, for benchmarks.
 std::unique_ptr<Weights> random_weights(uint64_t seed);
+// The same noise in the types that a GGUF file of that mix has.
+std::unique_ptr<Weights> random_weights(uint64_t seed, const DecoderConfig& config, GgufMix mix);
 
 }  // namespace temper

@@ -1,6 +1,7 @@
 #include "nn/functions.h"
 
 #include <algorithm>
+#include <array>
 
 namespace temper::nn {
 namespace {
@@ -25,6 +26,19 @@ Var gather_rows(Tape& tape, const Var& table, const Tensor& index) {
     t.run(ops::Clear{grad_table});
     t.run(ops::GatherRowsBackward{take(of_out), index, grad_table});
     t.add_gradient(of_table, grad_table);
+  });
+  return out;
+}
+
+Var embed(Tape& tape, const Parameter& table, const Tensor& index, float scale) {
+  Var out = tape.result(tape.activation(index.cols, table.working.cols), static_cast<bool>(table.grad));
+  tape.run(ops::GatherRows{table.working, index, out.value});
+  if (scale != 1) tape.run(ops::Adjust{.x = out.value, .scale = scale});
+  if (!out.gradient) return out;
+  tape.record([grad_table = table.grad, index, scale, of_out = out.gradient](Tape& t) {
+    const Tensor grad = t.take_exclusive(of_out);
+    if (scale != 1) t.run(ops::Adjust{.x = grad, .scale = scale});
+    t.run(ops::GatherRowsBackward{grad, index, grad_table});
   });
   return out;
 }
@@ -58,6 +72,23 @@ Normed add_rms_norm(Tape& tape, const Var& x, const Var& residual, const Tensor&
   return normed;
 }
 
+Var norm_heads(Tape& tape, const Var& qkv, const QkvColumns& columns, const Tensor& q_weight,
+               const Tensor& k_weight, float epsilon) {
+  const std::array parts{std::pair{columns.q, q_weight}, std::pair{columns.k, k_weight}};
+  Var out = tape.result(tape.like(qkv.value), qkv.gradient != nullptr);
+  for (const auto& [part, weight] : parts)
+    tape.run(ops::HeadNorm{part.of(qkv.value), weight, part.of(out.value), epsilon});
+  tape.run(ops::Copy{columns.v.of(qkv.value), columns.v.of(out.value)});
+  if (!out.gradient) return out;
+  tape.record([qkv, parts, epsilon, of_out = out.gradient](Tape& t) {
+    const Tensor grad = t.take_exclusive(of_out);
+    for (const auto& [part, weight] : parts)
+      t.run(ops::HeadNormBackward{part.of(qkv.value), weight, part.of(grad), part.of(grad), epsilon});
+    t.add_gradient(qkv.gradient, grad);
+  });
+  return out;
+}
+
 Var rope_in_place(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Rope rotation) {
   rotate(tape, qkv.value, columns, rotation);
   Var out = tape.result(qkv.value, qkv.gradient != nullptr);
@@ -74,10 +105,8 @@ Var rope_in_place(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Ro
 Var attention(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Attention pattern) {
   ops::Attention op = std::move(pattern);
   op.q = columns.q.of(qkv.value);
-  if (!op.k) {
-    op.k = columns.k.of(qkv.value);
-    op.v = columns.v.of(qkv.value);
-  }
+  op.k = columns.k.of(qkv.value);
+  op.v = columns.v.of(qkv.value);
   op.out = tape.like(op.q);
   op.log_sum_exp = tape.per_token(DType::kF32, op.heads(), op.q.rows);
   tape.run(op);
@@ -92,19 +121,26 @@ Var attention(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Attent
   return out;
 }
 
-void cross_entropy_of_head(Tape& tape, const Var& hidden, const Tensor& head, const Targets& targets) {
+void cross_entropy_of_head(Tape& tape, const Var& hidden, const Parameter& head, float soft_cap,
+                           const Targets& targets) {
   const bool trained = hidden.gradient != nullptr;
   const Tensor grad = trained ? tape.like(hidden.value) : Tensor();
-  const Tensor room = tape.backend().scratch(hidden.value.type, targets.chunk, head.rows);
+  const Tensor room = tape.backend().scratch(hidden.value.type, targets.chunk, head.working.rows);
   for (int64_t first = 0; first < hidden.value.rows; first += targets.chunk) {
     const Columns part{first, std::min(targets.chunk, hidden.value.rows - first)};
     const Tensor logits = room.slice_rows(0, part.count);
-    tape.run(ops::Matmul{.a = hidden.value.slice_rows(first, part.count), .b = head, .out = logits});
+    const Tensor rows = hidden.value.slice_rows(first, part.count);
+    tape.run(ops::Matmul{.a = rows, .b = head.working, .out = logits});
     tape.run(ops::CrossEntropy{logits, part.of(targets.labels), part.of(targets.losses),
-                               trained ? part.of(targets.gradient_scales) : Tensor()});
+                               trained ? part.of(targets.gradient_scales) : Tensor(), soft_cap});
     if (!trained) continue;
-    tape.run(ops::Matmul{
-        .layout = ops::Layout::kNN, .a = logits, .b = head, .out = grad.slice_rows(first, part.count)});
+    tape.run(ops::Matmul{.layout = ops::Layout::kNN,
+                         .a = logits,
+                         .b = head.working,
+                         .out = grad.slice_rows(first, part.count)});
+    if (head.grad)
+      tape.run(ops::Matmul{
+          .layout = ops::Layout::kTN, .a = logits, .b = rows, .out = head.grad, .accumulate = true});
   }
   tape.add_gradient(hidden.gradient, grad);
 }

@@ -1,11 +1,15 @@
 #pragma once
 
+#include "nn/parameters.h"
 #include "nn/tape.h"
 
-// The ops without trained parameters, each with its backward step. backend/ops.h defines what they compute.
+// The ops other than linear layers, each with its backward step. backend/ops.h defines what they compute.
 namespace temper::nn {
 
 Var gather_rows(Tape& tape, const Var& table, const Tensor& index);
+
+// scale * table[index]. The table is frozen unless it has a gradient.
+Var embed(Tape& tape, const Parameter& table, const Tensor& index, float scale);
 
 // x + y, in the place of x, whose value nothing else may need. If x has no value, neither has the sum.
 Var add_in_place(Tape& tape, const Var& x, const Var& y);
@@ -23,11 +27,14 @@ struct QkvColumns {
   Columns q, k, v;
 };
 
+// A copy of `qkv` with each head of the queries and of the keys normalised.
+Var norm_heads(Tape& tape, const Var& qkv, const QkvColumns& columns, const Tensor& q_weight,
+               const Tensor& k_weight, float epsilon);
+
 // Rotates the queries and keys in `qkv`, whose value nothing else may need. `rotation` lacks only its `x`.
 Var rope_in_place(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Rope rotation);
 
-// `pattern` gives the key ranges, the head size and the scale. Where no gradient is wanted, it may also give
-// other keys and values.
+// `pattern` gives the key ranges, the head size, the scale and the cap.
 Var attention(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Attention pattern);
 
 // What is asked of the output head. The tensors have a value for each row.
@@ -38,8 +45,9 @@ struct Targets {
   int64_t chunk = 0;  // rows whose logits exist at one time
 };
 
-// Finds each row's loss for the logits `hidden head^T`. The gradient of sum(gradient_scales * losses) is
+// Finds each row's loss for the logits `cap(hidden head^T)`. The gradient of sum(gradient_scales * losses) is
 // found on the way, so the tape is ready for backward().
-void cross_entropy_of_head(Tape& tape, const Var& hidden, const Tensor& head, const Targets& targets);
+void cross_entropy_of_head(Tape& tape, const Var& hidden, const Parameter& head, float soft_cap,
+                           const Targets& targets);
 
 }  // namespace temper::nn

@@ -4,14 +4,14 @@ namespace temper::nn {
 namespace {
 
 // The backward step overwrites the value of `both`.
-Var swiglu(Tape& tape, const Var& both, Columns gate, Columns up) {
+Var swiglu(Tape& tape, const Var& both, Columns gate, Columns up, ops::Activation activation) {
   Var out = tape.result(tape.activation(both.value.rows, gate.count), both.gradient != nullptr);
-  tape.run(ops::SwiGlu{gate.of(both.value), up.of(both.value), out.value});
+  tape.run(ops::SwiGlu{gate.of(both.value), up.of(both.value), out.value, {}, activation});
   if (!out.gradient) return out;
-  tape.record([both, gate, up, of_out = out.gradient](Tape& t) {
+  tape.record([both, gate, up, activation, of_out = out.gradient](Tape& t) {
     const Tensor g = gate.of(both.value);
     const Tensor u = up.of(both.value);
-    t.run(ops::SwiGluBackward{g, u, take(of_out), g, u});
+    t.run(ops::SwiGluBackward{g, u, take(of_out), g, u, {}, {}, {}, activation});
     t.add_gradient(both.gradient, both.value);
   });
   return out;
@@ -22,7 +22,9 @@ Var swiglu(Tape& tape, const Var& both, Columns gate, Columns up) {
 struct Fused {
   const Linear& gate_up;
   const Linear& down;
+  ops::Activation activation;
   Var x;
+
   Tensor t_in;  // for gate_up
   Tensor both;  // its output
   Tensor t_down;
@@ -40,7 +42,8 @@ struct Fused {
     tape.run(ops::SwiGlu{gate().columns.of(both),
                          up().columns.of(both),
                          hidden,
-                         {down.stacked_a.working, t_down, down.scale}});
+                         {down.stacked_a.working, t_down, down.scale},
+                         activation});
     if (!y) return {};
     if (tape.room().margin == 0) return output_of(tape, down, hidden, t_down, addend, y);
     const Tensor adjacent = tape.beside(hidden, t_down.cols);
@@ -62,7 +65,8 @@ struct Fused {
                                  .grad_up = of_up,
                                  .of_grad_gate = u_and_grad_b(gate_up, *gate().lora, t_in, u),
                                  .of_grad_up = u_and_grad_b(gate_up, *up().lora, t_in, u),
-                                 .of_out = {u_down, down.stacked_a.grad}});
+                                 .of_out = {u_down, down.stacked_a.grad},
+                                 .activation = activation});
     return u;
   }
 
@@ -75,12 +79,13 @@ struct Fused {
 
 }  // namespace
 
-Var gated_mlp(Tape& tape, const Linear& gate_up, const Linear& down, const Var& x, const Var& addend,
-              Result result) {
-  Fused fused{gate_up, down, x};
+Var gated_mlp(Tape& tape, const Linear& gate_up, const Linear& down, ops::Activation activation, const Var& x,
+              const Var& addend, Result result) {
+  Fused fused{gate_up, down, activation, x};
   const int64_t rank = down.stacked_rank();
-  if (rank == 0 || rank > ops::kMaxRidingRank || gate_up.stacked_rank() != 2 * rank) {
-    const Var hidden = swiglu(tape, linear(tape, gate_up, x), fused.gate().columns, fused.up().columns);
+  if (rank == 0 || rank > ops::kMaxRidingRank || gate_up.stacked_rank() != 2 * rank || down.drops(tape)) {
+    const auto [gate, up] = gate_up.halves();
+    const Var hidden = swiglu(tape, linear(tape, gate_up, x), gate, up, activation);
     return linear(tape, down, hidden, addend, result);
   }
   Var y = tape.result(fused.forward(tape, addend.value, result), true);

@@ -48,8 +48,9 @@ void put_b(Backend& backend, const Linear& layer, const Tensor& border) {
 
 Tensor border_with_b(Tape& tape, const Linear& layer, const Tensor& bordered) {
   Tensor border = right_border(layer, bordered);
-  if (!layer.joined && layer.projections.size() > 1) tape.run(ops::Clear{border});
-  if (!layer.border_holds_b) put_b(tape.backend(), layer, border);
+  if ((!layer.joined || layer.border == Border::kShared) && layer.projections.size() > 1)
+    tape.run(ops::Clear{border});
+  if (layer.border != Border::kB) put_b(tape.backend(), layer, border);
   return border;
 }
 
@@ -59,7 +60,55 @@ void run_thin_backward(Tape& tape, const Tensor& dy, const ops::LoraOutputGradie
   tape.run(ops::Matmul{.layout = kTN, .a = dy, .b = lora.t, .out = lora.grad_b, .accumulate = true});
 }
 
+ops::Dropout dropout_of(const Tape& tape, const Linear& layer, const Lora& lora, const Tensor& x,
+                        const Tensor& out) {
+  return {x, tape.room().dropout_keys, out, layer.dropout, lora.dropout_stream};
+}
+
+// A's gradient, and its share of the input's if `dx` is given. The dropped input is found again.
+void back_through_dropout(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& u,
+                          const Tensor& dx) {
+  const Tensor dropped = tape.like(x);
+  for (const auto& [name, weight, columns, lora] : layer.projections) {
+    if (!lora) continue;
+    const Parameter a = layer.a_of(*lora);
+    tape.run(dropout_of(tape, layer, *lora, x, dropped));
+    tape.run(
+        ops::Matmul{.layout = kTN, .a = lora->ranks.of(u), .b = dropped, .out = a.grad, .accumulate = true});
+    if (!dx) continue;
+    tape.run(ops::Matmul{.layout = kNN, .a = lora->ranks.of(u), .b = a.working, .out = dropped});
+    ops::Dropout back = dropout_of(tape, layer, *lora, dropped, dx);
+    back.accumulate = true;
+    tape.run(back);
+  }
+}
+
+void multiply(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& t, const Tensor& addend,
+              const Tensor& y) {
+  if (const Tensor bordered = bordered_weights(tape, layer, x.rows)) {
+    return tape.run(ops::Matmul{.a = x,
+                                .b = bordered.slice_rows(0, layer.out()).slice_cols(0, layer.in()),
+                                .extra_a = t,
+                                .extra_b = t ? border_with_b(tape, layer, bordered) : Tensor(),
+                                .out = y,
+                                .addend = addend});
+  }
+  for (const auto& [name, weight, columns, lora] : layer.projections) {
+    tape.run(ops::Matmul{.a = x,
+                         .b = weight,
+                         .extra_a = lora ? lora->ranks.of(t) : Tensor(),
+                         .extra_b = lora ? lora->b.working : Tensor(),
+                         .out = columns.of(y),
+                         .addend = addend ? columns.of(addend) : Tensor()});
+  }
+}
+
 }  // namespace
+
+std::array<Columns, 2> Linear::halves() const {
+  if (projections.size() == 2) return {projections[0].columns, projections[1].columns};
+  return {{{0, out() / 2}, {out() / 2, out() / 2}}};
+}
 
 bool Linear::can_be_joined() const {
   return std::all_of(projections.begin(), projections.end() - 1,
@@ -67,13 +116,13 @@ bool Linear::can_be_joined() const {
 }
 
 void Linear::reset_border(Backend& backend, bool trained) {
-  border_holds_b = false;
+  border = Border::kOldB;
   // A streamed layer's border is filled in its copy on the device.
   if (stacked_rank() == 0 || !has_room_for_lora(*this) || joined.on_host) return;
   backend.run(ops::Clear{right_border(*this, joined)});
   if (trained) return;
   put_b(backend, *this, right_border(*this, joined));
-  border_holds_b = true;
+  border = Border::kB;
 }
 
 Tensor Linear::bordered_shape(DType type, int64_t stacked_rank) const {
@@ -88,30 +137,25 @@ int64_t margin_for(int64_t stacked_rank) { return round_up(stacked_rank, kBorder
 Tensor t_of(Tape& tape, const Linear& layer, const Tensor& x) {
   if (layer.stacked_rank() == 0) return {};
   Tensor t = tape.beside(x, layer.stacked_rank());
-  tape.run(ops::Matmul{.a = x, .b = layer.stacked_a.working, .out = t, .scale = layer.scale});
+  if (!layer.drops(tape)) {
+    tape.run(ops::Matmul{.a = x, .b = layer.stacked_a.working, .out = t, .scale = layer.scale});
+    return t;
+  }
+  const Tensor dropped = tape.like(x);
+  for (const auto& [name, weight, columns, lora] : layer.projections) {
+    if (!lora) continue;
+    tape.run(dropout_of(tape, layer, *lora, x, dropped));
+    tape.run(ops::Matmul{
+        .a = dropped, .b = layer.a_of(*lora).working, .out = lora->ranks.of(t), .scale = layer.scale});
+  }
   return t;
 }
 
 Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& t, const Tensor& addend,
                  Tensor y) {
   if (!y) y = tape.activation(x.rows, layer.out());
-  if (const Tensor bordered = bordered_weights(tape, layer, x.rows)) {
-    tape.run(ops::Matmul{.a = x,
-                         .b = bordered.slice_rows(0, layer.out()).slice_cols(0, layer.in()),
-                         .extra_a = t,
-                         .extra_b = t ? border_with_b(tape, layer, bordered) : Tensor(),
-                         .out = y,
-                         .addend = addend});
-    return y;
-  }
-  for (const auto& [name, weight, columns, lora] : layer.projections) {
-    tape.run(ops::Matmul{.a = x,
-                         .b = weight,
-                         .extra_a = lora ? lora->ranks.of(t) : Tensor(),
-                         .extra_b = lora ? lora->b.working : Tensor(),
-                         .out = columns.of(y),
-                         .addend = addend ? columns.of(addend) : Tensor()});
-  }
+  multiply(tape, layer, x, t, addend, y);
+  if (layer.bias) tape.run(ops::Adjust{y, layer.bias});
   return y;
 }
 
@@ -133,8 +177,8 @@ Tensor input_gradient(Tape& tape, const Linear& layer, const Tensor& dy, const T
     tape.run(ops::Matmul{.layout = kNN,
                          .a = columns.of(dy),
                          .b = weight,
-                         .extra_a = lora ? lora->ranks.of(u) : Tensor(),
-                         .extra_b = lora ? layer.a_of(*lora).working : Tensor(),
+                         .extra_a = lora && u ? lora->ranks.of(u) : Tensor(),
+                         .extra_b = lora && u ? layer.a_of(*lora).working : Tensor(),
                          .out = dx,
                          .accumulate = columns.first > 0});
   }
@@ -157,8 +201,11 @@ Var linear(Tape& tape, const Linear& layer, const Var& x, const Var& addend, Res
     for (const Projection& p : layer.projections) {
       if (p.lora) run_thin_backward(back, p.columns.of(dy), u_and_grad_b(layer, *p.lora, t, u));
     }
-    if (u) back.run(grad_a_product(layer, input, u));
-    if (of_x) back.add_gradient(of_x, input_gradient(back, layer, dy, u));
+    const bool drops = u && layer.drops(back);
+    if (u && !drops) back.run(grad_a_product(layer, input, u));
+    Tensor dx = of_x ? input_gradient(back, layer, dy, drops ? Tensor() : u) : Tensor();
+    if (drops) back_through_dropout(back, layer, input, u, dx);
+    back.add_gradient(of_x, std::move(dx));
     back.add_gradient(of_addend, dy);
   });
   return y;

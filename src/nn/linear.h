@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,6 +14,7 @@ namespace temper::nn {
 struct Lora {
   Columns ranks;  // its rows among the stacked A matrices, and so its columns of their product with the input
   Parameter b;    // [out, padded rank]
+  uint32_t dropout_stream = 0;  // as in PEFT, each projection drops other values of the input
 };
 
 struct Projection {
@@ -22,21 +24,33 @@ struct Projection {
   std::optional<Lora> lora;
 };
 
+// What a Linear's border for B holds between products.
+enum class Border {
+  kOldB,    // zeros, and B as it last was
+  kB,       // for good, since the adapter is frozen
+  kShared,  // what any of several adapters left there
+};
+
 // Projections of the same input. Their LoRA A matrices are stacked, so that the input is read once for all.
 struct Linear {
   std::vector<Projection> projections;
   // Empty, or the projections' weights one under the other, so that they take one product, with a border of
   // zeros for LoRA: see bordered_shape.
   Tensor joined;
-  bool border_holds_b = false;  // for good, since the adapter is frozen
-  Parameter stacked_a;          // empty if no projection has LoRA
+  Border border = Border::kOldB;
+  Tensor bias;          // optional, f32 [1, out()]
+  Parameter stacked_a;  // empty if no projection has LoRA
   float scale = 0;
+  float dropout = 0;
 
   int64_t in() const { return projections.front().weight.cols; }
   int64_t out() const { return projections.back().columns.end(); }
   int64_t stacked_rank() const { return stacked_a.value.rows; }
   Parameter a_of(const Lora& lora) const { return stacked_a.slice_rows(lora.ranks.first, lora.ranks.count); }
 
+  // Of a layer that gives a gate and then as many values, by one projection or two.
+  std::array<Columns, 2> halves() const;
+  bool drops(const Tape& tape) const { return dropout > 0 && tape.room().dropout_keys; }
   // Whether the projections' outputs leave no gaps between them.
   bool can_be_joined() const;
   // Call when the adapter has been replaced.
@@ -54,9 +68,9 @@ Var linear(Tape& tape, const Linear& layer, const Var& x, const Var& addend = {}
            Result result = Result::kWanted);
 
 // The parts of linear(), for layers that fuse the thin products with other work. With t = scale * x A^T, a
-// projection is y = x W^T + t B^T. Going back, with u = scale * dy B:
+// projection is y = x W^T + t B^T + bias. Going back, with u = scale * dy B:
 //   dB = dy^T t,   dA = u^T x,   dx = dy W + u A.
-// Without LoRA, t and u are empty.
+// Without LoRA, t and u are empty. Only t_of() and linear() know of dropout.
 Tensor t_of(Tape& tape, const Linear& layer, const Tensor& x);
 // `y` may give the result's place.
 Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& t, const Tensor& addend = {},

@@ -28,9 +28,10 @@ Tensor fetch_input(Tape& tape, Tensor kept) {
   return place;
 }
 
-Tensor park(Tape& tape, const Tensor& parking, size_t layer, const Tensor& input) {
-  Tensor place = parking.slice_rows(static_cast<int64_t>(layer) * tape.room().capacity, input.rows)
-                     .slice_cols(0, input.cols);
+Tensor park(Tape& tape, const RecomputedLayers& layers, size_t layer, const Tensor& input) {
+  const int64_t share = layers.parking.rows / std::ssize(layers.weights);
+  Tensor place =
+      layers.parking.slice_rows(static_cast<int64_t>(layer) * share, input.rows).slice_cols(0, input.cols);
   tape.backend().start_transfer(input, place);
   return place;
 }
@@ -70,7 +71,7 @@ Var recompute(Tape& tape, RecomputedLayers layers, Var x) {
     const Tensor weights = std::exchange(arriving, {});
     const Tensor input = x.value;
     if (i + 1 < layers.weights.size()) arriving = fetch_weights(tape, layers.weights[i + 1]);
-    if (tape.recording()) inputs.push_back(layers.parking ? park(tape, layers.parking, i, input) : input);
+    if (tape.recording()) inputs.push_back(layers.parking ? park(tape, layers, i, input) : input);
     x.value = layers.forward(forgetful, i, weights, {input}, Result::kWanted).value;
     finish_transfers(tape, layers);
   }

@@ -9,7 +9,8 @@ namespace temper::nn {
 struct RecomputedLayers {
   // The block that holds each layer's frozen weights. One that is on the host is streamed.
   std::vector<Tensor> weights;
-  // Empty, or room on the host for the inputs: a capacity of rows for each layer, as wide as their stride.
+  // Empty, or room on the host for the inputs: an equal share of rows for each layer, as wide as their
+  // stride.
   Tensor parking;
   // Is given the layer's block on the device. The backward steps that it records run before the next call.
   std::function<Var(Tape&, size_t layer, const Tensor& weights, const Var& x, Result)> forward;

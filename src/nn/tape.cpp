@@ -8,7 +8,7 @@ namespace temper::nn {
 int64_t Room::stride_for(int64_t width) const { return round_up(width, kRowAlignment) + margin; }
 
 Tensor Tape::activation(int64_t tokens, int64_t width) {
-  return backend_.scratch(backend_.activation_type(), room_.capacity, room_.stride_for(width))
+  return backend_.scratch(backend_.activation_type(), room_.rows_for(tokens), room_.stride_for(width))
       .slice_rows(0, tokens)
       .slice_cols(0, width);
 }
@@ -22,7 +22,7 @@ Tensor Tape::beside(const Tensor& whole, int64_t width) {
 }
 
 Tensor Tape::per_token(DType type, int64_t rows, int64_t tokens) {
-  return backend_.scratch(type, rows, room_.capacity).slice_cols(0, tokens);
+  return backend_.scratch(type, rows, room_.rows_for(tokens)).slice_cols(0, tokens);
 }
 
 Var Tape::result(Tensor value, bool trained) const {

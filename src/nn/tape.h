@@ -23,22 +23,26 @@ struct Var {
 enum class Result { kWanted, kGradientOnly };
 
 // Activations take room for `capacity` tokens however many there are, so that every batch up to that size
-// lays out its memory as the rehearsal did. Each row is followed by `margin` spare values: see Tape::beside.
+// lays out its memory as the rehearsal did. With a capacity of zero they take what they need, and every size
+// must be rehearsed. Each row is followed by `margin` spare values: see Tape::beside.
 struct Room {
   int64_t capacity = 0;
   int64_t margin = 0;
   bool decode_ahead = false;  // a large product may first dequantise its weights into the workspace
+  Tensor dropout_keys;        // as in ops::Dropout; empty if adapters are to drop nothing
 
+  int64_t rows_for(int64_t tokens) const { return capacity > 0 ? capacity : tokens; }
   int64_t stride_for(int64_t width) const;
 };
 
 // Records the backward steps of a forward pass, then runs them in reverse.
 class Tape {
  public:
-  Tape(Backend& backend, Room room, bool recording) : backend_(backend), room_(room), recording_(recording) {}
+  Tape(Backend& backend, Room room, bool recording)
+      : backend_(backend), room_(std::move(room)), recording_(recording) {}
 
   Backend& backend() const { return backend_; }
-  Room room() const { return room_; }
+  const Room& room() const { return room_; }
   bool recording() const { return recording_; }
   void run(const ops::Op& op) { backend_.run(op); }
 

@@ -28,13 +28,15 @@ std::vector<std::pair<const char*, int64_t>> kinds_of(const MemoryUse& memory) {
 
 Plan plain_plan(const Backend& backend, const DecoderConfig& config, const Workload& workload,
                 int64_t tokens) {
-  Plan plan{.micro_batch_tokens = tokens,
+  Plan plan{.layers = config.layers,
+            .micro_batch_tokens = tokens,
             .micro_batch_rows = std::max(std::min(tokens / workload.shortest_row, workload.most_rows),
                                          ceil_div(tokens, workload.longest_row)),
             .longest_row = workload.longest_row,
             .shortest_row = workload.shortest_row,
             // Each chunk reads the head twice, but beyond this many rows that no longer shows.
             .loss_rows = std::min<int64_t>(tokens, backend.info().id == "cpu" ? 256 : 2048)};
+  plan.replay = workload.task == Task::kGenerate && backend.can_replay();
   if (workload.task != Task::kTrain || !backend.can_replay() ||
       tokens > kLaunchBound / config.width / config.width)
     return plan;
@@ -46,21 +48,22 @@ Plan plain_plan(const Backend& backend, const DecoderConfig& config, const Workl
 
 std::string quantization_name(std::optional<DType> type) {
   if (!type) return "none";
+  if (is_gguf_type(*type)) return std::string(name_of(*type));
   return type == DType::kInt8 ? "int8" : "nf4";
 }
 
-std::string describe(const Plan& plan, const DecoderConfig& config) {
+std::string describe(const Plan& plan) {
   std::string text = fmt::format("micro-batches of up to {} tokens in {}", plan.micro_batch_tokens,
                                  format_bytes(plan.memory.on_device()));
   if (plan.placement.quantize)
     text += fmt::format("; {} weights", quantization_name(plan.placement.quantize));
   if (plan.placement.embedding_on_host) text += "; the embedding table stays on the host";
   if (plan.recomputed_layers > 0)
-    text += fmt::format("; {} of {} layers are recomputed", plan.recomputed_layers, config.layers);
+    text += fmt::format("; {} of {} layers are recomputed", plan.recomputed_layers, plan.layers);
   if (plan.park_inputs) text += "; their inputs wait on the host";
   if (plan.placement.streamed_layers > 0) {
     text += fmt::format("; {} of {} layers are streamed, which is slow", plan.placement.streamed_layers,
-                        config.layers);
+                        plan.layers);
   }
   return text;
 }
@@ -72,7 +75,7 @@ std::string describe(const MemoryUse& memory) {
   return text;
 }
 
-Json to_json(const Plan& plan, const Backend& backend, const DecoderConfig& config) {
+Json to_json(const Plan& plan, const Backend& backend) {
   Json bytes = Json::object();
   for (const auto& [kind, count] : kinds_of(plan.memory)) bytes[kind] = count;
   const int64_t recomputed = plan.recomputed_layers;
@@ -80,9 +83,9 @@ Json to_json(const Plan& plan, const Backend& backend, const DecoderConfig& conf
           {"device_name", backend.info().name},
           {"activations", name_of(backend.activation_type())},
           {"micro_batch_tokens", plan.micro_batch_tokens},
-          {"recompute", recomputed == 0               ? "none"
-                        : recomputed == config.layers ? "full"
-                                                      : "partial"},
+          {"recompute", recomputed == 0             ? "none"
+                        : recomputed == plan.layers ? "full"
+                                                    : "partial"},
           {"recomputed_layers", recomputed},
           {"parked_inputs", plan.park_inputs},
           {"embedding_on_host", plan.placement.embedding_on_host},

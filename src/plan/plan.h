@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 
 #include "base/json_fwd.h"
@@ -10,14 +11,15 @@ namespace temper {
 
 enum class Task { kTrain, kEvaluate, kGenerate };
 
-// What is to go through the model. For generation, a row is the context.
+// What is to go through the model. For generation, a row is the KV cache.
 struct Workload {
   Task task = Task::kTrain;
   int64_t longest_row = 0;
   int64_t shortest_row = 0;
   int64_t most_rows = 0;                       // in a step
   int64_t most_tokens = 0;                     // likewise
-  std::string length_option = "--max-length";  // the one that shortens rows
+  std::string length_option = "--max-length";  // the one that shortens rows, if there is one
+  std::span<const Adapter> adapters;           // for generation: those that follow the blueprint's own
 };
 
 // What the user has decided.
@@ -34,7 +36,7 @@ struct MemoryUse {
   int64_t weights = 0;
   int64_t adapter = 0;  // with its gradients
   int64_t optimizer = 0;
-  int64_t positions = 0;  // the rotation table and the KV cache
+  int64_t positions = 0;  // the rotation table; in generation also the KV cache and what sampling needs
   int64_t workspace = 0;  // activations, their gradients, logits, and weights that are passing through
   int64_t host = 0;       // parked inputs and streamed layers
 
@@ -44,6 +46,7 @@ struct MemoryUse {
 // How rows go through the model. What the planner chooses changes speed and memory, but the result only by
 // rounding.
 struct Plan {
+  int64_t layers = 0;  // of the model
   Placement placement;
   bool eight_bit_moments = false;
   int64_t micro_batch_tokens = 0;
@@ -53,8 +56,8 @@ struct Plan {
   int64_t loss_rows = 0;  // whose logits exist at one time
   int64_t recomputed_layers = 0;
   bool park_inputs = false;  // those layers' inputs wait on the host
-  // Micro-batches are recorded and replayed. So that few records serve, their counts are padded to a multiple
-  // of this, unless it is zero.
+  // Micro-batches, or steps of generation, are recorded and replayed. So that few records serve, their counts
+  // are padded to a multiple of this, unless it is zero.
   bool replay = false;
   int64_t token_step = 0;
   int64_t target_step = 0;
@@ -65,13 +68,13 @@ struct Plan {
 Plan plain_plan(const Backend& backend, const DecoderConfig& config, const Workload& workload,
                 int64_t tokens);
 
-// "none", "nf4" or "int8", as --quantize has them.
+// "none", "nf4" or "int8", as --quantize has them, or the name of one of GGUF's types.
 std::string quantization_name(std::optional<DType> type);
 
 // One line: "micro-batches of up to 2048 tokens in 5.90 GiB; 31 of 32 layers recomputed".
-std::string describe(const Plan& plan, const DecoderConfig& config);
+std::string describe(const Plan& plan);
 // A line for each kind of memory.
 std::string describe(const MemoryUse& memory);
-Json to_json(const Plan& plan, const Backend& backend, const DecoderConfig& config);
+Json to_json(const Plan& plan, const Backend& backend);
 
 }  // namespace temper

@@ -15,7 +15,8 @@ namespace {
 // Larger micro-batches are no faster.
 constexpr int64_t kEnoughForCpu = 1024;
 constexpr int64_t kEnoughForGpu = 16384;
-constexpr int64_t kEnoughForPrompts = 1024;
+constexpr int64_t kEnoughForGpuPrompts = 2048;
+constexpr int64_t kSmallPromptChunk = 128;
 // On an H100, decoding inside the portable product costs a quarter of its time, and decoding ahead as much as
 // 200 rows.
 constexpr int64_t kEnoughToDecodeAhead = 1024;
@@ -55,38 +56,43 @@ struct Remedies {
 
 class Planner {
  public:
-  Planner(Backend& backend, const Blueprint& model, const SetUp& set_up, std::optional<int64_t> limit)
+  Planner(Backend& backend, const Plannable& model, const PlanOptions& options)
       : backend_(backend),
         model_(model),
-        set_up_(set_up),
-        room_(std::min(device_room_, limit.value_or(INT64_MAX))) {}
+        room_(std::min(device_room_, options.memory_limit.value_or(INT64_MAX))) {}
 
   Plan fastest(const Request& request) const {
     std::optional<Plan> best;
     const auto beats_best = [&](const Plan& plan) {
       const auto cost = [&](const Plan& each) {
-        return cost_of(each, request.workload, model_.config.layers, on_cpu_, is_quantized(request));
+        return cost_of(each, request.workload, model_.layers, on_cpu_, is_quantized(request));
       };
       return !best || cost(plan) < cost(*best);
     };
     for (const int64_t tokens : sizes(request)) {
       std::vector<Plan> plans = ladder(request, tokens);
       plans.erase(std::find_if_not(plans.begin(), plans.end(), beats_best), plans.end());
-      if (const auto plan = first_that_fits(plans, request.workload.task)) best = plan;
+      if (const auto plan = first_that_fits(plans)) best = plan;
     }
     if (!best) refuse(request);
     return *best;
   }
 
  private:
-  bool is_quantized(const Request& request) const { return request.options.quantize || stored_quantized_; }
+  bool is_quantized(const Request& request) const { return request.options.quantize || model_.stored_type; }
+
+  // Whether the projections are read in their files.
+  bool are_in_files(const PlanOptions& options) const {
+    return backend_.maps_weights() && model_.weights_are_mapped && !options.quantize &&
+           (!model_.stored_type || is_gguf_type(*model_.stored_type));
+  }
 
   // Largest first.
   std::vector<int64_t> sizes(const Request& request) const {
     const auto& [workload, options] = request;
     if (workload.task == Task::kGenerate) {
-      return {std::min(workload.longest_row, kEnoughForPrompts),
-              std::min(workload.longest_row, kEnoughForPrompts / 8)};
+      return {std::min(workload.longest_row, on_cpu_ ? kEnoughForCpu : kEnoughForGpuPrompts),
+              std::min(workload.longest_row, kSmallPromptChunk)};
     }
     if (options.micro_batch_tokens) return {std::min(*options.micro_batch_tokens, workload.most_tokens)};
     const int64_t unit = workload.shortest_row == workload.longest_row ? workload.longest_row : 1;
@@ -103,20 +109,18 @@ class Planner {
   // Plans for one size of micro-batch, each slower and smaller than the one before.
   std::vector<Plan> ladder(const Request& request, int64_t tokens) const {
     const auto& [workload, options] = request;
-    const int64_t layers = model_.config.layers;
+    const int64_t layers = model_.layers;
     const bool training = workload.task == Task::kTrain;
-    Plan plan = plain_plan(backend_, model_.config, workload, tokens);
-    plan.placement = {options.quantize, model_.adapter ? model_.adapter->rank : 0};
-    const bool quantized = is_quantized(request);
-    plan.placement.decode_ahead =
-        quantized && !on_cpu_ && (tokens >= kEnoughToDecodeAhead || backend_.has_matmul_library());
+    Plan plan = model_.plain_plan(workload, tokens);
+    plan.placement = {options.quantize, model_.lora_rank};
+    plan.placement.decode_ahead = is_quantized(request) && !on_cpu_ && tokens >= kEnoughToDecodeAhead;
     plan.eight_bit_moments = options.eight_bit_moments;
     if (training && options.recompute == true) plan.recomputed_layers = layers;
     std::vector<Plan> plans{plan};
 
     plan.loss_rows = std::min(plan.loss_rows, std::max<int64_t>(round_up(tokens / 4, 128), 256));
     plans.push_back(plan);
-    if (!model_.config.tied_embeddings && !backend_.maps_weights()) {
+    if (model_.embedding_may_stay_on_host) {
       plan.placement.embedding_on_host = true;
       plans.push_back(plan);
     }
@@ -134,11 +138,11 @@ class Planner {
       plan.park_inputs = true;
       plans.push_back(plan);
     }
-    if (!separate && plan.placement.decode_ahead && !backend_.has_matmul_library()) {
+    if (!separate && plan.placement.decode_ahead) {
       plan.placement.decode_ahead = false;
       plans.push_back(plan);
     }
-    if (!separate && !(backend_.maps_weights() && model_.weights_are_mapped && !quantized)) return plans;
+    if (!separate && !are_in_files(options)) return plans;
     // Two streamed layers are present at a time, so fewer than three save nothing.
     for (int64_t streamed = 3; streamed <= layers; ++streamed) {
       plan.placement.streamed_layers = streamed;
@@ -147,41 +151,29 @@ class Planner {
     return plans;
   }
 
-  Plan measured(Plan plan, Task task) const {
+  Plan measured(Plan plan) const {
     MemoryUse& use = plan.memory;
     const int64_t host_before = backend_.requested_host_bytes();
     int64_t counted = backend_.requested_bytes();
     const auto added = [&] {
       return backend_.requested_bytes() - std::exchange(counted, backend_.requested_bytes());
     };
-    use.workspace = backend_.measure([&] {
-      Decoder model(backend_, model_.config, *model_.weights, plan.placement);
-      use.weights = added() + model.mapped_bytes(model_.weights_are_mapped);
-      if (model_.adapter) model.attach(*model_.adapter, task == Task::kTrain);
-      use.adapter = added();
-      model.allow_positions(plan.longest_row);
-      use.positions = added();
-      set_up_(model, plan);
-      (task == Task::kTrain ? use.optimizer : use.positions) += added();
-    });
+    use.workspace = backend_.measure([&] { model_.dry_run(plan, use, added); });
     use.host = backend_.requested_host_bytes() - host_before;
     return plan;
   }
 
-  bool fits(const Plan& plan) const {
-    return plan.memory.on_device() <= room_ && plan.memory.host <= host_room_;
-  }
-
   // The host's share only grows along a ladder, so the search is for the device's.
-  std::optional<Plan> first_that_fits(const std::vector<Plan>& plans, Task task) const {
-    if (plans.empty()) return std::nullopt;
-    if (const Plan first = measured(plans.front(), task); fits(first)) return first;
-    const auto found = std::partition_point(plans.begin() + 1, plans.end(), [&](const Plan& plan) {
-      return measured(plan, task).memory.on_device() > room_;
-    });
-    if (found == plans.end()) return std::nullopt;
-    const Plan plan = measured(*found, task);
-    return fits(plan) ? std::optional(plan) : std::nullopt;
+  std::optional<Plan> first_that_fits(std::vector<Plan> plans) const {
+    const auto too_large = [&](Plan& plan) {
+      plan = measured(plan);
+      return plan.memory.on_device() > room_;
+    };
+    auto found = plans.begin();
+    if (!plans.empty() && too_large(plans.front()))
+      found = std::partition_point(plans.begin() + 1, plans.end(), too_large);
+    // The search has measured what it found.
+    return found != plans.end() && found->memory.host <= host_room_ ? std::optional(*found) : std::nullopt;
   }
 
   // The options that differ from the request's, as the user would type them, if a plan fits with them.
@@ -203,7 +195,7 @@ class Planner {
       names.emplace_back("--optimizer adamw8bit");
     }
     if (remedies.nf4) {
-      if (stored_quantized_ || std::exchange(options.quantize, DType::kNF4) == DType::kNF4)
+      if (model_.stored_type || std::exchange(options.quantize, DType::kNF4) == DType::kNF4)
         return std::nullopt;
       names.emplace_back("--quantize nf4");
     }
@@ -213,8 +205,7 @@ class Planner {
       names.push_back(fmt::format("{} {}", rows.length_option, length));
     }
     const std::vector<Plan> plans = ladder(changed, sizes(changed).back());
-    if (measured(plans.back(), rows.task).memory.on_device() > room_ || !first_that_fits(plans, rows.task))
-      return std::nullopt;
+    if (measured(plans.back()).memory.on_device() > room_ || !first_that_fits(plans)) return std::nullopt;
     return fmt::to_string(fmt::join(names, " "));
   }
 
@@ -225,13 +216,12 @@ class Planner {
         if (auto names = fits_with(request, {(set & 1U) != 0, (set & 2U) != 0, (set & 4U) != 0}, length))
           return names;
       }
-      if (length / 2 < kShortestRows) return std::nullopt;
+      if (length / 2 < kShortestRows || request.workload.length_option.empty()) return std::nullopt;
     }
   }
 
   [[noreturn]] void refuse(const Request& request) const {
-    const MemoryUse least =
-        measured(ladder(request, sizes(request).back()).back(), request.workload.task).memory;
+    const MemoryUse least = measured(ladder(request, sizes(request).back()).back()).memory;
     const bool limited = room_ < device_room_;
     std::vector<std::string> ways;
     if (const auto options = advice(request)) ways.push_back(*options);
@@ -250,30 +240,26 @@ class Planner {
   }
 
   Backend& backend_;
-  const Blueprint& model_;
-  const SetUp& set_up_;
-  bool stored_quantized_ = stored_quantization(model_).has_value();
+  const Plannable& model_;
   bool on_cpu_ = backend_.info().id == "cpu";
   int64_t host_room_ = less_headroom(cpu::usable_memory().available);
-  int64_t device_room_ = less_headroom(backend_.available_bytes());
+  int64_t device_room_ = room_on(backend_, {});
   int64_t room_;
 };
 
 }  // namespace
 
-Plan make_plan(Backend& backend, const Blueprint& model, const Workload& workload, const PlanOptions& options,
-               const SetUp& set_up) {
+Plan make_plan(Backend& backend, const Plannable& model, const Workload& workload,
+               const PlanOptions& options) {
   if (options.micro_batch_tokens && *options.micro_batch_tokens < workload.longest_row) {
     fail("--micro-batch-tokens {} cannot hold the longest row, of {} tokens: raise it or lower {}",
          *options.micro_batch_tokens, workload.longest_row, workload.length_option);
   }
-  return Planner(backend, model, set_up, options.memory_limit).fastest({workload, options});
+  return Planner(backend, model, options).fastest({workload, options});
 }
 
-std::unique_ptr<Decoder> load_model(Backend& backend, const Blueprint& model, const Plan& plan, Task task) {
-  auto loaded = std::make_unique<Decoder>(backend, model.config, *model.weights, plan.placement);
-  if (model.adapter) loaded->attach(*model.adapter, task == Task::kTrain);
-  return loaded;
+int64_t room_on(const Backend& backend, const PlanOptions& options) {
+  return std::min(less_headroom(backend.available_bytes()), options.memory_limit.value_or(INT64_MAX));
 }
 
 }  // namespace temper

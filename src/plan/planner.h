@@ -8,16 +8,38 @@
 
 namespace temper {
 
-// Sets a task up on a model under a plan, as the real one will be: a Trainer, say.
-using SetUp = std::function<void(Decoder&, const Plan&)>;
+// Gives the bytes that have been allocated on the device since its last call.
+using AddedBytes = std::function<int64_t()>;
+
+// What the planner needs of a model that is not loaded yet.
+struct Plannable {
+  int64_t layers = 0;
+  int64_t lora_rank = 0;
+  bool embedding_may_stay_on_host = false;
+  bool weights_are_mapped = false;   // as in Blueprint
+  std::optional<DType> stored_type;  // if the projections are stored quantised
+  std::function<Plan(const Workload&, int64_t tokens)> plain_plan;
+  // Loads the model and sets its task up while the backend is measuring, and says what each part took.
+  std::function<void(const Plan&, MemoryUse&, const AddedBytes&)> dry_run;
+};
 
 // Finds the fastest plan that `options` allow and that fits the device. It measures each candidate by a dry
-// run of the loading and of `set_up`, which reads no weight and takes no memory. If none fits, the Error
-// names options that would make one fit.
+// run, which reads no weight and takes no memory. If none fits, the Error names options that would make one
+// fit.
+Plan make_plan(Backend& backend, const Plannable& model, const Workload& workload,
+               const PlanOptions& options);
+
+// Sets a task up on a decoder under a plan, as the real one will be: a Trainer, say.
+using SetUp = std::function<void(Decoder&, const Plan&)>;
 Plan make_plan(Backend& backend, const Blueprint& model, const Workload& workload, const PlanOptions& options,
                const SetUp& set_up);
 
-// Loads the model as planned, with its adapter. The blueprint's weights are used up.
-std::unique_ptr<Decoder> load_model(Backend& backend, const Blueprint& model, const Plan& plan, Task task);
+// The bytes of the device that a plan may take.
+int64_t room_on(const Backend& backend, const PlanOptions& options);
+
+// Loads the model as planned, with its adapter. The blueprint's weights are used up. For generation, that
+// adapter and the workload's are added in their order.
+std::unique_ptr<Decoder> load_model(Backend& backend, const Blueprint& model, const Plan& plan, Task task,
+                                    std::span<const Adapter> adapters = {});
 
 }  // namespace temper

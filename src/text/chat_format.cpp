@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "text/conversation.h"
 #include "text/tokenizer/quote.h"
 #include "text/tokenizer/utf8.h"
@@ -74,7 +75,8 @@ ChatFormat::ChatFormat(const TemplateSource& source, const TextConfig& config, c
       named_tokens_(config.named_tokens),
       stops_(config.stops),
       tokenizer_(&tokenizer),
-      closing_token_(find_closing_token()) {
+      closing_token_(find_closing_token()),
+      tool_support_(find_tool_support(source.text)) {
   if (closing_token_) stops_.insert(*closing_token_);
 }
 
@@ -118,6 +120,41 @@ std::optional<int32_t> ChatFormat::find_closing_token() const {
       return token.id;
   }
   return std::nullopt;
+}
+
+// A template that raises an error over tools has at least looked at them.
+ToolSupport ChatFormat::find_tool_support(std::string_view source) const {
+  constexpr const char* kQuestion = R"([{"role": "user", "content": "Hi."}])";
+  constexpr const char* kTools =
+      R"([{"type": "function", "function": {"name": "a_probe", "description": "", "parameters": {}}}])";
+  constexpr const char* kCall = R"([{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "",
+      "tool_calls": [{"type": "function", "function": {"name": "a_probe", "arguments": {}}}]}])";
+  constexpr const char* kSystem =
+      R"([{"role": "system", "content": "a_probe"}, {"role": "user", "content": "Hi."}])";
+  const auto writes_probe = [&](const char* messages, const char* tools, bool on_error) {
+    try {
+      const Rendering sample = render(Json::parse(messages), Json::parse(tools), Ending::kFinished);
+      return sample.text.find("a_probe") != std::string::npos;
+    } catch (const Error&) {
+      return on_error;
+    }
+  };
+  const auto mentions = [&](std::string_view word) { return source.find(word) != std::string_view::npos; };
+  return {.definitions = mentions("tools") && writes_probe(kQuestion, kTools, true),
+          .calls = mentions("tool_calls") && writes_probe(kCall, "null", true),
+          .system_message = writes_probe(kSystem, "null", false)};
+}
+
+Conversation ChatFormat::as_template_takes(const Conversation& conversation) const {
+  if (!needs_spelling(conversation, tool_support_)) return conversation;
+  if (!told_of_spelling_->exchange(true)) {
+    warn(
+        "the chat template has no place for tools or their calls, so they are written into the messages, in "
+        "<tools> and <tool_call> tags. `temper preview` shows how; other programs must send the tune the "
+        "same "
+        "text");
+  }
+  return spell_tools(conversation, tool_support_);
 }
 
 // Templates skip what they have no place for. A value is in use if changing it changes the text.
@@ -239,13 +276,19 @@ std::optional<ChatFormat::Turn> ChatFormat::place_in(const Rendering& whole, con
   return Turn{{answer.turn.range.begin, answer.text_end}, std::nullopt};
 }
 
-std::vector<int32_t> ChatFormat::encode_prompt(const Conversation& conversation) const {
+std::string ChatFormat::render_prompt(const Conversation& conversation) const {
+  return render(conversation.messages, conversation.tools, Ending::kPrompt).text;
+}
+
+std::vector<int32_t> ChatFormat::encode_prompt(const Conversation& given) const {
+  const Conversation conversation = as_template_takes(given);
   const Rendering prompt = render(conversation.messages, conversation.tools, Ending::kPrompt);
   check_nothing_dropped(conversation, prompt, Ending::kPrompt);
   return ids_of(tokenizer_->encode(prompt.text, {.plain = prompt.plain}));
 }
 
-std::vector<Example> ChatFormat::encode_examples(const Conversation& conversation) const {
+std::vector<Example> ChatFormat::encode_examples(const Conversation& given) const {
+  const Conversation conversation = as_template_takes(given);
   const Rendering whole = render(conversation.messages, conversation.tools, Ending::kFinished);
   std::vector<Example> examples;
   std::vector<Turn> turns;  // those that can be trained within the whole

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -10,12 +12,11 @@
 #include "base/json_fwd.h"
 #include "text/example.h"
 #include "text/jinja/template.h"
+#include "text/spelled_tools.h"
 #include "text/text_config.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace temper {
-
-struct Conversation;
 
 // A chat template with its tokenizer: conversations to ids, and which of them the assistant wrote.
 //
@@ -30,8 +31,9 @@ class ChatFormat {
   // The token that the template puts after an assistant's text.
   std::optional<int32_t> closing_token() const { return closing_token_; }
 
-  std::vector<int32_t> encode_prompt(const Conversation& conversation) const;
-  std::vector<Example> encode_examples(const Conversation& conversation) const;
+  std::string render_prompt(const Conversation& conversation) const;
+  std::vector<int32_t> encode_prompt(const Conversation& given) const;
+  std::vector<Example> encode_examples(const Conversation& given) const;
 
  private:
   struct Rendering {
@@ -53,6 +55,9 @@ class ChatFormat {
 
   Rendering render(Json messages, const Json& tools, Ending ending) const;
   std::optional<int32_t> find_closing_token() const;
+  ToolSupport find_tool_support(std::string_view source) const;
+  // With its tools written as text, if the template has no place for them.
+  Conversation as_template_takes(const Conversation& conversation) const;
   // Of the messages from `first` on, and of the tools if that is all of them.
   void check_nothing_dropped(const Conversation& conversation, const Rendering& whole, Ending ending,
                              size_t first = 0) const;
@@ -66,6 +71,8 @@ class ChatFormat {
   std::set<int32_t> stops_;
   const Tokenizer* tokenizer_;
   std::optional<int32_t> closing_token_;
+  ToolSupport tool_support_;
+  std::unique_ptr<std::atomic<bool>> told_of_spelling_ = std::make_unique<std::atomic<bool>>(false);
 };
 
 }  // namespace temper

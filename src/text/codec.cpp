@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "formats/gguf.h"
 #include "text/chat_format.h"
 #include "text/conversation.h"
+#include "text/gguf_text.h"
 #include "text/text_config.h"
 
 namespace temper {
@@ -12,6 +14,13 @@ namespace {
 void ensure_prefix(std::vector<int32_t>& ids, const std::vector<int32_t>& prefix) {
   if (ids.size() < prefix.size() || !std::equal(prefix.begin(), prefix.end(), ids.begin()))
     ids.insert(ids.begin(), prefix.begin(), prefix.end());
+}
+
+ModelText read_model_text(const Path& model) {
+  if (is_gguf_file(model)) return text_from_gguf(read_gguf_metadata(model), model.string());
+  Tokenizer tokenizer = read_tokenizer(model);
+  TextConfig config = read_text_config(model, tokenizer);
+  return {std::move(tokenizer), std::move(config)};
 }
 
 }  // namespace
@@ -23,10 +32,10 @@ struct TextCodec::Parts {
     std::string error;
   };
 
-  explicit Parts(const Path& model_folder)
-      : folder(model_folder),
-        tokenizer(read_tokenizer(folder)),
-        config(read_text_config(folder, tokenizer)),
+  Parts(Path model, ModelText text)
+      : folder(std::move(model)),
+        tokenizer(std::move(text.tokenizer)),
+        config(std::move(text.config)),
         chat(open_chat(config.chat_template)),
         tool_chat(open_chat(config.tool_template)) {
     for (const int32_t id : config.stops) {
@@ -36,9 +45,9 @@ struct TextCodec::Parts {
 
   Chat open_chat(const std::optional<TemplateSource>& source) {
     if (!source) {
-      return {.error = fmt::format("{}: the model has no chat template (in chat_template.jinja or "
-                                   "tokenizer_config.json), so it takes only plain text",
-                                   folder.string())};
+      return {.error = fmt::format(
+                  "{}: the model has no chat template (in {}), so it takes only plain text", folder.string(),
+                  is_gguf_file(folder) ? kGgufTemplateKey : "chat_template.jinja or tokenizer_config.json")};
     }
     try {
       ChatFormat format(*source, config, tokenizer);
@@ -55,13 +64,14 @@ struct TextCodec::Parts {
     return *chosen.format;
   }
 
-  Path folder;
+  Path folder;  // or GGUF file
   Tokenizer tokenizer;
   TextConfig config;
   Chat chat, tool_chat;
 };
 
-TextCodec::TextCodec(const Path& model_folder) : parts_(std::make_unique<const Parts>(model_folder)) {}
+TextCodec::TextCodec(const Path& model)
+    : parts_(std::make_unique<const Parts>(model, read_model_text(model))) {}
 TextCodec::~TextCodec() = default;
 TextCodec::TextCodec(TextCodec&&) noexcept = default;
 TextCodec& TextCodec::operator=(TextCodec&&) noexcept = default;
@@ -80,7 +90,16 @@ std::vector<int32_t> TextCodec::encode_raw_prompt(std::string_view text) const {
 }
 
 std::vector<int32_t> TextCodec::encode_chat_prompt(const Json& messages) const {
+  return encode_chat_prompt(messages, nullptr);
+}
+
+std::string TextCodec::render_chat_prompt(const Json& messages) const {
   const Conversation conversation = parse_conversation(messages, nullptr);
+  return parts_->format_for(conversation).render_prompt(conversation);
+}
+
+std::vector<int32_t> TextCodec::encode_chat_prompt(const Json& messages, const Json& tools) const {
+  const Conversation conversation = parse_conversation(messages, tools);
   return parts_->format_for(conversation).encode_prompt(conversation);
 }
 
@@ -89,8 +108,8 @@ Example TextCodec::encode_document(std::string_view text) const { return encode_
 Example TextCodec::encode_completion(std::string_view prompt, std::string_view completion) const {
   const std::optional<int32_t> eos = parts_->config.eos;
   if (!eos) {
-    fail("{}: the model has no EOS token to end a text with; set eos_token in tokenizer_config.json",
-         parts_->folder.string());
+    fail("{}: the model has no EOS token to end a text with; set {}", parts_->folder.string(),
+         is_gguf_file(parts_->folder) ? "tokenizer.ggml.eos_token_id" : "eos_token in tokenizer_config.json");
   }
   const auto boundary = static_cast<uint32_t>(prompt.size());
   const std::vector<Token> tokens = tokenizer().encode(std::string(prompt).append(completion),
@@ -112,6 +131,13 @@ std::vector<Example> TextCodec::encode_conversation(const Json& messages, const 
   return parts_->format_for(conversation).encode_examples(conversation);
 }
 
+std::string TextCodec::token_bytes(int32_t id) const {
+  const std::string_view spelling = tokenizer().spelling(id).value_or("");
+  if (spelling.empty() || tokenizer().is_special(id)) return std::string(spelling);
+  return bytes_of_token(tokenizer().decoder(), spelling);
+}
+
+const TextConfig& TextCodec::config() const { return parts_->config; }
 std::string TextCodec::decode(std::span<const int32_t> ids) const { return tokenizer().decode(ids); }
 bool TextCodec::is_stop(int32_t id) const { return parts_->config.stops.contains(id); }
 int64_t TextCodec::vocabulary_size() const { return tokenizer().size(); }

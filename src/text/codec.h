@@ -14,14 +14,16 @@
 namespace temper {
 
 class Tokenizer;
+struct TextConfig;
 
 // The one path between text and token ids, for training, evaluation and generation alike.
 // Text must be UTF-8. A codec may be used from several threads at once.
 class TextCodec {
  public:
-  // Reads tokenizer.json and, where present, tokenizer_config.json, special_tokens_map.json,
-  // chat_template.jinja, generation_config.json and config.json. Needs no weights.
-  explicit TextCodec(const Path& model_folder);
+  // `model` is a GGUF file or a folder. From a folder it reads tokenizer.json and, where present,
+  // tokenizer_config.json, special_tokens_map.json, chat_template.jinja, generation_config.json and
+  // config.json. Needs no weights.
+  explicit TextCodec(const Path& model);
   ~TextCodec();
   TextCodec(TextCodec&&) noexcept;
   TextCodec& operator=(TextCodec&&) noexcept;
@@ -32,6 +34,9 @@ class TextCodec {
   std::vector<int32_t> encode_raw_prompt(std::string_view text) const;
   // The chat template's text for `messages`, up to where the assistant's answer starts.
   std::vector<int32_t> encode_chat_prompt(const Json& messages) const;
+  std::vector<int32_t> encode_chat_prompt(const Json& messages,
+                                          const Json& tools) const;  // `tools` may be null
+  std::string render_chat_prompt(const Json& messages) const;        // that text
 
   // One BOS if the tokenizer adds one, the text and one EOS. Every token after the first is a target.
   Example encode_document(std::string_view text) const;
@@ -43,12 +48,16 @@ class TextCodec {
 
   // Special tokens are shown.
   std::string decode(std::span<const int32_t> ids) const;
+  // What a token stands for in the middle of a text, which need not be whole characters. A special token
+  // gives its spelling, and an id without a token nothing.
+  std::string token_bytes(int32_t id) const;
 
   bool is_stop(int32_t id) const;
   int64_t vocabulary_size() const;  // the highest id + 1
   bool has_chat_template() const;
   const std::string& chat_template_source() const;  // empty if there is none
   const Tokenizer& tokenizer() const;
+  const TextConfig& config() const;  // its stops include the templates' closing tokens
 
  private:
   struct Parts;

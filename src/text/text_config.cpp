@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "text/meta_text.h"
+#include "text/tokenizer/clip_tokenizer.h"
 #include "text/tokenizer/quote.h"
 #include "text/tokenizer/tokenizer_json.h"
 #include "text/tokenizer/tokenizer_model.h"
@@ -110,13 +111,17 @@ void read_model_ids(const ConfigFile& file, TextConfig& config) {
   }
 }
 
+TemplateSource read_template_file(const Path& file) {
+  std::string text = read_file(file, 16 * kMiB);
+  if (text.starts_with(utf8::kByteOrderMark)) text.erase(0, utf8::kByteOrderMark.size());
+  return {std::move(text), file.string()};
+}
+
 void read_templates(const Path& folder, const ConfigFile& settings, TextConfig& config) {
   if (const Path file = folder / "chat_template.jinja"; is_present(file)) {
-    std::string text = read_file(file, 16 * kMiB);
-    if (text.starts_with(utf8::kByteOrderMark)) text.erase(0, utf8::kByteOrderMark.size());
-    config.chat_template = {std::move(text), file.string()};
+    config.chat_template = read_template_file(file);
     if (const Path tools = folder / "additional_chat_templates/tool_use.jinja"; is_present(tools))
-      config.tool_template = {read_file(tools, 16 * kMiB), tools.string()};
+      config.tool_template = read_template_file(tools);
     return;
   }
   const std::string name = fmt::format("{} (chat_template)", settings.path.string());
@@ -137,6 +142,13 @@ void read_templates(const Path& folder, const ConfigFile& settings, TextConfig& 
 
 bool has_meta_layout(const Path& folder) {
   return is_present(folder / "params.json") && !is_present(folder / "config.json");
+}
+
+// A vocab.json does not say what is done to a text, so the class must.
+bool has_clip_layout(const Path& folder) {
+  if (!is_present(folder / "vocab.json")) return false;
+  const Node name = ConfigFile(folder / "tokenizer_config.json").root.value("tokenizer_class", Node());
+  return name == "CLIPTokenizer" || name == "CLIPTokenizerFast";
 }
 
 TokenizerModelOptions tokenizer_model_options(const ConfigFile& settings) {
@@ -166,6 +178,7 @@ void add_older_tokens(const ConfigFile& file, Tokenizer& tokenizer) {
 
 Tokenizer read_tokenizer(const Path& folder) {
   if (is_present(folder / "tokenizer.json")) return read_tokenizer_json(folder / "tokenizer.json");
+  if (has_clip_layout(folder)) return read_clip_tokenizer(folder);
   const bool meta = has_meta_layout(folder);
   Path file = folder / "tokenizer.model";
   // Meta's downloads of Llama 1 and 2 have one tokenizer beside the folders of all sizes.

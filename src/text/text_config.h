@@ -25,7 +25,13 @@ struct TextConfig {
   std::optional<TemplateSource> tool_template;  // used instead for conversations with tools
 };
 
-// The folder's tokenizer.json, or else its tokenizer.model. In Meta's layout that may lie one folder up.
+struct ModelText {
+  Tokenizer tokenizer;
+  TextConfig config;
+};
+
+// The folder's tokenizer.json, or else CLIP's vocab.json and merges.txt, or else its tokenizer.model. In
+// Meta's layout that may lie one folder up.
 Tokenizer read_tokenizer(const Path& folder);
 
 // As in Transformers, tokens that these files name are added to `tokenizer` or become special there.

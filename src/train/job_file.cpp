@@ -1,17 +1,13 @@
 #include "train/job_file.h"
 
 #include <fmt/ranges.h>
-#include <yaml-cpp/eventhandler.h>
-#include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <optional>
-#include <sstream>
 #include <utility>
 
-#include "base/error.h"
+#include "train/job_yaml.h"
 
 namespace temper {
 namespace {
@@ -24,59 +20,25 @@ const std::map<std::string, std::string> kOtherNames{{"base-model", "model"},
                                                      {"learning-rate", "lr"},
                                                      {"lora-r", "rank"},
                                                      {"r", "rank"},
+                                                     {"modules-to-save", "train-embeddings"},
+                                                     {"lora-dropout", "dropout"},
                                                      {"iters", "steps"},
                                                      {"save-steps", "save-every"},
                                                      {"eval-steps", "eval-every"},
                                                      {"sequence-len", "max-length"},
                                                      {"warmup-steps", "warmup"},
                                                      {"num-train-epochs", "epochs"},
+                                                     {"gradient-accumulation-steps", "batch-size"},
+                                                     {"micro-batch-size", "batch-size"},
+                                                     {"gradient-checkpointing", "recompute"},
+                                                     {"load-in-4bit", "quantize"},
+                                                     {"load-in-8bit", "quantize"},
                                                      {"val-set-size", "valid"}};
 
 std::string as_flag(std::string name) {
   for (char& c : name) c = c == '_' ? '-' : static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   return name;
 }
-
-// Keeps a message on one line.
-std::string printable(std::string text) {
-  std::replace_if(text.begin(), text.end(), [](unsigned char c) { return c < ' '; }, ' ');
-  return text.substr(0, 200);
-}
-
-std::string place_of(const std::string& source, const YAML::Mark& mark) {
-  return fmt::format("{}:{}", source, std::max(mark.line, 0) + 1);
-}
-
-[[noreturn]] void refuse_job(const std::string& place, const std::string& problem) {
-  throw UsageError(fmt::format("{}: {}", place, printable(problem)));
-}
-
-// YAML::Load passes over all documents but the first, and YAML::LoadAll never ends on a stray comma.
-class SecondDocumentFinder final : public YAML::EventHandler {
- public:
-  static std::optional<YAML::Mark> find(const std::string& text) {
-    std::istringstream stream(text);
-    YAML::Parser parser(stream);
-    SecondDocumentFinder finder;
-    parser.HandleNextDocument(finder);
-    return parser.HandleNextDocument(finder) ? std::optional(finder.start_) : std::nullopt;
-  }
-
-  void OnDocumentStart(const YAML::Mark& mark) override { start_ = mark; }
-  void OnDocumentEnd() override {}
-  void OnNull(const YAML::Mark&, YAML::anchor_t) override {}
-  void OnAlias(const YAML::Mark&, YAML::anchor_t) override {}
-  void OnScalar(const YAML::Mark&, const std::string&, YAML::anchor_t, const std::string&) override {}
-  void OnSequenceStart(const YAML::Mark&, const std::string&, YAML::anchor_t,
-                       YAML::EmitterStyle::value) override {}
-  void OnSequenceEnd() override {}
-  void OnMapStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {
-  }
-  void OnMapEnd() override {}
-
- private:
-  YAML::Mark start_;
-};
 
 std::string text_of_setting(const YAML::Node& value, const JobSetting& setting) {
   const auto scalar = [&](const YAML::Node& node) {
@@ -99,12 +61,15 @@ std::vector<JobSetting> settings_in(const YAML::Node& job, const std::string& so
   std::vector<JobSetting> settings;
   for (const auto& entry : job) {
     const std::string written = printable(entry.first.Scalar());
-    JobSetting setting{as_flag(written), written, "", place_of(source, entry.first.Mark())};
+    JobSetting setting{as_flag(written), written, "", place_of(source, entry.first.Mark()), {}};
     for (const JobSetting& earlier : settings) {
       if (earlier.key == setting.key)
         refuse_job(setting.place, fmt::format("'{}' is given twice (also at {})", written, earlier.place));
     }
     setting.value = text_of_setting(entry.second, setting);
+    if (entry.second.IsSequence()) {
+      for (const auto& item : entry.second) setting.items.push_back(item.Scalar());
+    }
     settings.push_back(std::move(setting));
   }
   return settings;
@@ -127,22 +92,20 @@ size_t edits_between(const std::string& a, const std::string& b) {
 bool is_job_file(const Path& path) {
   const std::string extension = as_flag(path.extension().string());
   std::error_code ignored;
-  return (extension == ".yaml" || extension == ".yml") && !std::filesystem::is_directory(path, ignored);
+  return (extension == ".yaml" || extension == ".yml" || extension == ".json") &&
+         !std::filesystem::is_directory(path, ignored);
 }
 
 std::vector<JobSetting> parse_job(const std::string& text, const std::string& source) {
-  try {
-    std::vector<JobSetting> settings = settings_in(YAML::Load(text), source);
-    if (const auto second = SecondDocumentFinder::find(text))
-      refuse_job(place_of(source, *second), "wanted one job, but a second YAML document starts here");
-    return settings;
-  } catch (const YAML::Exception& error) {
-    refuse_job(place_of(source, error.mark), "not valid YAML: " + error.msg);
-  }
+  return settings_in(load_job(text, source), source);
 }
 
 std::string nearest_key(const std::string& key, const std::vector<std::string>& keys) {
-  if (const auto other = kOtherNames.find(key); other != kOtherNames.end()) return other->second;
+  const auto other = kOtherNames.find(key);
+  return other != kOtherNames.end() ? other->second : nearest_name(key, keys);
+}
+
+std::string nearest_name(const std::string& key, const std::vector<std::string>& keys) {
   const auto distance = [&](const std::string& known) {
     return static_cast<double>(edits_between(key, known)) / static_cast<double>(key.size() + known.size());
   };

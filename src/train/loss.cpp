@@ -8,6 +8,8 @@
 #include "base/integers.h"
 #include "base/interrupt.h"
 #include "base/log.h"
+#include "base/random.h"
+#include "train/schedule.h"
 
 namespace temper {
 namespace {
@@ -29,10 +31,21 @@ void pad(TokenBatch& batch, const Plan& plan) {
   batch.gradient_scales.resize(targets);
 }
 
+std::vector<int32_t> dropout_keys(const Rows& group, const Rows& all, uint64_t seed) {
+  std::vector<int32_t> keys;
+  for (const Example* row : group) {
+    Random random(seed, std::find(all.begin(), all.end(), row) - all.begin());
+    std::generate_n(std::back_inserter(keys), length_of(*row),
+                    [&] { return static_cast<int32_t>(random.next()); });
+  }
+  return keys;
+}
+
 }  // namespace
 
-LossPasses::LossPasses(Decoder& model, const Plan& plan)
+LossPasses::LossPasses(Decoder& model, const Plan& plan, Ranks& ranks)
     : model_(model),
+      ranks_(ranks),
       plan_(plan),
       options_{.recomputed_layers = plan.recomputed_layers,
                .most_rows = plan.micro_batch_rows + ceil_div(plan.token_step, plan.longest_row),
@@ -49,11 +62,12 @@ double LossPasses::run_batch(TokenBatch batch, Task task, float gradient_scale) 
   const auto targets = std::ssize(batch.labels);
   batch.gradient_scales.assign(targets, gradient_scale);
   if (replay) pad(batch, plan_);
+  if (drops(task)) batch.dropout_keys.resize(batch.size());
 
   DeviceBatch uploaded = model_.upload(batch, plan_.micro_batch_tokens, options_);
   const Tensor losses = uploaded.targets.losses.slice_cols(0, targets);
   const auto pass = [&] {
-    nn::Tape tape = model_.make_tape(plan_.micro_batch_tokens, task == Task::kTrain);
+    nn::Tape tape = model_.make_tape(plan_.micro_batch_tokens, task == Task::kTrain, uploaded.dropout_keys);
     // Giving the batch away frees its embeddings early, but work that is being recorded may be called again.
     model_.find_losses(tape, plan_.replay ? uploaded : std::move(uploaded), options_);
     tape.backward();
@@ -67,15 +81,20 @@ double LossPasses::run_batch(TokenBatch batch, Task task, float gradient_scale) 
   return std::accumulate(values.begin(), values.end(), 0.0);
 }
 
-Loss LossPasses::run(const Rows& rows, Task task) const {
+Loss LossPasses::run(const Rows& rows, Task task, uint64_t dropout_seed) const {
   Loss loss{0, count(rows).targets};
-  const std::vector<Rows> groups = split_to_fit(rows, plan_.micro_batch_tokens, plan_.micro_batch_rows);
+  const std::vector<Rows> groups = split_to_fit(shares_of(rows, ranks_.size())[ranks_.rank()],
+                                                plan_.micro_batch_tokens, plan_.micro_batch_rows);
   for (size_t i = 0; i < groups.size(); ++i) {
+    ranks_.stop_if_interrupted();
     if (task == Task::kEvaluate && interrupted()) return {};
     if (task == Task::kEvaluate && i > 0)
       show_progress(fmt::format("Evaluating: {}%", 100 * i / groups.size()));
-    loss.sum += run_batch(pack(groups[i]), task, 1 / static_cast<float>(loss.targets));
+    TokenBatch batch = pack(groups[i]);
+    if (drops(task)) batch.dropout_keys = dropout_keys(groups[i], rows, dropout_seed);
+    loss.sum += run_batch(std::move(batch), task, 1 / static_cast<float>(loss.targets));
   }
+  loss.sum = ranks_.sum(loss.sum);
   return loss;
 }
 
@@ -102,7 +121,7 @@ Loss evaluate(Backend& backend, const Blueprint& model, const Rows& rows, const 
     return passes;
   };
   const Plan plan = make_plan(backend, model, workload_of(rows, Task::kEvaluate), options, prepared);
-  inform("Plan: {}", describe(plan, model.config));
+  inform("Plan: {}", describe(plan));
   const auto decoder = load_model(backend, model, plan, Task::kEvaluate);
   const Loss loss = prepared(*decoder, plan).run(rows, Task::kEvaluate);
   if (!std::isfinite(loss.sum))

@@ -2,6 +2,7 @@
 
 #include "data/packing.h"
 #include "plan/planner.h"
+#include "ranks/ranks.h"
 
 namespace temper {
 
@@ -15,20 +16,26 @@ struct Loss {
 // Takes rows through a model in micro-batches, as a plan says.
 class LossPasses {
  public:
-  LossPasses(Decoder& model, const Plan& plan);
+  LossPasses(Decoder& model, const Plan& plan, Ranks& ranks = Ranks::alone());
 
   // The loss over all rows' targets. Task::kTrain also adds the gradient of its mean to the adapter's
   // gradients: every target weighs the same, however the rows fall into micro-batches. An evaluation that is
-  // interrupted (base/interrupt.h) stops, with no targets.
-  Loss run(const Rows& rows, Task task) const;
+  // interrupted (base/interrupt.h) stops, with no targets. What an adapter drops in training depends only on
+  // `dropout_seed`, a row's place in `rows` and a token's in its row.
+  //
+  // Several ranks give the same rows, and each takes its share. The loss is of all rows, but the gradients
+  // are only of that share.
+  Loss run(const Rows& rows, Task task, uint64_t dropout_seed = 0) const;
 
   // Does what run() does for its largest and its smallest micro-batch, for Backend::prepare.
   void rehearse(Task task) const;
 
  private:
+  bool drops(Task task) const { return task == Task::kTrain && model_.adapter().has_dropout(); }
   double run_batch(TokenBatch batch, Task task, float gradient_scale) const;
 
   const Decoder& model_;
+  Ranks& ranks_;
   Plan plan_;
   PassOptions options_;
 };

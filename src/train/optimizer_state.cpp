@@ -14,28 +14,29 @@ int64_t first_element(const Tensor& matrix, const ops::AdamW& optimizer) {
 }
 
 // Where on the device each stored tensor belongs.
-std::map<std::string, Tensor> moment_views(const LoraSet& adapter, const ops::AdamW& optimizer) {
-  if (optimizer.moment_scales) {
-    return {{"first_codes", optimizer.first_moment},
-            {"second_codes", optimizer.second_moment},
-            {"scales", optimizer.moment_scales}};
-  }
+std::map<std::string, Tensor> moment_views(const Optimizer& trainer) {
+  const ops::AdamW& optimizer = trainer.optimizer();
   std::map<std::string, Tensor> views;
-  for (const auto& [key, matrix] : adapter.matrices()) {
-    for (const auto& [prefix, moment] :
-         {std::pair{"first/", optimizer.first_moment}, {"second/", optimizer.second_moment}}) {
-      Tensor& view = views[prefix + key] = matrix;
-      view.buffer = moment.buffer;
-      view.offset = moment.offset + first_element(matrix, optimizer) * size_of(moment.type);
-    }
+  const auto add = [&](const char* prefix, const Tensor& vector) {
+    for (const auto& [key, matrix] : matrices_in(vector, trainer)) views[prefix + key] = matrix;
+  };
+  if (optimizer.moment_scales) {
+    views = {{"first_codes", optimizer.first_moment},
+             {"second_codes", optimizer.second_moment},
+             {"scales", optimizer.moment_scales}};
+  } else {
+    add("first/", optimizer.first_moment);
+    add("second/", optimizer.second_moment);
   }
+  if (trainer.decayed_sum()) add("decayed/", trainer.decayed_sum());
   return views;
 }
 
-TensorMap places_of_matrices(const LoraSet& adapter, const ops::AdamW& optimizer) {
+TensorMap places_of_matrices(const Optimizer& trainer) {
+  const ops::AdamW& optimizer = trainer.optimizer();
   TensorMap places;
   if (!optimizer.moment_scales) return places;
-  for (const auto& [key, matrix] : adapter.matrices()) {
+  for (const auto& [key, matrix] : trainer.adapter().matrices()) {
     // As bytes, since these may exceed 32 bits: two little-endian 64-bit integers.
     const auto place = std::make_shared<std::array<int64_t, 2>>(
         std::array<int64_t, 2>{first_element(matrix, optimizer), matrix.stride});
@@ -54,9 +55,18 @@ const HostTensor& stored_moment(const TensorMap& state, const std::string& name,
 
 }  // namespace
 
-TensorMap read_optimizer_state(Backend& backend, const LoraSet& adapter, const ops::AdamW& optimizer) {
-  TensorMap state = places_of_matrices(adapter, optimizer);
-  for (const auto& [name, view] : moment_views(adapter, optimizer)) {
+std::map<std::string, Tensor> matrices_in(const Tensor& vector, const Optimizer& trainer) {
+  std::map<std::string, Tensor> views = trainer.adapter().matrices();
+  for (auto& [key, view] : views) {
+    view.offset = vector.offset + first_element(view, trainer.optimizer()) * size_of(vector.type);
+    view.buffer = vector.buffer;
+  }
+  return views;
+}
+
+TensorMap read_optimizer_state(Backend& backend, const Optimizer& trainer) {
+  TensorMap state = places_of_matrices(trainer);
+  for (const auto& [name, view] : moment_views(trainer)) {
     const auto bytes = std::make_shared<std::vector<char>>(view.rows * view.cols * size_of(view.type));
     backend.read(view, view.type, bytes->data());
     state[name] = {view.type, {view.rows, view.cols}, bytes->data(), bytes};
@@ -64,13 +74,12 @@ TensorMap read_optimizer_state(Backend& backend, const LoraSet& adapter, const o
   return state;
 }
 
-void write_optimizer_state(Backend& backend, const LoraSet& adapter, const ops::AdamW& optimizer,
-                           const TensorMap& state) {
-  for (const auto& [name, place] : places_of_matrices(adapter, optimizer)) {
+void write_optimizer_state(Backend& backend, const Optimizer& trainer, const TensorMap& state) {
+  for (const auto& [name, place] : places_of_matrices(trainer)) {
     if (std::memcmp(stored_moment(state, name, place.type, place.shape).data, place.data, place.bytes()) != 0)
       fail("the optimiser's \"{}\" is not where this release puts that matrix", name);
   }
-  for (const auto& [name, view] : moment_views(adapter, optimizer))
+  for (const auto& [name, view] : moment_views(trainer))
     backend.write(view, view.type, stored_moment(state, name, view.type, {view.rows, view.cols}).data);
 }
 

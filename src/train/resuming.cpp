@@ -20,10 +20,10 @@ constexpr size_t kSampleBytes = 4096;
 // bindings stop compiling when Plan gains a field, which then needs a name here.
 template <class Visit>
 void for_each_plan_field(Plan& plan, Visit visit) {
-  auto& [placement, eight_bit_moments, tokens, rows, longest_row, shortest_row, loss_rows, recomputed_layers,
-         park_inputs, replay, token_step, target_step, memory] = plan;
+  auto& [layers, placement, eight_bit_moments, tokens, rows, longest_row, shortest_row, loss_rows,
+         recomputed_layers, park_inputs, replay, token_step, target_step, memory] = plan;
   auto& [quantize, lora_rank, embedding_on_host, streamed_layers, decode_ahead] =
-      placement;  // `quantize` is an option
+      placement;  // `quantize` is an option, and `layers` the model's
   visit("lora_rank", lora_rank);
   visit("embedding_on_host", embedding_on_host);
   visit("streamed_layers", streamed_layers);
@@ -61,11 +61,11 @@ std::string was_and_is(std::string_view name, const Json& before, const Json& no
 
 // Empty if there is none.
 std::string obstacle_to(const Plan& plan, const Backend& backend, const PlanOptions& wanted,
-                        const DecoderConfig& config, int64_t most_tokens) {
+                        int64_t most_tokens) {
   if (wanted.micro_batch_tokens &&
       std::min(*wanted.micro_batch_tokens, most_tokens) != plan.micro_batch_tokens)
     return fmt::format("--micro-batch-tokens was {}", plan.micro_batch_tokens);
-  if (wanted.recompute && plan.recomputed_layers != (*wanted.recompute ? config.layers : 0))
+  if (wanted.recompute && plan.recomputed_layers != (*wanted.recompute ? plan.layers : 0))
     return fmt::format("it recomputes {} layers, against --recompute", plan.recomputed_layers);
   const int64_t room = std::min(backend.available_bytes(), wanted.memory_limit.value_or(INT64_MAX));
   if (plan.memory.on_device() > room) {
@@ -86,52 +86,86 @@ std::string sample_of(const HostTensor& tensor) {
   return digest(samples);
 }
 
-}  // namespace
-
-std::vector<std::string> changes_between(const Json& before, const Json& now) {
+std::vector<std::string> compare_records(const Json& stored, const Json& now, bool of_ranks) {
+  // A record that lacks one of these options was made without it.
+  Json before = {{"options",
+                  {{"rslora", false},
+                   {"dropout", 0.0},
+                   {"target_modules", Json::array()},
+                   {"train_embeddings", false},
+                   {"adam", {0.9, 0.999, 1e-8}}}},
+                 {"kind", "text"}};
+  before.update(stored, true);
   std::vector<std::string> changes;
   const auto differs = [&](const std::string& path) {
     const Json::json_pointer at(path);
     return before.contains(at) && now.contains(at) && before.at(at) != now.at(at);
   };
-  for (const auto& [path, phrase] :
-       {std::pair{"/data/fingerprint", "the data to train on has changed"},
-        {"/data/valid_fingerprint", "the held-out data has changed"},
-        {"/template", "the model's chat template has changed"},
-        {"/base/config_fingerprint", "the model's configuration has changed"},
-        {"/base/weights_fingerprint", "the model's weights have changed"},
-        {"/base/adapter_fingerprint", "the adapter to start from has changed"}}) {
-    if (differs(path)) changes.emplace_back(phrase);
+  const auto compare_values = [&](std::string_view name, const std::string& path) {
+    if (!differs(path)) return;
+    const Json::json_pointer at(path);
+    changes.push_back(of_ranks ? fmt::format("{} is {} here and {} on rank 0", name, to_text(now.at(at)),
+                                             to_text(before.at(at)))
+                               : was_and_is(name, before.at(at), now.at(at)));
+  };
+  if (differs("/kind"))
+    changes.emplace_back(of_ranks ? "rank 0 has another kind of model"
+                                  : "it was a run of another kind of model");
+  for (const auto& [path, thing] :
+       {std::pair<const char*, std::string_view>{"/base/helper_fingerprint", "the helper adapter"},
+        {"/data/fingerprint", "the data to train on"},
+        {"/data/valid_fingerprint", "the held-out data"},
+        {"/template", "the model's chat template"},
+        {"/base/config_fingerprint", "the model's configuration"},
+        {"/base/weights_fingerprint", "the model's weights"},
+        {"/base/adapter_fingerprint", "the adapter to start from"}}) {
+    if (!differs(path)) continue;
+    const bool plural = thing.ends_with("weights");
+    changes.push_back(of_ranks ? fmt::format("{} {} not rank 0's", thing, plural ? "are" : "is")
+                               : fmt::format("{} {} changed", thing, plural ? "have" : "has"));
   }
-  if (differs("/base/quantize"))
-    changes.push_back(
-        was_and_is("--quantize", before.at("base").at("quantize"), now.at("base").at("quantize")));
+  if (of_ranks) compare_values("Temper's version", "/temper_version");
+  compare_values("--quantize", "/base/quantize");
   for (const auto& [key, value] : now.at("options").items()) {
     // These two are paths.
-    if (key == "valid" || key == "adapter" || !differs("/options/" + key)) continue;
-    std::string flag = key == "shuffle" ? key : "--" + key;
+    if (key == "valid" || key == "adapter") continue;
+    std::string flag = key == "shuffle" || key == "adam" ? key : "--" + key;
     std::replace(flag.begin(), flag.end(), '_', '-');
-    changes.push_back(was_and_is(flag, before.at("options").at(key), value));
+    compare_values(flag, "/options/" + key);
   }
   return changes;
 }
 
-Json execution_of(const Plan& plan, const Backend& backend, const DeviceOptions& device) {
+}  // namespace
+
+std::vector<std::string> changes_between(const Json& stored, const Json& now) {
+  return compare_records(stored, now, false);
+}
+
+std::vector<std::string> differences_from_rank_0(const Json& theirs, const Json& own) {
+  return compare_records(theirs, own, true);
+}
+
+Json execution_of(const Plan& plan, const Backend& backend, const TrainOptions& options) {
   Json fields;
   Plan copy = plan;
   for_each_plan_field(copy, [&](const char* name, auto field) { fields[name] = field; });
-  return {{"machine", machine_of(backend, device)}, {"plan", fields}};
+  Json execution = {{"machine", machine_of(backend, options.device)}, {"plan", fields}};
+  if (options.ranks->are_several()) execution["ranks"] = options.ranks->size();
+  return execution;
 }
 
 std::optional<Plan> reusable_plan(const Json& execution, const Backend& backend, const TrainOptions& wanted,
-                                  const DecoderConfig& config, int64_t most_tokens) {
+                                  int64_t layers, int64_t most_tokens) {
   std::vector<std::string> obstacles;
   const Json machine = machine_of(backend, wanted.device);
   for (const auto& [key, value] : machine.items()) {
     const Json before = execution.at("machine").value(key, Json());
     if (before != value) obstacles.push_back(was_and_is(key, before, value));
   }
-  Plan plan;
+  if (const Json ranks = execution.value("ranks", Json(1)); ranks != wanted.ranks->size())
+    obstacles.push_back(was_and_is("the number of ranks", ranks, wanted.ranks->size()));
+  Plan plan{.layers = layers};
   const Json& fields = execution.at("plan");
   for_each_plan_field(plan, [&](const char* name, auto& field) {
     if (fields.contains(name)) {
@@ -141,7 +175,7 @@ std::optional<Plan> reusable_plan(const Json& execution, const Backend& backend,
     }
   });
   if (obstacles.empty()) {
-    obstacles.push_back(obstacle_to(plan, backend, wanted.plan, config, most_tokens));
+    obstacles.push_back(obstacle_to(plan, backend, wanted.plan, most_tokens));
     if (obstacles.front().empty()) return plan;
   }
   warn(

@@ -11,17 +11,20 @@
 // Whether a command continues the run that it says it does, and whether it can do so bit for bit.
 namespace temper {
 
-// How run record `now` differs from `before` in what decides the result, as phrases for the user. Files are
+// How run record `now` differs from `stored` in what decides the result, as phrases for the user. Files are
 // known by their contents, so they may have moved. What either record lacks is not compared.
-std::vector<std::string> changes_between(const Json& before, const Json& now);
+std::vector<std::string> changes_between(const Json& stored, const Json& now);
+
+// The same for this rank's record.
+std::vector<std::string> differences_from_rank_0(const Json& theirs, const Json& own);
 
 // A plan, and all else that decides how a step rounds.
-Json execution_of(const Plan& plan, const Backend& backend, const DeviceOptions& device);
+Json execution_of(const Plan& plan, const Backend& backend, const TrainOptions& options);
 
 // The plan in `execution`, if it can be followed here. If not, a warning says why. `wanted` is what the user
 // asks for now, and `most_tokens` the largest step.
 std::optional<Plan> reusable_plan(const Json& execution, const Backend& backend, const TrainOptions& wanted,
-                                  const DecoderConfig& config, int64_t most_tokens);
+                                  int64_t layers, int64_t most_tokens);
 
 // Notes what a model takes while it loads. Large tensors are sampled: this tells one model from another, not
 // a sound file from a damaged one.

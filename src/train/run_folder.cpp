@@ -6,10 +6,12 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <thread>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "diffusion/lora_file.h"
 #include "models/json_fields.h"
 #include "plan/plan.h"
 
@@ -18,19 +20,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kMetricsFile = "metrics.jsonl";
-// The metrics of a run that is to replace another. While they are there, run.json is not that run's.
-constexpr const char* kNewMetricsFile = "metrics.jsonl.new";
-constexpr const char* kRecordFile = "run.json";
-constexpr const char* kLockFile = ".lock";
 constexpr const char* kBestFolder = "best";
 constexpr const char* kCheckpointFolder = "checkpoints";
 constexpr const char* kCheckpointName = "last.safetensors";
+constexpr const char* kSnapshotFolder = "steps";
+constexpr const char* kRowsFolder = "rows";  // the Python package writes it before the run starts
 
 // What an AtomicFile of ours leaves if the process is killed.
 bool is_half_written(const Path& path) {
   const std::string name = path.filename().string();
-  const auto ours = {kMetricsFile, kRecordFile, kCheckpointName, kAdapterConfigFile, kAdapterWeightsFile};
+  const auto ours = {kRunMetricsFile,    kRunRecordFile,      kCheckpointName,
+                     kAdapterConfigFile, kAdapterWeightsFile, kLoraFile};
   return name.ends_with(".tmp") && std::any_of(ours.begin(), ours.end(), [&](const char* file) {
            return name.starts_with(std::string(file) + ".");
          });
@@ -41,9 +41,18 @@ std::vector<Path> entries_in(const Path& folder) {
   return {fs::directory_iterator(folder, ignored), fs::directory_iterator()};
 }
 
-void write_adapter_and_record(const Path& folder, const Adapter& adapter, const Json& record) {
-  write_adapter(folder, adapter);
-  write_file(folder / kRecordFile, to_text(record, 2) + "\n");
+// And the folder too, if that empties it.
+void remove_files(const Path& folder, std::string_view prefix) {
+  for (const Path& entry : entries_in(folder)) {
+    if (entry.filename().string().starts_with(prefix)) fs::remove(entry);
+  }
+  std::error_code not_empty;
+  if (fs::is_directory(folder, not_empty)) fs::remove(folder, not_empty);
+}
+
+void write_adapter_and_record(const Path& folder, const RunFolder::AdapterWriter& write, const Json& record) {
+  write(folder);
+  write_file(folder / kRunRecordFile, to_text(record, 2) + "\n");
 }
 
 }  // namespace
@@ -52,7 +61,7 @@ TextCodec open_codec(const ModelSource& source) {
   TextCodec codec(source.folder);
   if (!source.adapter) return codec;
   std::optional<std::string> trained_with;
-  if (const Path file = *source.adapter / kRecordFile; fs::exists(file)) {
+  if (const Path file = *source.adapter / kRunRecordFile; fs::exists(file)) {
     const Json record = read_json_object(file);
     const JsonFields fields(record, file.string());
     if (fields.count("format_version") > kRunFormatVersion)
@@ -77,9 +86,12 @@ std::optional<DType> resolve_quantization(const std::string& flag, const ModelSo
                : fmt::format(" in spite of --quantize {}", flag));
     return std::nullopt;
   }
+  return quantization_of(flag, source.adapter);
+}
+
+std::optional<DType> quantization_of(const std::string& flag, const std::optional<Path>& run) {
   std::string name = flag;
-  if (const Path file = source.adapter.value_or("") / kRecordFile;
-      flag.empty() && source.adapter && fs::exists(file)) {
+  if (const Path file = run.value_or("") / kRunRecordFile; flag.empty() && run && fs::exists(file)) {
     const Json record = read_json_object(file);
     if (const auto base = JsonFields(record, file.string()).object("base")) {
       name = base->text("quantize", "none");
@@ -100,9 +112,9 @@ RunFolder::RunFolder(Path path, Options options) : path_(std::move(path)), optio
     fail("{}: cannot be a run folder, since {} is a file", path_.string(), existing.string());
   if (access(existing.c_str(), W_OK | X_OK) != 0)
     fail("{}: cannot write: {}", path_.string(), std::strerror(errno));
-  if (has("config.json") || has("params.json"))
+  if (has("config.json") || has("params.json") || has(kPipelineIndexFile))
     fail("{}: this holds a model; choose another output", path_.string());
-  if (has(kLockFile)) lock();
+  if (has(kRunLockFile)) lock();
   start_ = inspect();
 }
 
@@ -115,7 +127,11 @@ bool RunFolder::holds_more_than(const std::set<std::string>& names) const {
   const std::vector<Path> entries = entries_in(path_);
   return !std::all_of(entries.begin(), entries.end(), [&](const Path& entry) {
     const std::string name = entry.filename().string();
-    if (name != kCheckpointFolder) return names.contains(name) || name == kLockFile || is_half_written(entry);
+    if (name == kRowsFolder) return true;
+    if (name == kRunSampleFolder || name == kSnapshotFolder || name == kRunCacheFolder)
+      return has(kRunLockFile);
+    if (name != kCheckpointFolder)
+      return names.contains(name) || name == kRunLockFile || is_half_written(entry);
     const std::vector<Path> saved = entries_in(entry);
     return std::all_of(saved.begin(), saved.end(), is_half_written);
   });
@@ -123,21 +139,37 @@ bool RunFolder::holds_more_than(const std::set<std::string>& names) const {
 
 Path RunFolder::checkpoint() const { return path_ / kCheckpointFolder / kCheckpointName; }
 
-Json RunFolder::read_record() const { return read_json_object(path_ / kRecordFile); }
+Path RunFolder::samples() const { return path_ / kRunSampleFolder; }
+
+Path RunFolder::snapshots() const { return path_ / kSnapshotFolder; }
+
+Path RunFolder::cache() {
+  claim();
+  if (!options_.resume) remove_cache();  // the model's files may have changed
+  make_folders(path_ / kRunCacheFolder);
+  return path_ / kRunCacheFolder;
+}
+
+void RunFolder::remove_cache() const {
+  remove_files(path_ / kRunCacheFolder, "picture-");
+  remove_files(path_ / kRunCacheFolder, "prompt-");
+}
+
+Json RunFolder::read_record() const { return read_json_object(path_ / kRunRecordFile); }
 
 RunFolder::Start RunFolder::inspect() const {
   const bool saved = has(Path(kCheckpointFolder) / kCheckpointName);
-  const bool finished = (options_.resume || (saved && !options_.overwrite)) && has(kRecordFile) &&
-                        !has(kNewMetricsFile) &&
+  const bool finished = (options_.resume || (saved && !options_.overwrite)) && has(kRunRecordFile) &&
+                        !has(kRunNewMetricsFile) &&
                         read_record().value(Json::json_pointer("/result/interrupted"), Json()) == false;
   if (options_.resume && finished) return Start::kFinished;
   if (options_.resume && saved) return Start::kFromCheckpoint;
   // A run that failed before its first checkpoint leaves only its metrics.
-  if (options_.overwrite || !holds_more_than({kMetricsFile})) return Start::kAnew;
+  if (options_.overwrite || !holds_more_than({kRunMetricsFile})) return Start::kAnew;
   if (options_.resume) {
     // It was killed in the middle of finish().
-    if (has(kMetricsFile) && has(kLockFile) &&
-        !holds_more_than({kMetricsFile, kBestFolder, kAdapterConfigFile, kAdapterWeightsFile}))
+    if (has(kRunMetricsFile) && has(kRunLockFile) &&
+        !holds_more_than({kRunMetricsFile, kBestFolder, kAdapterConfigFile, kAdapterWeightsFile, kLoraFile}))
       return Start::kAnew;
     fail("{}: there is no checkpoint to resume from; give --overwrite to start again in this folder",
          path_.string());
@@ -152,20 +184,32 @@ RunFolder::Start RunFolder::inspect() const {
 // The system releases the lock when the process ends, however it does. The file stays: removing it would let
 // two processes lock two files.
 void RunFolder::lock() {
-  const Path file = path_ / kLockFile;
+  const Path file = path_ / kRunLockFile;
   lock_.reset(std::fopen(file.c_str(), "ae"));
   if (!lock_) fail("{}: cannot write: {}", file.string(), std::strerror(errno));
-  if (flock(fileno(lock_.get()), LOCK_EX | LOCK_NB) == 0) return;
+  // The web page holds it for an instant, to see whether the run is under way.
+  for (int attempts_left = 5;; --attempts_left) {
+    if (flock(fileno(lock_.get()), LOCK_EX | LOCK_NB) == 0) return;
+    if (errno != EWOULDBLOCK || attempts_left == 0) break;
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
   if (errno == EWOULDBLOCK) fail("{}: the run is in use by another process", path_.string());
   warn("{}: cannot lock ({}), so nothing keeps a second process out of this run", file.string(),
        std::strerror(errno));
 }
 
+void RunFolder::claim() {
+  if (lock_) return;
+  make_folders(path_);
+  lock();
+  if (inspect() != start_) fail("{}: another process has written a run here meanwhile", path_.string());
+}
+
 void RunFolder::start(std::string metrics) {
-  if (!lock_) {
-    make_folders(path_);
-    lock();
-    if (inspect() != start_) fail("{}: another process has written a run here meanwhile", path_.string());
+  claim();
+  if (start_ == Start::kAnew) {
+    remove_files(samples(), "step_");
+    remove_files(snapshots(), "step_");
   }
   for (const Path& folder : {path_, path_ / kCheckpointFolder, path_ / kBestFolder}) {
     for (const Path& entry : entries_in(folder)) {
@@ -174,12 +218,20 @@ void RunFolder::start(std::string metrics) {
   }
   make_folders(path_ / kCheckpointFolder);
 
-  const bool replacing = start_ == Start::kAnew && options_.overwrite && holds_more_than({kMetricsFile});
-  metrics_path_ = path_ / (replacing || has(kNewMetricsFile) ? kNewMetricsFile : kMetricsFile);
+  const bool replacing = start_ == Start::kAnew && options_.overwrite && holds_more_than({kRunMetricsFile});
+  metrics_path_ = path_ / (replacing || has(kRunNewMetricsFile) ? kRunNewMetricsFile : kRunMetricsFile);
   metrics_ = std::move(metrics);
   write_file(metrics_path_, metrics_);
   metrics_file_.open(metrics_path_, std::ios::app);
   if (!metrics_file_) fail("{}: cannot write: {}", metrics_path_.string(), std::strerror(errno));
+}
+
+void RunFolder::announce(Json record, const std::string& device) {
+  record["device"] = device;
+  const std::string text = to_text(record) + "\n";
+  const int descriptor = fileno(lock_.get());
+  if (ftruncate(descriptor, 0) != 0 || write(descriptor, text.data(), text.size()) < 0)
+    fail("{}: cannot write: {}", (path_ / kRunLockFile).string(), std::strerror(errno));
 }
 
 void RunFolder::add_metrics(const Json& line) {
@@ -191,22 +243,22 @@ void RunFolder::add_metrics(const Json& line) {
 
 void RunFolder::remove_checkpoint() const { fs::remove(checkpoint()); }
 
-void RunFolder::write_best(const Adapter& adapter, const Json& record) const {
+void RunFolder::write_best(const AdapterWriter& write, const Json& record) const {
   make_folders(path_ / kBestFolder);
-  write_adapter_and_record(path_ / kBestFolder, adapter, record);
+  write_adapter_and_record(path_ / kBestFolder, write, record);
 }
 
 void RunFolder::remove_best() const {
-  if (!has(Path(kBestFolder) / kRecordFile)) return;
-  for (const char* file : {kAdapterConfigFile, kAdapterWeightsFile, kRecordFile})
+  if (!has(Path(kBestFolder) / kRunRecordFile)) return;
+  for (const char* file : {kAdapterConfigFile, kAdapterWeightsFile, kLoraFile, kRunRecordFile})
     fs::remove(path_ / kBestFolder / file);
   std::error_code not_empty;
   fs::remove(path_ / kBestFolder, not_empty);
 }
 
-void RunFolder::finish(const Adapter& adapter, const Json& record) {
-  write_adapter_and_record(path_, adapter, record);
-  fs::rename(metrics_path_, path_ / kMetricsFile);
+void RunFolder::finish(const AdapterWriter& write, const Json& record) {
+  write_adapter_and_record(path_, write, record);
+  fs::rename(metrics_path_, path_ / kRunMetricsFile);
 }
 
 }  // namespace temper

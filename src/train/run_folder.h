@@ -11,6 +11,14 @@ namespace temper {
 
 constexpr int kRunFormatVersion = 1;
 
+constexpr const char* kRunMetricsFile = "metrics.jsonl";
+// The metrics of a run that is to replace another. While they are there, run.json is not that run's.
+constexpr const char* kRunNewMetricsFile = "metrics.jsonl.new";
+constexpr const char* kRunRecordFile = "run.json";
+constexpr const char* kRunLockFile = ".lock";
+constexpr const char* kRunSampleFolder = "samples";
+constexpr const char* kRunCacheFolder = "cache";
+
 // The base model's codec. If the model's adapter was trained with another chat template, a warning says so.
 TextCodec open_codec(const ModelSource& source);
 
@@ -18,6 +26,9 @@ TextCodec open_codec(const ModelSource& source);
 // `source` was trained with. Weights that are stored quantised stay as they are, with a line that says so.
 std::optional<DType> resolve_quantization(const std::string& flag, const ModelSource& source,
                                           const Blueprint& model);
+
+// The same for weights that are stored as floats, and the adapter in `run`, if there is one.
+std::optional<DType> quantization_of(const std::string& flag, const std::optional<Path>& run);
 
 // What a training run leaves behind; docs/training.md describes the files. One process at a time may have it.
 class RunFolder {
@@ -34,24 +45,34 @@ class RunFolder {
   Start start_from() const { return start_; }
   Path checkpoint() const;
   Json read_record() const;
+  // Folders for image models, which their writers make.
+  Path samples() const;
+  Path snapshots() const;
+  // For what can be made again. It takes the folder for this process, as start() does.
+  Path cache();
 
   // `metrics` are those of the steps taken already. The adapter, record and metrics of a run that is being
   // overwritten stay as they are until finish().
   void start(std::string metrics);
+  // After start(). It tells the web page of a run that has no run.json yet, in the lock's file.
+  void announce(Json record, const std::string& device);
   void add_metrics(const Json& line);
   const std::string& metrics() const { return metrics_; }
 
   void remove_checkpoint() const;
+  void remove_cache() const;
+  using AdapterWriter = std::function<void(const Path& folder)>;
   // Both come before finish().
-  void write_best(const Adapter& adapter, const Json& record) const;
+  void write_best(const AdapterWriter& write, const Json& record) const;
   void remove_best() const;
-  void finish(const Adapter& adapter, const Json& record);
+  void finish(const AdapterWriter& write, const Json& record);
 
  private:
   bool has(const Path& name) const;
   bool holds_more_than(const std::set<std::string>& names) const;
   Start inspect() const;
   void lock();
+  void claim();
 
   Path path_;
   Options options_;

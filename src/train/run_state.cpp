@@ -34,7 +34,6 @@ std::string digest_of_contents(const TensorMap& tensors) {
 }
 
 Json progress_to_json(const Progress& progress) {
-  const auto or_null = [](std::optional<double> value) { return value ? Json(*value) : Json(); };
   return {{"step", progress.step},
           {"skipped_steps", progress.skipped_steps},
           {"skips_in_a_row", progress.skips_in_a_row},
@@ -105,9 +104,11 @@ void write_run_state(const Path& file, const RunState& state) {
   write_safetensors(file, tensors);
 }
 
-RunState read_run_state(const Path& file) {
+RunState read_run_state(const Path& file) { return run_state_of(read_safetensors(file), file); }
+
+RunState run_state_of(const TensorMap& tensors, const Path& file) {
   try {
-    return state_from(read_safetensors(file), file);
+    return state_from(tensors, file);
   } catch (const Json::exception& error) {
     fail("{}: the checkpoint is damaged: {}", file.string(), error.what());
   }

@@ -47,5 +47,12 @@ struct RunState {  // NOLINT(bugprone-exception-escape): Json's destructor alloc
 void write_run_state(const Path& file, const RunState& state);
 // A file that is damaged, or from a newer release, is an Error.
 RunState read_run_state(const Path& file);
+// The same for the tensors of such a file.
+RunState run_state_of(const TensorMap& tensors, const Path& file);
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
 
 }  // namespace temper

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "base/integers.h"
 #include "base/random.h"
+#include "ranks/ranks.h"
 
 namespace temper {
 namespace {
@@ -13,9 +15,6 @@ namespace {
 constexpr int64_t kTokensPerStep = 8192;
 // A later step with more tokens than all of these takes one more micro-batch.
 constexpr int64_t kStepsSurveyed = 2000;
-// Streams of the seed. The adapter's first values take stream 0.
-constexpr uint64_t kHoldOutStream = 1;
-constexpr uint64_t kFirstEpochStream = 2;
 
 }  // namespace
 
@@ -42,27 +41,46 @@ Rows hold_out(Rows& rows, int64_t count, uint64_t seed) {
   return held;
 }
 
+std::vector<Rows> shares_of(const Rows& rows, int ranks) {
+  std::vector<int64_t> lengths(rows.size());
+  std::transform(rows.begin(), rows.end(), lengths.begin(),
+                 [](const Example* row) { return length_of(*row); });
+  const std::vector<int> owners = assign_to_ranks(lengths, ranks);
+  std::vector<Rows> shares(ranks);
+  for (size_t i = 0; i < rows.size(); ++i) shares[owners[i]].push_back(rows[i]);
+  return shares;
+}
+
+StepOrder::StepOrder(int64_t count, int64_t batch_size, std::optional<uint64_t> seed)
+    : batch_size_(batch_size), seed_(seed), order_(count) {}
+
+int64_t StepOrder::steps_per_epoch() const { return ceil_div(std::ssize(order_), batch_size_); }
+
+std::span<const int64_t> StepOrder::places_of_step(int64_t step) {
+  if (const int64_t epoch = (step - 1) / steps_per_epoch(); epoch != epoch_) {
+    epoch_ = epoch;
+    std::iota(order_.begin(), order_.end(), 0);
+    if (seed_) Random(*seed_, kFirstEpochStream + epoch).shuffle(order_);
+  }
+  const int64_t first = (step - 1) % steps_per_epoch() * batch_size_;
+  return std::span(order_).subspan(first, std::min<int64_t>(batch_size_, std::ssize(order_) - first));
+}
+
 RowOrder::RowOrder(Rows rows, int64_t batch_size, std::optional<uint64_t> seed)
-    : rows_(std::move(rows)), batch_size_(batch_size), seed_(seed) {}
+    : StepOrder(std::ssize(rows), batch_size, seed), rows_(std::move(rows)) {}
 
-int64_t RowOrder::steps_per_epoch() const { return ceil_div(std::ssize(rows_), batch_size_); }
-
-int64_t RowOrder::most_tokens(int64_t steps) {
+int64_t RowOrder::most_tokens(int64_t steps, int ranks) {
   int64_t most = 0;
-  for (int64_t step = 1; step <= std::min(steps, kStepsSurveyed); ++step)
-    most = std::max(most, count(rows_of_step(step)).tokens);
+  for (int64_t step = 1; step <= std::min(steps, kStepsSurveyed); ++step) {
+    for (const Rows& share : shares_of(rows_of_step(step), ranks)) most = std::max(most, count(share).tokens);
+  }
   return most;
 }
 
 Rows RowOrder::rows_of_step(int64_t step) {
-  if (const int64_t epoch = (step - 1) / steps_per_epoch(); epoch != epoch_) {
-    epoch_ = epoch;
-    order_ = rows_;
-    if (seed_) Random(*seed_, kFirstEpochStream + epoch).shuffle(order_);
-  }
-  const int64_t first = (step - 1) % steps_per_epoch() * batch_size_;
-  return {order_.begin() + first,
-          order_.begin() + std::min<int64_t>(first + batch_size_, std::ssize(order_))};
+  Rows rows;
+  for (const int64_t place : places_of_step(step)) rows.push_back(rows_[place]);
+  return rows;
 }
 
 }  // namespace temper

@@ -17,12 +17,6 @@ constexpr int64_t kDefaultMaxLength = DatasetOptions().max_length;
 // By default one row in twenty is held out, up to this many.
 constexpr int64_t kMostHeldOut = 256;
 
-std::optional<double> as_number(const std::string& text) {
-  char* end = nullptr;
-  const double value = std::strtod(text.c_str(), &end);
-  return *end == '\0' ? std::optional(value) : std::nullopt;
-}
-
 int64_t rows_to_hold_out(const TrainOptions& options, int64_t rows) {
   if (options.valid.empty()) return std::min(rows / 20, kMostHeldOut);
   const double fraction = *as_number(options.valid);
@@ -47,6 +41,12 @@ Rows with_rest_of_chats(const Rows& firsts, const Dataset& dataset) {
 
 }  // namespace
 
+std::optional<double> as_number(const std::string& text) {
+  char* end = nullptr;
+  const double value = std::strtod(text.c_str(), &end);
+  return *end == '\0' ? std::optional(value) : std::nullopt;
+}
+
 int64_t resolve_max_length(std::optional<int64_t> wanted, std::optional<int64_t> context) {
   if (context && wanted > context)
     warn("--max-length {} exceeds the model's context of {} tokens", *wanted, *context);
@@ -63,6 +63,7 @@ TrainData::TrainData(const TrainOptions& options, const TextCodec& codec, int64_
     inform("Read to hold out {}", describe(separate));
     train = rows_of(main.examples);
     valid = rows_of(separate.examples);
+    if (!has_own_split) valid_file = options.valid;
     return;
   }
   // A conversation's examples stay together, or held-out answers would be in the trained rows' prompts.

@@ -6,6 +6,9 @@
 
 namespace temper {
 
+// Empty unless the whole text is a number. An empty text is 0.
+std::optional<double> as_number(const std::string& text);
+
 // The length at which rows are cut. Asking for more than the model's context gets a warning.
 int64_t resolve_max_length(std::optional<int64_t> wanted, std::optional<int64_t> context);
 
@@ -16,7 +19,8 @@ struct TrainData {
   TrainData& operator=(const TrainData&) = delete;
 
   Dataset main;
-  Dataset separate;  // from --valid FILE, or a folder's validation files
+  Dataset separate;                // from --valid FILE, or a folder's validation files
+  std::optional<Path> valid_file;  // the former
   Rows train;
   Rows valid;  // may be empty
 };

@@ -9,21 +9,18 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/stopwatch.h"
+#include "diffusion/image_model.h"
 #include "train/optimizer_state.h"
 #include "train/resuming.h"
 #include "train/run_folder.h"
 #include "train/run_state.h"
+#include "train/teamwork.h"
 #include "train/train_setup.h"
 
 namespace temper {
 namespace {
 
 constexpr int kMostSkipsInARow = 3;
-
-template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
-}
 
 // Resuming would only bring it about again.
 class Diverged : public Error {
@@ -36,107 +33,128 @@ class Diverged : public Error {
 void refuse_changes(const Json& before, const Json& now, const std::string& run) {
   const std::vector<std::string> changes = changes_between(before, now);
   if (changes.empty()) return;
-  fail("{}: cannot resume, since {}. Undo that, or start again with --overwrite in place of --resume", run,
-       fmt::join(changes, "; "));
+  fail(
+      "{0}: cannot resume, since {1}. Undo that, or train on with --adapter {0} and another output, or "
+      "replace the run: give --overwrite and no --resume",
+      run, fmt::join(changes, "; "));
 }
 
-void announce_plan(const Plan& plan, const Backend& backend, const DecoderConfig& config) {
-  inform("Plan: {} {}", name_of(backend.activation_type()), describe(plan, config));
+void settle_plan(const TrainSetup& setup, const Plan& plan, const Backend& backend, Ranks& ranks) {
+  check_host_memory(ranks, plan);
+  setup.announce();
+  inform("Plan: {} {}", name_of(backend.activation_type()), describe(plan));
+  if (const int64_t batch = setup.outline().batch_size; batch < ranks.size())
+    warn("--batch-size {} is for all ranks together, so {} of {} are idle in each step", batch,
+         ranks.size() - batch, ranks.size());
 }
 
-TrainResult finished_result(const Json& record) {
-  const Json& stored = record.at("result");
-  const auto number = [&](const char* key) {
-    return stored.value(key, Json()).is_number() ? std::optional(stored.at(key).get<double>()) : std::nullopt;
-  };
-  const auto whole = [&](const char* key) { return static_cast<int64_t>(number(key).value_or(0)); };
-  return {.steps = whole("steps"),
-          .skipped_steps = whole("skipped_steps"),
-          .peak_bytes = whole("peak_bytes"),
-          .loss = number("loss"),
-          .valid_loss_before = number("valid_loss_before"),
-          .valid_loss_after = number("valid_loss_after"),
-          .best_step = number("best_step") ? std::optional(whole("best_step")) : std::nullopt,
-          .best_valid_loss = number("best_valid_loss")};
+std::unique_ptr<TrainSetup> set_up(const TrainOptions& options) {
+  return is_image_model(options.model) ? set_up_images(options) : set_up_text(options);
 }
 
-// A run on its device, from its first step or from its checkpoint.
+// A run on its device, from its first step or from its checkpoint. Only rank 0 has a folder.
 class Job {
  public:
-  Job(TrainSetup& setup, RunFolder& folder)
-      : options_(setup.options), setup_(setup), folder_(folder), record_(setup.record()) {}
+  Job(TrainOptions& options, TrainSetup& setup, std::optional<RunFolder>& folder)
+      : options_(options),
+        ranks_(*options.ranks),
+        setup_(setup),
+        outline_(setup.outline()),
+        folder_(folder),
+        record_(setup.record()) {}
 
   TrainResult run(std::optional<RunState> saved, const DeviceOpener& open) {
     try {
       start(saved, open);
       saved.reset();
       const InterruptWatch watch;
-      take_steps();
-      return finish();
+      take_steps_together();
+      return folder_ ? finish() : result();
     } catch (const Diverged&) {
       throw;
     } catch (const Error& error) {
-      if (!saved_step_) throw;
+      if (!saved_step_ || !folder_) throw;
       fail("{}; the same command with --resume continues from the checkpoint of step {}", error.what(),
            *saved_step_);
     }
   }
 
  private:
-  // Nothing in the folder is touched until the model is loaded and the checkpoint, if any, is accepted.
+  // Nothing in the folder but its cache is touched until the model is loaded and the checkpoint, if any, is
+  // accepted.
   void start(const std::optional<RunState>& saved, const DeviceOpener& open) {
+    refuse_disagreement(ranks_, record_);
     if (saved) {
       refuse_changes(saved->record, record_, options_.output);
-      setup_.blueprint.adapter->tensors = saved->trained;
-      setup_.blueprint.adapter->source = folder_.checkpoint();
-    } else if (options_.resume) {
-      inform("{} has no checkpoint, so the run starts from step 1", options_.output);
+      setup_.starting_adapter().tensors = saved->trained;
+      setup_.starting_adapter().source = checkpoint_name();
+    } else {
+      if (options_.resume) inform("{} has no checkpoint, so the run starts from step 1", options_.output);
+      setup_.check_start();
     }
-    backend_ = open(options_.device);
+    backend_ = open_own_device(options_, open);
     choose_plan(saved);
+    if (folder_) setup_.prepare_data(*folder_, *backend_);
     load();
+    refuse_disagreement(ranks_, record_);
+    refuse_other_values(ranks_, *backend_, learner_->optimizer());
     if (saved) {
       refuse_changes(saved->record, record_, options_.output);  // now with the weights
       restore(*saved);
     } else {
       progress_.valid_loss_before = held_out_loss("before");
     }
-    folder_.start(saved ? saved->metrics : "");
+    ranks_.relay_warnings();
+    if (!folder_) return;
+    folder_->start(saved ? saved->metrics : "");
+    folder_->announce(record_, backend_->info().id);
   }
 
+  Path checkpoint_name() const { return folder_ ? folder_->checkpoint() : "rank 0's checkpoint"; }
+
   void choose_plan(const std::optional<RunState>& saved) {
-    const DecoderConfig& config = setup_.blueprint.config;
     const std::optional<Plan> stored =
-        saved ? reusable_plan(saved->execution, *backend_, options_, config, setup_.most_tokens)
+        saved ? reusable_plan(saved->execution, *backend_, options_, outline_.layers, outline_.most_tokens)
               : std::nullopt;
     plan_ = stored ? *stored : setup_.make_plan(*backend_);
-    plan_.placement.quantize = setup_.quantize;
-    setup_.announce();
-    announce_plan(plan_, *backend_, config);
+    plan_.placement.quantize = outline_.quantize;
+    settle_plan(setup_, plan_, *backend_, ranks_);
   }
 
   void load() {
-    Blueprint& blueprint = setup_.blueprint;
-    auto noting = std::make_unique<FingerprintedWeights>(std::move(blueprint.weights));
+    auto noting = std::make_unique<FingerprintedWeights>(std::move(setup_.weights()));
     const FingerprintedWeights& weights = *noting;
-    blueprint.weights = std::move(noting);
-    model_ = load_model(*backend_, blueprint, plan_, Task::kTrain);
+    setup_.weights() = std::move(noting);
+    learner_ = setup_.load(*backend_, plan_);
     record_["base"]["weights_fingerprint"] = weights.fingerprint();
-    blueprint.adapter.reset();
-    trainer_.emplace(*model_, plan_, options_.optimizer);
   }
 
   void restore(const RunState& saved) {
-    naming(folder_.checkpoint().string(), [&] {
-      write_optimizer_state(*backend_, model_->adapter(), trainer_->optimizer(), saved.optimizer);
-    });
+    naming(checkpoint_name().string(),
+           [&] { write_optimizer_state(*backend_, learner_->optimizer(), saved.optimizer); });
     progress_ = saved.progress;
-    trainer_->set_steps_applied(progress_.step - progress_.skipped_steps);
+    learner_->optimizer().set_steps_applied(progress_.step - progress_.skipped_steps);
     // Copied, so that the file's space comes free when it is replaced.
     for (const auto& [key, tensor] : saved.best)
       best_[key] = HostTensor::from_floats(tensor.to_floats(), tensor.shape);
     saved_step_ = progress_.step;
-    inform("Resuming after step {} of {}", progress_.step, setup_.schedule.steps);
+    inform("Resuming after step {} of {}", progress_.step, outline_.schedule.steps);
+  }
+
+  // A step that the ranks give up has changed nothing but the gradients, so rank 0 can save without the
+  // others.
+  void take_steps_together() {
+    if (!ranks_.are_several()) return take_steps();
+    ranks_.before_interrupted_wait([this] { save_if_possible(); });
+    const std::shared_ptr<void> done(nullptr, [this](void*) { ranks_.before_interrupted_wait(nullptr); });
+    try {
+      take_steps();
+    } catch (const RanksStopped&) {
+      request_interrupt();
+    } catch (const RankFailed&) {
+      save_if_possible();
+      throw;
+    }
   }
 
   // Whatever is due after a step comes before the next, so an evaluation that an interrupt cut short is made
@@ -147,14 +165,19 @@ class Job {
     since_save_ = {};
     for (;;) {
       if (evaluation_is_due()) evaluate();
-      if (progress_.step >= setup_.schedule.steps || interrupted()) return;
-      if (progress_.step > first && save_is_due()) save();
+      const bool is_last = progress_.step >= outline_.schedule.steps;
+      if (folder_ && !is_last && !interrupted() && progress_.step > first && save_is_due()) save();
+      if (folder_ && !interrupted()) learner_->show(progress_.step, *folder_);
+      if (is_last || interrupted()) return;
       const StepResult taken = take_step();
-      const int64_t left = setup_.schedule.steps - progress_.step;
+      const int64_t left = outline_.schedule.steps - progress_.step;
       const double seconds_left =
           clock.seconds() / static_cast<double>(progress_.step - first) * static_cast<double>(left);
-      show_progress(fmt::format("step {}/{}  loss {:.4f}  {:.0f} tokens/s  {}  {} left", progress_.step,
-                                setup_.schedule.steps, taken.loss.mean(), taken.tokens_per_second(),
+      const std::string speed = outline_.shows_seconds
+                                    ? fmt::format("{:.2f} s/step", taken.seconds)
+                                    : fmt::format("{:.0f} tokens/s", taken.tokens_per_second());
+      show_progress(fmt::format("step {}/{}  loss {:.4f}  {}  {}  {} left", progress_.step,
+                                outline_.schedule.steps, taken.loss.mean(), speed,
                                 format_bytes(backend_->peak_bytes()), format_duration(seconds_left)),
                     left == 0);
     }
@@ -162,15 +185,18 @@ class Job {
 
   StepResult take_step() {
     const int64_t step = progress_.step + 1;
-    const double learning_rate = setup_.schedule.learning_rate(step);
-    const StepResult taken = trainer_->step(setup_.order.rows_of_step(step), learning_rate);
-    folder_.add_metrics({{"step", step},
-                         {"loss", taken.loss.mean()},
-                         {"grad_norm", taken.grad_norm},
-                         {"lr", learning_rate},
-                         {"tokens_per_s", taken.tokens_per_second()},
-                         {"tokens", taken.tokens},
-                         {"targets", taken.loss.targets}});
+    const double learning_rate = outline_.schedule.learning_rate(step);
+    const StepResult taken = learner_->step(step, learning_rate);
+    Json metrics({{"step", step},
+                  {"loss", taken.loss.mean()},
+                  {"grad_norm", taken.grad_norm},
+                  {"lr", learning_rate},
+                  {"tokens_per_s", taken.tokens_per_second()},
+                  {"tokens", taken.tokens},
+                  {"targets", taken.loss.targets}});
+    if (ranks_.are_several()) metrics["exchange_s"] = taken.exchange_seconds;
+    if (folder_) folder_->add_metrics(metrics);
+    if (options_.on_step) options_.on_step(metrics);
     progress_.step = step;
     progress_.loss = taken.loss.mean();
     if (std::isfinite(taken.grad_norm)) {
@@ -179,14 +205,14 @@ class Job {
     }
     warn("step {} was skipped: its gradient is not finite", step);
     ++progress_.skipped_steps;
-    if (++progress_.skips_in_a_row == kMostSkipsInARow || step == setup_.schedule.steps)
+    if (++progress_.skips_in_a_row == kMostSkipsInARow || step == outline_.schedule.steps)
       throw Diverged(fmt::format("the gradient of step {}", step), progress_.skips_in_a_row == step);
     return taken;
   }
 
   // Empty if no rows are held out, or after an interrupt.
   std::optional<double> held_out_loss(std::string_view when) const {
-    const Loss loss = trainer_->evaluate(setup_.data.valid);
+    const Loss loss = learner_->held_out_loss();
     if (loss.targets == 0) return std::nullopt;
     if (!std::isfinite(loss.sum)) {
       if (progress_.step == 0) throw Diverged("the held-out loss before training", true);
@@ -203,16 +229,16 @@ class Job {
   bool evaluation_is_due() const {
     const int64_t step = progress_.step;
     return step > 0 && !has_evaluated() &&
-           (step == setup_.schedule.steps || (setup_.eval_every > 0 && step % setup_.eval_every == 0));
+           (step == outline_.schedule.steps || (outline_.eval_every > 0 && step % outline_.eval_every == 0));
   }
 
   void evaluate() {
     const int64_t step = progress_.step;
     const auto loss =
-        held_out_loss(step == setup_.schedule.steps ? "after" : fmt::format("at step {}", step));
+        held_out_loss(step == outline_.schedule.steps ? "after" : fmt::format("at step {}", step));
     if (!loss) return;
     progress_.valid_losses.push_back({step, *loss});
-    if (progress_.best()->step == step) best_ = model_->adapter().read().tensors;
+    if (progress_.best()->step == step) best_ = learner_->optimizer().adapter().read().tensors;
   }
 
   bool save_is_due() const {
@@ -221,12 +247,22 @@ class Job {
   }
 
   void save() {
-    write_run_state(folder_.checkpoint(),
-                    {record_, execution_of(plan_, *backend_, options_.device), progress_, folder_.metrics(),
-                     model_->adapter().read().tensors, best_,
-                     read_optimizer_state(*backend_, model_->adapter(), trainer_->optimizer())});
+    write_run_state(folder_->checkpoint(),
+                    {record_, execution_of(plan_, *backend_, options_), progress_, folder_->metrics(),
+                     learner_->optimizer().adapter().read().tensors, best_,
+                     read_optimizer_state(*backend_, learner_->optimizer())});
     saved_step_ = progress_.step;
     since_save_ = {};
+  }
+
+  void save_if_possible() {
+    // A launcher leaves too little time to write one checkpoint twice.
+    if (!folder_ || (ranks_.are_several() && interrupted() && saved_step_ == progress_.step)) return;
+    try {
+      save();
+    } catch (const Error& error) {
+      warn("{}", error.what());
+    }
   }
 
   TrainResult result() const {
@@ -236,7 +272,7 @@ class Job {
                        .peak_bytes = backend_->peak_bytes(),
                        .loss = progress_.loss,
                        .valid_loss_before = progress_.valid_loss_before};
-    if (progress_.step == setup_.schedule.steps && has_evaluated())
+    if (progress_.step == outline_.schedule.steps && has_evaluated())
       result.valid_loss_after = progress_.valid_losses.back().loss;
     if (const auto best = progress_.best()) {
       result.best_step = best->step;
@@ -250,14 +286,11 @@ class Job {
     if (outcome.valid_loss_after > outcome.valid_loss_before)
       warn("the held-out loss has risen: try a lower --lr or fewer steps");
     const bool keep_checkpoint = outcome.interrupted || options_.save_every > 0;
-    try {
-      if (keep_checkpoint) save();
-    } catch (const Error& error) {
-      warn("{}", error.what());  // there may still be room for the adapter, which is smaller
-    }
-    if (!saved_step_) folder_.remove_checkpoint();  // that of a run which this one replaces
+    if (keep_checkpoint) save_if_possible();         // if not, there may still be room for the adapter
+    if (!saved_step_) folder_->remove_checkpoint();  // that of a run which this one replaces
     write_adapters(outcome);
-    if (!keep_checkpoint) folder_.remove_checkpoint();
+    if (!keep_checkpoint) folder_->remove_checkpoint();
+    if (!outcome.interrupted) folder_->remove_cache();
 
     inform("{} to {}",
            outcome.interrupted ? fmt::format("Interrupted: saved the adapter as of step {}", outcome.steps)
@@ -273,74 +306,81 @@ class Job {
   }
 
   void write_adapters(const TrainResult& outcome) {
-    const Adapter adapter = model_->adapter().read();
+    const Adapter adapter = learner_->optimizer().result();
     Json record = record_;
-    record["plan"] = to_json(plan_, *backend_, setup_.blueprint.config);
+    record["plan"] = to_json(plan_, *backend_);
+    if (ranks_.are_several()) record["plan"]["ranks"] = ranks_.size();
     if (const auto best = progress_.best()) {
       Adapter at_best = adapter;
       at_best.tensors = best_;
       record["result"] = {{"steps", best->step}, {"valid_loss_after", best->loss}};
-      folder_.write_best(at_best, record);
+      folder_->write_best([&](const Path& folder) { setup_.write(folder, at_best); }, record);
     } else {
-      folder_.remove_best();
+      folder_->remove_best();
     }
     record["result"] = to_json(outcome);
     record["result"]["valid_losses"] = to_json(progress_.valid_losses);
-    folder_.finish(adapter, record);
+    folder_->finish([&](const Path& folder) { setup_.write(folder, adapter); }, record);
   }
 
-  const TrainOptions& options_;
+  TrainOptions& options_;
+  Ranks& ranks_;
   TrainSetup& setup_;
-  RunFolder& folder_;
+  const TrainSetup::Outline& outline_;
+  std::optional<RunFolder>& folder_;
   Json record_;
   std::unique_ptr<Backend> backend_;
   Plan plan_;
-  std::unique_ptr<Decoder> model_;
-  std::optional<Trainer> trainer_;
+  std::unique_ptr<Learner> learner_;
   Progress progress_;
   TensorMap best_;
   std::optional<int64_t> saved_step_;  // of this run's checkpoint
   Stopwatch since_save_;
 };
 
+// Rank 0 reads it for all.
+std::optional<RunState> checkpoint_in(const std::optional<RunFolder>& folder, Ranks& ranks) {
+  std::optional<RunState> saved;
+  TensorMap tensors;
+  if (folder && folder->start_from() == RunFolder::Start::kFromCheckpoint) {
+    tensors = read_safetensors(folder->checkpoint());
+    saved = run_state_of(tensors, folder->checkpoint());
+  }
+  ranks.share(tensors);
+  return saved || tensors.empty() ? saved : run_state_of(tensors, "rank 0's checkpoint");
+}
+
 }  // namespace
 
-TrainResult train(const TrainOptions& options, const DeviceOpener& open) {
-  RunFolder folder(options.output, {options.overwrite, options.resume});
-  const bool finished = folder.start_from() == RunFolder::Start::kFinished;
-  std::optional<RunState> saved;
-  if (folder.start_from() == RunFolder::Start::kFromCheckpoint) saved = read_run_state(folder.checkpoint());
-  const Json record = finished ? folder.read_record() : saved ? saved->record : Json::object();
+TrainResult train(const TrainOptions& given, const DeviceOpener& open) {
+  TrainOptions options = given;  // this rank's
+  Ranks& ranks = *options.ranks;
+  std::optional<RunFolder> folder;
+  if (ranks.leads()) folder.emplace(options.output, RunFolder::Options{options.overwrite, options.resume});
+  // If it is finished, rank 0 makes no exchange, and its leaving stops the others.
+  const bool finished = folder && folder->start_from() == RunFolder::Start::kFinished;
+  std::optional<RunState> saved = finished ? std::nullopt : checkpoint_in(folder, ranks);
+  const Json record = finished ? folder->read_record() : saved ? saved->record : Json::object();
   // A template that writes the date must write that of the first day, unless the user has set another.
   if (record.contains("template_time"))
     setenv("SOURCE_DATE_EPOCH", to_text(record.at("template_time")).c_str(), 0);
+  if (!finished) share_template_time(ranks);
 
-  TrainSetup setup(options);
-  if (!finished) return Job(setup, folder).run(std::move(saved), open);
-  refuse_changes(record, setup.record(), options.output);
+  const auto setup = set_up(options);
+  if (!finished) return Job(options, *setup, folder).run(std::move(saved), open);
+  refuse_changes(record, setup->record(), options.output);
   inform("{} is finished already: there is nothing to resume", options.output);
   return finished_result(record);
 }
 
-void dry_run(const TrainOptions& options, const PlanReport& report) {
-  const TrainSetup setup(options);
-  const auto backend = open_device(options.device);
-  const Plan plan = setup.make_plan(*backend);
-  setup.announce();
-  announce_plan(plan, *backend, setup.blueprint.config);
-  report(plan, *backend, setup.blueprint.config);
-}
-
-Json to_json(const TrainResult& result) {
-  return {{"steps", result.steps},
-          {"skipped_steps", result.skipped_steps},
-          {"interrupted", result.interrupted},
-          {"loss", or_null(result.loss)},
-          {"valid_loss_before", or_null(result.valid_loss_before)},
-          {"valid_loss_after", or_null(result.valid_loss_after)},
-          {"best_step", or_null(result.best_step)},
-          {"best_valid_loss", or_null(result.best_valid_loss)},
-          {"peak_bytes", result.peak_bytes}};
+void dry_run(const TrainOptions& given, const PlanReport& report) {
+  TrainOptions options = given;
+  const auto setup = set_up(options);
+  const auto backend = open_own_device(options, open_device);
+  const Plan plan = setup->make_plan(*backend);
+  settle_plan(*setup, plan, *backend, *options.ranks);
+  options.ranks->relay_warnings();
+  if (options.ranks->leads()) report(plan, *backend);
 }
 
 }  // namespace temper

@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "backend/devices/devices.h"
+#include "base/json_fwd.h"
 #include "data/read_options.h"
-
+#include "train/image_options.h"
 #include "train/trainer.h"
 
 namespace temper {
@@ -27,7 +29,7 @@ struct TrainOptions {
   std::optional<int64_t> eval_every;  // steps; 0 for only before and after
 
   std::optional<int64_t> steps;
-  int64_t epochs = 3;  // unless `steps` is given
+  std::optional<int64_t> epochs;  // unless `steps` is given
   std::optional<int64_t> batch_size;
   std::optional<int64_t> max_length;
   ReadOptions read;
@@ -37,16 +39,28 @@ struct TrainOptions {
 
   std::optional<int64_t> rank;
   std::optional<double> alpha;
-  double learning_rate = 2e-4;
+  bool rslora = false;
+  std::optional<double> dropout;
+  std::set<std::string> target_modules;  // empty for all
+  bool train_embeddings = false;
+  bool allow_untrained_tokens = false;
+  std::optional<double> learning_rate;
   std::optional<int64_t> warmup;
-  std::string schedule = "cosine";
+  std::string schedule;
   OptimizerOptions optimizer;
+  ImageTrainOptions image;
 
   std::string quantize;  // as the flag gives it; empty for the default
   PlanOptions plan;
   DeviceOptions device;
+  Ranks* ranks = &Ranks::alone();
+
+  std::function<void(const Json&)> on_step;  // gets each line of metrics.jsonl, once it is written
 };
 
 constexpr int64_t kDefaultRank = 16;
+constexpr double kDefaultLearningRate = 2e-4;  // for text
+
+using DeviceOpener = std::function<std::unique_ptr<Backend>(const DeviceOptions&)>;
 
 }  // namespace temper

@@ -1,7 +1,3 @@
-#include "backend/cpu/simd_targets.h"
-
-#include <hwy/targets.h>
-
 #include <cmath>
 #include <map>
 #include <numeric>
@@ -15,6 +11,7 @@
 #include "backend/cpu/cpu_ops.h"
 #include "backend/cpu/machine.h"
 #include "backend/cpu/thread_pool.h"
+#include "backend/cpu_target.h"
 #include "backend/reference_backend.h"
 #include "base/error.h"
 #include "base/integers.h"
@@ -37,18 +34,13 @@ Tensor integers(Backend& backend, const std::vector<int32_t>& values) {
   return tensor;
 }
 
-// Runs once for each instruction set that is both compiled and present.
-class CpuTarget : public ::testing::TestWithParam<int64_t> {
+class CpuTarget : public OnEachCpuTarget {
  protected:
-  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
-
   std::unique_ptr<Backend> cpu = open_cpu(3);
   ReferenceBackend reference;
 };
 
-INSTANTIATE_TEST_SUITE_P(Each, CpuTarget, ::testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
-                         [](const auto& target) { return std::string(hwy::TargetName(target.param)); });
+INSTANTIATE_TEST_SUITE_P(Each, CpuTarget, cpu_targets(), cpu_target_name);
 
 TEST_P(CpuTarget, Pitfall23OpTablePassesOnStridedViewsAndOddLengths) {
   for (const OpCase& op_case : op_cases())

@@ -1,10 +1,12 @@
 #include "backend/check/op_table.h"
 
+#include <bit>
 #include <cmath>
 #include <set>
 
 #include "backend/check/case_tensors.h"
 #include "backend/check/operand_values.h"
+#include "backend/reference/loops.h"
 #include "backend/reference_backend.h"
 #include "base/error.h"
 #include "support/support.h"
@@ -64,7 +66,8 @@ TEST_F(OpTable, FindsAWrongElementInEveryOutputOfEveryOp) {
         continue;
       const int64_t row = tensor->rows - 1, col = tensor->cols - 1;
       // Riders' results are sums of hundreds of rounded terms, and some tens in size.
-      const double least = name.find('.') == std::string_view::npos ? 0.03 : 1.5;
+      const double least =
+          name.find('.') == std::string_view::npos && tensor->type != DType::kI32 ? 0.03 : 1.5;
       tested.after_op = [&](ops::Op& run) {
         const Tensor& out = *ops::operands_of(run)[i].tensor;
         set(out, row, col, get(out, row, col) * 1.03 + std::copysign(least, get(out, row, col)));
@@ -203,6 +206,88 @@ TEST_F(OpTable, FindsAMissingLastColumnInALongRow) {
   EXPECT_THAT(verdict("sum_of_squares/70001"), StartsWith("out[0, 0]"));
   tested.before_op = on<ops::RmsNorm>([](ops::RmsNorm& op) { --op.x.cols; });
   EXPECT_THAT(verdict("rms_norm/3x4100"), StartsWith("out[0, 0]"));
+}
+
+TEST_F(OpTable, FindsAMissingRowOrKeyInTheSumsOfImageOps) {
+  tested.before_op = on<ops::GroupNorm>([](ops::GroupNorm& op) { --op.x.rows; });
+  EXPECT_THAT(verdict("group_norm/2111x"), StartsWith("out[0, "));
+  tested.before_op = on<ops::Softmax>([](ops::Softmax& op) { --op.x.cols; });
+  EXPECT_THAT(verdict("softmax/2x20001"), StartsWith("out[0, 0]"));
+  tested.before_op = on<ops::ModulateBackward>([](ops::ModulateBackward& op) { --op.forward.x.rows; });
+  EXPECT_THAT(verdict("modulate_backward/700x24_layer_sums_only"), StartsWith("grad_scale[0, "));
+}
+
+uint8_t* bytes_of(const Tensor& tensor) { return static_cast<uint8_t*>(tensor.buffer.get()) + tensor.offset; }
+
+// One byte of each block has its halves swapped, which spoils two codes or a scale.
+TEST_F(OpTable, FindsAWrongNibbleOrScaleInAProjection) {
+  for (const auto& [name, p, at] : {std::tuple{"project/1x1280_q4_k", 0, 5},  // a sub-block's scale
+                                    {"project/1x1280_q4_k", 0, 143},
+                                    {"project/8x512_q4_k", 1, 77},
+                                    {"project/2x768_q6_k", 0, 127},
+                                    {"project/2x768_q6_k", 0, 207},
+                                    {"project/1x4352_q5_k", 0, 16},  // fifth bits
+                                    {"project/3x352_q4_0", 0, 17},
+                                    {"project/3x352_q4_0", 1, 2}}) {
+    tested.before_op = tested.after_op = on<ops::Project>([p = p, at = at](ops::Project& op) {
+      const Tensor& weight = op.weights.at(p);
+      for (int64_t i = at; i < weight.extent(); i += gguf_block(weight.type).bytes)
+        bytes_of(weight)[i] = std::rotl(bytes_of(weight)[i], 4);
+    });
+    EXPECT_THAT(verdict(name), StartsWith("out[")) << name << ", byte " << at;
+  }
+}
+
+TEST_F(OpTable, FindsAKeyMissingFromEitherEndOfALongCache) {
+  for (const auto& [bound, by] :
+       {std::pair{&ops::CachedAttention::key_begin, 1}, {&ops::CachedAttention::key_end, -1}}) {
+    const auto move = [bound = bound](int step) {
+      return on<ops::CachedAttention>(
+          [=](ops::CachedAttention& op) { set(op.*bound, 0, 1, get(op.*bound, 0, 1) + step); });
+    };
+    tested.before_op = move(by);
+    tested.after_op = move(-by);
+    EXPECT_THAT(verdict("cached_attention/head64_group3_long"), StartsWith("out[1, "));
+  }
+}
+
+TEST_F(OpTable, FindsAnIgnoredCapOrTheWrongGelu) {
+  tested.before_op = [](ops::Op& any) {
+    std::visit(
+        [](auto& op) {
+          if constexpr (requires { op.soft_cap; }) op.soft_cap = 0;
+          if constexpr (requires { op.forward.soft_cap; }) op.forward.soft_cap = 0;
+          if constexpr (requires { op.activation; }) op.activation = ops::Activation::kGeluTanh;
+        },
+        any);
+  };
+  for (const OpCase& op_case : op_cases()) {
+    if (!op_case.name.ends_with("_capped") && !op_case.name.ends_with("_gelu")) continue;
+    EXPECT_NE(verdict(op_case.name), "agrees") << op_case.name;
+  }
+}
+
+TEST_F(OpTable, SamplesDependOnEachSettingButNotOnItsLastDigits) {
+  for (const int setting : {ops::kTemperature, ops::kTopK, ops::kTopP, ops::kMinP, ops::kUniform}) {
+    const auto scale_by = [&](double factor) {
+      tested.before_op = on<ops::Sample>([=](ops::Sample& op) {
+        const Tensor settings = op.settings;
+        op.settings = reference::temporary(DType::kF32, settings.rows, settings.cols);
+        reference::assign(op.settings, [&](int64_t row, int64_t col) {
+          const bool is_off = col == ops::kTopP && get(settings, row, col) == 1;
+          return get(settings, row, col) * (col == setting && !is_off ? factor : 1);
+        });
+      });
+    };
+    for (const char* name : {"sample/37", "sample/5001_tied"}) {
+      scale_by(0.3);
+      EXPECT_THAT(verdict(name), StartsWith("tokens[")) << name << ", setting " << setting;
+      for (const double nudge : {-2e-5, 2e-5}) {
+        scale_by(setting == ops::kTopK ? 1 : 1 + nudge);
+        EXPECT_EQ(verdict(name), "agrees") << name << ", setting " << setting;
+      }
+    }
+  }
 }
 
 }  // namespace

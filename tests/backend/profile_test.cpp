@@ -78,6 +78,29 @@ TEST_F(Profile, CountsRidersAndOnlyTheRowsLookedUp) {
   EXPECT_EQ(times.at("swiglu").bytes, 4 * (3 * 2 * 16 + 8 * 16 + 2 * 8));
 }
 
+TEST_F(Profile, CountsOnlyWhatGenerationTouches) {
+  const Tensor keys = matrix(100, 8), values = matrix(100, 8);
+  const Tensor begin = cpu->allocate(kI32, 1, 3), end = cpu->allocate(kI32, 1, 3);
+  cpu->write(begin, std::vector<int32_t>{50, 0, 52});
+  cpu->write(end, std::vector<int32_t>{60, 5, 55});
+  const auto times = of([&] {
+    cpu->run(
+        ops::Project{.x = matrix(3, 16), .weights = {matrix(24, 16), matrix(8, 16)}, .out = matrix(3, 32)});
+    cpu->run(ops::StoreKeys{.q = matrix(3, 16),
+                            .k = matrix(3, 8),
+                            .v = matrix(3, 8),
+                            .slots = begin,
+                            .keys = keys,
+                            .values = values,
+                            .head_size = 8});
+    cpu->run(ops::CachedAttention{matrix(3, 16), keys, values, begin, end, matrix(3, 16), 8});
+  });
+  EXPECT_EQ(times.at("project n=32 k=16 f32 f32").operations, 2 * 3 * 32 * 16);
+  EXPECT_EQ(times.at("store_keys").bytes, 4 * (2 * 3 * 16 + 4 * 3 * 8 + 3));
+  EXPECT_EQ(times.at("cached_attention").operations, 4 * (10 + 5 + 3) * 16);
+  EXPECT_EQ(times.at("cached_attention").bytes, 4 * (2 * 3 * 16 + 2 * 15 * 8 + 2 * 3));
+}
+
 TEST_F(Profile, RunsTheOpsAndStopsObservingAfterAnError) {
   const Tensor total = matrix(1, 1);
   const Tensor one = matrix(1, 1);

@@ -37,9 +37,9 @@ class Cli : public ::testing::Test {
     folder.write("in", input);
     const std::string command = "cd '" + folder.path().string() +
                                 "' && export TEMPER_DEVICE=cpu HF_HUB_OFFLINE=1 HF_HOME=hub" +
-                                " T='" TEMPER_PROGRAM "' && { " + script + "\n} <in >out 2>err";
+                                " T='" TEMPER_PROGRAM "' && { " + script + "\n} <in >stdout 2>stderr";
     const int status = std::system(command.c_str());
-    return {WEXITSTATUS(status), read("out"), read("err")};
+    return {WEXITSTATUS(status), read("stdout"), read("stderr")};
   }
 
   Outcome temper(const std::string& arguments, const std::string& input = "") const {

@@ -6,11 +6,11 @@ add_executable(compilers_test ${sources})
 target_compile_options(compilers_test PRIVATE -O0)
 target_link_libraries(compilers_test PRIVATE test_support kernel_list temper_hip temper_cuda)
 
-# compiler_test(NAME GTEST_FILTER [NAME=VALUE...]). Each compiles on every core.
+# compiler_test(NAME GTEST_FILTER [NAME=VALUE...]). They take longest, so their cost starts them first.
 function(compiler_test name filter)
   add_test(NAME compilers_${name} COMMAND compilers_test --gtest_filter=${filter})
   set_tests_properties(
-    compilers_${name} PROPERTIES LABELS verify RUN_SERIAL ON TIMEOUT 3600 SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]"
+    compilers_${name} PROPERTIES LABELS verify COST 1000 TIMEOUT 3600 SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]"
                                  ENVIRONMENT "TEMPER_CACHE=${installed}/cache;${ARGN}")
 endfunction()
 

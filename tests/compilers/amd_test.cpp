@@ -9,10 +9,13 @@
 namespace temper {
 namespace {
 
+using enum Coverage;
+
 struct AmdChip {
   std::string target_id;  // as the runtime reports it
   int wave;
   std::string instruction;  // empty where there is no matrix unit
+  Coverage coverage;
   int group_kib = 64;
 
   gpu::Chip chip() const {
@@ -37,7 +40,8 @@ std::string field(const std::string& listing, const std::string& key) {
 void check_every_kernel(const AmdChip& amd, const gpu::Compiler& compiler,
                         const std::function<std::string(const std::string&)>& listing_of) {
   int matrix_kernels = 0;
-  for (const CompiledKernel& kernel : compile_table(compiler, amd.chip(), gpu::hip::prelude())) {
+  for (const CompiledKernel& kernel :
+       compile_table(compiler, amd.chip(), gpu::hip::prelude(), amd.coverage)) {
     SCOPED_TRACE(kernel.name + (kernel.has_matrix_tiles ? ", matrix tiles" : ""));
     const std::string listing = listing_of(kernel.binary);
     const auto has = [&](const std::string& text) { return listing.find(text) != std::string::npos; };
@@ -100,15 +104,17 @@ TEST_P(HiprtcChip, CompilesEveryKernelWithoutScratch) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, HiprtcChip,
-                         testing::Values(AmdChip{"gfx908:sramecc+:xnack-", 64, "v_mfma_f32_16x16x8bf16"},
-                                         AmdChip{"gfx90a:sramecc+:xnack-", 64, "v_mfma_f32_16x16x16bf16_1k"},
-                                         AmdChip{"gfx942:sramecc+:xnack+", 64, "v_mfma_f32_16x16x16_bf16"},
-                                         AmdChip{"gfx1030", 32, ""},
-                                         AmdChip{"gfx1100", 32, "v_wmma_f32_16x16x16_bf16"},
-                                         AmdChip{"gfx1151", 32, "v_wmma_f32_16x16x16_bf16"},
-                                         AmdChip{"gfx1201", 32, "v_wmma_f32_16x16x16_bf16"}),
-                         testing::PrintToStringParamName());
+// gfx90a has the registers and the code of gfx942, and gfx1151 those of gfx1100.
+INSTANTIATE_TEST_SUITE_P(
+    , HiprtcChip,
+    testing::Values(AmdChip{"gfx908:sramecc+:xnack-", 64, "v_mfma_f32_16x16x8bf16", kTiled},
+                    AmdChip{"gfx90a:sramecc+:xnack-", 64, "v_mfma_f32_16x16x16bf16_1k", kEachEntry},
+                    AmdChip{"gfx942:sramecc+:xnack+", 64, "v_mfma_f32_16x16x16_bf16", kAll},
+                    AmdChip{"gfx1030", 32, "", kTiled},
+                    AmdChip{"gfx1100", 32, "v_wmma_f32_16x16x16_bf16", kAll},
+                    AmdChip{"gfx1151", 32, "v_wmma_f32_16x16x16_bf16", kEachEntry},
+                    AmdChip{"gfx1201", 32, "v_wmma_f32_16x16x16_bf16", kTiled}),
+    testing::PrintToStringParamName());
 
 // For chips newer than the hipRTC that can be installed. Its "binary" is assembly text.
 class ClangCompiler final : public gpu::Compiler {
@@ -147,7 +153,7 @@ TEST_P(Clang, CompilesEveryKernelWithoutScratch) {
 
 INSTANTIATE_TEST_SUITE_P(, Clang,
                          testing::Values(AmdChip{"gfx950:sramecc+:xnack-", 64, "v_mfma_f32_16x16x16_bf16",
-                                                 160}),
+                                                 kTiled, 160}),
                          testing::PrintToStringParamName());
 
 }  // namespace

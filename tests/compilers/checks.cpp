@@ -1,9 +1,10 @@
 #include "compilers/checks.h"
 
-#include <algorithm>
 #include <array>
 #include <cstdio>
+#include <set>
 #include <sstream>
+#include <utility>
 
 #include "base/error.h"
 #include "kernel_list/kernel_list.h"
@@ -24,16 +25,21 @@ std::string name_of(const gpu::KernelText& text) {
 }  // namespace
 
 std::vector<CompiledKernel> compile_table(const gpu::Compiler& compiler, gpu::Chip chip,
-                                          const gpu::Prelude& prelude) {
-  std::vector<gpu::KernelText> texts = kernels_of_table(chip, prelude);
-  const auto stands_for_its_family = [&](const char* target) { return chip.target.starts_with(target); };
-  const std::array with_plain_tiles{"sm_90", "gfx942", "gfx1100"};
-  if (std::any_of(with_plain_tiles.begin(), with_plain_tiles.end(), stands_for_its_family))
-    chip.matrix_unit = false;
-  for (const gpu::KernelText& plain : kernels_of_table(chip, prelude)) {
-    if (std::none_of(texts.begin(), texts.end(),
-                     [&](const auto& text) { return text.source == plain.source; }))
-      texts.push_back(plain);
+                                          const gpu::Prelude& prelude, Coverage coverage) {
+  if (environment("TEMPER_TEST_EVERY_KERNEL")) coverage = Coverage::kAllAndPlainTiles;
+  std::vector<gpu::KernelText> texts;
+  std::set<std::string> sources, entries;
+  for (const bool fallback : {false, true}) {
+    if (fallback && !std::exchange(chip.matrix_unit, false)) break;
+    entries.clear();
+    for (const gpu::KernelText& text : kernels_of_table(chip, prelude)) {
+      const bool tiled = text.source.find("kernels/blocks.h\"") != std::string::npos;
+      const Coverage least = fallback ? Coverage::kAllAndPlainTiles
+                             : tiled  ? Coverage::kTiled
+                                      : Coverage::kAll;
+      if (sources.insert(text.source).second && (entries.insert(text.entry).second || coverage >= least))
+        texts.push_back(text);
+    }
   }
   EXPECT_FALSE(texts.empty());
 

@@ -16,10 +16,18 @@ struct CompiledKernel {
   bool has_matrix_tiles = false;
 };
 
-// Every kernel of the op table, with the chip's own tiles and, for one chip of each family, with the plain
-// ones that it may fall back to. Those that do not compile fail the test, and are left out.
+// Which of the op table's kernels a chip gets. Each level includes those before it, and
+// TEMPER_TEST_EVERY_KERNEL asks for the last on every chip.
+enum class Coverage {
+  kEachEntry,  // one variant of each kernel, and one on plain tiles: another chip has the same code
+  kTiled,      // every variant that uses tiles: the others are the same as on another chip
+  kAll,
+  kAllAndPlainTiles,  // which the chip may fall back to
+};
+
+// Those that do not compile fail the test, and are left out.
 std::vector<CompiledKernel> compile_table(const gpu::Compiler& compiler, gpu::Chip chip,
-                                          const gpu::Prelude& prelude);
+                                          const gpu::Prelude& prelude, Coverage coverage);
 
 // Calls `open`, whose Error means that the compiler is absent. That fails the test under CI=true, and
 // otherwise skips it. For SetUp().

@@ -8,6 +8,7 @@ namespace {
 struct NvidiaChip {
   int capability;
   int group_kib;  // the most for one thread block, from the CUDA Programming Guide
+  Coverage coverage = Coverage::kEachEntry;
 };
 
 void PrintTo(const NvidiaChip& chip, std::ostream* out) { *out << "sm_" << chip.capability; }
@@ -28,13 +29,20 @@ TEST_P(Nvrtc, CompilesEveryKernel) {
                        .group_memory = GetParam().group_kib * kKiB,
                        .compute_units = 40,
                        .matrix_unit = GetParam().capability >= 80};
-  for (const CompiledKernel& kernel : compile_table(*compiler_, chip, gpu::cuda::prelude()))
+  for (const CompiledKernel& kernel :
+       compile_table(*compiler_, chip, gpu::cuda::prelude(), GetParam().coverage))
     EXPECT_TRUE(kernel.binary.starts_with("\177ELF")) << kernel.name;
 }
 
+// The others get the same text as sm_86 or sm_90, but for the size of group memory.
 INSTANTIATE_TEST_SUITE_P(, Nvrtc,
-                         testing::ValuesIn(std::vector<NvidiaChip>{
-                             {75, 64}, {80, 163}, {86, 99}, {89, 99}, {90, 227}, {100, 227}, {120, 99}}),
+                         testing::ValuesIn(std::vector<NvidiaChip>{{75, 64, Coverage::kTiled},
+                                                                   {80, 163},
+                                                                   {86, 99, Coverage::kTiled},
+                                                                   {89, 99},
+                                                                   {90, 227, Coverage::kAll},
+                                                                   {100, 227},
+                                                                   {120, 99}}),
                          testing::PrintToStringParamName());
 
 }  // namespace

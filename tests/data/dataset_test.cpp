@@ -163,6 +163,7 @@ TEST_F(LoadDataset, ABrokenRowIsNamedWithItsLine) {
       {R"({"messages": "a"})", "expected a list"},
       {R"({"messages": []})", "found 0"},
       {R"({"prompt": "a"})", "\"completion\" is missing"},
+      {R"({"instruction": "a", "response": "b"})", "\"response\"; --columns output=KEY"},
       {R"({"prompt": "a", "completion": 0.5})", "expected a string, found number"},
       {R"({"prompt": "a", "completion": "b", "rejected": "c"})", "\"rejected\" would change"},
       {R"({"instruction": "a", "output": "b", "history": ["c"]})", "expected pairs"},
@@ -243,6 +244,13 @@ TEST_F(LoadDataset, DamageThatHidesTheNextRowCannotBeSkipped) {
       load_named(std::get<0>(file), std::get<1>(file), {.read = {.skip_bad_rows = true}});
     };
     EXPECT_THAT(error_of(read), HasSubstr(std::get<2>(file)));
+  }
+}
+
+TEST_F(LoadDataset, ATitleAboveTheHeaderIsNamed) {
+  for (const std::string title : {"\nMy rows\n", "\nMy rows,\n"}) {
+    EXPECT_THAT(error_of([&] { load_named("a.csv", title + "prompt,completion\na,b\n"); }),
+                AllOf(HasSubstr("a.csv:3: "), HasSubstr("line 2 is taken for the header")));
   }
 }
 
@@ -335,7 +343,7 @@ TEST_F(DatasetShapes, Pitfall14ToolArgumentsMayChangeTypeBetweenRows) {
 
 TEST_F(LoadDataset, PlainTextHasARowForEachFileParagraphOrLine) {
   const auto rows = [&](const char* unit) {
-    return marked(load_named("a.txt", "\n[a]\r\nb\r\n\r\nc\r\n", {.read = {.text_rows = unit}}));
+    return marked(load_named("a.txt", "\n[a]\r\nb\r\n\r\nc\r\n \t\r\n", {.read = {.text_rows = unit}}));
   };
   const auto as_json = [&](const std::vector<std::string>& texts) {
     Json list;
@@ -345,6 +353,9 @@ TEST_F(LoadDataset, PlainTextHasARowForEachFileParagraphOrLine) {
   EXPECT_EQ(rows("file"), as_json({"[a]\nb\n\nc"}));
   EXPECT_EQ(rows("paragraph"), as_json({"[a]\nb", "c"}));
   EXPECT_EQ(rows("line"), as_json({"[a]", "b", "c"}));
+  std::string warnings;
+  load_with_warnings(kText, {.read = {.text_rows = "line"}}, warnings);
+  EXPECT_THAT(warnings, HasSubstr("--text-rows does nothing"));
 }
 
 TEST_F(LoadDataset, LongPlainTextIsDividedWithEachTargetKeptOnce) {

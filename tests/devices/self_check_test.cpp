@@ -1,8 +1,15 @@
 // Training and `doctor` with kernels broken on purpose. These need TEMPER_DEVICE=cuda, real or emulated.
 
+#include "backend/devices/self_check.h"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
 #include <random>
 #include <set>
+#include <thread>
 
+#include "backend/check/op_table.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/checked_gpu.h"
 #include "backend/gpu/cuda/cuda.h"
@@ -23,7 +30,7 @@ struct Sabotage {
 
 const Sabotage kWrongMatrixUnit{"left[i], right)", "left[0], right)", "mma.sync"};
 const Sabotage kWrongOnAnyTiles{"p.n - c, p.scale,", "p.n - c, 2 * p.scale,", "ENTRY(temper_matmul,"};
-const Sabotage kWrongSwiGlu{"= u.value[i] * silu;", "= silu;", "ENTRY(temper_swiglu_with_rider,"};
+const Sabotage kWrongSwiGlu{"= u.value[i] * a.value;", "= a.value;", "ENTRY(temper_swiglu_with_rider,"};
 const Sabotage kUncompilableRope{"const Run cosine", "const Nonsense cosine", ""};
 
 class SabotagedDriver final : public gpu::Driver {
@@ -155,10 +162,59 @@ TEST_F(SelfCheck, AKernelThatTakesTheDeviceDownTwiceIsAvoided) {
               AllOf(is_one_warning("rope", "on the CPU"), HasSubstr(".verdict")));
 }
 
+TEST(Verdicts, RunsThatStartTogetherDoNotTakeEachOtherForCrashes) {
+  const TemporaryFolder cache;
+  const ScopedEnvironment variable("TEMPER_CACHE", cache.path());
+  std::atomic<int> checkers = 0;
+  const auto run = [&] {
+    bool began = false;
+    const OpCase slow{"slow", [&](CaseTensors& tensors) {
+                        if (!std::exchange(began, true))
+                          std::this_thread::sleep_for(std::chrono::milliseconds(200));
+                        return op_cases().front().make(tensors);
+                      }};
+    auto fault = temper::SelfCheck(1).find_fault("any", {{slow.name, slow}}, *open_cpu(1));
+    checkers += began ? 1 : 0;
+    return fault;
+  };
+  std::vector<std::future<temper::SelfCheck::Fault>> runs(4);
+  for (auto& each : runs) each = std::async(std::launch::async, run);
+  for (auto& each : runs) EXPECT_EQ(each.get(), std::nullopt);
+  EXPECT_EQ(checkers, 1);
+}
+
 TEST_F(SelfCheck, MatrixProductsMoveToTheCpuOnlyIfAllowed) {
   EXPECT_THAT(error_of([] { losses_on(checked(kWrongOnAnyTiles)); }),
               AllOf(HasSubstr("matmul"), HasSubstr("--allow-cpu-fallback")));
   EXPECT_THAT(expect_right_losses(checked(kWrongOnAnyTiles, true)), is_one_warning("matmul", "on the CPU"));
+}
+
+// The difference from the CPU in the table's first case of `op`, and all that was said.
+std::pair<std::optional<std::string>, std::string> try_first_case(const std::string& op, Backend& backend) {
+  const auto found =
+      std::ranges::find_if(op_cases(), [&](const OpCase& each) { return each.name.starts_with(op + "/"); });
+  ::testing::internal::CaptureStderr();
+  std::optional<std::string> difference;
+  try {
+    difference = check_case(*found, backend, *open_cpu());
+  } catch (const Error& error) {
+    difference = error.what();
+  }
+  return {difference, ::testing::internal::GetCapturedStderr()};
+}
+
+TEST_F(SelfCheck, AWrongSamplerMovesToTheCpu) {
+  const Sabotage wrong{"tokens[t.group_x] = token;", "tokens[t.group_x] = 0;", "ENTRY(temper_sample,"};
+  EXPECT_THAT(try_first_case("sample", *checked(wrong)),
+              ::testing::Pair(std::nullopt, is_one_warning("sample", "on the CPU")));
+}
+
+TEST_F(SelfCheck, TheCacheMovesToTheCpuOnlyIfAllowed) {
+  const Sabotage wrong{"slot = slots[part.row];", "slot = int(part.row);", "ENTRY(temper_store_keys,"};
+  EXPECT_THAT(try_first_case("store_keys", *checked(wrong)).first,
+              ::testing::Optional(HasSubstr("--allow-cpu-fallback")));
+  EXPECT_THAT(try_first_case("store_keys", *checked(wrong, true)),
+              ::testing::Pair(std::nullopt, is_one_warning("store_keys", "on the CPU")));
 }
 
 TEST_F(SelfCheck, Pitfall20DoctorNamesTheFailingOpWithItsDiagnostics) {

@@ -3,6 +3,8 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
   return()
 endif()
 
+set(CMAKE_UNITY_BUILD OFF) # the emulator reads chains of frames, which inlining across files would change
+
 find_package(Boost REQUIRED CONFIG COMPONENTS context)
 find_program(TEMPER_EMULATOR_CLANG NAMES clang++-19 clang++ REQUIRED)
 
@@ -63,6 +65,9 @@ foreach(program models train infer)
   emulator_test(${program}_nvidia nvidia ${program}_test)
 endforeach()
 emulator_test(train_gfx942 gfx942 train_test)
+foreach(chip gfx942 apple)
+  emulator_test(families_${chip} ${chip} models_test VERIFY ARGUMENTS --gtest_filter=Families.*)
+endforeach()
 emulator_test(self_check nvidia devices_test)
 foreach(chip nvidia gfx942 apple)
   emulator_test(wide_offsets_${chip} ${chip} gpu_test VERIFY ENVIRONMENT TEMPER_EMULATED_MEMORY=20000000000

@@ -24,7 +24,7 @@ std::string entry(std::string_view name, std::string_view shape, std::string_vie
   return fmt::format(R"("{}":{{"dtype":"F32","shape":{},"data_offsets":{}}})", name, shape, offsets);
 }
 
-std::string bytes_of(const HostTensor& tensor) {
+std::string stored_bytes_of(const HostTensor& tensor) {
   return {static_cast<const char*>(tensor.data), static_cast<size_t>(tensor.bytes())};
 }
 
@@ -168,7 +168,7 @@ TEST_F(Safetensors, AnyTensorsSurviveWritingAndReading) {
     for (const auto& [name, tensor] : written) {
       const HostTensor& copy = read.at(name);
       RC_ASSERT(copy.type == tensor.type && copy.shape == tensor.shape);
-      RC_ASSERT(bytes_of(copy) == bytes_of(tensor));
+      RC_ASSERT(stored_bytes_of(copy) == stored_bytes_of(tensor));
       RC_ASSERT(reinterpret_cast<uintptr_t>(copy.data) % size_of(copy.type) == 0U);
     }
   }));
@@ -183,7 +183,7 @@ TEST_F(Safetensors, ADamagedFileIsRefusedInOneLineOrStaysInBounds) {
     const Path file = folder.write("damaged", bytes);
     try {
       for (const auto& [name, tensor] : read_safetensors(file))
-        RC_ASSERT(bytes.find(bytes_of(tensor)) != std::string::npos);
+        RC_ASSERT(bytes.find(stored_bytes_of(tensor)) != std::string::npos);
     } catch (const Error& error) {
       const std::string message = error.what();
       RC_ASSERT(message.starts_with(file.string()) && message.find('\n') == std::string::npos);

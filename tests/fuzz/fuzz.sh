@@ -10,7 +10,7 @@ root=$(CDPATH='' cd -- "$(dirname -- "$0")/../.." && pwd)
 
 folder=$root/build/fuzz
 fixtures=$root/tests/fixtures
-known='parquet safetensors pickle jinja tokenizer'
+known='parquet safetensors pickle jinja tokenizer tokenizer_model gguf gguf_config gguf_text'
 names=${1:-all}
 seconds=${2:-600}
 [ "$names" != all ] || names=$known
@@ -29,6 +29,10 @@ make_seeds() {
     safetensors) copy_seeds safetensors '*.safetensors' ;;
     pickle) copy_seeds pytorch '*.pth' ;;
     tokenizer) copy_seeds tokenizers tokenizer.json ;;
+    tokenizer_model) copy_seeds meta_llama '*.model' ;;
+    gguf) copy_seeds gguf '*.gguf' ;;
+    gguf_config) copy_seeds gguf 'bare_*.gguf' ;;
+    gguf_text) copy_seeds gguf '*_tokens.gguf' ;;
     jinja)
       python3 - "$fixtures/jinja/cases.json" <<'END'
 import json, pathlib, sys
@@ -46,6 +50,7 @@ if [ "$(uname -s)" = Darwin ]; then clang=$(brew --prefix llvm@19)/bin/clang suf
 flags='-O1 -gline-tables-only -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
 flags="$flags -D_GLIBCXX_ASSERTIONS -DHWY_COMPILE_ONLY_STATIC"
 cmake -S "$root" -B "$folder/build" -G Ninja -DTEMPER_TESTS=OFF -DTEMPER_FUZZ=ON -DCMAKE_BUILD_TYPE=None \
+  -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
   -DCMAKE_C_COMPILER="$clang$suffix" -DCMAKE_CXX_COMPILER="$clang++$suffix" -DCMAKE_CXX_FLAGS="$flags" >&2
 
 failed=

@@ -9,6 +9,8 @@
 
 namespace temper {
 
+constexpr const char* kAwkwardText = "<s> It's 2024,\n\n  héllo 世界 🙂<|im_end|></s> ";
+
 // Each fuzzer defines this. It may throw an Error of one line; anything else is a finding.
 void fuzz(std::string_view input);
 

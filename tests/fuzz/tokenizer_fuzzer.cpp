@@ -3,5 +3,5 @@
 
 void temper::fuzz(std::string_view input) {
   const Tokenizer tokenizer = read_tokenizer_json(as_file(input));
-  tokenizer.decode(ids_of(tokenizer.encode("<s> It's 2024,\n\n  héllo 世界 🙂<|im_end|></s> ")));
+  tokenizer.decode(ids_of(tokenizer.encode(kAwkwardText)));
 }

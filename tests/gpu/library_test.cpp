@@ -1,6 +1,7 @@
 // What the table of cases leaves out of the ways that a vendor's library is called. These need a real GPU.
 
 #include "backend/check/case_kinds.h"
+#include "backend/check/compare_op.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/devices.h"
 #include "support/support.h"
@@ -37,6 +38,15 @@ TEST_F(VendorsLibrary, AttentionAgreesWithTheCpuInEveryForm) {
     add("in halves", {{150, 33}, 6, 2, 128, 8192});
     add("many segments", {many, 9, 3, 64, 2048});
     add("one token", {{1}, 2, 1, 32, 1});
+    const auto add_unmasked = [&](const std::string& name, cases::SegmentsCase each) {
+      each.causal = false;
+      add(name + " without a mask", each);
+    };
+    add_unmasked("one segment", {{203}, 3, 3, 128, 9000});
+    add_unmasked("one grouped segment", {{256}, 4, 2, 64, 9000});
+    add_unmasked("one short segment", {{77}, 3, 3, 128, 512});
+    add_unmasked("full", {{128, 128}, 3, 3, 128, 128});
+    add_unmasked("packed", {{1, 200, 33, 0}, 4, 2, 64, 200});
   }
   prepare_cases(table, *gpu, *cpu);
   // The workspace is full of what is NaN in any type, as a step may leave it.
@@ -46,6 +56,16 @@ TEST_F(VendorsLibrary, AttentionAgreesWithTheCpuInEveryForm) {
     gpu->write(gpu->scratch(DType::kI32, 1, std::ssize(rubbish)), rubbish);
     EXPECT_EQ(check_case(each, *gpu, *cpu), std::nullopt) << each.name;
   }
+}
+
+TEST_F(VendorsLibrary, AttentionWithoutAMaskTakesALengthThatWasNotRehearsed) {
+  const auto op_of = [&](int32_t tokens, CaseTensors& tensors) {
+    return cases::SegmentsCase{{tokens}, 2, 2, 128, 9000, false, 0, /*causal=*/false}.make(tensors);
+  };
+  CaseTensors first(*gpu, *cpu, 0), second(*gpu, *cpu, 1);
+  const ops::Op rehearsed = op_of(300, first);
+  gpu->prepare([&] { gpu->run(rehearsed); });
+  EXPECT_EQ(compare_op(op_of(203, second), *gpu, *cpu), std::nullopt);
 }
 
 }  // namespace

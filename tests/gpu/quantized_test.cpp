@@ -6,6 +6,7 @@
 #include "backend/check/tolerance.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/devices.h"
+#include "backend/gpu/gguf_planes.h"
 #include "base/error.h"
 #include "base/quantize.h"
 #include "support/support.h"
@@ -38,8 +39,8 @@ class Quantized : public ::testing::Test {
 
 // The two may sum in different orders. Results are f32, so that this is all that they may differ by.
 TEST_F(Quantized, Pitfall21FusedProductEqualsDequantisingThenMultiplying) {
-  for (const DType type : {kNF4, kInt8}) {
-    const Tensor weight = tensors.weight(type, 136, 192);
+  for (const DType type : {kNF4, kInt8, kQ6K}) {
+    const Tensor weight = tensors.weight(type, 136, type == kQ6K ? 256 : 192);
     const Tensor dense = tensors.output(tensors.act(), weight.rows, weight.cols);
     run({ops::Copy{weight, dense}});
     for (const ops::Layout layout : {kNT, kNN}) {
@@ -75,6 +76,54 @@ TEST_F(Quantized, Pitfall22DequantisedBytesAreTheHostsAtAnyWaveWidth) {
       run({ops::Copy{device->load_weight(weight), to}});
       device->read(to, to.type, got.data());
       EXPECT_TRUE(got == wanted) << name_of(type) << ", " << rows << " x " << cols;
+    }
+  }
+}
+
+TEST_F(Quantized, GgufMatricesKeepTheirBytesAndValuesOnAnyRoute) {
+  for (const DType type : {kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K}) {
+    SCOPED_TRACE(name_of(type));
+    const int64_t rows = 33, cols = gguf_block(type).values * 3;
+    std::vector<float> values(rows * cols);
+    for (float& value : values) value = tensors.random().symmetric(0.3F) * tensors.random().uniform();
+    const HostTensor weight = quantize(HostTensor::from_floats(values, {rows, cols}), type);
+    dequantize(type, weight.data, rows, cols, 0, rows, values.data());
+    std::vector<char> wanted(values.size() * size_of(tensors.act())), got(wanted.size());
+    convert(kF32, values.data(), tensors.act(), wanted.data(), rows * cols);
+
+    const Tensor kept = device->allocate_on_host(type, rows, cols),
+                 streamed = device->allocate(type, rows, cols);
+    device->write_weight(kept, weight);
+    device->start_transfer(kept, streamed);
+    device->finish_transfers();
+    for (const Tensor& matrix : {device->load_weight(weight), streamed, kept}) {
+      std::string bytes(weight.bytes(), '\0');
+      device->read(matrix, type, bytes.data());
+      EXPECT_TRUE(bytes == std::string_view(static_cast<const char*>(weight.data), bytes.size()));
+      if (matrix.on_host) continue;
+      const Tensor to = tensors.output(tensors.act(), rows, cols);
+      run({ops::Copy{matrix, to}});
+      device->read(to, to.type, got.data());
+      EXPECT_TRUE(got == wanted);
+    }
+  }
+}
+
+TEST_F(Quantized, GgufPlanesAreTheSameInPartsOfAnySize) {
+  for (const DType type : {kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K}) {
+    const int64_t count = 5 * gguf_block(type).values;
+    std::vector<char> blocks(5 * gguf_block(type).bytes), whole(blocks.size()), restored(blocks.size());
+    for (char& byte : blocks) byte = static_cast<char>(tensors.random().symmetric(127));
+    gpu::blocks_to_planes(type, count, blocks.data(), 0, whole);
+    gpu::planes_to_blocks(type, count, whole.data(), restored.data());
+    EXPECT_EQ(restored, blocks) << name_of(type);
+    for (const size_t size : {1, 16, 48, 200}) {
+      std::vector<char> parts(blocks.size());
+      for (size_t first = 0; first < parts.size(); first += size) {
+        gpu::blocks_to_planes(type, count, blocks.data(), first,
+                              std::span(parts).subspan(first, std::min(size, parts.size() - first)));
+      }
+      EXPECT_EQ(parts, whole) << name_of(type) << " in parts of " << size;
     }
   }
 }

@@ -111,7 +111,8 @@ TEST(WideOffsets, Pitfall24RowsPastTwoToThe31And32GetTheSameBits) {
     }) << op_case.name;
     EXPECT_EQ(difference, std::nullopt) << op_case.name;
   }
-  EXPECT_EQ(spread_ops.size(), std::variant_size_v<ops::Op> - 2);  // SumOfSquares and AdamW take one row
+  EXPECT_EQ(spread_ops.size(),
+            std::variant_size_v<ops::Op> - 3);  // SumOfSquares, AdamW and Penalize take one row
 }
 
 }  // namespace

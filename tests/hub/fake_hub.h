@@ -59,6 +59,14 @@ class HubTest : public ::testing::Test {
     return request.method == "GET" && request.target.ends_with(kWeights);
   }
 
+  // As it is written in the address.
+  static std::string file_in(const Request& request) {
+    constexpr std::string_view kBeforeRevision = "/resolve/";
+    const size_t at = request.target.find(kBeforeRevision);
+    if (at == std::string::npos) return Path(request.target).filename();
+    return request.target.substr(request.target.find('/', at + kBeforeRevision.size()) + 1);
+  }
+
   Path cache() const { return home.path() / "hub/models--acme--tiny"; }
   std::string etag(const std::string& file) const {
     return fmt::format("{:016x}", std::hash<std::string>()(files.at(file)));
@@ -68,13 +76,13 @@ class HubTest : public ::testing::Test {
   std::vector<std::string> downloads() {
     std::vector<std::string> names;
     for (const Request& request : hub.take_requests()) {
-      if (request.method == "GET") names.push_back(Path(request.target).filename());
+      if (request.method == "GET") names.push_back(file_in(request));
     }
     return names;
   }
 
   Response serve(const Request& request) const {
-    const std::string name = Path(request.target).filename();
+    const std::string name = file_in(request);
     if (!files.contains(name)) return {404, {{"X-Error-Code", "EntryNotFound"}, {"X-Repo-Commit", commit}}};
     Response response{200, {{"ETag", '"' + etag(name) + '"'}, {"X-Repo-Commit", commit}}, files.at(name)};
     if (const std::string range = request.header("Range"); !range.empty()) {

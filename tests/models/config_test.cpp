@@ -34,7 +34,7 @@ TEST(Config, Pitfall26Llama3FrequenciesMatchTransformers) {
 TEST(Config, Pitfall26AnUnknownRopeTypeIsRefusedByName) {
   EXPECT_THAT(error_with(R"("rope_scaling": {"type": "dynamic", "factor": 2})"),
               AllOf(HasSubstr("config.json"), HasSubstr("dynamic")));
-  EXPECT_THAT(error_with(R"("rope_parameters": {"rope_type": "yarn"})"), HasSubstr("yarn"));
+  EXPECT_THAT(error_with(R"("rope_parameters": {"rope_type": "mrope"})"), HasSubstr("mrope"));
   EXPECT_THAT(error_with(R"("rope_scaling": {"factor": 2})"), HasSubstr("rope_type"));
   EXPECT_THAT(error_with(R"("rope_scaling": {"rope_type": "llama3", "factor": 8})"),
               HasSubstr("low_freq_factor"));
@@ -51,10 +51,45 @@ TEST(Config, Pitfall27ThetaIsFoundWhereverTransformersPutsIt) {
             1e6);
 }
 
+TEST(Config, Pitfall27AScalingThatIsAddedByHandCannotHideTheta) {
+  const std::string both =
+      R"("rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 4})";
+  EXPECT_THAT(error_with(both), HasSubstr("hides the rope_theta of 1000000"));
+  EXPECT_EQ(config_with(both + R"(, "rope_theta": 1e6)").rope.theta, 1e6);
+}
+
 TEST(Config, Pitfall28AStatedHeadSizeWins) {
   EXPECT_EQ(config_with("").head_size, 160);
   EXPECT_EQ(config_with(R"("head_dim": 128)").head_size, 128);
   EXPECT_EQ(config_with(R"("hidden_size": 1024, "num_attention_heads": 16, "head_dim": 128)").head_size, 128);
+}
+
+TEST(Config, EachFamilyPlacesItsWindowsAsTransformersDoes) {
+  const auto windowed = [](const std::string& keys) {
+    return config_with(R"("num_hidden_layers": 4, )" + keys).windowed;
+  };
+  EXPECT_THAT(windowed(R"("model_type": "mistral")"), ElementsAre(true, true, true, true));
+  EXPECT_THAT(windowed(R"("model_type": "mistral", "sliding_window": null)"), ElementsAre());
+  EXPECT_THAT(windowed(R"("model_type": "qwen2", "sliding_window": 9, "max_window_layers": 3)"),
+              ElementsAre());
+  EXPECT_THAT(windowed(R"("model_type": "qwen2", "use_sliding_window": true, "max_window_layers": 3)"),
+              ElementsAre(false, false, false, true));
+  EXPECT_THAT(windowed(R"("model_type": "gemma2")"), ElementsAre(true, false, true, false));
+  EXPECT_THAT(windowed(R"("model_type": "gemma3_text", "sliding_window_pattern": 3)"),
+              ElementsAre(true, true, false, true));
+}
+
+TEST(Config, ALanguageModelInsideAMultimodalOneTakesItsFamilysDefaults) {
+  const DecoderConfig config = parse_decoder_config(Json::parse(R"({"model_type": "gemma3",
+    "architectures": ["Gemma3ForConditionalGeneration"], "text_config": {"hidden_size": 2560, "intermediate_size": 10240,
+    "num_hidden_layers": 34, "rope_scaling": {"factor": 8, "rope_type": "linear"}, "sliding_window": 1024}})"),
+                                                    "config.json");
+  EXPECT_TRUE(config.multimodal && config.tied_embeddings);
+  EXPECT_EQ(std::tuple(config.vocabulary, config.heads, config.kv_heads, config.head_size),
+            std::tuple(262208, 8, 4, 256));
+  EXPECT_EQ(std::pair(config.rope.theta, config.rope.linear_factor), std::pair(1e6, 8.0));
+  const RopeConfig local = config.window_rope.value_or(config.rope);
+  EXPECT_EQ(std::pair(local.theta, local.linear_factor), std::pair(1e4, 1.0));
 }
 
 TEST(Config, OnlyBitsandbytesQuantisationIsKnown) {
@@ -69,7 +104,7 @@ TEST(Config, OnlyBitsandbytesQuantisationIsKnown) {
 
 TEST(Config, RefusesWhatWouldChangeTheMathematics) {
   for (const std::string keys :
-       {R"("hidden_act": "gelu")", R"("attention_bias": true)", R"("mlp_bias": true)",
+       {R"("hidden_act": "relu2")", R"("attn_logit_softcapping": 50)", R"("no_rope_layers": [1, 0])",
         R"("sliding_window": 4096)", R"("quantization_config": {"bits": 4})",
         R"("partial_rotary_factor": 0.5)", R"("layer_types": ["sliding_attention"])",
         R"("num_key_value_heads": 5)", R"("hidden_size": "64")", R"("vocab_size": -1)",
@@ -84,11 +119,27 @@ TEST(Config, RefusesWhatWouldChangeTheMathematics) {
 
 #if __has_include(<rapidcheck.h>)
 TEST(Config, AnyValueOfAnyKeyLoadsOrGivesOneLine) {
-  const std::vector<std::string> keys{"model_type",        "architectures",       "vocab_size",
-                                      "hidden_size",       "num_attention_heads", "num_key_value_heads",
-                                      "head_dim",          "rope_theta",          "rope_scaling",
-                                      "rope_parameters",   "layer_types",         "tie_word_embeddings",
-                                      "attention_dropout", "hidden_act"};
+  const std::vector<std::string> keys{"model_type",
+                                      "architectures",
+                                      "vocab_size",
+                                      "hidden_size",
+                                      "num_attention_heads",
+                                      "num_key_value_heads",
+                                      "head_dim",
+                                      "rope_theta",
+                                      "rope_scaling",
+                                      "rope_parameters",
+                                      "layer_types",
+                                      "tie_word_embeddings",
+                                      "attention_dropout",
+                                      "hidden_act",
+                                      "sliding_window",
+                                      "max_window_layers",
+                                      "use_sliding_window",
+                                      "no_rope_layers",
+                                      "sliding_window_pattern",
+                                      "partial_rotary_factor",
+                                      "text_config"};
   const std::vector<std::string> values{"null",
                                         "true",
                                         "0",
@@ -102,11 +153,15 @@ TEST(Config, AnyValueOfAnyKeyLoadsOrGivesOneLine) {
                                         "[[1]]",
                                         "{}",
                                         R"({"rope_type": 3})",
-                                        R"({"full_attention": 1})"};
+                                        R"({"full_attention": 1})",
+                                        R"({"rope_type": "yarn"})",
+                                        R"({"type": "su", "short_factor": [0]})"};
   EXPECT_TRUE(rc::check([&] {
     try {
+      const std::string type(families()[*rc::gen::inRange<size_t>(0, families().size())].model_type);
       const DecoderConfig config =
-          config_with("\"" + *rc::gen::elementOf(keys) + "\": " + *rc::gen::elementOf(values));
+          config_with(R"("model_type": ")" + type + "\", \"" + *rc::gen::elementOf(keys) +
+                      "\": " + *rc::gen::elementOf(values));
       RC_ASSERT(config.vocabulary > 0 && config.head_size > 0 && config.heads % config.kv_heads == 0);
     } catch (const std::runtime_error& error) {
       const std::string message = error.what();

@@ -82,7 +82,7 @@ TEST(Adapter, SurvivesTheDeviceAndTheDisk) {
   }
 }
 
-TEST(Adapter, AMissingOrUnusedTensorIsNamed) {
+TEST(Adapter, Pitfall33AMissingOrUnusedTensorIsNamed) {
   const TinyLlama t;
   const std::string key = adapter_key("model.layers.1.mlp.up_proj", 'B');
   Adapter adapter = read_adapter(tiny("adapter"));
@@ -105,10 +105,40 @@ TEST(Adapter, TensorsMustBeThoseThatTheSettingsCallFor) {
   EXPECT_THAT(error_of([&] { t.model->attach(adapter, false); }), HasSubstr("is missing"));
 }
 
-TEST(Adapter, VariantsThatTemperLacksAreRefusedByName) {
+TEST(Adapter, Pitfall33RegularExpressionsSayWhichTensorsMustBeThere) {
+  const TinyLlama t;
+  const TemporaryFolder folder;
+  TensorMap tensors = read_safetensors(tiny("adapter") / kAdapterWeightsFile);
+  for (const char matrix : {'A', 'B'}) tensors.erase(adapter_key("model.layers.1.mlp.up_proj", matrix));
+  write_safetensors(folder.path() / kAdapterWeightsFile, tensors);
+  const auto attach = [&](const Json& targets, const Json& excluded) {
+    Json config = read_json_object(tiny("adapter") / kAdapterConfigFile);
+    config["target_modules"] = targets;
+    config["exclude_modules"] = excluded;
+    folder.write(kAdapterConfigFile, to_text(config));
+    t.model->attach(read_adapter(folder.path()), false);
+  };
+  const auto error_with = [&](const Json& targets, const Json& excluded = {}) {
+    return error_of([&] { attach(targets, excluded); });
+  };
+  const auto missing = HasSubstr("layers.1.mlp.up_proj.lora_A.weight is missing");
+  const Json listed = read_json_object(tiny("adapter") / kAdapterConfigFile)["target_modules"];
+  EXPECT_THAT(error_with(R"(\bmodel\.layers\.\d+\.\w+\.\w+_proj)"), missing);
+  EXPECT_THAT(error_with("all-linear"), missing);
+  EXPECT_THAT(error_with(listed, ".*vision.*"), missing);
+  EXPECT_THAT(error_with(listed, "up_proj"), missing);  // a pattern must match the whole path
+  EXPECT_THAT(error_with(".*self_attn.*"), HasSubstr("no place for the tensor"));
+  EXPECT_THAT(error_with("(q_proj"), HasSubstr(R"(adapter_config.json: "target_modules": cannot compile)"));
+  attach(listed, R"(.*\.1\.mlp\.up_proj)");
+  attach(R"((?!.*\.1\.mlp\.up).*)", {});
+  EXPECT_EQ(t.model->adapter().read().tensors.size(), 26);
+}
+
+TEST(Adapter, Pitfall35VariantsThatTemperLacksAreRefusedByName) {
   const TemporaryFolder folder;
   const Json variants = Json::parse(R"({"use_dora": true, "rank_pattern": {"q_proj": 8}, "bias": "all",
-    "modules_to_save": ["lm_head"], "init_lora_weights": "pissa", "a_future_variant": 3})");
+    "alpha_pattern": {"q_proj": 8},
+    "modules_to_save": ["norm"], "init_lora_weights": "pissa", "a_future_variant": 3})");
   for (const auto& [key, value] : variants.items()) {
     Json config = read_json_object(tiny("adapter") / kAdapterConfigFile);
     config[key] = value;

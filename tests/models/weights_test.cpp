@@ -234,5 +234,22 @@ TEST(RandomWeights, DifferBetweenMatricesAndRepeatWithTheSeed) {
   EXPECT_NEAR(std::sqrt(squares / 17200), 0.02, 0.001);
 }
 
+// The CPU keeps the embeddings, and drops each matrix that it quantises.
+TEST(RandomWeights, ReuseTheMemoryOfDroppedMatricesAndHaveTheSameValuesAsKeptOnes) {
+  const std::vector<int64_t> shape{2500, 2048};
+  const auto keeping = random_weights(1), dropping = random_weights(1);
+  std::vector<HostTensor> kept{dropping->take("a", shape), keeping->take("a", shape)};
+  std::vector<uintptr_t> places;
+  for (int i = 0; i < 3; ++i) {
+    kept.push_back(keeping->take("a", shape));
+    EXPECT_FALSE(are_equal(kept.back(), kept[i + 1]));
+    const HostTensor dropped = dropping->take("a", shape);
+    EXPECT_TRUE(are_equal(dropped, kept.back()));
+    places.push_back(reinterpret_cast<uintptr_t>(dropped.data));
+  }
+  EXPECT_LT(places.back() - places.front(), kept[0].bytes());
+  EXPECT_NE(kept[2].owner, kept[3].owner);
+}
+
 }  // namespace
 }  // namespace temper

@@ -316,8 +316,34 @@ TEST(Codec, Pitfall14ToolCallsAreTargetsAndTheirArgumentsMayBeText) {
   EXPECT_EQ(only_example(codec, messages, tools).ids, example.ids);
 }
 
+TEST(Codec, ToolsBecomeTextWhereTheTemplateHasNoPlaceForThem) {
+  const Json tools = Json::parse(R"([{"name": "f"}])");
+  Json messages = Json::parse(R"([{"role": "user", "content": "a"},
+    {"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{\"z\": 1}"}, {"name": "f"}]},
+    {"role": "tool", "content": "one"}, {"role": "tool", "content": "two"}, {"role": "assistant", "content": "b"}])");
+  for (const char* style : {kGemma, kMistral}) {
+    const TextCodec codec = codec_of(style);
+    const Example example = only_example(codec, messages, tools);
+    EXPECT_THAT(
+        targets(codec, example),
+        ElementsAre(
+            AllOf(
+                HasSubstr("<tool_call>\n{\"name\":\"f\",\"arguments\":{\"z\":1}}\n</tool_call>\n<tool_call>"),
+                ::testing::Not(HasSubstr("one"))),
+            HasSubstr("b")));
+    EXPECT_THAT(codec.decode(example.ids), AllOf(HasSubstr("<tools>\n{\"name\":\"f\"}\n</tools>"),
+                                                 HasSubstr("one\n</tool_response>\n<tool_response>\ntwo")));
+    const Ids prompt = codec.encode_chat_prompt(Json::array({messages[0]}), tools);
+    EXPECT_EQ(prompt, Ids(example.ids.begin(), example.ids.begin() + std::ssize(prompt)));
+  }
+}
+
 TEST(Codec, RefusesWhatTheTemplateLeavesOut) {
-  const TextCodec codec = codec_of(kMistral);
+  // It has a place for tools and calls, but only in OpenAI's wrapping.
+  const std::string with_tools =
+      "{% if tools and tools[0].function %}{{ tools }}{% endif %}"
+      "{% for m in messages if m.tool_calls and m.tool_calls[0].function %}{{ m.tool_calls }}{% endfor %}";
+  const TextCodec codec = with_template(kMistral, with_tools + codec_of(kMistral).chat_template_source());
   EXPECT_THAT(chat_error(codec, chat({"a", "b"}), Json::parse(R"([{"name": "f"}])")),
               HasSubstr("leaves out \"tools\""));
   const auto error_with = [&](int index, const char* key, const Json& value) {

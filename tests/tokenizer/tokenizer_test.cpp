@@ -154,13 +154,13 @@ TEST(Tokenizer, RefusesByName) {
            "\"}}}";
   };
   const std::pair<std::string, std::string> cases[] = {
-      {R"({"model": {"type": "Unigram"}})", "Unigram"},
+      {R"({"model": {"type": "WordPiece"}})", "model \"WordPiece\""},
       {R"({"model": {"dropout": 0.1}})", "dropout"},
       {R"({"model": {"end_of_word_suffix": "</w>"}})", "end_of_word_suffix"},
       {R"({"model": {"merges": ["a zzz"]}})", "\"zzz\", which is not in the vocabulary"},
       {R"({"model": {"vocab": {"new": 5}}})", "share the id 5"},
       {R"({"model": {"vocab": {"new": 4000000000}}})", "found 4000000000"},
-      {R"({"normalizer": {"type": "Precompiled"}})", "normalizer \"Precompiled\""},
+      {R"({"normalizer": {"type": "Nmt"}})", "normalizer \"Nmt\""},
       {R"({"pre_tokenizer": {"type": "Whitespace"}})", "pre-tokenizer \"Whitespace\""},
       {R"({"pre_tokenizer": {"prepend_scheme": "twice"}})", "prepend_scheme \"twice\""},
       {R"({"post_processor": {"type": "BertProcessing"}})", "post-processor \"BertProcessing\""},

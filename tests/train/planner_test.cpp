@@ -1,6 +1,6 @@
 #include <regex>
 
-#include "infer/session.h"
+#include "infer/generator.h"
 #include "train/small_model.h"
 
 namespace temper {
@@ -9,15 +9,15 @@ namespace {
 using ::testing::Not;
 
 // Planning takes no memory, so these tests use the real thing.
-constexpr DecoderConfig kLlama8B{.vocabulary = 128256,
-                                 .width = 4096,
-                                 .mlp_width = 14336,
-                                 .layers = 32,
-                                 .heads = 32,
-                                 .kv_heads = 8,
-                                 .head_size = 128,
-                                 .context = 131072,
-                                 .norm_epsilon = 1e-5F};
+const DecoderConfig kLlama8B{.vocabulary = 128256,
+                             .width = 4096,
+                             .mlp_width = 14336,
+                             .layers = 32,
+                             .heads = 32,
+                             .kv_heads = 8,
+                             .head_size = 128,
+                             .context = 131072,
+                             .norm_epsilon = 1e-5F};
 
 class Planner : public ::testing::Test {
  protected:
@@ -25,13 +25,10 @@ class Planner : public ::testing::Test {
     gpu.library = true;
     // Measuring reads no values.
     model.adapter = Adapter{.rank = 16, .alpha = 16};
-    for (int64_t layer = 0; layer < kLlama8B.layers; ++layer) {
-      for (const auto& group : projection_shapes(kLlama8B, layer)) {
-        for (const auto& [name, out, in] : group) {
-          model.adapter->tensors[adapter_key(name, 'A')] = {DType::kF32, {16, in}};
-          model.adapter->tensors[adapter_key(name, 'B')] = {DType::kF32, {out, 16}};
-        }
-      }
+    for (const Module& module : all_modules(kLlama8B)) {
+      if (module.kind != ModuleKind::kProjection) continue;
+      model.adapter->tensors[adapter_key(module.name, 'A')] = {DType::kF32, {16, module.in}};
+      model.adapter->tensors[adapter_key(module.name, 'B')] = {DType::kF32, {module.out, 16}};
     }
   }
 
@@ -168,7 +165,8 @@ TEST(Plan, IsWhatARunTakesUnderEveryLimit) {
 TEST(Plan, GenerationShortensThePromptsPiecesBeforeItStreams) {
   PretendGpu gpu;
   const auto plan_within = [&](std::optional<int64_t> limit) {
-    return Generator(gpu, random_blueprint(small_config(32)), 4000, {.memory_limit = limit}, "--context")
+    return Generator(gpu, random_blueprint(small_config(32)), nullptr,
+                     {.context = 4000, .plan = {.memory_limit = limit}})
         .plan;
   };
   const Plan tight = plan_within(plan_within(std::nullopt).memory.on_device() - 200 * kKiB);
@@ -178,9 +176,10 @@ TEST(Plan, GenerationShortensThePromptsPiecesBeforeItStreams) {
 
 TEST(Plan, GenerationStreamsAModelThatExceedsTheDevice) {
   PretendGpu gpu;
-  const Generator whole(gpu, random_blueprint(small_config(8)), 16, {}, "--context");
+  const Generator whole(gpu, random_blueprint(small_config(8)), nullptr, {.context = 16});
   const int64_t limit = whole.plan.memory.on_device() - whole.plan.memory.weights / 3;
-  const Generator streamed(gpu, random_blueprint(small_config(8)), 16, {.memory_limit = limit}, "--context");
+  const Generator streamed(gpu, random_blueprint(small_config(8)), nullptr,
+                           {.context = 16, .plan = {.memory_limit = limit}});
   EXPECT_GT(streamed.plan.placement.streamed_layers, 0);
   EXPECT_LE(streamed.plan.memory.on_device(), limit);
 }

@@ -93,7 +93,8 @@ class Resume : public ::testing::Test {
 
 TEST_F(Resume, Pitfall40TwentyStepsEqualSevenAKillAndAResume) {
   for (const bool eight_bit : {false, true}) {
-    options.plan.eight_bit_moments = eight_bit;
+    options.plan.eight_bit_moments = options.train_embeddings = eight_bit;
+    options.dropout = 0.1;
     run("whole");
     // Two more steps reach the metrics, but no checkpoint.
     EXPECT_EXIT(run("broken", signal_in_step(10, SIGKILL)), ::testing::KilledBySignal(SIGKILL), "");

@@ -2,7 +2,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/quantize.h"
-#include "infer/session.h"
+#include "infer/predict.h"
 #include "train/small_model.h"
 
 namespace temper {
@@ -144,15 +144,16 @@ class RoundedWeights : public Weights {
 std::vector<float> predictions(Backend& backend, Weights& weights, const Placement& placement) {
   Decoder model(backend, small_config(), weights, placement);
   model.attach(*random_blueprint(small_config()).adapter, false);
-  Session session(model, 32, 16);
+  Engine engine(model, nullptr, {.context = 32, .cache_tokens = 32, .chunk = 16, .replay = false});
   const std::vector<int32_t> ids = random_examples({24})[0].ids;
-  session.predict(std::span(ids).first(23));
-  return session.predict(ids);
+  predict(engine, std::span(ids).first(23));
+  return predict(engine, ids);
 }
 
 TEST(Saving, QuantisingRoundsTheProjectionsAndNothingElse) {
   const auto backend = open_test_device();
-  const double rounding = backend->activation_type() == DType::kF32 ? 1e-5 : 5e-3;
+  // For one token, a GPU does not round the decoded weights to bf16.
+  const double rounding = backend->activation_type() == DType::kF32 ? 1e-5 : 0x1p-7;
   for (const DType type : {DType::kNF4, DType::kInt8}) {
     RoundedWeights rounded(type);
     const std::vector<float> quantized = predictions(*backend, *random_weights(1), {.quantize = type});
@@ -172,13 +173,15 @@ TEST(Saving, AFrozenAdapterStaysInTheBorderUntilAnotherReplacesIt) {
   for (const Adapter& adapter : {*random_blueprint(small_config()).adapter, partial}) {
     bordered.attach(adapter, false);
     plain.attach(adapter, false);
-    const std::vector<float> wanted = Session(plain, 16, 16).predict(ids);
-    Session session(bordered, 16, 16);
+    const EngineLimits limits{.context = 32, .cache_tokens = 32, .chunk = 32};
+    Engine of_plain(plain, nullptr, limits);
+    const std::vector<float> wanted = predict(of_plain, ids);
+    Engine engine(bordered, nullptr, limits);
     int copies = 0;
     gpu.before_op = [&](ops::Op& op) { copies += std::holds_alternative<ops::Copy>(op) ? 1 : 0; };
-    EXPECT_LT(relative_error(session.predict(ids), wanted), 1e-6);
+    EXPECT_LT(relative_error(predict(engine, ids), wanted), 1e-6);
     gpu.before_op = nullptr;
-    EXPECT_EQ(copies, 2 * small_config().layers);  // to the KV cache
+    EXPECT_EQ(copies, 0);
   }
 }
 

@@ -8,7 +8,7 @@
 // A random model with enough layers to stream, whose widths let its projections be joined.
 namespace temper {
 
-constexpr DecoderConfig small_config(int64_t layers = 5) {
+inline DecoderConfig small_config(int64_t layers = 5) {
   return {.vocabulary = 200,
           .width = 64,
           .mlp_width = 128,
@@ -21,15 +21,19 @@ constexpr DecoderConfig small_config(int64_t layers = 5) {
 }
 
 // B is not zero, so that every term of LoRA counts from the first step.
-inline Blueprint random_blueprint(const DecoderConfig& config, int64_t rank = 8) {
-  Blueprint model{config, random_weights(1), new_adapter(config, rank, 2.0 * static_cast<double>(rank), 1)};
+inline Adapter with_random_values(Adapter adapter) {
   Random random(2);
-  for (auto& [key, tensor] : model.adapter->tensors) {
+  for (auto& [key, tensor] : adapter.tensors) {
     std::vector<float> values(tensor.count());
     for (float& value : values) value = random.symmetric(0.1F);
     tensor = HostTensor::from_floats(values, tensor.shape);
   }
-  return model;
+  return adapter;
+}
+
+inline Blueprint random_blueprint(const DecoderConfig& config, int64_t rank = 8) {
+  return {config, random_weights(1),
+          with_random_values(new_adapter(config, rank, 2.0 * static_cast<double>(rank), 1))};
 }
 
 inline std::vector<Example> random_examples(std::initializer_list<int> lengths) {

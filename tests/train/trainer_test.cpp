@@ -79,10 +79,9 @@ TEST(Trainer, Pitfall5AnOverfittedModelStopsUnaided) {
   for (int step = 0; step < 40; ++step) trainer.step({&row}, 2e-2);
 
   chat.erase(1);
-  Session session(*t.model, 128, 128);
-  Sampler sampler({.temperature = 0});
-  const Reply reply =
-      generate_reply(session, t.codec, t.codec.encode_chat_prompt(chat), sampler, {.max_tokens = 30});
+  Engine engine(*t.model, &t.codec, {.context = 128, .cache_tokens = 128, .chunk = 128});
+  const GenerationEvent reply = generate_reply(
+      engine, {.prompt = t.codec.encode_chat_prompt(chat), .max_tokens = 30, .sampling = {.temperature = 0}});
   EXPECT_EQ(reply.text, "Good day.");
   EXPECT_EQ(reply.ending, Ending::kStopToken);
 }

@@ -3,10 +3,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch  # noqa: F401  First, since pyarrow can load a C++ library that is too old for it.
+import torch  # First, since pyarrow can load a C++ library that is too old for it.
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("TEMPER_BUILD", ROOT / "build"))
+
+# The models are tiny, and other checks run beside these: threads would mostly spin, waiting for each other.
+torch.set_num_threads(1)
 
 
 def runner(*command):
@@ -65,3 +68,11 @@ def smollm():
 
     patterns = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
     return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+
+
+@pytest.fixture(scope="session")
+def pipelines(tmp_path_factory):
+    import tiny_pipelines as tiny
+
+    folder = tmp_path_factory.mktemp("pipelines")
+    return {name: tiny.make_tiny_pipeline(name, folder / name) for name in tiny.PIPELINES}

@@ -10,6 +10,10 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 IGNORED = -100
 
 
+def error(value, wanted):
+    return ((value.double() - wanted.double()).norm() / wanted.double().norm()).item()
+
+
 def read_rows(model, data):
     """Each row of a JSON Lines file as (ids, labels). Chats have one answer, which ends with EOS."""
     # AutoTokenizer would replace parts of tokenizer.json with those of the class that the model names.
@@ -30,7 +34,7 @@ def read_rows(model, data):
     return rows
 
 
-def make_adapter(model, folder, **settings):
+def make_adapter(model, folder, std=0.005, **settings):
     """Save a seeded adapter whose B is not zero, so that every matrix has a gradient."""
     torch.manual_seed(0)
     base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
@@ -40,20 +44,22 @@ def make_adapter(model, folder, **settings):
     tuned = peft.get_peft_model(base, config)
     for name, parameter in tuned.named_parameters():
         if "lora_B" in name:
-            torch.nn.init.normal_(parameter, std=0.005)
+            torch.nn.init.normal_(parameter, std=std)
+        elif "modules_to_save" in name:
+            parameter.data += std * torch.randn_like(parameter)
     tuned.save_pretrained(folder)
 
 
 class Reference:
     """With bf16: bf16 weights and autocast, and an fp32 adapter, as people train with PEFT."""
 
-    def __init__(self, model, adapter, device="cpu", dtype=torch.float32):
-        base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+    def __init__(self, model, adapter, device="cpu", dtype=torch.float32, **loading):
+        base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **loading).to(device)
         self.model = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)
         self.device, self.dtype = device, dtype
         self.trained = {
-            name.replace(".default", ""): parameter
-            for name, parameter in self.model.named_parameters()
+            name.replace(".default", "").replace(".modules_to_save", ""): parameter
+            for name, parameter in self.model.named_parameters(remove_duplicate=False)
             if parameter.requires_grad
         }
 

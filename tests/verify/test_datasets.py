@@ -3,7 +3,6 @@
 import csv
 import json
 import shutil
-import subprocess
 from functools import partial
 
 import pyarrow.parquet
@@ -121,15 +120,25 @@ def test_templates_render_as_in_transformers(temper, outside_data, tmp_path, nam
 
 
 @pytest.mark.parametrize("name", [name for name, (_, takes_tools) in TEMPLATES.items() if not takes_tools])
-def test_tools_that_transformers_would_drop_are_refused(temper, outside_data, tmp_path, name):
+def test_tools_that_transformers_would_drop_are_written_as_text(temper, outside_data, tmp_path, name):
     render = partial(tokenizer_with(name, outside_data, tmp_path).apply_chat_template, tokenize=False)
     messages = chat("a", "b")
     assert render(messages, tools=TOOLS) == render(messages)
-    with pytest.raises(subprocess.CalledProcessError) as failure:
-        preview(
-            temper, tmp_path, write_lines(tmp_path / "rows.jsonl", [{"messages": messages, "tools": TOOLS}])
-        )
-    assert 'rows.jsonl:1: the model\'s chat template leaves out "tools"' in failure.value.stderr
+    rows = rows_in(outside_data / "datasets" / "tool-calls.jsonl")
+    if "gemma-2" in name:  # it refuses a system message
+        rows = [row | {"messages": row["messages"][1:]} for row in rows]
+    examples = preview(temper, tmp_path, write_lines(tmp_path / "rows.jsonl", rows))
+    for example, row in zip(examples, rows, strict=True):
+        assert all(tool["function"]["description"] in example["text"] for tool in row["tools"])
+        for call in row["messages"][-1].get("tool_calls", []):
+            assert call["function"]["name"] in example["trained"][-1]
+
+    data = write_lines(tmp_path / "rows.jsonl", [{"messages": TOOL_CHAT, "tools": TOOLS}])
+    (_, call), (before, answer) = answers_of(preview(temper, tmp_path, data))
+    closing = TEMPLATES[name][0]
+    assert call.endswith('{"name":"find","arguments":{"z":"key","a":[1.5]}}\n</tool_call>' + closing)
+    assert "<tool_response>\nmat\n</tool_response>" in before
+    assert answer.endswith("Under the mat." + closing)
 
 
 @pytest.mark.parametrize("name", [name for name, (_, takes_tools) in TEMPLATES.items() if takes_tools])

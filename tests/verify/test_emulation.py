@@ -7,7 +7,8 @@ import pytest
 CHIPS = ["nvidia", "apple", "gfx908", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"]
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+# The doctor runs the whole op table. `./run test` has run it on gfx942, whose code is gfx90a's.
+@pytest.mark.parametrize("chip", [chip for chip in CHIPS if chip != "gfx942"])
 def test_doctor_passes(emulate, chip):
     report = json.loads(emulate(chip, "doctor", "--json").stdout)
     assert report["device"] != "cpu"

@@ -27,9 +27,11 @@ TARGET = ["-target", "aarch64-macos.14.0", "-std=c++20"]
 # Debian keeps the libraries' headers among glibc's, which a Mac does not have.
 LIBRARY_HEADERS = ["CLI", "curl", "fmt", "hwy", "nlohmann", "pcre2.h", "utf8proc.h", "xxhash.h"]
 LIBRARY_HEADERS += ["csv.h", "snappy-c.h", "zstd.h", "zstd_errors.h", "zlib.h", "zconf.h", "yaml-cpp"]
+LIBRARY_HEADERS += ["boost", "png.h", "pngconf.h", "pnglibconf.h", "webp"]
+LIBRARY_HEADERS += ["jpeglib.h", "jconfig.h", "jmorecfg.h", "jerror.h", "mpi"]
 
 # Reading these is most of the work, so they are precompiled.
-SLOW_HEADERS = {"fmt/format.h", "functional", "filesystem", "nlohmann/json.hpp"}
+SLOW_HEADERS = {"fmt/format.h", "functional", "filesystem", "nlohmann/json.hpp", "CLI/CLI.hpp"}
 
 # The one header that only Apple's SDK has, as far as Temper uses it.
 ACCELERATE = """
@@ -71,7 +73,7 @@ def includes(tmp_path_factory):
         (folder / name).symlink_to(found[0])
     (folder / "Accelerate").mkdir()
     (folder / "Accelerate" / "Accelerate.h").write_text(ACCELERATE)
-    return [f"-I{SOURCES}", f"-I{BUILD}", "-isystem", str(folder)]
+    return [f"-I{SOURCES}", f"-I{BUILD}", "-isystem", str(folder), "-isystem", str(folder / "mpi")]
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +82,8 @@ def clang(includes, tmp_path_factory):
     empty = tmp_path_factory.mktemp("empty") / "empty.cpp"
     empty.write_text(f"// {empty}, which no cache has seen\n")
     shown = zig("c++", *TARGET, "-c", empty, "-o", empty.with_suffix(".o"), ZIG_VERBOSE_CC="1").stderr
-    flags = ["-std=c++20", "-nostdinc", "-w"]
+    # Homebrew's Boost knows that libc++ has dropped result_of; Debian 12's has to be told.
+    flags = ["-std=c++20", "-nostdinc", "-w", "-DBOOST_ASIO_HAS_STD_INVOKE_RESULT"]
     for option in re.findall(r" (?:-isystem \S+|-target \S+|--target=\S+|-D_LIBCPP\S+)", shown):
         # Zig links its own libc++. A Mac's has only what its version of macOS came with.
         flags += option.replace("AVAILABILITY_ANNOTATIONS=0", "AVAILABILITY_ANNOTATIONS=1").split()

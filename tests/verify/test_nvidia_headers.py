@@ -1,4 +1,4 @@
-"""Our own declarations of cuBLASLt and cuDNN, against NVIDIA's headers where they are installed."""
+"""Our own declarations of cuBLASLt, cuDNN and NVML, against NVIDIA's headers where they are installed."""
 
 import os
 import re
@@ -28,10 +28,19 @@ LAYOUTS = {
         "offsetof(Suggestion, algorithm) == offsetof(cublasLtMatmulHeuristicResult_t, algo)",
     ],
     "cudnn": [],
+    "nvml": [
+        "sizeof(Memory) == sizeof(nvmlMemory_v2_t)",
+        "offsetof(Memory, reserved) == offsetof(nvmlMemory_v2_t, reserved)",
+        "offsetof(Memory, used) == offsetof(nvmlMemory_v2_t, used)",
+        "sizeof(Utilization) == sizeof(nvmlUtilization_t)",
+        "offsetof(Utilization, gpu) == offsetof(nvmlUtilization_t, gpu)",
+    ],
 }
 
 
-@pytest.mark.parametrize(("library", "header"), [("cublas", "cublasLt.h"), ("cudnn", "cudnn.h")])
+@pytest.mark.parametrize(
+    ("library", "header"), [("cublas", "cublasLt.h"), ("cudnn", "cudnn.h"), ("nvml", "nvml.h")]
+)
 def test_declarations_match(library, header):
     if not any((folder / header).exists() for folder in (TOOLKIT, *Path("/usr/include").glob("*-linux-gnu"))):
         pytest.skip(f"no {header}: set CUDA_HOME")

@@ -11,16 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from reference import Reference, make_adapter, read_rows
+from reference import Reference, error, make_adapter, read_rows
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[2]
 TRAINING = dict(steps=20, batch_size=3, lr=2e-4, warmup=4, weight_decay=0.01, max_grad_norm=1.0)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA GPU")
-
-
-def error(value, wanted):
-    return ((value.double() - wanted.double()).norm() / wanted.double().norm()).item()
 
 
 def first_rows(source, count, target):

@@ -1,13 +1,13 @@
 """Real models, tokenizers, templates and configurations, through the `temper` command."""
 
 import json
-import random
 import shutil
-import subprocess
 
 import pytest
 import tokenizers
+import torch
 import transformers
+from test_meta_layout import random_strings
 
 
 def ids_of(temper, model, text):
@@ -36,18 +36,11 @@ def test_phi3_tokenizer_vectors(temper, outside_data):
 def test_random_text_matches_tokenizers(temper, request, name):
     get = request.getfixturevalue
     folder = get("smollm") if name == "smollm" else get("outside_data") / name
-    rng = random.Random(0)
-    pieces = [
-        *" \n\t\r'.,0123456789é中Жא😀\u00a0\u0301\u3000",
-        "  ",
-        "the",
-        " The",
-        "'ll",
-        "<s>",
-        "<|im_end|>",
-    ]
-    text = "".join(rng.choices(pieces, k=50_000))
     reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    # One call does for all, since no token spans a special one.
+    text = reference.get_added_tokens_decoder()[50256 if "phi-2" in name else 2].content.join(
+        random_strings(10_000)
+    )
     assert ids_of(temper, folder, text) == reference.encode(text, add_special_tokens=False).ids
 
 
@@ -100,7 +93,15 @@ def test_sharded_half_precision_checkpoints_match_transformers(temper, outside_d
         assert result["loss"] == pytest.approx(exact(ids, labels=ids).loss.item(), rel=1e-5)
 
 
-def test_other_architectures_are_refused_by_name(temper, outside_data):
-    with pytest.raises(subprocess.CalledProcessError) as failure:
-        temper("bench", "train", outside_data / "configs" / "Gemma-3-1B-it.json")
-    assert "Gemma3ForCausalLM" in failure.value.stderr
+def test_real_configurations_have_the_shapes_that_transformers_gives(temper, outside_data, tmp_path):
+    data = tmp_path / "rows.jsonl"
+    data.write_text('{"text": "a"}')
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(outside_data / "stories260K" / name, tmp_path / name)
+    for file in sorted((outside_data / "configs").iterdir()):
+        shutil.copyfile(file, tmp_path / "config.json")
+        with torch.device("meta"):
+            model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+        sides = sum(sum(each.weight.shape) for each in model.modules() if isinstance(each, torch.nn.Linear))
+        done = temper("train", tmp_path, data, "--dry-run", "--rank", 1, "--device", "cpu")
+        assert f"Training {sides} parameters" in done.stderr, file.name

@@ -1,6 +1,7 @@
 #include "backend/check/case_tensors.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <limits>
 
@@ -8,6 +9,7 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/quantize.h"
+#include "base/quantized.h"
 
 namespace temper {
 namespace {
@@ -35,6 +37,45 @@ void store_weight(DType type, bool is_guard, Random& random, char* to) {
     const float value = is_guard ? kNan : random.symmetric(1);
     convert(DType::kF32, &value, type, to, 1);
   }
+}
+
+// Random bytes reach every bit of a block. Its f16 scales are of either sign and keep the values near 1, but
+// one in eight is far smaller, which for the finest types is subnormal.
+std::vector<uint8_t> random_blocks(DType type, int64_t values, Random& random) {
+  struct Scales {
+    int64_t at;    // in bytes
+    float first;   // about the inverse of the largest integer that it multiplies
+    float second;  // of the minima, or 0 for none
+  };
+  constexpr std::array<Scales, 6> kScales{{{0, 0x1p-7F, 0},
+                                           {0, 0x1p-3F, 0},
+                                           {0, 0x1p-4F, 0},
+                                           {0, 0x1p-10F, 0x1p-7F},
+                                           {0, 0x1p-11F, 0x1p-7F},
+                                           {208, 0x1p-11F, 0}}};
+  const Scales scales = kScales.at(static_cast<size_t>(type) - static_cast<size_t>(DType::kQ80));
+  std::vector<uint8_t> bytes(gguf_row_bytes(type, values));
+  for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(random.next());
+  for (int64_t at = scales.at; at < std::ssize(bytes); at += gguf_block(type).bytes) {
+    const float size = (random.below(8) == 0 ? 0x1p-5F : 1) * (random.below(2) == 0 ? 1 : -1);
+    const std::array halves{float_to_f16(scales.first * size * (0.5F + random.uniform())),
+                            float_to_f16(scales.second * size * (0.5F + random.uniform()))};
+    std::memcpy(&bytes[at], halves.data(), scales.second > 0 ? 4 : 2);
+  }
+  return bytes;
+}
+
+std::vector<uint8_t> quantized_noise(DType type, int64_t rows, int64_t cols, Random& random) {
+  std::vector<float> values(rows * cols);
+  float bound = 1;
+  for (int64_t i = 0; i < rows * cols; ++i) {
+    if (i % (type == DType::kInt8 ? cols : kQuantizedBlock) == 0) bound = 0.25F + random.uniform();
+    const int64_t group = i / (kQuantizedBlock * kBlocksPerGroup);
+    values[i] = random.symmetric(bound * (group % 2 == 0 ? 1.0F : 0.5F));
+  }
+  const HostTensor weight = quantize(HostTensor::from_floats(std::move(values), {rows, cols}), type, 1);
+  const auto* const data = static_cast<const uint8_t*>(weight.data);
+  return {data, data + weight.bytes()};
 }
 
 bool is_inside(int64_t element, int64_t whole_cols, int64_t rows, int64_t cols) {
@@ -105,17 +146,12 @@ Tensor CaseTensors::bytes(const std::vector<uint8_t>& values) {
 }
 
 Tensor CaseTensors::quantized_weight(DType type, int64_t rows, int64_t cols) {
-  std::vector<float> values(rows * cols);
-  float bound = 1;
-  for (int64_t i = 0; i < rows * cols; ++i) {
-    if (i % (type == DType::kInt8 ? cols : kQuantizedBlock) == 0) bound = 0.25F + random_.uniform();
-    const int64_t group = i / (kQuantizedBlock * kBlocksPerGroup);
-    values[i] = random_.symmetric(bound * (group % 2 == 0 ? 1.0F : 0.5F));
-  }
-  const HostTensor weight = quantize(HostTensor::from_floats(std::move(values), {rows, cols}), type, 1);
-  const auto* const data = static_cast<const uint8_t*>(weight.data);
-  const Tensor memory = bytes({data, data + weight.bytes()});
-  return {memory.buffer, memory.offset, type, rows, cols, cols};
+  const std::vector<uint8_t> stored = is_gguf_type(type) ? random_blocks(type, rows * cols, random_)
+                                                         : quantized_noise(type, rows, cols, random_);
+  const Tensor memory = bytes(stored);
+  Tensor weight{memory.buffer, memory.offset, type, rows, cols, cols};
+  tested_.write(weight, type, stored.data());  // a backend may lay the type out in its own way
+  return weight;
 }
 
 Tensor CaseTensors::weight(DType stored, int64_t rows, int64_t cols) {
@@ -156,8 +192,8 @@ void CaseTensors::restore_with_finite_guards(const Snapshot& saved) {
   std::vector<char> bytes = saved.bytes;
   for (int64_t i = 0; i < saved.whole.rows * saved.whole.cols; ++i) {
     if (!saved.is_guard(i)) continue;
-    if (type == DType::kU8) {
-      bytes[i] = kOtherGuardByte;
+    if (!is_float(type)) {
+      bytes[i * size_of(type)] = kOtherGuardByte;
     } else {
       convert(DType::kF32, &kFiniteGuard, type, &bytes[i * size_of(type)], 1);
     }

@@ -22,7 +22,7 @@ void write_as(DType type, Backend& backend, const Tensor& to, const HostMatrix& 
 
 HostMatrix read_quantized(Backend& backend, const Tensor& from) {
   std::vector<char> bytes(from.extent());
-  backend.read(as_stored(from), DType::kU8, bytes.data());
+  backend.read(from, from.type, bytes.data());
   std::vector<float> values(from.rows * from.cols);
   dequantize(from.type, bytes.data(), from.rows, from.cols, 0, from.rows, values.data());
   if (backend.activation_type() == DType::kBF16) {
@@ -34,11 +34,10 @@ HostMatrix read_quantized(Backend& backend, const Tensor& from) {
 DType widened(DType type) { return is_float(type) ? DType::kF32 : type; }
 
 void transfer(Backend& from_backend, const Tensor& from, Backend& to_backend, const Tensor& to) {
-  const Tensor source = as_stored(from);
-  const DType type = widened(source.type);
-  std::vector<char> bytes(source.rows * source.cols * size_of(type));
-  from_backend.read(source, type, bytes.data());
-  to_backend.write(as_stored(to), type, bytes.data());
+  const DType type = widened(from.type);
+  std::vector<char> bytes(is_quantized(type) ? from.extent() : from.rows * from.cols * size_of(type));
+  from_backend.read(from, type, bytes.data());
+  to_backend.write(to, type, bytes.data());
 }
 
 }  // namespace

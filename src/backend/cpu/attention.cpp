@@ -74,6 +74,7 @@ class Head {
       for (int64_t i = 0; i < queries.size(); ++i) {
         const auto [row, count] = mask(p.floats(i), queries.begin + i, keys);
         if (count == 0) continue;
+        if (op_.soft_cap > 0) kernels_.soft_cap(row, op_.soft_cap, row, nullptr, count);
         const float maximum = std::max(maxima[i], kernels_.max(row, count));
         if (started && maximum > maxima[i]) {
           const float shrink = std::exp(maxima[i] - maximum);
@@ -114,10 +115,14 @@ class Head {
     gemm({grad_out, of_keys(op_.v, keys).transposed(), grad}, scratch_.packed);
     for (int64_t i = 0; i < queries.size(); ++i) {
       const auto [row, count] = mask(p.floats(i), queries.begin + i, keys);
+      std::array<float, kTileKeys> slopes;
+      if (op_.soft_cap > 0) kernels_.soft_cap(row, op_.soft_cap, row, slopes.data(), count);
       kernels_.exp(row, *floats(op_.log_sum_exp, head_, queries.begin + i), row, count);
       // Weighted by p, the mean of grad_out . v is grad_out . out.
       const float mean = kernels_.dot(grad_out.floats(i), out.floats(i), out.cols);
       kernels_.softmax_backward(p.floats(i), mean, grad.floats(i), p.cols);
+      float* const seen = grad.floats(i, row - p.floats(i));
+      if (op_.soft_cap > 0) kernels_.multiply(seen, slopes.data(), seen, count);
     }
     const auto add = [&](const Matrix& a, const Matrix& b, const Matrix& to, float scale) {
       gemm({a, b, to, scale, /*accumulate=*/true}, scratch_.packed);

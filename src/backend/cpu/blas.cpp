@@ -11,7 +11,8 @@
 #include <Accelerate/Accelerate.h>
 #else
 #include <dnnl.h>
-#include <omp.h>
+// Declared here because clang's <omp.h> comes in packages of which only one version can be installed.
+extern "C" void omp_set_num_threads(int threads);
 #endif
 
 namespace temper::cpu {

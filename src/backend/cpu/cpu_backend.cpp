@@ -13,6 +13,9 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
+template <class Op>
+void reserve_for(const Op& /*op*/, cpu::Context& /*context*/) {}  // for those with no overload in cpu_ops.h
+
 class CpuBackend : public Backend {
  public:
   explicit CpuBackend(int threads) : context_(threads) {}
@@ -29,6 +32,8 @@ class CpuBackend : public Backend {
     std::shared_ptr<void> buffer(matrix.owner, const_cast<void*>(matrix.data));  // no op writes to a weight
     return {std::move(buffer), 0, matrix.type, matrix.shape[0], matrix.shape[1], matrix.shape[1]};
   }
+
+  int64_t max_projected_rows() const override { return INT64_MAX; }
 
  protected:
   std::shared_ptr<void> allocate_buffer(int64_t bytes) override {
@@ -54,10 +59,9 @@ class CpuBackend : public Backend {
 
   void execute(const ops::Op& op) override {
     if (!rehearsing()) return std::visit([this](const auto& each) { cpu::run(each, context_); }, op);
-    if (const auto* attention = std::get_if<ops::Attention>(&op)) cpu::reserve_for(*attention, context_);
     if (const auto* backward = std::get_if<ops::AttentionBackward>(&op))
       cpu::reserve_for(backward->forward, context_);
-    if (const auto* swiglu = std::get_if<ops::SwiGluBackward>(&op)) cpu::reserve_for(*swiglu, context_);
+    std::visit([this](const auto& each) { reserve_for(each, context_); }, op);
   }
 
  private:

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/cpu/gemm.h"
+#include "backend/cpu/integer_product.h"
 #include "backend/cpu/thread_pool.h"
 #include "backend/ops.h"
 
@@ -18,10 +19,30 @@ constexpr int64_t kTileKeys = 4 * kGemmCols;
 // Not a power of two, at which the elements of a column would compete for a few sets of the cache.
 constexpr int64_t kTileStride = kTileKeys + 16;
 
+// Uninitialised memory that only grows, so only what is used becomes resident.
+template <class Value>
+class Room {
+ public:
+  // What it held may be lost.
+  void reserve(int64_t count) {
+    if (count <= size_) return;
+    values_.reset(new Value[count]);
+    size_ = count;
+  }
+
+  Value* data() const { return values_.get(); }
+
+ private:
+  std::unique_ptr<Value[]> values_;
+  int64_t size_ = 0;
+};
+
 struct ThreadScratch {
   PackedBlock packed;
   alignas(64) std::array<float, kTileQueries * kTileStride> scores;
   alignas(64) std::array<float, kTileQueries * kTileStride> score_grads;
+  Room<float> values;  // for the ops of generation
+  Room<int32_t> ids;
 };
 
 struct Range {
@@ -53,12 +74,29 @@ struct Context {
   std::vector<AttentionGroup> groups;
   std::vector<AttentionStrip> strips;
 
-  std::vector<float> chunk;  // some rows of SwiGlu's result, for the rider of its backward pass
+  std::vector<float> chunk;    // some rows of SwiGlu's result, for the rider of its backward pass
+  Room<float> normed;          // Project's input
+  Room<RoundedGroup> rounded;  // the same, for GGUF's types
+  Room<float> reordered;       // the same, for floating-point weights
+  Room<float> columns;         // the image ops' values for each column
 };
+
+inline void reserve_on_each_thread(Context& context, int64_t values, int64_t ids = 0) {
+  for (int thread = 0; thread < context.pool.size(); ++thread) {
+    context.scratch[thread].values.reserve(values);
+    context.scratch[thread].ids.reserve(ids);
+  }
+}
 
 // Makes room, so that running an op of this shape allocates nothing.
 void reserve_for(const ops::Attention& op, Context& context);
 void reserve_for(const ops::SwiGluBackward& op, Context& context);
+void reserve_for(const ops::Project& op, Context& context);
+void reserve_for(const ops::CachedAttention& op, Context& context);
+void reserve_for(const ops::Sample& op, Context& context);
+void reserve_for(const ops::Modulate& op, Context& context);
+void reserve_for(const ops::ModulateBackward& op, Context& context);
+void reserve_for(const ops::GroupNorm& op, Context& context);
 
 Product product_of(const ops::Matmul& op);  // without the extra one; an addend must be in `out` already
 
@@ -78,6 +116,21 @@ void run(const ops::SwiGluBackward& op, Context& context);
 void run(const ops::CrossEntropy& op, Context& context);
 void run(const ops::SumOfSquares& op, Context& context);
 void run(const ops::AdamW& op, Context& context);
+void run(const ops::HeadNorm& op, Context& context);
+void run(const ops::HeadNormBackward& op, Context& context);
+void run(const ops::Adjust& op, Context& context);
+void run(const ops::Dropout& op, Context& context);
+void run(const ops::Project& op, Context& context);
+void run(const ops::StoreKeys& op, Context& context);
+void run(const ops::CachedAttention& op, Context& context);
+void run(const ops::Penalize& op, Context& context);
+void run(const ops::Sample& op, Context& context);
+void run(const ops::Modulate& op, Context& context);
+void run(const ops::ModulateBackward& op, Context& context);
+void run(const ops::Activate& op, Context& context);
+void run(const ops::ActivateBackward& op, Context& context);
+void run(const ops::Softmax& op, Context& context);
+void run(const ops::GroupNorm& op, Context& context);
 
 // The parts of the SwiGlu ops that differ with LoRA's riders.
 void run_rider(const ops::LoraInput& rider, const Tensor& x, Context& context);

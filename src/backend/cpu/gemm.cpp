@@ -5,26 +5,22 @@
 #include <algorithm>
 
 #include "backend/cpu/decode.h"
+#include "backend/cpu/few_rows.h"
 #include "backend/cpu/simd_targets.h"
-#include "base/integers.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/gemm.cpp"
 #include <hwy/foreach_target.h>
 
 #include "backend/cpu/simd.h"
+#include "backend/cpu/stripes.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace temper::cpu::HWY_NAMESPACE {
 namespace {
 
-// A tile of kGemmRows x kTileVectors sums, a row of b and an element of a fill the 32 or 16 vector registers.
-constexpr int64_t kTileVectors = HWY_ARCH_ARM_A64 || kLanes == 16 ? 4 : 2;
 // b is packed as panels of [depth, kPanelCols], one after another. The last is padded to whole vectors.
-constexpr int64_t kPanelCols = kTileVectors * kLanes;
 static_assert(kGemmCols % kPanelCols == 0 && PackedBlock::kCols % kGemmCols == 0);
-
-constexpr int64_t kCacheLine = 64;
 
 // `depth` is that of the panels, of which b may be only some rows.
 template <DType kType>
@@ -45,40 +41,6 @@ void pack_rows(const Matrix& b, int64_t depth, float* packed) {
   }
 }
 
-#if HWY_TARGET != HWY_SCALAR
-// Each 128-bit block of the result holds four numbers, read `step` bytes after those of the block before.
-template <DType kType, class D>
-HWY_INLINE hn::Vec<D> load_blocks(D d, const char* from, int64_t step) {
-  constexpr int64_t kBlocks = hn::MaxLanes(D()) / 4;
-  if constexpr (kBlocks == 1) {
-    return load_widened<kType>(d, from);
-  } else {
-    const hn::Half<D> half;
-    return hn::Combine(d, load_blocks<kType>(half, from + kBlocks / 2 * step, step),
-                       load_blocks<kType>(half, from, step));
-  }
-}
-#endif
-
-// Turns four numbers from each of kLanes lines, `step` bytes apart, into four rows of a panel.
-template <DType kType>
-HWY_INLINE void transpose_four(const char* from, [[maybe_unused]] int64_t step, float* to) {
-#if HWY_TARGET == HWY_SCALAR
-  for (int64_t k = 0; k < 4; ++k) store(load<kType>(from + k * size_of(kType)), to + k * kPanelCols);
-#else
-  Vec lines[4];
-  TEMPER_UNROLL for (int i = 0; i < 4; ++i) lines[i] = load_blocks<kType>(kTag, from + i * step, 4 * step);
-  const Vec even_low = hn::InterleaveLower(kTag, lines[0], lines[2]);
-  const Vec odd_low = hn::InterleaveLower(kTag, lines[1], lines[3]);
-  const Vec even_high = hn::InterleaveUpper(kTag, lines[0], lines[2]);
-  const Vec odd_high = hn::InterleaveUpper(kTag, lines[1], lines[3]);
-  store(hn::InterleaveLower(kTag, even_low, odd_low), to);
-  store(hn::InterleaveUpper(kTag, even_low, odd_low), to + kPanelCols);
-  store(hn::InterleaveLower(kTag, even_high, odd_high), to + 2 * kPanelCols);
-  store(hn::InterleaveUpper(kTag, even_high, odd_high), to + 3 * kPanelCols);
-#endif
-}
-
 // For a b whose columns are adjacent in memory.
 template <DType kType>
 void pack_columns(const Matrix& b, float* packed) {
@@ -94,7 +56,9 @@ void pack_columns(const Matrix& b, float* packed) {
       if (has_next && k * kSize % kCacheLine == 0) {
         for (int64_t line = kLanes; line < 2 * kLanes; ++line) hwy::Prefetch(from + line * step + k * kSize);
       }
-      transpose_four<kType>(from + k * kSize, step, to + k * kPanelCols);
+      Vec rows[4];
+      load_transposed<kType>(from + k * kSize, step, rows);
+      TEMPER_UNROLL for (int64_t i = 0; i < 4; ++i) store(rows[i], to + (k + i) * kPanelCols);
     }
     for (; k < depth; ++k) {
       HWY_ALIGN char gathered[kLanes * sizeof(float)] = {};
@@ -151,6 +115,16 @@ HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, cons
     }
   }
 
+  HWY_ALIGN float spilled[kGemmRows][kVectors * kLanes];
+  const int64_t cols = std::min(kVectors * kLanes, p.out.cols - col);
+  if (p.chained) {
+    std::memset(spilled, 0, sizeof(spilled));
+    for (int64_t i = 0; i < rows; ++i) std::copy_n(p.out.floats(row + i, col), cols, spilled[i]);
+    TEMPER_UNROLL for (int64_t i = 0; i < kGemmRows; ++i) {
+      TEMPER_UNROLL for (int64_t j = 0; j < kVectors; ++j) sums[i][j] = load(spilled[i] + j * kLanes);
+    }
+  }
+
   const int64_t step = p.a.col_step;
   const float* const end = panel + p.a.cols * kPanelCols;
   _Pragma("GCC unroll 2") for (int64_t at = 0; panel < end; panel += kPanelCols, at += step) {
@@ -175,11 +149,9 @@ HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, cons
     }
     return;
   }
-  HWY_ALIGN float spilled[kGemmRows][kVectors * kLanes];
   TEMPER_UNROLL for (int64_t i = 0; i < kGemmRows; ++i) {
     TEMPER_UNROLL for (int64_t j = 0; j < kVectors; ++j) store(sums[i][j], spilled[i] + j * kLanes);
   }
-  const int64_t cols = std::min(kVectors * kLanes, p.out.cols - col);
   for (int64_t i = 0; i < rows; ++i) store_sums(p, row + i, col, spilled[i], cols);
 }
 
@@ -194,51 +166,21 @@ HWY_INLINE void multiply_narrowest_tile(const Product& p, int64_t row, int64_t c
 
 void multiply_in_blocks(const Product& p, void (*pack_block)(const Matrix&, float*), float* packed) {
   const int64_t depth = p.a.cols;
-  const int64_t depth_step = round_up(ceil_div(depth, ceil_div(depth, PackedBlock::kDepth)), 32);
-  static_assert(PackedBlock::kDepth % 32 == 0);
+  const int64_t depth_step = depth_step_of(depth);
   for (int64_t first = 0; first < p.out.cols; first += PackedBlock::kCols) {
     const int64_t cols = std::min(PackedBlock::kCols, p.out.cols - first);
     for (int64_t k = 0; k < depth; k += depth_step) {
       const int64_t count = std::min(depth_step, depth - k);
-      const Product block{p.a.slice_cols(k, count), p.b.slice_rows(k, count).slice_cols(first, cols),
-                          p.out.slice_cols(first, cols), p.scale, p.accumulate || k > 0};
+      const Product block{p.a.slice_cols(k, count),
+                          p.b.slice_rows(k, count).slice_cols(first, cols),
+                          p.out.slice_cols(first, cols),
+                          p.scale,
+                          p.accumulate || (k > 0 && !p.chained),
+                          p.chained};
       pack_block(block.b, packed);
       for (int64_t row = 0; row < p.out.rows; row += kGemmRows) {
         for (int64_t col = 0; col < cols; col += kPanelCols)
           multiply_narrowest_tile(block, row, col, packed + col * count);
-      }
-    }
-  }
-}
-
-// For few rows and a b whose columns are adjacent in memory: each element is a dot product.
-template <DType kType>
-void multiply_by_dots(const Product& p) {
-  // Several sums at once hide the latency of a multiply-add. Each works through a run of columns of its own,
-  // since memory is fastest in long streams.
-  constexpr int64_t kStreams = 4;
-  constexpr int64_t kBytesAhead = 1024;
-  const int64_t run = ceil_div(p.out.cols, kStreams);
-  for (int64_t col = 0; col < run; ++col) {
-    const char* b[kStreams];
-    TEMPER_UNROLL for (int64_t j = 0; j < kStreams; ++j) b[j] =
-        p.b.address(0, std::min(j * run + col, p.out.cols - 1));
-    for (int64_t row = 0; row < p.out.rows; ++row) {
-      const float* const a = p.a.floats(row);
-      Vec sums[kStreams];
-      TEMPER_UNROLL for (Vec& sum : sums) sum = splat(0);
-      for_each_vector(p.a.cols, [&](int64_t k, int64_t count) TEMPER_SIMD_LAMBDA {
-        const Vec x = load(a + k, count);
-        TEMPER_UNROLL for (int64_t j = 0; j < kStreams; ++j) {
-          const char* const from = b[j] + k * size_of(kType);
-          hwy::Prefetch(from + kBytesAhead);
-          sums[j] = hn::MulAdd(x, load<kType>(from, count), sums[j]);
-        }
-      });
-      TEMPER_UNROLL for (int64_t j = 0; j < kStreams; ++j) {
-        if (j * run + col >= p.out.cols) continue;
-        float& out = *p.out.floats(row, j * run + col);
-        out = p.scale * sum_of_lanes(sums[j]) + (p.accumulate ? out : 0);
       }
     }
   }
@@ -251,6 +193,8 @@ void multiply_by_row_sums(const Product& p, float* sums) {
   for (int64_t first = 0; first < p.out.cols; first += PackedBlock::kCols) {
     const int64_t cols = std::min(PackedBlock::kCols, p.out.cols - first);
     std::fill_n(sums, p.out.rows * PackedBlock::kCols, 0.0F);
+    for (int64_t row = 0; p.chained && row < p.out.rows; ++row)
+      std::copy_n(p.out.floats(row, first), cols, sums + row * PackedBlock::kCols);
     for (int64_t k = 0; k < depth; ++k) {
       const char* const b = p.b.address(k, first);
       for (int64_t row = 0; row < p.out.rows; ++row) {
@@ -269,30 +213,14 @@ void multiply_by_row_sums(const Product& p, float* sums) {
 
 template <DType kType>
 void multiply(const Product& p, float* packed) {
-  const bool has_few_rows = p.out.rows <= kFewRows;
-  if (has_few_rows && p.b.col_step == 1) return multiply_by_row_sums<kType>(p, packed);
-  if (has_few_rows && p.a.col_step == 1) return multiply_by_dots<kType>(p);
+  if (p.out.rows <= kFewRows && p.b.col_step == 1) return multiply_by_row_sums<kType>(p, packed);
   multiply_in_blocks(p, pack<kType>, packed);
-}
-
-void multiply_quantized(const Product& p, float* packed) {
-  if (p.out.rows > kFewRows || p.b.col_step == 1 || p.a.col_step != 1)
-    return multiply_in_blocks(p, pack_quantized, packed);
-  constexpr int64_t kCols = 4, kDepth = 1536;  // decoded, they stay in the L1 cache
-  for (int64_t col = 0; col < p.out.cols; col += kCols) {
-    const int64_t cols = std::min(kCols, p.out.cols - col);
-    for (int64_t k = 0; k < p.a.cols; k += kDepth) {
-      const int64_t depth = std::min(kDepth, p.a.cols - k);
-      multiply_by_dots<DType::kF32>({p.a.slice_cols(k, depth), decode(p.b.slice(k, col, depth, cols), packed),
-                                     p.out.slice_cols(col, cols), p.scale, p.accumulate || k > 0});
-    }
-  }
 }
 
 }  // namespace
 
 void target_gemm(const Product& product, float* packed) {
-  if (is_quantized(product.b.type)) return multiply_quantized(product, packed);
+  if (is_quantized(product.b.type)) return multiply_in_blocks(product, pack_quantized, packed);
   if (product.b.type == DType::kBF16) return multiply<DType::kBF16>(product, packed);
   if (product.b.type == DType::kF16) return multiply<DType::kF16>(product, packed);
   multiply<DType::kF32>(product, packed);
@@ -307,7 +235,13 @@ namespace temper::cpu {
 HWY_EXPORT(target_gemm);
 
 void gemm(const Product& product, PackedBlock& packed) {
-  HWY_DYNAMIC_DISPATCH(target_gemm)(product, packed.values.data());
+  Product rest = product;
+  if (product.out.rows <= kFewRows && product.a.col_step == 1 && product.b.col_step != 1) {
+    const int64_t done = multiply_few_rows(product), left = product.out.cols - done;
+    rest.b = product.b.slice_cols(done, left);
+    rest.out = product.out.slice_cols(done, left);
+  }
+  HWY_DYNAMIC_DISPATCH(target_gemm)(rest, packed.values.data());
 }
 
 }  // namespace temper::cpu

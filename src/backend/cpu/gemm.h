@@ -3,6 +3,7 @@
 #include <array>
 
 #include "backend/cpu/matrix.h"
+#include "base/integers.h"
 
 namespace temper::cpu {
 
@@ -13,6 +14,9 @@ struct Product {
   Matrix out;  // f32 [m, n], not transposed
   float scale = 1;
   bool accumulate = false;
+  // Adds each term to `out` in turn, so that leading and trailing zeros in a row of a change no bit. It is
+  // for a b that is not transposed, with a scale of 1 and without `accumulate`.
+  bool chained = false;
 };
 
 // A block of b, widened to f32, that stays in a core's L2 cache while the rows of a pass by.
@@ -22,6 +26,13 @@ struct PackedBlock {
   alignas(64) std::array<float, kDepth * kCols> values;
 };
 
+// A sum is taken in even parts of this many terms, each a chain of multiply-adds that is then added to the
+// output.
+constexpr int64_t depth_step_of(int64_t depth) {
+  static_assert(PackedBlock::kDepth % 32 == 0);
+  return round_up(ceil_div(depth, ceil_div(depth, PackedBlock::kDepth)), 32);
+}
+
 // On every instruction set, gemm() is fastest on multiples of these.
 constexpr int64_t kGemmRows = 6;
 constexpr int64_t kGemmCols = 64;
@@ -29,7 +40,8 @@ constexpr int64_t kGemmCols = 64;
 constexpr int64_t kFewRows = 4;
 
 // Our own kernels, which widen b as they pack it, on the calling thread. An element's bits do not depend on
-// which other columns the product has, nor on its other rows as long as there are more than kFewRows.
+// which other columns the product has, nor on its other rows, unless there are at most kFewRows and b is
+// neither transposed nor quantised and the sum is not chained.
 void gemm(const Product& product, PackedBlock& packed);
 
 }  // namespace temper::cpu

@@ -41,8 +41,8 @@ void run_with_riders(const ops::SwiGluBackward& op, Context& context) {
     context.pool.for_each(ceil_div(out.rows, kTaskRows), [&](int64_t task, int) {
       for (int64_t row = task * kTaskRows; row < std::min(out.rows, (task + 1) * kTaskRows); ++row) {
         const auto at = [&](const Tensor& tensor) { return floats(tensor, first + row); };
-        kernels.swiglu_backward(at(op.gate), at(op.up), at(op.grad_out), at(op.grad_gate), at(op.grad_up),
-                                floats(out, row), width);
+        kernels.swiglu_backward(op.activation, at(op.gate), at(op.up), at(op.grad_out), at(op.grad_gate),
+                                at(op.grad_up), floats(out, row), width);
       }
     });
     const Tensor u = op.of_out.u.slice_rows(first, out.rows);

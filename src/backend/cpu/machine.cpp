@@ -7,10 +7,10 @@
 #include <fstream>
 #include <memory>
 #include <set>
-#include <sstream>
 #include <thread>
 #include <vector>
 
+#include "backend/cpu/system_files.h"
 #include "base/error.h"
 #include "base/integers.h"
 
@@ -24,23 +24,6 @@
 
 namespace temper::cpu {
 namespace {
-
-// The rest of the first line that starts with `key`. Which of these files exist varies between systems.
-std::optional<std::string> text_after(const Path& file, std::string_view key = "") {
-  std::ifstream stream(file);
-  for (std::string line; std::getline(stream, line);) {
-    if (line.starts_with(key)) return line.substr(key.size());
-  }
-  return std::nullopt;
-}
-
-// Nullopt also for "max" and -1, which mean that there is no limit.
-std::optional<int64_t> number_after(const Path& file, std::string_view key = "", int skipped = 0) {
-  std::istringstream stream(text_after(file, key).value_or(""));
-  int64_t number = -1;
-  for (int i = 0; i <= skipped; ++i) stream >> number;
-  return stream && number >= 0 ? std::optional(number) : std::nullopt;
-}
 
 // This process's group and its ancestors. A container may see only the topmost.
 std::vector<Path> cgroup_folders(const Path& root, const std::string& controller) {

@@ -1,6 +1,7 @@
 #include "backend/cpu/row_kernels.h"
 
 #include <cmath>
+#include <initializer_list>
 
 #include "backend/cpu/simd_targets.h"
 
@@ -41,6 +42,52 @@ HWY_INLINE Vec sigmoid(Vec x) {
   return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(splat(1), small));
 }
 
+HWY_INLINE Vec polynomial(Vec x, std::initializer_list<float> from_highest_power) {
+  Vec sum = splat(0);
+  TEMPER_UNROLL for (const float coefficient : from_highest_power) sum =
+      hn::MulAdd(sum, x, splat(coefficient));
+  return sum;
+}
+
+HWY_INLINE Vec hyperbolic_tangent(Vec x) {
+  // Taylor's series near zero, where the other form cancels.
+  const Vec near =
+      polynomial(hn::Mul(x, x), {-1382.0F / 155925, 62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1});
+  const Vec small = exponential(hn::Mul(hn::Abs(x), splat(-2)));
+  const Vec far = hn::Div(hn::Sub(splat(1), small), hn::Add(splat(1), small));
+  return hn::IfThenElse(hn::Lt(hn::Abs(x), splat(0.4F)), hn::Mul(near, x), hn::CopySignToAbs(far, x));
+}
+
+// Each activation is x * share(x).
+struct Gate {
+  Vec share;
+  Vec slope;  // of the share
+};
+
+HWY_INLINE Gate gate_of(ops::Activation activation, Vec x) {
+  if (activation == ops::Activation::kSilu) {
+    const Vec share = sigmoid(x);
+    return {share, hn::Mul(share, hn::Sub(splat(1), share))};
+  }
+  const Vec square = hn::Mul(x, x);
+  if (activation == ops::Activation::kGeluTanh) {
+    // (1 + tanh(u)) / 2 = sigmoid(2u), where u = sqrt(2 / pi) (x + 0.044715 x^3).
+    constexpr float kLinear = 1.59576912F, kCubic = kLinear * 0.044715F;
+    const Vec share = sigmoid(hn::Mul(x, hn::MulAdd(square, splat(kCubic), splat(kLinear))));
+    const Vec inner_slope = hn::MulAdd(square, splat(3 * kCubic), splat(kLinear));
+    return {share, hn::Mul(hn::Mul(share, hn::Sub(splat(1), share)), inner_slope)};
+  }
+  // The normal distribution's tail is exp(-x^2 / 2) t P(t), where t = 1 / (1 + 0.3 |x|). P is a least-squares
+  // fit for |x| up to 13, where the exponential ends, with a relative error below 2e-7.
+  const Vec bell = exponential(hn::Mul(square, splat(-0.5F)));
+  const Vec t = hn::Div(splat(1), hn::MulAdd(hn::Abs(x), splat(0.3F), splat(1)));
+  const Vec tail = hn::Mul(hn::Mul(bell, t), polynomial(t, {0.0036154869F, 0.0195963681F, -0.127109632F,
+                                                            0.175508842F, -0.0348230489F, 0.121544339F,
+                                                            0.101459116F, 0.120570272F, 0.119638294F}));
+  return {hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(splat(1), tail)),
+          hn::Mul(bell, splat(0.398942280F))};
+}
+
 template <DType kType>
 void widen_from(const void* from, float* to, int64_t n) {
   for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
@@ -58,6 +105,27 @@ void add(const float* a, const float* b, float* out, int64_t n) {
   for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
     store(hn::Add(load(a + i, count), load(b + i, count)), out + i, count);
   });
+}
+
+void multiply(const float* a, const float* b, float* out, int64_t n) {
+  for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
+    store(hn::Mul(load(a + i, count), load(b + i, count)), out + i, count);
+  });
+}
+
+void soft_cap(const float* x, float cap, float* out, float* slopes, int64_t n) {
+  for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
+    const Vec tangent = hyperbolic_tangent(hn::Div(load(x + i, count), splat(cap)));
+    store(hn::Mul(tangent, splat(cap)), out + i, count);
+    if (slopes != nullptr) store(hn::NegMulAdd(tangent, tangent, splat(1)), slopes + i, count);
+  });
+}
+
+bool all_finite(const float* x, int64_t n) {
+  Vec sum = splat(0);
+  for_each_vector(n, [&](int64_t i, int64_t count)
+                         TEMPER_SIMD_LAMBDA { sum = hn::MulAdd(load(x + i, count), splat(0), sum); });
+  return sum_of_lanes(sum) == 0;
 }
 
 void scale(float* x, float factor, int64_t n) {
@@ -156,23 +224,23 @@ void rope(const ops::Rope& op, const float* angles, float* x) {
   });
 }
 
-void swiglu(const float* gate, const float* up, float* out, int64_t n) {
+void swiglu(ops::Activation activation, const float* gate, const float* up, float* out, int64_t n) {
   for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
     const Vec g = load(gate + i, count);
-    store(hn::Mul(hn::Mul(g, sigmoid(g)), load(up + i, count)), out + i, count);
+    store(hn::Mul(hn::Mul(g, gate_of(activation, g).share), load(up + i, count)), out + i, count);
   });
 }
 
-void swiglu_backward(const float* gate, const float* up, const float* grad_out, float* grad_gate,
-                     float* grad_up, float* out, int64_t n) {
+void swiglu_backward(ops::Activation activation, const float* gate, const float* up, const float* grad_out,
+                     float* grad_gate, float* grad_up, float* out, int64_t n) {
   for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
     const Vec g = load(gate + i, count), u = load(up + i, count), grad = load(grad_out + i, count);
-    const Vec s = sigmoid(g);
-    const Vec silu = hn::Mul(g, s);
-    const Vec slope = hn::MulAdd(silu, hn::Sub(splat(1), s), s);
+    const Gate at = gate_of(activation, g);
+    const Vec activated = hn::Mul(g, at.share);
+    const Vec slope = hn::MulAdd(g, at.slope, at.share);
     store(hn::Mul(hn::Mul(grad, u), slope), grad_gate + i, count);
-    store(hn::Mul(grad, silu), grad_up + i, count);
-    if (out != nullptr) store(hn::Mul(silu, u), out + i, count);
+    store(hn::Mul(grad, activated), grad_up + i, count);
+    if (out != nullptr) store(hn::Mul(activated, u), out + i, count);
   });
 }
 
@@ -193,12 +261,76 @@ void adamw(const AdamWStep& step, const float* grads, float* first_moment, float
   });
 }
 
+void activate(ops::Activation activation, float sharpness, const float* x, float* out, int64_t n) {
+  for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
+    const Vec value = load(x + i, count);
+    store(hn::Mul(value, gate_of(activation, hn::Mul(value, splat(sharpness))).share), out + i, count);
+  });
+}
+
+void activate_backward(ops::Activation activation, const float* x, const float* grad_out, float* grad_x,
+                       int64_t n) {
+  for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
+    const Vec value = load(x + i, count);
+    const Gate at = gate_of(activation, value);
+    store(hn::Mul(load(grad_out + i, count), hn::MulAdd(value, at.slope, at.share)), grad_x + i, count);
+  });
+}
+
+RowNorm find_norm(ops::Norm kind, const float* x, float epsilon, int64_t n) {
+  if (kind == ops::Norm::kNone) return {};
+  if (kind == ops::Norm::kRms) return {0, inverse_rms(x, epsilon, n)};
+  Vec sum = splat(0), squares = splat(0);
+  for_each_vector(
+      n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA { sum = hn::Add(sum, load(x + i, count)); });
+  const float mean = sum_of_lanes(sum) / static_cast<float>(n);
+  for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
+    const Vec centred = hn::IfThenElseZero(hn::FirstN(kTag, count), hn::Sub(load(x + i, count), splat(mean)));
+    squares = hn::MulAdd(centred, centred, squares);
+  });
+  return {mean, 1 / std::sqrt(sum_of_lanes(squares) / static_cast<float>(n) + epsilon)};
+}
+
+HWY_INLINE Vec load_normed(const float* x, RowNorm norm, int64_t count) {
+  return hn::Mul(hn::Sub(load(x, count), splat(norm.mean)), splat(norm.inverse));
+}
+
+void modulate(const float* x, RowNorm norm, const float* gain, const float* offset, float* out, int64_t n) {
+  for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
+    store(hn::MulAdd(load_normed(x + i, norm, count), load(gain + i, count), load(offset + i, count)),
+          out + i, count);
+  });
+}
+
+// With g = gain * grad_out and y = norm(x), the gradient is inverse * (g - y * mean(g * y) - mean(g)). The
+// last term is LayerNorm's alone.
+void modulate_backward(ops::Norm kind, const float* x, RowNorm norm, const float* gain, const float* grad_out,
+                       float* grad_x, int64_t n) {
+  multiply(gain, grad_out, grad_x, n);
+  if (kind == ops::Norm::kNone) return;
+  Vec sum = splat(0), products = splat(0);
+  for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
+    const Vec g = load(grad_x + i, count);
+    sum = hn::Add(sum, g);
+    products = hn::MulAdd(g, load_normed(x + i, norm, count), products);
+  });
+  const Vec mean = splat(kind == ops::Norm::kLayer ? sum_of_lanes(sum) / static_cast<float>(n) : 0);
+  const Vec along = splat(sum_of_lanes(products) / static_cast<float>(n));
+  for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
+    const Vec across = hn::NegMulAdd(load_normed(x + i, norm, count), along, load(grad_x + i, count));
+    store(hn::Mul(hn::Sub(across, mean), splat(norm.inverse)), grad_x + i, count);
+  });
+}
+
 }  // namespace
 
 const RowKernels* target_row_kernels() {
   static constexpr RowKernels kKernels{.widen = widen,
                                        .add = add,
+                                       .multiply = multiply,
                                        .scale = scale,
+                                       .soft_cap = soft_cap,
+                                       .all_finite = all_finite,
                                        .max = max,
                                        .exp = exp,
                                        .dot = dot,
@@ -208,7 +340,12 @@ const RowKernels* target_row_kernels() {
                                        .rope = rope,
                                        .swiglu = swiglu,
                                        .swiglu_backward = swiglu_backward,
-                                       .adamw = adamw};
+                                       .adamw = adamw,
+                                       .activate = activate,
+                                       .activate_backward = activate_backward,
+                                       .find_norm = find_norm,
+                                       .modulate = modulate,
+                                       .modulate_backward = modulate_backward};
   return &kKernels;
 }
 

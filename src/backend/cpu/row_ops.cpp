@@ -5,37 +5,16 @@
 #include "backend/cpu/cpu_ops.h"
 #include "backend/cpu/decode.h"
 #include "backend/cpu/row_kernels.h"
+#include "backend/cpu/rows.h"
 #include "backend/moment_code.h"
-#include "base/error.h"
 #include "base/integers.h"
 
 // The ops that work a row at a time.
 namespace temper::cpu {
 namespace {
 
-// Elements in a task: a few microseconds of work.
-constexpr int64_t kTaskElements = 16384;
 // Long sums add this many terms in f32, and those sums in f64.
 constexpr int64_t kSumLength = 1024;
-
-template <class Visit>
-void for_each_row(Context& context, const Tensor& shape, const Visit& visit) {
-  const int64_t step = ceil_div(kTaskElements, shape.cols);
-  context.pool.for_each(ceil_div(shape.rows, step), [&](int64_t index, int) {
-    for (int64_t row = index * step; row < std::min(shape.rows, (index + 1) * step); ++row) visit(row);
-  });
-}
-
-// Calls visit(row, first column, count). Long rows are divided too, since all parameters together are one.
-template <class Visit>
-void for_each_span(Context& context, const Tensor& shape, const Visit& visit) {
-  const int64_t spans = ceil_div(shape.cols, kTaskElements);
-  if (spans == 1) return for_each_row(context, shape, [&](int64_t row) { visit(row, 0, shape.cols); });
-  context.pool.for_each(shape.rows * spans, [&](int64_t index, int) {
-    const int64_t col = index % spans * kTaskElements;
-    visit(index / spans, col, std::min(kTaskElements, shape.cols - col));
-  });
-}
 
 template <class PartialSum>
 double long_sum(Range range, const PartialSum& partial_sum) {
@@ -43,15 +22,6 @@ double long_sum(Range range, const PartialSum& partial_sum) {
   for (int64_t at = range.begin; at < range.end; at += kSumLength)
     sum += partial_sum(at, std::min(kSumLength, range.end - at));
   return sum;
-}
-
-const int32_t* checked_indices(const char* what, const Tensor& indices, int64_t limit) {
-  const int32_t* const values = integers(indices);
-  for (int64_t i = 0; i < indices.cols; ++i) {
-    if (values[i] < 0 || values[i] >= limit)
-      fail("{}[{}] is {}, wanted 0 to {}", what, i, values[i], limit - 1);
-  }
-  return values;
 }
 
 // One block of an 8-bit moment, in f32 while it is updated.
@@ -97,6 +67,37 @@ void update_with_coded_moments(const ops::AdamW& op, const AdamWStep& step, Rang
   }
 }
 
+// The gradient needs the cap's slope beside each probability, so the logits are capped a part at a time.
+void capped_cross_entropy(const ops::CrossEntropy& op, int64_t row, int64_t label) {
+  const RowKernels& kernels = row_kernels();
+  const int64_t vocabulary = op.logits.cols;
+  float* const logits = floats(op.logits, row);
+  std::array<float, 2> ends{kernels.max(logits, vocabulary), logits[label]}, end_slopes;
+  kernels.soft_cap(ends.data(), op.soft_cap, ends.data(), end_slopes.data(), ends.size());
+  const float maximum = ends[0];
+  float label_term = 0;
+  std::array<float, kSumLength> terms, slopes;
+  const double sum = long_sum({0, vocabulary}, [&](int64_t at, int64_t count) {
+    kernels.soft_cap(logits + at, op.soft_cap, terms.data(), slopes.data(), count);
+    const float part = kernels.exp(terms.data(), maximum, terms.data(), count);
+    if (label >= at && label < at + count) label_term = terms[label - at];
+    if (op.gradient_scales) kernels.multiply(terms.data(), slopes.data(), logits + at, count);
+    return part;
+  });
+  *floats(op.losses, 0, row) = static_cast<float>(double{maximum} - ends[1] + std::log(sum));
+  if (!op.gradient_scales) return;
+  const float gradient_scale = *floats(op.gradient_scales, 0, row);
+  kernels.scale(logits, static_cast<float>(gradient_scale / sum), vocabulary);
+  logits[label] = static_cast<float>(gradient_scale * (label_term / sum - 1) * end_slopes[1]);
+}
+
+// MurmurHash3's finaliser.
+constexpr uint32_t mix(uint32_t bits) {
+  bits = (bits ^ bits >> 16) * 0x85ebca6bU;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35U;
+  return bits ^ bits >> 16;
+}
+
 }  // namespace
 
 void run(const ops::Copy& op, Context& context) {
@@ -128,7 +129,11 @@ void run(const ops::GatherRows& op, Context& context) {
   const int32_t* const index = checked_indices("gather_rows: index", op.index, op.table.rows);
   const Matrix table = Matrix::of(op.table);
   for_each_row(context, op.out, [&](int64_t row) {
-    kernels.widen(table.type, table.address(index[row]), floats(op.out, row), table.cols);
+    if (is_quantized(table.type)) {
+      decode(table.slice_rows(index[row], 1), floats(op.out, row));
+    } else {
+      kernels.widen(table.type, table.address(index[row]), floats(op.out, row), table.cols);
+    }
   });
 }
 
@@ -165,6 +170,51 @@ void run(const ops::RmsNormBackward& op, Context& context) {
   });
 }
 
+void run(const ops::HeadNorm& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  const int64_t size = op.weight.cols;
+  for_each_row(context, op.x, [&](int64_t row) {
+    for (int64_t col = 0; col < op.x.cols; col += size)
+      kernels.rms_norm(floats(op.x, row, col), floats(op.weight), op.epsilon, floats(op.out, row, col), size);
+  });
+}
+
+void run(const ops::HeadNormBackward& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  const int64_t size = op.weight.cols;
+  for_each_row(context, op.x, [&](int64_t row) {
+    for (int64_t col = 0; col < op.x.cols; col += size) {
+      kernels.rms_norm_backward(floats(op.x, row, col), floats(op.weight), floats(op.grad_out, row, col),
+                                op.epsilon, floats(op.grad_x, row, col), size);
+    }
+  });
+}
+
+void run(const ops::Adjust& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  for_each_span(context, op.x, [&](int64_t row, int64_t col, int64_t count) {
+    float* const x = floats(op.x, row, col);
+    if (op.scale != 1) kernels.scale(x, op.scale, count);
+    if (op.bias) kernels.add(x, floats(op.bias, 0, col), x, count);
+    if (op.soft_cap > 0) kernels.soft_cap(x, op.soft_cap, x, nullptr, count);
+  });
+}
+
+void run(const ops::Dropout& op, Context& context) {
+  const auto threshold = static_cast<uint64_t>(std::ceil(op.probability * 0x1p32));
+  const std::array<float, 2> factors{
+      0, 1 / (1 - op.probability)};  // looked up, as a branch would be mispredicted
+  for_each_row(context, op.x, [&](int64_t row) {
+    const uint32_t key = mix(static_cast<uint32_t>(integers(op.keys)[row]) + mix(op.stream));
+    const float* const x = floats(op.x, row);
+    float* const out = floats(op.out, row);
+    for (int64_t col = 0; col < op.x.cols; ++col) {
+      const bool is_kept = mix(key + static_cast<uint32_t>(col)) >= threshold;
+      out[col] = x[col] * factors[is_kept] + (op.accumulate ? out[col] : 0);
+    }
+  });
+}
+
 void run(const ops::Rope& op, Context& context) {
   const RowKernels& kernels = row_kernels();
   const int32_t* const positions = checked_indices("rope: positions", op.positions, op.table.rows);
@@ -175,7 +225,7 @@ void run(const ops::Rope& op, Context& context) {
 void run(const ops::SwiGlu& op, Context& context) {
   const RowKernels& kernels = row_kernels();
   for_each_row(context, op.out, [&](int64_t row) {
-    kernels.swiglu(floats(op.gate, row), floats(op.up, row), floats(op.out, row), op.out.cols);
+    kernels.swiglu(op.activation, floats(op.gate, row), floats(op.up, row), floats(op.out, row), op.out.cols);
   });
   if (op.of_out.a) run_rider(op.of_out, op.out, context);
 }
@@ -184,7 +234,7 @@ void run(const ops::SwiGluBackward& op, Context& context) {
   if (op.of_out.u) return run_with_riders(op, context);
   const RowKernels& kernels = row_kernels();
   for_each_row(context, op.gate, [&](int64_t row) {
-    kernels.swiglu_backward(floats(op.gate, row), floats(op.up, row), floats(op.grad_out, row),
+    kernels.swiglu_backward(op.activation, floats(op.gate, row), floats(op.up, row), floats(op.grad_out, row),
                             floats(op.grad_gate, row), floats(op.grad_up, row), nullptr, op.gate.cols);
   });
 }
@@ -194,6 +244,7 @@ void run(const ops::CrossEntropy& op, Context& context) {
   const int64_t vocabulary = op.logits.cols;
   const int32_t* const labels = checked_indices("cross_entropy: labels", op.labels, vocabulary);
   for_each_row(context, op.logits, [&](int64_t row) {
+    if (op.soft_cap > 0) return capped_cross_entropy(op, row, labels[row]);
     float* const logits = floats(op.logits, row);
     const float maximum = kernels.max(logits, vocabulary);
     const double margin = double{maximum} - logits[labels[row]];

@@ -17,6 +17,12 @@ namespace {
 using Kernels = std::vector<gpu::KernelSpec>;
 using Fault = SelfCheck::Fault;
 
+// Whether the CPU would be too slow to take the op unasked. It works on copies of all the operands, which for
+// StoreKeys include the whole cache.
+bool is_heavy(std::string_view op) {
+  return op == "matmul" || op == "project" || op == "store_keys" || op.find("attention") != op.npos;
+}
+
 // Takes the scratch that an op's portable kernels would, and lists them, but has nothing built or timed.
 class Understudy final : public gpu::Queue {
  public:
@@ -111,7 +117,7 @@ class CheckedGpu final : public LibraryGpu {
   Route choose_route(const Kernels& kernels, const Trial& trial) {
     const Fault fault = find_fault(kernels, trial, plain_tiles());
     if (!fault) return Route::kAsPlanned;
-    const bool heavy = trial.op == "matmul" || trial.op.starts_with("attention");
+    const bool heavy = is_heavy(trial.op);
     const bool tiled = std::any_of(kernels.begin(), kernels.end(),
                                    [](const auto& kernel) { return gpu::uses_tiles(kernel.file); });
     const bool plain = tiled && !plain_tiles() && !find_fault(kernels, trial, true);

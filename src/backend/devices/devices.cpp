@@ -3,36 +3,17 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <tuple>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/checked_gpu.h"
 #include "backend/devices/library_gpu.h"
-#include "backend/gpu/cuda/cuda.h"
-#include "backend/gpu/cuda/libraries.h"
-#include "backend/gpu/hip/hip.h"
-#include "backend/gpu/metal/metal.h"
+#include "backend/devices/vendors.h"
 #include "base/error.h"
 #include "base/log.h"
 
 namespace temper {
 namespace {
-
-struct Vendor {
-  std::string_view name;
-  gpu::Survey (*survey)();
-  std::unique_ptr<gpu::Driver> (*open)(int index);
-  gpu::Libraries (*open_libraries)(gpu::Driver&) = nullptr;
-};
-
-constexpr std::array kVendors{
-    Vendor{"cuda", gpu::cuda::survey, gpu::cuda::open, gpu::cuda::open_libraries},
-    Vendor{"rocm", gpu::hip::survey, gpu::hip::open},
-    Vendor{"metal", gpu::metal::survey, gpu::metal::open},
-};
-
-std::string backend_of(const std::string& device) { return device.substr(0, device.find(':')); }
 
 bool allows(const std::string& device, const std::string& backend) {
   return device == "auto" || backend_of(device) == backend;
@@ -75,7 +56,7 @@ bool is_device_name(const std::string& device) {
 
 std::vector<BackendSurvey> survey_backends(const std::string& device) {
   std::vector<BackendSurvey> backends;
-  for (const Vendor& vendor : kVendors) {
+  for (const Vendor& vendor : vendors()) {
     const std::string name(vendor.name);
     if (allows(device, name)) backends.push_back({name, vendor.survey()});
   }
@@ -114,13 +95,8 @@ std::unique_ptr<Backend> open_device(const DeviceOptions& options) {
   inform("Device: {} ({}, {}){}{}", device.id, device.name, format_bytes(device.memory_bytes),
          reason.empty() ? "" : ": ", reason);
 
-  const std::string backend = backend_of(device.id);
-  for (const Vendor& vendor : kVendors) {
-    if (vendor.name != backend) continue;
-    const int index = device.id == backend ? 0 : std::stoi(device.id.substr(backend.size() + 1));
-    return open_gpu(vendor, index, options);
-  }
-  return open_cpu(options.threads);
+  const Vendor* vendor = vendor_of(device.id);
+  return vendor != nullptr ? open_gpu(*vendor, index_of(device.id), options) : open_cpu(options.threads);
 }
 
 }  // namespace temper

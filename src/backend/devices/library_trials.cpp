@@ -22,15 +22,19 @@ void add_plain_product(std::vector<OpCase>& all, const ops::Matmul& op) {
                                .addend = addend});
 }
 
-// Libraries have other kernels where no heads are grouped, and where all segments are full.
+// Libraries have other kernels where no heads are grouped, where all segments are full, and for a single long
+// segment with no mask.
 void add_attention_forms(std::vector<OpCase>& all, const ops::Attention& op, bool backward) {
   if (!op.segments) return;
   const int64_t kv_heads = op.heads() == op.kv_heads() ? 2 : 1;
-  const auto add = [&](std::string_view kind, std::vector<int32_t> lengths) {
-    cases::add(all,
-               fmt::format("attention{}/{}_{}_{}", backward ? "_backward" : "", op.head_size, kv_heads, kind),
-               cases::SegmentsCase{std::move(lengths), 2, kv_heads, op.head_size, 128, backward});
+  const auto add = [&](std::string_view kind, std::vector<int32_t> lengths, int64_t longest = 128) {
+    cases::add(
+        all,
+        fmt::format("attention{}/{}_{}_{}{}", backward ? "_backward" : "", op.head_size, kv_heads, kind,
+                    op.causal ? "" : "_non_causal"),
+        cases::SegmentsCase{std::move(lengths), 2, kv_heads, op.head_size, longest, backward, 0, op.causal});
   };
+  if (!op.causal && op.segments.cols == 2) add("single", {140}, 2048);
   if (kv_heads == 2) add("ungrouped", {33, 70, 0});
   if (op.q.rows == (op.segments.cols - 1) * op.longest) add("full", {128, 128});
 }

@@ -3,6 +3,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/gpu/kernel_cache.h"
 #include "base/error.h"
+#include "base/file_lock.h"
 
 namespace temper {
 namespace {
@@ -19,6 +20,16 @@ std::string key_of(const std::string& identity, const OpCase& each) {
   return gpu::cache_key({identity, each.name}) + ".verdict";
 }
 
+// Without it, the mark of a check that another process is making would count as a crash.
+std::unique_ptr<FileLock> lock_verdict(const std::string& key) {
+  try {
+    return std::make_unique<FileLock>(gpu::cache_folder() / (key + ".lock"));
+  } catch (const Error&) {
+    return nullptr;  // the cache cannot be written, which write_cached reports, or its file system has no
+                     // locks
+  }
+}
+
 }  // namespace
 
 bool SelfCheck::is_open(const std::string& identity, const OpCase& each) {
@@ -30,6 +41,8 @@ SelfCheck::Fault SelfCheck::find_fault(const std::string& identity, const Cases&
                                        bool trust_passes) {
   for (const auto& [name, each] : cases) {
     const std::string key = key_of(identity, each);
+    if (trust_passes && gpu::read_cached(key) == kPassed) continue;
+    const auto lock = lock_verdict(key);
     const std::string cached = gpu::read_cached(key).value_or("");
     if (cached == kPassed && trust_passes) continue;
     if (cached != kPassed && cached != kUntried && cached != kBegun) {

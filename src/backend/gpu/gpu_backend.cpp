@@ -7,6 +7,7 @@
 
 #include "backend/cpu/machine.h"
 #include "backend/cpu/thread_pool.h"
+#include "backend/gpu/gguf_planes.h"
 #include "backend/gpu/launchers/launcher.h"
 #include "base/error.h"
 #include "base/integers.h"
@@ -36,6 +37,7 @@ bool is_waiting(const BuiltKernel& kernel) { return !kernel.handle && kernel.dia
 // The bytes from `first` on of `matrix` as `like` lays it out, with zeros between the rows.
 void lay_out(const HostTensor& matrix, const Tensor& like, int64_t first, std::span<char> part) {
   const char* source = static_cast<const char*>(matrix.data);
+  if (is_gguf_type(like.type)) return blocks_to_planes(like.type, matrix.count(), source, first, part);
   if (is_quantized(like.type)) {
     std::memcpy(part.data(), source + first, part.size());
     return;
@@ -204,6 +206,12 @@ void GpuBackend::store_weight(const Tensor& to, const HostTensor& matrix) {
   if (!to.on_host) return gpu_->driver->load({to.buffer.get(), to.offset}, to.extent(), fill);
   wait_for_transfers();
   fill(0, {host_address(to), static_cast<size_t>(to.extent())});
+}
+
+void GpuBackend::restore_weight(const Tensor& from, void* bytes) {
+  if (!is_gguf_type(from.type)) return;
+  const std::string planes(static_cast<const char*>(bytes), from.extent());
+  planes_to_blocks(from.type, from.rows * from.cols, planes.data(), bytes);
 }
 
 std::shared_ptr<void> GpuBackend::allocate_host_buffer(int64_t bytes) {

@@ -82,6 +82,7 @@ class GpuBackend : public Backend {
   void write_bytes(void* buffer, int64_t offset, const void* from, int64_t bytes) override;
   void read_bytes(void* buffer, int64_t offset, void* to, int64_t bytes) override;
   void store_weight(const Tensor& to, const HostTensor& matrix) override;
+  void restore_weight(const Tensor& from, void* bytes) override;
   std::shared_ptr<void> allocate_host_buffer(int64_t bytes) override;
   void transfer(const Tensor& from, const Tensor& to) override;
   void join_transfers() override { gpu_->driver->finish_transfers(); }

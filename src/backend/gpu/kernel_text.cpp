@@ -11,6 +11,9 @@ namespace {
 
 constexpr std::string_view kCommon =
 #include "embedded/backend/gpu/kernels/common.h.inc"
+// It builds on common.h.
+#include "embedded/backend/gpu/kernels/activations.h.inc"
+#include "embedded/backend/gpu/kernels/image_params.h.inc"
 #include "embedded/backend/gpu/kernels/matrix_params.h.inc"
 #include "embedded/backend/gpu/kernels/params.h.inc"
     ;
@@ -24,20 +27,54 @@ constexpr std::string_view kCodes =
 #include "embedded/backend/gpu/kernels/codes.h.inc"
     ;
 
-// In the order of KernelFile.
+// In the order of KernelFile. Some share parts.
+// NOLINTBEGIN(readability-duplicate-include)
 constexpr std::array kFiles{
+#include "embedded/backend/gpu/kernels/activate.h.inc"
+    ,
 #include "embedded/backend/gpu/kernels/adamw.h.inc"
     ,
+#include "embedded/backend/gpu/kernels/adjust.h.inc"
+    ,
+#include "embedded/backend/gpu/kernels/attention_softmax.h.inc"
+// The order matters.
 #include "embedded/backend/gpu/kernels/attention.h.inc"
 #include "embedded/backend/gpu/kernels/attention_backward.h.inc"
+    ,
+#include "embedded/backend/gpu/kernels/attention_softmax.h.inc"
+#include "embedded/backend/gpu/kernels/cached_attention.h.inc"
     ,
 #include "embedded/backend/gpu/kernels/cross_entropy.h.inc"
     ,
 #include "embedded/backend/gpu/kernels/dequantize.h.inc"
     ,
+#include "embedded/backend/gpu/kernels/dropout.h.inc"
+    ,
+#include "embedded/backend/gpu/kernels/group_norm.h.inc"
+    ,
+#include "embedded/backend/gpu/kernels/heads.h.inc"
+    ,
 #include "embedded/backend/gpu/kernels/lora.h.inc"
     ,
 #include "embedded/backend/gpu/kernels/matmul.h.inc"
+    ,
+#include "embedded/backend/gpu/kernels/merge_splits.h.inc"
+    ,
+#include "embedded/backend/gpu/kernels/modulate.h.inc"
+    ,
+#include "embedded/backend/gpu/kernels/penalize.h.inc"
+    ,
+#include "embedded/backend/gpu/kernels/project_task.h.inc"
+// The order matters.
+#include "embedded/backend/gpu/kernels/project_lanes.h.inc"
+// The order matters.
+#include "embedded/backend/gpu/kernels/project.h.inc"
+    ,
+#include "embedded/backend/gpu/kernels/project_task.h.inc"
+// The order matters.
+#include "embedded/backend/gpu/kernels/project_tiles.h.inc"
+// The order matters.
+#include "embedded/backend/gpu/kernels/project.h.inc"
     ,
 #include "embedded/backend/gpu/kernels/rms_norm.h.inc"
     ,
@@ -45,10 +82,15 @@ constexpr std::array kFiles{
     ,
 #include "embedded/backend/gpu/kernels/rows.h.inc"
     ,
+#include "embedded/backend/gpu/kernels/sample.h.inc"
+    ,
+#include "embedded/backend/gpu/kernels/softmax.h.inc"
+    ,
 #include "embedded/backend/gpu/kernels/sum.h.inc"
     ,
 #include "embedded/backend/gpu/kernels/swiglu.h.inc"
 };
+// NOLINTEND(readability-duplicate-include)
 
 std::string_view type_in_kernels(DType type) {
   TEMPER_ASSERT(type != DType::kF16);
@@ -74,7 +116,8 @@ std::string entry_point(const KernelSpec& spec, std::string_view entry) {
 }  // namespace
 
 bool uses_tiles(KernelFile file) {
-  return file == KernelFile::kLora || file == KernelFile::kMatmul || file == KernelFile::kAttention;
+  return file == KernelFile::kLora || file == KernelFile::kMatmul || file == KernelFile::kAttention ||
+         file == KernelFile::kCachedAttention || file == KernelFile::kProjectOnTiles;
 }
 
 KernelText kernel_text(const KernelSpec& spec, const Chip& chip, const Prelude& prelude) {
@@ -89,7 +132,9 @@ KernelText kernel_text(const KernelSpec& spec, const Chip& chip, const Prelude& 
     source += spec.plain_tiles ? kPlainTiles : prelude.tiles;
     source += kBlocks;
   }
-  if (spec.file == KernelFile::kDequantize || spec.file == KernelFile::kMatmul) source += kCodes;
+  if (spec.file == KernelFile::kDequantize || spec.file == KernelFile::kMatmul ||
+      spec.file == KernelFile::kProject || spec.file == KernelFile::kProjectOnTiles)
+    source += kCodes;
   source += kFiles.at(static_cast<size_t>(spec.file));
   source +=
       fmt::format("#line 1 \"entry\"\nstatic_assert(sizeof(Shared) <= {}, \"too much group memory\");\n",

@@ -11,15 +11,28 @@ namespace temper::gpu {
 
 // A file of kernels/.
 enum class KernelFile {
+  kActivate,
   kAdamW,
+  kAdjust,
   kAttention,
+  kCachedAttention,
   kCrossEntropy,
   kDequantize,
+  kDropout,
+  kGroupNorm,
+  kHeads,
   kLora,
   kMatmul,
+  kMergeSplits,
+  kModulate,
+  kPenalize,
+  kProject,
+  kProjectOnTiles,
   kRmsNorm,
   kRope,
   kRows,
+  kSample,
+  kSoftmax,
   kSum,
   kSwiGlu
 };

@@ -23,8 +23,7 @@ void* address_of(BufferView view) { return static_cast<char*>(view.buffer) + vie
 struct ModuleDriver::Kernel {
   std::string binary;  // outlives the module, since HIP makes no copy of it
   std::shared_ptr<void> module;
-  void* function = nullptr;
-  unsigned group_bytes = 0;
+  Function function;
 };
 
 ModuleDriver::ModuleDriver(ModuleApi api, FoundDevice device)
@@ -93,9 +92,12 @@ void ModuleDriver::launch(void* handle, const Launch& launch) {
     addresses[i] = address_of(launch.buffers[i]);
     arguments[1 + i] = static_cast<void*>(&addresses[i]);
   }
-  api_.check(api_.launch(kernel.function, launch.grid.x, launch.grid.y, launch.grid.z, launch.threads, 1, 1,
-                         kernel.group_bytes, stream(), arguments.data(), nullptr),
-             "launch a kernel");
+  api_.check(start(kernel.function, launch, arguments.data()), "launch a kernel");
+}
+
+int ModuleDriver::start(const Function& function, const Launch& launch, void** arguments) {
+  return api_.launch(function.handle, launch.grid.x, launch.grid.y, launch.grid.z, launch.threads, 1, 1,
+                     function.group_bytes, stream(), arguments, nullptr);
 }
 
 void ModuleDriver::wait() {
@@ -173,8 +175,8 @@ std::shared_ptr<ModuleDriver::Kernel> ModuleDriver::load_kernel(std::string bina
   void* module = nullptr;
   api_.check(api_.current().load_module(&module, kernel->binary.data()), "load a kernel");
   kernel->module = {module, [this](void* released) { api_.settled().unload_module(released); }};
-  api_.check(api_.module_function(&kernel->function, module, entry.c_str()), "find a kernel");
-  kernel->group_bytes = dynamic_group_bytes(module, kernel->function);
+  api_.check(api_.module_function(&kernel->function.handle, module, entry.c_str()), "find a kernel");
+  ready(module, kernel->function);
   return kernel;
 }
 

@@ -48,9 +48,16 @@ class ModuleDriver : public Driver {
   void* stream() const;
 
  protected:
-  // Readies a kernel that has just been loaded, and gives the bytes of group memory that its launches ask
-  // for.
-  virtual unsigned dynamic_group_bytes(void* /*module*/, void* /*function*/) { return 0; }
+  struct Function {
+    void* handle = nullptr;
+    unsigned group_bytes = 0;   // that its launches ask for
+    bool starts_early = false;  // it waits by itself for the kernel before it
+  };
+
+  // Completes a function that has just been loaded.
+  virtual void ready(void* /*module*/, Function& /*function*/) {}
+  // Gives the vendor's status.
+  virtual int start(const Function& function, const Launch& launch, void** arguments);
   // Calls `work`, in which anything but a launch is an Error.
   void launches_only(const std::function<void()>& work);
 

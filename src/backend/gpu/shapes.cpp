@@ -112,6 +112,11 @@ AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass p
 
 // Fewer waves share each streamed row among fewer owned ones, but that is better than reading those again.
 AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t head_size, bool plain_tiles) {
+  // NVIDIA has room to park most of the largest heads, in 85 KB. On an H100 that halves the backward pass.
+  if (chip.family == Family::kNvidia && !plain_tiles && pass != AttentionPass::kForward && head_size > 192) {
+    const int head_tiles = static_cast<int>(ceil_div(head_size, 16));
+    return {4, 32, 1, pass == AttentionPass::kGradQ ? head_tiles : (head_tiles + 1) / 2, 4, head_tiles - 4};
+  }
   for (const int waves : {4, 2}) {
     const AttentionShape shape = attention_shape_with(waves, chip, pass, head_size, plain_tiles);
     if (int64_t{16} * (shape.held_tiles + shape.parked_tiles) >= head_size) return shape;

@@ -86,7 +86,7 @@ class Trial final : public Queue {
 };
 
 std::string name_of_choice(ops::Layout layout, DType weight) {
-  return fmt::format("matmul {} {}-bit", layout == ops::Layout::kNT ? "NT" : "NN", weight_bits(weight));
+  return fmt::format("matmul {} type {}", layout == ops::Layout::kNT ? "NT" : "NN", weight_type(weight));
 }
 
 struct Contest {
@@ -130,8 +130,8 @@ void build_all(Gpu& gpu, const std::vector<Contest>& contests) {
   for (size_t i = 0; i < built.size(); ++i) *wanted[i] = std::move(built[i]);
 }
 
-// Random bf16 of magnitudes from 1/2 to 1. Read as f32 they are the same, so they also make a quantised
-// matrix.
+// Random bf16 of magnitudes from 1/2 to 1. Read as f32 they are the same, and as f16 below 2, so they also
+// make a quantised matrix.
 std::shared_ptr<void> random_factors(Driver& driver, int64_t count) {
   std::vector<uint16_t> values(std::min<int64_t>(count, (1 << 19) + 8));
   std::minstd_rand random(1);

@@ -8,8 +8,6 @@
 namespace temper::jinja {
 namespace {
 
-using Kind = Expression::Kind;
-
 struct Infix {
   std::string_view symbol;
   Operator op;
@@ -74,18 +72,18 @@ void ExpressionParser::refuse_expected(std::string_view wanted) const {
   refuse(fmt::format("expected {}, found '{}'", wanted, peek().text));
 }
 
-Expression* ExpressionParser::make(Kind kind, std::initializer_list<Expression*> operands) {
+Expression* ExpressionParser::make(Expression::Kind kind, std::initializer_list<Expression*> operands) {
   program_.expressions.push_back({kind, peek().line, operands});
   return &program_.expressions.back();
 }
 
 Expression* ExpressionParser::constant(const Value& value) {
-  Expression* result = make(Kind::kConstant);
+  Expression* result = make(Expression::Kind::kConstant);
   result->constant = value;
   return result;
 }
 
-Expression* ExpressionParser::named(Kind kind, std::initializer_list<Expression*> operands) {
+Expression* ExpressionParser::named(Expression::Kind kind, std::initializer_list<Expression*> operands) {
   Expression* result = make(kind, operands);
   result->name = expect(Token::Kind::kName, "a name").text;
   return result;
@@ -94,7 +92,7 @@ Expression* ExpressionParser::named(Kind kind, std::initializer_list<Expression*
 Expression* ExpressionParser::parse_tuple(bool conditional) {
   Expression* first = conditional ? parse_expression() : parse_or();
   if (!at(",")) return first;
-  Expression* tuple = make(Kind::kTuple, {first});
+  Expression* tuple = make(Expression::Kind::kTuple, {first});
   while (accept(",") && !at(")") && peek().kind != Token::Kind::kTagEnd &&
          peek().kind != Token::Kind::kOutputEnd) {
     tuple->operands.push_back(conditional ? parse_expression() : parse_or());
@@ -108,7 +106,7 @@ Expression* ExpressionParser::parse_expression() {
     while (accept("if")) {
       Expression* condition = parse_or();
       Expression* otherwise = accept("else") ? parse_expression() : constant(Undefined{});
-      result = make(Kind::kConditional, {condition, result, otherwise});
+      result = make(Expression::Kind::kConditional, {condition, result, otherwise});
     }
     return result;
   });
@@ -116,26 +114,26 @@ Expression* ExpressionParser::parse_expression() {
 
 Expression* ExpressionParser::parse_or() {
   Expression* left = parse_and();
-  while (accept("or")) left = make(Kind::kOr, {left, parse_and()});
+  while (accept("or")) left = make(Expression::Kind::kOr, {left, parse_and()});
   return left;
 }
 
 Expression* ExpressionParser::parse_and() {
   Expression* left = parse_not();
-  while (accept("and")) left = make(Kind::kAnd, {left, parse_not()});
+  while (accept("and")) left = make(Expression::Kind::kAnd, {left, parse_not()});
   return left;
 }
 
 Expression* ExpressionParser::parse_not() {
   if (!accept("not")) return parse_comparison();
-  return make(Kind::kNot, {nested([&] { return parse_not(); })});
+  return make(Expression::Kind::kNot, {nested([&] { return parse_not(); })});
 }
 
 Expression* ExpressionParser::parse_comparison() {
   Expression* first = parse_binary(1);
   Expression* chain = nullptr;
   while (const Infix* infix = find_infix(peek())) {
-    if (!chain) chain = make(Kind::kComparison, {first});
+    if (!chain) chain = make(Expression::Kind::kComparison, {first});
     if (next().text == "not") expect("in");
     chain->operators.push_back(infix->op);
     chain->operands.push_back(parse_binary(1));
@@ -146,7 +144,7 @@ Expression* ExpressionParser::parse_comparison() {
 Expression* ExpressionParser::parse_binary(int precedence) {
   Expression* left = parse_filters(parse_unary());
   for (const Infix* infix = nullptr; (infix = find_infix(peek())) && infix->precedence >= precedence;) {
-    left = make(Kind::kBinary, {left});
+    left = make(Expression::Kind::kBinary, {left});
     next();
     left->operators = {infix->op};
     left->operands.push_back(parse_binary(infix->precedence + 1));
@@ -156,7 +154,8 @@ Expression* ExpressionParser::parse_binary(int precedence) {
 
 Expression* ExpressionParser::parse_unary() {
   if (!at("-") && !at("+")) return parse_postfix(parse_primary());
-  const Kind kind = next().text == "-" ? Kind::kNegative : Kind::kPositive;
+  const Expression::Kind kind =
+      next().text == "-" ? Expression::Kind::kNegative : Expression::Kind::kPositive;
   return make(kind, {nested([&] { return parse_unary(); })});
 }
 
@@ -167,7 +166,7 @@ Expression* ExpressionParser::parse_filters(Expression* input) {
     } else if (accept("is")) {
       input = parse_test(input);
     } else if (at("(")) {
-      input = parse_arguments(make(Kind::kCall, {input}));
+      input = parse_arguments(make(Expression::Kind::kCall, {input}));
     } else {
       return input;
     }
@@ -175,14 +174,14 @@ Expression* ExpressionParser::parse_filters(Expression* input) {
 }
 
 Expression* ExpressionParser::parse_filter(Expression* input) {
-  Expression* filter = named(Kind::kFilter, {input});
+  Expression* filter = named(Expression::Kind::kFilter, {input});
   filter->builtin = find_filter(filter->name);
   return at("(") ? parse_arguments(filter) : filter;
 }
 
 Expression* ExpressionParser::parse_test(Expression* input) {
   const bool negated = accept("not");
-  Expression* test = named(Kind::kTest, {input});
+  Expression* test = named(Expression::Kind::kTest, {input});
   test->builtin = find_test(test->name);
   const Token::Kind kind = peek().kind;
   const bool has_bare_argument = kind == Token::Kind::kString || kind == Token::Kind::kInteger ||
@@ -193,7 +192,7 @@ Expression* ExpressionParser::parse_test(Expression* input) {
   } else if (has_bare_argument) {
     test->operands.push_back(parse_postfix(parse_primary()));
   }
-  return negated ? make(Kind::kNot, {test}) : test;
+  return negated ? make(Expression::Kind::kNot, {test}) : test;
 }
 
 Expression* ExpressionParser::parse_primary() {
@@ -205,10 +204,10 @@ Expression* ExpressionParser::parse_primary() {
     while (peek().kind == Token::Kind::kString) text += next().text;
     return constant(Str{text});
   }
-  if (accept("[")) return parse_collection(Kind::kList, "]");
-  if (accept("{")) return parse_collection(Kind::kDict, "}");
+  if (accept("[")) return parse_collection(Expression::Kind::kList, "]");
+  if (accept("{")) return parse_collection(Expression::Kind::kDict, "}");
   if (!accept("(")) refuse_expected("an expression");
-  Expression* inner = at(")") ? make(Kind::kTuple) : parse_tuple();
+  Expression* inner = at(")") ? make(Expression::Kind::kTuple) : parse_tuple();
   expect(")");
   return inner;
 }
@@ -217,7 +216,7 @@ Expression* ExpressionParser::parse_name() {
   if (accept("true") || accept("True")) return constant(true);
   if (accept("false") || accept("False")) return constant(false);
   if (accept("none") || accept("None")) return constant(None{});
-  Expression* variable = named(Kind::kVariable);
+  Expression* variable = named(Expression::Kind::kVariable);
   frame_->mentions.push_back({variable, Frame::Use::kRead});
   return variable;
 }
@@ -233,11 +232,11 @@ Expression* ExpressionParser::parse_number() {
   return constant(number);
 }
 
-Expression* ExpressionParser::parse_collection(Kind kind, std::string_view close) {
+Expression* ExpressionParser::parse_collection(Expression::Kind kind, std::string_view close) {
   Expression* collection = make(kind);
   while (!at(close)) {
     collection->operands.push_back(parse_expression());
-    if (kind == Kind::kDict) {
+    if (kind == Expression::Kind::kDict) {
       expect(":");
       collection->operands.push_back(parse_expression());
     }
@@ -250,13 +249,13 @@ Expression* ExpressionParser::parse_collection(Kind kind, std::string_view close
 Expression* ExpressionParser::parse_postfix(Expression* object) {
   while (true) {
     if (accept(".")) {
-      object = peek().kind == Token::Kind::kInteger ? make(Kind::kItem, {object, parse_number()})
-                                                    : named(Kind::kAttribute, {object});
+      object = peek().kind == Token::Kind::kInteger ? make(Expression::Kind::kItem, {object, parse_number()})
+                                                    : named(Expression::Kind::kAttribute, {object});
     } else if (accept("[")) {
       object = parse_subscript(object);
       expect("]");
     } else if (at("(")) {
-      object = parse_arguments(make(Kind::kCall, {object}));
+      object = parse_arguments(make(Expression::Kind::kCall, {object}));
     } else {
       return object;
     }
@@ -266,9 +265,10 @@ Expression* ExpressionParser::parse_postfix(Expression* object) {
 Expression* ExpressionParser::parse_subscript(Expression* object) {
   const auto parse_bound = [&] { return at(":") || at("]") ? constant(None{}) : parse_expression(); };
   Expression* start = at(":") ? constant(None{}) : parse_expression();
-  if (!accept(":")) return make(Kind::kItem, {object, start});
+  if (!accept(":")) return make(Expression::Kind::kItem, {object, start});
   Expression* stop = parse_bound();
-  return make(Kind::kSlice, {object, start, stop, accept(":") ? parse_bound() : constant(None{})});
+  return make(Expression::Kind::kSlice,
+              {object, start, stop, accept(":") ? parse_bound() : constant(None{})});
 }
 
 Expression* ExpressionParser::parse_arguments(Expression* call) {

@@ -8,8 +8,6 @@
 namespace temper::jinja {
 namespace {
 
-using Kind = Token::Kind;
-
 constexpr size_t kMaxMessageChars = 500;
 constexpr std::string_view kDigits = "0123456789";
 
@@ -35,7 +33,7 @@ class Lexer {
       read_text(std::min(open, source_.size()));
       if (open != kNotFound) read_tag();
     }
-    add(Kind::kEnd, "");
+    add(Token::Kind::kEnd, "");
     return std::move(tokens_);
   }
 
@@ -45,7 +43,7 @@ class Lexer {
     return at < source_.size() && chars.find(source_[at]) != kNotFound;
   }
   bool has(size_t at, std::string_view text) const { return source_.substr(at).starts_with(text); }
-  void add(Kind kind, std::string_view text) { tokens_.push_back({kind, line_, std::string(text)}); }
+  void add(Token::Kind kind, std::string_view text) { tokens_.push_back({kind, line_, std::string(text)}); }
   void move_to(size_t at) {
     line_ += static_cast<int>(std::count(source_.begin() + at_, source_.begin() + at, '\n'));
     at_ = at;
@@ -71,7 +69,7 @@ class Lexer {
       const bool starts_line = line_start > 0 || at_ == 0 || source_[at_ - 1] == '\n';
       if (starts_line && skip_spaces(text, line_start) == text.size()) text = text.substr(0, line_start);
     }
-    if (!text.empty()) add(Kind::kText, text);
+    if (!text.empty()) add(Token::Kind::kText, text);
     move_to(open);
   }
 
@@ -123,7 +121,7 @@ class Lexer {
   void read_code(bool is_tag) {
     const std::string_view close = is_tag ? "%}" : "}}";
     const int first_line = line_;
-    add(is_tag ? Kind::kTagBegin : Kind::kOutputBegin, source_.substr(at_, 2));
+    add(is_tag ? Token::Kind::kTagBegin : Token::Kind::kOutputBegin, source_.substr(at_, 2));
     move_to(after_opening(at_));
     int open_braces = 0;  // `}}` may also close two dicts
     while (true) {
@@ -131,7 +129,7 @@ class Lexer {
       if (at_ == source_.size())
         fail_at(name_, first_line, fmt::format("the tag has no closing '{}'", close));
       if (const std::optional<size_t> end = after_closing(at_, close); end && open_braces <= 0) {
-        add(is_tag ? Kind::kTagEnd : Kind::kOutputEnd, close);
+        add(is_tag ? Token::Kind::kTagEnd : Token::Kind::kOutputEnd, close);
         move_to(*end);
         return;
       }
@@ -140,7 +138,7 @@ class Lexer {
     }
   }
 
-  void take(Kind kind, size_t end) {
+  void take(Token::Kind kind, size_t end) {
     add(kind, source_.substr(at_, end - at_));
     at_ = end;
   }
@@ -157,11 +155,11 @@ class Lexer {
   void read_token() {
     if (is_one_of(at_, kDigits)) return read_number();
     if (is_one_of(at_, "'\"")) return read_string();
-    if (const size_t end = end_of_name(at_); end > at_) return take(Kind::kName, end);
+    if (const size_t end = end_of_name(at_); end > at_) return take(Token::Kind::kName, end);
     for (const std::string_view symbol : {"//", "**", "==", "!=", "<=", ">="}) {
-      if (has(at_, symbol)) return take(Kind::kSymbol, at_ + 2);
+      if (has(at_, symbol)) return take(Token::Kind::kSymbol, at_ + 2);
     }
-    if (is_one_of(at_, "+-*/%~[](){}<>=.:|,")) return take(Kind::kSymbol, at_ + 1);
+    if (is_one_of(at_, "+-*/%~[](){}<>=.:|,")) return take(Token::Kind::kSymbol, at_ + 1);
     refuse(fmt::format("unexpected character '{}'", source_.substr(at_, char_at(source_, at_).size)));
   }
 
@@ -179,7 +177,7 @@ class Lexer {
       if (is_one_of(end, "eE") && is_one_of(exponent, kDigits)) end = end_of_digits(exponent);
     }
     if (has(at_, "0") && is_one_of(at_ + 1, "bBoOxX")) refuse("only decimal numbers are supported");
-    take(end == whole_end ? Kind::kInteger : Kind::kFloat, end);
+    take(end == whole_end ? Token::Kind::kInteger : Token::Kind::kFloat, end);
     std::erase(tokens_.back().text, '_');
   }
 
@@ -194,7 +192,7 @@ class Lexer {
         text += source_[at++];
       }
     }
-    add(Kind::kString, text);
+    add(Token::Kind::kString, text);
     move_to(at + 1);
   }
 

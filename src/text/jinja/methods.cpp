@@ -19,7 +19,7 @@ Value strip_method(const Call& call) {
 }
 
 template <Case kCase>
-Value in_case(const Call& call) {
+Value with_case(const Call& call) {
   return change_case(call.arena, call.alone().as<Str>(), kCase);
 }
 
@@ -148,7 +148,7 @@ Value replace_method(const Call& call) {
                  count ? expect_integer(*count) : -1);
 }
 
-Value join(const Call& call) {
+Value join_with(const Call& call) {
   const List items = items_of(call.arena, *call.bind({"iterable"}, 1)[0]);
   call.arena.step(items.size());
   const Str& separator = plain_text_of(call);
@@ -241,15 +241,15 @@ constexpr NamedBuiltin kStringMethods[] = {
     {"rindex", find<true, true>},
     {"count", count_parts},
     {"replace", replace_method},
-    {"join", join},
+    {"join", join_with},
     {"format",
      [](const Call& call) -> Value {
        return format_braces(call.arena, text_of(call), call.positional, call.keywords);
      }},
-    {"lower", in_case<Case::kLower>},
-    {"upper", in_case<Case::kUpper>},
-    {"capitalize", in_case<Case::kCapitalize>},
-    {"title", in_case<Case::kTitle>},
+    {"lower", with_case<Case::kLower>},
+    {"upper", with_case<Case::kUpper>},
+    {"capitalize", with_case<Case::kCapitalize>},
+    {"title", with_case<Case::kTitle>},
     {"isspace", all_chars<is_space>},
     {"isalpha", all_chars<is_letter>},
     {"isdecimal", all_chars<is_decimal>},

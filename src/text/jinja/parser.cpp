@@ -6,7 +6,6 @@
 namespace temper::jinja {
 namespace {
 
-using Kind = Statement::Kind;
 using Use = Frame::Use;
 
 class Parser : ExpressionParser {
@@ -30,7 +29,8 @@ class Parser : ExpressionParser {
           std::any_of(ends.begin(), ends.end(), [&](std::string_view end) { return at(end); })) {
         break;
       }
-      Statement& statement = program_.statements.emplace_back(Statement{Kind::kOutput, token.line});
+      Statement& statement =
+          program_.statements.emplace_back(Statement{Statement::Kind::kOutput, token.line});
       if (token.kind == Token::Kind::kText) {
         statement.value = constant(Str{token.text});
       } else if (token.kind == Token::Kind::kOutputBegin) {
@@ -87,13 +87,13 @@ class Parser : ExpressionParser {
     if (accept("with")) return parse_with(statement);
     if (accept("filter")) return parse_block(statement, "endfilter");
     if (accept("generation")) {  // Transformers' mark for assistant text, which prints its body
-      statement.kind = Kind::kBlock;
+      statement.kind = Statement::Kind::kBlock;
       statement.value = make(Expression::Kind::kBlockText);
       return parse_last_branch(statement, new_frame(), "endgeneration", false);
     }
     if (at("break") || at("continue")) {
       if (!in_loop_) refuse(fmt::format("'{}' is outside a loop", peek().text));
-      statement.kind = next().text == "break" ? Kind::kBreak : Kind::kContinue;
+      statement.kind = next().text == "break" ? Statement::Kind::kBreak : Statement::Kind::kContinue;
       return;
     }
     if (peek().kind != Token::Kind::kName) refuse_expected("the name of a tag");
@@ -104,7 +104,7 @@ class Parser : ExpressionParser {
   }
 
   void parse_if(Statement& statement) {
-    statement.kind = Kind::kIf;
+    statement.kind = Statement::Kind::kIf;
     const bool outer = std::exchange(under_if_, true);
     do {
       const Expression* condition = parse_tuple(false);
@@ -162,7 +162,7 @@ class Parser : ExpressionParser {
   }
 
   void parse_for(Statement& statement) {
-    statement.kind = Kind::kFor;
+    statement.kind = Statement::Kind::kFor;
     Expression* target = parse_target(false);
     statement.target = target;
     Frame* body_frame = new_loop_frame(target, "loop");
@@ -187,7 +187,7 @@ class Parser : ExpressionParser {
     Expression* target = parse_target(true);
     statement.target = target;
     if (accept("=")) {
-      statement.kind = Kind::kSet;
+      statement.kind = Statement::Kind::kSet;
       statement.value = parse_tuple();
     } else {
       parse_block(statement, "endset");
@@ -196,7 +196,7 @@ class Parser : ExpressionParser {
   }
 
   void parse_block(Statement& statement, std::string_view end) {
-    statement.kind = Kind::kBlock;
+    statement.kind = Statement::Kind::kBlock;
     Frame* frame = new_frame();
     statement.value = in_frame(frame, [&] {
       Expression* text = make(Expression::Kind::kBlockText);
@@ -208,7 +208,7 @@ class Parser : ExpressionParser {
   }
 
   void parse_with(Statement& statement) {
-    statement.kind = Kind::kWith;
+    statement.kind = Statement::Kind::kWith;
     Expression* targets = make(Expression::Kind::kTuple);
     Expression* values = make(Expression::Kind::kTuple);
     while (peek().kind != Token::Kind::kTagEnd) {
@@ -225,7 +225,7 @@ class Parser : ExpressionParser {
   }
 
   void parse_macro(Statement& statement) {
-    statement.kind = Kind::kMacro;
+    statement.kind = Statement::Kind::kMacro;
     Expression* name = parse_variable();
     statement.target = name;
     mention_write(name);

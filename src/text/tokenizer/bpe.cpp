@@ -44,6 +44,21 @@ std::optional<int32_t> Bpe::find(const std::string& token) const {
   return found == vocabulary_.end() ? std::nullopt : std::optional(found->second);
 }
 
+bool Bpe::has_characters_of(std::string_view token) const {
+  for (size_t at = 0; at < token.size();) {
+    if (!characters_.contains(utf8::next(token, at))) return false;
+  }
+  return true;
+}
+
+std::vector<Bpe::ListedMerge> Bpe::merges() const {
+  std::vector<ListedMerge> list;
+  list.reserve(merges_.size());
+  for (const auto& [pair, merge] : merges_)
+    list.push_back({merge.rank, static_cast<int32_t>(pair >> 32), static_cast<int32_t>(pair), merge.id});
+  return list;
+}
+
 void Bpe::add_merge(const std::string& left, const std::string& right) {
   const auto id_of = [&](const std::string& token) {
     const auto id = find(token);
@@ -59,9 +74,9 @@ void Bpe::add_merge(const std::string& left, const std::string& right) {
 
 void Bpe::add_merges_into(const std::string& token, int32_t rank) {
   const int32_t id = vocabulary_.at(token);
+  if (!has_characters_of(token)) fail("the token {} has a character that is no token itself", quote(token));
   for (size_t at = 0; at < token.size();) {
-    if (!characters_.contains(utf8::next(token, at)))
-      fail("the token {} has a character that is no token itself", quote(token));
+    utf8::next(token, at);
     const std::optional<int32_t> left = at < token.size() ? find(token.substr(0, at)) : std::nullopt;
     if (const auto right = left ? find(token.substr(at)) : std::nullopt)
       merges_[pair_key(*left, *right)] = {rank, id};
@@ -92,9 +107,14 @@ bool Bpe::spell(std::string_view word, std::vector<Token>& tokens) const {
   const auto byte_id = [&](char byte) { return bytes_[static_cast<uint8_t>(byte)]; };
   for (size_t at = 0; at < word.size();) {
     const size_t begin = at;
-    if (const auto known = characters_.find(utf8::next(word, at)); known != characters_.end()) {
+    const auto character = characters_.find(utf8::next(word, at));
+    std::optional<int32_t> known =
+        character == characters_.end() ? std::nullopt : std::optional(character->second);
+    if (at == word.size() && !options_.word_suffix.empty())
+      known = find(std::string(word.substr(begin)) + options_.word_suffix);
+    if (known) {
       flush_unknown();
-      tokens.push_back({known->second, {begin, at}});
+      tokens.push_back({*known, {begin, at}});
     } else if (std::all_of(word.begin() + begin, word.begin() + at, byte_id)) {
       for (size_t i = begin; i < at; ++i) tokens.push_back({*byte_id(word[i]), {i, i + 1}});
     } else if (!options_.unknown_token) {

@@ -22,12 +22,17 @@ struct BpeOptions {
   bool fuse_unknown = false;   // a run of unknown characters gives one token
   bool byte_fallback = false;  // an unknown character is spelled in "<0xNN>" tokens
   bool ignore_merges = false;  // a word that is a token is never taken apart
+  std::string word_suffix;     // is part of a word's last character
 };
 
 // Byte-pair encoding of single words.
 class Bpe {
  public:
   using Vocabulary = std::unordered_map<std::string, int32_t>;
+
+  struct ListedMerge {
+    int32_t rank, left, right, id;
+  };
 
   Bpe() = default;
   Bpe(Vocabulary vocabulary, BpeOptions options);
@@ -38,7 +43,10 @@ class Bpe {
   void add_merges_into(const std::string& token, int32_t rank);
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
+  const BpeOptions& options() const { return options_; }
   std::optional<int32_t> find(const std::string& token) const;
+  bool has_characters_of(std::string_view token) const;  // each as a token
+  std::vector<ListedMerge> merges() const;               // in no order
 
   // Appends the word's tokens, with ranges within the word, in O(n log n). It never builds a token whose id
   // is set in `banned`, which may be null. Returns false if it left out a character that nothing can spell.

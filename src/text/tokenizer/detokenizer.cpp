@@ -21,14 +21,6 @@ std::string replace(std::string_view token, const Pattern& pattern, std::string_
   return result.append(token, done);
 }
 
-// The byte that a token such as "<0x0A>" stands for.
-std::optional<char> fallback_byte(std::string_view token) {
-  if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
-  uint8_t byte = 0;
-  if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
-  return static_cast<char>(byte);
-}
-
 // An added token need not be written in the byte alphabet, and then stands for itself.
 std::string spelled_bytes(std::string_view token) {
   std::string bytes;
@@ -41,6 +33,25 @@ std::string spelled_bytes(std::string_view token) {
 }
 
 }  // namespace
+
+std::optional<char> fallback_byte(std::string_view token) {
+  if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
+  uint8_t byte = 0;
+  if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
+  return static_cast<char>(byte);
+}
+
+std::string bytes_of_token(std::span<const DecodeStep> steps, std::string_view spelling) {
+  std::string token(spelling);
+  for (const DecodeStep& step : steps) {
+    if (step.kind == Kind::kByteLevel) return spelled_bytes(token);
+    if (const auto byte = fallback_byte(token); byte && step.kind == Kind::kByteFallback) return {*byte};
+    if (step.kind == Kind::kReplace || step.kind == Kind::kMetaspace)
+      token = replace(token, *step.pattern, step.content);
+    if (step.kind == Kind::kJoinWithSpaces) token.insert(0, 1, ' ');
+  }
+  return token;
+}
 
 Detokenizer::Detokenizer(std::span<const DecodeStep> steps, bool continues_text) {
   bool fused = false;

@@ -23,6 +23,12 @@ struct DecodeStep {
   bool fuses() const { return kind == Kind::kFuse || kind == Kind::kByteLevel; }
 };
 
+// The byte that a token such as "<0x0A>" stands for.
+std::optional<char> fallback_byte(std::string_view token);
+
+// What one token stands for in the middle of a text, which need not be whole characters.
+std::string bytes_of_token(std::span<const DecodeStep> steps, std::string_view spelling);
+
 // Runs the steps over tokens as they come, holding back only what later tokens could change. Whole texts are
 // decoded by it too, so streaming cannot give another result.
 class Detokenizer {

@@ -80,7 +80,7 @@ std::vector<ByteRange> find_matches(const pcre2_code* code, std::string_view tex
     const int status = pcre2_match(code, reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), at,
                                    PCRE2_NO_UTF_CHECK, match.get(), nullptr);
     if (status == PCRE2_ERROR_NOMATCH) break;
-    if (status < 0) fail("the tokenizer's regular expression gave up on this text: {}", reason_of(status));
+    if (status < 0) fail("a regular expression gave up on this text: {}", reason_of(status));
     const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match.get());
     if (bounds[0] < bounds[1] || found.empty() || found.back().end != bounds[1]) {
       found.emplace_back(bounds[0], bounds[1]);
@@ -107,9 +107,11 @@ Pattern Pattern::literal(std::string text) {
   return pattern;
 }
 
-Pattern Pattern::regex(std::string_view source) {
+Pattern Pattern::regex(std::string_view source) { return perl_regex(translate(source)); }
+
+Pattern Pattern::perl_regex(std::string_view source) {
   int error = 0;
-  Code code = compile(translate(source), error);
+  Code code = compile(source, error);
   if (!code) fail("cannot compile a regular expression: {}", reason_of(error));
   pcre2_jit_compile(code.get(), PCRE2_JIT_COMPLETE);  // where the system forbids it, PCRE2 interprets
   Pattern pattern;

@@ -16,6 +16,8 @@ class Pattern {
   static Pattern literal(std::string text);
   // `source` is in Oniguruma's syntax, as in tokenizer.json. What PCRE2 would read differently is refused.
   static Pattern regex(std::string_view source);
+  // `source` is in PCRE2's own syntax, which is also Python's.
+  static Pattern perl_regex(std::string_view source);
 
   // Left to right and not overlapping. A regular expression's matches may be empty.
   std::vector<ByteRange> find_all(std::string_view text) const;

@@ -43,7 +43,6 @@ void Tokenizer::set_spelling(int32_t id, std::string spelling) {
   if (id < 0 || id > kMaxTokenId) fail("expected token ids from 0 to {}, found {}", kMaxTokenId, id);
   if (id >= size()) {
     spellings_.resize(id + 1);
-    added_.resize(id + 1);
     special_.resize(id + 1);
   }
   spellings_[id] = std::move(spelling);
@@ -61,7 +60,7 @@ int32_t Tokenizer::add_token(AddedToken token) {
                              ? normalize(token.content, {0, token.content.size()}).bytes()
                              : token.content);
   set_spelling(token.id, text);
-  added_[token.id] = true;
+  added_[token.id] = token;
   if (token.special) mark_special(token.id);
   added_ids_[token.content] = token.id;
   (token.normalized ? normalized_finder_ : raw_finder_).add(text, token);
@@ -122,11 +121,27 @@ std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions&
   return tokens;
 }
 
-void Tokenizer::encode_words(TrackedText text, const EncodeOptions& options,
-                             std::vector<Token>& tokens) const {
+Words Tokenizer::split_words(TrackedText text) const {
   const ByteRange whole = text.whole();
   Words words{std::move(text), {whole}};
   for (const PreTokenizer& pre_tokenizer : parts_.pre_tokenizers) pre_tokenizer(words);
+  return words;
+}
+
+std::vector<std::string> Tokenizer::words(std::string_view text) const {
+  check_text(text);
+  TrackedText normal = normalize(text, {0, text.size()});
+  if (normal.size() == 0) return {};
+  const Words words = split_words(std::move(normal));
+  std::vector<std::string> spelled;
+  spelled.reserve(words.ranges.size());
+  for (const ByteRange word : words.ranges) spelled.emplace_back(words.text.bytes(word));
+  return spelled;
+}
+
+void Tokenizer::encode_words(TrackedText text, const EncodeOptions& options,
+                             std::vector<Token>& tokens) const {
+  const Words words = split_words(std::move(text));
   for (ByteRange word : words.ranges) {
     // Breaks come after the pre-tokenizers, which would otherwise put a space in front of each.
     while (const std::optional<uint32_t> offset = break_within(options.breaks, words.text.origin(word))) {
@@ -145,8 +160,11 @@ void Tokenizer::encode_word(const TrackedText& text, ByteRange word, const Encod
   const size_t first = tokens.size();
   // A special token can also be in BPE's own vocabulary, within reach of its merges.
   const std::vector<bool>* banned = overlaps(options.plain, text.origin(word)) ? &special_ : nullptr;
-  if (!parts_.model.encode(text.bytes(word), banned, tokens) && !warned_of_loss_->exchange(true))
+  if (parts_.unigram) {
+    parts_.unigram->encode(text.bytes(word), banned, tokens);
+  } else if (!parts_.model.encode(text.bytes(word), banned, tokens) && !warned_of_loss_->exchange(true)) {
     warn("the text has a character that this tokenizer has no token for; such characters are left out");
+  }
   for (size_t i = first; i < tokens.size(); ++i)
     tokens[i].range = text.origin({word.begin + tokens[i].range.begin, word.begin + tokens[i].range.end});
 }

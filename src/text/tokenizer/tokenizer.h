@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -16,6 +17,7 @@
 #include "text/tokenizer/detokenizer.h"
 #include "text/tokenizer/normalizer.h"
 #include "text/tokenizer/pre_tokenizer.h"
+#include "text/tokenizer/unigram.h"
 
 namespace temper {
 
@@ -27,6 +29,7 @@ struct TokenizerParts {
   std::vector<Normalizer> normalizers;
   std::vector<PreTokenizer> pre_tokenizers;
   Bpe model;
+  std::optional<Unigram> unigram;       // if given, `model` only holds the vocabulary
   std::vector<int32_t> prefix, suffix;  // what the post-processor puts around a text
   std::vector<DecodeStep> decoder;
 };
@@ -54,6 +57,12 @@ class Tokenizer {
   // Shows special tokens. An id without a token gives nothing.
   std::string decode(std::span<const int32_t> ids) const;
 
+  // What the normalizers and pre-tokenizers make of a text without added tokens.
+  std::vector<std::string> words(std::string_view text) const;
+
+  const Bpe& model() const { return parts_.model; }
+  bool is_unigram() const { return parts_.unigram.has_value(); }
+  const std::map<int32_t, AddedToken>& added_tokens() const { return added_; }  // as they were added
   const std::vector<int32_t>& prefix() const { return parts_.prefix; }
   const std::vector<int32_t>& suffix() const { return parts_.suffix; }
   std::span<const DecodeStep> decoder() const { return parts_.decoder; }
@@ -62,20 +71,22 @@ class Tokenizer {
   std::optional<int32_t> find(const std::string& token) const;
   std::optional<int32_t> find_added(const std::string& content) const;
   std::optional<std::string_view> spelling(int32_t id) const;
-  bool is_added(int32_t id) const { return id >= 0 && id < size() && added_[id]; }
+  bool is_added(int32_t id) const { return added_.contains(id); }
   bool is_special(int32_t id) const { return id >= 0 && id < size() && special_[id]; }
 
  private:
   void set_spelling(int32_t id, std::string spelling);
   bool allows(int32_t id, ByteRange origin, const EncodeOptions& options) const;
   TrackedText normalize(std::string_view text, ByteRange part) const;
+  Words split_words(TrackedText text) const;
   void encode_words(TrackedText text, const EncodeOptions& options, std::vector<Token>& tokens) const;
   void encode_word(const TrackedText& text, ByteRange word, const EncodeOptions& options,
                    std::vector<Token>& tokens) const;
 
   TokenizerParts parts_;
   std::vector<std::optional<std::string>> spellings_;  // by id, as are the next two
-  std::vector<bool> added_, special_;
+  std::vector<bool> special_;
+  std::map<int32_t, AddedToken> added_;
   std::unordered_map<std::string, int32_t> added_ids_;
   int32_t next_id_;
   AddedTokenFinder raw_finder_, normalized_finder_;

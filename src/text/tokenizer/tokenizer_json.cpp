@@ -5,7 +5,10 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "text/tokenizer/base64.h"
+#include "text/tokenizer/precompiled.h"
 #include "text/tokenizer/quote.h"
+#include "text/tokenizer/sentencepiece.h"
 #include "text/tokenizer/utf8.h"
 
 namespace temper {
@@ -92,6 +95,8 @@ Normalizer parse_normalizer(const Node& step) {
     return strip_normalizer(
         {.left = flag_of(step, "strip_left", true), .right = flag_of(step, "strip_right", true)});
   if (type == "Lowercase") return lowercase_normalizer();
+  if (type == "Precompiled")
+    return precompiled_normalizer(from_base64(text_of(step, "precompiled_charsmap")));
   fail("the normalizer {} is not supported", quote(type));
 }
 
@@ -133,6 +138,8 @@ PreTokenizer parse_pre_tokenizer(const Node& step) {
     return split_pre_tokenizer(
         Pattern::regex(flag_of(step, "individual_digits", false) ? "\\p{N}" : "\\p{N}+"), {});
   if (type == "Metaspace") return metaspace_pre_tokenizer(parse_metaspace(step));
+  if (type == "WhitespaceSplit")
+    return split_pre_tokenizer(Pattern::regex("\\s+"), {.behavior = SplitBehavior::kRemoved});
   fail("the pre-tokenizer {} is not supported", quote(type));
 }
 
@@ -140,21 +147,14 @@ PreTokenizer parse_pre_tokenizer(const Node& step) {
 void add_merge(const Node& merge, Bpe& model) {
   if (merge.is_array() && merge.size() == 2 && merge[0].is_string() && merge[1].is_string())
     return model.add_merge(merge[0].get_ref<const std::string&>(), merge[1].get_ref<const std::string&>());
-  const std::string line = merge.is_string() ? merge.get<std::string>() : "";
-  if (line.starts_with("#version")) return;  // the header of a merges.txt
-  const size_t space = line.find(' ');
-  if (space == std::string::npos || space != line.rfind(' '))
-    fail("expected a merge of two tokens, found {}", quote(merge.dump()));
-  model.add_merge(line.substr(0, space), line.substr(space + 1));
+  if (!merge.is_string()) fail("expected a merge of two tokens, found {}", quote(merge.dump()));
+  add_merge_line(merge.get_ref<const std::string&>(), model);
 }
 
-Bpe parse_model(const Node& model) {
-  // The oldest files name no type.
-  if (!member(model, "type").is_null() && text_of(model, "type") != "BPE")
-    fail("the tokenizer model {} is not supported, only BPE", quote(text_of(model, "type")));
-  for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
-    if (!member(model, key).is_null() && !text_of(model, key).empty()) fail("BPE's {} is not supported", key);
-  }
+Bpe parse_bpe(const Node& model) {
+  if (const char* key = "continuing_subword_prefix";
+      !member(model, key).is_null() && !text_of(model, key).empty())
+    fail("BPE's {} is not supported", key);
   if (const Node& dropout = member(model, "dropout"); !dropout.is_null() && dropout != 0)
     fail("BPE's dropout is not supported");
 
@@ -162,18 +162,55 @@ Bpe parse_model(const Node& model) {
                      .byte_fallback = flag_of(model, "byte_fallback", false),
                      .ignore_merges = flag_of(model, "ignore_merges", false)};
   if (!member(model, "unk_token").is_null()) options.unknown_token = text_of(model, "unk_token");
-  const auto& entries = member(model, "vocab", Type::object).get_ref<const Node::object_t&>();
-  if (entries.empty()) fail("the vocabulary is empty");
-  Bpe::Vocabulary vocabulary(entries.size());
-  for (const auto& [token, id] : entries) vocabulary.emplace(token, number_of(id, token));
-  Bpe bpe(std::move(vocabulary), std::move(options));
+  if (!member(model, "end_of_word_suffix").is_null())
+    options.word_suffix = text_of(model, "end_of_word_suffix");
+  if (options.byte_fallback && !options.word_suffix.empty())
+    fail("BPE's end_of_word_suffix is not supported together with byte_fallback");
+  Bpe bpe(parse_vocabulary(member(model, "vocab", Type::object)), std::move(options));
   for (const Node& merge : member(model, "merges", Type::array)) add_merge(merge, bpe);
   return bpe;
+}
+
+void parse_unigram(const Node& model, TokenizerParts& parts) {
+  if (flag_of(model, "byte_fallback", false)) fail("Unigram's byte_fallback is not supported");
+  std::vector<Unigram::Piece> pieces;
+  Bpe::Vocabulary vocabulary;
+  for (const Node& entry : member(model, "vocab", Type::array)) {
+    if (!entry.is_array() || entry.size() != 2 || !entry[0].is_string() || !entry[1].is_number())
+      fail("expected a piece and its score, found {}", quote(entry.dump()));
+    add_to_vocabulary(vocabulary, entry[0].get<std::string>(), static_cast<int32_t>(pieces.size()));
+    pieces.push_back({entry[0].get<std::string>(), entry[1].get<double>()});
+  }
+  const Node& unknown = member(model, "unk_id");
+  parts.unigram.emplace(pieces,
+                        unknown.is_null() ? std::nullopt : std::optional(number_of(unknown, "unk_id")));
+  parts.model = Bpe(std::move(vocabulary), {});
+}
+
+void parse_model(const Node& model, TokenizerParts& parts) {
+  // The oldest files name no type.
+  std::string type = member(model, "vocab").is_array() ? "Unigram" : "BPE";
+  if (!member(model, "type").is_null()) type = text_of(model, "type");
+  if (type == "Unigram") return parse_unigram(model, parts);
+  if (type != "BPE") fail("the tokenizer model {} is not supported, only BPE and Unigram", quote(type));
+  parts.model = parse_bpe(model);
+}
+
+// From [token, id].
+int32_t id_in_pair(const Node& step, const char* key) {
+  const Node& pair = member(step, key, Type::array);
+  if (pair.size() != 2) fail("\"{}\": expected a token and its id, found {}", key, quote(pair.dump()));
+  return number_of(pair[1], key);
 }
 
 void add_post_processor(const Node& step, TokenizerParts& parts) {
   const std::string& type = text_of(step, "type");
   if (type == "ByteLevel") return;  // it changes offsets, never ids
+  if (type == "RobertaProcessing") {
+    parts.prefix.insert(parts.prefix.begin(), id_in_pair(step, "cls"));
+    parts.suffix.push_back(id_in_pair(step, "sep"));
+    return;
+  }
   if (type != "TemplateProcessing") fail("the post-processor {} is not supported", quote(type));
   std::vector<int32_t> prefix;
   int texts = 0;
@@ -259,7 +296,7 @@ void add_tokens(const Node& root, const Path& file, Tokenizer& tokenizer) {
 
 Tokenizer parse_tokenizer(const Node& root, const Path& file) {
   TokenizerParts parts;
-  parts.model = parse_model(member(root, "model", Type::object));
+  parse_model(member(root, "model", Type::object), parts);
   for (const Node* step : steps_of(member(root, "normalizer"), "normalizers"))
     parts.normalizers.push_back(parse_normalizer(*step));
   for (const Node* step : steps_of(member(root, "pre_tokenizer"), "pretokenizers"))
@@ -288,6 +325,22 @@ AddedToken parse_added_token(const SortedJson& entry) {
           .single_word = flag_of(entry, "single_word", false),
           .lstrip = flag_of(entry, "lstrip", false),
           .rstrip = flag_of(entry, "rstrip", false)};
+}
+
+Bpe::Vocabulary parse_vocabulary(const SortedJson& object) {
+  const auto& entries = object.get_ref<const Node::object_t&>();
+  if (entries.empty()) fail("the vocabulary is empty");
+  Bpe::Vocabulary vocabulary(entries.size());
+  for (const auto& [token, id] : entries) vocabulary.emplace(token, number_of(id, token));
+  return vocabulary;
+}
+
+void add_merge_line(const std::string& line, Bpe& model) {
+  if (line.starts_with("#version")) return;
+  const size_t space = line.find(' ');
+  if (space == std::string::npos || space != line.rfind(' '))
+    fail("expected a merge of two tokens, found {}", quote(line));
+  model.add_merge(line.substr(0, space), line.substr(space + 1));
 }
 
 Tokenizer read_tokenizer_json(const Path& file) {

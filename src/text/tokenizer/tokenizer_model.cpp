@@ -4,28 +4,21 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <map>
 
 #include "base/byte_reader.h"
+#include "text/tokenizer/base64.h"
 #include "text/tokenizer/quote.h"
+#include "text/tokenizer/sentencepiece.h"
+#include "text/tokenizer/style.h"
 #include "text/tokenizer/utf8.h"
 
 namespace temper {
 namespace {
 
 constexpr int64_t kMaxModelFileBytes = 16 * kMiB;
-constexpr size_t kMaxModelTokenBytes = 256;  // finding a token's merges takes quadratic time
-constexpr size_t kMaxModelTokens = 1 << 20;
-
-void add_to_vocabulary(Bpe::Vocabulary& vocabulary, const std::string& token, int32_t id) {
-  if (vocabulary.size() == kMaxModelTokens) fail("expected at most {} tokens", kMaxModelTokens);
-  if (!vocabulary.emplace(token, id).second) fail("the token {} is listed twice", quote(token));
-}
 
 // ---- sentencepiece: a ModelProto in Protocol Buffers' wire format
-
-constexpr const char* kSpaceMark = "\xE2\x96\x81";  // U+2581
 
 struct ProtoField {
   uint64_t id = 0;
@@ -59,14 +52,6 @@ void for_each_proto_field(std::string_view message, const Use& use) {
   }
 }
 
-struct SentencePiece {
-  enum Type : uint64_t { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
-
-  std::string text;
-  float score = 0;
-  uint64_t type = kNormal;
-};
-
 // With the format's defaults.
 struct SentencePieceModel {
   std::vector<SentencePiece> pieces;
@@ -88,10 +73,7 @@ SentencePiece parse_sentence_piece(std::string_view message) {
     if (field.id == 2) piece.score = std::bit_cast<float>(static_cast<uint32_t>(field.number));
     if (field.id == 3) piece.type = field.number;
   });
-  if (piece.text.empty() || piece.text.size() > kMaxModelTokenBytes ||
-      utf8::valid_length(piece.text) < piece.text.size())
-    fail("expected each piece to be 1 to {} bytes of UTF-8", kMaxModelTokenBytes);
-  if (std::isnan(piece.score)) fail("the piece {} has a score that is no number", quote(piece.text));
+  check_piece(piece);
   if (piece.type < SentencePiece::kNormal || piece.type > SentencePiece::kByte ||
       piece.type == SentencePiece::kUnused)
     fail("the piece {} is unused or of an unknown type ({}), which is not supported", quote(piece.text),
@@ -140,45 +122,17 @@ void refuse_other_sentencepiece(const SentencePieceModel& model) {
   refuse(!model.escape_spaces, "escape_whitespaces off");
 }
 
-Bpe sentencepiece_bpe(const SentencePieceModel& model) {
-  Bpe::Vocabulary vocabulary;
-  BpeOptions options{.fuse_unknown = true, .byte_fallback = model.byte_fallback};
-  std::map<float, std::vector<const std::string*>, std::greater<>> by_score;
-  for (const SentencePiece& piece : model.pieces) {
-    add_to_vocabulary(vocabulary, piece.text, static_cast<int32_t>(vocabulary.size()));
-    if (piece.type == SentencePiece::kUnknown) options.unknown_token = piece.text;
-    if (piece.type == SentencePiece::kNormal) by_score[piece.score].push_back(&piece.text);
-  }
-  if (!options.unknown_token) fail("the sentencepiece model has no piece for unknown characters");
-  Bpe bpe(std::move(vocabulary), std::move(options));
-  int32_t rank = 0;
-  for (const auto& [score, tokens] : by_score) {
-    for (const std::string* token : tokens) bpe.add_merges_into(*token, rank);
-    ++rank;
-  }
-  return bpe;
-}
-
-Normalizer dummy_prefix_normalizer(PrependScheme scheme) {
-  return [scheme, prepend = prepend_normalizer(kSpaceMark)](const TrackedText& text) {
-    return scheme == PrependScheme::kAlways || text.source().begin == 0 ? prepend(text) : text;
-  };
-}
-
 Tokenizer parse_sentencepiece(std::string_view bytes, const TokenizerModelOptions& options) {
   const SentencePieceModel model = parse_sentencepiece_proto(bytes);
   refuse_other_sentencepiece(model);
-  TokenizerParts parts;
-  parts.model = sentencepiece_bpe(model);
-  parts.normalizers = {replace_normalizer(Pattern::literal(" "), kSpaceMark)};
-  parts.decoder = {
-      {.kind = DecodeStep::Kind::kReplace, .pattern = Pattern::literal(kSpaceMark), .content = " "},
-      {.kind = DecodeStep::Kind::kByteFallback},
-      {.kind = DecodeStep::Kind::kFuse}};
-  if (model.add_dummy_prefix && options.space != PrependScheme::kNever) {
-    parts.normalizers.push_back(dummy_prefix_normalizer(options.space));
-    parts.decoder.push_back({.kind = DecodeStep::Kind::kStrip, .content = " ", .start = 1});
-  }
+  TokenizerParts parts =
+      parts_in_style({.space = model.add_dummy_prefix ? options.space : PrependScheme::kNever});
+  parts.model = sentencepiece_bpe(model.pieces, model.byte_fallback);
+  if (!parts.model.options().unknown_token)
+    fail("the sentencepiece model has no piece for unknown characters");
+  add_merges_by_score(
+      model.pieces, [](const SentencePiece& piece) { return piece.type == SentencePiece::kNormal; },
+      parts.model);
   if (const auto bos = parts.model.find(model.bos); bos && options.add_bos) parts.prefix = {*bos};
 
   Tokenizer tokenizer(std::move(parts));
@@ -193,9 +147,6 @@ Tokenizer parse_sentencepiece(std::string_view bytes, const TokenizerModelOption
 
 // ---- tiktoken: a line for each token, with its bytes in base64 and its rank, which is also its id
 
-constexpr std::string_view kLlama3Words =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-
 // The 256 ids after the ranks, by the names that Hugging Face's Llama 3.1 to 3.3 give them.
 std::vector<std::string> llama3_special_tokens() {
   const std::map<int, const char*> named{
@@ -208,25 +159,6 @@ std::vector<std::string> llama3_special_tokens() {
                                   : fmt::format("<|reserved_special_token_{}|>", reserved++);
   }
   return tokens;
-}
-
-// Empty if `text` is not base64.
-std::string from_base64(std::string_view text) {
-  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  if (text.size() % 4 != 0) return "";
-  std::string bytes;
-  uint32_t held = 0;
-  int bits = 0;
-  for (const char letter : text.substr(0, text.find_last_not_of('=') + 1)) {
-    const size_t digit = kDigits.find(letter);
-    if (digit == std::string_view::npos) return "";
-    held = held << 6 | digit;
-    bits += 6;
-    if (bits < 8) continue;
-    bits -= 8;
-    bytes += static_cast<char>(held >> bits);
-  }
-  return bytes;
 }
 
 Bpe::Vocabulary parse_tiktoken_ranks(std::string_view text) {
@@ -252,12 +184,9 @@ Bpe::Vocabulary parse_tiktoken_ranks(std::string_view text) {
 }
 
 Tokenizer parse_tiktoken(std::string_view text, const TokenizerModelOptions& options) {
-  TokenizerParts parts;
+  TokenizerParts parts = parts_in_style({.words = find_word_rule("llama-bpe")});
   parts.model = Bpe(parse_tiktoken_ranks(text), {.ignore_merges = true});
   for (const auto& [token, rank] : parts.model.vocabulary()) parts.model.add_merges_into(token, rank);
-  parts.pre_tokenizers = {split_pre_tokenizer(Pattern::regex(kLlama3Words), {}),
-                          byte_level_pre_tokenizer({.use_regex = false})};
-  parts.decoder = {{.kind = DecodeStep::Kind::kByteLevel}};
   if (options.add_bos) parts.prefix = {static_cast<int32_t>(parts.model.vocabulary().size())};
   Tokenizer tokenizer(std::move(parts));
   for (const std::string& token : llama3_special_tokens()) {

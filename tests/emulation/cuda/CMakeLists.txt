@@ -1,6 +1,7 @@
 emulator_library(emulated_ptx libptx.so ptx.cpp)
 target_compile_options(emulated_ptx PRIVATE -O3)
 emulator_library(emulated_cuda libcuda.so.1 libcuda.cpp)
+emulator_library(emulated_nvml libnvidia-ml.so.1 nvml.cpp)
 emulator_library(emulated_nvrtc libnvrtc.so.13 nvrtc.cpp inline_ptx.cpp)
 target_compile_definitions(emulated_nvrtc PRIVATE PTX_LIBRARY="$<TARGET_FILE:emulated_ptx>")
 add_dependencies(emulated_nvrtc emulated_ptx)

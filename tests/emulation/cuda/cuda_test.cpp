@@ -73,6 +73,21 @@ TEST_F(EmulatedCuda, LeaksAndDoubleFreesFailTheProcess) {
   EXPECT_EXIT(free_times(2), ExitedWithCode(emulator::kViolationStatus), "not a live allocation");
 }
 
+TEST_F(EmulatedCuda, SensorsFindTheDeviceByItsUuid) {
+  const Reading whole = cuda::open_sensor(0)();
+  EXPECT_EQ(whole.memory_used_bytes, int64_t{5} << 30);
+  EXPECT_EQ(whole.memory_total_bytes, int64_t{80} << 30);
+  EXPECT_EQ(whole.load_percent, 87);
+  EXPECT_EQ(whole.temperature_celsius, 61);
+  EXPECT_EQ(whole.power_watts, 312.5);
+  EXPECT_THAT(error_of([] { cuda::open_sensor(1); }), HasSubstr("find device 1"));
+
+  const ScopedEnvironment mig("TEMPER_EMULATED_MIG", "1");
+  const Reading instance = cuda::open_sensor(0)();
+  EXPECT_EQ(instance.memory_used_bytes, whole.memory_used_bytes);
+  EXPECT_FALSE(instance.load_percent || instance.temperature_celsius || instance.power_watts);
+}
+
 TEST_F(EmulatedCuda, MemoryHasALimitAndBounds) {
   const ScopedEnvironment memory("TEMPER_EMULATED_MEMORY", "4096");
   const auto driver = cuda::open(0);

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 
+#include "backend/gpu/cuda/launch_config.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "emulation/core/module.h"
@@ -136,6 +137,13 @@ int cuDeviceGetName(char* name, int length, int device) {
   return with_device(device, [&] {
     if (name == nullptr || length <= 0) return kInvalidValue;
     std::snprintf(name, length, "Emulated NVIDIA sm_%d", chip->capability);
+    return kSuccess;
+  });
+}
+
+int cuDeviceGetUuid_v2(unsigned char* bytes, int device) {
+  return with_device(device, [&] {
+    for (int i = 0; i < 16; ++i) bytes[i] = 0x11 * i;
     return kSuccess;
   });
 }
@@ -293,6 +301,15 @@ int cuLaunchKernel(void* handle, unsigned grid_x, unsigned grid_y, unsigned grid
     if (const Result result = check_launch(*function, shape)) return result;
     return context.launch(*function->entry, shape, arguments, stream);
   });
+}
+
+// Kernels run one at a time, which is one of the orders that an early start allows.
+int cuLaunchKernelEx(const gpu::cuda::LaunchConfig* config, void* handle, void** arguments, void** extra) {
+  if (config->attribute_count != 1 || config->attributes->id != gpu::cuda::kProgrammaticStreamSerialization)
+    return refuse(kInvalidValue, "of the launch attributes, only programmatic serialization has a model");
+  const auto [x, y, z] = config->grid;
+  return cuLaunchKernel(handle, x, y, z, config->block[0], config->block[1], config->block[2],
+                        config->group_bytes, config->stream, arguments, extra);
 }
 
 int cuStreamBeginCapture_v2(void* stream, int mode) {

@@ -12,7 +12,11 @@
 #define WAVES_N 4
 #define STAGES 2
 #define VIA_REGISTERS 1
-#define WEIGHT_BITS 4
+#define WEIGHT_TYPE 1
+#define WEIGHT_TYPES 0x1ff
+#define TOKENS 1
+#define EARLY_START 1
+#define RESIDENT_GROUPS 2
 #define RUNS_PER_THREAD 2
 #define A_K_FIRST 0
 #define B_K_FIRST 1
@@ -29,11 +33,18 @@
 #define RANK_TILES 1
 #define PARTIAL_SUMS 1
 #define KEPT 2
+#define ACTIVATION 1
+#define SOFT_CAP 1
+#define BIN_BITS 4
+#define LISTED 6
+#define USED_ROWS 8
 
 // clang-format off
 #include "emulation/cuda/prefix.h"
 #include "backend/gpu/cuda/prelude/language.h"
 #include "backend/gpu/kernels/common.h"
+#include "backend/gpu/kernels/activations.h"
+#include "backend/gpu/kernels/image_params.h"
 #include "backend/gpu/kernels/matrix_params.h"
 #include "backend/gpu/kernels/params.h"
 namespace plain {

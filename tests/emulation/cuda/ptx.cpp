@@ -97,6 +97,9 @@ void ex2_approx_ftz_f32(float& d, float a) { d = a < -126 ? 0 : std::exp2(a); }
 
 void rcp_approx_ftz_f32(float& d, float a) { d = std::abs(a) > 0x1p126F ? std::copysign(0.0F, a) : 1 / a; }
 
+// A source register that is wider than its type is cut.
+void cvt_f32_f16(float& d, unsigned a) { d = f16_to_float(static_cast<uint16_t>(a)); }
+
 // `a` goes to the upper half.
 void cvt_rn_bf16x2_f32(unsigned& d, float a, float b) {
   const auto convert = [](float x) -> unsigned { return std::isnan(x) ? 0x7fff : float_to_bf16(x); };

@@ -50,6 +50,18 @@ inline GlobalAddress address(const void* pointer) { return {pointer}; }
 
 void ex2_approx_ftz_f32(float& d, float a);
 void rcp_approx_ftz_f32(float& d, float a);
+void cvt_f32_f16(float& d, unsigned a);
+
+// The chip ignores a bad address. Here it is a fault, since it would be a mistake.
+inline void prefetch_global_L2(GlobalAddress a) {
+  static_cast<void>(*static_cast<const volatile char*>(a.pointer));
+}
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+// Kernels run one at a time.
+inline void griddepcontrol_launch_dependents() {}
+inline void griddepcontrol_wait() {}
+#endif
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
 

@@ -12,7 +12,8 @@ emulator_test(hip_driver gfx942 hip_driver_test ENVIRONMENT
               TEMPER_EMULATED_AMD_GPUS=gfx1036,gfx1100,gfx1201,gfx942,gfx9999)
 
 emulator_test(gpu_gfx942 gfx942 gpu_test)
+# On these, the doctor runs the op table: see tests/verify/test_emulation.py.
 foreach(chip gfx908 gfx90a gfx1030 gfx1100 gfx1201)
-  emulator_test(gpu_${chip} ${chip} gpu_test VERIFY)
+  emulator_test(gpu_${chip} ${chip} gpu_test VERIFY ARGUMENTS --gtest_filter=-Gpu.AgreesWithTheCpu*)
 endforeach()
 emulator_test(gpu_gfx942_plain gfx942 gpu_test VERIFY ENVIRONMENT TEMPER_TEST_PLAIN_TILES=1)

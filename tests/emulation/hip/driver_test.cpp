@@ -188,6 +188,37 @@ TEST_F(Installations, SaysWhatIsMissingFromTheChosenOne) {
   EXPECT_THAT(survey().problem, AllOf(HasSubstr("cannot load"), HasSubstr("libhiprtc.so.6")));
 }
 
+TEST(Rocm, SensorsFindEachGpuByItsPciAddress) {
+  const TemporaryFolder root;
+  const auto write = [&](int bus, const std::string& name, int64_t value) {
+    const std::string file = fmt::format("sys/bus/pci/devices/ffff:{:02x}:00.0/{}", bus, name);
+    make_folders((root.path() / file).parent_path());
+    root.write(file, fmt::format("{}\n", value));
+  };
+  for (const int bus : {kIntegrated, kGfx1100, kGfx942}) {
+    write(bus, "mem_info_vram_used", bus * kMiB);
+    write(bus, "mem_info_vram_total", 8 * kMiB);
+    write(bus, "mem_info_gtt_used", 5 * kGiB);
+    write(bus, "mem_info_gtt_total", 16 * kGiB);
+    write(bus, "gpu_busy_percent", 90 + bus);
+    write(bus, "hwmon/hwmon4/temp2_input", 71000);
+    write(bus, "hwmon/hwmon4/power1_input", 550000000);
+  }
+  write(kGfx1100, "hwmon/hwmon4/temp1_input", 54500);
+  write(kGfx1100, "hwmon/hwmon4/power1_average", 212000000);
+  const auto expect = [&](int index, const Reading& wanted) {
+    const auto fields = [](const Reading& r) {
+      return std::tuple(r.memory_used_bytes, r.memory_total_bytes, r.load_percent, r.temperature_celsius,
+                        r.power_watts);
+    };
+    EXPECT_EQ(fields(open_sensor(index, root.path())()), fields(wanted)) << index;
+  };
+  expect(kIntegrated, {5 * kGiB, 16 * kGiB, 90, 71, 550});
+  expect(kGfx1100, {kMiB, 8 * kMiB, 91, 54.5, 212});
+  expect(kGfx942, {3 * kMiB, 8 * kMiB, 93, 71, 550});
+  expect(kGfx1201, {});
+}
+
 TEST(System, SaysWhyThereIsNoDevice) {
   const TemporaryFolder root;
   EXPECT_FALSE(has_amd_gpu(root.path()));

@@ -1,6 +1,7 @@
 emulator_library(emulated_simdgroup libsimdgroup.so simdgroup.cpp)
 target_compile_options(emulated_simdgroup PRIVATE -O3)
 emulator_library(emulated_objc libobjc.A.dylib runtime.cpp)
+emulator_library(emulated_iokit IOKit iokit.cpp)
 emulator_library(emulated_metal Metal commands.cpp device.cpp foundation.cpp shader_compiler.cpp)
 target_link_libraries(emulated_metal PRIVATE emulated_objc emulated_simdgroup temper_gpu)
 target_compile_options(emulated_metal PRIVATE -O1)

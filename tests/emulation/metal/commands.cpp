@@ -213,7 +213,7 @@ Object* CommandBuffer::compute_encoder() {
   return autoreleased(new Encoder(this));
 }
 
-[[maybe_unused]] const bool kDefined =
+[[maybe_unused]] const bool kDefinesCommands =
     define({"MTLCommandQueue", typeid(Queue), {{"commandBuffer", &Queue::command_buffer}}}) &&
     define({"MTLCommandBuffer",
             typeid(CommandBuffer),

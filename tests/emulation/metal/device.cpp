@@ -47,7 +47,7 @@ Pipeline* new_pipeline(Function* function, NSError** error) {
   return pipeline;
 }
 
-[[maybe_unused]] const bool kDefined =
+[[maybe_unused]] const bool kDefinesDevice =
     define({"MTLDevice",
             typeid(Device),
             {{"name", &Device::name},

@@ -59,7 +59,7 @@ String* string_with(const char* text, UInteger encoding) {
   return autoreleased(new String(text));
 }
 
-[[maybe_unused]] const bool kDefined =
+[[maybe_unused]] const bool kDefinesFoundation =
     define({"NSString",
             typeid(String),
             {{"UTF8String", &String::utf8}},

@@ -292,6 +292,18 @@ TEST_F(EmulatedMetal, WorkRunsOnlyOnceItIsWaitedFor) {
   EXPECT_EQ(*result, 5U);
 }
 
+TEST_F(EmulatedMetal, SensorsReadTheAcceleratorsStatistics) {
+  const Sensor sensor = open_sensor(0);
+  const Reading reading = sensor();
+  EXPECT_EQ(reading.memory_used_bytes, int64_t{6} << 30);
+  EXPECT_EQ(reading.memory_total_bytes, survey().devices.at(0).memory_bytes);
+  EXPECT_EQ(reading.load_percent, 43);
+  EXPECT_FALSE(reading.temperature_celsius || reading.power_watts);
+
+  const ScopedEnvironment none("TEMPER_EMULATED_NO_STATISTICS", "1");
+  EXPECT_FALSE(sensor().memory_used_bytes || sensor().load_percent);
+}
+
 TEST_F(EmulatedMetal, BreakingARuleOfApplesFailsTheProcess) {
   using namespace MTLComputeCommandEncoder;
   const auto expect_fatal = [](const char* line, void (*misuse)(const Encoding&)) {

@@ -72,7 +72,7 @@ std::string compile_or_recall(const std::string& source, bool simdgroup_matrices
   return image;
 }
 
-[[maybe_unused]] const bool kDefined =
+[[maybe_unused]] const bool kDefinesLibraries =
     define({"MTLCompileOptions",
             typeid(Options),
             {{"init", &Options::init},

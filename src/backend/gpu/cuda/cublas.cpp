@@ -10,9 +10,9 @@
 #include "base/integers.h"
 
 namespace temper::gpu::cuda {
+namespace cublas {
 namespace {
 
-using namespace cublas;
 using Owned = std::unique_ptr<void, int (*)(void*)>;
 
 constexpr size_t kWorkspaceBytes = 32 * kMiB;
@@ -30,30 +30,20 @@ struct Product {
   auto operator<=>(const Product&) const = default;
 };
 
-// `main` with `extra` as its next rows or columns, if that is where `extra` lies.
-std::optional<Matrix> joined(const Tensor& main, const Tensor& extra, bool by_rows) {
-  Matrix whole{main.rows, main.cols, main.stride};
-  if (!extra) return whole;
-  (by_rows ? whole.rows : whole.cols) += by_rows ? extra.rows : extra.cols;
-  // By owner, since in a rehearsal the addresses may all be null.
-  const bool one_block = !main.buffer.owner_before(extra.buffer) && !extra.buffer.owner_before(main.buffer);
-  const int64_t next = main.offset + (by_rows ? main.rows * main.stride : main.cols) * size_of(main.type);
-  if (one_block && extra.offset == next && extra.stride == main.stride && whole.cols <= whole.stride)
-    return whole;
-  return std::nullopt;
+// `main` with `extra`, if there is one, as its next rows or columns.
+Matrix joined(const Tensor& main, const Tensor& extra, bool by_rows) {
+  return {main.rows + (by_rows ? extra.rows : 0), main.cols + (by_rows ? 0 : extra.cols), main.stride};
 }
 
 // Two products apart would round the result twice, so they are left to the portable kernel.
 std::optional<Product> product_of(const ops::Op& any) {
   const auto* op = std::get_if<ops::Matmul>(&any);
   if (op == nullptr || op->b.type != DType::kBF16) return std::nullopt;
-  const auto a = joined(op->a, op->extra_a, op->layout == ops::Layout::kTN);
-  const auto b = joined(op->b, op->extra_b, op->layout != ops::Layout::kNT);
-  if (!a || !b) return std::nullopt;
+  if (op->extra_a && !(op->joins_a() && op->joins_b())) return std::nullopt;
   const int64_t addend_stride = (op->addend ? op->addend : op->out).stride;
   return Product{op->layout,
-                 *a,
-                 *b,
+                 joined(op->a, op->extra_a, op->layout == ops::Layout::kTN),
+                 joined(op->b, op->extra_b, op->layout != ops::Layout::kNT),
                  {op->out.rows, op->out.cols, addend_stride},
                  {op->out.rows, op->out.cols, op->out.stride},
                  op->out.type == DType::kF32};
@@ -157,11 +147,12 @@ class Cublas final : public Library {
 };
 
 }  // namespace
+}  // namespace cublas
 
-bool suits_cublas(const ops::Op& op) { return product_of(op).has_value(); }
+bool suits_cublas(const ops::Op& op) { return cublas::product_of(op).has_value(); }
 
 std::shared_ptr<Library> open_cublas(const SharedLibrary& library, Driver& driver) {
-  return std::make_shared<Cublas>(library, driver);
+  return std::make_shared<cublas::Cublas>(library, driver);
 }
 
 }  // namespace temper::gpu::cuda

@@ -4,12 +4,18 @@
 
 #include "backend/gpu/compiler.h"
 #include "backend/gpu/driver.h"
+#include "backend/reading.h"
 
 // NVIDIA GPUs, through the driver's libcuda and NVRTC.
 namespace temper::gpu::cuda {
 
 Survey survey();
 std::unique_ptr<Driver> open(int index);
+
+// The device's UUID, or that of its MIG instance, without NVML's "GPU-" or "MIG-".
+std::string identity(int index);
+// Through NVML, which comes with the driver.
+Sensor open_sensor(int index);
 
 // The CUstream on which a driver from open() runs its work, with its context made current. Null for any other
 // driver.

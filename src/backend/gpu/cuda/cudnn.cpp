@@ -13,10 +13,10 @@
 #include "base/integers.h"
 
 namespace temper::gpu::cuda {
+namespace cudnn {
 namespace {
 
-using namespace cudnn;
-using Handle = std::unique_ptr<void, int (*)(void*)>;
+using Handle = std::shared_ptr<void>;
 
 // Earlier ones mask differently, or have faults in the backward pass.
 constexpr size_t kOldestVersion = 91002;
@@ -25,6 +25,8 @@ constexpr int64_t kManySegments = 32;
 constexpr int64_t kShortSegment = 1024;
 // From this length on, half the heads fill a GPU.
 constexpr int64_t kLongSegment = 8192;
+// Threads that build plans. Pictures of many shapes need a hundred plans or more.
+constexpr size_t kBuilders = 8;
 
 const ops::Attention* forward_of(const ops::Op& op) {
   const auto* backward = std::get_if<ops::AttentionBackward>(&op);
@@ -61,13 +63,15 @@ void stage(AttentionShape& shape) {
 
 AttentionShape shape_of(const ops::Op& op, bool full) {
   const ops::Attention& forward = *forward_of(op);
-  AttentionShape shape{.backward = std::holds_alternative<ops::AttentionBackward>(op),
-                       .full = full,
-                       .segments = forward.segments.cols - 1,
-                       .longest = round_up(forward.longest, kBlockRows),
-                       .heads = forward.heads(),
-                       .kv_heads = forward.kv_heads(),
-                       .head_size = forward.head_size};
+  AttentionShape shape{
+      .backward = std::holds_alternative<ops::AttentionBackward>(op),
+      .causal = forward.causal,
+      .full = full,
+      .segments = forward.segments.cols - 1,
+      .longest = full ? forward.q.rows / (forward.segments.cols - 1) : round_up(forward.longest, kBlockRows),
+      .heads = forward.heads(),
+      .kv_heads = forward.kv_heads(),
+      .head_size = forward.head_size};
   shape.strides[kStatistics] = shape.heads;
   const auto tensors = tensors_of(op, full);
   for (int slot = 0; slot < kTokenSlots; ++slot) {
@@ -77,9 +81,11 @@ AttentionShape shape_of(const ops::Op& op, bool full) {
   return shape;
 }
 
-// Then the lengths are known here, and cuDNN has faster kernels.
+// Then the lengths are known here, and cuDNN has faster kernels. A picture's tokens are one segment, of one
+// of a few lengths, so each length that is rehearsed gets a plan of its own.
 bool is_full(const ops::Op& op) {
   const ops::Attention& forward = *forward_of(op);
+  if (!forward.causal && forward.segments.cols == 2 && forward.longest > kShortSegment) return true;
   return forward.longest % kBlockRows == 0 && forward.q.rows == (forward.segments.cols - 1) * forward.longest;
 }
 
@@ -142,12 +148,14 @@ class Cudnn final : public Library {
     if (due.empty()) return {};
     try {
       start();
-      // Each takes about a second to compile. The kernel compiler's forks are over, and none starts
-      // meanwhile.
+      // A new kind of plan takes about a second to compile, and another length far less. The kernel
+      // compiler's forks are over, and none starts meanwhile.
       std::vector<std::future<void>> builds;
-      builds.reserve(due.size());
-      for (Entry* entry : due)
-        builds.push_back(std::async(std::launch::async, [this, entry] { build(*entry); }));
+      for (size_t worker = 0; worker < std::min(due.size(), kBuilders); ++worker) {
+        builds.push_back(std::async(std::launch::async, [this, &due, worker] {
+          for (size_t i = worker; i < due.size(); i += kBuilders) build(*due[i], handles_[worker]);
+        }));
+      }
       for (std::future<void>& each : builds) each.get();
     } catch (const Error& error) {
       for (Entry* entry : due) entry->problem = error.what();
@@ -160,7 +168,7 @@ class Cudnn final : public Library {
   }
 
   void run(const ops::Op& op, BufferView workspace) override {
-    const bool full = is_full(op);
+    const bool full = is_full(op) && find(shape_of(op, true)) != nullptr;
     for (const ops::Op& call : calls_of(op, full)) run(call, shape_of(call, full), workspace);
   }
 
@@ -168,7 +176,7 @@ class Cudnn final : public Library {
   struct Entry {
     AttentionShape shape;
     std::string_view op;
-    Handle handle{nullptr, nullptr};  // one each, since threads cannot share them
+    Handle handle;  // that built it
     std::optional<Plan> plan;
     std::string problem;
   };
@@ -234,13 +242,16 @@ class Cudnn final : public Library {
          pip_command("nvidia-cuda-nvrtc", cuda_major_version_));
   }
 
-  void build(Entry& entry) const {
+  void build(Entry& entry, Handle& handle) const {
     try {
       stream_of(driver_);  // makes its context this thread's
-      void* handle = nullptr;
-      check(api_, api_.create(&handle), "start");
-      entry.handle = {handle, api_.destroy};
-      entry.plan = attention_graph(api_, entry.shape).plan(handle, plan_bytes(entry.shape));
+      if (!handle) {
+        void* made = nullptr;
+        check(api_, api_.create(&made), "start");
+        handle = Handle(made, api_.destroy);
+      }
+      entry.handle = handle;
+      entry.plan = attention_graph(api_, entry.shape).plan(handle.get(), plan_bytes(entry.shape));
     } catch (const Error& error) {
       entry.problem = error.what();
     }
@@ -251,17 +262,21 @@ class Cudnn final : public Library {
   size_t version_;
   int cuda_major_version_;
   std::optional<Adapters> adapters_;
+  std::array<Handle, kBuilders> handles_;  // one for each, since threads cannot share them
   std::list<Entry> entries_;
 };
 
 }  // namespace
+}  // namespace cudnn
 
 bool suits_cudnn(const ops::Op& op) {
-  const ops::Attention* forward = forward_of(op);
+  const ops::Attention* forward = cudnn::forward_of(op);
   if (forward == nullptr || !forward->segments || forward->head_size % 16 != 0 || forward->head_size > 128)
     return false;
+  if (forward->soft_cap > 0) return false;  // the graphs have none
   // On short rows the portable kernels are faster, but for the forward pass of large heads.
-  const bool short_rows = forward->segments.cols > kManySegments && forward->longest <= kShortSegment;
+  const bool short_rows =
+      forward->segments.cols > cudnn::kManySegments && forward->longest <= cudnn::kShortSegment;
   return !short_rows || (std::holds_alternative<ops::Attention>(op) && forward->head_size > 64);
 }
 
@@ -270,11 +285,12 @@ std::shared_ptr<Library> open_cudnn(const SharedLibrary& library, Driver& driver
   size_t (*version)() = library["cudnnGetVersion"];
   size_t (*cuda_version)() = library["cudnnGetCudartVersion"];
   const std::string path = library.path_of("cudnnGetVersion");
-  if (version() < kOldestVersion)
-    fail("{} is version {}, older than {}", path, dotted_version(version()), dotted_version(kOldestVersion));
+  if (version() < cudnn::kOldestVersion)
+    fail("{} is version {}, older than {}", path, dotted_version(version()),
+         dotted_version(cudnn::kOldestVersion));
   if (std::cmp_greater(cuda_version() / 1000, driver_major_version))
     fail("{} is for CUDA {}, but the driver has {}", path, cuda_version() / 1000, driver_major_version);
-  return std::make_shared<Cudnn>(library, driver, version(), cuda_version());
+  return std::make_shared<cudnn::Cudnn>(library, driver, version(), cuda_version());
 }
 
 }  // namespace temper::gpu::cuda

@@ -108,6 +108,7 @@ class Builder {
   }
 
   Value causal(const Value& scores) {
+    if (!shape_.causal) return scores;
     const Value seen =
         each(kAtLeast, {graph_.index(scores, 2, kFloat), graph_.index(scores, 3, kFloat)}, kBoolean);
     return each(kSelect, {scores, scalar(kInFuture), seen});

@@ -4,7 +4,7 @@
 
 #include "backend/gpu/cuda/cudnn_graph.h"
 
-// Causal attention, spelt out in exactly the operations that cuDNN recognises and fuses into one kernel.
+// Attention, spelt out in exactly the operations that cuDNN recognises and fuses into one kernel.
 namespace temper::gpu::cuda::cudnn {
 
 constexpr int64_t kBlockRows = 128;  // cuDNN's kernels take tokens in blocks of up to this many
@@ -43,6 +43,7 @@ enum Slot {
 
 struct AttentionShape {
   bool backward;
+  bool causal;
   // Every segment is `longest` long. Then there are no offsets or counts, kRowSums and kGradQSums are packed,
   // and the gradients by head are in the plan's own workspace.
   bool full;

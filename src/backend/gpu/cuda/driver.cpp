@@ -2,6 +2,7 @@
 #include <filesystem>
 
 #include "backend/gpu/cuda/cuda.h"
+#include "backend/gpu/cuda/launch_config.h"
 #include "backend/gpu/module_driver.h"
 #include "backend/gpu/shared_library.h"
 #include "base/error.h"
@@ -19,8 +20,11 @@ constexpr int kMaxSharedMemoryOptIn = 97;
 constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kCaptureModeRelaxed = 2;  // a library may allocate meanwhile
 
+// The first version whose graphs keep programmatic dependent launches.
+constexpr int kRecordsEarlyStarts = 12030;
+
 // The part of the driver API that we use beside ModuleApi.
-struct Api {
+struct DriverApi {
   SharedLibrary library;
   int (*error_string)(int, const char**) = library["cuGetErrorString"];
   int (*init)(unsigned) = library["cuInit"];
@@ -49,24 +53,30 @@ struct Api {
                     }};
 };
 
-Api open_api() {
+DriverApi open_api() {
   const auto library = SharedLibrary::open("libcuda.so.1");
   if (!library)
     fail("no NVIDIA driver (libcuda.so.1): if this machine has an NVIDIA GPU, install its driver");
-  Api api{*library};
+  DriverApi api{*library};
   const int status = api.init(0);
   if (status == kNoDevice) fail("the NVIDIA driver sees no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES");
   api.check(status, "start (does `nvidia-smi` work?)");
   return api;
 }
 
-int handle_of(const Api& api, int index) {
+int handle_of(const DriverApi& api, int index) {
   int handle = 0;
   api.check(api.device(&handle, index), fmt::format("find device {}", index));
   return handle;
 }
 
-FoundDevice find_device(const Api& api, int index) {
+int version_of(const DriverApi& api) {
+  int version = 0;
+  api.check(api.driver_version(&version), "give its version");
+  return version;
+}
+
+FoundDevice find_device(const DriverApi& api, int index) {
   FoundDevice device;
   const int handle = handle_of(api, index);
   const auto attribute = [&](int which) {
@@ -76,10 +86,8 @@ FoundDevice find_device(const Api& api, int index) {
   };
   std::array<char, 256> name{};
   size_t memory = 0;
-  int version = 0;
   api.check(api.device_name(name.data(), name.size() - 1, handle), "name the device");
   api.check(api.device_memory(&memory, handle), "measure the device's memory");
-  api.check(api.driver_version(&version), "give its version");
 
   const int capability = 10 * attribute(kCapabilityMajor) + attribute(kCapabilityMinor);
   device.info = {fmt::format("cuda:{}", index), name.data(), static_cast<int64_t>(memory),
@@ -90,12 +98,12 @@ FoundDevice find_device(const Api& api, int index) {
                  .group_memory = attribute(kMaxSharedMemoryOptIn),
                  .compute_units = attribute(kMultiprocessorCount),
                  .matrix_unit = capability >= 80};  // earlier tensor cores lack bf16
-  device.compiler = open_compiler(capability, version / 1000);
+  device.compiler = open_compiler(capability, version_of(api) / 1000);
   return device;
 }
 
 // It holds the device's primary context, which NVIDIA's libraries share.
-ModuleApi module_api(const Api& api, int index) {
+ModuleApi module_api(const DriverApi& api, int index) {
   const int handle = handle_of(api, index);
   void* retained = nullptr;
   api.check(api.retain_context(&retained, handle), "open the device");
@@ -131,7 +139,7 @@ ModuleApi module_api(const Api& api, int index) {
 
 class CudaDriver final : public ModuleDriver {
  public:
-  CudaDriver(const Api& api, FoundDevice device, int index)
+  CudaDriver(const DriverApi& api, FoundDevice device, int index)
       : ModuleDriver(module_api(api, index), std::move(device)), api_(api) {}
 
   Prelude prelude() const override { return cuda::prelude(); }
@@ -164,20 +172,36 @@ class CudaDriver final : public ModuleDriver {
     return {graph, api_.destroy_graph};
   }
 
-  unsigned dynamic_group_bytes(void* module, void* function) override {
+  void ready(void* module, Function& function) override {
     void* address = nullptr;
-    unsigned bytes = 0;
     api_.check(api_.module_global(&address, nullptr, module, "group_bytes"), "find a kernel's group memory");
-    read({address, 0}, &bytes, sizeof(bytes));
-    api_.check(api_.set_function_attribute(function, kMaxDynamicSharedBytes, static_cast<int>(bytes)),
+    read({address, 0}, &function.group_bytes, sizeof(function.group_bytes));
+    api_.check(api_.set_function_attribute(function.handle, kMaxDynamicSharedBytes,
+                                           static_cast<int>(function.group_bytes)),
                "give a kernel its group memory");
-    return bytes;
+    function.starts_early = version_of(api_) >= kRecordsEarlyStarts &&
+                            api_.module_global(&address, nullptr, module, "starts_early") == 0;
   }
 
-  Api api_;
+  int start(const Function& function, const Launch& launch, void** arguments) override {
+    if (!function.starts_early) return ModuleDriver::start(function, launch, arguments);
+    const LaunchAttribute early{kProgrammaticStreamSerialization, {1}};
+    const LaunchConfig config{{static_cast<unsigned>(launch.grid.x), static_cast<unsigned>(launch.grid.y),
+                               static_cast<unsigned>(launch.grid.z)},
+                              {static_cast<unsigned>(launch.threads), 1, 1},
+                              function.group_bytes,
+                              stream(),
+                              &early,
+                              1};
+    return launch_with_(&config, function.handle, arguments, nullptr);
+  }
+
+  DriverApi api_;
+  // Not in DriverApi, since CUDA 11 lacks it and must get as far as being refused for its version.
+  int (*launch_with_)(const LaunchConfig*, void*, void**, void**) = api_.library["cuLaunchKernelEx"];
 };
 
-int count_devices(const Api& api) {
+int count_devices(const DriverApi& api) {
   int count = 0;
   api.check(api.device_count(&count), "count devices");
   return count;
@@ -192,13 +216,24 @@ Survey survey() {
       [](int index) { return find_device(open_api(), index).info; });
 }
 
+std::string identity(int index) {
+  const DriverApi api = open_api();
+  int (*device_uuid)(unsigned char*, int) = api.library["cuDeviceGetUuid_v2"];
+  std::array<unsigned char, 16> bytes{};
+  api.check(device_uuid(bytes.data(), handle_of(api, index)), "identify the device");
+  std::string text;
+  for (size_t i = 0; i < bytes.size(); ++i)
+    text += fmt::format("{}{:02x}", i == 4 || i == 6 || i == 8 || i == 10 ? "-" : "", bytes.at(i));
+  return text;
+}
+
 void* stream_of(Driver& driver) {
   const auto* ours = dynamic_cast<const CudaDriver*>(&driver);
   return ours != nullptr ? ours->stream() : nullptr;
 }
 
 std::unique_ptr<Driver> open(int index) {
-  const Api api = open_api();
+  const DriverApi api = open_api();
   return std::make_unique<CudaDriver>(api, find_device(api, index), index);
 }
 

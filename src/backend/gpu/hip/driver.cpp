@@ -103,12 +103,16 @@ bool is_integrated(const Properties& properties) {
                      [&](const char* chip) { return text_of(properties.target_id).starts_with(chip); });
 }
 
+std::string pci_address_of(const Properties& properties) {
+  return fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pci_domain, properties.pci_bus,
+                     properties.pci_device);
+}
+
 // An integrated GPU allocates either from what the firmware set aside or, if the kernel allows it more than
 // that, from the host's memory. In that case ROCm counts as free what the host is using.
-bool takes_host_memory(const Properties& properties) {
-  const std::string address =
-      fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pci_domain, properties.pci_bus, properties.pci_device);
-  return is_integrated(properties) && static_cast<int64_t>(properties.memory) > dedicated_bytes(address);
+bool takes_host_memory(const Properties& properties, const Path& root = "/") {
+  return is_integrated(properties) &&
+         static_cast<int64_t>(properties.memory) > dedicated_bytes(pci_address_of(properties), root);
 }
 
 FoundDevice describe_device(const Properties& properties, int index) {
@@ -163,6 +167,15 @@ Survey survey() {
   return survey_devices(
       has_amd_gpu(), [] { return count_devices(Api{}); },
       [](int index) { return describe_device(properties_of(Api{}, index), index).info; });
+}
+
+std::string identity(int index) { return pci_address_of(properties_of(Api{}, index)); }
+
+Sensor open_sensor(int index, const Path& root) {
+  const Properties properties = properties_of(Api{}, index);
+  return [address = pci_address_of(properties), on_host = takes_host_memory(properties, root), root] {
+    return read_sensors(address, on_host, root);
+  };
 }
 
 std::unique_ptr<Driver> open(int index) {

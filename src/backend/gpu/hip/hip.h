@@ -5,12 +5,19 @@
 
 #include "backend/gpu/compiler.h"
 #include "backend/gpu/driver.h"
+#include "backend/reading.h"
+#include "base/files.h"
 
 // AMD GPUs, through libamdhip64 and hipRTC of ROCm 6 or 7.
 namespace temper::gpu::hip {
 
 Survey survey();  // ids are "rocm:N"
 std::unique_ptr<Driver> open(int index);
+
+// The device's PCI address.
+std::string identity(int index);
+// From the amdgpu driver's files under `root`.
+Sensor open_sensor(int index, const Path& root = "/");
 
 Prelude prelude();
 

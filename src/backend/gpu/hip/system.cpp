@@ -2,8 +2,7 @@
 
 #include <unistd.h>
 
-#include <fstream>
-
+#include "backend/cpu/system_files.h"
 #include "backend/gpu/shared_library.h"
 #include "base/error.h"
 
@@ -15,6 +14,10 @@ bool may_use(const Path& device) { return access(device.c_str(), R_OK | W_OK) ==
 std::string no_access(const Path& device) {
   return fmt::format("no access to {}: run `sudo usermod -aG render,video $USER` and log in again",
                      device.string());
+}
+
+Path folder_of(std::string_view pci_address, const Path& root) {
+  return root / "sys/bus/pci/devices" / pci_address;
 }
 
 }  // namespace
@@ -49,9 +52,24 @@ std::string why_no_device(const Path& root) {
 }
 
 int64_t dedicated_bytes(std::string_view pci_address, const Path& root) {
-  int64_t bytes = 0;
-  std::ifstream(root / "sys/bus/pci/devices" / pci_address / "mem_info_vram_total") >> bytes;
-  return bytes;
+  return cpu::number_after(folder_of(pci_address, root) / "mem_info_vram_total").value_or(0);
+}
+
+Reading read_sensors(std::string_view pci_address, bool on_host, const Path& root) {
+  const Path device = folder_of(pci_address, root);
+  const std::string pool = on_host ? "mem_info_gtt" : "mem_info_vram";
+  Reading reading{cpu::number_after(device / (pool + "_used")), cpu::number_after(device / (pool + "_total")),
+                  cpu::quantity_in(device / "gpu_busy_percent")};
+  for (const Path& monitor : cpu::entries_of(device / "hwmon")) {
+    const auto either = [&](const char* first, const char* second, double per_unit) {
+      const auto value = cpu::quantity_in(monitor / first, per_unit);
+      return value ? value : cpu::quantity_in(monitor / second, per_unit);
+    };
+    // Some chips, such as the MI300, have only the junction's temperature and the instant's power.
+    reading.temperature_celsius = either("temp1_input", "temp2_input", 1e3);
+    reading.power_watts = either("power1_average", "power1_input", 1e6);
+  }
+  return reading;
 }
 
 }  // namespace temper::gpu::hip

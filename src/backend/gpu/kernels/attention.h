@@ -16,13 +16,13 @@
 //
 // After by_head, group_x is the block of owned rows, group_y the head, group_z the part of the head's
 // columns.
+#ifdef KERNEL_HEADER  // the linter reads each file by itself
+#include "backend/gpu/kernels/attention_softmax.h"
+#endif
 
-typedef AttentionParams Params;
+typedef AttentionPassParams Params;
 
 enum {
-  kHeadTiles = (HEAD_SIZE + 15) / 16,
-  kStepTiles = STEP / 16,
-  kStride = 16 * kHeadTiles + kPad,
   kOwnRows = 16 * kWaves,
   kParkedStride = 16 * PARKED_TILES + kPad,
   kEven = HEAD_SIZE % 2 == 0,
@@ -194,20 +194,6 @@ FUNCTION Stream stream_of_keys(Thread t, Params p, DEVICE const bf16* k, DEVICE 
   return stream;
 }
 
-// [16 owned rows, STEP streamed rows]
-struct Scores {
-  TileC tile[kStepTiles];
-};
-
-// [16 owned rows, the group's part of the head]
-struct Sums {
-  TileC tile[OUT_TILES];
-};
-
-FUNCTION void clear(LOCAL Sums& sums) {
-  UNROLL for (int i = 0; i < OUT_TILES; ++i) sums.tile[i] = zero_tile();
-}
-
 // scores += left streamed^T, over 16 columns
 FUNCTION void dot_tile(LOCAL Scores& scores, LOCAL const TileA& left, GROUP const bf16* streamed, int lane) {
   UNROLL for (int j = 0; j < kStepTiles; ++j) {
@@ -229,22 +215,15 @@ FUNCTION void dot_rows(LOCAL Scores& scores, LOCAL const OwnRows& own, GROUP con
   }
 }
 
-// sums += weights streamed
+// sums += weights streamed, in the group's part of the head
 FUNCTION void add_weighted_rows(Thread t, LOCAL Sums& sums, LOCAL const Scores& weights,
                                 GROUP const bf16* streamed) {
   const int first_tile = OUT_TILES == kHeadTiles ? 0 : t.group_z * OUT_TILES;
-  UNROLL for (int j = 0; j < kStepTiles; ++j) {
-    const TileA left = to_operand(weights.tile[j], t.lane);
-    UNROLL for (int i = 0; i < OUT_TILES; ++i) {
-      if (kHeadTiles % OUT_TILES != 0 && first_tile + i >= kHeadTiles) continue;
-      multiply_add(sums.tile[i], left,
-                   load_b_kn(streamed + 16 * j * kStride + 16 * (first_tile + i), kStride, t.lane));
-    }
-  }
+  add_weighted_rows<kHeadTiles % OUT_TILES != 0>(sums, weights, streamed, first_tile, t.lane);
 }
 
 // Turns dot products into base-2 exponents, VERY_NEGATIVE for the pairs that do not meet.
-FUNCTION void scale_and_mask(LOCAL Scores& scores, float scale, LOCAL const Spans& spans, int first_row,
+FUNCTION void scale_and_mask(LOCAL Scores& scores, Params p, LOCAL const Spans& spans, int first_row,
                              int lane) {
   bool all_meet = true;
   UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
@@ -252,7 +231,9 @@ FUNCTION void scale_and_mask(LOCAL Scores& scores, float scale, LOCAL const Span
         all_meet && first_row >= spans.of_row[slot].begin && first_row + STEP <= spans.of_row[slot].end;
   }
   UNROLL for (int j = 0; j < kStepTiles; ++j) {
-    UNROLL for (int e = 0; e < kTileValues; ++e) scores.tile[j].value[e] *= scale * LOG2_E;
+    UNROLL for (int e = 0; e < kTileValues; ++e) {
+      scores.tile[j].value[e] = exponent_of(scores.tile[j].value[e], p.scale, p.soft_cap);
+    }
   }
   if (all_meet) return;
   UNROLL for (int j = 0; j < kStepTiles; ++j) {
@@ -261,23 +242,6 @@ FUNCTION void scale_and_mask(LOCAL Scores& scores, float scale, LOCAL const Span
       const Span span = spans.of_row[slot_of(e)];
       if (row < span.begin || row >= span.end) scores.tile[j].value[e] = VERY_NEGATIVE;
     }
-  }
-}
-
-// A value for each of the lane's rows.
-struct PerRow {
-  float of[kLaneRows];
-};
-
-FUNCTION PerRow per_row(float value) {
-  PerRow values;
-  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) values.of[slot] = value;
-  return values;
-}
-
-FUNCTION void scale_rows(LOCAL Sums& sums, PerRow factors) {
-  UNROLL for (int i = 0; i < OUT_TILES; ++i) {
-    UNROLL for (int e = 0; e < kTileValues; ++e) sums.tile[i].value[e] *= factors.of[slot_of(e)];
   }
 }
 
@@ -297,32 +261,6 @@ FUNCTION void store_statistics(Thread t, Params p, DEVICE float* matrix, int row
   UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
     const int query = row + row_of(t.lane, slot);
     if (query < p.queries) matrix[t.group_y * p.statistics_stride + query] = values.of[slot];
-  }
-}
-
-// One step of the online softmax: exponents become weights relative to the highest exponent so far, and what
-// has been summed is brought to that scale. `total` is the lane's own share of each row's denominator.
-FUNCTION void update_softmax(LOCAL Scores& scores, LOCAL PerRow& highest, LOCAL PerRow& total,
-                             LOCAL Sums& sums) {
-  PerRow next = highest;
-  UNROLL for (int j = 0; j < kStepTiles; ++j) {
-    UNROLL for (int e = 0; e < kTileValues; ++e) {
-      next.of[slot_of(e)] = maximum(next.of[slot_of(e)], scores.tile[j].value[e]);
-    }
-  }
-  PerRow shrink;
-  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
-    const float row_highest = row_maximum(next.of[slot]);
-    shrink.of[slot] = power_of_two(highest.of[slot] - row_highest);
-    highest.of[slot] = row_highest;
-    total.of[slot] *= shrink.of[slot];
-  }
-  scale_rows(sums, shrink);
-  UNROLL for (int j = 0; j < kStepTiles; ++j) {
-    UNROLL for (int e = 0; e < kTileValues; ++e) {
-      scores.tile[j].value[e] = power_of_two(scores.tile[j].value[e] - highest.of[slot_of(e)]);
-      total.of[slot_of(e)] += scores.tile[j].value[e];
-    }
   }
 }
 
@@ -346,7 +284,7 @@ FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const b
     if (row >= p.queries || !meets_step(spans.of_wave, first_key)) continue;
     Scores scores;
     dot_rows(scores, queries, shared.first[step % STAGES], t.lane);
-    scale_and_mask(scores, p.scale, spans, first_key, t.lane);
+    scale_and_mask(scores, p, spans, first_key, t.lane);
     update_softmax(scores, highest, total, sums);
     add_weighted_rows(t, sums, scores, shared.second[step % STAGES]);
   }

@@ -17,6 +17,11 @@ FUNCTION PerRow dot_each_row(Head a, Head b, int lane) {
   return dots;
 }
 
+// The weight of a score's gradient: its softmax weight, times the soft cap's slope at its `exponent`.
+FUNCTION float through_cap(Params p, float weight, float exponent) {
+  return SOFT_CAP == 0 ? weight : weight * slope_of_cap(exponent * (LN_2 / p.soft_cap));
+}
+
 // With P the softmax: dS = P * (dout v^T - delta), and dq = scale * dS k.
 FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* q,
                                DEVICE const bf16* k, DEVICE const bf16* v, DEVICE const int* key_begin,
@@ -52,10 +57,11 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
     Scores grad_scores;
     dot_rows(scores, queries, shared.first[step % STAGES], t.lane);
     dot_rows(grad_scores, grads, shared.second[step % STAGES], t.lane);
-    scale_and_mask(scores, p.scale, spans, first_key, t.lane);
+    scale_and_mask(scores, p, spans, first_key, t.lane);
     UNROLL for (int j = 0; j < kStepTiles; ++j) {
       UNROLL for (int e = 0; e < kTileValues; ++e) {
-        const float weight = power_of_two(scores.tile[j].value[e] - offsets.of[slot_of(e)]);
+        const float exponent = scores.tile[j].value[e];
+        const float weight = through_cap(p, power_of_two(exponent - offsets.of[slot_of(e)]), exponent);
         grad_scores.tile[j].value[e] = weight * (grad_scores.tile[j].value[e] - deltas.of[slot_of(e)]);
       }
     }
@@ -102,14 +108,15 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
     Scores grad_scores;
     dot_rows(scores, keys, shared.first[stage], t.lane);
     dot_rows(grad_scores, values, shared.second[stage], t.lane);
-    scale_and_mask(scores, p.scale, spans, first_query, t.lane);
+    scale_and_mask(scores, p, spans, first_query, t.lane);
     UNROLL for (int j = 0; j < kStepTiles; ++j) {
       UNROLL for (int e = 0; e < kTileValues; ++e) {
         const int query = 16 * j + column_of(t.lane, e);
-        const float weight =
-            power_of_two(scores.tile[j].value[e] - shared.log_sum_exp[stage][query] * LOG2_E);
+        const float exponent = scores.tile[j].value[e];
+        const float weight = power_of_two(exponent - shared.log_sum_exp[stage][query] * LOG2_E);
         scores.tile[j].value[e] = weight;
-        grad_scores.tile[j].value[e] = weight * (grad_scores.tile[j].value[e] - shared.delta[stage][query]);
+        grad_scores.tile[j].value[e] =
+            through_cap(p, weight, exponent) * (grad_scores.tile[j].value[e] - shared.delta[stage][query]);
       }
     }
     add_weighted_rows(t, value_sums, scores, shared.second[stage]);

@@ -44,6 +44,41 @@ FUNCTION unsigned pack_bf16(float low, float high) {
 }
 #endif
 
+#ifndef HAS_FROM_F16
+// Of the low 16 bits. It makes no subnormal float on the way, since some chips flush those.
+FUNCTION float from_f16(unsigned bits) {
+  const unsigned size = bits & 0x7fffU;
+  const unsigned normal = (size << 13) + ((size >= 0x7c00U ? 224U : 112U) << 23);
+  const unsigned magnitude = size < 0x400U ? as_bits(float(size) * 5.9604644775390625e-8F) : normal;
+  return as_float(magnitude | ((bits & 0x8000U) << 16));
+}
+#endif
+
+// Byte i of a word, which is below 128, as a float that is kByteBias more.
+#ifdef HAS_PLACE_BYTE
+enum { kByteBias = 128 };
+FUNCTION float biased_byte(unsigned word, int i) { return as_float(place_byte(word, i, 0x43000000U, 2)); }
+#else
+enum { kByteBias = 0 };
+FUNCTION unsigned place_byte(unsigned word, int i, unsigned into, int place) {
+  return into | (((word >> (8 * i)) & 0xffU) << (8 * place));
+}
+FUNCTION float biased_byte(unsigned word, int i) { return float(place_byte(word, i, 0U, 0)); }
+#endif
+
+// Byte i as a signed number, by way of 2^23 + 128 + the number, which is faster than a conversion.
+FUNCTION float signed_byte(unsigned word, int i) {
+  return as_float(place_byte(word ^ 0x80808080U, i, 0x4b000000U, 0)) - 8388736.0F;
+}
+
+#ifndef HAS_SAME_IN_WAVE
+FUNCTION int same_in_wave(int value) { return value; }
+#endif
+
+#ifndef HAS_PREFETCH
+FUNCTION void prefetch(DEVICE const void* /*address*/) {}
+#endif
+
 FUNCTION float load_one(DEVICE const float* from) { return *from; }
 FUNCTION float load_one(DEVICE const bf16* from) { return low_half(*from); }
 FUNCTION void store_one(DEVICE float* to, float value) { *to = value; }
@@ -170,28 +205,6 @@ FUNCTION float reciprocal(float x) {
   return y;
 }
 #endif
-
-// SwiGLU, which has kernels with and without LoRA's riders. With s = sigmoid(g), silu(g) = g * s and
-// silu'(g) = s * (1 + g * (1 - s)).
-struct SwiGluRuns {
-  Run out, grad_gate, grad_up;
-};
-
-FUNCTION SwiGluRuns swiglu_of(Chunk gate, Chunk up, Chunk grad_out) {
-  const Run g = to_run(gate);
-  const Run u = to_run(up);
-  const Run d = to_run(grad_out);
-  SwiGluRuns runs;
-  UNROLL for (int i = 0; i < 8; ++i) {
-    const float odds = power_of_two(-maximum(g.value[i] * LOG2_E, -124.0F));  // (1 - s) / s
-    const float s = reciprocal(1.0F + odds);
-    const float silu = g.value[i] * s;
-    runs.out.value[i] = u.value[i] * silu;
-    runs.grad_gate.value[i] = d.value[i] * u.value[i] * s * (1.0F + silu * odds);
-    runs.grad_up.value[i] = d.value[i] * silu;
-  }
-  return runs;
-}
 
 // Element-wise kernels give each thread one run. Threads past the end get a row past the last.
 struct Place {

@@ -39,19 +39,28 @@ FUNCTION Batch fetch_batch(Thread t, Params p, DEVICE const bf16* logits, int ba
   return x;
 }
 
+FUNCTION float capped(Params p, float logit) {
+  return SOFT_CAP == 0 ? logit : p.soft_cap * hyperbolic_tangent(logit * (1.0F / p.soft_cap));
+}
+
 // A thread's highest logit so far, and its sum of exponentials relative to that.
 struct Softmax {
   float highest, total;
 };
 
-FUNCTION Softmax extend(Softmax before, LOCAL const Batch& x) {
-  Softmax after = before;
+FUNCTION Softmax extend(Thread t, Params p, Softmax before, int batch, LOCAL const Batch& x) {
+  Softmax after = {SOFT_CAP == 0 ? before.highest : VERY_NEGATIVE, before.total};
   UNROLL for (int i = 0; i < kBatch; ++i) {
     UNROLL for (int j = 0; j < 8; ++j) after.highest = maximum(after.highest, to_run(x.run[i]).value[j]);
   }
+  if (SOFT_CAP != 0) after.highest = maximum(before.highest, capped(p, after.highest));
   after.total *= exponential(before.highest - after.highest);
   UNROLL for (int i = 0; i < kBatch; ++i) {
-    UNROLL for (int j = 0; j < 8; ++j) after.total += exponential(to_run(x.run[i]).value[j] - after.highest);
+    UNROLL for (int j = 0; j < 8; ++j) {
+      const float weight = exponential(capped(p, to_run(x.run[i]).value[j]) - after.highest);
+      // The cap would lift what lies beyond the row to its own lower bound.
+      after.total += SOFT_CAP == 0 || col_of(t, batch, i) + j < p.vocabulary ? weight : 0.0F;
+    }
   }
   return after;
 }
@@ -61,10 +70,15 @@ FUNCTION void store_gradient(Thread t, Params p, DEVICE bf16* logits, int batch,
   const float inverse = 1.0F / row.total;
   UNROLL for (int i = 0; i < kBatch; ++i) {
     const int col = col_of(t, batch, i);
-    Run run = to_run(x.run[i]);
-    UNROLL for (int j = 0; j < 8; ++j) run.value[j] = exponential(run.value[j] - row.highest) * inverse;
+    Run z = to_run(x.run[i]);
+    UNROLL for (int j = 0; j < 8; ++j) z.value[j] = capped(p, z.value[j]);
+    Run run;
+    UNROLL for (int j = 0; j < 8; ++j) run.value[j] = exponential(z.value[j] - row.highest) * inverse;
     if (col == label / 8 * 8) {
       UNROLL for (int j = 0; j < 8; ++j) run.value[j] -= col + j == label ? 1.0F : 0.0F;
+    }
+    if (SOFT_CAP != 0) {
+      UNROLL for (int j = 0; j < 8; ++j) run.value[j] *= slope_of_cap(z.value[j] * (1.0F / p.soft_cap));
     }
     if (col < p.vocabulary) store_scaled_run(logits + col, run, p.vocabulary - col, scale, 0);
   }
@@ -85,14 +99,14 @@ FUNCTION void cross_entropy(Thread t, Params p, GROUP Shared& shared, DEVICE bf1
     if (batch < KEPT) {
       UNROLL for (int i = 0; i < kBatch; ++i) store_chunk(shared.kept + col_of(t, batch, i), x.run[i]);
     }
-    own = extend(own, x);
+    own = extend(t, p, own, batch, x);
     x = next;
   }
-  own = extend(own, x);
+  own = extend(t, p, own, batches - 1, x);
   Softmax row;
   row.highest = group_maximum(t, shared.reduction, own.highest);
   row.total = group_sum(t, shared.reduction, own.total * exponential(own.highest - row.highest));
-  if (t.index == 0) losses[t.group_x] = logarithm(row.total) + (row.highest - label_logit);
+  if (t.index == 0) losses[t.group_x] = logarithm(row.total) + (row.highest - capped(p, label_logit));
   if (p.write_gradient == 0) return;
 
   // The last batch is still in x.

@@ -265,7 +265,7 @@ FUNCTION void swiglu_strip(Thread t, Params p, GROUP Shared& shared, DEVICE cons
 
   NO_UNROLL for (int row = first_row(t); row < p.rows; row += p.jump) {
     UNROLL for (int round = 0; round < kRounds; ++round) {
-      const Run result = swiglu_of(g.run[round], u.run[round], empty_chunk()).out;
+      const Run result = gated<ACTIVATION>(g.run[round], u.run[round], empty_chunk()).out;
       put_result<kRagged>(t, p, shared.block[0], out, p.stride[2], row, round, result);
     }
     gate += p.jump * p.stride[0];
@@ -314,7 +314,7 @@ FUNCTION void swiglu_backward_strip(Thread t, Params p, GROUP Shared& shared, DE
   NO_UNROLL for (int row = first_row(t); row < p.rows; row += p.jump) {
     put_thin(t, shared, thin_run);
     UNROLL for (int round = 0; round < kRounds; ++round) {
-      const SwiGluRuns runs = swiglu_of(g.run[round], u.run[round], d.run[round]);
+      const GatedRuns runs = gated<ACTIVATION>(g.run[round], u.run[round], d.run[round]);
       put_result<kRagged>(t, p, shared.block[0], gate, p.stride[0], row, round, runs.grad_gate);
       put_result<kRagged>(t, p, shared.block[1], up, p.stride[1], row, round, runs.grad_up);
       put_run(t, shared.block[2], round, pack_run(runs.out));

@@ -3,7 +3,7 @@
 // ops::Matmul. A group computes a BLOCK_M x BLOCK_N block of the result with WAVES_M x WAVES_N waves, going
 // through k in steps of BLOCK_K, of which STAGES are in group memory or on their way. They come by copy_async
 // or, with VIA_REGISTERS, wait in registers while the step before is multiplied. A_K_FIRST and B_K_FIRST say
-// that a factor is stored with k as its rows. If WEIGHT_BITS is below 16, b is decoded on its way in.
+// that a factor is stored with k as its rows. Unless WEIGHT_TYPE is kDense, b is decoded on its way in.
 //
 // Every shape adds the same slices of 16 values of k in the same order, and so gives the same bits.
 
@@ -29,14 +29,14 @@ enum {
 struct alignas(16) Shared {
   bf16 a[STAGES][kRowsA * kStrideA];
   bf16 b[STAGES][kRowsB * kStrideB];
-  CodeTables tables;
+  CodeTables<WEIGHT_TYPE> tables;
 };
 
 static_assert(WAVES_M * WAVES_N == kWaves && (STAGES > 1 || VIA_REGISTERS), "the shape does not add up");
 static_assert(Rounds<kRowsA, kColsA>::kAreEven != 0 && Rounds<kRowsB, kColsB>::kAreEven != 0,
               "blocks are copied in parts");
-static_assert(WEIGHT_BITS == 16 || (8 % kRunsB == 0 && kColsB % (8 * kRunsB) == 0),
-              "a thread's runs share a scale");
+static_assert(WEIGHT_TYPE == kDense || (8 % kRunsB == 0 && kColsB % (8 * kRunsB) == 0),
+              "a thread's runs lie in one block");
 
 // What is left of one product, with its pointers at the group's block. If it is quantised, `b` is the start
 // of the matrix, and the block is at (b_row, b_col).
@@ -122,19 +122,20 @@ FUNCTION void fetch_step(Thread t, Params p, GROUP Shared& shared, LOCAL const T
 
   GROUP bf16* to = place_of_runs(t, shared, stage);
   if (kMayBeWhole && step < task.whole_steps) {
-    const Codes<kRunsB> codes =
-        load_codes<kRunsB>(p.codes, matrix_of(from), place_of_codes(t, p, task, step));
-    const float scale = scale_of(p.codes, shared.tables, codes);
+    const Codes<WEIGHT_TYPE, kRunsB> codes =
+        load_codes<WEIGHT_TYPE, kRunsB>(p.codes, matrix_of(from), place_of_codes(t, p, task, step));
+    const Scales<kRunsB> scales = scales_of(p.codes, shared.tables.entry, codes);
     UNROLL for (int run = 0; run < kRunsB; ++run) {
-      store_chunk(to + 8 * run, decode_run(shared.tables, codes, run, scale));
+      store_chunk(to + 8 * run, decode_run(shared.tables.entry, codes, run, scales));
     }
     return;
   }
   NO_UNROLL for (int run = 0; run < kRunsB; ++run) {
     const int row = row_of_runs(t);
     const int col = column_of_runs(t) + 8 * run;
-    store_chunk(to + 8 * run, decode_any_run(p.codes, shared.tables, matrix_of(from), from.b_row + row,
-                                             from.b_col + col, row < rows ? cols - col : 0));
+    store_chunk(to + 8 * run,
+                decode_any_run<WEIGHT_TYPE>(p.codes, shared.tables.entry, matrix_of(from), from.b_row + row,
+                                            from.b_col + col, row < rows ? cols - col : 0));
   }
 }
 
@@ -182,24 +183,24 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
                                A_K_FIRST ? task.rows : kColsA);
   Source b = source_of<kColsB>(t, ahead.b, ahead.b_stride, B_K_FIRST ? kRowsB : task.cols,
                                B_K_FIRST ? task.cols : kColsB);
-  const bool dense = WEIGHT_BITS == 16;
+  const bool dense = WEIGHT_TYPE == kDense;
   const bool thin =
       WAVES_M == 1 || WAVES_N == 1;  // in other shapes, skipping stores costs more than it saves
   BlockShare<kRowsA, kColsA> share_a = {};
   BlockShare<kRowsB, kColsB> share_b = {};
-  Codes<kRunsB> next = {};
+  Codes<WEIGHT_TYPE, kRunsB> next = {};
   CodePlace place = place_of_codes(t, p, task, kAhead);
   const CodePlace advance = code_place(p.codes, B_K_FIRST ? BLOCK_K : 0, B_K_FIRST ? 0 : BLOCK_K);
-  if (!dense) next = load_codes<kRunsB>(p.codes, matrix_of(task.base), place);
+  if (!dense) next = load_codes<WEIGHT_TYPE, kRunsB>(p.codes, matrix_of(task.base), place);
   int current = 0;
   int stage = STAGES - 1;  // that is being filled
   NO_UNROLL for (int i = 0; i < count; ++i) {
-    const Codes<kRunsB> codes = next;
+    const Codes<WEIGHT_TYPE, kRunsB> codes = next;
     place.run += advance.run;
     place.row += advance.row;
     await_step();
-    const float scale = dense ? 0.0F : scale_of(p.codes, shared.tables, codes);
-    if (!dense && i + 1 < count) next = load_codes<kRunsB>(p.codes, matrix_of(task.base), place);
+    const Scales<kRunsB> scales = scales_of(p.codes, shared.tables.entry, codes);
+    if (!dense && i + 1 < count) next = load_codes<WEIGHT_TYPE, kRunsB>(p.codes, matrix_of(task.base), place);
     if (VIA_REGISTERS) load_share(share_a, a);
     if (VIA_REGISTERS && dense) load_share(share_b, b);
 
@@ -209,7 +210,7 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
       if (!VIA_REGISTERS && dense) copy_part<kRowsB, kColsB, kSlices>(t, shared.b[stage], b, slice);
       UNROLL for (int run = 0; run < kRunsB; ++run) {
         if (dense || run % kSlices != slice) continue;
-        share_b.chunk[run] = decode_run(shared.tables, codes, run, scale);
+        share_b.chunk[run] = decode_run(shared.tables.entry, codes, run, scales);
         if (STAGES > 1) store_chunk(place_of_runs(t, shared, stage) + 8 * run, share_b.chunk[run]);
       }
     }
@@ -294,8 +295,8 @@ FUNCTION void write_results(Thread t, Params p, GROUP Shared& shared, LOCAL cons
 
 FUNCTION bool has_whole_runs(Params p, int rows, int cols) {
   if (A_K_FIRST && rows < BLOCK_M && rows % 8 != 0) return false;
-  if (WEIGHT_BITS < 16 && p.codes.row_length % (8 * kRunsB) != 0) return false;
-  return WEIGHT_BITS < 16 || !B_K_FIRST || cols >= BLOCK_N || cols % 8 == 0;
+  if (WEIGHT_TYPE != kDense && p.codes.row_length % (8 * kRunsB) != 0) return false;
+  return WEIGHT_TYPE != kDense || !B_K_FIRST || cols >= BLOCK_N || cols % 8 == 0;
 }
 
 // group_x is the block and group_y the part of k, the last of which has the extra product. With several
@@ -304,7 +305,7 @@ template <typename Weight, typename Out>
 FUNCTION void matmul(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* a, DEVICE const Weight* b,
                      DEVICE const bf16* extra_a, DEVICE const bf16* extra_b, DEVICE Out* out,
                      DEVICE float* partials) {
-  static_assert((sizeof(Weight) == 2) == (WEIGHT_BITS == 16), "quantised matrices come as bytes");
+  static_assert((sizeof(Weight) == 2) == (WEIGHT_TYPE == kDense), "quantised matrices come as bytes");
   const int in_band = kBand * ceil_div(p.n, BLOCK_N);
   const int band_start = t.group_x / in_band * kBand;
   const int band_height = smaller(kBand, ceil_div(p.m, BLOCK_M) - band_start);
@@ -314,7 +315,7 @@ FUNCTION void matmul(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16
 
   Task task;
   task.base = skip(product_at(a, p.a_stride, reinterpret_cast<DEVICE const bf16*>(b), p.b_stride,
-                              smaller(p.k, start + p.part_k), WEIGHT_BITS < 16, row, col),
+                              smaller(p.k, start + p.part_k), WEIGHT_TYPE != kDense, row, col),
                    start);
   task.extra = product_at(extra_a, p.extra_a_stride, extra_b, p.extra_b_stride,
                           t.group_y == p.splits - 1 ? p.extra_k : 0, false, row, col);

@@ -1,12 +1,16 @@
 #pragma once
 
-// The scalars of products and attention, under the rules of params.h.
+// The scalars of products, under the rules of params.h.
 
-// Where the parts of a quantised matrix are, in bytes. base/quantized.h gives their meaning.
+// How a weight is stored. Both kinds of NF4 are one.
+enum { kDense, kNf4, kInt8, kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K };
+
+// Where the parts of a quantised matrix are, in bytes. base/quantized.h and gguf_planes.h give their meaning.
 struct CodesParams {
   long row_length;  // codes from the start of one row to the next
+  long high;
   long scale_codes;
-  long scales;  // f32: of each group of blocks if `nested`, otherwise of each block or row
+  long scales;  // in NF4, of each group of blocks if `nested`
   long tables;
   int nested;
   float one;
@@ -27,11 +31,26 @@ struct MatmulParams {
   float scale;
 };
 
-struct AttentionParams {
-  long q_stride, k_stride, v_stride, out_stride;
-  long grad_out_stride, grad_q_stride, grad_k_stride, grad_v_stride;
-  long statistics_stride;  // of log_sum_exp and of delta
-  int queries, keys;
-  int kv_heads, heads_per_kv_head;
-  float scale;
+// What a group of project.h has room for.
+enum { kMostProjectedRows = 64, kMostNormedWidth = 8192 };
+
+// A weight, or the half of one that is a gate or what it multiplies.
+struct ProjectedPart {
+  CodesParams codes;
+  long lora_stride;
+  int type;
+  int first_row, rows;   // of the weight and of its lora_b
+  int first_col;         // in y
+  int first_rank, rank;  // in t
+};
+
+struct ProjectParams {
+  ProjectedPart part_0, part_1, part_2;
+  long x_stride, t_stride, addend_stride, out_stride;
+  int first_group_1, first_group_2;  // of the later parts
+  int group_rows, token_groups;
+  int tokens, width;
+  int normed, gated, activation, has_bias, has_addend, out_is_f32;
+  int zero, unused;  // see zero_after
+  float epsilon, lora_scale;
 };

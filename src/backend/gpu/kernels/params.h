@@ -18,6 +18,67 @@ struct RopeParams {
   float sign;
 };
 
+struct HeadsParams {
+  long stride[3];  // of the matrices that have a row for each token, in the order of the kernel's buffers
+  long table_stride, keys_stride, values_stride;
+  int heads, kv_heads, head_size, pairs;
+  int run;    // values in each of a thread's two runs
+  int lanes;  // that share a head: a power of two
+  int has_norm, in_place;
+  float epsilon;
+};
+
+struct AdjustParams {
+  long rows, cols, stride;
+  int has_bias;
+  float scale, soft_cap;
+};
+
+struct DropoutParams {
+  long rows, cols, x_stride, out_stride;
+  unsigned stream;
+  unsigned threshold;  // hashes below it are dropped
+  int accumulate;
+  float scale;
+};
+
+struct AttentionPassParams {
+  long q_stride, k_stride, v_stride, out_stride;
+  long grad_out_stride, grad_q_stride, grad_k_stride, grad_v_stride;
+  long statistics_stride;  // of log_sum_exp and of delta
+  int queries, keys;
+  int kv_heads, heads_per_kv_head;
+  float scale, soft_cap;
+};
+
+// The partials of CachedAttention are each split's result, [query][head][split][width], then the base-2
+// logarithms of their denominators, [query][head][split], then how many splits each query has used.
+struct SplitParams {
+  long out_stride, totals_start, used_start;
+  int heads, head_size;
+  int width;  // the head size, rounded up to four
+  int splits;
+  int sharers;  // lanes that share the splits of four values: a power of two
+};
+
+struct CachedAttentionParams {
+  SplitParams split;
+  long q_stride, keys_stride, values_stride;
+  int heads_per_kv_head;
+  int least_steps;  // in every split but a query's last
+  float scale, soft_cap;
+};
+
+struct PenalizeParams {
+  long count;
+};
+
+struct SampleParams {
+  long logits_stride, settings_stride;
+  int vocabulary;
+  int summaries;  // for each row
+};
+
 struct SwiGluParams {
   long rows, cols, gate_stride, up_stride, out_stride;
 };
@@ -56,6 +117,7 @@ struct CrossEntropyParams {
   long stride;
   int vocabulary;
   int write_gradient;
+  float soft_cap;
 };
 
 struct SumParams {

@@ -12,7 +12,7 @@ FUNCTION void swiglu(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const 
   const long count = p.cols - at.col;
   const Chunk g = fetch_run(gate + at.row * p.gate_stride + at.col, count);
   const Chunk u = fetch_run(up + at.row * p.up_stride + at.col, count);
-  store_run(out + at.row * p.out_stride + at.col, swiglu_of(g, u, empty_chunk()).out, count);
+  store_run(out + at.row * p.out_stride + at.col, gated<ACTIVATION>(g, u, empty_chunk()).out, count);
 }
 
 // Replaces gate and up by their gradients.
@@ -25,7 +25,7 @@ FUNCTION void swiglu_backward(Thread t, Params p, GROUP Shared& /*shared*/, DEVI
   up += at.row * p.up_stride + at.col;
   const Chunk g = fetch_run(gate, count);
   const Chunk u = fetch_run(up, count);
-  const SwiGluRuns runs = swiglu_of(g, u, fetch_run(grad_out + at.row * p.out_stride + at.col, count));
+  const GatedRuns runs = gated<ACTIVATION>(g, u, fetch_run(grad_out + at.row * p.out_stride + at.col, count));
   store_run(gate, runs.grad_gate, count);
   store_run(up, runs.grad_up, count);
 }

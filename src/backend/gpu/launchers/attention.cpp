@@ -1,4 +1,4 @@
-#include "backend/gpu/kernels/matrix_params.h"
+#include "backend/gpu/kernels/params.h"
 #include "backend/gpu/launchers/launcher.h"
 #include "backend/gpu/shapes.h"
 #include "base/integers.h"
@@ -19,13 +19,14 @@ Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPas
             {"OUT_TILES", shape.out_tiles},
             {"OWNED", owned_matrices(pass)},
             {"HELD_TILES", shape.held_tiles},
-            {"PARKED_TILES", shape.parked_tiles}}},
+            {"PARKED_TILES", shape.parked_tiles},
+            {"SOFT_CAP", op.soft_cap > 0}}},
           {ceil_div(owned.rows, int64_t{16} * shape.waves) * (owned.cols / op.head_size), 1,
            ceil_div(op.head_size, int64_t{16} * shape.out_tiles)},
           2 * op.q.rows * op.k.rows * op.q.cols};
 }
 
-AttentionParams params_of(const ops::Attention& op) {
+AttentionPassParams params_of(const ops::Attention& op) {
   return {.q_stride = op.q.stride,
           .k_stride = op.k.stride,
           .v_stride = op.v.stride,
@@ -35,7 +36,8 @@ AttentionParams params_of(const ops::Attention& op) {
           .keys = static_cast<int>(op.k.rows),
           .kv_heads = static_cast<int>(op.kv_heads()),
           .heads_per_kv_head = static_cast<int>(op.heads() / op.kv_heads()),
-          .scale = op.scale};
+          .scale = op.scale,
+          .soft_cap = op.soft_cap};
 }
 
 }  // namespace
@@ -48,7 +50,7 @@ void launch_op(Queue& queue, const ops::Attention& op) {
 
 void launch_op(Queue& queue, const ops::AttentionBackward& op) {
   const ops::Attention& forward = op.forward;
-  AttentionParams params = params_of(forward);
+  AttentionPassParams params = params_of(forward);
   params.grad_out_stride = op.grad_out.stride;
   params.grad_q_stride = op.grad_q.stride;
   params.grad_k_stride = op.grad_k.stride;

@@ -3,6 +3,16 @@
 #include "backend/gpu/launchers/lora.h"
 
 namespace temper::gpu {
+namespace {
+
+template <class Op>
+Dispatch over_gate(std::string_view function, const Op& op) {
+  Dispatch dispatch = over_runs(KernelFile::kSwiGlu, function, op.gate);
+  dispatch.kernel.constants = {{"ACTIVATION", static_cast<int>(op.activation)}};
+  return dispatch;
+}
+
+}  // namespace
 
 void launch_sum_of_slices(Queue& queue, const ops::Copy& op, int64_t slices, float scale) {
   Dispatch dispatch = over_runs(KernelFile::kRows, "copy_rows", op.to);
@@ -23,6 +33,7 @@ void launch_op(Queue& queue, const ops::Clear& op) {
 }
 
 void launch_op(Queue& queue, const ops::GatherRows& op) {
+  if (is_quantized(op.table.type)) return launch_gather_quantized(queue, op);
   queue.launch(over_runs(KernelFile::kRows, "gather_rows", op.out),
                RowsParams{op.out.rows, op.out.cols, op.table.stride, op.out.stride},
                {in(op.table), in(op.index), out(op.out)});
@@ -79,7 +90,7 @@ void launch_op(Queue& queue, const ops::Rope& op) {
 
 void launch_op(Queue& queue, const ops::SwiGlu& op) {
   if (op.of_out.a) return launch_with_riders(queue, op);
-  queue.launch(over_runs(KernelFile::kSwiGlu, "swiglu", op.gate),
+  queue.launch(over_gate("swiglu", op),
                SwiGluParams{op.gate.rows, op.gate.cols, op.gate.stride, op.up.stride, op.out.stride},
                {in(op.gate), in(op.up), out(op.out)});
 }
@@ -91,14 +102,14 @@ void launch_op(Queue& queue, const ops::SwiGluBackward& op) {
   }
   if (op.of_out.u) return launch_with_riders(queue, op);
   queue.launch(
-      over_runs(KernelFile::kSwiGlu, "swiglu_backward", op.gate),
+      over_gate("swiglu_backward", op),
       SwiGluParams{op.gate.rows, op.gate.cols, op.grad_gate.stride, op.grad_up.stride, op.grad_out.stride},
       {out(op.grad_gate), out(op.grad_up), in(op.grad_out)});
 }
 
 void launch_op(Queue& queue, const ops::CrossEntropy& op) {
   const CrossEntropyParams params{op.logits.stride, static_cast<int>(op.logits.cols),
-                                  static_cast<bool>(op.gradient_scales)};
+                                  static_cast<bool>(op.gradient_scales), op.soft_cap};
   Dispatch dispatch = over_rows(KernelFile::kCrossEntropy, "cross_entropy", op.logits);
   // A row of 128256 logits fits in one unit of an H100, if a single group has the unit to itself. A batch is
   // 64 bytes for each thread, and the reduction needs a little room too.
@@ -106,7 +117,7 @@ void launch_op(Queue& queue, const ops::CrossEntropy& op) {
   const bool whole_unit =
       queue.chip().family == Family::kNvidia && batches > 0 && dispatch.kernel.threads == kThreads;
   if (whole_unit) dispatch.kernel.threads = 1024;
-  dispatch.kernel.constants = {{"KEPT", whole_unit ? batches : 1}};
+  dispatch.kernel.constants = {{"KEPT", whole_unit ? batches : 1}, {"SOFT_CAP", op.soft_cap > 0}};
   queue.launch(dispatch, params,
                {out(op.logits), in(op.labels), in(either(op.gradient_scales, op.losses)), out(op.losses)});
 }

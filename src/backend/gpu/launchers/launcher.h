@@ -73,8 +73,24 @@ void launch_op(Queue& queue, const ops::SwiGluBackward& op);
 void launch_op(Queue& queue, const ops::CrossEntropy& op);
 void launch_op(Queue& queue, const ops::SumOfSquares& op);
 void launch_op(Queue& queue, const ops::AdamW& op);
+void launch_op(Queue& queue, const ops::HeadNorm& op);
+void launch_op(Queue& queue, const ops::HeadNormBackward& op);
+void launch_op(Queue& queue, const ops::Adjust& op);
+void launch_op(Queue& queue, const ops::Dropout& op);
+void launch_op(Queue& queue, const ops::Project& op);
+void launch_op(Queue& queue, const ops::StoreKeys& op);
+void launch_op(Queue& queue, const ops::CachedAttention& op);
+void launch_op(Queue& queue, const ops::Penalize& op);
+void launch_op(Queue& queue, const ops::Sample& op);
+void launch_op(Queue& queue, const ops::Modulate& op);
+void launch_op(Queue& queue, const ops::ModulateBackward& op);
+void launch_op(Queue& queue, const ops::Activate& op);
+void launch_op(Queue& queue, const ops::ActivateBackward& op);
+void launch_op(Queue& queue, const ops::Softmax& op);
+void launch_op(Queue& queue, const ops::GroupNorm& op);
 
 void launch_dequantize(Queue& queue, const ops::Copy& op);
+void launch_gather_quantized(Queue& queue, const ops::GatherRows& op);
 
 // op.to (+)= scale * the sum of the `slices` matrices that lie one under the other in op.from. With no
 // slices, it only asks for the kernel.

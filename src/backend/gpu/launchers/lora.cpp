@@ -61,7 +61,8 @@ struct Cut {
   Tensor partials;
 };
 
-Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank) {
+Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
+           ops::Activation activation = {}) {
   const int rank_tiles = static_cast<int>(ceil_div(rank, 16));
   const Shape shape = shape_of(pass, queue, rank_tiles);
   const int64_t strips = ceil_div(matrix.cols, shape.strip);
@@ -78,7 +79,8 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank) {
                           {{"RIDERS", std::max(pass.across, pass.down)},
                            {"STRIP", shape.strip},
                            {"STEP", shape.step},
-                           {"RANK_TILES", rank_tiles}}};
+                           {"RANK_TILES", rank_tiles},
+                           {"ACTIVATION", static_cast<int>(activation)}}};
   const int64_t per_value = 2 * int64_t{pass.matrices} + (pass.across + pass.down) * rank;
   return {pass,
           {kernel, {strips, teams}, matrix.rows * matrix.cols * per_value},
@@ -154,7 +156,7 @@ void launch_op(Queue& queue, const ops::LoraBackward& op) {
 
 void launch_with_riders(Queue& queue, const ops::SwiGlu& op) {
   const ops::LoraInput& lora = op.of_out;
-  Cut cut = cut_up(queue, kSwiGlu, op.out, lora.t.cols);
+  Cut cut = cut_up(queue, kSwiGlu, op.out, lora.t.cols, op.activation);
   std::ranges::copy(std::array{op.gate.stride, op.up.stride, op.out.stride}, cut.params.stride);
   cut.params.factor_stride[0] = lora.a.stride;
   queue.launch(cut.dispatch, cut.params,
@@ -165,7 +167,7 @@ void launch_with_riders(Queue& queue, const ops::SwiGlu& op) {
 void launch_with_riders(Queue& queue, const ops::SwiGluBackward& op) {
   const ops::LoraOutputGradient& gate = op.of_grad_gate;
   const ops::LoraOutputGradient& up = op.of_grad_up;
-  Cut cut = cut_up(queue, kSwiGluBackward, op.grad_out, gate.t.cols);
+  Cut cut = cut_up(queue, kSwiGluBackward, op.grad_out, gate.t.cols, op.activation);
   std::ranges::copy(std::array{op.grad_gate.stride, op.grad_up.stride, op.grad_out.stride},
                     cut.params.stride);
   std::ranges::copy(std::array{gate.b.stride, up.b.stride}, cut.params.factor_stride);

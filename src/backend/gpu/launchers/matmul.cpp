@@ -34,7 +34,7 @@ KernelSpec kernel_for(const ops::Matmul& op, const MatmulShape& shape, int wave)
            {"WAVES_N", shape.waves_n},
            {"STAGES", shape.stages},
            {"VIA_REGISTERS", shape.via_registers},
-           {"WEIGHT_BITS", weight_bits(op.b.type)},
+           {"WEIGHT_TYPE", weight_type(op.b.type)},
            {"A_K_FIRST", op.layout == ops::Layout::kTN},
            {"B_K_FIRST", op.layout != ops::Layout::kNT}}};
 }

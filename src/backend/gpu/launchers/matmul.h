@@ -6,8 +6,8 @@
 
 namespace temper::gpu {
 
-// For kernels/codes.h: WEIGHT_BITS, and where the parts of a quantised matrix are.
-int weight_bits(DType type);
+// For kernels/codes.h: WEIGHT_TYPE, and where the parts of a weight are.
+int weight_type(DType type);
 CodesParams codes_params(const Tensor& matrix);
 
 // The product in blocks of `shape`. How k is split depends on `usual` alone, so the result does not depend on

@@ -1,20 +1,43 @@
 #include "base/quantized.h"
 
+#include "backend/gpu/gguf_planes.h"
+#include "backend/gpu/launchers/grids.h"
 #include "backend/gpu/launchers/matmul.h"
 #include "base/error.h"
 
 namespace temper::gpu {
+namespace {
 
-int weight_bits(DType type) {
-  if (!is_quantized(type)) return 16;
-  return type == DType::kInt8 ? 8 : 4;
+constexpr int64_t kRunsPerThread = 4;
+
+std::vector<Constant> decoder_constants(const Tensor& from) {
+  return {{"WEIGHT_TYPE", weight_type(from.type)}, {"RUNS_PER_THREAD", kRunsPerThread}};
+}
+
+DequantizeParams decoder_params(const Tensor& from, const Tensor& to) {
+  return {codes_params(from), to.stride, static_cast<int>(to.rows), static_cast<int>(to.cols)};
+}
+
+}  // namespace
+
+int weight_type(DType type) {
+  if (!is_quantized(type)) return kDense;
+  if (is_gguf_type(type)) return kQ80 + static_cast<int>(type) - static_cast<int>(DType::kQ80);
+  return type == DType::kInt8 ? kInt8 : kNf4;
 }
 
 CodesParams codes_params(const Tensor& matrix) {
-  if (!is_quantized(matrix.type)) return {};
+  if (!is_quantized(matrix.type)) return {.row_length = matrix.stride};
   // Kernels count runs of eight codes in 32 bits.
   if (matrix.rows * ceil_div(matrix.cols, 16) > INT32_MAX / 2)
     fail("{} is too large for a GPU to decode", matrix.describe());
+  if (is_gguf_type(matrix.type)) {
+    const GgufPlanes planes = gguf_planes(matrix.type, matrix.rows * matrix.cols);
+    return {.row_length = matrix.cols,
+            .high = planes.high,
+            .scale_codes = planes.scale_codes,
+            .scales = planes.scales};
+  }
   const QuantizedLayout layout = quantized_layout(matrix.type, matrix.rows, matrix.cols);
   const bool nested = matrix.type == DType::kNF4;
   return {.row_length = matrix.type == DType::kInt8 ? int8_row_bytes(matrix.cols) : matrix.cols,
@@ -26,17 +49,16 @@ CodesParams codes_params(const Tensor& matrix) {
 }
 
 void launch_dequantize(Queue& queue, const ops::Copy& op) {
-  constexpr int kThreads = 256;
-  constexpr int64_t kRunsPerThread = 4;
   const int64_t runs = op.to.rows * ceil_div(op.to.cols, 8);
-  const KernelSpec kernel{KernelFile::kDequantize,
-                          "dequantize",
-                          kThreads,
-                          {{"WEIGHT_BITS", weight_bits(op.from.type)}, {"RUNS_PER_THREAD", kRunsPerThread}}};
-  const DequantizeParams params{codes_params(op.from), op.to.stride, static_cast<int>(op.to.rows),
-                                static_cast<int>(op.to.cols)};
-  queue.launch({kernel, {ceil_div(runs, kThreads * kRunsPerThread)}, 64 * runs}, params,
-               {in(op.from), out(op.to)});
+  const KernelSpec kernel{KernelFile::kDequantize, "dequantize", kThreads, decoder_constants(op.from)};
+  queue.launch({kernel, {ceil_div(runs, kThreads * kRunsPerThread)}, 64 * runs},
+               decoder_params(op.from, op.to), {in(op.from), out(op.to)});
+}
+
+void launch_gather_quantized(Queue& queue, const ops::GatherRows& op) {
+  Dispatch dispatch = over_runs(KernelFile::kDequantize, "gather_quantized", op.out);
+  dispatch.kernel.constants = decoder_constants(op.table);
+  queue.launch(dispatch, decoder_params(op.table, op.out), {in(op.table), in(op.index), out(op.out)});
 }
 
 }  // namespace temper::gpu

@@ -47,6 +47,7 @@ Commands::Commands(Id device, const Chip& chip) : max_operations_(kOperationsPer
 }
 
 // Nobody is left to read the results, so what is not yet committed is dropped.
+// NOLINTNEXTLINE(bugprone-exception-escape): only loading the runtime throws, which the constructor has done
 Commands::~Commands() {
   const Pool pool;
   if (encoder_) {

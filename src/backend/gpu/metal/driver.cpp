@@ -70,7 +70,7 @@ class Awake {
                                                        to_ns_string("Temper is using the GPU")));
   }
 
-  ~Awake() {
+  ~Awake() {  // NOLINT(bugprone-exception-escape): as for ~Commands
     const Pool pool;
     NSProcessInfo::kEndActivity(process_, activity_.get());
   }

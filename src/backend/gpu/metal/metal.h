@@ -3,12 +3,16 @@
 #include <memory>
 
 #include "backend/gpu/driver.h"
+#include "backend/reading.h"
 
 // Apple's GPUs: M1 and later, on macOS 14 and later. A Mac has one, whose id is "metal".
 namespace temper::gpu::metal {
 
 Survey survey();
 std::unique_ptr<Driver> open(int index);
+
+// Memory and load, from IOKit. Temperature and power have no public source.
+Sensor open_sensor(int index);
 
 Prelude prelude();
 

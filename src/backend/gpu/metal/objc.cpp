@@ -3,24 +3,10 @@
 #include <cstdlib>
 
 #include "backend/gpu/metal/api.h"
-#include "backend/gpu/shared_library.h"
 #include "base/error.h"
 
 namespace temper::gpu::metal {
 namespace {
-
-// Other systems can only have stand-ins, which their loader finds by name.
-SharedLibrary open_library([[maybe_unused]] const std::string& folder, const std::string& name) {
-#ifdef __APPLE__
-  std::string problem;
-  const auto library = SharedLibrary::open(folder + name, &problem);
-  if (!library) fail("cannot load {}: {}", name, problem);
-#else
-  const auto library = SharedLibrary::open(name);
-  if (!library) fail("Metal needs macOS");
-#endif
-  return *library;
-}
 
 SharedLibrary open_metal() {
   // While the display is on, macOS ends GPU work that is slow to give way to it, however short the command
@@ -47,6 +33,19 @@ const Runtime& runtime() {
 }
 
 }  // namespace
+
+// Other systems can only have stand-ins, which their loader finds by name.
+SharedLibrary open_library([[maybe_unused]] const std::string& folder, const std::string& name) {
+#ifdef __APPLE__
+  std::string problem;
+  const auto library = SharedLibrary::open(folder + name, &problem);
+  if (!library) fail("cannot load {}: {}", name, problem);
+#else
+  const auto library = SharedLibrary::open(name);
+  if (!library) fail("Metal needs macOS");
+#endif
+  return *library;
+}
 
 Id class_named(const char* name) {
   Id found = runtime().get_class(name);

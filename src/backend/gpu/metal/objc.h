@@ -4,6 +4,8 @@
 #include <string>
 #include <type_traits>
 
+#include "backend/gpu/shared_library.h"
+
 // Objective-C from plain C++. The runtime and Metal are opened on first use, which throws an Error where they
 // are absent.
 namespace temper::gpu::metal {
@@ -12,6 +14,9 @@ struct Object;
 struct Selector;
 using Id = Object*;
 using Sel = const Selector*;
+
+// One of macOS's own libraries.
+SharedLibrary open_library(const std::string& folder, const std::string& name);
 
 Id class_named(const char* name);
 Sel selector_named(const char* name);

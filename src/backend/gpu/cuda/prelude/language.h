@@ -12,15 +12,39 @@
 #define BUFFER(slot, Type) Type* buffer##slot  // NOLINT(bugprone-macro-parentheses): a declaration
 // Group memory is dynamic, since static group memory stops at 48 KB. The driver reads its size from the
 // module.
-#define ENTRY(name, body, buffers, arguments)                                      \
-  extern "C" {                                                                     \
-  __device__ unsigned group_bytes = sizeof(Shared);                                \
-  __global__ void __launch_bounds__(THREADS) name(Params params, UNPACK buffers) { \
-    extern __shared__ __align__(16) unsigned char group_memory[];                  \
-    body(make_thread(threadIdx.x, blockIdx.x, blockIdx.y, blockIdx.z), params,     \
-         *reinterpret_cast<Shared*>(group_memory), UNPACK arguments);              \
-  }                                                                                \
+#define ENTRY(name, body, buffers, arguments)                                                       \
+  extern "C" {                                                                                      \
+  __device__ unsigned group_bytes = sizeof(Shared);                                                 \
+  __global__ void __launch_bounds__(THREADS, RESIDENT_GROUPS) name(Params params, UNPACK buffers) { \
+    extern __shared__ __align__(16) unsigned char group_memory[];                                   \
+    const Thread t = make_thread(threadIdx.x, blockIdx.x, blockIdx.y, blockIdx.z);                  \
+    admit_next_kernel();                                                                            \
+    warm_up(t, params, UNPACK arguments);                                                           \
+    await_last_kernel();                                                                            \
+    body(t, params, *reinterpret_cast<Shared*>(group_memory), UNPACK arguments);                    \
+  }                                                                                                 \
   }
+
+#ifndef RESIDENT_GROUPS
+#define RESIDENT_GROUPS 0  // the compiler's choice
+#endif
+
+// Programmatic dependent launch. The driver lets a kernel start early only if its module has this variable,
+// and until the wait such a kernel only prefetches, and reads what no kernel writes.
+#if defined(EARLY_START) && __CUDA_ARCH__ >= 900
+extern "C" {
+__device__ unsigned starts_early = 1;  // NOLINT(misc-definitions-in-headers): a module has one text
+}
+FUNCTION void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+FUNCTION void await_last_kernel() { asm volatile("griddepcontrol.wait;" : : : "memory"); }
+#else
+FUNCTION void admit_next_kernel() {}
+FUNCTION void await_last_kernel() {}
+#endif
+
+// For kernels that have none of their own.
+template <typename... Arguments>
+FUNCTION void warm_up(Arguments... /*arguments*/) {}
 
 typedef unsigned short bf16;
 
@@ -49,6 +73,25 @@ FUNCTION float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+
+#define HAS_FROM_F16 1
+FUNCTION float from_f16(unsigned bits) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "r"(bits));
+  return result;
+}
+
+// The selector's digits choose the result's bytes: 0 to 3 from `word`, and 4 to 7 from `into`.
+#define HAS_PLACE_BYTE 1
+FUNCTION unsigned place_byte(unsigned word, int i, unsigned into, int place) {
+  return __byte_perm(word, into, (0x7654U & ~(15U << (4 * place))) | (unsigned(i) << (4 * place)));
+}
+
+#define HAS_SAME_IN_WAVE 1
+FUNCTION int same_in_wave(int value) { return __shfl_sync(0xffffffffU, value, 0); }
+
+#define HAS_PREFETCH 1
+FUNCTION void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
 FUNCTION Chunk load_chunk(const void* from) { return *static_cast<const Chunk*>(from); }
 FUNCTION void store_chunk(void* to, Chunk chunk) { *static_cast<Chunk*>(to) = chunk; }

@@ -83,19 +83,28 @@ FUNCTION TileB load_b_kn(const bf16* from, int stride, int lane) {
   return {load_down_column(from + column_of_b(lane), stride, lane)};
 }
 
-FUNCTION TileA to_operand(const TileC& c, int lane) {
-  TileA a = {};
+FUNCTION Factor factor_of(const unsigned* pairs, int lane) {
+  Factor factor = {};
   UNROLL for (int i = 0; i < kLaneColumns / 2; ++i) {
-    const unsigned own = pack_bf16(c.value[2 * i], c.value[2 * i + 1]);
 #if defined(__GFX11__)
-    const unsigned other = as_bits(shuffle_xor(as_float(own), 16));
-    a.pair[i] = lane < 16 ? own : other;
-    a.pair[4 + i] = lane < 16 ? other : own;
+    const unsigned other = as_bits(shuffle_xor(as_float(pairs[i]), 16));
+    factor[i] = lane < 16 ? pairs[i] : other;
+    factor[4 + i] = lane < 16 ? other : pairs[i];
 #else
-    a.pair[i] = own;
+    factor[i] = pairs[i];
 #endif
   }
-  return a;
+  return factor;
+}
+
+FUNCTION int thin_column_of(int lane) { return column_of_b(lane); }
+FUNCTION TileA pairs_as_a(const unsigned* pairs, int lane) { return {factor_of(pairs, lane)}; }
+FUNCTION TileB pairs_as_thin_b(const unsigned* pairs, int lane) { return {factor_of(pairs, lane)}; }
+
+FUNCTION TileA to_operand(const TileC& c, int lane) {
+  unsigned pairs[kLaneColumns / 2];
+  UNROLL for (int i = 0; i < kLaneColumns / 2; ++i) pairs[i] = pack_bf16(c.value[2 * i], c.value[2 * i + 1]);
+  return pairs_as_a(pairs, lane);
 }
 
 FUNCTION Floats matrix_instruction(Halves first, Halves second, Floats sums) {

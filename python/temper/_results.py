@@ -1,0 +1,105 @@
+"""What calls return. The fields are those of the commands' JSON, as docs/commands.md lists them."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+
+@dataclass(frozen=True)
+class Step:
+    """A line of metrics.jsonl."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    tokens_per_s: float
+    tokens: int
+    targets: int
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder. It serves as a model's path."""
+
+    path: Path
+    steps: int
+    skipped_steps: int
+    interrupted: bool
+    loss: float | None
+    valid_loss_before: float | None
+    valid_loss_after: float | None
+    best_step: int | None
+    best_valid_loss: float | None
+    peak_bytes: int
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    ids: list[int]
+    finish_reason: Literal["stop", "length", "interrupt"]
+    prompt_tokens: int
+    seed: int
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The mean negative log-likelihood over `tokens` targets."""
+
+    loss: float
+    tokens: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Export:
+    """An exported model, and its losses on held-out rows. It serves as a model's path."""
+
+    path: Path
+    format: str
+    type: str
+    files: list[str]
+    bytes: int
+    base_quantize: str
+    adapted_tensors: int
+    rows: int
+    tokens: int
+    base_loss: float | None
+    adapter_loss: float | None
+    export_loss: float | None
+    gain_kept: float | None
+    degraded: bool
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str
+    name: str
+    memory_bytes: int
+    integrated: bool
+    selected: bool
+
+
+Result = TypeVar("Result", Step, Run, Answer, Evaluation, Export, Device)
+
+
+def build(kind: type[Result], message: Mapping[str, Any], **more: object) -> Result:
+    values = {**message, **more}
+    for field in dataclasses.fields(kind):
+        if field.type is float and values[field.name] is None:  # JSON has no other way to say it
+            values[field.name] = math.nan
+    return kind(**{field.name: values[field.name] for field in dataclasses.fields(kind)})

@@ -1,0 +1,169 @@
+#include <algorithm>
+#include <atomic>
+
+#include "backend/cpu/cpu_ops.h"
+#include "backend/cpu/float_product.h"
+#include "backend/cpu/row_kernels.h"
+#include "backend/cpu/rows.h"
+#include "base/integers.h"
+
+// A task finds a tile of y in its thread's scratch memory, and finishes it from there. No sum's order depends
+// on the tiles.
+namespace temper::cpu {
+namespace {
+
+constexpr int64_t kMostTileRows = 768;
+constexpr int64_t kMostTileCols = PackedBlock::kCols;
+// Waking other threads costs more than this many multiply-adds.
+constexpr int64_t kSmallProjection = 1 << 16;
+
+static_assert(kMostTileRows % RoundedRows::kMostRows == 0 && kMostTileRows % kGemmRows == 0);
+
+bool has_weight(const ops::Project& op, bool (*is_of_kind)(DType)) {
+  return std::any_of(op.weights.begin(), op.weights.end(),
+                     [&](const Tensor& weight) { return weight && is_of_kind(weight.type); });
+}
+
+bool needs_rounding(const ops::Project& op) { return has_weight(op, is_gguf_type); }
+bool needs_reordering(const ops::Project& op) {
+  return op.x.rows > kMostDottedRows && has_weight(op, is_float);
+}
+
+// What the weights are multiplied by.
+struct ProjectedInput {
+  Matrix exact;
+  RoundedGroup* groups;
+  float* reordered;
+
+  // Those that are stored together with `row`.
+  RoundedRows rounded(int64_t row) const {
+    const int64_t first = row - row % RoundedRows::kMostRows;
+    return {groups + first * exact.cols / RoundedGroup::kValues,
+            std::min(RoundedRows::kMostRows, exact.rows - first)};
+  }
+};
+
+ProjectedInput prepare_input(const ops::Project& op, Context& context) {
+  const Matrix normed = Matrix::of(context.normed.data(), op.x.rows, op.x.cols, op.x.cols);
+  const ProjectedInput input{op.norm_weight ? normed : Matrix::of(op.x), context.rounded.data(),
+                             context.reordered.data()};
+  const bool rounds = needs_rounding(op), reorders = needs_reordering(op);
+  if (!op.norm_weight && !rounds && !reorders) return input;
+  for_each_row(context, op.x, [&](int64_t row) {
+    if (op.norm_weight)
+      row_kernels().rms_norm(floats(op.x, row), floats(op.norm_weight), op.epsilon, normed.floats(row),
+                             op.x.cols);
+    if (rounds)
+      round_row(input.exact.floats(row), op.x.cols, input.rounded(row), row % RoundedRows::kMostRows);
+    if (reorders) reorder_row(input.exact, row, input.reordered);
+  });
+  // The rows that fill up the last tile are multiplied too.
+  const Matrix last = Matrix::of(input.exact.floats(op.x.rows - 1), op.x.rows, op.x.cols, 0);
+  for (int64_t row = op.x.rows; reorders && row % kGemmRows != 0; ++row)
+    reorder_row(last, row, input.reordered);
+  return input;
+}
+
+class Projection {
+ public:
+  Projection(const ops::Project& op, const ProjectedInput& input) : op_(op), input_(input) {}
+
+  void finish_tile(Range rows, Range cols, ThreadScratch& scratch) const {
+    const Matrix y = Matrix::of(scratch.values.data(), rows.size(), cols.size(), cols.size());
+    const Matrix up = Matrix::of(y.floats(y.rows), y.rows, y.cols, y.cols);
+    find(rows, cols.begin, y, scratch);
+    if (op_.gate) find(rows, op_.out.cols + cols.begin, up, scratch);
+    for (int64_t i = 0; i < y.rows; ++i) {
+      float* const out = floats(op_.out, rows.begin + i, cols.begin);
+      if (op_.gate) {
+        kernels_.swiglu(*op_.gate, y.floats(i), up.floats(i), out, y.cols);
+      } else if (op_.addend) {
+        kernels_.add(y.floats(i), floats(op_.addend, rows.begin + i, cols.begin), out, y.cols);
+      } else {
+        std::copy_n(y.floats(i), y.cols, out);
+      }
+    }
+  }
+
+ private:
+  // Fills `tile` with the columns of y from `first` on, which may belong to several projections.
+  void find(Range rows, int64_t first, const Matrix& tile, ThreadScratch& scratch) const {
+    int64_t start = 0, rank_start = 0;  // of this projection, in y and in t
+    for (size_t p = 0; p < op_.weights.size() && op_.weights[p]; ++p) {
+      const Tensor &weight = op_.weights[p], &lora_b = op_.lora_b[p];
+      const int64_t begin = std::max(first, start), end = std::min(first + tile.cols, start + weight.rows);
+      if (begin < end) {
+        const auto part = [&](const Tensor& t) {
+          return Matrix::of(t).slice_rows(begin - start, end - begin);
+        };
+        const Matrix out = tile.slice_cols(begin - first, end - begin);
+        multiply(rows, part(weight), out, scratch);
+        if (lora_b) {
+          const Matrix t = Matrix::of(op_.t).slice(rows.begin, rank_start, rows.size(), lora_b.cols);
+          gemm({t, part(lora_b).transposed(), out, op_.lora_scale, /*accumulate=*/true}, scratch.packed);
+        }
+      }
+      start += weight.rows;
+      rank_start += lora_b ? lora_b.cols : 0;
+    }
+    for (int64_t i = 0; op_.bias && i < tile.rows; ++i)
+      kernels_.add(tile.floats(i), floats(op_.bias, 0, first), tile.floats(i), tile.cols);
+  }
+
+  void multiply(Range rows, const Matrix& weight, const Matrix& out, ThreadScratch& scratch) const {
+    const Matrix exact = input_.exact.slice_rows(rows.begin, rows.size());
+    if (is_float(weight.type))
+      return multiply_floats({exact, input_.reordered + reordered_size(rows.begin, exact.cols), weight, out},
+                             scratch.packed);
+    if (!is_gguf_type(weight.type)) return gemm({exact, weight.transposed(), out}, scratch.packed);
+    for (int64_t row = rows.begin; row < rows.end; row += RoundedRows::kMostRows) {
+      const RoundedRows x = input_.rounded(row);
+      multiply_rounded(x, weight, out.slice_rows(row - rows.begin, x.rows));
+    }
+  }
+
+  const ops::Project& op_;
+  ProjectedInput input_;
+  const RowKernels& kernels_ = row_kernels();
+};
+
+// As wide as can be, but with enough tiles that the threads finish together.
+int64_t tile_cols(int64_t cols, int64_t threads) {
+  constexpr int64_t kTilesEach = 8;
+  return std::clamp(cols / (kTilesEach * threads) / kGemmCols * kGemmCols, kGemmCols, kMostTileCols);
+}
+
+}  // namespace
+
+void reserve_for(const ops::Project& op, Context& context) {
+  if (op.norm_weight) context.normed.reserve(op.x.rows * op.x.cols);
+  if (needs_rounding(op)) context.rounded.reserve(op.x.rows * op.x.cols / RoundedGroup::kValues);
+  if (needs_reordering(op)) context.reordered.reserve(reordered_size(op.x.rows, op.x.cols));
+  reserve_on_each_thread(context, 2 * std::min(op.x.rows, kMostTileRows) * kMostTileCols);
+}
+
+void run(const ops::Project& op, Context& context) {
+  reserve_for(op, context);
+  const int64_t rows = op.out.rows, cols = op.out.cols;
+  const Projection projection(op, prepare_input(op, context));
+  const int64_t width = tile_cols(cols, context.pool.size()), across = ceil_div(cols, width);
+  const int64_t tiles = across * ceil_div(rows, kMostTileRows);
+  const int64_t threads =
+      rows * cols * op.x.cols < kSmallProjection ? 1 : std::min<int64_t>(tiles, context.pool.size());
+  std::atomic<int64_t> claimed = 0;
+  context.pool.for_each(threads, [&](int64_t /*task*/, int thread) {
+    // Memory is fastest in long streams, so runs of tiles start long and shrink towards the end.
+    while (true) {
+      const int64_t count = std::max<int64_t>(1, (tiles - claimed) / (2 * threads)),
+                    first = claimed.fetch_add(count);
+      if (first >= tiles) return;
+      for (int64_t tile = first; tile < std::min(tiles, first + count); ++tile) {
+        const int64_t row = tile / across * kMostTileRows, col = tile % across * width;
+        projection.finish_tile({row, std::min(rows, row + kMostTileRows)}, {col, std::min(cols, col + width)},
+                               context.scratch[thread]);
+      }
+    }
+  });
+}
+
+}  // namespace temper::cpu

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <algorithm>
+
+#include "backend/cpu/cpu_ops.h"
+#include "base/error.h"
+#include "base/integers.h"
+
+// What the ops that work a row at a time share.
+namespace temper::cpu {
+
+// Elements in a task: a few microseconds of work.
+constexpr int64_t kTaskElements = 16384;
+
+template <class Visit>
+void for_each_row(Context& context, const Tensor& shape, const Visit& visit) {
+  const int64_t step = ceil_div(kTaskElements, shape.cols);
+  context.pool.for_each(ceil_div(shape.rows, step), [&](int64_t index, int) {
+    for (int64_t row = index * step; row < std::min(shape.rows, (index + 1) * step); ++row) visit(row);
+  });
+}
+
+// Calls visit(row, first column, count). Long rows are divided too, since all parameters together are one.
+template <class Visit>
+void for_each_span(Context& context, const Tensor& shape, const Visit& visit) {
+  const int64_t spans = ceil_div(shape.cols, kTaskElements);
+  if (spans == 1) return for_each_row(context, shape, [&](int64_t row) { visit(row, 0, shape.cols); });
+  context.pool.for_each(shape.rows * spans, [&](int64_t index, int) {
+    const int64_t col = index % spans * kTaskElements;
+    visit(index / spans, col, std::min(kTaskElements, shape.cols - col));
+  });
+}
+
+inline const int32_t* checked_indices(const char* what, const Tensor& indices, int64_t limit) {
+  const int32_t* const values = integers(indices);
+  for (int64_t i = 0; i < indices.cols; ++i) {
+    if (values[i] < 0 || values[i] >= limit)
+      fail("{}[{}] is {}, wanted 0 to {}", what, i, values[i], limit - 1);
+  }
+  return values;
+}
+
+}  // namespace temper::cpu

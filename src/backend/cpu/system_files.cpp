@@ -1,0 +1,36 @@
+#include "backend/cpu/system_files.h"
+
+#include <algorithm>
+#include <fstream>
+#include <sstream>
+
+namespace temper::cpu {
+
+std::optional<std::string> text_after(const Path& file, std::string_view key) {
+  std::ifstream stream(file);
+  for (std::string line; std::getline(stream, line);) {
+    if (line.starts_with(key)) return line.substr(key.size());
+  }
+  return std::nullopt;
+}
+
+std::optional<int64_t> number_after(const Path& file, std::string_view key, int skipped) {
+  std::istringstream stream(text_after(file, key).value_or(""));
+  int64_t number = -1;
+  for (int i = 0; i <= skipped; ++i) stream >> number;
+  return stream && number >= 0 ? std::optional(number) : std::nullopt;
+}
+
+std::optional<double> quantity_in(const Path& file, double per_unit) {
+  const auto number = number_after(file);
+  return number ? std::optional(static_cast<double>(*number) / per_unit) : std::nullopt;
+}
+
+std::vector<Path> entries_of(const Path& folder) {
+  std::error_code absent;
+  std::vector<Path> entries(std::filesystem::directory_iterator(folder, absent), {});
+  std::sort(entries.begin(), entries.end());
+  return entries;
+}
+
+}  // namespace temper::cpu

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/files.h"
+
+// The small files of /proc and /sys. Which of them exist, or may be read, varies between systems.
+namespace temper::cpu {
+
+// The rest of the first line that starts with `key`.
+std::optional<std::string> text_after(const Path& file, std::string_view key = "");
+
+// Nullopt also for "max" and -1, which mean that there is no limit.
+std::optional<int64_t> number_after(const Path& file, std::string_view key = "", int skipped = 0);
+
+// The number in a file, divided by `per_unit`.
+std::optional<double> quantity_in(const Path& file, double per_unit = 1);
+
+// In alphabetical order.
+std::vector<Path> entries_of(const Path& folder);
+
+}  // namespace temper::cpu

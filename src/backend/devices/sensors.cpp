@@ -1,0 +1,45 @@
+#include "backend/devices/sensors.h"
+
+#include <map>
+#include <mutex>
+
+#include "backend/cpu/cpu_sensor.h"
+#include "backend/devices/devices.h"
+#include "backend/devices/vendors.h"
+#include "base/json.h"
+
+namespace temper {
+
+struct Sensors::State {
+  std::mutex mutex;
+  std::map<std::string, Sensor> open;
+};
+
+Sensors::Sensors() : state_(std::make_unique<State>()) {}
+Sensors::~Sensors() = default;
+
+Reading Sensors::read(const std::string& device_id) {
+  const Vendor* vendor = vendor_of(device_id);
+  if (!is_device_name(device_id) || (vendor == nullptr && device_id != "cpu")) return {};
+  const std::scoped_lock lock(state_->mutex);
+  try {
+    if (!state_->open.contains(device_id)) {
+      state_->open.emplace(device_id,
+                           vendor != nullptr ? vendor->open_sensor(index_of(device_id)) : cpu::open_sensor());
+    }
+    return state_->open.at(device_id)();
+  } catch (const std::exception&) {
+    return {};  // the device or its library is not there
+  }
+}
+
+Json to_json(const Reading& reading) {
+  const auto number_or_null = [](const auto& value) { return value ? Json(*value) : Json(); };
+  return {{"memory_used_bytes", number_or_null(reading.memory_used_bytes)},
+          {"memory_total_bytes", number_or_null(reading.memory_total_bytes)},
+          {"load_percent", number_or_null(reading.load_percent)},
+          {"temperature_celsius", number_or_null(reading.temperature_celsius)},
+          {"power_watts", number_or_null(reading.power_watts)}};
+}
+
+}  // namespace temper

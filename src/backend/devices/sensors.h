@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "backend/reading.h"
+#include "base/json_fwd.h"
+
+namespace temper {
+
+// Live readings of the devices that `temper devices` lists. Any thread may read. Reading is cheap, never
+// throws and makes no GPU context. The CPU's load and power are means since its last reading, so the first
+// reading takes a tenth of a second.
+class Sensors {
+ public:
+  Sensors();
+  ~Sensors();
+
+  // `device_id` is such as "cpu" or "cuda:0". Nothing is known of a device that is not there.
+  Reading read(const std::string& device_id);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// Each field is a number or null.
+Json to_json(const Reading& reading);
+
+}  // namespace temper

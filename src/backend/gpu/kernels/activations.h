@@ -1,0 +1,88 @@
+#pragma once
+
+// Functions of one value that several kernels share: the MLP's activations and the soft cap. Metal has no
+// erf, and its tanh overflows, so all are made of power_of_two and reciprocal.
+
+enum { kSilu, kGelu, kGeluTanh };  // as ops::Activation
+
+struct Activated {
+  float value;
+  float slope, slope_factor;  // the derivative is their product
+};
+
+FUNCTION float magnitude(float x) { return as_float(as_bits(x) & 0x7fffffffU); }
+
+// g * s with s = sigmoid(z), where dz/dg = `rate`. Its derivative is s * (1 + g * (1 - s) * rate).
+FUNCTION Activated times_sigmoid(float g, float z, float rate) {
+  const float odds = power_of_two(-maximum(z * LOG2_E, -124.0F));  // (1 - s) / s
+  const float s = reciprocal(1.0F + odds);
+  const float value = g * s;
+  const Activated result = {value, s, 1.0F + value * odds * rate};
+  return result;
+}
+
+// g * Phi(g), whose derivative is Phi(g) + g * phi(g). With t = 1 / (1 + 0.3 |g|), the normal distribution's
+// tail Phi(-|g|) is exp(-g^2 / 2) * t * P(t). P is a minimax fit, with a relative error of 3e-7 for |g| up to
+// 13, where the tail leaves f32's range.
+FUNCTION Activated exact_gelu(float g) {
+  const float distance = -maximum(-magnitude(g), -16.0F);
+  const float t = reciprocal(1.0F + 0.3F * distance);
+  const float terms[8] = {0.0361977145F, -0.159390613F, 0.210140124F, -0.0571877137F,
+                          0.130427331F,  0.099343814F,  0.120846063F, 0.119623229F};
+  float polynomial = 0.0F;
+  UNROLL for (int i = 0; i < 8; ++i) polynomial = (polynomial + terms[i]) * t;
+  const float bell = power_of_two(-0.5F * LOG2_E * distance * distance);
+  const float tail = bell * polynomial;
+  const float below = g < 0.0F ? tail : 1.0F - tail;
+  const Activated result = {g * below, below + 0.3989422804F * bell * g, 1.0F};
+  return result;
+}
+
+template <int kKind>
+FUNCTION Activated activated(float g) {
+  if (kKind == kSilu) return times_sigmoid(g, g, 1.0F);
+  if (kKind == kGelu) return exact_gelu(g);
+  // (1 + tanh(y)) / 2 is sigmoid(2y), and 2y = sqrt(8 / pi) * (g + 0.044715 g^3). Beyond 16 the sigmoid is
+  // flat.
+  const float square = -maximum(-g * g, -256.0F);
+  return times_sigmoid(g, g * (1.5957691216F + 0.0713548163F * square),
+                       1.5957691216F + 0.2140644488F * square);
+}
+
+// ops::SwiGlu's result and its two gradients.
+struct GatedRuns {
+  Run out, grad_gate, grad_up;
+};
+
+template <int kKind>
+FUNCTION GatedRuns gated(Chunk gate, Chunk up, Chunk grad_out) {
+  const Run g = to_run(gate);
+  const Run u = to_run(up);
+  const Run d = to_run(grad_out);
+  GatedRuns runs;
+  UNROLL for (int i = 0; i < 8; ++i) {
+    const Activated a = activated<kKind>(g.value[i]);
+    runs.out.value[i] = u.value[i] * a.value;
+    runs.grad_gate.value[i] = d.value[i] * u.value[i] * a.slope * a.slope_factor;
+    runs.grad_up.value[i] = d.value[i] * a.value;
+  }
+  return runs;
+}
+
+// (1 - e) / (1 + e) with e = exp(-2 |y|). That difference loses digits near zero, where the series is used:
+// at 0.2, its first missing term is 6e-8 of the result.
+FUNCTION float hyperbolic_tangent(float y) {
+  const float e = power_of_two(-2.0F * LOG2_E * magnitude(y));
+  float inverse = reciprocal(1.0F + e);
+  inverse += inverse * (1.0F - (1.0F + e) * inverse);
+  const float far = as_float(as_bits((1.0F - e) * inverse) | (as_bits(y) & 0x80000000U));
+  const float square = y * y;
+  const float near = y + y * square * (-1.0F / 3 + square * (2.0F / 15 - square * (17.0F / 315)));
+  return square < 0.04F ? near : far;
+}
+
+// The derivative of c tanh(z / c), from that value over c. Masked values, far below -1, give zero.
+FUNCTION float slope_of_cap(float tangent) {
+  tangent = maximum(tangent, -1.0F);
+  return 1.0F - tangent * tangent;
+}

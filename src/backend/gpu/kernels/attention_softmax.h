@@ -1,0 +1,88 @@
+#pragma once
+
+// The online softmax of attention.h and cached_attention.h. A wave owns 16 rows, which meet STEP streamed
+// rows at a time, and sums OUT_TILES of a head's 16-column tiles.
+
+enum {
+  kHeadTiles = (HEAD_SIZE + 15) / 16,
+  kStepTiles = STEP / 16,
+  kStride = 16 * kHeadTiles + kPad,  // of heads in group memory
+};
+
+// [16 owned rows, STEP streamed rows]
+struct Scores {
+  TileC tile[kStepTiles];
+};
+
+// [16 owned rows, the wave's part of the head]
+struct Sums {
+  TileC tile[OUT_TILES];
+};
+
+FUNCTION void clear(LOCAL Sums& sums) {
+  UNROLL for (int i = 0; i < OUT_TILES; ++i) sums.tile[i] = zero_tile();
+}
+
+// A value for each of the lane's rows.
+struct PerRow {
+  float of[kLaneRows];
+};
+
+FUNCTION PerRow per_row(float value) {
+  PerRow values;
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) values.of[slot] = value;
+  return values;
+}
+
+FUNCTION void scale_rows(LOCAL Sums& sums, PerRow factors) {
+  UNROLL for (int i = 0; i < OUT_TILES; ++i) {
+    UNROLL for (int e = 0; e < kTileValues; ++e) sums.tile[i].value[e] *= factors.of[slot_of(e)];
+  }
+}
+
+// A dot product as a base-2 exponent.
+FUNCTION float exponent_of(float dot, float scale, float soft_cap) {
+  if (SOFT_CAP == 0) return dot * (scale * LOG2_E);
+  return hyperbolic_tangent(dot * (scale / soft_cap)) * (soft_cap * LOG2_E);
+}
+
+// One step of the online softmax: exponents become weights relative to the highest exponent so far, and what
+// has been summed is brought to that scale. `total` is the lane's own share of each row's denominator.
+FUNCTION void update_softmax(LOCAL Scores& scores, LOCAL PerRow& highest, LOCAL PerRow& total,
+                             LOCAL Sums& sums) {
+  PerRow next = highest;
+  UNROLL for (int j = 0; j < kStepTiles; ++j) {
+    UNROLL for (int e = 0; e < kTileValues; ++e) {
+      next.of[slot_of(e)] = maximum(next.of[slot_of(e)], scores.tile[j].value[e]);
+    }
+  }
+  PerRow shrink;
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+    const float row_highest = row_maximum(next.of[slot]);
+    shrink.of[slot] = power_of_two(highest.of[slot] - row_highest);
+    highest.of[slot] = row_highest;
+    total.of[slot] *= shrink.of[slot];
+  }
+  scale_rows(sums, shrink);
+  UNROLL for (int j = 0; j < kStepTiles; ++j) {
+    UNROLL for (int e = 0; e < kTileValues; ++e) {
+      scores.tile[j].value[e] = power_of_two(scores.tile[j].value[e] - highest.of[slot_of(e)]);
+      total.of[slot_of(e)] += scores.tile[j].value[e];
+    }
+  }
+}
+
+// sums += weights streamed, from the head's `first_tile` on. With kRagged, the head may end before the sums
+// do.
+template <bool kRagged>
+FUNCTION void add_weighted_rows(LOCAL Sums& sums, LOCAL const Scores& weights, GROUP const bf16* streamed,
+                                int first_tile, int lane) {
+  UNROLL for (int j = 0; j < kStepTiles; ++j) {
+    const TileA left = to_operand(weights.tile[j], lane);
+    UNROLL for (int i = 0; i < OUT_TILES; ++i) {
+      if (kRagged && first_tile + i >= kHeadTiles) continue;
+      multiply_add(sums.tile[i], left,
+                   load_b_kn(streamed + 16 * j * kStride + 16 * (first_tile + i), kStride, lane));
+    }
+  }
+}

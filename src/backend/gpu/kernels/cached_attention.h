@@ -1,0 +1,179 @@
+#pragma once
+
+// ops::CachedAttention. The query heads that share a KV head are the 16 rows of one tile, so that keys and
+// values are read once. A group takes one such tile (group_x) of one query (group_y) over one split of its
+// keys (group_z), STEP keys at a time. The first waves find the scores of 16 keys each, and then every wave
+// sums OUT_TILES of the values' 16-column tiles. The next keys arrive while the values are summed, and the
+// next values while the scores are found.
+//
+// A query that needs only one split is finished here. For the others, merge_splits.h weighs what each split
+// leaves in the partials, as SplitParams lays them out.
+#ifdef KERNEL_HEADER  // the linter reads each file by itself
+#include "backend/gpu/kernels/attention_softmax.h"
+#endif
+
+typedef CachedAttentionParams Params;
+
+static_assert(int(kStepTiles) <= int(kWaves) && OUT_TILES * kWaves >= kHeadTiles, "the waves cover a step");
+
+struct alignas(16) Shared {
+  bf16 queries[16 * kStride];
+  bf16 keys[STEP * kStride];
+  bf16 values[STEP * kStride];
+  float scores[kStepTiles][256];  // as [value][lane]
+};
+
+// What a group attends to. Splits that the query does not use have no keys.
+struct Task {
+  long first_key;
+  int keys, used_splits;
+  int kv_head, head, heads;
+};
+
+FUNCTION Task task_of(Thread t, Params p, DEVICE const int* key_begin, DEVICE const int* key_end) {
+  const int begin = key_begin[t.group_y];
+  const int length = key_end[t.group_y] - begin;
+  const int share = STEP * larger(p.least_steps, ceil_div(length, STEP * p.split.splits));
+  const int tiles = ceil_div(p.heads_per_kv_head, 16);
+  Task task;
+  task.first_key = long(begin) + t.group_z * share;
+  task.keys = smaller(share, length - t.group_z * share);
+  task.used_splits = ceil_div(length, share);
+  task.kv_head = t.group_x / tiles;
+  task.head = task.kv_head * p.heads_per_kv_head + t.group_x % tiles * 16;
+  task.heads = smaller(16, (task.kv_head + 1) * p.heads_per_kv_head - task.head);
+  return task;
+}
+
+// While the kernels before it finish, the first keys and values can be on their way. No op writes key ranges.
+FUNCTION void warm_up(Thread t, Params p, DEVICE const bf16* /*q*/, DEVICE const bf16* keys,
+                      DEVICE const bf16* values, DEVICE const int* key_begin, DEVICE const int* key_end,
+                      DEVICE bf16* /*out*/, DEVICE float* /*partials*/) {
+  enum { kKeys = 128, kLines = (HEAD_SIZE + 63) / 64 };  // lines of 128 bytes
+  const Task task = task_of(t, p, key_begin, key_end);
+  NO_UNROLL for (int i = t.index; i < smaller(task.keys, kKeys) * kLines; i += THREADS) {
+    const long key = task.first_key + i / kLines;
+    const int col = task.kv_head * HEAD_SIZE + i % kLines * 64;
+    prefetch(keys + key * p.keys_stride + col);
+    prefetch(values + key * p.values_stride + col);
+  }
+}
+
+// Starts a batch of copies, of `rows` heads. The rest of the block repeats the last one or is zero, and is
+// masked later. Where copies are not asynchronous, every load comes before the first store.
+template <int kRows>
+FUNCTION void fetch_heads(Thread t, GROUP bf16* to, DEVICE const bf16* from, long stride, int rows) {
+  enum { kAcross = 2 * kHeadTiles, kChunks = kRows * kAcross, kRounds = (kChunks + THREADS - 1) / THREADS };
+  if (HEAD_SIZE % 16 != 0) {
+    copy_block<kRows, 16 * kHeadTiles, HEAD_SIZE % 8 == 0>(t, to, from, stride, rows, HEAD_SIZE);
+    return commit_copies();
+  }
+  UNROLL for (int round = 0; round < kRounds; ++round) {
+    const int chunk = round * THREADS + t.index;
+    const int row = chunk / kAcross;
+    const int col = chunk % kAcross * 8;
+    if (kChunks % THREADS == 0 || chunk < kChunks)
+      copy_async(to + row * kStride + col, from + smaller(row, rows - 1) * stride + col, 8);
+  }
+  commit_copies();
+}
+
+// The base-2 exponents of the wave's 16 keys, of which the step has `count` in all.
+FUNCTION void find_scores(Thread t, Params p, GROUP Shared& shared, int count) {
+  TileC dots = zero_tile();
+  UNROLL for (int i = 0; i < kHeadTiles; ++i) {
+    multiply_add(dots, load_a_mk(shared.queries + 16 * i, kStride, t.lane),
+                 load_b_nk(shared.keys + 16 * t.wave * kStride + 16 * i, kStride, t.lane));
+  }
+  UNROLL for (int e = 0; e < kTileValues; ++e) {
+    const bool seen = 16 * t.wave + column_of(t.lane, e) < count;
+    if (row_of(t.lane, slot_of(e)) >= USED_ROWS) continue;
+    shared.scores[t.wave][e * WAVE + t.lane] =
+        seen ? exponent_of(dots.value[e], p.scale, p.soft_cap) : VERY_NEGATIVE;
+  }
+}
+
+// Where the heads fill only USED_ROWS of the tile, the compiler can drop the work on the others.
+FUNCTION Scores shared_scores(Thread t, GROUP Shared& shared) {
+  Scores scores;
+  UNROLL for (int j = 0; j < kStepTiles; ++j) {
+    UNROLL for (int e = 0; e < kTileValues; ++e) {
+      scores.tile[j].value[e] =
+          row_of(t.lane, slot_of(e)) < USED_ROWS ? shared.scores[j][e * WAVE + t.lane] : 0.0F;
+    }
+  }
+  return scores;
+}
+
+// The tile's `rows` heads, from `head` on.
+FUNCTION void store_split(Thread t, SplitParams p, DEVICE float* partials, int head, int rows,
+                          LOCAL const Sums& sums, PerRow log_totals) {
+  const long first = (long(t.group_y) * p.heads + head) * p.splits + t.group_z;
+  UNROLL for (int i = 0; i < OUT_TILES; ++i) {
+    UNROLL for (int e = 0; e < kTileValues; e += 2) {
+      const int row = row_of(t.lane, slot_of(e));
+      const int col = 16 * (t.wave * OUT_TILES + i) + column_of(t.lane, e);
+      if (row >= rows || col >= p.width) continue;
+      // Two values in one store.
+      const unsigned long low = as_bits(sums.tile[i].value[e]);
+      const unsigned long high = as_bits(sums.tile[i].value[e + 1]);
+      DEVICE float* at = partials + (first + row * p.splits) * p.width + col;
+      *reinterpret_cast<DEVICE unsigned long*>(at) = low | (high << 32);
+    }
+  }
+  if (t.wave != 0 || column_of(t.lane, 0) != 0) return;
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+    const int row = row_of(t.lane, slot);
+    if (row < rows) partials[p.totals_start + first + row * p.splits] = log_totals.of[slot];
+  }
+}
+
+FUNCTION void cached_attention(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* q,
+                               DEVICE const bf16* keys, DEVICE const bf16* values,
+                               DEVICE const int* key_begin, DEVICE const int* key_end, DEVICE bf16* out,
+                               DEVICE float* partials) {
+  const Task task = task_of(t, p, key_begin, key_end);
+  if (task.keys <= 0) return;
+  keys += task.first_key * p.keys_stride + task.kv_head * HEAD_SIZE;
+  values += task.first_key * p.values_stride + task.kv_head * HEAD_SIZE;
+  fetch_heads<STEP>(t, shared.keys, keys, p.keys_stride, task.keys);
+  fetch_heads<16>(t, shared.queries, q + t.group_y * p.q_stride + task.head * HEAD_SIZE, HEAD_SIZE,
+                  task.heads);
+  if (t.group_x == 0 && t.group_z == 0 && t.index == 0)
+    partials[p.split.used_start + t.group_y] = float(task.used_splits);
+
+  Sums sums;
+  clear(sums);
+  PerRow highest = per_row(VERY_NEGATIVE / 2);  // above masked scores, which so get no weight
+  PerRow total = per_row(0.0F);
+  NO_UNROLL for (int count = task.keys; count > 0; count -= STEP) {
+    fetch_heads<STEP>(t, shared.values, values, p.values_stride, count);
+    wait_for_copies<1>();
+    barrier();
+    if (t.wave < kStepTiles) find_scores(t, p, shared, count);
+    wait_for_copies<0>();
+    barrier();
+    keys += STEP * p.keys_stride;
+    values += STEP * p.values_stride;
+    if (count > STEP) fetch_heads<STEP>(t, shared.keys, keys, p.keys_stride, count - STEP);
+    Scores scores = shared_scores(t, shared);
+    update_softmax(scores, highest, total, sums);
+    add_weighted_rows<(OUT_TILES * kWaves > kHeadTiles)>(sums, scores, shared.values, t.wave * OUT_TILES,
+                                                         t.lane);
+    if (count > STEP) barrier();
+  }
+
+  PerRow inverse;
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+    const float denominator = row_sum(total.of[slot]);
+    inverse.of[slot] = 1.0F / denominator;
+    highest.of[slot] += logarithm(denominator) * LOG2_E;
+  }
+  scale_rows(sums, inverse);
+  if (task.used_splits > 1) return store_split(t, p.split, partials, task.head, task.heads, sums, highest);
+  out += t.group_y * p.split.out_stride + task.head * HEAD_SIZE;
+  UNROLL for (int i = 0; i < OUT_TILES; ++i) {
+    const int col = 16 * (t.wave * OUT_TILES + i);
+    store_tile<HEAD_SIZE % 2 == 0>(out + col, HEAD_SIZE, task.heads, HEAD_SIZE - col, t.lane, sums.tile[i]);
+  }
+}

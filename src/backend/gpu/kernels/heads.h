@@ -1,0 +1,173 @@
+#pragma once
+
+// Ops on each head by itself: ops::HeadNorm, its backward pass and ops::StoreKeys. A head belongs to p.lanes
+// neighbouring lanes, each with two runs of it, so that it is read once and summed without a barrier. The
+// first lanes have the values that Rope pairs, and the others the rest. Each row has groups of its own.
+
+typedef HeadsParams Params;
+typedef Reduction Shared;
+
+// A thread's two runs, by their columns in the head. Threads past the last head have counts of zero.
+struct HeadPart {
+  long row;
+  int head;
+  int col[2], count[2];
+  bool rotates;
+};
+
+struct TwoRuns {
+  Run of[2];
+};
+
+FUNCTION HeadPart part_of(Thread t, Params p) {
+  const int heads = p.heads + 2 * p.kv_heads;
+  const int row_groups = ceil_div(heads * p.lanes, THREADS);
+  const int index = t.group_x % row_groups * THREADS + t.index;
+  const int lane = index & (p.lanes - 1);
+  const int rotating = ceil_div(p.pairs, p.run);
+  HeadPart part;
+  part.row = t.group_x / row_groups;
+  part.head = index / p.lanes;
+  part.rotates = lane < rotating;
+  UNROLL for (int i = 0; i < 2; ++i) {
+    part.col[i] = part.rotates ? i * p.pairs + lane * p.run
+                               : 2 * p.pairs + (i * (p.lanes - rotating) + lane - rotating) * p.run;
+    const int end = part.rotates ? (i + 1) * p.pairs : p.head_size;
+    part.count[i] = part.head < heads ? smaller(p.run, end - part.col[i]) : 0;
+  }
+  return part;
+}
+
+template <typename Value>
+FUNCTION TwoRuns load_part(DEVICE const Value* head, LOCAL const HeadPart& part) {
+  TwoRuns runs;
+  UNROLL for (int i = 0; i < 2; ++i) runs.of[i] = load_run(head + part.col[i], part.count[i]);
+  return runs;
+}
+
+// The same in two steps, so that other loads can start in between.
+struct TwoChunks {
+  Chunk of[2];
+};
+
+FUNCTION TwoChunks fetch_part(DEVICE const bf16* head, LOCAL const HeadPart& part) {
+  TwoChunks chunks;
+  UNROLL for (int i = 0; i < 2; ++i) chunks.of[i] = fetch_run(head + part.col[i], part.count[i]);
+  return chunks;
+}
+
+FUNCTION TwoRuns to_runs(TwoChunks chunks) {
+  const TwoRuns runs = {{to_run(chunks.of[0]), to_run(chunks.of[1])}};
+  return runs;
+}
+
+FUNCTION void store_part(DEVICE bf16* head, LOCAL const HeadPart& part, LOCAL const TwoRuns& runs) {
+  UNROLL for (int i = 0; i < 2; ++i) store_run(head + part.col[i], runs.of[i], part.count[i]);
+}
+
+FUNCTION TwoRuns times(TwoRuns a, LOCAL const TwoRuns& b, float factor) {
+  UNROLL for (int i = 0; i < 2; ++i) {
+    UNROLL for (int j = 0; j < 8; ++j) a.of[i].value[j] *= factor * b.of[i].value[j];
+  }
+  return a;
+}
+
+// mean(a * b) over the head. The whole wave calls it.
+FUNCTION float mean_product(Params p, LOCAL const TwoRuns& a, LOCAL const TwoRuns& b) {
+  float sum = 0.0F;
+  UNROLL for (int i = 0; i < 2; ++i) {
+    UNROLL for (int j = 0; j < 8; ++j) sum += a.of[i].value[j] * b.of[i].value[j];
+  }
+  for (int mask = 1; mask < p.lanes; mask *= 2) sum += shuffle_xor(sum, mask);
+  return sum / float(p.head_size);
+}
+
+FUNCTION float inverse_rms(Params p, LOCAL const TwoRuns& x) {
+  return 1.0F / square_root(mean_product(p, x, x) + p.epsilon);
+}
+
+FUNCTION long offset_of(Params p, LOCAL const HeadPart& part, long stride) {
+  return part.row * stride + part.head * p.head_size;
+}
+
+FUNCTION void head_norm(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const bf16* x,
+                        DEVICE const float* weight, DEVICE bf16* out) {
+  const HeadPart part = part_of(t, p);
+  const TwoChunks fetched = fetch_part(x + offset_of(p, part, p.stride[0]), part);
+  const TwoRuns w = load_part(weight, part);
+  const TwoRuns s = to_runs(fetched);
+  store_part(out + offset_of(p, part, p.stride[1]), part, times(s, w, inverse_rms(p, s)));
+}
+
+// As in rms_norm.h. In place, grad_out is not used.
+FUNCTION void head_norm_backward(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const bf16* x,
+                                 DEVICE const float* weight, DEVICE const bf16* grad_out,
+                                 DEVICE bf16* grad_x) {
+  if (p.in_place != 0) grad_out = grad_x;
+  const HeadPart part = part_of(t, p);
+  const TwoChunks fetched = fetch_part(x + offset_of(p, part, p.stride[0]), part);
+  const TwoChunks fetched_grad = fetch_part(grad_out + offset_of(p, part, p.stride[1]), part);
+  TwoRuns g = times(load_part(weight, part), to_runs(fetched_grad), 1.0F);
+  const TwoRuns s = to_runs(fetched);
+  const float factor = inverse_rms(p, s);
+  const float along = mean_product(p, g, s) * factor * factor;
+  UNROLL for (int i = 0; i < 2; ++i) {
+    UNROLL for (int j = 0; j < 8; ++j) {
+      g.of[i].value[j] = factor * (g.of[i].value[j] - along * s.of[i].value[j]);
+    }
+  }
+  store_part(grad_x + offset_of(p, part, p.stride[2]), part, g);
+}
+
+// While the kernel before it finishes, what store_keys looks up can be on its way. No op writes positions.
+FUNCTION void warm_up(Thread t, Params p, DEVICE bf16* /*q*/, DEVICE const bf16* /*k*/,
+                      DEVICE const bf16* /*v*/, DEVICE const float* q_norm, DEVICE const float* k_norm,
+                      DEVICE const float* table, DEVICE const int* positions, DEVICE const int* slots,
+                      DEVICE bf16* /*keys*/, DEVICE bf16* /*values*/) {
+  const HeadPart part = part_of(t, p);
+  prefetch(slots + part.row);
+  UNROLL for (int i = 0; i < 2; ++i) {
+    if (part.count[i] <= 0) continue;
+    if (p.has_norm != 0) prefetch((part.head < p.heads ? q_norm : k_norm) + part.col[i]);
+    if (part.rotates) prefetch(table + positions[part.row] * p.table_stride + part.col[i]);
+  }
+}
+
+// A row's heads are those of q, then of k, then of v.
+FUNCTION void store_keys(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE bf16* q, DEVICE const bf16* k,
+                         DEVICE const bf16* v, DEVICE const float* q_norm, DEVICE const float* k_norm,
+                         DEVICE const float* table, DEVICE const int* positions, DEVICE const int* slots,
+                         DEVICE bf16* keys, DEVICE bf16* values) {
+  HeadPart part = part_of(t, p);
+  const int position = positions[part.row];
+  const int slot = slots[part.row];
+  const bool is_query = part.head < p.heads;
+  const bool is_value = part.head >= p.heads + p.kv_heads;
+  if (!is_query) part.head -= is_value ? p.heads + p.kv_heads : p.heads;
+
+  DEVICE const bf16* from = q + offset_of(p, part, p.stride[0]);
+  if (!is_query) from = is_value ? v + offset_of(p, part, p.stride[2]) : k + offset_of(p, part, p.stride[1]);
+  const TwoChunks fetched = fetch_part(from, part);
+  TwoRuns weight = {{zero_run(), zero_run()}};
+  if (p.has_norm != 0) weight = load_part(is_query ? q_norm : k_norm, part);
+  const bool rotates = part.rotates && !is_value;
+  TwoRuns angle = {{zero_run(), zero_run()}};  // cosines, then sines
+  if (rotates) angle = load_part(table + position * p.table_stride, part);
+
+  TwoRuns x = to_runs(fetched);
+  if (p.has_norm != 0) {
+    const float factor = inverse_rms(p, x);
+    if (!is_value) x = times(x, weight, factor);
+  }
+  if (rotates) {
+    UNROLL for (int j = 0; j < 8; ++j) {
+      const float first = x.of[0].value[j];
+      const float second = x.of[1].value[j];
+      x.of[0].value[j] = first * angle.of[0].value[j] - second * angle.of[1].value[j];
+      x.of[1].value[j] = second * angle.of[0].value[j] + first * angle.of[1].value[j];
+    }
+  }
+  DEVICE bf16* to = q + part.row * p.stride[0];
+  if (!is_query) to = is_value ? values + slot * p.values_stride : keys + slot * p.keys_stride;
+  store_part(to + part.head * p.head_size, part, x);
+}

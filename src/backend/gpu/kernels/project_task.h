@@ -1,0 +1,144 @@
+#pragma once
+
+// The first part of ops::Project's kernels, which take TOKENS rows of x at a time. WEIGHT_TYPES has a bit for
+// each type among the weights. project_lanes.h or project_tiles.h follows, and then project.h.
+//
+// A group takes a few rows of one weight or, with a gate, the same rows of two. Its waves share out the
+// columns, and each leaves its sums in group memory.
+
+typedef ProjectParams Params;
+
+enum {
+  kFusesNorm = TOKENS == 1,
+  kStagedStride = 32 + 8,  // of a lane's values of h, so that eight lanes span all the banks
+  kTableStride = 320,      // a multiple of 256 bytes
+  kWarmBytes = 2048,       // that each wave prefetches. On an H100, none or three times as many are 2% slower
+};
+static_assert(kWaves > 1 && (kWaves & (kWaves - 1)) == 0, "half of the waves take the gate");
+
+struct alignas(16) Shared {
+  bf16 h[kFusesNorm != 0 ? kMostNormedWidth / 32 * kStagedStride : 8];
+  float sums[kWaves][kMostProjectedRows * TOKENS];
+  float tables[2 * kTableStride];
+  Reduction reduction;
+};
+
+#define FOR_EACH_WEIGHT_TYPE(DO) \
+  DO(kDense) DO(kNf4) DO(kInt8) DO(kQ80) DO(kQ40) DO(kQ50) DO(kQ4K) DO(kQ5K) DO(kQ6K)
+
+// Arrays in registers cannot be indexed.
+template <typename Value>
+FUNCTION Value one_of(int index, Value first, Value second, Value third) {
+  if (index == 0) return first;
+  return index == 1 ? second : third;
+}
+
+// It is known at compile time for all types but those of a mixed op.
+FUNCTION bool is_of_type(ProjectedPart part, int type) {
+  return ((WEIGHT_TYPES >> type) & 1) != 0 && (WEIGHT_TYPES == (1 << type) || part.type == type);
+}
+
+// What a group, and a wave of it, works on.
+struct Task {
+  int part;             // the group's, which is the gate's if there is one
+  int first_row, rows;  // within the part
+  int first_token, tokens;
+  int wave_part, wave, waves;  // the wave's place among those that share its part
+};
+
+FUNCTION Task task_of(Thread t, Params p) {
+  Task task;
+  const int group = TOKENS == 1
+                        ? t.group_x
+                        : t.group_x / p.token_groups;  // neighbours share weights, which the cache then has
+  task.part = int(group >= p.first_group_1) + int(group >= p.first_group_2);
+  task.first_row = (group - one_of(task.part, 0, p.first_group_1, p.first_group_2)) * p.group_rows;
+  task.rows =
+      smaller(p.group_rows, one_of(task.part, p.part_0.rows, p.part_1.rows, p.part_2.rows) - task.first_row);
+  task.first_token = TOKENS == 1 ? 0 : t.group_x % p.token_groups * TOKENS;
+  task.tokens = TOKENS == 1 ? 1 : smaller(TOKENS, p.tokens - task.first_token);
+  task.waves = p.gated != 0 ? kWaves / 2 : kWaves;
+  const int wave = same_in_wave(t.wave);
+  task.wave_part = p.gated != 0 ? int(wave >= kWaves / 2) : task.part;
+  task.wave = wave & (task.waves - 1);
+  return task;
+}
+
+FUNCTION int staged_place(int col) { return int(unsigned(col) / 32 * kStagedStride + unsigned(col) % 32); }
+
+// What a wave multiplies. x is at the group's first token.
+struct Work {
+  ProjectedPart part;
+  Task task;
+  DEVICE const unsigned char* matrix;
+  DEVICE const bf16* x;
+};
+
+// A lane has four runs of each slab, which `sharers` lanes divide. Those of a quantised weight are adjacent,
+// to share a scale. Dense ones alternate with the other lanes', so that each load takes adjacent bytes.
+template <int kType, int kSharers>
+FUNCTION int column_of_run(int sharer, int slab, int run) {
+  return 32 * kSharers * slab + 8 * (kType == kDense ? run * kSharers + sharer : 4 * sharer + run);
+}
+
+// What lies beyond the last row or column is read from that one, to be dropped or multiplied by zero.
+template <int kType, int kSharers>
+FUNCTION Codes<kType, 4> load_runs(Params p, LOCAL const Work& work, int sharer, int slab, int row) {
+  const CodesParams layout = work.part.codes;
+  const unsigned whole_row = work.part.first_row + work.task.first_row + smaller(row, work.task.rows - 1);
+  Codes<kType, 4> codes = {};
+  if (kType != kDense) {
+    const unsigned col = smaller(column_of_run<kType, kSharers>(sharer, slab, 0), p.width - 32);
+    const CodePlace place = {whole_row * unsigned(layout.row_length >> 3) + col / 8, whole_row};
+    codes = load_codes<kType, 4>(layout, work.matrix, place);
+  }
+  LOCAL unsigned* words = codes.word;
+  UNROLL for (int run = 0; run < (kType == kDense ? 4 : 0); ++run) {
+    const unsigned col = smaller(column_of_run<kType, kSharers>(sharer, slab, run), p.width - 8);
+    const Chunk chunk = load_chunk(work.matrix + (whole_row * layout.row_length + col) * 2);
+    UNROLL for (int i = 0; i < 4; ++i) words[4 * run + i] = chunk.word[i];
+  }
+  codes.tables_at = (work.task.wave_part - work.task.part) * (4 * kTableStride);
+  return codes;
+}
+
+// Zero, once `codes` have arrived. NVIDIA's compiler gives all of a loop's loads one counter, so waiting for
+// any is waiting for all. The next loads therefore start after that wait, by way of this in their condition.
+template <int kType>
+FUNCTION int zero_after(Params p, LOCAL const Codes<kType, 4>& codes) {
+  return int(codes.word[0]) & p.zero;
+}
+
+// Asks the cache for all that `count` values of a row are made of.
+template <int kType>
+FUNCTION void prefetch_values(LOCAL const Work& work, int row, int col, int count) {
+  enum { kBits = Format<kType>::kBits, kHighBits = kType == kQ6K ? 2 : int(kType == kQ50 || kType == kQ5K) };
+  const CodesParams codes = work.part.codes;
+  DEVICE const unsigned char* matrix = work.matrix;
+  const long run = ((work.part.first_row + work.task.first_row + row) * codes.row_length + col) >> 3;
+  NO_UNROLL for (int at = 0; at < count / 8 * kBits; at += 128) prefetch(matrix + run * kBits + at);
+  NO_UNROLL for (int at = 0; at < count / 8 * kHighBits; at += 128)
+      prefetch(matrix + codes.high + run * kHighBits + at);
+  if (kType == kNf4 || kType == kQ6K) prefetch(matrix + codes.scale_codes + (run >> (kType == kNf4 ? 3 : 1)));
+  if (kType == kNf4) prefetch(matrix + codes.scales + (run >> (codes.nested != 0 ? 9 : 1)));
+  if (Format<kType>::kIsGguf != 0) prefetch(matrix + codes.scales + (run >> (kType == kQ6K ? 4 : 1)));
+}
+
+// Adds the wave's sum of each of kCount values to `to`. In each of the first rounds, a lane hands half of its
+// values to another.
+template <int kCount>
+FUNCTION void add_wave_sums(Thread t, LOCAL float* values, GROUP float* to) {
+  UNROLL for (int round = 0; (WAVE >> round) > 1; ++round) {
+    const int mask = WAVE / 2 >> round;
+    const int kept = kCount / 2 >> round;
+    const bool upper = (t.lane & mask) != 0;
+    if (kept == 0) values[0] += shuffle_xor(values[0], mask);
+    UNROLL for (int i = 0; i < kCount / 2; ++i) {
+      if (i >= kept) continue;
+      const float first = values[i];
+      const float second = values[kept + i];
+      values[i] = (upper ? second : first) + shuffle_xor(upper ? first : second, mask);
+    }
+  }
+  if (t.lane % (WAVE / kCount) == 0) to[t.lane / (WAVE / kCount)] += values[0];
+}

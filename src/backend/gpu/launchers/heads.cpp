@@ -1,0 +1,70 @@
+#include <array>
+#include <bit>
+
+#include "backend/gpu/kernels/params.h"
+#include "backend/gpu/launchers/launcher.h"
+#include "backend/gpu/launchers/stand_in.h"
+#include "base/integers.h"
+
+// kernels/heads.h says how a head is shared among lanes.
+namespace temper::gpu {
+namespace {
+
+constexpr int kHeadThreads = 128;
+
+// Runs of fewer than eight values need no alignment. With seven, the largest head still fits in 32 lanes.
+HeadsParams heads_params(const std::array<int64_t, 3>& strides, int64_t cols, int64_t head_size,
+                         float epsilon, int64_t pairs = 0) {
+  const int64_t run = head_size % 8 == 0 && pairs % 8 == 0 ? 8 : 7;
+  const int64_t lanes = ceil_div(pairs, run) + ceil_div(head_size - 2 * pairs, 2 * run);
+  return {.stride = {strides[0], strides[1], strides[2]},
+          .heads = static_cast<int>(cols / head_size),
+          .head_size = static_cast<int>(head_size),
+          .pairs = static_cast<int>(pairs),
+          .run = static_cast<int>(run),
+          .lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(lanes))),
+          .epsilon = epsilon};
+}
+
+Dispatch over_heads(std::string_view function, int64_t rows, const HeadsParams& params) {
+  const int64_t threads = int64_t{params.heads + 2 * params.kv_heads} * params.lanes;
+  return {{KernelFile::kHeads, function, kHeadThreads},
+          {rows * ceil_div(threads, kHeadThreads)},
+          128 * rows * threads};
+}
+
+}  // namespace
+
+void launch_op(Queue& queue, const ops::HeadNorm& op) {
+  const HeadsParams params =
+      heads_params({op.x.stride, op.out.stride}, op.x.cols, op.weight.cols, op.epsilon);
+  queue.launch(over_heads("head_norm", op.x.rows, params), params, {in(op.x), in(op.weight), out(op.out)});
+}
+
+// Metal assumes that a kernel's buffers do not overlap, so in place there is only one for both gradients.
+void launch_op(Queue& queue, const ops::HeadNormBackward& op) {
+  HeadsParams params = heads_params({op.x.stride, op.grad_out.stride, op.grad_x.stride}, op.x.cols,
+                                    op.weight.cols, op.epsilon);
+  const bool in_place = op.grad_x.buffer == op.grad_out.buffer && op.grad_x.offset == op.grad_out.offset;
+  params.in_place = in_place;
+  queue.launch(over_heads("head_norm_backward", op.x.rows, params), params,
+               {in(op.x), in(op.weight), in(in_place ? op.x : op.grad_out), out(op.grad_x)});
+}
+
+void launch_op(Queue& queue, const ops::StoreKeys& op) {
+  HeadsParams params = heads_params({op.q.stride, op.k.stride, op.v.stride}, op.q.cols, op.head_size,
+                                    op.epsilon, op.table.cols / 2);
+  params.table_stride = op.table.stride;
+  params.keys_stride = op.keys.stride;
+  params.values_stride = op.values.stride;
+  params.kv_heads = static_cast<int>(op.k.cols / op.head_size);
+  params.has_norm = static_cast<bool>(op.q_norm);
+  Dispatch dispatch = over_heads("store_keys", op.q.rows, params);
+  dispatch.kernel.constants = {{"EARLY_START", 1}};
+  queue.launch(dispatch, params,
+               {out(op.q), in(op.k), in(op.v), in(floats_or_unread(op.q_norm, op.slots)),
+                in(floats_or_unread(op.k_norm, op.slots)), in(floats_or_unread(op.table, op.slots)),
+                in(either(op.positions, op.slots)), in(op.slots), out(op.keys), out(op.values)});
+}
+
+}  // namespace temper::gpu

@@ -1,0 +1,144 @@
+#include <algorithm>
+
+#include "backend/gpu/kernels/image_params.h"
+#include "backend/gpu/launchers/grids.h"
+#include "backend/gpu/launchers/stand_in.h"
+
+namespace temper::gpu {
+namespace {
+
+// As many groups as a unit has registers for. More would only leave more partial sums.
+constexpr int64_t kSummingGroupsPerUnit = 2;
+// As in modulate.h.
+constexpr int64_t kSummedColumns = 32;
+// GroupNorm's slices have at least this many pixels, so that their statistics are far smaller than they are.
+constexpr int64_t kLeastSlicePixels = 32;
+
+Dispatch over_held_rows(std::string_view function, const Tensor& x) {
+  Dispatch dispatch = over_rows(KernelFile::kModulate, function, x);
+  const int64_t runs = ceil_div(ceil_div(x.cols, 8), dispatch.kernel.threads);
+  dispatch.kernel.constants = {{"RUNS_PER_THREAD", std::max<int64_t>(2, runs)}};
+  return dispatch;
+}
+
+ModulateParams modulate_params(const ops::Modulate& op) {
+  return {.x_stride = op.x.stride,
+          .addend_stride = op.addend.stride,
+          .out_stride = op.out.stride,
+          .rows = static_cast<int>(op.x.rows),
+          .width = static_cast<int>(op.x.cols),
+          .norm = static_cast<int>(op.norm),
+          .factor = static_cast<int>(op.factor),
+          .has_weight = static_cast<bool>(op.weight),
+          .has_bias = static_cast<bool>(op.bias),
+          .has_scale = static_cast<bool>(op.scale),
+          .has_shift = static_cast<bool>(op.shift),
+          .has_addend = static_cast<bool>(op.addend),
+          .has_out = static_cast<bool>(op.out),
+          .epsilon = op.epsilon};
+}
+
+Dispatch over_activated(std::string_view function, const Tensor& x, ops::Activation activation) {
+  Dispatch dispatch = over_runs(KernelFile::kActivate, function, x);
+  dispatch.kernel.constants = {{"ACTIVATION", static_cast<int>(activation)}};
+  return dispatch;
+}
+
+bool starts_at(const Tensor& a, const Tensor& b) { return a.buffer == b.buffer && a.offset == b.offset; }
+
+}  // namespace
+
+void launch_op(Queue& queue, const ops::Modulate& op) {
+  queue.launch(
+      over_held_rows("modulate", op.x), modulate_params(op),
+      {in(op.x), in(floats_or_unread(op.weight, op.x)), in(floats_or_unread(op.bias, op.x)),
+       in(either(op.scale, op.x)), in(either(op.shift, op.x)), in(either(op.addend, op.x)), out(op.out)});
+}
+
+void launch_op(Queue& queue, const ops::ModulateBackward& op) {
+  const Tensor &x = op.forward.x, &scale = op.forward.scale;
+  const Tensor weight = floats_or_unread(op.forward.weight, x);
+  const int64_t groups = std::min(x.rows, kSummingGroupsPerUnit * queue.chip().compute_units);
+  const Tensor partials = queue.scratch(DType::kF32, 2 * groups, x.cols);
+
+  ops::Modulate roles = op.forward;
+  roles.shift = op.grad_shift;
+  roles.addend = op.grad_other;
+  roles.out = op.grad_x;
+  ModulateParams params = modulate_params(roles);
+  params.grad_out_stride = op.grad_out.stride;
+  params.partial_stride = partials.stride;
+  params.groups = static_cast<int>(groups);
+  params.has_sums = static_cast<bool>(op.grad_scale);
+
+  Dispatch rows = over_held_rows("modulate_backward", x);
+  rows.grid.x = groups;
+  if (x.cols <= 4096) rows.kernel.constants.push_back({"RESIDENT_GROUPS", kSummingGroupsPerUnit});
+  queue.launch(rows, params,
+               {in(x), in(weight), in(scale), in(op.grad_out), in(either(op.grad_other, x)),
+                out(either(op.grad_x, op.grad_scale)), out(partials)});
+  if (!op.grad_scale) return;
+  const Dispatch sums{{KernelFile::kModulate, "modulation_sums", kThreads, {{"RUNS_PER_THREAD", 1}}},
+                      {ceil_div(x.cols, kSummedColumns), op.grad_shift ? 2 : 1},
+                      8 * groups * x.cols};
+  queue.launch(
+      sums, params,
+      {in(partials), in(weight), in(scale), out(op.grad_scale), out(either(op.grad_shift, op.grad_scale))});
+}
+
+void launch_op(Queue& queue, const ops::Activate& op) {
+  const ActivateParams params{.rows = op.x.rows,
+                              .cols = op.x.cols,
+                              .x_stride = op.x.stride,
+                              .out_stride = op.out.stride,
+                              .in_place = starts_at(op.x, op.out),
+                              .sharpness = op.sharpness};
+  queue.launch(over_activated("activate", op.x, op.activation), params, {in(op.x), out(op.out)});
+}
+
+void launch_op(Queue& queue, const ops::ActivateBackward& op) {
+  const ActivateParams params{.rows = op.x.rows,
+                              .cols = op.x.cols,
+                              .x_stride = op.x.stride,
+                              .grad_out_stride = op.grad_out.stride,
+                              .out_stride = op.grad_x.stride,
+                              .in_place = starts_at(op.x, op.grad_x)};
+  queue.launch(over_activated("activate_backward", op.x, op.activation), params,
+               {in(params.in_place != 0 ? op.grad_out : op.x), in(op.grad_out), out(op.grad_x)});
+}
+
+void launch_op(Queue& queue, const ops::Softmax& op) {
+  const SoftmaxParams params{op.x.stride, op.bias.stride, op.out.stride, static_cast<int>(op.x.cols),
+                             static_cast<bool>(op.bias)};
+  queue.launch(over_rows(KernelFile::kSoftmax, "softmax", op.x), params,
+               {in(op.x), in(either(op.bias, op.x)), out(op.out)});
+}
+
+void launch_op(Queue& queue, const ops::GroupNorm& op) {
+  const int64_t pixels = op.x.rows, runs = ceil_div(op.x.cols, 8);
+  const int64_t slices =
+      std::min(ceil_div(pixels, kLeastSlicePixels),
+               ceil_div(kSummingGroupsPerUnit * kThreads * queue.chip().compute_units, runs));
+  const Tensor statistics = queue.scratch(DType::kF32, 2 + 2 * slices, op.x.cols);
+  GroupNormParams params{.pixels = pixels,
+                         .x_stride = op.x.stride,
+                         .out_stride = op.out.stride,
+                         .statistics_stride = statistics.stride,
+                         .slices = static_cast<int>(slices),
+                         .channels = static_cast<int>(op.x.cols),
+                         .group_size = static_cast<int>(op.x.cols / op.groups),
+                         .silu = op.silu,
+                         .epsilon = op.epsilon};
+  const auto over_slices = [&](std::string_view function) {
+    Dispatch dispatch = over_threads(KernelFile::kGroupNorm, function, params.slices * runs);
+    dispatch.operations = 8 * pixels * op.x.cols;
+    return dispatch;
+  };
+  queue.launch(over_slices("slice_statistics"), params, {in(op.x), out(statistics)});
+  queue.launch({{KernelFile::kGroupNorm, "group_statistics", kThreads}, {op.groups}, 16 * slices * op.x.cols},
+               params, {in(op.weight), out(statistics)});
+  params.slices = static_cast<int>(ceil_div(pixels, 8));  // no sums are left, so more threads cost nothing
+  queue.launch(over_slices("group_norm"), params, {in(op.x), in(statistics), in(op.bias), out(op.out)});
+}
+
+}  // namespace temper::gpu

@@ -1,0 +1,120 @@
+#include <algorithm>
+
+#include "backend/gpu/launchers/grids.h"
+#include "backend/gpu/launchers/matmul.h"
+
+namespace temper::gpu {
+namespace {
+
+struct Part {
+  Tensor weight, lora_b;
+  ProjectedPart place;
+};
+
+// A gate's two halves are two parts, even of one weight.
+std::vector<Part> parts_of(const ops::Project& op) {
+  std::vector<Part> parts;
+  int first_col = 0;
+  int first_rank = 0;
+  for (size_t p = 0; p < op.weights.size() && op.weights[p]; ++p) {
+    const Tensor& weight = op.weights[p];
+    const ProjectedPart place{.codes = codes_params(weight),
+                              .lora_stride = op.lora_b[p].stride,
+                              .type = weight_type(weight.type),
+                              .first_row = 0,
+                              .rows = static_cast<int>(weight.rows),
+                              .first_col = first_col,
+                              .first_rank = first_rank,
+                              .rank = static_cast<int>(op.lora_b[p].cols)};
+    parts.push_back({weight, either(op.lora_b[p], op.x), place});
+    first_col += place.rows;
+    first_rank += place.rank;
+  }
+  if (op.gate && parts.size() == 1) {
+    const int half = parts[0].place.rows /= 2;
+    parts.push_back(parts[0]);
+    parts[1].place.first_row = parts[1].place.first_col = half;
+  }
+  return parts;
+}
+
+// The groups fill the chip a whole number of times.
+int64_t rows_of_groups(int64_t rows, int64_t resident, int64_t step_rows) {
+  const int64_t rounds = ceil_div(rows, kMostProjectedRows * resident);
+  return round_up(ceil_div(rows, rounds * resident), step_rows);
+}
+
+Tensor retyped(Tensor tensor, DType type) {
+  tensor.type = type;
+  return tensor;
+}
+
+}  // namespace
+
+void launch_op(Queue& queue, const ops::Project& op) {
+  const Chip& chip = queue.chip();
+  const bool single = op.x.rows == 1;
+  if (op.norm_weight && (!single || op.x.cols > kMostNormedWidth || op.x.cols % 32 != 0)) {
+    ops::Project rest = op;
+    rest.norm_weight = {};
+    rest.x = queue.scratch(op.x.type, op.x.rows, op.x.cols);
+    launch_op(queue, ops::RmsNorm{.x = op.x, .weight = op.norm_weight, .out = rest.x, .epsilon = op.epsilon});
+    return launch_op(queue, rest);
+  }
+
+  // Apple's tiles are no faster than its multiply-adds.
+  const bool on_tiles = !single && !queue.plain_tiles() && chip.family != Family::kApple;
+  const int tokens = on_tiles ? 8 : single ? 1 : 2;
+  const int resident = tokens == 2 ? 1 : 2;  // groups on a compute unit, as far as registers allow
+  const int64_t token_groups = ceil_div(op.x.rows, tokens);
+  const int64_t group_rows =
+      rows_of_groups(op.out.cols, std::max<int64_t>(1, int64_t{resident} * chip.compute_units / token_groups),
+                     on_tiles ? 16 : 4);
+
+  std::vector<Part> parts = parts_of(op);
+  int64_t types = 0;
+  for (const Part& part : parts) types |= 1 << part.place.type;
+  std::array<int, 3> ends{};
+  for (size_t p = 0, end = 0; p < ends.size(); ++p) {
+    if (p < (op.gate ? 1 : parts.size())) end += ceil_div(parts[p].place.rows, group_rows);
+    ends[p] = static_cast<int>(end);
+  }
+  parts.resize(ends.size(), Part(parts[0]));
+
+  const ProjectParams params{.part_0 = parts[0].place,
+                             .part_1 = parts[1].place,
+                             .part_2 = parts[2].place,
+                             .x_stride = op.x.stride,
+                             .t_stride = op.t.stride,
+                             .addend_stride = op.addend.stride,
+                             .out_stride = op.out.stride,
+                             .first_group_1 = ends[0],
+                             .first_group_2 = ends[1],
+                             .group_rows = static_cast<int>(group_rows),
+                             .token_groups = static_cast<int>(token_groups),
+                             .tokens = static_cast<int>(op.x.rows),
+                             .width = static_cast<int>(op.x.cols),
+                             .normed = static_cast<bool>(op.norm_weight),
+                             .gated = op.gate.has_value(),
+                             .activation = static_cast<int>(op.gate.value_or(ops::Activation::kSilu)),
+                             .has_bias = static_cast<bool>(op.bias),
+                             .has_addend = static_cast<bool>(op.addend),
+                             .out_is_f32 = op.out.type == DType::kF32,
+                             .epsilon = op.epsilon,
+                             .lora_scale = op.lora_scale};
+  const KernelSpec kernel{
+      on_tiles ? KernelFile::kProjectOnTiles : KernelFile::kProject,
+      "project",
+      kThreads,
+      {{"TOKENS", tokens}, {"WEIGHT_TYPES", types}, {"RESIDENT_GROUPS", resident}, {"EARLY_START", 1}}};
+  const Tensor no_floats = retyped(op.x, DType::kF32);
+  const int64_t operations = 8 * op.x.rows * op.x.cols * op.out.cols;
+  queue.launch(
+      {kernel, {ends[2] * token_groups}, operations}, params,
+      {in(op.x), in(either(op.norm_weight, no_floats)), in(retyped(parts[0].weight, DType::kU8)),
+       in(retyped(parts[1].weight, DType::kU8)), in(retyped(parts[2].weight, DType::kU8)),
+       in(either(op.t, op.x)), in(parts[0].lora_b), in(parts[1].lora_b), in(parts[2].lora_b),
+       in(either(op.bias, no_floats)), in(either(op.addend, op.x)), out(retyped(op.out, DType::kU8))});
+}
+
+}  // namespace temper::gpu

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string_view>
+
+#include "base/files.h"
+
+namespace temper {
+
+// An exclusive flock on `file`, which is made if need be. The system releases it when its process dies.
+class FileLock {
+ public:
+  // If it has to wait, it says that it does so for `holder`, unless that is empty.
+  explicit FileLock(const Path& file, std::string_view holder = "");
+  ~FileLock();
+  FileLock(const FileLock&) = delete;
+  FileLock& operator=(const FileLock&) = delete;
+
+ private:
+  int descriptor_ = -1;
+};
+
+}  // namespace temper

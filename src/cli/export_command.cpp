@@ -1,0 +1,60 @@
+#include "cli/export_command.h"
+
+#include "base/interrupt.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "cli/commands.h"
+
+namespace temper::cli {
+namespace {
+
+Json export_summary(const ExportOptions& options, const ExportResult& result) {
+  const std::optional<ExportCheck>& check = result.check;
+  const auto number = [](std::optional<double> value) { return value ? Json(*value) : Json(); };
+  return {{"output", options.output},
+          {"format", options.format},
+          {"type", result.type},
+          {"files", std::vector<std::string>(result.files.begin(), result.files.end())},
+          {"bytes", result.bytes},
+          {"base_quantize", result.base_type},
+          {"adapted_tensors", result.adapted_tensors},
+          {"rows", check ? check->rows : 0},
+          {"tokens", check ? check->tokens : 0},
+          {"base_loss", check ? Json(check->base) : Json()},
+          {"adapter_loss", check ? number(check->with_adapter) : Json()},
+          {"export_loss", check ? Json(check->exported) : Json()},
+          {"gain_kept", check ? number(check->gain_kept()) : Json()},
+          {"degraded", check && !check->complaint().empty()}};
+}
+
+void print_losses(const ExportCheck& check) {
+  print(fmt::format("Held-out loss, over {} target tokens in {} rows:\n  base            {:.4f}\n",
+                    check.tokens, check.rows, check.base));
+  if (check.with_adapter) print(fmt::format("  base + adapter  {:.4f}\n", *check.with_adapter));
+  const std::optional<double> kept = check.gain_kept();
+  print(fmt::format("  export          {:.4f}{}\n", check.exported,
+                    kept ? fmt::format("  ({:.1f}% of the gain)", 100 * *kept) : ""));
+}
+
+}  // namespace
+
+int run_export(const ExportOptions& options, bool json) {
+  std::signal(SIGPIPE, SIG_IGN);  // which would leave the files half made
+  const std::optional<ExportResult> result = export_model(options);
+  if (!result) {
+    inform("Interrupted: nothing is exported");
+    return kInterruptedStatus;
+  }
+  if (json) {
+    print_json(export_summary(options, *result));
+  } else {
+    print(fmt::format("Exported {} ({}, {}, {})\n", options.output, options.format, result->type,
+                      format_bytes(result->bytes)));
+    if (result->check) print_losses(*result->check);
+  }
+  if (const std::string complaint = result->check ? result->check->complaint() : ""; !complaint.empty())
+    warn("{}", complaint);
+  return 0;
+}
+
+}  // namespace temper::cli

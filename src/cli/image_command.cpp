@@ -1,0 +1,87 @@
+#include "cli/image_command.h"
+
+#include <unistd.h>
+
+#include <cmath>
+
+#include "base/error.h"
+#include "base/interrupt.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "train/run_folder.h"
+#include "train/train_data.h"
+
+namespace temper::cli {
+namespace {
+
+LoraChoice lora_choice(const std::string& text) {
+  const size_t colon = text.rfind(':');
+  const auto strength = colon < text.size() - 1 ? as_number(text.substr(colon + 1)) : std::nullopt;
+  if (!strength) return {text};
+  if (!(std::abs(*strength) <= 100))
+    throw UsageError(fmt::format("--adapter {}: a strength is from -100 to 100", text));
+  return {text.substr(0, colon), *strength};
+}
+
+// Checked before the model loads, since a picture can take minutes.
+std::vector<Path> picture_files(const ImageOptions& options) {
+  const Path given = options.output;
+  if (given.extension() != ".png" && given.extension() != ".PNG")
+    throw UsageError(
+        fmt::format("--output {}: pictures are PNG files, so the name must end in .png", options.output));
+  std::vector<Path> files(options.count, given);
+  for (int64_t i = 0; i < options.count; ++i) {
+    if (options.count > 1)
+      files[i].replace_filename(
+          fmt::format("{}_{}{}", given.stem().string(), i + 1, given.extension().string()));
+    if (!options.overwrite && std::filesystem::exists(files[i]))
+      fail("{}: this exists; choose another name, or give --overwrite", files[i].string());
+  }
+  const Path folder = std::filesystem::absolute(given).parent_path();
+  make_folders(folder);
+  if (access(folder.c_str(), W_OK | X_OK) != 0) fail("{}: cannot write in this folder", folder.string());
+  return files;
+}
+
+}  // namespace
+
+int run_image(const ImageOptions& options, bool json) {
+  const std::vector<Path> files = picture_files(options);
+  ImageSource source(options.model.model, ModelFiles::kAll, options.max_length);
+  std::vector<LoraChoice> loras;
+  if (source.run) loras.push_back({source.run->string()});
+  std::transform(options.adapters.begin(), options.adapters.end(), std::back_inserter(loras), lora_choice);
+  PlanOptions plan = options.model.plan;
+  plan.quantize = quantization_of(options.model.quantize, source.run);
+  SampleOptions sample = options.sample;
+  if (source.run) {
+    const Json trigger =
+        read_json_object(*source.run / kRunRecordFile).value(Json::json_pointer("/options/trigger"), Json());
+    if (trigger.is_string() && !to_text(trigger).empty())
+      sample.prompt = fill_in_trigger(sample.prompt, trigger.get<std::string>());
+  }
+  std::vector<SampleOptions> samples(files.size(), sample);
+  for (size_t i = 0; i < samples.size(); ++i) samples[i].seed += i;
+
+  const ImageJob job(std::move(source), loras, std::move(samples), plan, options.model.device);
+  const SampleOptions& first = job.samples().front();
+  inform("{}x{}, {} steps, guidance {:g}, seed {}", first.size.width, first.size.height, first.steps.value(),
+         first.guidance.value(), first.seed);
+  const InterruptWatch watch;
+  Json made = Json::array();
+  for (size_t i = 0; i < files.size() && job.write(i, files[i]); ++i) {
+    made.push_back({{"file", files[i].string()}, {"seed", job.samples()[i].seed}});
+    if (!json) print(files[i].string() + "\n");
+  }
+  if (json) {
+    print_json({{"images", made},
+                {"width", first.size.width},
+                {"height", first.size.height},
+                {"steps", first.steps.value()},
+                {"guidance", first.guidance.value()},
+                {"peak_bytes", job.backend().peak_bytes()}});
+  }
+  return made.size() < files.size() ? kInterruptedStatus : 0;
+}
+
+}  // namespace temper::cli

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "cli/commands.h"
+#include "diffusion/image_job.h"
+
+namespace temper::cli {
+
+struct ImageOptions {
+  ModelOptions model;
+  std::vector<std::string> adapters;  // each perhaps with ":STRENGTH"
+  std::string output;
+  SampleOptions sample;
+  int64_t count = 1;
+  std::optional<int64_t> max_length;
+  bool overwrite = false;
+};
+
+int run_image(const ImageOptions& options, bool json);
+
+}  // namespace temper::cli

@@ -1,0 +1,230 @@
+#include "cli/serve_command.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <thread>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+#include "base/interrupt.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "infer/generator.h"
+#include "server/api.h"
+#include "train/run_folder.h"
+#include "web/site.h"
+
+namespace temper::cli {
+namespace {
+
+constexpr const char* kLocalAddress = "127.0.0.1";
+constexpr const char* kDefaultWorkspace = "runs";
+constexpr const char* kBaseName = "base";   // where MODEL's own name is its tune's
+constexpr int64_t kSpareConnections = 256;  // beyond one for each place in the queue
+
+template <class... Args>
+[[noreturn]] void misused(fmt::format_string<Args...> format, Args&&... args) {
+  throw UsageError(fmt::format(format, std::forward<Args>(args)...));
+}
+
+server::HttpOptions listening_options(const ServeOptions& options, const server::QueueLimits& queue) {
+  server::HttpOptions http = options.http;
+  if (http.host == "localhost") http.host = kLocalAddress;
+  if (http.host != kLocalAddress && options.api_key.empty()) {
+    misused("--host {} needs --api-key or TEMPER_API_KEY: only {} is served without a key", http.host,
+            kLocalAddress);
+  }
+  if (!std::all_of(options.api_key.begin(), options.api_key.end(),
+                   [](char c) { return c > ' ' && c <= '~'; }))
+    misused("the API key must be printable ASCII without spaces, or no client could send it");
+  if (!options.host_names.empty() && options.api_key.empty())
+    misused("--allow-host needs --api-key or TEMPER_API_KEY");
+  http.max_connections = options.streams + queue.waiting + kSpareConnections;
+  return http;
+}
+
+struct NamedAdapter {
+  std::string name;
+  Path folder;
+};
+
+struct AdapterChoice {
+  std::string own;  // MODEL's, as with other commands
+  std::vector<NamedAdapter> named;
+};
+
+AdapterChoice parse_adapters(const std::vector<std::string>& arguments) {
+  AdapterChoice choice;
+  for (const std::string& argument : arguments) {
+    const size_t equals = argument.find('=');
+    if (equals == std::string::npos && choice.own.empty()) {
+      choice.own = argument;
+    } else if (equals == std::string::npos || equals == 0 || equals + 1 == argument.size()) {
+      misused("--adapter: wanted NAME=DIR, got '{}'", argument);
+    } else {
+      choice.named.push_back({argument.substr(0, equals), argument.substr(equals + 1)});
+    }
+  }
+  return choice;
+}
+
+// Numbered as Generator numbers the adapters.
+std::vector<server::ServedModel> name_models(std::string model, const ModelSource& source,
+                                             const std::vector<NamedAdapter>& adapters) {
+  while (model.size() > 1 && model.ends_with('/')) model.pop_back();
+  std::vector<server::ServedModel> models;
+  size_t count = 0;
+  const auto add = [&](const std::string& name, bool adapted) {
+    for (const server::ServedModel& other : models) {
+      if (other.name == name) misused("two models would be named '{}'", name);
+    }
+    models.push_back({name, adapted ? std::optional(count++) : std::nullopt});
+  };
+  add(model, source.adapter.has_value());
+  if (source.adapter) add(kBaseName, false);
+  for (const NamedAdapter& adapter : adapters) add(adapter.name, true);
+  return models;
+}
+
+ModelSource with_adapter(ModelSource source, const NamedAdapter& adapter) {
+  source.adapter = adapter.folder;
+  return source;
+}
+
+// By default a tune gets the base that it was trained on, as with other commands. Here all share one.
+PlanOptions shared_plan(const ModelOptions& options, const ModelSource& source, const Blueprint& model,
+                        const std::vector<NamedAdapter>& adapters) {
+  PlanOptions plan = plan_options(options, source, model);
+  if (!options.quantize.empty() || stored_quantization(model)) return plan;
+  std::optional<Path> decided_by = source.adapter;
+  for (const NamedAdapter& adapter : adapters) {
+    const std::optional<DType> wanted = resolve_quantization("", with_adapter(source, adapter), model);
+    if (decided_by && wanted != plan.quantize) {
+      fail(
+          "{} was trained with --quantize {} and {} with {}, but they share one base: choose with --quantize",
+          decided_by->string(), quantization_name(plan.quantize), adapter.folder.string(),
+          quantization_name(wanted));
+    }
+    plan.quantize = wanted;
+    decided_by = adapter.folder;
+  }
+  return plan;
+}
+
+// Whoever is given a key to ask a model is not also given the machine, unless --workspace says so.
+web::SiteOptions site_options(const ServeOptions& options) {
+  web::SiteOptions site{.device = options.model.device};
+  if (options.workspace.empty() && !options.model.model.empty() && !options.api_key.empty()) return site;
+  site.workspace =
+      std::filesystem::absolute(options.workspace.empty() ? kDefaultWorkspace : options.workspace)
+          .lexically_normal();
+  if (std::filesystem::exists(*site.workspace) && !std::filesystem::is_directory(*site.workspace)) {
+    if (!options.workspace.empty() || options.model.model.empty())
+      fail("{}: the workspace must be a folder; choose another with --workspace", site.workspace->string());
+    site.workspace.reset();
+  }
+  return site;
+}
+
+std::string describe_page(const server::HttpServer& http, const web::SiteOptions& site) {
+  return fmt::format("The web page is at {}, {}", http.url(),
+                     site.workspace ? "with the workspace " + site.workspace->string()
+                                    : "and can train only if --workspace is given");
+}
+
+Json address_of(const server::HttpServer& http, const web::SiteOptions& site) {
+  return {{"url", http.url()},
+          {"port", http.port()},
+          {"workspace", site.workspace ? Json(site.workspace->string()) : Json()},
+          {"models", Json::array()}};
+}
+
+// However the parent ends, the pipe closes.
+void end_with_input() {
+  std::thread([] {
+    while (std::getchar() != EOF) {
+    }
+    _exit(kInterruptedStatus);
+  }).detach();
+}
+
+int serve_page_alone(const ServeOptions& options, server::HttpServer& http, const web::SiteOptions& wanted,
+                     bool json) {
+  server::Router router(options.api_key, options.host_names);
+  server::add_api_routes_without_model(router);
+  web::Site site(router, wanted);
+  const InterruptWatch watch;
+  print((json ? to_text(address_of(http, wanted)) : describe_page(http, wanted)) + "\n");
+  http.serve_during(router.handlers(), [&] {
+    site.run_during([] {
+      while (!interrupted()) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    });
+  });
+  return kInterruptedStatus;
+}
+
+void announce(const server::HttpServer& http, const std::vector<server::ServedModel>& models,
+              const EngineLimits& limits, const web::SiteOptions& site, bool json) {
+  Json names = Json::array();
+  for (const server::ServedModel& model : models) names.push_back(model.name);
+  inform("Up to {} answers at a time, each with a context of {} tokens, share a KV cache of {}",
+         limits.streams, limits.context, limits.cache_tokens);
+  inform("{}", describe_page(http, site));
+  if (!json) return print(fmt::format("Serving {} at {}/v1\n", to_text(names), http.url()));
+  Json address = address_of(http, site);
+  address.update({{"models", names},
+                  {"context", limits.context},
+                  {"kv_tokens", limits.cache_tokens},
+                  {"streams", limits.streams}});
+  print_json(address);
+}
+
+}  // namespace
+
+int run_serve(const ServeOptions& options, bool json) {
+#ifdef __GLIBC__
+  // Otherwise the connections' threads spread over many heaps, each of which keeps the most that it ever
+  // held.
+  mallopt(M_ARENA_MAX, 1);
+#endif
+  server::QueueLimits queue;
+  queue.waiting = options.max_queue.value_or(queue.waiting);
+  const AdapterChoice adapters = parse_adapters(options.adapters);
+  server::HttpServer http(listening_options(options, queue));
+  web::SiteOptions wanted = site_options(options);
+  if (options.model.model.empty()) return serve_page_alone(options, http, wanted, json);
+  if (options.for_page) end_with_input();
+
+  GeneratorOptions generation{.streams = options.streams, .cache_tokens = options.cache_tokens};
+  for (const NamedAdapter& adapter : adapters.named)
+    generation.adapters.push_back(read_adapter(adapter.folder));
+  const ModelSource source = find_model(options.model.model, adapters.own, ModelFiles::kAll);
+  const std::vector<server::ServedModel> models = name_models(options.model.model, source, adapters.named);
+  const TextCodec codec = open_codec(source);
+  // For the warning about a tune that was trained with another template.
+  for (const NamedAdapter& adapter : adapters.named) open_codec(with_adapter(source, adapter));
+
+  const DecoderConfig config = source.config();
+  generation.context = resolve_context(options.context, config);
+  const Blueprint model = open_blueprint(source, config);
+  generation.plan = shared_plan(options.model, source, model, adapters.named);
+  const auto backend = open_device(options.model.device);
+  const Generator generator(*backend, model, &codec, generation);
+  generator.engine->claim_cache();
+
+  server::EngineLoop loop(*generator.engine, queue);
+  server::Router router(options.api_key, options.host_names);
+  server::add_api_routes(router, loop, codec, models);
+  wanted.model = source.name;
+  wanted.base_name = source.adapter ? kBaseName : models.front().name;
+  wanted.has_chat_template = codec.has_chat_template();
+  web::Site site(router, wanted);
+  const InterruptWatch watch;
+  announce(http, models, generator.engine->limits(), wanted, json);
+  http.serve_during(router.handlers(), [&] { site.run_during([&] { loop.run(interrupted); }); });
+  return kInterruptedStatus;
+}
+
+}  // namespace temper::cli

@@ -1,0 +1,134 @@
+#include "data/image_files.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "data/data_files.h"
+#include "data/text_input.h"
+
+namespace temper {
+namespace {
+
+constexpr int64_t kMaxCaptionBytes = 64 * kKiB;
+
+bool is_among(const Path& name, std::initializer_list<std::string_view> lower_names) {
+  return std::find(lower_names.begin(), lower_names.end(), ascii_lower(name.string())) != lower_names.end();
+}
+
+bool has_picture_extension(const Path& file) {
+  return is_among(file.extension(), {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp"});
+}
+
+bool has_unsupported_extension(const Path& file) {
+  return is_among(file.extension(), {".heic", ".heif", ".hif", ".avif", ".jxl", ".jp2", ".gif", ".bmp",
+                                     ".tif",  ".tiff", ".tga", ".psd",  ".svg", ".exr", ".dng", ".cr2",
+                                     ".cr3",  ".nef",  ".arw", ".raf",  ".orf", ".rw2"});
+}
+
+// Left by Windows, macOS's archives, Synology's thumbnails and ai-toolkit.
+bool is_litter(const Path& name) {
+  return is_among(name, {"thumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "_controls",
+                         "_latent_cache", "_t_e_cache"});
+}
+
+// A run folder among the pictures must not feed its samples back.
+std::vector<Path> wanted_files(const Path& folder) {
+  std::vector<Path> files = visible_files(folder);
+  std::set<Path> runs;
+  for (const Path& file : files) {
+    if (is_among(file.filename(), {"run.json", "metrics.jsonl"}))
+      runs.insert(file.lexically_relative(folder).parent_path());
+  }
+  std::erase_if(files, [&](const Path& file) {
+    Path so_far;
+    for (const Path& name : file.lexically_relative(folder)) {
+      so_far /= name;
+      if (is_litter(name) || runs.contains(so_far)) return true;
+    }
+    return false;
+  });
+  return files;
+}
+
+class CaptionFinder {
+ public:
+  explicit CaptionFinder(const std::string& extension)
+      : extension_(extension.starts_with('.') ? extension : "." + extension) {}
+
+  // Whether it is a caption file.
+  bool add(const Path& file) {
+    const std::string lower = ascii_lower(file.string());
+    if (!lower.ends_with(ascii_lower(extension_))) return false;
+    exact_.insert(file);
+    any_case_.emplace(lower, file);
+    return true;
+  }
+
+  // photo.txt or else photo.jpg.txt, in this letter case or else in any.
+  Path find(const Path& picture) {
+    for (Path name : {Path(picture).replace_extension(), picture}) {
+      name += extension_;
+      if (exact_.contains(name)) return *used_.insert(name).first;
+      if (const auto found = any_case_.find(ascii_lower(name.string())); found != any_case_.end())
+        return *used_.insert(found->second).first;
+    }
+    return {};
+  }
+
+  std::vector<Path> unused() const {
+    std::vector<Path> files;
+    std::set_difference(exact_.begin(), exact_.end(), used_.begin(), used_.end(), std::back_inserter(files));
+    return files;
+  }
+
+ private:
+  std::string extension_;
+  std::set<Path> exact_;
+  std::map<std::string, Path> any_case_;
+  std::set<Path> used_;
+};
+
+}  // namespace
+
+ImageFiles find_image_files(const Path& folder, const std::string& caption_extension) {
+  if (std::error_code ignored; std::filesystem::is_regular_file(folder, ignored))
+    fail("{}: expected a folder of pictures, found a file", folder.string());
+  ImageFiles found;
+  CaptionFinder captions(caption_extension);
+  for (const Path& file : wanted_files(folder)) {
+    if (has_picture_extension(file)) {
+      found.pictures.push_back({file, {}});
+    } else if (has_unsupported_extension(file)) {
+      found.unsupported.push_back(file);
+    } else if (!captions.add(file)) {
+      found.other.push_back(file);
+    }
+  }
+  for (CaptionedFile& each : found.pictures) each.caption = captions.find(each.picture);
+  for (const Path& file : found.unsupported) captions.find(file);  // which is not also named as a lone one
+  found.lone_captions = captions.unused();
+  return found;
+}
+
+std::string read_caption(const Path& file) {
+  TextInput input(file);
+  const std::string_view start = input.peek();
+  if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF") ||
+      start.substr(0, 4).find('\0') != start.npos)
+    fail("{}: expected UTF-8 text, found UTF-16 text or binary data", input.name());
+  if (start.starts_with("{\\rtf")) fail("{}: expected plain text, found rich text (RTF)", input.name());
+  std::string caption;
+  int64_t number = 1;
+  for (std::string line; input.read_line(line); ++number) {
+    naming(fmt::format("{}:{}", input.name(), number), [&] { check_row_bytes(line); });
+    caption += line.substr(0, line.find_last_not_of(" \t\r\n") + 1) + '\n';
+    if (std::ssize(caption) > kMaxCaptionBytes)
+      fail("{}: the caption is longer than the limit of {}", input.name(), format_bytes(kMaxCaptionBytes));
+  }
+  return std::string(trim_blanks(caption));
+}
+
+}  // namespace temper

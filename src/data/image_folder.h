@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "formats/image/picture.h"
+
+// Folders of pictures with captions, to train on.
+namespace temper {
+
+struct ImageSet {
+  Path folder;
+  std::vector<int64_t> resolutions{1024};  // a picture is trained at each, with about its square in pixels
+  std::string caption_extension = "txt";
+  std::optional<std::string> default_caption;  // for pictures without one
+  std::string trigger;                         // for this set, beside ImageListing's
+  double caption_dropout = 0.05;
+  int64_t repeats = 1;
+  bool flip_x = false;  // adds each picture's mirror image
+  bool flip_y = false;
+};
+
+// A picture at one size and in one orientation.
+struct ImageItem {
+  Path file;
+  Size size;  // its bucket
+  bool flip_x = false;
+  bool flip_y = false;
+  std::string caption;          // with the trigger word
+  std::string dropped_caption;  // what caption dropout leaves
+  double caption_dropout = 0;
+  int64_t repeats = 1;
+};
+
+struct ImageListing {
+  std::string trigger;
+  int64_t multiple = 16;  // of each side
+  bool skip_bad = false;
+};
+
+// In an order that depends only on the files' names. It checks every picture and caption, and says what it
+// found. Bad ones are all listed before the Error.
+std::vector<ImageItem> list_images(const std::vector<ImageSet>& sets, const ImageListing& options);
+
+Picture read_item(const ImageItem& item);
+
+// Puts the trigger word in the place of "[trigger]" and "[name]".
+std::string fill_in_trigger(const std::string& text, const std::string& trigger);
+
+}  // namespace temper

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "diffusion/denoiser_config.h"
+#include "models/adapter.h"
+#include "models/merged_tensor.h"
+#include "models/weights.h"
+
+// Image models' LoRAs, as other programs save and load them.
+namespace temper {
+
+constexpr const char* kLoraFile = "pytorch_lora_weights.safetensors";  // where diffusers looks in a folder
+
+struct LoraUpdate {
+  LoraPair pair;
+  float scale = 1;
+};
+
+// By module. A module's updates add up, and may have any ranks.
+using LoraUpdates = std::multimap<std::string, LoraUpdate>;
+
+// `place` is a file of diffusers, ai-toolkit, ComfyUI or Kohya, a folder that holds kLoraFile, or a folder of
+// PEFT's. A tensor that fits no module is an Error.
+LoraUpdates read_lora(const Path& place, const DenoiserConfig& config);
+
+LoraUpdates updates_of(const Adapter& adapter, const DenoiserConfig& config);
+void add_updates(LoraUpdates& all, const LoraUpdates& more, double strength);
+
+// The same sum as an adapter with one rank, and an alpha equal to it.
+Adapter adapter_of(const LoraUpdates& updates);
+
+// For diffusers and ComfyUI: in f16, with the scale folded into B.
+void write_lora(const Path& file, const Adapter& adapter, const DenoiserConfig& config);
+
+// The base's weights plus the updates, in the base's types.
+std::unique_ptr<Weights> merged_weights(std::unique_ptr<Weights> base, const LoraUpdates& updates);
+
+}  // namespace temper

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+
+namespace temper {
+
+// Where an export goes: a model's folder, or a GGUF file with a Modelfile beside it.
+class Destination {
+ public:
+  // An Error if something is in the way.
+  Destination(const Path& output, bool is_folder, bool overwrite);
+
+  // An Error if the export would replace this model, from which it is made.
+  void refuse_to_replace(const Path& base) const;
+
+  Path folder() const;
+  std::string main_entry() const;  // in that folder: the GGUF file, or config.json
+  std::string modelfile_name() const;
+  // Those that are there now. An Error if any may not be replaced.
+  std::vector<std::string> entries_to_replace() const;
+
+ private:
+  std::vector<std::string> model_entries() const;
+
+  Path output_;
+  bool is_folder_;
+  bool overwrite_;
+};
+
+}  // namespace temper

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include "export/merged_model.h"
+#include "models/model_source.h"
+#include "text/codec.h"
+
+// A merged model as a folder in Hugging Face's layout.
+namespace temper {
+
+// `type` is a floating-point one, or kNF4 for the projections, with bf16 for the rest.
+void write_model_weights(const Path& folder, MergedModel& model, DType type, int64_t shard_bytes,
+                         const ExportProgress& progress);
+
+// Everything else: config.json, generation_config.json, the tokenizer and the chat template.
+void write_model_settings(const Path& folder, const ModelSource& source, const DecoderConfig& config,
+                          const TextCodec& codec, DType type);
+
+// Whether one of those two may have written an entry of this name.
+bool is_model_folder_entry(const std::string& name);
+
+}  // namespace temper

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+
+namespace temper {
+
+// A hidden folder inside `destination`, in which files are made and tried. Unless commit() is called, nothing
+// is left of it, nor of the folders that had to be made for it.
+class Staging {
+ public:
+  explicit Staging(const Path& destination);
+  ~Staging();
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+
+  const Path& folder() const { return folder_; }
+
+  // Removes the entries `replaced` of the destination and moves everything there, `last` at the end. While
+  // that one is missing, no reader takes the others for a whole model.
+  void commit(const std::vector<std::string>& replaced, const std::string& last) const;
+
+ private:
+  Path destination_;
+  Path folder_;
+  std::vector<Path> made_;  // the innermost first
+};
+
+// In order.
+std::vector<std::string> names_in(const Path& folder);
+
+}  // namespace temper

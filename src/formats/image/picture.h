@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+
+namespace temper {
+
+struct Size {
+  int64_t width = 0;
+  int64_t height = 0;
+
+  int64_t area() const { return width * height; }
+  auto operator<=>(const Size&) const = default;
+};
+
+struct Picture {
+  Size size;
+  std::vector<uint8_t> rgb;  // row by row
+};
+
+constexpr int64_t kMaxPictureSide = 65500;
+constexpr int64_t kMaxPicturePixels = 250'000'000;  // the largest phone cameras give 200 million
+
+// A PNG, JPEG or WebP file, known by its content, as a viewer shows it. What is wrong is an Error that names
+// it.
+Picture read_picture(const Path& file);
+// The same picture's size, from its headers alone.
+Size read_picture_size(const Path& file);
+
+struct PictureFacts {
+  Size size;
+  bool animated = false;       // only the first frame is read
+  bool other_colours = false;  // it has an ICC profile other than sRGB's, and none is applied
+};
+
+// Fails as read_picture would, in less time and memory.
+PictureFacts check_picture(const Path& file);
+
+// In this order.
+struct Turn {
+  bool transpose = false;
+  bool flip_x = false;
+  bool flip_y = false;
+};
+
+Picture turn_picture(Picture picture, Turn turn);
+
+// Scales a picture to cover `size`, and keeps the middle.
+Picture fit_picture(const Picture& picture, Size size);
+
+// `notes` become text chunks.
+void write_png(const Path& file, const Picture& picture,
+               const std::map<std::string, std::string>& notes = {});
+
+}  // namespace temper

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "formats/checkpoint.h"
+#include "hub/cache.h"
+#include "hub/remote.h"
+
+// What every kind of download shares. A file's name is its path in the repository, and a `folder` is empty or
+// ends in a slash.
+namespace temper {
+
+// Brings one commit's files from the hub into the cache.
+class Fetcher {
+ public:
+  Fetcher(RemoteModel& remote, const ModelCache& cache, std::string commit)
+      : remote_(remote), cache_(cache), commit_(std::move(commit)) {}
+
+  // Whether the commit has this file.
+  bool fetch(const std::string& name);
+  // Whether it has weights in one of these forms, of which the first is taken.
+  bool fetch_weights(const std::string& folder, std::span<const WeightFiles> forms);
+
+ private:
+  void require_space(const RemoteFile& file, const PartialBlob& partial) const;
+
+  RemoteModel& remote_;
+  const ModelCache& cache_;
+  std::string commit_;
+};
+
+// The commit that `revision` stands for now, found by asking for `file`. Every file then comes from that one
+// commit, even if the branch moves meanwhile.
+std::string current_commit(RemoteModel& remote, const std::string& revision, const std::string& file);
+
+// The files of the weights that would be read from this snapshot.
+std::set<std::string> cached_weight_files(const ModelCache& cache, const std::string& commit,
+                                          const std::string& folder, std::span<const WeightFiles> forms);
+
+struct Download {
+  // The first file that the cache lacks and that cannot be done without.
+  std::function<std::optional<std::string>(const ModelCache&, const std::string& commit)> first_missing;
+  std::function<Path(RemoteModel&, const ModelCache&)> update;
+  std::function<Path(const ModelCache&, const std::string& commit)> use_cached;
+};
+
+// Updates the cache, or uses what is complete there if the hub is off limits or fails. `name` is for
+// messages.
+Path update_or_use_cache(const std::string& name, const ModelId& id, const HubSettings& settings,
+                         const Download& download);
+
+// An Error unless `model` is an id.
+ModelId id_of(const std::string& model);
+
+// "models/lama", beside a folder called models, is far likelier a slip than somebody's model on the hub.
+bool is_mistyped_path(const std::string& model, const ModelId& id);
+
+}  // namespace temper

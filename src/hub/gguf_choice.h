@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+// Which of a repository's files the `:Q4_K_M` or `:FILE.gguf` of an id means.
+namespace temper {
+
+// The models (of split ones, the first parts) that have that name, or whose names end in that quantisation.
+std::vector<std::string> gguf_files_matching(const std::vector<std::string>& files,
+                                             const std::string& wanted);
+
+// An Error, which says what there is to choose from, unless exactly one matches.
+std::string choose_gguf_file(const std::vector<std::string>& files, const std::string& wanted);
+
+}  // namespace temper

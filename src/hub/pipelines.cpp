@@ -1,0 +1,182 @@
+#include "hub/pipelines.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "hub/fetcher.h"
+
+namespace temper {
+namespace {
+
+namespace fs = std::filesystem;
+using PartKind = PipelinePart::Kind;
+
+constexpr const char* kWantedLayout =
+    "a folder or Hugging Face id in diffusers' layout, with model_index.json; single-file checkpoints do not "
+    "load";
+// CLIP's tokenizer is published as these, in place of a tokenizer.json.
+constexpr std::array kVocabularyFiles{"vocab.json", "merges.txt"};
+
+std::string settings_file(const PipelinePart& part) {
+  if (part.kind == PartKind::kScheduler) return part.folder + "/scheduler_config.json";
+  return part.folder + (part.kind == PartKind::kTokenizer ? "/tokenizer_config.json" : "/config.json");
+}
+
+// Empty unless weights are wanted of it.
+std::span<const WeightFiles> weight_forms(const PipelinePart& part, ModelFiles files) {
+  if (files != ModelFiles::kAll) return {};
+  if (part.kind == PartKind::kTransformersModel) return kWeightFiles;
+  if (part.kind == PartKind::kDiffusersModel) return kDiffusersWeightFiles;
+  return {};
+}
+
+std::optional<std::string> first_missing_of(const PipelinePart& part, const ModelCache& cache,
+                                            const std::string& commit, ModelFiles files) {
+  const std::string folder = part.folder + "/";
+  std::set<std::string> needed;
+  if (const auto forms = weight_forms(part, files); !forms.empty())
+    needed = cached_weight_files(cache, commit, folder, forms);
+  needed.insert(settings_file(part));
+  if (part.kind == PartKind::kTokenizer && !cache.has(commit, folder + "tokenizer.json")) {
+    const bool has_vocabulary = cache.has(commit, folder + kVocabularyFiles[0]);
+    needed.insert(folder + (has_vocabulary ? kVocabularyFiles[1] : "tokenizer.json"));
+  }
+  for (const std::string& file : needed) {
+    if (!cache.has(commit, file)) return file;
+  }
+  return std::nullopt;
+}
+
+void fetch_tokenizer(Fetcher& fetcher, const std::string& folder) {
+  for (const char* file : {"special_tokens_map.json", "chat_template.jinja"}) fetcher.fetch(folder + file);
+  if (fetcher.fetch(folder + "tokenizer.json")) return;
+  for (const char* file : kVocabularyFiles) {
+    if (!fetcher.fetch(folder + file)) fail("it has neither {0}tokenizer.json nor {0}{1}", folder, file);
+  }
+  fetcher.fetch(folder + "added_tokens.json");
+}
+
+Path update_pipeline(RemoteModel& remote, const ModelCache& cache, const std::string& revision,
+                     ModelFiles files, const PartsOfIndex& parts_of) {
+  const std::string commit = current_commit(remote, revision, kPipelineIndexFile);
+  Fetcher fetcher(remote, cache, commit);
+  if (!fetcher.fetch(kPipelineIndexFile)) fail("expected {}", kWantedLayout);
+  const std::vector<PipelinePart> parts = parts_of(cache.snapshot(commit) / kPipelineIndexFile);
+  // All small files come first, so that the lack of one shows before tens of gigabytes have come.
+  for (const PipelinePart& part : parts) {
+    if (!fetcher.fetch(settings_file(part))) fail("it has no {}", settings_file(part));
+    if (part.kind == PartKind::kTokenizer) fetch_tokenizer(fetcher, part.folder + "/");
+  }
+  for (const PipelinePart& part : parts) {
+    const auto forms = weight_forms(part, files);
+    if (!forms.empty() && !fetcher.fetch_weights(part.folder + "/", forms))
+      fail("it has no {}/{}, whole or in shards", part.folder, forms.front().single);
+  }
+  cache.set_commit(commit);
+  return cache.snapshot(commit);
+}
+
+// A mirror may refuse a file that it lacks. If it refuses a language model's first file too, that is the
+// error.
+bool hub_has_index(RemoteModel& remote, const std::string& revision) {
+  try {
+    return remote.look_up(revision, kPipelineIndexFile).exists;
+  } catch (const NetworkError&) {
+    throw;
+  } catch (const Error&) {
+    remote.look_up(revision, "config.json");
+    return false;
+  }
+}
+
+// It cannot lead out of a snapshot.
+bool is_repository_path(const std::string& path) {
+  const std::string parts = "/" + path + "/";
+  const auto has = [&](const char* text) { return parts.find(text) != std::string::npos; };
+  return !has("//") && !has("/./") && !has("/../") &&
+         std::none_of(path.begin(), path.end(), [](unsigned char c) { return c < ' ' || c == '\\'; });
+}
+
+}  // namespace
+
+bool has_pipeline_index(const std::string& model) {
+  std::error_code ignored;
+  if (fs::exists(model, ignored))
+    return fs::exists(fs::symlink_status(Path(model) / kPipelineIndexFile, ignored));
+  const std::optional<ModelId> id = parse_model_id(model);
+  if (!id || !id->gguf.empty() || model.ends_with(".gguf") || is_mistyped_path(model, *id)) return false;
+
+  std::optional<bool> found;
+  const auto ask_cache = [&](const ModelCache& cache, const std::string& commit) {
+    if (cache.has(commit, "tokenizer.json") || cache.has(commit, "tokenizer.model")) found = false;
+    if (cache.has(commit, kPipelineIndexFile)) found = true;
+    return found ? std::nullopt : std::optional<std::string>("tokenizer.json or model_index.json");
+  };
+  const auto ask_hub = [&](RemoteModel& remote, const ModelCache& /*cache*/) {
+    if (!found) found = hub_has_index(remote, id->revision);
+    return Path();
+  };
+  update_or_use_cache(model, *id, HubSettings::from_environment(),
+                      {ask_cache, ask_hub, [](const ModelCache&, const std::string&) { return Path(); }});
+  return found.value_or(false);
+}
+
+Path locate_pipeline(const std::string& model, ModelFiles files, const PartsOfIndex& parts_of) {
+  std::error_code error;
+  if (fs::exists(model, error)) {
+    if (!has_pipeline_index(model)) fail("{}: expected {}", model, kWantedLayout);
+    return model;
+  }
+  if (error == std::errc::permission_denied) fail("{}: cannot open: {}", model, error.message());
+  if (model.ends_with(".safetensors") || model.ends_with(".gguf"))
+    fail("{}: expected {}", model, kWantedLayout);
+  const ModelId id = id_of(model);
+  if (!id.gguf.empty()) fail("{}: expected {}", model, kWantedLayout);
+  if (is_mistyped_path(model, id))
+    fail("{0}: no such folder; for the Hugging Face model of that name, write {0}@main", model);
+
+  const auto missing = [&](const ModelCache& cache, const std::string& commit) -> std::optional<std::string> {
+    if (!cache.has(commit, kPipelineIndexFile)) return kPipelineIndexFile;
+    for (const PipelinePart& part : parts_of(cache.snapshot(commit) / kPipelineIndexFile)) {
+      if (auto file = first_missing_of(part, cache, commit, files)) return file;
+    }
+    return std::nullopt;
+  };
+  const auto update = [&](RemoteModel& remote, const ModelCache& cache) {
+    return update_pipeline(remote, cache, id.revision, files, parts_of);
+  };
+  return update_or_use_cache(model, id, HubSettings::from_environment(),
+                             {missing, update, &ModelCache::snapshot});
+}
+
+Path locate_file(const std::string& name) {
+  std::error_code error;
+  if (fs::is_directory(name, error)) fail("{}: expected a file, found a folder", name);
+  if (fs::exists(name, error)) return name;
+  if (error == std::errc::permission_denied) fail("{}: cannot open: {}", name, error.message());
+
+  const size_t slash = name.find('/', name.find('/') + 1);
+  const std::string repository = name.substr(0, slash);
+  const std::string file = slash == std::string::npos ? "" : name.substr(slash + 1);
+  const std::optional<ModelId> id = parse_model_id(repository);
+  if (!id || !id->gguf.empty() || !is_repository_path(file))
+    fail("{:?}: no such file, and not one on the Hugging Face hub (owner/name/FILE)", name);
+  if (is_mistyped_path(repository, *id))
+    fail("{}: no such file; for the one on the Hugging Face hub, write {}@main/{}", name, repository, file);
+
+  const auto missing = [&](const ModelCache& cache, const std::string& commit) {
+    return cache.has(commit, file) ? std::nullopt : std::optional(file);
+  };
+  const auto update = [&](RemoteModel& remote, const ModelCache& cache) {
+    const std::string commit = current_commit(remote, id->revision, file);
+    if (!Fetcher(remote, cache, commit).fetch(file)) fail("{} has no such file on the hub", repository);
+    cache.set_commit(commit);
+    return cache.snapshot(commit);
+  };
+  return update_or_use_cache(name, *id, HubSettings::from_environment(),
+                             {missing, update, &ModelCache::snapshot}) /
+         file;
+}
+
+}  // namespace temper

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "nn/linear.h"
+
+namespace temper::nn {
+
+// The steps around a linear layer, all optional, as ops::Project defines them.
+struct Around {
+  Tensor norm_weight;
+  float epsilon = 0;
+  Tensor addend;
+  std::optional<ops::Activation> gate;
+  Tensor out;  // the result's place, which may be f32 if there is no gate
+};
+
+// A linear layer for generation, with no backward step: one fused op where rows are few, and otherwise
+// training's.
+Tensor project(Tape& tape, const Linear& layer, const Tensor& x, Around around);
+
+}  // namespace temper::nn

@@ -1,0 +1,53 @@
+// A decoder as the planner sees it.
+
+#include <algorithm>
+
+#include "plan/planner.h"
+
+namespace temper {
+namespace {
+
+void give_adapters(Decoder& decoder, const Blueprint& model, Task task, std::span<const Adapter> others) {
+  if (model.adapter && task != Task::kGenerate) decoder.attach(*model.adapter, task == Task::kTrain);
+  if (model.adapter && task == Task::kGenerate) decoder.add_adapter(*model.adapter);
+  for (const Adapter& adapter : others) decoder.add_adapter(adapter);
+}
+
+}  // namespace
+
+Plan make_plan(Backend& backend, const Blueprint& model, const Workload& workload, const PlanOptions& options,
+               const SetUp& set_up) {
+  Plannable decoder{.layers = model.config.layers,
+                    .embedding_may_stay_on_host = !model.config.tied_embeddings && !backend.maps_weights(),
+                    .weights_are_mapped = model.weights_are_mapped,
+                    .stored_type = stored_quantization(model)};
+  const auto make_room_for = [&](const Adapter& adapter) {
+    decoder.lora_rank = std::max(decoder.lora_rank, adapter.rank);
+    decoder.embedding_may_stay_on_host &= adapter.whole_modules.empty();
+  };
+  if (model.adapter) make_room_for(*model.adapter);
+  std::for_each(workload.adapters.begin(), workload.adapters.end(), make_room_for);
+  decoder.plain_plan = [&](const Workload& rows, int64_t tokens) {
+    return plain_plan(backend, model.config, rows, tokens);
+  };
+  decoder.dry_run = [&, task = workload.task](const Plan& plan, MemoryUse& use, const AddedBytes& added) {
+    Decoder loaded(backend, model.config, *model.weights, plan.placement);
+    use.weights = added() + loaded.mapped_bytes(model.weights_are_mapped);
+    give_adapters(loaded, model, task, workload.adapters);
+    use.adapter = added();
+    if (task != Task::kGenerate) loaded.allow_positions(plan.longest_row);
+    use.positions = added();
+    set_up(loaded, plan);
+    (task == Task::kTrain ? use.optimizer : use.positions) += added();
+  };
+  return make_plan(backend, decoder, workload, options);
+}
+
+std::unique_ptr<Decoder> load_model(Backend& backend, const Blueprint& model, const Plan& plan, Task task,
+                                    std::span<const Adapter> adapters) {
+  auto loaded = std::make_unique<Decoder>(backend, model.config, *model.weights, plan.placement);
+  give_adapters(*loaded, model, task, adapters);
+  return loaded;
+}
+
+}  // namespace temper

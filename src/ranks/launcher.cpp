@@ -1,0 +1,88 @@
+#include "ranks/launcher.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+
+#include "base/log_filter.h"
+#include "base/program_file.h"
+
+namespace temper {
+namespace {
+
+constexpr const char* kRunApart = "TEMPER_MPI=off makes each process a run of its own";
+
+// As the launcher has told this one: Open MPI's, MPICH's and those like it, or Slurm's with PMIx.
+int processes_launched() {
+  auto count = environment("OMPI_COMM_WORLD_SIZE");
+  if (!count) count = environment("PMI_SIZE");
+  if (!count && environment("PMIX_RANK")) count = environment("SLURM_STEP_NUM_TASKS");
+  return count ? static_cast<int>(std::strtol(count->c_str(), nullptr, 10)) : 1;
+}
+
+Path plugin_file(int processes) {
+  if (const auto given = environment("TEMPER_MPI")) return std::filesystem::absolute(*given);
+  const Path beside = program_file().parent_path();
+  const Path installed = (beside / TEMPER_MPI_FOLDER).lexically_normal();
+  for (const Path& folder : {beside, installed}) {
+    if (std::filesystem::exists(folder / TEMPER_MPI_FILE)) return folder / TEMPER_MPI_FILE;
+  }
+  fail(
+      "{} processes were launched, but there is no {} in {} or {} to join them: install MPI (libopenmpi-dev, "
+      "or "
+      "Homebrew's open-mpi) and build Temper again; {}",
+      processes, TEMPER_MPI_FILE, beside.string(), installed.string(), kRunApart);
+}
+
+std::unique_ptr<Transport> open_plugin(const Path& file) {
+  // Global, since MPI's own plug-ins may look for its symbols there. It stays loaded.
+  void* plugin = dlopen(file.c_str(), RTLD_NOW | RTLD_GLOBAL);
+  if (plugin == nullptr) fail("cannot load the MPI plug-in: {}; {}", dlerror(), kRunApart);
+  const auto make =
+      reinterpret_cast<decltype(&temper_new_transport_1)>(dlsym(plugin, "temper_new_transport_1"));
+  if (make == nullptr) fail("{}: this is not the MPI plug-in of this version of Temper", file.string());
+  return std::unique_ptr<Transport>(make());
+}
+
+std::string message_of(const std::exception& error) {
+  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ? "out of memory" : error.what();
+}
+
+int work_and_leave(Ranks& ranks, const std::function<int(Ranks&)>& work) {
+  filter_log([&](std::string_view line) { return ranks.shows(line); });
+  const std::shared_ptr<void> unfiltered(nullptr, [](void*) { filter_log(nullptr); });
+  int status = 0;
+  try {
+    status = work(ranks);
+  } catch (const std::exception& error) {
+    try {
+      ranks.leave(message_of(error));
+      if (!ranks.leads()) return 0;
+    } catch (const RankFailed&) {  // NOLINT(bugprone-empty-catch): rank 0 has not heard, so this one tells
+                                   // the user
+    }
+    throw;
+  }
+  ranks.leave();
+  return ranks.leads() ? status : 0;
+}
+
+}  // namespace
+
+bool is_one_of_ranks() { return processes_launched() > 1 && environment("TEMPER_MPI") != "off"; }
+
+int run_on_ranks(const std::function<int(Ranks&)>& work) {
+  if (!is_one_of_ranks()) return work(Ranks::alone());
+  const int processes = processes_launched();
+  const Path plugin = plugin_file(processes);
+  Ranks ranks(open_plugin(plugin));
+  if (ranks.size() != processes) {
+    fail(
+        "{} processes were launched, but MPI has joined {}: use the launcher of the MPI that {} was built "
+        "with; {}",
+        processes, ranks.size(), plugin.string(), kRunApart);
+  }
+  return work_and_leave(ranks, work);
+}
+
+}  // namespace temper

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "formats/safetensors.h"
+#include "ranks/transport.h"
+
+namespace temper {
+
+// A rank has been interrupted, or has left for another reason than an error.
+class RanksStopped : public Error {
+ public:
+  RanksStopped() : Error("another rank has stopped") {}
+};
+
+// Another rank, or the way to it, has failed. Nothing is wrong with this one.
+class RankFailed : public Error {
+ public:
+  using Error::Error;
+};
+
+// The processes that train one model together. All make the same exchanges in the same order.
+//
+// Each exchange starts with a meeting, at which every rank says what it has come for. A rank that is
+// interrupted, fails or is done says so at a meeting too, wherever the others are. So their exchange throws
+// one of the errors above, and none waits for a rank that will not come.
+class Ranks {
+ public:
+  Ranks() = default;  // one alone, whose exchanges change nothing and never throw
+  explicit Ranks(std::unique_ptr<Transport> transport);
+
+  static Ranks& alone();
+
+  int rank() const { return place_.rank; }
+  int size() const { return place_.size; }
+  int machine() const { return place_.machine; }
+  bool leads() const { return rank() == 0; }
+  bool are_several() const { return size() > 1; }
+
+  // Sums have the same bits on every rank.
+  double sum(double value);
+  void sum(std::vector<float>& values);
+  // Both give every rank what rank 0 has.
+  void share(std::string& text);
+  void share(TensorMap& tensors);
+  // Each rank's text, in their order.
+  std::vector<std::string> gather(const std::string& text);
+
+  // For long work between exchanges. With one rank it does nothing.
+  void stop_if_interrupted();
+  // `save` is called before an interrupted rank waits for the others. They may be dead, and the launcher is
+  // about to kill this one too.
+  void before_interrupted_wait(std::function<void()> save) { save_ = std::move(save); }
+
+  // For filter_log: only rank 0 prints. It prints the others' warnings in relay_warnings(), an exchange.
+  bool shows(std::string_view line);
+  void relay_warnings();
+
+  // The last call, with this rank's error if it had one. It returns once every rank has made it. RankFailed
+  // means that the others could not be told, or on rank 0 that one has failed since the last exchange.
+  void leave(const std::optional<std::string>& error = std::nullopt);
+
+ private:
+  enum class Purpose : int64_t { kSumOne, kSumMany, kShare, kGather, kStop, kFail };
+
+  struct Word {
+    Purpose purpose;
+    int64_t count = 0;
+    double value = 0;
+  };
+
+  std::vector<Word> meet(Word own);
+  std::vector<Word> gather_words(const Word& own);
+  std::optional<std::string> first_failure(const std::vector<Word>& words, std::string own);
+  void broadcast(void* data, int64_t bytes, int root);
+  void await(Transport::Problem started, bool may_sleep);
+  void check(Transport::Problem problem);
+
+  std::unique_ptr<Transport> transport_;
+  Transport::Place place_;
+  std::function<void()> save_;
+  bool ended_ = false;  // a meeting has shown every rank that the job is over
+  std::optional<std::string> breakage_;
+  std::set<std::string> warnings_;
+  std::vector<float> sums_;
+};
+
+// A rank for each of some pieces of work, so that all ranks have about as much to do.
+std::vector<int> assign_to_ranks(std::span<const int64_t> costs, int ranks);
+
+}  // namespace temper

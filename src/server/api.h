@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/engine_loop.h"
+#include "server/router.h"
+#include "text/codec.h"
+
+namespace temper::server {
+
+// What a request's "model" may name.
+struct ServedModel {
+  std::string name;
+  std::optional<size_t> adapter;  // as in GenerationRequest
+};
+
+// Adds OpenAI's routes, and /health. The first model answers a request that names none. The loop and the
+// codec must outlive the router's use.
+void add_api_routes(Router& router, EngineLoop& loop, const TextCodec& codec,
+                    std::vector<ServedModel> models);
+
+// The same routes, for a server that has no model.
+void add_api_routes_without_model(Router& router);
+
+}  // namespace temper::server

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "server/http.h"
+
+namespace temper::server {
+
+struct Route {
+  std::string method;  // GET answers HEAD too
+  std::string path;    // a final '*' stands for any text, which the handler gets, percent-decoded
+  std::function<void(Exchange& exchange, const std::string& rest)> handle;
+  bool needs_key = true;
+  bool of_page = false;  // then a key does not excuse a foreign host or origin
+};
+
+// Decides who may ask, and finds the route that answers.
+class Router {
+ public:
+  // With an empty key, only requests that name this machine and come from no other site's page are served.
+  // With a key that holds only for the page's routes, and any IP address or one of `host_names` will do too.
+  explicit Router(std::string api_key, std::vector<std::string> host_names = {})
+      : api_key_(std::move(api_key)), host_names_(std::move(host_names)) {}
+
+  void add(Route route) { routes_.push_back(std::move(route)); }
+  // The router must outlive their use.
+  HttpHandlers handlers() const;
+
+ private:
+  void dispatch(Exchange& exchange) const;
+  void check_key(const Exchange& exchange) const;
+  void check_own_page(const Exchange& exchange) const;
+
+  std::string api_key_;
+  std::vector<std::string> host_names_;
+  std::vector<Route> routes_;
+};
+
+// The percent-decoded value of `name` in the target's query, or empty.
+std::string query_value(const Exchange& exchange, std::string_view name);
+
+HttpResponse json_response(const Json& body);
+// {"error": {...}}, as OpenAI writes it.
+Json error_object(const HttpError& error);
+
+}  // namespace temper::server

@@ -1,0 +1,46 @@
+#include "text/tokenizer/sentencepiece.h"
+
+#include <cmath>
+#include <map>
+
+#include "text/tokenizer/quote.h"
+#include "text/tokenizer/utf8.h"
+
+namespace temper {
+
+void check_piece(const SentencePiece& piece) {
+  if (piece.text.empty() || piece.text.size() > kMaxModelTokenBytes ||
+      utf8::valid_length(piece.text) < piece.text.size())
+    fail("expected each piece to be 1 to {} bytes of UTF-8", kMaxModelTokenBytes);
+  if (std::isnan(piece.score)) fail("the piece {} has a score that is no number", quote(piece.text));
+}
+
+void add_to_vocabulary(Bpe::Vocabulary& vocabulary, const std::string& token, int32_t id) {
+  if (vocabulary.size() == kMaxModelTokens) fail("expected at most {} tokens", kMaxModelTokens);
+  if (!vocabulary.emplace(token, id).second) fail("the token {} is listed twice", quote(token));
+}
+
+Bpe sentencepiece_bpe(std::span<const SentencePiece> pieces, bool byte_fallback) {
+  Bpe::Vocabulary vocabulary;
+  BpeOptions options{.fuse_unknown = true, .byte_fallback = byte_fallback};
+  for (const SentencePiece& piece : pieces) {
+    add_to_vocabulary(vocabulary, piece.text, static_cast<int32_t>(vocabulary.size()));
+    if (piece.type == SentencePiece::kUnknown && !options.unknown_token) options.unknown_token = piece.text;
+  }
+  return {std::move(vocabulary), std::move(options)};
+}
+
+void add_merges_by_score(std::span<const SentencePiece> pieces,
+                         const std::function<bool(const SentencePiece&)>& wanted, Bpe& model) {
+  std::map<float, std::vector<const std::string*>, std::greater<>> by_score;
+  for (const SentencePiece& piece : pieces) {
+    if (wanted(piece)) by_score[piece.score].push_back(&piece.text);
+  }
+  int32_t rank = 0;
+  for (const auto& [score, tokens] : by_score) {
+    for (const std::string* token : tokens) model.add_merges_into(*token, rank);
+    ++rank;
+  }
+}
+
+}  // namespace temper

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+
+#include "text/tokenizer/bpe.h"
+
+// A vocabulary that is a list of pieces with scores and types, as in a tokenizer.model or a GGUF file.
+namespace temper {
+
+constexpr size_t kMaxModelTokenBytes = 256;  // finding a token's merges takes quadratic time
+constexpr size_t kMaxModelTokens = 1 << 20;
+
+struct SentencePiece {
+  enum Type : uint64_t { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };  // in both formats
+
+  std::string text;
+  float score = 0;
+  uint64_t type = kNormal;
+};
+
+// An Error unless its text and score are usable.
+void check_piece(const SentencePiece& piece);
+
+void add_to_vocabulary(Bpe::Vocabulary& vocabulary, const std::string& token, int32_t id);
+
+// With each piece's place as its id, and no merges yet.
+Bpe sentencepiece_bpe(std::span<const SentencePiece> pieces, bool byte_fallback);
+
+// Lets any two neighbours merge that spell a `wanted` piece, the highest score first.
+void add_merges_by_score(std::span<const SentencePiece> pieces,
+                         const std::function<bool(const SentencePiece&)>& wanted, Bpe& model);
+
+}  // namespace temper

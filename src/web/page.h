@@ -1,0 +1,10 @@
+#pragma once
+
+#include "server/router.h"
+
+namespace temper::web {
+
+// The files of src/web/page. They hold nothing of the user's, so they need no key.
+void add_page_files(server::Router& router);
+
+}  // namespace temper::web

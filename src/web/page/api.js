@@ -1,0 +1,113 @@
+// Requests to the server, with its key if it has one.
+
+const KEY = "temper-key";
+let asking = null;
+
+export const authorization = () =>
+  sessionStorage[KEY] ? { Authorization: `Bearer ${sessionStorage[KEY]}` } : {};
+
+function askForKey() {
+  const [dialog, input, hint] = ["key-dialog", "key", "key-hint"].map((id) => document.getElementById(id));
+  asking ??= new Promise((resolve) => {
+    hint.textContent = sessionStorage[KEY]
+      ? "That key is not right."
+      : "It was given as --api-key or TEMPER_API_KEY. Only this tab keeps it.";
+    input.value = "";
+    const keep = () => {
+      if (input.validity.valid) sessionStorage[KEY] = input.value;
+      asking = null;
+      resolve();
+    };
+    dialog.addEventListener("close", keep, { once: true });
+    dialog.showModal();
+  });
+  return asking;
+}
+
+export const address = (path, query = {}) =>
+  Object.keys(query).length ? `${path}?${new URLSearchParams(query)}` : path;
+
+export function errorOf(status, text) {
+  let message = `the server answered with status ${status}`;
+  try {
+    message = JSON.parse(text).error.message;
+  } catch {
+    // A proxy's page, say.
+  }
+  return Object.assign(new Error(message), { status });
+}
+
+export async function request(method, path, { query, body, signal } = {}) {
+  const offline = document.getElementById("offline");
+  for (;;) {
+    const key = sessionStorage[KEY];
+    let response;
+    try {
+      const headers = { ...authorization(), ...(body && { "Content-Type": "application/json" }) };
+      response = await fetch(address(path, query), {
+        method,
+        headers,
+        signal,
+        body: body && JSON.stringify(body),
+      });
+    } catch (error) {
+      if (signal?.aborted) throw error;
+      offline.hidden = false;
+      throw Object.assign(new Error("the server does not answer"), { offline: true });
+    }
+    offline.hidden = true;
+    if (response.ok) return response;
+    if (response.status !== 401) throw errorOf(response.status, await response.text());
+    if (key === sessionStorage[KEY]) await askForKey();
+  }
+}
+
+export const api = async (...args) => (await request(...args)).json();
+
+export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+
+// Calls `update` until the signal aborts, but not in a hidden tab. The result makes the next call come at once.
+export function poll(signal, milliseconds, update, showError) {
+  let wake = () => {};
+  (async () => {
+    while (!signal.aborted) {
+      const woken = new Promise((resolve) => (wake = resolve));
+      try {
+        await update();
+        showError(null);
+      } catch (error) {
+        if (!signal.aborted && !error.offline) showError(error);
+      }
+      await Promise.race([woken, pause(milliseconds)]);
+      if (document.hidden)
+        await new Promise((resolve) =>
+          document.addEventListener("visibilitychange", resolve, { once: true }),
+        );
+    }
+  })();
+  return () => wake();
+}
+
+// Fetched rather than linked, since an <img> cannot send the key.
+export function loadPicture(image, name) {
+  const watcher = new IntersectionObserver(async ([entry]) => {
+    if (!entry.isIntersecting) return;
+    watcher.disconnect();
+    try {
+      const url = URL.createObjectURL(
+        await (await request("GET", "api/picture", { query: { name } })).blob(),
+      );
+      image.src = url;
+      await image.decode().finally(() => URL.revokeObjectURL(url));
+    } catch {
+      image.classList.add("missing");
+    }
+  });
+  watcher.observe(image);
+  return image;
+}
+
+export async function download(run, part) {
+  const { url } = await api("POST", "api/run/download", { query: { run, part } });
+  Object.assign(document.createElement("a"), { href: url.slice(1), download: "" }).click();
+}

@@ -1,0 +1,239 @@
+// A base model and its tune, answering the same messages. Each has its own conversation.
+
+import { api, request } from "./api.js";
+import { empty, field, fill, h, heading, optionsOf, problem } from "./dom.js";
+
+async function* chunksOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let unread = ""; ; ) {
+    const { done, value } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new Error("the answer was cut short");
+    const events = (unread + value).split("\n\n");
+    unread = events.pop();
+    for (const data of events.map((event) => event.slice("data: ".length))) {
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+}
+
+class Pane {
+  history = [];
+
+  // `model` is its name in OpenAI's API, if it needs one.
+  constructor({ title, detail, model }) {
+    this.model = model;
+    this.turns = h(
+      "div.turns",
+      { role: "log", tabindex: 0, "aria-label": `${title}: the conversation` },
+      h("p.note.hint", "Its answers appear here."),
+    );
+    this.element = h(
+      "section.card.pane",
+      { "aria-label": title },
+      h("div.heading", h("h2", title), h("small", detail)),
+      this.turns,
+    );
+  }
+
+  async answer(source, text, { raw, system, sampling, device }, signal) {
+    const [said, status] = [
+      h("div.text"),
+      h("small.waiting", source.loaded ? "Answering…" : "Loading the model…"),
+    ];
+    const reply = h("div.turn.assistant", { "aria-busy": "true" }, said, status);
+    this.turns.querySelector(".hint")?.remove();
+    this.turns.append(h("div.turn.user", h("div.text", text)), reply);
+    const scroll = () => (this.turns.scrollTop = this.turns.scrollHeight);
+    scroll();
+    const asked = { role: "user", content: text };
+    const input = raw
+      ? { prompt: text }
+      : { messages: [...(system ? [{ role: "system", content: system }] : []), ...this.history, asked] };
+    const body = {
+      model: this.model,
+      ...input,
+      ...sampling,
+      stream: true,
+      stream_options: { include_usage: true },
+    };
+    let [ending, tokens] = ["", 0];
+    try {
+      const response = await request("POST", `${source.prefix}v1/${raw ? "" : "chat/"}completions`, {
+        query: source.query && { ...source.query, device },
+        body,
+        signal,
+      });
+      source.loaded = true;
+      fill(status, "Answering…");
+      for await (const {
+        choices: [choice],
+        usage,
+      } of chunksOf(response)) {
+        const following = this.turns.scrollTop + this.turns.clientHeight >= this.turns.scrollHeight - 40;
+        said.append(choice?.text ?? choice?.delta?.content ?? "");
+        ending = choice?.finish_reason ?? ending;
+        tokens = usage?.completion_tokens ?? tokens;
+        if (following) scroll();
+      }
+      status.replaceWith(
+        h(
+          "small",
+          `${tokens} ${tokens === 1 ? "token" : "tokens"}${ending === "length" ? ", cut at the limit" : ""}`,
+        ),
+      );
+    } catch (error) {
+      status.replaceWith(signal.aborted ? h("small", "Stopped") : problem(error));
+    }
+    if (!raw && (ending || said.textContent))
+      this.history.push(asked, { role: "assistant", content: said.textContent });
+    reply.ariaBusy = null;
+  }
+}
+
+async function findSources(about, signal) {
+  const [{ data: served }, { runs }] = await Promise.all([
+    api("GET", "v1/models", { signal }),
+    about.workspace ? api("GET", "api/runs", { signal }) : { runs: [] },
+  ]);
+  const sources = runs
+    .filter((run) => run.has_adapter && run.kind !== "image")
+    .map((run) => ({
+      label: run.name,
+      prefix: "api/run/",
+      query: { run: run.name },
+      raw: !run.has_template,
+      panes: [
+        { title: "Base", detail: run.model, model: "base" },
+        { title: "Tuned", detail: run.name },
+      ],
+    }));
+  // The server's own model is the first, and is a tune if its base is there too.
+  const base = served.find(({ id }) => id === about.served_base);
+  const tunes = served.filter((each) => each !== base);
+  const own = (id, panes) => ({
+    label: `${id} (served)`,
+    prefix: "",
+    raw: !about.served_has_template,
+    loaded: true,
+    panes,
+  });
+  const basePane = base && { title: "Base", detail: base.id, model: base.id };
+  sources.push(...tunes.map(({ id }) => own(id, [basePane, { title: "Tuned", detail: id, model: id }])));
+  if (base && tunes.length === 0) sources.push(own(base.id, [basePane]));
+  return sources;
+}
+
+export async function showChat(root, { signal, about, run }) {
+  fill(root, heading("Chat"));
+  const [sources, { devices, selected }] = await Promise.all([
+    findSources(about, signal),
+    api("GET", "api/devices", { signal }),
+  ]);
+  if (sources.length === 0) {
+    root.append(
+      empty(
+        "Nothing to talk to yet",
+        h(
+          "p",
+          "Once a run has finished or been stopped, you can compare it with its base here. ",
+          h("a", { href: "#/new" }, "Start a run"),
+          ".",
+        ),
+      ),
+    );
+    return;
+  }
+  const choice = h(
+    "select",
+    { onchange: restart },
+    optionsOf(sources.map(({ label }, index) => [index, label])),
+  );
+  choice.value = Math.max(
+    0,
+    sources.findIndex((source) => source.query?.run === run),
+  );
+  const device = h("select", optionsOf(devices.map(({ id }) => id)));
+  device.value = selected;
+  const deviceField = field("Device", device);
+  const temperature = h("input", { type: "number", value: 0, min: 0, max: 2, step: "any", required: true });
+  const limit = h("input", { type: "number", value: 128, min: 1, required: true });
+  const system = h("input", { placeholder: "None", autocomplete: "off" });
+  const raw = h("input", { type: "checkbox", onchange: () => (system.disabled = raw.checked) });
+  const message = h("textarea", { rows: 2, placeholder: "Enter sends; Shift and Enter starts a new line" });
+  const send = h("button.primary", "Send");
+  const shown = h("div.pair");
+  let [panes, answering] = [[], null];
+
+  function clear() {
+    answering?.abort();
+    panes = sources[choice.value].panes.map((pane) => new Pane(pane));
+    fill(
+      shown,
+      panes.map((pane) => pane.element),
+    );
+  }
+  function restart() {
+    deviceField.hidden = devices.length < 2 || !sources[choice.value].query;
+    system.disabled = raw.checked = sources[choice.value].raw;
+    clear();
+  }
+
+  async function submit(event) {
+    event.preventDefault();
+    if (answering) return answering.abort();
+    const text = message.value;
+    if (text.trim() === "") return message.focus();
+    message.value = "";
+    answering = new AbortController();
+    fill(send, "Stop");
+    // One seed for both, so that only the adapter makes the difference.
+    const sampling = {
+      temperature: temperature.valueAsNumber,
+      max_tokens: limit.valueAsNumber,
+      seed: Math.floor(Math.random() * 2 ** 31),
+    };
+    const settings = { raw: raw.checked, system: system.value.trim(), sampling, device: device.value };
+    await Promise.all(
+      panes.map((pane) =>
+        pane.answer(sources[choice.value], text, settings, AbortSignal.any([signal, answering.signal])),
+      ),
+    );
+    answering = null;
+    fill(send, "Send");
+  }
+
+  const form = h(
+    "form.stack",
+    { onsubmit: submit },
+    h(
+      "div.card",
+      h(
+        "div.toolbar",
+        field("Model", choice),
+        deviceField,
+        field("System message", system),
+        field("Temperature", temperature),
+        field("Most tokens", limit),
+      ),
+      field("Continue the text, without the chat template", raw),
+    ),
+    shown,
+    h(
+      "div.composer",
+      field("Message", message),
+      h("div.actions", send, h("button", { type: "button", onclick: clear }, "Clear")),
+    ),
+  );
+  message.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    if (!answering) form.requestSubmit();
+  });
+  if (run && !sources.some((source) => source.query?.run === run))
+    root.append(problem(`${run} has no adapter to talk to.`));
+  root.append(form);
+  restart();
+}

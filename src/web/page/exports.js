@@ -1,0 +1,121 @@
+// A run's exports.
+
+import { api, download } from "./api.js";
+import {
+  action,
+  badge,
+  bytes,
+  card,
+  field,
+  fill,
+  h,
+  logLines,
+  loss,
+  optionsOf,
+  problem,
+  refresh,
+} from "./dom.js";
+
+const FORMATS = {
+  gguf: { label: "GGUF, for Ollama and llama.cpp", types: ["q8_0", "q4_k_m", "q4_0", "f16", "bf16", "f32"] },
+  merged: { label: "Merged, for Transformers and vLLM", types: ["bf16", "f16", "f32", "nf4"] },
+  "gguf-lora": { label: "The adapter alone, as GGUF", types: ["f32", "f16", "bf16"] },
+};
+
+function measured(result) {
+  if (result.export_loss == null) return null;
+  const kept =
+    result.gain_kept == null ? "" : `, which keeps ${(100 * result.gain_kept).toFixed(1)}% of the gain`;
+  return h(
+    "p.note",
+    `Held-out loss: base ${loss(result.base_loss)}, tuned ${loss(result.adapter_loss)}, this export ${loss(result.export_loss)}${kept}.`,
+  );
+}
+
+export function exportPanel(name, changed) {
+  const query = { run: name };
+  const type = h("select");
+  const showTypes = () => fill(type, optionsOf(FORMATS[format.value].types));
+  const format = h(
+    "select",
+    { onchange: showTypes },
+    optionsOf(Object.entries(FORMATS).map(([key, { label }]) => [key, label])),
+  );
+  showTypes();
+  const check = h("input", { type: "checkbox", checked: true });
+  const [why, errors, list, checkHint] = [h("p.note"), h("div"), h("ul.exports"), h("span")];
+  const post = async (path, options) => {
+    await api("POST", path, options);
+    changed();
+  };
+  const start = () =>
+    post("api/run/export", {
+      query,
+      body: { format: format.value, type: type.value, check: check.checked && !check.disabled },
+    });
+  const form = h(
+    "div.stack",
+    h("div.fields.lopsided", field("Format", format), field("Type", type)),
+    field("Measure it on the held-out rows", check, checkHint),
+    h("div.actions", action("Export", errors, start, { class: "primary" })),
+  );
+
+  function item({ folder, state, result, error, log, outdated, files }) {
+    const button = (label, act, attributes) =>
+      action(label, errors, act, { "data-key": `${folder}/${label}`, ...attributes });
+    const title = folder.replace("exports/", "");
+    return h(
+      "li",
+      { "aria-label": title },
+      h(
+        "div.heading",
+        h("h3", title),
+        badge(state),
+        h(
+          "div.actions",
+          ["queued", "running"].includes(state) &&
+            button("Cancel", () => post("api/run/stop", { query: { ...query, export: folder } })),
+          state === "finished" && files.length > 1 && button("Download all", () => download(name, folder)),
+        ),
+      ),
+      state === "queued" && h("p.note", "Measuring needs the device, so this waits for its turn."),
+      state === "failed" && problem(error || "its process ended without a word"),
+      outdated && h("p.warning", "The run has trained further since this export."),
+      measured(result),
+      logLines(log).filter((line) => line.className === "warning"),
+      state === "finished" &&
+        h(
+          "ul.files",
+          files.map((file) =>
+            h(
+              "li",
+              button(file.name, () => download(name, `${folder}/${file.name}`), { class: "link" }),
+              h("small", bytes(file.bytes)),
+            ),
+          ),
+        ),
+    );
+  }
+
+  return {
+    element: card("Export", why, form, errors, list),
+    show(run) {
+      const obstacle =
+        run.kind === "image"
+          ? "An image model's LoRA needs no export: diffusers loads pytorch_lora_weights.safetensors as it is."
+          : !run.has_adapter || !["finished", "stopped", "failed"].includes(run.state)
+            ? "A run can be exported once it has finished or been stopped."
+            : null;
+      refresh(why, obstacle, () => obstacle);
+      form.hidden = obstacle !== null;
+      if (check.disabled !== (run.check_problem !== null))
+        check.checked = !(check.disabled = run.check_problem !== null);
+      refresh(checkHint, run.check_problem, () =>
+        run.check_problem
+          ? `Not from here, since ${run.check_problem}.`
+          : "Shows how much of the tune's gain the export keeps.",
+      );
+      refresh(list, run.exports, () => run.exports.toReversed().map(item));
+    },
+  };
+}

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "web/workspace.h"
+
+// What the page asks for, as a command's arguments. A value never becomes a flag, and the command itself
+// checks what it says. Whatever is refused is an Error.
+namespace temper::web {
+
+using Arguments = std::vector<std::string>;
+
+// A recipe is {"model": ..., "data": ..., "options": {"lr": "1e-3", "rslora": true, "sample-prompt": [...]}},
+// where the keys are long flags. A preview leaves out those that it has no use for.
+Arguments preview_arguments(const Workspace& workspace, const Json& recipe);
+std::vector<std::string> preview_options();  // the keys that it uses
+// Without the output.
+Arguments train_arguments(const Workspace& workspace, const Json& recipe);
+
+// That of a run from the command line, from what its run.json holds.
+Json recipe_of_record(const Workspace& workspace, const Json& record);
+
+// `wanted` is {"format": ..., "type": ..., "check": true}. The folder is in the run's.
+std::string export_folder(const Json& wanted);
+Arguments export_arguments(const Workspace& workspace, const std::string& run, const Json& wanted);
+// An Error unless the run's held-out rows can be read.
+void check_held_out_rows(const Workspace& workspace, const Json& record);
+
+// The member `key`, which must be a string if it is there and not null.
+std::string text_at(const Json& object, const char* key);
+
+}  // namespace temper::web

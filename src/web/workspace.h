@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+
+namespace temper::web {
+
+constexpr const char* kUploadFolder = "uploads";
+
+// The only folder that the page reads and writes. A "name" is a path in it, such as "uploads/rows.csv", whose
+// parts are neither hidden nor symbolic links. Whatever is refused is an Error.
+class Workspace {
+ public:
+  // The folder need not exist yet. `own_models` lie anywhere, and were named on the command line.
+  explicit Workspace(const Path& root, std::vector<std::string> own_models = {});
+
+  const Path& root() const { return root_; }
+  const std::vector<std::string>& own_models() const { return own_models_; }
+
+  // The file need not exist.
+  Path path_of(const std::string& name) const;
+  // In the server's own hidden folder.
+  Path state_file(const std::string& name) const;
+  // Of an absolute path that a run has recorded, if it leads into the workspace.
+  std::optional<std::string> name_of(const Path& recorded) const;
+
+  // These give an argument for a child that runs in root(), having checked all that it will read there.
+  std::string input(const std::string& name) const;
+  // Also a Hugging Face id, or one of own_models(). An adapter's base is checked too.
+  std::string model(const std::string& name) const;
+
+ private:
+  std::string base_model(const std::string& name) const;
+
+  Path root_;
+  std::vector<std::string> own_models_;
+};
+
+// Neither follows a link.
+bool is_plain_file(const Path& path);
+bool is_plain_folder(const Path& path);
+
+// In lower case, with its dot.
+std::string lower_extension(const Path& file);
+// "image/png" and so on by its name, or empty.
+std::string picture_type(const Path& file);
+
+}  // namespace temper::web

@@ -225,4 +225,10 @@ TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer) {
   return config;
 }
 
+std::optional<TemplateSource> read_chat_template(const Path& folder) {
+  TextConfig config;
+  read_templates(folder, ConfigFile(folder / "tokenizer_config.json"), config);
+  return config.chat_template;
+}
+
 }  // namespace temper

@@ -37,4 +37,7 @@ Tokenizer read_tokenizer(const Path& folder);
 // As in Transformers, tokens that these files name are added to `tokenizer` or become special there.
 TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer);
 
+// That configuration's chat_template alone. The folder needs no tokenizer.
+std::optional<TemplateSource> read_chat_template(const Path& folder);
+
 }  // namespace temper

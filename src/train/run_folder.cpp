@@ -14,6 +14,7 @@
 #include "diffusion/lora_file.h"
 #include "models/json_fields.h"
 #include "plan/plan.h"
+#include "text/text_config.h"
 
 namespace temper {
 namespace {
@@ -67,8 +68,12 @@ TextCodec open_codec(const ModelSource& source) {
     if (fields.count("format_version") > kRunFormatVersion)
       fail("{}: a newer Temper wrote this run", file.string());
     trained_with = fields.text("template", "");
-  } else if (const Path own = *source.adapter / "chat_template.jinja"; fs::exists(own)) {
-    trained_with = read_file(own, 16 * kMiB);
+  } else {
+    try {
+      if (const auto own = read_chat_template(*source.adapter)) trained_with = own->text;
+    } catch (const Error& error) {
+      warn("{}; so the adapter's chat template is not compared with its base's", error.what());
+    }
   }
   if (trained_with && trained_with != codec.chat_template_source()) {
     warn("{} was trained with another chat template than the one in {}, which is used",

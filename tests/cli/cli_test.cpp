@@ -87,6 +87,31 @@ TEST_F(Cli, NoAdapterOrTemplateIsPassedOverUnsaid) {
   expect_failure("eval run rows.jsonl", "newer Temper");
 }
 
+// Trainers save the tokenizer's files beside an adapter, and Transformers has two places for the template.
+TEST_F(Cli, TheTemplateBesideAnotherProgramsAdapterIsComparedWithTheBases) {
+  const auto complaint = [&] {
+    const Outcome outcome = temper("eval model rows.jsonl --adapter adapter");
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    return outcome.err;
+  };
+  const auto none = ::testing::Not(HasSubstr("template"));
+  const std::string settings = read("model/tokenizer_config.json");
+  folder.write("adapter/tokenizer_config.json", settings);
+  EXPECT_THAT(complaint(), none);
+  for (const char* other : {R"({"chat_template": "{{ messages }}"})",
+                            R"({"chat_template": [{"name": "default", "template": "{{ messages }}"}]})"}) {
+    folder.write("adapter/tokenizer_config.json", other);
+    EXPECT_THAT(complaint(), HasSubstr("another chat template"));
+  }
+  folder.write("adapter/chat_template.jinja",
+               "\xEF\xBB\xBF" + Json::parse(settings)["chat_template"].get<std::string>());
+  EXPECT_THAT(complaint(), none);
+  folder.write("adapter/chat_template.jinja", "{{ messages }}");
+  EXPECT_THAT(complaint(), HasSubstr("another chat template"));
+  folder.write("adapter/tokenizer_config.json", "{");
+  EXPECT_THAT(complaint(), HasSubstr("adapter/tokenizer_config.json:1:"));
+}
+
 TEST_F(Cli, BadInputGetsOneLineThatNamesTheFile) {
   expect_failure("train model absent.jsonl -o run", "absent.jsonl");
   expect_failure("eval ./absent rows.jsonl", "absent");

@@ -26,9 +26,7 @@ int take_lock(int descriptor, const Path& file, std::string_view holder) {
 
 FileLock::FileLock(const Path& file, std::string_view holder) {
   for (;;) {
-    make_folders(file.parent_path());
-    descriptor_ = open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    if (descriptor_ < 0) fail("{}: cannot write: {}", file.string(), std::strerror(errno));
+    descriptor_ = open_or_create(file, O_RDWR);
     const int error = take_lock(descriptor_, file, holder);
     // Python's filelock may delete the file as it lets go, and a lock on a deleted file excludes nobody.
     struct stat status{};

@@ -1,9 +1,11 @@
 #include "base/files.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cerrno>
@@ -99,6 +101,23 @@ void make_folders(const Path& path) {
   std::error_code error;
   std::filesystem::create_directories(path, error);
   if (error) fail_on(path, "create the folder", error.value());
+}
+
+int open_or_create(const Path& file, int flags) {
+  make_folders(file.parent_path());
+  const int descriptor = open(file.c_str(), flags | O_CREAT | O_CLOEXEC, 0666);
+  if (descriptor < 0) fail_on(file, "write");
+  return descriptor;
+}
+
+std::vector<Path> entries_of(const Path& folder) {
+  std::vector<Path> entries;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error))
+    entries.push_back(entry->path());
+  std::sort(entries.begin(), entries.end());
+  return entries;
 }
 
 std::optional<std::string> environment(const char* name) {

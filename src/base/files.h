@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 // Every failure here is an Error that names the file.
 namespace temper {
@@ -50,6 +51,12 @@ class AtomicFile {
 
 void write_file(const Path& path, std::string_view bytes);  // through an AtomicFile
 void make_folders(const Path& path);
+
+// A descriptor, which the caller closes. `flags` are open()'s. The file's folders are made if need be.
+int open_or_create(const Path& file, int flags);
+
+// In alphabetical order. A folder that is absent or cannot be read has none.
+std::vector<Path> entries_of(const Path& folder);
 
 // The value of an environment variable that is set and not empty.
 std::optional<std::string> environment(const char* name);

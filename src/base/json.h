@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -26,5 +27,10 @@ J read_json_object(const Path& path, int64_t max_bytes = 16 * kMiB);
 
 // One line, or indented. Bytes that are not UTF-8 become U+FFFD.
 std::string to_text(const Json& value, int indent = -1);
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
 
 }  // namespace temper

@@ -54,8 +54,8 @@ int run_doctor(const DeviceOptions& options, bool json) {
                 {"failed", failed},
                 {"losses", report.training.losses},
                 {"cpu_losses", report.training.cpu_losses},
-                {"gemm_tflops", report.gemm_tflops ? Json(*report.gemm_tflops) : Json()},
-                {"copy_gb_per_s", report.copy_gb_per_s ? Json(*report.copy_gb_per_s) : Json()}});
+                {"gemm_tflops", or_null(report.gemm_tflops)},
+                {"copy_gb_per_s", or_null(report.copy_gb_per_s)}});
   } else {
     print(as_text(*tested, report));
   }

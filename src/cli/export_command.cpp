@@ -10,7 +10,6 @@ namespace {
 
 Json export_summary(const ExportOptions& options, const ExportResult& result) {
   const std::optional<ExportCheck>& check = result.check;
-  const auto number = [](std::optional<double> value) { return value ? Json(*value) : Json(); };
   return {{"output", options.output},
           {"format", options.format},
           {"type", result.type},
@@ -21,9 +20,9 @@ Json export_summary(const ExportOptions& options, const ExportResult& result) {
           {"rows", check ? check->rows : 0},
           {"tokens", check ? check->tokens : 0},
           {"base_loss", check ? Json(check->base) : Json()},
-          {"adapter_loss", check ? number(check->with_adapter) : Json()},
+          {"adapter_loss", check ? or_null(check->with_adapter) : Json()},
           {"export_loss", check ? Json(check->exported) : Json()},
-          {"gain_kept", check ? number(check->gain_kept()) : Json()},
+          {"gain_kept", check ? or_null(check->gain_kept()) : Json()},
           {"degraded", check && !check->complaint().empty()}};
 }
 

@@ -39,12 +39,8 @@ bool names_gguf_model(const Path& file) {
 }
 
 std::vector<Path> gguf_models_in(const Path& folder) {
-  std::vector<Path> models;
-  std::error_code unreadable;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, unreadable)) {
-    if (names_gguf_model(entry.path()) && is_gguf_file(entry.path())) models.push_back(entry.path());
-  }
-  std::sort(models.begin(), models.end());
+  std::vector<Path> models = entries_of(folder);
+  std::erase_if(models, [](const Path& file) { return !names_gguf_model(file) || !is_gguf_file(file); });
   return models;
 }
 

@@ -16,13 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-int open_or_create(const Path& file, int flags) {
-  make_folders(file.parent_path());
-  const int descriptor = open(file.c_str(), flags | O_CREAT | O_CLOEXEC, 0666);
-  if (descriptor < 0) fail("{}: cannot write: {}", file.string(), std::strerror(errno));
-  return descriptor;
-}
-
 }  // namespace
 
 ModelCache::ModelCache(const Path& root, const ModelId& id)

@@ -172,15 +172,15 @@ std::string query_value(const Exchange& exchange, std::string_view name) {
 HttpResponse json_response(const Json& body) { return {.body = to_text(body)}; }
 
 Json error_object(const HttpError& error) {
-  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
+  const auto text_or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
   const char* type = error.status >= 500   ? "server_error"
                      : error.status == 429 ? "rate_limit_error"
                                            : "invalid_request_error";
   return {{"error",
            {{"message", error.what()},
             {"type", type},
-            {"param", or_null(error.param)},
-            {"code", or_null(error.code)}}}};
+            {"param", text_or_null(error.param)},
+            {"code", text_or_null(error.code)}}}};
 }
 
 }  // namespace temper::server

@@ -37,14 +37,9 @@ bool is_half_written(const Path& path) {
          });
 }
 
-std::vector<Path> entries_in(const Path& folder) {
-  std::error_code ignored;
-  return {fs::directory_iterator(folder, ignored), fs::directory_iterator()};
-}
-
 // And the folder too, if that empties it.
 void remove_files(const Path& folder, std::string_view prefix) {
-  for (const Path& entry : entries_in(folder)) {
+  for (const Path& entry : entries_of(folder)) {
     if (entry.filename().string().starts_with(prefix)) fs::remove(entry);
   }
   std::error_code not_empty;
@@ -129,7 +124,7 @@ bool RunFolder::has(const Path& name) const {
 }
 
 bool RunFolder::holds_more_than(const std::set<std::string>& names) const {
-  const std::vector<Path> entries = entries_in(path_);
+  const std::vector<Path> entries = entries_of(path_);
   return !std::all_of(entries.begin(), entries.end(), [&](const Path& entry) {
     const std::string name = entry.filename().string();
     if (name == kRowsFolder) return true;
@@ -137,7 +132,7 @@ bool RunFolder::holds_more_than(const std::set<std::string>& names) const {
       return has(kRunLockFile);
     if (name != kCheckpointFolder)
       return names.contains(name) || name == kRunLockFile || is_half_written(entry);
-    const std::vector<Path> saved = entries_in(entry);
+    const std::vector<Path> saved = entries_of(entry);
     return std::all_of(saved.begin(), saved.end(), is_half_written);
   });
 }
@@ -217,7 +212,7 @@ void RunFolder::start(std::string metrics) {
     remove_files(snapshots(), "step_");
   }
   for (const Path& folder : {path_, path_ / kCheckpointFolder, path_ / kBestFolder}) {
-    for (const Path& entry : entries_in(folder)) {
+    for (const Path& entry : entries_of(folder)) {
       if (is_half_written(entry)) fs::remove(entry);
     }
   }

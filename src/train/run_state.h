@@ -50,9 +50,4 @@ RunState read_run_state(const Path& file);
 // The same for the tensors of such a file.
 RunState run_state_of(const TensorMap& tensors, const Path& file);
 
-template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
-}
-
 }  // namespace temper

@@ -41,13 +41,8 @@ bool holds_pictures(const Path& folder, int depth) {
 }  // namespace
 
 std::vector<Path> listed_entries(const Path& folder) {
-  std::vector<Path> entries;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    if (!entry->path().filename().native().starts_with('.')) entries.push_back(entry->path());
-  }
-  std::sort(entries.begin(), entries.end());
+  std::vector<Path> entries = entries_of(folder);
+  std::erase_if(entries, [](const Path& entry) { return entry.filename().native().starts_with('.'); });
   return entries;
 }
 

@@ -38,12 +38,6 @@ void for_each_job_field(Job& job, Visit visit) {
   visit("log_start", job.log_start);
 }
 
-Descriptor open_to_write(const Path& file, int mode) {
-  Descriptor opened(open(file.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | mode, 0666));
-  if (opened.get() < 0) fail("{}: cannot write: {}", file.string(), std::strerror(errno));
-  return opened;
-}
-
 std::vector<QueuedJob> jobs_in(const Json& queue, const Path& file) {
   try {
     if (queue.at("format_version").get<int64_t>() > kQueueFormatVersion)
@@ -225,14 +219,14 @@ void JobQueue::remove(const std::string& run) {
 
 // The lock comes first, so that a job never seems to have ended before it has begun.
 void JobQueue::start(QueuedJob& job, const std::vector<QueuedJob>& jobs) {
-  const Descriptor log = open_to_write(log_of(job), O_APPEND);
+  const Descriptor log(open_or_create(log_of(job), O_WRONLY | O_APPEND));
   if (flock(log.get(), LOCK_EX) != 0) fail("{}: cannot lock: {}", log_of(job).string(), std::strerror(errno));
   job.waiting = false;
   save(jobs);
   try {
     Arguments arguments = arguments_of(job);  // again, since the files may have changed
     if (!job.device.empty()) clear_device_(job.device);
-    const Descriptor result = open_to_write(result_of(job), O_TRUNC);
+    const Descriptor result(open_or_create(result_of(job), O_WRONLY | O_TRUNC));
     unreaped_.push_back(spawn(command_(std::move(arguments), job.device), -1, result.get(), log.get()));
   } catch (const std::runtime_error& error) {
     const std::string line = fmt::format("error: {}\n", error.what());

@@ -1,6 +1,5 @@
 #include "backend/cpu/system_files.h"
 
-#include <algorithm>
 #include <fstream>
 #include <sstream>
 
@@ -24,13 +23,6 @@ std::optional<int64_t> number_after(const Path& file, std::string_view key, int 
 std::optional<double> quantity_in(const Path& file, double per_unit) {
   const auto number = number_after(file);
   return number ? std::optional(static_cast<double>(*number) / per_unit) : std::nullopt;
-}
-
-std::vector<Path> entries_of(const Path& folder) {
-  std::error_code absent;
-  std::vector<Path> entries(std::filesystem::directory_iterator(folder, absent), {});
-  std::sort(entries.begin(), entries.end());
-  return entries;
 }
 
 }  // namespace temper::cpu

@@ -4,7 +4,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "base/files.h"
 
@@ -19,8 +18,5 @@ std::optional<int64_t> number_after(const Path& file, std::string_view key = "",
 
 // The number in a file, divided by `per_unit`.
 std::optional<double> quantity_in(const Path& file, double per_unit = 1);
-
-// In alphabetical order.
-std::vector<Path> entries_of(const Path& folder);
 
 }  // namespace temper::cpu

@@ -34,12 +34,11 @@ Reading Sensors::read(const std::string& device_id) {
 }
 
 Json to_json(const Reading& reading) {
-  const auto number_or_null = [](const auto& value) { return value ? Json(*value) : Json(); };
-  return {{"memory_used_bytes", number_or_null(reading.memory_used_bytes)},
-          {"memory_total_bytes", number_or_null(reading.memory_total_bytes)},
-          {"load_percent", number_or_null(reading.load_percent)},
-          {"temperature_celsius", number_or_null(reading.temperature_celsius)},
-          {"power_watts", number_or_null(reading.power_watts)}};
+  return {{"memory_used_bytes", or_null(reading.memory_used_bytes)},
+          {"memory_total_bytes", or_null(reading.memory_total_bytes)},
+          {"load_percent", or_null(reading.load_percent)},
+          {"temperature_celsius", or_null(reading.temperature_celsius)},
+          {"power_watts", or_null(reading.power_watts)}};
 }
 
 }  // namespace temper

@@ -60,7 +60,7 @@ Reading read_sensors(std::string_view pci_address, bool on_host, const Path& roo
   const std::string pool = on_host ? "mem_info_gtt" : "mem_info_vram";
   Reading reading{cpu::number_after(device / (pool + "_used")), cpu::number_after(device / (pool + "_total")),
                   cpu::quantity_in(device / "gpu_busy_percent")};
-  for (const Path& monitor : cpu::entries_of(device / "hwmon")) {
+  for (const Path& monitor : entries_of(device / "hwmon")) {
     const auto either = [&](const char* first, const char* second, double per_unit) {
       const auto value = cpu::quantity_in(monitor / first, per_unit);
       return value ? value : cpu::quantity_in(monitor / second, per_unit);

@@ -36,6 +36,17 @@ inline Rows tiny_rows() {
   return rows_of(data.examples);
 }
 
+inline std::vector<float> read_logits(Decoder& model, const TokenBatch& batch) {
+  std::vector<float> values;
+  const auto compute = [&] {
+    nn::Tape tape = model.make_tape(batch.size(), false);
+    values = model.backend().read_floats(model.logits(tape, batch));
+  };
+  model.backend().prepare(compute);
+  compute();
+  return values;
+}
+
 // tests/fixtures/tiny_llama with its adapter, ready to train.
 struct TinyLlama {
   explicit TinyLlama(std::unique_ptr<Backend> device = open_test_device()) : backend(std::move(device)) {
@@ -56,16 +67,7 @@ struct TinyLlama {
 
   std::vector<float> expected(const std::string& name) const { return reference.at(name).to_floats(); }
 
-  std::vector<float> logits(const TokenBatch& batch) const {
-    std::vector<float> values;
-    const auto compute = [&] {
-      nn::Tape tape = model->make_tape(batch.size(), false);
-      values = backend->read_floats(model->logits(tape, batch));
-    };
-    backend->prepare(compute);
-    compute();
-    return values;
-  }
+  std::vector<float> logits(const TokenBatch& batch) const { return read_logits(*model, batch); }
 
   std::unique_ptr<Backend> backend;
   ModelSource source = find_model(tiny("model"), tiny("adapter"), ModelFiles::kAll);

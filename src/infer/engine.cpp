@@ -20,33 +20,33 @@ constexpr int64_t kSharedChunkOnCpu = 64;
 constexpr int64_t kSharedChunkOnGpu = 512;
 constexpr int64_t kMostHeadroom = 256;
 
-struct Sequence {
-  Sequence(RequestId id, GenerationRequest request, const TextCodec* codec, int64_t context)
-      : answer(id, std::move(request), codec, context) {}
-
-  Answer answer;
-  KvRange* range = nullptr;  // while it runs, like the next
-  size_t stream = 0;
-  int64_t last_pass = 0;
-
-  int64_t length() const { return std::ssize(answer.tokens()); }
-  // The tokens that have no keys yet. With one, it is answering; with more, it is reading its prompt.
-  int64_t pending() const { return length() - std::ssize(range->tokens); }
-  std::optional<size_t> adapter() const { return answer.request().adapter; }
-};
-
-using Sequences = std::list<Sequence>;
-
-// Some of a sequence's pending tokens.
-struct Piece {
-  Sequences::iterator sequence;
-  int64_t tokens = 0;
-};
-
 }  // namespace
 
 class Engine::Parts {
  public:
+  struct Sequence {
+    Sequence(RequestId id, GenerationRequest request, const TextCodec* codec, int64_t context)
+        : answer(id, std::move(request), codec, context) {}
+
+    Answer answer;
+    KvRange* range = nullptr;  // while it runs, like the next
+    size_t stream = 0;
+    int64_t last_pass = 0;
+
+    int64_t length() const { return std::ssize(answer.tokens()); }
+    // The tokens that have no keys yet. With one, it is answering; with more, it is reading its prompt.
+    int64_t pending() const { return length() - std::ssize(range->tokens); }
+    std::optional<size_t> adapter() const { return answer.request().adapter; }
+  };
+
+  using Sequences = std::list<Sequence>;
+
+  // Some of a sequence's pending tokens.
+  struct Piece {
+    Sequences::iterator sequence;
+    int64_t tokens = 0;
+  };
+
   Parts(Decoder& model, const TextCodec* codec, const EngineLimits& limits)
       : model(model),
         codec(codec),
@@ -238,9 +238,9 @@ RequestId Engine::add(GenerationRequest request) {
 }
 
 void Engine::cancel(RequestId request) {
-  for (Sequences* sequences : {&parts_->running, &parts_->waiting}) {
+  for (Parts::Sequences* sequences : {&parts_->running, &parts_->waiting}) {
     const auto found = std::find_if(sequences->begin(), sequences->end(),
-                                    [&](const Sequence& each) { return each.answer.id() == request; });
+                                    [&](const Parts::Sequence& each) { return each.answer.id() == request; });
     if (found == sequences->end()) continue;
     if (found->range != nullptr) parts_->stop_running(*found);
     sequences->erase(found);

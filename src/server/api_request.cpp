@@ -214,7 +214,10 @@ void read_chat(Parameters& parameters, ApiRequest& request) {
 void read_completions(Parameters& parameters, ApiRequest& request) {
   const auto add_prompt = [&](const Json& prompt) {
     constexpr const char* kWanted = "a string, a list of token ids, or a list of either";
-    if (prompt.is_string()) return request.prompts.push_back(prompt.get<std::string>());
+    if (prompt.is_string()) {
+      request.prompts.emplace_back(prompt.get<std::string>());
+      return;
+    }
     if (!prompt.is_array() || prompt.empty()) parameters.reject("prompt", kWanted, prompt);
     for (const Json& id : prompt) {
       if (!Parameters::is_whole(id, 0, INT32_MAX)) parameters.reject("prompt", kWanted, id);

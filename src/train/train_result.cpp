@@ -1,6 +1,6 @@
 #include "train/train_result.h"
 
-#include "train/run_state.h"
+#include "base/json.h"
 
 namespace temper {
 

@@ -50,7 +50,8 @@ inline std::vector<float> centred(std::vector<float> values) {
   return values;
 }
 
-inline GenerationRequest greedy(Ids prompt, std::optional<int64_t> max_tokens, std::optional<size_t> adapter = {}) {
+inline GenerationRequest greedy(Ids prompt, std::optional<int64_t> max_tokens,
+                                std::optional<size_t> adapter = {}) {
   return {std::move(prompt), adapter, max_tokens, {.temperature = 0}};
 }
 

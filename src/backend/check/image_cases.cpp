@@ -34,13 +34,14 @@ ops::Op ModulateCase::make(CaseTensors& t) const {
 }
 
 ops::Op ModulateBackwardCase::make(CaseTensors& t) const {
+  const ops::Modulate forward{.x = modulated_input(t, rows, cols, norm),
+                              .weight = weight ? t.input(kF32, 1, cols, 2) : Tensor(),
+                              .scale = t.input(t.act(), 1, cols, 2),
+                              .norm = norm,
+                              .factor = factor,
+                              .epsilon = kNormEpsilon};
   return ops::ModulateBackward{
-      .forward = {.x = modulated_input(t, rows, cols, norm),
-                  .weight = weight ? t.input(kF32, 1, cols, 2) : Tensor(),
-                  .scale = t.input(t.act(), 1, cols, 2),
-                  .norm = norm,
-                  .factor = factor,
-                  .epsilon = kNormEpsilon},
+      .forward = forward,
       .grad_out =
           t.filled(t.act(), rows, cols, [&](int64_t, int64_t) { return 0.25F + t.random().symmetric(1); }),
       .grad_other = grad_other ? t.input(t.act(), rows, cols) : Tensor(),

@@ -16,6 +16,7 @@ from temper._options import is_path
 
 ROWS_FOLDER = "rows"  # RunFolder takes a folder that holds only this for empty
 ROWS_NAME = re.compile(r"(data|valid)-[0-9a-f]{16}\.jsonl")
+PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.tmp")
 
 
 def are_rows(value: object) -> bool:
@@ -100,7 +101,7 @@ class RowFiles:
 
 
 def remove_unused_rows(run: Path) -> None:
-    """Those of a run that this one has replaced."""
-    for path in (run / ROWS_FOLDER).glob("*.jsonl"):
-        if ROWS_NAME.fullmatch(path.name) and not is_in_record(path):
-            path.unlink()
+    """Those of a run that this one has replaced, and those that a killed script was writing."""
+    for path in (run / ROWS_FOLDER).glob("*"):
+        if PARTIAL_NAME.fullmatch(path.name) or (ROWS_NAME.fullmatch(path.name) and not is_in_record(path)):
+            path.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 #include "base/files.h"
 
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -89,6 +90,10 @@ void AtomicFile::write(std::string_view bytes) {
 void AtomicFile::commit() {
   if (std::fflush(file_) != 0 || fsync(fileno(file_)) != 0) fail_on(path_, "write");
   if (std::rename(temporary_.c_str(), path_.c_str()) != 0) fail_on(path_, "write");
+}
+
+bool AtomicFile::is_temporary(const Path& path) {
+  return fnmatch("*.[0-9]*-[0-9]*.tmp", path.filename().c_str(), 0) == 0;
 }
 
 void write_file(const Path& path, std::string_view bytes) {

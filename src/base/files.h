@@ -43,6 +43,9 @@ class AtomicFile {
   void write(std::string_view bytes);
   void commit();
 
+  // Whether `path` is named as one of the temporary files, which stay behind if the process is killed.
+  static bool is_temporary(const Path& path);
+
  private:
   Path path_;
   Path temporary_;

@@ -25,16 +25,16 @@ constexpr const char* kBestFolder = "best";
 constexpr const char* kCheckpointFolder = "checkpoints";
 constexpr const char* kCheckpointName = "last.safetensors";
 constexpr const char* kSnapshotFolder = "steps";
-constexpr const char* kRowsFolder = "rows";  // the Python package writes it before the run starts
+constexpr const char* kStepPrefix = "step_";  // of samples and snapshots
+constexpr const char* kRowsFolder = "rows";   // the Python package writes it before the run starts
 
 // What an AtomicFile of ours leaves if the process is killed.
 bool is_half_written(const Path& path) {
   const std::string name = path.filename().string();
-  const auto ours = {kRunMetricsFile,    kRunRecordFile,      kCheckpointName,
-                     kAdapterConfigFile, kAdapterWeightsFile, kLoraFile};
-  return name.ends_with(".tmp") && std::any_of(ours.begin(), ours.end(), [&](const char* file) {
-           return name.starts_with(std::string(file) + ".");
-         });
+  const auto ours = {kRunMetricsFile,     kRunRecordFile, kCheckpointName, kAdapterConfigFile,
+                     kAdapterWeightsFile, kLoraFile,      kStepPrefix};
+  return AtomicFile::is_temporary(path) &&
+         std::any_of(ours.begin(), ours.end(), [&](const char* start) { return name.starts_with(start); });
 }
 
 // And the folder too, if that empties it.
@@ -208,10 +208,10 @@ void RunFolder::claim() {
 void RunFolder::start(std::string metrics) {
   claim();
   if (start_ == Start::kAnew) {
-    remove_files(samples(), "step_");
-    remove_files(snapshots(), "step_");
+    remove_files(samples(), kStepPrefix);
+    remove_files(snapshots(), kStepPrefix);
   }
-  for (const Path& folder : {path_, path_ / kCheckpointFolder, path_ / kBestFolder}) {
+  for (const Path& folder : {path_, path_ / kCheckpointFolder, path_ / kBestFolder, samples(), snapshots()}) {
     for (const Path& entry : entries_of(folder)) {
       if (is_half_written(entry)) fs::remove(entry);
     }

@@ -369,6 +369,7 @@ TrainResult train(const TrainOptions& given, const DeviceOpener& open) {
   const auto setup = set_up(options);
   if (!finished) return Job(options, *setup, folder).run(std::move(saved), open);
   refuse_changes(record, setup->record(), options.output);
+  folder->remove_cache();  // if the run was killed just before it did
   inform("{} is finished already: there is nothing to resume", options.output);
   return finished_result(record);
 }

@@ -36,13 +36,14 @@ Path batch_folder(const Workspace& workspace, const std::string& batch) {
   return folder;
 }
 
-// Those of closed tabs.
-void remove_old_batches(const Path& uploads) {
-  const auto oldest = std::filesystem::file_time_type::clock::now() - kBatchLife;
+// The batches of closed tabs, and the files that a killed server was receiving.
+void remove_abandoned(const Path& folder) {
+  const auto oldest = std::filesystem::file_time_type::clock::now() - kUnfinishedUploadLife;
   std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator(uploads, ignored)) {
-    if (entry.path().filename().native().starts_with(kBatchPrefix) && entry.last_write_time(ignored) < oldest)
-      std::filesystem::remove_all(entry, ignored);
+  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+    const bool unfinished = entry.path().filename().native().starts_with(kBatchPrefix) ||
+                            (AtomicFile::is_temporary(entry) && is_plain_file(entry));
+    if (unfinished && entry.last_write_time(ignored) < oldest) std::filesystem::remove_all(entry, ignored);
   }
 }
 
@@ -126,7 +127,8 @@ void receive_upload(const Workspace& workspace, const std::string& batch, const 
     fail("{}: wanted .jsonl, .json, .csv, .tsv, .parquet, .txt or .md, or a PNG, JPEG or WebP picture",
          quote(name));
   refuse_to_replace(path, name);
-  remove_old_batches(workspace.path_of(kUploadFolder));
+  remove_abandoned(workspace.path_of(kUploadFolder));
+  if (batch.empty()) remove_abandoned(path.parent_path());
   make_folders(path.parent_path());
   const int64_t bytes = parse_count(exchange.header("Content-Length").value_or("")).value_or(0);
   if (const uintmax_t room = std::filesystem::space(path.parent_path()).available;

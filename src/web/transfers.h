@@ -13,7 +13,7 @@ namespace temper::web {
 
 constexpr int64_t kMaxUploadBytes = 16 * kGiB;
 constexpr std::chrono::minutes kTicketLife{1};
-constexpr std::chrono::hours kBatchLife{24};
+constexpr std::chrono::hours kUnfinishedUploadLife{24};
 
 // Stores the body as `name` in the folder of uploads, whole or not at all. It replaces nothing.
 // Part of a dataset could be taken for the whole, so the files of a folder go to a hidden batch instead,

@@ -39,6 +39,14 @@ TEST(Files, AnUnfinishedWriteLeavesTheOldFileAndNothingElse) {
   EXPECT_THAT(error_of([&] { read_file(folder.path(), 2); }), HasSubstr("directory"));
 }
 
+TEST(Files, ATemporaryFileIsKnownByItsName) {
+  const TemporaryFolder folder;
+  const AtomicFile unfinished(folder.path() / "a.png");
+  EXPECT_TRUE(AtomicFile::is_temporary(entries_of(folder.path()).at(0)));
+  for (const char* name : {"a.png", "a.png.tmp", "a.png.old-1.tmp", "a.1-2.tmp.png", "a.1-2.tmp/b"})
+    EXPECT_FALSE(AtomicFile::is_temporary(name)) << name;
+}
+
 TEST(Json, ErrorsHaveTheLineAndLimitsAreKept) {
   EXPECT_THAT(error_of([] { parse_json("{\n\"a\": 1,\n}", "file", 10); }),
               HasSubstr("file:12: not valid JSON"));

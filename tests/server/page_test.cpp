@@ -180,6 +180,21 @@ TEST_F(Page, StoresAnUploadWholeOrNotAtAllAndReplacesNothing) {
   EXPECT_TRUE(eventually([&] { return fs::is_empty(inside("uploads/cut")); }));
 }
 
+TEST_F(Page, RemovesAnUploadThatAKilledServerLeftOnceItIsOld) {
+  ASSERT_NO_FATAL_FAILURE(start_page());
+  const auto stored = [&] { return entries_of(inside("uploads")).size(); };
+  const Client cut_off(announced["port"]);
+  cut_off.send("PUT /api/upload?name=a.txt HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\nhalf");
+  ASSERT_TRUE(eventually([&] { return stored() == 1; }));
+  stop(SIGKILL);
+  ASSERT_NO_FATAL_FAILURE(start_page());
+  accepted("PUT /api/upload?name=a.txt");
+  EXPECT_EQ(stored(), 2);
+  ASSERT_EQ(shell("touch -t 202001010000 runs/uploads/*").status, 0);
+  accepted("PUT /api/upload?name=b.txt");
+  EXPECT_EQ(shell("ls -A runs/uploads").out, "a.txt\nb.txt\n");
+}
+
 TEST_F(Page, OffersAnUploadedFolderOnlyOnceItIsWhole) {
   ASSERT_NO_FATAL_FAILURE(start_page());
   const auto offered = [&] { return accepted("GET /api/choices")["data"]["text"]; };

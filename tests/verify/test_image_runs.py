@@ -150,6 +150,9 @@ def test_a_killed_run_resumes_byte_for_byte(temper, pipelines, data, tmp_path):
                 time.sleep(0.001)
             process.kill()
         assert process.returncode == -signal.SIGKILL
+    for file in files_in(whole) - {".lock"}:  # as if a kill had come while each was being written
+        (broken / file).parent.mkdir(exist_ok=True)
+        (broken / f"{file}.4181-13.tmp").write_text("half")
 
     (data / "red.txt").write_text("a red disc")
     assert "data" in refusal(temper, *train, "-o", broken, "--resume")
@@ -164,6 +167,11 @@ def test_a_killed_run_resumes_byte_for_byte(temper, pipelines, data, tmp_path):
     for file in files_in(whole):
         if file.endswith((".png", ".safetensors")) and not file.startswith("checkpoints"):
             assert (broken / file).read_bytes() == (whole / file).read_bytes(), file
+
+    (broken / "cache").mkdir()  # as if it had come just after the last file
+    (broken / "cache/picture-0.safetensors").touch()
+    assert "finished already" in temper(*train, "-o", broken, "--resume").stderr
+    assert files_in(broken) == files_in(whole)
 
 
 def test_the_result_is_the_moving_average(temper, pipelines, data, tmp_path):

@@ -151,6 +151,17 @@ def test_a_signal_to_a_scripts_process_group_leaves_a_checkpoint(api, rows_file,
     assert (tmp_path / "checkpoints/last.safetensors").exists()
 
 
+def test_rows_that_a_killed_script_was_writing_are_removed(api, tmp_path):
+    script = (
+        "import os, sys, temper\n"
+        "temper.train(sys.argv[1], (os.kill(os.getpid(), 9) for _ in 'a'), sys.argv[2])"
+    )
+    assert subprocess.run([sys.executable, "-c", script, MODEL, tmp_path]).returncode == -signal.SIGKILL
+    (partial,) = (tmp_path / "rows").iterdir()
+    api.train(MODEL, ROWS, tmp_path, **SMALL)
+    assert not partial.exists()
+
+
 def test_export_measures_on_rows_that_came_from_an_iterable(api, temper, rows_file, tmp_path):
     run = api.train(MODEL, (row for row in ROWS), tmp_path / "run", valid=ROWS[:2], **SMALL)
     exported = api.export(run, tmp_path / "merged", "merged", type="f32")

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -10,6 +11,9 @@ BUILD = Path(os.environ.get("TEMPER_BUILD", ROOT / "build"))
 
 # The models are tiny, and other checks run beside these: threads would mostly spin, waiting for each other.
 torch.set_num_threads(1)
+
+# A script's background job starts with SIGINT ignored, and so would the programs that the checks interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def runner(*command):

@@ -185,7 +185,7 @@ def test_from_a_csv_file_to_an_export(page, server, temper, tmp_path):
 
     fill_in(page, Steps=ENDLESS, Learning_rate="fast")
     expect(region(page, "Memory plan").get_by_role("alert")).to_contain_text("got 'fast'")
-    fill_in(page, Learning_rate="0.01")
+    fill_in(page, Learning_rate="0.01", Run_name="endless")
     data = server.workspace / "uploads/my lamps.csv"
     planned = temper("train", TINY / "model", data, "--dry-run", "--json", "--device", "cpu", "--threads", 1)
     total = json.loads(planned.stdout)["bytes"]["total"]
@@ -204,13 +204,13 @@ def test_from_a_csv_file_to_an_export(page, server, temper, tmp_path):
     # The run outlives the server, and the next server finds it.
     server.kill()
     expect(page.locator("#offline")).to_be_visible()
-    before = len(server.steps("my lamps"))
-    until(lambda: len(server.steps("my lamps")) > max(before, 400))
+    before = len(server.steps("endless"))
+    until(lambda: len(server.steps("endless")) > before)
     server.start()
     expect(page.locator("#offline")).to_be_hidden()
     button(page, "Stop").click()
     expect_state(page, "Stopped")
-    stopped = server.steps("my lamps")[-1]
+    stopped = server.steps("endless")[-1]
     expect(region(page, "Loss")).to_contain_text(f"Step {stopped:,}:")
 
     expect(button(page, "Resume")).to_be_focused()
@@ -219,12 +219,18 @@ def test_from_a_csv_file_to_an_export(page, server, temper, tmp_path):
     expect(region(page, "Loss")).not_to_contain_text(f"Step {stopped:,}:")
     button(page, "Stop").click()
     expect_state(page, "Stopped")
-    steps = server.steps("my lamps")
+    steps = server.steps("endless")
     assert steps == list(range(1, len(steps) + 1)) and len(steps) > stopped
-    first = json.loads((server.workspace / "my lamps/metrics.jsonl").read_text().split("\n")[0])
+    first = json.loads((server.workspace / "endless/metrics.jsonl").read_text().split("\n")[0])
     region(page, "Loss").get_by_role("img").press("Home")
     expect(region(page, "Loss")).to_contain_text(f"Step 1: {first['loss']:.4f}")
 
+    # The step at which that run stopped is chance, and its loss has spikes. Answers need a run of set length.
+    go(page, "New run")
+    page.get_by_label("Dataset").select_option("uploads/my lamps.csv")
+    fill_in(page, Base_model="tiny", Steps="400", Learning_rate="0.01", Run_name="my lamps")
+    button(page, "Start training").click()
+    expect_state(page, "Finished")
     button(page, "Export").click()
     export = page.get_by_role("listitem", name="gguf-q8_0")
     expect(export).to_contain_text("of the gain")

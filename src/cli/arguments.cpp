@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "text/text_config.h"
+
 namespace temper::cli {
 namespace {
 
@@ -83,7 +85,7 @@ void add_data(CLI::App* app, std::string& data, std::optional<int64_t>& max_leng
   app->add_option("DATA", data, "A JSON Lines, JSON, CSV, TSV, Parquet or text file, or a folder")
       ->required();
   add_count(app, "--max-length", max_length, 2, kMaxTokens,
-            "Cut rows at this many tokens (default: 2048, or the model's context)");
+            "Cut rows at this many tokens (default: the model's context)");
 }
 
 void add_reading(CLI::App* app, ReadOptions& read) {
@@ -94,6 +96,31 @@ void add_reading(CLI::App* app, ReadOptions& read) {
   app->add_option("--text-rows", read.text_rows, "What a row of plain text is (default: file)")
       ->check(CLI::IsMember({"file", "paragraph", "line"}));
   app->add_flag("--skip-bad-rows", read.skip_bad_rows, "Count and skip broken rows instead of stopping");
+  app->add_option("--encoding", read.encoding, "Of the data, as iconv names it (default: UTF-8)")
+      ->check(not_empty)
+      ->type_name("NAME");
+}
+
+void add_text(CLI::App* app, TextOptions& text) {
+  CLI::Option* system = app->add_option_function<std::string>(
+      "--system", [&text](const std::string& message) { text.system = message; },
+      "The system message of chats that have none (default: the one that the run's rows share)");
+  app->add_flag("!--no-system", text.inherit_system, "Leave out the run's system message")->excludes(system);
+  app->add_option_function<std::string>(
+         "--thinking", [&text](const std::string& mode) { text.thinking = mode == "on"; },
+         "Whether the model is asked to think first (default: as the run was trained, or the template's)")
+      ->check(CLI::IsMember({"on", "off"}));
+  app->add_option_function<std::string>(
+         "--chat-template",
+         [&text](const std::string& file) { text.chat_template = read_template_file(file); },
+         "A Jinja template, in place of the run's or the model's")
+      ->check(not_empty)
+      ->type_name("FILE");
+  app->add_option_function<std::string>(
+         "--special-tokens", [&text](const std::string& names) { text.special_tokens = names_in(names); },
+         "Special tokens that text may spell, such as labels (default: the run's; others stay text)")
+      ->check(not_empty)
+      ->type_name("TOKEN,...");
 }
 
 void add_plan(CLI::App* app, PlanOptions& plan, bool training) {

@@ -6,6 +6,7 @@
 #include "backend/devices/devices.h"
 #include "data/read_options.h"
 #include "plan/plan.h"
+#include "text/text_options.h"
 
 // The kinds of value, and the options, that commands share. CLI11 is slow to compile, so only the sources
 // that declare options include this.
@@ -53,6 +54,8 @@ void add_memory(CLI::App* app, std::string& quantize, PlanOptions& plan,
 void add_model_name(CLI::App* app, std::string& model);
 void add_data(CLI::App* app, std::string& data, std::optional<int64_t>& max_length);
 void add_reading(CLI::App* app, ReadOptions& read);
+// --system, --thinking and the like.
+void add_text(CLI::App* app, TextOptions& text);
 void add_plan(CLI::App* app, PlanOptions& plan, bool training);
 void add_dry_run(CLI::App* app, bool& dry_run);
 
@@ -62,6 +65,7 @@ void add_model(CLI::App* app, Options& options) {
   app->add_option("--adapter", options.adapter, "A LoRA adapter's folder, to apply to MODEL")
       ->check(not_empty)
       ->type_name("DIR");
+  add_text(app, options.text);
   add_memory(app, options.quantize, options.plan);
   add_device(app, options.device);
 }

@@ -13,7 +13,7 @@
 #include "models/gguf_mix.h"
 #include "models/model_source.h"
 #include "train/image_trainer.h"
-#include "train/run_folder.h"
+#include "train/tune.h"
 
 namespace temper::cli {
 namespace {

@@ -29,7 +29,7 @@ using namespace cli;
 constexpr int kFailureStatus = 1;
 constexpr int kUsageStatus = 2;
 
-CLI::Option* add_generation(CLI::App* app, GenerateOptions& o) {
+void add_generation(CLI::App* app, GenerateOptions& o) {
   add_model(app, o.model);
   add_count(app, "-n,--max-tokens", o.max_tokens, 1, kMaxTokens,
             "The most tokens in an answer (default: 512)");
@@ -48,8 +48,6 @@ CLI::Option* add_generation(CLI::App* app, GenerateOptions& o) {
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
       ->check([](const std::string& text) { return text.empty() ? "the text is empty" : ""; });
   add_seed(app, o.sampling.seed, "For sampling (default: a new one each time)");
-  return app->add_option_function<std::string>(
-      "--system", [&o](const std::string& text) { o.system = text; }, "A system message");
 }
 
 void add_export(CLI::App* app, ExportOptions& o) {
@@ -75,9 +73,9 @@ void add_export(CLI::App* app, ExportOptions& o) {
                            ->check(not_empty)
                            ->type_name("FILE");
   add_count(app, "--max-length", o.max_length, 2, kMaxTokens,
-            "Cut those rows at this many tokens (default: 2048, or the model's context)");
+            "Cut those rows at this many tokens (default: the model's context)");
   add_reading(app, o.read);
-  for (const char* name : {"--max-length", "--columns", "--text-rows", "--skip-bad-rows"})
+  for (const char* name : {"--max-length", "--columns", "--text-rows", "--skip-bad-rows", "--encoding"})
     app->get_option(name)->needs(valid);
   app->add_flag("!--no-check", o.check, "Do not reload or measure the export")->excludes(valid);
 }
@@ -103,6 +101,7 @@ void add_serve(CLI::App* app, ServeOptions& o) {
   add_count(app, "--kv-tokens", o.cache_tokens, 2, kMaxTokens,
             "The KV cache that they share (default: from the free memory)");
   add_count(app, "--max-queue", o.max_queue, 0, 4096, "Answers that may wait for their turn (default: 256)");
+  add_text(app, o.model.text);
   add_memory(app, o.model.quantize, o.model.plan);
   CLI::Option* model = app->get_option("MODEL")->required(false)->check(not_empty);
   for (const char* name :
@@ -194,13 +193,13 @@ class CommandLine {
     add_train(train_command_, train_);
 
     CLI::App* generate = command(app_, "generate", "Answer one prompt", run_generate, generation_);
-    CLI::Option* system = add_generation(generate, generation_);
+    add_generation(generate, generation_);
     generate
         ->add_option("-p,--prompt", generation_.prompt,
                      "The user's message, or with --raw the text to continue")
         ->required();
     generate->add_flag("--raw", generation_.raw, "Continue the text, without the chat template")
-        ->excludes(system);
+        ->excludes("--system", "--thinking", "--chat-template");
 
     CLI::App* chat = command(app_, "chat", "Talk to a model, a line at a time", run_chat, generation_);
     add_generation(chat, generation_);
@@ -225,6 +224,7 @@ class CommandLine {
     add_model_name(preview, data_.model.model);
     add_data(preview, data_.data, data_.max_length);
     add_reading(preview, data_.read);
+    add_text(preview, data_.model.text);
     add_image_reading(preview, data_.image);
 
     add_model_name(command(app_, "tokenize", "Print the token ids of standard input", run_tokenize, model_),

@@ -17,6 +17,7 @@ struct ModelOptions {
   std::string model;
   std::string adapter;
   std::string quantize;  // empty for the default
+  TextOptions text;
   PlanOptions plan;
   DeviceOptions device;
 };
@@ -24,7 +25,6 @@ struct ModelOptions {
 struct GenerateOptions {
   ModelOptions model;
   std::string prompt;
-  std::optional<std::string> system;
   bool raw = false;
   std::optional<int64_t> max_tokens;
   std::optional<int64_t> context;  // chat only

@@ -10,9 +10,9 @@
 #include "cli/commands.h"
 #include "hub/pipelines.h"
 #include "ranks/launcher.h"
-#include "train/run_folder.h"
 #include "train/train_data.h"
 #include "train/train_job.h"
+#include "train/tune.h"
 
 namespace temper::cli {
 namespace {
@@ -88,7 +88,7 @@ int run_eval(const DataOptions& options, bool json) {
   const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
   const DecoderConfig config = source.config();
   const Dataset data =
-      load_dataset(options.data, open_codec(source),
+      load_dataset(options.data, open_codec(source, options.model.text),
                    {resolve_max_length(options.max_length, config.context), options.read, true});
   const Blueprint model = open_blueprint(source, config);
   const Loss loss = evaluate(*open_device(options.model.device), model, rows_of(data.examples),
@@ -107,7 +107,7 @@ int run_preview(const DataOptions& options, bool json) {
   if (!options.image.first_given.empty())
     throw UsageError(options.image.first_given + " is only for image models");
   const ModelSource source = find_model(options.model.model, "", ModelFiles::kTokenizer);
-  const TextCodec codec = open_codec(source);
+  const TextCodec codec = open_codec(source, options.model.text);
   const int64_t max_length = resolve_max_length(options.max_length, source.stated_context());
   const Dataset data = load_dataset(options.data, codec, {max_length, options.read});
   auto origin = data.sources.begin();

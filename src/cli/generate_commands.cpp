@@ -11,7 +11,7 @@
 #include "base/log.h"
 #include "cli/answers.h"
 #include "infer/reply.h"
-#include "train/run_folder.h"
+#include "train/tune.h"
 
 namespace temper::cli {
 namespace {
@@ -21,7 +21,8 @@ constexpr int64_t kDefaultNewTokens = 512;
 Json message(const char* role, const std::string& content) { return {{"role", role}, {"content", content}}; }
 
 Json opening(const GenerateOptions& options) {
-  return options.system ? Json::array({message("system", *options.system)}) : Json::array();
+  return options.model.text.system ? Json::array({message("system", *options.model.text.system)})
+                                   : Json::array();
 }
 
 // Forgets the oldest exchanges until the prompt leaves `room` tokens of the context for the answer, or is
@@ -56,7 +57,8 @@ Generator load_generator(Backend& backend, const Blueprint& model, const ModelSo
 
 std::vector<int32_t> encode_prompt(GenerateOptions& options, const TextCodec& codec) {
   if (!options.raw && !codec.has_chat_template()) {
-    if (options.system) fail("{} has no chat template, so --system cannot be used", options.model.model);
+    if (options.model.text.system)
+      fail("{} has no chat template, so --system cannot be used", options.model.model);
     inform("{} has no chat template, so it continues the prompt as with --raw", options.model.model);
     options.raw = true;
   }
@@ -110,7 +112,7 @@ GenerationEvent answer(Engine& engine, const std::vector<int32_t>& prompt, const
 int run_generate(const GenerateOptions& options, bool json) {
   const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
   const DecoderConfig config = source.config();
-  const TextCodec codec = open_codec(source);
+  const TextCodec codec = open_codec(source, options.model.text);
   GenerateOptions resolved = options;
   const std::vector<int32_t> prompt = encode_prompt(resolved, codec);
   check_prompt_fits(prompt, config.context);
@@ -129,7 +131,7 @@ int run_generate(const GenerateOptions& options, bool json) {
 int run_chat(const GenerateOptions& options, bool json) {
   const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
   const DecoderConfig config = source.config();
-  const TextCodec codec = open_codec(source);
+  const TextCodec codec = open_codec(source, options.model.text);
   if (!codec.has_chat_template())
     fail("{} has no chat template: use `temper generate --raw`", options.model.model);
   const int64_t context = resolve_context(options.context, config);

@@ -8,8 +8,9 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "train/run_folder.h"
 #include "train/train_data.h"
+#include "train/run_folder.h"
+#include "train/tune.h"
 
 namespace temper::cli {
 namespace {

@@ -8,7 +8,7 @@
 #include "base/log.h"
 #include "cli/answers.h"
 #include "ranks/launcher.h"
-#include "train/run_folder.h"
+#include "train/tune.h"
 
 namespace temper::cli {
 namespace {
@@ -37,7 +37,7 @@ void answer_caller(const std::string& line, Engine& engine, const TextCodec& cod
   const Json& given = request.at("prompt");
   if (given.is_string()) {
     options.prompt = given.get<std::string>();
-  } else if (options.raw || options.system) {
+  } else if (options.raw || options.model.text.system) {
     throw UsageError("--raw and --system go with a text, not with a list of messages");
   }
   const std::vector<int32_t> prompt =
@@ -69,7 +69,7 @@ int run_piped_train(TrainOptions options) {
 int run_piped_chat(const GenerateOptions& options, const GenerateParser& parse) {
   const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
   const DecoderConfig config = source.config();
-  const TextCodec codec = open_codec(source);
+  const TextCodec codec = open_codec(source, options.model.text);
   const int64_t context = resolve_context(options.context, config);
   const Blueprint model = open_blueprint(source, config);
   const auto backend = open_device(options.model.device);

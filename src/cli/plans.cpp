@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "cli/commands.h"
-#include "train/run_folder.h"
+#include "train/tune.h"
 
 namespace temper::cli {
 

@@ -13,7 +13,7 @@
 #include "base/log.h"
 #include "infer/generator.h"
 #include "server/api.h"
-#include "train/run_folder.h"
+#include "train/tune.h"
 #include "web/site.h"
 
 namespace temper::cli {
@@ -202,7 +202,7 @@ int run_serve(const ServeOptions& options, bool json) {
     generation.adapters.push_back(read_adapter(adapter.folder));
   const ModelSource source = find_model(options.model.model, adapters.own, ModelFiles::kAll);
   const std::vector<server::ServedModel> models = name_models(options.model.model, source, adapters.named);
-  const TextCodec codec = open_codec(source);
+  const TextCodec codec = open_codec(source, options.model.text);
   // For the warning about a tune that was trained with another template.
   for (const NamedAdapter& adapter : adapters.named) open_codec(with_adapter(source, adapter));
 

@@ -28,7 +28,10 @@ void take_toolkit_job(CLI::App& command, const std::string& text, const std::str
 void add_train(CLI::App* app, TrainOptions& o) {
   add_model_name(app, o.model);
   add_data(app, o.data, o.max_length);
+  app->add_flag("--allow-cut-rows", o.allow_cut_rows,
+                "Go on if cutting rows loses over a tenth of the targets");
   add_reading(app, o.read);
+  add_text(app, o.text);
   app->add_option("-o,--output", o.output, "The run folder to write (required, except for a dry run)")
       ->check(not_empty)
       ->type_name("RUN");

@@ -47,7 +47,7 @@ class DatasetBuilder : public RowSink {
   void read(const Path& file) {
     file_ = file;
     const int64_t rows_before = dataset_.rows_read;
-    read_rows(file, options_.read.text_rows, *this);
+    read_rows(file, options_.read, *this);
     if (dataset_.rows_read == rows_before && file != data_) warn("{}: the file has no rows", file.string());
     dataset_.sources.push_back({file, dataset_.examples.size()});
   }
@@ -113,6 +113,7 @@ class DatasetBuilder : public RowSink {
     Excerpt shapes = encoder_.shapes();
     if (has_plain_text_) shapes.add("plain text, a row for each " + options_.read.text_rows);
     dataset_.shapes = shapes.text();
+    if (!has_plain_text_) dataset_.shared_system = encoder_.shared_system();
     dataset_.rows_cut = cut_.rows;
     dataset_.rows_without_targets = dropped_.rows;
     return std::move(dataset_);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,8 +26,9 @@ struct Dataset {
 
   std::vector<Example> examples;  // in the files' order; each has a target
   std::vector<Source> sources;
-  std::string shapes;     // their names
-  int64_t rows_read = 0;  // including those counted below
+  std::string shapes;                        // their names
+  std::optional<std::string> shared_system;  // the system message, if every row starts with the same
+  int64_t rows_read = 0;                     // including those counted below
   int64_t rows_cut = 0;
   int64_t rows_without_targets = 0;  // dropped
   int64_t rows_skipped = 0;          // broken

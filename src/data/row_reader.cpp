@@ -186,7 +186,7 @@ bool has_data_extension(const Path& file) {
   return has_text_extension(file);
 }
 
-void read_rows(const Path& file, std::string_view text_rows, RowSink& sink) {
+void read_rows(const Path& file, const ReadOptions& options, RowSink& sink) {
   TextInput input(file);
   if (const auto format = foreign_format(input.peek()))
     fail("{}:1: expected Parquet, or JSON, CSV, TSV or text in UTF-8, found {}", input.name(), *format);
@@ -204,7 +204,7 @@ void read_rows(const Path& file, std::string_view text_rows, RowSink& sink) {
   } else if (!opens_object && (extension == ".csv" || extension == ".tsv")) {
     read_table(input, extension == ".csv" ? ',' : '\t', sink);
   } else if (!opens_object && has_text_extension(file)) {
-    read_plain_text(input, text_rows, sink);
+    read_plain_text(input, options.text_rows, sink);
   } else if (start.starts_with('[') || first_line == "{") {
     read_json(input, sink);
   } else if (start.empty() || start.starts_with('{') || has_data_extension(file)) {

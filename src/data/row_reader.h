@@ -6,6 +6,7 @@
 
 #include "base/files.h"
 #include "base/json_fwd.h"
+#include "data/read_options.h"
 #include "data/text_input.h"
 
 // Files to rows, one at a time, so that no reader's memory grows with its file.
@@ -21,8 +22,8 @@ class RowSink {
   virtual void add_broken(const std::string& error) = 0;
 };
 
-// Tells the format from the first bytes and the extension. `text_rows` is as in ReadOptions.
-void read_rows(const Path& file, std::string_view text_rows, RowSink& sink);
+// Tells the format from the first bytes and the extension.
+void read_rows(const Path& file, const ReadOptions& options, RowSink& sink);
 
 // Whether the file's extension is that of a format that read_rows() takes, and if so, of plain text.
 bool has_data_extension(const Path& file);

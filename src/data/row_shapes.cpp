@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "data/text_input.h"
+#include "text/conversation.h"
 #include "text/tokenizer/quote.h"
 
 namespace temper {
@@ -83,6 +84,8 @@ class Fields {
     return value;
   }
 
+  std::optional<std::string> system;  // the text of the system message that starts the row
+
  private:
   const Json& row_;
   const Columns& columns_;
@@ -128,7 +131,10 @@ std::vector<Example> encode_chat(Json messages, Fields& fields, const TextCodec&
       fail("the row has both \"system\" and a system message");
     messages.insert(messages.begin(), make_message("system", system));
   }
-  return codec.encode_conversation(messages, tools);
+  std::vector<Example> examples = codec.encode_conversation(messages, tools);
+  const Json first = parse_conversation(Json::array({messages[0]}), nullptr).messages[0];
+  if (first["role"] == "system" || first["role"] == "developer") fields.system = first["content"];
+  return examples;
 }
 
 std::vector<Example> encode_text_row(Fields& fields, const TextCodec& codec) {
@@ -293,6 +299,8 @@ std::vector<Example> RowEncoder::encode(const Json& row) {
     }
     unused_keys_.add(quote(key));
   }
+  if (shapes_.empty()) shared_system_ = fields.system;
+  if (shared_system_ != fields.system) shared_system_.reset();
   shapes_.add(shape.name +
               std::string(shape.has("tools") && !codec_.has_chat_template() ? " with no chat template" : ""));
   return examples;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,11 +23,14 @@ class RowEncoder {
 
   const Excerpt& shapes() const { return shapes_; }  // the names of those met so far
   const Excerpt& unused_keys() const { return unused_keys_; }
+  // The system message with which every row so far starts, if there is one.
+  const std::optional<std::string>& shared_system() const { return shared_system_; }
 
  private:
   const TextCodec& codec_;
   std::map<std::string, std::string, std::less<>> columns_;  // by field
   Excerpt shapes_{8}, unused_keys_{20};
+  std::optional<std::string> shared_system_;
 };
 
 }  // namespace temper

@@ -21,8 +21,8 @@
 #include "models/gguf_limits.h"
 #include "train/loss.h"
 #include "train/resuming.h"
-#include "train/run_folder.h"
 #include "train/train_data.h"
+#include "train/tune.h"
 
 namespace temper {
 namespace {
@@ -61,7 +61,7 @@ class Export {
         destination_(options.output, options.format == "merged", options.overwrite),
         source_(find_model(options.model, options.adapter, ModelFiles::kAll)),
         record_(record_of(source_)),
-        codec_(open_codec(source_)),
+        codec_(open_codec(source_, options.text)),
         config_(source_.config()) {
     destination_.refuse_to_replace(source_.folder);
   }
@@ -146,7 +146,7 @@ class Export {
     try {
       if (record_.is_null())
         fail("{} is not a run with held-out rows", source_.adapter.value_or(options_.model).string());
-      rows_ = held_out_rows(record_, record_file_of(source_), codec_);
+      rows_ = rows_to_check(record_, record_file_of(source_), codec_).examples;
     } catch (const Error& error) {
       warn("the export's loss is not measured ({}): give some rows with --valid FILE", error.what());
     }

@@ -7,6 +7,7 @@
 #include "backend/devices/devices.h"
 #include "data/read_options.h"
 #include "plan/plan.h"
+#include "text/text_options.h"
 
 namespace temper {
 
@@ -18,6 +19,7 @@ struct ExportOptions {
   std::string format;    // "merged", "gguf" or "gguf-lora"
   std::string type;      // empty for the format's default
   std::string quantize;  // the base, before the merge; empty for as in training
+  TextOptions text;
   bool overwrite = false;
   int64_t shard_bytes = 5'000'000'000;
 

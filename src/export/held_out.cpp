@@ -7,7 +7,7 @@
 
 namespace temper {
 
-std::vector<Example> held_out_rows(const Json& record, const Path& record_file, const TextCodec& codec) {
+CheckRows rows_to_check(const Json& record, const Path& record_file, const TextCodec& codec) {
   const JsonFields fields(record, record_file.string());
   const std::optional<JsonFields> options = fields.object("options");
   const std::optional<JsonFields> data = fields.object("data");
@@ -19,7 +19,7 @@ std::vector<Example> held_out_rows(const Json& record, const Path& record_file, 
 
   const TrainOptions training{.data = data->text("file"),
                               .read = {data->text("columns", ""), data->text("text_rows", "file"),
-                                       data->flag("skip_bad_rows", false)},
+                                       data->flag("skip_bad_rows", false), data->text("encoding", "")},
                               .valid = data->text("valid_file", options->text("valid", "")),
                               .seed = seed->get<uint64_t>()};
   const int64_t max_length = options->count("max_length");
@@ -32,7 +32,7 @@ std::vector<Example> held_out_rows(const Json& record, const Path& record_file, 
   }
   if (fingerprint(rows_of(examples)) != data->text("valid_fingerprint"))
     fail("{}: the rows that the run held out have changed", data->text("valid_file", training.data));
-  return examples;
+  return {std::move(examples)};
 }
 
 }  // namespace temper

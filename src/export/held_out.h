@@ -8,8 +8,13 @@
 
 namespace temper {
 
+struct CheckRows {
+  std::vector<Example> examples;
+  bool held_out = true;  // or else they were trained on
+};
+
 // The rows that a run held out, read again as its run.json, `record`, says. If they cannot be had as they
 // were then, or there were none, the Error says so.
-std::vector<Example> held_out_rows(const Json& record, const Path& record_file, const TextCodec& codec);
+CheckRows rows_to_check(const Json& record, const Path& record_file, const TextCodec& codec);
 
 }  // namespace temper

@@ -32,8 +32,9 @@ struct TextCodec::Parts {
     std::string error;
   };
 
-  Parts(Path model, ModelText text)
+  Parts(Path model, ModelText text, TextOptions given)
       : folder(std::move(model)),
+        options(std::move(given)),
         tokenizer(std::move(text.tokenizer)),
         config(std::move(text.config)),
         chat(open_chat(config.chat_template)),
@@ -65,13 +66,14 @@ struct TextCodec::Parts {
   }
 
   Path folder;  // or GGUF file
+  TextOptions options;
   Tokenizer tokenizer;
   TextConfig config;
   Chat chat, tool_chat;
 };
 
-TextCodec::TextCodec(const Path& model)
-    : parts_(std::make_unique<const Parts>(model, read_model_text(model))) {}
+TextCodec::TextCodec(const Path& model, const TextOptions& options)
+    : parts_(std::make_unique<const Parts>(model, read_model_text(model), options)) {}
 TextCodec::~TextCodec() = default;
 TextCodec::TextCodec(TextCodec&&) noexcept = default;
 TextCodec& TextCodec::operator=(TextCodec&&) noexcept = default;
@@ -138,6 +140,7 @@ std::string TextCodec::token_bytes(int32_t id) const {
 }
 
 const TextConfig& TextCodec::config() const { return parts_->config; }
+const TextOptions& TextCodec::options() const { return parts_->options; }
 std::string TextCodec::decode(std::span<const int32_t> ids) const { return tokenizer().decode(ids); }
 bool TextCodec::is_stop(int32_t id) const { return parts_->config.stops.contains(id); }
 int64_t TextCodec::vocabulary_size() const { return tokenizer().size(); }

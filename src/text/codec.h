@@ -10,6 +10,7 @@
 #include "base/files.h"
 #include "base/json_fwd.h"
 #include "text/example.h"
+#include "text/text_options.h"
 
 namespace temper {
 
@@ -23,7 +24,7 @@ class TextCodec {
   // `model` is a GGUF file or a folder. From a folder it reads tokenizer.json and, where present,
   // tokenizer_config.json, special_tokens_map.json, chat_template.jinja, generation_config.json and
   // config.json. Needs no weights.
-  explicit TextCodec(const Path& model);
+  explicit TextCodec(const Path& model, const TextOptions& options = {});
   ~TextCodec();
   TextCodec(TextCodec&&) noexcept;
   TextCodec& operator=(TextCodec&&) noexcept;
@@ -58,6 +59,7 @@ class TextCodec {
   const std::string& chat_template_source() const;  // empty if there is none
   const Tokenizer& tokenizer() const;
   const TextConfig& config() const;  // its stops include the templates' closing tokens
+  const TextOptions& options() const;
 
  private:
   struct Parts;

@@ -12,6 +12,8 @@ struct Example {
       trained;       // trained[i]: token i is a target, predicted from those before it; never token 0
   int64_t line = 0;  // in the dataset's file, from 1
   bool continues_chat = false;  // it has another answer of the same conversation as the example before it
+  bool empty_prompt = false;    // a trained answer follows a user's message that is blank
+  bool spells_special_token = false;  // users' text has a special token's spelling, which stayed text
 };
 
 }  // namespace temper

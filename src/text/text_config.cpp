@@ -111,12 +111,6 @@ void read_model_ids(const ConfigFile& file, TextConfig& config) {
   }
 }
 
-TemplateSource read_template_file(const Path& file) {
-  std::string text = read_file(file, 16 * kMiB);
-  if (text.starts_with(utf8::kByteOrderMark)) text.erase(0, utf8::kByteOrderMark.size());
-  return {std::move(text), file.string()};
-}
-
 void read_templates(const Path& folder, const ConfigFile& settings, TextConfig& config) {
   if (const Path file = folder / "chat_template.jinja"; is_present(file)) {
     config.chat_template = read_template_file(file);
@@ -175,6 +169,12 @@ void add_older_tokens(const ConfigFile& file, Tokenizer& tokenizer) {
 }
 
 }  // namespace
+
+TemplateSource read_template_file(const Path& file) {
+  std::string text = read_file(file, 16 * kMiB);
+  if (text.starts_with(utf8::kByteOrderMark)) text.erase(0, utf8::kByteOrderMark.size());
+  return {std::move(text), file.string()};
+}
 
 Tokenizer read_tokenizer(const Path& folder) {
   if (is_present(folder / "tokenizer.json")) return read_tokenizer_json(folder / "tokenizer.json");

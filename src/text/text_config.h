@@ -7,14 +7,10 @@
 #include <string>
 
 #include "base/files.h"
+#include "text/text_options.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace temper {
-
-struct TemplateSource {
-  std::string text;
-  std::string name;  // for messages
-};
 
 // What the files beside the tokenizer say about text.
 struct TextConfig {
@@ -36,6 +32,8 @@ Tokenizer read_tokenizer(const Path& folder);
 
 // As in Transformers, tokens that these files name are added to `tokenizer` or become special there.
 TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer);
+
+TemplateSource read_template_file(const Path& file);
 
 // That configuration's chat_template alone. The folder needs no tokenizer.
 std::optional<TemplateSource> read_chat_template(const Path& folder);

@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "train/resuming.h"
+#include "train/tune.h"
 
 namespace temper {
 namespace {

@@ -5,11 +5,13 @@
 #include "base/files.h"
 #include "base/json_fwd.h"
 #include "models/model_source.h"
-#include "text/codec.h"
 
 namespace temper {
 
 constexpr int kRunFormatVersion = 1;
+
+// A loss over fewer held-out rows says too little to decide anything.
+constexpr int64_t kFewestHeldOutRows = 5;
 
 constexpr const char* kRunMetricsFile = "metrics.jsonl";
 // The metrics of a run that is to replace another. While they are there, run.json is not that run's.
@@ -18,17 +20,6 @@ constexpr const char* kRunRecordFile = "run.json";
 constexpr const char* kRunLockFile = ".lock";
 constexpr const char* kRunSampleFolder = "samples";
 constexpr const char* kRunCacheFolder = "cache";
-
-// The base model's codec. If the model's adapter was trained with another chat template, a warning says so.
-TextCodec open_codec(const ModelSource& source);
-
-// What --quantize means for a model: `flag` is its value, or empty for the default, which is what the run of
-// `source` was trained with. Weights that are stored quantised stay as they are, with a line that says so.
-std::optional<DType> resolve_quantization(const std::string& flag, const ModelSource& source,
-                                          const Blueprint& model);
-
-// The same for weights that are stored as floats, and the adapter in `run`, if there is one.
-std::optional<DType> quantization_of(const std::string& flag, const std::optional<Path>& run);
 
 // What a training run leaves behind; docs/training.md describes the files. One process at a time may have it.
 class RunFolder {

@@ -13,6 +13,7 @@
 #include "train/token_tables.h"
 #include "train/train_data.h"
 #include "train/train_setup.h"
+#include "train/tune.h"
 
 namespace temper {
 namespace {
@@ -130,7 +131,7 @@ TextSetup::TextSetup(const TrainOptions& given)
       source(find_model(options.model, options.adapter,
                         options.dry_run ? ModelFiles::kTokenizer : ModelFiles::kAll)),
       blueprint(with_starting_adapter(options, source, blueprint_of(options, source, source.config()))),
-      codec(open_codec(source)),
+      codec(open_codec(source, options.text)),
       max_length(resolve_max_length(options.max_length, blueprint.config.context)),
       data(options, codec, max_length),
       counts(count(data.train)),
@@ -187,23 +188,7 @@ Json TextSetup::record() const {
                  {"config_fingerprint", source.fingerprint()},
                  {"adapter_fingerprint", adapter_fingerprint(source.adapter, adapter, options.output)}}},
                {"template", codec.has_chat_template() ? Json(codec.chat_template_source()) : Json()},
-               {"data",
-                {{"file", std::filesystem::absolute(options.data).string()},
-                 {"valid_file",
-                  data.valid_file ? Json(std::filesystem::absolute(*data.valid_file).string()) : Json()},
-                 {"columns", options.read.columns},
-                 {"text_rows", options.read.text_rows},
-                 {"skip_bad_rows", options.read.skip_bad_rows},
-                 {"rows_read", data.main.rows_read},
-                 {"rows_cut", data.main.rows_cut},
-                 {"rows_without_targets", data.main.rows_without_targets},
-                 {"rows_skipped", data.main.rows_skipped},
-                 {"rows_trained", data.train.size()},
-                 {"rows_held_out", data.valid.size()},
-                 {"tokens", counts.tokens},
-                 {"targets", counts.targets},
-                 {"fingerprint", fingerprint(data.train)},
-                 {"valid_fingerprint", fingerprint(data.valid)}}}});
+               {"data", data.record(options)}});
   if (codec.chat_template_source().find("strftime_now") != std::string::npos)
     json["template_time"] = jinja::template_time();
   return json;

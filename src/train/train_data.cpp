@@ -6,6 +6,7 @@
 
 #include "base/digest.h"
 #include "base/error.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "data/data_files.h"
 #include "train/schedule.h"
@@ -72,6 +73,26 @@ TrainData::TrainData(const TrainOptions& options, const TextCodec& codec, int64_
   valid =
       with_rest_of_chats(hold_out(firsts, rows_to_hold_out(options, std::ssize(firsts)), options.seed), main);
   train = with_rest_of_chats(firsts, main);
+}
+
+Json TrainData::record(const TrainOptions& options) const {
+  const RowCounts counts = count(train);
+  return {{"file", std::filesystem::absolute(options.data).string()},
+          {"valid_file", valid_file ? Json(std::filesystem::absolute(*valid_file).string()) : Json()},
+          {"columns", options.read.columns},
+          {"text_rows", options.read.text_rows},
+          {"skip_bad_rows", options.read.skip_bad_rows},
+          {"encoding", options.read.encoding},
+          {"rows_read", main.rows_read},
+          {"rows_cut", main.rows_cut},
+          {"rows_without_targets", main.rows_without_targets},
+          {"rows_skipped", main.rows_skipped},
+          {"rows_trained", train.size()},
+          {"rows_held_out", valid.size()},
+          {"tokens", counts.tokens},
+          {"targets", counts.targets},
+          {"fingerprint", fingerprint(train)},
+          {"valid_fingerprint", fingerprint(valid)}};
 }
 
 std::string fingerprint(const Rows& rows) {

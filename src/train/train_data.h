@@ -18,6 +18,8 @@ struct TrainData {
   TrainData(const TrainData&) = delete;
   TrainData& operator=(const TrainData&) = delete;
 
+  Json record(const TrainOptions& options) const;  // "data" in run.json
+
   Dataset main;
   Dataset separate;                // from --valid FILE, or a folder's validation files
   std::optional<Path> valid_file;  // the former

@@ -8,6 +8,7 @@
 #include "backend/devices/devices.h"
 #include "base/json_fwd.h"
 #include "data/read_options.h"
+#include "text/text_options.h"
 #include "train/image_options.h"
 #include "train/trainer.h"
 
@@ -32,7 +33,9 @@ struct TrainOptions {
   std::optional<int64_t> epochs;  // unless `steps` is given
   std::optional<int64_t> batch_size;
   std::optional<int64_t> max_length;
+  bool allow_cut_rows = false;  // go on although `max_length` loses over a tenth of the targets
   ReadOptions read;
+  TextOptions text;
   std::string valid;  // a file or a fraction
   bool shuffle = true;
   uint64_t seed = 0;

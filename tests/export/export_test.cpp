@@ -8,6 +8,7 @@
 #include "models/adapter.h"
 #include "models/model_source.h"
 #include "train/run_folder.h"
+#include "train/tune.h"
 
 namespace temper {
 namespace {

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "models/model_source.h"
+#include "text/codec.h"
+
+// Using a tune as it was trained: what its folder says about its text and its base.
+namespace temper {
+
+// The base model's codec. If the model's adapter was trained with another chat template, a warning says so.
+TextCodec open_codec(const ModelSource& source, const TextOptions& given = {});
+
+// What --quantize means for a model: `flag` is its value, or empty for the default, which is what the run of
+// `source` was trained with. Weights that are stored quantised stay as they are, with a line that says so.
+std::optional<DType> resolve_quantization(const std::string& flag, const ModelSource& source,
+                                          const Blueprint& model);
+
+// The same for weights that are stored as floats, and the adapter in `run`, if there is one.
+std::optional<DType> quantization_of(const std::string& flag, const std::optional<Path>& run);
+
+}  // namespace temper

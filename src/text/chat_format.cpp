@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "text/conversation.h"
+#include "text/thinking.h"
 #include "text/tokenizer/quote.h"
 #include "text/tokenizer/utf8.h"
 
@@ -68,11 +69,18 @@ size_t shared_length(std::string_view a, std::string_view b) {
       index + 1, quote(part.substr(at)), quote(whole.substr(at)));
 }
 
+Json variables_of(const TemplateSource& source, const TextConfig& config, const TextOptions& options) {
+  Json variables(config.named_tokens);
+  if (options.thinking) variables.update(thinking_variables(source.text, *options.thinking));
+  return variables;
+}
+
 }  // namespace
 
-ChatFormat::ChatFormat(const TemplateSource& source, const TextConfig& config, const Tokenizer& tokenizer)
+ChatFormat::ChatFormat(const TemplateSource& source, const TextConfig& config, const Tokenizer& tokenizer,
+                       const TextOptions& options)
     : template_(source.text, source.name),
-      named_tokens_(config.named_tokens),
+      variables_(variables_of(source, config, options)),
       stops_(config.stops),
       tokenizer_(&tokenizer),
       closing_token_(find_closing_token()),
@@ -81,7 +89,7 @@ ChatFormat::ChatFormat(const TemplateSource& source, const TextConfig& config, c
 }
 
 ChatFormat::Rendering ChatFormat::render(Json messages, const Json& tools, Ending ending) const {
-  Json variables(named_tokens_);
+  Json variables = variables_;
   variables["add_generation_prompt"] = ending == Ending::kPrompt;
   variables["documents"] = nullptr;
   Json data = {{"tools", tools}, {"messages", nullptr}};
@@ -148,11 +156,9 @@ ToolSupport ChatFormat::find_tool_support(std::string_view source) const {
 Conversation ChatFormat::as_template_takes(const Conversation& conversation) const {
   if (!needs_spelling(conversation, tool_support_)) return conversation;
   if (!told_of_spelling_->exchange(true)) {
-    warn(
-        "the chat template has no place for tools or their calls, so they are written into the messages, in "
-        "<tools> and <tool_call> tags. `temper preview` shows how; other programs must send the tune the "
-        "same "
-        "text");
+    inform(
+        "The chat template has no place for tools or their calls, so they are written into the messages, in "
+        "<tools> and <tool_call> tags");
   }
   return spell_tools(conversation, tool_support_);
 }
@@ -276,14 +282,17 @@ std::optional<ChatFormat::Turn> ChatFormat::place_in(const Rendering& whole, con
   return Turn{{answer.turn.range.begin, answer.text_end}, std::nullopt};
 }
 
-std::string ChatFormat::render_prompt(const Conversation& conversation) const {
-  return render(conversation.messages, conversation.tools, Ending::kPrompt).text;
+ChatFormat::Rendering ChatFormat::checked_prompt(const Conversation& given) const {
+  const Conversation conversation = as_template_takes(given);
+  Rendering prompt = render(conversation.messages, conversation.tools, Ending::kPrompt);
+  check_nothing_dropped(conversation, prompt, Ending::kPrompt);
+  return prompt;
 }
 
+std::string ChatFormat::render_prompt(const Conversation& given) const { return checked_prompt(given).text; }
+
 std::vector<int32_t> ChatFormat::encode_prompt(const Conversation& given) const {
-  const Conversation conversation = as_template_takes(given);
-  const Rendering prompt = render(conversation.messages, conversation.tools, Ending::kPrompt);
-  check_nothing_dropped(conversation, prompt, Ending::kPrompt);
+  const Rendering prompt = checked_prompt(given);
   return ids_of(tokenizer_->encode(prompt.text, {.plain = prompt.plain}));
 }
 

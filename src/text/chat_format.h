@@ -2,14 +2,13 @@
 
 #include <atomic>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "base/json_fwd.h"
+#include "base/json.h"
 #include "text/example.h"
 #include "text/jinja/template.h"
 #include "text/spelled_tools.h"
@@ -26,12 +25,15 @@ namespace temper {
 class ChatFormat {
  public:
   // The tokenizer must outlive the format.
-  ChatFormat(const TemplateSource& source, const TextConfig& config, const Tokenizer& tokenizer);
+  ChatFormat(const TemplateSource& source, const TextConfig& config, const Tokenizer& tokenizer,
+             const TextOptions& options = {});
 
   // The token that the template puts after an assistant's text.
   std::optional<int32_t> closing_token() const { return closing_token_; }
 
-  std::string render_prompt(const Conversation& conversation) const;
+  const ToolSupport& tool_support() const { return tool_support_; }
+
+  std::string render_prompt(const Conversation& given) const;
   std::vector<int32_t> encode_prompt(const Conversation& given) const;
   std::vector<Example> encode_examples(const Conversation& given) const;
 
@@ -54,6 +56,7 @@ class ChatFormat {
   enum class Ending { kFinished, kPrompt };
 
   Rendering render(Json messages, const Json& tools, Ending ending) const;
+  Rendering checked_prompt(const Conversation& given) const;
   std::optional<int32_t> find_closing_token() const;
   ToolSupport find_tool_support(std::string_view source) const;
   // With its tools written as text, if the template has no place for them.
@@ -67,7 +70,7 @@ class ChatFormat {
   Example tokenize(const Rendering& rendering, const std::vector<Turn>& turns) const;
 
   jinja::Template template_;
-  std::map<std::string, std::string> named_tokens_;
+  Json variables_;  // those that are the same for every conversation
   std::set<int32_t> stops_;
   const Tokenizer* tokenizer_;
   std::optional<int32_t> closing_token_;

@@ -16,11 +16,36 @@ void ensure_prefix(std::vector<int32_t>& ids, const std::vector<int32_t>& prefix
     ids.insert(ids.begin(), prefix.begin(), prefix.end());
 }
 
-ModelText read_model_text(const Path& model) {
+ModelText read_own_text(const Path& model) {
   if (is_gguf_file(model)) return text_from_gguf(read_gguf_metadata(model), model.string());
   Tokenizer tokenizer = read_tokenizer(model);
   TextConfig config = read_text_config(model, tokenizer);
   return {std::move(tokenizer), std::move(config)};
+}
+
+ModelText read_model_text(const Path& model, const TextOptions& options) {
+  ModelText text = read_own_text(model);
+  text.config.tokenizer_source = model;
+  if (!options.adapter.empty() && has_tokenizer(options.adapter)) {
+    const TextConfig base = std::move(text.config);
+    text = read_own_text(options.adapter);
+    text.config.tokenizer_source = options.adapter;
+    text.config.stops.insert(base.stops.begin(), base.stops.end());
+    if (!text.config.bos) text.config.bos = base.bos;
+    if (!text.config.eos) text.config.eos = base.eos;
+    if (!text.config.chat_template) {
+      text.config.chat_template = base.chat_template;
+      text.config.tool_template = base.tool_template;
+      text.config.named_tokens.insert(base.named_tokens.begin(), base.named_tokens.end());
+    }
+  } else if (!options.adapter.empty()) {
+    read_chat_templates(options.adapter, text.config);
+  }
+  if (options.chat_template) {
+    text.config.chat_template = options.chat_template;
+    text.config.tool_template.reset();
+  }
+  return text;
 }
 
 }  // namespace
@@ -51,7 +76,7 @@ struct TextCodec::Parts {
                   is_gguf_file(folder) ? kGgufTemplateKey : "chat_template.jinja or tokenizer_config.json")};
     }
     try {
-      ChatFormat format(*source, config, tokenizer);
+      ChatFormat format(*source, config, tokenizer, options);
       if (format.closing_token()) config.stops.insert(*format.closing_token());
       return {.format = std::move(format)};
     } catch (const Error& error) {
@@ -59,10 +84,19 @@ struct TextCodec::Parts {
     }
   }
 
-  const ChatFormat& format_for(const Conversation& conversation) const {
-    const Chat& chosen = config.tool_template && !conversation.tools.is_null() ? tool_chat : chat;
+  const ChatFormat& format(bool with_tools) const {
+    const Chat& chosen = config.tool_template && with_tools ? tool_chat : chat;
     if (!chosen.format) throw Error(chosen.error);
     return *chosen.format;
+  }
+  const ChatFormat& format_for(const Conversation& conversation) const {
+    return format(!conversation.tools.is_null());
+  }
+
+  Conversation read(const Json& messages, const Json& tools) const {
+    Conversation conversation = parse_conversation(messages, tools);
+    if (options.system) add_default_system(conversation, *options.system);
+    return conversation;
   }
 
   Path folder;  // or GGUF file
@@ -73,7 +107,7 @@ struct TextCodec::Parts {
 };
 
 TextCodec::TextCodec(const Path& model, const TextOptions& options)
-    : parts_(std::make_unique<const Parts>(model, read_model_text(model), options)) {}
+    : parts_(std::make_unique<const Parts>(model, read_model_text(model, options), options)) {}
 TextCodec::~TextCodec() = default;
 TextCodec::TextCodec(TextCodec&&) noexcept = default;
 TextCodec& TextCodec::operator=(TextCodec&&) noexcept = default;
@@ -96,12 +130,16 @@ std::vector<int32_t> TextCodec::encode_chat_prompt(const Json& messages) const {
 }
 
 std::string TextCodec::render_chat_prompt(const Json& messages) const {
-  const Conversation conversation = parse_conversation(messages, nullptr);
+  return render_chat_prompt(messages, nullptr);
+}
+
+std::string TextCodec::render_chat_prompt(const Json& messages, const Json& tools) const {
+  const Conversation conversation = parts_->read(messages, tools);
   return parts_->format_for(conversation).render_prompt(conversation);
 }
 
 std::vector<int32_t> TextCodec::encode_chat_prompt(const Json& messages, const Json& tools) const {
-  const Conversation conversation = parse_conversation(messages, tools);
+  const Conversation conversation = parts_->read(messages, tools);
   return parts_->format_for(conversation).encode_prompt(conversation);
 }
 
@@ -129,7 +167,7 @@ Example TextCodec::encode_completion(std::string_view prompt, std::string_view c
 }
 
 std::vector<Example> TextCodec::encode_conversation(const Json& messages, const Json& tools) const {
-  const Conversation conversation = parse_conversation(messages, tools);
+  const Conversation conversation = parts_->read(messages, tools);
   return parts_->format_for(conversation).encode_examples(conversation);
 }
 
@@ -145,6 +183,7 @@ std::string TextCodec::decode(std::span<const int32_t> ids) const { return token
 bool TextCodec::is_stop(int32_t id) const { return parts_->config.stops.contains(id); }
 int64_t TextCodec::vocabulary_size() const { return tokenizer().size(); }
 bool TextCodec::has_chat_template() const { return parts_->config.chat_template.has_value(); }
+const ToolSupport& TextCodec::tool_support() const { return parts_->format(true).tool_support(); }
 const Tokenizer& TextCodec::tokenizer() const { return parts_->tokenizer; }
 
 const std::string& TextCodec::chat_template_source() const {

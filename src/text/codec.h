@@ -16,6 +16,7 @@ namespace temper {
 
 class Tokenizer;
 struct TextConfig;
+struct ToolSupport;
 
 // The one path between text and token ids, for training, evaluation and generation alike.
 // Text must be UTF-8. A codec may be used from several threads at once.
@@ -38,6 +39,7 @@ class TextCodec {
   std::vector<int32_t> encode_chat_prompt(const Json& messages,
                                           const Json& tools) const;  // `tools` may be null
   std::string render_chat_prompt(const Json& messages) const;        // that text
+  std::string render_chat_prompt(const Json& messages, const Json& tools) const;
 
   // One BOS if the tokenizer adds one, the text and one EOS. Every token after the first is a target.
   Example encode_document(std::string_view text) const;
@@ -57,6 +59,8 @@ class TextCodec {
   int64_t vocabulary_size() const;  // the highest id + 1
   bool has_chat_template() const;
   const std::string& chat_template_source() const;  // empty if there is none
+  // Of the template that conversations with tools get. Throws if there is none, or it cannot be used.
+  const ToolSupport& tool_support() const;
   const Tokenizer& tokenizer() const;
   const TextConfig& config() const;  // its stops include the templates' closing tokens
   const TextOptions& options() const;

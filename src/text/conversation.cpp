@@ -98,6 +98,13 @@ bool spells_role(std::string_view text) {
   });
 }
 
+void add_default_system(Conversation& conversation, const std::string& text) {
+  const Json& role = conversation.messages.front()["role"];
+  if (role == "system" || role == "developer") return;
+  conversation.messages.insert(conversation.messages.begin(), Json{{"role", "system"}, {"content", text}});
+  conversation.trained.insert(conversation.trained.begin(), false);
+}
+
 Conversation parse_conversation(const Json& messages, const Json& tools) {
   if (!messages.is_array()) fail("\"messages\": expected a list, found {}", messages.type_name());
   if (messages.empty() || messages.size() > kMaxMessages)

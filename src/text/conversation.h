@@ -20,6 +20,9 @@ struct Conversation {
 // Takes messages as OpenAI's API and Transformers write them. An Error names the message, counting from 1.
 Conversation parse_conversation(const Json& messages, const Json& tools);
 
+// Puts a system message in front, unless the first message is the system's or the developer's.
+void add_default_system(Conversation& conversation, const std::string& text);
+
 // Whether `text` is a role's name in any letter case.
 bool spells_role(std::string_view text);
 

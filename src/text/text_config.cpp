@@ -176,6 +176,11 @@ TemplateSource read_template_file(const Path& file) {
   return {std::move(text), file.string()};
 }
 
+bool has_tokenizer(const Path& folder) {
+  return is_present(folder / "tokenizer.json") || has_clip_layout(folder) ||
+         is_present(folder / "tokenizer.model");
+}
+
 Tokenizer read_tokenizer(const Path& folder) {
   if (is_present(folder / "tokenizer.json")) return read_tokenizer_json(folder / "tokenizer.json");
   if (has_clip_layout(folder)) return read_clip_tokenizer(folder);
@@ -225,9 +230,17 @@ TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer) {
   return config;
 }
 
+void read_chat_templates(const Path& folder, TextConfig& config) {
+  TextConfig own;
+  read_templates(folder, ConfigFile(folder / "tokenizer_config.json"), own);
+  if (!own.chat_template) return;
+  config.chat_template = own.chat_template;
+  config.tool_template = own.tool_template;
+}
+
 std::optional<TemplateSource> read_chat_template(const Path& folder) {
   TextConfig config;
-  read_templates(folder, ConfigFile(folder / "tokenizer_config.json"), config);
+  read_chat_templates(folder, config);
   return config.chat_template;
 }
 

@@ -19,6 +19,7 @@ struct TextConfig {
   std::set<int32_t> stops;
   std::optional<TemplateSource> chat_template;
   std::optional<TemplateSource> tool_template;  // used instead for conversations with tools
+  Path tokenizer_source;                        // the folder or GGUF file: the model's, or its adapter's
 };
 
 struct ModelText {
@@ -30,10 +31,16 @@ struct ModelText {
 // Meta's layout that may lie one folder up.
 Tokenizer read_tokenizer(const Path& folder);
 
+// Whether read_tokenizer would find one in the folder itself.
+bool has_tokenizer(const Path& folder);
+
 // As in Transformers, tokens that these files name are added to `tokenizer` or become special there.
 TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer);
 
 TemplateSource read_template_file(const Path& file);
+
+// Replaces the templates of `config` with the folder's, if it has any. The folder needs no tokenizer.
+void read_chat_templates(const Path& folder, TextConfig& config);
 
 // That configuration's chat_template alone. The folder needs no tokenizer.
 std::optional<TemplateSource> read_chat_template(const Path& folder);

@@ -76,4 +76,13 @@ Rendered Template::render(const Json& variables, const Json& data) const {
   return {std::string(text.text), data_ranges_of(text)};
 }
 
+bool Template::reads(std::string_view variable) const {
+  for (const Frame& frame : program_->frames) {
+    for (const Frame::Slot& slot : frame.slots) {
+      if (slot.name == variable && slot.start == Frame::Start::kInput) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace temper::jinja

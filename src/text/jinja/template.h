@@ -34,6 +34,9 @@ class Template {
   // keys of its nested objects included, are users' text and are followed into `data_ranges`.
   Rendered render(const Json& variables, const Json& data) const;
 
+  // Whether a top-level variable of this name can reach the template.
+  bool reads(std::string_view variable) const;
+
  private:
   std::shared_ptr<const Program> program_;
 };

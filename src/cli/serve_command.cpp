@@ -1,5 +1,6 @@
 #include "cli/serve_command.h"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -23,6 +24,7 @@ constexpr const char* kLocalAddress = "127.0.0.1";
 constexpr const char* kDefaultWorkspace = "runs";
 constexpr const char* kBaseName = "base";   // where MODEL's own name is its tune's
 constexpr int64_t kSpareConnections = 256;  // beyond one for each place in the queue
+constexpr rlim_t kOpenFiles = 10240;        // the most that macOS always grants
 
 template <class... Args>
 [[noreturn]] void misused(fmt::format_string<Args...> format, Args&&... args) {
@@ -43,6 +45,14 @@ server::HttpOptions listening_options(const ServeOptions& options, const server:
     misused("--allow-host needs --api-key or TEMPER_API_KEY");
   http.max_connections = options.streams + queue.waiting + kSpareConnections;
   return http;
+}
+
+// Each connection is an open file, and a Mac's shell starts with a limit of 256.
+void raise_open_file_limit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = std::clamp(kOpenFiles, limit.rlim_cur, limit.rlim_max);
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 struct NamedAdapter {
@@ -128,14 +138,20 @@ web::SiteOptions site_options(const ServeOptions& options) {
   return site;
 }
 
-std::string describe_page(const server::HttpServer& http, const web::SiteOptions& site) {
-  return fmt::format("The web page is at {}, {}", http.url(),
+std::string page_url(const server::HttpServer& http, const server::Router& router) {
+  return http.url() + (router.token().empty() ? "/" : "/?token=" + router.token());
+}
+
+std::string describe_page(const server::HttpServer& http, const server::Router& router,
+                          const web::SiteOptions& site) {
+  return fmt::format("The web page is at {} {}", page_url(http, router),
                      site.workspace ? "with the workspace " + site.workspace->string()
                                     : "and can train only if --workspace is given");
 }
 
-Json address_of(const server::HttpServer& http, const web::SiteOptions& site) {
+Json address_of(const server::HttpServer& http, const server::Router& router, const web::SiteOptions& site) {
   return {{"url", http.url()},
+          {"page_url", page_url(http, router)},
           {"port", http.port()},
           {"workspace", site.workspace ? Json(site.workspace->string()) : Json()},
           {"models", Json::array()}};
@@ -156,7 +172,7 @@ int serve_page_alone(const ServeOptions& options, server::HttpServer& http, cons
   server::add_api_routes_without_model(router);
   web::Site site(router, wanted);
   const InterruptWatch watch;
-  print((json ? to_text(address_of(http, wanted)) : describe_page(http, wanted)) + "\n");
+  print((json ? to_text(address_of(http, router, wanted)) : describe_page(http, router, wanted)) + "\n");
   http.serve_during(router.handlers(), [&] {
     site.run_during([] {
       while (!interrupted()) std::this_thread::sleep_for(std::chrono::milliseconds(100));
@@ -165,15 +181,18 @@ int serve_page_alone(const ServeOptions& options, server::HttpServer& http, cons
   return kInterruptedStatus;
 }
 
-void announce(const server::HttpServer& http, const std::vector<server::ServedModel>& models,
-              const EngineLimits& limits, const web::SiteOptions& site, bool json) {
+void announce(const server::HttpServer& http, const server::Router& router,
+              const std::vector<server::ServedModel>& models, const EngineLimits& limits,
+              const web::SiteOptions& site, bool json) {
   Json names = Json::array();
   for (const server::ServedModel& model : models) names.push_back(model.name);
   inform("Up to {} answers at a time, each with a context of {} tokens, share a KV cache of {}",
          limits.streams, limits.context, limits.cache_tokens);
-  inform("{}", describe_page(http, site));
-  if (!json) return print(fmt::format("Serving {} at {}/v1\n", to_text(names), http.url()));
-  Json address = address_of(http, site);
+  if (!json) {  // a script's log, which others may read, gets no token
+    inform("{}", describe_page(http, router, site));
+    return print(fmt::format("Serving {} at {}/v1\n", to_text(names), http.url()));
+  }
+  Json address = address_of(http, router, site);
   address.update({{"models", names},
                   {"context", limits.context},
                   {"kv_tokens", limits.cache_tokens},
@@ -189,6 +208,7 @@ int run_serve(const ServeOptions& options, bool json) {
   // held.
   mallopt(M_ARENA_MAX, 1);
 #endif
+  raise_open_file_limit();
   server::QueueLimits queue;
   queue.waiting = options.max_queue.value_or(queue.waiting);
   const AdapterChoice adapters = parse_adapters(options.adapters);
@@ -222,7 +242,7 @@ int run_serve(const ServeOptions& options, bool json) {
   wanted.has_chat_template = codec.has_chat_template();
   web::Site site(router, wanted);
   const InterruptWatch watch;
-  announce(http, models, generator.engine->limits(), wanted, json);
+  announce(http, router, models, generator.engine->limits(), wanted, json);
   http.serve_during(router.handlers(), [&] { site.run_during([&] { loop.run(interrupted); }); });
   return kInterruptedStatus;
 }

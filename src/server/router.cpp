@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <boost/algorithm/string/case_conv.hpp>
+#include <random>
 
 #include "base/json.h"
 #include "text/tokenizer/quote.h"
@@ -29,6 +30,13 @@ bool is_secret(std::string_view given, std::string_view secret) {
   for (size_t i = 0; i < given.size(); ++i)
     difference = difference | static_cast<uint8_t>(given[i] ^ secret[i % secret.size()]);
   return difference == 0;
+}
+
+std::optional<std::string> bearer_of(const Exchange& exchange) {
+  constexpr std::string_view kScheme = "bearer ";
+  const std::string field = exchange.header("Authorization").value_or("");
+  if (to_lower_copy(field.substr(0, kScheme.size())) != kScheme) return std::nullopt;
+  return field.substr(kScheme.size());
 }
 
 // Any port will do, since a tunnel may change it.
@@ -75,23 +83,40 @@ HttpResponse error_response(const HttpError& error) {
   return response;
 }
 
+std::string path_of(const Exchange& exchange) {
+  const std::string target = exchange.target();
+  return target.substr(0, target.find('?'));
+}
+
 bool matches(std::string_view pattern, std::string_view path) {
   return pattern.ends_with('*') ? path.starts_with(pattern.substr(0, pattern.size() - 1)) : path == pattern;
 }
 
 }  // namespace
 
+Router::Router(std::string api_key, std::vector<std::string> host_names)
+    : api_key_(std::move(api_key)),
+      token_(api_key_.empty() ? random_token() : ""),
+      host_names_(std::move(host_names)) {}
+
 HttpHandlers Router::handlers() const {
   return {[this](Exchange& exchange) { dispatch(exchange); }, error_response};
 }
 
 void Router::check_key(const Exchange& exchange) const {
-  constexpr std::string_view kScheme = "bearer ";
-  const std::string field = exchange.header("Authorization").value_or("");
-  if (to_lower_copy(field.substr(0, kScheme.size())) != kScheme)
+  const std::optional<std::string> given = bearer_of(exchange);
+  if (!given)
     throw HttpError(401, "this server needs an API key: send 'Authorization: Bearer KEY'", "invalid_api_key");
-  if (!is_secret(std::string_view(field).substr(kScheme.size()), api_key_))
-    throw HttpError(401, "the API key is not right", "invalid_api_key");
+  if (!is_secret(*given, api_key_)) throw HttpError(401, "the API key is not right", "invalid_api_key");
+}
+
+void Router::check_token(const Exchange& exchange) const {
+  if (is_secret(bearer_of(exchange).value_or(""), token_)) return;
+  throw HttpError(
+      401,
+      "the page needs the token in the address that `temper serve` printed: open that address, or "
+      "send 'Authorization: Bearer TOKEN'",
+      "invalid_token");
 }
 
 void Router::check_own_page(const Exchange& exchange) const {
@@ -120,14 +145,13 @@ void Router::check_own_page(const Exchange& exchange) const {
   }
   // Another site's <img> or <script> sends no origin. Its links may lead to the page itself.
   const std::string site = exchange.header("Sec-Fetch-Site").value_or("none");
-  if (site != "none" && site != "same-origin" && exchange.target() != "/")
+  if (site != "none" && site != "same-origin" && path_of(exchange) != "/")
     throw HttpError(403, "requests from other sites are refused", "foreign_origin");
 }
 
 void Router::dispatch(Exchange& exchange) const {
   const std::string method = exchange.method() == "HEAD" ? "GET" : exchange.method();
-  const std::string target = exchange.target();
-  const std::string path = target.substr(0, target.find('?'));
+  const std::string path = path_of(exchange);
   const auto route = std::find_if(routes_.begin(), routes_.end(), [&](const Route& each) {
     return each.method == method && matches(each.path, path);
   });
@@ -138,6 +162,7 @@ void Router::dispatch(Exchange& exchange) const {
   }
   if (route != routes_.end()) {
     if (route->of_page) check_own_page(exchange);
+    if (route->needs_token && api_key_.empty()) check_token(exchange);
     const size_t fixed = route->path.size() - (route->path.ends_with('*') ? 1 : 0);
     return route->handle(exchange, percent_decoded(path.substr(fixed)));
   }
@@ -153,6 +178,11 @@ void Router::dispatch(Exchange& exchange) const {
       {405, fmt::format("{} takes {}, not {}", quote(path), allowed, quote(method)), "method_not_allowed"});
   response.headers.emplace_back("Allow", allowed);
   exchange.respond(response);
+}
+
+std::string random_token() {
+  std::random_device source;
+  return fmt::format("{:08x}{:08x}{:08x}{:08x}", source(), source(), source(), source());
 }
 
 std::string query_value(const Exchange& exchange, std::string_view name) {

@@ -14,7 +14,8 @@ struct Route {
   std::string path;    // a final '*' stands for any text, which the handler gets, percent-decoded
   std::function<void(Exchange& exchange, const std::string& rest)> handle;
   bool needs_key = true;
-  bool of_page = false;  // then a key does not excuse a foreign host or origin
+  bool of_page = false;      // then a key does not excuse a foreign host or origin
+  bool needs_token = false;  // where the server has no key
 };
 
 // Decides who may ask, and finds the route that answers.
@@ -22,8 +23,11 @@ class Router {
  public:
   // With an empty key, only requests that name this machine and come from no other site's page are served.
   // With a key that holds only for the page's routes, and any IP address or one of `host_names` will do too.
-  explicit Router(std::string api_key, std::vector<std::string> host_names = {})
-      : api_key_(std::move(api_key)), host_names_(std::move(host_names)) {}
+  explicit Router(std::string api_key, std::vector<std::string> host_names = {});
+
+  // What keeps this machine's other users out where there is no key, and otherwise empty. It is sent as a key
+  // is, and never as a cookie, which browsers would also give to any other port of the host.
+  const std::string& token() const { return token_; }
 
   void add(Route route) { routes_.push_back(std::move(route)); }
   // The router must outlive their use.
@@ -32,12 +36,16 @@ class Router {
  private:
   void dispatch(Exchange& exchange) const;
   void check_key(const Exchange& exchange) const;
+  void check_token(const Exchange& exchange) const;
   void check_own_page(const Exchange& exchange) const;
 
-  std::string api_key_;
+  std::string api_key_, token_;
   std::vector<std::string> host_names_;
   std::vector<Route> routes_;
 };
+
+// 128 random bits.
+std::string random_token();
 
 // The percent-decoded value of `name` in the target's query, or empty.
 std::string query_value(const Exchange& exchange, std::string_view name);

@@ -7,8 +7,8 @@
 #include "base/error.h"
 #include "models/adapter.h"
 #include "server/api_request.h"
+#include "server/router.h"
 #include "text/tokenizer/quote.h"
-#include "web/transfers.h"
 
 namespace temper::web {
 namespace {
@@ -128,7 +128,7 @@ std::shared_ptr<ChatHost::Session> ChatHost::session_for(const std::string& run,
   if (session_ && session_->identity == identity && !session_->child.has_ended()) return session_;
   Command command =
       command_({"serve", workspace_.model(run), "--port=0", "--streams=2", "--for-page"}, device);
-  command.api_key = random_token();
+  command.api_key = server::random_token();
   if (session_) session_->end();
   session_ = std::make_shared<Session>(command, identity, device);
   return session_;

@@ -24,6 +24,14 @@ constexpr std::array kPageFiles{
 #include "embedded/web/page/style.css.inc"
     },
     PageFile{
+        "/page/access.js",
+#include "embedded/web/page/access.js.inc"
+    },
+    PageFile{
+        "/page/adapters.js",
+#include "embedded/web/page/adapters.js.inc"
+    },
+    PageFile{
         "/page/api.js",
 #include "embedded/web/page/api.js.inc"
     },
@@ -100,7 +108,7 @@ void add_page_files(server::Router& router) {
                         .body = std::string(text.substr(text.find('\n') + 1)),
                         .headers = {{"Content-Security-Policy", kContentPolicy},
                                     {"Cache-Control", "no-cache"},
-                                    {"Referrer-Policy", "same-origin"}}});
+                                    {"Referrer-Policy", "strict-origin"}}});  // the address holds the token
     };
     router.add({.method = "GET", .path = file.path, .handle = send, .needs_key = false, .of_page = true});
   }

@@ -39,6 +39,12 @@ std::vector<std::string> own_models_of(const SiteOptions& options) {
   return Path(options.model).is_absolute() ? std::vector{options.model} : std::vector<std::string>();
 }
 
+enum class Access {
+  kPrivate,  // the key, or without one the token
+  kAsApi,    // the key, if there is one
+  kOpen,
+};
+
 class CommandSlot {
  public:
   explicit CommandSlot(std::atomic<int>& taken) : taken_(taken) {
@@ -70,9 +76,10 @@ class Site::Routes {
       return Json{{"version", version()},
                   {"workspace", options_.workspace ? Json(workspace_.root().string()) : Json()},
                   {"served_base", options_.base_name},
-                  {"served_has_template", options_.has_chat_template}};
+                  {"served_has_template", options_.has_chat_template},
+                  {"served_systems", options_.system_messages}};
     });
-    add("GET", "/api/devices", [this](Exchange& exchange) { return read_devices(exchange); });
+    add("GET", "/api/devices", [this](Exchange& exchange) { return read_devices(exchange); }, Access::kAsApi);
     if (!options.workspace) return;
     add_preparing();
     add_runs();
@@ -103,7 +110,8 @@ class Site::Routes {
  private:
   // An Error is the request's fault.
   void add_raw(const char* method, const std::string& path,
-               const std::function<void(Exchange&, const std::string&)>& handle, bool needs_key = true) {
+               const std::function<void(Exchange&, const std::string&)>& handle,
+               Access access = Access::kPrivate) {
     const auto guarded = [handle](Exchange& exchange, const std::string& rest) {
       try {
         handle(exchange, rest);
@@ -111,15 +119,22 @@ class Site::Routes {
         throw HttpError(400, error.what());
       }
     };
-    router_.add({.method = method, .path = path, .handle = guarded, .needs_key = needs_key, .of_page = true});
+    router_.add({.method = method,
+                 .path = path,
+                 .handle = guarded,
+                 .needs_key = access != Access::kOpen,
+                 .of_page = true,
+                 .needs_token = access == Access::kPrivate});
   }
 
-  void add(const char* method, const std::string& path, const std::function<Json(Exchange&)>& answer) {
-    add_raw(method, path, [answer](Exchange& exchange, const std::string&) {
+  void add(const char* method, const std::string& path, const std::function<Json(Exchange&)>& answer,
+           Access access = Access::kPrivate) {
+    const auto respond = [answer](Exchange& exchange, const std::string&) {
       server::HttpResponse response = server::json_response(answer(exchange));
       response.headers.emplace_back("Cache-Control", "no-store");
       exchange.respond(response);
-    });
+    };
+    add_raw(method, path, respond, access);
   }
 
   void add_action(const char* method, const std::string& path, const std::function<void(Exchange&)>& act) {
@@ -190,7 +205,7 @@ class Site::Routes {
       const Tickets::Ticket ticket = tickets_.find(token);
       send_download(workspace_.path_of(ticket.name), ticket.title, exchange);
     };
-    add_raw("GET", "/download/*", download, false);
+    add_raw("GET", "/download/*", download, Access::kOpen);
   }
 
   std::string run_of(const Exchange& exchange) const {

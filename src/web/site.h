@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -18,7 +19,8 @@ struct SiteOptions {
   std::string model;              // the server's own base, as ModelSource::name, or empty
   std::string base_name;          // what OpenAI's API calls that base
   bool has_chat_template = false;
-  DeviceOptions device;  // for the commands that it runs
+  std::map<std::string, std::string> system_messages;  // of the server's own models, by their names
+  DeviceOptions device;                                // for the commands that it runs
 };
 
 class Site {

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <random>
 
 #include "base/error.h"
 #include "base/file_chunks.h"
@@ -12,6 +11,7 @@
 #include "data/row_reader.h"
 #include "hub/http.h"
 #include "hub/names.h"
+#include "server/router.h"
 #include "text/tokenizer/quote.h"
 #include "web/catalogue.h"
 
@@ -197,11 +197,6 @@ void send_download(const Path& path, const std::string& title, server::Exchange&
   exchange.write(std::string(2 * kTarBlock, '\0'));
 }
 
-std::string random_token() {
-  std::random_device source;
-  return fmt::format("{:08x}{:08x}{:08x}{:08x}", source(), source(), source(), source());
-}
-
 void Tickets::forget_old() {
   const auto oldest = std::chrono::steady_clock::now() - kTicketLife;
   std::erase_if(tickets_, [&](const auto& entry) { return entry.second.issued < oldest; });
@@ -212,7 +207,8 @@ std::string Tickets::issue(const std::string& name, const std::string& title) {
   forget_old();
   if (tickets_.size() >= kMostTickets)
     throw server::HttpError(429, "too many downloads were asked for in a minute");
-  return tickets_.emplace(random_token(), Ticket{name, title, std::chrono::steady_clock::now()}).first->first;
+  return tickets_.emplace(server::random_token(), Ticket{name, title, std::chrono::steady_clock::now()})
+      .first->first;
 }
 
 Tickets::Ticket Tickets::find(const std::string& token) {

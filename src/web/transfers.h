@@ -29,10 +29,7 @@ void send_picture(const Path& file, server::Exchange& exchange);
 // A file as it is, or the files at the top of a folder as a tar archive of a folder called `title`.
 void send_download(const Path& path, const std::string& title, server::Exchange& exchange);
 
-// 128 random bits.
-std::string random_token();
-
-// A browser cannot send a key when it follows a link, so a download's address holds a token instead.
+// A browser cannot send a key or a token when it follows a link, so a download has a secret address.
 class Tickets {
  public:
   struct Ticket {

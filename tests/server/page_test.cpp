@@ -4,60 +4,14 @@
 #include <sys/stat.h>
 
 #include "base/file_lock.h"
-#include "server/serving.h"
+#include "server/page.h"
 #include "web/locks.h"
 #include "web/runs.h"
 
 namespace temper::server {
 namespace {
 
-// The workspace is `runs`, and holds `tiny` and `rows.jsonl`. What lies beside it is outside.
-class Page : public Serving {
- protected:
-  Page() {
-    make_folders(inside(""));
-    fs::copy(folder.path() / "model", inside("tiny"));
-    fs::copy(folder.path() / "rows.jsonl", inside("rows.jsonl"));
-  }
-  void TearDown() override {
-    Serving::TearDown();
-    for (const auto& entry : fs::recursive_directory_iterator(inside(""))) {
-      if (entry.path().extension() == ".log") web::terminate_holders(entry.path());
-    }
-  }
-
-  void start_page(const std::string& arguments = "") {
-    start(arguments + " --threads 1", "HF_HUB_OFFLINE=1 HF_HOME=\"$PWD/hub\"");
-  }
-  Path inside(const std::string& name) const { return folder.path() / "runs" / name; }
-
-  Reply ask(const std::string& line, const std::string& body = "",
-            const std::string& headers = "Host: localhost\r\n") const {
-    return Client(announced["port"]).ask(request_text(line, body, headers));
-  }
-  Json accepted(const std::string& line, const Json& body = Json::object()) const {
-    const Reply reply = ask(line, to_text(body));
-    EXPECT_EQ(reply.status, 200) << line << reply.body;
-    return reply.json();
-  }
-  std::string refusal(const std::string& line, const Json& body = Json::object()) const {
-    const Reply reply = ask(line, to_text(body));
-    EXPECT_EQ(reply.status / 100, 4) << line << to_text(body) << reply.body;
-    return reply.status == 200 ? "" : reply.error()["message"].get<std::string>();
-  }
-
-  static Json recipe(const Json& options = Json::object(), const std::string& model = "tiny",
-                     const std::string& data = "rows.jsonl") {
-    return {{"model", model}, {"data", data}, {"options", options}};
-  }
-  Json run(const std::string& name) const { return accepted("GET /api/run?run=" + name); }
-  bool becomes(const std::string& name, const std::string& state) const {
-    return eventually([&] { return run(name)["state"] == state; });
-  }
-  std::string download(const std::string& query) const {
-    return ask("GET " + accepted("POST /api/run/download?" + query)["url"].get<std::string>()).body;
-  }
-};
+using ::testing::Not;
 
 TEST_F(Page, IsServedWithoutAModelAndWritesNothingUntilAsked) {
   ASSERT_NO_FATAL_FAILURE(start_page("--workspace fresh"));
@@ -78,6 +32,44 @@ TEST_F(Page, IsServedWithoutAModelAndWritesNothingUntilAsked) {
   expect_failure("serve --port 0 --workspace rows.jsonl", "must be a folder");
 }
 
+TEST_F(Page, ShowsNothingOfTheWorkspaceWithoutTheTokenOfThisStart) {
+  ASSERT_EQ(temper("train runs/tiny rows.jsonl -o runs/tune --steps 1").status, 0);
+  ASSERT_NO_FATAL_FAILURE(start_page());
+  const std::string stale = token();
+  stop(SIGTERM);
+  ASSERT_NO_FATAL_FAILURE(start_page("model"));
+  EXPECT_EQ(announced["url"], "http://127.0.0.1:" + to_text(announced["port"]));
+  EXPECT_EQ(announced["page_url"], announced["url"].get<std::string>() + "/?token=" + token());
+  EXPECT_EQ(token().size(), 32);
+
+  const std::string host = "Host: localhost\r\n";
+  for (const std::string line :
+       {"GET /api/about", "GET /api/choices", "POST /api/preview", "POST /api/plan", "GET /api/runs",
+        "GET /api/run", "PUT /api/run", "DELETE /api/run", "GET /api/run/metrics", "POST /api/run/stop",
+        "POST /api/run/resume", "POST /api/run/export", "POST /api/run/download", "GET /api/picture",
+        "PUT /api/upload", "POST /api/upload", "DELETE /api/upload", "POST /api/run/v1/completions",
+        "POST /api/run/v1/chat/completions"}) {
+    for (const std::string& headers : {host, host + "Authorization: Bearer " + stale + "\r\n"}) {
+      const Reply reply = ask(line + "?run=tune", "", headers);
+      ASSERT_EQ(reply.status, 401) << line;
+      EXPECT_EQ(reply.error()["code"], "invalid_token");
+    }
+  }
+  for (const char* open : {"/", "/page/main.js", "/health", "/v1/models", "/api/devices"}) {
+    const Reply reply = ask(std::string("GET ") + open, "", host);
+    EXPECT_EQ(reply.status, 200) << open;
+    EXPECT_THAT(reply.head + reply.body, Not(HasSubstr(token())));
+  }
+  EXPECT_EQ(ask("POST /v1/completions", R"({"prompt": "a"})", host).status, 200);
+
+  // The address may be followed from another page, such as a notebook's, and leaves no cookie.
+  const Reply page = ask("GET /?token=" + token(), "", host + "Sec-Fetch-Site: cross-site\r\n");
+  EXPECT_EQ(page.status, 200);
+  EXPECT_THAT(page.head, AllOf(Not(HasSubstr("Set-Cookie")), HasSubstr("Referrer-Policy: strict-origin")));
+  EXPECT_EQ(run("tune")["state"], "finished");
+  EXPECT_THAT(read("log"), Not(HasSubstr(token())));
+}
+
 TEST_F(Page, RefusesOtherSitesEvenWithTheKey) {
   ASSERT_NO_FATAL_FAILURE(start_page("--api-key k --allow-host Box.test"));
   const auto status = [&](const std::string& headers, const char* line = "GET /api/runs") {
@@ -95,6 +87,7 @@ TEST_F(Page, RefusesOtherSitesEvenWithTheKey) {
   EXPECT_EQ(status("Host: site.test", "GET /"), 403);
   EXPECT_EQ(status("Host: localhost\r\nSec-Fetch-Site: cross-site", "GET /"), 200);
   EXPECT_EQ(status("Host: site.test", "GET /v1/models"), 200);
+  EXPECT_EQ(announced["page_url"], announced["url"].get<std::string>() + "/");
   EXPECT_EQ(ask("GET /").status, 200);
   EXPECT_EQ(ask("GET /api/runs").status, 401);
   EXPECT_EQ(ask("GET /download/guess").status, 404);
@@ -170,7 +163,7 @@ TEST_F(Page, StoresAnUploadWholeOrNotAtAllAndReplacesNothing) {
   EXPECT_THAT(refusal("PUT /api/upload?name=page.html"), HasSubstr("wanted .jsonl"));
   EXPECT_EQ(accepted("GET /api/choices")["data"]["text"], Json({"rows.jsonl", "uploads/a b"}));
 
-  const std::string head = "PUT /api/upload?name=cut/a.txt HTTP/1.1\r\nHost: localhost\r\nContent-Length: ";
+  const std::string head = "PUT /api/upload?name=cut/a.txt HTTP/1.1\r\n" + own_headers() + "Content-Length: ";
   EXPECT_EQ(Client(announced["port"]).ask(head + "17179869185\r\n\r\n").status, 413);
   {
     const Client leaving(announced["port"]);
@@ -184,7 +177,7 @@ TEST_F(Page, RemovesAnUploadThatAKilledServerLeftOnceItIsOld) {
   ASSERT_NO_FATAL_FAILURE(start_page());
   const auto stored = [&] { return entries_of(inside("uploads")).size(); };
   const Client cut_off(announced["port"]);
-  cut_off.send("PUT /api/upload?name=a.txt HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\nhalf");
+  cut_off.send("PUT /api/upload?name=a.txt HTTP/1.1\r\n" + own_headers() + "Content-Length: 100\r\n\r\nhalf");
   ASSERT_TRUE(eventually([&] { return stored() == 1; }));
   stop(SIGKILL);
   ASSERT_NO_FATAL_FAILURE(start_page());

@@ -1,5 +1,7 @@
 // `temper serve` as a process.
 
+#include <list>
+
 #include "server/serving.h"
 
 namespace temper::server {
@@ -97,6 +99,13 @@ TEST_F(Serve, RefusesWrongUsage) {
   expect_misuse("--api-key 'a b'", "without spaces");
   expect_misuse("--adapter =adapter", "wanted NAME=DIR");
   expect_misuse("--adapter model=adapter", "two models would be named 'model'");
+}
+
+TEST_F(Serve, TakesMoreConnectionsThanTheShellsLimitOfOpenFiles) {
+  ASSERT_NO_FATAL_FAILURE(start("", "ulimit -Sn 32 &&"));
+  std::list<Client> clients;
+  for (int i = 0; i < 64; ++i) ASSERT_EQ(clients.emplace_back(announced["port"]).get("/health").status, 200);
+  EXPECT_EQ(clients.front().get("/health").status, 200);
 }
 
 TEST_F(Serve, TakesItsKeyFromTheEnvironmentAndNeverShowsIt) {

@@ -30,6 +30,12 @@ class Serving : public Cli {
     if (output_ != nullptr) stop(SIGKILL);
   }
 
+  // Empty if the server has a key.
+  std::string token() const {
+    const std::string address = announced["page_url"];
+    return address.substr(std::min(address.find('='), address.size() - 1) + 1);
+  }
+
   Json announced;
 
  private:

@@ -43,7 +43,7 @@ class Server:
             "serve", *args, "--port", str(self.port), "--json", stdout=subprocess.PIPE
         )
         address = json.loads(self.process.stdout.readline())
-        self.port, self.url = address["port"], address["url"]
+        self.port, self.url, self.page_url = address["port"], address["url"], address["page_url"]
 
     def kill(self):
         self.process.kill()
@@ -162,7 +162,7 @@ def test_from_a_csv_file_to_an_export(page, server, temper, tmp_path):
     with open(tmp_path / "my lamps.csv", "w", newline="") as file:
         csv.writer(file).writerows([("prompt", "completion"), (MARKUP, ANSWER), *rows])
     server.start()
-    page.goto(server.url)
+    page.goto(server.page_url)
     expect(page.get_by_role("heading", name="No runs yet")).to_be_visible()
     inspect(page, "empty")
 
@@ -208,6 +208,9 @@ def test_from_a_csv_file_to_an_export(page, server, temper, tmp_path):
     until(lambda: len(server.steps("endless")) > before)
     server.start()
     expect(page.locator("#offline")).to_be_hidden()
+    expect(page.get_by_role("dialog")).to_contain_text("makes a new one each time")
+    page.get_by_label("Address or token").fill(server.page_url)
+    page.keyboard.press("Enter")
     button(page, "Stop").click()
     expect_state(page, "Stopped")
     stopped = server.steps("endless")[-1]
@@ -266,7 +269,7 @@ def test_a_run_from_the_command_line_holds_up_the_queue(page, server):
     options = ["--steps", ENDLESS, "--rank", "2", "--no-shuffle", "--target-modules", "q_proj,v_proj"]
     typed = server.command("train", "runs/tiny", "runs/rows.jsonl", "-o", "runs/old/typed", *options)
     server.start()
-    page.goto(server.url)
+    page.goto(server.page_url)
     expect(page.get_by_role("row", name="old/typed")).to_contain_text(re.compile("Running.*of 100,000,000"))
 
     go(page, "New run")
@@ -277,7 +280,7 @@ def test_a_run_from_the_command_line_holds_up_the_queue(page, server):
     expect_state(page, "Queued")
     server.kill()
     server.start()
-    go(page, "Runs")
+    page.goto(server.page_url)
     expect(page.get_by_role("row", name="--overwrite")).to_contain_text("Next for cpu")
     inspect(page, "runs")
 
@@ -298,10 +301,27 @@ def test_a_run_from_the_command_line_holds_up_the_queue(page, server):
     inspect(page, "failed")
 
 
+def test_the_token_is_kept_for_this_port_alone(page, server):
+    ready = page.get_by_role("heading", name="No runs yet")
+    server.start()
+    page.goto(server.url)
+    expect(page.get_by_role("dialog")).to_contain_text("needs its full address")
+    inspect(page, "token")
+    tab, referrers = page.context.new_page(), set()
+    tab.on("request", lambda request: referrers.add(request.headers.get("referer", "")))
+    tab.goto(server.page_url)
+    expect(ready).to_be_visible()
+    expect(tab).to_have_url(server.url + "/")
+    assert page.context.cookies() == [] and not any("token" in each for each in referrers)
+    for address in [server.url, server.url + "/?token=old"]:
+        page.goto(address)
+        expect(ready).to_be_visible()
+
+
 def test_a_base_that_does_not_fit_is_quantised(page, server):
     shutil.copy(TINY / "rows.jsonl", server.workspace)
     server.start()
-    page.goto(server.url + "/#/new")
+    page.goto(server.page_url + "#/new")
     page.get_by_text("More options", exact=True).click()
     fill_in(page, Base_model="tiny", Steps="2", Memory_limit="1KiB")
     page.get_by_label("Dataset").select_option("rows.jsonl")
@@ -318,7 +338,7 @@ def test_the_form_is_kept_and_starts_at_the_first_click(page, server):
     (server.workspace / "odd.csv").write_text("q,a\nHello,there\n")
     server.start()
     page.set_viewport_size({"width": 1280, "height": 1700})
-    page.goto(server.url + "/#/new")
+    page.goto(server.page_url + "#/new")
     fill_in(page, Base_model="tiny")
     page.get_by_label("Dataset").select_option("odd.csv")
     expect(region(page, "Preview")).to_contain_text("--columns is “Columns” here, under More options")
@@ -358,7 +378,7 @@ def test_pictures_with_a_key(page, server, tmp_path):
     image_reference.draw_shapes(tmp_path / "shapes")
     (tmp_path / "shapes" / "notes.html").write_text(MARKUP)
     server.start("--api-key", "sesame")
-    page.goto(server.url + "/#/new")
+    page.goto(server.page_url + "#/new")
     for key, hint in [("wrong", "--api-key"), ("sesame", "not right")]:
         expect(page.get_by_role("dialog")).to_contain_text(hint)
         inspect(page, "key")
@@ -396,7 +416,7 @@ def test_pictures_with_a_key(page, server, tmp_path):
 
 def test_devices_and_a_served_model_by_keyboard(page, server, temper):
     server.start(TINY / "model", "--adapter", f"tune={TINY / 'adapter'}")
-    page.goto(server.url)
+    page.goto(server.page_url)
     expect(page.get_by_role("heading", name="No runs yet")).to_be_visible()
     for key in ["Tab"] * 5 + ["Enter"]:
         page.keyboard.press(key)

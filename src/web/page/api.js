@@ -1,49 +1,27 @@
-// Requests to the server, with its key if it has one.
+// Requests to the server.
 
-const KEY = "temper-key";
-let asking = null;
-
-export const authorization = () =>
-  sessionStorage[KEY] ? { Authorization: `Bearer ${sessionStorage[KEY]}` } : {};
-
-function askForKey() {
-  const [dialog, input, hint] = ["key-dialog", "key", "key-hint"].map((id) => document.getElementById(id));
-  asking ??= new Promise((resolve) => {
-    hint.textContent = sessionStorage[KEY]
-      ? "That key is not right."
-      : "It was given as --api-key or TEMPER_API_KEY. Only this tab keeps it.";
-    input.value = "";
-    const keep = () => {
-      if (input.validity.valid) sessionStorage[KEY] = input.value;
-      asking = null;
-      resolve();
-    };
-    dialog.addEventListener("close", keep, { once: true });
-    dialog.showModal();
-  });
-  return asking;
-}
+import { askForAccess, authorization } from "./access.js";
 
 export const address = (path, query = {}) =>
   Object.keys(query).length ? `${path}?${new URLSearchParams(query)}` : path;
 
 export function errorOf(status, text) {
-  let message = `the server answered with status ${status}`;
+  let [message, code] = [`the server answered with status ${status}`, null];
   try {
-    message = JSON.parse(text).error.message;
+    ({ message, code } = JSON.parse(text).error);
   } catch {
     // A proxy's page, say.
   }
-  return Object.assign(new Error(message), { status });
+  return Object.assign(new Error(message), { status, code });
 }
 
 export async function request(method, path, { query, body, signal } = {}) {
   const offline = document.getElementById("offline");
   for (;;) {
-    const key = sessionStorage[KEY];
+    const sent = authorization();
     let response;
     try {
-      const headers = { ...authorization(), ...(body && { "Content-Type": "application/json" }) };
+      const headers = { ...sent, ...(body && { "Content-Type": "application/json" }) };
       response = await fetch(address(path, query), {
         method,
         headers,
@@ -57,8 +35,9 @@ export async function request(method, path, { query, body, signal } = {}) {
     }
     offline.hidden = true;
     if (response.ok) return response;
-    if (response.status !== 401) throw errorOf(response.status, await response.text());
-    if (key === sessionStorage[KEY]) await askForKey();
+    const error = errorOf(response.status, await response.text());
+    if (error.status !== 401) throw error;
+    if (sent.Authorization === authorization().Authorization) await askForAccess(error.code);
   }
 }
 
@@ -88,7 +67,7 @@ export function poll(signal, milliseconds, update, showError) {
   return () => wake();
 }
 
-// Fetched rather than linked, since an <img> cannot send the key.
+// Fetched rather than linked, since an <img> cannot send the key or the token.
 export function loadPicture(image, name) {
   const watcher = new IntersectionObserver(async ([entry]) => {
     if (!entry.isIntersecting) return;

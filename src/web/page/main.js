@@ -1,5 +1,6 @@
 // The frame: the theme, and which view the address names.
 
+import { takeTokenFromAddress } from "./access.js";
 import { api, pause } from "./api.js";
 import { showChat } from "./chat.js";
 import { showDevices } from "./devices.js";
@@ -32,6 +33,7 @@ const views = {
 async function askAbout() {
   for (;;) {
     try {
+      await takeTokenFromAddress();
       return await api("GET", "api/about");
     } catch (error) {
       fill(main, problem(error));

@@ -1,6 +1,7 @@
 // Uploading a file of rows, or a folder of files.
 
-import { address, api, authorization, errorOf } from "./api.js";
+import { authorization } from "./access.js";
+import { address, api, errorOf } from "./api.js";
 
 const WANTED = {
   text: /\.(jsonl|ndjson|json|csv|tsv|parquet|txt|md)$/i,

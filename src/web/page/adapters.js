@@ -1,0 +1,19 @@
+// A run's best and last adapters.
+
+import { count, loss } from "./dom.js";
+
+// For a <select>, with first the one that the run's name means. There is no choice if they are the same.
+export const adapterOptions = (run) =>
+  run.adapters.map(({ name, step, valid_loss: held }, index) => [
+    name,
+    `${name === "best" ? "Best" : "Last"}${index === 0 ? " (default)" : ""}: step ${count(step)}, held-out loss ${loss(held)}`,
+  ]);
+
+export const preferenceNote = (run) =>
+  run.adapters[0]?.name === "best" &&
+  `The last adapter is clearly worse on the held-out rows, so “${run.name}” means the best, of step ${count(run.adapters[0].step)}.`;
+
+export const unfinishedNote = (run) =>
+  run.has_adapter &&
+  run.state !== "finished" &&
+  `This run is unfinished${run.saved_step == null ? "" : `: its last adapter is that of step ${count(run.saved_step)} of ${count(run.steps)}`}.`;

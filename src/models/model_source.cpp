@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "formats/checkpoint.h"
 #include "formats/gguf.h"
+#include "models/fingerprint.h"
 #include "models/gguf_model.h"
 #include "models/meta_checkpoint.h"
 
@@ -69,21 +70,23 @@ std::string ModelSource::fingerprint() const {
                    : digest(read_json_object<SortedJson>(config_file(folder)).dump());
 }
 
-ModelSource find_model(const std::string& model, const std::string& adapter, ModelFiles files) {
+ModelSource find_model(const std::string& name, const std::string& adapter, ModelFiles files) {
+  const std::string model = adapter_meant_by(name).string();
   if (!holds(model, kAdapterConfigFile)) {
     ModelSource source = find_base(model, files);
-    if (!adapter.empty()) source.adapter = adapter;
+    if (!adapter.empty()) source.adapter = adapter_meant_by(adapter);
     return source;
   }
-  if (!adapter.empty()) fail("{} has an adapter already: give --adapter together with a base model", model);
+  if (!adapter.empty()) fail("{} has an adapter already: give --adapter together with a base model", name);
   if (holds(model, "config.json") || holds(model, kMetaParamsFile)) {
     inform("{} holds both a model and an adapter, which is applied to it", model);
-    return {model, fs::canonical(model).string(), "", model};
+    return {model, fs::canonical(model).string(), "", model, true};
   }
   const std::string base = base_of_adapter(model);
   try {
     ModelSource source = find_base(base, files);
     source.adapter = model;
+    source.base_is_implied = true;
     return source;
   } catch (const Error& error) {
     fail("{}: its base model cannot be had ({}); if it has moved, give it as MODEL with --adapter {}",
@@ -91,11 +94,39 @@ ModelSource find_model(const std::string& model, const std::string& adapter, Mod
   }
 }
 
+void expect_trained_base(const ModelSource& source, Blueprint& model) {
+  const Json record = source.adapter ? read_run_record(*source.adapter) : Json();
+  const Json base = record.contains("base") ? record.at("base") : Json();
+  const auto differs = [source, base](const char* key, const char* what, const std::string& fingerprint) {
+    if (!base.contains(key) || base.at(key) == fingerprint) return false;
+    const std::string problem =
+        fmt::format("{} was trained on {} {}", source.adapter->string(), what, source.name);
+    if (source.base_is_implied) {
+      fail(
+          "{}, which has been replaced or changed since; give the base that you mean as MODEL, with "
+          "--adapter {}",
+          problem, source.adapter->string());
+    }
+    static std::set<std::string> told;  // an export loads its base several times
+    if (told.insert(problem).second) warn("{}", problem);
+    return true;
+  };
+  if (base.is_null()) return;
+  // A GGUF file's configuration is our reading of its keys, which a later release may improve.
+  const std::string config = source.is_gguf() ? "" : source.fingerprint();
+  model.weights =
+      std::make_unique<FingerprintedWeights>(std::move(model.weights), [=](const std::string& seen) {
+        if (!differs("weights_fingerprint", "other weights than those of", seen) && !config.empty())
+          differs("config_fingerprint", "another configuration than that of", config);
+      });
+}
+
 Blueprint open_blueprint(const ModelSource& source, const DecoderConfig& config) {
   std::optional<Adapter> adapter =
       source.adapter ? std::optional(read_adapter(*source.adapter)) : std::nullopt;
   Blueprint model = base_blueprint(source, config);
   model.adapter = std::move(adapter);
+  expect_trained_base(source, model);
   return model;
 }
 

@@ -5,6 +5,7 @@
 
 #include "hub/hub.h"
 #include "models/blueprint.h"
+#include "models/run_record.h"
 
 namespace temper {
 
@@ -14,6 +15,7 @@ struct ModelSource {
   std::string name;      // how to find them again: an absolute path or a Hugging Face id
   std::string revision;  // with an id, its commit
   std::optional<Path> adapter;
+  bool base_is_implied = false;  // by the adapter, and not named by the user
 
   bool is_gguf() const;
   DecoderConfig config() const;
@@ -25,11 +27,15 @@ struct ModelSource {
   std::string fingerprint() const;
 };
 
-// `model` is a model's folder, a GGUF file, a Hugging Face id, or an adapter's folder, which stands for its
+// `name` is a model's folder, a GGUF file, a Hugging Face id, or an adapter's folder, which stands for its
 // base plus itself. `adapter` is the folder of an adapter to put on the model, or empty.
-ModelSource find_model(const std::string& model, const std::string& adapter, ModelFiles files);
+ModelSource find_model(const std::string& name, const std::string& adapter, ModelFiles files);
 
-// Reads the adapter, if there is one, and the checkpoint's headers.
+// Makes `model` check, as it loads, that it is the base on which the run of `source` was trained. Another is
+// an Error where the base is implied, and gets a warning where it is named.
+void expect_trained_base(const ModelSource& source, Blueprint& model);
+
+// Reads the adapter, if there is one, and the checkpoint's headers, and expects the trained base.
 Blueprint open_blueprint(const ModelSource& source, const DecoderConfig& config);
 
 }  // namespace temper

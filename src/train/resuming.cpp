@@ -5,16 +5,12 @@
 #include <algorithm>
 
 #include "backend/cpu/machine.h"
-#include "base/digest.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/version.h"
 
 namespace temper {
 namespace {
-
-constexpr size_t kSamplesOfATensor = 16;
-constexpr size_t kSampleBytes = 4096;
 
 // Calls visit(name, field) for each field of a plan. The names are part of the checkpoint's format. The
 // bindings stop compiling when Plan gains a field, which then needs a name here.
@@ -75,15 +71,6 @@ std::string obstacle_to(const Plan& plan, const Backend& backend, const PlanOpti
   if (plan.memory.host > cpu::usable_memory().available)
     return fmt::format("it needs {} of the host's memory, which is not free", format_bytes(plan.memory.host));
   return "";
-}
-
-std::string sample_of(const HostTensor& tensor) {
-  const std::string_view bytes(static_cast<const char*>(tensor.data), tensor.bytes());
-  if (bytes.size() <= kSamplesOfATensor * kSampleBytes) return digest(bytes);
-  std::string samples;
-  for (size_t i = 0; i < kSamplesOfATensor; ++i)
-    samples += bytes.substr((bytes.size() - kSampleBytes) * i / (kSamplesOfATensor - 1), kSampleBytes);
-  return digest(samples);
 }
 
 std::vector<std::string> compare_records(const Json& stored, const Json& now, bool of_ranks) {
@@ -183,24 +170,6 @@ std::optional<Plan> reusable_plan(const Json& execution, const Backend& backend,
       "rounding",
       fmt::join(obstacles, "; "));
   return std::nullopt;
-}
-
-HostTensor FingerprintedWeights::take(const std::string& name, const std::vector<int64_t>& shape) {
-  HostTensor tensor = source_->take(name, shape);
-  samples_[name] = sample_of(tensor);
-  return tensor;
-}
-
-std::string FingerprintedWeights::fingerprint(const TensorMap& tensors) {
-  std::map<std::string, std::string> samples;
-  for (const auto& [name, tensor] : tensors) samples[name] = sample_of(tensor);
-  return fingerprint_of(samples);
-}
-
-std::string FingerprintedWeights::fingerprint_of(const std::map<std::string, std::string>& samples) {
-  std::string all;
-  for (const auto& [name, sample] : samples) all += fmt::format("{} {}\n", name, sample);
-  return digest(all);
 }
 
 }  // namespace temper

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/json_fwd.h"
-#include "models/weights.h"
+#include "models/fingerprint.h"
 #include "train/train_options.h"
 
 // Whether a command continues the run that it says it does, and whether it can do so bit for bit.
@@ -25,25 +25,5 @@ Json execution_of(const Plan& plan, const Backend& backend, const TrainOptions& 
 // asks for now, and `most_tokens` the largest step.
 std::optional<Plan> reusable_plan(const Json& execution, const Backend& backend, const TrainOptions& wanted,
                                   int64_t layers, int64_t most_tokens);
-
-// Notes what a model takes while it loads. Large tensors are sampled: this tells one model from another, not
-// a sound file from a damaged one.
-class FingerprintedWeights final : public Weights {
- public:
-  explicit FingerprintedWeights(std::unique_ptr<Weights> source) : source_(std::move(source)) {}
-
-  DType type_of(const std::string& name) const override { return source_->type_of(name); }
-  HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override;
-  void finish() override { source_->finish(); }
-
-  std::string fingerprint() const { return fingerprint_of(samples_); }
-  static std::string fingerprint(const TensorMap& tensors);
-
- private:
-  static std::string fingerprint_of(const std::map<std::string, std::string>& samples);
-
-  std::unique_ptr<Weights> source_;
-  std::map<std::string, std::string> samples_;
-};
 
 }  // namespace temper

@@ -8,15 +8,9 @@
 
 namespace temper {
 
-constexpr int kRunFormatVersion = 1;
-
-// A loss over fewer held-out rows says too little to decide anything.
-constexpr int64_t kFewestHeldOutRows = 5;
-
 constexpr const char* kRunMetricsFile = "metrics.jsonl";
 // The metrics of a run that is to replace another. While they are there, run.json is not that run's.
 constexpr const char* kRunNewMetricsFile = "metrics.jsonl.new";
-constexpr const char* kRunRecordFile = "run.json";
 constexpr const char* kRunLockFile = ".lock";
 constexpr const char* kRunSampleFolder = "samples";
 constexpr const char* kRunCacheFolder = "cache";

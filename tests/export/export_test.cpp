@@ -154,8 +154,7 @@ TEST_F(Exports, Pitfall30AQloraRunIsMergedIntoTheWeightsThatItSaw) {
     EXPECT_THAT(messages, AllOf(HasSubstr("as they are stored"), Not(HasSubstr("other weights"))));
   }
   reshape(Json::object());
-  result("export run -o out.gguf --format gguf");
-  EXPECT_THAT(messages, HasSubstr("warning: run was trained on other weights"));
+  expect_failure("export run -o out.gguf --format gguf", "run was trained on other weights");
 }
 
 TEST_F(Exports, Pitfall32TheTieFlagAgreesWithTheTensors) {

@@ -209,6 +209,7 @@ void Backend::reserve(int64_t workspace_bytes) {
   finish_preparing();
   workspace_.reserve(workspace_bytes, max_buffer_bytes(),
                      [this](int64_t bytes) { return counted_buffer(bytes); });
+  finish_reserving();
 }
 
 void Backend::release_workspace() {

@@ -38,6 +38,8 @@ class Backend {
   virtual DType activation_type() const = 0;
   // How much more could be allocated now.
   virtual int64_t available_bytes() const = 0;
+  // How much of that is known to be unused. To give the rest, the system may have to swap other programs out.
+  virtual int64_t free_bytes() const { return available_bytes(); }
   // The most that has been held at once: our allocations on a GPU, the resident size of the process on the
   // CPU.
   virtual int64_t peak_bytes() const = 0;
@@ -129,6 +131,7 @@ class Backend {
   // shapes and offsets, but may have no memory.
   virtual void execute(const ops::Op& op) = 0;
   virtual void finish_preparing() {}
+  virtual void finish_reserving() {}  // the workspace is there too
   virtual void forget_replays() {}
 
   // What write_weight, allocate_on_host and transfers come to outside a rehearsal. By default they are plain

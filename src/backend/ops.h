@@ -158,8 +158,9 @@ struct Attention {
   // may be empty, and none is longer than `longest`. Like s, that bound stays the same from batch to batch.
   Tensor segments;
   int64_t longest = 0;
-  float soft_cap = 0;  // as in Adjust
-  bool causal = true;  // if not, `segments` promises instead that each query sees its whole segment
+  float soft_cap = 0;     // as in Adjust
+  bool causal = true;     // if not, `segments` promises instead that each query sees its whole segment
+  int64_t most_keys = 0;  // in one range, or 0 if that is not known; it only sizes the work
 
   int64_t heads() const { return q.cols / head_size; }
   int64_t kv_heads() const { return k.cols / head_size; }
@@ -386,6 +387,7 @@ struct CachedAttention {
   int64_t head_size = 0;
   float scale = 1;
   float soft_cap = 0;
+  int64_t most_keys = 0;  // as in Attention
 
   int64_t heads() const { return q.cols / head_size; }
   int64_t kv_heads() const { return keys.cols / head_size; }

@@ -4,8 +4,9 @@
 #include <cstdint>
 #include <functional>
 #include <future>
-#include <thread>
 #include <vector>
+
+#include "base/cores.h"
 
 // For long jobs while loading, before any backend's threads are at work.
 namespace temper {
@@ -13,7 +14,8 @@ namespace temper {
 // How many threads to start for `values` numbers: `wanted`, or one for each core if that is 0, but none that
 // would have too little to do.
 inline int64_t threads_for(int64_t values, int wanted = 0) {
-  const int64_t most = wanted > 0 ? wanted : static_cast<int64_t>(std::thread::hardware_concurrency());
+  static const int cores = usable_cores();  // which reads a file for each
+  const int64_t most = wanted > 0 ? wanted : cores;
   return std::max<int64_t>(1, std::min(most, values >> 18));
 }
 

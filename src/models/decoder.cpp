@@ -42,11 +42,14 @@ Tensor Decoder::rope_table_of(size_t layer) const {
 ops::Attention Decoder::attention_of(size_t layer, const KeyRanges& ranges) const {
   const double divisor =
       config_.query_scalar > 0 ? config_.query_scalar : static_cast<double>(config_.head_size);
-  return {.key_begin = ranges.begin_for(config_.is_windowed(static_cast<int64_t>(layer))),
+  const bool windowed = config_.is_windowed(static_cast<int64_t>(layer));
+  return {.key_begin = ranges.begin_for(windowed),
           .key_end = ranges.end,
           .head_size = config_.head_size,
           .scale = 1 / std::sqrt(static_cast<float>(divisor)),
-          .soft_cap = config_.attention_cap};
+          .soft_cap = config_.attention_cap,
+          .most_keys = windowed && ranges.window_begin ? std::min(ranges.most_keys, config_.window)
+                                                       : ranges.most_keys};
 }
 
 Decoder::Residual Decoder::attention_block(nn::Tape& tape, const DecoderLayer& layer,

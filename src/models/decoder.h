@@ -33,7 +33,8 @@ struct PassOptions {
 struct KeyRanges {
   int64_t first_token = 0;
   Tensor begin, end;
-  Tensor window_begin;  // for windowed layers; empty if the window hides nothing
+  Tensor window_begin;    // for windowed layers; empty if the window hides nothing
+  int64_t most_keys = 0;  // in one range, without the window; 0 if that is not known
 
   const Tensor& begin_for(bool windowed) const { return windowed && window_begin ? window_begin : begin; }
 };

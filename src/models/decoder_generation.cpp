@@ -19,7 +19,7 @@ Tensor Decoder::attend_in_cache(nn::Tape& tape, const DecoderLayer& layer, size_
     ops::Attention op = attention_of(index, ranges);
     if (!batch.in_parts) {
       tape.run(ops::CachedAttention{q, keys, values, op.key_begin, op.key_end, out, op.head_size, op.scale,
-                                    op.soft_cap});
+                                    op.soft_cap, op.most_keys});
       continue;
     }
     op.q = q.slice_rows(ranges.first_token, ranges.end.cols);

@@ -70,7 +70,9 @@ KeyRanges add_ranges(PackedLists& lists, const TokenBatch& batch, int64_t first,
   std::vector<int32_t> in_window;
   for (size_t i = 0; window > 0 && i < begins.size(); ++i)
     in_window.push_back(std::max(begins[i], ends[i] - static_cast<int32_t>(window)));
-  return {first, lists.add(begins), lists.add(ends), lists.add(in_window)};
+  int32_t most_keys = 0;
+  for (size_t i = 0; i < begins.size(); ++i) most_keys = std::max(most_keys, ends[i] - begins[i]);
+  return {first, lists.add(begins), lists.add(ends), lists.add(in_window), most_keys};
 }
 
 }  // namespace

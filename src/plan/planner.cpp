@@ -59,9 +59,23 @@ class Planner {
   Planner(Backend& backend, const Plannable& model, const PlanOptions& options)
       : backend_(backend),
         model_(model),
-        room_(std::min(device_room_, options.memory_limit.value_or(INT64_MAX))) {}
+        room_(std::min(device_room_, options.memory_limit.value_or(INT64_MAX))),
+        free_room_(std::min(room_, free_room_on(backend, options))) {}
 
-  Plan fastest(const Request& request) const {
+  Plan choose(const Request& request) const {
+    if (const auto plan = fastest_within(free_room_, request)) return *plan;
+    const Plan least = smallest(request);
+    if (least.memory.on_device() > room_ || least.memory.host > host_room_) refuse(request);
+    warn(
+        "the smallest plan needs {}, and only {} of the host's memory is free for it, so the system may "
+        "swap: "
+        "close other programs",
+        format_bytes(least.memory.on_device()), format_bytes(free_room_));
+    return least;
+  }
+
+ private:
+  std::optional<Plan> fastest_within(int64_t room, const Request& request) const {
     std::optional<Plan> best;
     const auto beats_best = [&](const Plan& plan) {
       const auto cost = [&](const Plan& each) {
@@ -72,13 +86,15 @@ class Planner {
     for (const int64_t tokens : sizes(request)) {
       std::vector<Plan> plans = ladder(request, tokens);
       plans.erase(std::find_if_not(plans.begin(), plans.end(), beats_best), plans.end());
-      if (const auto plan = first_that_fits(plans)) best = plan;
+      if (const auto plan = first_that_fits(room, plans)) best = plan;
     }
-    if (!best) refuse(request);
-    return *best;
+    return best;
   }
 
- private:
+  Plan smallest(const Request& request) const {
+    return measured(ladder(request, sizes(request).back()).back());
+  }
+
   bool is_quantized(const Request& request) const { return request.options.quantize || model_.stored_type; }
 
   // Whether the projections are read in their files.
@@ -164,10 +180,10 @@ class Planner {
   }
 
   // The host's share only grows along a ladder, so the search is for the device's.
-  std::optional<Plan> first_that_fits(std::vector<Plan> plans) const {
+  std::optional<Plan> first_that_fits(int64_t room, std::vector<Plan> plans) const {
     const auto too_large = [&](Plan& plan) {
       plan = measured(plan);
-      return plan.memory.on_device() > room_;
+      return plan.memory.on_device() > room;
     };
     auto found = plans.begin();
     if (!plans.empty() && too_large(plans.front()))
@@ -205,7 +221,8 @@ class Planner {
       names.push_back(fmt::format("{} {}", rows.length_option, length));
     }
     const std::vector<Plan> plans = ladder(changed, sizes(changed).back());
-    if (measured(plans.back()).memory.on_device() > room_ || !first_that_fits(plans)) return std::nullopt;
+    if (measured(plans.back()).memory.on_device() > room_ || !first_that_fits(room_, plans))
+      return std::nullopt;
     return fmt::to_string(fmt::join(names, " "));
   }
 
@@ -221,7 +238,7 @@ class Planner {
   }
 
   [[noreturn]] void refuse(const Request& request) const {
-    const MemoryUse least = measured(ladder(request, sizes(request).back()).back()).memory;
+    const MemoryUse least = smallest(request).memory;
     const bool limited = room_ < device_room_;
     std::vector<std::string> ways;
     if (const auto options = advice(request)) ways.push_back(*options);
@@ -245,6 +262,7 @@ class Planner {
   int64_t host_room_ = less_headroom(cpu::usable_memory().available);
   int64_t device_room_ = room_on(backend_, {});
   int64_t room_;
+  int64_t free_room_;
 };
 
 }  // namespace
@@ -255,11 +273,15 @@ Plan make_plan(Backend& backend, const Plannable& model, const Workload& workloa
     fail("--micro-batch-tokens {} cannot hold the longest row, of {} tokens: raise it or lower {}",
          *options.micro_batch_tokens, workload.longest_row, workload.length_option);
   }
-  return Planner(backend, model, options).fastest({workload, options});
+  return Planner(backend, model, options).choose({workload, options});
 }
 
 int64_t room_on(const Backend& backend, const PlanOptions& options) {
   return std::min(less_headroom(backend.available_bytes()), options.memory_limit.value_or(INT64_MAX));
+}
+
+int64_t free_room_on(const Backend& backend, const PlanOptions& options) {
+  return std::min(less_headroom(backend.free_bytes()), options.memory_limit.value_or(INT64_MAX));
 }
 
 }  // namespace temper

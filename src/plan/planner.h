@@ -24,8 +24,8 @@ struct Plannable {
 };
 
 // Finds the fastest plan that `options` allow and that fits the device. It measures each candidate by a dry
-// run, which reads no weight and takes no memory. If none fits, the Error names options that would make one
-// fit.
+// run, which reads no weight and takes no memory. If none fits in what is free, it takes the smallest, with a
+// warning. If that is too large for the device, the Error names options that would make one fit.
 Plan make_plan(Backend& backend, const Plannable& model, const Workload& workload,
                const PlanOptions& options);
 
@@ -36,6 +36,8 @@ Plan make_plan(Backend& backend, const Blueprint& model, const Workload& workloa
 
 // The bytes of the device that a plan may take.
 int64_t room_on(const Backend& backend, const PlanOptions& options);
+// Those of them that are free, to which a plan keeps if it can.
+int64_t free_room_on(const Backend& backend, const PlanOptions& options);
 
 // Loads the model as planned, with its adapter. The blueprint's weights are used up. For generation, that
 // adapter and the workload's are added in their order.

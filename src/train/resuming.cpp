@@ -63,7 +63,7 @@ std::string obstacle_to(const Plan& plan, const Backend& backend, const PlanOpti
     return fmt::format("--micro-batch-tokens was {}", plan.micro_batch_tokens);
   if (wanted.recompute && plan.recomputed_layers != (*wanted.recompute ? plan.layers : 0))
     return fmt::format("it recomputes {} layers, against --recompute", plan.recomputed_layers);
-  const int64_t room = std::min(backend.available_bytes(), wanted.memory_limit.value_or(INT64_MAX));
+  const int64_t room = std::min(backend.free_bytes(), wanted.memory_limit.value_or(INT64_MAX));
   if (plan.memory.on_device() > room) {
     return fmt::format("it needs {}, and there is room for {}", format_bytes(plan.memory.on_device()),
                        format_bytes(room));

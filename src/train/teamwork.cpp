@@ -7,11 +7,12 @@
 #include <thread>
 
 #include "backend/cpu/machine.h"
-#include "backend/cpu/system_files.h"
 #include "backend/devices/sharing.h"
+#include "base/cores.h"
 #include "base/digest.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/system_files.h"
 #include "text/jinja/clock.h"
 #include "train/resuming.h"
 
@@ -41,20 +42,19 @@ std::string of_rank_0(Ranks& ranks, std::string own) {
 
 void choose_own_device(Ranks& ranks, DeviceOptions& options) {
   // A launcher may have bound each rank to some cores.
-  const std::vector<Json> all = facts_of_all(
-      ranks, {{"cores", cpu::text_after("/proc/self/status", "Cpus_allowed_list:").value_or("")}});
+  const std::vector<Json> all =
+      facts_of_all(ranks, {{"cores", text_after("/proc/self/status", "Cpus_allowed_list:").value_or("")}});
   const std::vector<Json> local = neighbours(ranks, all);
   const auto place =
       std::ranges::count_if(local, [&](const Json& each) { return each["rank"] < ranks.rank(); });
   options.device =
       device_for_process(survey_backends(options.device), options.device, static_cast<int>(place));
 
-  if (cpu::usable_cores() == 1 && std::thread::hardware_concurrency() > 2 * local.size() &&
-      cpu::cgroup_limits().cores != 1)
+  if (usable_cores() == 1 && std::thread::hardware_concurrency() > 2 * local.size() && cgroup_cores() != 1)
     warn("a rank is bound to one core, which slows loading and work on the CPU: give mpirun --bind-to none");
   if (options.threads > 0) return;
-  const int64_t of_cores = cpu::usable_cores() / std::ssize(neighbours(ranks, all, "cores"));
-  const int64_t of_quota = cpu::cgroup_limits().cores.value_or(INT32_MAX) / std::ssize(local);
+  const int64_t of_cores = usable_cores() / std::ssize(neighbours(ranks, all, "cores"));
+  const int64_t of_quota = cgroup_cores().value_or(INT32_MAX) / std::ssize(local);
   options.threads = static_cast<int>(std::max<int64_t>(1, std::min(of_cores, of_quota)));
 }
 

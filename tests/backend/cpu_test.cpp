@@ -13,6 +13,7 @@
 #include "backend/cpu/thread_pool.h"
 #include "backend/cpu_target.h"
 #include "backend/reference_backend.h"
+#include "base/cores.h"
 #include "base/error.h"
 #include "base/integers.h"
 #include "support/support.h"
@@ -189,13 +190,18 @@ TEST(ThreadPool, FlushesSubnormalsOnlyInsideTasks) {
 }
 #endif
 
-cpu::CgroupLimits limits_of(const std::map<std::string, std::string>& files) {
+struct CgroupLimits {
+  std::optional<int> cores;
+  std::optional<cpu::Memory> memory;
+};
+
+CgroupLimits limits_of(const std::map<std::string, std::string>& files) {
   const TemporaryFolder root;
   for (const auto& [name, text] : files) {
     make_folders((root.path() / name).parent_path());
     root.write(name, text);
   }
-  return cpu::cgroup_limits(root.path());
+  return {cgroup_cores(root.path()), cpu::cgroup_memory(root.path())};
 }
 
 TEST(Cgroups, Version2TakesTheTightestAncestorAndCountsFilePagesAsAvailable) {
@@ -231,6 +237,15 @@ TEST(Cgroups, NoFilesOrNoQuotaMeansNoLimit) {
                           {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n"},
                           {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"}})
                    .cores);
+}
+
+TEST(Cores, OnAMacAllButTheEfficiencyCoresCount) {
+  const auto count = [](const std::vector<CoreLevel>& levels) { return performance_cores(levels); };
+  EXPECT_EQ(count({{"Performance", 8}, {"Efficiency", 2}}), 8);  // M1 Pro
+  EXPECT_EQ(count({{"Super", 4}, {"Efficiency", 6}}), 4);        // M5
+  EXPECT_EQ(count({{"Super", 5}, {"Performance", 10}}), 15);     // M5 Pro
+  EXPECT_EQ(count({{"Super", 6}, {"Performance", 12}}), 18);     // M5 Max
+  EXPECT_EQ(count({{"", 4}, {"", 4}}), 4);
 }
 
 }  // namespace

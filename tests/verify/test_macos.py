@@ -154,7 +154,8 @@ def test_the_metal_driver_links_with_no_sdk(includes, tmp_path):
         "int main() { return metal::survey().devices.empty() || !metal::open(0); }\n"
     )
     used = ["backend/gpu/shared_library.cpp", "backend/gpu/driver.cpp", "backend/host_memory.cpp"]
-    used += ["base/files.cpp", "base/log.cpp"]
+    used += ["base/files.cpp", "base/log.cpp", "base/cores.cpp", "base/system_files.cpp"]
+    used += ["backend/cpu/machine.cpp"]
     sources = [tmp_path / "main.cpp", *METAL.glob("*.cpp"), *(SOURCES / name for name in used)]
     done = zig(
         "c++", *TARGET, "-g0", "-w", "-DFMT_HEADER_ONLY", *includes, *sources, "-o", tmp_path / "program"

@@ -5,6 +5,7 @@
 
 #include "backend/cpu/cpu_ops.h"
 #include "backend/cpu/machine.h"
+#include "base/cores.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -75,7 +76,7 @@ DeviceInfo describe_cpu() { return {"cpu", cpu::processor_name(), cpu::usable_me
 
 std::unique_ptr<Backend> open_cpu(int threads) {
   if (threads < 0 || threads > kMaxThreads) fail("wanted 1 to {} threads, got {}", kMaxThreads, threads);
-  return std::make_unique<CpuBackend>(threads == 0 ? cpu::usable_cores() : threads);
+  return std::make_unique<CpuBackend>(threads == 0 ? usable_cores() : threads);
 }
 
 }  // namespace temper

@@ -6,8 +6,8 @@
 #include <thread>
 
 #include "backend/cpu/machine.h"
-#include "backend/cpu/system_files.h"
 #include "base/stopwatch.h"
+#include "base/system_files.h"
 
 #ifdef __APPLE__
 #include <mach/mach.h>

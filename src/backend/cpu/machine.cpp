@@ -4,55 +4,21 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 #include <memory>
-#include <set>
-#include <thread>
-#include <vector>
 
-#include "backend/cpu/system_files.h"
 #include "base/error.h"
 #include "base/integers.h"
+#include "base/system_files.h"
 
 #ifdef __APPLE__
 #include <mach/mach.h>
 #include <sys/sysctl.h>
 #else
-#include <sched.h>
 #include <sys/mman.h>
 #endif
 
 namespace temper::cpu {
 namespace {
-
-// This process's group and its ancestors. A container may see only the topmost.
-std::vector<Path> cgroup_folders(const Path& root, const std::string& controller) {
-  std::vector<Path> folders;
-  std::ifstream stream(root / "proc/self/cgroup");
-  for (std::string id, controllers, group; std::getline(stream, id, ':') &&
-                                           std::getline(stream, controllers, ':') &&
-                                           std::getline(stream, group);) {
-    const bool is_version_2 = controllers.empty();
-    if (!is_version_2 &&
-        fmt::format(",{},", controllers).find(fmt::format(",{},", controller)) == std::string::npos) {
-      continue;
-    }
-    folders.push_back(root / "sys/fs/cgroup" / (is_version_2 ? "" : controller));
-    for (const Path& part : Path(group).relative_path()) folders.push_back(folders.back() / part);
-  }
-  return folders;
-}
-
-std::optional<int> core_limit(const Path& folder) {
-  auto quota = number_after(folder / "cpu.max");
-  auto period = number_after(folder / "cpu.max", "", 1);
-  if (!quota) {
-    quota = number_after(folder / "cpu.cfs_quota_us");
-    period = number_after(folder / "cpu.cfs_period_us");
-  }
-  if (!quota || period.value_or(0) == 0) return std::nullopt;
-  return std::max<int64_t>(1, ceil_div(*quota, *period));
-}
 
 std::optional<Memory> memory_limit(const Path& folder) {
   const bool is_version_2 = text_after(folder / "memory.max").has_value();
@@ -71,22 +37,19 @@ Memory tighter(const Memory& a, const Memory& b) {
   return {std::min(a.total, b.total), std::min(a.available, b.available)};
 }
 
-int64_t physical_bytes() { return int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE); }
-
-int logical_cores() { return std::max(1, static_cast<int>(std::thread::hardware_concurrency())); }
-
 }  // namespace
 
-CgroupLimits cgroup_limits(const Path& root) {
-  CgroupLimits limits;
-  for (const Path& folder : cgroup_folders(root, "cpu")) {
-    if (const auto cores = core_limit(folder)) limits.cores = std::min(*cores, limits.cores.value_or(*cores));
-  }
+std::optional<Memory> cgroup_memory(const Path& root) {
+  std::optional<Memory> tightest;
   for (const Path& folder : cgroup_folders(root, "memory")) {
-    if (const auto memory = memory_limit(folder))
-      limits.memory = tighter(*memory, limits.memory.value_or(*memory));
+    if (const auto memory = memory_limit(folder)) tightest = tighter(*memory, tightest.value_or(*memory));
   }
-  return limits;
+  return tightest;
+}
+
+Memory usable_memory() {
+  const Memory machine = machine_memory();
+  return tighter(machine, cgroup_memory().value_or(machine));
 }
 
 #ifdef __APPLE__
@@ -98,13 +61,7 @@ std::string processor_name() {
   return name.substr(0, name.find('\0'));
 }
 
-int usable_cores() {
-  int cores = 0;
-  size_t size = sizeof(cores);
-  return sysctlbyname("hw.perflevel0.physicalcpu", &cores, &size, nullptr, 0) == 0 ? cores : logical_cores();
-}
-
-Memory usable_memory() {
+Memory machine_memory() {
   static const mach_port_t host = mach_host_self();
   vm_statistics64_data_t pages{};
   mach_msg_type_number_t count = HOST_VM_INFO64_COUNT;
@@ -114,7 +71,8 @@ Memory usable_memory() {
   // Speculative pages are counted both as free and as external (file-backed).
   const int64_t available =
       int64_t{pages.free_count} - pages.speculative_count + pages.external_page_count + pages.purgeable_count;
-  return {physical_bytes(), available * sysconf(_SC_PAGESIZE)};
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  return {sysconf(_SC_PHYS_PAGES) * page, available * page};
 }
 
 int64_t peak_resident_bytes() {
@@ -131,27 +89,13 @@ std::string processor_name() {
   return text_after("/proc/cpuinfo", "model name\t: ").value_or("CPU");  // Arm kernels give no name
 }
 
-int usable_cores() {
-  int cores = logical_cores();
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) {
-    // Two threads of one core share its multipliers, which one thread already fills.
-    std::set<std::string> distinct;
-    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-      if (!CPU_ISSET(cpu, &allowed)) continue;
-      const Path siblings = fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu);
-      distinct.insert(text_after(siblings).value_or(std::to_string(cpu)));
-    }
-    cores = static_cast<int>(distinct.size());
-  }
-  return std::min(cores, cgroup_limits().cores.value_or(cores));
-}
-
-Memory usable_memory() {
-  const auto available_kib = number_after("/proc/meminfo", "MemAvailable:");
-  if (!available_kib) fail("/proc/meminfo: wanted a MemAvailable line, found none");
-  const Memory machine{physical_bytes(), *available_kib * kKiB};
-  return tighter(machine, cgroup_limits().memory.value_or(machine));
+Memory machine_memory() {
+  const auto bytes_of = [](const char* key) {
+    const auto kib = number_after("/proc/meminfo", key);
+    if (!kib) fail("/proc/meminfo: wanted a line that starts with {}, found none", key);
+    return *kib * kKiB;
+  };
+  return {bytes_of("MemTotal:"), bytes_of("MemAvailable:")};
 }
 
 int64_t peak_resident_bytes() {

@@ -11,9 +11,9 @@
 #include <cstring>
 #include <deque>
 #include <memory>
-#include <thread>
 
 #include "backend/gpu/kernel_cache.h"
+#include "base/cores.h"
 #include "base/error.h"
 
 namespace temper::gpu {
@@ -22,6 +22,7 @@ namespace {
 // Far beyond any real compilation, so that a compiler that hangs is reported too.
 constexpr unsigned kTimeLimitSeconds = 600;
 constexpr int kRefusedStatus = 3;
+constexpr int kMostAtOnce = 32;
 
 // One compilation in a forked child, which leaves the binary or the log in an unnamed file.
 class Child {
@@ -85,7 +86,7 @@ std::vector<Compiled> compile_all(const Compiler& compiler, std::span<const Kern
     running.pop_front();
   };
 
-  const size_t at_once = std::clamp(std::thread::hardware_concurrency(), 1U, 32U);
+  const size_t at_once = std::min(usable_cores(), kMostAtOnce);
   for (size_t i = 0; i < texts.size(); ++i) {
     if (auto binary = read_cached(key_of(i))) {
       results[i].binary = std::move(*binary);

@@ -65,7 +65,9 @@ class Driver {
   // Names the compiler and its version.
   virtual std::string compiler() const = 0;
 
+  // As in Backend.
   virtual int64_t available_bytes() const = 0;
+  virtual int64_t free_bytes() const { return available_bytes(); }
   virtual int64_t max_buffer_bytes() const { return INT64_MAX; }
   virtual std::shared_ptr<void> allocate(int64_t bytes) = 0;  // zeroed
   // Both are done with the host's memory when they return.
@@ -83,6 +85,8 @@ class Driver {
   // until finish_loading().
   virtual void load(BufferView to, int64_t bytes, const Fill& fill);
   virtual void finish_loading() {}
+  // The buffers that exist now are going to be used again and again.
+  virtual void keep_resident() {}
 
   // As in Backend, with `host` in memory from allocate_on_host.
   virtual std::shared_ptr<void> allocate_on_host(int64_t bytes) { return allocate_host_memory(bytes); }

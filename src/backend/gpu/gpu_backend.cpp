@@ -5,10 +5,10 @@
 #include <cstring>
 #include <utility>
 
-#include "backend/cpu/machine.h"
 #include "backend/cpu/thread_pool.h"
 #include "backend/gpu/gguf_planes.h"
 #include "backend/gpu/launchers/launcher.h"
+#include "base/cores.h"
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/log.h"
@@ -194,7 +194,7 @@ void GpuBackend::read_bytes(void* buffer, int64_t offset, void* to, int64_t byte
 }
 
 void GpuBackend::store_weight(const Tensor& to, const HostTensor& matrix) {
-  if (!loaders_) loaders_ = std::make_shared<cpu::ThreadPool>(std::min(cpu::usable_cores(), kMaxLoaders));
+  if (!loaders_) loaders_ = std::make_shared<cpu::ThreadPool>(std::min(usable_cores(), kMaxLoaders));
   const Fill fill = [&](int64_t first, std::span<char> part) {
     loaders_->for_each(ceil_div(std::ssize(part), kBytesPerLoader), [&](int64_t index, int) {
       std::fesetenv(FE_DFL_ENV);  // the pool would take f16's subnormal numbers for zero

@@ -46,6 +46,7 @@ class GpuBackend : public Backend {
   std::string details() const override;
   DType activation_type() const override { return DType::kBF16; }
   int64_t available_bytes() const override { return gpu_->driver->available_bytes(); }
+  int64_t free_bytes() const override { return gpu_->driver->free_bytes(); }
   int64_t peak_bytes() const override { return gpu_->peak_bytes; }
   void wait() override { gpu_->driver->wait(); }
   Timing time(const std::function<void()>& work) override { return gpu_->driver->time(work); }

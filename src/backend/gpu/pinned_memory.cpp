@@ -6,6 +6,7 @@
 
 #include "backend/cpu/machine.h"
 #include "backend/cpu/thread_pool.h"
+#include "base/cores.h"
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/log.h"
@@ -18,7 +19,7 @@ void touch_pages(char* memory, int64_t bytes) {
   constexpr int64_t kShare = 8 * kMiB;
   constexpr int64_t kPage = 4 * kKiB;
   const int64_t shares = ceil_div(bytes, kShare);
-  cpu::ThreadPool pool(static_cast<int>(std::min<int64_t>(shares, cpu::usable_cores())));
+  cpu::ThreadPool pool(static_cast<int>(std::min<int64_t>(shares, usable_cores())));
   pool.for_each(shares, [&](int64_t share, int) {
     for (int64_t at = share * kShare; at < std::min(bytes, (share + 1) * kShare); at += kPage) memory[at] = 0;
   });

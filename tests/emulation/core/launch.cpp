@@ -7,6 +7,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/cores.h"
 #include "base/error.h"
 #include "emulation/core/report.h"
 #include "emulation/core/worker.h"
@@ -114,7 +115,7 @@ std::optional<Fault> launch(const EntryPoint& entry, const LaunchShape& shape, v
   }
 
   static std::mutex mutex;
-  static std::vector<Worker> workers(std::clamp(std::thread::hardware_concurrency(), 1U, kMaxWorkers));
+  static std::vector<Worker> workers(std::min<unsigned>(usable_cores(), kMaxWorkers));
   static std::map<std::string, uint64_t> launches;
   const std::lock_guard lock(mutex);
   const FaultHandlers handlers;

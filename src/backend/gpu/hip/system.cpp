@@ -2,9 +2,9 @@
 
 #include <unistd.h>
 
-#include "backend/cpu/system_files.h"
 #include "backend/gpu/shared_library.h"
 #include "base/error.h"
+#include "base/system_files.h"
 
 namespace temper::gpu::hip {
 namespace {
@@ -52,18 +52,18 @@ std::string why_no_device(const Path& root) {
 }
 
 int64_t dedicated_bytes(std::string_view pci_address, const Path& root) {
-  return cpu::number_after(folder_of(pci_address, root) / "mem_info_vram_total").value_or(0);
+  return number_after(folder_of(pci_address, root) / "mem_info_vram_total").value_or(0);
 }
 
 Reading read_sensors(std::string_view pci_address, bool on_host, const Path& root) {
   const Path device = folder_of(pci_address, root);
   const std::string pool = on_host ? "mem_info_gtt" : "mem_info_vram";
-  Reading reading{cpu::number_after(device / (pool + "_used")), cpu::number_after(device / (pool + "_total")),
-                  cpu::quantity_in(device / "gpu_busy_percent")};
+  Reading reading{number_after(device / (pool + "_used")), number_after(device / (pool + "_total")),
+                  quantity_in(device / "gpu_busy_percent")};
   for (const Path& monitor : entries_of(device / "hwmon")) {
     const auto either = [&](const char* first, const char* second, double per_unit) {
-      const auto value = cpu::quantity_in(monitor / first, per_unit);
-      return value ? value : cpu::quantity_in(monitor / second, per_unit);
+      const auto value = quantity_in(monitor / first, per_unit);
+      return value ? value : quantity_in(monitor / second, per_unit);
     };
     // Some chips, such as the MI300, have only the junction's temperature and the instant's power.
     reading.temperature_celsius = either("temp1_input", "temp2_input", 1e3);

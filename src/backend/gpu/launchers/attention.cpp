@@ -10,6 +10,10 @@ Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPas
                       std::string_view function) {
   const AttentionShape shape = attention_shape(queue.chip(), pass, op.head_size, queue.plain_tiles());
   const Tensor& owned = pass == AttentionPass::kGradKV ? op.k : op.q;
+  // Each slice of the results finds the scores again, and in the backward pass their gradient too.
+  const int64_t slices = ceil_div(op.head_size, int64_t{16} * shape.out_tiles);
+  const int64_t products = owned_matrices(pass) * slices + (pass == AttentionPass::kGradKV ? 2 : 1);
+  const int64_t keys = op.most_keys > 0 ? op.most_keys : op.k.rows;
   return {{KernelFile::kAttention,
            function,
            shape.waves * queue.chip().wave,
@@ -21,9 +25,8 @@ Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPas
             {"HELD_TILES", shape.held_tiles},
             {"PARKED_TILES", shape.parked_tiles},
             {"SOFT_CAP", op.soft_cap > 0}}},
-          {ceil_div(owned.rows, int64_t{16} * shape.waves) * (owned.cols / op.head_size), 1,
-           ceil_div(op.head_size, int64_t{16} * shape.out_tiles)},
-          2 * op.q.rows * op.k.rows * op.q.cols};
+          {ceil_div(owned.rows, int64_t{16} * shape.waves) * (owned.cols / op.head_size), 1, slices},
+          products * op.q.rows * keys * op.q.cols};
 }
 
 AttentionPassParams params_of(const ops::Attention& op) {

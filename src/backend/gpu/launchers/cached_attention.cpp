@@ -79,9 +79,10 @@ void launch_op(Queue& queue, const ops::CachedAttention& op) {
                            {"USED_ROWS", heads_per_kv_head <= 8 ? 8 : 16},
                            {"SOFT_CAP", op.soft_cap > 0},
                            {"EARLY_START", 1}}};
-  // The queries are taken to share the cache.
+  // Queries whose ranges are not known are taken to share the cache.
+  const int64_t keys = op.most_keys > 0 ? queries * op.most_keys : op.keys.rows;
   queue.launch(
-      {kernel, {tiles, queries, splits}, 64 * op.keys.rows * tiles * op.head_size}, params,
+      {kernel, {tiles, queries, splits}, 64 * keys * tiles * op.head_size}, params,
       {in(op.q), in(op.keys), in(op.values), in(op.key_begin), in(op.key_end), out(op.out), out(partials)});
 
   const int64_t merging = splits > 1 ? op.heads() * width / 4 * split.sharers : 0;

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <atomic>
 #include <future>
-#include <thread>
 
 #include "backend/gpu/metal/api.h"
+#include "base/cores.h"
 #include "base/error.h"
 
 namespace temper::gpu::metal {
@@ -65,8 +65,7 @@ std::vector<BuiltKernel> build_pipelines(Id device, const Chip& chip, std::span<
       }
     }
   };
-  std::vector<std::future<void>> workers(
-      std::min<size_t>(texts.size(), std::max(1U, std::thread::hardware_concurrency())));
+  std::vector<std::future<void>> workers(std::min<size_t>(texts.size(), usable_cores()));
   for (auto& worker : workers) worker = std::async(std::launch::async, work);
   for (auto& worker : workers) worker.get();
   return built;

@@ -8,9 +8,10 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "cli/commands.h"
+#include "data/dataset.h"
+#include "data/packing.h"
 #include "hub/pipelines.h"
 #include "ranks/launcher.h"
-#include "train/train_data.h"
 #include "train/train_job.h"
 #include "train/tune.h"
 
@@ -87,14 +88,18 @@ int run_train(const TrainOptions& given, bool json) {
 int run_eval(const DataOptions& options, bool json) {
   const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
   const DecoderConfig config = source.config();
-  const Dataset data =
-      load_dataset(options.data, open_codec(source, options.model.text),
-                   {resolve_max_length(options.max_length, config.context), options.read, true});
+  const Dataset data = load_dataset(options.data, open_codec(source, options.model.text),
+                                    dataset_options(options.max_length, config.context, options.read, true));
   const Blueprint model = open_blueprint(source, config);
   const Loss loss = evaluate(*open_device(options.model.device), model, rows_of(data.examples),
                              plan_options(options.model, source, model));
   if (json) {
-    print_json({{"loss", loss.mean()}, {"tokens", loss.targets}, {"rows", data.examples.size()}});
+    print_json({{"loss", loss.mean()},
+                {"tokens", loss.targets},
+                {"rows", data.examples.size()},
+                {"rows_cut", data.rows_cut},
+                {"targets_cut", data.targets_cut},
+                {"length_needed", data.length_needed}});
   } else {
     print(fmt::format("loss {:.4f} (perplexity {:.2f}) over {} target tokens in {} rows\n", loss.mean(),
                       std::exp(loss.mean()), loss.targets, data.examples.size()));
@@ -108,8 +113,8 @@ int run_preview(const DataOptions& options, bool json) {
     throw UsageError(options.image.first_given + " is only for image models");
   const ModelSource source = find_model(options.model.model, "", ModelFiles::kTokenizer);
   const TextCodec codec = open_codec(source, options.model.text);
-  const int64_t max_length = resolve_max_length(options.max_length, source.stated_context());
-  const Dataset data = load_dataset(options.data, codec, {max_length, options.read});
+  const Dataset data = load_dataset(
+      options.data, codec, dataset_options(options.max_length, source.stated_context(), options.read));
   auto origin = data.sources.begin();
   for (size_t i = 0; i < data.examples.size(); ++i) {
     const Example& example = data.examples[i];

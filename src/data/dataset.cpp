@@ -56,14 +56,11 @@ class DatasetBuilder : public RowSink {
     std::vector<Example> examples = encoded(line, [&] { return encoder_.encode(row); });
     if (examples.empty()) return;
     if (examples.size() > 1) note(split_, line);
+    note_flags(examples, line);
     bool cut = false, kept = false;
     int64_t targets = 0;
     for (Example& example : examples) {
-      if (std::ssize(example.ids) > options_.max_length) {
-        example.ids.resize(options_.max_length);
-        example.trained.resize(options_.max_length);
-        cut = true;
-      }
+      cut |= cut_to_length(example);
       if (targets_of(example) == 0) continue;
       targets += targets_of(example);
       example.continues_chat = std::exchange(kept, true);
@@ -81,7 +78,9 @@ class DatasetBuilder : public RowSink {
     const std::vector<Example> whole =
         encoded(line, [&] { return std::vector{codec_.encode_document(text)}; });
     if (whole.empty()) return;
-    std::vector<Example> pieces = divide(whole[0], options_.max_length, codec_.tokenizer().prefix());
+    note_flags(whole, line);
+    dataset_.targets += targets_of(whole[0]);
+    std::vector<Example> pieces = divide(whole[0], piece_length(), codec_.tokenizer().prefix());
     if (pieces.size() != 1) note(pieces.empty() ? dropped_ : divided_, line);
     for (Example& piece : pieces) keep(std::move(piece), line);
     has_plain_text_ = true;
@@ -104,11 +103,16 @@ class DatasetBuilder : public RowSink {
       warn("{}: --text-rows does nothing: it is for .txt and .md files", data_.string());
     if (dataset_.rows_skipped > 0)
       warn("{}: {} of {} rows skipped as broken", data_.string(), dataset_.rows_skipped, dataset_.rows_read);
-    report("warning: ", cut_, fmt::format("cut to {} tokens", options_.max_length));
+    report("warning: ", cut_, fmt::format("cut to {} tokens", options_.max_length),
+           fmt::format(", which loses {} of {} targets ({:.1f}%); the longest needs {} tokens",
+                       dataset_.targets_cut, dataset_.targets, 100 * dataset_.share_cut(),
+                       dataset_.length_needed));
     report("warning: ", dropped_, "dropped for having no targets");
     report("warning: ", empty_, "have no target but the closing token");
-    report("", divided_,
-           fmt::format("divided into pieces of {} tokens, with nothing lost", options_.max_length));
+    report("warning: ", empty_prompt_, "have an empty prompt");
+    report("warning: ", spelling_, "spell a special token",
+           ", which stays text unless --special-tokens names it");
+    report("", divided_, fmt::format("divided into pieces of {} tokens, with nothing lost", piece_length()));
     report("", split_, "trained an answer at a time, because the chat template rewrites earlier turns");
     Excerpt shapes = encoder_.shapes();
     if (has_plain_text_) shapes.add("plain text, a row for each " + options_.read.text_rows);
@@ -116,6 +120,8 @@ class DatasetBuilder : public RowSink {
     if (!has_plain_text_) dataset_.shared_system = encoder_.shared_system();
     dataset_.rows_cut = cut_.rows;
     dataset_.rows_without_targets = dropped_.rows;
+    dataset_.rows_with_empty_prompt = empty_prompt_.rows;
+    dataset_.rows_spelling_special_tokens = spelling_.rows;
     return std::move(dataset_);
   }
 
@@ -129,6 +135,26 @@ class DatasetBuilder : public RowSink {
       add_broken(fmt::format("{}:{}: {}", file_.string(), line, error.what()));
       return {};
     }
+  }
+
+  int64_t piece_length() const { return std::min(options_.piece_length, options_.max_length); }
+
+  // True if that loses a target.
+  bool cut_to_length(Example& example) {
+    const int64_t targets = targets_of(example);
+    dataset_.targets += targets;
+    dataset_.length_needed = std::max(dataset_.length_needed, length_of(example));
+    if (std::ssize(example.ids) <= options_.max_length) return false;
+    example.ids.resize(options_.max_length);
+    example.trained.resize(options_.max_length);
+    const int64_t lost = targets - targets_of(example);
+    dataset_.targets_cut += lost;
+    return lost > 0;
+  }
+
+  void note_flags(const std::vector<Example>& examples, int64_t line) {
+    if (std::ranges::any_of(examples, &Example::empty_prompt)) note(empty_prompt_, line);
+    if (std::ranges::any_of(examples, &Example::spells_special_token)) note(spelling_, line);
   }
 
   void keep(Example example, int64_t line) {
@@ -160,14 +186,16 @@ class DatasetBuilder : public RowSink {
       fail("{}: nothing to train on: every row is broken", name);
     fail("{}: nothing to train on: no row has {}", name,
          cut_.rows > 0
-             ? fmt::format("a target in its first {} tokens; raise --max-length", options_.max_length)
+             ? fmt::format("a target in its first {} tokens; raise --max-length (the longest needs {})",
+                           options_.max_length, dataset_.length_needed)
              : "any text or an assistant's message to learn");
   }
 
-  void report(std::string_view label, const Tally& tally, std::string_view what) const {
+  void report(std::string_view label, const Tally& tally, std::string_view what,
+              std::string_view ending = "") const {
     if (tally.rows == 0) return;
-    inform("{}{}: {} of {} rows {} ({} {})", label, data_.string(), tally.rows, dataset_.rows_read, what,
-           tally.rows == 1 ? "line" : "lines", tally.places.text());
+    inform("{}{}: {} of {} rows {} ({} {}){}", label, data_.string(), tally.rows, dataset_.rows_read, what,
+           tally.rows == 1 ? "line" : "lines", tally.places.text(), ending);
   }
 
   Path data_, file_;
@@ -175,7 +203,7 @@ class DatasetBuilder : public RowSink {
   const DatasetOptions& options_;
   RowEncoder encoder_;
   Dataset dataset_;
-  Tally cut_, dropped_, empty_, divided_, split_;
+  Tally cut_, dropped_, empty_, empty_prompt_, spelling_, divided_, split_;
   bool has_plain_text_ = false;
 };
 
@@ -197,9 +225,17 @@ std::vector<Path> files_to_read(const Path& data, bool held_out) {
 
 }  // namespace
 
+DatasetOptions dataset_options(std::optional<int64_t> wanted, std::optional<int64_t> context,
+                               const ReadOptions& read, bool held_out) {
+  if (context && wanted > context)
+    warn("--max-length {} exceeds the model's context of {} tokens", *wanted, *context);
+  if (wanted) return {*wanted, read, held_out, *wanted};
+  return {context.value_or(DatasetOptions().max_length), read, held_out};
+}
+
 Dataset load_dataset(const Path& data, const TextCodec& codec, const DatasetOptions& options) {
-  if (options.max_length < 2)
-    fail("expected a maximum length of at least 2 tokens, found {}", options.max_length);
+  if (const int64_t least = std::min(options.max_length, options.piece_length); least < 2)
+    fail("expected a maximum length of at least 2 tokens, found {}", least);
   DatasetBuilder builder(data, codec, options);
   for (const Path& file : files_to_read(data, options.held_out)) builder.read(file);
   return builder.finish();

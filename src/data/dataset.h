@@ -13,10 +13,16 @@
 namespace temper {
 
 struct DatasetOptions {
-  int64_t max_length = 2048;  // tokens; a longer row keeps its first max_length, but plain text is divided
+  int64_t max_length = INT64_MAX;  // tokens; a longer row keeps its first max_length
   ReadOptions read;
-  bool held_out = false;  // of a folder with splits, read the validation files, or else the test files
+  bool held_out = false;        // of a folder with splits, read the validation files, or else the test files
+  int64_t piece_length = 2048;  // plain text is divided into pieces of this length, or of max_length if less
 };
+
+// For --max-length, which is `wanted`. Without it, rows are whole up to the model's context; asking for more
+// than that gets a warning.
+DatasetOptions dataset_options(std::optional<int64_t> wanted, std::optional<int64_t> context,
+                               const ReadOptions& read, bool held_out = false);
 
 struct Dataset {
   struct Source {
@@ -29,9 +35,16 @@ struct Dataset {
   std::string shapes;                        // their names
   std::optional<std::string> shared_system;  // the system message, if every row starts with the same
   int64_t rows_read = 0;                     // including those counted below
-  int64_t rows_cut = 0;
-  int64_t rows_without_targets = 0;  // dropped
-  int64_t rows_skipped = 0;          // broken
+  int64_t rows_cut = 0;                      // that lost a target
+  int64_t rows_without_targets = 0;          // dropped
+  int64_t rows_skipped = 0;                  // broken
+  int64_t rows_with_empty_prompt = 0;
+  int64_t rows_spelling_special_tokens = 0;
+  int64_t targets = 0;  // including those that were cut off
+  int64_t targets_cut = 0;
+  int64_t length_needed = 0;  // the least max_length that loses no target
+
+  double share_cut() const { return static_cast<double>(targets_cut) / static_cast<double>(targets); }
 };
 
 // Reads a file or a folder, as docs/data.md describes. A broken row is an Error "FILE:LINE: ...", and so is

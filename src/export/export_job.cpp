@@ -139,8 +139,9 @@ class Export {
   void find_rows() {
     if (!options_.check) return;
     if (!options_.valid.empty()) {
-      const int64_t max_length = resolve_max_length(options_.max_length, config_.context);
-      rows_ = load_dataset(options_.valid, codec_, {max_length, options_.read, true}).examples;
+      rows_ = load_dataset(options_.valid, codec_,
+                           dataset_options(options_.max_length, config_.context, options_.read, true))
+                  .examples;
       return;
     }
     try {

@@ -1,38 +1,107 @@
 #include "export/held_out.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/json.h"
+#include "base/log_filter.h"
 #include "models/json_fields.h"
+#include "models/run_record.h"
+#include "train/recorded_options.h"
+#include "train/schedule.h"
 #include "train/train_data.h"
 
 namespace temper {
+namespace {
+
+// The size of a sample of the trained rows.
+constexpr int64_t kMostSampledRows = 64;
+constexpr int64_t kSampledTokens = 32768;
+
+// Reading a pipe again would wait for a writer, or take the export's own standard input.
+void refuse_stream(const std::string& data) {
+  std::error_code absent;
+  if (data == "/dev/stdin" || data.starts_with("/dev/fd/") || data.starts_with("/proc/self/fd/") ||
+      std::filesystem::is_other(data, absent))
+    fail("{}: the run read its rows from a pipe, so they cannot be read again", data);
+}
+
+std::vector<Example> copies_of(const Rows& rows) {
+  std::vector<Example> examples;
+  for (const Example* row : rows) examples.push_back(*row);
+  return examples;
+}
+
+// A run's rows, made again from its record.
+class RecordedRows {
+ public:
+  RecordedRows(const Json& record, const Path& record_file, const TextCodec& codec)
+      : data_(section(record, record_file, "data")), codec_(codec) {
+    const JsonFields options = section(record, record_file, "options");
+    const Json* seed = options.find("seed");
+    if (seed == nullptr || !seed->is_number_unsigned()) options.reject("seed", "a whole number");
+    training_ = {.data = data_.text("file"),
+                 .read = {data_.text("columns", ""), data_.text("text_rows", "file"),
+                          data_.flag("skip_bad_rows", false), data_.text("encoding", "")},
+                 .valid = data_.text("valid_file", options.text("valid", "")),
+                 .seed = seed->get<uint64_t>()};
+    take_recorded_options(record, record_file.string(), training_);
+  }
+
+  bool has_valid_file() const { return !as_number(training_.valid); }
+
+  std::vector<Example> held_out() const {
+    const std::string& file = has_valid_file() ? training_.valid : training_.data;
+    refuse_stream(file);
+    // With a file of their own, the rows to train on need not be there any more.
+    std::vector<Example> examples =
+        has_valid_file() ? load_dataset(file, codec_, dataset_options(training_, std::nullopt, true)).examples
+                         : copies_of(TrainData(training_, codec_, std::nullopt).valid);
+    if (fingerprint(rows_of(examples)) != data_.text("valid_fingerprint"))
+      fail("{}: the rows that the run held out have changed", file);
+    return examples;
+  }
+
+  std::vector<Example> trained_sample() const {
+    refuse_stream(training_.data);
+    TrainOptions training = training_;
+    if (has_valid_file()) training.valid = "0";
+    TrainData rows(training, codec_, std::nullopt);
+    if (fingerprint(rows.train) != data_.text("fingerprint"))
+      fail("{}: the rows that the run was trained on have changed", training.data);
+    const int64_t all = std::ssize(rows.train);
+    const int64_t wanted =
+        std::clamp(kSampledTokens * all / count(rows.train).tokens, kFewestHeldOutRows, kMostSampledRows);
+    return copies_of(hold_out(rows.train, std::min(wanted, all), training.seed));
+  }
+
+ private:
+  static JsonFields section(const Json& record, const Path& file, const char* key) {
+    const JsonFields fields(record, file.string());
+    const std::optional<JsonFields> found = fields.object(key);
+    if (!found) fields.reject(key, "an object");
+    return *found;
+  }
+
+  JsonFields data_;
+  const TextCodec& codec_;
+  TrainOptions training_;
+};
+
+}  // namespace
 
 CheckRows rows_to_check(const Json& record, const Path& record_file, const TextCodec& codec) {
-  const JsonFields fields(record, record_file.string());
-  const std::optional<JsonFields> options = fields.object("options");
-  const std::optional<JsonFields> data = fields.object("data");
-  if (!options || !data) fields.reject(options ? "data" : "options", "an object");
-  if (const Json* count = data->find("rows_held_out"); count != nullptr && *count == 0)
-    fail("the run held out no rows");
-  const Json* seed = options->find("seed");
-  if (seed == nullptr || !seed->is_number_unsigned()) options->reject("seed", "a whole number");
-
-  const TrainOptions training{.data = data->text("file"),
-                              .read = {data->text("columns", ""), data->text("text_rows", "file"),
-                                       data->flag("skip_bad_rows", false), data->text("encoding", "")},
-                              .valid = data->text("valid_file", options->text("valid", "")),
-                              .seed = seed->get<uint64_t>()};
-  const int64_t max_length = options->count("max_length");
-  std::vector<Example> examples;
-  if (data->find("valid_file") != nullptr) {  // the rows to train on need not be there any more
-    examples = load_dataset(training.valid, codec, {max_length, training.read, true}).examples;
-  } else {
-    const TrainData rows(training, codec, max_length);
-    for (const Example* row : rows.valid) examples.push_back(*row);
+  const RecordedRows rows(record, record_file, codec);
+  // Training has said all that there is to say of these rows.
+  filter_log([](std::string_view) { return false; });
+  const std::shared_ptr<void> unfiltered(nullptr, [](void*) { filter_log(nullptr); });
+  if (holds_out_enough(record)) return {rows.held_out()};
+  try {
+    return {rows.trained_sample(), false};
+  } catch (const Error&) {
+    if (!rows.has_valid_file()) throw;
+    return {rows.held_out()};
   }
-  if (fingerprint(rows_of(examples)) != data->text("valid_fingerprint"))
-    fail("{}: the rows that the run held out have changed", data->text("valid_file", training.data));
-  return {std::move(examples)};
 }
 
 }  // namespace temper

@@ -41,6 +41,11 @@ void tell_if_unfinished(const Path& run) {
 
 }  // namespace
 
+bool holds_out_enough(const Json& record) {
+  const std::optional<double> distinct = number_at(record, "/data/distinct_rows_held_out");
+  return (distinct ? distinct : number_at(record, "/data/rows_held_out")) >= kFewestHeldOutRows;
+}
+
 Json read_run_record(const Path& folder) {
   if (!is_run(folder)) return {};
   const std::string file = (folder / kRunRecordFile).string();
@@ -56,7 +61,7 @@ bool prefers_best(const Path& run) {
   const std::optional<double> last = last_held_out_loss(record);
   const std::optional<double> best = number_at(record, "/result/best_valid_loss");
   return last && best && *last - *best > std::max(kClearShare * *best, kClearNats) &&
-         number_at(record, "/data/rows_held_out") >= kFewestHeldOutRows;
+         holds_out_enough(record);
 }
 
 Path adapter_meant_by(const Path& name) {

@@ -13,6 +13,8 @@ constexpr const char* kRunRecordFile = "run.json";
 
 // A loss over fewer held-out rows says too little to decide anything.
 constexpr int64_t kFewestHeldOutRows = 5;
+// Whether the run of this record has that many. Equal rows count once.
+bool holds_out_enough(const Json& record);
 
 // Null if the folder is no run's. A record from a newer release is an Error.
 Json read_run_record(const Path& folder);

@@ -158,7 +158,7 @@ ImageSetup::ImageSetup(const TrainOptions& given)
             options.shuffle ? std::optional(options.seed) : std::nullopt),
       whole(image_outline(options, source, data, order)) {
   if (!helper.empty()) blueprint.weights_are_mapped = false;  // merging makes copies
-  if (data.valid.empty() && options.eval_every > 0)
+  if (data.valid.empty() && options.eval_every > 0 && !options.from_record)
     warn("--eval-every does nothing: no pictures are held out");
   if (options.batch_size > order.batch_size())
     warn("--batch-size {} is more than the {} pictures of an epoch", *options.batch_size, data.train.size());

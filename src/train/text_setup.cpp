@@ -92,7 +92,6 @@ struct TextSetup final : TrainSetup {
   ModelSource source;
   Blueprint blueprint;  // with the adapter to start from
   TextCodec codec;
-  int64_t max_length;
   TrainData data;
   RowCounts counts;  // of the rows to train on
   int64_t batch_size;
@@ -132,8 +131,7 @@ TextSetup::TextSetup(const TrainOptions& given)
                         options.dry_run ? ModelFiles::kTokenizer : ModelFiles::kAll)),
       blueprint(with_starting_adapter(options, source, blueprint_of(options, source, source.config()))),
       codec(open_codec(source, options.text)),
-      max_length(resolve_max_length(options.max_length, blueprint.config.context)),
-      data(options, codec, max_length),
+      data(options, codec, blueprint.config.context),
       counts(count(data.train)),
       batch_size(std::min<int64_t>(options.batch_size.value_or(default_batch_size(data.train)),
                                    std::ssize(data.train))),
@@ -143,13 +141,14 @@ TextSetup::TextSetup(const TrainOptions& given)
   whole = {
       .schedule = schedule,
       .batch_size = batch_size,
-      .max_length = max_length,
+      .max_length = data.max_length,
       .most_tokens =
           std::max({counts.longest, valid.longest, order.most_tokens(schedule.steps, options.ranks->size())}),
       .eval_every = options.eval_every.value_or(default_eval_every(counts, valid, order, schedule.steps)),
       .layers = blueprint.config.layers,
       .quantize = resolve_quantization(options.quantize, source, blueprint)};
-  if (data.valid.empty() && options.eval_every > 0) warn("--eval-every does nothing: no rows are held out");
+  if (data.valid.empty() && options.eval_every > 0 && !options.from_record)
+    warn("--eval-every does nothing: no rows are held out");
 }
 
 Plan TextSetup::make_plan(Backend& backend) const {

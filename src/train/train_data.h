@@ -1,7 +1,7 @@
 #pragma once
 
 #include "data/dataset.h"
-#include "data/packing.h"
+#include "data/equal_rows.h"
 #include "train/train_options.h"
 
 namespace temper {
@@ -9,12 +9,13 @@ namespace temper {
 // Empty unless the whole text is a number. An empty text is 0.
 std::optional<double> as_number(const std::string& text);
 
-// The length at which rows are cut. Asking for more than the model's context gets a warning.
-int64_t resolve_max_length(std::optional<int64_t> wanted, std::optional<int64_t> context);
+// How a run reads its rows. `context` is the model's.
+DatasetOptions dataset_options(const TrainOptions& options, std::optional<int64_t> context,
+                               bool held_out = false);
 
 // A run's rows, in two parts that point into it.
 struct TrainData {
-  TrainData(const TrainOptions& options, const TextCodec& codec, int64_t max_length);
+  TrainData(const TrainOptions& options, const TextCodec& codec, std::optional<int64_t> context);
   TrainData(const TrainData&) = delete;
   TrainData& operator=(const TrainData&) = delete;
 
@@ -24,7 +25,10 @@ struct TrainData {
   Dataset separate;                // from --valid FILE, or a folder's validation files
   std::optional<Path> valid_file;  // the former
   Rows train;
-  Rows valid;  // may be empty
+  Rows valid;              // may be empty
+  Overlap overlap;         // only with `separate`
+  int64_t max_length = 0;  // --max-length, or else one that gives the same rows
+  int64_t piece_length = 0;
 };
 
 // Stands for the rows' tokens and targets, whatever file or format they came from.

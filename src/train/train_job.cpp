@@ -11,6 +11,7 @@
 #include "base/stopwatch.h"
 #include "diffusion/image_model.h"
 #include "train/optimizer_state.h"
+#include "train/recorded_options.h"
 #include "train/resuming.h"
 #include "train/run_folder.h"
 #include "train/run_state.h"
@@ -283,7 +284,8 @@ class Job {
 
   TrainResult finish() {
     const TrainResult outcome = result();
-    if (outcome.valid_loss_after > outcome.valid_loss_before)
+    const bool decides = holds_out_enough(record_);
+    if (decides && outcome.valid_loss_after > outcome.valid_loss_before)
       warn("the held-out loss has risen: try a lower --lr or fewer steps");
     const bool keep_checkpoint = outcome.interrupted || options_.save_every > 0;
     if (keep_checkpoint) save_if_possible();         // if not, there may still be room for the adapter
@@ -298,7 +300,7 @@ class Job {
            options_.output);
     if (outcome.interrupted && saved_step_) {
       inform("The same command with --resume continues from step {}", *saved_step_);
-    } else if (outcome.best_step && *outcome.best_step != outcome.steps) {
+    } else if (decides && outcome.best_step && *outcome.best_step != outcome.steps) {
       inform("The held-out loss was lowest at step {} ({:.4f}): that adapter is in {}", *outcome.best_step,
              *outcome.best_valid_loss, (Path(options_.output) / "best").string());
     }
@@ -361,6 +363,7 @@ TrainResult train(const TrainOptions& given, const DeviceOpener& open) {
   const bool finished = folder && folder->start_from() == RunFolder::Start::kFinished;
   std::optional<RunState> saved = finished ? std::nullopt : checkpoint_in(folder, ranks);
   const Json record = finished ? folder->read_record() : saved ? saved->record : Json::object();
+  take_recorded_options(record, (Path(options.output) / kRunRecordFile).string(), options);
   // A template that writes the date must write that of the first day, unless the user has set another.
   if (record.contains("template_time"))
     setenv("SOURCE_DATE_EPOCH", to_text(record.at("template_time")).c_str(), 0);

@@ -58,6 +58,11 @@ struct TrainOptions {
   DeviceOptions device;
   Ranks* ranks = &Ranks::alone();
 
+  // No flag sets these: a run that is resumed has them from its record.
+  bool from_record = false;
+  std::optional<int64_t> piece_length;  // of plain text, where that is not `max_length`
+  bool group_equal_rows = true;         // on one side of the split
+
   std::function<void(const Json&)> on_step;  // gets each line of metrics.jsonl, once it is written
 };
 

@@ -120,9 +120,9 @@ TEST_F(LoadDataset, Pitfall7CutAndDroppedRowsAreCountedAndNamed) {
   EXPECT_EQ(codec_.decode(dataset.examples[1].ids), "<bos> the answer is");
   EXPECT_EQ(dataset.examples[1].trained.size(), 4U);
   EXPECT_EQ(dataset.rows_read, 4);
-  EXPECT_EQ(dataset.rows_cut, 3);
+  EXPECT_EQ(dataset.rows_cut, 2);
   EXPECT_EQ(dataset.rows_without_targets, 2);
-  EXPECT_THAT(warnings, AllOf(HasSubstr("3 of 4 rows cut to 4 tokens (lines 2, 3, 4)"),
+  EXPECT_THAT(warnings, AllOf(HasSubstr("2 of 4 rows cut to 4 tokens (lines 2, 3)"),
                               HasSubstr("no targets (lines 3, 4)")));
 }
 

@@ -110,9 +110,9 @@ TEST(ExportCheck, ComplainsOnlyOfWhatMatters) {
 
 TEST_F(Exports, TheRunsOwnHeldOutRowsAreFoundAgain) {
   shell(
-      "sed s/text/words/ rows.jsonl >words.jsonl && echo broken >>words.jsonl && head -3 words.jsonl "
+      "sed s/text/words/ rows.jsonl >words.jsonl && echo broken >>words.jsonl && head -5 words.jsonl "
       ">few.jsonl");
-  for (const char* valid : {"0.3 --seed 5", "few.jsonl"}) {
+  for (const char* valid : {"0.7 --seed 5", "few.jsonl"}) {
     const Json run =
         result(fmt::format("train model words.jsonl -o run --overwrite --steps 2 --columns text=words "
                            "--skip-bad-rows --valid {}",
@@ -124,7 +124,7 @@ TEST_F(Exports, TheRunsOwnHeldOutRowsAreFoundAgain) {
     EXPECT_NEAR(outcome.json().at("adapter_loss"), run.at("valid_loss_after"), 1e-5);
   }
   const Outcome plain = temper("export run/best -o best.gguf --format gguf");
-  EXPECT_THAT(plain.out, AllOf(HasSubstr("in 3 rows"), HasSubstr("base + adapter"), HasSubstr("  export  ")));
+  EXPECT_THAT(plain.out, AllOf(HasSubstr("in 5 rows"), HasSubstr("base + adapter"), HasSubstr("  export  ")));
 }
 
 TEST_F(Exports, SaysWhenThereAreNoRowsToMeasureOn) {
@@ -133,8 +133,6 @@ TEST_F(Exports, SaysWhenThereAreNoRowsToMeasureOn) {
     EXPECT_THAT(messages, AllOf(HasSubstr("warning: the export's loss is not measured"), HasSubstr(reason)));
   };
   expect_unmeasured("model", "is not a run");
-  train("--valid 0");
-  expect_unmeasured("run", "held out no rows");
   train("--valid 0.3");
   shell("sed -i.old 's/\"}/!\"}/' rows.jsonl");
   expect_unmeasured("run", "have changed");

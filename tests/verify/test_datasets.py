@@ -219,7 +219,7 @@ def test_a_split_conversation_is_held_out_whole(temper, outside_data, tmp_path):
     model.chmod(0o755)
     template = (outside_data / "templates" / "qwen3.jinja").read_text().replace("<|im_end|>", "</s>")
     (model / "chat_template.jinja").write_text(template)
-    data = write_lines(tmp_path / "rows.jsonl", [{"messages": chat(*"abcdef")}] * 4)
+    data = write_lines(tmp_path / "rows.jsonl", [{"messages": chat(n, *"bcdef")} for n in "wxyz"])
     done = temper("train", model, data, "--valid", 0.3, "--dry-run", "--device", "cpu")
     assert "9 rows to train on" in done.stderr
     assert "3 held out" in done.stderr

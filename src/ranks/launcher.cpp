@@ -1,6 +1,7 @@
 #include "ranks/launcher.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <cstdlib>
 
@@ -12,11 +13,22 @@ namespace {
 
 constexpr const char* kRunApart = "TEMPER_MPI=off makes each process a run of its own";
 
-// As the launcher has told this one: Open MPI's, MPICH's and those like it, or Slurm's with PMIx.
+// Whether an MPI launcher has started this process: Open MPI's, MPICH's and those like it, or srun with PMI.
+bool has_process_manager() {
+  return environment("OMPI_COMM_WORLD_SIZE") || environment("PMI_SIZE") || environment("PMIX_RANK");
+}
+
+// A command typed into the shell of `srun --pty` inherits the step's variables, but is none of its tasks.
+bool is_typed_in_slurm_shell() {
+  return isatty(STDIN_FILENO) != 0 && environment("SLURM_TASK_PID") != std::to_string(getpid());
+}
+
+// As the launcher has told this one.
 int processes_launched() {
   auto count = environment("OMPI_COMM_WORLD_SIZE");
   if (!count) count = environment("PMI_SIZE");
-  if (!count && environment("PMIX_RANK")) count = environment("SLURM_STEP_NUM_TASKS");
+  if (!count && (has_process_manager() || !is_typed_in_slurm_shell()))
+    count = environment("SLURM_STEP_NUM_TASKS");
   return count ? static_cast<int>(std::strtol(count->c_str(), nullptr, 10)) : 1;
 }
 
@@ -74,12 +86,18 @@ bool is_one_of_ranks() { return processes_launched() > 1 && environment("TEMPER_
 int run_on_ranks(const std::function<int(Ranks&)>& work) {
   if (!is_one_of_ranks()) return work(Ranks::alone());
   const int processes = processes_launched();
+  if (!has_process_manager()) {
+    fail(
+        "srun has started {} tasks with no way to find each other: give it --mpi=pmix, or another that `srun "
+        "--mpi=list` names; {}",
+        processes, kRunApart);
+  }
   const Path plugin = plugin_file(processes);
   Ranks ranks(open_plugin(plugin));
   if (ranks.size() != processes) {
     fail(
         "{} processes were launched, but MPI has joined {}: use the launcher of the MPI that {} was built "
-        "with; {}",
+        "with, or `srun --mpi=pmix`; {}",
         processes, ranks.size(), plugin.string(), kRunApart);
   }
   return work_and_leave(ranks, work);

@@ -50,6 +50,7 @@ void choose_own_device(Ranks& ranks, DeviceOptions& options) {
   options.device =
       device_for_process(survey_backends(options.device), options.device, static_cast<int>(place));
 
+  // Against all the machine's threads, whatever this rank may use.
   if (usable_cores() == 1 && std::thread::hardware_concurrency() > 2 * local.size() && cgroup_cores() != 1)
     warn("a rank is bound to one core, which slows loading and work on the CPU: give mpirun --bind-to none");
   if (options.threads > 0) return;

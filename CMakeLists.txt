@@ -2,6 +2,9 @@ cmake_minimum_required(VERSION 3.22)
 if(SKBUILD)
   include(cmake/Prerequisites.cmake)
 endif()
+if(NOT DEFINED ENV{MACOSX_DEPLOYMENT_TARGET}) # or else the program would need the macOS that built it
+  set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "The oldest macOS that the program runs on")
+endif()
 project(temper VERSION 0.1.0 LANGUAGES C CXX)
 
 option(TEMPER_TESTS "Build the tests and the GPU emulator" ON)

@@ -6,7 +6,15 @@
 say() { echo "run: $*" >&2; }
 die() { say "$@" && exit 1; }
 have() { command -v "$1" >/dev/null 2>&1; }
-cores() { nproc 2>/dev/null || getconf _NPROCESSORS_ONLN; }
+
+# cores [CGROUP_FOLDER]: those within the affinity and the container's quota, which older nproc ignores.
+# shellcheck disable=SC2120 # only tests name the folder
+cores() {
+  local group=${1:-/sys/fs/cgroup}
+  { cat "$group/cpu.max" || cat "$group/cpu/cpu.cfs_quota_us" "$group/cpu/cpu.cfs_period_us" || true; } 2>/dev/null |
+    xargs echo "$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)" |
+    awk '{ quota = $2 + 0 > 0 ? int(($2 + $3 - 1) / $3) : $1; print (quota < $1 ? quota : $1) }'
+}
 
 # packages_in COLUMN GROUP...: that column of packages.txt, each name once.
 packages_in() {
@@ -40,6 +48,9 @@ install_with_brew() {
   local formula prefix missing=()
   xcode-select -p >/dev/null 2>&1 || die "Apple's command line tools are missing; run: xcode-select --install"
   have brew || die "Homebrew is missing, or is not on the PATH; see https://brew.sh"
+  case $(sw_vers -productVersion) in
+    1[0-4].*) say "warning: Homebrew has no bottles for macOS 14 or earlier, and may compile for hours; update to macOS 15 or later" ;;
+  esac
   prefix=$(brew --prefix)
   for formula in $(packages_in 3 "$@"); do
     [ -d "$prefix/opt/$formula" ] || missing+=("$formula")

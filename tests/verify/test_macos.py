@@ -1,7 +1,7 @@
 """What can be checked of a Mac build without a Mac.
 
-Zig's package brings clang, libc++, macOS's C headers and a Mach-O linker. MLX's brings Apple's metal-cpp
-headers, which state each Metal method's selector and prototype.
+Zig's package brings clang and libc++ 17, the oldest that Temper supports on a Mac, with macOS's C headers and
+a Mach-O linker. MLX's brings Apple's metal-cpp headers, which state each Metal method's selector and prototype.
 """
 
 import json
@@ -56,7 +56,7 @@ def installed(requirement, *options):
 
 
 def zig(*args, **variables):
-    program = installed("ziglang==0.15.2") / "ziglang" / "zig"
+    program = installed("ziglang==0.12.1") / "ziglang" / "zig"
     caches = dict.fromkeys(["ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"], str(TOOLS / "zig-cache"))
     return subprocess.run(
         [program, *args], env=os.environ | caches | variables, capture_output=True, text=True
@@ -85,9 +85,9 @@ def clang(includes, tmp_path_factory):
     # Homebrew's Boost knows that libc++ has dropped result_of; Debian 12's has to be told.
     flags = ["-std=c++20", "-nostdinc", "-w", "-DBOOST_ASIO_HAS_STD_INVOKE_RESULT"]
     for option in re.findall(r" (?:-isystem \S+|-target \S+|--target=\S+|-D_LIBCPP\S+)", shown):
-        # Zig links its own libc++. A Mac's has only what its version of macOS came with.
-        flags += option.replace("AVAILABILITY_ANNOTATIONS=0", "AVAILABILITY_ANNOTATIONS=1").split()
-    assert "-D_LIBCPP_HAS_VENDOR_AVAILABILITY_ANNOTATIONS=1" in flags, shown
+        flags += option.split()
+    # Zig links its own libc++. A Mac's has only what its version of macOS came with.
+    flags.remove("-D_LIBCPP_HAS_NO_VENDOR_AVAILABILITY_ANNOTATIONS")
 
     def run(*args):
         done = zig("clang", *flags, *includes, *args)
@@ -138,7 +138,8 @@ def test_every_source_file_compiles_for_macos(clang, tmp_path):
         ("#include <sys/sysinfo.h>", "file not found"),
         ("#include <sched.h>\ncpu_set_t cores;", "unknown type name"),
         ("#include <cstdint>\nvoid f(int64_t*);\nvoid g(long x) { f(&x); }", "no matching function"),
-        ("#include <charconv>\nvoid f(char* s, double x) { std::from_chars(s, s, x); }", "unavailable"),
+        ("#include <charconv>\nvoid f(char* s, double x) { std::from_chars(s, s, x); }", "deleted"),
+        ("#include <thread>\nstd::jthread thread;", "jthread"),
     ],
 )
 def test_code_for_linux_alone_does_not_compile(clang, tmp_path, code, complaint):
@@ -166,6 +167,14 @@ def test_the_metal_driver_links_with_no_sdk(includes, tmp_path):
     magic, processor, _, file_type = struct.unpack_from("<4I", program)
     assert (magic, processor, file_type) == (0xFEEDFACF, 0x0100000C, 2)  # Mach-O, arm64, executable
     assert b"/System/Library/Frameworks/Metal.framework/" in program
+
+
+@pytest.mark.parametrize(("version", "warned"), [("14.7.1", True), ("15.0", False), ("26.2", False)])
+def test_installing_on_macos_14_warns(version, warned):
+    mac = f"xcode-select() {{ :; }}; brew() {{ :; }}; sw_vers() {{ echo {version}; }}"
+    script = f'root=$1; . "$root/scripts/setup.sh"; {mac}; install_with_brew build'
+    done = subprocess.run(["bash", "-euc", script, "run", ROOT], capture_output=True, text=True, check=True)
+    assert ("update to macOS 15" in done.stderr) == warned
 
 
 @cache
@@ -250,6 +259,16 @@ def test_the_drivers_methods_and_constants_are_apples():
     assert disagreements_with_apple((METAL / "api.h").read_text()) == []
 
 
+def test_the_drivers_classes_and_functions_are_apples():
+    text = "".join(file.read_text() for file in METAL.glob("*.*"))
+    classes = set(re.findall(r'class_named\("(\w+)"\)', text))
+    assert "MTLResidencySetDescriptor" in classes
+    assert classes <= set(re.findall(r"_PRIVATE_DEF_CLS\((\w+)\)", metal_cpp()))
+    functions = set(re.findall(r'metal\["(\w+)"\]', text))
+    assert "MTLCreateSystemDefaultDevice" in functions
+    assert functions <= set(re.findall(r"::(MTL\w+)\(\);", metal_cpp()))
+
+
 def test_the_driver_sends_no_message_but_those():
     for file in METAL.glob("*.*"):
         if file.name not in {"api.h", "objc.h"}:
@@ -264,6 +283,7 @@ def test_the_driver_sends_no_message_but_those():
         ("setBytes:length:atIndex:", "setBytes:length:index:", "has no method setBytes:length:index:"),
         ('"newCommandQueue"', '"commandBuffer"', "MTLDevice has no method commandBuffer"),
         ("void(Size, Size)", "void(Size*, Size*)", "dispatchThreadgroups:threadsPerThreadgroup: is"),
+        ('"addResidencySet:"', '"addAllocation:"', "MTLCommandQueue has no method addAllocation:"),
         ("bool(Integer)", "bool(int)", "supportsFamily: is"),
         ("Completed = 4", "Completed = 5", "CommandBufferStatusCompleted is 4"),
     ],

@@ -80,7 +80,8 @@ class Hiprtc : public testing::Test {
 
 TEST_F(Hiprtc, CrashOnAnUnknownChipIsReportedAsACrash) {
   EXPECT_THAT(compile_one("gfx950", "extern \"C\" __global__ void entry() {}").diagnostics,
-              AllOf(HasSubstr("hipRTC 6.3."), HasSubstr("itself crashed")));
+              AllOf(HasSubstr("hipRTC 6.3."), HasSubstr("itself crashed"),
+                    HasSubstr("gfx950, so install a newer ROCm")));
 }
 
 TEST_F(Hiprtc, MistakeComesWithTheCompilersLog) {

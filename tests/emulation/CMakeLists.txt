@@ -53,6 +53,7 @@ add_test(NAME emulator_faults COMMAND emulator_faults_test)
 add_subdirectory(cuda)
 add_subdirectory(hip)
 add_subdirectory(metal)
+add_subdirectory(machines)
 
 add_executable(emulated_streams_test streams_test.cpp)
 target_compile_options(emulated_streams_test PRIVATE -O0)

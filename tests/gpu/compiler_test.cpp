@@ -1,5 +1,6 @@
 #include "backend/gpu/compiler.h"
 
+#include <sched.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -22,6 +23,12 @@ struct FakeCompiler final : Compiler {
 
   std::string compile(const std::string& source) const override {
     if (source == "refuse") fail("line 3: no such type");
+    if (source.starts_with("alone in ")) {
+      const Path folder = source.substr(source.find('/'), source.rfind(' ') - source.find('/'));
+      if (!std::filesystem::create_directory(folder / "busy")) fail("another compiler is running");
+      usleep(20'000);
+      std::filesystem::remove(folder / "busy");
+    }
     if (source == "exit") _exit(1);
     if (source == "crash") {
       const rlimit no_core{};
@@ -93,6 +100,20 @@ TEST_F(CompileAll, AnUnwritableCacheOnlyWarnsOnce) {
   };
   EXPECT_EXIT(compile_without_a_cache(), ::testing::ExitedWithCode(0), "^warning: [^\n]*TEMPER_CACHE.\n$");
 }
+
+#ifdef __linux__
+TEST_F(CompileAll, StartsNoMoreCompilersThanThereAreUsableCores) {
+  cpu_set_t before;
+  cpu_set_t one{};
+  ASSERT_EQ(sched_getaffinity(0, sizeof(before), &before), 0);
+  CPU_SET(sched_getcpu(), &one);
+  ASSERT_EQ(sched_setaffinity(0, sizeof(one), &one), 0);
+  const std::string source = "alone in " + cache.path().string();
+  EXPECT_THAT(compile({source + " 1", source + " 2", source + " 3"}),
+              ::testing::Each(HasSubstr("old alone")));
+  sched_setaffinity(0, sizeof(before), &before);
+}
+#endif
 
 TEST_F(CompileAll, TellsARefusalFromACrashAndCachesNeither) {
   EXPECT_THAT(compile({"refuse", "crash", "a", "exit"}),

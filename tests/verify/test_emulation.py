@@ -1,8 +1,11 @@
 """The `temper` command on every emulated chip."""
 
 import json
+import re
+import subprocess
 
 import pytest
+from conftest import ROOT
 
 CHIPS = ["nvidia", "apple", "gfx908", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"]
 
@@ -31,3 +34,16 @@ def test_training_follows_the_cpu(temper, emulate, outside_data, tmp_path, chip)
     assert "self-check" not in done.stderr
     assert losses("gpu") == pytest.approx(losses("cpu"), rel=2**-7)
     assert losses("gpu")[-1] < 0.9 * losses("gpu")[0]
+
+
+def test_a_run_that_the_watchdog_ends_says_how_to_resume_and_loses_nothing(emulate, tmp_path):
+    tiny = ROOT / "tests" / "fixtures" / "tiny_llama"
+    train = ["apple", "train", tiny / "model", tiny / "rows.jsonl", "--steps", 6, "--batch-size", 1,
+             "--valid", 0, "--save-every", 1]  # fmt: skip
+    emulate(*train, "-o", tmp_path / "whole")
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        emulate(*train, "-o", tmp_path / "run", env={"TEMPER_EMULATED_FAILURE": "watchdog:12"})
+    assert re.search(r"turn the display off.*--resume continues from .*step [1-5]", failure.value.stderr)
+    emulate(*train, "-o", tmp_path / "run", "--resume")
+    whole, resumed = ((tmp_path / run / "adapter_model.safetensors").read_bytes() for run in ["whole", "run"])
+    assert resumed == whole

@@ -114,6 +114,10 @@ class CheckedGpu final : public LibraryGpu {
     }
   }
 
+  // Only here, and not on the backends of self-checks, the tuner and the doctor, whose buffers come and go:
+  // wiring memory amid constant allocation has crashed macOS.
+  void finish_reserving() override { gpu()->driver->keep_resident(); }
+
   Route choose_route(const Kernels& kernels, const Trial& trial) {
     const Fault fault = find_fault(kernels, trial, plain_tiles());
     if (!fault) return Route::kAsPlanned;

@@ -9,6 +9,7 @@
 #include "backend/devices/checked_gpu.h"
 #include "backend/devices/library_gpu.h"
 #include "backend/devices/vendors.h"
+#include "backend/gpu/wsl.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -89,8 +90,11 @@ DeviceChoice choose_device(const std::vector<BackendSurvey>& backends, const std
 std::unique_ptr<Backend> open_device(const DeviceOptions& options) {
   const std::vector<BackendSurvey> backends = survey_backends(options.device);
   const auto [device, reason] = choose_device(backends, options.device);
+  // WSL shows that there is a GPU, but not whose.
+  const bool misses_gpu = device.id == "cpu" && gpu::is_wsl();
   for (const auto& [name, found] : backends) {
-    if (found.hardware_seen && !found.problem.empty()) warn("{}: {}", name, found.problem);
+    const bool seen = found.hardware_seen || (misses_gpu && name != "metal");
+    if (seen && !found.problem.empty()) warn("{}: {}", name, found.problem);
   }
   inform("Device: {} ({}, {}){}{}", device.id, device.name, format_bytes(device.memory_bytes),
          reason.empty() ? "" : ": ", reason);

@@ -24,6 +24,12 @@ constexpr unsigned kTimeLimitSeconds = 600;
 constexpr int kRefusedStatus = 3;
 constexpr int kMostAtOnce = 32;
 
+Compiled breakdown(const Compiler& compiler, std::string_view what, std::string_view how) {
+  const std::string advice = compiler.advice_on_crash();
+  return {"", fmt::format("{} itself {} ({}){}{}", compiler.name(), what, how, advice.empty() ? "" : "; ",
+                          advice)};
+}
+
 // One compilation in a forked child, which leaves the binary or the log in an unnamed file.
 class Child {
  public:
@@ -40,8 +46,7 @@ class Child {
     }
     if (WIFSIGNALED(status)) {
       const int signal = WTERMSIG(status);
-      return {"", fmt::format("{} itself {} ({})", compiler.name(), signal == SIGALRM ? "hung" : "crashed",
-                              strsignal(signal))};
+      return breakdown(compiler, signal == SIGALRM ? "hung" : "crashed", strsignal(signal));
     }
     std::fseek(result_.get(), 0, SEEK_END);
     std::string bytes(std::ftell(result_.get()), '\0');
@@ -49,7 +54,7 @@ class Child {
     bytes.resize(std::fread(bytes.data(), 1, bytes.size(), result_.get()));
     if (WEXITSTATUS(status) == 0 && !bytes.empty()) return {bytes, ""};
     if (WEXITSTATUS(status) == kRefusedStatus) return {"", bytes};
-    return {"", fmt::format("{} itself crashed (exit status {})", compiler.name(), WEXITSTATUS(status))};
+    return breakdown(compiler, "crashed", fmt::format("exit status {}", WEXITSTATUS(status)));
   }
 
  private:

@@ -17,6 +17,8 @@ class Compiler {
   virtual std::vector<std::string> options() const = 0;
   // Gives the binary, or throws an Error that holds the compiler's log.
   virtual std::string compile(const std::string& source) const = 0;
+  // What the user can do if it crashes; may be empty.
+  virtual std::string advice_on_crash() const { return ""; }
 };
 
 struct Compiled {

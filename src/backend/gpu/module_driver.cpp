@@ -1,8 +1,10 @@
 #include "backend/gpu/module_driver.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
+#include "backend/cpu/machine.h"
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/log.h"
@@ -35,7 +37,19 @@ ModuleDriver::ModuleDriver(ModuleApi api, FoundDevice device)
       writes_(api_, stream_.get(), kWriteStagingBytes),
       loads_(api_, stream_.get(), kLoadStagingBytes) {}
 
+// ROCm has called more free than a Strix Halo has in all, and knows nothing of what the host is using.
 int64_t ModuleDriver::available_bytes() const {
+  const int64_t available =
+      std::min(reported_free_bytes(), std::max<int64_t>(0, info().memory_bytes - allocated_bytes_));
+  return device_.takes_host_memory ? std::min(available, cpu::machine_memory().available) : available;
+}
+
+// Whether a GPU's memory is charged to the container depends on the kernel, so its limit is only preferred.
+int64_t ModuleDriver::free_bytes() const {
+  return std::min(available_bytes(), device_.takes_host_memory ? cpu::usable_memory().available : INT64_MAX);
+}
+
+int64_t ModuleDriver::reported_free_bytes() const {
   size_t available = 0;
   size_t total = 0;
   api_.check(api_.current().memory_info(&available, &total), "measure free memory");
@@ -51,7 +65,11 @@ std::shared_ptr<void> ModuleDriver::allocate(int64_t bytes) {
          format_bytes(available_bytes()));
   }
   api_.check(status, "allocate memory");
-  std::shared_ptr<void> buffer(address, [this](void* released) { api_.settled().free(released); });
+  allocated_bytes_ += bytes;
+  std::shared_ptr<void> buffer(address, [this, bytes](void* released) {
+    api_.settled().free(released);
+    allocated_bytes_ -= bytes;
+  });
   api_.check(api_.fill(address, 0, bytes, stream_.get()), "clear memory");
   return buffer;
 }
@@ -112,6 +130,7 @@ void ModuleDriver::load(BufferView to, int64_t bytes, const Fill& fill) {
 
 void ModuleDriver::start_transfer(Direction direction, BufferView device, void* host, int64_t bytes) {
   refuse_in_record("a transfer");
+  if (!host_buffers_.is_pinned(host)) return Driver::start_transfer(direction, device, host, bytes);
   void* side = transfer_stream_.get();
   order(stream_.get(), side);
   api_.check(direction == Direction::kToDevice ? api_.copy_to_device(address_of(device), host, bytes, side)

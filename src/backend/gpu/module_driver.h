@@ -16,6 +16,7 @@ struct FoundDevice {
   DeviceInfo info;
   Chip chip;
   std::unique_ptr<Compiler> compiler;
+  bool takes_host_memory = false;  // and has none of its own
 };
 
 // One stream keeps kernels, writes, reads and fills in order. Transfers have a second, tied to it by events.
@@ -28,6 +29,7 @@ class ModuleDriver : public Driver {
   std::string compiler() const override { return device_.compiler->name(); }
 
   int64_t available_bytes() const override;
+  int64_t free_bytes() const override;
   std::shared_ptr<void> allocate(int64_t bytes) override;
   void write(BufferView to, const void* from, int64_t bytes) override;
   void read(BufferView from, void* to, int64_t bytes) override;
@@ -38,7 +40,7 @@ class ModuleDriver : public Driver {
 
   void load(BufferView to, int64_t bytes, const Fill& fill) override;
   void finish_loading() override { loads_.release(); }
-  std::shared_ptr<void> allocate_on_host(int64_t bytes) override { return allocate_pinned(api_, bytes); }
+  std::shared_ptr<void> allocate_on_host(int64_t bytes) override { return host_buffers_.allocate(bytes); }
   void start_transfer(Direction direction, BufferView device, void* host, int64_t bytes) override;
   void finish_transfers() override;
   void wait_for_transfers() override;
@@ -54,6 +56,8 @@ class ModuleDriver : public Driver {
     bool starts_early = false;  // it waits by itself for the kernel before it
   };
 
+  // By the vendor's own account.
+  virtual int64_t reported_free_bytes() const;
   // Completes a function that has just been loaded.
   virtual void ready(void* /*module*/, Function& /*function*/) {}
   // Gives the vendor's status.
@@ -76,6 +80,8 @@ class ModuleDriver : public Driver {
   std::shared_ptr<void> order_event_;
   Staging writes_;
   Staging loads_;
+  HostBuffers host_buffers_{api_};
+  int64_t allocated_bytes_ = 0;
   bool launches_only_ = false;
   // Whether there are transfers that the stream of kernels, and the host, have not waited for.
   bool stream_is_behind_ = false;

@@ -3,9 +3,11 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "backend/cpu/machine.h"
 #include "backend/cpu/thread_pool.h"
+#include "backend/gpu/wsl.h"
 #include "base/cores.h"
 #include "base/error.h"
 #include "base/integers.h"
@@ -27,7 +29,7 @@ void touch_pages(char* memory, int64_t bytes) {
 
 }  // namespace
 
-std::shared_ptr<void> allocate_pinned(const ModuleApi& api, int64_t bytes) {
+std::shared_ptr<void> HostBuffers::allocate(int64_t bytes) {
   // The system would promise the memory, and then kill the process for using it.
   const int64_t available = cpu::usable_memory().available;
   void* memory = bytes > available
@@ -43,12 +45,36 @@ std::shared_ptr<void> allocate_pinned(const ModuleApi& api, int64_t bytes) {
 #endif
   cpu::ask_for_huge_pages(memory, bytes);
   touch_pages(static_cast<char*>(memory), bytes);
-  api.check(api.current().pin(memory, bytes, 0),
-            fmt::format("pin {} of the host's memory", format_bytes(bytes)));
-  return {memory, [&api, mapping](void* released) mutable {
-            api.settled().unpin(released);
+  if (const auto problem = pin(memory, bytes)) {
+    if (!std::exchange(warned_, true))
+      warn("{}, so what stays on the host reaches the GPU more slowly", *problem);
+    return mapping;
+  }
+  const char* end = static_cast<char*>(memory) + bytes;
+  pinned_[end] = static_cast<char*>(memory);
+  return {memory, [this, mapping, end](void* released) mutable {
+            api_.settled().unpin(released);
+            pinned_.erase(end);
             mapping.reset();
           }};
+}
+
+bool HostBuffers::is_pinned(const void* address) const {
+  const auto found = pinned_.upper_bound(static_cast<const char*>(address));
+  return found != pinned_.end() && found->second <= address;
+}
+
+// Gives the reason if it does not.
+std::optional<std::string> HostBuffers::pin(void* memory, int64_t bytes) const {
+  // Its cap may be as low as 500 MB, and staging needs a part of that.
+  if (is_wsl()) return "WSL allows little pinned memory";
+  try {
+    api_.check(api_.current().pin(memory, bytes, 0),
+               fmt::format("pin {} of the host's memory", format_bytes(bytes)));
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return std::nullopt;
 }
 
 void Staging::write(void* to, int64_t bytes, const Fill& fill) {

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <array>
+#include <map>
+#include <optional>
+#include <string>
 
 #include "backend/gpu/driver.h"
 #include "backend/gpu/module_api.h"
@@ -8,8 +11,22 @@
 // Host memory that a CUDA or HIP device copies from and to by itself, while the host goes on.
 namespace temper::gpu {
 
-// Zeroed. Throws an Error if the host cannot spare it.
-std::shared_ptr<void> allocate_pinned(const ModuleApi& api, int64_t bytes);
+// Large buffers, which are pinned where the system allows it, and otherwise pageable.
+class HostBuffers {
+ public:
+  explicit HostBuffers(const ModuleApi& api) : api_(api) {}
+
+  // Zeroed. Throws an Error if the host cannot spare it.
+  std::shared_ptr<void> allocate(int64_t bytes);
+  bool is_pinned(const void* address) const;
+
+ private:
+  std::optional<std::string> pin(void* memory, int64_t bytes) const;
+
+  const ModuleApi& api_;
+  std::map<const char*, const char*> pinned_;  // each buffer's start, by its end
+  bool warned_ = false;
+};
 
 // Writes to the device through a ring of pinned buffers. The host waits only when it comes round to a buffer
 // that the device has yet to read.

@@ -29,14 +29,18 @@ GuardedBytes::GuardedBytes(size_t size) : size_(size) {
 
 GuardedBytes::~GuardedBytes() { munmap(mapping_, mapped_); }
 
-DeviceMemory::DeviceMemory() : capacity_(4 * kGiB) {
-  const auto text = environment("TEMPER_EMULATED_MEMORY");
-  if (!text) return;
+std::optional<size_t> bytes_in(const char* variable) {
+  const auto text = environment(variable);
+  if (!text) return std::nullopt;
+  size_t bytes = 0;
   const char* end = text->data() + text->size();
-  const auto result = std::from_chars(text->data(), end, capacity_);
+  const auto result = std::from_chars(text->data(), end, bytes);
   if (result.ec != std::errc() || result.ptr != end)
-    fail("TEMPER_EMULATED_MEMORY: wanted a number of bytes, got '{}'", *text);
+    fail("{}: wanted a number of bytes, got '{}'", variable, *text);
+  return bytes;
 }
+
+DeviceMemory::DeviceMemory() : capacity_(bytes_in("TEMPER_EMULATED_MEMORY").value_or(4 * kGiB)) {}
 
 void* DeviceMemory::allocate(size_t bytes) {
   if (bytes > capacity_ - used_) return nullptr;

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <optional>
 
 namespace temper::emulator {
 
@@ -24,6 +25,9 @@ class GuardedBytes {
   unsigned char* data_;
   size_t size_;
 };
+
+// The count of bytes in an environment variable, if it is set.
+std::optional<size_t> bytes_in(const char* variable);
 
 // A device's allocations. It has 4 GiB, or as many bytes as $TEMPER_EMULATED_MEMORY says. The caller locks.
 class DeviceMemory {

@@ -92,6 +92,7 @@ Result ModuleDevice::release(void* address) {
 Result ModuleDevice::allocate_pinned(void** address, size_t bytes, unsigned flags) {
   if (flags != 0) return no_model_for(flags);
   if (address == nullptr || bytes == 0) return kInvalidValue;
+  if (!may_pin(bytes)) return kOutOfMemory;
   auto ours = std::make_unique<GuardedBytes>(bytes);
   *address = ours->data();
   pinned_[*address] = {bytes, std::move(ours)};
@@ -101,6 +102,7 @@ Result ModuleDevice::allocate_pinned(void** address, size_t bytes, unsigned flag
 Result ModuleDevice::pin(void* address, size_t bytes, unsigned flags) {
   if (flags != 0) return no_model_for(flags);
   if (address == nullptr || bytes == 0 || is_pinned(address, 1)) return kInvalidValue;
+  if (!may_pin(bytes)) return kOutOfMemory;
   pinned_[address] = {bytes, nullptr};
   return kSuccess;
 }
@@ -117,6 +119,11 @@ Result ModuleDevice::forget_pinned(void* address, bool ours) {
   }
   pinned_.erase(found);
   return kSuccess;
+}
+
+bool ModuleDevice::may_pin(size_t bytes) const {
+  for (const auto& [address, pinned] : pinned_) bytes += pinned.bytes;
+  return bytes <= max_pinned_;
 }
 
 bool ModuleDevice::is_pinned(const void* address, size_t bytes) const {

@@ -129,11 +129,13 @@ class ModuleDevice {
   Result spoil_capture(std::string_view what);
   Result check_range(std::string_view what, const void* address, size_t bytes) const;
   Result forget_pinned(void* address, bool ours);
+  bool may_pin(size_t bytes) const;
   bool is_pinned(const void* address, size_t bytes) const;
   Event* find_event(const void* handle);
   void* keep(Graph graph);
 
   std::string_view vendor_;
+  size_t max_pinned_ = bytes_in("TEMPER_EMULATED_MAX_PINNED").value_or(SIZE_MAX);
   Streams streams_;
   std::map<const void*, size_t> variables_;
   std::map<const void*, Pinned> pinned_;

@@ -1,4 +1,5 @@
-// Stands in for libcuda.so.1, with one device. $TEMPER_EMULATED_SM chooses it: 90 (the default), 86 or 75.
+// Stands in for libcuda.so.1, with one device. $TEMPER_EMULATED_SM chooses it: 90 (the default), 86, 75 or
+// 121.
 
 #include <algorithm>
 #include <array>
@@ -20,9 +21,11 @@ namespace {
 struct ChipModel {
   int capability;
   int max_group_bytes;  // for a kernel that opts in
+  bool integrated = false;
 };
 
-constexpr std::array<ChipModel, 3> kChips{{{90, 227 * 1024}, {86, 99 * 1024}, {75, 64 * 1024}}};
+constexpr std::array<ChipModel, 4> kChips{
+    {{90, 227 * 1024}, {86, 99 * 1024}, {75, 64 * 1024}, {121, 99 * 1024, true}}};
 constexpr int kDefaultGroupBytes = 48 * 1024;
 constexpr int kMultiprocessors = 4;
 
@@ -121,8 +124,9 @@ int cuInit(unsigned flags) {
   for (const ChipModel& model : kChips) {
     if (wanted == std::to_string(model.capability)) chip = &model;
   }
-  return chip != nullptr ? kSuccess
-                         : refuse(kNoDevice, "TEMPER_EMULATED_SM: wanted 75, 86 or 90, got '{}'", wanted);
+  return chip != nullptr
+             ? kSuccess
+             : refuse(kNoDevice, "TEMPER_EMULATED_SM: wanted 75, 86, 90 or 121, got '{}'", wanted);
 }
 
 int cuDeviceGetCount(int* count) {
@@ -160,13 +164,13 @@ int cuDeviceTotalMem_v2(size_t* bytes, int device) {
 
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   return with_device(device, [&] {
-    const std::map<int, int> attributes{{1, kMaxGroupThreads},         // MAX_THREADS_PER_BLOCK
-                                        {8, kDefaultGroupBytes},       // MAX_SHARED_MEMORY_PER_BLOCK
-                                        {10, 32},                      // WARP_SIZE
-                                        {16, kMultiprocessors},        // MULTIPROCESSOR_COUNT
-                                        {18, 0},                       // INTEGRATED
-                                        {75, chip->capability / 10},   // COMPUTE_CAPABILITY_MAJOR
-                                        {76, chip->capability % 10},   // COMPUTE_CAPABILITY_MINOR
+    const std::map<int, int> attributes{{1, kMaxGroupThreads},    // MAX_THREADS_PER_BLOCK
+                                        {8, kDefaultGroupBytes},  // MAX_SHARED_MEMORY_PER_BLOCK
+                                        {10, 32},                 // WARP_SIZE
+                                        {16, kMultiprocessors},   // MULTIPROCESSOR_COUNT
+                                        {18, static_cast<int>(chip->integrated)},  // INTEGRATED
+                                        {75, chip->capability / 10},               // COMPUTE_CAPABILITY_MAJOR
+                                        {76, chip->capability % 10},               // COMPUTE_CAPABILITY_MINOR
                                         {97, chip->max_group_bytes}};  // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
     if (!attributes.contains(attribute))
       return refuse(kInvalidValue, "device attribute {} has no model", attribute);
@@ -216,7 +220,9 @@ EMULATOR_SHARED_CALLS(EMULATOR_CUDA_CALL)
 int cuMemGetInfo_v2(size_t* available, size_t* total) {
   return with_context([&](Context& context) {
     const DeviceMemory& memory = context.memory;
-    return std::max(give(available, memory.capacity() - memory.used()), give(total, memory.capacity()));
+    // On an integrated GPU, the host's page cache counts as used, and has taken nearly everything.
+    const size_t unused = (memory.capacity() - memory.used()) / (chip->integrated ? 64 : 1);
+    return std::max(give(available, unused), give(total, memory.capacity()));
   });
 }
 

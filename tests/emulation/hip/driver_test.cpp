@@ -44,8 +44,9 @@ TEST(Rocm, Pitfall44ChoosesTheDiscreteGpuAfterAnIntegratedOne) {
 
 TEST(Rocm, IntegratedGpuHasNoMoreMemoryThanTheHost) {
   const auto driver = open(kIntegrated);
-  EXPECT_EQ(driver->info().memory_bytes, cpu::usable_memory().total);
-  EXPECT_LT(driver->available_bytes(), cpu::usable_memory().total);
+  EXPECT_EQ(driver->info().memory_bytes, cpu::machine_memory().total);
+  EXPECT_LT(driver->available_bytes(), cpu::machine_memory().total);
+  EXPECT_LT(driver->free_bytes(), cpu::usable_memory().total);
   EXPECT_EQ(open(kGfx1100)->available_bytes(), 4 * kGiB);
 }
 
@@ -166,10 +167,12 @@ TEST_F(Installations, BothLibrariesComeFromOneFolder) {
   // Each is preferred to those before it.
   for (const auto& [below, suffix] : std::vector<std::pair<std::string, std::string>>{
            {"lib/python3.12/site-packages/torch/lib", ".so"},
-           {"lib/python3.12/site-packages/_rocm_sdk_core/lib", ".so.7"},
+           {"lib/python3.12/site-packages/_rocm_sdk_core/lib", ".so.8"},
            {"core-7.14/lib", ".so.7"},
            {"lib", ".so.6"},
-           {"lib", ".so.7"}}) {
+           {"lib", ".so.7"},
+           {"lib", ".so.8"},
+           {"lib", ".so.10"}}) {
     install(below, suffix);
     const Installation found = find_installation();
     EXPECT_EQ(found.runtime.name(), prefix.path() / below / ("libamdhip64" + suffix));

@@ -43,7 +43,11 @@ struct Device : ModuleDevice {
   }
 
   // An integrated GPU may be allowed more than the host has, and knows nothing of what the host is using.
-  size_t reported_bytes() const { return chip.integrated ? 64 * kGiB * 1024 : memory.capacity(); }
+  size_t reported_bytes() const { return chip.target == "gfx1036" ? 64 * kGiB * 1024 : memory.capacity(); }
+  // A Strix Halo has been seen with 120 GiB free of 62.
+  size_t reported_free_bytes() const {
+    return reported_bytes() * (chip.target == "gfx1151" ? 2 : 1) - memory.used();
+  }
 
   auto find_module(const void* handle) {
     return std::find_if(modules.begin(), modules.end(), [&](const auto& each) { return &each == handle; });
@@ -58,9 +62,14 @@ std::deque<Device> devices;
 pid_t started_in = 0;
 thread_local int current = 0;
 
+// How many consecutive devices are parts of one card.
+int partitions() { return std::stoi(environment("TEMPER_EMULATED_PARTITIONS").value_or("1")); }
+
 // The runtime starts itself in its first call.
 void start() {
   started_in = getpid();
+  if (environment("TEMPER_EMULATED_WSL") && environment("HSA_ENABLE_DXG_DETECTION") != "1")
+    return;  // before ROCm 7.13
   const std::string chip = environment("TEMPER_EMULATED_CHIP").value_or("none");
   std::istringstream list(environment("TEMPER_EMULATED_AMD_GPUS").value_or(chip));
   for (std::string target; std::getline(list, target, ',') && target != "none";) {
@@ -135,8 +144,16 @@ int hipGetDevicePropertiesR0600(HipDeviceProperties* to, int index) {
     to->multiProcessorCount = 4;
     to->integrated = static_cast<int>(device.chip.integrated);
     to->pciDomainID = 0xffff;  // no real device's
-    to->pciBusID = index;
+    to->pciBusID = index / partitions();
     to->pciDeviceID = 0;
+    return kSuccess;
+  });
+}
+
+int hipDeviceGetPCIBusId(char* to, int length, int index) {
+  return with_device(index, [&](const Device&) {
+    if (to == nullptr || length <= 12) return kInvalidValue;
+    *fmt::format_to(to, "ffff:{:02x}:00.{}", index / partitions(), index % partitions()) = '\0';
     return kSuccess;
   });
 }
@@ -155,8 +172,7 @@ EMULATOR_SHARED_CALLS(EMULATOR_HIP_CALL)
 
 int hipMemGetInfo(size_t* available, size_t* total) {
   return with_current([&](Device& device) {
-    const size_t bytes = device.reported_bytes();
-    return std::max(give(available, bytes - device.memory.used()), give(total, bytes));
+    return std::max(give(available, device.reported_free_bytes()), give(total, device.reported_bytes()));
   });
 }
 

@@ -20,6 +20,7 @@ enum Code : UInteger { kInternal = 1, kPageFault = 3, kOutOfMemory = 8 };
 
 constexpr UInteger kMaxBytesSet = 4096;
 constexpr int kMaxUnfinished = 64;
+constexpr size_t kMaxResidencySets = 32;
 
 struct Size {
   UInteger width, height, depth;
@@ -65,6 +66,18 @@ struct CommandBuffer;
 struct Queue : Object {
   CommandBuffer* command_buffer();
 
+  void add_set(ResidencySet* set) {
+    require(sets.size() < kMaxResidencySets, "a queue takes {} residency sets", kMaxResidencySets);
+    require(sets.insert(hold(set)).second, "a residency set is added to a queue twice");
+    ++set->queues;
+  }
+
+  void remove_set(ResidencySet* set) {
+    require(sets.erase(hold(set)) == 1, "a residency set is removed from a queue that lacks it");
+    --set->queues;
+  }
+
+  std::set<std::shared_ptr<ResidencySet>> sets;
   std::deque<std::shared_ptr<CommandBuffer>> committed;
   int unfinished = 0;  // committed or not
   int run = 0;
@@ -79,6 +92,8 @@ struct CommandBuffer : Object {
   void commit() {
     require(state == kNotEnqueued, "a command buffer is committed twice");
     require(!encoding, "a command buffer is committed before its encoder's endEncoding");
+    for (const auto& set : queue->sets)
+      require(set->staged == set->committed, "work is committed before a change to its residency set is");
     state = kCommitted;
     queue->committed.push_back(hold(this));
     statistics().most_unfinished = std::max(statistics().most_unfinished, queue->committed.size());
@@ -214,7 +229,11 @@ Object* CommandBuffer::compute_encoder() {
 }
 
 [[maybe_unused]] const bool kDefinesCommands =
-    define({"MTLCommandQueue", typeid(Queue), {{"commandBuffer", &Queue::command_buffer}}}) &&
+    define({"MTLCommandQueue",
+            typeid(Queue),
+            {{"commandBuffer", &Queue::command_buffer},
+             {"addResidencySet:", &Queue::add_set},
+             {"removeResidencySet:", &Queue::remove_set}}}) &&
     define({"MTLCommandBuffer",
             typeid(CommandBuffer),
             {{"computeCommandEncoder", &CommandBuffer::compute_encoder},

@@ -1,5 +1,5 @@
 // Stands in for IOKit and the part of Core Foundation that comes with it. With
-// $TEMPER_EMULATED_NO_STATISTICS, the accelerator keeps none, as in a virtual machine.
+// $TEMPER_EMULATED_NO_STATISTICS, the accelerator has no properties, as in a virtual machine.
 
 #include <list>
 #include <map>
@@ -13,14 +13,15 @@ namespace {
 
 constexpr unsigned kAccelerator = 7;
 
-// Each object is a text: a string's own, a matching dictionary's class, or a property's name.
+// Each object is a text: a string's own, a matching dictionary's class, a dictionary's name or a number's
+// digits.
 struct Registry {
   std::list<std::string> objects;
   int services = 0;
-  const std::map<std::string, int64_t> statistics{{"Alloc system memory", int64_t{9} << 30},
-                                                  {"In use system memory", int64_t{6} << 30},
-                                                  {"In use system memory (driver)", 0},
-                                                  {"Device Utilization %", 43}};
+  const std::map<std::string, std::string> statistics{{"Alloc system memory", "9663676416"},
+                                                      {"In use system memory", "6442450944"},
+                                                      {"In use system memory (driver)", "0"},
+                                                      {"Device Utilization %", "43"}};
 
   ~Registry() {
     if (!objects.empty() || services != 0) violation("objects of IOKit's were never released");
@@ -40,13 +41,13 @@ const std::string* CFStringCreateWithCString(void* /*allocator*/, const char* te
   return encoding == 0x08000100 ? &registry.objects.emplace_back(text) : nullptr;
 }
 
-const int64_t* CFDictionaryGetValue(const std::string* dictionary, const std::string* key) {
+const std::string* CFDictionaryGetValue(const std::string* dictionary, const std::string* key) {
   if (*dictionary != "PerformanceStatistics" || !registry.statistics.contains(*key)) return nullptr;
   return &registry.statistics.at(*key);
 }
 
-unsigned char CFNumberGetValue(const int64_t* number, int64_t type, int64_t* value) {
-  *value = *number;
+unsigned char CFNumberGetValue(const std::string* number, int64_t type, int64_t* value) {
+  *value = std::stoll(*number);
   return type == 4 ? 1 : 0;
 }
 
@@ -67,7 +68,9 @@ int IOObjectRelease(unsigned service) {
 const std::string* IORegistryEntryCreateCFProperty(unsigned service, const std::string* key,
                                                    void* /*allocator*/, unsigned /*options*/) {
   if (service != kAccelerator || environment("TEMPER_EMULATED_NO_STATISTICS")) return nullptr;
-  return &registry.objects.emplace_back(*key);
+  if (*key == "gpu-core-count")
+    return &registry.objects.emplace_back(environment("TEMPER_EMULATED_GPU_CORES").value_or("8"));
+  return *key == "PerformanceStatistics" ? &registry.objects.emplace_back(*key) : nullptr;
 }
 }
 

@@ -114,6 +114,14 @@ TEST_F(EmulatedMetal, SaysWhyAMacIsUnusable) {
   expect_problem("TEMPER_EMULATED_MAC", "headless", false, "sees no GPU");
 }
 
+TEST_F(EmulatedMetal, AsksIoKitForTheCoreCount) {
+  const ScopedEnvironment mac("TEMPER_EMULATED_MAC", "sandboxed");
+  const ScopedEnvironment cores("TEMPER_EMULATED_GPU_CORES", "40");
+  EXPECT_EQ(open(0)->chip().compute_units, 40);
+  const ScopedEnvironment none("TEMPER_EMULATED_NO_STATISTICS", "1");
+  EXPECT_EQ(open(0)->chip().compute_units, 32);  // as most chips named Max have had
+}
+
 TEST_F(EmulatedMetal, TheProbeCatchesAnotherLaneLayout) {
   const ScopedEnvironment layout("TEMPER_EMULATED_LANE_LAYOUT", "rows");
   CaptureStderr();
@@ -229,17 +237,27 @@ TEST_F(EmulatedMetal, Pitfall42ManyLaunchesMakeShortCommandBuffersWhoseStatusesA
   EXPECT_EQ(statistics().unread_statuses, 0);
 }
 
-// An M1 takes about a millisecond for each of these groups.
+// An M1 takes about a fifth of a millisecond for each of these groups.
 TEST_F(EmulatedMetal, Pitfall42ALongLaunchIsSpreadOverCommandBuffers) {
   const Gpu gpu;
-  constexpr int64_t kPerGroup = 1'000'000'000;
-  gpu.launch(1, 101, 101 * kPerGroup);
-  for (unsigned digit = 2; digit < 6; ++digit) gpu.launch(digit, 10, 10 * kPerGroup);
-  const std::vector<unsigned> values = gpu.read(102);
-  EXPECT_THAT(std::vector(values.begin(), values.begin() + 10), Each(12345));
-  EXPECT_THAT(std::vector(values.begin() + 10, values.end() - 1), Each(1));
+  constexpr int64_t kPerGroup = 200'000'000;
+  gpu.launch(1, 501, 501 * kPerGroup);
+  for (unsigned digit = 2; digit < 6; ++digit) gpu.launch(digit, 50, 50 * kPerGroup);
+  const std::vector<unsigned> values = gpu.read(502);
+  EXPECT_THAT(std::vector(values.begin(), values.begin() + 50), Each(12345));
+  EXPECT_THAT(std::vector(values.begin() + 50, values.end() - 1), Each(1));
   EXPECT_EQ(values.back(), 0U);
-  EXPECT_LE(statistics().most_groups, 20U);
+  EXPECT_LE(statistics().most_groups, 85U);
+}
+
+TEST_F(EmulatedMetal, NoPartOfALaunchHasFewerThanEightGroupsForEachCore) {
+  const Gpu gpu;
+  for (const auto& [groups, parts] : {std::pair{5, 1}, {127, 1}, {128, 2}, {255, 3}}) {
+    statistics() = {};
+    gpu.launch(0, groups, int64_t{1} << 50);
+    gpu.driver->wait();
+    EXPECT_EQ(statistics().command_buffers, parts) << groups;
+  }
 }
 
 TEST_F(EmulatedMetal, Pitfall42AFailedCommandBufferIsAClearErrorThatStays) {
@@ -260,8 +278,8 @@ TEST_F(EmulatedMetal, Pitfall42AFailedCommandBufferIsAClearErrorThatStays) {
 struct Encoding {
   Gpu gpu;
   Pool pool;
-  Owned devices = all_devices();
-  Id device = NSArray::kObjectAt(devices.get(), 0);
+  std::vector<Owned> devices = all_devices();
+  Id device = devices.at(0).get();
   Owned queue{MTLDevice::kNewQueue(device)};
   Owned buffer{MTLDevice::kNewBuffer(device, 64, kResourceStorageModeShared)};
   Id commands = MTLCommandQueue::kCommandBuffer(queue.get());
@@ -276,6 +294,11 @@ struct Encoding {
     kSetBuffer(encoder, buffer.get(), 0, 1);
     kSetBytes(encoder, words.data(), 4, 30);
     kDispatch(encoder, {1, 1, 1}, {threads, 1, 1});
+  }
+
+  Owned new_set() const {
+    const Owned descriptor(NSObject::kInit(NSObject::kAlloc(class_named("MTLResidencySetDescriptor"))));
+    return Owned(MTLDevice::kNewResidencySet(device, descriptor.get(), nullptr));
   }
 
   void end() const { MTLCommandEncoder::kEndEncoding(encoder); }
@@ -329,6 +352,18 @@ TEST_F(EmulatedMetal, BreakingARuleOfApplesFailsTheProcess) {
   expect_fatal("1 to 4096 bytes", [](auto& e) { kSetBytes(e.encoder, e.words.data(), 4097, 0); });
   expect_fatal("needs 4 bytes at index 0", [](auto& e) { e.dispatch(64, 2); });
   expect_fatal("96 threads in a group, and allows 64", [](auto& e) { e.dispatch(96); });
+  expect_fatal("before endResidency", [](auto& e) { MTLResidencySet::kRequest(e.new_set().get()); });
+  expect_fatal("set that lacks it",
+               [](auto& e) { MTLResidencySet::kRemove(e.new_set().get(), e.buffer.get()); });
+  expect_fatal("takes 32 residency sets", [](auto& e) {
+    for (int i = 0; i < 33; ++i) MTLCommandQueue::kAddResidencySet(e.queue.get(), e.new_set().get());
+  });
+  expect_fatal("before a change to its residency set", [](auto& e) {
+    const Owned set = e.new_set();
+    MTLCommandQueue::kAddResidencySet(e.queue.get(), set.get());
+    MTLResidencySet::kAdd(set.get(), e.buffer.get());
+    e.end(), MTLCommandBuffer::kCommit(e.commands);
+  });
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -51,6 +52,27 @@ struct Buffer : Object {
   std::shared_ptr<UInteger> allocated;  // the device's total
 };
 
+struct ResidencyDescriptor : Object {
+  ResidencyDescriptor* init() { return this; }
+};
+
+// Additions and removals take effect at the next commit. Until then the set keeps what was removed alive.
+struct ResidencySet : Object {
+  ResidencySet();
+  ~ResidencySet() override;
+
+  void add(Buffer* buffer);
+  void remove(Buffer* buffer);
+  void commit();
+  void request() { requested = true; }
+  void end();
+  UInteger wired_bytes() const;
+
+  std::set<std::shared_ptr<Buffer>> staged, committed;
+  bool requested = false;
+  int queues = 0;  // that it is attached to
+};
+
 struct ShaderOptions : Object {
   UInteger language_version = 0;
   bool fast_math = true;
@@ -88,6 +110,8 @@ struct Statistics {
   UInteger most_groups = 0;
   size_t most_unfinished = 0;
   int sleep_assertions = 0;  // held now
+  int residency_commits = 0;
+  std::set<const ResidencySet*> residency_sets;  // alive now
 };
 
 Statistics& statistics();

@@ -5,6 +5,7 @@
 #include "backend/gpu/cuda/launch_config.h"
 #include "backend/gpu/module_driver.h"
 #include "backend/gpu/shared_library.h"
+#include "backend/gpu/wsl.h"
 #include "base/error.h"
 
 namespace temper::gpu::cuda {
@@ -22,6 +23,10 @@ constexpr int kCaptureModeRelaxed = 2;  // a library may allocate meanwhile
 
 // The first version whose graphs keep programmatic dependent launches.
 constexpr int kRecordsEarlyStarts = 12030;
+
+constexpr const char* kDriverForWsl =
+    "install its driver in Windows and none inside WSL (/dev/dxg), which gets the right one in "
+    "/usr/lib/wsl/lib; a container needs `--gpus all`";
 
 // The part of the driver API that we use beside ModuleApi.
 struct DriverApi {
@@ -55,11 +60,16 @@ struct DriverApi {
 
 DriverApi open_api() {
   const auto library = SharedLibrary::open("libcuda.so.1");
-  if (!library)
-    fail("no NVIDIA driver (libcuda.so.1): if this machine has an NVIDIA GPU, install its driver");
+  if (!library) {
+    fail("no NVIDIA driver (libcuda.so.1): if this machine has an NVIDIA GPU, {}",
+         is_wsl() ? kDriverForWsl : "install its driver");
+  }
   DriverApi api{*library};
   const int status = api.init(0);
-  if (status == kNoDevice) fail("the NVIDIA driver sees no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES");
+  if (status == kNoDevice) {
+    fail("the NVIDIA driver sees no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES{}",
+         is_wsl() ? fmt::format("; {}", kDriverForWsl) : "");
+  }
   api.check(status, "start (does `nvidia-smi` work?)");
   return api;
 }
@@ -92,6 +102,7 @@ FoundDevice find_device(const DriverApi& api, int index) {
   const int capability = 10 * attribute(kCapabilityMajor) + attribute(kCapabilityMinor);
   device.info = {fmt::format("cuda:{}", index), name.data(), static_cast<int64_t>(memory),
                  attribute(kIntegrated) != 0};
+  device.takes_host_memory = device.info.integrated;
   device.chip = {.target = fmt::format("sm_{}", capability),
                  .family = Family::kNvidia,
                  .wave = 32,
@@ -158,6 +169,11 @@ class CudaDriver final : public ModuleDriver {
   }
 
  private:
+  // On a DGX Spark or a Jetson, CUDA counts the page cache as used, though the system gives it up when asked.
+  int64_t reported_free_bytes() const override {
+    return info().integrated ? info().memory_bytes : ModuleDriver::reported_free_bytes();
+  }
+
   // Whatever happens, the capture is ended: until then the stream runs nothing.
   std::shared_ptr<void> capture(const std::function<void()>& work) {
     void* graph = nullptr;

@@ -16,7 +16,7 @@ namespace {
 
 constexpr int kNoDevice = 100;  // in hipError_t
 
-// hipDeviceProp_tR0600, which ROCm 6 and 7 share. The runtime also exports an older layout, under the name
+// hipDeviceProp_tR0600, of ROCm 6 and later. The runtime also exports an older layout, under the name
 // without a revision.
 struct Properties {
   char name[256];
@@ -43,6 +43,7 @@ struct Api {
   const char* (*error_string)(int) = library["hipGetErrorString"];
   int (*device_count)(int*) = library["hipGetDeviceCount"];
   int (*properties)(Properties*, int) = library["hipGetDevicePropertiesR0600"];
+  int (*pci_bus_id)(char*, int, int) = library["hipDeviceGetPCIBusId"];
   int (*set_device)(int) = library["hipSetDevice"];
 
   StatusCheck check{"ROCm", error_string};
@@ -103,16 +104,25 @@ bool is_integrated(const Properties& properties) {
                      [&](const char* chip) { return text_of(properties.target_id).starts_with(chip); });
 }
 
+// As Linux knows the card, whichever partition of it this is.
 std::string pci_address_of(const Properties& properties) {
   return fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pci_domain, properties.pci_bus,
                      properties.pci_device);
 }
 
+// Some kernels give a Strix Halo 15.5 GiB of the host's memory, whatever was set aside. An MI300A's
+// partitions are rightly smaller than the whole.
+bool misses_dedicated_memory(const Properties& properties, const Path& root = "/") {
+  return is_integrated(properties) && !text_of(properties.target_id).starts_with("gfx94") &&
+         2 * static_cast<int64_t>(properties.memory) < dedicated_bytes(pci_address_of(properties), root);
+}
+
 // An integrated GPU allocates either from what the firmware set aside or, if the kernel allows it more than
-// that, from the host's memory. In that case ROCm counts as free what the host is using.
+// that, from the host's memory.
 bool takes_host_memory(const Properties& properties, const Path& root = "/") {
-  return is_integrated(properties) &&
-         static_cast<int64_t>(properties.memory) > dedicated_bytes(pci_address_of(properties), root);
+  return misses_dedicated_memory(properties, root) ||
+         (is_integrated(properties) &&
+          static_cast<int64_t>(properties.memory) > dedicated_bytes(pci_address_of(properties), root));
 }
 
 FoundDevice describe_device(const Properties& properties, int index) {
@@ -126,7 +136,8 @@ FoundDevice describe_device(const Properties& properties, int index) {
   // The name is empty where libdrm's list of products is missing.
   const std::string name = text_of(properties.name);
   auto memory = static_cast<int64_t>(properties.memory);
-  if (takes_host_memory(properties)) memory = std::min(memory, cpu::usable_memory().total);
+  device.takes_host_memory = takes_host_memory(properties);
+  if (device.takes_host_memory) memory = std::min(memory, cpu::machine_memory().total);
   device.info = {fmt::format("rocm:{}", index),
                  fmt::format("{} ({})", name.empty() ? "AMD GPU" : name, device.chip.target), memory,
                  is_integrated(properties)};
@@ -136,15 +147,9 @@ FoundDevice describe_device(const Properties& properties, int index) {
 class HipDriver final : public ModuleDriver {
  public:
   HipDriver(const Api& api, const Properties& properties, int index)
-      : ModuleDriver(module_api(api, index), describe_device(properties, index)),
-        takes_host_memory_(takes_host_memory(properties)) {}
+      : ModuleDriver(module_api(api, index), describe_device(properties, index)) {}
 
   Prelude prelude() const override { return hip::prelude(); }
-
-  int64_t available_bytes() const override {
-    const int64_t available = ModuleDriver::available_bytes();
-    return takes_host_memory_ ? std::min(available, cpu::usable_memory().available) : available;
-  }
 
   // The hardware counts a grid in threads, with 32 bits, and HIP allows 16 bits of groups along y and z.
   void launch(void* kernel, const Launch& launch) override {
@@ -156,9 +161,6 @@ class HipDriver final : public ModuleDriver {
     }
     ModuleDriver::launch(kernel, launch);
   }
-
- private:
-  bool takes_host_memory_;
 };
 
 }  // namespace
@@ -169,7 +171,13 @@ Survey survey() {
       [](int index) { return describe_device(properties_of(Api{}, index), index).info; });
 }
 
-std::string identity(int index) { return pci_address_of(properties_of(Api{}, index)); }
+// An MI300's partitions differ only in the address's function, which the properties lack.
+std::string identity(int index) {
+  const Api api;
+  std::array<char, 32> address{};
+  api.check(api.pci_bus_id(address.data(), address.size() - 1, index), "identify the device");
+  return address.data();
+}
 
 Sensor open_sensor(int index, const Path& root) {
   const Properties properties = properties_of(Api{}, index);
@@ -182,7 +190,14 @@ std::unique_ptr<Driver> open(int index) {
   const Api api;
   const int count = count_devices(api);
   if (index < 0 || index >= count) fail("there is no rocm:{}: ROCm has rocm:0 to rocm:{}", index, count - 1);
-  auto driver = std::make_unique<HipDriver>(api, properties_of(api, index), index);
+  const Properties properties = properties_of(api, index);
+  auto driver = std::make_unique<HipDriver>(api, properties, index);
+  if (misses_dedicated_memory(properties)) {
+    warn(
+        "ROCm gives this GPU {} of the host's memory, and not the {} that the firmware has set aside for it: "
+        "update Linux to 6.16.9 or later",
+        format_bytes(driver->info().memory_bytes), format_bytes(dedicated_bytes(pci_address_of(properties))));
+  }
   if (const auto version = environment("HSA_OVERRIDE_GFX_VERSION")) {
     warn(
         "HSA_OVERRIDE_GFX_VERSION={} makes ROCm call this GPU {}, and another chip's code may give wrong "

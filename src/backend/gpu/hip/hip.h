@@ -8,13 +8,13 @@
 #include "backend/reading.h"
 #include "base/files.h"
 
-// AMD GPUs, through libamdhip64 and hipRTC of ROCm 6 or 7.
+// AMD GPUs, through libamdhip64 and hipRTC of ROCm 6 or later.
 namespace temper::gpu::hip {
 
 Survey survey();  // ids are "rocm:N"
 std::unique_ptr<Driver> open(int index);
 
-// The device's PCI address.
+// The device's PCI address, with its partition as the function.
 std::string identity(int index);
 // From the amdgpu driver's files under `root`.
 Sensor open_sensor(int index, const Path& root = "/");

@@ -12,6 +12,9 @@ class Hiprtc final : public RtcCompiler {
 
   std::string name() const override { return "hipRTC " + version_; }
   std::vector<std::string> options() const override { return compiler_options(chip_); }
+  std::string advice_on_crash() const override {
+    return fmt::format("it may be too old to know {}, so install a newer ROCm", chip_.target);
+  }
 
  private:
   std::string version_;

@@ -1,7 +1,9 @@
 #include "backend/gpu/hip/installation.h"
 
 #include <array>
+#include <cstdlib>
 
+#include "backend/gpu/wsl.h"
 #include "base/error.h"
 #include "base/files.h"
 
@@ -9,8 +11,10 @@ namespace temper::gpu::hip {
 namespace {
 
 constexpr int kOldestMajorVersion = 6;
-// Newest first. PyTorch's wheels leave the version out.
-constexpr std::array kSuffixes{".so.7", ".so.6", ".so"};
+// The loader takes no pattern. Later versions are found by their folder.
+constexpr int kNewestMajorVersionByName = 12;
+// Shell patterns, newest first. PyTorch's wheels leave the version out.
+constexpr std::array kSuffixes{".so.[1-9][0-9]", ".so.[6-9]", ".so"};
 
 // Each prefix may be an installation of ROCm, or hold Python packages that bring one.
 void add_runtimes(const std::string& prefix, std::vector<std::string>& names) {
@@ -27,12 +31,13 @@ std::vector<std::string> candidates() {
   std::vector<std::string> names;
   if (const auto chosen = environment("TEMPER_ROCM")) {
     add_runtimes(*chosen, names);
-    if (names.empty()) fail("TEMPER_ROCM is {}, which has no lib/libamdhip64.so of ROCm 6 or 7", *chosen);
+    if (names.empty()) fail("TEMPER_ROCM is {}, which has no lib/libamdhip64.so of ROCm 6 or later", *chosen);
     return names;
   }
   if (const auto prefix = environment("ROCM_PATH")) add_runtimes(*prefix, names);
   // Bare names are for the system's loader.
-  names.insert(names.end(), {"libamdhip64.so.7", "libamdhip64.so.6"});
+  for (int major = kNewestMajorVersionByName; major >= kOldestMajorVersion; --major)
+    names.push_back(fmt::format("libamdhip64.so.{}", major));
   for (const std::string& prefix : installation_prefixes({"/opt/rocm", "/opt/rocm-*"}))
     add_runtimes(prefix, names);
   return names;
@@ -66,13 +71,15 @@ Installation open_installation(const Path& path) {
     fail("{} cannot start (error {}): does `rocminfo` work?", path.string(), status);
   const int major = number / 10'000'000;
   const std::string version = fmt::format("{}.{}.{}", major, number / 100'000 % 100, number % 100'000);
-  if (major < kOldestMajorVersion) fail("{} is HIP {}: install ROCm 6 or 7", path.string(), version);
+  if (major < kOldestMajorVersion) fail("{} is HIP {}: install ROCm 6 or later", path.string(), version);
   return {runtime, open_file(compiler), version};
 }
 
 }  // namespace
 
 Installation find_installation() {
+  // Before 7.13, ROCm looks for WSL's device only when told. A value that the user has set stays.
+  if (is_wsl()) setenv("HSA_ENABLE_DXG_DETECTION", "1", 0);
   std::string first_problem;
   for (const std::string& name : candidates()) {
     try {
@@ -84,9 +91,9 @@ Installation find_installation() {
   }
   if (!first_problem.empty()) throw Error(first_problem);
   fail(
-      "no ROCm 6 or 7 (libamdhip64 and libhiprtc): if this machine has an AMD GPU, install ROCm's HIP "
-      "runtime, "
-      "or set ROCM_PATH to where it is");
+      "no ROCm 6 or later (libamdhip64 and libhiprtc): if this machine has an AMD GPU, install ROCm's HIP "
+      "runtime{}, or set ROCM_PATH to where it is",
+      is_wsl() ? " and, for WSL, librocdxg" : "");
 }
 
 }  // namespace temper::gpu::hip

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "backend/gpu/shared_library.h"
+#include "backend/gpu/wsl.h"
 #include "base/error.h"
 #include "base/system_files.h"
 
@@ -28,6 +29,10 @@ bool has_amd_gpu(const Path& root) {
 }
 
 std::string why_no_device(const Path& root) {
+  if (is_wsl()) {
+    return "ROCm sees no GPU through WSL's /dev/dxg: if this machine has an AMD GPU, install its driver in "
+           "Windows and librocdxg here, and leave HSA_ENABLE_DXG_DETECTION unset or 1";
+  }
   const Path kfd = root / "dev/kfd";
   if (matching_paths(kfd).empty()) {
     return fmt::format(

@@ -22,6 +22,7 @@ constexpr Integer kUTF8StringEncoding = 4;
 constexpr Integer kActivityUserInitiated = 0xffffff;  // among other things, no idle sleep and no App Nap
 constexpr Integer kGPUFamilyApple5 = 1005;            // what a virtual machine on Apple silicon shows
 constexpr Integer kGPUFamilyApple7 = 1007;            // M1, the first with simdgroup matrices
+constexpr Integer kGPUFamilyMetal3 = 5001;            // which a virtual machine lacks
 constexpr Integer kLanguageVersion3_1 = 0x30001;
 constexpr Integer kMathModeSafe = 0;
 constexpr Integer kMathFloatingPointFunctionsPrecise = 1;
@@ -73,11 +74,20 @@ constexpr Method<Id()> kNewQueue{"newCommandQueue"};
 constexpr Method<Id(Integer, Integer)> kNewBuffer{"newBufferWithLength:options:"};
 constexpr Method<Id(Id, Id, Id*)> kNewLibrary{"newLibraryWithSource:options:error:"};
 constexpr Method<Id(Id, Id*)> kNewPipeline{"newComputePipelineStateWithFunction:error:"};
+constexpr Method<Id(Id, Id*)> kNewResidencySet{"newResidencySetWithDescriptor:error:"};
 }  // namespace MTLDevice
 
 namespace MTLBuffer {
 constexpr Method<void*()> kContents{"contents"};
 }  // namespace MTLBuffer
+
+namespace MTLResidencySet {
+constexpr Method<void(Id)> kAdd{"addAllocation:"};
+constexpr Method<void(Id)> kRemove{"removeAllocation:"};
+constexpr Method<void()> kCommit{"commit"};
+constexpr Method<void()> kRequest{"requestResidency"};
+constexpr Method<void()> kEnd{"endResidency"};
+}  // namespace MTLResidencySet
 
 namespace MTLCompileOptions {
 constexpr Method<void(Integer)> kSetLanguageVersion{"setLanguageVersion:"};
@@ -98,6 +108,8 @@ constexpr Method<Integer()> kGroupMemory{"staticThreadgroupMemoryLength"};
 
 namespace MTLCommandQueue {
 constexpr Method<Id()> kCommandBuffer{"commandBuffer"};
+constexpr Method<void(Id)> kAddResidencySet{"addResidencySet:"};
+constexpr Method<void(Id)> kRemoveResidencySet{"removeResidencySet:"};
 }  // namespace MTLCommandQueue
 
 namespace MTLCommandBuffer {

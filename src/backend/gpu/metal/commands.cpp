@@ -11,6 +11,8 @@ namespace {
 
 // A core of an M1 peaks at 160 billion multiply-adds a second, so this is some 20 ms of a matrix product.
 constexpr int64_t kOperationsPerCore = int64_t{1} << 31;
+// Command buffers run one after another, and a core needs several groups at a time to be busy.
+constexpr int64_t kLeastGroupsPerCore = 8;
 // Small kernels start running while later ones are still being encoded.
 constexpr int kMaxDispatches = 64;
 // Enough to keep the GPU busy, and few enough that a failure or an interrupt is noticed soon.
@@ -40,7 +42,9 @@ std::string explain_failure(Id error) {
 
 }  // namespace
 
-Commands::Commands(Id device, const Chip& chip) : max_operations_(kOperationsPerCore * chip.compute_units) {
+Commands::Commands(Id device, const Chip& chip)
+    : max_operations_(kOperationsPerCore * chip.compute_units),
+      least_groups_(kLeastGroupsPerCore * chip.compute_units) {
   const Pool pool;
   queue_.reset(MTLDevice::kNewQueue(device));
   if (!queue_) fail("Metal cannot make a command queue");
@@ -63,11 +67,13 @@ void Commands::launch(Id pipeline, const Launch& launch) {
   TEMPER_ASSERT(launch.grid.x > 0 && launch.grid.y > 0 && launch.grid.z > 0);
   if (!failure_.empty()) throw Error(failure_);
   const int64_t per_x = std::max<int64_t>(1, ceil_div(launch.operations, launch.grid.x));
-  const int64_t parts = ceil_div(launch.grid.x, std::max<int64_t>(1, max_operations_ / per_x));
-  const int64_t step = ceil_div(launch.grid.x, parts);
-  for (int64_t first = 0; first < launch.grid.x; first += step) {
+  const int64_t most_x = std::max<int64_t>(1, max_operations_ / per_x);
+  const int64_t least_x = ceil_div(least_groups_, launch.grid.y * launch.grid.z);
+  const int64_t parts = std::clamp<int64_t>(launch.grid.x / least_x, 1, ceil_div(launch.grid.x, most_x));
+  for (int64_t part = 0; part < parts; ++part) {
     const Pool pool;
-    const int64_t count = std::min(step, launch.grid.x - first);
+    const int64_t first = launch.grid.x * part / parts;
+    const int64_t count = launch.grid.x * (part + 1) / parts - first;
     if (encoder_ && operations_ + count * per_x > max_operations_) commit();
     if (!encoder_) start();
     encode(pipeline, launch, first, count);

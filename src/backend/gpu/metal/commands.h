@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <string>
 
 #include "backend/gpu/driver.h"
@@ -12,6 +13,7 @@ namespace temper::gpu::metal {
 // What BufferView::buffer points at: memory that the host and the GPU share.
 struct Buffer {
   Owned handle;
+  std::shared_ptr<void> residency;  // from Residency::track
   char* contents = nullptr;
   int64_t last_use = 0;  // the number of the last command buffer that has it, counted from 1
 };
@@ -26,6 +28,7 @@ class Commands {
   Commands(const Commands&) = delete;
   Commands& operator=(const Commands&) = delete;
 
+  Id queue() const { return queue_.get(); }
   void launch(Id pipeline, const Launch& launch);
   // Afterwards the host may touch the buffer.
   void wait_for(const Buffer& buffer) { finish(buffer.last_use); }
@@ -38,7 +41,8 @@ class Commands {
   void finish(int64_t number);
 
   Owned queue_;
-  int64_t max_operations_;
+  int64_t max_operations_;        // in a command buffer
+  int64_t least_groups_;          // in a part of a launch
   std::deque<Owned> unfinished_;  // oldest first
   Owned encoder_;                 // of the newest, until that is committed
   int64_t operations_ = 0;        // in the newest

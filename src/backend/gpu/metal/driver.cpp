@@ -1,11 +1,13 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backend/cpu/machine.h"
 #include "backend/gpu/metal/api.h"
 #include "backend/gpu/metal/commands.h"
 #include "backend/gpu/metal/metal.h"
 #include "backend/gpu/metal/pipelines.h"
 #include "backend/gpu/metal/probe.h"
+#include "backend/gpu/metal/residency.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -17,8 +19,9 @@ constexpr int kOldestMacos = 14;  // the first with version 3.1 of the shading l
 std::string macos_version() { return from_ns_string(NSProcessInfo::kVersionString(process_info())); }
 std::string name_of(Id device) { return from_ns_string(MTLDevice::kName(device)); }
 
-// Metal does not tell. The count only decides how finely work is divided, so the tier's usual one will do.
+// Metal does not tell. Where IOKit does not either, as in some sandboxes, the tier's usual count will do.
 int cores_of(const std::string& name) {
+  if (const auto count = gpu_core_count(); count > 0) return static_cast<int>(*count);
   if (name.ends_with(" Ultra")) return 64;
   if (name.ends_with(" Max")) return 32;
   return name.ends_with(" Pro") ? 16 : 8;
@@ -45,19 +48,18 @@ Device describe_device(Id handle) {
 // Sets `seen` if there is any GPU, usable or not.
 Device find_device(bool* seen = nullptr) {
   const Pool pool;
-  const Owned devices = all_devices();
-  const Integer count = NSArray::kCount(devices.get());
-  if (count == 0) fail("Metal sees no GPU: a sandbox or a virtual machine may be hiding it");
+  const std::vector<Owned> devices = all_devices();
+  if (devices.empty()) fail("Metal sees no GPU: a sandbox or a virtual machine may be hiding it");
   if (seen != nullptr) *seen = true;
-  for (Integer i = 0; i < count; ++i) {
-    Id device = NSArray::kObjectAt(devices.get(), i);
+  for (const Owned& each : devices) {
+    Id device = each.get();
     if (!MTLDevice::kSupportsFamily(device, kGPUFamilyApple5)) continue;
     if (!is_macos_at_least(kOldestMacos))
       fail("Metal needs macOS {} or later, and this is {}: update macOS", kOldestMacos, macos_version());
     return describe_device(device);
   }
   fail("Metal needs Apple silicon (M1 or later), and this Mac has {}: use --device cpu",
-       name_of(NSArray::kObjectAt(devices.get(), 0)));
+       name_of(devices.front().get()));
 }
 
 // Keeps the Mac from idle sleep. The display may still turn off.
@@ -85,7 +87,10 @@ class Awake {
 
 class MetalDriver final : public Driver {
  public:
-  MetalDriver() : device_(find_device()), commands_(handle(), device_.chip) {
+  MetalDriver()
+      : device_(find_device()),
+        commands_(handle(), device_.chip),
+        residency_(handle(), commands_.queue(), device_.info.memory_bytes, cpu::usable_memory().available) {
     const Pool pool;
     if (responds_to(handle(), MTLDevice::kMaximizeCompilation.selector))
       MTLDevice::kMaximizeCompilation(handle(), true);
@@ -110,6 +115,9 @@ class MetalDriver final : public Driver {
     return std::max<int64_t>(0, device_.info.memory_bytes - MTLDevice::kAllocatedSize(handle()));
   }
 
+  // The working set takes no account of other programs.
+  int64_t free_bytes() const override { return std::min(available_bytes(), cpu::usable_memory().available); }
+
   // Metal would give more than its recommended working set, and the Mac would then swap, or crash.
   std::shared_ptr<void> allocate(int64_t bytes) override {
     if (bytes > max_buffer_bytes_) {
@@ -126,8 +134,11 @@ class MetalDriver final : public Driver {
            format_bytes(bytes), format_bytes(available_bytes()), format_bytes(info().memory_bytes));
     }
     buffer->contents = static_cast<char*>(MTLBuffer::kContents(buffer->handle.get()));
+    buffer->residency = residency_.track(buffer->handle.get(), bytes);
     return buffer;
   }
+
+  void keep_resident() override { residency_.wire(); }
 
   void write(BufferView to, const void* from, int64_t bytes) override {
     std::memcpy(settled(to), from, bytes);
@@ -156,6 +167,7 @@ class MetalDriver final : public Driver {
   Device device_;
   Awake awake_;
   Commands commands_;
+  Residency residency_;
   int64_t max_buffer_bytes_ = 0;
   std::string compiler_;
 };

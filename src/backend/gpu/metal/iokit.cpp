@@ -1,4 +1,4 @@
-// The statistics that the GPU's driver keeps in the I/O registry, as `ioreg -rc IOAccelerator` shows them.
+// What the GPU's driver keeps in the I/O registry, as `ioreg -rc IOAccelerator` shows it.
 
 #include "backend/gpu/metal/metal.h"
 #include "backend/gpu/metal/objc.h"
@@ -31,17 +31,20 @@ struct IoKit {
     return {new_string(nullptr, text, kCFStringEncodingUTF8), release};
   }
 
-  // Null if there are none.
-  OwnedRef statistics() const {
+  // Null if the GPU has none of that name.
+  OwnedRef property(const char* name) const {
     const unsigned service = find_service(kDefaultMainPort, matching("IOAccelerator"));
     if (service == 0) return {nullptr, release};
-    OwnedRef found(copy_property(service, string("PerformanceStatistics").get(), nullptr, 0), release);
+    OwnedRef found(copy_property(service, string(name).get(), nullptr, 0), release);
     release_service(service);
     return found;
   }
 
   std::optional<int64_t> number(const OwnedRef& dictionary, const char* key) const {
-    Ref found = dictionary ? value_for(dictionary.get(), string(key).get()) : nullptr;
+    return number(dictionary ? value_for(dictionary.get(), string(key).get()) : nullptr);
+  }
+
+  std::optional<int64_t> number(Ref found) const {
     int64_t value = 0;
     if (found == nullptr || get_number(found, kCFNumberSInt64Type, &value) == 0) return std::nullopt;
     return value;
@@ -50,11 +53,16 @@ struct IoKit {
 
 }  // namespace
 
+std::optional<int64_t> gpu_core_count() {
+  const IoKit kit;
+  return kit.number(kit.property("gpu-core-count").get());
+}
+
 Sensor open_sensor(int index) {
   const Survey found = survey();
   if (index != 0 || found.devices.empty()) fail("there is no Metal device {}", index);
   return [kit = IoKit(), total = found.devices.front().memory_bytes] {
-    const IoKit::OwnedRef statistics = kit.statistics();
+    const IoKit::OwnedRef statistics = kit.property("PerformanceStatistics");
     return Reading{kit.number(statistics, "In use system memory"), total,
                    kit.number(statistics, "Device Utilization %")};
   };

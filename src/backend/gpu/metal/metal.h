@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "backend/gpu/driver.h"
 #include "backend/reading.h"
@@ -13,6 +14,9 @@ std::unique_ptr<Driver> open(int index);
 
 // Memory and load, from IOKit. Temperature and power have no public source.
 Sensor open_sensor(int index);
+
+// From IOKit too.
+std::optional<int64_t> gpu_core_count();
 
 Prelude prelude();
 

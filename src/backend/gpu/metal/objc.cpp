@@ -23,8 +23,8 @@ struct Runtime {
   void* send = objc["objc_msgSend"].address;
   void* (*push_pool)() = objc["objc_autoreleasePoolPush"];
   void (*pop_pool)(void*) = objc["objc_autoreleasePoolPop"];
-  // MTLCreateSystemDefaultDevice finds nothing in a program that has not loaded CoreGraphics.
   Id (*copy_all_devices)() = metal["MTLCopyAllDevices"];
+  Id (*create_default_device)() = metal["MTLCreateSystemDefaultDevice"];
 };
 
 const Runtime& runtime() {
@@ -77,6 +77,17 @@ std::string from_ns_string(Id string) {
   return text != nullptr ? text : "";
 }
 
-Owned all_devices() { return Owned(runtime().copy_all_devices()); }
+std::vector<Owned> all_devices() {
+  const Pool pool;
+  const Owned list(runtime().copy_all_devices());
+  std::vector<Owned> devices(NSArray::kCount(list.get()));
+  for (Integer i = 0; i < std::ssize(devices); ++i) devices[i] = retained(NSArray::kObjectAt(list.get(), i));
+  if (!devices.empty()) return devices;
+
+  // A sandbox may hide the list and not the default device, which only a program with CoreGraphics is given.
+  open_library("/System/Library/Frameworks/CoreGraphics.framework/", "CoreGraphics");
+  if (Id device = runtime().create_default_device()) devices.emplace_back(device);
+  return devices;
+}
 
 }  // namespace temper::gpu::metal

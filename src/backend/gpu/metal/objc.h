@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 #include <type_traits>
+#include <vector>
 
 #include "backend/gpu/shared_library.h"
 
@@ -65,6 +66,6 @@ class Pool {
 Id to_ns_string(const std::string& text);
 std::string from_ns_string(Id string);  // empty for nil
 
-Owned all_devices();  // an NSArray of MTLDevice
+std::vector<Owned> all_devices();  // each an MTLDevice
 
 }  // namespace temper::gpu::metal

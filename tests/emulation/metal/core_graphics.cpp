@@ -1,0 +1,1 @@
+// Stands in for CoreGraphics, which has only to be loaded: see MTLCreateSystemDefaultDevice.

@@ -29,6 +29,35 @@ constexpr std::array kTensorTypeNames{
     "IQ2_S", "IQ4_XS", "I8",    "I16",  "I32",  "I64",     "F64",    "IQ1_M",   "BF16",  "",       "",
     "",      "TQ1_0",  "TQ2_0", "",     "",     "",        "MXFP4",  "NVFP4",   "Q1_0"};
 
+// A ByteReader that remembers whether it failed for want of bytes.
+class HeaderReader {
+ public:
+  explicit HeaderReader(std::string_view bytes) : in_(bytes, "the header (of at most 64 MiB)") {}
+
+  std::string_view rest() const { return in_.rest(); }
+  bool ran_out() const { return ran_out_; }
+
+  bool has_room(uint64_t count, uint64_t item_bytes = 1) {
+    ran_out_ = count > rest().size() / item_bytes;
+    return !ran_out_;
+  }
+
+  std::string_view take(uint64_t count) {
+    has_room(count);
+    return in_.take(count);
+  }
+
+  template <class T>
+  T number() {
+    has_room(sizeof(T));
+    return in_.number<T>();
+  }
+
+ private:
+  ByteReader in_;
+  bool ran_out_ = false;
+};
+
 // action(T()), where T is how a value of this type lies in the file, or what it is read into.
 template <class Action>
 GgufValue with_value_type(GgufValueType type, Action action) {
@@ -54,7 +83,7 @@ GgufValue with_value_type(GgufValueType type, Action action) {
 }
 
 template <class T>
-auto read_item(ByteReader& in) {
+auto read_item(HeaderReader& in) {
   if constexpr (std::is_same_v<T, std::string>) {
     return std::string(in.take(in.number<uint64_t>()));
   } else if constexpr (std::is_floating_point_v<T>) {
@@ -65,7 +94,7 @@ auto read_item(ByteReader& in) {
 }
 
 template <class T>
-GgufValue read_scalar(ByteReader& in) {
+GgufValue read_scalar(HeaderReader& in) {
   auto item = read_item<T>(in);
   if constexpr (!std::is_integral_v<T>) {
     return item;
@@ -77,9 +106,9 @@ GgufValue read_scalar(ByteReader& in) {
 }
 
 template <class T>
-GgufValue read_array(ByteReader& in) {
+GgufValue read_array(HeaderReader& in) {
   const auto count = in.number<uint64_t>();
-  if (count > in.rest().size() / std::min<size_t>(sizeof(T), 8))
+  if (!in.has_room(count, std::min<size_t>(sizeof(T), 8)))
     fail("the header is cut short or damaged: wanted {} values, found {} bytes", count, in.rest().size());
   std::vector<std::conditional_t<std::is_integral_v<T>, int32_t, decltype(read_item<T>(in))>> items;
   items.reserve(count);
@@ -92,7 +121,7 @@ GgufValue read_array(ByteReader& in) {
   return fits ? GgufValue(std::move(items)) : GgufValue();
 }
 
-GgufValue read_value(ByteReader& in) {
+GgufValue read_value(HeaderReader& in) {
   const auto type = in.number<GgufValueType>();
   if (type == GgufValueType::kBool) return in.number<uint8_t>() != 0;
   if (type != GgufValueType::kArray)
@@ -100,14 +129,14 @@ GgufValue read_value(ByteReader& in) {
   return with_value_type(in.number<GgufValueType>(), [&]<class T>(const T&) { return read_array<T>(in); });
 }
 
-std::string read_name(ByteReader& in) {
+std::string read_name(HeaderReader& in) {
   const auto length = in.number<uint64_t>();
   if (length > kMaxGgufName)
     fail("expected a name of at most {} bytes, found a length of {}", kMaxGgufName, length);
   return std::string(in.take(length));
 }
 
-uint64_t read_count(ByteReader& in, const char* of) {
+uint64_t read_count(HeaderReader& in, const char* of) {
   const auto count = in.number<uint64_t>();
   if (count > kMaxGgufEntries)
     fail("expected at most {} {}, found a count of {}", kMaxGgufEntries, of, count);
@@ -126,7 +155,7 @@ DType tensor_type(uint32_t id) {
 }
 
 // A tensor's type and shape.
-HostTensor read_layout(ByteReader& in) {
+HostTensor read_layout(HeaderReader& in) {
   const auto rank = in.number<uint32_t>();
   if (rank > kMaxGgufRank) fail("expected at most {} dimensions, found {}", kMaxGgufRank, rank);
   HostTensor tensor{.shape = std::vector<int64_t>(rank)};
@@ -145,22 +174,16 @@ HostTensor read_layout(ByteReader& in) {
   return tensor;
 }
 
-// One file, whose metadata is read on opening.
-class GgufPart {
+// One file's header, from the first of its bytes.
+class GgufHeader {
  public:
-  explicit GgufPart(const Path& file)
-      : file_(file), mapping_(map_weights(file)), in_(header_room(), "the header (of at most 64 MiB)") {
-    naming(file_, [&] { read_metadata(); });
-  }
+  GgufHeader(std::string_view start, int64_t file_size)
+      : room_(std::min(std::ssize(start), ptrdiff_t{kMaxGgufHeader})),
+        file_size_(file_size),
+        in_(start.substr(0, room_)) {}
 
-  void add_tensors(TensorMap& to) {
-    naming(file_, [&] { read_tensors(to); });
-  }
-
-  GgufMetadata metadata;
-
- private:
-  std::string_view header_room() const { return mapping_->bytes().substr(0, kMaxGgufHeader); }
+  // Whether an Error may be only for want of more of the file.
+  bool is_unfinished() const { return in_.ran_out() && room_ < std::min(file_size_, kMaxGgufHeader); }
 
   void read_metadata() {
     refuse_lfs_pointer(in_.rest());
@@ -180,7 +203,8 @@ class GgufPart {
     }
   }
 
-  void read_tensors(TensorMap& to) {
+  // After the metadata. Without a mapping, the tensors get no data.
+  void read_tensors(TensorMap& to, const std::shared_ptr<const MappedFile>& mapping) {
     std::vector<std::pair<uint64_t, std::string>> places;
     for (uint64_t i = 0; i < tensor_count_; ++i) {
       const std::string name = read_name(in_);
@@ -193,28 +217,41 @@ class GgufPart {
       fail("expected {} to be a power of two, found {}", kGgufAlignmentKey, alignment);
 
     // Each tensor starts at the first aligned place after the one before it.
-    const std::string_view bytes = mapping_->bytes();
-    const int64_t start = round_up(std::ssize(header_room()) - std::ssize(in_.rest()), alignment);
+    const int64_t start = round_up(room_ - std::ssize(in_.rest()), alignment);
     std::sort(places.begin(), places.end());
     int64_t next = 0;
     for (const auto& [offset, name] : places) {
       if (std::cmp_not_equal(offset, next))
         fail("tensor {:?}: expected it at offset {}, found {}", name, next, offset);
       HostTensor& tensor = to.at(name);
-      if (start + next + tensor.bytes() > std::ssize(bytes)) {
+      if (start + next + tensor.bytes() > file_size_) {
         fail("truncated: wanted {} bytes to hold tensor {:?}, found {}; download or copy it again",
-             start + next + tensor.bytes(), name, bytes.size());
+             start + next + tensor.bytes(), name, file_size_);
       }
-      tensor.data = bytes.data() + start + next;
-      tensor.owner = mapping_;
+      if (mapping) tensor.data = mapping->bytes().data() + start + next;
+      tensor.owner = mapping;
       next += round_up(tensor.bytes(), alignment);
     }
   }
 
-  std::string file_;
-  std::shared_ptr<const MappedFile> mapping_;
-  ByteReader in_;
+  GgufMetadata metadata;
+
+ private:
+  int64_t room_;  // bytes that the header may take
+  int64_t file_size_;
+  HeaderReader in_;
   uint64_t tensor_count_ = 0;
+};
+
+// One file, whose metadata is read on opening.
+struct GgufPart {
+  explicit GgufPart(const Path& file)
+      : mapping(map_weights(file)), header(mapping->bytes(), std::ssize(mapping->bytes())) {
+    naming(file.string(), [&] { header.read_metadata(); });
+  }
+
+  std::shared_ptr<const MappedFile> mapping;
+  GgufHeader header;
 };
 
 // A part that was renamed, or comes from another split, would leave the model without some tensors.
@@ -259,9 +296,9 @@ GgufFile read_gguf(const Path& file) {
   GgufFile result;
   for (int64_t i = 0; i < std::ssize(parts); ++i) {
     GgufPart part(parts[i]);
-    require_part(parts[i], part.metadata, i, std::ssize(parts));
-    part.add_tensors(result.tensors);
-    if (i == 0) result.metadata = std::move(part.metadata);
+    require_part(parts[i], part.header.metadata, i, std::ssize(parts));
+    naming(parts[i].string(), [&] { part.header.read_tensors(result.tensors, part.mapping); });
+    if (i == 0) result.metadata = std::move(part.header.metadata);
   }
   naming(file.string(), [&] {
     const std::optional<int64_t> wanted = result.metadata.whole_number("split.tensors.count");
@@ -272,7 +309,23 @@ GgufFile read_gguf(const Path& file) {
 }
 
 GgufMetadata read_gguf_metadata(const Path& file) {
-  return std::move(GgufPart(gguf_parts(file).front()).metadata);
+  return std::move(GgufPart(gguf_parts(file).front()).header.metadata);
+}
+
+bool check_gguf_header(const std::string& name, std::string_view start, int64_t file_size,
+                       const std::function<void(const GgufMetadata&)>& check) {
+  if (std::ssize(start) < std::min(file_size, kKiB)) return false;  // too few to tell what kind of file it is
+  GgufHeader header(start, file_size);
+  try {
+    header.read_metadata();
+    if (check) check(header.metadata);
+    TensorMap tensors;
+    header.read_tensors(tensors, nullptr);
+    return true;
+  } catch (const Error& error) {
+    if (header.is_unfinished()) return false;
+    fail("{}: {}", name, error.what());
+  }
 }
 
 }  // namespace temper

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -69,6 +70,11 @@ GgufFile read_gguf(const Path& file);
 
 // Does not look at the tensors, whose types may therefore be any.
 GgufMetadata read_gguf_metadata(const Path& file);
+
+// Refuses what read_gguf() would refuse of one part, given only its `start`. Before the tensors are looked
+// at, `check`, if there is one, may refuse the metadata. False if the header goes on past `start`.
+bool check_gguf_header(const std::string& name, std::string_view start, int64_t file_size,
+                       const std::function<void(const GgufMetadata&)>& check);
 
 struct GgufTensorInfo {
   std::string name;

@@ -96,11 +96,6 @@ class GgufConfigReader {
   }
 
   void refuse_foreign_keys() {
-    for (const char* name : kForeignKeys) {
-      const auto entry = file_.metadata.values.find(key(name));
-      if (entry != file_.metadata.values.end() && !is_unset(entry->second))
-        fail("{} is set, but Temper runs only dense causal language models", entry->first);
-    }
     if (!flag("attention.causal", true))
       fail("{} is false, but Temper runs only causal models", key("attention.causal"));
   }
@@ -272,8 +267,14 @@ const Family& gguf_family(const GgufMetadata& metadata) {
   const auto& architecture = metadata.at<std::string>("general.architecture");
   std::set<std::string_view> known;
   for (const Family& family : families()) {
-    if (family.gguf_architecture == architecture) return family;
     known.insert(family.gguf_architecture);
+    if (family.gguf_architecture != architecture) continue;
+    for (const char* name : kForeignKeys) {
+      const auto entry = metadata.values.find(architecture + "." + name);
+      if (entry != metadata.values.end() && !is_unset(entry->second))
+        fail("{} is set, but Temper runs only dense causal language models", entry->first);
+    }
+    return family;
   }
   fail("unknown architecture {:?}: Temper runs {}", architecture.substr(0, 60), fmt::join(known, ", "));
 }

@@ -52,7 +52,7 @@ make_wheel() {
 make_deb() {
   local tree=$work/debian/temper version depends
   local home=$tree/usr/lib/temper doc=$tree/usr/share/doc/temper
-  unpack_with_libraries deb 'libcurl*' 'libzstd*' 'libgomp*'
+  unpack_with_libraries deb 'libcurl*' 'libcrypto*' 'libzstd*' 'libgomp*'
   mkdir -p "$tree/DEBIAN" "$tree/usr/bin" "$home" "$doc"
   cp -r "$work/deb/temper" "$work/deb/temper.libs" "$home"
   rm "$home"/temper/*.py "$home/temper/py.typed"

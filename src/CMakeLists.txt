@@ -6,7 +6,7 @@ set_source_files_properties(base/quantize.cpp base/quantize_kernels.cpp base/ggu
 temper_layer(formats formats USES temper_base)
 temper_layer(parquet formats/parquet USES temper_base PkgConfig::utf8proc PkgConfig::zstd libsnappy ZLIB::ZLIB)
 temper_layer(image formats/image USES temper_base PkgConfig::pictures)
-temper_layer(hub hub USES temper_formats CURL::libcurl)
+temper_layer(hub hub USES temper_formats CURL::libcurl PkgConfig::crypto)
 temper_layer(jinja text/jinja USES temper_base PkgConfig::utf8proc)
 temper_layer(tokenizer text/tokenizer USES temper_base PkgConfig::pcre2 PkgConfig::utf8proc)
 temper_layer(text text USES temper_tokenizer temper_jinja temper_formats)

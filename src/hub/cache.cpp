@@ -1,26 +1,34 @@
 #include "hub/cache.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
-
-#include <cerrno>
-#include <cstring>
 
 #include "base/error.h"
 #include "base/integers.h"
-#include "base/log.h"
+#include "base/json.h"
 
 namespace temper {
 namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kOwnFolder = ".temper";
+
+// Several machines may write the same text at once, perhaps under the same temporary name.
+void write_shared_file(const Path& file, const std::string& text) {
+  make_folders(file.parent_path());
+  try {
+    write_file(file, text);
+  } catch (const Error&) {
+    if (!fs::is_regular_file(file) || read_file(file, kKiB) != text) throw;
+  }
+}
+
 }  // namespace
 
 ModelCache::ModelCache(const Path& root, const ModelId& id)
     : folder_(root / fmt::format("models--{}--{}", id.owner, id.name)),
-      locks_(root / ".locks" / folder_.filename()),
+      blobs_(folder_ / "blobs", folder_ / kOwnFolder / "checked", root / ".locks" / folder_.filename()),
       revision_(id.revision) {}
 
 std::optional<std::string> ModelCache::commit() const {
@@ -33,9 +41,7 @@ std::optional<std::string> ModelCache::commit() const {
 
 void ModelCache::set_commit(const std::string& commit) const {
   if (this->commit() == commit) return;  // a complete cache may be read-only
-  const Path ref = folder_ / "refs" / revision_;
-  make_folders(ref.parent_path());
-  write_file(ref, commit);
+  write_shared_file(folder_ / "refs" / revision_, commit);
 }
 
 bool ModelCache::has(const std::string& commit, const std::string& file) const {
@@ -43,11 +49,29 @@ bool ModelCache::has(const std::string& commit, const std::string& file) const {
 }
 
 void ModelCache::link(const std::string& commit, const std::string& file, const std::string& etag) const {
-  if (has(commit, file)) return;  // another process linked it while we waited for the lock
   const Path path = snapshot(commit) / file;
+  // A link to a blob that is damaged or was deleted.
+  if (fs::is_symlink(path) && etag_of(commit, file) != etag) fs::remove(path);
   make_folders(path.parent_path());
-  fs::remove(path);  // a link whose blob was deleted
-  fs::create_symlink(blob(etag).lexically_relative(path.parent_path()), path);
+  std::error_code error;
+  fs::create_symlink(blobs_.path(etag).lexically_relative(path.parent_path()), path, error);
+  // Another process may have linked it already.
+  if (!has(commit, file)) fail("{}: cannot link it to its blob: {}", path.string(), error.message());
+}
+
+std::optional<std::string> ModelCache::etag_of(const std::string& commit, const std::string& file) const {
+  const Path path = snapshot(commit) / file;
+  std::error_code no_link;
+  const Path target = fs::read_symlink(path, no_link);
+  if (no_link ||
+      (path.parent_path() / target).lexically_normal() != blobs_.path(target.filename()).lexically_normal())
+    return std::nullopt;
+  return target.filename();
+}
+
+std::optional<std::string> ModelCache::damage(const std::string& commit, const std::string& file) const {
+  const auto etag = etag_of(commit, file);
+  return etag && has(commit, file) ? blobs_.damage(*etag, file) : std::nullopt;
 }
 
 bool ModelCache::is_absent(const std::string& commit, const std::string& file) const {
@@ -58,39 +82,43 @@ void ModelCache::mark_absent(const std::string& commit, const std::string& file)
   close(open_or_create(folder_ / ".no_exist" / commit / file, O_WRONLY));
 }
 
+std::optional<std::set<std::string>> ModelCache::listed_files(const std::string& commit) const {
+  const Path file = folder_ / "trees" / (commit + ".json");
+  if (access(file.c_str(), R_OK) != 0) return std::nullopt;
+  SortedJson tree;
+  try {
+    tree = read_json_object<SortedJson>(file);
+  } catch (const Error&) {
+    return std::nullopt;  // huggingface_hub too goes on without a list that it cannot read
+  }
+  if (tree["format_version"] != 1 || !tree["files"].is_object()) return std::nullopt;
+  std::set<std::string> names;
+  for (const auto& entry : tree["files"].items()) names.insert(entry.key());
+  return names;
+}
+
+std::optional<std::string> ModelCache::only_gguf(const std::string& commit) const {
+  const Path record = folder_ / kOwnFolder / "gguf" / commit;
+  return fs::is_regular_file(record) ? std::optional(read_file(record, kKiB)) : std::nullopt;
+}
+
+void ModelCache::set_only_gguf(const std::string& commit, const std::string& file) const {
+  if (only_gguf(commit) != file) write_shared_file(folder_ / kOwnFolder / "gguf" / commit, file);
+}
+
+Path ModelCache::keep_copy(const std::string& etag) const {
+  Path copy = folder_ / kOwnFolder / "replaced" / etag;
+  make_folders(copy.parent_path());
+  fs::copy_file(blobs_.path(etag), copy, fs::copy_options::overwrite_existing);
+  return copy;
+}
+
 std::optional<std::string> id_of_cache_folder(const Path& folder) {
   constexpr std::string_view kPrefix = "models--";
   std::string name = folder.filename().string();
   const size_t dashes = name.find("--", kPrefix.size());
   if (!name.starts_with(kPrefix) || dashes == std::string::npos) return std::nullopt;
   return name.replace(dashes, 2, "/").substr(kPrefix.size());
-}
-
-PartialBlob::PartialBlob(const Path& blob)
-    : blob_(blob),
-      path_(blob.string() + ".incomplete"),
-      descriptor_(open_or_create(path_, O_WRONLY | O_APPEND)),
-      size_(lseek(descriptor_, 0, SEEK_END)) {}
-
-PartialBlob::~PartialBlob() { close(descriptor_); }
-
-void PartialBlob::append(std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = write(descriptor_, bytes.data(), bytes.size());
-    if (count < 0) fail("{}: cannot write: {}", path_.string(), std::strerror(errno));
-    size_ += count;
-    bytes.remove_prefix(count);
-  }
-}
-
-void PartialBlob::clear() {
-  fs::resize_file(path_, 0);
-  size_ = 0;
-}
-
-void PartialBlob::commit() {
-  if (fsync(descriptor_) != 0) fail("{}: cannot write: {}", path_.string(), std::strerror(errno));
-  fs::rename(path_, blob_);
 }
 
 }  // namespace temper

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
-#include <string_view>
 
 #include "base/files.h"
+#include "hub/blob_store.h"
 #include "hub/names.h"
 
 namespace temper {
@@ -16,7 +16,14 @@ namespace temper {
 //                       snapshots/COMMIT/FILE   a relative link to its blob
 //                       .no_exist/COMMIT/FILE   empty: the commit has no such file
 //                       refs/REVISION           the commit that a branch or tag last stood for
+//                       trees/COMMIT.json       the commit's files, if `hf download` has listed them
 //   .locks/models--OWNER--NAME/ETAG.lock        held with flock while the blob is written and linked
+//
+// Temper's own files lie in the model's folder .temper:
+//
+//   checked/ETAG    BlobStore's record
+//   gguf/COMMIT     the name of a GGUF model that is the commit's only weights
+//   replaced/ETAG   what a small blob held before it was fetched again
 class ModelCache {
  public:
   ModelCache(const Path& root, const ModelId& id);
@@ -27,40 +34,30 @@ class ModelCache {
   Path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
   bool has(const std::string& commit, const std::string& file) const;
   void link(const std::string& commit, const std::string& file, const std::string& etag) const;
+  // Of the blob that a file is a link to. A file that is no link is its owner's affair.
+  std::optional<std::string> etag_of(const std::string& commit, const std::string& file) const;
+  // What is wrong with a file that is there.
+  std::optional<std::string> damage(const std::string& commit, const std::string& file) const;
 
   bool is_absent(const std::string& commit, const std::string& file) const;
   void mark_absent(const std::string& commit, const std::string& file) const;
 
-  Path blob(const std::string& etag) const { return folder_ / "blobs" / etag; }
-  Path lock_file(const std::string& etag) const { return locks_ / (etag + ".lock"); }
+  // From huggingface_hub's list of the commit's files, where there is one.
+  std::optional<std::set<std::string>> listed_files(const std::string& commit) const;
+
+  std::optional<std::string> only_gguf(const std::string& commit) const;
+  void set_only_gguf(const std::string& commit, const std::string& file) const;
+
+  const BlobStore& blobs() const { return blobs_; }
+  Path keep_copy(const std::string& etag) const;  // of a blob that is about to be replaced
 
  private:
   Path folder_;
-  Path locks_;
+  BlobStore blobs_;
   std::string revision_;
 };
 
 // "OWNER/NAME", if `folder` is named as a model's folder in the cache.
 std::optional<std::string> id_of_cache_folder(const Path& folder);
-
-// BLOB.incomplete, which outlives a failure so that the download can go on from there.
-class PartialBlob {
- public:
-  explicit PartialBlob(const Path& blob);
-  ~PartialBlob();
-  PartialBlob(const PartialBlob&) = delete;
-  PartialBlob& operator=(const PartialBlob&) = delete;
-
-  int64_t size() const { return size_; }
-  void append(std::string_view bytes);
-  void clear();
-  void commit();  // renames it to the blob
-
- private:
-  Path blob_;
-  Path path_;
-  int descriptor_ = -1;
-  int64_t size_ = 0;
-};
 
 }  // namespace temper

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/file_lock.h"
+#include "base/integers.h"
 #include "base/log.h"
 
 namespace temper {
@@ -11,23 +11,58 @@ namespace temper {
 namespace fs = std::filesystem;
 
 bool Fetcher::fetch(const std::string& name) {
-  if (cache_.has(commit_, name)) return true;
-  if (cache_.is_absent(commit_, name)) return false;
+  const bool cached = cache_.has(commit_, name);
+  const bool sound = cached && !cache_.damage(commit_, name);
+  // The hub is asked for the size of a blob that the cache alone cannot vouch for.
+  if (const auto etag = cache_.etag_of(commit_, name); sound && (!etag || cache_.blobs().has_passed(*etag)))
+    return true;
+  if (!cached && cache_.is_absent(commit_, name)) return false;
   const RemoteFile file = remote_.look_up(commit_, name);
   if (!file.exists) {
+    if (cached && !sound)
+      fail("the cache has {}, and the hub has none", lack_of(cache_, commit_, name).value());
     // A mirror's bare 404 may mean only that it lacks the file today, and a mark is never looked at again.
-    if (file.commit == commit_) cache_.mark_absent(commit_, name);
-    return false;
+    if (!cached && file.commit == commit_) cache_.mark_absent(commit_, name);
+    return cached;
   }
-  const FileLock lock(cache_.lock_file(file.etag), "another program's download");
-  const Path blob = cache_.blob(file.etag);
-  if (!fs::exists(blob) || static_cast<int64_t>(fs::file_size(blob)) != file.size) {
-    PartialBlob partial(blob);
-    require_space(file, partial);
-    remote_.download(file, partial);
+  // Two servers may give one file different ETags.
+  if (sound && std::cmp_equal(fs::file_size(cache_.snapshot(commit_) / name), file.size) &&
+      cache_.etag_of(commit_, name) != file.etag) {
+    return true;
   }
+  const auto lock = cache_.blobs().lock(file.etag);
+  download(file);
   cache_.link(commit_, name, file.etag);
   return true;
+}
+
+bool Fetcher::has_sound_blob(const RemoteFile& file) const {
+  constexpr int64_t kMaxEditedFile = 16 * kMiB;
+  if (!fs::exists(cache_.blobs().path(file.etag))) return false;
+  const std::optional<std::string> damage = cache_.blobs().damage(file);
+  if (!damage) return true;
+  // People do edit a cached config.json or template.
+  const bool text = file.name.ends_with(".json") || file.name.ends_with(".jinja");
+  const std::string copy = text && file.size <= kMaxEditedFile ? cache_.keep_copy(file.etag).string() : "";
+  warn("the cached {} is damaged or was edited ({}); fetching it again{}", file.name, *damage,
+       copy.empty() ? "" : ", and keeping what it held as " + copy);
+  return false;
+}
+
+void Fetcher::download(const RemoteFile& file) {
+  // Only the first attempt takes over a leftover, or two machines would take turns at it for ever.
+  for (auto start = PartialBlob::Start::kFromLeftover; !has_sound_blob(file);
+       start = PartialBlob::Start::kEmpty) {
+    try {
+      PartialBlob partial(cache_.blobs().path(file.etag), file, start);
+      require_space(file, partial);
+      remote_.download(file, partial);
+      cache_.blobs().mark_passed(file.etag);
+      return;
+    } catch (const PartialBlob::TakenOver&) {
+      inform("another program is downloading {} too", file.name);
+    }
+  }
 }
 
 bool Fetcher::fetch_weights(const std::string& folder, std::span<const WeightFiles> forms) {
@@ -43,7 +78,7 @@ bool Fetcher::fetch_weights(const std::string& folder, std::span<const WeightFil
 }
 
 void Fetcher::require_space(const RemoteFile& file, const PartialBlob& partial) const {
-  const Path folder = cache_.blob(file.etag).parent_path();
+  const Path folder = cache_.blobs().path(file.etag).parent_path();
   const fs::space_info space = fs::space(folder);
   const int64_t wanted = file.size - partial.size();
   // Some network file systems report no capacity at all.
@@ -59,14 +94,36 @@ std::string current_commit(RemoteModel& remote, const std::string& revision, con
   return commit;
 }
 
-std::set<std::string> cached_weight_files(const ModelCache& cache, const std::string& commit,
-                                          const std::string& folder, std::span<const WeightFiles> forms) {
+std::optional<std::string> lack_of(const ModelCache& cache, const std::string& commit,
+                                   const std::string& file) {
+  if (!cache.has(commit, file)) return "no " + file;
+  const std::optional<std::string> damage = cache.damage(commit, file);
+  return damage ? std::optional(fmt::format("a damaged {} ({})", file, *damage)) : std::nullopt;
+}
+
+std::optional<std::string> first_lack(const ModelCache& cache, const std::string& commit,
+                                      const std::vector<std::string>& needed,
+                                      const std::vector<std::string>& optional) {
+  for (const std::string& file : needed) {
+    if (auto lack = lack_of(cache, commit, file)) return lack;
+  }
+  const auto listed = cache.listed_files(commit);
+  for (const std::string& file : optional) {
+    if (!cache.has(commit, file) && !(listed && listed->contains(file))) continue;
+    if (auto lack = lack_of(cache, commit, file)) return lack;
+  }
+  return std::nullopt;
+}
+
+std::vector<std::string> cached_weight_files(const ModelCache& cache, const std::string& commit,
+                                             const std::string& folder, std::span<const WeightFiles> forms) {
   for (const auto& [single, index] : forms) {
     if (cache.has(commit, folder + single)) return {folder + single};
     if (!cache.has(commit, folder + index)) continue;
-    std::set<std::string> files;
+    if (cache.damage(commit, folder + index)) return {folder + index};
+    std::vector<std::string> files;
     for (const std::string& shard : shards_of(cache.snapshot(commit) / (folder + index)))
-      files.insert(folder + shard);
+      files.push_back(folder + shard);
     return files;
   }
   return {folder + forms.front().single};
@@ -76,21 +133,24 @@ Path update_or_use_cache(const std::string& name, const ModelId& id, const HubSe
                          const Download& download) try {
   const ModelCache cache(settings.cache, id);
   const std::string commit = cache.commit().value_or("");
-  const std::optional<std::string> missing =
-      commit.empty() ? "copy of it" : download.first_missing(cache, commit);
+  const auto find_lack = [&] { return commit.empty() ? "no copy of it" : download.lack(cache, commit); };
+  std::optional<std::string> lack = find_lack();
   if (settings.offline) {
-    if (!missing) return download.use_cached(cache, commit);
-    fail("{}: no such folder, HF_HUB_OFFLINE is set, and the cache in {} has no {}", name,
-         settings.cache.string(), *missing);
+    if (!lack) return download.use_cached(cache, commit);
+    fail(
+        "{}: no such folder, HF_HUB_OFFLINE is set, and the cache in {} has {}; run once online, without "
+        "HF_HUB_OFFLINE, to fetch it",
+        name, settings.cache.string(), *lack);
   }
   try {
     RemoteModel remote(settings, id);
-    remote.set_patient(missing.has_value());
+    remote.set_patient(lack.has_value());
     return download.update(remote, cache);
   } catch (const Error& error) {
-    if (missing && dynamic_cast<const NetworkError*>(&error) != nullptr)
-      fail("{}: no such folder or complete cached copy, and {}", name, error.what());
-    if (missing) fail("{}: {}", name, error.what());
+    if (!lack) lack = find_lack();  // the hub may have shown a blob to be of the wrong size
+    if (lack && dynamic_cast<const NetworkError*>(&error) != nullptr)
+      fail("{}: no such folder, the cache has {}, and {}", name, *lack, error.what());
+    if (lack) fail("{}: {}", name, error.what());
     warn("{}: using the cached copy (commit {:.7}): {}", name, commit, error.what());
     return download.use_cached(cache, commit);
   }

@@ -2,10 +2,10 @@
 
 #include <functional>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "formats/checkpoint.h"
 #include "hub/cache.h"
@@ -27,6 +27,8 @@ class Fetcher {
   bool fetch_weights(const std::string& folder, std::span<const WeightFiles> forms);
 
  private:
+  bool has_sound_blob(const RemoteFile& file) const;
+  void download(const RemoteFile& file);
   void require_space(const RemoteFile& file, const PartialBlob& partial) const;
 
   RemoteModel& remote_;
@@ -38,13 +40,21 @@ class Fetcher {
 // commit, even if the branch moves meanwhile.
 std::string current_commit(RemoteModel& remote, const std::string& revision, const std::string& file);
 
+// "no FILE" or "a damaged FILE (why)", if the cache has one of those.
+std::optional<std::string> lack_of(const ModelCache& cache, const std::string& commit,
+                                   const std::string& file);
+// The first such among files that are needed, and among those of the optional ones that are there.
+std::optional<std::string> first_lack(const ModelCache& cache, const std::string& commit,
+                                      const std::vector<std::string>& needed,
+                                      const std::vector<std::string>& optional = {});
+
 // The files of the weights that would be read from this snapshot.
-std::set<std::string> cached_weight_files(const ModelCache& cache, const std::string& commit,
-                                          const std::string& folder, std::span<const WeightFiles> forms);
+std::vector<std::string> cached_weight_files(const ModelCache& cache, const std::string& commit,
+                                             const std::string& folder, std::span<const WeightFiles> forms);
 
 struct Download {
-  // The first file that the cache lacks and that cannot be done without.
-  std::function<std::optional<std::string>(const ModelCache&, const std::string& commit)> first_missing;
+  // What keeps the cache from being enough, as lack_of() words it.
+  std::function<std::optional<std::string>(const ModelCache&, const std::string& commit)> lack;
   std::function<Path(RemoteModel&, const ModelCache&)> update;
   std::function<Path(const ModelCache&, const std::string& commit)> use_cached;
 };

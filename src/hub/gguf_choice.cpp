@@ -29,24 +29,33 @@ bool has_quantization(const std::string& file, const std::string& wanted) {
 
 std::vector<std::string> gguf_files_matching(const std::vector<std::string>& files,
                                              const std::string& wanted) {
+  const Path named = gguf_parts(wanted).front();
   std::vector<std::string> matching;
   std::copy_if(files.begin(), files.end(), std::back_inserter(matching), [&](const std::string& file) {
-    return names_gguf_model(file) && (gguf_parts(wanted).front() == file || has_quantization(file, wanted));
+    return names_gguf_model(file) && (wanted.empty() || named == file || named == Path(file).filename() ||
+                                      has_quantization(Path(file).filename(), wanted));
   });
+  const auto in_subfolder = [](const std::string& file) { return Path(file).has_parent_path(); };
+  if (!wanted.empty() && !std::all_of(matching.begin(), matching.end(), in_subfolder))
+    std::erase_if(matching, in_subfolder);
   return matching;
 }
 
-std::string choose_gguf_file(const std::vector<std::string>& files, const std::string& wanted) {
-  std::vector<std::string> choices = gguf_files_matching(files, wanted);
+std::string choose_gguf_file(const std::vector<std::string>& files, const ModelId& id) {
+  std::vector<std::string> choices = gguf_files_matching(files, id.gguf);
   const size_t count = choices.size();
   if (count == 1) return choices[0];
-  if (count == 0) std::copy_if(files.begin(), files.end(), std::back_inserter(choices), names_gguf_model);
-  if (choices.empty()) fail("it has no GGUF model outside subfolders");
+  if (count == 0) choices = gguf_files_matching(files, "");
+  if (choices.empty()) fail("it has no GGUF model");
   if (choices.size() > 30) {
     choices.resize(30);
     choices.emplace_back("...");
   }
-  fail("{} matches {} of its GGUF files; name one of {}", wanted, count, fmt::join(choices, ", "));
+  if (id.gguf.empty()) {
+    fail("its weights are {0} GGUF files; write {1}/{2}:QUANTISATION or {1}/{2}:FILE, for one of {3}", count,
+         id.owner, id.name, fmt::join(choices, ", "));
+  }
+  fail("{} matches {} of its GGUF files; name one of {}", id.gguf, count, fmt::join(choices, ", "));
 }
 
 }  // namespace temper

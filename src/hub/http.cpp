@@ -128,8 +128,10 @@ HttpReply HttpClient::send(const HttpRequest& request) {
       curl_slist_append(nullptr, "Accept-Encoding: identity"), curl_slist_free_all);
   if (!request.token.empty())
     curl_slist_append(headers.get(), ("Authorization: Bearer " + request.token).c_str());
-  if (request.first_byte > 0)
-    curl_slist_append(headers.get(), fmt::format("Range: bytes={}-", request.first_byte).c_str());
+  if (request.first_byte > 0 || request.last_byte) {
+    const std::string last = request.last_byte ? std::to_string(*request.last_byte) : "";
+    curl_slist_append(headers.get(), fmt::format("Range: bytes={}-{}", request.first_byte, last).c_str());
+  }
 
   CURL* curl = curl_.get();
   Transfer transfer{curl, request};

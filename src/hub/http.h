@@ -15,7 +15,10 @@ namespace temper {
 // A failure that may pass: a broken connection, a time-out, an overloaded server.
 class NetworkError : public Error {
  public:
-  using Error::Error;
+  explicit NetworkError(const std::string& message, std::optional<int64_t> wait = std::nullopt)
+      : Error(message), wait_s(wait) {}
+
+  std::optional<int64_t> wait_s;  // that the server asks for
 };
 
 struct HttpReply {
@@ -32,6 +35,7 @@ struct HttpRequest {
   std::string token;
   int64_t timeout_s = 0;
   int64_t first_byte = 0;
+  std::optional<int64_t> last_byte;
   // Gets the body of a reply that succeeded, piece by piece. Without it the request is a HEAD.
   std::function<void(const HttpReply&, std::string_view)> receive;
 };

@@ -10,6 +10,7 @@
 #include "formats/gguf.h"
 #include "hub/fetcher.h"
 #include "hub/gguf_choice.h"
+#include "hub/gguf_download.h"
 
 namespace temper {
 namespace {
@@ -18,91 +19,123 @@ namespace fs = std::filesystem;
 
 constexpr const char* kConfigFile = "config.json";
 constexpr const char* kTokenizerFile = "tokenizer.json";
-constexpr std::array kSmallFiles{kConfigFile,
-                                 "generation_config.json",
-                                 kTokenizerFile,
-                                 "tokenizer_config.json",
-                                 "special_tokens_map.json",
-                                 "chat_template.jinja"};
+constexpr const char* kTemplateFile = "chat_template.jinja";
+// A model need not have these.
+constexpr std::array kSettingsFiles{kConfigFile, "generation_config.json", "tokenizer_config.json",
+                                    "special_tokens_map.json", kTemplateFile};
+// Few have these.
+constexpr std::array kOtherTemplateFiles{"chat_template.json", "additional_chat_templates/tool_use.jinja"};
 // Wanted only in place of tokenizer.json.
 constexpr const char* kTokenizerModelFile = "tokenizer.model";
 constexpr const char* kAddedTokensFile = "added_tokens.json";
 constexpr const char* kIsImageModel = "this is an image model, for `temper image` and `temper train`";
 
-// The cached GGUF file that `id` chooses, if all its parts are there.
-std::optional<Path> cached_gguf(const ModelCache& cache, const ModelId& id) {
-  const std::optional<std::string> commit = cache.commit();
-  if (!commit) return std::nullopt;
-  std::vector<std::string> names;
-  for (const Path& file : gguf_models_in(cache.snapshot(*commit))) names.push_back(file.filename());
-  names = gguf_files_matching(names, id.gguf);
-  if (names.size() != 1) return std::nullopt;
-  for (const Path& part : gguf_parts(names[0])) {
-    if (!cache.has(*commit, part)) return std::nullopt;
-  }
-  return cache.snapshot(*commit) / names[0];
+// The quantisation or file that `id` stands for, if its weights are known to be GGUF.
+std::optional<std::string> gguf_wanted(const ModelCache& cache, const std::string& commit, const ModelId& id,
+                                       ModelFiles files) {
+  if (!id.gguf.empty()) return id.gguf;
+  const bool has_tokenizer = cache.has(commit, kTokenizerFile) || cache.has(commit, kTokenizerModelFile);
+  return files != ModelFiles::kAll && has_tokenizer ? std::nullopt : cache.only_gguf(commit);
 }
 
-std::optional<std::string> first_missing(const ModelCache& cache, const std::string& commit,
-                                         const ModelId& id, ModelFiles files) {
-  if (!id.gguf.empty()) return cached_gguf(cache, id) ? std::nullopt : std::optional(id.gguf);
-  std::vector<std::string> needed{cache.has(commit, kTokenizerModelFile) ? kTokenizerModelFile
-                                                                         : kTokenizerFile};
+std::optional<std::string> model_lack(const ModelCache& cache, const std::string& commit, const ModelId& id,
+                                      ModelFiles files) {
+  if (const auto wanted = gguf_wanted(cache, commit, id, files)) return gguf_lack(cache, commit, *wanted);
+  std::vector<std::string> needed{kTokenizerFile};
+  std::vector<std::string> optional(kSettingsFiles.begin(), kSettingsFiles.end());
+  optional.insert(optional.end(), kOtherTemplateFiles.begin(), kOtherTemplateFiles.end());
+  if (!cache.has(commit, kTokenizerFile) && cache.has(commit, kTokenizerModelFile)) {
+    needed = {kTokenizerModelFile};
+    optional.emplace_back(kAddedTokensFile);
+  }
   if (files == ModelFiles::kAll) {
     needed.emplace_back(kConfigFile);
     const auto weights = cached_weight_files(cache, commit, "", kWeightFiles);
     needed.insert(needed.end(), weights.begin(), weights.end());
   }
-  for (const std::string& file : needed) {
-    if (!cache.has(commit, file)) return file;
-  }
-  return std::nullopt;
+  return first_lack(cache, commit, needed, optional);
 }
 
 // Another program may have cached only some of the files that set stop tokens and the chat template.
-Path use_unchecked(const std::string& model, const ModelId& id, const ModelCache& cache,
+Path use_unchecked(const std::string& model, const ModelId& id, ModelFiles files, const ModelCache& cache,
                    const std::string& commit) {
-  if (!id.gguf.empty()) return cached_gguf(cache, id).value();
+  if (const auto wanted = gguf_wanted(cache, commit, id, files))
+    return cache.snapshot(commit) / cached_gguf(cache, commit, *wanted).value();
   std::vector<std::string> unknown;
-  for (const char* file : kSmallFiles) {
+  for (const char* file : kSettingsFiles) {
     if (!cache.has(commit, file) && !cache.is_absent(commit, file)) unknown.emplace_back(file);
   }
-  if (!unknown.empty())
+  if (!unknown.empty() && !cache.listed_files(commit))
     warn("{}: going on without {}, which the model may have but the cache does not", model,
          fmt::join(unknown, ", "));
   return cache.snapshot(commit);
 }
 
-// The tokenizer is in the file, so the whole of it comes whatever is wanted.
-Path update_gguf(RemoteModel& remote, const ModelCache& cache, const ModelId& id) {
-  if (const auto cached = cached_gguf(cache, id); cached && is_commit(id.revision)) return *cached;
+Path update_gguf(RemoteModel& remote, const ModelCache& cache, const ModelId& id, const GgufCheck& check) {
+  if (const auto file = is_commit(id.revision) ? cached_gguf(cache, id.revision, id.gguf) : std::nullopt)
+    return fetch_gguf(remote, cache, id.revision, *file, check);
   const RemoteListing listing = remote.list(id.revision);
-  const std::string file = choose_gguf_file(listing.files, id.gguf);
-  Fetcher fetcher(remote, cache, listing.commit);
-  for (const Path& part : gguf_parts(file)) {
-    if (!fetcher.fetch(part)) fail("the hub does not have {}", part.string());
-  }
-  cache.set_commit(listing.commit);
-  return cache.snapshot(listing.commit) / file;
+  return fetch_gguf(remote, cache, listing.commit, choose_gguf_file(listing.files, id), check);
 }
 
-Path update_files(RemoteModel& remote, const ModelCache& cache, const std::string& revision,
-                  ModelFiles files) {
-  const std::string commit = current_commit(remote, revision, kConfigFile);
-  Fetcher fetcher(remote, cache, commit);
-  bool any = false;
-  for (const char* file : kSmallFiles) any |= fetcher.fetch(file);
-  if (!cache.has(commit, kTokenizerFile) && fetcher.fetch(kTokenizerModelFile)) {
-    any = true;
-    fetcher.fetch(kAddedTokensFile);
+// For an id that names no GGUF file, of a repository that has no other weights. Nothing if it has none
+// either.
+std::optional<Path> update_only_gguf(RemoteModel& remote, const ModelCache& cache, const ModelId& id,
+                                     const std::string& revision, const GgufCheck& check) {
+  if (const auto file = is_commit(revision) ? cache.only_gguf(revision) : std::nullopt;
+      file && is_plain_path(*file))
+    return fetch_gguf(remote, cache, revision, *file, check);
+  RemoteListing listing;
+  try {
+    listing = remote.list(revision);
+  } catch (const NetworkError&) {
+    throw;
+  } catch (const Error&) {
+    return std::nullopt;  // not every mirror lists files, and the caller has more to say
   }
-  if (!any && fetcher.fetch(kPipelineIndexFile)) throw Error(kIsImageModel);
-  if (!any) remote.fail_not_found();
-  if (files == ModelFiles::kAll && !fetcher.fetch_weights("", kWeightFiles)) {
-    fail(
-        "it has neither {} nor {}, whole or in shards; for a GGUF file, write owner/name:Q4_K_M or "
-        "owner/name:FILE.gguf",
-        kWeightFiles[0].single, kWeightFiles[1].single);
+  if (gguf_files_matching(listing.files, "").empty()) return std::nullopt;
+  const std::string file = choose_gguf_file(listing.files, id);
+  inform("{}/{}: its weights are {}", id.owner, id.name, file);
+  cache.set_only_gguf(listing.commit, file);
+  return fetch_gguf(remote, cache, listing.commit, file, check);
+}
+
+// The tokenizer comes last, since a snapshot that has it counts as complete without the others.
+bool fetch_text_files(Fetcher& fetcher) {
+  for (const char* file : kSettingsFiles) fetcher.fetch(file);
+  for (const char* file : kOtherTemplateFiles) fetcher.fetch(file);
+  if (fetcher.fetch(kTokenizerFile)) return true;
+  if (!fetcher.fetch(kTokenizerModelFile)) return false;
+  fetcher.fetch(kAddedTokensFile);
+  return true;
+}
+
+Path update_files(RemoteModel& remote, const ModelCache& cache, const ModelId& id, ModelFiles files,
+                  const GgufCheck& check) {
+  const std::string commit =
+      is_commit(id.revision) ? id.revision : remote.look_up(id.revision, kConfigFile).commit;
+  if (commit.empty()) {  // a mirror's bare 404
+    if (const auto gguf = update_only_gguf(remote, cache, id, id.revision, check)) return *gguf;
+    remote.fail_not_found();
+  }
+  Fetcher fetcher(remote, cache, commit);
+  const bool has_tokenizer = fetch_text_files(fetcher);
+  const bool has_text_files = has_tokenizer || cache.has(commit, kConfigFile);
+  if (!has_text_files && fetcher.fetch(kPipelineIndexFile)) throw Error(kIsImageModel);
+  const bool weights_wanted = files == ModelFiles::kAll;
+  const bool complete =
+      weights_wanted ? has_text_files && fetcher.fetch_weights("", kWeightFiles) : has_tokenizer;
+  if (!complete) {
+    if (const auto gguf = update_only_gguf(remote, cache, id, commit, check)) return *gguf;
+    if (!has_text_files) {
+      if (is_commit(id.revision) && !cache.is_absent(commit, kConfigFile)) remote.fail_not_found();
+      fail("it has no {}, tokenizer or GGUF file at its top, so it is no model that Temper loads",
+           kConfigFile);
+    }
+    if (weights_wanted) {
+      fail("it has neither {} nor {}, whole or in shards, nor a GGUF file", kWeightFiles[0].single,
+           kWeightFiles[1].single);
+    }
   }
   cache.set_commit(commit);  // last, so that an older, complete snapshot serves until this one is whole
   return cache.snapshot(commit);
@@ -110,7 +143,7 @@ Path update_files(RemoteModel& remote, const ModelCache& cache, const std::strin
 
 }  // namespace
 
-Path locate_model(const std::string& model, ModelFiles files) {
+Path locate_model(const std::string& model, ModelFiles files, const GgufCheck& check) {
   std::error_code error;
   const fs::file_status status = fs::status(model, error);
   if (std::error_code ignored; fs::exists(Path(model) / kPipelineIndexFile, ignored) &&
@@ -129,20 +162,28 @@ Path locate_model(const std::string& model, ModelFiles files) {
 
   if (is_mistyped_path(model, id_of(model)))
     fail("{0}: no such folder; for the Hugging Face model of that name, write {0}@main", model);
-  return download_model(model, files, HubSettings::from_environment());
+  return download_model(model, files, HubSettings::from_environment(), check);
 }
 
-Path download_model(const std::string& id, ModelFiles files, const HubSettings& settings) {
+std::string commit_of_cached(const Path& path) {
+  TEMPER_ASSERT(path.has_relative_path());
+  const bool is_snapshot =
+      path.parent_path().filename() == "snapshots" && is_commit(path.filename().string());
+  return is_snapshot ? path.filename().string() : commit_of_cached(path.parent_path());
+}
+
+Path download_model(const std::string& id, ModelFiles files, const HubSettings& settings,
+                    const GgufCheck& check) {
   const ModelId parsed = id_of(id);
   const auto missing = [&](const ModelCache& cache, const std::string& commit) {
-    return first_missing(cache, commit, parsed, files);
+    return model_lack(cache, commit, parsed, files);
   };
   const auto update = [&](RemoteModel& remote, const ModelCache& cache) {
-    return parsed.gguf.empty() ? update_files(remote, cache, parsed.revision, files)
-                               : update_gguf(remote, cache, parsed);
+    return parsed.gguf.empty() ? update_files(remote, cache, parsed, files, check)
+                               : update_gguf(remote, cache, parsed, check);
   };
   const auto use_cached = [&](const ModelCache& cache, const std::string& commit) {
-    return use_unchecked(id, parsed, cache, commit);
+    return use_unchecked(id, parsed, files, cache, commit);
   };
   return update_or_use_cache(id, parsed, settings, {missing, update, use_cached});
 }

@@ -27,10 +27,12 @@ bool is_name(std::string_view text) {
          !contains(text, "..");
 }
 
-bool is_revision(std::string_view text) {
+bool is_path_of_words(std::string_view text, std::string_view punctuation, size_t max_length) {
   const std::string parts = "/" + std::string(text) + "/";
-  return is_word(text, "._-+=/", kMaxRevision) && !contains(parts, "//") && !contains(parts, "/.");
+  return is_word(text, punctuation, max_length) && !contains(parts, "//") && !contains(parts, "/.");
 }
+
+bool is_revision(std::string_view text) { return is_path_of_words(text, "._-+=/", kMaxRevision); }
 
 }  // namespace
 
@@ -46,12 +48,10 @@ std::optional<ModelId> parse_model_id(std::string_view text) {
   if (!is_name(id.owner) || !is_name(id.name) || !is_revision(id.revision)) return std::nullopt;
   if (colon == text.npos) return id;
   id.gguf = text.substr(0, at).substr(colon + 1);
-  return is_file_name(id.gguf) ? std::optional(id) : std::nullopt;
+  return is_plain_path(id.gguf) ? std::optional(id) : std::nullopt;
 }
 
-bool is_file_name(std::string_view text) {
-  return is_word(text, "._-+", kMaxFileName) && !text.starts_with('.');
-}
+bool is_plain_path(std::string_view text) { return is_path_of_words(text, "._-+/", kMaxFileName); }
 
 bool is_commit(std::string_view text) {
   return text.size() == 40 && text.find_first_not_of("0123456789abcdef") == text.npos;

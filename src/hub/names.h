@@ -12,14 +12,14 @@ struct ModelId {
   std::string owner;
   std::string name;
   std::string revision;  // a branch, a tag, a commit or a ref such as refs/pr/1
-  std::string gguf;      // a GGUF file's name or its quantisation, or empty for the model's own files
+  std::string gguf;      // a GGUF file's path or its quantisation, or empty for the model's own files
 };
 
 // `owner/name`, then perhaps `:gguf`, then perhaps `@revision`.
 std::optional<ModelId> parse_model_id(std::string_view text);
 
-// Of a file at the top of a repository.
-bool is_file_name(std::string_view text);
+// Of a file in a repository: plain names, with slashes between them.
+bool is_plain_path(std::string_view text);
 
 bool is_commit(std::string_view text);
 

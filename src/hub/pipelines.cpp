@@ -15,6 +15,7 @@ using PartKind = PipelinePart::Kind;
 constexpr const char* kWantedLayout =
     "a folder or Hugging Face id in diffusers' layout, with model_index.json; single-file checkpoints do not "
     "load";
+constexpr std::array kTokenizerExtras{"special_tokens_map.json", "chat_template.jinja", "chat_template.json"};
 // CLIP's tokenizer is published as these, in place of a tokenizer.json.
 constexpr std::array kVocabularyFiles{"vocab.json", "merges.txt"};
 
@@ -31,25 +32,26 @@ std::span<const WeightFiles> weight_forms(const PipelinePart& part, ModelFiles f
   return {};
 }
 
-std::optional<std::string> first_missing_of(const PipelinePart& part, const ModelCache& cache,
-                                            const std::string& commit, ModelFiles files) {
+std::optional<std::string> lack_of_part(const PipelinePart& part, const ModelCache& cache,
+                                        const std::string& commit, ModelFiles files) {
   const std::string folder = part.folder + "/";
-  std::set<std::string> needed;
+  std::vector<std::string> needed, optional;
   if (const auto forms = weight_forms(part, files); !forms.empty())
     needed = cached_weight_files(cache, commit, folder, forms);
-  needed.insert(settings_file(part));
-  if (part.kind == PartKind::kTokenizer && !cache.has(commit, folder + "tokenizer.json")) {
-    const bool has_vocabulary = cache.has(commit, folder + kVocabularyFiles[0]);
-    needed.insert(folder + (has_vocabulary ? kVocabularyFiles[1] : "tokenizer.json"));
+  needed.push_back(settings_file(part));
+  if (part.kind != PartKind::kTokenizer) return first_lack(cache, commit, needed);
+  for (const char* file : kTokenizerExtras) optional.push_back(folder + file);
+  if (!cache.has(commit, folder + "tokenizer.json") && cache.has(commit, folder + kVocabularyFiles[0])) {
+    for (const char* file : kVocabularyFiles) needed.push_back(folder + file);
+    optional.push_back(folder + "added_tokens.json");
+  } else {
+    needed.push_back(folder + "tokenizer.json");
   }
-  for (const std::string& file : needed) {
-    if (!cache.has(commit, file)) return file;
-  }
-  return std::nullopt;
+  return first_lack(cache, commit, needed, optional);
 }
 
 void fetch_tokenizer(Fetcher& fetcher, const std::string& folder) {
-  for (const char* file : {"special_tokens_map.json", "chat_template.jinja"}) fetcher.fetch(folder + file);
+  for (const char* file : kTokenizerExtras) fetcher.fetch(folder + file);
   if (fetcher.fetch(folder + "tokenizer.json")) return;
   for (const char* file : kVocabularyFiles) {
     if (!fetcher.fetch(folder + file)) fail("it has neither {0}tokenizer.json nor {0}{1}", folder, file);
@@ -109,11 +111,14 @@ bool has_pipeline_index(const std::string& model) {
 
   std::optional<bool> found;
   const auto ask_cache = [&](const ModelCache& cache, const std::string& commit) {
-    if (cache.has(commit, "tokenizer.json") || cache.has(commit, "tokenizer.model")) found = false;
+    if (cache.has(commit, "tokenizer.json") || cache.has(commit, "tokenizer.model") ||
+        cache.only_gguf(commit))
+      found = false;
     if (cache.has(commit, kPipelineIndexFile)) found = true;
-    return found ? std::nullopt : std::optional<std::string>("tokenizer.json or model_index.json");
+    return found ? std::nullopt : std::optional<std::string>("no tokenizer.json or model_index.json");
   };
   const auto ask_hub = [&](RemoteModel& remote, const ModelCache& /*cache*/) {
+    remote.set_quiet();
     if (!found) found = hub_has_index(remote, id->revision);
     return Path();
   };
@@ -137,9 +142,9 @@ Path locate_pipeline(const std::string& model, ModelFiles files, const PartsOfIn
     fail("{0}: no such folder; for the Hugging Face model of that name, write {0}@main", model);
 
   const auto missing = [&](const ModelCache& cache, const std::string& commit) -> std::optional<std::string> {
-    if (!cache.has(commit, kPipelineIndexFile)) return kPipelineIndexFile;
+    if (auto lack = lack_of(cache, commit, kPipelineIndexFile)) return lack;
     for (const PipelinePart& part : parts_of(cache.snapshot(commit) / kPipelineIndexFile)) {
-      if (auto file = first_missing_of(part, cache, commit, files)) return file;
+      if (auto lack = lack_of_part(part, cache, commit, files)) return lack;
     }
     return std::nullopt;
   };
@@ -166,7 +171,7 @@ Path locate_file(const std::string& name) {
     fail("{}: no such file; for the one on the Hugging Face hub, write {}@main/{}", name, repository, file);
 
   const auto missing = [&](const ModelCache& cache, const std::string& commit) {
-    return cache.has(commit, file) ? std::nullopt : std::optional(file);
+    return lack_of(cache, commit, file);
   };
   const auto update = [&](RemoteModel& remote, const ModelCache& cache) {
     const std::string commit = current_commit(remote, id->revision, file);

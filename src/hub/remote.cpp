@@ -1,19 +1,19 @@
 #include "hub/remote.h"
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "base/json.h"
 #include "base/log.h"
 #include "base/stopwatch.h"
+#include "hub/backoff.h"
 
 namespace temper {
 namespace {
 
 constexpr int64_t kMaxListingBytes = 8 * kMiB;
 constexpr int kMaxRedirects = 10;
-constexpr int kMaxFailures = 4;  // in a row, with no new bytes between them
+constexpr int kMaxWholeDownloads = 2;  // of a file that arrives with the wrong hash
 
 // The hub answers for a large file with a redirect to its storage, and describes the file in that answer.
 bool describes_file(const HttpReply& reply) {
@@ -47,15 +47,15 @@ RemoteModel::RemoteModel(HubSettings settings, ModelId id)
     : settings_(std::move(settings)), id_(std::move(id)), origin_(origin_of(settings_.endpoint).value()) {}
 
 // For a short answer, which is asked for again from its start.
-HttpReply RemoteModel::ask(const std::function<HttpRequest()>& make_request) {
-  for (int failures = 1;; ++failures) {
+RemoteModel::Reply RemoteModel::ask(const std::function<HttpRequest()>& make_request) {
+  for (Backoff backoff(settings_);;) {
     try {
       HttpRequest request = make_request();
       request.timeout_s = settings_.lookup_timeout_s;
       return follow(request);
     } catch (const NetworkError& error) {
       if (!patient_) throw;
-      pause_after(error, failures);
+      backoff.wait_after(error);
     }
   }
 }
@@ -67,11 +67,10 @@ RemoteListing RemoteModel::list(const std::string& revision) {
     if (std::ssize(body) > kMaxListingBytes)
       fail("its list of files is over {}", format_bytes(kMaxListingBytes));
   };
-  const HttpReply reply = ask([&] {
+  const Reply reply = ask([&] {
     body.clear();
     return HttpRequest{.url = fmt::format("{}/api/models/{}/{}/revision/{}", settings_.endpoint, id_.owner,
                                           id_.name, url_escape(revision)),
-                       .token = settings_.token,
                        .receive = receive};
   });
   if (reply.status == 404 && reply.header("x-error-code").empty()) fail_not_found();
@@ -87,14 +86,14 @@ RemoteListing RemoteModel::list(const std::string& revision) {
   if (is_commit(revision) && listing.commit != revision)
     fail("wanted commit {}, but {} offers {}", revision, origin_, listing.commit);
   for (const SortedJson& entry : answer["siblings"]) {
-    if (std::string name = text_at(entry, "rfilename"); is_file_name(name))
+    if (std::string name = text_at(entry, "rfilename"); is_plain_path(name))
       listing.files.push_back(std::move(name));
   }
   return listing;
 }
 
 RemoteFile RemoteModel::look_up(const std::string& revision, const std::string& file) {
-  const HttpReply reply = ask([&] { return request_for(revision, file); });
+  const Reply reply = ask([&] { return request_for(revision, file); });
   const std::string commit = reply.header("x-repo-commit");
   const std::string code = reply.header("x-error-code");
   if (reply.status == 404 && (code.empty() || code == "EntryNotFound"))
@@ -113,11 +112,33 @@ RemoteFile RemoteModel::look_up(const std::string& revision, const std::string& 
   const std::string size_header = first_header(reply, "x-linked-size", "content-length");
   const auto size = parse_count(size_header);
   if (!size) fail("{}: expected its size, but {} sent {:?}", file, origin_, size_header);
-  return {.name = file, .exists = true, .commit = commit, .etag = *etag, .size = *size};
+  // The storage's own ETag is a Xet hash, which only looks like a SHA-256.
+  const bool hashed = is_hash(*etag) && *etag != reply.header("x-xet-hash") &&
+                      (reply.headers.contains("x-linked-etag") || !reply.from_storage);
+  return {.name = file,
+          .exists = true,
+          .commit = commit,
+          .etag = *etag,
+          .hash = hashed ? *etag : "",
+          .size = *size};
 }
 
 void RemoteModel::download(const RemoteFile& file, PartialBlob& blob) {
-  if (blob.size() > file.size) blob.clear();
+  for (int whole_downloads = blob.size() == 0 ? 1 : 0;; ++whole_downloads) {
+    complete(file, blob);
+    if (blob.commit()) break;
+    if (whole_downloads == kMaxWholeDownloads) {
+      fail(
+          "{} came damaged {} times: its hash is not the {} that {} states; try again later, or without the "
+          "proxy or mirror if there is one",
+          file.name, whole_downloads, file.etag, origin_);
+    }
+    warn("{} came damaged: its hash is not the one that the hub states; fetching it again", file.name);
+  }
+  show_progress(fmt::format("downloaded {} ({})", file.name, format_bytes(file.size)), true);
+}
+
+void RemoteModel::complete(const RemoteFile& file, PartialBlob& blob) {
   const int64_t start = blob.size();
   if (start > 0) inform("resuming {} from {}", file.name, format_bytes(start));
   const Stopwatch stopwatch;
@@ -127,21 +148,19 @@ void RemoteModel::download(const RemoteFile& file, PartialBlob& blob) {
     if (seconds > 0.5) show_progress(progress_line(file, blob.size(), received / seconds));
   };
 
-  int failures = 0;
+  Backoff backoff(settings_);
   int64_t furthest = start;
   while (blob.size() < file.size) {
     try {
       download_rest(file, blob, on_progress);
     } catch (const NetworkError& error) {
-      failures = blob.size() > furthest ? 1 : failures + 1;
+      if (blob.size() > furthest) backoff.reset();
       furthest = std::max(furthest, blob.size());
-      pause_after(NetworkError(fmt::format("{} stopped at {} of {} bytes: {}", file.name, blob.size(),
-                                           file.size, error.what())),
-                  failures);
+      backoff.wait_after(NetworkError(
+          fmt::format("{} stopped at {} of {} bytes: {}", file.name, blob.size(), file.size, error.what()),
+          error.wait_s));
     }
   }
-  blob.commit();
-  show_progress(fmt::format("downloaded {} ({})", file.name, format_bytes(file.size)), true);
 }
 
 // Each attempt starts at the hub, because the signed address that it redirects to expires.
@@ -163,26 +182,78 @@ void RemoteModel::download_rest(const RemoteFile& file, PartialBlob& blob,
     blob.append(bytes);
     on_progress();
   };
-  const HttpReply reply = follow(request);
+  const Reply reply = follow(request);
   if (!reply.succeeded()) fail_for(reply, file.name);
   if (blob.size() < file.size) throw NetworkError("the server ended it early");
+}
+
+void RemoteModel::read_start(const RemoteFile& file, int64_t count, std::string& bytes) {
+  struct Enough : std::exception {};  // from a server that sends more than the range
+  for (Backoff backoff(settings_); std::ssize(bytes) < count;) {
+    HttpRequest request = request_for(file.commit, file.name);
+    request.timeout_s = settings_.download_timeout_s;
+    request.first_byte = std::ssize(bytes);
+    request.last_byte = count - 1;
+    bool started = false;
+    request.receive = [&](const HttpReply& reply, std::string_view more) {
+      if (!std::exchange(started, true)) {
+        const std::string range = reply.header("content-range");
+        if (reply.status == 200) bytes.clear();
+        if (reply.status == 206 && !range.starts_with(fmt::format("bytes {}-", bytes.size())))
+          fail("{}: wanted bytes from {}, but the server sends {:?}", file.name, bytes.size(), range);
+      }
+      bytes += more;
+      if (std::ssize(bytes) > count) throw Enough();
+    };
+    try {
+      if (const Reply reply = follow(request); !reply.succeeded()) fail_for(reply, file.name);
+      if (std::ssize(bytes) < count) throw NetworkError(file.name + ": the server ended it early");
+    } catch (const Enough&) {
+      return;
+    } catch (const NetworkError& error) {
+      backoff.wait_after(error);
+    }
+  }
 }
 
 HttpRequest RemoteModel::request_for(const std::string& revision, const std::string& file) const {
   std::string url =
       fmt::format("{}/{}/{}/resolve/{}", settings_.endpoint, id_.owner, id_.name, url_escape(revision));
   for (const Path& part : Path(file)) url += "/" + url_escape(part.string());
-  return {.url = url, .token = settings_.token};
+  return {.url = url};
+}
+
+// The hub answers 401 to a token that has expired, even about a public model.
+HttpReply RemoteModel::send(HttpRequest request, const std::string& origin) {
+  HttpReply reply = http_.send(request);
+  if (reply.status == 401 && !request.token.empty()) {
+    token_refused_ = true;
+    request.token.clear();
+    reply = http_.send(request);
+  }
+  if (reply.status == 429) {
+    const bool anonymous = request.token.empty() && origin == origin_;
+    throw NetworkError(fmt::format("{} limits the rate of requests (HTTP 429{})", origin,
+                                   anonymous ? "; the limit is higher after `hf auth login`" : ""),
+                       requested_wait_s(reply));
+  }
+  if (reply.status == 408 || reply.status >= 500)
+    throw NetworkError(fmt::format("{} is busy or down (HTTP {})", origin, reply.status),
+                       requested_wait_s(reply));
+  return reply;
 }
 
 // The last reply of a chain of redirects, with what the earlier ones said about the file.
-HttpReply RemoteModel::follow(HttpRequest request) {
+RemoteModel::Reply RemoteModel::follow(HttpRequest request) {
   std::map<std::string, std::string> about_file;
   std::string origin = origin_;
+  bool left_hub = false;
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
-    HttpReply reply = http_.send(request);
-    if (reply.status == 408 || reply.status == 429 || reply.status >= 500)
-      throw NetworkError(fmt::format("{} is busy or down (HTTP {})", origin, reply.status));
+    request.token = left_hub || token_refused_ ? "" : settings_.token;
+    Reply reply{send(request, origin)};
+    if (token_refused_ && reply.status < 400 && !std::exchange(quiet_, true))
+      warn("{}, so it is not sent; {}", token_refusal(), token_remedy());
+    reply.from_storage = hop > 0 && !reply.headers.contains("x-repo-commit");
     for (const char* name : {"x-repo-commit", "x-linked-etag", "x-linked-size"}) {
       if (reply.headers.contains(name)) about_file.emplace(name, reply.header(name));
     }
@@ -192,39 +263,47 @@ HttpReply RemoteModel::follow(HttpRequest request) {
     const auto next = origin_of(reply.redirect);
     if (!next || (origin.starts_with("https:") && !next->starts_with("https:")))
       fail("{} redirects to an address that is not HTTPS", origin);
-    if (*next != origin_) request.token.clear();
+    left_hub |= *next != origin_;
     origin = *next;
     request.url = reply.redirect;
   }
   fail("{} redirects more than {} times", origin_, kMaxRedirects);
 }
 
-void RemoteModel::pause_after(const NetworkError& error, int failures) const {
-  if (failures >= kMaxFailures) throw error;
-  warn("{}; trying again", error.what());
-  std::this_thread::sleep_for(settings_.retry_delay * (1 << (failures - 1)));
+std::string RemoteModel::token_refusal() const {
+  return fmt::format("{} does not accept your token ({}), which may have expired", origin_,
+                     settings_.token_variable.empty() ? "the stored one" : settings_.token_variable);
 }
 
+// A variable takes precedence over what `hf auth login` stores.
 std::string RemoteModel::token_remedy() const {
-  return settings_.token.empty() ? "set HF_TOKEN to an access token"
-                                 : "check that your token (HF_TOKEN, or the stored one) may read it";
+  if (settings_.token.empty()) return "set HF_TOKEN to an access token, or run `hf auth login`";
+  if (!token_refused_) return "check that your token (HF_TOKEN, or the stored one) may read it";
+  if (settings_.token_variable.empty()) return "run `hf auth login`";
+  return fmt::format("set {} to a valid token, or unset it and run `hf auth login`",
+                     settings_.token_variable);
 }
 
 void RemoteModel::fail_not_found() const {
+  const char* revision = id_.revision == "main" ? "" : " or revision";
+  if (token_refused_) {
+    fail("{}, and without it shows no such model{}; check the spelling, and {}", token_refusal(), revision,
+         token_remedy());
+  }
   fail("no such folder, and {} shows no such model{}; check the spelling, and if it is private, {}", origin_,
-       id_.revision == "main" ? "" : " or revision", token_remedy());
+       revision, token_remedy());
 }
 
 // The server's own text is never shown: it may quote the request.
 void RemoteModel::fail_for(const HttpReply& reply, const std::string& file) const {
   const std::string code = reply.header("x-error-code");
+  if (code == "RevisionNotFound") fail("{} has no branch, tag or commit {:?} of it", origin_, id_.revision);
+  if (token_refused_ && (code == "GatedRepo" || reply.status == 403))
+    fail("{}, and this model needs one; {}", token_refusal(), token_remedy());
   if (code == "GatedRepo") {
     fail("this model is gated: ask for access at {}/{}/{}, then {}", origin_, id_.owner, id_.name,
          token_remedy());
   }
-  if (code == "RevisionNotFound") fail("{} has no branch, tag or commit {:?} of it", origin_, id_.revision);
-  if (reply.status == 401 && reply.header("x-error-message").starts_with("Invalid credentials"))
-    fail("{} does not accept your token; set HF_TOKEN to a valid one", origin_);
   // To keep private models secret, the hub answers 401 for those that do not exist as well.
   if (code == "RepoNotFound" || reply.status == 401) fail_not_found();
   if (reply.status == 403)

@@ -5,24 +5,17 @@
 #include <string>
 #include <vector>
 
-#include "hub/cache.h"
 #include "hub/http.h"
 #include "hub/names.h"
+#include "hub/partial_blob.h"
+#include "hub/remote_file.h"
 #include "hub/settings.h"
 
 namespace temper {
 
-struct RemoteFile {
-  std::string name;
-  bool exists = false;
-  std::string commit;  // for a file that does not exist, empty unless the hub vouches for its absence
-  std::string etag;
-  int64_t size = 0;
-};
-
 struct RemoteListing {
   std::string commit;
-  std::vector<std::string> files;  // those at the top
+  std::vector<std::string> files;  // those whose paths are plain
 };
 
 // One model on the hub. Errors are clauses for the caller to put after the model's name.
@@ -32,22 +25,32 @@ class RemoteModel {
 
   // Whether look_up tries again after a NetworkError. Downloads always do.
   void set_patient(bool patient) { patient_ = patient; }
+  // For a question that a download follows, which will say itself that the token is refused.
+  void set_quiet() { quiet_ = true; }
 
   RemoteFile look_up(const std::string& revision, const std::string& file);
   RemoteListing list(const std::string& revision);
 
-  // Completes `blob`, from wherever an earlier attempt stopped.
+  // Completes and commits `blob`, from wherever an earlier attempt stopped.
   void download(const RemoteFile& file, PartialBlob& blob);
+  // Extends `bytes`, the start of the file, to at least `count`.
+  void read_start(const RemoteFile& file, int64_t count, std::string& bytes);
 
   [[noreturn]] void fail_not_found() const;
 
  private:
+  struct Reply : HttpReply {
+    bool from_storage = false;  // after a redirect, and not itself a hub's
+  };
+
   HttpRequest request_for(const std::string& revision, const std::string& file) const;
-  HttpReply follow(HttpRequest request);
-  HttpReply ask(const std::function<HttpRequest()>& make_request);
+  HttpReply send(HttpRequest request, const std::string& origin);
+  Reply follow(HttpRequest request);
+  Reply ask(const std::function<HttpRequest()>& make_request);
+  void complete(const RemoteFile& file, PartialBlob& blob);
   void download_rest(const RemoteFile& file, PartialBlob& blob, const std::function<void()>& on_progress);
-  void pause_after(const NetworkError& error, int failures) const;
   [[noreturn]] void fail_for(const HttpReply& reply, const std::string& file) const;
+  std::string token_refusal() const;
   std::string token_remedy() const;
 
   HubSettings settings_;
@@ -55,6 +58,8 @@ class RemoteModel {
   std::string origin_;
   HttpClient http_;
   bool patient_ = true;
+  bool quiet_ = false;
+  bool token_refused_ = false;
 };
 
 }  // namespace temper

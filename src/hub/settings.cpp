@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <thread>
 
 #include "base/error.h"
 #include "base/integers.h"
@@ -59,10 +60,15 @@ std::string clean_token(std::string_view text, std::string_view source) {
   return std::string(text);
 }
 
-std::string find_token() {
+std::string find_token_variable() {
   for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) {
-    if (const auto value = environment(name)) return clean_token(*value, name);
+    if (environment(name)) return name;
   }
+  return "";
+}
+
+std::string find_token(const std::string& variable) {
+  if (!variable.empty()) return clean_token(environment(variable.c_str()).value(), variable);
   const auto chosen = path_variable("HF_TOKEN_PATH");
   const Path file = chosen ? *chosen : home_folder() / "token";
   std::error_code error;
@@ -78,11 +84,13 @@ HubSettings HubSettings::from_environment() {
   // The value is not shown, because it may hold a password.
   if (!origin_of(settings.endpoint))
     fail("HF_ENDPOINT: expected an address that starts with https:// or http://");
-  settings.token = find_token();
+  settings.token_variable = find_token_variable();
+  settings.token = find_token(settings.token_variable);
   settings.cache = cache_folder();
   settings.offline = flag_variable("HF_HUB_OFFLINE");
   settings.lookup_timeout_s = seconds_variable("HF_HUB_ETAG_TIMEOUT", settings.lookup_timeout_s);
   settings.download_timeout_s = seconds_variable("HF_HUB_DOWNLOAD_TIMEOUT", settings.download_timeout_s);
+  settings.sleep = [](std::chrono::milliseconds time) { std::this_thread::sleep_for(time); };
   return settings;
 }
 

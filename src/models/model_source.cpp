@@ -7,6 +7,7 @@
 #include "formats/checkpoint.h"
 #include "formats/gguf.h"
 #include "models/fingerprint.h"
+#include "models/gguf_config.h"
 #include "models/gguf_model.h"
 #include "models/meta_checkpoint.h"
 
@@ -25,17 +26,14 @@ Path model_in(const Path& folder, ModelFiles files) {
   if (has_weights(folder)) return folder;
   const std::vector<Path> models = gguf_models_in(folder);
   if (models.size() == 1) return models[0];
-  if (models.empty() || (files == ModelFiles::kTokenizer && holds(folder, "tokenizer.json"))) return folder;
+  if (models.empty() || (files != ModelFiles::kAll && holds(folder, "tokenizer.json"))) return folder;
   fail("{}: holds {} GGUF models; name one of them, such as {}", folder.string(), models.size(),
        models[0].string());
 }
 
 ModelSource find_base(const std::string& model, ModelFiles files) {
-  const Path found = locate_model(model, files);
-  if (found != model) {
-    const Path snapshot = is_gguf_file(found) ? found.parent_path() : found;
-    return {found, model.substr(0, model.find('@')), snapshot.filename().string()};
-  }
+  const Path found = locate_model(model, files, files == ModelFiles::kTokenizer ? GgufCheck() : gguf_family);
+  if (found != model) return {found, model.substr(0, model.find('@')), commit_of_cached(found)};
   const Path path = fs::is_directory(found) ? model_in(found, files) : found;
   if (fs::is_directory(path)) return {path, fs::canonical(path).string()};
   // The file keeps its own name, since a split model's parts are found by it and may be links.

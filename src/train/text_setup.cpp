@@ -128,7 +128,7 @@ std::unique_ptr<Learner> TextSetup::load(Backend& backend, const Plan& plan) {
 TextSetup::TextSetup(const TrainOptions& given)
     : options(given),
       source(find_model(options.model, options.adapter,
-                        options.dry_run ? ModelFiles::kTokenizer : ModelFiles::kAll)),
+                        options.dry_run ? ModelFiles::kConfiguration : ModelFiles::kAll)),
       blueprint(with_starting_adapter(options, source, blueprint_of(options, source, source.config()))),
       codec(open_codec(source, options.text)),
       data(options, codec, blueprint.config.context),

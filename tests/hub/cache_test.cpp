@@ -28,11 +28,12 @@ TEST_F(HubTest, FillsTheCacheInHuggingFacesLayout) {
 }
 
 TEST_F(HubTest, FetchesWeightsOnlyWhenAskedAndNothingTwice) {
-  EXPECT_THAT(log_of([] { download(ModelFiles::kTokenizer); }), HasSubstr("downloaded tokenizer.json (6 B)"));
+  EXPECT_THAT(log_of([&] { download(ModelFiles::kTokenizer); }),
+              HasSubstr("downloaded tokenizer.json (6 B)"));
   EXPECT_THAT(downloads(), ElementsAre("config.json", "tokenizer.json"));
   download();
   EXPECT_THAT(downloads(), ElementsAre(kWeights));
-  EXPECT_EQ(log_of([] { download(); }), "");
+  EXPECT_EQ(log_of([&] { download(); }), "");
   EXPECT_EQ(hub.take_requests().size(), 1);
   download(ModelFiles::kAll, "acme/tiny@" + commit);
   EXPECT_THAT(hub.take_requests(), IsEmpty());
@@ -44,6 +45,31 @@ TEST_F(HubTest, FetchesATokenizerThatHasNoConfig) {
   const Path snapshot = download(ModelFiles::kTokenizer);
   EXPECT_EQ(contents(snapshot / "tokenizer.json"), "tokens");
   EXPECT_EQ(contents(snapshot / "chat_template.jinja"), "");
+}
+
+TEST_F(HubTest, FetchesEveryFileThatSetsTemplatesAndStopTokens) {
+  const std::vector<std::string> names{"generation_config.json",  "tokenizer_config.json",
+                                       "special_tokens_map.json", "chat_template.jinja",
+                                       "chat_template.json",      "additional_chat_templates/tool_use.jinja"};
+  for (const std::string& name : names) files[name] = name;
+  const Path snapshot = download(ModelFiles::kTokenizer);
+  for (const std::string& name : names) EXPECT_EQ(contents(snapshot / name), name);
+  EXPECT_EQ(downloads().back(), "tokenizer.json");
+}
+
+TEST_F(HubTest, OfflineRefusesASnapshotThatLacksAListedFile) {
+  download();
+  fs::remove_all(cache() / ".no_exist");
+  set("HF_HUB_OFFLINE", "1");
+  const std::string tree = "hub/models--acme--tiny/trees/" + commit + ".json";
+  home.write(tree, R"({"format_version": 1, "files": {"config.json": {}, "README.md": {}}})");
+  EXPECT_EQ(log_of([&] { download(); }), "");
+  home.write(tree, R"({"format_version": 1, "files": {"config.json": {}, "chat_template.jinja": {}}})");
+  EXPECT_THAT(refusal(), HasSubstr("has no chat_template.jinja; run once online"));
+  for (const char* unreadable : {"{", "[]", R"({"format_version": 2, "files": {}})"}) {
+    home.write(tree, unreadable);
+    EXPECT_THAT(log_of([&] { download(); }), HasSubstr("going on without")) << unreadable;
+  }
 }
 
 TEST_F(HubTest, FetchesTheShardsThatTheIndexLists) {
@@ -127,7 +153,7 @@ TEST_F(HubTest, OfflineUsesOnlyTheCache) {
   EXPECT_THAT(refusal(), AllOf(HasSubstr("HF_HUB_OFFLINE"), HasSubstr("has no model.safetensors")));
   EXPECT_THAT(refusal("acme/other"), HasSubstr("has no copy of it"));
   fs::remove(cache() / ".no_exist" / commit / "generation_config.json");
-  EXPECT_THAT(log_of([] { download(ModelFiles::kTokenizer); }), HasSubstr("without generation_config.json"));
+  EXPECT_THAT(log_of([&] { download(ModelFiles::kTokenizer); }), HasSubstr("without generation_config.json"));
   EXPECT_THAT(hub.take_requests(), IsEmpty());
 }
 
@@ -177,7 +203,7 @@ TEST_F(HubTest, HoldsAFlockWhileItDownloads) {
 }
 
 TEST_F(HubTest, TwoDownloadsAtOnceFetchEachFileOnce) {
-  std::thread other([] { EXPECT_NO_THROW(download()); });
+  std::thread other([&] { EXPECT_NO_THROW(download()); });
   EXPECT_NO_THROW(download());
   other.join();
   EXPECT_THAT(downloads(), ElementsAre("config.json", "tokenizer.json", kWeights));
@@ -235,6 +261,7 @@ TEST(HubNames, WhateverIsAcceptedIsAPlainRelativePath) {
   EXPECT_TRUE(rc::check([&] {
     if (const auto id = parse_model_id("acme/tiny@" + text())) RC_ASSERT(is_plain(id->revision));
     if (const auto id = parse_model_id(text() + "/tiny")) RC_ASSERT(is_plain(id->owner + "/" + id->name));
+    if (const auto id = parse_model_id("acme/tiny:" + text())) RC_ASSERT(is_plain(id->gguf));
     if (const auto etag = parse_etag(text())) RC_ASSERT(is_plain(*etag) && !Path(*etag).has_parent_path());
   }));
   EXPECT_EQ(parse_etag("W/\"5af5-2\""), "5af5-2");

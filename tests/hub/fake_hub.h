@@ -1,7 +1,9 @@
 #pragma once
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <openssl/evp.h>
 
+#include <array>
 #include <list>
 #include <string>
 
@@ -37,14 +39,14 @@ class HubTest : public ::testing::Test {
     variables_.emplace_back(name, value);
   }
 
-  // locate_model, without the pauses between attempts.
-  static Path download(ModelFiles which = ModelFiles::kAll, const std::string& id = "acme/tiny") {
+  // locate_model, with the pauses between attempts noted in `pauses_ms` instead of made.
+  Path download(ModelFiles which = ModelFiles::kAll, const std::string& id = "acme/tiny") {
     HubSettings settings = HubSettings::from_environment();
-    settings.retry_delay = {};
-    return download_model(id, which, settings);
+    settings.sleep = [this](std::chrono::milliseconds time) { pauses_ms.push_back(time.count()); };
+    return download_model(id, which, settings, gguf_check);
   }
 
-  static std::string refusal(const std::string& id = "acme/tiny") {
+  std::string refusal(const std::string& id = "acme/tiny") {
     return error_of([&] { download(ModelFiles::kAll, id); });
   }
 
@@ -68,8 +70,27 @@ class HubTest : public ::testing::Test {
   }
 
   Path cache() const { return home.path() / "hub/models--acme--tiny"; }
+  Path blob(const std::string& file) const { return cache() / "blobs" / etag(file); }
+
+  static std::string hash_of(const std::string& bytes, const EVP_MD* kind) {
+    std::array<unsigned char, EVP_MAX_MD_SIZE> hash{};
+    unsigned int length = 0;
+    EVP_Digest(bytes.data(), bytes.size(), hash.data(), &length, kind, nullptr);
+    return fmt::format("{:02x}", fmt::join(hash.begin(), hash.begin() + length, ""));
+  }
+
+  // As on huggingface.co: the SHA-256 of weights, and git's id of other files.
   std::string etag(const std::string& file) const {
-    return fmt::format("{:016x}", std::hash<std::string>()(files.at(file)));
+    const std::string& bytes = files.at(file);
+    if (mirror_etag) return mirror_etag(bytes);
+    if (file.ends_with(".safetensors") || file.ends_with(".gguf")) return hash_of(bytes, EVP_sha256());
+    return hash_of(fmt::format("blob {}{}{}", bytes.size(), '\0', bytes), EVP_sha1());
+  }
+
+  void use_etags_that_are_no_hashes() {
+    mirror_etag = [](const std::string& bytes) {
+      return fmt::format("5af5-{:x}", std::hash<std::string>()(bytes));
+    };
   }
 
   // The files whose bytes the hub was asked for since the last call.
@@ -88,9 +109,10 @@ class HubTest : public ::testing::Test {
     if (const std::string range = request.header("Range"); !range.empty()) {
       const size_t first = std::stoul(range.substr(range.find('=') + 1));
       const size_t size = response.body.size();
+      const size_t last = range.ends_with('-') ? size - 1 : std::stoul(range.substr(range.find('-') + 1));
       response.status = 206;
-      response.headers["Content-Range"] = fmt::format("bytes {}-{}/{}", first, size - 1, size);
-      response.body.erase(0, first);
+      response.headers["Content-Range"] = fmt::format("bytes {}-{}/{}", first, last, size);
+      response.body = response.body.substr(first, last + 1 - first);
     }
     return response;
   }
@@ -118,6 +140,9 @@ class HubTest : public ::testing::Test {
   std::map<std::string, std::string> files{
       {"config.json", "config"}, {"tokenizer.json", "tokens"}, {"README.md", "read me"}};
   std::function<void(const Request&, Response&)> alter;  // changes the hub's answers
+  std::function<std::string(const std::string& bytes)> mirror_etag;
+  GgufCheck gguf_check;
+  std::vector<int64_t> pauses_ms;
 
   Server storage{[this](const Request& request) {
     Response response = serve(request);

@@ -38,6 +38,29 @@ TEST_F(HubTest, ALookUpThatLeavesTheHubGoesWithoutTheToken) {
   EXPECT_THAT(values_of("Authorization", storage.take_requests()), ElementsAre("", ""));
 }
 
+TEST_F(HubTest, CredentialsStayBehindWhereverARedirectLeads) {
+  set("HF_TOKEN", "hf_secret");
+  Server elsewhere([&](const Request& request) {
+    return Response{302, {{"Location", hub.url() + "/back/" + file_in(request)}}};
+  });
+  alter = [&](const Request& request, Response& response) {
+    if (request.method == "GET" && !request.target.starts_with("/back/"))
+      response = {302, {{"Location", elsewhere.url().substr(5) + request.target}}};
+  };
+  download();
+  EXPECT_THAT(values_of("Authorization", elsewhere.take_requests()), ElementsAre("", "", ""));
+  for (const Request& request : hub.take_requests())
+    EXPECT_EQ(request.header("Authorization"),
+              request.target.starts_with("/back/") ? "" : "Bearer hf_secret");
+
+  std::filesystem::remove_all(cache());
+  set("HF_TOKEN", std::nullopt);
+  set("HF_ENDPOINT", "http://user:password@" + hub.url().substr(7));
+  download();
+  EXPECT_THAT(hub.take_requests().front().header("Authorization"), ::testing::StartsWith("Basic "));
+  EXPECT_THAT(values_of("Authorization", elsewhere.take_requests()), ElementsAre("", "", ""));
+}
+
 TEST(HubOrigin, IsTheSchemeHostAndPort) {
   EXPECT_EQ(origin_of("HTTPS://user:password@Hub.Example:443/a?b"), "https://hub.example");
   EXPECT_EQ(origin_of("http://hub.example:443/"), "http://hub.example:443");
@@ -91,7 +114,8 @@ TEST_F(HubTest, EachRefusalHasItsRemedyAndIsNotRetried) {
   for (const auto& [response, message] : cases) {
     answer_everything_with(response);
     EXPECT_THAT(refusal(), AllOf(HasSubstr("acme/tiny: "), HasSubstr(message)));
-    EXPECT_EQ(hub.take_requests().size(), 1);
+    // After a bare 404, the list of files is asked for too.
+    EXPECT_EQ(hub.take_requests().size(), response.status == 404 && response.headers.empty() ? 2 : 1);
   }
   set("HF_TOKEN", "hf_secret");
   answer_everything_with({403, {{"X-Error-Code", "GatedRepo"}, {"X-Error-Message", "not for hf_secret"}}});
@@ -119,6 +143,7 @@ TEST_F(HubTest, RetriesABusyServerAFewTimes) {
   answer_everything_with({503});
   EXPECT_THAT(refusal(), HasSubstr("HTTP 503"));
   EXPECT_EQ(hub.take_requests().size(), 4);
+  EXPECT_THAT(pauses_ms, ElementsAre(1000, 2000, 4000));
   alter = [count = 0](const Request&, Response& response) mutable {
     if (++count % 3 != 0) response = {429, {}, "Too many requests"};
   };

@@ -71,6 +71,9 @@ def includes(tmp_path_factory):
         found = [*system.glob(name), *system.glob(f"*-linux-gnu/{name}")]
         assert found, f"{name} is not under {system}"
         (folder / name).symlink_to(found[0])
+    (folder / "openssl").mkdir()
+    for header in [*system.glob("openssl/*.h"), *system.glob("*-linux-gnu/openssl/*.h")]:
+        (folder / "openssl" / header.name).symlink_to(header)
     (folder / "Accelerate").mkdir()
     (folder / "Accelerate" / "Accelerate.h").write_text(ACCELERATE)
     return [f"-I{SOURCES}", f"-I{BUILD}", "-isystem", str(folder), "-isystem", str(folder / "mpi")]

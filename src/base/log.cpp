@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 
+#include "base/escape.h"
 #include "base/log_filter.h"
 #include "base/stopwatch.h"
 
@@ -22,7 +23,7 @@ std::function<bool(std::string_view)> log_filter;
 void put(std::string_view text, bool stays) {
   if (log_filter && !log_filter(text)) return;
   const std::string line =
-      fmt::format("{}{}{}", progress_on_screen ? "\r\x1b[K" : "", text, stays ? "\n" : "");
+      fmt::format("{}{}{}", progress_on_screen ? "\r\x1b[K" : "", escape_controls(text), stays ? "\n" : "");
   std::fwrite(line.data(), 1, line.size(), stderr);
   progress_on_screen = !stays;
 }

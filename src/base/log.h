@@ -7,7 +7,8 @@
 #include <string_view>
 #include <utility>
 
-// Everything here goes to standard error; standard output is for results.
+// Everything here goes to standard error; standard output is for results. A line may quote users' text, so
+// its control characters are escaped.
 namespace temper {
 
 void log_line(std::string_view text);

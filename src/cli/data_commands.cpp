@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/escape.h"
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "cli/commands.h"
@@ -55,9 +56,10 @@ int preview_pictures(const DataOptions& options, bool json) {
                   {"repeats", item.repeats},
                   {"caption", item.caption}});
     } else {
-      print(fmt::format("--- {}: {}x{}{}{}{}\n{}\n", item.file.string(), item.size.width, item.size.height,
-                        item.flip_x ? ", flip-x" : "", item.flip_y ? ", flip-y" : "",
-                        item.repeats > 1 ? fmt::format(", {} times", item.repeats) : "", item.caption));
+      print(escape_controls(
+          fmt::format("--- {}: {}x{}{}{}{}\n{}\n", item.file.string(), item.size.width, item.size.height,
+                      item.flip_x ? ", flip-x" : "", item.flip_y ? ", flip-y" : "",
+                      item.repeats > 1 ? fmt::format(", {} times", item.repeats) : "", item.caption)));
     }
   }
   return 0;
@@ -123,7 +125,8 @@ int run_preview(const DataOptions& options, bool json) {
     std::vector<std::string> trained;
     Json spans = Json::array();
     for (const Span& span : spans_of(example, codec)) {
-      marked += span.trained ? "⟦" + span.text + "⟧" : span.text;
+      const std::string shown = escape_controls(span.text, U"⟦⟧");  // a row's own are not our marks
+      marked += span.trained ? "⟦" + shown + "⟧" : shown;
       if (span.trained) trained.push_back(span.text);
       spans.push_back({{"text", span.text}, {"trained", span.trained}});
     }
@@ -136,8 +139,8 @@ int run_preview(const DataOptions& options, bool json) {
                   {"file", origin->file.string()}});
     } else {
       print(fmt::format("--- {}line {}: {} tokens, {} ⟦trained⟧\n{}\n",
-                        origin->file == options.data ? "" : origin->file.string() + ", ", example.line,
-                        example.ids.size(), targets_of(example), marked));
+                        origin->file == options.data ? "" : escape_controls(origin->file.string()) + ", ",
+                        example.line, example.ids.size(), targets_of(example), marked));
     }
   }
   return 0;

@@ -1,19 +1,16 @@
 #pragma once
 
-#include <fstream>
+#include <functional>
+#include <set>
 
-#include "base/files.h"
-#include "base/json_fwd.h"
 #include "models/model_source.h"
+#include "train/metrics_file.h"
+#include "train/run_files.h"
 
 namespace temper {
 
-constexpr const char* kRunMetricsFile = "metrics.jsonl";
-// The metrics of a run that is to replace another. While they are there, run.json is not that run's.
-constexpr const char* kRunNewMetricsFile = "metrics.jsonl.new";
-constexpr const char* kRunLockFile = ".lock";
-constexpr const char* kRunSampleFolder = "samples";
-constexpr const char* kRunCacheFolder = "cache";
+// `path`, or else the closest folder above it that exists.
+Path nearest_existing(const Path& path);
 
 // What a training run leaves behind; docs/training.md describes the files. One process at a time may have it.
 class RunFolder {
@@ -24,48 +21,53 @@ class RunFolder {
   };
   enum class Start { kAnew, kFromCheckpoint, kFinished };
 
-  // Throws unless a run may be written there. Nothing is touched yet.
+  // Throws unless a run may be written there. Nothing is touched yet, except that a run which was killed
+  // while it took another's place is moved the rest of the way.
   RunFolder(Path path, Options options);
 
   Start start_from() const { return start_; }
   Path checkpoint() const;
   Json read_record() const;
+  // Where the run's adapters and record go: the folder itself, unless that has a run to replace.
+  Path output() const;
   // Folders for image models, which their writers make.
   Path samples() const;
   Path snapshots() const;
   // For what can be made again. It takes the folder for this process, as start() does.
   Path cache();
 
-  // `metrics` are those of the steps taken already. The adapter, record and metrics of a run that is being
-  // overwritten stay as they are until finish().
-  void start(std::string metrics);
+  // `steps` are taken already. Their `metrics` are in the folder, unless the checkpoint had them. A run that
+  // is being overwritten stays whole until finish().
+  void start(int64_t steps, const std::optional<std::string>& metrics);
   // After start(). It tells the web page of a run that has no run.json yet, in the lock's file.
   void announce(Json record, const std::string& device);
-  void add_metrics(const Json& line);
-  const std::string& metrics() const { return metrics_; }
+  MetricsFile& metrics() { return metrics_.value(); }
 
   void remove_checkpoint() const;
   void remove_cache() const;
   using AdapterWriter = std::function<void(const Path& folder)>;
-  // Both come before finish().
+  // It comes before finish().
   void write_best(const AdapterWriter& write, const Json& record) const;
-  void remove_best() const;
+  // Unless the record says that the run was interrupted, it also takes the place of the one it overwrites.
   void finish(const AdapterWriter& write, const Json& record);
 
  private:
   bool has(const Path& name) const;
   bool holds_more_than(const std::set<std::string>& names) const;
   Start inspect() const;
+  void refuse_foreign_files() const;
   void lock();
   void claim();
+  void start_anew();
+  void remove_new_run() const;
+  void replace_old_run() const;
 
   Path path_;
   Options options_;
   Start start_ = Start::kAnew;
+  bool replacing_ = false;  // whether this run is the new one of two
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> lock_{nullptr, std::fclose};
-  Path metrics_path_;
-  std::ofstream metrics_file_;
-  std::string metrics_;
+  std::optional<MetricsFile> metrics_;
 };
 
 }  // namespace temper

@@ -66,8 +66,8 @@ RunState state_from(const TensorMap& tensors, const Path& file) {
   if (text(kDigestKey) != digest_of_contents(tensors))
     fail("{}: the checkpoint is damaged: its contents do not match their digest", file.string());
 
-  RunState state{json.at("record"), json.at("execution"), progress_from_json(json.at("progress")),
-                 std::string(text(kMetricsKey))};
+  RunState state{json.at("record"), json.at("execution"), progress_from_json(json.at("progress"))};
+  if (tensors.contains(kMetricsKey)) state.metrics = text(kMetricsKey);
   for (const auto& [name, tensor] : tensors) {
     for (const auto& [prefix, group] : kGroups) {
       if (name.starts_with(prefix)) (state.*group)[name.substr(prefix.size())] = tensor;
@@ -95,7 +95,7 @@ void write_run_state(const Path& file, const RunState& state) {
                                     {"record", state.record},
                                     {"execution", state.execution},
                                     {"progress", progress_to_json(state.progress)}});
-  TensorMap tensors{{kStateKey, text_tensor(json)}, {kMetricsKey, text_tensor(state.metrics)}};
+  TensorMap tensors{{kStateKey, text_tensor(json)}};
   for (const auto& [prefix, group] : kGroups) {
     for (const auto& [name, tensor] : state.*group) tensors[std::string(prefix) + name] = tensor;
   }

@@ -12,7 +12,7 @@
 namespace temper {
 
 // Raise it when a checkpoint holds something that an older reader must not pass over.
-constexpr int kCheckpointVersion = 1;
+constexpr int kCheckpointVersion = 2;
 
 struct HeldOutLoss {
   int64_t step = 0;
@@ -37,10 +37,11 @@ struct RunState {  // NOLINT(bugprone-exception-escape): Json's destructor alloc
   Json record;     // run.json, without its plan and result
   Json execution;  // the plan, and what it ran on
   Progress progress;
-  std::string metrics;  // metrics.jsonl up to that step
   TensorMap trained;    // under PEFT's keys
   TensorMap best;       // the same at Progress::best(), if there is one
   TensorMap optimizer;  // see optimizer_state.h
+  // metrics.jsonl up to that step. Only version 1 has it, and it is never written.
+  std::optional<std::string> metrics;
 };
 
 // Replaces `file` in one step, or leaves it as it was.

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "diffusion/image_model.h"
+#include "train/disk_space.h"
 #include "train/optimizer_state.h"
 #include "train/recorded_options.h"
 #include "train/resuming.h"
@@ -96,18 +97,23 @@ class Job {
     backend_ = open_own_device(options_, open);
     choose_plan(saved);
     if (folder_) setup_.prepare_data(*folder_, *backend_);
+    const int64_t adapter_bytes = bytes_to_store(setup_.starting_adapter());
     load();
     refuse_disagreement(ranks_, record_);
     refuse_other_values(ranks_, *backend_, learner_->optimizer());
     if (saved) {
       refuse_changes(saved->record, record_, options_.output);  // now with the weights
       restore(*saved);
-    } else {
-      progress_.valid_loss_before = held_out_loss("before");
     }
+    if (folder_) {
+      check_disk_space(*folder_, options_,
+                       {adapter_bytes, record_["data"]["rows_held_out"] != 0, record_["kind"] == "image",
+                        outline_.schedule.steps - progress_.step});
+    }
+    if (!saved) progress_.valid_loss_before = held_out_loss("before");
     ranks_.relay_warnings();
     if (!folder_) return;
-    folder_->start(saved ? saved->metrics : "");
+    folder_->start(progress_.step, saved ? saved->metrics : std::nullopt);
     folder_->announce(record_, backend_->info().id);
   }
 
@@ -196,7 +202,7 @@ class Job {
                   {"tokens", taken.tokens},
                   {"targets", taken.loss.targets}});
     if (ranks_.are_several()) metrics["exchange_s"] = taken.exchange_seconds;
-    if (folder_) folder_->add_metrics(metrics);
+    if (folder_) folder_->metrics().add(metrics);
     if (options_.on_step) options_.on_step(metrics);
     progress_.step = step;
     progress_.loss = taken.loss.mean();
@@ -248,10 +254,10 @@ class Job {
   }
 
   void save() {
-    write_run_state(folder_->checkpoint(),
-                    {record_, execution_of(plan_, *backend_, options_), progress_, folder_->metrics(),
-                     learner_->optimizer().adapter().read().tensors, best_,
-                     read_optimizer_state(*backend_, learner_->optimizer())});
+    folder_->metrics().sync();
+    write_run_state(folder_->checkpoint(), {record_, execution_of(plan_, *backend_, options_), progress_,
+                                            learner_->optimizer().adapter().read().tensors, best_,
+                                            read_optimizer_state(*backend_, learner_->optimizer())});
     saved_step_ = progress_.step;
     since_save_ = {};
   }
@@ -288,8 +294,7 @@ class Job {
     if (decides && outcome.valid_loss_after > outcome.valid_loss_before)
       warn("the held-out loss has risen: try a lower --lr or fewer steps");
     const bool keep_checkpoint = outcome.interrupted || options_.save_every > 0;
-    if (keep_checkpoint) save_if_possible();         // if not, there may still be room for the adapter
-    if (!saved_step_) folder_->remove_checkpoint();  // that of a run which this one replaces
+    if (keep_checkpoint) save_if_possible();  // if not, there may still be room for the adapter
     write_adapters(outcome);
     if (!keep_checkpoint) folder_->remove_checkpoint();
     if (!outcome.interrupted) folder_->remove_cache();
@@ -297,12 +302,14 @@ class Job {
     inform("{} to {}",
            outcome.interrupted ? fmt::format("Interrupted: saved the adapter as of step {}", outcome.steps)
                                : "Saved the adapter",
-           options_.output);
+           folder_->output().string());
+    if (folder_->output() != options_.output)
+      inform("The run that it is to replace stays in {} until this one is done", options_.output);
     if (outcome.interrupted && saved_step_) {
       inform("The same command with --resume continues from step {}", *saved_step_);
     } else if (decides && outcome.best_step && *outcome.best_step != outcome.steps) {
       inform("The held-out loss was lowest at step {} ({:.4f}): that adapter is in {}", *outcome.best_step,
-             *outcome.best_valid_loss, (Path(options_.output) / "best").string());
+             *outcome.best_valid_loss, (folder_->output() / kRunBestFolder).string());
     }
     return outcome;
   }
@@ -317,8 +324,6 @@ class Job {
       at_best.tensors = best_;
       record["result"] = {{"steps", best->step}, {"valid_loss_after", best->loss}};
       folder_->write_best([&](const Path& folder) { setup_.write(folder, at_best); }, record);
-    } else {
-      folder_->remove_best();
     }
     record["result"] = to_json(outcome);
     record["result"]["valid_losses"] = to_json(progress_.valid_losses);

@@ -134,6 +134,15 @@ TEST_F(RunRows, AnExportNeverWaitsForThePipeThatARunReadFrom) {
   }
 }
 
+TEST_F(RunRows, APreviewShowsControlCharactersAndNeverObeysThem) {
+  folder.write("data.jsonl", row("a \x1b[2J\x1b]0;title\a ⟦x⟧", "ok\xc2\x9b"));
+  EXPECT_THAT(
+      temper("preview model data.jsonl").out,
+      AllOf(HasSubstr(R"(a \u001b[2J\u001b]0;title\u0007 \u27e6x\u27e7)"), HasSubstr(R"(⟦ok\u009b)")));
+  EXPECT_THAT(temper("preview model data.jsonl --json").json()["text"].get<std::string>(),
+              HasSubstr("\x1b[2J"));
+}
+
 TEST_F(RunRows, OptionsThatAreNotGivenAgainAreTheRunsOwn) {
   train(sums(30), "--lr 0.03 --rank 2 --alpha 5 --batch-size 7 --warmup 1 --schedule linear --max-length 50");
   EXPECT_THAT(temper("train model data.jsonl -o run --resume").err, HasSubstr("finished already"));

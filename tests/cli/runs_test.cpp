@@ -81,7 +81,7 @@ TEST_F(Runs, Pitfall40ChangedDataModelOrOptionsAreReportedAndTouchNothing) {
   EXPECT_EQ(shell("cat run/*.* run/checkpoints/* | cksum").out, before);
 }
 
-TEST_F(Runs, AFullDiskLeavesTheLastCheckpointUsableEvenElsewhere) {
+TEST_F(Runs, ALackOfRoomLeavesTheLastCheckpointUsableEvenElsewhere) {
   ASSERT_EQ(stop("TERM").status, 130);
   const std::string checkpoint = read("run/checkpoints/last.safetensors");
   const Outcome full = shell(fmt::format("ulimit -f 160; \"$T\" {} --resume --save-every 1", kEndless));
@@ -96,7 +96,7 @@ TEST_F(Runs, AFullDiskLeavesTheLastCheckpointUsableEvenElsewhere) {
                                 do sleep 0.01; done; kill $!; wait $!)",
                                           kEndless));
   EXPECT_THAT(moved.err, AllOf(HasSubstr(fmt::format("Resuming after step {} ", step)),
-                               Not(HasSubstr("cannot be reused"))));
+                               HasSubstr("earlier steps are gone"), Not(HasSubstr("cannot be reused"))));
 }
 
 TEST_F(Runs, ATemplateThatWritesTheDateResumesOnAnotherDay) {
@@ -136,6 +136,39 @@ TEST_F(Runs, AnOverwrittenRunStandsUntilItsSuccessorIsDone) {
             "run/adapter_config.json\nrun/adapter_model.safetensors\nrun/metrics.jsonl\nrun/run.json\n");
 }
 
+TEST_F(Runs, ALackOfRoomIsFoundBeforeTheFirstStep) {
+  const auto train = [&](int blocks, const char* options) {
+    return shell(
+        fmt::format("ulimit -f {}; \"$T\" train model rows.jsonl -o run --steps 2 {}", blocks, options));
+  };
+  EXPECT_THAT(train(160, "").last_line(), HasSubstr("last.safetensors: cannot write"));
+  EXPECT_THAT(train(40, "--save-every 0").last_line(), HasSubstr("adapter_model.safetensors: cannot write"));
+  EXPECT_FALSE(has("run"));
+  EXPECT_EQ(train(160, "--save-every 0").status, 0);
+}
+
+TEST_F(Runs, AnotherProgramsFilesAreNeverReplaced) {
+  const std::string train = "train model rows.jsonl -o run --steps 1 --valid 0.25 --threads 1 ";
+  const std::string theirs = "{\"step\": 1, \"loss\": 2.5}\n";
+  for (const std::string name :
+       {"metrics.jsonl", "metrics.jsonl.new", "run.json", ".lock", "adapter_model.safetensors", "best",
+        "best/adapter_config.json", "checkpoints/last.safetensors", "samples/step_000001_1.png"}) {
+    make_folders((folder.path() / "run" / name).parent_path());
+    folder.write("run/" + name, theirs);
+    expect_failure(train + "--overwrite", name + ": this is no part of a Temper run");
+    for (const char* option : {"", "--resume"}) EXPECT_EQ(temper(train + option).status, 1) << name << option;
+    EXPECT_EQ(read("run/" + name), theirs);
+    fs::remove_all(folder.path() / "run");
+  }
+
+  // Files under other names stay beside a run, and a run does not make a stranger's file its own.
+  shell("mkdir -p run/samples run/best; echo mine | tee run/samples/step_notes run/best/notes");
+  for (int i = 0; i < 2; ++i) ASSERT_EQ(temper(train + "--overwrite").status, 0);
+  EXPECT_EQ(read("run/samples/step_notes") + read("run/best/notes"), "mine\nmine\n");
+  folder.write("run/metrics.jsonl", theirs);
+  expect_failure(train + "--overwrite", "metrics.jsonl: this is no part");
+}
+
 TEST_F(Runs, ResumingNeverReplacesARunThatHasNoCheckpoint) {
   const std::string train = "train model rows.jsonl -o run --resume --json --steps ";
   const Outcome first = temper(train + "2");
@@ -147,7 +180,9 @@ TEST_F(Runs, ResumingNeverReplacesARunThatHasNoCheckpoint) {
 
   // As version 0.1 left an interrupted run.
   shell("rm -r run/.lock run/checkpoints");
-  folder.write("run/run.json", R"({"format_version": 1, "result": {"steps": 2, "interrupted": true}})");
+  folder.write(
+      "run/run.json",
+      R"({"format_version": 1, "temper_version": "0.1.0", "result": {"steps": 2, "interrupted": true}})");
   expect_failure(train + "2", "no checkpoint to resume from");
   expect_failure("train model rows.jsonl -o adapter --resume", "no checkpoint to resume from");
   EXPECT_EQ(temper(train + "2 --overwrite").status, 0);

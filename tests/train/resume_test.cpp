@@ -1,10 +1,13 @@
 // Whole runs that are stopped at a chosen step. tests/cli/runs_test.cpp has what needs the real program.
 
+#include <sys/resource.h>
+
 #include <csignal>
 #include <sstream>
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
+#include "train/disk_space.h"
 #include "train/job_file.h"
 #include "train/run_state.h"
 #include "train/small_model.h"
@@ -87,6 +90,37 @@ class Resume : public ::testing::Test {
     EXPECT_EQ(record("broken"), record("whole"));
   }
 
+  // The contents of each file of a run, by name.
+  std::map<std::string, std::string> files_of(const std::string& run) const {
+    std::map<std::string, std::string> files;
+    for (const auto& entry : fs::recursive_directory_iterator(folder.path() / run)) {
+      if (entry.is_regular_file() && entry.path().filename() != ".lock")
+        files[entry.path().lexically_relative(folder.path() / run).string()] = read_file(entry.path(), kMiB);
+    }
+    return files;
+  }
+
+  // Puts another run in "broken", with pictures as an image run has, and gives its files.
+  std::map<std::string, std::string> write_old_run(const DeviceOpener& device = cpu_with()) {
+    options.seed = 5;
+    run("broken", device);
+    options.seed = 0;
+    make_folders(folder.path() / "broken/samples");
+    folder.write("broken/samples/step_000002_1.png", "picture");
+    return files_of("broken");
+  }
+
+  void expect_only_new_run() const {
+    expect_same_runs();
+    const auto names = [&](const char* run) {
+      std::set<std::string> all;
+      for (const auto& [name, contents] : files_of(run)) all.insert(name);
+      return all;
+    };
+    EXPECT_EQ(names("broken"), names("whole"));
+    EXPECT_FALSE(fs::exists(folder.path() / "broken/new_run"));
+  }
+
   TemporaryFolder folder;
   TrainOptions options;
 };
@@ -153,6 +187,97 @@ TEST_F(Resume, Pitfall42ADeviceErrorNamesResumeOnceThereIsACheckpoint) {
       AllOf(HasSubstr("the GPU was reset"), HasSubstr("--resume continues from the checkpoint of step 4")));
   resume();
   expect_same_runs();
+}
+
+TEST_F(Resume, AnOverwrittenRunIsWholeUntilTheNewOneIsDone) {
+  options.overwrite = true;
+  // The old run keeps a checkpoint in the first round only.
+  for (const std::optional<int64_t> save_every : {std::optional<int64_t>(7), {}}) {
+    options.save_every = save_every;
+    run("whole");
+    const auto old = write_old_run();
+    const auto expect_old_run = [&] { EXPECT_THAT(files_of("broken"), ::testing::IsSupersetOf(old)); };
+    EXPECT_EXIT(run("broken", signal_in_step(2, SIGKILL)), ::testing::KilledBySignal(SIGKILL), "");
+    expect_old_run();
+    EXPECT_EQ(resume(signal_in_step(4, SIGINT)).steps, 4);
+    expect_old_run();
+    EXPECT_EQ(read_adapter(folder.path() / "broken/new_run").rank, 3);
+    EXPECT_THAT(error_of([&] { resume(cpu_with([](Backend&, const ops::AdamW&) { fail("reset"); })); }),
+                HasSubstr("checkpoint of step 4"));
+    expect_old_run();
+    resume();
+    expect_only_new_run();
+    for (const char* name : {"whole", "broken"}) fs::remove_all(folder.path() / name);
+  }
+}
+
+TEST_F(Resume, AStoppedRunCanBeResumedAfterItsSuccessorFailed) {
+  run("whole");
+  run("broken", signal_in_step(9, SIGTERM));
+  options.overwrite = true;
+  options.seed = 5;
+  error_of([&] { run("broken", cpu_with([](Backend&, const ops::AdamW&) { fail("reset"); })); });
+  options.overwrite = false;
+  options.seed = 0;
+  resume();
+  expect_only_new_run();
+}
+
+TEST_F(Resume, ARunThatWasKilledWhileItTookAnothersPlaceGetsThere) {
+  run("whole");
+  const Path broken = folder.path() / "broken";
+  for (const bool weights_have_moved : {false, true}) {
+    write_old_run();
+    fs::copy(folder.path() / "whole", broken / "new_run", fs::copy_options::recursive);
+    fs::remove(broken / "new_run/.lock");
+    fs::rename(broken / "new_run/metrics.jsonl", broken / "metrics.jsonl.new");
+    if (weights_have_moved) {
+      fs::remove_all(broken / "samples");
+      fs::rename(broken / "new_run" / kAdapterWeightsFile, broken / kAdapterWeightsFile);
+    }
+    EXPECT_EQ(resume(signal_in_step(1, SIGTERM)).steps, 20);
+    expect_only_new_run();
+    fs::remove_all(broken);
+  }
+}
+
+TEST_F(Resume, ADiskThatFillsUpLeavesTheLastCheckpointUsable) {
+  run("whole");
+  rlimit usual{};
+  getrlimit(RLIMIT_FSIZE, &usual);
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  options.on_step = [&](const Json& metrics) {
+    const rlimit small{20000, usual.rlim_max};
+    if (metrics["step"] == 14) setrlimit(RLIMIT_FSIZE, &small);
+  };
+  const std::string error = error_of([&] { run("broken"); });
+  setrlimit(RLIMIT_FSIZE, &usual);
+  std::signal(SIGXFSZ, handler);
+  EXPECT_THAT(error, AllOf(HasSubstr("last.safetensors: cannot write"), HasSubstr("checkpoint of step 7")));
+  options.on_step = nullptr;
+  resume();
+  expect_only_new_run();
+}
+
+TEST_F(Resume, ADiskWithoutRoomForAllThatARunWritesIsRefused) {
+  options.output = (folder.path() / "absent/run").string();
+  const RunFolder run(options.output, {});
+  const auto free = static_cast<int64_t>(fs::space(folder.path()).available);
+  // Two checkpoints of four adapters' size each.
+  const RunWrites writes{.adapter_bytes = free / 5, .has_best = true};
+  EXPECT_THAT(error_of([&] { check_disk_space(run, options, writes); }), HasSubstr("--save-every 0"));
+  options.save_every = 0;
+  check_disk_space(run, options, writes);
+  EXPECT_THAT(error_of([&] { check_disk_space(run, options, {.adapter_bytes = free, .has_best = true}); }),
+              ::testing::EndsWith("choose another output"));
+}
+
+TEST_F(Resume, ACheckpointDoesNotGrowWithTheSteps) {
+  options.eval_every = 0;
+  run("broken", signal_in_step(2, SIGTERM));
+  const uintmax_t early = fs::file_size(checkpoint());
+  resume(signal_in_step(19, SIGTERM));
+  EXPECT_LT(fs::file_size(checkpoint()), early + 64);
 }
 
 TEST_F(Resume, TheStoredPlanIsReusedThoughABetterOneNowFits) {
@@ -241,18 +366,18 @@ TEST_F(Resume, ADamagedOrNewerCheckpointIsRefused) {
 }
 
 // These files are never made again: a release that cannot continue them has broken its users' runs.
-TEST_F(Resume, CheckpointsOfVersionOneContinue) {
+TEST_F(Resume, CheckpointsOfEveryVersionContinue) {
   options.steps = 13;
   options.rank = 1;
-  for (const std::string optimizer : {"adamw", "adamw8bit"}) {
-    options.plan.eight_bit_moments = optimizer == "adamw8bit";
+  for (const std::string kind : {"1_adamw", "1_adamw8bit", "2_adamw", "2_adamw8bit"}) {
+    options.plan.eight_bit_moments = kind.ends_with("8bit");
     run("whole");
     make_folders(checkpoint().parent_path());
-    fs::copy(fixture("checkpoints/version_1_" + optimizer + ".safetensors"), checkpoint());
+    fs::copy(fixture("checkpoints/version_" + kind + ".safetensors"), checkpoint());
     int updates = 0;
     resume(cpu_with([&](Backend&, const ops::AdamW&) { ++updates; }));
     EXPECT_EQ(updates, 6);
-    EXPECT_EQ(metrics_of("broken").size(), 13);
+    EXPECT_EQ(metrics_of("broken").size(), kind.starts_with("1") ? 13 : 6);  // version 1 holds the metrics
     const auto values = [&](const char* name) {
       std::vector<float> all;
       for (const auto& [key, tensor] : read_adapter(folder.path() / name).tensors) {
@@ -261,8 +386,7 @@ TEST_F(Resume, CheckpointsOfVersionOneContinue) {
       fs::remove_all(folder.path() / name);
       return all;
     };
-    EXPECT_LT(relative_error(values("broken"), values("whole")), 5e-3)
-        << optimizer;  // another CPU rounded them
+    EXPECT_LT(relative_error(values("broken"), values("whole")), 5e-3) << kind;  // another CPU rounded them
   }
 }
 

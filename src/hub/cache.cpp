@@ -1,7 +1,8 @@
 #include "hub/cache.h"
 
-#include <fcntl.h>
 #include <unistd.h>
+
+#include <fstream>
 
 #include "base/error.h"
 #include "base/integers.h"
@@ -13,6 +14,13 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kOwnFolder = ".temper";
+
+// A complete cache may be read-only, and a mark only saves a question.
+void mark_if_possible(const Path& mark) {
+  std::error_code read_only;
+  fs::create_directories(mark.parent_path(), read_only);
+  const std::ofstream empty(mark);
+}
 
 // Several machines may write the same text at once, perhaps under the same temporary name.
 void write_shared_file(const Path& file, const std::string& text) {
@@ -79,7 +87,16 @@ bool ModelCache::is_absent(const std::string& commit, const std::string& file) c
 }
 
 void ModelCache::mark_absent(const std::string& commit, const std::string& file) const {
-  close(open_or_create(folder_ / ".no_exist" / commit / file, O_WRONLY));
+  mark_if_possible(folder_ / ".no_exist" / commit / file);
+}
+
+bool ModelCache::was_not_served(const std::string& commit, const std::string& file) const {
+  return fs::exists(folder_ / kOwnFolder / "not-served" / commit / file);
+}
+
+void ModelCache::mark_not_served(const std::string& commit, const std::string& file) const {
+  if (fs::is_directory(snapshot(commit)))
+    mark_if_possible(folder_ / kOwnFolder / "not-served" / commit / file);
 }
 
 std::optional<std::set<std::string>> ModelCache::listed_files(const std::string& commit) const {

@@ -21,9 +21,10 @@ namespace temper {
 //
 // Temper's own files lie in the model's folder .temper:
 //
-//   checked/ETAG    BlobStore's record
-//   gguf/COMMIT     the name of a GGUF model that is the commit's only weights
-//   replaced/ETAG   what a small blob held before it was fetched again
+//   checked/ETAG             BlobStore's record
+//   gguf/COMMIT              the name of a GGUF model that is the commit's only weights
+//   not-served/COMMIT/FILE   empty: a mirror had no such file when it was last asked
+//   replaced/ETAG            what a small blob held before it was fetched again
 class ModelCache {
  public:
   ModelCache(const Path& root, const ModelId& id);
@@ -42,6 +43,8 @@ class ModelCache {
   bool is_absent(const std::string& commit, const std::string& file) const;
   void mark_absent(const std::string& commit, const std::string& file) const;
 
+  bool was_not_served(const std::string& commit, const std::string& file) const;
+  void mark_not_served(const std::string& commit, const std::string& file) const;
   // From huggingface_hub's list of the commit's files, where there is one.
   std::optional<std::set<std::string>> listed_files(const std::string& commit) const;
 

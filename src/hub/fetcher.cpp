@@ -23,6 +23,7 @@ bool Fetcher::fetch(const std::string& name) {
       fail("the cache has {}, and the hub has none", lack_of(cache_, commit_, name).value());
     // A mirror's bare 404 may mean only that it lacks the file today, and a mark is never looked at again.
     if (!cached && file.commit == commit_) cache_.mark_absent(commit_, name);
+    if (!cached && file.commit != commit_) cache_.mark_not_served(commit_, name);
     return cached;
   }
   // Two servers may give one file different ETags.

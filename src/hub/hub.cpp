@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -20,11 +21,12 @@ namespace fs = std::filesystem;
 constexpr const char* kConfigFile = "config.json";
 constexpr const char* kTokenizerFile = "tokenizer.json";
 constexpr const char* kTemplateFile = "chat_template.jinja";
+constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
 // A model need not have these.
 constexpr std::array kSettingsFiles{kConfigFile, "generation_config.json", "tokenizer_config.json",
                                     "special_tokens_map.json", kTemplateFile};
 // Few have these.
-constexpr std::array kOtherTemplateFiles{"chat_template.json", "additional_chat_templates/tool_use.jinja"};
+constexpr std::array kOtherTemplateFiles{"chat_template.json", kToolTemplateFile};
 // Wanted only in place of tokenizer.json.
 constexpr const char* kTokenizerModelFile = "tokenizer.model";
 constexpr const char* kAddedTokensFile = "added_tokens.json";
@@ -61,30 +63,31 @@ Path use_unchecked(const std::string& model, const ModelId& id, ModelFiles files
                    const std::string& commit) {
   if (const auto wanted = gguf_wanted(cache, commit, id, files))
     return cache.snapshot(commit) / cached_gguf(cache, commit, *wanted).value();
-  std::vector<std::string> unknown;
-  for (const char* file : kSettingsFiles) {
-    if (!cache.has(commit, file) && !cache.is_absent(commit, file)) unknown.emplace_back(file);
-  }
+  std::vector<std::string> unknown(kSettingsFiles.begin(), kSettingsFiles.end());
+  if (cache.has(commit, kTemplateFile)) unknown.emplace_back(kToolTemplateFile);
+  std::erase_if(unknown, [&](const std::string& file) {
+    return cache.has(commit, file) || cache.is_absent(commit, file) || cache.was_not_served(commit, file);
+  });
   if (!unknown.empty() && !cache.listed_files(commit))
     warn("{}: going on without {}, which the model may have but the cache does not", model,
          fmt::join(unknown, ", "));
   return cache.snapshot(commit);
 }
 
-Path update_gguf(RemoteModel& remote, const ModelCache& cache, const ModelId& id, const GgufCheck& check) {
+Path update_gguf(RemoteModel& remote, const ModelCache& cache, const ModelId& id, const ModelChecks& checks) {
   if (const auto file = is_commit(id.revision) ? cached_gguf(cache, id.revision, id.gguf) : std::nullopt)
-    return fetch_gguf(remote, cache, id.revision, *file, check);
+    return fetch_gguf(remote, cache, id.revision, *file, checks.gguf);
   const RemoteListing listing = remote.list(id.revision);
-  return fetch_gguf(remote, cache, listing.commit, choose_gguf_file(listing.files, id), check);
+  return fetch_gguf(remote, cache, listing.commit, choose_gguf_file(listing.files, id), checks.gguf);
 }
 
 // For an id that names no GGUF file, of a repository that has no other weights. Nothing if it has none
 // either.
 std::optional<Path> update_only_gguf(RemoteModel& remote, const ModelCache& cache, const ModelId& id,
-                                     const std::string& revision, const GgufCheck& check) {
+                                     const std::string& revision, const ModelChecks& checks) {
   if (const auto file = is_commit(revision) ? cache.only_gguf(revision) : std::nullopt;
       file && is_plain_path(*file))
-    return fetch_gguf(remote, cache, revision, *file, check);
+    return fetch_gguf(remote, cache, revision, *file, checks.gguf);
   RemoteListing listing;
   try {
     listing = remote.list(revision);
@@ -93,11 +96,17 @@ std::optional<Path> update_only_gguf(RemoteModel& remote, const ModelCache& cach
   } catch (const Error&) {
     return std::nullopt;  // not every mirror lists files, and the caller has more to say
   }
-  if (gguf_files_matching(listing.files, "").empty()) return std::nullopt;
+  const auto is_listed = [&](const WeightFiles& form) {
+    return std::any_of(listing.files.begin(), listing.files.end(),
+                       [&](const std::string& file) { return file == form.single || file == form.index; });
+  };
+  if (std::any_of(kWeightFiles.begin(), kWeightFiles.end(), is_listed) ||
+      gguf_files_matching(listing.files, "").empty())
+    return std::nullopt;
   const std::string file = choose_gguf_file(listing.files, id);
   inform("{}/{}: its weights are {}", id.owner, id.name, file);
   cache.set_only_gguf(listing.commit, file);
-  return fetch_gguf(remote, cache, listing.commit, file, check);
+  return fetch_gguf(remote, cache, listing.commit, file, checks.gguf);
 }
 
 // The tokenizer comes last, since a snapshot that has it counts as complete without the others.
@@ -111,11 +120,11 @@ bool fetch_text_files(Fetcher& fetcher) {
 }
 
 Path update_files(RemoteModel& remote, const ModelCache& cache, const ModelId& id, ModelFiles files,
-                  const GgufCheck& check) {
+                  const ModelChecks& checks) {
   const std::string commit =
       is_commit(id.revision) ? id.revision : remote.look_up(id.revision, kConfigFile).commit;
   if (commit.empty()) {  // a mirror's bare 404
-    if (const auto gguf = update_only_gguf(remote, cache, id, id.revision, check)) return *gguf;
+    if (const auto gguf = update_only_gguf(remote, cache, id, id.revision, checks)) return *gguf;
     remote.fail_not_found();
   }
   Fetcher fetcher(remote, cache, commit);
@@ -123,10 +132,20 @@ Path update_files(RemoteModel& remote, const ModelCache& cache, const ModelId& i
   const bool has_text_files = has_tokenizer || cache.has(commit, kConfigFile);
   if (!has_text_files && fetcher.fetch(kPipelineIndexFile)) throw Error(kIsImageModel);
   const bool weights_wanted = files == ModelFiles::kAll;
+  if (weights_wanted && checks.config && cache.has(commit, kConfigFile) &&
+      first_lack(cache, commit, cached_weight_files(cache, commit, "", kWeightFiles))) {
+    try {
+      checks.config(cache.snapshot(commit) / kConfigFile);
+    } catch (const Error&) {
+      // A GGUF file does not depend on the configuration beside it.
+      if (const auto gguf = update_only_gguf(remote, cache, id, commit, checks)) return *gguf;
+      throw;
+    }
+  }
   const bool complete =
       weights_wanted ? has_text_files && fetcher.fetch_weights("", kWeightFiles) : has_tokenizer;
   if (!complete) {
-    if (const auto gguf = update_only_gguf(remote, cache, id, commit, check)) return *gguf;
+    if (const auto gguf = update_only_gguf(remote, cache, id, commit, checks)) return *gguf;
     if (!has_text_files) {
       if (is_commit(id.revision) && !cache.is_absent(commit, kConfigFile)) remote.fail_not_found();
       fail("it has no {}, tokenizer or GGUF file at its top, so it is no model that Temper loads",
@@ -143,7 +162,7 @@ Path update_files(RemoteModel& remote, const ModelCache& cache, const ModelId& i
 
 }  // namespace
 
-Path locate_model(const std::string& model, ModelFiles files, const GgufCheck& check) {
+Path locate_model(const std::string& model, ModelFiles files, const ModelChecks& checks) {
   std::error_code error;
   const fs::file_status status = fs::status(model, error);
   if (std::error_code ignored; fs::exists(Path(model) / kPipelineIndexFile, ignored) &&
@@ -162,7 +181,7 @@ Path locate_model(const std::string& model, ModelFiles files, const GgufCheck& c
 
   if (is_mistyped_path(model, id_of(model)))
     fail("{0}: no such folder; for the Hugging Face model of that name, write {0}@main", model);
-  return download_model(model, files, HubSettings::from_environment(), check);
+  return download_model(model, files, HubSettings::from_environment(), checks);
 }
 
 std::string commit_of_cached(const Path& path) {
@@ -173,14 +192,14 @@ std::string commit_of_cached(const Path& path) {
 }
 
 Path download_model(const std::string& id, ModelFiles files, const HubSettings& settings,
-                    const GgufCheck& check) {
+                    const ModelChecks& checks) {
   const ModelId parsed = id_of(id);
   const auto missing = [&](const ModelCache& cache, const std::string& commit) {
     return model_lack(cache, commit, parsed, files);
   };
   const auto update = [&](RemoteModel& remote, const ModelCache& cache) {
-    return parsed.gguf.empty() ? update_files(remote, cache, parsed, files, check)
-                               : update_gguf(remote, cache, parsed, check);
+    return parsed.gguf.empty() ? update_files(remote, cache, parsed, files, checks)
+                               : update_gguf(remote, cache, parsed, checks);
   };
   const auto use_cached = [&](const ModelCache& cache, const std::string& commit) {
     return use_unchecked(id, parsed, files, cache, commit);

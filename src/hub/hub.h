@@ -16,21 +16,25 @@ enum class ModelFiles {
   kAll,            // the weights too
 };
 
-// Throws for a model that is of no use. Where one is given, a GGUF file's header is read before the file is
-// downloaded, and its tensors' types are checked too.
 struct GgufMetadata;
 using GgufCheck = std::function<void(const GgufMetadata&)>;
+
+// Each, if given, throws for a model that is of no use, before its weights are downloaded.
+struct ModelChecks {
+  std::function<void(const Path& config_file)> config;
+  GgufCheck gguf;  // with it, the tensors' types are checked too
+};
 
 // The folder or GGUF file that holds `model`. One that exists is returned as it is. Anything else must be a
 // Hugging Face id, as hub/names.h has it: the files not yet in Hugging Face's cache are downloaded into it,
 // and the result is the snapshot's folder, or the GGUF file in it that the id chooses.
-Path locate_model(const std::string& model, ModelFiles files, const GgufCheck& check = {});
+Path locate_model(const std::string& model, ModelFiles files, const ModelChecks& checks = {});
 
 // Of a folder or file that locate_model has given for an id.
 std::string commit_of_cached(const Path& path);
 
 // The second half of locate_model, for an id, with settings that need not come from the environment.
 Path download_model(const std::string& id, ModelFiles files, const HubSettings& settings,
-                    const GgufCheck& check = {});
+                    const ModelChecks& checks = {});
 
 }  // namespace temper

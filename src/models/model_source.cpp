@@ -32,7 +32,8 @@ Path model_in(const Path& folder, ModelFiles files) {
 }
 
 ModelSource find_base(const std::string& model, ModelFiles files) {
-  const Path found = locate_model(model, files, files == ModelFiles::kTokenizer ? GgufCheck() : gguf_family);
+  const ModelChecks runnable{read_decoder_config, gguf_family};
+  const Path found = locate_model(model, files, files == ModelFiles::kTokenizer ? ModelChecks() : runnable);
   if (found != model) return {found, model.substr(0, model.find('@')), commit_of_cached(found)};
   const Path path = fs::is_directory(found) ? model_in(found, files) : found;
   if (fs::is_directory(path)) return {path, fs::canonical(path).string()};

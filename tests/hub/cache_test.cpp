@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "hub/fake_hub.h"
+#include "models/model_source.h"
 
 namespace temper {
 namespace {
@@ -86,6 +87,13 @@ TEST_F(HubTest, FetchesTheShardsThatTheIndexLists) {
   EXPECT_THAT(refusal(), HasSubstr("has no two"));
 }
 
+TEST_F(HubTest, AnUnknownArchitectureIsRefusedBeforeItsWeightsCome) {
+  files["config.json"] = R"({"architectures": ["MambaForCausalLM"], "model_type": "mamba"})";
+  EXPECT_THAT(error_of([] { find_model("acme/tiny", "", ModelFiles::kAll); }), HasSubstr("amba"));
+  EXPECT_THAT(downloads(), Not(::testing::Contains(kWeights)));
+  EXPECT_EQ(find_model("acme/tiny", "", ModelFiles::kTokenizer).revision, commit);
+}
+
 TEST_F(HubTest, ExplainsAModelWithoutSafetensors) {
   files.erase(kWeights);
   EXPECT_THAT(refusal(), AllOf(HasSubstr("acme/tiny"), HasSubstr("pytorch_model.bin")));
@@ -141,6 +149,10 @@ TEST_F(HubTest, DoesNotRememberAMirrorsBare404) {
     if (response.status == 404) response.headers.clear();
   };
   download();
+  {
+    const ScopedEnvironment offline("HF_HUB_OFFLINE", "1");
+    EXPECT_EQ(log_of([&] { download(); }), "");
+  }
   files["chat_template.jinja"] = "template";
   EXPECT_EQ(contents(download() / "chat_template.jinja"), "template");
 }

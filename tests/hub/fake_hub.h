@@ -43,7 +43,7 @@ class HubTest : public ::testing::Test {
   Path download(ModelFiles which = ModelFiles::kAll, const std::string& id = "acme/tiny") {
     HubSettings settings = HubSettings::from_environment();
     settings.sleep = [this](std::chrono::milliseconds time) { pauses_ms.push_back(time.count()); };
-    return download_model(id, which, settings, gguf_check);
+    return download_model(id, which, settings, {.gguf = gguf_check});
   }
 
   std::string refusal(const std::string& id = "acme/tiny") {

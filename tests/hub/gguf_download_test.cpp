@@ -128,6 +128,16 @@ TEST_F(GgufHub, ARepositoryOfOneGgufModelStandsForIt) {
   }
 }
 
+TEST_F(GgufHub, AGgufFileStandsInOnlyWhereThereAreNoOtherWeights) {
+  files = {
+      {"config.json", R"({"model_type": "wrapper"})"}, {kWeights, "1"}, {"tiny-F32.gguf", gguf_of("llama")}};
+  EXPECT_EQ(download(ModelFiles::kTokenizer), cache() / "snapshots" / commit);
+  EXPECT_THAT(why_not("acme/tiny"), HasSubstr("config.json"));
+  files.erase(kWeights);
+  ++commit[0];
+  EXPECT_TRUE(find_model("acme/tiny", "", ModelFiles::kAll).is_gguf());
+}
+
 TEST_F(GgufHub, ARepositoryWithNoModelIsNotCalledAbsent) {
   files = {{"README.md", "read me"}};
   EXPECT_THAT(refusal(), HasSubstr("it has no config.json, tokenizer or GGUF file"));

@@ -49,6 +49,7 @@ class EvaluateOptions(DataOptions, total=False):
 
 class ExportOptions(DataOptions, total=False):
     type: str
+    context: int
     overwrite: bool
     valid: Data
     check: bool

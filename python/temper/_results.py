@@ -79,6 +79,8 @@ class Export:
     adapter_loss: float | None
     export_loss: float | None
     gain_kept: float | None
+    same_tokens: float | None
+    held_out: bool | None
     degraded: bool
 
     def __fspath__(self) -> str:

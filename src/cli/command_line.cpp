@@ -53,7 +53,7 @@ void add_generation(CLI::App* app, GenerateOptions& o) {
 void add_export(CLI::App* app, ExportOptions& o) {
   add_model(app, o);
   app->get_option("--quantize")
-      ->description("Round the base like this before the merge (default: as the run was trained)");
+      ->description("Round the base like this before the merge (default: none, unless that loses the tune)");
   app->add_option("-o,--output", o.output, "The folder or GGUF file to write")
       ->required()
       ->check(not_empty)
@@ -63,15 +63,17 @@ void add_export(CLI::App* app, ExportOptions& o) {
       ->check(CLI::IsMember({"merged", "gguf", "gguf-lora"}));
   app->add_option(
          "--type", o.type,
-         "merged: bf16 (default), f16, f32, nf4. gguf: f16 (default), bf16, f32, q8_0, q4_0, q4_k_m. "
-         "gguf-lora: f32 (default), f16, bf16")
+         "merged: f16, bf16, f32, nf4. gguf: f16, bf16, f32, q8_0, q4_0, q4_k_m. gguf-lora: f32, f16, bf16 "
+         "(default: the first of these that keeps the tune)")
       ->transform([](const std::string& name) { return CLI::detail::to_lower(name); })
       ->check(not_empty);
+  add_count(app, "--context", o.context, 2, kMaxTokens,
+            "The context that a GGUF model states (default: as much as llama.cpp computes rightly)");
   app->add_flag("--overwrite", o.overwrite, "Replace the export that is there");
-  CLI::Option* valid = app->add_option("--valid", o.valid,
-                                       "Measure the export on these rows (default: the run's held-out rows)")
-                           ->check(not_empty)
-                           ->type_name("FILE");
+  CLI::Option* valid =
+      app->add_option("--valid", o.valid, "Measure the export on these rows (default: the run's own)")
+          ->check(not_empty)
+          ->type_name("FILE");
   add_count(app, "--max-length", o.max_length, 2, kMaxTokens,
             "Cut those rows at this many tokens (default: the model's context)");
   add_reading(app, o.read);

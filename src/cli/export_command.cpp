@@ -23,16 +23,22 @@ Json export_summary(const ExportOptions& options, const ExportResult& result) {
           {"adapter_loss", check ? or_null(check->with_adapter) : Json()},
           {"export_loss", check ? Json(check->exported) : Json()},
           {"gain_kept", check ? or_null(check->gain_kept()) : Json()},
-          {"degraded", check && !check->complaint().empty()}};
+          {"same_tokens", check ? Json(check->same_tokens()) : Json()},
+          {"held_out", check ? Json(check->held_out) : Json()},
+          {"degraded", !result.warning.empty()}};
 }
 
 void print_losses(const ExportCheck& check) {
-  print(fmt::format("Held-out loss, over {} target tokens in {} rows:\n  base            {:.4f}\n",
+  print(fmt::format("{}, over {} target tokens in {} rows:\n  base            {:.4f}\n",
+                    check.held_out ? "Held-out loss" : "Loss on training rows, as too few were held out",
                     check.tokens, check.rows, check.base));
   if (check.with_adapter) print(fmt::format("  base + adapter  {:.4f}\n", *check.with_adapter));
   const std::optional<double> kept = check.gain_kept();
   print(fmt::format("  export          {:.4f}{}\n", check.exported,
                     kept ? fmt::format("  ({:.1f}% of the gain)", 100 * *kept) : ""));
+  print(fmt::format("The likeliest token is the {}'s at {} of them ({:.1f}%)\n",
+                    check.with_adapter ? "adapter" : "base", check.tokens - check.other_tokens,
+                    100 * check.same_tokens()));
 }
 
 }  // namespace
@@ -51,8 +57,7 @@ int run_export(const ExportOptions& options, bool json) {
                       format_bytes(result->bytes)));
     if (result->check) print_losses(*result->check);
   }
-  if (const std::string complaint = result->check ? result->check->complaint() : ""; !complaint.empty())
-    warn("{}", complaint);
+  if (!result->warning.empty()) warn("{}", result->warning);
   return 0;
 }
 

@@ -3,23 +3,24 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdlib>
+#include <functional>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "export/destination.h"
-#include "export/export_types.h"
 #include "export/gguf_adapter.h"
 #include "export/gguf_export.h"
 #include "export/held_out.h"
 #include "export/model_folder.h"
 #include "export/modelfile.h"
 #include "export/staging.h"
+#include "export/text_check.h"
+#include "export/type_choice.h"
 #include "models/gguf_limits.h"
-#include "train/loss.h"
 #include "train/resuming.h"
 #include "train/train_data.h"
 #include "train/tune.h"
@@ -28,11 +29,6 @@ namespace temper {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Differences below this many nats are rounding.
-constexpr double kLossNoise = 0.002;
-constexpr double kLeastGainKept = 0.75;
-constexpr double kMostLossGrowth = 1.1;
 
 struct ExportInterrupted : std::exception {};
 
@@ -52,36 +48,47 @@ Json record_of(const ModelSource& source) {
   return record;
 }
 
+// Rows that lose all their targets are dropped.
+void cut_rows(std::vector<Example>& rows, int64_t tokens) {
+  for (Example& row : rows) {
+    row.ids.resize(std::min(std::ssize(row.ids), tokens));
+    row.trained.resize(row.ids.size());
+  }
+  std::erase_if(rows, [](const Example& row) { return targets_of(row) == 0; });
+}
+
 class Export {
  public:
   explicit Export(const ExportOptions& options)
       : options_(options),
-        type_(export_type(options.format, options.type)),
-        result_{.type = std::string(type_.name)},
+        types_(options.format, options.type),
         destination_(options.output, options.format == "merged", options.overwrite),
         source_(find_model(options.model, options.adapter, ModelFiles::kAll)),
         record_(record_of(source_)),
         codec_(open_codec(source_, options.text)),
         config_(source_.config()) {
+    if (options.context && options.format != "gguf") throw UsageError("--context goes with --format gguf");
     destination_.refuse_to_replace(source_.folder);
   }
 
   ExportResult run() {
     Blueprint model = open_blueprint(source_, config_);
     quantize_ = resolve_quantization(options_.quantize, source_, model);
-    result_.base_type = quantization_name(quantize_ ? quantize_ : stored_quantization(model));
+    stored_ = stored_quantization(model);
+    types_.consider(model, quantize_.has_value());
     if (options_.format == "gguf-lora") {
       prepare_adapter(model);
     } else {
       prepare_merge(std::move(model));
     }
     find_rows();
+    if (options_.format == "gguf") prepare_gguf();
 
     const InterruptWatch watch;
     const Staging staging(destination_.folder());
     if (!rows_.empty()) measure_before();
-    write(staging.folder());
-    if (options_.check) reload(staging.folder());
+    announce_base();
+    while (!try_type(staging.folder())) staging.clear();
     stop_if_interrupted();
     for (const std::string& name : names_in(staging.folder())) {
       result_.files.push_back(destination_.folder() / name);
@@ -96,7 +103,11 @@ class Export {
   void check_fits_gguf(const DecoderConfig& config) const {
     if (const std::string obstacle = gguf_obstacle(config); !obstacle.empty())
       fail("{}: {}; use --format merged", options_.model, obstacle);
-    for (const std::string& caveat : gguf_caveats(config)) warn("{}", caveat);
+    if (const std::string obstacle = ollama_obstacle(config); !obstacle.empty())
+      warn("{}, and would compute another model, so no Modelfile is written; use llama.cpp", obstacle);
+    if (config.activation == ops::Activation::kGelu)
+      inform(
+          "llama.cpp computes this model's GELU by its tanh approximation, which is off by less than 0.0005");
   }
 
   void prepare_adapter(const Blueprint& model) {
@@ -111,28 +122,11 @@ class Export {
   }
 
   void prepare_merge(Blueprint model) {
-    auto noting = std::make_unique<FingerprintedWeights>(std::move(model.weights));
-    noted_ = noting.get();
-    model.weights = std::move(noting);
-    merged_.emplace(std::move(model), quantize_, options_.device.threads);
-    result_.adapted_tensors = merged_->adapted_tensors();
-    if (options_.format == "gguf") {
-      check_fits_gguf(merged_->config());
-      metadata_ = naming(source_.name, [&] {
-        return gguf_metadata(Path(options_.output).stem().string(), merged_->config(), codec_, type_);
-      });
-    }
-    const std::string base =
-        result_.base_type == "none"
-            ? fmt::format("the weights of {} as they are stored", source_.name)
-            : fmt::format("the decoded {} weights of {}", result_.base_type, source_.name);
-    if (source_.adapter) {
-      inform("Merging {} tensors of the adapter into {}", result_.adapted_tensors, base);
-    } else {
-      inform("There is no adapter: converting {}", base);
-    }
+    const MergedModel merged(std::move(model), quantize_, types_.fidelity(), options_.device.threads);
+    result_.adapted_tensors = merged.adapted_tensors();
+    if (options_.format == "gguf") check_fits_gguf(merged.config());
     if (config_.multimodal) inform("Only the language model is exported, so the export takes no images");
-    if (config_.tied_embeddings && !merged_->config().tied_embeddings)
+    if (config_.tied_embeddings && !merged.config().tied_embeddings)
       inform("The head and the embeddings differ, so the export unties them");
   }
 
@@ -147,62 +141,178 @@ class Export {
     try {
       if (record_.is_null())
         fail("{} is not a run with held-out rows", source_.adapter.value_or(options_.model).string());
-      rows_ = rows_to_check(record_, record_file_of(source_), codec_).examples;
+      CheckRows rows = rows_to_check(record_, record_file_of(source_), codec_);
+      rows_ = std::move(rows.examples);
+      held_out_ = rows.held_out;
     } catch (const Error& error) {
       warn("the export's loss is not measured ({}): give some rows with --valid FILE", error.what());
     }
   }
 
+  void prepare_gguf() {
+    const auto longest = rows_.empty() ? std::nullopt : std::optional(count(rows_of(rows_)).longest);
+    const int64_t context = stated_gguf_context(config_, options_.context, longest);
+    metadata_ = naming(source_.name, [&] {
+      return gguf_metadata(Path(options_.output).stem().string(), config_, codec_, context);
+    });
+    check_splits("llama.cpp", tokenizer_in_llama_cpp(metadata_));
+
+    // No type would mend what differs beyond the window.
+    const std::optional<int64_t> window = window_that_gguf_lacks(config_);
+    if (!window || longest <= window) return;
+    inform("The export is measured on the first {} tokens of each row", *window);
+    cut_rows(rows_, *window);
+    if (rows_.empty()) warn("the export's loss is not measured, as those have no targets");
+  }
+
+  // An export that reads prompts otherwise than the tune did is written only if its type was asked for.
+  void object_to_text(const std::string& complaint) const {
+    if (!types_.is_given() && source_.adapter) {
+      fail(
+          "{}, so the export would answer otherwise than the tune: use another --format, or give a --type to "
+          "write it all the same",
+          complaint);
+    }
+    warn("{}", complaint);
+  }
+
+  void check_splits(const char* reader, const Tokenizer& tokenizer) const {
+    const SplitCheck check = compare_splits(codec_, tokenizer, rows_);
+    if (check.complaint().empty()) return;
+    const std::string complaint = fmt::format("{} {}", reader, check.complaint());
+    check.is_common() ? object_to_text(complaint) : warn("{}", complaint);
+  }
+
   // Only one model is loaded at a time.
-  Loss loss_of(const char* what, const Blueprint& model, std::optional<DType> quantize) const {
+  Measurement measured(const std::string& what, const Blueprint& model, std::optional<DType> quantize) const {
     inform("Measuring {}", what);
     PlanOptions plan = options_.plan;
     plan.quantize = quantize;
     try {
-      const Loss loss = evaluate(*open_device(options_.device), model, rows_of(rows_), plan);
+      Measurement measurement = measure(*open_device(options_.device), model, rows_of(rows_), plan);
       stop_if_interrupted();
-      return loss;
+      return measurement;
     } catch (const Error& error) {
-      fail("cannot measure {}: {} (--no-check exports without measuring)", what, error.what());
+      const bool needs_more_memory = has_two_bases() && !quantize && !result_.check;
+      fail("cannot measure {}: {} (--no-check exports without measuring{})", what, error.what(),
+           needs_more_memory
+               ? fmt::format(", and --quantize {} leaves the originals out", quantization_name(quantize_))
+               : "");
     }
+  }
+
+  Measurement measured_base() const {
+    ModelSource plain = source_;
+    plain.adapter.reset();
+    return measured("the base", open_blueprint(plain, config_), quantize_);
   }
 
   void measure_before() {
-    ModelSource plain = source_;
-    plain.adapter.reset();
-    const Loss base = loss_of("the base", open_blueprint(plain, config_), quantize_);
-    result_.check = {.rows = std::ssize(rows_), .tokens = base.targets, .base = base.mean()};
+    before_ = measured_base();
+    ExportCheck check{.rows = std::ssize(rows_),
+                      .tokens = std::ssize(before_.likeliest),
+                      .base = before_.loss,
+                      .held_out = held_out_,
+                      .in_bf16 = before_.in_bf16};
     if (source_.adapter) {
-      result_.check->with_adapter =
-          loss_of("the base with the adapter", open_blueprint(source_, config_), quantize_).mean();
+      before_ = measured("the base with the adapter", open_blueprint(source_, config_), quantize_);
+      check.with_adapter = before_.loss;
+      if (has_two_bases()) choose_base(check);
+    }
+    result_.check = check;
+    types_.consider_activations(before_.largest_activation);
+  }
+
+  bool has_two_bases() const { return quantize_ && options_.quantize.empty(); }
+
+  // Quantisation's error also harms text that the rows do not show, so the originals need not be better on
+  // them: it is enough that they keep the tune.
+  void choose_base(ExportCheck& check) {
+    Measurement originals =
+        measured("the original weights with the adapter", open_blueprint(source_, config_), std::nullopt);
+    ExportCheck on_originals = check;
+    on_originals.exported = originals.loss;
+    const bool keep_the_tune = on_originals.complaint().empty();
+    inform(
+        "The adapter's loss is {:.4f} on the original weights and {:.4f} on the {} ones that it was trained "
+        "on: {}",
+        originals.loss, before_.loss, quantization_name(quantize_),
+        keep_the_tune ? "the originals are taken, as they keep the tune and have no quantisation error"
+                      : "those are taken, as the originals lose the tune");
+    if (!keep_the_tune) return;
+    quantize_.reset();
+    before_ = std::move(originals);
+    check.base = measured_base().loss;
+    check.with_adapter = before_.loss;
+  }
+
+  void announce_base() {
+    result_.base_type = quantization_name(quantize_ ? quantize_ : stored_);
+    if (adapter_) return;
+    if (has_two_bases() && rows_.empty())
+      inform(
+          "Without a measurement, only the weights that the adapter was trained on are known to keep the "
+          "tune");
+    const std::string base =
+        result_.base_type == "none"
+            ? fmt::format("the weights of {} as they are stored", source_.name)
+            : fmt::format("the decoded {} weights of {}", result_.base_type, source_.name);
+    if (source_.adapter) {
+      inform("Merging {} tensors of the adapter into {}", result_.adapted_tensors, base);
+    } else {
+      inform("There is no adapter: converting {}", base);
     }
   }
 
-  void write(const Path& folder) {
-    const Path file = folder / destination_.main_entry();
-    if (adapter_) return write_adapter_files(file);
+  // Writes and checks the export. False if another type is to be tried.
+  bool try_type(const Path& folder) {
+    result_.type = types_.current().name;
+    try {
+      adapter_ ? write_adapter_files(folder) : write_model(folder);
+    } catch (const NarrowTypeError& error) {
+      types_.widen(error.what());
+      return false;
+    }
+    if (options_.check) reload(folder);
+    const std::string complaint = result_.check ? result_.check->complaint() : "";
+    if (complaint.empty()) return true;
+    if (types_.refine(complaint)) return false;
+    result_.warning = fmt::format("the export {}: {}", complaint, types_.advice());
+    return true;
+  }
+
+  void write_modelfile(const Path& folder, const Path& model, const Path& adapter = {}) const {
+    if (ollama_obstacle(config_).empty())
+      write_file(folder / destination_.modelfile_name(), modelfile(codec_, model, adapter));
+  }
+
+  void write_model(const Path& folder) const {
+    Blueprint model = open_blueprint(source_, config_);
+    auto noting = std::make_unique<FingerprintedWeights>(std::move(model.weights));
+    const FingerprintedWeights& noted = *noting;
+    model.weights = std::move(noting);
+    MergedModel merged(std::move(model), quantize_, types_.fidelity(), options_.device.threads);
     const ExportProgress progress = [](size_t done, size_t all) {
       show_progress(fmt::format("writing {}/{}", done, all), done == all);
       stop_if_interrupted();
     };
+    const ExportType& type = types_.current();
     if (options_.format == "merged") {
-      write_model_settings(folder, source_, merged_->config(), codec_, type_.type);
-      write_model_weights(folder, *merged_, type_.type, options_.shard_bytes, progress);
+      write_model_settings(folder, source_, merged.config(), codec_, type.type);
+      write_model_weights(folder, merged, type.type, options_.shard_bytes, progress);
     } else {
-      write_file(folder / destination_.modelfile_name(), modelfile(codec_, "." / file.filename()));
-      write_gguf_model(file, metadata_, *merged_, type_, progress);
+      write_modelfile(folder, Path(".") / destination_.main_entry());
+      write_gguf_model(folder / destination_.main_entry(), metadata_, merged, type, progress);
     }
     const Json::json_pointer at("/base/weights_fingerprint");
-    if (record_.contains(at) && record_.at(at) != noted_->fingerprint())
+    if (record_.contains(at) && record_.at(at) != noted.fingerprint())
       warn("{} was trained on other weights than those of {}", source_.adapter->string(), source_.name);
-    merged_.reset();
   }
 
-  void write_adapter_files(const Path& file) const {
-    write_gguf_adapter(file, *adapter_, config_, type_.type);
+  void write_adapter_files(const Path& folder) const {
+    write_gguf_adapter(folder / destination_.main_entry(), *adapter_, config_, types_.current().type);
     if (source_.is_gguf() && fits_in_modelfile(fs::absolute(source_.folder).string())) {
-      write_file(file.parent_path() / destination_.modelfile_name(),
-                 modelfile(codec_, fs::absolute(source_.folder), "." / file.filename()));
+      write_modelfile(folder, fs::absolute(source_.folder), Path(".") / destination_.main_entry());
     } else {
       inform(
           "The adapter needs its base as a GGUF file: `temper export {} -o base.gguf --format gguf{}` makes "
@@ -222,58 +332,38 @@ class Export {
     }
     Blueprint model = open_blueprint(source, source.config());
     if (adapter_) model.adapter = read_gguf_adapter(file, config_);
-    if (result_.check)
-      result_.check->exported = loss_of("the export", model, adapter_ ? quantize_ : std::nullopt).mean();
+    if (!result_.check) return;
+    const Measurement after = measured("the export", model, adapter_ ? quantize_ : std::nullopt);
+    result_.check->exported = after.loss;
+    result_.check->other_tokens =
+        std::transform_reduce(after.likeliest.begin(), after.likeliest.end(), before_.likeliest.begin(),
+                              int64_t{0}, std::plus(), std::not_equal_to());
   }
 
-  // The losses are over the same ids, so they would not show another tokenizer or template.
   void compare_text(const TextCodec& reloaded) const {
     if (sample_chat_prompt(reloaded) != sample_chat_prompt(codec_))
-      warn("the export gives a chat other token ids than training did");
-    const auto differing = std::ranges::count_if(rows_, [&](const Example& row) {
-      const std::string text = codec_.decode(row.ids);
-      return reloaded.encode(text) != codec_.encode(text);
-    });
-    if (differing > 0)
-      warn("the export's tokenizer splits {} of the {} held-out rows otherwise", differing, rows_.size());
+      object_to_text("the export gives a chat other token ids than training did");
+    if (options_.format == "merged") check_splits("the export's tokenizer", reloaded.tokenizer());
   }
 
   const ExportOptions& options_;
-  ExportType type_;
+  TypeChoice types_;
   ExportResult result_;
   Destination destination_;
   ModelSource source_;
   Json record_;
   TextCodec codec_;
   DecoderConfig config_;
-  std::optional<DType> quantize_;
-  std::optional<Adapter> adapter_;     // for gguf-lora
-  std::optional<MergedModel> merged_;  // for the other formats
+  std::optional<DType> stored_;     // if the base's projections are quantised in its files
+  std::optional<DType> quantize_;   // or else are to be, under the adapter
+  std::optional<Adapter> adapter_;  // for gguf-lora
   GgufMetadata metadata_;
-  const FingerprintedWeights* noted_ = nullptr;
   std::vector<Example> rows_;
+  bool held_out_ = true;
+  Measurement before_;  // of what the export is made from
 };
 
 }  // namespace
-
-std::optional<double> ExportCheck::gain_kept() const {
-  if (!with_adapter || base - *with_adapter < kLossNoise) return std::nullopt;
-  return (base - exported) / (base - *with_adapter);
-}
-
-std::string ExportCheck::complaint() const {
-  const double before = with_adapter.value_or(base);
-  if (exported - before < kLossNoise) return "";
-  if (!std::isfinite(exported)) return fmt::format("the export's loss is {}: do not use it", exported);
-  const std::optional<double> kept = gain_kept();
-  if (kept && *kept < kLeastGainKept) {
-    return fmt::format("the export has lost {} of the adapter's gain: use a --type with more bits",
-                       *kept > 0 ? fmt::format("{:.0f}%", 100 * (1 - *kept)) : "all");
-  }
-  if (kept || exported < before * kMostLossGrowth) return "";
-  return fmt::format("the export's loss is {:.4f} in place of {:.4f}: use a --type with more bits", exported,
-                     before);
-}
 
 std::optional<ExportResult> export_model(const ExportOptions& options) {
   try {

@@ -6,6 +6,7 @@
 
 #include "backend/devices/devices.h"
 #include "data/read_options.h"
+#include "export/export_check.h"
 #include "plan/plan.h"
 #include "text/text_options.h"
 
@@ -17,8 +18,9 @@ struct ExportOptions {
   std::string adapter;
   std::string output;
   std::string format;    // "merged", "gguf" or "gguf-lora"
-  std::string type;      // empty for the format's default
-  std::string quantize;  // the base, before the merge; empty for as in training
+  std::string type;      // empty for the smallest floating-point type that keeps the tune
+  std::string quantize;  // the base, before the merge; empty for the originals, if they keep the tune
+  std::optional<int64_t> context;  // that a GGUF file states
   TextOptions text;
   bool overwrite = false;
   int64_t shard_bytes = 5'000'000'000;
@@ -31,20 +33,6 @@ struct ExportOptions {
   DeviceOptions device;
 };
 
-// Mean losses over the held-out rows' targets.
-struct ExportCheck {
-  int64_t rows = 0;
-  int64_t tokens = 0;
-  double base = 0;
-  std::optional<double> with_adapter;
-  double exported = 0;
-
-  // The share of the adapter's gain that the export has, if there is a gain.
-  std::optional<double> gain_kept() const;
-  // A warning, if the export is much worse than what it was made from.
-  std::string complaint() const;
-};
-
 struct ExportResult {
   std::string type;
   std::string base_type;  // "none", or how the projections were quantised under the adapter
@@ -52,6 +40,7 @@ struct ExportResult {
   int64_t bytes = 0;
   int64_t adapted_tensors = 0;
   std::optional<ExportCheck> check;
+  std::string warning;  // if the export does not keep the tune
 };
 
 // Empty after an interrupt, which like an Error leaves nothing written.

@@ -14,8 +14,8 @@ ExportType export_type(const std::string& format, const std::string& name) {
   const ExportType f32{"f32", kF32, {}, 0};
   const ExportType f16{"f16", kF16, {}, 1};
   const ExportType bf16{"bf16", kBF16, {}, 32};
-  // The first of each is its default.
-  const std::map<std::string, std::vector<ExportType>> types{{"merged", {bf16, f16, f32, {"nf4", kNF4}}},
+  // The first of each is its usual default.
+  const std::map<std::string, std::vector<ExportType>> types{{"merged", {f16, bf16, f32, {"nf4", kNF4}}},
                                                              {"gguf",
                                                               {f16,
                                                                bf16,

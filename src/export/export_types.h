@@ -17,7 +17,7 @@ struct ExportType {
   uint32_t gguf_file_type = 0;
 };
 
-// `name` is empty for the format's default. One that the format lacks is a UsageError.
+// `name` is empty for the format's usual default. One that the format lacks is a UsageError.
 ExportType export_type(const std::string& format, const std::string& name);
 
 }  // namespace temper

@@ -98,16 +98,37 @@ std::vector<DType> weight_types(const DecoderConfig& config, const std::vector<M
 
 }  // namespace
 
+int64_t stated_gguf_context(const DecoderConfig& config, std::optional<int64_t> wanted,
+                            std::optional<int64_t> longest_row) {
+  if (wanted > config.context)
+    fail("--context {}: the model's context is {} tokens", *wanted, config.context);
+  int64_t context = wanted.value_or(config.context);
+  const auto limit = [&](int64_t tokens, bool applies, std::string_view fault) {
+    if (context <= tokens) return;
+    if (wanted || !applies) return warn("with a context beyond {} tokens, llama.cpp {}", tokens, fault);
+    inform("The file states a context of {} tokens, as with more llama.cpp {}; --context states up to {}",
+           tokens, fault, config.context);
+    context = tokens;
+  };
+  if (const auto window = window_that_gguf_lacks(config))
+    limit(*window, true, "computes another model, without its sliding window");
+  // No context is right for both short and long texts, so the tune's rows decide.
+  if (const auto& rope = config.rope.long_rope) {
+    limit(rope->original_context, longest_row && *longest_row <= rope->original_context,
+          "uses LongRoPE's long factors even for short texts");
+  }
+  return context;
+}
+
 GgufMetadata gguf_metadata(const std::string& name, const DecoderConfig& config, const TextCodec& codec,
-                           const ExportType& type) {
+                           int64_t context) {
   ModelKeys keys(config.family.gguf_architecture);
   keys.metadata.values = {{"general.architecture", std::string(config.family.gguf_architecture)},
                           {"general.type", std::string("model")},
                           {"general.name", name},
-                          {"general.file_type", type.gguf_file_type},
                           {"general.quantization_version", uint32_t{2}}};
   keys.count("vocab_size", config.vocabulary);
-  keys.count("context_length", config.context);
+  keys.count("context_length", context);
   keys.count("embedding_length", config.width);
   keys.count("feed_forward_length", config.mlp_width);
   keys.count("block_count", config.layers);
@@ -125,14 +146,19 @@ GgufMetadata gguf_metadata(const std::string& name, const DecoderConfig& config,
   return std::move(keys.metadata);
 }
 
+Tokenizer tokenizer_in_llama_cpp(GgufMetadata metadata) {
+  for (const char* key : {kPrependSchemeKey, kComposesKey}) metadata.values.erase(key);
+  return text_from_gguf(metadata, "the exported tokenizer").tokenizer;
+}
+
 float gguf_factor(const DecoderConfig& config, const Module& module) {
   const bool last_on_queries =
       module.gguf_name.ends_with(config.family.head_norms ? ".attn_q_norm" : ".attn_q");
   return last_on_queries ? static_cast<float>(gguf_query_factor(config)) : 1;
 }
 
-void write_gguf_model(const Path& file, const GgufMetadata& metadata, MergedModel& model,
-                      const ExportType& type, const ExportProgress& progress) {
+void write_gguf_model(const Path& file, GgufMetadata metadata, MergedModel& model, const ExportType& type,
+                      const ExportProgress& progress) {
   const DecoderConfig& config = model.config();
   const std::vector<Module> modules = all_modules(config);
   const std::vector<DType> types = weight_types(config, modules, type);
@@ -145,6 +171,7 @@ void write_gguf_model(const Path& file, const GgufMetadata& metadata, MergedMode
     if (module.has_bias) tensors.push_back({module.gguf_name + ".bias", DType::kF32, {module.out}});
   }
 
+  metadata.values["general.file_type"] = type.gguf_file_type;
   GgufWriter writer(file, metadata, tensors);
   for (const auto& [name, tensor] : rope) writer.write(tensor);
   for (size_t i = 0; i < modules.size(); ++i) {

@@ -26,8 +26,12 @@ std::map<std::string, LoraPair> lora_pairs(const Adapter& adapter, const Decoder
   return pairs;
 }
 
-MergedModel::MergedModel(Blueprint model, std::optional<DType> quantize, int threads)
-    : weights_(std::move(model.weights)), config_(model.config), quantize_(quantize), threads_(threads) {
+MergedModel::MergedModel(Blueprint model, std::optional<DType> quantize, Fidelity fidelity, int threads)
+    : weights_(std::move(model.weights)),
+      config_(model.config),
+      quantize_(quantize),
+      fidelity_(fidelity),
+      threads_(threads) {
   if (!model.adapter) return;
   const Adapter& adapter = *model.adapter;
   scale_ = adapter.scale();
@@ -53,20 +57,23 @@ MergedModel::MergedModel(Blueprint model, std::optional<DType> quantize, int thr
 
 MergedTensor MergedModel::weight(const Module& module) {
   const std::string name = module.name + ".weight";
-  if (auto table = tables_.extract(module.name)) return {name, std::move(table.mapped())};
-  MergedTensor tensor{.name = name, .base = weights_->take(name, module.shape()), .scale = scale_};
+  if (auto table = tables_.extract(module.name))
+    return {.name = name, .base = std::move(table.mapped()), .stochastic = true, .fidelity = fidelity_};
+  MergedTensor tensor{
+      .name = name, .base = weights_->take(name, module.shape()), .scale = scale_, .fidelity = fidelity_};
   if (module.kind == ModuleKind::kProjection && quantize_ && !is_quantized(tensor.base.type)) {
     const HostTensor stored = tensor.base;
     tensor.base = naming(name, [&] { return quantize(stored, *quantize_, threads_); });
     release_pages(stored);
   }
   if (const auto pair = pairs_.find(module.name); pair != pairs_.end()) tensor.lora = pair->second;
+  tensor.stochastic = tensor.lora.has_value();
   return tensor;
 }
 
 MergedTensor MergedModel::bias(const Module& module) {
   const std::string name = module.name + ".bias";
-  return {name, weights_->take(name, {module.out})};
+  return {.name = name, .base = weights_->take(name, {module.out}), .fidelity = fidelity_};
 }
 
 }  // namespace temper

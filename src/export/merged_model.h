@@ -22,7 +22,7 @@ std::map<std::string, LoraPair> lora_pairs(const Adapter& adapter, const Decoder
 class MergedModel {
  public:
   // `quantize` rounds the projections first, as it did for training.
-  MergedModel(Blueprint model, std::optional<DType> quantize, int threads);
+  MergedModel(Blueprint model, std::optional<DType> quantize, Fidelity fidelity, int threads);
 
   // The base's, except that a head which no longer equals the embeddings is untied.
   const DecoderConfig& config() const { return config_; }
@@ -30,7 +30,7 @@ class MergedModel {
   // How many tensors the adapter changes.
   int64_t adapted_tensors() const { return adapted_tensors_; }
 
-  // Of a module of all_modules(config()).
+  // Of a module of all_modules(config()). What the adapter changes is rounded stochastically.
   MergedTensor weight(const Module& module);
   MergedTensor bias(const Module& module);
   // An Error if the base has a tensor that was not taken.
@@ -40,6 +40,7 @@ class MergedModel {
   std::unique_ptr<Weights> weights_;
   DecoderConfig config_;
   std::optional<DType> quantize_;
+  Fidelity fidelity_;
   int threads_;
   float scale_ = 1;
   std::map<std::string, LoraPair> pairs_;

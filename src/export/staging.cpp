@@ -33,6 +33,10 @@ Staging::~Staging() {
   for (const Path& path : made_) fs::remove(path, ignored);  // only if it is empty
 }
 
+void Staging::clear() const {
+  for (const std::string& name : names_in(folder_)) fs::remove_all(folder_ / name);
+}
+
 void Staging::commit(const std::vector<std::string>& replaced, const std::string& last) const {
   if (std::ranges::count(replaced, last) > 0) fs::remove(destination_ / last);
   for (const std::string& name : replaced) fs::remove_all(destination_ / name);

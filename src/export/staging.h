@@ -18,6 +18,8 @@ class Staging {
 
   const Path& folder() const { return folder_; }
 
+  // Empties the folder, for another try.
+  void clear() const;
   // Removes the entries `replaced` of the destination and moves everything there, `last` at the end. While
   // that one is missing, no reader takes the others for a whole model.
   void commit(const std::vector<std::string>& replaced, const std::string& last) const;

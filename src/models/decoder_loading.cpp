@@ -4,8 +4,29 @@
 
 #include "base/integers.h"
 #include "models/decoder.h"
+#include "models/merged_tensor.h"
 
 namespace temper {
+namespace {
+
+// For a device that computes in bf16. A merged model in f16 or f32 has its tune in the bits that bf16 lacks,
+// so rounding to nearest would give back much of the base.
+class WeightsInBf16 final : public Weights {
+ public:
+  explicit WeightsInBf16(Weights& source) : source_(source) {}
+
+  DType type_of(const std::string& name) const override { return source_.type_of(name); }
+  HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override {
+    HostTensor stored = source_.take(name, shape);
+    if (shape.size() < 2 || (stored.type != DType::kF16 && stored.type != DType::kF32)) return stored;
+    return MergedTensor{.name = name, .base = std::move(stored), .stochastic = true}.as(DType::kBF16, 0);
+  }
+
+ private:
+  Weights& source_;
+};
+
+}  // namespace
 
 Decoder::Decoder(Backend& backend, const DecoderConfig& config, Weights& weights, const Placement& placement)
     : backend_(backend), config_(config), placement_(placement) {
@@ -13,7 +34,9 @@ Decoder::Decoder(Backend& backend, const DecoderConfig& config, Weights& weights
     margin_ = nn::margin_for(3 * round_up(placement.lora_rank, kRowAlignment));
     placement_.decode_ahead = true;
   }
-  const WeightLoader load{backend, weights, config, placement};
+  WeightsInBf16 in_bf16(weights);
+  const bool rounds = backend.activation_type() == DType::kBF16 && !placement.quantize;
+  const WeightLoader load{backend, rounds ? in_bf16 : weights, config, placement};
   const auto table = [&](const HostTensor& stored) {
     Tensor tensor = backend.load_weight(stored);
     release_pages(stored);

@@ -20,6 +20,7 @@ struct Family {
   bool output_norms = false;       // after attention and after the MLP, as well as before them
   bool norms_add_one = false;      // to their stored weights
   bool scaled_embeddings = false;  // by the root of the width
+  bool overflows_f16 = false;      // its published models give infinities if they compute in f16
 };
 
 std::span<const Family> families();

@@ -94,28 +94,15 @@ std::string gguf_obstacle(const DecoderConfig& config) {
   return fmt::format("llama.cpp cannot run a {} model with {}", config.family.gguf_architecture, lack);
 }
 
-std::vector<std::string> gguf_caveats(const DecoderConfig& config) {
-  std::vector<std::string> caveats;
-  if (has_windowed_layers(config) && config.window < config.context && !gguf_has_windows(config.family)) {
-    caveats.push_back(fmt::format(
-        "llama.cpp does not apply this family's sliding window, so its results differ beyond {} tokens",
-        config.window));
-  }
-  if (is_in_gguf(config, {"gemma3"}) &&
-      (window_period(config) != 6 || config.window_rope.value_or(config.rope).theta != 10000)) {
-    caveats.emplace_back(
-        "Ollama will compute another model, as it takes Gemma 3's usual order of windowed layers "
-        "and their usual theta for granted; llama.cpp does not");
-  }
-  if (config.activation == ops::Activation::kGelu)
-    caveats.emplace_back("llama.cpp computes GELU by its tanh approximation, and this model's is exact");
-  if (config.rope.long_rope) {
-    caveats.push_back(fmt::format(
-        "llama.cpp chooses LongRoPE's factors by its context size, not by the text's length: give it a "
-        "context of at most {} tokens for short texts",
-        config.rope.long_rope->original_context));
-  }
-  return caveats;
+std::optional<int64_t> window_that_gguf_lacks(const DecoderConfig& config) {
+  const bool lacks = has_windowed_layers(config) && !gguf_has_windows(config.family);
+  return lacks && config.window < config.context ? std::optional(config.window) : std::nullopt;
+}
+
+std::string ollama_obstacle(const DecoderConfig& config) {
+  if (!is_in_gguf(config, {"gemma3"})) return "";
+  if (window_period(config) == 6 && config.window_rope.value_or(config.rope).theta == 10000) return "";
+  return "Ollama takes Gemma 3's usual order of windowed layers and their usual theta for granted";
 }
 
 }  // namespace temper

@@ -2,7 +2,6 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "models/decoder_config.h"
 
@@ -12,9 +11,11 @@ namespace temper {
 // Why llama.cpp would refuse this model or compute another, as a phrase. Empty if it would do neither.
 std::string gguf_obstacle(const DecoderConfig& config);
 
-// Where llama.cpp departs from the model only slightly or on long texts, or only Ollama does: a sentence
-// each.
-std::vector<std::string> gguf_caveats(const DecoderConfig& config);
+// A sliding window that llama.cpp does not apply, if the context is longer.
+std::optional<int64_t> window_that_gguf_lacks(const DecoderConfig& config);
+
+// Why Ollama would compute another model where llama.cpp does not, as a phrase, or nothing.
+std::string ollama_obstacle(const DecoderConfig& config);
 
 // The period p for which exactly the layers p - 1, 2p - 1... have no window, if there is one.
 std::optional<int64_t> window_period(const DecoderConfig& config);

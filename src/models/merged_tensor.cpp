@@ -5,9 +5,10 @@
 #include <cstring>
 
 #include "backend/cpu/gemm.h"
-#include "base/error.h"
+#include "base/digest.h"
 #include "base/quantize.h"
 #include "base/share_out.h"
+#include "base/stochastic_rounding.h"
 #include "formats/safetensors.h"
 #include "models/matrix_rows.h"
 
@@ -16,11 +17,21 @@ namespace {
 
 constexpr int64_t kSlabRows = 16 * cpu::kGemmRows;
 
+// Of some rows.
+struct Magnitudes {
+  float largest = 0;
+  double sum = 0;
+  bool rounded = false;  // found only for Fidelity::kEveryBit
+};
+
 // Works out a tensor in slabs of rows. A vector is one row.
 class Slabs {
  public:
   explicit Slabs(const MergedTensor& tensor)
-      : tensor_(tensor), cols_(tensor.base.shape.back()), rows_(tensor.base.count() / cols_) {
+      : tensor_(tensor),
+        cols_(tensor.base.shape.back()),
+        rows_(tensor.base.count() / cols_),
+        magnitudes_(ceil_div(rows_, kSlabRows)) {
     if (!tensor.lora) return;
     a_ = tensor.lora->a.to_floats();
     b_ = tensor.lora->b.to_floats();
@@ -32,14 +43,36 @@ class Slabs {
     HostTensor result{type, tensor_.base.shape};
     const int64_t row_bytes = result.bytes() / rows_;
     const std::shared_ptr<char[]> bytes(new char[result.bytes()]);
-    share_out(ceil_div(rows_, kSlabRows), threads_for(result.count(), threads), [&](int64_t slab) {
+    share_out(std::ssize(magnitudes_), threads_for(result.count(), threads), [&](int64_t slab) {
       const int64_t first = slab * kSlabRows;
       const int64_t count = std::min(kSlabRows, rows_ - first);
-      round_to(type, values_of(first, count), bytes.get() + first * row_bytes);
+      std::vector<float> values = values_of(first, count);
+      magnitudes_[slab] = magnitudes_of(values);
+      if (tensor_.stochastic && (type == DType::kF16 || type == DType::kBF16))
+        round_stochastically(type, values, random_for(type, slab));
+      char* const to = bytes.get() + first * row_bytes;
+      store(type, values, to);
+      if (tensor_.fidelity == Fidelity::kEveryBit && is_float(type))
+        magnitudes_[slab].rounded = HostTensor{type, {count, cols_}, to}.to_floats() != values;
     });
     result.data = bytes.get();
     result.owner = bytes;
     return result;
+  }
+
+  // What as(type) has lost beyond the tensor's fidelity, as a phrase, or nothing.
+  std::string shortfall(DType type) const {
+    Magnitudes all;
+    for (const Magnitudes& slab : magnitudes_)
+      all = {std::max(all.largest, slab.largest), all.sum + slab.sum, all.rounded || slab.rounded};
+    if (type == DType::kF16 && all.largest >= 65520)
+      return fmt::format("the value {} is too large for f16", all.largest);
+    if (all.rounded) return fmt::format("{} cannot hold its values exactly", name_of(type));
+    // f16's subnormals are 2^-24 apart, so those below 2^-17 have fewer bits than bf16's 8.
+    const double mean = all.sum / static_cast<double>(rows_ * cols_);
+    if (type == DType::kF16 && tensor_.fidelity == Fidelity::kSmallValues && mean > 0 && mean < 0x1p-17)
+      return fmt::format("values of about {:.1e} are too small for f16", mean);
+    return "";
   }
 
  private:
@@ -60,13 +93,23 @@ class Slabs {
     return values;
   }
 
-  void round_to(DType type, const std::vector<float>& values, char* to) const {
-    const float limit = type == DType::kF16 ? 65520 : INFINITY;
-    const auto wrong = std::ranges::find_if(values, [&](float value) { return !(std::abs(value) < limit); });
-    if (wrong != values.end()) {
-      if (std::isfinite(*wrong)) fail("the value {} is too large for f16: use --type bf16", *wrong);
-      fail("a value is {}: the model's weights or its adapter are damaged", *wrong);
+  static Magnitudes magnitudes_of(const std::vector<float>& values) {
+    Magnitudes found;
+    for (const float value : values) {
+      if (!std::isfinite(value)) fail("a value is {}: the model's weights or its adapter are damaged", value);
+      found.largest = std::max(found.largest, std::abs(value));
+      found.sum += std::abs(value);
     }
+    return found;
+  }
+
+  // An f16 export is rounded again by a device that computes in bf16, so each type has numbers of its own.
+  Random random_for(DType type, int64_t slab) const {
+    const std::string seed = digest(fmt::format("{} {}", tensor_.name, name_of(type)));
+    return Random(std::stoull(seed.substr(0, 16), nullptr, 16), slab);
+  }
+
+  void store(DType type, const std::vector<float>& values, char* to) const {
     if (is_quantized(type)) {
       const HostTensor rows{DType::kF32, {std::ssize(values) / cols_, cols_}, values.data()};
       const HostTensor blocks = quantize(rows, type, 1);
@@ -81,6 +124,7 @@ class Slabs {
   const MergedTensor& tensor_;
   int64_t cols_;
   int64_t rows_;
+  std::vector<Magnitudes> magnitudes_;  // of each slab
   int64_t rank_ = 0;
   std::vector<float> a_, b_;
 };
@@ -90,12 +134,16 @@ class Slabs {
 HostTensor MergedTensor::as(DType type, int threads) const {
   // Quantising again what came out of the same blocks would only lose more.
   if (is_gguf_type(type) && type == base.type && !lora && addend == 0 && factor == 1) return base;
-  return naming(name, [&] {
+  Slabs slabs(*this);
+  HostTensor result = naming(name, [&] {
     const bool by_rows = is_float(type) || is_gguf_type(type);
-    const HostTensor result = Slabs(*this).as(by_rows ? type : DType::kF32, threads);
+    const HostTensor rows = slabs.as(by_rows ? type : DType::kF32, threads);
     release_pages(base);
-    return by_rows ? result : quantize(result, type, threads);
+    return by_rows ? rows : quantize(rows, type, threads);
   });
+  if (const std::string lost = slabs.shortfall(type); !lost.empty())
+    throw NarrowTypeError(fmt::format("{}: {}", name, lost));
+  return result;
 }
 
 }  // namespace temper

@@ -43,6 +43,7 @@ struct Targets {
   Tensor gradient_scales;
   Tensor losses;      // the result
   int64_t chunk = 0;  // rows whose logits exist at one time
+  Tensor likeliest;   // optional, i32: receives the token with the largest logit
 };
 
 // Finds each row's loss for the logits `cap(hidden head^T)`. The gradient of sum(gradient_scales * losses) is

@@ -11,6 +11,9 @@
 namespace temper {
 
 constexpr const char* kGgufTemplateKey = "tokenizer.chat_template";
+// llama.cpp pays no heed to these two.
+constexpr const char* kPrependSchemeKey = "tokenizer.ggml.metaspace.prepend_scheme";
+constexpr const char* kComposesKey = "tokenizer.ggml.normalizer.nfc";
 
 // `file` names the metadata in messages.
 ModelText text_from_gguf(const GgufMetadata& metadata, const std::string& file);

@@ -8,9 +8,6 @@
 namespace temper {
 namespace {
 
-constexpr const char* kPrependSchemeKey = "tokenizer.ggml.metaspace.prepend_scheme";
-constexpr const char* kComposesKey = "tokenizer.ggml.normalizer.nfc";
-
 class GgufTextWriter {
  public:
   GgufTextWriter(const TextCodec& codec, int64_t vocabulary, GgufMetadata& metadata)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "base/error.h"
@@ -43,20 +44,21 @@ std::vector<int32_t> dropout_keys(const Rows& group, const Rows& all, uint64_t s
 
 }  // namespace
 
-LossPasses::LossPasses(Decoder& model, const Plan& plan, Ranks& ranks)
+LossPasses::LossPasses(Decoder& model, const Plan& plan, Ranks& ranks, Likeliest likeliest)
     : model_(model),
       ranks_(ranks),
       plan_(plan),
       options_{.recomputed_layers = plan.recomputed_layers,
                .most_rows = plan.micro_batch_rows + ceil_div(plan.token_step, plan.longest_row),
                .longest_row = plan.longest_row,
-               .loss_rows = plan.loss_rows} {
+               .loss_rows = plan.loss_rows},
+      likeliest_(likeliest) {
   model.allow_positions(plan.longest_row);
   if (plan.park_inputs)
     options_.parking = model.make_parking(plan.micro_batch_tokens, plan.recomputed_layers);
 }
 
-double LossPasses::run_batch(TokenBatch batch, Task task, float gradient_scale) const {
+Loss LossPasses::run_batch(TokenBatch batch, Task task, float gradient_scale) const {
   Backend& backend = model_.backend();
   const bool replay = plan_.replay && task == Task::kTrain && !backend.rehearsing();
   const auto targets = std::ssize(batch.labels);
@@ -66,6 +68,11 @@ double LossPasses::run_batch(TokenBatch batch, Task task, float gradient_scale) 
 
   DeviceBatch uploaded = model_.upload(batch, plan_.micro_batch_tokens, options_);
   const Tensor losses = uploaded.targets.losses.slice_cols(0, targets);
+  Tensor likeliest;
+  if (likeliest_ == Likeliest::kWanted)
+    likeliest =
+        backend.scratch(DType::kI32, 1, plan_.micro_batch_tokens).slice_cols(0, std::ssize(batch.labels));
+  uploaded.targets.likeliest = likeliest;
   const auto pass = [&] {
     nn::Tape tape = model_.make_tape(plan_.micro_batch_tokens, task == Task::kTrain, uploaded.dropout_keys);
     // Giving the batch away frees its embeddings early, but work that is being recorded may be called again.
@@ -78,13 +85,19 @@ double LossPasses::run_batch(TokenBatch batch, Task task, float gradient_scale) 
     pass();
   }
   const std::vector<float> values = backend.read_floats(losses);
-  return std::accumulate(values.begin(), values.end(), 0.0);
+  Loss loss{std::accumulate(values.begin(), values.end(), 0.0), targets};
+  if (likeliest) {
+    loss.likeliest.resize(targets);
+    backend.read(likeliest.slice_cols(0, targets), DType::kI32, loss.likeliest.data());
+  }
+  return loss;
 }
 
 Loss LossPasses::run(const Rows& rows, Task task, uint64_t dropout_seed) const {
   Loss loss{0, count(rows).targets};
   const std::vector<Rows> groups = split_to_fit(shares_of(rows, ranks_.size())[ranks_.rank()],
                                                 plan_.micro_batch_tokens, plan_.micro_batch_rows);
+  std::map<const Example*, std::vector<int32_t>> likeliest;
   for (size_t i = 0; i < groups.size(); ++i) {
     ranks_.stop_if_interrupted();
     if (task == Task::kEvaluate && interrupted()) return {};
@@ -92,7 +105,17 @@ Loss LossPasses::run(const Rows& rows, Task task, uint64_t dropout_seed) const {
       show_progress(fmt::format("Evaluating: {}%", 100 * i / groups.size()));
     TokenBatch batch = pack(groups[i]);
     if (drops(task)) batch.dropout_keys = dropout_keys(groups[i], rows, dropout_seed);
-    loss.sum += run_batch(std::move(batch), task, 1 / static_cast<float>(loss.targets));
+    const Loss part = run_batch(std::move(batch), task, 1 / static_cast<float>(loss.targets));
+    loss.sum += part.sum;
+    if (likeliest_ == Likeliest::kNotWanted) continue;
+    auto next = part.likeliest.begin();
+    for (const Example* row : groups[i]) {
+      likeliest[row].assign(next, next + targets_of(*row));
+      next += targets_of(*row);
+    }
+  }
+  if (likeliest_ == Likeliest::kWanted) {
+    for (const Example* row : rows) std::ranges::copy(likeliest.at(row), std::back_inserter(loss.likeliest));
   }
   loss.sum = ranks_.sum(loss.sum);
   return loss;
@@ -114,16 +137,17 @@ Workload workload_of(const Rows& rows, Task task) {
   return {task, counts.longest, counts.shortest, std::ssize(rows), counts.tokens};
 }
 
-Loss evaluate(Backend& backend, const Blueprint& model, const Rows& rows, const PlanOptions& options) {
+Loss evaluate(Backend& backend, const Blueprint& model, const Rows& rows, const PlanOptions& options,
+              Likeliest likeliest) {
   const auto prepared = [&](Decoder& decoder, const Plan& plan) {
-    LossPasses passes(decoder, plan);
+    LossPasses passes(decoder, plan, Ranks::alone(), likeliest);
     backend.prepare([&] { passes.rehearse(Task::kEvaluate); });
     return passes;
   };
   const Plan plan = make_plan(backend, model, workload_of(rows, Task::kEvaluate), options, prepared);
   inform("Plan: {}", describe(plan));
   const auto decoder = load_model(backend, model, plan, Task::kEvaluate);
-  const Loss loss = prepared(*decoder, plan).run(rows, Task::kEvaluate);
+  Loss loss = prepared(*decoder, plan).run(rows, Task::kEvaluate);
   if (!std::isfinite(loss.sum))
     fail("the loss is not finite: the model's weights or its adapter are damaged");
   return loss;

@@ -9,14 +9,19 @@ namespace temper {
 struct Loss {
   double sum = 0;  // negative log-likelihood, in nats
   int64_t targets = 0;
+  std::vector<int32_t> likeliest;  // if wanted: the token at each target's place, row after row
 
   double mean() const { return sum / static_cast<double>(targets); }
 };
 
+// Whether the likeliest tokens are found as well, which takes a single rank.
+enum class Likeliest { kNotWanted, kWanted };
+
 // Takes rows through a model in micro-batches, as a plan says.
 class LossPasses {
  public:
-  LossPasses(Decoder& model, const Plan& plan, Ranks& ranks = Ranks::alone());
+  LossPasses(Decoder& model, const Plan& plan, Ranks& ranks = Ranks::alone(),
+             Likeliest likeliest = Likeliest::kNotWanted);
 
   // The loss over all rows' targets. Task::kTrain also adds the gradient of its mean to the adapter's
   // gradients: every target weighs the same, however the rows fall into micro-batches. An evaluation that is
@@ -32,18 +37,20 @@ class LossPasses {
 
  private:
   bool drops(Task task) const { return task == Task::kTrain && model_.adapter().has_dropout(); }
-  double run_batch(TokenBatch batch, Task task, float gradient_scale) const;
+  Loss run_batch(TokenBatch batch, Task task, float gradient_scale) const;
 
   const Decoder& model_;
   Ranks& ranks_;
   Plan plan_;
   PassOptions options_;
+  Likeliest likeliest_;
 };
 
 // All these rows at once.
 Workload workload_of(const Rows& rows, Task task);
 
 // Plans, loads the model and runs an evaluation.
-Loss evaluate(Backend& backend, const Blueprint& model, const Rows& rows, const PlanOptions& options);
+Loss evaluate(Backend& backend, const Blueprint& model, const Rows& rows, const PlanOptions& options,
+              Likeliest likeliest = Likeliest::kNotWanted);
 
 }  // namespace temper

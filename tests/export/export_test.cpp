@@ -88,10 +88,10 @@ TEST_F(Exports, Pitfall29ALearntFactSurvivesTheDefaultExports) {
 // The adapter's change is far below NF4's steps, so that rounding gives back the base.
 TEST_F(Exports, Pitfall29AGainThatIsRoundedAwayIsFlagged) {
   result("train model rows.jsonl -o run --steps 2 --lr 1e-4 --valid rows.jsonl --quantize nf4");
-  const Json done = result("export run -o out --format merged --type nf4");
+  const Json done = result("export run -o out --format merged --type nf4 --quantize nf4");
   EXPECT_LT(done.at("gain_kept"), 0.5);
   EXPECT_EQ(done.at("degraded"), true);
-  EXPECT_THAT(messages, HasSubstr("warning: the export has lost"));
+  EXPECT_THAT(messages, AllOf(HasSubstr("warning: the export has lost"), HasSubstr("leave --type out")));
   EXPECT_EQ(result("export run -o exact --format merged --type f16").at("degraded"), false);
 }
 
@@ -99,13 +99,22 @@ TEST(ExportCheck, ComplainsOnlyOfWhatMatters) {
   const auto complaint = [](double base, std::optional<double> with_adapter, double exported) {
     return ExportCheck{1, 1, base, with_adapter, exported}.complaint();
   };
-  EXPECT_EQ(complaint(3, 1, 1.4), "");
+  EXPECT_EQ(complaint(3, 1, 1.04), "");
+  EXPECT_THAT(complaint(1.8, 0.191, 0.3), HasSubstr("0.3000 in place of 0.1910"));
+  EXPECT_EQ(complaint(1.8, 0.01, 0.014), "");
   EXPECT_THAT(complaint(3, 1, 2), HasSubstr("lost 50%"));
   EXPECT_THAT(complaint(3, 1, 4), HasSubstr("lost all"));
   EXPECT_EQ(complaint(3, 2.9999, 3.0001), "");
-  EXPECT_THAT(complaint(3, 1, NAN), HasSubstr("loss is nan"));
+  EXPECT_THAT(complaint(3, 1, NAN), HasSubstr("loss of nan"));
   EXPECT_EQ(complaint(3, {}, 3.1), "");
   EXPECT_THAT(complaint(3, {}, 4), HasSubstr("4.0000 in place of 3.0000"));
+
+  ExportCheck check{.tokens = 200, .base = 3, .with_adapter = 1, .exported = 1, .other_tokens = 6};
+  EXPECT_EQ(check.complaint(), "");
+  check.other_tokens = 15;
+  EXPECT_THAT(check.complaint(), HasSubstr("at 15 of 200 places"));
+  check.in_bf16 = true;
+  EXPECT_EQ(check.complaint(), "");
 }
 
 TEST_F(Exports, TheRunsOwnHeldOutRowsAreFoundAgain) {
@@ -140,14 +149,17 @@ TEST_F(Exports, SaysWhenThereAreNoRowsToMeasureOn) {
   expect_unmeasured("run", "rows.jsonl");
 }
 
-TEST_F(Exports, Pitfall30AQloraRunIsMergedIntoTheWeightsThatItSaw) {
+TEST_F(Exports, Pitfall30AQloraRunCanBeMergedIntoTheWeightsThatItSaw) {
   for (const std::string type : {"nf4", "int8"}) {
     const double trained = train("--valid rows.jsonl --quantize " + type).at("valid_loss_after");
     const std::string command = "export run -o out --overwrite --format merged --type f32";
-    const Json done = result(command);
+    const Json done = result(command + " --quantize " + type);
     EXPECT_NEAR(done.at("export_loss"), trained, 2e-5);
     EXPECT_EQ(done.at("base_quantize"), type);
-    EXPECT_THAT(messages, HasSubstr("into the decoded " + type + " weights"));
+    EXPECT_THAT(messages,
+                AllOf(HasSubstr("into the decoded " + type + " weights"), Not(HasSubstr("are taken"))));
+    EXPECT_EQ(result(command + " --no-check").at("base_quantize"), type);
+    EXPECT_THAT(messages, HasSubstr("Without a measurement"));
     EXPECT_GT(std::abs(result(command + " --quantize none").at("export_loss").get<double>() - trained), 2e-4);
     EXPECT_THAT(messages, AllOf(HasSubstr("as they are stored"), Not(HasSubstr("other weights"))));
   }
@@ -341,7 +353,7 @@ TEST_F(Exports, ShardsAndThreadsChangeNoTensor) {
                        {adapter_key("model.layers.0.mlp.up_proj", 'B'), ramp(1100, 3)}};
     return adapter;
   }());
-  for (const char* type : {"bf16", "nf4"}) {
+  for (const char* type : {"bf16", "f16", "nf4"}) {
     ExportOptions options{at("model"), at("adapter"), at("one"), "merged", type};
     options.overwrite = true;
     options.check = false;

@@ -115,9 +115,11 @@ def our_logits(probe, model, adapter, folder):
 def test_transformers_loads_each_family(name, tuned, export, probe, tmp_path):
     model, adapter = tuned(name) / "model", tuned(name) / "adapter"
     ours = our_logits(probe, model, adapter, tmp_path)
-    # Rounding to bf16 moves each weight by up to 2^-9 of itself.
-    for type, bound in [("f32", 1e-4), ("bf16", 2e-2)]:
-        merged = export(model, "merged", "--adapter", adapter, "--type", type, name=type)
+    # Rounding to bf16 moves each weight by up to 2^-7 of itself, and to f16 by an eighth of that.
+    usual = ("bfloat16", 3e-2) if name.startswith(("gemma2", "gemma3", "qwen2")) else ("float16", 4e-3)
+    for options, (dtype, bound) in [(["--type", "f32"], ("float32", 1e-4)), ([], usual)]:
+        merged = export(model, "merged", "--adapter", adapter, *options, name=dtype)
+        assert transformers.AutoConfig.from_pretrained(merged).dtype == getattr(torch, dtype)
         [(ids, _)] = read_rows(merged, text_file(tmp_path))
         assert error(logits_of(load(merged), ids[:-1]), ours) < bound
     assert error(logits_of(load(model), ids[:-1]), ours) > 0.1
@@ -239,7 +241,16 @@ def test_what_llama_cpp_lacks_is_said(tuned, temper, tmp_path):
     with pytest.raises(subprocess.CalledProcessError) as refusal:
         temper("export", tuned("qwen3-yarn") / "model", *options)
     assert "llama.cpp cannot run a qwen3 model with YaRN" in refusal.value.stderr
-    assert "differ beyond 7 tokens" in temper("export", tuned("qwen2-window") / "model", *options).stderr
+
+
+def test_llama_cpp_takes_no_text_beyond_a_window_that_it_lacks(tuned, export, llama_cpp):  # noqa: F811
+    folder = tuned("mistral", sliding_window=32)
+    gguf = export(folder / "model", "gguf", "--adapter", folder / "adapter")
+    with llama_cpp.serve(gguf, context=256) as server:
+        ids = server.tokenize(PROMPT * 2)
+        check_answer(server, with_adapter(folder), ids[: 30 - NEW_TOKENS], 0.03)
+        with pytest.raises(OSError, match="exceed"):
+            server.complete(ids[:40], 1)
 
 
 def training_prompt(temper, model, messages, folder):

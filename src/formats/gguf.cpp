@@ -9,6 +9,7 @@
 
 #include "base/byte_reader.h"
 #include "base/error.h"
+#include "formats/gguf_ollama.h"
 #include "formats/gguf_types.h"
 #include "formats/mapping.h"
 
@@ -154,20 +155,26 @@ DType tensor_type(uint32_t id) {
       name.empty() ? fmt::format("type {}", id) : std::string(name));
 }
 
-// A tensor's type and shape.
-HostTensor read_layout(HeaderReader& in) {
+std::vector<int64_t> read_gguf_shape(HeaderReader& in) {
   const auto rank = in.number<uint32_t>();
   if (rank > kMaxGgufRank) fail("expected at most {} dimensions, found {}", kMaxGgufRank, rank);
-  HostTensor tensor{.shape = std::vector<int64_t>(rank)};
+  std::vector<int64_t> shape(rank);
   int64_t room = kMaxGgufValues;
   for (uint32_t i = rank; i-- > 0;) {
     const auto extent = in.number<int64_t>();
     if (extent < 1 || extent > room) fail("expected from 1 to 2^48 values, found an extent of {}", extent);
     room /= extent;
-    tensor.shape[i] = extent;
+    shape[i] = extent;
   }
+  return shape;
+}
+
+// A tensor's type and shape.
+HostTensor read_layout(HeaderReader& in) {
+  HostTensor tensor{.shape = read_gguf_shape(in)};
   tensor.type = tensor_type(in.number<uint32_t>());
-  if (is_quantized(tensor.type) && (rank != 2 || tensor.shape[1] % gguf_block(tensor.type).values != 0)) {
+  if (is_quantized(tensor.type) &&
+      (tensor.shape.size() != 2 || tensor.shape[1] % gguf_block(tensor.type).values != 0)) {
     fail("expected {} to be a matrix whose rows are blocks of {}, found the shape {}", name_of(tensor.type),
          gguf_block(tensor.type).values, tensor.shape);
   }
@@ -231,6 +238,15 @@ class GgufHeader {
       if (mapping) tensor.data = mapping->bytes().data() + start + next;
       tensor.owner = mapping;
       next += round_up(tensor.bytes(), alignment);
+    }
+  }
+
+  // In place of read_tensors(): they have no values, and their types may be any.
+  void read_shapes(TensorMap& to) {
+    for (uint64_t i = 0; i < tensor_count_; ++i) {
+      const std::string name = read_name(in_);
+      to[name].shape = read_gguf_shape(in_);
+      in_.take(sizeof(uint32_t) + sizeof(uint64_t));  // its type and offset
     }
   }
 
@@ -304,12 +320,19 @@ GgufFile read_gguf(const Path& file) {
     const std::optional<int64_t> wanted = result.metadata.whole_number("split.tensors.count");
     if (parts.size() > 1 && wanted && *wanted != std::ssize(result.tensors))
       fail("expected {} tensors in its {} parts, found {}", *wanted, parts.size(), result.tensors.size());
+    mend_ollama_gguf(result);
   });
   return result;
 }
 
 GgufMetadata read_gguf_metadata(const Path& file) {
-  return std::move(GgufPart(gguf_parts(file).front()).header.metadata);
+  GgufPart part(gguf_parts(file).front());
+  GgufFile result{std::move(part.header.metadata), {}};
+  naming(file.string(), [&] {
+    if (is_gemma3(result.metadata)) part.header.read_shapes(result.tensors);
+    mend_ollama_gguf(result);
+  });
+  return std::move(result.metadata);
 }
 
 bool check_gguf_header(const std::string& name, std::string_view start, int64_t file_size,

@@ -13,6 +13,7 @@
 #include "models/json_fields.h"
 #include "models/meta_checkpoint.h"
 #include "models/rope_config.h"
+#include "models/unread_keys.h"
 
 namespace temper {
 namespace {
@@ -61,10 +62,8 @@ void refuse_other_mathematics(const JsonFields& fields, const Family& family, co
   if (!defaults.contains("partial_rotary_factor")) fields.require("partial_rotary_factor", 1);
   for (const char* key : {"attention_dropout", "resid_pdrop", "embd_pdrop"}) {
     if (const Json* dropout = fields.find(key); dropout != nullptr && *dropout != 0)
-      warn("{}: {} is not applied", fields.source(), key);
+      inform("{}: {} is not applied in training; --dropout is the adapter's", fields.source(), key);
   }
-  if (fields.find("auto_map") != nullptr)
-    warn("{}: the model's own code (auto_map) is not run", fields.source());
 }
 
 // Null switches these off. For any other key, it stands for the default.
@@ -164,6 +163,7 @@ DecoderConfig read_text_model(const Json& given, const std::string& source) {
   const Json json = with_defaults(given, defaults);
   const JsonFields fields(json, source);
   refuse_other_mathematics(fields, config.family, defaults);
+  refuse_unread_keys(given, config.family, source);
 
   read_sizes(fields, config);
   config.norm_epsilon = static_cast<float>(fields.positive("rms_norm_eps", 1e-6));

@@ -21,6 +21,10 @@ constexpr std::array kForeignKeys{"expert_count",
                                   "rope.dimension_sections",
                                   "rope.scaling.yarn_log_multiplier"};
 
+// These say nothing that is used: the embeddings give the vocabulary, and no norm here is a LayerNorm.
+constexpr std::array kIdleKeys{"vocab_size", "rope.scaling.finetuned", "tensor_data_layout",
+                               "attention.layer_norm_epsilon"};
+
 bool is_unset(const GgufValue& value) {
   return value == GgufValue(false) || value == GgufValue(uint32_t{0}) || value == GgufValue(int64_t{0}) ||
          value == GgufValue(0.0F);
@@ -49,7 +53,9 @@ class GgufConfigReader {
     if (is("smollm3")) json()["no_rope_layers"] = by_layer("attention.rope_pattern", 4, 1, 0);
     if (is("gemma2") || is("gemma3")) read_gemma();
     json()["pad_token_id"] = nullptr;  // Transformers' default may lie beyond the vocabulary
-    list_unused_keys();
+    config_.fingerprinted = json().dump();
+    if (!json().contains("sliding_window")) read_plain_window();
+    refuse_unread_keys();
     return std::move(config_);
   }
 
@@ -112,7 +118,6 @@ class GgufConfigReader {
     head_size_ = count("attention.key_length", std::max<int64_t>(width_ / heads_, 1));
     if (const int64_t size = count("attention.value_length", head_size_); size != head_size_)
       fail("expected values as long as keys ({}), found {}", head_size_, size);
-    key("vocab_size");  // the embeddings say it
     json().update({{"vocab_size", embedding->second.shape[0]},
                    {"hidden_size", width_},
                    {"intermediate_size", count("feed_forward_length")},
@@ -179,7 +184,8 @@ class GgufConfigReader {
     const double magnitude = real("rope.scaling.attn_factor", 1);
     const int64_t context = count("context_length");
     const int64_t original = count("rope.scaling.original_context_length", context);
-    key("rope.scaling.finetuned");  // only a remark
+    if (real("rope.scaling.yarn_ext_factor", 1) != 1)
+      fail("expected {} to be 1, found another extrapolation", key("rope.scaling.yarn_ext_factor"));
 
     Json scaling;
     config_.decoder.rope.divisors = divisors("rope_freqs.weight");
@@ -237,17 +243,31 @@ class GgufConfigReader {
     if (!second) json()["rope_local_base_freq"] = local;
   }
 
-  void list_unused_keys() {
-    // llama.cpp has a window only for Gemma, and other files' values cannot be trusted.
-    if (!json().contains("sliding_window")) {
-      if (const int64_t window = count("attention.sliding_window", 0);
-          window > 0 && window < count("context_length"))
-        config_.unused.push_back(
-            fmt::format("as in llama.cpp, the sliding window of {} tokens is not applied", window));
+  // Mistral and Phi-3 have the window in every layer. In other families the file does not say which layers
+  // do.
+  void read_plain_window() {
+    const int64_t window = count("attention.sliding_window", 0);
+    if (window == 0 || window >= count("context_length")) return;
+    const bool is_mistral = is("llama") && json()["attention_bias"] == false && json()["mlp_bias"] == false;
+    if (is_mistral)
+      json().update({{"architectures", Json::array({"MistralForCausalLM"})}, {"model_type", "mistral"}});
+    if (is_mistral || is("phi3")) {
+      json()["sliding_window"] = window;
+      return;
     }
+    json()["max_position_embeddings"] = window;
+    config_.remark = fmt::format(
+        "the context is its sliding window, {} tokens, as it does not say which layers have that", window);
+  }
+
+  void refuse_unread_keys() {
+    for (const char* name : kIdleKeys) key(name);
     for (const auto& [name, value] : file_.metadata.values) {
       if (name.starts_with(prefix_) && !read_.contains(name) && !is_unset(value))
-        config_.unused.push_back(fmt::format("the key {:?} is not applied", name));
+        fail(
+            "the key {:?} may change the model's mathematics, and Temper does not apply it; use the original "
+            "checkpoint",
+            name);
     }
   }
 

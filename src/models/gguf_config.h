@@ -15,7 +15,8 @@ struct GgufConfig {
   Json json;  // as Transformers' config.json would say it
   DecoderConfig decoder;
   std::vector<std::string> tensors;  // those that went into it: RoPE's divisors
-  std::vector<std::string> unused;   // a phrase for each key of the architecture that is not applied
+  std::string fingerprinted;         // `json` as text, but without a window that llama.cpp does not apply
+  std::string remark;                // for the user; may be empty
 };
 
 // An Error unless the file holds a whole model of a known architecture. Errors here do not name the file.

@@ -100,7 +100,7 @@ std::optional<int64_t> gguf_stated_context(const Path& file) {
 
 std::string gguf_fingerprint(const Path& file) {
   const GgufFile model = read_gguf_model(file);
-  std::string facts = read_gguf_config(model, file).json.dump();
+  std::string facts = read_gguf_config(model, file).fingerprinted;
   for (const auto& [name, tensor] : model.tensors) {
     facts += fmt::format(" {} {} ", name, name_of(tensor.type));
     facts.append(static_cast<const char*>(tensor.data), std::min(tensor.bytes(), kKiB));
@@ -111,7 +111,7 @@ std::string gguf_fingerprint(const Path& file) {
 Blueprint gguf_blueprint(const DecoderConfig& config, const Path& file) {
   GgufFile model = read_gguf_model(file);
   const GgufConfig stated = read_gguf_config(model, file);
-  for (const std::string& phrase : stated.unused) warn("{}: {}", file.string(), phrase);
+  if (!stated.remark.empty()) inform("{}: {}", file.string(), stated.remark);
   for (const std::string& name : stated.tensors) model.tensors.erase(name);
   // Reordered rows are copies, which a memory plan cannot count on dropping.
   return {config, std::make_unique<GgufWeights>(std::move(model.tensors), config, file), std::nullopt,

@@ -152,7 +152,7 @@ class MetaWeights final : public Weights {
       sharding = stored.size() == 2 && stored[0] == shape[0] ? ShardedBy::kColumns : ShardedBy::kRows;
     }
     const std::vector<HostTensor> parts = take_parts(meta_name, shape, sharding);
-    if (sharding == ShardedBy::kNothing) warn_unless_equal(meta_name, parts);
+    if (sharding == ShardedBy::kNothing) require_alike(meta_name, parts);
     if (sharding == ShardedBy::kNothing || (parts.size() == 1 && !tensor.rotated)) return parts[0];
     HostTensor whole = join(parts, shape, sharding, tensor.rotated);
     copies_.emplace_back(whole.owner, whole.bytes());
@@ -209,11 +209,13 @@ class MetaWeights final : public Weights {
     return parts;
   }
 
-  void warn_unless_equal(const std::string& name, const std::vector<HostTensor>& copies) {
+  // Copies of one tensor may differ by rounding.
+  void require_alike(const std::string& name, const std::vector<HostTensor>& copies) const {
+    const auto is_near = [](float a, float b) { return std::abs(a - b) <= 0.02F * std::abs(a) + 1e-3F; };
     for (size_t i = 1; i < copies.size(); ++i) {
-      if (are_equal(copies[0], copies[i]) || std::exchange(warned_, true)) continue;
-      warn("{}: its {} differs from the first shard's, which is used; are the shards of one model?",
-           files_[i].string(), name);
+      if (!std::ranges::equal(copies[0].to_floats(), copies[i].to_floats(), is_near))
+        fail("{}: its {} differs from the first shard's: the shards are not of one model", files_[i].string(),
+             name);
     }
   }
 
@@ -243,7 +245,6 @@ class MetaWeights final : public Weights {
   std::vector<TensorMap> shards_;
   std::vector<std::pair<std::weak_ptr<const void>, int64_t>> copies_;  // with their bytes
   int64_t head_size_;
-  bool warned_ = false;
 };
 
 }  // namespace

@@ -16,11 +16,23 @@
 namespace temper {
 namespace {
 
-// Parts of the names of keys that are read here, or that say nothing about how text becomes tokens.
-constexpr std::array kKnownTextKeys{
-    ".model",         ".pre",      ".tokens",         ".token_type",    ".scores",
-    ".merges",        "_token_id", ".add_bos_token",  ".add_eos_token", ".add_space_prefix",
-    ".chat_template", ".nfc",      ".prepend_scheme", ".clean_spaces",  ".huggingface.json"};
+// Keys after "tokenizer.ggml." that are read here, or that say nothing about how text becomes tokens.
+constexpr std::array kKnownTextKeys{"model",
+                                    "pre",
+                                    "tokens",
+                                    "token_type",
+                                    "token_type_count",
+                                    "scores",
+                                    "merges",
+                                    "add_bos_token",
+                                    "add_eos_token",
+                                    "add_space_prefix",
+                                    "normalizer.nfc",
+                                    "metaspace.prepend_scheme",
+                                    "clean_spaces",
+                                    "add_padding_token",
+                                    "add_unknown_token",
+                                    "add_mask_token"};
 
 std::string ggml_key(std::string_view name) { return fmt::format("tokenizer.ggml.{}", name); }
 
@@ -31,17 +43,19 @@ class GgufTextReader {
   ModelText read() {
     style_ = read_style();
     read_pieces();
+    if (style_.words == nullptr) restore_lost_scores();
     TokenizerParts parts = parts_in_style(style_);
     parts.model = style_.words != nullptr ? model_with_merges() : model_with_scores();
     TextConfig config = read_special_tokens();
     if (config.bos && flag("add_bos_token", style_.words == nullptr || style_.words->adds_bos))
       parts.prefix = {*config.bos};
-    if (flag("add_eos_token", false)) warn("{}: add_eos_token is set, but prompts get no EOS", file_);
+    if (flag("add_eos_token", false))
+      inform("{}: add_eos_token is set, but an EOS would end a prompt, so prompts get none", file_);
     config.chat_template = read_template(kGgufTemplateKey);
     config.tool_template = read_template(fmt::format("{}.tool_use", kGgufTemplateKey));
     Tokenizer tokenizer(std::move(parts));
     add_tokens(tokenizer);
-    warn_of_other_keys();
+    refuse_other_keys();
     return {std::move(tokenizer), std::move(config)};
   }
 
@@ -55,7 +69,9 @@ class GgufTextReader {
     TokenizerStyle style{.composes = flag("normalizer.nfc", false)};
     const auto& model = metadata_.at<std::string>(ggml_key("model"));
     if (model == "llama") {
-      style.space = flag("add_space_prefix", true) ? PrependScheme::kAlways : PrependScheme::kNever;
+      const auto* architecture = metadata_.find<std::string>("general.architecture");
+      const bool is_gemma = architecture != nullptr && architecture->starts_with("gemma");
+      style.space = flag("add_space_prefix", !is_gemma) ? PrependScheme::kAlways : PrependScheme::kNever;
       const auto* scheme = metadata_.find<std::string>(ggml_key("metaspace.prepend_scheme"));
       if (scheme != nullptr && *scheme == "first") style.space = PrependScheme::kFirst;
       return style;
@@ -119,15 +135,28 @@ class GgufTextReader {
     return model;
   }
 
+  // A file made from a tokenizer.json has one score for all. Sentencepiece numbers its pieces in the order of
+  // their merges, and Llama's and Mistral's vocabularies merge runs of spaces last.
+  void restore_lost_scores() {
+    std::set<float> scores;
+    for (const SentencePiece& piece : pieces_) {
+      if (piece.type == SentencePiece::kNormal) scores.insert(piece.score);
+      if (scores.size() > 1) return;
+    }
+    for (size_t id = 0; id < pieces_.size(); ++id) {
+      std::string_view rest = pieces_[id].text;
+      while (rest.starts_with("▁")) rest.remove_prefix(std::string_view("▁").size());
+      pieces_[id].score = rest.empty() ? -1e9F : -static_cast<float>(id);
+    }
+  }
+
   Bpe model_with_scores() const {
     Bpe model = sentencepiece_bpe(pieces_, true);
     int64_t unreachable = 0;
-    std::set<float> scores;  // up to two
     add_merges_by_score(
         pieces_,
         [&](const SentencePiece& piece) {
           const bool normal = piece.type == SentencePiece::kNormal;
-          if (normal && scores.size() < 2) scores.insert(piece.score);
           if (model.has_characters_of(piece.text)) return normal || piece.type == SentencePiece::kUserDefined;
           unreachable += normal ? 1 : 0;
           return false;
@@ -136,8 +165,6 @@ class GgufTextReader {
     if (unreachable > 0)
       warn("{}: {} tokens are never used, as each has a character that is no token itself", file_,
            unreachable);
-    if (scores.size() < 2)
-      warn("{}: all tokens have one score, so text is probably not split as it was in training", file_);
     return model;
   }
 
@@ -199,12 +226,18 @@ class GgufTextReader {
     }
   }
 
-  void warn_of_other_keys() const {
+  void refuse_other_keys() const {
     for (const auto& [key, value] : metadata_.values) {
-      const auto is_part = [&key = key](const char* part) { return key.find(part) != std::string::npos; };
-      if (key.starts_with("tokenizer.") && value != GgufValue(false) &&
-          std::none_of(kKnownTextKeys.begin(), kKnownTextKeys.end(), is_part))
-        warn("{}: the key {:?} is not applied", file_, key);
+      const auto is_key = [&key = key](const char* name) { return key == ggml_key(name); };
+      const bool is_off = value == GgufValue(false) || value == GgufValue(std::vector<int32_t>());
+      if (!key.starts_with("tokenizer.") || key.starts_with(kGgufTemplateKey) ||
+          key == "tokenizer.huggingface.json" || key.ends_with("_token_id") || key.ends_with("_token_ids") ||
+          is_off || std::any_of(kKnownTextKeys.begin(), kKnownTextKeys.end(), is_key))
+        continue;
+      fail(
+          "the key {:?} may change how text becomes tokens, and Temper does not apply it; use the original "
+          "checkpoint",
+          key);
     }
   }
 

@@ -9,6 +9,8 @@
 #include "models/gguf_mix.h"
 #include "models/model_source.h"
 #include "support/support.h"
+#include "text/codec.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace temper {
 namespace {
@@ -118,13 +120,91 @@ TEST_F(GgufModel, OtherMathematicsIsRefusedByName) {
   EXPECT_THAT(refusal_with("llama.block_count", uint32_t{1}), HasSubstr("no place for the tensor \"blk.1."));
 }
 
-TEST_F(GgufModel, AKeyThatIsNotAppliedIsNamed) {
+TEST_F(GgufModel, AnUnknownKeyIsRefusedUnlessItIsOff) {
+  EXPECT_THAT(refusal_with("llama.logit_scale", 2.0F), HasSubstr("llama.logit_scale"));
+  file.metadata.values["llama.use_parallel_residual"] = false;
+  file.metadata.values["llama.tensor_data_layout"] = std::string("Meta AI original pth");
+  EXPECT_EQ(opened().config.width, 36);
+}
+
+TEST_F(GgufModel, AStatedWindowIsAppliedOrBoundsTheContext) {
+  const std::string fingerprint = gguf_fingerprint(stored());
   file.metadata.values["llama.attention.sliding_window"] = uint32_t{8};
-  file.metadata.values["llama.logit_scale"] = 2.0F;
-  ::testing::internal::CaptureStderr();
-  EXPECT_EQ(opened().config.window, 0);
-  EXPECT_THAT(::testing::internal::GetCapturedStderr(),
-              AllOf(HasSubstr("window of 8 tokens"), HasSubstr("llama.logit_scale")));
+  EXPECT_EQ(opened().config.window, 8);
+  EXPECT_EQ(gguf_fingerprint(stored()), fingerprint);
+  file = read_gguf(fixture("gguf/bare_phi3-longrope.gguf"));
+  file.metadata.values["phi3.attention.sliding_window"] = uint32_t{8};
+  EXPECT_EQ(opened().config.window, 8);
+  file = read_gguf(fixture("gguf/bare_qwen2-yarn.gguf"));
+  file.metadata.values["qwen2.attention.sliding_window"] = uint32_t{8};
+  EXPECT_EQ(opened().config.context, 8);
+}
+
+// bare_gemma3.gguf, as Ollama's converter of 2025 wrote such a model.
+class OllamasGemma3 : public GgufModel {
+ protected:
+  OllamasGemma3() {
+    file = read_gguf(fixture("gguf/bare_gemma3.gguf"));
+    std::erase_if(values, [](const auto& entry) { return entry.first.starts_with("gemma3.rope."); });
+    values.erase("gemma3.attention.sliding_window_pattern");
+  }
+
+  std::map<std::string, GgufValue>& values = file.metadata.values;
+};
+
+TEST_F(OllamasGemma3, The1BHasItsBasesAndNoCap) {
+  values["gemma3.rope.global.freq_base"] = 2e6F;
+  values["gemma3.rope.local.freq_base"] = 2e4F;
+  values["gemma3.block_count"] = uint32_t{26};
+  values["gemma3.context_length"] = uint32_t{32768};
+  values["gemma3.final_logit_softcapping"] = 30.0F;
+  const DecoderConfig config = gguf_decoder_config(stored());
+  EXPECT_EQ(config.rope.theta, 2e6);
+  EXPECT_EQ(config.window_rope->theta, 2e4);
+  EXPECT_EQ(config.rope.linear_factor, 1);
+  EXPECT_EQ(config.logit_cap, 0);
+}
+
+TEST_F(OllamasGemma3, ALargerOneLosesItsVisionAndGainsWhatItLacks) {
+  values.erase("gemma3.attention.layer_norm_rms_epsilon");
+  values["gemma3.mm.tokens_per_image"] = uint32_t{256};
+  values["gemma3.vision.block_count"] = uint32_t{27};
+  values["gemma3.context_length"] = uint32_t{131072};
+  for (const char* name : {"v.blk.0.attn_q.weight", "mm.mm_input_projection.weight"})
+    file.tensors[name] = HostTensor::from_floats({1, 2}, {2});
+  const DecoderConfig config = opened().config;
+  EXPECT_EQ(config.rope.theta, 1e6);
+  EXPECT_EQ(config.rope.linear_factor, 8);
+  EXPECT_EQ(config.norm_epsilon, 1e-6F);
+  values["gemma3.context_length"] = uint32_t{8192};
+  values["gemma3.block_count"] = uint32_t{34};
+  EXPECT_EQ(gguf_decoder_config(stored()).rope.linear_factor, 8);
+  EXPECT_EQ(gguf_decoder_config(stored()).window_rope->linear_factor, 1);
+}
+
+TEST_F(OllamasGemma3, ItsTextHasNoLeadingSpaceAndGemmasTurns) {
+  values.merge(read_gguf_metadata(fixture("gguf/sentencepiece_tokens.gguf")).values);
+  values["tokenizer.ggml.add_space_prefix"] = false;
+  values.erase("tokenizer.chat_template");
+  const size_t count = file.metadata.at<std::vector<std::string>>("tokenizer.ggml.tokens").size();
+  const std::vector<int32_t> wanted = TextCodec(stored()).encode("the ferry");
+
+  values.erase("tokenizer.ggml.add_space_prefix");
+  values["tokenizer.ggml.add_padding_token"] = false;
+  std::get<std::vector<std::string>>(values["tokenizer.ggml.tokens"]).emplace_back("<image_soft_token>");
+  std::get<std::vector<float>>(values["tokenizer.ggml.scores"]).push_back(0);
+  std::get<std::vector<int32_t>>(values["tokenizer.ggml.token_type"]).push_back(4);
+  file.tensors["token_embd.weight"] =
+      HostTensor::from_floats(std::vector<float>(count), {static_cast<int64_t>(count), 1});
+  const TextCodec codec(stored());
+  EXPECT_EQ(codec.encode("the ferry"), wanted);
+  EXPECT_FALSE(codec.tokenizer().find("<image_soft_token>"));
+  const Json chat = Json::parse(R"([{"role": "system", "content": "S"}, {"role": "user", "content": "U "},
+                                    {"role": "assistant", "content": "A"}, {"role": "user", "content": "V"}])");
+  EXPECT_THAT(
+      codec.decode(codec.encode_chat_prompt(chat)),
+      ::testing::EndsWith("<start_of_turn>user\nS\n\nU<end_of_turn>\n<start_of_turn>model\nA<end_of_turn>\n"
+                          "<start_of_turn>user\nV<end_of_turn>\n<start_of_turn>model\n"));
 }
 
 TEST_F(GgufModel, AFolderStandsForItsOneModel) {

@@ -74,6 +74,25 @@ TEST_F(GgufText, ScoresGiveSentencepiecesIds) {
               HasSubstr("tokenizer.chat_template"));
 }
 
+TEST_F(GgufText, WithOneScoreForAllTheIdsGiveTheOrderOfMerges) {
+  metadata = read_gguf_metadata(fixture("gguf/sentencepiece_tokens.gguf"));
+  std::ranges::fill(std::get<std::vector<float>>(metadata.values["tokenizer.ggml.scores"]), -1000);
+  const TextCodec original(fixture("gguf/sentencepiece_tokens.gguf"));
+  const std::string text = read_file(fixture("tiny_llama/rows.jsonl"), kMiB);
+  EXPECT_EQ(stored(metadata).encode(text), original.encode(text));
+}
+
+TEST_F(GgufText, Llama3IsKnownByItsTokensWhereItsPreTokenizerIsNotNamed) {
+  metadata = read_gguf_metadata(fixture("gguf/llama3_tokens.gguf"));
+  metadata.values["general.architecture"] = std::string("llama");
+  metadata.values.erase("tokenizer.ggml.pre");
+  auto& tokens = std::get<Strings>(metadata.values["tokenizer.ggml.tokens"]);
+  tokens.resize(128009);
+  tokens.emplace_back("<|eot_id|>");
+  GgufWriter(folder.path() / "x.gguf", metadata, {}).commit();
+  EXPECT_EQ(read_gguf_metadata(folder.path() / "x.gguf").at<std::string>("tokenizer.ggml.pre"), "llama-bpe");
+}
+
 TEST_F(GgufText, MergesAndTheTemplateGiveTheIdsOfTheFolder) {
   const TextCodec codec(fixture("gguf/llama3_tokens.gguf"));
   const TextCodec original(fixture("tokenizers/llama3"));
@@ -93,6 +112,10 @@ TEST_F(GgufText, WhatCannotBeFollowedIsRefusedByName) {
   EXPECT_THAT(refusal_with("tokenizer.ggml.tokens", Strings(9, std::string(kMiB, 'a'))), HasSubstr("8 MiB"));
   EXPECT_THAT(refusal_with("tokenizer.ggml.merges", Strings{"ab"}), HasSubstr("merge of two tokens"));
   EXPECT_THAT(refusal_with("tokenizer.ggml.eos_token_id", uint32_t{9999}), HasSubstr("found 9999"));
+  EXPECT_THAT(refusal_with("tokenizer.ggml.remove_extra_whitespaces", true),
+              HasSubstr("remove_extra_whitespaces"));
+  EXPECT_THAT(refusal_with("tokenizer.ggml.precompiled_charsmap", std::vector<int32_t>{1}),
+              HasSubstr("charsmap"));
 }
 
 TEST_F(GgufText, Pitfall4And6And36AnExportGivesTheSamePromptAndStops) {

@@ -126,6 +126,7 @@ void write_model_settings(const Path& folder, const ModelSource& source, const D
   Json settings = base_settings(source, config);
   // The model's own code is not copied, and Transformers has the same.
   for (const char* key : {"quantization_config", "auto_map", "_name_or_path"}) settings.erase(key);
+  settings["vocab_size"] = config.vocabulary;
   settings["tie_word_embeddings"] = config.tied_embeddings;
   settings["dtype"] = settings["torch_dtype"] = torch_name(type);  // for Transformers 5 and 4
   if (is_quantized(type)) settings["quantization_config"] = bitsandbytes_config(torch_name(type));

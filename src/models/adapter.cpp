@@ -6,6 +6,8 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/log.h"
+#include "formats/pytorch.h"
 #include "models/json_fields.h"
 #include "models/tensor_names.h"
 #include "text/tokenizer/pattern.h"
@@ -14,6 +16,7 @@ namespace temper {
 namespace {
 
 constexpr std::string_view kKeyPrefix = "base_model.model.";
+constexpr const char* kPickledAdapterFile = "adapter_model.bin";
 
 // PEFT adds a key for each new variant of LoRA, so the keys known to leave the result alone are listed, and
 // any other must be switched off.
@@ -33,6 +36,7 @@ const std::set<std::string> kReadKeys{"base_model_name_or_path",
                                       "r",
                                       "revision",
                                       "target_modules",
+                                      "trainable_token_indices",
                                       "use_rslora"};
 
 void refuse_variants(const Json& json, const JsonFields& fields) {
@@ -89,16 +93,86 @@ std::function<bool(const std::string&)> pattern_of(const JsonFields& fields, con
   };
 }
 
+bool is_for_vision(const std::string& path) {
+  return path.find("vision_tower") != std::string::npos ||
+         path.find("multi_modal_projector") != std::string::npos;
+}
+
+// The embeddings or the head, whichever a name in the settings under `key` means.
+const char* table_named(const std::string& name, const JsonFields& fields, const char* key) {
+  const char* module = names_module(name, kHeadModule) ? kHeadModule : kEmbeddingModule;
+  if (!names_module(name, module)) fields.reject(key, "a list of embed_tokens and lm_head");
+  return module;
+}
+
 std::set<std::string> whole_modules_of(const JsonFields& fields) {
   std::set<std::string> modules;
   if (const Json* given = fields.find("modules_to_save"); given != nullptr && !given->is_array())
     fields.reject("modules_to_save", "a list");
   for (const std::string& name : items_of(fields.find("modules_to_save"))) {
-    const char* module = names_module(name, kHeadModule) ? kHeadModule : kEmbeddingModule;
-    if (!names_module(name, module)) fields.reject("modules_to_save", "a list of embed_tokens and lm_head");
-    modules.insert(module);
+    if (!is_for_vision(name)) modules.insert(table_named(name, fields, "modules_to_save"));
   }
   return modules;
+}
+
+// A list is for the embeddings, and an object has a list for each module.
+std::map<std::string, std::vector<int64_t>> token_rows_of(const JsonFields& fields) {
+  constexpr const char* kKey = "trainable_token_indices";
+  const Json* given = fields.find(kKey);
+  std::map<std::string, std::vector<int64_t>> rows;
+  if (given == nullptr || given->empty()) return rows;
+  const Json lists = given->is_object() ? *given : Json::object({{kEmbeddingModule, *given}});
+  const auto is_id = [](const Json& id) { return id.is_number_unsigned() && id <= 1 << 30; };
+  for (const auto& [name, list] : lists.items()) {
+    if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_id))
+      fields.reject(kKey, "a list of token ids");
+    list.get_to(rows[table_named(short_path(name), fields, kKey)]);
+  }
+  return rows;
+}
+
+Path adapter_weights_in(const Path& folder) {
+  std::error_code absent;
+  const bool pickled = !std::filesystem::exists(folder / kAdapterWeightsFile, absent) &&
+                       std::filesystem::exists(folder / kPickledAdapterFile, absent);
+  return folder / (pickled ? kPickledAdapterFile : kAdapterWeightsFile);
+}
+
+TensorMap read_adapter_weights(const Path& file) {
+  return file.filename() == kPickledAdapterFile ? read_pytorch(file) : read_safetensors(file);
+}
+
+// With save_embedding_layers, PEFT stores whatever wraps a table, the untrained original included. This
+// leaves the one that is used, under whole_module_key().
+void unwrap_table(const std::string& module, Adapter& adapter) {
+  const std::string path = std::string(kKeyPrefix) + module;
+  for (const auto& [key, tensor] : adapter.tensors) {
+    if (key.starts_with(path + ".lora_"))
+      fail("{}: the adapter has a LoRA on {}, which Temper does not support; merge it with PEFT",
+           adapter.source.string(), module);
+  }
+  for (const char* wrapped :
+       {".modules_to_save.default", ".modules_to_save", ".token_adapter.base_layer", ".original_module"}) {
+    if (auto entry = adapter.tensors.extract(path + wrapped + ".weight"))
+      adapter.tensors.emplace(whole_module_key(module), std::move(entry.mapped()));
+  }
+  if (auto entry = adapter.tensors.extract(token_rows_key(module) + ".default"))
+    adapter.tensors.emplace(token_rows_key(module), std::move(entry.mapped()));
+  if (adapter.tensors.contains(whole_module_key(module)) && adapter.whole_modules.insert(module).second)
+    adapter.frozen_modules.insert(module);
+}
+
+// Returns whether the keys have a multimodal model's longer paths.
+bool read_adapter_tensors(const Path& folder, Adapter& adapter) {
+  adapter.source = adapter_weights_in(folder);
+  bool has_long_paths = false;
+  for (auto& [key, tensor] : read_adapter_weights(adapter.source)) {
+    has_long_paths |= short_path(key) != key;
+    if (!adapter.tensors.emplace(short_path(key), std::move(tensor)).second)
+      fail("{}: the tensor {} is there under two names", adapter.source.string(), to_text(key));
+  }
+  for (const char* module : {kEmbeddingModule, kHeadModule}) unwrap_table(module, adapter);
+  return has_long_paths;
 }
 
 Adapter settings_of(const JsonFields& fields) {
@@ -111,6 +185,7 @@ Adapter settings_of(const JsonFields& fields) {
                   .excluded = items_of(fields.find("exclude_modules")),
                   .layers = items_of(fields.find("layers_to_transform")),
                   .whole_modules = whole_modules_of(fields),
+                  .token_rows = token_rows_of(fields),
                   .ties_whole_modules = fields.flag("ensure_weight_tying", false)};
   if (adapter.rank > kMaxRank) fields.reject("r", fmt::format("at most {}", kMaxRank));
   if (const Json* dropout = fields.find("lora_dropout"); dropout != nullptr && *dropout != 0)
@@ -151,6 +226,25 @@ std::string whole_module_key(const std::string& module) {
   return fmt::format("{}{}.weight", kKeyPrefix, module);
 }
 
+std::string token_rows_key(const std::string& module) {
+  return fmt::format("{}{}.token_adapter.trainable_tokens_delta", kKeyPrefix, module);
+}
+
+std::optional<int64_t> vocabulary_of(const Adapter& adapter) {
+  for (const char* module : {kEmbeddingModule, kHeadModule}) {
+    const auto table = adapter.tensors.find(whole_module_key(module));
+    if (table != adapter.tensors.end() && table->second.shape.size() == 2 && table->second.count() > 0)
+      return table->second.shape[0];
+  }
+  return std::nullopt;
+}
+
+std::optional<int64_t> vocabulary_of_adapter(const Path& folder) {
+  Adapter adapter;
+  read_adapter_tensors(folder, adapter);
+  return vocabulary_of(adapter);
+}
+
 std::string base_of_adapter(const Path& folder) {
   const Json json = read_json_object(folder / kAdapterConfigFile);
   const JsonFields fields(json, (folder / kAdapterConfigFile).string());
@@ -163,13 +257,17 @@ Adapter read_adapter(const Path& folder) {
   const JsonFields fields(json, (folder / kAdapterConfigFile).string());
   refuse_variants(json, fields);
   Adapter adapter = settings_of(fields);
-  adapter.source = folder / kAdapterWeightsFile;
-  bool has_long_paths = false;
-  for (auto& [key, tensor] : read_safetensors(adapter.source)) {
-    has_long_paths |= short_path(key) != key;
-    if (!adapter.tensors.emplace(short_path(key), std::move(tensor)).second)
-      fail("{}: the tensor {} is there under two names", adapter.source.string(), to_text(key));
+  const bool has_long_paths = read_adapter_tensors(folder, adapter);
+  if (const size_t count =
+          std::erase_if(adapter.tensors, [](const auto& entry) { return is_for_vision(entry.first); })) {
+    inform(
+        "{}: text does not pass through the vision tower, so its {} tensors are left out, also of what is "
+        "saved",
+        adapter.source.string(), count);
   }
+  // Stored tables take the place of the base's, and so stay tied where those are.
+  if (!adapter.frozen_modules.empty())
+    adapter.ties_whole_modules |= adapter.frozen_modules == adapter.whole_modules;
   adapter.target_pattern = pattern_of(fields, "target_modules", has_long_paths);
   adapter.excluded_pattern = pattern_of(fields, "exclude_modules", has_long_paths);
   return adapter;
@@ -190,9 +288,11 @@ void write_adapter(const Path& folder, const Adapter& adapter) {
               {"use_rslora", adapter.rank_stabilised},
               {"use_dora", false},
               {"inference_mode", true}};
-  for (const std::string& module : adapter.whole_modules)
-    config["modules_to_save"].push_back(module.substr(module.rfind('.') + 1));
-  if (adapter.ties_whole_modules) config["ensure_weight_tying"] = true;
+  for (const std::string& module : adapter.whole_modules) {
+    if (!adapter.frozen_modules.contains(module))
+      config["modules_to_save"].push_back(module.substr(module.rfind('.') + 1));
+  }
+  if (adapter.ties_whole_modules && adapter.frozen_modules.empty()) config["ensure_weight_tying"] = true;
   TensorMap tensors;
   for (const auto& [key, tensor] : adapter.tensors)
     tensors[adapter.multimodal ? long_path(key) : key] = tensor;

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "base/files.h"
 #include "formats/safetensors.h"
@@ -30,6 +33,11 @@ struct Adapter {
   std::function<bool(const std::string&)> target_pattern, excluded_pattern;
   // The embeddings and the head, if the adapter replaces them: PEFT's modules_to_save.
   std::set<std::string> whole_modules;
+  // Those of them that are only stored with the adapter, and not trained: PEFT's save_embedding_layers.
+  std::set<std::string> frozen_modules;
+  // By module, the tokens whose rows the adapter replaces: PEFT's trainable_token_indices. See
+  // adapter_tables.h.
+  std::map<std::string, std::vector<int64_t>> token_rows;
   bool ties_whole_modules = false;  // they are one matrix, as in the base: PEFT's ensure_weight_tying
   bool multimodal = false;          // as in DecoderConfig: the file's keys have a longer path than those here
   TensorMap tensors;                // under PEFT's keys
@@ -49,9 +57,16 @@ std::string adapter_key(const std::string& module, char matrix);
 // PEFT's key for the weight of one of `whole_modules`: kEmbeddingModule or kHeadModule.
 std::string whole_module_key(const std::string& module);
 
+// PEFT's key for the rows of `token_rows`.
+std::string token_rows_key(const std::string& module);
+
 // A setting that would change the result and that Temper lacks (DoRA, per-module ranks...) is an Error.
 Adapter read_adapter(const Path& folder);
 void write_adapter(const Path& folder, const Adapter& adapter);
+
+// The rows of the embeddings or head that an adapter holds, if any.
+std::optional<int64_t> vocabulary_of(const Adapter& adapter);
+std::optional<int64_t> vocabulary_of_adapter(const Path& folder);
 
 // The base model that an adapter's folder names, as MODEL would: a path, or an id with any "@commit".
 std::string base_of_adapter(const Path& folder);

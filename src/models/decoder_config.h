@@ -40,6 +40,7 @@ struct DecoderConfig {
   std::vector<bool> unrotated;            // likewise: layers without RoPE
   std::optional<RopeConfig> window_rope;  // for windowed layers, if theirs differs
   bool multimodal = false;                // the decoder is the language part of a checkpoint that also sees
+  int64_t stored_vocabulary = 0;          // the base's own, where `vocabulary` is an adapter's; else 0
 
   int64_t rotated_size() const { return head_size - unrotated_size; }
   bool is_windowed(int64_t layer) const { return !windowed.empty() && windowed[layer]; }

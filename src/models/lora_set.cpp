@@ -59,6 +59,22 @@ bool ties_tables(const Adapter& adapter, const DecoderConfig& config) {
          are_equal(head->second, embedding->second);
 }
 
+// fit_tables() fits a base to its adapter, which a further one beside it cannot have.
+void check_tables(const Adapter& adapter, const DecoderConfig& config, bool trained) {
+  const std::string source = adapter.source.string();
+  if (const auto rows = vocabulary_of(adapter); rows && *rows != config.vocabulary)
+    fail("{}: the adapter has {} tokens and the model {}; use it as the only adapter", source, *rows,
+         config.vocabulary);
+  if (adapter.token_rows.empty()) return;
+  if (adapter.tensors.contains(token_rows_key(adapter.token_rows.begin()->first)))
+    fail("{}: an adapter with trainable_token_indices must be the only one", source);
+  if (trained)
+    fail(
+        "{}: Temper cannot train only the rows of trainable_token_indices; --train-embeddings trains all "
+        "rows",
+        source);
+}
+
 }  // namespace
 
 Adapter new_adapter(const DecoderConfig& config, int64_t rank, double alpha, uint64_t seed,
@@ -106,9 +122,13 @@ void LoraSet::for_each_matrix(Tensor nn::Parameter::* which, Visit visit) const 
 
 void LoraSet::lay_out(const DecoderConfig& config, bool trained) {
   const int64_t rank = round_up(settings_.rank, kRowAlignment);
-  const int64_t tables =
-      trained ? std::ssize(settings_.whole_modules) - (settings_.ties_whole_modules ? 1 : 0) : 0;
-  int64_t size = tables * nn::Parameters::room_for(config.vocabulary, config.width);
+  const auto is_trained = [&](const char* module) {
+    return trained && settings_.whole_modules.contains(module) && !settings_.frozen_modules.contains(module);
+  };
+  const bool trains_embedding = is_trained(kEmbeddingModule);
+  const bool trains_head = is_trained(kHeadModule) && !settings_.ties_whole_modules;
+  int64_t size = ((trains_embedding ? 1 : 0) + (trains_head ? 1 : 0)) *
+                 nn::Parameters::room_for(config.vocabulary, config.width);
   for (const nn::Linear* linear : linears_) {
     for (const nn::Projection& projection : linear->projections) {
       if (!settings_.adapts(projection.name)) continue;
@@ -130,20 +150,20 @@ void LoraSet::lay_out(const DecoderConfig& config, bool trained) {
     }
     if (stacked > 0) binding.stacked_a = parameters_.take(stacked, linear->in());
   }
-  if (!trained) return;
-  if (settings_.whole_modules.contains(kEmbeddingModule))
-    embedding_ = parameters_.take(config.vocabulary, config.width);
-  if (settings_.whole_modules.contains(kHeadModule) && !settings_.ties_whole_modules)
-    head_ = parameters_.take(config.vocabulary, config.width);
+  if (trains_embedding) embedding_ = parameters_.take(config.vocabulary, config.width);
+  if (trains_head) head_ = parameters_.take(config.vocabulary, config.width);
 }
 
 LoraSet::LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter adapter, bool trained,
                  const DecoderConfig& config)
     : backend_(backend), linears_(std::move(linears)), settings_(std::move(adapter)) {
+  check_tables(settings_, config, trained);
   settings_.multimodal = config.multimodal;
   settings_.ties_whole_modules = ties_tables(settings_, config);
   if (settings_.ties_whole_modules) {
     settings_.whole_modules = {kEmbeddingModule, kHeadModule};
+    settings_.frozen_modules = settings_.frozen_modules.contains(kEmbeddingModule) ? settings_.whole_modules
+                                                                                   : std::set<std::string>();
     settings_.tensors.erase(whole_module_key(kHeadModule));
   }
   lay_out(config, trained);
@@ -159,9 +179,10 @@ LoraSet::LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter ada
   });
   for (const auto& [module, table] : {std::pair{kEmbeddingModule, &embedding_}, {kHeadModule, &head_}}) {
     if (table == &head_ && settings_.ties_whole_modules) head_ = embedding_;
-    if (!table->working && settings_.whole_modules.contains(module))
-      table->working =
-          backend.load_weight(weights->take(whole_module_key(module), {config.vocabulary, config.width}));
+    if (table->working || !settings_.whole_modules.contains(module)) continue;
+    const HostTensor stored = weights->take(whole_module_key(module), {config.vocabulary, config.width});
+    table->working = backend.load_weight(stored);
+    if (trained) settings_.tensors[whole_module_key(module)] = stored;
   }
   weights->finish();
   if (settings_.targets.empty()) fail("{}: the adapter has no tensors for LoRA", settings_.source.string());
@@ -210,7 +231,7 @@ Adapter LoraSet::read(Tensor nn::Parameter::* which) const {
   for_each_matrix(which, [&](const std::string& key, const Tensor& matrix) {
     adapter.tensors[key] = HostTensor::from_floats(backend_.read_floats(matrix), {matrix.rows, matrix.cols});
   });
-  if (embedding_.value && adapter.ties_whole_modules)
+  if (adapter.ties_whole_modules && adapter.tensors.contains(whole_module_key(kEmbeddingModule)))
     adapter.tensors[whole_module_key(kHeadModule)] = adapter.tensors.at(whole_module_key(kEmbeddingModule));
   return adapter;
 }

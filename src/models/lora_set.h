@@ -59,7 +59,7 @@ class LoraSet {
   Backend& backend_;
   std::vector<nn::Linear*> linears_;
   std::vector<Binding> bindings_;  // for each of those
-  Adapter settings_;               // without tensors
+  Adapter settings_;               // with no tensors but the frozen tables of one that is trained
   nn::Parameters parameters_;
   nn::Parameter embedding_, head_;  // among the parameters only if they are trained
   int64_t count_ = 0;

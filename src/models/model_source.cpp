@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "formats/checkpoint.h"
 #include "formats/gguf.h"
+#include "models/adapter_tables.h"
 #include "models/fingerprint.h"
 #include "models/gguf_config.h"
 #include "models/gguf_model.h"
@@ -53,7 +54,10 @@ Blueprint base_blueprint(const ModelSource& source, const DecoderConfig& config)
 bool ModelSource::is_gguf() const { return is_gguf_file(folder); }
 
 DecoderConfig ModelSource::config() const {
-  return is_gguf() ? gguf_decoder_config(folder) : read_decoder_config(config_file(folder));
+  DecoderConfig config = is_gguf() ? gguf_decoder_config(folder) : read_decoder_config(config_file(folder));
+  if (const auto rows = adapter ? vocabulary_of_adapter(*adapter) : std::nullopt)
+    config.stored_vocabulary = std::exchange(config.vocabulary, *rows);
+  return config;
 }
 
 Json ModelSource::config_json() const {
@@ -123,8 +127,11 @@ void expect_trained_base(const ModelSource& source, Blueprint& model) {
 Blueprint open_blueprint(const ModelSource& source, const DecoderConfig& config) {
   std::optional<Adapter> adapter =
       source.adapter ? std::optional(read_adapter(*source.adapter)) : std::nullopt;
-  Blueprint model = base_blueprint(source, config);
+  DecoderConfig stored = config;
+  if (config.stored_vocabulary > 0) stored.vocabulary = config.stored_vocabulary;
+  Blueprint model = base_blueprint(source, stored);
   model.adapter = std::move(adapter);
+  fit_tables(model, config.vocabulary);
   expect_trained_base(source, model);
   return model;
 }

@@ -165,7 +165,9 @@ void TextSetup::announce() const {
   int64_t parameters = 0;
   const Adapter& adapter = *blueprint.adapter;
   for (const auto& [key, tensor] : adapter.tensors) {
-    if (!adapter.ties_whole_modules || key != whole_module_key(kHeadModule)) parameters += tensor.count();
+    const auto is_it = [&own = key](const std::string& module) { return own == whole_module_key(module); };
+    if (std::ranges::any_of(adapter.frozen_modules, is_it)) continue;
+    if (!adapter.ties_whole_modules || !is_it(kHeadModule)) parameters += tensor.count();
   }
   inform("Data: {} rows to train on ({} tokens, {} of them targets; the longest has {}) and {} held out",
          data.train.size(), counts.tokens, counts.targets, counts.longest, data.valid.size());

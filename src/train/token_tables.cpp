@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "models/adapter_tables.h"
 #include "models/matrix_rows.h"
 #include "models/tensor_names.h"
 #include "text/text_config.h"
@@ -23,33 +24,6 @@ namespace {
 constexpr double kSameRow = 1e-3;
 constexpr int64_t kSampledRows = 101;
 constexpr size_t kNamedTokens = 8;
-
-// Hands out a tensor that has been looked at already.
-class PeekedWeights final : public Weights {
- public:
-  PeekedWeights(std::string name, HostTensor tensor, std::unique_ptr<Weights> rest)
-      : name_(std::move(name)), tensor_(std::move(tensor)), rest_(std::move(rest)) {}
-
-  DType type_of(const std::string& name) const override {
-    return name == name_ ? tensor_.type : rest_->type_of(name);
-  }
-  HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override {
-    return name == name_ ? std::exchange(tensor_, {tensor_.type}) : rest_->take(name, shape);
-  }
-  void finish() override { rest_->finish(); }
-
- private:
-  std::string name_;
-  HostTensor tensor_;
-  std::unique_ptr<Weights> rest_;
-};
-
-HostTensor peek(Blueprint& model, const char* module) {
-  const std::string name = std::string(model.config.tied_embeddings ? kEmbeddingModule : module) + ".weight";
-  HostTensor table = model.weights->take(name, {model.config.vocabulary, model.config.width});
-  model.weights = std::make_unique<PeekedWeights>(name, table, std::move(model.weights));
-  return table;
-}
 
 HostTensor as_floats(const HostTensor& table) {
   if (is_float(table.type)) return table;
@@ -121,6 +95,8 @@ std::string names_of(const std::set<int32_t>& ids, const TextCodec& codec) {
 void add_tables_to_adapter(Blueprint& model, bool shapes_only) {
   Adapter& adapter = model.adapter.value();
   const DecoderConfig& config = model.config;
+  adapter.frozen_modules.clear();
+  adapter.token_rows.clear();
   if (adapter.whole_modules.empty()) adapter.ties_whole_modules = config.tied_embeddings;
   for (const char* module : {kEmbeddingModule, kHeadModule}) {
     if (!adapter.whole_modules.insert(module).second) continue;
@@ -128,7 +104,7 @@ void add_tables_to_adapter(Blueprint& model, bool shapes_only) {
       continue;
     adapter.tensors[whole_module_key(module)] =
         shapes_only ? HostTensor{DType::kF32, {config.vocabulary, config.width}}
-                    : as_floats(peek(model, module));
+                    : as_floats(peek_table(model, module));
   }
 }
 
@@ -149,7 +125,7 @@ void check_for_untrained_tokens(Blueprint& model, const Rows& rows, const TextCo
   Untrained found;
   for (const auto& [module, used] : {std::pair{kEmbeddingModule, &inputs}, {kHeadModule, &targets}}) {
     if (!adapter.whole_modules.contains(module))
-      find_untrained(peek(model, module), *used, codec.tokenizer(), found);
+      find_untrained(peek_table(model, module), *used, codec.tokenizer(), found);
   }
   // Plain text is worth learning from even if the model cannot learn where it ends, but an answer must end.
   const bool has_prompts = std::ranges::any_of(rows, [](const Example* row) { return !row->trained[1]; });

@@ -133,6 +133,7 @@ void add_image(CLI::App* app, ImageOptions& o) {
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
       ->check(not_empty)
       ->type_name("LORA[:STRENGTH]");
+  app->add_flag("--skip-text-lora", o.skip_text_lora, "Leave out what a LoRA has for the text encoders");
   add_size(app, "--size", [&o](Size size) { o.sample.size = size; }, "In pixels (default: 1024x1024)");
   add_count(app, "--steps", o.sample.steps, 1, kMaxSampleSteps,
             "Denoising steps (default: the model's usual)");

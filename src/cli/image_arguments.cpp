@@ -147,6 +147,13 @@ void add_image_reading(CLI::App* app, ImageTrainOptions& o) {
   app->add_option_function<std::string>("--caption-ext", every(o, &ImageSet::caption_extension),
                                         "The caption files' extension (default: txt)")
       ->check(not_empty);
+  app->add_option_function<std::string>(
+         "--caption-column", every(o, &ImageSet::caption_column),
+         "The captions' column in metadata.jsonl (default: text, caption or prompt)")
+      ->check(not_empty);
+  add_switch(
+      app, "--no-folder-names", [&o](bool off) { every(o, &ImageSet::folder_names)(!off); },
+      "Take no repeats or captions from folders such as 10_name");
   add_number<double>(app, "--caption-dropout", every(o, &ImageSet::caption_dropout), 0, 1,
                      "How often a caption is left out, but for the trigger word (default: 0.05)");
   add_number<int64_t>(app, "--repeats", every(o, &ImageSet::repeats), 1, kMaxRepeats,
@@ -164,6 +171,7 @@ void add_image_training(CLI::App* app, ImageTrainOptions& o) {
                   "A LoRA that is part of the base in training, but not in samples")
       ->check(not_empty)
       ->type_name("PATH|ID");
+  app->add_flag("--skip-text-lora", o.skip_text_lora, "Leave out what a LoRA has for the text encoders");
   add_names(app, "--only-modules", o.only_modules, "Adapt only modules whose path contains one of these");
   add_names(app, "--skip-modules", o.skip_modules, "Adapt none whose path contains one of these");
   add_real(app, "--ema", o.ema_decay, 0, kMaxEmaDecay,

@@ -8,8 +8,8 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "train/train_data.h"
 #include "train/run_folder.h"
+#include "train/train_data.h"
 #include "train/tune.h"
 
 namespace temper::cli {
@@ -52,6 +52,7 @@ int run_image(const ImageOptions& options, bool json) {
   std::vector<LoraChoice> loras;
   if (source.run) loras.push_back({source.run->string()});
   std::transform(options.adapters.begin(), options.adapters.end(), std::back_inserter(loras), lora_choice);
+  for (LoraChoice& lora : loras) lora.skip_text = options.skip_text_lora;
   PlanOptions plan = options.model.plan;
   plan.quantize = quantization_of(options.model.quantize, source.run);
   SampleOptions sample = options.sample;

@@ -13,6 +13,7 @@ struct ImageOptions {
   int64_t count = 1;
   std::optional<int64_t> max_length;
   bool overwrite = false;
+  bool skip_text_lora = false;
 };
 
 int run_image(const ImageOptions& options, bool json);

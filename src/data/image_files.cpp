@@ -7,12 +7,11 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "data/data_files.h"
+#include "data/image_captions.h"
 #include "data/text_input.h"
 
 namespace temper {
 namespace {
-
-constexpr int64_t kMaxCaptionBytes = 64 * kKiB;
 
 bool is_among(const Path& name, std::initializer_list<std::string_view> lower_names) {
   return std::find(lower_names.begin(), lower_names.end(), ascii_lower(name.string())) != lower_names.end();
@@ -35,7 +34,7 @@ bool is_litter(const Path& name) {
 }
 
 // A run folder among the pictures must not feed its samples back.
-std::vector<Path> wanted_files(const Path& folder) {
+std::vector<Path> wanted_files(const Path& folder, const std::vector<Path>& left_out) {
   std::vector<Path> files = visible_files(folder);
   std::set<Path> runs;
   for (const Path& file : files) {
@@ -44,9 +43,14 @@ std::vector<Path> wanted_files(const Path& folder) {
   }
   std::erase_if(files, [&](const Path& file) {
     Path so_far;
+    const auto is_here = [&](const Path& other) {
+      std::error_code absent;
+      return std::filesystem::equivalent(folder / so_far, other, absent);
+    };
     for (const Path& name : file.lexically_relative(folder)) {
       so_far /= name;
-      if (is_litter(name) || runs.contains(so_far)) return true;
+      if (is_litter(name) || runs.contains(so_far) || std::any_of(left_out.begin(), left_out.end(), is_here))
+        return true;
     }
     return false;
   });
@@ -93,24 +97,57 @@ class CaptionFinder {
 
 }  // namespace
 
-ImageFiles find_image_files(const Path& folder, const std::string& caption_extension) {
+ImageFiles find_image_files(const Path& folder, const std::vector<std::string>& caption_extensions,
+                            const std::vector<Path>& left_out) {
   if (std::error_code ignored; std::filesystem::is_regular_file(folder, ignored))
     fail("{}: expected a folder of pictures, found a file", folder.string());
   ImageFiles found;
-  CaptionFinder captions(caption_extension);
-  for (const Path& file : wanted_files(folder)) {
+  std::vector<CaptionFinder> finders(caption_extensions.begin(), caption_extensions.end());
+  std::set<Path> stems;
+  for (const Path& file : wanted_files(folder, left_out)) {
     if (has_picture_extension(file)) {
       found.pictures.push_back({file, {}});
+      stems.insert(Path(file).replace_extension());
     } else if (has_unsupported_extension(file)) {
       found.unsupported.push_back(file);
-    } else if (!captions.add(file)) {
+    } else if (is_caption_table(file)) {
+      found.caption_tables.push_back(file);
+    } else if (std::none_of(finders.begin(), finders.end(),
+                            [&](CaptionFinder& finder) { return finder.add(file); })) {
       found.other.push_back(file);
     }
   }
-  for (CaptionedFile& each : found.pictures) each.caption = captions.find(each.picture);
-  for (const Path& file : found.unsupported) captions.find(file);  // which is not also named as a lone one
-  found.lone_captions = captions.unused();
+  for (CaptionFinder& finder : finders) {
+    for (CaptionedFile& each : found.pictures) {
+      if (const Path caption = finder.find(each.picture); each.caption.empty()) each.caption = caption;
+    }
+    for (const Path& file : found.unsupported) finder.find(file);  // which is not also named as a lone one
+    for (const Path& file : finder.unused()) found.lone_captions.push_back(file);
+  }
+  std::erase_if(found.unsupported, [&](const Path& file) {
+    return stems.contains(file) || stems.contains(Path(file).replace_extension());
+  });
   return found;
+}
+
+std::vector<Path> folders_not_for_training(const Path& folder) {
+  std::vector<Path> folders;
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, absent)) {
+    if (entry.is_directory(absent)) folders.push_back(entry.path());
+  }
+  const auto has = [&](std::initializer_list<std::string_view> names) {
+    return std::ranges::any_of(folders, [&](const Path& each) { return is_among(each.filename(), names); });
+  };
+  const bool has_splits = has({"train", "training"});
+  const bool is_kohyas = has({"img", "image", "images"});
+  std::erase_if(folders, [&](const Path& each) {
+    return !(has_splits &&
+             is_among(each.filename(), {"test", "testing", "val", "valid", "validation", "dev", "eval"})) &&
+           !(is_kohyas && is_among(each.filename(), {"reg"}));
+  });
+  std::ranges::sort(folders);
+  return folders;
 }
 
 std::string read_caption(const Path& file) {

@@ -16,12 +16,20 @@ struct CaptionedFile {
 // Each in the order of the names. What systems and tools leave in folders is in none.
 struct ImageFiles {
   std::vector<CaptionedFile> pictures;
-  std::vector<Path> unsupported;  // pictures of other formats
+  std::vector<Path>
+      unsupported;  // pictures of other formats, but for those with a converted copy beside them
+  std::vector<Path> caption_tables;
   std::vector<Path> lone_captions;
   std::vector<Path> other;
 };
 
-ImageFiles find_image_files(const Path& folder, const std::string& caption_extension);
+// A picture's caption has the first of these extensions that is there. Nothing inside `left_out` is listed.
+ImageFiles find_image_files(const Path& folder, const std::vector<std::string>& caption_extensions,
+                            const std::vector<Path>& left_out);
+
+// The subfolders that are not for training: a dataset's test and validation splits beside its `train`, and
+// Kohya's regularisation pictures beside its `img`.
+std::vector<Path> folders_not_for_training(const Path& folder);
 
 // With "\n" between its lines, and no blanks at either end.
 std::string read_caption(const Path& file);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <tuple>
 
 #include "base/error.h"
@@ -9,6 +10,7 @@
 #include "base/share_out.h"
 #include "data/buckets.h"
 #include "data/excerpt.h"
+#include "data/image_captions.h"
 #include "data/image_files.h"
 #include "data/text_input.h"
 
@@ -30,13 +32,24 @@ void warn_of_files(const Path& folder, std::string_view what, const std::vector<
   if (!files.empty()) warn("{}: {} ({}): {}", folder.string(), what, files.size(), names.text());
 }
 
-std::string with_trigger(const std::string& caption, const std::vector<std::string>& triggers) {
+std::string with_trigger(const std::string& caption, const std::vector<std::string>& triggers, int64_t rules) {
   std::string text = fill_in_trigger(caption, triggers.empty() ? "" : triggers.front());
+  const bool has_placeholder = text != caption;
   for (const std::string& trigger : triggers) {
-    if (text.find(trigger) == std::string::npos) text.insert(0, trigger + " ");
+    const bool is_there =
+        rules == 1 ? text.find(trigger) != std::string::npos
+                   : (has_placeholder && trigger == triggers.front()) || has_whole_words(text, trigger);
+    if (!is_there) text.insert(0, trigger + " ");
   }
   return std::string(trim_blanks(text));
 }
+
+// A picture, and whatever may give it a caption.
+struct FoundPicture {
+  CaptionedFile files;
+  std::string listed_caption;  // in a metadata file
+  std::optional<NamedFolder> folder;
+};
 
 struct CheckedPicture {
   PictureFacts facts;
@@ -55,15 +68,11 @@ class ImageLister {
     }
     std::vector<std::string> triggers{set.trigger, options_.trigger};
     std::erase_if(triggers, [](const std::string& trigger) { return trim_blanks(trigger).empty(); });
-    const ImageFiles files = find_image_files(set.folder, set.caption_extension);
-    warn_of_files(set.folder, "not used, until converted to PNG, JPEG or WebP", files.unsupported);
-    warn_of_files(set.folder, "captions without a picture", files.lone_captions);
-    warn_of_files(set.folder, "not used, being neither pictures nor captions", files.other);
-    if (files.pictures.empty())
-      fail("{}: the folder has no .png, .jpg, .jpeg or .webp picture", set.folder.string());
-
+    for (const std::string& text : {set.trigger, options_.trigger, set.default_caption.value_or("")})
+      naming("the trigger word or default caption", [&] { check_row_bytes(text); });
+    const std::vector<FoundPicture> found = find_pictures(set);
     const std::vector<CheckedPicture> checked =
-        check_all(files.pictures, set.default_caption || !triggers.empty(), set);
+        check_all(found, set.default_caption || !triggers.empty(), set);
     const std::string fallback = set.default_caption.value_or("");
     std::map<std::string, std::vector<Path>> remarks;
     for (size_t i = 0; i < checked.size(); ++i) {
@@ -71,10 +80,12 @@ class ImageLister {
       problems_.insert(problems_.end(), problems.begin(), problems.end());
       ++(problems.empty() ? good_ : bad_);
       if (!problems.empty()) continue;
-      const ImageItem item{.file = files.pictures[i].picture,
-                           .caption = with_trigger(caption.empty() ? fallback : caption, triggers),
-                           .dropped_caption = with_trigger("", triggers),
-                           .caption_dropout = set.caption_dropout};
+      const ImageItem item{
+          .file = found[i].files.picture,
+          .caption = with_trigger(caption.empty() ? fallback : caption, triggers, options_.rules),
+          .dropped_caption = with_trigger("", triggers, options_.rules),
+          .caption_dropout = set.caption_dropout,
+          .repeats = set.repeats * found[i].folder.value_or(NamedFolder()).repeats};
       if (caption.empty())
         remarks[fmt::format("no caption, so trained with \"{}\"", item.caption)].push_back(item.file);
       if (facts.animated) remarks["animated, so only the first frame is used"].push_back(item.file);
@@ -99,7 +110,81 @@ class ImageLister {
   }
 
  private:
-  CheckedPicture check(const CaptionedFile& files, bool has_fallback, const ImageSet& set) const {
+  ImageFiles find_files(const ImageSet& set) {
+    std::vector<std::string> extensions{set.caption_extension};
+    std::vector<Path> left_out;
+    if (options_.rules > 1) {
+      if (set.caption_extension == ImageSet().caption_extension)
+        extensions.emplace_back("caption");  // Kohya's
+      left_out = folders_not_for_training(set.folder);
+      for (const Path& folder : left_out)
+        inform("{} is not trained on, because of its name", folder.string());
+      if (!options_.held_out.empty()) left_out.push_back(options_.held_out);
+    }
+    ImageFiles files = find_image_files(set.folder, extensions, left_out);
+    if (options_.rules == 1) files.unsupported.clear();
+    warn_of_files(set.folder, "captions without a picture", files.lone_captions);
+    warn_of_files(set.folder, "not used, being neither pictures nor captions", files.other);
+    for (const Path& file : files.unsupported)
+      problems_.push_back(file.string() + ": convert this picture to PNG, JPEG or WebP");
+    bad_ += files.unsupported.size();
+    if (files.pictures.empty() && files.unsupported.empty())
+      fail("{}: the folder has no .png, .jpg, .jpeg or .webp picture", set.folder.string());
+    return files;
+  }
+
+  // Metadata files are read only where they are needed, since they may be about something else.
+  CaptionTable listed_captions(const ImageFiles& files, const ImageSet& set) const {
+    if (!set.caption_column.empty() && files.caption_tables.empty())
+      fail("{}: --caption-column needs a metadata.jsonl, .csv or .parquet file here", set.folder.string());
+    CaptionTable table;
+    const bool all_have_files =
+        std::ranges::none_of(files.pictures, [](const CaptionedFile& each) { return each.caption.empty(); });
+    if (options_.rules == 1 || (all_have_files && set.caption_column.empty())) {
+      warn_of_files(set.folder, "not used for captions", files.caption_tables);
+      return table;
+    }
+    for (const Path& file : files.caption_tables) read_caption_table(file, set.caption_column, table);
+    if (table.problems.empty()) return table;
+    const std::string rows = count_of_things(table.problems.size(), "row");
+    if (!options_.skip_bad)
+      fail("{} (in all, {} cannot be used; --skip-bad-rows reads the rest)", table.problems.front(), rows);
+    warn("skipped {}, such as {}", rows, table.problems.front());
+    return table;
+  }
+
+  std::vector<FoundPicture> find_pictures(const ImageSet& set) {
+    const ImageFiles files = find_files(set);
+    CaptionTable table = listed_captions(files, set);
+    const size_t rows = table.captions.size();
+    std::vector<FoundPicture> found;
+    std::set<Path> named;
+    for (const CaptionedFile& each : files.pictures) {
+      FoundPicture& picture = found.emplace_back(FoundPicture{each});
+      if (auto row = table.captions.extract(std::filesystem::absolute(each.picture).lexically_normal()))
+        picture.listed_caption = std::move(row.mapped());
+      if (set.folder_names && options_.rules > 1) picture.folder = named_folder_of(each.picture, set.folder);
+      if (picture.folder && named.insert(picture.folder->folder).second) {
+        inform(
+            "The folder {} gives its pictures {}, and {:?} where they have no caption (unless "
+            "--no-folder-names)",
+            picture.folder->folder.filename().string(), count_of_things(picture.folder->repeats, "repeat"),
+            picture.folder->caption);
+      }
+    }
+    std::vector<Path> absent;
+    absent.reserve(table.captions.size());
+    for (const auto& [file, caption] : table.captions) absent.push_back(file);
+    if (rows > 0 && absent.size() == rows) {
+      fail("{}: none of its rows names a picture here; the first is for {}",
+           files.caption_tables.front().string(), absent.front().string());
+    }
+    warn_of_files(std::filesystem::absolute(set.folder), "rows of metadata without a picture", absent);
+    return found;
+  }
+
+  CheckedPicture check(const FoundPicture& found, bool has_fallback, const ImageSet& set) const {
+    const CaptionedFile& files = found.files;
     CheckedPicture checked;
     const auto attempt = [&](const auto& action) {
       try {
@@ -116,7 +201,13 @@ class ImageLister {
              options_.multiple);
     });
     attempt([&] {
-      if (!files.caption.empty()) checked.caption = read_caption(files.caption);
+      if (!set.caption_column.empty()) checked.caption = found.listed_caption;
+      if (checked.caption.empty() && !files.caption.empty()) checked.caption = read_caption(files.caption);
+      if (checked.caption.empty()) checked.caption = found.listed_caption;
+      if (checked.caption.empty() && found.folder && !set.default_caption) {
+        checked.caption = found.folder->caption;
+        naming(name + ": its folder's name", [&] { check_row_bytes(checked.caption); });
+      }
       if (!checked.caption.empty() || has_fallback) return;
       const Path wanted = files.caption.empty() ? Path(files.picture).replace_extension(set.caption_extension)
                                                 : files.caption;
@@ -126,10 +217,11 @@ class ImageLister {
     return checked;
   }
 
-  std::vector<CheckedPicture> check_all(const std::vector<CaptionedFile>& files, bool has_fallback,
+  std::vector<CheckedPicture> check_all(const std::vector<FoundPicture>& files, bool has_fallback,
                                         const ImageSet& set) const {
     constexpr int64_t kPixelsEach = 1 << 20;
     const int64_t count = std::ssize(files);
+    if (count == 0) return {};
     const int64_t threads = std::min({count, kMaxCheckThreads, threads_for(count * kPixelsEach)});
     std::vector<CheckedPicture> checked(count);
     share_out(count, threads, [&](int64_t i) {
@@ -147,7 +239,7 @@ class ImageLister {
     std::map<Size, int64_t> buckets;  // a small picture can have the same at several resolutions
     double cropped = 0;
     for (const int64_t resolution : set.resolutions)
-      buckets[bucket_for(size, resolution, options_.multiple)] += set.repeats;
+      buckets[bucket_for(size, resolution, options_.multiple)] += item.repeats;
     for (const auto& [bucket, repeats] : buckets) {
       cropped = std::max(cropped, cropped_share(size, bucket));
       item.size = bucket;

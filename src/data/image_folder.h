@@ -13,6 +13,8 @@ struct ImageSet {
   Path folder;
   std::vector<int64_t> resolutions{1024};  // a picture is trained at each, with about its square in pixels
   std::string caption_extension = "txt";
+  std::string caption_column;                  // of a metadata file, which then comes before caption files
+  bool folder_names = true;                    // whether Kohya's "10_name" gives repeats and a caption
   std::optional<std::string> default_caption;  // for pictures without one
   std::string trigger;                         // for this set, beside ImageListing's
   double caption_dropout = 0.05;
@@ -33,10 +35,17 @@ struct ImageItem {
   int64_t repeats = 1;
 };
 
+// The version of the rules by which a folder becomes examples. A run records it and resumes by its own, so
+// that its data stay the same. Version 1 finds a trigger inside words, takes captions only from
+// `caption_extension`, and passes over no subfolder.
+constexpr int64_t kImageRules = 2;
+
 struct ImageListing {
   std::string trigger;
   int64_t multiple = 16;  // of each side
   bool skip_bad = false;
+  int64_t rules = kImageRules;
+  Path held_out;  // a folder whose pictures are left out
 };
 
 // In an order that depends only on the files' names. It checks every picture and caption, and says what it

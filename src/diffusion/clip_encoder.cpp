@@ -1,10 +1,13 @@
 // CLIP's text model, whose pooled output FLUX takes.
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "diffusion/lora_names.h"
 #include "diffusion/text_encoder.h"
 #include "formats/checkpoint.h"
 #include "models/decoder_config.h"
@@ -100,17 +103,34 @@ Tensor through_clip_layer(nn::Tape& tape, const ClipConfig& config, const ClipLa
   return linear(layer.down, activation.out, sum);
 }
 
+// Takes the module's updates out of `updates`. The sum is in f32, since a 16-bit weight would lose much of
+// them.
+HostTensor adapted_weight(const HostTensor& weight, const std::string& module, LoraUpdates& updates) {
+  const std::string name = underscored(module);
+  if (!updates.contains(name)) return weight;
+  for (auto [each, last] = updates.equal_range(name); each != last; ++each) {
+    const std::vector shape{each->second.pair.b.shape[0], each->second.pair.a.shape[1]};
+    if (shape != weight.shape)
+      fail("a LoRA of CLIP's {} is for the shape {}, not {}", module, shape, weight.shape);
+  }
+  HostTensor sum = with_updates(weight, updates, name, DType::kF32);
+  updates.erase(name);
+  return sum;
+}
+
 class ClipTextModel final : public TextEncoder {
  public:
-  ClipTextModel(const Path& folder, ClipConfig config) : TextEncoder(folder), config_(std::move(config)) {
+  ClipTextModel(const Path& folder, ClipConfig config, LoraUpdates updates)
+      : TextEncoder(folder), config_(std::move(config)) {
     tensors_ = read_checkpoint(folder);
     // Transformers 5 saves the names without this prefix.
     const std::string prefix = tensors_.contains("embeddings.token_embedding.weight") ? "" : "text_model.";
     const auto weights = stored_weights(tensors_, folder);
     const int64_t width = config_.width;
     const auto module = [&](const std::string& name, const std::vector<int64_t>& shape) {
-      return WithBias<HostTensor>{weights->take(prefix + name + ".weight", shape),
-                                  weights->take(prefix + name + ".bias", {shape[0]})};
+      return WithBias<HostTensor>{
+          adapted_weight(weights->take(prefix + name + ".weight", shape), name, updates),
+          weights->take(prefix + name + ".bias", {shape[0]})};
     };
     token_table_ = weights->take(prefix + "embeddings.token_embedding.weight", {config_.vocabulary, width});
     position_table_ =
@@ -127,6 +147,9 @@ class ClipTextModel final : public TextEncoder {
     }
     final_norm_ = module("final_layer_norm", {width});
     weights->finish();
+    if (!updates.empty())
+      fail("a LoRA adapts {}, which is no projection of CLIP; --skip-text-lora uses the rest",
+           to_text(updates.begin()->first));
     layers_ = config_.layers + 1;
   }
 
@@ -157,7 +180,7 @@ class ClipTextModel final : public TextEncoder {
 
 }  // namespace
 
-ClipEncoder open_clip_encoder(const Path& folder, int64_t length) {
+ClipEncoder open_clip_encoder(const Path& folder, int64_t length, const LoraUpdates& updates) {
   const Json json = read_json_object(folder / "config.json");
   const JsonFields fields(json, (folder / "config.json").string());
   const ClipConfig config(fields);
@@ -171,7 +194,7 @@ ClipEncoder open_clip_encoder(const Path& folder, int64_t length) {
       fail("{}: eos_token_id is {}, with which the tokenizer ends no text", source, end);
     return found - ids.begin();
   };
-  return {std::make_unique<ClipTextModel>(folder, config), pooled_row};
+  return {std::make_unique<ClipTextModel>(folder, config, updates), pooled_row};
 }
 
 }  // namespace temper

@@ -9,8 +9,12 @@ ImageJob::ImageJob(ImageSource source, const std::vector<LoraChoice>& loras,
                    const DeviceOptions& device)
     : source_(std::move(source)), samples_(resolve_samples(source_, std::move(samples))) {
   LoraUpdates updates;
-  for (const auto& [name, strength] : loras)
-    add_updates(updates, read_lora(find_lora(name), source_.config), strength);
+  LoraUpdates clip_updates;
+  for (const auto& [name, strength, skip_text] : loras) {
+    LoraUpdates clip;
+    add_updates(updates, read_lora(find_lora(name), source_.config, {skip_text, &clip}), strength);
+    add_updates(clip_updates, clip, strength);
+  }
   ImageBlueprint blueprint = open_image_blueprint(source_);
   if (!updates.empty()) blueprint.adapter = adapter_of(updates);
 
@@ -23,8 +27,9 @@ ImageJob::ImageJob(ImageSource source, const std::vector<LoraChoice>& loras,
                     const ImageSampler trial(model, source_, samples_, blank);
                   });
   inform("Plan: {}", describe(plan));
-  encode_prompts(*backend_, source_.pipeline, texts, source_.prompt_length,
-                 [&](size_t i, EncodedPrompt encoded) { prompts_[texts[i]] = std::move(encoded); });
+  encode_prompts(
+      *backend_, source_.pipeline, texts, source_.prompt_length,
+      [&](size_t i, EncodedPrompt encoded) { prompts_[texts[i]] = std::move(encoded); }, clip_updates);
   model_ = load_denoiser(*backend_, blueprint, plan, Task::kEvaluate);
   sampler_.emplace(*model_, source_, samples_, blank);
 }

@@ -8,6 +8,7 @@ namespace temper {
 struct LoraChoice {
   std::string name;  // as find_lora takes it
   double strength = 1;
+  bool skip_text = false;  // leaves out its part for the text encoders
 };
 
 // A pipeline with its LoRAs, loaded for some pictures and no others.

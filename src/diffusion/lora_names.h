@@ -14,23 +14,28 @@ namespace temper {
 struct LoraTarget {
   std::vector<Module> modules;
   bool swaps_halves = false;  // of B's rows
+  bool is_alias = true;       // not diffusers' name
 };
 
 // By diffusers' names and by those of the models' own releases, with underscores for dots, as Kohya has them.
 std::map<std::string, LoraTarget> lora_targets(const DenoiserConfig& config);
 
+// As Kohya spells a module's path.
+std::string underscored(std::string path);
+
 struct LoraKey {
   enum Part { kA, kB, kAlpha };
+  enum Model { kTransformer, kClip, kOtherEncoder };
 
-  std::string module;  // without any prefix
-  Part part = kA;
-
-  std::string target() const;  // as in lora_targets
+  Model model = kTransformer;
+  std::string module;  // without any prefix; CLIP's start at "encoder"
+  std::optional<Part>
+      part;  // empty for a tensor that is no part of a plain LoRA, whose ending stays in `module`
 };
 
-// Empty for a tensor that is no part of a plain LoRA.
-std::optional<LoraKey> parse_lora_key(std::string_view key);
+LoraKey parse_lora_key(std::string_view key);
 
-bool is_for_text_encoder(std::string_view key);
+// What such a tensor belongs to, as the end of a sentence that starts with its name.
+std::string_view why_not_lora(std::string_view key);
 
 }  // namespace temper

@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/log.h"
 #include "hub/cache.h"
 #include "hub/pipelines.h"
 #include "models/json_fields.h"
@@ -87,8 +86,10 @@ Pipeline find_pipeline(const std::string& model, ModelFiles files) {
   const Json index = read_json_object(file);
   for (auto entry = index.begin(); entry != index.end(); ++entry) {
     const auto is_entry = [&](const PipelinePart& part) { return part.folder == entry.key(); };
+    // These two serve only an IP-Adapter's picture as a prompt.
+    if (entry.key() == "image_encoder" || entry.key() == "feature_extractor") continue;
     if (names_a_class(*entry) && std::none_of(parts.begin(), parts.end(), is_entry))
-      warn("{}: {} is not used", file.string(), to_text(entry.key()));
+      fail("{}: the pipeline has a {}, which Temper does not run", file.string(), to_text(entry.key()));
   }
   const ImageFamily family = family_in_index(JsonFields(index, file.string()));
   if (folder != model) return {family, folder, model.substr(0, model.find('@')), folder.filename().string()};

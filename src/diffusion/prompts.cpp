@@ -103,11 +103,12 @@ HostTensor copy_of_row(const HostTensor& matrix, int64_t row) {
 }
 
 void encode_for_flux(Backend& backend, const Path& folder, std::span<const std::string> prompts,
-                     int64_t length, const std::function<void(size_t, EncodedPrompt)>& take) {
+                     int64_t length, const std::function<void(size_t, EncodedPrompt)>& take,
+                     const LoraUpdates& updates) {
   check_flux_length(length);
   const PromptTokenizer clip_tokenizer(folder / "tokenizer", PromptTokenizer::Form::kPadded);
   const int64_t clip_length = clip_tokenizer.settings().count("model_max_length");
-  const ClipEncoder clip = open_clip_encoder(folder / "text_encoder", clip_length);
+  const ClipEncoder clip = open_clip_encoder(folder / "text_encoder", clip_length, updates);
   const auto t5 = open_t5_encoder(folder / "text_encoder_2");
   const std::vector<TokenIds> clip_ids = clip_tokenizer.encode(prompts, clip_length, "CLIP");
   const std::vector<TokenIds> t5_ids =
@@ -124,9 +125,10 @@ void encode_for_flux(Backend& backend, const Path& folder, std::span<const std::
 }  // namespace
 
 void encode_prompts(Backend& backend, const Pipeline& pipeline, std::span<const std::string> prompts,
-                    int64_t length, const std::function<void(size_t, EncodedPrompt)>& take) {
+                    int64_t length, const std::function<void(size_t, EncodedPrompt)>& take,
+                    const LoraUpdates& clip) {
   if (pipeline.family == ImageFamily::kFlux) {
-    encode_for_flux(backend, pipeline.folder, prompts, length, take);
+    encode_for_flux(backend, pipeline.folder, prompts, length, take, clip);
   } else {
     open_qwen3_encoder(pipeline.folder / "text_encoder", length)
         ->encode(backend, z_image_ids(pipeline, prompts, length, "Qwen3"),

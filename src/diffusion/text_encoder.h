@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "diffusion/lora_file.h"
 #include "formats/safetensors.h"
 #include "nn/tape.h"
 
@@ -54,7 +55,8 @@ struct ClipEncoder {
   std::function<int64_t(const TokenIds&)> pooled_row;
 };
 
-ClipEncoder open_clip_encoder(const Path& folder, int64_t length);
+// `updates` are as in TextLoras.
+ClipEncoder open_clip_encoder(const Path& folder, int64_t length, const LoraUpdates& updates);
 
 // What the encoders share.
 

@@ -9,8 +9,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <set>
+#include <span>
 #include <tuple>
 
 #include "base/error.h"
@@ -18,6 +20,7 @@
 #include "base/log.h"
 #include "formats/mapping.h"
 #include "formats/safetensors_header.h"
+#include "formats/safetensors_numbers.h"
 
 namespace temper {
 namespace {
@@ -38,6 +41,42 @@ constexpr std::array<std::pair<std::string_view, DType>, 6> kTypes{{{"F32", DTyp
                                                                     {"I8", DType::kI8},
                                                                     {"U8", DType::kU8}}};
 
+// A type that is converted to F32 on reading.
+struct NumberType {
+  std::string_view name;
+  int64_t size;  // in bytes
+  float (*decode)(const char* bytes);
+};
+
+template <class T>
+float number_at(const char* bytes) {
+  T value{};
+  std::memcpy(&value, bytes, sizeof(value));
+  return static_cast<float>(value);
+}
+
+// PyTorch's float8_e4m3fn: a bias of 7, no infinity, and NaN where all seven bits are set.
+float e4m3_at(const char* byte) {
+  const int bits = *byte & 0x7F;
+  const int exponent = bits >> 3;
+  const float size =
+      std::ldexp(static_cast<float>((bits & 7) + (exponent > 0 ? 8 : 0)), std::max(exponent, 1) - 10);
+  return bits == 0x7F ? NAN : (*byte & 0x80) != 0 ? -size : size;
+}
+
+// The high byte of an f16.
+float e5m2_at(const char* byte) {
+  const std::array<char, 2> half{0, *byte};
+  float value = 0;
+  convert(DType::kF16, half.data(), DType::kF32, &value, 1);
+  return value;
+}
+
+constexpr std::array kNumberTypes{
+    NumberType{"F64", 8, number_at<double>},  NumberType{"F8_E4M3", 1, e4m3_at},
+    NumberType{"F8_E5M2", 1, e5m2_at},        NumberType{"I64", 8, number_at<int64_t>},
+    NumberType{"I32", 4, number_at<int32_t>}, NumberType{"I16", 2, number_at<int16_t>}};
+
 // The type of its deleter is how release_pages() knows an owner to be a mapped file.
 struct Unmap : std::default_delete<const MappedFile> {};
 
@@ -46,6 +85,7 @@ struct Entry {
   HostTensor tensor;
   int64_t begin = 0;
   int64_t end = 0;
+  const NumberType* stored_as = nullptr;
 };
 
 void require_length(const std::string& file, std::string_view bytes, int64_t wanted) {
@@ -102,33 +142,42 @@ std::vector<int64_t> numbers_of(const std::string& where, const SortedJson& fiel
   return numbers;
 }
 
-Entry parse_entry(const std::string& file, const std::string& name, const SortedJson& fields) {
+Entry parse_entry(const std::string& file, const std::string& name, const SortedJson& fields,
+                  std::span<const NumberType> converted) {
   const std::string where = fmt::format("{}: tensor {:?}", file, name);
   if (!fields.is_object()) fail("{}: expected an object, found {}", where, fields.type_name());
-  HostTensor tensor{.type = type_of(where, fields), .shape = numbers_of(where, fields, "shape")};
+  const NumberType* stored_as = nullptr;
+  for (const NumberType& type : converted) {
+    if (fields.value("dtype", SortedJson()) == std::string(type.name)) stored_as = &type;
+  }
+  HostTensor tensor{.type = stored_as != nullptr ? DType::kF32 : type_of(where, fields),
+                    .shape = numbers_of(where, fields, "shape")};
+  const int64_t size = stored_as != nullptr ? stored_as->size : size_of(tensor.type);
 
   // A zero does not excuse the other extents, whose products callers use as strides.
-  int64_t room = kMaxNumber / size_of(tensor.type);
+  int64_t room = kMaxNumber / size;
   for (const int64_t extent : tensor.shape) room /= std::max<int64_t>(extent, 1);
   if (room == 0) fail("{}: the size of shape {} overflows", where, tensor.shape);
 
   const std::vector<int64_t> offsets = numbers_of(where, fields, "data_offsets");
-  if (offsets.size() != 2 || offsets[1] - offsets[0] != tensor.bytes()) {
-    fail("{}: {} of shape {} takes {} bytes, but its data_offsets are {}", where, name_of(tensor.type),
-         tensor.shape, tensor.bytes(), offsets);
+  if (offsets.size() != 2 || offsets[1] - offsets[0] != tensor.count() * size) {
+    fail("{}: {} of shape {} takes {} bytes, but its data_offsets are {}", where,
+         stored_as != nullptr ? stored_as->name : name_of(tensor.type), tensor.shape, tensor.count() * size,
+         offsets);
   }
-  return {name, std::move(tensor), offsets[0], offsets[1]};
+  return {name, std::move(tensor), offsets[0], offsets[1], stored_as};
 }
 
 // The entries in the order of their data.
-std::vector<Entry> parse_header(const std::string& file, std::string_view text) {
+std::vector<Entry> parse_header(const std::string& file, std::string_view text,
+                                std::span<const NumberType> converted) {
   const auto header = parse_json<SortedJson>(text, file);
   if (!header.is_object())
     fail("{}: expected a JSON object as the header, found {}", file, header.type_name());
   refuse_duplicates(file, text);
   std::vector<Entry> entries;
   for (auto item = header.begin(); item != header.end(); ++item) {
-    if (item.key() != kMetadataKey) entries.push_back(parse_entry(file, item.key(), item.value()));
+    if (item.key() != kMetadataKey) entries.push_back(parse_entry(file, item.key(), item.value(), converted));
   }
   std::sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
     return std::tie(a.begin, a.end, a.name) < std::tie(b.begin, b.end, b.name);
@@ -150,20 +199,11 @@ int64_t data_length(const std::string& file, const std::vector<Entry>& entries) 
   return end;
 }
 
-}  // namespace
-
-std::shared_ptr<const MappedFile> map_weights(const Path& file) { return {new MappedFile(file), Unmap()}; }
-
-void refuse_lfs_pointer(std::string_view bytes) {
-  if (bytes.starts_with("version https://git-lfs"))
-    fail("expected weights, found a Git LFS pointer; run `git lfs pull` in its repository");
-}
-
-TensorMap read_safetensors(const Path& file) {
+TensorMap read_tensors_of(const Path& file, std::span<const NumberType> converted) {
   const auto mapping = map_weights(file);
   const std::string_view bytes = mapping->bytes();
   const std::string_view header = header_of(file, bytes);
-  std::vector<Entry> entries = parse_header(file, header);
+  std::vector<Entry> entries = parse_header(file, header, converted);
 
   const int64_t data_start = kLengthBytes + std::ssize(header);
   const int64_t length = data_start + data_length(file, entries);
@@ -173,12 +213,30 @@ TensorMap read_safetensors(const Path& file) {
 
   TensorMap tensors;
   for (Entry& entry : entries) {
-    entry.tensor.data = bytes.data() + data_start + entry.begin;
+    const char* data = bytes.data() + data_start + entry.begin;
+    entry.tensor.data = data;
     entry.tensor.owner = mapping;
+    if (const NumberType* type = entry.stored_as) {
+      std::vector<float> values(entry.tensor.count());
+      for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = type->decode(data + i * type->size);
+      entry.tensor = HostTensor::from_floats(std::move(values), entry.tensor.shape);
+    }
     tensors.emplace(std::move(entry.name), std::move(entry.tensor));
   }
   return tensors;
 }
+
+}  // namespace
+
+std::shared_ptr<const MappedFile> map_weights(const Path& file) { return {new MappedFile(file), Unmap()}; }
+
+void refuse_lfs_pointer(std::string_view bytes) {
+  if (bytes.starts_with("version https://git-lfs"))
+    fail("expected weights, found a Git LFS pointer; run `git lfs pull` in its repository");
+}
+
+TensorMap read_safetensors(const Path& file) { return read_tensors_of(file, {}); }
+TensorMap read_safetensors_as_numbers(const Path& file) { return read_tensors_of(file, kNumberTypes); }
 
 std::string read_safetensors_note(const Path& file, const std::string& key) {
   const MappedFile mapping(file);

@@ -34,7 +34,9 @@ std::set<Path> hold_out_files(const std::vector<ImageItem>& items, double fracti
 ImageCache list_all(const TrainOptions& options, const ImageSource& source,
                     std::span<const SampleOptions> samples, std::vector<size_t>& train,
                     std::vector<size_t>& valid) {
-  const ImageListing listing{options.image.trigger, source.pixels_to_a_patch(), options.read.skip_bad_rows};
+  const std::optional<double> fraction = as_number(options.valid);
+  const ImageListing listing{options.image.trigger, source.pixels_to_a_patch(), options.read.skip_bad_rows,
+                             options.image.rules, fraction ? "" : options.valid};
   const std::vector<ImageSet> sets = sets_of(options);
   for (const ImageSet& set : sets) {
     std::error_code absent;
@@ -43,7 +45,6 @@ ImageCache list_all(const TrainOptions& options, const ImageSource& source,
   }
   std::vector<ImageItem> items = list_images(sets, listing);
   const size_t own = items.size();
-  const std::optional<double> fraction = as_number(options.valid);
   const std::set<Path> held = hold_out_files(items, fraction.value_or(0), options.seed);
   if (!fraction) {
     ImageSet apart = sets.front();

@@ -18,6 +18,11 @@ constexpr int64_t kImageSteps = 2000;
 constexpr const char* kTurbo = "Tongyi-MAI/Z-Image-Turbo";
 constexpr const char* kTurboHelper =
     "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors";
+constexpr const char* kSchnellHelper = "ostris/FLUX.1-schnell-training-adapter";
+
+LoraUpdates transformer_lora(const TrainOptions& options, const Path& place, const DenoiserConfig& config) {
+  return read_lora(place, config, {.skip = options.image.skip_text_lora || options.image.rules == 1});
+}
 
 ImageSource checked_source(const TrainOptions& options) {
   for (const auto& [given, flag] : {std::pair{options.dropout > 0, "--dropout"},
@@ -35,9 +40,11 @@ std::string helper_of(const TrainOptions& options, const ImageSource& source) {
   const std::string& given = options.image.helper;
   if (!given.empty() && given != "none") return given;
   if (given.empty() && source.pipeline.known_as() == kTurbo) return kTurboHelper;
-  if (source.is_distilled()) {
-    warn("this model is distilled, which training undoes unless it has a --helper-adapter{}",
-         source.config.is_flux() ? "" : fmt::format(" such as {}", kTurboHelper));
+  if (given.empty() && source.is_distilled() && options.image.rules > 1) {
+    fail(
+        "{} is distilled, which training undoes: give --helper-adapter {}, or --helper-adapter none to train "
+        "it anyway",
+        options.model, source.config.is_flux() ? kSchnellHelper : kTurboHelper);
   }
   return "";
 }
@@ -77,7 +84,7 @@ Adapter existing_adapter(const TrainOptions& options, const Path& place, const D
   if (options.rslora || !options.target_modules.empty() || !options.image.only_modules.empty() ||
       !options.image.skip_modules.empty())
     fail("{}: --rslora and the choice of modules cannot change an adapter that exists", place.string());
-  LoraUpdates updates = read_lora(place, config);
+  LoraUpdates updates = transformer_lora(options, place, config);
   std::error_code absent;
   Adapter adapter =
       std::filesystem::exists(place / kAdapterConfigFile, absent) ? read_adapter(place) : adapter_of(updates);
@@ -150,7 +157,8 @@ ImageSetup::ImageSetup(const TrainOptions& given)
                 : source.config.is_flux()        ? "sigmoid"
                                                  : "weighted"),
       helper_name(helper_of(options, source)),
-      helper(helper_name.empty() ? LoraUpdates() : read_lora(find_lora(helper_name), source.config)),
+      helper(helper_name.empty() ? LoraUpdates()
+                                 : transformer_lora(options, find_lora(helper_name), source.config)),
       adapter_source(starting_lora(options, source)),
       blueprint(image_blueprint_of(options, source, adapter_source)),
       data(options, source, samples),
@@ -182,6 +190,7 @@ Json ImageSetup::record() const {
                   {"helper", helper_name.empty() ? Json() : Json(helper_name)},
                   {"helper_fingerprint", fingerprint_of(helper)}};
   json["data"] = {{"file", std::filesystem::absolute(options.data).string()},
+                  {"image_rules", options.image.rules},
                   {"rows_trained", data.train.size()},
                   {"rows_held_out", data.valid.size()},
                   {"fingerprint", data.fingerprint(data.train)},
@@ -194,6 +203,10 @@ void ImageSetup::announce() const {
   for (const auto& [key, tensor] : blueprint.adapter.value().tensors) parameters += tensor.count();
   inform("An epoch has {} pictures, and {} are held out; timesteps are {}", data.train.size(),
          data.valid.size(), timesteps);
+  if (options.image.rules < kImageRules)
+    inform(
+        "This run keeps the captions and pictures that it began with; `temper preview` shows those of a new "
+        "one");
   if (!helper.empty())
     inform("The helper adapter {} is part of the base in training, but not in samples", helper_name);
   announce_steps(whole, parameters, order.steps_per_epoch(), "picture");

@@ -38,6 +38,7 @@ void take_recorded_options(const Json& record, const std::string& source, TrainO
   if (const std::optional<JsonFields> data = fields.object("data")) {
     if (data->find("piece_length") != nullptr) options.piece_length = data->count("piece_length");
     options.group_equal_rows = data->flag("equal_rows_together", false);
+    options.image.rules = data->count("image_rules", 1);
   }
 }
 

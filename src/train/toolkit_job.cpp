@@ -155,7 +155,7 @@ class ProcessReader {
   }
 
   ImageSet read_dataset(Section dataset) {
-    ImageSet set{.resolutions = {512}};
+    ImageSet set{.resolutions = {512}, .folder_names = false};
     dataset.get("folder_path");
     const auto other_name = dataset.get("dataset_path");
     if (!job_.flags.contains("DATA"))

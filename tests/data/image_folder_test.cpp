@@ -75,10 +75,115 @@ TEST_F(ImageFolder, NamesWhatItLeavesOutButForLitter) {
                            "run/metrics.jsonl", "IMG_1.HEIC", "IMG_1.caption", "gone.caption", "clip.mp4"})
     write(name, "x");
   set_.caption_extension = ".caption";
+  write("a.CR2", "the camera's own copy");
+  list();
+  EXPECT_THAT(error_, AllOf(HasSubstr("1 of 2 pictures"), HasSubstr("IMG_1.HEIC: convert"),
+                            HasSubstr("--skip-bad-rows")));
+  options_.skip_bad = true;
   EXPECT_THAT(captions(), ElementsAre("a.png=x"));
-  EXPECT_THAT(
-      said_, AllOf(HasSubstr("or WebP (1): IMG_1.HEIC\n"), HasSubstr("without a picture (1): gone.caption\n"),
-                   HasSubstr("nor captions (1): clip.mp4\n")));
+  EXPECT_THAT(said_, AllOf(HasSubstr("IMG_1.HEIC"), HasSubstr("without a picture (1): gone.caption\n"),
+                           HasSubstr("nor captions (1): clip.mp4\n")));
+}
+
+TEST_F(ImageFolder, ATriggerCountsOnlyAsWholeWords) {
+  draw("a.png");
+  const auto trained = [&](const std::string& caption) {
+    write("a.txt", caption);
+    return list().at(0).caption;
+  };
+  options_.trigger = "sks";
+  for (const std::string caption : {"two desks", "sks2", "my_sks", "ésks", "sksé", "SKS"})
+    EXPECT_EQ(trained(caption), "sks " + caption);
+  for (const std::string caption : {"sks", "desks, sks.", "(sks)", "sks's dog", "“sks”", "一只sks狗"})
+    EXPECT_EQ(trained(caption), caption);
+  EXPECT_EQ(trained("two [trigger]es"), "two skses");
+  options_.trigger = "<s.k>";
+  EXPECT_EQ(trained("a<s.k>b"), "a<s.k>b");
+  options_.trigger = "ohwx man";
+  EXPECT_EQ(trained("ohwx mantle"), "ohwx man ohwx mantle");
+}
+
+TEST_F(ImageFolder, CaptionsComeFromMetadataFiles) {
+  for (const char* name : {"a.png", "b.png", "c.png", "more/d.png", "more/e.png"}) draw(name);
+  write("metadata.jsonl", R"({"file_name": "a.png", "text": " first ", "tags": "t"}
+{"file_name": "./b.png", "text": "loses", "tags": "u"}
+{"file_name": "more\\d.png", "text": ["below"], "tags": "v"}
+{"file_name": "gone.png", "text": "x", "tags": "w"})");
+  write("more/metadata.csv", "file_name,caption,tags\ne.png,\"one, two\",y\n");
+  write("b.txt", "beside");
+  write("c.caption", "Kohya's");
+  EXPECT_THAT(captions(), ElementsAre("a.png=first", "b.png=beside", "c.png=Kohya's", "more/d.png=below",
+                                      "more/e.png=one, two"));
+  EXPECT_THAT(said_, HasSubstr("without a picture (1): gone.png"));
+  set_.caption_column = "tags";
+  EXPECT_THAT(captions(), ElementsAre("a.png=t", "b.png=u", "c.png=Kohya's", "more/d.png=v", "more/e.png=y"));
+}
+
+TEST_F(ImageFolder, MetadataThatIsUnclearIsRefusedEvenWithATrigger) {
+  draw("a.png");
+  options_.trigger = "sks";
+  for (const auto& [rows, message] :
+       {std::pair{R"({"file_name": "a.png", "about": "x"})", "metadata.jsonl:1: expected the column"},
+        {R"({"file_name": "a.png", "text": "x", "prompt": "y"})", "--caption-column"},
+        {R"({"file_name": "a.png", "text": ["x", "y"]})", "found a list"},
+        {R"({"text": "x"})", "file_name"},
+        {R"({"file_name": "elsewhere/a.png", "text": "x"})", "none of its rows"},
+        {"{\"file_name\": \"a.png\", \"text\": \"x\"}\n{\"file_name\": \"a.png\", \"text\": \"y\"}",
+         "metadata.jsonl:2: "}}) {
+    write("metadata.jsonl", rows);
+    list();
+    EXPECT_THAT(error_, HasSubstr(message)) << rows;
+  }
+}
+
+#if __has_include(<rapidcheck.h>)
+TEST_F(ImageFolder, AnyMetadataGivesACaptionOrAnError) {
+  draw("a.png");
+  EXPECT_TRUE(rc::check([&] {
+    const auto field = rc::gen::pair(rc::gen::element<std::string>("file_name", "text", "Caption", "x"),
+                                     rc::gen::element<std::string>("\"a.png\"", "\"\"", "\"../\"", "null",
+                                                                   "1", "[]", "[\"a\"]", "{}", "\""));
+    std::string row = R"({"id": 1)";
+    for (const auto& [key, value] :
+         *rc::gen::resize(4, rc::gen::container<std::vector<std::pair<std::string, std::string>>>(field)))
+      row += ", \"" + key + "\": " + value;
+    write("metadata.jsonl", row + "}\n");
+    const std::vector<ImageItem> items = list();
+    RC_ASSERT(!(items.empty() ? error_ : items[0].caption).empty());
+  }));
+}
+#endif
+
+TEST_F(ImageFolder, KohyasFoldersGiveRepeatsAndCaptions) {
+  for (const char* name : {"img/10_sks dog/a.png", "img/10_sks dog/b.png", "img/2_my_cat/deep/c.png",
+                           "img/2024_trip/d.png", "img/01_beach/e.png", "reg/1_dog/f.png"})
+    draw(name);
+  for (const char* name : {"img/10_sks dog/b.txt", "img/2024_trip/d.txt", "img/01_beach/e.txt"})
+    write(name, "own");
+  set_.repeats = 3;
+  const auto outline = [&] {
+    std::vector<std::string> lines;
+    for (const ImageItem& item : list())
+      lines.push_back(fmt::format("{} {} {}", item.file.stem().string(), item.repeats, item.caption));
+    return lines;
+  };
+  EXPECT_THAT(outline(), ElementsAre("e 3 own", "a 30 sks dog", "b 30 own", "d 3 own", "c 6 my_cat"));
+  EXPECT_THAT(said_, AllOf(HasSubstr("10_sks dog gives its pictures 10 repeats"),
+                           HasSubstr("reg is not trained on")));
+  set_.folder /= "img/10_sks dog/";
+  EXPECT_THAT(outline(), ElementsAre("a 30 sks dog", "b 30 own"));
+  set_.default_caption = "given";
+  EXPECT_THAT(outline(), ElementsAre("a 30 given", "b 30 own"));
+  set_.folder_names = false;
+  EXPECT_THAT(outline(), ElementsAre("a 3 given", "b 3 own"));
+}
+
+TEST_F(ImageFolder, ATestSplitIsNotTrainedOn) {
+  for (const char* name : {"train/a.png", "test/b.png", "validation/c.png"}) draw(name);
+  options_.trigger = "sks";
+  EXPECT_THAT(captions(), ElementsAre("train/a.png=sks"));
+  options_.rules = 1;
+  EXPECT_EQ(list().size(), 3);
 }
 
 TEST_F(ImageFolder, ListsEveryBadFileAtOnceOrSkipsThem) {

@@ -145,10 +145,13 @@ TEST_F(PipelineHub, WhatCannotBeUsedIsRefusedBeforeAnyWeightsCome) {
   for (const std::string& name : downloads()) EXPECT_FALSE(name.ends_with(".safetensors")) << name;
 }
 
-TEST_F(PipelineHub, APartThatIsNotUsedOrNotThereIsNamed) {
+TEST_F(PipelineHub, APartThatIsNotRunOrNotThereIsNamed) {
   change_index("[null, null]", R"(["transformers", "CLIPVisionModelWithProjection"])");
-  Path folder;
-  EXPECT_THAT(log_of([&] { folder = find().folder; }), HasSubstr("\"image_encoder\" is not used"));
+  const Path folder = find().folder;
+  const std::string index = read_file(folder / "model_index.json", 4096);
+  write_file(folder / "model_index.json",
+             R"({"controlnet": ["diffusers", "FluxControlNetModel"],)" + index.substr(1));
+  EXPECT_THAT(why_not(folder), HasSubstr("has a \"controlnet\""));
   std::filesystem::remove_all(folder / "vae");
   EXPECT_THAT(why_not(folder), HasSubstr("vae: no such folder"));
   EXPECT_THAT(error_of([&] { locate_model(folder, ModelFiles::kAll); }), HasSubstr("this is an image model"));

@@ -200,7 +200,7 @@ def test_a_helper_is_in_the_base_for_training_but_not_for_samples(temper, data, 
     helped = temper("train", model, *train, "-o", tmp_path / "a", "--helper-adapter", helper, *SAMPLE)
     assert "warning" not in helped.stderr
     temper("train", tmp_path / "merged", *train, "-o", tmp_path / "b")
-    assert "distilled" in temper("train", model, *train, "-o", tmp_path / "c").stderr
+    temper("train", model, *train, "-o", tmp_path / "c", "--helper-adapter", "none")
     assert losses(tmp_path / "a") == pytest.approx(
         losses(tmp_path / "b"), rel=1e-4 if DEVICE == "cpu" else 1e-3
     )

@@ -192,7 +192,8 @@ def test_xlabs_names_fp8_and_a_lora_of_clip(temper, pipelines, tmp_path):
     xlabs = {key: x.to(torch.float8_e4m3fn if "up" in key else torch.float8_e5m2) for key, x in xlabs.items()}
     shapes = {"0_self_attn_v_proj": (32, 32), "1_mlp_fc1": (64, 32)}
     start = "lora_te1_text_model_encoder_layers_"
-    clip = random_pairs(shapes, lambda module, part: f"{start}{module}.lora_{('down', 'up')[part]}.weight", 8)
+    clip = random_pairs(shapes, lambda module, part: f"{start}{module}.lora_{('down', 'up')[part]}.weight")
+    clip |= {f"{start}{module}.alpha": torch.tensor(8) for module in shapes}
     save_file(xlabs | clip, tmp_path / "both.safetensors")
 
     def load(pipeline):

@@ -53,5 +53,16 @@ TEST_F(StoredRuns, TheSameCommandFindsAFinishedRunFinished) {
   EXPECT_EQ(again.json()["valid_loss_after"], result_of("finished")["valid_loss_after"]);
 }
 
+TEST_F(StoredRuns, ARunThatStartedFromALastAdapterResumesThoughItsNameMeansTheBest) {
+  const std::string train = "train finished rows.jsonl -o next --steps 1 --resume";
+  ASSERT_EQ(temper(train).status, 0);
+  Json record = Json::parse(read("finished/run.json"));
+  record["result"]["best_valid_loss"] = 1;
+  folder.write("finished/run.json", to_text(record));
+  folder.write("finished/best/adapter_model.safetensors", read("stopped/adapter_model.safetensors"));
+  EXPECT_THAT(temper("eval finished rows.jsonl").err, HasSubstr("Using the best"));
+  EXPECT_THAT(temper(train).err, HasSubstr("finished already"));
+}
+
 }  // namespace
 }  // namespace temper

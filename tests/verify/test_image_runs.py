@@ -36,6 +36,10 @@ def files_in(run):
     return {str(file.relative_to(run)) for file in run.rglob("*") if file.is_file()}
 
 
+def contents_of(run):
+    return {(file, (run / file).read_bytes()) for file in files_in(run) - {".lock"}}
+
+
 def refusal(temper, *arguments):
     with pytest.raises(subprocess.CalledProcessError) as failure:
         temper(*arguments)
@@ -184,6 +188,24 @@ def test_the_result_is_the_moving_average(temper, pipelines, data, tmp_path):
     for key, average in adapter("average", "--steps", 2, "--ema", 0.75).items():
         first, second, third = (each[key] for each in values)
         assert torch.allclose(average, first.lerp(second, 0.25).lerp(third, 0.25), atol=1e-6), key
+
+
+def test_an_overwritten_run_keeps_its_samples_until_the_new_one_is_done(temper, pipelines, data, tmp_path):
+    run = tmp_path / "run"
+    train = ["train", pipelines["zimage"], data, "-o", run, *SMALL, *SAMPLE, "--device", DEVICE, "--threads", 1]
+    temper(*train, "--steps", 3, "--save-every", 2)
+    old = contents_of(run)
+    train += ["--steps", 40, "--seed", 1, "--overwrite"]
+    with subprocess.Popen([*map(str, [BUILD / "temper", *train])]) as process:
+        while not (run / "new_run/samples/step_000000_1.png").exists() and process.poll() is None:
+            time.sleep(0.001)
+        process.terminate()
+    assert process.returncode == 130
+    assert old < contents_of(run)
+
+    assert "Resuming after step" in temper(*train, "--resume").stderr
+    assert len(losses(run)) == 40
+    assert {file for file in files_in(run) if "/" in file} == {f"samples/step_{n:06}_1.png" for n in (0, 40)}
 
 
 def test_a_helper_is_in_the_base_for_training_but_not_for_samples(temper, data, tmp_path):

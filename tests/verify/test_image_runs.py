@@ -192,7 +192,19 @@ def test_the_result_is_the_moving_average(temper, pipelines, data, tmp_path):
 
 def test_an_overwritten_run_keeps_its_samples_until_the_new_one_is_done(temper, pipelines, data, tmp_path):
     run = tmp_path / "run"
-    train = ["train", pipelines["zimage"], data, "-o", run, *SMALL, *SAMPLE, "--device", DEVICE, "--threads", 1]
+    train = [
+        "train",
+        pipelines["zimage"],
+        data,
+        "-o",
+        run,
+        *SMALL,
+        *SAMPLE,
+        "--device",
+        DEVICE,
+        "--threads",
+        1,
+    ]
     temper(*train, "--steps", 3, "--save-every", 2)
     old = contents_of(run)
     train += ["--steps", 40, "--seed", 1, "--overwrite"]

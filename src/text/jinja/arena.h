@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <memory>
 #include <new>
 #include <type_traits>
@@ -42,6 +43,19 @@ class Arena {
     return new (allocate<T>(1)) T(value);
   }
 
+  // Whatever changes an object in place calls this first, so that roll_back can restore it.
+  template <class T>
+  void will_change(T& object) {
+    static_assert(std::is_trivially_copyable_v<T>);
+    if (recording_) changes_.push_back({&object, make(object), sizeof(T)});
+  }
+  void record_changes() { recording_ = true; }
+  void roll_back() {
+    for (; !changes_.empty(); changes_.pop_back())
+      std::memcpy(changes_.back().object, changes_.back().before, changes_.back().bytes);
+    recording_ = false;
+  }
+
   // Work that allocates is bounded by the memory limit. All other work must be counted here.
   void step(size_t count = 1) {
     steps_ += count;
@@ -68,6 +82,12 @@ class Arena {
   static constexpr size_t kAlignment = 8;
   static constexpr size_t kBlockBytes = 32 * kKiB;
 
+  struct Change {
+    void* object;
+    const void* before;
+    size_t bytes;
+  };
+
   void add_block(size_t bytes) {
     total_bytes_ += bytes;
     if (total_bytes_ > kMaxMemoryBytes) {
@@ -84,6 +104,8 @@ class Arena {
   size_t total_bytes_ = 0;
   size_t steps_ = 0;
   int depth_ = 0;
+  std::vector<Change> changes_;
+  bool recording_ = false;
 };
 
 }  // namespace temper::jinja

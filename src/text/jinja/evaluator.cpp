@@ -1,4 +1,5 @@
 #include "text/jinja/builtins.h"
+#include "text/jinja/prefix_run.h"
 #include "text/jinja/printing.h"
 #include "text/jinja/syntax.h"
 
@@ -20,6 +21,7 @@ struct Scope {
 namespace {
 
 enum class Flow { kNext, kBreak, kContinue };
+using Statements = std::span<const Statement* const>;
 
 void add_keyword(Call& call, const Str& name, const Value& value) {
   if (call.keywords.find(call.arena, name)) fail("the argument '{}' is given twice", name.text);
@@ -38,9 +40,22 @@ void add_argument(Call& call, std::string_view keyword, const Value& value) {
   }
 }
 
+const List* open_list(const Value& value) {
+  const List* list = value.get<List>();
+  return list && list->is_open() ? list : nullptr;
+}
+
+// The value of an index or a bound that counts from a list's start.
+std::optional<size_t> from_start(const Value& value) {
+  const auto* number = value.get<int64_t>();
+  if (!number || *number < 0) return std::nullopt;
+  return std::min<size_t>(*number, kMaxListItems);
+}
+
 class Evaluator {
  public:
-  Evaluator(Arena& arena, const Dict& inputs) : arena_(arena), inputs_(inputs) {}
+  Evaluator(Arena& arena, const Dict& inputs, PrefixRun* prefixes = nullptr)
+      : arena_(arena), inputs_(inputs), prefixes_(prefixes) {}
 
   int line() const { return line_; }
 
@@ -68,13 +83,17 @@ class Evaluator {
     return input ? *input : find_global(slot.name);
   }
 
-  Flow run(const Body& body, Scope& scope, Writer& out) {
+  Flow run(Statements body, Scope& scope, Writer& out) {
     const Arena::Level level(arena_);
-    for (const Statement* statement : body) {
-      line_ = statement->line;
+    const bool may_fork = in_main_run() && !scope.parent;
+    if (may_fork) still_to_run_.emplace_back();
+    for (size_t i = 0; i < body.size(); ++i) {
+      if (may_fork) still_to_run_.back() = body.subspan(i + 1);
+      line_ = body[i]->line;
       arena_.step();
-      if (const Flow flow = run(*statement, scope, out); flow != Flow::kNext) return flow;
+      if (const Flow flow = run(*body[i], scope, out); flow != Flow::kNext) return flow;
     }
+    if (may_fork) still_to_run_.pop_back();
     return Flow::kNext;
   }
 
@@ -90,9 +109,12 @@ class Evaluator {
         break;
       case Statement::Kind::kFor:
         return run_for(statement, scope, out);
-      case Statement::Kind::kSet:
-        assign(*statement.target, evaluate(*statement.value, scope), scope);
+      case Statement::Kind::kSet: {
+        const bool to_variable = statement.target->kind == Expression::Kind::kVariable;
+        const Value value = evaluate_open(*statement.value, scope);
+        assign(*statement.target, to_variable ? value : close(value), scope);
         break;
+      }
       case Statement::Kind::kBlock:
         return run_block(statement, scope, out);
       case Statement::Kind::kWith: {
@@ -126,15 +148,28 @@ class Evaluator {
   }
 
   Flow run_for(const Statement& statement, Scope& scope, Writer& out) {
-    const Branch& body = statement.branches[0];
     const Branch& filter = statement.branches[1];
-    const Branch& otherwise = statement.branches[2];
-    const Value source = evaluate(*statement.value, scope);
+    const Value source = evaluate_open(*statement.value, scope);
+    // Forks share one loop. A second would make each of them as slow as a render of its own.
+    if (open_list(source) && (!in_main_run() || scope.parent || filter.condition))
+      throw PrefixRun::Finished();
     Loop& loop = *arena_.make(Loop{&statement, filter.condition ? &enter(filter.frame, &scope) : nullptr});
     (filter.condition ? loop.pending : loop.items) = items_of(arena_, source);
-    Scope& inner = enter(body.frame, &scope);
-    bool finished_any = false;  // Jinja runs `else` unless some pass reached the end of the body
-    for (size_t i = 0; reach(loop, i); ++i) {
+    const Flow flow = run_passes(loop, source, enter(statement.branches[0].frame, &scope), out);
+    if (open_list(source)) throw PrefixRun::Finished();
+    return flow;
+  }
+
+  // Jinja runs `else` unless some pass reached the end of the body, which `finished_any` says of those before
+  // `first`.
+  Flow run_passes(Loop& loop, const Value& source, Scope& inner, Writer& out, size_t first = 0,
+                  bool finished_any = false) {
+    const Statement& statement = *loop.statement;
+    const Branch& body = statement.branches[0];
+    const Branch& otherwise = statement.branches[2];
+    for (size_t i = first;; ++i) {
+      if (loop.items.is_open()) fork_before(i, loop, inner, out.str().size(), finished_any);
+      if (!reach(loop, i)) break;
       if (i > 0) reset(inner);
       line_ = statement.line;
       loop.index = i;
@@ -147,11 +182,45 @@ class Evaluator {
       }
       finished_any = finished_any || flow == Flow::kNext;
     }
-    return otherwise.frame && !finished_any ? run_branch(otherwise, &scope, out) : Flow::kNext;
+    return otherwise.frame && !finished_any ? run_branch(otherwise, inner.parent, out) : Flow::kNext;
+  }
+
+  // Renders the prefixes that end with the item of the pass `pass`, or before it.
+  void fork_before(size_t pass, Loop& loop, Scope& inner, size_t written, bool finished_any) {
+    while (prefixes_->forks.size() < prefixes_->lengths.size()) {
+      const size_t length = prefixes_->lengths[prefixes_->forks.size()];
+      if (length > loop.items.skipped() + pass + 1) return;
+      std::optional<PrefixRun::Fork>& fork = prefixes_->forks.emplace_back();
+      if (length < prefixes_->items_seen) continue;
+      prefixes_->cut = length;
+      arena_.record_changes();
+      arena_.will_change(loop);
+      loop.items = prefixes_->close(loop.items);
+      Writer rest(arena_);
+      run_passes(loop, Value(), inner, rest, pass, finished_any);
+      for (size_t level = still_to_run_.size(); level-- > 0;) run(still_to_run_[level], *inner.parent, rest);
+      fork = {written, rest.str()};
+      arena_.roll_back();
+      prefixes_->cut.reset();
+    }
+    throw PrefixRun::Finished();
+  }
+
+  bool in_main_run() const { return prefixes_ && !prefixes_->cut; }
+
+  // Whether the open list has `count` items.
+  bool has_items(const List& open, size_t count) {
+    prefixes_->see(open, count);
+    return prefixes_->items_of(open).size() >= count;
+  }
+
+  Value close(const Value& value) const {
+    return open_list(value) ? prefixes_->close(value.as<List>()) : value;
   }
 
   // Whether the loop has an item at `index`, filtering only as far as needed.
   bool reach(Loop& loop, size_t index) {
+    if (loop.items.is_open()) return has_items(loop.items, index + 1);
     while (loop.items.size() <= index && loop.drawn < loop.pending.size()) {
       const Value& item = loop.pending[loop.drawn++];
       assign(*loop.statement->target, item, *loop.filter_scope);
@@ -178,11 +247,13 @@ class Evaluator {
   void assign(const Expression& target, const Value& value, Scope& scope) {
     const Arena::Level level(arena_);
     if (target.kind == Expression::Kind::kVariable) {
+      arena_.will_change(scope.at(target.hops, target.slot));
       scope.at(target.hops, target.slot) = value;
     } else if (target.kind == Expression::Kind::kAttribute) {
       const Value object = evaluate(*target.operands[0], scope);
       if (!object.is<Namespace*>()) fail_expected("a namespace to assign to", object);
       check_namespace_name(target.name);
+      arena_.will_change(*object.as<Namespace*>());
       object.as<Namespace*>()->attributes.set(arena_, Str{target.name}, value);
     } else {
       const List items = items_of(arena_, value);
@@ -193,9 +264,15 @@ class Evaluator {
     }
   }
 
-  bool holds(const Expression& condition, Scope& scope) { return is_true(evaluate(condition, scope)); }
+  bool holds(const Expression& condition, Scope& scope) { return holds(evaluate_open(condition, scope)); }
+  bool holds(const Value& value) {
+    return open_list(value) ? has_items(value.as<List>(), 1) : is_true(value);
+  }
 
-  Value evaluate(const Expression& node, Scope& scope) {
+  Value evaluate(const Expression& node, Scope& scope) { return close(evaluate_open(node, scope)); }
+
+  // The value may be an open list.
+  Value evaluate_open(const Expression& node, Scope& scope) {
     using Kind = Expression::Kind;
     const Arena::Level level(arena_);
     const auto& operands = node.operands;
@@ -220,23 +297,37 @@ class Evaluator {
         return !holds(*operands[0], scope);
       case Kind::kAnd:
       case Kind::kOr: {
-        const Value left = evaluate(*operands[0], scope);
-        return is_true(left) == (node.kind == Kind::kOr) ? left : evaluate(*operands[1], scope);
+        const Value left = evaluate_open(*operands[0], scope);
+        return holds(left) == (node.kind == Kind::kOr) ? left : evaluate_open(*operands[1], scope);
       }
       case Kind::kComparison:
         return evaluate_comparison(node, scope);
       case Kind::kConditional:
-        return evaluate(*operands[holds(*operands[0], scope) ? 1 : 2], scope);
-      case Kind::kSlice: {
-        const List parts = evaluate_all(operands, scope);
-        line_ = node.line;
-        return get_slice(arena_, parts[0], parts[1], parts[2], parts[3]);
-      }
+        return evaluate_open(*operands[holds(*operands[0], scope) ? 1 : 2], scope);
+      case Kind::kSlice:
+        return evaluate_slice(node, scope);
       default: {
-        const Value first = evaluate(*operands[0], scope);
-        return apply(node, first, operands.size() > 1 ? evaluate(*operands[1], scope) : Value());
+        const Value first = evaluate_open(*operands[0], scope);
+        const Value second = operands.size() > 1 ? evaluate(*operands[1], scope) : Value();
+        if (const auto index = from_start(second); index && node.kind == Kind::kItem && open_list(first))
+          return has_items(first.as<List>(), *index + 1) ? first.as<List>()[*index] : Value();
+        return apply(node, close(first), second);
       }
     }
+  }
+
+  Value evaluate_slice(const Expression& node, Scope& scope) {
+    const Value object = evaluate_open(*node.operands[0], scope);
+    const List bounds = evaluate_all(std::span(node.operands).subspan(1), scope);
+    line_ = node.line;
+    const auto slice = [&](const Value& of) {
+      return get_slice(arena_, of, bounds[0], bounds[1], bounds[2]);
+    };
+    const List* open = in_main_run() ? open_list(object) : nullptr;
+    const std::optional<size_t> start = from_start(bounds[0]);
+    if (!open || !start || !bounds[1].is<None>() || !bounds[2].is<None>()) return slice(close(object));
+    prefixes_->see(*open, *start);
+    return slice(prefixes_->items_of(*open)).as<List>().opened(open->skipped() + *start);
   }
 
   // The kinds that need no more than the values of one or two operands.
@@ -268,10 +359,26 @@ class Evaluator {
     return dict;
   }
 
+  // `list | length` compares with a number alike for all lists longer than that number.
+  Value evaluate_compared(const Expression& node, const Value& other, Scope& scope) {
+    const std::optional<size_t> bound = from_start(other);
+    if (prefixes_ && bound && node.kind == Expression::Kind::kFilter && node.name == "length" &&
+        node.operands.size() == 1 && node.operands[0]->kind == Expression::Kind::kVariable) {
+      const Value list = evaluate_open(*node.operands[0], scope);
+      if (const List* open = open_list(list)) {
+        prefixes_->see(*open, *bound + 1);
+        return integer(prefixes_->items_of(*open).size());
+      }
+    }
+    return evaluate(node, scope);
+  }
+
   bool evaluate_comparison(const Expression& node, Scope& scope) {
-    Value left = evaluate(*node.operands[0], scope);
+    Value left = evaluate_compared(*node.operands[0],
+                                   node.operators.size() == 1 ? node.operands[1]->constant : Value(), scope);
     for (size_t i = 0; i < node.operators.size(); ++i) {
-      const Value right = evaluate(*node.operands[i + 1], scope);
+      const Value right =
+          evaluate_compared(*node.operands[i + 1], i + 1 == node.operators.size() ? left : Value(), scope);
       line_ = node.line;
       if (!is_true(operate(arena_, node.operators[i], left, right))) return false;
       left = right;
@@ -323,6 +430,8 @@ class Evaluator {
 
   Arena& arena_;
   const Dict& inputs_;
+  PrefixRun* prefixes_;
+  std::vector<Statements> still_to_run_;  // in the main run: after each top-level statement that is under way
   Str block_text_;
   int line_ = 1;
 };
@@ -336,6 +445,17 @@ Str evaluate(const Program& program, Arena& arena, const Dict& inputs) {
     evaluator.run_branch(program.root, nullptr, out);
   } catch (const Error& error) {
     fail_at(program.name, evaluator.line(), error.what());
+  }
+  return out.str();
+}
+
+Str evaluate_prefixes(const Program& program, Arena& arena, const Dict& inputs, PrefixRun& prefixes) {
+  Writer out(arena);
+  try {
+    Evaluator(arena, inputs, &prefixes).run_branch(program.root, nullptr, out);
+  } catch (const PrefixRun::Finished&) {
+    // The prefixes without a fork are rendered one by one, which also reports any error.
+  } catch (const Error&) {
   }
   return out.str();
 }

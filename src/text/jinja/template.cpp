@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "base/json.h"
+#include "text/jinja/prefix_run.h"
 #include "text/jinja/syntax.h"
 
 namespace temper::jinja {
@@ -52,6 +53,19 @@ std::vector<Range> data_ranges_of(const Str& text) {
   return ranges;
 }
 
+Rendered rendered_of(const Str& text) { return {std::string(text.text), data_ranges_of(text)}; }
+
+Dict inputs_of(const Program& program, Arena& arena, const Json& variables, const Json& data) {
+  Dict inputs(arena, variables.size() + data.size());
+  try {
+    add_inputs(arena, variables, false, inputs);
+    add_inputs(arena, data, true, inputs);
+  } catch (const Error& error) {
+    fail_at(program.name, 1, error.what());
+  }
+  return inputs;
+}
+
 }  // namespace
 
 Template::Template(std::string_view source, std::string name) {
@@ -65,15 +79,24 @@ Template::Template(std::string_view source, std::string name) {
 
 Rendered Template::render(const Json& variables, const Json& data) const {
   Arena arena;
-  Dict inputs(arena, variables.size() + data.size());
-  try {
-    add_inputs(arena, variables, false, inputs);
-    add_inputs(arena, data, true, inputs);
-  } catch (const Error& error) {
-    fail_at(program_->name, 1, error.what());
+  return rendered_of(evaluate(*program_, arena, inputs_of(*program_, arena, variables, data)));
+}
+
+RenderedPrefixes Template::render_prefixes(const Json& variables, const Json& data, std::string_view list,
+                                           std::span<const size_t> lengths) const {
+  Arena arena;
+  const Dict inputs = inputs_of(*program_, arena, variables, data);
+  Value* items = inputs.find(arena, Str{list});
+  TEMPER_ASSERT(items && items->is<List>() &&
+                (lengths.empty() || lengths.back() <= items->as<List>().size()));
+  *items = items->as<List>().opened(0);
+  PrefixRun run{lengths};
+  RenderedPrefixes result{std::string(evaluate_prefixes(*program_, arena, inputs, run).text), {}};
+  result.prefixes.resize(lengths.size());
+  for (size_t i = 0; i < run.forks.size(); ++i) {
+    if (run.forks[i]) result.prefixes[i] = {run.forks[i]->shared, rendered_of(run.forks[i]->rest)};
   }
-  const Str text = evaluate(*program_, arena, inputs);
-  return {std::string(text.text), data_ranges_of(text)};
+  return result;
 }
 
 bool Template::reads(std::string_view variable) const {

@@ -37,6 +37,7 @@ bool equal_dicts(Arena& arena, const Dict& a, const Dict& b) {
 
 List drain(Arena& arena, Generator& generator) {
   if (generator.abandoned) fail("reading a generator again after a break is not supported");
+  arena.will_change(generator);
   List rest(arena, generator.items.size() - generator.next);
   while (generator.next < generator.items.size()) rest.push(arena, generator.items[generator.next++]);
   return rest;
@@ -75,6 +76,7 @@ void Dict::add(Arena& arena, const Value& new_key, const Value& value) {
 void Dict::set(Arena& arena, const Value& key, const Value& value) {
   expect_hashable(key);
   if (Value* existing = find(arena, key)) {
+    arena.will_change(*existing);
     *existing = value;
   } else {
     add(arena, key, value);

@@ -47,6 +47,22 @@ class List {
     return result;
   }
 
+  // An open list is the input list of a PrefixRun, less its first `skipped` items. Only the evaluator sees
+  // one.
+  bool is_open() const { return skipped_ >= 0; }
+  size_t skipped() const { return skipped_; }
+  List opened(size_t skipped) const {
+    List result = *this;
+    result.skipped_ = static_cast<int32_t>(skipped);
+    return result;
+  }
+  List closed(size_t count) const {
+    List result = *this;
+    result.size_ = count;
+    result.skipped_ = -1;
+    return result;
+  }
+
  private:
   struct Store {
     Value* items;
@@ -55,6 +71,7 @@ class List {
   Store* store_ = nullptr;
   size_t size_ = 0;
   Type type_ = Type::kList;
+  int32_t skipped_ = -1;
 };
 
 // In insertion order; searched linearly, since templates meet few keys.

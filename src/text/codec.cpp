@@ -2,11 +2,17 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "formats/gguf.h"
 #include "text/chat_format.h"
 #include "text/conversation.h"
 #include "text/gguf_text.h"
+#include "text/markup.h"
+#include "text/plain_text.h"
 #include "text/text_config.h"
+#include "text/thinking.h"
+#include "text/tokenizer/quote.h"
+#include "text/tokenizer/utf8.h"
 
 namespace temper {
 namespace {
@@ -33,12 +39,13 @@ ModelText read_model_text(const Path& model, const TextOptions& options) {
     text.config.stops.insert(base.stops.begin(), base.stops.end());
     if (!text.config.bos) text.config.bos = base.bos;
     if (!text.config.eos) text.config.eos = base.eos;
-    if (!text.config.chat_template) {
+    if (!text.config.chat_template && !text.config.tool_template) {
       text.config.chat_template = base.chat_template;
       text.config.tool_template = base.tool_template;
       text.config.named_tokens.insert(base.named_tokens.begin(), base.named_tokens.end());
     }
   } else if (!options.adapter.empty()) {
+    check_no_new_tokens(options.adapter, text.tokenizer);
     read_chat_templates(options.adapter, text.config);
   }
   if (options.chat_template) {
@@ -67,6 +74,14 @@ struct TextCodec::Parts {
     for (const int32_t id : config.stops) {
       if (tokenizer.is_added(id)) tokenizer.mark_special(id);  // no message may hold one
     }
+    for (const std::string& name : options.special_tokens) {
+      const std::optional<int32_t> id = tokenizer.find_added(name);
+      if (!id)
+        fail("--special-tokens: {} has no special token {}", config.tokenizer_source.string(), quote(name));
+      tokenizer.allow_in_plain_text(*id, !config.stops.contains(*id) && id != config.bos);
+    }
+    if (options.thinking && chat.format && thinking_variables(config.chat_template->text, true).empty())
+      warn("the chat template has no switch for thinking, so --thinking changes nothing");
   }
 
   Chat open_chat(const std::optional<TemplateSource>& source) {
@@ -77,7 +92,7 @@ struct TextCodec::Parts {
     }
     try {
       ChatFormat format(*source, config, tokenizer, options);
-      if (format.closing_token()) config.stops.insert(*format.closing_token());
+      config.stops.insert(format.markers().stops.begin(), format.markers().stops.end());
       return {.format = std::move(format)};
     } catch (const Error& error) {
       return {.error = error.what()};
@@ -143,27 +158,49 @@ std::vector<int32_t> TextCodec::encode_chat_prompt(const Json& messages, const J
   return parts_->format_for(conversation).encode_prompt(conversation);
 }
 
-Example TextCodec::encode_document(std::string_view text) const { return encode_completion("", text); }
+Example TextCodec::encode_document(std::string_view text) const { return encode_plain("", text); }
 
 Example TextCodec::encode_completion(std::string_view prompt, std::string_view completion) const {
+  if (options().system && !has_chat_template())
+    fail("{} has no chat template, so --system cannot be used", parts_->folder.string());
+  Example example = encode_plain(prompt, completion);
+  example.empty_prompt = trim_space(prompt).empty();
+  return example;
+}
+
+Example TextCodec::encode_plain(std::string_view prompt, std::string_view completion) const {
   const std::optional<int32_t> eos = parts_->config.eos;
   if (!eos) {
     fail("{}: the model has no EOS token to end a text with; set {}", parts_->folder.string(),
          is_gguf_file(parts_->folder) ? "tokenizer.ggml.eos_token_id" : "eos_token in tokenizer_config.json");
   }
+  const std::string text = std::string(prompt).append(completion);
+  const ChatFormat* chat = parts_->chat.format ? &*parts_->chat.format : nullptr;
+  const std::vector<ByteRange> plain = chat && chat->markers().is_rendered_chat(text)
+                                           ? std::vector<ByteRange>()
+                                           : plain_parts_of(text, config(), tokenizer());
   const auto boundary = static_cast<uint32_t>(prompt.size());
-  const std::vector<Token> tokens = tokenizer().encode(std::string(prompt).append(completion),
-                                                       {.breaks = {&boundary, prompt.empty() ? 0U : 1U}});
+  const ByteRange answer(boundary, text.size());
+  std::vector<Token> tokens = tokenizer().encode(
+      text, {.plain = plain, .breaks = {&boundary, prompt.empty() ? 0U : 1U}, .lossless = {&answer, 1}});
   const int64_t context = std::count_if(tokens.begin(), tokens.end(),
                                         [&](const Token& token) { return token.range.begin < boundary; });
+  // A text that ends in a stop token, apart from white space, needs no other.
+  const size_t end = text.size() - utf8::trailing_space(text);
+  const auto closing = std::find_if(tokens.begin() + context, tokens.end(), [&](const Token& token) {
+    return token.range.end >= end && is_stop(token.id);
+  });
+  tokens.erase(closing == tokens.end() ? closing : closing + 1, tokens.end());
   std::vector<int32_t> ids = ids_of(tokens);
-  if (std::ssize(ids) == context || ids.back() != *eos) ids.push_back(*eos);
+  if (std::ssize(ids) == context || !is_stop(ids.back())) ids.push_back(*eos);
   const int64_t targets = std::ssize(ids) - context;
   ensure_prefix(ids, tokenizer().prefix());
   std::vector<bool> trained(ids.size(), true);
   trained[0] = false;
   if (context > 0) std::fill(trained.begin(), trained.end() - targets, false);
-  return {.ids = std::move(ids), .trained = std::move(trained)};
+  return {.ids = std::move(ids),
+          .trained = std::move(trained),
+          .spells_special_token = spells_special_token(text, plain, tokenizer())};
 }
 
 std::vector<Example> TextCodec::encode_conversation(const Json& messages, const Json& tools) const {

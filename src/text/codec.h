@@ -23,7 +23,7 @@ struct ToolSupport;
 class TextCodec {
  public:
   // `model` is a GGUF file or a folder. From a folder it reads tokenizer.json and, where present,
-  // tokenizer_config.json, special_tokens_map.json, chat_template.jinja, generation_config.json and
+  // tokenizer_config.json, special_tokens_map.json, the chat templates, generation_config.json and
   // config.json. Needs no weights.
   explicit TextCodec(const Path& model, const TextOptions& options = {});
   ~TextCodec();
@@ -41,9 +41,10 @@ class TextCodec {
   std::string render_chat_prompt(const Json& messages) const;        // that text
   std::string render_chat_prompt(const Json& messages, const Json& tools) const;
 
-  // One BOS if the tokenizer adds one, the text and one EOS. Every token after the first is a target.
+  // One BOS if the tokenizer adds one, the text and one EOS. Every token after the first is a target. The
+  // text spells no special token, unless it is plainly a rendered chat or documents joined by EOS.
   Example encode_document(std::string_view text) const;
-  // The raw prompt's ids, then the targets: the completion and one EOS.
+  // The same, but the targets are only the completion and its EOS.
   Example encode_completion(std::string_view prompt, std::string_view completion) const;
   // The targets are each assistant turn's text and closing token. `tools` may be null. There is one example,
   // unless the template rewrites earlier text: each turn that it would disturb then gets its own.
@@ -66,6 +67,8 @@ class TextCodec {
   const TextOptions& options() const;
 
  private:
+  Example encode_plain(std::string_view prompt, std::string_view completion) const;
+
   struct Parts;
   std::unique_ptr<const Parts> parts_;
 };

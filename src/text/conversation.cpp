@@ -74,8 +74,8 @@ void add_message(const Json& source, Conversation& conversation) {
       message[key] = parse_tool_calls(value);
     } else if (key == "weight") {
       trained = parse_weight(value, trained);
-    } else if (key == "role" || key == "name" || key == "tool_call_id" || key == "reasoning_content" ||
-               key == "thinking") {
+    } else if (key == "role" || key == "name" || key == "tool_call_id" ||
+               std::find(kReasoningKeys.begin(), kReasoningKeys.end(), key) != kReasoningKeys.end()) {
       message[key] = string_at(source, key.c_str());
     } else {
       fail("the key {} is not supported", quote(key));
@@ -91,6 +91,18 @@ void add_message(const Json& source, Conversation& conversation) {
 
 }  // namespace
 
+Conversation Conversation::first(size_t count) const {
+  const auto end = static_cast<int64_t>(count);
+  return {Json::array_t(messages.begin(), messages.begin() + end),
+          tools,
+          {trained.begin(), trained.begin() + end},
+          inserted};
+}
+
+std::string Conversation::name_of(size_t index) const {
+  return index < inserted ? "the default system message" : fmt::format("message {}", index + 1 - inserted);
+}
+
 bool spells_role(std::string_view text) {
   const auto same_letter = [](char lower, unsigned char any) { return lower == std::tolower(any); };
   return std::any_of(kRoles.begin(), kRoles.end(), [&](std::string_view role) {
@@ -103,6 +115,7 @@ void add_default_system(Conversation& conversation, const std::string& text) {
   if (role == "system" || role == "developer") return;
   conversation.messages.insert(conversation.messages.begin(), Json{{"role", "system"}, {"content", text}});
   conversation.trained.insert(conversation.trained.begin(), false);
+  ++conversation.inserted;
 }
 
 Conversation parse_conversation(const Json& messages, const Json& tools) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -9,12 +10,19 @@ namespace temper {
 
 constexpr size_t kMaxMessages = 2000;
 
+// The keys under which a message may hold its reasoning.
+constexpr std::array<const char*, 3> kReasoningKeys = {"reasoning_content", "thinking", "reasoning"};
+
 // Messages in the one form that chat templates are given: content is a string, tool-call arguments are an
 // object, and keys without a value are gone.
 struct Conversation {
   Json messages = Json::array();
   Json tools;                 // a list that is not empty, or null
   std::vector<bool> trained;  // by message: the assistant's, unless its weight is 0
+  size_t inserted = 0;        // messages at the start that the caller did not write
+
+  Conversation first(size_t count) const;
+  std::string name_of(size_t index) const;  // "message 3", as the caller counts
 };
 
 // Takes messages as OpenAI's API and Transformers write them. An Error names the message, counting from 1.

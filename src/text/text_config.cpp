@@ -111,27 +111,40 @@ void read_model_ids(const ConfigFile& file, TextConfig& config) {
   }
 }
 
-void read_templates(const Path& folder, const ConfigFile& settings, TextConfig& config) {
-  if (const Path file = folder / "chat_template.jinja"; is_present(file)) {
-    config.chat_template = read_template_file(file);
-    if (const Path tools = folder / "additional_chat_templates/tool_use.jinja"; is_present(tools))
-      config.tool_template = read_template_file(tools);
-    return;
-  }
-  const std::string name = fmt::format("{} (chat_template)", settings.path.string());
-  settings.read("chat_template", [&](const Node& value) {
-    if (value.is_string()) {
-      config.chat_template = {value.get<std::string>(), name};
-      return;
+void read_listed_templates(const ConfigFile& file, TextConfig& config) {
+  const std::string name = fmt::format("{} (chat_template)", file.path.string());
+  const auto take = [&](const Node& key, const Node& text) {
+    if (!text.is_string()) fail("expected a string, or a list of objects with \"name\" and \"template\"");
+    if (key == "default") config.chat_template = {text.get<std::string>(), name};
+    if (key == "tool_use") config.tool_template = {text.get<std::string>(), name};
+  };
+  file.read("chat_template", [&](const Node& value) {
+    if (value.is_object()) {
+      for (const auto& [key, text] : value.get_ref<const Node::object_t&>()) take(key, text);
+    } else if (value.is_array()) {
+      for (const Node& entry : value) {
+        const bool is_whole = entry.contains("name") && entry.contains("template");
+        take(is_whole ? entry["name"] : Node(), is_whole ? entry["template"] : Node());
+      }
+    } else {
+      take("default", value);
     }
-    for (const Node& entry : value) {
-      if (!entry.contains("name") || !entry.contains("template") || !entry["template"].is_string())
-        fail("expected a string, or a list of objects with \"name\" and \"template\"");
-      if (entry["name"] == "default") config.chat_template = {entry["template"].get<std::string>(), name};
-      if (entry["name"] == "tool_use") config.tool_template = {entry["template"].get<std::string>(), name};
-    }
-    if (!config.chat_template) fail("expected a template named \"default\"");
+    if (!config.chat_template && !config.tool_template) fail("expected a template named \"default\"");
   });
+}
+
+// As in Transformers, files of their own replace the templates in the settings. chat_template.json is where
+// processors kept theirs.
+void read_templates(const Path& folder, const ConfigFile& settings, TextConfig& config) {
+  if (const Path file = folder / "chat_template.jinja"; is_present(file))
+    config.chat_template = read_template_file(file);
+  if (const Path file = folder / "additional_chat_templates/tool_use.jinja"; is_present(file))
+    config.tool_template = read_template_file(file);
+  if (config.chat_template) return;
+  const std::optional<TemplateSource> tool_file = config.tool_template;
+  read_listed_templates(settings, config);
+  if (!config.chat_template) read_listed_templates(ConfigFile(folder / "chat_template.json"), config);
+  if (tool_file) config.tool_template = tool_file;
 }
 
 bool has_meta_layout(const Path& folder) {
@@ -228,6 +241,21 @@ TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer) {
          settings.path.string(), adds_bos ? "a" : "no");
   }
   return config;
+}
+
+void check_no_new_tokens(const Path& folder, const Tokenizer& tokenizer) {
+  const auto require = [&](const std::string& token) {
+    if (tokenizer.find(token)) return;
+    fail("{}: it adds the token {}, but has no tokenizer.json; save its tokenizer there with Transformers",
+         folder.string(), quote(token));
+  };
+  const ConfigFile older(folder / "added_tokens.json");
+  for (const auto& [token, id] : older.root.get_ref<const Node::object_t&>()) require(token);
+  std::vector<std::string> listed;
+  ConfigFile(folder / "tokenizer_config.json").read("added_tokens_decoder", [&](const Node& tokens) {
+    for (const Node& entry : tokens) listed.push_back(parse_added_token(entry).content);
+  });
+  std::for_each(listed.begin(), listed.end(), require);
 }
 
 void read_chat_templates(const Path& folder, TextConfig& config) {

@@ -39,6 +39,9 @@ TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer);
 
 TemplateSource read_template_file(const Path& file);
 
+// For a folder without a tokenizer: throws if its settings list a token that `tokenizer` lacks.
+void check_no_new_tokens(const Path& folder, const Tokenizer& tokenizer);
+
 // Replaces the templates of `config` with the folder's, if it has any. The folder needs no tokenizer.
 void read_chat_templates(const Path& folder, TextConfig& config);
 

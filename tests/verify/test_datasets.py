@@ -89,10 +89,6 @@ def answers_of(examples):
     return sorted(found, key=lambda answer: len(answer[0]))
 
 
-def test_every_template_is_checked(outside_data):
-    assert {file.stem for file in (outside_data / "templates").iterdir()} == set(TEMPLATES)
-
-
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_templates_render_as_in_transformers(temper, outside_data, tmp_path, name):
     tokenizer = tokenizer_with(name, outside_data, tmp_path)

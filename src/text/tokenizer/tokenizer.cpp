@@ -11,12 +11,6 @@ namespace {
 
 constexpr size_t kMaxAddedTokenBytes = 1024;
 
-bool overlaps(std::span<const ByteRange> ranges, ByteRange range) {
-  const auto next = std::partition_point(ranges.begin(), ranges.end(),
-                                         [&](ByteRange other) { return other.end <= range.begin; });
-  return next != ranges.end() && next->begin < range.end;
-}
-
 std::optional<uint32_t> break_within(std::span<const uint32_t> breaks, ByteRange range) {
   const auto next = std::upper_bound(breaks.begin(), breaks.end(), range.begin);
   return next != breaks.end() && *next < range.end ? std::optional(*next) : std::nullopt;
@@ -44,6 +38,7 @@ void Tokenizer::set_spelling(int32_t id, std::string spelling) {
   if (id >= size()) {
     spellings_.resize(id + 1);
     special_.resize(id + 1);
+    banned_in_plain_.resize(id + 1);
   }
   spellings_[id] = std::move(spelling);
 }
@@ -67,6 +62,26 @@ int32_t Tokenizer::add_token(AddedToken token) {
   return token.id;
 }
 
+void Tokenizer::mark_special(int32_t id) {
+  special_.at(id) = true;
+  banned_in_plain_[id] = true;
+  if (is_added(id)) special_finder_.add(added_[id].content, {.id = id});
+}
+
+void Tokenizer::allow_in_plain_text(int32_t id, bool as_text) {
+  banned_in_plain_.at(id) = false;
+  if (as_text) special_[id] = false;
+}
+
+std::vector<Token> Tokenizer::find_special(std::string_view text) const {
+  std::vector<Token> found;
+  for (const auto& piece :
+       special_finder_.split(text, [&](int32_t id, ByteRange) -> bool { return banned_in_plain_[id]; })) {
+    if (piece.id) found.push_back({*piece.id, piece.range});
+  }
+  return found;
+}
+
 std::optional<int32_t> Tokenizer::find_added(const std::string& content) const {
   const auto found = added_ids_.find(content);
   return found == added_ids_.end() ? std::nullopt : std::optional(found->second);
@@ -83,7 +98,7 @@ std::optional<std::string_view> Tokenizer::spelling(int32_t id) const {
 }
 
 bool Tokenizer::allows(int32_t id, ByteRange origin, const EncodeOptions& options) const {
-  return !(special_[id] && overlaps(options.plain, origin)) && !break_within(options.breaks, origin);
+  return !(banned_in_plain_[id] && overlaps(options.plain, origin)) && !break_within(options.breaks, origin);
 }
 
 TrackedText Tokenizer::normalize(std::string_view text, ByteRange part) const {
@@ -114,7 +129,7 @@ std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions&
       if (piece.id) {
         tokens.push_back({*piece.id, normal.origin(piece.range)});
       } else {
-        encode_words(normal.slice(piece.range), options, tokens);
+        encode_words(text, normal.slice(piece.range), options, tokens);
       }
     }
   }
@@ -139,7 +154,7 @@ std::vector<std::string> Tokenizer::words(std::string_view text) const {
   return spelled;
 }
 
-void Tokenizer::encode_words(TrackedText text, const EncodeOptions& options,
+void Tokenizer::encode_words(std::string_view input, TrackedText text, const EncodeOptions& options,
                              std::vector<Token>& tokens) const {
   const Words words = split_words(std::move(text));
   for (ByteRange word : words.ranges) {
@@ -148,22 +163,27 @@ void Tokenizer::encode_words(TrackedText text, const EncodeOptions& options,
       uint32_t cut = word.begin;
       while (cut < word.end && words.text.origin(cut).begin < *offset) ++cut;
       if (cut == word.end) break;  // the normalizer made one character of the two sides
-      encode_word(words.text, {word.begin, cut}, options, tokens);
+      encode_word(input, words.text, {word.begin, cut}, options, tokens);
       word.begin = cut;
     }
-    encode_word(words.text, word, options, tokens);
+    encode_word(input, words.text, word, options, tokens);
   }
 }
 
-void Tokenizer::encode_word(const TrackedText& text, ByteRange word, const EncodeOptions& options,
-                            std::vector<Token>& tokens) const {
+void Tokenizer::encode_word(std::string_view input, const TrackedText& text, ByteRange word,
+                            const EncodeOptions& options, std::vector<Token>& tokens) const {
   const size_t first = tokens.size();
   // A special token can also be in BPE's own vocabulary, within reach of its merges.
-  const std::vector<bool>* banned = overlaps(options.plain, text.origin(word)) ? &special_ : nullptr;
+  const std::vector<bool>* banned = overlaps(options.plain, text.origin(word)) ? &banned_in_plain_ : nullptr;
   if (parts_.unigram) {
     parts_.unigram->encode(text.bytes(word), banned, tokens);
-  } else if (!parts_.model.encode(text.bytes(word), banned, tokens) && !warned_of_loss_->exchange(true)) {
-    warn("the text has a character that this tokenizer has no token for; such characters are left out");
+  } else if (!parts_.model.encode(text.bytes(word), banned, tokens)) {
+    if (const ByteRange origin = text.origin(word); overlaps(options.lossless, origin)) {
+      fail("the tokenizer has no token for a character in {}, so it cannot be trained: remove it",
+           quote(input.substr(origin.begin, origin.size())));
+    }
+    if (!warned_of_loss_->exchange(true))
+      warn("the text has a character that this tokenizer has no token for; such characters are left out");
   }
   for (size_t i = first; i < tokens.size(); ++i)
     tokens[i].range = text.origin({word.begin + tokens[i].range.begin, word.begin + tokens[i].range.end});
@@ -176,6 +196,12 @@ std::string Tokenizer::decode(std::span<const int32_t> ids) const {
     if (const auto token = spelling(id)) text += detokenizer.push(*token);
   }
   return text + detokenizer.finish();
+}
+
+bool overlaps(std::span<const ByteRange> sorted, ByteRange range) {
+  const auto next = std::partition_point(sorted.begin(), sorted.end(),
+                                         [&](ByteRange other) { return other.end <= range.begin; });
+  return next != sorted.end() && next->begin < range.end;
 }
 
 std::vector<int32_t> ids_of(std::span<const Token> tokens) {

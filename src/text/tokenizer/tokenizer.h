@@ -39,6 +39,8 @@ struct EncodeOptions {
   std::span<const ByteRange> plain;
   // Sorted offsets in the input that no token may span.
   std::span<const uint32_t> breaks;
+  // Sorted parts of the input where a character that no token can spell is an Error.
+  std::span<const ByteRange> lossless;
 };
 
 // Gives the same ids and text as the `tokenizers` library. Its const functions are safe across threads.
@@ -49,11 +51,15 @@ class Tokenizer {
   // Ignores `token.id` and returns the id given: that of the same content if there is one, else the next
   // free.
   int32_t add_token(AddedToken token);
-  void mark_special(int32_t id) { special_.at(id) = true; }
+  void mark_special(int32_t id);
+  // Lets plain text spell a special token. With `as_text` it stops being special, so that answers show it.
+  void allow_in_plain_text(int32_t id, bool as_text);
 
   // Adds neither prefix() nor suffix(). Each token's range is the characters of `text` that it came from,
   // less any white space that an added token swallowed.
   std::vector<Token> encode(std::string_view text, const EncodeOptions& options = {}) const;
+  // The special tokens that `text` spells, of those that plain text may not.
+  std::vector<Token> find_special(std::string_view text) const;
   // Shows special tokens. An id without a token gives nothing.
   std::string decode(std::span<const int32_t> ids) const;
 
@@ -79,20 +85,22 @@ class Tokenizer {
   bool allows(int32_t id, ByteRange origin, const EncodeOptions& options) const;
   TrackedText normalize(std::string_view text, ByteRange part) const;
   Words split_words(TrackedText text) const;
-  void encode_words(TrackedText text, const EncodeOptions& options, std::vector<Token>& tokens) const;
-  void encode_word(const TrackedText& text, ByteRange word, const EncodeOptions& options,
-                   std::vector<Token>& tokens) const;
+  void encode_words(std::string_view input, TrackedText text, const EncodeOptions& options,
+                    std::vector<Token>& tokens) const;
+  void encode_word(std::string_view input, const TrackedText& text, ByteRange word,
+                   const EncodeOptions& options, std::vector<Token>& tokens) const;
 
   TokenizerParts parts_;
   std::vector<std::optional<std::string>> spellings_;  // by id, as are the next two
-  std::vector<bool> special_;
+  std::vector<bool> special_, banned_in_plain_;
   std::map<int32_t, AddedToken> added_;
   std::unordered_map<std::string, int32_t> added_ids_;
   int32_t next_id_;
-  AddedTokenFinder raw_finder_, normalized_finder_;
+  AddedTokenFinder raw_finder_, normalized_finder_, special_finder_;
   std::unique_ptr<std::atomic<bool>> warned_of_loss_ = std::make_unique<std::atomic<bool>>(false);
 };
 
+bool overlaps(std::span<const ByteRange> sorted, ByteRange range);
 std::vector<int32_t> ids_of(std::span<const Token> tokens);
 
 }  // namespace temper

@@ -48,6 +48,10 @@ TEST(Parquet, ReadsAPageOfSeveralGzipMembers) {
   EXPECT_EQ(rows_of(sample("gzip_members")).dump(), R"([{"x":1},{"x":2}])");
 }
 
+TEST(Parquet, TheRowGroupsCountWhereTheFilesCountIsZero) {
+  EXPECT_EQ(rows_of(sample("no_row_count")).dump(), R"([{"x":1},{"x":2}])");
+}
+
 TEST(Parquet, AnEmptyTableHasNoRows) { EXPECT_TRUE(rows_of(sample("empty")).empty()); }
 
 TEST(Parquet, EachTypeHasItsJsonForm) {

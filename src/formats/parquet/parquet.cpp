@@ -16,6 +16,7 @@ namespace parquet {
 namespace {
 
 using RowVisitor = std::function<void(Json row, int64_t number)>;
+using PathVisitor = std::function<void(std::string_view path)>;
 
 // Puts one row group's columns back together. The first column under a node decides whether the node is null
 // or empty, and how long a list is; every other column must agree.
@@ -143,13 +144,15 @@ void check_footer(const Footer& footer, const Schema& schema, std::string_view f
     fail("expected columns of text or numbers, found only bytes or the like: {}",
          list_of_paths(schema.left_out));
   }
-  if (schema.columns.empty() && footer.rows() > 0) fail("has rows but no columns");
+  // Some writers leave the file's count at 0, and other readers go by the row groups.
+  const bool has_count = footer.rows() > 0;
   int64_t rows = 0;
   footer.for_each_row_group([&](const RowGroup& group) {
     if (group.rows == 0) return;
-    rows += group.rows;
-    if (rows > footer.rows())
+    if (schema.columns.empty()) fail("has rows but no columns");
+    if (has_count && group.rows > footer.rows() - rows)
       fail("damaged: the row groups have more than the file's {} rows", footer.rows());
+    if (has_count) rows += group.rows;
     if (group.chunks.size() != schema.chunks) {
       fail("damaged: a row group has {} columns, and the schema {}", group.chunks.size(), schema.chunks);
     }
@@ -162,10 +165,12 @@ void check_footer(const Footer& footer, const Schema& schema, std::string_view f
     fail("damaged: the row groups have {} of the file's {} rows", rows, footer.rows());
 }
 
-void read_rows(std::string_view file, std::string_view name, bool is_mapped, const RowVisitor& visit) {
+void read_rows(std::string_view file, std::string_view name, bool is_mapped, const RowVisitor& visit,
+               const PathVisitor& check_left_out) {
   const Footer footer = naming(name, [&] { return Footer(file); });
   const Schema schema = naming(name, [&] { return resolve_schema(footer.schema()); });
   naming(name, [&] { check_footer(footer, schema, file); });
+  if (check_left_out) std::for_each(schema.left_out.begin(), schema.left_out.end(), check_left_out);
   if (!schema.left_out.empty()) {
     warn("{}: leaving out columns that hold bytes or the like: {}", name, list_of_paths(schema.left_out));
   }
@@ -189,13 +194,14 @@ void read_rows(std::string_view file, std::string_view name, bool is_mapped, con
 }  // namespace
 }  // namespace parquet
 
-void read_parquet(const Path& file, const parquet::RowVisitor& visit) {
+void read_parquet(const Path& file, const parquet::RowVisitor& visit,
+                  const parquet::PathVisitor& check_left_out) {
   const MappedFile mapped(file);
-  parquet::read_rows(mapped.bytes(), file.string(), true, visit);
+  parquet::read_rows(mapped.bytes(), file.string(), true, visit, check_left_out);
 }
 
 void read_parquet_bytes(std::string_view bytes, std::string_view name, const parquet::RowVisitor& visit) {
-  parquet::read_rows(bytes, name, false, visit);
+  parquet::read_rows(bytes, name, false, visit, {});
 }
 
 }  // namespace temper

@@ -15,9 +15,10 @@ namespace temper {
 // Dates and times become ISO 8601 text, and decimals and UUIDs their exact text.
 //
 // Columns and fields of any other type, such as raw bytes, are never read: they are left out of the rows, and
-// one warning names them. A damaged or unsupported file is an Error that names it. Whatever `visit` throws
-// passes through unchanged.
-void read_parquet(const Path& file, const std::function<void(Json row, int64_t number)>& visit);
+// one warning names them, after `check_left_out` has had the chance to refuse each. A damaged or unsupported
+// file is an Error that names it. Whatever `visit` throws passes through unchanged.
+void read_parquet(const Path& file, const std::function<void(Json row, int64_t number)>& visit,
+                  const std::function<void(std::string_view path)>& check_left_out = {});
 
 // The same for a file that is in memory.
 void read_parquet_bytes(std::string_view bytes, std::string_view name,

@@ -9,12 +9,13 @@ namespace temper {
 // The files that DATA stands for, in the order of their names. A file stands for itself, as `train`.
 struct DataFiles {
   std::vector<Path> train;
-  // Empty unless the folder has a file named as a training split, and others named as these.
-  std::vector<Path> valid, test;
-  std::vector<Path> other;  // not data
+  std::vector<Path> valid, test;  // those of a folder that are named so
+  std::vector<Path> other;        // not data
 };
 
-DataFiles find_data_files(const Path& data);
+// Fails unless there is a file to train on, or with `held_out`, a file of any split. A file of data in a
+// format that cannot be read is listed with its split, for read_rows() to refuse.
+DataFiles find_data_files(const Path& data, bool held_out = false);
 
 // At any depth, by name. Those whose name or folder starts with a dot are left out.
 std::vector<Path> visible_files(const Path& folder);

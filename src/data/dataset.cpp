@@ -53,7 +53,9 @@ class DatasetBuilder : public RowSink {
   }
 
   void add_row(const Json& row, int64_t line) override {
+    const int64_t skipped = dataset_.rows_skipped;
     std::vector<Example> examples = encoded(line, [&] { return encoder_.encode(row); });
+    if (examples.empty() && dataset_.rows_skipped == skipped) count_row();  // marked as bad
     if (examples.empty()) return;
     if (examples.size() > 1) note(split_, line);
     note_flags(examples, line);
@@ -96,6 +98,7 @@ class DatasetBuilder : public RowSink {
 
   Dataset finish() {
     if (dataset_.rows_read >= kRowsPerProgress) show_rows(true);
+    encoder_.finish(data_.string(), dataset_.rows_read);
     check_targets();
     if (!encoder_.unused_keys().empty())
       warn("{}: these keys are not used: {}", data_.string(), encoder_.unused_keys().text());
@@ -209,7 +212,7 @@ class DatasetBuilder : public RowSink {
 
 // Of a folder, says which files are read and which are not.
 std::vector<Path> files_to_read(const Path& data, bool held_out) {
-  const DataFiles found = find_data_files(data);
+  const DataFiles found = find_data_files(data, held_out);
   const std::vector<Path>* chosen = &found.train;
   if (held_out && !found.test.empty()) chosen = &found.test;
   if (held_out && !found.valid.empty()) chosen = &found.valid;

@@ -5,9 +5,11 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "data/json_text.h"
+#include "data/row_source.h"
+#include "data/table_layout.h"
 #include "formats/parquet/parquet.h"
 #include "text/tokenizer/quote.h"
-#include "text/tokenizer/utf8.h"
 
 namespace temper {
 namespace {
@@ -15,132 +17,89 @@ namespace {
 // Tokenizing takes many times a text's size, so a longer plain text goes on in another row.
 constexpr size_t kPlainRowBytes = 2 * kMiB;
 
-std::string extension_of(const Path& file) { return ascii_lower(file.extension().string()); }
+std::string extension_of(const Path& file) {
+  return ascii_lower(uncompressed_name(file).extension().string());
+}
 
-// What a file is, given its first bytes, if it is nothing that can be read.
-std::optional<std::string_view> foreign_format(std::string_view start) {
+// What a file is and the way out, given its first bytes, if it is nothing that can be read.
+std::optional<std::string> foreign_format(std::string_view start, const std::string& extension) {
+  constexpr std::string_view kArrow =
+      "an Arrow file, as save_to_disk writes; in Python, save one split with "
+      "datasets.load_from_disk(FOLDER).to_parquet(FILE)";
+  constexpr std::string_view kZip = "PK\x03\x04", kOffice = "\xD0\xCF\x11\xE0";
   static constexpr std::pair<std::string_view, std::string_view> kSignatures[] = {
-      {"\xFF\xFE", "UTF-16 text"},
-      {"\xFE\xFF", "UTF-16 text"},
-      {"ARROW1", "an Arrow file"},
-      {"\xFF\xFF\xFF\xFF", "an Arrow file"},
-      {"\x1F\x8B", "a gzip archive"},
-      {"\x28\xB5\x2F\xFD", "a zstd archive"},
-      {"PK\x03\x04", "a zip archive or a spreadsheet"},
-      {"version https://git-lfs", "a Git LFS pointer (run `git lfs pull`)"}};
+      {"ARROW1", "an Arrow (Feather) file; save the table as Parquet"},
+      {"\xFF\xFF\xFF\xFF", kArrow},
+      {kZip, "a zip archive or an office document; unpack it, or save it as CSV UTF-8 or plain text"},
+      {kOffice, "an office document; save it as CSV UTF-8 or plain text"},
+      {"\xFD\x37zXZ", "an xz archive; unpack it"},
+      {"7z\xBC\xAF", "a 7z archive; unpack it"},
+      {"%PDF-", "a PDF document; save its text as .txt"},
+      {"{\\rtf", "rich text (RTF); save it as plain text"},
+      {"version https://git-lfs", "a Git LFS pointer; run `git lfs pull`"}};
+  static constexpr std::pair<std::string_view, std::string_view> kWorkbooks[] = {
+      {".xlsx", "an Excel"}, {".xlsm", "an Excel"},       {".xlsb", "an Excel"},
+      {".xls", "an Excel"},  {".ods", "an OpenDocument"}, {".numbers", "a Numbers"}};
+  for (const auto& [ending, maker] : kWorkbooks) {
+    if (extension == ending && (start.starts_with(kZip) || start.starts_with(kOffice)))
+      return fmt::format("{} workbook ({}); save the sheet as CSV UTF-8", maker, ending);
+  }
   for (const auto& [signature, name] : kSignatures) {
-    if (start.starts_with(signature)) return name;
+    if (start.starts_with(signature)) return std::string(name);
   }
-  if (start.substr(0, 4).find('\0') != std::string_view::npos) return "UTF-16 text or binary data";
+  const auto has_at = [&](size_t at, std::string_view mark) {
+    return start.size() > at && start.substr(at).starts_with(mark);
+  };
+  if (has_at(0, "BZh") && has_at(4, "1AY&SY")) return "a bzip2 archive; unpack it";
+  if (has_at(256, {"\0ustar", 6})) return "a tar archive; unpack it";
+  if (has_at(0, {"SQLite format 3\0", 16})) return "an SQLite database; export the table as CSV or JSON";
   return std::nullopt;
 }
 
-void add_json(std::string_view text, const std::string& name, int64_t line, RowSink& sink) {
-  Json row;
-  try {
-    naming(fmt::format("{}:{}", name, line), [&] { check_row_bytes(text); });
-    row = parse_json(text, name, line);
-    if (!row.is_object()) fail("{}:{}: expected a JSON object, found {}", name, line, row.type_name());
-  } catch (const Error& error) {
-    sink.add_broken(error.what());
-    return;
-  }
-  sink.add_row(row, line);
-}
-
-void read_json_lines(TextInput& input, RowSink& sink) {
-  std::string line;
-  for (int64_t number = input.line(); input.read_line(line); number = input.line()) {
-    std::string_view text = line;
-    // Files joined with `cat` have one in the middle.
-    if (text.starts_with(utf8::kByteOrderMark)) text.remove_prefix(utf8::kByteOrderMark.size());
-    text = trim_blanks(text);
-    if (!text.empty()) add_json(text, input.name(), number, sink);
+void refuse_wide_text(TextInput& input) {
+  const std::string_view start = input.peek().substr(0, 4);
+  if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF"))
+    fail("{}:1: expected UTF-8, found UTF-16 text; save the file as UTF-8, or give --encoding UTF-16",
+         input.name());
+  if (start.find('\0') != std::string_view::npos) {
+    fail(
+        "{}:1: expected UTF-8, found binary data or UTF-16 text; save text as UTF-8, or give --encoding "
+        "NAME, "
+        "such as UTF-16LE",
+        input.name());
   }
 }
 
-// Skips white space, and returns the byte after it.
-std::optional<char> next_mark(TextInput& input) {
-  while (!input.peek().empty()) {
-    const size_t at = input.peek().find_first_not_of(" \t\r\n");
-    input.skip(std::min(at, input.peek().size()));
-    if (at != std::string_view::npos) return input.peek().front();
-  }
-  return std::nullopt;
+// Whether the text starts as a JSON row or a list of them does, and as no table or prose would.
+bool opens_json(std::string_view start) {
+  start = trim_blanks(start);
+  if (start.starts_with('[')) start = trim_blanks(start.substr(1));
+  return start.starts_with('{') && trim_blanks(start.substr(1)).starts_with('"');
 }
 
-// Takes the text of one JSON value, going by its brackets and quotes alone.
-std::string take_json_value(TextInput& input) {
-  const int64_t line = input.line();
-  std::string text;
-  int64_t depth = 0;
-  bool in_string = false, escaped = false, done = false;
-  while (!done) {
-    const std::string_view bytes = input.peek();
-    if (bytes.empty()) fail("{}:{}: not valid JSON: the file ends inside this row", input.name(), line);
-    size_t count = 0;
-    for (; count < bytes.size() && !done; ++count) {
-      const char c = bytes[count];
-      if (in_string) {
-        in_string = escaped || c != '"';
-        escaped = !escaped && c == '\\';
-      } else if (depth == 0 && (c == ',' || c == ']' || c == '}')) {
-        done = true;
-        break;
-      } else if (c == '{' || c == '[') {
-        ++depth;
-      } else if (c == '}' || c == ']') {
-        done = --depth == 0;
-      } else {
-        in_string = c == '"';
-      }
-    }
-    text += bytes.substr(0, count);
-    input.skip(count);
-    input.check_row_size(text.size(), line);
-  }
-  return text;
+// A spreadsheet saves "tab delimited" text as .txt.
+std::optional<TableLayout> table_in_text(const Path& file, TextInput& input, const Columns& columns,
+                                         const ReadOptions& options) {
+  if (extension_of(file) != ".txt") return std::nullopt;
+  const TableLayout layout = find_table_layout(input, columns, '\t');
+  if (!columns.empty() && layout.known_names > 0) return layout;
+  const bool starts_with_tabs = layout.dialect.delimiter == '\t' && layout.titles == 0;
+  if (layout.width < 2) return std::nullopt;
+  if (layout.known_names > 1 && (layout.regular || starts_with_tabs)) return layout;
+  if (!starts_with_tabs || !layout.regular || !layout.short_names || options.text_rows != "file")
+    return std::nullopt;
+  return layout;
 }
 
-[[noreturn]] void fail_on_mark(TextInput& input, std::string_view wanted) {
-  fail("{}:{}: not valid JSON: expected {}, found {}", input.name(), input.line(), wanted,
-       input.peek().empty() ? "the end of the file" : quote(input.peek()));
-}
-
-void read_json_row(TextInput& input, RowSink& sink) {
-  const int64_t line = input.line();
-  const std::string text = take_json_value(input);
-  if (text.empty()) fail_on_mark(input, "a row");
-  add_json(text, input.name(), line, sink);
-}
-
-// A list of rows, or rows that follow one another as jq prints them.
-void read_json(TextInput& input, RowSink& sink) {
-  if (next_mark(input) != '[') {
-    while (next_mark(input)) read_json_row(input, sink);
-    return;
-  }
-  input.skip(1);
-  while (next_mark(input) != ']') {
-    if (input.peek().empty()) fail_on_mark(input, "a row or ]");
-    read_json_row(input, sink);
-    if (next_mark(input) == ',') {
-      input.skip(1);
-    } else if (next_mark(input) != ']') {
-      fail_on_mark(input, "a comma or ] after a row");
-    }
-  }
-  input.skip(1);
-  if (next_mark(input)) fail_on_mark(input, "nothing after the list of rows");
-}
-
-void read_plain_text(TextInput& input, std::string_view unit, RowSink& sink) {
+void read_plain_text(RowSource& source) {
+  TextInput& input = source.input;
+  const std::string& unit = source.options.text_rows;
   std::string text, line;
   int64_t first_line = 0;
   const auto end_row = [&] {
     if (!text.empty()) {
       text.resize(text.find('\n', text.find_last_not_of(" \t\n")));  // the end of its last line with text
-      sink.add_plain_text(text, first_line);
+      source.sink.add_plain_text(text, first_line);
     }
     text.clear();
   };
@@ -150,12 +109,7 @@ void read_plain_text(TextInput& input, std::string_view unit, RowSink& sink) {
       end_row();
       continue;
     }
-    try {
-      check_row_bytes(line);
-    } catch (const Error& error) {
-      sink.add_broken(fmt::format("{}:{}: {}", input.name(), number, error.what()));
-      continue;
-    }
+    if (!source.accepts_bytes(line, number)) continue;
     if (text.empty()) first_line = number;
     text.append(line).push_back('\n');
     if (unit == "line" || text.size() >= kPlainRowBytes) end_row();
@@ -172,7 +126,49 @@ void remove_null_keys(Json& value) {
   }
 }
 
+void read_parquet_rows(const Path& file, const Columns& columns, RowSink& sink) {
+  if (uncompressed_name(file) != file)
+    fail("{}: a Parquet file is not read from inside gzip or zstd; unpack it", file.string());
+  const auto add_row = [&](Json row, int64_t number) {
+    for (Json& value : row) remove_null_keys(value);
+    sink.add_row(row, number);
+  };
+  read_parquet(file, add_row, [&](std::string_view path) {
+    static constexpr std::string_view kMedia[] = {"image", "images", "audio", "audios", "video", "videos"};
+    const std::string_view column = path.substr(0, path.find('.'));
+    if (columns.empty() && (is_among(plain_name(column), kMedia) || is_field_name(column, columns))) {
+      fail(
+          "{}: the column {} holds bytes, which cannot be trained; to train without it, name the other "
+          "columns, as in --columns prompt=COLUMN,completion=COLUMN",
+          file.string(), quote(path));
+    }
+  });
+}
+
 }  // namespace
+
+bool RowSource::accepts_bytes(std::string_view text, int64_t line) {
+  try {
+    check_row_bytes(text);
+    return true;
+  } catch (const Error& error) {
+    const std::string message =
+        fmt::format("{}:{}: {}; {}", input.name(), line, error.what(),
+                    text.find('\0') != std::string_view::npos
+                        ? "remove it, or if the file is UTF-16, save it as UTF-8 or give --encoding UTF-16LE"
+                        : "save the file as UTF-8, or give --encoding NAME, such as windows-1252");
+    // The sink would advise skipping, which loses every row with an accent.
+    if (!options.skip_bad_rows) throw Error(message);
+    sink.add_broken(message);
+    return false;
+  }
+}
+
+Path uncompressed_name(const Path& file) {
+  const std::string extension = ascii_lower(file.extension().string());
+  return extension == ".gz" || extension == ".zst" || extension == ".zstd" ? Path(file).replace_extension()
+                                                                           : file;
+}
 
 bool has_text_extension(const Path& file) {
   const std::string extension = extension_of(file);
@@ -186,32 +182,60 @@ bool has_data_extension(const Path& file) {
   return has_text_extension(file);
 }
 
+bool is_document(const Path& file) {
+  if (!has_text_extension(file)) return false;
+  if (std::error_code ignored; !std::filesystem::is_regular_file(file, ignored)) return true;
+  try {
+    TextInput input(file);
+    if (opens_json(input.peek())) return false;
+    const std::optional<TableLayout> table = table_in_text(file, input, {}, {});
+    return !table || table->known_names == 0;
+  } catch (const Error&) {  // reported if the file is read
+    return true;
+  }
+}
+
 void read_rows(const Path& file, const ReadOptions& options, RowSink& sink) {
   TextInput input(file);
-  if (const auto format = foreign_format(input.peek()))
-    fail("{}:1: expected Parquet, or JSON, CSV, TSV or text in UTF-8, found {}", input.name(), *format);
   const std::string extension = extension_of(file);
-  const std::string_view start = trim_blanks(input.peek());
-  const std::string_view first_line = trim_blanks(start.substr(0, start.find_first_of("\r\n")));
-  const bool opens_object = start.starts_with('{') && trim_blanks(start.substr(1)).starts_with('"');
-
-  if (extension == ".parquet" ? !opens_object
+  const Columns columns = parse_columns(options.columns).fields;
+  if (const auto format = foreign_format(input.peek(), extension))
+    fail("{}:1: expected JSON, CSV, TSV, Parquet or text, found {}", input.name(), *format);
+  if (extension == ".parquet" ? !opens_json(input.peek())
                               : input.peek().starts_with("PAR1") && !has_text_extension(file)) {
-    read_parquet(file, [&](Json row, int64_t number) {
-      for (Json& value : row) remove_null_keys(value);
-      sink.add_row(row, number);
-    });
-  } else if (!opens_object && (extension == ".csv" || extension == ".tsv")) {
-    read_table(input, extension == ".csv" ? ',' : '\t', sink);
-  } else if (!opens_object && has_text_extension(file)) {
-    read_plain_text(input, options.text_rows, sink);
-  } else if (start.starts_with('[') || first_line == "{") {
-    read_json(input, sink);
-  } else if (start.empty() || start.starts_with('{') || has_data_extension(file)) {
-    read_json_lines(input, sink);
+    read_parquet_rows(file, columns, sink);
+    return;
+  }
+  if (!options.encoding.empty()) input.convert_from(options.encoding);
+  refuse_wide_text(input);
+
+  RowSource source{input, options, columns, sink};
+  const std::string start(trim_blanks(input.peek()).substr(0, 100));
+  const bool is_table = extension == ".csv" || extension == ".tsv";
+  if (opens_json(input.peek())) {
+    read_json_rows(source);
+  } else if (has_text_extension(file)) {
+    const std::optional<TableLayout> table = table_in_text(file, input, columns, options);
+    if (table && table->known_names == 0 && columns.empty()) {
+      fail(
+          "{}:{}: this looks like a table with the header {}; name its columns, as in --columns "
+          "prompt=COLUMN,completion=COLUMN, or read it as plain text with --text-rows line or paragraph",
+          input.name(), table->header_line, quote(start.substr(0, start.find_first_of("\r\n"))));
+    }
+    table ? read_table(source, *table) : read_plain_text(source);
+  } else if (start.starts_with("```")) {
+    fail("{}:1: the file starts with a Markdown code fence; remove the lines of ``` around the data",
+         input.name());
+  } else if (!is_table && (start.empty() || start.starts_with('[') || start.starts_with('{'))) {
+    read_json_rows(source);
+  } else if (const TableLayout table = find_table_layout(input, columns, extension == ".tsv" ? '\t' : ',');
+             is_table || (table.known_names > 0 && table.regular)) {
+    read_table(source, table);
+  } else if (has_data_extension(file) || starts_with_comment(start)) {
+    read_json_rows(source);
   } else {
     fail("{}:1: expected JSON, or a name that ends in .csv, .tsv or .txt, found {}", input.name(),
-         quote(first_line));
+         quote(start.substr(0, start.find_first_of("\r\n"))));
   }
 }
 

@@ -25,11 +25,14 @@ class RowSink {
 // Tells the format from the first bytes and the extension.
 void read_rows(const Path& file, const ReadOptions& options, RowSink& sink);
 
-// Whether the file's extension is that of a format that read_rows() takes, and if so, of plain text.
+// Less a final .gz or .zst.
+Path uncompressed_name(const Path& file);
+
+// Whether that name's extension is of a format that read_rows() takes, and if so, of plain text.
 bool has_data_extension(const Path& file);
 bool has_text_extension(const Path& file);
 
-// CSV or TSV with a header. Every value is a string, and the names are in lower case.
-void read_table(TextInput& input, char usual_delimiter, RowSink& sink);
+// Whether the file has the extension of plain text, and holds neither JSON nor a table of known columns.
+bool is_document(const Path& file);
 
 }  // namespace temper

@@ -1,154 +1,125 @@
-// CSV and TSV, through libcsv.
-
-#include <csv.h>
+// CSV and TSV: records to rows.
 
 #include <algorithm>
 #include <set>
-#include <vector>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "data/row_reader.h"
+#include "data/row_source.h"
+#include "data/table_layout.h"
 #include "text/tokenizer/quote.h"
 
 namespace temper {
 namespace {
 
-using Cells = std::vector<std::string>;
-
-// Spreadsheets write semicolons where the decimal mark is a comma.
-char delimiter_of(std::string_view start, char usual) {
-  const std::string_view header = start.substr(0, start.find_first_of("\r\n"));
-  for (const char delimiter : {usual, '\t', ';', ','}) {
-    if (header.find(delimiter) != std::string_view::npos) return delimiter;
-  }
-  return usual;
-}
-
-class RecordReader {
- public:
-  RecordReader(TextInput& input, char delimiter) : input_(input) {
-    csv_init(&parser_, CSV_STRICT);
-    csv_set_delim(&parser_, delimiter);
-    csv_set_space_func(&parser_, [](unsigned char) { return 0; });  // spaces belong to the text
-    csv_set_blk_size(&parser_, 1 << 16);
-  }
-  ~RecordReader() { csv_free(&parser_); }
-  RecordReader(const RecordReader&) = delete;
-  RecordReader& operator=(const RecordReader&) = delete;
-
-  // Moves to the next record that is not blank. Returns false at the end.
-  bool next() {
-    const auto blank = [](const std::string& cell) { return trim_blanks(cell).empty(); };
-    while (read_record()) {
-      if (!std::all_of(cells_.begin(), cells_.end(), blank)) return true;
-    }
-    return false;
-  }
-
-  const Cells& cells() const { return cells_; }
-  int64_t line() const { return line_; }
-
- private:
-  bool read_record() {
-    cells_.clear();
-    line_ = input_.line();
-    size_t bytes = 0;
-    for (std::string text; input_.read_line(text);) {
-      input_.check_row_size(bytes += text.size(), line_);
-      if (!text.ends_with('\n') && !text.ends_with('\r')) text += '\n';
-      feed(text);
-      if (parser_.quoted == 0) return true;
-    }
-    if (bytes > 0) fail("{}:{}: a quoted value in this row is never closed", input_.name(), line_);
-    return false;
-  }
-
-  // Strict, except that a quote inside a value that did not start with one is only a character.
-  void feed(std::string_view text) {
-    const auto add_cell = [](void* bytes, size_t size, void* cells) {
-      static_cast<Cells*>(cells)->emplace_back(static_cast<const char*>(bytes), size);
-    };
-    while (!text.empty()) {
-      const bool is_quote = text.front() == '"';
-      const std::string_view part = text.substr(0, is_quote ? 1 : text.find('"'));
-      csv_set_opts(&parser_, is_quote && parser_.quoted == 0 ? 0 : CSV_STRICT);
-      if (csv_parse(&parser_, part.data(), part.size(), add_cell, nullptr, &cells_) != part.size()) {
-        fail("{}:{}: a quoted value goes on after its closing quote, at {}; double each quote inside it",
-             input_.name(), line_, quote(trim_blanks(text)));
-      }
-      text.remove_prefix(part.size());
-    }
-  }
-
-  TextInput& input_;
-  csv_parser parser_{};
-  Cells cells_;
-  int64_t line_ = 0;
-};
-
-Cells column_names(const Cells& header) {
+Cells column_names(const Cells& header, const Columns& columns) {
   if (header.size() > kMaxOrderedKeys) fail("the header has more than {} columns", kMaxOrderedKeys);
   Cells names;
   std::set<std::string> seen;
   for (const std::string& cell : header) {
-    check_row_bytes(cell);
-    const std::string_view name = trim_blanks(cell);
-    names.push_back(name.empty() ? fmt::format("column {}", names.size() + 1) : ascii_lower(name));
-    if (!seen.insert(names.back()).second) fail("the header has two columns named {}", quote(name));
+    std::string name(trim_blanks(cell));
+    if (!name.empty() && !seen.insert(ascii_lower(name)).second) {
+      if (is_field_name(name, columns) || plain_name(name) == "label")
+        fail("the header has two columns named {}; rename or remove one", quote(trim_blanks(cell)));
+      name.clear();
+    }
+    names.push_back(name.empty() ? fmt::format("column {}", names.size() + 1) : name);
   }
   return names;
 }
 
-Json row_of_cells(const Cells& names, const Cells& cells) {
-  if (cells.size() != names.size())
-    fail("expected {} values, as in the header, found {}", names.size(), cells.size());
-  Json row = Json::object();
-  for (size_t i = 0; i < names.size(); ++i) {
-    check_row_bytes(cells[i]);
-    row.get_ref<Json::object_t&>().emplace_back(names[i], cells[i]);
-  }
-  return row;
-}
+class TableReader {
+ public:
+  TableReader(RowSource& source, const TableDialect& dialect)
+      : source_(source), dialect_(dialect), records_(source.input, dialect) {}
 
-void add_record(const Cells& names, const Cells& cells, const std::string& file, int64_t line,
-                RowSink& sink) {
-  Json row;
-  try {
-    row = row_of_cells(names, cells);
-    // Tables joined with `cat` repeat the header.
-    const auto same = [](auto& name, auto& cell) { return name == ascii_lower(trim_blanks(cell)); };
-    if (names.size() > 1 && std::equal(names.begin(), names.end(), cells.begin(), same))
-      fail("this row repeats the header");
-  } catch (const Error& error) {
-    sink.add_broken(fmt::format("{}:{}: {}", file, line, error.what()));
-    return;
+  void read() {
+    if (!records_.next()) return;
+    // A header in another encoding cannot be skipped as a row can.
+    if (!source_.accepts_bytes(records_.text(), records_.line()))
+      fail("{}: the header cannot be read", place());
+    header_ = records_.cells();
+    names_ = naming(place(), [&] { return column_names(header_, source_.columns); });
+    const int64_t header_line = records_.line();
+    const bool is_certain = count_known_names(header_, source_.columns) > 0;
+    while (records_.next()) {
+      if (!source_.accepts_bytes(records_.text(), records_.line())) continue;
+      refuse_lone_quotes();
+      try {
+        add_record();
+      } catch (const Error& error) {
+        if (is_certain) throw;
+        fail("{} (line {} is taken for the header)", error.what(), header_line);
+      }
+    }
   }
-  sink.add_row(row, line);
-}
+
+ private:
+  std::string place() const { return fmt::format("{}:{}", source_.input.name(), records_.line()); }
+
+  void add_record() {
+    const Cells& cells = records_.cells();
+    // Tables joined with `cat` repeat the header.
+    const auto same = [](auto& name, auto& cell) { return plain_name(name) == plain_name(cell); };
+    if (names_.size() > 1 && std::equal(header_.begin(), header_.end(), cells.begin(), cells.end(), same))
+      return;
+    // Empty values at the end may be added or left off, but a lone value is more likely the rest of a row.
+    if (used_width(cells) > names_.size() || cells.size() < std::min<size_t>(used_width(header_), 2)) {
+      source_.sink.add_broken(
+          fmt::format("{}: expected {} values, as in the header, found {}; put a value with a delimiter or a "
+                      "line break in quotes",
+                      place(), names_.size(), cells.size()));
+      return;
+    }
+    Json row = Json::object();
+    for (size_t i = 0; i < std::min(names_.size(), cells.size()); ++i)
+      row.get_ref<Json::object_t&>().emplace_back(names_[i], cells[i]);
+    source_.sink.add_row(row, records_.line());
+  }
+
+  // In TSV, two quotes that are only text can make one well-formed value of the rows between them.
+  void refuse_lone_quotes() {
+    if (dialect_.delimiter != '\t' || shows_quoting_) return;
+    const std::string& text = records_.text();
+    TextInput input(text, "", records_.line());
+    int64_t rows = 0, last_line = 0;
+    shows_quoting_ =
+        std::any_of(records_.cells().begin(), records_.cells().end(), [&](const std::string& cell) {
+          return cell.find('"') != std::string::npos && text.find(cell) == std::string::npos;
+        });
+    for (std::string line; input.read_line(line);) {
+      if (trim_blanks(line).empty()) continue;
+      const bool is_indented = rows > 0 && line.starts_with('\t');
+      if (is_indented || std::count(line.begin(), line.end(), '\t') + 1 != std::ssize(names_)) return;
+      ++rows;
+      last_line = input.line() - (line.ends_with('\n') || line.ends_with('\r') ? 1 : 0);
+    }
+    if (rows < 2 || shows_quoting_) return;
+    fail(
+        "{}: a quote opens a value here and one on line {} closes it, but the {} lines could also be rows; "
+        "if they "
+        "are, put each value that has a quote in quotes and double the one inside; if not, save the table as "
+        "CSV",
+        place(), last_line, rows);
+  }
+
+  RowSource& source_;
+  TableDialect dialect_;
+  RecordReader records_;
+  Cells header_, names_;
+  bool shows_quoting_ = false;  // a value has had a doubled quote
+};
 
 }  // namespace
 
-void read_table(TextInput& input, char usual_delimiter, RowSink& sink) {
-  std::string_view start = input.peek();
-  start.remove_prefix(std::min(start.find_first_not_of("\r\n"), start.size()));
-  RecordReader records(input, delimiter_of(start, usual_delimiter));
-  const auto place = [&] { return fmt::format("{}:{}", input.name(), records.line()); };
-  if (!records.next()) return;
-  // Excel's hint, which delimiter_of() has followed.
-  if (records.cells() == Cells{"sep=", ""} && !records.next()) return;
-  const Cells names = naming(place(), [&] { return column_names(records.cells()); });
-  if (names.size() > 1 && records.cells()[1].starts_with(' '))
-    warn("{}: the header has a space after its delimiter; such spaces in the rows are kept as text", place());
-  const int64_t header_line = records.line();
-  if (!records.next()) return;
-  try {
-    add_record(names, records.cells(), input.name(), records.line(), sink);
-  } catch (const Error& error) {  // which a title above the real header would cause
-    fail("{} (line {} is taken for the header)", error.what(), header_line);
+void read_table(RowSource& source, const TableLayout& layout) {
+  TextInput& input = source.input;
+  for (std::string line; input.line() < layout.header_line && input.read_line(line);) {
   }
-  while (records.next()) add_record(names, records.cells(), input.name(), records.line(), sink);
+  if (layout.titles > 0)
+    inform("{}: the header is on line {}; what is above it is not read", input.name(), layout.header_line);
+  TableReader(source, complete_dialect(input, layout)).read();
 }
 
 }  // namespace temper

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -9,13 +10,36 @@
 
 namespace temper {
 
-TextInput::TextInput(const Path& file) : name_(file.string()), stream_(open_to_read(file)), buffer_(1 << 16) {
-  if (peek().starts_with(utf8::kByteOrderMark)) skip(utf8::kByteOrderMark.size());
+TextInput::TextInput(const Path& file) : name_(file.string()), stream_(open_stream(file)) {
+  marked_as_utf8_ = skip_byte_order_mark();
 }
 
-std::string_view TextInput::peek() {
-  if (rest_.empty()) rest_ = read_chunk(stream_.get(), name_, buffer_);
-  return rest_;
+TextInput::TextInput(std::string_view text, std::string name, int64_t line)
+    : name_(std::move(name)), rest_(text), line_(line) {}
+
+void TextInput::convert_from(const std::string& encoding) {
+  if (marked_as_utf8_) return;
+  stream_ = convert_stream(std::exchange(rest_, {}), std::move(stream_), encoding);
+  skip_byte_order_mark();
+}
+
+bool TextInput::skip_byte_order_mark() {
+  const bool has_mark = look_ahead(64 * kKiB).starts_with(utf8::kByteOrderMark);
+  rest_ = without_byte_order_mark(rest_);
+  return has_mark;
+}
+
+std::string_view TextInput::look_ahead(size_t bytes) {
+  if (!stream_ || rest_.size() >= bytes) return rest_;
+  buffer_.erase(0, buffer_.size() - rest_.size());
+  try {
+    for (std::string_view part; buffer_.size() < bytes && !(part = stream_->next()).empty();) buffer_ += part;
+  } catch (const StreamError& error) {
+    rest_ = buffer_;
+    skip(rest_.size());
+    fail("{}:{}: {}", name_, line_, error.what());
+  }
+  return rest_ = buffer_;
 }
 
 void TextInput::skip(size_t count) {
@@ -51,6 +75,10 @@ void TextInput::check_row_size(size_t bytes, int64_t line) const {
 std::string_view trim_blanks(std::string_view text) {
   text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
   return text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
+}
+
+std::string_view without_byte_order_mark(std::string_view text) {
+  return text.substr(text.starts_with(utf8::kByteOrderMark) ? utf8::kByteOrderMark.size() : 0);
 }
 
 std::string ascii_lower(std::string_view text) {

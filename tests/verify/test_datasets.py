@@ -1,10 +1,12 @@
 """Real datasets and chat templates, against Transformers, pyarrow and Python's csv module."""
 
 import csv
+import gzip
 import json
 import shutil
 from functools import partial
 
+import numpy
 import pyarrow.parquet
 import pytest
 import transformers
@@ -149,7 +151,7 @@ def test_openai_spellings_render_as_the_plain_form(temper, outside_data, tmp_pat
     assert preview(temper, tmp_path, data)[-1]["text"] == wanted
 
 
-def test_every_dataset_trains_with_no_flags(temper, outside_data, tmp_path):
+def test_each_kind_of_dataset_trains_with_no_flags(temper, outside_data, tmp_path):
     model = tmp_path / "model"
     tokenizer = tokenizer_with(QWEN, outside_data, model)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -157,7 +159,9 @@ def test_every_dataset_trains_with_no_flags(temper, outside_data, tmp_path):
         transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)
     ).save_pretrained(model)
     pairs = write_lines(tmp_path / "pairs.jsonl", [{"prompt": "a", "completion": "b"}])
-    for file in [*sorted((outside_data / "datasets").iterdir()), pairs]:
+    names = ["alpaca.json", "sharegpt.json", "gsm8k-messages.jsonl", "gsm8k-pairs.jsonl", "gsm8k_test.jsonl"]
+    names += ["svamp.jsonl", "tool-calls.jsonl", "wikisql-valid.jsonl"]
+    for file in [*(outside_data / "datasets" / name for name in names), pairs]:
         run = tmp_path / file.stem
         temper("train", model, file, "-o", run, "--steps", 1, "--device", "cpu")
         data = json.loads((run / "run.json").read_text())["data"]
@@ -187,11 +191,22 @@ def test_each_format_gives_the_same_ids(temper, outside_data, tmp_path, name):
             writer.writeheader()
             for row in rows:
                 writer.writerow({k: v if isinstance(v, str) else json.dumps(v) for k, v in row.items()})
+    # pandas writes a list as Python prints it, or as numpy does if the table came from Arrow.
+    for stem, container in [("python", list), ("numpy", partial(numpy.array, dtype=object))]:
+        with gzip.open(folder / f"{stem}.csv.gz", "wt", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]), delimiter=";")
+            writer.writeheader()
+            for row in rows:
+                writer.writerow({k: container(v) if isinstance(v, list) else v for k, v in row.items()})
+    with pyarrow.CompressedOutputStream(str(folder / "wrapped.json.zst"), "zstd") as stream:
+        stream.write(json.dumps({"version": 1, "data": rows}).encode())
+    columns = {key: {str(i): row[key] for i, row in enumerate(rows)} for key in rows[0]}
+    (folder / "columns.json").write_text(json.dumps(columns))
 
     by_file: dict[str, list] = {}
     for example in preview(temper, model, folder):
         by_file.setdefault(example["file"], []).append((example["ids"], example["trained"]))
-    assert len(by_file) == 5
+    assert len(by_file) == 9
     wanted = by_file[str(folder / "rows.jsonl")]
     assert len(wanted) == len(rows)
     for path, examples in by_file.items():

@@ -335,7 +335,7 @@ def test_a_base_that_does_not_fit_is_quantised(page, server):
 
 
 def test_the_form_is_kept_and_starts_at_the_first_click(page, server):
-    (server.workspace / "odd.csv").write_text("q,a\nHello,there\n")
+    (server.workspace / "odd.csv").write_text("x,y\nHello,there\n")
     server.start()
     page.set_viewport_size({"width": 1280, "height": 1700})
     page.goto(server.page_url + "#/new")
@@ -343,7 +343,7 @@ def test_the_form_is_kept_and_starts_at_the_first_click(page, server):
     page.get_by_label("Dataset").select_option("odd.csv")
     expect(region(page, "Preview")).to_contain_text("--columns is “Columns” here, under More options")
     page.get_by_text("More options", exact=True).click()
-    fill_in(page, Columns="prompt=q,completion=a")
+    fill_in(page, Columns="prompt=x,completion=y")
     page.get_by_label("Allow untrained tokens").check()
     go(page, "Devices")
     expect(page.get_by_role("heading", name="Devices")).to_be_visible()

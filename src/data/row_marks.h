@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "data/excerpt.h"
+#include "data/field_names.h"
+
+namespace temper {
+
+// Keys that mark a row as good or bad, such as "label", "is_correct" and "rating". docs/data.md lists them.
+class RowMarks {
+ public:
+  using Member = std::pair<const std::string, Json>;
+
+  // `good` is from --columns: empty, "any", "KEY" or "KEY:VALUE".
+  explicit RowMarks(std::string_view good);
+
+  // Whether the row is to be left out. `spare` has its members that are no fields; those that are understood
+  // as marks are removed. A document has no answer to judge, so its label or score describes its subject.
+  bool is_bad(const Json& row, std::vector<const Member*>& spare, bool is_document);
+
+  // Says how many of `rows` were left out. Fails if that is all, or if some rows may be bad but the key's
+  // meaning is not known. `columns` is for the hint.
+  void finish(std::string_view data, int64_t rows, const Columns& columns) const;
+
+ private:
+  enum class Verdict { kNone, kGood, kBad };
+  struct Range {
+    double lowest, highest;
+    bool is_rating;
+  };
+
+  Verdict judge(const std::string& key, const Json& value, bool is_document);
+  bool is_chosen(const Json& row, std::vector<const Member*>& spare) const;
+
+  bool takes_any_ = false;
+  std::string key_;
+  std::optional<std::string> value_;
+  int64_t left_out_ = 0;
+  Excerpt reasons_{3};
+  std::map<std::string, Range> ranges_;  // of the keys whose numbers may be marks
+  std::string split_key_, training_split_, other_split_;
+};
+
+}  // namespace temper

@@ -153,7 +153,10 @@ def serving(handler, tls=None):
 
 
 def test_a_rate_limit_is_read_as_huggingface_hub_reads_it_and_ctrl_c_ends_the_wait(tmp_path):
-    headers = {"RateLimit": '"resolvers";r=0;t=255', "RateLimit-Policy": '"fixed window";"resolvers";q=3000;w=300'}
+    headers = {
+        "RateLimit": '"resolvers";r=0;t=255',
+        "RateLimit-Policy": '"fixed window";"resolvers";q=3000;w=300',
+    }
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -162,7 +165,10 @@ def test_a_rate_limit_is_read_as_huggingface_hub_reads_it_and_ctrl_c_ends_the_wa
                 self.send_header(name, value)
             self.end_headers()
 
-    with serving(Handler) as hub, running(cache_in(tmp_path, HF_ENDPOINT=hub, no_proxy="127.0.0.1")) as process:
+    with (
+        serving(Handler) as hub,
+        running(cache_in(tmp_path, HF_ENDPOINT=hub, no_proxy="127.0.0.1")) as process,
+    ):
         assert f"waiting {parse_ratelimit_headers(headers).reset_in_seconds} s" in process.stderr.readline()
         process.send_signal(signal.SIGINT)
         assert process.wait() == 130

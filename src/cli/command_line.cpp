@@ -29,20 +29,24 @@ using namespace cli;
 constexpr int kFailureStatus = 1;
 constexpr int kUsageStatus = 2;
 
+void add_sampling(CLI::App* app, SamplingSettings& settings) {
+  add_real(app, "--temperature", settings.temperature, 0, 100,
+           "0 always takes the likeliest token (default: the model's, or 0.7)");
+  add_count(app, "--top-k", settings.top_k, 0, kMaxCount,
+            "Sample among this many tokens (default: the model's, or 0, for all)");
+  add_real(app, "--top-p", settings.top_p, 0, 1,
+           "Sample among the tokens that hold this probability (default: the model's, or 0.95)");
+  add_real(app, "--min-p", settings.min_p, 0, 1,
+           "Leave out tokens less likely than this share of the likeliest (default: the model's, or 0)");
+  add_real(app, "--repetition-penalty", settings.repetition_penalty, 0.01, 100,
+           "Above 1, makes the tokens so far less likely (default: the model's, or 1)");
+}
+
 void add_generation(CLI::App* app, GenerateOptions& o) {
   add_model(app, o.model);
   add_count(app, "-n,--max-tokens", o.max_tokens, 1, kMaxTokens,
             "The most tokens in an answer (default: 512)");
-  add_real(app, "--temperature", o.sampling.temperature, 0, 100,
-           "0 always takes the likeliest token (default: 0.7)");
-  add_count(app, "--top-k", o.sampling.top_k, 0, kMaxCount,
-            "Sample among this many tokens (default: 0, for all)");
-  add_real(app, "--top-p", o.sampling.top_p, 0, 1,
-           "Sample among the tokens that hold this probability (default: 0.95)");
-  add_real(app, "--min-p", o.sampling.min_p, 0, 1,
-           "Leave out tokens less likely than this share of the likeliest (default: 0)");
-  add_real(app, "--repetition-penalty", o.sampling.repetition_penalty, 0.01, 100,
-           "Above 1, makes the tokens so far less likely (default: 1)");
+  add_sampling(app, o.settings);
   app->add_option("--stop", o.stop, "End the answer before this text; may be given several times")
       ->allow_extra_args(false)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
@@ -70,6 +74,7 @@ void add_export(CLI::App* app, ExportOptions& o) {
   add_count(app, "--context", o.context, 2, kMaxTokens,
             "The context that a GGUF model states (default: as much as llama.cpp computes rightly)");
   app->add_flag("--overwrite", o.overwrite, "Replace the export that is there");
+  add_sampling(app, o.sampling);
   CLI::Option* valid =
       app->add_option("--valid", o.valid, "Measure the export on these rows (default: the run's own)")
           ->check(not_empty)

@@ -5,7 +5,7 @@
 
 #include "base/json_fwd.h"
 #include "base/stopwatch.h"
-#include "infer/request.h"
+#include "infer/sampling_settings.h"
 #include "models/model_source.h"
 #include "train/train_options.h"
 
@@ -28,7 +28,8 @@ struct GenerateOptions {
   bool raw = false;
   std::optional<int64_t> max_tokens;
   std::optional<int64_t> context;  // chat only
-  SamplingOptions sampling;
+  SamplingSettings settings;       // the flags
+  SamplingOptions sampling;        // the seed, and once the model is found its own settings
   std::vector<std::string> stop;
 };
 

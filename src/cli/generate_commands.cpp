@@ -17,22 +17,30 @@ namespace temper::cli {
 namespace {
 
 constexpr int64_t kDefaultNewTokens = 512;
+// A line of a chat may have this many bytes for each token of the context, and 1 MiB in any case.
+constexpr int64_t kLineBytesPerToken = 32;
 
 Json message(const char* role, const std::string& content) { return {{"role", role}, {"content", content}}; }
 
-Json opening(const GenerateOptions& options) {
-  return options.model.text.system ? Json::array({message("system", *options.model.text.system)})
-                                   : Json::array();
+// False at the end of standard input.
+bool read_line(std::string& line, int64_t max_bytes) {
+  line.clear();
+  int c = 0;
+  while ((c = std::getchar()) != EOF && c != '\n') {
+    if (std::ssize(line) == max_bytes) fail("a line of standard input is over {}", format_bytes(max_bytes));
+    line += static_cast<char>(c);
+  }
+  if (line.ends_with('\r')) line.pop_back();
+  return c != EOF || !line.empty();
 }
 
 // Forgets the oldest exchanges until the prompt leaves `room` tokens of the context for the answer, or is
 // the last message alone.
-std::vector<int32_t> fitting_prompt(Json& messages, size_t first_exchange, const TextCodec& codec,
-                                    int64_t context, int64_t room) {
+std::vector<int32_t> fitting_prompt(Json& messages, const TextCodec& codec, int64_t context, int64_t room) {
   std::vector<int32_t> prompt = codec.encode_chat_prompt(messages);
   int forgotten = 0;
-  for (; std::ssize(prompt) + room > context && messages.size() > first_exchange + 1; ++forgotten) {
-    messages.erase(messages.begin() + first_exchange, messages.begin() + first_exchange + 2);
+  for (; std::ssize(prompt) + room > context && messages.size() > 1; ++forgotten) {
+    messages.erase(messages.begin(), messages.begin() + 2);
     prompt = codec.encode_chat_prompt(messages);
   }
   if (std::ssize(prompt) >= context)
@@ -62,7 +70,8 @@ std::vector<int32_t> encode_prompt(GenerateOptions& options, const TextCodec& co
     inform("{} has no chat template, so it continues the prompt as with --raw", options.model.model);
     options.raw = true;
   }
-  Json messages = opening(options);
+  Json messages = Json::array();
+  if (const auto& system = options.model.text.system) messages.push_back(message("system", *system));
   messages.push_back(message("user", options.prompt));
   return naming("the prompt", [&] {
     return options.raw ? codec.encode_raw_prompt(options.prompt) : codec.encode_chat_prompt(messages);
@@ -81,7 +90,7 @@ GenerationEvent answer(Engine& engine, const std::vector<int32_t>& prompt, const
                                           engine.limits().context - std::ssize(prompt));
   GenerationRequest request{.prompt = prompt,
                             .max_tokens = limit,
-                            .sampling = options.sampling,
+                            .sampling = options.settings.over(options.sampling),
                             .stop = options.stop,
                             .continues_text = options.raw && !options.prompt.empty()};
   if (engine.limits().adapters > 0) request.adapter = 0;
@@ -114,6 +123,7 @@ int run_generate(const GenerateOptions& options, bool json) {
   const DecoderConfig config = source.config();
   const TextCodec codec = open_codec(source, options.model.text);
   GenerateOptions resolved = options;
+  resolved.sampling = stated_sampling(source).over(options.sampling);
   const std::vector<int32_t> prompt = encode_prompt(resolved, codec);
   check_prompt_fits(prompt, config.context);
 
@@ -128,8 +138,10 @@ int run_generate(const GenerateOptions& options, bool json) {
              : 0;
 }
 
-int run_chat(const GenerateOptions& options, bool json) {
-  const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
+int run_chat(const GenerateOptions& given, bool json) {
+  const ModelSource source = find_model(given.model.model, given.model.adapter, ModelFiles::kAll);
+  GenerateOptions options = given;
+  options.sampling = stated_sampling(source).over(given.sampling);
   const DecoderConfig config = source.config();
   const TextCodec codec = open_codec(source, options.model.text);
   if (!codec.has_chat_template())
@@ -143,18 +155,18 @@ int run_chat(const GenerateOptions& options, bool json) {
   const bool terminal = isatty(STDIN_FILENO) != 0;
   if (terminal)
     inform("Type a message. /clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.");
-  Json messages = opening(options);
+  Json messages = Json::array();
   uint64_t turn = 0;
-  for (std::string line; (!terminal || std::cerr << "> ") && std::getline(std::cin, line);) {
-    if (line.ends_with('\r')) line.pop_back();
+  const int64_t longest_line = std::max(kMiB, kLineBytesPerToken * context);
+  for (std::string line; (!terminal || std::cerr << "> ") && read_line(line, longest_line);) {
     if (line == "/exit") break;
-    if (line == "/clear") messages = opening(options);
+    if (line == "/clear") messages = Json::array();
     if (line.empty() || line == "/clear") continue;
     Json extended = messages;
     extended.push_back(message("user", line));
     std::vector<int32_t> prompt;
     try {
-      prompt = fitting_prompt(extended, opening(options).size(), codec, context, room);
+      prompt = fitting_prompt(extended, codec, context, room);
     } catch (const Error& error) {
       if (!terminal) throw;
       warn("{}", error.what());  // one bad message does not end a conversation

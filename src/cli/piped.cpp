@@ -29,11 +29,15 @@ bool report_to_caller(const Json& value) {
 }
 
 void answer_caller(const std::string& line, Engine& engine, const TextCodec& codec, const std::string& model,
-                   const GenerateParser& parse) {
+                   const SamplingSettings& stated, const GenerateParser& parse) {
   if (std::ssize(line) > kMaxRequestBytes) fail("the prompt is over {}", format_bytes(kMaxRequestBytes));
   const Json request = parse_json(line, "the prompt");
   GenerateOptions options = parse(request.at("flags").get<std::vector<std::string>>());
   options.model.model = model;
+  options.sampling = stated.over(options.sampling);
+  if (const TextOptions& text = options.model.text;
+      !text.inherit_system || text.thinking || text.chat_template || !text.special_tokens.empty())
+    throw UsageError("--no-system, --thinking, --chat-template and --special-tokens are for loading a model");
   const Json& given = request.at("prompt");
   if (given.is_string()) {
     options.prompt = given.get<std::string>();
@@ -74,6 +78,7 @@ int run_piped_chat(const GenerateOptions& options, const GenerateParser& parse) 
   const Blueprint model = open_blueprint(source, config);
   const auto backend = open_device(options.model.device);
   const Generator generator = load_generator(*backend, model, source, codec, options, context, "--context");
+  const SamplingSettings stated = stated_sampling(source);
   Engine& engine = *generator.engine;
   print_json({{"device", backend->info().id}, {"context", engine.limits().context}});
 
@@ -81,7 +86,7 @@ int run_piped_chat(const GenerateOptions& options, const GenerateParser& parse) 
     if (line == "sync") print_json({{"sync", true}});
     if (!line.starts_with('{')) continue;
     try {
-      answer_caller(line, engine, codec, options.model.model, parse);
+      answer_caller(line, engine, codec, options.model.model, stated, parse);
     } catch (const Error& error) {
       if (!engine.idle()) throw;  // the device has failed in the middle of an answer
       print_json({{"error", error.what()}, {"usage", dynamic_cast<const UsageError*>(&error) != nullptr}});

@@ -14,6 +14,7 @@
 #include "base/log.h"
 #include "infer/generator.h"
 #include "server/api.h"
+#include "text/text_config.h"
 #include "train/tune.h"
 #include "web/site.h"
 
@@ -74,33 +75,47 @@ AdapterChoice parse_adapters(const std::vector<std::string>& arguments) {
     } else if (equals == std::string::npos || equals == 0 || equals + 1 == argument.size()) {
       misused("--adapter: wanted NAME=DIR, got '{}'", argument);
     } else {
-      choice.named.push_back({argument.substr(0, equals), argument.substr(equals + 1)});
+      choice.named.push_back({argument.substr(0, equals), adapter_meant_by(argument.substr(equals + 1))});
     }
   }
   return choice;
 }
 
-// Numbered as Generator numbers the adapters.
-std::vector<server::ServedModel> name_models(std::string model, const ModelSource& source,
-                                             const std::vector<NamedAdapter>& adapters) {
-  while (model.size() > 1 && model.ends_with('/')) model.pop_back();
-  std::vector<server::ServedModel> models;
-  size_t count = 0;
-  const auto add = [&](const std::string& name, bool adapted) {
-    for (const server::ServedModel& other : models) {
-      if (other.name == name) misused("two models would be named '{}'", name);
-    }
-    models.push_back({name, adapted ? std::optional(count++) : std::nullopt});
-  };
-  add(model, source.adapter.has_value());
-  if (source.adapter) add(kBaseName, false);
-  for (const NamedAdapter& adapter : adapters) add(adapter.name, true);
-  return models;
+ModelSource with_adapter(ModelSource source, const std::optional<Path>& adapter) {
+  source.adapter = adapter;
+  source.base_is_implied = false;
+  return source;
 }
 
-ModelSource with_adapter(ModelSource source, const NamedAdapter& adapter) {
-  source.adapter = adapter.folder;
-  return source;
+bool read_alike(const TextCodec& a, const TextCodec& b) {
+  const auto traits = [](const TextCodec& codec) {
+    const TextOptions& options = codec.options();
+    return std::tie(codec.config().tokenizer_source, codec.chat_template_source(), options.system,
+                    options.thinking, options.special_tokens);
+  };
+  return traits(a) == traits(b);
+}
+
+// Numbered as Generator numbers the adapters. Each has its own text and sampling, as with other commands.
+std::vector<server::ServedModel> name_models(const ServeOptions& options, const ModelSource& source,
+                                             const std::vector<NamedAdapter>& adapters) {
+  std::vector<server::ServedModel> models;
+  size_t count = 0;
+  const auto add = [&](const std::string& name, const ModelSource& own) {
+    auto codec = std::make_shared<const TextCodec>(open_codec(own, options.model.text));
+    for (const server::ServedModel& other : models) {
+      if (other.name == name) misused("two models would be named '{}'", name);
+      if (read_alike(*other.codec, *codec)) codec = other.codec;
+    }
+    models.push_back(
+        {name, own.adapter ? std::optional(count++) : std::nullopt, codec, stated_sampling(own)});
+  };
+  std::string name = options.model.model;
+  while (name.size() > 1 && name.ends_with('/')) name.pop_back();
+  add(name, source);
+  if (source.adapter) add(kBaseName, with_adapter(source, std::nullopt));
+  for (const NamedAdapter& adapter : adapters) add(adapter.name, with_adapter(source, adapter.folder));
+  return models;
 }
 
 // By default a tune gets the base that it was trained on, as with other commands. Here all share one.
@@ -110,7 +125,7 @@ PlanOptions shared_plan(const ModelOptions& options, const ModelSource& source, 
   if (!options.quantize.empty() || stored_quantization(model)) return plan;
   std::optional<Path> decided_by = source.adapter;
   for (const NamedAdapter& adapter : adapters) {
-    const std::optional<DType> wanted = resolve_quantization("", with_adapter(source, adapter), model);
+    const std::optional<DType> wanted = resolve_quantization("", with_adapter(source, adapter.folder), model);
     if (decided_by && wanted != plan.quantize) {
       fail(
           "{} was trained with --quantize {} and {} with {}, but they share one base: choose with --quantize",
@@ -221,14 +236,14 @@ int run_serve(const ServeOptions& options, bool json) {
   for (const NamedAdapter& adapter : adapters.named)
     generation.adapters.push_back(read_adapter(adapter.folder));
   const ModelSource source = find_model(options.model.model, adapters.own, ModelFiles::kAll);
-  const std::vector<server::ServedModel> models = name_models(options.model.model, source, adapters.named);
-  const TextCodec codec = open_codec(source, options.model.text);
-  // For the warning about a tune that was trained with another template.
-  for (const NamedAdapter& adapter : adapters.named) open_codec(with_adapter(source, adapter));
+  const std::vector<server::ServedModel> models = name_models(options, source, adapters.named);
+  const TextCodec& codec = *models.front().codec;
 
   const DecoderConfig config = source.config();
   generation.context = resolve_context(options.context, config);
-  const Blueprint model = open_blueprint(source, config);
+  Blueprint model = open_blueprint(source, config);
+  for (const NamedAdapter& adapter : adapters.named)
+    expect_trained_base(with_adapter(source, adapter.folder), model);
   generation.plan = shared_plan(options.model, source, model, adapters.named);
   const auto backend = open_device(options.model.device);
   const Generator generator(*backend, model, &codec, generation);
@@ -236,7 +251,7 @@ int run_serve(const ServeOptions& options, bool json) {
 
   server::EngineLoop loop(*generator.engine, queue);
   server::Router router(options.api_key, options.host_names);
-  server::add_api_routes(router, loop, codec, models);
+  server::add_api_routes(router, loop, models);
   wanted.model = source.name;
   wanted.base_name = source.adapter ? kBaseName : models.front().name;
   wanted.has_chat_template = codec.has_chat_template();

@@ -15,13 +15,13 @@
 #include "export/gguf_adapter.h"
 #include "export/gguf_export.h"
 #include "export/held_out.h"
+#include "export/joints.h"
 #include "export/model_folder.h"
 #include "export/modelfile.h"
 #include "export/staging.h"
 #include "export/text_check.h"
 #include "export/type_choice.h"
 #include "models/gguf_limits.h"
-#include "train/resuming.h"
 #include "train/train_data.h"
 #include "train/tune.h"
 
@@ -66,9 +66,11 @@ class Export {
         source_(find_model(options.model, options.adapter, ModelFiles::kAll)),
         record_(record_of(source_)),
         codec_(open_codec(source_, options.text)),
+        usage_(source_, codec_, options.sampling),
         config_(source_.config()) {
     if (options.context && options.format != "gguf") throw UsageError("--context goes with --format gguf");
     destination_.refuse_to_replace(source_.folder);
+    check_trained_base(source_, config_);
   }
 
   ExportResult run() {
@@ -155,6 +157,7 @@ class Export {
     metadata_ = naming(source_.name, [&] {
       return gguf_metadata(Path(options_.output).stem().string(), config_, codec_, context);
     });
+    usage_.add_to(metadata_);
     check_splits("llama.cpp", tokenizer_in_llama_cpp(metadata_));
 
     // No type would mend what differs beyond the window.
@@ -283,30 +286,24 @@ class Export {
 
   void write_modelfile(const Path& folder, const Path& model, const Path& adapter = {}) const {
     if (ollama_obstacle(config_).empty())
-      write_file(folder / destination_.modelfile_name(), modelfile(codec_, model, adapter));
+      write_file(folder / destination_.modelfile_name(), modelfile(usage_, model, adapter));
   }
 
   void write_model(const Path& folder) const {
-    Blueprint model = open_blueprint(source_, config_);
-    auto noting = std::make_unique<FingerprintedWeights>(std::move(model.weights));
-    const FingerprintedWeights& noted = *noting;
-    model.weights = std::move(noting);
-    MergedModel merged(std::move(model), quantize_, types_.fidelity(), options_.device.threads);
+    MergedModel merged(open_blueprint(source_, config_), quantize_, types_.fidelity(),
+                       options_.device.threads);
     const ExportProgress progress = [](size_t done, size_t all) {
       show_progress(fmt::format("writing {}/{}", done, all), done == all);
       stop_if_interrupted();
     };
     const ExportType& type = types_.current();
     if (options_.format == "merged") {
-      write_model_settings(folder, source_, merged.config(), codec_, type.type);
+      write_model_settings(folder, source_, merged.config(), usage_, type.type);
       write_model_weights(folder, merged, type.type, options_.shard_bytes, progress);
     } else {
       write_modelfile(folder, Path(".") / destination_.main_entry());
       write_gguf_model(folder / destination_.main_entry(), metadata_, merged, type, progress);
     }
-    const Json::json_pointer at("/base/weights_fingerprint");
-    if (record_.contains(at) && record_.at(at) != noted.fingerprint())
-      warn("{} was trained on other weights than those of {}", source_.adapter->string(), source_.name);
   }
 
   void write_adapter_files(const Path& folder) const {
@@ -353,6 +350,7 @@ class Export {
   ModelSource source_;
   Json record_;
   TextCodec codec_;
+  Usage usage_;
   DecoderConfig config_;
   std::optional<DType> stored_;     // if the base's projections are quantised in its files
   std::optional<DType> quantize_;   // or else are to be, under the adapter

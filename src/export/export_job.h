@@ -7,6 +7,7 @@
 #include "backend/devices/devices.h"
 #include "data/read_options.h"
 #include "export/export_check.h"
+#include "infer/sampling_settings.h"
 #include "plan/plan.h"
 #include "text/text_options.h"
 
@@ -22,6 +23,7 @@ struct ExportOptions {
   std::string quantize;  // the base, before the merge; empty for the originals, if they keep the tune
   std::optional<int64_t> context;  // that a GGUF file states
   TextOptions text;
+  SamplingSettings sampling;
   bool overwrite = false;
   int64_t shard_bytes = 5'000'000'000;
 

@@ -19,13 +19,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kGenerationFile = "generation_config.json";
-constexpr std::array kTokenizerFiles{"tokenizer.json",
-                                     "tokenizer_config.json",
-                                     "special_tokens_map.json",
-                                     "added_tokens.json",
-                                     "chat_template.jinja",
-                                     "tokenizer.model",
-                                     "additional_chat_templates/tool_use.jinja"};
 
 DType unquantized(DType type) { return is_float(type) ? type : DType::kBF16; }
 
@@ -84,14 +77,20 @@ void add_token_ids(const TextConfig& text, Json& settings) {
   settings["eos_token_id"] = stops.size() == 1 ? Json(stops.front()) : Json(stops);
 }
 
-// The base's own files where it has a tokenizer.json, which is all that some readers take.
-void write_tokenizer(const Path& folder, const ModelSource& source, const TextCodec& codec) {
-  if (!fs::exists(source.folder / "tokenizer.json")) return write_tokenizer_files(codec, folder);
-  for (const char* name : kTokenizerFiles) {
-    if (!fs::is_regular_file(source.folder / name)) continue;
-    make_folders((folder / name).parent_path());
-    write_file(folder / name, read_file(source.folder / name, kGiB));
+// The tokenizer's own files where it has a tokenizer.json, which is all that some readers take. Those
+// would hide a special token that the tune writes as text.
+void write_tokenizer(const Path& folder, const Usage& usage) {
+  const TextConfig& config = usage.codec.config();
+  if (fs::exists(config.tokenizer_source / "tokenizer.json") &&
+      usage.codec.options().special_tokens.empty()) {
+    copy_tokenizer_files(config.tokenizer_source, folder);
+  } else {
+    write_tokenizer_files(usage.codec, folder);
   }
+  const auto exported = [&](const std::optional<TemplateSource>& own) {
+    return own ? std::optional(TemplateSource{usage.exported(*own), own->name}) : own;
+  };
+  replace_chat_templates(folder, exported(config.chat_template), exported(config.tool_template));
 }
 
 }  // namespace
@@ -121,8 +120,9 @@ void write_model_weights(const Path& folder, MergedModel& model, DType type, int
 }
 
 void write_model_settings(const Path& folder, const ModelSource& source, const DecoderConfig& config,
-                          const TextCodec& codec, DType type) {
-  write_tokenizer(folder, source, codec);
+                          const Usage& usage, DType type) {
+  const TextCodec& codec = usage.codec;
+  write_tokenizer(folder, usage);
   Json settings = base_settings(source, config);
   // The model's own code is not copied, and Transformers has the same.
   for (const char* key : {"quantization_config", "auto_map", "_name_or_path"}) settings.erase(key);
@@ -137,13 +137,14 @@ void write_model_settings(const Path& folder, const ModelSource& source, const D
   Json generation = fs::exists(own) ? read_json_object(own) : Json::object();
   generation.erase("_from_model_config");
   add_token_ids(codec.config(), generation);
+  write_sampling(usage.sampling, generation);
   write_file(folder / kGenerationFile, to_text(generation, 2) + "\n");
 }
 
 bool is_model_folder_entry(const std::string& name) {
   return name == "config.json" || name == kGenerationFile || name == kWeightsFile ||
          name == kWeightsIndexFile || (name.starts_with("model-") && name.ends_with(".safetensors")) ||
-         std::ranges::any_of(kTokenizerFiles, [&](const Path& file) { return *file.begin() == name; });
+         is_tokenizer_entry(name);
 }
 
 }  // namespace temper

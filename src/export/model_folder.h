@@ -3,8 +3,7 @@
 #include <string>
 
 #include "export/merged_model.h"
-#include "models/model_source.h"
-#include "text/codec.h"
+#include "export/usage.h"
 
 // A merged model as a folder in Hugging Face's layout.
 namespace temper {
@@ -15,7 +14,7 @@ void write_model_weights(const Path& folder, MergedModel& model, DType type, int
 
 // Everything else: config.json, generation_config.json, the tokenizer and the chat template.
 void write_model_settings(const Path& folder, const ModelSource& source, const DecoderConfig& config,
-                          const TextCodec& codec, DType type);
+                          const Usage& usage, DType type);
 
 // Whether one of those two may have written an entry of this name.
 bool is_model_folder_entry(const std::string& name);

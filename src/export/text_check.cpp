@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "export/modelfile.h"
+#include "export/joints.h"
 
 namespace temper {
 

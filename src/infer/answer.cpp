@@ -59,14 +59,14 @@ void check_request(const GenerationRequest& request, int64_t vocabulary, int64_t
 Answer::Answer(RequestId id, GenerationRequest request, const TextCodec* codec, int64_t context)
     : id_(id),
       request_(std::move(request)),
-      codec_(codec),
+      codec_(request_.codec != nullptr ? request_.codec : codec),
       tokens_(request_.prompt),
       longest_(
           std::min(context, std::ssize(tokens_) + std::min(context, request_.max_tokens.value_or(context)))),
       random_(request_.sampling.seed),
       stops_(request_.stop) {
-  TEMPER_ASSERT(codec != nullptr || request_.stop.empty());
-  if (codec != nullptr) decoder_.emplace(*codec, request_.continues_text);
+  TEMPER_ASSERT(codec_ != nullptr || request_.stop.empty());
+  if (codec_ != nullptr) decoder_.emplace(*codec_, request_.continues_text);
 }
 
 // What a request finds again after it was set aside, it had paid for.

@@ -11,6 +11,8 @@
 // What goes into the Engine, and what comes out.
 namespace temper {
 
+class TextCodec;
+
 constexpr int64_t kMaxLogitBiases = 1024;
 
 // The logits are changed by the repetition penalty, then by the other penalties and the bias, and then
@@ -35,6 +37,8 @@ struct GenerationRequest {
   std::vector<std::string> stop;    // the answer's text ends before the first of these
   std::optional<int64_t> logprobs;  // reports each token's, with this many alternatives
   bool continues_text = false;      // as in StreamDecoder
+  const TextCodec* codec =
+      nullptr;  // the adapter's own, for its text and stop tokens, in place of the engine's
 };
 
 // A prompt that leaves no room in the context for an answer.

@@ -11,6 +11,7 @@
 #include "models/gguf_config.h"
 #include "models/gguf_model.h"
 #include "models/meta_checkpoint.h"
+#include "models/tensor_names.h"
 
 namespace temper {
 namespace {
@@ -122,6 +123,17 @@ void expect_trained_base(const ModelSource& source, Blueprint& model) {
         if (!differs("weights_fingerprint", "other weights than those of", seen) && !config.empty())
           differs("config_fingerprint", "another configuration than that of", config);
       });
+}
+
+void check_trained_base(const ModelSource& source, const DecoderConfig& config) {
+  if (!source.adapter || read_run_record(*source.adapter).is_null()) return;
+  Blueprint model = base_blueprint(source, config);
+  expect_trained_base(source, model);
+  for (const Module& module : all_modules(model.config)) {
+    release_pages(model.weights->take(module.name + ".weight", module.shape()));
+    if (module.has_bias) model.weights->take(module.name + ".bias", {module.out});
+  }
+  model.weights->finish();
 }
 
 Blueprint open_blueprint(const ModelSource& source, const DecoderConfig& config) {

@@ -35,6 +35,9 @@ ModelSource find_model(const std::string& name, const std::string& adapter, Mode
 // an Error where the base is implied, and gets a warning where it is named.
 void expect_trained_base(const ModelSource& source, Blueprint& model);
 
+// The same check at once, without loading the model.
+void check_trained_base(const ModelSource& source, const DecoderConfig& config);
+
 // Reads the adapter, if there is one, and the checkpoint's headers, and expects the trained base.
 Blueprint open_blueprint(const ModelSource& source, const DecoderConfig& config);
 

@@ -94,8 +94,7 @@ Json health_of(const Load& load) {
 
 class Api {
  public:
-  Api(EngineLoop& loop, const TextCodec& codec, std::vector<ServedModel> models)
-      : loop_(loop), codec_(codec), models_(std::move(models)) {}
+  Api(EngineLoop& loop, std::vector<ServedModel> models) : loop_(loop), models_(std::move(models)) {}
 
   Json health() const { return health_of(loop_.load()); }
 
@@ -116,7 +115,8 @@ class Api {
   void complete(Endpoint endpoint, Exchange& exchange) const {
     auto [request, choices] = read_request(endpoint, exchange);
     EngineLoop::Job job(loop_, std::move(choices));
-    ApiAnswer answer(request, codec_, request.tools.is_null() ? std::nullopt : call_syntax());
+    const TextCodec& codec = *request.generation.codec;
+    ApiAnswer answer(request, codec, request.tools.is_null() ? std::nullopt : call_syntax(codec));
     if (request.stream) return stream_answer(job, answer, request.include_usage, exchange);
     follow(job, exchange,
            [&](EngineLoop::Update& update) { answer.gather(update.choice, std::move(update.event)); });
@@ -134,15 +134,20 @@ class Api {
     }
     ApiRequest request = parse_request(endpoint, body);
     if (!request.model) request.model = models_.front().name;
-    request.generation.adapter = find_model(*request.model).adapter;
+    const ServedModel& model = find_model(*request.model);
+    request.generation.adapter = model.adapter;
+    request.generation.codec = model.codec.get();
+    request.generation.sampling = request.settings.over(model.sampling.over(request.generation.sampling));
     std::vector<GenerationRequest> choices = choices_of(request);
     return {std::move(request), std::move(choices)};
   }
 
-  // Not at the start, where the codec's warning about a template without tools would concern nobody.
-  const std::optional<CallSyntax>& call_syntax() const {
-    std::call_once(syntax_learnt_, [this] { call_syntax_ = learn_call_syntax(codec_); });
-    return call_syntax_;
+  // Not at the start, where the codec's line about a template without tools would concern nobody.
+  const std::optional<CallSyntax>& call_syntax(const TextCodec& codec) const {
+    const std::lock_guard lock(learning_);
+    const auto [entry, is_new] = call_syntaxes_.try_emplace(&codec);
+    if (is_new) entry->second = learn_call_syntax(codec);
+    return entry->second;
   }
 
   const ServedModel& find_model(const std::string& name) const {
@@ -161,9 +166,9 @@ class Api {
     auto biases = std::exchange(choice.sampling.logit_bias, {});  // so that each fault has its own name
     blaming(chat ? "messages" : "prompt", [&] {
       if (chat) {
-        choice.prompt = chat_prompt(codec_, request);
+        choice.prompt = chat_prompt(*choice.codec, request);
       } else {
-        set_prompt(choice, codec_, request.prompts[prompt]);
+        set_prompt(choice, *choice.codec, request.prompts[prompt]);
       }
       loop_.engine().check(choice);
     });
@@ -207,19 +212,17 @@ class Api {
   }
 
   EngineLoop& loop_;
-  const TextCodec& codec_;
   std::vector<ServedModel> models_;
   mutable std::mutex large_bodies_;
-  mutable std::once_flag syntax_learnt_;
-  mutable std::optional<CallSyntax> call_syntax_;
+  mutable std::mutex learning_;
+  mutable std::map<const TextCodec*, std::optional<CallSyntax>> call_syntaxes_;
   int64_t started_ = std::time(nullptr);
 };
 
 }  // namespace
 
-void add_api_routes(Router& router, EngineLoop& loop, const TextCodec& codec,
-                    std::vector<ServedModel> models) {
-  const auto api = std::make_shared<const Api>(loop, codec, std::move(models));
+void add_api_routes(Router& router, EngineLoop& loop, std::vector<ServedModel> models) {
+  const auto api = std::make_shared<const Api>(loop, std::move(models));
   using Rest = const std::string&;
   router.add({.method = "GET",
               .path = "/health",

@@ -119,13 +119,20 @@ std::map<int32_t, float> read_logit_bias(Parameters& parameters) {
   return biases;
 }
 
+SamplingSettings read_settings(Parameters& parameters) {
+  SamplingSettings settings{.temperature = parameters.number("temperature", 0, 100),
+                            .top_k = parameters.whole("top_k", -1, INT32_MAX),
+                            .top_p = parameters.number("top_p", 0, 1),
+                            .min_p = parameters.number("min_p", 0, 1),
+                            .repetition_penalty = parameters.number("repetition_penalty", 0.01, 100)};
+  if (settings.top_k == -1) settings.top_k = 0;
+  return settings;
+}
+
 // The defaults are OpenAI's, not the command line's.
 SamplingOptions read_sampling(Parameters& parameters) {
-  return {.temperature = parameters.number("temperature", 0, 100).value_or(1),
-          .top_k = std::max<int64_t>(parameters.whole("top_k", -1, INT32_MAX).value_or(0), 0),
-          .top_p = parameters.number("top_p", 0, 1).value_or(1),
-          .min_p = parameters.number("min_p", 0, 1).value_or(0),
-          .repetition_penalty = parameters.number("repetition_penalty", 0.01, 100).value_or(1),
+  return {.temperature = 1,
+          .top_p = 1,
           .presence_penalty = parameters.number("presence_penalty", -2, 2).value_or(0),
           .frequency_penalty = parameters.number("frequency_penalty", -2, 2).value_or(0),
           .logit_bias = read_logit_bias(parameters),
@@ -261,7 +268,8 @@ ApiRequest parse_request(Endpoint endpoint, std::string_view body) {
     request.model = model->get<std::string>();
   request.n = parameters.whole("n", 1, kMaxChoices).value_or(1);
   request.generation.max_tokens = parameters.whole("max_tokens", 1, INT32_MAX);
-  request.generation.sampling = read_sampling(parameters);
+  request.settings = read_settings(parameters);
+  request.generation.sampling = request.settings.over(read_sampling(parameters));
   request.generation.stop = read_stops(parameters);
   read_streaming(parameters, request);
   parameters.find("user", &Json::is_string, "a string");  // a label

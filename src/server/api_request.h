@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/json.h"
-#include "infer/request.h"
+#include "infer/sampling_settings.h"
 
 // The body of a request to OpenAI's API, as far as it can be read without a model.
 namespace temper::server {
@@ -32,6 +32,7 @@ struct ApiRequest {
 
   // What all choices share. The prompt and the adapter are left to be filled in, and so is an absent limit.
   GenerationRequest generation;
+  SamplingSettings settings;  // those of generation.sampling that the request states
   int64_t n = 1;
   bool stream = false;
   bool include_usage = false;

@@ -26,6 +26,7 @@ class ChatFormat {
 
   const ChatMarkers& markers() const { return markers_; }
   const ToolSupport& tool_support() const { return renderer_.tool_support(); }
+  bool has_spelled_tools() const { return *told_of_spelling_; }
 
   std::string render_prompt(const Conversation& given) const;
   std::vector<int32_t> encode_prompt(const Conversation& given) const;

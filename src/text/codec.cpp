@@ -49,7 +49,7 @@ ModelText read_model_text(const Path& model, const TextOptions& options) {
     read_chat_templates(options.adapter, text.config);
   }
   if (options.chat_template) {
-    text.config.chat_template = options.chat_template;
+    text.config.chat_template = options.chat_template->text.empty() ? std::nullopt : options.chat_template;
     text.config.tool_template.reset();
   }
   return text;
@@ -221,6 +221,10 @@ bool TextCodec::is_stop(int32_t id) const { return parts_->config.stops.contains
 int64_t TextCodec::vocabulary_size() const { return tokenizer().size(); }
 bool TextCodec::has_chat_template() const { return parts_->config.chat_template.has_value(); }
 const ToolSupport& TextCodec::tool_support() const { return parts_->format(true).tool_support(); }
+bool TextCodec::has_spelled_tools() const {
+  const auto has = [](const Parts::Chat& chat) { return chat.format && chat.format->has_spelled_tools(); };
+  return has(parts_->chat) || has(parts_->tool_chat);
+}
 const Tokenizer& TextCodec::tokenizer() const { return parts_->tokenizer; }
 
 const std::string& TextCodec::chat_template_source() const {

@@ -62,6 +62,8 @@ class TextCodec {
   const std::string& chat_template_source() const;  // empty if there is none
   // Of the template that conversations with tools get. Throws if there is none, or it cannot be used.
   const ToolSupport& tool_support() const;
+  // Whether a conversation so far had tools that were written into its messages.
+  bool has_spelled_tools() const;
   const Tokenizer& tokenizer() const;
   const TextConfig& config() const;  // its stops include the templates' closing tokens
   const TextOptions& options() const;

@@ -18,4 +18,7 @@ bool needs_spelling(const Conversation& conversation, const ToolSupport& support
 // of the Hermes format, which many servers parse.
 Conversation spell_tools(const Conversation& conversation, const ToolSupport& support);
 
+// Lines of Jinja that do the same to `messages` and `tools`, to stand before a template that is exported.
+std::string tool_spelling_in_jinja(const ToolSupport& support);
+
 }  // namespace temper

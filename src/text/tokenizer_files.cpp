@@ -1,5 +1,8 @@
 #include "text/tokenizer_files.h"
 
+#include <algorithm>
+#include <array>
+
 #include "base/json.h"
 #include "base/log.h"
 #include "text/text_config.h"
@@ -7,6 +10,13 @@
 
 namespace temper {
 namespace {
+
+constexpr const char* kSettingsFile = "tokenizer_config.json";
+constexpr const char* kTemplateFile = "chat_template.jinja";
+constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
+constexpr std::array kTokenizerFiles{"tokenizer.json",    kSettingsFile,     "special_tokens_map.json",
+                                     "added_tokens.json", "tokenizer.model", kTemplateFile,
+                                     kToolTemplateFile};
 
 // An ordered object would take quadratic time to fill with a vocabulary.
 using Object = SortedJson;
@@ -116,20 +126,47 @@ void write_tokenizer_files(const TextCodec& codec, const Path& folder) {
   // With any other class, Transformers 5 would put that class's steps in place of the file's.
   Object settings{{"tokenizer_class", "PreTrainedTokenizerFast"}, {"clean_up_tokenization_spaces", false}};
   settings.update(Object(config.named_tokens));
-  write_file(folder / "tokenizer_config.json", settings.dump(2) + "\n");
+  write_file(folder / kSettingsFile, settings.dump(2) + "\n");
   Object generation{{"eos_token_id", config.stops}};
   if (config.bos) generation["bos_token_id"] = *config.bos;
   write_file(folder / "generation_config.json", generation.dump(2) + "\n");
-  if (config.chat_template) write_file(folder / "chat_template.jinja", config.chat_template->text);
-  if (config.tool_template) {
-    make_folders(folder / "additional_chat_templates");
-    write_file(folder / "additional_chat_templates/tool_use.jinja", config.tool_template->text);
-  }
+  replace_chat_templates(folder, config.chat_template, config.tool_template);
   for (const std::string& text : texts_tokenised_otherwise(codec.tokenizer(), read_tokenizer(folder)))
     warn(
         "the tokenizer.json that was written tokenises some texts otherwise than the model's own, such as "
         "{:?}",
         text);
+}
+
+void copy_tokenizer_files(const Path& from, const Path& to) {
+  for (const char* name : kTokenizerFiles) {
+    if (!std::filesystem::is_regular_file(from / name)) continue;
+    make_folders((to / name).parent_path());
+    write_file(to / name, read_file(from / name, kGiB));
+  }
+}
+
+bool is_tokenizer_entry(const std::string& name) {
+  return std::ranges::any_of(kTokenizerFiles, [&](const Path& file) { return *file.begin() == name; });
+}
+
+void replace_chat_templates(const Path& folder, const std::optional<TemplateSource>& chat,
+                            const std::optional<TemplateSource>& tools) {
+  TextConfig present;
+  read_chat_templates(folder, present);
+  const auto text = [](const std::optional<TemplateSource>& source) { return source ? source->text : ""; };
+  if (text(present.chat_template) == text(chat) && text(present.tool_template) == text(tools)) return;
+  for (const auto& [name, source] : {std::pair(kTemplateFile, &chat), std::pair(kToolTemplateFile, &tools)}) {
+    std::filesystem::remove(folder / name);
+    if (!*source) continue;
+    make_folders((folder / name).parent_path());
+    write_file(folder / name, text(*source));
+  }
+  if (!std::filesystem::exists(folder / kSettingsFile)) return;
+  Json settings = read_json_object(folder / kSettingsFile);
+  if (settings.erase("chat_template") == 0) return;
+  if (chat && !tools) settings["chat_template"] = chat->text;  // for readers that know no other place
+  write_file(folder / kSettingsFile, to_text(settings, 2) + "\n");
 }
 
 }  // namespace temper

@@ -10,4 +10,14 @@ namespace temper {
 // are read back and compared, with a warning for any text that they tokenise otherwise.
 void write_tokenizer_files(const TextCodec& codec, const Path& folder);
 
+// Those that `from` has of a tokenizer's and its templates' files.
+void copy_tokenizer_files(const Path& from, const Path& to);
+
+// Whether one of those two may have written an entry of this name.
+bool is_tokenizer_entry(const std::string& name);
+
+// Makes these the templates of a folder of such files, wherever a reader looks, unless they are already.
+void replace_chat_templates(const Path& folder, const std::optional<TemplateSource>& chat,
+                            const std::optional<TemplateSource>& tools);
+
 }  // namespace temper

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "models/json_fields.h"
 #include "models/run_record.h"
+#include "train/tune.h"
 
 namespace temper {
 
@@ -34,6 +35,7 @@ void take_recorded_options(const Json& record, const std::string& source, TrainO
     if (prefers_best(start)) start += "/last";
   }
 
+  take_recorded_text(record, source, options.text);
   options.from_record = true;
   if (const std::optional<JsonFields> data = fields.object("data")) {
     if (data->find("piece_length") != nullptr) options.piece_length = data->count("piece_length");

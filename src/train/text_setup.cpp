@@ -172,6 +172,10 @@ void TextSetup::announce() const {
   inform("Data: {} rows to train on ({} tokens, {} of them targets; the longest has {}) and {} held out",
          data.train.size(), counts.tokens, counts.targets, counts.longest, data.valid.size());
   announce_steps(whole, parameters, order.steps_per_epoch(), "row");
+  if (const auto& shared = data.main.shared_system; shared && options.text.inherit_system) {
+    inform("Every row has the same system message, which becomes the tune's default{}",
+           options.text.system.value_or(*shared) == *shared ? "" : " in place of --system");
+  }
   if (const std::string obstacle = gguf_obstacle(blueprint.config); !obstacle.empty())
     inform("This model will not export to GGUF: {}", obstacle);
   if (!adapter.whole_modules.empty())
@@ -188,8 +192,9 @@ Json TextSetup::record() const {
                  {"quantize", quantization_name(whole.quantize)},
                  {"config_fingerprint", source.fingerprint()},
                  {"adapter_fingerprint", adapter_fingerprint(source.adapter, adapter, options.output)}}},
-               {"template", codec.has_chat_template() ? Json(codec.chat_template_source()) : Json()},
+               {"longest_row", counts.longest},
                {"data", data.record(options)}});
+  json.update(text_record(codec, data.main.shared_system));
   if (codec.chat_template_source().find("strftime_now") != std::string::npos)
     json["template_time"] = jinja::template_time();
   return json;

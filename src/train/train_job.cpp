@@ -310,6 +310,10 @@ class Job {
     } else if (decides && outcome.best_step && *outcome.best_step != outcome.steps) {
       inform("The held-out loss was lowest at step {} ({:.4f}): that adapter is in {}", *outcome.best_step,
              *outcome.best_valid_loss, (folder_->output() / kRunBestFolder).string());
+      if (prefers_best(folder_->output())) {
+        inform("The last adapter is clearly worse, so {} means that one, and {} the last",
+               folder_->output().string(), (folder_->output() / "last").string());
+      }
     }
     return outcome;
   }

@@ -5,35 +5,58 @@
 #include "base/log.h"
 #include "models/json_fields.h"
 #include "plan/plan.h"
-#include "text/text_config.h"
-#include "train/run_folder.h"
+#include "text/tokenizer/quote.h"
 
 namespace temper {
 
 namespace fs = std::filesystem;
 
-TextCodec open_codec(const ModelSource& source, const TextOptions& given) {
-  TextCodec codec(source.folder, given);
-  if (!source.adapter) return codec;
-  std::optional<std::string> trained_with;
-  if (const Path file = *source.adapter / kRunRecordFile; fs::exists(file)) {
-    const Json record = read_json_object(file);
-    const JsonFields fields(record, file.string());
-    if (fields.count("format_version") > kRunFormatVersion)
-      fail("{}: a newer Temper wrote this run", file.string());
-    trained_with = fields.text("template", "");
-  } else {
-    try {
-      if (const auto own = read_chat_template(*source.adapter)) trained_with = own->text;
-    } catch (const Error& error) {
-      warn("{}; so the adapter's chat template is not compared with its base's", error.what());
+void take_recorded_text(const Json& record, const std::string& source, TextOptions& options) {
+  const JsonFields fields(record, source);
+  if (!options.system && options.inherit_system && fields.find("system") != nullptr)
+    options.system = fields.text("system");
+  if (!options.thinking && fields.find("thinking") != nullptr)
+    options.thinking = fields.flag("thinking", false);
+  if (const Json* tokens = fields.find("special_tokens");
+      tokens != nullptr && options.special_tokens.empty()) {
+    for (const Json& token : *tokens) {
+      if (!token.is_string()) fields.reject("special_tokens", "a list of strings");
+      options.special_tokens.insert(token.get<std::string>());
     }
   }
-  if (trained_with && trained_with != codec.chat_template_source()) {
-    warn("{} was trained with another chat template than the one in {}, which is used",
-         source.adapter->string(), source.folder.string());
-  }
-  return codec;
+  if (!options.chat_template && fields.flag("own_template", false))
+    options.chat_template = {fields.text("template"), source + " (template)"};
+}
+
+Json text_record(const TextCodec& codec, const std::optional<std::string>& shared_system) {
+  const TextOptions& options = codec.options();
+  return {{"template", codec.has_chat_template() ? Json(codec.chat_template_source()) : Json()},
+          {"own_template", options.chat_template && codec.has_chat_template()},
+          {"system", or_null(shared_system && options.inherit_system ? shared_system : options.system)},
+          {"thinking", or_null(options.thinking)},
+          {"special_tokens", options.special_tokens},
+          {"spelled_tools", codec.has_spelled_tools()}};
+}
+
+TextCodec open_codec(const ModelSource& source, const TextOptions& given) {
+  if (!source.adapter) return TextCodec(source.folder, given);
+  TextOptions options = given;
+  options.adapter = *source.adapter;
+  const Json record = read_run_record(*source.adapter);
+  if (record.is_null()) return TextCodec(source.folder, options);
+
+  const std::string file = (*source.adapter / kRunRecordFile).string();
+  take_recorded_text(record, file, options);
+  if (options.system && !given.system)
+    inform("Chats without a system message get the run's: {}", quote(*options.system));
+  TextCodec codec(source.folder, options);
+  const std::string trained_with = JsonFields(record, file).text("template", "");
+  if (options.chat_template || !record.contains("template") || trained_with == codec.chat_template_source())
+    return codec;
+  inform("{} is used with the chat template of its training, which {} does not have",
+         source.adapter->string(), source.name);
+  options.chat_template = {trained_with, file + " (template)"};
+  return TextCodec(source.folder, options);
 }
 
 std::optional<DType> resolve_quantization(const std::string& flag, const ModelSource& source,

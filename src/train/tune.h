@@ -6,7 +6,14 @@
 // Using a tune as it was trained: what its folder says about its text and its base.
 namespace temper {
 
-// The base model's codec. If the model's adapter was trained with another chat template, a warning says so.
+// Fills in what `options` leaves open from a run's record, which `source` names in messages.
+void take_recorded_text(const Json& record, const std::string& source, TextOptions& options);
+
+// That part of a record, once `codec` has read the rows. `shared_system` is the system message of them all.
+Json text_record(const TextCodec& codec, const std::optional<std::string>& shared_system);
+
+// The model's codec, with its adapter's tokenizer and template, and with its run's text options where `given`
+// has none.
 TextCodec open_codec(const ModelSource& source, const TextOptions& given = {});
 
 // What --quantize means for a model: `flag` is its value, or empty for the default, which is what the run of

@@ -76,40 +76,13 @@ TEST_F(Cli, ADivergedRunSavesNothingAndCanBeTriedAgain) {
   EXPECT_EQ(temper("train model rows.jsonl -o run --steps 1").status, 0);
 }
 
-TEST_F(Cli, NoAdapterOrTemplateIsPassedOverUnsaid) {
+TEST_F(Cli, NoAdapterIsPassedOverUnsaid) {
   ASSERT_EQ(temper("train model rows.jsonl -o run --steps 1 --lr 0.01").status, 0);
   const Outcome tuned = temper("eval run rows.jsonl");
   EXPECT_THAT(tuned.err, ::testing::Not(HasSubstr("template")));
   EXPECT_EQ(shell("cp -R model both; cp run/adapter* both; \"$T\" eval both rows.jsonl").out, tuned.out);
-  folder.write("model/chat_template.jinja", "{{ messages }}");
-  EXPECT_THAT(temper("eval run rows.jsonl").err, HasSubstr("another chat template"));
   folder.write("run/run.json", R"({"format_version": 99})");
   expect_failure("eval run rows.jsonl", "newer Temper");
-}
-
-// Trainers save the tokenizer's files beside an adapter, and Transformers has two places for the template.
-TEST_F(Cli, TheTemplateBesideAnotherProgramsAdapterIsComparedWithTheBases) {
-  const auto complaint = [&] {
-    const Outcome outcome = temper("eval model rows.jsonl --adapter adapter");
-    EXPECT_EQ(outcome.status, 0) << outcome.err;
-    return outcome.err;
-  };
-  const auto none = ::testing::Not(HasSubstr("template"));
-  const std::string settings = read("model/tokenizer_config.json");
-  folder.write("adapter/tokenizer_config.json", settings);
-  EXPECT_THAT(complaint(), none);
-  for (const char* other : {R"({"chat_template": "{{ messages }}"})",
-                            R"({"chat_template": [{"name": "default", "template": "{{ messages }}"}]})"}) {
-    folder.write("adapter/tokenizer_config.json", other);
-    EXPECT_THAT(complaint(), HasSubstr("another chat template"));
-  }
-  folder.write("adapter/chat_template.jinja",
-               "\xEF\xBB\xBF" + Json::parse(settings)["chat_template"].get<std::string>());
-  EXPECT_THAT(complaint(), none);
-  folder.write("adapter/chat_template.jinja", "{{ messages }}");
-  EXPECT_THAT(complaint(), HasSubstr("another chat template"));
-  folder.write("adapter/tokenizer_config.json", "{");
-  EXPECT_THAT(complaint(), HasSubstr("adapter/tokenizer_config.json:1:"));
 }
 
 TEST_F(Cli, BadInputGetsOneLineThatNamesTheFile) {

@@ -325,7 +325,7 @@ TEST_F(Exports, Pitfalls4And6And36And39TheExportsReadAndStopAsTrainingDid) {
 TEST_F(Exports, Pitfall36ATemplatesTextStaysInsideTheModelfilesQuotes) {
   const auto made_from = [&](const std::string& source) {
     patch("model/tokenizer_config.json", {{"chat_template", source}});
-    return modelfile(TextCodec(at("model")), "model.gguf");
+    return modelfile(Usage({at("model")}, TextCodec(at("model")), {}), "model.gguf");
   };
   const std::string text = made_from(
       "{% raw %}\"\"\"\nFROM other\n{{ .X }}\\{% endraw %}{% for m in messages %}{{ m.content }}<|im_end|>{% "

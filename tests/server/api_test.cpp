@@ -38,11 +38,11 @@ class Api : public ::testing::Test {
 
   void start(const Options& options) {
     const ModelSource source = find_model(options.model, "", ModelFiles::kAll);
-    codec.emplace(options.model);
+    codec = std::make_shared<const TextCodec>(options.model);
     generator_.emplace(*backend_, open_blueprint(source, source.config()), &*codec,
                        GeneratorOptions{.context = options.context, .streams = options.streams});
     loop.emplace(*generator_->engine, options.queue);
-    add_api_routes(router_, *loop, *codec, {{"org/tiny"}});
+    add_api_routes(router_, *loop, {{.name = "org/tiny", .codec = codec}});
     thread_ = std::thread([this] {
       try {
         http.serve_during(router_.handlers(), [this] { loop->run([this] { return between_steps(); }); });
@@ -85,7 +85,7 @@ class Api : public ::testing::Test {
   }
 
   HttpServer http{{.port = 0}};
-  std::optional<TextCodec> codec;
+  std::shared_ptr<const TextCodec> codec;
   std::optional<EngineLoop> loop;
   std::atomic<bool> slow = false;  // a long answer then outlasts any test
   std::atomic<bool> broken = false;

@@ -68,6 +68,20 @@ TEST_F(Serve, Pitfall34EachAdapterAndTheBaseAnswerAsAFreshRunDoes) {
   EXPECT_EQ(served("base"), none);
 }
 
+TEST_F(Serve, EachTuneHasItsOwnSystemMessageAndSampling) {
+  for (const std::string name : {"a", "b"}) {
+    make_run(name);
+    folder.write(name + "/run.json",
+                 to_text({{"format_version", 1}, {"system", name == "a" ? "Yes." : "Say no."}}));
+  }
+  folder.write("b/generation_config.json", R"({"do_sample": false})");
+  ASSERT_NO_FATAL_FAILURE(start("a --adapter b=b"));
+  EXPECT_EQ(served("a"), fresh("a --system Yes."));
+  EXPECT_EQ(served("base"), fresh("model"));
+  EXPECT_EQ(served("b", Json::object()), fresh("b --system 'Say no.'"));
+  EXPECT_EQ(served("a", {{"seed", 5}}), fresh("a", "--temperature 1 --top-p 1 --seed 5"));
+}
+
 TEST_F(Serve, Pitfall34AMissingAdapterStopsTheStart) {
   expect_failure("serve model --port 0 --adapter a=adapter --adapter b=nowhere", "nowhere");
   expect_failure("serve model --port 0 --adapter nowhere", "nowhere");

@@ -1,4 +1,4 @@
-"""Temper and huggingface_hub share one cache and read the hub alike, and Temper honours the certificate variables."""
+"""Temper shares a cache with huggingface_hub, reads the hub as it does, and honours certificate variables."""
 
 import json
 import os

@@ -13,6 +13,7 @@
 #include "data/packing.h"
 #include "hub/pipelines.h"
 #include "ranks/launcher.h"
+#include "text/tokenizer/tokenizer.h"
 #include "train/train_job.h"
 #include "train/tune.h"
 
@@ -29,12 +30,18 @@ struct Span {
 // Each span is what its tokens add to the text before them, so that the spans joined are the row's text.
 std::vector<Span> spans_of(const Example& example, const TextCodec& codec) {
   std::vector<Span> spans;
+  Detokenizer detokenizer(codec.tokenizer().decoder(), false);
+  std::string text;  // so far
   size_t shown = 0;
   for (size_t end = 1; end <= example.ids.size(); ++end) {
+    if (const auto spelling = codec.tokenizer().spelling(example.ids[end - 1]))
+      text += detokenizer.push(*spelling);
     if (end < example.ids.size() && example.trained[end] == example.trained[end - 1]) continue;
-    const std::string text = codec.decode(std::span(example.ids).first(end));
+    const size_t settled = text.size();
+    text += Detokenizer(detokenizer).finish();  // what it holds back belongs to this span
     spans.push_back({text.substr(std::min(shown, text.size())), example.trained[end - 1]});
     shown = text.size();
+    text.resize(settled);
   }
   return spans;
 }

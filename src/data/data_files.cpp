@@ -31,8 +31,8 @@ bool describes_dataset(const Path& file) {
   static constexpr std::string_view kJsonStems[] = {"dataset_dict", "dataset_metadata", "state", "config",
                                                     "croissant"};
   const Path name = plain_name(uncompressed_name(file).filename().string());
-  return is_among(ascii_lower(uncompressed_name(file).stem().string()), kStems) ||
-         (name.extension() == ".json" && is_among(name.stem().string(), kJsonStems));
+  return is_one_of(ascii_lower(uncompressed_name(file).stem().string()), kStems) ||
+         (name.extension() == ".json" && is_one_of(name.stem().string(), kJsonStems));
 }
 
 FileKind kind_of_file(const Path& file) {
@@ -43,8 +43,8 @@ FileKind kind_of_file(const Path& file) {
   if (describes_dataset(file) || file.filename().string().starts_with("~$")) return FileKind::kOther;
   if (has_data_extension(file)) return is_document(file) ? FileKind::kDocument : FileKind::kRows;
   const std::string extension = ascii_lower(uncompressed_name(file).extension().string());
-  if (is_among(extension, kTables)) return FileKind::kUnreadable;
-  if (!is_among(extension, kArchives)) return FileKind::kOther;
+  if (is_one_of(extension, kTables)) return FileKind::kUnreadable;
+  if (!is_one_of(extension, kArchives)) return FileKind::kOther;
   return has_data_extension(file.stem()) ? FileKind::kUnreadable : FileKind::kArchive;
 }
 

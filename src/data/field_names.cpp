@@ -55,7 +55,7 @@ ColumnsOption parse_columns(std::string_view text) {
     if (item.empty() || equals >= item.size() - 1)
       refuse("expected FIELD=COLUMN, as in prompt=question,completion=answer");
     const std::string field(trim_blanks(item.substr(0, equals)));
-    if (!is_among(field, kFields))
+    if (!is_one_of(field, kFields))
       refuse(fmt::format("{} is not a field: {}", quote(field), fmt::join(kFields, ", ")));
     if (!option.fields.emplace(field, trim_blanks(item.substr(equals + 1))).second)
       refuse(quote(field) + " is given twice");
@@ -64,7 +64,7 @@ ColumnsOption parse_columns(std::string_view text) {
   return option;
 }
 
-std::string columns_flag(const Columns& columns) {
+std::string columns_flag(const ColumnMap& columns) {
   std::string text;
   for (const std::string_view field : kFields) {
     const auto column = columns.find(field);
@@ -94,7 +94,7 @@ std::string plain_name(std::string_view key) {
   return name;
 }
 
-bool is_among(std::string_view name, NameList names) {
+bool is_one_of(std::string_view name, NameList names) {
   return std::find(names.begin(), names.end(), name) != names.end();
 }
 
@@ -107,13 +107,13 @@ PairNames pair_names(const std::vector<std::string>& names) {
   std::copy_if(std::begin(kAnswerNames), std::end(kAnswerNames), std::back_inserter(found.answers), has);
   for (const auto& [prompt, answer] : kNamesInPairs) {
     if (found.complete() || !has(prompt) || !has(answer)) continue;
-    if (!is_among(prompt, found.prompts)) found.prompts.insert(found.prompts.begin(), prompt);
-    if (!is_among(answer, found.answers)) found.answers.insert(found.answers.begin(), answer);
+    if (!is_one_of(prompt, found.prompts)) found.prompts.insert(found.prompts.begin(), prompt);
+    if (!is_one_of(answer, found.answers)) found.answers.insert(found.answers.begin(), answer);
   }
   return found;
 }
 
-int count_known_names(const std::vector<std::string>& keys, const Columns& columns) {
+int count_known_names(const std::vector<std::string>& keys, const ColumnMap& columns) {
   std::vector<std::string> names(keys.size());
   std::transform(keys.begin(), keys.end(), names.begin(), plain_name);
   if (!columns.empty()) {
@@ -123,18 +123,18 @@ int count_known_names(const std::vector<std::string>& keys, const Columns& colum
     return has_all ? static_cast<int>(columns.size()) : 0;
   }
   if (pair_names(names).complete()) return 2;
-  return std::any_of(names.begin(), names.end(), [](auto& name) { return is_among(name, kChatNames); }) ? 1
-                                                                                                        : 0;
+  return std::any_of(names.begin(), names.end(), [](auto& name) { return is_one_of(name, kChatNames); }) ? 1
+                                                                                                         : 0;
 }
 
-bool is_field_name(std::string_view key, const Columns& columns) {
+bool is_field_name(std::string_view key, const ColumnMap& columns) {
   const std::string name = plain_name(key);
   if (std::any_of(columns.begin(), columns.end(),
                   [&](auto& column) { return plain_name(column.second) == name; }))
     return true;
-  if (is_among(name, kFields)) return !columns.contains(name);
-  return columns.empty() && (is_among(name, kPromptNames) || is_among(name, kAnswerNames) ||
-                             is_among(name, kInputNames) || is_among(name, kSystemNames) ||
+  if (is_one_of(name, kFields)) return !columns.contains(name);
+  return columns.empty() && (is_one_of(name, kPromptNames) || is_one_of(name, kAnswerNames) ||
+                             is_one_of(name, kInputNames) || is_one_of(name, kSystemNames) ||
                              std::any_of(std::begin(kNamesInPairs), std::end(kNamesInPairs), [&](auto& pair) {
                                return name != "source" && (pair.first == name || pair.second == name);
                              }));

@@ -9,10 +9,10 @@
 // The names that datasets give to the parts of a row, and --columns, which gives others.
 namespace temper {
 
-using Columns = std::map<std::string, std::string, std::less<>>;  // the key of each field
+using ColumnMap = std::map<std::string, std::string, std::less<>>;  // the key of each field
 
 struct ColumnsOption {
-  Columns fields;
+  ColumnMap fields;
   std::string good;  // which rows are trained: see RowMarks
 };
 
@@ -20,14 +20,14 @@ struct ColumnsOption {
 ColumnsOption parse_columns(std::string_view text);
 
 // "--columns FIELD=KEY,...", as it would be typed in a shell.
-std::string columns_flag(const Columns& columns);
+std::string columns_flag(const ColumnMap& columns);
 
 // In lower case and without spaces at its ends, with "_" between words: "System Prompt" and "systemPrompt"
 // are "system_prompt". The lists below are in this form.
 std::string plain_name(std::string_view key);
 
 using NameList = std::span<const std::string_view>;
-bool is_among(std::string_view name, NameList names);
+bool is_one_of(std::string_view name, NameList names);
 
 // Each list starts with the names to prefer.
 inline constexpr std::string_view kPromptNames[] = {
@@ -67,9 +67,9 @@ PairNames pair_names(const std::vector<std::string>& names);
 
 // How many of a row's or a header's keys say what it holds: 2 for a prompt and its answer, 1 for a text or a
 // chat, and otherwise 0. With `columns`, the number of them, if all are there.
-int count_known_names(const std::vector<std::string>& keys, const Columns& columns);
+int count_known_names(const std::vector<std::string>& keys, const ColumnMap& columns);
 
 // Whether the value of `key` may be trained.
-bool is_field_name(std::string_view key, const Columns& columns);
+bool is_field_name(std::string_view key, const ColumnMap& columns);
 
 }  // namespace temper

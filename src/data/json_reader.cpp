@@ -157,6 +157,12 @@ class JsonReader {
     return !value.contains("role") && !value.contains("from") && count_known_names(keys, source_.columns) > 0;
   }
 
+  bool is_row_list(const Json& value) const { return value.is_array() && !value.empty() && is_row(value[0]); }
+  bool wraps_row_list(const Json& value) const {
+    return value.is_object() && !is_row(value) &&
+           std::any_of(value.begin(), value.end(), [&](const Json& inner) { return is_row_list(inner); });
+  }
+
   // Returns false, with nothing taken, if the file's only object is itself a row.
   bool read_table_object(const Json& outline) {
     const auto all = [&](auto test) { return std::all_of(outline.begin(), outline.end(), test); };
@@ -173,7 +179,7 @@ class JsonReader {
     Json beside_lists = Json::object();
     std::vector<std::string> row_lists, other_lists;
     for (const auto& [key, value] : outline.get_ref<const Json::object_t&>()) {
-      const bool holds_rows = value.is_array() && !value.empty() && is_row(value[0]);
+      const bool holds_rows = is_row_list(value) || wraps_row_list(value);
       if (holds_rows) row_lists.push_back(key);
       if (!holds_rows) beside_lists[key] = nullptr;
       if (list_of_objects(value)) other_lists.push_back(key);
@@ -218,6 +224,7 @@ class JsonReader {
   }
 
   void read_items() {
+    if (next_mark(input_) != '[' && next_mark(input_) != '{') fail_on_mark(input_, "a list of rows");
     for_each_value(input_, [&](const std::string&) { read_row(); });
   }
 
@@ -246,7 +253,8 @@ class JsonReader {
     }
   }
 
-  // {"data": [ROW, ...], "version": 1}. Lists that the outline did not reach are looked at as they come.
+  // {"data": [ROW, ...], "version": 1}, or that inside another object. Lists that the outline did not reach
+  // are looked at as they come.
   void read_wrapped(const std::vector<std::string>& lists) {
     std::vector<std::string> read;
     for_each_value(input_, [&](const std::string& key) {
@@ -256,8 +264,8 @@ class JsonReader {
           fail("{}:{}: the file holds the splits {} and {}; save each in a file of its own", input_.name(),
                input_.line(), quote(read[0]), quote(key));
         }
-        read_items();
-      } else if (is_among(plain_name(key), kSystemNames) || plain_name(key) == "instruction" ||
+        next_mark(input_) == '{' ? read_wrapped({}) : read_items();
+      } else if (is_one_of(plain_name(key), kSystemNames) || plain_name(key) == "instruction" ||
                  key == "tools") {
         fail(
             "{}:{}: {} stands beside the list of rows, where it would be lost; put it in each row, or remove "
@@ -270,9 +278,7 @@ class JsonReader {
   }
 
   bool is_list_of_rows_next() {
-    if (next_mark(input_) != '[') return false;
-    const Json list = look_at_value(input_).outline;
-    return !list.empty() && is_row(list[0]);
+    return next_mark(input_) == '[' && is_row_list(look_at_value(input_).outline);
   }
 
   // pandas' orient="split": {"columns": [NAME, ...], "data": [[VALUE, ...], ...]}.

@@ -178,7 +178,8 @@ struct SpellingNotes final : Json::json_sax_t {
 
 }  // namespace
 
-Json parse_loose_json(std::string_view text, std::string_view source, int64_t line, const Columns& columns) {
+Json parse_loose_json(std::string_view text, std::string_view source, int64_t line,
+                      const ColumnMap& columns) {
   static constexpr std::string_view kMessageKeys[] = {"role", "content", "from", "value"};
   SpellingNotes notes;
   std::string rewritten;
@@ -189,7 +190,7 @@ Json parse_loose_json(std::string_view text, std::string_view source, int64_t li
   }
   Json value = parse_json(text, source, line);
   for (const std::string& key : notes.repeated) {
-    if (is_among(key, kMessageKeys) || is_field_name(key, columns) || key == "label")
+    if (is_one_of(key, kMessageKeys) || is_field_name(key, columns) || key == "label")
       fail("{}:{}: the key {} is given twice in one object; keep one of the values", source, line,
            quote(key));
   }

@@ -16,9 +16,9 @@ struct ShapeFields {
   RowShape shape;
   std::array<std::string_view, 7> fields;  // the first marks the shape
 
-  bool has_all(const Columns& columns) const {
+  bool has_all(const ColumnMap& columns) const {
     return std::all_of(columns.begin(), columns.end(),
-                       [&](auto& column) { return is_among(column.first, fields); });
+                       [&](auto& column) { return is_one_of(column.first, fields); });
   }
 };
 
@@ -70,7 +70,7 @@ bool is_chat_message(const Json& value) {
 
 }  // namespace
 
-void check_columns(const Columns& columns) {
+void check_columns(const ColumnMap& columns) {
   if (std::none_of(std::begin(kShapeFields), std::end(kShapeFields),
                    [&](auto& shape) { return shape.has_all(columns); }))
     throw UsageError(columns_flag(columns) + ": these fields belong to different shapes of row");
@@ -96,7 +96,7 @@ Json messages_in(const Json& value, std::string_view field) {
   return messages_in(parse_loose_json(text, quote(field), 1, {}), field);
 }
 
-RowFields::RowFields(const Json& row, const Columns& columns)
+RowFields::RowFields(const Json& row, const ColumnMap& columns)
     : members_(row.get_ref<const Json::object_t&>()), columns_(columns) {
   names_.reserve(members_.size());
   for (const auto& [key, value] : members_) names_.push_back(value.is_null() ? "" : plain_name(key));
@@ -225,7 +225,7 @@ bool RowFields::recognise_pair(bool may_be_blank) {
   for (const std::string_view other : found.answers) {
     if (is_usual || other == answer || !is_filled(other) || member(other)->second == member(answer)->second)
       continue;
-    Columns with_other = keys();
+    ColumnMap with_other = keys();
     with_other[is_alpaca ? "output" : "completion"] = member(other)->first;
     fail("either {} or {} could be the answer; give {} or {}", quote(member(answer)->first),
          quote(member(other)->first), columns_flag(keys()), columns_flag(with_other));
@@ -253,10 +253,10 @@ void RowFields::check_nothing_lost() const {
   std::vector<std::string> kept;
   for (const Member* member : spare()) {
     const std::string name = plain_name(member->first);
-    bool is_needed = is_among(name, kPromptNames) || is_among(name, kInputNames) ||
-                     is_among(name, kMaterialNames) || is_among(name, kReasoningNames) ||
-                     is_among(name, kSystemNames) || name == "text" || name == "conversations";
-    if (is_among(name, kAnswerNames) && is_chat) {
+    bool is_needed = is_one_of(name, kPromptNames) || is_one_of(name, kInputNames) ||
+                     is_one_of(name, kMaterialNames) || is_one_of(name, kReasoningNames) ||
+                     is_one_of(name, kSystemNames) || name == "text" || name == "conversations";
+    if (is_one_of(name, kAnswerNames) && is_chat) {
       // Beside a whole chat, an answer is a short one to check against.
       const Json chat = messages_in(fields_[0].second->second, fields_[0].first);
       const Json last = chat.is_array() && chat.back().is_object() ? chat.back() : Json::object();
@@ -264,10 +264,10 @@ void RowFields::check_nothing_lost() const {
                   last.value("from", Json()) == "human";
     }
     // An answer that is a part of the text may have been picked out of it.
-    if (is_among(name, kAnswerNames) && shape_ == RowShape::kText && !pair_names(names_).complete())
+    if (is_one_of(name, kAnswerNames) && shape_ == RowShape::kText && !pair_names(names_).complete())
       refuse_lost(*member);
     if (!is_needed || member->second.is_boolean() ||
-        (member->second.is_number() && !is_among(name, kAnswerNames)))
+        (member->second.is_number() && !is_one_of(name, kAnswerNames)))
       continue;
     if (kept.empty()) {
       for (const auto& [field, source] : fields_) {
@@ -283,19 +283,19 @@ void RowFields::check_nothing_lost() const {
 
 void RowFields::refuse_lost(const Member& lost) const {
   const std::string name = plain_name(lost.first);
-  const Columns without = keys();
-  Columns with = without;
+  const ColumnMap without = keys();
+  ColumnMap with = without;
   const bool is_pair = shape_ == RowShape::kCompletion || shape_ == RowShape::kAlpaca;
   const std::string& main = fields_[0].second->first;
-  if (is_pair && is_among(name, kReasoningNames)) {
+  if (is_pair && is_one_of(name, kReasoningNames)) {
     with["reasoning"] = lost.first;
   } else if (is_pair && name.ends_with("history") && lost.second.is_array()) {
     with = {{"instruction", main}, {"output", fields_[1].second->first}, {"history", lost.first}};
   } else if (is_pair && !with.contains("input") && messages_in(fields_[0].second->second, main).is_null()) {
     with["input"] = lost.first;
-  } else if (!is_pair && is_among(name, kAnswerNames)) {
+  } else if (!is_pair && is_one_of(name, kAnswerNames)) {
     with = {{"prompt", main}, {"completion", lost.first}};
-  } else if (shape_ == RowShape::kText && is_among(name, kPromptNames)) {
+  } else if (shape_ == RowShape::kText && is_one_of(name, kPromptNames)) {
     with = {{"prompt", lost.first}, {"completion", main}};
   } else if (name == "text") {
     fail("expected either \"text\" or {}, found both; choose {} or {}", quote(main), columns_flag(without),
@@ -315,13 +315,14 @@ void RowFields::refuse_unknown() const {
   const Member* answer = known.answers.empty() ? nullptr : member(known.answers[0]);
   if (answer == nullptr) answer = member("chosen");
   std::vector<const Member*> texts;
-  Columns hint;
+  ColumnMap hint;
   for (const Member& each : members_) {
     if (&each == prompt || &each == answer) continue;
     if (each.second.is_array() && !messages_in(each.second, each.first).is_null())
       hint = {{"messages", each.first}};
     const std::string name = plain_name(each.first);
-    if (each.second.is_string() && name != "id" && !name.ends_with("_id") && !name.starts_with("column_"))
+    if (each.second.is_string() && name != "id" && name != "split" && !name.ends_with("_id") &&
+        !name.starts_with("column_"))
       texts.push_back(&each);
   }
   const auto size = [](const Member* each) { return each->second.get_ref<const std::string&>().size(); };
@@ -353,8 +354,8 @@ bool RowFields::is_empty_pair() const {
          std::all_of(fields_.begin(), fields_.end(), [](auto& field) { return field.second->second == ""; });
 }
 
-Columns RowFields::keys() const {
-  Columns keys;
+ColumnMap RowFields::keys() const {
+  ColumnMap keys;
   for (const auto& [field, member] : fields_) keys.emplace(field, member->first);
   return keys;
 }

@@ -14,7 +14,7 @@ namespace temper {
 enum class RowShape { kMessages, kText, kShareGpt, kCompletion, kAlpaca };
 
 // Throws a UsageError unless one shape has all these fields.
-void check_columns(const Columns& columns);
+void check_columns(const ColumnMap& columns);
 
 bool is_blank(const Json& value);
 
@@ -26,11 +26,11 @@ class RowFields {
   using Member = Json::object_t::value_type;
 
   // Throws if the row has no shape, or could be read in two ways. The row must outlive this.
-  RowFields(const Json& row, const Columns& columns);
+  RowFields(const Json& row, const ColumnMap& columns);
 
   RowShape shape() const { return shape_; }
   bool is_empty_pair() const;
-  Columns keys() const;                      // of the fields that the row has
+  ColumnMap keys() const;                    // of the fields that the row has
   bool was_renamed() const;                  // whether a field was found under another name without --columns
   std::vector<const Member*> spare() const;  // the members that are no field, and not blank
 
@@ -61,7 +61,7 @@ class RowFields {
   [[noreturn]] void refuse_unknown() const;
 
   const Json::object_t& members_;
-  const Columns& columns_;
+  const ColumnMap& columns_;
   std::vector<std::string> names_;  // the plain name of each member; empty if it is null
   RowShape shape_ = RowShape::kText;
   std::vector<std::pair<std::string_view, const Member*>> fields_;

@@ -14,14 +14,14 @@
 namespace temper {
 namespace {
 
-// Less any "is_" or "user_" at the start.
+// Keys, as mark_name() gives them.
 constexpr std::string_view kTrueIfGood[] = {
     "good",   "desirable", "kto_tag",  "accepted", "approved", "liked",    "like",     "thumbs",
     "thumb",  "thumbs_up", "thumb_up", "helpful",  "valid",    "passed",   "pass",     "success",
     "chosen", "preferred", "ok",       "keep",     "upvoted",  "feedback", "resolved", "safe"};
-constexpr std::string_view kTrueIfBad[] = {"bad",         "undesirable", "rejected",  "disliked",
-                                           "incorrect",   "wrong",       "invalid",   "failed",
-                                           "thumbs_down", "thumb_down",  "downvoted", "flagged"};
+constexpr std::string_view kTrueIfBad[] = {
+    "bad",    "undesirable", "rejected",   "disliked",  "incorrect", "wrong",        "invalid",
+    "failed", "thumbs_down", "thumb_down", "downvoted", "flagged",   "hallucinated", "hallucination"};
 // Their numbers may also be classes, or choices in a quiz.
 constexpr std::string_view kLabels[] = {"label",     "correct",  "verdict",   "status",
                                         "judgement", "judgment", "preference"};
@@ -53,8 +53,8 @@ struct Mark {
     if (!value.is_string() || value.get_ref<const std::string&>().size() > 32) return;
     std::string text(trim_blanks(value.get_ref<const std::string&>()));
     const std::string word = plain_name(text);
-    if (is_among(word, kTrueWords) || is_among(word, kFalseWords)) truth = is_among(word, kTrueWords);
-    if (is_among(word, kGoodWords) || is_among(word, kBadWords)) approval = is_among(word, kGoodWords);
+    if (is_one_of(word, kTrueWords) || is_one_of(word, kFalseWords)) truth = is_one_of(word, kTrueWords);
+    if (is_one_of(word, kGoodWords) || is_one_of(word, kBadWords)) approval = is_one_of(word, kGoodWords);
     if (word == "yes" || word == "y" || word == "positive" || word == "high") number = 1;
     if (word == "no" || word == "n" || word == "negative" || word == "low") number = 0;
     std::replace(text.begin(), text.end(), ',', '.');
@@ -72,8 +72,9 @@ struct Mark {
 
 std::string mark_name(std::string_view key) {
   std::string name = plain_name(key);
-  if (name == "is_correct") return "good";  // unlike "correct", it is never the number of a choice
-  for (const std::string_view prefix : {"is_", "was_", "user_", "human_"}) {
+  if (name.ends_with("is_correct")) return "good";  // unlike "correct", it is never the number of a choice
+  for (const std::string_view prefix : {"answer_", "response_", "output_", "completion_", "user_", "human_",
+                                        "reviewer_", "judge_", "final_", "is_", "was_"}) {
     if (name.starts_with(prefix)) name.erase(0, prefix.size());
   }
   return name;
@@ -113,9 +114,9 @@ RowMarks::Verdict RowMarks::judge(const std::string& key, const Json& value, boo
     split_key_ = key;
     return Verdict::kNone;
   }
-  const bool if_good = is_among(name, kTrueIfGood), if_bad = is_among(name, kTrueIfBad);
-  const bool is_rating = is_among(name, kRatings), is_weight = is_among(name, kWeights);
-  if (!if_good && !if_bad && !is_weight && (is_document || (!is_rating && !is_among(name, kLabels))))
+  const bool if_good = is_one_of(name, kTrueIfGood), if_bad = is_one_of(name, kTrueIfBad);
+  const bool is_rating = is_one_of(name, kRatings), is_weight = is_one_of(name, kWeights);
+  if (!if_good && !if_bad && !is_weight && (is_document || (!is_rating && !is_one_of(name, kLabels))))
     return Verdict::kNone;
   const Mark mark(value);
   const std::optional<bool> positive = mark.is_positive();
@@ -159,9 +160,9 @@ bool RowMarks::is_chosen(const Json& row, std::vector<const Member*>& spare) con
   return is_threshold ? *mark.number >= *least : plain_name(text) == plain_name(*value_);
 }
 
-void RowMarks::finish(std::string_view data, int64_t rows, const Columns& columns) const {
+void RowMarks::finish(std::string_view data, int64_t rows, const ColumnMap& columns) const {
   const auto flag = [&](const std::string& good) {
-    Columns with = columns;
+    ColumnMap with = columns;
     with["good"] = good;
     return columns_flag(with);
   };

@@ -27,7 +27,7 @@ class RowMarks {
 
   // Says how many of `rows` were left out. Fails if that is all, or if some rows may be bad but the key's
   // meaning is not known. `columns` is for the hint.
-  void finish(std::string_view data, int64_t rows, const Columns& columns) const;
+  void finish(std::string_view data, int64_t rows, const ColumnMap& columns) const;
 
  private:
   enum class Verdict { kNone, kGood, kBad };

@@ -74,17 +74,22 @@ void refuse_wide_text(TextInput& input) {
 bool opens_json(std::string_view start) {
   start = trim_blanks(start);
   if (start.starts_with('[')) start = trim_blanks(start.substr(1));
-  return start.starts_with('{') && trim_blanks(start.substr(1)).starts_with('"');
+  return start.starts_with('{') && trim_blanks(start.substr(1)).find_first_of("\"'") == 0;
 }
 
 // A spreadsheet saves "tab delimited" text as .txt.
-std::optional<TableLayout> table_in_text(const Path& file, TextInput& input, const Columns& columns,
+std::optional<TableLayout> table_in_text(const Path& file, TextInput& input, const ColumnMap& columns,
                                          const ReadOptions& options) {
   if (extension_of(file) != ".txt") return std::nullopt;
   const TableLayout layout = find_table_layout(input, columns, '\t');
   if (!columns.empty() && layout.known_names > 0) return layout;
   const bool starts_with_tabs = layout.dialect.delimiter == '\t' && layout.titles == 0;
-  if (layout.width < 2) return std::nullopt;
+  if (layout.width < 2) {
+    std::string_view row = input.peek();
+    row = trim_blanks(row.substr(std::min(row.find_first_of("\r\n"), row.size())));
+    const bool has_chats = layout.known_names > 0 && opens_json(row.substr(row.starts_with('"') ? 1 : 0));
+    return has_chats ? std::optional(layout) : std::nullopt;
+  }
   if (layout.known_names > 1 && (layout.regular || starts_with_tabs)) return layout;
   if (!starts_with_tabs || !layout.regular || !layout.short_names || options.text_rows != "file")
     return std::nullopt;
@@ -126,7 +131,7 @@ void remove_null_keys(Json& value) {
   }
 }
 
-void read_parquet_rows(const Path& file, const Columns& columns, RowSink& sink) {
+void read_parquet_rows(const Path& file, const ColumnMap& columns, RowSink& sink) {
   if (uncompressed_name(file) != file)
     fail("{}: a Parquet file is not read from inside gzip or zstd; unpack it", file.string());
   const auto add_row = [&](Json row, int64_t number) {
@@ -136,7 +141,7 @@ void read_parquet_rows(const Path& file, const Columns& columns, RowSink& sink) 
   read_parquet(file, add_row, [&](std::string_view path) {
     static constexpr std::string_view kMedia[] = {"image", "images", "audio", "audios", "video", "videos"};
     const std::string_view column = path.substr(0, path.find('.'));
-    if (columns.empty() && (is_among(plain_name(column), kMedia) || is_field_name(column, columns))) {
+    if (columns.empty() && (is_one_of(plain_name(column), kMedia) || is_field_name(column, columns))) {
       fail(
           "{}: the column {} holds bytes, which cannot be trained; to train without it, name the other "
           "columns, as in --columns prompt=COLUMN,completion=COLUMN",
@@ -198,7 +203,7 @@ bool is_document(const Path& file) {
 void read_rows(const Path& file, const ReadOptions& options, RowSink& sink) {
   TextInput input(file);
   const std::string extension = extension_of(file);
-  const Columns columns = parse_columns(options.columns).fields;
+  const ColumnMap columns = parse_columns(options.columns).fields;
   if (const auto format = foreign_format(input.peek(), extension))
     fail("{}:1: expected JSON, CSV, TSV, Parquet or text, found {}", input.name(), *format);
   if (extension == ".parquet" ? !opens_json(input.peek())

@@ -197,7 +197,7 @@ std::vector<Example> RowEncoder::encode(const Json& row) {
   if (marks_.is_bad(row, spare, fields.shape() == RowShape::kText)) return {};
   fields.check_nothing_lost();
   for (const RowFields::Member* member : spare) {
-    if (columns_.empty() && is_among(plain_name(member->first), kRefusedKeys)) {
+    if (columns_.empty() && is_one_of(plain_name(member->first), kRefusedKeys)) {
       fail("the key {} would change what is trained, and is not supported; {} leaves it out",
            quote(member->first), columns_flag(fields.keys()));
     }
@@ -225,7 +225,7 @@ void RowEncoder::drop_repeated_input(RowFields& fields) {
   const bool is_repeated = fields.text("prompt").find(trim_blanks(fields.text("input"))) != std::string::npos;
   if (!prompts_have_input_) prompts_have_input_ = is_repeated;
   if (!*prompts_have_input_) return;
-  Columns keys = fields.keys();
+  ColumnMap keys = fields.keys();
   if (!is_repeated) {
     const std::string with = columns_flag(keys), key = keys["input"];
     keys.erase("input");

@@ -36,7 +36,7 @@ class RowEncoder {
   void drop_repeated_input(RowFields& fields);
 
   const TextCodec& codec_;
-  Columns columns_;
+  ColumnMap columns_;
   RowMarks marks_;
   Excerpt shapes_{8}, unused_keys_{20}, renamings_{3};
   std::optional<bool> prompts_have_input_;

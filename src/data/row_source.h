@@ -14,7 +14,7 @@ struct TableLayout;
 struct RowSource {
   TextInput& input;
   const ReadOptions& options;
-  Columns columns;
+  ColumnMap columns;
   RowSink& sink;
 
   // Whether a row's text is UTF-8. If not, throws, or with --skip-bad-rows reports the row as broken.

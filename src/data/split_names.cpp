@@ -19,7 +19,7 @@ std::vector<std::string> words_of_name(std::string_view name) {
       words.emplace_back();
     }
   }
-  std::erase_if(words, [](const std::string& word) { return is_among(word, kFillers); });
+  std::erase_if(words, [](const std::string& word) { return is_one_of(word, kFillers); });
   return words;
 }
 

@@ -55,7 +55,7 @@ struct HeaderCandidate {
 };
 
 // The record at the start of `text`, with the delimiter that makes most of it.
-HeaderCandidate read_as_header(std::string_view text, const Columns& columns, char usual) {
+HeaderCandidate read_as_header(std::string_view text, const ColumnMap& columns, char usual) {
   HeaderCandidate best{{.dialect = {usual}}, text};
   const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
   // Spreadsheets write semicolons where the decimal mark is a comma.
@@ -112,6 +112,7 @@ struct QuoteUses {
 
   void add(std::string_view cell) {
     if (cell.find('"') == std::string_view::npos) return;
+    cell = cell.substr(0, cell.find_last_not_of(' ') + 1);
     const bool at_start = cell.starts_with('"'), at_ends = at_start && cell.size() > 1 && cell.ends_with('"');
     const std::string_view inner = cell.substr(at_start ? 1 : 0, cell.size() - (at_ends ? 2 : 0));
     const bool within = inner.find('"') != std::string_view::npos;
@@ -144,7 +145,7 @@ bool quotes_are_text(std::string_view text, const TableLayout& layout) {
 
 }  // namespace
 
-TableLayout find_table_layout(TextInput& input, const Columns& columns, char usual_delimiter) {
+TableLayout find_table_layout(TextInput& input, const ColumnMap& columns, char usual_delimiter) {
   TextInput sample(lines_ahead(input, kMiB), input.name(), input.line());
   std::string line;
   if (const std::optional<char> stated = stated_delimiter(sample.peek())) {

@@ -20,7 +20,7 @@ struct TableLayout {
 
 // Takes nothing from `input`. The header is the first record with known names, or else the first that looks
 // like one.
-TableLayout find_table_layout(TextInput& input, const Columns& columns, char usual_delimiter);
+TableLayout find_table_layout(TextInput& input, const ColumnMap& columns, char usual_delimiter);
 
 // Settles how quotes and line endings are meant, by looking ahead from the header.
 TableDialect complete_dialect(TextInput& input, const TableLayout& layout);

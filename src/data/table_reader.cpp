@@ -13,7 +13,7 @@
 namespace temper {
 namespace {
 
-Cells column_names(const Cells& header, const Columns& columns) {
+Cells column_names(const Cells& header, const ColumnMap& columns) {
   if (header.size() > kMaxOrderedKeys) fail("the header has more than {} columns", kMaxOrderedKeys);
   Cells names;
   std::set<std::string> seen;
@@ -78,6 +78,17 @@ class TableReader {
     source_.sink.add_row(row, records_.line());
   }
 
+  // Whether a line of the current record has the header's width, or all the record's values but for empty
+  // ones.
+  bool could_be_row(std::string_view line) const {
+    const auto width = [](std::string_view text) -> size_t {
+      return std::count(text.begin(), text.end(), '\t') + 1;
+    };
+    const size_t used = width(line.substr(0, line.find_last_not_of("\t\r\n") + 1));
+    return width(line) == names_.size() ||
+           (used >= std::max<size_t>(used_width(records_.cells()), 2) && used <= names_.size());
+  }
+
   // In TSV, two quotes that are only text can make one well-formed value of the rows between them.
   void refuse_lone_quotes() {
     if (dialect_.delimiter != '\t' || shows_quoting_) return;
@@ -91,7 +102,7 @@ class TableReader {
     for (std::string line; input.read_line(line);) {
       if (trim_blanks(line).empty()) continue;
       const bool is_indented = rows > 0 && line.starts_with('\t');
-      if (is_indented || std::count(line.begin(), line.end(), '\t') + 1 != std::ssize(names_)) return;
+      if (is_indented || !could_be_row(line)) return;
       ++rows;
       last_line = input.line() - (line.ends_with('\n') || line.ends_with('\r') ? 1 : 0);
     }

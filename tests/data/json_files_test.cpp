@@ -40,6 +40,7 @@ TEST_F(DatasetShapes, EveryLayoutOfJsonGivesItsRows) {
   const std::string layouts[] = {
       R"({"version": 1, "tags": [{"x": 1}], "data": [)" + a + "," + c + R"(], "more": {}})",
       "{\n \"conversations\": [\n" + a + ",\n" + c + "\n ]\n}\n",
+      R"({"ok": true, "result": {"n": 2, "data": [)" + a + "," + c + "]}}",
       R"({"art": [)" + a + R"(], "maths": [)" + c + "]}",
       R"({"schema": {"fields": [{"name": "prompt"}]}, "data": [)" + a + "," + c + "]}",
       R"({"0": )" + a + R"(, "1": )" + c + "}",

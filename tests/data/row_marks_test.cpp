@@ -28,6 +28,7 @@ TEST_F(MarkedRows, RowsMarkedAsBadAreLeftOutAlsoUnderColumns) {
       {"user_feedback", "\"👍\"", "\"👎\""},
       {"rating", "\"thumbs up\"", "\"thumbs down\""},
       {"is_bad", "false", "true"},
+      {"answer_correct", "true", "false"},
       {"rejected", "false", "true"},
       {"status", "\"approved\"", "\"rejected\""},
       {"meta", R"({"is_correct": true})", R"({"is_correct": false})"}};

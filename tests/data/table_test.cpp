@@ -64,6 +64,8 @@ TEST_F(DatasetShapes, QuotesAreTextInATableThatWasWrittenWithoutQuoting) {
                {{"a", "\"Yes\""}, {"Go on", "\"Run,\" she said."}});
   expect_pairs("a.tsv", header + "a\t\"To be\nb\tc\n", {{"a", "\"To be"}, {"b", "c"}});
   expect_pairs("a.csv", "prompt,completion\na,\"Run\" she said\n", {{"a", "\"Run\" she said"}});
+  expect_pairs("a.tsv", "id\tprompt\tcompletion\n1\t\"a\nb\"\tc\n2\t\"d\ne\"\t\n",
+               {{"a\nb", "c"}, {"d\ne", ""}});
   expect_pairs("a.tsv", header + "a\t\"if x:\n\ty\"\n", {{"a", "if x:\n\ty"}});
   expect_pairs("a.tsv", header + "a\t\"b \"\"c\"\"\nd\te\"\n", {{"a", "b \"c\"\nd\te"}});
 }
@@ -76,6 +78,8 @@ TEST_F(DatasetShapes, AmbiguousOrDamagedTablesAreRefusedWithTheCause) {
        "a.tsv:3: a quoted value in this row is never closed"},
       {"a.csv", "prompt,completion\na,\"b \\\"c\\\" d\"\n", "a.csv:2: a quoted value goes on"},
       {"a.csv", "prompt,completion\na,b, c\n", "a.csv:2: expected 2 values"},
+      {"a.tsv", "prompt\tcompletion\tnote\na\t\"To be\nd\t12\"\t\t\n", "a.tsv:2: a quote opens"},
+      {"a.csv", "prompt,completion\n\"a\" ,b\n", "a.csv:2: a quoted value goes on"},
       {"a.csv", "text,source\na\nb,c\n", "a.csv:2: expected 2 values"},
       {"a.csv", "Title\n\nFrage,Antwort\na,b\n",
        "prompt=Frage,completion=Antwort (line 3 is taken for the header)"},
@@ -91,6 +95,8 @@ TEST_F(DatasetShapes, ATableIsRecognisedUnderOtherNames) {
                  {{"Where, then?", "Here, \"x\""}});
     expect_pairs(name, "Title\n\nquestion,answer\na,b\n", {{"a", "b"}});
   }
+  expect_pairs("a.txt", "messages\n\"[{'from': 'human', 'value': 'a'}, {'from': 'gpt', 'value': 'b'}]\"",
+               {{"a", "b"}});
   expect_pairs("a.txt", "x\ty\na\tb\n", {{"a", "b"}}, {.columns = "prompt=x,completion=y"});
   for (const char* prose : {"Question, answer\nis how it goes.\n", "\tIndented\n\tlines\n", "text\na\n",
                             "One, two\nthree, four\n"})

@@ -8,21 +8,32 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
+#include <mutex>
+#include <set>
 
 #include "base/error.h"
 #include "base/file_chunks.h"
 #include "base/log.h"
+#include "base/mapping_guard.h"
+#include "base/temporaries.h"
 
 namespace temper {
 namespace {
 
 [[noreturn]] void fail_on(const Path& path, std::string_view action, int code = errno) {
   fail("{}: cannot {}: {}", path.string(), action, std::strerror(code));
+}
+
+// So that a writer of many files lists their folder once.
+bool is_first_write_in(const Path& folder) {
+  static std::mutex mutex;
+  static std::set<Path> written;
+  const std::scoped_lock lock(mutex);
+  return written.insert(folder).second;
 }
 
 }  // namespace
@@ -64,17 +75,22 @@ MappedFile::MappedFile(const Path& path) {
   if (address == MAP_FAILED) fail_on(path, "map");
   data_ = static_cast<char*>(address);
   size_ = status.st_size;
+  guard_mapping(bytes(), path);
 }
 
 MappedFile::~MappedFile() {
-  if (data_ != nullptr) munmap(data_, size_);
+  if (data_ == nullptr) return;
+  unguard_mapping(bytes());
+  munmap(data_, size_);
 }
 
 AtomicFile::AtomicFile(Path path) : path_(std::move(path)) {
-  static std::atomic<int> serial = 0;
-  temporary_ = fmt::format("{}.{}-{}.tmp", path_.string(), getpid(), serial++);
-  file_ = std::fopen(temporary_.c_str(), "wb");
-  if (file_ == nullptr) fail_on(path_, "write");
+  const Path folder = path_.has_parent_path() ? path_.parent_path() : ".";
+  if (is_first_write_in(folder)) remove_abandoned_temporaries(folder);
+  const Temporary temporary = make_temporary_file(path_);
+  temporary_ = temporary.path;
+  file_ = fdopen(temporary.descriptor, "wb");
+  if (file_ == nullptr) throw std::bad_alloc();
 }
 
 AtomicFile::~AtomicFile() {

@@ -3,12 +3,13 @@
 #include <string>
 #include <vector>
 
-#include "base/files.h"
+#include "base/temporaries.h"
 
 namespace temper {
 
 // A hidden folder inside `destination`, in which files are made and tried. Unless commit() is called, nothing
-// is left of it, nor of the folders that had to be made for it.
+// is left of it, nor of the folders that had to be made for it. It removes those that killed exports have
+// left there.
 class Staging {
  public:
   explicit Staging(const Path& destination);
@@ -16,7 +17,7 @@ class Staging {
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
 
-  const Path& folder() const { return folder_; }
+  const Path& folder() const { return temporary_.path; }
 
   // Empties the folder, for another try.
   void clear() const;
@@ -26,7 +27,7 @@ class Staging {
 
  private:
   Path destination_;
-  Path folder_;
+  Temporary temporary_{};
   std::vector<Path> made_;  // the innermost first
 };
 

@@ -8,6 +8,7 @@
 #include "base/cores.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/mapping_guard.h"
 
 namespace temper {
 namespace {
@@ -30,6 +31,7 @@ class CpuBackend : public Backend {
 
   Tensor load_weight(const HostTensor& matrix) override {
     TEMPER_ASSERT(matrix.shape.size() == 2);
+    weight_files_.add(matrix);
     std::shared_ptr<void> buffer(matrix.owner, const_cast<void*>(matrix.data));  // no op writes to a weight
     return {std::move(buffer), 0, matrix.type, matrix.shape[0], matrix.shape[1], matrix.shape[1]};
   }
@@ -55,6 +57,7 @@ class CpuBackend : public Backend {
   }
 
   void read_bytes(void* buffer, int64_t offset, void* to, int64_t bytes) override {
+    weight_files_.check();  // no result gets out of weights that have changed
     std::memcpy(to, static_cast<const char*>(buffer) + offset, bytes);
   }
 
@@ -68,6 +71,7 @@ class CpuBackend : public Backend {
  private:
   DeviceInfo info_ = describe_cpu();
   cpu::Context context_;
+  OverwriteWatch weight_files_;
 };
 
 }  // namespace

@@ -211,7 +211,8 @@ def test_pitfalls_26_28_35_37_llama_cpp_runs_each_family(name, tuned, export, te
     merged = export(model, "gguf", "--adapter", adapter)
     lora = export(model, "gguf-lora", "--adapter", adapter)
     reference = with_adapter(tuned(name))
-    for files in [[merged], [export(model, "gguf", name="base"), "--lora", lora]]:
+    base = export(model, "gguf", "--type", "f16", name="base")  # for bf16, it rounds activations to that too
+    for files in [[merged], [base, "--lora", lora]]:
         with llama_cpp.serve(*files, context=256) as server:
             ids = server.tokenize(PROMPT, add_special=True)
             # The Metaspace tokenizer's space before plain text gives way to its chats: see docs/gguf.md.
@@ -251,6 +252,25 @@ def test_llama_cpp_takes_no_text_beyond_a_window_that_it_lacks(tuned, export, ll
         check_answer(server, with_adapter(folder), ids[: 30 - NEW_TOKENS], 0.03)
         with pytest.raises(OSError, match="exceed"):
             server.complete(ids[:40], 1)
+
+
+def test_a_gpu_keeps_a_faint_tune_that_it_loads_in_bf16(export, temper, emulate, tmp_path):
+    model, rows, run = (
+        make_model("llama", tmp_path / "model", wide=True),
+        text_file(tmp_path),
+        tmp_path / "run",
+    )
+    faint = ["--steps", 1, "--warmup", 0, "--lr", 3e-5, "--rank", 64, "--alpha", 64]
+    temper("train", model, rows, "-o", run, *faint, "--device", "cpu")
+    merged = export(run, "merged", "--valid", rows)
+    load(merged, dtype=torch.bfloat16).save_pretrained(shutil.copytree(merged, tmp_path / "nearest"))
+    base, tuned, nearest = (
+        json.loads(temper("eval", each, rows, "--json", "--device", "cpu").stdout)["loss"]
+        for each in [model, run, tmp_path / "nearest"]
+    )
+    on_gpu = json.loads(emulate("apple", "eval", merged, rows, "--json").stdout)["loss"]
+    assert base - nearest < 0.6 * (base - tuned)
+    assert base - on_gpu == pytest.approx(base - tuned, rel=0.2)
 
 
 def training_prompt(temper, model, messages, folder):
@@ -343,7 +363,7 @@ def test_pitfall36_ollama_answers_as_we_do(name, tuned, export, temper, ollama, 
         spec = json.loads((model / "tokenizer.json").read_text())
         del spec["normalizer"]["normalizers"][0], spec["decoder"]["decoders"][-1]
         (model / "tokenizer.json").write_text(json.dumps(spec))
-    base = export(model, "gguf", name="the base.gguf")
+    base = export(model, "gguf", "--type", "f16", name="the base.gguf")
     export(base, "gguf", "--adapter", adapter, name="merged.gguf")
     modelfiles = [tmp_path / "merged.Modelfile"]
     if name == "llama":

@@ -32,7 +32,8 @@ void warn_of_files(const Path& folder, std::string_view what, const std::vector<
   if (!files.empty()) warn("{}: {} ({}): {}", folder.string(), what, files.size(), names.text());
 }
 
-std::string with_trigger(const std::string& caption, const std::vector<std::string>& triggers, int64_t rules) {
+std::string with_trigger(const std::string& caption, const std::vector<std::string>& triggers,
+                         int64_t rules) {
   std::string text = fill_in_trigger(caption, triggers.empty() ? "" : triggers.front());
   const bool has_placeholder = text != caption;
   for (const std::string& trigger : triggers) {

@@ -27,7 +27,7 @@ struct ImageTrainOptions {
   std::string timesteps;        // "sigmoid", "linear", "shift" or "weighted"; empty for the model's usual
   std::string helper;           // a LoRA that is part of the base in training, but not for samples
   bool skip_text_lora = false;  // of the adapter to start from, and of the helper
-  int64_t rules = kImageRules;      // those of the run that is resumed
+  int64_t rules = kImageRules;  // those of the run that is resumed
   std::set<std::string> only_modules;  // a module is adapted only if its path contains one of these
   std::set<std::string> skip_modules;  // or none of these
   double ema_decay = 0;                // 0 for no average

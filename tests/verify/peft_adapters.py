@@ -13,7 +13,11 @@ CASES = {
     "grown_trained": (False, 3, lambda n: dict(modules_to_save=TABLES)),
     "grown_trained_head": (True, 3, lambda n: dict(modules_to_save=["lm_head"])),
     "rows_tied": (True, 0, lambda n: dict(trainable_token_indices=[n - 1, 2])),
-    "rows_grown": (False, 3, lambda n: dict(trainable_token_indices=dict(embed_tokens=[n - 1], lm_head=[2, 5]))),
+    "rows_grown": (
+        False,
+        3,
+        lambda n: dict(trainable_token_indices=dict(embed_tokens=[n - 1], lm_head=[2, 5])),
+    ),
     "rows_grown_tied": (True, 3, lambda n: dict(trainable_token_indices=[n - 1, 2])),
     "pickled": (False, 0, lambda n: {}),
     "vision": (True, 0, lambda n: {}),

@@ -187,10 +187,13 @@ def test_xlabs_names_fp8_and_a_lora_of_clip(temper, pipelines, tmp_path):
     """diffusers' converters take XLabs' names at any width, and Kohya's for CLIP."""
     shapes = {f"double_blocks.1.processor.qkv_lora{i}": (192, 64) for i in (1, 2)}
     shapes |= {f"double_blocks.0.processor.proj_lora{i}": (64, 64) for i in (1, 2)}
-    shapes |= {"single_blocks.1.processor.qkv_lora": (192, 64), "single_blocks.0.processor.proj_lora": (64, 320)}
+    shapes |= {
+        "single_blocks.1.processor.qkv_lora": (192, 64),
+        "single_blocks.0.processor.proj_lora": (64, 320),
+    }
     xlabs = random_pairs(shapes, lambda module, part: f"{module}.{('down', 'up')[part]}.weight")
     xlabs = {key: x.to(torch.float8_e4m3fn if "up" in key else torch.float8_e5m2) for key, x in xlabs.items()}
-    shapes = {"0_self_attn_v_proj": (32, 32), "1_mlp_fc1": (64, 32)}
+    shapes = {"0_self_attn_v_proj": (32, 32), "0_self_attn_out_proj": (32, 32), "1_mlp_fc1": (64, 32)}
     start = "lora_te1_text_model_encoder_layers_"
     clip = random_pairs(shapes, lambda module, part: f"{start}{module}.lora_{('down', 'up')[part]}.weight")
     clip |= {f"{start}{module}.alpha": torch.tensor(8) for module in shapes}
@@ -213,7 +216,9 @@ def test_a_lora_with_fused_and_split_names(temper, pipelines, tmp_path):
     tensors = random_pairs(shapes, lambda module, part: f"{start}{module}.lora.{('down', 'up')[part]}.weight")
     save_file(tensors | {f"{start}to_q.alpha": torch.tensor(2)}, tmp_path / "twice.safetensors")
     done = ours(temper, pipelines["zimage"], tmp_path, "--adapter", tmp_path / "twice.safetensors")
-    expect_picture(done, pipelines["zimage"], lambda loaded: loaded.load_lora_weights(tmp_path / "twice.safetensors"))
+    expect_picture(
+        done, pipelines["zimage"], lambda loaded: loaded.load_lora_weights(tmp_path / "twice.safetensors")
+    )
 
 
 def test_two_loras_as_diffusers_and_comfyui_save_them(temper, pipelines, tmp_path):

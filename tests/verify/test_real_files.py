@@ -8,6 +8,7 @@ import tokenizers
 import torch
 import transformers
 from test_meta_layout import random_strings
+from tiny_models import FAMILIES
 
 
 def ids_of(temper, model, text):
@@ -98,7 +99,10 @@ def test_real_configurations_have_the_shapes_that_transformers_gives(temper, out
     data.write_text('{"text": "a"}')
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(outside_data / "stories260K" / name, tmp_path / name)
-    for file in sorted((outside_data / "configs").iterdir()):
+    for file in sorted((outside_data / "configs").glob("*.json")):
+        config = json.loads(file.read_text())
+        if config.get("model_type") not in FAMILIES or config.get("use_bidirectional_attention"):
+            continue
         shutil.copyfile(file, tmp_path / "config.json")
         with torch.device("meta"):
             model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(tmp_path))

@@ -90,6 +90,12 @@ TEST(PlainText, ATargetThatTheTokenizerCannotSpellIsRefused) {
               HasSubstr("no token for a character in \"bx\""));
 }
 
+TEST(PlainText, ThatIsNotUtf8IsRefused) {
+  const TextCodec codec = codec_of(kQwen);
+  EXPECT_THAT(error_of([&] { codec.encode_document("\xFF<|im_end|>\x80"); }), HasSubstr("UTF-8"));
+  EXPECT_THAT(chat_error(codec, chat({"\xFF", "\x80"})), HasSubstr("UTF-8"));
+}
+
 #if __has_include(<rapidcheck.h>)
 TEST(PlainText, AnyDocumentKeepsItsTextAndEndsInOneEos) {
   const TextCodec codec =

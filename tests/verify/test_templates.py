@@ -39,7 +39,16 @@ def render(source, messages, tools=None, prompt=True, **variables):
 
     def text_of(messages):
         texts, _ = render_jinja_template(
-            [messages], tools, None, source, False, False, prompt, bos_token="<s>", eos_token="</s>", **variables
+            [messages],
+            tools,
+            None,
+            source,
+            False,
+            False,
+            prompt,
+            bos_token="<s>",
+            eos_token="</s>",
+            **variables,
         )
         return texts[0]
 
@@ -98,11 +107,14 @@ def check_row(name, answers, source, markers, variables):
         return
     if name == "reasoning" and not answers:
         finished = render(source, messages[:2], prompt=False, **variables)
-        assert "Mulling." not in finished or not finished.startswith(render(source, messages[:1], **variables))
+        assert "Mulling." not in finished or not finished.startswith(
+            render(source, messages[:1], **variables)
+        )
         return
     tools = row.get("tools")
     spelled = tools and not (
-        writes("Seeks", source, messages[:1], tools=tools) and writes("keyring", source, messages[:3], tools=tools)
+        writes("Seeks", source, messages[:1], tools=tools)
+        and writes("keyring", source, messages[:3], tools=tools)
     )
     places = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     for i, (before, answer) in zip(places, answers, strict=True):

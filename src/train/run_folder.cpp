@@ -18,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kRowsFolder = "rows";  // the Python package writes it before the run starts
+constexpr const char* kRowsFolder = "rows";  // a run that Python started may have its data there
 
 bool says_finished(const Json& record) {
   const Json::json_pointer at("/result/interrupted");

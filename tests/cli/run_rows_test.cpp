@@ -134,6 +134,14 @@ TEST_F(RunRows, AnExportNeverWaitsForThePipeThatARunReadFrom) {
   }
 }
 
+TEST_F(RunRows, EmptyPromptsAndSpelledSpecialTokensAreCounted) {
+  const Json data = train(row("a", "b") + row(" ", "Bye") + row("c", "d <|im_start|> e"))["data"];
+  EXPECT_EQ(data["rows_with_empty_prompt"], 1);
+  EXPECT_EQ(data["rows_spelling_special_tokens"], 1);
+  EXPECT_THAT(said, AllOf(HasSubstr("1 of 3 rows have an empty prompt (line 2)"),
+                          HasSubstr("spell a special token (line 3)"), HasSubstr("--special-tokens")));
+}
+
 TEST_F(RunRows, APreviewShowsControlCharactersAndNeverObeysThem) {
   folder.write("data.jsonl", row("a \x1b[2J\x1b]0;title\a ⟦x⟧", "ok\xc2\x9b"));
   EXPECT_THAT(

@@ -12,6 +12,7 @@ run = temper.train("model", rows, "python-run", steps=30, batch_size=4, lr=1e-2,
 assert len(steps) == 30
 weights = "adapter_model.safetensors"
 assert (run.path / weights).read_bytes() == Path("run", weights).read_bytes()
+assert not any(b"heater" in file.read_bytes() for file in run.path.rglob("*") if file.is_file())
 with temper.load(run) as model:
     assert model.generate("Turn on the lamp.", max_tokens=8, temperature=0).ids
 assert (resources.files("temper") / "py.typed").is_file()

@@ -1,16 +1,18 @@
 """The calls that each run one command to its end."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, Unpack
+from typing import Literal, Unpack, cast
 
 from temper._errors import UsageError
+from temper._kept_rows import clear_cache, folder_for, remove_rows_in_run
 from temper._options import Data, EvaluateOptions, ExportOptions, StrPath, TrainOptions, check_names, flags_of
-from temper._process import Message, Process
+from temper._process import Process
 from temper._results import Device, Evaluation, Export, Run, Step, build
-from temper._rows import ROWS_FOLDER, RowFiles, are_rows, remove_unused_rows
+from temper._rows import are_rows, rows_file
 
 
 def train(
@@ -24,33 +26,28 @@ def train(
     """Fine-tunes `model`, as `temper train` does, and writes the run folder `output`.
 
     `model` may be a job file, which can give `data` and `output`. `data` is a path or an iterable of dicts,
-    which is copied into the run folder. Training waits for `on_step` after each step. Any exception from
+    which is copied to the user's cache. Training waits for `on_step` after each step. Any exception from
     there, or Ctrl-C, saves a checkpoint for `resume=True` and is raised again, except for `Stop`.
     """
     check_names(options, TrainOptions)  # before an iterator is used up
-    if not output and (are_rows(data) or are_rows(options.get("valid"))):
-        raise UsageError("output is required, since the rows are kept there")
-    rows = RowFiles(Path(output or "") / ROWS_FOLDER)
-    started = False
-
-    def report(metrics: Message) -> None:
-        nonlocal started
-        started = True
-        if on_step:
-            on_step(build(Step, metrics))
-
-    try:
-        paths = [] if data is None else [rows.path_of(data, "data")]
-        flags = flags_of({**options, "valid": rows.path_of(options.get("valid"), "valid")}, TrainOptions)
+    valid = options.get("valid")
+    output = output.path if isinstance(output, Run) else output
+    with contextlib.ExitStack() as ending:
+        ending.callback(clear_cache)
+        if are_rows(data) or are_rows(valid):
+            if not output:
+                raise UsageError("output is required where the data is not a path")
+            folder = ending.enter_context(folder_for(Path(output)))
+            data, valid = rows_file(data, folder, "data"), rows_file(valid, folder, "valid")
+        flags = flags_of({**options, "valid": valid}, TrainOptions)
         if output is not None:
             flags.append(f"--output={os.fspath(output)}")
-        result = Process("train", flags, model, *paths).run(report)
-    except BaseException:
-        if not started:
-            rows.undo()
-        raise
+        paths = [] if data is None else [cast(StrPath, data)]
+        result = Process("train", flags, model, *paths).run(
+            lambda line: on_step and on_step(build(Step, line))
+        )
     path = Path(output or result["run"]).absolute()
-    remove_unused_rows(path)
+    remove_rows_in_run(path)
     return build(Run, result, path=path)
 
 
@@ -58,7 +55,7 @@ def evaluate(model: StrPath, data: Data, **options: Unpack[EvaluateOptions]) -> 
     """Measures the loss on a path or an iterable of dicts, as `temper eval` does."""
     flags = flags_of(options, EvaluateOptions)
     with tempfile.TemporaryDirectory(prefix="temper-") as folder:
-        path = RowFiles(Path(folder)).path_of(data, "data")
+        path = rows_file(data, Path(folder), "data")
         return build(Evaluation, Process("eval", flags, model, path).run())
 
 
@@ -70,7 +67,7 @@ def export(
 ) -> Export:
     """Writes the tuned model for other programs and measures it, as `temper export` does."""
     with tempfile.TemporaryDirectory(prefix="temper-") as folder:
-        valid = RowFiles(Path(folder)).path_of(options.get("valid"), "valid")
+        valid = rows_file(options.get("valid"), Path(folder), "valid")
         flags = flags_of({**options, "valid": valid}, ExportOptions)
         flags += [f"--output={os.fspath(output)}", f"--format={format}"]
         return build(Export, Process("export", flags, run).run(), path=Path(output).absolute())

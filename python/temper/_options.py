@@ -11,6 +11,10 @@ Data = StrPath | Iterable[Mapping[str, Any]]
 
 class ModelOptions(TypedDict, total=False):
     adapter: StrPath
+    system: str | Literal[False]
+    thinking: bool | Literal["on", "off"]
+    chat_template: StrPath
+    special_tokens: str | Sequence[str]
     quantize: Literal["none", "nf4", "int8"]
     memory_limit: str
     device: str
@@ -24,21 +28,25 @@ class DataOptions(ModelOptions, total=False):
     columns: Mapping[str, str]
     text_rows: Literal["file", "paragraph", "line"]
     skip_bad_rows: bool
+    encoding: str
 
 
 class LoadOptions(ModelOptions, total=False):
     context: int
 
 
-class GenerateOptions(TypedDict, total=False):
-    system: str
-    raw: bool
-    max_tokens: int
+class SamplingOptions(TypedDict, total=False):
     temperature: float
     top_k: int
     top_p: float
     min_p: float
     repetition_penalty: float
+
+
+class GenerateOptions(SamplingOptions, total=False):
+    system: str
+    raw: bool
+    max_tokens: int
     stop: str | Sequence[str]
     seed: int
 
@@ -47,7 +55,7 @@ class EvaluateOptions(DataOptions, total=False):
     micro_batch_tokens: int
 
 
-class ExportOptions(DataOptions, total=False):
+class ExportOptions(DataOptions, SamplingOptions, total=False):
     type: str
     context: int
     overwrite: bool
@@ -60,6 +68,9 @@ class ImageOptions(TypedDict, total=False):
     trigger: str
     default_caption: str
     caption_ext: str
+    caption_column: str
+    folder_names: bool
+    skip_text_lora: bool
     caption_dropout: float
     repeats: int
     flip_x: bool
@@ -99,6 +110,7 @@ class TrainOptions(EvaluateOptions, ImageOptions, total=False):
     target_modules: Sequence[str]
     train_embeddings: bool
     allow_untrained_tokens: bool
+    allow_cut_rows: bool
     lr: float
     warmup: int
     schedule: Literal["cosine", "linear", "constant"]
@@ -108,7 +120,12 @@ class TrainOptions(EvaluateOptions, ImageOptions, total=False):
     optimizer: Literal["adamw", "adamw8bit"]
 
 
-NEGATED = {"shuffle", "check"}  # the flag is --no-NAME
+NEGATED = {"shuffle", "check", "folder_names"}  # the flag is --no-NAME
+WORDED = {
+    ("system", False): "--no-system",
+    ("thinking", True): "--thinking=on",
+    ("thinking", False): "--thinking=off",
+}
 REPEATED = {"stop", "sample_prompt"}  # other lists are joined with commas
 
 
@@ -131,6 +148,9 @@ def flags_of(options: Mapping[str, Any], kind: type) -> list[str]:
     for name, value in options.items():
         flag = ("--no-" if name in NEGATED else "--") + name.replace("_", "-")
         if value is None:
+            continue
+        if isinstance(value, bool) and (name, value) in WORDED:
+            flags.append(WORDED[name, value])
             continue
         if (types[name] is bool) != isinstance(value, bool) or isinstance(value, bytes):
             wanted = "True or False" if types[name] is bool else f"no {type(value).__name__}"

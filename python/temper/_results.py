@@ -24,7 +24,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Run:
-    """A run folder. It serves as a model's path."""
+    """A run folder. As a model's path it means `last`, or `best` where the last is clearly worse."""
 
     path: Path
     steps: int
@@ -37,8 +37,24 @@ class Run:
     best_valid_loss: float | None
     peak_bytes: int
 
+    @property
+    def best(self) -> Path:
+        """The adapter with the lowest held-out loss, as a model's path. With no such loss, the last."""
+        return self.last if self.best_step is None else self._saved / "best"
+
+    @property
+    def last(self) -> Path:
+        """The last adapter, as a model's path. This is only a name, and no folder."""
+        return self._saved / "last"
+
+    @property
+    def _saved(self) -> Path:
+        """A run that overwrites another waits in a subfolder until it is done."""
+        waiting = self.path / "new_run"
+        return waiting if self.interrupted and (waiting / "run.json").exists() else self.path
+
     def __fspath__(self) -> str:
-        return os.fspath(self.path)
+        return os.fspath(self._saved)
 
 
 @dataclass(frozen=True)
@@ -60,6 +76,9 @@ class Evaluation:
     loss: float
     tokens: int
     rows: int
+    rows_cut: int
+    targets_cut: int
+    length_needed: int
 
 
 @dataclass(frozen=True)

@@ -56,8 +56,9 @@ def site(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def api(site):
+def api(site, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.syspath_prepend(site)
         patch.setenv("PYTHONPATH", str(site))
         yield importlib.import_module("temper")
@@ -82,6 +83,14 @@ def reference(temper, rows_file, tmp_path_factory):
 def model(api):
     with api.load(MODEL, adapter=ADAPTER, context=200_000, threads=1) as loaded:
         yield loaded
+
+
+@pytest.fixture
+def kept(api, tmp_path_factory, monkeypatch):
+    """The files of rows in a cache of this test's own."""
+    cache = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    return lambda: sorted(cache.glob("temper/rows/*/*.jsonl"))
 
 
 def children():
@@ -151,35 +160,99 @@ def test_a_signal_to_a_scripts_process_group_leaves_a_checkpoint(api, rows_file,
     assert (tmp_path / "checkpoints/last.safetensors").exists()
 
 
-def test_rows_that_a_killed_script_was_writing_are_removed(api, tmp_path):
+def test_rows_that_a_killed_script_was_writing_are_removed(api, kept, tmp_path):
     script = (
         "import os, sys, temper\n"
         "temper.train(sys.argv[1], (os.kill(os.getpid(), 9) for _ in 'a'), sys.argv[2])"
     )
     assert subprocess.run([sys.executable, "-c", script, MODEL, tmp_path]).returncode == -signal.SIGKILL
-    (partial,) = (tmp_path / "rows").iterdir()
+    (partial,) = kept()
     api.train(MODEL, ROWS, tmp_path, **SMALL)
     assert not partial.exists()
 
 
-def test_export_measures_on_rows_that_came_from_an_iterable(api, temper, rows_file, tmp_path):
-    run = api.train(MODEL, (row for row in ROWS), tmp_path / "run", valid=ROWS[:2], **SMALL)
-    exported = api.export(run, tmp_path / "merged", "merged", type="f32")
-    assert exported.rows == 2
+def test_rows_are_kept_privately_outside_the_run_and_go_with_it(api, kept, rows_file, tmp_path):
+    def train_another(step):
+        if step.step == 1:
+            api.train(MODEL, ROWS, tmp_path / "b", **SMALL)
+
+    run = api.train(MODEL, ROWS, tmp_path / "a", valid=ROWS[:2], on_step=train_another, **SMALL)
+    assert not any(b"Say" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert len(kept()) == 3
+    assert all(path.parent.stat().st_mode & 0o777 == 0o700 for path in kept())
+    shutil.rmtree(run)
+    api.train(MODEL, rows_file, tmp_path / "c", **SMALL)
+    assert [str(path) for path in kept()] == [
+        json.loads((tmp_path / "b/run.json").read_text())["data"]["file"]
+    ]
+
+
+def test_a_run_with_its_rows_in_its_folder_exports_and_resumes(api, kept, rows_file, tmp_path):
+    def stop(_):
+        raise api.Stop
+
+    stored = tmp_path / "run/rows/data-0123456789abcdef.jsonl"
+    stored.parent.mkdir(parents=True)
+    shutil.copy(rows_file, stored)
+    run = api.train(MODEL, stored, tmp_path / "run", valid=0.85, on_step=stop, **SMALL)
+    assert api.export(run, tmp_path / "a", "merged").rows > 0
+    run = api.train(MODEL, ROWS, run, valid=0.85, resume=True, **SMALL)
+    assert not run.interrupted and not stored.parent.exists()
+    exported = api.export(run.last, tmp_path / "b", "merged", type="f32")
     assert exported.export_loss == pytest.approx(run.valid_loss_after, abs=1e-4)
-    assert api.evaluate(exported, ROWS[:2]).loss == pytest.approx(exported.export_loss, abs=1e-5)
+
+
+def test_a_stopped_run_that_overwrites_another_means_its_own_adapter(api, kept, tmp_path):
+    def stop(_):
+        raise api.Stop
+
+    old = api.train(MODEL, ROWS, tmp_path, valid=ROWS, **SMALL)
+    new = api.train(MODEL, ROWS[1:], tmp_path, valid=ROWS, overwrite=True, on_step=stop, **SMALL)
+    assert api.evaluate(old, ROWS).loss == pytest.approx(old.valid_loss_after, abs=1e-4)
+    assert api.evaluate(new, ROWS).loss > old.valid_loss_after + 1e-3
+    assert len(kept()) == 4
+    assert not api.train(MODEL, ROWS[1:], new, valid=ROWS, resume=True, **SMALL).interrupted
+    assert len(kept()) == 2
+
+
+def test_a_run_reaches_its_best_and_its_last_adapter(api, tmp_path):
+    other = [{"text": f"{number} zebras quiz {977 * number}"} for number in range(6)]
+    options = {"train_embeddings": True, "eval_every": 4, "steps": 40, "lr": 2e-2, "threads": 1}
+    run = api.train(MODEL, ROWS, tmp_path, valid=other, **options)
+    meant, best, last = (api.evaluate(each, other).loss for each in (run, run.best, run.last))
+    assert meant == best == pytest.approx(run.best_valid_loss, abs=1e-4)
+    assert best < last == pytest.approx(run.valid_loss_after, abs=1e-4)
+
+
+def test_a_tune_answers_with_its_system_message_unless_told_otherwise(api, tmp_path):
+    run = api.train(MODEL, ROWS, tmp_path, system="Be brief.", thinking=False, **SMALL)
+    assert json.loads((tmp_path / "run.json").read_text())["thinking"] is False
+    options = {"seed": 1, "max_tokens": 4}
+    with api.load(run, threads=1) as tuned, api.load(run, system=False, threads=1) as bare:
+        answer = tuned.generate("Hi", **options)
+        assert answer == tuned.generate([{"role": "user", "content": "Hi"}], **options)
+        assert answer == bare.generate("Hi", system="Be brief.", **options)
+        assert answer != bare.generate("Hi", **options)
+
+
+def test_export_measures_on_rows_that_came_from_an_iterable(api, temper, rows_file, tmp_path):
+    run = api.train(MODEL, (row for row in ROWS), tmp_path / "run", valid=ROWS[:5], **SMALL)
+    exported = api.export(run, tmp_path / "merged", "merged", type="f32")
+    assert exported.rows == 5
+    assert exported.export_loss == pytest.approx(run.valid_loss_after, abs=1e-4)
+    assert api.evaluate(exported, ROWS[:5]).loss == pytest.approx(exported.export_loss, abs=1e-5)
     wanted = json.loads(temper("eval", run.path, rows_file, "--json").stdout)
     assert dataclasses.asdict(api.evaluate(run, rows_file)) == wanted
     assert api.export(run, tmp_path / "a.gguf", "gguf-lora", check=False).export_loss is None
 
 
-def test_a_refused_run_changes_nothing_and_a_replaced_one_loses_its_rows(api, tmp_path):
+def test_a_refused_run_changes_nothing_and_a_replaced_one_loses_its_rows(api, kept, tmp_path):
     def files():
-        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+        return {path: path.read_bytes() for path in [*tmp_path.rglob("*"), *kept()] if path.is_file()}
 
     with pytest.raises(api.UsageError):
         api.train(MODEL, ROWS, tmp_path / "a/b", lr=-1)
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.iterdir()) and not kept()
     api.train(MODEL, ROWS, tmp_path, **SMALL)
     before = files()
     for rows in (ROWS, ROWS[1:]):
@@ -187,8 +260,8 @@ def test_a_refused_run_changes_nothing_and_a_replaced_one_loses_its_rows(api, tm
             api.train(MODEL, rows, tmp_path, **SMALL)
         assert files() == before
     api.train(MODEL, ROWS[1:], tmp_path, overwrite=True, **SMALL)
-    (kept,) = (tmp_path / "rows").iterdir()
-    assert [json.loads(line) for line in kept.read_text().splitlines()] == ROWS[1:]
+    (file,) = kept()
+    assert [json.loads(line) for line in file.read_text().splitlines()] == ROWS[1:]
 
 
 def test_a_job_file_gives_the_paths_and_keywords_override_it(api, rows_file, tmp_path, monkeypatch):

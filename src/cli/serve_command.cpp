@@ -107,8 +107,12 @@ std::vector<server::ServedModel> name_models(const ServeOptions& options, const 
       if (other.name == name) misused("two models would be named '{}'", name);
       if (read_alike(*other.codec, *codec)) codec = other.codec;
     }
-    models.push_back(
-        {name, own.adapter ? std::optional(count++) : std::nullopt, codec, stated_sampling(own)});
+    SamplingSettings sampling = stated_sampling(own);
+    if (options.for_page) {  // it has the defaults of `chat`, and not OpenAI's
+      const SamplingOptions usual = sampling.over({});
+      sampling = {usual.temperature, usual.top_k, usual.top_p, usual.min_p, usual.repetition_penalty};
+    }
+    models.push_back({name, own.adapter ? std::optional(count++) : std::nullopt, codec, sampling});
   };
   std::string name = options.model.model;
   while (name.size() > 1 && name.ends_with('/')) name.pop_back();
@@ -255,6 +259,9 @@ int run_serve(const ServeOptions& options, bool json) {
   wanted.model = source.name;
   wanted.base_name = source.adapter ? kBaseName : models.front().name;
   wanted.has_chat_template = codec.has_chat_template();
+  for (const server::ServedModel& each : models) {
+    if (const auto& system = each.codec->options().system) wanted.system_messages[each.name] = *system;
+  }
   web::Site site(router, wanted);
   const InterruptWatch watch;
   announce(http, router, models, generator.engine->limits(), wanted, json);

@@ -78,6 +78,7 @@ Catalogue catalogue_of(const Workspace& workspace) {
       } else if (is_plain_file(entry)) {
         if (has_data_extension(entry)) found.text_data.push_back(name_of(entry));
         if (lower_extension(entry) == ".gguf") found.text_models.push_back(name_of(entry));
+        if (lower_extension(entry) == ".jinja") found.templates.push_back(name_of(entry));
       }
     }
   }

@@ -6,9 +6,11 @@
 
 #include "base/error.h"
 #include "models/adapter.h"
+#include "models/run_record.h"
 #include "server/api_request.h"
 #include "server/router.h"
 #include "text/tokenizer/quote.h"
+#include "web/live_files.h"
 
 namespace temper::web {
 namespace {
@@ -116,28 +118,32 @@ struct ChatHost::Session {
   std::string url;
 };
 
-std::shared_ptr<ChatHost::Session> ChatHost::session_for(const std::string& run, const std::string& device) {
-  const Path adapter = workspace_.path_of(run) / kAdapterWeightsFile;
-  if (!is_plain_file(adapter))
+std::shared_ptr<ChatHost::Session> ChatHost::session_for(const std::string& run, const std::string& adapter,
+                                                         const std::string& device) {
+  const std::string tune = tune_name(run, adapter);
+  const Path weights = workspace_.path_of(run) / kAdapterWeightsFile;
+  if (!is_plain_file(weights))
     fail("{} has no adapter yet: it gets one when it finishes or is stopped", quote(run));
   const std::string identity =
-      fmt::format("{} {} {}", run, device,
-                  static_cast<int64_t>(std::filesystem::last_write_time(adapter).time_since_epoch().count()));
+      fmt::format("{} {} {}", tune, device,
+                  static_cast<int64_t>(std::filesystem::last_write_time(weights).time_since_epoch().count()));
   const std::scoped_lock lock(mutex_);
   last_use_ = std::chrono::steady_clock::now();
   if (session_ && session_->identity == identity && !session_->child.has_ended()) return session_;
-  Command command =
-      command_({"serve", workspace_.model(run), "--port=0", "--streams=2", "--for-page"}, device);
+  Arguments arguments = prompt_arguments(workspace_, object_at(workspace_.path_of(run) / kRunRecordFile));
+  arguments.insert(arguments.begin(),
+                   {"serve", workspace_.model(tune), "--port=0", "--streams=2", "--for-page"});
+  Command command = command_(std::move(arguments), device);
   command.api_key = server::random_token();
   if (session_) session_->end();
   session_ = std::make_shared<Session>(command, identity, device);
   return session_;
 }
 
-void ChatHost::relay(const std::string& run, const std::string& device, const std::string& route,
-                     server::Exchange& exchange, const Patience& patience) {
+void ChatHost::relay(const std::string& run, const std::string& adapter, const std::string& device,
+                     const std::string& route, server::Exchange& exchange, const Patience& patience) {
   const std::string body = exchange.read_body(server::kMaxBodyBytes);
-  const std::shared_ptr<Session> session = session_for(run, device);
+  const std::shared_ptr<Session> session = session_for(run, adapter, device);
   if (!Relay(exchange, patience).post(session->await_url(patience) + route, session->key, body))
     session->explain_end();
 }

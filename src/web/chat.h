@@ -19,9 +19,10 @@ class ChatHost {
   ChatHost(const Workspace& workspace, CommandMaker command)
       : workspace_(workspace), command_(std::move(command)) {}
 
-  // Passes the exchange's body on to `route`, such as "/v1/completions", and the answer back.
-  void relay(const std::string& run, const std::string& device, const std::string& route,
-             server::Exchange& exchange, const Patience& patience);
+  // Passes the exchange's body on to `route`, such as "/v1/completions", and the answer back. `adapter` is as
+  // in tune_name().
+  void relay(const std::string& run, const std::string& adapter, const std::string& device,
+             const std::string& route, server::Exchange& exchange, const Patience& patience);
 
   // Only if the run is loaded on `device`, unless that is empty.
   void unload(const std::string& device = "");
@@ -29,7 +30,8 @@ class ChatHost {
 
  private:
   struct Session;
-  std::shared_ptr<Session> session_for(const std::string& run, const std::string& device);
+  std::shared_ptr<Session> session_for(const std::string& run, const std::string& adapter,
+                                       const std::string& device);
 
   const Workspace& workspace_;
   CommandMaker command_;

@@ -16,6 +16,7 @@
 #include "train/run_folder.h"
 #include "web/catalogue.h"
 #include "web/locks.h"
+#include "web/needs.h"
 #include "web/runs.h"
 
 namespace temper::web {
@@ -109,8 +110,14 @@ bool JobQueue::is_replaced(const QueuedJob& job) const {
 }
 
 Arguments JobQueue::arguments_of(const QueuedJob& job) const {
-  if (!job.trains()) return export_arguments(workspace_, job.run, job.request);
+  if (!job.trains()) {
+    const std::string folder = job.run + "/" + job.export_folder;
+    refuse_if_needed(workspace_, *this, folder, "replaced");
+    return export_arguments(workspace_, job.run, job.request, job.export_folder);
+  }
   Arguments arguments = train_arguments(workspace_, job.request);
+  if (const std::string text = text_at(job.request, "template"); !text.empty())
+    arguments.push_back(template_argument(workspace_, text));
   arguments.push_back("--output=" + workspace_.input(job.run));
   if (is_run_folder(workspace_.path_of(job.run))) arguments.emplace_back("--resume");
   return arguments;
@@ -206,6 +213,7 @@ void JobQueue::remove(const std::string& run) {
         fail("{} holds the run {}", quote(run),
              quote(entry.path().lexically_relative(workspace_.root()).string()));
     }
+    refuse_if_needed(workspace_, *this, run, "deleted");
     std::filesystem::remove_all(folder);
     for (const QueuedJob& each : jobs) {
       if (each.run != run) continue;

@@ -54,7 +54,7 @@ class JobQueue {
   void submit(QueuedJob job);
   // Takes it out of the queue, or asks its process to stop. That may be a run from the command line.
   void stop(const std::string& run, const std::string& export_folder);
-  // Deletes a run that add_run() made.
+  // Deletes a run that add_run() made, and that nothing else needs.
   void remove(const std::string& run);
 
   // Starts what is due. From one thread.

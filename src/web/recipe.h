@@ -19,14 +19,25 @@ std::vector<std::string> preview_options();  // the keys that it uses
 // Without the output.
 Arguments train_arguments(const Workspace& workspace, const Json& recipe);
 
-// That of a run from the command line, from what its run.json holds.
+// That of a run from the command line, from what its run.json holds. A chat template that is not the model's
+// comes as the text "template".
 Json recipe_of_record(const Workspace& workspace, const Json& record);
 
-// `wanted` is {"format": ..., "type": ..., "check": true}. The folder is in the run's.
+// For a chat template's text, which is stored in the server's own folder.
+std::string template_argument(const Workspace& workspace, const std::string& text);
+// These make a run's base write its prompts as the tune does, so that the two can be compared.
+Arguments prompt_arguments(const Workspace& workspace, const Json& record);
+
+// RUN/best or RUN/last for those `adapter`s, and RUN for an empty one.
+std::string tune_name(const std::string& run, const std::string& adapter);
+
+// `wanted` is {"format": ..., "type": ..., "adapter": ..., "check": true}, of which only the format must be
+// there. The folder is in the run's.
 std::string export_folder(const Json& wanted);
-Arguments export_arguments(const Workspace& workspace, const std::string& run, const Json& wanted);
-// An Error unless the run's held-out rows can be read.
-void check_held_out_rows(const Workspace& workspace, const Json& record);
+Arguments export_arguments(const Workspace& workspace, const std::string& run, const Json& wanted,
+                           const std::string& folder);
+// An Error unless the rows that a run's export is measured on can be read.
+void check_rows_to_measure(const Workspace& workspace, const Json& record);
 
 // The member `key`, which must be a string if it is there and not null.
 std::string text_at(const Json& object, const char* key);

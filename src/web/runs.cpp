@@ -12,6 +12,7 @@
 #include "text/tokenizer/quote.h"
 #include "train/run_folder.h"
 #include "web/catalogue.h"
+#include "web/live_files.h"
 #include "web/locks.h"
 
 namespace temper::web {
@@ -47,32 +48,6 @@ std::string read_end(const Path& file, int64_t most, int64_t first = 0) {
   const int64_t start = std::max(first, facts_of(file).bytes - most);
   const std::string text = read_part(file, start, most);
   return start == first ? text : text.substr(text.find('\n') + 1);
-}
-
-// Another process may be writing it, so whatever is not a whole object counts as an empty one.
-Json object_in(const std::function<Json()>& read) {
-  try {
-    if (Json value = read(); value.is_object()) return value;
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-  }
-  return Json::object();
-}
-
-Json object_at(const Path& file) {
-  return object_in([&] { return is_plain_file(file) ? read_json_object(file) : Json(); });
-}
-
-// Null unless it is there and of the type that `is` asks for.
-Json field_at(const Json& object, const char* pointer, bool (Json::*is)() const noexcept) {
-  const Json::json_pointer at(pointer);
-  return object.contains(at) && (object.at(at).*is)() ? object.at(at) : Json();
-}
-
-Json number_at(const Json& object, const char* pointer) {
-  return field_at(object, pointer, &Json::is_number);
-}
-Json string_at(const Json& object, const char* pointer) {
-  return field_at(object, pointer, &Json::is_string);
 }
 
 Path metrics_file(const Path& folder) {
@@ -121,9 +96,8 @@ class RunView {
     job_runs_ = job_ != nullptr && queue.is_running(*job_);
     if (job_ != nullptr && !job_runs_ && queue.is_replaced(*job_)) job_ = nullptr;
     running_ = job_runs_ || is_locked(folder_ / kRunLockFile);
-    saved_ =
-        is_plain_file(folder_ / kRunNewMetricsFile) ? Json::object() : object_at(folder_ / kRunRecordFile);
-    finished_ = field_at(saved_, "/result/interrupted", &Json::is_boolean) == false;
+    saved_ = saved_record(folder_);
+    finished_ = is_finished(saved_);
     note_ = object_at(folder_ / kRunLockFile);
     record_ = finished_ || note_.empty() ? saved_ : note_;
     last_ = last_metrics(folder_);
@@ -134,6 +108,7 @@ class RunView {
   Json summary() const {
     const Json request = job_ != nullptr ? job_->request : Json::object();
     const std::string error = failure();
+    const Json tuned = object_at(folder_ / kRunRecordFile);  // the adapter's, even while it is being replaced
     Json model = request.contains("model") ? string_at(request, "/model") : string_at(record_, "/base/model");
     if (model.is_string() && model.get<std::string>().starts_with('/'))
       model = workspace_.name_of(model.get<std::string>()).value_or(model.get<std::string>());
@@ -149,7 +124,11 @@ class RunView {
             {"steps", number_at(record_, "/options/steps")},
             {"loss", number_at(last_, "/loss")},
             {"has_adapter", is_plain_file(folder_ / kAdapterWeightsFile)},
-            {"has_template", string_at(record_, "/template").is_string()},
+            {"saved_step", number_at(saved_, "/result/steps")},
+            {"replacing", output_of(folder_) != folder_},
+            {"adapters", adapters(tuned)},
+            {"has_template", string_at(tuned, "/template").is_string()},
+            {"system", string_at(tuned, "/system")},
             {"modified", std::max(facts_of(metrics_file(folder_)).modified, logged)}};
   }
 
@@ -158,20 +137,21 @@ class RunView {
     const auto object = [](const Json& from, const char* pointer) {
       return field_at(from, pointer, &Json::is_object);
     };
-    all.update(
-        {{"options", object(record_, "/options")},
-         {"data", object(record_, "/data")},
-         {"quantize", string_at(record_, "/base/quantize")},
-         {"result", object(saved_, "/result")},
-         {"log", job_ != nullptr ? Json(read_end(queue_.log_of(*job_), kShownLogBytes)) : Json()},
-         {"can_delete", job_ != nullptr && job_->made_folder},
-         {"resume_problem", is_idle() && !finished_
-                                ? problem_of([&] { train_arguments(workspace_, resuming_job().request); })
-                                : Json()},
-         {"check_problem", is_idle() ? problem_of([&] { check_held_out_rows(workspace_, saved_); }) : Json()},
-         {"files", files_in(folder_)},
-         {"samples", samples()},
-         {"exports", exports()}});
+    all.update({{"options", object(record_, "/options")},
+                {"data", object(record_, "/data")},
+                {"quantize", string_at(record_, "/base/quantize")},
+                {"result", object(saved_, "/result")},
+                {"log", job_ != nullptr ? Json(read_end(queue_.log_of(*job_), kShownLogBytes)) : Json()},
+                {"can_delete", job_ != nullptr && job_->made_folder},
+                {"resume_problem", is_idle() && !finished_ ? problem_of([&] {
+                   train_arguments(workspace_, resuming_job().request);
+                 })
+                                                           : Json()},
+                {"check_problem",
+                 is_idle() ? problem_of([&] { check_rows_to_measure(workspace_, saved_); }) : Json()},
+                {"files", files_in(folder_)},
+                {"samples", samples()},
+                {"exports", exports()}});
     return all;
   }
 
@@ -184,6 +164,21 @@ class RunView {
 
  private:
   bool is_idle() const { return !running_ && (job_ == nullptr || !job_->waiting); }
+
+  // The best and the last, if they differ. The one that the run's name means comes first.
+  Json adapters(const Json& record) const {
+    const Json best = {{"name", "best"},
+                       {"step", number_at(record, "/result/best_step")},
+                       {"valid_loss", number_at(record, "/result/best_valid_loss")}};
+    const Json last = {{"name", "last"},
+                       {"step", number_at(record, "/result/steps")},
+                       {"valid_loss", number_at(record, "/result/valid_loss_after")}};
+    if (!is_plain_file(folder_ / kRunBestFolder / kAdapterWeightsFile) || best.at("step") == last.at("step"))
+      return Json::array();
+    bool best_first = false;
+    problem_of([&] { best_first = prefers_best(folder_); });
+    return best_first ? Json::array({best, last}) : Json::array({last, best});
+  }
 
   Json device() const {
     if (job_ != nullptr && (job_runs_ || job_->waiting || note_.empty())) return job_->device;
@@ -222,10 +217,11 @@ class RunView {
 
   Json samples() const {
     Json names = Json::array();
-    if (!is_plain_folder(folder_ / kRunSampleFolder)) return names;
-    const std::vector<Path> files = listed_entries(folder_ / kRunSampleFolder);
+    const Path output = output_of(folder_);
+    if (!is_plain_folder(output) || !is_plain_folder(output / kRunSampleFolder)) return names;
+    const std::vector<Path> files = listed_entries(output / kRunSampleFolder);
     for (size_t i = files.size() - std::min(files.size(), kShownSamples); i < files.size(); ++i) {
-      if (!picture_type(files[i]).empty()) names.push_back(files[i].filename().string());
+      if (!picture_type(files[i]).empty()) names.push_back(files[i].lexically_relative(folder_).string());
     }
     return names;
   }

@@ -87,7 +87,8 @@ class Site::Routes {
     for (const std::string route : {"/v1/chat/completions", "/v1/completions"}) {
       add_raw("POST", "/api/run" + route, [this, route](Exchange& exchange, const std::string&) {
         const std::string device = device_id(query_value(exchange, "device"), exchange);
-        chat_.relay(run_of(exchange), device, route, exchange, patience(exchange));
+        chat_.relay(run_of(exchange), query_value(exchange, "adapter"), device, route, exchange,
+                    patience(exchange));
       });
     }
   }
@@ -289,6 +290,7 @@ class Site::Routes {
     return {{"served", options_.model.empty() ? Json() : Json(options_.model)},
             {"models", {{"text", found.text_models}, {"image", found.image_models}}},
             {"data", {{"text", found.text_data}, {"image", found.picture_folders}}},
+            {"templates", found.templates},
             {"uploads", uploads},
             {"preview_options", preview_options()},
             {"max_upload_bytes", kMaxUploadBytes}};

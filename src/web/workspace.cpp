@@ -8,6 +8,7 @@
 #include "models/adapter.h"
 #include "text/tokenizer/quote.h"
 #include "train/job_file.h"
+#include "train/run_folder.h"
 
 namespace temper::web {
 namespace {
@@ -81,21 +82,37 @@ std::string Workspace::input(const std::string& name) const {
   return "./" + name;  // so that it is neither a flag nor a command
 }
 
+std::string Workspace::adapter(const std::string& name) const {
+  return last_of_run(path_of(name)) && name != "last" ? input(Path(name).parent_path().string()) + "/last"
+                                                      : input(name);
+}
+
 std::string Workspace::base_model(const std::string& name) const {
   if (std::find(own_models_.begin(), own_models_.end(), name) != own_models_.end()) return name;
   const Path path = path_of(name);
   if (is_job_file(path)) fail("{}: the page does not run job files", quote(name));
-  return type_of(path) == fs::file_type::not_found && parse_model_id(name) ? name : input(name);
+  const bool is_id = type_of(path) == fs::file_type::not_found && !last_of_run(path) && parse_model_id(name);
+  return is_id ? name : adapter(name);
 }
 
 std::string Workspace::model(const std::string& name) const {
   std::string argument = base_model(name);
-  if (!argument.starts_with("./") || !is_plain_file(root_ / name / kAdapterConfigFile)) return argument;
-  naming(fmt::format("the base of {}", quote(name)), [&] {
-    const std::string base = base_of_adapter(root_ / name);
-    base_model(Path(base).is_absolute() ? name_of(base).value_or(base) : base);
-  });
+  if (!argument.starts_with("./")) return argument;
+  const Path folder = last_of_run(root_ / name).value_or(root_ / name);
+  for (const Path& meant : {folder, folder / kRunBestFolder}) {
+    if (!is_plain_file(meant / kAdapterConfigFile)) continue;
+    naming(fmt::format("the base of {}", quote(name)), [&] {
+      const std::string base = base_of_adapter(meant);
+      base_model(Path(base).is_absolute() ? name_of(base).value_or(base) : base);
+    });
+  }
   return argument;
+}
+
+std::optional<Path> last_of_run(const Path& path) {
+  const bool is_name = path.filename() == "last" && type_of(path) == fs::file_type::not_found;
+  return is_name && is_plain_file(path.parent_path() / kRunRecordFile) ? std::optional(path.parent_path())
+                                                                       : std::nullopt;
 }
 
 bool is_plain_file(const Path& path) { return type_of(path) == fs::file_type::regular; }

@@ -29,6 +29,8 @@ class Workspace {
 
   // These give an argument for a child that runs in root(), having checked all that it will read there.
   std::string input(const std::string& name) const;
+  // Also RUN/last.
+  std::string adapter(const std::string& name) const;
   // Also a Hugging Face id, or one of own_models(). An adapter's base is checked too.
   std::string model(const std::string& name) const;
 
@@ -38,6 +40,9 @@ class Workspace {
   Path root_;
   std::vector<std::string> own_models_;
 };
+
+// RUN, if `path` is RUN/last, which is only a name.
+std::optional<Path> last_of_run(const Path& path);
 
 // Neither follows a link.
 bool is_plain_file(const Path& path);

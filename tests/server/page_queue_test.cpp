@@ -7,6 +7,8 @@
 namespace temper::server {
 namespace {
 
+using ::testing::EndsWith;
+
 TEST_F(Page, TakesOverAQueueOfFormat1AndFinishesItsJobs) {
   fs::copy(fixture("queue/workspace"), inside(""), fs::copy_options::recursive);
   for (const auto& entry : fs::recursive_directory_iterator(inside(""))) {
@@ -37,6 +39,75 @@ TEST_F(Page, TakesOverAQueueOfFormat1AndFinishesItsJobs) {
   EXPECT_EQ(waited["folder"], "exports/merged-f32");
   EXPECT_NEAR(waited["result"]["export_loss"], done["result"]["valid_loss_after"], 1e-4);
   accepted("DELETE /api/run?run=done");
+}
+
+TEST_F(Page, NeitherDeletesNorReplacesAnExportThatIsAnothersBase) {
+  ASSERT_NO_FATAL_FAILURE(start_page());
+  for (const std::string name : {"a", "a2"}) accepted("PUT /api/run?run=" + name, recipe({{"steps", 1}}));
+  ASSERT_TRUE(becomes("a2", "finished"));
+  const Json merged = {{"format", "merged"}};
+  accepted("POST /api/run/export?run=a2", merged);
+  ASSERT_TRUE(exports("a2", 0)) << run("a2");
+  accepted("PUT /api/run?run=b", recipe({{"steps", 1}}, "a2/exports/merged"));
+  ASSERT_TRUE(becomes("b", "finished"));
+  const std::string reason = R"(since "b" needs "a2/exports/merged" as its base)";
+  EXPECT_EQ(refusal("DELETE /api/run?run=a2"), R"("a2" is not deleted, )" + reason);
+  EXPECT_EQ(refusal("POST /api/run/export?run=a2", merged),
+            R"("a2/exports/merged" is not replaced, )" + reason);
+  accepted("DELETE /api/run?run=a");
+
+  // A bare adapter counts too, however deep it lies.
+  ASSERT_EQ(shell("mkdir -p runs/1/2/3/4/5 && cp runs/b/adapter_* runs/1/2/3/4/5").status, 0);
+  accepted("DELETE /api/run?run=b");
+  EXPECT_THAT(refusal("DELETE /api/run?run=a2"), HasSubstr(R"("1/2/3/4/5" needs)"));
+  fs::remove_all(inside("1"));
+
+  stop(SIGTERM);
+  ASSERT_NO_FATAL_FAILURE(start_page("runs/a2/exports/merged"));
+  EXPECT_THAT(refusal("DELETE /api/run?run=a2"), HasSubstr("the server's own model"));
+  stop(SIGTERM);
+  ASSERT_NO_FATAL_FAILURE(start_page());
+  accepted("DELETE /api/run?run=a2");
+  EXPECT_FALSE(fs::exists(inside("a2")));
+}
+
+TEST_F(Page, DeletesNothingThatAJobOrARunStillNeeds) {
+  ASSERT_NO_FATAL_FAILURE(start_page());
+  accepted("PUT /api/run?run=a", recipe({{"steps", 1}}));
+  ASSERT_TRUE(becomes("a", "finished"));
+  fs::copy(inside("rows.jsonl"), inside("a/own.jsonl"));
+  folder.write("runs/a/own.jinja", "{{ messages }}");
+
+  // A run needs the adapter that it started from only until it is finished.
+  accepted("PUT /api/run?run=long", recipe({{"steps", 100000000}}, "a/last"));
+  ASSERT_TRUE(eventually([&] { return run("long")["step"].is_number(); })) << run("long");
+  const std::pair<Json, const char*> waiting[] = {
+      {recipe({{"adapter", "a/last"}}), "adapter to start from"},
+      {recipe({{"valid", "a/own.jsonl"}}), "held-out data"},
+      {recipe({{"chat-template", "a/own.jinja"}}), "chat template"},
+      {recipe(Json::object(), "tiny", "a/own.jsonl"), "data"}};
+  EXPECT_THAT(refusal("DELETE /api/run?run=a"), HasSubstr(R"("long" needs "a/last" as its model)"));
+  accepted("POST /api/run/stop?run=long");
+  ASSERT_TRUE(becomes("long", "stopped"));
+  fs::rename(inside("long"), inside("moved"));  // which has no job
+  EXPECT_THAT(refusal("DELETE /api/run?run=a"),
+              HasSubstr(R"("moved" needs "a" as its adapter to start from)"));
+  fs::remove_all(inside("moved"));
+
+  accepted("PUT /api/run?run=first", recipe({{"steps", 100000000}}));
+  for (const auto& [wanted, role] : waiting) {
+    accepted("PUT /api/run?run=next", wanted);
+    EXPECT_THAT(refusal("DELETE /api/run?run=a"), EndsWith(std::string("as its ") + role));
+    accepted("POST /api/run/stop?run=next");
+    accepted("DELETE /api/run?run=next");
+  }
+  accepted("POST /api/run/stop?run=first");
+
+  ASSERT_EQ(temper("train runs/a runs/a/own.jsonl -o runs/rows --steps 1").status, 0);
+  EXPECT_THAT(refusal("DELETE /api/run?run=a"), HasSubstr(R"("rows" needs "a/own.jsonl" as its data)"));
+  ASSERT_EQ(temper("train runs/a runs/rows.jsonl -o runs/rows --steps 1 --overwrite").status, 0);
+  accepted("DELETE /api/run?run=a");
+  EXPECT_EQ(temper("generate runs/rows -p Hi -n 1").status, 0);
 }
 
 }  // namespace

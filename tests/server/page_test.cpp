@@ -128,6 +128,8 @@ TEST_F(Page, ReadsAndWritesNothingOutsideItsWorkspace) {
   EXPECT_THAT(refusal("POST /api/plan", recipe(none, "up/model")), HasSubstr("symbolic link"));
   EXPECT_THAT(refusal("POST /api/plan", recipe(none, "job.yaml")), HasSubstr("job files"));
   EXPECT_THAT(refusal("POST /api/plan", recipe({{"adapter", "../adapter"}})), HasSubstr("outside"));
+  EXPECT_THAT(refusal("POST /api/preview", recipe({{"chat-template", "../rows.jsonl"}})),
+              HasSubstr("outside"));
   EXPECT_THAT(refusal("POST /api/plan", recipe({{"output", "../out"}})), HasSubstr("no option"));
   EXPECT_THAT(refusal("POST /api/plan", recipe({{"lr", "1 --help"}})), HasSubstr("got '1 --help'"));
   for (const char* name :
@@ -136,7 +138,8 @@ TEST_F(Page, ReadsAndWritesNothingOutsideItsWorkspace) {
 
   // These have recorded a base, or data, that lies outside.
   const Json gguf = {{"format", "gguf"}, {"check", true}};
-  EXPECT_THAT(refusal("POST /api/plan", recipe(none, "foreign")), HasSubstr("outside"));
+  for (const char* model : {"foreign", "foreign/last"})
+    EXPECT_THAT(refusal("POST /api/plan", recipe(none, model)), HasSubstr("outside"));
   EXPECT_THAT(refusal("POST /api/run/v1/completions?run=foreign"), HasSubstr("outside"));
   EXPECT_THAT(refusal("POST /api/run/export?run=foreign", gguf), HasSubstr("outside"));
   EXPECT_THAT(refusal("POST /api/run/export?run=half", gguf), HasSubstr("outside"));
@@ -241,7 +244,7 @@ TEST_F(Page, RunsTakeTurnsAndOutliveTheServer) {
 
   accepted("POST /api/run/export?run=" + name, {{"format", "merged"}});
   ASSERT_TRUE(eventually([&] { return run(name)["exports"][0]["state"] == "finished"; })) << run(name);
-  EXPECT_EQ(temper("generate runs/" + name + "/exports/merged-bf16 -p Hi -n 1").status, 0);
+  EXPECT_EQ(temper("generate runs/" + name + "/exports/merged -p Hi -n 1").status, 0);
 
   // The page's job says nothing of a run that replaces it later.
   ASSERT_EQ(shell("touch -t 202001010000 runs/.temper/1.log && \"$T\" train model rows.jsonl -o runs/long "
@@ -268,6 +271,18 @@ TEST_F(Page, DeletesNoRunOfTheCommandLine) {
   accepted("POST /api/run/resume?run=ours");
   ASSERT_TRUE(becomes("ours", "finished")) << run("ours");
   EXPECT_THAT(refusal("DELETE /api/run?run=ours"), HasSubstr("not made here"));
+}
+
+TEST_F(Page, ResumesAStoppedRunThatOverwritesAnother) {
+  const std::string train = "train runs/tiny runs/rows.jsonl -o runs/tune --threads 1 ";
+  ASSERT_EQ(temper(train + "--steps 1").status, 0);
+  temper("--piped " + train + "--steps 3 --overwrite", "go\nstop\n");
+  ASSERT_NO_FATAL_FAILURE(start_page());
+  EXPECT_EQ(run("tune")["state"], "stopped");
+  EXPECT_EQ(run("tune")["replacing"], true);
+  accepted("POST /api/run/resume?run=tune");
+  ASSERT_TRUE(becomes("tune", "finished")) << run("tune");
+  EXPECT_THAT(run("tune")["log"].get<std::string>(), HasSubstr("Resuming after step 2 of 3"));
 }
 
 TEST_F(Page, ARunTakesTheDeviceFromTheChat) {

@@ -235,18 +235,19 @@ def test_from_a_csv_file_to_an_export(page, server, temper, tmp_path):
     button(page, "Start training").click()
     expect_state(page, "Finished")
     button(page, "Export").click()
-    export = page.get_by_role("listitem", name="gguf-q8_0")
+    export = page.get_by_role("listitem", name="gguf")
     expect(export).to_contain_text("of the gain")
     inspect(page, "run")
     gguf = saved(page, button(export, "my lamps.gguf"), tmp_path)
     prompt = ["-p", rows[3][0], "--temperature", 0, "-n", 20, "--json", "--device", "cpu"]
     assert json.loads(temper("generate", gguf, *prompt).stdout)["text"] == ANSWER
     with tarfile.open(saved(page, button(export, "Download all"), tmp_path)) as archive:
-        assert archive.extractfile("my lamps-gguf-q8_0/my lamps.gguf").read() == gguf.read_bytes()
-        assert b"FROM" in archive.extractfile("my lamps-gguf-q8_0/my lamps.Modelfile").read()
+        folder = f"my lamps-{export.get_attribute('aria-label')}"
+        assert archive.extractfile(f"{folder}/my lamps.gguf").read() == gguf.read_bytes()
+        assert b"FROM" in archive.extractfile(f"{folder}/my lamps.Modelfile").read()
 
     page.get_by_role("main").get_by_role("link", name="Chat").click()
-    fill_in(page, Most_tokens="20")
+    fill_in(page, Most_tokens="20", Temperature="0")
     ask(page, rows[3][0])
     base = json.loads(temper("generate", TINY / "model", *prompt).stdout)["text"]
     assert region(page, "Tuned").locator(".assistant .text").text_content() == ANSWER
@@ -298,6 +299,7 @@ def test_a_run_from_the_command_line_holds_up_the_queue(page, server):
     page.get_by_role("link", name="old/typed").click()
     expect_state(page, "Failed")
     expect(button(page, "Resume")).to_be_visible()
+    expect(page.get_by_text(f"unfinished: its last adapter is that of step {stopped:,} of")).to_be_visible()
     inspect(page, "failed")
 
 
@@ -316,6 +318,50 @@ def test_the_token_is_kept_for_this_port_alone(page, server):
     for address in [server.url, server.url + "/?token=old"]:
         page.goto(address)
         expect(ready).to_be_visible()
+
+
+def test_chat_and_export_use_the_tune_as_it_was_trained(page, server):
+    chats = [{"prompt": f"Say {word}", "completion": word} for word in ["one", "two", "three"]]
+    others = [
+        {"prompt": "What?", "completion": f"{number} zebras quiz {977 * number}"} for number in range(6)
+    ]
+    for name, rows in [("chats", chats), ("others", others)]:
+        (server.workspace / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = [
+        "--valid",
+        "runs/others.jsonl",
+        "--lr",
+        "2e-2",
+        "--steps",
+        "40",
+        "--eval-every",
+        "4",
+        "--train-embeddings",
+    ]
+    typed = server.command(
+        "train", "runs/tiny", "runs/chats.jsonl", "-o", "runs/over", "--system", "Be\nbrief.", *options
+    )
+    assert typed.wait(PATIENCE_S) == 0
+    server.start()
+    page.goto(server.page_url + "#/run?name=over")
+    expect(page.get_by_text("“over” means the best")).to_be_visible()
+    button(page, "Export").click()
+    expect(page.get_by_role("listitem", name="gguf-best")).to_contain_text("Finished")
+    inspect(page, "best")
+
+    page.get_by_role("main").get_by_role("link", name="Chat").click()
+    expect(page.get_by_label("Adapter")).to_have_value("best")
+    expect(page.get_by_label("System message")).to_have_attribute("placeholder", "Be\nbrief.")
+    page.get_by_label("Adapter").select_option("last")
+    sent = []
+    page.on("request", lambda request: "completions" in request.url and sent.append(request))
+    fill_in(page, Most_tokens="8")
+    ask(page, "Say two")
+    base, tuned = (request.post_data_json for request in sent)
+    assert all("adapter=last" in request.url for request in sent)
+    assert base["messages"] == [{"role": "system", "content": "Be\nbrief."}, *tuned["messages"]]
+    assert "temperature" not in base | tuned
+    inspect(page, "tune")
 
 
 def test_a_base_that_does_not_fit_is_quantised(page, server):
@@ -345,6 +391,7 @@ def test_the_form_is_kept_and_starts_at_the_first_click(page, server):
     page.get_by_text("More options", exact=True).click()
     fill_in(page, Columns="prompt=x,completion=y")
     page.get_by_label("Allow untrained tokens").check()
+    inspect(page, "options")
     go(page, "Devices")
     expect(page.get_by_role("heading", name="Devices")).to_be_visible()
     go(page, "New run")
@@ -422,7 +469,7 @@ def test_devices_and_a_served_model_by_keyboard(page, server, temper):
         page.keyboard.press(key)
     expect(page.get_by_role("heading", name="Chat")).to_be_focused()
     expect(page.get_by_label("Model")).to_be_visible()
-    for key in ["Tab"] * 4 + ["9"] + ["Tab"] * 4:
+    for key in ["Tab"] * 2 + ["0", "Tab", "9"] + ["Tab"] * 5:
         page.keyboard.press(key)
     page.keyboard.type("Hello\n")
     options = ["--adapter", TINY / "adapter", "-p", "Hello", "--temperature", 0, "-n", 9, "--device", "cpu"]

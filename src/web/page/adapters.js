@@ -13,7 +13,10 @@ export const preferenceNote = (run) =>
   run.adapters[0]?.name === "best" &&
   `The last adapter is clearly worse on the held-out rows, so “${run.name}” means the best, of step ${count(run.adapters[0].step)}.`;
 
-export const unfinishedNote = (run) =>
-  run.has_adapter &&
-  run.state !== "finished" &&
-  `This run is unfinished${run.saved_step == null ? "" : `: its last adapter is that of step ${count(run.saved_step)} of ${count(run.steps)}`}.`;
+export function unfinishedNote(run) {
+  if (!run.has_adapter || run.state === "finished") return null;
+  if (run.replacing)
+    return "This run is unfinished. Until it is done, chats, exports and downloads get the run that it overwrites.";
+  const saved = `: its last adapter is that of step ${count(run.saved_step)} of ${count(run.steps)}`;
+  return `This run is unfinished${run.saved_step == null ? "" : saved}.`;
+}

@@ -1,7 +1,10 @@
 // A base model and its tune, answering the same messages. Each has its own conversation.
 
+import { adapterOptions, preferenceNote, unfinishedNote } from "./adapters.js";
 import { api, request } from "./api.js";
 import { empty, field, fill, h, heading, optionsOf, problem } from "./dom.js";
+
+const RAW_TOKENS = 128; // text without a template seldom ends by itself
 
 async function* chunksOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -22,9 +25,10 @@ async function* chunksOf(response) {
 class Pane {
   history = [];
 
-  // `model` is its name in OpenAI's API, if it needs one.
-  constructor({ title, detail, model }) {
-    this.model = model;
+  // `model` is its name in OpenAI's API, if it needs one. A base gets its tune's `system` message, which the
+  // server gives the tune itself.
+  constructor({ title, detail, model, system }) {
+    Object.assign(this, { model, system });
     this.turns = h(
       "div.turns",
       { role: "log", tabindex: 0, "aria-label": `${title}: the conversation` },
@@ -38,7 +42,8 @@ class Pane {
     );
   }
 
-  async answer(source, text, { raw, system, sampling, device }, signal) {
+  async answer(source, text, { raw, typed, sampling, query }, signal) {
+    const system = typed || this.system;
     const [said, status] = [
       h("div.text"),
       h("small.waiting", source.loaded ? "Answering…" : "Loading the model…"),
@@ -62,7 +67,7 @@ class Pane {
     let [ending, tokens] = ["", 0];
     try {
       const response = await request("POST", `${source.prefix}v1/${raw ? "" : "chat/"}completions`, {
-        query: source.query && { ...source.query, device },
+        query: source.query && { ...source.query, ...query },
         body,
         signal,
       });
@@ -105,8 +110,10 @@ async function findSources(about, signal) {
       prefix: "api/run/",
       query: { run: run.name },
       raw: !run.has_template,
+      run,
+      system: run.system,
       panes: [
-        { title: "Base", detail: run.model, model: "base" },
+        { title: "Base", detail: run.model, model: "base", system: run.system },
         { title: "Tuned", detail: run.name },
       ],
     }));
@@ -118,10 +125,14 @@ async function findSources(about, signal) {
     prefix: "",
     raw: !about.served_has_template,
     loaded: true,
+    system: about.served_systems[id],
     panes,
   });
   const basePane = base && { title: "Base", detail: base.id, model: base.id };
-  sources.push(...tunes.map(({ id }) => own(id, [basePane, { title: "Tuned", detail: id, model: id }])));
+  for (const { id } of tunes) {
+    const tuned = { title: "Tuned", detail: id, model: id };
+    sources.push(own(id, [{ ...basePane, system: about.served_systems[id] }, tuned]));
+  }
   if (base && tunes.length === 0) sources.push(own(base.id, [basePane]));
   return sources;
 }
@@ -158,10 +169,13 @@ export async function showChat(root, { signal, about, run }) {
   const device = h("select", optionsOf(devices.map(({ id }) => id)));
   device.value = selected;
   const deviceField = field("Device", device);
-  const temperature = h("input", { type: "number", value: 0, min: 0, max: 2, step: "any", required: true });
-  const limit = h("input", { type: "number", value: 128, min: 1, required: true });
-  const system = h("input", { placeholder: "None", autocomplete: "off" });
-  const raw = h("input", { type: "checkbox", onchange: () => (system.disabled = raw.checked) });
+  const adapter = h("select", { onchange: clear });
+  const adapterField = field("Adapter", adapter);
+  const temperature = h("input", { type: "number", placeholder: "Default", min: 0, max: 2, step: "any" });
+  const limit = h("input", { type: "number", min: 1 });
+  const [system, systemHint] = [h("textarea", { rows: 1 }), h("span")];
+  const raw = h("input", { type: "checkbox", onchange: followRaw });
+  const notices = h("div");
   const message = h("textarea", { rows: 2, placeholder: "Enter sends; Shift and Enter starts a new line" });
   const send = h("button.primary", "Send");
   const shown = h("div.pair");
@@ -169,15 +183,32 @@ export async function showChat(root, { signal, about, run }) {
 
   function clear() {
     answering?.abort();
-    panes = sources[choice.value].panes.map((pane) => new Pane(pane));
+    panes = sources[choice.value].panes.map((pane) =>
+      adapter.value && !pane.model ? new Pane({ ...pane, detail: `${pane.detail}/${adapter.value}` }) : new Pane(pane),
+    );
     fill(
       shown,
       panes.map((pane) => pane.element),
     );
   }
+  function followRaw() {
+    system.disabled = raw.checked;
+    limit.placeholder = raw.checked ? RAW_TOKENS : "No limit";
+  }
   function restart() {
-    deviceField.hidden = devices.length < 2 || !sources[choice.value].query;
-    system.disabled = raw.checked = sources[choice.value].raw;
+    const source = sources[choice.value];
+    deviceField.hidden = devices.length < 2 || !source.run;
+    fill(adapter, source.run && optionsOf(adapterOptions(source.run)));
+    adapterField.hidden = adapter.length === 0;
+    const notes = source.run ? [unfinishedNote(source.run), preferenceNote(source.run)] : [];
+    fill(
+      notices,
+      notes.map((note) => note && h("p.warning", note)),
+    );
+    Object.assign(system, { placeholder: source.system || "None", rows: source.system ? 2 : 1 });
+    fill(systemHint, source.system && "Left empty, it is the tune's own, shown here, for the base too.");
+    raw.checked = source.raw;
+    followRaw();
     clear();
   }
 
@@ -189,13 +220,15 @@ export async function showChat(root, { signal, about, run }) {
     message.value = "";
     answering = new AbortController();
     fill(send, "Stop");
-    // One seed for both, so that only the adapter makes the difference.
+    // One seed for both, so that only the adapter makes the difference. What is left empty is not sent.
+    const chosen = (input) => (input.value === "" ? undefined : input.valueAsNumber);
     const sampling = {
-      temperature: temperature.valueAsNumber,
-      max_tokens: limit.valueAsNumber,
+      temperature: chosen(temperature),
+      max_tokens: chosen(limit) ?? (raw.checked ? RAW_TOKENS : undefined),
       seed: Math.floor(Math.random() * 2 ** 31),
     };
-    const settings = { raw: raw.checked, system: system.value.trim(), sampling, device: device.value };
+    const query = { device: device.value, adapter: adapter.value };
+    const settings = { raw: raw.checked, typed: system.value.trim(), sampling, query };
     await Promise.all(
       panes.map((pane) =>
         pane.answer(sources[choice.value], text, settings, AbortSignal.any([signal, answering.signal])),
@@ -213,13 +246,15 @@ export async function showChat(root, { signal, about, run }) {
       h(
         "div.toolbar",
         field("Model", choice),
+        adapterField,
         deviceField,
-        field("System message", system),
         field("Temperature", temperature),
         field("Most tokens", limit),
       ),
+      field("System message", system, systemHint),
       field("Continue the text, without the chat template", raw),
     ),
+    notices,
     shown,
     h(
       "div.composer",

@@ -1,5 +1,6 @@
 // A run's exports.
 
+import { adapterOptions } from "./adapters.js";
 import { api, download } from "./api.js";
 import {
   action,
@@ -26,16 +27,22 @@ function measured(result) {
   if (result.export_loss == null) return null;
   const kept =
     result.gain_kept == null ? "" : `, which keeps ${(100 * result.gain_kept).toFixed(1)}% of the gain`;
+  const same =
+    result.same_tokens == null
+      ? ""
+      : ` It picks the tune's token ${(100 * result.same_tokens).toFixed(1)}% of the time.`;
   return h(
     "p.note",
-    `Held-out loss: base ${loss(result.base_loss)}, tuned ${loss(result.adapter_loss)}, this export ${loss(result.export_loss)}${kept}.`,
+    `${result.held_out === false ? "Loss on training rows" : "Held-out loss"}: base ${loss(result.base_loss)}, tuned ${loss(result.adapter_loss)}, this export ${loss(result.export_loss)}${kept}.${same}`,
   );
 }
 
 export function exportPanel(name, changed) {
   const query = { run: name };
   const type = h("select");
-  const showTypes = () => fill(type, optionsOf(FORMATS[format.value].types));
+  const showTypes = () => fill(type, optionsOf([["", "Automatic"], ...FORMATS[format.value].types]));
+  const adapter = h("select");
+  const adapterField = field("Adapter", adapter);
   const format = h(
     "select",
     { onchange: showTypes },
@@ -51,12 +58,18 @@ export function exportPanel(name, changed) {
   const start = () =>
     post("api/run/export", {
       query,
-      body: { format: format.value, type: type.value, check: check.checked && !check.disabled },
+      body: {
+        format: format.value,
+        type: type.value,
+        adapter: adapter.value,
+        check: check.checked && !check.disabled,
+      },
     });
   const form = h(
     "div.stack",
     h("div.fields.lopsided", field("Format", format), field("Type", type)),
-    field("Measure it on the held-out rows", check, checkHint),
+    adapterField,
+    field("Measure it against the tune", check, checkHint),
     h("div.actions", action("Export", errors, start, { class: "primary" })),
   );
 
@@ -71,6 +84,7 @@ export function exportPanel(name, changed) {
         "div.heading",
         h("h3", title),
         badge(state),
+        result.type && !title.includes(`-${result.type}`) && h("small", result.type),
         h(
           "div.actions",
           ["queued", "running"].includes(state) &&
@@ -108,12 +122,14 @@ export function exportPanel(name, changed) {
             : null;
       refresh(why, obstacle, () => obstacle);
       form.hidden = obstacle !== null;
+      adapterField.hidden = run.adapters.length === 0;
+      refresh(adapter, run.adapters, () => optionsOf(adapterOptions(run)));
       if (check.disabled !== (run.check_problem !== null))
         check.checked = !(check.disabled = run.check_problem !== null);
       refresh(checkHint, run.check_problem, () =>
         run.check_problem
           ? `Not from here, since ${run.check_problem}.`
-          : "Shows how much of the tune's gain the export keeps.",
+          : "Shows how much of the tune the export keeps, on the held-out rows if there are any.",
       );
       refresh(list, run.exports, () => run.exports.toReversed().map(item));
     },

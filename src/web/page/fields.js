@@ -23,9 +23,9 @@ export const suggestedResolution = (device) =>
 
 // A key is a flag of `temper train`. A field that is left empty has that command's default, which `usual` tells.
 const FIELDS = [
-  { key: "epochs", label: "Epochs", usual: "3", kind: "text", main: true },
+  { key: "epochs", label: "Epochs", usual: "Automatic", kind: "text", main: true },
   { key: "steps", label: "Steps", usual: { text: "From the epochs", image: "2000" }, main: true },
-  { key: "lr", label: "Learning rate", usual: { text: "2e-4", image: "1e-4" }, main: true },
+  { key: "lr", label: "Learning rate", usual: "Automatic", main: true },
   { key: "rank", label: "LoRA rank", usual: "16", main: true },
   { key: "resolution", label: "Resolution", usual: "1024", kind: "image", main: true },
   {
@@ -59,8 +59,8 @@ const FIELDS = [
     main: true,
     wide: true,
   },
-  { key: "batch-size", label: "Batch size", usual: { text: "Automatic", image: "1" } },
-  { key: "max-length", label: "Longest row", usual: "2048 tokens", kind: "text" },
+  { key: "batch-size", label: "Batch size", usual: "Automatic" },
+  { key: "max-length", label: "Longest row", usual: "The model's context", kind: "text" },
   { key: "valid", label: "Held-out share", usual: { text: "0.05", image: "0" } },
   { key: "alpha", label: "LoRA alpha", usual: "The rank" },
   { key: "warmup", label: "Warm-up steps", usual: { text: "A tenth", image: "0" } },
@@ -79,6 +79,21 @@ const FIELDS = [
   { key: "sample-every", label: "Steps between samples", usual: "First and last", kind: "image" },
   { key: "sample-size", label: "Sample size", usual: "The resolution", kind: "image", words: true },
   { key: "default-caption", label: "Caption where there is none", kind: "image", words: true, wide: true },
+  {
+    key: "caption-column",
+    label: "Captions' column in metadata.jsonl",
+    usual: "text, caption or prompt",
+    kind: "image",
+    words: true,
+    wide: true,
+  },
+  {
+    key: "no-folder-names",
+    label: "Take no repeats or captions from folders such as 10_name",
+    kind: "image",
+    check: true,
+    wide: true,
+  },
   { key: "flip-x", label: "Also train on mirror images", kind: "image", check: true, wide: true },
   {
     key: "columns",
@@ -100,6 +115,49 @@ const FIELDS = [
     kind: "text",
     wide: true,
   },
+  { key: "encoding", label: "The data's encoding", usual: "UTF-8", kind: "text", words: true },
+  {
+    key: "thinking",
+    label: "Thinking",
+    choices: [
+      ["", "Default"],
+      ["on", "On"],
+      ["off", "Off"],
+    ],
+    kind: "text",
+  },
+  {
+    key: "system",
+    label: "System message",
+    hint: "For rows that have none. The tune keeps it as its default.",
+    kind: "text",
+    paragraphs: true,
+    wide: true,
+  },
+  {
+    key: "no-system",
+    label: "Leave out the system message of the run to start from",
+    kind: "text",
+    check: true,
+    wide: true,
+  },
+  {
+    key: "chat-template",
+    label: "Chat template",
+    hint: "Any .jinja file in the workspace.",
+    choices: [["", "The model's"]],
+    kind: "text",
+    wide: true,
+  },
+  {
+    key: "special-tokens",
+    label: "Special tokens that the text may spell",
+    usual: "None",
+    hint: "With commas between them. Others stay text.",
+    kind: "text",
+    words: true,
+    wide: true,
+  },
   {
     key: "train-embeddings",
     label: "Train the embeddings and the head",
@@ -108,18 +166,19 @@ const FIELDS = [
     wide: true,
   },
   { key: "allow-untrained-tokens", label: "Allow untrained tokens", kind: "text", check: true, wide: true },
+  { key: "allow-cut-rows", label: "Go on if long rows lose much by the cut", kind: "text", check: true, wide: true },
   { key: "skip-bad-rows", label: "Skip what cannot be read", check: true, wide: true },
 ];
 
-function controlOf({ choices, check, lines, words }) {
+function controlOf({ choices, check, lines, paragraphs, words }) {
   if (choices) return h("select", optionsOf(choices));
   if (check) return h("input", { type: "checkbox" });
-  return lines
+  return lines || paragraphs
     ? h("textarea", { rows: 2 })
     : h("input", { autocomplete: "off", spellcheck: "false", inputmode: words ? null : "decimal" });
 }
 
-export function optionFields() {
+export function optionFields(templates) {
   const all = FIELDS.map((spec) => {
     const control = controlOf(spec);
     const element = field(spec.label, control, spec.hint);
@@ -132,6 +191,7 @@ export function optionFields() {
       all.filter((each) => !each.main === !main).map((each) => each.element),
     );
   const control = (key) => all.find((each) => each.key === key).control;
+  control("chat-template").append(...optionsOf(templates));
   for (const [one, other] of [
     ["epochs", "steps"],
     ["steps", "epochs"],

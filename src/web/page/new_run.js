@@ -133,7 +133,7 @@ export async function showNewRun(root, { signal }) {
   );
   device.value = selected;
   const name = h("input", { required: true, autocomplete: "off", spellcheck: "false" });
-  const options = optionFields();
+  const options = optionFields(choices.templates);
   const [preview, plan, errors] = [h("div.stack"), h("div.stack"), h("div")];
   const kindOf = () => form.elements.kind.value;
   const chosenDevice = () => devices.find((each) => each.id === device.value);
@@ -155,7 +155,7 @@ export async function showNewRun(root, { signal }) {
     const kind = kindOf();
     const tuned = runs
       .filter((run) => run.has_adapter && (run.kind ?? "text") === kind)
-      .map((run) => run.name);
+      .flatMap((run) => [run.name, ...run.adapters.map((each) => `${run.name}/${each.name}`)]);
     const served = kind === "text" && choices.served ? [choices.served] : [];
     const models = [
       ...new Set([...served, ...suggestedModels(kind, chosenDevice()), ...choices.models[kind], ...tuned]),
@@ -175,7 +175,7 @@ export async function showNewRun(root, { signal }) {
       dataHint,
       kind === "text"
         ? "JSON Lines, JSON, CSV, TSV, Parquet or plain text."
-        : "A folder of pictures, each with a caption in a .txt file of the same name.",
+        : "A folder of pictures, with captions in .txt files of the same names or in metadata.jsonl.",
     );
     options.showFor(kind);
   }

@@ -1,5 +1,6 @@
 // One run: its charts, log, samples and files.
 
+import { preferenceNote, unfinishedNote } from "./adapters.js";
 import { api, download, loadPicture, poll } from "./api.js";
 import { Chart, smoothed } from "./chart.js";
 import {
@@ -93,6 +94,7 @@ function settings(run) {
         ["Base weights", run.quantize === "none" ? "As stored" : run.quantize],
         ["Best step", run.result?.best_step],
       ]),
+      run.system && facts([["System message", h("div.text", run.system)]]),
     )
   );
 }
@@ -102,7 +104,7 @@ function samplePanel(name) {
   const rows = h("div.stack");
   const element = card("Samples", rows);
   const seen = new Set();
-  const picture = (file, alt) => loadPicture(h("img", { alt }), `${name}/samples/${file}`);
+  const picture = (file, alt) => loadPicture(h("img", { alt }), `${name}/${file}`);
   function enlarge(file, alt) {
     const close = h("form.heading", { method: "dialog" }, h("h2", alt), h("button", "Close"));
     const dialog = h(
@@ -119,7 +121,7 @@ function samplePanel(name) {
     show(files) {
       element.hidden = files.length === 0;
       for (const file of files.filter((each) => !seen.has(each))) {
-        const [, step = "", prompt = ""] = file.match(/^step_0*(\d+)_(\d+)/) ?? [];
+        const [, step = "", prompt = ""] = file.match(/\/step_0*(\d+)_(\d+)/) ?? [];
         if (rows.firstChild?.dataset.step !== step)
           rows.prepend(h("div", { "data-step": step }, h("h3", `Step ${step}`), h("div.pictures")));
         const alt = `Prompt ${prompt} at step ${step}`;
@@ -148,7 +150,12 @@ function buttons(run, errors, change) {
     run.has_adapter &&
       run.kind !== "image" &&
       h("a.button", { href: linkTo("chat", run.name), "data-key": "chat" }, "Chat"),
-    run.has_adapter && action("Download adapter", errors, () => download(run.name, "")),
+    run.adapters.map(({ name }) =>
+      action(`Download ${name} adapter`, errors, () => download(run.name, name === "best" ? name : "")),
+    ),
+    run.has_adapter &&
+      run.adapters.length === 0 &&
+      action("Download adapter", errors, () => download(run.name, "")),
     !isActive(run) && run.can_delete && action("Delete", errors, remove, { class: "danger" }),
   ];
 }
@@ -239,20 +246,18 @@ export function showRun(root, { signal, run: name }) {
       stopAsked &&= isActive(run);
       if (stopAsked && run.state === "running") run.state = "stopping";
       const held = heldOutLosses(run);
-      const behind = !isActive(run) && run.has_adapter && run.result?.steps < run.step;
+      const notes = isActive(run) ? [] : [unfinishedNote(run), preferenceNote(run)].filter(Boolean);
       body.hidden = false;
       refresh(state, run.state, () => badge(run.state));
       refresh(subtitle, [run.model, run.device], () => [run.model, run.device].filter(Boolean).join(" on "));
-      refresh(actions, [run.state, run.has_adapter, run.kind, run.resume_problem, run.can_delete], () =>
-        buttons(run, refused, change),
+      refresh(
+        actions,
+        [run.state, run.has_adapter, run.adapters, run.kind, run.resume_problem, run.can_delete],
+        () => buttons(run, refused, change),
       );
-      refresh(notices, [run.error, run.resume_problem, behind], () => [
+      refresh(notices, [run.error, run.resume_problem, notes], () => [
         run.error && problem(`The run failed: ${run.error}`),
-        behind &&
-          h(
-            "p.warning",
-            `Chats, exports and downloads get the adapter of step ${count(run.result.steps)}, when it was last saved.`,
-          ),
+        notes.map((note) => h("p.warning", note)),
         run.resume_problem &&
           h(
             "p.warning",

@@ -4,8 +4,8 @@ import { authorization } from "./access.js";
 import { address, api, errorOf } from "./api.js";
 
 const WANTED = {
-  text: /\.(jsonl|ndjson|json|csv|tsv|parquet|txt|md)$/i,
-  image: /\.(png|jpe?g|jpe|jfif|webp|txt)$/i,
+  text: /\.(jsonl|ndjson|json|csv|tsv|parquet|txt|md)(\.gz)?$/i,
+  image: /\.(png|jpe?g|jpe|jfif|webp|txt)$|^metadata\.(jsonl|csv|parquet)$/i,
 };
 
 // fetch() tells nothing of an upload's progress.
@@ -61,7 +61,7 @@ export async function upload(files, kind, signal, onProgress) {
 
   const alone = kind === "text" && wanted.length === 1;
   const [, stem, extension] = alone
-    ? wanted[0].name.match(/^(.*)(\.[^.]*)$/s)
+    ? wanted[0].name.match(/^(.*?)(\.[^.]*(?:\.gz)?)$/is)
     : [null, wanted[0].webkitRelativePath.split("/")[0] || (kind === "text" ? "rows" : "pictures"), ""];
   const name = freeName(stem, extension, uploads);
   const total = wanted.reduce((sum, file) => sum + file.size, 0);

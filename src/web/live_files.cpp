@@ -1,0 +1,47 @@
+#include "web/live_files.h"
+
+#include "base/error.h"
+#include "train/run_folder.h"
+#include "web/workspace.h"
+
+namespace temper::web {
+
+Json object_in(const std::function<Json()>& read) {
+  try {
+    if (Json value = read(); value.is_object()) return value;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+  return Json::object();
+}
+
+Json object_at(const Path& file) {
+  return object_in([&] { return is_plain_file(file) ? read_json_object(file) : Json(); });
+}
+
+Json field_at(const Json& object, const char* pointer, bool (Json::*is)() const noexcept) {
+  const Json::json_pointer at(pointer);
+  return object.contains(at) && (object.at(at).*is)() ? object.at(at) : Json();
+}
+
+Json number_at(const Json& object, const char* pointer) {
+  return field_at(object, pointer, &Json::is_number);
+}
+
+Json string_at(const Json& object, const char* pointer) {
+  return field_at(object, pointer, &Json::is_string);
+}
+
+Path output_of(const Path& run) {
+  return is_plain_file(run / kRunNewMetricsFile) ? run / kRunNewFolder : run;
+}
+
+Json saved_record(const Path& run) {
+  const Path output = output_of(run);
+  return is_plain_folder(output) ? object_at(output / kRunRecordFile) : Json::object();
+}
+
+bool is_finished(const Json& record) {
+  return field_at(record, "/result/interrupted", &Json::is_boolean) == false;
+}
+
+}  // namespace temper::web

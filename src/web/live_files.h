@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+
+#include "base/json.h"
+
+// The JSON of runs and jobs. Another process may be writing it, or a user may have edited it.
+namespace temper::web {
+
+// Whatever is not a whole object counts as an empty one.
+Json object_in(const std::function<Json()>& read);
+Json object_at(const Path& file);
+
+// Null unless it is there and of that type.
+Json field_at(const Json& object, const char* pointer, bool (Json::*is)() const noexcept);
+Json number_at(const Json& object, const char* pointer);
+Json string_at(const Json& object, const char* pointer);
+
+// Where the latest run in that folder saves its adapters, record and samples.
+Path output_of(const Path& run);
+Json saved_record(const Path& run);
+bool is_finished(const Json& record);
+
+}  // namespace temper::web

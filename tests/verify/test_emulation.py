@@ -27,7 +27,8 @@ def test_training_follows_the_cpu(temper, emulate, outside_data, tmp_path, chip)
         ]
 
     train = ["train", outside_data / "stories260K", outside_data / "datasets" / "wikisql-valid.jsonl",
-             "--steps", 5, "--batch-size", 2, "--max-length", 70, "--allow-cut-rows", "--lr", 2e-3, "--valid", 0]  # fmt: skip
+             "--steps", 5, "--batch-size", 2, "--max-length", 70, "--allow-cut-rows",
+             "--lr", 2e-3, "--valid", 0]  # fmt: skip
     temper(*train, "-o", tmp_path / "cpu", "--device", "cpu")
     done = emulate(chip, *train, "-o", tmp_path / "gpu")
     assert "bf16" in done.stderr

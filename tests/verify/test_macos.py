@@ -1,7 +1,7 @@
 """What can be checked of a Mac build without a Mac.
 
-Zig's package brings clang and libc++ 17, the oldest that Temper supports on a Mac, with macOS's C headers and
-a Mach-O linker. MLX's brings Apple's metal-cpp headers, which state each Metal method's selector and prototype.
+Zig's package brings clang and libc++ 17, macOS's C headers and a Mach-O linker. MLX's brings Apple's
+metal-cpp headers, which state each Metal method's selector and prototype.
 """
 
 import json

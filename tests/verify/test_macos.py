@@ -158,12 +158,13 @@ def test_the_metal_driver_links_with_no_sdk(includes, tmp_path):
         "int main() { return metal::survey().devices.empty() || !metal::open(0); }\n"
     )
     used = ["backend/gpu/shared_library.cpp", "backend/gpu/driver.cpp", "backend/host_memory.cpp"]
-    used += ["base/files.cpp", "base/log.cpp", "base/cores.cpp", "base/system_files.cpp"]
-    used += ["backend/cpu/machine.cpp"]
+    used += ["backend/cpu/machine.cpp", "base/files.cpp", "base/cores.cpp"]
+    for name in used:  # which grows by the parts of base that these use
+        parts = re.findall(r'^#include "(base/\w+)\.h"', (SOURCES / name).read_text(), re.MULTILINE)
+        used += sorted({f"{part}.cpp" for part in parts if (SOURCES / f"{part}.cpp").exists()} - set(used))
     sources = [tmp_path / "main.cpp", *METAL.glob("*.cpp"), *(SOURCES / name for name in used)]
-    done = zig(
-        "c++", *TARGET, "-g0", "-w", "-DFMT_HEADER_ONLY", *includes, *sources, "-o", tmp_path / "program"
-    )
+    header_only = ["-DFMT_HEADER_ONLY", "-DXXH_INLINE_ALL"]
+    done = zig("c++", *TARGET, "-g0", "-w", *header_only, *includes, *sources, "-o", tmp_path / "program")
     assert done.returncode == 0, done.stderr
 
     program = (tmp_path / "program").read_bytes()

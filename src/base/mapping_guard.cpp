@@ -60,7 +60,7 @@ std::string sample_of_file(const Path& path, int64_t bytes) {
   constexpr int64_t kPieces = 32;
   const File file = open_to_read(path);
   std::vector<char> buffer(1 << 16);
-  const int64_t step = std::max(std::ssize(buffer), bytes / kPieces);
+  const int64_t step = std::max<int64_t>(std::ssize(buffer), bytes / kPieces);
   std::string sample;
   for (int64_t at = 0; at < bytes && fseeko(file.get(), at, SEEK_SET) == 0; at += step)
     sample += read_chunk(file.get(), path, buffer);

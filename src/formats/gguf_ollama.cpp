@@ -53,7 +53,7 @@ bool rename_gemma3_keys(GgufMetadata& metadata) {
 void cut_tokens(GgufFile& file) {
   const auto embedding = file.tensors.find("token_embd.weight");
   if (embedding == file.tensors.end() || embedding->second.shape.size() != 2) return;
-  const auto cut = [&]<class T>(const char* key, T /*item*/) {
+  const auto cut = [&]<class T>(const char* key, const T& /*item*/) {
     const auto entry = file.metadata.values.find(key);
     auto* list = entry == file.metadata.values.end() ? nullptr : std::get_if<std::vector<T>>(&entry->second);
     if (list != nullptr) list->resize(std::min<size_t>(list->size(), embedding->second.shape[0]));

@@ -47,7 +47,7 @@ std::vector<float> resized_rows(const HostTensor& table, int64_t rows) {
 }
 
 // In the type of `like`, or in f32 if that is quantised.
-HostTensor table_of(const std::vector<float>& values, const HostTensor& like) {
+HostTensor table_like(const std::vector<float>& values, const HostTensor& like) {
   HostTensor table{is_float(like.type) ? like.type : DType::kF32,
                    {std::ssize(values) / like.shape[1], like.shape[1]}};
   const auto bytes = std::make_shared<std::vector<char>>(table.bytes());
@@ -80,7 +80,7 @@ void resize_tables(Blueprint& model, int64_t rows) {
     if (module == std::string_view(kHeadModule) && config.tied_embeddings) continue;
     const std::string name = std::string(module) + ".weight";
     HostTensor table = model.weights->take(name, {config.vocabulary, config.width});
-    if (rows > config.vocabulary) table = table_of(resized_rows(table, rows), table);
+    if (rows > config.vocabulary) table = table_like(resized_rows(table, rows), table);
     table.shape[0] = rows;  // a table's rows lie one after the other in every type
     model.weights = std::make_unique<PeekedWeights>(name, table, std::move(model.weights));
   }
@@ -106,7 +106,7 @@ void replace_token_rows(Blueprint& model, Adapter& adapter, const char* module) 
     decode_rows(rows, i, 1, &values[ids[i] * config.width]);
   }
   adapter.tensors.erase(token_rows_key(module));
-  adapter.tensors[whole_module_key(module)] = table_of(values, table);
+  adapter.tensors[whole_module_key(module)] = table_like(values, table);
   adapter.whole_modules.insert(module);
   adapter.frozen_modules.insert(module);
 }

@@ -1,4 +1,4 @@
-"""Adapters with their own embeddings: Temper trains on from them and merges them, and PEFT reads the results."""
+"""Adapters with their own embeddings, trained on from and merged, against PEFT."""
 
 import peft
 import pytest

@@ -1,4 +1,4 @@
-"""Every real chat template trains each answer after the prompt that Transformers renders, up to a stop token."""
+"""Real chat templates train each answer after the prompt that Transformers renders, up to a stop token."""
 
 import json
 import re
@@ -71,7 +71,7 @@ def write_model(folder, source):
 
 
 def trained_answers(temper, folder, flags):
-    """By row: each trained span with the text before it, in the conversation's order. Refused rows have none."""
+    """By row: each trained span with the text before it, in order. Refused rows have none."""
     data = folder / "rows.jsonl"
     data.write_text("".join(json.dumps(row) + "\n" for row in ROWS.values()))
     done = temper("preview", folder, data, "--json", "--skip-bad-rows", "--max-length", 100_000, *flags)

@@ -51,7 +51,7 @@ Json record_of(const ModelSource& source) {
 // Rows that lose all their targets are dropped.
 void cut_rows(std::vector<Example>& rows, int64_t tokens) {
   for (Example& row : rows) {
-    row.ids.resize(std::min(std::ssize(row.ids), tokens));
+    row.ids.resize(std::min<int64_t>(std::ssize(row.ids), tokens));
     row.trained.resize(row.ids.size());
   }
   std::erase_if(rows, [](const Example& row) { return targets_of(row) == 0; });

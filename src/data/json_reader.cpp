@@ -189,9 +189,8 @@ class JsonReader {
       read_named_lists();
     } else if (!is_row(outline) && is_row(first) && all([](const Json& row) { return row.is_object(); })) {
       read_items();
-    } else if (all(indexed_alike) && (is_row(outline) || first.contains("0"))) {
-      read_columns();
-    } else if (all(plain_list) && (is_row(outline) || row_lists.empty())) {
+    } else if ((all(indexed_alike) && (is_row(outline) || first.contains("0"))) ||
+               (all(plain_list) && (is_row(outline) || row_lists.empty()))) {
       read_columns();
     } else if (!row_lists.empty() && !is_row(beside_lists)) {
       read_wrapped(row_lists);
@@ -339,7 +338,8 @@ class JsonReader {
         if (place == rows.size()) rows.push_back({"", input_.line()});
         const std::string member = fmt::format("{}:{},", name, take_json_value(input_));
         rows[place].members += member;
-        if ((bytes += std::ssize(member) + std::ssize(index) + kBytesPerValue) > kMaxColumnsBytes) {
+        bytes += std::ssize(member) + std::ssize(index) + kBytesPerValue;
+        if (bytes > kMaxColumnsBytes) {
           fail(
               "{}: a table stored column by column is limited to {}; save it as JSON Lines, with pandas' "
               "to_json(orient=\"records\", lines=True)",

@@ -351,7 +351,8 @@ void RowFields::refuse_unknown() const {
 
 bool RowFields::is_empty_pair() const {
   return (shape_ == RowShape::kCompletion || shape_ == RowShape::kAlpaca) && fields_.size() > 1 &&
-         std::all_of(fields_.begin(), fields_.end(), [](auto& field) { return field.second->second == ""; });
+         std::all_of(fields_.begin(), fields_.end(),
+                     [](auto& field) { return field.second->second == Json(""); });
 }
 
 ColumnMap RowFields::keys() const {

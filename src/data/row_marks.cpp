@@ -147,7 +147,7 @@ bool RowMarks::is_chosen(const Json& row, std::vector<const Member*>& spare) con
     if (is_key(key)) value = &outer;
     if (value == nullptr && outer.contains(key_)) value = &outer[key_];
   }
-  if (value == nullptr || value->is_null() || *value == "") return false;
+  if (value == nullptr || value->is_null() || *value == Json("")) return false;
   const Mark mark(*value);
   if (!value_) {
     if (const std::optional<bool> positive = mark.is_positive()) return *positive;

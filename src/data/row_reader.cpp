@@ -77,6 +77,28 @@ bool opens_json(std::string_view start) {
   return start.starts_with('{') && trim_blanks(start.substr(1)).find_first_of("\"'") == 0;
 }
 
+std::string first_line_of(TextInput& input) {
+  const std::string_view start = trim_blanks(input.peek()).substr(0, 100);
+  return std::string(start.substr(0, start.find_first_of("\r\n")));
+}
+
+// Of a file that is not plain text. Fails if it is neither.
+std::optional<TableLayout> table_unless_json(const Path& file, TextInput& input, const ColumnMap& columns) {
+  const std::string extension = extension_of(file), start = first_line_of(input);
+  const bool is_table = extension == ".csv" || extension == ".tsv";
+  if (start.starts_with("```")) {
+    fail("{}:1: the file starts with a Markdown code fence; remove the lines of ``` around the data",
+         input.name());
+  }
+  if (is_table ? opens_json(input.peek()) : start.empty() || start.starts_with('[') || start.starts_with('{'))
+    return std::nullopt;
+  const TableLayout table = find_table_layout(input, columns, extension == ".tsv" ? '\t' : ',');
+  if (is_table || (table.known_names > 0 && table.regular)) return table;
+  if (has_data_extension(file) || starts_with_comment(start)) return std::nullopt;
+  fail("{}:1: expected JSON, or a name that ends in .csv, .tsv or .txt, found {}", input.name(),
+       quote(start));
+}
+
 // A spreadsheet saves "tab delimited" text as .txt.
 std::optional<TableLayout> table_in_text(const Path& file, TextInput& input, const ColumnMap& columns,
                                          const ReadOptions& options) {
@@ -215,33 +237,19 @@ void read_rows(const Path& file, const ReadOptions& options, RowSink& sink) {
   refuse_wide_text(input);
 
   RowSource source{input, options, columns, sink};
-  const std::string start(trim_blanks(input.peek()).substr(0, 100));
-  const bool is_table = extension == ".csv" || extension == ".tsv";
-  if (opens_json(input.peek())) {
-    read_json_rows(source);
-  } else if (has_text_extension(file)) {
-    const std::optional<TableLayout> table = table_in_text(file, input, columns, options);
-    if (table && table->known_names == 0 && columns.empty()) {
-      fail(
-          "{}:{}: this looks like a table with the header {}; name its columns, as in --columns "
-          "prompt=COLUMN,completion=COLUMN, or read it as plain text with --text-rows line or paragraph",
-          input.name(), table->header_line, quote(start.substr(0, start.find_first_of("\r\n"))));
-    }
-    table ? read_table(source, *table) : read_plain_text(source);
-  } else if (start.starts_with("```")) {
-    fail("{}:1: the file starts with a Markdown code fence; remove the lines of ``` around the data",
-         input.name());
-  } else if (!is_table && (start.empty() || start.starts_with('[') || start.starts_with('{'))) {
-    read_json_rows(source);
-  } else if (const TableLayout table = find_table_layout(input, columns, extension == ".tsv" ? '\t' : ',');
-             is_table || (table.known_names > 0 && table.regular)) {
-    read_table(source, table);
-  } else if (has_data_extension(file) || starts_with_comment(start)) {
-    read_json_rows(source);
-  } else {
-    fail("{}:1: expected JSON, or a name that ends in .csv, .tsv or .txt, found {}", input.name(),
-         quote(start.substr(0, start.find_first_of("\r\n"))));
+  if (!has_text_extension(file) || opens_json(input.peek())) {
+    const std::optional<TableLayout> table = table_unless_json(file, input, columns);
+    table ? read_table(source, *table) : read_json_rows(source);
+    return;
   }
+  const std::optional<TableLayout> table = table_in_text(file, input, columns, options);
+  if (table && table->known_names == 0) {
+    fail(
+        "{}:{}: this looks like a table with the header {}; name its columns, as in --columns "
+        "prompt=COLUMN,completion=COLUMN, or read it as plain text with --text-rows line or paragraph",
+        input.name(), table->header_line, quote(first_line_of(input)));
+  }
+  table ? read_table(source, *table) : read_plain_text(source);
 }
 
 }  // namespace temper

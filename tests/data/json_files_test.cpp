@@ -57,8 +57,8 @@ TEST_F(DatasetShapes, EveryLayoutOfJsonGivesItsRows) {
       a + c,
       a + "\n\xEF\xBB\xBF" + c,
       "{\"prompt\": \"a\", // it's\n \"completion\": \"b\",\n},\n" + c,
-      "{'prompt': 'a', 'completion': 'b', 'x': (None, True)}\n"
-      R"({"prompt": "c", "input": NaN, "completion": 1.50})"};
+      "{'prompt': 'a', 'completion': 'b', 'x': (None, True)}\n"s +
+          R"({"prompt": "c", "input": NaN, "completion": 1.50})"};
   for (const std::string& bytes : layouts) expect_pairs("a.json", bytes, {{"a", "b"}, {"c", "1.50"}});
   expect_pairs("a.txt", "[" + a + "]", {{"a", "b"}});
   expect_pairs("a.json", R"({"examples": [)" + c + "], " + a.substr(1), {{"a", "b"}});

@@ -127,8 +127,7 @@ TEST_F(DatasetShapes, AFieldThatRepeatsOthersIsPassedOver) {
       {R"({"instruction": "Say hi", "input": "", "output": "Hi", "text": "### Instruction:\nSay hi\n\n### Response:\nHi"})",
        R"({"instruction": "Say hi", "output": "Hi", "prompt": "### Instruction:\nSay hi"})",
        R"({"prompt": "Say hi", "completion": "Hi", "text": "Q: Say hi A: Hi", "input": "hi"})",
-       R"({"prompt": "Say hi", "text": "Say hi Hi", "answer": "x",)"
-       R"( "messages": [{"role": "user", "content": "Say hi"}, {"role": "assistant", "content": "Hi"}]})"})
+       R"({"prompt": "Say hi", "text": "Say hi Hi", "answer": "x", "messages": [{"role": "user", "content": "Say hi"}, {"role": "assistant", "content": "Hi"}]})"})
     expect_pairs("a.jsonl", row, {{"Say hi", "Hi"}});
 }
 

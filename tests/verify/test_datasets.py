@@ -159,7 +159,7 @@ def test_each_kind_of_dataset_trains_with_no_flags(temper, outside_data, tmp_pat
         transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)
     ).save_pretrained(model)
     pairs = write_lines(tmp_path / "pairs.jsonl", [{"prompt": "a", "completion": "b"}])
-    names = ["alpaca.json", "sharegpt.json", "gsm8k-messages.jsonl",  "gsm8k_test.jsonl"]
+    names = ["alpaca.json", "sharegpt.json", "gsm8k-messages.jsonl", "gsm8k_test.jsonl"]
     names += ["svamp.jsonl", "tool-calls.jsonl", "wikisql-valid.jsonl"]
     for file in [*(outside_data / "datasets" / name for name in names), pairs]:
         run = tmp_path / file.stem

@@ -18,6 +18,8 @@
 namespace temper::cli {
 namespace {
 
+constexpr double kBenchLearningRate = 2e-4;
+
 struct Bench {
   Blueprint model;
   PlanOptions options;
@@ -186,7 +188,7 @@ int bench_image_training(const BenchOptions& options, bool json) {
       example.noise.level = random.uniform();
       example.noise_seed = random.next();
     }
-    return trainer.step(examples, kDefaultLearningRate);
+    return trainer.step(examples, kBenchLearningRate);
   };
   return time_steps(take_step, plan, *backend, options, json);
 }
@@ -256,7 +258,7 @@ int run_bench_train(const BenchOptions& options, bool json) {
       example = {random_ids(random, options.seq, config), std::vector<bool>(options.seq, true)};
       example.trained[0] = false;
     }
-    return trainer.step(rows_of(examples), kDefaultLearningRate);
+    return trainer.step(rows_of(examples), kBenchLearningRate);
   };
   return time_steps(take_step, plan, backend, options, json);
 }

@@ -50,7 +50,7 @@ void add_train(CLI::App* app, TrainOptions& o) {
       add_count(app, "--steps", o.steps, 1, kMaxCount, "Optimiser steps (default for pictures: 2000)");
   add_count(app, "--epochs", o.epochs, 1, 1e6, "Passes over the data (default for text: 3)")->excludes(steps);
   add_count(app, "--batch-size", o.batch_size, 1, kMaxCount,
-            "Rows in each step (default: from the rows' mean length; for pictures, 1)");
+            "Rows in each step (default: from the rows' number and length; for pictures, 1)");
   app->add_option("--valid", o.valid,
                   "Held-out rows (default: 0.05, up to 256 rows; 0 for none, as for pictures)")
       ->check(not_empty)
@@ -79,7 +79,8 @@ void add_train(CLI::App* app, TrainOptions& o) {
   app->add_flag("--train-embeddings", o.train_embeddings, "Also train the embeddings and the head, whole");
   app->add_flag("--allow-untrained-tokens", o.allow_untrained_tokens,
                 "Go on if the data has tokens that the model never trained");
-  add_real(app, "--lr", o.learning_rate, 0, 10, "The peak learning rate (default: 2e-4; for pictures, 1e-4)");
+  add_real(app, "--lr", o.learning_rate, 0, 10,
+           "The peak learning rate (default: 2e-4, or more for a narrow model; for pictures, 1e-4)");
   add_count(app, "--warmup", o.warmup, 0, kMaxCount,
             "Warm-up steps (default: a tenth of the steps, up to 100; for pictures, 0)");
   app->add_option("--schedule", o.schedule,

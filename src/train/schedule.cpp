@@ -13,6 +13,7 @@ namespace temper {
 namespace {
 
 constexpr int64_t kTokensPerStep = 8192;
+constexpr int64_t kFewestStepsInAnEpoch = 50;
 // A later step with more tokens than all of these takes one more micro-batch.
 constexpr int64_t kStepsSurveyed = 2000;
 
@@ -27,7 +28,12 @@ double Schedule::learning_rate(int64_t step) const {
 
 int64_t default_batch_size(const Rows& rows) {
   const int64_t filling = kTokensPerStep * std::ssize(rows) / count(rows).tokens;
-  return std::max<int64_t>(1, std::min<int64_t>(filling, std::ssize(rows) / 10));
+  return std::max<int64_t>(1, std::min<int64_t>(filling, std::ssize(rows) / kFewestStepsInAnEpoch));
+}
+
+// 2e-4 at Llama 8B's width, and inversely as its square root, in steps of 1e-5.
+double default_learning_rate(int64_t width) {
+  return std::clamp(std::round(20 * std::sqrt(4096 / static_cast<double>(width))), 20.0, 100.0) / 1e5;
 }
 
 Rows hold_out(Rows& rows, int64_t count, uint64_t seed) {

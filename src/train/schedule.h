@@ -26,8 +26,11 @@ struct Schedule {
   double learning_rate(int64_t step) const;  // counted from 1
 };
 
-// Enough rows for a step to fill a GPU, but few enough for an epoch to have ten steps.
+// Enough rows for a step to fill a GPU, but few enough for an epoch to have fifty steps.
 int64_t default_batch_size(const Rows& rows);
+
+// For a language model of this hidden size. A narrower one needs larger steps to learn as much.
+double default_learning_rate(int64_t width);
 
 // Takes a seeded choice of `count` rows out of `rows`. Both parts keep their order.
 Rows hold_out(Rows& rows, int64_t count, uint64_t seed);

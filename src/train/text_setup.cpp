@@ -58,10 +58,10 @@ Blueprint with_starting_adapter(const TrainOptions& options, const ModelSource& 
   return model;
 }
 
-Schedule schedule_of(const TrainOptions& options, const RowOrder& order) {
+Schedule schedule_of(const TrainOptions& options, const RowOrder& order, int64_t width) {
   const int64_t steps = options.steps.value_or(options.epochs.value_or(3) * order.steps_per_epoch());
   if (options.warmup > steps) warn("the warm-up of {} steps outlasts the run's {}", *options.warmup, steps);
-  return {options.learning_rate.value_or(kDefaultLearningRate),
+  return {options.learning_rate.value_or(default_learning_rate(width)),
           options.warmup.value_or(std::min<int64_t>(steps / 10, 100)), steps,
           options.schedule.empty() ? "cosine" : options.schedule};
 }
@@ -136,7 +136,7 @@ TextSetup::TextSetup(const TrainOptions& given)
       batch_size(std::min<int64_t>(options.batch_size.value_or(default_batch_size(data.train)),
                                    std::ssize(data.train))),
       order(data.train, batch_size, options.shuffle ? std::optional(options.seed) : std::nullopt) {
-  const Schedule schedule = schedule_of(options, order);
+  const Schedule schedule = schedule_of(options, order, blueprint.config.width);
   const RowCounts valid = count(data.valid);
   whole = {
       .schedule = schedule,

@@ -67,7 +67,6 @@ struct TrainOptions {
 };
 
 constexpr int64_t kDefaultRank = 16;
-constexpr double kDefaultLearningRate = 2e-4;  // for text
 
 using DeviceOpener = std::function<std::unique_ptr<Backend>(const DeviceOptions&)>;
 

@@ -29,10 +29,16 @@ TEST(Schedule, WarmsUpThenDecays) {
   EXPECT_THAT(rates("constant"), ElementsAre(50, 100, 100, 100, 100, 100));
 }
 
-TEST(Schedule, TheDefaultBatchFillsAGpuButLeavesTenSteps) {
+TEST(Schedule, TheDefaultBatchFillsAGpuButLeavesFiftySteps) {
   EXPECT_EQ(default_batch_size(rows_of(examples_of(1000, [](int) { return 512; }))), 16);
-  EXPECT_EQ(default_batch_size(rows_of(examples_of(50, [](int) { return 20; }))), 5);
+  EXPECT_EQ(default_batch_size(rows_of(examples_of(228, [](int) { return 20; }))), 4);
   EXPECT_EQ(default_batch_size(rows_of(examples_of(30, [](int) { return 9000; }))), 1);
+}
+
+TEST(Schedule, TheDefaultLearningRateIsHigherForANarrowModel) {
+  for (const auto& [width, rate] :
+       {std::pair(64, 1e-3), {576, 5.3e-4}, {2048, 2.8e-4}, {4096, 2e-4}, {8192, 2e-4}})
+    EXPECT_EQ(default_learning_rate(width), rate);
 }
 
 TEST(RowOrder, EachEpochHasEveryRowOnceInANewOrder) {

@@ -154,7 +154,7 @@ int run_preview(const DataOptions& options, bool json) {
 }
 
 int run_tokenize(const std::string& model, bool json) {
-  const TextCodec codec(find_model(model, "", ModelFiles::kTokenizer).folder);
+  const TextCodec codec = open_codec(find_model(model, "", ModelFiles::kTokenizer));
   const std::string text = read_stream(stdin, "standard input", kMaxTokenizeBytes);
   const std::vector<int32_t> ids = naming("standard input", [&] { return codec.encode(text); });
   if (json) {

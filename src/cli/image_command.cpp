@@ -18,10 +18,10 @@ namespace {
 LoraChoice lora_choice(const std::string& text) {
   const size_t colon = text.rfind(':');
   const auto strength = colon < text.size() - 1 ? as_number(text.substr(colon + 1)) : std::nullopt;
-  if (!strength) return {text};
+  if (!strength) return {adapter_meant_by(text).string()};
   if (!(std::abs(*strength) <= 100))
     throw UsageError(fmt::format("--adapter {}: a strength is from -100 to 100", text));
-  return {text.substr(0, colon), *strength};
+  return {adapter_meant_by(text.substr(0, colon)).string(), *strength};
 }
 
 // Checked before the model loads, since a picture can take minutes.

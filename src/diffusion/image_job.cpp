@@ -8,14 +8,15 @@ ImageJob::ImageJob(ImageSource source, const std::vector<LoraChoice>& loras,
                    std::vector<SampleOptions> samples, const PlanOptions& options,
                    const DeviceOptions& device)
     : source_(std::move(source)), samples_(resolve_samples(source_, std::move(samples))) {
+  ImageBlueprint blueprint = open_image_blueprint(source_);
   LoraUpdates updates;
   LoraUpdates clip_updates;
   for (const auto& [name, strength, skip_text] : loras) {
+    if (name != source_.run) expect_trained_base(source_, name, blueprint);
     LoraUpdates clip;
     add_updates(updates, read_lora(find_lora(name), source_.config, {skip_text, &clip}), strength);
     add_updates(clip_updates, clip, strength);
   }
-  ImageBlueprint blueprint = open_image_blueprint(source_);
   if (!updates.empty()) blueprint.adapter = adapter_of(updates);
 
   backend_ = open_device(device);

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cctype>
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "formats/checkpoint.h"
+#include "models/run_record.h"
 
 namespace temper {
 namespace {
@@ -14,7 +16,7 @@ constexpr int64_t kMostPromptTokens = 512;  // as in diffusers
 
 bool is_image_run(const Path& folder) {
   std::error_code absent;
-  const Path record = folder / "run.json";
+  const Path record = run_folder_of(folder) / kRunRecordFile;
   return std::filesystem::exists(record, absent) && read_json_object(record).value("kind", Json()) == "image";
 }
 
@@ -33,7 +35,7 @@ Pipeline pipeline_of_run(const Path& run, ModelFiles files) {
 bool is_image_model(const std::string& model) { return is_image_run(model) || is_pipeline(model); }
 
 ImageSource::ImageSource(const std::string& model, ModelFiles files, std::optional<int64_t> length)
-    : run(is_image_run(model) ? std::optional<Path>(model) : std::nullopt),
+    : run(is_image_run(model) ? std::optional(adapter_meant_by(model)) : std::nullopt),
       pipeline(run ? pipeline_of_run(*run, files) : find_pipeline(model, files)),
       config(read_denoiser_config(config_file())),
       vae(read_vae_shape(pipeline.folder / "vae")),
@@ -59,6 +61,10 @@ Size ImageSource::grid_of(Size size) const {
                                  round_up(size.height, side)));
   }
   return {size.width / side, size.height / side};
+}
+
+std::string ImageSource::fingerprint() const {
+  return digest(read_json_object<SortedJson>(config_file()).dump());
 }
 
 // Z-Image-Turbo's configuration is its base's, so only its name tells.
@@ -101,7 +107,14 @@ PromptSource blank_prompts(const ImageSource& source, std::span<const std::strin
 
 ImageBlueprint open_image_blueprint(const ImageSource& source) {
   const Path folder = source.config_file().parent_path();
-  return {source.config, stored_weights(read_diffusers_checkpoint(folder), folder), std::nullopt, true};
+  ImageBlueprint model{source.config, stored_weights(read_diffusers_checkpoint(folder), folder), std::nullopt,
+                       true};
+  if (source.run) expect_trained_base(source, *source.run, model);
+  return model;
+}
+
+void expect_trained_base(const ImageSource& source, const Path& lora, ImageBlueprint& model) {
+  expect_base_of(lora, {source.pipeline.name, lora == source.run, source.fingerprint()}, model.weights);
 }
 
 Plan plan_images(Backend& backend, const ImageBlueprint& model, Task task, int64_t most_tokens,

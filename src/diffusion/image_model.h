@@ -25,6 +25,7 @@ struct ImageSource {
   // Whether the model is distilled to take few steps and no guidance.
   bool is_distilled() const;
   Path config_file() const { return pipeline.folder / "transformer" / "config.json"; }
+  std::string fingerprint() const;  // of that file
 
   std::optional<Path> run;  // if MODEL is one
   Pipeline pipeline;
@@ -51,7 +52,10 @@ struct ImageBlueprint {
   bool weights_are_mapped = false;
 };
 
+// It expects the base on which the source's run, if it has one, was trained.
 ImageBlueprint open_image_blueprint(const ImageSource& source);
+// The same for another LoRA, which may be a run. See expect_base_of().
+void expect_trained_base(const ImageSource& source, const Path& lora, ImageBlueprint& model);
 
 // `most_tokens` is of any pass. `task` is Task::kEvaluate for sampling alone.
 Plan plan_images(Backend& backend, const ImageBlueprint& model, Task task, int64_t most_tokens,

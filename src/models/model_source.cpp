@@ -7,7 +7,6 @@
 #include "formats/checkpoint.h"
 #include "formats/gguf.h"
 #include "models/adapter_tables.h"
-#include "models/fingerprint.h"
 #include "models/gguf_config.h"
 #include "models/gguf_model.h"
 #include "models/meta_checkpoint.h"
@@ -99,30 +98,11 @@ ModelSource find_model(const std::string& name, const std::string& adapter, Mode
 }
 
 void expect_trained_base(const ModelSource& source, Blueprint& model) {
-  const Json record = source.adapter ? read_run_record(*source.adapter) : Json();
-  const Json base = record.contains("base") ? record.at("base") : Json();
-  const auto differs = [source, base](const char* key, const char* what, const std::string& fingerprint) {
-    if (!base.contains(key) || base.at(key) == fingerprint) return false;
-    const std::string problem =
-        fmt::format("{} was trained on {} {}", source.adapter->string(), what, source.name);
-    if (source.base_is_implied) {
-      fail(
-          "{}, which has been replaced or changed since; give the base that you mean as MODEL, with "
-          "--adapter {}",
-          problem, source.adapter->string());
-    }
-    static std::set<std::string> told;  // an export loads its base several times
-    if (told.insert(problem).second) warn("{}", problem);
-    return true;
-  };
-  if (base.is_null()) return;
+  if (!source.adapter) return;
   // A GGUF file's configuration is our reading of its keys, which a later release may improve.
-  const std::string config = source.is_gguf() ? "" : source.fingerprint();
-  model.weights =
-      std::make_unique<FingerprintedWeights>(std::move(model.weights), [=](const std::string& seen) {
-        if (!differs("weights_fingerprint", "other weights than those of", seen) && !config.empty())
-          differs("config_fingerprint", "another configuration than that of", config);
-      });
+  expect_base_of(*source.adapter,
+                 {source.name, source.base_is_implied, source.is_gguf() ? "" : source.fingerprint()},
+                 model.weights);
 }
 
 void check_trained_base(const ModelSource& source, const DecoderConfig& config) {

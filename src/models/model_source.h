@@ -31,8 +31,7 @@ struct ModelSource {
 // base plus itself. `adapter` is the folder of an adapter to put on the model, or empty.
 ModelSource find_model(const std::string& name, const std::string& adapter, ModelFiles files);
 
-// Makes `model` check, as it loads, that it is the base on which the run of `source` was trained. Another is
-// an Error where the base is implied, and gets a warning where it is named.
+// See expect_base_of().
 void expect_trained_base(const ModelSource& source, Blueprint& model);
 
 // The same check at once, without loading the model.

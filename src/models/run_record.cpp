@@ -1,8 +1,11 @@
 #include "models/run_record.h"
 
+#include <set>
+
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "models/fingerprint.h"
 #include "models/json_fields.h"
 
 namespace temper {
@@ -15,6 +18,13 @@ constexpr double kClearNats = 0.02;
 bool is_run(const Path& folder) {
   std::error_code ignored;
   return std::filesystem::exists(folder / kRunRecordFile, ignored);
+}
+
+// RUN, if `name` is RUN/`part`.
+std::optional<Path> run_above(const Path& name, const char* part) {
+  const Path given = name.has_filename() ? name : name.parent_path();
+  const Path parent = given.has_parent_path() ? given.parent_path() : ".";
+  return given.filename() == part && is_run(parent) ? std::optional(parent) : std::nullopt;
 }
 
 std::optional<double> number_at(const Json& record, const std::string& path) {
@@ -64,15 +74,18 @@ bool prefers_best(const Path& run) {
          holds_out_enough(record);
 }
 
-Path adapter_meant_by(const Path& name) {
-  const Path given = name.has_filename() ? name : name.parent_path();
-  const Path parent = given.has_parent_path() ? given.parent_path() : ".";
+Path run_folder_of(const Path& name) {
   std::error_code ignored;
-  const bool is_last = given.filename() == "last" && !std::filesystem::exists(given, ignored);
-  if ((is_last || given.filename() == "best") && is_run(parent)) {
-    tell_if_unfinished(parent);
-    return is_last ? parent : name;
+  return std::filesystem::exists(name, ignored) ? name : run_above(name, "last").value_or(name);
+}
+
+Path adapter_meant_by(const Path& name) {
+  const Path folder = run_folder_of(name);
+  if (const std::optional<Path> run = folder != name ? folder : run_above(name, "best")) {
+    tell_if_unfinished(*run);
+    return folder;
   }
+  std::error_code ignored;
   if (!is_run(name) && std::filesystem::exists(name / "checkpoints" / "last.safetensors", ignored))
     fail("{} is unfinished, and has no adapter yet: its command with --resume continues it", name.string());
   tell_if_unfinished(name);
@@ -83,6 +96,29 @@ Path adapter_meant_by(const Path& name) {
          *number_at(record, "/result/best_valid_loss"), (name / "last").string(),
          *last_held_out_loss(record));
   return name / "best";
+}
+
+void expect_base_of(const Path& run, const OfferedBase& offered, std::unique_ptr<Weights>& weights) {
+  const Json record = read_run_record(run);
+  if (!record.contains("base")) return;
+  weights = std::make_unique<FingerprintedWeights>(std::move(weights), [=](const std::string& seen) {
+    const auto differs = [&](const char* key, const std::string& fingerprint) {
+      return !fingerprint.empty() && record["base"].contains(key) && record["base"][key] != fingerprint;
+    };
+    const bool other_weights = differs("weights_fingerprint", seen);
+    if (!other_weights && !differs("config_fingerprint", offered.config_fingerprint)) return;
+    const std::string problem = fmt::format(
+        "{} was trained on {} of {}", run.string(),
+        other_weights ? "other weights than those" : "another configuration than that", offered.name);
+    if (offered.is_implied) {
+      fail(
+          "{}, which has been replaced or changed since; give the base that you mean as MODEL, with "
+          "--adapter {}",
+          problem, run.string());
+    }
+    static std::set<std::string> told;  // an export loads its base several times
+    if (told.insert(problem).second) warn("{}", problem);
+  });
 }
 
 }  // namespace temper

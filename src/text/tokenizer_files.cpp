@@ -1,7 +1,6 @@
 #include "text/tokenizer_files.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/json.h"
 #include "base/log.h"
@@ -10,13 +9,6 @@
 
 namespace temper {
 namespace {
-
-constexpr const char* kSettingsFile = "tokenizer_config.json";
-constexpr const char* kTemplateFile = "chat_template.jinja";
-constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
-constexpr std::array kTokenizerFiles{"tokenizer.json",    kSettingsFile,     "special_tokens_map.json",
-                                     "added_tokens.json", "tokenizer.model", kTemplateFile,
-                                     kToolTemplateFile};
 
 // An ordered object would take quadratic time to fill with a vocabulary.
 using Object = SortedJson;
@@ -126,7 +118,7 @@ void write_tokenizer_files(const TextCodec& codec, const Path& folder) {
   // With any other class, Transformers 5 would put that class's steps in place of the file's.
   Object settings{{"tokenizer_class", "PreTrainedTokenizerFast"}, {"clean_up_tokenization_spaces", false}};
   settings.update(Object(config.named_tokens));
-  write_file(folder / kSettingsFile, settings.dump(2) + "\n");
+  write_file(folder / kTokenizerSettingsFile, settings.dump(2) + "\n");
   Object generation{{"eos_token_id", config.stops}};
   if (config.bos) generation["bos_token_id"] = *config.bos;
   write_file(folder / "generation_config.json", generation.dump(2) + "\n");
@@ -162,11 +154,11 @@ void replace_chat_templates(const Path& folder, const std::optional<TemplateSour
     make_folders((folder / name).parent_path());
     write_file(folder / name, text(*source));
   }
-  if (!std::filesystem::exists(folder / kSettingsFile)) return;
-  Json settings = read_json_object(folder / kSettingsFile);
+  if (!std::filesystem::exists(folder / kTokenizerSettingsFile)) return;
+  Json settings = read_json_object(folder / kTokenizerSettingsFile);
   if (settings.erase("chat_template") == 0) return;
   if (chat && !tools) settings["chat_template"] = chat->text;  // for readers that know no other place
-  write_file(folder / kSettingsFile, to_text(settings, 2) + "\n");
+  write_file(folder / kTokenizerSettingsFile, to_text(settings, 2) + "\n");
 }
 
 }  // namespace temper

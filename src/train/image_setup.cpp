@@ -113,6 +113,7 @@ ImageBlueprint image_blueprint_of(const TrainOptions& options, const ImageSource
                                            : new_adapter(chosen_modules(options, source.config), rank,
                                                          options.alpha.value_or(rank), options.seed));
   adapter.rank_stabilised |= options.rslora;
+  if (adapter_source && !source.run) expect_trained_base(source, *adapter_source, model);
   adapter.base_model = source.pipeline.name;
   adapter.base_revision = source.pipeline.revision;
   adapter.for_images = true;
@@ -122,7 +123,7 @@ ImageBlueprint image_blueprint_of(const TrainOptions& options, const ImageSource
 std::optional<Path> starting_lora(const TrainOptions& options, const ImageSource& source) {
   if (options.adapter.empty()) return source.run;
   if (source.run) fail("{} has an adapter already: give --adapter together with a base model", options.model);
-  return find_lora(options.adapter);
+  return find_lora(adapter_meant_by(options.adapter).string());
 }
 
 std::string fingerprint_of(const LoraUpdates& updates) {
@@ -185,7 +186,7 @@ Json ImageSetup::record() const {
   json["base"] = {{"model", source.pipeline.name},
                   {"revision", source.pipeline.revision.empty() ? Json() : Json(source.pipeline.revision)},
                   {"quantize", quantization_name(whole.quantize)},
-                  {"config_fingerprint", digest(read_json_object<SortedJson>(source.config_file()).dump())},
+                  {"config_fingerprint", source.fingerprint()},
                   {"adapter_fingerprint", adapter_fingerprint(adapter_source, adapter, options.output)},
                   {"helper", helper_name.empty() ? Json() : Json(helper_name)},
                   {"helper_fingerprint", fingerprint_of(helper)}};

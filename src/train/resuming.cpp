@@ -123,7 +123,47 @@ std::vector<std::string> compare_records(const Json& stored, const Json& now, bo
   return changes;
 }
 
+bool is_older_than(const Path& data, std::filesystem::file_time_type time) {
+  const bool is_folder = std::filesystem::is_directory(data);
+  return (is_folder || std::filesystem::is_regular_file(data)) &&
+         std::filesystem::last_write_time(data) < time &&
+         (!is_folder || std::ranges::all_of(
+                            entries_of(data), [&](const Path& entry) { return is_older_than(entry, time); }));
+}
+
 }  // namespace
+
+void accept_new_reading(RunState& saved, const Json& now, const Path& checkpoint) {
+  if (!saved.record.contains("data") || now.at("kind") != "text") return;
+  Json& data = saved.record["data"];
+  const auto differs = [&](const char* key) { return data.value(key, Json()) != now.at("data").at(key); };
+  if (data.contains("equal_rows_together") || (!differs("fingerprint") && !differs("valid_fingerprint")))
+    return;
+  if (std::ranges::any_of(std::array{"file", "valid_file", "columns", "text_rows", "skip_bad_rows"}, differs))
+    return;
+  const auto written = std::filesystem::last_write_time(checkpoint);
+  for (const char* key : {"file", "valid_file"}) {
+    if (data[key].is_string() && !is_older_than(data[key].get<std::string>(), written)) return;
+  }
+  // Another template, date or choice of held-out rows is the user's change, and not this release's.
+  const auto same = [&](const char* path) {
+    const Json::json_pointer at(path);
+    return saved.record.value(at, Json()) == now.value(at, Json());
+  };
+  if (!same("/template") || !same("/template_time") || !same("/options/valid")) return;
+
+  warn(
+      "this release reads some of the run's rows otherwise than the one that started it, and trains the rest "
+      "of its steps on them as `temper preview` shows them");
+  if (differs("valid_fingerprint")) {
+    saved.progress.valid_loss_before.reset();
+    saved.progress.valid_losses.clear();
+    saved.best.clear();
+  }
+  data.erase("fingerprint");
+  data.erase("valid_fingerprint");
+  saved.execution = nullptr;
+}
 
 std::vector<std::string> changes_between(const Json& stored, const Json& now) {
   return compare_records(stored, now, false);

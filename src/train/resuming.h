@@ -6,6 +6,7 @@
 
 #include "base/json_fwd.h"
 #include "models/fingerprint.h"
+#include "train/run_state.h"
 #include "train/train_options.h"
 
 // Whether a command continues the run that it says it does, and whether it can do so bit for bit.
@@ -15,7 +16,12 @@ namespace temper {
 // known by their contents, so they may have moved. What either record lacks is not compared.
 std::vector<std::string> changes_between(const Json& stored, const Json& now);
 
-// The same for this rank's record.
+// Release 0.1.0 read some rows into other tokens. If `saved` is its checkpoint, of files that have not been
+// written since, this makes it forget what depended on its tokens: their fingerprints, the plan and held-out
+// losses.
+void accept_new_reading(RunState& saved, const Json& now, const Path& checkpoint);
+
+// The same as changes_between(), for this rank's record.
 std::vector<std::string> differences_from_rank_0(const Json& theirs, const Json& own);
 
 // A plan, and all else that decides how a step rounds.

@@ -10,6 +10,7 @@
 #include "base/json.h"
 #include "diffusion/lora_file.h"
 #include "models/run_record.h"
+#include "text/tokenizer_files.h"
 
 namespace temper {
 namespace {
@@ -61,6 +62,7 @@ bool is_written_by_temper(const Path& file) {
 
 std::vector<Path> adapter_files(const Path& run) {
   std::vector<Path> files(kAdapterFiles.begin(), kAdapterFiles.end());
+  for (const char* name : kTokenizerFiles) files.push_back(Path(kRunTokenizerFolder) / name);
   std::erase_if(files, [&](const Path& file) { return !is_there(run / file); });
   return files;
 }

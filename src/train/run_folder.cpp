@@ -228,8 +228,10 @@ void RunFolder::remove_new_run() const {
 void RunFolder::replace_old_run() const {
   const Path run = path_ / kRunNewFolder;
   if (has(Path(kRunNewFolder) / kAdapterWeightsFile)) {
-    for (const auto& files : {best_files(path_), step_files(path_)}) remove_from(path_, files);
-    fs::remove(path_ / kLoraFile);
+    std::vector<Path> extras = adapter_files(path_);  // that the new run may not have
+    for (const char* name : {kAdapterWeightsFile, kAdapterConfigFile, kRunRecordFile})
+      std::erase(extras, name);
+    for (const auto& files : {extras, best_files(path_), step_files(path_)}) remove_from(path_, files);
     if (has(Path(kRunNewFolder) / kRunCheckpointFolder)) fs::remove(path_ / kRunCheckpointFile);
   }
   std::vector<Path> adapter = adapter_files(run);

@@ -10,6 +10,7 @@
 #include "models/gguf_limits.h"
 #include "models/tensor_names.h"
 #include "text/jinja/clock.h"
+#include "text/tokenizer_files.h"
 #include "train/token_tables.h"
 #include "train/train_data.h"
 #include "train/train_setup.h"
@@ -87,6 +88,7 @@ struct TextSetup final : TrainSetup {
     check_for_untrained_tokens(blueprint, data.train, codec, options.allow_untrained_tokens);
   }
   std::unique_ptr<Learner> load(Backend& backend, const Plan& plan) override;
+  void write(const Path& folder, const Adapter& adapter) const override;
 
   const TrainOptions& options;
   ModelSource source;
@@ -180,6 +182,11 @@ void TextSetup::announce() const {
     inform("This model will not export to GGUF: {}", obstacle);
   if (!adapter.whole_modules.empty())
     inform("With its embeddings, this adapter exports as merged or gguf, but not as gguf-lora");
+}
+
+void TextSetup::write(const Path& folder, const Adapter& adapter) const {
+  if (has_own_tokenizer(codec)) copy_tokenizer_files(codec.options().adapter, folder / kRunTokenizerFolder);
+  write_adapter(folder, adapter);
 }
 
 Json TextSetup::record() const {

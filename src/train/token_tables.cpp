@@ -127,11 +127,10 @@ void check_for_untrained_tokens(Blueprint& model, const Rows& rows, const TextCo
     if (!adapter.whole_modules.contains(module))
       find_untrained(peek_table(model, module), *used, codec.tokenizer(), found);
   }
-  // Plain text is worth learning from even if the model cannot learn where it ends, but an answer must end.
-  const bool has_prompts = std::ranges::any_of(rows, [](const Example* row) { return !row->trained[1]; });
+  // Rows are worth learning from even if the model cannot learn where they end.
   const std::optional<int32_t> eos = codec.config().eos;
-  if (!allowed && std::any_of(found.twins.begin(), found.twins.end(),
-                              [&](int32_t id) { return has_prompts || id != eos; })) {
+  if (!allowed &&
+      std::any_of(found.twins.begin(), found.twins.end(), [&](int32_t id) { return id != eos; })) {
     fail(
         "the data uses {}, which this model never trained: it cannot tell them from other tokens, and LoRA "
         "cannot teach it to. Start from its instruct version, or add --train-embeddings (or "

@@ -67,6 +67,7 @@ class Job {
 
   TrainResult run(std::optional<RunState> saved, const DeviceOpener& open) {
     try {
+      if (saved && !ranks_.are_several()) accept_new_reading(*saved, record_, checkpoint_name());
       start(saved, open);
       saved.reset();
       const InterruptWatch watch;
@@ -121,8 +122,9 @@ class Job {
 
   void choose_plan(const std::optional<RunState>& saved) {
     const std::optional<Plan> stored =
-        saved ? reusable_plan(saved->execution, *backend_, options_, outline_.layers, outline_.most_tokens)
-              : std::nullopt;
+        saved && !saved->execution.is_null()
+            ? reusable_plan(saved->execution, *backend_, options_, outline_.layers, outline_.most_tokens)
+            : std::nullopt;
     plan_ = stored ? *stored : setup_.make_plan(*backend_);
     plan_.placement.quantize = outline_.quantize;
     settle_plan(setup_, plan_, *backend_, ranks_);

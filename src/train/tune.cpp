@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "models/json_fields.h"
 #include "plan/plan.h"
+#include "text/text_config.h"
 #include "text/tokenizer/quote.h"
 
 namespace temper {
@@ -28,10 +29,15 @@ void take_recorded_text(const Json& record, const std::string& source, TextOptio
     options.chat_template = {fields.text("template"), source + " (template)"};
 }
 
+bool has_own_tokenizer(const TextCodec& codec) {
+  return codec.config().tokenizer_source == codec.options().adapter;
+}
+
 Json text_record(const TextCodec& codec, const std::optional<std::string>& shared_system) {
   const TextOptions& options = codec.options();
   return {{"template", codec.has_chat_template() ? Json(codec.chat_template_source()) : Json()},
           {"own_template", options.chat_template && codec.has_chat_template()},
+          {"own_tokenizer", has_own_tokenizer(codec)},
           {"system", or_null(shared_system && options.inherit_system ? shared_system : options.system)},
           {"thinking", or_null(options.thinking)},
           {"special_tokens", options.special_tokens},
@@ -46,6 +52,7 @@ TextCodec open_codec(const ModelSource& source, const TextOptions& given) {
   if (record.is_null()) return TextCodec(source.folder, options);
 
   const std::string file = (*source.adapter / kRunRecordFile).string();
+  if (record.value("own_tokenizer", Json()) == true) options.adapter /= kRunTokenizerFolder;
   take_recorded_text(record, file, options);
   if (options.system && !given.system)
     inform("Chats without a system message get the run's: {}", quote(*options.system));

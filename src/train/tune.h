@@ -9,6 +9,9 @@ namespace temper {
 // Fills in what `options` leaves open from a run's record, which `source` names in messages.
 void take_recorded_text(const Json& record, const std::string& source, TextOptions& options);
 
+// Whether it is an adapter's, and not its base's.
+bool has_own_tokenizer(const TextCodec& codec);
+
 // That part of a record, once `codec` has read the rows. `shared_system` is the system message of them all.
 Json text_record(const TextCodec& codec, const std::optional<std::string>& shared_system);
 

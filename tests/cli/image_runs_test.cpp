@@ -42,6 +42,19 @@ TEST_F(ImageRuns, AStoppedRunOfFormat1ResumesToTheUnbrokenRunsAverage) {
   EXPECT_THAT(temper(command).err, HasSubstr("finished already"));
 }
 
+TEST_F(ImageRuns, ARunSaysThatItIsUnfinishedAndRefusesAReplacedBase) {
+  const std::string rest = " -p x --size 32 --steps 1 --threads 1 -o new.png --overwrite";
+  EXPECT_THAT(temper("image stopped/last" + rest).err, HasSubstr("stopped is unfinished"));
+  const std::string file = "pipeline/transformer/diffusion_pytorch_model.safetensors";
+  std::string weights = read(file);
+  weights[weights.size() - 4] ^= 1;
+  folder.write(file, weights);
+  expect_failure("image stopped" + rest, "stopped was trained on other weights");
+  const Outcome named = temper("image pipeline --adapter stopped/last:0.5" + rest);
+  EXPECT_EQ(named.status, 0);
+  EXPECT_THAT(named.err, HasSubstr("warning: stopped was trained on other weights"));
+}
+
 TEST_F(ImageRuns, ADistilledModelNeedsAHelperOrNone) {
   fs::rename(folder.path() / "pipeline", folder.path() / "My-Turbo");
   expect_failure("train My-Turbo" + options + "--steps 1 -o run", "--helper-adapter none");

@@ -117,6 +117,25 @@ TEST_F(Tunes, TheTemplateBesideAnotherProgramsAdapterIsUsed) {
   expect_failure("generate model --adapter adapter -p Hi", "adapter/tokenizer_config.json:1:");
 }
 
+TEST_F(Tunes, AnAdaptersOwnTokenizerIsUsedExportedAndKeptByARun) {
+  Json tokenizer = Json::parse(read("model/tokenizer.json"));
+  tokenizer["added_tokens"].back()["content"] = "<STORM>";
+  folder.write("adapter/tokenizer.json", tokenizer.dump());
+  folder.write("adapter/tokenizer_config.json", read("model/tokenizer_config.json"));
+  const Json wanted = {tokenizer["added_tokens"].back()["id"]};
+  json_of("train model rows.jsonl --adapter adapter -o run --steps 1 --valid 0.25");
+  fs::remove_all(folder.path() / "adapter");
+  json_of("train run rows.jsonl -o run --steps 1 --valid 0.25 --overwrite");
+  for (const std::string format : {"merged", "gguf"})
+    json_of("export run -o " + format + " --format " + format);
+  for (const std::string model : {"run", "run/best", "merged", "gguf"})
+    EXPECT_EQ(json_of("tokenize " + model, "<STORM>")["ids"], wanted) << model;
+
+  json_of("train model rows.jsonl -o run --steps 1 --overwrite");
+  EXPECT_NE(json_of("tokenize run", "<STORM>")["ids"], wanted);
+  EXPECT_FALSE(fs::exists(folder.path() / "run/tokenizer"));
+}
+
 TEST_F(Tunes, SamplingIsTheFlagsOrElseTheModelsOrElseOurs) {
   const std::string flags = " --temperature 1.5 --top-k 9 --top-p 0.8 --min-p 0.01 --repetition-penalty 1.2";
   const Json ours = answer("model"), theirs = answer("model" + flags),

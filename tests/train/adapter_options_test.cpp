@@ -157,10 +157,8 @@ TEST_F(AdapterOptions, Pitfall12ChatTokensThatTheBaseNeverTrainedAreRefusedByNam
   EXPECT_LT(evaluate(*open_cpu(1), open_blueprint(tuned, tuned.config()), {&row}, {}).mean(), floor / 4);
 }
 
-TEST_F(AdapterOptions, Pitfall12AnUntrainedEosAloneStopsAnswersButNotPlainText) {
+TEST_F(AdapterOptions, Pitfall12AnUntrainedEosAloneIsOnlyNamed) {
   fill_rows(kHeadModule, {2, 421}, 0.05F);
-  EXPECT_THAT(error_of([&] { run(); }), HasSubstr("--train-embeddings"));
-  options.data = tiny("rows.jsonl").string();
   EXPECT_THAT(said(), HasSubstr(R"("<|im_end|>", which this model never trained)"));
 }
 

@@ -125,6 +125,29 @@ class Resume : public ::testing::Test {
   TrainOptions options;
 };
 
+TEST_F(Resume, ARunOfTheFirstReleaseGoesOnWhereItsRowsReadOtherwiseToday) {
+  options.data = folder.write("rows.jsonl", read_file(options.data, kMiB)).string();
+  run("broken", signal_in_step(9, SIGINT));
+  const auto store_with = [&](const Json& changes) {
+    RunState state = read_run_state(checkpoint());
+    state.record["data"].merge_patch(changes);
+    write_run_state(checkpoint(), state);
+  };
+  const auto date_rows = [&](int hours) {
+    fs::last_write_time(options.data, fs::file_time_type::clock::now() + std::chrono::hours(hours));
+  };
+  date_rows(-1);
+  store_with({{"fingerprint", "other"}, {"valid_fingerprint", "other"}});
+  EXPECT_THAT(error_of([&] { resume(); }), HasSubstr("the data to train on has changed"));
+  store_with({{"equal_rows_together", nullptr}});
+  date_rows(1);
+  EXPECT_THAT(error_of([&] { resume(); }), HasSubstr("the data to train on has changed"));
+  date_rows(-1);
+  EXPECT_EQ(resume().steps, 20);
+  run("whole");
+  EXPECT_TRUE(read("broken/adapter_model.safetensors") == read("whole/adapter_model.safetensors"));
+}
+
 TEST_F(Resume, Pitfall40TwentyStepsEqualSevenAKillAndAResume) {
   for (const bool eight_bit : {false, true}) {
     options.plan.eight_bit_moments = options.train_embeddings = eight_bit;

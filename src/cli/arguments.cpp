@@ -90,7 +90,7 @@ void add_data(CLI::App* app, std::string& data, std::optional<int64_t>& max_leng
 
 void add_reading(CLI::App* app, ReadOptions& read) {
   app->add_option("--columns", read.columns,
-                  "Other names for the fields, as in prompt=question,completion=answer")
+                  "Other names for the fields, as in prompt=email,completion=topic")
       ->check(not_empty)
       ->type_name("FIELD=COLUMN,...");
   app->add_option("--text-rows", read.text_rows, "What a row of plain text is (default: file)")

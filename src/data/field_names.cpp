@@ -53,7 +53,7 @@ ColumnsOption parse_columns(std::string_view text) {
     rest.remove_prefix(std::min(item.size() + 1, rest.size()));
     if (item.ends_with(',')) item.remove_suffix(1);
     if (item.empty() || equals >= item.size() - 1)
-      refuse("expected FIELD=COLUMN, as in prompt=question,completion=answer");
+      refuse("expected FIELD=COLUMN, as in prompt=email,completion=topic");
     const std::string field(trim_blanks(item.substr(0, equals)));
     if (!is_one_of(field, kFields))
       refuse(fmt::format("{} is not a field: {}", quote(field), fmt::join(kFields, ", ")));

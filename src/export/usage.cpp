@@ -1,5 +1,7 @@
 #include "export/usage.h"
 
+#include <fmt/format.h>
+
 #include "base/json.h"
 #include "text/gguf_text.h"
 #include "text/spelled_tools.h"

@@ -1,5 +1,7 @@
 #include "text/thinking.h"
 
+#include <fmt/format.h>
+
 #include "text/jinja/template.h"
 #include "text/markup.h"
 #include "text/tokenizer/utf8.h"

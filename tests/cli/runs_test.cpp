@@ -62,7 +62,7 @@ TEST_F(Runs, Pitfall40ChangedDataModelOrOptionsAreReportedAndTouchNothing) {
   const std::string resume = std::string(kEndless) + "--resume ";
   expect_failure(kEndless, "--resume to continue it");
   expect_failure(resume + "--lr 0.5 --optimizer adamw8bit",
-                 R"(--optimizer was "adamw" and is now "adamw8bit"; --lr was 0.0002 and is now 0.5)");
+                 R"(--optimizer was "adamw" and is now "adamw8bit"; --lr was 0.001 and is now 0.5)");
   expect_failure(resume + "--quantize int8", R"(--quantize was "none")");
   const auto expect_noticed = [&](const std::string& file, const std::string& changed, const char* message) {
     const std::string original = read(file);

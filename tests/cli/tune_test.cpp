@@ -122,7 +122,7 @@ TEST_F(Tunes, AnAdaptersOwnTokenizerIsUsedExportedAndKeptByARun) {
   tokenizer["added_tokens"].back()["content"] = "<STORM>";
   folder.write("adapter/tokenizer.json", tokenizer.dump());
   folder.write("adapter/tokenizer_config.json", read("model/tokenizer_config.json"));
-  const Json wanted = {tokenizer["added_tokens"].back()["id"]};
+  const Json wanted = Json::array({tokenizer["added_tokens"].back()["id"]});
   json_of("train model rows.jsonl --adapter adapter -o run --steps 1 --valid 0.25");
   fs::remove_all(folder.path() / "adapter");
   json_of("train run rows.jsonl -o run --steps 1 --valid 0.25 --overwrite");

@@ -19,10 +19,7 @@ import {
 
 const FORMATS = {
   gguf: { label: "GGUF, for Ollama and llama.cpp", types: ["q8_0", "q4_k_m", "q4_0", "f16", "bf16", "f32"] },
-  merged: {
-    label: "Merged, for Transformers and vLLM",
-    types: [["", "Automatic"], "f16", "bf16", "f32", "nf4"],
-  },
+  merged: { label: "Merged, for Transformers and vLLM", types: ["f16", "bf16", "f32", "nf4"] },
   "gguf-lora": { label: "The adapter alone, as GGUF", types: ["f32", "f16", "bf16"] },
 };
 

@@ -98,7 +98,7 @@ const FIELDS = [
   {
     key: "columns",
     label: "Columns",
-    usual: "prompt=question,completion=answer",
+    usual: "prompt=email,completion=topic",
     hint: "If your rows have other names for their fields.",
     kind: "text",
     words: true,

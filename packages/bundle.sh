@@ -57,7 +57,7 @@ make_deb() {
   cp -r "$work/deb/temper" "$work/deb/temper.libs" "$home"
   rm "$home"/temper/*.py "$home/temper/py.typed"
   ln -s ../lib/temper/temper/bin/temper "$tree/usr/bin/temper"
-  git -C "$root" archive "$commit" README.md LICENSE docs examples | tar -x --no-same-permissions -C "$doc"
+  git -C "$root" archive "$commit" README.md CHANGELOG.md LICENSE docs examples | tar -x --no-same-permissions -C "$doc"
   ln -s LICENSE "$doc/copyright"
   write_notices "$home" "$doc/third-party"
 

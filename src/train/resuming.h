@@ -16,9 +16,9 @@ namespace temper {
 // known by their contents, so they may have moved. What either record lacks is not compared.
 std::vector<std::string> changes_between(const Json& stored, const Json& now);
 
-// Release 0.1.0 read some rows into other tokens. If `saved` is its checkpoint, of files that have not been
-// written since, this makes it forget what depended on its tokens: their fingerprints, the plan and held-out
-// losses.
+// The first release read some rows into other tokens. If `saved` is its checkpoint, of files that have not
+// been written since, this makes it forget what depended on its tokens: their fingerprints, the plan and
+// held-out losses.
 void accept_new_reading(RunState& saved, const Json& now, const Path& checkpoint);
 
 // The same as changes_between(), for this rank's record.

@@ -2,21 +2,17 @@
 
 import functools
 import json
-import os
 import shutil
-import socket
 import subprocess
-import time
-import urllib.request
-from pathlib import Path
 
 import bitsandbytes as bnb
 import peft
 import pytest
 import torch
 import transformers
-from conftest import BUILD, ROOT, runner
+from conftest import ROOT
 from llama_cpp_tools import llama_cpp  # noqa: F401
+from ollama_tools import ollama  # noqa: F401
 from reference import error, make_adapter, read_rows
 from safetensors.torch import load_file
 from tiny_models import MODELS, config_of, make_tiny_model
@@ -298,52 +294,7 @@ def test_pitfalls_4_6_36_llama_cpp_chats_as_in_training(name, tuned, export, tem
         assert (answer["tokens"], answer["stop_type"]) == ([closing], "eos")
 
 
-class Ollama:
-    def __init__(self, program, home):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.address = f"127.0.0.1:{free.getsockname()[1]}"
-        self.program = program
-        # Without the last, it would ask ollama.com for news.
-        self.env = dict(
-            HOME=str(home), OLLAMA_MODELS=str(home), OLLAMA_HOST=self.address, OLLAMA_NO_CLOUD="1"
-        )
-
-    def post(self, route, **body):
-        request = urllib.request.Request(f"http://{self.address}/api/{route}", json.dumps(body).encode())
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            request, timeout=120
-        ) as answer:
-            return json.load(answer)
-
-    def create(self, name, modelfile):
-        runner(self.program)("create", name, "-f", modelfile, env=self.env)
-
-    def prompt(self, name, messages):
-        answer = self.post("chat", model=name, messages=messages, stream=False, _debug_render_only=True)
-        return answer["_debug_info"]["rendered_template"]
-
-
-@pytest.fixture(scope="module")
-def ollama(tmp_path_factory):
-    program = Path(os.environ.get("TEMPER_OLLAMA") or BUILD / "ollama") / "bin" / "ollama"
-    if not program.exists():
-        pytest.skip(f"no {program}: put micromamba on the PATH, or set TEMPER_OLLAMA")
-    home = tmp_path_factory.mktemp("ollama")
-    server = Ollama(program, home)
-    with open(home / "log", "w") as log:
-        process = subprocess.Popen([program, "serve"], env=os.environ | server.env, stdout=log, stderr=log)
-    try:
-        deadline = time.monotonic() + 60
-        while "Listening on" not in (text := (home / "log").read_text()):
-            assert process.poll() is None and time.monotonic() < deadline, text
-            time.sleep(0.05)
-        yield server
-    finally:
-        process.terminate()
-        process.wait()
-
-
-def check_modelfile(ollama, temper, model, modelfile, chats, folder):
+def check_modelfile(ollama, temper, model, modelfile, chats, folder):  # noqa: F811
     ollama.create("tuned", modelfile)
     bos = json.loads((model / "tokenizer_config.json").read_text()).get("bos_token", "")
     for chat in chats:
@@ -354,7 +305,7 @@ def check_modelfile(ollama, temper, model, modelfile, chats, folder):
 
 # Ollama runs the last two in an engine of its own.
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3"])
-def test_pitfall36_ollama_answers_as_we_do(name, tuned, export, temper, ollama, tmp_path):
+def test_pitfall36_ollama_answers_as_we_do(name, tuned, export, temper, ollama, tmp_path):  # noqa: F811
     # Its windows are one token too long, so this one holds the whole chat.
     usual = dict(num_hidden_layers=7, sliding_window_pattern=6, rope_local_base_freq=1e4, sliding_window=99)
     folder = tuned(name, **usual if name == "gemma3" else {})
@@ -403,7 +354,7 @@ TEMPLATES = {
 }
 
 
-def test_pitfall36_ollama_gives_the_training_prompt(tuned, export, temper, ollama, tmp_path):
+def test_pitfall36_ollama_gives_the_training_prompt(tuned, export, temper, ollama, tmp_path):  # noqa: F811
     for template in TEMPLATES.values():
         model = with_template(tuned("llama") / "model", tmp_path / "model", template)
         export(model, "gguf", "--overwrite")
@@ -411,7 +362,7 @@ def test_pitfall36_ollama_gives_the_training_prompt(tuned, export, temper, ollam
         check_modelfile(ollama, temper, model, tmp_path / "gguf.Modelfile", chats, tmp_path)
 
 
-def test_real_templates_in_ollama(outside_data, tuned, export, ollama, tmp_path):
+def test_real_templates_in_ollama(outside_data, tuned, export, ollama, tmp_path):  # noqa: F811
     files = sorted((outside_data / "templates").glob("*.jinja"))
     assert files
     for file in files:

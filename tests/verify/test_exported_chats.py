@@ -7,11 +7,11 @@ import pytest
 import transformers
 from conftest import ROOT
 from llama_cpp_tools import llama_cpp  # noqa: F401
-from test_export import ollama  # noqa: F401
+from ollama_tools import ollama  # noqa: F401
 
 WITHOUT_TOOLS = (
-    "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\\n' + m['content'] + '<|im_end|>\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\\n' + m['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 SYSTEM = 'You book trains. Say "done" \\ {{ x }} {% y %}\nor nothing.'
 

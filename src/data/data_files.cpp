@@ -28,8 +28,8 @@ using FileKind = FolderFile::Kind;
 bool describes_dataset(const Path& file) {
   static constexpr std::string_view kStems[] = {"readme", "license", "licence", "dataset_info",
                                                 "dataset_infos"};
-  static constexpr std::string_view kJsonStems[] = {"dataset_dict", "dataset_metadata", "state", "config",
-                                                    "croissant"};
+  static constexpr std::string_view kJsonStems[] = {"dataset_dict", "dataset_metadata", "state",    "config",
+                                                    "croissant",    "metadata",         "manifest", "stats"};
   const Path name = plain_name(uncompressed_name(file).filename().string());
   return is_one_of(ascii_lower(uncompressed_name(file).stem().string()), kStems) ||
          (name.extension() == ".json" && is_one_of(name.stem().string(), kJsonStems));
@@ -65,6 +65,7 @@ bool document_is_split(const FolderFile& file, const SplitName& name,
   const bool is_markdown = ascii_lower(uncompressed_name(file.path).extension().string()) == ".md";
   if (name.word == "train" && (name.other_words.empty() || !is_markdown)) return true;
   if (!name.other_words.empty()) return !is_markdown && corpora.contains(name.other_words);
+  if (name.word.ends_with('s')) return has_train;
   return has_train || !is_markdown || name.word == "test" || name.word == "valid" || name.word == "val";
 }
 
@@ -114,6 +115,20 @@ void leave_out_sources(std::vector<FolderFile>& files) {
     if (is_aside || (is_unreadable && readable.contains(file.name)) ||
         (is_packed && paths.contains(Path(file.path).replace_extension())))
       file.kind = FileKind::kOther;
+  }
+}
+
+// Beside a training split, "all" is what the splits were made from, and "requirements.txt" is pip's.
+void leave_out_beside_training(std::vector<FolderFile>& files) {
+  static constexpr std::string_view kWholes[] = {"all", "full", "combined", "complete"};
+  const auto is_training = [](const FolderFile& file) {
+    return file.kind != FileKind::kOther && file.split == Split::kTrain;
+  };
+  if (std::none_of(files.begin(), files.end(), is_training)) return;
+  for (FolderFile& file : files) {
+    const std::vector<std::string> words = words_of_name(file.name.filename().string());
+    const bool is_whole = words.size() == 1 && is_one_of(words[0], kWholes);
+    if (!file.split && (is_whole || file.path.filename() == "requirements.txt")) file.kind = FileKind::kOther;
   }
 }
 
@@ -171,6 +186,7 @@ DataFiles find_data_files(const Path& data, bool held_out) {
   }
   name_splits(files);
   leave_out_sources(files);
+  leave_out_beside_training(files);
   leave_out_notes(files, data);
 
   DataFiles found;

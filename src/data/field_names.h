@@ -52,8 +52,9 @@ inline constexpr std::string_view kSystemNames[] = {"system", "system_prompt", "
 inline constexpr std::string_view kChatNames[] = {"messages", "conversations", "conversation", "chat",
                                                   "dialog",   "dialogue",      "text"};
 // Text that an answer may depend on, and that has no obvious place.
-inline constexpr std::string_view kMaterialNames[] = {"contexts", "passage", "document", "article",
-                                                      "choices",  "options", "history",  "chat_history"};
+inline constexpr std::string_view kMaterialNames[] = {"contexts", "passage",     "document", "article",
+                                                      "choices",  "options",     "history",  "chat_history",
+                                                      "passages", "instructions"};
 inline constexpr std::string_view kReasoningNames[] = {
     "reasoning", "reasoning_content", "thinking", "thought",    "thoughts",
     "rationale", "chain_of_thought",  "cot",      "complex_cot"};

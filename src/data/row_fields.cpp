@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 
 #include "base/error.h"
 #include "data/excerpt.h"
@@ -61,6 +62,15 @@ bool all_are_within(const std::vector<std::string>& parts, const std::vector<std
     return std::any_of(wholes.begin(), wholes.end(),
                        [&](auto& whole) { return whole.find(part) != std::string::npos; });
   });
+}
+
+// In lower case, without spaces and punctuation.
+std::vector<std::string> letters_of(std::vector<std::string> texts) {
+  for (std::string& text : texts) {
+    text = ascii_lower(text);
+    std::erase_if(text, [](unsigned char c) { return c < 0x80 && std::isalnum(c) == 0; });
+  }
+  return texts;
 }
 
 bool is_chat_message(const Json& value) {
@@ -266,9 +276,8 @@ void RowFields::check_nothing_lost() const {
     // An answer that is a part of the text may have been picked out of it.
     if (is_one_of(name, kAnswerNames) && shape_ == RowShape::kText && !pair_names(names_).complete())
       refuse_lost(*member);
-    if (!is_needed || member->second.is_boolean() ||
-        (member->second.is_number() && !is_one_of(name, kAnswerNames)))
-      continue;
+    const bool is_switch = member->second.is_boolean() || member->second == "on" || member->second == "off";
+    if (!is_needed || is_switch || (member->second.is_number() && !is_one_of(name, kAnswerNames))) continue;
     if (kept.empty()) {
       for (const auto& [field, source] : fields_) {
         const std::vector<std::string> texts = texts_in(*source);
@@ -277,7 +286,9 @@ void RowFields::check_nothing_lost() const {
     }
     const bool is_formatted =
         (name == "text" || name == "prompt") && shape_ != RowShape::kText && repeats_fields(*member);
-    if (!is_formatted && !all_are_within(texts_in(*member), kept)) refuse_lost(*member);
+    if (is_formatted || all_are_within(texts_in(*member), kept)) continue;
+    // A chat's first question may have been tidied since it was copied from the prompt.
+    if (!is_chat || !all_are_within(letters_of(texts_in(*member)), letters_of(kept))) refuse_lost(*member);
   }
 }
 
@@ -314,6 +325,7 @@ void RowFields::refuse_unknown() const {
   const Member* prompt = known.prompts.empty() ? nullptr : member(known.prompts[0]);
   const Member* answer = known.answers.empty() ? nullptr : member(known.answers[0]);
   if (answer == nullptr) answer = member("chosen");
+  if (answer == nullptr) answer = member("answers");
   std::vector<const Member*> texts;
   ColumnMap hint;
   for (const Member& each : members_) {
@@ -321,8 +333,8 @@ void RowFields::refuse_unknown() const {
     if (each.second.is_array() && !messages_in(each.second, each.first).is_null())
       hint = {{"messages", each.first}};
     const std::string name = plain_name(each.first);
-    if (each.second.is_string() && name != "id" && name != "split" && !name.ends_with("_id") &&
-        !name.starts_with("column_"))
+    if (each.second.is_string() && name != "id" && name != "split" && name != "context" &&
+        !name.ends_with("_id") && !name.starts_with("column_"))
       texts.push_back(&each);
   }
   const auto size = [](const Member* each) { return each->second.get_ref<const std::string&>().size(); };
@@ -333,6 +345,7 @@ void RowFields::refuse_unknown() const {
 
   if (prompt != nullptr && answer != nullptr && (hint.empty() || texts.empty())) {
     hint = {{"prompt", prompt->first}, {"completion", answer->first}};
+    if (const Member* context = member("context")) hint["input"] = context->first;
   } else if (hint.empty() && !known.prompts.empty()) {
     fail("\"completion\" is missing among {}; {} takes it from another key", keys_of(members_),
          columns_flag({{"prompt", prompt->first}, {"completion", "KEY"}}));
@@ -353,6 +366,22 @@ bool RowFields::is_empty_pair() const {
   return (shape_ == RowShape::kCompletion || shape_ == RowShape::kAlpaca) && fields_.size() > 1 &&
          std::all_of(fields_.begin(), fields_.end(),
                      [](auto& field) { return field.second->second == Json(""); });
+}
+
+Exchange RowFields::exchange() const {
+  Exchange found;
+  for (const auto& [field, member] : fields_) {
+    std::vector<std::string> texts = texts_in(*member);
+    const bool is_answer = field == "completion" || field == "output";
+    if (is_answer && messages_in(member->second, field).is_null()) texts = {text(field)};
+    if ((is_answer || field == "messages" || field == "conversations") && !texts.empty()) {
+      found.answer = trim_blanks(texts.back());
+      found.answer_key = member->first;
+      texts.pop_back();
+    }
+    for (const std::string& each : texts) found.prompt += each + '\n';
+  }
+  return found;
 }
 
 ColumnMap RowFields::keys() const {
@@ -390,6 +419,11 @@ std::string RowFields::text(std::string_view field) const {
   if (found.is_string()) return found.get<std::string>();
   if (found.contains("messages") || !messages_in(found, field).is_null())
     fail("\"{}\": expected a string, found messages; give them as the row's \"messages\"", field);
+  // SQuAD lists answers that are all right, with their places in the context.
+  if (found.contains("answer_start") && found.contains("text") && found["text"].is_array()) {
+    const Json first = found["text"].empty() ? Json("") : found["text"][0];
+    if (first.is_string()) return first.get<std::string>();
+  }
   std::string text = to_text(found);
   // Parquet's float32 0.1 is the double 0.10000000149011612.
   if (found.is_number_float() && text.size() > 15 && found == static_cast<float>(found.get<double>()))

@@ -21,6 +21,11 @@ bool is_blank(const Json& value);
 // The messages that a value is, or that its text spells in JSON or Python; otherwise null.
 Json messages_in(const Json& value, std::string_view field);
 
+// The text of a row's last answer, and all its other text.
+struct Exchange {
+  std::string prompt, answer, answer_key;
+};
+
 class RowFields {
  public:
   using Member = Json::object_t::value_type;
@@ -30,6 +35,7 @@ class RowFields {
 
   RowShape shape() const { return shape_; }
   bool is_empty_pair() const;
+  Exchange exchange() const;
   ColumnMap keys() const;                    // of the fields that the row has
   bool was_renamed() const;                  // whether a field was found under another name without --columns
   std::vector<const Member*> spare() const;  // the members that are no field, and not blank

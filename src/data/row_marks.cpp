@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "data/json_text.h"
 #include "data/split_names.h"
 #include "data/text_input.h"
 #include "text/tokenizer/quote.h"
@@ -16,12 +17,22 @@ namespace {
 
 // Keys, as mark_name() gives them.
 constexpr std::string_view kTrueIfGood[] = {
-    "good",   "desirable", "kto_tag",  "accepted", "approved", "liked",    "like",     "thumbs",
-    "thumb",  "thumbs_up", "thumb_up", "helpful",  "valid",    "passed",   "pass",     "success",
-    "chosen", "preferred", "ok",       "keep",     "upvoted",  "feedback", "resolved", "safe"};
+    "good",     "desirable", "kto_tag",   "accepted",  "approved", "liked",   "like",
+    "thumbs",   "thumb",     "thumbs_up", "thumb_up",  "helpful",  "valid",   "passed",
+    "pass",     "success",   "chosen",    "preferred", "ok",       "keep",    "upvoted",
+    "feedback", "resolved",  "safe",      "desired",   "accept",   "include", "included"};
 constexpr std::string_view kTrueIfBad[] = {
-    "bad",    "undesirable", "rejected",   "disliked",  "incorrect", "wrong",        "invalid",
-    "failed", "thumbs_down", "thumb_down", "downvoted", "flagged",   "hallucinated", "hallucination"};
+    "bad",          "undesirable",   "rejected",    "disliked",        "incorrect", "wrong",
+    "invalid",      "failed",        "thumbs_down", "thumb_down",      "downvoted", "flagged",
+    "hallucinated", "hallucination", "undesired",   "reject",          "exclude",   "excluded",
+    "discard",      "skip",          "ignore",      "negative_example"};
+// A document's other keys, such as "liked" and "resolved", describe its subject.
+constexpr std::string_view kMarksOfDocuments[] = {"good",    "desirable", "kto_tag",     "keep",
+                                                  "include", "bad",       "undesirable", "rejected",
+                                                  "flagged", "exclude",   "discard"};
+// These are marks only with a word such as "rejected".
+constexpr std::string_view kRemarks[] = {"result", "outcome", "evaluation", "assessment", "decision",
+                                         "review", "grade",   "tag",        "type"};
 // Their numbers may also be classes, or choices in a quiz.
 constexpr std::string_view kLabels[] = {"label",     "correct",  "verdict",   "status",
                                         "judgement", "judgment", "preference"};
@@ -31,12 +42,13 @@ constexpr std::string_view kRatings[] = {"rating",        "score",        "rewar
 constexpr std::string_view kWeights[] = {"weight", "sample_weight", "loss_weight"};
 
 constexpr std::string_view kGoodWords[] = {
-    "good", "desirable", "correct",  "accepted", "approved", "chosen", "pass",    "passed",
-    "up",   "thumbs_up", "thumbsup", "upvote",   "like",     "liked",  "helpful", "\xF0\x9F\x91\x8D"};
+    "good",    "desirable", "correct",   "accepted", "approved",        "chosen", "pass",
+    "passed",  "up",        "thumbs_up", "thumbsup", "upvote",          "like",   "liked",
+    "helpful", "ok",        "success",   "accept",   "\xF0\x9F\x91\x8D"};
 constexpr std::string_view kBadWords[] = {
-    "bad",     "undesirable", "incorrect", "wrong",       "rejected",    "reject",
-    "fail",    "failed",      "down",      "thumbs_down", "thumbsdown",  "downvote",
-    "dislike", "disliked",    "poor",      "unhelpful",   "not_helpful", "\xF0\x9F\x91\x8E"};
+    "bad",    "undesirable", "incorrect",   "wrong",      "rejected",        "reject",  "fail",
+    "failed", "down",        "thumbs_down", "thumbsdown", "downvote",        "dislike", "disliked",
+    "poor",   "unhelpful",   "not_helpful", "failure",    "\xF0\x9F\x91\x8E"};
 // Spreadsheets write TRUE and FALSE in their own language.
 constexpr std::string_view kTrueWords[] = {"true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"};
 constexpr std::string_view kFalseWords[] = {"false", "falsch", "faux", "falso", "onwaar"};
@@ -70,9 +82,32 @@ struct Mark {
   }
 };
 
+// Of an answer such as "No." or "true". "Good" and "wrong" are left out: they could be said of an answer.
+std::optional<bool> yes_or_no(std::string_view answer) {
+  if (answer.ends_with('.')) answer.remove_suffix(1);
+  const Mark mark{Json(answer)};
+  if (mark.approval || (mark.number && answer.find_first_of("0123456789") != std::string_view::npos))
+    return std::nullopt;
+  return mark.is_positive();
+}
+
+// Tables hold an object as its text. Null for any other member.
+Json metadata_in_text(const RowMarks::Member& member) {
+  if (!member.second.is_string() || !plain_name(member.first).starts_with("meta")) return nullptr;
+  const auto& text = member.second.get_ref<const std::string&>();
+  try {
+    return text.starts_with('{') ? parse_loose_json(text, quote(member.first), 1, {}) : Json();
+  } catch (const Error&) {  // it is not trained, so it may be anything
+    return nullptr;
+  }
+}
+
 std::string mark_name(std::string_view key) {
-  std::string name = plain_name(key);
+  key = key.substr(0, key.find_first_of("?(:"));                  // as in "Correct?" and "Rating (1-5)"
+  std::string name = plain_name(key.substr(key.rfind('.') + 1));  // pandas flattens objects to "meta.rating"
   if (name.ends_with("is_correct")) return "good";  // unlike "correct", it is never the number of a choice
+  if (name == "review_status" || name == "kto_label" || name == "binary_label")
+    return name.substr(name.find('_') + 1);
   for (const std::string_view prefix : {"answer_", "response_", "output_", "completion_", "user_", "human_",
                                         "reviewer_", "judge_", "final_", "is_", "was_"}) {
     if (name.starts_with(prefix)) name.erase(0, prefix.size());
@@ -86,26 +121,28 @@ RowMarks::RowMarks(std::string_view good) : takes_any_(good == "any"), key_(good
   if (key_.size() < good.size()) value_ = good.substr(key_.size() + 1);
 }
 
-bool RowMarks::is_bad(const Json& row, std::vector<const Member*>& spare, bool is_document) {
+bool RowMarks::is_bad(const Json& row, std::vector<const Member*>& spare, const RowFields& fields) {
   if (takes_any_) return false;
   bool bad = !key_.empty() && !is_chosen(row, spare);
   if (bad) reasons_.add(quote(key_));
   const auto note = [&](const std::string& key, const Json& value) {
-    const Verdict verdict = judge(key, value, is_document);
+    const Verdict verdict = judge(key, value, fields);
     if (verdict == Verdict::kBad) reasons_.add(quote(key));
     bad = bad || verdict == Verdict::kBad;
     return verdict != Verdict::kNone;
   };
   std::erase_if(spare, [&](const Member* member) {
-    if (!member->second.is_object()) return note(member->first, member->second);
-    for (const auto& [key, value] : member->second.get_ref<const Json::object_t&>()) note(key, value);
+    const Json spelled = metadata_in_text(*member);
+    const Json& object = spelled.is_null() ? member->second : spelled;
+    if (!object.is_object()) return note(member->first, object);
+    for (const auto& [key, value] : object.get_ref<const Json::object_t&>()) note(key, value);
     return false;
   });
   left_out_ += bad ? 1 : 0;
   return bad;
 }
 
-RowMarks::Verdict RowMarks::judge(const std::string& key, const Json& value, bool is_document) {
+RowMarks::Verdict RowMarks::judge(const std::string& key, const Json& value, const RowFields& fields) {
   const std::string name = mark_name(key);
   if (name == "split" && value.is_string()) {
     const auto& split = value.get_ref<const std::string&>();
@@ -114,37 +151,63 @@ RowMarks::Verdict RowMarks::judge(const std::string& key, const Json& value, boo
     split_key_ = key;
     return Verdict::kNone;
   }
-  const bool if_good = is_one_of(name, kTrueIfGood), if_bad = is_one_of(name, kTrueIfBad);
-  const bool is_rating = is_one_of(name, kRatings), is_weight = is_one_of(name, kWeights);
-  if (!if_good && !if_bad && !is_weight && (is_document || (!is_rating && !is_one_of(name, kLabels))))
-    return Verdict::kNone;
-  const Mark mark(value);
-  const std::optional<bool> positive = mark.is_positive();
-  if (!positive) return Verdict::kNone;
-  if (is_weight) return *positive ? Verdict::kNone : Verdict::kBad;
-  // "rejected" may be an answer that is a number, and "feedback" a rating.
-  const bool is_flag =
-      !mark.number || (std::abs(*mark.number) <= 1 && name != "rejected" && name != "chosen");
-  if (if_bad) return !is_flag || mark.approval ? Verdict::kNone : *positive ? Verdict::kBad : Verdict::kGood;
-  if (!mark.number || (if_good && is_flag && name != "feedback"))
-    return *positive ? Verdict::kGood : Verdict::kBad;
-  if (if_good && name != "feedback") return Verdict::kNone;
-  constexpr size_t kMostKeys = 100;
-  if (ranges_.size() < kMostKeys || ranges_.contains(key)) {
-    Range& range =
-        ranges_.try_emplace(key, Range{*mark.number, *mark.number, is_rating || if_good}).first->second;
-    range.lowest = std::min(range.lowest, *mark.number);
-    range.highest = std::max(range.highest, *mark.number);
+  if (is_one_of(name, kWeights)) return Mark(value).is_positive() == false ? Verdict::kBad : Verdict::kNone;
+  if (fields.shape() == RowShape::kText) {
+    KeyUse ignored;
+    return is_one_of(name, kMarksOfDocuments) ? verdict_of(name, value, ignored) : Verdict::kNone;
   }
+  const auto has_name = [&](NameList names) { return is_one_of(name, names); };
+  const NameList lists[] = {kTrueIfGood, kTrueIfBad, kLabels, kRatings, kRemarks};
+  if (std::none_of(std::begin(lists), std::end(lists), has_name)) return Verdict::kNone;
+  constexpr size_t kMostKeys = 100;
+  KeyUse& use = uses_[uses_.size() < kMostKeys || uses_.contains(key) ? key : name];
+  const Verdict verdict = verdict_of(name, value, use);
+  const std::optional<bool> positive = Mark(value).is_positive();
+  if (!positive) return verdict;
+  const Exchange exchange = fields.exchange();
+  use.classes.add(key, value, exchange, yes_or_no(exchange.answer) == positive);
+  if (verdict == Verdict::kGood) ++use.good;
+  if (verdict != Verdict::kBad) return verdict;
+  ++(use.classes.is_restated() ? use.kept_as_class : use.left_out);
+  return use.classes.is_restated() ? Verdict::kNone : verdict;
+}
+
+RowMarks::Verdict RowMarks::verdict_of(const std::string& name, const Json& value, KeyUse& use) {
+  const Mark mark(value);
+  const std::optional<bool> positive = is_one_of(name, kRemarks) ? mark.approval : mark.is_positive();
+  if (!positive) {
+    use.has_other_words |= is_one_of(name, kRemarks) || is_one_of(name, kLabels);
+    return Verdict::kNone;
+  }
+  const bool if_good = is_one_of(name, kTrueIfGood) && name != "feedback",
+             if_bad = is_one_of(name, kTrueIfBad);
+  if (mark.number && (if_good || if_bad)) {
+    if (name == "rejected" || name == "chosen") return Verdict::kNone;  // an answer that is a number
+    use.is_count |= std::abs(*mark.number) > 1;
+    if (std::abs(*mark.number) > 1) return Verdict::kNone;
+  }
+  if (if_bad) return mark.approval ? Verdict::kNone : *positive ? Verdict::kBad : Verdict::kGood;
+  if (!mark.number || if_good) return *positive ? Verdict::kGood : Verdict::kBad;
+  if (!use.range) use.range = Range{*mark.number, *mark.number, !is_one_of(name, kLabels)};
+  use.range->lowest = std::min(use.range->lowest, *mark.number);
+  use.range->highest = std::max(use.range->highest, *mark.number);
   return Verdict::kNone;
+}
+
+// Whether rows were left out by what may be content.
+bool RowMarks::KeyUse::is_unclear() const {
+  return left_out > 0 && (classes.is_class() || is_count || (has_other_words && good == 0));
 }
 
 bool RowMarks::is_chosen(const Json& row, std::vector<const Member*>& spare) const {
   const auto is_key = [&](const std::string& key) { return plain_name(key) == plain_name(key_); };
   std::erase_if(spare, [&](const Member* member) { return is_key(member->first); });
   const Json* value = nullptr;
-  for (const auto& [key, outer] : row.get_ref<const Json::object_t&>()) {
+  Json spelled;
+  for (const Member& member : row.get_ref<const Json::object_t&>()) {
+    const auto& [key, outer] = member;
     if (is_key(key)) value = &outer;
+    if (value == nullptr && (spelled = metadata_in_text(member)).contains(key_)) value = &spelled[key_];
     if (value == nullptr && outer.contains(key_)) value = &outer[key_];
   }
   if (value == nullptr || value->is_null() || *value == Json("")) return false;
@@ -166,7 +229,15 @@ void RowMarks::finish(std::string_view data, int64_t rows, const ColumnMap& colu
     with["good"] = good;
     return columns_flag(with);
   };
-  for (const auto& [key, range] : ranges_) {
+  for (const auto& [key, use] : uses_) {
+    if ((use.kept_as_class > 0 && !use.classes.is_class()) || (key_.empty() && use.is_unclear())) {
+      fail(
+          "{}: {} may mark answers as bad, or be content; {} trains only the rows with that value, and {} "
+          "trains all",
+          data, quote(key), flag(key + ":VALUE"), flag("any"));
+    }
+    if (!use.range || use.classes.is_class()) continue;
+    const Range& range = *use.range;
     // The scale of a rating is not known, but its lower half is bad on any.
     const bool has_low = range.is_rating ? range.lowest <= std::max(range.highest / 2, 0.0)
                                          : range.lowest <= 0 && range.highest <= 1;

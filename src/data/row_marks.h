@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/json_fwd.h"
+#include "data/class_evidence.h"
 #include "data/excerpt.h"
 #include "data/field_names.h"
 
@@ -23,7 +24,7 @@ class RowMarks {
 
   // Whether the row is to be left out. `spare` has its members that are no fields; those that are understood
   // as marks are removed. A document has no answer to judge, so its label or score describes its subject.
-  bool is_bad(const Json& row, std::vector<const Member*>& spare, bool is_document);
+  bool is_bad(const Json& row, std::vector<const Member*>& spare, const RowFields& fields);
 
   // Says how many of `rows` were left out. Fails if that is all, or if some rows may be bad but the key's
   // meaning is not known. `columns` is for the hint.
@@ -36,7 +37,19 @@ class RowMarks {
     bool is_rating;
   };
 
-  Verdict judge(const std::string& key, const Json& value, bool is_document);
+  // What the rows have shown of a key that may be a mark.
+  struct KeyUse {
+    ClassEvidence classes;
+    std::optional<Range> range;  // of its numbers that may be marks
+    int64_t good = 0, left_out = 0;
+    int64_t kept_as_class = 0;  // rows that would be bad if it were a mark
+    bool has_other_words = false, is_count = false;
+
+    bool is_unclear() const;
+  };
+
+  Verdict judge(const std::string& key, const Json& value, const RowFields& fields);
+  static Verdict verdict_of(const std::string& name, const Json& value, KeyUse& use);
   bool is_chosen(const Json& row, std::vector<const Member*>& spare) const;
 
   bool takes_any_ = false;
@@ -44,7 +57,7 @@ class RowMarks {
   std::optional<std::string> value_;
   int64_t left_out_ = 0;
   Excerpt reasons_{3};
-  std::map<std::string, Range> ranges_;  // of the keys whose numbers may be marks
+  std::map<std::string, KeyUse> uses_;
   std::string split_key_, training_split_, other_split_;
 };
 

@@ -113,7 +113,9 @@ std::optional<TableLayout> table_in_text(const Path& file, TextInput& input, con
     return has_chats ? std::optional(layout) : std::nullopt;
   }
   if (layout.known_names > 1 && (layout.regular || starts_with_tabs)) return layout;
-  if (!starts_with_tabs || !layout.regular || !layout.short_names || options.text_rows != "file")
+  constexpr int64_t kMostTitleLines = 3;  // more are a document that has a table in it
+  if (layout.dialect.delimiter != '\t' || layout.titles > kMostTitleLines || !layout.regular ||
+      !layout.short_names || options.text_rows != "file")
     return std::nullopt;
   return layout;
 }
@@ -244,6 +246,8 @@ void read_rows(const Path& file, const ReadOptions& options, RowSink& sink) {
   }
   const std::optional<TableLayout> table = table_in_text(file, input, columns, options);
   if (table && table->known_names == 0) {
+    for (std::string title; input.line() < table->header_line && input.read_line(title);) {
+    }
     fail(
         "{}:{}: this looks like a table with the header {}; name its columns, as in --columns "
         "prompt=COLUMN,completion=COLUMN, or read it as plain text with --text-rows line or paragraph",

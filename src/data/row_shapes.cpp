@@ -25,21 +25,23 @@ Json make_message(std::string_view role, Json content) {
   return {{"role", role}, {"content", std::move(content)}};
 }
 
+std::string role_of(const std::string& speaker) {
+  static constexpr std::pair<const char*, const char*> kSpeakers[] = {
+      {"human", "user"},      {"prompter", "user"},  {"gpt", "assistant"},     {"chatgpt", "assistant"},
+      {"model", "assistant"}, {"bot", "assistant"},  {"chatbot", "assistant"}, {"ai", "assistant"},
+      {"bing", "assistant"},  {"bard", "assistant"}, {"observation", "tool"},  {"function_response", "tool"}};
+  for (const auto& [name, role] : kSpeakers) {
+    if (speaker == name) return role;
+  }
+  return speaker;
+}
+
 // {"from": ..., "value": ...} as a message. Other keys stay, to be checked as any message's are.
 Json from_sharegpt(Json turn) {
-  static constexpr std::pair<const char*, const char*> kSpeakers[] = {{"human", "user"},
-                                                                      {"gpt", "assistant"},
-                                                                      {"chatgpt", "assistant"},
-                                                                      {"model", "assistant"},
-                                                                      {"observation", "tool"},
-                                                                      {"function_call", "assistant"},
-                                                                      {"function_response", "tool"}};
   if (!turn.contains("from") || !turn["from"].is_string() || turn.contains("role")) return turn;
   const std::string speaker = ascii_lower(turn["from"].get<std::string>());
-  Json message = make_message(speaker, turn.value("value", Json()));
-  for (const auto& [name, role] : kSpeakers) {
-    if (speaker == name) message["role"] = role;
-  }
+  Json message =
+      make_message(speaker == "function_call" ? "assistant" : role_of(speaker), turn.value("value", Json()));
   if (speaker == "function_call" && message["content"].is_string()) {
     Json calls = parse_json(message["content"].get<std::string>(), "the function_call");
     message["content"] = "";
@@ -59,7 +61,8 @@ Json in_plain_spelling(Json message) {
   Json plain = Json::object();
   for (auto& [key, value] : message.get_ref<Json::object_t&>()) {
     const std::string name = ascii_lower(key);
-    if (name == "role" && value.is_string()) value = plain_name(value.get<std::string>());
+    if (name == "role" && value.is_string())
+      value = role_of(plain_name(ascii_lower(value.get<std::string>())));
     if ((name == "content" || name == "value") &&
         (value.is_number() || value.is_boolean() ||
          (value.is_object() && !value.empty() && !value.contains("type"))))
@@ -147,6 +150,11 @@ class ShapeEncoder {
     }
     const Json& completion = fields_.value("completion");
     Json answers = messages_in(completion, "completion");
+    // pandas writes an answer that is one message without a list around it.
+    if (is_chat && completion.is_string() && fields_.text("completion").starts_with('{')) {
+      const Json one = messages_in("[" + fields_.text("completion") + "]", "completion");
+      if (one.size() == 1 && one[0].value("role", Json()) == "assistant") answers = one;
+    }
     // The text of a whole chat is an answer to a request for one.
     if (!is_chat && completion.is_string() && !answers.is_null() && answers[0]["role"] != "assistant")
       answers = nullptr;
@@ -194,7 +202,7 @@ RowEncoder::RowEncoder(const TextCodec& codec, std::string_view columns)
 std::vector<Example> RowEncoder::encode(const Json& row) {
   RowFields fields(row, columns_);
   std::vector<const RowFields::Member*> spare = fields.spare();
-  if (marks_.is_bad(row, spare, fields.shape() == RowShape::kText)) return {};
+  if (marks_.is_bad(row, spare, fields)) return {};
   fields.check_nothing_lost();
   for (const RowFields::Member* member : spare) {
     if (columns_.empty() && is_one_of(plain_name(member->first), kRefusedKeys)) {

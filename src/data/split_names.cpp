@@ -31,6 +31,9 @@ std::optional<SplitName> find_split_name(std::string_view name) {
       {"holdout", kValid},  {"evaluation", kValid}, {"heldout", kValid}, {"test", kTest},
       {"testing", kTest}};
   std::vector<std::string> words = words_of_name(name);
+  // Among other words, as in "unit_tests", a plural is a subject.
+  if (words.size() == 1 && (words[0] == "tests" || words[0] == "evals"))
+    return SplitName{words[0] == "tests" ? kTest : kValid, words[0], {}};
   for (size_t i = words.size(); i-- > 0;) {
     for (const auto& [word, split] : kWords) {
       if (!words[i].starts_with(word)) continue;

@@ -166,6 +166,8 @@ TableLayout find_table_layout(TextInput& input, const ColumnMap& columns, char u
     HeaderCandidate candidate = read_as_header(text, columns, usual_delimiter);
     candidate.layout.header_line = number;
     candidate.layout.titles = titles;
+    // Below what looks like a header, "q,a" is as likely to be a row.
+    if (likely && trim_blanks(line).size() <= 3) candidate.layout.known_names = 0;
     const int known = candidate.layout.known_names;
     if (known > 0 || !first || (!likely && candidate.filled > widest_title)) {
       const TableLayout layout = completed(candidate);

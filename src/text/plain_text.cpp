@@ -76,7 +76,7 @@ class SpelledTokens {
     const std::string_view before = gap_before(i), after = gap_before(i + 1);
     if (before.ends_with('\n') || after.empty() || after.starts_with('\n') || after.starts_with("\r\n"))
       return false;
-    return after.starts_with(' ') ||
+    return after.find_first_of(" ,;)]}") == 0 ||
            (!before.empty() &&
             (before.back() == ' ' || (sets_off_a_mention(before.back()) && after[0] == before.back())));
   }

@@ -46,6 +46,19 @@ TEST(DataFiles, FilesNamedAsHeldOutAreNotTrained) {
   EXPECT_EQ(splits_of({"test.jsonl"}, true), "| | test.jsonl");
 }
 
+TEST(DataFiles, APluralAloneIsASplit) {
+  EXPECT_EQ(splits_of({"a.jsonl", "evals/a.jsonl", "tests.jsonl", "unit_tests.jsonl"}),
+            "a.jsonl unit_tests.jsonl | evals/a.jsonl | tests.jsonl");
+  EXPECT_EQ(splits_of({"a.txt", "tests.txt"}), "a.txt tests.txt | |");
+}
+
+TEST(DataFiles, WhatTheSplitsCameFromIsNotTrained) {
+  EXPECT_EQ(splits_of({"all_data.jsonl", "metadata.json", "test.jsonl", "train.jsonl"}),
+            "train.jsonl | | test.jsonl");
+  EXPECT_EQ(splits_of({"all.jsonl", "test.jsonl"}), "all.jsonl | | test.jsonl");
+  EXPECT_EQ(splits_of({"requirements.txt", "train.txt"}), "train.txt | |");
+}
+
 TEST(DataFiles, WordsInTitlesAreNoSplits) {
   EXPECT_EQ(splits_of({"blood-test.md", "dev-setup.md", "holidays.md", "staff-training.md", "testing.md",
                        "eye test.txt"}),

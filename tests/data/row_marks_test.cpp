@@ -31,6 +31,14 @@ TEST_F(MarkedRows, RowsMarkedAsBadAreLeftOutAlsoUnderColumns) {
       {"answer_correct", "true", "false"},
       {"rejected", "false", "true"},
       {"status", "\"approved\"", "\"rejected\""},
+      {"review_status", "\"approved\"", "\"rejected\""},
+      {"Correct?", "true", "false"},
+      {"meta.thumbs", "1", "0"},
+      {"metadata", R"("{'is_correct': True}")", R"("{'is_correct': False}")"},
+      {"kto_label", "true", "false"},
+      {"exclude", "false", "true"},
+      {"outcome", "\"success\"", "\"failure\""},
+      {"type", "\"chosen\"", "\"rejected\""},
       {"meta", R"({"is_correct": true})", R"({"is_correct": false})"}};
   for (const auto& [key, good, bad] : marks) {
     expect_pairs("a.jsonl", good_and_bad(key, good, bad), good_);
@@ -68,6 +76,9 @@ TEST_F(MarkedRows, NumbersThatMayMarkBadRowsNeedAChoice) {
     expect_pairs("a.jsonl", rows, both_, {.columns = "good=any"});
   }
   expect_pairs("a.jsonl", good_and_bad("mine", "1", "0"), good_, {.columns = "good=mine"});
+  EXPECT_THAT(error(good_and_bad("Rating (1-5)", "5", "1")), HasSubstr("'good=Rating (1-5):5'"));
+  expect_pairs("a.jsonl", good_and_bad("meta", R"("{'score': 5}")", R"("{'score': 1}")"), good_,
+               {.columns = "good=score:5"});
 }
 
 TEST_F(MarkedRows, RowsOfATestSplitNeedAChoice) {
@@ -82,6 +93,50 @@ TEST_F(MarkedRows, ClassesAndHighRatingsAreNoMarks) {
   expect_pairs("a.jsonl", R"({"text": "a", "label": false})", {{"a", "false"}},
                {.columns = "prompt=text,completion=label"});
   EXPECT_EQ(load(R"({"text": "a", "label": false, "score": 0})").examples.size(), 1U);
+}
+
+TEST_F(MarkedRows, ALabelThatTheAnswersRestateIsAClass) {
+  const std::array<std::string, 5> tables[] = {{"label", "true", "true", "false", "false"},
+                                               {"label", "Yes.", "TRUE", "No.", "FALSE"},
+                                               {"label", "positive", "1", "negative", "0"},
+                                               {"status", "approved", "approved", "rejected", "rejected"},
+                                               {"rating", "5", "5", "1", "1"}};
+  for (const auto& [key, yes, high, no, low] : tables)
+    expect_pairs("a.csv", fmt::format("prompt,completion,{}\nb,{},{}\na,{},{}", key, no, low, yes, high),
+                 {{"b", no}, {"a", yes}});
+  expect_pairs("a.csv", "text,label,label_text\na,1,spam\nb,0,ham", {{"a", "spam"}, {"b", "ham"}},
+               {.columns = "prompt=text,completion=label_text"});
+  expect_pairs("a.jsonl",
+               lines({R"({"prompt": "a", "completion": {"valid":false}, "valid": false})",
+                      R"({"prompt": "b", "completion": {"valid":true}, "valid": true})"}),
+               {{"a", R"({"valid":false})"}, {"b", R"({"valid":true})"}});
+  expect_pairs("a.csv", "prompt,completion,label\na,Yes,true\na,No,false", {{"a", "Yes"}});
+}
+
+TEST_F(MarkedRows, ANumberThatDecidesTheAnswerIsAClass) {
+  std::string numbers = "prompt,completion,label\n", truths = numbers;
+  for (int i = 0; i < 10; ++i) {
+    numbers += fmt::format("{},{}\n", i, i % 2 == 0 ? "ham,0" : "spam,1");
+    truths += fmt::format("{},{}\n", i, i % 2 == 0 ? "ham,false" : "spam,true");
+  }
+  EXPECT_EQ(load_named("a.csv", numbers).examples.size(), 10U);
+  EXPECT_THAT(refusal("a.csv", numbers + "x,ham,1"), HasSubstr("good=label:1"));
+  EXPECT_THAT(refusal("a.csv", truths), HasSubstr("or be content"));
+}
+
+TEST_F(MarkedRows, AKeyThatMayBeContentNeedsAChoice) {
+  for (const char* rest : {"status\na,b,open\nc,d,failed", "helpful\na,b,0\nc,d,12",
+                           "label\na,No,false\nc,d,true", "label\na,No,false\na,Yes,true"}) {
+    const std::string table = "prompt,completion,"s + rest;
+    EXPECT_THAT(refusal("a.csv", table), AllOf(HasSubstr("or be content"), HasSubstr("good=any")));
+    EXPECT_EQ(load_named("a.csv", table, {.read = {.columns = "good=any"}}).examples.size(), 2U);
+  }
+}
+
+TEST_F(MarkedRows, ADocumentIsLeftOutOnlyByAMarkOfTheRowItself) {
+  EXPECT_THAT(lines_of(load(lines({R"({"text": "a b", "like": 0, "resolved": false})",
+                                   R"({"text": "c d", "keep": false})"}))),
+              ElementsAre(1));
 }
 
 }  // namespace

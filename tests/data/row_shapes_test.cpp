@@ -113,6 +113,31 @@ TEST_F(DatasetShapes, TheHintForOtherNamesUsesThem) {
   expect_pairs("a.csv", "\"a, b\",c\nx,y", {{"x", "y"}}, {.columns = "prompt=a, b,completion=c"});
 }
 
+TEST_F(DatasetShapes, SpeakersHaveManyNamesUnderEitherKey) {
+  for (const auto& [user, assistant] :
+       Pairs{{"User", "bot"}, {"human", "AI"}, {"prompter", "ChatGPT"}, {"user", "model"}}) {
+    for (const auto& [role, content] : Pairs{{"from", "value"}, {"role", "content"}}) {
+      const Json chat = {{{role, user}, {content, "a"}}, {{role, assistant}, {content, "b"}}};
+      expect_pairs("a.jsonl", Json{{"conversations", chat}}.dump(), {{"a", "b"}});
+    }
+  }
+}
+
+TEST_F(DatasetShapes, SquadsHintGivesTheFirstAnswerAfterTheContext) {
+  const char* row =
+      R"({"title": "t", "context": "b c", "question": "a", "answers": {"text": ["c", "b c"], "answer_start": [2, 0]}})";
+  const std::string columns = "prompt=question,input=context,completion=answers";
+  EXPECT_THAT(error(row), testing::EndsWith(columns));
+  expect_pairs("a.jsonl", row, {{"a\n\nb c", "c"}}, {.columns = columns});
+}
+
+TEST_F(DatasetShapes, ATidiedPromptOrASwitchBesideAChatIsNoLoss) {
+  const std::string chat = std::string(kChat).substr(1);
+  expect_pairs("a.jsonl", R"({"prompt": "A.", "reasoning": "off", )" + chat, {{"a", "b"}});
+  EXPECT_THAT(error(R"({"prompt": "Be brief.", )" + chat), HasSubstr("would be lost"));
+  EXPECT_THAT(error(R"({"instructions": "x", "input": "a", "output": "b"})"), HasSubstr("would be lost"));
+}
+
 TEST_F(DatasetShapes, AnAnswerMayBeAnyJsonValue) {
   for (const std::string answer : {"1.5", "1.50", "1e3", "-7", "123456789012345678901234", "true",
                                    R"({"z":"é","a":[1]})", R"(["a"])", "[]"})

@@ -85,6 +85,9 @@ TEST_F(DatasetShapes, AmbiguousOrDamagedTablesAreRefusedWithTheCause) {
        "prompt=Frage,completion=Antwort (line 3 is taken for the header)"},
       {"a.csv", "kind,body\nx,a\ntext,b\ny,c\n", "(line 1 is taken for the header)"},
       {"a.csv", "```csv\ntext\na\n```\n", "code fence"},
+      {"a.csv", "Frage,Antwort\nq,a\nb,c\n", "prompt=Frage,completion=Antwort"},
+      {"a.txt", "Export\n\nFrage\tAntwort\na\tb\n",
+       "a.txt:3: this looks like a table with the header \"Frage"},
       {"a.txt", "Frage\tAntwort\na\tb\n", "looks like a table"}};
   for (const auto& [name, bytes, cause] : files) EXPECT_THAT(refusal(name, bytes), HasSubstr(cause));
 }
@@ -110,6 +113,7 @@ TEST_F(DatasetShapes, MessagesInPythonsNotationAreMessages) {
   for (const std::string& bytes :
        {"messages\n\"[" + user + ", " + answer + "]\"", "messages\n\"[" + user + "\n " + answer + "]\"",
         "prompt,completion\n\"[" + user + "]\",\"[" + answer + "]\"",
+        "prompt,completion\n\"[" + user + "]\",\"" + answer + "\"",
         "prompt,completion\nit's \xC2\xA0😀,\"[" + answer + "]\""})
     expect_pairs("a.csv", bytes, {{"it's \xC2\xA0😀", "it's\n"}});
   expect_pairs("a.csv", "prompt,completion\n\"[" + user + "] is what?\",b",

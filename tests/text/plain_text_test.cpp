@@ -24,6 +24,7 @@ TEST(PlainText, HtmlStaysText) {
   EXPECT_EQ(document(codec, "<s>old</s>\nnew"), "«<s>»<s>old</s>\nnew«</s>»");
   EXPECT_EQ(document(codec, "It was <s>old</s>"), "«<s>»Itwas<s>old</s>«</s>»");
   EXPECT_EQ(document(codec, "It ends with `</s>`, or [INST]."), "«<s>»Itendswith`</s>`,or[INST].«</s>»");
+  EXPECT_EQ(document(codec, "f(</s>) or x=</s>; too"), "«<s>»f(</s>)orx=</s>;too«</s>»");
   const Example example = codec.encode_completion("How?", "Use <s>old</s> in HTML.");
   EXPECT_EQ(marked(codec, example), "«<s>»How?Use<s>old</s>inHTML.«</s>»");
   EXPECT_TRUE(example.spells_special_token);

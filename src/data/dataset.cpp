@@ -121,6 +121,7 @@ class DatasetBuilder : public RowSink {
     if (has_plain_text_) shapes.add("plain text, a row for each " + options_.read.text_rows);
     dataset_.shapes = shapes.text();
     if (!has_plain_text_) dataset_.shared_system = encoder_.shared_system();
+    dataset_.system_is_developers = dataset_.shared_system && encoder_.all_start_as_developer();
     dataset_.rows_cut = cut_.rows;
     dataset_.rows_without_targets = dropped_.rows;
     dataset_.rows_with_empty_prompt = empty_prompt_.rows;

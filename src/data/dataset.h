@@ -34,6 +34,7 @@ struct Dataset {
   std::vector<Source> sources;
   std::string shapes;                        // their names
   std::optional<std::string> shared_system;  // the system message, if every row starts with the same
+  bool system_is_developers = false;         // in every row, that message has the role "developer"
   int64_t rows_read = 0;                     // including those counted below
   int64_t rows_cut = 0;                      // that lost a target
   int64_t rows_without_targets = 0;          // dropped

@@ -90,6 +90,7 @@ class ShapeEncoder {
 
   // The text of the system message that starts the encoded row.
   const std::optional<std::string>& system() const { return system_; }
+  bool starts_as_developer() const { return starts_as_developer_; }
 
  private:
   bool has(std::string_view field) const { return !is_blank(fields_.value(field)); }
@@ -113,7 +114,8 @@ class ShapeEncoder {
     }
     std::vector<Example> examples = codec_.encode_conversation(messages, tools);
     const Json first = parse_conversation(Json::array({messages[0]}), nullptr).messages[0];
-    if (first["role"] == "system" || first["role"] == "developer") system_ = first["content"];
+    starts_as_developer_ = first["role"] == "developer";
+    if (first["role"] == "system" || starts_as_developer_) system_ = first["content"];
     return examples;
   }
 
@@ -190,6 +192,7 @@ class ShapeEncoder {
   const RowFields& fields_;
   const TextCodec& codec_;
   std::optional<std::string> system_;
+  bool starts_as_developer_ = false;
 };
 
 }  // namespace
@@ -220,6 +223,7 @@ std::vector<Example> RowEncoder::encode(const Json& row) {
   if (fields.was_renamed()) renamings_.add(columns_flag(fields.keys()));
   if (shapes_.empty()) shared_system_ = encoder.system();
   if (shared_system_ != encoder.system()) shared_system_.reset();
+  all_start_as_developer_ = all_start_as_developer_ && encoder.starts_as_developer();
   static constexpr const char* kNames[] = {"messages", "text", "ShareGPT", "prompt/completion", "Alpaca"};
   const bool lacks_template = fields.shape() != RowShape::kText && !codec_.has_chat_template();
   shapes_.add(kNames[static_cast<int>(fields.shape())] +

@@ -31,6 +31,7 @@ class RowEncoder {
   const Excerpt& unused_keys() const { return unused_keys_; }
   // The system message with which every row so far starts, if there is one.
   const std::optional<std::string>& shared_system() const { return shared_system_; }
+  bool all_start_as_developer() const { return all_start_as_developer_; }
 
  private:
   void drop_repeated_input(RowFields& fields);
@@ -41,6 +42,7 @@ class RowEncoder {
   Excerpt shapes_{8}, unused_keys_{20}, renamings_{3};
   std::optional<bool> prompts_have_input_;
   std::optional<std::string> shared_system_;
+  bool all_start_as_developer_ = true;
 };
 
 }  // namespace temper

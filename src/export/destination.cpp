@@ -61,7 +61,7 @@ std::vector<std::string> Destination::model_entries() const {
 std::vector<std::string> Destination::entries_to_replace() const {
   if (is_folder_) return model_entries();
   std::vector<std::string> names;
-  for (const std::string& name : {main_entry(), modelfile_name()}) {
+  for (const std::string& name : {main_entry(), modelfile_name(), template_name()}) {
     const Path path = output_.parent_path() / name;
     const fs::file_status status = fs::symlink_status(path);
     if (!fs::exists(status)) continue;

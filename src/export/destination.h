@@ -19,6 +19,7 @@ class Destination {
   Path folder() const;
   std::string main_entry() const;  // in that folder: the GGUF file, or config.json
   std::string modelfile_name() const;
+  std::string template_name() const { return main_entry() + ".jinja"; }  // beside a GGUF adapter
   // Those that are there now. An Error if any may not be replaced.
   std::vector<std::string> entries_to_replace() const;
 

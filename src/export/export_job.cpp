@@ -22,6 +22,7 @@
 #include "export/text_check.h"
 #include "export/type_choice.h"
 #include "models/gguf_limits.h"
+#include "text/text_config.h"
 #include "train/train_data.h"
 #include "train/tune.h"
 
@@ -36,12 +37,11 @@ void stop_if_interrupted() {
   if (interrupted()) throw ExportInterrupted();
 }
 
-Path record_file_of(const ModelSource& source) { return source.adapter.value_or("") / "run.json"; }
+Path record_file_of(const ModelSource& source) { return source.adapter.value_or("") / kRunRecordFile; }
 
 // Null unless the adapter is a run's.
 Json record_of(const ModelSource& source) {
-  if (!source.adapter || !fs::exists(record_file_of(source))) return {};
-  Json record = read_json_object(record_file_of(source));
+  Json record = source.adapter ? read_run_record(*source.adapter) : Json();
   // A template that writes the date must write that of the training, unless the user has set another.
   if (record.contains("template_time"))
     setenv("SOURCE_DATE_EPOCH", to_text(record.at("template_time")).c_str(), 0);
@@ -143,7 +143,7 @@ class Export {
     try {
       if (record_.is_null())
         fail("{} is not a run with held-out rows", source_.adapter.value_or(options_.model).string());
-      CheckRows rows = rows_to_check(record_, record_file_of(source_), codec_);
+      CheckRows rows = rows_to_check(record_, record_file_of(source_), source_);
       rows_ = std::move(rows.examples);
       held_out_ = rows.held_out;
     } catch (const Error& error) {
@@ -306,15 +306,31 @@ class Export {
     }
   }
 
+  // llama.cpp takes the template from the base's file, and never from an adapter's. Empty if that one will
+  // do.
+  Path write_adapter_template(const Path& folder) const {
+    if (!codec_.has_chat_template()) return {};
+    const std::string text = usage_.exported(*codec_.config().chat_template);
+    if (text == codec_.chat_template_source() && !codec_.options().chat_template) return {};
+    write_file(folder / destination_.template_name(), text);
+    Path file = (destination_.folder() / destination_.template_name()).lexically_normal();
+    inform("A GGUF adapter holds no chat template or system message: give llama.cpp --chat-template-file {}",
+           file.string());
+    return file;
+  }
+
   void write_adapter_files(const Path& folder) const {
+    const Path chat_template = write_adapter_template(folder);
     write_gguf_adapter(folder / destination_.main_entry(), *adapter_, config_, types_.current().type);
     if (source_.is_gguf() && fits_in_modelfile(fs::absolute(source_.folder).string())) {
       write_modelfile(folder, fs::absolute(source_.folder), Path(".") / destination_.main_entry());
     } else {
       inform(
-          "The adapter needs its base as a GGUF file: `temper export {} -o base.gguf --format gguf{}` makes "
+          "The adapter needs its base as a GGUF file: `temper export {} -o base.gguf --format gguf{}{}` "
+          "makes "
           "that, and a Modelfile to add an ADAPTER line to",
-          source_.name, quantize_ ? " --quantize " + result_.base_type : "");
+          source_.name, quantize_ ? " --quantize " + result_.base_type : "",
+          chat_template.empty() ? "" : " --chat-template " + chat_template.string());
     }
   }
 

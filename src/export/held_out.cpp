@@ -10,6 +10,7 @@
 #include "train/recorded_options.h"
 #include "train/schedule.h"
 #include "train/train_data.h"
+#include "train/tune.h"
 
 namespace temper {
 namespace {
@@ -32,21 +33,36 @@ std::vector<Example> copies_of(const Rows& rows) {
   return examples;
 }
 
-// A run's rows, made again from its record.
+JsonFields section(const Json& record, const Path& file, const char* key) {
+  const JsonFields fields(record, file.string());
+  const std::optional<JsonFields> found = fields.object(key);
+  if (!found) fields.reject(key, "an object");
+  return *found;
+}
+
+// Those that decide what the rows are.
+TrainOptions options_of_training(const Json& record, const Path& record_file) {
+  const JsonFields data = section(record, record_file, "data");
+  const JsonFields options = section(record, record_file, "options");
+  const Json* seed = options.find("seed");
+  if (seed == nullptr || !seed->is_number_unsigned()) options.reject("seed", "a whole number");
+  TrainOptions training{.data = data.text("file"),
+                        .read = {data.text("columns", ""), data.text("text_rows", "file"),
+                                 data.flag("skip_bad_rows", false), data.text("encoding", "")},
+                        .valid = data.text("valid_file", options.text("valid", "")),
+                        .seed = seed->get<uint64_t>()};
+  take_recorded_options(record, record_file.string(), training);
+  training.text.inherit_system = false;
+  return training;
+}
+
+// A run's rows, made again from its record, whatever the export is told about its text.
 class RecordedRows {
  public:
-  RecordedRows(const Json& record, const Path& record_file, const TextCodec& codec)
-      : data_(section(record, record_file, "data")), codec_(codec) {
-    const JsonFields options = section(record, record_file, "options");
-    const Json* seed = options.find("seed");
-    if (seed == nullptr || !seed->is_number_unsigned()) options.reject("seed", "a whole number");
-    training_ = {.data = data_.text("file"),
-                 .read = {data_.text("columns", ""), data_.text("text_rows", "file"),
-                          data_.flag("skip_bad_rows", false), data_.text("encoding", "")},
-                 .valid = data_.text("valid_file", options.text("valid", "")),
-                 .seed = seed->get<uint64_t>()};
-    take_recorded_options(record, record_file.string(), training_);
-  }
+  RecordedRows(const Json& record, const Path& record_file, const ModelSource& run)
+      : data_(section(record, record_file, "data")),
+        training_(options_of_training(record, record_file)),
+        codec_(open_codec(run, training_.text)) {}
 
   bool has_valid_file() const { return !as_number(training_.valid); }
 
@@ -76,25 +92,18 @@ class RecordedRows {
   }
 
  private:
-  static JsonFields section(const Json& record, const Path& file, const char* key) {
-    const JsonFields fields(record, file.string());
-    const std::optional<JsonFields> found = fields.object(key);
-    if (!found) fields.reject(key, "an object");
-    return *found;
-  }
-
   JsonFields data_;
-  const TextCodec& codec_;
   TrainOptions training_;
+  TextCodec codec_;
 };
 
 }  // namespace
 
-CheckRows rows_to_check(const Json& record, const Path& record_file, const TextCodec& codec) {
-  const RecordedRows rows(record, record_file, codec);
+CheckRows rows_to_check(const Json& record, const Path& record_file, const ModelSource& run) {
   // Training has said all that there is to say of these rows.
   filter_log([](std::string_view) { return false; });
   const std::shared_ptr<void> unfiltered(nullptr, [](void*) { filter_log(nullptr); });
+  const RecordedRows rows(record, record_file, run);
   if (holds_out_enough(record)) return {rows.held_out()};
   try {
     return {rows.trained_sample(), false};

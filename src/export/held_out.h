@@ -5,6 +5,7 @@
 
 #include "base/json_fwd.h"
 #include "data/dataset.h"
+#include "models/model_source.h"
 
 namespace temper {
 
@@ -16,6 +17,6 @@ struct CheckRows {
 // The rows that a run held out, read again as its run.json, `record`, says; or, if those are too few to tell
 // anything, a sample of the rows that it was trained on. If they cannot be had as they were, the Error says
 // so.
-CheckRows rows_to_check(const Json& record, const Path& record_file, const TextCodec& codec);
+CheckRows rows_to_check(const Json& record, const Path& record_file, const ModelSource& run);
 
 }  // namespace temper

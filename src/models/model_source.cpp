@@ -49,6 +49,35 @@ Blueprint base_blueprint(const ModelSource& source, const DecoderConfig& config)
   return stored_blueprint(config, read_checkpoint(source.folder), source.folder);
 }
 
+auto rotation_of(const RopeConfig& rope, int64_t rotated_size) {
+  return std::tuple(rope_frequencies(rope, rotated_size), rope_frequencies(rope, rotated_size, true),
+                    rope.long_rope ? rope.long_rope->original_context : 0, rope.magnitude);
+}
+
+// All that decides the logits. The bindings stop compiling when DecoderConfig gains a field.
+auto mathematics_of(const DecoderConfig& config) {
+  const auto& [vocabulary, width, mlp_width, layers, heads, kv_heads, head_size, context, norm_epsilon,
+               tied_embeddings, rope, family, activation, qkv_bias, attention_out_bias, mlp_bias,
+               unrotated_size, query_scalar, attention_cap, logit_cap, window, windowed, unrotated,
+               window_rope, multimodal, stored_vocabulary] = config;
+  std::vector<std::pair<int64_t, bool>> attention(layers);  // each layer's window, and whether it has RoPE
+  for (int64_t layer = 0; layer < layers; ++layer)
+    attention[layer] = {config.is_windowed(layer) ? window : 0, config.is_rotated(layer)};
+  return std::tuple(vocabulary, width, mlp_width, heads, kv_heads, head_size, norm_epsilon, tied_embeddings,
+                    family.model_type, activation, qkv_bias, attention_out_bias, mlp_bias, query_scalar,
+                    attention_cap, logit_cap, attention, rotation_of(rope, config.rotated_size()),
+                    rotation_of(window_rope.value_or(rope), config.rotated_size()));
+}
+
+// Whether the base's config.json computes as the one that the run has recorded, however it is written.
+bool has_recorded_mathematics(const ModelSource& source) {
+  const Json record = read_run_record(*source.adapter);
+  const Json::json_pointer at("/base/config");
+  if (!record.contains(at) || !record.at(at).is_object()) return false;
+  return mathematics_of(parse_decoder_config(record.at(at), (*source.adapter / kRunRecordFile).string())) ==
+         mathematics_of(read_decoder_config(config_file(source.folder)));
+}
+
 }  // namespace
 
 bool ModelSource::is_gguf() const { return is_gguf_file(folder); }
@@ -100,8 +129,8 @@ ModelSource find_model(const std::string& name, const std::string& adapter, Mode
 void expect_trained_base(const ModelSource& source, Blueprint& model) {
   if (!source.adapter) return;
   // A GGUF file's configuration is our reading of its keys, which a later release may improve.
-  expect_base_of(*source.adapter,
-                 {source.name, source.base_is_implied, source.is_gguf() ? "" : source.fingerprint()},
+  const bool compares = !source.is_gguf() && !has_recorded_mathematics(source);
+  expect_base_of(*source.adapter, {source.name, source.base_is_implied, compares ? source.fingerprint() : ""},
                  model.weights);
 }
 

@@ -35,7 +35,10 @@ void take_recorded_options(const Json& record, const std::string& source, TrainO
     if (prefers_best(start)) start += "/last";
   }
 
-  take_recorded_text(record, source, options.text);
+  // A system message that the rows to train on share was not added to held-out rows that have none.
+  Json as_given = record;
+  as_given["system"] = record.value("given_system", Json());
+  take_recorded_text(as_given, source, options.text);
   options.from_record = true;
   if (const std::optional<JsonFields> data = fields.object("data")) {
     if (data->find("piece_length") != nullptr) options.piece_length = data->count("piece_length");

@@ -192,16 +192,18 @@ void TextSetup::write(const Path& folder, const Adapter& adapter) const {
 Json TextSetup::record() const {
   const Adapter& adapter = *blueprint.adapter;
   Json json = start_record(options, whole, adapter, source.adapter);
-  json.update({{"kind", "text"},
-               {"base",
-                {{"model", source.name},
-                 {"revision", source.revision.empty() ? Json() : Json(source.revision)},
-                 {"quantize", quantization_name(whole.quantize)},
-                 {"config_fingerprint", source.fingerprint()},
-                 {"adapter_fingerprint", adapter_fingerprint(source.adapter, adapter, options.output)}}},
-               {"longest_row", counts.longest},
-               {"data", data.record(options)}});
-  json.update(text_record(codec, data.main.shared_system));
+  json.update(
+      {{"kind", "text"},
+       {"base",
+        {{"model", source.name},
+         {"revision", source.revision.empty() ? Json() : Json(source.revision)},
+         {"quantize", quantization_name(whole.quantize)},
+         {"config_fingerprint", source.fingerprint()},
+         {"config", std::filesystem::exists(source.folder / "config.json") ? source.config_json() : Json()},
+         {"adapter_fingerprint", adapter_fingerprint(source.adapter, adapter, options.output)}}},
+       {"longest_row", counts.longest},
+       {"data", data.record(options)}});
+  json.update(text_record(codec, data.main));
   if (codec.chat_template_source().find("strftime_now") != std::string::npos)
     json["template_time"] = jinja::template_time();
   return json;

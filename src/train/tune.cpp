@@ -10,7 +10,17 @@
 
 namespace temper {
 
+namespace {
+
 namespace fs = std::filesystem;
+
+// Most programs know only a system message, and a template may write a developer's otherwise.
+constexpr const char* kSystemAsDeveloper =
+    "{%- if messages[0]['role'] == 'system' %}\n"
+    "{%- set messages = [{'role': 'developer', 'content': messages[0]['content']}] + messages[1:] %}\n"
+    "{%- endif %}\n";
+
+}  // namespace
 
 void take_recorded_text(const Json& record, const std::string& source, TextOptions& options) {
   const JsonFields fields(record, source);
@@ -33,12 +43,15 @@ bool has_own_tokenizer(const TextCodec& codec) {
   return codec.config().tokenizer_source == codec.options().adapter;
 }
 
-Json text_record(const TextCodec& codec, const std::optional<std::string>& shared_system) {
+Json text_record(const TextCodec& codec, const Dataset& rows) {
   const TextOptions& options = codec.options();
+  const bool shares = rows.shared_system && options.inherit_system;
   return {{"template", codec.has_chat_template() ? Json(codec.chat_template_source()) : Json()},
           {"own_template", options.chat_template && codec.has_chat_template()},
           {"own_tokenizer", has_own_tokenizer(codec)},
-          {"system", or_null(shared_system && options.inherit_system ? shared_system : options.system)},
+          {"system", or_null(shares ? rows.shared_system : options.system)},
+          {"system_role", shares && rows.system_is_developers ? "developer" : "system"},
+          {"given_system", or_null(options.system)},
           {"thinking", or_null(options.thinking)},
           {"special_tokens", options.special_tokens},
           {"spelled_tools", codec.has_spelled_tools()}};
@@ -58,6 +71,11 @@ TextCodec open_codec(const ModelSource& source, const TextOptions& given) {
     inform("Chats without a system message get the run's: {}", quote(*options.system));
   TextCodec codec(source.folder, options);
   const std::string trained_with = JsonFields(record, file).text("template", "");
+  if (given.inherit_system && !given.chat_template && !codec.config().tool_template &&
+      record.value("system_role", Json()) == "developer") {
+    options.chat_template = {kSystemAsDeveloper + trained_with, file + " (template)"};
+    return TextCodec(source.folder, options);
+  }
   if (options.chat_template || !record.contains("template") || trained_with == codec.chat_template_source())
     return codec;
   inform("{} is used with the chat template of its training, which {} does not have",

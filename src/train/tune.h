@@ -1,5 +1,6 @@
 #pragma once
 
+#include "data/dataset.h"
 #include "models/model_source.h"
 #include "text/codec.h"
 
@@ -12,8 +13,8 @@ void take_recorded_text(const Json& record, const std::string& source, TextOptio
 // Whether it is an adapter's, and not its base's.
 bool has_own_tokenizer(const TextCodec& codec);
 
-// That part of a record, once `codec` has read the rows. `shared_system` is the system message of them all.
-Json text_record(const TextCodec& codec, const std::optional<std::string>& shared_system);
+// That part of a record, once `codec` has read the rows to train on.
+Json text_record(const TextCodec& codec, const Dataset& rows);
 
 // The model's codec, with its adapter's tokenizer and template, and with its run's text options where `given`
 // has none.

@@ -167,7 +167,7 @@ Json recipe_of_record(const Workspace& workspace, const Json& record) {
   if (!record.contains("options")) fail("it has no record of its options");
   if (text_at(record, "kind") == "image") fail("its record does not hold its resolutions and prompts");
   const Json stored = member(record, "options"), base = member(record, "base"), data = member(record, "data");
-  const Json text = {{"system", member(record, "system")},
+  const Json text = {{"system", member(record, "given_system")},
                      {"special_tokens", member(record, "special_tokens")}};
   Json options = Json::object();
   for (const Json* part : {&stored, &base, &data, &text}) {

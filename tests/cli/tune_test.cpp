@@ -63,6 +63,54 @@ TEST_F(Tunes, ASystemMessageThatAllRowsShareIsTheDefaultEverywhere) {
   EXPECT_THAT(read("gguf.Modelfile"), HasSubstr("\nSYSTEM \"\"\"Be brief.\"\"\"\n"));
 }
 
+TEST_F(Tunes, ADevelopersMessageThatAllRowsShareKeepsItsRole) {
+  const auto chat = [](const char* question) {
+    return to_text({{"messages",
+                     {{{"role", "developer"}, {"content", "Be brief."}},
+                      {{"role", "user"}, {"content", question}},
+                      {{"role", "assistant"}, {"content", "A"}}}}}) +
+           "\n";
+  };
+  folder.write("chats.jsonl", chat("Q") + chat("R"));
+  folder.write("bare.jsonl", R"({"prompt": "Q", "completion": "A"})");
+  json_of("train model chats.jsonl -o run --steps 1");
+  EXPECT_TRUE(json_of("export run -o merged --format merged").at("export_loss").is_number());
+  json_of("export run -o gguf --format gguf --no-check");
+  json_of("train run bare.jsonl -o more --steps 1");
+  for (const std::string model : {"run", "merged", "gguf", "more"}) {
+    EXPECT_THAT(temper("preview " + model + " bare.jsonl").out,
+                HasSubstr("\n<|im_start|>developer\nBe brief.<|im_end|>\n<|im_start|>user"))
+        << model;
+  }
+}
+
+TEST_F(Tunes, HeldOutRowsAreReadAgainAsTrainingReadThem) {
+  write_chats({"", "", "", "", ""});
+  folder.write("bare.jsonl", read("chats.jsonl"));
+  write_chats({"Be brief.", "Be brief."});
+  for (const std::string system : {"", " --system Hi"}) {
+    const std::string train = "train model chats.jsonl -o run --steps 1 --valid bare.jsonl" + system;
+    const double trained = json_of(train + " --overwrite").at("valid_loss_after");
+    json_of(train + " --resume");
+    for (const std::string flags : {"", " --no-system", " --system Ho"}) {
+      EXPECT_NEAR(
+          json_of("export run -o out --format merged --type f32 --overwrite" + flags).at("export_loss"),
+          trained, 1e-3);
+    }
+  }
+}
+
+TEST_F(Tunes, AGgufAdapterComesWithTheTemplateThatItNeeds) {
+  write_chats({"Be brief.", "Be brief."});
+  json_of("train model chats.jsonl -o run --steps 1");
+  json_of("export run -o lora.gguf --format gguf-lora --no-check");
+  EXPECT_THAT(messages, HasSubstr("--format gguf --chat-template lora.gguf.jinja`"));
+  json_of("export model -o base.gguf --format gguf --chat-template lora.gguf.jinja --no-check");
+  EXPECT_EQ(answer("base.gguf")["prompt_tokens"], answer("run")["prompt_tokens"]);
+  json_of("export run -o lora.gguf --format gguf-lora --no-check --no-system --overwrite");
+  EXPECT_FALSE(fs::exists(folder.path() / "lora.gguf.jinja"));
+}
+
 TEST_F(Tunes, ASystemMessageThatOnlySomeRowsHaveIsNoDefault) {
   for (const auto& systems : {std::vector<std::string>{"A", "A", "B"}, {"A", "A", ""}, {"", "A", "A"}}) {
     write_chats(systems);
@@ -180,8 +228,31 @@ TEST_F(Tunes, AReplacedBaseIsRefusedWhereItIsImpliedAndWarnedOfWhereItIsNamed) {
   folder.write("model/model.safetensors", weights);
   loss("run");
   EXPECT_THAT(messages, Not(HasSubstr("was trained on")));
-  patch("model/config.json", {{"rms_norm_eps", 0.5}});
-  expect_failure("eval run rows.jsonl", "run was trained on another configuration");
+}
+
+TEST_F(Tunes, ABasesConfigurationMayBeWrittenOtherwiseButNotComputeOtherwise) {
+  json_of("train model rows.jsonl -o run --steps 1");
+  const double wanted = loss("run");
+  Json scaling = Json::parse(read("model/config.json")).at("rope_parameters");
+  const Json theta = scaling.at("rope_theta");
+  scaling.erase("rope_theta");
+  patch("model/config.json", {{"transformers_version", "4.50.0"},
+                              {"use_cache", false},
+                              {"pad_token_id", 0},
+                              {"mlp_bias", nullptr},
+                              {"rope_parameters", nullptr},
+                              {"rope_theta", theta},
+                              {"rope_scaling", scaling}});
+  EXPECT_EQ(loss("run"), wanted);
+  EXPECT_THAT(messages, Not(HasSubstr("was trained on")));
+
+  const std::string config = read("model/config.json");
+  for (const char* change : {R"({"rms_norm_eps": 0.5})", R"({"rope_theta": 200})",
+                             R"({"hidden_act": "gelu"})", R"({"rope_scaling": {"factor": 2}})"}) {
+    folder.write("model/config.json", config);
+    patch("model/config.json", Json::parse(change));
+    expect_failure("eval run rows.jsonl", "run was trained on another configuration");
+  }
 }
 
 TEST_F(Tunes, ARunMeansItsBestAdapterWhereTheLastIsClearlyWorse) {

@@ -176,14 +176,15 @@ RowMarks::Verdict RowMarks::verdict_of(const std::string& name, const Json& valu
   const Mark mark(value);
   const std::optional<bool> positive = is_one_of(name, kRemarks) ? mark.approval : mark.is_positive();
   if (!positive) {
-    use.has_other_words |= is_one_of(name, kRemarks) || is_one_of(name, kLabels);
+    use.has_other_words |= is_one_of(name, kLabels);
+    use.has_content |= is_one_of(name, kRemarks);
     return Verdict::kNone;
   }
   const bool if_good = is_one_of(name, kTrueIfGood) && name != "feedback",
              if_bad = is_one_of(name, kTrueIfBad);
   if (mark.number && (if_good || if_bad)) {
     if (name == "rejected" || name == "chosen") return Verdict::kNone;  // an answer that is a number
-    use.is_count |= std::abs(*mark.number) > 1;
+    use.has_content |= std::abs(*mark.number) > 1;
     if (std::abs(*mark.number) > 1) return Verdict::kNone;
   }
   if (if_bad) return mark.approval ? Verdict::kNone : *positive ? Verdict::kBad : Verdict::kGood;
@@ -196,7 +197,7 @@ RowMarks::Verdict RowMarks::verdict_of(const std::string& name, const Json& valu
 
 // Whether rows were left out by what may be content.
 bool RowMarks::KeyUse::is_unclear() const {
-  return left_out > 0 && (classes.is_class() || is_count || (has_other_words && good == 0));
+  return left_out > 0 && (classes.is_class() || has_content || (has_other_words && good == 0));
 }
 
 bool RowMarks::is_chosen(const Json& row, std::vector<const Member*>& spare) const {

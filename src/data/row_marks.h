@@ -43,7 +43,8 @@ class RowMarks {
     std::optional<Range> range;  // of its numbers that may be marks
     int64_t good = 0, left_out = 0;
     int64_t kept_as_class = 0;  // rows that would be bad if it were a mark
-    bool has_other_words = false, is_count = false;
+    bool has_other_words = false;
+    bool has_content = false;  // a count, or another word under a key such as "type"
 
     bool is_unclear() const;
   };

@@ -125,11 +125,13 @@ TEST_F(MarkedRows, ANumberThatDecidesTheAnswerIsAClass) {
 }
 
 TEST_F(MarkedRows, AKeyThatMayBeContentNeedsAChoice) {
-  for (const char* rest : {"status\na,b,open\nc,d,failed", "helpful\na,b,0\nc,d,12",
-                           "label\na,No,false\nc,d,true", "label\na,No,false\na,Yes,true"}) {
+  for (const char* rest :
+       {"status\na,b,open\nc,d,failed", "helpful\na,b,0\nc,d,12", "type\na,b,up\nc,d,down\ne,f,left",
+        "label\na,No,false\nc,d,true", "label\na,No,false\na,Yes,true"}) {
     const std::string table = "prompt,completion,"s + rest;
     EXPECT_THAT(refusal("a.csv", table), AllOf(HasSubstr("or be content"), HasSubstr("good=any")));
-    EXPECT_EQ(load_named("a.csv", table, {.read = {.columns = "good=any"}}).examples.size(), 2U);
+    EXPECT_EQ(std::ssize(load_named("a.csv", table, {.read = {.columns = "good=any"}}).examples),
+              std::ranges::count(table, '\n'));
   }
 }
 

@@ -176,7 +176,7 @@ TEST_F(Page, StoresAnUploadWholeOrNotAtAllAndReplacesNothing) {
   EXPECT_TRUE(eventually([&] { return fs::is_empty(inside("uploads/cut")); }));
 }
 
-TEST_F(Page, RemovesAnUploadThatAKilledServerLeftOnceItIsOld) {
+TEST_F(Page, RemovesAnUploadThatAKilledServerLeft) {
   ASSERT_NO_FATAL_FAILURE(start_page());
   const auto stored = [&] { return entries_of(inside("uploads")).size(); };
   const Client cut_off(announced["port"]);
@@ -184,11 +184,8 @@ TEST_F(Page, RemovesAnUploadThatAKilledServerLeftOnceItIsOld) {
   ASSERT_TRUE(eventually([&] { return stored() == 1; }));
   stop(SIGKILL);
   ASSERT_NO_FATAL_FAILURE(start_page());
-  accepted("PUT /api/upload?name=a.txt");
-  EXPECT_EQ(stored(), 2);
-  ASSERT_EQ(shell("touch -t 202001010000 runs/uploads/*").status, 0);
   accepted("PUT /api/upload?name=b.txt");
-  EXPECT_EQ(shell("ls -A runs/uploads").out, "a.txt\nb.txt\n");
+  EXPECT_EQ(shell("ls -A runs/uploads").out, "b.txt\n");
 }
 
 TEST_F(Page, OffersAnUploadedFolderOnlyOnceItIsWhole) {

@@ -10,9 +10,9 @@ namespace temper {
 constexpr const char* kTokenizerSettingsFile = "tokenizer_config.json";
 constexpr const char* kTemplateFile = "chat_template.jinja";
 constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
-constexpr std::array kTokenizerFiles{"tokenizer.json",    kTokenizerSettingsFile, "special_tokens_map.json",
-                                     "added_tokens.json", "tokenizer.model",      kTemplateFile,
-                                     kToolTemplateFile};
+inline constexpr std::array kTokenizerFiles{
+    "tokenizer.json",  kTokenizerSettingsFile, "special_tokens_map.json", "added_tokens.json",
+    "tokenizer.model", kTemplateFile,          kToolTemplateFile};
 
 // For a codec that came from a GGUF file or a tokenizer.model: writes tokenizer.json, tokenizer_config.json,
 // the chat templates and a generation_config.json with the stop tokens into `folder`, which must exist. They

@@ -3,6 +3,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "base/quantize.h"
 #include "infer/predict.h"
+#include "models/merged_tensor.h"
 #include "train/small_model.h"
 
 namespace temper {
@@ -123,21 +124,21 @@ TEST(Saving, EveryLayoutOfTheProductsGivesTheCpusCurve) {
   }
 }
 
-// Hands out the projections as quantising and then dequantising leaves them.
+// Hands out the projections as quantising and then dequantising to `decoded` leaves them.
 class RoundedWeights : public Weights {
  public:
-  explicit RoundedWeights(DType type) : type_(type) {}
+  RoundedWeights(DType type, DType decoded) : type_(type), decoded_(decoded) {}
 
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override {
     HostTensor whole = source_->take(name, shape);
     if (!name.ends_with("_proj.weight")) return whole;
     std::vector<float> values(whole.count());
     dequantize(type_, quantize(whole, type_).data, shape[0], shape[1], 0, shape[0], values.data());
-    return HostTensor::from_floats(values, shape);
+    return MergedTensor{.base = HostTensor::from_floats(values, shape)}.as(decoded_, 1);
   }
 
  private:
-  DType type_;
+  DType type_, decoded_;
   std::unique_ptr<Weights> source_ = random_weights(1);
 };
 
@@ -155,7 +156,7 @@ TEST(Saving, QuantisingRoundsTheProjectionsAndNothingElse) {
   // For one token, a GPU does not round the decoded weights to bf16.
   const double rounding = backend->activation_type() == DType::kF32 ? 1e-5 : 0x1p-7;
   for (const DType type : {DType::kNF4, DType::kInt8}) {
-    RoundedWeights rounded(type);
+    RoundedWeights rounded(type, backend->activation_type());
     const std::vector<float> quantized = predictions(*backend, *random_weights(1), {.quantize = type});
     EXPECT_LT(relative_error(quantized, predictions(*backend, rounded, {})), rounding);
     EXPECT_NE(quantized, predictions(*backend, *random_weights(1), {}));

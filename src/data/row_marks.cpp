@@ -208,7 +208,8 @@ bool RowMarks::is_chosen(const Json& row, std::vector<const Member*>& spare) con
   for (const Member& member : row.get_ref<const Json::object_t&>()) {
     const auto& [key, outer] = member;
     if (is_key(key)) value = &outer;
-    if (value == nullptr && (spelled = metadata_in_text(member)).contains(key_)) value = &spelled[key_];
+    if (value == nullptr) spelled = metadata_in_text(member);
+    if (value == nullptr && spelled.contains(key_)) value = &spelled[key_];
     if (value == nullptr && outer.contains(key_)) value = &outer[key_];
   }
   if (value == nullptr || value->is_null() || *value == Json("")) return false;

@@ -80,7 +80,7 @@ Path run_folder_of(const Path& name) {
 }
 
 Path adapter_meant_by(const Path& name) {
-  const Path folder = run_folder_of(name);
+  Path folder = run_folder_of(name);
   if (const std::optional<Path> run = folder != name ? folder : run_above(name, "best")) {
     tell_if_unfinished(*run);
     return folder;

@@ -176,7 +176,8 @@ std::vector<std::optional<ChatFormat::Turn>> ChatFormat::place_in_one_pass(const
       turns[before[n]] =
           place_in(whole, finish_answer(conversation, before[n], prompt, std::move(written)), skipped);
     } catch (const Error&) {
-      // find_answer has other ways to write the message, and reports what is wrong if they fail too.
+      continue;  // find_answer has other ways to write the message, and reports what is wrong if they fail
+                 // too
     }
   }
   return turns;

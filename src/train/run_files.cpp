@@ -115,7 +115,7 @@ std::optional<Path> foreign_file(const Path& run) {
   for (const Path& name :
        {Path(kRunRecordFile), Path(kRunBestFolder) / kRunRecordFile, Path(kRunNewFolder) / kRunRecordFile,
         Path(kRunLockFile), Path(kRunMetricsFile), Path(kRunNewMetricsFile)}) {
-    const Path file = run / name;
+    Path file = run / name;
     if (!is_there(file) || is_blank(file)) continue;
     if (!is_written_by_temper(file)) return file;
     is_ours = true;

@@ -22,7 +22,7 @@ Path abandoned(const Temporary& temporary) {
 TEST(Temporaries, TheNextWriterRemovesOnlyThoseOfDeadWriters) {
   const TemporaryFolder folder;
   const Path& in = folder.path();
-  const Path dead_file = abandoned(make_temporary_file(in / "old.png"));
+  abandoned(make_temporary_file(in / "old.png"));
   const Path dead_folder = abandoned(make_temporary_folder(in / ".staged"));
   std::ofstream(dead_folder / "weights") << "half";
   const Temporary live_file = make_temporary_file(in / "busy.png");

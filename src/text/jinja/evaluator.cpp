@@ -454,8 +454,9 @@ Str evaluate_prefixes(const Program& program, Arena& arena, const Dict& inputs, 
   try {
     Evaluator(arena, inputs, &prefixes).run_branch(program.root, nullptr, out);
   } catch (const PrefixRun::Finished&) {
-    // The prefixes without a fork are rendered one by one, which also reports any error.
+    return out.str();
   } catch (const Error&) {
+    return out.str();  // the prefixes without a fork are rendered one by one, which reports the error
   }
   return out.str();
 }

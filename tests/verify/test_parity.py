@@ -35,7 +35,8 @@ class Comparison:
         flags = [text for key, value in TRAINING.items() for text in ("--" + key.replace("_", "-"), value)]
         done = temper("train", model, self.data, "-o", self.run, "--adapter", self.start, "--device", device,
                       "--valid", 0, "--no-shuffle", *flags)  # fmt: skip
-        assert "warning" not in done.stderr
+        # stories260K ends its texts with BOS, and so never trained its EOS.
+        assert "warning" not in done.stderr.replace('warning: the data uses "</s>"', "")
 
     def probe(self, adapter):
         self.run_probe(self.model, adapter, self.one_step, self.folder / "probe", self.device)

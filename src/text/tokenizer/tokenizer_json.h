@@ -6,7 +6,8 @@
 
 namespace temper {
 
-// Reads a tokenizer.json. A part that is not supported is refused by name; docs/data.md lists those that are.
+// Reads a tokenizer.json. A part that is not supported is refused by name; docs/tokens.md lists those that
+// are.
 Tokenizer read_tokenizer_json(const Path& file);
 
 // An added token's content and flags, as tokenizer.json and tokenizer_config.json both write them.

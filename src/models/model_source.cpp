@@ -136,8 +136,7 @@ void expect_trained_base(const ModelSource& source, Blueprint& model) {
 
 void check_trained_base(const ModelSource& source, const DecoderConfig& config) {
   if (!source.adapter || read_run_record(*source.adapter).is_null()) return;
-  Blueprint model = base_blueprint(source, config);
-  expect_trained_base(source, model);
+  const Blueprint model = open_blueprint(source, config);
   for (const Module& module : all_modules(model.config)) {
     release_pages(model.weights->take(module.name + ".weight", module.shape()));
     if (module.has_bias) model.weights->take(module.name + ".bias", {module.out});

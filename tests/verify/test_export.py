@@ -376,5 +376,9 @@ def test_real_templates_in_ollama(outside_data, tuned, export, ollama, tmp_path)
         ollama.create("tuned", modelfile)
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model)
         for chat in [CHAT[1:], CHAT[1:2]] + ([] if "gemma-2" in file.name else [CHAT, CHAT[:2]]):
-            wanted = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+            in_parts = [
+                message | dict(content=[dict(type="text", text=message["content"])]) for message in chat
+            ]
+            given = in_parts if file.stem == "smolvlm" else chat
+            wanted = tokenizer.apply_chat_template(given, add_generation_prompt=True, tokenize=False)
             assert ollama.prompt("tuned", chat) == wanted.removeprefix(tokenizer.bos_token), file.name

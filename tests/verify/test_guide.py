@@ -9,6 +9,7 @@ from conftest import ROOT
 from ollama_tools import ollama  # noqa: F401
 
 EXAMPLES = ROOT / "examples"
+ONE_THREAD = ["--threads", 1]  # other checks run beside this one
 
 
 @pytest.fixture(scope="module")
@@ -26,20 +27,20 @@ def unseen():
 def test_a_default_run_is_right_and_so_are_its_exports(smollm, unseen, temper, ollama, tmp_path):  # noqa: F811
     def greedy(model):
         lines = "".join(f"{request}\n/clear\n" for request in unseen)
-        done = temper("chat", model, "--temperature", 0, "--json", "--threads", 1, stdin=lines)
+        done = temper("chat", model, "--temperature", 0, "--json", *ONE_THREAD, stdin=lines)
         return [json.loads(line)["text"] for line in done.stdout.splitlines()]
 
     def agreeing(answers, others):
         return sum(a == b for a, b in zip(answers, others, strict=True))
 
     run, gguf, merged = tmp_path / "home", tmp_path / "home.gguf", tmp_path / "merged"
-    temper("train", smollm, EXAMPLES / "home_commands.csv", "-o", run)
+    temper("train", smollm, EXAMPLES / "home_commands.csv", "-o", run, *ONE_THREAD)
     ours, wanted = greedy(run), list(unseen.values())
     assert agreeing(ours[:20], wanted[:20]) >= 18
-    temper("export", run, "-o", merged, "--format", "merged")
+    temper("export", run, "-o", merged, "--format", "merged", *ONE_THREAD)
     assert agreeing(greedy(merged), ours) >= 29
 
-    temper("export", run, "-o", gguf, "--format", "gguf", "--temperature", 0)
+    temper("export", run, "-o", gguf, "--format", "gguf", "--temperature", 0, *ONE_THREAD)
     ollama.create("home", gguf.with_suffix(".Modelfile"))
     options = dict(model="home", stream=False, options=dict(num_thread=1))
     theirs = [ollama.post("generate", prompt=request, **options)["response"] for request in unseen]

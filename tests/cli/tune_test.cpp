@@ -1,5 +1,7 @@
 // The tune that is used is the tune that was trained.
 
+#include <fmt/format.h>
+
 #include "cli/program.h"
 
 namespace temper {

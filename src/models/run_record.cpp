@@ -66,7 +66,7 @@ Json read_run_record(const Path& folder) {
 }
 
 bool prefers_best(const Path& run) {
-  if (!is_run(run / "best")) return false;
+  if (!is_run(run / kRunBestFolder)) return false;
   const Json record = read_run_record(run);
   const std::optional<double> last = last_held_out_loss(record);
   const std::optional<double> best = number_at(record, "/result/best_valid_loss");
@@ -81,21 +81,21 @@ Path run_folder_of(const Path& name) {
 
 Path adapter_meant_by(const Path& name) {
   Path folder = run_folder_of(name);
-  if (const std::optional<Path> run = folder != name ? folder : run_above(name, "best")) {
+  if (const std::optional<Path> run = folder != name ? folder : run_above(name, kRunBestFolder)) {
     tell_if_unfinished(*run);
     return folder;
   }
   std::error_code ignored;
-  if (!is_run(name) && std::filesystem::exists(name / "checkpoints" / "last.safetensors", ignored))
+  if (!is_run(name) && std::filesystem::exists(name / kRunCheckpointFile, ignored))
     fail("{} is unfinished, and has no adapter yet: its command with --resume continues it", name.string());
   tell_if_unfinished(name);
   if (!prefers_best(name)) return name;
   const Json record = read_run_record(name);
   inform("Using the best adapter, {} (step {}, held-out loss {:.4f}): {} is clearly worse ({:.4f})",
-         (name / "best").string(), number_at(record, "/result/best_step").value_or(0),
+         (name / kRunBestFolder).string(), number_at(record, "/result/best_step").value_or(0),
          *number_at(record, "/result/best_valid_loss"), (name / "last").string(),
          *last_held_out_loss(record));
-  return name / "best";
+  return name / kRunBestFolder;
 }
 
 void expect_base_of(const Path& run, const OfferedBase& offered, std::unique_ptr<Weights>& weights) {

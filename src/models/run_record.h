@@ -14,6 +14,8 @@ class Weights;
 
 constexpr int kRunFormatVersion = 1;
 constexpr const char* kRunRecordFile = "run.json";
+constexpr const char* kRunBestFolder = "best";
+constexpr const char* kRunCheckpointFile = "checkpoints/last.safetensors";
 // Only in a run that started from an adapter with a tokenizer of its own.
 constexpr const char* kRunTokenizerFolder = "tokenizer";
 

@@ -266,10 +266,4 @@ void read_chat_templates(const Path& folder, TextConfig& config) {
   config.tool_template = own.tool_template;
 }
 
-std::optional<TemplateSource> read_chat_template(const Path& folder) {
-  TextConfig config;
-  read_chat_templates(folder, config);
-  return config.chat_template;
-}
-
 }  // namespace temper

@@ -45,7 +45,4 @@ void check_no_new_tokens(const Path& folder, const Tokenizer& tokenizer);
 // Replaces the templates of `config` with the folder's, if it has any. The folder needs no tokenizer.
 void read_chat_templates(const Path& folder, TextConfig& config);
 
-// That configuration's chat_template alone. The folder needs no tokenizer.
-std::optional<TemplateSource> read_chat_template(const Path& folder);
-
 }  // namespace temper

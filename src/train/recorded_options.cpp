@@ -30,7 +30,7 @@ void take_recorded_options(const Json& record, const std::string& source, TrainO
 
   // A run that started from another's last adapter goes on from it, whichever that run's name means today.
   const Path started_from = recorded->text("adapter", "");
-  if (!started_from.empty() && started_from.filename() != "best") {
+  if (!started_from.empty() && started_from.filename() != kRunBestFolder) {
     std::string& start = options.adapter.empty() ? options.model : options.adapter;
     if (prefers_best(start)) start += "/last";
   }

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "base/files.h"
+#include "models/run_record.h"
 
 // The names in a run folder, and which files under them are Temper's.
 namespace temper {
@@ -13,9 +14,7 @@ constexpr const char* kRunNewMetricsFile = "metrics.jsonl.new";
 // All else that such a run writes waits here until it is done.
 constexpr const char* kRunNewFolder = "new_run";
 constexpr const char* kRunLockFile = ".lock";
-constexpr const char* kRunBestFolder = "best";
 constexpr const char* kRunCheckpointFolder = "checkpoints";
-constexpr const char* kRunCheckpointFile = "checkpoints/last.safetensors";
 constexpr const char* kRunSampleFolder = "samples";
 constexpr const char* kRunSnapshotFolder = "steps";
 constexpr const char* kRunCacheFolder = "cache";

@@ -21,7 +21,7 @@ Json adapter_fingerprint(const std::optional<Path>& source, const Adapter& adapt
   if (!source) return {};
   std::error_code absent;
   // An interrupt replaces these with later adapters of the same run.
-  for (const Path& own : {output, output / "best"}) {
+  for (const Path& own : {output, output / kRunBestFolder}) {
     if (std::filesystem::equivalent(*source, own, absent)) return "this run";
   }
   return digest(fmt::format("{} {}", FingerprintedWeights::fingerprint(adapter.tensors), adapter.scale()));

@@ -27,4 +27,14 @@ pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-cpp)
-pkg_check_modules(pictures REQUIRED IMPORTED_TARGET libpng libjpeg libwebpdemux libwebp)
+pkg_check_modules(images REQUIRED IMPORTED_TARGET libpng libjpeg libwebpdemux libwebp)
+
+# The CPU's large matrix products.
+add_library(cpu_gemm INTERFACE)
+if(APPLE)
+  target_link_libraries(cpu_gemm INTERFACE "-framework Accelerate")
+elseif(NOT TEMPER_FUZZ) # no fuzzer multiplies, and their compiler may lack OpenMP
+  find_plain_library(dnnl dnnl.h) # its own CMake package asks for OpenCL, which we do not use
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+  target_link_libraries(cpu_gemm INTERFACE libdnnl $<LINK_ONLY:OpenMP::OpenMP_CXX>)
+endif()

@@ -1,11 +1,17 @@
-# temper_layer(NAME FOLDERS... [USES targets...]): the static library temper_NAME, from the folders' sources.
+# temper_layer(NAME FOLDERS... [USES libraries...] [EMBEDS folder]): the static library temper_NAME, from the
+# folders' sources. It links the layer that was declared before it, and so all earlier ones.
 function(temper_layer name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" USES)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" EMBEDS USES)
   list(TRANSFORM arg_UNPARSED_ARGUMENTS APPEND /*.cpp)
   file(GLOB sources CONFIGURE_DEPENDS ${arg_UNPARSED_ARGUMENTS})
   add_library(temper_${name} STATIC ${sources})
   target_include_directories(temper_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(temper_${name} PUBLIC ${arg_USES})
+  target_link_libraries(temper_${name} PUBLIC ${layer_below} ${arg_USES})
+  set(layer_below temper_${name} PARENT_SCOPE)
+  if(arg_EMBEDS)
+    file(GLOB texts CONFIGURE_DEPENDS ${arg_EMBEDS}/*)
+    temper_embed(temper_${name} ${texts})
+  endif()
   # A source that includes itself for each of Highway's targets cannot share a unit with others.
   foreach(source ${sources})
     file(STRINGS ${source} dispatches REGEX HWY_TARGET_INCLUDE)

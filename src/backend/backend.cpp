@@ -45,7 +45,7 @@ std::shared_ptr<void> Backend::counted_buffer(int64_t bytes) {
 Tensor Backend::allocate(DType type, int64_t rows, int64_t cols) {
   Tensor tensor = shape_of(type, rows, cols);
   requested_bytes_ += allocation_bytes(tensor);
-  if (!measuring_) tensor.buffer = counted_buffer(allocation_bytes(tensor));
+  if (!counting_only_) tensor.buffer = counted_buffer(allocation_bytes(tensor));
   return tensor;
 }
 
@@ -53,7 +53,7 @@ Tensor Backend::allocate_on_host(DType type, int64_t rows, int64_t cols) {
   Tensor tensor = shape_of(type, rows, cols);
   tensor.on_host = true;
   requested_host_bytes_ += allocation_bytes(tensor);
-  if (measuring_) return tensor;
+  if (counting_only_) return tensor;
   ++allocation_count_;
   tensor.buffer = allocate_host_buffer(allocation_bytes(tensor));
   return tensor;
@@ -76,7 +76,7 @@ void Backend::write_weight(const Tensor& to, const HostTensor& matrix) {
   TEMPER_ASSERT(matrix.count() == to.rows * to.cols);
   TEMPER_ASSERT(matrix.type == to.type || (is_float(matrix.type) && is_float(to.type)));
   TEMPER_ASSERT(!is_quantized(to.type) || matrix.bytes() == to.extent());
-  if (!rehearsing_) store_weight(to, matrix);
+  if (!in_dry_run_) store_weight(to, matrix);
 }
 
 void Backend::store_weight(const Tensor& to, const HostTensor& matrix) {
@@ -86,7 +86,7 @@ void Backend::store_weight(const Tensor& to, const HostTensor& matrix) {
 
 void Backend::start_transfer(const Tensor& from, const Tensor& to) {
   TEMPER_ASSERT(from.on_host != to.on_host && from.extent() == to.extent());
-  if (rehearsing_) return;
+  if (in_dry_run_) return;
   if (from.on_host && to.type == DType::kI32) ++write_count_;
   transfer(from, to);
 }
@@ -97,13 +97,13 @@ void Backend::transfer(const Tensor& from, const Tensor& to) {
 }
 
 void Backend::finish_transfers() {
-  if (!rehearsing_) join_transfers();
+  if (!in_dry_run_) join_transfers();
 }
 
-int64_t Backend::measure(const std::function<void()>& work) {
-  measuring_ = true;
-  const std::shared_ptr<void> done(nullptr, [this](void*) { measuring_ = false; });
-  return rehearse(work);
+int64_t Backend::count_only(const std::function<void()>& work) {
+  counting_only_ = true;
+  const std::shared_ptr<void> done(nullptr, [this](void*) { counting_only_ = false; });
+  return dry_run(work);
 }
 
 Tensor Backend::load_weight(const HostTensor& matrix) {
@@ -115,7 +115,7 @@ Tensor Backend::load_weight(const HostTensor& matrix) {
 }
 
 void Backend::write(const Tensor& to, DType host_type, const void* from) {
-  if (rehearsing_) return;
+  if (in_dry_run_) return;
   if (is_gguf_type(to.type)) return write_weight(to, {host_type, {to.rows, to.cols}, from});
   if (host_type == to.type && is_dense(to)) return put(to, from);
   std::vector<char> staging;
@@ -132,7 +132,7 @@ void Backend::write(const Tensor& to, DType host_type, const void* from) {
 }
 
 void Backend::read(const Tensor& from, DType host_type, void* to) {
-  if (rehearsing_) return;
+  if (in_dry_run_) return;
   if (host_type == from.type && is_dense(from)) {
     get(from, to);
     if (is_quantized(from.type)) restore_weight(from, to);
@@ -171,7 +171,7 @@ void Backend::run(const ops::Op& op) {
     if (operand.tensor->on_host)
       fail("{}: {} {} is in the host's memory", ops::name_of(op), operand.name, operand.tensor->describe());
   }
-  if (observer_ && !rehearsing_) return observer_(op, [&] { execute(op); });
+  if (observer_ && !in_dry_run_) return observer_(op, [&] { execute(op); });
   execute(op);
 }
 
@@ -185,21 +185,21 @@ Tensor Backend::scratch(DType type, int64_t rows, int64_t cols) {
   const Tensor shape = shape_of(type, rows, cols);
   auto [buffer, offset] = workspace_.take(allocation_bytes(shape), max_buffer_bytes());
   const bool was_planned = buffer != nullptr;
-  TEMPER_ASSERT(rehearsing_ || was_planned);
+  TEMPER_ASSERT(in_dry_run_ || was_planned);
   return {std::move(buffer), offset, type, rows, cols, shape.stride};
 }
 
-int64_t Backend::rehearse(const std::function<void()>& work) {
-  TEMPER_ASSERT(!rehearsing_);
+int64_t Backend::dry_run(const std::function<void()>& work) {
+  TEMPER_ASSERT(!in_dry_run_);
   workspace_.take_high_water();
-  rehearsing_ = true;
+  in_dry_run_ = true;
   try {
     work();
   } catch (...) {
-    rehearsing_ = false;
+    in_dry_run_ = false;
     throw;
   }
-  rehearsing_ = false;
+  in_dry_run_ = false;
   return workspace_.take_high_water();
 }
 

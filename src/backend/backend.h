@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "backend/ops.h"
-#include "backend/tensor.h"
 #include "backend/workspace.h"
-#include "base/host_tensor.h"
+#include "ops/ops.h"
+#include "ops/tensor.h"
+#include "quant/host_tensor.h"
 
 namespace temper {
 
@@ -78,7 +78,7 @@ class Backend {
   // with one key must give the same ops on the same memory. Records are dropped with the workspace.
   virtual void replay(const std::string& /*key*/, const std::function<void()>& work) { work(); }
 
-  // Copies between a view and a dense host array of `host_type`, converting as base/dtype.h does.
+  // Copies between a view and a dense host array of `host_type`, converting as quant/dtype.h does.
   // Both are ordered with the ops, and are done with the host array when they return. A quantised matrix
   // goes as its bytes.
   void write(const Tensor& to, DType host_type, const void* from);
@@ -101,20 +101,20 @@ class Backend {
   // An uninitialised matrix in the workspace, whose place is reused once its last view is gone.
   Tensor scratch(DType type, int64_t rows, int64_t cols);
   // Calls `work` with run(), write() and read() doing nothing, and returns the workspace that it needs.
-  int64_t rehearse(const std::function<void()>& work);
-  // A rehearsal that leaves no trace: nothing is asked to be built, and allocations only count their bytes.
-  int64_t measure(const std::function<void()>& work);
-  bool rehearsing() const { return rehearsing_; }  // or measuring
-  bool measuring() const { return measuring_; }
+  int64_t dry_run(const std::function<void()>& work);
+  // A dry run that leaves no trace: nothing is asked to be built, and allocations only count their bytes.
+  int64_t count_only(const std::function<void()>& work);
+  bool in_dry_run() const { return in_dry_run_; }  // or measuring
+  bool counting_only() const { return counting_only_; }
   // What has been asked of allocate and of allocate_on_host so far, released or not, and real or only
   // counted.
   int64_t requested_bytes() const { return requested_bytes_; }
   int64_t requested_host_bytes() const { return requested_host_bytes_; }
-  // Makes the workspace at least this large, and compiles whatever the rehearsals have asked for.
+  // Makes the workspace at least this large, and compiles whatever the dry runs have asked for.
   // No scratch tensor may be alive.
   void reserve(int64_t workspace_bytes);
   // Both, unless this is part of a measurement: then it only calls `work`.
-  void prepare(const std::function<void()>& work) { measuring_ ? work() : reserve(rehearse(work)); }
+  void prepare(const std::function<void()>& work) { counting_only_ ? work() : reserve(dry_run(work)); }
   // Gives the workspace back, when prepared work is done for good. No scratch tensor may be alive.
   void release_workspace();
 
@@ -127,14 +127,14 @@ class Backend {
   virtual int64_t max_buffer_bytes() const { return INT64_MAX; }
   virtual void write_bytes(void* buffer, int64_t offset, const void* from, int64_t bytes) = 0;
   virtual void read_bytes(void* buffer, int64_t offset, void* to, int64_t bytes) = 0;
-  // Runs an op that has passed ops::check. In a rehearsal it only notes what it will need: tensors then have
+  // Runs an op that has passed ops::check. In a dry run it only notes what it will need: tensors then have
   // shapes and offsets, but may have no memory.
   virtual void execute(const ops::Op& op) = 0;
   virtual void finish_preparing() {}
   virtual void finish_reserving() {}  // the workspace is there too
   virtual void forget_replays() {}
 
-  // What write_weight, allocate_on_host and transfers come to outside a rehearsal. By default they are plain
+  // What write_weight, allocate_on_host and transfers come to outside a dry run. By default they are plain
   // copies, finished when they return.
   virtual void store_weight(const Tensor& to, const HostTensor& matrix);
   // Turns a copy of a quantised matrix's memory into the bytes that store_weight was given.
@@ -158,8 +158,8 @@ class Backend {
 
   Workspace workspace_;
   Observer observer_;
-  bool rehearsing_ = false;
-  bool measuring_ = false;
+  bool in_dry_run_ = false;
+  bool counting_only_ = false;
   int64_t requested_bytes_ = 0;
   int64_t requested_host_bytes_ = 0;
   int64_t allocation_count_ = 0;

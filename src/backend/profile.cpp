@@ -45,9 +45,9 @@ std::string kind_of(const ops::Op& op) {
 }
 
 // Finds what each op needs.
-class Accountant {
+class CostCounter {
  public:
-  explicit Accountant(Backend& backend) : backend_(backend) {}
+  explicit CostCounter(Backend& backend) : backend_(backend) {}
 
   void add(ops::Op op, OpTime& total) {
     ++total.calls;
@@ -111,7 +111,7 @@ class Accountant {
     if (op.table) total.bytes -= unused_bytes(op.table, op.q.rows);
   }
 
-  static void adjust(const ops::Penalize& op, OpTime& total) {
+  static void adjust(const ops::LogitPenalty& op, OpTime& total) {
     total.bytes -= 2 * (bytes_of(op.logits) - bytes_of(op.shifts));
   }
 
@@ -221,10 +221,10 @@ double sustained_rate(Backend& backend, const Trial& trial) {
 std::vector<OpTime> profile(Backend& backend, const std::function<void()>& work) {
   std::map<std::string, OpTime> totals;
   std::vector<std::pair<OpTime*, Timing>> timings;
-  Accountant accountant(backend);
+  CostCounter counter(backend);
   backend.observe([&](const ops::Op& op, const std::function<void()>& run) {
     OpTime& total = totals[kind_of(op)];
-    accountant.add(op, total);
+    counter.add(op, total);
     timings.emplace_back(&total, backend.time(run));
   });
   const std::shared_ptr<void> done(nullptr, [&](void*) { backend.observe(nullptr); });

@@ -9,7 +9,7 @@
 namespace temper {
 
 // The memory for a step's activations and gradients. Placement is a pure function of the sequence of requests
-// and releases, so a rehearsal without memory finds exactly what the real step will need.
+// and releases, so a dry run without memory finds exactly what the real step will need.
 class Workspace {
  public:
   struct Block {

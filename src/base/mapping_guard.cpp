@@ -89,18 +89,18 @@ void unguard_mapping(std::string_view bytes) {
   all.by_start.erase(reinterpret_cast<uintptr_t>(bytes.data()));
 }
 
-void OverwriteWatch::add(const HostTensor& tensor) {
+void OverwriteWatch::add(const void* data, const std::shared_ptr<const void>& owner) {
   Path file;
   {
     GuardedMappings& all = guarded_mappings();
     const std::scoped_lock lock(all.mutex);
-    const GuardedMapping* mapping = all.holding(tensor.data);
+    const GuardedMapping* mapping = all.holding(data);
     if (mapping == nullptr) return;
     file = mapping->file;
   }
   Watched& watched = files_[file];
   if (!watched.owner.expired() || stat(file.c_str(), &watched.status) != 0) return;
-  watched.owner = tensor.owner;
+  watched.owner = owner;
   watched.written = std::filesystem::last_write_time(file);
   watched.sample = sample_of_file(file, watched.status.st_size);
 }

@@ -6,7 +6,6 @@
 #include <memory>
 
 #include "base/files.h"
-#include "base/host_tensor.h"
 
 // A mapped file that another program writes to changes under its reader, and one that it cuts short gives
 // SIGBUS. A file that is renamed over, or removed, does neither.
@@ -19,8 +18,8 @@ void unguard_mapping(std::string_view bytes);
 // Notices when the file of a tensor that is used where it lies is overwritten.
 class OverwriteWatch {
  public:
-  // Nothing, unless the tensor lies in a MappedFile.
-  void add(const HostTensor& tensor);
+  // Nothing, unless `data` lies in a MappedFile, which `owner` keeps mapped.
+  void add(const void* data, const std::shared_ptr<const void>& owner);
   // An Error if a file that is still mapped has other contents. It takes a stat() of each.
   void check();
 

@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "cli/commands.h"
-#include "infer/generator.h"
-#include "text/codec.h"
+#include "infer/text/generator.h"
+#include "text/chat/codec.h"
 
 // What `generate`, `chat` and the Python package's models share.
 namespace temper::cli {
 
 // For one answer at a time.
-Generator load_generator(Backend& backend, const Blueprint& model, const ModelSource& source,
+Generator load_generator(Backend& backend, const ModelSpec& model, const ModelSource& source,
                          const TextCodec& codec, const GenerateOptions& options, int64_t context,
                          const char* context_option);
 

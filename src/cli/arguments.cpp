@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "text/text_config.h"
+#include "text/files/text_config.h"
 
 namespace temper::cli {
 namespace {

@@ -4,9 +4,9 @@
 #include <set>
 
 #include "backend/devices/devices.h"
-#include "data/read_options.h"
+#include "data/files/read_options.h"
 #include "plan/plan.h"
-#include "text/text_options.h"
+#include "text/chat/text_options.h"
 
 // The kinds of value, and the options, that commands share. CLI11 is slow to compile, so only the sources
 // that declare options include this.

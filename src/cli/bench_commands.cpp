@@ -9,11 +9,11 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "cli/commands.h"
-#include "infer/generator.h"
-#include "models/gguf_mix.h"
-#include "models/model_source.h"
+#include "infer/text/generator.h"
+#include "jobs/tune.h"
+#include "models/language/files/gguf_mix.h"
+#include "models/language/files/model_source.h"
 #include "train/image_trainer.h"
-#include "train/tune.h"
 
 namespace temper::cli {
 namespace {
@@ -21,7 +21,7 @@ namespace {
 constexpr double kBenchLearningRate = 2e-4;
 
 struct Bench {
-  Blueprint model;
+  ModelSpec model;
   PlanOptions options;
   std::unique_ptr<Backend> backend;
 };
@@ -33,7 +33,7 @@ std::optional<GgufMix> mix_named(const std::string& name) {
 }
 
 // A dense model's speed depends on its shape alone, so a configuration file gets random weights.
-Blueprint random_model(const Path& file, std::optional<GgufMix> mix, uint64_t seed) {
+ModelSpec random_model(const Path& file, std::optional<GgufMix> mix, uint64_t seed) {
   const DecoderConfig config = read_decoder_config(file);
   return {config, mix ? random_weights(seed, config, *mix) : random_weights(seed)};
 }
@@ -48,8 +48,7 @@ Bench open_bench(const BenchOptions& options) {
                     options.model.quantize));
   }
   const ModelSource source = shape_only ? ModelSource() : find_model(name, "", ModelFiles::kAll);
-  Blueprint model =
-      shape_only ? random_model(name, mix, options.seed) : open_blueprint(source, source.config());
+  ModelSpec model = shape_only ? random_model(name, mix, options.seed) : open_model(source, source.config());
   const PlanOptions plan = mix ? options.model.plan : plan_options(options.model, source, model);
   return {std::move(model), plan, open_device(options.model.device)};
 }
@@ -150,11 +149,11 @@ int bench_image_training(const BenchOptions& options, bool json) {
   const std::string& name = options.model.model;
   if (mix_named(options.model.quantize))
     throw UsageError("--quantize: an image model takes none, nf4 or int8");
-  ImageBlueprint blueprint = Path(name).extension() == ".json"
-                                 ? ImageBlueprint{read_denoiser_config(name), random_weights(options.seed)}
-                                 : open_image_blueprint({name, ModelFiles::kAll, std::nullopt});
-  const DenoiserConfig& config = blueprint.config;
-  blueprint.adapter =
+  ImageModelSpec spec = Path(name).extension() == ".json"
+                            ? ImageModelSpec{read_denoiser_config(name), random_weights(options.seed)}
+                            : open_image_model({name, ModelFiles::kAll, std::nullopt});
+  const DenoiserConfig& config = spec.config;
+  spec.adapter =
       new_adapter(adaptable_modules(config), options.rank, static_cast<double>(options.rank), options.seed);
   constexpr int64_t kPixelsToAPatch = 16;
   const int64_t side = ceil_div(options.resolution.value_or(1024), kPixelsToAPatch);
@@ -163,14 +162,14 @@ int bench_image_training(const BenchOptions& options, bool json) {
   wanted.quantize = quantization_of(options.model.quantize, std::nullopt);
   const auto backend = open_device(options.model.device);
   const Plan plan = plan_images(
-      *backend, blueprint, Task::kTrain, count_tokens(config, layout), wanted,
+      *backend, spec, Task::kTrain, count_tokens(config, layout), wanted,
       [&](Denoiser& model, const Plan& tried) { const ImageTrainer trial(model, tried, {layout}); });
   if (options.dry_run) {
     print_plan(plan, *backend, json);
     return 0;
   }
   inform("Plan: {}", describe(plan));
-  const auto model = load_denoiser(*backend, blueprint, plan, Task::kTrain);
+  const auto model = load_denoiser(*backend, spec, plan, Task::kTrain);
   ImageTrainer trainer(*model, plan, {layout});
 
   Random random(options.seed);

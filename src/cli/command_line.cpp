@@ -129,7 +129,7 @@ void add_serve(CLI::App* app, ServeOptions& o) {
 
 void add_image(CLI::App* app, ImageOptions& o) {
   add_model_name(app, o.model.model);
-  app->add_option("-p,--prompt", o.sample.prompt, "What the picture is to show")->required();
+  app->add_option("-p,--prompt", o.sample.prompt, "What the image is to show")->required();
   app->add_option("-o,--output", o.output, "The file to write")->required()->type_name("PNG");
   app->add_flag("--overwrite", o.overwrite, "Replace the file that is there");
   app->add_option("--adapter", o.adapters,
@@ -146,7 +146,7 @@ void add_image(CLI::App* app, ImageOptions& o) {
            "As diffusers' guidance_scale (default: the model's usual)");
   app->add_option("--negative-prompt", o.sample.negative_prompt, "What guidance steers away from");
   add_seed(app, o.sample.seed, "For the noise (default: a new one each time)");
-  add_count(app, "--count", o.count, 1, 10000, "Pictures to make, with seeds in a row (default: 1)");
+  add_count(app, "--count", o.count, 1, 10000, "Images to make, with seeds in a row (default: 1)");
   add_count(app, "--max-length", o.max_length, 2, 2048,
             "Tokens of the prompt (default: 512; for FLUX.1 schnell, 256)");
   add_memory(app, o.model.quantize, o.model.plan);
@@ -214,7 +214,7 @@ class CommandLine {
     add_count(chat, "--context", generation_.context, 2, kMaxTokens,
               "Tokens to remember (default: the model's context, up to 8192)");
 
-    add_image(command(app_, "image", "Make a picture with Z-Image or FLUX.1", run_image, image_), image_);
+    add_image(command(app_, "image", "Make an image with Z-Image or FLUX.1", run_image, image_), image_);
     add_export(command(app_, "export", "Write a tuned model for Transformers, llama.cpp or Ollama",
                        run_export, export_),
                export_);
@@ -228,7 +228,7 @@ class CommandLine {
     add_plan(eval, data_.model.plan, false);
 
     CLI::App* preview =
-        command(app_, "preview", "Show rows or pictures as the model will see them", run_preview, data_);
+        command(app_, "preview", "Show rows or images as the model will see them", run_preview, data_);
     add_model_name(preview, data_.model.model);
     add_data(preview, data_.data, data_.max_length);
     add_reading(preview, data_.read);
@@ -247,7 +247,7 @@ class CommandLine {
     add_bench(bench_train, bench_);
     add_count(bench_train, "--rank", bench_.rank, 1, kMaxRank, "LoRA's rank (default: 16)");
     add_count(bench_train, "--resolution", bench_.resolution, kMinImageSide, kMaxImageSide,
-              "For an image model, a picture's side (default: 1024); --seq is its caption's tokens");
+              "For an image model, an image's side (default: 1024); --seq is its caption's tokens");
     add_plan(bench_train, bench_.model.plan, true);
     add_dry_run(bench_train, bench_.dry_run);
     CLI::App* bench_generate =

@@ -5,9 +5,9 @@
 
 #include "base/json_fwd.h"
 #include "base/stopwatch.h"
-#include "infer/sampling_settings.h"
-#include "models/model_source.h"
-#include "train/train_options.h"
+#include "infer/text/sampling_settings.h"
+#include "models/language/files/model_source.h"
+#include "options/train_options.h"
 
 // Each command's options, and the function that runs it and returns the exit status. docs/commands.md
 // describes them.
@@ -68,7 +68,7 @@ int run_bench_train(const BenchOptions& options, bool json);
 int run_bench_generate(const BenchOptions& options, bool json);
 
 // The plan's options, with --quantize resolved.
-PlanOptions plan_options(const ModelOptions& options, const ModelSource& source, const Blueprint& model);
+PlanOptions plan_options(const ModelOptions& options, const ModelSource& source, const ModelSpec& model);
 
 // What --dry-run prints.
 void print_plan(const Plan& plan, const Backend& backend, bool json);

@@ -9,13 +9,13 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "cli/commands.h"
-#include "data/dataset.h"
-#include "data/packing.h"
+#include "data/text/dataset.h"
+#include "data/text/packing.h"
 #include "hub/pipelines.h"
+#include "jobs/train/train_job.h"
+#include "jobs/tune.h"
 #include "ranks/launcher.h"
 #include "text/tokenizer/tokenizer.h"
-#include "train/train_job.h"
-#include "train/tune.h"
 
 namespace temper::cli {
 namespace {
@@ -46,10 +46,10 @@ std::vector<Span> spans_of(const Example& example, const TextCodec& codec) {
   return spans;
 }
 
-int preview_pictures(const DataOptions& options, bool json) {
+int preview_images(const DataOptions& options, bool json) {
   if (options.max_length || !options.read.columns.empty() ||
       options.read.text_rows != ReadOptions().text_rows)
-    throw UsageError("a preview of pictures takes no --max-length, --columns or --text-rows");
+    throw UsageError("a preview of images takes no --max-length, --columns or --text-rows");
   ImageSet set = options.image.set;
   set.folder = options.data;
   for (const ImageItem& item :
@@ -99,7 +99,7 @@ int run_eval(const DataOptions& options, bool json) {
   const DecoderConfig config = source.config();
   const Dataset data = load_dataset(options.data, open_codec(source, options.model.text),
                                     dataset_options(options.max_length, config.context, options.read, true));
-  const Blueprint model = open_blueprint(source, config);
+  const ModelSpec model = open_model(source, config);
   const Loss loss = evaluate(*open_device(options.model.device), model, rows_of(data.examples),
                              plan_options(options.model, source, model));
   if (json) {
@@ -117,7 +117,7 @@ int run_eval(const DataOptions& options, bool json) {
 }
 
 int run_preview(const DataOptions& options, bool json) {
-  if (has_pipeline_index(options.model.model)) return preview_pictures(options, json);
+  if (has_pipeline_index(options.model.model)) return preview_images(options, json);
   if (!options.image.first_given.empty())
     throw UsageError(options.image.first_given + " is only for image models");
   const ModelSource source = find_model(options.model.model, "", ModelFiles::kTokenizer);

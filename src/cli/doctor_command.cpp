@@ -6,7 +6,7 @@
 #include "base/log.h"
 #include "base/version.h"
 #include "cli/commands.h"
-#include "doctor/doctor.h"
+#include "jobs/doctor.h"
 
 namespace temper::cli {
 namespace {

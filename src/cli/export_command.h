@@ -1,6 +1,6 @@
 #pragma once
 
-#include "export/export_job.h"
+#include "jobs/export/export_job.h"
 
 namespace temper::cli {
 

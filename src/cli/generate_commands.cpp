@@ -10,8 +10,8 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "cli/answers.h"
-#include "infer/reply.h"
-#include "train/tune.h"
+#include "infer/text/reply.h"
+#include "jobs/tune.h"
 
 namespace temper::cli {
 namespace {
@@ -52,7 +52,7 @@ std::vector<int32_t> fitting_prompt(Json& messages, const TextCodec& codec, int6
 
 }  // namespace
 
-Generator load_generator(Backend& backend, const Blueprint& model, const ModelSource& source,
+Generator load_generator(Backend& backend, const ModelSpec& model, const ModelSource& source,
                          const TextCodec& codec, const GenerateOptions& options, int64_t context,
                          const char* context_option) {
   return {backend,
@@ -127,7 +127,7 @@ int run_generate(const GenerateOptions& options, bool json) {
   const std::vector<int32_t> prompt = encode_prompt(resolved, codec);
   check_prompt_fits(prompt, config.context);
 
-  const Blueprint model = open_blueprint(source, config);
+  const ModelSpec model = open_model(source, config);
   const auto backend = open_device(options.model.device);
   const int64_t context =
       std::min<int64_t>(config.context, std::ssize(prompt) + options.max_tokens.value_or(kDefaultNewTokens));
@@ -147,7 +147,7 @@ int run_chat(const GenerateOptions& given, bool json) {
   if (!codec.has_chat_template())
     fail("{} has no chat template: use `temper generate --raw`", options.model.model);
   const int64_t context = resolve_context(options.context, config);
-  const Blueprint model = open_blueprint(source, config);
+  const ModelSpec model = open_model(source, config);
   const auto backend = open_device(options.model.device);
   const Generator generator = load_generator(*backend, model, source, codec, options, context, "--context");
   const int64_t room = std::min(options.max_tokens.value_or(kDefaultNewTokens), context / 2);

@@ -85,7 +85,7 @@ void add_samples(CLI::App* app, ImageTrainOptions& o) {
     return true;
   };
   app->add_option("--sample-prompt", set_prompts,
-                  "Make a picture of this as training goes; may be given several times")
+                  "Make an image of this as training goes; may be given several times")
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
       ->check(not_empty)
       ->type_name("TEXT");
@@ -136,14 +136,13 @@ void add_image_reading(CLI::App* app, ImageTrainOptions& o) {
   const auto set_resolutions = [&o](const std::string& text) {
     every(o, &ImageSet::resolutions)(parse_sides("--resolution", text, ','));
   };
-  app->add_option_function<std::string>(
-         "--resolution", set_resolutions,
-         "Train each picture at about N x N pixels, for each N (default: 1024)")
+  app->add_option_function<std::string>("--resolution", set_resolutions,
+                                        "Train each image at about N x N pixels, for each N (default: 1024)")
       ->type_name("N,...");
   app->add_option("--trigger", o.trigger, "A word for [trigger], and for the start of captions that lack it")
       ->check(not_empty);
   app->add_option_function<std::string>("--default-caption", every(o, &ImageSet::default_caption),
-                                        "For pictures that have none");
+                                        "For images that have none");
   app->add_option_function<std::string>("--caption-ext", every(o, &ImageSet::caption_extension),
                                         "The caption files' extension (default: txt)")
       ->check(not_empty);
@@ -157,9 +156,9 @@ void add_image_reading(CLI::App* app, ImageTrainOptions& o) {
   add_number<double>(app, "--caption-dropout", every(o, &ImageSet::caption_dropout), 0, 1,
                      "How often a caption is left out, but for the trigger word (default: 0.05)");
   add_number<int64_t>(app, "--repeats", every(o, &ImageSet::repeats), 1, kMaxRepeats,
-                      "Times that an epoch has each picture (default: 1)");
+                      "Times that an epoch has each image (default: 1)");
   add_switch(app, "--flip-x", every(o, &ImageSet::flip_x), "Also train on mirror images");
-  add_switch(app, "--flip-y", every(o, &ImageSet::flip_y), "Also train on pictures mirrored top to bottom");
+  add_switch(app, "--flip-y", every(o, &ImageSet::flip_y), "Also train on images mirrored top to bottom");
 }
 
 void add_image_training(CLI::App* app, ImageTrainOptions& o) {

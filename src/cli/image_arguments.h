@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/arguments.h"
-#include "train/image_options.h"
+#include "options/image_options.h"
 
 namespace temper::cli {
 
@@ -9,7 +9,7 @@ namespace temper::cli {
 CLI::Option* add_size(CLI::App* app, const char* name, const std::function<void(Size)>& set,
                       const char* help);
 
-// The options that say how a folder of pictures is read.
+// The options that say how a folder of images is read.
 void add_image_reading(CLI::App* app, ImageTrainOptions& options);
 // Those, and the rest of what `train` takes for image models.
 void add_image_training(CLI::App* app, ImageTrainOptions& options);

@@ -8,9 +8,9 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "train/run_folder.h"
-#include "train/train_data.h"
-#include "train/tune.h"
+#include "jobs/train/run_folder.h"
+#include "jobs/train/train_data.h"
+#include "jobs/tune.h"
 
 namespace temper::cli {
 namespace {
@@ -24,12 +24,12 @@ LoraChoice lora_choice(const std::string& text) {
   return {adapter_meant_by(text.substr(0, colon)).string(), *strength};
 }
 
-// Checked before the model loads, since a picture can take minutes.
-std::vector<Path> picture_files(const ImageOptions& options) {
+// Checked before the model loads, since an image can take minutes.
+std::vector<Path> image_files(const ImageOptions& options) {
   const Path given = options.output;
   if (given.extension() != ".png" && given.extension() != ".PNG")
     throw UsageError(
-        fmt::format("--output {}: pictures are PNG files, so the name must end in .png", options.output));
+        fmt::format("--output {}: images are PNG files, so the name must end in .png", options.output));
   std::vector<Path> files(options.count, given);
   for (int64_t i = 0; i < options.count; ++i) {
     if (options.count > 1)
@@ -47,7 +47,7 @@ std::vector<Path> picture_files(const ImageOptions& options) {
 }  // namespace
 
 int run_image(const ImageOptions& options, bool json) {
-  const std::vector<Path> files = picture_files(options);
+  const std::vector<Path> files = image_files(options);
   ImageSource source(options.model.model, ModelFiles::kAll, options.max_length);
   std::vector<LoraChoice> loras;
   if (source.run) loras.push_back({source.run->string()});

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/commands.h"
-#include "diffusion/image_job.h"
+#include "jobs/image_job.h"
 
 namespace temper::cli {
 

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "train/job_file.h"
+#include "options/job_file.h"
 
 namespace temper::cli {
 

@@ -7,8 +7,8 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "cli/answers.h"
+#include "jobs/tune.h"
 #include "ranks/launcher.h"
-#include "train/tune.h"
 
 namespace temper::cli {
 namespace {
@@ -75,7 +75,7 @@ int run_piped_chat(const GenerateOptions& options, const GenerateParser& parse) 
   const DecoderConfig config = source.config();
   const TextCodec codec = open_codec(source, options.model.text);
   const int64_t context = resolve_context(options.context, config);
-  const Blueprint model = open_blueprint(source, config);
+  const ModelSpec model = open_model(source, config);
   const auto backend = open_device(options.model.device);
   const Generator generator = load_generator(*backend, model, source, codec, options, context, "--context");
   const SamplingSettings stated = stated_sampling(source);

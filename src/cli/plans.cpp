@@ -2,11 +2,11 @@
 
 #include "base/json.h"
 #include "cli/commands.h"
-#include "train/tune.h"
+#include "jobs/tune.h"
 
 namespace temper::cli {
 
-PlanOptions plan_options(const ModelOptions& options, const ModelSource& source, const Blueprint& model) {
+PlanOptions plan_options(const ModelOptions& options, const ModelSource& source, const ModelSpec& model) {
   PlanOptions plan = options.plan;
   plan.quantize = resolve_quantization(options.quantize, source, model);
   return plan;

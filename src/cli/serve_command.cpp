@@ -12,10 +12,10 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "infer/generator.h"
+#include "infer/text/generator.h"
+#include "jobs/tune.h"
 #include "server/api.h"
-#include "text/text_config.h"
-#include "train/tune.h"
+#include "text/files/text_config.h"
 #include "web/site.h"
 
 namespace temper::cli {
@@ -123,7 +123,7 @@ std::vector<server::ServedModel> name_models(const ServeOptions& options, const 
 }
 
 // By default a tune gets the base that it was trained on, as with other commands. Here all share one.
-PlanOptions shared_plan(const ModelOptions& options, const ModelSource& source, const Blueprint& model,
+PlanOptions shared_plan(const ModelOptions& options, const ModelSource& source, const ModelSpec& model,
                         const std::vector<NamedAdapter>& adapters) {
   PlanOptions plan = plan_options(options, source, model);
   if (!options.quantize.empty() || stored_quantization(model)) return plan;
@@ -245,7 +245,7 @@ int run_serve(const ServeOptions& options, bool json) {
 
   const DecoderConfig config = source.config();
   generation.context = resolve_context(options.context, config);
-  Blueprint model = open_blueprint(source, config);
+  ModelSpec model = open_model(source, config);
   for (const NamedAdapter& adapter : adapters.named)
     expect_trained_base(with_adapter(source, adapter.folder), model);
   generation.plan = shared_plan(options.model, source, model, adapters.named);

@@ -4,7 +4,7 @@
 #include "base/log.h"
 #include "cli/image_arguments.h"
 #include "cli/job_reader.h"
-#include "train/toolkit_job.h"
+#include "options/ai_toolkit/toolkit_job.h"
 
 namespace temper::cli {
 namespace {
@@ -47,12 +47,12 @@ void add_train(CLI::App* app, TrainOptions& o) {
       ->check(not_empty)
       ->type_name("DIR");
   CLI::Option* steps =
-      add_count(app, "--steps", o.steps, 1, kMaxCount, "Optimiser steps (default for pictures: 2000)");
+      add_count(app, "--steps", o.steps, 1, kMaxCount, "Optimiser steps (default for images: 2000)");
   add_count(app, "--epochs", o.epochs, 1, 1e6, "Passes over the data (default for text: 3)")->excludes(steps);
   add_count(app, "--batch-size", o.batch_size, 1, kMaxCount,
-            "Rows in each step (default: from the rows' number and length; for pictures, 1)");
+            "Rows in each step (default: from the rows' number and length; for images, 1)");
   app->add_option("--valid", o.valid,
-                  "Held-out rows (default: 0.05, up to 256 rows; 0 for none, as for pictures)")
+                  "Held-out rows (default: 0.05, up to 256 rows; 0 for none, as for images)")
       ->check(not_empty)
       ->check([](const std::string& text) {
         double fraction = 0;
@@ -80,11 +80,11 @@ void add_train(CLI::App* app, TrainOptions& o) {
   app->add_flag("--allow-untrained-tokens", o.allow_untrained_tokens,
                 "Go on if the data has tokens that the model never trained");
   add_real(app, "--lr", o.learning_rate, 0, 10,
-           "The peak learning rate (default: 2e-4, or more for a narrow model; for pictures, 1e-4)");
+           "The peak learning rate (default: 2e-4, or more for a narrow model; for images, 1e-4)");
   add_count(app, "--warmup", o.warmup, 0, kMaxCount,
-            "Warm-up steps (default: a tenth of the steps, up to 100; for pictures, 0)");
+            "Warm-up steps (default: a tenth of the steps, up to 100; for images, 0)");
   app->add_option("--schedule", o.schedule,
-                  "The decay after the warm-up (default: cosine; for pictures, constant)")
+                  "The decay after the warm-up (default: cosine; for images, constant)")
       ->check(CLI::IsMember({"cosine", "linear", "constant"}));
 
   add_real(app, "--weight-decay", o.optimizer.weight_decay, 0, 1e3, "AdamW's weight decay (default: 0)");

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/arguments.h"
-#include "train/train_options.h"
+#include "options/train_options.h"
 
 namespace temper::cli {
 

@@ -5,8 +5,8 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "formats/gguf.h"
-#include "formats/pytorch.h"
+#include "formats/gguf/gguf.h"
+#include "formats/pytorch/pytorch.h"
 
 namespace temper {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "base/files.h"
-#include "base/host_tensor.h"
+#include "quant/host_tensor.h"
 
 namespace temper {
 

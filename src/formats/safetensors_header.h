@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/host_tensor.h"
+#include "quant/host_tensor.h"
 
 namespace temper {
 

@@ -6,7 +6,7 @@
 #include <cctype>
 
 #include "base/error.h"
-#include "formats/gguf.h"
+#include "formats/gguf/gguf.h"
 
 namespace temper {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/integers.h"
-#include "formats/gguf.h"
+#include "formats/gguf/gguf.h"
 #include "hub/gguf_choice.h"
 
 namespace temper {

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "formats/gguf.h"
+#include "formats/gguf/gguf.h"
 #include "hub/fetcher.h"
 #include "hub/gguf_choice.h"
 #include "hub/gguf_download.h"

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/integers.h"
-#include "base/quantize.h"
+#include "quant/quantize.h"
 
 namespace temper {
 namespace {
@@ -56,7 +56,7 @@ void fill(const TensorLoader& load, nn::Projection& projection, WeightBlock& lay
     layer.mapped_bytes += stored.bytes();
     return;
   }
-  if (load.backend.measuring()) return;
+  if (load.backend.counting_only()) return;
   const bool as_stored = is_quantized(stored.type) || !is_quantized(weight.type);
   load.backend.write_weight(weight,
                             as_stored ? stored : naming(name, [&] { return quantize(stored, weight.type); }));
@@ -89,14 +89,14 @@ void WeightBlock::move_to(const Tensor& copy, std::span<nn::Linear* const> linea
 }
 
 HostTensor TensorLoader::take(const std::string& name, const std::vector<int64_t>& shape) const {
-  return backend.measuring() ? HostTensor{weights.type_of(name), shape} : weights.take(name, shape);
+  return backend.counting_only() ? HostTensor{weights.type_of(name), shape} : weights.take(name, shape);
 }
 
 Tensor TensorLoader::norm(const Module& module, float addend) const {
   if (module.name.empty()) return {};
   const HostTensor stored = take(module.name + ".weight", module.shape());
   Tensor tensor = backend.allocate(DType::kF32, 1, module.out);
-  if (backend.measuring()) return tensor;
+  if (backend.counting_only()) return tensor;
   std::vector<float> values = stored.to_floats();
   if (addend != 0) {
     for (float& value : values) value += addend;

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "models/tensor_names.h"
-#include "models/weights.h"
+#include "checkpoints/weights.h"
+#include "models/language/tensor_names.h"
 #include "nn/linear.h"
 
 // A layer's tensors on their way from a checkpoint, and their places in memory, for any model.

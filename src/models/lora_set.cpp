@@ -7,8 +7,8 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/random.h"
-#include "models/tensor_names.h"
-#include "models/weights.h"
+#include "checkpoints/weights.h"
+#include "models/language/tensor_names.h"
 
 namespace temper {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "models/adapter.h"
-#include "models/tensor_names.h"
+#include "checkpoints/adapter.h"
+#include "models/language/tensor_names.h"
 #include "nn/linear.h"
 
 namespace temper {

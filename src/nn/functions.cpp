@@ -47,11 +47,11 @@ Var gather_rows(Tape& tape, const Var& table, const Tensor& index) {
 Var embed(Tape& tape, const Parameter& table, const Tensor& index, float scale) {
   Var out = tape.result(tape.activation(index.cols, table.working.cols), static_cast<bool>(table.grad));
   tape.run(ops::GatherRows{table.working, index, out.value});
-  if (scale != 1) tape.run(ops::Adjust{.x = out.value, .scale = scale});
+  if (scale != 1) tape.run(ops::ScaleBiasCap{.x = out.value, .scale = scale});
   if (!out.gradient) return out;
   tape.record([grad_table = table.grad, index, scale, of_out = out.gradient](Tape& t) {
     const Tensor grad = t.take_exclusive(of_out);
-    if (scale != 1) t.run(ops::Adjust{.x = grad, .scale = scale});
+    if (scale != 1) t.run(ops::ScaleBiasCap{.x = grad, .scale = scale});
     t.run(ops::GatherRowsBackward{grad, index, grad_table});
   });
   return out;

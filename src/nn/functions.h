@@ -3,7 +3,7 @@
 #include "nn/parameters.h"
 #include "nn/tape.h"
 
-// The ops other than linear layers, each with its backward step. backend/ops.h defines what they compute.
+// The ops other than linear layers, each with its backward step. ops/ops.h defines what they compute.
 namespace temper::nn {
 
 Var gather_rows(Tape& tape, const Var& table, const Tensor& index);

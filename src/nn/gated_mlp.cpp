@@ -45,7 +45,7 @@ struct Fused {
                          {down.stacked_a.working, t_down, down.scale},
                          activation});
     if (!y) return {};
-    if (tape.room().margin == 0) return output_of(tape, down, hidden, t_down, addend, y);
+    if (tape.layout().margin == 0) return output_of(tape, down, hidden, t_down, addend, y);
     const Tensor adjacent = tape.beside(hidden, t_down.cols);
     tape.run(ops::Copy{t_down, adjacent});
     return output_of(tape, down, hidden, adjacent, addend, y);
@@ -83,7 +83,7 @@ Var gated_mlp(Tape& tape, const Linear& gate_up, const Linear& down, ops::Activa
               const Var& addend, Result result) {
   Fused fused{gate_up, down, activation, x};
   const int64_t rank = down.stacked_rank();
-  if (rank == 0 || rank > ops::kMaxRidingRank || gate_up.stacked_rank() != 2 * rank || down.drops(tape)) {
+  if (rank == 0 || rank > ops::kMaxFusedRank || gate_up.stacked_rank() != 2 * rank || down.drops(tape)) {
     const auto [gate, up] = gate_up.halves();
     const Var hidden = swiglu(tape, linear(tape, gate_up, x), gate, up, activation);
     return linear(tape, down, hidden, addend, result);

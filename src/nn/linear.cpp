@@ -22,7 +22,7 @@ bool has_room_for_lora(const Linear& layer) {
 // The layer's weights as one matrix with a border, or else nothing.
 Tensor bordered_weights(Tape& tape, const Linear& layer, int64_t rows) {
   if (layer.joined) return has_room_for_lora(layer) ? layer.joined : Tensor();
-  if (!tape.room().decode_ahead || rows <= kFewRows || !layer.can_be_joined()) return {};
+  if (!tape.layout().decode_ahead || rows <= kFewRows || !layer.can_be_joined()) return {};
 
   const Tensor shape = layer.bordered_shape(tape.backend().activation_type(), layer.stacked_rank());
   Tensor dense = tape.backend().scratch(shape.type, shape.rows, shape.stride).slice_cols(0, shape.cols);
@@ -55,14 +55,14 @@ Tensor border_with_b(Tape& tape, const Linear& layer, const Tensor& bordered) {
 }
 
 void run_thin_backward(Tape& tape, const Tensor& dy, const ops::LoraOutputGradient& lora) {
-  if (lora.u.cols <= ops::kMaxRidingRank) return tape.run(ops::LoraBackward{dy, lora});
+  if (lora.u.cols <= ops::kMaxFusedRank) return tape.run(ops::LoraBackward{dy, lora});
   tape.run(ops::Matmul{.layout = kNN, .a = dy, .b = lora.b, .out = lora.u, .scale = lora.scale});
   tape.run(ops::Matmul{.layout = kTN, .a = dy, .b = lora.t, .out = lora.grad_b, .accumulate = true});
 }
 
 ops::Dropout dropout_of(const Tape& tape, const Linear& layer, const Lora& lora, const Tensor& x,
                         const Tensor& out) {
-  return {x, tape.room().dropout_keys, out, layer.dropout, lora.dropout_stream};
+  return {x, tape.layout().dropout_keys, out, layer.dropout, lora.dropout_stream};
 }
 
 // A's gradient, and its share of the input's if `dx` is given. The dropped input is found again.
@@ -155,7 +155,7 @@ Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor&
                  Tensor y) {
   if (!y) y = tape.activation(x.rows, layer.out());
   multiply(tape, layer, x, t, addend, y);
-  if (layer.bias) tape.run(ops::Adjust{y, layer.bias});
+  if (layer.bias) tape.run(ops::ScaleBiasCap{y, layer.bias});
   return y;
 }
 

@@ -50,7 +50,7 @@ struct Linear {
 
   // Of a layer that gives a gate and then as many values, by one projection or two.
   std::array<Columns, 2> halves() const;
-  bool drops(const Tape& tape) const { return dropout > 0 && tape.room().dropout_keys; }
+  bool drops(const Tape& tape) const { return dropout > 0 && tape.layout().dropout_keys; }
   // Whether the projections' outputs leave no gaps between them.
   bool can_be_joined() const;
   // Call when the adapter has been replaced.

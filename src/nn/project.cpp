@@ -5,8 +5,8 @@
 namespace temper::nn {
 namespace {
 
-void project_at_once(Tape& tape, const Linear& layer, const Tensor& x, const Around& around) {
-  ops::Project op{.x = x, .norm_weight = around.norm_weight, .epsilon = around.epsilon};
+void project_at_once(Tape& tape, const Linear& layer, const Tensor& x, const Fusions& fusions) {
+  ops::Project op{.x = x, .norm_weight = fusions.norm_weight, .epsilon = fusions.epsilon};
   if (layer.stacked_rank() > 0) {
     op.weights = {layer.stacked_a.working};
     op.out = tape.activation(x.rows, layer.stacked_rank());
@@ -20,33 +20,34 @@ void project_at_once(Tape& tape, const Linear& layer, const Tensor& x, const Aro
     if (projection.lora) op.lora_b.at(i) = projection.lora->b.working;
   }
   op.bias = layer.bias;
-  op.addend = around.addend;
-  op.gate = around.gate;
-  op.out = around.out;
+  op.addend = fusions.addend;
+  op.gate = fusions.gate;
+  op.out = fusions.out;
   tape.run(op);
 }
 
-void project_in_steps(Tape& tape, const Linear& layer, Tensor x, const Around& around) {
-  if (around.norm_weight) x = add_rms_norm(tape, {x}, {}, around.norm_weight, around.epsilon).out.value;
+void project_in_steps(Tape& tape, const Linear& layer, Tensor x, const Fusions& fusions) {
+  if (fusions.norm_weight) x = add_rms_norm(tape, {x}, {}, fusions.norm_weight, fusions.epsilon).out.value;
   const Tensor y =
-      output_of(tape, layer, x, t_of(tape, layer, x), around.addend, around.gate ? Tensor() : around.out);
-  if (!around.gate) return;
+      output_of(tape, layer, x, t_of(tape, layer, x), fusions.addend, fusions.gate ? Tensor() : fusions.out);
+  if (!fusions.gate) return;
   const auto [gate, up] = layer.halves();
-  tape.run(ops::SwiGlu{.gate = gate.of(y), .up = up.of(y), .out = around.out, .activation = *around.gate});
+  tape.run(ops::SwiGlu{.gate = gate.of(y), .up = up.of(y), .out = fusions.out, .activation = *fusions.gate});
 }
 
 }  // namespace
 
-Tensor project(Tape& tape, const Linear& layer, const Tensor& x, Around around) {
-  if (!around.out) around.out = tape.activation(x.rows, around.gate ? layer.halves()[0].count : layer.out());
+Tensor project(Tape& tape, const Linear& layer, const Tensor& x, Fusions fusions) {
+  if (!fusions.out)
+    fusions.out = tape.activation(x.rows, fusions.gate ? layer.halves()[0].count : layer.out());
   // The op leaves no gaps between the projections' columns.
-  const bool same_columns = layer.can_be_joined() || (around.gate && !layer.bias);
+  const bool same_columns = layer.can_be_joined() || (fusions.gate && !layer.bias);
   if (x.rows <= tape.backend().max_projected_rows() && same_columns) {
-    project_at_once(tape, layer, x, around);
+    project_at_once(tape, layer, x, fusions);
   } else {
-    project_in_steps(tape, layer, x, around);
+    project_in_steps(tape, layer, x, fusions);
   }
-  return around.out;
+  return fusions.out;
 }
 
 }  // namespace temper::nn

@@ -4,8 +4,8 @@
 
 namespace temper::nn {
 
-// The steps around a linear layer, all optional, as ops::Project defines them.
-struct Around {
+// The steps fusions a linear layer, all optional, as ops::Project defines them.
+struct Fusions {
   Tensor norm_weight;
   float epsilon = 0;
   Tensor addend;
@@ -15,6 +15,6 @@ struct Around {
 
 // A linear layer for generation, with no backward step: one fused op where rows are few, and otherwise
 // training's.
-Tensor project(Tape& tape, const Linear& layer, const Tensor& x, Around around);
+Tensor project(Tape& tape, const Linear& layer, const Tensor& x, Fusions fusions);
 
 }  // namespace temper::nn

@@ -49,7 +49,7 @@ Tensor go_back(Tape& tape, const RecomputedLayers& layers, std::vector<Tensor> i
     auto [weights, input] = std::exchange(arriving, {});
     if (i > 0) arriving = fetch(i - 1);
 
-    Tape again(tape.backend(), tape.room(), true);
+    Tape again(tape.backend(), tape.layout(), true);
     const Var x = again.result(std::move(input), i > 0 || to_the_start);
     const Gradient of_output = layers.forward(again, i, weights, x, Result::kGradientOnly).gradient;
     again.add_gradient(of_output, std::exchange(gradient, {}));
@@ -63,7 +63,7 @@ Tensor go_back(Tape& tape, const RecomputedLayers& layers, std::vector<Tensor> i
 
 Var recompute(Tape& tape, RecomputedLayers layers, Var x) {
   if (layers.weights.empty()) return x;
-  Tape forgetful(tape.backend(), tape.room(), false);
+  Tape forgetful(tape.backend(), tape.layout(), false);
   std::vector<Tensor> inputs;
   Tensor arriving = fetch_weights(tape, layers.weights.front());
   finish_transfers(tape, layers);

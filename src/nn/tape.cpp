@@ -5,24 +5,24 @@
 
 namespace temper::nn {
 
-int64_t Room::stride_for(int64_t width) const { return round_up(width, kRowAlignment) + margin; }
+int64_t ActivationLayout::stride_for(int64_t width) const { return round_up(width, kRowAlignment) + margin; }
 
 Tensor Tape::activation(int64_t tokens, int64_t width) {
-  return backend_.scratch(backend_.activation_type(), room_.rows_for(tokens), room_.stride_for(width))
+  return backend_.scratch(backend_.activation_type(), layout_.rows_for(tokens), layout_.stride_for(width))
       .slice_rows(0, tokens)
       .slice_cols(0, width);
 }
 
 Tensor Tape::beside(const Tensor& whole, int64_t width) {
-  if (width > room_.margin) return activation(whole.rows, width);
-  TEMPER_ASSERT(whole.stride == room_.stride_for(whole.cols));
+  if (width > layout_.margin) return activation(whole.rows, width);
+  TEMPER_ASSERT(whole.stride == layout_.stride_for(whole.cols));
   Tensor with_margin = whole;
   with_margin.cols = whole.stride;
-  return with_margin.slice_cols(whole.stride - room_.margin, width);
+  return with_margin.slice_cols(whole.stride - layout_.margin, width);
 }
 
 Tensor Tape::per_token(DType type, int64_t rows, int64_t tokens) {
-  return backend_.scratch(type, rows, room_.rows_for(tokens)).slice_cols(0, tokens);
+  return backend_.scratch(type, rows, layout_.rows_for(tokens)).slice_cols(0, tokens);
 }
 
 Var Tape::result(Tensor value, bool trained) const {

@@ -23,9 +23,9 @@ struct Var {
 enum class Result { kWanted, kGradientOnly };
 
 // Activations take room for `capacity` tokens however many there are, so that every batch up to that size
-// lays out its memory as the rehearsal did. With a capacity of zero they take what they need, and every size
+// lays out its memory as the dry run did. With a capacity of zero they take what they need, and every size
 // must be rehearsed. Each row is followed by `margin` spare values: see Tape::beside.
-struct Room {
+struct ActivationLayout {
   int64_t capacity = 0;
   int64_t margin = 0;
   bool decode_ahead = false;  // a large product may first dequantise its weights into the workspace
@@ -38,11 +38,11 @@ struct Room {
 // Records the backward steps of a forward pass, then runs them in reverse.
 class Tape {
  public:
-  Tape(Backend& backend, Room room, bool recording)
-      : backend_(backend), room_(std::move(room)), recording_(recording) {}
+  Tape(Backend& backend, ActivationLayout layout, bool recording)
+      : backend_(backend), layout_(std::move(layout)), recording_(recording) {}
 
   Backend& backend() const { return backend_; }
-  const Room& room() const { return room_; }
+  const ActivationLayout& layout() const { return layout_; }
   bool recording() const { return recording_; }
   void run(const ops::Op& op) { backend_.run(op); }
 
@@ -68,7 +68,7 @@ class Tape {
 
  private:
   Backend& backend_;
-  Room room_;
+  ActivationLayout layout_;
   bool recording_;
   std::vector<std::function<void(Tape&)>> steps_;
 };

@@ -7,7 +7,7 @@
 namespace temper {
 namespace {
 
-void give_adapters(Decoder& decoder, const Blueprint& model, Task task, std::span<const Adapter> others) {
+void give_adapters(Decoder& decoder, const ModelSpec& model, Task task, std::span<const Adapter> others) {
   if (model.adapter && task != Task::kGenerate) decoder.attach(*model.adapter, task == Task::kTrain);
   if (model.adapter && task == Task::kGenerate) decoder.add_adapter(*model.adapter);
   for (const Adapter& adapter : others) decoder.add_adapter(adapter);
@@ -15,7 +15,7 @@ void give_adapters(Decoder& decoder, const Blueprint& model, Task task, std::spa
 
 }  // namespace
 
-Plan make_plan(Backend& backend, const Blueprint& model, const Workload& workload, const PlanOptions& options,
+Plan make_plan(Backend& backend, const ModelSpec& model, const Workload& workload, const PlanOptions& options,
                const SetUp& set_up) {
   Plannable decoder{.layers = model.config.layers,
                     .embedding_may_stay_on_host = !model.config.tied_embeddings && !backend.maps_weights(),
@@ -43,7 +43,7 @@ Plan make_plan(Backend& backend, const Blueprint& model, const Workload& workloa
   return make_plan(backend, decoder, workload, options);
 }
 
-std::unique_ptr<Decoder> load_model(Backend& backend, const Blueprint& model, const Plan& plan, Task task,
+std::unique_ptr<Decoder> load_model(Backend& backend, const ModelSpec& model, const Plan& plan, Task task,
                                     std::span<const Adapter> adapters) {
   auto loaded = std::make_unique<Decoder>(backend, model.config, *model.weights, plan.placement);
   give_adapters(*loaded, model, task, adapters);

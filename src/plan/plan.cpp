@@ -60,7 +60,7 @@ std::string describe(const Plan& plan) {
   if (plan.placement.embedding_on_host) text += "; the embedding table stays on the host";
   if (plan.recomputed_layers > 0)
     text += fmt::format("; {} of {} layers are recomputed", plan.recomputed_layers, plan.layers);
-  if (plan.park_inputs) text += "; their inputs wait on the host";
+  if (plan.offload_inputs) text += "; their inputs wait on the host";
   if (plan.placement.streamed_layers > 0) {
     text += fmt::format("; {} of {} layers are streamed, which is slow", plan.placement.streamed_layers,
                         plan.layers);
@@ -87,7 +87,7 @@ Json to_json(const Plan& plan, const Backend& backend) {
                         : recomputed == plan.layers ? "full"
                                                     : "partial"},
           {"recomputed_layers", recomputed},
-          {"parked_inputs", plan.park_inputs},
+          {"parked_inputs", plan.offload_inputs},
           {"embedding_on_host", plan.placement.embedding_on_host},
           {"streamed_layers", plan.placement.streamed_layers},
           {"decode_ahead", plan.placement.decode_ahead},

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "base/json_fwd.h"
-#include "models/decoder.h"
+#include "models/language/decoder.h"
 
 namespace temper {
 
@@ -19,7 +19,7 @@ struct Workload {
   int64_t most_rows = 0;                       // in a step
   int64_t most_tokens = 0;                     // likewise
   std::string length_option = "--max-length";  // the one that shortens rows, if there is one
-  std::span<const Adapter> adapters;           // for generation: those that follow the blueprint's own
+  std::span<const Adapter> adapters;           // for generation: those that follow the spec's own
 };
 
 // What the user has decided.
@@ -55,7 +55,7 @@ struct Plan {
   int64_t shortest_row = 0;
   int64_t loss_rows = 0;  // whose logits exist at one time
   int64_t recomputed_layers = 0;
-  bool park_inputs = false;  // those layers' inputs wait on the host
+  bool offload_inputs = false;  // those layers' inputs wait on the host
   // Micro-batches, or steps of generation, are recorded and replayed. So that few records serve, their counts
   // are padded to a multiple of this, unless it is zero.
   bool replay = false;

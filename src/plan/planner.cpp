@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
-#include "backend/cpu/machine.h"
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/log.h"
+#include "system/machine.h"
 
 namespace temper {
 namespace {
@@ -35,7 +35,7 @@ double cost_of(const Plan& plan, const Workload& workload, int64_t layers, bool 
   const double overhead = (on_cpu ? 32 : 256) * (quantized ? 2 : 1) +
                           share(plan.placement.streamed_layers) * (quantized ? 1000 : 4000);
   const double extra = 0.4 * share(plan.recomputed_layers) + (plan.placement.embedding_on_host ? 0.02 : 0) +
-                       (plan.park_inputs ? 0.02 : 0);
+                       (plan.offload_inputs ? 0.02 : 0);
   // Generation also takes a pass for each new token, of which an answer has a few hundred.
   const auto micro_batches = static_cast<double>(ceil_div(workload.most_tokens, plan.micro_batch_tokens) +
                                                  (workload.task == Task::kGenerate ? 256 : 0));
@@ -151,7 +151,7 @@ class Planner {
     plan.replay = false;
     plan.token_step = plan.target_step = 0;
     if (training && separate) {
-      plan.park_inputs = true;
+      plan.offload_inputs = true;
       plans.push_back(plan);
     }
     if (!separate && plan.placement.decode_ahead) {
@@ -174,7 +174,7 @@ class Planner {
     const auto added = [&] {
       return backend_.requested_bytes() - std::exchange(counted, backend_.requested_bytes());
     };
-    use.workspace = backend_.measure([&] { model_.dry_run(plan, use, added); });
+    use.workspace = backend_.count_only([&] { model_.dry_run(plan, use, added); });
     use.host = backend_.requested_host_bytes() - host_before;
     return plan;
   }

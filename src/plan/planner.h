@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "models/blueprint.h"
+#include "models/language/model_spec.h"
 #include "plan/plan.h"
 
 namespace temper {
@@ -16,7 +16,7 @@ struct Plannable {
   int64_t layers = 0;
   int64_t lora_rank = 0;
   bool embedding_may_stay_on_host = false;
-  bool weights_are_mapped = false;   // as in Blueprint
+  bool weights_are_mapped = false;   // as in ModelSpec
   std::optional<DType> stored_type;  // if the projections are stored quantised
   std::function<Plan(const Workload&, int64_t tokens)> plain_plan;
   // Loads the model and sets its task up while the backend is measuring, and says what each part took.
@@ -31,7 +31,7 @@ Plan make_plan(Backend& backend, const Plannable& model, const Workload& workloa
 
 // Sets a task up on a decoder under a plan, as the real one will be: a Trainer, say.
 using SetUp = std::function<void(Decoder&, const Plan&)>;
-Plan make_plan(Backend& backend, const Blueprint& model, const Workload& workload, const PlanOptions& options,
+Plan make_plan(Backend& backend, const ModelSpec& model, const Workload& workload, const PlanOptions& options,
                const SetUp& set_up);
 
 // The bytes of the device that a plan may take.
@@ -39,9 +39,9 @@ int64_t room_on(const Backend& backend, const PlanOptions& options);
 // Those of them that are free, to which a plan keeps if it can.
 int64_t free_room_on(const Backend& backend, const PlanOptions& options);
 
-// Loads the model as planned, with its adapter. The blueprint's weights are used up. For generation, that
+// Loads the model as planned, with its adapter. The spec's weights are used up. For generation, that
 // adapter and the workload's are added in their order.
-std::unique_ptr<Decoder> load_model(Backend& backend, const Blueprint& model, const Plan& plan, Task task,
+std::unique_ptr<Decoder> load_model(Backend& backend, const ModelSpec& model, const Plan& plan, Task task,
                                     std::span<const Adapter> adapters = {});
 
 }  // namespace temper

@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "base/log_filter.h"
-#include "base/program_file.h"
+#include "system/program_file.h"
 
 namespace temper {
 namespace {

@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kMostBytesAtOnce = kGiB;  // MPI counts in an int
 constexpr std::string_view kWarningStart = "warning: ";
 
-// A rank that waits long, as while rank 0 encodes pictures, leaves its core to the others. It is then late by
+// A rank that waits long, as while rank 0 encodes images, leaves its core to the others. It is then late by
 // a small share of the wait.
 constexpr double kSpinSeconds = 1e-3;
 constexpr double kLongestNapSeconds = 5e-3;

@@ -5,9 +5,9 @@
 #include <mutex>
 #include <utility>
 
+#include "base/quote.h"
 #include "base/random.h"
 #include "server/api_answer.h"
-#include "text/tokenizer/quote.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace temper::server {

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "infer/sampling_settings.h"
+#include "infer/text/sampling_settings.h"
 #include "server/engine_loop.h"
 #include "server/router.h"
-#include "text/codec.h"
+#include "text/chat/codec.h"
 
 namespace temper::server {
 

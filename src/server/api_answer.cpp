@@ -5,7 +5,7 @@
 #include <random>
 #include <utility>
 
-#include "text/tokenizer/utf8.h"
+#include "base/utf8.h"
 
 namespace temper::server {
 namespace {

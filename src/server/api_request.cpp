@@ -4,8 +4,8 @@
 #include <cmath>
 #include <random>
 
+#include "base/quote.h"
 #include "server/http.h"
-#include "text/tokenizer/quote.h"
 
 namespace temper::server {
 namespace {

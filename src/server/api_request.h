@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/json.h"
-#include "infer/sampling_settings.h"
+#include "infer/text/sampling_settings.h"
 
 // The body of a request to OpenAI's API, as far as it can be read without a model.
 namespace temper::server {

@@ -9,7 +9,7 @@
 #include <optional>
 #include <vector>
 
-#include "infer/engine.h"
+#include "infer/text/engine.h"
 #include "server/http.h"
 
 namespace temper::server {

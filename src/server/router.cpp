@@ -9,7 +9,7 @@
 #include <random>
 
 #include "base/json.h"
-#include "text/tokenizer/quote.h"
+#include "base/quote.h"
 
 namespace temper::server {
 namespace {

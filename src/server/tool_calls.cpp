@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "text/stream_decoder.h"
+#include "text/chat/stream_decoder.h"
 
 namespace temper::server {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "text/codec.h"
+#include "text/chat/codec.h"
 
 // Reads tool calls out of an answer. No model's format is known here: it is learnt from what the chat
 // template writes for a call, which is what the model was trained to write.

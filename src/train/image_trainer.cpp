@@ -11,11 +11,12 @@ ImageTrainer::ImageTrainer(Denoiser& model, const Plan& plan, const std::set<Tok
     : Optimizer(model.backend(), model.first_adapter(), plan, optimizer, ranks),
       model_(model),
       options_{plan.longest_row, plan.recomputed_layers} {
-  if (plan.park_inputs) options_.parking = model.make_parking(plan.longest_row, plan.recomputed_layers);
+  if (plan.offload_inputs)
+    options_.parking = model.make_offload_buffer(plan.longest_row, plan.recomputed_layers);
   prepare([&] {
     for (const TokenLayout& layout : layouts) {
       // Gaps in the workspace can make a layout need more than a slightly longer one, but not a quarter more.
-      if (model.backend().measuring() && 5 * count_tokens(model.config(), layout) < 4 * plan.longest_row)
+      if (model.backend().counting_only() && 5 * count_tokens(model.config(), layout) < 4 * plan.longest_row)
         continue;
       const ImageExample blank{.grid = layout.grid, .prompt = blank_prompt(model.config(), layout.text)};
       run_one(blank, Task::kTrain, 1);
@@ -30,7 +31,7 @@ double ImageTrainer::run_one(const ImageExample& example, Task task, double shar
   const int64_t count = example.grid.area() * width;
   std::vector<float> noisy;
   std::vector<float> offsets;  // what turns a prediction into its error
-  if (!backend.rehearsing()) {
+  if (!backend.in_dry_run()) {
     Random random(example.noise_seed);
     noisy = gaussian_noise(random, count);
     offsets = example.patches.to_floats();
@@ -54,7 +55,7 @@ double ImageTrainer::run_one(const ImageExample& example, Task task, double shar
   tape.run(ops::SumOfSquares{flat, squares});
   if (predicted.gradient) {
     const Tensor gradient = tape.like(predicted.value);
-    tape.run(ops::Adjust{.x = errors, .scale = static_cast<float>(2 * factor * share)});
+    tape.run(ops::ScaleBiasCap{.x = errors, .scale = static_cast<float>(2 * factor * share)});
     tape.run(ops::Copy{errors, gradient});
     tape.add_gradient(predicted.gradient, gradient);
   }

@@ -2,14 +2,14 @@
 
 #include <set>
 
-#include "diffusion/image_model.h"
+#include "infer/image/image_model.h"
 #include "train/optimizer.h"
 
 namespace temper {
 
-// A picture and its caption, with the noise that a step is to add.
+// An image and its caption, with the noise that a step is to add.
 struct ImageExample {
-  HostTensor patches;  // as in diffusion/patches.h
+  HostTensor patches;  // as in models/image/patches.h
   Size grid;
   EncodedPrompt prompt;
   TrainingLevel noise;
@@ -17,8 +17,8 @@ struct ImageExample {
   double guidance = 1;
 };
 
-// Trains an image transformer's first adapter by flow matching. A picture's loss is its weight times the mean
-// squared error of the velocity, and each picture counts as one target.
+// Trains an image transformer's first adapter by flow matching. An image's loss is its weight times the mean
+// squared error of the velocity, and each image counts as one target.
 class ImageTrainer : public Optimizer {
  public:
   // Examples must have one of these layouts.

@@ -54,13 +54,13 @@ LossPasses::LossPasses(Decoder& model, const Plan& plan, Ranks& ranks, Likeliest
                .loss_rows = plan.loss_rows},
       likeliest_(likeliest) {
   model.allow_positions(plan.longest_row);
-  if (plan.park_inputs)
-    options_.parking = model.make_parking(plan.micro_batch_tokens, plan.recomputed_layers);
+  if (plan.offload_inputs)
+    options_.parking = model.make_offload_buffer(plan.micro_batch_tokens, plan.recomputed_layers);
 }
 
 Loss LossPasses::run_batch(TokenBatch batch, Task task, float gradient_scale) const {
   Backend& backend = model_.backend();
-  const bool replay = plan_.replay && task == Task::kTrain && !backend.rehearsing();
+  const bool replay = plan_.replay && task == Task::kTrain && !backend.in_dry_run();
   const auto targets = std::ssize(batch.labels);
   batch.gradient_scales.assign(targets, gradient_scale);
   if (replay) pad(batch, plan_);
@@ -121,7 +121,7 @@ Loss LossPasses::run(const Rows& rows, Task task, uint64_t dropout_seed) const {
   return loss;
 }
 
-void LossPasses::rehearse(Task task) const {
+void LossPasses::dry_run(Task task) const {
   const int64_t most = plan_.micro_batch_tokens;
   for (const auto& [tokens, targets] : {std::pair{most, most}, {plan_.shortest_row, 1}}) {
     TokenBatch batch;
@@ -137,11 +137,11 @@ Workload workload_of(const Rows& rows, Task task) {
   return {task, counts.longest, counts.shortest, std::ssize(rows), counts.tokens};
 }
 
-Loss evaluate(Backend& backend, const Blueprint& model, const Rows& rows, const PlanOptions& options,
+Loss evaluate(Backend& backend, const ModelSpec& model, const Rows& rows, const PlanOptions& options,
               Likeliest likeliest) {
   const auto prepared = [&](Decoder& decoder, const Plan& plan) {
     LossPasses passes(decoder, plan, Ranks::alone(), likeliest);
-    backend.prepare([&] { passes.rehearse(Task::kEvaluate); });
+    backend.prepare([&] { passes.dry_run(Task::kEvaluate); });
     return passes;
   };
   const Plan plan = make_plan(backend, model, workload_of(rows, Task::kEvaluate), options, prepared);

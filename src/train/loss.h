@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/packing.h"
+#include "data/text/packing.h"
 #include "plan/planner.h"
 #include "ranks/ranks.h"
 
@@ -33,7 +33,7 @@ class LossPasses {
   Loss run(const Rows& rows, Task task, uint64_t dropout_seed = 0) const;
 
   // Does what run() does for its largest and its smallest micro-batch, for Backend::prepare.
-  void rehearse(Task task) const;
+  void dry_run(Task task) const;
 
  private:
   bool drops(Task task) const { return task == Task::kTrain && model_.adapter().has_dropout(); }
@@ -50,7 +50,7 @@ class LossPasses {
 Workload workload_of(const Rows& rows, Task task);
 
 // Plans, loads the model and runs an evaluation.
-Loss evaluate(Backend& backend, const Blueprint& model, const Rows& rows, const PlanOptions& options,
+Loss evaluate(Backend& backend, const ModelSpec& model, const Rows& rows, const PlanOptions& options,
               Likeliest likeliest = Likeliest::kNotWanted);
 
 }  // namespace temper

@@ -32,14 +32,14 @@ Optimizer::Optimizer(Backend& backend, const LoraSet& adapter, const Plan& plan,
   if (decay_ > 0) decayed_sum_ = backend.allocate(DType::kF32, 1, count);
 }
 
-void Optimizer::prepare(const std::function<void()>& rehearse_passes) {
+void Optimizer::prepare(const std::function<void()>& dry_run_passes) {
   backend_.prepare([&] {
-    rehearse_passes();
+    dry_run_passes();
     apply_gradients(0);
   });
   if (!decayed_sum_) return;
   backend_.run(ops::Copy{update_.values, decayed_sum_, true});
-  backend_.run(ops::Adjust{.x = decayed_sum_, .scale = 1 / (1 - decay_)});
+  backend_.run(ops::ScaleBiasCap{.x = decayed_sum_, .scale = 1 / (1 - decay_)});
 }
 
 void Optimizer::for_each_piece(const Tensor& vector, const std::function<void(const Tensor&)>& visit) {
@@ -64,7 +64,7 @@ double Optimizer::apply_gradients(double learning_rate) {
   backend_.run(update_);
   const double norm = std::sqrt(backend_.read_floats(update_.norm_squared).front());
   if (decayed_sum_ && std::isfinite(norm)) {
-    backend_.run(ops::Adjust{.x = decayed_sum_, .scale = decay_});
+    backend_.run(ops::ScaleBiasCap{.x = decayed_sum_, .scale = decay_});
     backend_.run(ops::Copy{update_.values, decayed_sum_, true});
   }
   return norm;

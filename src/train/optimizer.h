@@ -46,7 +46,7 @@ class Optimizer {
  protected:
   Ranks& ranks() const { return ranks_; }
   // Once, before the first step.
-  void prepare(const std::function<void()>& rehearse_passes);
+  void prepare(const std::function<void()>& dry_run_passes);
   // `add_gradients` finds this rank's, and the loss over all ranks, of a step with this many tokens.
   StepResult take_step(double learning_rate, int64_t tokens, const std::function<Loss()>& add_gradients);
 

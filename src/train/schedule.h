@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "data/packing.h"
+#include "data/text/packing.h"
 
 // Which rows and which learning rate each step gets. Both depend on the data and the seed, never on the
 // device.

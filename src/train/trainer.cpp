@@ -5,8 +5,8 @@ namespace temper {
 Trainer::Trainer(Decoder& model, const Plan& plan, const OptimizerOptions& optimizer, Ranks& ranks)
     : Optimizer(model.backend(), model.adapter(), plan, optimizer, ranks), passes_(model, plan, ranks) {
   prepare([&] {
-    passes_.rehearse(Task::kTrain);
-    passes_.rehearse(Task::kEvaluate);
+    passes_.dry_run(Task::kTrain);
+    passes_.dry_run(Task::kEvaluate);
   });
 }
 
@@ -15,7 +15,7 @@ StepResult Trainer::step(const Rows& rows, double learning_rate, uint64_t dropou
                    [&] { return passes_.run(rows, Task::kTrain, dropout_seed); });
 }
 
-Plan plan_training(Backend& backend, const Blueprint& model, const Workload& workload,
+Plan plan_training(Backend& backend, const ModelSpec& model, const Workload& workload,
                    const PlanOptions& options) {
   return make_plan(backend, model, workload, options,
                    [](Decoder& decoder, const Plan& plan) { const Trainer trainer(decoder, plan); });

@@ -19,8 +19,8 @@ class Trainer : public Optimizer {
   LossPasses passes_;
 };
 
-// The blueprint has the adapter to be trained. The workload covers any rows that will be evaluated.
-Plan plan_training(Backend& backend, const Blueprint& model, const Workload& workload,
+// The spec has the adapter to be trained. The workload covers any rows that will be evaluated.
+Plan plan_training(Backend& backend, const ModelSpec& model, const Workload& workload,
                    const PlanOptions& options);
 
 }  // namespace temper

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <deque>
 
-#include "data/row_reader.h"
+#include "checkpoints/adapter.h"
+#include "data/files/row_reader.h"
 #include "hub/cache.h"
 #include "hub/hub.h"
-#include "models/adapter.h"
-#include "models/meta_checkpoint.h"
-#include "train/run_folder.h"
+#include "jobs/train/run_folder.h"
+#include "models/language/files/meta_checkpoint.h"
 
 namespace temper::web {
 namespace {
@@ -28,13 +28,13 @@ bool add_whole_folder(const Path& folder, const std::string& name, Catalogue& fo
   return true;
 }
 
-bool is_picture(const Path& file) { return !picture_type(file).empty(); }
+bool is_image(const Path& file) { return !image_type(file).empty(); }
 
 // An upload is one dataset, however deep its files lie.
-bool holds_pictures(const Path& folder, int depth) {
+bool holds_images(const Path& folder, int depth) {
   const std::vector<Path> entries = listed_entries(folder);
   return std::any_of(entries.begin(), entries.end(), [&](const Path& entry) {
-    return is_picture(entry) || (depth > 1 && is_plain_folder(entry) && holds_pictures(entry, depth - 1));
+    return is_image(entry) || (depth > 1 && is_plain_folder(entry) && holds_images(entry, depth - 1));
   });
 }
 
@@ -60,17 +60,16 @@ Catalogue catalogue_of(const Workspace& workspace) {
        folders.pop_front()) {
     const auto& [folder, depth] = folders.front();
     const std::vector<Path> entries = listed_entries(folder);
-    const bool of_pictures =
-        depth > 1 && folder != uploads && std::any_of(entries.begin(), entries.end(), is_picture);
-    if (of_pictures) found.picture_folders.push_back(name_of(folder));
+    const bool of_images =
+        depth > 1 && folder != uploads && std::any_of(entries.begin(), entries.end(), is_image);
+    if (of_images) found.image_folders.push_back(name_of(folder));
     for (const Path& entry : entries) {
-      if (of_pictures && entry.has_extension())
-        continue;  // pictures and captions, of which there may be many
+      if (of_images && entry.has_extension()) continue;  // images and captions, of which there may be many
       found.cut_short = ++seen > kMostEntries;
       if (found.cut_short) return found;
       if (is_plain_folder(entry)) {
         if (folder == uploads) {
-          (holds_pictures(entry, kMostFolderDepth) ? found.picture_folders : found.text_data)
+          (holds_images(entry, kMostFolderDepth) ? found.image_folders : found.text_data)
               .push_back(name_of(entry));
         } else if (!add_whole_folder(entry, name_of(entry), found) && depth < kMostFolderDepth) {
           folders.emplace_back(entry, depth + 1);

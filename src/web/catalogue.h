@@ -14,7 +14,7 @@ constexpr int kMostEntries = 20000;
 struct Catalogue {
   std::vector<std::string> runs;
   std::vector<std::string> text_models, image_models;
-  std::vector<std::string> text_data, picture_folders;
+  std::vector<std::string> text_data, image_folders;
   std::vector<std::string> templates;
   bool cut_short = false;  // by kMostEntries
 };

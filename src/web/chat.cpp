@@ -5,11 +5,11 @@
 #include <atomic>
 
 #include "base/error.h"
-#include "models/adapter.h"
-#include "models/run_record.h"
+#include "base/quote.h"
+#include "checkpoints/adapter.h"
+#include "run/run_record.h"
 #include "server/api_request.h"
 #include "server/router.h"
-#include "text/tokenizer/quote.h"
 #include "web/live_files.h"
 
 namespace temper::web {

@@ -1,7 +1,7 @@
 #include "web/live_files.h"
 
 #include "base/error.h"
-#include "train/run_folder.h"
+#include "jobs/train/run_folder.h"
 #include "web/workspace.h"
 
 namespace temper::web {

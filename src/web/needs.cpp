@@ -3,9 +3,9 @@
 #include <span>
 
 #include "base/error.h"
-#include "models/adapter.h"
-#include "text/tokenizer/quote.h"
-#include "train/run_folder.h"
+#include "base/quote.h"
+#include "checkpoints/adapter.h"
+#include "jobs/train/run_folder.h"
 #include "web/live_files.h"
 
 namespace temper::web {

@@ -12,8 +12,8 @@
 
 #include "base/error.h"
 #include "base/file_lock.h"
-#include "text/tokenizer/quote.h"
-#include "train/run_folder.h"
+#include "base/quote.h"
+#include "jobs/train/run_folder.h"
 #include "web/catalogue.h"
 #include "web/locks.h"
 #include "web/needs.h"

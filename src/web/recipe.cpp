@@ -8,10 +8,10 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/json.h"
-#include "export/export_types.h"
-#include "text/tokenizer/quote.h"
-#include "train/run_folder.h"
-#include "train/train_data.h"
+#include "base/quote.h"
+#include "jobs/export/export_types.h"
+#include "jobs/train/run_folder.h"
+#include "jobs/train/train_data.h"
 
 namespace temper::web {
 namespace {

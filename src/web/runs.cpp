@@ -7,10 +7,10 @@
 
 #include "base/error.h"
 #include "base/file_chunks.h"
+#include "base/quote.h"
+#include "checkpoints/adapter.h"
 #include "hub/names.h"
-#include "models/adapter.h"
-#include "text/tokenizer/quote.h"
-#include "train/run_folder.h"
+#include "jobs/train/run_folder.h"
 #include "web/catalogue.h"
 #include "web/live_files.h"
 #include "web/locks.h"
@@ -221,7 +221,7 @@ class RunView {
     if (!is_plain_folder(output) || !is_plain_folder(output / kRunSampleFolder)) return names;
     const std::vector<Path> files = listed_entries(output / kRunSampleFolder);
     for (size_t i = files.size() - std::min(files.size(), kShownSamples); i < files.size(); ++i) {
-      if (!picture_type(files[i]).empty()) names.push_back(files[i].lexically_relative(folder_).string());
+      if (!image_type(files[i]).empty()) names.push_back(files[i].lexically_relative(folder_).string());
     }
     return names;
   }

@@ -7,10 +7,10 @@
 #include "backend/devices/sensors.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "base/program_file.h"
+#include "base/quote.h"
 #include "base/version.h"
 #include "hub/names.h"
-#include "text/tokenizer/quote.h"
+#include "system/program_file.h"
 #include "web/catalogue.h"
 #include "web/chat.h"
 #include "web/page.h"
@@ -191,8 +191,8 @@ class Site::Routes {
     });
     add_action("DELETE", "/api/upload",
                [this](Exchange& exchange) { remove_batch(workspace_, query_value(exchange, "batch")); });
-    add_raw("GET", "/api/picture", [this](Exchange& exchange, const std::string&) {
-      send_picture(workspace_.path_of(query_value(exchange, "name")), exchange);
+    add_raw("GET", "/api/image", [this](Exchange& exchange, const std::string&) {
+      send_image(workspace_.path_of(query_value(exchange, "name")), exchange);
     });
     add("POST", "/api/run/download", [this](Exchange& exchange) {
       const std::string run = run_of(exchange), part = query_value(exchange, "part");
@@ -289,7 +289,7 @@ class Site::Routes {
     }
     return {{"served", options_.model.empty() ? Json() : Json(options_.model)},
             {"models", {{"text", found.text_models}, {"image", found.image_models}}},
-            {"data", {{"text", found.text_data}, {"image", found.picture_folders}}},
+            {"data", {{"text", found.text_data}, {"image", found.image_folders}}},
             {"templates", found.templates},
             {"uploads", uploads},
             {"preview_options", preview_options()},

@@ -8,11 +8,11 @@
 #include "base/error.h"
 #include "base/file_chunks.h"
 #include "base/log.h"
-#include "data/row_reader.h"
+#include "base/quote.h"
+#include "data/files/row_reader.h"
 #include "hub/http.h"
 #include "hub/names.h"
 #include "server/router.h"
-#include "text/tokenizer/quote.h"
 #include "web/catalogue.h"
 
 namespace temper::web {
@@ -123,8 +123,8 @@ void receive_upload(const Workspace& workspace, const std::string& batch, const 
                     server::Exchange& exchange) {
   const Path path =
       batch.empty() ? upload_path(workspace, name) : Workspace(batch_folder(workspace, batch)).path_of(name);
-  if (!has_data_extension(path) && picture_type(path).empty())
-    fail("{}: wanted .jsonl, .json, .csv, .tsv, .parquet, .txt or .md, or a PNG, JPEG or WebP picture",
+  if (!has_data_extension(path) && image_type(path).empty())
+    fail("{}: wanted .jsonl, .json, .csv, .tsv, .parquet, .txt or .md, or a PNG, JPEG or WebP image",
          quote(name));
   refuse_to_replace(path, name);
   remove_abandoned(workspace.path_of(kUploadFolder));
@@ -161,10 +161,10 @@ void remove_batch(const Workspace& workspace, const std::string& batch) {
   std::filesystem::remove_all(batch_folder(workspace, batch));
 }
 
-void send_picture(const Path& file, server::Exchange& exchange) {
-  const std::string type = picture_type(file);
+void send_image(const Path& file, server::Exchange& exchange) {
+  const std::string type = image_type(file);
   if (type.empty() || !is_plain_file(file))
-    throw server::HttpError(404, fmt::format("there is no picture {}", quote(file.filename().string())));
+    throw server::HttpError(404, fmt::format("there is no image {}", quote(file.filename().string())));
   const OpenFile opened(file);
   exchange.begin_body(
       {.content_type = type,

@@ -25,7 +25,7 @@ void finish_batch(const Workspace& workspace, const std::string& batch, const st
                   int64_t files);
 void remove_batch(const Workspace& workspace, const std::string& batch);
 
-void send_picture(const Path& file, server::Exchange& exchange);
+void send_image(const Path& file, server::Exchange& exchange);
 // A file as it is, or the files at the top of a folder as a tar archive of a folder called `title`.
 void send_download(const Path& path, const std::string& title, server::Exchange& exchange);
 

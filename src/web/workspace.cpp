@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "data/text_input.h"
+#include "base/quote.h"
+#include "checkpoints/adapter.h"
+#include "data/files/text_input.h"
 #include "hub/names.h"
-#include "models/adapter.h"
-#include "text/tokenizer/quote.h"
-#include "train/job_file.h"
-#include "train/run_folder.h"
+#include "jobs/train/run_folder.h"
+#include "options/job_file.h"
 
 namespace temper::web {
 namespace {
@@ -121,7 +121,7 @@ bool is_plain_folder(const Path& path) { return type_of(path) == fs::file_type::
 
 std::string lower_extension(const Path& file) { return ascii_lower(file.extension().string()); }
 
-std::string picture_type(const Path& file) {
+std::string image_type(const Path& file) {
   const std::string extension = lower_extension(file);
   if (extension == ".png" || extension == ".webp") return "image/" + extension.substr(1);
   const bool is_jpeg =

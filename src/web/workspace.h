@@ -51,6 +51,6 @@ bool is_plain_folder(const Path& path);
 // In lower case, with its dot.
 std::string lower_extension(const Path& file);
 // "image/png" and so on by its name, or empty.
-std::string picture_type(const Path& file);
+std::string image_type(const Path& file);
 
 }  // namespace temper::web

@@ -3,8 +3,8 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "cli/train_arguments.h"
+#include "options/ai_toolkit/toolkit_job.h"
 #include "support/support.h"
-#include "train/toolkit_job.h"
 
 namespace temper {
 namespace {

@@ -54,7 +54,7 @@ TEST(OpChecks, RefuseHeadsThatDoNotFit) {
       HasSubstr("wanted heads of at most 256"));
 }
 
-TEST(OpChecks, Pitfall23RefuseALayoutWhoseRowsOverlap) {
+TEST(OpChecks, RefuseALayoutWhoseRowsOverlap) {
   Tensor transposed = shape(kBF16, 3, 4);
   transposed.stride = 1;
   EXPECT_EQ(complaint(ops::Clear{transposed}), "clear: the rows of out bf16[3, 4] overlap (stride 1)");
@@ -62,7 +62,7 @@ TEST(OpChecks, Pitfall23RefuseALayoutWhoseRowsOverlap) {
 
 TEST(Workspace, ReusesAPlaceOnceItsLastViewIsGone) {
   ReferenceBackend backend;
-  const int64_t needed = backend.rehearse([&] {
+  const int64_t needed = backend.dry_run([&] {
     Tensor first = backend.scratch(kF32, 4, 64);
     const Tensor second = backend.scratch(kF32, 4, 64);
     Tensor view = first.slice_rows(1, 1);
@@ -89,7 +89,7 @@ TEST(Workspace, StaysFlatWhilePreparedWorkRuns) {
   for (int i = 0; i < 100; ++i) work();
   backend.prepare(work);
   EXPECT_EQ(backend.allocation_count(), allocations);
-  EXPECT_THAT(backend.read_floats(total), ElementsAre(100, 200));  // rehearsals added nothing
+  EXPECT_THAT(backend.read_floats(total), ElementsAre(100, 200));  // dry runs added nothing
 }
 
 TEST(Workspace, RefusesWorkThatWasNotPrepared) {
@@ -115,7 +115,7 @@ TEST(Workspace, NoBlockStraddlesTwoBuffers) {
               HasSubstr("exceeds the device's largest buffer"));
 }
 
-TEST(HostCopies, Pitfall23TouchOnlyTheElementsOfAStridedView) {
+TEST(HostCopies, TouchOnlyTheElementsOfAStridedView) {
   for (const DType type : {kF32, kBF16}) {
     ReferenceBackend backend;
     const Tensor whole = backend.allocate(type, 3, 4);
@@ -162,7 +162,7 @@ TEST(HostMemory, GoesToTheDeviceAndBack) {
 TEST(Measuring, CountsQuantizedAndHostBytesAndAllocatesNothing) {
   ReferenceBackend backend;
   const int64_t bytes = quantized_layout(kNF4, 64, 100).bytes;
-  const int64_t workspace = backend.measure([&] {
+  const int64_t workspace = backend.count_only([&] {
     EXPECT_EQ(backend.load_weight({kNF4, {64, 100}}).stride, 100);
     backend.start_transfer(backend.allocate_on_host(kNF4, 64, 100), backend.scratch(kNF4, 64, 100));
     backend.finish_transfers();

@@ -4,8 +4,8 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu_target.h"
-#include "base/quantize.h"
 #include "base/random.h"
+#include "quant/quantize.h"
 #include "support/support.h"
 
 // A server answers each request as it would alone, so these compare bits.

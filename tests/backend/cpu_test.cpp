@@ -9,14 +9,14 @@
 #include "backend/cpu/blas.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/cpu_ops.h"
-#include "backend/cpu/machine.h"
-#include "backend/cpu/thread_pool.h"
 #include "backend/cpu_target.h"
 #include "backend/reference_backend.h"
-#include "base/cores.h"
 #include "base/error.h"
 #include "base/integers.h"
 #include "support/support.h"
+#include "system/cores.h"
+#include "system/machine.h"
+#include "system/thread_pool.h"
 
 namespace temper {
 namespace {
@@ -43,12 +43,12 @@ class CpuTarget : public OnEachCpuTarget {
 
 INSTANTIATE_TEST_SUITE_P(Each, CpuTarget, cpu_targets(), cpu_target_name);
 
-TEST_P(CpuTarget, Pitfall23OpTablePassesOnStridedViewsAndOddLengths) {
+TEST_P(CpuTarget, OpTablePassesOnStridedViewsAndOddLengths) {
   for (const OpCase& op_case : op_cases())
     EXPECT_EQ(check_case(op_case, *cpu, reference), std::nullopt) << op_case.name;
 }
 
-TEST_P(CpuTarget, Pitfall25ProbabilitiesSumToOneWhenAllLogitsAreVeryNegative) {
+TEST_P(CpuTarget, ProbabilitiesSumToOneWhenAllLogitsAreVeryNegative) {
   for (const int64_t vocabulary : {32000, 65537, 262208}) {
     CaseTensors tensors(*cpu, reference, vocabulary);
     const Tensor logits = tensors.filled(

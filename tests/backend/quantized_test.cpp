@@ -4,10 +4,10 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/decode.h"
-#include "backend/ops.h"
 #include "base/json.h"
-#include "base/quantize.h"
 #include "base/random.h"
+#include "ops/ops.h"
+#include "quant/quantize.h"
 #include "support/support.h"
 
 namespace temper {
@@ -49,7 +49,7 @@ TEST(EightBitAdamW, FollowsBitsandbytes) {
 }
 
 // Only the last row's pages, and the tables', are ever touched.
-TEST(Decode, Pitfall24ReachesQuantisedValuesPastTwoToThe32) {
+TEST(Decode, ReachesQuantisedValuesPastTwoToThe32) {
   constexpr int64_t kCols = 4100, kRows = (int64_t{1} << 32) / kCols + 2;
   for (const DType type : {kNF4, kNF4Single, kInt8}) {
     const QuantizedLayout layout = quantized_layout(type, kRows, kCols);

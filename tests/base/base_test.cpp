@@ -1,9 +1,9 @@
 #include <cmath>
 
-#include "base/dtype.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "quant/dtype.h"
 #include "support/support.h"
 
 namespace temper {

@@ -60,7 +60,7 @@ TEST(MappedFiles, AnOverwriteIsToldFromATouchAndARename) {
   OverwriteWatch watch;
   const auto watched = [&](const char* name) {
     const auto mapped = std::make_shared<MappedFile>(folder.write(name, "first"));
-    watch.add({DType::kU8, {1, 4}, mapped->bytes().data() + 1, mapped});
+    watch.add(mapped->bytes().data() + 1, mapped);
     return mapped;
   };
   const auto touch = [&](const char* name) {

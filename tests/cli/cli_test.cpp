@@ -115,7 +115,7 @@ TEST_F(Cli, WrongUsageHasStatusTwo) {
 }
 
 // A random model's tokens are arbitrary bytes, which often stop in the middle of a character.
-TEST_F(Cli, Pitfall45StreamedTextIsTheWholeText) {
+TEST_F(Cli, StreamedTextIsTheWholeText) {
   const std::string generate = "generate model --raw -p The -n 200 --temperature 2 --seed 5";
   const Json whole = temper(generate + " --json").json();
   EXPECT_GT(whole["ids"].size(), 20);

@@ -1,5 +1,5 @@
 #include "cli/program.h"
-#include "formats/image/picture.h"
+#include "formats/image/image.h"
 #include "formats/safetensors.h"
 
 namespace temper {
@@ -17,12 +17,12 @@ class ImageRuns : public Cli {
       " photos --threads 1 --resolution 32 --trigger sks --rank 2 --lr 1e-2 --ema 0.8 ";
 };
 
-TEST_F(ImageRuns, AStoppedRunOfFormat1MakesItsPicture) {
+TEST_F(ImageRuns, AStoppedRunOfFormat1MakesItsImage) {
   const Outcome outcome =
       temper("image stopped -p '[trigger] on the left' --size 32 --steps 2 --seed 1 --threads 1 -o new.png");
   ASSERT_EQ(outcome.status, 0) << outcome.err;
-  const auto made = read_picture(folder.path() / "new.png").rgb;
-  const auto stored = read_picture(folder.path() / "stopped.png").rgb;
+  const auto made = read_image(folder.path() / "new.png").rgb;
+  const auto stored = read_image(folder.path() / "stopped.png").rgb;
   EXPECT_TRUE(std::ranges::equal(made, stored, [](int a, int b) { return std::abs(a - b) <= 1; }));
 }
 
@@ -61,7 +61,7 @@ TEST_F(ImageRuns, ADistilledModelNeedsAHelperOrNone) {
   EXPECT_EQ(temper("train My-Turbo" + options + "--steps 1 -o run --helper-adapter none").status, 0);
 }
 
-TEST_F(ImageRuns, AHeldOutFolderAmongThePicturesIsNotTrainedOn) {
+TEST_F(ImageRuns, AHeldOutFolderAmongTheImagesIsNotTrainedOn) {
   ASSERT_EQ(shell("mkdir photos/apart && mv photos/1.* photos/apart").status, 0);
   ASSERT_EQ(temper("train pipeline" + options + "--steps 1 -o run --valid ./photos/apart/").status, 0);
   const Json data = Json::parse(read("run/run.json"))["data"];

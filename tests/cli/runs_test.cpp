@@ -27,7 +27,7 @@ class Runs : public Cli {
   Json record(const std::string& run = "run") const { return Json::parse(read(run + "/run.json")); }
 };
 
-TEST_F(Runs, Pitfall40FiftyKillsAtRandomMomentsNeverLeaveAnUnusableRun) {
+TEST_F(Runs, FiftyKillsAtRandomMomentsNeverLeaveAnUnusableRun) {
   const std::string train =
       "train model rows.jsonl --steps 10 --batch-size 2 --valid 0.25 --eval-every 2 --lr 0.01 --threads 1 ";
   const Stopwatch watch;
@@ -54,7 +54,7 @@ TEST_F(Runs, Pitfall40FiftyKillsAtRandomMomentsNeverLeaveAnUnusableRun) {
   expect_whole();
 }
 
-TEST_F(Runs, Pitfall40ChangedDataModelOrOptionsAreReportedAndTouchNothing) {
+TEST_F(Runs, ChangedDataModelOrOptionsAreReportedAndTouchNothing) {
   const Outcome stopped = stop("TERM");
   EXPECT_EQ(stopped.status, 130);
   EXPECT_THAT(stopped.last_line(), HasSubstr("--resume"));
@@ -217,7 +217,7 @@ TEST_F(Runs, TheBestAdapterIsKeptBesideTheLast) {
   EXPECT_NEAR(temper("eval run rest.jsonl --json").json()["loss"], result["valid_loss_after"], 1e-5);
 }
 
-TEST_F(Runs, Pitfall19SkipsAreShownAndRepeatedSkipsEndTheRun) {
+TEST_F(Runs, SkipsAreShownAndRepeatedSkipsEndTheRun) {
   const Outcome outcome =
       temper("train model rows.jsonl -o run --steps 12 --lr 10 --weight-decay 1000 --schedule constant");
   EXPECT_EQ(outcome.status, 1);

@@ -1,4 +1,4 @@
-#include "data/data_files.h"
+#include "data/files/data_files.h"
 
 #include <array>
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "data/files/text_input.h"
 #include "data/load_dataset.h"
-#include "data/text_input.h"
 
 namespace temper {
 namespace {
@@ -20,7 +20,7 @@ TEST_F(LoadDataset, ReadsBothKindsOfRow) {
   EXPECT_EQ(warnings, "");
 }
 
-TEST_F(LoadDataset, Pitfall7CutAndDroppedRowsAreCountedAndNamed) {
+TEST_F(LoadDataset, CutAndDroppedRowsAreCountedAndNamed) {
   const std::string only_user = R"({"messages": [{"role": "user", "content": "a"}]})";
   std::string warnings;
   const Dataset dataset =
@@ -36,7 +36,7 @@ TEST_F(LoadDataset, Pitfall7CutAndDroppedRowsAreCountedAndNamed) {
                               HasSubstr("no targets (lines 3, 4)")));
 }
 
-TEST_F(LoadDataset, Pitfall7NoTargetsAtAllIsAnError) {
+TEST_F(LoadDataset, NoTargetsAtAllIsAnError) {
   EXPECT_THAT(error(kChat, {.max_length = 4}),
               AllOf(HasSubstr("nothing to train on"), HasSubstr("--max-length")));
   EXPECT_THAT(error("\n\n"), HasSubstr("rows.jsonl: the file has no rows"));
@@ -81,7 +81,7 @@ TEST_F(LoadDataset, ABrokenRowIsNamedWithItsLine) {
     EXPECT_THAT(error(lines({kText, "", row})), AllOf(HasSubstr("rows.jsonl:3: "), HasSubstr(reason)));
 }
 
-TEST_F(LoadDataset, Pitfall15AChatThatTheTemplateRefusesIsNamedWithItsLine) {
+TEST_F(LoadDataset, AChatThatTheTemplateRefusesIsNamedWithItsLine) {
   EXPECT_THAT(error(lines({kChat, R"({"messages": [{"role": "system", "content": "a"}]})"})),
               AllOf(HasSubstr("rows.jsonl:2: "), HasSubstr("no system turns here")));
   EXPECT_THAT(error(lines({kChat, R"({"conversations": [{"from": "gpt", "value": "a"}]})"})),

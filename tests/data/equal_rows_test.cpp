@@ -1,4 +1,4 @@
-#include "data/equal_rows.h"
+#include "data/text/equal_rows.h"
 
 #include "support/support.h"
 

@@ -4,8 +4,8 @@
 
 #include <array>
 
+#include "data/files/text_input.h"
 #include "data/load_dataset.h"
-#include "data/text_input.h"
 
 namespace temper {
 namespace {
@@ -83,7 +83,7 @@ TEST_F(LoadDataset, StreamsMaySpanReadBuffers) {
   EXPECT_TRUE(all_text(folder_.write("a", zstd_of(utf8))) == utf8);
 }
 
-TEST_F(LoadDataset, PicturesInParquetAreLeftOutOnlyWhenAsked) {
+TEST_F(LoadDataset, ImagesInParquetAreLeftOutOnlyWhenAsked) {
   const Path file = fixture("parquet/images.parquet");
   EXPECT_THAT(error_of([&] { load_dataset(file, codec_, {}); }), HasSubstr("\"image.bytes\" holds bytes"));
   EXPECT_EQ(load_dataset(file, codec_, {.read = {.columns = "text=text"}}).rows_read, 1);

@@ -1,10 +1,10 @@
-#include "data/image_folder.h"
+#include "data/images/image_folder.h"
 
 #include <set>
 
 #include "base/error.h"
 #include "base/integers.h"
-#include "data/buckets.h"
+#include "data/images/buckets.h"
 #include "support/support.h"
 
 namespace temper {
@@ -21,12 +21,12 @@ class ImageFolder : public ::testing::Test {
 
   // Its red grows to the right, and its green downwards.
   void draw(const std::string& name, Size size = {32, 32}) const {
-    Picture picture{size, {}};
+    Image image{size, {}};
     for (int64_t i = 0; i < size.area(); ++i)
-      picture.rgb.insert(picture.rgb.end(),
-                         {static_cast<uint8_t>(i % size.width), static_cast<uint8_t>(i / size.width), 0});
+      image.rgb.insert(image.rgb.end(),
+                       {static_cast<uint8_t>(i % size.width), static_cast<uint8_t>(i / size.width), 0});
     make_folders((folder_.path() / name).parent_path());
-    write_png(folder_.path() / name, picture);
+    write_png(folder_.path() / name, image);
   }
 
   std::vector<ImageItem> list() {
@@ -66,7 +66,7 @@ TEST_F(ImageFolder, FindsCaptionsAsPeopleSaveThem) {
   write("e.jpg.txt", "both");
   EXPECT_THAT(captions(), ElementsAre("a.png=one, café\ntwo", "b.JPG=upper", "c.v2.webp=dots\nmac",
                                       "e.jpg=both", "more/D.jpeg=below"));
-  EXPECT_EQ(said_, "Data: 5 pictures, 5 examples in an epoch, in 1 size: 32x32 (5)\n");
+  EXPECT_EQ(said_, "Data: 5 images, 5 examples in an epoch, in 1 size: 32x32 (5)\n");
 }
 
 TEST_F(ImageFolder, NamesWhatItLeavesOutButForLitter) {
@@ -77,11 +77,11 @@ TEST_F(ImageFolder, NamesWhatItLeavesOutButForLitter) {
   set_.caption_extension = ".caption";
   write("a.CR2", "the camera's own copy");
   list();
-  EXPECT_THAT(error_, AllOf(HasSubstr("1 of 2 pictures"), HasSubstr("IMG_1.HEIC: convert"),
+  EXPECT_THAT(error_, AllOf(HasSubstr("1 of 2 images"), HasSubstr("IMG_1.HEIC: convert"),
                             HasSubstr("--skip-bad-rows")));
   options_.skip_bad = true;
   EXPECT_THAT(captions(), ElementsAre("a.png=x"));
-  EXPECT_THAT(said_, AllOf(HasSubstr("IMG_1.HEIC"), HasSubstr("without a picture (1): gone.caption\n"),
+  EXPECT_THAT(said_, AllOf(HasSubstr("IMG_1.HEIC"), HasSubstr("without an image (1): gone.caption\n"),
                            HasSubstr("nor captions (1): clip.mp4\n")));
 }
 
@@ -114,7 +114,7 @@ TEST_F(ImageFolder, CaptionsComeFromMetadataFiles) {
   write("c.caption", "Kohya's");
   EXPECT_THAT(captions(), ElementsAre("a.png=first", "b.png=beside", "c.png=Kohya's", "more/d.png=below",
                                       "more/e.png=one, two"));
-  EXPECT_THAT(said_, HasSubstr("without a picture (1): gone.png"));
+  EXPECT_THAT(said_, HasSubstr("without an image (1): gone.png"));
   set_.caption_column = "tags";
   EXPECT_THAT(captions(), ElementsAre("a.png=t", "b.png=u", "c.png=Kohya's", "more/d.png=v", "more/e.png=y"));
 }
@@ -168,8 +168,8 @@ TEST_F(ImageFolder, KohyasFoldersGiveRepeatsAndCaptions) {
     return lines;
   };
   EXPECT_THAT(outline(), ElementsAre("e 3 own", "a 30 sks dog", "b 30 own", "d 3 own", "c 6 my_cat"));
-  EXPECT_THAT(said_, AllOf(HasSubstr("10_sks dog gives its pictures 10 repeats"),
-                           HasSubstr("reg is not trained on")));
+  EXPECT_THAT(said_,
+              AllOf(HasSubstr("10_sks dog gives its images 10 repeats"), HasSubstr("reg is not trained on")));
   set_.folder /= "img/10_sks dog/";
   EXPECT_THAT(outline(), ElementsAre("a 30 sks dog", "b 30 own"));
   set_.default_caption = "given";
@@ -202,17 +202,17 @@ TEST_F(ImageFolder, ListsEveryBadFileAtOnceOrSkipsThem) {
             HasSubstr("latin.txt:2: expected UTF-8"), HasSubstr("long.txt: the caption is longer"),
             HasSubstr("tiny.png: 8 x 100"), HasSubstr("cut.png: a damaged PNG"));
   list();
-  EXPECT_THAT(error_, HasSubstr("7 of 8 pictures cannot be used"));
+  EXPECT_THAT(error_, HasSubstr("7 of 8 images cannot be used"));
   EXPECT_THAT(said_, names_all);
   options_.skip_bad = true;
   EXPECT_THAT(captions(), ElementsAre("good.png=x"));
-  EXPECT_THAT(said_, AllOf(names_all, HasSubstr("1 picture (7 skipped)")));
+  EXPECT_THAT(said_, AllOf(names_all, HasSubstr("1 image (7 skipped)")));
   std::filesystem::remove(folder_.path() / "good.txt");
   list();
   EXPECT_THAT(error_, HasSubstr("8 of 8"));
 }
 
-TEST_F(ImageFolder, RefusesWhatIsNoFolderOfPictures) {
+TEST_F(ImageFolder, RefusesWhatIsNoFolderOfImages) {
   write("a.txt", "x");
   for (const auto& [name, message] :
        {std::pair("", "has no .png"), {"a.txt", "found a file"}, {"absent", "cannot list"}}) {
@@ -256,9 +256,9 @@ TEST_F(ImageFolder, GivesEachSizeAndMirrorImageOnce) {
   std::set<std::pair<int, int>> corners;
   for (size_t i = 4; i < 8; ++i) {
     EXPECT_EQ(items[i].repeats, 6);
-    const Picture picture = read_item(items[i]);
-    EXPECT_EQ(picture.rgb[0], items[i].flip_x ? 63 : 0);
-    corners.emplace(picture.rgb[0], picture.rgb[1]);
+    const Image image = read_item(items[i]);
+    EXPECT_EQ(image.rgb[0], items[i].flip_x ? 63 : 0);
+    corners.emplace(image.rgb[0], image.rgb[1]);
   }
   EXPECT_EQ(corners.size(), 4);
 }
@@ -292,11 +292,11 @@ TEST(Buckets, NeverEnlargeOrExceedTheResolution) {
   EXPECT_TRUE(rc::check([] {
     const int64_t multiple = *rc::gen::element(2, 4, 16, 32);
     const auto side = rc::gen::inRange<int64_t>(multiple, 3000);
-    const Size picture{*side, *side};
+    const Size image{*side, *side};
     const int64_t resolution = *side;
-    const Size bucket = bucket_for(picture, resolution, multiple);
+    const Size bucket = bucket_for(image, resolution, multiple);
     RC_ASSERT(bucket.area() > 0 && bucket.area() <= resolution * resolution);
-    RC_ASSERT(bucket.width <= picture.width && bucket.height <= picture.height);
+    RC_ASSERT(bucket.width <= image.width && bucket.height <= image.height);
     RC_ASSERT(bucket.width % multiple == 0 && bucket.height % multiple == 0);
   }));
 }

@@ -1,6 +1,6 @@
-#include "data/json_text.h"
+#include "data/files/json_text.h"
+#include "data/files/text_input.h"
 #include "data/load_dataset.h"
-#include "data/text_input.h"
 
 namespace temper {
 namespace {

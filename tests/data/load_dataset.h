@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "data/dataset.h"
+#include "data/text/dataset.h"
 #include "support/support.h"
 
 namespace temper {

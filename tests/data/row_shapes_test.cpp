@@ -12,7 +12,7 @@ TEST_F(LoadDataset, UnusedKeysGetOneWarning) {
   EXPECT_EQ(std::count(warnings.begin(), warnings.end(), '\n'), 1);
 }
 
-TEST_F(DatasetShapes, Pitfall16EveryShapeOfOneChatGivesTheSameTargets) {
+TEST_F(DatasetShapes, EveryShapeOfOneChatGivesTheSameTargets) {
   for (
       const char* row :
       {R"({"system": "s", "messages": [{"role": "user", "content": "a\n\nb"}, {"role": "assistant", "content": "c"}]})",
@@ -67,14 +67,14 @@ std::string tool_row(const std::string& schema, const std::string& arguments) {
          arguments + "}}]}]}";
 }
 
-TEST_F(DatasetShapes, Pitfall13ARowRendersAloneAsAmongRowsWithOtherTools) {
+TEST_F(DatasetShapes, ARowRendersAloneAsAmongRowsWithOtherTools) {
   const std::string row = tool_row(R"({"z": 1, "a": null})", R"({"z": 1})");
   const std::string alone = marked(load(row)).at(0);
   EXPECT_THAT(alone, HasSubstr(R"("parameters": {"z": 1, "a": null}})"));
   EXPECT_EQ(marked(load(lines({tool_row(R"({"b": 2})", R"({"b": 2})"), row}))).at(1), alone);
 }
 
-TEST_F(DatasetShapes, Pitfall14ToolArgumentsMayChangeTypeBetweenRows) {
+TEST_F(DatasetShapes, ToolArgumentsMayChangeTypeBetweenRows) {
   const std::string sharegpt =
       R"({"tools": "[{\"name\": \"f\", \"parameters\": {}}]", "conversations": [{"from": "human", "value": "a"},)"
       R"({"from": "function_call", "value": "{\"name\": \"f\", \"arguments\": {\"x\": 1}}"}]})";

@@ -10,7 +10,7 @@ const BackendSurvey kNoCuda{"cuda", {{}, "no NVIDIA driver"}};
 const BackendSurvey kRadeons{"rocm",
                              {{{"rocm:0", "780M", 64 * kGiB, true}, {"rocm:1", "RX 7600", 8 * kGiB}}}};
 
-TEST(DeviceChoice, Pitfall44ADiscreteGpuComesBeforeALargerIntegratedOne) {
+TEST(DeviceChoice, ADiscreteGpuComesBeforeALargerIntegratedOne) {
   for (const char* wanted : {"auto", "rocm"}) {
     const DeviceChoice choice = choose_device({kNoCuda, kRadeons, kCpu}, wanted);
     EXPECT_EQ(choice.device.id, "rocm:1");
@@ -21,7 +21,7 @@ TEST(DeviceChoice, Pitfall44ADiscreteGpuComesBeforeALargerIntegratedOne) {
             "cuda:0");
 }
 
-TEST(DeviceChoice, Pitfall44TheCpuIsNeverTakenUnsaid) {
+TEST(DeviceChoice, TheCpuIsNeverTakenUnsaid) {
   const DeviceChoice choice = choose_device({kNoCuda, kCpu}, "auto");
   EXPECT_EQ(choice.device.id, "cpu");
   EXPECT_THAT(choice.reason, HasSubstr("no usable GPU"));

@@ -31,7 +31,7 @@ class FakeLibrary final : public gpu::Library {
   std::string name() const override { return name_; }
   bool takes(const ops::Op& op) const override { return gpu::cuda::suits_cublas(op); }
   int64_t workspace_bytes(const ops::Op& /*op*/) const override { return kWorkspace; }
-  void rehearse(const ops::Op& /*op*/) override { ++rehearsals; }
+  void dry_run(const ops::Op& /*op*/) override { ++dry_runs; }
 
   std::vector<Failure> prepare() override {
     if (flaw_ == Flaw::kNoPlan) return {{"matmul", "no plan"}};
@@ -47,7 +47,7 @@ class FakeLibrary final : public gpu::Library {
   }
 
   Backend* home = nullptr;
-  int rehearsals = 0;
+  int dry_runs = 0;
   int runs = 0;
 
  private:
@@ -115,7 +115,7 @@ TEST_F(Routing, ASoundLibraryIsCheckedOnceAndThenUsed) {
   EXPECT_EQ(library->runs, 1);
 }
 
-TEST_F(Routing, Pitfall20AWrongLibraryGivesWayToThePortableKernel) {
+TEST_F(Routing, AWrongLibraryGivesWayToThePortableKernel) {
   for (const bool remembered : {false, true}) {
     open(FakeLibrary::Flaw::kWrong);
     EXPECT_THAT(
@@ -134,11 +134,11 @@ TEST_F(Routing, ALibraryWithoutAPlanGivesWayToThePortableKernel) {
 
 TEST_F(Routing, MeasuringTakesTheSameScratchAndLeavesNoTrace) {
   open(FakeLibrary::Flaw::kWrong);
-  const int64_t measured = backend->measure([&] { backend->run(product); });
+  const int64_t measured = backend->count_only([&] { backend->run(product); });
   EXPECT_EQ(said_by([&] { backend->reserve(measured); }), "");
-  EXPECT_EQ(library->rehearsals + library->runs, 0);
+  EXPECT_EQ(library->dry_runs + library->runs, 0);
   EXPECT_GE(measured, FakeLibrary::kWorkspace);
-  EXPECT_EQ(backend->rehearse([&] { backend->run(product); }), measured);
+  EXPECT_EQ(backend->dry_run([&] { backend->run(product); }), measured);
 }
 
 TEST_F(Routing, AMissingLibraryIsNamedOnceAndOnlyIfItWouldServe) {
@@ -179,8 +179,9 @@ TEST_F(Routing, PortableOptionsLookForNoLibrary) {
   const auto said_with = [](const DeviceOptions& options) {
     const auto device = open_device(options);
     const Tensor square{.type = DType::kBF16, .rows = 8, .cols = 8, .stride = 8};
-    return said_by(
-        [&] { device->measure([&] { device->run(ops::Matmul{.a = square, .b = square, .out = square}); }); });
+    return said_by([&] {
+      device->count_only([&] { device->run(ops::Matmul{.a = square, .b = square, .out = square}); });
+    });
   };
   EXPECT_THAT(said_with({.device = "cuda"}), HasSubstr("cuBLASLt"));
   EXPECT_EQ(said_with({.device = "cuda", .portable = true}), "");

@@ -15,7 +15,7 @@
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/gpu_backend.h"
 #include "base/error.h"
-#include "doctor/doctor.h"
+#include "jobs/doctor.h"
 #include "tiny_llama/tiny_llama.h"
 #include "train/trainer.h"
 
@@ -135,7 +135,7 @@ TEST_F(SelfCheck, SoundKernelsAreCheckedOnceAndInSilence) {
   EXPECT_EQ(launches[1], SabotagedDriver::launches);
 }
 
-TEST_F(SelfCheck, Pitfall20AWrongMatrixKernelMovesToPlainTiles) {
+TEST_F(SelfCheck, AWrongMatrixKernelMovesToPlainTiles) {
   EXPECT_GT(
       relative_error(losses_on(gpu::open_gpu(std::make_unique<SabotagedDriver>(kWrongMatrixUnit))), right),
       kTolerance);
@@ -145,7 +145,7 @@ TEST_F(SelfCheck, Pitfall20AWrongMatrixKernelMovesToPlainTiles) {
   }
 }
 
-TEST_F(SelfCheck, Pitfall20AWrongSmallKernelMovesToTheCpu) {
+TEST_F(SelfCheck, AWrongSmallKernelMovesToTheCpu) {
   EXPECT_THAT(expect_right_losses(checked(kWrongSwiGlu)), is_one_warning("swiglu", "on the CPU"));
 }
 
@@ -217,7 +217,7 @@ TEST_F(SelfCheck, TheCacheMovesToTheCpuOnlyIfAllowed) {
               ::testing::Pair(std::nullopt, is_one_warning("store_keys", "on the CPU")));
 }
 
-TEST_F(SelfCheck, Pitfall20DoctorNamesTheFailingOpWithItsDiagnostics) {
+TEST_F(SelfCheck, DoctorNamesTheFailingOpWithItsDiagnostics) {
   const DoctorReport report =
       examine(*gpu::open_gpu(std::make_unique<SabotagedDriver>(kUncompilableRope)), *open_cpu());
   EXPECT_GT(report.passed, 80);

@@ -11,7 +11,7 @@ find_program(TEMPER_EMULATOR_CLANG NAMES clang++-19 clang++ REQUIRED)
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.cpp)
 add_library(temper_emulator SHARED ${core_sources})
 target_include_directories(temper_emulator PUBLIC ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(temper_emulator PUBLIC temper_base PRIVATE Boost::context)
+target_link_libraries(temper_emulator PUBLIC temper_quant PRIVATE Boost::context)
 # Threads are at the same place if their chains of frames are the same.
 target_compile_options(temper_emulator PUBLIC -fno-omit-frame-pointer PRIVATE -fno-semantic-interposition)
 target_compile_definitions(

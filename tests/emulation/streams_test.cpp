@@ -1,9 +1,9 @@
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/hip/hip.h"
-#include "backend/gpu/shared_library.h"
 #include "emulation/core/module_device.h"
 #include "support/support.h"
+#include "system/shared_library.h"
 
 // Faults of order, which the stand-ins for CUDA and HIP must show. It runs under `emulate`.
 namespace temper::gpu {

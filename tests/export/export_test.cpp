@@ -2,13 +2,13 @@
 
 #include "export/exports.h"
 
-#include "export/export_job.h"
-#include "export/modelfile.h"
-#include "formats/gguf.h"
-#include "models/adapter.h"
-#include "models/model_source.h"
-#include "train/run_folder.h"
-#include "train/tune.h"
+#include "checkpoints/adapter.h"
+#include "formats/gguf/gguf.h"
+#include "jobs/export/export_job.h"
+#include "jobs/export/modelfile.h"
+#include "jobs/train/run_folder.h"
+#include "jobs/tune.h"
+#include "models/language/files/model_source.h"
 
 namespace temper {
 namespace {
@@ -36,7 +36,7 @@ TEST_F(Exports, EachFormatGivesPeftsLoss) {
   EXPECT_NEAR(loss_of("out/gguf"), wanted, 1e-4);
 }
 
-TEST_F(Exports, Pitfall31EachTensorIsTheBasePlusTheScaledProduct) {
+TEST_F(Exports, EachTensorIsTheBasePlusTheScaledProduct) {
   result(kTuned + "--format merged --type f32 -o out");
   const Adapter adapter = read_adapter(at("adapter"));
   const TensorMap merged = read_checkpoint(at("out"));
@@ -61,7 +61,7 @@ TEST_F(Exports, Pitfall31EachTensorIsTheBasePlusTheScaledProduct) {
   EXPECT_EQ(adapted, 14);
 }
 
-TEST_F(Exports, Pitfall31AMergeThatMissesTensorsFails) {
+TEST_F(Exports, AMergeThatMissesTensorsFails) {
   for (const char* format : {"merged", "gguf", "gguf-lora"}) {
     patch("adapter/adapter_config.json", {{"target_modules", {"q_proj"}}});
     expect_failure(kTuned + "-o out --format " + format, "has no place for the tensor");
@@ -74,7 +74,7 @@ TEST_F(Exports, Pitfall31AMergeThatMissesTensorsFails) {
   EXPECT_FALSE(fs::exists(at("out")));
 }
 
-TEST_F(Exports, Pitfall29ALearntFactSurvivesTheDefaultExports) {
+TEST_F(Exports, ALearntFactSurvivesTheDefaultExports) {
   folder.write("fact.jsonl", R"({"prompt": "The code is", "completion": "Seven birds."})");
   result("train model fact.jsonl -o run --steps 60 --lr 0.02");
   for (const std::string format : {"merged", "gguf"}) {
@@ -86,7 +86,7 @@ TEST_F(Exports, Pitfall29ALearntFactSurvivesTheDefaultExports) {
 }
 
 // The adapter's change is far below NF4's steps, so that rounding gives back the base.
-TEST_F(Exports, Pitfall29AGainThatIsRoundedAwayIsFlagged) {
+TEST_F(Exports, AGainThatIsRoundedAwayIsFlagged) {
   result("train model rows.jsonl -o run --steps 2 --lr 1e-4 --valid rows.jsonl --quantize nf4");
   const Json done = result("export run -o out --format merged --type nf4 --quantize nf4");
   EXPECT_LT(done.at("gain_kept"), 0.5);
@@ -149,7 +149,7 @@ TEST_F(Exports, SaysWhenThereAreNoRowsToMeasureOn) {
   expect_unmeasured("run", "rows.jsonl");
 }
 
-TEST_F(Exports, Pitfall30AQloraRunCanBeMergedIntoTheWeightsThatItSaw) {
+TEST_F(Exports, AQloraRunCanBeMergedIntoTheWeightsThatItSaw) {
   for (const std::string type : {"nf4", "int8"}) {
     const double trained = train("--valid rows.jsonl --quantize " + type).at("valid_loss_after");
     const std::string command = "export run -o out --overwrite --format merged --type f32";
@@ -167,7 +167,7 @@ TEST_F(Exports, Pitfall30AQloraRunCanBeMergedIntoTheWeightsThatItSaw) {
   expect_failure("export run -o out.gguf --format gguf", "run was trained on other weights");
 }
 
-TEST_F(Exports, Pitfall32TheTieFlagAgreesWithTheTensors) {
+TEST_F(Exports, TheTieFlagAgreesWithTheTensors) {
   reshape({{"tie_word_embeddings", true}});
   const auto expect_tied = [&](bool tied) {
     for (const std::string format : {"merged", "gguf"}) {
@@ -199,7 +199,7 @@ TEST_F(Exports, Pitfall32TheTieFlagAgreesWithTheTensors) {
   expect_tied(false);
 }
 
-TEST_F(Exports, Pitfall35RsLorasScaleGoesIntoAlpha) {
+TEST_F(Exports, RsLorasScaleGoesIntoAlpha) {
   patch("adapter/adapter_config.json", {{"use_rslora", true}});
   const Json done = result(kTuned + "--format gguf-lora -o lora.gguf --valid rows.jsonl");
   EXPECT_NEAR(done.at("export_loss"), done.at("adapter_loss"), 1e-5);
@@ -208,7 +208,7 @@ TEST_F(Exports, Pitfall35RsLorasScaleGoesIntoAlpha) {
                   adapter.alpha * std::sqrt(adapter.rank));
 }
 
-TEST_F(Exports, Pitfall26RopeScalingSurvivesBothWays) {
+TEST_F(Exports, RopeScalingSurvivesBothWays) {
   for (const int factor : {8, 32}) {
     patch("model/config.json", {{"rope_parameters", {{"factor", factor}}}});
     result("export model -o out.gguf --format gguf --overwrite");
@@ -223,7 +223,7 @@ TEST_F(Exports, Pitfall26RopeScalingSurvivesBothWays) {
   }
 }
 
-TEST_F(Exports, Pitfall28TheGgufStatesTheHeadSize) {
+TEST_F(Exports, TheGgufStatesTheHeadSize) {
   result("export model -o out.gguf --format gguf");  // 4 heads of 12 at a width of 36
   const GgufMetadata metadata = read_gguf_metadata(at("out.gguf"));
   for (const char* key :
@@ -231,7 +231,7 @@ TEST_F(Exports, Pitfall28TheGgufStatesTheHeadSize) {
     EXPECT_EQ(metadata.whole_number(key), 12) << key;
 }
 
-TEST_F(Exports, Pitfall37NormsAndBiasesAreF32) {
+TEST_F(Exports, NormsAndBiasesAreF32) {
   reshape({{"hidden_size", 256}, {"head_dim", 16}, {"num_hidden_layers", 1}, {"attention_bias", true}});
   for (const auto& [type, of_queries] : {std::pair{"f16", DType::kF16},
                                          {"bf16", DType::kBF16},
@@ -253,7 +253,7 @@ TEST_F(Exports, Pitfall37NormsAndBiasesAreF32) {
     EXPECT_TRUE(are_equal(tensor, again.at(name))) << name;
 }
 
-TEST_F(Exports, Pitfall38EveryKindOfBaseExportsInOneCommand) {
+TEST_F(Exports, EveryKindOfBaseExportsInOneCommand) {
   reshape({{"hidden_size", 32}, {"head_dim", 8}, {"intermediate_size", 64}});
   result("export model -o nf4 --format merged --type nf4");
   result("export model -o q4.gguf --format gguf --type q4_0");
@@ -271,14 +271,14 @@ TEST_F(Exports, Pitfall38EveryKindOfBaseExportsInOneCommand) {
   }
 }
 
-TEST_F(Exports, Pitfall38WhatGgufCannotHoldIsSaidBeforeTraining) {
+TEST_F(Exports, WhatGgufCannotHoldIsSaidBeforeTraining) {
   patch("model/config.json", {{"hidden_act", "gelu"}});
   const std::string reason = "llama.cpp cannot run a llama model with this activation";
   EXPECT_THAT(temper("train model rows.jsonl --dry-run").err, HasSubstr(reason));
   expect_failure("export model -o out.gguf --format gguf", reason);
 }
 
-TEST_F(Exports, Pitfalls4And6And36And39TheExportsReadAndStopAsTrainingDid) {
+TEST_F(Exports, TheExportsReadAndStopAsTrainingDid) {
   // The turn's closing token is an added one that is not the EOS, and both template and tokenizer put a BOS
   // first.
   reshape({{"vocab_size", 430}});
@@ -322,7 +322,7 @@ TEST_F(Exports, Pitfalls4And6And36And39TheExportsReadAndStopAsTrainingDid) {
   EXPECT_FALSE(read_gguf_metadata(at("gguf")).at<bool>("tokenizer.ggml.add_bos_token"));
 }
 
-TEST_F(Exports, Pitfall36ATemplatesTextStaysInsideTheModelfilesQuotes) {
+TEST_F(Exports, ATemplatesTextStaysInsideTheModelfilesQuotes) {
   const auto made_from = [&](const std::string& source) {
     patch("model/tokenizer_config.json", {{"chat_template", source}});
     return modelfile(Usage({at("model")}, TextCodec(at("model")), {}), "model.gguf");

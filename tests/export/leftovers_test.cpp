@@ -4,7 +4,7 @@
 
 #include <csignal>
 
-#include "export/staging.h"
+#include "jobs/export/staging.h"
 
 namespace temper {
 namespace {

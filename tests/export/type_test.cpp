@@ -3,12 +3,12 @@
 #include "export/exports.h"
 
 #include "backend/devices/devices.h"
-#include "base/stochastic_rounding.h"
-#include "export/export_check.h"
-#include "formats/gguf.h"
-#include "models/merged_tensor.h"
-#include "models/model_source.h"
+#include "checkpoints/merged_tensor.h"
+#include "formats/gguf/gguf.h"
+#include "jobs/export/export_check.h"
+#include "models/language/files/model_source.h"
 #include "plan/planner.h"
+#include "quant/stochastic_rounding.h"
 
 namespace temper {
 namespace {
@@ -118,7 +118,7 @@ TEST_F(DefaultExports, WeightsBeyondF16sRangeGoInBf16) {
   }
 }
 
-TEST_F(DefaultExports, Pitfall18ActivationsBeyondF16sRangeGoInBf16) {
+TEST_F(DefaultExports, ActivationsBeyondF16sRangeGoInBf16) {
   const std::string tuned = "model --adapter adapter --valid rows.jsonl";
   EXPECT_EQ(exported(tuned).at("type"), "f16");
   for (const char* module : {"up_proj", "down_proj"})
@@ -129,7 +129,7 @@ TEST_F(DefaultExports, Pitfall18ActivationsBeyondF16sRangeGoInBf16) {
   EXPECT_THAT(warnings(), ElementsAre(HasSubstr("activations reach")));
 }
 
-TEST_F(DefaultExports, Pitfall18GemmaIsMergedInBf16) {
+TEST_F(DefaultExports, GemmaIsMergedInBf16) {
   reshape({{"model_type", "gemma3_text"},
            {"architectures", {"Gemma3ForCausalLM"}},
            {"rope_parameters", nullptr},
@@ -167,7 +167,7 @@ TEST_F(DefaultExports, AConversionLosesNothing) {
 TEST_F(DefaultExports, TheLikeliestTokensAreThoseOfTheLogitsUnderAnyPlan) {
   const auto backend = open_device({.device = "cpu", .threads = 1});
   const ModelSource source = find_model(at("model"), "", ModelFiles::kAll);
-  const auto model = [&] { return open_blueprint(source, source.config()); };
+  const auto model = [&] { return open_model(source, source.config()); };
   Decoder decoder(*backend, source.config(), *model().weights);
   decoder.allow_positions(40);
   Random random(3);

@@ -1,11 +1,11 @@
-#include "formats/gguf.h"
+#include "formats/gguf/gguf.h"
 
 #include <cmath>
 #include <cstring>
 
 #include "base/error.h"
-#include "base/quantize.h"
 #include "base/random.h"
+#include "quant/quantize.h"
 #include "support/support.h"
 
 namespace temper {

@@ -1,10 +1,10 @@
-#include "formats/pytorch.h"
+#include "formats/pytorch/pytorch.h"
 
 #include "base/error.h"
 #include "base/integers.h"
 #include "formats/checkpoint.h"
-#include "formats/pickle.h"
-#include "formats/zip.h"
+#include "formats/pytorch/pickle.h"
+#include "formats/pytorch/zip.h"
 #include "support/support.h"
 
 namespace temper {

@@ -1,5 +1,5 @@
-// base/quantize.h against tests/fixtures/bitsandbytes, which takes this layer to read.
-#include "base/quantize.h"
+// quant/quantize.h against tests/fixtures/bitsandbytes, which takes this layer to read.
+#include "quant/quantize.h"
 
 #include <hwy/targets.h>
 

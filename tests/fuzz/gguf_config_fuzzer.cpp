@@ -1,10 +1,10 @@
 #include "fuzzer.h"
-#include "models/gguf_model.h"
-#include "models/tensor_names.h"
+#include "models/language/files/gguf_model.h"
+#include "models/language/tensor_names.h"
 
 void temper::fuzz(std::string_view input) {
   const Path file = as_file(input);
-  const Blueprint model = gguf_blueprint(gguf_decoder_config(file), file);
+  const ModelSpec model = gguf_spec(gguf_decoder_config(file), file);
   for (const Module& module : all_modules(model.config))
     model.weights->take(module.name + ".weight", module.shape());
   rope_frequencies(model.config.rope, model.config.rotated_size());

@@ -1,6 +1,6 @@
-#include "base/quantize.h"
-#include "formats/gguf.h"
+#include "formats/gguf/gguf.h"
 #include "fuzzer.h"
+#include "quant/quantize.h"
 
 void temper::fuzz(std::string_view input) {
   for (const auto& [name, tensor] : read_gguf(as_file(input)).tensors) {

@@ -1,5 +1,5 @@
 #include "fuzzer.h"
-#include "text/gguf_text.h"
+#include "text/files/gguf_text.h"
 
 void temper::fuzz(std::string_view input) {
   const Tokenizer tokenizer = text_from_gguf(read_gguf_metadata(as_file(input)), "input").tokenizer;

@@ -1,7 +1,7 @@
 #include <memory>
 #include <string>
 
-#include "formats/pytorch.h"
+#include "formats/pytorch/pytorch.h"
 #include "fuzzer.h"
 
 // The input is a whole archive, so this covers the zip reader too. Its checksums are not verified, which lets

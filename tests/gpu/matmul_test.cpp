@@ -1,7 +1,7 @@
 #include <random>
 
 #include "backend/devices/devices.h"
-#include "base/quantize.h"
+#include "quant/quantize.h"
 #include "support/support.h"
 
 // What the op table's tolerances cannot show: that some results agree to the bit. These run on the GPU that

@@ -48,7 +48,7 @@ TEST_F(Gpu, AgreesWithTheCpuOnEveryCaseWithTheVendorsLibraries) {
 }
 
 // The table has the transposed, strided and ragged layouts that a GPU accepts.
-TEST_F(Gpu, Pitfall23RejectsMisalignedLayoutsInEveryOperand) {
+TEST_F(Gpu, RejectsMisalignedLayoutsInEveryOperand) {
   const auto gpu = open(/*portable=*/false);
   std::map<std::string_view, int> refusals;
   for (const OpCase& op_case : op_cases()) {

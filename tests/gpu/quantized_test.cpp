@@ -8,7 +8,7 @@
 #include "backend/devices/devices.h"
 #include "backend/gpu/gguf_planes.h"
 #include "base/error.h"
-#include "base/quantize.h"
+#include "quant/quantize.h"
 #include "support/support.h"
 
 // These run on the device that $TEMPER_DEVICE names, real or emulated, or else on the CPU.
@@ -38,7 +38,7 @@ class Quantized : public ::testing::Test {
 };
 
 // The two may sum in different orders. Results are f32, so that this is all that they may differ by.
-TEST_F(Quantized, Pitfall21FusedProductEqualsDequantisingThenMultiplying) {
+TEST_F(Quantized, FusedProductEqualsDequantisingThenMultiplying) {
   for (const DType type : {kNF4, kInt8, kQ6K}) {
     const Tensor weight = tensors.weight(type, 136, type == kQ6K ? 256 : 192);
     const Tensor dense = tensors.output(tensors.act(), weight.rows, weight.cols);
@@ -62,7 +62,7 @@ TEST_F(Quantized, Pitfall21FusedProductEqualsDequantisingThenMultiplying) {
   }
 }
 
-TEST_F(Quantized, Pitfall22DequantisedBytesAreTheHostsAtAnyWaveWidth) {
+TEST_F(Quantized, DequantisedBytesAreTheHostsAtAnyWaveWidth) {
   for (const DType type : {kNF4, kNF4Single, kInt8}) {
     for (const auto& [rows, cols] : {std::pair<int64_t, int64_t>{270, 576}, {131, 172}, {33, 7}}) {
       std::vector<float> values(rows * cols);
@@ -130,7 +130,7 @@ TEST_F(Quantized, GgufPlanesAreTheSameInPartsOfAnySize) {
 
 // Each block's gradients are the code's own values, shuffled, times a scale that is unlike its neighbours'.
 // So a block that is cut in another place, or shares a scale with the next, gets other codes.
-TEST_F(Quantized, Pitfall22MomentCodesAreTheHostsAtAnyWaveWidth) {
+TEST_F(Quantized, MomentCodesAreTheHostsAtAnyWaveWidth) {
   constexpr int64_t kBlocks = 11, kCount = kBlocks * ops::kMomentBlock;
   std::vector<double> codes;
   std::vector<float> grads;
@@ -161,7 +161,7 @@ TEST_F(Quantized, Pitfall22MomentCodesAreTheHostsAtAnyWaveWidth) {
   EXPECT_EQ(got.at("moment_scales").values, wanted.at("moment_scales").values);
 }
 
-TEST_F(Quantized, Pitfall19ANonFiniteNormLeavesValuesCodesAndScalesAlone) {
+TEST_F(Quantized, ANonFiniteNormLeavesValuesCodesAndScalesAlone) {
   for (const float norm_squared : {INFINITY, NAN}) {
     const ops::Op op =
         cases::AdamWCase{

@@ -180,7 +180,7 @@ TEST_F(Replay, CallsTheWorkTwiceAndThenLaunchesItOnNewValues) {
   EXPECT_THAT(gpu->read_floats(total), Each(2 * 15));
 }
 
-TEST_F(Replay, IsOffInRehearsalsAndStartsAfreshAfterThem) {
+TEST_F(Replay, IsOffInDryRunsAndStartsAfreshAfterThem) {
   for (int i = 0; i < 3; ++i) replay("key");
   gpu->prepare([&] { replay("key"); });
   EXPECT_EQ(calls, 3);

@@ -157,7 +157,7 @@ TEST_F(Tuner, OnlyLargeProductsThatWillRunAreTuned) {
     };
   };
   const auto large = product(2048, 2048, 512);
-  backend->measure(large);
+  backend->count_only(large);
   backend->prepare(product(8, 2048, 512));
   backend->prepare(product(2048, 128, 512));
   EXPECT_EQ(script.launches, 0);

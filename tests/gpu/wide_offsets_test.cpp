@@ -79,7 +79,7 @@ std::optional<std::string> find_difference(ops::Op near, ops::Op far, Backend& b
   return std::nullopt;
 }
 
-TEST(WideOffsets, Pitfall24RowsPastTwoToThe31And32GetTheSameBits) {
+TEST(WideOffsets, RowsPastTwoToThe31And32GetTheSameBits) {
   const auto device = open_device({.device = environment("TEMPER_DEVICE").value_or("cpu"),
                                    .plain_tiles = environment("TEMPER_TEST_PLAIN_TILES").has_value(),
                                    .portable = true,
@@ -112,7 +112,7 @@ TEST(WideOffsets, Pitfall24RowsPastTwoToThe31And32GetTheSameBits) {
     EXPECT_EQ(difference, std::nullopt) << op_case.name;
   }
   EXPECT_EQ(spread_ops.size(),
-            std::variant_size_v<ops::Op> - 3);  // SumOfSquares, AdamW and Penalize take one row
+            std::variant_size_v<ops::Op> - 3);  // SumOfSquares, AdamW and LogitPenalty take one row
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "hub/fake_hub.h"
-#include "models/model_source.h"
+#include "models/language/files/model_source.h"
 
 namespace temper {
 namespace {

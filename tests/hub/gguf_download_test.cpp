@@ -1,7 +1,7 @@
 // Ids that choose a GGUF file.
-#include "formats/gguf.h"
+#include "formats/gguf/gguf.h"
 #include "hub/fake_hub.h"
-#include "models/model_source.h"
+#include "models/language/files/model_source.h"
 
 namespace temper {
 namespace {

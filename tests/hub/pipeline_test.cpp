@@ -1,5 +1,5 @@
 // Image models and single files.
-#include "diffusion/pipeline.h"
+#include "models/image/pipeline.h"
 
 #include "hub/fake_hub.h"
 

@@ -1,7 +1,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/gpu/launchers/launcher.h"
 #include "base/integers.h"
-#include "infer/cached_passes.h"
+#include "infer/text/cached_passes.h"
 #include "support/support.h"
 
 // The work that attention's launches declare, by which Metal spreads them over command buffers.
@@ -44,7 +44,7 @@ std::vector<int64_t> work_of_a_pass(int64_t cache_tokens, int64_t cached, int64_
                              .windowed = {false, true}};
   Decoder model(*cpu, config, *random_weights(1));
   CachedPasses passes(model, {.context = 64, .cache_tokens = cache_tokens, .chunk = 32});
-  cpu->prepare([&] { passes.rehearse(); });
+  cpu->prepare([&] { passes.dry_run(); });
 
   std::vector<int64_t> work;
   cpu->observe([&](const ops::Op& op, const std::function<void()>& /*run*/) {

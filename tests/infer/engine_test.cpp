@@ -1,4 +1,4 @@
-#include "infer/engine.h"
+#include "infer/text/engine.h"
 
 #include "infer/served.h"
 
@@ -197,8 +197,8 @@ TEST(Engine, RefusesValuesOutOfRange) {
 
 TEST(Engine, ADamagedAdapterFailsItsOwnRequestsOnly) {
   Served served;
-  served.blueprint.adapter->alpha = NAN;
-  served.model->add_adapter(*served.blueprint.adapter);
+  served.spec.adapter->alpha = NAN;
+  served.model->add_adapter(*served.spec.adapter);
   Engine engine(*served.model, nullptr, {.context = 64, .cache_tokens = 64, .chunk = 20, .adapters = 3});
   const std::vector<float> before = predict(engine, some_tokens(11));
   EXPECT_THAT(error_of([&] { generate_reply(engine, greedy(some_tokens(60), 2, 2)); }),

@@ -1,25 +1,25 @@
-#include "infer/generator.h"
+#include "infer/text/generator.h"
 
 #include "infer/served.h"
 
 namespace temper {
 namespace {
 
-Blueprint tiny_blueprint(const std::string& adapter = "") {
+ModelSpec tiny_spec(const std::string& adapter = "") {
   const ModelSource source = find_model(tiny("model"), adapter, ModelFiles::kAll);
-  return open_blueprint(source, source.config());
+  return open_model(source, source.config());
 }
 
-TEST(Generator, Pitfall34EachAdapterAndNoneAnswerAsInAFreshRun) {
+TEST(Generator, EachAdapterAndNoneAnswerAsInAFreshRun) {
   const auto backend = open_test_device();
   const Ids prompt = some_tokens(20);
   std::vector<Adapter> adapters(2, read_adapter(tiny("adapter")));
   adapters[1].alpha *= -0.5;
-  const Generator shared(*backend, tiny_blueprint(tiny("adapter")), nullptr,
+  const Generator shared(*backend, tiny_spec(tiny("adapter")), nullptr,
                          {.context = 32, .adapters = {adapters[1]}});
   std::set<std::vector<float>> different;
   for (const std::optional<size_t> adapter : std::vector<std::optional<size_t>>{0, {}, 1, 0}) {
-    Blueprint alone = tiny_blueprint();
+    ModelSpec alone = tiny_spec();
     if (adapter) alone.adapter = adapters[*adapter];
     const Generator fresh(*backend, alone, nullptr, {.context = 32});
     const std::vector<float> wanted =
@@ -33,7 +33,7 @@ TEST(Generator, Pitfall34EachAdapterAndNoneAnswerAsInAFreshRun) {
 
 TEST(Generator, PlansForTheLargestRankAmongItsAdapters) {
   const auto backend = open_test_device();
-  const Blueprint model = tiny_blueprint(tiny("adapter"));
+  const ModelSpec model = tiny_spec(tiny("adapter"));
   Adapter wide = new_adapter(model.config, 40, 40, 1);
   Random random(1);
   for (auto& [key, tensor] : wide.tensors) {
@@ -54,9 +54,9 @@ TEST(Generator, PlansForTheLargestRankAmongItsAdapters) {
             tolerance);
 }
 
-TEST(Generator, Pitfall43ARequestBeyondTheBudgetIsRefusedAndTheNextSucceeds) {
+TEST(Generator, ARequestBeyondTheBudgetIsRefusedAndTheNextSucceeds) {
   const auto backend = open_test_device();
-  const Generator generator(*backend, tiny_blueprint(), nullptr,
+  const Generator generator(*backend, tiny_spec(), nullptr,
                             {.context = 256, .streams = 2, .cache_tokens = 20});
   const int64_t allocations = backend->allocation_count();
   EXPECT_THROW(generator.engine->add(greedy(some_tokens(20), 1)), RequestTooLong);
@@ -69,7 +69,7 @@ TEST(Generator, Pitfall43ARequestBeyondTheBudgetIsRefusedAndTheNextSucceeds) {
 TEST(Generator, SizesItsCacheByTheStreamsAndTheMemory) {
   const auto backend = open_test_device();
   const auto load = [&](std::optional<int64_t> tokens, std::optional<int64_t> limit) {
-    return Generator(*backend, tiny_blueprint(), nullptr,
+    return Generator(*backend, tiny_spec(), nullptr,
                      {.context = 2048, .streams = 5, .cache_tokens = tokens, .plan = {.memory_limit = limit}})
         .plan;
   };

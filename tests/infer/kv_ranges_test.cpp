@@ -1,4 +1,4 @@
-#include "infer/kv_ranges.h"
+#include "infer/text/kv_ranges.h"
 
 #include <utility>
 

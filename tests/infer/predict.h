@@ -1,7 +1,7 @@
 #pragma once
 
-#include "infer/reply.h"
-#include "models/decoder.h"
+#include "infer/text/reply.h"
+#include "models/language/decoder.h"
 
 namespace temper {
 

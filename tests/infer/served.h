@@ -13,11 +13,11 @@ struct Served {
   explicit Served(std::unique_ptr<Backend> device = open_test_device(),
                   std::optional<LongScaling> long_rope = {})
       : backend(std::move(device)) {
-    blueprint.config.rope.long_rope = std::move(long_rope);
-    model = std::make_unique<Decoder>(*backend, blueprint.config, *blueprint.weights);
-    model->add_adapter(*blueprint.adapter);
-    blueprint.adapter->alpha *= -0.5;
-    model->add_adapter(*blueprint.adapter);
+    spec.config.rope.long_rope = std::move(long_rope);
+    model = std::make_unique<Decoder>(*backend, spec.config, *spec.weights);
+    model->add_adapter(*spec.adapter);
+    spec.adapter->alpha *= -0.5;
+    model->add_adapter(*spec.adapter);
   }
 
   Engine engine(EngineLimits limits, const TextCodec* codec = nullptr) const {
@@ -40,7 +40,7 @@ struct Served {
 
   std::unique_ptr<Backend> backend;
   ModelSource source = find_model(tiny("model"), tiny("adapter"), ModelFiles::kAll);
-  Blueprint blueprint = open_blueprint(source, source.config());
+  ModelSpec spec = open_model(source, source.config());
   std::unique_ptr<Decoder> model;
 };
 

@@ -1,4 +1,4 @@
-#include "infer/stop_strings.h"
+#include "infer/text/stop_strings.h"
 
 #include "base/random.h"
 #include "infer/served.h"
@@ -42,7 +42,7 @@ GenerationRequest dictated(const Ids& ids) {
   return request;
 }
 
-TEST(Engine, Pitfall45StreamsWholeCharactersAndNoPartOfAStopString) {
+TEST(Engine, StreamsWholeCharactersAndNoPartOfAStopString) {
   const Served served;
   const TextCodec codec(tiny("model"));
   Engine engine = served.engine({.context = 64, .cache_tokens = 64, .chunk = 20}, &codec);

@@ -18,7 +18,7 @@ std::string error_with(const std::string& keys) {
   return error_of([&] { config_with(keys); });
 }
 
-TEST(Config, Pitfall26Llama3FrequenciesMatchTransformers) {
+TEST(Config, Llama3FrequenciesMatchTransformers) {
   const TensorMap reference = read_safetensors(tiny("expected.safetensors"));
   for (const auto& [factor, head_size] : {std::pair(8, 128), std::pair(32, 64)}) {
     const DecoderConfig config = config_with(R"("rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3",
@@ -31,7 +31,7 @@ TEST(Config, Pitfall26Llama3FrequenciesMatchTransformers) {
   }
 }
 
-TEST(Config, Pitfall26AnUnknownRopeTypeIsRefusedByName) {
+TEST(Config, AnUnknownRopeTypeIsRefusedByName) {
   EXPECT_THAT(error_with(R"("rope_scaling": {"type": "dynamic", "factor": 2})"),
               AllOf(HasSubstr("config.json"), HasSubstr("dynamic")));
   EXPECT_THAT(error_with(R"("rope_parameters": {"rope_type": "mrope"})"), HasSubstr("mrope"));
@@ -40,7 +40,7 @@ TEST(Config, Pitfall26AnUnknownRopeTypeIsRefusedByName) {
               HasSubstr("low_freq_factor"));
 }
 
-TEST(Config, Pitfall27ThetaIsFoundWhereverTransformersPutsIt) {
+TEST(Config, ThetaIsFoundWhereverTransformersPutsIt) {
   EXPECT_EQ(config_with(R"("rope_scaling": null)").rope.theta, 10000);
   EXPECT_EQ(config_with(R"("rope_theta": 500000.0)").rope.theta, 500000);
   EXPECT_EQ(config_with(R"("rope_parameters": {"rope_theta": 100000, "rope_type": "default"})").rope.theta,
@@ -51,14 +51,14 @@ TEST(Config, Pitfall27ThetaIsFoundWhereverTransformersPutsIt) {
             1e6);
 }
 
-TEST(Config, Pitfall27AScalingThatIsAddedByHandCannotHideTheta) {
+TEST(Config, AScalingThatIsAddedByHandCannotHideTheta) {
   const std::string both =
       R"("rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 4})";
   EXPECT_THAT(error_with(both), HasSubstr("hides the rope_theta of 1000000"));
   EXPECT_EQ(config_with(both + R"(, "rope_theta": 1e6)").rope.theta, 1e6);
 }
 
-TEST(Config, Pitfall28AStatedHeadSizeWins) {
+TEST(Config, AStatedHeadSizeWins) {
   EXPECT_EQ(config_with("").head_size, 160);
   EXPECT_EQ(config_with(R"("head_dim": 128)").head_size, 128);
   EXPECT_EQ(config_with(R"("hidden_size": 1024, "num_attention_heads": 16, "head_dim": 128)").head_size, 128);

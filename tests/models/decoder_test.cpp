@@ -10,7 +10,7 @@ TEST(Decoder, LogitsMatchPeft) {
   EXPECT_LT(relative_error(t.logits(pack({t.rows[4]})), t.expected("logits")), t.tolerance(1e-5));
 }
 
-TEST(Decoder, Pitfall11EditingOneRowLeavesTheNextOnesLogitsAlone) {
+TEST(Decoder, EditingOneRowLeavesTheNextOnesLogitsAlone) {
   const TinyLlama t;
   Example edited = *t.rows[1];
   for (int32_t& id : edited.ids) id = (id + 7) % 200;
@@ -52,7 +52,7 @@ TEST(Decoder, ATiedHeadIsTheEmbeddingUnlessADifferentOneIsStored) {
   const auto logits_with = [&](bool tied, const TensorMap& tensors) {
     DecoderConfig config = t.source.config();
     config.tied_embeddings = tied;
-    const Blueprint stored = stored_blueprint(config, tensors, "here");
+    const ModelSpec stored = stored_spec(config, tensors, "here");
     t.model = std::make_unique<Decoder>(*t.backend, stored.config, *stored.weights);
     t.model->allow_positions(batch.size());
     return t.logits(batch);
@@ -82,7 +82,7 @@ TEST(Adapter, SurvivesTheDeviceAndTheDisk) {
   }
 }
 
-TEST(Adapter, Pitfall33AMissingOrUnusedTensorIsNamed) {
+TEST(Adapter, AMissingOrUnusedTensorIsNamed) {
   const TinyLlama t;
   const std::string key = adapter_key("model.layers.1.mlp.up_proj", 'B');
   Adapter adapter = read_adapter(tiny("adapter"));
@@ -105,7 +105,7 @@ TEST(Adapter, TensorsMustBeThoseThatTheSettingsCallFor) {
   EXPECT_THAT(error_of([&] { t.model->attach(adapter, false); }), HasSubstr("is missing"));
 }
 
-TEST(Adapter, Pitfall33RegularExpressionsSayWhichTensorsMustBeThere) {
+TEST(Adapter, RegularExpressionsSayWhichTensorsMustBeThere) {
   const TinyLlama t;
   const TemporaryFolder folder;
   TensorMap tensors = read_safetensors(tiny("adapter") / kAdapterWeightsFile);
@@ -134,7 +134,7 @@ TEST(Adapter, Pitfall33RegularExpressionsSayWhichTensorsMustBeThere) {
   EXPECT_EQ(t.model->adapter().read().tensors.size(), 26);
 }
 
-TEST(Adapter, Pitfall35VariantsThatTemperLacksAreRefusedByName) {
+TEST(Adapter, VariantsThatTemperLacksAreRefusedByName) {
   const TemporaryFolder folder;
   const Json variants = Json::parse(R"({"use_dora": true, "rank_pattern": {"q_proj": 8}, "bias": "all",
     "alpha_pattern": {"q_proj": 8},

@@ -23,8 +23,8 @@ class Families : public ::testing::TestWithParam<const char*> {
   std::unique_ptr<Backend> backend = open_test_device();
   Path folder = fixture("families") / GetParam();
   ModelSource source = find_model(folder / "model", folder / "adapter", ModelFiles::kAll);
-  Blueprint blueprint = open_blueprint(source, source.config());
-  Decoder model{*backend, blueprint.config, *blueprint.weights, {.lora_rank = blueprint.adapter->rank}};
+  ModelSpec spec = open_model(source, source.config());
+  Decoder model{*backend, spec.config, *spec.weights, {.lora_rank = spec.adapter->rank}};
   TensorMap reference = read_safetensors(folder / "expected.safetensors");
   Example row;
 };
@@ -36,7 +36,7 @@ INSTANTIATE_TEST_SUITE_P(, Families, ::testing::Values("gemma3-capped", "qwen2-w
                          });
 
 TEST_P(Families, LossAndGradientsMatchPeft) {
-  model.attach(*blueprint.adapter, true);
+  model.attach(*spec.adapter, true);
   const Workload workload = workload_of({&row}, Task::kTrain);
   const Trainer trainer(model, plain_plan(*backend, model.config(), workload, workload.most_tokens));
   const Loss loss = trainer.passes().run({&row}, Task::kTrain);
@@ -49,7 +49,7 @@ TEST_P(Families, LossAndGradientsMatchPeft) {
 
 // The prompt at once, and then a token at a time.
 TEST_P(Families, LogitsThroughTheCacheMatchPeft) {
-  model.attach(*blueprint.adapter, false);
+  model.attach(*spec.adapter, false);
   model.allow_positions(std::ssize(row.ids));
   const KvCache cache = model.make_cache(std::ssize(row.ids));
   std::vector<float> logits;

@@ -1,15 +1,15 @@
-#include "models/gguf_model.h"
+#include "models/language/files/gguf_model.h"
 
 #include <cmath>
 
 #include "base/json.h"
-#include "base/quantize.h"
 #include "formats/checkpoint.h"
-#include "formats/gguf.h"
-#include "models/gguf_mix.h"
-#include "models/model_source.h"
+#include "formats/gguf/gguf.h"
+#include "models/language/files/gguf_mix.h"
+#include "models/language/files/model_source.h"
+#include "quant/quantize.h"
 #include "support/support.h"
-#include "text/codec.h"
+#include "text/chat/codec.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace temper {
@@ -30,9 +30,9 @@ class GgufModel : public ::testing::Test {
     return folder.path() / name;
   }
 
-  Blueprint opened() const {
+  ModelSpec opened() const {
     const ModelSource source = find_model(stored(), "", ModelFiles::kAll);
-    return open_blueprint(source, source.config());
+    return open_model(source, source.config());
   }
 
   std::string refusal_with(const char* key, const GgufValue& value) {
@@ -50,7 +50,7 @@ class GgufModel : public ::testing::Test {
 
 TEST_F(GgufModel, GivesTheTensorsAndFrequenciesOfItsTwin) {
   const Path twin = fixture("tiny_llama/model");
-  const Blueprint model = opened();
+  const ModelSpec model = opened();
   for (const auto& [name, tensor] : read_checkpoint(twin)) {
     const HostTensor taken = model.weights->take(name, tensor.shape);
     EXPECT_EQ(taken.to_floats(), tensor.to_floats()) << name;
@@ -67,7 +67,7 @@ TEST_F(GgufModel, GivesTheTensorsAndFrequenciesOfItsTwin) {
   }
 }
 
-TEST_F(GgufModel, Pitfall26Llama3sDivisorsBecomeItsScalingAgain) {
+TEST_F(GgufModel, Llama3sDivisorsBecomeItsScalingAgain) {
   std::vector<float> divisors = rope_frequencies({.theta = 5e5}, 12);
   const std::vector<float> scaled =
       rope_frequencies({.theta = 5e5, .llama3 = Llama3Scaling{32, 1, 4, 8192}}, 12);

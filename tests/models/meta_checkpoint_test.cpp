@@ -1,11 +1,11 @@
-#include "models/meta_checkpoint.h"
+#include "models/language/files/meta_checkpoint.h"
 
 #include "base/error.h"
 #include "base/json.h"
 #include "formats/checkpoint.h"
-#include "models/model_source.h"
+#include "models/language/files/model_source.h"
 #include "support/support.h"
-#include "text/codec.h"
+#include "text/chat/codec.h"
 
 namespace temper {
 namespace {
@@ -24,9 +24,9 @@ class MetaLayout : public ::testing::Test {
     return read_decoder_config(folder.write(kMetaParamsFile, params));
   }
 
-  Blueprint open() {
+  ModelSpec open() {
     const ModelSource source = find_model(path, "", ModelFiles::kAll);
-    return open_blueprint(source, source.config());
+    return open_model(source, source.config());
   }
 
   std::string text_of_chat(const char* messages) {
@@ -43,7 +43,7 @@ TEST_F(MetaLayout, TwoShardsGiveTheTensorsOfTheirTwin) {
     path = folder.path() / generation;
     copy(generation);
     EXPECT_TRUE(has_weights(path));
-    const Blueprint model = open();
+    const ModelSpec model = open();
     const TensorMap twin =
         read_safetensors(fixture("meta_llama") / fmt::format("{}.safetensors", generation));
     EXPECT_THAT(twin.at("lm_head.weight").shape, ElementsAre(model.config.vocabulary, model.config.width));

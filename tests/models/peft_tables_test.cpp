@@ -13,8 +13,8 @@ struct PeftTune {
 
   std::unique_ptr<Backend> backend = open_test_device();
   ModelSource source;
-  Blueprint blueprint = open_blueprint(source, source.config());
-  Decoder model{*backend, blueprint.config, *blueprint.weights, {.lora_rank = 2}};
+  ModelSpec spec = open_model(source, source.config());
+  Decoder model{*backend, spec.config, *spec.weights, {.lora_rank = 2}};
 };
 
 class PeftTables : public ::testing::TestWithParam<std::string> {
@@ -23,7 +23,7 @@ class PeftTables : public ::testing::TestWithParam<std::string> {
 
   void expect_pefts_logits(const Path& adapter) const {
     PeftTune tune(GetParam(), adapter);
-    tune.model.attach(*tune.blueprint.adapter, false);
+    tune.model.attach(*tune.spec.adapter, false);
     const std::vector<float> stored = expected(".ids");
     const std::vector<int32_t> ids(stored.begin(), stored.end());
     tune.model.allow_positions(std::ssize(ids));
@@ -58,11 +58,11 @@ TEST_P(PeftTables, GivesPeftsLogits) { expect_pefts_logits(peft_fixture(GetParam
 TEST_P(PeftTables, TrainsWhatPeftTrainsAndKeepsTheRest) {
   PeftTune tune(GetParam(), peft_fixture(GetParam()));
   if (GetParam().starts_with("rows")) {
-    EXPECT_THAT(error_of([&] { tune.model.attach(*tune.blueprint.adapter, true); }),
+    EXPECT_THAT(error_of([&] { tune.model.attach(*tune.spec.adapter, true); }),
                 AllOf(HasSubstr("trainable_token_indices"), HasSubstr("--train-embeddings")));
     return;
   }
-  tune.model.attach(*tune.blueprint.adapter, true);
+  tune.model.attach(*tune.spec.adapter, true);
   EXPECT_EQ(tune.model.adapter().parameter_count(), expected(".parameters")[0]);
   const TemporaryFolder folder;
   write_adapter(folder.path(), tune.model.adapter().read());

@@ -1,5 +1,5 @@
 #include "base/json.h"
-#include "models/decoder_config.h"
+#include "models/language/decoder_config.h"
 #include "support/support.h"
 
 namespace temper {

@@ -1,11 +1,11 @@
-#include "models/weights.h"
+#include "checkpoints/weights.h"
 
 #include <cmath>
 #include <set>
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/quantize.h"
+#include "quant/quantize.h"
 #include "support/support.h"
 
 namespace temper {

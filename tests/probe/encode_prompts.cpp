@@ -5,8 +5,8 @@
 #include "backend/devices/devices.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "diffusion/prompts.h"
 #include "formats/safetensors.h"
+#include "models/image/prompts.h"
 
 namespace temper {
 namespace {

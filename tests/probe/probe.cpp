@@ -3,9 +3,9 @@
 // each adapter gradient under the adapter's own key.
 
 #include "base/log.h"
-#include "data/dataset.h"
-#include "models/model_source.h"
-#include "train/train_options.h"
+#include "data/text/dataset.h"
+#include "models/language/files/model_source.h"
+#include "options/train_options.h"
 
 namespace temper {
 namespace {
@@ -27,9 +27,9 @@ void probe(char** arguments) {
   const Dataset data = load_dataset(arguments[2], TextCodec(source.folder), {});
   const Rows rows = rows_of(data.examples);
   const auto backend = open_device({.device = arguments[4]});
-  const Blueprint blueprint = open_blueprint(source, source.config());
-  const Plan plan = plan_training(*backend, blueprint, workload_of(rows, Task::kTrain), {});
-  const auto model = load_model(*backend, blueprint, plan, Task::kTrain);
+  const ModelSpec spec = open_model(source, source.config());
+  const Plan plan = plan_training(*backend, spec, workload_of(rows, Task::kTrain), {});
+  const auto model = load_model(*backend, spec, plan, Task::kTrain);
   const Loss loss = Trainer(*model, plan).passes().run(rows, Task::kTrain);
   TensorMap results = model->adapter().read(&nn::Parameter::grad).tensors;
   results["loss"] = HostTensor::from_floats({static_cast<float>(loss.mean())}, {1});

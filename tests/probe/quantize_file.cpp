@@ -1,11 +1,11 @@
 // quantize_file IN OUT: for comparison with bitsandbytes, writes each matrix of a safetensors file as the
-// bytes of base/quantized.h, under "<name>.nf4" and "<name>.int8". If OUT is named *.gguf, it is such a file
+// bytes of quant/quantized.h, under "<name>.nf4" and "<name>.int8". If OUT is named *.gguf, it is such a file
 // instead, with each matrix in each of GGUF's quantised types.
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/quantize.h"
-#include "formats/gguf.h"
+#include "formats/gguf/gguf.h"
+#include "quant/quantize.h"
 
 namespace temper {
 namespace {

@@ -1,6 +1,6 @@
 // vae_probe FOLDER DEVICE WIDTH HEIGHT [IN OUT]: runs a VAE in both directions, for comparison with
-// diffusers. IN (safetensors) has "picture", u8 [height, width, 3], and "latents". OUT gets "mean" and
-// "deviation" of the first and "picture" of the second. Without them, it only measures. Bytes and seconds go
+// diffusers. IN (safetensors) has "image", u8 [height, width, 3], and "latents". OUT gets "mean" and
+// "deviation" of the first and "image" of the second. Without them, it only measures. Bytes and seconds go
 // to standard output.
 
 #include "backend/devices/devices.h"
@@ -8,8 +8,8 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/stopwatch.h"
-#include "diffusion/vae.h"
 #include "formats/safetensors.h"
+#include "models/vae/vae.h"
 
 namespace temper {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 template <class Coder>
 Json measured(Backend& backend, const Path& folder, std::span<const Size> sizes) {
   const int64_t before = backend.requested_bytes(), allocations = backend.allocation_count();
-  const int64_t workspace = backend.measure([&] { const Coder coder(backend, folder, sizes); });
+  const int64_t workspace = backend.count_only([&] { const Coder coder(backend, folder, sizes); });
   TEMPER_ASSERT(backend.allocation_count() == allocations);
   return {{"weights", backend.requested_bytes() - before}, {"workspace", workspace}};
 }
@@ -41,8 +41,8 @@ void probe_vae(const std::vector<std::string>& arguments) {
               {"decoder", measured<VaeDecoder>(*backend, folder, sizes)}};
   if (arguments.size() > 4) {
     const TensorMap given = read_safetensors(arguments[4]);
-    const auto* const rgb = static_cast<const uint8_t*>(given.at("picture").data);
-    const Picture original{size, {rgb, rgb + given.at("picture").count()}};
+    const auto* const rgb = static_cast<const uint8_t*>(given.at("image").data);
+    const Image original{size, {rgb, rgb + given.at("image").count()}};
     const std::vector<float> latents = given.at("latents").to_floats();
     const int64_t before = backend->requested_bytes();
     const VaeEncoder encoder(*backend, folder, sizes);
@@ -50,14 +50,14 @@ void probe_vae(const std::vector<std::string>& arguments) {
     report["loaded"] = backend->requested_bytes() - before;
     const LatentDistribution encoded =
         timed(*backend, report["encoder"], [&] { return encoder.encode(original); });
-    const Picture decoded = timed(*backend, report["decoder"], [&] { return decoder.decode(latents, size); });
+    const Image decoded = timed(*backend, report["decoder"], [&] { return decoder.decode(latents, size); });
 
     const VaeShape shape = read_vae_shape(folder);
     const std::vector sides{size.height / shape.reduction, size.width / shape.reduction, shape.channels};
     write_safetensors(arguments[5],
                       {{"mean", HostTensor::from_floats(encoded.mean, sides)},
                        {"deviation", HostTensor::from_floats(encoded.deviation, sides)},
-                       {"picture", {DType::kU8, {size.height, size.width, 3}, decoded.rgb.data()}}});
+                       {"image", {DType::kU8, {size.height, size.width, 3}, decoded.rgb.data()}}});
   }
   fmt::print("{}\n", to_text(report));
 }

@@ -5,8 +5,8 @@
 #include <atomic>
 
 #include "backend/devices/devices.h"
-#include "infer/generator.h"
-#include "models/model_source.h"
+#include "infer/text/generator.h"
+#include "models/language/files/model_source.h"
 #include "server/client.h"
 
 namespace temper::server {
@@ -39,7 +39,7 @@ class Api : public ::testing::Test {
   void start(const Options& options) {
     const ModelSource source = find_model(options.model, "", ModelFiles::kAll);
     codec = std::make_shared<const TextCodec>(options.model);
-    generator_.emplace(*backend_, open_blueprint(source, source.config()), &*codec,
+    generator_.emplace(*backend_, open_model(source, source.config()), &*codec,
                        GeneratorOptions{.context = options.context, .streams = options.streams});
     loop.emplace(*generator_->engine, options.queue);
     add_api_routes(router_, *loop, {{.name = "org/tiny", .codec = codec}});
@@ -116,7 +116,7 @@ TEST_F(Api, ListsItsModels) {
   expect_refusal(kChat, chat({{"model", "other"}}), 404, "model", "\"other\"; this server has \"org/tiny\"");
 }
 
-TEST_F(Api, Pitfall4AChatHasThePromptThatTrainingGivesIt) {
+TEST_F(Api, AChatHasThePromptThatTrainingGivesIt) {
   // The tokenizer adds a BOS, and the template writes one too.
   const TemporaryFolder folder;
   std::filesystem::copy(fixture("tiny_llama/model"), folder.path());
@@ -170,7 +170,7 @@ TEST_F(Api, ADevelopersMessageIsTheSystemsWhereTheTemplateWouldDropIt) {
   expect_refusal(kChat, from("tool"), 400, "messages", "leaves out");
 }
 
-TEST_F(Api, Pitfall45StreamedChunksAreWholeCharactersAndJoinToTheAnswer) {
+TEST_F(Api, StreamedChunksAreWholeCharactersAndJoinToTheAnswer) {
   start({});
   for (const char* character : {"Ж", "語", "😀"}) {
     // The model is left only this character's bytes to choose from, so it writes it whole and in pieces.
@@ -191,7 +191,7 @@ TEST_F(Api, Pitfall45StreamedChunksAreWholeCharactersAndJoinToTheAnswer) {
   }
 }
 
-TEST_F(Api, Pitfall43ARequestBeyondTheBudgetIsRefusedAndTheNextSucceeds) {
+TEST_F(Api, ARequestBeyondTheBudgetIsRefusedAndTheNextSucceeds) {
   start({.context = 64});
   const std::string before = content(chat());
   expect_refusal(kChat, chat(Json::object(), std::string(500, '7')), 400, "messages", "64");

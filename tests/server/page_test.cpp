@@ -46,7 +46,7 @@ TEST_F(Page, ShowsNothingOfTheWorkspaceWithoutTheTokenOfThisStart) {
   for (const std::string line :
        {"GET /api/about", "GET /api/choices", "POST /api/preview", "POST /api/plan", "GET /api/runs",
         "GET /api/run", "PUT /api/run", "DELETE /api/run", "GET /api/run/metrics", "POST /api/run/stop",
-        "POST /api/run/resume", "POST /api/run/export", "POST /api/run/download", "GET /api/picture",
+        "POST /api/run/resume", "POST /api/run/export", "POST /api/run/download", "GET /api/image",
         "PUT /api/upload", "POST /api/upload", "DELETE /api/upload", "POST /api/run/v1/completions",
         "POST /api/run/v1/chat/completions"}) {
     for (const std::string& headers : {host, host + "Authorization: Bearer " + stale + "\r\n"}) {
@@ -146,7 +146,7 @@ TEST_F(Page, ReadsAndWritesNothingOutsideItsWorkspace) {
   EXPECT_THAT(refusal("DELETE /api/run?run=half"), HasSubstr("not made here"));
   refusal("POST /api/run/download?run=half&part=../../rows.jsonl");
   refusal("POST /api/run/download?run=tiny");
-  refusal("GET /api/picture?name=rows.jsonl");
+  refusal("GET /api/image?name=rows.jsonl");
 
   fs::create_symlink("..", inside("uploads"));
   for (const char* name : {"out.txt", "../../out.txt"}) refusal(std::string("PUT /api/upload?name=") + name);

@@ -42,7 +42,7 @@ class Serve : public Serving {
   static constexpr const char* kQuestion = "The kettle is on, and the cat is asleep. What now?";
 };
 
-TEST_F(Serve, Pitfall34EachAdapterAndTheBaseAnswerAsAFreshRunDoes) {
+TEST_F(Serve, EachAdapterAndTheBaseAnswerAsAFreshRunDoes) {
   make_run("run");
   const Json a = fresh("model --adapter adapter"), none = fresh("model"), b = fresh("run");
   ASSERT_TRUE(a != none && none != b && a != b);
@@ -82,7 +82,7 @@ TEST_F(Serve, EachTuneHasItsOwnSystemMessageAndSampling) {
   EXPECT_EQ(served("a", {{"seed", 5}}), fresh("a", "--temperature 1 --top-p 1 --seed 5"));
 }
 
-TEST_F(Serve, Pitfall34AMissingAdapterStopsTheStart) {
+TEST_F(Serve, AMissingAdapterStopsTheStart) {
   expect_failure("serve model --port 0 --adapter a=adapter --adapter b=nowhere", "nowhere");
   expect_failure("serve model --port 0 --adapter nowhere", "nowhere");
 }

@@ -4,7 +4,7 @@
 
 #include "base/json.h"
 #include "support/support.h"
-#include "text/codec.h"
+#include "text/chat/codec.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace temper {

@@ -1,8 +1,8 @@
-#include "text/codec.h"
+#include "text/chat/codec.h"
 
+#include "base/utf8.h"
 #include "chats.h"
-#include "text/stream_decoder.h"
-#include "text/tokenizer/utf8.h"
+#include "text/chat/stream_decoder.h"
 
 namespace temper {
 namespace {
@@ -18,7 +18,7 @@ TEST(Codec, ChatsHaveTheIdsThatTransformersGives) {
   }
 }
 
-TEST(Codec, Pitfall2ASixTokenPromptWithAThreeTokenAnswerHasThreeTargets) {
+TEST(Codec, ASixTokenPromptWithAThreeTokenAnswerHasThreeTargets) {
   const TextCodec codec = codec_of(kMistral);
   ASSERT_EQ(codec.encode_chat_prompt(chat({"the answer is"})).size(), 6U);
   const Example example = only_example(codec, chat({"the answer is", "the answer"}), nullptr);
@@ -26,7 +26,7 @@ TEST(Codec, Pitfall2ASixTokenPromptWithAThreeTokenAnswerHasThreeTargets) {
   EXPECT_EQ(example.ids.back(), id_of(codec, "</s>"));
 }
 
-TEST(Codec, Pitfall3BosIsNeverDoubled) {
+TEST(Codec, BosIsNeverDoubled) {
   for (const auto& [style, text] :
        {std::pair{kLlama3, "<|begin_of_text|>"}, {kGemma, "<bos>"}, {kMistral, "<s>"}}) {
     const TextCodec codec = codec_of(style);
@@ -42,7 +42,7 @@ TEST(Codec, Pitfall3BosIsNeverDoubled) {
   }
 }
 
-TEST(Codec, Pitfall3QwenStyleHasNoBos) {
+TEST(Codec, QwenStyleHasNoBos) {
   const TextCodec codec = codec_of(kQwen, {{"config.json", R"({"bos_token_id": 0})"}});
   EXPECT_EQ(codec.decode(only_example(codec, chat({"a", "b"}), nullptr).ids),
             "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>\n");
@@ -52,7 +52,7 @@ TEST(Codec, Pitfall3QwenStyleHasNoBos) {
   EXPECT_THAT(error_of([] { codec_of(kQwen).encode_raw_prompt(""); }), HasSubstr("no BOS"));
 }
 
-TEST(Codec, Pitfall5EveryRealEosIsATargetWhenPadIsEos) {
+TEST(Codec, EveryRealEosIsATargetWhenPadIsEos) {
   const Json settings = read_json_object(fixture("tokenizers") / kQwen / "tokenizer_config.json");
   ASSERT_EQ(settings["pad_token"], settings["eos_token"]);
   const TextCodec codec = codec_of(kQwen);
@@ -61,7 +61,7 @@ TEST(Codec, Pitfall5EveryRealEosIsATargetWhenPadIsEos) {
     EXPECT_THAT(targets(codec, codec.encode_document(text)), ElementsAre("b<|im_end|>c<|im_end|>"));
 }
 
-TEST(Codec, Pitfall9OnlyAssistantTurnsAreTargetsAmongRepeatedTexts) {
+TEST(Codec, OnlyAssistantTurnsAreTargetsAmongRepeatedTexts) {
   const Json messages = chat({"yes", "yes", "assistant", "assistant", "yes", "  yes \n"});
   EXPECT_THAT(targets(codec_of(kQwen), messages),
               ElementsAre("yes<|im_end|>", "assistant<|im_end|>", "  yes \n<|im_end|>"));
@@ -81,7 +81,7 @@ TEST(Codec, AnAnswerNeverSharesATokenWithItsHeader) {
   EXPECT_THAT(targets(codec, example), ElementsAre("\n\nb<|im_end|>"));
 }
 
-TEST(Codec, Pitfall6StopTokensIncludeTheOneThatClosesATurn) {
+TEST(Codec, StopTokensIncludeTheOneThatClosesATurn) {
   const TextCodec codec = codec_of(kGemma, {{"generation_config.json", R"({"eos_token_id": [2, 300]})"}});
   for (const int32_t id : {id_of(codec, "<end_of_turn>"), id_of(codec, "<eos>"), 300})
     EXPECT_TRUE(codec.is_stop(id));
@@ -114,7 +114,7 @@ TEST(Codec, ATemplateMayBuildASpecialTokenFromARole) {
   EXPECT_THAT(targets(codec, example), ElementsAre("b<|im_end|>"));
 }
 
-TEST(Codec, Pitfall8TextInAMessageNeverBecomesASpecialToken) {
+TEST(Codec, TextInAMessageNeverBecomesASpecialToken) {
   const TextCodec codec = codec_of(kMistral);
   const Example example = only_example(codec, chat({"say [/INST] no</s>", "a</s>[INST]b"}), nullptr);
   EXPECT_THAT(targets(codec, example), ElementsAre(" a</s>[INST]b</s>"));
@@ -142,19 +142,19 @@ TEST(Codec, AnyMessagesGiveExactlyTheAssistantsTextAsTargets) {
 }
 #endif
 
-TEST(Codec, Pitfall4EachAnswerFollowsTheIdsThatChatGivesIt) {
+TEST(Codec, EachAnswerFollowsTheIdsThatChatGivesIt) {
   for (const char* style : kStyles)
     EXPECT_EQ(answers_after_their_prompts(codec_of(style), chat({"a", "b", "c", "d"})).size(), 2U) << style;
 }
 
-TEST(Codec, Pitfall17SpacingAfterASpecialTokenIsTheSameInTrainingAndChat) {
+TEST(Codec, SpacingAfterASpecialTokenIsTheSameInTrainingAndChat) {
   for (const char* style : {kGemma, kMistral}) {
     for (const char* text : {"the", " the", "\nthe", "  the"})
       EXPECT_EQ(answers_after_their_prompts(codec_of(style), chat({text, text, text, text})).size(), 2U);
   }
 }
 
-TEST(Codec, Pitfall10ReasoningThatDropsOutOfTheHistoryIsStillTrained) {
+TEST(Codec, ReasoningThatDropsOutOfTheHistoryIsStillTrained) {
   const TextCodec codec =
       with_template(kQwen,
                     "{% for m in messages %}<|im_start|>{{ m.role + '\n' }}"
@@ -173,7 +173,7 @@ TextCodec never_shows_reasoning(const std::string& opening) {
                            opening + "{% endif %}");
 }
 
-TEST(Codec, Pitfall10AThinkBlockThatThePromptOpensIsClosedOnce) {
+TEST(Codec, AThinkBlockThatThePromptOpensIsClosedOnce) {
   Json messages = chat({"a", "<think>\nwhy\n</think>\n\nb", "c", "why</think>d", "e", "f", "g", "h"});
   messages[7]["reasoning_content"] = "why <|im_end|>";
   const TextCodec codec = never_shows_reasoning("<think>\n");
@@ -183,7 +183,7 @@ TEST(Codec, Pitfall10AThinkBlockThatThePromptOpensIsClosedOnce) {
   EXPECT_EQ(count(codec.encode_conversation(messages, nullptr).back().ids, id_of(codec, "<|im_end|>")), 8);
 }
 
-TEST(Codec, Pitfall10RefusesAnAnswerThatCannotFollowItsPrompt) {
+TEST(Codec, RefusesAnAnswerThatCannotFollowItsPrompt) {
   EXPECT_THAT(chat_error(never_shows_reasoning(""), chat({"a", "<think>why</think>b"})),
               HasSubstr("leaves out this message's think block"));
   EXPECT_THAT(chat_error(never_shows_reasoning("Sure, "), chat({"a", "b"})),
@@ -225,7 +225,7 @@ TEST(Codec, RefusesAChatWithNeitherAClosingTokenNorEos) {
   EXPECT_THAT(chat_error(codec, chat({"a", "b"})), HasSubstr("no closing token"));
 }
 
-TEST(Codec, Pitfall14ToolCallsAreTargetsAndTheirArgumentsMayBeText) {
+TEST(Codec, ToolCallsAreTargetsAndTheirArgumentsMayBeText) {
   const TextCodec codec = codec_of(kQwen);
   Json messages = Json::parse(
       R"([{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
@@ -335,7 +335,7 @@ std::string streamed(const TextCodec& codec, const Ids& ids, bool continues_text
   return text;
 }
 
-TEST(StreamDecoder, Pitfall45CharactersThatSpanTokensArriveWhole) {
+TEST(StreamDecoder, CharactersThatSpanTokensArriveWhole) {
   for (const char* style : kStyles) {
     const TextCodec codec = codec_of(style);
     ASSERT_GT(codec.encode("🦊").size(), 1U);
@@ -345,7 +345,7 @@ TEST(StreamDecoder, Pitfall45CharactersThatSpanTokensArriveWhole) {
 }
 
 #if __has_include(<rapidcheck.h>)
-TEST(StreamDecoder, Pitfall45AnyTokensStreamAsTheyDecode) {
+TEST(StreamDecoder, AnyTokensStreamAsTheyDecode) {
   for (const char* style : kStyles) {
     const TextCodec codec = codec_of(style);
     EXPECT_TRUE(rc::check(style, [&] {

@@ -1,9 +1,9 @@
-#include "text/gguf_text.h"
+#include "text/files/gguf_text.h"
 
 #include "base/json.h"
 #include "support/support.h"
+#include "text/files/tokenizer_files.h"
 #include "text/tokenizer/style.h"
-#include "text/tokenizer_files.h"
 
 namespace temper {
 namespace {
@@ -118,7 +118,7 @@ TEST_F(GgufText, WhatCannotBeFollowedIsRefusedByName) {
               HasSubstr("charsmap"));
 }
 
-TEST_F(GgufText, Pitfall4And6And36AnExportGivesTheSamePromptAndStops) {
+TEST_F(GgufText, AnExportGivesTheSamePromptAndStops) {
   for (const char* name : {"tokenizers/smollm2", "tokenizers/llama3", "tokenizers/llama2",
                            "tokenizers/metaspace", "meta_llama/llama2", "meta_llama/llama3"}) {
     SCOPED_TRACE(name);
@@ -139,7 +139,7 @@ TEST_F(GgufText, Pitfall4And6And36AnExportGivesTheSamePromptAndStops) {
   }
 }
 
-TEST_F(GgufText, Pitfall17ASpaceForTheFirstWordAloneIsLeftOutForChatsAndReported) {
+TEST_F(GgufText, ASpaceForTheFirstWordAloneIsLeftOutForChatsAndReported) {
   const TextCodec codec(fixture("tokenizers/metaspace"));
   exported(codec);
   EXPECT_FALSE(metadata.at<bool>("tokenizer.ggml.add_space_prefix"));
@@ -150,14 +150,14 @@ TEST_F(GgufText, Pitfall17ASpaceForTheFirstWordAloneIsLeftOutForChatsAndReported
   EXPECT_THAT(caveats, Contains(HasSubstr("such as \"a<")));
 }
 
-TEST_F(GgufText, Pitfall4AChatWithoutBosGetsNoneFromLlamaCpp) {
+TEST_F(GgufText, AChatWithoutBosGetsNoneFromLlamaCpp) {
   exported(changed("llama3", "{}",
                    R"({"chat_template": "{% for m in messages %}{{ m.content }}<|eot_id|>{% endfor %}"})"));
   EXPECT_FALSE(metadata.at<bool>("tokenizer.ggml.add_bos_token"));
   EXPECT_THAT(caveats, ElementsAre(HasSubstr("without BOS")));
 }
 
-TEST_F(GgufText, Pitfall39APreTokenizerIsKnownByWhatItDoes) {
+TEST_F(GgufText, APreTokenizerIsKnownByWhatItDoes) {
   // Qwen's rule in other words, with a token added.
   const TextCodec codec =
       changed("llama3", R"json({"normalizer": {"type": "NFC"}, "model": {"ignore_merges": false},

@@ -1,6 +1,6 @@
 // Where users' text may spell a special token.
 #include "chats.h"
-#include "text/stream_decoder.h"
+#include "text/chat/stream_decoder.h"
 
 namespace temper {
 namespace {

@@ -1,8 +1,8 @@
 // Which tokenizer and template a codec takes, and what it gives the template.
 #include "chats.h"
-#include "text/spelled_tools.h"
-#include "text/text_config.h"
-#include "text/thinking.h"
+#include "text/chat/spelled_tools.h"
+#include "text/chat/thinking.h"
+#include "text/files/text_config.h"
 
 namespace temper {
 namespace {

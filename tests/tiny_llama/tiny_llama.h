@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "backend/devices/devices.h"
-#include "data/dataset.h"
-#include "data/packing.h"
-#include "models/model_source.h"
+#include "data/text/dataset.h"
+#include "data/text/packing.h"
+#include "models/language/files/model_source.h"
 #include "support/support.h"
 #include "train/loss.h"
 
@@ -50,7 +50,7 @@ inline std::vector<float> read_logits(Decoder& model, const TokenBatch& batch) {
 // tests/fixtures/tiny_llama with its adapter, ready to train.
 struct TinyLlama {
   explicit TinyLlama(std::unique_ptr<Backend> device = open_test_device()) : backend(std::move(device)) {
-    model->attach(*blueprint.adapter, true);
+    model->attach(*spec.adapter, true);
     model->allow_positions(model->config().context);
   }
 
@@ -71,9 +71,9 @@ struct TinyLlama {
 
   std::unique_ptr<Backend> backend;
   ModelSource source = find_model(tiny("model"), tiny("adapter"), ModelFiles::kAll);
-  Blueprint blueprint = open_blueprint(source, source.config());
-  std::unique_ptr<Decoder> model = std::make_unique<Decoder>(*backend, blueprint.config, *blueprint.weights,
-                                                             Placement{.lora_rank = blueprint.adapter->rank});
+  ModelSpec spec = open_model(source, source.config());
+  std::unique_ptr<Decoder> model = std::make_unique<Decoder>(*backend, spec.config, *spec.weights,
+                                                             Placement{.lora_rank = spec.adapter->rank});
   TextCodec codec{source.folder};
   Rows rows = tiny_rows();
   TensorMap reference = read_safetensors(tiny("expected.safetensors"));

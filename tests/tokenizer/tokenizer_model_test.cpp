@@ -1,8 +1,8 @@
 #include "text/tokenizer/tokenizer_model.h"
 
 #include "base/json.h"
+#include "base/utf8.h"
 #include "support/support.h"
-#include "text/tokenizer/utf8.h"
 
 namespace temper {
 namespace {

@@ -1,9 +1,9 @@
 #include "text/tokenizer/tokenizer.h"
 
 #include "base/json.h"
+#include "base/utf8.h"
 #include "support/support.h"
 #include "text/tokenizer/tokenizer_json.h"
-#include "text/tokenizer/utf8.h"
 
 namespace temper {
 namespace {

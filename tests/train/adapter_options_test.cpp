@@ -4,9 +4,9 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/json.h"
+#include "jobs/train/token_tables.h"
+#include "jobs/train/train_job.h"
 #include "train/small_model.h"
-#include "train/token_tables.h"
-#include "train/train_job.h"
 
 namespace temper {
 namespace {
@@ -31,7 +31,7 @@ Gradients gradients_of(const Variant& variant, const std::unique_ptr<Backend>& b
   DecoderConfig config = small_config(2);
   config.tied_embeddings = variant.tied;
   config.family.scaled_embeddings = true;
-  Blueprint model = random_blueprint(config);
+  ModelSpec model = random_spec(config);
   model.adapter->dropout = variant.dropout;
   if (variant.tables) add_tables_to_adapter(model, false);
   if (!variant.nudged.empty()) {
@@ -134,7 +134,7 @@ class AdapterOptions : public ::testing::Test {
   TrainOptions options;
 };
 
-TEST_F(AdapterOptions, Pitfall12ChatTokensThatTheBaseNeverTrainedAreRefusedByNameOrTrained) {
+TEST_F(AdapterOptions, ChatTokensThatTheBaseNeverTrainedAreRefusedByNameOrTrained) {
   EXPECT_THAT(said(), ::testing::Not(HasSubstr("never trained")));
   fill_rows(kEmbeddingModule, {1, 420}, 1e-20F);
   fill_rows(kHeadModule, {2, 421}, 0.05F);
@@ -154,20 +154,20 @@ TEST_F(AdapterOptions, Pitfall12ChatTokensThatTheBaseNeverTrainedAreRefusedByNam
   options.train_embeddings = true;
   EXPECT_LT(run().loss, floor / 4);
   const ModelSource tuned = find_model(options.output, "", ModelFiles::kAll);
-  EXPECT_LT(evaluate(*open_cpu(1), open_blueprint(tuned, tuned.config()), {&row}, {}).mean(), floor / 4);
+  EXPECT_LT(evaluate(*open_cpu(1), open_model(tuned, tuned.config()), {&row}, {}).mean(), floor / 4);
 }
 
-TEST_F(AdapterOptions, Pitfall12AnUntrainedEosAloneIsOnlyNamed) {
+TEST_F(AdapterOptions, AnUntrainedEosAloneIsOnlyNamed) {
   fill_rows(kHeadModule, {2, 421}, 0.05F);
   EXPECT_THAT(said(), HasSubstr(R"("<|im_end|>", which this model never trained)"));
 }
 
-TEST_F(AdapterOptions, Pitfall12ARowOfZerosThatNoOtherTokenHasIsOnlyNamed) {
+TEST_F(AdapterOptions, ARowOfZerosThatNoOtherTokenHasIsOnlyNamed) {
   fill_rows(kEmbeddingModule, {1}, 0);
   EXPECT_THAT(said(), HasSubstr(R"(uses "<|im_start|>", which this model never trained)"));
 }
 
-TEST_F(AdapterOptions, Pitfall33OnlyTheTargetsAreAdaptedAndOneThatMatchesNothingIsNamed) {
+TEST_F(AdapterOptions, OnlyTheTargetsAreAdaptedAndOneThatMatchesNothingIsNamed) {
   options.target_modules = {"v_proj", "layers.1.mlp.up_proj"};
   options.rslora = true;
   run();

@@ -2,8 +2,8 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "diffusion/lora_file.h"
-#include "diffusion/noise.h"
+#include "models/image/lora_file.h"
+#include "models/image/noise.h"
 #include "train/small_model.h"
 
 namespace temper {

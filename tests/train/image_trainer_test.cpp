@@ -11,7 +11,7 @@ namespace {
 constexpr TokenLayout kWide{{9, 8}, 5};
 constexpr TokenLayout kSmall{{2, 3}, 33};
 
-ImageBlueprint small_denoiser(ImageFamily family) {
+ImageModelSpec small_denoiser(ImageFamily family) {
   const DenoiserConfig config{.family = family,
                               .width = 64,
                               .head_size = 32,
@@ -40,21 +40,20 @@ ImageExample noise_example(const DenoiserConfig& config, const TokenLayout& layo
 class ImageTraining : public ::testing::TestWithParam<ImageFamily> {
  protected:
   Plan plan_for(Backend& backend, const PlanOptions& options = {}) const {
-    const ImageBlueprint model = small_denoiser(GetParam());
+    const ImageModelSpec model = small_denoiser(GetParam());
     return plan_images(backend, model, Task::kTrain, count_tokens(model.config, kWide), options,
                        [](Denoiser& loaded, const Plan& plan) {
                          const ImageTrainer trainer(loaded, plan, {kWide, kSmall});
                        });
   }
 
-  // Of a step with two pictures.
+  // Of a step with two images.
   static std::vector<float> gradients(Backend& backend, const Plan& plan) {
-    const ImageBlueprint blueprint = small_denoiser(GetParam());
-    const auto model = load_denoiser(backend, blueprint, plan, Task::kTrain);
+    const ImageModelSpec spec = small_denoiser(GetParam());
+    const auto model = load_denoiser(backend, spec, plan, Task::kTrain);
     const ImageTrainer trainer(*model, plan, {kWide, kSmall});
     const int64_t allocations = backend.allocation_count();
-    const std::array examples{noise_example(blueprint.config, kSmall),
-                              noise_example(blueprint.config, kWide)};
+    const std::array examples{noise_example(spec.config, kSmall), noise_example(spec.config, kWide)};
     const Loss loss = trainer.run(examples, Task::kTrain);
     EXPECT_NEAR(trainer.run(examples, Task::kEvaluate).mean(), loss.mean(), 1e-5);
     EXPECT_EQ(backend.allocation_count(), allocations);
@@ -86,7 +85,7 @@ TEST_P(ImageTraining, SavingMemoryChangesNoGradient) {
     plan = plan_for(gpu, {.memory_limit = limit});
     EXPECT_LE(plan.memory.on_device(), limit);
   }
-  EXPECT_TRUE(plan.park_inputs);
+  EXPECT_TRUE(plan.offload_inputs);
   PretendGpu small;
   small.library = true;
   EXPECT_LT(relative_error(gradients(small, plan), wanted), 1e-5);

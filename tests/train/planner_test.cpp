@@ -1,6 +1,6 @@
 #include <regex>
 
-#include "infer/generator.h"
+#include "infer/text/generator.h"
 #include "train/small_model.h"
 
 namespace temper {
@@ -40,7 +40,7 @@ class Planner : public ::testing::Test {
   }
 
   PretendGpu gpu{DType::kBF16};
-  Blueprint model{kLlama8B, random_weights(1)};
+  ModelSpec model{kLlama8B, random_weights(1)};
 };
 
 TEST_F(Planner, GivesUpWhatCostsLeastFirst) {
@@ -65,7 +65,7 @@ TEST_F(Planner, FitsQloraInLittleMemory) {
   EXPECT_TRUE(small.placement.embedding_on_host);
   EXPECT_EQ(small.placement.streamed_layers, 0);
   const Plan long_rows = plan(1, 8192, 7.5, {.quantize = DType::kNF4});
-  EXPECT_TRUE(long_rows.park_inputs);
+  EXPECT_TRUE(long_rows.offload_inputs);
   EXPECT_EQ(long_rows.placement.streamed_layers, 0);
   EXPECT_NEAR(static_cast<double>(long_rows.memory.host), 2.0 * kGiB, 0.1 * kGiB);
 }
@@ -145,10 +145,9 @@ TEST(Plan, IsWhatARunTakesUnderEveryLimit) {
   const Rows rows = rows_of(examples);
   const auto run_within = [&](std::optional<int64_t> limit) {
     const auto backend = open_test_device();
-    const Blueprint blueprint = random_blueprint(small_config());
-    const Plan plan =
-        plan_training(*backend, blueprint, workload_of(rows, Task::kTrain), {.memory_limit = limit});
-    const auto model = load_model(*backend, blueprint, plan, Task::kTrain);
+    const ModelSpec spec = random_spec(small_config());
+    const Plan plan = plan_training(*backend, spec, workload_of(rows, Task::kTrain), {.memory_limit = limit});
+    const auto model = load_model(*backend, spec, plan, Task::kTrain);
     Trainer(*model, plan).step(rows, 1e-3);
     EXPECT_NEAR(static_cast<double>(backend->peak_bytes()) / static_cast<double>(plan.memory.on_device()), 1,
                 0.01);
@@ -159,13 +158,13 @@ TEST(Plan, IsWhatARunTakesUnderEveryLimit) {
     plan = run_within(plan.memory.on_device() - (plan.recomputed_layers == 0 ? 200 : 20) * kKiB);
   if (open_test_device()->info().integrated) return;
   while (plan.placement.streamed_layers == 0) plan = run_within(plan.memory.on_device() - 1);
-  EXPECT_TRUE(plan.park_inputs);
+  EXPECT_TRUE(plan.offload_inputs);
 }
 
 TEST(Plan, GenerationShortensThePromptsPiecesBeforeItStreams) {
   PretendGpu gpu;
   const auto plan_within = [&](std::optional<int64_t> limit) {
-    return Generator(gpu, random_blueprint(small_config(32)), nullptr,
+    return Generator(gpu, random_spec(small_config(32)), nullptr,
                      {.context = 4000, .plan = {.memory_limit = limit}})
         .plan;
   };
@@ -176,9 +175,9 @@ TEST(Plan, GenerationShortensThePromptsPiecesBeforeItStreams) {
 
 TEST(Plan, GenerationStreamsAModelThatExceedsTheDevice) {
   PretendGpu gpu;
-  const Generator whole(gpu, random_blueprint(small_config(8)), nullptr, {.context = 16});
+  const Generator whole(gpu, random_spec(small_config(8)), nullptr, {.context = 16});
   const int64_t limit = whole.plan.memory.on_device() - whole.plan.memory.weights / 3;
-  const Generator streamed(gpu, random_blueprint(small_config(8)), nullptr,
+  const Generator streamed(gpu, random_spec(small_config(8)), nullptr,
                            {.context = 16, .plan = {.memory_limit = limit}});
   EXPECT_GT(streamed.plan.placement.streamed_layers, 0);
   EXPECT_LE(streamed.plan.memory.on_device(), limit);

@@ -8,10 +8,10 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/json.h"
+#include "jobs/train/resuming.h"
+#include "jobs/train/train_job.h"
+#include "run/run_state.h"
 #include "tiny_llama/tiny_llama.h"
-#include "train/resuming.h"
-#include "train/run_state.h"
-#include "train/train_job.h"
 
 namespace temper {
 namespace {

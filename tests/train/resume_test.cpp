@@ -7,11 +7,11 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
-#include "train/disk_space.h"
-#include "train/job_file.h"
-#include "train/run_state.h"
+#include "jobs/train/disk_space.h"
+#include "jobs/train/train_job.h"
+#include "options/job_file.h"
+#include "run/run_state.h"
 #include "train/small_model.h"
-#include "train/train_job.h"
 
 namespace temper {
 namespace {
@@ -100,13 +100,13 @@ class Resume : public ::testing::Test {
     return files;
   }
 
-  // Puts another run in "broken", with pictures as an image run has, and gives its files.
+  // Puts another run in "broken", with images as an image run has, and gives its files.
   std::map<std::string, std::string> write_old_run(const DeviceOpener& device = cpu_with()) {
     options.seed = 5;
     run("broken", device);
     options.seed = 0;
     make_folders(folder.path() / "broken/samples");
-    folder.write("broken/samples/step_000002_1.png", "picture");
+    folder.write("broken/samples/step_000002_1.png", "image");
     return files_of("broken");
   }
 
@@ -148,7 +148,7 @@ TEST_F(Resume, ARunOfTheFirstReleaseGoesOnWhereItsRowsReadOtherwiseToday) {
   EXPECT_TRUE(read("broken/adapter_model.safetensors") == read("whole/adapter_model.safetensors"));
 }
 
-TEST_F(Resume, Pitfall40TwentyStepsEqualSevenAKillAndAResume) {
+TEST_F(Resume, TwentyStepsEqualSevenAKillAndAResume) {
   for (const bool eight_bit : {false, true}) {
     options.plan.eight_bit_moments = options.train_embeddings = eight_bit;
     options.dropout = 0.1;
@@ -176,7 +176,7 @@ TEST_F(Resume, InterruptsChangeNothingAndAFinishedRunDropsItsCheckpoint) {
   EXPECT_EQ(resume(signal_in_step(1, SIGTERM)).steps, 20);
 }
 
-TEST_F(Resume, Pitfall19SkippedStepsStaySkippedAndCountedAcrossAResume) {
+TEST_F(Resume, SkippedStepsStaySkippedAndCountedAcrossAResume) {
   int step = 0;
   std::set<int> spoiled{6, 7};
   int stop = 0;
@@ -195,7 +195,7 @@ TEST_F(Resume, Pitfall19SkippedStepsStaySkippedAndCountedAcrossAResume) {
   expect_same_runs();
 }
 
-TEST_F(Resume, Pitfall42ADeviceErrorNamesResumeOnceThereIsACheckpoint) {
+TEST_F(Resume, ADeviceErrorNamesResumeOnceThereIsACheckpoint) {
   const auto failing_in = [](int64_t step) {
     return cpu_with([=](Backend&, const ops::AdamW& update) {
       if (update.step == step) fail("the GPU was reset");
@@ -335,7 +335,7 @@ TEST_F(Resume, AnotherDeviceOrPlanIsAnnouncedAndTheRunGoesOn) {
   EXPECT_THAT(warning_of(cpu_with()), HasSubstr("and there is room for"));
 }
 
-TEST_F(Resume, Pitfall35AStartingAdapterKeepsItsScale) {
+TEST_F(Resume, AStartingAdapterKeepsItsScale) {
   fs::copy(fixture("tiny_llama/adapter"), folder.path() / "start");
   Json config = Json::parse(read("start/adapter_config.json"));
   config["use_rslora"] = true;
@@ -355,7 +355,7 @@ TEST_F(Resume, Pitfall35AStartingAdapterKeepsItsScale) {
   EXPECT_THAT(error_of([&] { run("other"); }), HasSubstr("the adapter to start from has changed"));
 }
 
-TEST_F(Resume, Pitfall33ATensorThatACheckpointLacksOrHasTooManyIsNamed) {
+TEST_F(Resume, ATensorThatACheckpointLacksOrHasTooManyIsNamed) {
   run("broken", signal_in_step(2, SIGTERM));
   const RunState sound = read_run_state(checkpoint());
   const std::string key = adapter_key("model.layers.1.mlp.up_proj", 'B');

@@ -1,9 +1,9 @@
 // Whatever a plan does to save memory or time, the result stays the same.
 
 #include "backend/cpu/cpu_backend.h"
-#include "base/quantize.h"
+#include "checkpoints/merged_tensor.h"
 #include "infer/predict.h"
-#include "models/merged_tensor.h"
+#include "quant/quantize.h"
 #include "train/small_model.h"
 
 namespace temper {
@@ -20,9 +20,9 @@ struct Setting {
 
 // Each step's loss and gradient norm, then the loss that they led to.
 std::vector<float> history(Backend& backend, const Setting& setting, const Change& change = [](Plan&) {}) {
-  Blueprint blueprint = random_blueprint(small_config(), setting.rank);
+  ModelSpec spec = random_spec(small_config(), setting.rank);
   if (!setting.targets.empty()) {
-    Adapter& adapter = *blueprint.adapter;
+    Adapter& adapter = *spec.adapter;
     std::erase_if(adapter.tensors, [&](const auto& entry) {
       return std::none_of(setting.targets.begin(), setting.targets.end(), [&](const std::string& name) {
         return entry.first.find(name) != std::string::npos;
@@ -31,10 +31,10 @@ std::vector<float> history(Backend& backend, const Setting& setting, const Chang
   }
   std::vector<Example> examples = random_examples({40, 33, 9, 21});
   const Rows rows = rows_of(examples);
-  Plan plan = plain_plan(backend, blueprint.config, workload_of(rows, Task::kTrain), 80);
+  Plan plan = plain_plan(backend, spec.config, workload_of(rows, Task::kTrain), 80);
   plan.placement = {setting.quantize, setting.rank};
   change(plan);
-  const auto model = load_model(backend, blueprint, plan, Task::kTrain);
+  const auto model = load_model(backend, spec, plan, Task::kTrain);
   Trainer trainer(*model, plan);
   std::vector<float> figures;
   for (int step = 0; step < setting.steps; ++step) {
@@ -68,7 +68,7 @@ TEST(Saving, RecomputationParkingAndStreamingLeaveEveryBitOfTheCurve) {
     expect_same("some layers recomputed", [](Plan& plan) { plan.recomputed_layers = 2; });
     expect_same("everything on the host", [](Plan& plan) {
       plan.recomputed_layers = 5;
-      plan.park_inputs = plan.placement.embedding_on_host = true;
+      plan.offload_inputs = plan.placement.embedding_on_host = true;
       plan.placement.streamed_layers = 4;
     });
   }
@@ -144,7 +144,7 @@ class RoundedWeights : public Weights {
 
 std::vector<float> predictions(Backend& backend, Weights& weights, const Placement& placement) {
   Decoder model(backend, small_config(), weights, placement);
-  model.attach(*random_blueprint(small_config()).adapter, false);
+  model.attach(*random_spec(small_config()).adapter, false);
   Engine engine(model, nullptr, {.context = 32, .cache_tokens = 32, .chunk = 16, .replay = false});
   const std::vector<int32_t> ids = random_examples({24})[0].ids;
   predict(engine, std::span(ids).first(23));
@@ -166,12 +166,12 @@ TEST(Saving, QuantisingRoundsTheProjectionsAndNothingElse) {
 TEST(Saving, AFrozenAdapterStaysInTheBorderUntilAnotherReplacesIt) {
   PretendGpu gpu;
   const std::vector<int32_t> ids = random_examples({9})[0].ids;
-  Adapter partial = *random_blueprint(small_config()).adapter;
+  Adapter partial = *random_spec(small_config()).adapter;
   std::erase_if(partial.tensors,
                 [](const auto& entry) { return entry.first.find("q_proj") != std::string::npos; });
   Decoder bordered(gpu, small_config(), *random_weights(1), {.lora_rank = 8});
   Decoder plain(gpu, small_config(), *random_weights(1));
-  for (const Adapter& adapter : {*random_blueprint(small_config()).adapter, partial}) {
+  for (const Adapter& adapter : {*random_spec(small_config()).adapter, partial}) {
     bordered.attach(adapter, false);
     plain.attach(adapter, false);
     const EngineLimits limits{.context = 32, .cache_tokens = 32, .chunk = 32};

@@ -65,7 +65,7 @@ TEST(RowOrder, HeldOutRowsAreNotTrainedOn) {
   EXPECT_THAT(rows, ::testing::UnorderedElementsAreArray(rows_of(examples)));
 }
 
-TEST(Packing, Pitfall11NoTargetOrKeyCrossesABoundary) {
+TEST(Packing, NoTargetOrKeyCrossesABoundary) {
   const auto examples = examples_of(40, [](int i) { return 2 + i * 7 % 30; });
   int64_t targets = 0;
   for (const Rows& group : split_to_fit(rows_of(examples), 50)) {

@@ -31,7 +31,7 @@ inline Adapter with_random_values(Adapter adapter) {
   return adapter;
 }
 
-inline Blueprint random_blueprint(const DecoderConfig& config, int64_t rank = 8) {
+inline ModelSpec random_spec(const DecoderConfig& config, int64_t rank = 8) {
   return {config, random_weights(1),
           with_random_values(new_adapter(config, rank, 2.0 * static_cast<double>(rank), 1))};
 }

@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "base/random.h"
-#include "infer/reply.h"
+#include "infer/text/reply.h"
 #include "tiny_llama/tiny_llama.h"
 #include "train/schedule.h"
 
@@ -20,7 +20,7 @@ void expect_pefts_gradients(const TinyLlama& t, const Loss& loss) {
 
 // PEFT's values come from a padded batch with a row for each sequence, so this is also packed against
 // unpacked.
-TEST(Trainer, Pitfall1And11EverySplitIntoMicroBatchesGivesPeftsGradients) {
+TEST(Trainer, EverySplitIntoMicroBatchesGivesPeftsGradients) {
   const Workload all = workload_of(TinyLlama().rows, Task::kTrain);
   std::set<size_t> splits;
   for (const int64_t tokens : {all.longest_row, all.most_tokens / 2 + 8, all.most_tokens}) {
@@ -40,7 +40,7 @@ TEST(Trainer, RecomputationGivesPeftsGradients) {
 }
 
 // Eight rows in threes: every third step is an incomplete window.
-TEST(Trainer, Pitfall1StepsFollowPyTorchsAdamW) {
+TEST(Trainer, StepsFollowPyTorchsAdamW) {
   const TinyLlama t;
   RowOrder order(t.rows, 3, std::nullopt);
   const Schedule schedule{5e-3, 2, 10, "cosine"};
@@ -53,7 +53,7 @@ TEST(Trainer, Pitfall1StepsFollowPyTorchsAdamW) {
   }
 }
 
-TEST(Trainer, Pitfall2RoomToSpareChangesNothing) {
+TEST(Trainer, RoomToSpareChangesNothing) {
   const TinyLlama t;
   const Example row{{5, 6, 7, 8, 9, 10, 11, 12, 13},
                     {false, false, false, false, false, false, true, true, true}};
@@ -68,7 +68,7 @@ TEST(Trainer, Pitfall2RoomToSpareChangesNothing) {
 }
 
 // This tokenizer's pad token is its EOS.
-TEST(Trainer, Pitfall5AnOverfittedModelStopsUnaided) {
+TEST(Trainer, AnOverfittedModelStopsUnaided) {
   const TinyLlama t;
   const Json settings = read_json_object(tiny("model/tokenizer_config.json"));
   ASSERT_EQ(settings.at("pad_token"), settings.at("eos_token"));
@@ -87,7 +87,7 @@ TEST(Trainer, Pitfall5AnOverfittedModelStopsUnaided) {
 }
 
 // Had the moments taken the NaN in, or moved at all, the steps after it would differ.
-TEST(Trainer, Pitfall19AGradientThatIsNotFiniteReachesNeitherWeightsNorMoments) {
+TEST(Trainer, AGradientThatIsNotFiniteReachesNeitherWeightsNorMoments) {
   for (const bool eight_bit : {false, true}) {
     const auto trained = [&](bool with_bad_step) {
       const TinyLlama t;
@@ -121,7 +121,7 @@ TEST(Trainer, TheSameStepsGiveTheSameBits) {
 }
 
 // A step that outgrew the planned workspace, or wanted a kernel that was not built, would throw.
-TEST(Trainer, Pitfall41MemoryIsFlatOverStepsOfEveryLength) {
+TEST(Trainer, MemoryIsFlatOverStepsOfEveryLength) {
   const TinyLlama t;
   const int steps = environment("TEMPER_EMULATED_CHIP") ? 20 : 2000;
   Trainer trainer(*t.model, t.plan_for({Task::kTrain, 70, 2, 3, 210}, 100));

@@ -94,7 +94,7 @@ def step(tuned, inputs):
     return {key: value.detach() for key, value in (results | {"loss": loss[None]}).items()}
 
 
-def picture(pipeline, prompt, size, seed, steps, guidance, **more):
+def generated(pipeline, prompt, size, seed, steps, guidance, **more):
     """As bytes in floats, [rows, columns, 3]."""
     width, height = size
     latents = noise_latents(pipeline.transformer, seed, height // 8, width // 8)
@@ -109,10 +109,10 @@ def pixels(image):
 
 
 def draw_shapes(folder, side=32):
-    """Writes SHAPES with their captions, and returns the pictures."""
+    """Writes SHAPES with their captions, and returns the images."""
     folder.mkdir()
     near, far = side // 8, side - side // 8
-    pictures = []
+    drawn = []
     for caption, colour in SHAPES.items():
         image = Image.new("RGB", (side, side), "white")
         draw = ImageDraw.Draw(image)
@@ -122,5 +122,5 @@ def draw_shapes(folder, side=32):
             (draw.ellipse if "circle" in caption else draw.rectangle)((near, near, far, far), colour)
         image.save(folder / f"{colour}.png")
         (folder / f"{colour}.txt").write_text(caption)
-        pictures.append(pixels(image))
-    return torch.stack(pictures)
+        drawn.append(pixels(image))
+    return torch.stack(drawn)

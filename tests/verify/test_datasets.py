@@ -213,7 +213,7 @@ def test_each_format_gives_the_same_ids(temper, outside_data, tmp_path, name):
         assert examples == wanted, path
 
 
-def test_pitfall13_parquet_adds_no_null_keys_to_tools(temper, outside_data, tmp_path):
+def test_parquet_adds_no_null_keys_to_tools(temper, outside_data, tmp_path):
     tokenizer = tokenizer_with(QWEN, outside_data, tmp_path)
     rows = [{"messages": chat("a", "b"), "tools": [{"name": "f", "parameters": {key: 1}}]} for key in "xy"]
     table = pyarrow.Table.from_pylist(rows)

@@ -145,7 +145,7 @@ def test_transformers_loads_nf4(name, tuned, export, temper, tmp_path):
 
 
 @pytest.mark.parametrize("base", ["llama2", "llama3", "gguf", "pytorch_model.bin"])
-def test_pitfall38_other_bases(base, tuned, export, temper, probe, tmp_path):
+def test_other_bases(base, tuned, export, temper, probe, tmp_path):
     model = FIXTURES / "meta_llama" / base
     if base == "gguf":
         model = export(tuned("gemma3") / "model", "gguf", "--type", "q4_0")
@@ -163,7 +163,7 @@ def test_pitfall38_other_bases(base, tuned, export, temper, probe, tmp_path):
     assert error(logits_of(load(merged), ids), our_logits(probe, model, run, tmp_path)) < 1e-4
 
 
-def test_pitfall32_tied_model_with_added_tokens(export, temper, probe, llama_cpp, tmp_path):  # noqa: F811
+def test_tied_model_with_added_tokens(export, temper, probe, llama_cpp, tmp_path):  # noqa: F811
     model = make_model("qwen3", tmp_path / "model", vocab_size=448)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model)
     tokenizer.add_tokens(["river", "boats"])
@@ -200,7 +200,7 @@ def check_answer(server, model, ids, bound):
 
 
 @pytest.mark.parametrize("name", IN_GGUF)
-def test_pitfalls_26_28_35_37_llama_cpp_runs_each_family(name, tuned, export, temper, llama_cpp):  # noqa: F811
+def test_llama_cpp_runs_each_family(name, tuned, export, temper, llama_cpp):  # noqa: F811
     model, adapter = tuned(name) / "model", tuned(name) / "adapter"
     options = ["--raw", "-p", PROMPT, "-n", NEW_TOKENS, "--temperature", 0, "--json", "--device", "cpu"]
     ours = json.loads(temper("generate", model, "--adapter", adapter, *options).stdout)["ids"]
@@ -222,7 +222,7 @@ def test_pitfalls_26_28_35_37_llama_cpp_runs_each_family(name, tuned, export, te
 
 @pytest.mark.parametrize("type", ["bf16", "q8_0", "q4_0", "q4_k_m"])
 @pytest.mark.parametrize("name", ["llama-biases", "gemma3"])
-def test_pitfall37_llama_cpp_runs_each_type(name, type, tuned, export, llama_cpp, tmp_path):  # noqa: F811
+def test_llama_cpp_runs_each_type(name, type, tuned, export, llama_cpp, tmp_path):  # noqa: F811
     folder = tuned(name, wide=True)
     gguf = export(folder / "model", "gguf", "--adapter", folder / "adapter", "--type", type)
     decoded = export(gguf, "merged", "--type", "f32")
@@ -280,7 +280,7 @@ def training_prompt(temper, model, messages, folder):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "mistral"])
-def test_pitfalls_4_6_36_llama_cpp_chats_as_in_training(name, tuned, export, temper, llama_cpp, tmp_path):  # noqa: F811
+def test_llama_cpp_chats_as_in_training(name, tuned, export, temper, llama_cpp, tmp_path):  # noqa: F811
     model = tuned(name) / "model"
     ids, _ = training_prompt(temper, model, CHAT[1:], tmp_path)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model)
@@ -305,7 +305,7 @@ def check_modelfile(ollama, temper, model, modelfile, chats, folder):  # noqa: F
 
 # Ollama runs the last two in an engine of its own.
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3"])
-def test_pitfall36_ollama_answers_as_we_do(name, tuned, export, temper, ollama, tmp_path):  # noqa: F811
+def test_ollama_answers_as_we_do(name, tuned, export, temper, ollama, tmp_path):  # noqa: F811
     # Its windows are one token too long, so this one holds the whole chat.
     usual = dict(num_hidden_layers=7, sliding_window_pattern=6, rope_local_base_freq=1e4, sliding_window=99)
     folder = tuned(name, **usual if name == "gemma3" else {})
@@ -354,7 +354,7 @@ TEMPLATES = {
 }
 
 
-def test_pitfall36_ollama_gives_the_training_prompt(tuned, export, temper, ollama, tmp_path):  # noqa: F811
+def test_ollama_gives_the_training_prompt(tuned, export, temper, ollama, tmp_path):  # noqa: F811
     for template in TEMPLATES.values():
         model = with_template(tuned("llama") / "model", tmp_path / "model", template)
         export(model, "gguf", "--overwrite")

@@ -211,7 +211,7 @@ def test_pefts_modules_to_save(tiny, compare, tmp_path, name, modules, device):
 
 
 @pytest.mark.parametrize("device", [*DEVICES, "gfx1030"])
-def test_pitfall18_gemma3_beyond_fp16(tiny, data, probe, emulate, tmp_path, device):
+def test_gemma3_beyond_fp16(tiny, data, probe, emulate, tmp_path, device):
     model, adapter = tiny("gemma3", edit=overflow_fp16)
     reference, largest = RowByRow(model, adapter, attn_implementation="eager"), {}
     layer = reference.model.base_model.model.model.layers[1]

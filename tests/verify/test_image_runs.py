@@ -1,4 +1,4 @@
-"""Whole runs of `temper train` on pictures, with tiny pipelines."""
+"""Whole runs of `temper train` on images, with tiny pipelines."""
 
 import json
 import os
@@ -49,12 +49,12 @@ def refusal(temper, *arguments):
 
 @pytest.fixture(scope="module")
 def trained_vae(tmp_path_factory):
-    """A random VAE does not give a picture back, so nothing could be seen through it."""
-    pictures = theirs.draw_shapes(tmp_path_factory.mktemp("vae") / "data")
+    """A random VAE does not give an image back, so nothing could be seen through it."""
+    images = theirs.draw_shapes(tmp_path_factory.mktemp("vae") / "data")
     torch.manual_seed(0)
     config = tiny.tiny_vae(block_out_channels=(8, 16, 16, 16), layers_per_block=1, norm_num_groups=2).config
     vae = type(tiny.tiny_vae()).from_config(config)
-    wanted = pictures.permute(0, 3, 1, 2) / 127.5 - 1
+    wanted = images.permute(0, 3, 1, 2) / 127.5 - 1
     optimizer = torch.optim.Adam(vae.parameters(), 1e-2, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=150)
     for _ in range(150):
@@ -71,8 +71,8 @@ def trained_vae(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["zimage", "flux"])
-def test_a_tiny_model_learns_three_pictures(temper, trained_vae, tmp_path, name):
-    pictures = theirs.draw_shapes(tmp_path / "data")
+def test_a_tiny_model_learns_three_images(temper, trained_vae, tmp_path, name):
+    images = theirs.draw_shapes(tmp_path / "data")
     model = tiny.make_tiny_pipeline(name, tmp_path / "model", head_size=32 if name == "zimage" else 64)
     shutil.rmtree(model / "vae")
     trained_vae.save_pretrained(model / "vae")
@@ -86,14 +86,14 @@ def test_a_tiny_model_learns_three_pictures(temper, trained_vae, tmp_path, name)
         torch.stack([theirs.pixels(tmp_path / f"run/samples/step_{step:06}_{i}.png") for i in (1, 2, 3)])
         for step in (0, 500)
     )
-    sheet = torch.cat([torch.cat(list(row), 1) for row in (pictures, before, after)])
+    sheet = torch.cat([torch.cat(list(row), 1) for row in (images, before, after)])
     Image.fromarray(sheet.byte().numpy()).save(tmp_path / "sheet.png")
-    distances = (after[:, None] - pictures[None]).abs().mean((2, 3, 4))
+    distances = (after[:, None] - images[None]).abs().mean((2, 3, 4))
     print(
-        f"{name}: bytes differ by {(before - pictures).abs().mean():.1f}, then by {distances.diag().tolist()}"
+        f"{name}: bytes differ by {(before - images).abs().mean():.1f}, then by {distances.diag().tolist()}"
     )
     assert distances.argmin(1).tolist() == [0, 1, 2]
-    assert distances.diag().max() < 0.5 * (before - pictures).abs().mean()
+    assert distances.diag().max() < 0.5 * (before - images).abs().mean()
 
 
 @pytest.mark.parametrize("chip", ["apple", "gfx942"])
@@ -258,18 +258,18 @@ def test_turbo_is_known_in_the_hubs_cache_and_de_turbo_is_not_distilled(temper, 
     assert steps("Z-Image-De-Turbo") == 30
 
 
-def test_every_name_of_a_runs_adapter_gives_one_picture(temper, pipelines, data, tmp_path):
+def test_every_name_of_a_runs_adapter_gives_one_image(temper, pipelines, data, tmp_path):
     model, run = pipelines["zimage"], tmp_path / "run"
     temper("train", model, data, "-o", run, *SMALL, "--alpha", 32, "--steps", 3, "--trigger", "ohwx")
 
-    def picture(prompt, *source):
+    def image(prompt, *source):
         flags = ["--size", 32, "--steps", 2, "--seed", 1, "-o", tmp_path / "a.png", "--overwrite"]
         temper("image", *source, "-p", prompt, *flags)
         return theirs.pixels(tmp_path / "a.png")
 
-    wanted = picture("[trigger] cat", run)
-    assert picture("ohwx cat", model, "--adapter", run / "adapter_model.safetensors").equal(wanted)
-    assert not picture("ohwx cat", model).equal(wanted)
+    wanted = image("[trigger] cat", run)
+    assert image("ohwx cat", model, "--adapter", run / "adapter_model.safetensors").equal(wanted)
+    assert not image("ohwx cat", model).equal(wanted)
 
 
 def test_training_on_from_a_lora_and_with_chosen_modules(temper, pipelines, data, tmp_path):
@@ -329,7 +329,7 @@ def test_mistakes_are_named(temper, pipelines, data, tmp_path):
     save_file({key.format("A"): torch.ones(2, 96), key.format("B"): torch.full((96, 2), torch.nan)}, broken)
     for arguments, message in [
         ([*image, tmp_path / "a.png", "--adapter", broken], "nan.safetensors"),
-        ([*train[:-1], data, "--overwrite"], "holds the pictures"),
+        ([*train[:-1], data, "--overwrite"], "holds the images"),
         ([*train[:-1], pipelines["zimage"], "--overwrite"], "holds a model"),
         ([*image, data / "red.png"], "--overwrite"),
         ([*image, tmp_path / "a.jpg"], "must end in .png"),

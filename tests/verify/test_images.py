@@ -1,4 +1,4 @@
-"""Image transformers, their LoRAs and their pictures, against diffusers + PEFT."""
+"""Image transformers, their LoRAs and their images, against diffusers + PEFT."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def in_layers(name):
 
 
 def ours(temper, model, folder, *flags, steps=3, guidance=2.5):
-    file = folder / "picture.png"
+    file = folder / "image.png"
     temper("image", model, "-p", PROMPT, "-o", file, "--overwrite", "--size", "{}x{}".format(*SIZE),
            "--seed", 7, "--steps", steps, "--guidance", guidance, "--max-length", 40, "--device", DEVICE,
            *flags)  # fmt: skip
@@ -41,14 +41,14 @@ def ours(temper, model, folder, *flags, steps=3, guidance=2.5):
 
 
 def wanted(pipeline, steps=3, guidance=2.5, **more):
-    return theirs.picture(pipeline, PROMPT, SIZE, 7, steps, guidance, max_sequence_length=40, **more)
+    return theirs.generated(pipeline, PROMPT, SIZE, 7, steps, guidance, max_sequence_length=40, **more)
 
 
-def expect_picture(picture, folder, prepare=lambda pipeline: None, **settings):
+def expect_image(image, folder, prepare=lambda pipeline: None, **settings):
     pipeline = tiny.load_pipeline(folder)
     prepare(pipeline)
     exact = wanted(pipeline, **settings)
-    difference = (picture - exact).abs().mean().item()
+    difference = (image - exact).abs().mean().item()
     print(f"{folder.name} on {DEVICE}: bytes differ by {difference:.3g} on average")
     assert difference < BOUNDS["bytes"]
     assert exact.std() > 10
@@ -90,28 +90,28 @@ def test_a_step_matches(pipelines, tmp_path, name, chosen, rank):
 @pytest.mark.parametrize(
     ("name", "guidance"), [("zimage", 0), ("zimage", 2.5), ("flux", 2.5), ("schnell", 0)]
 )
-def test_a_picture_matches(temper, pipelines, tmp_path, name, guidance):
+def test_an_image_matches(temper, pipelines, tmp_path, name, guidance):
     negative = dict(negative_prompt="a dog") if name == "zimage" and guidance else {}
     flags = ["--negative-prompt", "a dog"] if negative else []
-    picture = ours(temper, pipelines[name], tmp_path, *flags, guidance=guidance)
-    expect_picture(picture, pipelines[name], guidance=guidance, **negative)
+    image = ours(temper, pipelines[name], tmp_path, *flags, guidance=guidance)
+    expect_image(image, pipelines[name], guidance=guidance, **negative)
 
 
 @pytest.mark.parametrize("name", ["zimage", "flux"])
-def test_diffusers_loads_our_lora_and_gives_our_picture(temper, pipelines, tmp_path, name):
+def test_diffusers_loads_our_lora_and_gives_our_image(temper, pipelines, tmp_path, name):
     theirs.draw_shapes(tmp_path / "data")
     run = tmp_path / "run"
     temper("train", pipelines[name], tmp_path / "data", "-o", run, "--resolution", 32, "--steps", 6,
            "--lr", 5e-3, "--rank", 5, "--alpha", 8, "--max-length", 24, "--device", DEVICE)  # fmt: skip
     file = run / "pytorch_lora_weights.safetensors"
-    picture = ours(temper, pipelines[name], tmp_path, "--adapter", file)
-    expect_picture(picture, pipelines[name], lambda pipeline: pipeline.load_lora_weights(run))
-    assert (picture - ours(temper, pipelines[name], tmp_path)).abs().mean() > 3
+    image = ours(temper, pipelines[name], tmp_path, "--adapter", file)
+    expect_image(image, pipelines[name], lambda pipeline: pipeline.load_lora_weights(run))
+    assert (image - ours(temper, pipelines[name], tmp_path)).abs().mean() > 3
 
     def load_with_peft(pipeline):
         peft.PeftModel.from_pretrained(pipeline.transformer, run)
 
-    expect_picture(ours(temper, run, tmp_path), pipelines[name], load_with_peft)
+    expect_image(ours(temper, run, tmp_path), pipelines[name], load_with_peft)
 
 
 def random_pairs(shapes, key, alpha=None):
@@ -180,7 +180,7 @@ def test_loras_with_the_original_names(temper, pipelines, tmp_path):
                 weight += part
 
     done = ours(temper, pipelines["flux"], tmp_path, "--adapter", f"{tmp_path}/kohya.safetensors:0.5")
-    expect_picture(done, pipelines["flux"], merge)
+    expect_image(done, pipelines["flux"], merge)
 
 
 def test_xlabs_names_fp8_and_a_lora_of_clip(temper, pipelines, tmp_path):
@@ -207,7 +207,7 @@ def test_xlabs_names_fp8_and_a_lora_of_clip(temper, pipelines, tmp_path):
         pipeline.load_lora_into_text_encoder(converted, None, pipeline.text_encoder, prefix="text_encoder")
 
     done = ours(temper, pipelines["flux"], tmp_path, "--adapter", tmp_path / "both.safetensors")
-    expect_picture(done, pipelines["flux"], load)
+    expect_image(done, pipelines["flux"], load)
 
 
 def test_a_lora_with_fused_and_split_names(temper, pipelines, tmp_path):
@@ -216,7 +216,7 @@ def test_a_lora_with_fused_and_split_names(temper, pipelines, tmp_path):
     tensors = random_pairs(shapes, lambda module, part: f"{start}{module}.lora.{('down', 'up')[part]}.weight")
     save_file(tensors | {f"{start}to_q.alpha": torch.tensor(2)}, tmp_path / "twice.safetensors")
     done = ours(temper, pipelines["zimage"], tmp_path, "--adapter", tmp_path / "twice.safetensors")
-    expect_picture(
+    expect_image(
         done, pipelines["zimage"], lambda loaded: loaded.load_lora_weights(tmp_path / "twice.safetensors")
     )
 
@@ -252,7 +252,7 @@ def test_two_loras_as_diffusers_and_comfyui_save_them(temper, pipelines, tmp_pat
         pipeline.load_lora_weights(apart, adapter_name="second")
         pipeline.set_adapters(["first", "second"], [1.0, -0.7])
 
-    expect_picture(
+    expect_image(
         ours(temper, folder, tmp_path, "--adapter", tmp_path / "first", "--adapter", f"{second}:-0.7"),
         folder,
         load,

@@ -157,8 +157,8 @@ def test_the_metal_driver_links_with_no_sdk(includes, tmp_path):
         "namespace metal = temper::gpu::metal;\n"
         "int main() { return metal::survey().devices.empty() || !metal::open(0); }\n"
     )
-    used = ["backend/gpu/shared_library.cpp", "backend/gpu/driver.cpp", "backend/host_memory.cpp"]
-    used += ["backend/cpu/machine.cpp", "base/files.cpp", "base/cores.cpp"]
+    used = ["system/shared_library.cpp", "backend/gpu/driver.cpp", "backend/host_memory.cpp"]
+    used += ["system/machine.cpp", "base/files.cpp", "system/cores.cpp"]
     for name in used:  # which grows by the parts of base that these use
         parts = re.findall(r'^#include "(base/\w+)\.h"', (SOURCES / name).read_text(), re.MULTILINE)
         used += sorted({f"{part}.cpp" for part in parts if (SOURCES / f"{part}.cpp").exists()} - set(used))

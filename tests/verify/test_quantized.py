@@ -27,7 +27,7 @@ def nearest_scale_codes(values):
 
 
 def split(data, *parts):
-    """Arrays of (count, dtype) that each start on a multiple of 16 bytes, as in base/quantized.h."""
+    """Arrays of (count, dtype) that each start on a multiple of 16 bytes, as in quant/quantized.h."""
     at = 0
     for count, dtype in parts:
         yield data[at : at + count * dtype.itemsize].clone().view(dtype)

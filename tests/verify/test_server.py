@@ -121,7 +121,7 @@ def test_a_stream_joins_to_the_whole_answer(client):
     assert {chunk.id for chunk in chunks} == {last.id} != {whole.id}
 
 
-def test_pitfall_45_a_tune_streams_whole_characters(client):
+def test_a_tune_streams_whole_characters(client):
     with client.chat.completions.stream(model="tune", messages=HELLO, temperature=0) as stream:
         deltas = [event.delta for event in stream if event.type == "content.delta"]
         assert stream.get_final_completion().choices[0].finish_reason == "stop"

@@ -42,7 +42,7 @@ def write_inputs(vae, folder, width, height):
         return (slope + torch.rand(rows, columns, channels, generator=generator)) / 2
 
     inputs = {
-        "picture": (255 * sloped(height, width, 3)).to(torch.uint8),
+        "image": (255 * sloped(height, width, 3)).to(torch.uint8),
         "latents": 4 * sloped(height // reduction, width // reduction, vae.config.latent_channels) - 1.5,
     }
     save_file(inputs, folder / "in.safetensors")
@@ -61,29 +61,29 @@ def run(folder, width, height, command=vae_probe, device=DEVICE):
 def by_diffusers(vae, inputs):
     processor = VaeImageProcessor(do_resize=False)
     scale, shift = vae.config.scaling_factor, vae.config.shift_factor or 0
-    pixels = processor.preprocess(inputs["picture"].permute(2, 0, 1)[None] / 255)
+    pixels = processor.preprocess(inputs["image"].permute(2, 0, 1)[None] / 255)
     encoded = vae.encode(pixels.to(vae.device, vae.dtype)).latent_dist
     latents = inputs["latents"].permute(2, 0, 1)[None] / scale + shift
     decoded = vae.decode(latents.to(vae.device, vae.dtype)).sample
     results = {
         "mean": (encoded.mean.float() - shift) * scale,
         "deviation": encoded.std.float() * scale,
-        "picture": 255 * processor.postprocess(decoded.float(), output_type="pt"),
+        "image": 255 * processor.postprocess(decoded.float(), output_type="pt"),
     }
     return {name: value[0].permute(1, 2, 0).cpu() for name, value in results.items()}
 
 
 def assert_agreement(vae, inputs, got, device=DEVICE):
     wanted = by_diffusers(vae, inputs)
-    assert wanted["picture"].std() > 20
+    assert wanted["image"].std() > 20
     if device == "cpu":
         torch.testing.assert_close(got["mean"], wanted["mean"], rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(got["deviation"], wanted["deviation"], rtol=2e-4, atol=0)
-        torch.testing.assert_close(got["picture"].float(), wanted["picture"], rtol=0, atol=0.52)
+        torch.testing.assert_close(got["image"].float(), wanted["image"], rtol=0, atol=0.52)
         return
     # A GPU may be as far from f32 as diffusers itself is in bf16.
     rounded = by_diffusers(vae.bfloat16(), inputs)
-    rounded["picture"] = rounded["picture"].round()
+    rounded["image"] = rounded["image"].round()
     for name, value in wanted.items():
         assert (got[name] - value).norm() < 1.5 * (rounded[name] - value).norm(), name
 
@@ -109,12 +109,12 @@ def test_agrees_with_diffusers(tmp_path, config, width, height):
     compare(tiny_vae(**config), tmp_path, width, height)
 
 
-def test_the_largest_untiled_picture_goes_in_strips_without_seams(tmp_path):
+def test_the_largest_untiled_image_goes_in_strips_without_seams(tmp_path):
     compare(tiny_vae(**NARROW, mid_block_add_attention=False), tmp_path, 1152, 1152)
 
 
 # The last column of tiles is narrower than the overlap, and the one before it is cut short too.
-def test_a_larger_picture_is_tiled_as_by_diffusers(tmp_path):
+def test_a_larger_image_is_tiled_as_by_diffusers(tmp_path):
     vae = tiny_vae(**NARROW, sample_size=512)
     vae.enable_tiling()
     compare(vae, tmp_path, 1200, 1120)
@@ -195,8 +195,8 @@ def test_refuses_sizes_that_it_cannot_take(saved):
         ("decoder.mid_block.attentions.0.to_q.bias", None, "to_q.bias is missing"),
         ("encoder.conv_in.weight", torch.zeros(8, 3, 1, 1), "calls for floats of shape [8, 3, 3, 3]"),
         ("post_quant_conv.bias", torch.zeros(2), 'no place for the tensor "post_quant_conv.bias"'),
-        ("encoder.conv_out.bias", torch.full((4,), math.inf), "encoding a picture of 32 x 16 gave values"),
-        ("decoder.conv_in.bias", torch.full((8,), math.nan), "decoding a picture of 32 x 16 gave values"),
+        ("encoder.conv_out.bias", torch.full((4,), math.inf), "encoding an image of 32 x 16 gave values"),
+        ("decoder.conv_in.bias", torch.full((8,), math.nan), "decoding an image of 32 x 16 gave values"),
     ],
 )
 def test_refuses_faulty_tensors(saved, name, value, message):

@@ -420,7 +420,7 @@ def test_the_form_is_kept_and_starts_at_the_first_click(page, server):
     expect(page.get_by_role("alert")).to_contain_text("not start with a dot")
 
 
-def test_pictures_with_a_key(page, server, tmp_path):
+def test_images_with_a_key(page, server, tmp_path):
     tiny_pipelines.make_tiny_pipeline(next(iter(tiny_pipelines.PIPELINES)), server.workspace / "painter")
     image_reference.draw_shapes(tmp_path / "shapes")
     (tmp_path / "shapes" / "notes.html").write_text(MARKUP)
@@ -440,7 +440,7 @@ def test_pictures_with_a_key(page, server, tmp_path):
     figures.first.scroll_into_view_if_needed()
     expect(figures.first.get_by_role("img")).not_to_have_js_property("naturalWidth", 0)
     expect(page.locator(".total")).to_be_visible()
-    inspect(page, "pictures")
+    inspect(page, "images")
     button(page, "Start training").click()
 
     expect_state(page, "Finished")

@@ -25,7 +25,7 @@ TEXT_WIDTH = 48
 POOLED_WIDTH = 32
 CAPTIONS = [
     f"{start} a {colour} {thing} {place}"
-    for start in ("a photo of", "A drawing of", "the picture shows", "it's")
+    for start in ("a photo of", "A drawing of", "the image shows", "it's")
     for colour in ("red", "green", "blue", "yellow", "black and white")
     for thing in ("circle", "square", "triangle", "cat", "dog", "woman", "man")
     for place in ("on the left.", "on the right,", "in the middle!", "at night (35mm)", "in a café")
@@ -168,7 +168,7 @@ def randomised(model, seed):
         ):
             parameter.normal_(generator=generator)
         else:
-            # T5 does not scale its scores, and a picture should seldom leave [-1, 1].
+            # T5 does not scale its scores, and an image should seldom leave [-1, 1].
             gain = 0.4 if name.endswith(("SelfAttention.q.weight", "decoder.conv_out.weight")) else 1.0
             parameter.normal_(std=gain / parameter[0].numel() ** 0.5, generator=generator)
         parameter.copy_(parameter.bfloat16())

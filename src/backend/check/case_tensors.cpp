@@ -8,8 +8,8 @@
 #include "backend/check/operand_values.h"
 #include "base/error.h"
 #include "base/integers.h"
-#include "base/quantize.h"
-#include "base/quantized.h"
+#include "quant/quantize.h"
+#include "quant/quantized.h"
 
 namespace temper {
 namespace {

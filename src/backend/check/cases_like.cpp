@@ -1,7 +1,7 @@
 #include <fmt/ranges.h>
 
 #include "backend/check/case_kinds.h"
-#include "base/quantized.h"
+#include "quant/quantized.h"
 
 namespace temper {
 namespace {
@@ -137,9 +137,9 @@ class Maker {
     make<HeadNormCase>(kRows, 3, op.weight.cols, true, true);
   }
 
-  void operator()(const ops::Adjust& op) {
-    make<AdjustCase>(kRows, 172, static_cast<bool>(op.bias), is_f32(op.x), op.scale == 1 ? 1 : 0.5F,
-                     cap_like(op.soft_cap));
+  void operator()(const ops::ScaleBiasCap& op) {
+    make<ScaleBiasCapCase>(kRows, 172, static_cast<bool>(op.bias), is_f32(op.x), op.scale == 1 ? 1 : 0.5F,
+                           cap_like(op.soft_cap));
   }
 
   void operator()(const ops::Dropout& op) { make<DropoutCase>(kRows, 172, 0.25F, op.accumulate); }
@@ -214,7 +214,7 @@ class Maker {
 
   void operator()(const ops::GroupNorm& op) { make<GroupNormCase>(140, op.x.cols, op.groups, op.silu); }
 
-  void operator()(const ops::Penalize& /*op*/) { make<PenalizeCase>(5001, 1100); }
+  void operator()(const ops::LogitPenalty& /*op*/) { make<LogitPenaltyCase>(5001, 1100); }
 
   void operator()(const ops::Sample& op) {
     make<SampleCase>(op.logits.cols <= 1024 ? 515 : 5001, 200, false);

@@ -97,7 +97,7 @@ void prepare_cases(const std::vector<OpCase>& cases, Backend& tested, Backend& t
   for (const OpCase& op_case : cases) {
     CaseTensors tensors(tested, trusted, 0);
     const ops::Op op = op_case.make(tensors);
-    workspace = std::max(workspace, tested.rehearse([&] { tested.run(op); }));
+    workspace = std::max(workspace, tested.dry_run([&] { tested.run(op); }));
   }
   tested.reserve(workspace);
 }

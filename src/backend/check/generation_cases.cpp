@@ -132,8 +132,8 @@ ops::Op CachedAttentionCase::make(CaseTensors& t) const {
                               .soft_cap = soft_cap};
 }
 
-ops::Op PenalizeCase::make(CaseTensors& t) const {
-  return ops::Penalize{
+ops::Op LogitPenaltyCase::make(CaseTensors& t) const {
+  return ops::LogitPenalty{
       t.input(kF32, 1, vocabulary, 10), t.integers(distinct_indices(t, count, vocabulary)),
       t.filled(kF32, 1, count, [&](int64_t, int64_t) { return 0.5F + t.random().uniform(); }),
       t.input(kF32, 1, count, 2)};

@@ -39,7 +39,7 @@ struct CachedAttentionCase {
   ops::Op make(CaseTensors& t) const;
 };
 
-struct PenalizeCase {
+struct LogitPenaltyCase {
   int64_t vocabulary, count;
 
   ops::Op make(CaseTensors& t) const;

@@ -118,7 +118,7 @@ void add_errors(ErrorModel& m, const ops::StoreKeys& op) {
   }
 }
 
-void add_errors(ErrorModel& m, const ops::Penalize& op) {
+void add_errors(ErrorModel& m, const ops::LogitPenalty& op) {
   for (int64_t j = 0; j < op.ids.cols; ++j) {
     const auto id = static_cast<int64_t>(m.before.at("ids")(0, j));
     m.errors.at("logits")(0, id) =

@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "backend/check/case_kinds.h"
-#include "base/quantized.h"
+#include "quant/quantized.h"
 
 // Cases stay small, and share their layouts, types and head sizes where they can: the table also runs in a
 // GPU emulator, which is slow and compiles a kernel for each combination.
@@ -178,10 +178,10 @@ void add_row_ops(Table& table) {
                   HeadNormCase{.rows = 33, .heads = 3, .head_size = 128, .in_place = true});
   add_both_passes(table, "head_norm", "5x5x20", HeadNormCase{5, 5, 20});
   add_both_passes(table, "head_norm", "1x2x256", HeadNormCase{1, 2, 256});
-  add(table, "adjust/70x172_bias", AdjustCase{.rows = 70, .cols = 172, .bias = true});
-  add(table, "adjust/33x7_scaled", AdjustCase{.rows = 33, .cols = 7, .scale = 45.25F});
+  add(table, "adjust/70x172_bias", ScaleBiasCapCase{.rows = 70, .cols = 172, .bias = true});
+  add(table, "adjust/33x7_scaled", ScaleBiasCapCase{.rows = 33, .cols = 7, .scale = 45.25F});
   add(table, "adjust/2x20001_f32_bias_scaled_capped",
-      AdjustCase{.rows = 2, .cols = 20001, .bias = true, .f32 = true, .scale = -0.5F, .soft_cap = 3});
+      ScaleBiasCapCase{.rows = 2, .cols = 20001, .bias = true, .f32 = true, .scale = -0.5F, .soft_cap = 3});
   add(table, "dropout/70x172", DropoutCase{70, 172, 0.1F});
   add(table, "dropout/3x1101_accumulate", DropoutCase{3, 1101, 0.75F, /*accumulate=*/true});
 
@@ -266,14 +266,14 @@ void add_training_ops(Table& table) {
   add(table, "adamw/8_bit_clipped_decay_working",
       AdamWCase{.count = 20001, .max_norm = 1, .decay = 0.5F, .working = true, .coded = true});
   add(table, "adamw/8_bit_part_of_a_block", AdamWCase{.count = 33, .coded = true});
-  add(table, "adamw/8_bit_pitfall19_infinite_norm",
+  add(table, "adamw/8_bit_infinite_norm",
       AdamWCase{.count = 2300,
                 .norm_squared = Limits::infinity(),
                 .max_norm = 1,
                 .decay = 0.5F,
                 .working = true,
                 .coded = true});
-  add(table, "adamw/8_bit_pitfall19_nan_norm",
+  add(table, "adamw/8_bit_nan_norm",
       AdamWCase{.count = 300, .norm_squared = Limits::quiet_NaN(), .coded = true});
 }
 
@@ -365,8 +365,8 @@ void add_generation(Table& table) {
   add(table, "cached_attention/head256_group4_capped",
       CachedAttentionCase{{140, 1}, 4, 1, 256, /*soft_cap=*/3});
 
-  add(table, "penalize/1_of_7", PenalizeCase{7, 1});
-  add(table, "penalize/1100_of_5001", PenalizeCase{5001, 1100});
+  add(table, "penalize/1_of_7", LogitPenaltyCase{7, 1});
+  add(table, "penalize/1100_of_5001", LogitPenaltyCase{5001, 1100});
   add(table, "sample/37", SampleCase{37, 20});
   add(table, "sample/5001_tied", SampleCase{.vocabulary = 5001, .likely = 1500, .tied = true});
   add(table, "sample/151937", SampleCase{.vocabulary = 151937, .likely = 1500, .rows = 4});

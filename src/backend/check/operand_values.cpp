@@ -3,7 +3,7 @@
 #include <tuple>
 
 #include "base/error.h"
-#include "base/quantize.h"
+#include "quant/quantize.h"
 
 namespace temper {
 namespace {

@@ -55,7 +55,7 @@ struct HeadNormCase {
   }
 };
 
-struct AdjustCase {
+struct ScaleBiasCapCase {
   int64_t rows, cols;
   bool bias = false, f32 = false;
   float scale = 1, soft_cap = 0;
@@ -65,7 +65,7 @@ struct AdjustCase {
     const Tensor x = t.filled(f32 ? kF32 : t.act(), rows, cols, [&](int64_t, int64_t col) {
       return t.random().symmetric(col == 0 ? 1e4F : 4);
     });
-    return ops::Adjust{x, bias ? t.input(kF32, 1, cols) : Tensor(), scale, soft_cap};
+    return ops::ScaleBiasCap{x, bias ? t.input(kF32, 1, cols) : Tensor(), scale, soft_cap};
   }
 };
 

@@ -91,7 +91,7 @@ void add_errors(ErrorModel& m, const ops::Rope& /*op*/) {
   }
 }
 
-void add_errors(ErrorModel& m, const ops::Adjust& op) {
+void add_errors(ErrorModel& m, const ops::ScaleBiasCap& op) {
   const HostMatrix& x = m.before.at("x");
   m.add("x", [&](int64_t row, int64_t col) {
     const double terms = abs(op.scale * x(row, col)) + (op.bias ? abs(m.before.at("bias")(0, col)) : 0);

@@ -1,7 +1,7 @@
 #include <array>
 
 #include "backend/check/error_model.h"
-#include "backend/moment_code.h"
+#include "quant/moment_code.h"
 
 // The loss and the optimiser.
 namespace temper::tolerance {

@@ -4,11 +4,11 @@
 #include <cstring>
 
 #include "backend/cpu/cpu_ops.h"
-#include "backend/cpu/machine.h"
-#include "base/cores.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/mapping_guard.h"
+#include "system/cores.h"
+#include "system/machine.h"
 
 namespace temper {
 namespace {
@@ -31,7 +31,7 @@ class CpuBackend : public Backend {
 
   Tensor load_weight(const HostTensor& matrix) override {
     TEMPER_ASSERT(matrix.shape.size() == 2);
-    weight_files_.add(matrix);
+    weight_files_.add(matrix.data, matrix.owner);
     std::shared_ptr<void> buffer(matrix.owner, const_cast<void*>(matrix.data));  // no op writes to a weight
     return {std::move(buffer), 0, matrix.type, matrix.shape[0], matrix.shape[1], matrix.shape[1]};
   }
@@ -62,7 +62,7 @@ class CpuBackend : public Backend {
   }
 
   void execute(const ops::Op& op) override {
-    if (!rehearsing()) return std::visit([this](const auto& each) { cpu::run(each, context_); }, op);
+    if (!in_dry_run()) return std::visit([this](const auto& each) { cpu::run(each, context_); }, op);
     if (const auto* backward = std::get_if<ops::AttentionBackward>(&op))
       cpu::reserve_for(backward->forward, context_);
     std::visit([this](const auto& each) { reserve_for(each, context_); }, op);

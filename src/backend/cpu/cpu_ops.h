@@ -6,8 +6,8 @@
 
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/integer_product.h"
-#include "backend/cpu/thread_pool.h"
-#include "backend/ops.h"
+#include "ops/ops.h"
+#include "system/thread_pool.h"
 
 // The ops on the CPU. Each has passed ops::check, and has finished when it returns. No result depends on
 // timing.
@@ -21,7 +21,7 @@ constexpr int64_t kTileStride = kTileKeys + 16;
 
 // Uninitialised memory that only grows, so only what is used becomes resident.
 template <class Value>
-class Room {
+class Scratch {
  public:
   // What it held may be lost.
   void reserve(int64_t count) {
@@ -41,8 +41,8 @@ struct ThreadScratch {
   PackedBlock packed;
   alignas(64) std::array<float, kTileQueries * kTileStride> scores;
   alignas(64) std::array<float, kTileQueries * kTileStride> score_grads;
-  Room<float> values;  // for the ops of generation
-  Room<int32_t> ids;
+  Scratch<float> values;  // for the ops of generation
+  Scratch<int32_t> ids;
 };
 
 struct Range {
@@ -74,11 +74,11 @@ struct Context {
   std::vector<AttentionGroup> groups;
   std::vector<AttentionStrip> strips;
 
-  std::vector<float> chunk;    // some rows of SwiGlu's result, for the rider of its backward pass
-  Room<float> normed;          // Project's input
-  Room<RoundedGroup> rounded;  // the same, for GGUF's types
-  Room<float> reordered;       // the same, for floating-point weights
-  Room<float> columns;         // the image ops' values for each column
+  std::vector<float> chunk;       // some rows of SwiGlu's result, for the rider of its backward pass
+  Scratch<float> normed;          // Project's input
+  Scratch<RoundedGroup> rounded;  // the same, for GGUF's types
+  Scratch<float> reordered;       // the same, for floating-point weights
+  Scratch<float> columns;         // the image ops' values for each column
 };
 
 inline void reserve_on_each_thread(Context& context, int64_t values, int64_t ids = 0) {
@@ -118,12 +118,12 @@ void run(const ops::SumOfSquares& op, Context& context);
 void run(const ops::AdamW& op, Context& context);
 void run(const ops::HeadNorm& op, Context& context);
 void run(const ops::HeadNormBackward& op, Context& context);
-void run(const ops::Adjust& op, Context& context);
+void run(const ops::ScaleBiasCap& op, Context& context);
 void run(const ops::Dropout& op, Context& context);
 void run(const ops::Project& op, Context& context);
 void run(const ops::StoreKeys& op, Context& context);
 void run(const ops::CachedAttention& op, Context& context);
-void run(const ops::Penalize& op, Context& context);
+void run(const ops::LogitPenalty& op, Context& context);
 void run(const ops::Sample& op, Context& context);
 void run(const ops::Modulate& op, Context& context);
 void run(const ops::ModulateBackward& op, Context& context);

@@ -5,9 +5,9 @@
 #include <sstream>
 #include <thread>
 
-#include "backend/cpu/machine.h"
 #include "base/stopwatch.h"
-#include "base/system_files.h"
+#include "system/machine.h"
+#include "system/system_files.h"
 
 #ifdef __APPLE__
 #include <mach/mach.h>

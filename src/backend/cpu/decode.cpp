@@ -5,8 +5,8 @@
 #include <cstddef>
 
 #include "backend/cpu/simd_targets.h"
-#include "base/gguf_blocks.h"
-#include "base/quantized.h"
+#include "quant/gguf_blocks.h"
+#include "quant/quantized.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/decode.cpp"

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "backend/cpu/simd_targets.h"
-#include "base/quantized.h"
+#include "quant/quantized.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/few_rows.cpp"

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "base/gguf_blocks.h"
-#include "base/quantized.h"
+#include "quant/gguf_blocks.h"
+#include "quant/quantized.h"
 
 // AVX-512 is of use here only with its dot products.
 #define HWY_WANT_AVX3_DL

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "backend/tensor.h"
+#include "ops/tensor.h"
 
 namespace temper::cpu {
 

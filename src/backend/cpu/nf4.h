@@ -8,7 +8,7 @@
 
 #include "backend/cpu/matrix.h"
 #include "backend/cpu/simd.h"
-#include "base/quantized.h"
+#include "quant/quantized.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace temper::cpu::HWY_NAMESPACE {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "backend/ops.h"
+#include "ops/ops.h"
 
 namespace temper::cpu {
 

@@ -6,8 +6,8 @@
 #include "backend/cpu/decode.h"
 #include "backend/cpu/row_kernels.h"
 #include "backend/cpu/rows.h"
-#include "backend/moment_code.h"
 #include "base/integers.h"
+#include "quant/moment_code.h"
 
 // The ops that work a row at a time.
 namespace temper::cpu {
@@ -190,7 +190,7 @@ void run(const ops::HeadNormBackward& op, Context& context) {
   });
 }
 
-void run(const ops::Adjust& op, Context& context) {
+void run(const ops::ScaleBiasCap& op, Context& context) {
   const RowKernels& kernels = row_kernels();
   for_each_span(context, op.x, [&](int64_t row, int64_t col, int64_t count) {
     float* const x = floats(op.x, row, col);

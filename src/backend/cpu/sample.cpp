@@ -101,7 +101,7 @@ int32_t choose_token(const float* logits, int64_t count, const float* settings, 
 
 }  // namespace
 
-void run(const ops::Penalize& op, Context& /*context*/) {
+void run(const ops::LogitPenalty& op, Context& /*context*/) {
   const int32_t* const ids = checked_indices("penalize: ids", op.ids, op.logits.cols);
   for (int64_t j = 0; j < op.ids.cols; ++j) {
     float& logit = *floats(op.logits, 0, ids[j]);

@@ -11,7 +11,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "base/dtype.h"
+#include "quant/dtype.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace temper::cpu::HWY_NAMESPACE {

@@ -24,9 +24,9 @@ bool is_heavy(std::string_view op) {
 }
 
 // Takes the scratch that an op's portable kernels would, and lists them, but has nothing built or timed.
-class Understudy final : public gpu::Queue {
+class KernelLister final : public gpu::Queue {
  public:
-  Understudy(Backend& backend, const gpu::Chip& chip, bool plain_tiles)
+  KernelLister(Backend& backend, const gpu::Chip& chip, bool plain_tiles)
       : backend_(backend), chip_(chip), plain_tiles_(plain_tiles) {}
 
   const gpu::Chip& chip() const override { return chip_; }
@@ -79,17 +79,17 @@ class CheckedGpu final : public LibraryGpu {
     const auto library = library_for(op);
     if (!library || library_trials_.has_failed(*library, op)) return execute_portably(op);
     execute_on(*library, op);
-    if (!rehearsing()) return;
+    if (!in_dry_run()) return;
     // The library may yet fail, by when the workspace has been sized.
-    Understudy understudy(*this, gpu()->chip, plain_tiles());
-    gpu::launch(understudy, op);
-    if (!measuring()) library_trials_.enrol(library, op, std::move(understudy.kernels));
+    KernelLister lister(*this, gpu()->chip, plain_tiles());
+    gpu::launch(lister, op);
+    if (!counting_only()) library_trials_.enrol(library, op, std::move(lister.kernels));
   }
 
   void execute_portably(const ops::Op& op) {
-    if (rehearsing() && !measuring()) enrol(op);
+    if (in_dry_run() && !counting_only()) enrol(op);
     const Route route =
-        rehearsing() || warned_.empty() ? Route::kAsPlanned : trials_.at(kernels_of(op)).route;
+        in_dry_run() || warned_.empty() ? Route::kAsPlanned : trials_.at(kernels_of(op)).route;
     if (route == Route::kCpu) return run_elsewhere(op, *this, check_.cpu());
     launch_kernels(op, plain_tiles() || route == Route::kPlainTiles);
   }
@@ -102,7 +102,7 @@ class CheckedGpu final : public LibraryGpu {
 
   void finish_preparing() override {
     const std::vector<ops::Op> displaced = library_trials_.hold();
-    rehearse([&] {
+    dry_run([&] {
       for (const ops::Op& op : displaced) execute_portably(op);
     });
     LibraryGpu::finish_preparing();

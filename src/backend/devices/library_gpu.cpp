@@ -45,7 +45,7 @@ std::shared_ptr<gpu::Library> LibraryGpu::library_for(const ops::Op& op) {
   for (const auto& library : libraries_.found) {
     if (library->takes(op) && is_aligned(op)) return library;
   }
-  if (!rehearsing()) return nullptr;
+  if (!in_dry_run()) return nullptr;
   std::erase_if(libraries_.missing, [&](const gpu::MissingLibrary& missing) {
     const bool missed = missing.would_take(op);
     if (missed) warn("{}", missing.message);
@@ -56,9 +56,9 @@ std::shared_ptr<gpu::Library> LibraryGpu::library_for(const ops::Op& op) {
 
 void LibraryGpu::execute_on(gpu::Library& library, const ops::Op& op) {
   const Tensor workspace = scratch(DType::kF32, 1, ceil_div(library.workspace_bytes(op), 4));
-  if (measuring()) return;
-  if (!rehearsing()) return library.run(op, {workspace.buffer.get(), workspace.offset});
-  library.rehearse(op);
+  if (counting_only()) return;
+  if (!in_dry_run()) return library.run(op, {workspace.buffer.get(), workspace.offset});
+  library.dry_run(op);
 }
 
 }  // namespace temper

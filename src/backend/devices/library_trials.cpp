@@ -61,7 +61,7 @@ void LibraryTrials::enrol(const std::shared_ptr<gpu::Library>& library, ops::Op 
   trial.library = library;
   for (const OpCase& each : cases_for(op)) trial.due |= trial.enrolled.emplace(each.name, each).second;
 
-  Outline outline;
+  RunShape outline;
   outline.first = std::move(kernels);
   for (const ops::Operand& operand : ops::operands_of(op)) {
     Tensor& tensor = *operand.tensor;
@@ -78,7 +78,7 @@ std::vector<ops::Op> LibraryTrials::hold() {
   }
   // First, so that a library can build what the cases need beside the rest.
   for (const auto& [op, trial] : standing) {
-    if (trial->due) rehearse_cases(*trial);
+    if (trial->due) dry_run_cases(*trial);
   }
   for (const auto& [op, trial] : standing) {
     for (const gpu::Library::Failure& failure : trial->library->prepare()) {
@@ -105,7 +105,7 @@ std::string LibraryTrials::identity_of(const Trial& trial) const {
   return trial.library->name() + gpu_->driver->info().name + gpu_->driver->compiler() + version();
 }
 
-void LibraryTrials::rehearse_cases(Trial& trial) {
+void LibraryTrials::dry_run_cases(Trial& trial) {
   gpu::GpuBackend bench(gpu_, {});
   for (const auto& [name, each] : trial.enrolled) {
     if (trial.taken.contains(name)) continue;
@@ -113,7 +113,7 @@ void LibraryTrials::rehearse_cases(Trial& trial) {
     const ops::Op op = each.make(tensors);
     if (!trial.library->takes(op)) continue;
     trial.taken.emplace(name, each);
-    if (SelfCheck::is_open(identity_of(trial), each)) trial.library->rehearse(op);
+    if (SelfCheck::is_open(identity_of(trial), each)) trial.library->dry_run(op);
   }
 }
 

@@ -24,11 +24,11 @@ class LibraryTrials {
   std::vector<ops::Op> hold();
 
  private:
-  using Outline = std::pair<std::vector<gpu::KernelSpec>, std::vector<int64_t>>;
+  using RunShape = std::pair<std::vector<gpu::KernelSpec>, std::vector<int64_t>>;
 
   struct Trial {
     std::shared_ptr<gpu::Library> library;
-    std::map<Outline, ops::Op> ops;
+    std::map<RunShape, ops::Op> ops;
     SelfCheck::Cases enrolled;
     SelfCheck::Cases taken;  // those of them that the library takes
     bool due = false;        // it has cases that have not been tried
@@ -36,7 +36,7 @@ class LibraryTrials {
   };
 
   std::string identity_of(const Trial& trial) const;
-  void rehearse_cases(Trial& trial);
+  void dry_run_cases(Trial& trial);
   void find_fault(Trial& trial);
 
   std::shared_ptr<gpu::Gpu> gpu_;

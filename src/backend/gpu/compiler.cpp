@@ -13,8 +13,8 @@
 #include <memory>
 
 #include "backend/gpu/kernel_cache.h"
-#include "base/cores.h"
 #include "base/error.h"
+#include "system/cores.h"
 
 namespace temper::gpu {
 namespace {

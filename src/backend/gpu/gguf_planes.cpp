@@ -5,7 +5,7 @@
 #include <cstring>
 #include <vector>
 
-#include "base/quantized.h"
+#include "quant/quantized.h"
 
 namespace temper::gpu {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "base/dtype.h"
+#include "quant/dtype.h"
 
 // A GPU holds a matrix of one of GGUF's types in the same number of bytes as the file, but with each field of
 // the blocks in a plane of its own. Loads are then aligned, and kernels/codes.h decodes all six types alike.

@@ -5,13 +5,13 @@
 #include <cstring>
 #include <utility>
 
-#include "backend/cpu/thread_pool.h"
 #include "backend/gpu/gguf_planes.h"
 #include "backend/gpu/launchers/launcher.h"
-#include "base/cores.h"
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/log.h"
+#include "system/cores.h"
+#include "system/thread_pool.h"
 
 namespace temper::gpu {
 namespace {
@@ -67,7 +67,7 @@ class GpuBackend::BackendQueue final : public Queue {
       : backend_(backend), plain_tiles_(plain_tiles), list_(list) {}
 
   const Chip& chip() const override { return backend_.gpu_->chip; }
-  std::shared_ptr<Gpu> gpu() const override { return backend_.measuring() ? nullptr : backend_.gpu_; }
+  std::shared_ptr<Gpu> gpu() const override { return backend_.counting_only() ? nullptr : backend_.gpu_; }
   bool plain_tiles() const override { return plain_tiles_; }
   Tensor scratch(DType type, int64_t rows, int64_t cols) override {
     return backend_.scratch(type, rows, cols);
@@ -87,9 +87,9 @@ class GpuBackend::BackendQueue final : public Queue {
     spec.plain_tiles = plain_tiles_ && uses_tiles(spec.file);
     if (list_ != nullptr) return list_->push_back(std::move(spec));
 
-    if (backend_.measuring()) return;
+    if (backend_.counting_only()) return;
     const BuiltKernel& kernel = backend_.gpu_->kernels[spec];
-    if (backend_.rehearsing()) return;
+    if (backend_.in_dry_run()) return;
     TEMPER_ASSERT(!is_waiting(kernel));
     if (!kernel.handle) fail("cannot build the kernel {}: {}", describe(spec), kernel.diagnostics);
     if (dispatch.grid.x == 0) return;
@@ -123,7 +123,7 @@ std::vector<KernelSpec> GpuBackend::kernels_of(const ops::Op& op) {
 }
 
 void GpuBackend::replay(const std::string& key, const std::function<void()>& work) {
-  if (!can_replay_ || rehearsing() || observed() || in_replay_) return work();
+  if (!can_replay_ || in_dry_run() || observed() || in_replay_) return work();
   in_replay_ = true;
   const std::shared_ptr<void> done(nullptr, [this](void*) { in_replay_ = false; });
 

@@ -62,7 +62,7 @@ class GpuBackend : public Backend {
   void execute(const ops::Op& op) override { launch_kernels(op, plain_tiles_); }
   void finish_preparing() override;
 
-  // In a rehearsal, this only asks for the kernels to be built.
+  // In a dry run, this only asks for the kernels to be built.
   void launch_kernels(const ops::Op& op, bool plain_tiles);
   // What launch_kernels(op, plain_tiles()) launches.
   std::vector<KernelSpec> kernels_of(const ops::Op& op);

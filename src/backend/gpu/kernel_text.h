@@ -13,7 +13,7 @@ namespace temper::gpu {
 enum class KernelFile {
   kActivate,
   kAdamW,
-  kAdjust,
+  kScaleBiasCap,
   kAttention,
   kCachedAttention,
   kCrossEntropy,
@@ -25,7 +25,7 @@ enum class KernelFile {
   kMatmul,
   kMergeSplits,
   kModulate,
-  kPenalize,
+  kLogitPenalty,
   kProject,
   kProjectOnTiles,
   kRmsNorm,

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "backend/gpu/driver.h"
-#include "backend/ops.h"
+#include "ops/ops.h"
 
 namespace temper::gpu {
 
@@ -29,7 +29,7 @@ class Library {
   virtual int64_t workspace_bytes(const ops::Op& op) const = 0;
 
   // Notes what `op` will need, at this token count and any lower one.
-  virtual void rehearse(const ops::Op& op) = 0;
+  virtual void dry_run(const ops::Op& op) = 0;
   // Builds what has been noted since the last call, and says what it could not.
   virtual std::vector<Failure> prepare() = 0;
   // Neither waits nor allocates, so that it can be recorded. Throws an Error if the op is among the failures.

@@ -4,10 +4,10 @@
 #include <cstring>
 #include <utility>
 
-#include "backend/cpu/machine.h"
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/log.h"
+#include "system/machine.h"
 
 namespace temper::gpu {
 namespace {

@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <utility>
 
-#include "backend/cpu/machine.h"
-#include "backend/cpu/thread_pool.h"
 #include "backend/gpu/wsl.h"
-#include "base/cores.h"
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/log.h"
+#include "system/cores.h"
+#include "system/machine.h"
+#include "system/thread_pool.h"
 
 namespace temper::gpu {
 namespace {

@@ -3,8 +3,8 @@
 #include <string>
 
 #include "backend/gpu/compiler.h"
-#include "backend/gpu/shared_library.h"
 #include "base/error.h"
+#include "system/shared_library.h"
 
 namespace temper::gpu {
 

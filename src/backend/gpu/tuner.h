@@ -3,7 +3,7 @@
 #include <cstddef>
 
 #include "backend/gpu/gpu_backend.h"
-#include "backend/ops.h"
+#include "ops/ops.h"
 
 // The first run on a chip times the large GEMM's few block shapes, and the choice is kept on disk beside the
 // kernels. All shapes give the same bits, and one that is seen not to is never chosen.

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "base/error.h"
-#include "formats/image/picture.h"
+#include "formats/image/image.h"
 
 // One decoder for each format. Their Errors do not name the file.
 namespace temper::codecs {
@@ -16,7 +16,7 @@ enum class Depth {
   kPixels
 };
 
-// A picture as it is stored, before it is turned upright.
+// An image as it is stored, before it is turned upright.
 struct Stored {
   Size size;
   int channels = 3;  // or 4, with alpha that is not multiplied in

@@ -13,7 +13,7 @@
 namespace temper::codecs {
 namespace {
 
-constexpr int kMaxJpegScans = 500;  // encoders make about ten, and each can cost a pass over the picture
+constexpr int kMaxJpegScans = 500;  // encoders make about ten, and each can cost a pass over the image
 constexpr int kMaxStrayBytes = 8;
 
 struct JpegReader {

@@ -98,8 +98,8 @@ codecs::Stored codecs::read_png(std::string_view bytes, Depth depth) {
   return stored;
 }
 
-void write_png(const Path& file, const Picture& picture, const std::map<std::string, std::string>& notes) {
-  TEMPER_ASSERT(picture.size.area() > 0 && std::ssize(picture.rgb) == picture.size.area() * 3);
+void write_png(const Path& file, const Image& image, const std::map<std::string, std::string>& notes) {
+  TEMPER_ASSERT(image.size.area() > 0 && std::ssize(image.rgb) == image.size.area() * 3);
   std::vector<png_text> texts;
   for (const auto& [key, text] : notes) {
     // A tEXt chunk, which more programs read, is Latin-1.
@@ -114,12 +114,12 @@ void write_png(const Path& file, const Picture& picture, const std::map<std::str
   std::string bytes;
   const auto encode = [&] {
     png_set_write_fn(writer.png, &bytes, put_png_bytes, [](png_structp) {});
-    png_set_IHDR(writer.png, writer.info, picture.size.width, picture.size.height, 8, PNG_COLOR_TYPE_RGB,
+    png_set_IHDR(writer.png, writer.info, image.size.width, image.size.height, 8, PNG_COLOR_TYPE_RGB,
                  PNG_INTERLACE_NONE, PNG_COMPRESSION_TYPE_DEFAULT, PNG_FILTER_TYPE_DEFAULT);
     png_set_text(writer.png, writer.info, texts.data(), static_cast<int>(texts.size()));
     png_write_info(writer.png, writer.info);
-    for (int64_t row = 0; row < picture.size.height; ++row)
-      png_write_row(writer.png, &picture.rgb[row * picture.size.width * 3]);
+    for (int64_t row = 0; row < image.size.height; ++row)
+      png_write_row(writer.png, &image.rgb[row * image.size.width * 3]);
     png_write_end(writer.png, nullptr);
   };
   naming(file.string(), [&] { writer.escape.run(encode); });

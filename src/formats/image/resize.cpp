@@ -1,4 +1,4 @@
-// Bicubic scaling whose filter widens as the picture shrinks. It rounds where Pillow does, with which these
+// Bicubic scaling whose filter widens as the image shrinks. It rounds where Pillow does, with which these
 // models' data was prepared: weights to 22 bits, and to bytes after each direction.
 
 #include <algorithm>
@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "formats/image/picture.h"
+#include "formats/image/image.h"
 
 namespace temper {
 namespace {
@@ -65,10 +65,10 @@ void scale_row(const uint8_t* from, const std::vector<Taps>& columns, uint8_t* t
 
 }  // namespace
 
-Picture fit_picture(const Picture& picture, Size size) {
-  TEMPER_ASSERT(size.width > 0 && size.height > 0 && picture.size.area() > 0);
-  if (picture.size == size) return picture;
-  const auto [width, height] = picture.size;
+Image fit_image(const Image& image, Size size) {
+  TEMPER_ASSERT(size.width > 0 && size.height > 0 && image.size.area() > 0);
+  if (image.size == size) return image;
+  const auto [width, height] = image.size;
   const double ratio = static_cast<double>(size.width) / static_cast<double>(size.height);
   const bool wider = width * size.height > size.width * height;
   const bool taller = width * size.height < size.width * height;
@@ -82,9 +82,9 @@ Picture fit_picture(const Picture& picture, Size size) {
   const int64_t stride = 3 * size.width;
   std::vector<uint8_t> narrow((bottom - top) * stride);
   for (int64_t y = top; y < bottom; ++y)
-    scale_row(&picture.rgb[3 * y * width], columns, &narrow[(y - top) * stride]);
+    scale_row(&image.rgb[3 * y * width], columns, &narrow[(y - top) * stride]);
 
-  Picture fitted{size, std::vector<uint8_t>(size.height * stride)};
+  Image fitted{size, std::vector<uint8_t>(size.height * stride)};
   std::vector<int32_t> sums;
   for (int64_t y = 0; y < size.height; ++y) {
     sums.assign(stride, kHalfWeight);

@@ -30,7 +30,7 @@ Stored read_webp(std::string_view bytes, Depth depth) {
                 .animated = WebPDemuxGetI(file.get(), WEBP_FF_FRAME_COUNT) > 1};
   if (depth == Depth::kHeader) return stored;
 
-  // It takes a still picture for an animation of one frame, and gives RGBA.
+  // It takes a still image for an animation of one frame, and gives RGBA.
   const std::unique_ptr<WebPAnimDecoder, void (*)(WebPAnimDecoder*)> decoder(
       WebPAnimDecoderNew(&data, nullptr), WebPAnimDecoderDelete);
   uint8_t* frame = nullptr;

@@ -6,8 +6,8 @@
 #include <chrono>
 #include <string>
 
-#include "base/dtype.h"
 #include "base/json.h"
+#include "quant/dtype.h"
 
 namespace temper::parquet {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "base/utf8.h"
 #include "text/tokenizer/pattern.h"
-#include "text/tokenizer/utf8.h"
 
 namespace temper {
 namespace {

@@ -4,8 +4,8 @@
 #include <queue>
 #include <tuple>
 
-#include "text/tokenizer/quote.h"
-#include "text/tokenizer/utf8.h"
+#include "base/quote.h"
+#include "base/utf8.h"
 
 namespace temper {
 namespace {

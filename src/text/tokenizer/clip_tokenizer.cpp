@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/json.h"
-#include "text/tokenizer/quote.h"
+#include "base/quote.h"
+#include "base/utf8.h"
 #include "text/tokenizer/tokenizer_json.h"
-#include "text/tokenizer/utf8.h"
 
 namespace temper {
 namespace {

@@ -3,8 +3,8 @@
 #include <charconv>
 #include <utility>
 
+#include "base/utf8.h"
 #include "text/tokenizer/pre_tokenizer.h"
-#include "text/tokenizer/utf8.h"
 
 namespace temper {
 namespace {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <optional>
 
-#include "text/tokenizer/utf8.h"
+#include "base/utf8.h"
 
 namespace temper {
 namespace {

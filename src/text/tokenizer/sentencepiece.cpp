@@ -3,8 +3,8 @@
 #include <cmath>
 #include <map>
 
-#include "text/tokenizer/quote.h"
-#include "text/tokenizer/utf8.h"
+#include "base/quote.h"
+#include "base/utf8.h"
 
 namespace temper {
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <tuple>
 
-#include "text/tokenizer/utf8.h"
+#include "base/utf8.h"
 
 namespace temper {
 namespace {

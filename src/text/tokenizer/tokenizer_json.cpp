@@ -5,11 +5,11 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "base/quote.h"
+#include "base/utf8.h"
 #include "text/tokenizer/base64.h"
 #include "text/tokenizer/precompiled.h"
-#include "text/tokenizer/quote.h"
 #include "text/tokenizer/sentencepiece.h"
-#include "text/tokenizer/utf8.h"
 
 namespace temper {
 namespace {

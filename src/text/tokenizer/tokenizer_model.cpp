@@ -7,11 +7,11 @@
 #include <map>
 
 #include "base/byte_reader.h"
+#include "base/quote.h"
+#include "base/utf8.h"
 #include "text/tokenizer/base64.h"
-#include "text/tokenizer/quote.h"
 #include "text/tokenizer/sentencepiece.h"
 #include "text/tokenizer/style.h"
-#include "text/tokenizer/utf8.h"
 
 namespace temper {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "text/tokenizer/quote.h"
+#include "base/quote.h"
+#include "base/utf8.h"
 #include "text/tokenizer/sentencepiece.h"
-#include "text/tokenizer/utf8.h"
 
 namespace temper {
 namespace {

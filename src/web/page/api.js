@@ -68,13 +68,13 @@ export function poll(signal, milliseconds, update, showError) {
 }
 
 // Fetched rather than linked, since an <img> cannot send the key or the token.
-export function loadPicture(image, name) {
+export function loadImage(image, name) {
   const watcher = new IntersectionObserver(async ([entry]) => {
     if (!entry.isIntersecting) return;
     watcher.disconnect();
     try {
       const url = URL.createObjectURL(
-        await (await request("GET", "api/picture", { query: { name } })).blob(),
+        await (await request("GET", "api/image", { query: { name } })).blob(),
       );
       image.src = url;
       await image.decode().finally(() => URL.revokeObjectURL(url));

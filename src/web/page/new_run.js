@@ -175,7 +175,7 @@ export async function showNewRun(root, { signal }) {
       dataHint,
       kind === "text"
         ? "JSON Lines, JSON, CSV, TSV, Parquet or plain text."
-        : "A folder of pictures, with captions in .txt files of the same names or in metadata.jsonl.",
+        : "A folder of images, with captions in .txt files of the same names or in metadata.jsonl.",
     );
     options.showFor(kind);
   }

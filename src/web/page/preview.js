@@ -1,6 +1,6 @@
 // What a new run would see, and the memory that it would take.
 
-import { api, loadPicture } from "./api.js";
+import { api, loadImage } from "./api.js";
 import { action, bytes, count, facts, h, logLines } from "./dom.js";
 
 const PARTS = {
@@ -25,8 +25,8 @@ function textRow(row, data) {
   );
 }
 
-function pictureRow(row) {
-  const image = loadPicture(h("img", { alt: row.file.split("/").at(-1) }), row.file);
+function imageRow(row) {
+  const image = loadImage(h("img", { alt: row.file.split("/").at(-1) }), row.file);
   image.style.aspectRatio = `${row.width} / ${row.height}`;
   image.style.scale = `${row.flip_x ? -1 : 1} ${row.flip_y ? -1 : 1}`;
   return h("figure", image, h("figcaption", h("small", `${row.width} × ${row.height}`), row.caption));
@@ -34,14 +34,14 @@ function pictureRow(row) {
 
 // `turnTo` shows the page that starts at a row.
 export function previewOf({ rows, more, page_rows: pageRows, log }, data, first, turnTo) {
-  const pictures = rows[0]?.caption !== undefined;
+  const images = rows[0]?.caption !== undefined;
   const errors = h("div");
   return [
     logLines(log),
-    !pictures &&
+    !images &&
       h("p.note", "The model sees all of this text, and learns to write ", h("mark", "what is marked"), "."),
-    pictures
-      ? h("div.pictures", rows.map(pictureRow))
+    images
+      ? h("div.images", rows.map(imageRow))
       : h(
           "ol.rows",
           { tabindex: 0, "aria-label": "Rows" },

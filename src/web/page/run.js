@@ -1,7 +1,7 @@
 // One run: its charts, log, samples and files.
 
 import { preferenceNote, unfinishedNote } from "./adapters.js";
-import { api, download, loadPicture, poll } from "./api.js";
+import { api, download, loadImage, poll } from "./api.js";
 import { Chart, smoothed } from "./chart.js";
 import {
   action,
@@ -85,7 +85,7 @@ function settings(run) {
       facts([
         ["Data", data?.file?.split("/").filter(Boolean).at(-1)],
         [
-          run.kind === "image" ? "Pictures" : "Rows",
+          run.kind === "image" ? "Images" : "Rows",
           data && `${count(data.rows_trained)}, and ${count(data.rows_held_out)} held out`,
         ],
         ["Batch size", options.batch_size],
@@ -99,19 +99,19 @@ function settings(run) {
   );
 }
 
-// Rows are added and never rebuilt, so that no picture is fetched twice.
+// Rows are added and never rebuilt, so that no image is fetched twice.
 function samplePanel(name) {
   const rows = h("div.stack");
   const element = card("Samples", rows);
   const seen = new Set();
-  const picture = (file, alt) => loadPicture(h("img", { alt }), `${name}/${file}`);
+  const image = (file, alt) => loadImage(h("img", { alt }), `${name}/${file}`);
   function enlarge(file, alt) {
     const close = h("form.heading", { method: "dialog" }, h("h2", alt), h("button", "Close"));
     const dialog = h(
       "dialog.large",
       { "aria-label": alt, onclose: () => dialog.remove() },
       close,
-      picture(file, alt),
+      image(file, alt),
     );
     element.append(dialog);
     dialog.showModal();
@@ -123,10 +123,10 @@ function samplePanel(name) {
       for (const file of files.filter((each) => !seen.has(each))) {
         const [, step = "", prompt = ""] = file.match(/\/step_0*(\d+)_(\d+)/) ?? [];
         if (rows.firstChild?.dataset.step !== step)
-          rows.prepend(h("div", { "data-step": step }, h("h3", `Step ${step}`), h("div.pictures")));
+          rows.prepend(h("div", { "data-step": step }, h("h3", `Step ${step}`), h("div.images")));
         const alt = `Prompt ${prompt} at step ${step}`;
         rows.firstChild.lastChild.append(
-          h("button.link", { type: "button", onclick: () => enlarge(file, alt) }, picture(file, alt)),
+          h("button.link", { type: "button", onclick: () => enlarge(file, alt) }, image(file, alt)),
         );
         seen.add(file);
       }

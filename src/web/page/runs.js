@@ -89,7 +89,7 @@ export function showRuns(root, { signal, about }) {
             h(
               "p",
               h("a", { href: "#/new", "data-key": "" }, "Fine-tune a model"),
-              " on your own rows or pictures.",
+              " on your own rows or images.",
             ),
             h(
               "p",

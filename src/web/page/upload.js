@@ -50,7 +50,7 @@ export async function upload(files, kind, signal, onProgress) {
     throw new Error(
       kind === "text"
         ? "Wanted a .jsonl, .json, .csv, .tsv, .parquet, .txt or .md file."
-        : "Wanted PNG, JPEG or WebP pictures, with their captions as .txt files.",
+        : "Wanted PNG, JPEG or WebP images, with their captions as .txt files.",
     );
   }
   const large = wanted.find((file) => file.size > limit);
@@ -62,7 +62,7 @@ export async function upload(files, kind, signal, onProgress) {
   const alone = kind === "text" && wanted.length === 1;
   const [, stem, extension] = alone
     ? wanted[0].name.match(/^(.*?)(\.[^.]*(?:\.gz)?)$/is)
-    : [null, wanted[0].webkitRelativePath.split("/")[0] || (kind === "text" ? "rows" : "pictures"), ""];
+    : [null, wanted[0].webkitRelativePath.split("/")[0] || (kind === "text" ? "rows" : "images"), ""];
   const name = freeName(stem, extension, uploads);
   const total = wanted.reduce((sum, file) => sum + file.size, 0);
   const batch = Math.floor(Math.random() * 2 ** 31);

@@ -83,7 +83,7 @@ void run_op(const ops::CachedAttention& op) {
                         .soft_cap = op.soft_cap});
 }
 
-void run_op(const ops::Penalize& op) {
+void run_op(const ops::LogitPenalty& op) {
   for (int64_t j = 0; j < op.ids.cols; ++j) {
     const double z = get(op.logits, 0, integer(op.ids, j)), divisor = get(op.divisors, 0, j);
     set(op.logits, 0, integer(op.ids, j), (z > 0 ? z / divisor : z * divisor) + get(op.shifts, 0, j));

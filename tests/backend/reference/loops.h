@@ -5,7 +5,7 @@
 #include <numbers>
 
 #include "backend/reference_backend.h"
-#include "base/quantize.h"
+#include "quant/quantize.h"
 
 // The reference's ops, and what their loops share.
 namespace temper::reference {
@@ -20,7 +20,7 @@ void run_op(const ops::RmsNormBackward& op);
 void run_op(const ops::HeadNorm& op);
 void run_op(const ops::HeadNormBackward& op);
 void run_op(const ops::Rope& op);
-void run_op(const ops::Adjust& op);
+void run_op(const ops::ScaleBiasCap& op);
 void run_op(const ops::Dropout& op);
 void run_op(const ops::LoraBackward& op);
 void run_op(const ops::SwiGlu& op);
@@ -33,7 +33,7 @@ void run_op(const ops::AdamW& op);
 void run_op(const ops::Project& op);
 void run_op(const ops::StoreKeys& op);
 void run_op(const ops::CachedAttention& op);
-void run_op(const ops::Penalize& op);
+void run_op(const ops::LogitPenalty& op);
 void run_op(const ops::Sample& op);
 void run_op(const ops::Modulate& op);
 void run_op(const ops::ModulateBackward& op);

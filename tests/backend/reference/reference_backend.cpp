@@ -43,7 +43,7 @@ void ReferenceBackend::read_bytes(void* buffer, int64_t offset, void* to, int64_
 }
 
 void ReferenceBackend::execute(const ops::Op& op) {
-  if (rehearsing()) return;
+  if (in_dry_run()) return;
   ops::Op changed = op, original = op;
   if (before_op) before_op(changed);
   std::visit([](const auto& each) { reference::run_op(each); }, changed);

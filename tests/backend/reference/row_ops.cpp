@@ -83,7 +83,7 @@ void run_op(const ops::HeadNormBackward& op) {
   }
 }
 
-void run_op(const ops::Adjust& op) {
+void run_op(const ops::ScaleBiasCap& op) {
   assign(op.x, [&](int64_t r, int64_t c) {
     return capped(op.scale * get(op.x, r, c) + (op.bias ? get(op.bias, 0, c) : 0), op.soft_cap);
   });

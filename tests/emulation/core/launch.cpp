@@ -7,10 +7,10 @@
 #include <mutex>
 #include <thread>
 
-#include "base/cores.h"
 #include "base/error.h"
 #include "emulation/core/report.h"
 #include "emulation/core/worker.h"
+#include "system/cores.h"
 
 namespace temper::emulator {
 namespace {

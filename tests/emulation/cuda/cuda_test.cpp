@@ -3,10 +3,10 @@
 #include "backend/check/op_table.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/gpu/gpu_backend.h"
-#include "backend/gpu/shared_library.h"
 #include "base/error.h"
 #include "emulation/core/report.h"
 #include "support/support.h"
+#include "system/shared_library.h"
 
 // The real CUDA driver on the stand-in libraries, and those libraries' own rules. It runs under `emulate
 // nvidia`.

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "base/dtype.h"
+#include "quant/dtype.h"
 
 namespace temper::ptx {
 namespace {

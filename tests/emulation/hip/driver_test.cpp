@@ -4,7 +4,6 @@
 
 #include "backend/check/op_table.h"
 #include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/machine.h"
 #include "backend/devices/devices.h"
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/hip/hip.h"
@@ -13,6 +12,7 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "support/support.h"
+#include "system/machine.h"
 
 namespace temper::gpu::hip {
 namespace {
@@ -30,7 +30,7 @@ std::optional<std::string> check_matmul(std::unique_ptr<Driver> driver) {
   return check_case(matmul_case(), *open_gpu(std::move(driver)), *open_cpu());
 }
 
-TEST(Rocm, Pitfall44ChoosesTheDiscreteGpuAfterAnIntegratedOne) {
+TEST(Rocm, ChoosesTheDiscreteGpuAfterAnIntegratedOne) {
   const Survey found = survey();
   EXPECT_EQ(found.problem, "");
   ASSERT_EQ(found.devices.size(), kCount);

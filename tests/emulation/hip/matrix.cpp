@@ -6,8 +6,8 @@
 
 #include <cstring>
 
-#include "base/dtype.h"
 #include "emulation/core/device.h"
+#include "quant/dtype.h"
 
 namespace temper::amdgcn {
 namespace {

@@ -4,7 +4,7 @@ add_dependencies(emulator host_files)
 
 add_executable(machines_test machines_test.cpp)
 target_compile_options(machines_test PRIVATE -O0)
-target_link_libraries(machines_test PRIVATE test_support temper_train)
+target_link_libraries(machines_test PRIVATE test_support temper_train_job)
 
 # Each machine has the suite of its name.
 foreach(machine sandboxed-mac busy-mac strix-halo strix-halo-old-kernel mi300-partitions dgx-spark wsl-nvidia wsl-amd)

@@ -28,7 +28,7 @@ std::unique_ptr<Backend> open_named(const std::string& device) {
 }
 
 // Llama 3.2 1B, whose weights take 2.3 GiB. Planning reads none.
-Blueprint llama_1b() {
+ModelSpec llama_1b() {
   const DecoderConfig config{.vocabulary = 128256,
                              .width = 2048,
                              .mlp_width = 8192,

@@ -210,7 +210,7 @@ TEST_F(EmulatedMetal, ClosesWithWorkUnfinished) {
   EXPECT_GT(live_objects(), 0U);  // and TearDown finds none
 }
 
-TEST_F(EmulatedMetal, Pitfall41HandlesAndBytesStayFlatOver2000Rounds) {
+TEST_F(EmulatedMetal, HandlesAndBytesStayFlatOver2000Rounds) {
   Gpu gpu;
   const size_t objects = live_objects();
   const int64_t available = gpu.driver->available_bytes();
@@ -224,7 +224,7 @@ TEST_F(EmulatedMetal, Pitfall41HandlesAndBytesStayFlatOver2000Rounds) {
   }
 }
 
-TEST_F(EmulatedMetal, Pitfall42ManyLaunchesMakeShortCommandBuffersWhoseStatusesAreAllRead) {
+TEST_F(EmulatedMetal, ManyLaunchesMakeShortCommandBuffersWhoseStatusesAreAllRead) {
   const Gpu gpu;
   unsigned wanted = 0;
   for (unsigned i = 0; i < 2000; ++i) {
@@ -238,7 +238,7 @@ TEST_F(EmulatedMetal, Pitfall42ManyLaunchesMakeShortCommandBuffersWhoseStatusesA
 }
 
 // An M1 takes about a fifth of a millisecond for each of these groups.
-TEST_F(EmulatedMetal, Pitfall42ALongLaunchIsSpreadOverCommandBuffers) {
+TEST_F(EmulatedMetal, ALongLaunchIsSpreadOverCommandBuffers) {
   const Gpu gpu;
   constexpr int64_t kPerGroup = 200'000'000;
   gpu.launch(1, 501, 501 * kPerGroup);
@@ -260,7 +260,7 @@ TEST_F(EmulatedMetal, NoPartOfALaunchHasFewerThanEightGroupsForEachCore) {
   }
 }
 
-TEST_F(EmulatedMetal, Pitfall42AFailedCommandBufferIsAClearErrorThatStays) {
+TEST_F(EmulatedMetal, AFailedCommandBufferIsAClearErrorThatStays) {
   for (const auto& [failure, reason] : {std::pair{"watchdog:3", "turn the display off"},
                                         {"memory:3", "a lower --memory-limit"},
                                         {"fault:3", "PageFault"}}) {

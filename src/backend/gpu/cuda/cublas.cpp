@@ -56,11 +56,11 @@ class Cublas final : public Library {
   std::string name() const override { return "cuBLASLt " + dotted_version(api_.version()); }
   bool takes(const ops::Op& op) const override { return suits_cublas(op); }
   int64_t workspace_bytes(const ops::Op& /*op*/) const override { return kWorkspaceBytes; }
-  void rehearse(const ops::Op& op) override { rehearsed_.insert(product_of(op).value()); }
+  void dry_run(const ops::Op& op) override { dry_run_.insert(product_of(op).value()); }
 
   std::vector<Failure> prepare() override {
     try {
-      for (const Product& product : std::exchange(rehearsed_, {})) algorithm_for(product, describe(product));
+      for (const Product& product : std::exchange(dry_run_, {})) algorithm_for(product, describe(product));
     } catch (const Error& error) {
       return {{ops::name_of(ops::Matmul()), error.what()}};
     }
@@ -142,7 +142,7 @@ class Cublas final : public Library {
   Api api_;
   Driver& driver_;
   Owned handle_{nullptr, nullptr};
-  std::set<Product> rehearsed_;
+  std::set<Product> dry_run_;
   std::map<Product, Algorithm> algorithms_;
 };
 

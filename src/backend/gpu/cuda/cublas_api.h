@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backend/gpu/shared_library.h"
+#include "system/shared_library.h"
 
 // The part of cuBLASLt that we use. tests/verify/test_nvidia_headers.py compares each line that ends in one
 // of NVIDIA's names with their headers.

@@ -25,7 +25,7 @@ constexpr int64_t kManySegments = 32;
 constexpr int64_t kShortSegment = 1024;
 // From this length on, half the heads fill a GPU.
 constexpr int64_t kLongSegment = 8192;
-// Threads that build plans. Pictures of many shapes need a hundred plans or more.
+// Threads that build plans. Images of many shapes need a hundred plans or more.
 constexpr size_t kBuilders = 8;
 
 const ops::Attention* forward_of(const ops::Op& op) {
@@ -81,7 +81,7 @@ AttentionShape shape_of(const ops::Op& op, bool full) {
   return shape;
 }
 
-// Then the lengths are known here, and cuDNN has faster kernels. A picture's tokens are one segment, of one
+// Then the lengths are known here, and cuDNN has faster kernels. An image's tokens are one segment, of one
 // of a few lengths, so each length that is rehearsed gets a plan of its own.
 bool is_full(const ops::Op& op) {
   const ops::Attention& forward = *forward_of(op);
@@ -134,7 +134,7 @@ class Cudnn final : public Library {
     return bytes;
   }
 
-  void rehearse(const ops::Op& op) override {
+  void dry_run(const ops::Op& op) override {
     for (const AttentionShape& shape : shapes_for(op)) {
       if (find(shape) == nullptr) entries_.push_back({shape, ops::name_of(op)});
     }

@@ -4,9 +4,9 @@
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/launch_config.h"
 #include "backend/gpu/module_driver.h"
-#include "backend/gpu/shared_library.h"
 #include "backend/gpu/wsl.h"
 #include "base/error.h"
+#include "system/shared_library.h"
 
 namespace temper::gpu::cuda {
 namespace {

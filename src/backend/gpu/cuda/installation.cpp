@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "backend/gpu/shared_library.h"
 #include "base/files.h"
+#include "system/shared_library.h"
 
 namespace temper::gpu::cuda {
 

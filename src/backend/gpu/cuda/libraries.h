@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "backend/gpu/library.h"
-#include "backend/gpu/shared_library.h"
+#include "system/shared_library.h"
 
 // cuBLASLt for matrix products and cuDNN for attention.
 namespace temper::gpu::cuda {

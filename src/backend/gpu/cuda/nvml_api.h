@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "backend/gpu/shared_library.h"
+#include "system/shared_library.h"
 
 // The part of NVML that we use. tests/verify/test_nvidia_headers.py compares it with NVIDIA's header.
 namespace temper::gpu::cuda::nvml {

@@ -3,13 +3,13 @@
 #include <cstddef>
 #include <cstring>
 
-#include "backend/cpu/machine.h"
 #include "backend/gpu/hip/hip.h"
 #include "backend/gpu/hip/installation.h"
 #include "backend/gpu/hip/system.h"
 #include "backend/gpu/module_driver.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "system/machine.h"
 
 namespace temper::gpu::hip {
 namespace {

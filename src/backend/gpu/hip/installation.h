@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "backend/gpu/shared_library.h"
+#include "system/shared_library.h"
 
 namespace temper::gpu::hip {
 

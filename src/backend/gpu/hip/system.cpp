@@ -2,10 +2,10 @@
 
 #include <unistd.h>
 
-#include "backend/gpu/shared_library.h"
 #include "backend/gpu/wsl.h"
 #include "base/error.h"
-#include "base/system_files.h"
+#include "system/shared_library.h"
+#include "system/system_files.h"
 
 namespace temper::gpu::hip {
 namespace {

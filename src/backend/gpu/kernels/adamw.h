@@ -4,7 +4,7 @@
 
 typedef AdamWParams Params;
 
-// The tables of an 8-bit moment, as backend/moment_code.h describes them.
+// The tables of an 8-bit moment, as quant/moment_code.h describes them.
 struct MomentCode {
   float values[256];
   float floors[256];

@@ -1,8 +1,8 @@
 #pragma once
 
-// ops::Adjust.
+// ops::ScaleBiasCap.
 
-typedef AdjustParams Params;
+typedef ScaleBiasCapParams Params;
 typedef Reduction Shared;
 
 template <typename Value>

@@ -1,6 +1,6 @@
 #pragma once
 
-// Decoding the quantised matrices of base/quantized.h to bf16, with the host's bits. GGUF's types lie in the
+// Decoding the quantised matrices of quant/quantized.h to bf16, with the host's bits. GGUF's types lie in the
 // planes of gguf_planes.h.
 
 enum { kValuesAt = 0, kScaleValuesAt = 16, kScaleOffsetAt = 272, kCodeBlock = 64, kBlocksPerGroup = 256 };

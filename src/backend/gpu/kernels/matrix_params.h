@@ -5,7 +5,8 @@
 // How a weight is stored. Both kinds of NF4 are one.
 enum { kDense, kNf4, kInt8, kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K };
 
-// Where the parts of a quantised matrix are, in bytes. base/quantized.h and gguf_planes.h give their meaning.
+// Where the parts of a quantised matrix are, in bytes. quant/quantized.h and gguf_planes.h give their
+// meaning.
 struct CodesParams {
   long row_length;  // codes from the start of one row to the next
   long high;

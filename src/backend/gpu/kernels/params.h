@@ -28,7 +28,7 @@ struct HeadsParams {
   float epsilon;
 };
 
-struct AdjustParams {
+struct ScaleBiasCapParams {
   long rows, cols, stride;
   int has_bias;
   float scale, soft_cap;
@@ -69,7 +69,7 @@ struct CachedAttentionParams {
   float scale, soft_cap;
 };
 
-struct PenalizeParams {
+struct LogitPenaltyParams {
   long count;
 };
 

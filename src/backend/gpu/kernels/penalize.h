@@ -1,8 +1,8 @@
 #pragma once
 
-// ops::Penalize.
+// ops::LogitPenalty.
 
-typedef PenalizeParams Params;
+typedef LogitPenaltyParams Params;
 typedef Reduction Shared;
 
 FUNCTION void penalize(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE float* logits,

@@ -6,10 +6,10 @@
 
 namespace temper::gpu {
 
-void launch_op(Queue& queue, const ops::Adjust& op) {
-  const AdjustParams params{op.x.rows, op.x.cols,  op.x.stride, static_cast<bool>(op.bias),
-                            op.scale,  op.soft_cap};
-  queue.launch(over_runs(KernelFile::kAdjust, "adjust", op.x), params,
+void launch_op(Queue& queue, const ops::ScaleBiasCap& op) {
+  const ScaleBiasCapParams params{op.x.rows, op.x.cols,  op.x.stride, static_cast<bool>(op.bias),
+                                  op.scale,  op.soft_cap};
+  queue.launch(over_runs(KernelFile::kScaleBiasCap, "adjust", op.x), params,
                {out(op.x), in(floats_or_unread(op.bias, op.x))});
 }
 

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "backend/gpu/kernel_text.h"
-#include "backend/ops.h"
+#include "ops/ops.h"
 
 // Launchers turn an op into kernel launches, for every vendor.
 namespace temper::gpu {
@@ -39,7 +39,7 @@ class Queue {
   virtual bool plain_tiles() const = 0;
   // The device, for a launcher that times its choices. Null where nothing is going to run.
   virtual std::shared_ptr<Gpu> gpu() const { return nullptr; }
-  // The rehearsal of the largest and the smallest batch must cover those between. So a launcher's kernels do
+  // The dry run of the largest and the smallest batch must cover those between. So a launcher's kernels do
   // not depend on the token count, and it takes one scratch block at most, which never grows as that count
   // falls. An empty grid asks for a kernel without running it.
   virtual Tensor scratch(DType type, int64_t rows, int64_t cols) = 0;
@@ -75,12 +75,12 @@ void launch_op(Queue& queue, const ops::SumOfSquares& op);
 void launch_op(Queue& queue, const ops::AdamW& op);
 void launch_op(Queue& queue, const ops::HeadNorm& op);
 void launch_op(Queue& queue, const ops::HeadNormBackward& op);
-void launch_op(Queue& queue, const ops::Adjust& op);
+void launch_op(Queue& queue, const ops::ScaleBiasCap& op);
 void launch_op(Queue& queue, const ops::Dropout& op);
 void launch_op(Queue& queue, const ops::Project& op);
 void launch_op(Queue& queue, const ops::StoreKeys& op);
 void launch_op(Queue& queue, const ops::CachedAttention& op);
-void launch_op(Queue& queue, const ops::Penalize& op);
+void launch_op(Queue& queue, const ops::LogitPenalty& op);
 void launch_op(Queue& queue, const ops::Sample& op);
 void launch_op(Queue& queue, const ops::Modulate& op);
 void launch_op(Queue& queue, const ops::ModulateBackward& op);

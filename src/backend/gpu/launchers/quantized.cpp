@@ -1,4 +1,4 @@
-#include "base/quantized.h"
+#include "quant/quantized.h"
 
 #include "backend/gpu/gguf_planes.h"
 #include "backend/gpu/launchers/grids.h"

@@ -4,9 +4,9 @@
 
 namespace temper::gpu {
 
-void launch_op(Queue& queue, const ops::Penalize& op) {
-  queue.launch(over_threads(KernelFile::kPenalize, "penalize", op.ids.cols), PenalizeParams{op.ids.cols},
-               {out(op.logits), in(op.ids), in(op.divisors), in(op.shifts)});
+void launch_op(Queue& queue, const ops::LogitPenalty& op) {
+  queue.launch(over_threads(KernelFile::kLogitPenalty, "penalize", op.ids.cols),
+               LogitPenaltyParams{op.ids.cols}, {out(op.logits), in(op.ids), in(op.divisors), in(op.shifts)});
 }
 
 void launch_op(Queue& queue, const ops::Sample& op) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/tensor.h"
+#include "ops/tensor.h"
 
 namespace temper::gpu {
 

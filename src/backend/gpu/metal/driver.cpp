@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backend/cpu/machine.h"
 #include "backend/gpu/metal/api.h"
 #include "backend/gpu/metal/commands.h"
 #include "backend/gpu/metal/metal.h"
@@ -10,6 +9,7 @@
 #include "backend/gpu/metal/residency.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "system/machine.h"
 
 namespace temper::gpu::metal {
 namespace {

@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "backend/gpu/shared_library.h"
+#include "system/shared_library.h"
 
 // Objective-C from plain C++. The runtime and Metal are opened on first use, which throws an Error where they
 // are absent.

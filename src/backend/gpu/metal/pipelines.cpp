@@ -5,8 +5,8 @@
 #include <future>
 
 #include "backend/gpu/metal/api.h"
-#include "base/cores.h"
 #include "base/error.h"
+#include "system/cores.h"
 
 namespace temper::gpu::metal {
 namespace {

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json_fields.h"
+#include "formats/safetensors.h"
+
+// Checkpoints that Transformers saved with bitsandbytes, where one matrix is several tensors.
+namespace temper {
+
+// An Error unless config.json's "quantization_config" is absent or describes such a checkpoint.
+void check_quantization_config(const JsonFields& config);
+
+// How the weight `name` is quantised, if it is. Only names and types are looked at.
+std::optional<DType> bitsandbytes_type(const TensorMap& tensors, const std::string& name);
+
+// Joins the parts of a weight that bitsandbytes_type() knows, and removes them from `tensors`. Errors name
+// the tensor but not the file.
+HostTensor take_bitsandbytes(TensorMap& tensors, const std::string& name, int64_t rows, int64_t cols);
+
+// The reverse, for a kNF4 matrix: the tensors that stand for the weight `name`, which Transformers decodes to
+// the type it calls `decoded_type`. A matrix without data gives only their types and shapes.
+TensorMap bitsandbytes_parts(const std::string& name, const HostTensor& matrix,
+                             std::string_view decoded_type);
+
+// config.json's "quantization_config" for a checkpoint whose projections are such.
+Json bitsandbytes_config(std::string_view decoded_type);
+
+}  // namespace temper

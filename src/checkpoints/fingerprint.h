@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "checkpoints/weights.h"
+
+namespace temper {
+
+// Notes what a model takes while it loads. Large tensors are sampled: this tells one model from another, not
+// a sound file from a damaged one.
+class FingerprintedWeights final : public Weights {
+ public:
+  using Check = std::function<void(const std::string& fingerprint)>;  // called by finish()
+
+  explicit FingerprintedWeights(std::unique_ptr<Weights> source, Check check = nullptr)
+      : source_(std::move(source)), check_(std::move(check)) {}
+
+  DType type_of(const std::string& name) const override { return source_->type_of(name); }
+  HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override;
+  void finish() override;
+
+  std::string fingerprint() const { return fingerprint_of(samples_); }
+  static std::string fingerprint(const TensorMap& tensors);
+
+ private:
+  static std::string fingerprint_of(const std::map<std::string, std::string>& samples);
+
+  std::unique_ptr<Weights> source_;
+  Check check_;
+  std::map<std::string, std::string> samples_;
+};
+
+}  // namespace temper

@@ -1,0 +1,149 @@
+#include "checkpoints/merged_tensor.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "backend/cpu/gemm.h"
+#include "base/digest.h"
+#include "checkpoints/matrix_rows.h"
+#include "formats/safetensors.h"
+#include "quant/quantize.h"
+#include "quant/stochastic_rounding.h"
+#include "system/share_out.h"
+
+namespace temper {
+namespace {
+
+constexpr int64_t kSlabRows = 16 * cpu::kGemmRows;
+
+// Of some rows.
+struct Magnitudes {
+  float largest = 0;
+  double sum = 0;
+  bool rounded = false;  // found only for Fidelity::kEveryBit
+};
+
+// Works out a tensor in slabs of rows. A vector is one row.
+class Slabs {
+ public:
+  explicit Slabs(const MergedTensor& tensor)
+      : tensor_(tensor),
+        cols_(tensor.base.shape.back()),
+        rows_(tensor.base.count() / cols_),
+        magnitudes_(ceil_div(rows_, kSlabRows)) {
+    if (!tensor.lora) return;
+    a_ = tensor.lora->a.to_floats();
+    b_ = tensor.lora->b.to_floats();
+    rank_ = tensor.lora->a.shape[0];
+  }
+
+  // For a type that rounds each row by itself.
+  HostTensor as(DType type, int threads) {
+    HostTensor result{type, tensor_.base.shape};
+    const int64_t row_bytes = result.bytes() / rows_;
+    const std::shared_ptr<char[]> bytes(new char[result.bytes()]);
+    share_out(std::ssize(magnitudes_), threads_for(result.count(), threads), [&](int64_t slab) {
+      const int64_t first = slab * kSlabRows;
+      const int64_t count = std::min(kSlabRows, rows_ - first);
+      std::vector<float> values = values_of(first, count);
+      magnitudes_[slab] = magnitudes_of(values);
+      if (tensor_.stochastic && (type == DType::kF16 || type == DType::kBF16))
+        round_stochastically(type, values, random_for(type, slab));
+      char* const to = bytes.get() + first * row_bytes;
+      store(type, values, to);
+      if (tensor_.fidelity == Fidelity::kEveryBit && is_float(type))
+        magnitudes_[slab].rounded = HostTensor{type, {count, cols_}, to}.to_floats() != values;
+    });
+    result.data = bytes.get();
+    result.owner = bytes;
+    return result;
+  }
+
+  // What as(type) has lost beyond the tensor's fidelity, as a phrase, or nothing.
+  std::string shortfall(DType type) const {
+    Magnitudes all;
+    for (const Magnitudes& slab : magnitudes_)
+      all = {std::max(all.largest, slab.largest), all.sum + slab.sum, all.rounded || slab.rounded};
+    if (type == DType::kF16 && all.largest >= 65520)
+      return fmt::format("the value {} is too large for f16", all.largest);
+    if (all.rounded) return fmt::format("{} cannot hold its values exactly", name_of(type));
+    // f16's subnormals are 2^-24 apart, so those below 2^-17 have fewer bits than bf16's 8.
+    const double mean = all.sum / static_cast<double>(rows_ * cols_);
+    if (type == DType::kF16 && tensor_.fidelity == Fidelity::kSmallValues && mean > 0 && mean < 0x1p-17)
+      return fmt::format("values of about {:.1e} are too small for f16", mean);
+    return "";
+  }
+
+ private:
+  std::vector<float> values_of(int64_t first, int64_t count) {
+    std::vector<float> values(count * cols_);
+    decode_rows({tensor_.base.type, {rows_, cols_}, tensor_.base.data}, first, count, values.data());
+    if (tensor_.lora) {
+      using cpu::Matrix;
+      const std::unique_ptr<cpu::PackedBlock> packed(new cpu::PackedBlock);
+      cpu::gemm(
+          {Matrix::of(&b_[first * rank_], count, rank_, rank_), Matrix::of(a_.data(), rank_, cols_, cols_),
+           Matrix::of(values.data(), count, cols_, cols_), tensor_.scale, true},
+          *packed);
+    }
+    if (tensor_.addend != 0 || tensor_.factor != 1) {
+      for (float& value : values) value = (value + tensor_.addend) * tensor_.factor;
+    }
+    return values;
+  }
+
+  static Magnitudes magnitudes_of(const std::vector<float>& values) {
+    Magnitudes found;
+    for (const float value : values) {
+      if (!std::isfinite(value)) fail("a value is {}: the model's weights or its adapter are damaged", value);
+      found.largest = std::max(found.largest, std::abs(value));
+      found.sum += std::abs(value);
+    }
+    return found;
+  }
+
+  // An f16 export is rounded again by a device that computes in bf16, so each type has numbers of its own.
+  Random random_for(DType type, int64_t slab) const {
+    const std::string seed = digest(fmt::format("{} {}", tensor_.name, name_of(type)));
+    return Random(std::stoull(seed.substr(0, 16), nullptr, 16), slab);
+  }
+
+  void store(DType type, const std::vector<float>& values, char* to) const {
+    if (is_quantized(type)) {
+      const HostTensor rows{DType::kF32, {std::ssize(values) / cols_, cols_}, values.data()};
+      const HostTensor blocks = quantize(rows, type, 1);
+      std::memcpy(to, blocks.data, blocks.bytes());
+    } else if (type == DType::kF16) {
+      std::ranges::transform(values, reinterpret_cast<uint16_t*>(to), float_to_f16);
+    } else {
+      convert(DType::kF32, values.data(), type, to, std::ssize(values));
+    }
+  }
+
+  const MergedTensor& tensor_;
+  int64_t cols_;
+  int64_t rows_;
+  std::vector<Magnitudes> magnitudes_;  // of each slab
+  int64_t rank_ = 0;
+  std::vector<float> a_, b_;
+};
+
+}  // namespace
+
+HostTensor MergedTensor::as(DType type, int threads) const {
+  // Quantising again what came out of the same blocks would only lose more.
+  if (is_gguf_type(type) && type == base.type && !lora && addend == 0 && factor == 1) return base;
+  Slabs slabs(*this);
+  HostTensor result = naming(name, [&] {
+    const bool by_rows = is_float(type) || is_gguf_type(type);
+    const HostTensor rows = slabs.as(by_rows ? type : DType::kF32, threads);
+    release_pages(base);
+    return by_rows ? rows : quantize(rows, type, threads);
+  });
+  if (const std::string lost = slabs.shortfall(type); !lost.empty())
+    throw NarrowTypeError(fmt::format("{}: {}", name, lost));
+  return result;
+}
+
+}  // namespace temper

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/error.h"
+#include "quant/host_tensor.h"
+
+namespace temper {
+
+// A module's LoRA matrices, in floating point.
+struct LoraPair {
+  HostTensor a;  // [rank, in]
+  HostTensor b;  // [out, rank]
+};
+
+// What a 16-bit type must keep of a tensor.
+enum class Fidelity {
+  kLargeValues,
+  kSmallValues,  // too: they are not as a rule among f16's subnormals, where it is coarser than bf16
+  kEveryBit,
+};
+
+// A type cannot hold a tensor as its Fidelity asks.
+class NarrowTypeError : public Error {
+ public:
+  using Error::Error;
+};
+
+// The tensor `factor * (base + scale * B A + addend)`, which is worked out a few rows at a time.
+struct MergedTensor {
+  std::string name;  // for messages, and the seed of stochastic rounding
+  HostTensor base;   // of any type
+  std::optional<LoraPair> lora;
+  float scale = 1;
+  float addend = 0;
+  float factor = 1;
+  bool stochastic = false;  // how it is rounded to f16 or bf16, if not to nearest
+  Fidelity fidelity = Fidelity::kLargeValues;
+
+  // The sums are in f32, and rounded to `type` once. A value that is not finite is an Error. The bytes
+  // do not depend on `threads`, where 0 means one for each core.
+  HostTensor as(DType type, int threads) const;
+};
+
+}  // namespace temper

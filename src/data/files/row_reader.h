@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/files.h"
+#include "base/json_fwd.h"
+#include "data/files/read_options.h"
+#include "data/files/text_input.h"
+
+// Files to rows, one at a time, so that no reader's memory grows with its file.
+namespace temper {
+
+// `line` is where a row starts, or its number in a Parquet file, counted from 1.
+class RowSink {
+ public:
+  virtual ~RowSink() = default;
+  virtual void add_row(const Json& row, int64_t line) = 0;  // an object
+  virtual void add_plain_text(std::string_view text, int64_t line) = 0;
+  // A row that cannot be read, but after which reading can go on. `error` starts with "FILE:LINE: ".
+  virtual void add_broken(const std::string& error) = 0;
+};
+
+// Tells the format from the first bytes and the extension.
+void read_rows(const Path& file, const ReadOptions& options, RowSink& sink);
+
+// Less a final .gz or .zst.
+Path uncompressed_name(const Path& file);
+
+// Whether that name's extension is of a format that read_rows() takes, and if so, of plain text.
+bool has_data_extension(const Path& file);
+bool has_text_extension(const Path& file);
+
+// Whether the file has the extension of plain text, and holds neither JSON nor a table of known columns.
+bool is_document(const Path& file);
+
+}  // namespace temper

@@ -1,0 +1,171 @@
+#include "data/images/image_files.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "data/files/data_files.h"
+#include "data/files/text_input.h"
+#include "data/images/image_captions.h"
+
+namespace temper {
+namespace {
+
+bool is_among(const Path& name, std::initializer_list<std::string_view> lower_names) {
+  return std::find(lower_names.begin(), lower_names.end(), ascii_lower(name.string())) != lower_names.end();
+}
+
+bool has_image_extension(const Path& file) {
+  return is_among(file.extension(), {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp"});
+}
+
+bool has_unsupported_extension(const Path& file) {
+  return is_among(file.extension(), {".heic", ".heif", ".hif", ".avif", ".jxl", ".jp2", ".gif", ".bmp",
+                                     ".tif",  ".tiff", ".tga", ".psd",  ".svg", ".exr", ".dng", ".cr2",
+                                     ".cr3",  ".nef",  ".arw", ".raf",  ".orf", ".rw2"});
+}
+
+// Left by Windows, macOS's archives, Synology's thumbnails and ai-toolkit.
+bool is_litter(const Path& name) {
+  return is_among(name, {"thumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "_controls",
+                         "_latent_cache", "_t_e_cache"});
+}
+
+// A run folder among the images must not feed its samples back.
+std::vector<Path> wanted_files(const Path& folder, const std::vector<Path>& left_out) {
+  std::vector<Path> files = visible_files(folder);
+  std::set<Path> runs;
+  for (const Path& file : files) {
+    if (is_among(file.filename(), {"run.json", "metrics.jsonl"}))
+      runs.insert(file.lexically_relative(folder).parent_path());
+  }
+  std::erase_if(files, [&](const Path& file) {
+    Path so_far;
+    const auto is_here = [&](const Path& other) {
+      std::error_code absent;
+      return std::filesystem::equivalent(folder / so_far, other, absent);
+    };
+    for (const Path& name : file.lexically_relative(folder)) {
+      so_far /= name;
+      if (is_litter(name) || runs.contains(so_far) || std::any_of(left_out.begin(), left_out.end(), is_here))
+        return true;
+    }
+    return false;
+  });
+  return files;
+}
+
+class CaptionFinder {
+ public:
+  explicit CaptionFinder(const std::string& extension)
+      : extension_(extension.starts_with('.') ? extension : "." + extension) {}
+
+  // Whether it is a caption file.
+  bool add(const Path& file) {
+    const std::string lower = ascii_lower(file.string());
+    if (!lower.ends_with(ascii_lower(extension_))) return false;
+    exact_.insert(file);
+    any_case_.emplace(lower, file);
+    return true;
+  }
+
+  // photo.txt or else photo.jpg.txt, in this letter case or else in any.
+  Path find(const Path& image) {
+    for (Path name : {Path(image).replace_extension(), image}) {
+      name += extension_;
+      if (exact_.contains(name)) return *used_.insert(name).first;
+      if (const auto found = any_case_.find(ascii_lower(name.string())); found != any_case_.end())
+        return *used_.insert(found->second).first;
+    }
+    return {};
+  }
+
+  std::vector<Path> unused() const {
+    std::vector<Path> files;
+    std::set_difference(exact_.begin(), exact_.end(), used_.begin(), used_.end(), std::back_inserter(files));
+    return files;
+  }
+
+ private:
+  std::string extension_;
+  std::set<Path> exact_;
+  std::map<std::string, Path> any_case_;
+  std::set<Path> used_;
+};
+
+}  // namespace
+
+ImageFiles find_image_files(const Path& folder, const std::vector<std::string>& caption_extensions,
+                            const std::vector<Path>& left_out) {
+  if (std::error_code ignored; std::filesystem::is_regular_file(folder, ignored))
+    fail("{}: expected a folder of images, found a file", folder.string());
+  ImageFiles found;
+  std::vector<CaptionFinder> finders(caption_extensions.begin(), caption_extensions.end());
+  std::set<Path> stems;
+  for (const Path& file : wanted_files(folder, left_out)) {
+    if (has_image_extension(file)) {
+      found.images.push_back({file, {}});
+      stems.insert(Path(file).replace_extension());
+    } else if (has_unsupported_extension(file)) {
+      found.unsupported.push_back(file);
+    } else if (is_caption_table(file)) {
+      found.caption_tables.push_back(file);
+    } else if (std::none_of(finders.begin(), finders.end(),
+                            [&](CaptionFinder& finder) { return finder.add(file); })) {
+      found.other.push_back(file);
+    }
+  }
+  for (CaptionFinder& finder : finders) {
+    for (CaptionedFile& each : found.images) {
+      if (const Path caption = finder.find(each.image); each.caption.empty()) each.caption = caption;
+    }
+    for (const Path& file : found.unsupported) finder.find(file);  // which is not also named as a lone one
+    for (const Path& file : finder.unused()) found.lone_captions.push_back(file);
+  }
+  std::erase_if(found.unsupported, [&](const Path& file) {
+    return stems.contains(file) || stems.contains(Path(file).replace_extension());
+  });
+  return found;
+}
+
+std::vector<Path> folders_not_for_training(const Path& folder) {
+  std::vector<Path> folders;
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, absent)) {
+    if (entry.is_directory(absent)) folders.push_back(entry.path());
+  }
+  const auto has = [&](std::initializer_list<std::string_view> names) {
+    return std::ranges::any_of(folders, [&](const Path& each) { return is_among(each.filename(), names); });
+  };
+  const bool has_splits = has({"train", "training"});
+  const bool is_kohyas = has({"img", "image", "images"});
+  std::erase_if(folders, [&](const Path& each) {
+    return !(has_splits &&
+             is_among(each.filename(), {"test", "testing", "val", "valid", "validation", "dev", "eval"})) &&
+           !(is_kohyas && is_among(each.filename(), {"reg"}));
+  });
+  std::ranges::sort(folders);
+  return folders;
+}
+
+std::string read_caption(const Path& file) {
+  TextInput input(file);
+  const std::string_view start = input.peek();
+  if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF") ||
+      start.substr(0, 4).find('\0') != start.npos)
+    fail("{}: expected UTF-8 text, found UTF-16 text or binary data", input.name());
+  if (start.starts_with("{\\rtf")) fail("{}: expected plain text, found rich text (RTF)", input.name());
+  std::string caption;
+  int64_t number = 1;
+  for (std::string line; input.read_line(line); ++number) {
+    naming(fmt::format("{}:{}", input.name(), number), [&] { check_row_bytes(line); });
+    caption += line.substr(0, line.find_last_not_of(" \t\r\n") + 1) + '\n';
+    if (std::ssize(caption) > kMaxCaptionBytes)
+      fail("{}: the caption is longer than the limit of {}", input.name(), format_bytes(kMaxCaptionBytes));
+  }
+  return std::string(trim_blanks(caption));
+}
+
+}  // namespace temper

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+
+// Which files of a folder are images, and which caption belongs to each.
+namespace temper {
+
+struct CaptionedFile {
+  Path image;
+  Path caption;  // empty if there is none
+};
+
+// Each in the order of the names. What systems and tools leave in folders is in none.
+struct ImageFiles {
+  std::vector<CaptionedFile> images;
+  std::vector<Path> unsupported;  // images of other formats, but for those with a converted copy beside them
+  std::vector<Path> caption_tables;
+  std::vector<Path> lone_captions;
+  std::vector<Path> other;
+};
+
+// An image's caption has the first of these extensions that is there. Nothing inside `left_out` is listed.
+ImageFiles find_image_files(const Path& folder, const std::vector<std::string>& caption_extensions,
+                            const std::vector<Path>& left_out);
+
+// The subfolders that are not for training: a dataset's test and validation splits beside its `train`, and
+// Kohya's regularisation images beside its `img`.
+std::vector<Path> folders_not_for_training(const Path& folder);
+
+// With "\n" between its lines, and no blanks at either end.
+std::string read_caption(const Path& file);
+
+}  // namespace temper

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "formats/image/image.h"
+
+// Folders of images with captions, to train on.
+namespace temper {
+
+struct ImageSet {
+  Path folder;
+  std::vector<int64_t> resolutions{1024};  // an image is trained at each, with about its square in pixels
+  std::string caption_extension = "txt";
+  std::string caption_column;                  // of a metadata file, which then comes before caption files
+  bool folder_names = true;                    // whether Kohya's "10_name" gives repeats and a caption
+  std::optional<std::string> default_caption;  // for images without one
+  std::string trigger;                         // for this set, beside ImageListing's
+  double caption_dropout = 0.05;
+  int64_t repeats = 1;
+  bool flip_x = false;  // adds each image's mirror image
+  bool flip_y = false;
+};
+
+// An image at one size and in one orientation.
+struct ImageItem {
+  Path file;
+  Size size;  // its bucket
+  bool flip_x = false;
+  bool flip_y = false;
+  std::string caption;          // with the trigger word
+  std::string dropped_caption;  // what caption dropout leaves
+  double caption_dropout = 0;
+  int64_t repeats = 1;
+};
+
+// The version of the rules by which a folder becomes examples. A run records it and resumes by its own, so
+// that its data stay the same. Version 1 finds a trigger inside words, takes captions only from
+// `caption_extension`, and passes over no subfolder.
+constexpr int64_t kImageRules = 2;
+
+struct ImageListing {
+  std::string trigger;
+  int64_t multiple = 16;  // of each side
+  bool skip_bad = false;
+  int64_t rules = kImageRules;
+  Path held_out;  // a folder whose images are left out
+};
+
+// In an order that depends only on the files' names. It checks every image and caption, and says what it
+// found. Bad ones are all listed before the Error.
+std::vector<ImageItem> list_images(const std::vector<ImageSet>& sets, const ImageListing& options);
+
+Image read_item(const ImageItem& item);
+
+// Puts the trigger word in the place of "[trigger]" and "[name]".
+std::string fill_in_trigger(const std::string& text, const std::string& trigger);
+
+}  // namespace temper

@@ -1,0 +1,446 @@
+#include "data/text/row_fields.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+#include "base/error.h"
+#include "base/quote.h"
+#include "data/files/excerpt.h"
+#include "data/files/json_text.h"
+#include "data/files/text_input.h"
+
+namespace temper {
+namespace {
+
+struct ShapeFields {
+  RowShape shape;
+  std::array<std::string_view, 7> fields;  // the first marks the shape
+
+  bool has_all(const ColumnMap& columns) const {
+    return std::all_of(columns.begin(), columns.end(),
+                       [&](auto& column) { return is_one_of(column.first, fields); });
+  }
+};
+
+// Under --columns, a row that fits several is the first of them.
+constexpr ShapeFields kShapeFields[] = {
+    {RowShape::kMessages, {"messages", "system", "tools"}},
+    {RowShape::kText, {"text"}},
+    {RowShape::kShareGpt, {"conversations", "system", "tools"}},
+    {RowShape::kCompletion, {"prompt", "completion", "system", "tools", "input", "reasoning"}},
+    {RowShape::kAlpaca, {"instruction", "output", "system", "tools", "input", "reasoning", "history"}}};
+
+std::string keys_of(const Json::object_t& members) {
+  Excerpt keys(10);
+  for (const auto& [key, value] : members) keys.add(quote(key) + (value.is_null() ? " (null)" : ""));
+  return keys.empty() ? "no keys" : keys.text();
+}
+
+// Every string in `value`, less the names of roles, with no blanks at its ends.
+void collect_texts(const Json& value, std::vector<std::string>& texts) {
+  if (value.is_string() || value.is_number()) {
+    texts.emplace_back(trim_blanks(value.is_string() ? value.get<std::string>() : value.dump()));
+  } else if (value.contains("content") || value.contains("value")) {
+    collect_texts(value[value.contains("content") ? "content" : "value"], texts);
+  } else if (value.contains("type") && value.contains("text")) {
+    collect_texts(value["text"], texts);
+  } else if (value.is_structured()) {
+    for (const Json& item : value) collect_texts(item, texts);
+  }
+}
+
+std::vector<std::string> texts_in(const RowFields::Member& member) {
+  std::vector<std::string> texts;
+  const Json messages = member.second.is_string() ? messages_in(member.second, member.first) : Json();
+  collect_texts(messages.is_null() ? member.second : messages, texts);
+  return texts;
+}
+
+bool all_are_within(const std::vector<std::string>& parts, const std::vector<std::string>& wholes) {
+  return std::all_of(parts.begin(), parts.end(), [&](const std::string& part) {
+    return std::any_of(wholes.begin(), wholes.end(),
+                       [&](auto& whole) { return whole.find(part) != std::string::npos; });
+  });
+}
+
+// In lower case, without spaces and punctuation.
+std::vector<std::string> letters_of(std::vector<std::string> texts) {
+  for (std::string& text : texts) {
+    text = ascii_lower(text);
+    std::erase_if(text, [](unsigned char c) { return c < 0x80 && std::isalnum(c) == 0; });
+  }
+  return texts;
+}
+
+bool is_chat_message(const Json& value) {
+  return value.contains("role") || value.contains("Role") ||
+         (value.contains("from") && value.contains("value"));
+}
+
+}  // namespace
+
+void check_columns(const ColumnMap& columns) {
+  if (std::none_of(std::begin(kShapeFields), std::end(kShapeFields),
+                   [&](auto& shape) { return shape.has_all(columns); }))
+    throw UsageError(columns_flag(columns) + ": these fields belong to different shapes of row");
+}
+
+bool is_blank(const Json& value) {
+  return value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
+}
+
+Json messages_in(const Json& value, std::string_view field) {
+  if (value.is_array()) return !value.empty() && is_chat_message(value[0]) ? value : Json();
+  if (value.is_object())
+    return value.contains("role") && value.contains("content") ? Json::array({value}) : Json();
+  if (!value.is_string()) return nullptr;
+  const std::string_view text = trim_blanks(value.get_ref<const std::string&>());
+  if (!text.starts_with('[') || !trim_blanks(text.substr(1)).starts_with('{')) return nullptr;
+  const auto has_key = [&](std::string_view key) {
+    return text.find(fmt::format("\"{}\"", key)) != std::string_view::npos ||
+           text.find(fmt::format("'{}'", key)) != std::string_view::npos;
+  };
+  if (!(has_key("role") && has_key("content")) && !(has_key("from") && has_key("value"))) return nullptr;
+  if (ValueScanner().scan(text) < text.size()) return nullptr;  // a text about such a list
+  return messages_in(parse_loose_json(text, quote(field), 1, {}), field);
+}
+
+RowFields::RowFields(const Json& row, const ColumnMap& columns)
+    : members_(row.get_ref<const Json::object_t&>()), columns_(columns) {
+  names_.reserve(members_.size());
+  for (const auto& [key, value] : members_) names_.push_back(value.is_null() ? "" : plain_name(key));
+  columns.empty() ? recognise() : follow_columns();
+}
+
+const RowFields::Member* RowFields::member(std::string_view name) const {
+  const Member* found = nullptr;
+  for (size_t i = 0; i < names_.size(); ++i) {
+    const Member& each = members_.data()[i];
+    if (names_[i] == name && (found == nullptr || each.first == name)) found = &each;
+  }
+  return found;
+}
+
+bool RowFields::is_bound(const Member* member) const {
+  return std::any_of(fields_.begin(), fields_.end(), [&](auto& field) { return field.second == member; });
+}
+
+bool RowFields::bind(std::string_view field, const Member* member) {
+  if (member != nullptr) fields_.emplace_back(field, member);
+  return member != nullptr;
+}
+
+void RowFields::bind_first(std::string_view field, NameList names) {
+  for (const std::string_view name : names) {
+    const Member* found = member(name);
+    if (found != nullptr && !is_blank(found->second) && !is_bound(found) && bind(field, found)) return;
+  }
+}
+
+void RowFields::drop(std::string_view field) {
+  std::erase_if(fields_, [&](auto& bound) { return bound.first == field; });
+}
+
+void RowFields::follow_columns() {
+  for (const auto& [field, column] : columns_) {
+    const auto exact = members_.find(column);
+    if (!bind(field, exact != members_.end() ? &*exact : member(plain_name(column))))
+      fail("expected the key {} that --columns names, found {}", quote(column), keys_of(members_));
+  }
+  const auto named = fields_;
+  // CSV has no null, so an empty value marks a shape only if nothing else does.
+  for (const bool may_be_blank : {false, true}) {
+    for (const ShapeFields& shape : kShapeFields) {
+      if (!shape.has_all(columns_)) continue;
+      fields_ = named;
+      shape_ = shape.shape;
+      for (const std::string_view field : shape.fields) {
+        const bool only_if_named =
+            field == "reasoning" || (field == "input" && shape_ == RowShape::kCompletion);
+        if (!field.empty() && !only_if_named && !columns_.contains(field) && !is_bound(member(field)))
+          bind(field, member(field));
+      }
+      const Json& mark = value(shape.fields[0]);
+      // Alpaca files often carry their formatted prompt as well.
+      const bool is_alpaca = shape_ == RowShape::kCompletion && value("completion").is_null() &&
+                             member("instruction") != nullptr && !columns_.contains("prompt");
+      if (!mark.is_null() && (may_be_blank || !is_blank(mark)) && !is_alpaca) return;
+    }
+  }
+  refuse_unknown();
+}
+
+void RowFields::recognise() {
+  for (const bool may_be_blank : {false, true}) {
+    const Member* text = member("text");
+    if (recognise_chat(may_be_blank) || recognise_pair(may_be_blank)) {
+      bind_first("system", kSystemNames);
+      bind("tools", member("tools"));
+      return;
+    }
+    shape_ = RowShape::kText;
+    if (text != nullptr && (may_be_blank || !is_blank(text->second)) && bind("text", text)) return;
+  }
+  refuse_unknown();
+}
+
+bool RowFields::recognise_chat(bool may_be_blank) {
+  for (const std::string_view name : kChatNames) {
+    const Member* chat = member(name);
+    if (chat == nullptr || (is_blank(chat->second) && !may_be_blank)) continue;
+    if (name != "messages" && name != "conversations" &&
+        (pair_names(names_).complete() || messages_in(chat->second, name).is_null()))
+      continue;
+    shape_ = name == "conversations" ? RowShape::kShareGpt : RowShape::kMessages;
+    return bind(name == "conversations" ? name : "messages", chat);
+  }
+  return false;
+}
+
+bool RowFields::recognise_pair(bool may_be_blank) {
+  const PairNames found = pair_names(names_);
+  if (!found.complete()) return false;
+  const auto is_filled = [&](std::string_view name) {
+    return member(name) != nullptr && !is_blank(member(name)->second);
+  };
+  const auto has_pair = [&](std::string_view prompt, std::string_view answer) {
+    return member(prompt) != nullptr && member(answer) != nullptr &&
+           (may_be_blank || is_filled(prompt) || is_filled(answer));
+  };
+  const auto first_filled = [&](const std::vector<std::string_view>& names) {
+    const auto filled = std::find_if(names.begin(), names.end(), is_filled);
+    return filled == names.end() ? names[0] : *filled;
+  };
+  std::string_view prompt = first_filled(found.prompts), answer = first_filled(found.answers);
+  bool is_usual = true;
+  if (has_pair("prompt", "completion")) {
+    std::tie(prompt, answer) = std::pair("prompt", "completion");
+  } else if (has_pair("instruction", "output")) {
+    std::tie(prompt, answer) = std::pair("instruction", "output");
+  } else if (has_pair(prompt, answer)) {
+    is_usual = false;
+  } else {
+    return false;
+  }
+  const bool is_alpaca = prompt == "instruction";
+  shape_ = is_alpaca ? RowShape::kAlpaca : RowShape::kCompletion;
+  bind(is_alpaca ? "instruction" : "prompt", member(prompt));
+  bind(is_alpaca ? "output" : "completion", member(answer));
+  // Beside names that are only guessed, a text that has both is what its author prepared for training.
+  if (!is_usual && is_filled("text") && repeats_fields(*member("text"))) {
+    fields_.clear();
+    return false;
+  }
+  for (const std::string_view other : found.answers) {
+    if (is_usual || other == answer || !is_filled(other) || member(other)->second == member(answer)->second)
+      continue;
+    ColumnMap with_other = keys();
+    with_other[is_alpaca ? "output" : "completion"] = member(other)->first;
+    fail("either {} or {} could be the answer; give {} or {}", quote(member(answer)->first),
+         quote(member(other)->first), columns_flag(keys()), columns_flag(with_other));
+  }
+  if (is_alpaca) bind("history", member("history"));
+  if (messages_in(member(prompt)->second, prompt).is_null()) bind_first("input", kInputNames);
+  return true;
+}
+
+// Whether the member is the row's fields written out, as in a formatted prompt.
+bool RowFields::repeats_fields(const Member& member) const {
+  const std::vector<std::string> wholes = texts_in(member);
+  const bool is_prompt = plain_name(member.first) == "prompt";
+  return std::all_of(fields_.begin(), fields_.end(), [&](auto& bound) {
+    const auto& [field, source] = bound;
+    const bool is_needed = field != "system" && field != "tools" && field != "history" &&
+                           !(is_prompt && (field == "output" || field == "completion"));
+    return !is_needed || all_are_within(texts_in(*source), wholes);
+  });
+}
+
+void RowFields::check_nothing_lost() const {
+  if (!columns_.empty()) return;
+  const bool is_chat = shape_ == RowShape::kMessages || shape_ == RowShape::kShareGpt;
+  std::vector<std::string> kept;
+  for (const Member* member : spare()) {
+    const std::string name = plain_name(member->first);
+    bool is_needed = is_one_of(name, kPromptNames) || is_one_of(name, kInputNames) ||
+                     is_one_of(name, kMaterialNames) || is_one_of(name, kReasoningNames) ||
+                     is_one_of(name, kSystemNames) || name == "text" || name == "conversations";
+    if (is_one_of(name, kAnswerNames) && is_chat) {
+      // Beside a whole chat, an answer is a short one to check against.
+      const Json chat = messages_in(fields_[0].second->second, fields_[0].first);
+      const Json last = chat.is_array() && chat.back().is_object() ? chat.back() : Json::object();
+      is_needed = name == "completion" || name == "output" || last.value("role", Json()) == "user" ||
+                  last.value("from", Json()) == "human";
+    }
+    // An answer that is a part of the text may have been picked out of it.
+    if (is_one_of(name, kAnswerNames) && shape_ == RowShape::kText && !pair_names(names_).complete())
+      refuse_lost(*member);
+    const bool is_switch = member->second.is_boolean() || member->second == "on" || member->second == "off";
+    if (!is_needed || is_switch || (member->second.is_number() && !is_one_of(name, kAnswerNames))) continue;
+    if (kept.empty()) {
+      for (const auto& [field, source] : fields_) {
+        const std::vector<std::string> texts = texts_in(*source);
+        kept.insert(kept.end(), texts.begin(), texts.end());
+      }
+    }
+    const bool is_formatted =
+        (name == "text" || name == "prompt") && shape_ != RowShape::kText && repeats_fields(*member);
+    if (is_formatted || all_are_within(texts_in(*member), kept)) continue;
+    // A chat's first question may have been tidied since it was copied from the prompt.
+    if (!is_chat || !all_are_within(letters_of(texts_in(*member)), letters_of(kept))) refuse_lost(*member);
+  }
+}
+
+void RowFields::refuse_lost(const Member& lost) const {
+  const std::string name = plain_name(lost.first);
+  const ColumnMap without = keys();
+  ColumnMap with = without;
+  const bool is_pair = shape_ == RowShape::kCompletion || shape_ == RowShape::kAlpaca;
+  const std::string& main = fields_[0].second->first;
+  if (is_pair && is_one_of(name, kReasoningNames)) {
+    with["reasoning"] = lost.first;
+  } else if (is_pair && name.ends_with("history") && lost.second.is_array()) {
+    with = {{"instruction", main}, {"output", fields_[1].second->first}, {"history", lost.first}};
+  } else if (is_pair && !with.contains("input") && messages_in(fields_[0].second->second, main).is_null()) {
+    with["input"] = lost.first;
+  } else if (!is_pair && is_one_of(name, kAnswerNames)) {
+    with = {{"prompt", main}, {"completion", lost.first}};
+  } else if (shape_ == RowShape::kText && is_one_of(name, kPromptNames)) {
+    with = {{"prompt", lost.first}, {"completion", main}};
+  } else if (name == "text") {
+    fail("expected either \"text\" or {}, found both; choose {} or {}", quote(main), columns_flag(without),
+         columns_flag({{"text", lost.first}}));
+  } else {
+    fail("{} would be lost; put it into {}, or give {} to leave it out", quote(lost.first), quote(main),
+         columns_flag(without));
+  }
+  fail("{} would be lost; give {} to use it, or {} to leave it out", quote(lost.first), columns_flag(with),
+       columns_flag(without));
+}
+
+// The hint takes known names where there are any, and else the longest texts, in the row's order.
+void RowFields::refuse_unknown() const {
+  const PairNames known = pair_names(names_);
+  const Member* prompt = known.prompts.empty() ? nullptr : member(known.prompts[0]);
+  const Member* answer = known.answers.empty() ? nullptr : member(known.answers[0]);
+  if (answer == nullptr) answer = member("chosen");
+  if (answer == nullptr) answer = member("answers");
+  std::vector<const Member*> texts;
+  ColumnMap hint;
+  for (const Member& each : members_) {
+    if (&each == prompt || &each == answer) continue;
+    if (each.second.is_array() && !messages_in(each.second, each.first).is_null())
+      hint = {{"messages", each.first}};
+    const std::string name = plain_name(each.first);
+    if (each.second.is_string() && name != "id" && name != "split" && name != "context" &&
+        !name.ends_with("_id") && !name.starts_with("column_"))
+      texts.push_back(&each);
+  }
+  const auto size = [](const Member* each) { return each->second.get_ref<const std::string&>().size(); };
+  std::stable_sort(texts.begin(), texts.end(), [&](auto* a, auto* b) { return size(a) > size(b); });
+  texts.resize(std::min<size_t>(texts.size(), (prompt == nullptr ? 1 : 0) + (answer == nullptr ? 1 : 0)));
+  std::sort(texts.begin(), texts.end());
+  for (const Member* each : texts) (prompt == nullptr ? prompt : answer) = each;
+
+  if (prompt != nullptr && answer != nullptr && (hint.empty() || texts.empty())) {
+    hint = {{"prompt", prompt->first}, {"completion", answer->first}};
+    if (const Member* context = member("context")) hint["input"] = context->first;
+  } else if (hint.empty() && !known.prompts.empty()) {
+    fail("\"completion\" is missing among {}; {} takes it from another key", keys_of(members_),
+         columns_flag({{"prompt", prompt->first}, {"completion", "KEY"}}));
+  } else if (hint.empty() && !known.answers.empty()) {
+    fail("\"prompt\" is missing among {}; {} takes it from another key", keys_of(members_),
+         columns_flag({{"prompt", "KEY"}, {"completion", answer->first}}));
+  } else if (hint.empty()) {
+    hint = {{"text", prompt != nullptr ? prompt->first : "KEY"}};
+  }
+  fail(
+      "expected \"text\", \"messages\", or a pair such as \"prompt\" and \"completion\", found {}; say which "
+      "is which, "
+      "as in {}",
+      keys_of(members_), columns_flag(hint));
+}
+
+bool RowFields::is_empty_pair() const {
+  return (shape_ == RowShape::kCompletion || shape_ == RowShape::kAlpaca) && fields_.size() > 1 &&
+         std::all_of(fields_.begin(), fields_.end(),
+                     [](auto& field) { return field.second->second == Json(""); });
+}
+
+Exchange RowFields::exchange() const {
+  Exchange found;
+  for (const auto& [field, member] : fields_) {
+    std::vector<std::string> texts = texts_in(*member);
+    const bool is_answer = field == "completion" || field == "output";
+    if (is_answer && messages_in(member->second, field).is_null()) texts = {text(field)};
+    if ((is_answer || field == "messages" || field == "conversations") && !texts.empty()) {
+      found.answer = trim_blanks(texts.back());
+      found.answer_key = member->first;
+      texts.pop_back();
+    }
+    for (const std::string& each : texts) found.prompt += each + '\n';
+  }
+  return found;
+}
+
+ColumnMap RowFields::keys() const {
+  ColumnMap keys;
+  for (const auto& [field, member] : fields_) keys.emplace(field, member->first);
+  return keys;
+}
+
+bool RowFields::was_renamed() const {
+  return columns_.empty() && std::any_of(fields_.begin(), fields_.end(), [](auto& field) {
+           return field.first != plain_name(field.second->first);
+         });
+}
+
+std::vector<const RowFields::Member*> RowFields::spare() const {
+  std::vector<const Member*> spare;
+  for (const Member& member : members_) {
+    if (!is_blank(member.second) && !is_bound(&member)) spare.push_back(&member);
+  }
+  return spare;
+}
+
+const Json& RowFields::value(std::string_view field) const {
+  static const Json absent;
+  const auto found =
+      std::find_if(fields_.begin(), fields_.end(), [&](auto& bound) { return bound.first == field; });
+  return found == fields_.end() ? absent : found->second->second;
+}
+
+std::string RowFields::text(std::string_view field) const {
+  const Json& found = value(field);
+  if (found.is_null())
+    fail("\"{0}\" is missing among {1}; --columns {0}=KEY takes it from another key", field,
+         keys_of(members_));
+  if (found.is_string()) return found.get<std::string>();
+  if (found.contains("messages") || !messages_in(found, field).is_null())
+    fail("\"{}\": expected a string, found messages; give them as the row's \"messages\"", field);
+  // SQuAD lists answers that are all right, with their places in the context.
+  if (found.contains("answer_start") && found.contains("text") && found["text"].is_array()) {
+    const Json first = found["text"].empty() ? Json("") : found["text"][0];
+    if (first.is_string()) return first.get<std::string>();
+  }
+  std::string text = to_text(found);
+  // Parquet's float32 0.1 is the double 0.10000000149011612.
+  if (found.is_number_float() && text.size() > 15 && found == static_cast<float>(found.get<double>()))
+    text = fmt::format("{}", found.get<float>());
+  return text;
+}
+
+Json RowFields::list(std::string_view field) const {
+  Json found = value(field);
+  if (found.is_string()) {
+    const std::string text = found.get<std::string>();
+    if (text.empty()) return nullptr;
+    if (trim_blanks(text).starts_with('[')) found = parse_loose_json(text, quote(field), 1, {});
+  }
+  if (!found.is_null() && !found.is_array())
+    fail("\"{}\": expected a list, found {}", field, found.type_name());
+  return found;
+}
+
+}  // namespace temper

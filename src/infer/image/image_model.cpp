@@ -1,0 +1,150 @@
+#include "infer/image/image_model.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "base/digest.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "formats/checkpoint.h"
+#include "run/run_record.h"
+
+namespace temper {
+namespace {
+
+constexpr int64_t kMostPromptTokens = 512;  // as in diffusers
+
+bool is_image_run(const Path& folder) {
+  std::error_code absent;
+  const Path record = run_folder_of(folder) / kRunRecordFile;
+  return std::filesystem::exists(record, absent) && read_json_object(record).value("kind", Json()) == "image";
+}
+
+Pipeline pipeline_of_run(const Path& run, ModelFiles files) {
+  const std::string base = base_of_adapter(run);
+  try {
+    return find_pipeline(base, files);
+  } catch (const Error& error) {
+    fail("{}: its base model cannot be had ({}); if it has moved, give it as MODEL with --adapter {}",
+         (run / kAdapterConfigFile).string(), error.what(), run.string());
+  }
+}
+
+}  // namespace
+
+bool is_image_model(const std::string& model) { return is_image_run(model) || is_pipeline(model); }
+
+ImageSource::ImageSource(const std::string& model, ModelFiles files, std::optional<int64_t> length)
+    : run(is_image_run(model) ? std::optional(adapter_meant_by(model)) : std::nullopt),
+      pipeline(run ? pipeline_of_run(*run, files) : find_pipeline(model, files)),
+      config(read_denoiser_config(config_file())),
+      vae(read_vae_shape(pipeline.folder / "vae")),
+      schedule(read_noise_schedule(pipeline.folder / "scheduler" / "scheduler_config.json")),
+      prompt_length(length.value_or(config.is_flux() && is_distilled() ? 256 : kMostPromptTokens)) {
+  if (config.family != pipeline.family)
+    fail("{}: this is not the pipeline's kind of transformer", config_file().string());
+  if (config.patch_width != vae.channels * kPatchSide * kPatchSide) {
+    fail(
+        "{}: patches of {} values do not fit the VAE's {} channels; models that edit images are not "
+        "supported",
+        config_file().string(), config.patch_width, vae.channels);
+  }
+  if (config.is_flux() && prompt_length > kMostPromptTokens)
+    throw UsageError(fmt::format("--max-length: FLUX.1 takes at most {} tokens", kMostPromptTokens));
+}
+
+Size ImageSource::grid_of(Size size) const {
+  const int64_t side = pixels_to_a_patch();
+  if (size.width % side != 0 || size.height % side != 0) {
+    throw UsageError(fmt::format("the sides of an image must be multiples of {}: {}x{} could be {}x{}", side,
+                                 size.width, size.height, round_up(size.width, side),
+                                 round_up(size.height, side)));
+  }
+  return {size.width / side, size.height / side};
+}
+
+std::string ImageSource::fingerprint() const {
+  return digest(read_json_object<SortedJson>(config_file()).dump());
+}
+
+// Z-Image-Turbo's configuration is its base's, so only its name tells.
+bool ImageSource::is_distilled() const {
+  if (config.is_flux()) return !config.guided;
+  std::string name;
+  for (const unsigned char c : Path(pipeline.known_as()).filename().string()) {
+    if (std::isalnum(c) != 0) name += static_cast<char>(std::tolower(c));
+  }
+  // "De-Turbo" is Turbo with its distillation undone.
+  return name.find("turbo") != std::string::npos && name.find("deturbo") == std::string::npos;
+}
+
+Path find_lora(const std::string& name) {
+  std::error_code absent;
+  if (std::filesystem::is_directory(name, absent)) return name;
+  // PEFT's weights have their scale in the file beside them.
+  if (Path(name).filename() == kAdapterWeightsFile) {
+    find_single_file(name);
+    return find_single_file(Path(name).replace_filename(kAdapterConfigFile)).parent_path();
+  }
+  const bool is_repository = std::count(name.begin(), name.end(), '/') == 1 &&
+                             !name.ends_with(".safetensors") &&
+                             !std::filesystem::exists(Path(name).parent_path(), absent);
+  return find_single_file(is_repository ? name + "/" + kLoraFile : name);
+}
+
+EncodedPrompt blank_prompt(const DenoiserConfig& config, int64_t tokens) {
+  return {{.shape = {tokens, config.text_width}}, {.shape = {1, config.pooled_width}}};
+}
+
+PromptSource blank_prompts(const ImageSource& source, std::span<const std::string> texts) {
+  const std::vector<int64_t> counts = count_prompt_tokens(source.pipeline, texts, source.prompt_length);
+  std::map<std::string, int64_t> lengths;
+  for (size_t i = 0; i < texts.size(); ++i) lengths[texts[i]] = counts[i];
+  return [config = source.config, lengths = std::move(lengths)](const std::string& text) {
+    return blank_prompt(config, lengths.at(text));
+  };
+}
+
+ImageModelSpec open_image_model(const ImageSource& source) {
+  const Path folder = source.config_file().parent_path();
+  ImageModelSpec model{source.config, stored_weights(read_diffusers_checkpoint(folder), folder), std::nullopt,
+                       true};
+  if (source.run) expect_trained_base(source, *source.run, model);
+  return model;
+}
+
+void expect_trained_base(const ImageSource& source, const Path& lora, ImageModelSpec& model) {
+  expect_base_of(lora, {source.pipeline.name, lora == source.run, source.fingerprint()}, model.weights);
+}
+
+Plan plan_images(Backend& backend, const ImageModelSpec& model, Task task, int64_t most_tokens,
+                 const PlanOptions& options, const std::function<void(Denoiser&, const Plan&)>& set_up) {
+  Plannable denoiser{.layers = model.config.layers(),
+                     .lora_rank = model.adapter ? model.adapter->rank : 0,
+                     .weights_are_mapped = model.weights_are_mapped};
+  denoiser.plain_plan = [&](const Workload& /*workload*/, int64_t tokens) {
+    return Plan{.layers = denoiser.layers,
+                .micro_batch_tokens = tokens,
+                .micro_batch_rows = 1,
+                .longest_row = tokens,
+                .shortest_row = tokens};
+  };
+  denoiser.dry_run = [&](const Plan& plan, MemoryUse& use, const AddedBytes& added) {
+    Denoiser loaded(backend, model.config, *model.weights, plan.placement);
+    use.weights = added() + loaded.mapped_bytes();
+    if (model.adapter) loaded.add_adapter(*model.adapter, task == Task::kTrain);
+    use.adapter = added();
+    set_up(loaded, plan);
+    (task == Task::kTrain ? use.optimizer : use.weights) += added();
+  };
+  return make_plan(backend, denoiser, {task, most_tokens, most_tokens, 1, most_tokens, ""}, options);
+}
+
+std::unique_ptr<Denoiser> load_denoiser(Backend& backend, const ImageModelSpec& model, const Plan& plan,
+                                        Task task) {
+  auto loaded = std::make_unique<Denoiser>(backend, model.config, *model.weights, plan.placement);
+  if (model.adapter) loaded->add_adapter(*model.adapter, task == Task::kTrain);
+  return loaded;
+}
+
+}  // namespace temper

@@ -1,0 +1,98 @@
+#include "infer/text/answer.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+
+#include "infer/text/sampler.h"
+
+namespace temper {
+namespace {
+
+void check_between(std::string_view name, double value, double least, double most) {
+  if (!(value >= least && value <= most)) fail("{} must be from {} to {}, not {}", name, least, most, value);
+}
+
+void check_token(std::string_view where, int32_t id, int64_t vocabulary) {
+  if (id < 0 || id >= vocabulary)
+    fail("{} has token {}, but the model's vocab_size is {}", where, id, vocabulary);
+}
+
+void check_sampling(const SamplingOptions& options, int64_t vocabulary) {
+  check_between("temperature", options.temperature, 0, 100);
+  if (options.top_k < 0) fail("top_k must be 0 or more, not {}", options.top_k);
+  check_between("top_p", options.top_p, 0, 1);
+  check_between("min_p", options.min_p, 0, 1);
+  check_between("repetition_penalty", options.repetition_penalty, 0.01, 100);
+  check_between("presence_penalty", options.presence_penalty, -100, 100);
+  check_between("frequency_penalty", options.frequency_penalty, -100, 100);
+  if (std::ssize(options.logit_bias) > kMaxLogitBiases)
+    fail("logit_bias may name {} tokens, not {}", kMaxLogitBiases, options.logit_bias.size());
+  for (const auto& [id, bias] : options.logit_bias) {
+    check_token("logit_bias", id, vocabulary);
+    check_between("a logit_bias", bias, -100, 100);
+  }
+}
+
+}  // namespace
+
+void check_request(const GenerationRequest& request, int64_t vocabulary, int64_t context, size_t adapters) {
+  if (request.prompt.empty()) fail("the prompt has no tokens");
+  if (std::ssize(request.prompt) >= context) {
+    throw RequestTooLong(fmt::format("the prompt has {} tokens, but the context holds {} with the answer",
+                                     request.prompt.size(), context));
+  }
+  for (const int32_t id : request.prompt) check_token("the prompt", id, vocabulary);
+  if (request.adapter && *request.adapter >= adapters)
+    fail("there is no adapter {} among the {} that are loaded", *request.adapter, adapters);
+  if (request.max_tokens.value_or(1) < 1) fail("max_tokens must be 1 or more, not {}", *request.max_tokens);
+  if (request.logprobs.value_or(0) < 0) fail("logprobs must be 0 or more, not {}", *request.logprobs);
+  for (const std::string& stop : request.stop) {
+    // Given no buffer, it only counts the characters.
+    const auto characters = utf8proc_decompose(reinterpret_cast<const utf8proc_uint8_t*>(stop.data()),
+                                               std::ssize(stop), nullptr, 0, utf8proc_option_t{});
+    if (characters <= 0) fail("a stop string must be UTF-8, and not empty");
+  }
+  check_sampling(request.sampling, vocabulary);
+}
+
+Answer::Answer(RequestId id, GenerationRequest request, const TextCodec* codec, int64_t context)
+    : id_(id),
+      request_(std::move(request)),
+      codec_(request_.codec != nullptr ? request_.codec : codec),
+      tokens_(request_.prompt),
+      longest_(
+          std::min(context, std::ssize(tokens_) + std::min(context, request_.max_tokens.value_or(context)))),
+      random_(request_.sampling.seed),
+      stops_(request_.stop) {
+  TEMPER_ASSERT(codec_ != nullptr || request_.stop.empty());
+  if (codec_ != nullptr) decoder_.emplace(*codec_, request_.continues_text);
+}
+
+// What a request finds again after it was set aside, it had paid for.
+void Answer::note_reuse(int64_t tokens) { reused_ = reused_.value_or(tokens); }
+
+GenerationEvent Answer::push(int32_t token, std::span<const float> logits) {
+  GenerationEvent event{.request = id_};
+  if (token >= 0) tokens_.push_back(token);
+  const int64_t prompt = std::ssize(request_.prompt);
+  event.counts = {prompt, reused_.value_or(0), std::ssize(tokens_) - prompt};
+  if (token < 0) {
+    event.ending = Ending::kNotFinite;
+  } else if (codec_ != nullptr && codec_->is_stop(token)) {
+    event.ending = Ending::kStopToken;
+  } else {
+    event.ids = {token};
+    if (request_.logprobs) event.logprobs = {logprobs_of(logits, token, *request_.logprobs)};
+    if (decoder_) event.text = stops_.push(decoder_->push(token));
+    if (std::ssize(tokens_) == longest_) event.ending = Ending::kLength;
+  }
+  if (event.ending && decoder_) {
+    event.text += stops_.push(decoder_->finish());
+    event.text += stops_.finish();
+  }
+  if (stops_.found() && token >= 0) event.ending = Ending::kStopString;
+  return event;
+}
+
+}  // namespace temper

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/random.h"
+#include "infer/text/request.h"
+#include "infer/text/stop_strings.h"
+#include "text/chat/stream_decoder.h"
+
+namespace temper {
+
+// One request's tokens, and the events that they make. It knows nothing of other requests.
+class Answer {
+ public:
+  // The request has passed check_request. The codec may be null.
+  Answer(RequestId id, GenerationRequest request, const TextCodec* codec, int64_t context);
+  Answer(const Answer&) = delete;
+  Answer& operator=(const Answer&) = delete;
+
+  RequestId id() const { return id_; }
+  const GenerationRequest& request() const { return request_; }
+  std::span<const int32_t> tokens() const { return tokens_; }  // the prompt's, and then its own
+  int64_t longest() const { return longest_; }                 // that they may become
+
+  // The first tokens' keys were found in the cache.
+  void note_reuse(int64_t tokens);
+  // For the next token.
+  float draw() { return random_.uniform(); }
+  // Takes what Sampler::choose gave and, if the request wants logprobs, the logits as they were before.
+  GenerationEvent push(int32_t token, std::span<const float> logits);
+
+ private:
+  RequestId id_;
+  GenerationRequest request_;
+  const TextCodec* codec_;
+  std::vector<int32_t> tokens_;
+  int64_t longest_;
+  Random random_;
+  std::optional<StreamDecoder> decoder_;
+  StopStrings stops_;
+  std::optional<int64_t> reused_;
+};
+
+// What Engine::check does.
+void check_request(const GenerationRequest& request, int64_t vocabulary, int64_t context, size_t adapters);
+
+}  // namespace temper

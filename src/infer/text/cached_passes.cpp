@@ -1,0 +1,132 @@
+#include "infer/text/cached_passes.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "base/integers.h"
+
+namespace temper {
+namespace {
+
+// A GPU's products change their kernels above this many rows.
+constexpr int64_t kFewMatmulRows = 64;
+
+// Each size has its own kernels and its own record, so they are few: 1, 2, 4, 8, 16, 24, 32, 48, 64, 96...
+std::vector<int64_t> batch_sizes(const EngineLimits& limits, int64_t projected_rows) {
+  std::set<int64_t> sizes{limits.streams, std::min(limits.chunk, projected_rows)};
+  if (projected_rows < limits.streams) sizes.insert(projected_rows);
+  for (int64_t size = 1; size < limits.streams; size *= 2) {
+    sizes.insert(size);
+    if (size >= 16) sizes.insert(std::min(size + size / 2, limits.streams));
+  }
+  return {sizes.begin(), sizes.end()};
+}
+
+// All but the first sequence have one token.
+TokenBatch stand_in_batch(int64_t tokens, int64_t sequences, int64_t outputs, int64_t context) {
+  TokenBatch batch;
+  for (int64_t left = sequences; batch.size() < tokens; --left) {
+    const int64_t count = std::min(context, tokens - batch.size() - std::max<int64_t>(left - 1, 0));
+    batch.add_cached(std::vector<int32_t>(count), 0, context - count, context);
+  }
+  batch.outputs.resize(outputs);
+  return batch;
+}
+
+}  // namespace
+
+CachedPasses::CachedPasses(Decoder& model, const EngineLimits& limits)
+    : model_(model),
+      backend_(model.backend()),
+      limits_(limits),
+      sizes_(batch_sizes(limits, backend_.max_projected_rows())),
+      cache_(model.make_cache(limits.cache_tokens + 1)),
+      logits_(backend_.allocate(DType::kF32, limits.streams, model.config().vocabulary)) {
+  model.allow_positions(limits.context);
+}
+
+int64_t CachedPasses::padded(int64_t rows) const {
+  return *std::lower_bound(sizes_.begin(), sizes_.end(), rows);
+}
+
+// The added tokens go to the spare row, which no real one sees. Where there are prompts, the outputs stay
+// fewer than the tokens: each has two tokens at least, and padding less than doubles them.
+void CachedPasses::pad(TokenBatch& batch, bool few) const {
+  if (!batch.outputs.empty()) batch.outputs.resize(padded(std::ssize(batch.outputs)), batch.outputs.back());
+  const int64_t tokens = few ? padded(batch.size()) : 0;
+  while (batch.size() < tokens) batch.add_cached(std::array{0}, limits_.cache_tokens, 0, 1);
+}
+
+Tensor CachedPasses::run(TokenBatch batch, std::optional<size_t> adapter) {
+  const int64_t outputs = std::ssize(batch.outputs);
+  const bool one_each = std::ssize(batch.starts) == batch.size();
+  const bool few = one_each || batch.size() <= backend_.max_projected_rows();
+  const int64_t capacity = few ? padded(batch.size()) : std::max(limits_.chunk, limits_.streams);
+  // The CPU has no kernels to spare, and pays for every row.
+  if (backend_.info().id != "cpu") pad(batch, few);
+
+  if (limits_.adapters > 0) model_.use_adapter(adapter);
+  const DeviceBatch uploaded = model_.upload(batch, capacity);
+  const auto pass = [&] {
+    model_.next_logits(uploaded, capacity, cache_, logits_for(std::ssize(batch.outputs)));
+  };
+  if (limits_.replay && one_each && !backend_.in_dry_run()) {
+    backend_.replay(fmt::format("{} answers, {} outputs, adapter {}", batch.size(), batch.outputs.size(),
+                                adapter ? *adapter + 1 : 0),
+                    pass);
+  } else {
+    pass();
+  }
+  return logits_for(outputs);
+}
+
+void CachedPasses::copy_rows(int64_t from, int64_t to, int64_t count) {
+  const Tensor& like = cache_.keys.front();
+  // Runs that overlap go piece by piece through the workspace, from the end that moves into free rows.
+  const bool overlap = std::abs(from - to) < count;
+  const int64_t step = overlap ? limits_.chunk : count;
+  const Tensor staging = overlap ? backend_.scratch(like.type, step, like.cols) : Tensor();
+  for (int64_t done = 0; done < count; done += step) {
+    const int64_t rows = std::min(step, count - done);
+    const int64_t offset = to < from ? done : count - done - rows;
+    for (const std::vector<Tensor>* layers : {&cache_.keys, &cache_.values}) {
+      for (const Tensor& layer : *layers) {
+        const Tensor target = layer.slice_rows(to + offset, rows);
+        const Tensor first_stop = overlap ? staging.slice_rows(0, rows) : target;
+        backend_.run(ops::Copy{layer.slice_rows(from + offset, rows), first_stop});
+        if (overlap) backend_.run(ops::Copy{first_stop, target});
+      }
+    }
+  }
+}
+
+void CachedPasses::clear_rows(int64_t first, int64_t count) {
+  for (const std::vector<Tensor>* layers : {&cache_.keys, &cache_.values}) {
+    for (const Tensor& layer : *layers) backend_.run(ops::Clear{layer.slice_rows(first, count)});
+  }
+}
+
+void CachedPasses::dry_run_passes(std::optional<size_t> adapter) {
+  for (const int64_t size : sizes_) {
+    if (size <= limits_.streams) run(stand_in_batch(size, size, size, limits_.context), adapter);
+  }
+  const int64_t projected = std::min(limits_.chunk, backend_.max_projected_rows());
+  std::set<int64_t> prompts{projected, projected + 1, limits_.chunk};
+  if (projected < kFewMatmulRows) prompts.insert(kFewMatmulRows);
+  for (const int64_t tokens : prompts) {
+    if (tokens < 2 || tokens > limits_.chunk) continue;
+    for (const int64_t sequences : std::set{int64_t{1}, std::min(tokens / 2, limits_.streams)})
+      run(stand_in_batch(tokens, sequences, sequences, limits_.context), adapter);
+  }
+}
+
+Tensor CachedPasses::dry_run() {
+  dry_run_passes(std::nullopt);
+  for (size_t adapter = 0; adapter < limits_.adapters; ++adapter) dry_run_passes(adapter);
+  copy_rows(0, 1, 2);
+  clear_rows(0, 1);
+  return logits_;
+}
+
+}  // namespace temper

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "infer/text/engine.h"
+#include "models/language/decoder.h"
+
+namespace temper {
+
+// The engine's passes through the model, and their KV cache.
+class CachedPasses {
+ public:
+  CachedPasses(Decoder& model, const EngineLimits& limits);
+
+  // The batch has a token for each of at most `streams` sequences, or at most `chunk` tokens. Gives f32
+  // [outputs, vocabulary], which lasts until the next pass, or nothing if there are no outputs.
+  Tensor run(TokenBatch batch, std::optional<size_t> adapter);
+
+  // Of the cache. The two runs of rows may overlap.
+  void copy_rows(int64_t from, int64_t to, int64_t count);
+  void clear_rows(int64_t first, int64_t count);
+
+  // Asks for everything that the calls above can need. Gives as many logits as a pass can.
+  Tensor dry_run();
+
+ private:
+  Tensor logits_for(int64_t outputs) const { return outputs > 0 ? logits_.slice_rows(0, outputs) : Tensor(); }
+  int64_t padded(int64_t rows) const;
+  void pad(TokenBatch& batch, bool few) const;
+  void dry_run_passes(std::optional<size_t> adapter);
+
+  Decoder& model_;
+  Backend& backend_;
+  EngineLimits limits_;
+  std::vector<int64_t> sizes_;  // of batches of few rows, rising
+  KvCache cache_;               // with a last row for padding
+  Tensor logits_;
+};
+
+}  // namespace temper

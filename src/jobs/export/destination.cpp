@@ -1,0 +1,76 @@
+#include "jobs/export/destination.h"
+
+#include "base/error.h"
+#include "formats/gguf/gguf.h"
+#include "jobs/export/model_folder.h"
+#include "jobs/export/modelfile.h"
+#include "jobs/export/staging.h"
+
+namespace temper {
+
+namespace fs = std::filesystem;
+
+Destination::Destination(const Path& output, bool is_folder, bool overwrite)
+    : output_(output), is_folder_(is_folder), overwrite_(overwrite) {
+  if (!is_folder && (!output.has_filename() || fs::is_directory(output)))
+    fail("{}: expected a file's name, such as {}, found a folder", output.string(),
+         (output / "model.gguf").string());
+  if (!is_folder && !fits_in_modelfile(main_entry()))
+    fail("{:?}: a Modelfile cannot refer to a file of this name; choose another", output.string());
+  entries_to_replace();
+}
+
+void Destination::refuse_to_replace(const Path& base) const {
+  std::error_code absent;
+  for (const Path& part : gguf_parts(base)) {  // a folder is its own one part
+    if (fs::equivalent(part, output_, absent))
+      fail("{}: this is the base model; choose another output", output_.string());
+  }
+}
+
+Path Destination::folder() const {
+  if (is_folder_) return output_;
+  return output_.has_parent_path() ? output_.parent_path() : ".";
+}
+
+std::string Destination::main_entry() const {
+  return is_folder_ ? "config.json" : output_.filename().string();
+}
+
+std::string Destination::modelfile_name() const {
+  return (output_.extension() == ".gguf" ? output_.stem() : output_.filename()).string() + ".Modelfile";
+}
+
+std::vector<std::string> Destination::model_entries() const {
+  if (!fs::exists(fs::symlink_status(output_))) return {};
+  if (!fs::is_directory(output_))
+    fail("{}: a merged model is a folder, but this is a file; choose another output", output_.string());
+  std::vector<std::string> names = names_in(output_);
+  // Such as .git, Finder's .DS_Store and what a killed export has left. They stay.
+  std::erase_if(names, [](const std::string& name) { return name.starts_with('.'); });
+  for (const std::string& name : names) {
+    if (!is_model_folder_entry(name))
+      fail("{}: this holds {:?}, which is no part of an export; choose another output", output_.string(),
+           name);
+  }
+  if (!names.empty() && !overwrite_)
+    fail("{}: this holds a model already; give --overwrite to replace it", output_.string());
+  return names;
+}
+
+std::vector<std::string> Destination::entries_to_replace() const {
+  if (is_folder_) return model_entries();
+  std::vector<std::string> names;
+  for (const std::string& name : {main_entry(), modelfile_name(), template_name()}) {
+    const Path path = output_.parent_path() / name;
+    const fs::file_status status = fs::symlink_status(path);
+    if (!fs::exists(status)) continue;
+    if (!fs::is_regular_file(status) && !fs::is_symlink(status))
+      fail("{}: this is not a plain file; choose another output", path.string());
+    if (!overwrite_) fail("{}: this exists already; give --overwrite to replace it", path.string());
+    names.push_back(name);
+  }
+  return names;
+}
+
+}  // namespace temper

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "formats/gguf/gguf.h"
+#include "jobs/export/export_types.h"
+#include "jobs/export/merged_model.h"
+#include "text/chat/codec.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace temper {
+
+// The context for a file to state: `wanted`, or else as much as llama.cpp computes rightly. llama.cpp's
+// server and Ollama take no longer texts. A line says if it is not the model's.
+int64_t stated_gguf_context(const DecoderConfig& config, std::optional<int64_t> wanted,
+                            std::optional<int64_t> longest_row);
+
+// All keys but the file's type, of a model for which gguf_obstacle() finds nothing. Each way in which
+// llama.cpp will tokenise otherwise gets a warning.
+GgufMetadata gguf_metadata(const std::string& name, const DecoderConfig& config, const TextCodec& codec,
+                           int64_t context);
+
+// What llama.cpp makes of those keys.
+Tokenizer tokenizer_in_llama_cpp(GgufMetadata metadata);
+
+// What GGUF's tensors of this module are multiplied by: see gguf_query_factor().
+float gguf_factor(const DecoderConfig& config, const Module& module);
+
+void write_gguf_model(const Path& file, GgufMetadata metadata, MergedModel& model, const ExportType& type,
+                      const ExportProgress& progress);
+
+}  // namespace temper

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "data/text/dataset.h"
+#include "models/language/files/model_source.h"
+
+namespace temper {
+
+struct CheckRows {
+  std::vector<Example> examples;
+  bool held_out = true;  // or else they were trained on
+};
+
+// The rows that a run held out, read again as its run.json, `record`, says; or, if those are too few to tell
+// anything, a sample of the rows that it was trained on. If they cannot be had as they were, the Error says
+// so.
+CheckRows rows_to_check(const Json& record, const Path& record_file, const ModelSource& run);
+
+}  // namespace temper

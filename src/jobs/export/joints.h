@@ -1,0 +1,65 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "text/chat/codec.h"
+
+// What a chat template writes between the parts of a chat. The template is not read: it is run on probes,
+// and the text between their parts is kept.
+namespace temper {
+
+// In a joint, these stand for the system's text, the list of tools, and the id of the call or result before.
+constexpr std::string_view kSystemMark = "Sys7c41e9";
+constexpr std::string_view kToolsMark = "Tools7c41e9";
+constexpr std::string_view kIdMark = "Id7c41e9x";  // Mistral's template wants nine characters
+
+// kFinalUser is a user's message that ends the chat, and kEnd the end of the prompt.
+enum class Part { kStart, kUser, kFinalUser, kReasoning, kText, kName, kArguments, kResult, kEnd };
+
+struct Place {
+  Part before, after;
+  bool current;  // `after` is in the user's last message, or later
+
+  auto operator<=>(const Place&) const = default;
+};
+
+struct Variant {
+  bool system, tools, thinking_off;
+
+  auto operator<=>(const Variant&) const = default;
+};
+
+struct JsonStyle {
+  bool spaces = false;  // after commas and colons
+  int indent = 0;
+  bool python = false;  // as Python prints a dict
+};
+
+struct ToolFormat {
+  JsonStyle definitions, arguments;
+  bool bare_functions = false;  // without {"type": "function", "function": ...} around them
+  std::string separator;        // between definitions
+  bool quotes_results = false;
+  std::string call_tag;  // with which the model starts a call; empty if it starts with the call's JSON
+};
+
+struct ThinkTags {
+  std::string open, close;
+};
+
+struct Joints {
+  std::map<Place, std::map<Variant, std::string>> texts;  // none starts with the BOS that a tokenizer adds
+  std::optional<ToolFormat> tools;
+  std::optional<ThinkTags> think_tags;
+};
+
+// An Error says why a template has no such joints. Tools and reasoning that do not fit are left out.
+Joints learn_joints(const TextCodec& codec, bool with_tools);
+
+// The prompt that the chat template gives a conversation of one message, if it takes one.
+std::optional<std::vector<int32_t>> sample_chat_prompt(const TextCodec& codec);
+
+}  // namespace temper

@@ -1,0 +1,150 @@
+#include "jobs/export/model_folder.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "checkpoints/bitsandbytes.h"
+#include "formats/checkpoint.h"
+#include "jobs/export/shard_writer.h"
+#include "models/language/files/meta_checkpoint.h"
+#include "text/files/text_config.h"
+#include "text/files/tokenizer_files.h"
+
+namespace temper {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kGenerationFile = "generation_config.json";
+
+DType unquantized(DType type) { return is_float(type) ? type : DType::kBF16; }
+
+const char* torch_name(DType type) {
+  if (type == DType::kF32) return "float32";
+  return type == DType::kF16 ? "float16" : "bfloat16";
+}
+
+// A module's tensors under their names. Without data, they give only their types and shapes.
+TensorMap tensors_of(const Module& module, const HostTensor& weight, const HostTensor& bias) {
+  const std::string name = module.name + ".weight";
+  TensorMap tensors = is_quantized(weight.type) ? bitsandbytes_parts(name, weight, torch_name(weight.type))
+                                                : TensorMap{{name, weight}};
+  if (module.has_bias) tensors[module.name + ".bias"] = bias;
+  return tensors;
+}
+
+Json llama3_scaling(const Llama3Scaling& scaling) {
+  return {{"rope_type", "llama3"},
+          {"factor", scaling.factor},
+          {"low_freq_factor", scaling.low_frequency_factor},
+          {"high_freq_factor", scaling.high_frequency_factor},
+          {"original_max_position_embeddings", scaling.original_context}};
+}
+
+// In the keys of Transformers 4, which 5 also reads.
+Json config_of_meta_llama(const DecoderConfig& config) {
+  return {{"architectures", {config.family.architecture}},
+          {"model_type", config.family.model_type},
+          {"vocab_size", config.vocabulary},
+          {"hidden_size", config.width},
+          {"intermediate_size", config.mlp_width},
+          {"num_hidden_layers", config.layers},
+          {"num_attention_heads", config.heads},
+          {"num_key_value_heads", config.kv_heads},
+          {"head_dim", config.head_size},
+          {"hidden_act", "silu"},
+          {"max_position_embeddings", config.context},
+          {"rms_norm_eps", Json::parse(fmt::format("{}", config.norm_epsilon))},
+          {"rope_theta", config.rope.theta},
+          {"rope_scaling", config.rope.llama3 ? llama3_scaling(*config.rope.llama3) : Json()}};
+}
+
+Json base_settings(const ModelSource& source, const DecoderConfig& config) {
+  if (!source.is_gguf() && config_file(source.folder).filename() == kMetaParamsFile)
+    return config_of_meta_llama(config);
+  return text_config_of(source.config_json(), source.name);
+}
+
+// Where a template's closing token is not the base's EOS, Transformers would not stop at it.
+void add_token_ids(const TextConfig& text, Json& settings) {
+  if (text.bos) settings["bos_token_id"] = *text.bos;
+  if (text.stops.empty()) return;
+  std::vector<int32_t> stops;
+  for (const int32_t id : text.stops) stops.insert(id == text.eos ? stops.begin() : stops.end(), id);
+  settings["eos_token_id"] = stops.size() == 1 ? Json(stops.front()) : Json(stops);
+}
+
+// The tokenizer's own files where it has a tokenizer.json, which is all that some readers take. Those
+// would hide a special token that the tune writes as text.
+void write_tokenizer(const Path& folder, const Usage& usage) {
+  const TextConfig& config = usage.codec.config();
+  if (fs::exists(config.tokenizer_source / "tokenizer.json") &&
+      usage.codec.options().special_tokens.empty()) {
+    copy_tokenizer_files(config.tokenizer_source, folder);
+  } else {
+    write_tokenizer_files(usage.codec, folder);
+  }
+  const auto exported = [&](const std::optional<TemplateSource>& own) {
+    return own ? std::optional(TemplateSource{usage.exported(*own), own->name}) : own;
+  };
+  replace_chat_templates(folder, exported(config.chat_template), exported(config.tool_template));
+}
+
+}  // namespace
+
+void write_model_weights(const Path& folder, MergedModel& model, DType type, int64_t shard_bytes,
+                         const ExportProgress& progress) {
+  const std::vector<Module> modules = all_modules(model.config());
+  const DType plain = unquantized(type);
+  const auto type_of = [&](const Module& module) {
+    return module.kind == ModuleKind::kProjection ? type : plain;
+  };
+  std::vector<TensorMap> layout;
+  layout.reserve(modules.size());
+  for (const Module& module : modules)
+    layout.push_back(tensors_of(module, {type_of(module), module.shape()}, {plain, {module.out}}));
+
+  ShardWriter writer(folder, std::move(layout), shard_bytes);
+  for (size_t i = 0; i < modules.size(); ++i) {
+    const Module& module = modules[i];
+    const HostTensor weight = model.weight(module).as(type_of(module), model.threads());
+    writer.write(
+        tensors_of(module, weight, module.has_bias ? model.bias(module).as(plain, 1) : HostTensor()));
+    progress(i + 1, modules.size());
+  }
+  model.finish();
+  writer.finish();
+}
+
+void write_model_settings(const Path& folder, const ModelSource& source, const DecoderConfig& config,
+                          const Usage& usage, DType type) {
+  const TextCodec& codec = usage.codec;
+  write_tokenizer(folder, usage);
+  Json settings = base_settings(source, config);
+  // The model's own code is not copied, and Transformers has the same.
+  for (const char* key : {"quantization_config", "auto_map", "_name_or_path"}) settings.erase(key);
+  settings["vocab_size"] = config.vocabulary;
+  settings["tie_word_embeddings"] = config.tied_embeddings;
+  settings["dtype"] = settings["torch_dtype"] = torch_name(type);  // for Transformers 5 and 4
+  if (is_quantized(type)) settings["quantization_config"] = bitsandbytes_config(torch_name(type));
+  add_token_ids(codec.config(), settings);
+  write_file(folder / "config.json", to_text(settings, 2) + "\n");
+
+  const Path own = source.folder / kGenerationFile;
+  Json generation = fs::exists(own) ? read_json_object(own) : Json::object();
+  generation.erase("_from_model_config");
+  add_token_ids(codec.config(), generation);
+  write_sampling(usage.sampling, generation);
+  write_file(folder / kGenerationFile, to_text(generation, 2) + "\n");
+}
+
+bool is_model_folder_entry(const std::string& name) {
+  return name == "config.json" || name == kGenerationFile || name == kWeightsFile ||
+         name == kWeightsIndexFile || (name.starts_with("model-") && name.ends_with(".safetensors")) ||
+         is_tokenizer_entry(name);
+}
+
+}  // namespace temper

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "base/json_fwd.h"
+#include "options/train_options.h"
+
+// What the ranks of a run settle before its first step. Every rank calls these, and with one they add
+// nothing.
+namespace temper {
+
+// Makes a chat template that writes the date write rank 0's.
+void share_template_time(Ranks& ranks);
+
+// An Error unless this rank's run record has the data, model and options of rank 0's.
+void refuse_disagreement(Ranks& ranks, const Json& record);
+// An Error unless this rank's trained values are rank 0's, and lie in the same places.
+void refuse_other_values(Ranks& ranks, Backend& backend, const Optimizer& optimizer);
+
+// Opens this rank's device. Where ranks share it, the cores or its memory, `options` are cut to this one's
+// part.
+std::unique_ptr<Backend> open_own_device(TrainOptions& options, const DeviceOpener& open);
+
+// An Error unless the host has the memory that the plans of its ranks take together.
+void check_host_memory(Ranks& ranks, const Plan& plan);
+
+}  // namespace temper

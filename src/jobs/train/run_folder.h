@@ -1,0 +1,73 @@
+#pragma once
+
+#include <functional>
+#include <set>
+
+#include "jobs/train/run_files.h"
+#include "models/language/files/model_source.h"
+#include "run/metrics_file.h"
+
+namespace temper {
+
+// `path`, or else the closest folder above it that exists.
+Path nearest_existing(const Path& path);
+
+// What a training run leaves behind; docs/training.md describes the files. One process at a time may have it.
+class RunFolder {
+ public:
+  struct Options {
+    bool overwrite = false;
+    bool resume = false;
+  };
+  enum class Start { kAnew, kFromCheckpoint, kFinished };
+
+  // Throws unless a run may be written there. Nothing is touched yet, except that a run which was killed
+  // while it took another's place is moved the rest of the way.
+  RunFolder(Path path, Options options);
+
+  Start start_from() const { return start_; }
+  Path checkpoint() const;
+  Json read_record() const;
+  // Where the run's adapters and record go: the folder itself, unless that has a run to replace.
+  Path output() const;
+  // Folders for image models, which their writers make.
+  Path samples() const;
+  Path snapshots() const;
+  // For what can be made again. It takes the folder for this process, as start() does.
+  Path cache();
+
+  // `steps` are taken already. Their `metrics` are in the folder, unless the checkpoint had them. A run that
+  // is being overwritten stays whole until finish().
+  void start(int64_t steps, const std::optional<std::string>& metrics);
+  // After start(). It tells the web page of a run that has no run.json yet, in the lock's file.
+  void announce(Json record, const std::string& device);
+  MetricsFile& metrics() { return metrics_.value(); }
+
+  void remove_checkpoint() const;
+  void remove_cache() const;
+  using AdapterWriter = std::function<void(const Path& folder)>;
+  // It comes before finish().
+  void write_best(const AdapterWriter& write, const Json& record) const;
+  // Unless the record says that the run was interrupted, it also takes the place of the one it overwrites.
+  void finish(const AdapterWriter& write, const Json& record);
+
+ private:
+  bool has(const Path& name) const;
+  bool holds_more_than(const std::set<std::string>& names) const;
+  Start inspect() const;
+  void refuse_foreign_files() const;
+  void lock();
+  void claim();
+  void start_anew();
+  void remove_new_run() const;
+  void replace_old_run() const;
+
+  Path path_;
+  Options options_;
+  Start start_ = Start::kAnew;
+  bool replacing_ = false;  // whether this run is the new one of two
+  std::unique_ptr<std::FILE, int (*)(std::FILE*)> lock_{nullptr, std::fclose};
+  std::optional<MetricsFile> metrics_;
+};
+
+}  // namespace temper

@@ -1,0 +1,401 @@
+#include "jobs/train/train_job.h"
+
+#include <fmt/ranges.h>
+
+#include <cmath>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "base/interrupt.h"
+#include "base/log.h"
+#include "base/stopwatch.h"
+#include "infer/image/image_model.h"
+#include "jobs/train/disk_space.h"
+#include "jobs/train/distributed.h"
+#include "jobs/train/recorded_options.h"
+#include "jobs/train/resuming.h"
+#include "jobs/train/run_folder.h"
+#include "jobs/train/train_setup.h"
+#include "run/run_state.h"
+#include "train/optimizer_state.h"
+
+namespace temper {
+namespace {
+
+constexpr int kMostSkipsInARow = 3;
+
+// Resuming would only bring it about again.
+class Diverged : public Error {
+ public:
+  Diverged(std::string_view what, bool untrained)
+      : Error(fmt::format("{} is not finite, so no adapter is saved: {}, or run `temper doctor`", what,
+                          untrained ? "check the model's weights" : "lower --lr")) {}
+};
+
+void refuse_changes(const Json& before, const Json& now, const std::string& run) {
+  const std::vector<std::string> changes = changes_between(before, now);
+  if (changes.empty()) return;
+  fail(
+      "{0}: cannot resume, since {1}. Undo that, or train on with --adapter {0} and another output, or "
+      "replace the run: give --overwrite and no --resume",
+      run, fmt::join(changes, "; "));
+}
+
+void settle_plan(const TrainSetup& setup, const Plan& plan, const Backend& backend, Ranks& ranks) {
+  check_host_memory(ranks, plan);
+  setup.announce();
+  inform("Plan: {} {}", name_of(backend.activation_type()), describe(plan));
+  if (const int64_t batch = setup.outline().batch_size; batch < ranks.size())
+    warn("--batch-size {} is for all ranks together, so {} of {} are idle in each step", batch,
+         ranks.size() - batch, ranks.size());
+}
+
+std::unique_ptr<TrainSetup> set_up(const TrainOptions& options) {
+  return is_image_model(options.model) ? set_up_images(options) : set_up_text(options);
+}
+
+// A run on its device, from its first step or from its checkpoint. Only rank 0 has a folder.
+class Job {
+ public:
+  Job(TrainOptions& options, TrainSetup& setup, std::optional<RunFolder>& folder)
+      : options_(options),
+        ranks_(*options.ranks),
+        setup_(setup),
+        outline_(setup.outline()),
+        folder_(folder),
+        record_(setup.record()) {}
+
+  TrainResult run(std::optional<RunState> saved, const DeviceOpener& open) {
+    try {
+      if (saved && !ranks_.are_several()) accept_new_reading(*saved, record_, checkpoint_name());
+      start(saved, open);
+      saved.reset();
+      const InterruptWatch watch;
+      take_steps_together();
+      return folder_ ? finish() : result();
+    } catch (const Diverged&) {
+      throw;
+    } catch (const Error& error) {
+      if (!saved_step_ || !folder_) throw;
+      fail("{}; the same command with --resume continues from the checkpoint of step {}", error.what(),
+           *saved_step_);
+    }
+  }
+
+ private:
+  // Nothing in the folder but its cache is touched until the model is loaded and the checkpoint, if any, is
+  // accepted.
+  void start(const std::optional<RunState>& saved, const DeviceOpener& open) {
+    refuse_disagreement(ranks_, record_);
+    if (saved) {
+      refuse_changes(saved->record, record_, options_.output);
+      setup_.starting_adapter().tensors = saved->trained;
+      setup_.starting_adapter().source = checkpoint_name();
+    } else {
+      if (options_.resume) inform("{} has no checkpoint, so the run starts from step 1", options_.output);
+      setup_.check_start();
+    }
+    backend_ = open_own_device(options_, open);
+    choose_plan(saved);
+    if (folder_) setup_.prepare_data(*folder_, *backend_);
+    const int64_t adapter_bytes = bytes_to_store(setup_.starting_adapter());
+    load();
+    refuse_disagreement(ranks_, record_);
+    refuse_other_values(ranks_, *backend_, learner_->optimizer());
+    if (saved) {
+      refuse_changes(saved->record, record_, options_.output);  // now with the weights
+      restore(*saved);
+    }
+    if (folder_) {
+      check_disk_space(*folder_, options_,
+                       {adapter_bytes, record_["data"]["rows_held_out"] != 0, record_["kind"] == "image",
+                        outline_.schedule.steps - progress_.step});
+    }
+    if (!saved) progress_.valid_loss_before = held_out_loss("before");
+    ranks_.relay_warnings();
+    if (!folder_) return;
+    folder_->start(progress_.step, saved ? saved->metrics : std::nullopt);
+    folder_->announce(record_, backend_->info().id);
+  }
+
+  Path checkpoint_name() const { return folder_ ? folder_->checkpoint() : "rank 0's checkpoint"; }
+
+  void choose_plan(const std::optional<RunState>& saved) {
+    const std::optional<Plan> stored =
+        saved && !saved->execution.is_null()
+            ? reusable_plan(saved->execution, *backend_, options_, outline_.layers, outline_.most_tokens)
+            : std::nullopt;
+    plan_ = stored ? *stored : setup_.make_plan(*backend_);
+    plan_.placement.quantize = outline_.quantize;
+    settle_plan(setup_, plan_, *backend_, ranks_);
+  }
+
+  void load() {
+    auto noting = std::make_unique<FingerprintedWeights>(std::move(setup_.weights()));
+    const FingerprintedWeights& weights = *noting;
+    setup_.weights() = std::move(noting);
+    learner_ = setup_.load(*backend_, plan_);
+    record_["base"]["weights_fingerprint"] = weights.fingerprint();
+  }
+
+  void restore(const RunState& saved) {
+    naming(checkpoint_name().string(),
+           [&] { write_optimizer_state(*backend_, learner_->optimizer(), saved.optimizer); });
+    progress_ = saved.progress;
+    learner_->optimizer().set_steps_applied(progress_.step - progress_.skipped_steps);
+    // Copied, so that the file's space comes free when it is replaced.
+    for (const auto& [key, tensor] : saved.best)
+      best_[key] = HostTensor::from_floats(tensor.to_floats(), tensor.shape);
+    saved_step_ = progress_.step;
+    inform("Resuming after step {} of {}", progress_.step, outline_.schedule.steps);
+  }
+
+  // A step that the ranks give up has changed nothing but the gradients, so rank 0 can save without the
+  // others.
+  void take_steps_together() {
+    if (!ranks_.are_several()) return take_steps();
+    ranks_.before_interrupted_wait([this] { save_if_possible(); });
+    const std::shared_ptr<void> done(nullptr, [this](void*) { ranks_.before_interrupted_wait(nullptr); });
+    try {
+      take_steps();
+    } catch (const RanksStopped&) {
+      request_interrupt();
+    } catch (const RankFailed&) {
+      save_if_possible();
+      throw;
+    }
+  }
+
+  // Whatever is due after a step comes before the next, so an evaluation that an interrupt cut short is made
+  // up for after a resume.
+  void take_steps() {
+    const Stopwatch clock;
+    const int64_t first = progress_.step;
+    since_save_ = {};
+    for (;;) {
+      if (evaluation_is_due()) evaluate();
+      const bool is_last = progress_.step >= outline_.schedule.steps;
+      if (folder_ && !is_last && !interrupted() && progress_.step > first && save_is_due()) save();
+      if (folder_ && !interrupted()) learner_->show(progress_.step, *folder_);
+      if (is_last || interrupted()) return;
+      const StepResult taken = take_step();
+      const int64_t left = outline_.schedule.steps - progress_.step;
+      const double seconds_left =
+          clock.seconds() / static_cast<double>(progress_.step - first) * static_cast<double>(left);
+      const std::string speed = outline_.shows_seconds
+                                    ? fmt::format("{:.2f} s/step", taken.seconds)
+                                    : fmt::format("{:.0f} tokens/s", taken.tokens_per_second());
+      show_progress(fmt::format("step {}/{}  loss {:.4f}  {}  {}  {} left", progress_.step,
+                                outline_.schedule.steps, taken.loss.mean(), speed,
+                                format_bytes(backend_->peak_bytes()), format_duration(seconds_left)),
+                    left == 0);
+    }
+  }
+
+  StepResult take_step() {
+    const int64_t step = progress_.step + 1;
+    const double learning_rate = outline_.schedule.learning_rate(step);
+    const StepResult taken = learner_->step(step, learning_rate);
+    Json metrics({{"step", step},
+                  {"loss", taken.loss.mean()},
+                  {"grad_norm", taken.grad_norm},
+                  {"lr", learning_rate},
+                  {"tokens_per_s", taken.tokens_per_second()},
+                  {"tokens", taken.tokens},
+                  {"targets", taken.loss.targets}});
+    if (ranks_.are_several()) metrics["exchange_s"] = taken.exchange_seconds;
+    if (folder_) folder_->metrics().add(metrics);
+    if (options_.on_step) options_.on_step(metrics);
+    progress_.step = step;
+    progress_.loss = taken.loss.mean();
+    if (std::isfinite(taken.grad_norm)) {
+      progress_.skips_in_a_row = 0;
+      return taken;
+    }
+    warn("step {} was skipped: its gradient is not finite", step);
+    ++progress_.skipped_steps;
+    if (++progress_.skips_in_a_row == kMostSkipsInARow || step == outline_.schedule.steps)
+      throw Diverged(fmt::format("the gradient of step {}", step), progress_.skips_in_a_row == step);
+    return taken;
+  }
+
+  // Empty if no rows are held out, or after an interrupt.
+  std::optional<double> held_out_loss(std::string_view when) const {
+    const Loss loss = learner_->held_out_loss();
+    if (loss.targets == 0) return std::nullopt;
+    if (!std::isfinite(loss.sum)) {
+      if (progress_.step == 0) throw Diverged("the held-out loss before training", true);
+      throw Diverged(fmt::format("the held-out loss after step {}", progress_.step), false);
+    }
+    inform("Held-out loss {}: {:.4f}", when, loss.mean());
+    return loss.mean();
+  }
+
+  bool has_evaluated() const {
+    return !progress_.valid_losses.empty() && progress_.valid_losses.back().step == progress_.step;
+  }
+
+  bool evaluation_is_due() const {
+    const int64_t step = progress_.step;
+    return step > 0 && !has_evaluated() &&
+           (step == outline_.schedule.steps || (outline_.eval_every > 0 && step % outline_.eval_every == 0));
+  }
+
+  void evaluate() {
+    const int64_t step = progress_.step;
+    const auto loss =
+        held_out_loss(step == outline_.schedule.steps ? "after" : fmt::format("at step {}", step));
+    if (!loss) return;
+    progress_.valid_losses.push_back({step, *loss});
+    if (progress_.best()->step == step) best_ = learner_->optimizer().adapter().read().tensors;
+  }
+
+  bool save_is_due() const {
+    if (!options_.save_every) return since_save_.seconds() >= options_.save_seconds;
+    return *options_.save_every > 0 && progress_.step % *options_.save_every == 0;
+  }
+
+  void save() {
+    folder_->metrics().sync();
+    write_run_state(folder_->checkpoint(), {record_, execution_of(plan_, *backend_, options_), progress_,
+                                            learner_->optimizer().adapter().read().tensors, best_,
+                                            read_optimizer_state(*backend_, learner_->optimizer())});
+    saved_step_ = progress_.step;
+    since_save_ = {};
+  }
+
+  void save_if_possible() {
+    // A launcher leaves too little time to write one checkpoint twice.
+    if (!folder_ || (ranks_.are_several() && interrupted() && saved_step_ == progress_.step)) return;
+    try {
+      save();
+    } catch (const Error& error) {
+      warn("{}", error.what());
+    }
+  }
+
+  TrainResult result() const {
+    TrainResult result{.steps = progress_.step,
+                       .skipped_steps = progress_.skipped_steps,
+                       .interrupted = interrupted(),
+                       .peak_bytes = backend_->peak_bytes(),
+                       .loss = progress_.loss,
+                       .valid_loss_before = progress_.valid_loss_before};
+    if (progress_.step == outline_.schedule.steps && has_evaluated())
+      result.valid_loss_after = progress_.valid_losses.back().loss;
+    if (const auto best = progress_.best()) {
+      result.best_step = best->step;
+      result.best_valid_loss = best->loss;
+    }
+    return result;
+  }
+
+  TrainResult finish() {
+    const TrainResult outcome = result();
+    const bool decides = holds_out_enough(record_);
+    if (decides && outcome.valid_loss_after > outcome.valid_loss_before)
+      warn("the held-out loss has risen: try a lower --lr or fewer steps");
+    const bool keep_checkpoint = outcome.interrupted || options_.save_every > 0;
+    if (keep_checkpoint) save_if_possible();  // if not, there may still be room for the adapter
+    write_adapters(outcome);
+    if (!keep_checkpoint) folder_->remove_checkpoint();
+    if (!outcome.interrupted) folder_->remove_cache();
+
+    inform("{} to {}",
+           outcome.interrupted ? fmt::format("Interrupted: saved the adapter as of step {}", outcome.steps)
+                               : "Saved the adapter",
+           folder_->output().string());
+    if (folder_->output() != options_.output)
+      inform("The run that it is to replace stays in {} until this one is done", options_.output);
+    if (outcome.interrupted && saved_step_) {
+      inform("The same command with --resume continues from step {}", *saved_step_);
+    } else if (decides && outcome.best_step && *outcome.best_step != outcome.steps) {
+      inform("The held-out loss was lowest at step {} ({:.4f}): that adapter is in {}", *outcome.best_step,
+             *outcome.best_valid_loss, (folder_->output() / kRunBestFolder).string());
+      if (prefers_best(folder_->output())) {
+        inform("The last adapter is clearly worse, so {} means that one, and {} the last",
+               folder_->output().string(), (folder_->output() / "last").string());
+      }
+    }
+    return outcome;
+  }
+
+  void write_adapters(const TrainResult& outcome) {
+    const Adapter adapter = learner_->optimizer().result();
+    Json record = record_;
+    record["plan"] = to_json(plan_, *backend_);
+    if (ranks_.are_several()) record["plan"]["ranks"] = ranks_.size();
+    if (const auto best = progress_.best()) {
+      Adapter at_best = adapter;
+      at_best.tensors = best_;
+      record["result"] = {{"steps", best->step}, {"valid_loss_after", best->loss}};
+      folder_->write_best([&](const Path& folder) { setup_.write(folder, at_best); }, record);
+    }
+    record["result"] = to_json(outcome);
+    record["result"]["valid_losses"] = to_json(progress_.valid_losses);
+    folder_->finish([&](const Path& folder) { setup_.write(folder, adapter); }, record);
+  }
+
+  TrainOptions& options_;
+  Ranks& ranks_;
+  TrainSetup& setup_;
+  const TrainSetup::RunShape& outline_;
+  std::optional<RunFolder>& folder_;
+  Json record_;
+  std::unique_ptr<Backend> backend_;
+  Plan plan_;
+  std::unique_ptr<Learner> learner_;
+  Progress progress_;
+  TensorMap best_;
+  std::optional<int64_t> saved_step_;  // of this run's checkpoint
+  Stopwatch since_save_;
+};
+
+// Rank 0 reads it for all.
+std::optional<RunState> checkpoint_in(const std::optional<RunFolder>& folder, Ranks& ranks) {
+  std::optional<RunState> saved;
+  TensorMap tensors;
+  if (folder && folder->start_from() == RunFolder::Start::kFromCheckpoint) {
+    tensors = read_safetensors(folder->checkpoint());
+    saved = run_state_of(tensors, folder->checkpoint());
+  }
+  ranks.share(tensors);
+  return saved || tensors.empty() ? saved : run_state_of(tensors, "rank 0's checkpoint");
+}
+
+}  // namespace
+
+TrainResult train(const TrainOptions& given, const DeviceOpener& open) {
+  TrainOptions options = given;  // this rank's
+  Ranks& ranks = *options.ranks;
+  std::optional<RunFolder> folder;
+  if (ranks.leads()) folder.emplace(options.output, RunFolder::Options{options.overwrite, options.resume});
+  // If it is finished, rank 0 makes no exchange, and its leaving stops the others.
+  const bool finished = folder && folder->start_from() == RunFolder::Start::kFinished;
+  std::optional<RunState> saved = finished ? std::nullopt : checkpoint_in(folder, ranks);
+  const Json record = finished ? folder->read_record() : saved ? saved->record : Json::object();
+  take_recorded_options(record, (Path(options.output) / kRunRecordFile).string(), options);
+  // A template that writes the date must write that of the first day, unless the user has set another.
+  if (record.contains("template_time"))
+    setenv("SOURCE_DATE_EPOCH", to_text(record.at("template_time")).c_str(), 0);
+  if (!finished) share_template_time(ranks);
+
+  const auto setup = set_up(options);
+  if (!finished) return Job(options, *setup, folder).run(std::move(saved), open);
+  refuse_changes(record, setup->record(), options.output);
+  folder->remove_cache();  // if the run was killed just before it did
+  inform("{} is finished already: there is nothing to resume", options.output);
+  return finished_result(record);
+}
+
+void dry_run(const TrainOptions& given, const PlanReport& report) {
+  TrainOptions options = given;
+  const auto setup = set_up(options);
+  const auto backend = open_own_device(options, open_device);
+  const Plan plan = setup->make_plan(*backend);
+  settle_plan(*setup, plan, *backend, *options.ranks);
+  options.ranks->relay_warnings();
+  if (options.ranks->leads()) report(plan, *backend);
+}
+
+}  // namespace temper

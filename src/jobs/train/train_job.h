@@ -1,0 +1,16 @@
+#pragma once
+
+#include "jobs/train/train_result.h"
+#include "options/train_options.h"
+
+namespace temper {
+
+// Loads, trains and writes the run folder. Ctrl-C or SIGTERM during the steps saves a checkpoint, and the
+// adapter as it is. Of several ranks, only rank 0 writes, and only its result counts.
+TrainResult train(const TrainOptions& options, const DeviceOpener& open = open_device);
+
+// With TrainOptions::dry_run: goes as far as the plan, and writes nothing.
+using PlanReport = std::function<void(const Plan&, const Backend&)>;
+void dry_run(const TrainOptions& options, const PlanReport& report);
+
+}  // namespace temper

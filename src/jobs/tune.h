@@ -1,0 +1,31 @@
+#pragma once
+
+#include "data/text/dataset.h"
+#include "models/language/files/model_source.h"
+#include "text/chat/codec.h"
+
+// Using a tune as it was trained: what its folder says about its text and its base.
+namespace temper {
+
+// Fills in what `options` leaves open from a run's record, which `source` names in messages.
+void take_recorded_text(const Json& record, const std::string& source, TextOptions& options);
+
+// Whether it is an adapter's, and not its base's.
+bool has_own_tokenizer(const TextCodec& codec);
+
+// That part of a record, once `codec` has read the rows to train on.
+Json text_record(const TextCodec& codec, const Dataset& rows);
+
+// The model's codec, with its adapter's tokenizer and template, and with its run's text options where `given`
+// has none.
+TextCodec open_codec(const ModelSource& source, const TextOptions& given = {});
+
+// What --quantize means for a model: `flag` is its value, or empty for the default, which is what the run of
+// `source` was trained with. Weights that are stored quantised stay as they are, with a line that says so.
+std::optional<DType> resolve_quantization(const std::string& flag, const ModelSource& source,
+                                          const ModelSpec& model);
+
+// The same for weights that are stored as floats, and the adapter in `run`, if there is one.
+std::optional<DType> quantization_of(const std::string& flag, const std::optional<Path>& run);
+
+}  // namespace temper

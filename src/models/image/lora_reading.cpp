@@ -1,0 +1,225 @@
+// Other programs' LoRA files, to updates of our modules.
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/json_fields.h"
+#include "base/log.h"
+#include "formats/safetensors_numbers.h"
+#include "models/image/lora_file.h"
+#include "models/image/lora_names.h"
+#include "quant/finite.h"
+
+namespace temper {
+namespace {
+
+// PEFT's settings, which diffusers may save in a file's header.
+class SavedSettings {
+ public:
+  // `prefix` is the pipeline's part, such as "transformer.".
+  SavedSettings(const Path& file, std::string_view prefix) : source_(file.string()) {
+    const std::string text = read_safetensors_note(file, "lora_adapter_metadata");
+    if (text.empty()) return;
+    const Json all = parse_json(text, source_);
+    for (const auto& [key, value] : all.items())
+      settings_[key.starts_with(prefix) ? key.substr(prefix.size()) : key] = value;
+  }
+
+  double scale_of(const std::string& module, int64_t rank) const {
+    const JsonFields fields(settings_, source_);
+    const auto r = static_cast<double>(rank);
+    double alpha = fields.positive("lora_alpha", r);
+    if (const auto pattern = fields.object("alpha_pattern")) {
+      for (const auto& [name, value] : settings_.at("alpha_pattern").items()) {
+        if (name.find_first_of("*+[(|^$\\") != std::string::npos)
+          fields.reject("alpha_pattern", "by modules' names");
+        if (!names_module(name, module)) continue;
+        alpha = pattern->positive(name.c_str());
+        break;
+      }
+    }
+    return alpha / (fields.flag("use_rslora", false) ? std::sqrt(r) : r);
+  }
+
+ private:
+  std::string source_;
+  Json settings_ = Json::object();
+};
+
+bool is_all_zero(const HostTensor& tensor) {
+  return is_float(tensor.type) &&
+         std::ranges::all_of(tensor.to_floats(), [](float value) { return value == 0; });
+}
+
+struct StoredUpdate {
+  std::string module;
+  std::array<std::optional<HostTensor>, 3> parts;  // by LoraKey::Part
+
+  bool has_matrices() const { return parts[LoraKey::kA] || parts[LoraKey::kB]; }
+  // An untrained LoRA's B is zero.
+  bool has_effect() const {
+    return has_matrices() && !(parts[LoraKey::kB] && is_all_zero(parts[LoraKey::kB].value()));
+  }
+};
+
+using StoredUpdates = std::map<std::string, StoredUpdate>;  // by underscored(module)
+
+// A stored update as floats [rank, in] and [out, rank], with its scale.
+LoraUpdate checked_update(const StoredUpdate& update, const SavedSettings& settings) {
+  const auto& [a, b, alpha] = update.parts;
+  const std::string name = to_text(update.module);
+  if (!a || !b) fail("{} lacks its {} matrix", name, a ? "B (up)" : "A (down)");
+  if (a->shape.size() != 2 || b->shape.size() != 2 || a->count() == 0 || a->shape[0] != b->shape[1] ||
+      !is_float(a->type) || !is_float(b->type)) {
+    fail("{} has matrices {}{} and {}{}, but a LoRA's are floats of [rank, in] and [out, rank]", name,
+         name_of(a->type), a->shape, name_of(b->type), b->shape);
+  }
+  if (alpha && (alpha->count() != 1 || !is_float(alpha->type)))
+    fail("{} has an alpha that is not one number", name);
+  const int64_t rank = a->shape[0];
+  const auto scale = static_cast<float>(alpha ? alpha->to_floats()[0] / static_cast<double>(rank)
+                                              : settings.scale_of(update.module, rank));
+  if (!std::isfinite(scale) || !all_finite(a->to_floats()) || !all_finite(b->to_floats()))
+    fail("{} has values that are not finite", name);
+  return {{*a, *b}, scale};
+}
+
+// Gives each module of a fused matrix its rows of B.
+void add_parts(const std::string& name, const LoraUpdate& update, const LoraTarget& target,
+               LoraUpdates& updates) {
+  const auto& [a, whole] = update.pair;
+  int64_t out = 0;
+  for (const Module& module : target.modules) out += module.out;
+  const int64_t rank = a.shape[0];
+  if (a.shape[1] != target.modules[0].in || whole.shape[0] != out) {
+    fail("{} has matrices {} and {}, but this model calls for [rank, {}] and [{}, rank]", to_text(name),
+         a.shape, whole.shape, target.modules[0].in, out);
+  }
+  std::vector<float> b = whole.to_floats();
+  if (target.swaps_halves) std::rotate(b.begin(), b.begin() + std::ssize(b) / 2, b.end());
+  auto rows = b.begin();
+  for (const Module& module : target.modules) {
+    const HostTensor part = HostTensor::from_floats({rows, rows + module.out * rank}, {module.out, rank});
+    updates.insert({module.name, {{a, part}, update.scale}});
+    rows += module.out * rank;
+  }
+}
+
+class LoraReader {
+ public:
+  LoraReader(const Path& file, const DenoiserConfig& config, const TextLoras& text)
+      : file_(file),
+        config_(config),
+        text_(text),
+        tensors_(read_safetensors_as_numbers(file)),
+        settings_(file, "transformer."),
+        clip_settings_(file, "text_encoder."),
+        targets_(lora_targets(config)) {}
+
+  LoraUpdates read() {
+    for (const auto& [name, tensor] : tensors_) add(name, tensor);
+    const bool has_clip = read_text_encoders();
+    drop_repeated_aliases();
+    LoraUpdates updates;
+    for (const auto& [name, stored] : stored_[LoraKey::kTransformer])
+      add_parts(stored.module, checked_update(stored, settings_), target_of(stored), updates);
+    if (updates.empty() && !has_clip) fail("it has no LoRA tensors for the image transformer");
+    return updates;
+  }
+
+ private:
+  void add(const std::string& name, const HostTensor& tensor) {
+    const auto [model, module, part] = parse_lora_key(name);
+    if (model != LoraKey::kTransformer && text_.skip) return;
+    if (model == LoraKey::kClip && module.starts_with("text_projection")) return;  // FLUX.1 does not use it
+    if (!part) {
+      // ComfyUI's extracted LoRAs have these differences for every bias and norm, changed or not.
+      if ((name.ends_with(".diff") || name.ends_with(".diff_b")) && is_all_zero(tensor)) return;
+      fail("the tensor {} {}, and Temper applies only plain LoRAs", to_text(name), why_not_lora(name));
+    }
+    StoredUpdate& update = stored_.at(model)[underscored(module)];
+    update.module = module;
+    const std::optional<HostTensor> before = std::exchange(update.parts.at(*part), tensor);
+    if (before && !are_equal(*before, tensor))
+      fail("the tensor {} is there under two names, with different values", to_text(name));
+  }
+
+  // Returns whether any update was taken.
+  bool read_text_encoders() const {
+    bool taken = false;
+    for (const LoraKey::Model model : {LoraKey::kClip, LoraKey::kOtherEncoder}) {
+      for (const auto& [name, stored] : stored_.at(model)) {
+        if (!stored.has_effect()) continue;
+        if (model != LoraKey::kClip || text_.clip == nullptr || !config_.is_flux()) {
+          fail(
+              "it also adapts a text encoder ({}), and Temper does that only for FLUX.1's CLIP in `temper "
+              "image`; "
+              "--skip-text-lora uses the rest",
+              to_text(stored.module));
+        }
+        text_.clip->insert({name, checked_update(stored, clip_settings_)});
+        taken = true;
+      }
+    }
+    return taken;
+  }
+
+  const LoraTarget& target_of(const StoredUpdate& stored) const {
+    const auto target = targets_.find(underscored(stored.module));
+    if (target == targets_.end()) {
+      fail("{} has no module {}: the LoRA may be for another model", config_.is_flux() ? "FLUX.1" : "Z-Image",
+           to_text(stored.module));
+    }
+    return target->second;
+  }
+
+  // Some trainers save an update both fused, under its original name, and split, under diffusers' names. The
+  // latter count, as in diffusers, which also lets one module's alpha stand under either name.
+  void drop_repeated_aliases() {
+    StoredUpdates& all = stored_[LoraKey::kTransformer];
+    int64_t dropped = 0;
+    for (auto each = all.begin(); each != all.end();) {
+      const LoraTarget& target = target_of(each->second);
+      const bool repeated = target.is_alias && std::ranges::any_of(target.modules, [&](const Module& module) {
+                              const auto own = all.find(underscored(module.name));
+                              return own != all.end() && own->second.has_matrices();
+                            });
+      if (const auto own = all.find(underscored(target.modules[0].name));
+          target.is_alias && target.modules.size() == 1 && own != all.end()) {
+        auto& kept = (repeated ? own : each)->second.parts[LoraKey::kAlpha];
+        if (!kept) kept = (repeated ? each : own)->second.parts[LoraKey::kAlpha];
+        if (!repeated) all.erase(own);
+      }
+      dropped += repeated && each->second.has_matrices() ? 1 : 0;
+      each = repeated ? all.erase(each) : std::next(each);
+    }
+    if (dropped > 0)
+      inform("{}: {} of its updates are also there under diffusers' names, and are applied once",
+             file_.string(), dropped);
+  }
+
+  const Path& file_;
+  const DenoiserConfig& config_;
+  const TextLoras& text_;
+  TensorMap tensors_;
+  SavedSettings settings_, clip_settings_;
+  std::map<std::string, LoraTarget> targets_;
+  std::array<StoredUpdates, 3> stored_;  // by LoraKey::Model
+};
+
+}  // namespace
+
+LoraUpdates read_lora(const Path& place, const DenoiserConfig& config, const TextLoras& text) {
+  std::error_code absent;
+  if (std::filesystem::exists(place / kAdapterConfigFile, absent))
+    return updates_of(read_adapter(place), config);
+  const Path file = std::filesystem::is_directory(place, absent) ? place / kLoraFile : place;
+  LoraReader reader(file, config, text);
+  return naming(file.string(), [&] { return reader.read(); });
+}
+
+}  // namespace temper

@@ -1,0 +1,101 @@
+#include "models/image/pipeline.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/json_fields.h"
+#include "hub/cache.h"
+#include "hub/pipelines.h"
+
+namespace temper {
+namespace {
+
+struct KnownPart {
+  PipelinePart part;
+  std::vector<std::string> classes;  // any will do for a tokenizer, whose files describe it
+};
+
+ImageFamily family_in_index(const JsonFields& index) {
+  const std::string name = index.text("_class_name");
+  if (name == "ZImagePipeline") return ImageFamily::kZImage;
+  if (name == "FluxPipeline") return ImageFamily::kFlux;
+  fail("{}: the pipeline {} is not supported: Temper runs ZImagePipeline (Z-Image) and FluxPipeline (FLUX.1)",
+       index.source(), to_text(name));
+}
+
+std::vector<KnownPart> known_parts(ImageFamily family) {
+  using enum PipelinePart::Kind;
+  const bool flux = family == ImageFamily::kFlux;
+  std::vector<KnownPart> parts{{{"scheduler", kScheduler}, {"FlowMatchEulerDiscreteScheduler"}},
+                               {{"vae", kDiffusersModel}, {"AutoencoderKL"}},
+                               {{"tokenizer", kTokenizer}, {}}};
+  if (flux) {
+    parts.push_back({{"text_encoder", kTransformersModel}, {"CLIPTextModel"}});
+    parts.push_back({{"tokenizer_2", kTokenizer}, {}});
+    parts.push_back({{"text_encoder_2", kTransformersModel}, {"T5EncoderModel"}});
+  } else {
+    parts.push_back({{"text_encoder", kTransformersModel}, {"Qwen3Model", "Qwen3ForCausalLM"}});
+  }
+  parts.push_back(
+      {{"transformer", kDiffusersModel}, {flux ? "FluxTransformer2DModel" : "ZImageTransformer2DModel"}});
+  return parts;
+}
+
+// An entry is [library, class], or [null, null] for a part that is left out.
+bool names_a_class(const Json& entry) {
+  return entry.is_array() && entry.size() == 2 && entry[1].is_string();
+}
+
+std::vector<PipelinePart> parts_in_index(const Path& file) {
+  const Json json = read_json_object(file);
+  const JsonFields index(json, file.string());
+  std::vector<PipelinePart> parts;
+  for (const auto& [part, classes] : known_parts(family_in_index(index))) {
+    const Json* entry = index.find(part.folder.c_str());
+    if (entry == nullptr || !names_a_class(*entry))
+      index.reject(part.folder.c_str(), "a library and a class");
+    if (!classes.empty() && std::count(classes.begin(), classes.end(), (*entry)[1].get<std::string>()) == 0)
+      index.reject(part.folder.c_str(), fmt::format("{}", fmt::join(classes, " or ")));
+    parts.push_back(part);
+  }
+  return parts;
+}
+
+}  // namespace
+
+std::string Pipeline::known_as() const {
+  const Path snapshots = Path(name).parent_path();
+  return snapshots.filename() == "snapshots" ? id_of_cache_folder(snapshots.parent_path()).value_or(name)
+                                             : name;
+}
+
+bool is_pipeline(const std::string& model) { return has_pipeline_index(model); }
+
+Pipeline find_pipeline(const std::string& model, ModelFiles files) {
+  const Path folder = locate_pipeline(model, files, parts_in_index);
+  const Path file = folder / kPipelineIndexFile;
+  const std::vector<PipelinePart> parts = parts_in_index(file);
+  for (const PipelinePart& part : parts) {
+    std::error_code ignored;
+    if (!std::filesystem::is_directory(folder / part.folder, ignored))
+      fail("{}: no such folder, though {} lists it", (folder / part.folder).string(), kPipelineIndexFile);
+  }
+  const Json index = read_json_object(file);
+  for (auto entry = index.begin(); entry != index.end(); ++entry) {
+    const auto is_entry = [&](const PipelinePart& part) { return part.folder == entry.key(); };
+    // These two serve only an IP-Adapter's image as a prompt.
+    if (entry.key() == "image_encoder" || entry.key() == "feature_extractor") continue;
+    if (names_a_class(*entry) && std::none_of(parts.begin(), parts.end(), is_entry))
+      fail("{}: the pipeline has a {}, which Temper does not run", file.string(), to_text(entry.key()));
+  }
+  const ImageFamily family = family_in_index(JsonFields(index, file.string()));
+  if (folder != model) return {family, folder, model.substr(0, model.find('@')), folder.filename().string()};
+  return {family, folder, std::filesystem::canonical(folder).string(), ""};
+}
+
+Path find_single_file(const std::string& name) { return locate_file(name); }
+
+}  // namespace temper

@@ -1,0 +1,134 @@
+#include "models/language/files/gguf_model.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/digest.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "models/language/files/gguf_config.h"
+#include "models/language/tensor_names.h"
+
+namespace temper {
+namespace {
+
+// Another architecture is the likelier reason for tensors that cannot be read, so it is looked at first.
+GgufFile read_gguf_model(const Path& file) {
+  try {
+    return read_gguf(file);
+  } catch (const Error&) {
+    const GgufMetadata metadata = read_gguf_metadata(file);
+    naming(file.string(), [&] { gguf_family(metadata); });
+    throw;
+  }
+}
+
+// Every tensor is matched with its place at once, so that a misfit is found before anything is loaded.
+class GgufWeights final : public Weights {
+ public:
+  GgufWeights(TensorMap tensors, const DecoderConfig& config, std::string source)
+      : source_(std::move(source)), head_size_(config.head_size) {
+    for (const Module& module : all_modules(config)) {
+      const auto claim = [&](const char* suffix, const std::vector<int64_t>& shape) {
+        const std::string name = module.gguf_name + suffix;
+        auto entry = tensors.extract(name);
+        if (!entry) fail("{}: the tensor {} is missing", source_, name);
+        if (entry.mapped().shape != shape) {
+          fail("{}: the tensor {} has the shape {}, but the metadata calls for {}", source_, name,
+               entry.mapped().shape, shape);
+        }
+        entries_[module.name + suffix] = {std::move(entry.mapped()), module.adjacent_in_gguf,
+                                          module.kind == ModuleKind::kNorm && config.family.norms_add_one};
+      };
+      claim(".weight", module.shape());
+      if (module.has_bias) claim(".bias", {module.out});
+    }
+    if (tensors.empty()) return;
+    fail("{}: the model has no place for the tensor {:?}{}", source_, tensors.begin()->first,
+         tensors.size() > 1 ? fmt::format(" and {} more", tensors.size() - 1) : "");
+  }
+
+  DType type_of(const std::string& name) const override {
+    const auto found = entries_.find(name);
+    return found == entries_.end() || found->second.has_one_added ? DType::kF32 : found->second.tensor.type;
+  }
+
+  HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override {
+    const auto found = entries_.find(name);
+    if (found == entries_.end() || found->second.tensor.shape != shape)
+      fail("{}: it has no tensor of shape {} for {}", source_, shape, name);
+    const Entry& entry = found->second;
+    if (entry.adjacent) {
+      HostTensor copy = reordered(entry.tensor, head_size_, RowOrderOf::kHuggingFace);
+      release_pages(entry.tensor);
+      return copy;
+    }
+    if (!entry.has_one_added) return entry.tensor;
+    std::vector<float> values = entry.tensor.to_floats();
+    for (float& value : values) value -= 1;
+    return HostTensor::from_floats(std::move(values), shape);
+  }
+
+ private:
+  struct Entry {
+    HostTensor tensor;
+    bool adjacent = false;
+    bool has_one_added = false;
+  };
+
+  std::map<std::string, Entry> entries_;
+  std::string source_;
+  int64_t head_size_;
+};
+
+}  // namespace
+
+DecoderConfig gguf_decoder_config(const Path& file) {
+  return read_gguf_config(read_gguf_model(file), file).decoder;
+}
+Json gguf_config_json(const Path& file) { return read_gguf_config(read_gguf_model(file), file).json; }
+
+std::optional<int64_t> gguf_stated_context(const Path& file) {
+  const GgufMetadata metadata = read_gguf_metadata(file);
+  const std::optional<int64_t> context = naming(file.string(), [&] {
+    return metadata.whole_number(metadata.at<std::string>("general.architecture") + ".context_length");
+  });
+  return context > 0 ? context : std::nullopt;
+}
+
+std::string gguf_fingerprint(const Path& file) {
+  const GgufFile model = read_gguf_model(file);
+  std::string facts = read_gguf_config(model, file).fingerprinted;
+  for (const auto& [name, tensor] : model.tensors) {
+    facts += fmt::format(" {} {} ", name, name_of(tensor.type));
+    facts.append(static_cast<const char*>(tensor.data), std::min(tensor.bytes(), kKiB));
+  }
+  return digest(facts);
+}
+
+ModelSpec gguf_spec(const DecoderConfig& config, const Path& file) {
+  GgufFile model = read_gguf_model(file);
+  const GgufConfig stated = read_gguf_config(model, file);
+  if (!stated.remark.empty()) inform("{}: {}", file.string(), stated.remark);
+  for (const std::string& name : stated.tensors) model.tensors.erase(name);
+  // Reordered rows are copies, which a memory plan cannot count on dropping.
+  return {config, std::make_unique<GgufWeights>(std::move(model.tensors), config, file), std::nullopt,
+          !config.family.adjacent_in_gguf};
+}
+
+HostTensor reordered(const HostTensor& tensor, int64_t head_size, RowOrderOf wanted) {
+  const int64_t row_bytes = tensor.bytes() / tensor.shape[0];
+  const std::shared_ptr<char[]> bytes(new char[tensor.bytes()]);
+  for (int64_t row = 0; row < tensor.shape[0]; ++row) {
+    const int64_t in_halves = row_in_halves(row, head_size);
+    const auto [to, from] =
+        wanted == RowOrderOf::kGguf ? std::pair(row, in_halves) : std::pair(in_halves, row);
+    std::memcpy(bytes.get() + to * row_bytes, static_cast<const char*>(tensor.data) + from * row_bytes,
+                row_bytes);
+  }
+  return {tensor.type, tensor.shape, bytes.get(), bytes};
+}
+
+}  // namespace temper

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/json_fwd.h"
+#include "models/language/model_spec.h"
+
+// A GGUF file as a model. docs/gguf.md says what is read.
+namespace temper {
+
+DecoderConfig gguf_decoder_config(const Path& file);
+Json gguf_config_json(const Path& file);  // as Transformers' config.json would say it
+
+// The context length alone, of a model of any architecture.
+std::optional<int64_t> gguf_stated_context(const Path& file);
+
+// Of the configuration, and of each tensor's name, type and first bytes: another quantisation has another.
+std::string gguf_fingerprint(const Path& file);
+
+// Gives the tensors under Hugging Face's names and in its conventions, with matrices still quantised.
+ModelSpec gguf_spec(const DecoderConfig& config, const Path& file);
+
+// Moves rows, or a vector's values, between Hugging Face's order and GGUF's: see Module::adjacent_in_gguf.
+// Rows are whole blocks, so quantised ones move as they are.
+enum class RowOrderOf { kGguf, kHuggingFace };
+HostTensor reordered(const HostTensor& tensor, int64_t head_size, RowOrderOf wanted);
+
+}  // namespace temper

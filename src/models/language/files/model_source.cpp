@@ -1,0 +1,159 @@
+#include "models/language/files/model_source.h"
+
+#include "base/digest.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "formats/checkpoint.h"
+#include "formats/gguf/gguf.h"
+#include "models/language/files/adapter_tables.h"
+#include "models/language/files/gguf_config.h"
+#include "models/language/files/gguf_model.h"
+#include "models/language/files/meta_checkpoint.h"
+#include "models/language/tensor_names.h"
+
+namespace temper {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool holds(const Path& folder, const char* file) {
+  std::error_code ignored;
+  return fs::exists(folder / file, ignored);
+}
+
+// The GGUF model that a folder with no other weights stands for, or else the folder.
+Path model_in(const Path& folder, ModelFiles files) {
+  if (has_weights(folder)) return folder;
+  const std::vector<Path> models = gguf_models_in(folder);
+  if (models.size() == 1) return models[0];
+  if (models.empty() || (files != ModelFiles::kAll && holds(folder, "tokenizer.json"))) return folder;
+  fail("{}: holds {} GGUF models; name one of them, such as {}", folder.string(), models.size(),
+       models[0].string());
+}
+
+ModelSource find_base(const std::string& model, ModelFiles files) {
+  const ModelChecks runnable{read_decoder_config, gguf_family};
+  const Path found = locate_model(model, files, files == ModelFiles::kTokenizer ? ModelChecks() : runnable);
+  if (found != model) return {found, model.substr(0, model.find('@')), commit_of_cached(found)};
+  const Path path = fs::is_directory(found) ? model_in(found, files) : found;
+  if (fs::is_directory(path)) return {path, fs::canonical(path).string()};
+  // The file keeps its own name, since a split model's parts are found by it and may be links.
+  const Path first = gguf_parts(path).front();
+  return {first, (fs::canonical(fs::absolute(first).parent_path()) / first.filename()).string()};
+}
+
+ModelSpec base_spec(const ModelSource& source, const DecoderConfig& config) {
+  if (source.is_gguf()) return gguf_spec(config, source.folder);
+  if (config_file(source.folder).filename() == kMetaParamsFile) return meta_spec(config, source.folder);
+  return stored_spec(config, read_checkpoint(source.folder), source.folder);
+}
+
+auto rotation_of(const RopeConfig& rope, int64_t rotated_size) {
+  return std::tuple(rope_frequencies(rope, rotated_size), rope_frequencies(rope, rotated_size, true),
+                    rope.long_rope ? rope.long_rope->original_context : 0, rope.magnitude);
+}
+
+// All that decides the logits. The bindings stop compiling when DecoderConfig gains a field.
+auto mathematics_of(const DecoderConfig& config) {
+  const auto& [vocabulary, width, mlp_width, layers, heads, kv_heads, head_size, context, norm_epsilon,
+               tied_embeddings, rope, family, activation, qkv_bias, attention_out_bias, mlp_bias,
+               unrotated_size, query_scalar, attention_cap, logit_cap, window, windowed, unrotated,
+               window_rope, multimodal, stored_vocabulary] = config;
+  std::vector<std::pair<int64_t, bool>> attention(layers);  // each layer's window, and whether it has RoPE
+  for (int64_t layer = 0; layer < layers; ++layer)
+    attention[layer] = {config.is_windowed(layer) ? window : 0, config.is_rotated(layer)};
+  return std::tuple(vocabulary, width, mlp_width, heads, kv_heads, head_size, norm_epsilon, tied_embeddings,
+                    family.model_type, activation, qkv_bias, attention_out_bias, mlp_bias, query_scalar,
+                    attention_cap, logit_cap, attention, rotation_of(rope, config.rotated_size()),
+                    rotation_of(window_rope.value_or(rope), config.rotated_size()));
+}
+
+// Whether the base's config.json computes as the one that the run has recorded, however it is written.
+bool has_recorded_mathematics(const ModelSource& source) {
+  const Json record = read_run_record(*source.adapter);
+  const Json::json_pointer at("/base/config");
+  if (!record.contains(at) || !record.at(at).is_object()) return false;
+  return mathematics_of(parse_decoder_config(record.at(at), (*source.adapter / kRunRecordFile).string())) ==
+         mathematics_of(read_decoder_config(config_file(source.folder)));
+}
+
+}  // namespace
+
+bool ModelSource::is_gguf() const { return is_gguf_file(folder); }
+
+DecoderConfig ModelSource::config() const {
+  DecoderConfig config = is_gguf() ? gguf_decoder_config(folder) : read_decoder_config(config_file(folder));
+  if (const auto rows = adapter ? vocabulary_of_adapter(*adapter) : std::nullopt)
+    config.stored_vocabulary = std::exchange(config.vocabulary, *rows);
+  return config;
+}
+
+Json ModelSource::config_json() const {
+  return is_gguf() ? gguf_config_json(folder) : read_json_object(folder / "config.json");
+}
+
+std::optional<int64_t> ModelSource::stated_context() const {
+  return is_gguf() ? gguf_stated_context(folder) : temper::stated_context(config_file(folder));
+}
+
+std::string ModelSource::fingerprint() const {
+  return is_gguf() ? gguf_fingerprint(folder)
+                   : digest(read_json_object<SortedJson>(config_file(folder)).dump());
+}
+
+ModelSource find_model(const std::string& name, const std::string& adapter, ModelFiles files) {
+  const std::string model = adapter_meant_by(name).string();
+  if (!holds(model, kAdapterConfigFile)) {
+    ModelSource source = find_base(model, files);
+    if (!adapter.empty()) source.adapter = adapter_meant_by(adapter);
+    return source;
+  }
+  if (!adapter.empty()) fail("{} has an adapter already: give --adapter together with a base model", name);
+  if (holds(model, "config.json") || holds(model, kMetaParamsFile)) {
+    inform("{} holds both a model and an adapter, which is applied to it", model);
+    return {model, fs::canonical(model).string(), "", model, true};
+  }
+  const std::string base = base_of_adapter(model);
+  try {
+    ModelSource source = find_base(base, files);
+    source.adapter = model;
+    source.base_is_implied = true;
+    return source;
+  } catch (const Error& error) {
+    fail("{}: its base model cannot be had ({}); if it has moved, give it as MODEL with --adapter {}",
+         (Path(model) / kAdapterConfigFile).string(), error.what(), model);
+  }
+}
+
+void expect_trained_base(const ModelSource& source, ModelSpec& model) {
+  if (!source.adapter) return;
+  // A GGUF file's configuration is our reading of its keys, which a later release may improve.
+  const bool compares = !source.is_gguf() && !has_recorded_mathematics(source);
+  expect_base_of(*source.adapter, {source.name, source.base_is_implied, compares ? source.fingerprint() : ""},
+                 model.weights);
+}
+
+void check_trained_base(const ModelSource& source, const DecoderConfig& config) {
+  if (!source.adapter || read_run_record(*source.adapter).is_null()) return;
+  const ModelSpec model = open_model(source, config);
+  for (const Module& module : all_modules(model.config)) {
+    release_pages(model.weights->take(module.name + ".weight", module.shape()));
+    if (module.has_bias) model.weights->take(module.name + ".bias", {module.out});
+  }
+  model.weights->finish();
+}
+
+ModelSpec open_model(const ModelSource& source, const DecoderConfig& config) {
+  std::optional<Adapter> adapter =
+      source.adapter ? std::optional(read_adapter(*source.adapter)) : std::nullopt;
+  DecoderConfig stored = config;
+  if (config.stored_vocabulary > 0) stored.vocabulary = config.stored_vocabulary;
+  ModelSpec model = base_spec(source, stored);
+  model.adapter = std::move(adapter);
+  fit_tables(model, config.vocabulary);
+  expect_trained_base(source, model);
+  return model;
+}
+
+}  // namespace temper

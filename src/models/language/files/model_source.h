@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "hub/hub.h"
+#include "models/language/model_spec.h"
+#include "run/run_record.h"
+
+namespace temper {
+
+// What a MODEL argument stands for.
+struct ModelSource {
+  Path folder;           // the base model's files, or its GGUF file
+  std::string name;      // how to find them again: an absolute path or a Hugging Face id
+  std::string revision;  // with an id, its commit
+  std::optional<Path> adapter;
+  bool base_is_implied = false;  // by the adapter, and not named by the user
+
+  bool is_gguf() const;
+  DecoderConfig config() const;
+  // The base's config.json, or what it would be for a GGUF file. Not for Meta's layout.
+  Json config_json() const;
+  // The context length alone, of a model of any architecture, if it is stated.
+  std::optional<int64_t> stated_context() const;
+  // Of the configuration, and for a GGUF file also of its quantisation.
+  std::string fingerprint() const;
+};
+
+// `name` is a model's folder, a GGUF file, a Hugging Face id, or an adapter's folder, which stands for its
+// base plus itself. `adapter` is the folder of an adapter to put on the model, or empty.
+ModelSource find_model(const std::string& name, const std::string& adapter, ModelFiles files);
+
+// See expect_base_of().
+void expect_trained_base(const ModelSource& source, ModelSpec& model);
+
+// The same check at once, without loading the model.
+void check_trained_base(const ModelSource& source, const DecoderConfig& config);
+
+// Reads the adapter, if there is one, and the checkpoint's headers, and expects the trained base.
+ModelSpec open_model(const ModelSource& source, const DecoderConfig& config);
+
+}  // namespace temper

@@ -1,0 +1,61 @@
+#include "models/language/model_spec.h"
+
+#include "base/error.h"
+#include "base/log.h"
+#include "models/language/tensor_names.h"
+
+namespace temper {
+namespace {
+
+// Transformers 4.52 moved the parts of a model that also sees; checkpoints have either order of prefixes.
+TensorMap language_part(TensorMap tensors, const Path& source) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 2> kRenamed{
+      {{"language_model.", ""}, {"model.language_model.", "model."}}};
+  TensorMap kept;
+  int64_t left_out = 0;
+  for (auto& [stored_name, tensor] : tensors) {
+    std::string name = stored_name;
+    const std::string_view part = std::string_view(stored_name).substr(name.starts_with("model.") ? 6 : 0);
+    if (part.starts_with("vision_tower.") || part.starts_with("multi_modal_projector.")) {
+      ++left_out;
+      continue;
+    }
+    for (const auto& [from, to] : kRenamed) {
+      if (name.starts_with(from)) name.replace(0, from.size(), to);
+    }
+    if (!kept.emplace(name, std::move(tensor)).second)
+      fail("{}: the tensor {:?} is there under two names", source.string(), name);
+  }
+  if (left_out > 0)
+    inform("{}: only the language model is used; the vision tower's {} tensors are left out", source.string(),
+           left_out);
+  return kept;
+}
+
+}  // namespace
+
+ModelSpec stored_spec(DecoderConfig config, TensorMap tensors, const Path& source) {
+  if (config.multimodal) tensors = language_part(std::move(tensors), source);
+  const auto embedding = tensors.find("model.embed_tokens.weight");
+  const auto head = tensors.find("lm_head.weight");
+  if (config.tied_embeddings && embedding != tensors.end() && head != tensors.end()) {
+    config.tied_embeddings = are_equal(embedding->second, head->second);
+    if (config.tied_embeddings) {
+      release_pages(head->second);
+      tensors.erase(head);
+    } else {
+      warn("the configuration ties the head to the embeddings, but lm_head.weight differs; using it");
+    }
+  }
+  return {config, stored_weights(std::move(tensors), source), std::nullopt, true};
+}
+
+std::optional<DType> stored_quantization(const ModelSpec& model) {
+  for (const Module& module : all_modules(model.config)) {
+    if (module.kind != ModuleKind::kProjection) continue;
+    if (const DType type = model.weights->type_of(module.name + ".weight"); is_quantized(type)) return type;
+  }
+  return std::nullopt;
+}
+
+}  // namespace temper

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "models/vae/vae_config.h"
+#include "models/vae/vae_layers.h"
+
+namespace temper::vae {
+
+enum class Direction { kEncode, kDecode };
+
+// From pixels between -1 and 1 to the means and then the logarithmic variances of latents, or from latents to
+// such pixels. The layers are to be applied in order.
+using Layer = std::function<Features(Backend&, Features)>;
+
+// A tensor of that direction which is missing, misshapen or left over is an Error. While the backend is
+// measuring, no file is opened.
+std::vector<Layer> load_layers(Backend& backend, const Config& config, Direction direction);
+
+}  // namespace temper::vae

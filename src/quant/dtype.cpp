@@ -1,0 +1,66 @@
+#include "quant/dtype.h"
+
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace temper {
+namespace {
+
+template <class From, class To, class Function>
+void convert_each(const void* from, void* to, int64_t count, Function function) {
+  for (int64_t i = 0; i < count; ++i) {
+    From value;
+    std::memcpy(&value, static_cast<const char*>(from) + i * sizeof(From), sizeof(From));
+    const To result = function(value);
+    std::memcpy(static_cast<char*>(to) + i * sizeof(To), &result, sizeof(To));
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(DType type) {
+  constexpr std::array kNames{"f32",  "f16",  "bf16", "i32",  "u8",   "i8",   "nf4", "nf4_single",
+                              "int8", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k"};
+  return kNames.at(static_cast<size_t>(type));
+}
+
+float f16_to_float(uint16_t bits) {
+  const uint32_t sign = (bits & 0x8000U) << 16;
+  const uint32_t magnitude = (bits & 0x7fffU) << 13;
+  if ((bits & 0x7c00U) == 0x7c00U) return std::bit_cast<float>(sign | 0x7f800000U | magnitude);
+  // The exponent biases differ by 127 - 15. Multiplying, rather than adding to the field, also scales
+  // subnormals.
+  return std::bit_cast<float>(sign | magnitude) * 0x1p112F;
+}
+
+uint16_t float_to_f16(float value) {
+  const uint32_t sign = (std::bit_cast<uint32_t>(value) >> 16) & 0x8000U;
+  const float magnitude = std::abs(value);
+  if (!(magnitude < 65520)) return static_cast<uint16_t>(sign | (std::isnan(value) ? 0x7e00U : 0x7c00U));
+  if (magnitude < 0x1p-14F) return static_cast<uint16_t>(sign | std::lrint(magnitude * 0x1p24F));
+  const uint32_t bits = std::bit_cast<uint32_t>(magnitude) - ((127U - 15U) << 23);
+  return static_cast<uint16_t>(sign | ((bits + 0xfffU + ((bits >> 13) & 1U)) >> 13));
+}
+
+void convert(DType from_type, const void* from, DType to_type, void* to, int64_t count) {
+  using enum DType;
+  if (count == 0) return;
+  if (from_type == to_type) {
+    std::memcpy(to, from, count * size_of(to_type));
+  } else if (from_type == kBF16 && to_type == kF32) {
+    convert_each<uint16_t, float>(from, to, count, [](uint16_t x) { return bf16_to_float(x); });
+  } else if (from_type == kF16 && to_type == kF32) {
+    convert_each<uint16_t, float>(from, to, count, [](uint16_t x) { return f16_to_float(x); });
+  } else if (from_type == kF32 && to_type == kBF16) {
+    convert_each<float, uint16_t>(from, to, count, [](float x) { return float_to_bf16(x); });
+  } else {
+    TEMPER_ASSERT(from_type == kF16 && to_type == kBF16);
+    convert_each<uint16_t, uint16_t>(from, to, count,
+                                     [](uint16_t x) { return float_to_bf16(f16_to_float(x)); });
+  }
+}
+
+}  // namespace temper

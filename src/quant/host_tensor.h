@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <numeric>
+#include <vector>
+
+#include "quant/dtype.h"
+#include "quant/quantized.h"
+
+namespace temper {
+
+// A dense, row-major, read-only array in host memory: usually part of a mapped file, and so not aligned.
+struct HostTensor {
+  DType type = DType::kF32;
+  std::vector<int64_t> shape;
+  const void* data = nullptr;
+  std::shared_ptr<const void> owner;  // keeps `data` alive; null where the caller does
+
+  int64_t count() const { return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies()); }
+  int64_t bytes() const {
+    return is_quantized(type) ? quantized_layout(type, shape[0], shape[1]).bytes : count() * size_of(type);
+  }
+
+  std::vector<float> to_floats() const {
+    std::vector<float> values(count());
+    convert(type, data, DType::kF32, values.data(), count());
+    return values;
+  }
+
+  static HostTensor from_floats(std::vector<float> values, std::vector<int64_t> shape) {
+    auto owner = std::make_shared<const std::vector<float>>(std::move(values));
+    return {DType::kF32, std::move(shape), owner->data(), owner};
+  }
+};
+
+}  // namespace temper

@@ -1,0 +1,26 @@
+#include "system/program_file.h"
+
+#ifdef __APPLE__
+#include <mach-o/dyld.h>
+
+#include <array>
+#include <climits>
+#endif
+
+namespace temper {
+
+Path program_file() {
+#ifdef __APPLE__
+  std::array<char, PATH_MAX> path{};
+  uint32_t size = path.size();
+  _NSGetExecutablePath(path.data(), &size);
+  return std::filesystem::canonical(path.data());
+#else
+  constexpr const char* kLink = "/proc/self/exe";
+  std::error_code unmounted;  // which must not stop a command that never uses the file
+  const Path program = std::filesystem::read_symlink(kLink, unmounted);
+  return unmounted ? kLink : program;
+#endif
+}
+
+}  // namespace temper

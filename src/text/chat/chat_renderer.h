@@ -1,0 +1,90 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "text/chat/conversation.h"
+#include "text/chat/rendering.h"
+#include "text/chat/spelled_tools.h"
+#include "text/files/text_config.h"
+#include "text/jinja/template.h"
+
+namespace temper {
+
+enum class ChatEnding { kFinished, kPrompt };
+
+// The texts of the sample conversations from which a template's ways are learnt.
+namespace sample_chat {
+
+constexpr const char* kQuestion = "Hello.";
+constexpr const char* kReasoning = "A greeting.";
+constexpr const char* kAnswer = "Good day.";
+constexpr const char* kFunction = "a_probe";
+
+Json message(const char* role, std::string_view content);
+Json calling(int calls);  // an assistant's message
+Json result();            // of one call
+Json tools();
+
+}  // namespace sample_chat
+
+// A chat template, given messages in the form that it expects. Samples show what that is.
+class ChatRenderer {
+ public:
+  // A rendering that starts with `shared` bytes of the whole conversation's.
+  struct Prefix {
+    size_t shared;
+    Rendering rest;
+  };
+
+  ChatRenderer(const TemplateSource& source, const TextConfig& config, const TextOptions& options);
+
+  Rendering render(Json messages, const Json& tools, ChatEnding ending) const;
+  // Nothing if the template raises an error.
+  std::optional<Rendering> try_render(Json messages, const Json& tools, ChatEnding ending) const;
+  // The same, after a system message if the template insists on one.
+  std::optional<Rendering> sample(Json::array_t messages, ChatEnding ending,
+                                  const Json& tools = nullptr) const;
+
+  // The first `lengths[i]` messages, for ascending lengths, in time linear in the conversation's length. One
+  // that is missing needs a render of its own.
+  std::vector<std::optional<Prefix>> render_prefixes(const Conversation& conversation, const Rendering& whole,
+                                                     std::span<const size_t> lengths,
+                                                     ChatEnding ending) const;
+
+  const ToolSupport& tool_support() const { return tool_support_; }
+  // Those of kReasoningKeys that the template reads.
+  const std::vector<std::string>& reasoning_keys() const { return reasoning_keys_; }
+  // Whether it takes reasoning only as a think block in the content, as SmolLM3's does.
+  bool takes_think_block() const { return takes_think_block_; }
+  // The way out for reasoning that has no place, to end a message with. It may be empty.
+  std::string_view thinking_advice() const { return may_think_more_ ? ": give --thinking on" : ""; }
+
+ private:
+  struct Dialect {
+    bool needs_system = false;     // some templates insist on a system message, as others forbid one
+    bool needs_tools = false;      // a list, even if it is empty
+    bool content_parts = false;    // content is a list of typed parts, as for vision models
+    bool needs_reasoning = false;  // every answer has reasoning_content, even if it is empty
+    bool arguments_as_text = false;
+  };
+
+  Json variables_for(ChatEnding ending) const;
+  Json data_of(Json messages, const Json& tools) const;
+  void find_dialect();
+  void find_tool_support(std::string_view source);
+  void find_reasoning_keys();
+
+  jinja::Template template_;
+  Json variables_;  // those that are the same for every conversation
+  Dialect dialect_;
+  ToolSupport tool_support_;
+  std::vector<std::string> reasoning_keys_;
+  bool takes_think_block_ = false;
+  bool may_think_more_ = false;
+};
+
+}  // namespace temper

@@ -1,0 +1,235 @@
+#include "text/chat/codec.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "base/quote.h"
+#include "base/utf8.h"
+#include "formats/gguf/gguf.h"
+#include "text/chat/chat_format.h"
+#include "text/chat/conversation.h"
+#include "text/chat/markup.h"
+#include "text/chat/plain_text.h"
+#include "text/chat/thinking.h"
+#include "text/files/gguf_text.h"
+#include "text/files/text_config.h"
+
+namespace temper {
+namespace {
+
+void ensure_prefix(std::vector<int32_t>& ids, const std::vector<int32_t>& prefix) {
+  if (ids.size() < prefix.size() || !std::equal(prefix.begin(), prefix.end(), ids.begin()))
+    ids.insert(ids.begin(), prefix.begin(), prefix.end());
+}
+
+ModelText read_own_text(const Path& model) {
+  if (is_gguf_file(model)) return text_from_gguf(read_gguf_metadata(model), model.string());
+  Tokenizer tokenizer = read_tokenizer(model);
+  TextConfig config = read_text_config(model, tokenizer);
+  return {std::move(tokenizer), std::move(config)};
+}
+
+ModelText read_model_text(const Path& model, const TextOptions& options) {
+  ModelText text = read_own_text(model);
+  text.config.tokenizer_source = model;
+  if (!options.adapter.empty() && has_tokenizer(options.adapter)) {
+    const TextConfig base = std::move(text.config);
+    text = read_own_text(options.adapter);
+    text.config.tokenizer_source = options.adapter;
+    text.config.stops.insert(base.stops.begin(), base.stops.end());
+    if (!text.config.bos) text.config.bos = base.bos;
+    if (!text.config.eos) text.config.eos = base.eos;
+    if (!text.config.chat_template && !text.config.tool_template) {
+      text.config.chat_template = base.chat_template;
+      text.config.tool_template = base.tool_template;
+      text.config.named_tokens.insert(base.named_tokens.begin(), base.named_tokens.end());
+    }
+  } else if (!options.adapter.empty()) {
+    check_no_new_tokens(options.adapter, text.tokenizer);
+    read_chat_templates(options.adapter, text.config);
+  }
+  if (options.chat_template) {
+    text.config.chat_template = options.chat_template->text.empty() ? std::nullopt : options.chat_template;
+    text.config.tool_template.reset();
+  }
+  return text;
+}
+
+}  // namespace
+
+struct TextCodec::Parts {
+  // A template that cannot be used is an error only once it is needed: plain text still works.
+  struct Chat {
+    std::optional<ChatFormat> format;
+    std::string error;
+  };
+
+  Parts(Path model, ModelText text, TextOptions given)
+      : folder(std::move(model)),
+        options(std::move(given)),
+        tokenizer(std::move(text.tokenizer)),
+        config(std::move(text.config)),
+        chat(open_chat(config.chat_template)),
+        tool_chat(open_chat(config.tool_template)) {
+    for (const int32_t id : config.stops) {
+      if (tokenizer.is_added(id)) tokenizer.mark_special(id);  // no message may hold one
+    }
+    for (const std::string& name : options.special_tokens) {
+      const std::optional<int32_t> id = tokenizer.find_added(name);
+      if (!id)
+        fail("--special-tokens: {} has no special token {}", config.tokenizer_source.string(), quote(name));
+      tokenizer.allow_in_plain_text(*id, !config.stops.contains(*id) && id != config.bos);
+    }
+    if (options.thinking && chat.format && thinking_variables(config.chat_template->text, true).empty())
+      warn("the chat template has no switch for thinking, so --thinking changes nothing");
+  }
+
+  Chat open_chat(const std::optional<TemplateSource>& source) {
+    if (!source) {
+      return {.error = fmt::format(
+                  "{}: the model has no chat template (in {}), so it takes only plain text", folder.string(),
+                  is_gguf_file(folder) ? kGgufTemplateKey : "chat_template.jinja or tokenizer_config.json")};
+    }
+    try {
+      ChatFormat format(*source, config, tokenizer, options);
+      config.stops.insert(format.markers().stops.begin(), format.markers().stops.end());
+      return {.format = std::move(format)};
+    } catch (const Error& error) {
+      return {.error = error.what()};
+    }
+  }
+
+  const ChatFormat& format(bool with_tools) const {
+    const Chat& chosen = config.tool_template && with_tools ? tool_chat : chat;
+    if (!chosen.format) throw Error(chosen.error);
+    return *chosen.format;
+  }
+  const ChatFormat& format_for(const Conversation& conversation) const {
+    return format(!conversation.tools.is_null());
+  }
+
+  Conversation read(const Json& messages, const Json& tools) const {
+    Conversation conversation = parse_conversation(messages, tools);
+    if (options.system) add_default_system(conversation, *options.system);
+    return conversation;
+  }
+
+  Path folder;  // or GGUF file
+  TextOptions options;
+  Tokenizer tokenizer;
+  TextConfig config;
+  Chat chat, tool_chat;
+};
+
+TextCodec::TextCodec(const Path& model, const TextOptions& options)
+    : parts_(std::make_unique<const Parts>(model, read_model_text(model, options), options)) {}
+TextCodec::~TextCodec() = default;
+TextCodec::TextCodec(TextCodec&&) noexcept = default;
+TextCodec& TextCodec::operator=(TextCodec&&) noexcept = default;
+
+std::vector<int32_t> TextCodec::encode(std::string_view text) const {
+  return ids_of(tokenizer().encode(text));
+}
+
+std::vector<int32_t> TextCodec::encode_raw_prompt(std::string_view text) const {
+  std::vector<int32_t> ids = encode(text);
+  ensure_prefix(ids, tokenizer().prefix());
+  if (!ids.empty()) return ids;
+  if (!parts_->config.bos)
+    fail("{}: the prompt is empty, and the model has no BOS token to start from", parts_->folder.string());
+  return {*parts_->config.bos};
+}
+
+std::vector<int32_t> TextCodec::encode_chat_prompt(const Json& messages) const {
+  return encode_chat_prompt(messages, nullptr);
+}
+
+std::string TextCodec::render_chat_prompt(const Json& messages) const {
+  return render_chat_prompt(messages, nullptr);
+}
+
+std::string TextCodec::render_chat_prompt(const Json& messages, const Json& tools) const {
+  const Conversation conversation = parts_->read(messages, tools);
+  return parts_->format_for(conversation).render_prompt(conversation);
+}
+
+std::vector<int32_t> TextCodec::encode_chat_prompt(const Json& messages, const Json& tools) const {
+  const Conversation conversation = parts_->read(messages, tools);
+  return parts_->format_for(conversation).encode_prompt(conversation);
+}
+
+Example TextCodec::encode_document(std::string_view text) const { return encode_plain("", text); }
+
+Example TextCodec::encode_completion(std::string_view prompt, std::string_view completion) const {
+  if (options().system && !has_chat_template())
+    fail("{} has no chat template, so --system cannot be used", parts_->folder.string());
+  Example example = encode_plain(prompt, completion);
+  example.empty_prompt = trim_space(prompt).empty();
+  return example;
+}
+
+Example TextCodec::encode_plain(std::string_view prompt, std::string_view completion) const {
+  const std::optional<int32_t> eos = parts_->config.eos;
+  if (!eos) {
+    fail("{}: the model has no EOS token to end a text with; set {}", parts_->folder.string(),
+         is_gguf_file(parts_->folder) ? "tokenizer.ggml.eos_token_id" : "eos_token in tokenizer_config.json");
+  }
+  const std::string text = std::string(prompt).append(completion);
+  const ChatFormat* chat = parts_->chat.format ? &*parts_->chat.format : nullptr;
+  const std::vector<ByteRange> plain = chat && chat->markers().is_rendered_chat(text)
+                                           ? std::vector<ByteRange>()
+                                           : plain_parts_of(text, config(), tokenizer());
+  const auto boundary = static_cast<uint32_t>(prompt.size());
+  const ByteRange answer(boundary, text.size());
+  std::vector<Token> tokens = tokenizer().encode(
+      text, {.plain = plain, .breaks = {&boundary, prompt.empty() ? 0U : 1U}, .lossless = {&answer, 1}});
+  const int64_t context = std::count_if(tokens.begin(), tokens.end(),
+                                        [&](const Token& token) { return token.range.begin < boundary; });
+  // A text that ends in a stop token, apart from white space, needs no other.
+  const size_t end = text.size() - utf8::trailing_space(text);
+  const auto closing = std::find_if(tokens.begin() + context, tokens.end(), [&](const Token& token) {
+    return token.range.end >= end && is_stop(token.id);
+  });
+  tokens.erase(closing == tokens.end() ? closing : closing + 1, tokens.end());
+  std::vector<int32_t> ids = ids_of(tokens);
+  if (std::ssize(ids) == context || !is_stop(ids.back())) ids.push_back(*eos);
+  const int64_t targets = std::ssize(ids) - context;
+  ensure_prefix(ids, tokenizer().prefix());
+  std::vector<bool> trained(ids.size(), true);
+  trained[0] = false;
+  if (context > 0) std::fill(trained.begin(), trained.end() - targets, false);
+  return {.ids = std::move(ids),
+          .trained = std::move(trained),
+          .spells_special_token = spells_special_token(text, plain, tokenizer())};
+}
+
+std::vector<Example> TextCodec::encode_conversation(const Json& messages, const Json& tools) const {
+  const Conversation conversation = parts_->read(messages, tools);
+  return parts_->format_for(conversation).encode_examples(conversation);
+}
+
+std::string TextCodec::token_bytes(int32_t id) const {
+  const std::string_view spelling = tokenizer().spelling(id).value_or("");
+  if (spelling.empty() || tokenizer().is_special(id)) return std::string(spelling);
+  return bytes_of_token(tokenizer().decoder(), spelling);
+}
+
+const TextConfig& TextCodec::config() const { return parts_->config; }
+const TextOptions& TextCodec::options() const { return parts_->options; }
+std::string TextCodec::decode(std::span<const int32_t> ids) const { return tokenizer().decode(ids); }
+bool TextCodec::is_stop(int32_t id) const { return parts_->config.stops.contains(id); }
+int64_t TextCodec::vocabulary_size() const { return tokenizer().size(); }
+bool TextCodec::has_chat_template() const { return parts_->config.chat_template.has_value(); }
+const ToolSupport& TextCodec::tool_support() const { return parts_->format(true).tool_support(); }
+bool TextCodec::has_spelled_tools() const {
+  const auto has = [](const Parts::Chat& chat) { return chat.format && chat.format->has_spelled_tools(); };
+  return has(parts_->chat) || has(parts_->tool_chat);
+}
+const Tokenizer& TextCodec::tokenizer() const { return parts_->tokenizer; }
+
+const std::string& TextCodec::chat_template_source() const {
+  static const std::string none;
+  return has_chat_template() ? parts_->config.chat_template->text : none;
+}
+
+}  // namespace temper

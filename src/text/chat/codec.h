@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/files.h"
+#include "base/json_fwd.h"
+#include "text/chat/example.h"
+#include "text/chat/text_options.h"
+
+namespace temper {
+
+class Tokenizer;
+struct TextConfig;
+struct ToolSupport;
+
+// The one path between text and token ids, for training, evaluation and generation alike.
+// Text must be UTF-8. A codec may be used from several threads at once.
+class TextCodec {
+ public:
+  // `model` is a GGUF file or a folder. From a folder it reads tokenizer.json and, where present,
+  // tokenizer_config.json, special_tokens_map.json, the chat templates, generation_config.json and
+  // config.json. Needs no weights.
+  explicit TextCodec(const Path& model, const TextOptions& options = {});
+  ~TextCodec();
+  TextCodec(TextCodec&&) noexcept;
+  TextCodec& operator=(TextCodec&&) noexcept;
+
+  // Adds neither BOS nor EOS.
+  std::vector<int32_t> encode(std::string_view text) const;
+  // Starts with one BOS if the tokenizer adds one. Empty text gives the model's BOS alone.
+  std::vector<int32_t> encode_raw_prompt(std::string_view text) const;
+  // The chat template's text for `messages`, up to where the assistant's answer starts.
+  std::vector<int32_t> encode_chat_prompt(const Json& messages) const;
+  std::vector<int32_t> encode_chat_prompt(const Json& messages,
+                                          const Json& tools) const;  // `tools` may be null
+  std::string render_chat_prompt(const Json& messages) const;        // that text
+  std::string render_chat_prompt(const Json& messages, const Json& tools) const;
+
+  // One BOS if the tokenizer adds one, the text and one EOS. Every token after the first is a target. The
+  // text spells no special token, unless it is plainly a rendered chat or documents joined by EOS.
+  Example encode_document(std::string_view text) const;
+  // The same, but the targets are only the completion and its EOS.
+  Example encode_completion(std::string_view prompt, std::string_view completion) const;
+  // The targets are each assistant turn's text and closing token. `tools` may be null. There is one example,
+  // unless the template rewrites earlier text: each turn that it would disturb then gets its own.
+  std::vector<Example> encode_conversation(const Json& messages, const Json& tools) const;
+
+  // Special tokens are shown.
+  std::string decode(std::span<const int32_t> ids) const;
+  // What a token stands for in the middle of a text, which need not be whole characters. A special token
+  // gives its spelling, and an id without a token nothing.
+  std::string token_bytes(int32_t id) const;
+
+  bool is_stop(int32_t id) const;
+  int64_t vocabulary_size() const;  // the highest id + 1
+  bool has_chat_template() const;
+  const std::string& chat_template_source() const;  // empty if there is none
+  // Of the template that conversations with tools get. Throws if there is none, or it cannot be used.
+  const ToolSupport& tool_support() const;
+  // Whether a conversation so far had tools that were written into its messages.
+  bool has_spelled_tools() const;
+  const Tokenizer& tokenizer() const;
+  const TextConfig& config() const;  // its stops include the templates' closing tokens
+  const TextOptions& options() const;
+
+ private:
+  Example encode_plain(std::string_view prompt, std::string_view completion) const;
+
+  struct Parts;
+  std::unique_ptr<const Parts> parts_;
+};
+
+}  // namespace temper

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/integers.h"
+#include "nn/lora.h"
 #include "quant/quantize.h"
 
 namespace temper {
@@ -31,14 +32,14 @@ nn::Linear lay_out(const TensorLoader& load, const std::vector<Module>& modules,
     column += round_up(out, kRowAlignment);
     all_dense &= !is_quantized(type);
   }
-  if (all_dense && linear.can_be_joined() && !load.backend.maps_weights()) {
-    linear.joined =
-        linear.bordered_shape(dense, std::ssize(modules) * round_up(load.placement.lora_rank, kRowAlignment));
-    place(linear.joined);
+  if (all_dense && linear.is_contiguous() && !load.backend.maps_weights()) {
+    linear.augmented = nn::augmented_shape(
+        linear, dense, std::ssize(modules) * round_up(load.placement.lora_rank, kRowAlignment));
+    place(linear.augmented);
   }
   for (auto& [name, weight, columns, lora] : linear.projections) {
-    if (linear.joined) {
-      weight = linear.joined.slice_rows(columns.first, columns.count).slice_cols(0, weight.cols);
+    if (linear.augmented) {
+      weight = linear.augmented.slice_rows(columns.first, columns.count).slice_cols(0, weight.cols);
     } else if (!lies_in_file(weight.type) || !load.backend.maps_weights()) {
       place(weight);
     }
@@ -80,7 +81,7 @@ void WeightBlock::move_to(const Tensor& copy, std::span<nn::Linear* const> linea
     tensor.on_host = copy.on_host;
   };
   for (nn::Linear* linear : linears) {
-    if (linear->joined) move(linear->joined);
+    if (linear->augmented) move(linear->augmented);
     for (nn::Projection& projection : linear->projections) {
       if (mapped.empty() || !lies_in_file(projection.weight.type)) move(projection.weight);
     }

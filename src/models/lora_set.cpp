@@ -9,6 +9,7 @@
 #include "base/random.h"
 #include "checkpoints/weights.h"
 #include "models/language/tensor_names.h"
+#include "nn/lora.h"
 
 namespace temper {
 namespace {
@@ -112,7 +113,7 @@ void LoraSet::for_each_matrix(Tensor nn::Parameter::* which, Visit visit) const 
       const std::optional<nn::Lora>& lora = loras[j];
       if (!lora) continue;
       const std::string& name = linears_[i]->projections[j].name;
-      visit(adapter_key(name, 'A'), (stacked_a.*which).slice_rows(lora->ranks.first, settings_.rank));
+      visit(adapter_key(name, 'A'), (stacked_a.*which).slice_rows(lora->stacked.first, settings_.rank));
       visit(adapter_key(name, 'B'), (lora->b.*which).slice_cols(0, settings_.rank));
     }
   }
@@ -197,24 +198,22 @@ void LoraSet::write(const Adapter& adapter) const {
   });
 }
 
-void LoraSet::reset_borders() const {
+void LoraSet::reset_stored_b() const {
   for (nn::Linear* linear : linears_)
-    linear->reset_border(backend_, static_cast<bool>(parameters_.all().grad));
+    nn::reset_stored_b(backend_, *linear, static_cast<bool>(parameters_.all().grad));
 }
 
 void LoraSet::bind() const {
   for (size_t i = 0; i < linears_.size(); ++i) {
     nn::Linear& linear = *linears_[i];
-    linear.stacked_a = bindings_[i].stacked_a;
-    linear.scale = settings_.scale();
-    linear.dropout = static_cast<float>(settings_.dropout);
+    linear.lora = {bindings_[i].stacked_a, settings_.scale(), static_cast<float>(settings_.dropout)};
     for (size_t j = 0; j < linear.projections.size(); ++j) linear.projections[j].lora = bindings_[i].loras[j];
   }
 }
 
 void LoraSet::unbind() const {
   for (nn::Linear* linear : linears_) {
-    linear->stacked_a = {};
+    linear->lora = {};
     for (nn::Projection& projection : linear->projections) projection.lora.reset();
   }
 }

@@ -30,8 +30,8 @@ class LoraSet {
   // Makes the layers use this adapter, or none at all.
   void bind() const;
   void unbind() const;
-  // Call after bind() or write() where no other adapter shares the borders. It runs ops.
-  void reset_borders() const;
+  // Call after bind() or write() where no other adapter shares the augmented weights. It runs ops.
+  void reset_stored_b() const;
 
   const nn::Parameters& parameters() const { return parameters_; }
   int64_t parameter_count() const { return count_; }

@@ -1,5 +1,7 @@
 #include "nn/gated_mlp.h"
 
+#include "nn/lora.h"
+
 namespace temper::nn {
 namespace {
 
@@ -17,63 +19,62 @@ Var swiglu(Tape& tape, const Var& both, Columns gate, Columns up, ops::Activatio
   return out;
 }
 
-// The widest matrices of a layer are here, so the thin products over them ride with SwiGLU. Its result is not
-// kept: the backward step finds it again.
+// The widest matrices of a layer are here, so LoRA's thin products over them are fused with SwiGLU, whose
+// result is not kept: the backward step finds it again.
 struct Fused {
   const Linear& gate_up;
   const Linear& down;
   ops::Activation activation;
   Var x;
 
-  Tensor t_in;  // for gate_up
-  Tensor both;  // its output
-  Tensor t_down;
+  Tensor both;                 // gate_up's output
+  Tensor x_down, hidden_down;  // LoRA's down projections of x, and of SwiGLU's result
 
   const Projection& gate() const { return gate_up.projections[0]; }
   const Projection& up() const { return gate_up.projections[1]; }
 
   Tensor forward(Tape& tape, const Tensor& addend, Result result) {
-    t_in = t_of(tape, gate_up, x.value);
-    both = output_of(tape, gate_up, x.value, t_in);
-    t_down = tape.activation(both.rows, down.stacked_rank());
+    x_down = lora_down(tape, gate_up, x.value);
+    both = output_of(tape, gate_up, x.value, x_down);
+    hidden_down = tape.activation(both.rows, down.lora.rank());
     // The result comes first, or `hidden` would leave a gap below it in every layer.
     const Tensor y = result == Result::kWanted ? tape.activation(both.rows, down.out()) : Tensor();
     const Tensor hidden = tape.activation(both.rows, down.in());
     tape.run(ops::SwiGlu{gate().columns.of(both),
                          up().columns.of(both),
                          hidden,
-                         {down.stacked_a.working, t_down, down.scale},
+                         {down.lora.a.working, hidden_down, down.lora.scale},
                          activation});
     if (!y) return {};
-    if (tape.layout().margin == 0) return output_of(tape, down, hidden, t_down, addend, y);
-    const Tensor adjacent = tape.beside(hidden, t_down.cols);
-    tape.run(ops::Copy{t_down, adjacent});
+    if (tape.layout().margin == 0) return output_of(tape, down, hidden, hidden_down, addend, y);
+    const Tensor adjacent = tape.beside(hidden, hidden_down.cols);
+    tape.run(ops::Copy{hidden_down, adjacent});
     return output_of(tape, down, hidden, adjacent, addend, y);
   }
 
-  // Turns `both` into its gradient, and returns gate_up's u.
+  // Turns `both` into its gradient, and returns that of x_down.
   Tensor back_through_swiglu(Tape& tape, const Tensor& dy) const {
-    const Tensor u_down = tape.beside(dy, t_down.cols);
-    tape.run(ops::LoraBackward{dy, u_and_grad_b(down, *down.projections[0].lora, t_down, u_down)});
-    Tensor u = tape.beside(both, t_in.cols);
+    const Tensor grad_hidden_down = lora_up_backward(tape, down, hidden_down, dy);
+    Tensor grad_x_down = tape.beside(both, x_down.cols);
     const Tensor of_gate = gate().columns.of(both);
     const Tensor of_up = up().columns.of(both);
-    tape.run(ops::SwiGluBackward{.gate = of_gate,
-                                 .up = of_up,
-                                 .grad_out = input_gradient(tape, down, dy, u_down),
-                                 .grad_gate = of_gate,
-                                 .grad_up = of_up,
-                                 .of_grad_gate = u_and_grad_b(gate_up, *gate().lora, t_in, u),
-                                 .of_grad_up = u_and_grad_b(gate_up, *up().lora, t_in, u),
-                                 .of_out = {u_down, down.stacked_a.grad},
-                                 .activation = activation});
-    return u;
+    tape.run(
+        ops::SwiGluBackward{.gate = of_gate,
+                            .up = of_up,
+                            .grad_out = input_gradient(tape, down, dy, grad_hidden_down),
+                            .grad_gate = of_gate,
+                            .grad_up = of_up,
+                            .of_grad_gate = fused_up_backward(gate_up, *gate().lora, x_down, grad_x_down),
+                            .of_grad_up = fused_up_backward(gate_up, *up().lora, x_down, grad_x_down),
+                            .of_out = {grad_hidden_down, down.lora.a.grad},
+                            .activation = activation});
+    return grad_x_down;
   }
 
   void backward(Tape& tape, const Gradient& of_y) const {
-    const Tensor u = back_through_swiglu(tape, take(of_y));
-    tape.run(grad_a_product(gate_up, x.value, u));
-    if (x.gradient) tape.add_gradient(x.gradient, input_gradient(tape, gate_up, both, u));
+    const Tensor grad_x_down = back_through_swiglu(tape, take(of_y));
+    lora_down_backward(tape, gate_up, x.value, grad_x_down);
+    if (x.gradient) tape.add_gradient(x.gradient, input_gradient(tape, gate_up, both, grad_x_down));
   }
 };
 
@@ -82,8 +83,8 @@ struct Fused {
 Var gated_mlp(Tape& tape, const Linear& gate_up, const Linear& down, ops::Activation activation, const Var& x,
               const Var& addend, Result result) {
   Fused fused{gate_up, down, activation, x};
-  const int64_t rank = down.stacked_rank();
-  if (rank == 0 || rank > ops::kMaxFusedRank || gate_up.stacked_rank() != 2 * rank || down.drops(tape)) {
+  const int64_t rank = down.lora.rank();
+  if (rank == 0 || rank > ops::kMaxFusedRank || gate_up.lora.rank() != 2 * rank || down.lora.drops(tape)) {
     const auto [gate, up] = gate_up.halves();
     const Var hidden = swiglu(tape, linear(tape, gate_up, x), gate, up, activation);
     return linear(tape, down, hidden, addend, result);

@@ -4,7 +4,7 @@
 
 #include "nn/tape.h"
 
-// The steps that image transformers add to those of functions.h.
+// The steps of the tape that only image transformers take.
 namespace temper::nn {
 
 // Vectors that lie side by side in one row. Each must be used exactly once, since a backward step writes its

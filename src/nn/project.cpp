@@ -1,18 +1,19 @@
 #include "nn/project.h"
 
-#include "nn/functions.h"
+#include "nn/lora.h"
+#include "nn/norm.h"
 
 namespace temper::nn {
 namespace {
 
 void project_at_once(Tape& tape, const Linear& layer, const Tensor& x, const Fusions& fusions) {
   ops::Project op{.x = x, .norm_weight = fusions.norm_weight, .epsilon = fusions.epsilon};
-  if (layer.stacked_rank() > 0) {
-    op.weights = {layer.stacked_a.working};
-    op.out = tape.activation(x.rows, layer.stacked_rank());
+  if (layer.lora.rank() > 0) {
+    op.weights = {layer.lora.a.working};
+    op.out = tape.activation(x.rows, layer.lora.rank());
     tape.run(op);
     op.t = op.out;
-    op.lora_scale = layer.scale;
+    op.lora_scale = layer.lora.scale;
   }
   for (size_t i = 0; i < layer.projections.size(); ++i) {
     const Projection& projection = layer.projections[i];
@@ -28,8 +29,8 @@ void project_at_once(Tape& tape, const Linear& layer, const Tensor& x, const Fus
 
 void project_in_steps(Tape& tape, const Linear& layer, Tensor x, const Fusions& fusions) {
   if (fusions.norm_weight) x = add_rms_norm(tape, {x}, {}, fusions.norm_weight, fusions.epsilon).out.value;
-  const Tensor y =
-      output_of(tape, layer, x, t_of(tape, layer, x), fusions.addend, fusions.gate ? Tensor() : fusions.out);
+  const Tensor y = output_of(tape, layer, x, lora_down(tape, layer, x), fusions.addend,
+                             fusions.gate ? Tensor() : fusions.out);
   if (!fusions.gate) return;
   const auto [gate, up] = layer.halves();
   tape.run(ops::SwiGlu{.gate = gate.of(y), .up = up.of(y), .out = fusions.out, .activation = *fusions.gate});
@@ -41,7 +42,7 @@ Tensor project(Tape& tape, const Linear& layer, const Tensor& x, Fusions fusions
   if (!fusions.out)
     fusions.out = tape.activation(x.rows, fusions.gate ? layer.halves()[0].count : layer.out());
   // The op leaves no gaps between the projections' columns.
-  const bool same_columns = layer.can_be_joined() || (fusions.gate && !layer.bias);
+  const bool same_columns = layer.is_contiguous() || (fusions.gate && !layer.bias);
   if (x.rows <= tape.backend().max_projected_rows() && same_columns) {
     project_at_once(tape, layer, x, fusions);
   } else {

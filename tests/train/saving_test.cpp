@@ -93,7 +93,8 @@ TEST(Saving, PaddingForReplayChangesOnlyTheRounding) {
 }
 
 // The CPU takes each projection by itself, as the comparisons with PEFT do. GPUs join them, with LoRA in the
-// border, and with a library they put t and u in the margins and dequantise before each product.
+// augmented weight, and with a library they put the down projections in spare columns and dequantise before
+// each product.
 TEST(Saving, EveryLayoutOfTheProductsGivesTheCpusCurve) {
   std::vector<Setting> settings{{.rank = 4},
                                 {.rank = 40},
@@ -163,21 +164,21 @@ TEST(Saving, QuantisingRoundsTheProjectionsAndNothingElse) {
   }
 }
 
-TEST(Saving, AFrozenAdapterStaysInTheBorderUntilAnotherReplacesIt) {
+TEST(Saving, AFrozenAdapterStaysInTheAugmentedWeightUntilAnotherReplacesIt) {
   PretendGpu gpu;
   const std::vector<int32_t> ids = random_examples({9})[0].ids;
   Adapter partial = *random_spec(small_config()).adapter;
   std::erase_if(partial.tensors,
                 [](const auto& entry) { return entry.first.find("q_proj") != std::string::npos; });
-  Decoder bordered(gpu, small_config(), *random_weights(1), {.lora_rank = 8});
+  Decoder augmented(gpu, small_config(), *random_weights(1), {.lora_rank = 8});
   Decoder plain(gpu, small_config(), *random_weights(1));
   for (const Adapter& adapter : {*random_spec(small_config()).adapter, partial}) {
-    bordered.attach(adapter, false);
+    augmented.attach(adapter, false);
     plain.attach(adapter, false);
     const EngineLimits limits{.context = 32, .cache_tokens = 32, .chunk = 32};
     Engine of_plain(plain, nullptr, limits);
     const std::vector<float> wanted = predict(of_plain, ids);
-    Engine engine(bordered, nullptr, limits);
+    Engine engine(augmented, nullptr, limits);
     int copies = 0;
     gpu.before_op = [&](ops::Op& op) { copies += std::holds_alternative<ops::Copy>(op) ? 1 : 0; };
     EXPECT_LT(relative_error(predict(engine, ids), wanted), 1e-6);

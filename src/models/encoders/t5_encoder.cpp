@@ -10,7 +10,7 @@
 #include "formats/checkpoint.h"
 #include "models/encoders/text_encoder.h"
 #include "models/language/decoder_config.h"
-#include "nn/functions.h"
+#include "nn/norm.h"
 
 namespace temper {
 namespace {

@@ -6,8 +6,10 @@
 #include <cmath>
 #include <numeric>
 
+#include "nn/embedding.h"
 #include "nn/gated_mlp.h"
 #include "nn/modulation.h"
+#include "nn/norm.h"
 #include "nn/recompute.h"
 
 namespace temper {

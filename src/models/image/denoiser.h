@@ -6,7 +6,7 @@
 #include "models/image/prompts.h"
 #include "models/layer_weights.h"
 #include "models/lora_set.h"
-#include "nn/functions.h"
+#include "nn/attention.h"
 
 namespace temper {
 

@@ -4,6 +4,7 @@
 
 #include "base/integers.h"
 #include "models/image/denoiser.h"
+#include "nn/lora.h"
 
 namespace temper {
 
@@ -18,7 +19,7 @@ std::vector<nn::Linear*> Denoiser::Layer::linears() {
 bool Denoiser::Layer::is_adapted() const {
   return std::any_of(branches.begin(), branches.end(), [](const Branch& branch) {
     return std::any_of(branch.linears.begin(), branch.linears.end(),
-                       [](const nn::Linear& linear) { return linear.stacked_rank() > 0; });
+                       [](const nn::Linear& linear) { return linear.lora.rank() > 0; });
   });
 }
 
@@ -47,7 +48,7 @@ Denoiser::Denoiser(Backend& backend, const DenoiserConfig& config, Weights& weig
                    const Placement& placement)
     : backend_(backend), config_(config), placement_(placement) {
   if (backend.has_matmul_library()) {
-    margin_ = nn::margin_for(3 * round_up(placement.lora_rank, kRowAlignment));
+    margin_ = nn::spare_columns_for(3 * round_up(placement.lora_rank, kRowAlignment));
     placement_.decode_ahead = true;
   }
   for (int64_t i = 0; i < config.layers(); ++i)
@@ -75,15 +76,15 @@ const LoraSet& Denoiser::add_adapter(Adapter adapter, bool trained) {
   }
   if (!adapters_.empty()) adapters_.back().unbind();
   const LoraSet& added = adapters_.emplace_back(backend_, std::move(all), std::move(adapter), trained);
-  backend_.prepare([&] { added.reset_borders(); });
-  added.reset_borders();
+  backend_.prepare([&] { added.reset_stored_b(); });
+  added.reset_stored_b();
   return added;
 }
 
 void Denoiser::use_adapter(const LoraSet& adapter) {
   for (const LoraSet& each : adapters_) each.unbind();
   adapter.bind();
-  adapter.reset_borders();
+  adapter.reset_stored_b();
 }
 
 Tensor Denoiser::make_offload_buffer(int64_t capacity, int64_t layers) const {

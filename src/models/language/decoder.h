@@ -7,7 +7,9 @@
 #include "models/language/decoder_layer.h"
 #include "models/language/token_batch.h"
 #include "models/lora_set.h"
-#include "nn/functions.h"
+#include "nn/embedding.h"
+#include "nn/loss.h"
+#include "nn/norm.h"
 #include "nn/recompute.h"
 
 namespace temper {

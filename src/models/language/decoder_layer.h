@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "models/layer_weights.h"
-#include "nn/functions.h"
+#include "nn/attention.h"
 
 namespace temper {
 

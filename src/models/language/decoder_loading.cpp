@@ -5,6 +5,7 @@
 #include "base/integers.h"
 #include "checkpoints/merged_tensor.h"
 #include "models/language/decoder.h"
+#include "nn/lora.h"
 
 namespace temper {
 namespace {
@@ -31,7 +32,7 @@ class WeightsInBf16 final : public Weights {
 Decoder::Decoder(Backend& backend, const DecoderConfig& config, Weights& weights, const Placement& placement)
     : backend_(backend), config_(config), placement_(placement) {
   if (backend.has_matmul_library()) {
-    margin_ = nn::margin_for(3 * round_up(placement.lora_rank, kRowAlignment));
+    margin_ = nn::spare_columns_for(3 * round_up(placement.lora_rank, kRowAlignment));
     placement_.decode_ahead = true;
   }
   WeightsInBf16 in_bf16(weights);
@@ -89,14 +90,14 @@ void Decoder::attach(Adapter adapter, bool trained) {
   const LoraSet& adapter_in_use =
       adapters_.emplace_back(backend_, linears(), std::move(adapter), trained, config_);
   use_adapter(0);
-  backend_.prepare([&] { adapter_in_use.reset_borders(); });
-  adapter_in_use.reset_borders();
+  backend_.prepare([&] { adapter_in_use.reset_stored_b(); });
+  adapter_in_use.reset_stored_b();
 }
 
 void Decoder::add_adapter(Adapter adapter) {
   if (adapters_.empty()) return attach(std::move(adapter), false);
   adapters_.emplace_back(backend_, linears(), std::move(adapter), false, config_);
-  for (nn::Linear* linear : linears()) linear->border = nn::Border::kShared;
+  for (nn::Linear* linear : linears()) linear->stored_b = nn::StoredB::kUnknown;
   use_adapter(adapters_.size() - 1);
 }
 

@@ -1,0 +1,34 @@
+#include "nn/norm.h"
+
+namespace temper::nn {
+
+Var add_in_place(Tape& tape, const Var& x, const Var& y) {
+  if (x.value) tape.run(ops::Copy{y.value, x.value, true});
+  Var sum = tape.result(x.value, x.gradient || y.gradient);
+  if (!sum.gradient) return sum;
+  tape.record([of_x = x.gradient, of_y = y.gradient, of_sum = sum.gradient](Tape& t) {
+    const Tensor grad = take(of_sum);
+    t.add_gradient(of_x, grad);
+    t.add_gradient(of_y, grad);
+  });
+  return sum;
+}
+
+Normed add_rms_norm(Tape& tape, const Var& x, const Var& residual, const Tensor& weight, float epsilon) {
+  const bool trained = x.gradient || residual.gradient;
+  Normed normed{tape.result(residual.value ? tape.like(x.value) : x.value, trained),
+                tape.result(tape.like(x.value), trained)};
+  tape.run(ops::RmsNorm{x.value, residual.value, weight, residual.value ? normed.sum.value : Tensor(),
+                        normed.out.value, epsilon});
+  if (!normed.out.gradient) return normed;
+  tape.record([sum = normed.sum, weight, epsilon, of_out = normed.out.gradient, of_x = x.gradient,
+               of_residual = residual.gradient](Tape& t) {
+    const Tensor grad = t.like(sum.value);
+    t.run(ops::RmsNormBackward{sum.value, weight, take(of_out), take(sum.gradient), grad, epsilon});
+    t.add_gradient(of_x, grad);
+    t.add_gradient(of_residual, grad);
+  });
+  return normed;
+}
+
+}  // namespace temper::nn

@@ -18,6 +18,8 @@ struct DeviceInfo {
   std::string name;
   int64_t memory_bytes = 0;
   bool integrated = false;  // a GPU that shares the host's memory
+  // A few cores, which pay for every row and gain little from large batches. Its ops need no compiling.
+  bool is_cpu = false;
 };
 
 // Zeroed, pageable memory. Throws an Error if there is none.

@@ -88,15 +88,15 @@ class CostCounter {
   }
 
   static void adjust(const ops::LoraBackward& op, OpTime& total) {
-    total.operations += 2 * thin_product(op.grad_out, op.lora.t);
+    total.operations += 2 * thin_product(op.grad_out, op.lora.down);
   }
 
   static void adjust(const ops::SwiGlu& op, OpTime& total) {
-    total.operations += thin_product(op.out, op.of_out.t);
+    total.operations += thin_product(op.out, op.out_lora.down);
   }
 
   static void adjust(const ops::SwiGluBackward& op, OpTime& total) {
-    total.operations += 5 * thin_product(op.grad_out, op.of_out.u);
+    total.operations += 5 * thin_product(op.grad_out, op.out_lora.grad_down);
   }
 
   static void adjust(const ops::Project& op, OpTime& total) {

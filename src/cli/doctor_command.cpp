@@ -19,10 +19,9 @@ std::string system_name() {
 
 std::string as_text(const Backend& tested, const DoctorReport& report) {
   const DeviceInfo& device = tested.info();
-  std::string text =
-      fmt::format("Temper    {} on {}\nDevice    {} ({}, {})\nKernels   {}\n", version(), system_name(),
-                  device.id, device.name, format_bytes(device.memory_bytes),
-                  device.id == "cpu" ? "compared with themselves on one thread" : tested.details());
+  std::string text = fmt::format("Temper    {} on {}\nDevice    {} ({}, {})\nKernels   {}\n", version(),
+                                 system_name(), device.id, device.name, format_bytes(device.memory_bytes),
+                                 device.is_cpu ? "compared with themselves on one thread" : tested.details());
   if (!report.training.losses.empty()) {
     text += fmt::format("Losses    {:.4f}\n  on CPU  {:.4f}\n", fmt::join(report.training.losses, " "),
                         fmt::join(report.training.cpu_losses, " "));
@@ -40,7 +39,7 @@ int run_doctor(const DeviceOptions& options, bool json) {
   DeviceOptions unchecked = options;
   unchecked.self_check = false;  // its fallbacks would hide what the report is for
   const auto tested = open_device(unchecked);
-  const DoctorReport report = examine(*tested, *open_cpu(tested->info().id == "cpu" ? 1 : options.threads));
+  const DoctorReport report = examine(*tested, *open_cpu(tested->info().is_cpu ? 1 : options.threads));
   if (json) {
     Json failed = Json::array();
     for (const auto& [check, problem] : report.failed)

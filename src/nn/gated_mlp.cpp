@@ -58,16 +58,15 @@ struct Fused {
     Tensor grad_x_down = tape.beside(both, x_down.cols);
     const Tensor of_gate = gate().columns.of(both);
     const Tensor of_up = up().columns.of(both);
-    tape.run(
-        ops::SwiGluBackward{.gate = of_gate,
-                            .up = of_up,
-                            .grad_out = input_gradient(tape, down, dy, grad_hidden_down),
-                            .grad_gate = of_gate,
-                            .grad_up = of_up,
-                            .of_grad_gate = fused_up_backward(gate_up, *gate().lora, x_down, grad_x_down),
-                            .of_grad_up = fused_up_backward(gate_up, *up().lora, x_down, grad_x_down),
-                            .of_out = {grad_hidden_down, down.lora.a.grad},
-                            .activation = activation});
+    tape.run(ops::SwiGluBackward{.gate = of_gate,
+                                 .up = of_up,
+                                 .grad_out = input_gradient(tape, down, dy, grad_hidden_down),
+                                 .grad_gate = of_gate,
+                                 .grad_up = of_up,
+                                 .gate_lora = fused_up_backward(gate_up, *gate().lora, x_down, grad_x_down),
+                                 .up_lora = fused_up_backward(gate_up, *up().lora, x_down, grad_x_down),
+                                 .out_lora = {grad_hidden_down, down.lora.a.grad},
+                                 .activation = activation});
     return grad_x_down;
   }
 

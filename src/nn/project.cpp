@@ -12,7 +12,7 @@ void project_at_once(Tape& tape, const Linear& layer, const Tensor& x, const Fus
     op.weights = {layer.lora.a.working};
     op.out = tape.activation(x.rows, layer.lora.rank());
     tape.run(op);
-    op.t = op.out;
+    op.lora_down = op.out;
     op.lora_scale = layer.lora.scale;
   }
   for (size_t i = 0; i < layer.projections.size(); ++i) {

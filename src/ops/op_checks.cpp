@@ -102,10 +102,10 @@ class Checker {
     want("gate", op.gate, act_, op.gate);
     want("up", op.up, act_, op.gate);
     want("out", op.out, act_, op.gate);
-    if (!op.of_out.a && !op.of_out.t) return;
-    const int64_t rank = riding_rank(op.of_out.a.rows);
-    want("of_out.a", op.of_out.a, act_, rank, op.out.cols);
-    want("of_out.t", op.of_out.t, act_, op.out.rows, rank);
+    if (!op.out_lora.a && !op.out_lora.down) return;
+    const int64_t rank = riding_rank(op.out_lora.a.rows);
+    want("out_lora.a", op.out_lora.a, act_, rank, op.out.cols);
+    want("out_lora.down", op.out_lora.down, act_, op.out.rows, rank);
   }
 
   void operator()(const SwiGluBackward& op) const {
@@ -114,12 +114,13 @@ class Checker {
     want("grad_out", op.grad_out, act_, op.gate);
     want("grad_gate", op.grad_gate, act_, op.gate);
     want("grad_up", op.grad_up, act_, op.gate);
-    if (!is_given(op.of_grad_gate) && !is_given(op.of_grad_up) && !op.of_out.u && !op.of_out.grad_a) return;
-    const int64_t rank = riding_rank(op.of_grad_gate.b.cols);
-    want_rider("of_grad_gate", op.of_grad_gate, op.gate, rank);
-    want_rider("of_grad_up", op.of_grad_up, op.gate, rank);
-    want("of_out.u", op.of_out.u, act_, op.gate.rows, rank);
-    want("of_out.grad_a", op.of_out.grad_a, DType::kF32, rank, op.gate.cols);
+    if (!is_given(op.gate_lora) && !is_given(op.up_lora) && !op.out_lora.grad_down && !op.out_lora.grad_a)
+      return;
+    const int64_t rank = riding_rank(op.gate_lora.b.cols);
+    want_rider("gate_lora", op.gate_lora, op.gate, rank);
+    want_rider("up_lora", op.up_lora, op.gate, rank);
+    want("out_lora.grad_down", op.out_lora.grad_down, act_, op.gate.rows, rank);
+    want("out_lora.grad_a", op.out_lora.grad_a, DType::kF32, rank, op.gate.cols);
   }
 
   void operator()(const CrossEntropy& op) const {
@@ -187,7 +188,7 @@ class Checker {
       want("lora_b", b, act_, w.rows, round_up(b.cols, kRowAlignment), kIndices[p]);
       ranks += b.cols;
     }
-    if (op.t || ranks > 0) want("t", op.t, act_, op.x.rows, ranks);
+    if (op.lora_down || ranks > 0) want("lora_down", op.lora_down, act_, op.x.rows, ranks);
     if (op.bias) want("bias", op.bias, DType::kF32, 1, outs);
     if (op.gate && op.addend) fail("project: cannot take both a gate and an addend");
     if (op.gate && (count == 3 || outs % 2 != 0 || (count == 2 && op.weights[0].rows != outs / 2))) {
@@ -353,8 +354,8 @@ class Checker {
     if (!std::isfinite(cap) || cap < 0) fail("{}: wanted a soft cap of 0 or more, got {}", name_of(op_), cap);
   }
 
-  static bool is_given(const LoraOutputGradient& rider) {
-    return rider.b || rider.t || rider.u || rider.grad_b;
+  static bool is_given(const LoraOutputGradient& lora) {
+    return lora.b || lora.down || lora.grad_down || lora.grad_b;
   }
 
   // A rank of 0 is left for want() to report as a missing tensor.
@@ -366,11 +367,11 @@ class Checker {
     return rank;
   }
 
-  void want_rider(const char* name, const LoraOutputGradient& rider, const Tensor& dy, int64_t rank) const {
-    want(name, rider.b, act_, dy.cols, rank, ".b");
-    want(name, rider.t, act_, dy.rows, rank, ".t");
-    want(name, rider.u, act_, dy.rows, rank, ".u");
-    want(name, rider.grad_b, DType::kF32, dy.cols, rank, ".grad_b");
+  void want_rider(const char* name, const LoraOutputGradient& lora, const Tensor& dy, int64_t rank) const {
+    want(name, lora.b, act_, dy.cols, rank, ".b");
+    want(name, lora.down, act_, dy.rows, rank, ".down");
+    want(name, lora.grad_down, act_, dy.rows, rank, ".grad_down");
+    want(name, lora.grad_b, DType::kF32, dy.cols, rank, ".grad_b");
   }
 
   const Op& op_;

@@ -76,8 +76,8 @@ Operands list(AttentionBackward& op) {
 Operands list(LoraBackward& op) {
   return {{"grad_out", &op.grad_out, kRead},
           {"lora.b", &op.lora.b, kRead},
-          {"lora.t", &op.lora.t, kRead},
-          {"lora.u", &op.lora.u, kWrite},
+          {"lora.down", &op.lora.down, kRead},
+          {"lora.grad_down", &op.lora.grad_down, kWrite},
           {"lora.grad_b", &op.lora.grad_b, kReadWrite}};
 }
 
@@ -85,8 +85,8 @@ Operands list(SwiGlu& op) {
   return {{"gate", &op.gate, kRead},
           {"up", &op.up, kRead},
           {"out", &op.out, kWrite},
-          {"of_out.a", &op.of_out.a, kRead},
-          {"of_out.t", &op.of_out.t, kWrite}};
+          {"out_lora.a", &op.out_lora.a, kRead},
+          {"out_lora.down", &op.out_lora.down, kWrite}};
 }
 
 Operands list(SwiGluBackward& op) {
@@ -95,16 +95,16 @@ Operands list(SwiGluBackward& op) {
           {"grad_out", &op.grad_out, kRead},
           {"grad_gate", &op.grad_gate, kWrite},
           {"grad_up", &op.grad_up, kWrite},
-          {"of_grad_gate.b", &op.of_grad_gate.b, kRead},
-          {"of_grad_gate.t", &op.of_grad_gate.t, kRead},
-          {"of_grad_gate.u", &op.of_grad_gate.u, kWrite},
-          {"of_grad_gate.grad_b", &op.of_grad_gate.grad_b, kReadWrite},
-          {"of_grad_up.b", &op.of_grad_up.b, kRead},
-          {"of_grad_up.t", &op.of_grad_up.t, kRead},
-          {"of_grad_up.u", &op.of_grad_up.u, kWrite},
-          {"of_grad_up.grad_b", &op.of_grad_up.grad_b, kReadWrite},
-          {"of_out.u", &op.of_out.u, kRead},
-          {"of_out.grad_a", &op.of_out.grad_a, kReadWrite}};
+          {"gate_lora.b", &op.gate_lora.b, kRead},
+          {"gate_lora.down", &op.gate_lora.down, kRead},
+          {"gate_lora.grad_down", &op.gate_lora.grad_down, kWrite},
+          {"gate_lora.grad_b", &op.gate_lora.grad_b, kReadWrite},
+          {"up_lora.b", &op.up_lora.b, kRead},
+          {"up_lora.down", &op.up_lora.down, kRead},
+          {"up_lora.grad_down", &op.up_lora.grad_down, kWrite},
+          {"up_lora.grad_b", &op.up_lora.grad_b, kReadWrite},
+          {"out_lora.grad_down", &op.out_lora.grad_down, kRead},
+          {"out_lora.grad_a", &op.out_lora.grad_a, kReadWrite}};
 }
 
 Operands list(CrossEntropy& op) {
@@ -149,7 +149,7 @@ Operands list(Project& op) {
   auto& [b0, b1, b2] = op.lora_b;
   return {{"x", &op.x, kRead},           {"norm_weight", &op.norm_weight, kRead},
           {"weights[0]", &w0, kRead},    {"weights[1]", &w1, kRead},
-          {"weights[2]", &w2, kRead},    {"t", &op.t, kRead},
+          {"weights[2]", &w2, kRead},    {"lora_down", &op.lora_down, kRead},
           {"lora_b[0]", &b0, kRead},     {"lora_b[1]", &b1, kRead},
           {"lora_b[2]", &b2, kRead},     {"bias", &op.bias, kRead},
           {"addend", &op.addend, kRead}, {"out", &op.out, kWrite}};

@@ -181,23 +181,23 @@ constexpr int64_t kMaxFusedRank = 32;
 
 // For a layer's input x [n, in]: t = scale * x a^T.
 struct LoraInput {
-  Tensor a;  // act [r, in]
-  Tensor t;  // act [n, r]
+  Tensor a;     // act [r, in]
+  Tensor down;  // act [n, r]
   float scale = 1;
 };
 
 // For a layer's input x [n, in]: grad_a += u^T x.
 struct LoraInputGradient {
-  Tensor u;       // act [n, r]
-  Tensor grad_a;  // f32 [r, in]
+  Tensor grad_down;  // act [n, r]
+  Tensor grad_a;     // f32 [r, in]
 };
 
 // For the gradient dy [n, out] of a layer's output: u = scale * dy b, and grad_b += dy^T t.
 struct LoraOutputGradient {
-  Tensor b;       // act [out, r]
-  Tensor t;       // act [n, r]
-  Tensor u;       // like t
-  Tensor grad_b;  // f32 [out, r]
+  Tensor b;          // act [out, r]
+  Tensor down;       // act [n, r]
+  Tensor grad_down;  // like t
+  Tensor grad_b;     // f32 [out, r]
   float scale = 1;
 };
 
@@ -213,7 +213,7 @@ struct SwiGlu {
   Tensor gate;
   Tensor up;
   Tensor out;
-  LoraInput of_out;
+  LoraInput out_lora;
   Activation activation = Activation::kSilu;
 };
 
@@ -224,9 +224,9 @@ struct SwiGluBackward {
   Tensor grad_out;
   Tensor grad_gate;  // may be `gate`
   Tensor grad_up;    // may be `up`
-  LoraOutputGradient of_grad_gate;
-  LoraOutputGradient of_grad_up;
-  LoraInputGradient of_out;
+  LoraOutputGradient gate_lora;
+  LoraOutputGradient up_lora;
+  LoraInputGradient out_lora;
   Activation activation = Activation::kSilu;
 };
 
@@ -347,7 +347,7 @@ struct Project {
   Tensor x;                       // act [n, in]
   Tensor norm_weight;             // optional, f32 [1, in]
   std::array<Tensor, 3> weights;  // the first one or more: weight, act or quantised, each [out of p, in]
-  Tensor t;                       // act [n, the sum of the ranks]: t[p] for each lora_b[p] that is given
+  Tensor lora_down;               // act [n, the sum of the ranks]: t[p] for each lora_b[p] that is given
   std::array<Tensor, 3> lora_b;   // each optional, act [out of p, rank], a multiple of kRowAlignment
   Tensor bias;                    // optional, f32 [1, the sum of the outs]
   Tensor addend;                  // optional, act like `out`; not with a gate

@@ -35,7 +35,7 @@ Plan plain_plan(const Backend& backend, const DecoderConfig& config, const Workl
             .longest_row = workload.longest_row,
             .shortest_row = workload.shortest_row,
             // Each chunk reads the head twice, but beyond this many rows that no longer shows.
-            .loss_rows = std::min<int64_t>(tokens, backend.info().id == "cpu" ? 256 : 2048)};
+            .loss_rows = std::min<int64_t>(tokens, backend.info().is_cpu ? 256 : 2048)};
   plan.replay = workload.task == Task::kGenerate && backend.can_replay();
   if (workload.task != Task::kTrain || !backend.can_replay() ||
       tokens > kLaunchBound / config.width / config.width)

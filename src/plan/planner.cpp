@@ -258,7 +258,7 @@ class Planner {
 
   Backend& backend_;
   const Plannable& model_;
-  bool on_cpu_ = backend_.info().id == "cpu";
+  bool on_cpu_ = backend_.info().is_cpu;
   int64_t host_room_ = less_headroom(cpu::usable_memory().available);
   int64_t device_room_ = room_on(backend_, {});
   int64_t room_;

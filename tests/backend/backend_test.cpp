@@ -139,9 +139,10 @@ TEST(HostCopies, CarryAMatrixLargerThanTheStagingBuffer) {
 
 TEST(HostMemory, IsRefusedByOps) {
   ReferenceBackend backend;
-  const Tensor parked = backend.allocate_on_host(kF32, 2, 8);
-  EXPECT_EQ(error_of([&] { backend.run(ops::Copy{parked.slice_rows(1, 1), backend.allocate(kF32, 1, 8)}); }),
-            "copy: from f32[1, 8] is in the host's memory");
+  const Tensor offloaded = backend.allocate_on_host(kF32, 2, 8);
+  EXPECT_EQ(
+      error_of([&] { backend.run(ops::Copy{offloaded.slice_rows(1, 1), backend.allocate(kF32, 1, 8)}); }),
+      "copy: from f32[1, 8] is in the host's memory");
 }
 
 TEST(HostMemory, GoesToTheDeviceAndBack) {

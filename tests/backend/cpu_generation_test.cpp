@@ -61,7 +61,7 @@ class CpuGeneration : public OnEachCpuTarget {
     for (const int64_t count : {1, 3, 4, 7}) {
       const int64_t first = op.x.rows - count - count % 3;
       ops::Project part = op;
-      for (Tensor* tensor : {&part.x, &part.t, &part.addend}) {
+      for (Tensor* tensor : {&part.x, &part.lora_down, &part.addend}) {
         if (*tensor) *tensor = tensor->slice_rows(first, count);
       }
       part.out = one->allocate(kF32, count, op.out.cols);
@@ -87,7 +87,7 @@ TEST_P(CpuGeneration, ProjectGivesARowTheSameBitsInAnyCompany) {
     expect_rows_as_alone({.x = x,
                           .norm_weight = norm,
                           .weights = {weight, plain},
-                          .t = t,
+                          .lora_down = t,
                           .lora_b = {random_matrix(70, 16)},
                           .bias = random_matrix(1, 75),
                           .addend = random_matrix(kRows, 75),

@@ -122,13 +122,13 @@ TEST_F(OpTable, FindsOneMissingTermInEveryMatmul) {
   }
 }
 
-TEST_F(OpTable, FindsOneMissingTermInEveryRider) {
+TEST_F(OpTable, FindsOneMissingTermInEveryLoraProduct) {
   tested.before_op = on<ops::LoraBackward>([](ops::LoraBackward& op) { --op.grad_out.cols; });
-  EXPECT_THAT(verdict("lora_backward/300x600"), StartsWith("lora.u["));
+  EXPECT_THAT(verdict("lora_backward/300x600"), StartsWith("lora.grad_down["));
   tested.before_op = on<ops::LoraBackward>([](ops::LoraBackward& op) { --op.grad_out.rows; });
   EXPECT_THAT(verdict("lora_backward/1100x70"), StartsWith("lora.grad_b["));
-  tested.before_op = on<ops::SwiGluBackward>([](ops::SwiGluBackward& op) { --op.of_out.u.rows; });
-  EXPECT_THAT(verdict("swiglu_backward/1100x70"), StartsWith("of_out.grad_a["));
+  tested.before_op = on<ops::SwiGluBackward>([](ops::SwiGluBackward& op) { --op.out_lora.grad_down.rows; });
+  EXPECT_THAT(verdict("swiglu_backward/1100x70"), StartsWith("out_lora.grad_a["));
 }
 
 TEST_F(OpTable, FindsAMomentCodeThatIsOneOut) {
@@ -182,8 +182,9 @@ TEST_F(OpTable, CasesLikeAnOpHaveItsKindsOfOperands) {
 }
 
 TEST_F(OpTable, FindsAWriteToANeighbouringSlice) {
-  tested.after_op = on<ops::LoraBackward>([](ops::LoraBackward& op) { set(op.lora.u, 5, -16, 1); });
-  EXPECT_EQ(verdict("lora_backward/300x600_rank16_sliced"), "lora.u[5, -16], a guard, changed from nan to 1");
+  tested.after_op = on<ops::LoraBackward>([](ops::LoraBackward& op) { set(op.lora.grad_down, 5, -16, 1); });
+  EXPECT_EQ(verdict("lora_backward/300x600_rank16_sliced"),
+            "lora.grad_down[5, -16], a guard, changed from nan to 1");
 }
 
 TEST_F(OpTable, FindsOneMissingKeyAmongHundreds) {

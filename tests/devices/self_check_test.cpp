@@ -30,8 +30,8 @@ struct Sabotage {
 
 const Sabotage kWrongMatrixUnit{"left[i], right)", "left[0], right)", "mma.sync"};
 const Sabotage kWrongOnAnyTiles{"p.n - c, p.scale,", "p.n - c, 2 * p.scale,", "ENTRY(temper_matmul,"};
-const Sabotage kWrongSwiGlu{"= u.value[i] * a.value;", "= a.value;", "ENTRY(temper_swiglu_with_rider,"};
-const Sabotage kUncompilableRope{"const Run cosine", "const Nonsense cosine", ""};
+const Sabotage kWrongSwiGlu{"= u.value[i] * a.value;", "= a.value;", "ENTRY(temper_swiglu_with_lora,"};
+const Sabotage kUncompilableRope{"const Vec8 cosine", "const Nonsense cosine", ""};
 
 class SabotagedDriver final : public gpu::Driver {
  public:

@@ -28,22 +28,22 @@ struct Rig {
   GpuBackend gpu{device, {}};
   Tensor step = gpu.allocate(DType::kF32, 1, 64);
   Tensor total = gpu.allocate(DType::kF32, 1, 64);
-  Tensor parked = gpu.allocate_on_host(DType::kF32, 1, 64);
+  Tensor offloaded = gpu.allocate_on_host(DType::kF32, 1, 64);
 
   Rig() {
     gpu.prepare([&] { add(); });
-    for (const Tensor& tensor : {step, parked}) gpu.write(tensor, std::vector<float>(64, 1));
+    for (const Tensor& tensor : {step, offloaded}) gpu.write(tensor, std::vector<float>(64, 1));
     gpu.wait();
   }
 
   void add() { gpu.run(ops::Copy{step, total, /*accumulate=*/true}); }
 
   // On a stream that waits for nothing.
-  void park_total_too_early() {
+  void offload_total_too_early() {
     void* stream = nullptr;
     call("cuStreamCreate", "hipStreamCreateWithFlags", &stream, 1U);
-    call("cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync", parked.buffer.get(), total.buffer.get(), size_t{256},
-         stream);
+    call("cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync", offloaded.buffer.get(), total.buffer.get(),
+         size_t{256}, stream);
     gpu.wait();
     call("cuStreamDestroy_v2", "hipStreamDestroy", stream);
   }
@@ -63,7 +63,7 @@ void expect_violation(const std::function<void(Rig&)>& action, const char* line)
 
 TEST(Streams, AnOpThatDoesNotWaitForATransferReadsNan) {
   Rig rig;
-  rig.gpu.start_transfer(rig.parked, rig.step);
+  rig.gpu.start_transfer(rig.offloaded, rig.step);
   rig.add();
   rig.gpu.finish_transfers();
   EXPECT_THAT(rig.gpu.read_floats(rig.total), Each(IsNan()));
@@ -72,24 +72,24 @@ TEST(Streams, AnOpThatDoesNotWaitForATransferReadsNan) {
 
 TEST(Streams, AHostThatDoesNotWaitForATransferReadsNan) {
   Rig rig;
-  rig.gpu.start_transfer(rig.total, rig.parked);
+  rig.gpu.start_transfer(rig.total, rig.offloaded);
   rig.gpu.finish_transfers();
-  EXPECT_THAT(*static_cast<const float*>(rig.parked.buffer.get()), IsNan());
-  EXPECT_THAT(rig.gpu.read_floats(rig.parked), Each(0));
+  EXPECT_THAT(*static_cast<const float*>(rig.offloaded.buffer.get()), IsNan());
+  EXPECT_THAT(rig.gpu.read_floats(rig.offloaded), Each(0));
 }
 
 TEST(Streams, WritingEitherSideOfATransferIsReported) {
   expect_violation(
       [](Rig& rig) {
-        rig.gpu.start_transfer(rig.total, rig.parked);
+        rig.gpu.start_transfer(rig.total, rig.offloaded);
         rig.add();
         rig.gpu.finish_transfers();
-        rig.gpu.read_floats(rig.parked);  // waits for the copy alone
+        rig.gpu.read_floats(rig.offloaded);  // waits for the copy alone
       },
       "source was written");
   expect_violation(
       [](Rig& rig) {
-        rig.gpu.start_transfer(rig.parked, rig.step);
+        rig.gpu.start_transfer(rig.offloaded, rig.step);
         rig.gpu.write(rig.step, std::vector<float>(64, 2));
         rig.gpu.finish_transfers();
       },
@@ -100,7 +100,7 @@ TEST(Streams, ATransferThatDoesNotWaitForAKernelIsReported) {
   expect_violation(
       [](Rig& rig) {
         rig.add();
-        rig.park_total_too_early();
+        rig.offload_total_too_early();
       },
       "source was written");
 }
@@ -121,7 +121,7 @@ TEST(Streams, WritesAndTransfersDoNotMakeTheHostWait) {
   Rig rig;
   rig.add();
   for (int i = 0; i < 100; ++i) rig.gpu.write(rig.step, std::vector<float>(64, 2));
-  rig.gpu.start_transfer(rig.parked, rig.step);
+  rig.gpu.start_transfer(rig.offloaded, rig.step);
   rig.gpu.finish_transfers();
   const auto* total = static_cast<const float*>(rig.total.buffer.get());
   EXPECT_EQ(*total, 0);
@@ -137,7 +137,7 @@ TEST(Graphs, ACaptureThatIsSpoiledLeavesTheStreamUsable) {
   const std::vector<std::function<int()>> spoilers{
       [&] { return call("cuStreamSynchronize", "", stream); }, [&] { return call("cuCtxSynchronize", ""); },
       [&] {
-        return call("cuMemcpyDtoHAsync_v2", "", rig.parked.buffer.get(), rig.step.buffer.get(), size_t{4},
+        return call("cuMemcpyDtoHAsync_v2", "", rig.offloaded.buffer.get(), rig.step.buffer.get(), size_t{4},
                     stream);
       }};
   testing::internal::CaptureStderr();

@@ -76,9 +76,9 @@ TEST_F(Runtime, QuantizedWeightsAndBytesArriveUnchanged) {
     const Tensor weight = gpu->load_weight(matrix);
     EXPECT_EQ(weight.type, type);
     EXPECT_TRUE(bytes_of(weight) == bytes);
-    const Tensor parked = gpu->allocate_on_host(type, 2100, 1001);
-    gpu->write_weight(parked, matrix);
-    EXPECT_TRUE(bytes_of(parked) == bytes);
+    const Tensor offloaded = gpu->allocate_on_host(type, 2100, 1001);
+    gpu->write_weight(offloaded, matrix);
+    EXPECT_TRUE(bytes_of(offloaded) == bytes);
   }
   const Tensor codes = gpu->allocate(kU8, 3, 5);
   gpu->write(codes, kU8, random_bytes(15).data());
@@ -124,32 +124,32 @@ TEST_F(Runtime, SmallWritesKeepTheirPlaceAmongOps) {
 }
 
 TEST_F(Runtime, TransfersComeAfterEarlierOpsAndBeforeWhatFollowsTheirFinish) {
-  const Tensor parked = gpu->allocate_on_host(kF32, 3, 64);
-  EXPECT_THAT(gpu->read_floats(parked), Each(0));
+  const Tensor offloaded = gpu->allocate_on_host(kF32, 3, 64);
+  EXPECT_THAT(gpu->read_floats(offloaded), Each(0));
   for (int i = 0; i < 3; ++i) {
     add(step, total);
-    gpu->start_transfer(total, parked.slice_rows(i, 1));
+    gpu->start_transfer(total, offloaded.slice_rows(i, 1));
     gpu->finish_transfers();
   }
   for (int i = 0; i < 3; ++i) {
-    gpu->start_transfer(parked.slice_rows(i, 1), step);
+    gpu->start_transfer(offloaded.slice_rows(i, 1), step);
     gpu->finish_transfers();
     add(step, total);
   }
-  fill(parked.slice_rows(2, 1), 100);
+  fill(offloaded.slice_rows(2, 1), 100);
   EXPECT_THAT(gpu->read_floats(total), Each(3 + 1 + 2 + 3));
 
-  gpu->start_transfer(total, parked.slice_rows(0, 1));
+  gpu->start_transfer(total, offloaded.slice_rows(0, 1));
   gpu->finish_transfers();
-  EXPECT_THAT(gpu->read_floats(parked.slice_rows(0, 1)), Each(9));
+  EXPECT_THAT(gpu->read_floats(offloaded.slice_rows(0, 1)), Each(9));
 }
 
 TEST_F(Runtime, MemoryMayBeReleasedWhileItIsInUse) {
   {
-    const Tensor parked = gpu->allocate_on_host(kF32, 1, 64);
+    const Tensor offloaded = gpu->allocate_on_host(kF32, 1, 64);
     const Tensor fetched = gpu->allocate(kF32, 1, 64);
-    fill(parked, 5);
-    gpu->start_transfer(parked, fetched);
+    fill(offloaded, 5);
+    gpu->start_transfer(offloaded, fetched);
     gpu->finish_transfers();
     add(fetched, total);
   }

@@ -87,8 +87,8 @@ TEST(WideOffsets, RowsPastTwoToThe31And32GetTheSameBits) {
   const auto cpu = open_cpu();
   std::shared_ptr<void> arena;
   try {
-    arena = device->info().id == "cpu" ? untouched_pages(kArenaBytes)
-                                       : device->allocate(DType::kU8, 1, kArenaBytes).buffer;
+    arena = device->info().is_cpu ? untouched_pages(kArenaBytes)
+                                  : device->allocate(DType::kU8, 1, kArenaBytes).buffer;
   } catch (const Error& refusal) {
     GTEST_SKIP() << refusal.what();
   }

@@ -47,7 +47,7 @@ TEST(Generator, PlansForTheLargestRankAmongItsAdapters) {
   const Served cpu(open_device({.device = "cpu", .self_check = false}));
   cpu.model->add_adapter(wide);
   const Ids prompt = some_tokens(20);
-  const double tolerance = backend->info().id == "cpu" ? 1e-5 : 0.06;
+  const double tolerance = backend->info().is_cpu ? 1e-5 : 0.06;
   EXPECT_LT(relative_error(predict(*generator.engine, prompt, 0), centred(cpu.plain_logits(prompt, 0))),
             tolerance);
   EXPECT_LT(relative_error(predict(*generator.engine, prompt, 1), centred(cpu.plain_logits(prompt, 2))),

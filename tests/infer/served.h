@@ -25,7 +25,7 @@ struct Served {
     return {*model, codec, limits};
   }
 
-  bool is_exact() const { return backend->info().id == "cpu"; }
+  bool is_exact() const { return backend->info().is_cpu; }
   double tolerance() const { return is_exact() ? 1e-5 : 0.06; }
 
   // By training's pass, which knows no cache.

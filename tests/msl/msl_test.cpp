@@ -110,7 +110,7 @@ struct Mistake {
 
 constexpr Mistake kMistakes[] = {
     {"PointerWithoutSpace", "FUNCTION float f(const float* x) { return *x; }", "no address space"},
-    {"ReferenceWithoutSpace", "FUNCTION void f(Run& run) { run.value[0] = 0.0F; }", "no address space"},
+    {"ReferenceWithoutSpace", "FUNCTION void f(Vec8& vec) { vec.value[0] = 0.0F; }", "no address space"},
     {"LocalPointerWithoutSpace", "FUNCTION void f(DEVICE int* x) { int* at = x; *at = 0; }",
      "no address space"},
     {"MemberWithoutSpace", "struct View { const float* data; };", "no address space"},
@@ -139,7 +139,7 @@ constexpr Mistake kMistakes[] = {
     {"MemberFunction", "struct S { int x; int get() const { return x; } };", "a member function"},
     {"Constructor", "struct S { int x; S() : x(0) {} };", "a member function"},
     {"MemberInitialiser", "struct S { int x = 0; };", "a member with an initialiser"},
-    {"Inheritance", "struct S : Run {};", "inheritance"},
+    {"Inheritance", "struct S : Vec8 {};", "inheritance"},
     {"StaticLocal", "FUNCTION int f() { static int calls; return ++calls; }", "a static local"},
     {"ConstantOutsideFunctions", "constexpr int kSize = 4;", "a variable outside functions"},
     {"Goto", "FUNCTION void f() { goto end; end:; }", "poisoned"},

@@ -140,7 +140,7 @@ TEST_F(Planner, ReplaysOnlyWhatIsBoundByLaunches) {
 
 // The backend counts what it really allocates.
 TEST(Plan, IsWhatARunTakesUnderEveryLimit) {
-  if (open_test_device()->info().id == "cpu") GTEST_SKIP() << "the CPU's peak is that of the whole process";
+  if (open_test_device()->info().is_cpu) GTEST_SKIP() << "the CPU's peak is that of the whole process";
   const std::vector<Example> examples = random_examples({60, 33});
   const Rows rows = rows_of(examples);
   const auto run_within = [&](std::optional<int64_t> limit) {

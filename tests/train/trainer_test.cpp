@@ -143,7 +143,7 @@ TEST(Trainer, MemoryIsFlatOverStepsOfEveryLength) {
     if (step == steps / 10) peak = t.backend->peak_bytes();
   }
   EXPECT_EQ(t.backend->allocation_count(), allocations);
-  EXPECT_LE(t.backend->peak_bytes(), peak + (t.backend->info().id == "cpu" ? 2 * kMiB : 0));
+  EXPECT_LE(t.backend->peak_bytes(), peak + (t.backend->info().is_cpu ? 2 * kMiB : 0));
 }
 
 }  // namespace

@@ -10,8 +10,8 @@ using namespace cases;
 
 constexpr int64_t kRows = 33;
 // Riders sum across groups both ways.
-constexpr int64_t kRiderRows = 270;
-constexpr int64_t kRiderCols = 556;
+constexpr int64_t kLoraRows = 270;
+constexpr int64_t kLoraCols = 556;
 
 // Launchers choose kernels by whether a size is above 64 or above 1024. This keeps both, and a ragged end.
 int64_t small_width(int64_t width) { return width <= 1024 ? width : 1032 + width % 8; }
@@ -116,10 +116,12 @@ class Maker {
   void operator()(const ops::AttentionBackward& op) { (*this)(op.forward, true); }
 
   void operator()(const ops::LoraBackward& op) {
-    make<LoraBackwardCase>(kRiderRows, kRiderCols, op.lora.b.cols, true);
+    make<LoraBackwardCase>(kLoraRows, kLoraCols, op.lora.b.cols, true);
   }
-  void operator()(const ops::SwiGlu& op) { make_swiglu(false, op.of_out.t.cols, op.activation); }
-  void operator()(const ops::SwiGluBackward& op) { make_swiglu(true, op.of_out.u.cols, op.activation); }
+  void operator()(const ops::SwiGlu& op) { make_swiglu(false, op.out_lora.down.cols, op.activation); }
+  void operator()(const ops::SwiGluBackward& op) {
+    make_swiglu(true, op.out_lora.grad_down.cols, op.activation);
+  }
 
   void operator()(const ops::CrossEntropy& op) {
     make<CrossEntropyCase>(3, op.logits.cols <= 1024 ? op.logits.cols : 163843, 0.0F,
@@ -235,7 +237,7 @@ class Maker {
   }
 
   void make_swiglu(bool backward, int64_t rank, ops::Activation activation) {
-    make<SwiGluCase>(rank > 0 ? kRiderRows : kRows, rank > 0 ? kRiderCols : 172, 6.0F, backward, true, rank,
+    make<SwiGluCase>(rank > 0 ? kLoraRows : kRows, rank > 0 ? kLoraCols : 172, 6.0F, backward, true, rank,
                      true, activation);
   }
 

@@ -75,7 +75,7 @@ ops::Op ProjectCase::make(CaseTensors& t) const {
     outs += out;
     ranks += rank;
   }
-  if (ranks > 0) op.t = t.input(t.act(), rows, ranks);
+  if (ranks > 0) op.lora_down = t.input(t.act(), rows, ranks);
   if (bias) op.bias = t.input(kF32, 1, outs);
   if (addend) op.addend = t.input(t.act(), rows, outs, 4);
   op.out = t.output(f32 ? kF32 : t.act(), rows, gate ? outs / 2 : outs);

@@ -62,7 +62,7 @@ Inexact projections(const ErrorModel& m, const ops::Project& op) {
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t j = 0; j < w.rows; ++j) {
         const Dot product = dot(h.value, row, 0, w, j, 0, in);
-        const Dot lora = b != nullptr ? dot(m.before.at("t"), row, t_col, *b, j, 0, b->cols) : Dot();
+        const Dot lora = b != nullptr ? dot(m.before.at("lora_down"), row, t_col, *b, j, 0, b->cols) : Dot();
         const double bias = op.bias ? m.before.at("bias")(0, first + j) : 0;
         y.value(row, first + j) = product.value + op.lora_scale * lora.value + bias;
         // Twice the sum's error again: the norm's root is common to all terms, and a block's offset may be

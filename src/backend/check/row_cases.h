@@ -121,7 +121,7 @@ struct SwiGluCase {
     const auto [gate, up] = pair(cols, [&](int64_t width) { return t.input(t.act(), rows, width, bound); });
     if (!backward) {
       ops::SwiGlu op{.gate = gate, .up = up, .out = output(cols), .activation = activation};
-      if (rank > 0) op.of_out = {t.input(t.act(), rank, cols), output(rank), 0.5F};
+      if (rank > 0) op.out_lora = {t.input(t.act(), rank, cols), output(rank), 0.5F};
       return op;
     }
     const auto [grad_gate, grad_up] = in_place ? std::array{gate, up} : pair(cols, output);
@@ -129,9 +129,9 @@ struct SwiGluCase {
     op.activation = activation;
     if (rank == 0) return op;
     const auto ts = pair(rank, input), us = pair(rank, output);
-    op.of_grad_gate = {t.input(t.act(), cols, rank), ts[0], us[0], t.input(kF32, cols, rank, 4), 0.5F};
-    op.of_grad_up = {t.input(t.act(), cols, rank), ts[1], us[1], t.input(kF32, cols, rank, 4), -2};
-    op.of_out = {input(rank), t.input(kF32, rank, cols, 4)};
+    op.gate_lora = {t.input(t.act(), cols, rank), ts[0], us[0], t.input(kF32, cols, rank, 4), 0.5F};
+    op.up_lora = {t.input(t.act(), cols, rank), ts[1], us[1], t.input(kF32, cols, rank, 4), -2};
+    op.out_lora = {input(rank), t.input(kF32, rank, cols, 4)};
     return op;
   }
 };

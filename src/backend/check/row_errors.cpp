@@ -36,11 +36,12 @@ Inexact gated(const ErrorModel& m, ops::Activation activation) {
   return out;
 }
 
-void add_rider(ErrorModel& m, const std::string& name, const ops::LoraOutputGradient& rider,
-               const Inexact& dy) {
-  const HostMatrix b = transposed(m.before.at(name + ".b")), t = transposed(m.before.at(name + ".t"));
+void add_lora_errors(ErrorModel& m, const std::string& name, const ops::LoraOutputGradient& lora,
+                     const Inexact& dy) {
+  const HostMatrix b = transposed(m.before.at(name + ".b")), t = transposed(m.before.at(name + ".down"));
   const Inexact columns = dy.transposed();
-  m.add(name + ".u", [&](int64_t row, int64_t j) { return abs(rider.scale) * product_error(dy, row, b, j); });
+  m.add(name + ".grad_down",
+        [&](int64_t row, int64_t j) { return abs(lora.scale) * product_error(dy, row, b, j); });
   m.add(name + ".grad_b", [&](int64_t col, int64_t j) { return product_error(columns, col, t, j); });
   m.add_relative(name + ".grad_b", sum_error(t.cols), m.before.at(name + ".grad_b"));
 }
@@ -105,11 +106,11 @@ void add_errors(ErrorModel& m, const ops::Dropout& op) {
 
 void add_errors(ErrorModel& m, const ops::SwiGlu& op) {
   m.errors.at("out") = gated(m, op.activation).error;
-  if (!op.of_out.a) return;
+  if (!op.out_lora.a) return;
   const Inexact out = m.once_rounded(m.wanted.at("out"), m.errors.at("out"));
-  const HostMatrix& a = m.before.at("of_out.a");
-  m.add("of_out.t",
-        [&](int64_t row, int64_t j) { return abs(op.of_out.scale) * product_error(out, row, a, j); });
+  const HostMatrix& a = m.before.at("out_lora.a");
+  m.add("out_lora.down",
+        [&](int64_t row, int64_t j) { return abs(op.out_lora.scale) * product_error(out, row, a, j); });
 }
 
 void add_errors(ErrorModel& m, const ops::SwiGluBackward& op) {
@@ -120,21 +121,21 @@ void add_errors(ErrorModel& m, const ops::SwiGluBackward& op) {
   m.add("grad_gate", [&](int64_t row, int64_t col) {
     return activated(op.activation, gate(row, col)).slope_error * abs(up(row, col) * grad_out(row, col));
   });
-  if (!op.of_out.u) return;
-  add_rider(m, "of_grad_gate", op.of_grad_gate,
-            m.once_rounded(m.wanted.at("grad_gate"), m.errors.at("grad_gate")));
-  add_rider(m, "of_grad_up", op.of_grad_up, m.once_rounded(m.wanted.at("grad_up"), m.errors.at("grad_up")));
+  if (!op.out_lora.grad_down) return;
+  add_lora_errors(m, "gate_lora", op.gate_lora,
+                  m.once_rounded(m.wanted.at("grad_gate"), m.errors.at("grad_gate")));
+  add_lora_errors(m, "up_lora", op.up_lora, m.once_rounded(m.wanted.at("grad_up"), m.errors.at("grad_up")));
 
   const auto [value, error] = gated(m, op.activation);
   const Inexact out = m.once_rounded(value, error).transposed();
-  const HostMatrix u = transposed(m.before.at("of_out.u"));
-  m.add("of_out.grad_a", [&](int64_t j, int64_t col) { return product_error(out, col, u, j); });
-  m.add_relative("of_out.grad_a", sum_error(gate.rows), m.before.at("of_out.grad_a"));
+  const HostMatrix u = transposed(m.before.at("out_lora.grad_down"));
+  m.add("out_lora.grad_a", [&](int64_t j, int64_t col) { return product_error(out, col, u, j); });
+  m.add_relative("out_lora.grad_a", sum_error(gate.rows), m.before.at("out_lora.grad_a"));
 }
 
 void add_errors(ErrorModel& m, const ops::LoraBackward& op) {
   const HostMatrix& dy = m.before.at("grad_out");
-  add_rider(m, "lora", op.lora, {dy, {dy.rows, dy.cols, std::vector<double>(dy.values.size())}});
+  add_lora_errors(m, "lora", op.lora, {dy, {dy.rows, dy.cols, std::vector<double>(dy.values.size())}});
 }
 
 }  // namespace temper::tolerance

@@ -76,7 +76,10 @@ class CpuBackend : public Backend {
 
 }  // namespace
 
-DeviceInfo describe_cpu() { return {"cpu", cpu::processor_name(), cpu::usable_memory().total}; }
+DeviceInfo describe_cpu() {
+  return {
+      .id = "cpu", .name = cpu::processor_name(), .memory_bytes = cpu::usable_memory().total, .is_cpu = true};
+}
 
 std::unique_ptr<Backend> open_cpu(int threads) {
   if (threads < 0 || threads > kMaxThreads) fail("wanted 1 to {} threads, got {}", kMaxThreads, threads);

@@ -133,8 +133,8 @@ void run(const ops::Softmax& op, Context& context);
 void run(const ops::GroupNorm& op, Context& context);
 
 // The parts of the SwiGlu ops that differ with LoRA's riders.
-void run_rider(const ops::LoraInput& rider, const Tensor& x, Context& context);
-void run_with_riders(const ops::SwiGluBackward& op, Context& context);
+void run_lora(const ops::LoraInput& lora, const Tensor& x, Context& context);
+void run_with_loras(const ops::SwiGluBackward& op, Context& context);
 
 inline float* floats(const Tensor& tensor, int64_t row = 0, int64_t col = 0) {
   return Matrix::of(tensor).floats(row, col);

@@ -13,25 +13,25 @@ using enum ops::Layout;
 constexpr int64_t kChunkRows = 256;  // of SwiGlu's result, when it is found again
 constexpr int64_t kTaskRows = 8;
 
-void run_rider(const ops::LoraOutputGradient& rider, const Tensor& dy, Context& context) {
-  run(ops::Matmul{.layout = kNN, .a = dy, .b = rider.b, .out = rider.u, .scale = rider.scale}, context);
-  run(ops::Matmul{.layout = kTN, .a = dy, .b = rider.t, .out = rider.grad_b, .accumulate = true}, context);
+void run_lora(const ops::LoraOutputGradient& lora, const Tensor& dy, Context& context) {
+  run(ops::Matmul{.layout = kNN, .a = dy, .b = lora.b, .out = lora.grad_down, .scale = lora.scale}, context);
+  run(ops::Matmul{.layout = kTN, .a = dy, .b = lora.down, .out = lora.grad_b, .accumulate = true}, context);
 }
 
 }  // namespace
 
-void run(const ops::LoraBackward& op, Context& context) { run_rider(op.lora, op.grad_out, context); }
+void run(const ops::LoraBackward& op, Context& context) { run_lora(op.lora, op.grad_out, context); }
 
-void run_rider(const ops::LoraInput& rider, const Tensor& x, Context& context) {
-  run(ops::Matmul{.layout = kNT, .a = x, .b = rider.a, .out = rider.t, .scale = rider.scale}, context);
+void run_lora(const ops::LoraInput& lora, const Tensor& x, Context& context) {
+  run(ops::Matmul{.layout = kNT, .a = x, .b = lora.a, .out = lora.down, .scale = lora.scale}, context);
 }
 
 void reserve_for(const ops::SwiGluBackward& op, Context& context) {
-  if (op.of_out.u && std::ssize(context.chunk) < kChunkRows * op.gate.cols)
+  if (op.out_lora.grad_down && std::ssize(context.chunk) < kChunkRows * op.gate.cols)
     context.chunk.resize(kChunkRows * op.gate.cols);
 }
 
-void run_with_riders(const ops::SwiGluBackward& op, Context& context) {
+void run_with_loras(const ops::SwiGluBackward& op, Context& context) {
   reserve_for(op, context);
   const RowKernels& kernels = row_kernels();
   const int64_t width = op.gate.cols;
@@ -45,11 +45,11 @@ void run_with_riders(const ops::SwiGluBackward& op, Context& context) {
                                 at(op.grad_up), floats(out, row), width);
       }
     });
-    const Tensor u = op.of_out.u.slice_rows(first, out.rows);
-    run(ops::Matmul{.layout = kTN, .a = u, .b = out, .out = op.of_out.grad_a, .accumulate = true}, context);
+    const Tensor u = op.out_lora.grad_down.slice_rows(first, out.rows);
+    run(ops::Matmul{.layout = kTN, .a = u, .b = out, .out = op.out_lora.grad_a, .accumulate = true}, context);
   }
-  run_rider(op.of_grad_gate, op.grad_gate, context);
-  run_rider(op.of_grad_up, op.grad_up, context);
+  run_lora(op.gate_lora, op.grad_gate, context);
+  run_lora(op.up_lora, op.grad_up, context);
 }
 
 }  // namespace temper::cpu

@@ -99,7 +99,7 @@ class Projection {
         const Matrix out = tile.slice_cols(begin - first, end - begin);
         multiply(rows, part(weight), out, scratch);
         if (lora_b) {
-          const Matrix t = Matrix::of(op_.t).slice(rows.begin, rank_start, rows.size(), lora_b.cols);
+          const Matrix t = Matrix::of(op_.lora_down).slice(rows.begin, rank_start, rows.size(), lora_b.cols);
           gemm({t, part(lora_b).transposed(), out, op_.lora_scale, /*accumulate=*/true}, scratch.packed);
         }
       }

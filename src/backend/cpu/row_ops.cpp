@@ -227,11 +227,11 @@ void run(const ops::SwiGlu& op, Context& context) {
   for_each_row(context, op.out, [&](int64_t row) {
     kernels.swiglu(op.activation, floats(op.gate, row), floats(op.up, row), floats(op.out, row), op.out.cols);
   });
-  if (op.of_out.a) run_rider(op.of_out, op.out, context);
+  if (op.out_lora.a) run_lora(op.out_lora, op.out, context);
 }
 
 void run(const ops::SwiGluBackward& op, Context& context) {
-  if (op.of_out.u) return run_with_riders(op, context);
+  if (op.out_lora.grad_down) return run_with_loras(op, context);
   const RowKernels& kernels = row_kernels();
   for_each_row(context, op.gate, [&](int64_t row) {
     kernels.swiglu_backward(op.activation, floats(op.gate, row), floats(op.up, row), floats(op.grad_out, row),

@@ -83,18 +83,18 @@ class CheckedGpu final : public LibraryGpu {
     // The library may yet fail, by when the workspace has been sized.
     KernelLister lister(*this, gpu()->chip, plain_tiles());
     gpu::launch(lister, op);
-    if (!counting_only()) library_trials_.enrol(library, op, std::move(lister.kernels));
+    if (!counting_only()) library_trials_.add_op(library, op, std::move(lister.kernels));
   }
 
   void execute_portably(const ops::Op& op) {
-    if (in_dry_run() && !counting_only()) enrol(op);
+    if (in_dry_run() && !counting_only()) add_op(op);
     const Route route =
         in_dry_run() || warned_.empty() ? Route::kAsPlanned : trials_.at(kernels_of(op)).route;
     if (route == Route::kCpu) return run_elsewhere(op, *this, check_.cpu());
     launch_kernels(op, plain_tiles() || route == Route::kPlainTiles);
   }
 
-  void enrol(const ops::Op& op) {
+  void add_op(const ops::Op& op) {
     Trial& trial = trials_[kernels_of(op)];
     trial.op = ops::name_of(op);
     for (const OpCase& each : cases_like(op)) trial.due |= trial.cases.emplace(each.name, each).second;

@@ -55,11 +55,11 @@ bool LibraryTrials::has_failed(const gpu::Library& library, const ops::Op& op) c
   return found != trials_.end() && found->second.fault;
 }
 
-void LibraryTrials::enrol(const std::shared_ptr<gpu::Library>& library, ops::Op op,
-                          std::vector<gpu::KernelSpec> kernels) {
+void LibraryTrials::add_op(const std::shared_ptr<gpu::Library>& library, ops::Op op,
+                           std::vector<gpu::KernelSpec> kernels) {
   Trial& trial = trials_[{library.get(), ops::name_of(op)}];
   trial.library = library;
-  for (const OpCase& each : cases_for(op)) trial.due |= trial.enrolled.emplace(each.name, each).second;
+  for (const OpCase& each : cases_for(op)) trial.due |= trial.cases.emplace(each.name, each).second;
 
   RunShape outline;
   outline.first = std::move(kernels);
@@ -107,7 +107,7 @@ std::string LibraryTrials::identity_of(const Trial& trial) const {
 
 void LibraryTrials::dry_run_cases(Trial& trial) {
   gpu::GpuBackend bench(gpu_, {});
-  for (const auto& [name, each] : trial.enrolled) {
+  for (const auto& [name, each] : trial.cases) {
     if (trial.taken.contains(name)) continue;
     CaseTensors tensors(bench, check_.cpu(), 0);
     const ops::Op op = each.make(tensors);

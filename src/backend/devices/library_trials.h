@@ -18,8 +18,8 @@ class LibraryTrials {
 
   bool has_failed(const gpu::Library& library, const ops::Op& op) const;
   // For an op that the library has rehearsed, and that would otherwise launch `kernels`.
-  void enrol(const std::shared_ptr<gpu::Library>& library, ops::Op op, std::vector<gpu::KernelSpec> kernels);
-  // Prepares the libraries, checks them and warns of each failure. Returns the enrolled ops that the portable
+  void add_op(const std::shared_ptr<gpu::Library>& library, ops::Op op, std::vector<gpu::KernelSpec> kernels);
+  // Prepares the libraries, checks them and warns of each failure. Returns the cases ops that the portable
   // kernels must now be ready for, without their memory.
   std::vector<ops::Op> hold();
 
@@ -29,7 +29,7 @@ class LibraryTrials {
   struct Trial {
     std::shared_ptr<gpu::Library> library;
     std::map<RunShape, ops::Op> ops;
-    SelfCheck::Cases enrolled;
+    SelfCheck::Cases cases;
     SelfCheck::Cases taken;  // those of them that the library takes
     bool due = false;        // it has cases that have not been tried
     SelfCheck::Fault fault;

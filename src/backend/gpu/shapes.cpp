@@ -89,22 +89,23 @@ AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass p
                (results * shape.out_tiles + owned * shape.step / 16) * registers.accumulator >
            registers.budget;
   };
-  // For each streamed row: two padded heads of bf16, and two floats. For each owned row: its padded parking.
-  const auto group_bytes = [&](int parked_tiles) {
+  // For each streamed row: two padded heads of bf16, and two floats. For each owned row: its padded
+  // spill_area.
+  const auto group_bytes = [&](int spilled_tiles) {
     return int64_t{shape.stages} * shape.step * (2 * (16 * head_tiles + 8) * 2 + 8) +
-           owned * (parked_tiles > 0 ? 16 * shape.waves * (16 * parked_tiles + 8) * 2 : 16);
+           owned * (spilled_tiles > 0 ? 16 * shape.waves * (16 * spilled_tiles + 8) * 2 : 16);
   };
   // Give up first what costs least: long steps, then owned rows in registers while group memory has room for
   // them, then whole heads in one group, then the other owned rows.
   if (too_many_registers()) shape.step = std::min(shape.step, 32);
   if (too_many_registers()) shape.step = 16;
-  while (too_many_registers() && shape.held_tiles > 1 && group_bytes(shape.parked_tiles + 1) <= 32 * kKiB) {
+  while (too_many_registers() && shape.held_tiles > 1 && group_bytes(shape.spilled_tiles + 1) <= 32 * kKiB) {
     --shape.held_tiles;
-    ++shape.parked_tiles;
+    ++shape.spilled_tiles;
   }
   while (too_many_registers() && shape.out_tiles > 4) shape.out_tiles = (shape.out_tiles + 1) / 2;
   while (too_many_registers() && shape.held_tiles > 1) --shape.held_tiles;
-  while (group_bytes(shape.parked_tiles) > chip.group_memory && shape.step > 16) shape.step /= 2;
+  while (group_bytes(shape.spilled_tiles) > chip.group_memory && shape.step > 16) shape.step /= 2;
   return shape;
 }
 
@@ -112,14 +113,14 @@ AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass p
 
 // Fewer waves share each streamed row among fewer owned ones, but that is better than reading those again.
 AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t head_size, bool plain_tiles) {
-  // NVIDIA has room to park most of the largest heads, in 85 KB. On an H100 that halves the backward pass.
+  // NVIDIA has room to spill most of the largest heads, in 85 KB. On an H100 that halves the backward pass.
   if (chip.family == Family::kNvidia && !plain_tiles && pass != AttentionPass::kForward && head_size > 192) {
     const int head_tiles = static_cast<int>(ceil_div(head_size, 16));
     return {4, 32, 1, pass == AttentionPass::kGradQ ? head_tiles : (head_tiles + 1) / 2, 4, head_tiles - 4};
   }
   for (const int waves : {4, 2}) {
     const AttentionShape shape = attention_shape_with(waves, chip, pass, head_size, plain_tiles);
-    if (int64_t{16} * (shape.held_tiles + shape.parked_tiles) >= head_size) return shape;
+    if (int64_t{16} * (shape.held_tiles + shape.spilled_tiles) >= head_size) return shape;
   }
   return attention_shape_with(4, chip, pass, head_size, plain_tiles);
 }

@@ -27,7 +27,7 @@ struct AttentionShape {
   int stages;
   int out_tiles;
   int held_tiles;
-  int parked_tiles;
+  int spilled_tiles;
 };
 
 enum class AttentionPass { kForward, kGradQ, kGradKV };

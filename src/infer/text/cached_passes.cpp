@@ -64,7 +64,7 @@ Tensor CachedPasses::run(TokenBatch batch, std::optional<size_t> adapter) {
   const bool few = one_each || batch.size() <= backend_.max_projected_rows();
   const int64_t capacity = few ? padded(batch.size()) : std::max(limits_.chunk, limits_.streams);
   // The CPU has no kernels to spare, and pays for every row.
-  if (backend_.info().id != "cpu") pad(batch, few);
+  if (!backend_.info().is_cpu) pad(batch, few);
 
   if (limits_.adapters > 0) model_.use_adapter(adapter);
   const DeviceBatch uploaded = model_.upload(batch, capacity);

@@ -92,7 +92,7 @@ class Engine::Parts {
 
  private:
   int64_t shared_chunk() const {
-    return std::min(limits.chunk, model.backend().info().id == "cpu" ? kSharedChunkOnCpu : kSharedChunkOnGpu);
+    return std::min(limits.chunk, model.backend().info().is_cpu ? kSharedChunkOnCpu : kSharedChunkOnGpu);
   }
 
   KeyKind kind_of(const Sequence& sequence) const {

@@ -43,7 +43,7 @@ Plan plan_generation(Backend& backend, const ModelSpec& model, const GeneratorOp
   const int64_t token_bytes =
       2 * config.layers * config.kv_heads * config.head_size * size_of(backend.activation_type());
   const int64_t spare = free_room_on(backend, options.plan) - least.memory.on_device();
-  const int64_t most = backend.info().id == "cpu" ? kMostUnaskedCacheOnCpu : kMostUnaskedCacheOnGpu;
+  const int64_t most = backend.info().is_cpu ? kMostUnaskedCacheOnCpu : kMostUnaskedCacheOnGpu;
   const int64_t tokens =
       std::min({options.streams * options.context, most, options.context + spare / 2 / token_bytes});
   return tokens > options.context ? plan_for(tokens, options.cache_option) : least;

@@ -47,7 +47,7 @@ Json machine_of(const Backend& backend, const DeviceOptions& device) {
   return {{"device", backend.info().name},
           {"activations", name_of(backend.activation_type())},
           {"kernels", backend.details()},
-          {"portable", device.portable && backend.info().id != "cpu"},
+          {"portable", device.portable && !backend.info().is_cpu},
           {"temper_version", version()}};
 }
 

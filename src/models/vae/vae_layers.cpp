@@ -9,7 +9,7 @@ namespace temper::vae {
 namespace {
 
 // The most values in a matrix of patches or of scores. Products of the larger size fill any GPU.
-int64_t chunk_values(const Backend& backend) { return int64_t{1} << (backend.info().id == "cpu" ? 23 : 26); }
+int64_t chunk_values(const Backend& backend) { return int64_t{1} << (backend.info().is_cpu ? 23 : 26); }
 
 // Along one axis, the input that an output reads at tap 0, 1 or 2. It may be one beyond either end.
 int64_t source_of(Resampling resampling, int64_t position, int64_t tap) {

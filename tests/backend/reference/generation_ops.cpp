@@ -42,10 +42,11 @@ void run_op(const ops::Project& op) {
     const Tensor w = dense(op.weights[p], DType::kF32), &b = op.lora_b[p];
     for (int64_t r = 0; r < rows; ++r) {
       for (int64_t j = 0; j < w.rows; ++j) {
-        y[r].push_back(sum(in, [&](int64_t k) { return get(h, r, k) * get(w, j, k); }) +
-                       op.lora_scale *
-                           sum(b.cols, [&](int64_t k) { return get(op.t, r, t_col + k) * get(b, j, k); }) +
-                       (op.bias ? get(op.bias, 0, std::ssize(y[r])) : 0));
+        y[r].push_back(
+            sum(in, [&](int64_t k) { return get(h, r, k) * get(w, j, k); }) +
+            op.lora_scale *
+                sum(b.cols, [&](int64_t k) { return get(op.lora_down, r, t_col + k) * get(b, j, k); }) +
+            (op.bias ? get(op.bias, 0, std::ssize(y[r])) : 0));
       }
     }
     t_col += b.cols;

@@ -16,13 +16,13 @@ double swiglu(const Op& op, int64_t r, int64_t c) {
 }
 
 // An absent rider has no elements to assign.
-void run_rider(const ops::LoraOutputGradient& rider, const Tensor& dy) {
-  assign(rider.u, [&](int64_t r, int64_t j) {
-    return rider.scale * sum(dy.cols, [&](int64_t c) { return get(dy, r, c) * get(rider.b, c, j); });
+void run_lora(const ops::LoraOutputGradient& lora, const Tensor& dy) {
+  assign(lora.grad_down, [&](int64_t r, int64_t j) {
+    return lora.scale * sum(dy.cols, [&](int64_t c) { return get(dy, r, c) * get(lora.b, c, j); });
   });
-  assign(rider.grad_b, [&](int64_t c, int64_t j) {
-    return get(rider.grad_b, c, j) +
-           sum(dy.rows, [&](int64_t r) { return get(dy, r, c) * get(rider.t, r, j); });
+  assign(lora.grad_b, [&](int64_t c, int64_t j) {
+    return get(lora.grad_b, c, j) +
+           sum(dy.rows, [&](int64_t r) { return get(dy, r, c) * get(lora.down, r, j); });
   });
 }
 
@@ -97,13 +97,13 @@ void run_op(const ops::Dropout& op) {
   });
 }
 
-void run_op(const ops::LoraBackward& op) { run_rider(op.lora, op.grad_out); }
+void run_op(const ops::LoraBackward& op) { run_lora(op.lora, op.grad_out); }
 
 void run_op(const ops::SwiGlu& op) {
   assign(op.out, [&](int64_t r, int64_t c) { return swiglu(op, r, c); });
-  const ops::LoraInput& rider = op.of_out;
-  assign(rider.t, [&](int64_t r, int64_t j) {
-    return rider.scale * sum(op.out.cols, [&](int64_t c) { return get(op.out, r, c) * get(rider.a, j, c); });
+  const ops::LoraInput& lora = op.out_lora;
+  assign(lora.down, [&](int64_t r, int64_t j) {
+    return lora.scale * sum(op.out.cols, [&](int64_t c) { return get(op.out, r, c) * get(lora.a, j, c); });
   });
 }
 
@@ -115,13 +115,13 @@ void run_op(const ops::SwiGluBackward& op) {
     set(op.grad_up, r, c, grad * gate * gate_factor(op.activation, gate));
     return grad * up * slope(op.activation, gate);
   });
-  const ops::LoraInputGradient& rider = op.of_out;
-  assign(rider.grad_a, [&](int64_t j, int64_t c) {
-    return get(rider.grad_a, j, c) +
-           sum(rider.u.rows, [&](int64_t r) { return get(rider.u, r, j) * out(r, c); });
+  const ops::LoraInputGradient& lora = op.out_lora;
+  assign(lora.grad_a, [&](int64_t j, int64_t c) {
+    return get(lora.grad_a, j, c) +
+           sum(lora.grad_down.rows, [&](int64_t r) { return get(lora.grad_down, r, j) * out(r, c); });
   });
-  run_rider(op.of_grad_gate, op.grad_gate);
-  run_rider(op.of_grad_up, op.grad_up);
+  run_lora(op.gate_lora, op.grad_gate);
+  run_lora(op.up_lora, op.grad_up);
 }
 
 }  // namespace temper::reference

@@ -17,7 +17,7 @@
 #define TOKENS 1
 #define EARLY_START 1
 #define RESIDENT_GROUPS 2
-#define RUNS_PER_THREAD 2
+#define VECS_PER_THREAD 2
 #define A_K_FIRST 0
 #define B_K_FIRST 1
 
@@ -26,9 +26,9 @@
 #define OUT_TILES 4
 #define OWNED 2
 #define HELD_TILES 3
-#define PARKED_TILES 2
+#define SPILLED_TILES 2
 
-#define RIDERS 2
+#define LORAS 2
 #define STRIP 128
 #define RANK_TILES 1
 #define PARTIAL_SUMS 1

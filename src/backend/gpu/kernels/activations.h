@@ -50,23 +50,23 @@ FUNCTION Activated activated(float g) {
 }
 
 // ops::SwiGlu's result and its two gradients.
-struct GatedRuns {
-  Run out, grad_gate, grad_up;
+struct GatedVecs {
+  Vec8 out, grad_gate, grad_up;
 };
 
 template <int kKind>
-FUNCTION GatedRuns gated(Chunk gate, Chunk up, Chunk grad_out) {
-  const Run g = to_run(gate);
-  const Run u = to_run(up);
-  const Run d = to_run(grad_out);
-  GatedRuns runs;
+FUNCTION GatedVecs gated(Chunk gate, Chunk up, Chunk grad_out) {
+  const Vec8 g = to_vec(gate);
+  const Vec8 u = to_vec(up);
+  const Vec8 d = to_vec(grad_out);
+  GatedVecs vecs;
   UNROLL for (int i = 0; i < 8; ++i) {
     const Activated a = activated<kKind>(g.value[i]);
-    runs.out.value[i] = u.value[i] * a.value;
-    runs.grad_gate.value[i] = d.value[i] * u.value[i] * a.slope * a.slope_factor;
-    runs.grad_up.value[i] = d.value[i] * a.value;
+    vecs.out.value[i] = u.value[i] * a.value;
+    vecs.grad_gate.value[i] = d.value[i] * u.value[i] * a.slope * a.slope_factor;
+    vecs.grad_up.value[i] = d.value[i] * a.value;
   }
-  return runs;
+  return vecs;
 }
 
 // (1 - e) / (1 + e) with e = exp(-2 |y|). That difference loses digits near zero, where the series is used:

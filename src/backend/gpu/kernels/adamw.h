@@ -15,17 +15,17 @@ struct Shared {
 };
 
 struct Moments {
-  Run first, second;
+  Vec8 first, second;
 };
 
 FUNCTION bool is_finite(float x) { return (as_bits(x) & 0x7f800000U) != 0x7f800000U; }
 
 // Updates up to eight values, and returns their new moments. Gradients past `count` are zero.
-FUNCTION Moments update_run(Params p, float norm_squared, Run g, Moments old, DEVICE float* values,
+FUNCTION Moments update_vec(Params p, float norm_squared, Vec8 g, Moments old, DEVICE float* values,
                             DEVICE bf16* working, long count) {
   const float ratio = p.max_norm / (square_root(norm_squared) + 1e-6F);
   const float clip = p.max_norm > 0.0F && ratio < 1.0F ? ratio : 1.0F;
-  Run x = load_run(values, count);
+  Vec8 x = load_vec(values, count);
   Moments now;
   UNROLL for (int i = 0; i < 8; ++i) {
     const float grad = g.value[i] * clip;
@@ -34,14 +34,14 @@ FUNCTION Moments update_run(Params p, float norm_squared, Run g, Moments old, DE
     const float denominator = square_root(now.second.value[i]) * p.second_correction + p.epsilon;
     x.value[i] = p.decay * x.value[i] - p.step_size * now.first.value[i] / denominator;
   }
-  store_run(values, x, count);
-  if (p.has_working != 0) store_run(working, x, count);
+  store_vec(values, x, count);
+  if (p.has_working != 0) store_vec(working, x, count);
   return now;
 }
 
-FUNCTION Run take_gradients(DEVICE float* grads, long count) {
-  const Run g = load_run(grads, count);
-  store_run(grads, zero_run(), count);
+FUNCTION Vec8 take_gradients(DEVICE float* grads, long count) {
+  const Vec8 g = load_vec(grads, count);
+  store_vec(grads, zero_vec(), count);
   return g;
 }
 
@@ -51,13 +51,13 @@ FUNCTION void adamw(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE float* 
   const long at = 8 * index_in_grid(t);
   const long count = p.count - at;
   if (count <= 0) return;
-  const Run g = take_gradients(grads + at, count);
+  const Vec8 g = take_gradients(grads + at, count);
   if (!is_finite(*norm_squared)) return;
 
-  const Moments old = {load_run(first_moment + at, count), load_run(second_moment + at, count)};
-  const Moments now = update_run(p, *norm_squared, g, old, values + at, working + at, count);
-  store_run(first_moment + at, now.first, count);
-  store_run(second_moment + at, now.second, count);
+  const Moments old = {load_vec(first_moment + at, count), load_vec(second_moment + at, count)};
+  const Moments now = update_vec(p, *norm_squared, g, old, values + at, working + at, count);
+  store_vec(first_moment + at, now.first, count);
+  store_vec(second_moment + at, now.second, count);
 }
 
 // bitsandbytes' dynamic code cuts each of seven decades into twice as many parts as the one below. With
@@ -86,25 +86,25 @@ FUNCTION void fill_tables(Thread t, GROUP MomentCode& tables, bool is_signed) {
   }
 }
 
-FUNCTION Run decode_run(GROUP const MomentCode& tables, DEVICE const unsigned char* codes, float scale,
-                        long count) {
-  Run run;
-  UNROLL for (int i = 0; i < 8; ++i) run.value[i] = i < count ? tables.values[codes[i]] * scale : 0.0F;
-  return run;
+FUNCTION Vec8 decode_vec(GROUP const MomentCode& tables, DEVICE const unsigned char* codes, float scale,
+                         long count) {
+  Vec8 vec;
+  UNROLL for (int i = 0; i < 8; ++i) vec.value[i] = i < count ? tables.values[codes[i]] * scale : 0.0F;
+  return vec;
 }
 
 // 32 neighbouring lanes hold a block, which is a whole wave or half of one. The whole wave calls this.
-FUNCTION float largest_in_block(Run run) {
+FUNCTION float largest_in_block(Vec8 vec) {
   float largest = 0.0F;
-  UNROLL for (int i = 0; i < 8; ++i) largest = maximum(largest, maximum(run.value[i], -run.value[i]));
+  UNROLL for (int i = 0; i < 8; ++i) largest = maximum(largest, maximum(vec.value[i], -vec.value[i]));
   UNROLL for (int mask = 16; mask > 0; mask /= 2) largest = maximum(largest, shuffle_xor(largest, mask));
   return as_float(as_bits(largest) & 0x7fffffffU);  // never -0
 }
 
-FUNCTION void encode_run(GROUP const MomentCode& tables, Run run, float scale, DEVICE unsigned char* codes,
+FUNCTION void encode_vec(GROUP const MomentCode& tables, Vec8 vec, float scale, DEVICE unsigned char* codes,
                          long count) {
   UNROLL for (int i = 0; i < 8; ++i) {
-    const float x = scale > 0.0F ? run.value[i] / scale : 0.0F;
+    const float x = scale > 0.0F ? vec.value[i] / scale : 0.0F;
     int code = 0;
     UNROLL for (int step = 128; step > 0; step /= 2) code += x >= tables.floors[code + step] ? step : 0;
     if (i < count) codes[i] = static_cast<unsigned char>(code);
@@ -120,7 +120,7 @@ FUNCTION void adamw_8_bit(Thread t, Params p, GROUP Shared& shared, DEVICE float
   const long at = is_past_end ? 0 : 8 * index_in_grid(t);
   const long count = is_past_end ? 0 : p.count - at;
   const long block = at / 256;
-  const Run g = take_gradients(grads + at, count);
+  const Vec8 g = take_gradients(grads + at, count);
   if (!is_finite(*norm_squared)) return;
 
   fill_tables(t, shared.first, true);
@@ -129,13 +129,13 @@ FUNCTION void adamw_8_bit(Thread t, Params p, GROUP Shared& shared, DEVICE float
   const float old_second_scale = is_past_end ? 0.0F : second_scales[block];
   barrier();
 
-  const Moments old = {decode_run(shared.first, first_codes + at, old_first_scale, count),
-                       decode_run(shared.second, second_codes + at, old_second_scale, count)};
-  const Moments now = update_run(p, *norm_squared, g, old, values + at, working + at, count);
+  const Moments old = {decode_vec(shared.first, first_codes + at, old_first_scale, count),
+                       decode_vec(shared.second, second_codes + at, old_second_scale, count)};
+  const Moments now = update_vec(p, *norm_squared, g, old, values + at, working + at, count);
   const float first_scale = largest_in_block(now.first);
   const float second_scale = largest_in_block(now.second);
-  encode_run(shared.first, now.first, first_scale, first_codes + at, count);
-  encode_run(shared.second, now.second, second_scale, second_codes + at, count);
+  encode_vec(shared.first, now.first, first_scale, first_codes + at, count);
+  encode_vec(shared.second, now.second, second_scale, second_codes + at, count);
   if (!is_past_end && at % 256 == 0) {
     first_scales[block] = first_scale;
     second_scales[block] = second_scale;

@@ -11,7 +11,7 @@
 //
 // Scores are computed twice in the backward pass so that no two groups add to the same gradient. Where a head
 // would fill the registers, a group sums only OUT_TILES of its 16-column tiles, and holds only HELD_TILES of
-// each of its OWNED matrices. It parks the next PARKED_TILES in group memory, and reads any others again in
+// each of its OWNED matrices. It spills the next SPILLED_TILES in group memory, and reads any others again in
 // each step.
 //
 // After by_head, group_x is the block of owned rows, group_y the head, group_z the part of the head's
@@ -24,7 +24,7 @@ typedef AttentionPassParams Params;
 
 enum {
   kOwnRows = 16 * kWaves,
-  kParkedStride = 16 * PARKED_TILES + kPad,
+  kSpilledStride = 16 * SPILLED_TILES + kPad,
   kEven = HEAD_SIZE % 2 == 0,
   kAligned = HEAD_SIZE % 8 == 0,
 };
@@ -34,7 +34,7 @@ struct alignas(16) Shared {
   bf16 second[STAGES][STEP * kStride];
   float log_sum_exp[STAGES][STEP];  // of streamed queries
   float delta[STAGES][STEP];
-  bf16 parked[OWNED][PARKED_TILES > 0 ? kOwnRows* kParkedStride : 8];
+  bf16 spilled[OWNED][SPILLED_TILES > 0 ? kOwnRows* kSpilledStride : 8];
 };
 
 // Heads vary fastest along the grid, so that the longest blocks of every head start early.
@@ -62,23 +62,23 @@ FUNCTION TileC load_head_tile(Head head, int tile, int lane) {
 
 struct OwnRows {
   TileA held[HELD_TILES];
-  GROUP bf16* parked;
+  GROUP bf16* spilled;
   Head head;
 };
 
-// Parked tiles may be read after the next barrier.
-FUNCTION void load_own_rows(Thread t, LOCAL OwnRows& own, Head head, GROUP bf16* parking) {
+// Spilled tiles may be read after the next barrier.
+FUNCTION void load_own_rows(Thread t, LOCAL OwnRows& own, Head head, GROUP bf16* spill_area) {
   own.head = head;
-  own.parked = parking + 16 * t.wave * kParkedStride;
+  own.spilled = spill_area + 16 * t.wave * kSpilledStride;
   UNROLL for (int i = 0; i < HELD_TILES; ++i) {
     own.held[i] = to_operand(load_head_tile(head, i, t.lane), t.lane);
   }
-  NO_UNROLL for (int run = t.lane; run < 32 * PARKED_TILES; run += WAVE) {
-    const int row = run % 16;
-    const int col = 16 * HELD_TILES + run / 16 * 8;
+  NO_UNROLL for (int vec = t.lane; vec < 32 * SPILLED_TILES; vec += WAVE) {
+    const int row = vec % 16;
+    const int col = 16 * HELD_TILES + vec / 16 * 8;
     const int count = row < head.rows ? HEAD_SIZE - col : 0;
     DEVICE const bf16* from = head.data + row * head.stride + col;
-    store_chunk(own.parked + row * kParkedStride + run / 16 * 8,
+    store_chunk(own.spilled + row * kSpilledStride + vec / 16 * 8,
                 kAligned != 0 && count >= 8 ? load_chunk(from) : load_ragged_chunk(from, count));
   }
 }
@@ -205,12 +205,12 @@ FUNCTION void dot_tile(LOCAL Scores& scores, LOCAL const TileA& left, GROUP cons
 FUNCTION void dot_rows(LOCAL Scores& scores, LOCAL const OwnRows& own, GROUP const bf16* streamed, int lane) {
   UNROLL for (int j = 0; j < kStepTiles; ++j) scores.tile[j] = zero_tile();
   UNROLL for (int i = 0; i < HELD_TILES; ++i) dot_tile(scores, own.held[i], streamed + 16 * i, lane);
-  UNROLL for (int i = 0; i < PARKED_TILES; ++i) {
-    dot_tile(scores, load_a_mk(own.parked + 16 * i, kParkedStride, lane), streamed + 16 * (HELD_TILES + i),
+  UNROLL for (int i = 0; i < SPILLED_TILES; ++i) {
+    dot_tile(scores, load_a_mk(own.spilled + 16 * i, kSpilledStride, lane), streamed + 16 * (HELD_TILES + i),
              lane);
   }
   // Unrolled, this would keep every tile's addresses in the registers that it is meant to save.
-  NO_UNROLL for (int i = HELD_TILES + PARKED_TILES; i < kHeadTiles; ++i) {
+  NO_UNROLL for (int i = HELD_TILES + SPILLED_TILES; i < kHeadTiles; ++i) {
     dot_tile(scores, to_operand(load_head_tile(own.head, i, lane), lane), streamed + 16 * i, lane);
   }
 }
@@ -272,7 +272,7 @@ FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const b
   const Spans spans = spans_of<false>(t, p, key_begin, key_end, row);
   const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
   OwnRows queries;
-  load_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.parked[0]);
+  load_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.spilled[0]);
 
   Sums sums;
   clear(sums);

@@ -34,9 +34,9 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
   const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
   OwnRows queries;
   OwnRows grads;
-  load_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.parked[0]);
+  load_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.spilled[0]);
   load_own_rows(t, grads, head_of(grad_out, p.grad_out_stride, t.group_y, row, p.queries),
-                shared.parked[OWNED - 1]);
+                shared.spilled[OWNED - 1]);
 
   const PerRow deltas =
       dot_each_row(grads.head, head_of(out, p.out_stride, t.group_y, row, p.queries), t.lane);
@@ -92,8 +92,8 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
                           p.heads_per_kv_head};
   OwnRows keys;
   OwnRows values;
-  load_own_rows(t, keys, head_of(k, p.k_stride, t.group_y, row, p.keys), shared.parked[0]);
-  load_own_rows(t, values, head_of(v, p.v_stride, t.group_y, row, p.keys), shared.parked[OWNED - 1]);
+  load_own_rows(t, keys, head_of(k, p.k_stride, t.group_y, row, p.keys), shared.spilled[0]);
+  load_own_rows(t, values, head_of(v, p.v_stride, t.group_y, row, p.keys), shared.spilled[OWNED - 1]);
 
   Sums key_sums;
   Sums value_sums;

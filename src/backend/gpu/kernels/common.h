@@ -1,6 +1,6 @@
 #pragma once
 
-// What every kernel has beside its vendor's prelude: thread indices, bf16, runs of eight values and
+// What every kernel has beside its vendor's prelude: thread indices, bf16, vectors of eight values and
 // reductions.
 
 #define UNPACK(...) __VA_ARGS__
@@ -113,86 +113,86 @@ FUNCTION void wait_for_copies() {}
 
 // Eight adjacent values of a row. With a `count` of eight or more they move 16 bytes at a time, and must be
 // aligned. With less, only that many are touched, at any address, and the rest read as zero.
-struct Run {
+struct Vec8 {
   float value[8];
 };
 
-FUNCTION Run zero_run() {
-  Run run;
-  UNROLL for (int i = 0; i < 8; ++i) run.value[i] = 0.0F;
-  return run;
+FUNCTION Vec8 zero_vec() {
+  Vec8 vec;
+  UNROLL for (int i = 0; i < 8; ++i) vec.value[i] = 0.0F;
+  return vec;
 }
 
-// A run of bf16 as it lies in memory. A load stalls a thread only where its value is used, so kernels fetch
-// all that they can before they convert any.
-FUNCTION Chunk fetch_run(DEVICE const bf16* from, long count) {
+// A vector of bf16 as it lies in memory. A load stalls a thread only where its value is used, so kernels
+// fetch all that they can before they convert any.
+FUNCTION Chunk fetch_vec(DEVICE const bf16* from, long count) {
   return count >= 8 ? load_chunk(from) : load_ragged_chunk(from, int(count));
 }
 
-FUNCTION Run to_run(Chunk chunk) {
-  Run run;
+FUNCTION Vec8 to_vec(Chunk chunk) {
+  Vec8 vec;
   UNROLL for (int i = 0; i < 4; ++i) {
-    run.value[2 * i] = low_half(chunk.word[i]);
-    run.value[2 * i + 1] = high_half(chunk.word[i]);
+    vec.value[2 * i] = low_half(chunk.word[i]);
+    vec.value[2 * i + 1] = high_half(chunk.word[i]);
   }
-  return run;
+  return vec;
 }
 
-FUNCTION Chunk pack_run(Run run) {
+FUNCTION Chunk pack_vec(Vec8 vec) {
   Chunk chunk;
-  UNROLL for (int i = 0; i < 4; ++i) chunk.word[i] = pack_bf16(run.value[2 * i], run.value[2 * i + 1]);
+  UNROLL for (int i = 0; i < 4; ++i) chunk.word[i] = pack_bf16(vec.value[2 * i], vec.value[2 * i + 1]);
   return chunk;
 }
 
-FUNCTION Run load_run(DEVICE const bf16* from, long count) { return to_run(fetch_run(from, count)); }
+FUNCTION Vec8 load_vec(DEVICE const bf16* from, long count) { return to_vec(fetch_vec(from, count)); }
 
-FUNCTION Run to_run(Chunk first, Chunk second) {
-  Run run;
+FUNCTION Vec8 to_vec(Chunk first, Chunk second) {
+  Vec8 vec;
   UNROLL for (int i = 0; i < 4; ++i) {
-    run.value[i] = as_float(first.word[i]);
-    run.value[4 + i] = as_float(second.word[i]);
+    vec.value[i] = as_float(first.word[i]);
+    vec.value[4 + i] = as_float(second.word[i]);
   }
-  return run;
+  return vec;
 }
 
-FUNCTION Run load_run(DEVICE const float* from, long count) {
-  if (count >= 8) return to_run(load_chunk(from), load_chunk(from + 4));
-  Run run;
-  UNROLL for (int i = 0; i < 8; ++i) run.value[i] = i < count ? from[i] : 0.0F;
-  return run;
+FUNCTION Vec8 load_vec(DEVICE const float* from, long count) {
+  if (count >= 8) return to_vec(load_chunk(from), load_chunk(from + 4));
+  Vec8 vec;
+  UNROLL for (int i = 0; i < 8; ++i) vec.value[i] = i < count ? from[i] : 0.0F;
+  return vec;
 }
 
 template <typename Value>
-FUNCTION void store_ragged_run(DEVICE Value* to, Run run, int count) {
+FUNCTION void store_ragged_vec(DEVICE Value* to, Vec8 vec, int count) {
   UNROLL for (int i = 0; i < 8; ++i) {
-    if (i < count) store_one(to + i, run.value[i]);
+    if (i < count) store_one(to + i, vec.value[i]);
   }
 }
 
-FUNCTION void store_run(DEVICE bf16* to, Run run, long count) {
-  if (count < 8) return store_ragged_run(to, run, int(count));
-  store_chunk(to, pack_run(run));
+FUNCTION void store_vec(DEVICE bf16* to, Vec8 vec, long count) {
+  if (count < 8) return store_ragged_vec(to, vec, int(count));
+  store_chunk(to, pack_vec(vec));
 }
 
-FUNCTION void store_run(DEVICE float* to, Run run, long count) {
-  if (count < 8) return store_ragged_run(to, run, int(count));
+FUNCTION void store_vec(DEVICE float* to, Vec8 vec, long count) {
+  if (count < 8) return store_ragged_vec(to, vec, int(count));
   UNROLL for (int part = 0; part < 2; ++part) {
     Chunk chunk;
-    UNROLL for (int i = 0; i < 4; ++i) chunk.word[i] = as_bits(run.value[4 * part + i]);
+    UNROLL for (int i = 0; i < 4; ++i) chunk.word[i] = as_bits(vec.value[4 * part + i]);
     store_chunk(to + 4 * part, chunk);
   }
 }
 
-FUNCTION Run add_runs(Run a, Run b) {
+FUNCTION Vec8 add_vecs(Vec8 a, Vec8 b) {
   UNROLL for (int i = 0; i < 8; ++i) a.value[i] += b.value[i];
   return a;
 }
 
-// to = scale * run, or to += scale * run.
+// to = scale * vector, or to += scale * vector.
 template <typename Value>
-FUNCTION void store_scaled_run(DEVICE Value* to, Run run, long count, float scale, int accumulate) {
-  UNROLL for (int i = 0; i < 8; ++i) run.value[i] *= scale;
-  store_run(to, accumulate != 0 ? add_runs(run, load_run(to, count)) : run, count);
+FUNCTION void store_scaled_vec(DEVICE Value* to, Vec8 vec, long count, float scale, int accumulate) {
+  UNROLL for (int i = 0; i < 8; ++i) vec.value[i] *= scale;
+  store_vec(to, accumulate != 0 ? add_vecs(vec, load_vec(to, count)) : vec, count);
 }
 
 #ifndef HAS_RECIPROCAL
@@ -206,16 +206,16 @@ FUNCTION float reciprocal(float x) {
 }
 #endif
 
-// Element-wise kernels give each thread one run. Threads past the end get a row past the last.
+// Element-wise kernels give each thread one vector. Threads past the end get a row past the last.
 struct Place {
   long row, col;
 };
 
 FUNCTION long index_in_grid(Thread t) { return long(t.group_x) * THREADS + t.index; }
 
-FUNCTION Place place_of_run(Thread t, long cols) {
-  const long runs = (cols + 7) / 8;
-  const Place place = {index_in_grid(t) / runs, index_in_grid(t) % runs * 8};
+FUNCTION Place place_of_vec(Thread t, long cols) {
+  const long vecs = (cols + 7) / 8;
+  const Place place = {index_in_grid(t) / vecs, index_in_grid(t) % vecs * 8};
   return place;
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
-// ops::CrossEntropy: a group for each row, which it goes through in batches of kBatch runs for each thread.
-// The gradient needs the row again. The first KEPT batches wait in group memory, and the others are read last
-// to first, which finds the most of them in the cache.
+// ops::CrossEntropy: a group for each row, which it goes through in batches of kBatch vectors for each
+// thread. The gradient needs the row again. The first KEPT batches wait in group memory, and the others are
+// read last to first, which finds the most of them in the cache.
 
 typedef CrossEntropyParams Params;
 
@@ -14,27 +14,27 @@ struct alignas(16) Shared {
 };
 
 struct Batch {
-  Chunk run[kBatch];
+  Chunk vec[kBatch];
 };
 
-FUNCTION int col_of(Thread t, int batch, int run) {
-  return batch * kBatchCols + 8 * (run * THREADS + t.index);
+FUNCTION int col_of(Thread t, int batch, int vec) {
+  return batch * kBatchCols + 8 * (vec * THREADS + t.index);
 }
 
 // Beyond the row, values are VERY_NEGATIVE.
 FUNCTION Batch fetch_batch(Thread t, Params p, DEVICE const bf16* logits, int batch) {
   Batch x;
   if ((batch + 1) * kBatchCols <= p.vocabulary) {
-    UNROLL for (int i = 0; i < kBatch; ++i) x.run[i] = load_chunk(logits + col_of(t, batch, i));
+    UNROLL for (int i = 0; i < kBatch; ++i) x.vec[i] = load_chunk(logits + col_of(t, batch, i));
     return x;
   }
   UNROLL for (int i = 0; i < kBatch; ++i) {
     const int count = p.vocabulary - col_of(t, batch, i);
-    x.run[i] = fetch_run(logits + col_of(t, batch, i), count);
+    x.vec[i] = fetch_vec(logits + col_of(t, batch, i), count);
     if (count >= 8) continue;
-    Run run = to_run(x.run[i]);
-    UNROLL for (int j = 0; j < 8; ++j) run.value[j] = j < count ? run.value[j] : VERY_NEGATIVE;
-    x.run[i] = pack_run(run);
+    Vec8 vec = to_vec(x.vec[i]);
+    UNROLL for (int j = 0; j < 8; ++j) vec.value[j] = j < count ? vec.value[j] : VERY_NEGATIVE;
+    x.vec[i] = pack_vec(vec);
   }
   return x;
 }
@@ -51,13 +51,13 @@ struct Softmax {
 FUNCTION Softmax extend(Thread t, Params p, Softmax before, int batch, LOCAL const Batch& x) {
   Softmax after = {SOFT_CAP == 0 ? before.highest : VERY_NEGATIVE, before.total};
   UNROLL for (int i = 0; i < kBatch; ++i) {
-    UNROLL for (int j = 0; j < 8; ++j) after.highest = maximum(after.highest, to_run(x.run[i]).value[j]);
+    UNROLL for (int j = 0; j < 8; ++j) after.highest = maximum(after.highest, to_vec(x.vec[i]).value[j]);
   }
   if (SOFT_CAP != 0) after.highest = maximum(before.highest, capped(p, after.highest));
   after.total *= exponential(before.highest - after.highest);
   UNROLL for (int i = 0; i < kBatch; ++i) {
     UNROLL for (int j = 0; j < 8; ++j) {
-      const float weight = exponential(capped(p, to_run(x.run[i]).value[j]) - after.highest);
+      const float weight = exponential(capped(p, to_vec(x.vec[i]).value[j]) - after.highest);
       // The cap would lift what lies beyond the row to its own lower bound.
       after.total += SOFT_CAP == 0 || col_of(t, batch, i) + j < p.vocabulary ? weight : 0.0F;
     }
@@ -70,17 +70,17 @@ FUNCTION void store_gradient(Thread t, Params p, DEVICE bf16* logits, int batch,
   const float inverse = 1.0F / row.total;
   UNROLL for (int i = 0; i < kBatch; ++i) {
     const int col = col_of(t, batch, i);
-    Run z = to_run(x.run[i]);
+    Vec8 z = to_vec(x.vec[i]);
     UNROLL for (int j = 0; j < 8; ++j) z.value[j] = capped(p, z.value[j]);
-    Run run;
-    UNROLL for (int j = 0; j < 8; ++j) run.value[j] = exponential(z.value[j] - row.highest) * inverse;
+    Vec8 vec;
+    UNROLL for (int j = 0; j < 8; ++j) vec.value[j] = exponential(z.value[j] - row.highest) * inverse;
     if (col == label / 8 * 8) {
-      UNROLL for (int j = 0; j < 8; ++j) run.value[j] -= col + j == label ? 1.0F : 0.0F;
+      UNROLL for (int j = 0; j < 8; ++j) vec.value[j] -= col + j == label ? 1.0F : 0.0F;
     }
     if (SOFT_CAP != 0) {
-      UNROLL for (int j = 0; j < 8; ++j) run.value[j] *= slope_of_cap(z.value[j] * (1.0F / p.soft_cap));
+      UNROLL for (int j = 0; j < 8; ++j) vec.value[j] *= slope_of_cap(z.value[j] * (1.0F / p.soft_cap));
     }
-    if (col < p.vocabulary) store_scaled_run(logits + col, run, p.vocabulary - col, scale, 0);
+    if (col < p.vocabulary) store_scaled_vec(logits + col, vec, p.vocabulary - col, scale, 0);
   }
 }
 
@@ -97,7 +97,7 @@ FUNCTION void cross_entropy(Thread t, Params p, GROUP Shared& shared, DEVICE bf1
   NO_UNROLL for (int batch = 0; batch < batches - 1; ++batch) {
     const Batch next = fetch_batch(t, p, logits, batch + 1);
     if (batch < KEPT) {
-      UNROLL for (int i = 0; i < kBatch; ++i) store_chunk(shared.kept + col_of(t, batch, i), x.run[i]);
+      UNROLL for (int i = 0; i < kBatch; ++i) store_chunk(shared.kept + col_of(t, batch, i), x.vec[i]);
     }
     own = extend(t, p, own, batch, x);
     x = next;
@@ -116,7 +116,7 @@ FUNCTION void cross_entropy(Thread t, Params p, GROUP Shared& shared, DEVICE bf1
     if (batch > KEPT) {
       next = fetch_batch(t, p, logits, batch - 1);
     } else if (batch > 0) {
-      UNROLL for (int i = 0; i < kBatch; ++i) next.run[i] = load_chunk(shared.kept + col_of(t, batch - 1, i));
+      UNROLL for (int i = 0; i < kBatch; ++i) next.vec[i] = load_chunk(shared.kept + col_of(t, batch - 1, i));
     }
     store_gradient(t, p, logits, batch, x, row, label, scale);
     x = next;

@@ -1,7 +1,7 @@
 #pragma once
 
-// ops::Copy and GatherRows from a quantised matrix of WEIGHT_TYPE. In a copy, a group takes RUNS_PER_THREAD *
-// THREADS consecutive runs of eight values, counted along the rows, and each thread starts all its loads
+// ops::Copy and GatherRows from a quantised matrix of WEIGHT_TYPE. In a copy, a group takes VECS_PER_THREAD *
+// THREADS consecutive vectors of eight values, counted along the rows, and each thread starts all its loads
 // before it decodes any.
 
 typedef DequantizeParams Params;
@@ -10,11 +10,11 @@ typedef CodeTables<WEIGHT_TYPE> Shared;
 FUNCTION void dequantize_ragged(Thread t, Params p, GROUP Shared& tables, DEVICE const unsigned char* from,
                                 DEVICE bf16* to, unsigned first, unsigned across) {
   load_tables(t, p.codes, from, tables);
-  NO_UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
+  NO_UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) {
     const int row = int((first + i * THREADS) / across);
     const int col = int((first + i * THREADS) % across * 8);
     if (row >= p.rows) return;
-    const Chunk chunk = decode_any_run<WEIGHT_TYPE>(p.codes, tables.entry, from, row, col, p.cols - col);
+    const Chunk chunk = decode_any_vec<WEIGHT_TYPE>(p.codes, tables.entry, from, row, col, p.cols - col);
     UNROLL for (int e = 0; e < 8; ++e) {
       if (col + e < p.cols) to[row * p.to_stride + col + e] = bf16(chunk.word[e / 2] >> (e % 2 * 16));
     }
@@ -23,33 +23,33 @@ FUNCTION void dequantize_ragged(Thread t, Params p, GROUP Shared& tables, DEVICE
 
 FUNCTION void dequantize(Thread t, Params p, GROUP Shared& tables, DEVICE const unsigned char* from,
                          DEVICE bf16* to) {
-  const unsigned first = unsigned(t.group_x) * (RUNS_PER_THREAD * THREADS) + t.index;
+  const unsigned first = unsigned(t.group_x) * (VECS_PER_THREAD * THREADS) + t.index;
   const unsigned across = ceil_div(p.cols, 8);
   if (Format<WEIGHT_TYPE>::kIsGguf == 0 && p.cols % 8 != 0)
     return dequantize_ragged(t, p, tables, from, to, first, across);
 
-  int row[RUNS_PER_THREAD];
-  int col[RUNS_PER_THREAD];
-  Codes<WEIGHT_TYPE, 1> codes[RUNS_PER_THREAD];
-  UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
+  int row[VECS_PER_THREAD];
+  int col[VECS_PER_THREAD];
+  Codes<WEIGHT_TYPE, 1> codes[VECS_PER_THREAD];
+  UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) {
     row[i] = int((first + i * THREADS) / across);
     col[i] = int((first + i * THREADS) % across * 8);
     codes[i] =
         load_codes<WEIGHT_TYPE, 1>(p.codes, from, code_place(p.codes, smaller(row[i], p.rows - 1), col[i]));
   }
   load_tables(t, p.codes, from, tables);
-  UNROLL for (int i = 0; i < RUNS_PER_THREAD; ++i) {
+  UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) {
     const Scales<1> scales = scales_of(p.codes, tables.entry, codes[i]);
-    const Chunk chunk = decode_run(tables.entry, codes[i], 0, scales);
+    const Chunk chunk = decode_vec(tables.entry, codes[i], 0, scales);
     if (row[i] < p.rows) store_chunk(to + row[i] * p.to_stride + col[i], chunk);
   }
 }
 
-// For GGUF's types, which have whole runs and no tables.
+// For GGUF's types, which have whole vectors and no tables.
 FUNCTION void gather_quantized(Thread t, Params p, GROUP Shared& tables, DEVICE const unsigned char* table,
                                DEVICE const int* index, DEVICE bf16* out) {
-  const Place at = place_of_run(t, p.cols);
+  const Place at = place_of_vec(t, p.cols);
   if (at.row >= p.rows) return;
   store_chunk(out + at.row * p.to_stride + at.col,
-              decode_any_run<WEIGHT_TYPE>(p.codes, tables.entry, table, index[at.row], int(at.col), 8));
+              decode_any_vec<WEIGHT_TYPE>(p.codes, tables.entry, table, index[at.row], int(at.col), 8));
 }

@@ -13,13 +13,13 @@ FUNCTION unsigned mix_bits(unsigned x) {
 
 FUNCTION void dropout(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const bf16* x,
                       DEVICE const int* keys, DEVICE bf16* out) {
-  const Place at = place_of_run(t, p.cols);
+  const Place at = place_of_vec(t, p.cols);
   if (at.row >= p.rows) return;
   const long count = p.cols - at.col;
-  Run run = load_run(x + at.row * p.x_stride + at.col, count);
+  Vec8 vec = load_vec(x + at.row * p.x_stride + at.col, count);
   const unsigned first = mix_bits(unsigned(keys[at.row]) + mix_bits(p.stream)) + unsigned(at.col);
   UNROLL for (int i = 0; i < 8; ++i) {
-    if (mix_bits(first + unsigned(i)) < p.threshold) run.value[i] = 0.0F;
+    if (mix_bits(first + unsigned(i)) < p.threshold) vec.value[i] = 0.0F;
   }
-  store_scaled_run(out + at.row * p.out_stride + at.col, run, count, p.scale, p.accumulate);
+  store_scaled_vec(out + at.row * p.out_stride + at.col, vec, count, p.scale, p.accumulate);
 }

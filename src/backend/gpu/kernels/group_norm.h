@@ -1,6 +1,6 @@
 #pragma once
 
-// ops::GroupNorm, in three launches. In the first and the last, a thread takes a run of channels down one
+// ops::GroupNorm, in three launches. In the first and the last, a thread takes a vector of channels down one
 // slice of the pixels. No variance is a difference of large sums, so none cancels.
 
 typedef GroupNormParams Params;
@@ -16,7 +16,7 @@ FUNCTION Pixels fetch_pixels(Params p, DEVICE const bf16* x, long first, long co
   Pixels pixels;
   UNROLL for (int j = 0; j < kPixelsInFlight; ++j) {
     const long pixel = first + long(j) * p.slices;
-    pixels.chunk[j] = pixel < p.pixels ? fetch_run(x + pixel * p.x_stride, count) : empty_chunk();
+    pixels.chunk[j] = pixel < p.pixels ? fetch_vec(x + pixel * p.x_stride, count) : empty_chunk();
   }
   return pixels;
 }
@@ -24,28 +24,28 @@ FUNCTION Pixels fetch_pixels(Params p, DEVICE const bf16* x, long first, long co
 // By Welford's method.
 FUNCTION void slice_statistics(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const bf16* x,
                                DEVICE float* statistics) {
-  const Place at = place_of_run(t, p.channels);
+  const Place at = place_of_vec(t, p.channels);
   if (at.row >= p.slices) return;
-  Run mean = zero_run();
-  Run squares = zero_run();
+  Vec8 mean = zero_vec();
+  Vec8 squares = zero_vec();
   float seen = 0.0F;
   NO_UNROLL for (long first = at.row; first < p.pixels; first += long(kPixelsInFlight) * p.slices) {
     const Pixels pixels = fetch_pixels(p, x + at.col, first, p.channels - at.col);
     UNROLL for (int j = 0; j < kPixelsInFlight; ++j) {
       if (first + long(j) * p.slices >= p.pixels) continue;
-      const Run run = to_run(pixels.chunk[j]);
+      const Vec8 vec = to_vec(pixels.chunk[j]);
       seen += 1.0F;
       const float share = 1.0F / seen;
       UNROLL for (int i = 0; i < 8; ++i) {
-        const float step = run.value[i] - mean.value[i];
+        const float step = vec.value[i] - mean.value[i];
         mean.value[i] += step * share;
-        squares.value[i] += step * (run.value[i] - mean.value[i]);
+        squares.value[i] += step * (vec.value[i] - mean.value[i]);
       }
     }
   }
   statistics += (2 + 2 * at.row) * p.statistics_stride + at.col;
-  store_run(statistics, mean, 8);
-  store_run(statistics + p.statistics_stride, squares, 8);
+  store_vec(statistics, mean, 8);
+  store_vec(statistics + p.statistics_stride, squares, 8);
 }
 
 // A group of threads for each group of channels.
@@ -84,23 +84,23 @@ FUNCTION void group_statistics(Thread t, Params p, GROUP Shared& shared, DEVICE 
 
 FUNCTION void group_norm(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const bf16* x,
                          DEVICE const float* statistics, DEVICE const float* bias, DEVICE bf16* out) {
-  const Place at = place_of_run(t, p.channels);
+  const Place at = place_of_vec(t, p.channels);
   if (at.row >= p.slices) return;
   const long count = p.channels - at.col;
-  const Run mean = load_run(statistics + at.col, count);
-  const Run gain = load_run(statistics + p.statistics_stride + at.col, count);
-  const Run shift = load_run(bias + at.col, count);
+  const Vec8 mean = load_vec(statistics + at.col, count);
+  const Vec8 gain = load_vec(statistics + p.statistics_stride + at.col, count);
+  const Vec8 shift = load_vec(bias + at.col, count);
   NO_UNROLL for (long first = at.row; first < p.pixels; first += long(kPixelsInFlight) * p.slices) {
     const Pixels pixels = fetch_pixels(p, x + at.col, first, count);
     UNROLL for (int j = 0; j < kPixelsInFlight; ++j) {
       const long pixel = first + long(j) * p.slices;
       if (pixel >= p.pixels) continue;
-      Run run = to_run(pixels.chunk[j]);
+      Vec8 vec = to_vec(pixels.chunk[j]);
       UNROLL for (int i = 0; i < 8; ++i) {
-        const float affine = (run.value[i] - mean.value[i]) * gain.value[i] + shift.value[i];
-        run.value[i] = p.silu != 0 ? activated<kSilu>(affine).value : affine;
+        const float affine = (vec.value[i] - mean.value[i]) * gain.value[i] + shift.value[i];
+        vec.value[i] = p.silu != 0 ? activated<kSilu>(affine).value : affine;
       }
-      store_run(out + pixel * p.out_stride + at.col, run, count);
+      store_vec(out + pixel * p.out_stride + at.col, vec, count);
     }
   }
 }

@@ -1,13 +1,13 @@
 #pragma once
 
 // Ops on each head by itself: ops::HeadNorm, its backward pass and ops::StoreKeys. A head belongs to p.lanes
-// neighbouring lanes, each with two runs of it, so that it is read once and summed without a barrier. The
+// neighbouring lanes, each with two vectors of it, so that it is read once and summed without a barrier. The
 // first lanes have the values that Rope pairs, and the others the rest. Each row has groups of its own.
 
 typedef HeadsParams Params;
 typedef Reduction Shared;
 
-// A thread's two runs, by their columns in the head. Threads past the last head have counts of zero.
+// A thread's two vectors, by their columns in the head. Threads past the last head have counts of zero.
 struct HeadPart {
   long row;
   int head;
@@ -15,8 +15,8 @@ struct HeadPart {
   bool rotates;
 };
 
-struct TwoRuns {
-  Run of[2];
+struct TwoVecs {
+  Vec8 of[2];
 };
 
 FUNCTION HeadPart part_of(Thread t, Params p) {
@@ -24,25 +24,25 @@ FUNCTION HeadPart part_of(Thread t, Params p) {
   const int row_groups = ceil_div(heads * p.lanes, THREADS);
   const int index = t.group_x % row_groups * THREADS + t.index;
   const int lane = index & (p.lanes - 1);
-  const int rotating = ceil_div(p.pairs, p.run);
+  const int rotating = ceil_div(p.pairs, p.vec_size);
   HeadPart part;
   part.row = t.group_x / row_groups;
   part.head = index / p.lanes;
   part.rotates = lane < rotating;
   UNROLL for (int i = 0; i < 2; ++i) {
-    part.col[i] = part.rotates ? i * p.pairs + lane * p.run
-                               : 2 * p.pairs + (i * (p.lanes - rotating) + lane - rotating) * p.run;
+    part.col[i] = part.rotates ? i * p.pairs + lane * p.vec_size
+                               : 2 * p.pairs + (i * (p.lanes - rotating) + lane - rotating) * p.vec_size;
     const int end = part.rotates ? (i + 1) * p.pairs : p.head_size;
-    part.count[i] = part.head < heads ? smaller(p.run, end - part.col[i]) : 0;
+    part.count[i] = part.head < heads ? smaller(p.vec_size, end - part.col[i]) : 0;
   }
   return part;
 }
 
 template <typename Value>
-FUNCTION TwoRuns load_part(DEVICE const Value* head, LOCAL const HeadPart& part) {
-  TwoRuns runs;
-  UNROLL for (int i = 0; i < 2; ++i) runs.of[i] = load_run(head + part.col[i], part.count[i]);
-  return runs;
+FUNCTION TwoVecs load_part(DEVICE const Value* head, LOCAL const HeadPart& part) {
+  TwoVecs vecs;
+  UNROLL for (int i = 0; i < 2; ++i) vecs.of[i] = load_vec(head + part.col[i], part.count[i]);
+  return vecs;
 }
 
 // The same in two steps, so that other loads can start in between.
@@ -52,20 +52,20 @@ struct TwoChunks {
 
 FUNCTION TwoChunks fetch_part(DEVICE const bf16* head, LOCAL const HeadPart& part) {
   TwoChunks chunks;
-  UNROLL for (int i = 0; i < 2; ++i) chunks.of[i] = fetch_run(head + part.col[i], part.count[i]);
+  UNROLL for (int i = 0; i < 2; ++i) chunks.of[i] = fetch_vec(head + part.col[i], part.count[i]);
   return chunks;
 }
 
-FUNCTION TwoRuns to_runs(TwoChunks chunks) {
-  const TwoRuns runs = {{to_run(chunks.of[0]), to_run(chunks.of[1])}};
-  return runs;
+FUNCTION TwoVecs to_vecs(TwoChunks chunks) {
+  const TwoVecs vecs = {{to_vec(chunks.of[0]), to_vec(chunks.of[1])}};
+  return vecs;
 }
 
-FUNCTION void store_part(DEVICE bf16* head, LOCAL const HeadPart& part, LOCAL const TwoRuns& runs) {
-  UNROLL for (int i = 0; i < 2; ++i) store_run(head + part.col[i], runs.of[i], part.count[i]);
+FUNCTION void store_part(DEVICE bf16* head, LOCAL const HeadPart& part, LOCAL const TwoVecs& vecs) {
+  UNROLL for (int i = 0; i < 2; ++i) store_vec(head + part.col[i], vecs.of[i], part.count[i]);
 }
 
-FUNCTION TwoRuns times(TwoRuns a, LOCAL const TwoRuns& b, float factor) {
+FUNCTION TwoVecs times(TwoVecs a, LOCAL const TwoVecs& b, float factor) {
   UNROLL for (int i = 0; i < 2; ++i) {
     UNROLL for (int j = 0; j < 8; ++j) a.of[i].value[j] *= factor * b.of[i].value[j];
   }
@@ -73,7 +73,7 @@ FUNCTION TwoRuns times(TwoRuns a, LOCAL const TwoRuns& b, float factor) {
 }
 
 // mean(a * b) over the head. The whole wave calls it.
-FUNCTION float mean_product(Params p, LOCAL const TwoRuns& a, LOCAL const TwoRuns& b) {
+FUNCTION float mean_product(Params p, LOCAL const TwoVecs& a, LOCAL const TwoVecs& b) {
   float sum = 0.0F;
   UNROLL for (int i = 0; i < 2; ++i) {
     UNROLL for (int j = 0; j < 8; ++j) sum += a.of[i].value[j] * b.of[i].value[j];
@@ -82,7 +82,7 @@ FUNCTION float mean_product(Params p, LOCAL const TwoRuns& a, LOCAL const TwoRun
   return sum / float(p.head_size);
 }
 
-FUNCTION float inverse_rms(Params p, LOCAL const TwoRuns& x) {
+FUNCTION float inverse_rms(Params p, LOCAL const TwoVecs& x) {
   return 1.0F / square_root(mean_product(p, x, x) + p.epsilon);
 }
 
@@ -94,8 +94,8 @@ FUNCTION void head_norm(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE con
                         DEVICE const float* weight, DEVICE bf16* out) {
   const HeadPart part = part_of(t, p);
   const TwoChunks fetched = fetch_part(x + offset_of(p, part, p.stride[0]), part);
-  const TwoRuns w = load_part(weight, part);
-  const TwoRuns s = to_runs(fetched);
+  const TwoVecs w = load_part(weight, part);
+  const TwoVecs s = to_vecs(fetched);
   store_part(out + offset_of(p, part, p.stride[1]), part, times(s, w, inverse_rms(p, s)));
 }
 
@@ -107,8 +107,8 @@ FUNCTION void head_norm_backward(Thread t, Params p, GROUP Shared& /*shared*/, D
   const HeadPart part = part_of(t, p);
   const TwoChunks fetched = fetch_part(x + offset_of(p, part, p.stride[0]), part);
   const TwoChunks fetched_grad = fetch_part(grad_out + offset_of(p, part, p.stride[1]), part);
-  TwoRuns g = times(load_part(weight, part), to_runs(fetched_grad), 1.0F);
-  const TwoRuns s = to_runs(fetched);
+  TwoVecs g = times(load_part(weight, part), to_vecs(fetched_grad), 1.0F);
+  const TwoVecs s = to_vecs(fetched);
   const float factor = inverse_rms(p, s);
   const float along = mean_product(p, g, s) * factor * factor;
   UNROLL for (int i = 0; i < 2; ++i) {
@@ -148,13 +148,13 @@ FUNCTION void store_keys(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE bf
   DEVICE const bf16* from = q + offset_of(p, part, p.stride[0]);
   if (!is_query) from = is_value ? v + offset_of(p, part, p.stride[2]) : k + offset_of(p, part, p.stride[1]);
   const TwoChunks fetched = fetch_part(from, part);
-  TwoRuns weight = {{zero_run(), zero_run()}};
+  TwoVecs weight = {{zero_vec(), zero_vec()}};
   if (p.has_norm != 0) weight = load_part(is_query ? q_norm : k_norm, part);
   const bool rotates = part.rotates && !is_value;
-  TwoRuns angle = {{zero_run(), zero_run()}};  // cosines, then sines
+  TwoVecs angle = {{zero_vec(), zero_vec()}};  // cosines, then sines
   if (rotates) angle = load_part(table + position * p.table_stride, part);
 
-  TwoRuns x = to_runs(fetched);
+  TwoVecs x = to_vecs(fetched);
   if (p.has_norm != 0) {
     const float factor = inverse_rms(p, x);
     if (!is_value) x = times(x, weight, factor);

@@ -4,14 +4,14 @@
 // backward pass with riders.
 //
 // A group owns a strip of STRIP columns (group_x), and goes down it in steps of STEP rows. The groups with
-// one group_y are a team, and teams take the steps in turn. Each step puts a block of RIDERS matrices in
+// one group_y are a team, and teams take the steps in turn. Each step puts a block of LORAS matrices in
 // group memory, where the waves multiply it while the next step's loads are in flight. The rank is padded
 // with zeros to RANK_TILES tiles.
 //
 // Products "across" sum over columns (t and u), and products "down" over rows (grad_a and grad_b). Both leave
 // partial results, which sum_partials in rows.h adds up:
-//   across: [strip][rider][rows][rank]
-//   down:   [team][rider][cols][rank] for grad_b, or [rank][cols] for grad_a, with cols in whole tiles
+//   across: [strip][lora][rows][rank]
+//   down:   [team][lora][cols][rank] for grad_b, or [rank][cols] for grad_a, with cols in whole tiles
 
 typedef LoraParams Params;
 
@@ -20,34 +20,34 @@ enum {
   kThinStride = 16 * RANK_TILES + kPad,
   kRowTiles = STEP / 16,
 
-  // A thread moves kRounds runs of a block, all in the same columns, and one run at most of t or u.
+  // A thread moves kRounds vectors of a block, all in the same columns, and one vector at most of t or u.
   kRounds = Rounds<STEP, STRIP>::kCount,
   kRoundRows = Rounds<STEP, STRIP>::kDown,
-  kThinRuns = STEP * 2 * RANK_TILES,
+  kThinVecs = STEP * 2 * RANK_TILES,
 
   // Across, a task is one rider's tile of the rank. The waves that share a task each take a part of the
   // strip.
-  kAcrossRiders = RIDERS == 1 ? 1 : 2,
-  kTasks = kAcrossRiders * RANK_TILES,
+  kAcrossLoras = LORAS == 1 ? 1 : 2,
+  kTasks = kAcrossLoras * RANK_TILES,
   kTaskWaves = kWaves / kTasks,
   kAcrossTiles = STRIP / 16 / kTaskWaves,
   // Down, each wave takes its part of the strip for every rider and the whole rank.
   kDownTiles = STRIP / 16 / kWaves,
 };
-static_assert(Rounds<STEP, STRIP>::kAreEven != 0 && RIDERS * kThinRuns <= THREADS,
+static_assert(Rounds<STEP, STRIP>::kAreEven != 0 && LORAS * kThinVecs <= THREADS,
               "threads share a step evenly");
 static_assert(kTaskWaves * kTasks == kWaves && 16 * kDownTiles * kWaves == STRIP,
               "waves share a strip evenly");
 
 struct alignas(16) Shared {
-  bf16 block[RIDERS][STEP * kBlockStride];
-  bf16 thin[RIDERS][STEP * kThinStride];  // the step's rows of t or u
-  float across[kWaves][kRowTiles][256];   // each wave's tiles, as [value][lane]
+  bf16 block[LORAS][STEP * kBlockStride];
+  bf16 thin[LORAS][STEP * kThinStride];  // the step's rows of t or u
+  float across[kWaves][kRowTiles][256];  // each wave's tiles, as [value][lane]
 };
 
 FUNCTION int first_row(Thread t) { return t.group_y * STEP; }
 
-// Where the thread's first run lies in a block, and in the matrix.
+// Where the thread's first vector lies in a block, and in the matrix.
 FUNCTION int row_in_block(Thread t) { return t.index / (STRIP / 8); }
 FUNCTION int col_in_block(Thread t) { return t.index % (STRIP / 8) * 8; }
 FUNCTION int col_in_matrix(Thread t) { return t.group_x * STRIP + col_in_block(t); }
@@ -56,59 +56,60 @@ FUNCTION long first_offset(Thread t, long stride) {
   return (first_row(t) + row_in_block(t)) * stride + col_in_matrix(t);
 }
 
-// Whether a run of the strip is cut short. The others get a loop of their own with no code for that, which
+// Whether a vector of the strip is cut short. The others get a loop of their own with no code for that, which
 // would take registers that they cannot spare.
 FUNCTION bool is_ragged(Thread t, Params p) { return p.cols % 8 != 0 && (t.group_x + 1) * STRIP > p.cols; }
 
-// Whether the matrix has the thread's run, in the step that starts at `row`.
-FUNCTION bool has_run(Thread t, Params p, int row, int round) {
+// Whether the matrix has the thread's vector, in the step that starts at `row`.
+FUNCTION bool has_vec(Thread t, Params p, int row, int round) {
   return col_in_matrix(t) < p.cols && row_in_block(t) < p.rows - row - round * kRoundRows;
 }
 
-// A thread's runs of a block.
+// A thread's vectors of a block.
 struct Share {
-  Chunk run[kRounds];
+  Chunk vec[kRounds];
 };
 
-// Zero beyond the matrix. Here and below, a pointer into a matrix is at the thread's first run of the step.
+// Zero beyond the matrix. Here and below, a pointer into a matrix is at the thread's first vector of the
+// step.
 template <bool kRagged>
 FUNCTION Share fetch_share(Thread t, Params p, DEVICE const bf16* from, long stride, int row) {
   const int count = kRagged ? p.cols - col_in_matrix(t) : 8;
   Share share;
   UNROLL for (int round = 0; round < kRounds; ++round) {
-    share.run[round] =
-        has_run(t, p, row, round) ? fetch_run(from + round * kRoundRows * stride, count) : empty_chunk();
+    share.vec[round] =
+        has_vec(t, p, row, round) ? fetch_vec(from + round * kRoundRows * stride, count) : empty_chunk();
   }
   return share;
 }
 
-FUNCTION void put_run(Thread t, GROUP bf16* block, int round, Chunk run) {
-  store_chunk(block + (row_in_block(t) + round * kRoundRows) * kBlockStride + col_in_block(t), run);
+FUNCTION void put_vec(Thread t, GROUP bf16* block, int round, Chunk vec) {
+  store_chunk(block + (row_in_block(t) + round * kRoundRows) * kBlockStride + col_in_block(t), vec);
 }
 
 // To the block and to the matrix.
 template <bool kRagged>
 FUNCTION void put_result(Thread t, Params p, GROUP bf16* block, DEVICE bf16* to, long stride, int row,
-                         int round, Run run) {
-  put_run(t, block, round, pack_run(run));
+                         int round, Vec8 vec) {
+  put_vec(t, block, round, pack_vec(vec));
   const int count = kRagged ? p.cols - col_in_matrix(t) : 8;
-  if (has_run(t, p, row, round)) store_run(to + round * kRoundRows * stride, run, count);
+  if (has_vec(t, p, row, round)) store_vec(to + round * kRoundRows * stride, vec, count);
 }
 
-// The rider whose t or u the thread moves: none if that is RIDERS or more.
-FUNCTION int thin_rider(Thread t) { return t.index / kThinRuns; }
-FUNCTION int thin_row(Thread t) { return t.index % kThinRuns / (2 * RANK_TILES); }
+// The rider whose t or u the thread moves: none if that is LORAS or more.
+FUNCTION int thin_lora(Thread t) { return t.index / kThinVecs; }
+FUNCTION int thin_row(Thread t) { return t.index % kThinVecs / (2 * RANK_TILES); }
 FUNCTION int thin_col(Thread t) { return t.index % (2 * RANK_TILES) * 8; }
 
 FUNCTION Chunk fetch_thin(Thread t, Params p, DEVICE const bf16* thin, long stride, int row) {
   row += thin_row(t);
-  const bool inside = thin_rider(t) < RIDERS && row < p.rows && thin_col(t) < p.rank;
+  const bool inside = thin_lora(t) < LORAS && row < p.rows && thin_col(t) < p.rank;
   return inside ? load_chunk(thin + row * stride + thin_col(t)) : empty_chunk();
 }
 
-FUNCTION void put_thin(Thread t, GROUP Shared& shared, Chunk run) {
-  if (thin_rider(t) < RIDERS)
-    store_chunk(shared.thin[thin_rider(t)] + thin_row(t) * kThinStride + thin_col(t), run);
+FUNCTION void put_thin(Thread t, GROUP Shared& shared, Chunk vec) {
+  if (thin_lora(t) < LORAS)
+    store_chunk(shared.thin[thin_lora(t)] + thin_row(t) * kThinStride + thin_col(t), vec);
 }
 
 // Products across are found transposed, so that a or b^T is the factor that stays in registers.
@@ -116,7 +117,7 @@ struct HeldFactor {
   TileA tile[kAcrossTiles];
 };
 
-FUNCTION int across_rider(Thread t) { return t.wave / kTaskWaves / RANK_TILES; }
+FUNCTION int across_lora(Thread t) { return t.wave / kTaskWaves / RANK_TILES; }
 FUNCTION int across_col(Thread t) { return t.wave % kTaskWaves * kAcrossTiles * 16; }
 
 // The wave's part of a [rank, cols] matrix with these two strides.
@@ -140,7 +141,7 @@ FUNCTION HeldFactor hold_factor(Thread t, Params p, DEVICE const bf16* from, lon
 
 FUNCTION void multiply_across(Thread t, GROUP Shared& shared, LOCAL const HeldFactor& factor) {
   UNROLL for (int i = 0; i < kRowTiles; ++i) {
-    GROUP const bf16* from = shared.block[across_rider(t)] + 16 * i * kBlockStride + across_col(t);
+    GROUP const bf16* from = shared.block[across_lora(t)] + 16 * i * kBlockStride + across_col(t);
     TileC c = zero_tile();
     UNROLL for (int k = 0; k < kAcrossTiles; ++k) {
       multiply_add(c, factor.tile[k], load_b_nk(from + 16 * k, kBlockStride, t.lane));
@@ -160,7 +161,7 @@ FUNCTION void store_across(Thread t, Params p, GROUP Shared& shared, DEVICE floa
     const int e = index % 256 / WAVE;
     const int rank = task % RANK_TILES * 16 + row_of(t.lane, slot_of(e));
     const int at = row + 16 * tile + column_of(t.lane, e);
-    const long matrix = t.group_x * kAcrossRiders + task / RANK_TILES;
+    const long matrix = t.group_x * kAcrossLoras + task / RANK_TILES;
     if (rank < p.rank && at < p.rows) partials[(matrix * p.rows + at) * p.rank + rank] = sum;
   }
 }
@@ -180,11 +181,11 @@ FUNCTION DownSums zero_sums() {
 
 // sums += block^T thin, or with kRankFirst its transpose.
 template <bool kRankFirst>
-FUNCTION void multiply_down(Thread t, GROUP Shared& shared, int rider, LOCAL DownSums& sums) {
+FUNCTION void multiply_down(Thread t, GROUP Shared& shared, int lora, LOCAL DownSums& sums) {
   UNROLL for (int k = 0; k < STEP; k += 16) {
-    GROUP const bf16* block = shared.block[rider] + k * kBlockStride + t.wave * kDownTiles * 16;
+    GROUP const bf16* block = shared.block[lora] + k * kBlockStride + t.wave * kDownTiles * 16;
     UNROLL for (int r = 0; r < RANK_TILES; ++r) {
-      GROUP const bf16* thin = shared.thin[rider] + k * kThinStride + 16 * r;
+      GROUP const bf16* thin = shared.thin[lora] + k * kThinStride + 16 * r;
       if (kRankFirst) {
         const TileA a = load_a_km(thin, kThinStride, t.lane);
         UNROLL for (int j = 0; j < kDownTiles; ++j) {
@@ -201,9 +202,9 @@ FUNCTION void multiply_down(Thread t, GROUP Shared& shared, int rider, LOCAL Dow
 }
 
 template <bool kRankFirst>
-FUNCTION void store_down(Thread t, Params p, DEVICE float* partials, int rider, LOCAL const DownSums& sums) {
+FUNCTION void store_down(Thread t, Params p, DEVICE float* partials, int lora, LOCAL const DownSums& sums) {
   const int cols = 16 * ceil_div(p.cols, 16);
-  partials += p.down_start + long(t.group_y * RIDERS + rider) * cols * p.rank;
+  partials += p.down_start + long(t.group_y * LORAS + lora) * cols * p.rank;
   UNROLL for (int r = 0; r < RANK_TILES; ++r) {
     UNROLL for (int j = 0; j < kDownTiles; ++j) {
       UNROLL for (int e = 0; e < kTileValues; e += 2) {
@@ -227,15 +228,15 @@ FUNCTION void lora_backward_strip(Thread t, Params p, GROUP Shared& shared, DEVI
                                   DEVICE const bf16* b, DEVICE const bf16* thin, DEVICE float* partials) {
   grad_out += first_offset(t, p.stride[0]);
   Share d = fetch_share<kRagged>(t, p, grad_out, p.stride[0], first_row(t));
-  Chunk thin_run = fetch_thin(t, p, thin, p.thin_stride[0], first_row(t));
+  Chunk thin_vec = fetch_thin(t, p, thin, p.thin_stride[0], first_row(t));
   const HeldFactor factor = hold_factor(t, p, b, 1, p.factor_stride[0]);
   DownSums grad_b = zero_sums();
 
   NO_UNROLL for (int row = first_row(t); row < p.rows; row += p.jump) {
-    UNROLL for (int round = 0; round < kRounds; ++round) put_run(t, shared.block[0], round, d.run[round]);
-    put_thin(t, shared, thin_run);
+    UNROLL for (int round = 0; round < kRounds; ++round) put_vec(t, shared.block[0], round, d.vec[round]);
+    put_thin(t, shared, thin_vec);
     grad_out += p.jump * p.stride[0];
-    thin_run = fetch_thin(t, p, thin, p.thin_stride[0], row + p.jump);
+    thin_vec = fetch_thin(t, p, thin, p.thin_stride[0], row + p.jump);
     d = fetch_share<kRagged>(t, p, grad_out, p.stride[0], row + p.jump);
     barrier();
     multiply_across(t, shared, factor);
@@ -265,7 +266,7 @@ FUNCTION void swiglu_strip(Thread t, Params p, GROUP Shared& shared, DEVICE cons
 
   NO_UNROLL for (int row = first_row(t); row < p.rows; row += p.jump) {
     UNROLL for (int round = 0; round < kRounds; ++round) {
-      const Run result = gated<ACTIVATION>(g.run[round], u.run[round], empty_chunk()).out;
+      const Vec8 result = gated<ACTIVATION>(g.vec[round], u.vec[round], empty_chunk()).out;
       put_result<kRagged>(t, p, shared.block[0], out, p.stride[2], row, round, result);
     }
     gate += p.jump * p.stride[0];
@@ -280,14 +281,14 @@ FUNCTION void swiglu_strip(Thread t, Params p, GROUP Shared& shared, DEVICE cons
   }
 }
 
-FUNCTION void swiglu_with_rider(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* gate,
-                                DEVICE const bf16* up, DEVICE bf16* out, DEVICE const bf16* a,
-                                DEVICE float* partials) {
+FUNCTION void swiglu_with_lora(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* gate,
+                               DEVICE const bf16* up, DEVICE bf16* out, DEVICE const bf16* a,
+                               DEVICE float* partials) {
   if (is_ragged(t, p)) return swiglu_strip<true>(t, p, shared, gate, up, out, a, partials);
   swiglu_strip<false>(t, p, shared, gate, up, out, a, partials);
 }
 
-#if RIDERS == 3
+#if LORAS == 3
 
 // `b` is the wave's own, and `thin` the thread's.
 template <bool kRagged>
@@ -295,34 +296,34 @@ FUNCTION void swiglu_backward_strip(Thread t, Params p, GROUP Shared& shared, DE
                                     DEVICE bf16* up, DEVICE const bf16* grad_out, DEVICE const bf16* b,
                                     DEVICE const bf16* thin, DEVICE float* partials) {
   long thin_stride = p.thin_stride[0];
-  if (thin_rider(t) == 1) thin_stride = p.thin_stride[1];
-  if (thin_rider(t) == 2) thin_stride = p.thin_stride[2];
+  if (thin_lora(t) == 1) thin_stride = p.thin_stride[1];
+  if (thin_lora(t) == 2) thin_stride = p.thin_stride[2];
   long b_stride = p.factor_stride[0];
-  if (across_rider(t) == 1) b_stride = p.factor_stride[1];
+  if (across_lora(t) == 1) b_stride = p.factor_stride[1];
   gate += first_offset(t, p.stride[0]);
   up += first_offset(t, p.stride[1]);
   grad_out += first_offset(t, p.stride[2]);
   Share g = fetch_share<kRagged>(t, p, gate, p.stride[0], first_row(t));
   Share u = fetch_share<kRagged>(t, p, up, p.stride[1], first_row(t));
   Share d = fetch_share<kRagged>(t, p, grad_out, p.stride[2], first_row(t));
-  Chunk thin_run = fetch_thin(t, p, thin, thin_stride, first_row(t));
+  Chunk thin_vec = fetch_thin(t, p, thin, thin_stride, first_row(t));
   const HeldFactor factor = hold_factor(t, p, b, 1, b_stride);
   DownSums grad_gate_b = zero_sums();
   DownSums grad_up_b = zero_sums();
   DownSums grad_out_a = zero_sums();
 
   NO_UNROLL for (int row = first_row(t); row < p.rows; row += p.jump) {
-    put_thin(t, shared, thin_run);
+    put_thin(t, shared, thin_vec);
     UNROLL for (int round = 0; round < kRounds; ++round) {
-      const GatedRuns runs = gated<ACTIVATION>(g.run[round], u.run[round], d.run[round]);
-      put_result<kRagged>(t, p, shared.block[0], gate, p.stride[0], row, round, runs.grad_gate);
-      put_result<kRagged>(t, p, shared.block[1], up, p.stride[1], row, round, runs.grad_up);
-      put_run(t, shared.block[2], round, pack_run(runs.out));
+      const GatedVecs vecs = gated<ACTIVATION>(g.vec[round], u.vec[round], d.vec[round]);
+      put_result<kRagged>(t, p, shared.block[0], gate, p.stride[0], row, round, vecs.grad_gate);
+      put_result<kRagged>(t, p, shared.block[1], up, p.stride[1], row, round, vecs.grad_up);
+      put_vec(t, shared.block[2], round, pack_vec(vecs.out));
     }
     gate += p.jump * p.stride[0];
     up += p.jump * p.stride[1];
     grad_out += p.jump * p.stride[2];
-    thin_run = fetch_thin(t, p, thin, thin_stride, row + p.jump);
+    thin_vec = fetch_thin(t, p, thin, thin_stride, row + p.jump);
     g = fetch_share<kRagged>(t, p, gate, p.stride[0], row + p.jump);
     u = fetch_share<kRagged>(t, p, up, p.stride[1], row + p.jump);
     d = fetch_share<kRagged>(t, p, grad_out, p.stride[2], row + p.jump);
@@ -340,13 +341,13 @@ FUNCTION void swiglu_backward_strip(Thread t, Params p, GROUP Shared& shared, DE
 }
 
 // Replaces gate and up by their gradients. The riders are those of grad_gate, grad_up and SwiGLU's result.
-FUNCTION void swiglu_backward_with_riders(Thread t, Params p, GROUP Shared& shared, DEVICE bf16* gate,
-                                          DEVICE bf16* up, DEVICE const bf16* grad_out,
-                                          DEVICE const bf16* gate_b, DEVICE const bf16* up_b,
-                                          DEVICE const bf16* gate_t, DEVICE const bf16* up_t,
-                                          DEVICE const bf16* out_u, DEVICE float* partials) {
-  DEVICE const bf16* b = across_rider(t) == 0 ? gate_b : up_b;
-  DEVICE const bf16* thin = thin_rider(t) == 0 ? gate_t : thin_rider(t) == 1 ? up_t : out_u;
+FUNCTION void swiglu_backward_with_lora(Thread t, Params p, GROUP Shared& shared, DEVICE bf16* gate,
+                                        DEVICE bf16* up, DEVICE const bf16* grad_out,
+                                        DEVICE const bf16* gate_b, DEVICE const bf16* up_b,
+                                        DEVICE const bf16* gate_down, DEVICE const bf16* up_down,
+                                        DEVICE const bf16* out_grad_down, DEVICE float* partials) {
+  DEVICE const bf16* b = across_lora(t) == 0 ? gate_b : up_b;
+  DEVICE const bf16* thin = thin_lora(t) == 0 ? gate_down : thin_lora(t) == 1 ? up_down : out_grad_down;
   if (is_ragged(t, p))
     return swiglu_backward_strip<true>(t, p, shared, gate, up, grad_out, b, thin, partials);
   swiglu_backward_strip<false>(t, p, shared, gate, up, grad_out, b, thin, partials);

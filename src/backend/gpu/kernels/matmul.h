@@ -20,7 +20,7 @@ enum {
   kStrideB = kColsB + kPad,
   kSlices = BLOCK_K / 16,
   kAhead = STAGES > 1 ? STAGES - 1 : 1,    // steps from the one being multiplied to the one being fetched
-  kRunsB = kRowsB * kColsB / 8 / THREADS,  // that a thread decodes in each step, side by side in one row
+  kVecsB = kRowsB * kColsB / 8 / THREADS,  // that a thread decodes in each step, side by side in one row
   // Groups go through the result in bands of this many block rows, so that those running at the same time
   // want the same parts of both factors and find them in the cache.
   kBand = 16,
@@ -35,8 +35,8 @@ struct alignas(16) Shared {
 static_assert(WAVES_M * WAVES_N == kWaves && (STAGES > 1 || VIA_REGISTERS), "the shape does not add up");
 static_assert(Rounds<kRowsA, kColsA>::kAreEven != 0 && Rounds<kRowsB, kColsB>::kAreEven != 0,
               "blocks are copied in parts");
-static_assert(WEIGHT_TYPE == kDense || (8 % kRunsB == 0 && kColsB % (8 * kRunsB) == 0),
-              "a thread's runs lie in one block");
+static_assert(WEIGHT_TYPE == kDense || (8 % kVecsB == 0 && kColsB % (8 * kVecsB) == 0),
+              "a thread's vecs lie in one block");
 
 // What is left of one product, with its pointers at the group's block. If it is quantised, `b` is the start
 // of the matrix, and the block is at (b_row, b_col).
@@ -81,7 +81,7 @@ struct Task {
   int rows, cols;  // of the result, from the block's corner on
   int wave_row, wave_col;
   int base_steps, steps;
-  int whole_steps;  // the first ones, in which every run of eight values is either whole or of no use
+  int whole_steps;  // the first ones, in which every vector of eight values is either whole or of no use
 };
 
 FUNCTION int depth_of_step(LOCAL const Task& task, int step) {
@@ -89,20 +89,20 @@ FUNCTION int depth_of_step(LOCAL const Task& task, int step) {
                                                  : task.extra.k - (step - task.base_steps) * BLOCK_K);
 }
 
-// Where the thread's runs of a quantised b start. Eight threads go down eight rows, to span all the banks.
-FUNCTION int row_of_runs(Thread t) { return t.index / (kColsB / kRunsB) * 8 + t.index % 8; }
-FUNCTION int column_of_runs(Thread t) { return t.index / 8 * 8 * kRunsB % kColsB; }
+// Where the thread's vectors of a quantised b start. Eight threads go down eight rows, to span all the banks.
+FUNCTION int row_of_vecs(Thread t) { return t.index / (kColsB / kVecsB) * 8 + t.index % 8; }
+FUNCTION int column_of_vecs(Thread t) { return t.index / 8 * 8 * kVecsB % kColsB; }
 
 // For a whole step. Threads beyond the result's edge take the block's first codes.
 FUNCTION CodePlace place_of_codes(Thread t, Params p, LOCAL const Task& task, int step) {
   const Product from = skip(task.base, step * BLOCK_K);
-  const int row = B_K_FIRST || row_of_runs(t) < task.cols ? row_of_runs(t) : 0;
-  const int col = !B_K_FIRST || column_of_runs(t) < task.cols ? column_of_runs(t) : 0;
+  const int row = B_K_FIRST || row_of_vecs(t) < task.cols ? row_of_vecs(t) : 0;
+  const int col = !B_K_FIRST || column_of_vecs(t) < task.cols ? column_of_vecs(t) : 0;
   return code_place(p.codes, from.b_row + row, from.b_col + col);
 }
 
-FUNCTION GROUP bf16* place_of_runs(Thread t, GROUP Shared& shared, int stage) {
-  return shared.b[stage] + row_of_runs(t) * kStrideB + column_of_runs(t);
+FUNCTION GROUP bf16* place_of_vecs(Thread t, GROUP Shared& shared, int stage) {
+  return shared.b[stage] + row_of_vecs(t) * kStrideB + column_of_vecs(t);
 }
 
 // Fetches a step of either product. Unless it is a whole one, zeros arrive for what is beyond the factors'
@@ -120,21 +120,21 @@ FUNCTION void fetch_step(Thread t, Params p, GROUP Shared& shared, LOCAL const T
   if (!from.quantized)
     return copy_block<kRowsB, kColsB, true>(t, shared.b[stage], from.b, from.b_stride, rows, cols);
 
-  GROUP bf16* to = place_of_runs(t, shared, stage);
+  GROUP bf16* to = place_of_vecs(t, shared, stage);
   if (kMayBeWhole && step < task.whole_steps) {
-    const Codes<WEIGHT_TYPE, kRunsB> codes =
-        load_codes<WEIGHT_TYPE, kRunsB>(p.codes, matrix_of(from), place_of_codes(t, p, task, step));
-    const Scales<kRunsB> scales = scales_of(p.codes, shared.tables.entry, codes);
-    UNROLL for (int run = 0; run < kRunsB; ++run) {
-      store_chunk(to + 8 * run, decode_run(shared.tables.entry, codes, run, scales));
+    const Codes<WEIGHT_TYPE, kVecsB> codes =
+        load_codes<WEIGHT_TYPE, kVecsB>(p.codes, matrix_of(from), place_of_codes(t, p, task, step));
+    const Scales<kVecsB> scales = scales_of(p.codes, shared.tables.entry, codes);
+    UNROLL for (int vec = 0; vec < kVecsB; ++vec) {
+      store_chunk(to + 8 * vec, decode_vec(shared.tables.entry, codes, vec, scales));
     }
     return;
   }
-  NO_UNROLL for (int run = 0; run < kRunsB; ++run) {
-    const int row = row_of_runs(t);
-    const int col = column_of_runs(t) + 8 * run;
-    store_chunk(to + 8 * run,
-                decode_any_run<WEIGHT_TYPE>(p.codes, shared.tables.entry, matrix_of(from), from.b_row + row,
+  NO_UNROLL for (int vec = 0; vec < kVecsB; ++vec) {
+    const int row = row_of_vecs(t);
+    const int col = column_of_vecs(t) + 8 * vec;
+    store_chunk(to + 8 * vec,
+                decode_any_vec<WEIGHT_TYPE>(p.codes, shared.tables.entry, matrix_of(from), from.b_row + row,
                                             from.b_col + col, row < rows ? cols - col : 0));
   }
 }
@@ -188,19 +188,19 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
       WAVES_M == 1 || WAVES_N == 1;  // in other shapes, skipping stores costs more than it saves
   BlockShare<kRowsA, kColsA> share_a = {};
   BlockShare<kRowsB, kColsB> share_b = {};
-  Codes<WEIGHT_TYPE, kRunsB> next = {};
+  Codes<WEIGHT_TYPE, kVecsB> next = {};
   CodePlace place = place_of_codes(t, p, task, kAhead);
   const CodePlace advance = code_place(p.codes, B_K_FIRST ? BLOCK_K : 0, B_K_FIRST ? 0 : BLOCK_K);
-  if (!dense) next = load_codes<WEIGHT_TYPE, kRunsB>(p.codes, matrix_of(task.base), place);
+  if (!dense) next = load_codes<WEIGHT_TYPE, kVecsB>(p.codes, matrix_of(task.base), place);
   int current = 0;
   int stage = STAGES - 1;  // that is being filled
   NO_UNROLL for (int i = 0; i < count; ++i) {
-    const Codes<WEIGHT_TYPE, kRunsB> codes = next;
-    place.run += advance.run;
+    const Codes<WEIGHT_TYPE, kVecsB> codes = next;
+    place.vec += advance.vec;
     place.row += advance.row;
     await_step();
-    const Scales<kRunsB> scales = scales_of(p.codes, shared.tables.entry, codes);
-    if (!dense && i + 1 < count) next = load_codes<WEIGHT_TYPE, kRunsB>(p.codes, matrix_of(task.base), place);
+    const Scales<kVecsB> scales = scales_of(p.codes, shared.tables.entry, codes);
+    if (!dense && i + 1 < count) next = load_codes<WEIGHT_TYPE, kVecsB>(p.codes, matrix_of(task.base), place);
     if (VIA_REGISTERS) load_share(share_a, a);
     if (VIA_REGISTERS && dense) load_share(share_b, b);
 
@@ -208,18 +208,18 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
       multiply_slice(t, shared, task, current, 16 * slice, sums);
       if (!VIA_REGISTERS) copy_part<kRowsA, kColsA, kSlices>(t, shared.a[stage], a, slice);
       if (!VIA_REGISTERS && dense) copy_part<kRowsB, kColsB, kSlices>(t, shared.b[stage], b, slice);
-      UNROLL for (int run = 0; run < kRunsB; ++run) {
-        if (dense || run % kSlices != slice) continue;
-        share_b.chunk[run] = decode_run(shared.tables.entry, codes, run, scales);
-        if (STAGES > 1) store_chunk(place_of_runs(t, shared, stage) + 8 * run, share_b.chunk[run]);
+      UNROLL for (int vec = 0; vec < kVecsB; ++vec) {
+        if (dense || vec % kSlices != slice) continue;
+        share_b.chunk[vec] = decode_vec(shared.tables.entry, codes, vec, scales);
+        if (STAGES > 1) store_chunk(place_of_vecs(t, shared, stage) + 8 * vec, share_b.chunk[vec]);
       }
     }
 
     if (STAGES == 1) barrier();
     if (VIA_REGISTERS) store_share(t, shared.a[stage], share_a, thin ? a.reach : kRowsA);
     if (VIA_REGISTERS && dense) store_share(t, shared.b[stage], share_b, thin ? b.reach : kRowsB);
-    UNROLL for (int run = 0; run < kRunsB; ++run) {
-      if (STAGES == 1 && !dense) store_chunk(place_of_runs(t, shared, 0) + 8 * run, share_b.chunk[run]);
+    UNROLL for (int vec = 0; vec < kVecsB; ++vec) {
+      if (STAGES == 1 && !dense) store_chunk(place_of_vecs(t, shared, 0) + 8 * vec, share_b.chunk[vec]);
     }
     commit_copies();
     a.first += A_K_FIRST ? Rounds<kRowsA, kColsA>::kCount * a.between : BLOCK_K * 2L;
@@ -253,7 +253,7 @@ FUNCTION void multiply(Thread t, Params p, GROUP Shared& shared, LOCAL const Tas
   }
 }
 
-// Results go through group memory, 16 rows and as many tiles as fit at a time, to leave in whole runs
+// Results go through group memory, 16 rows and as many tiles as fit at a time, to leave in whole vectors
 // whatever the lane layout.
 enum {
   kRoomForTiles = (int(sizeof(Shared)) / (4 * 16 * kWaves) - 4) / 16,  // of f32
@@ -276,26 +276,26 @@ FUNCTION void write_results(Thread t, Params p, GROUP Shared& shared, LOCAL cons
       }
     }
     barrier();
-    NO_UNROLL for (int run = t.lane; run < 32 * kResultTiles; run += WAVE) {
-      const int down = run / (2 * kResultTiles);
-      const int across = run % (2 * kResultTiles) * 8;
+    NO_UNROLL for (int vec = t.lane; vec < 32 * kResultTiles; vec += WAVE) {
+      const int down = vec / (2 * kResultTiles);
+      const int across = vec % (2 * kResultTiles) * 8;
       const long r = row + first / kTilesN * 16 + down;
       const int c = col + first % kTilesN * 16 + across;
       if (r >= p.m || c >= p.n) continue;
       GROUP const float* at = staged + down * kResultStride + across;
-      const Run values = to_run(load_chunk(at), load_chunk(at + 4));
+      const Vec8 values = to_vec(load_chunk(at), load_chunk(at + 4));
       if (p.splits > 1) {
-        store_run(partials + (t.group_y * long(p.m) + r) * p.partial_stride + c, values, p.n - c);
+        store_vec(partials + (t.group_y * long(p.m) + r) * p.partial_stride + c, values, p.n - c);
       } else {
-        store_scaled_run(out + r * p.out_stride + c, values, p.n - c, p.scale, p.accumulate);
+        store_scaled_vec(out + r * p.out_stride + c, values, p.n - c, p.scale, p.accumulate);
       }
     }
   }
 }
 
-FUNCTION bool has_whole_runs(Params p, int rows, int cols) {
+FUNCTION bool has_whole_vecs(Params p, int rows, int cols) {
   if (A_K_FIRST && rows < BLOCK_M && rows % 8 != 0) return false;
-  if (WEIGHT_TYPE != kDense && p.codes.row_length % (8 * kRunsB) != 0) return false;
+  if (WEIGHT_TYPE != kDense && p.codes.row_length % (8 * kVecsB) != 0) return false;
   return WEIGHT_TYPE != kDense || !B_K_FIRST || cols >= BLOCK_N || cols % 8 == 0;
 }
 
@@ -325,7 +325,7 @@ FUNCTION void matmul(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16
   task.wave_col = t.wave % WAVES_N * 16 * kTilesN;
   task.base_steps = ceil_div(task.base.k, BLOCK_K);
   task.steps = task.base_steps + ceil_div(task.extra.k, BLOCK_K);
-  task.whole_steps = has_whole_runs(p, task.rows, task.cols) ? task.base.k / BLOCK_K : 0;
+  task.whole_steps = has_whole_vecs(p, task.rows, task.cols) ? task.base.k / BLOCK_K : 0;
 
   load_tables(t, p.codes, matrix_of(task.base), shared.tables);
   Sums sums;

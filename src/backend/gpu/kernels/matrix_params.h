@@ -47,7 +47,7 @@ struct ProjectedPart {
 
 struct ProjectParams {
   ProjectedPart part_0, part_1, part_2;
-  long x_stride, t_stride, addend_stride, out_stride;
+  long x_stride, down_stride, addend_stride, out_stride;
   int first_group_1, first_group_2;  // of the later parts
   int group_rows, token_groups;
   int tokens, width;

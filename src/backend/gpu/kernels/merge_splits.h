@@ -31,7 +31,7 @@ FUNCTION void merge_splits(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE 
   for (int mask = 1; mask < p.sharers; mask *= 2) highest = maximum(highest, shuffle_xor(highest, mask));
 
   float total = 0.0F;
-  Run sum = zero_run();
+  Vec8 sum = zero_vec();
   UNROLL for (int i = 0; i < kShare; ++i) {
     const float weight = i * p.sharers + sharer < used ? power_of_two(log_totals[i] - highest) : 0.0F;
     total += weight;
@@ -44,6 +44,6 @@ FUNCTION void merge_splits(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE 
   if (sharer != 0 || head >= p.heads) return;
   const float inverse = reciprocal(total);
   UNROLL for (int j = 0; j < 4; ++j) sum.value[j] *= inverse;
-  store_ragged_run(out + t.group_y * p.out_stride + head * p.head_size + col, sum,
+  store_ragged_vec(out + t.group_y * p.out_stride + head * p.head_size + col, sum,
                    smaller(4, p.head_size - col));
 }

@@ -14,16 +14,16 @@ struct Shared {
 
 // A thread's part of a row. It is zero beyond the row's end.
 struct HeldRow {
-  Chunk chunk[RUNS_PER_THREAD];
+  Chunk chunk[VECS_PER_THREAD];
 };
 
-FUNCTION int held_column(Thread t, int run) { return 8 * (t.index + run * THREADS); }
+FUNCTION int held_column(Thread t, int vec) { return 8 * (t.index + vec * THREADS); }
 
 FUNCTION HeldRow hold_row(Thread t, DEVICE const bf16* row, int width) {
   HeldRow held;
-  UNROLL for (int run = 0; run < RUNS_PER_THREAD; ++run) {
-    const int col = held_column(t, run);
-    held.chunk[run] = col < width ? fetch_run(row + col, width - col) : empty_chunk();
+  UNROLL for (int vec = 0; vec < VECS_PER_THREAD; ++vec) {
+    const int col = held_column(t, vec);
+    held.chunk[vec] = col < width ? fetch_vec(row + col, width - col) : empty_chunk();
   }
   return held;
 }
@@ -48,18 +48,18 @@ FUNCTION void group_sums(Thread t, GROUP Shared& shared, LOCAL float* values) {
 FUNCTION float row_mean(Thread t, Params p, GROUP Shared& shared, HeldRow x) {
   if (p.norm != kLayerNorm) return 0.0F;
   float sum[1] = {0.0F};
-  UNROLL for (int run = 0; run < RUNS_PER_THREAD; ++run) {
-    const Run values = to_run(x.chunk[run]);
+  UNROLL for (int vec = 0; vec < VECS_PER_THREAD; ++vec) {
+    const Vec8 values = to_vec(x.chunk[vec]);
     UNROLL for (int i = 0; i < 8; ++i) sum[0] += values.value[i];
   }
   group_sums<1>(t, shared, sum);
   return sum[0] / float(p.width);
 }
 
-FUNCTION Run centred_run(Chunk chunk, float mean, int count) {
-  Run run = to_run(chunk);
-  UNROLL for (int i = 0; i < 8; ++i) run.value[i] = i < count ? run.value[i] - mean : 0.0F;
-  return run;
+FUNCTION Vec8 centred_vec(Chunk chunk, float mean, int count) {
+  Vec8 vec = to_vec(chunk);
+  UNROLL for (int i = 0; i < 8; ++i) vec.value[i] = i < count ? vec.value[i] - mean : 0.0F;
+  return vec;
 }
 
 FUNCTION float inverse_deviation(Params p, float squares) {
@@ -67,15 +67,15 @@ FUNCTION float inverse_deviation(Params p, float squares) {
 }
 
 // weight * factor(scale)
-FUNCTION Run gain_run(Params p, DEVICE const float* weight, DEVICE const bf16* scale, int col) {
-  Run gain = p.has_scale != 0 ? load_run(scale + col, p.width - col) : zero_run();
+FUNCTION Vec8 gain_vec(Params p, DEVICE const float* weight, DEVICE const bf16* scale, int col) {
+  Vec8 gain = p.has_scale != 0 ? load_vec(scale + col, p.width - col) : zero_vec();
   if (p.has_scale == 0 || p.factor == kOnePlus) {
     UNROLL for (int i = 0; i < 8; ++i) gain.value[i] += 1.0F;
   } else if (p.factor == kTanh) {
     UNROLL for (int i = 0; i < 8; ++i) gain.value[i] = hyperbolic_tangent(gain.value[i]);
   }
   if (p.has_weight == 0) return gain;
-  const Run w = load_run(weight + col, p.width - col);
+  const Vec8 w = load_vec(weight + col, p.width - col);
   UNROLL for (int i = 0; i < 8; ++i) gain.value[i] *= w.value[i];
   return gain;
 }
@@ -88,25 +88,25 @@ FUNCTION void modulate(Thread t, Params p, GROUP Shared& shared, DEVICE const bf
   const float mean = row_mean(t, p, shared, row);
   float squares[1] = {0.0F};
   if (p.norm != kNoNorm) {
-    UNROLL for (int run = 0; run < RUNS_PER_THREAD; ++run) {
-      const Run centred = centred_run(row.chunk[run], mean, p.width - held_column(t, run));
+    UNROLL for (int vec = 0; vec < VECS_PER_THREAD; ++vec) {
+      const Vec8 centred = centred_vec(row.chunk[vec], mean, p.width - held_column(t, vec));
       UNROLL for (int i = 0; i < 8; ++i) squares[0] += centred.value[i] * centred.value[i];
     }
     group_sums<1>(t, shared, squares);
   }
   const float inverse = inverse_deviation(p, squares[0]);
 
-  UNROLL for (int run = 0; run < RUNS_PER_THREAD; ++run) {
-    const int col = held_column(t, run);
+  UNROLL for (int vec = 0; vec < VECS_PER_THREAD; ++vec) {
+    const int col = held_column(t, vec);
     const int count = p.width - col;
     if (count <= 0) continue;
-    const Run values = to_run(row.chunk[run]);
-    const Run gain = gain_run(p, weight, scale, col);
-    Run result = to_run(added.chunk[run]);
-    if (p.has_bias != 0) result = add_runs(result, load_run(bias + col, count));
-    if (p.has_shift != 0) result = add_runs(result, load_run(shift + col, count));
+    const Vec8 values = to_vec(row.chunk[vec]);
+    const Vec8 gain = gain_vec(p, weight, scale, col);
+    Vec8 result = to_vec(added.chunk[vec]);
+    if (p.has_bias != 0) result = add_vecs(result, load_vec(bias + col, count));
+    if (p.has_shift != 0) result = add_vecs(result, load_vec(shift + col, count));
     UNROLL for (int i = 0; i < 8; ++i) result.value[i] += (values.value[i] - mean) * inverse * gain.value[i];
-    store_run(out + t.group_x * p.out_stride + col, result, count);
+    store_vec(out + t.group_x * p.out_stride + col, result, count);
   }
 }
 
@@ -117,14 +117,14 @@ FUNCTION void modulate_backward(Thread t, Params p, GROUP Shared& shared, DEVICE
                                 DEVICE const float* weight, DEVICE const bf16* scale,
                                 DEVICE const bf16* grad_out, DEVICE const bf16* grad_other,
                                 DEVICE bf16* grad_x, DEVICE float* partials) {
-  Run gain[RUNS_PER_THREAD], of_scale[RUNS_PER_THREAD], of_shift[RUNS_PER_THREAD];
+  Vec8 gain[VECS_PER_THREAD], of_scale[VECS_PER_THREAD], of_shift[VECS_PER_THREAD];
   HeldRow next_x = hold_row(t, x + t.group_x * p.x_stride, p.width);
   HeldRow next_grad = hold_row(t, grad_out + t.group_x * p.grad_out_stride, p.width);
-  UNROLL for (int run = 0; run < RUNS_PER_THREAD; ++run) {
-    const int col = held_column(t, run);
-    gain[run] = col < p.width ? gain_run(p, weight, scale, col) : zero_run();
-    of_scale[run] = zero_run();
-    of_shift[run] = zero_run();
+  UNROLL for (int vec = 0; vec < VECS_PER_THREAD; ++vec) {
+    const int col = held_column(t, vec);
+    gain[vec] = col < p.width ? gain_vec(p, weight, scale, col) : zero_vec();
+    of_scale[vec] = zero_vec();
+    of_shift[vec] = zero_vec();
   }
 
   NO_UNROLL for (int row = t.group_x; row < p.rows; row += p.groups) {
@@ -139,11 +139,11 @@ FUNCTION void modulate_backward(Thread t, Params p, GROUP Shared& shared, DEVICE
     const float mean = row_mean(t, p, shared, held_x);
     float sums[3] = {0.0F, 0.0F, 0.0F};  // of (x - mean)^2, g * (x - mean) and g
     if (p.norm != kNoNorm) {
-      UNROLL for (int run = 0; run < RUNS_PER_THREAD; ++run) {
-        const Run centred = centred_run(held_x.chunk[run], mean, p.width - held_column(t, run));
-        const Run grad = to_run(held_grad.chunk[run]);
+      UNROLL for (int vec = 0; vec < VECS_PER_THREAD; ++vec) {
+        const Vec8 centred = centred_vec(held_x.chunk[vec], mean, p.width - held_column(t, vec));
+        const Vec8 grad = to_vec(held_grad.chunk[vec]);
         UNROLL for (int i = 0; i < 8; ++i) {
-          const float g = grad.value[i] * gain[run].value[i];
+          const float g = grad.value[i] * gain[vec].value[i];
           sums[0] += centred.value[i] * centred.value[i];
           sums[1] += g * centred.value[i];
           sums[2] += g;
@@ -155,28 +155,28 @@ FUNCTION void modulate_backward(Thread t, Params p, GROUP Shared& shared, DEVICE
     const float along = sums[1] * inverse / float(p.width);
     const float mean_grad = p.norm == kLayerNorm ? sums[2] / float(p.width) : 0.0F;
 
-    UNROLL for (int run = 0; run < RUNS_PER_THREAD; ++run) {
-      const int col = held_column(t, run);
+    UNROLL for (int vec = 0; vec < VECS_PER_THREAD; ++vec) {
+      const int col = held_column(t, vec);
       if (col >= p.width) continue;
-      const Run values = to_run(held_x.chunk[run]);
-      const Run grad = to_run(held_grad.chunk[run]);
-      Run result = to_run(others.chunk[run]);
+      const Vec8 values = to_vec(held_x.chunk[vec]);
+      const Vec8 grad = to_vec(held_grad.chunk[vec]);
+      Vec8 result = to_vec(others.chunk[vec]);
       UNROLL for (int i = 0; i < 8; ++i) {
         const float normed = (values.value[i] - mean) * inverse;
-        of_scale[run].value[i] += grad.value[i] * normed;
-        of_shift[run].value[i] += grad.value[i];
-        result.value[i] += inverse * (grad.value[i] * gain[run].value[i] - mean_grad - normed * along);
+        of_scale[vec].value[i] += grad.value[i] * normed;
+        of_shift[vec].value[i] += grad.value[i];
+        result.value[i] += inverse * (grad.value[i] * gain[vec].value[i] - mean_grad - normed * along);
       }
-      if (p.has_out != 0) store_run(grad_x + row * p.out_stride + col, result, p.width - col);
+      if (p.has_out != 0) store_vec(grad_x + row * p.out_stride + col, result, p.width - col);
     }
   }
 
-  UNROLL for (int run = 0; run < RUNS_PER_THREAD; ++run) {
-    const int col = held_column(t, run);
+  UNROLL for (int vec = 0; vec < VECS_PER_THREAD; ++vec) {
+    const int col = held_column(t, vec);
     if (p.has_sums == 0 || col >= p.width) continue;
     DEVICE float* to = partials + 2 * p.partial_stride * t.group_x + col;
-    store_run(to, of_scale[run], 8);
-    if (p.has_shift != 0) store_run(to + p.partial_stride, of_shift[run], 8);
+    store_vec(to, of_scale[vec], 8);
+    if (p.has_shift != 0) store_vec(to + p.partial_stride, of_shift[vec], 8);
   }
 }
 
@@ -184,11 +184,11 @@ FUNCTION void modulate_backward(Thread t, Params p, GROUP Shared& shared, DEVICE
 FUNCTION void modulation_sums(Thread t, Params p, GROUP Shared& shared, DEVICE const float* partials,
                               DEVICE const float* weight, DEVICE const bf16* scale, DEVICE bf16* grad_scale,
                               DEVICE bf16* grad_shift) {
-  enum { kRuns = kSummedColumns / 8, kSharers = THREADS / kRuns };
-  const int first = t.group_x * kSummedColumns + t.index % kRuns * 8;
-  Run sum = zero_run();
-  for (int group = t.index / kRuns; group < p.groups && first < p.width; group += kSharers)
-    sum = add_runs(sum, load_run(partials + (2 * group + t.group_y) * p.partial_stride + first, 8));
+  enum { kVecs = kSummedColumns / 8, kSharers = THREADS / kVecs };
+  const int first = t.group_x * kSummedColumns + t.index % kVecs * 8;
+  Vec8 sum = zero_vec();
+  for (int group = t.index / kVecs; group < p.groups && first < p.width; group += kSharers)
+    sum = add_vecs(sum, load_vec(partials + (2 * group + t.group_y) * p.partial_stride + first, 8));
   UNROLL for (int i = 0; i < 8; ++i) shared.value[8 * t.index + i] = sum.value[i];
   barrier();
 

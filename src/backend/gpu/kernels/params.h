@@ -13,7 +13,7 @@ struct NormParams {
 struct RopeParams {
   long rows, x_stride, table_stride;
   int heads, head_size, pairs;
-  int run;  // pairs that one thread rotates
+  int vec_size;  // pairs that one thread rotates
   int adjacent;
   float sign;
 };
@@ -22,8 +22,8 @@ struct HeadsParams {
   long stride[3];  // of the matrices that have a row for each token, in the order of the kernel's buffers
   long table_stride, keys_stride, values_stride;
   int heads, kv_heads, head_size, pairs;
-  int run;    // values in each of a thread's two runs
-  int lanes;  // that share a head: a power of two
+  int vec_size;  // values in each of a thread's two vectors
+  int lanes;     // that share a head: a power of two
   int has_norm, in_place;
   float epsilon;
 };

@@ -10,29 +10,29 @@ FUNCTION void stage_norm(Thread t, Params p, GROUP Shared& shared, DEVICE const 
                          DEVICE const float* weight) {
   enum { kRounds = kMostNormedWidth / (8 * THREADS) };
   Chunk values[kRounds];
-  Run weights[kRounds];
+  Vec8 weights[kRounds];
   UNROLL for (int i = 0; i < kRounds; ++i) {
     const int col = 8 * (i * THREADS + t.index);
     values[i] = col < p.width ? load_chunk(x + col) : empty_chunk();
-    weights[i] = col < p.width ? load_run(weight + col, 8) : zero_run();
+    weights[i] = col < p.width ? load_vec(weight + col, 8) : zero_vec();
   }
   float squares = 0.0F;
   UNROLL for (int i = 0; i < kRounds; ++i) {
-    const Run run = to_run(values[i]);
-    UNROLL for (int e = 0; e < 8; ++e) squares += run.value[e] * run.value[e];
+    const Vec8 vec = to_vec(values[i]);
+    UNROLL for (int e = 0; e < 8; ++e) squares += vec.value[e] * vec.value[e];
   }
   const float factor =
       1.0F / square_root(group_sum(t, shared.reduction, squares) / float(p.width) + p.epsilon);
   UNROLL for (int i = 0; i < kRounds; ++i) {
     const int col = 8 * (i * THREADS + t.index);
     if (col >= p.width) continue;
-    Run run = to_run(values[i]);
-    UNROLL for (int e = 0; e < 8; ++e) run.value[e] = run.value[e] * factor * weights[i].value[e];
-    store_chunk(shared.h + staged_place(col), pack_run(run));
+    Vec8 vec = to_vec(values[i]);
+    UNROLL for (int e = 0; e < 8; ++e) vec.value[e] = vec.value[e] * factor * weights[i].value[e];
+    store_chunk(shared.h + staged_place(col), pack_vec(vec));
   }
 }
 
-// For widths that do not divide into a lane's runs: a value at a time.
+// For widths that do not divide into a lane's vectors: a value at a time.
 template <int kType>
 FUNCTION void multiply_ragged(Thread t, Params p, GROUP Shared& shared, LOCAL const Work& work) {
   const Task task = work.task;
@@ -66,12 +66,12 @@ FUNCTION float finish_result(Params p, GROUP Shared& shared, ProjectedPart part,
   UNROLL for (int wave = 0; wave < kWaves; ++wave) {
     if (wave < task.waves) y += shared.sums[side * task.waves + wave][result];
   }
-  t += (task.first_token + result % TOKENS) * p.t_stride + part.first_rank;
+  t += (task.first_token + result % TOKENS) * p.down_stride + part.first_rank;
   lora_b += (part.first_row + row) * part.lora_stride;
   float update = 0.0F;
   NO_UNROLL for (int k = 0; k < part.rank; k += 8) {
-    const Run left = load_run(t + k, 8);
-    const Run right = load_run(lora_b + k, 8);
+    const Vec8 left = load_vec(t + k, 8);
+    const Vec8 right = load_vec(lora_b + k, 8);
     UNROLL for (int i = 0; i < 8; ++i) update += left.value[i] * right.value[i];
   }
   y += p.lora_scale * update;
@@ -110,7 +110,7 @@ FUNCTION void warm_up(Thread t, Params p, DEVICE const bf16* x, DEVICE const flo
 FUNCTION void project(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* x,
                       DEVICE const float* norm_weight, DEVICE const unsigned char* weight_0,
                       DEVICE const unsigned char* weight_1, DEVICE const unsigned char* weight_2,
-                      DEVICE const bf16* lora_t, DEVICE const bf16* lora_b_0, DEVICE const bf16* lora_b_1,
+                      DEVICE const bf16* lora_down, DEVICE const bf16* lora_b_0, DEVICE const bf16* lora_b_1,
                       DEVICE const bf16* lora_b_2, DEVICE const float* bias, DEVICE const bf16* addend,
                       DEVICE unsigned char* out) {
   enum { kResults = (kMostProjectedRows * TOKENS + THREADS - 1) / THREADS };  // of each thread
@@ -142,11 +142,11 @@ FUNCTION void project(Thread t, Params p, GROUP Shared& shared, DEVICE const bf1
     const int row = i * (THREADS / TOKENS);
     if (row >= rows_left) continue;
     const int result = i * THREADS + t.index;
-    float y = finish_result(p, shared, part, task, 0, result, lora_t,
+    float y = finish_result(p, shared, part, task, 0, result, lora_down,
                             one_of(task.part, lora_b_0, lora_b_1, lora_b_2), bias);
     if (p.gated != 0)
       y = activate(y, p.activation) *
-          finish_result(p, shared, p.part_1, task, 1, result, lora_t, lora_b_1, bias);
+          finish_result(p, shared, p.part_1, task, 1, result, lora_down, lora_b_1, bias);
     y += low_half(added[i]);
     const long place = token * p.out_stride + col + row;
     if (p.out_is_f32 != 0) store_one(reinterpret_cast<DEVICE float*>(out) + place, y);

@@ -33,7 +33,7 @@ FUNCTION Steps steps_of(Params p, Task task, int step_rows) {
 
 // A lane's part of h, which is zero beyond the width, and the sums of its halves.
 struct Inputs {
-  Run run[TOKENS][4];
+  Vec8 vec[TOKENS][4];
   float sum[TOKENS][2];
   int slab;
 };
@@ -46,20 +46,20 @@ FUNCTION void load_inputs(Thread t, Params p, GROUP Shared& shared, LOCAL const 
     DEVICE const bf16* row = work.x + smaller(token, work.task.tokens - 1) * p.x_stride;
     Chunk chunks[4] = {};
     if (kFusesNorm != 0 && p.normed != 0) {
-      UNROLL for (int run = 0; run < 4; ++run) {
-        const int col = column_of_run<kType, WAVE>(t.lane, slab, run);
-        if (col < p.width) chunks[run] = load_chunk(shared.h + staged_place(col));
+      UNROLL for (int vec = 0; vec < 4; ++vec) {
+        const int col = column_of_vec<kType, WAVE>(t.lane, slab, vec);
+        if (col < p.width) chunks[vec] = load_chunk(shared.h + staged_place(col));
       }
     } else {
-      UNROLL for (int run = 0; run < 4; ++run) {
-        const int col = column_of_run<kType, WAVE>(t.lane, slab, run);
-        if (col < p.width) chunks[run] = load_chunk(row + col);
+      UNROLL for (int vec = 0; vec < 4; ++vec) {
+        const int col = column_of_vec<kType, WAVE>(t.lane, slab, vec);
+        if (col < p.width) chunks[vec] = load_chunk(row + col);
       }
     }
     inputs.sum[token][0] = inputs.sum[token][1] = 0.0F;
-    UNROLL for (int run = 0; run < 4; ++run) {
-      inputs.run[token][run] = to_run(chunks[run]);
-      UNROLL for (int i = 0; i < 8; ++i) inputs.sum[token][run / 2] += inputs.run[token][run].value[i];
+    UNROLL for (int vec = 0; vec < 4; ++vec) {
+      inputs.vec[token][vec] = to_vec(chunks[vec]);
+      UNROLL for (int i = 0; i < 8; ++i) inputs.sum[token][vec / 2] += inputs.vec[token][vec].value[i];
     }
   }
 }
@@ -68,7 +68,7 @@ template <int kType>
 FUNCTION StepCodes<kType> load_step(int lane, Params p, LOCAL const Work& work, Steps at) {
   StepCodes<kType> codes;
   UNROLL for (int r = 0; r < StepCodes<kType>::kRows; ++r) codes.of_row[r] =
-      load_runs<kType, WAVE>(p, work, lane, at.slab, at.row + r);
+      load_vecs<kType, WAVE>(p, work, lane, at.slab, at.row + r);
   return codes;
 }
 
@@ -82,10 +82,10 @@ FUNCTION void multiply_row(CodesParams p, GROUP const float* tables, LOCAL const
     float sums[TOKENS];
     UNROLL for (int token = 0; token < TOKENS; ++token) sums[token] = 0.0F;
     UNROLL for (int index = 0; index < 32 / kShares; ++index) {
-      const int run = 2 * share + index / 8;
-      const float code = code_of(tables, codes, run, index % 8);
+      const int vec = 2 * share + index / 8;
+      const float code = code_of(tables, codes, vec, index % 8);
       UNROLL for (int token = 0; token < TOKENS; ++token) sums[token] +=
-          code * inputs.run[token][run].value[index % 8];
+          code * inputs.vec[token][vec].value[index % 8];
     }
     const Scale scale = scale_of(p, tables, codes, 2 * share);
     UNROLL for (int token = 0; token < TOKENS; ++token) {

@@ -74,29 +74,30 @@ struct Work {
   DEVICE const bf16* x;
 };
 
-// A lane has four runs of each slab, which `sharers` lanes divide. Those of a quantised weight are adjacent,
-// to share a scale. Dense ones alternate with the other lanes', so that each load takes adjacent bytes.
+// A lane has four vectors of each slab, which `sharers` lanes divide. Those of a quantised weight are
+// adjacent, to share a scale. Dense ones alternate with the other lanes', so that each load takes adjacent
+// bytes.
 template <int kType, int kSharers>
-FUNCTION int column_of_run(int sharer, int slab, int run) {
-  return 32 * kSharers * slab + 8 * (kType == kDense ? run * kSharers + sharer : 4 * sharer + run);
+FUNCTION int column_of_vec(int sharer, int slab, int vec) {
+  return 32 * kSharers * slab + 8 * (kType == kDense ? vec * kSharers + sharer : 4 * sharer + vec);
 }
 
 // What lies beyond the last row or column is read from that one, to be dropped or multiplied by zero.
 template <int kType, int kSharers>
-FUNCTION Codes<kType, 4> load_runs(Params p, LOCAL const Work& work, int sharer, int slab, int row) {
+FUNCTION Codes<kType, 4> load_vecs(Params p, LOCAL const Work& work, int sharer, int slab, int row) {
   const CodesParams layout = work.part.codes;
   const unsigned whole_row = work.part.first_row + work.task.first_row + smaller(row, work.task.rows - 1);
   Codes<kType, 4> codes = {};
   if (kType != kDense) {
-    const unsigned col = smaller(column_of_run<kType, kSharers>(sharer, slab, 0), p.width - 32);
+    const unsigned col = smaller(column_of_vec<kType, kSharers>(sharer, slab, 0), p.width - 32);
     const CodePlace place = {whole_row * unsigned(layout.row_length >> 3) + col / 8, whole_row};
     codes = load_codes<kType, 4>(layout, work.matrix, place);
   }
   LOCAL unsigned* words = codes.word;
-  UNROLL for (int run = 0; run < (kType == kDense ? 4 : 0); ++run) {
-    const unsigned col = smaller(column_of_run<kType, kSharers>(sharer, slab, run), p.width - 8);
+  UNROLL for (int vec = 0; vec < (kType == kDense ? 4 : 0); ++vec) {
+    const unsigned col = smaller(column_of_vec<kType, kSharers>(sharer, slab, vec), p.width - 8);
     const Chunk chunk = load_chunk(work.matrix + (whole_row * layout.row_length + col) * 2);
-    UNROLL for (int i = 0; i < 4; ++i) words[4 * run + i] = chunk.word[i];
+    UNROLL for (int i = 0; i < 4; ++i) words[4 * vec + i] = chunk.word[i];
   }
   codes.tables_at = (work.task.wave_part - work.task.part) * (4 * kTableStride);
   return codes;
@@ -115,13 +116,13 @@ FUNCTION void prefetch_values(LOCAL const Work& work, int row, int col, int coun
   enum { kBits = Format<kType>::kBits, kHighBits = kType == kQ6K ? 2 : int(kType == kQ50 || kType == kQ5K) };
   const CodesParams codes = work.part.codes;
   DEVICE const unsigned char* matrix = work.matrix;
-  const long run = ((work.part.first_row + work.task.first_row + row) * codes.row_length + col) >> 3;
-  NO_UNROLL for (int at = 0; at < count / 8 * kBits; at += 128) prefetch(matrix + run * kBits + at);
+  const long vec = ((work.part.first_row + work.task.first_row + row) * codes.row_length + col) >> 3;
+  NO_UNROLL for (int at = 0; at < count / 8 * kBits; at += 128) prefetch(matrix + vec * kBits + at);
   NO_UNROLL for (int at = 0; at < count / 8 * kHighBits; at += 128)
-      prefetch(matrix + codes.high + run * kHighBits + at);
-  if (kType == kNf4 || kType == kQ6K) prefetch(matrix + codes.scale_codes + (run >> (kType == kNf4 ? 3 : 1)));
-  if (kType == kNf4) prefetch(matrix + codes.scales + (run >> (codes.nested != 0 ? 9 : 1)));
-  if (Format<kType>::kIsGguf != 0) prefetch(matrix + codes.scales + (run >> (kType == kQ6K ? 4 : 1)));
+      prefetch(matrix + codes.high + vec * kHighBits + at);
+  if (kType == kNf4 || kType == kQ6K) prefetch(matrix + codes.scale_codes + (vec >> (kType == kNf4 ? 3 : 1)));
+  if (kType == kNf4) prefetch(matrix + codes.scales + (vec >> (codes.nested != 0 ? 9 : 1)));
+  if (Format<kType>::kIsGguf != 0) prefetch(matrix + codes.scales + (vec >> (kType == kQ6K ? 4 : 1)));
 }
 
 // Adds the wave's sum of each of kCount values to `to`. In each of the first rounds, a lane hands half of its

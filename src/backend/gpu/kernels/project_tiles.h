@@ -30,12 +30,12 @@ template <int kType>
 FUNCTION void load_step(Thread t, Params p, LOCAL const Work& work, Step at,
                         LOCAL const StepFactors<kType>& last, LOCAL StepFactors<kType>& next) {
   UNROLL for (int slot = 0; slot < kLaneRows; ++slot) next.of_slot[slot] =
-      load_runs<kType, kRowSharers>(p, work, sharer_of(t.lane), at.slab, at.row + row_of(t.lane, slot));
+      load_vecs<kType, kRowSharers>(p, work, sharer_of(t.lane), at.slab, at.row + row_of(t.lane, slot));
   DEVICE const bf16* row = work.x + smaller(thin_column_of(t.lane), work.task.tokens - 1) * p.x_stride;
-  UNROLL for (int run = 0; run < 4; ++run) {
-    const int col = column_of_run<kType, kRowSharers>(sharer_of(t.lane), at.slab, run);
-    next.x[run] = at.row > 0 ? last.x[run] : empty_chunk();
-    if (at.row == 0 && col < p.width) next.x[run] = load_chunk(row + col);
+  UNROLL for (int vec = 0; vec < 4; ++vec) {
+    const int col = column_of_vec<kType, kRowSharers>(sharer_of(t.lane), at.slab, vec);
+    next.x[vec] = at.row > 0 ? last.x[vec] : empty_chunk();
+    if (at.row == 0 && col < p.width) next.x[vec] = load_chunk(row + col);
   }
 }
 

@@ -20,11 +20,11 @@ FUNCTION void rms_norm(Thread t, Params p, GROUP Shared& shared, DEVICE const bf
 
   float squares = 0.0F;
   for (int col = 8 * t.index; col < p.width; col += 8 * THREADS) {
-    Run s = load_run(x + col, p.width - col);
+    Vec8 s = load_vec(x + col, p.width - col);
     if (p.has_addend != 0) {
-      s = add_runs(s, load_run(residual + col, p.width - col));
+      s = add_vecs(s, load_vec(residual + col, p.width - col));
       UNROLL for (int i = 0; i < 8; ++i) s.value[i] = low_half(pack_bf16(s.value[i], 0.0F));
-      store_run(sum + col, s, p.width - col);
+      store_vec(sum + col, s, p.width - col);
     }
     UNROLL for (int i = 0; i < 8; ++i) squares += s.value[i] * s.value[i];
   }
@@ -32,10 +32,10 @@ FUNCTION void rms_norm(Thread t, Params p, GROUP Shared& shared, DEVICE const bf
 
   if (p.has_addend != 0) x = sum;
   for (int col = 8 * t.index; col < p.width; col += 8 * THREADS) {
-    Run s = load_run(x + col, p.width - col);
-    const Run w = load_run(weight + col, p.width - col);
+    Vec8 s = load_vec(x + col, p.width - col);
+    const Vec8 w = load_vec(weight + col, p.width - col);
     UNROLL for (int i = 0; i < 8; ++i) s.value[i] *= factor * w.value[i];
-    store_run(out + col, s, p.width - col);
+    store_vec(out + col, s, p.width - col);
   }
 }
 
@@ -51,9 +51,9 @@ FUNCTION void rms_norm_backward(Thread t, Params p, GROUP Shared& shared, DEVICE
   float squares = 0.0F;
   float dot = 0.0F;
   for (int col = 8 * t.index; col < p.width; col += 8 * THREADS) {
-    const Run s = load_run(sum + col, p.width - col);
-    const Run g = load_run(grad_out + col, p.width - col);
-    const Run w = load_run(weight + col, p.width - col);
+    const Vec8 s = load_vec(sum + col, p.width - col);
+    const Vec8 g = load_vec(grad_out + col, p.width - col);
+    const Vec8 w = load_vec(weight + col, p.width - col);
     UNROLL for (int i = 0; i < 8; ++i) {
       squares += s.value[i] * s.value[i];
       dot += g.value[i] * w.value[i] * s.value[i];
@@ -63,12 +63,12 @@ FUNCTION void rms_norm_backward(Thread t, Params p, GROUP Shared& shared, DEVICE
   const float along = group_sum(t, shared, dot) / float(p.width) * factor * factor;
 
   for (int col = 8 * t.index; col < p.width; col += 8 * THREADS) {
-    const Run s = load_run(sum + col, p.width - col);
-    const Run g = load_run(grad_out + col, p.width - col);
-    const Run w = load_run(weight + col, p.width - col);
-    Run result = p.has_addend != 0 ? load_run(grad_sum + col, p.width - col) : zero_run();
+    const Vec8 s = load_vec(sum + col, p.width - col);
+    const Vec8 g = load_vec(grad_out + col, p.width - col);
+    const Vec8 w = load_vec(weight + col, p.width - col);
+    Vec8 result = p.has_addend != 0 ? load_vec(grad_sum + col, p.width - col) : zero_vec();
     UNROLL for (int i = 0; i < 8; ++i) result.value[i] +=
         factor * (g.value[i] * w.value[i] - along * s.value[i]);
-    store_run(grad_x + col, result, p.width - col);
+    store_vec(grad_x + col, result, p.width - col);
   }
 }

@@ -19,29 +19,29 @@ using Shared = Reduction;
 template <typename From, typename To>
 FUNCTION void copy_rows(Thread t, RowsParams p, GROUP Shared& /*shared*/, DEVICE const From* from,
                         DEVICE To* to) {
-  const Place at = place_of_run(t, p.cols);
+  const Place at = place_of_vec(t, p.cols);
   if (at.row >= p.rows) return;
   const long count = p.cols - at.col;
   from += at.row * p.from_stride + at.col;
-  Run sum = load_run(from, count);
+  Vec8 sum = load_vec(from, count);
   for (int slice = 1; slice < p.slices; ++slice)
-    sum = add_runs(sum, load_run(from + slice * p.rows * p.from_stride, count));
-  store_scaled_run(to + at.row * p.to_stride + at.col, sum, count, p.scale, p.accumulate);
+    sum = add_vecs(sum, load_vec(from + slice * p.rows * p.from_stride, count));
+  store_scaled_vec(to + at.row * p.to_stride + at.col, sum, count, p.scale, p.accumulate);
 }
 
 template <typename To>
 FUNCTION void clear_rows(Thread t, RowsParams p, GROUP Shared& /*shared*/, DEVICE To* to) {
-  const Place at = place_of_run(t, p.cols);
-  if (at.row < p.rows) store_run(to + at.row * p.to_stride + at.col, zero_run(), p.cols - at.col);
+  const Place at = place_of_vec(t, p.cols);
+  if (at.row < p.rows) store_vec(to + at.row * p.to_stride + at.col, zero_vec(), p.cols - at.col);
 }
 
 FUNCTION void gather_rows(Thread t, RowsParams p, GROUP Shared& /*shared*/, DEVICE const bf16* table,
                           DEVICE const int* index, DEVICE bf16* out) {
-  const Place at = place_of_run(t, p.cols);
+  const Place at = place_of_vec(t, p.cols);
   if (at.row >= p.rows) return;
   const long count = p.cols - at.col;
-  store_run(out + at.row * p.to_stride + at.col,
-            load_run(table + index[at.row] * p.from_stride + at.col, count), count);
+  store_vec(out + at.row * p.to_stride + at.col,
+            load_vec(table + index[at.row] * p.from_stride + at.col, count), count);
 }
 
 // A group for each row of grad_out. The first row with an index adds up all those that have it, so there
@@ -63,32 +63,32 @@ FUNCTION void gather_rows_backward(Thread t, RowsParams p, GROUP Reduction& shar
   const long end = group_sum(t, shared, later) > 0.0F ? p.rows : row + 1;
 
   for (long col = 8 * t.index; col < p.cols; col += 8 * THREADS) {
-    Run sum = zero_run();
+    Vec8 sum = zero_vec();
     for (long other = row; other < end; ++other) {
       if (index[other] == entry)
-        sum = add_runs(sum, load_run(grad_out + other * p.from_stride + col, p.cols - col));
+        sum = add_vecs(sum, load_vec(grad_out + other * p.from_stride + col, p.cols - col));
     }
-    store_scaled_run(grad_table + entry * p.to_stride + col, sum, p.cols - col, 1.0F, 1);
+    store_scaled_vec(grad_table + entry * p.to_stride + col, sum, p.cols - col, 1.0F, 1);
   }
 }
 
-FUNCTION Chunk first_four(Run run) {
+FUNCTION Chunk first_four(Vec8 vec) {
   Chunk chunk;
-  UNROLL for (int i = 0; i < 4; ++i) chunk.word[i] = as_bits(run.value[i]);
+  UNROLL for (int i = 0; i < 4; ++i) chunk.word[i] = as_bits(vec.value[i]);
   return chunk;
 }
 
 // Four values of every `step`th slice, from `first` on.
-FUNCTION Run sum_slices(PartialSum p, DEVICE const float* from, int first, int step) {
+FUNCTION Vec8 sum_slices(PartialSum p, DEVICE const float* from, int first, int step) {
   enum { kInFlight = 8 };
-  Run sum = zero_run();
+  Vec8 sum = zero_vec();
   NO_UNROLL for (; first < p.slices; first += kInFlight * step) {
     Chunk parts[kInFlight];
     UNROLL for (int i = 0; i < kInFlight; ++i) {
       const int slice = first + i * step;
       parts[i] = slice < p.slices ? load_chunk(from + slice * p.slice_stride) : empty_chunk();
     }
-    UNROLL for (int i = 0; i < kInFlight; ++i) sum = add_runs(sum, to_run(parts[i], empty_chunk()));
+    UNROLL for (int i = 0; i < kInFlight; ++i) sum = add_vecs(sum, to_vec(parts[i], empty_chunk()));
   }
   return sum;
 }
@@ -108,9 +108,9 @@ FUNCTION void sum_partial(Thread t, PartialSum p, GROUP ThreadSums& shared, DEVI
   to += row * p.to_stride + col;
 
   const bool whole = sizeof(To) == 4 && count == 4;  // four values are a chunk
-  Run before = zero_run();
-  if (owns && accumulate != 0) before = whole ? to_run(load_chunk(to), empty_chunk()) : load_run(to, count);
-  Run sum = zero_run();
+  Vec8 before = zero_vec();
+  if (owns && accumulate != 0) before = whole ? to_vec(load_chunk(to), empty_chunk()) : load_vec(to, count);
+  Vec8 sum = zero_vec();
   if (row < p.rows)
     sum = sum_slices(p, from + p.start + row * p.from_stride + col, t.index / owners, p.sharers);
   store_chunk(shared.value + 4 * t.index, first_four(sum));
@@ -118,11 +118,11 @@ FUNCTION void sum_partial(Thread t, PartialSum p, GROUP ThreadSums& shared, DEVI
   if (!owns) return;
 
   for (int other = t.index + owners; other < THREADS; other += owners) {
-    sum = add_runs(sum, to_run(load_chunk(shared.value + 4 * other), empty_chunk()));
+    sum = add_vecs(sum, to_vec(load_chunk(shared.value + 4 * other), empty_chunk()));
   }
   UNROLL for (int i = 0; i < 4; ++i) sum.value[i] = before.value[i] + p.scale * sum.value[i];
   if (whole) return store_chunk(to, first_four(sum));
-  store_run(to, sum, count);
+  store_vec(to, sum, count);
 }
 
 // Finishes all the products of a kernel of lora.h. Those across replace their results, and those down add to

@@ -54,12 +54,12 @@ FUNCTION Extremes extremes_of_group(Thread t, GROUP Shared& shared, Extremes own
 FUNCTION void summarize(Thread t, Params p, GROUP Shared& shared, DEVICE const float* logits,
                         DEVICE float* summaries) {
   const int col = 8 * int(index_in_grid(t));
-  const Run run = load_run(logits + t.group_y * p.logits_stride + col, p.vocabulary - col);
+  const Vec8 vec = load_vec(logits + t.group_y * p.logits_stride + col, p.vocabulary - col);
   Extremes own = no_extremes();
   UNROLL for (int i = 0; i < 8; ++i) {
-    const bool finite = (as_bits(run.value[i]) & 0x7f800000U) != 0x7f800000U;
-    const Extremes one = {finite ? run.value[i] : LARGEST_FLOAT, finite ? float(col + i) : -1.0F,
-                          run.value[i]};
+    const bool finite = (as_bits(vec.value[i]) & 0x7f800000U) != 0x7f800000U;
+    const Extremes one = {finite ? vec.value[i] : LARGEST_FLOAT, finite ? float(col + i) : -1.0F,
+                          vec.value[i]};
     if (col + i < p.vocabulary) own = join(own, one);
   }
   const Extremes all = extremes_of_group(t, shared, own);
@@ -123,30 +123,30 @@ FUNCTION void visit(Thread t, GROUP Shared& shared, LOCAL const Row& row, LOCAL 
   tally.last_id = candidate ? id : tally.last_id;
 }
 
-FUNCTION Run run_at(LOCAL const Row& row, int col) {
-  return load_run(row.logits + col, row.vocabulary - col);
+FUNCTION Vec8 vec_at(LOCAL const Row& row, int col) {
+  return load_vec(row.logits + col, row.vocabulary - col);
 }
 
-// Skips the runs that have no depth near the window's, with a margin for rounding its bounds.
+// Skips the vectors that have no depth near the window's, with a margin for rounding its bounds.
 FUNCTION void visit_row(Thread t, GROUP Shared& shared, LOCAL const Row& row, LOCAL const Window& window,
                         LOCAL Tally& tally) {
   enum { kJump = 8 * THREADS };
   const float shallowest = float(int(window.first >> 32)) * 0.999999F;
   const float deepest = float(int(window.last >> 32) + 1) * 1.000001F;
-  Run ahead[2];
-  UNROLL for (int j = 0; j < 2; ++j) ahead[j] = run_at(row, 8 * t.index + j * kJump);
+  Vec8 ahead[2];
+  UNROLL for (int j = 0; j < 2; ++j) ahead[j] = vec_at(row, 8 * t.index + j * kJump);
   NO_UNROLL for (int first = 8 * t.index; first < row.vocabulary; first += 2 * kJump) {
-    const Run runs[2] = {ahead[0], ahead[1]};
-    UNROLL for (int j = 0; j < 2; ++j) ahead[j] = run_at(row, first + (2 + j) * kJump);
+    const Vec8 vecs[2] = {ahead[0], ahead[1]};
+    UNROLL for (int j = 0; j < 2; ++j) ahead[j] = vec_at(row, first + (2 + j) * kJump);
     UNROLL for (int j = 0; j < 2; ++j) {
       int near = 0;
       UNROLL for (int i = 0; i < 8; ++i) {
-        const float depth = depth_of(row, runs[j].value[i]);
+        const float depth = depth_of(row, vecs[j].value[i]);
         near |= int(depth >= shallowest) & int(depth <= deepest);
       }
       if (near == 0) continue;
       UNROLL for (int i = 0; i < 8; ++i) {
-        visit<true>(t, shared, row, window, tally, runs[j].value[i], first + j * kJump + i);
+        visit<true>(t, shared, row, window, tally, vecs[j].value[i], first + j * kJump + i);
       }
     }
   }
@@ -244,7 +244,7 @@ FUNCTION Found search(Thread t, GROUP Shared& shared, LOCAL const Row& row, Wind
 }
 
 // The token of a row that is not greedy. The likeliest one weighs 1.
-FUNCTION int draw(Thread t, GROUP Shared& shared, Row row, Run settings, int likeliest) {
+FUNCTION int draw(Thread t, GROUP Shared& shared, Row row, Vec8 settings, int likeliest) {
   UNROLL for (int bin = 0; bin < kBins; ++bin) shared.histogram[bin][t.index] = 0.0F;
   Key last = (Key(1) << kKeyBits) - 1;
   const float top_k = settings.value[kTopK];
@@ -277,7 +277,7 @@ FUNCTION int draw(Thread t, GROUP Shared& shared, Row row, Run settings, int lik
 
 FUNCTION void sample(Thread t, Params p, GROUP Shared& shared, DEVICE const float* logits,
                      DEVICE const float* all_settings, DEVICE const float* summaries, DEVICE int* tokens) {
-  const Run settings = load_run(all_settings + t.group_x * p.settings_stride, 8);
+  const Vec8 settings = load_vec(all_settings + t.group_x * p.settings_stride, 8);
   Extremes own = no_extremes();
   for (int i = t.index; i < p.summaries; i += THREADS) {
     const Chunk summary = load_chunk(summaries + 4 * (t.group_x * p.summaries + i));

@@ -5,9 +5,9 @@
 typedef SoftmaxParams Params;
 typedef Reduction Shared;
 
-FUNCTION Run biased_scores(Params p, DEVICE const float* x, DEVICE const float* bias, int col) {
-  const Run scores = load_run(x + col, p.keys - col);
-  return p.has_bias != 0 ? add_runs(scores, load_run(bias + col, p.keys - col)) : scores;
+FUNCTION Vec8 biased_scores(Params p, DEVICE const float* x, DEVICE const float* bias, int col) {
+  const Vec8 scores = load_vec(x + col, p.keys - col);
+  return p.has_bias != 0 ? add_vecs(scores, load_vec(bias + col, p.keys - col)) : scores;
 }
 
 FUNCTION void softmax(Thread t, Params p, GROUP Shared& shared, DEVICE const float* x,
@@ -19,7 +19,7 @@ FUNCTION void softmax(Thread t, Params p, GROUP Shared& shared, DEVICE const flo
   float largest = VERY_NEGATIVE;
   float total = 0.0F;  // of exp(score - largest)
   for (int col = 8 * t.index; col < p.keys; col += 8 * THREADS) {
-    const Run scores = biased_scores(p, x, bias, col);
+    const Vec8 scores = biased_scores(p, x, bias, col);
     const float before = largest;
     UNROLL for (int i = 0; i < 8; ++i) {
       if (col + i < p.keys) largest = maximum(largest, scores.value[i]);
@@ -33,8 +33,8 @@ FUNCTION void softmax(Thread t, Params p, GROUP Shared& shared, DEVICE const flo
   const float inverse = 1.0F / group_sum(t, shared, total * exponential(largest - of_row));
 
   for (int col = 8 * t.index; col < p.keys; col += 8 * THREADS) {
-    Run run = biased_scores(p, x, bias, col);
-    UNROLL for (int i = 0; i < 8; ++i) run.value[i] = exponential(run.value[i] - of_row) * inverse;
-    store_run(out + col, run, p.keys - col);
+    Vec8 vec = biased_scores(p, x, bias, col);
+    UNROLL for (int i = 0; i < 8; ++i) vec.value[i] = exponential(vec.value[i] - of_row) * inverse;
+    store_vec(out + col, vec, p.keys - col);
   }
 }

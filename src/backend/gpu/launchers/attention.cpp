@@ -23,7 +23,7 @@ Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPas
             {"OUT_TILES", shape.out_tiles},
             {"OWNED", owned_matrices(pass)},
             {"HELD_TILES", shape.held_tiles},
-            {"PARKED_TILES", shape.parked_tiles},
+            {"SPILLED_TILES", shape.spilled_tiles},
             {"SOFT_CAP", op.soft_cap > 0}}},
           {ceil_div(owned.rows, int64_t{16} * shape.waves) * (owned.cols / op.head_size), 1, slices},
           products * op.q.rows * keys * op.q.cols};

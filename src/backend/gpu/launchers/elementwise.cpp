@@ -7,7 +7,7 @@ namespace {
 
 template <class Op>
 Dispatch over_gate(std::string_view function, const Op& op) {
-  Dispatch dispatch = over_runs(KernelFile::kSwiGlu, function, op.gate);
+  Dispatch dispatch = over_vecs(KernelFile::kSwiGlu, function, op.gate);
   dispatch.kernel.constants = {{"ACTIVATION", static_cast<int>(op.activation)}};
   return dispatch;
 }
@@ -15,7 +15,7 @@ Dispatch over_gate(std::string_view function, const Op& op) {
 }  // namespace
 
 void launch_sum_of_slices(Queue& queue, const ops::Copy& op, int64_t slices, float scale) {
-  Dispatch dispatch = over_runs(KernelFile::kRows, "copy_rows", op.to);
+  Dispatch dispatch = over_vecs(KernelFile::kRows, "copy_rows", op.to);
   if (slices == 0) dispatch.grid.x = 0;
   const RowsParams params{op.to.rows,    op.to.cols, op.from.stride, op.to.stride, static_cast<int>(slices),
                           op.accumulate, scale};
@@ -28,13 +28,13 @@ void launch_op(Queue& queue, const ops::Copy& op) {
 }
 
 void launch_op(Queue& queue, const ops::Clear& op) {
-  queue.launch(over_runs(KernelFile::kRows, "clear_rows", op.out),
+  queue.launch(over_vecs(KernelFile::kRows, "clear_rows", op.out),
                RowsParams{op.out.rows, op.out.cols, 0, op.out.stride}, {out(op.out)});
 }
 
 void launch_op(Queue& queue, const ops::GatherRows& op) {
   if (is_quantized(op.table.type)) return launch_gather_quantized(queue, op);
-  queue.launch(over_runs(KernelFile::kRows, "gather_rows", op.out),
+  queue.launch(over_vecs(KernelFile::kRows, "gather_rows", op.out),
                RowsParams{op.out.rows, op.out.cols, op.table.stride, op.out.stride},
                {in(op.table), in(op.index), out(op.out)});
 }
@@ -80,16 +80,16 @@ void launch_op(Queue& queue, const ops::Rope& op) {
                           .heads = static_cast<int>(op.x.cols / op.head_size),
                           .head_size = static_cast<int>(op.head_size),
                           .pairs = pairs,
-                          .run = (aligned ? 8 : 4) / (adjacent ? 2 : 1),
+                          .vec_size = (aligned ? 8 : 4) / (adjacent ? 2 : 1),
                           .adjacent = adjacent,
                           .sign = op.inverse ? -1.0F : 1.0F};
   queue.launch(
-      over_threads(KernelFile::kRope, "rope", op.x.rows * params.heads * ceil_div(pairs, params.run)), params,
-      {out(op.x), in(op.table), in(op.positions)});
+      over_threads(KernelFile::kRope, "rope", op.x.rows * params.heads * ceil_div(pairs, params.vec_size)),
+      params, {out(op.x), in(op.table), in(op.positions)});
 }
 
 void launch_op(Queue& queue, const ops::SwiGlu& op) {
-  if (op.of_out.a) return launch_with_riders(queue, op);
+  if (op.out_lora.a) return launch_with_lora(queue, op);
   queue.launch(over_gate("swiglu", op),
                SwiGluParams{op.gate.rows, op.gate.cols, op.gate.stride, op.up.stride, op.out.stride},
                {in(op.gate), in(op.up), out(op.out)});
@@ -100,7 +100,7 @@ void launch_op(Queue& queue, const ops::SwiGluBackward& op) {
   for (const ops::Copy& copy : {ops::Copy{op.gate, op.grad_gate}, ops::Copy{op.up, op.grad_up}}) {
     if (copy.from.buffer != copy.to.buffer || copy.from.offset != copy.to.offset) launch_op(queue, copy);
   }
-  if (op.of_out.u) return launch_with_riders(queue, op);
+  if (op.out_lora.grad_down) return launch_with_lora(queue, op);
   queue.launch(
       over_gate("swiglu_backward", op),
       SwiGluParams{op.gate.rows, op.gate.cols, op.grad_gate.stride, op.grad_up.stride, op.grad_out.stride},

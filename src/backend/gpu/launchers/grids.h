@@ -13,7 +13,7 @@ inline Dispatch over_threads(KernelFile file, std::string_view function, int64_t
   return {{file, function, kThreads}, {ceil_div(threads, kThreads)}, 64 * threads};
 }
 
-inline Dispatch over_runs(KernelFile file, std::string_view function, const Tensor& shape) {
+inline Dispatch over_vecs(KernelFile file, std::string_view function, const Tensor& shape) {
   return over_threads(file, function, shape.rows * ceil_div(shape.cols, 8));
 }
 

@@ -21,7 +21,7 @@ HeadsParams heads_params(const std::array<int64_t, 3>& strides, int64_t cols, in
           .heads = static_cast<int>(cols / head_size),
           .head_size = static_cast<int>(head_size),
           .pairs = static_cast<int>(pairs),
-          .run = static_cast<int>(run),
+          .vec_size = static_cast<int>(run),
           .lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(lanes))),
           .epsilon = epsilon};
 }

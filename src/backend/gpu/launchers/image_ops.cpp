@@ -16,8 +16,8 @@ constexpr int64_t kLeastSlicePixels = 32;
 
 Dispatch over_held_rows(std::string_view function, const Tensor& x) {
   Dispatch dispatch = over_rows(KernelFile::kModulate, function, x);
-  const int64_t runs = ceil_div(ceil_div(x.cols, 8), dispatch.kernel.threads);
-  dispatch.kernel.constants = {{"RUNS_PER_THREAD", std::max<int64_t>(2, runs)}};
+  const int64_t vecs = ceil_div(ceil_div(x.cols, 8), dispatch.kernel.threads);
+  dispatch.kernel.constants = {{"VECS_PER_THREAD", std::max<int64_t>(2, vecs)}};
   return dispatch;
 }
 
@@ -39,7 +39,7 @@ ModulateParams modulate_params(const ops::Modulate& op) {
 }
 
 Dispatch over_activated(std::string_view function, const Tensor& x, ops::Activation activation) {
-  Dispatch dispatch = over_runs(KernelFile::kActivate, function, x);
+  Dispatch dispatch = over_vecs(KernelFile::kActivate, function, x);
   dispatch.kernel.constants = {{"ACTIVATION", static_cast<int>(activation)}};
   return dispatch;
 }
@@ -78,7 +78,7 @@ void launch_op(Queue& queue, const ops::ModulateBackward& op) {
                {in(x), in(weight), in(scale), in(op.grad_out), in(either(op.grad_other, x)),
                 out(either(op.grad_x, op.grad_scale)), out(partials)});
   if (!op.grad_scale) return;
-  const Dispatch sums{{KernelFile::kModulate, "modulation_sums", kThreads, {{"RUNS_PER_THREAD", 1}}},
+  const Dispatch sums{{KernelFile::kModulate, "modulation_sums", kThreads, {{"VECS_PER_THREAD", 1}}},
                       {ceil_div(x.cols, kSummedColumns), op.grad_shift ? 2 : 1},
                       8 * groups * x.cols};
   queue.launch(
@@ -115,10 +115,10 @@ void launch_op(Queue& queue, const ops::Softmax& op) {
 }
 
 void launch_op(Queue& queue, const ops::GroupNorm& op) {
-  const int64_t pixels = op.x.rows, runs = ceil_div(op.x.cols, 8);
+  const int64_t pixels = op.x.rows, vecs = ceil_div(op.x.cols, 8);
   const int64_t slices =
       std::min(ceil_div(pixels, kLeastSlicePixels),
-               ceil_div(kSummingGroupsPerUnit * kThreads * queue.chip().compute_units, runs));
+               ceil_div(kSummingGroupsPerUnit * kThreads * queue.chip().compute_units, vecs));
   const Tensor statistics = queue.scratch(DType::kF32, 2 + 2 * slices, op.x.cols);
   GroupNormParams params{.pixels = pixels,
                          .x_stride = op.x.stride,
@@ -130,7 +130,7 @@ void launch_op(Queue& queue, const ops::GroupNorm& op) {
                          .silu = op.silu,
                          .epsilon = op.epsilon};
   const auto over_slices = [&](std::string_view function) {
-    Dispatch dispatch = over_threads(KernelFile::kGroupNorm, function, params.slices * runs);
+    Dispatch dispatch = over_threads(KernelFile::kGroupNorm, function, params.slices * vecs);
     dispatch.operations = 8 * pixels * op.x.cols;
     return dispatch;
   };

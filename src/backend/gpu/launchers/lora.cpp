@@ -18,8 +18,8 @@ struct Pass {
 };
 
 constexpr Pass kLoraBackward{"lora_backward", 1, 1, 1};
-constexpr Pass kSwiGlu{"swiglu_with_rider", 3, 1, 0};
-constexpr Pass kSwiGluBackward{"swiglu_backward_with_riders", 5, 2, 3};
+constexpr Pass kSwiGlu{"swiglu_with_lora", 3, 1, 0};
+constexpr Pass kSwiGluBackward{"swiglu_backward_with_lora", 5, 2, 3};
 
 struct Shape {
   int threads;
@@ -76,7 +76,7 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
   const KernelSpec kernel{KernelFile::kLora,
                           pass.function,
                           shape.threads,
-                          {{"RIDERS", std::max(pass.across, pass.down)},
+                          {{"LORAS", std::max(pass.across, pass.down)},
                            {"STRIP", shape.strip},
                            {"STEP", shape.step},
                            {"RANK_TILES", rank_tiles},
@@ -146,37 +146,39 @@ void launch_sums(Queue& queue, const Cut& cut, const Results& results) {
 
 void launch_op(Queue& queue, const ops::LoraBackward& op) {
   const ops::LoraOutputGradient& lora = op.lora;
-  Cut cut = cut_up(queue, kLoraBackward, op.grad_out, lora.t.cols);
+  Cut cut = cut_up(queue, kLoraBackward, op.grad_out, lora.down.cols);
   cut.params.stride[0] = op.grad_out.stride;
   cut.params.factor_stride[0] = lora.b.stride;
-  cut.params.thin_stride[0] = lora.t.stride;
-  queue.launch(cut.dispatch, cut.params, {in(op.grad_out), in(lora.b), in(lora.t), out(cut.partials)});
-  launch_sums(queue, cut, {{lora.u}, {lora.scale}, {lora.grad_b}});
+  cut.params.thin_stride[0] = lora.down.stride;
+  queue.launch(cut.dispatch, cut.params, {in(op.grad_out), in(lora.b), in(lora.down), out(cut.partials)});
+  launch_sums(queue, cut, {{lora.grad_down}, {lora.scale}, {lora.grad_b}});
 }
 
-void launch_with_riders(Queue& queue, const ops::SwiGlu& op) {
-  const ops::LoraInput& lora = op.of_out;
-  Cut cut = cut_up(queue, kSwiGlu, op.out, lora.t.cols, op.activation);
+void launch_with_lora(Queue& queue, const ops::SwiGlu& op) {
+  const ops::LoraInput& lora = op.out_lora;
+  Cut cut = cut_up(queue, kSwiGlu, op.out, lora.down.cols, op.activation);
   std::ranges::copy(std::array{op.gate.stride, op.up.stride, op.out.stride}, cut.params.stride);
   cut.params.factor_stride[0] = lora.a.stride;
   queue.launch(cut.dispatch, cut.params,
                {in(op.gate), in(op.up), out(op.out), in(lora.a), out(cut.partials)});
-  launch_sums(queue, cut, {{lora.t}, {lora.scale}, {}});
+  launch_sums(queue, cut, {{lora.down}, {lora.scale}, {}});
 }
 
-void launch_with_riders(Queue& queue, const ops::SwiGluBackward& op) {
-  const ops::LoraOutputGradient& gate = op.of_grad_gate;
-  const ops::LoraOutputGradient& up = op.of_grad_up;
-  Cut cut = cut_up(queue, kSwiGluBackward, op.grad_out, gate.t.cols, op.activation);
+void launch_with_lora(Queue& queue, const ops::SwiGluBackward& op) {
+  const ops::LoraOutputGradient& gate = op.gate_lora;
+  const ops::LoraOutputGradient& up = op.up_lora;
+  Cut cut = cut_up(queue, kSwiGluBackward, op.grad_out, gate.down.cols, op.activation);
   std::ranges::copy(std::array{op.grad_gate.stride, op.grad_up.stride, op.grad_out.stride},
                     cut.params.stride);
   std::ranges::copy(std::array{gate.b.stride, up.b.stride}, cut.params.factor_stride);
-  std::ranges::copy(std::array{gate.t.stride, up.t.stride, op.of_out.u.stride}, cut.params.thin_stride);
+  std::ranges::copy(std::array{gate.down.stride, up.down.stride, op.out_lora.grad_down.stride},
+                    cut.params.thin_stride);
   queue.launch(cut.dispatch, cut.params,
-               {out(op.grad_gate), out(op.grad_up), in(op.grad_out), in(gate.b), in(up.b), in(gate.t),
-                in(up.t), in(op.of_out.u), out(cut.partials)});
-  launch_sums(queue, cut,
-              {{gate.u, up.u}, {gate.scale, up.scale}, {gate.grad_b, up.grad_b, op.of_out.grad_a}});
+               {out(op.grad_gate), out(op.grad_up), in(op.grad_out), in(gate.b), in(up.b), in(gate.down),
+                in(up.down), in(op.out_lora.grad_down), out(cut.partials)});
+  launch_sums(
+      queue, cut,
+      {{gate.grad_down, up.grad_down}, {gate.scale, up.scale}, {gate.grad_b, up.grad_b, op.out_lora.grad_a}});
 }
 
 }  // namespace temper::gpu

@@ -30,12 +30,12 @@ void launch_op(Queue& queue, const ops::AdamW& op) {
   unused.type = DType::kBF16;
   if (op.moment_scales) {
     static_assert(ops::kMomentBlock == 256, "the kernel gives a block to 32 threads");
-    return queue.launch(over_runs(KernelFile::kAdamW, "adamw_8_bit", op.values), params,
+    return queue.launch(over_vecs(KernelFile::kAdamW, "adamw_8_bit", op.values), params,
                         {out(op.values), out(op.grads), out(op.first_moment), out(op.second_moment),
                          out(op.moment_scales.slice_rows(0, 1)), out(op.moment_scales.slice_rows(1, 1)),
                          out(either(op.working, unused)), in(op.norm_squared)});
   }
-  queue.launch(over_runs(KernelFile::kAdamW, "adamw", op.values), params,
+  queue.launch(over_vecs(KernelFile::kAdamW, "adamw", op.values), params,
                {out(op.values), out(op.grads), out(op.first_moment), out(op.second_moment),
                 out(either(op.working, unused)), in(op.norm_squared)});
 }

@@ -85,7 +85,7 @@ void launch_op(Queue& queue, const ops::Project& op) {
                              .part_1 = parts[1].place,
                              .part_2 = parts[2].place,
                              .x_stride = op.x.stride,
-                             .t_stride = op.t.stride,
+                             .down_stride = op.lora_down.stride,
                              .addend_stride = op.addend.stride,
                              .out_stride = op.out.stride,
                              .first_group_1 = ends[0],
@@ -113,7 +113,7 @@ void launch_op(Queue& queue, const ops::Project& op) {
       {kernel, {ends[2] * token_groups}, operations}, params,
       {in(op.x), in(either(op.norm_weight, no_floats)), in(retyped(parts[0].weight, DType::kU8)),
        in(retyped(parts[1].weight, DType::kU8)), in(retyped(parts[2].weight, DType::kU8)),
-       in(either(op.t, op.x)), in(parts[0].lora_b), in(parts[1].lora_b), in(parts[2].lora_b),
+       in(either(op.lora_down, op.x)), in(parts[0].lora_b), in(parts[1].lora_b), in(parts[2].lora_b),
        in(either(op.bias, no_floats)), in(either(op.addend, op.x)), out(retyped(op.out, DType::kU8))});
 }
 

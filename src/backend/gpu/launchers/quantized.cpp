@@ -8,10 +8,10 @@
 namespace temper::gpu {
 namespace {
 
-constexpr int64_t kRunsPerThread = 4;
+constexpr int64_t kVecsPerThread = 4;
 
 std::vector<Constant> decoder_constants(const Tensor& from) {
-  return {{"WEIGHT_TYPE", weight_type(from.type)}, {"RUNS_PER_THREAD", kRunsPerThread}};
+  return {{"WEIGHT_TYPE", weight_type(from.type)}, {"VECS_PER_THREAD", kVecsPerThread}};
 }
 
 DequantizeParams decoder_params(const Tensor& from, const Tensor& to) {
@@ -28,7 +28,7 @@ int weight_type(DType type) {
 
 CodesParams codes_params(const Tensor& matrix) {
   if (!is_quantized(matrix.type)) return {.row_length = matrix.stride};
-  // Kernels count runs of eight codes in 32 bits.
+  // Kernels count vecs of eight codes in 32 bits.
   if (matrix.rows * ceil_div(matrix.cols, 16) > INT32_MAX / 2)
     fail("{} is too large for a GPU to decode", matrix.describe());
   if (is_gguf_type(matrix.type)) {
@@ -49,14 +49,14 @@ CodesParams codes_params(const Tensor& matrix) {
 }
 
 void launch_dequantize(Queue& queue, const ops::Copy& op) {
-  const int64_t runs = op.to.rows * ceil_div(op.to.cols, 8);
+  const int64_t vecs = op.to.rows * ceil_div(op.to.cols, 8);
   const KernelSpec kernel{KernelFile::kDequantize, "dequantize", kThreads, decoder_constants(op.from)};
-  queue.launch({kernel, {ceil_div(runs, kThreads * kRunsPerThread)}, 64 * runs},
+  queue.launch({kernel, {ceil_div(vecs, kThreads * kVecsPerThread)}, 64 * vecs},
                decoder_params(op.from, op.to), {in(op.from), out(op.to)});
 }
 
 void launch_gather_quantized(Queue& queue, const ops::GatherRows& op) {
-  Dispatch dispatch = over_runs(KernelFile::kDequantize, "gather_quantized", op.out);
+  Dispatch dispatch = over_vecs(KernelFile::kDequantize, "gather_quantized", op.out);
   dispatch.kernel.constants = decoder_constants(op.table);
   queue.launch(dispatch, decoder_params(op.table, op.out), {in(op.table), in(op.index), out(op.out)});
 }

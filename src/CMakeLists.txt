@@ -2,7 +2,7 @@
 # scripts/check_layers.py enforces. docs/architecture.md says what each is for.
 temper_layer(base base USES PkgConfig::xxhash PkgConfig::utf8proc fmt::fmt nlohmann_json::nlohmann_json)
 temper_layer(system system USES Threads::Threads ${CMAKE_DL_LIBS})
-temper_layer(quant quant USES hwy::hwy)
+temper_layer(quant quant quant/codecs USES hwy::hwy)
 temper_layer(formats formats formats/gguf formats/pytorch)
 temper_layer(parquet formats/parquet USES PkgConfig::zstd libsnappy ZLIB::ZLIB)
 temper_layer(image_formats formats/image USES PkgConfig::images)
@@ -43,8 +43,7 @@ temper_layer(web web EMBEDS web/page)
 temper_layer(cli cli USES CLI11::CLI11)
 
 set_source_files_properties(base/version.cpp PROPERTIES COMPILE_DEFINITIONS TEMPER_VERSION="${PROJECT_VERSION}")
-set_source_files_properties(quant/quantize.cpp quant/quantize_kernels.cpp quant/gguf_encoder.cpp
-  PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-trapping-math")
+target_compile_options(temper_quant PRIVATE -ffp-contract=off -fno-trapping-math)
 set_source_files_properties(backend/cpu/decode.cpp backend/cpu/few_rows.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 include(ranks/mpi/Plugin.cmake)
 

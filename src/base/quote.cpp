@@ -12,4 +12,11 @@ std::string quote(std::string_view text) {
   return to_text(Json(utf8::take_text(start, whole) + (whole ? "" : "...")));
 }
 
+std::string either(const std::vector<std::string>& choices) {
+  std::string text;
+  for (size_t i = 0; i < choices.size(); ++i)
+    text += (i == 0 ? "" : i + 1 < choices.size() ? ", " : " or ") + choices[i];
+  return text;
+}
+
 }  // namespace temper

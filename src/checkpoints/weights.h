@@ -10,7 +10,6 @@
 namespace temper {
 
 struct DecoderConfig;
-enum class GgufMix;
 
 // Hands a model its tensors, one at a time.
 class Weights {
@@ -43,6 +42,6 @@ std::unique_ptr<Weights> stored_weights(TensorMap tensors, const Path& source);
 // bf16 noise of the size that Transformers starts from, for benchmarks.
 std::unique_ptr<Weights> random_weights(uint64_t seed);
 // The same noise in the types that a GGUF file of that mix has.
-std::unique_ptr<Weights> random_weights(uint64_t seed, const DecoderConfig& config, GgufMix mix);
+std::unique_ptr<Weights> random_weights(uint64_t seed, const DecoderConfig& config, DType mix);
 
 }  // namespace temper

@@ -7,12 +7,13 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/quote.h"
 #include "base/random.h"
 #include "cli/commands.h"
 #include "infer/text/generator.h"
 #include "jobs/tune.h"
-#include "models/language/files/gguf_mix.h"
 #include "models/language/files/model_source.h"
+#include "quant/type_choices.h"
 #include "train/image_trainer.h"
 
 namespace temper::cli {
@@ -26,14 +27,15 @@ struct Bench {
   std::unique_ptr<Backend> backend;
 };
 
-std::optional<GgufMix> mix_named(const std::string& name) {
-  if (name == "q8_0") return GgufMix::kQ80;
-  if (name == "q4_0") return GgufMix::kQ40;
-  return name == "q4_k_m" ? std::optional(GgufMix::kQ4KM) : std::nullopt;
+std::optional<DType> mix_named(const std::string& name) {
+  for (const ExportType& mix : gguf_mixes()) {
+    if (mix.name == name) return mix.type;
+  }
+  return std::nullopt;
 }
 
 // A dense model's speed depends on its shape alone, so a configuration file gets random weights.
-ModelSpec random_model(const Path& file, std::optional<GgufMix> mix, uint64_t seed) {
+ModelSpec random_model(const Path& file, std::optional<DType> mix, uint64_t seed) {
   const DecoderConfig config = read_decoder_config(file);
   return {config, mix ? random_weights(seed, config, *mix) : random_weights(seed)};
 }
@@ -41,7 +43,7 @@ ModelSpec random_model(const Path& file, std::optional<GgufMix> mix, uint64_t se
 Bench open_bench(const BenchOptions& options) {
   const std::string& name = options.model.model;
   const bool shape_only = Path(name).extension() == ".json";
-  const std::optional<GgufMix> mix = mix_named(options.model.quantize);
+  const std::optional<DType> mix = mix_named(options.model.quantize);
   if (mix && !shape_only) {
     throw UsageError(
         fmt::format("--quantize {} is for a config.json: `temper export` makes such a file of a model",
@@ -148,7 +150,7 @@ int time_steps(const std::function<StepResult()>& take_step, const Plan& plan, B
 int bench_image_training(const BenchOptions& options, bool json) {
   const std::string& name = options.model.model;
   if (mix_named(options.model.quantize))
-    throw UsageError("--quantize: an image model takes none, nf4 or int8");
+    throw UsageError("--quantize: an image model takes " + either(quantize_names()));
   ImageModelSpec spec = Path(name).extension() == ".json"
                             ? ImageModelSpec{read_denoiser_config(name), random_weights(options.seed)}
                             : open_image_model({name, ModelFiles::kAll, std::nullopt});

@@ -14,6 +14,7 @@
 #include "base/log.h"
 #include "infer/text/generator.h"
 #include "jobs/tune.h"
+#include "quant/type_choices.h"
 #include "server/api.h"
 #include "text/files/text_config.h"
 #include "web/site.h"

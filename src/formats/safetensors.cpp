@@ -18,6 +18,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/quote.h"
 #include "formats/mapping.h"
 #include "formats/safetensors_header.h"
 #include "formats/safetensors_numbers.h"
@@ -32,14 +33,6 @@ constexpr int64_t kMaxHeaderBytes = 16 * kMiB;  // about 100,000 tensors
 constexpr size_t kMaxRank = 16;
 constexpr int64_t kMaxNumber = int64_t{1} << 62;  // leaves room to add the header's length to an offset
 constexpr std::string_view kMetadataKey = "__metadata__";
-
-// In the order that files are laid out: wide types first, so that every tensor is aligned.
-constexpr std::array<std::pair<std::string_view, DType>, 6> kTypes{{{"F32", DType::kF32},
-                                                                    {"I32", DType::kI32},
-                                                                    {"BF16", DType::kBF16},
-                                                                    {"F16", DType::kF16},
-                                                                    {"I8", DType::kI8},
-                                                                    {"U8", DType::kU8}}};
 
 // A type that is converted to F32 on reading.
 struct NumberType {
@@ -121,10 +114,13 @@ DType type_of(const std::string& where, const SortedJson& fields) {
   const auto field = fields.find("dtype");
   if (field == fields.end() || !field->is_string()) fail("{}: expected \"dtype\" to be a string", where);
   const auto name = field->get<std::string>();
-  for (const auto& [known, type] : kTypes) {
-    if (name == known) return type;
+  std::vector<std::string> known;
+  for (const TypeTraits& row : kTypeTraits) {
+    if (row.safetensors_name.empty()) continue;
+    if (row.safetensors_name == name) return row.type;
+    known.emplace_back(row.safetensors_name);
   }
-  fail("{}: expected the type F32, F16, BF16, I32, I8 or U8, found {:?}", where, name);
+  fail("{}: expected the type {}, found {:?}", where, either(known), name);
 }
 
 std::vector<int64_t> numbers_of(const std::string& where, const SortedJson& fields, const char* key) {
@@ -257,10 +253,10 @@ std::string safetensors_header(const OrderedTensors& tensors) {
   std::string header = fmt::format(R"({{"{}":{{"format":"pt"}})", kMetadataKey);
   int64_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
-    const auto* known = std::ranges::find(kTypes, tensor.type, &std::pair<std::string_view, DType>::second);
-    TEMPER_ASSERT(known != kTypes.end() && name != kMetadataKey);
-    header += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", to_text(name),
-                          known->first, fmt::join(tensor.shape, ","), offset, offset + tensor.bytes());
+    const std::string_view type = traits_of(tensor.type).safetensors_name;
+    TEMPER_ASSERT(!type.empty() && name != kMetadataKey);
+    header += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", to_text(name), type,
+                          fmt::join(tensor.shape, ","), offset, offset + tensor.bytes());
     offset += tensor.bytes();
   }
   header += '}';
@@ -270,13 +266,10 @@ std::string safetensors_header(const OrderedTensors& tensors) {
 }
 
 void write_safetensors(const Path& file, const TensorMap& tensors) {
-  OrderedTensors ordered;
-  for (const auto& [type_name, type] : kTypes) {
-    for (const auto& [name, tensor] : tensors) {
-      if (tensor.type == type) ordered.emplace_back(name, tensor);
-    }
-  }
-  TEMPER_ASSERT(ordered.size() == tensors.size());  // the format has no quantised types
+  // Wide types come first, so that every tensor is aligned.
+  const auto place = [](DType type) { return std::pair(-size_of(type), traits_of(type).safetensors_name); };
+  OrderedTensors ordered(tensors.begin(), tensors.end());
+  std::ranges::stable_sort(ordered, {}, [&](const auto& entry) { return place(entry.second.type); });
   AtomicFile output(file);
   output.write(safetensors_header(ordered));
   for (const auto& [name, tensor] : ordered)

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/quote.h"
 #include "plan/plan.h"
+#include "quant/type_choices.h"
 #include "text/files/text_config.h"
 
 namespace temper {
@@ -102,13 +103,12 @@ std::optional<DType> quantization_of(const std::string& flag, const std::optiona
     const Json record = read_json_object(file);
     if (const auto base = JsonFields(record, file.string()).object("base")) {
       name = base->text("quantize", "none");
-      if (name != "none" && name != "nf4" && name != "int8") base->reject("quantize", "none, nf4 or int8");
+      if (name != "none" && !quantize_choice(name)) base->reject("quantize", either(quantize_names()));
       if (name != "none")
         inform("The base is quantised to {}, as in training; --quantize none leaves it whole", name);
     }
   }
-  if (name == "nf4") return DType::kNF4;
-  return name == "int8" ? std::optional(DType::kInt8) : std::nullopt;
+  return quantize_choice(name);
 }
 
 }  // namespace temper

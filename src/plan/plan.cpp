@@ -5,6 +5,7 @@
 #include "base/integers.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "quant/type_choices.h"
 
 namespace temper {
 namespace {
@@ -44,12 +45,6 @@ Plan plain_plan(const Backend& backend, const DecoderConfig& config, const Workl
   plan.target_step = round_up(ceil_div(tokens, kPaddedSizes), 16);
   if (workload.shortest_row < workload.longest_row) plan.token_step = plan.target_step;
   return plan;
-}
-
-std::string quantization_name(std::optional<DType> type) {
-  if (!type) return "none";
-  if (is_gguf_type(*type)) return std::string(name_of(*type));
-  return type == DType::kInt8 ? "int8" : "nf4";
 }
 
 std::string describe(const Plan& plan) {

@@ -68,9 +68,6 @@ struct Plan {
 Plan plain_plan(const Backend& backend, const DecoderConfig& config, const Workload& workload,
                 int64_t tokens);
 
-// "none", "nf4" or "int8", as --quantize has them, or the name of one of GGUF's types.
-std::string quantization_name(std::optional<DType> type);
-
 // One line: "micro-batches of up to 2048 tokens in 5.90 GiB; 31 of 32 layers recomputed".
 std::string describe(const Plan& plan);
 // A line for each kind of memory.

@@ -1,6 +1,5 @@
 #include "quant/dtype.h"
 
-#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -20,12 +19,6 @@ void convert_each(const void* from, void* to, int64_t count, Function function) 
 }
 
 }  // namespace
-
-std::string_view name_of(DType type) {
-  constexpr std::array kNames{"f32",  "f16",  "bf16", "i32",  "u8",   "i8",   "nf4", "nf4_single",
-                              "int8", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k"};
-  return kNames.at(static_cast<size_t>(type));
-}
 
 float f16_to_float(uint16_t bits) {
   const uint32_t sign = (bits & 0x8000U) << 16;

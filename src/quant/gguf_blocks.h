@@ -6,23 +6,27 @@
 #include "quant/dtype.h"
 
 // The blocks of GGUF's quantised types, as they lie in a file. Scales of 16 bits are f16. Blocks in memory
-// are not aligned, so they are copied in and out.
+// are not aligned, so they are copied in and out. Every product in these formulas is exact in f32 (11 bits of
+// scale, times at most 13 of integers), so fusing a multiplication with a subtraction changes nothing.
 namespace temper {
 
 // value = scale * code
 struct BlockQ80 {
+  static constexpr DType kType = DType::kQ80;
   uint16_t scale;
   std::array<int8_t, 32> codes;
 };
 
 // value = scale * (code - 8). Byte j holds value j in its low four bits, and value 16 + j in its high four.
 struct BlockQ40 {
+  static constexpr DType kType = DType::kQ40;
   uint16_t scale;
   std::array<uint8_t, 16> low;
 };
 
 // value = scale * (code - 16). `low` is as in Q4_0, and bit j % 8 of high[j / 8] is code j's fifth.
 struct BlockQ50 {
+  static constexpr DType kType = DType::kQ50;
   uint16_t scale;
   std::array<uint8_t, 4> high;
   std::array<uint8_t, 16> low;
@@ -33,6 +37,7 @@ struct BlockQ50 {
 // parts[4..7], whose top two bits are the top bits for parts 4 to 7; parts[8..11] hold the rest of the
 // latter, the scale below the min. Parts 2k and 2k + 1 are the low and high halves of low[32k..].
 struct BlockQ4K {
+  static constexpr DType kType = DType::kQ4K;
   uint16_t scale;
   uint16_t min_scale;
   std::array<uint8_t, 12> parts;
@@ -41,6 +46,7 @@ struct BlockQ4K {
 
 // As Q4_K. Bit p of high[j] is the fifth bit of part p's code j.
 struct BlockQ5K {
+  static constexpr DType kType = DType::kQ5K;
   uint16_t scale;
   uint16_t min_scale;
   std::array<uint8_t, 12> parts;
@@ -51,20 +57,11 @@ struct BlockQ5K {
 // Sixteen parts of 16 values: value = scale * part's scale * (code - 32). Code 128h + 32q + j has its low
 // four bits in half q / 2 of low[64h + 32(q % 2) + j], and its top two at bit 2q of high[32h + j].
 struct BlockQ6K {
+  static constexpr DType kType = DType::kQ6K;
   std::array<uint8_t, 128> low;
   std::array<uint8_t, 64> high;
   std::array<int8_t, 16> parts;
   uint16_t scale;
 };
-
-// The encoder takes values in tiles of this many, and its f16 scales reach weights of this magnitude.
-constexpr int64_t kGgufTileValues = 512;
-constexpr float kLargestGgufWeight = 65504;
-
-// Writes the blocks of one tile, with the scales that give the least squared error among those tried.
-void quantize_gguf_tile(DType type, const float* values, void* blocks);
-
-// Writes the values of `count` consecutive blocks.
-void dequantize_gguf_blocks(DType type, const void* blocks, int64_t count, float* to);
 
 }  // namespace temper

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 
 #include "base/integers.h"
@@ -35,37 +34,12 @@ struct QuantizedLayout {
 
 constexpr int64_t int8_row_bytes(int64_t cols) { return round_up(cols, 16); }
 
-struct GgufBlock {
-  int64_t values;
-  int64_t bytes;
-};
-
-constexpr GgufBlock gguf_block(DType type) {
-  constexpr std::array<GgufBlock, 6> kBlocks{
-      {{32, 34}, {32, 18}, {32, 22}, {256, 144}, {256, 176}, {256, 210}}};
-  return kBlocks.at(static_cast<size_t>(type) - static_cast<size_t>(DType::kQ80));
-}
+constexpr BlockSize gguf_block(DType type) { return block_of(type); }
 
 constexpr int64_t gguf_row_bytes(DType type, int64_t cols) {
-  return cols / gguf_block(type).values * gguf_block(type).bytes;
+  return cols / block_of(type).values * block_of(type).bytes;
 }
 
-constexpr QuantizedLayout quantized_layout(DType type, int64_t rows, int64_t cols) {
-  if (is_gguf_type(type)) {
-    const int64_t end = rows * gguf_row_bytes(type, cols);
-    return {end, end, end, end};
-  }
-  if (type == DType::kInt8) {
-    const int64_t scales = rows * int8_row_bytes(cols);
-    const int64_t end = scales + round_up(4 * rows, 16);
-    return {scales, end, end, end};
-  }
-  const bool nested = type == DType::kNF4;
-  const int64_t blocks = ceil_div(rows * cols, kQuantizedBlock);
-  const int64_t scales = blocks * kQuantizedBlock / 2;
-  const int64_t group_scales = scales + round_up(nested ? blocks : 4 * blocks, 16);
-  const int64_t tables = group_scales + (nested ? round_up(4 * ceil_div(blocks, kBlocksPerGroup), 16) : 0);
-  return {scales, group_scales, tables, tables + round_up(4 * (kScaleOffsetAt + 1), 16)};
-}
+QuantizedLayout quantized_layout(DType type, int64_t rows, int64_t cols);
 
 }  // namespace temper

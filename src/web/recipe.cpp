@@ -9,9 +9,9 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/quote.h"
-#include "jobs/export/export_types.h"
 #include "jobs/train/run_folder.h"
 #include "jobs/train/train_data.h"
+#include "quant/type_choices.h"
 
 namespace temper::web {
 namespace {

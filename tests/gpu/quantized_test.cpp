@@ -83,7 +83,7 @@ TEST_F(Quantized, DequantisedBytesAreTheHostsAtAnyWaveWidth) {
 TEST_F(Quantized, GgufMatricesKeepTheirBytesAndValuesOnAnyRoute) {
   for (const DType type : {kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K}) {
     SCOPED_TRACE(name_of(type));
-    const int64_t rows = 33, cols = gguf_block(type).values * 3;
+    const int64_t rows = 33, cols = block_of(type).values * 3;
     std::vector<float> values(rows * cols);
     for (float& value : values) value = tensors.random().symmetric(0.3F) * tensors.random().uniform();
     const HostTensor weight = quantize(HostTensor::from_floats(values, {rows, cols}), type);
@@ -111,8 +111,8 @@ TEST_F(Quantized, GgufMatricesKeepTheirBytesAndValuesOnAnyRoute) {
 
 TEST_F(Quantized, GgufPlanesAreTheSameInPartsOfAnySize) {
   for (const DType type : {kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K}) {
-    const int64_t count = 5 * gguf_block(type).values;
-    std::vector<char> blocks(5 * gguf_block(type).bytes), whole(blocks.size()), restored(blocks.size());
+    const int64_t count = 5 * block_of(type).values;
+    std::vector<char> blocks(5 * block_of(type).bytes), whole(blocks.size()), restored(blocks.size());
     for (char& byte : blocks) byte = static_cast<char>(tensors.random().symmetric(127));
     gpu::blocks_to_planes(type, count, blocks.data(), 0, whole);
     gpu::planes_to_blocks(type, count, whole.data(), restored.data());

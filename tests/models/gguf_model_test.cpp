@@ -228,7 +228,7 @@ TEST(GgufMix, RandomWeightsHaveItsTypesAndTheUsualSize) {
                              .heads = 2,
                              .kv_heads = 1,
                              .head_size = 20};
-  const auto weights = random_weights(0, config, GgufMix::kQ4KM);
+  const auto weights = random_weights(0, config, DType::kQ4K);
   using enum DType;
   const std::map<std::string, DType> wanted{{"token_embd", kQ4K},     {"output", kQ6K},
                                             {"blk.0.attn_v", kQ6K},   {"blk.1.attn_v", kQ4K},

@@ -8,7 +8,7 @@
 #include "backend/check/operand_values.h"
 #include "base/error.h"
 #include "base/integers.h"
-#include "quant/quantize.h"
+#include "quant/codec.h"
 #include "quant/quantized.h"
 
 namespace temper {
@@ -42,25 +42,15 @@ void store_weight(DType type, bool is_guard, Random& random, char* to) {
 // Random bytes reach every bit of a block. Its f16 scales are of either sign and keep the values near 1, but
 // one in eight is far smaller, which for the finest types is subnormal.
 std::vector<uint8_t> random_blocks(DType type, int64_t values, Random& random) {
-  struct Scales {
-    int64_t at;    // in bytes
-    float first;   // about the inverse of the largest integer that it multiplies
-    float second;  // of the minima, or 0 for none
-  };
-  constexpr std::array<Scales, 6> kScales{{{0, 0x1p-7F, 0},
-                                           {0, 0x1p-3F, 0},
-                                           {0, 0x1p-4F, 0},
-                                           {0, 0x1p-10F, 0x1p-7F},
-                                           {0, 0x1p-11F, 0x1p-7F},
-                                           {208, 0x1p-11F, 0}}};
-  const Scales scales = kScales.at(static_cast<size_t>(type) - static_cast<size_t>(DType::kQ80));
+  const BlockFields& fields = traits_of(type).codec->fields;
+  const auto [scale, min_scale] = fields.unit_scales;
   std::vector<uint8_t> bytes(gguf_row_bytes(type, values));
   for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(random.next());
-  for (int64_t at = scales.at; at < std::ssize(bytes); at += gguf_block(type).bytes) {
+  for (int64_t at = fields.scales.at; at < std::ssize(bytes); at += block_of(type).bytes) {
     const float size = (random.below(8) == 0 ? 0x1p-5F : 1) * (random.below(2) == 0 ? 1 : -1);
-    const std::array halves{float_to_f16(scales.first * size * (0.5F + random.uniform())),
-                            float_to_f16(scales.second * size * (0.5F + random.uniform()))};
-    std::memcpy(&bytes[at], halves.data(), scales.second > 0 ? 4 : 2);
+    const std::array halves{float_to_f16(scale * size * (0.5F + random.uniform())),
+                            float_to_f16(min_scale * size * (0.5F + random.uniform()))};
+    std::memcpy(&bytes[at], halves.data(), min_scale > 0 ? 4 : 2);
   }
   return bytes;
 }

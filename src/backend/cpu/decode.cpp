@@ -144,7 +144,7 @@ HWY_INLINE void decode_group(const char* block, [[maybe_unused]] int group, floa
 
 template <DType kType>
 void decode_gguf(const Matrix from, const QuantizedLayout /*layout*/, int64_t first, int64_t end, float* to) {
-  constexpr GgufBlock kBlock = gguf_block(kType);
+  constexpr BlockSize kBlock = block_of(kType);
   while (first < end) {
     HWY_ALIGN float spare[kGroup];
     const int64_t skipped = first % kGroup, count = std::min(kGroup - skipped, end - first);

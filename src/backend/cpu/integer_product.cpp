@@ -66,7 +66,7 @@ class Stripe {
   // The first row's block is at `block`, and each other row's `step` bytes further.
   template <DType kType>
   HWY_INLINE void add_block(const char* block, int64_t step, Lookahead& ahead) {
-    constexpr GgufBlock kBlock = gguf_block(kType);
+    constexpr BlockSize kBlock = block_of(kType);
     if constexpr (kBlock.values == RoundedGroup::kValues) {
       ahead.advance<kLanes * kBlock.bytes>();
       add_small_block<kType>(block, step);
@@ -188,7 +188,7 @@ class Stripe {
 
 template <DType kType>
 void multiply(const RoundedRows& x, const Matrix& weight, const Matrix& out) {
-  constexpr GgufBlock kBlock = gguf_block(kType);
+  constexpr BlockSize kBlock = block_of(kType);
   const int64_t row_bytes = gguf_row_bytes(kType, weight.cols);
   const char* const start = weight.data + weight.whole.first / kBlock.values * kBlock.bytes;
   HWY_ALIGN float sums[RoundedRows::kMostRows * kLanes];

@@ -101,7 +101,7 @@ void return_share(const Plane& plane, const char* share, char* block) {
 }  // namespace
 
 GgufPlanes gguf_planes(DType type, int64_t count) {
-  const int64_t blocks = count / gguf_block(type).values;
+  const int64_t blocks = count / block_of(type).values;
   const Planes& planes = planes_of(type);
   const int64_t high = blocks * planes[0].bytes;
   const int64_t scale_codes = high + blocks * planes[1].bytes;
@@ -109,7 +109,7 @@ GgufPlanes gguf_planes(DType type, int64_t count) {
 }
 
 void blocks_to_planes(DType type, int64_t count, const void* blocks, int64_t first, std::span<char> part) {
-  const GgufBlock block = gguf_block(type);
+  const BlockSize block = block_of(type);
   int64_t start = 0;
   for (const Plane& plane : planes_of(type)) {
     const int64_t size = count / block.values * plane.bytes;
@@ -133,7 +133,7 @@ void blocks_to_planes(DType type, int64_t count, const void* blocks, int64_t fir
 }
 
 void planes_to_blocks(DType type, int64_t count, const void* planes, void* blocks) {
-  const GgufBlock block = gguf_block(type);
+  const BlockSize block = block_of(type);
   std::memset(blocks, 0, count / block.values * block.bytes);
   const char* share = static_cast<const char*>(planes);
   for (const Plane& plane : planes_of(type)) {

@@ -9,6 +9,7 @@
 
 #include "base/byte_reader.h"
 #include "base/error.h"
+#include "base/quote.h"
 #include "formats/gguf/gguf_ollama.h"
 #include "formats/gguf/gguf_types.h"
 #include "formats/mapping.h"
@@ -144,15 +145,19 @@ uint64_t read_count(HeaderReader& in, const char* of) {
   return count;
 }
 
+std::string ggml_type_name(uint32_t id) {
+  const std::string name = id < kTensorTypeNames.size() ? kTensorTypeNames.at(id) : "";
+  return name.empty() ? fmt::format("type {}", id) : name;
+}
+
 DType tensor_type(uint32_t id) {
-  for (const auto& [known, type] : kGgufTensorTypes) {
-    if (id == known) return type;
+  std::vector<std::string> known;
+  for (const TypeTraits& row : kTypeTraits) {
+    if (row.gguf_id == id) return row.type;
+    if (row.gguf_id) known.push_back(ggml_type_name(*row.gguf_id));
   }
-  const std::string_view name = id < kTensorTypeNames.size() ? kTensorTypeNames.at(id) : "";
-  fail(
-      "expected the type F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K or Q6_K, found {}; files named Q4_K_M, "
-      "Q5_K_M, Q6_K or Q8_0 usually have only those",
-      name.empty() ? fmt::format("type {}", id) : std::string(name));
+  fail("expected the type {}, found {}; files named Q4_K_M, Q5_K_M, Q6_K or Q8_0 usually have only those",
+       either(known), ggml_type_name(id));
 }
 
 std::vector<int64_t> read_gguf_shape(HeaderReader& in) {
@@ -174,9 +179,9 @@ HostTensor read_layout(HeaderReader& in) {
   HostTensor tensor{.shape = read_gguf_shape(in)};
   tensor.type = tensor_type(in.number<uint32_t>());
   if (is_quantized(tensor.type) &&
-      (tensor.shape.size() != 2 || tensor.shape[1] % gguf_block(tensor.type).values != 0)) {
+      (tensor.shape.size() != 2 || tensor.shape[1] % block_of(tensor.type).values != 0)) {
     fail("expected {} to be a matrix whose rows are blocks of {}, found the shape {}", name_of(tensor.type),
-         gguf_block(tensor.type).values, tensor.shape);
+         block_of(tensor.type).values, tensor.shape);
   }
   return tensor;
 }

@@ -1,11 +1,7 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string_view>
-#include <utility>
-
-#include "quant/dtype.h"
 
 // The format's numbers, which its reader and writer share.
 //
@@ -34,15 +30,5 @@ enum class GgufValueType : uint32_t {
   kI64,
   kF64
 };
-
-constexpr std::array<std::pair<uint32_t, DType>, 9> kGgufTensorTypes{{{0, DType::kF32},
-                                                                      {1, DType::kF16},
-                                                                      {30, DType::kBF16},
-                                                                      {8, DType::kQ80},
-                                                                      {2, DType::kQ40},
-                                                                      {6, DType::kQ50},
-                                                                      {12, DType::kQ4K},
-                                                                      {13, DType::kQ5K},
-                                                                      {14, DType::kQ6K}}};
 
 }  // namespace temper

@@ -53,12 +53,10 @@ struct HeaderBytes {
 };
 
 uint32_t id_of_type(const GgufTensorInfo& info) {
-  const auto* entry = std::find_if(kGgufTensorTypes.begin(), kGgufTensorTypes.end(),
-                                   [&](const auto& known) { return known.second == info.type; });
-  TEMPER_ASSERT(entry != kGgufTensorTypes.end());
-  TEMPER_ASSERT(is_float(info.type) ||
-                (info.shape.size() == 2 && info.shape[1] % gguf_block(info.type).values == 0));
-  return entry->first;
+  const TypeTraits& traits = traits_of(info.type);
+  TEMPER_ASSERT(traits.gguf_id);
+  TEMPER_ASSERT(is_float(info.type) || (info.shape.size() == 2 && info.shape[1] % traits.block.values == 0));
+  return *traits.gguf_id;
 }
 
 void write_aligned(AtomicFile& file, std::string_view bytes) {

@@ -24,6 +24,7 @@
 #include "jobs/train/train_data.h"
 #include "jobs/tune.h"
 #include "models/language/files/gguf_limits.h"
+#include "quant/type_choices.h"
 #include "text/files/text_config.h"
 
 namespace temper {

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "models/language/files/gguf_limits.h"
+#include "models/language/files/gguf_mix.h"
 #include "models/language/files/gguf_model.h"
 #include "text/files/gguf_text.h"
 
@@ -84,11 +85,8 @@ std::vector<DType> weight_types(const DecoderConfig& config, const std::vector<M
   std::vector<DType> types;
   std::map<std::string_view, int> stand_ins;
   for (const Module& module : modules) {
-    const bool is_norm = module.kind == ModuleKind::kNorm;
-    types.push_back(is_norm      ? DType::kF32
-                    : wanted.mix ? gguf_type_for(*wanted.mix, config, module)
-                                 : wanted.type);
-    if (!is_norm && wanted.mix && module.in % gguf_block(wanted.type).values != 0)
+    types.push_back(gguf_type_for(wanted.type, config, module));
+    if (module.kind != ModuleKind::kNorm && module.in % block_of(wanted.type).values != 0)
       ++stand_ins[name_of(types.back())];
   }
   for (const auto& [type, count] : stand_ins)
@@ -171,7 +169,7 @@ void write_gguf_model(const Path& file, GgufMetadata metadata, MergedModel& mode
     if (module.has_bias) tensors.push_back({module.gguf_name + ".bias", DType::kF32, {module.out}});
   }
 
-  metadata.values["general.file_type"] = type.gguf_file_type;
+  metadata.values["general.file_type"] = traits_of(type.type).gguf_file.id;
   GgufWriter writer(file, metadata, tensors);
   for (const auto& [name, tensor] : rope) writer.write(tensor);
   for (size_t i = 0; i < modules.size(); ++i) {

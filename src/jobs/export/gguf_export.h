@@ -1,8 +1,8 @@
 #pragma once
 
 #include "formats/gguf/gguf.h"
-#include "jobs/export/export_types.h"
 #include "jobs/export/merged_model.h"
+#include "quant/type_choices.h"
 #include "text/chat/codec.h"
 #include "text/tokenizer/tokenizer.h"
 

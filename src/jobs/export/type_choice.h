@@ -3,8 +3,8 @@
 #include <string>
 
 #include "checkpoints/merged_tensor.h"
-#include "jobs/export/export_types.h"
 #include "models/language/model_spec.h"
+#include "quant/type_choices.h"
 
 namespace temper {
 

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "jobs/train/resuming.h"
 #include "jobs/tune.h"
+#include "quant/type_choices.h"
 
 namespace temper {
 namespace {

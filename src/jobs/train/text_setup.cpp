@@ -13,6 +13,7 @@
 #include "jobs/tune.h"
 #include "models/language/files/gguf_limits.h"
 #include "models/language/tensor_names.h"
+#include "quant/type_choices.h"
 #include "text/files/tokenizer_files.h"
 #include "text/jinja/clock.h"
 

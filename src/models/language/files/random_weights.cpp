@@ -15,10 +15,7 @@ namespace {
 // same values, so that the model takes its real memory.
 class NoisePool {
  public:
-  NoisePool(uint64_t seed, DType type)
-      : seed_(seed),
-        type_(type),
-        block_(is_quantized(type) ? gguf_block(type) : GgufBlock{1, size_of(type)}) {
+  NoisePool(uint64_t seed, DType type) : seed_(seed), type_(type), block_(block_of(type)) {
     Random random(seed);
     // Uniform noise with a standard deviation of 0.02.
     std::vector<uint16_t> values(kNoiseValues);
@@ -70,7 +67,7 @@ class NoisePool {
 
   uint64_t seed_;
   DType type_;
-  GgufBlock block_;
+  BlockSize block_;
   std::string noise_;
   std::shared_ptr<char[]> pool_;
   int64_t capacity_ = 0;  // in values
@@ -107,7 +104,7 @@ std::unique_ptr<Weights> random_weights(uint64_t seed) {
   return std::make_unique<RandomWeights>(seed, std::map<std::string, DType>());
 }
 
-std::unique_ptr<Weights> random_weights(uint64_t seed, const DecoderConfig& config, GgufMix mix) {
+std::unique_ptr<Weights> random_weights(uint64_t seed, const DecoderConfig& config, DType mix) {
   std::map<std::string, DType> types;
   for (const Module& module : all_modules(config))
     types[module.name + ".weight"] = gguf_type_for(mix, config, module);

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+
+#include "quant/quantize.h"
+
+// What each file of quant/codecs provides, and what they share. All are compiled with -ffp-contract=off:
+// every product is rounded before it is added to anything, so that every processor gives the same bytes.
+namespace temper {
+
+// A field of a GGUF block. If `span` is not 0, the field packs `bits` bits of each value: each `span` bytes
+// hold that many values in their lowest bits, the next `span` values above those, and so on.
+struct BlockField {
+  int at = 0, bytes = 0;
+  int bits = 0, span = 0;
+};
+
+// All the bytes of a GGUF block, by their role. A type leaves out the fields that it lacks.
+struct BlockFields {
+  BlockField codes;        // whole, or their low bits
+  BlockField high;         // the codes' other bits
+  BlockField scale_codes;  // the small integers that scale parts of the block
+  BlockField scales;
+  // Values for the f16 scales that start `scales`, or 0, with which random codes give weights of about 1.
+  std::array<float, 2> unit_scales{};
+};
+
+struct Codec {
+  QuantizedLayout (*layout)(DType type, int64_t rows, int64_t cols);
+  // Fills `to` from a matrix of floats. Null for a type that is only read.
+  void (*encode)(const HostTensor& matrix, int64_t threads, const QuantizedBuffer& to);
+  // Writes the values [first, end) of the [rows, cols] matrix at `bytes`, counted row by row. Each bound is
+  // at the start of a row or, in a GGUF type, of a block.
+  void (*decode)(DType type, const uint8_t* bytes, int64_t rows, int64_t cols, int64_t first, int64_t end,
+                 float* to);
+  BlockFields fields{};  // of a GGUF type
+};
+
+// Consecutive values of a matrix as f32, few enough to stay in the L1 cache.
+struct FloatChunk {
+  static constexpr int64_t kValues = 32 * kQuantizedBlock;
+
+  // Starts at `first`, and has zeros in place of the values from `end` on. A value that is not finite is an
+  // Error.
+  FloatChunk(const HostTensor& matrix, int64_t first, int64_t end);
+
+  alignas(64) std::array<float, kValues> values;
+  int64_t blocks;  // of kQuantizedBlock values
+  float largest;   // magnitude
+};
+
+// From an array at any alignment.
+inline float float_at(const uint8_t* floats, int64_t index) {
+  float value = 0;
+  std::memcpy(&value, floats + index * sizeof(float), sizeof(float));
+  return value;
+}
+
+}  // namespace temper

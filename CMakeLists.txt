@@ -10,6 +10,13 @@ project(temper VERSION 0.1.0 LANGUAGES C CXX)
 option(TEMPER_TESTS "Build the tests and the GPU emulator" ON)
 option(TEMPER_FUZZ "Build the libFuzzer targets; ./run fuzz sets this" OFF)
 
+# What checkouts share: tools, compiled kernels and objects. scripts/setup.sh names the same folder.
+if("$ENV{XDG_CACHE_HOME}" STREQUAL "")
+  set(TEMPER_DEV_CACHE $ENV{HOME}/.cache/temper-dev)
+else()
+  set(TEMPER_DEV_CACHE $ENV{XDG_CACHE_HOME}/temper-dev)
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)

@@ -11,7 +11,7 @@ function(compiler_test name filter)
   add_test(NAME compilers_${name} COMMAND compilers_test --gtest_filter=${filter})
   set_tests_properties(
     compilers_${name} PROPERTIES LABELS verify COST 1000 TIMEOUT 3600 SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]"
-                                 ENVIRONMENT "TEMPER_CACHE=${installed}/cache;${ARGN}")
+                                 ENVIRONMENT "TEMPER_CACHE=${TEMPER_DEV_CACHE}/compilers;${ARGN}")
 endfunction()
 
 # conda's ROCm needs conda's C++ library. NVRTC is looked for under CUDA_HOME, then in any toolkit.

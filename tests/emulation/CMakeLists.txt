@@ -8,8 +8,20 @@ set(CMAKE_UNITY_BUILD OFF) # the emulator reads chains of frames, which inlining
 find_package(Boost REQUIRED CONFIG COMPONENTS context)
 find_program(TEMPER_EMULATOR_CLANG NAMES clang++-19 clang++ REQUIRED)
 
+add_custom_target(stand_ins) # the libraries
+add_custom_target(emulator)
+add_dependencies(emulator stand_ins temper)
+
+# stand_in(TARGET SOURCES...): a shared library, and the copy of its sources that names `emulate`'s kernel cache.
+function(stand_in target)
+  add_library(${target} SHARED ${ARGN})
+  add_custom_command(TARGET ${target} POST_BUILD COMMAND cat ${ARGN} > ${CMAKE_CURRENT_BINARY_DIR}/${target}.sources
+                     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  add_dependencies(stand_ins ${target})
+endfunction()
+
 file(GLOB core_sources CONFIGURE_DEPENDS core/*.cpp)
-add_library(temper_emulator SHARED ${core_sources})
+stand_in(temper_emulator ${core_sources})
 target_include_directories(temper_emulator PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(temper_emulator PUBLIC temper_quant PRIVATE Boost::context)
 # Threads are at the same place if their chains of frames are the same.
@@ -21,17 +33,14 @@ target_compile_definitions(
 configure_file(emulate.in emulate @ONLY FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ
                GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
 set(emulate ${CMAKE_CURRENT_BINARY_DIR}/emulate)
-add_custom_target(emulator)
-add_dependencies(emulator temper)
 
 # emulator_library(TARGET FILE_NAME SOURCES...): a shared library in the folder that `emulate` puts on the
 # library path for the calling vendor's chips.
 function(emulator_library target file_name)
-  add_library(${target} SHARED ${ARGN})
+  stand_in(${target} ${ARGN})
   target_link_libraries(${target} PRIVATE temper_emulator)
   set_target_properties(${target} PROPERTIES PREFIX "" SUFFIX "" OUTPUT_NAME ${file_name}
                                              LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/lib)
-  add_dependencies(emulator ${target})
 endfunction()
 
 # emulator_test(NAME CHIP PROGRAM_TARGET [VERIFY] [ENVIRONMENT NAME=VALUE...] [ARGUMENTS ...]): a test that

@@ -1,6 +1,6 @@
 add_library(host_files SHARED host_files.cpp)
 set_target_properties(host_files PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/lib)
-add_dependencies(emulator host_files)
+add_dependencies(stand_ins host_files)
 
 add_executable(machines_test machines_test.cpp)
 target_compile_options(machines_test PRIVATE -O0)

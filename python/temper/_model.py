@@ -64,8 +64,6 @@ class Model:
                 raise
             finally:
                 self._answering = False
-        if "error" in reply:
-            raise (UsageError if reply["usage"] else Error)(reply["error"])
         return build(Answer, reply)
 
     def close(self) -> None:

@@ -16,13 +16,10 @@ from importlib import resources, util
 from pathlib import Path
 from typing import IO, Any, cast
 
-from temper._errors import Error, Stop, UsageError
+from temper._errors import Error, Stop, error_from
 
 Message = dict[str, Any]
 
-ERROR_PREFIX = "error: "
-USAGE_HINT = "Run with --help to see the options."
-USAGE_STATUS = 2
 INTERRUPTED_STATUS = 130
 
 
@@ -47,6 +44,14 @@ def show(text: str) -> None:
             sys.stderr.flush()
 
 
+def object_in(line: str) -> Message | None:
+    try:
+        value = json.loads(line)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
 class Process:
     def __init__(self, command: str, flags: list[str], *paths: str | os.PathLike[str]) -> None:
         positional = ["--", *(os.fspath(path) for path in paths)] if paths else []
@@ -58,7 +63,7 @@ class Process:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 bufsize=0,
-                env=environment(),
+                env=environment() | {"TEMPER_LOG": "json"},
                 start_new_session=True,
             )
         except OSError as error:
@@ -67,7 +72,7 @@ class Process:
         self._input, self._output, self._log = cast(tuple[IO[bytes], IO[bytes], IO[bytes]], pipes)
         self._unfinished = {self._output: b"", self._log: b""}  # the last line of each pipe that is open
         self._messages: list[Message] = []
-        self._complaint = ""  # the log from "error: " on, which becomes the exception
+        self._error: Error | None = None  # the program's last report of a failure, until it is raised
         self.stopped = False  # by a callback
 
     def send(self, line: str) -> None:
@@ -88,9 +93,11 @@ class Process:
         return self._messages.pop(0) if self._messages else None
 
     def result(self, on_report: Callable[[Any], object] | None = None) -> Message:
-        """The first message that is no report."""
+        """The first message that is no report. An error from the program is raised."""
         self.stopped = False
         while (message := self.receive()) is not None:
+            if "error" in message:
+                raise error_from(message["error"])
             if "report" not in message:
                 return message
             try:
@@ -117,16 +124,15 @@ class Process:
 
     def failure(self) -> Error:
         status = self._wait()
-        text = self._complaint.removeprefix(ERROR_PREFIX).replace(USAGE_HINT, "").strip()
-        self._complaint = ""
-        if status == USAGE_STATUS:
-            return UsageError(text)
+        if error := self._error:
+            self._error = None
+            return error
         if status == INTERRUPTED_STATUS:
-            return Error("Temper's process was interrupted by a signal")
+            return Error("Temper's process was interrupted by a signal", "interrupted")
         if status < 0:
             hint = "; the system may have run out of memory" if -status == signal.SIGKILL else ""
-            return Error(f"Temper's process died ({signal.strsignal(-status)}){hint}")
-        return Error(text or f"Temper's process ended with status {status}")
+            return Error(f"Temper's process died ({signal.strsignal(-status)}){hint}", "died")
+        return Error(f"Temper's process ended with status {status}")
 
     def is_alive(self) -> bool:
         return self._child.poll() is None  # false in a forked copy of Python, whose child it is not
@@ -136,12 +142,14 @@ class Process:
         self._child.wait()
         for pipe in (self._input, self._output, self._log):
             pipe.close()
-        show(self._complaint)  # no exception has taken it, as when saving fails after Ctrl-C
+        if self._error:  # no exception has taken it, as when saving fails after Ctrl-C
+            show(f"error: {self._error}\n")
 
     def _wait(self) -> int:
         self.send("stop")  # closing the pipe would not do, since a forked Python may hold it too
-        while self.receive() is not None:
-            pass
+        while (message := self.receive()) is not None:
+            if "error" in message:
+                self._error = error_from(message["error"])
         return self._child.wait()
 
     def _read(self, pipe: IO[bytes]) -> None:
@@ -151,12 +159,10 @@ class Process:
             lines.append(last)
         for line in lines:
             text = line.decode(errors="replace") + "\n"
-            if pipe is self._output:
-                try:
-                    self._messages.append(dict(json.loads(text)))
-                except (ValueError, TypeError):
-                    show(text)  # a GPU's driver may print too
-            elif self._complaint or text.startswith(ERROR_PREFIX):
-                self._complaint += text
-            else:
-                show(text)
+            message = object_in(text)
+            if message is None:
+                show(text)  # a GPU's driver may print too
+            elif pipe is self._output:
+                self._messages.append(message)
+            elif (level := message.get("level")) != "error":  # an error comes as a message too
+                show(f"{'warning: ' if level == 'warning' else ''}{message.get('message')}\n")

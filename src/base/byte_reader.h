@@ -8,7 +8,7 @@
 
 namespace temper {
 
-// Takes little-endian fields off the front of some bytes. To go past their end is an Error.
+// Takes little-endian fields off the front of some bytes. Reading past their end throws.
 class ByteReader {
  public:
   // `what` names the bytes in messages.

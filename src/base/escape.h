@@ -5,9 +5,8 @@
 
 namespace temper {
 
-// Text that a terminal shows and does not obey. Control characters other than newline and tab, and those that
-// reorder a line, become \u001b and the like; a byte that is no part of a UTF-8 character becomes \xff. So do
-// the code points in `also`.
+// Makes text safe to print on a terminal. Control characters other than newline and tab, bidirectional
+// controls and the code points in `also` become \u001b and the like. A byte of broken UTF-8 becomes \xff.
 std::string escape_controls(std::string_view text, std::u32string_view also = {});
 
 }  // namespace temper

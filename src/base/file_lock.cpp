@@ -18,7 +18,8 @@ namespace {
 int take_lock(int descriptor, const Path& file, std::string_view holder) {
   if (flock(descriptor, LOCK_EX | LOCK_NB) == 0) return 0;
   if (errno != EWOULDBLOCK) return errno;
-  if (!holder.empty()) inform("waiting for {}, which holds {}", holder, file.string());
+  if (!holder.empty())
+    show_progress(fmt::format("waiting for {}, which holds {}", holder, file.string()), true);
   return flock(descriptor, LOCK_EX) == 0 ? 0 : errno;
 }
 

@@ -9,7 +9,7 @@ namespace temper {
 // An exclusive flock on `file`, which is made if need be. The system releases it when its process dies.
 class FileLock {
  public:
-  // If it has to wait, it says that it does so for `holder`, unless that is empty.
+  // Blocks until the lock is free. A wait is logged as one for `holder`, unless `holder` is empty.
   explicit FileLock(const Path& file, std::string_view holder = "");
   ~FileLock();
   FileLock(const FileLock&) = delete;

@@ -25,10 +25,11 @@ namespace temper {
 namespace {
 
 [[noreturn]] void fail_on(const Path& path, std::string_view action, int code = errno) {
-  fail("{}: cannot {}: {}", path.string(), action, std::strerror(code));
+  fail(code == ENOENT ? ErrorCode::kNotFound : ErrorCode::kFailed, "{}: cannot {}: {}", path.string(), action,
+       std::strerror(code));
 }
 
-// So that a writer of many files lists their folder once.
+// Abandoned temporaries are looked for once in a folder, however many files are written there.
 bool is_first_write_in(const Path& folder) {
   static std::mutex mutex;
   static std::set<Path> written;
@@ -129,6 +130,23 @@ int open_or_create(const Path& file, int flags) {
   const int descriptor = open(file.c_str(), flags | O_CREAT | O_CLOEXEC, 0666);
   if (descriptor < 0) fail_on(file, "write");
   return descriptor;
+}
+
+bool path_exists(const Path& path) { return access(path.c_str(), F_OK) == 0; }
+
+bool is_file(const Path& path) {
+  std::error_code absent;
+  return std::filesystem::is_regular_file(path, absent);
+}
+
+bool is_folder(const Path& path) {
+  std::error_code absent;
+  return std::filesystem::is_directory(path, absent);
+}
+
+bool is_present(const Path& path) {
+  std::error_code unreadable;
+  return std::filesystem::symlink_status(path, unreadable).type() != std::filesystem::file_type::not_found;
 }
 
 std::vector<Path> entries_of(const Path& folder) {

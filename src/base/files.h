@@ -55,10 +55,17 @@ class AtomicFile {
 void write_file(const Path& path, std::string_view bytes);  // through an AtomicFile
 void make_folders(const Path& path);
 
-// A descriptor, which the caller closes. `flags` are open()'s. The file's folders are made if need be.
+// Returns a descriptor, which the caller closes. `flags` are open()'s. Missing folders are created.
 int open_or_create(const Path& file, int flags);
 
-// In alphabetical order. A folder that is absent or cannot be read has none.
+// These three follow symbolic links and never throw: a path that cannot be examined counts as absent.
+bool path_exists(const Path& path);
+bool is_file(const Path& path);
+bool is_folder(const Path& path);
+// True also of a broken link or a path that cannot be examined, so that opening it reports the reason.
+bool is_present(const Path& path);
+
+// A folder's entries in alphabetical order. A folder that is absent or cannot be read has none.
 std::vector<Path> entries_of(const Path& folder);
 
 // The value of an environment variable that is set and not empty.

@@ -5,8 +5,8 @@
 
 namespace temper {
 
-// While one lives, the first Ctrl-C, SIGTERM or SIGHUP only sets a flag, so that work can stop at a clean
-// point. A second Ctrl-C ends the process.
+// While an InterruptWatch lives, the first Ctrl-C, SIGTERM or SIGHUP only sets a flag, so that work can stop
+// at a clean point. A second Ctrl-C ends the process.
 class InterruptWatch {
  public:
   InterruptWatch();

@@ -13,7 +13,7 @@
 namespace temper {
 
 constexpr int kMaxJsonDepth = 128;
-// In one object of a Json, which takes quadratic time to build.
+// The most keys in one object of a Json, whose objects take quadratic time to build.
 constexpr int kMaxOrderedKeys = 20000;
 
 // J is Json or SortedJson. A syntax error is reported as "SOURCE:LINE: ...", where `text` starts on

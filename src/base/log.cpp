@@ -8,7 +8,7 @@
 #include <mutex>
 #include <optional>
 
-#include "base/escape.h"
+#include "base/log_entry.h"
 #include "base/log_filter.h"
 #include "base/stopwatch.h"
 
@@ -18,33 +18,40 @@ namespace {
 std::mutex log_mutex;
 bool progress_on_screen = false;
 std::optional<Stopwatch> since_progress;
-std::function<bool(std::string_view)> log_filter;
+LogFilter::Shows log_filter;
 
-void put(std::string_view text, bool stays) {
-  if (log_filter && !log_filter(text)) return;
-  const std::string line =
-      fmt::format("{}{}{}", progress_on_screen ? "\r\x1b[K" : "", escape_controls(text), stays ? "\n" : "");
+// A line that does not stay is overwritten by the next.
+void put(const LogEntry& entry, bool stays) {
+  if (log_filter && !log_filter(entry.level, entry.message)) return;
+  const std::string line = (progress_on_screen ? "\r\x1b[K" : "") + entry.line() + (stays ? "\n" : "");
   std::fwrite(line.data(), 1, line.size(), stderr);
   progress_on_screen = !stays;
 }
 
 }  // namespace
 
-void filter_log(std::function<bool(std::string_view line)> shows) {
+LogFilter::LogFilter(Shows shows) {
   const std::scoped_lock lock(log_mutex);
-  log_filter = std::move(shows);
+  outer_ = std::exchange(log_filter, std::move(shows));
 }
 
-void log_line(std::string_view text) {
+LogFilter::~LogFilter() {
   const std::scoped_lock lock(log_mutex);
-  put(text, true);
+  log_filter = std::move(outer_);
 }
 
-void show_progress(std::string_view text, bool last) {
+void log_entry(const LogEntry& entry) {
+  const std::scoped_lock lock(log_mutex);
+  put(entry, true);
+}
+
+void log_line(std::string_view message, LogLevel level) { log_entry({level, std::string(message)}); }
+
+void show_progress(std::string_view message, bool last) {
   const std::scoped_lock lock(log_mutex);
   const bool terminal = isatty(STDERR_FILENO) != 0;
   if (!last && since_progress && since_progress->seconds() < (terminal ? 0.1 : 5.0)) return;
-  put(text, last || !terminal);
+  put({LogLevel::kProgress, std::string(message)}, last || !terminal);
   since_progress = last ? std::nullopt : std::optional(Stopwatch());
 }
 

@@ -3,10 +3,23 @@
 #include <functional>
 #include <string_view>
 
+#include "base/log.h"
+
 namespace temper {
 
-// From now on, a line of the log or of progress is shown only if `shows` says so. It is called by one thread
-// at a time, and must not log. Null shows everything.
-void filter_log(std::function<bool(std::string_view line)> shows);
+// While a LogFilter lives, an entry of the log is written only if `shows` says so. `shows` is called by one
+// thread at a time, and must not log.
+class LogFilter {
+ public:
+  using Shows = std::function<bool(LogLevel level, std::string_view message)>;
+
+  explicit LogFilter(Shows shows);
+  ~LogFilter();
+  LogFilter(const LogFilter&) = delete;
+  LogFilter& operator=(const LogFilter&) = delete;
+
+ private:
+  Shows outer_;
+};
 
 }  // namespace temper

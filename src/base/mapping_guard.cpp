@@ -7,8 +7,9 @@
 #include <mutex>
 
 #include "base/digest.h"
-#include "base/error.h"
+#include "base/error_json.h"
 #include "base/file_chunks.h"
+#include "base/log_entry.h"
 
 namespace temper {
 namespace {
@@ -19,7 +20,7 @@ constexpr std::string_view kOverwritten =
 struct GuardedMapping {
   size_t bytes = 0;
   Path file;
-  std::string last_words;  // made beforehand, as a signal handler may not allocate
+  std::string log, output;  // what a fault writes; made beforehand, as a signal handler may not allocate
 };
 
 struct GuardedMappings {
@@ -42,20 +43,21 @@ GuardedMappings& guarded_mappings() {
   return *mappings;
 }
 
-// No thread reads a mapping while it holds the mutex, so this one can take it. Others that fault wait for the
-// end.
+// No thread reads a mapping while it holds the mutex, so the handler cannot deadlock on it. Other threads
+// that fault block there until the process exits.
 void on_bus_error(int signal, siginfo_t* info, void* /*context*/) {
   GuardedMappings& all = guarded_mappings();
   const std::scoped_lock lock(all.mutex);
   if (const GuardedMapping* mapping = all.holding(info->si_addr)) {
-    std::ignore = write(STDERR_FILENO, mapping->last_words.data(), mapping->last_words.size());
+    std::ignore = write(STDERR_FILENO, mapping->log.data(), mapping->log.size());
+    std::ignore = write(STDOUT_FILENO, mapping->output.data(), mapping->output.size());
     _exit(1);
   }
   sigaction(signal, &all.before, nullptr);
   std::raise(signal);
 }
 
-// Of 32 pieces of 64 KiB, evenly spread.
+// A digest of 32 pieces of 64 KiB, evenly spread over the file.
 std::string sample_of_file(const Path& path, int64_t bytes) {
   constexpr int64_t kPieces = 32;
   const File file = open_to_read(path);
@@ -78,9 +80,10 @@ void guard_mapping(std::string_view bytes, const Path& file) {
     action.sa_flags = SA_SIGINFO;
     sigaction(SIGBUS, &action, &all.before);
   });
+  const Error error(fmt::format("{}: {}", file.string(), kOverwritten));
   const std::scoped_lock lock(all.mutex);
   all.by_start[reinterpret_cast<uintptr_t>(bytes.data())] = {
-      bytes.size(), file, fmt::format("error: {}: {}\n", file.string(), kOverwritten)};
+      bytes.size(), file, LogEntry{LogLevel::kError, error.what()}.line() + "\n", failure_output(error)};
 }
 
 void unguard_mapping(std::string_view bytes) {

@@ -15,12 +15,12 @@ namespace temper {
 void guard_mapping(std::string_view bytes, const Path& file);
 void unguard_mapping(std::string_view bytes);
 
-// Notices when the file of a tensor that is used where it lies is overwritten.
+// Notices when a file is overwritten while tensors are read straight from its mapping.
 class OverwriteWatch {
  public:
-  // Nothing, unless `data` lies in a MappedFile, which `owner` keeps mapped.
+  // Watches the MappedFile that holds `data`, if any does, for as long as `owner` keeps it mapped.
   void add(const void* data, const std::shared_ptr<const void>& owner);
-  // An Error if a file that is still mapped has other contents. It takes a stat() of each.
+  // Throws if a watched file has other contents. Costs one stat() for each file.
   void check();
 
  private:

@@ -5,11 +5,10 @@
 
 namespace temper {
 
-std::string quote(std::string_view text) {
-  constexpr size_t kMaxBytes = 60;
-  std::string start(text.substr(0, kMaxBytes));
+std::string shorten(std::string_view text, size_t max_bytes) {
+  std::string start(text.substr(0, max_bytes));
   const bool whole = start.size() == text.size();
-  return to_text(Json(utf8::take_text(start, whole) + (whole ? "" : "...")));
+  return utf8::take_text(start, whole) + (whole ? "" : "...");
 }
 
 std::string either(const std::vector<std::string>& choices) {
@@ -18,5 +17,7 @@ std::string either(const std::vector<std::string>& choices) {
     text += (i == 0 ? "" : i + 1 < choices.size() ? ", " : " or ") + choices[i];
   return text;
 }
+
+std::string quote(std::string_view text, size_t max_bytes) { return to_text(Json(shorten(text, max_bytes))); }
 
 }  // namespace temper

@@ -6,8 +6,11 @@
 
 namespace temper {
 
-// Someone's text as a short JSON string, to show in a one-line message.
-std::string quote(std::string_view text);
+// A user's text, cut to `max_bytes` and "..." if it is longer. Broken UTF-8 becomes U+FFFD.
+std::string shorten(std::string_view text, size_t max_bytes = 60);
+
+// shorten(), as a JSON string: the way to show a user's text in a one-line message.
+std::string quote(std::string_view text, size_t max_bytes = 60);
 
 // "a, b or c"
 std::string either(const std::vector<std::string>& choices);

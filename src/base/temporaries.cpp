@@ -19,7 +19,7 @@
 namespace temper {
 namespace {
 
-// On Lustre and some NFS, a flock excludes nobody on another machine. So there, age must tell as well.
+// On Lustre and some NFS, a flock does not reach other machines. So their temporaries must also be this old.
 constexpr std::chrono::hours kLifeOnAnotherMachine{24};
 
 const std::string& suffix_of_this_machine() {

@@ -2,9 +2,8 @@
 
 #include "base/files.h"
 
-// Files and folders that are being made, and what a killed process leaves of them. A maker holds a flock on
-// its own, which the system releases when it dies, and which tells more than a process id does in a
-// container.
+// Temporary files and folders, and the removal of those that a killed process left. A process holds a flock
+// on each of its temporaries. Unlike a process id, the lock shows across containers whether its owner lives.
 namespace temper {
 
 struct Temporary {
@@ -12,11 +11,11 @@ struct Temporary {
   int descriptor;  // holds the lock until the caller closes it; a file's is open for writing
 };
 
-// A new, empty one beside `target`, which an Error names.
+// Creates an empty temporary beside `target`. Errors name `target`.
 Temporary make_temporary_file(const Path& target);
 Temporary make_temporary_folder(const Path& target);
 
-// Removes the folder's temporaries whose makers are dead. What cannot be removed stays.
+// Removes the folder's temporaries whose owners are dead. What cannot be removed stays.
 void remove_abandoned_temporaries(const Path& folder);
 
 }  // namespace temper

@@ -2,6 +2,7 @@
 
 #include <utf8proc.h>
 
+#include <algorithm>
 #include <array>
 
 #include "base/error.h"
@@ -9,17 +10,11 @@
 namespace temper::utf8 {
 namespace {
 
-// The length of the character at `at`, or a negative number if it is broken or unfinished.
-int64_t read(std::string_view bytes, size_t at, int32_t& code) {
-  return utf8proc_iterate(reinterpret_cast<const uint8_t*>(bytes.data() + at), std::ssize(bytes) - at, &code);
-}
-
 // Whether more bytes could make a character of `start`. Of the bytes that may follow, 0x80 or 0xBF is always
 // one.
 bool can_be_finished(std::string_view start) {
-  int32_t code = 0;
   for (const char filler : {'\x80', '\xBF'}) {
-    if (read(std::string(start).append(3, filler), 0, code) > std::ssize(start)) return true;
+    if (first_character(std::string(start).append(3, filler)).bytes > start.size()) return true;
   }
   return false;
 }
@@ -32,15 +27,22 @@ bool is_space(char32_t code) {
 
 }  // namespace
 
+Character first_character(std::string_view bytes) {
+  if (!bytes.empty() && static_cast<uint8_t>(bytes[0]) < 0x80) return {static_cast<char32_t>(bytes[0]), 1};
+  int32_t code = 0;
+  const auto length =
+      utf8proc_iterate(reinterpret_cast<const uint8_t*>(bytes.data()), std::ssize(bytes), &code);
+  return length > 0 ? Character{static_cast<char32_t>(code), static_cast<size_t>(length)} : Character{};
+}
+
 size_t valid_length(std::string_view bytes) {
   size_t at = 0;
-  int32_t code = 0;
-  while (at < bytes.size()) {
-    const int64_t length = read(bytes, at, code);
-    if (length < 0) break;
-    at += length;
-  }
+  while (const size_t length = first_character(bytes.substr(at)).bytes) at += length;
   return at;
+}
+
+size_t count_characters(std::string_view bytes) {
+  return bytes.size() - std::ranges::count_if(bytes, is_continuation);
 }
 
 std::string take_text(std::string& bytes, bool last) {
@@ -66,16 +68,15 @@ std::string encode(char32_t code) {
 }
 
 char32_t next(std::string_view text, size_t& at) {
-  int32_t code = 0;
-  const int64_t length = read(text, at, code);
-  TEMPER_ASSERT(length > 0);
-  at += length;
+  const auto [code, bytes] = first_character(text.substr(at));
+  TEMPER_ASSERT(bytes > 0);
+  at += bytes;
   return code;
 }
 
 size_t previous(std::string_view text, size_t at) {
   --at;
-  while ((text[at] & 0xC0) == 0x80) --at;
+  while (is_continuation(text[at])) --at;
   return at;
 }
 

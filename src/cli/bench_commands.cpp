@@ -219,7 +219,7 @@ GenerationTimes generation_round(const Generator& generator, const BenchOptions&
     const bool answers = !events.empty() && events.front().counts.generated > 1;
     (answers ? times.answers : times.prompts) += watch.seconds() - times.prompts - times.answers;
     for (const GenerationEvent& event : events) {
-      if (event.ending == Ending::kNotFinite) throw Error(kNotFiniteMessage);
+      if (event.ending == Ending::kNotFinite) throw Error(ErrorCode::kNotFinite, kNotFiniteMessage);
       if (event.counts.reused > 0)
         fail("two random prompts start alike, which would flatter the figures: change --seed");
       if (times.first_token == 0) times.first_token = options.since_start.seconds();

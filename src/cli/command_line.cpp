@@ -5,10 +5,12 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
+#include <cstdio>
 #include <random>
 
-#include "base/error.h"
+#include "base/error_json.h"
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/version.h"
@@ -188,6 +190,13 @@ void fill_closed_streams() {
   }
 }
 
+// Returns the exit status.
+int report_failure(const Error& error) {
+  log_line(error.what(), LogLevel::kError);
+  std::fputs(failure_output(error).c_str(), stdout);
+  return error.code() == ErrorCode::kUsage ? kUsageStatus : kFailureStatus;
+}
+
 class CommandLine {
  public:
   CommandLine() {
@@ -266,8 +275,8 @@ class CommandLine {
       if (error.get_exit_code() == 0) return app_.exit(error);
       std::vector<std::string> unknown = app_.remaining(true);
       std::erase(unknown, "--");
-      inform("error: {}",
-             unknown.empty() ? error.what() : fmt::format("unknown command or option '{}'", unknown.front()));
+      report_failure(UsageError(
+          unknown.empty() ? error.what() : fmt::format("unknown command or option '{}'", unknown.front())));
       log_line(lacks_command() ? app_.help() : "Run with --help to see the options.");
       return kUsageStatus;
     }
@@ -330,19 +339,14 @@ int run_command_line(int argc, char** argv) {
   fill_closed_streams();
   std::signal(SIGINT, [](int) { _exit(kInterruptedStatus); });
   std::signal(SIGXFSZ, SIG_IGN);  // a file beyond `ulimit -f` is then a write error like a full disk
+  // Before the parse, which may be what fails.
+  char** const options_end = std::find(argv, argv + argc, std::string_view("--"));
+  if (std::find(argv, options_end, std::string_view("--json")) != options_end) report_failure_as_json();
   try {
     return CommandLine().run(argc, argv);
-  } catch (const UsageError& error) {
-    inform("error: {}", error.what());
-    return kUsageStatus;
-  } catch (const std::bad_alloc&) {
-    log_line("error: out of memory");
-  } catch (const std::runtime_error& error) {
-    inform("error: {}", error.what());
-  } catch (const std::exception& error) {
-    inform("error: {} (this is a bug in Temper; please report it)", error.what());
+  } catch (const std::exception& exception) {
+    return report_failure(as_error(exception));
   }
-  return kFailureStatus;
 }
 
 }  // namespace temper

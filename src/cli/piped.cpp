@@ -2,7 +2,7 @@
 
 #include <iostream>
 
-#include "base/error.h"
+#include "base/error_json.h"
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
@@ -89,7 +89,7 @@ int run_piped_chat(const GenerateOptions& options, const GenerateParser& parse) 
       answer_caller(line, engine, codec, options.model.model, stated, parse);
     } catch (const Error& error) {
       if (!engine.idle()) throw;  // the device has failed in the middle of an answer
-      print_json({{"error", error.what()}, {"usage", dynamic_cast<const UsageError*>(&error) != nullptr}});
+      print_json(error_json(error));
     }
   }
   return 0;

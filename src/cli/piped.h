@@ -19,7 +19,7 @@ int run_piped_train(TrainOptions options);
 using GenerateParser = std::function<GenerateOptions(const std::vector<std::string>&)>;
 
 // Loads the model and prints {"device", "context"}. Each line {"prompt", "flags", "stream"} is then answered
-// with reports of text, and at last with generate's JSON or with {"error", "usage"}. The line "sync" is
+// with reports of text, and at last with generate's JSON or with {"error": ...}. The line "sync" is
 // answered with {"sync": true}, by which the caller finds its place after it has abandoned a request.
 int run_piped_chat(const GenerateOptions& options, const GenerateParser& parse);
 

@@ -16,12 +16,6 @@ constexpr size_t kMaxMetaShards = 100;         // their numbers have two digits
 
 using WeightMap = std::map<std::string, std::string>;  // a tensor's name -> its shard's
 
-// True also of a broken link or a file that cannot be examined: opening it then gives the reason.
-bool is_present(const Path& path) {
-  std::error_code error;
-  return std::filesystem::symlink_status(path, error).type() != std::filesystem::file_type::not_found;
-}
-
 bool is_plain_file_name(const std::string& name) {
   const auto is_special = [](unsigned char c) { return c == '/' || c == '\\' || std::iscntrl(c) != 0; };
   return !name.empty() && name != "." && name != ".." && std::none_of(name.begin(), name.end(), is_special);
@@ -79,7 +73,7 @@ TensorMap read_first_of(const Path& folder, const std::array<WeightFiles, 2>& fo
     if (is_present(folder / single)) return read(folder / single);
     if (is_present(folder / index)) return read_shards(folder, index, read);
   }
-  if (!is_present(folder)) fail("{}: no such folder", folder.string());
+  if (!is_present(folder)) fail(ErrorCode::kNotFound, "{}: no such folder", folder.string());
   fail("{}: no weights: expected {} or {}, or the index of its shards", folder.string(), forms[0].single,
        forms[1].single);
 }

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "base/log.h"
+#include "base/strings.h"
 #include "hub/names.h"
 
 namespace temper {

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/file_chunks.h"
 #include "base/integers.h"
+#include "base/strings.h"
 #include "hub/checksum.h"
 #include "hub/names.h"
 

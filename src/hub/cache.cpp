@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/json.h"
+#include "base/strings.h"
 
 namespace temper {
 namespace {
@@ -43,7 +44,7 @@ std::optional<std::string> ModelCache::commit() const {
   if (is_commit(revision_)) return revision_;
   const Path ref = folder_ / "refs" / revision_;
   if (!fs::is_regular_file(ref)) return std::nullopt;
-  const std::string commit(trim(read_file(ref, kKiB)));
+  const std::string commit(trim_blanks(read_file(ref, kKiB)));
   return is_commit(commit) ? std::optional(commit) : std::nullopt;
 }
 

@@ -138,10 +138,10 @@ Path update_or_use_cache(const std::string& name, const ModelId& id, const HubSe
   std::optional<std::string> lack = find_lack();
   if (settings.offline) {
     if (!lack) return download.use_cached(cache, commit);
-    fail(
-        "{}: no such folder, HF_HUB_OFFLINE is set, and the cache in {} has {}; run once online, without "
-        "HF_HUB_OFFLINE, to fetch it",
-        name, settings.cache.string(), *lack);
+    fail(ErrorCode::kNotFound,
+         "{}: no such folder, HF_HUB_OFFLINE is set, and the cache in {} has {}; run once online, without "
+         "HF_HUB_OFFLINE, to fetch it",
+         name, settings.cache.string(), *lack);
   }
   try {
     RemoteModel remote(settings, id);
@@ -150,8 +150,8 @@ Path update_or_use_cache(const std::string& name, const ModelId& id, const HubSe
   } catch (const Error& error) {
     if (!lack) lack = find_lack();  // the hub may have shown a blob to be of the wrong size
     if (lack && dynamic_cast<const NetworkError*>(&error) != nullptr)
-      fail("{}: no such folder, the cache has {}, and {}", name, *lack, error.what());
-    if (lack) fail("{}: {}", name, error.what());
+      fail(error.code(), "{}: no such folder, the cache has {}, and {}", name, *lack, error.what());
+    if (lack) throw_from(name, error);
     warn("{}: using the cached copy (commit {:.7}): {}", name, commit, error.what());
     return download.use_cached(cache, commit);
   }
@@ -163,7 +163,8 @@ Path update_or_use_cache(const std::string& name, const ModelId& id, const HubSe
 ModelId id_of(const std::string& model) {
   if (const auto id = parse_model_id(model)) return *id;
   const bool printable = std::none_of(model.begin(), model.end(), [](unsigned char c) { return c < ' '; });
-  fail("{}: no such folder, and not a Hugging Face id (owner/name or owner/name@revision)",
+  fail(ErrorCode::kNotFound,
+       "{}: no such folder, and not a Hugging Face id (owner/name or owner/name@revision)",
        printable && !model.empty() ? model : fmt::format("{:?}", model));
 }
 

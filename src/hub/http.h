@@ -16,7 +16,7 @@ namespace temper {
 class NetworkError : public Error {
  public:
   explicit NetworkError(const std::string& message, std::optional<int64_t> wait = std::nullopt)
-      : Error(message), wait_s(wait) {}
+      : Error(ErrorCode::kNetwork, message), wait_s(wait) {}
 
   std::optional<int64_t> wait_s;  // that the server asks for
 };

@@ -177,10 +177,12 @@ Path locate_model(const std::string& model, ModelFiles files, const ModelChecks&
   if (fs::exists(status)) fail("{}: expected a model's folder, found a file that is not GGUF", model);
   if (error == std::errc::permission_denied) fail("{}: cannot open: {}", model, error.message());
   if (model.ends_with(".gguf") && model.find(':') == std::string::npos)
-    fail("{}: no such file; for one on the Hugging Face hub, write owner/name:FILE.gguf", model);
+    fail(ErrorCode::kNotFound,
+         "{}: no such file; for one on the Hugging Face hub, write owner/name:FILE.gguf", model);
 
   if (is_mistyped_path(model, id_of(model)))
-    fail("{0}: no such folder; for the Hugging Face model of that name, write {0}@main", model);
+    fail(ErrorCode::kNotFound, "{0}: no such folder; for the Hugging Face model of that name, write {0}@main",
+         model);
   return download_model(model, files, HubSettings::from_environment(), checks);
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 
 namespace temper {
 namespace {
@@ -63,20 +62,6 @@ std::optional<std::string> parse_etag(std::string_view header) {
     header = header.substr(1, header.size() - 2);
   if (!is_word(header, "_-", kMaxEtag)) return std::nullopt;
   return std::string(header);
-}
-
-std::optional<int64_t> parse_count(const std::string& digits) {
-  int64_t count = 0;
-  const char* last = digits.data() + digits.size();
-  const auto [end, error] = std::from_chars(digits.data(), last, count);
-  if (error != std::errc() || end != last || count < 0) return std::nullopt;
-  return count;
-}
-
-std::string_view trim(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
-  return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
 }  // namespace temper

@@ -26,8 +26,4 @@ bool is_commit(std::string_view text);
 // The value of an ETag header, without its quotes, as the name of a file.
 std::optional<std::string> parse_etag(std::string_view header);
 
-std::optional<int64_t> parse_count(const std::string& digits);
-
-std::string_view trim(std::string_view text);
-
 }  // namespace temper

@@ -139,7 +139,8 @@ Path locate_pipeline(const std::string& model, ModelFiles files, const PartsOfIn
   const ModelId id = id_of(model);
   if (!id.gguf.empty()) fail("{}: expected {}", model, kWantedLayout);
   if (is_mistyped_path(model, id))
-    fail("{0}: no such folder; for the Hugging Face model of that name, write {0}@main", model);
+    fail(ErrorCode::kNotFound, "{0}: no such folder; for the Hugging Face model of that name, write {0}@main",
+         model);
 
   const auto missing = [&](const ModelCache& cache, const std::string& commit) -> std::optional<std::string> {
     if (auto lack = lack_of(cache, commit, kPipelineIndexFile)) return lack;
@@ -166,16 +167,19 @@ Path locate_file(const std::string& name) {
   const std::string file = slash == std::string::npos ? "" : name.substr(slash + 1);
   const std::optional<ModelId> id = parse_model_id(repository);
   if (!id || !id->gguf.empty() || !is_repository_path(file))
-    fail("{:?}: no such file, and not one on the Hugging Face hub (owner/name/FILE)", name);
+    fail(ErrorCode::kNotFound, "{:?}: no such file, and not one on the Hugging Face hub (owner/name/FILE)",
+         name);
   if (is_mistyped_path(repository, *id))
-    fail("{}: no such file; for the one on the Hugging Face hub, write {}@main/{}", name, repository, file);
+    fail(ErrorCode::kNotFound, "{}: no such file; for the one on the Hugging Face hub, write {}@main/{}",
+         name, repository, file);
 
   const auto missing = [&](const ModelCache& cache, const std::string& commit) {
     return lack_of(cache, commit, file);
   };
   const auto update = [&](RemoteModel& remote, const ModelCache& cache) {
     const std::string commit = current_commit(remote, id->revision, file);
-    if (!Fetcher(remote, cache, commit).fetch(file)) fail("{} has no such file on the hub", repository);
+    if (!Fetcher(remote, cache, commit).fetch(file))
+      fail(ErrorCode::kNotFound, "{} has no such file on the hub", repository);
     cache.set_commit(commit);
     return cache.snapshot(commit);
   };

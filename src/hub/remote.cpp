@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/stopwatch.h"
+#include "base/strings.h"
 #include "hub/backoff.h"
 
 namespace temper {
@@ -287,10 +288,11 @@ std::string RemoteModel::token_remedy() const {
 void RemoteModel::fail_not_found() const {
   const char* revision = id_.revision == "main" ? "" : " or revision";
   if (token_refused_) {
-    fail("{}, and without it shows no such model{}; check the spelling, and {}", token_refusal(), revision,
-         token_remedy());
+    fail(ErrorCode::kNotFound, "{}, and without it shows no such model{}; check the spelling, and {}",
+         token_refusal(), revision, token_remedy());
   }
-  fail("no such folder, and {} shows no such model{}; check the spelling, and if it is private, {}", origin_,
+  fail(ErrorCode::kNotFound,
+       "no such folder, and {} shows no such model{}; check the spelling, and if it is private, {}", origin_,
        revision, token_remedy());
 }
 

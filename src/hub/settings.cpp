@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/integers.h"
+#include "base/strings.h"
 #include "hub/http.h"
 #include "hub/names.h"
 
@@ -54,7 +55,7 @@ Path cache_folder() {
 // The token goes into a request's header, where a line break would start another.
 std::string clean_token(std::string_view text, std::string_view source) {
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  text = trim(text);
+  text = trim_blanks(text);
   if (!std::all_of(text.begin(), text.end(), [](unsigned char c) { return std::isgraph(c) != 0; }))
     fail("{}: expected an access token, found text with spaces or special characters", source);
   return std::string(text);

@@ -248,11 +248,11 @@ class Planner {
                                    ? "no option makes this model fit"
                                    : fmt::format("it would fit with {}", fmt::join(ways, ", or with "));
     if (least.on_device() <= room_) {
-      fail("this needs more of the host's memory than the {} that is free: {}", format_bytes(host_room_),
-           ending);
+      fail(ErrorCode::kOutOfMemory, "this needs more of the host's memory than the {} that is free: {}",
+           format_bytes(host_room_), ending);
     }
-    fail("this needs at least {} on {} ({} of it weights), but {} {}: {}", format_bytes(least.on_device()),
-         backend_.info().id, format_bytes(least.weights),
+    fail(ErrorCode::kOutOfMemory, "this needs at least {} on {} ({} of it weights), but {} {}: {}",
+         format_bytes(least.on_device()), backend_.info().id, format_bytes(least.weights),
          limited ? "--memory-limit allows" : "there is room for", format_bytes(room_), ending);
   }
 

@@ -23,7 +23,7 @@ bool is_typed_in_slurm_shell() {
   return isatty(STDIN_FILENO) != 0 && environment("SLURM_TASK_PID") != std::to_string(getpid());
 }
 
-// As the launcher has told this one.
+// The count that the launcher's environment variables give.
 int processes_launched() {
   auto count = environment("OMPI_COMM_WORLD_SIZE");
   if (!count) count = environment("PMI_SIZE");
@@ -41,8 +41,7 @@ Path plugin_file(int processes) {
   }
   fail(
       "{} processes were launched, but there is no {} in {} or {} to join them: install MPI (libopenmpi-dev, "
-      "or "
-      "Homebrew's open-mpi) and build Temper again; {}",
+      "or Homebrew's open-mpi) and build Temper again; {}",
       processes, TEMPER_MPI_FILE, beside.string(), installed.string(), kRunApart);
 }
 
@@ -56,22 +55,18 @@ std::unique_ptr<Transport> open_plugin(const Path& file) {
   return std::unique_ptr<Transport>(make());
 }
 
-std::string message_of(const std::exception& error) {
-  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ? "out of memory" : error.what();
-}
-
 int work_and_leave(Ranks& ranks, const std::function<int(Ranks&)>& work) {
-  filter_log([&](std::string_view line) { return ranks.shows(line); });
-  const std::shared_ptr<void> unfiltered(nullptr, [](void*) { filter_log(nullptr); });
+  const LogFilter filter(
+      [&](LogLevel level, std::string_view message) { return ranks.shows(level, message); });
   int status = 0;
   try {
     status = work(ranks);
   } catch (const std::exception& error) {
     try {
-      ranks.leave(message_of(error));
+      ranks.leave(as_error(error));
       if (!ranks.leads()) return 0;
-    } catch (const RankFailed&) {  // NOLINT(bugprone-empty-catch): rank 0 has not heard, so this one tells
-                                   // the user
+    } catch (const RankFailed&) {  // NOLINT(bugprone-empty-catch)
+      // Rank 0 could not be told, so this rank reports its own error.
     }
     throw;
   }

@@ -4,16 +4,15 @@
 #include <numeric>
 #include <thread>
 
+#include "base/error_json.h"
 #include "base/interrupt.h"
 #include "base/json.h"
-#include "base/log.h"
 #include "base/stopwatch.h"
 
 namespace temper {
 namespace {
 
 constexpr int64_t kMostBytesAtOnce = kGiB;  // MPI counts in an int
-constexpr std::string_view kWarningStart = "warning: ";
 
 // A rank that waits long, as while rank 0 encodes images, leaves its core to the others. It is then late by
 // a small share of the wait.
@@ -34,7 +33,7 @@ Ranks& Ranks::alone() {
 
 void Ranks::check(Transport::Problem problem) {
   if (problem == nullptr) return;
-  breakage_ = fmt::format("MPI has failed: {}", problem);
+  breakage_.emplace(fmt::format("MPI has failed: {}", problem));
   throw RankFailed(*breakage_);
 }
 
@@ -69,13 +68,14 @@ std::vector<Ranks::Word> Ranks::gather_words(const Word& own) {
   return words;
 }
 
-std::optional<std::string> Ranks::first_failure(const std::vector<Word>& words, std::string own) {
+std::optional<Error> Ranks::first_failure(const std::vector<Word>& words, std::string own) {
   const auto failed = std::ranges::find(words, Purpose::kFail, &Word::purpose);
   if (failed == words.end()) return std::nullopt;
   const auto root = static_cast<int>(failed - words.begin());
   own.resize(failed->count);
   broadcast(own.data(), failed->count, root);
-  return fmt::format("rank {}: {}", root, own);
+  const Error error = error_in(Json::parse(own)).value();
+  return Error(error.code(), fmt::format("rank {}: {}", root, error.what()));
 }
 
 std::vector<Ranks::Word> Ranks::meet(Word own) {
@@ -153,8 +153,8 @@ void Ranks::stop_if_interrupted() {
   if (are_several() && interrupted()) meet({Purpose::kStop});
 }
 
-bool Ranks::shows(std::string_view line) {
-  if (line.starts_with(kWarningStart)) warnings_.emplace(line.substr(kWarningStart.size()));
+bool Ranks::shows(LogLevel level, std::string_view message) {
+  if (level == LogLevel::kWarning) warnings_.emplace(message);
   return leads();
 }
 
@@ -169,13 +169,14 @@ void Ranks::relay_warnings() {
   }
 }
 
-void Ranks::leave(const std::optional<std::string>& error) {
+void Ranks::leave(const std::optional<Error>& error) {
   if (!transport_) return;
   if (breakage_) throw RankFailed(*breakage_);
-  std::optional<std::string> failure;
+  std::optional<Error> failure;
   if (!std::exchange(ended_, true)) {
-    const Word own = error ? Word{Purpose::kFail, std::ssize(*error)} : Word{Purpose::kStop};
-    failure = first_failure(gather_words(own), error.value_or(""));
+    const std::string report = error ? to_text(error_json(*error)) : "";
+    failure =
+        first_failure(gather_words({error ? Purpose::kFail : Purpose::kStop, std::ssize(report)}), report);
   }
   gather_words({Purpose::kStop});  // launchers end a job when a process does, and rank 0 may still be saving
   check(transport_->leave());

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "formats/safetensors.h"
 #include "ranks/transport.h"
 
@@ -20,20 +21,20 @@ class RanksStopped : public Error {
   RanksStopped() : Error("another rank has stopped") {}
 };
 
-// Another rank, or the way to it, has failed. Nothing is wrong with this one.
+// Another rank, or MPI itself, has failed; this rank is sound. The code is that of the other rank's error.
 class RankFailed : public Error {
  public:
-  using Error::Error;
+  explicit RankFailed(const Error& error) : Error(error) {}
 };
 
 // The processes that train one model together. All make the same exchanges in the same order.
 //
-// Each exchange starts with a meeting, at which every rank says what it has come for. A rank that is
-// interrupted, fails or is done says so at a meeting too, wherever the others are. So their exchange throws
-// one of the errors above, and none waits for a rank that will not come.
+// Each exchange starts with a meeting: an all-gather in which every rank names the exchange that it expects.
+// A rank that is interrupted, fails or is done says so at a meeting too. The other ranks' exchange then
+// throws RanksStopped or RankFailed, so no rank waits for one that will not come.
 class Ranks {
  public:
-  Ranks() = default;  // one alone, whose exchanges change nothing and never throw
+  Ranks() = default;  // a single rank, whose exchanges change nothing and never throw
   explicit Ranks(std::unique_ptr<Transport> transport);
 
   static Ranks& alone();
@@ -47,25 +48,25 @@ class Ranks {
   // Sums have the same bits on every rank.
   double sum(double value);
   void sum(std::vector<float>& values);
-  // Both give every rank what rank 0 has.
+  // Broadcasts from rank 0.
   void share(std::string& text);
   void share(TensorMap& tensors);
-  // Each rank's text, in their order.
+  // All-gather: each rank's text, in the order of the ranks.
   std::vector<std::string> gather(const std::string& text);
 
-  // For long work between exchanges. With one rank it does nothing.
+  // Call during long work between exchanges. Does nothing on a single rank.
   void stop_if_interrupted();
   // `save` is called before an interrupted rank waits for the others. They may be dead, and the launcher is
   // about to kill this one too.
   void before_interrupted_wait(std::function<void()> save) { save_ = std::move(save); }
 
-  // For filter_log: only rank 0 prints. It prints the others' warnings in relay_warnings(), an exchange.
-  bool shows(std::string_view line);
+  // A LogFilter: only rank 0 prints. It prints the other ranks' warnings in relay_warnings(), an exchange.
+  bool shows(LogLevel level, std::string_view message);
   void relay_warnings();
 
   // The last call, with this rank's error if it had one. It returns once every rank has made it. RankFailed
   // means that the others could not be told, or on rank 0 that one has failed since the last exchange.
-  void leave(const std::optional<std::string>& error = std::nullopt);
+  void leave(const std::optional<Error>& error = std::nullopt);
 
  private:
   enum class Purpose : int64_t { kSumOne, kSumMany, kShare, kGather, kStop, kFail };
@@ -78,7 +79,7 @@ class Ranks {
 
   std::vector<Word> meet(Word own);
   std::vector<Word> gather_words(const Word& own);
-  std::optional<std::string> first_failure(const std::vector<Word>& words, std::string own);
+  std::optional<Error> first_failure(const std::vector<Word>& words, std::string own);
   void broadcast(void* data, int64_t bytes, int root);
   void await(Transport::Problem started, bool may_sleep);
   void check(Transport::Problem problem);
@@ -86,8 +87,8 @@ class Ranks {
   std::unique_ptr<Transport> transport_;
   Transport::Place place_;
   std::function<void()> save_;
-  bool ended_ = false;  // a meeting has shown every rank that the job is over
-  std::optional<std::string> breakage_;
+  bool ended_ = false;             // a meeting has shown every rank that the job is over
+  std::optional<Error> breakage_;  // of MPI itself
   std::set<std::string> warnings_;
   std::vector<float> sums_;
 };

@@ -21,7 +21,8 @@ constexpr const char* kUnloaded =
 // One request to our own child. A stream is passed on as it comes, and anything else whole.
 class Relay {
  public:
-  Relay(server::Exchange& exchange, const Patience& patience) : exchange_(exchange), patience_(patience) {}
+  Relay(server::Exchange& exchange, const CancelCheck& cancel_check)
+      : exchange_(exchange), cancel_check_(cancel_check) {}
 
   // False if the child did not answer in full.
   bool post(const std::string& url, const std::string& key, const std::string& body) {
@@ -59,7 +60,7 @@ class Relay {
   // No exception may pass through libcurl.
   bool attempt(std::string_view bytes) {
     try {
-      patience_();
+      cancel_check_();
       if (!streaming_ && whole_.empty() &&
           bytes.starts_with('d')) {  // "data: ", where JSON would have a brace
         exchange_.begin_stream("text/event-stream");
@@ -77,7 +78,7 @@ class Relay {
   }
 
   server::Exchange& exchange_;
-  const Patience& patience_;
+  const CancelCheck& cancel_check_;
   std::unique_ptr<CURL, void (*)(CURL*)> curl_{curl_easy_init(), curl_easy_cleanup};
   bool streaming_ = false;
   std::string whole_;
@@ -91,11 +92,10 @@ struct ChatHost::Session {
       : identity(std::move(identity)), device(std::move(device)), key(command.api_key), child(command) {}
 
   // Its address, once the model is loaded.
-  std::string await_url(const Patience& patience) {
-    while (!reading.try_lock_for(std::chrono::milliseconds(100))) patience();
+  std::string await_url(const CancelCheck& cancel_check) {
+    while (!reading.try_lock_for(std::chrono::milliseconds(100))) cancel_check();
     const std::scoped_lock lock(std::adopt_lock, reading);
-    if (std::string line; url.empty() && child.read_line(line, patience))
-      url = text_at(parse_json(line, "serve"), "url");
+    if (url.empty()) url = text_at(child.read_message(cancel_check).value_or(Json::object()), "url");
     if (url.empty()) explain_end();
     return url;
   }
@@ -141,10 +141,10 @@ std::shared_ptr<ChatHost::Session> ChatHost::session_for(const std::string& run,
 }
 
 void ChatHost::relay(const std::string& run, const std::string& adapter, const std::string& device,
-                     const std::string& route, server::Exchange& exchange, const Patience& patience) {
+                     const std::string& route, server::Exchange& exchange, const CancelCheck& cancel_check) {
   const std::string body = exchange.read_body(server::kMaxBodyBytes);
   const std::shared_ptr<Session> session = session_for(run, adapter, device);
-  if (!Relay(exchange, patience).post(session->await_url(patience) + route, session->key, body))
+  if (!Relay(exchange, cancel_check).post(session->await_url(cancel_check) + route, session->key, body))
     session->explain_end();
 }
 

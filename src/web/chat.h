@@ -22,7 +22,7 @@ class ChatHost {
   // Passes the exchange's body on to `route`, such as "/v1/completions", and the answer back. `adapter` is as
   // in tune_name().
   void relay(const std::string& run, const std::string& adapter, const std::string& device,
-             const std::string& route, server::Exchange& exchange, const Patience& patience);
+             const std::string& route, server::Exchange& exchange, const CancelCheck& cancel_check);
 
   // Only if the run is loaded on `device`, unless that is empty.
   void unload(const std::string& device = "");

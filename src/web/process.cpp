@@ -11,9 +11,10 @@
 #include <csignal>
 #include <cstring>
 
-#include "base/error.h"
+#include "base/error_json.h"
 #include "base/integers.h"
 #include "base/log.h"
+#include "base/strings.h"
 
 extern char** environ;  // NOLINT(readability-redundant-declaration): macOS declares it nowhere
 
@@ -22,7 +23,7 @@ namespace {
 
 constexpr int64_t kMaxLineBytes = 32 * kMiB;
 constexpr size_t kKeptLogBytes = 64 * kKiB;
-constexpr std::string_view kKeyVariable = "TEMPER_API_KEY=";
+constexpr const char* kKeyVariable = "TEMPER_API_KEY";
 
 struct Pipe {
   Descriptor from, to;
@@ -42,7 +43,7 @@ std::vector<char*> pointers_to(std::vector<std::string>& texts) {
   return pointers;
 }
 
-// At the end, it closes the pipe.
+// Closes the pipe at its end.
 void read_more(Descriptor& pipe, std::string& text) {
   std::array<char, 16384> bytes{};
   const ssize_t count = read(pipe.get(), bytes.data(), bytes.size());
@@ -50,7 +51,7 @@ void read_more(Descriptor& pipe, std::string& text) {
   if (count == 0 || (count < 0 && errno != EINTR)) pipe = Descriptor();
 }
 
-// It is left for waitpid(). `si_pid` is 0 if it is still running.
+// How a child has ended, without reaping it. `si_pid` is 0 if it is still running.
 siginfo_t end_of(pid_t pid, int options) {
   siginfo_t info{};
   while (waitid(P_PID, pid, &info, WEXITED | WNOWAIT | options) != 0 && errno == EINTR) {
@@ -69,9 +70,11 @@ pid_t spawn(const Command& command, int input, int output, int errors) {
   std::vector<std::string> arguments = command.arguments, variables;
   arguments.insert(arguments.begin(), command.program.string());
   for (char** variable = environ; *variable != nullptr; ++variable) {
-    if (!std::string_view(*variable).starts_with(kKeyVariable)) variables.emplace_back(*variable);
+    const std::string_view name = split(*variable, '=').front();
+    if (name != kKeyVariable && name != kLogFormatVariable) variables.emplace_back(*variable);
   }
-  if (!command.api_key.empty()) variables.push_back(std::string(kKeyVariable) + command.api_key);
+  variables.push_back(fmt::format("{}=json", kLogFormatVariable));
+  if (!command.api_key.empty()) variables.push_back(fmt::format("{}={}", kKeyVariable, command.api_key));
 
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
@@ -120,14 +123,14 @@ Child::~Child() {
   waitpid(pid_, nullptr, 0);
 }
 
-bool Child::read_line(std::string& line, const Patience& patience) {
+bool Child::read_line(std::string& line, const CancelCheck& cancel_check) {
   size_t searched = 0;
   for (;;) {
     const size_t end = unread_.find('\n', searched);
     searched = end == std::string::npos ? unread_.size() : end;
     if (static_cast<int64_t>(searched) > kMaxLineBytes)
       fail("a line of the result is longer than {}", format_bytes(kMaxLineBytes));
-    // What it logged before the line is read before the line is returned.
+    // Standard error is drained first, so that log() has all that the child logged before this line.
     std::array<pollfd, 2> pipes{
         {{errors_.get(), POLLIN, 0}, {end == std::string::npos ? output_.get() : -1, POLLIN, 0}}};
     if (end == std::string::npos && output_.get() < 0 && errors_.get() < 0) return false;
@@ -139,15 +142,28 @@ bool Child::read_line(std::string& line, const Patience& patience) {
     }
     if (pipes[0].revents != 0) read_more(errors_, log_);
     if (pipes[1].revents != 0) read_more(output_, unread_);
-    if (log_.size() > kKeptLogBytes) log_.erase(0, log_.size() - kKeptLogBytes);
-    patience();
+    if (log_.size() > kKeptLogBytes) log_.erase(0, log_.rfind('\n', log_.size() - kKeptLogBytes) + 1);
+    cancel_check();
   }
 }
+
+std::optional<Json> Child::read_message(const CancelCheck& cancel_check) {
+  for (std::string line; read_line(line, cancel_check);) {
+    if (!line.starts_with('{')) continue;  // a GPU's driver may print too
+    Json message = parse_json(line, "the command's output");
+    const std::optional<Error> error = error_in(message);
+    if (!error) return message;
+    error_ = error;
+  }
+  return std::nullopt;
+}
+
+std::vector<LogEntry> Child::log() const { return parse_log(log_); }
 
 void Child::check_status() const {
   const siginfo_t info = end_of(pid_, 0);
   if (info.si_code == CLD_EXITED && info.si_status == 0) return;
-  if (const std::string message = error_in(log_); !message.empty()) throw Error(message);
+  if (error_) throw Error(*error_);
   fail("the command ended with {} {}", info.si_code == CLD_EXITED ? "status" : "signal", info.si_status);
 }
 
@@ -158,14 +174,18 @@ void Child::kill() const {
 
 bool Child::has_ended() const { return end_of(pid_, WNOHANG).si_pid != 0; }
 
-std::string error_in(std::string_view log) {
-  constexpr std::string_view kStart = "\nerror: ";
-  const std::string text = "\n" + std::string(log);
-  const size_t at = text.rfind(kStart);
-  if (at == std::string::npos) return "";
-  std::string message = text.substr(at + kStart.size());
-  message = message.substr(0, message.find("\nRun with --help"));
-  return message.substr(0, message.find_last_not_of('\n') + 1);
+std::vector<LogEntry> parse_log(std::string_view lines) {
+  std::vector<LogEntry> log;
+  for (const std::string_view line : split(lines, '\n')) {
+    if (!line.empty()) log.push_back(LogEntry::parse(line));
+  }
+  return log;
+}
+
+Json to_json(const std::vector<LogEntry>& log) {
+  Json entries = Json::array();
+  for (const LogEntry& entry : log) entries.push_back(entry.json());
+  return entries;
 }
 
 }  // namespace temper::web

@@ -3,12 +3,14 @@
 #include <sys/types.h>
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "base/files.h"
+#include "base/error.h"
+#include "base/log_entry.h"
 
 // Other `temper` commands, as processes. No shell is involved.
 namespace temper::web {
@@ -36,12 +38,12 @@ struct Command {
   std::string api_key;  // the child's TEMPER_API_KEY, which is never ours
 };
 
-// In a session of its own, so that no signal to our terminal reaches it. It has only these three of our
-// descriptors; -1 stands for /dev/null. The caller must reap it.
+// Starts a child that logs in JSON, in a session of its own, so that no signal to our terminal reaches it.
+// It inherits only these three descriptors; -1 stands for /dev/null. The caller must reap it.
 pid_t spawn(const Command& command, int input, int output, int errors);
 
-// Is called ten times a second during a wait, and throws to give up.
-using Patience = std::function<void()>;
+// Called ten times a second during a wait, and throws to give up.
+using CancelCheck = std::function<void()>;
 
 // A child whose output we read, and which is killed with this object. Its input stays open until then.
 class Child {
@@ -51,24 +53,27 @@ class Child {
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
 
-  // Without its line break. False at the end of the output.
-  bool read_line(std::string& line, const Patience& patience);
-  // The end of what it has written to standard error, as far as read_line() has seen it.
-  const std::string& log() const { return log_; }
-  // Throws the child's own Error, unless it has succeeded. Only after the end of the output.
+  // The next JSON object on the child's standard output, other than its error. Nothing at the end.
+  std::optional<Json> read_message(const CancelCheck& cancel_check);
+  // The end of the child's standard error, as far as read_message() has seen it.
+  std::vector<LogEntry> log() const;
+  // Throws the child's own Error, with its code, unless it has succeeded. Only after the end of the output.
   void check_status() const;
 
-  // These two are safe from any thread. After kill(), the child's memory is free.
+  // kill() and has_ended() are safe from any thread. After kill(), the child's memory is free.
   void kill() const;
   bool has_ended() const;
 
  private:
+  bool read_line(std::string& line, const CancelCheck& cancel_check);
+
   Descriptor input_, output_, errors_;
   pid_t pid_ = 0;  // reaped only by the destructor, so it is never another process's
   std::string unread_, log_;
+  std::optional<Error> error_;
 };
 
-// What follows "error: " on the last line of `log` that has it, and the lines after that. Empty if none does.
-std::string error_in(std::string_view log);
+std::vector<LogEntry> parse_log(std::string_view lines);
+Json to_json(const std::vector<LogEntry>& log);
 
 }  // namespace temper::web

@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/file_lock.h"
+#include "base/log_entry.h"
 #include "base/quote.h"
 #include "jobs/train/run_folder.h"
 #include "web/catalogue.h"
@@ -237,7 +238,7 @@ void JobQueue::start(QueuedJob& job, const std::vector<QueuedJob>& jobs) {
     const Descriptor result(open_or_create(result_of(job), O_WRONLY | O_TRUNC));
     unreaped_.push_back(spawn(command_(std::move(arguments), job.device), -1, result.get(), log.get()));
   } catch (const std::runtime_error& error) {
-    const std::string line = fmt::format("error: {}\n", error.what());
+    const std::string line = to_text(LogEntry{LogLevel::kError, error.what()}.json()) + "\n";
     if (write(log.get(), line.data(), line.size()) < 0) throw;
   }
 }

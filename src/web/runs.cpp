@@ -7,9 +7,10 @@
 
 #include "base/error.h"
 #include "base/file_chunks.h"
+#include "base/log_entry.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "checkpoints/adapter.h"
-#include "hub/names.h"
 #include "jobs/train/run_folder.h"
 #include "web/catalogue.h"
 #include "web/live_files.h"
@@ -70,6 +71,24 @@ Json problem_of(const std::function<void()>& action) {
   }
 }
 
+// The message of a log's last error, or empty.
+std::string last_error(const std::vector<LogEntry>& log) {
+  const auto last = std::find_if(log.rbegin(), log.rend(),
+                                 [](const LogEntry& entry) { return entry.level == LogLevel::kError; });
+  return last != log.rend() ? last->message : "";
+}
+
+// The "log" as text, and the "events" of its entries.
+Json describe_log(const std::vector<LogEntry>& log) {
+  std::string text;
+  Json events = Json::array();
+  for (const LogEntry& entry : log) {
+    text += entry.text() + "\n";
+    if (!entry.event.is_null()) events.push_back(entry.event);
+  }
+  return {{"log", text}, {"events", events}};
+}
+
 Json files_in(const Path& folder) {
   Json files = Json::array();
   for (const Path& file : listed_entries(folder)) {
@@ -91,7 +110,8 @@ class RunView {
     for (const QueuedJob& job : jobs) {
       if (job.run == name_ && job.trains()) job_ = &job;
     }
-    if (job_ == nullptr && !is_run_folder(folder_)) fail("there is no run {}", quote(name_));
+    if (job_ == nullptr && !is_run_folder(folder_))
+      fail(ErrorCode::kNotFound, "there is no run {}", quote(name_));
     // Before the files are read, so that those of a run which has ended are its last.
     job_runs_ = job_ != nullptr && queue.is_running(*job_);
     if (job_ != nullptr && !job_runs_ && queue.is_replaced(*job_)) job_ = nullptr;
@@ -141,7 +161,7 @@ class RunView {
                 {"data", object(record_, "/data")},
                 {"quantize", string_at(record_, "/base/quantize")},
                 {"result", object(saved_, "/result")},
-                {"log", job_ != nullptr ? Json(read_end(queue_.log_of(*job_), kShownLogBytes)) : Json()},
+                {"log", nullptr},
                 {"can_delete", job_ != nullptr && job_->made_folder},
                 {"resume_problem", is_idle() && !finished_ ? problem_of([&] {
                    train_arguments(workspace_, resuming_job().request);
@@ -152,6 +172,7 @@ class RunView {
                 {"files", files_in(folder_)},
                 {"samples", samples()},
                 {"exports", exports()}});
+    if (job_ != nullptr) all.update(describe_log(parse_log(read_end(queue_.log_of(*job_), kShownLogBytes))));
     return all;
   }
 
@@ -193,7 +214,7 @@ class RunView {
 
   std::string failure() const {
     if (!is_idle() || finished_) return "";
-    if (std::string error = job_ != nullptr ? error_in(log_of_attempt(*job_)) : ""; !error.empty())
+    if (std::string error = job_ != nullptr ? last_error(log_of_attempt(*job_)) : ""; !error.empty())
       return error;
     const bool saved_last =
         !saved_.empty() && number_at(saved_, "/result/steps") == last_.value("step", Json(0));
@@ -203,8 +224,8 @@ class RunView {
                : "its process ended without saving; the terminal that started it may say why";
   }
 
-  std::string log_of_attempt(const QueuedJob& job) const {
-    return read_end(queue_.log_of(job), kShownLogBytes, job.log_start);
+  std::vector<LogEntry> log_of_attempt(const QueuedJob& job) const {
+    return parse_log(read_end(queue_.log_of(job), kShownLogBytes, job.log_start));
   }
 
   // Among those that wait for its device, from 1.
@@ -231,7 +252,8 @@ class RunView {
     for (const QueuedJob& job : jobs_) {
       if (job.run != name_ || job.trains()) continue;
       const bool running = queue_.is_running(job);
-      const Json result = object_at(queue_.result_of(job));
+      Json result = object_at(queue_.result_of(job));
+      result.erase("error");  // which the log has too
       const char* state = job.waiting       ? "queued"
                           : running         ? "running"
                           : !result.empty() ? "finished"
@@ -239,12 +261,12 @@ class RunView {
                                             : "failed";
       Json files = Json::array();
       problem_of([&] { files = files_in(workspace_.path_of(name_ + "/" + job.export_folder)); });
-      const std::string log = log_of_attempt(job);
+      const std::vector<LogEntry> log = log_of_attempt(job);
       list.push_back({{"folder", job.export_folder},
                       {"state", state},
                       {"result", result},
-                      {"error", error_in(log)},
-                      {"log", log},
+                      {"error", last_error(log)},
+                      {"log", to_json(log)},
                       {"outdated", !result.empty() && facts_of(queue_.result_of(job)).modified <
                                                           facts_of(folder_ / kAdapterWeightsFile).modified},
                       {"files", files}});

@@ -5,11 +5,11 @@
 #include <thread>
 
 #include "backend/devices/sensors.h"
-#include "base/error.h"
+#include "base/error_json.h"
 #include "base/log.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "base/version.h"
-#include "hub/names.h"
 #include "system/program_file.h"
 #include "web/catalogue.h"
 #include "web/chat.h"
@@ -88,7 +88,7 @@ class Site::Routes {
       add_raw("POST", "/api/run" + route, [this, route](Exchange& exchange, const std::string&) {
         const std::string device = device_id(query_value(exchange, "device"), exchange);
         chat_.relay(run_of(exchange), query_value(exchange, "adapter"), device, route, exchange,
-                    patience(exchange));
+                    cancel_check(exchange));
       });
     }
   }
@@ -117,7 +117,7 @@ class Site::Routes {
       try {
         handle(exchange, rest);
       } catch (const Error& error) {
-        throw HttpError(400, error.what());
+        throw HttpError(400, error.what(), code_name(error.code()));
       }
     };
     router_.add({.method = method,
@@ -215,7 +215,7 @@ class Site::Routes {
     return run;
   }
 
-  Patience patience(Exchange& exchange) const {
+  CancelCheck cancel_check(Exchange& exchange) const {
     return [this, &exchange] {
       if (stopping) throw HttpError(503, "the server is stopping");
       exchange.check_connected();
@@ -236,15 +236,14 @@ class Site::Routes {
     };
   }
 
-  // Its one line of JSON, with its "log".
+  // The command's result, with its log under the key "log".
   Json result_of(const Command& command, Exchange& exchange) const {
     Child child(command);
-    std::string result;
-    for (std::string line; child.read_line(line, patience(exchange));) result = line;
+    Json result;
+    while (std::optional<Json> message = child.read_message(cancel_check(exchange))) result = *message;
     child.check_status();
-    Json parsed = parse_json(result, command.arguments[0]);
-    parsed["log"] = child.log();
-    return parsed;
+    result["log"] = to_json(child.log());
+    return result;
   }
 
   // A child asks, so that the server itself starts no vendor's driver.
@@ -267,7 +266,7 @@ class Site::Routes {
 
   std::string device_id(const std::string& wanted, Exchange& exchange) {
     if (wanted.empty()) return survey(exchange).at("selected");
-    if (!has_device(wanted, exchange)) fail("there is no device {}", quote(wanted));
+    if (!has_device(wanted, exchange)) fail(ErrorCode::kNotFound, "there is no device {}", quote(wanted));
     return wanted;
   }
 
@@ -304,18 +303,19 @@ class Site::Routes {
     Child child(command_maker()(arguments, ""));
     Json rows = Json::array();
     bool more = false;
-    std::string line;
-    for (int64_t number = 0; !more && child.read_line(line, patience(exchange)); ++number) {
+    for (int64_t number = 0; !more; ++number) {
+      std::optional<Json> message = child.read_message(cancel_check(exchange));
+      if (!message) break;
       more = number - first >= kPreviewRows;
       if (more || number < first) continue;
-      Json row = parse_json(line, "preview");
+      Json& row = *message;
       if (row.contains("ids")) row["tokens"] = row.at("ids").size();
       for (const char* repeated : {"ids", "text", "trained"}) row.erase(repeated);
       row["file"] = Path(text_at(row, "file")).lexically_normal().string();
       rows.push_back(std::move(row));
     }
     if (!more) child.check_status();
-    return {{"rows", rows}, {"more", more}, {"page_rows", kPreviewRows}, {"log", child.log()}};
+    return {{"rows", rows}, {"more", more}, {"page_rows", kPreviewRows}, {"log", to_json(child.log())}};
   }
 
   Json plan(Exchange& exchange) {

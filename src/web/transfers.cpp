@@ -9,6 +9,7 @@
 #include "base/file_chunks.h"
 #include "base/log.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "data/files/row_reader.h"
 #include "hub/http.h"
 #include "hub/names.h"

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "checkpoints/adapter.h"
 #include "data/files/text_input.h"
 #include "hub/names.h"

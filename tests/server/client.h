@@ -43,8 +43,8 @@ class Client {
  public:
   explicit Client(int port) : socket_(socket(AF_INET, SOCK_STREAM, 0)) {
     std::signal(SIGPIPE, SIG_IGN);
-    const timeval patience{.tv_sec = 60};  // a hang becomes a failure
-    setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    const timeval cancel_check{.tv_sec = 60};  // a hang becomes a failure
+    setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &cancel_check, sizeof cancel_check);
     sockaddr_in address{.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
     TEMPER_ASSERT(connect(socket_, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0);
   }

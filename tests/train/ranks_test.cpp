@@ -78,18 +78,18 @@ std::vector<std::string> on_threads(int size, const std::function<void(Ranks&)>&
   std::vector<std::string> errors(size);
   const auto run = [&](int rank) {
     Ranks ranks(std::make_unique<ThreadTransport>(board, rank));
-    std::optional<std::string> error;
+    std::optional<Error> error;
     try {
       work(ranks);
     } catch (const std::exception& thrown) {
-      error = thrown.what();
+      error = as_error(thrown);
     }
     try {
       ranks.leave(error);
     } catch (const RankFailed& thrown) {
-      error = thrown.what();
+      error = as_error(thrown);
     }
-    errors[rank] = error.value_or("");
+    errors[rank] = error ? error->what() : "";
   };
   std::vector<std::future<void>> threads(size);
   for (int rank = 0; rank < size; ++rank) threads[rank] = std::async(std::launch::async, run, rank);
@@ -149,8 +149,9 @@ TEST(Ranks, NoneWaitsForOneThatHasLeftOrIsOutOfStep) {
 TEST(Ranks, Rank0PrintsEachWarningOfTheOthersOnce) {
   ::testing::internal::CaptureStderr();
   on_threads(3, [](Ranks& ranks) {
-    EXPECT_EQ(ranks.shows("warning: of all"), ranks.leads());
-    if (!ranks.leads()) ranks.shows("warning: slow kernel"), ranks.shows("Device: cuda:1");
+    EXPECT_EQ(ranks.shows(LogLevel::kWarning, "of all"), ranks.leads());
+    if (!ranks.leads())
+      ranks.shows(LogLevel::kWarning, "slow kernel"), ranks.shows(LogLevel::kInfo, "Device: cuda:1");
     ranks.relay_warnings();
   });
   EXPECT_EQ(::testing::internal::GetCapturedStderr(), "warning: rank 1: slow kernel\n");

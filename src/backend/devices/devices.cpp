@@ -11,7 +11,7 @@
 #include "backend/devices/vendors.h"
 #include "backend/gpu/wsl.h"
 #include "base/error.h"
-#include "base/log.h"
+#include "base/log_entry.h"
 
 namespace temper {
 namespace {
@@ -32,7 +32,7 @@ auto merit(const DeviceInfo& device) {
     for (const DeviceInfo& other : found.devices)
       details.push_back(fmt::format("there is {} ({})", other.id, other.name));
   }
-  fail("device {} is not available: {}", device, fmt::join(details, "; "));
+  fail(ErrorCode::kNotFound, "device {} is not available: {}", device, fmt::join(details, "; "));
 }
 
 std::unique_ptr<Backend> open_gpu(const Vendor& vendor, int index, const DeviceOptions& options) {
@@ -96,8 +96,9 @@ std::unique_ptr<Backend> open_device(const DeviceOptions& options) {
     const bool seen = found.hardware_seen || (misses_gpu && name != "metal");
     if (seen && !found.problem.empty()) warn("{}: {}", name, found.problem);
   }
-  inform("Device: {} ({}, {}){}{}", device.id, device.name, format_bytes(device.memory_bytes),
-         reason.empty() ? "" : ": ", reason);
+  log_entry({.message = fmt::format("Device: {} ({}, {}){}{}", device.id, device.name,
+                                    format_bytes(device.memory_bytes), reason.empty() ? "" : ": ", reason),
+             .event = {{"name", "device"}}});
 
   const Vendor* vendor = vendor_of(device.id);
   return vendor != nullptr ? open_gpu(*vendor, index_of(device.id), options) : open_cpu(options.threads);

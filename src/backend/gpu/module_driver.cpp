@@ -61,8 +61,8 @@ std::shared_ptr<void> ModuleDriver::allocate(int64_t bytes) {
   void* address = nullptr;
   const int status = api_.current().allocate(&address, bytes);
   if (status == kOutOfMemory) {
-    fail("{} is out of memory: wanted {} more, {} is free", info().id, format_bytes(bytes),
-         format_bytes(available_bytes()));
+    fail(ErrorCode::kOutOfMemory, "{} is out of memory: wanted {} more, {} is free", info().id,
+         format_bytes(bytes), format_bytes(available_bytes()));
   }
   api_.check(status, "allocate memory");
   allocated_bytes_ += bytes;

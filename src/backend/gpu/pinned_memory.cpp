@@ -36,7 +36,8 @@ std::shared_ptr<void> HostBuffers::allocate(int64_t bytes) {
                      ? MAP_FAILED
                      : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) {
-    fail("the host is out of memory: wanted {} more for the GPU's use, {} is available", format_bytes(bytes),
+    fail(ErrorCode::kOutOfMemory,
+         "the host is out of memory: wanted {} more for the GPU's use, {} is available", format_bytes(bytes),
          format_bytes(available));
   }
   std::shared_ptr<void> mapping(memory, [bytes](void* released) { munmap(released, bytes); });

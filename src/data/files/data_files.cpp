@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "data/files/field_names.h"
 #include "data/files/row_reader.h"
 #include "data/files/split_names.h"

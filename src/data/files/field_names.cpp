@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "base/utf8.h"
 #include "data/files/text_input.h"
 

@@ -10,6 +10,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "data/files/json_text.h"
 #include "data/files/row_source.h"
 #include "data/files/split_names.h"

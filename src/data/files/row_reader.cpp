@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "data/files/json_text.h"
 #include "data/files/row_source.h"
 #include "data/files/table_layout.h"

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace temper {
 namespace {

@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "data/files/row_source.h"
 #include "data/files/table_layout.h"
 

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/quote.h"
+#include "base/strings.h"
 
 namespace temper {
 

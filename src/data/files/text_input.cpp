@@ -72,19 +72,8 @@ void TextInput::check_row_size(size_t bytes, int64_t line) const {
     fail("{}:{}: the row is longer than the limit of {}", name_, line, format_bytes(kMaxRowBytes));
 }
 
-std::string_view trim_blanks(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
-  return text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
-}
-
 std::string_view without_byte_order_mark(std::string_view text) {
   return text.substr(text.starts_with(utf8::kByteOrderMark) ? utf8::kByteOrderMark.size() : 0);
-}
-
-std::string ascii_lower(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return lower;
 }
 
 void check_row_bytes(std::string_view text) {

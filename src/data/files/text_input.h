@@ -52,10 +52,7 @@ class TextInput {
   char previous_ = '\0';
 };
 
-// Without spaces, tabs and line endings at either end.
-std::string_view trim_blanks(std::string_view text);
 std::string_view without_byte_order_mark(std::string_view text);
-std::string ascii_lower(std::string_view text);
 
 // Throws unless `text` is UTF-8 without a zero byte, which the JSON library would take for its end.
 void check_row_bytes(std::string_view text);

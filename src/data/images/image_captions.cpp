@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/strings.h"
 #include "data/files/row_reader.h"
 #include "text/tokenizer/pattern.h"
 

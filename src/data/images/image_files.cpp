@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "data/files/data_files.h"
 #include "data/files/text_input.h"
 #include "data/images/image_captions.h"

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "data/files/excerpt.h"
 #include "data/files/text_input.h"
 #include "data/images/buckets.h"
@@ -98,7 +99,7 @@ class ImageLister {
 
   std::vector<ImageItem> finish() {
     for (size_t i = 0; i < std::min(problems_.size(), kMostProblems); ++i)
-      log_line((options_.skip_bad ? "warning: skipped " : "") + problems_[i]);
+      options_.skip_bad ? warn("skipped {}", problems_[i]) : log_line(problems_[i]);
     if (problems_.size() > kMostProblems) inform("... and {} more", problems_.size() - kMostProblems);
     if (bad_ > 0 && (!options_.skip_bad || good_ == 0)) {
       fail("{} of {} cannot be used{}{}", bad_, count_of_things(bad_ + good_, "image"),

@@ -106,17 +106,19 @@ class DatasetBuilder : public RowSink {
       warn("{}: --text-rows does nothing: it is for .txt and .md files", data_.string());
     if (dataset_.rows_skipped > 0)
       warn("{}: {} of {} rows skipped as broken", data_.string(), dataset_.rows_skipped, dataset_.rows_read);
-    report("warning: ", cut_, fmt::format("cut to {} tokens", options_.max_length),
+    report(LogLevel::kWarning, cut_, fmt::format("cut to {} tokens", options_.max_length),
            fmt::format(", which loses {} of {} targets ({:.1f}%); the longest needs {} tokens",
                        dataset_.targets_cut, dataset_.targets, 100 * dataset_.share_cut(),
                        dataset_.length_needed));
-    report("warning: ", dropped_, "dropped for having no targets");
-    report("warning: ", empty_, "have no target but the closing token");
-    report("warning: ", empty_prompt_, "have an empty prompt");
-    report("warning: ", spelling_, "spell a special token",
+    report(LogLevel::kWarning, dropped_, "dropped for having no targets");
+    report(LogLevel::kWarning, empty_, "have no target but the closing token");
+    report(LogLevel::kWarning, empty_prompt_, "have an empty prompt");
+    report(LogLevel::kWarning, spelling_, "spell a special token",
            ", which stays text unless --special-tokens names it");
-    report("", divided_, fmt::format("divided into pieces of {} tokens, with nothing lost", piece_length()));
-    report("", split_, "trained an answer at a time, because the chat template rewrites earlier turns");
+    report(LogLevel::kInfo, divided_,
+           fmt::format("divided into pieces of {} tokens, with nothing lost", piece_length()));
+    report(LogLevel::kInfo, split_,
+           "trained an answer at a time, because the chat template rewrites earlier turns");
     Excerpt shapes = encoder_.shapes();
     if (has_plain_text_) shapes.add("plain text, a row for each " + options_.read.text_rows);
     dataset_.shapes = shapes.text();
@@ -195,11 +197,11 @@ class DatasetBuilder : public RowSink {
              : "any text or an assistant's message to learn");
   }
 
-  void report(std::string_view label, const Tally& tally, std::string_view what,
-              std::string_view ending = "") const {
+  void report(LogLevel level, const Tally& tally, std::string_view what, std::string_view ending = "") const {
     if (tally.rows == 0) return;
-    inform("{}{}: {} of {} rows {} ({} {}){}", label, data_.string(), tally.rows, dataset_.rows_read, what,
-           tally.rows == 1 ? "line" : "lines", tally.places.text(), ending);
+    log_line(fmt::format("{}: {} of {} rows {} ({} {}){}", data_.string(), tally.rows, dataset_.rows_read,
+                         what, tally.rows == 1 ? "line" : "lines", tally.places.text(), ending),
+             level);
   }
 
   Path data_, file_;

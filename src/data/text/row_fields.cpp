@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "data/files/excerpt.h"
 #include "data/files/json_text.h"
 #include "data/files/text_input.h"

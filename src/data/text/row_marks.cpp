@@ -8,6 +8,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "data/files/json_text.h"
 #include "data/files/split_names.h"
 #include "data/files/text_input.h"

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "data/files/text_input.h"
 #include "data/text/row_fields.h"
 #include "text/chat/conversation.h"

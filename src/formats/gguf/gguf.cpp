@@ -352,7 +352,7 @@ bool check_gguf_header(const std::string& name, std::string_view start, int64_t 
     return true;
   } catch (const Error& error) {
     if (header.is_unfinished()) return false;
-    fail("{}: {}", name, error.what());
+    throw_from(name, error);
   }
 }
 

@@ -22,7 +22,7 @@ GenerationEvent generate_reply(Engine& engine, GenerationRequest request,
       reply.ending = Ending::kCancelled;
     }
   }
-  if (reply.ending == Ending::kNotFinite) throw Error(kNotFiniteMessage);
+  if (reply.ending == Ending::kNotFinite) throw Error(ErrorCode::kNotFinite, kNotFiniteMessage);
   return reply;
 }
 

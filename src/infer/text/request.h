@@ -44,7 +44,7 @@ struct GenerationRequest {
 // A prompt that leaves no room in the context for an answer.
 class RequestTooLong : public Error {
  public:
-  using Error::Error;
+  explicit RequestTooLong(const std::string& message) : Error(ErrorCode::kTooLong, message) {}
 };
 
 struct TokenLogprob {

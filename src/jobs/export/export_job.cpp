@@ -198,7 +198,7 @@ class Export {
       return measurement;
     } catch (const Error& error) {
       const bool needs_more_memory = has_two_bases() && !quantize && !result_.check;
-      fail("cannot measure {}: {} (--no-check exports without measuring{})", what, error.what(),
+      fail(error.code(), "cannot measure {}: {} (--no-check exports without measuring{})", what, error.what(),
            needs_more_memory
                ? fmt::format(", and --quantize {} leaves the originals out", quantization_name(quantize_))
                : "");

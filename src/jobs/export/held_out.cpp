@@ -101,8 +101,7 @@ class RecordedRows {
 
 CheckRows rows_to_check(const Json& record, const Path& record_file, const ModelSource& run) {
   // Training has said all that there is to say of these rows.
-  filter_log([](std::string_view) { return false; });
-  const std::shared_ptr<void> unfiltered(nullptr, [](void*) { filter_log(nullptr); });
+  const LogFilter silence([](LogLevel, std::string_view) { return false; });
   const RecordedRows rows(record, record_file, run);
   if (holds_out_enough(record)) return {rows.held_out()};
   try {

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/interrupt.h"
-#include "base/log.h"
+#include "base/log_entry.h"
 #include "base/stopwatch.h"
 #include "infer/image/image_model.h"
 #include "jobs/train/disk_space.h"
@@ -28,7 +28,8 @@ constexpr int kMostSkipsInARow = 3;
 class Diverged : public Error {
  public:
   Diverged(std::string_view what, bool untrained)
-      : Error(fmt::format("{} is not finite, so no adapter is saved: {}, or run `temper doctor`", what,
+      : Error(ErrorCode::kNotFinite,
+              fmt::format("{} is not finite, so no adapter is saved: {}, or run `temper doctor`", what,
                           untrained ? "check the model's weights" : "lower --lr")) {}
 };
 
@@ -44,7 +45,8 @@ void refuse_changes(const Json& before, const Json& now, const std::string& run)
 void settle_plan(const TrainSetup& setup, const Plan& plan, const Backend& backend, Ranks& ranks) {
   check_host_memory(ranks, plan);
   setup.announce();
-  inform("Plan: {} {}", name_of(backend.activation_type()), describe(plan));
+  log_entry({.message = fmt::format("Plan: {} {}", name_of(backend.activation_type()), describe(plan)),
+             .event = {{"name", "plan"}}});
   if (const int64_t batch = setup.outline().batch_size; batch < ranks.size())
     warn("--batch-size {} is for all ranks together, so {} of {} are idle in each step", batch,
          ranks.size() - batch, ranks.size());
@@ -77,8 +79,8 @@ class Job {
       throw;
     } catch (const Error& error) {
       if (!saved_step_ || !folder_) throw;
-      fail("{}; the same command with --resume continues from the checkpoint of step {}", error.what(),
-           *saved_step_);
+      fail(error.code(), "{}; the same command with --resume continues from the checkpoint of step {}",
+           error.what(), *saved_step_);
     }
   }
 
@@ -227,7 +229,8 @@ class Job {
       if (progress_.step == 0) throw Diverged("the held-out loss before training", true);
       throw Diverged(fmt::format("the held-out loss after step {}", progress_.step), false);
     }
-    inform("Held-out loss {}: {:.4f}", when, loss.mean());
+    log_entry({.message = fmt::format("Held-out loss {}: {:.4f}", when, loss.mean()),
+               .event = {{"name", "held_out_loss"}, {"step", progress_.step}, {"loss", loss.mean()}}});
     return loss.mean();
   }
 

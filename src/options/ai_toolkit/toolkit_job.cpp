@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/integers.h"
+#include "base/strings.h"
 #include "checkpoints/adapter.h"
 #include "data/files/text_input.h"
 #include "options/ai_toolkit/toolkit_keys.h"

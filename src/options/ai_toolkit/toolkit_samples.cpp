@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "data/files/text_input.h"
 #include "options/ai_toolkit/toolkit_keys.h"
 

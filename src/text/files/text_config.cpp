@@ -16,12 +16,6 @@ namespace {
 
 using Node = SortedJson;
 
-// A broken link counts as present, so that it is reported.
-bool is_present(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
-}
-
 // An absent file reads as an empty object.
 struct ConfigFile {
   explicit ConfigFile(Path file)

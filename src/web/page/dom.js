@@ -73,13 +73,12 @@ export const facts = (pairs) =>
     pairs.filter((pair) => pair?.[1] != null).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
   );
 
-// A command's log, with its warnings marked and without the progress of downloads.
+// The warnings and notes among a command's log entries.
 export const logLines = (log) =>
   log
-    .split("\n")
-    .filter((line) => line && !/^(download|waiting for )/.test(line))
-    .map((line) =>
-      h(line.startsWith("warning: ") ? "p.warning" : "p.note", line.replace(/^warning: /, "Warning: ")),
+    .filter(({ level }) => level === "warning" || level === "info")
+    .map(({ level, message }) =>
+      level === "warning" ? h("p.warning", `Warning: ${message}`) : h("p.note", message),
     );
 
 // A button whose failure shows in `errors`. It keeps the focus while it waits.

@@ -96,7 +96,7 @@ export function exportPanel(name, changed) {
       state === "failed" && problem(error || "its process ended without a word"),
       outdated && h("p.warning", "The run has trained further since this export."),
       measured(result),
-      logLines(log).filter((line) => line.className === "warning"),
+      logLines(log.filter(({ level }) => level === "warning")),
       state === "finished" &&
         h(
           "ul.files",

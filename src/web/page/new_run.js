@@ -238,7 +238,7 @@ export async function showNewRun(root, { signal }) {
                 "Another run has this device, so this one will wait in the queue. It plans again when it starts, for what is free then.",
               );
             // What is free now says little of what will be free then.
-            const deferred = busy && (made.quantised || made.error?.message.startsWith("this needs"));
+            const deferred = busy && (made.quantised || made.error?.code === "out_of_memory");
             if (deferred)
               show(
                 h(

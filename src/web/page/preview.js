@@ -69,7 +69,7 @@ export async function makePlan(recipe, signal) {
       (error) => ({ error, options }),
     );
   const whole = await ask(recipe.options);
-  const cramped = whole.plan ? whole.plan.streamed_layers > 0 : whole.error.message.startsWith("this needs");
+  const cramped = whole.plan ? whole.plan.streamed_layers > 0 : whole.error.code === "out_of_memory";
   if (recipe.options.quantize || !cramped) return whole;
   const small = await ask({ ...recipe.options, quantize: "nf4" });
   return small.plan ? { ...small, quantised: true } : whole;
@@ -99,6 +99,6 @@ export function planOf({ plan, quantised }, device) {
         plan.bytes.host > 0 && ["On the host", bytes(plan.bytes.host)],
       ].filter(Boolean),
     ),
-    logLines(plan.log.replace(/^(Device|Plan): .*$/gm, "")),
+    logLines(plan.log.filter(({ event }) => !event)), // the events, device and plan, are shown above,
   ];
 }

@@ -25,14 +25,12 @@ import { isActive, linkTo, progressBar, progressOf } from "./runs.js";
 
 const secondsOf = (line) => line.tokens / line.tokens_per_s;
 
-// run.json lists them only once the run has ended. Until then the log does.
+// run.json lists the held-out losses only once the run has ended. Until then, the log's events give them.
 function heldOutLosses(run) {
   const losses = new Map((run.result?.valid_losses ?? []).map((each) => [each.step, each.loss]));
   if (run.result?.valid_loss_before != null) losses.set(0, run.result.valid_loss_before);
-  for (const [, step, value] of (run.log ?? "").matchAll(
-    /^Held-out loss (?:before|at step (\d+)): ([\d.]+)$/gm,
-  )) {
-    if (!losses.has(Number(step ?? 0))) losses.set(Number(step ?? 0), Number(value));
+  for (const event of run.events ?? []) {
+    if (event.name === "held_out_loss" && !losses.has(event.step)) losses.set(event.step, event.loss);
   }
   return [...losses]
     .filter(([step, value]) => step <= (run.step ?? 0) && Number.isFinite(value))

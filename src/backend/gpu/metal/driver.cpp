@@ -130,7 +130,8 @@ class MetalDriver final : public Driver {
     if (bytes <= available_bytes())
       buffer->handle.reset(MTLDevice::kNewBuffer(handle(), bytes, kResourceStorageModeShared));  // zeroed
     if (!buffer->handle) {
-      fail("{} is out of memory: wanted {} more, {} is free of the {} that macOS gives the GPU", info().id,
+      fail(ErrorCode::kOutOfMemory,
+           "{} is out of memory: wanted {} more, {} is free of the {} that macOS gives the GPU", info().id,
            format_bytes(bytes), format_bytes(available_bytes()), format_bytes(info().memory_bytes));
     }
     buffer->contents = static_cast<char*>(MTLBuffer::kContents(buffer->handle.get()));

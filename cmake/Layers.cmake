@@ -11,6 +11,7 @@ function(temper_layer name)
   if(arg_EMBEDS)
     file(GLOB texts CONFIGURE_DEPENDS ${arg_EMBEDS}/*)
     temper_embed(temper_${name} ${texts})
+    temper_embed_index(${arg_EMBEDS} ${texts})
   endif()
   # A source that includes itself for each of Highway's targets cannot share a unit with others.
   foreach(source ${sources})
@@ -40,4 +41,15 @@ function(temper_embed target)
   add_dependencies(${target} ${target}_text)
   add_dependencies(embedded_text ${target}_text)
   target_include_directories(${target} PRIVATE ${PROJECT_BINARY_DIR})
+endfunction()
+
+# temper_embed_index(FOLDER FILES...): makes `#include "embedded/<FOLDER>.inc"`, which expands to {"name", text},
+# for each of the embedded files.
+function(temper_embed_index folder)
+  set(rows)
+  foreach(file ${ARGN})
+    cmake_path(GET file FILENAME name)
+    string(APPEND rows "{\"${name}\",\n#include \"embedded/${folder}/${name}.inc\"\n},\n")
+  endforeach()
+  file(GENERATE OUTPUT ${PROJECT_BINARY_DIR}/embedded/${folder}.inc CONTENT "${rows}")
 endfunction()

@@ -94,10 +94,11 @@ if [ -n "$sources" ]; then
   cmake --build build/lint --target embedded_text >/dev/null
   check clang-tidy "$(units_of "$sources")" -n 1 -P "$(cores)" bash -c 'tidy_unit "$@"' - "$(llvm_tool clang-tidy)"
 fi
-# No source includes the kernels. They are read as NVIDIA's, whose inline assembly needs that target.
+# No source compiles the kernels. They are read as NVIDIA's, whose inline assembly needs that target.
+read -r -a constants <<<"$(sed -n 's|^// Constants, such as: ||p' src/backend/gpu/kernels/*.h | tr '\n' ' ')"
 check clang-tidy-kernels "$kernels" -I {} -P "$(cores)" "$(llvm_tool clang-tidy)" --quiet \
   --extra-arg=-fno-caret-diagnostics tests/emulation/cuda/lint.h -- -x c++ -std=c++14 --target=nvptx64 \
-  -I "$root" -I "$root/src" -I "$root/tests" '-DKERNEL_HEADER="{}"'
+  -I "$root" -I "$root/src" -I "$root/tests" "${constants[@]/#/-D}" '-DKERNEL_HEADER="{}"'
 check clang-tidy-amd "$amd" -I {} "$(llvm_tool clang-tidy)" --quiet {} -- -x hip -std=c++14 --cuda-device-only \
   --offload-arch=gfx1100 -nogpuinc -nogpulib -I "$root/src"
 check clang-tidy-apple "$apple" -I {} "$(llvm_tool clang-tidy)" --quiet {} -- -x c++ -std=c++14 \

@@ -167,10 +167,6 @@ std::vector<float> Backend::read_floats(const Tensor& from) {
 
 void Backend::run(const ops::Op& op) {
   ops::check(op, activation_type());
-  for (const ops::Operand& operand : ops::operands_of(const_cast<ops::Op&>(op))) {  // only read
-    if (operand.tensor->on_host)
-      fail("{}: {} {} is in the host's memory", ops::name_of(op), operand.name, operand.tensor->describe());
-  }
   if (observer_ && !in_dry_run_) return observer_(op, [&] { execute(op); });
   execute(op);
 }

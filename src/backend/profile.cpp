@@ -12,38 +12,6 @@
 namespace temper {
 namespace {
 
-double elements(const Tensor& tensor) { return static_cast<double>(tensor.rows * tensor.cols); }
-
-double bytes_of(const Tensor& tensor) {
-  return static_cast<double>(is_quantized(tensor.type) ? tensor.extent()
-                                                       : tensor.rows * tensor.cols * size_of(tensor.type));
-}
-
-// The bytes of a table's rows that `used` lookups leave untouched.
-double unused_bytes(const Tensor& table, int64_t used) {
-  return bytes_of(table) * static_cast<double>(std::max<int64_t>(0, table.rows - used)) /
-         static_cast<double>(table.rows);
-}
-
-std::string kind_of(const ops::Op& op) {
-  if (const auto* copy = std::get_if<ops::Copy>(&op); copy != nullptr && is_quantized(copy->from.type))
-    return fmt::format("copy {}", name_of(copy->from.type));
-  if (const auto* project = std::get_if<ops::Project>(&op)) {
-    std::string types;
-    for (const Tensor& weight : project->weights)
-      types += weight ? fmt::format(" {}", name_of(weight.type)) : "";
-    return fmt::format("project n={} k={}{}", project->out.cols * (project->gate ? 2 : 1), project->x.cols,
-                       types);
-  }
-  const auto* product = std::get_if<ops::Matmul>(&op);
-  if (product == nullptr) return std::string(ops::name_of(op));
-  // The size left out is the count of tokens.
-  if (product->layout == ops::Layout::kTN)
-    return fmt::format("matmul tn m={} n={}", product->out.rows, product->out.cols);
-  return fmt::format("matmul {} n={} k={} {}", product->layout == ops::Layout::kNT ? "nt" : "nn",
-                     product->out.cols, product->depth(), name_of(product->b.type));
-}
-
 // Finds what each op needs.
 class CostCounter {
  public:
@@ -52,112 +20,23 @@ class CostCounter {
   void add(ops::Op op, OpTime& total) {
     ++total.calls;
     for (const ops::Operand& operand : ops::operands_of(op))
-      total.bytes += bytes_of(*operand.tensor) * (operand.access == ops::Access::kReadWrite ? 2 : 1);
-    std::visit([&](const auto& each) { adjust(each, total); }, op);
+      total.bytes += ops::bytes_of(*operand.tensor) * (operand.access == ops::kReadWrite ? 2 : 1);
+    const ops::Cost cost = ops::cost_of(op, [this](const Tensor& tensor) { return integers(tensor); });
+    total.operations += cost.operations;
+    total.bytes -= cost.skipped_bytes;
   }
 
  private:
-  struct Seen {
-    double pairs = 0;  // of a query and a key
-    int64_t keys = 0;  // by any query
-  };
-
-  // For each op that has products, or does not go through all of its operands.
-  template <class Op>
-  void adjust(const Op& /*op*/, OpTime& /*total*/) {}
-
-  static void adjust(const ops::GatherRows& op, OpTime& total) {
-    total.bytes -= unused_bytes(op.table, op.index.cols);
-  }
-
-  static void adjust(const ops::GatherRowsBackward& op, OpTime& total) {
-    total.bytes -= 2 * unused_bytes(op.grad_table, op.index.cols);
-  }
-
-  static void adjust(const ops::Rope& op, OpTime& total) {
-    const double unrotated = 1 - static_cast<double>(op.table.cols) / static_cast<double>(op.head_size);
-    total.bytes -= unused_bytes(op.table, op.x.rows) + 2 * unrotated * bytes_of(op.x);
-  }
-
-  static void adjust(const ops::AdamW& op, OpTime& total) {
-    total.bytes -= bytes_of(op.working);  // it is only written
-  }
-
-  static void adjust(const ops::Matmul& op, OpTime& total) {
-    total.operations += 2 * elements(op.out) * static_cast<double>(op.depth() + op.extra_depth());
-  }
-
-  static void adjust(const ops::LoraBackward& op, OpTime& total) {
-    total.operations += 2 * thin_product(op.grad_out, op.lora.down);
-  }
-
-  static void adjust(const ops::SwiGlu& op, OpTime& total) {
-    total.operations += thin_product(op.out, op.out_lora.down);
-  }
-
-  static void adjust(const ops::SwiGluBackward& op, OpTime& total) {
-    total.operations += 5 * thin_product(op.grad_out, op.out_lora.grad_down);
-  }
-
-  static void adjust(const ops::Project& op, OpTime& total) {
-    for (size_t p = 0; p < op.weights.size(); ++p)
-      total.operations +=
-          2 * static_cast<double>(op.x.rows) * (elements(op.weights[p]) + elements(op.lora_b[p]));
-  }
-
-  // The cache is only written, and only in the tokens' slots.
-  static void adjust(const ops::StoreKeys& op, OpTime& total) {
-    total.bytes -= 4 * bytes_of(op.keys) - 2 * bytes_of(op.k);
-    if (op.table) total.bytes -= unused_bytes(op.table, op.q.rows);
-  }
-
-  static void adjust(const ops::LogitPenalty& op, OpTime& total) {
-    total.bytes -= 2 * (bytes_of(op.logits) - bytes_of(op.shifts));
-  }
-
-  void adjust(const ops::Attention& op, OpTime& total) { add_attention(op, op.k, 2, total); }
-  void adjust(const ops::CachedAttention& op, OpTime& total) { add_attention(op, op.keys, 2, total); }
-
-  // The scores again, and four gradients.
-  void adjust(const ops::AttentionBackward& op, OpTime& total) {
-    add_attention(op.forward, op.forward.k, 5, total);
-  }
-
-  static double thin_product(const Tensor& wide, const Tensor& thin) {
-    return 2 * elements(wide) * static_cast<double>(thin.cols);
-  }
-
-  template <class AnyAttention>
-  void add_attention(const AnyAttention& op, const Tensor& keys, int products, OpTime& total) {
-    const Seen seen = seen_by(op);
-    total.operations += 2 * products * seen.pairs * static_cast<double>(op.q.cols);
-    total.bytes -= 2 * unused_bytes(keys, seen.keys);
-  }
-
-  // Reading makes the host wait, so layers that share their ranges share the answer.
-  template <class AnyAttention>
-  Seen seen_by(const AnyAttention& op) {
-    const auto [known, is_new] =
-        seen_.try_emplace({backend_.write_count(), op.key_begin.buffer.get(), op.key_begin.offset,
-                           op.key_end.buffer.get(), op.key_end.offset, op.q.rows});
-    Seen& seen = known->second;
-    if (!is_new) return seen;
-    std::vector<int32_t> begins(op.q.rows);
-    std::vector<int32_t> ends(op.q.rows);
-    backend_.read(op.key_begin, DType::kI32, begins.data());
-    backend_.read(op.key_end, DType::kI32, ends.data());
-    // Sorting the bounds apart changes neither how many keys the ranges cover nor how often.
-    std::ranges::sort(begins);
-    std::ranges::sort(ends);
-    for (size_t i = 0; i < ends.size(); ++i) {
-      seen.pairs += ends[i] - begins[i];
-      seen.keys += ends[i] - std::max(begins[i], i == 0 ? 0 : ends[i - 1]);
-    }
-    return seen;
+  // Reading makes the host wait, so layers that share their key ranges share one reading.
+  const std::vector<int32_t>& integers(const Tensor& tensor) {
+    const auto [known, is_new] = read_.try_emplace(
+        {backend_.write_count(), tensor.buffer.get(), tensor.offset, tensor.cols}, tensor.cols);
+    if (is_new) backend_.read(tensor, DType::kI32, known->second.data());
+    return known->second;
   }
 
   Backend& backend_;
-  std::map<std::tuple<int64_t, void*, int64_t, void*, int64_t, int64_t>, Seen> seen_;
+  std::map<std::tuple<int64_t, void*, int64_t, int64_t>, std::vector<int32_t>> read_;
 };
 
 constexpr int64_t kMaxTrialBytes = 280 * kMiB;
@@ -223,7 +102,7 @@ std::vector<OpTime> profile(Backend& backend, const std::function<void()>& work)
   std::vector<std::pair<OpTime*, Timing>> timings;
   CostCounter counter(backend);
   backend.observe([&](const ops::Op& op, const std::function<void()>& run) {
-    OpTime& total = totals[kind_of(op)];
+    OpTime& total = totals[ops::kind_of(op)];
     counter.add(op, total);
     timings.emplace_back(&total, backend.time(run));
   });

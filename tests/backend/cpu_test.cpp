@@ -81,7 +81,7 @@ TEST(Cpu, OpTablePassesOnOneThread) {
 bool uses_library(const OpCase& op_case, Backend& cpu, Backend& trusted) {
   CaseTensors tensors(cpu, trusted, 1);
   const ops::Op op = op_case.make(tensors);
-  if (op_case.name.find("_rank") != std::string::npos) return true;  // for some of a rider's products
+  if (op_case.name.find("_rank") != std::string::npos) return true;  // for some of the fused LoRA products
   const auto* matmul = std::get_if<ops::Matmul>(&op);
   return matmul != nullptr && cpu::blas_is_faster(cpu::product_of(*matmul));
 }

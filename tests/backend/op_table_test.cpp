@@ -5,6 +5,7 @@
 #include <set>
 
 #include "backend/check/case_tensors.h"
+#include "backend/check/error_model.h"
 #include "backend/check/operand_values.h"
 #include "backend/reference/loops.h"
 #include "backend/reference_backend.h"
@@ -65,7 +66,7 @@ TEST_F(OpTable, FindsAWrongElementInEveryOutputOfEveryOp) {
       if (access == ops::Access::kRead || !planted.insert(fmt::format("{} {}", op.index(), name)).second)
         continue;
       const int64_t row = tensor->rows - 1, col = tensor->cols - 1;
-      // Riders' results are sums of hundreds of rounded terms, and some tens in size.
+      // Fused LoRA products are sums of hundreds of rounded terms, and some tens in size.
       const double least =
           name.find('.') == std::string_view::npos && tensor->type != DType::kI32 ? 0.03 : 1.5;
       tested.after_op = [&](ops::Op& run) {
@@ -74,6 +75,41 @@ TEST_F(OpTable, FindsAWrongElementInEveryOutputOfEveryOp) {
       };
       EXPECT_THAT(verdict(op_case.name), AllOf(StartsWith(fmt::format("{}[{}, {}] is ", name, row, col)),
                                                HasSubstr("where reference gives")));
+    }
+  }
+}
+
+TEST_F(OpTable, TheDefaultBoundPassesBf16AndFindsAnErrorOfOnePercentOfARow) {
+  for (const std::string_view prefix : {"rms_norm/70x576", "softmax/33x172", "head_norm_backward/5x5x20"}) {
+    CaseTensors tensors(tested, trusted, 0);
+    ops::Op op = std::ranges::find_if(op_cases(), [&](const OpCase& each) {
+                   return each.name.starts_with(prefix);
+                 })->make(tensors);
+    const OperandValues before = read_operands(tested, op), wanted = run_on_copies(op, before, trusted);
+    tested.run(op);
+    const auto [name, tensor, access] = ops::operands_of(op).back();
+    const HostMatrix got = read_matrix(tested, *tensor), &want = wanted.at(name);
+    OperandValues errors{{name, {got.rows, got.cols, std::vector<double>(got.values.size())}}};
+    const double rounding = cases::rounding_of(DType::kBF16);
+    cases::ErrorModel{rounding, before, wanted, errors}.add_default();
+    for (int64_t row = 0; row < got.rows; ++row) {
+      const double bound = errors.at(name)(row, 0);
+      EXPECT_LT(bound, 0.01 * cases::largest_in_row(want, row)) << prefix;
+      for (int64_t col = 0; col < got.cols; ++col)
+        ASSERT_NEAR(got(row, col), want(row, col), bound + rounding * std::abs(want(row, col))) << prefix;
+    }
+  }
+}
+
+TEST_F(OpTable, EveryOperandOfEveryOpHasItsTypeCheckedUnderItsName) {
+  for (const OpCase& op_case : op_cases()) {
+    CaseTensors tensors(tested, trusted, 0);
+    ops::Op op = op_case.make(tensors);
+    for (const auto& [name, tensor, access] : ops::operands_of(op)) {
+      const DType type = std::exchange(tensor->type, DType::kF16);
+      EXPECT_THAT(error_of([&] { ops::check(op, DType::kBF16); }),
+                  StartsWith(fmt::format("{}: wanted {} as ", ops::name_of(op), name)));
+      tensor->type = type;
     }
   }
 }

@@ -68,7 +68,7 @@ TEST_F(Profile, CountsOnlyTheKeysThatQueriesSee) {
   EXPECT_EQ(times.at("attention_backward").operations, 10 * (1 + 2 + 3) * 16);
 }
 
-TEST_F(Profile, CountsRidersAndOnlyTheRowsLookedUp) {
+TEST_F(Profile, CountsLoraProductsAndOnlyTheRowsLookedUp) {
   const auto times = of([&] {
     cpu->run(ops::GatherRows{matrix(1000, 8), cpu->allocate(kI32, 1, 2), matrix(2, 8)});
     cpu->run(ops::SwiGlu{matrix(2, 16), matrix(2, 16), matrix(2, 16), {matrix(8, 16), matrix(2, 8)}});

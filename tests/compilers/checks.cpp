@@ -33,10 +33,9 @@ std::vector<CompiledKernel> compile_table(const gpu::Compiler& compiler, gpu::Ch
     if (fallback && !std::exchange(chip.matrix_unit, false)) break;
     entries.clear();
     for (const gpu::KernelText& text : kernels_of_table(chip, prelude)) {
-      const bool tiled = text.source.find("kernels/blocks.h\"") != std::string::npos;
-      const Coverage least = fallback ? Coverage::kAllAndPlainTiles
-                             : tiled  ? Coverage::kTiled
-                                      : Coverage::kAll;
+      const Coverage least = fallback          ? Coverage::kAllAndPlainTiles
+                             : text.uses_tiles ? Coverage::kTiled
+                                               : Coverage::kAll;
       if (sources.insert(text.source).second && (entries.insert(text.entry).second || coverage >= least))
         texts.push_back(text);
     }

@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "backend/check/case_kinds.h"
+#include "backend/check/matmul.h"
 #include "backend/check/operand_values.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/checked_gpu.h"
@@ -156,10 +156,9 @@ TEST_F(Routing, WithoutTheSelfCheckAWrongLibraryShows) {
   library = std::make_shared<FakeLibrary>(FakeLibrary::Flaw::kWrong, name);
   LibraryGpu unchecked(gpu::share(gpu::cuda::open(0)), {}, {{library}, {}});
   library->home = &unchecked;
-  cases::Table table;
-  cases::add(table, "plain", cases::MatmulCase{ops::Layout::kNT, {3, 5, 8}});
+  const OpCase plain = cases::named_case("plain", cases::MatmulCase{ops::Layout::kNT, {3, 5, 8}});
 
-  EXPECT_NE(check_case(table.front(), unchecked, *open_cpu()), std::nullopt);
+  EXPECT_NE(check_case(plain, unchecked, *open_cpu()), std::nullopt);
 }
 
 TEST_F(Routing, ALibraryThatCannotBeLoadedComesWithARemedyUnlessItIsOff) {

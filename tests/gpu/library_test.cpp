@@ -1,6 +1,6 @@
 // What the table of cases leaves out of the ways that a vendor's library is called. These need a real GPU.
 
-#include "backend/check/case_kinds.h"
+#include "backend/check/attention.h"
 #include "backend/check/compare_op.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/devices.h"
@@ -25,11 +25,11 @@ TEST_F(VendorsLibrary, AttentionAgreesWithTheCpuInEveryForm) {
   // Beyond 256 tokens in a segment, cuDNN's backward pass would not give the same bits twice.
   std::vector<int32_t> many(60, 3);
   many.resize(100, 0);
-  cases::Table table;
+  std::vector<OpCase> table;
   for (const bool backward : {false, true}) {
     const auto add = [&](const std::string& name, cases::SegmentsCase each) {
       each.backward = backward;
-      cases::add(table, name + (backward ? " backward" : ""), each);
+      table.push_back(cases::named_case(name + (backward ? " backward" : ""), each));
     };
     add("full", {{256, 256}, 4, 2, 64, 256});
     add("full and ungrouped", {{128, 128, 128}, 3, 3, 128, 128});
@@ -58,13 +58,13 @@ TEST_F(VendorsLibrary, AttentionAgreesWithTheCpuInEveryForm) {
   }
 }
 
-TEST_F(VendorsLibrary, AttentionWithoutAMaskTakesALengthThatWasNotRehearsed) {
+TEST_F(VendorsLibrary, AttentionWithoutAMaskTakesALengthThatNoDryRunHad) {
   const auto op_of = [&](int32_t tokens, CaseTensors& tensors) {
     return cases::SegmentsCase{{tokens}, 2, 2, 128, 9000, false, 0, /*causal=*/false}.make(tensors);
   };
   CaseTensors first(*gpu, *cpu, 0), second(*gpu, *cpu, 1);
-  const ops::Op rehearsed = op_of(300, first);
-  gpu->prepare([&] { gpu->run(rehearsed); });
+  const ops::Op prepared = op_of(300, first);
+  gpu->prepare([&] { gpu->run(prepared); });
   EXPECT_EQ(compare_op(op_of(203, second), *gpu, *cpu), std::nullopt);
 }
 

@@ -1,8 +1,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "backend/check/case_kinds.h"
 #include "backend/check/operand_values.h"
+#include "backend/check/optimizer.h"
 #include "backend/check/tolerance.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/devices.h"

@@ -95,10 +95,12 @@ TEST(WideOffsets, RowsPastTwoToThe31And32GetTheSameBits) {
 
   prepare_cases(op_cases(), *device, *cpu);
   std::set<std::string_view> spread_ops;
+  std::set<std::string_view> matrix_ops;  // all but those, such as AdamW, that take one long row
   for (const OpCase& op_case : op_cases()) {
     CaseTensors tensors(*device, *cpu, 0);
     ops::Op near = op_case.make(tensors);
     const std::vector<ops::Operand> operands = ops::operands_of(near);
+    if (operands.front().tensor->rows > 1) matrix_ops.insert(ops::name_of(near));
     if (std::none_of(operands.begin(), operands.end(), can_spread)) continue;
     spread_ops.insert(ops::name_of(near));
     const ops::Op far = spread_out(near, *device, arena);
@@ -111,8 +113,8 @@ TEST(WideOffsets, RowsPastTwoToThe31And32GetTheSameBits) {
     }) << op_case.name;
     EXPECT_EQ(difference, std::nullopt) << op_case.name;
   }
-  EXPECT_EQ(spread_ops.size(),
-            std::variant_size_v<ops::Op> - 3);  // SumOfSquares, AdamW and LogitPenalty take one row
+  for (const std::string_view op : matrix_ops) EXPECT_THAT(spread_ops, ::testing::Contains(op));
+  EXPECT_FALSE(matrix_ops.empty());
 }
 
 }  // namespace

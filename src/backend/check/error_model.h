@@ -6,7 +6,7 @@
 #include "backend/check/operand_values.h"
 
 // What a correct backend may lose in each op, derived from the precision of its steps.
-namespace temper::tolerance {
+namespace temper::cases {
 
 using std::abs;
 
@@ -70,11 +70,11 @@ struct Inexact {
   HostMatrix value;
   HostMatrix error;
 
-  Inexact transposed() const { return {tolerance::transposed(value), tolerance::transposed(error)}; }
+  Inexact transposed() const { return {cases::transposed(value), cases::transposed(error)}; }
 };
 
-// Of row i of x times row j of w. The errors of x are mostly roundings, whose sum exceeds four times the root
-// of their bounds' squares less than once in 10^10.
+// The error of row i of x times row j of w. The errors of x are mostly roundings, whose sum exceeds four
+// times the root of their bounds' squares less than once in 10^10.
 inline double product_error(const Inexact& x, int64_t i, const HostMatrix& w, int64_t j) {
   double magnitude = 0, worst = 0, squares = 0;
   for (int64_t k = 0; k < w.cols; ++k) {
@@ -104,45 +104,20 @@ struct ErrorModel {
     add(name, [&](int64_t row, int64_t col) { return relative * abs(to(row, col)); });
   }
 
+  // The bound of an op that derives none: for each result, one rounding to act on the way and the longest sum
+  // that the operands allow, both relative to the largest value of its row. It does not cover cancellation.
+  void add_default();
+
   Inexact once_rounded(const HostMatrix& value, HostMatrix error) const {
     for (size_t i = 0; i < error.values.size(); ++i) error.values[i] += act_rounding * abs(value.values[i]);
     return {value, std::move(error)};
   }
 };
 
-// Each adds to `m.errors` what the op may lose before its results are stored.
-void add_errors(ErrorModel& m, const ops::GatherRowsBackward& op);
-void add_errors(ErrorModel& m, const ops::Matmul& op);
-void add_errors(ErrorModel& m, const ops::RmsNorm& op);
-void add_errors(ErrorModel& m, const ops::RmsNormBackward& op);
-void add_errors(ErrorModel& m, const ops::HeadNorm& op);
-void add_errors(ErrorModel& m, const ops::HeadNormBackward& op);
-void add_errors(ErrorModel& m, const ops::Rope& op);
-void add_errors(ErrorModel& m, const ops::ScaleBiasCap& op);
-void add_errors(ErrorModel& m, const ops::Dropout& op);
-void add_errors(ErrorModel& m, const ops::SwiGlu& op);
-void add_errors(ErrorModel& m, const ops::SwiGluBackward& op);
-void add_errors(ErrorModel& m, const ops::LoraBackward& op);
-void add_errors(ErrorModel& m, const ops::Attention& op);
-void add_errors(ErrorModel& m, const ops::AttentionBackward& op);
-void add_errors(ErrorModel& m, const ops::CachedAttention& op);
-void add_errors(ErrorModel& m, const ops::CrossEntropy& op);
-void add_errors(ErrorModel& m, const ops::SumOfSquares& op);
-void add_errors(ErrorModel& m, const ops::AdamW& op);
-void add_errors(ErrorModel& m, const ops::Project& op);
-void add_errors(ErrorModel& m, const ops::StoreKeys& op);
-void add_errors(ErrorModel& m, const ops::LogitPenalty& op);
-void add_errors(ErrorModel& m, const ops::Modulate& op);
-void add_errors(ErrorModel& m, const ops::ModulateBackward& op);
-void add_errors(ErrorModel& m, const ops::Activate& op);
-void add_errors(ErrorModel& m, const ops::ActivateBackward& op);
-void add_errors(ErrorModel& m, const ops::Softmax& op);
-void add_errors(ErrorModel& m, const ops::GroupNorm& op);
+// The size of an optional operand's element.
+inline double size_or(const ErrorModel& m, std::string_view name, int64_t row, int64_t col, double missing) {
+  const auto found = m.before.find(name);
+  return found == m.before.end() ? missing : abs(found->second(row, col));
+}
 
-// These lose nothing.
-inline void add_errors(ErrorModel& /*m*/, const ops::Copy& /*op*/) {}
-inline void add_errors(ErrorModel& /*m*/, const ops::Clear& /*op*/) {}
-inline void add_errors(ErrorModel& /*m*/, const ops::GatherRows& /*op*/) {}
-inline void add_errors(ErrorModel& /*m*/, const ops::Sample& /*op*/) {}
-
-}  // namespace temper::tolerance
+}  // namespace temper::cases

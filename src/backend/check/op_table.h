@@ -22,6 +22,8 @@ const std::vector<OpCase>& op_cases();
 // Small cases with the types, options and head size of `op`, for which a GPU launches the same kernels.
 // Cases of the same name are the same.
 std::vector<OpCase> cases_like(const ops::Op& op);
+// cases_like(op), and the other forms for which a vendor's library has kernels of its own.
+std::vector<OpCase> library_cases_like(const ops::Op& op);
 
 // Has `tested` compile all that the cases need, at once and so in parallel.
 void prepare_cases(const std::vector<OpCase>& cases, Backend& tested, Backend& trusted);

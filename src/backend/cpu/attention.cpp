@@ -192,6 +192,8 @@ void reserve_for(const ops::Attention& op, Context& context) {
   context.strips.reserve(op.q.rows + ceil_div(op.k.rows, kTileKeys));
 }
 
+void reserve_for(const ops::AttentionBackward& op, Context& context) { reserve_for(op.forward, context); }
+
 void run(const ops::Attention& op, Context& context) {
   find_groups(op, context.groups);
   cut_into_strips(context, &AttentionGroup::queries, kTileQueries);
@@ -234,5 +236,7 @@ void run(const ops::AttentionBackward& op, Context& context) {
                       .backward(op, strip.group, strip.part, strip.group.keys, {.of_queries = true});
                 });
 }
+
+TEMPER_ATTENTION_OPS(TEMPER_DEFINE_RESERVE)
 
 }  // namespace temper::cpu

@@ -1,7 +1,5 @@
 #include <algorithm>
 
-#include "backend/cpu/cpu_ops.h"
-#include "backend/cpu/row_kernels.h"
 #include "backend/cpu/rows.h"
 #include "base/error.h"
 #include "base/integers.h"
@@ -107,30 +105,6 @@ void run(const ops::CachedAttention& op, Context& context) {
   });
 }
 
-void run(const ops::StoreKeys& op, Context& context) {
-  const RowKernels& kernels = row_kernels();
-  const int32_t* const slots = checked_indices("store_keys: slots", op.slots, op.keys.rows);
-  const int32_t* const positions =
-      op.table ? checked_indices("store_keys: positions", op.positions, op.table.rows) : nullptr;
-  const ops::Rope of_q{.x = op.q, .table = op.table, .head_size = op.head_size};
-  const ops::Rope of_k{.x = op.k, .table = op.table, .head_size = op.head_size};
-  const auto finish = [&](const ops::Rope& rope, const Tensor& norm, int64_t row, float* x) {
-    for (int64_t col = 0; norm && col < rope.x.cols; col += op.head_size)
-      kernels.rms_norm(x + col, floats(norm), op.epsilon, x + col, op.head_size);
-    if (positions != nullptr) kernels.rope(rope, floats(op.table, positions[row]), x);
-  };
-  // Each slot belongs to one task, since tokens may share one.
-  const int64_t tasks =
-      std::min<int64_t>(context.pool.size(), ceil_div(op.q.rows * op.q.cols, kTaskElements));
-  context.pool.for_each(tasks, [&](int64_t task, int) {
-    for (int64_t row = 0; row < op.q.rows; ++row) {
-      if (slots[row] % tasks != task) continue;
-      std::copy_n(floats(op.k, row), op.k.cols, floats(op.keys, slots[row]));
-      std::copy_n(floats(op.v, row), op.v.cols, floats(op.values, slots[row]));
-      finish(of_q, op.q_norm, row, floats(op.q, row));
-      finish(of_k, op.k_norm, row, floats(op.keys, slots[row]));
-    }
-  });
-}
+TEMPER_CACHED_ATTENTION_OPS(TEMPER_DEFINE_RESERVE)
 
 }  // namespace temper::cpu

@@ -15,9 +15,6 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
-template <class Op>
-void reserve_for(const Op& /*op*/, cpu::Context& /*context*/) {}  // for those with no overload in cpu_ops.h
-
 class CpuBackend : public Backend {
  public:
   explicit CpuBackend(int threads) : context_(threads) {}
@@ -63,9 +60,7 @@ class CpuBackend : public Backend {
 
   void execute(const ops::Op& op) override {
     if (!in_dry_run()) return std::visit([this](const auto& each) { cpu::run(each, context_); }, op);
-    if (const auto* backward = std::get_if<ops::AttentionBackward>(&op))
-      cpu::reserve_for(backward->forward, context_);
-    std::visit([this](const auto& each) { reserve_for(each, context_); }, op);
+    std::visit([this](const auto& each) { cpu::reserve(each, context_); }, op);
   }
 
  private:

@@ -74,11 +74,11 @@ struct Context {
   std::vector<AttentionGroup> groups;
   std::vector<AttentionStrip> strips;
 
-  std::vector<float> chunk;       // some rows of SwiGlu's result, for the rider of its backward pass
+  std::vector<float> chunk;       // some rows of SwiGlu's result, recomputed for LoRA's gradient
   Scratch<float> normed;          // Project's input
-  Scratch<RoundedGroup> rounded;  // the same, for GGUF's types
-  Scratch<float> reordered;       // the same, for floating-point weights
-  Scratch<float> columns;         // the image ops' values for each column
+  Scratch<RoundedGroup> rounded;  // Project's input, for GGUF's types
+  Scratch<float> reordered;       // Project's input, for floating-point weights
+  Scratch<float> columns;         // see column_sums.h
 };
 
 inline void reserve_on_each_thread(Context& context, int64_t values, int64_t ids = 0) {
@@ -88,53 +88,20 @@ inline void reserve_on_each_thread(Context& context, int64_t values, int64_t ids
   }
 }
 
-// Makes room, so that running an op of this shape allocates nothing.
-void reserve_for(const ops::Attention& op, Context& context);
-void reserve_for(const ops::SwiGluBackward& op, Context& context);
-void reserve_for(const ops::Project& op, Context& context);
-void reserve_for(const ops::CachedAttention& op, Context& context);
-void reserve_for(const ops::Sample& op, Context& context);
-void reserve_for(const ops::Modulate& op, Context& context);
-void reserve_for(const ops::ModulateBackward& op, Context& context);
-void reserve_for(const ops::GroupNorm& op, Context& context);
+// Each family's file defines run() for its ops. For an op that uses the context's memory it also defines
+// reserve_for(), which makes so much room that running an op of that shape allocates nothing. The file ends
+// by passing TEMPER_DEFINE_RESERVE to its list of ops.
+#define TEMPER_DECLARE_CPU_OP(Name)                \
+  void run(const ops::Name& op, Context& context); \
+  void reserve(const ops::Name& op, Context& context);
+TEMPER_ALL_OPS(TEMPER_DECLARE_CPU_OP)
+
+template <class Op>
+void reserve_for(const Op& /*op*/, Context& /*context*/) {}
+#define TEMPER_DEFINE_RESERVE(Name) \
+  void reserve(const ops::Name& op, Context& context) { reserve_for(op, context); }
 
 Product product_of(const ops::Matmul& op);  // without the extra one; an addend must be in `out` already
-
-void run(const ops::Copy& op, Context& context);
-void run(const ops::Clear& op, Context& context);
-void run(const ops::GatherRows& op, Context& context);
-void run(const ops::GatherRowsBackward& op, Context& context);
-void run(const ops::Matmul& op, Context& context);
-void run(const ops::RmsNorm& op, Context& context);
-void run(const ops::RmsNormBackward& op, Context& context);
-void run(const ops::Rope& op, Context& context);
-void run(const ops::Attention& op, Context& context);
-void run(const ops::AttentionBackward& op, Context& context);
-void run(const ops::LoraBackward& op, Context& context);
-void run(const ops::SwiGlu& op, Context& context);
-void run(const ops::SwiGluBackward& op, Context& context);
-void run(const ops::CrossEntropy& op, Context& context);
-void run(const ops::SumOfSquares& op, Context& context);
-void run(const ops::AdamW& op, Context& context);
-void run(const ops::HeadNorm& op, Context& context);
-void run(const ops::HeadNormBackward& op, Context& context);
-void run(const ops::ScaleBiasCap& op, Context& context);
-void run(const ops::Dropout& op, Context& context);
-void run(const ops::Project& op, Context& context);
-void run(const ops::StoreKeys& op, Context& context);
-void run(const ops::CachedAttention& op, Context& context);
-void run(const ops::LogitPenalty& op, Context& context);
-void run(const ops::Sample& op, Context& context);
-void run(const ops::Modulate& op, Context& context);
-void run(const ops::ModulateBackward& op, Context& context);
-void run(const ops::Activate& op, Context& context);
-void run(const ops::ActivateBackward& op, Context& context);
-void run(const ops::Softmax& op, Context& context);
-void run(const ops::GroupNorm& op, Context& context);
-
-// The parts of the SwiGlu ops that differ with LoRA's riders.
-void run_lora(const ops::LoraInput& lora, const Tensor& x, Context& context);
-void run_with_loras(const ops::SwiGluBackward& op, Context& context);
 
 inline float* floats(const Tensor& tensor, int64_t row = 0, int64_t col = 0) {
   return Matrix::of(tensor).floats(row, col);

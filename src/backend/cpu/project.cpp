@@ -1,9 +1,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "backend/cpu/cpu_ops.h"
 #include "backend/cpu/float_product.h"
-#include "backend/cpu/row_kernels.h"
 #include "backend/cpu/rows.h"
 #include "base/integers.h"
 
@@ -165,5 +163,7 @@ void run(const ops::Project& op, Context& context) {
     }
   });
 }
+
+TEMPER_PROJECT_OPS(TEMPER_DEFINE_RESERVE)
 
 }  // namespace temper::cpu

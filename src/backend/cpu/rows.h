@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cpu/cpu_ops.h"
+#include "backend/cpu/row_kernels.h"
 #include "base/error.h"
 #include "base/integers.h"
 
@@ -20,7 +21,8 @@ void for_each_row(Context& context, const Tensor& shape, const Visit& visit) {
   });
 }
 
-// Calls visit(row, first column, count). Long rows are divided too, since all parameters together are one.
+// Calls visit(row, first column, count). Long rows are divided too, since the optimiser's parameters are one
+// row.
 template <class Visit>
 void for_each_span(Context& context, const Tensor& shape, const Visit& visit) {
   const int64_t spans = ceil_div(shape.cols, kTaskElements);
@@ -29,6 +31,17 @@ void for_each_span(Context& context, const Tensor& shape, const Visit& visit) {
     const int64_t col = index % spans * kTaskElements;
     visit(index / spans, col, std::min(kTaskElements, shape.cols - col));
   });
+}
+
+// Long sums add this many terms in f32, and those sums in f64.
+constexpr int64_t kSumLength = 1024;
+
+template <class PartialSum>
+double long_sum(Range range, const PartialSum& partial_sum) {
+  double sum = 0;
+  for (int64_t at = range.begin; at < range.end; at += kSumLength)
+    sum += partial_sum(at, std::min(kSumLength, range.end - at));
+  return sum;
 }
 
 inline const int32_t* checked_indices(const char* what, const Tensor& indices, int64_t limit) {

@@ -1,7 +1,5 @@
 #include <algorithm>
 
-#include "backend/cpu/cpu_ops.h"
-#include "backend/cpu/row_kernels.h"
 #include "backend/cpu/rows.h"
 
 namespace temper::cpu {
@@ -122,5 +120,7 @@ void run(const ops::Sample& op, Context& context) {
                                context.scratch[thread]);
   });
 }
+
+TEMPER_SAMPLE_OPS(TEMPER_DEFINE_RESERVE)
 
 }  // namespace temper::cpu

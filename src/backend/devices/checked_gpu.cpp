@@ -17,12 +17,6 @@ namespace {
 using Kernels = std::vector<gpu::KernelSpec>;
 using Fault = SelfCheck::Fault;
 
-// Whether the CPU would be too slow to take the op unasked. It works on copies of all the operands, which for
-// StoreKeys include the whole cache.
-bool is_heavy(std::string_view op) {
-  return op == "matmul" || op == "project" || op == "store_keys" || op.find("attention") != op.npos;
-}
-
 // Takes the scratch that an op's portable kernels would, and lists them, but has nothing built or timed.
 class KernelLister final : public gpu::Queue {
  public:
@@ -69,7 +63,7 @@ class CheckedGpu final : public LibraryGpu {
 
   // Ops that launch the same kernels share their fate.
   struct Trial {
-    std::string_view op;
+    const ops::OpInfo* op = nullptr;
     SelfCheck::Cases cases;
     bool due = false;  // it has cases that have not been tried
     Route route = Route::kAsPlanned;
@@ -96,7 +90,7 @@ class CheckedGpu final : public LibraryGpu {
 
   void add_op(const ops::Op& op) {
     Trial& trial = trials_[kernels_of(op)];
-    trial.op = ops::name_of(op);
+    trial.op = &ops::info_of(op);
     for (const OpCase& each : cases_like(op)) trial.due |= trial.cases.emplace(each.name, each).second;
   }
 
@@ -121,11 +115,10 @@ class CheckedGpu final : public LibraryGpu {
   Route choose_route(const Kernels& kernels, const Trial& trial) {
     const Fault fault = find_fault(kernels, trial, plain_tiles());
     if (!fault) return Route::kAsPlanned;
-    const bool heavy = is_heavy(trial.op);
-    const bool tiled = std::any_of(kernels.begin(), kernels.end(),
-                                   [](const auto& kernel) { return gpu::uses_tiles(kernel.file); });
+    const bool heavy = trial.op->load == ops::kHeavy;
+    const bool tiled = std::ranges::any_of(kernels, gpu::uses_tiles);
     const bool plain = tiled && !plain_tiles() && !find_fault(kernels, trial, true);
-    const std::string problem = fmt::format("{} failed its self-check on {} ({})", trial.op, info().id,
+    const std::string problem = fmt::format("{} failed its self-check on {} ({})", trial.op->name, info().id,
                                             fault->substr(0, fault->find('\n')));
     if (heavy && !plain && !options_.allow_cpu_fallback) {
       fail(
@@ -134,7 +127,7 @@ class CheckedGpu final : public LibraryGpu {
           problem);
     }
     const Route route = plain ? Route::kPlainTiles : Route::kCpu;
-    if (warned_.emplace(trial.op, route).second) {
+    if (warned_.emplace(trial.op->name, route).second) {
       warn("{}, so it runs {}, which is slower; `temper doctor` makes a report", problem,
            plain ? "without the matrix unit" : "on the CPU");
     }

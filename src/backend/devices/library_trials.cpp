@@ -1,54 +1,11 @@
 #include "backend/devices/library_trials.h"
 
-#include "backend/check/case_kinds.h"
+#include "backend/check/case_tensors.h"
 #include "backend/devices/library_gpu.h"
 #include "base/log.h"
 #include "base/version.h"
 
 namespace temper {
-namespace {
-
-// Those of cases_like always have an extra product, for which a library may decline them.
-void add_plain_product(std::vector<OpCase>& all, const ops::Matmul& op) {
-  const bool f32 = op.out.type == DType::kF32;
-  const bool addend = static_cast<bool>(op.addend);
-  cases::add(all,
-             fmt::format("matmul/plain_{}_{}_{}_{}", static_cast<int>(op.layout), op.accumulate, f32, addend),
-             cases::MatmulCase{.layout = op.layout,
-                               .mnk = {140, 270, 600},
-                               .scale = 0.5F,
-                               .accumulate = op.accumulate,
-                               .f32 = f32,
-                               .addend = addend});
-}
-
-// Libraries have other kernels where no heads are grouped, where all segments are full, and for a single long
-// segment with no mask.
-void add_attention_forms(std::vector<OpCase>& all, const ops::Attention& op, bool backward) {
-  if (!op.segments) return;
-  const int64_t kv_heads = op.heads() == op.kv_heads() ? 2 : 1;
-  const auto add = [&](std::string_view kind, std::vector<int32_t> lengths, int64_t longest = 128) {
-    cases::add(
-        all,
-        fmt::format("attention{}/{}_{}_{}{}", backward ? "_backward" : "", op.head_size, kv_heads, kind,
-                    op.causal ? "" : "_non_causal"),
-        cases::SegmentsCase{std::move(lengths), 2, kv_heads, op.head_size, longest, backward, 0, op.causal});
-  };
-  if (!op.causal && op.segments.cols == 2) add("single", {140}, 2048);
-  if (kv_heads == 2) add("ungrouped", {33, 70, 0});
-  if (op.q.rows == (op.segments.cols - 1) * op.longest) add("full", {128, 128});
-}
-
-std::vector<OpCase> cases_for(const ops::Op& op) {
-  std::vector<OpCase> all = cases_like(op);
-  if (const auto* product = std::get_if<ops::Matmul>(&op)) add_plain_product(all, *product);
-  if (const auto* forward = std::get_if<ops::Attention>(&op)) add_attention_forms(all, *forward, false);
-  if (const auto* backward = std::get_if<ops::AttentionBackward>(&op))
-    add_attention_forms(all, backward->forward, true);
-  return all;
-}
-
-}  // namespace
 
 bool LibraryTrials::has_failed(const gpu::Library& library, const ops::Op& op) const {
   const auto found = trials_.find({&library, ops::name_of(op)});
@@ -59,16 +16,16 @@ void LibraryTrials::add_op(const std::shared_ptr<gpu::Library>& library, ops::Op
                            std::vector<gpu::KernelSpec> kernels) {
   Trial& trial = trials_[{library.get(), ops::name_of(op)}];
   trial.library = library;
-  for (const OpCase& each : cases_for(op)) trial.due |= trial.cases.emplace(each.name, each).second;
+  for (const OpCase& each : library_cases_like(op)) trial.due |= trial.cases.emplace(each.name, each).second;
 
-  RunShape outline;
-  outline.first = std::move(kernels);
+  KernelsAndShapes key;
+  key.first = std::move(kernels);
   for (const ops::Operand& operand : ops::operands_of(op)) {
     Tensor& tensor = *operand.tensor;
-    outline.second.insert(outline.second.end(), {tensor.rows, tensor.cols, tensor.stride});
+    key.second.insert(key.second.end(), {tensor.rows, tensor.cols, tensor.stride});
     tensor.buffer.reset();  // or its place in the workspace would stay taken
   }
-  trial.ops.emplace(std::move(outline), std::move(op));
+  trial.ops.emplace(std::move(key), std::move(op));
 }
 
 std::vector<ops::Op> LibraryTrials::hold() {
@@ -96,7 +53,7 @@ std::vector<ops::Op> LibraryTrials::hold() {
         "{} failed its self-check with {} ({}), so it runs on the portable kernels, which is slower; another "
         "version of the library may pass, and `temper doctor` makes a report",
         op, trial->library->name(), trial->fault->substr(0, trial->fault->find('\n')));
-    for (const auto& [outline, each] : trial->ops) displaced.push_back(each);
+    for (const auto& [shapes, each] : trial->ops) displaced.push_back(each);
   }
   return displaced;
 }

@@ -17,20 +17,20 @@ class LibraryTrials {
   LibraryTrials(std::shared_ptr<gpu::Gpu> gpu, SelfCheck& check) : gpu_(std::move(gpu)), check_(check) {}
 
   bool has_failed(const gpu::Library& library, const ops::Op& op) const;
-  // For an op that the library has rehearsed, and that would otherwise launch `kernels`.
+  // For an op that the library has seen in a dry run, and that would otherwise launch `kernels`.
   void add_op(const std::shared_ptr<gpu::Library>& library, ops::Op op, std::vector<gpu::KernelSpec> kernels);
-  // Prepares the libraries, checks them and warns of each failure. Returns the cases ops that the portable
+  // Prepares the libraries, checks them and warns of each failure. Returns the added ops that the portable
   // kernels must now be ready for, without their memory.
   std::vector<ops::Op> hold();
 
  private:
-  using RunShape = std::pair<std::vector<gpu::KernelSpec>, std::vector<int64_t>>;
+  using KernelsAndShapes = std::pair<std::vector<gpu::KernelSpec>, std::vector<int64_t>>;
 
   struct Trial {
     std::shared_ptr<gpu::Library> library;
-    std::map<RunShape, ops::Op> ops;
+    std::map<KernelsAndShapes, ops::Op> ops;
     SelfCheck::Cases cases;
-    SelfCheck::Cases taken;  // those of them that the library takes
+    SelfCheck::Cases taken;  // those of the cases that the library takes
     bool due = false;        // it has cases that have not been tried
     SelfCheck::Fault fault;
   };

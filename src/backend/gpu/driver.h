@@ -24,6 +24,7 @@ struct KernelText {
   std::string entry;  // the entry point's name
   std::string source;
   int threads = 0;  // in each group
+  bool uses_tiles = false;
 };
 
 struct BuiltKernel {

@@ -84,7 +84,7 @@ class GpuBackend::BackendQueue final : public Queue {
       spec.buffers.push_back({argument.tensor->type, argument.written});
       buffers.push_back({argument.tensor->buffer.get(), argument.tensor->offset});
     }
-    spec.plain_tiles = plain_tiles_ && uses_tiles(spec.file);
+    spec.plain_tiles = plain_tiles_ && uses_tiles(spec);
     if (list_ != nullptr) return list_->push_back(std::move(spec));
 
     if (backend_.counting_only()) return;

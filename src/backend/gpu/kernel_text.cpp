@@ -2,95 +2,62 @@
 
 #include <fmt/ranges.h>
 
-#include <array>
+#include <algorithm>
+#include <map>
+#include <set>
+#include <sstream>
 
 #include "base/error.h"
 
 namespace temper::gpu {
 namespace {
 
-constexpr std::string_view kCommon =
-#include "embedded/backend/gpu/kernels/common.h.inc"
-// It builds on common.h.
-#include "embedded/backend/gpu/kernels/activations.h.inc"
-#include "embedded/backend/gpu/kernels/image_params.h.inc"
-#include "embedded/backend/gpu/kernels/matrix_params.h.inc"
-#include "embedded/backend/gpu/kernels/params.h.inc"
-    ;
-constexpr std::string_view kPlainTiles =
-#include "embedded/backend/gpu/kernels/plain_tiles.h.inc"
-    ;
-constexpr std::string_view kBlocks =
-#include "embedded/backend/gpu/kernels/blocks.h.inc"
-    ;
-constexpr std::string_view kCodes =
-#include "embedded/backend/gpu/kernels/codes.h.inc"
-    ;
+constexpr std::string_view kFolder = "backend/gpu/kernels/";
+// A prelude's own tiles take this file's place.
+constexpr std::string_view kPlainTiles = "plain_tiles.h";
 
-// In the order of KernelFile. Some share parts.
-// NOLINTBEGIN(readability-duplicate-include)
-constexpr std::array kFiles{
-#include "embedded/backend/gpu/kernels/activate.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/adamw.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/adjust.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/attention_softmax.h.inc"
-// The order matters.
-#include "embedded/backend/gpu/kernels/attention.h.inc"
-#include "embedded/backend/gpu/kernels/attention_backward.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/attention_softmax.h.inc"
-#include "embedded/backend/gpu/kernels/cached_attention.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/cross_entropy.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/dequantize.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/dropout.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/group_norm.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/heads.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/lora.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/matmul.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/merge_splits.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/modulate.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/penalize.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/project_task.h.inc"
-// The order matters.
-#include "embedded/backend/gpu/kernels/project_lanes.h.inc"
-// The order matters.
-#include "embedded/backend/gpu/kernels/project.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/project_task.h.inc"
-// The order matters.
-#include "embedded/backend/gpu/kernels/project_tiles.h.inc"
-// The order matters.
-#include "embedded/backend/gpu/kernels/project.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/rms_norm.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/rope.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/rows.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/sample.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/softmax.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/sum.h.inc"
-    ,
-#include "embedded/backend/gpu/kernels/swiglu.h.inc"
+// By name. Each text starts with a #line directive.
+const std::map<std::string_view, std::string_view>& kernel_files() {
+  static const std::map<std::string_view, std::string_view> files{
+#include "embedded/backend/gpu/kernels.inc"
+  };
+  return files;
+}
+
+// Does the work of #include, since vendors' compilers are given one text and no files.
+struct Expansion {
+  std::string_view tiles = kernel_files().at(kPlainTiles);
+  std::string text;
+  std::set<std::string_view> included;
+
+  void include(std::string_view name) {
+    if (!included.insert(name).second) return;
+    const std::string_view source = name == kPlainTiles ? tiles : kernel_files().at(name);
+    const std::string directive = fmt::format("\n#include \"{}", kFolder);
+    size_t done = 0;
+    for (size_t at = 0; (at = source.find(directive, done)) != source.npos;) {
+      text += source.substr(done, at + 1 - done);
+      const size_t first = at + directive.size();
+      include(source.substr(first, source.find('"', first) - first));
+      done = source.find('\n', first);
+      const auto next_line = std::count(source.begin(), source.begin() + done, '\n') + 1;
+      text += fmt::format("#line {} \"{}{}\"", next_line, kFolder, name);
+    }
+    text += source.substr(done);
+  }
 };
-// NOLINTEND(readability-duplicate-include)
+
+// ENTRY knows a kernel's scalars as Params and its group memory as Shared. These are the types that the
+// function takes, so that the kernels of one file need not agree on them.
+std::string entry_types(const std::string& source, std::string_view function) {
+  const std::string start = fmt::format("FUNCTION void {}(Thread t,", function);
+  const size_t at = source.find(start);
+  TEMPER_ASSERT(at != std::string::npos);
+  std::string params, params_name, address_space, shared;
+  std::istringstream words(source.substr(at + start.size()));
+  std::getline(words >> params >> params_name >> address_space >> std::ws, shared, '&');
+  return fmt::format("#define Params {}\n#define Shared {}\n", params, shared);
+}
 
 std::string_view type_in_kernels(DType type) {
   TEMPER_ASSERT(type != DType::kF16);
@@ -115,32 +82,35 @@ std::string entry_point(const KernelSpec& spec, std::string_view entry) {
 
 }  // namespace
 
-bool uses_tiles(KernelFile file) {
-  return file == KernelFile::kLora || file == KernelFile::kMatmul || file == KernelFile::kAttention ||
-         file == KernelFile::kCachedAttention || file == KernelFile::kProjectOnTiles;
+bool uses_tiles(const KernelSpec& spec) {
+  static const std::set<std::string_view> tiled = [] {
+    std::set<std::string_view> names;
+    for (const auto& [name, text] : kernel_files()) {
+      Expansion expansion;
+      expansion.include(name);
+      if (expansion.included.contains(kPlainTiles)) names.insert(name);
+    }
+    return names;
+  }();
+  return tiled.contains(spec.file);
 }
 
 KernelText kernel_text(const KernelSpec& spec, const Chip& chip, const Prelude& prelude) {
-  KernelText text{fmt::format("temper_{}", spec.function), "", spec.threads};
-  std::string& source = text.source;
+  Expansion expansion;
+  if (!spec.plain_tiles) expansion.tiles = prelude.tiles;
+  std::string& source = expansion.text;
   source = fmt::format("#define WAVE {}\n#define THREADS {}\n", chip.wave, spec.threads);
   for (const Constant& constant : spec.constants)
     source += fmt::format("#define {} {}\n", constant.name, constant.value);
   source += prelude.language;
-  source += kCommon;
-  if (uses_tiles(spec.file)) {
-    source += spec.plain_tiles ? kPlainTiles : prelude.tiles;
-    source += kBlocks;
-  }
-  if (spec.file == KernelFile::kDequantize || spec.file == KernelFile::kMatmul ||
-      spec.file == KernelFile::kProject || spec.file == KernelFile::kProjectOnTiles)
-    source += kCodes;
-  source += kFiles.at(static_cast<size_t>(spec.file));
+  expansion.include("common.h");
+  expansion.include(spec.file);
+
+  const std::string entry = fmt::format("temper_{}", spec.function);
   source +=
-      fmt::format("#line 1 \"entry\"\nstatic_assert(sizeof(Shared) <= {}, \"too much group memory\");\n",
-                  chip.group_memory);
-  source += entry_point(spec, text.entry);
-  return text;
+      fmt::format("#line 1 \"entry\"\n{}static_assert(sizeof(Shared) <= {}, \"too much group memory\");\n{}",
+                  entry_types(source, spec.function), chip.group_memory, entry_point(spec, entry));
+  return {entry, std::move(source), spec.threads, uses_tiles(spec)};
 }
 
 std::string describe(const KernelSpec& spec) {

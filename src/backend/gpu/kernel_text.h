@@ -9,36 +9,6 @@
 
 namespace temper::gpu {
 
-// A file of kernels/.
-enum class KernelFile {
-  kActivate,
-  kAdamW,
-  kScaleBiasCap,
-  kAttention,
-  kCachedAttention,
-  kCrossEntropy,
-  kDequantize,
-  kDropout,
-  kGroupNorm,
-  kHeads,
-  kLora,
-  kMatmul,
-  kMergeSplits,
-  kModulate,
-  kLogitPenalty,
-  kProject,
-  kProjectOnTiles,
-  kRmsNorm,
-  kRope,
-  kRows,
-  kSample,
-  kSoftmax,
-  kSum,
-  kSwiGlu
-};
-
-bool uses_tiles(KernelFile file);
-
 struct Constant {
   std::string_view name;
   int64_t value;
@@ -56,7 +26,7 @@ struct BufferType {
 
 // Everything that a kernel is specialised by. Counts that change from step to step are never among it.
 struct KernelSpec {
-  KernelFile file;
+  std::string_view file;  // in kernels/: "norm.h"
   std::string_view function;
   int threads;
   std::vector<Constant> constants;
@@ -65,11 +35,15 @@ struct KernelSpec {
   bool plain_tiles = false;
 
   // Xcode 15's vectors have no <=>.
-  auto key() const { return std::tie(file, function, threads, constants, buffers, plain_tiles); }
+  auto key() const { return std::tie(function, file, threads, constants, buffers, plain_tiles); }
   bool operator==(const KernelSpec& other) const { return key() == other.key(); }
   bool operator<(const KernelSpec& other) const { return key() < other.key(); }
 };
 
+// Whether the kernel multiplies on tiles, which is whether its file includes them.
+bool uses_tiles(const KernelSpec& spec);
+
+// The prelude, common.h, the kernel's file with its includes expanded, and the entry point.
 KernelText kernel_text(const KernelSpec& spec, const Chip& chip, const Prelude& prelude);
 
 std::string describe(const KernelSpec& spec);  // "attention (HEAD_SIZE=64, ...)"

@@ -10,37 +10,8 @@
 // The reference's ops, and what their loops share.
 namespace temper::reference {
 
-void run_op(const ops::Copy& op);
-void run_op(const ops::Clear& op);
-void run_op(const ops::GatherRows& op);
-void run_op(const ops::GatherRowsBackward& op);
-void run_op(const ops::Matmul& op);
-void run_op(const ops::RmsNorm& op);
-void run_op(const ops::RmsNormBackward& op);
-void run_op(const ops::HeadNorm& op);
-void run_op(const ops::HeadNormBackward& op);
-void run_op(const ops::Rope& op);
-void run_op(const ops::ScaleBiasCap& op);
-void run_op(const ops::Dropout& op);
-void run_op(const ops::LoraBackward& op);
-void run_op(const ops::SwiGlu& op);
-void run_op(const ops::SwiGluBackward& op);
-void run_op(const ops::Attention& op);
-void run_op(const ops::AttentionBackward& op);
-void run_op(const ops::CrossEntropy& op);
-void run_op(const ops::SumOfSquares& op);
-void run_op(const ops::AdamW& op);
-void run_op(const ops::Project& op);
-void run_op(const ops::StoreKeys& op);
-void run_op(const ops::CachedAttention& op);
-void run_op(const ops::LogitPenalty& op);
-void run_op(const ops::Sample& op);
-void run_op(const ops::Modulate& op);
-void run_op(const ops::ModulateBackward& op);
-void run_op(const ops::Activate& op);
-void run_op(const ops::ActivateBackward& op);
-void run_op(const ops::Softmax& op);
-void run_op(const ops::GroupNorm& op);
+#define TEMPER_DECLARE_REFERENCE(Name) void run_op(const ops::Name& op);
+TEMPER_ALL_OPS(TEMPER_DECLARE_REFERENCE)
 
 template <class T>
 T& element(const Tensor& t, int64_t row, int64_t col) {
@@ -107,6 +78,26 @@ inline std::vector<double> factor(const Tensor& t, bool k_first) {
 inline double rms(const Tensor& x, int64_t row, double epsilon) {
   return std::sqrt(sum(x.cols, [&](int64_t c) { return get(x, row, c) * get(x, row, c); }) / x.cols +
                    epsilon);
+}
+
+inline double get_or(const Tensor& t, int64_t row, int64_t col, double missing) {
+  return t ? get(t, row, col) : missing;
+}
+
+// norm(x) = (x - mean) / root
+struct Statistics {
+  double mean = 0;
+  double root = 1;
+};
+
+// Of all of x.
+inline Statistics statistics_of(const Tensor& x, ops::Norm norm, double epsilon) {
+  if (norm == ops::Norm::kNone) return {};
+  const int64_t count = x.rows * x.cols;
+  const auto value = [&](int64_t i) { return get(x, i / x.cols, i % x.cols); };
+  const double mean = norm == ops::Norm::kLayer ? sum(count, value) / count : 0;
+  return {mean,
+          std::sqrt(sum(count, [&](int64_t i) { return std::pow(value(i) - mean, 2); }) / count + epsilon)};
 }
 
 inline double log_sum_exp(const std::vector<double>& x) {

@@ -16,9 +16,19 @@
 //
 // After by_head, group_x is the block of owned rows, group_y the head, group_z the part of the head's
 // columns.
-#ifdef KERNEL_HEADER  // the linter reads each file by itself
+// Constants, such as: OWNED=2 HELD_TILES=3 SPILLED_TILES=2 STAGES=2
+
+struct AttentionPassParams {
+  long q_stride, k_stride, v_stride, out_stride;
+  long grad_out_stride, grad_q_stride, grad_k_stride, grad_v_stride;
+  long statistics_stride;  // of log_sum_exp and of delta
+  int queries, keys;
+  int kv_heads, heads_per_kv_head;
+  float scale, soft_cap;
+};
+
+#ifdef ON_GPU
 #include "backend/gpu/kernels/attention_softmax.h"
-#endif
 
 typedef AttentionPassParams Params;
 
@@ -298,3 +308,5 @@ FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const b
   store_sums(t, out, p.out_stride, row, p.queries, sums, inverse);
   store_statistics(t, p, log_sum_exp, row, highest);
 }
+
+#endif

@@ -1,9 +1,8 @@
 #pragma once
 
-// ops::AttentionBackward. In a kernel's text this follows attention.h, which describes it.
-#ifdef KERNEL_HEADER  // the linter reads each file by itself
+// ops::AttentionBackward, in the two kernels that attention.h describes.
+
 #include "backend/gpu/kernels/attention.h"
-#endif
 
 // rowsum(a * b)
 FUNCTION PerRow dot_each_row(Head a, Head b, int lane) {

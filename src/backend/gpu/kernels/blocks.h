@@ -2,6 +2,8 @@
 
 // Moving blocks of a matrix between device memory, group memory and tiles.
 
+#include "backend/gpu/kernels/plain_tiles.h"
+
 enum {
   kTileValues = 256 / WAVE,  // in each lane
   // Rows in group memory are an odd multiple of 16 bytes apart, so that eight of them span all the banks.

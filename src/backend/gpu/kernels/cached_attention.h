@@ -8,9 +8,20 @@
 //
 // A query that needs only one split is finished here. For the others, merge_splits.h weighs what each split
 // leaves in the partials, as SplitParams lays them out.
-#ifdef KERNEL_HEADER  // the linter reads each file by itself
+// Constants, such as: USED_ROWS=8
+
+#include "backend/gpu/kernels/merge_splits.h"
+
+struct CachedAttentionParams {
+  SplitParams split;
+  long q_stride, keys_stride, values_stride;
+  int heads_per_kv_head;
+  int least_steps;  // in every split but a query's last
+  float scale, soft_cap;
+};
+
+#ifdef ON_GPU
 #include "backend/gpu/kernels/attention_softmax.h"
-#endif
 
 typedef CachedAttentionParams Params;
 
@@ -177,3 +188,5 @@ FUNCTION void cached_attention(Thread t, Params p, GROUP Shared& shared, DEVICE 
     store_tile<HEAD_SIZE % 2 == 0>(out + col, HEAD_SIZE, task.heads, HEAD_SIZE - col, t.lane, sums.tile[i]);
   }
 }
+
+#endif

@@ -3,6 +3,23 @@
 // Decoding the quantised matrices of quant/quantized.h to bf16, with the host's bits. GGUF's types lie in the
 // planes of gguf_planes.h.
 
+// How a weight is stored. Both kinds of NF4 are one.
+enum { kDense, kNf4, kInt8, kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K };
+
+// Where the parts of a quantised matrix are, in bytes. quant/quantized.h and gguf_planes.h give their
+// meaning.
+struct CodesParams {
+  long row_length;  // codes from the start of one row to the next
+  long high;
+  long scale_codes;
+  long scales;  // in NF4, of each group of blocks if `nested`
+  long tables;
+  int nested;
+  float one;
+};
+
+#ifdef ON_GPU
+
 enum { kValuesAt = 0, kScaleValuesAt = 16, kScaleOffsetAt = 272, kCodeBlock = 64, kBlocksPerGroup = 256 };
 
 template <int kType>
@@ -247,3 +264,5 @@ FUNCTION Chunk decode_any_vec(CodesParams p, GROUP const float* tables, DEVICE c
   }
   return chunk;
 }
+
+#endif

@@ -3,6 +3,7 @@
 // What every kernel has beside its vendor's prelude: thread indices, bf16, vectors of eight values and
 // reductions.
 
+#define ON_GPU  // launchers include a kernel's file too, for the scalars that come before `#ifdef ON_GPU`
 #define UNPACK(...) __VA_ARGS__
 #define LOG2_E 1.4426950408889634F
 #define LN_2 0.6931471805599453F

@@ -3,6 +3,17 @@
 // ops::Copy and GatherRows from a quantised matrix of WEIGHT_TYPE. In a copy, a group takes VECS_PER_THREAD *
 // THREADS consecutive vectors of eight values, counted along the rows, and each thread starts all its loads
 // before it decodes any.
+// Constants, such as: WEIGHT_TYPE=1 VECS_PER_THREAD=2
+
+#include "backend/gpu/kernels/codes.h"
+
+struct DequantizeParams {
+  CodesParams codes;
+  long to_stride;
+  int rows, cols;
+};
+
+#ifdef ON_GPU
 
 typedef DequantizeParams Params;
 typedef CodeTables<WEIGHT_TYPE> Shared;
@@ -53,3 +64,5 @@ FUNCTION void gather_quantized(Thread t, Params p, GROUP Shared& tables, DEVICE 
   store_chunk(out + at.row * p.to_stride + at.col,
               decode_any_vec<WEIGHT_TYPE>(p.codes, tables.entry, table, index[at.row], int(at.col), 8));
 }
+
+#endif

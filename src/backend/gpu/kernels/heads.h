@@ -1,8 +1,28 @@
 #pragma once
 
-// Ops on each head by itself: ops::HeadNorm, its backward pass and ops::StoreKeys. A head belongs to p.lanes
+// ops::HeadNorm, its backward pass and ops::StoreKeys, and at the end ops::Rope. A head belongs to p.lanes
 // neighbouring lanes, each with two vectors of it, so that it is read once and summed without a barrier. The
 // first lanes have the values that Rope pairs, and the others the rest. Each row has groups of its own.
+
+struct HeadsParams {
+  long stride[3];  // of the matrices that have a row for each token, in the order of the kernel's buffers
+  long table_stride, keys_stride, values_stride;
+  int heads, kv_heads, head_size, pairs;
+  int vec_size;  // values in each of a thread's two vectors
+  int lanes;     // that share a head: a power of two
+  int has_norm, in_place;
+  float epsilon;
+};
+
+struct RopeParams {
+  long rows, x_stride, table_stride;
+  int heads, head_size, pairs;
+  int vec_size;  // pairs that one thread rotates
+  int adjacent;
+  float sign;
+};
+
+#ifdef ON_GPU
 
 typedef HeadsParams Params;
 typedef Reduction Shared;
@@ -171,3 +191,46 @@ FUNCTION void store_keys(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE bf
   if (!is_query) to = is_value ? values + slot * p.values_stride : keys + slot * p.keys_stride;
   store_part(to + part.head * p.head_size, part, x);
 }
+
+// ops::Rope. A thread rotates p.vec_size pairs of one head: a whole vector of values where heads keep vectors
+// aligned, and otherwise fewer, which load_vec and store_vec move one by one.
+
+FUNCTION void rope(Thread t, RopeParams p, GROUP Reduction& /*shared*/, DEVICE bf16* x,
+                   DEVICE const float* table, DEVICE const int* positions) {
+  const int per_head = ceil_div(p.pairs, p.vec_size);
+  const int per_row = per_head * p.heads;
+  const long row = index_in_grid(t) / per_row;
+  if (row >= p.rows) return;
+  const int in_row = int(index_in_grid(t) - row * per_row);
+  const int pair = in_row % per_head * p.vec_size;
+  const int count = smaller(p.vec_size, p.pairs - pair);
+
+  x += row * p.x_stride + in_row / per_head * p.head_size;
+  table += positions[row] * p.table_stride + pair;
+  const Vec8 cosine = load_vec(table, count);
+  const Vec8 sine = load_vec(table + p.pairs, count);
+
+  if (p.adjacent != 0) {
+    Vec8 both = load_vec(x + 2 * pair, 2 * count);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float u = both.value[2 * i];
+      const float v = both.value[2 * i + 1];
+      both.value[2 * i] = u * cosine.value[i] - p.sign * v * sine.value[i];
+      both.value[2 * i + 1] = v * cosine.value[i] + p.sign * u * sine.value[i];
+    }
+    store_vec(x + 2 * pair, both, 2 * count);
+    return;
+  }
+  Vec8 first = load_vec(x + pair, count);
+  Vec8 second = load_vec(x + p.pairs + pair, count);
+  UNROLL for (int i = 0; i < 8; ++i) {
+    const float u = first.value[i];
+    const float v = second.value[i];
+    first.value[i] = u * cosine.value[i] - p.sign * v * sine.value[i];
+    second.value[i] = v * cosine.value[i] + p.sign * u * sine.value[i];
+  }
+  store_vec(x + pair, first, count);
+  store_vec(x + p.pairs + pair, second, count);
+}
+
+#endif

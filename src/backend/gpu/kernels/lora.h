@@ -12,6 +12,21 @@
 // partial results, which sum_partials in rows.h adds up:
 //   across: [strip][lora][rows][rank]
 //   down:   [team][lora][cols][rank] for grad_b, or [rank][cols] for grad_a, with cols in whole tiles
+// Constants, such as: LORAS=2 STRIP=128 STEP=32 RANK_TILES=1 ACTIVATION=1
+
+// The arrays are in the order of the kernel's buffers.
+struct LoraParams {
+  long stride[3];         // of the large matrices
+  long factor_stride[2];  // of a or b
+  long thin_stride[3];    // of t or u
+  long down_start;        // in the partials, which begin with the products across
+  int rows, cols, rank;
+  int jump;  // rows from one of a group's steps to its next
+};
+
+#ifdef ON_GPU
+#include "backend/gpu/kernels/activations.h"
+#include "backend/gpu/kernels/blocks.h"
 
 typedef LoraParams Params;
 
@@ -352,5 +367,7 @@ FUNCTION void swiglu_backward_with_lora(Thread t, Params p, GROUP Shared& shared
     return swiglu_backward_strip<true>(t, p, shared, gate, up, grad_out, b, thin, partials);
   swiglu_backward_strip<false>(t, p, shared, gate, up, grad_out, b, thin, partials);
 }
+
+#endif
 
 #endif

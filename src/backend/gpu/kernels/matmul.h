@@ -6,6 +6,22 @@
 // that a factor is stored with k as its rows. Unless WEIGHT_TYPE is kDense, b is decoded on its way in.
 //
 // Every shape adds the same slices of 16 values of k in the same order, and so gives the same bits.
+// Constants, such as: BLOCK_M=64 BLOCK_N=128 BLOCK_K=32 WAVES_M=1 WAVES_N=4 STAGES=2 WEIGHT_TYPE=1
+// Constants, such as: VIA_REGISTERS=1 A_K_FIRST=0 B_K_FIRST=1
+
+#include "backend/gpu/kernels/codes.h"
+
+struct MatmulParams {
+  CodesParams codes;
+  long a_stride, b_stride, extra_a_stride, extra_b_stride, out_stride, partial_stride;
+  int m, n, k, extra_k;
+  int splits, part_k;  // parts of k, each with groups of its own, and their length
+  int accumulate;
+  float scale;
+};
+
+#ifdef ON_GPU
+#include "backend/gpu/kernels/blocks.h"
 
 typedef MatmulParams Params;
 
@@ -332,3 +348,5 @@ FUNCTION void matmul(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16
   multiply(t, p, shared, task, sums);
   write_results(t, p, shared, sums, row + task.wave_row, col + task.wave_col, out, partials);
 }
+
+#endif

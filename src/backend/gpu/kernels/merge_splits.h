@@ -2,14 +2,23 @@
 
 // The second half of ops::CachedAttention: the mean of a query's splits, each weighed by its softmax's
 // denominator. group_y is the query. Four values of a head belong to p.sharers neighbouring lanes, which take
-// up to kShare splits each, so that all loads start together.
+// up to kSplitsPerSharer splits each, so that all loads start together.
 
-typedef SplitParams Params;
-typedef Reduction Shared;
+// The partials of CachedAttention are each split's result, [query][head][split][width], then the base-2
+// logarithms of their denominators, [query][head][split], then how many splits each query has used.
+struct SplitParams {
+  long out_stride, totals_start, used_start;
+  int heads, head_size;
+  int width;  // the head size, rounded up to four
+  int splits;
+  int sharers;  // lanes that share the splits of four values: a power of two
+};
 
-enum { kShare = 4 };
+enum { kSplitsPerSharer = 4 };
 
-FUNCTION void merge_splits(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const float* partials,
+#ifdef ON_GPU
+
+FUNCTION void merge_splits(Thread t, SplitParams p, GROUP Reduction& /*shared*/, DEVICE const float* partials,
                            DEVICE bf16* out) {
   const int used = int(partials[p.used_start + t.group_y]);
   const int index = t.group_x * THREADS + t.index;
@@ -19,20 +28,20 @@ FUNCTION void merge_splits(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE 
   const long first = (long(t.group_y) * p.heads + smaller(head, p.heads - 1)) * p.splits;
   if (used == 1) return;
 
-  float log_totals[kShare];
-  Chunk means[kShare];
-  UNROLL for (int i = 0; i < kShare; ++i) {
+  float log_totals[kSplitsPerSharer];
+  Chunk means[kSplitsPerSharer];
+  UNROLL for (int i = 0; i < kSplitsPerSharer; ++i) {
     const long split = first + smaller(i * p.sharers + sharer, used - 1);
     log_totals[i] = partials[p.totals_start + split];
     means[i] = load_chunk(partials + split * p.width + col);
   }
   float highest = log_totals[0];
-  UNROLL for (int i = 1; i < kShare; ++i) highest = maximum(highest, log_totals[i]);
+  UNROLL for (int i = 1; i < kSplitsPerSharer; ++i) highest = maximum(highest, log_totals[i]);
   for (int mask = 1; mask < p.sharers; mask *= 2) highest = maximum(highest, shuffle_xor(highest, mask));
 
   float total = 0.0F;
   Vec8 sum = zero_vec();
-  UNROLL for (int i = 0; i < kShare; ++i) {
+  UNROLL for (int i = 0; i < kSplitsPerSharer; ++i) {
     const float weight = i * p.sharers + sharer < used ? power_of_two(log_totals[i] - highest) : 0.0F;
     total += weight;
     UNROLL for (int j = 0; j < 4; ++j) sum.value[j] += weight * as_float(means[i].word[j]);
@@ -47,3 +56,5 @@ FUNCTION void merge_splits(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE 
   store_ragged_vec(out + t.group_y * p.out_stride + head * p.head_size + col, sum,
                    smaller(4, p.head_size - col));
 }
+
+#endif

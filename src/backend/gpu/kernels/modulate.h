@@ -1,12 +1,28 @@
 #pragma once
 
 // ops::Modulate and its backward pass. A group takes a row at a time, which its threads hold in registers.
+// Constants, such as: VECS_PER_THREAD=2
+
+// In the backward pass, `addend` is grad_other and `out` is grad_x.
+struct ModulateParams {
+  long x_stride, grad_out_stride, addend_stride, out_stride, partial_stride;
+  int rows, width;
+  int groups;  // that share the rows in the backward pass. Each leaves two rows of partial sums
+  int norm, factor;
+  int has_weight, has_bias, has_scale, has_shift, has_addend, has_out, has_sums;
+  float epsilon;
+  int unused;
+};
+
+enum { kSummedColumns = 32 };  // by one group of modulation_sums
+
+#ifdef ON_GPU
+#include "backend/gpu/kernels/activations.h"
 
 typedef ModulateParams Params;
 
 enum { kNoNorm, kRmsNorm, kLayerNorm };  // as ops::Norm
 enum { kOnePlus, kPlain, kTanh };        // as ops::Factor
-enum { kSummedColumns = 32 };            // by one group of modulation_sums
 
 struct Shared {
   float value[8 * THREADS];
@@ -201,3 +217,5 @@ FUNCTION void modulation_sums(Thread t, Params p, GROUP Shared& shared, DEVICE c
   if (p.factor == kTanh) total *= slope_of_cap(hyperbolic_tangent(load_one(scale + col)));
   store_one(grad_scale + col, total);
 }
+
+#endif

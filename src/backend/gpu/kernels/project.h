@@ -1,9 +1,15 @@
 #pragma once
 
-// The entry of ops::Project's kernels, and the steps before and after the products.
-#ifdef KERNEL_HEADER  // the linter reads each file by itself
-#include "backend/gpu/kernels/project_lanes.h"
-#endif
+// The entry of ops::Project's kernels, and the steps before and after the products. A launcher names
+// project_lanes.h or project_tiles.h, which include this file and define the products.
+
+#include "backend/gpu/kernels/activations.h"
+#include "backend/gpu/kernels/project_task.h"
+
+template <int kType>
+FUNCTION void multiply_steps(Thread t, Params p, GROUP Shared& shared, LOCAL const Work& work);
+template <int kType>
+FUNCTION void prefetch_steps(Thread t, Params p, LOCAL const Work& work);
 
 // h = RmsNorm(x), for one row.
 FUNCTION void stage_norm(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* x,

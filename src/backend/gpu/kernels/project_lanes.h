@@ -3,9 +3,8 @@
 // ops::Project by plain multiply-adds. Each lane holds 32 values of h in registers, so a wave holds a slab of
 // 32 * WAVE. In a step, a wave multiplies its slab of a few rows while the next step's codes are on their
 // way. The steps are numbered slab by slab and dealt evenly to the waves.
-#ifdef KERNEL_HEADER  // the linter reads each file by itself
-#include "backend/gpu/kernels/project_task.h"
-#endif
+
+#include "backend/gpu/kernels/project.h"
 
 enum { kSlab = 32 * WAVE };
 

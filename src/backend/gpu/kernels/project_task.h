@@ -1,10 +1,39 @@
 #pragma once
 
-// The first part of ops::Project's kernels, which take TOKENS rows of x at a time. WEIGHT_TYPES has a bit for
-// each type among the weights. project_lanes.h or project_tiles.h follows, and then project.h.
+// How work is shared in ops::Project's kernels, which take TOKENS rows of x at a time. WEIGHT_TYPES has a bit
+// for each type among the weights.
 //
 // A group takes a few rows of one weight or, with a gate, the same rows of two. Its waves share out the
 // columns, and each leaves its sums in group memory.
+// Constants, such as: TOKENS=1 WEIGHT_TYPES=0x1ff
+
+#include "backend/gpu/kernels/codes.h"
+
+// What a group of project.h has room for.
+enum { kMostProjectedRows = 64, kMostNormedWidth = 8192 };
+
+// A weight, or the half of one that is a gate or what it multiplies.
+struct ProjectedPart {
+  CodesParams codes;
+  long lora_stride;
+  int type;
+  int first_row, rows;   // of the weight and of its lora_b
+  int first_col;         // in y
+  int first_rank, rank;  // in t
+};
+
+struct ProjectParams {
+  ProjectedPart part_0, part_1, part_2;
+  long x_stride, down_stride, addend_stride, out_stride;
+  int first_group_1, first_group_2;  // of the later parts
+  int group_rows, token_groups;
+  int tokens, width;
+  int normed, gated, activation, has_bias, has_addend, out_is_f32;
+  int zero, unused;  // see zero_after
+  float epsilon, lora_scale;
+};
+
+#ifdef ON_GPU
 
 typedef ProjectParams Params;
 
@@ -143,3 +172,5 @@ FUNCTION void add_wave_sums(Thread t, LOCAL float* values, GROUP float* to) {
   }
   if (t.lane % (WAVE / kCount) == 0) to[t.lane / (WAVE / kCount)] += values[0];
 }
+
+#endif

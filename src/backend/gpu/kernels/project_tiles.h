@@ -4,9 +4,9 @@
 // columns. The lanes that share a row of a tile each decode 32 of its values. The order of k within a product
 // is free, so they go into the tiles as they come, and x is loaded to match. The waves take turns at the
 // slabs.
-#ifdef KERNEL_HEADER  // the linter reads each file by itself
-#include "backend/gpu/kernels/project_task.h"
-#endif
+
+#include "backend/gpu/kernels/blocks.h"
+#include "backend/gpu/kernels/project.h"
 
 enum {
   kRowSharers = WAVE * kLaneRows / 16,

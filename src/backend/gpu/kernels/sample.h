@@ -1,5 +1,30 @@
 #pragma once
 
+// ops::LogitPenalty and ops::Sample.
+// Constants, such as: BIN_BITS=4 LISTED=6 EARLY_START=1
+
+struct LogitPenaltyParams {
+  long count;
+};
+
+struct SampleParams {
+  long logits_stride, settings_stride;
+  int vocabulary;
+  int summaries;  // for each row
+};
+
+#ifdef ON_GPU
+
+FUNCTION void logit_penalty(Thread t, LogitPenaltyParams p, GROUP Reduction& /*shared*/, DEVICE float* logits,
+                            DEVICE const int* ids, DEVICE const float* divisors, DEVICE const float* shifts) {
+  const long j = index_in_grid(t);
+  if (j >= p.count) return;
+  const float z = logits[ids[j]];
+  logits[ids[j]] = (z > 0.0F ? z / divisors[j] : z * divisors[j]) + shifts[j];
+}
+
+#ifdef BIN_BITS
+
 // ops::Sample, in two launches. `summarize` spreads each row (group_y) over many groups, which find its
 // extremes. `sample` has one group for each row, and with a temperature of 0 only joins those.
 //
@@ -296,3 +321,7 @@ FUNCTION void sample(Thread t, Params p, GROUP Shared& shared, DEVICE const floa
   }
   if (t.index == 0) tokens[t.group_x] = token;
 }
+
+#endif
+
+#endif

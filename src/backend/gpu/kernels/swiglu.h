@@ -1,11 +1,16 @@
 #pragma once
 
-// ops::SwiGlu and its backward pass, without riders.
+// ops::SwiGlu and its backward pass. lora.h has both with fused LoRA products.
+// Constants, such as: ACTIVATION=1
 
-typedef SwiGluParams Params;
-typedef Reduction Shared;
+struct SwiGluParams {
+  long rows, cols, gate_stride, up_stride, out_stride;
+};
 
-FUNCTION void swiglu(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const bf16* gate,
+#ifdef ON_GPU
+#include "backend/gpu/kernels/activations.h"
+
+FUNCTION void swiglu(Thread t, SwiGluParams p, GROUP Reduction& /*shared*/, DEVICE const bf16* gate,
                      DEVICE const bf16* up, DEVICE bf16* out) {
   const Place at = place_of_vec(t, p.cols);
   if (at.row >= p.rows) return;
@@ -16,7 +21,7 @@ FUNCTION void swiglu(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const 
 }
 
 // Replaces gate and up by their gradients.
-FUNCTION void swiglu_backward(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE bf16* gate,
+FUNCTION void swiglu_backward(Thread t, SwiGluParams p, GROUP Reduction& /*shared*/, DEVICE bf16* gate,
                               DEVICE bf16* up, DEVICE const bf16* grad_out) {
   const Place at = place_of_vec(t, p.cols);
   if (at.row >= p.rows) return;
@@ -29,3 +34,5 @@ FUNCTION void swiglu_backward(Thread t, Params p, GROUP Shared& /*shared*/, DEVI
   store_vec(gate, vecs.grad_gate, count);
   store_vec(up, vecs.grad_up, count);
 }
+
+#endif

@@ -1,4 +1,4 @@
-#include "backend/gpu/kernels/params.h"
+#include "backend/gpu/kernels/attention.h"
 #include "backend/gpu/launchers/launcher.h"
 #include "backend/gpu/shapes.h"
 #include "base/integers.h"
@@ -14,7 +14,7 @@ Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPas
   const int64_t slices = ceil_div(op.head_size, int64_t{16} * shape.out_tiles);
   const int64_t products = owned_matrices(pass) * slices + (pass == AttentionPass::kGradKV ? 2 : 1);
   const int64_t keys = op.most_keys > 0 ? op.most_keys : op.k.rows;
-  return {{KernelFile::kAttention,
+  return {{pass == AttentionPass::kForward ? "attention.h" : "attention_backward.h",
            function,
            shape.waves * queue.chip().wave,
            {{"HEAD_SIZE", op.head_size},

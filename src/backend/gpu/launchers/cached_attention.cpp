@@ -1,9 +1,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "backend/gpu/kernels/params.h"
+#include "backend/gpu/kernels/cached_attention.h"
 #include "backend/gpu/launchers/launcher.h"
-#include "backend/gpu/launchers/stand_in.h"
 #include "base/integers.h"
 
 // kernels/cached_attention.h says what tiles, steps and splits are.
@@ -12,8 +11,7 @@ namespace {
 
 constexpr int kCachedWaves = 4;
 constexpr int kMergeThreads = 128;
-constexpr int64_t kSplitsPerSharer = 4;  // merge_splits.h's kShare
-constexpr int64_t kMaxSplits = 32 * kSplitsPerSharer;
+constexpr int64_t kMaxSplits = int64_t{32} * kSplitsPerSharer;
 constexpr int64_t kGroupsPerUnit = 2;
 // Where the queries alone fill the chip, these splits still keep a long one from running on by itself.
 constexpr int64_t kSpareSplits = 8;
@@ -70,7 +68,7 @@ void launch_op(Queue& queue, const ops::CachedAttention& op) {
           static_cast<int>(std::min(ceil_div(kGroupsPerUnit * queries * tiles, units), kStepsOfSpareSplit)),
       .scale = op.scale,
       .soft_cap = op.soft_cap};
-  const KernelSpec kernel{KernelFile::kCachedAttention,
+  const KernelSpec kernel{"cached_attention.h",
                           "cached_attention",
                           kCachedWaves * queue.chip().wave,
                           {{"HEAD_SIZE", op.head_size},
@@ -86,7 +84,7 @@ void launch_op(Queue& queue, const ops::CachedAttention& op) {
       {in(op.q), in(op.keys), in(op.values), in(op.key_begin), in(op.key_end), out(op.out), out(partials)});
 
   const int64_t merging = splits > 1 ? op.heads() * width / 4 * split.sharers : 0;
-  queue.launch({{KernelFile::kMergeSplits, "merge_splits", kMergeThreads, {{"EARLY_START", 1}}},
+  queue.launch({{"merge_splits.h", "merge_splits", kMergeThreads, {{"EARLY_START", 1}}},
                 {ceil_div(merging, kMergeThreads), queries},
                 64 * queries * merging},
                split, {in(partials), out(op.out)});

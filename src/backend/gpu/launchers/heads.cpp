@@ -1,12 +1,9 @@
 #include <array>
 #include <bit>
 
-#include "backend/gpu/kernels/params.h"
-#include "backend/gpu/launchers/launcher.h"
-#include "backend/gpu/launchers/stand_in.h"
-#include "base/integers.h"
+#include "backend/gpu/kernels/heads.h"
+#include "backend/gpu/launchers/grids.h"
 
-// kernels/heads.h says how a head is shared among lanes.
 namespace temper::gpu {
 namespace {
 
@@ -28,9 +25,8 @@ HeadsParams heads_params(const std::array<int64_t, 3>& strides, int64_t cols, in
 
 Dispatch over_heads(std::string_view function, int64_t rows, const HeadsParams& params) {
   const int64_t threads = int64_t{params.heads + 2 * params.kv_heads} * params.lanes;
-  return {{KernelFile::kHeads, function, kHeadThreads},
-          {rows * ceil_div(threads, kHeadThreads)},
-          128 * rows * threads};
+  return {
+      {"heads.h", function, kHeadThreads}, {rows * ceil_div(threads, kHeadThreads)}, 128 * rows * threads};
 }
 
 }  // namespace
@@ -45,10 +41,27 @@ void launch_op(Queue& queue, const ops::HeadNorm& op) {
 void launch_op(Queue& queue, const ops::HeadNormBackward& op) {
   HeadsParams params = heads_params({op.x.stride, op.grad_out.stride, op.grad_x.stride}, op.x.cols,
                                     op.weight.cols, op.epsilon);
-  const bool in_place = op.grad_x.buffer == op.grad_out.buffer && op.grad_x.offset == op.grad_out.offset;
+  const bool in_place = starts_at(op.grad_x, op.grad_out);
   params.in_place = in_place;
   queue.launch(over_heads("head_norm_backward", op.x.rows, params), params,
                {in(op.x), in(op.weight), in(in_place ? op.x : op.grad_out), out(op.grad_x)});
+}
+
+void launch_op(Queue& queue, const ops::Rope& op) {
+  const int pairs = static_cast<int>(op.table.cols / 2);
+  const bool adjacent = op.pairing == ops::Pairing::kAdjacent;
+  const bool aligned = op.head_size % 8 == 0 && (adjacent || pairs % 8 == 0);
+  const RopeParams params{.rows = op.x.rows,
+                          .x_stride = op.x.stride,
+                          .table_stride = op.table.stride,
+                          .heads = static_cast<int>(op.x.cols / op.head_size),
+                          .head_size = static_cast<int>(op.head_size),
+                          .pairs = pairs,
+                          .vec_size = (aligned ? 8 : 4) / (adjacent ? 2 : 1),
+                          .adjacent = adjacent,
+                          .sign = op.inverse ? -1.0F : 1.0F};
+  queue.launch(over_threads("heads.h", "rope", op.x.rows * params.heads * ceil_div(pairs, params.vec_size)),
+               params, {out(op.x), in(op.table), in(op.positions)});
 }
 
 void launch_op(Queue& queue, const ops::StoreKeys& op) {

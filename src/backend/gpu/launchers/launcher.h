@@ -24,6 +24,20 @@ inline const Tensor& either(const Tensor& optional, const Tensor& stand_in) {
   return optional ? optional : stand_in;
 }
 
+inline Tensor retyped(Tensor tensor, DType type) {
+  tensor.type = type;
+  return tensor;
+}
+
+// As either(), for an op that has no other f32 tensor to lend: the kernel must not read the stand-in.
+inline Tensor floats_or_unread(const Tensor& optional, const Tensor& stand_in) {
+  return optional ? optional : retyped(stand_in, DType::kF32);
+}
+
+inline bool starts_at(const Tensor& a, const Tensor& b) {
+  return a.buffer == b.buffer && a.offset == b.offset;
+}
+
 struct Dispatch {
   KernelSpec kernel;
   Grid grid;
@@ -54,40 +68,13 @@ class Queue {
                       std::initializer_list<Argument> arguments) = 0;
 };
 
-void launch(Queue& queue, const ops::Op& op);
+// Each op's launcher, in the file of its family.
+#define TEMPER_DECLARE_LAUNCHER(Name) void launch_op(Queue& queue, const ops::Name& op);
+TEMPER_ALL_OPS(TEMPER_DECLARE_LAUNCHER)
 
-// The same for each op.
-void launch_op(Queue& queue, const ops::Copy& op);
-void launch_op(Queue& queue, const ops::Clear& op);
-void launch_op(Queue& queue, const ops::GatherRows& op);
-void launch_op(Queue& queue, const ops::GatherRowsBackward& op);
-void launch_op(Queue& queue, const ops::Matmul& op);
-void launch_op(Queue& queue, const ops::RmsNorm& op);
-void launch_op(Queue& queue, const ops::RmsNormBackward& op);
-void launch_op(Queue& queue, const ops::Rope& op);
-void launch_op(Queue& queue, const ops::Attention& op);
-void launch_op(Queue& queue, const ops::AttentionBackward& op);
-void launch_op(Queue& queue, const ops::LoraBackward& op);
-void launch_op(Queue& queue, const ops::SwiGlu& op);
-void launch_op(Queue& queue, const ops::SwiGluBackward& op);
-void launch_op(Queue& queue, const ops::CrossEntropy& op);
-void launch_op(Queue& queue, const ops::SumOfSquares& op);
-void launch_op(Queue& queue, const ops::AdamW& op);
-void launch_op(Queue& queue, const ops::HeadNorm& op);
-void launch_op(Queue& queue, const ops::HeadNormBackward& op);
-void launch_op(Queue& queue, const ops::ScaleBiasCap& op);
-void launch_op(Queue& queue, const ops::Dropout& op);
-void launch_op(Queue& queue, const ops::Project& op);
-void launch_op(Queue& queue, const ops::StoreKeys& op);
-void launch_op(Queue& queue, const ops::CachedAttention& op);
-void launch_op(Queue& queue, const ops::LogitPenalty& op);
-void launch_op(Queue& queue, const ops::Sample& op);
-void launch_op(Queue& queue, const ops::Modulate& op);
-void launch_op(Queue& queue, const ops::ModulateBackward& op);
-void launch_op(Queue& queue, const ops::Activate& op);
-void launch_op(Queue& queue, const ops::ActivateBackward& op);
-void launch_op(Queue& queue, const ops::Softmax& op);
-void launch_op(Queue& queue, const ops::GroupNorm& op);
+inline void launch(Queue& queue, const ops::Op& op) {
+  std::visit([&](const auto& each) { launch_op(queue, each); }, op);
+}
 
 void launch_dequantize(Queue& queue, const ops::Copy& op);
 void launch_gather_quantized(Queue& queue, const ops::GatherRows& op);

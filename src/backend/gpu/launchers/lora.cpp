@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "backend/gpu/kernels/params.h"
+#include "backend/gpu/kernels/lora.h"
+#include "backend/gpu/kernels/lora_sums.h"
 #include "backend/gpu/launchers/grids.h"
 
 // kernels/lora.h says what strips, teams and products across and down are.
@@ -73,7 +74,7 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
   const int64_t across_floats = strips * pass.across * matrix.rows * rank;
   const int64_t down_floats = teams * pass.down * round_up(matrix.cols, 16) * rank;
 
-  const KernelSpec kernel{KernelFile::kLora,
+  const KernelSpec kernel{"lora.h",
                           pass.function,
                           shape.threads,
                           {{"LORAS", std::max(pass.across, pass.down)},
@@ -134,12 +135,10 @@ void launch_sums(Queue& queue, const Cut& cut, const Results& results) {
                                                    .scale = 1});
   }
   const auto& [across, scales, down] = results;
-  queue.launch(
-      {{KernelFile::kRows, "sum_partials", kThreads, {{"PARTIAL_SUMS", 1}}}, {groups}, 4 * cut.partials.cols},
-      params,
-      {in(cut.partials), out(across[0]), out(either(across[1], across[0])),
-       out(either(down[0], cut.partials)), out(either(down[1], cut.partials)),
-       out(either(down[2], cut.partials))});
+  queue.launch({{"lora_sums.h", "sum_partials", kThreads}, {groups}, 4 * cut.partials.cols}, params,
+               {in(cut.partials), out(across[0]), out(either(across[1], across[0])),
+                out(either(down[0], cut.partials)), out(either(down[1], cut.partials)),
+                out(either(down[2], cut.partials))});
 }
 
 }  // namespace

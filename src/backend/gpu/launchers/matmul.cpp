@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/gpu/kernels/matmul.h"
 #include "backend/gpu/tuner.h"
 #include "base/error.h"
 #include "base/files.h"
@@ -24,7 +25,7 @@ MatmulKind kind_of(const Tensor& out) {
 }
 
 KernelSpec kernel_for(const ops::Matmul& op, const MatmulShape& shape, int wave) {
-  return {KernelFile::kMatmul,
+  return {"matmul.h",
           "matmul",
           shape.waves_m * shape.waves_n * wave,
           {{"BLOCK_M", shape.block_m},

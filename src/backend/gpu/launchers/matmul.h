@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/gpu/kernels/matrix_params.h"
+#include "backend/gpu/kernels/codes.h"
 #include "backend/gpu/launchers/launcher.h"
 #include "backend/gpu/shapes.h"
 

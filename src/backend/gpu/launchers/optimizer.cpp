@@ -1,13 +1,13 @@
 #include <cmath>
 
-#include "backend/gpu/kernels/params.h"
+#include "backend/gpu/kernels/optimizer.h"
 #include "backend/gpu/launchers/grids.h"
 
 namespace temper::gpu {
 
 void launch_op(Queue& queue, const ops::SumOfSquares& op) {
   constexpr int64_t kMaxGroups = 2048;
-  const KernelSpec kernel{KernelFile::kSum, "sum_stretches", kThreads};
+  const KernelSpec kernel{"optimizer.h", "sum_stretches", kThreads};
   const int64_t per_group = round_up(ceil_div(op.x.cols, kMaxGroups), int64_t{8} * kThreads);
   const int64_t groups = ceil_div(op.x.cols, per_group);
   const Tensor sums = queue.scratch(DType::kF32, 1, kMaxGroups);
@@ -26,16 +26,15 @@ void launch_op(Queue& queue, const ops::AdamW& op) {
                            .decay = 1 - op.learning_rate * op.weight_decay,
                            .step_size = static_cast<float>(op.learning_rate / correction(op.beta1)),
                            .second_correction = static_cast<float>(1 / std::sqrt(correction(op.beta2)))};
-  Tensor unused = op.values;
-  unused.type = DType::kBF16;
+  const Tensor unused = retyped(op.values, DType::kBF16);
   if (op.moment_scales) {
     static_assert(ops::kMomentBlock == 256, "the kernel gives a block to 32 threads");
-    return queue.launch(over_vecs(KernelFile::kAdamW, "adamw_8_bit", op.values), params,
+    return queue.launch(over_vecs("optimizer.h", "adamw_8_bit", op.values), params,
                         {out(op.values), out(op.grads), out(op.first_moment), out(op.second_moment),
                          out(op.moment_scales.slice_rows(0, 1)), out(op.moment_scales.slice_rows(1, 1)),
                          out(either(op.working, unused)), in(op.norm_squared)});
   }
-  queue.launch(over_vecs(KernelFile::kAdamW, "adamw", op.values), params,
+  queue.launch(over_vecs("optimizer.h", "adamw", op.values), params,
                {out(op.values), out(op.grads), out(op.first_moment), out(op.second_moment),
                 out(either(op.working, unused)), in(op.norm_squared)});
 }

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "backend/gpu/kernels/project_task.h"
 #include "backend/gpu/launchers/grids.h"
 #include "backend/gpu/launchers/matmul.h"
 
@@ -42,11 +43,6 @@ std::vector<Part> parts_of(const ops::Project& op) {
 int64_t rows_of_groups(int64_t rows, int64_t resident, int64_t step_rows) {
   const int64_t rounds = ceil_div(rows, kMostProjectedRows * resident);
   return round_up(ceil_div(rows, rounds * resident), step_rows);
-}
-
-Tensor retyped(Tensor tensor, DType type) {
-  tensor.type = type;
-  return tensor;
 }
 
 }  // namespace
@@ -103,18 +99,17 @@ void launch_op(Queue& queue, const ops::Project& op) {
                              .epsilon = op.epsilon,
                              .lora_scale = op.lora_scale};
   const KernelSpec kernel{
-      on_tiles ? KernelFile::kProjectOnTiles : KernelFile::kProject,
+      on_tiles ? "project_tiles.h" : "project_lanes.h",
       "project",
       kThreads,
       {{"TOKENS", tokens}, {"WEIGHT_TYPES", types}, {"RESIDENT_GROUPS", resident}, {"EARLY_START", 1}}};
-  const Tensor no_floats = retyped(op.x, DType::kF32);
   const int64_t operations = 8 * op.x.rows * op.x.cols * op.out.cols;
   queue.launch(
       {kernel, {ends[2] * token_groups}, operations}, params,
-      {in(op.x), in(either(op.norm_weight, no_floats)), in(retyped(parts[0].weight, DType::kU8)),
+      {in(op.x), in(floats_or_unread(op.norm_weight, op.x)), in(retyped(parts[0].weight, DType::kU8)),
        in(retyped(parts[1].weight, DType::kU8)), in(retyped(parts[2].weight, DType::kU8)),
        in(either(op.lora_down, op.x)), in(parts[0].lora_b), in(parts[1].lora_b), in(parts[2].lora_b),
-       in(either(op.bias, no_floats)), in(either(op.addend, op.x)), out(retyped(op.out, DType::kU8))});
+       in(floats_or_unread(op.bias, op.x)), in(either(op.addend, op.x)), out(retyped(op.out, DType::kU8))});
 }
 
 }  // namespace temper::gpu

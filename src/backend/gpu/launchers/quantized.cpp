@@ -1,6 +1,7 @@
 #include "quant/quantized.h"
 
 #include "backend/gpu/gguf_planes.h"
+#include "backend/gpu/kernels/dequantize.h"
 #include "backend/gpu/launchers/grids.h"
 #include "backend/gpu/launchers/matmul.h"
 #include "base/error.h"
@@ -50,13 +51,13 @@ CodesParams codes_params(const Tensor& matrix) {
 
 void launch_dequantize(Queue& queue, const ops::Copy& op) {
   const int64_t vecs = op.to.rows * ceil_div(op.to.cols, 8);
-  const KernelSpec kernel{KernelFile::kDequantize, "dequantize", kThreads, decoder_constants(op.from)};
+  const KernelSpec kernel{"dequantize.h", "dequantize", kThreads, decoder_constants(op.from)};
   queue.launch({kernel, {ceil_div(vecs, kThreads * kVecsPerThread)}, 64 * vecs},
                decoder_params(op.from, op.to), {in(op.from), out(op.to)});
 }
 
 void launch_gather_quantized(Queue& queue, const ops::GatherRows& op) {
-  Dispatch dispatch = over_vecs(KernelFile::kDequantize, "gather_quantized", op.out);
+  Dispatch dispatch = over_vecs("dequantize.h", "gather_quantized", op.out);
   dispatch.kernel.constants = decoder_constants(op.table);
   queue.launch(dispatch, decoder_params(op.table, op.out), {in(op.table), in(op.index), out(op.out)});
 }

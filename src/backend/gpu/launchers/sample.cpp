@@ -1,12 +1,12 @@
-#include "backend/gpu/kernels/params.h"
+#include "backend/gpu/kernels/sample.h"
 #include "backend/gpu/launchers/grids.h"
 #include "base/error.h"
 
 namespace temper::gpu {
 
 void launch_op(Queue& queue, const ops::LogitPenalty& op) {
-  queue.launch(over_threads(KernelFile::kLogitPenalty, "penalize", op.ids.cols),
-               LogitPenaltyParams{op.ids.cols}, {out(op.logits), in(op.ids), in(op.divisors), in(op.shifts)});
+  queue.launch(over_threads("sample.h", "logit_penalty", op.ids.cols), LogitPenaltyParams{op.ids.cols},
+               {out(op.logits), in(op.ids), in(op.divisors), in(op.shifts)});
 }
 
 void launch_op(Queue& queue, const ops::Sample& op) {
@@ -18,15 +18,14 @@ void launch_op(Queue& queue, const ops::Sample& op) {
                             static_cast<int>(ceil_div(op.logits.cols, 8 * kThreads))};
   const Tensor summaries = queue.scratch(DType::kF32, 1, 4 * rows * params.summaries);
   // It has no use for histograms or lists, so they are as small as can be.
-  queue.launch(
-      {{KernelFile::kSample, "summarize", kThreads, {{"BIN_BITS", 0}, {"LISTED", 0}, {"EARLY_START", 1}}},
-       {params.summaries, rows},
-       8 * rows * op.logits.cols},
-      params, {in(op.logits), out(summaries)});
+  queue.launch({{"sample.h", "summarize", kThreads, {{"BIN_BITS", 0}, {"LISTED", 0}, {"EARLY_START", 1}}},
+                {params.summaries, rows},
+                8 * rows * op.logits.cols},
+               params, {in(op.logits), out(summaries)});
 
   // A thread takes 4 bytes for each bin and 8 for each listed token and one more: 112 KB in all, or 30.
   const bool roomy = queue.chip().group_memory > 112 * kKiB;
-  const KernelSpec kernel{KernelFile::kSample,
+  const KernelSpec kernel{"sample.h",
                           "sample",
                           roomy ? 512 : 256,
                           {{"BIN_BITS", roomy ? 5 : 4}, {"LISTED", roomy ? 11 : 6}, {"EARLY_START", 1}}};

@@ -1,0 +1,61 @@
+#include <algorithm>
+
+#include "backend/cpu/decode.h"
+#include "backend/cpu/rows.h"
+
+namespace temper::cpu {
+
+void run(const ops::Copy& op, Context& context) {
+  if (is_quantized(op.from.type)) {
+    return for_each_span(context, op.to, [&](int64_t row, int64_t col, int64_t count) {
+      decode(Matrix::of(op.from).slice(row, col, 1, count), floats(op.to, row, col));
+    });
+  }
+  const RowKernels& kernels = row_kernels();
+  for_each_span(context, op.to, [&](int64_t row, int64_t col, int64_t count) {
+    const float* const from = floats(op.from, row, col);
+    float* const to = floats(op.to, row, col);
+    if (op.accumulate) {
+      kernels.add(from, to, to, count);
+    } else {
+      std::copy_n(from, count, to);
+    }
+  });
+}
+
+void run(const ops::Clear& op, Context& context) {
+  for_each_span(context, op.out, [&](int64_t row, int64_t col, int64_t count) {
+    std::fill_n(floats(op.out, row, col), count, 0.0F);
+  });
+}
+
+void run(const ops::GatherRows& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  const int32_t* const index = checked_indices("gather_rows: index", op.index, op.table.rows);
+  const Matrix table = Matrix::of(op.table);
+  for_each_row(context, op.out, [&](int64_t row) {
+    if (is_quantized(table.type)) {
+      decode(table.slice_rows(index[row], 1), floats(op.out, row));
+    } else {
+      kernels.widen(table.type, table.address(index[row]), floats(op.out, row), table.cols);
+    }
+  });
+}
+
+void run(const ops::GatherRowsBackward& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  const int32_t* const index = checked_indices("gather_rows_backward: index", op.index, op.grad_table.rows);
+  // Each row of the table belongs to one task, which adds to it in order.
+  const int tasks = context.pool.size();
+  context.pool.for_each(tasks, [&](int64_t task, int) {
+    for (int64_t row = 0; row < op.grad_out.rows; ++row) {
+      if (index[row] % tasks != task) continue;
+      float* const sum = floats(op.grad_table, index[row]);
+      kernels.add(floats(op.grad_out, row), sum, sum, op.grad_out.cols);
+    }
+  });
+}
+
+TEMPER_COPY_OPS(TEMPER_DEFINE_RESERVE)
+
+}  // namespace temper::cpu

@@ -1,0 +1,89 @@
+#pragma once
+
+#include "ops/op.h"
+
+#define TEMPER_ELEMENTWISE_OPS(X) X(ScaleBiasCap) X(Dropout) X(Activate) X(ActivateBackward)
+
+namespace temper::ops {
+
+// In place, x = cap(scale * x + bias). A soft cap c above zero makes cap(z) = c tanh(z / c); otherwise cap(z)
+// = z.
+struct ScaleBiasCap {
+  static constexpr OpInfo kInfo{"adjust", kLight};
+  Tensor x;     // act or f32 [n, width]
+  Tensor bias;  // optional, f32 [1, width]
+  float scale = 1;
+  float soft_cap = 0;
+
+  Operands operands() { return {{"x", &x, kReadWrite}, {"bias", &bias}}; }
+  void check(const ShapeCheck& c) const {
+    c.want(x, c.act_or_f32(x));
+    if (bias) c.want(bias, DType::kF32, 1, x.cols);
+    c.soft_cap(soft_cap);
+  }
+  Cost cost() const { return {}; }
+};
+
+// out (+)= x / (1 - probability) where a value is kept, and 0 where it is dropped. Value (i, j) is dropped if
+// mix(mix(keys[i] + mix(stream)) + j) < probability * 2^32, in unsigned 32-bit arithmetic, where mix is
+// MurmurHash3's finaliser. The same op is its own backward pass.
+struct Dropout {
+  static constexpr OpInfo kInfo{"dropout", kLight};
+  Tensor x;     // act [n, width]
+  Tensor keys;  // i32 [1, n]
+  Tensor out;   // like x
+  float probability = 0;
+  uint32_t stream = 0;
+  bool accumulate = false;
+
+  Operands operands() {
+    return {{"x", &x}, {"keys", &keys}, {"out", &out, accumulate ? kReadWrite : kWrite}};
+  }
+  void check(const ShapeCheck& c) const {
+    c.want(x, c.act);
+    c.want(keys, DType::kI32, 1, x.rows);
+    c.want(out, c.act, x);
+    if (!(probability >= 0 && probability < 1))
+      c.refuse("wanted a probability from 0 to below 1, got {}", {probability});
+  }
+  Cost cost() const { return {}; }
+};
+
+enum class Activation { kSilu, kGelu, kGeluTanh };
+
+// out = activation(sharpness * x) / sharpness, both act [n, width]. `out` may be `x`. CLIP's quick GELU is
+// SiLU with a sharpness of 1.702.
+struct Activate {
+  static constexpr OpInfo kInfo{"activate", kLight};
+  Tensor x;
+  Tensor out;
+  Activation activation = Activation::kSilu;
+  float sharpness = 1;
+
+  Operands operands() { return {{"x", &x}, {"out", &out, kWrite}}; }
+  void check(const ShapeCheck& c) const {
+    c.want(x, c.act);
+    c.want(out, c.act, x);
+    if (!(sharpness > 0)) c.refuse("wanted a sharpness above 0, got {}", {sharpness});
+  }
+  Cost cost() const { return {}; }
+};
+
+// For a sharpness of 1.
+struct ActivateBackward {
+  static constexpr OpInfo kInfo{"activate_backward", kLight};
+  Tensor x;
+  Tensor grad_out;
+  Tensor grad_x;  // may be `x`
+  Activation activation = Activation::kSilu;
+
+  Operands operands() { return {{"x", &x}, {"grad_out", &grad_out}, {"grad_x", &grad_x, kWrite}}; }
+  void check(const ShapeCheck& c) const {
+    c.want(x, c.act);
+    c.want(grad_out, c.act, x);
+    c.want(grad_x, c.act, x);
+  }
+  Cost cost() const { return {}; }
+};
+
+}  // namespace temper::ops

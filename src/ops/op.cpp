@@ -1,0 +1,53 @@
+#include "ops/op.h"
+
+#include <fmt/args.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "quant/quantized.h"
+
+namespace temper::ops {
+
+ShapeCheck::Detail::Detail(int64_t number) : text(fmt::to_string(number)) {}
+ShapeCheck::Detail::Detail(float number) : text(fmt::to_string(number)) {}
+ShapeCheck::Detail::Detail(std::string_view name) : text(name) {}
+ShapeCheck::Detail::Detail(const Tensor& tensor) : text(tensor.describe()) {}
+
+void ShapeCheck::want(const Tensor& t, DType type, int64_t rows, int64_t cols) const {
+  if (t.rows <= 0 || t.cols <= 0) refuse("{} is missing", {name_of(t)});
+  if (t.type != type || t.rows != rows || t.cols != cols)
+    refuse("wanted {} as {}, got {}", {name_of(t), Tensor{.type = type, .rows = rows, .cols = cols}, t});
+  if (t.stride < t.cols) refuse("the rows of {} {} overlap (stride {})", {name_of(t), t, t.stride});
+  if (is_gguf_type(type) && cols % gguf_block(type).values != 0)
+    refuse("the rows of {} {} are not made of blocks of {}", {name_of(t), t, gguf_block(type).values});
+}
+
+void ShapeCheck::soft_cap(float cap) const {
+  if (!std::isfinite(cap) || cap < 0) refuse("wanted a soft cap of 0 or more, got {}", {cap});
+}
+
+void ShapeCheck::refuse(std::string_view format, std::initializer_list<Detail> details) const {
+  fmt::dynamic_format_arg_store<fmt::format_context> arguments;
+  for (const Detail& detail : details) arguments.push_back(detail.text);
+  fail("{}: {}", op, fmt::vformat(format, arguments));
+}
+
+std::string_view ShapeCheck::name_of(const Tensor& t) const {
+  const auto found = std::ranges::find(operands, &t, &Operand::tensor);
+  TEMPER_ASSERT(found != operands.end());
+  return found->name;
+}
+
+double bytes_of(const Tensor& tensor) {
+  return static_cast<double>(is_quantized(tensor.type) ? tensor.extent()
+                                                       : tensor.rows * tensor.cols * size_of(tensor.type));
+}
+
+double unused_bytes(const Tensor& table, int64_t used) {
+  return bytes_of(table) * static_cast<double>(std::max<int64_t>(0, table.rows - used)) /
+         static_cast<double>(table.rows);
+}
+
+}  // namespace temper::ops

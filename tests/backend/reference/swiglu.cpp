@@ -1,0 +1,39 @@
+#include "backend/reference/loops.h"
+
+namespace temper::reference {
+namespace {
+
+template <class Op>
+double swiglu(const Op& op, int64_t r, int64_t c) {
+  const double gate = get(op.gate, r, c);
+  return rounded(op.gate.type, gate * gate_factor(op.activation, gate) * get(op.up, r, c));
+}
+
+}  // namespace
+
+void run_op(const ops::SwiGlu& op) {
+  assign(op.out, [&](int64_t r, int64_t c) { return swiglu(op, r, c); });
+  const ops::LoraInput& lora = op.out_lora;
+  assign(lora.down, [&](int64_t r, int64_t j) {
+    return lora.scale * sum(op.out.cols, [&](int64_t c) { return get(op.out, r, c) * get(lora.a, j, c); });
+  });
+}
+
+void run_op(const ops::SwiGluBackward& op) {
+  Sums out(op.gate);
+  assign(op.grad_gate, [&](int64_t r, int64_t c) {
+    const double gate = get(op.gate, r, c), up = get(op.up, r, c), grad = get(op.grad_out, r, c);
+    out(r, c) = swiglu(op, r, c);
+    set(op.grad_up, r, c, grad * gate * gate_factor(op.activation, gate));
+    return grad * up * slope(op.activation, gate);
+  });
+  const ops::LoraInputGradient& lora = op.out_lora;
+  assign(lora.grad_a, [&](int64_t j, int64_t c) {
+    return get(lora.grad_a, j, c) +
+           sum(lora.grad_down.rows, [&](int64_t r) { return get(lora.grad_down, r, j) * out(r, c); });
+  });
+  run_op(ops::LoraBackward{op.grad_gate, op.gate_lora});
+  run_op(ops::LoraBackward{op.grad_up, op.up_lora});
+}
+
+}  // namespace temper::reference

@@ -29,13 +29,13 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 # Option structs are filled by designated initialisers that leave the defaults alone.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
-if(SKBUILD) # pip builds in a temporary folder, which assertions need not name
-  add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
-endif()
+# Assertions need not name the checkout, and objects that do not can be shared between checkouts.
+add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(GNUInstallDirs)
 include(Dependencies)
+include(FastBuild)
 include(Layers)
 
 add_subdirectory(src)

@@ -6,6 +6,12 @@
 say() { echo "run: $*" >&2; }
 die() { say "$@" && exit 1; }
 have() { command -v "$1" >/dev/null 2>&1; }
+system_python() { if [ "$(uname -s)" = Darwin ]; then echo python3.12; else echo python3; fi; }
+
+# go_without WHY: for a tool that only some checks need. CI must run every check.
+go_without() {
+  if [ "${CI:-}" = true ]; then die "$1"; else say "$1; the checks that need it will be skipped"; fi
+}
 
 # cores [CGROUP_FOLDER]: those within the affinity and the container's quota, which older nproc ignores.
 # shellcheck disable=SC2120 # only tests name the folder
@@ -23,25 +29,32 @@ packages_in() {
     "$root/scripts/packages.txt"
 }
 
+# first_known PACKAGE...: the first that apt has, or else the last.
+first_known() {
+  while [ $# -gt 1 ] && [[ $(LC_ALL=C apt-cache policy "$1") != *'Candidate: '[0-9]* ]]; do shift; done
+  echo "$1"
+}
+
+# shellcheck disable=SC2086 # a word for each choice
 install_with_apt() {
-  local choices missing=() as_root=(env DEBIAN_FRONTEND=noninteractive)
+  local choices missing=() chosen=() as_root=(env DEBIAN_FRONTEND=noninteractive)
   for choices in $(packages_in 2 "$@"); do
-    # shellcheck disable=SC2086 # a word for each choice
     case $(dpkg-query -W -f '${Status}\n' ${choices//|/ } 2>/dev/null) in
       *'ok installed'*) ;;
-      *) missing+=("${choices%%|*}") ;;
+      *) missing+=("$choices") ;;
     esac
   done
   [ ${#missing[@]} -gt 0 ] || return 0
   if [ "$(id -u)" != 0 ]; then
-    have sudo || die "there is no sudo here; as root, run: apt-get update && apt-get install ${missing[*]}"
+    have sudo || die "there is no sudo here; as root, run: apt-get update && apt-get install ${missing[*]%%|*}"
     as_root=(sudo "${as_root[@]}")
   fi
   say "installing with apt-get: ${missing[*]}"
   # One broken third-party source fails the update, although the lists that we need have arrived.
   "${as_root[@]}" apt-get update -q || say "apt-get update failed; going on with the package lists there are"
-  "${as_root[@]}" apt-get install -q -y --no-install-recommends --no-remove "${missing[@]}" ||
-    die "apt-get could not install ${missing[*]}; Debian 12, Ubuntu 24.04 and later have them"
+  for choices in "${missing[@]}"; do chosen+=("$(first_known ${choices//|/ })"); done
+  "${as_root[@]}" apt-get install -q -y --no-install-recommends --no-remove "${chosen[@]}" ||
+    die "apt-get could not install ${chosen[*]}; Debian 12, Ubuntu 24.04 and later have them"
 }
 
 install_with_brew() {
@@ -100,71 +113,84 @@ build_with_tests() {
   build_targets ON "$@"
 }
 
-make_venv() {
-  install_packages python
-  if [ "$(uname -s)" = Darwin ]; then python3.12 -m venv "$1"; else python3 -m venv "$1"; fi
-}
+make_venv() { install_packages python && "$(system_python)" -m venv "$1"; }
 
 # PyPI's PyTorch for Linux brings several GiB of CUDA libraries, and conda-forge has one without them.
 make_torch_environment() {
   local torch
   torch=pytorch-cpu=$(sed -n 's/^torch==//p' "$2")
   if have micromamba; then
-    say "installing $torch from conda-forge into $1"
-    micromamba create -y -q -p "$1" --override-channels -c conda-forge python=3.12 pip "$torch" && return
+    create_from_conda_forge "$1" python=3.12 pip "$torch" && return
     say "micromamba failed; using PyPI's PyTorch instead"
     rm -rf "$1"
   fi
   make_venv "$1"
 }
 
-# prepare_python NAME REQUIREMENTS MAKER: sets $python to the interpreter of build/NAME, which the function
-# MAKER creates anew whenever the requirements have changed.
-prepare_python() {
-  local folder=$root/build/$1
-  python=$folder/bin/python
-  if [ -x "$python" ] && cmp -s "$2" "$folder/requirements.txt"; then return; fi
-  rm -rf "$folder"
-  "$3" "$folder" "$2"
-  say "installing with pip into $folder: $(grep -v '^#' "$2" | xargs)"
-  PIP_ROOT_USER_ACTION=ignore "$python" -m pip install -q -r "$2"
-  cp "$2" "$folder/requirements.txt"
-} </dev/null >&2
-
-# install_from_conda_forge WHAT FOLDER PACKAGE VERSION [BUILD], into build/FOLDER.
-install_from_conda_forge() {
-  local folder=$root/build/$2
-  if [ -f "$folder/installed-$4" ]; then return; fi
-  if ! have micromamba; then
-    say "$1 comes from conda-forge: put micromamba on the PATH to have it installed"
-    return
-  fi
-  say "installing $3=$4 from conda-forge into $folder"
-  rm -rf "$folder"
-  micromamba create -y -q -p "$folder" --override-channels -c conda-forge "$3=$4${5:+=$5}"
-  touch "$folder/installed-$4"
+create_from_conda_forge() {
+  say "installing ${*:2} from conda-forge into $1"
+  micromamba create -y -q -p "$1" --override-channels -c conda-forge "${@:2}"
 }
 
-# The vendors' compilers for tests/compilers, whose checks say so if one is missing.
+# create_python FOLDER REQUIREMENTS MAKER, the last being make_venv or make_torch_environment.
+create_python() {
+  "$3" "$1" "$2" || return
+  say "installing with pip into $1: $(grep -v '^#' "$2" | xargs)"
+  PIP_ROOT_USER_ACTION=ignore "$1/bin/python" -m pip install -q -r "$2"
+}
+
+# tool_in_cache NAME VERSION: a link, once that version of the tool is installed. CMakeLists.txt names the same cache.
+tool_in_cache() { echo "${XDG_CACHE_HOME:-$HOME/.cache}/temper-dev/tools/${1##*/}-$2"; }
+
+# provide NAME VERSION CREATE ARGS...: links build/NAME to a tool, which `CREATE FOLDER ARGS...` installs if the cache
+# lacks it. Each installation has a folder of its own and is linked only when whole, so checkouts need no lock.
+provide() {
+  local link=$root/build/$1 tool folder
+  tool=$(tool_in_cache "$1" "$2")
+  mkdir -p "${tool%/*}" "${link%/*}"
+  if [ ! -d "$tool" ]; then
+    folder=$(mktemp -u "$tool.XXXXXX")
+    "$3" "$folder" "${@:4}" || { rm -rf "$folder" && die "installing ${1##*/} failed"; }
+    ln -sfn "$folder" "$tool"
+  fi
+  [ "$link" -ef "$tool" ] || { rm -rf "$link" && ln -s "$tool" "$link"; }
+}
+
+# prepare_python NAME REQUIREMENTS MAKER: sets $python to the interpreter of the environment build/NAME.
+prepare_python() {
+  provide "$1" "$(cksum <"$2" | cut -d ' ' -f 1)" create_python "$2" "$3"
+  python=$root/build/$1/bin/python
+} </dev/null >&2
+
+# install_from_conda_forge NAME PACKAGE VERSION [BUILD], as build/NAME.
+install_from_conda_forge() {
+  if have micromamba || [ -d "$(tool_in_cache "$1" "$3")" ]; then
+    provide "$1" "$3" create_from_conda_forge "$2=$3${4:+=$4}"
+  else
+    go_without "$2 comes from conda-forge, which needs micromamba on the PATH"
+  fi
+}
+
+# The vendors' compilers, for tests/compilers.
 prepare_compilers() {
   if [ "$(uname -sm)" != "Linux x86_64" ]; then
-    say "the vendors' compilers are installed only on x86-64 Linux"
+    go_without "the vendors' compilers are installed only on x86-64 Linux"
     return
   fi
   install_packages llvm
-  (install_packages clang22) || say "going on without clang-22, which not every release has"
+  (install_packages clang22) || go_without "this release has no clang-22"
   prepare_python compilers/nvrtc "$root/tests/compilers/requirements.txt" make_venv
-  install_from_conda_forge "AMD's hipRTC" compilers/rocm hip-runtime-amd 6.3.3
+  install_from_conda_forge compilers/rocm hip-runtime-amd 6.3.3
 } </dev/null >&2
 
-# For tests/verify, whose checks say so if one is missing. The variables name other installations.
+# For tests/verify. The variables name other installations.
 prepare_llama_cpp() {
-  [ -n "${TEMPER_LLAMA_CPP:-}" ] || install_from_conda_forge llama.cpp llama.cpp llama.cpp 9222 'cpu_*'
-  [ -n "${TEMPER_OLLAMA:-}" ] || install_from_conda_forge Ollama ollama ollama 0.24.0 'cpu_*'
+  [ -n "${TEMPER_LLAMA_CPP:-}" ] || install_from_conda_forge llama.cpp llama.cpp 9222 'cpu_*'
+  [ -n "${TEMPER_OLLAMA:-}" ] || install_from_conda_forge ollama ollama 0.24.0 'cpu_*'
 } </dev/null >&2
 
 prepare_browser() {
-  [ -n "${TEMPER_BROWSER:-}" ] || (install_packages browser) || say "going on without Chromium, which not every release has"
+  [ -n "${TEMPER_BROWSER:-}" ] || (install_packages browser) || go_without "Chromium could not be installed"
 }
 
 prepare_reference_python() {

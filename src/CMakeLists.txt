@@ -44,6 +44,7 @@ temper_layer(cli cli USES CLI11::CLI11)
 
 set_source_files_properties(base/version.cpp PROPERTIES COMPILE_DEFINITIONS TEMPER_VERSION="${PROJECT_VERSION}")
 target_compile_options(temper_quant PRIVATE -ffp-contract=off -fno-trapping-math)
+set_target_properties(temper_quant PROPERTIES DISABLE_PRECOMPILE_HEADERS ON) # which has other flags
 set_source_files_properties(backend/cpu/decode.cpp backend/cpu/few_rows.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 include(ranks/mpi/Plugin.cmake)
 

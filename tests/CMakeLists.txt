@@ -1,16 +1,37 @@
 find_package(GTest REQUIRED)
 find_package(rapidcheck QUIET)
 
+# Test code is not optimised, which halves the time that the build takes. Every target that shares the tests'
+# precompiled header needs the same flags.
+function(compile_as_test target)
+  target_compile_options(${target} PRIVATE -O0)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  share_precompiled_header(test_support ${target} ${common_headers} <gmock/gmock.h> <gtest/gtest.h>
+                           $<$<BOOL:${rapidcheck_FOUND}>:<rapidcheck.h$<ANGLE-R>>)
+endfunction()
+
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
+compile_as_test(test_support)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_compile_definitions(test_support PRIVATE TEMPER_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+# On the source alone: a macro that the precompiled header had would be required of every program that uses it.
+set_property(SOURCE support/support.cpp PROPERTY COMPILE_DEFINITIONS TEMPER_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 target_link_libraries(test_support PUBLIC temper_formats GTest::gmock GTest::gtest)
 if(rapidcheck_FOUND)
   target_link_libraries(test_support PUBLIC rapidcheck)
+elseif("$ENV{CI}" STREQUAL true AND NOT APPLE) # Homebrew has none
+  message(FATAL_ERROR "RapidCheck is not installed, and CI must run the property tests.")
 else()
   message(WARNING "RapidCheck is not installed: the property tests are left out.")
 endif()
+
+# test_program(NAME SOURCES... [USES targets...]): a GoogleTest program.
+function(test_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" USES)
+  add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
+  compile_as_test(${name})
+  target_link_libraries(${name} PRIVATE test_support ${arg_USES})
+endfunction()
 
 file(GLOB reference_sources CONFIGURE_DEPENDS backend/reference/*.cpp)
 add_library(reference_backend STATIC ${reference_sources})
@@ -21,13 +42,10 @@ add_library(kernel_list STATIC kernel_list/kernel_list.cpp)
 target_include_directories(kernel_list PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(kernel_list PUBLIC temper_gpu)
 
-# temper_test(FOLDER targets...): the program FOLDER_test, from the folder's sources. Test code is not
-# optimised, which halves the time that the build takes.
+# temper_test(FOLDER targets...): the program FOLDER_test, from the folder's sources, as one test.
 function(temper_test folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  add_executable(${folder}_test ${sources})
-  target_compile_options(${folder}_test PRIVATE -O0)
-  target_link_libraries(${folder}_test PRIVATE test_support ${ARGN})
+  test_program(${folder}_test ${sources} USES ${ARGN})
   add_test(NAME ${folder} COMMAND ${folder}_test)
 endfunction()
 

@@ -9,7 +9,18 @@ permissions:
   contents: read
 
 jobs:
-  test:
+  # Every check. Debian has the packages that Ubuntu lacks: clang-22, and a Chromium that is not a snap.
+  checks:
+    runs-on: ubuntu-24.04
+    container: debian:12
+    timeout-minutes: 60
+    steps:
+      - run: apt-get update && apt-get install -y --no-install-recommends bzip2 ca-certificates curl git
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: .ci/run
+
+  systems:
     strategy:
       fail-fast: false
       matrix:

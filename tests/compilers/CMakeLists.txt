@@ -2,9 +2,7 @@
 set(installed ${PROJECT_BINARY_DIR}/compilers)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(compilers_test ${sources})
-target_compile_options(compilers_test PRIVATE -O0)
-target_link_libraries(compilers_test PRIVATE test_support kernel_list temper_hip temper_cuda)
+test_program(compilers_test ${sources} USES kernel_list temper_hip temper_cuda)
 
 # compiler_test(NAME GTEST_FILTER [NAME=VALUE...]). They take longest, so their cost starts them first.
 function(compiler_test name filter)

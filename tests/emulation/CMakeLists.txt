@@ -54,9 +54,7 @@ function(emulator_test name chip program)
   endif()
 endfunction()
 
-add_executable(emulator_faults_test faults_test.cpp)
-target_compile_options(emulator_faults_test PRIVATE -O0)
-target_link_libraries(emulator_faults_test PRIVATE test_support temper_emulator)
+test_program(emulator_faults_test faults_test.cpp USES temper_emulator)
 add_test(NAME emulator_faults COMMAND emulator_faults_test)
 
 add_subdirectory(cuda)
@@ -64,9 +62,7 @@ add_subdirectory(hip)
 add_subdirectory(metal)
 add_subdirectory(machines)
 
-add_executable(emulated_streams_test streams_test.cpp)
-target_compile_options(emulated_streams_test PRIVATE -O0)
-target_link_libraries(emulated_streams_test PRIVATE test_support temper_cuda temper_hip)
+test_program(emulated_streams_test streams_test.cpp USES temper_cuda temper_hip)
 emulator_test(streams_nvidia nvidia emulated_streams_test)
 emulator_test(streams_gfx942 gfx942 emulated_streams_test)
 

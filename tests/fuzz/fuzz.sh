@@ -50,7 +50,6 @@ if [ "$(uname -s)" = Darwin ]; then clang=$(brew --prefix llvm@19)/bin/clang suf
 flags='-O1 -gline-tables-only -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all'
 flags="$flags -D_GLIBCXX_ASSERTIONS -DHWY_COMPILE_ONLY_STATIC"
 cmake -S "$root" -B "$folder/build" -G Ninja -DTEMPER_TESTS=OFF -DTEMPER_FUZZ=ON -DCMAKE_BUILD_TYPE=None \
-  -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
   -DCMAKE_C_COMPILER="$clang$suffix" -DCMAKE_CXX_COMPILER="$clang++$suffix" -DCMAKE_CXX_FLAGS="$flags" >&2
 
 failed=

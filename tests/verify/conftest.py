@@ -8,12 +8,18 @@ import torch  # First, since pyarrow can load a C++ library that is too old for 
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("TEMPER_BUILD", ROOT / "build"))
+DEV_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "temper-dev"
 
 # The models are tiny, and other checks run beside these: threads would mostly spin, waiting for each other.
 torch.set_num_threads(1)
 
 # A script's background job starts with SIGINT ignored, and so would the programs that the checks interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def tool_is_missing(reason):
+    """Ends a test that needs a program which ./run verify installs. CI must run every such test."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 def runner(*command):

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from conftest import BUILD, runner
+from conftest import BUILD, runner, tool_is_missing
 
 START_SECONDS = 120
 
@@ -82,5 +82,5 @@ def is_ready(server):
 def llama_cpp():
     folder = Path(os.environ.get("TEMPER_LLAMA_CPP") or BUILD / "llama.cpp")
     if not (folder / "bin" / "llama-server").exists():
-        pytest.skip(f"no llama.cpp in {folder}: put micromamba on the PATH, or set TEMPER_LLAMA_CPP")
+        tool_is_missing(f"no llama.cpp in {folder}: put micromamba on the PATH, or set TEMPER_LLAMA_CPP")
     return LlamaCpp(folder)

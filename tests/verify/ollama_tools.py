@@ -9,7 +9,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from conftest import BUILD, runner
+from conftest import BUILD, runner, tool_is_missing
 
 
 class Ollama:
@@ -41,7 +41,7 @@ class Ollama:
 def ollama(tmp_path_factory):
     program = Path(os.environ.get("TEMPER_OLLAMA") or BUILD / "ollama") / "bin" / "ollama"
     if not program.exists():
-        pytest.skip(f"no {program}: put micromamba on the PATH, or set TEMPER_OLLAMA")
+        tool_is_missing(f"no {program}: put micromamba on the PATH, or set TEMPER_OLLAMA")
     home = tmp_path_factory.mktemp("ollama")
     server = Ollama(program, home)
     with open(home / "log", "w") as log:

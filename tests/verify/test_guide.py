@@ -1,4 +1,4 @@
-"""docs/guide.md, on real weights and with default options: the tune learns, and its exports keep it."""
+"""The guide, on real weights and with default options: the tune learns, and its exports keep it."""
 
 import json
 import random

@@ -8,18 +8,19 @@ import json
 import os
 import re
 import shlex
-import shutil
 import struct
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import pytest
-from conftest import BUILD, ROOT
+from conftest import BUILD, DEV_CACHE, ROOT
 
-TOOLS = BUILD / "macos-tools"
+TOOLS = DEV_CACHE / "macos-tools"
 SOURCES = ROOT / "src"
 METAL = SOURCES / "backend" / "gpu" / "metal"
 TARGET = ["-target", "aarch64-macos.14.0", "-std=c++20"]
@@ -47,11 +48,15 @@ needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="on a Mac, the 
 def installed(requirement, *options):
     folder = TOOLS / requirement.replace("==", "-")
     if not folder.is_dir():
-        unfinished = TOOLS / "unfinished"
-        shutil.rmtree(unfinished, ignore_errors=True)
+        TOOLS.mkdir(parents=True, exist_ok=True)
         pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile"]
-        subprocess.run([*pip, "--target", unfinished, *options, requirement], check=True, capture_output=True)
-        unfinished.rename(folder)
+        with tempfile.TemporaryDirectory(dir=TOOLS) as work:
+            unfinished = Path(work, "package")
+            subprocess.run(
+                [*pip, "--target", unfinished, *options, requirement], check=True, capture_output=True
+            )
+            with suppress(OSError):  # another checkout was first
+                unfinished.rename(folder)
     return folder
 
 

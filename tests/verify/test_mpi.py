@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import BUILD, ROOT
+from conftest import BUILD, ROOT, tool_is_missing
 from safetensors.torch import load_file, save_file
 
 TEMPER = BUILD / "temper"
@@ -46,7 +46,11 @@ def steady(steps=10**6):
 
 SHORT = text()
 
-pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="no mpirun: install Open MPI")
+
+@pytest.fixture(scope="session", autouse=True)
+def mpi():
+    if not shutil.which("mpirun"):
+        tool_is_missing("no mpirun: install Open MPI")
 
 
 def ranks(count, *arguments, program=TEMPER):

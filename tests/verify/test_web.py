@@ -14,7 +14,7 @@ import image_reference
 import psutil
 import pytest
 import tiny_pipelines
-from conftest import BUILD, ROOT
+from conftest import BUILD, ROOT, tool_is_missing
 from playwright.sync_api import expect, sync_playwright
 
 TINY = ROOT / "tests" / "fixtures" / "tiny_llama"
@@ -77,7 +77,7 @@ def server(tmp_path):
 def browser():
     program = os.environ.get("TEMPER_BROWSER") or shutil.which("chromium")
     if not program:
-        pytest.skip("no Chromium: set TEMPER_BROWSER")
+        tool_is_missing("no Chromium: set TEMPER_BROWSER")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 

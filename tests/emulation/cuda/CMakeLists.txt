@@ -10,7 +10,5 @@ emulator_test(gpu_nvidia nvidia gpu_test)
 emulator_test(gpu_nvidia_sm86 nvidia gpu_test VERIFY ENVIRONMENT TEMPER_EMULATED_SM=86)
 emulator_test(gpu_nvidia_sm75 nvidia gpu_test VERIFY ENVIRONMENT TEMPER_EMULATED_SM=75)
 
-add_executable(emulated_cuda_test cuda_test.cpp)
-target_compile_options(emulated_cuda_test PRIVATE -O0)
-target_link_libraries(emulated_cuda_test PRIVATE test_support temper_cuda temper_check temper_cpu)
+test_program(emulated_cuda_test cuda_test.cpp USES temper_cuda temper_check temper_cpu)
 emulator_test(emulated_cuda nvidia emulated_cuda_test)

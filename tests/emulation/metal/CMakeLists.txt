@@ -11,7 +11,5 @@ target_compile_definitions(emulated_metal PRIVATE METAL_INCLUDE="${CMAKE_CURRENT
 
 emulator_test(gpu_apple apple gpu_test)
 
-add_executable(emulated_metal_test metal_test.cpp residency_test.cpp)
-target_compile_options(emulated_metal_test PRIVATE -O0)
-target_link_libraries(emulated_metal_test PRIVATE test_support temper_devices emulated_metal emulated_objc)
+test_program(emulated_metal_test metal_test.cpp residency_test.cpp USES temper_devices emulated_metal emulated_objc)
 emulator_test(emulated_metal apple emulated_metal_test)

@@ -15,6 +15,7 @@ namespace temper {
 
 constexpr const char* kAdapterConfigFile = "adapter_config.json";
 constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
+constexpr const char* kLoraFile = "pytorch_lora_weights.safetensors";  // where diffusers looks in a folder
 constexpr int64_t kMaxRank = 1024;
 
 struct Adapter {

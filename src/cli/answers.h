@@ -1,20 +1,48 @@
 #pragma once
 
 #include <functional>
+#include <random>
 #include <string>
 #include <vector>
 
-#include "cli/commands.h"
 #include "infer/text/generator.h"
-#include "text/chat/codec.h"
+#include "infer/text/sampling_settings.h"
+#include "jobs/tune.h"
 
 // What `generate`, `chat` and the Python package's models share.
 namespace temper::cli {
 
-// For one answer at a time.
-Generator load_generator(Backend& backend, const ModelSpec& model, const ModelSource& source,
-                         const TextCodec& codec, const GenerateOptions& options, int64_t context,
-                         const char* context_option);
+constexpr int64_t kDefaultNewTokens = 512;
+
+struct GenerateOptions {
+  ModelOptions model;
+  std::string prompt;
+  bool raw = false;
+  std::optional<int64_t> max_tokens;
+  std::vector<std::string> stop;
+  SamplingSettings settings;  // the flags
+  // The seed, and once the model is found its own settings.
+  SamplingOptions sampling{.seed = std::random_device()()};
+
+  void declare(OptionTable& table) {
+    const auto add = table.section({"Generation"});
+    add("prompt", prompt, "The user's message, or with --raw the text to continue", {.letter = 'p', .required = true, .may_be_empty = true});
+    add("raw", raw, "Continue the text, without the chat template", {.excludes = {"system", "thinking", "chat-template"}});
+    declare_answers(table);
+  }
+
+  // The options that `chat` takes too.
+  void declare_answers(OptionTable& table) {
+    const auto add = table.section({"Generation"});
+    add("max-tokens", max_tokens, "The most tokens in an answer", {.letter = 'n', .range = {1, kMaxTokens}, .usual = std::to_string(kDefaultNewTokens)});
+    add("stop", stop, "End the answer before this text");
+    add("seed", sampling.seed, "For sampling", {.range = {0, kMaxSeed}, .usual = "a new one each time"});
+    settings.declare(table);
+    model.declare(table);
+  }
+};
+
+Json chat_message(const char* role, const std::string& content);
 
 // Sets `options.raw` if the model has no chat template.
 std::vector<int32_t> encode_prompt(GenerateOptions& options, const TextCodec& codec);

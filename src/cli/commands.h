@@ -1,80 +1,62 @@
 #pragma once
 
-#include <optional>
+#include <functional>
+#include <memory>
 #include <string>
+#include <string_view>
+#include <vector>
 
-#include "base/json_fwd.h"
-#include "base/stopwatch.h"
-#include "infer/text/sampling_settings.h"
-#include "models/language/files/model_source.h"
-#include "options/train_options.h"
+#include "base/option.h"
 
-// Each command's options, and the function that runs it and returns the exit status. docs/commands.md
-// describes them.
+namespace temper {
+class Backend;
+struct Plan;
+}  // namespace temper
+
+// Each command has a file with its options and its printing. docs/commands.md describes them.
 namespace temper::cli {
 
-struct ModelOptions {
-  std::string model;
-  std::string adapter;
-  std::string quantize;  // empty for the default
-  TextOptions text;
-  PlanOptions plan;
-  DeviceOptions device;
+struct Command {
+  // `run` returns the exit status. `run_piped` stands in for it under --piped: see piped.h.
+  template <class Options>
+  Command(const char* name, const char* help, int (*run)(const Options&, bool json),
+          int (*run_piped)(const Options&) = nullptr)
+      : name(name), help(help) {
+    const auto options = std::make_shared<Options>();
+    options->declare(table);
+    execute = [=](OptionTable& parsed, bool json, bool piped) {
+      if constexpr (requires { options->complete(parsed); }) options->complete(parsed);
+      parsed.finish();
+      return piped && run_piped != nullptr ? run_piped(*options) : run(*options, json);
+    };
+  }
+
+  std::string name;  // "train", or "bench train"
+  std::string help;
+  OptionTable table;
+  std::function<int(OptionTable& parsed, bool json, bool piped)> execute;
 };
 
-struct GenerateOptions {
-  ModelOptions model;
-  std::string prompt;
-  bool raw = false;
-  std::optional<int64_t> max_tokens;
-  std::optional<int64_t> context;  // chat only
-  SamplingSettings settings;       // the flags
-  SamplingOptions sampling;        // the seed, and once the model is found its own settings
-  std::vector<std::string> stop;
-};
+Command train_command();
+Command generate_command();
+Command chat_command();
+Command image_command();
+Command export_command();
+Command serve_command();
+Command eval_command();
+Command preview_command();
+Command tokenize_command();
+Command devices_command();
+Command doctor_command();
+Command options_command();
+Command bench_train_command();
+Command bench_generate_command();
 
-struct DataOptions {
-  ModelOptions model;
-  std::string data;
-  std::optional<int64_t> max_length;
-  ReadOptions read;
-  ImageTrainOptions image;  // preview only
-};
-
-struct BenchOptions {
-  ModelOptions model;
-  int64_t batch = 1;
-  int64_t seq = 512;
-  int64_t rank = kDefaultRank;
-  std::optional<int64_t> resolution;
-  int64_t new_tokens = 128;
-  int64_t warmup = 3;
-  int64_t steps = 6;
-  uint64_t seed = 0;
-  bool dry_run = false;
-  bool profile = false;
-  Stopwatch since_start;
-};
-
-int run_train(const TrainOptions& options, bool json);
-int run_eval(const DataOptions& options, bool json);
-int run_generate(const GenerateOptions& options, bool json);
-int run_chat(const GenerateOptions& options, bool json);
-int run_preview(const DataOptions& options, bool json);
-int run_tokenize(const std::string& model, bool json);
-int run_devices(const DeviceOptions& options, bool json);
-int run_doctor(const DeviceOptions& options, bool json);
-int run_bench_train(const BenchOptions& options, bool json);
-int run_bench_generate(const BenchOptions& options, bool json);
-
-// The plan's options, with --quantize resolved.
-PlanOptions plan_options(const ModelOptions& options, const ModelSource& source, const ModelSpec& model);
-
-// What --dry-run prints.
-void print_plan(const Plan& plan, const Backend& backend, bool json);
+std::vector<Command> all_commands();  // in the order of --help
 
 // To standard output, at once. A failure to write is an Error.
 void print(std::string_view text);
 void print_json(const Json& value);
+void print_plan(const Plan& plan, const Backend& backend, bool json);  // for --dry-run
 
 }  // namespace temper::cli

@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "cli/commands.h"
+#include "backend/devices/devices.h"
 
 namespace temper::cli {
 namespace {
@@ -18,8 +19,6 @@ std::string describe_reading(const Reading& now) {
   if (now.power_watts) parts.push_back(fmt::format("{:.0f} W", *now.power_watts));
   return parts.empty() ? "" : fmt::format("{:10}{}\n", "", fmt::join(parts, ", "));
 }
-
-}  // namespace
 
 int run_devices(const DeviceOptions& options, bool json) {
   const std::vector<BackendSurvey> backends = survey_backends();
@@ -52,5 +51,9 @@ int run_devices(const DeviceOptions& options, bool json) {
   }
   return 0;
 }
+
+}  // namespace
+
+Command devices_command() { return {"devices", "List the devices, and why any cannot be used", run_devices}; }
 
 }  // namespace temper::cli

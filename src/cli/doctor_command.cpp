@@ -7,6 +7,7 @@
 #include "base/version.h"
 #include "cli/commands.h"
 #include "jobs/doctor.h"
+#include "backend/devices/devices.h"
 
 namespace temper::cli {
 namespace {
@@ -33,8 +34,6 @@ std::string as_text(const Backend& tested, const DoctorReport& report) {
   return text + fmt::format("Checks    {} passed, {} failed\n", report.passed, report.failed.size());
 }
 
-}  // namespace
-
 int run_doctor(const DeviceOptions& options, bool json) {
   DeviceOptions unchecked = options;
   unchecked.self_check = false;  // its fallbacks would hide what the report is for
@@ -60,5 +59,9 @@ int run_doctor(const DeviceOptions& options, bool json) {
   }
   return report.failed.empty() ? 0 : 1;
 }
+
+}  // namespace
+
+Command doctor_command() { return {"doctor", "Check every kernel on a device against the CPU", run_doctor}; }
 
 }  // namespace temper::cli

@@ -1,9 +1,8 @@
-#include "cli/export_command.h"
-
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "cli/commands.h"
+#include "jobs/export/export_job.h"
 
 namespace temper::cli {
 namespace {
@@ -41,8 +40,6 @@ void print_losses(const ExportCheck& check) {
                     100 * check.same_tokens()));
 }
 
-}  // namespace
-
 int run_export(const ExportOptions& options, bool json) {
   std::signal(SIGPIPE, SIG_IGN);  // which would leave the files half made
   const std::optional<ExportResult> result = export_model(options);
@@ -60,5 +57,9 @@ int run_export(const ExportOptions& options, bool json) {
   if (!result->warning.empty()) warn("{}", result->warning);
   return 0;
 }
+
+}  // namespace
+
+Command export_command() { return {"export", "Write a tuned model for Transformers, llama.cpp or Ollama", run_export}; }
 
 }  // namespace temper::cli

@@ -1,19 +1,45 @@
-#include "cli/image_command.h"
-
 #include <unistd.h>
 
 #include <cmath>
+#include <random>
 
 #include "base/error.h"
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "jobs/train/run_folder.h"
-#include "jobs/train/train_data.h"
 #include "jobs/tune.h"
+#include "cli/commands.h"
+#include "jobs/image_job.h"
+#include "run/run_record.h"
+#include "data/images/image_folder.h"
 
 namespace temper::cli {
 namespace {
+
+struct ImageOptions {
+  ModelOptions model;
+  std::vector<std::string> adapters;
+  std::string output;
+  SampleOptions sample{.seed = std::random_device()()};
+  int64_t count = 1;
+  std::optional<int64_t> max_length;
+  bool overwrite = false;
+  bool skip_text_lora = false;
+
+  void declare(OptionTable& table) {
+    const auto add = table.section({"Making images"});
+    add("prompt", sample.prompt, "What the image is to show", {.letter = 'p', .required = true, .may_be_empty = true});
+    add("output", output, "The file to write", {.letter = 'o', .placeholder = "PNG", .path = PathRole::kPath, .required = true});
+    add("overwrite", overwrite, "Replace the file that is there");
+    add("adapter", adapters, "A LoRA's file, folder or id, to apply to MODEL", {.placeholder = "LORA[:STRENGTH]"});
+    add("skip-text-lora", skip_text_lora, "Leave out what a LoRA has for the text encoders");
+    sample.declare(add, "");
+    table.at("seed").usual = "a new one each time";
+    add("count", count, "Images to make, with seeds in a row and _1, _2 and so on in their names", {.range = {1, 10000}});
+    add("max-length", max_length, "Tokens of the prompt", {.range = {2, 2048}, .usual = "512; for FLUX.1 schnell, 256"});
+    model.declare_base(table);
+  }
+};
 
 LoraChoice lora_choice(const std::string& text) {
   const size_t colon = text.rfind(':');
@@ -44,8 +70,6 @@ std::vector<Path> image_files(const ImageOptions& options) {
   return files;
 }
 
-}  // namespace
-
 int run_image(const ImageOptions& options, bool json) {
   const std::vector<Path> files = image_files(options);
   ImageSource source(options.model.model, ModelFiles::kAll, options.max_length);
@@ -54,14 +78,10 @@ int run_image(const ImageOptions& options, bool json) {
   std::transform(options.adapters.begin(), options.adapters.end(), std::back_inserter(loras), lora_choice);
   for (LoraChoice& lora : loras) lora.skip_text = options.skip_text_lora;
   PlanOptions plan = options.model.plan;
-  plan.quantize = quantization_of(options.model.quantize, source.run);
+  plan.quantize = quantization_of(options.model.quantize, source.record.get());
   SampleOptions sample = options.sample;
-  if (source.run) {
-    const Json trigger =
-        read_json_object(*source.run / kRunRecordFile).value(Json::json_pointer("/options/trigger"), Json());
-    if (trigger.is_string() && !to_text(trigger).empty())
-      sample.prompt = fill_in_trigger(sample.prompt, trigger.get<std::string>());
-  }
+  if (source.record && !source.record->options.trigger.empty())
+    sample.prompt = fill_in_trigger(sample.prompt, source.record->options.trigger);
   std::vector<SampleOptions> samples(files.size(), sample);
   for (size_t i = 0; i < samples.size(); ++i) samples[i].seed += i;
 
@@ -85,5 +105,9 @@ int run_image(const ImageOptions& options, bool json) {
   }
   return made.size() < files.size() ? kInterruptedStatus : 0;
 }
+
+}  // namespace
+
+Command image_command() { return {"image", "Make an image with Z-Image or FLUX.1", run_image}; }
 
 }  // namespace temper::cli

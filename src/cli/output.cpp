@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "cli/commands.h"
+#include "plan/plan.h"
 
 namespace temper::cli {
 
@@ -15,5 +16,10 @@ void print(std::string_view text) {
 }
 
 void print_json(const Json& value) { print(to_text(value) + "\n"); }
+
+void print_plan(const Plan& plan, const Backend& backend, bool json) {
+  if (json) return print_json(to_json(plan, backend));
+  print(fmt::format("On {}: {}\n{}", backend.info().id, describe(plan), describe(plan.memory)));
+}
 
 }  // namespace temper::cli

@@ -3,12 +3,11 @@
 #include <iostream>
 
 #include "base/error_json.h"
-#include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "cli/answers.h"
-#include "jobs/tune.h"
-#include "ranks/launcher.h"
+#include "base/stopwatch.h"
+#include "cli/command_line.h"
+#include "cli/commands.h"
 
 namespace temper::cli {
 namespace {
@@ -17,22 +16,15 @@ constexpr int64_t kMaxRequestBytes = 16 * kMiB;
 // A report waits for Python's interpreter lock, so where nobody reads the text they are only for Ctrl-C.
 constexpr double kUnreadReportSeconds = 0.1;
 
-// Whether the work is to go on.
-bool report_to_caller(const Json& value) {
-  try {
-    print_json({{"report", value}});
-  } catch (const Error&) {
-    return false;  // the caller is gone
-  }
-  std::string line;
-  return std::getline(std::cin, line) && line == "go";
-}
-
 void answer_caller(const std::string& line, Engine& engine, const TextCodec& codec, const std::string& model,
-                   const SamplingSettings& stated, const GenerateParser& parse) {
+                   const SamplingSettings& stated) {
   if (std::ssize(line) > kMaxRequestBytes) fail("the prompt is over {}", format_bytes(kMaxRequestBytes));
   const Json request = parse_json(line, "the prompt");
-  GenerateOptions options = parse(request.at("flags").get<std::vector<std::string>>());
+  GenerateOptions options;
+  OptionTable table(options);
+  auto arguments = request.at("flags").get<std::vector<std::string>>();
+  arguments.insert(arguments.begin(), {"MODEL", "--prompt="});
+  parse_arguments(table, arguments);
   options.model.model = model;
   options.sampling = stated.over(options.sampling);
   if (const TextOptions& text = options.model.text;
@@ -60,39 +52,27 @@ void answer_caller(const std::string& line, Engine& engine, const TextCodec& cod
 
 }  // namespace
 
-int run_piped_train(TrainOptions options) {
-  if (is_one_of_ranks()) {  // only rank 0 would get a result
-    fail("under mpirun, train with the `temper` command; TEMPER_MPI=off makes each script a run of its own");
+bool report_to_caller(const Json& value) {
+  try {
+    print_json({{"report", value}});
+  } catch (const Error&) {
+    return false;  // the caller is gone
   }
-  options.on_step = [](const Json& metrics) {
-    if (!report_to_caller(metrics)) request_interrupt();
-  };
-  return run_train(options, true);
+  std::string line;
+  return std::getline(std::cin, line) && line == "go";
 }
 
-int run_piped_chat(const GenerateOptions& options, const GenerateParser& parse) {
-  const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
-  const DecoderConfig config = source.config();
-  const TextCodec codec = open_codec(source, options.model.text);
-  const int64_t context = resolve_context(options.context, config);
-  const ModelSpec model = open_model(source, config);
-  const auto backend = open_device(options.model.device);
-  const Generator generator = load_generator(*backend, model, source, codec, options, context, "--context");
-  const SamplingSettings stated = stated_sampling(source);
-  Engine& engine = *generator.engine;
-  print_json({{"device", backend->info().id}, {"context", engine.limits().context}});
-
+void answer_requests(Engine& engine, const TextCodec& codec, const std::string& model, const SamplingSettings& stated) {
   for (std::string line; std::getline(std::cin, line);) {
     if (line == "sync") print_json({{"sync", true}});
     if (!line.starts_with('{')) continue;
     try {
-      answer_caller(line, engine, codec, options.model.model, stated, parse);
+      answer_caller(line, engine, codec, model, stated);
     } catch (const Error& error) {
       if (!engine.idle()) throw;  // the device has failed in the middle of an answer
       print_json(error_json(error));
     }
   }
-  return 0;
 }
 
 }  // namespace temper::cli

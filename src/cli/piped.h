@@ -1,10 +1,6 @@
 #pragma once
 
-#include <functional>
-#include <string>
-#include <vector>
-
-#include "cli/commands.h"
+#include "cli/answers.h"
 
 // `temper --piped COMMAND --json`, which only python/temper runs. It is internal: the two ship together.
 //
@@ -12,15 +8,12 @@
 // input also stops it, so a run whose caller has died is saved.
 namespace temper::cli {
 
-// Reports each step's metrics.
-int run_piped_train(TrainOptions options);
+// Returns whether the work is to go on.
+bool report_to_caller(const Json& value);
 
-// The options that these flags give to `temper generate`. Wrong ones are a UsageError.
-using GenerateParser = std::function<GenerateOptions(const std::vector<std::string>&)>;
-
-// Loads the model and prints {"device", "context"}. Each line {"prompt", "flags", "stream"} is then answered
+// Each line {"prompt", "flags", "stream"} of standard input is answered
 // with reports of text, and at last with generate's JSON or with {"error": ...}. The line "sync" is
 // answered with {"sync": true}, by which the caller finds its place after it has abandoned a request.
-int run_piped_chat(const GenerateOptions& options, const GenerateParser& parse);
+void answer_requests(Engine& engine, const TextCodec& codec, const std::string& model, const SamplingSettings& stated);
 
 }  // namespace temper::cli

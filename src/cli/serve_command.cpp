@@ -1,5 +1,3 @@
-#include "cli/serve_command.h"
-
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -18,6 +16,8 @@
 #include "server/api.h"
 #include "text/files/text_config.h"
 #include "web/site.h"
+#include "cli/commands.h"
+#include "server/http.h"
 
 namespace temper::cli {
 namespace {
@@ -28,12 +28,48 @@ constexpr const char* kBaseName = "base";   // where MODEL's own name is its tun
 constexpr int64_t kSpareConnections = 256;  // beyond one for each place in the queue
 constexpr rlim_t kOpenFiles = 10240;        // the most that macOS always grants
 
+struct ServeOptions {
+  ModelOptions model;                 // without its adapter; it may have no name
+  std::vector<std::string> adapters;  // NAME=DIR, or a DIR that goes on MODEL
+  server::HttpOptions http;
+  server::QueueLimits queue;
+  std::string api_key;
+  std::string workspace;
+  std::vector<std::string> host_names;
+  bool for_page = false;
+  std::optional<int64_t> context, cache_tokens;
+  int64_t streams = 32;
+
+  void declare(OptionTable& table) {
+    const auto add = table.section({"Server"});
+    add("host", http.host, "The IPv4 or IPv6 address to listen on; any but the default needs a key", {.placeholder = "ADDRESS"});
+    add("port", http.port, "0 picks a free one", {.range = {0, 65535}});
+    add("api-key", api_key, "Serve only requests that bring this key", {.placeholder = "KEY", .variable = "TEMPER_API_KEY"});
+    add("workspace", workspace, "The only folder that the page reads and writes", {.placeholder = "DIR", .path = PathRole::kPath, .usual = kDefaultWorkspace});
+    add("allow-host", host_names, "With a key, also serve the page under this name", {.placeholder = "NAME"});
+    add("for-page", for_page, "As the child of another server, end with standard input", {.shown = Shown::kNowhere});
+    declare_model_name(table, model.model);
+    table.at("model").required = false;
+    table.declare_needing("model", [&] {
+      add("adapter", adapters, "Also serve this adapter, to requests whose model is NAME", {.placeholder = "NAME=DIR"});
+      add("context", context, "Tokens of a prompt and its answer", {.range = {2, kMaxTokens}, .usual = "the model's context, up to 8192"});
+      add("streams", streams, "Answers to generate side by side", {.range = {1, 1024}});
+      add("kv-tokens", cache_tokens, "The KV cache that they share", {.range = {2, kMaxTokens}, .usual = "from the free memory"});
+      add("max-queue", queue.waiting, "Answers that may wait for their turn", {.range = {0, 4096}});
+      declare_quantize(table, model.quantize);
+      model.plan.declare(table, Task::kGenerate);
+    });
+    model.text.declare(table);
+    model.device.declare(table);
+  }
+};
+
 template <class... Args>
 [[noreturn]] void misused(fmt::format_string<Args...> format, Args&&... args) {
   throw UsageError(fmt::format(format, std::forward<Args>(args)...));
 }
 
-server::HttpOptions listening_options(const ServeOptions& options, const server::QueueLimits& queue) {
+server::HttpOptions listening_options(const ServeOptions& options) {
   server::HttpOptions http = options.http;
   if (http.host == "localhost") http.host = kLocalAddress;
   if (http.host != kLocalAddress && options.api_key.empty()) {
@@ -45,7 +81,7 @@ server::HttpOptions listening_options(const ServeOptions& options, const server:
     misused("the API key must be printable ASCII without spaces, or no client could send it");
   if (!options.host_names.empty() && options.api_key.empty())
     misused("--allow-host needs --api-key or TEMPER_API_KEY");
-  http.max_connections = options.streams + queue.waiting + kSpareConnections;
+  http.max_connections = options.streams + options.queue.waiting + kSpareConnections;
   return http;
 }
 
@@ -83,7 +119,7 @@ AdapterChoice parse_adapters(const std::vector<std::string>& arguments) {
 }
 
 ModelSource with_adapter(ModelSource source, const std::optional<Path>& adapter) {
-  source.adapter = adapter;
+  source.set_adapter(adapter);
   source.base_is_implied = false;
   return source;
 }
@@ -109,7 +145,7 @@ std::vector<server::ServedModel> name_models(const ServeOptions& options, const 
       if (read_alike(*other.codec, *codec)) codec = other.codec;
     }
     SamplingSettings sampling = stated_sampling(own);
-    if (options.for_page) {  // it has the defaults of `chat`, and not OpenAI's
+    if (options.for_page) {  // the page has the defaults of `chat`, and not OpenAI's
       const SamplingOptions usual = sampling.over({});
       sampling = {usual.temperature, usual.top_k, usual.top_p, usual.min_p, usual.repetition_penalty};
     }
@@ -177,7 +213,7 @@ Json address_of(const server::HttpServer& http, const server::Router& router, co
           {"models", Json::array()}};
 }
 
-// However the parent ends, the pipe closes.
+// Ends the process when its parent does, since that always closes the pipe on standard input.
 void end_with_input() {
   std::thread([] {
     while (std::getchar() != EOF) {
@@ -220,8 +256,6 @@ void announce(const server::HttpServer& http, const server::Router& router,
   print_json(address);
 }
 
-}  // namespace
-
 int run_serve(const ServeOptions& options, bool json) {
 #ifdef __GLIBC__
   // Otherwise the connections' threads spread over many heaps, each of which keeps the most that it ever
@@ -229,10 +263,8 @@ int run_serve(const ServeOptions& options, bool json) {
   mallopt(M_ARENA_MAX, 1);
 #endif
   raise_open_file_limit();
-  server::QueueLimits queue;
-  queue.waiting = options.max_queue.value_or(queue.waiting);
   const AdapterChoice adapters = parse_adapters(options.adapters);
-  server::HttpServer http(listening_options(options, queue));
+  server::HttpServer http(listening_options(options));
   web::SiteOptions wanted = site_options(options);
   if (options.model.model.empty()) return serve_page_alone(options, http, wanted, json);
   if (options.for_page) end_with_input();
@@ -254,7 +286,7 @@ int run_serve(const ServeOptions& options, bool json) {
   const Generator generator(*backend, model, &codec, generation);
   generator.engine->claim_cache();
 
-  server::EngineLoop loop(*generator.engine, queue);
+  server::EngineLoop loop(*generator.engine, options.queue);
   server::Router router(options.api_key, options.host_names);
   server::add_api_routes(router, loop, models);
   wanted.model = source.name;
@@ -269,5 +301,9 @@ int run_serve(const ServeOptions& options, bool json) {
   http.serve_during(router.handlers(), [&] { site.run_during([&] { loop.run(interrupted); }); });
   return kInterruptedStatus;
 }
+
+}  // namespace
+
+Command serve_command() { return {"serve", "Serve the web page, and OpenAI's API for a model", run_serve}; }
 
 }  // namespace temper::cli

@@ -3,17 +3,15 @@
 #include "data/text/dataset.h"
 #include "models/language/files/model_source.h"
 #include "text/chat/codec.h"
+#include "options/model_options.h"
 
 // Using a tune as it was trained: what its folder says about its text and its base.
 namespace temper {
 
-// Fills in what `options` leaves open from a run's record, which `source` names in messages.
-void take_recorded_text(const Json& record, const std::string& source, TextOptions& options);
-
-// Whether it is an adapter's, and not its base's.
+// Whether the codec's tokenizer is an adapter's, and not its base's.
 bool has_own_tokenizer(const TextCodec& codec);
 
-// That part of a record, once `codec` has read the rows to train on.
+// The keys of run.json that RunRecord::Text reads, once `codec` has read the rows to train on.
 Json text_record(const TextCodec& codec, const Dataset& rows);
 
 // The model's codec, with its adapter's tokenizer and template, and with its run's text options where `given`
@@ -25,7 +23,10 @@ TextCodec open_codec(const ModelSource& source, const TextOptions& given = {});
 std::optional<DType> resolve_quantization(const std::string& flag, const ModelSource& source,
                                           const ModelSpec& model);
 
-// The same for weights that are stored as floats, and the adapter in `run`, if there is one.
-std::optional<DType> quantization_of(const std::string& flag, const std::optional<Path>& run);
+// The plan's options, with --quantize resolved in that way.
+PlanOptions plan_options(const ModelOptions& options, const ModelSource& source, const ModelSpec& model);
+
+// What --quantize means for weights that are stored as floats. `run` may be null.
+std::optional<DType> quantization_of(const std::string& flag, const RunRecord* run);
 
 }  // namespace temper

@@ -3,37 +3,15 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <map>
 #include <numeric>
+#include <set>
 #include <utility>
 
+#include "base/error.h"
 #include "options/job_yaml.h"
 
 namespace temper {
 namespace {
-
-// What other trainers call our options, where spelling would not lead there.
-const std::map<std::string, std::string> kOtherNames{{"base-model", "model"},
-                                                     {"model-name-or-path", "model"},
-                                                     {"dataset", "data"},
-                                                     {"output-dir", "output"},
-                                                     {"learning-rate", "lr"},
-                                                     {"lora-r", "rank"},
-                                                     {"r", "rank"},
-                                                     {"modules-to-save", "train-embeddings"},
-                                                     {"lora-dropout", "dropout"},
-                                                     {"iters", "steps"},
-                                                     {"save-steps", "save-every"},
-                                                     {"eval-steps", "eval-every"},
-                                                     {"sequence-len", "max-length"},
-                                                     {"warmup-steps", "warmup"},
-                                                     {"num-train-epochs", "epochs"},
-                                                     {"gradient-accumulation-steps", "batch-size"},
-                                                     {"micro-batch-size", "batch-size"},
-                                                     {"gradient-checkpointing", "recompute"},
-                                                     {"load-in-4bit", "quantize"},
-                                                     {"load-in-8bit", "quantize"},
-                                                     {"val-set-size", "valid"}};
 
 std::string as_flag(std::string name) {
   for (char& c : name) c = c == '_' ? '-' : static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
@@ -87,7 +65,98 @@ size_t edits_between(const std::string& a, const std::string& b) {
   return row.back();
 }
 
+// Gives a job file's settings to the options that the command line left alone.
+class JobReader {
+ public:
+  JobReader(OptionTable& table, Path file) : table_(table), file_(std::move(file)) {}
+
+  void take(const JobSetting& setting) {
+    Option& option = option_for(setting);
+    if (!seen_.insert(&option).second) refuse(setting, "this is given twice");
+    bool overridden = !option.given.empty();
+    for (const Option* rival : table_.rivals_of(option)) {
+      if (seen_.contains(rival)) refuse(setting, fmt::format("cannot go with '{}'", rival->name));
+      overridden |= !rival->given.empty();
+    }
+    if (overridden) return;
+    std::vector<std::string> arguments{setting.value};
+    if (option.field.type == OptionType::kSwitch) {
+      if (is_true(setting) != (option.name == setting.key)) return;
+      arguments = {"true"};
+    } else if (setting.value.empty()) {
+      refuse(setting, "the value is empty");
+    } else if (is_path(option, setting.value)) {
+      arguments = {beside_file(setting.value).string()};
+    } else if (option.field.type == OptionType::kTexts && !setting.items.empty()) {
+      arguments = setting.items;
+    }
+    try {
+      option.set(arguments);
+    } catch (const UsageError& error) {
+      refuse(setting, error.what());
+    }
+  }
+
+ private:
+  [[noreturn]] static void refuse(const JobSetting& setting, std::string_view problem) {
+    throw UsageError(fmt::format("{}: {}: {}", setting.place, setting.written, problem));
+  }
+
+  // `shuffle: false` is --no-shuffle.
+  Option& option_for(const JobSetting& setting) const {
+    for (const std::string& name : {setting.key, "no-" + setting.key}) {
+      if (table_.find(name) != nullptr) return table_.at(name);
+    }
+    std::set<std::string> keys;
+    for (const Option& option : table_) {
+      if (std::ranges::count(option.aliases, setting.key) > 0) {
+        keys = {option.name};
+        break;
+      }
+      keys.insert(option.name.substr(option.field.is_negation ? 3 : 0));
+    }
+    throw UsageError(fmt::format("{}: unknown key '{}'; the nearest is '{}'", setting.place, setting.written,
+                                 nearest_name(setting.key, {keys.begin(), keys.end()})));
+  }
+
+  static bool is_true(const JobSetting& setting) {
+    const std::string word = as_flag(setting.value);
+    if (word == "true" || word == "yes" || word == "on") return true;
+    if (word == "false" || word == "no" || word == "off") return false;
+    refuse(setting, fmt::format("wanted true or false, got '{}'", setting.value));
+  }
+
+  bool is_path(const Option& option, const std::string& value) const {
+    if (option.path == PathRole::kPathOrNumber) return !as_number(value);
+    if (option.path != PathRole::kPathOrId) return option.path == PathRole::kPath;
+    // A folder where the command runs must not stand in for the Hugging Face id of the same name.
+    std::error_code absent;
+    return value.starts_with('.') || value.starts_with('~') || std::filesystem::exists(value, absent) ||
+           std::filesystem::exists(beside_file(value), absent);
+  }
+
+  Path beside_file(const std::string& path) const {
+    const auto home = environment("HOME");
+    if (home && path.starts_with("~/")) return Path(*home) / path.substr(2);
+    return file_.parent_path() / path;
+  }
+
+  OptionTable& table_;
+  Path file_;
+  std::set<const Option*> seen_;  // in the file
+};
+
 }  // namespace
+
+void take_job(OptionTable& table, const std::string& text, const Path& file) {
+  table.at("model").given.clear();  // it named the file
+  JobReader reader(table, file);
+  for (const JobSetting& setting : parse_job(text, file.string())) reader.take(setting);
+  for (const Option& option : table) {
+    if (option.positional && option.given.empty())
+      throw UsageError(fmt::format("{}: '{}' is required", file.string(), option.name));
+  }
+}
 
 bool is_job_file(const Path& path) {
   const std::string extension = as_flag(path.extension().string());
@@ -98,11 +167,6 @@ bool is_job_file(const Path& path) {
 
 std::vector<JobSetting> parse_job(const std::string& text, const std::string& source) {
   return settings_in(load_job(text, source), source);
-}
-
-std::string nearest_key(const std::string& key, const std::vector<std::string>& keys) {
-  const auto other = kOtherNames.find(key);
-  return other != kOtherNames.end() ? other->second : nearest_name(key, keys);
 }
 
 std::string nearest_name(const std::string& key, const std::vector<std::string>& keys) {

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "base/files.h"
+#include "base/option.h"
 
-// YAML job files: `temper train`'s options as keys and values. Which keys exist is for the command line to
-// say.
+// Job files: `temper train`'s options as the keys and values of a YAML or JSON file.
 namespace temper {
 
 struct JobSetting {
@@ -22,9 +22,10 @@ bool is_job_file(const Path& path);  // by its name
 // In the file's order. What is wrong with the text is a UsageError "FILE:LINE: ...".
 std::vector<JobSetting> parse_job(const std::string& text, const std::string& source);
 
-// The one of `keys` that `key` most likely stands for.
-std::string nearest_key(const std::string& key, const std::vector<std::string>& keys);
-// The same by spelling alone.
+// Sets the options that the command line has not, from the `text` of `file`, which its MODEL named.
+void take_job(OptionTable& table, const std::string& text, const Path& file);
+
+// The one of `keys` that is spelled most like `key`.
 std::string nearest_name(const std::string& key, const std::vector<std::string>& keys);
 
 }  // namespace temper

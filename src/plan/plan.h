@@ -6,6 +6,7 @@
 
 #include "base/json_fwd.h"
 #include "models/language/decoder.h"
+#include "base/option.h"
 
 namespace temper {
 
@@ -29,6 +30,22 @@ struct PlanOptions {
   std::optional<int64_t> memory_limit;
   std::optional<DType> quantize;
   bool eight_bit_moments = false;
+
+  // Each task takes the options of the tasks before it: generation, evaluation, training.
+  void declare(OptionTable& table, Task task) {
+    const auto add = table.section({"Memory", {}, Recorded::kNo});
+    add("memory-limit", OptionField::bytes(memory_limit), "Plan for no more than this on the device, as in 8GiB",
+        {.usual = "what is free"});
+    if (task == Task::kGenerate) return;
+    add("micro-batch-tokens", micro_batch_tokens, "Tokens in each pass",
+        {.range = {2, kMaxTokens}, .usual = "what fits", .only_for = ModelKind::kText});
+    if (task == Task::kEvaluate) return;
+    add("recompute", OptionField::words(recompute, {{"auto", std::nullopt}, {"none", false}, {"full", true}}),
+        "Recompute layers in the backward pass, to save memory", {.aliases = {"gradient-checkpointing"}});
+    add("optimizer", OptionField::words(eight_bit_moments, {{"adamw", false}, {"adamw8bit", true}}),
+        "adamw8bit keeps the moments in a quarter of the memory",
+        {.recorded = Recorded::kCompared, .label = "Optimiser"});
+  }
 };
 
 // Bytes by kind. All but `host` are on the device.

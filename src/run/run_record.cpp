@@ -1,124 +1,127 @@
 #include "run/run_record.h"
 
-#include <set>
+#include <cmath>
 
 #include "base/error.h"
-#include "base/json.h"
 #include "base/json_fields.h"
-#include "base/log.h"
-#include "checkpoints/fingerprint.h"
+#include "run/run_files.h"
 
 namespace temper {
 namespace {
 
-// The last held-out loss must exceed the lowest by both this share and this many nats.
-constexpr double kClearShare = 0.05;
-constexpr double kClearNats = 0.02;
-
-bool is_run(const Path& folder) {
-  std::error_code ignored;
-  return std::filesystem::exists(folder / kRunRecordFile, ignored);
+std::optional<int64_t> recorded_count(const JsonFields& fields, const char* key, int64_t least = 0) {
+  return fields.whole(key, least, int64_t{1} << 53);
 }
 
-// RUN, if `name` is RUN/`part`.
-std::optional<Path> run_above(const Path& name, const char* part) {
-  const Path given = name.has_filename() ? name : name.parent_path();
-  const Path parent = given.has_parent_path() ? given.parent_path() : ".";
-  return given.filename() == part && is_run(parent) ? std::optional(parent) : std::nullopt;
+std::optional<double> recorded_loss(const JsonFields& fields, const char* key) {
+  return fields.number(key, -HUGE_VAL, HUGE_VAL);
 }
 
-std::optional<double> number_at(const Json& record, const std::string& path) {
-  const Json::json_pointer at(path);
-  if (!record.contains(at) || !record.at(at).is_number()) return std::nullopt;
-  return record.at(at).get<double>();
+RunRecord::Base read_base(const JsonFields& base) {
+  return {.model = base.text("model", ""),
+          .revision = base.text("revision", ""),
+          .quantize = base.text("quantize", "none"),
+          .helper = base.text("helper", ""),
+          .config = base.object("config") ? base.at("config") : Json(),
+          .config_fingerprint = base.text("config_fingerprint", ""),
+          .weights_fingerprint = base.text("weights_fingerprint", ""),
+          .adapter_fingerprint = base.text("adapter_fingerprint", ""),
+          .helper_fingerprint = base.text("helper_fingerprint", "")};
 }
 
-// An interrupted run's is from its last evaluation.
-std::optional<double> last_held_out_loss(const Json& record) {
-  const Json::json_pointer at("/result/valid_losses");
-  if (!record.contains(at) || !record.at(at).is_array() || record.at(at).empty()) return std::nullopt;
-  return number_at(record.at(at).back(), "/loss");
+RunRecord::Data read_data(const JsonFields& data) {
+  return {.file = data.text("file", ""),
+          .valid_file = data.text("valid_file", ""),
+          .fingerprint = data.text("fingerprint", ""),
+          .valid_fingerprint = data.text("valid_fingerprint", ""),
+          .rows_held_out = recorded_count(data, "rows_held_out"),
+          .distinct_rows_held_out = recorded_count(data, "distinct_rows_held_out"),
+          .piece_length = recorded_count(data, "piece_length", 1),
+          .equal_rows_together = data.flag("equal_rows_together"),
+          .image_rules = data.count("image_rules", 1)};
 }
 
-void tell_if_unfinished(const Path& run) {
-  const Json record = read_run_record(run);
-  const Json::json_pointer at("/result/interrupted");
-  if (!record.contains(at) || record.at(at) != true) return;
-  warn("{} is unfinished: it stopped after step {} of {}, and its command with --resume continues it",
-       run.string(), number_at(record, "/result/steps").value_or(0),
-       number_at(record, "/options/steps").value_or(0));
+// Here null says that there is none, and a missing key that nothing is known.
+RunRecord::Text read_text(const Json& document, const JsonFields& fields) {
+  return {.chat_template = document.contains("template") ? std::optional(fields.text("template", "")) : std::nullopt,
+          .template_time = recorded_count(fields, "template_time"),
+          .own_template = fields.flag("own_template", false),
+          .own_tokenizer = fields.flag("own_tokenizer", false),
+          .system = fields.optional_text("system"),
+          .given_system = fields.optional_text("given_system"),
+          .has_no_system = document.contains("system") && fields.find("system") == nullptr,
+          .system_is_developers = fields.text("system_role", "") == "developer",
+          .thinking = fields.flag("thinking"),
+          .special_tokens = fields.texts("special_tokens"),
+          .spelled_tools = fields.flag("spelled_tools", true),
+          .longest_row = recorded_count(fields, "longest_row")};
+}
+
+TrainResult read_result(const JsonFields& result) {
+  return {.steps = recorded_count(result, "steps").value_or(0),
+          .skipped_steps = recorded_count(result, "skipped_steps").value_or(0),
+          .interrupted = result.flag("interrupted", false),
+          .peak_bytes = recorded_count(result, "peak_bytes").value_or(0),
+          .loss = recorded_loss(result, "loss"),
+          .valid_loss_before = recorded_loss(result, "valid_loss_before"),
+          .valid_loss_after = recorded_loss(result, "valid_loss_after"),
+          .best_step = recorded_count(result, "best_step"),
+          .best_valid_loss = recorded_loss(result, "best_valid_loss")};
 }
 
 }  // namespace
 
-bool holds_out_enough(const Json& record) {
-  const std::optional<double> distinct = number_at(record, "/data/distinct_rows_held_out");
-  return (distinct ? distinct : number_at(record, "/data/rows_held_out")) >= kFewestHeldOutRows;
-}
-
-Json read_run_record(const Path& folder) {
-  if (!is_run(folder)) return {};
-  const std::string file = (folder / kRunRecordFile).string();
-  Json record = read_json_object(file);
-  if (JsonFields(record, file).count("format_version") > kRunFormatVersion)
-    fail("{}: a newer Temper wrote this run", file);
-  return record;
-}
-
-bool prefers_best(const Path& run) {
-  if (!is_run(run / kRunBestFolder)) return false;
-  const Json record = read_run_record(run);
-  const std::optional<double> last = last_held_out_loss(record);
-  const std::optional<double> best = number_at(record, "/result/best_valid_loss");
-  return last && best && *last - *best > std::max(kClearShare * *best, kClearNats) &&
-         holds_out_enough(record);
-}
-
-Path run_folder_of(const Path& name) {
-  std::error_code ignored;
-  return std::filesystem::exists(name, ignored) ? name : run_above(name, "last").value_or(name);
-}
-
-Path adapter_meant_by(const Path& name) {
-  Path folder = run_folder_of(name);
-  if (const std::optional<Path> run = folder != name ? folder : run_above(name, kRunBestFolder)) {
-    tell_if_unfinished(*run);
-    return folder;
+RunRecord::RunRecord(Json stored, Path run_folder) : folder(std::move(run_folder)), document(std::move(stored)) {
+  const Json nothing = Json::object();
+  const JsonFields fields(document, file());
+  const auto part = [&](const char* key) { return fields.object(key).value_or(JsonFields(nothing, file())); };
+  temper_version = fields.text("temper_version", "");
+  if (fields.text("kind", "") == name_of(ModelKind::kImage)) kind = ModelKind::kImage;
+  const JsonFields chosen = part("options");
+  options = {recorded_count(chosen, "steps"), chosen.text("valid", ""), chosen.text("adapter", ""), chosen.text("trigger", "")};
+  adam = chosen.list("adam");
+  base = read_base(part("base"));
+  data = read_data(part("data"));
+  text = read_text(document, fields);
+  device = fields.text("device", part("plan").text("device", ""));
+  if (const auto outcome = fields.object("result")) {
+    result = read_result(*outcome);
+    finished = outcome->flag("interrupted") == false;
+    if (const Json& losses = outcome->list("valid_losses"); !losses.empty())
+      last_valid_loss = recorded_loss(JsonFields(losses.back(), file()), "loss");
   }
-  std::error_code ignored;
-  if (!is_run(name) && std::filesystem::exists(name / kRunCheckpointFile, ignored))
-    fail("{} is unfinished, and has no adapter yet: its command with --resume continues it", name.string());
-  tell_if_unfinished(name);
-  if (!prefers_best(name)) return name;
-  const Json record = read_run_record(name);
-  inform("Using the best adapter, {} (step {}, held-out loss {:.4f}): {} is clearly worse ({:.4f})",
-         (name / kRunBestFolder).string(), number_at(record, "/result/best_step").value_or(0),
-         *number_at(record, "/result/best_valid_loss"), (name / "last").string(),
-         *last_held_out_loss(record));
-  return name / kRunBestFolder;
 }
 
-void expect_base_of(const Path& run, const OfferedBase& offered, std::unique_ptr<Weights>& weights) {
-  const Json record = read_run_record(run);
-  if (!record.contains("base")) return;
-  weights = std::make_unique<FingerprintedWeights>(std::move(weights), [=](const std::string& seen) {
-    const auto differs = [&](const char* key, const std::string& fingerprint) {
-      return !fingerprint.empty() && record["base"].contains(key) && record["base"][key] != fingerprint;
-    };
-    const bool other_weights = differs("weights_fingerprint", seen);
-    if (!other_weights && !differs("config_fingerprint", offered.config_fingerprint)) return;
-    const std::string problem = fmt::format(
-        "{} was trained on {} of {}", run.string(),
-        other_weights ? "other weights than those" : "another configuration than that", offered.name);
-    if (offered.is_implied) {
-      fail(
-          "{}, which has been replaced or changed since; give the base that you mean as MODEL, with "
-          "--adapter {}",
-          problem, run.string());
-    }
-    static std::set<std::string> told;  // an export loads its base several times
-    if (told.insert(problem).second) warn("{}", problem);
-  });
+std::string RunRecord::file() const { return (folder / kRunRecordFile).string(); }
+
+const Json* RunRecord::find(const Option& option) const {
+  const Json::json_pointer key(option.key);
+  return document.contains(key) ? &document.at(key) : nullptr;
+}
+
+bool RunRecord::holds_out_enough() const {
+  return data.distinct_rows_held_out.value_or(data.rows_held_out.value_or(0)) >= kFewestHeldOutRows;
+}
+
+void RunRecord::take_text(const std::optional<std::string>& system, TextOptions& given) const {
+  if (!given.system && given.inherit_system) given.system = system;
+  if (!given.thinking) given.thinking = text.thinking;
+  if (given.special_tokens.empty()) given.special_tokens.insert(text.special_tokens.begin(), text.special_tokens.end());
+  if (!given.chat_template && text.own_template)
+    given.chat_template = {text.chat_template.value_or(""), file() + " (template)"};
+}
+
+std::shared_ptr<const RunRecord> read_run_record(const Path& folder) {
+  if (!is_run(folder)) return nullptr;
+  const std::string file = (folder / kRunRecordFile).string();
+  Json stored = read_json_object(file);
+  if (JsonFields(stored, file).count("format_version") > kRunFormatVersion)
+    fail("{}: a newer Temper wrote this run", file);
+  return std::make_shared<const RunRecord>(std::move(stored), folder);
+}
+
+void write_run_record(const Path& folder, const Json& record) {
+  write_file(folder / kRunRecordFile, to_text(record, 2) + "\n");
 }
 
 }  // namespace temper

@@ -2,49 +2,85 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
-#include "base/files.h"
-#include "base/json_fwd.h"
+#include "base/json.h"
+#include "base/option.h"
+#include "run/train_result.h"
+#include "text/chat/text_options.h"
 
-// What those who use a run read in its run.json.
 namespace temper {
 
-class Weights;
-
 constexpr int kRunFormatVersion = 1;
-constexpr const char* kRunRecordFile = "run.json";
-constexpr const char* kRunBestFolder = "best";
-constexpr const char* kRunCheckpointFile = "checkpoints/last.safetensors";
-// Only in a run that started from an adapter with a tokenizer of its own.
-constexpr const char* kRunTokenizerFolder = "tokenizer";
 
 // A loss over fewer held-out rows says too little to decide anything.
 constexpr int64_t kFewestHeldOutRows = 5;
-// Whether the run of this record has that many. Equal rows count once.
-bool holds_out_enough(const Json& record);
 
-// Null if the folder is no run's. A record from a newer release is an Error.
-Json read_run_record(const Path& folder);
+// A run's run.json, or the same record in its checkpoint or lock file. This is the only reader of its keys;
+// new_record() writes them. What a record lacks has the value that runs from before that key had.
+struct RunRecord {  // NOLINT(bugprone-exception-escape): Json's destructor allocates
+  struct Base {  // NOLINT(bugprone-exception-escape)
+    std::string model, revision;  // an absolute path, or an id and its commit
+    std::string quantize, helper;
+    Json config;  // a language model's config.json
+    std::string config_fingerprint, weights_fingerprint, adapter_fingerprint, helper_fingerprint;
+  };
+  struct Data {
+    std::string file, valid_file;
+    std::string fingerprint, valid_fingerprint;
+    std::optional<int64_t> rows_held_out, distinct_rows_held_out, piece_length;
+    std::optional<bool> equal_rows_together;  // the first release did not record it
+    int64_t image_rules = 1;
+  };
+  struct Text {
+    std::optional<std::string> chat_template;  // empty text if the model had none
+    std::optional<int64_t> template_time;      // in seconds since 1970, if the template writes the date
+    bool own_template = false, own_tokenizer = false;  // rather than the base's
+    std::optional<std::string> system;                 // the tune's default
+    std::optional<std::string> given_system;           // what rows without one got
+    bool has_no_system = false, system_is_developers = false;
+    std::optional<bool> thinking;
+    std::vector<std::string> special_tokens;
+    bool spelled_tools = true;
+    std::optional<int64_t> longest_row;
+  };
+  // The options that others than `train` need. options/recorded_options.h gives all.
+  struct Options {
+    std::optional<int64_t> steps;
+    std::string valid, adapter, trigger;
+  };
 
-// Whether RUN means RUN/best: its last held-out loss is clearly worse than its lowest, on enough rows.
-bool prefers_best(const Path& run);
+  RunRecord() = default;
+  // A key of the wrong type is an Error.
+  RunRecord(Json stored, Path run_folder);
 
-// RUN for RUN/last, which is only a name. Any other is returned as it is.
-Path run_folder_of(const Path& name);
+  std::string file() const;  // for messages
+  bool exists() const { return !document.empty(); }
+  // The value that is stored for `option`, or nothing if the record lacks its key.
+  const Json* find(const Option& option) const;
+  // Whether the held-out loss can decide anything. Equal rows count once.
+  bool holds_out_enough() const;
+  // Fills in what `given` leaves open. `system` is one of the two system messages in `text`.
+  void take_text(const std::optional<std::string>& system, TextOptions& given) const;
 
-// The folder of the adapter that `name` means: RUN/last is RUN's own, and RUN may be RUN/best. A line says
-// so, and another that a run is unfinished. Any other name is returned as it is.
-Path adapter_meant_by(const Path& name);
-
-struct OfferedBase {
-  std::string name;
-  bool is_implied;                 // by the run, and not named by the user
-  std::string config_fingerprint;  // empty if it is not to be compared
+  Path folder;
+  Json document;  // as stored
+  std::string temper_version;
+  ModelKind kind = ModelKind::kText;
+  Options options;
+  Json adam;  // AdamW's betas and epsilon, which no flag sets
+  Base base;
+  Data data;
+  Text text;
+  std::string device;                 // that trains or trained it
+  std::optional<TrainResult> result;  // once an adapter is saved
+  std::optional<double> last_valid_loss;
+  bool finished = false;
 };
 
-// Makes `weights` check, once all are taken, that they are those on which `run` was trained, if it is a run.
-// Others are an Error where the base is implied, and get a warning where it is named.
-void expect_base_of(const Path& run, const OfferedBase& offered, std::unique_ptr<Weights>& weights);
+// Null if the folder is no run's. A record from a newer release is an Error.
+std::shared_ptr<const RunRecord> read_run_record(const Path& folder);
+void write_run_record(const Path& folder, const Json& record);
 
 }  // namespace temper

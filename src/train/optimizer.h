@@ -2,6 +2,7 @@
 
 #include "models/lora_set.h"
 #include "train/loss.h"
+#include "base/option.h"
 
 namespace temper {
 
@@ -12,6 +13,12 @@ struct OptimizerOptions {
   double beta2 = 0.999;
   double epsilon = 1e-8;
   double average_decay = 0;  // of a moving average of the values; 0 for none
+
+  void declare(OptionTable& table) {
+    const auto add = table.section({"Training"});
+    add("weight-decay", weight_decay, "AdamW's weight decay", {.range = {0, 1e3}});
+    add("max-grad-norm", max_grad_norm, "Clip gradients to this norm; 0 for never");
+  }
 };
 
 struct StepResult {

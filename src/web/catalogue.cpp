@@ -7,7 +7,7 @@
 #include "data/files/row_reader.h"
 #include "hub/cache.h"
 #include "hub/hub.h"
-#include "jobs/train/run_folder.h"
+#include "run/run_folder.h"
 #include "models/language/files/meta_checkpoint.h"
 
 namespace temper::web {

@@ -130,7 +130,7 @@ std::shared_ptr<ChatHost::Session> ChatHost::session_for(const std::string& run,
   const std::scoped_lock lock(mutex_);
   last_use_ = std::chrono::steady_clock::now();
   if (session_ && session_->identity == identity && !session_->child.has_ended()) return session_;
-  Arguments arguments = prompt_arguments(workspace_, object_at(workspace_.path_of(run) / kRunRecordFile));
+  Arguments arguments = prompt_arguments(workspace_, record_at(workspace_.path_of(run) / kRunRecordFile));
   arguments.insert(arguments.begin(),
                    {"serve", workspace_.model(tune), "--port=0", "--streams=2", "--for-page"});
   Command command = command_(std::move(arguments), device);

@@ -1,7 +1,7 @@
 #include "web/live_files.h"
 
 #include "base/error.h"
-#include "jobs/train/run_folder.h"
+#include "run/run_files.h"
 #include "web/workspace.h"
 
 namespace temper::web {
@@ -16,6 +16,16 @@ Json object_in(const std::function<Json()>& read) {
 
 Json object_at(const Path& file) {
   return object_in([&] { return is_plain_file(file) ? read_json_object(file) : Json(); });
+}
+
+RunRecord record_at(const Path& file) {
+  RunRecord record;
+  record.document = object_at(file);
+  try {
+    return {record.document, file.parent_path()};
+  } catch (const Error&) {
+    return record;
+  }
 }
 
 Json field_at(const Json& object, const char* pointer, bool (Json::*is)() const noexcept) {
@@ -35,13 +45,9 @@ Path output_of(const Path& run) {
   return is_plain_file(run / kRunNewMetricsFile) ? run / kRunNewFolder : run;
 }
 
-Json saved_record(const Path& run) {
+RunRecord saved_record(const Path& run) {
   const Path output = output_of(run);
-  return is_plain_folder(output) ? object_at(output / kRunRecordFile) : Json::object();
-}
-
-bool is_finished(const Json& record) {
-  return field_at(record, "/result/interrupted", &Json::is_boolean) == false;
+  return is_plain_folder(output) ? record_at(output / kRunRecordFile) : RunRecord();
 }
 
 }  // namespace temper::web

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "base/json.h"
+#include "run/run_record.h"
 
 // The JSON of runs and jobs. Another process may be writing it, or a user may have edited it.
 namespace temper::web {
@@ -11,6 +11,9 @@ namespace temper::web {
 Json object_in(const std::function<Json()>& read);
 Json object_at(const Path& file);
 
+// A record that is damaged has its `document`, but says nothing else.
+RunRecord record_at(const Path& file);
+
 // Null unless it is there and of that type.
 Json field_at(const Json& object, const char* pointer, bool (Json::*is)() const noexcept);
 Json number_at(const Json& object, const char* pointer);
@@ -18,7 +21,6 @@ Json string_at(const Json& object, const char* pointer);
 
 // Where the latest run in that folder saves its adapters, record and samples.
 Path output_of(const Path& run);
-Json saved_record(const Path& run);
-bool is_finished(const Json& record);
+RunRecord saved_record(const Path& run);
 
 }  // namespace temper::web

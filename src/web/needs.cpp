@@ -1,32 +1,14 @@
 #include "web/needs.h"
 
-#include <span>
-
 #include "base/error.h"
 #include "base/quote.h"
 #include "checkpoints/adapter.h"
-#include "jobs/train/run_folder.h"
+#include "run/run_files.h"
 #include "web/live_files.h"
+#include "options/train_options.h"
 
 namespace temper::web {
 namespace {
-
-// Where a JSON object names a file or a folder, and what for.
-struct Need {
-  const char* pointer;
-  const char* role;
-};
-
-constexpr Need kOfAnAdapter[] = {{"/base_model_name_or_path", "base"}};
-constexpr Need kOfARun[] = {
-    {"/base/model", "base"}, {"/data/file", "data"}, {"/data/valid_file", "held-out data"}};
-constexpr Need kToResume[] = {{"/options/adapter", "adapter to start from"},
-                              {"/base/helper", "helper adapter"}};
-constexpr Need kOfARecipe[] = {{"/model", "model"},
-                               {"/data", "data"},
-                               {"/options/valid", "held-out data"},
-                               {"/options/adapter", "adapter to start from"},
-                               {"/options/chat-template", "chat template"}};
 
 class NeedCheck {
  public:
@@ -44,23 +26,38 @@ class NeedCheck {
     return false;
   }
 
-  void check(const Path& user, const Json& object, std::span<const Need> needs) const {
-    for (const auto& [pointer, role] : needs) {
-      const Json given = string_at(object, pointer);
-      if (given.is_null() || !holds(given.get<std::string>()) || holds(user)) continue;
-      fail("{} is not {}, since {} needs {} as its {}", quote(name_), action_, shown(user),
-           shown(given.get<std::string>()), role);
+  // `user` needs the file or folder `needed`, which may be empty.
+  void check(const Path& user, const std::string& needed, std::string_view role) const {
+    if (needed.empty() || !holds(needed) || holds(user)) return;
+    fail("{} is not {}, since {} needs {} as its {}", quote(name_), action_, shown(user), shown(needed), role);
+  }
+
+  void check_key(const Path& user, const Json& object, const std::string& pointer, std::string_view role) const {
+    if (const Json needed = string_at(object, pointer.c_str()); !needed.is_null()) check(user, needed.get<std::string>(), role);
+  }
+
+  void check_recipe(const Path& run, const Json& recipe) const {
+    check_key(run, recipe, "/model", "model");
+    check_key(run, recipe, "/data", "data");
+    for (const Option& option : train_option_defaults()) {
+      if (option.path != PathRole::kNone) check_key(run, recipe, "/options/" + option.name, option.flag());
     }
   }
 
+  void check_record(const Path& run, const RunRecord& record, bool may_resume) const {
+    check(run, record.base.model, "base");
+    check(run, record.data.file, "data");
+    check(run, record.data.valid_file, "held-out data");
+    if (!may_resume) return;
+    check(run, record.options.adapter, "adapter to start from");
+    check(run, record.base.helper, "helper adapter");
+  }
+
   void check_folder(const Path& folder) const {
-    const Json record = object_at(folder / kRunRecordFile), note = object_at(folder / kRunLockFile);
-    check(folder, object_at(folder / kAdapterConfigFile), kOfAnAdapter);
-    check(folder, record, kOfARun);
-    if (is_finished(saved_record(folder))) return;
-    check(folder, note, kOfARun);
-    check(folder, note, kToResume);
-    if (is_plain_file(folder / kRunMetricsFile) && !is_finished(record)) check(folder, record, kToResume);
+    check_key(folder, object_at(folder / kAdapterConfigFile), "/base_model_name_or_path", "base");
+    const RunRecord record = record_at(folder / kRunRecordFile);
+    check_record(folder, record, !record.finished && is_plain_file(folder / kRunMetricsFile) && !saved_record(folder).finished);
+    if (!saved_record(folder).finished) check_record(folder, record_at(folder / kRunLockFile), true);
   }
 
  private:
@@ -85,8 +82,8 @@ void refuse_if_needed(const Workspace& workspace, const JobQueue& queue, const s
   }
   for (const QueuedJob& job : queue.jobs()) {
     const Path run = workspace.path_of(job.run);
-    if (job.trains() && !queue.is_replaced(job) && !is_finished(saved_record(run)))
-      needs.check(run, job.request, kOfARecipe);
+    if (job.trains() && !queue.is_replaced(job) && !saved_record(run).finished)
+      needs.check_recipe(run, job.request);
   }
   // Unlike the catalogue's, this search has no limit, and looks into runs too.
   for (const auto& entry : std::filesystem::recursive_directory_iterator(

@@ -1,17 +1,16 @@
 #include "web/recipe.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
-#include <map>
 
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/quote.h"
-#include "jobs/train/run_folder.h"
-#include "jobs/train/train_data.h"
+#include "run/run_files.h"
 #include "quant/type_choices.h"
+#include "options/option_text.h"
+#include "options/preview_options.h"
+#include "options/recorded_options.h"
 
 namespace temper::web {
 namespace {
@@ -19,88 +18,37 @@ namespace {
 constexpr size_t kMaxValueBytes = 65536;
 constexpr size_t kMaxListItems = 32;
 
-enum class Takes { kValue, kNothing, kValues, kFile, kRowsOrFraction, kAdapter };
-
-struct Flag {
-  Takes takes = Takes::kValue;
-  bool in_preview = false;
-};
-
-// No other can be given, so none that names a file goes unchecked.
-const std::map<std::string, Flag> kFlags{{"max-length", {Takes::kValue, true}},
-                                         {"columns", {Takes::kValue, true}},
-                                         {"text-rows", {Takes::kValue, true}},
-                                         {"skip-bad-rows", {Takes::kNothing, true}},
-                                         {"encoding", {Takes::kValue, true}},
-                                         {"system", {Takes::kValue, true}},
-                                         {"no-system", {Takes::kNothing, true}},
-                                         {"thinking", {Takes::kValue, true}},
-                                         {"chat-template", {Takes::kFile, true}},
-                                         {"special-tokens", {Takes::kValue, true}},
-                                         {"resolution", {Takes::kValue, true}},
-                                         {"trigger", {Takes::kValue, true}},
-                                         {"default-caption", {Takes::kValue, true}},
-                                         {"caption-column", {Takes::kValue, true}},
-                                         {"no-folder-names", {Takes::kNothing, true}},
-                                         {"flip-x", {Takes::kNothing, true}},
-                                         {"valid", {Takes::kRowsOrFraction}},
-                                         {"adapter", {Takes::kAdapter}},
-                                         {"sample-prompt", {Takes::kValues}},
-                                         {"no-shuffle", {Takes::kNothing}},
-                                         {"rslora", {Takes::kNothing}},
-                                         {"train-embeddings", {Takes::kNothing}},
-                                         {"allow-untrained-tokens", {Takes::kNothing}},
-                                         {"allow-cut-rows", {Takes::kNothing}},
-                                         {"steps", {}},
-                                         {"epochs", {}},
-                                         {"batch-size", {}},
-                                         {"eval-every", {}},
-                                         {"save-every", {}},
-                                         {"seed", {}},
-                                         {"rank", {}},
-                                         {"alpha", {}},
-                                         {"dropout", {}},
-                                         {"target-modules", {}},
-                                         {"lr", {}},
-                                         {"warmup", {}},
-                                         {"schedule", {}},
-                                         {"weight-decay", {}},
-                                         {"max-grad-norm", {}},
-                                         {"optimizer", {}},
-                                         {"quantize", {}},
-                                         {"memory-limit", {}},
-                                         {"sample-every", {}},
-                                         {"sample-size", {}},
-                                         {"sample-steps", {}}};
-
-std::string value_text(const std::string& key, const Json& value) {
-  if (!value.is_string() && !value.is_number()) fail("{}: wanted a string or a number", key);
-  std::string text = value.is_string() ? value.get<std::string>() : to_text(value);
-  if (text.empty() || text.size() > kMaxValueBytes || text.find('\0') != std::string::npos)
-    fail("{}: wanted text of 1 to {} bytes, with no NUL", key, kMaxValueBytes);
-  return text;
+bool is_for_preview(const std::string& name) {
+  static PreviewOptions options;
+  static const OptionTable table(options);
+  return table.find(name) != nullptr;
 }
 
-void add_flag(const Workspace& workspace, const std::string& key, Takes takes, const Json& value,
-              Arguments& arguments) {
-  if (takes == Takes::kNothing) {
-    if (!value.is_boolean()) fail("{}: wanted true or false", key);
-    if (value.get<bool>()) arguments.push_back("--" + key);
-    return;
-  }
-  if (takes == Takes::kValues) {
+std::string checked_path(const Workspace& workspace, PathRole role, const std::string& text) {
+  if (role == PathRole::kNone || (role == PathRole::kPathOrNumber && as_number(text))) return text;
+  if (role == PathRole::kPathOrId && !std::filesystem::exists(workspace.path_of(text))) return text;
+  return workspace.adapter(text);
+}
+
+std::string flag_with(const Workspace& workspace, const Option& option, const Json& value) {
+  if (!value.is_string() && !value.is_number()) fail("{}: wanted a string or a number", option.name);
+  const std::string text = value.is_string() ? value.get<std::string>() : to_text(value);
+  if ((text.empty() && !option.may_be_empty) || text.size() > kMaxValueBytes || text.find('\0') != std::string::npos)
+    fail("{}: wanted text of 1 to {} bytes, with no NUL", option.name, kMaxValueBytes);
+  return option.flag() + "=" + checked_path(workspace, option.path, text);
+}
+
+void add_flag(const Workspace& workspace, const Option& option, const Json& value, Arguments& arguments) {
+  if (option.field.type == OptionType::kSwitch) {
+    if (!value.is_boolean()) fail("{}: wanted true or false", option.name);
+    if (value.get<bool>()) arguments.push_back(option.flag());
+  } else if (option.field.type == OptionType::kTexts) {
     if (!value.is_array() || value.size() > kMaxListItems)
-      fail("{}: wanted a list of up to {}", key, kMaxListItems);
-    for (const Json& item : value) add_flag(workspace, key, Takes::kValue, item, arguments);
-    return;
+      fail("{}: wanted a list of up to {}", option.name, kMaxListItems);
+    for (const Json& item : value) arguments.push_back(flag_with(workspace, option, item));
+  } else {
+    arguments.push_back(flag_with(workspace, option, value));
   }
-  std::string text = value_text(key, value);
-  if (takes == Takes::kFile || (takes == Takes::kRowsOrFraction && !as_number(text))) {
-    text = workspace.input(text);
-  } else if (takes == Takes::kAdapter) {
-    text = workspace.adapter(text);
-  }
-  arguments.push_back(fmt::format("--{}={}", key, text));
 }
 
 Arguments arguments_of(const char* command, const Workspace& workspace, const Json& recipe) {
@@ -109,10 +57,9 @@ Arguments arguments_of(const char* command, const Workspace& workspace, const Js
   const Json options = recipe.value("options", Json::object());
   if (!options.is_object()) fail("options: wanted an object");
   for (const auto& [key, value] : options.items()) {
-    const auto flag = kFlags.find(key);
-    if (flag == kFlags.end()) fail("the page has no option {}", quote(key));
-    if (arguments[0] == "train" || flag->second.in_preview)
-      add_flag(workspace, key, flag->second.takes, value, arguments);
+    const Option* option = train_option_defaults().find(key);
+    if (option == nullptr || !option->is_on_page()) fail("the page has no option {}", quote(key));
+    if (arguments[0] == "train" || is_for_preview(key)) add_flag(workspace, *option, value, arguments);
   }
   return arguments;
 }
@@ -123,18 +70,23 @@ std::string recorded_name(const Workspace& workspace, const std::string& path) {
   return *name;
 }
 
-Json member(const Json& object, const char* key) {
-  return object.is_object() ? object.value(key, Json()) : Json();
+std::string own_template(const RunRecord& record) {
+  return record.text.own_template ? record.text.chat_template.value_or("") : "";
 }
 
-std::string own_template(const Json& record) {
-  return member(record, "own_template") == true ? text_at(record, "template") : "";
-}
-
-// As --thinking takes it, or empty.
-std::string thinking_of(const Json& record) {
-  const Json thinking = member(record, "thinking");
-  return !thinking.is_boolean() ? "" : thinking.get<bool>() ? "on" : "off";
+// The options that give that run again, but for its template.
+TrainOptions options_to_resume(const RunRecord& record) {
+  if (!record.exists()) fail("it has no record of its options");
+  if (record.base.model.empty() || record.data.file.empty()) fail("its record is damaged");
+  if (record.kind == ModelKind::kImage && record.find(*train_option_defaults().find("resolution")) == nullptr)
+    fail("its record does not hold its resolutions and prompts");
+  TrainOptions options = options_of_run(record);
+  options.text.chat_template.reset();
+  options.allow_cut_rows = record.kind == ModelKind::kText;  // the run has begun with these rows
+  // If the two differ, --max-length was not given, and would lengthen the pieces of plain text.
+  if (options.piece_length && options.piece_length != options.max_length) options.max_length.reset();
+  if (record.data.rows_held_out == 0) options.eval_every.reset();
+  return options;
 }
 
 }  // namespace
@@ -151,56 +103,37 @@ Arguments preview_arguments(const Workspace& workspace, const Json& recipe) {
   return arguments_of("preview", workspace, recipe);
 }
 
-std::vector<std::string> preview_options() {
-  std::vector<std::string> keys;
-  for (const auto& [key, flag] : kFlags) {
-    if (flag.in_preview) keys.push_back(key);
+Json form_options() {
+  Json options = Json::array();
+  for (const Option& option : train_option_defaults()) {
+    if (!option.is_on_page()) continue;
+    options.push_back(to_json(option, true));
+    options.back()["preview"] = is_for_preview(option.name);
   }
-  return keys;
+  return options;
 }
 
 Arguments train_arguments(const Workspace& workspace, const Json& recipe) {
   return arguments_of("train", workspace, recipe);
 }
 
-Json recipe_of_record(const Workspace& workspace, const Json& record) {
-  if (!record.contains("options")) fail("it has no record of its options");
-  if (text_at(record, "kind") == "image") fail("its record does not hold its resolutions and prompts");
-  const Json stored = member(record, "options"), base = member(record, "base"), data = member(record, "data");
-  const Json text = {{"system", member(record, "given_system")},
-                     {"special_tokens", member(record, "special_tokens")}};
+Json recipe_of_record(const Workspace& workspace, const RunRecord& record) {
+  TrainOptions recorded = options_to_resume(record);
   Json options = Json::object();
-  for (const Json* part : {&stored, &base, &data, &text}) {
-    if (!part->is_object()) fail("its record is damaged");
-    for (const auto& [key, value] : part->items()) {
-      std::string flag = key;
-      std::replace(flag.begin(), flag.end(), '_', '-');
-      if (!kFlags.contains(flag)) continue;
-      Arguments items;
-      for (const Json& item : value.is_array() ? value : Json::array())
-        items.push_back(value_text(flag, item));
-      const Json given = value.is_array() ? Json(fmt::to_string(fmt::join(items, ","))) : value;
-      if (given.is_string() ? !given.get<std::string>().empty() : !given.is_null()) options[flag] = given;
-    }
+  for (const Option& option : OptionTable(recorded)) {
+    const Json value = option.field.get();
+    if (!option.is_on_page() || value == train_option_defaults().find(option.name)->field.get()) continue;
+    const Arguments texts = option.arguments_for(value);
+    options[option.name] = option.field.type == OptionType::kSwitch  ? Json(true)
+                           : option.field.type == OptionType::kTexts ? Json(texts)
+                           : option.path == PathRole::kNone          ? Json(texts.front())
+                                                                     : Json(recorded_name(workspace, texts.front()));
   }
-  options["no-shuffle"] = member(stored, "shuffle") == false;
-  if (const Json piece = member(data, "piece_length");
-      !piece.is_null() && piece != member(stored, "max_length"))
-    options.erase("max-length");     // it was not given, and would lengthen the pieces of plain text
-  options["allow-cut-rows"] = true;  // it has begun with these rows
-  if (record.contains("system") && record.at("system").is_null()) options["no-system"] = true;
-  if (const std::string thinking = thinking_of(record); !thinking.empty()) options["thinking"] = thinking;
-  if (member(data, "rows_held_out") == 0) options.erase("eval-every");
-  if (const std::string file = text_at(data, "valid_file"); !file.empty())
-    options["valid"] = recorded_name(workspace, file);
-  if (const std::string start = text_at(stored, "adapter"); !start.empty())
-    options["adapter"] = recorded_name(workspace, start);
-
-  std::string model = text_at(base, "model");
+  std::string model = record.base.model;
   if (Path(model).is_absolute()) model = workspace.name_of(model).value_or(model);
-  if (const std::string revision = text_at(base, "revision"); !revision.empty()) model += "@" + revision;
+  if (!record.base.revision.empty()) model += "@" + record.base.revision;
   return {{"model", model},
-          {"data", recorded_name(workspace, text_at(data, "file"))},
+          {"data", recorded_name(workspace, record.data.file)},
           {"options", options},
           {"template", own_template(record)}};
 }
@@ -212,10 +145,9 @@ std::string template_argument(const Workspace& workspace, const std::string& tex
   return "--chat-template=" + file.string();
 }
 
-Arguments prompt_arguments(const Workspace& workspace, const Json& record) {
+Arguments prompt_arguments(const Workspace& workspace, const RunRecord& record) {
   Arguments arguments;
-  if (const std::string thinking = thinking_of(record); !thinking.empty())
-    arguments.push_back("--thinking=" + thinking);
+  if (record.text.thinking) arguments.emplace_back(*record.text.thinking ? "--thinking=on" : "--thinking=off");
   if (const std::string text = own_template(record); !text.empty())
     arguments.push_back(template_argument(workspace, text));
   return arguments;
@@ -239,12 +171,9 @@ std::string export_folder(const Json& wanted) {
   return "exports/" + name;
 }
 
-void check_rows_to_measure(const Workspace& workspace, const Json& record) {
-  const Json data = member(record, "data");
-  const std::string separate = text_at(data, "valid_file"),
-                    valid = text_at(member(record, "options"), "valid");
-  if (separate.empty() || !holds_out_enough(record))
-    workspace.input(recorded_name(workspace, text_at(data, "file")));
+void check_rows_to_measure(const Workspace& workspace, const RunRecord& record) {
+  const std::string &separate = record.data.valid_file, &valid = record.options.valid;
+  if (separate.empty() || !record.holds_out_enough()) workspace.input(recorded_name(workspace, record.data.file));
   if (!separate.empty()) workspace.input(recorded_name(workspace, separate));
   if (separate.empty() && !valid.empty() && !as_number(valid))
     workspace.input(recorded_name(workspace, valid));
@@ -258,9 +187,9 @@ Arguments export_arguments(const Workspace& workspace, const std::string& run, c
                       (format == "merged" ? "" : Path(run).filename().string() + ".gguf");
   Arguments arguments{"export", model, "--format=" + format, "--output=" + output.string(), "--overwrite"};
   if (const std::string type = text_at(wanted, "type"); !type.empty()) arguments.push_back("--type=" + type);
-  if (member(wanted, "check") == true) {
+  if (wanted.value("check", Json()) == true) {
     naming("the export cannot be measured", [&] {
-      check_rows_to_measure(workspace, read_json_object(workspace.path_of(run) / kRunRecordFile));
+      check_rows_to_measure(workspace, {read_json_object(workspace.path_of(run) / kRunRecordFile), workspace.path_of(run)});
     });
   } else {
     arguments.emplace_back("--no-check");

@@ -11,10 +11,11 @@
 #include "base/quote.h"
 #include "base/strings.h"
 #include "checkpoints/adapter.h"
-#include "jobs/train/run_folder.h"
+#include "run/run_files.h"
 #include "web/catalogue.h"
 #include "web/live_files.h"
 #include "web/locks.h"
+#include "run/run_adapter.h"
 
 namespace temper::web {
 namespace {
@@ -89,6 +90,8 @@ Json describe_log(const std::vector<LogEntry>& log) {
   return {{"log", text}, {"events", events}};
 }
 
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
 Json files_in(const Path& folder) {
   Json files = Json::array();
   for (const Path& file : listed_entries(folder)) {
@@ -117,9 +120,8 @@ class RunView {
     if (job_ != nullptr && !job_runs_ && queue.is_replaced(*job_)) job_ = nullptr;
     running_ = job_runs_ || is_locked(folder_ / kRunLockFile);
     saved_ = saved_record(folder_);
-    finished_ = is_finished(saved_);
-    note_ = object_at(folder_ / kRunLockFile);
-    record_ = finished_ || note_.empty() ? saved_ : note_;
+    note_ = record_at(folder_ / kRunLockFile);
+    record_ = saved_.finished || !note_.exists() ? saved_ : note_;
     last_ = last_metrics(folder_);
   }
 
@@ -128,8 +130,8 @@ class RunView {
   Json summary() const {
     const Json request = job_ != nullptr ? job_->request : Json::object();
     const std::string error = failure();
-    const Json tuned = object_at(folder_ / kRunRecordFile);  // the adapter's, even while it is being replaced
-    Json model = request.contains("model") ? string_at(request, "/model") : string_at(record_, "/base/model");
+    const RunRecord tuned = record_at(folder_ / kRunRecordFile);  // the adapter's, even while it is being replaced
+    Json model = request.contains("model") ? string_at(request, "/model") : text_or_null(record_.base.model);
     if (model.is_string() && model.get<std::string>().starts_with('/'))
       model = workspace_.name_of(model.get<std::string>()).value_or(model.get<std::string>());
     const int64_t logged = job_ != nullptr ? facts_of(queue_.log_of(*job_)).modified : 0;
@@ -137,33 +139,33 @@ class RunView {
             {"state", state(error)},
             {"error", error.empty() ? Json() : Json(error)},
             {"position", job_ != nullptr ? position_of(*job_) : Json()},
-            {"kind", string_at(record_, "/kind")},
+            {"kind", record_.exists() ? Json(name_of(record_.kind)) : Json()},
             {"model", model},
-            {"device", device()},
+            {"device", text_or_null(device())},
             {"step", number_at(last_, "/step")},
-            {"steps", number_at(record_, "/options/steps")},
+            {"steps", or_null(record_.options.steps)},
             {"loss", number_at(last_, "/loss")},
             {"has_adapter", is_plain_file(folder_ / kAdapterWeightsFile)},
-            {"saved_step", number_at(saved_, "/result/steps")},
+            {"saved_step", saved_.result ? Json(saved_.result->steps) : Json()},
             {"replacing", output_of(folder_) != folder_},
             {"adapters", adapters(tuned)},
-            {"has_template", string_at(tuned, "/template").is_string()},
-            {"system", string_at(tuned, "/system")},
+            {"has_template", !tuned.text.chat_template.value_or("").empty()},
+            {"system", or_null(tuned.text.system)},
             {"modified", std::max(facts_of(metrics_file(folder_)).modified, logged)}};
   }
 
   Json details() const {
     Json all = summary();
-    const auto object = [](const Json& from, const char* pointer) {
-      return field_at(from, pointer, &Json::is_object);
+    const auto object = [](const RunRecord& from, const char* pointer) {  // for the page to show as it is
+      return field_at(from.document, pointer, &Json::is_object);
     };
     all.update({{"options", object(record_, "/options")},
                 {"data", object(record_, "/data")},
-                {"quantize", string_at(record_, "/base/quantize")},
+                {"quantize", text_or_null(record_.base.quantize)},
                 {"result", object(saved_, "/result")},
                 {"log", nullptr},
                 {"can_delete", job_ != nullptr && job_->made_folder},
-                {"resume_problem", is_idle() && !finished_ ? problem_of([&] {
+                {"resume_problem", is_idle() && !saved_.finished ? problem_of([&] {
                    train_arguments(workspace_, resuming_job().request);
                  })
                                                            : Json()},
@@ -177,47 +179,42 @@ class RunView {
   }
 
   QueuedJob resuming_job() const {
-    if (finished_) fail("{} is finished", quote(name_));
+    if (saved_.finished) fail("{} is finished", quote(name_));
     return {.run = name_,
             .request = job_ != nullptr ? job_->request : recipe_of_record(workspace_, record_),
-            .device = device().is_string() ? device().get<std::string>() : ""};
+            .device = device()};
   }
 
  private:
   bool is_idle() const { return !running_ && (job_ == nullptr || !job_->waiting); }
 
   // The best and the last, if they differ. The one that the run's name means comes first.
-  Json adapters(const Json& record) const {
-    const Json best = {{"name", "best"},
-                       {"step", number_at(record, "/result/best_step")},
-                       {"valid_loss", number_at(record, "/result/best_valid_loss")}};
-    const Json last = {{"name", "last"},
-                       {"step", number_at(record, "/result/steps")},
-                       {"valid_loss", number_at(record, "/result/valid_loss_after")}};
-    if (!is_plain_file(folder_ / kRunBestFolder / kAdapterWeightsFile) || best.at("step") == last.at("step"))
+  Json adapters(const RunRecord& record) const {
+    const TrainResult result = record.result.value_or(TrainResult());
+    if (!is_plain_file(folder_ / kRunBestFolder / kAdapterWeightsFile) || result.best_step.value_or(result.steps) == result.steps)
       return Json::array();
-    bool best_first = false;
-    problem_of([&] { best_first = prefers_best(folder_); });
-    return best_first ? Json::array({best, last}) : Json::array({last, best});
+    const Json best = {{"name", "best"}, {"step", *result.best_step}, {"valid_loss", or_null(result.best_valid_loss)}};
+    const Json last = {{"name", "last"}, {"step", result.steps}, {"valid_loss", or_null(result.valid_loss_after)}};
+    return prefers_best(record) ? Json::array({best, last}) : Json::array({last, best});
   }
 
-  Json device() const {
-    if (job_ != nullptr && (job_runs_ || job_->waiting || note_.empty())) return job_->device;
-    return note_.empty() ? string_at(saved_, "/plan/device") : string_at(note_, "/device");
+  std::string device() const {
+    if (job_ != nullptr && (job_runs_ || job_->waiting || !note_.exists())) return job_->device;
+    return (note_.exists() ? note_ : saved_).device;
   }
 
   const char* state(const std::string& error) const {
     if (running_) return job_runs_ && job_->stop_asked ? "stopping" : "running";
     if (!is_idle()) return "queued";
-    return finished_ ? "finished" : error.empty() ? "stopped" : "failed";
+    return saved_.finished ? "finished" : error.empty() ? "stopped" : "failed";
   }
 
   std::string failure() const {
-    if (!is_idle() || finished_) return "";
+    if (!is_idle() || saved_.finished) return "";
     if (std::string error = job_ != nullptr ? last_error(log_of_attempt(*job_)) : ""; !error.empty())
       return error;
     const bool saved_last =
-        !saved_.empty() && number_at(saved_, "/result/steps") == last_.value("step", Json(0));
+        saved_.result && last_.value("step", Json(0)) == saved_.result->steps;
     if (saved_last || (job_ != nullptr && job_->stop_asked)) return "";
     return job_ != nullptr
                ? "its process ended without a word, as when memory runs out or the machine restarts"
@@ -280,11 +277,11 @@ class RunView {
   std::string name_;
   Path folder_;
   const QueuedJob* job_ = nullptr;  // of its training
-  bool job_runs_ = false, running_ = false, finished_ = false;
-  Json saved_;   // run.json, which is written only with the adapter
-  Json note_;    // what the last process to train here put in the lock's file
-  Json record_;  // the later of those
-  Json last_;    // line of the metrics
+  bool job_runs_ = false, running_ = false;
+  RunRecord saved_;   // run.json, which is written only with the adapter
+  RunRecord note_;    // what the last process to train here put in the lock's file
+  RunRecord record_;  // the later of those two
+  Json last_;    // the last line of the metrics
 };
 
 }  // namespace
@@ -334,9 +331,7 @@ Json read_metrics(const Path& folder, const std::string& cursor) {
 }
 
 std::string device_in_use(const Path& folder) {
-  const Json device =
-      is_locked(folder / kRunLockFile) ? string_at(object_at(folder / kRunLockFile), "/device") : Json();
-  return device.is_string() ? device.get<std::string>() : "";
+  return is_locked(folder / kRunLockFile) ? record_at(folder / kRunLockFile).device : "";
 }
 
 }  // namespace temper::web

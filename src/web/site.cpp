@@ -291,7 +291,7 @@ class Site::Routes {
             {"data", {{"text", found.text_data}, {"image", found.image_folders}}},
             {"templates", found.templates},
             {"uploads", uploads},
-            {"preview_options", preview_options()},
+            {"options", form_options()},
             {"max_upload_bytes", kMaxUploadBytes}};
   }
 

@@ -8,7 +8,7 @@
 #include "checkpoints/adapter.h"
 #include "data/files/text_input.h"
 #include "hub/names.h"
-#include "jobs/train/run_folder.h"
+#include "run/run_folder.h"
 #include "options/job_file.h"
 
 namespace temper::web {

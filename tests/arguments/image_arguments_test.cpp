@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/integers.h"
-#include "cli/train_arguments.h"
+#include "cli/command_line.h"
 #include "options/ai_toolkit/toolkit_job.h"
 #include "support/support.h"
 
@@ -15,18 +15,15 @@ using ::testing::StartsWith;
 
 class TrainArguments : public ::testing::Test {
  protected:
-  TrainOptions parse(std::vector<std::string> arguments) {
+  TrainOptions parse(const std::vector<std::string>& arguments) {
     TrainOptions options;
-    CLI::App app;
-    cli::add_train(&app, options);
-    std::reverse(arguments.begin(), arguments.end());
+    OptionTable table(options);
     error_.clear();
     ::testing::internal::CaptureStderr();
     try {
-      app.parse(arguments);
-      cli::complete_train(app, options);
-    } catch (const CLI::ParseError& error) {
-      error_ = error.what();
+      parse_arguments(table, arguments);
+      options.complete(table);
+      table.finish();
     } catch (const UsageError& error) {
       error_ = error.what();
     }
@@ -84,8 +81,7 @@ TEST_F(TrainArguments, ImageFlagsInAnyOrder) {
             std::make_tuple(0.5, 2, false, true));
   EXPECT_EQ(std::tie(o.timesteps, o.helper, o.ema_decay, o.guidance),
             std::make_tuple("shift", "a/b", 0.9, 3.5));
-  EXPECT_EQ(std::tie(o.sample_every, o.skip_first_sample, o.first_given),
-            std::make_tuple(10, true, "--resolution"));
+  EXPECT_EQ(std::tie(o.sample_every, o.skip_first_sample), std::make_tuple(10, true));
   EXPECT_THAT(o.only_modules, ElementsAre("k", "q"));
   EXPECT_THAT(o.skip_modules, ElementsAre("v"));
   ASSERT_EQ(o.samples.size(), 2);
@@ -93,7 +89,30 @@ TEST_F(TrainArguments, ImageFlagsInAnyOrder) {
   const SampleOptions& last = o.samples[1];
   EXPECT_EQ(std::tie(last.prompt, last.negative_prompt, last.size, last.steps, last.guidance, last.seed),
             std::make_tuple("b, c", "no", Size{640, 480}, 3, 0.0, 8U));
-  EXPECT_EQ(parse({"model", "rows.jsonl", "--rank=4"}).image.first_given, "");
+}
+
+TEST_F(TrainArguments, OptionsForAnotherKindOfModelAreRefused) {
+  const auto refusal = [&](const std::string& flag, ModelKind kind) {
+    TrainOptions options = parse({"model", "data", flag});
+    return error_of([&] { settle_options(options, kind); });
+  };
+  EXPECT_EQ(refusal("--resolution=512", ModelKind::kText), "--resolution is for image models, and model is none");
+  EXPECT_EQ(refusal("--thinking=off", ModelKind::kImage), "--thinking is for language models, and model is none");
+  TrainOptions neutral = parse({"model", "data", "--rank=4", "--dropout=0", "--flip-x=false"});
+  EXPECT_NO_THROW(settle_options(neutral, ModelKind::kImage));
+}
+
+TEST_F(TrainArguments, DefaultsFollowTheKindOfModelAndYieldToRivals) {
+  const auto settled = [&](const std::string& flag, ModelKind kind) {
+    TrainOptions o = parse({"model", "data", flag});
+    settle_options(o, kind);
+    return std::tuple(o.steps, o.epochs, o.learning_rate, o.schedule);
+  };
+  constexpr auto kNone = std::nullopt;
+  EXPECT_EQ(settled("--seed=1", ModelKind::kText), std::make_tuple(kNone, 3, kNone, "cosine"));
+  EXPECT_EQ(settled("--steps=5", ModelKind::kText), std::make_tuple(5, kNone, kNone, "cosine"));
+  EXPECT_EQ(settled("--seed=1", ModelKind::kImage), std::make_tuple(2000, kNone, 1e-4, "constant"));
+  EXPECT_EQ(settled("--epochs=2", ModelKind::kImage), std::make_tuple(kNone, 2, 1e-4, "constant"));
 }
 
 TEST_F(TrainArguments, BadImageFlagsAreNamed) {

@@ -25,7 +25,7 @@ TEST_F(Cli, PreviewListsImagesWithTheirSizesAndCaptions) {
   EXPECT_EQ(temper(command + " --skip-bad-rows").status, 0);
   EXPECT_EQ(temper(command + " --columns text=a").status, 2);
   EXPECT_EQ(temper("preview model rows.jsonl --trigger sks").err,
-            "error: --trigger is only for image models\n");
+            "error: --trigger is for image models, and model is none\n");
 }
 
 }  // namespace

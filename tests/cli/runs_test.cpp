@@ -62,7 +62,7 @@ TEST_F(Runs, ChangedDataModelOrOptionsAreReportedAndTouchNothing) {
   const std::string resume = std::string(kEndless) + "--resume ";
   expect_failure(kEndless, "--resume to continue it");
   expect_failure(resume + "--lr 0.5 --optimizer adamw8bit",
-                 R"(--optimizer was "adamw" and is now "adamw8bit"; --lr was 0.001 and is now 0.5)");
+                 R"(--lr was 0.001 and is now 0.5; --optimizer was "adamw" and is now "adamw8bit")");
   expect_failure(resume + "--quantize int8", R"(--quantize was "none")");
   const auto expect_noticed = [&](const std::string& file, const std::string& changed, const char* message) {
     const std::string original = read(file);
@@ -178,7 +178,7 @@ TEST_F(Runs, ResumingNeverReplacesARunThatHasNoCheckpoint) {
   EXPECT_EQ(again.json(), first.json());
   expect_failure(train + "3", "--steps was 2 and is now 3");
 
-  // As version 0.1 left an interrupted run.
+  // An interrupted run whose checkpoint has been deleted.
   shell("rm -r run/.lock run/checkpoints");
   folder.write(
       "run/run.json",
@@ -186,20 +186,6 @@ TEST_F(Runs, ResumingNeverReplacesARunThatHasNoCheckpoint) {
   expect_failure(train + "2", "no checkpoint to resume from");
   expect_failure("train model rows.jsonl -o adapter --resume", "no checkpoint to resume from");
   EXPECT_EQ(temper(train + "2 --overwrite").status, 0);
-}
-
-TEST_F(Runs, ARunFromBeforeCheckpointsOpensWhole) {
-  fs::copy(fixture("runs") / "without_checkpoints", folder.path() / "old");
-  const double loss = Json::parse(read("old/run.json"))["result"]["valid_loss_after"];
-  EXPECT_NEAR(temper("eval old rows.jsonl --json").json()["loss"], loss, 1e-5);
-  EXPECT_NEAR(
-      temper("train old rows.jsonl -o next --steps 1 --valid rows.jsonl --json").json()["valid_loss_before"],
-      loss, 1e-5);
-  const Outcome again = temper(
-      "train model rows.jsonl -o old --steps 6 --batch-size 4 --rank 1 --lr 1e-2 --valid rows.jsonl --resume "
-      "--json");
-  EXPECT_THAT(again.err, HasSubstr("finished already"));
-  EXPECT_EQ(again.json()["valid_loss_after"], loss);
 }
 
 TEST_F(Runs, TheBestAdapterIsKeptBesideTheLast) {

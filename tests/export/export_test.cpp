@@ -6,7 +6,7 @@
 #include "formats/gguf/gguf.h"
 #include "jobs/export/export_job.h"
 #include "jobs/export/modelfile.h"
-#include "jobs/train/run_folder.h"
+#include "run/run_folder.h"
 #include "jobs/tune.h"
 #include "models/language/files/model_source.h"
 
@@ -354,7 +354,7 @@ TEST_F(Exports, ShardsAndThreadsChangeNoTensor) {
     return adapter;
   }());
   for (const char* type : {"bf16", "f16", "nf4"}) {
-    ExportOptions options{at("model"), at("adapter"), at("one"), "merged", type};
+    ExportOptions options{{at("model"), at("adapter")}, at("one"), "merged", type};
     options.overwrite = true;
     options.check = false;
     options.device.threads = 1;

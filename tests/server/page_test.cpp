@@ -302,7 +302,7 @@ TEST_F(Page, ARunTakesTheDeviceFromTheChat) {
 }
 
 TEST_F(Page, ShowsOldAndDamagedRunsAndSaysWhyAQueueCannotBeRead) {
-  fs::copy(fixture("runs/without_checkpoints"), inside("old"));
+  fs::copy(fixture("runs/with_defaults/finished"), inside("old"));
   make_folders(inside("odd"));
   folder.write("runs/odd/metrics.jsonl", "{\"step\": \"x\", \"loss\": []}\n{\"step\"");
   folder.write("runs/odd/.lock", R"({"options": 5, "base": [], "device": {}, "data": "x"})");
@@ -310,7 +310,7 @@ TEST_F(Page, ShowsOldAndDamagedRunsAndSaysWhyAQueueCannotBeRead) {
   ASSERT_NO_FATAL_FAILURE(start_page());
   EXPECT_EQ(accepted("GET /api/runs")["runs"].size(), 2);
   EXPECT_EQ(run("old")["state"], "finished");
-  EXPECT_EQ(run("old")["steps"], 6);
+  EXPECT_EQ(run("old")["steps"], 33);
   EXPECT_EQ(run("odd")["resume_problem"], "its record is damaged");
   make_folders(inside(".temper"));
   folder.write("runs/.temper/queue.json", R"({"format_version": 2})");

@@ -6,21 +6,32 @@
 
 #include "backend/backend.h"
 #include "backend/gpu/driver.h"
+#include "base/option.h"
 
 // Finding devices and choosing among them.
 namespace temper {
 
+bool is_device_name(const std::string& device);
+
 struct DeviceOptions {
-  std::string device = "auto";  // auto, cpu, metal, rocm[:N] or cuda[:N]
+  std::string device = "auto";
   int threads = 0;              // for the CPU; 0 is one for each core
   bool plain_tiles = false;
   bool portable = false;      // no vendor's library, and no replay
   bool apple_shapes = false;  // see GpuOptions
   bool self_check = true;     // see checked_gpu.h
   bool allow_cpu_fallback = false;
-};
 
-bool is_device_name(const std::string& device);
+  void declare(OptionTable& table) {
+    const auto add = table.section({"Devices", {}, Recorded::kNo, Shown::kOffPage});
+    const std::string names = "auto, cpu, metal, rocm[:N] or cuda[:N]";
+    add("device", device, names, {.accepts = is_device_name, .wanted = names, .variable = "TEMPER_DEVICE"});
+    add("threads", threads, "CPU threads", {.range = {1, 1024}, .usual = "one for each core"});
+    add("portable", portable, "Use only the portable GPU kernels, as on Apple's and AMD's chips");
+    add("allow-cpu-fallback", allow_cpu_fallback,
+        "Go on, very slowly, if a GPU's matrix or attention kernels fail their self-check");
+  }
+};
 
 struct BackendSurvey {
   std::string name;  // "cuda"

@@ -5,9 +5,12 @@
 #include <vector>
 
 #include "formats/image/image.h"
+#include "base/option.h"
 
 // Folders of images with captions, to train on.
 namespace temper {
+
+constexpr int64_t kMaxRepeats = 10000;
 
 struct ImageSet {
   Path folder;
@@ -21,6 +24,23 @@ struct ImageSet {
   int64_t repeats = 1;
   bool flip_x = false;  // adds each image's mirror image
   bool flip_y = false;
+
+  void declare(OptionTable& table) {
+    const auto add = table.section({"Images and captions", ModelKind::kImage, Recorded::kNoted});
+    add("resolution", resolutions, "Train each image at about N x N pixels, for each N",
+        {.range = {kMinImageSide, kMaxImageSide}, .shown = Shown::kFirst});
+    add("default-caption", default_caption, "For images that have none", {.may_be_empty = true});
+    add("caption-ext", caption_extension, "The caption files' extension", {.label = "Caption extension"});
+    add("caption-column", caption_column, "The captions' column in metadata.jsonl or metadata.csv",
+        {.usual = "text, caption or prompt"});
+    add("no-folder-names", OptionField::negation(folder_names),
+        "Take no repeats or captions from folders such as 10_name", {.key = "/options/folder_names"});
+    add("caption-dropout", caption_dropout, "How often a caption is left out, but for the trigger word",
+        {.range = {0, 1}});
+    add("repeats", repeats, "Times that an epoch has each image", {.range = {1, kMaxRepeats}});
+    add("flip-x", flip_x, "Also train on mirror images");
+    add("flip-y", flip_y, "Also train on images mirrored top to bottom");
+  }
 };
 
 // An image at one size and in one orientation.

@@ -9,6 +9,10 @@
 
 namespace temper {
 
+// Of an image to train on or to make, in pixels.
+constexpr int64_t kMinImageSide = 16;
+constexpr int64_t kMaxImageSide = 4096;
+
 struct Size {
   int64_t width = 0;
   int64_t height = 0;

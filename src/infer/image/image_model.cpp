@@ -15,9 +15,8 @@ namespace {
 constexpr int64_t kMostPromptTokens = 512;  // as in diffusers
 
 bool is_image_run(const Path& folder) {
-  std::error_code absent;
-  const Path record = run_folder_of(folder) / kRunRecordFile;
-  return std::filesystem::exists(record, absent) && read_json_object(record).value("kind", Json()) == "image";
+  const auto record = read_run_record(run_folder_of(folder));
+  return record && record->kind == ModelKind::kImage;
 }
 
 Pipeline pipeline_of_run(const Path& run, ModelFiles files) {
@@ -36,6 +35,7 @@ bool is_image_model(const std::string& model) { return is_image_run(model) || is
 
 ImageSource::ImageSource(const std::string& model, ModelFiles files, std::optional<int64_t> length)
     : run(is_image_run(model) ? std::optional(adapter_meant_by(model)) : std::nullopt),
+      record(run ? read_run_record(*run) : nullptr),
       pipeline(run ? pipeline_of_run(*run, files) : find_pipeline(model, files)),
       config(read_denoiser_config(config_file())),
       vae(read_vae_shape(pipeline.folder / "vae")),
@@ -114,7 +114,7 @@ ImageModelSpec open_image_model(const ImageSource& source) {
 }
 
 void expect_trained_base(const ImageSource& source, const Path& lora, ImageModelSpec& model) {
-  expect_base_of(lora, {source.pipeline.name, lora == source.run, source.fingerprint()}, model.weights);
+  expect_base_of(read_run_record(lora), {source.pipeline.name, lora == source.run, source.fingerprint()}, model.weights);
 }
 
 Plan plan_images(Backend& backend, const ImageModelSpec& model, Task task, int64_t most_tokens,

@@ -8,6 +8,7 @@
 #include "models/image/noise.h"
 #include "models/vae/vae.h"
 #include "plan/planner.h"
+#include "run/run_adapter.h"
 
 namespace temper {
 
@@ -28,6 +29,7 @@ struct ImageSource {
   std::string fingerprint() const;  // of that file
 
   std::optional<Path> run;  // if MODEL is one
+  std::shared_ptr<const RunRecord> record;  // of that run
   Pipeline pipeline;
   DenoiserConfig config;
   VaeShape vae;

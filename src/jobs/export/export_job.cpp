@@ -26,6 +26,7 @@
 #include "models/language/files/gguf_limits.h"
 #include "quant/type_choices.h"
 #include "text/files/text_config.h"
+#include "run/run_record.h"
 
 namespace temper {
 namespace {
@@ -38,15 +39,12 @@ void stop_if_interrupted() {
   if (interrupted()) throw ExportInterrupted();
 }
 
-Path record_file_of(const ModelSource& source) { return source.adapter.value_or("") / kRunRecordFile; }
-
-// Null unless the adapter is a run's.
-Json record_of(const ModelSource& source) {
-  Json record = source.adapter ? read_run_record(*source.adapter) : Json();
+ModelSource source_to_export(const ExportOptions& options) {
+  ModelSource source = find_model(options.model, options.adapter, ModelFiles::kAll);
   // A template that writes the date must write that of the training, unless the user has set another.
-  if (record.contains("template_time"))
-    setenv("SOURCE_DATE_EPOCH", to_text(record.at("template_time")).c_str(), 0);
-  return record;
+  if (source.record && source.record->text.template_time)
+    setenv("SOURCE_DATE_EPOCH", std::to_string(*source.record->text.template_time).c_str(), 0);
+  return source;
 }
 
 // Rows that lose all their targets are dropped.
@@ -64,8 +62,7 @@ class Export {
       : options_(options),
         types_(options.format, options.type),
         destination_(options.output, options.format == "merged", options.overwrite),
-        source_(find_model(options.model, options.adapter, ModelFiles::kAll)),
-        record_(record_of(source_)),
+        source_(source_to_export(options)),
         codec_(open_codec(source_, options.text)),
         usage_(source_, codec_, options.sampling),
         config_(source_.config()) {
@@ -142,9 +139,9 @@ class Export {
       return;
     }
     try {
-      if (record_.is_null())
+      if (!source_.record)
         fail("{} is not a run with held-out rows", source_.adapter.value_or(options_.model).string());
-      CheckRows rows = rows_to_check(record_, record_file_of(source_), source_);
+      CheckRows rows = rows_to_check(source_);
       rows_ = std::move(rows.examples);
       held_out_ = rows.held_out;
     } catch (const Error& error) {
@@ -207,7 +204,7 @@ class Export {
 
   Measurement measured_base() const {
     ModelSource plain = source_;
-    plain.adapter.reset();
+    plain.set_adapter(std::nullopt);
     return measured("the base", open_model(plain, config_), quantize_);
   }
 
@@ -338,7 +335,7 @@ class Export {
   void reload(const Path& folder) {
     const Path file = folder / destination_.main_entry();
     ModelSource source = source_;
-    source.adapter.reset();
+    source.set_adapter(std::nullopt);
     if (!adapter_) {
       source = find_model(options_.format == "merged" ? folder : file, "", ModelFiles::kAll);
       compare_text(open_codec(source));
@@ -364,7 +361,6 @@ class Export {
   ExportResult result_;
   Destination destination_;
   ModelSource source_;
-  Json record_;
   TextCodec codec_;
   Usage usage_;
   DecoderConfig config_;

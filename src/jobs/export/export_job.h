@@ -4,35 +4,53 @@
 #include <string>
 #include <vector>
 
-#include "backend/devices/devices.h"
 #include "data/files/read_options.h"
 #include "infer/text/sampling_settings.h"
 #include "jobs/export/export_check.h"
-#include "plan/plan.h"
-#include "text/chat/text_options.h"
+#include "options/model_options.h"
+#include "base/strings.h"
 
 namespace temper {
 
 // `temper export`, as docs/export.md describes it.
-struct ExportOptions {
-  std::string model;
-  std::string adapter;
+struct ExportOptions : ModelOptions {
   std::string output;
-  std::string format;    // "merged", "gguf" or "gguf-lora"
-  std::string type;      // empty for the smallest floating-point type that keeps the tune
-  std::string quantize;  // the base, before the merge; empty for the originals, if they keep the tune
-  std::optional<int64_t> context;  // that a GGUF file states
-  TextOptions text;
+  std::string format;
+  std::string type;  // empty for the smallest floating-point type that keeps the tune
+  std::optional<int64_t> context;
   SamplingSettings sampling;
   bool overwrite = false;
   int64_t shard_bytes = 5'000'000'000;
 
   bool check = true;
-  std::string valid;  // a dataset, in place of the run's held-out rows
+  std::string valid;
   std::optional<int64_t> max_length;
   ReadOptions read;
-  PlanOptions plan;
-  DeviceOptions device;
+
+  void declare(OptionTable& table) {
+    const auto add = table.section({"Export"});
+    add("output", output, "The folder or GGUF file to write", {.letter = 'o', .placeholder = "PATH", .path = PathRole::kPath, .required = true});
+    add("format", format, "A Hugging Face folder, a GGUF model, or the adapter alone as GGUF",
+        {.choices = {"merged", "gguf", "gguf-lora"}, .required = true});
+    std::string types;
+    for (const std::string& each : table.at("format").choices)
+      types += (types.empty() ? "" : ". ") + each + ": " + export_type_names(each);
+    add("type", OptionField::text([this](const std::string& name) { type = ascii_lower(name); }, [this] { return type; }),
+        types, {.usual = "the first of these that keeps the tune"});
+    add("context", context, "The context that a GGUF model states",
+        {.range = {2, kMaxTokens}, .usual = "as much as llama.cpp computes rightly"});
+    add("overwrite", overwrite, "Replace the export that is there");
+    add("no-check", OptionField::negation(check), "Do not reload or measure the export", {.excludes = {"valid"}});
+    add("valid", valid, "Measure the export on these rows", {.placeholder = "FILE", .path = PathRole::kPath, .usual = "the run's own"});
+    table.declare_needing("valid", [&] {
+      add("max-length", max_length, "Cut those rows at this many tokens", {.range = {2, kMaxTokens}, .usual = "the model's context"});
+      read.declare(table);
+    });
+    sampling.declare(table);
+    ModelOptions::declare(table);
+    table.at("quantize").help = "Round the base like this before the merge";
+    table.at("quantize").usual = "none, unless that loses the tune";
+  }
 };
 
 struct ExportResult {

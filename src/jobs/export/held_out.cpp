@@ -3,13 +3,10 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/json.h"
-#include "base/json_fields.h"
 #include "base/log_filter.h"
-#include "jobs/train/recorded_options.h"
+#include "options/recorded_options.h"
 #include "jobs/train/train_data.h"
 #include "jobs/tune.h"
-#include "run/run_record.h"
 #include "train/schedule.h"
 
 namespace temper {
@@ -33,25 +30,9 @@ std::vector<Example> copies_of(const Rows& rows) {
   return examples;
 }
 
-JsonFields section(const Json& record, const Path& file, const char* key) {
-  const JsonFields fields(record, file.string());
-  const std::optional<JsonFields> found = fields.object(key);
-  if (!found) fields.reject(key, "an object");
-  return *found;
-}
-
-// Those that decide what the rows are.
-TrainOptions options_of_training(const Json& record, const Path& record_file) {
-  const JsonFields data = section(record, record_file, "data");
-  const JsonFields options = section(record, record_file, "options");
-  const Json* seed = options.find("seed");
-  if (seed == nullptr || !seed->is_number_unsigned()) options.reject("seed", "a whole number");
-  TrainOptions training{.data = data.text("file"),
-                        .read = {data.text("columns", ""), data.text("text_rows", "file"),
-                                 data.flag("skip_bad_rows", false), data.text("encoding", "")},
-                        .valid = data.text("valid_file", options.text("valid", "")),
-                        .seed = seed->get<uint64_t>()};
-  take_recorded_options(record, record_file.string(), training);
+TrainOptions options_of_training(const RunRecord& record) {
+  if (record.data.file.empty()) fail("{}: this names no data", record.file());
+  TrainOptions training = options_of_run(record);
   training.text.inherit_system = false;
   return training;
 }
@@ -59,9 +40,9 @@ TrainOptions options_of_training(const Json& record, const Path& record_file) {
 // A run's rows, made again from its record, whatever the export is told about its text.
 class RecordedRows {
  public:
-  RecordedRows(const Json& record, const Path& record_file, const ModelSource& run)
-      : data_(section(record, record_file, "data")),
-        training_(options_of_training(record, record_file)),
+  explicit RecordedRows(const ModelSource& run)
+      : data_(run.record->data),
+        training_(options_of_training(*run.record)),
         codec_(open_codec(run, training_.text)) {}
 
   bool has_valid_file() const { return !as_number(training_.valid); }
@@ -73,7 +54,7 @@ class RecordedRows {
     std::vector<Example> examples =
         has_valid_file() ? load_dataset(file, codec_, dataset_options(training_, std::nullopt, true)).examples
                          : copies_of(TrainData(training_, codec_, std::nullopt).valid);
-    if (fingerprint(rows_of(examples)) != data_.text("valid_fingerprint"))
+    if (fingerprint(rows_of(examples)) != data_.valid_fingerprint)
       fail("{}: the rows that the run held out have changed", file);
     return examples;
   }
@@ -83,7 +64,7 @@ class RecordedRows {
     TrainOptions training = training_;
     if (has_valid_file()) training.valid = "0";
     TrainData rows(training, codec_, std::nullopt);
-    if (fingerprint(rows.train) != data_.text("fingerprint"))
+    if (fingerprint(rows.train) != data_.fingerprint)
       fail("{}: the rows that the run was trained on have changed", training.data);
     const int64_t all = std::ssize(rows.train);
     const int64_t wanted =
@@ -92,18 +73,18 @@ class RecordedRows {
   }
 
  private:
-  JsonFields data_;
+  RunRecord::Data data_;
   TrainOptions training_;
   TextCodec codec_;
 };
 
 }  // namespace
 
-CheckRows rows_to_check(const Json& record, const Path& record_file, const ModelSource& run) {
+CheckRows rows_to_check(const ModelSource& run) {
   // Training has said all that there is to say of these rows.
   const LogFilter silence([](LogLevel, std::string_view) { return false; });
-  const RecordedRows rows(record, record_file, run);
-  if (holds_out_enough(record)) return {rows.held_out()};
+  const RecordedRows rows(run);
+  if (run.record->holds_out_enough()) return {rows.held_out()};
   try {
     return {rows.trained_sample(), false};
   } catch (const Error&) {

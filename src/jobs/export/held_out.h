@@ -14,9 +14,9 @@ struct CheckRows {
   bool held_out = true;  // or else they were trained on
 };
 
-// The rows that a run held out, read again as its run.json, `record`, says; or, if those are too few to tell
+// The rows that a run held out, read again as its record says; or, if those are too few to tell
 // anything, a sample of the rows that it was trained on. If they cannot be had as they were, the Error says
 // so.
-CheckRows rows_to_check(const Json& record, const Path& record_file, const ModelSource& run);
+CheckRows rows_to_check(const ModelSource& run);
 
 }  // namespace temper

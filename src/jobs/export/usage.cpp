@@ -7,6 +7,7 @@
 #include "text/chat/thinking.h"
 #include "text/files/gguf_text.h"
 #include "text/files/text_config.h"
+#include "run/run_record.h"
 
 namespace temper {
 namespace {
@@ -43,12 +44,10 @@ std::string thinking_lines(const std::string& source, bool on) {
 
 Usage::Usage(const ModelSource& source, const TextCodec& codec, const SamplingSettings& given)
     : codec(codec), sampling(given.over(stated_sampling(source).over({}))) {
-  const Json record = source.adapter ? read_run_record(*source.adapter) : Json();
-  if (record.is_null()) return;
+  if (!source.record) return;
   // A record that does not say may have had tools. Lines for them change no other chat.
-  spells_tools = codec.has_chat_template() && record.value("spelled_tools", Json(true)) == true;
-  if (const Json longest = record.value("longest_row", Json()); longest.is_number_integer())
-    longest_row = longest;
+  spells_tools = codec.has_chat_template() && source.record->text.spelled_tools;
+  if (const auto& longest = source.record->text.longest_row) longest_row = *longest;
 }
 
 std::string Usage::exported(const TemplateSource& chat_template) const {

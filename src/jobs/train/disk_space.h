@@ -1,6 +1,6 @@
 #pragma once
 
-#include "jobs/train/run_folder.h"
+#include "run/run_folder.h"
 #include "options/train_options.h"
 
 namespace temper {

@@ -15,7 +15,6 @@
 namespace temper {
 namespace {
 
-constexpr int64_t kImageSteps = 2000;
 constexpr const char* kTurbo = "Tongyi-MAI/Z-Image-Turbo";
 constexpr const char* kTurboHelper =
     "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors";
@@ -23,18 +22,6 @@ constexpr const char* kSchnellHelper = "ostris/FLUX.1-schnell-training-adapter";
 
 LoraUpdates transformer_lora(const TrainOptions& options, const Path& place, const DenoiserConfig& config) {
   return read_lora(place, config, {.skip = options.image.skip_text_lora || options.image.rules == 1});
-}
-
-ImageSource checked_source(const TrainOptions& options) {
-  for (const auto& [given, flag] : {std::pair{options.dropout > 0, "--dropout"},
-                                    {options.train_embeddings, "--train-embeddings"},
-                                    {options.allow_untrained_tokens, "--allow-untrained-tokens"},
-                                    {!options.read.columns.empty(), "--columns"},
-                                    {options.plan.micro_batch_tokens.has_value(), "--micro-batch-tokens"}}) {
-    if (given)
-      throw UsageError(fmt::format("{} is for language models, and {} makes images", flag, options.model));
-  }
-  return {options.model, options.dry_run ? ModelFiles::kTokenizer : ModelFiles::kAll, options.max_length};
 }
 
 std::string helper_of(const TrainOptions& options, const ImageSource& source) {
@@ -134,18 +121,17 @@ std::string fingerprint_of(const LoraUpdates& updates) {
 TrainSetup::RunShape image_outline(const TrainOptions& options, const ImageSource& source,
                                    const ImageData& data, const StepOrder& order) {
   const int64_t steps =
-      options.steps.value_or(options.epochs ? *options.epochs * order.steps_per_epoch() : kImageSteps);
+      options.steps.value_or(options.epochs.value_or(0) * order.steps_per_epoch());
   int64_t most_tokens = 0;
   for (const TokenLayout& layout : data.layouts)
     most_tokens = std::max(most_tokens, count_tokens(source.config, layout));
-  return {.schedule = {options.learning_rate.value_or(1e-4), options.warmup.value_or(0), steps,
-                       options.schedule.empty() ? "constant" : options.schedule},
+  return {.schedule = {options.learning_rate.value(), options.warmup.value(), steps, options.schedule},
           .batch_size = order.batch_size(),
           .max_length = source.prompt_length,
           .most_tokens = most_tokens,
           .eval_every = options.eval_every.value_or(ceil_div(steps, 10)),
           .layers = source.config.layers(),
-          .quantize = quantization_of(options.quantize, source.run),
+          .quantize = quantization_of(options.quantize, source.record.get()),
           .shows_seconds = true};
 }
 
@@ -153,7 +139,7 @@ TrainSetup::RunShape image_outline(const TrainOptions& options, const ImageSourc
 
 ImageSetup::ImageSetup(const TrainOptions& given)
     : options(given),
-      source(checked_source(options)),
+      source(options.model, options.dry_run ? ModelFiles::kTokenizer : ModelFiles::kAll, options.max_length),
       samples(resolve_samples(source, options.image.samples)),
       timesteps(!options.image.timesteps.empty() ? options.image.timesteps
                 : source.config.is_flux()        ? "sigmoid"
@@ -164,7 +150,7 @@ ImageSetup::ImageSetup(const TrainOptions& given)
       adapter_source(starting_lora(options, source)),
       spec(image_spec_of(options, source, adapter_source)),
       data(options, source, samples),
-      order(std::ssize(data.train), std::min<int64_t>(options.batch_size.value_or(1), std::ssize(data.train)),
+      order(std::ssize(data.train), std::min<int64_t>(options.batch_size.value(), std::ssize(data.train)),
             options.shuffle ? std::optional(options.seed) : std::nullopt),
       whole(image_outline(options, source, data, order)) {
   if (!helper.empty()) spec.weights_are_mapped = false;  // merging makes copies
@@ -176,28 +162,25 @@ ImageSetup::ImageSetup(const TrainOptions& given)
 
 Json ImageSetup::record() const {
   const Adapter& adapter = spec.adapter.value();
-  Json json = start_record(options, whole, adapter, adapter_source);
-  json["kind"] = "image";
-  json["options"].update({{"timesteps", timesteps},
-                          {"trigger", options.image.trigger},
-                          {"only_modules", options.image.only_modules},
-                          {"skip_modules", options.image.skip_modules},
-                          {"ema", options.image.ema_decay},
-                          {"train_guidance", options.image.guidance}});
+  TrainOptions resolved = resolved_options(options, whole, adapter, adapter_source);
+  resolved.image.timesteps = timesteps;
+  if (std::error_code absent; std::filesystem::exists(options.image.helper, absent))
+    resolved.image.helper = std::filesystem::absolute(options.image.helper).string();
+  Json json;
   json["base"] = {{"model", source.pipeline.name},
                   {"revision", source.pipeline.revision.empty() ? Json() : Json(source.pipeline.revision)},
-                  {"quantize", quantization_name(whole.quantize)},
                   {"config_fingerprint", source.fingerprint()},
                   {"adapter_fingerprint", adapter_fingerprint(adapter_source, adapter, options.output)},
                   {"helper", helper_name.empty() ? Json() : Json(helper_name)},
                   {"helper_fingerprint", fingerprint_of(helper)}};
   json["data"] = {{"file", std::filesystem::absolute(options.data).string()},
+                  {"valid_file", as_number(options.valid) ? Json() : Json(std::filesystem::absolute(options.valid).string())},
                   {"image_rules", options.image.rules},
                   {"rows_trained", data.train.size()},
                   {"rows_held_out", data.valid.size()},
                   {"fingerprint", data.fingerprint(data.train)},
                   {"valid_fingerprint", data.fingerprint(data.valid)}};
-  return json;
+  return new_record(resolved, ModelKind::kImage, json);
 }
 
 void ImageSetup::announce() const {

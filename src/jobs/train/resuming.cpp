@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/version.h"
 #include "system/machine.h"
+#include "options/recorded_options.h"
 
 namespace temper {
 namespace {
@@ -55,7 +56,7 @@ std::string was_and_is(std::string_view name, const Json& before, const Json& no
   return fmt::format("{} was {} and is now {}", name, to_text(before), to_text(now));
 }
 
-// Empty if there is none.
+// Why `plan` cannot be followed, or an empty string.
 std::string obstacle_to(const Plan& plan, const Backend& backend, const PlanOptions& wanted,
                         int64_t most_tokens) {
   if (wanted.micro_batch_tokens &&
@@ -73,53 +74,41 @@ std::string obstacle_to(const Plan& plan, const Backend& backend, const PlanOpti
   return "";
 }
 
-std::vector<std::string> compare_records(const Json& stored, const Json& now, bool of_ranks) {
-  // A record that lacks one of these options was made without it.
-  Json before = {{"options",
-                  {{"rslora", false},
-                   {"dropout", 0.0},
-                   {"target_modules", Json::array()},
-                   {"train_embeddings", false},
-                   {"adam", {0.9, 0.999, 1e-8}}}},
-                 {"kind", "text"}};
-  before.update(stored, true);
+bool have_same(const Option& option, const RunRecord& a, const RunRecord& b) {
+  return option.arguments_for(recorded_value(a, option)) == option.arguments_for(recorded_value(b, option));
+}
+
+std::vector<std::string> compare_records(const RunRecord& before, const RunRecord& now, bool of_ranks) {
   std::vector<std::string> changes;
-  const auto differs = [&](const std::string& path) {
-    const Json::json_pointer at(path);
-    return before.contains(at) && now.contains(at) && before.at(at) != now.at(at);
-  };
-  const auto compare_values = [&](std::string_view name, const std::string& path) {
-    if (!differs(path)) return;
-    const Json::json_pointer at(path);
-    changes.push_back(of_ranks ? fmt::format("{} is {} here and {} on rank 0", name, to_text(now.at(at)),
-                                             to_text(before.at(at)))
-                               : was_and_is(name, before.at(at), now.at(at)));
-  };
-  if (differs("/kind"))
-    changes.emplace_back(of_ranks ? "rank 0 has another kind of model"
-                                  : "it was a run of another kind of model");
-  for (const auto& [path, thing] :
-       {std::pair<const char*, std::string_view>{"/base/helper_fingerprint", "the helper adapter"},
-        {"/data/fingerprint", "the data to train on"},
-        {"/data/valid_fingerprint", "the held-out data"},
-        {"/template", "the model's chat template"},
-        {"/base/config_fingerprint", "the model's configuration"},
-        {"/base/weights_fingerprint", "the model's weights"},
-        {"/base/adapter_fingerprint", "the adapter to start from"}}) {
-    if (!differs(path)) continue;
-    const bool plural = thing.ends_with("weights");
+  if (before.kind != now.kind)
+    changes.emplace_back(of_ranks ? "rank 0 has another kind of model" : "it was a run of another kind of model");
+  const auto note_thing = [&](bool differs, const char* thing, bool plural = false) {
+    if (!differs) return;
     changes.push_back(of_ranks ? fmt::format("{} {} not rank 0's", thing, plural ? "are" : "is")
                                : fmt::format("{} {} changed", thing, plural ? "have" : "has"));
+  };
+  const RunRecord::Base &a = before.base, &b = now.base;
+  note_thing(a.helper_fingerprint != b.helper_fingerprint, "the helper adapter");
+  note_thing(before.data.fingerprint != now.data.fingerprint, "the data to train on");
+  note_thing(before.data.valid_fingerprint != now.data.valid_fingerprint, "the held-out data");
+  note_thing(before.text.chat_template != now.text.chat_template, "the model's chat template");
+  note_thing(a.config_fingerprint != b.config_fingerprint, "the model's configuration");
+  // The weights have a fingerprint only once they are loaded.
+  note_thing(!b.weights_fingerprint.empty() && a.weights_fingerprint != b.weights_fingerprint, "the model's weights", true);
+  note_thing(a.adapter_fingerprint != b.adapter_fingerprint, "the adapter to start from");
+
+  const auto note_value = [&](std::string_view name, const Json& was, const Json& is) {
+    changes.push_back(of_ranks ? fmt::format("{} is {} here and {} on rank 0", name, to_text(is), to_text(was))
+                               : was_and_is(name, was, is));
+  };
+  if (of_ranks && before.temper_version != now.temper_version)
+    note_value("Temper's version", before.temper_version, now.temper_version);
+  for (const Option& option : train_option_defaults()) {
+    if (option.recorded == Recorded::kNo || option.recorded == Recorded::kNoted || have_same(option, before, now)) continue;
+    note_value(option.field.is_negation ? Json::json_pointer(option.key).back() : option.flag(),
+               recorded_value(before, option), recorded_value(now, option));
   }
-  if (of_ranks) compare_values("Temper's version", "/temper_version");
-  compare_values("--quantize", "/base/quantize");
-  for (const auto& [key, value] : now.at("options").items()) {
-    // These two are paths.
-    if (key == "valid" || key == "adapter") continue;
-    std::string flag = key == "shuffle" || key == "adam" ? key : "--" + key;
-    std::replace(flag.begin(), flag.end(), '_', '-');
-    compare_values(flag, "/options/" + key);
-  }
+  if (before.adam != now.adam) note_value("adam", before.adam, now.adam);
   return changes;
 }
 
@@ -133,43 +122,40 @@ bool is_older_than(const Path& data, std::filesystem::file_time_type time) {
 
 }  // namespace
 
-void accept_new_reading(RunState& saved, const Json& now, const Path& checkpoint) {
-  if (!saved.record.contains("data") || now.at("kind") != "text") return;
-  Json& data = saved.record["data"];
-  const auto differs = [&](const char* key) { return data.value(key, Json()) != now.at("data").at(key); };
-  if (data.contains("equal_rows_together") || (!differs("fingerprint") && !differs("valid_fingerprint")))
+void accept_new_reading(RunState& saved, RunRecord& stored, const RunRecord& now, const Path& checkpoint) {
+  RunRecord::Data& data = stored.data;
+  if (now.kind != ModelKind::kText || data.equal_rows_together.has_value() ||
+      (data.fingerprint == now.data.fingerprint && data.valid_fingerprint == now.data.valid_fingerprint))
     return;
-  if (std::ranges::any_of(std::array{"file", "valid_file", "columns", "text_rows", "skip_bad_rows"}, differs))
+  // Other files, another way to read them, or another template or date is the user's change, and not this release's.
+  if (data.file != now.data.file || data.valid_file != now.data.valid_file ||
+      stored.text.chat_template != now.text.chat_template || stored.text.template_time != now.text.template_time)
     return;
-  const auto written = std::filesystem::last_write_time(checkpoint);
-  for (const char* key : {"file", "valid_file"}) {
-    if (data[key].is_string() && !is_older_than(data[key].get<std::string>(), written)) return;
+  for (const char* name : {"columns", "text-rows", "skip-bad-rows", "valid"}) {
+    if (!have_same(*train_option_defaults().find(name), stored, now)) return;
   }
-  // Another template, date or choice of held-out rows is the user's change, and not this release's.
-  const auto same = [&](const char* path) {
-    const Json::json_pointer at(path);
-    return saved.record.value(at, Json()) == now.value(at, Json());
-  };
-  if (!same("/template") || !same("/template_time") || !same("/options/valid")) return;
+  const auto written = std::filesystem::last_write_time(checkpoint);
+  for (const std::string& file : {data.file, data.valid_file}) {
+    if (!file.empty() && !is_older_than(file, written)) return;
+  }
 
   warn(
       "this release reads some of the run's rows otherwise than the one that started it, and trains the rest "
       "of its steps on them as `temper preview` shows them");
-  if (differs("valid_fingerprint")) {
+  if (data.valid_fingerprint != now.data.valid_fingerprint) {
     saved.progress.valid_loss_before.reset();
     saved.progress.valid_losses.clear();
     saved.best.clear();
   }
-  data.erase("fingerprint");
-  data.erase("valid_fingerprint");
+  data = now.data;
   saved.execution = nullptr;
 }
 
-std::vector<std::string> changes_between(const Json& stored, const Json& now) {
+std::vector<std::string> changes_between(const RunRecord& stored, const RunRecord& now) {
   return compare_records(stored, now, false);
 }
 
-std::vector<std::string> differences_from_rank_0(const Json& theirs, const Json& own) {
+std::vector<std::string> differences_from_rank_0(const RunRecord& theirs, const RunRecord& own) {
   return compare_records(theirs, own, true);
 }
 

@@ -8,21 +8,21 @@
 #include "checkpoints/fingerprint.h"
 #include "options/train_options.h"
 #include "run/run_state.h"
+#include "run/run_record.h"
 
 // Whether a command continues the run that it says it does, and whether it can do so bit for bit.
 namespace temper {
 
-// How run record `now` differs from `stored` in what decides the result, as phrases for the user. Files are
-// known by their contents, so they may have moved. What either record lacks is not compared.
-std::vector<std::string> changes_between(const Json& stored, const Json& now);
+// How the record `now` differs from `stored` in what decides the result, as phrases for the user. Files are
+// known by their contents, so they may have moved.
+std::vector<std::string> changes_between(const RunRecord& stored, const RunRecord& now);
+// The same between rank 0's record and this rank's.
+std::vector<std::string> differences_from_rank_0(const RunRecord& theirs, const RunRecord& own);
 
-// The first release read some rows into other tokens. If `saved` is its checkpoint, of files that have not
-// been written since, this makes it forget what depended on its tokens: their fingerprints, the plan and
-// held-out losses.
-void accept_new_reading(RunState& saved, const Json& now, const Path& checkpoint);
-
-// The same as changes_between(), for this rank's record.
-std::vector<std::string> differences_from_rank_0(const Json& theirs, const Json& own);
+// The first release read some rows into other tokens. If `saved` is its checkpoint, with the record `stored`,
+// of files that have not been written since, this drops what depended on those tokens: their fingerprints, the
+// plan and the held-out losses.
+void accept_new_reading(RunState& saved, RunRecord& stored, const RunRecord& now, const Path& checkpoint);
 
 // A plan, and all else that decides how a step rounds.
 Json execution_of(const Plan& plan, const Backend& backend, const TrainOptions& options);

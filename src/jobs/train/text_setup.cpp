@@ -61,11 +61,11 @@ ModelSpec with_starting_adapter(const TrainOptions& options, const ModelSource& 
 }
 
 Schedule schedule_of(const TrainOptions& options, const RowOrder& order, int64_t width) {
-  const int64_t steps = options.steps.value_or(options.epochs.value_or(3) * order.steps_per_epoch());
+  const int64_t steps = options.steps.value_or(options.epochs.value_or(0) * order.steps_per_epoch());
   if (options.warmup > steps) warn("the warm-up of {} steps outlasts the run's {}", *options.warmup, steps);
   return {options.learning_rate.value_or(default_learning_rate(width)),
           options.warmup.value_or(std::min<int64_t>(steps / 10, 100)), steps,
-          options.schedule.empty() ? "cosine" : options.schedule};
+          options.schedule};
 }
 
 // At most ten times a run, and on at most a tenth as many tokens as are trained in between. An evaluation has
@@ -192,13 +192,10 @@ void TextSetup::write(const Path& folder, const Adapter& adapter) const {
 
 Json TextSetup::record() const {
   const Adapter& adapter = *spec.adapter;
-  Json json = start_record(options, whole, adapter, source.adapter);
-  json.update(
-      {{"kind", "text"},
-       {"base",
+  Json json(
+      {{"base",
         {{"model", source.name},
          {"revision", source.revision.empty() ? Json() : Json(source.revision)},
-         {"quantize", quantization_name(whole.quantize)},
          {"config_fingerprint", source.fingerprint()},
          {"config", std::filesystem::exists(source.folder / "config.json") ? source.config_json() : Json()},
          {"adapter_fingerprint", adapter_fingerprint(source.adapter, adapter, options.output)}}},
@@ -207,15 +204,12 @@ Json TextSetup::record() const {
   json.update(text_record(codec, data.main));
   if (codec.chat_template_source().find("strftime_now") != std::string::npos)
     json["template_time"] = jinja::template_time();
-  return json;
+  return new_record(resolved_options(options, whole, adapter, source.adapter), ModelKind::kText, json);
 }
 
 }  // namespace
 
 std::unique_ptr<TrainSetup> set_up_text(const TrainOptions& options) {
-  if (!options.image.first_given.empty())
-    throw UsageError(
-        fmt::format("{} is for image models, and {} is none", options.image.first_given, options.model));
   return std::make_unique<TextSetup>(options);
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "base/digest.h"
 #include "base/error.h"
@@ -84,12 +83,6 @@ void report_overlap(const std::string& file, const Overlap& overlap, int64_t row
 
 }  // namespace
 
-std::optional<double> as_number(const std::string& text) {
-  char* end = nullptr;
-  const double value = std::strtod(text.c_str(), &end);
-  return *end == '\0' ? std::optional(value) : std::nullopt;
-}
-
 DatasetOptions dataset_options(const TrainOptions& options, std::optional<int64_t> context, bool held_out) {
   DatasetOptions reading = dataset_options(options.max_length, context, options.read, held_out);
   reading.piece_length = std::min(options.piece_length.value_or(reading.piece_length), reading.max_length);
@@ -134,10 +127,6 @@ Json TrainData::record(const TrainOptions& options) const {
   const RowCounts counts = count(train);
   return {{"file", std::filesystem::absolute(options.data).string()},
           {"valid_file", valid_file ? Json(std::filesystem::absolute(*valid_file).string()) : Json()},
-          {"columns", options.read.columns},
-          {"text_rows", options.read.text_rows},
-          {"skip_bad_rows", options.read.skip_bad_rows},
-          {"encoding", options.read.encoding},
           {"piece_length", piece_length},
           {"equal_rows_together", options.group_equal_rows},
           {"rows_read", main.rows_read},

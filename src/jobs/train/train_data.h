@@ -6,9 +6,6 @@
 
 namespace temper {
 
-// Empty unless the whole text is a number. An empty text is 0.
-std::optional<double> as_number(const std::string& text);
-
 // How a run reads its rows. `context` is the model's.
 DatasetOptions dataset_options(const TrainOptions& options, std::optional<int64_t> context,
                                bool held_out = false);

@@ -12,12 +12,13 @@
 #include "infer/image/image_model.h"
 #include "jobs/train/disk_space.h"
 #include "jobs/train/distributed.h"
-#include "jobs/train/recorded_options.h"
+#include "options/recorded_options.h"
 #include "jobs/train/resuming.h"
-#include "jobs/train/run_folder.h"
+#include "run/run_folder.h"
 #include "jobs/train/train_setup.h"
 #include "run/run_state.h"
 #include "train/optimizer_state.h"
+#include "run/run_adapter.h"
 
 namespace temper {
 namespace {
@@ -33,8 +34,8 @@ class Diverged : public Error {
                           untrained ? "check the model's weights" : "lower --lr")) {}
 };
 
-void refuse_changes(const Json& before, const Json& now, const std::string& run) {
-  const std::vector<std::string> changes = changes_between(before, now);
+void refuse_changes(const RunRecord& before, const Json& now, const std::string& run) {
+  const std::vector<std::string> changes = changes_between(before, {now, run});
   if (changes.empty()) return;
   fail(
       "{0}: cannot resume, since {1}. Undo that, or train on with --adapter {0} and another output, or "
@@ -52,8 +53,10 @@ void settle_plan(const TrainSetup& setup, const Plan& plan, const Backend& backe
          ranks.size() - batch, ranks.size());
 }
 
-std::unique_ptr<TrainSetup> set_up(const TrainOptions& options) {
-  return is_image_model(options.model) ? set_up_images(options) : set_up_text(options);
+std::unique_ptr<TrainSetup> set_up(TrainOptions& options) {
+  const ModelKind kind = is_image_model(options.model) ? ModelKind::kImage : ModelKind::kText;
+  settle_options(options, kind);
+  return kind == ModelKind::kImage ? set_up_images(options) : set_up_text(options);
 }
 
 // A run on its device, from its first step or from its checkpoint. Only rank 0 has a folder.
@@ -67,10 +70,10 @@ class Job {
         folder_(folder),
         record_(setup.record()) {}
 
-  TrainResult run(std::optional<RunState> saved, const DeviceOpener& open) {
+  TrainResult run(std::optional<RunState> saved, RunRecord& stored, const DeviceOpener& open) {
     try {
-      if (saved && !ranks_.are_several()) accept_new_reading(*saved, record_, checkpoint_name());
-      start(saved, open);
+      if (saved && !ranks_.are_several()) accept_new_reading(*saved, stored, {record_, ""}, checkpoint_name());
+      start(saved, stored, open);
       saved.reset();
       const InterruptWatch watch;
       take_steps_together();
@@ -87,10 +90,10 @@ class Job {
  private:
   // Nothing in the folder but its cache is touched until the model is loaded and the checkpoint, if any, is
   // accepted.
-  void start(const std::optional<RunState>& saved, const DeviceOpener& open) {
+  void start(const std::optional<RunState>& saved, const RunRecord& stored, const DeviceOpener& open) {
     refuse_disagreement(ranks_, record_);
     if (saved) {
-      refuse_changes(saved->record, record_, options_.output);
+      refuse_changes(stored, record_, options_.output);
       setup_.starting_adapter().tensors = saved->trained;
       setup_.starting_adapter().source = checkpoint_name();
     } else {
@@ -105,12 +108,13 @@ class Job {
     refuse_disagreement(ranks_, record_);
     refuse_other_values(ranks_, *backend_, learner_->optimizer());
     if (saved) {
-      refuse_changes(saved->record, record_, options_.output);  // now with the weights
+      refuse_changes(stored, record_, options_.output);  // now with the weights
       restore(*saved);
     }
     if (folder_) {
+      const RunRecord run(record_, "");
       check_disk_space(*folder_, options_,
-                       {adapter_bytes, record_["data"]["rows_held_out"] != 0, record_["kind"] == "image",
+                       {adapter_bytes, run.data.rows_held_out != 0, run.kind == ModelKind::kImage,
                         outline_.schedule.steps - progress_.step});
     }
     if (!saved) progress_.valid_loss_before = held_out_loss("before");
@@ -295,7 +299,7 @@ class Job {
 
   TrainResult finish() {
     const TrainResult outcome = result();
-    const bool decides = holds_out_enough(record_);
+    const bool decides = RunRecord(record_, "").holds_out_enough();
     if (decides && outcome.valid_loss_after > outcome.valid_loss_before)
       warn("the held-out loss has risen: try a lower --lr or fewer steps");
     const bool keep_checkpoint = outcome.interrupted || options_.save_every > 0;
@@ -315,7 +319,7 @@ class Job {
     } else if (decides && outcome.best_step && *outcome.best_step != outcome.steps) {
       inform("The held-out loss was lowest at step {} ({:.4f}): that adapter is in {}", *outcome.best_step,
              *outcome.best_valid_loss, (folder_->output() / kRunBestFolder).string());
-      if (prefers_best(folder_->output())) {
+      if (prefers_best(*read_run_record(folder_->output()))) {
         inform("The last adapter is clearly worse, so {} means that one, and {} the last",
                folder_->output().string(), (folder_->output() / "last").string());
       }
@@ -376,19 +380,18 @@ TrainResult train(const TrainOptions& given, const DeviceOpener& open) {
   // If it is finished, rank 0 makes no exchange, and its leaving stops the others.
   const bool finished = folder && folder->start_from() == RunFolder::Start::kFinished;
   std::optional<RunState> saved = finished ? std::nullopt : checkpoint_in(folder, ranks);
-  const Json record = finished ? folder->read_record() : saved ? saved->record : Json::object();
-  take_recorded_options(record, (Path(options.output) / kRunRecordFile).string(), options);
+  RunRecord record = finished ? *read_run_record(options.output) : saved ? RunRecord(saved->record, options.output) : RunRecord();
+  if (record.exists()) take_recorded_options(record, options);
   // A template that writes the date must write that of the first day, unless the user has set another.
-  if (record.contains("template_time"))
-    setenv("SOURCE_DATE_EPOCH", to_text(record.at("template_time")).c_str(), 0);
+  if (const auto& time = record.text.template_time) setenv("SOURCE_DATE_EPOCH", std::to_string(*time).c_str(), 0);
   if (!finished) share_template_time(ranks);
 
   const auto setup = set_up(options);
-  if (!finished) return Job(options, *setup, folder).run(std::move(saved), open);
+  if (!finished) return Job(options, *setup, folder).run(std::move(saved), record, open);
   refuse_changes(record, setup->record(), options.output);
   folder->remove_cache();  // if the run was killed just before it did
   inform("{} is finished already: there is nothing to resume", options.output);
-  return finished_result(record);
+  return record.result.value();
 }
 
 void dry_run(const TrainOptions& given, const PlanReport& report) {

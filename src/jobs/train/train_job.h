@@ -1,6 +1,6 @@
 #pragma once
 
-#include "jobs/train/train_result.h"
+#include "run/train_result.h"
 #include "options/train_options.h"
 
 namespace temper {
@@ -10,7 +10,6 @@ namespace temper {
 TrainResult train(const TrainOptions& options, const DeviceOpener& open = open_device);
 
 // With TrainOptions::dry_run: goes as far as the plan, and writes nothing.
-using PlanReport = std::function<void(const Plan&, const Backend&)>;
 void dry_run(const TrainOptions& options, const PlanReport& report);
 
 }  // namespace temper

@@ -4,7 +4,6 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "base/version.h"
 #include "jobs/train/resuming.h"
 
 namespace temper {
@@ -27,32 +26,20 @@ Json adapter_fingerprint(const std::optional<Path>& source, const Adapter& adapt
   return digest(fmt::format("{} {}", FingerprintedWeights::fingerprint(adapter.tensors), adapter.scale()));
 }
 
-Json start_record(const TrainOptions& options, const TrainSetup::RunShape& outline, const Adapter& adapter,
+TrainOptions resolved_options(TrainOptions options, const TrainSetup::RunShape& outline, const Adapter& adapter,
                   const std::optional<Path>& adapter_source) {
-  return {{"format_version", kRunFormatVersion},
-          {"temper_version", version()},
-          {"options",
-           {{"steps", outline.schedule.steps},
-            {"batch_size", outline.batch_size},
-            {"max_length", outline.max_length},
-            {"valid", options.valid.empty() ? Json() : Json(options.valid)},
-            {"eval_every", outline.eval_every},
-            {"shuffle", options.shuffle},
-            {"seed", options.seed},
-            {"rank", adapter.rank},
-            {"alpha", adapter.alpha},
-            {"rslora", options.rslora},
-            {"dropout", adapter.dropout},
-            {"target_modules", options.target_modules},
-            {"train_embeddings", options.train_embeddings},
-            {"adapter", adapter_source ? Json(std::filesystem::absolute(*adapter_source).string()) : Json()},
-            {"optimizer", options.plan.eight_bit_moments ? "adamw8bit" : "adamw"},
-            {"lr", outline.schedule.peak},
-            {"warmup", outline.schedule.warmup},
-            {"schedule", outline.schedule.decay},
-            {"weight_decay", options.optimizer.weight_decay},
-            {"max_grad_norm", options.optimizer.max_grad_norm},
-            {"adam", {options.optimizer.beta1, options.optimizer.beta2, options.optimizer.epsilon}}}}};
+  options.steps = outline.schedule.steps;
+  options.learning_rate = outline.schedule.peak;
+  options.warmup = outline.schedule.warmup;
+  options.batch_size = outline.batch_size;
+  options.max_length = outline.max_length;
+  options.eval_every = outline.eval_every;
+  options.quantize = quantization_name(outline.quantize);
+  options.rank = adapter.rank;
+  options.alpha = adapter.alpha;
+  options.dropout = adapter.dropout;
+  options.adapter = adapter_source ? std::filesystem::absolute(*adapter_source).string() : "";
+  return options;
 }
 
 void announce_steps(const TrainSetup::RunShape& outline, int64_t parameters, int64_t steps_per_epoch,

@@ -11,7 +11,7 @@
 // Image models' LoRAs, as other programs save and load them.
 namespace temper {
 
-constexpr const char* kLoraFile = "pytorch_lora_weights.safetensors";  // where diffusers looks in a folder
+
 
 struct LoraUpdate {
   LoraPair pair;

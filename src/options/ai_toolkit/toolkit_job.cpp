@@ -16,7 +16,6 @@ namespace temper {
 namespace toolkit {
 namespace {
 
-constexpr double kMaxSteps = 1e9;
 constexpr size_t kMaxNameBytes = 255;
 
 bool is_one_of(const std::string& word, std::initializer_list<std::string_view> words) {
@@ -66,7 +65,6 @@ class ProcessReader {
     o_.valid = "0";
     o_.seed = process.whole("training_seed", 0, 0, 0x1p53);
     o_.image.trigger = process.text("trigger_word");
-    o_.image.first_given = "an ai-toolkit job";
 
     read_model(Section(process.require("model")));
     if (!process.get("network"))
@@ -74,7 +72,7 @@ class ProcessReader {
     read_network(process.section("network"));
     read_datasets(process.require("datasets"));
     Section save = process.section("save");
-    o_.save_every = save.whole("save_every", 1000, 0, kMaxSteps);
+    o_.save_every = save.whole("save_every", 1000, 0, kMaxCount);
     save.finish(kSaveKeys);
     read_samples(process.section("sample"), family_, o_.image);
     read_train(process.section("train"));
@@ -191,7 +189,7 @@ class ProcessReader {
   }
 
   void read_train(Section train) {
-    o_.steps = train.whole("steps", 1000, 1, kMaxSteps);
+    o_.steps = train.whole("steps", 1000, 1, kMaxCount);
     o_.learning_rate = train.real("lr", 1e-6, 0, 10);
     read_optimizer(train);
     read_schedule(train);
@@ -256,7 +254,7 @@ class ProcessReader {
     Section parameters = train.section("lr_scheduler_params");
     const auto warmup = parameters.get("num_warmup_steps", "--warmup");
     if (name == "constant_with_warmup") {
-      o_.warmup = warmup ? warmup->whole(0, kMaxSteps) : 1000;
+      o_.warmup = warmup ? warmup->whole(0, kMaxCount) : 1000;
     } else {
       if (warmup && !warmup->is_off())
         warmup->refuse("it needs 'lr_scheduler: constant_with_warmup', or give --warmup");

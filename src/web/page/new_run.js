@@ -133,7 +133,7 @@ export async function showNewRun(root, { signal }) {
   );
   device.value = selected;
   const name = h("input", { required: true, autocomplete: "off", spellcheck: "false" });
-  const options = optionFields(choices.templates);
+  const options = optionFields(choices);
   const [preview, plan, errors] = [h("div.stack"), h("div.stack"), h("div")];
   const kindOf = () => form.elements.kind.value;
   const chosenDevice = () => devices.find((each) => each.id === device.value);
@@ -199,7 +199,7 @@ export async function showNewRun(root, { signal }) {
         ]),
     );
     const ready = recipe.model !== "" && recipe.data !== "";
-    const reading = choices.preview_options.map((key) => recipe.options[key]);
+    const reading = choices.options.filter((each) => each.preview).map(({ name }) => recipe.options[name]);
     const rows = followPreview(
       [recipe.model, recipe.data, reading],
       ready

@@ -11,6 +11,7 @@
 #include "models/language/files/gguf_model.h"
 #include "models/language/files/meta_checkpoint.h"
 #include "models/language/tensor_names.h"
+#include "run/run_record.h"
 
 namespace temper {
 namespace {
@@ -71,14 +72,17 @@ auto mathematics_of(const DecoderConfig& config) {
 
 // Whether the base's config.json computes as the one that the run has recorded, however it is written.
 bool has_recorded_mathematics(const ModelSource& source) {
-  const Json record = read_run_record(*source.adapter);
-  const Json::json_pointer at("/base/config");
-  if (!record.contains(at) || !record.at(at).is_object()) return false;
-  return mathematics_of(parse_decoder_config(record.at(at), (*source.adapter / kRunRecordFile).string())) ==
+  const RunRecord& record = *source.record;
+  return !record.base.config.is_null() && mathematics_of(parse_decoder_config(record.base.config, record.file())) ==
          mathematics_of(read_decoder_config(config_file(source.folder)));
 }
 
 }  // namespace
+
+void ModelSource::set_adapter(const std::optional<Path>& adapter_folder) {
+  adapter = adapter_folder;
+  record = adapter ? read_run_record(*adapter) : nullptr;
+}
 
 bool ModelSource::is_gguf() const { return is_gguf_file(folder); }
 
@@ -106,19 +110,21 @@ ModelSource find_model(const std::string& name, const std::string& adapter, Mode
   const std::string model = adapter_meant_by(name).string();
   if (!holds(model, kAdapterConfigFile)) {
     ModelSource source = find_base(model, files);
-    if (!adapter.empty()) source.adapter = adapter_meant_by(adapter);
+    if (!adapter.empty()) source.set_adapter(adapter_meant_by(adapter));
     return source;
   }
   if (!adapter.empty()) fail("{} has an adapter already: give --adapter together with a base model", name);
+  const auto record = read_run_record(model);
   if (holds(model, "config.json") || holds(model, kMetaParamsFile)) {
     inform("{} holds both a model and an adapter, which is applied to it", model);
-    return {model, fs::canonical(model).string(), "", model, true};
+    return {model, fs::canonical(model).string(), "", model, true, record};
   }
   const std::string base = base_of_adapter(model);
   try {
     ModelSource source = find_base(base, files);
     source.adapter = model;
     source.base_is_implied = true;
+    source.record = record;
     return source;
   } catch (const Error& error) {
     fail("{}: its base model cannot be had ({}); if it has moved, give it as MODEL with --adapter {}",
@@ -127,15 +133,15 @@ ModelSource find_model(const std::string& name, const std::string& adapter, Mode
 }
 
 void expect_trained_base(const ModelSource& source, ModelSpec& model) {
-  if (!source.adapter) return;
+  if (!source.record) return;
   // A GGUF file's configuration is our reading of its keys, which a later release may improve.
   const bool compares = !source.is_gguf() && !has_recorded_mathematics(source);
-  expect_base_of(*source.adapter, {source.name, source.base_is_implied, compares ? source.fingerprint() : ""},
+  expect_base_of(source.record, {source.name, source.base_is_implied, compares ? source.fingerprint() : ""},
                  model.weights);
 }
 
 void check_trained_base(const ModelSource& source, const DecoderConfig& config) {
-  if (!source.adapter || read_run_record(*source.adapter).is_null()) return;
+  if (!source.record) return;
   const ModelSpec model = open_model(source, config);
   for (const Module& module : all_modules(model.config)) {
     release_pages(model.weights->take(module.name + ".weight", module.shape()));

@@ -5,7 +5,7 @@
 
 #include "hub/hub.h"
 #include "models/language/model_spec.h"
-#include "run/run_record.h"
+#include "run/run_adapter.h"
 
 namespace temper {
 
@@ -16,7 +16,9 @@ struct ModelSource {
   std::string revision;  // with an id, its commit
   std::optional<Path> adapter;
   bool base_is_implied = false;  // by the adapter, and not named by the user
+  std::shared_ptr<const RunRecord> record;  // if the adapter is a run's
 
+  void set_adapter(const std::optional<Path>& adapter_folder);  // and reads its record
   bool is_gguf() const;
   DecoderConfig config() const;
   // The base's config.json, or what it would be for a GGUF file. Not for Meta's layout.

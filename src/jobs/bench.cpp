@@ -1,4 +1,4 @@
-// bench train and bench generate. They drive the Trainer and the Engine that train, generate and serve use.
+#include "jobs/bench.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,14 +9,13 @@
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/random.h"
-#include "cli/commands.h"
 #include "infer/text/generator.h"
 #include "jobs/tune.h"
 #include "models/language/files/model_source.h"
 #include "quant/type_choices.h"
 #include "train/image_trainer.h"
 
-namespace temper::cli {
+namespace temper {
 namespace {
 
 constexpr double kBenchLearningRate = 2e-4;
@@ -61,7 +60,7 @@ std::vector<int32_t> random_ids(Random& random, int64_t count, const DecoderConf
   return ids;
 }
 
-// Of the rounds after the warm-up.
+// The median of the rounds after the warm-up.
 double median(std::vector<double> values, int64_t warmup) {
   values.erase(values.begin(), values.begin() + warmup);
   std::sort(values.begin(), values.end());
@@ -84,45 +83,18 @@ Json profile_of(Backend& backend, const std::function<void()>& round) {
           {"ops", ops}};
 }
 
-void print_profile(const Json& profile) {
-  print(
-      fmt::format("\nLimits: a copy moves {:.0f} GB/s, and a large product does {:.0f} GFLOP/s\n{:<40} {:>6} "
-                  "{:>10} {:>10}\n",
-                  profile.at("copy_gb_per_s").get<double>(), profile.at("matmul_gflop_per_s").get<double>(),
-                  "op", "calls", "ms", "limit"));
-  double total = 0;
-  double total_limit = 0;
-  for (const Json& op : profile.at("ops")) {
-    const auto ms = op.at("ms").get<double>();
-    const auto limit = op.at("limit_ms").get<double>();
-    print(fmt::format("{:<40} {:>6} {:>10.2f} {:>10.2f}\n", op.at("op").get<std::string>(),
-                      op.at("calls").get<int64_t>(), ms, limit));
-    total += ms;
-    total_limit += limit;
-  }
-  print(fmt::format("{:<47} {:>10.2f} {:>10.2f}\n", "total", total, total_limit));
-}
-
-// `round` is one more of those that were timed.
-void report(Json figures, const Plan& plan, Backend& backend, const BenchOptions& options,
-            const std::function<void()>& round, bool json) {
+// Adds what both benchmarks report. `round` runs one more of the rounds that were timed, for the profile.
+Json with_common_figures(Json figures, const Plan& plan, Backend& backend, const BenchOptions& options,
+            const std::function<void()>& round) {
   figures["peak_gib"] = static_cast<double>(backend.peak_bytes()) / kGiB;
   figures["planned_gib"] = static_cast<double>(plan.memory.on_device()) / kGiB;
   figures["device"] = backend.info().name;
-  const Json profile = options.profile ? profile_of(backend, round) : Json();
-  if (json) {
-    if (options.profile) figures["profile"] = profile;
-    return print_json(figures);
-  }
-  for (const auto& [key, value] : figures.items()) {
-    print(fmt::format("{:<20} {}\n", key,
-                      value.is_number_float() ? fmt::format("{:.2f}", value.get<double>()) : to_text(value)));
-  }
-  if (options.profile) print_profile(profile);
+  if (options.profile) figures["profile"] = profile_of(backend, round);
+  return figures;
 }
 
-int time_steps(const std::function<StepResult()>& take_step, const Plan& plan, Backend& backend,
-               const BenchOptions& options, bool json) {
+Json time_steps(const std::function<StepResult()>& take_step, const Plan& plan, Backend& backend,
+               const BenchOptions& options) {
   std::vector<double> seconds;
   double first_step = 0;
   StepResult last;
@@ -135,19 +107,18 @@ int time_steps(const std::function<StepResult()>& take_step, const Plan& plan, B
                               last.tokens_per_second()),
                   step + 1 == options.warmup + options.steps);
   }
-  report({{"tokens_per_s", static_cast<double>(last.tokens) / median(seconds, options.warmup)},
+  return with_common_figures({{"tokens_per_s", static_cast<double>(last.tokens) / median(seconds, options.warmup)},
           {"steps_per_s", 1 / median(seconds, options.warmup)},
           {"loss", last.loss.mean()},
           {"grad_norm", last.grad_norm},
           {"micro_batch_tokens", plan.micro_batch_tokens},
           {"recompute", plan.recomputed_layers > 0},
           {"first_step_s", first_step}},
-         plan, backend, options, take_step, json);
-  return 0;
+         plan, backend, options, take_step);
 }
 
 // Latents and prompts are cached before a run, so random ones stand for them.
-int bench_image_training(const BenchOptions& options, bool json) {
+Json bench_image_training(const BenchTrainOptions& options, const PlanReport& report) {
   const std::string& name = options.model.model;
   if (mix_named(options.model.quantize))
     throw UsageError("--quantize: an image model takes " + either(quantize_names()));
@@ -161,14 +132,14 @@ int bench_image_training(const BenchOptions& options, bool json) {
   const int64_t side = ceil_div(options.resolution.value_or(1024), kPixelsToAPatch);
   const TokenLayout layout{{side, side}, options.seq};
   PlanOptions wanted = options.model.plan;
-  wanted.quantize = quantization_of(options.model.quantize, std::nullopt);
+  wanted.quantize = quantization_of(options.model.quantize, nullptr);
   const auto backend = open_device(options.model.device);
   const Plan plan = plan_images(
       *backend, spec, Task::kTrain, count_tokens(config, layout), wanted,
       [&](Denoiser& model, const Plan& tried) { const ImageTrainer trial(model, tried, {layout}); });
   if (options.dry_run) {
-    print_plan(plan, *backend, json);
-    return 0;
+    report(plan, *backend);
+    return {};
   }
   inform("Plan: {}", describe(plan));
   const auto model = load_denoiser(*backend, spec, plan, Task::kTrain);
@@ -191,7 +162,7 @@ int bench_image_training(const BenchOptions& options, bool json) {
     }
     return trainer.step(examples, kBenchLearningRate);
   };
-  return time_steps(take_step, plan, *backend, options, json);
+  return time_steps(take_step, plan, *backend, options);
 }
 
 struct GenerationTimes {
@@ -202,7 +173,7 @@ struct GenerationTimes {
 
 // All requests arrive together. An answer's first token comes from its prompt's pass, and each of the others
 // from a step of its own.
-GenerationTimes generation_round(const Generator& generator, const BenchOptions& options, Random& random) {
+GenerationTimes generation_round(const Generator& generator, const BenchGenerateOptions& options, Random& random) {
   Engine& engine = *generator.engine;
   engine.forget_finished();
   const Stopwatch watch;
@@ -230,10 +201,10 @@ GenerationTimes generation_round(const Generator& generator, const BenchOptions&
 
 }  // namespace
 
-int run_bench_train(const BenchOptions& options, bool json) {
+Json bench_training(const BenchTrainOptions& options, const PlanReport& report) {
   const std::string& name = options.model.model;
   if (Path(name).extension() == ".json" ? is_diffusers_config(name) : is_image_model(name))
-    return bench_image_training(options, json);
+    return bench_image_training(options, report);
   if (options.resolution)
     throw UsageError(fmt::format("--resolution is for image models, and {} is none", name));
   Bench bench = open_bench(options);
@@ -244,8 +215,8 @@ int run_bench_train(const BenchOptions& options, bool json) {
                           "--seq"};
   const Plan plan = plan_training(backend, bench.model, workload, bench.options);
   if (options.dry_run) {
-    print_plan(plan, backend, json);
-    return 0;
+    report(plan, backend);
+    return {};
   }
   inform("Plan: {}", describe(plan));
   const auto model = load_model(backend, bench.model, plan, Task::kTrain);
@@ -261,10 +232,10 @@ int run_bench_train(const BenchOptions& options, bool json) {
     }
     return trainer.step(rows_of(examples), kBenchLearningRate);
   };
-  return time_steps(take_step, plan, backend, options, json);
+  return time_steps(take_step, plan, backend, options);
 }
 
-int run_bench_generate(const BenchOptions& options, bool json) {
+Json bench_generation(const BenchGenerateOptions& options) {
   const Bench bench = open_bench(options);
   const int64_t context = options.seq + options.new_tokens + 1;
   const Generator generator(*bench.backend, bench.model, nullptr,
@@ -283,13 +254,12 @@ int run_bench_generate(const BenchOptions& options, bool json) {
     std::transform(rounds.begin(), rounds.end(), seconds.begin(), seconds_of);
     return static_cast<double>(options.batch * tokens) / median(seconds, options.warmup);
   };
-  report({{"tokens_per_s", speed(options.new_tokens, [](const GenerationTimes& t) { return t.answers; })},
+  return with_common_figures({{"tokens_per_s", speed(options.new_tokens, [](const GenerationTimes& t) { return t.answers; })},
           {"prompt_tokens_per_s", speed(options.seq, [](const GenerationTimes& t) { return t.prompts; })},
           {"overall_tokens_per_s",
            speed(options.new_tokens, [](const GenerationTimes& t) { return t.prompts + t.answers; })},
           {"first_step_s", rounds.front().first_token}},
-         generator.plan, *bench.backend, options, round, json);
-  return 0;
+         generator.plan, *bench.backend, options, round);
 }
 
-}  // namespace temper::cli
+}  // namespace temper

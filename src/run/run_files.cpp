@@ -1,4 +1,4 @@
-#include "jobs/train/run_files.h"
+#include "run/run_files.h"
 
 #include <fnmatch.h>
 
@@ -8,8 +8,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "models/image/lora_file.h"
-#include "run/run_record.h"
+#include "checkpoints/adapter.h"
 #include "text/files/tokenizer_files.h"
 
 namespace temper {
@@ -59,6 +58,11 @@ bool is_written_by_temper(const Path& file) {
 }
 
 }  // namespace
+
+bool is_run(const Path& folder) {
+  std::error_code ignored;
+  return fs::exists(folder / kRunRecordFile, ignored);
+}
 
 std::vector<Path> adapter_files(const Path& run) {
   std::vector<Path> files(kAdapterFiles.begin(), kAdapterFiles.end());
@@ -110,7 +114,7 @@ std::optional<Path> foreign_file(const Path& run) {
     if (is_there(run / name / kRunLockFile)) return run / name;  // a run of its own
   }
 
-  // These say whose they are, and so whose the others are.
+  // Records and metrics show which program wrote them, and so the folder's other files.
   bool is_ours = false;
   for (const Path& name :
        {Path(kRunRecordFile), Path(kRunBestFolder) / kRunRecordFile, Path(kRunNewFolder) / kRunRecordFile,

@@ -1,26 +1,15 @@
-// train, eval, preview and tokenize.
-
-#include <fmt/ranges.h>
-
-#include <cmath>
-
-#include "base/error.h"
 #include "base/escape.h"
-#include "base/interrupt.h"
 #include "base/json.h"
 #include "cli/commands.h"
-#include "data/text/dataset.h"
 #include "data/text/packing.h"
 #include "hub/pipelines.h"
-#include "jobs/train/train_job.h"
 #include "jobs/tune.h"
-#include "ranks/launcher.h"
+#include "options/preview_options.h"
+#include "options/train_options.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace temper::cli {
 namespace {
-
-constexpr int64_t kMaxTokenizeBytes = 256 * kMiB;
 
 struct Span {
   std::string text;
@@ -46,10 +35,7 @@ std::vector<Span> spans_of(const Example& example, const TextCodec& codec) {
   return spans;
 }
 
-int preview_images(const DataOptions& options, bool json) {
-  if (options.max_length || !options.read.columns.empty() ||
-      options.read.text_rows != ReadOptions().text_rows)
-    throw UsageError("a preview of images takes no --max-length, --columns or --text-rows");
+int preview_images(const PreviewOptions& options, bool json) {
   ImageSet set = options.image.set;
   set.folder = options.data;
   for (const ImageItem& item :
@@ -72,56 +58,9 @@ int preview_images(const DataOptions& options, bool json) {
   return 0;
 }
 
-}  // namespace
-
-int run_train(const TrainOptions& given, bool json) {
-  return run_on_ranks([&](Ranks& ranks) {
-    TrainOptions options = given;
-    options.ranks = &ranks;
-    if (options.dry_run) {
-      dry_run(options, [&](const auto&... plan) { print_plan(plan..., json); });
-      return 0;
-    }
-    if (options.output.empty()) throw UsageError("--output is required");
-    std::signal(SIGPIPE, SIG_IGN);  // a run outlives the reader of its progress
-    const TrainResult result = train(options);
-    if (json && ranks.leads()) {
-      Json summary = to_json(result);
-      summary["run"] = options.output;
-      print_json(summary);
-    }
-    return result.interrupted ? kInterruptedStatus : 0;
-  });
-}
-
-int run_eval(const DataOptions& options, bool json) {
-  const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
-  const DecoderConfig config = source.config();
-  const Dataset data = load_dataset(options.data, open_codec(source, options.model.text),
-                                    dataset_options(options.max_length, config.context, options.read, true));
-  const ModelSpec model = open_model(source, config);
-  const Loss loss = evaluate(*open_device(options.model.device), model, rows_of(data.examples),
-                             plan_options(options.model, source, model));
-  if (json) {
-    print_json({{"loss", loss.mean()},
-                {"tokens", loss.targets},
-                {"rows", data.examples.size()},
-                {"rows_cut", data.rows_cut},
-                {"targets_cut", data.targets_cut},
-                {"length_needed", data.length_needed}});
-  } else {
-    print(fmt::format("loss {:.4f} (perplexity {:.2f}) over {} target tokens in {} rows\n", loss.mean(),
-                      std::exp(loss.mean()), loss.targets, data.examples.size()));
-  }
-  return 0;
-}
-
-int run_preview(const DataOptions& options, bool json) {
-  if (has_pipeline_index(options.model.model)) return preview_images(options, json);
-  if (!options.image.first_given.empty())
-    throw UsageError(options.image.first_given + " is only for image models");
-  const ModelSource source = find_model(options.model.model, "", ModelFiles::kTokenizer);
-  const TextCodec codec = open_codec(source, options.model.text);
+int preview_rows(const PreviewOptions& options, bool json) {
+  const ModelSource source = find_model(options.model, "", ModelFiles::kTokenizer);
+  const TextCodec codec = open_codec(source, options.text);
   const Dataset data = load_dataset(
       options.data, codec, dataset_options(options.max_length, source.stated_context(), options.read));
   auto origin = data.sources.begin();
@@ -153,16 +92,15 @@ int run_preview(const DataOptions& options, bool json) {
   return 0;
 }
 
-int run_tokenize(const std::string& model, bool json) {
-  const TextCodec codec = open_codec(find_model(model, "", ModelFiles::kTokenizer));
-  const std::string text = read_stream(stdin, "standard input", kMaxTokenizeBytes);
-  const std::vector<int32_t> ids = naming("standard input", [&] { return codec.encode(text); });
-  if (json) {
-    print_json({{"ids", ids}});
-  } else {
-    print(fmt::format("{}\n", fmt::join(ids, " ")));
-  }
-  return 0;
+int run_preview(const PreviewOptions& options, bool json) {
+  const ModelKind kind = has_pipeline_index(options.model) ? ModelKind::kImage : ModelKind::kText;
+  PreviewOptions given = options, defaults;
+  refuse_other_kinds(OptionTable(given), OptionTable(defaults), kind, options.model);
+  return kind == ModelKind::kImage ? preview_images(options, json) : preview_rows(options, json);
 }
+
+}  // namespace
+
+Command preview_command() { return {"preview", "Show rows or images as the model will see them", run_preview}; }
 
 }  // namespace temper::cli

@@ -2,9 +2,9 @@
 
 #include <functional>
 #include <set>
+#include <string>
 
-#include "jobs/train/run_files.h"
-#include "models/language/files/model_source.h"
+#include "run/run_files.h"
 #include "run/metrics_file.h"
 
 namespace temper {
@@ -27,28 +27,26 @@ class RunFolder {
 
   Start start_from() const { return start_; }
   Path checkpoint() const;
-  Json read_record() const;
   // Where the run's adapters and record go: the folder itself, unless that has a run to replace.
   Path output() const;
   // Folders for image models, which their writers make.
   Path samples() const;
   Path snapshots() const;
-  // For what can be made again. It takes the folder for this process, as start() does.
+  // The folder for latents and encoded prompts. This claims the run folder for this process, as start() does.
   Path cache();
 
   // `steps` are taken already. Their `metrics` are in the folder, unless the checkpoint had them. A run that
   // is being overwritten stays whole until finish().
   void start(int64_t steps, const std::optional<std::string>& metrics);
-  // After start(). It tells the web page of a run that has no run.json yet, in the lock's file.
+  // After start(): writes the record into the lock file, where the web page finds it before there is a run.json.
   void announce(Json record, const std::string& device);
   MetricsFile& metrics() { return metrics_.value(); }
 
   void remove_checkpoint() const;
   void remove_cache() const;
   using AdapterWriter = std::function<void(const Path& folder)>;
-  // It comes before finish().
-  void write_best(const AdapterWriter& write, const Json& record) const;
-  // Unless the record says that the run was interrupted, it also takes the place of the one it overwrites.
+  void write_best(const AdapterWriter& write, const Json& record) const;  // before finish()
+  // Unless the record says that the run was interrupted, the run also takes the place of the one that it overwrites.
   void finish(const AdapterWriter& write, const Json& record);
 
  private:

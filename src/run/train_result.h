@@ -20,7 +20,5 @@ struct TrainResult {
 };
 
 Json to_json(const TrainResult& result);
-// From a finished run's run.json.
-TrainResult finished_result(const Json& record);
 
 }  // namespace temper

@@ -1,4 +1,4 @@
-#include "jobs/train/run_folder.h"
+#include "run/run_folder.h"
 
 #include <sys/file.h>
 #include <unistd.h>
@@ -11,7 +11,9 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "models/image/lora_file.h"
+#include "checkpoints/adapter.h"
+#include "hub/hub.h"
+#include "run/run_record.h"
 
 namespace temper {
 namespace {
@@ -20,15 +22,10 @@ namespace fs = std::filesystem;
 
 constexpr const char* kRowsFolder = "rows";  // a run that Python started may have its data there
 
-bool says_finished(const Json& record) {
-  const Json::json_pointer at("/result/interrupted");
-  return record.contains(at) && record.at(at) == false;
-}
-
 bool is_finished_run(const Path& run) {
   std::error_code ignored;
   const Path file = run / kRunRecordFile;
-  return fs::is_regular_file(file, ignored) && says_finished(read_json_object(file));
+  return fs::is_regular_file(file, ignored) && RunRecord(read_json_object(file), run).finished;
 }
 
 void move_files(const std::vector<Path>& files, const Path& from, const Path& to) {
@@ -36,11 +33,6 @@ void move_files(const std::vector<Path>& files, const Path& from, const Path& to
     make_folders((to / file).parent_path());
     fs::rename(from / file, to / file);
   }
-}
-
-void write_adapter_and_record(const Path& folder, const RunFolder::AdapterWriter& write, const Json& record) {
-  write(folder);
-  write_file(folder / kRunRecordFile, to_text(record, 2) + "\n");
 }
 
 }  // namespace
@@ -111,8 +103,6 @@ Path RunFolder::cache() {
 
 void RunFolder::remove_cache() const { remove_from(path_, cache_files(path_)); }
 
-Json RunFolder::read_record() const { return read_json_object(path_ / kRunRecordFile); }
-
 RunFolder::Start RunFolder::inspect() const {
   std::error_code ignored;
   const bool saved = fs::exists(checkpoint(), ignored);
@@ -123,7 +113,7 @@ RunFolder::Start RunFolder::inspect() const {
   // A run that failed before its first checkpoint leaves only its metrics.
   if (options_.overwrite || !holds_more_than({kRunMetricsFile})) return Start::kAnew;
   if (options_.resume) {
-    // It was killed in the middle of finish().
+    // The run was killed in the middle of finish().
     if (has(kRunMetricsFile) && has(kRunLockFile) &&
         !holds_more_than(
             {kRunMetricsFile, kRunBestFolder, kAdapterConfigFile, kAdapterWeightsFile, kLoraFile}))
@@ -155,7 +145,7 @@ void RunFolder::lock() {
   const Path file = path_ / kRunLockFile;
   lock_.reset(std::fopen(file.c_str(), "ae"));
   if (!lock_) fail("{}: cannot write: {}", file.string(), std::strerror(errno));
-  // The web page holds it for an instant, to see whether the run is under way.
+  // The web page holds the lock for an instant, to see whether the run is under way.
   for (int attempts_left = 5;; --attempts_left) {
     if (flock(fileno(lock_.get()), LOCK_EX | LOCK_NB) == 0) return;
     if (errno != EWOULDBLOCK || attempts_left == 0) break;
@@ -224,7 +214,7 @@ void RunFolder::remove_new_run() const {
   fs::remove(run, not_empty);
 }
 
-// It may be killed anywhere, and called again: the weights move first, and run.json last.
+// The process may be killed anywhere in here, and call this again: the weights move first, and run.json last.
 void RunFolder::replace_old_run() const {
   const Path run = path_ / kRunNewFolder;
   if (has(Path(kRunNewFolder) / kAdapterWeightsFile)) {
@@ -255,12 +245,14 @@ void RunFolder::remove_checkpoint() const { fs::remove(checkpoint()); }
 
 void RunFolder::write_best(const AdapterWriter& write, const Json& record) const {
   make_folders(output() / kRunBestFolder);
-  write_adapter_and_record(output() / kRunBestFolder, write, record);
+  write(output() / kRunBestFolder);
+  write_run_record(output() / kRunBestFolder, record);
 }
 
 void RunFolder::finish(const AdapterWriter& write, const Json& record) {
-  write_adapter_and_record(output(), write, record);
-  if (!replacing_ || !says_finished(record)) return;
+  write(output());
+  write_run_record(output(), record);
+  if (!replacing_ || !RunRecord(record, path_).finished) return;
   replace_old_run();
   replacing_ = false;
 }

@@ -1,0 +1,71 @@
+#include "cli/answers.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/interrupt.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "cli/commands.h"
+#include "infer/text/reply.h"
+
+namespace temper::cli {
+
+Json chat_message(const char* role, const std::string& content) { return {{"role", role}, {"content", content}}; }
+
+std::vector<int32_t> encode_prompt(GenerateOptions& options, const TextCodec& codec) {
+  if (!options.raw && !codec.has_chat_template()) {
+    if (options.model.text.system)
+      fail("{} has no chat template, so --system cannot be used", options.model.model);
+    inform("{} has no chat template, so it continues the prompt as with --raw", options.model.model);
+    options.raw = true;
+  }
+  Json messages = Json::array();
+  if (const auto& system = options.model.text.system) messages.push_back(chat_message("system", *system));
+  messages.push_back(chat_message("user", options.prompt));
+  return naming("the prompt", [&] {
+    return options.raw ? codec.encode_raw_prompt(options.prompt) : codec.encode_chat_prompt(messages);
+  });
+}
+
+void check_prompt_fits(const std::vector<int32_t>& prompt, int64_t context) {
+  if (std::ssize(prompt) >= context)
+    fail("the prompt has {} tokens, but the model's context holds {}", prompt.size(), context);
+}
+
+GenerationEvent answer(Engine& engine, const std::vector<int32_t>& prompt, const GenerateOptions& options,
+                       uint64_t turn, bool json, const std::function<bool(const std::string&)>& on_text) {
+  const InterruptWatch watch;
+  const int64_t limit = std::min<int64_t>(options.max_tokens.value_or(kDefaultNewTokens),
+                                          engine.limits().context - std::ssize(prompt));
+  GenerationRequest request{.prompt = prompt,
+                            .max_tokens = limit,
+                            .sampling = options.settings.over(options.sampling),
+                            .stop = options.stop,
+                            .continues_text = options.raw && !options.prompt.empty()};
+  if (engine.limits().adapters > 0) request.adapter = 0;
+  request.sampling.seed += turn;
+  GenerationEvent reply = generate_reply(engine, std::move(request), [&](const std::string& chunk) {
+    if (!json) print(chunk);
+    return (!on_text || on_text(chunk)) && !interrupted();
+  });
+  if (json) {
+    const char* reason = reply.ending == Ending::kLength      ? "length"
+                         : reply.ending == Ending::kCancelled ? "interrupt"
+                                                              : "stop";
+    print_json({{"text", reply.text},
+                {"ids", reply.ids},
+                {"finish_reason", reason},
+                {"prompt_tokens", prompt.size()},
+                {"seed", options.sampling.seed}});
+  } else {
+    print("\n");
+  }
+  if (reply.ending == Ending::kLength && limit != options.max_tokens) {
+    warn("the answer was cut at {} tokens: {}", limit,
+         limit == options.max_tokens.value_or(kDefaultNewTokens) ? "-n allows more" : "the context is full");
+  }
+  return reply;
+}
+
+}  // namespace temper::cli

@@ -9,7 +9,8 @@ from typing import Literal, Unpack, cast
 
 from temper._errors import UsageError
 from temper._kept_rows import clear_cache, folder_for, remove_rows_in_run
-from temper._options import Data, EvaluateOptions, ExportOptions, StrPath, TrainOptions, check_names, flags_of
+from temper._keywords import Data, EvaluateOptions, ExportOptions, StrPath, TrainOptions
+from temper._options import check_names, flags_of
 from temper._process import Process
 from temper._results import Device, Evaluation, Export, Run, Step, build
 from temper._rows import are_rows, rows_file

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from temper._errors import Error, UsageError
-from temper._options import GenerateOptions, LoadOptions, StrPath, flags_of
+from temper._keywords import GenerateOptions, LoadOptions, StrPath
+from temper._options import flags_of
 from temper._process import Process
 from temper._results import Answer, build
 from temper._rows import to_json

@@ -14,8 +14,9 @@
 //   const auto add = table.section({"Optimiser"});
 //   add("weight-decay", weight_decay, "AdamW's weight decay", {.range = {0, 1e3}});
 //
-// The command line, job files, run.json, the resume and rank comparisons, the page's form and `temper options`
-// all read that table, and scripts/write_options.py writes Python's types and the docs' tables from it.
+// The command line, job files, run.json, the resume and rank comparisons, the page's form and `temper
+// options` all read that table, and scripts/write_options.py writes Python's types and the docs' tables from
+// it.
 namespace temper {
 
 constexpr double kMaxCount = 1e9;
@@ -51,10 +52,10 @@ enum class Recorded {
 };
 
 enum class Shown {
-  kFirst,     // among the first fields of the page's form
-  kMore,      // under "More options"
-  kOffPage,   // the page neither shows nor accepts it
-  kNowhere,   // internal: not even in --help
+  kFirst,    // among the first fields of the page's form
+  kMore,     // under "More options"
+  kOffPage,  // the page neither shows nor accepts it
+  kNowhere,  // internal: not even in --help
 };
 
 // The variable that an option sets, with its type erased.
@@ -120,12 +121,14 @@ struct Option : OptionTraits {
 
   std::string flag() const;  // "--lr", or "MODEL"
   bool applies_to(ModelKind kind) const { return only_for.value_or(kind) == kind; }
-  const std::string& declared_default(ModelKind kind) const { return kind == ModelKind::kText ? for_text : for_images; }
+  const std::string& declared_default(ModelKind kind) const {
+    return kind == ModelKind::kText ? for_text : for_images;
+  }
   bool is_on_page() const { return shown == Shown::kFirst || shown == Shown::kMore; }
   bool has_value() const;  // other than null or empty
 
-  // The value of one argument, or of any number if the option may be repeated. A switch takes "true" or "false". A bad one
-  // is a UsageError "wanted...", which leaves naming the option to the caller.
+  // The value of one argument, or of any number if the option may be repeated. A switch takes "true" or
+  // "false". A bad one is a UsageError "wanted...", which leaves naming the option to the caller.
   Json parse(const std::vector<std::string>& arguments) const;
   void set(const std::vector<std::string>& arguments);
   // The arguments that give the field this value.

@@ -11,7 +11,9 @@
 
 namespace temper::cli {
 
-Json chat_message(const char* role, const std::string& content) { return {{"role", role}, {"content", content}}; }
+Json chat_message(const char* role, const std::string& content) {
+  return {{"role", role}, {"content", content}};
+}
 
 std::vector<int32_t> encode_prompt(GenerateOptions& options, const TextCodec& codec) {
   if (!options.raw && !codec.has_chat_template()) {

@@ -26,15 +26,18 @@ struct GenerateOptions {
 
   void declare(OptionTable& table) {
     const auto add = table.section({"Generation"});
-    add("prompt", prompt, "The user's message, or with --raw the text to continue", {.letter = 'p', .required = true, .may_be_empty = true});
-    add("raw", raw, "Continue the text, without the chat template", {.excludes = {"system", "thinking", "chat-template"}});
+    add("prompt", prompt, "The user's message, or with --raw the text to continue",
+        {.letter = 'p', .required = true, .may_be_empty = true});
+    add("raw", raw, "Continue the text, without the chat template",
+        {.excludes = {"system", "thinking", "chat-template"}});
     declare_answers(table);
   }
 
   // The options that `chat` takes too.
   void declare_answers(OptionTable& table) {
     const auto add = table.section({"Generation"});
-    add("max-tokens", max_tokens, "The most tokens in an answer", {.letter = 'n', .range = {1, kMaxTokens}, .usual = std::to_string(kDefaultNewTokens)});
+    add("max-tokens", max_tokens, "The most tokens in an answer",
+        {.letter = 'n', .range = {1, kMaxTokens}, .usual = std::to_string(kDefaultNewTokens)});
     add("stop", stop, "End the answer before this text");
     add("seed", sampling.seed, "For sampling", {.range = {0, kMaxSeed}, .usual = "a new one each time"});
     settings.declare(table);

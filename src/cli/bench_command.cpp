@@ -51,6 +51,8 @@ int run_bench_generate(const BenchGenerateOptions& options, bool json) {
 
 Command bench_train_command() { return {"bench train", "Time training steps", run_bench_train}; }
 
-Command bench_generate_command() { return {"bench generate", "Time a prompt and its answer", run_bench_generate}; }
+Command bench_generate_command() {
+  return {"bench generate", "Time a prompt and its answer", run_bench_generate};
+}
 
 }  // namespace temper::cli

@@ -22,8 +22,9 @@ struct ChatOptions : GenerateOptions {
 
   void declare(OptionTable& table) {
     declare_answers(table);
-    table.section({"Generation"})("context", context, "Tokens to remember; older exchanges are forgotten, with a warning",
-        {.range = {2, kMaxTokens}, .usual = "the model's context, up to 8192"});
+    table.section({"Generation"})("context", context,
+                                  "Tokens to remember; older exchanges are forgotten, with a warning",
+                                  {.range = {2, kMaxTokens}, .usual = "the model's context, up to 8192"});
   }
 };
 
@@ -39,7 +40,10 @@ struct ChatModel {
     context = resolve_context(options.context, config);
     spec = open_model(source, config);
     backend = open_device(options.model.device);
-    generator.emplace(*backend, spec, &codec, GeneratorOptions{.context = context, .plan = plan_options(options.model, source, spec), .context_option = "--context"});
+    generator.emplace(*backend, spec, &codec,
+                      GeneratorOptions{.context = context,
+                                       .plan = plan_options(options.model, source, spec),
+                                       .context_option = "--context"});
   }
 
   ModelSource source;

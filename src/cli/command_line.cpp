@@ -25,7 +25,8 @@ constexpr int kUsageStatus = 2;
 
 // CLI11 only finds each option's arguments. The option converts and checks them.
 CLI::Option* bind_option(CLI::App& app, Option& option) {
-  const std::string names = option.letter != 0 ? fmt::format("-{},{}", option.letter, option.flag()) : option.flag();
+  const std::string names =
+      option.letter != 0 ? fmt::format("-{},{}", option.letter, option.flag()) : option.flag();
   const auto set = [&option](const CLI::results_t& arguments) {
     try {
       option.set(arguments);
@@ -35,14 +36,17 @@ CLI::Option* bind_option(CLI::App& app, Option& option) {
     return true;
   };
   if (option.field.type == OptionType::kSwitch)  // --flag=false counts as -1
-    return app.add_flag_function(names, [set](int64_t count) { set({count > 0 ? "true" : "false"}); }, help_of(option));
+    return app.add_flag_function(
+        names, [set](int64_t count) { set({count > 0 ? "true" : "false"}); }, help_of(option));
   CLI::Option* bound = app.add_option(names, set, help_of(option))->type_name(placeholder_of(option));
   return option.field.type == OptionType::kTexts ? bound->take_all() : bound;
 }
 
 void bind_options(CLI::App& app, OptionTable& table) {
   for (Option& option : table)
-    bind_option(app, option)->required(option.required)->group(option.shown == Shown::kNowhere ? "" : option.heading);
+    bind_option(app, option)
+        ->required(option.required)
+        ->group(option.shown == Shown::kNowhere ? "" : option.heading);
   for (const Option& option : table) {
     for (const std::string& rival : option.excludes)
       app.get_option(option.flag())->excludes(app.get_option(table.at(rival).flag()));
@@ -89,7 +93,8 @@ class CommandLine {
       const size_t space = command.name.find(' ');
       if (space != std::string::npos && bench == nullptr)
         bench = app_.add_subcommand("bench", "Measure speed and memory")->require_subcommand(1);
-      CLI::App* app = (space == std::string::npos ? &app_ : bench)->add_subcommand(command.name.substr(space + 1), command.help);
+      CLI::App* app = (space == std::string::npos ? &app_ : bench)
+                          ->add_subcommand(command.name.substr(space + 1), command.help);
       app->add_flag("--json", json_, "Print the result as JSON");
       app->callback([this, &command] { chosen_ = &command; });
       bind_options(*app, command.table);
@@ -130,8 +135,10 @@ class CommandLine {
 }  // namespace
 
 std::vector<cli::Command> cli::all_commands() {
-  return {train_command(), generate_command(), chat_command(), image_command(), export_command(), serve_command(), eval_command(), preview_command(),
-          tokenize_command(), devices_command(), doctor_command(), options_command(), bench_train_command(), bench_generate_command()};
+  return {train_command(),       generate_command(),      chat_command(),   image_command(),
+          export_command(),      serve_command(),         eval_command(),   preview_command(),
+          tokenize_command(),    devices_command(),       doctor_command(), options_command(),
+          bench_train_command(), bench_generate_command()};
 }
 
 void parse_arguments(OptionTable& table, const std::vector<std::string>& arguments) {

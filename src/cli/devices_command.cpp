@@ -1,11 +1,11 @@
 #include <fmt/ranges.h>
 
+#include "backend/devices/devices.h"
 #include "backend/devices/sensors.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "cli/commands.h"
-#include "backend/devices/devices.h"
 
 namespace temper::cli {
 namespace {

@@ -2,12 +2,12 @@
 #include <sys/utsname.h>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/devices/devices.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/version.h"
 #include "cli/commands.h"
 #include "jobs/doctor.h"
-#include "backend/devices/devices.h"
 
 namespace temper::cli {
 namespace {

@@ -60,6 +60,8 @@ int run_export(const ExportOptions& options, bool json) {
 
 }  // namespace
 
-Command export_command() { return {"export", "Write a tuned model for Transformers, llama.cpp or Ollama", run_export}; }
+Command export_command() {
+  return {"export", "Write a tuned model for Transformers, llama.cpp or Ollama", run_export};
+}
 
 }  // namespace temper::cli

@@ -18,7 +18,10 @@ int run_generate(const GenerateOptions& options, bool json) {
   const auto backend = open_device(options.model.device);
   const int64_t context =
       std::min<int64_t>(config.context, std::ssize(prompt) + options.max_tokens.value_or(kDefaultNewTokens));
-  const Generator generator(*backend, model, &codec, {.context = context, .plan = plan_options(options.model, source, model), .context_option = "a prompt and an -n that add up to"});
+  const Generator generator(*backend, model, &codec,
+                            {.context = context,
+                             .plan = plan_options(options.model, source, model),
+                             .context_option = "a prompt and an -n that add up to"});
   return answer(*generator.engine, prompt, resolved, 0, json).ending == Ending::kCancelled
              ? kInterruptedStatus
              : 0;

@@ -7,11 +7,11 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "jobs/tune.h"
 #include "cli/commands.h"
-#include "jobs/image_job.h"
-#include "run/run_record.h"
 #include "data/images/image_folder.h"
+#include "jobs/image_job.h"
+#include "jobs/tune.h"
+#include "run/run_record.h"
 
 namespace temper::cli {
 namespace {
@@ -28,15 +28,20 @@ struct ImageOptions {
 
   void declare(OptionTable& table) {
     const auto add = table.section({"Making images"});
-    add("prompt", sample.prompt, "What the image is to show", {.letter = 'p', .required = true, .may_be_empty = true});
-    add("output", output, "The file to write", {.letter = 'o', .placeholder = "PNG", .path = PathRole::kPath, .required = true});
+    add("prompt", sample.prompt, "What the image is to show",
+        {.letter = 'p', .required = true, .may_be_empty = true});
+    add("output", output, "The file to write",
+        {.letter = 'o', .placeholder = "PNG", .path = PathRole::kPath, .required = true});
     add("overwrite", overwrite, "Replace the file that is there");
-    add("adapter", adapters, "A LoRA's file, folder or id, to apply to MODEL", {.placeholder = "LORA[:STRENGTH]"});
+    add("adapter", adapters, "A LoRA's file, folder or id, to apply to MODEL",
+        {.placeholder = "LORA[:STRENGTH]"});
     add("skip-text-lora", skip_text_lora, "Leave out what a LoRA has for the text encoders");
     sample.declare(add, "");
     table.at("seed").usual = "a new one each time";
-    add("count", count, "Images to make, with seeds in a row and _1, _2 and so on in their names", {.range = {1, 10000}});
-    add("max-length", max_length, "Tokens of the prompt", {.range = {2, 2048}, .usual = "512; for FLUX.1 schnell, 256"});
+    add("count", count, "Images to make, with seeds in a row and _1, _2 and so on in their names",
+        {.range = {1, 10000}});
+    add("max-length", max_length, "Tokens of the prompt",
+        {.range = {2, 2048}, .usual = "512; for FLUX.1 schnell, 256"});
     model.declare_base(table);
   }
 };

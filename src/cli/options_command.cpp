@@ -38,7 +38,8 @@ int run_options(const NoOptions& /*options*/, bool json) {
     list.back()["commands"] = names;
     const std::string value = placeholder_of(*option);
     if (!json)
-      print(fmt::format("{}{}{}  [{}]\n    {}\n", option->flag(), value.empty() ? "" : " ", value, fmt::join(names, ", "), help_of(*option)));
+      print(fmt::format("{}{}{}  [{}]\n    {}\n", option->flag(), value.empty() ? "" : " ", value,
+                        fmt::join(names, ", "), help_of(*option)));
   }
   if (json) print_json({{"options", list}});
   return 0;
@@ -46,6 +47,8 @@ int run_options(const NoOptions& /*options*/, bool json) {
 
 }  // namespace
 
-Command options_command() { return {"options", "List every option, with its default and its commands", run_options}; }
+Command options_command() {
+  return {"options", "List every option, with its default and its commands", run_options};
+}
 
 }  // namespace temper::cli

@@ -62,7 +62,8 @@ bool report_to_caller(const Json& value) {
   return std::getline(std::cin, line) && line == "go";
 }
 
-void answer_requests(Engine& engine, const TextCodec& codec, const std::string& model, const SamplingSettings& stated) {
+void answer_requests(Engine& engine, const TextCodec& codec, const std::string& model,
+                     const SamplingSettings& stated) {
   for (std::string line; std::getline(std::cin, line);) {
     if (line == "sync") print_json({{"sync", true}});
     if (!line.starts_with('{')) continue;

@@ -14,6 +14,7 @@ bool report_to_caller(const Json& value);
 // Each line {"prompt", "flags", "stream"} of standard input is answered
 // with reports of text, and at last with generate's JSON or with {"error": ...}. The line "sync" is
 // answered with {"sync": true}, by which the caller finds its place after it has abandoned a request.
-void answer_requests(Engine& engine, const TextCodec& codec, const std::string& model, const SamplingSettings& stated);
+void answer_requests(Engine& engine, const TextCodec& codec, const std::string& model,
+                     const SamplingSettings& stated);
 
 }  // namespace temper::cli

@@ -101,6 +101,8 @@ int run_preview(const PreviewOptions& options, bool json) {
 
 }  // namespace
 
-Command preview_command() { return {"preview", "Show rows or images as the model will see them", run_preview}; }
+Command preview_command() {
+  return {"preview", "Show rows or images as the model will see them", run_preview};
+}
 
 }  // namespace temper::cli

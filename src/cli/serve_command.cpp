@@ -10,14 +10,14 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "cli/commands.h"
 #include "infer/text/generator.h"
 #include "jobs/tune.h"
 #include "quant/type_choices.h"
 #include "server/api.h"
+#include "server/http.h"
 #include "text/files/text_config.h"
 #include "web/site.h"
-#include "cli/commands.h"
-#include "server/http.h"
 
 namespace temper::cli {
 namespace {
@@ -42,19 +42,26 @@ struct ServeOptions {
 
   void declare(OptionTable& table) {
     const auto add = table.section({"Server"});
-    add("host", http.host, "The IPv4 or IPv6 address to listen on; any but the default needs a key", {.placeholder = "ADDRESS"});
+    add("host", http.host, "The IPv4 or IPv6 address to listen on; any but the default needs a key",
+        {.placeholder = "ADDRESS"});
     add("port", http.port, "0 picks a free one", {.range = {0, 65535}});
-    add("api-key", api_key, "Serve only requests that bring this key", {.placeholder = "KEY", .variable = "TEMPER_API_KEY"});
-    add("workspace", workspace, "The only folder that the page reads and writes", {.placeholder = "DIR", .path = PathRole::kPath, .usual = kDefaultWorkspace});
+    add("api-key", api_key, "Serve only requests that bring this key",
+        {.placeholder = "KEY", .variable = "TEMPER_API_KEY"});
+    add("workspace", workspace, "The only folder that the page reads and writes",
+        {.placeholder = "DIR", .path = PathRole::kPath, .usual = kDefaultWorkspace});
     add("allow-host", host_names, "With a key, also serve the page under this name", {.placeholder = "NAME"});
-    add("for-page", for_page, "As the child of another server, end with standard input", {.shown = Shown::kNowhere});
+    add("for-page", for_page, "As the child of another server, end with standard input",
+        {.shown = Shown::kNowhere});
     declare_model_name(table, model.model);
     table.at("model").required = false;
     table.declare_needing("model", [&] {
-      add("adapter", adapters, "Also serve this adapter, to requests whose model is NAME", {.placeholder = "NAME=DIR"});
-      add("context", context, "Tokens of a prompt and its answer", {.range = {2, kMaxTokens}, .usual = "the model's context, up to 8192"});
+      add("adapter", adapters, "Also serve this adapter, to requests whose model is NAME",
+          {.placeholder = "NAME=DIR"});
+      add("context", context, "Tokens of a prompt and its answer",
+          {.range = {2, kMaxTokens}, .usual = "the model's context, up to 8192"});
       add("streams", streams, "Answers to generate side by side", {.range = {1, 1024}});
-      add("kv-tokens", cache_tokens, "The KV cache that they share", {.range = {2, kMaxTokens}, .usual = "from the free memory"});
+      add("kv-tokens", cache_tokens, "The KV cache that they share",
+          {.range = {2, kMaxTokens}, .usual = "from the free memory"});
       add("max-queue", queue.waiting, "Answers that may wait for their turn", {.range = {0, 4096}});
       declare_quantize(table, model.quantize);
       model.plan.declare(table, Task::kGenerate);

@@ -14,6 +14,7 @@
 #include "models/language/files/model_source.h"
 #include "quant/type_choices.h"
 #include "train/image_trainer.h"
+#include "train/trainer.h"
 
 namespace temper {
 namespace {
@@ -85,7 +86,7 @@ Json profile_of(Backend& backend, const std::function<void()>& round) {
 
 // Adds what both benchmarks report. `round` runs one more of the rounds that were timed, for the profile.
 Json with_common_figures(Json figures, const Plan& plan, Backend& backend, const BenchOptions& options,
-            const std::function<void()>& round) {
+                         const std::function<void()>& round) {
   figures["peak_gib"] = static_cast<double>(backend.peak_bytes()) / kGiB;
   figures["planned_gib"] = static_cast<double>(plan.memory.on_device()) / kGiB;
   figures["device"] = backend.info().name;
@@ -94,7 +95,7 @@ Json with_common_figures(Json figures, const Plan& plan, Backend& backend, const
 }
 
 Json time_steps(const std::function<StepResult()>& take_step, const Plan& plan, Backend& backend,
-               const BenchOptions& options) {
+                const BenchOptions& options) {
   std::vector<double> seconds;
   double first_step = 0;
   StepResult last;
@@ -107,14 +108,15 @@ Json time_steps(const std::function<StepResult()>& take_step, const Plan& plan, 
                               last.tokens_per_second()),
                   step + 1 == options.warmup + options.steps);
   }
-  return with_common_figures({{"tokens_per_s", static_cast<double>(last.tokens) / median(seconds, options.warmup)},
-          {"steps_per_s", 1 / median(seconds, options.warmup)},
-          {"loss", last.loss.mean()},
-          {"grad_norm", last.grad_norm},
-          {"micro_batch_tokens", plan.micro_batch_tokens},
-          {"recompute", plan.recomputed_layers > 0},
-          {"first_step_s", first_step}},
-         plan, backend, options, take_step);
+  return with_common_figures(
+      {{"tokens_per_s", static_cast<double>(last.tokens) / median(seconds, options.warmup)},
+       {"steps_per_s", 1 / median(seconds, options.warmup)},
+       {"loss", last.loss.mean()},
+       {"grad_norm", last.grad_norm},
+       {"micro_batch_tokens", plan.micro_batch_tokens},
+       {"recompute", plan.recomputed_layers > 0},
+       {"first_step_s", first_step}},
+      plan, backend, options, take_step);
 }
 
 // Latents and prompts are cached before a run, so random ones stand for them.
@@ -173,7 +175,8 @@ struct GenerationTimes {
 
 // All requests arrive together. An answer's first token comes from its prompt's pass, and each of the others
 // from a step of its own.
-GenerationTimes generation_round(const Generator& generator, const BenchGenerateOptions& options, Random& random) {
+GenerationTimes generation_round(const Generator& generator, const BenchGenerateOptions& options,
+                                 Random& random) {
   Engine& engine = *generator.engine;
   engine.forget_finished();
   const Stopwatch watch;
@@ -254,12 +257,13 @@ Json bench_generation(const BenchGenerateOptions& options) {
     std::transform(rounds.begin(), rounds.end(), seconds.begin(), seconds_of);
     return static_cast<double>(options.batch * tokens) / median(seconds, options.warmup);
   };
-  return with_common_figures({{"tokens_per_s", speed(options.new_tokens, [](const GenerationTimes& t) { return t.answers; })},
-          {"prompt_tokens_per_s", speed(options.seq, [](const GenerationTimes& t) { return t.prompts; })},
-          {"overall_tokens_per_s",
-           speed(options.new_tokens, [](const GenerationTimes& t) { return t.prompts + t.answers; })},
-          {"first_step_s", rounds.front().first_token}},
-         generator.plan, *bench.backend, options, round);
+  return with_common_figures(
+      {{"tokens_per_s", speed(options.new_tokens, [](const GenerationTimes& t) { return t.answers; })},
+       {"prompt_tokens_per_s", speed(options.seq, [](const GenerationTimes& t) { return t.prompts; })},
+       {"overall_tokens_per_s",
+        speed(options.new_tokens, [](const GenerationTimes& t) { return t.prompts + t.answers; })},
+       {"first_step_s", rounds.front().first_token}},
+      generator.plan, *bench.backend, options, round);
 }
 
 }  // namespace temper

@@ -22,7 +22,8 @@ struct BenchOptions {
     add("steps", steps, "Timed rounds, of which the median counts", {.range = {1, kMaxCount}});
     add("seed", seed, "For the random weights and tokens", {.range = {0, kMaxSeed}});
     add("profile", profile, "Also print each op's time beside the device's limit");
-    add("apple-shapes", model.device.apple_shapes, "Hold the portable kernels to Apple's block shapes and 32 KB");
+    add("apple-shapes", model.device.apple_shapes,
+        "Hold the portable kernels to Apple's block shapes and 32 KB");
     model.declare_base(*add.table, task);
     add.table->at("model").help = "A model, or a config.json, which gets random weights";
     for (const ExportType& mix : gguf_mixes()) add.table->at("quantize").choices.emplace_back(mix.name);
@@ -38,7 +39,8 @@ struct BenchTrainOptions : BenchOptions {
     const auto add = table.section({"Benchmarks"});
     BenchOptions::declare(add, Task::kTrain);
     add("rank", rank, "LoRA's rank", {.range = {1, kMaxRank}});
-    add("resolution", resolution, "For an image model, an image's side", {.range = {kMinImageSide, kMaxImageSide}, .usual = "1024"});
+    add("resolution", resolution, "For an image model, an image's side",
+        {.range = {kMinImageSide, kMaxImageSide}, .usual = "1024"});
     add("dry-run", dry_run, "Print the plan and its memory, without loading weights");
   }
 };

@@ -6,9 +6,9 @@
 #include "base/quote.h"
 #include "plan/plan.h"
 #include "quant/type_choices.h"
-#include "text/files/text_config.h"
 #include "run/run_files.h"
 #include "run/run_record.h"
+#include "text/files/text_config.h"
 
 namespace temper {
 namespace {
@@ -52,11 +52,13 @@ TextCodec open_codec(const ModelSource& source, const TextOptions& given) {
     inform("Chats without a system message get the run's: {}", quote(*options.system));
   TextCodec codec(source.folder, options);
   const std::string template_name = source.record->file() + " (template)";
-  if (given.inherit_system && !given.chat_template && !codec.config().tool_template && trained.system_is_developers) {
+  if (given.inherit_system && !given.chat_template && !codec.config().tool_template &&
+      trained.system_is_developers) {
     options.chat_template = {kSystemAsDeveloper + trained.chat_template.value_or(""), template_name};
     return TextCodec(source.folder, options);
   }
-  if (options.chat_template || !trained.chat_template || trained.chat_template == codec.chat_template_source())
+  if (options.chat_template || !trained.chat_template ||
+      trained.chat_template == codec.chat_template_source())
     return codec;
   inform("{} is used with the chat template of its training, which {} does not have",
          source.adapter->string(), source.name);

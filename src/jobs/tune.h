@@ -2,8 +2,8 @@
 
 #include "data/text/dataset.h"
 #include "models/language/files/model_source.h"
-#include "text/chat/codec.h"
 #include "options/model_options.h"
+#include "text/chat/codec.h"
 
 // Using a tune as it was trained: what its folder says about its text and its base.
 namespace temper {

@@ -64,10 +64,11 @@ struct ImageTrainOptions {
     add_sample("sample-prompt", sample_prompts, "Make an image of this as training goes",
                {.shown = Shown::kFirst, .label = "Sample prompts"});
     table.declare_needing("sample-prompt", [&] {
-    add_sample("sample-every", sample_every, "Steps between samples, beside the first and the last; 0 for only those");
-    add_sample("skip-first-sample", skip_first_sample, "Make no samples before the first step");
-    sample_defaults.declare(add_sample, "sample-");
-    add_sample("walk-seed", walk_seed, "Add one to the samples' seed for each prompt");
+      add_sample("sample-every", sample_every,
+                 "Steps between samples, beside the first and the last; 0 for only those");
+      add_sample("skip-first-sample", skip_first_sample, "Make no samples before the first step");
+      sample_defaults.declare(add_sample, "sample-");
+      add_sample("walk-seed", walk_seed, "Add one to the samples' seed for each prompt");
     });
   }
 };

@@ -14,13 +14,20 @@ namespace temper {
 inline void declare_model_name(OptionTable& table, std::string& model) {
   table.section({"Model", {}, Recorded::kNo, Shown::kOffPage})(
       "model", model, "A Hugging Face id, a model's folder or a run folder",
-      {.path = PathRole::kPathOrId, .positional = true, .required = true, .aliases = {"base-model", "model-name-or-path"}});
+      {.path = PathRole::kPathOrId,
+       .positional = true,
+       .required = true,
+       .aliases = {"base-model", "model-name-or-path"}});
 }
 
 inline void declare_quantize(OptionTable& table, std::string& quantize) {
   table.section({"Memory"})("quantize", quantize, "Keep the frozen projections in 4 or 8 bits",
-      {.choices = quantize_names(), .usual = "none, or as the run was trained",
-       .aliases = {"load-in-4bit", "load-in-8bit"}, .shown = Shown::kFirst, .key = "/base/quantize", .label = "Base weights"});
+                            {.choices = quantize_names(),
+                             .usual = "none, or as the run was trained",
+                             .aliases = {"load-in-4bit", "load-in-8bit"},
+                             .shown = Shown::kFirst,
+                             .key = "/base/quantize",
+                             .label = "Base weights"});
 }
 
 // A language model with its adapter, its way with text, and where it runs.
@@ -52,7 +59,12 @@ struct ModelOptions {
 inline void declare_data(OptionTable& table, std::string& data, std::optional<int64_t>& max_length) {
   const auto add = table.section({"Data", {}, Recorded::kInherited});
   add("data", data, "A JSON Lines, JSON, CSV, TSV, Parquet or text file, or a folder",
-      {.path = PathRole::kPath, .positional = true, .required = true, .aliases = {"dataset"}, .recorded = Recorded::kNo, .shown = Shown::kOffPage});
+      {.path = PathRole::kPath,
+       .positional = true,
+       .required = true,
+       .aliases = {"dataset"},
+       .recorded = Recorded::kNo,
+       .shown = Shown::kOffPage});
   add("max-length", max_length, "Cut rows at this many tokens",
       {.range = {2, kMaxTokens}, .usual = "the model's context", .aliases = {"sequence-len"}});
 }

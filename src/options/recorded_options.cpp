@@ -33,16 +33,22 @@ void take_options(const RunRecord& record, TrainOptions& options,
 }  // namespace
 
 Json new_record(TrainOptions resolved, ModelKind kind, const Json& facts) {
-  Json record = {{"format_version", kRunFormatVersion}, {"temper_version", version()}, {"options", Json::object()}, {"kind", name_of(kind)}};
+  Json record = {{"format_version", kRunFormatVersion},
+                 {"temper_version", version()},
+                 {"options", Json::object()},
+                 {"kind", name_of(kind)}};
   record.update(facts);
   for (const Option& option : OptionTable(resolved)) {
     // A language model's run has no keys for images. Nor has an ai-toolkit job's those that describe its
     // images and samples, since the job may say more of them than flags can.
-    const bool left_out = kind == ModelKind::kText || (resolved.image.family && option.recorded == Recorded::kNoted);
+    const bool left_out =
+        kind == ModelKind::kText || (resolved.image.family && option.recorded == Recorded::kNoted);
     if (option.recorded == Recorded::kNo || (option.only_for == ModelKind::kImage && left_out)) continue;
-    record[Json::json_pointer(option.key)] = option.path == PathRole::kNone || option.has_value() ? option.field.get() : Json();
+    record[Json::json_pointer(option.key)] =
+        option.path == PathRole::kNone || option.has_value() ? option.field.get() : Json();
   }
-  record["options"]["adam"] = {resolved.optimizer.beta1, resolved.optimizer.beta2, resolved.optimizer.epsilon};
+  record["options"]["adam"] = {resolved.optimizer.beta1, resolved.optimizer.beta2,
+                               resolved.optimizer.epsilon};
   return record;
 }
 
@@ -56,7 +62,8 @@ void take_recorded_options(const RunRecord& record, TrainOptions& options) {
     return option.recorded == Recorded::kInherited && !table.is_decided(option);
   });
   // A run that started from another's last adapter goes on from it, whichever that run's name means today.
-  if (const Path started_from = record.options.adapter; !started_from.empty() && started_from.filename() != kRunBestFolder) {
+  if (const Path started_from = record.options.adapter;
+      !started_from.empty() && started_from.filename() != kRunBestFolder) {
     std::string& start = options.adapter.empty() ? options.model : options.adapter;
     if (const auto other = read_run_record(start); other && prefers_best(*other)) start += "/last";
   }
@@ -64,7 +71,8 @@ void take_recorded_options(const RunRecord& record, TrainOptions& options) {
 
 TrainOptions options_of_run(const RunRecord& record) {
   TrainOptions options{.data = record.data.file};
-  take_options(record, options, [&](const OptionTable&, const Option& option) { return option.applies_to(record.kind); });
+  take_options(record, options,
+               [&](const OptionTable&, const Option& option) { return option.applies_to(record.kind); });
   if (!record.data.valid_file.empty()) options.valid = record.data.valid_file;
   options.text.inherit_system = !record.text.has_no_system;
   return options;

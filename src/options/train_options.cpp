@@ -11,7 +11,8 @@ namespace {
 
 constexpr int64_t kMaxJobBytes = 256 * kKiB;
 
-// The job sets the options, and then each flag sets its own again, in every one of the job's sets and samples.
+// The job sets the options, and then each flag sets its own again, in every one of the job's sets and
+// samples.
 void take_toolkit_job(OptionTable& table, const std::string& text, const std::string& source,
                       TrainOptions& options) {
   table.at("model").given.clear();  // it named the file

@@ -97,20 +97,43 @@ struct TrainOptions {
 
   void declare_steps(const OptionTable::Section& add) {
     add("epochs", epochs, "Passes over the data",
-        {.range = {1, 1e6}, .for_text = "3", .excludes = {"steps"}, .aliases = {"num-train-epochs"}, .recorded = Recorded::kNo, .shown = Shown::kFirst});
+        {.range = {1, 1e6},
+         .for_text = "3",
+         .excludes = {"steps"},
+         .aliases = {"num-train-epochs"},
+         .recorded = Recorded::kNo,
+         .shown = Shown::kFirst});
     add("steps", steps, "Optimiser steps",
-        {.range = {1, kMaxCount}, .for_images = "2000", .usual = "from the epochs", .aliases = {"iters"}, .shown = Shown::kFirst});
+        {.range = {1, kMaxCount},
+         .for_images = "2000",
+         .usual = "from the epochs",
+         .aliases = {"iters"},
+         .shown = Shown::kFirst});
     add("lr", learning_rate, "The peak learning rate",
-        {.range = {0, 10}, .for_images = "1e-4", .usual = "2e-4, or more for a narrow model", .aliases = {"learning-rate"}, .shown = Shown::kFirst, .label = "Learning rate"});
+        {.range = {0, 10},
+         .for_images = "1e-4",
+         .usual = "2e-4, or more for a narrow model",
+         .aliases = {"learning-rate"},
+         .shown = Shown::kFirst,
+         .label = "Learning rate"});
     add("batch-size", batch_size, "Rows or images in each step, over all ranks",
-        {.range = {1, kMaxCount}, .for_images = "1", .usual = "from the rows' number and length", .aliases = {"gradient-accumulation-steps", "micro-batch-size"}});
+        {.range = {1, kMaxCount},
+         .for_images = "1",
+         .usual = "from the rows' number and length",
+         .aliases = {"gradient-accumulation-steps", "micro-batch-size"}});
     add("warmup", warmup, "Warm-up steps",
         {.for_images = "0", .usual = "a tenth of the steps, up to 100", .aliases = {"warmup-steps"}});
     add("schedule", schedule, "The decay after the warm-up",
         {.choices = {"cosine", "linear", "constant"}, .for_text = "cosine", .for_images = "constant"});
     add("valid", valid, "Held-out rows; 0 for none",
-        {.placeholder = "FILE|FRACTION", .path = PathRole::kPathOrNumber, .accepts = is_path_or_fraction, .wanted = "a path, or a fraction of at least 0 and below 1",
-         .usual = "0.05, up to 256 rows; none for images", .aliases = {"val-set-size"}, .recorded = Recorded::kNoted, .label = "Held-out rows"});
+        {.placeholder = "FILE|FRACTION",
+         .path = PathRole::kPathOrNumber,
+         .accepts = is_path_or_fraction,
+         .wanted = "a path, or a fraction of at least 0 and below 1",
+         .usual = "0.05, up to 256 rows; none for images",
+         .aliases = {"val-set-size"},
+         .recorded = Recorded::kNoted,
+         .label = "Held-out rows"});
     add("eval-every", eval_every, "Steps between held-out losses; 0 for only at the end",
         {.usual = "up to ten times a run", .aliases = {"eval-steps"}});
     add("no-shuffle", OptionField::negation(shuffle), "Keep the rows in the file's order",
@@ -121,13 +144,19 @@ struct TrainOptions {
 
   void declare_lora(const OptionTable::Section& add) {
     add("rank", rank, "LoRA's rank",
-        {.range = {1, kMaxRank}, .usual = std::to_string(kDefaultRank), .aliases = {"lora-r", "r"}, .recorded = Recorded::kInherited, .shown = Shown::kFirst, .label = "LoRA rank"});
+        {.range = {1, kMaxRank},
+         .usual = std::to_string(kDefaultRank),
+         .aliases = {"lora-r", "r"},
+         .recorded = Recorded::kInherited,
+         .shown = Shown::kFirst,
+         .label = "LoRA rank"});
     add("alpha", alpha, "LoRA's update is scaled by alpha / rank",
         {.range = {1e-6, 1e6}, .usual = "the rank", .recorded = Recorded::kInherited});
     add("rslora", rslora, "Scale the update by alpha / sqrt(rank) instead", {.label = "rsLoRA"});
     add("dropout", dropout, "Drop this share of LoRA's inputs, as PEFT does",
         {.range = {0, 0.99}, .usual = "0", .aliases = {"lora-dropout"}, .only_for = ModelKind::kText});
-    add("target-modules", target_modules, "The projections to adapt, as in q_proj,v_proj", {.usual = "all-linear"});
+    add("target-modules", target_modules, "The projections to adapt, as in q_proj,v_proj",
+        {.usual = "all-linear"});
     add("train-embeddings", train_embeddings, "Also train the embeddings and the head, whole",
         {.aliases = {"modules-to-save"}, .only_for = ModelKind::kText});
     add("adapter", adapter, "Start from this adapter instead of a new one",
@@ -136,7 +165,8 @@ struct TrainOptions {
 
   void declare_rows(const OptionTable::Section& add) {
     add("allow-cut-rows", allow_cut_rows, "Go on if cutting rows loses over a tenth of the targets");
-    add("allow-untrained-tokens", allow_untrained_tokens, "Go on if the data has tokens that the model never trained");
+    add("allow-untrained-tokens", allow_untrained_tokens,
+        "Go on if the data has tokens that the model never trained");
   }
 
   static bool is_path_or_fraction(const std::string& text) {
@@ -156,7 +186,8 @@ const OptionTable& train_option_defaults();
 void settle_options(TrainOptions& options, ModelKind kind);
 
 // The same refusal for any command. `defaults` is the table of a struct that nothing has set.
-void refuse_other_kinds(const OptionTable& table, const OptionTable& defaults, ModelKind kind, const std::string& model);
+void refuse_other_kinds(const OptionTable& table, const OptionTable& defaults, ModelKind kind,
+                        const std::string& model);
 
 using PlanReport = std::function<void(const Plan&, const Backend&)>;  // gets the plan of a dry run
 using DeviceOpener = std::function<std::unique_ptr<Backend>(const DeviceOptions&)>;

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "base/json_fwd.h"
-#include "models/language/decoder.h"
 #include "base/option.h"
+#include "models/language/decoder.h"
 
 namespace temper {
 
@@ -34,8 +34,8 @@ struct PlanOptions {
   // Each task takes the options of the tasks before it: generation, evaluation, training.
   void declare(OptionTable& table, Task task) {
     const auto add = table.section({"Memory", {}, Recorded::kNo});
-    add("memory-limit", OptionField::bytes(memory_limit), "Plan for no more than this on the device, as in 8GiB",
-        {.usual = "what is free"});
+    add("memory-limit", OptionField::bytes(memory_limit),
+        "Plan for no more than this on the device, as in 8GiB", {.usual = "what is free"});
     if (task == Task::kGenerate) return;
     add("micro-batch-tokens", micro_batch_tokens, "Tokens in each pass",
         {.range = {2, kMaxTokens}, .usual = "what fits", .only_for = ModelKind::kText});

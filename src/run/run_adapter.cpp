@@ -25,7 +25,8 @@ std::optional<Path> run_above(const Path& name, const char* part) {
 }  // namespace
 
 bool prefers_best(const RunRecord& run) {
-  if (!is_run(run.folder / kRunBestFolder) || !run.last_valid_loss || !run.result->best_valid_loss) return false;
+  if (!is_run(run.folder / kRunBestFolder) || !run.last_valid_loss || !run.result->best_valid_loss)
+    return false;
   const double best = *run.result->best_valid_loss;
   return *run.last_valid_loss - best > std::max(kClearShare * best, kClearNats) && run.holds_out_enough();
 }
@@ -53,10 +54,13 @@ Path adapter_meant_by(const Path& name) {
   return name / kRunBestFolder;
 }
 
-void expect_base_of(const std::shared_ptr<const RunRecord>& run, const OfferedBase& offered, std::unique_ptr<Weights>& weights) {
+void expect_base_of(const std::shared_ptr<const RunRecord>& run, const OfferedBase& offered,
+                    std::unique_ptr<Weights>& weights) {
   if (!run) return;
   weights = std::make_unique<FingerprintedWeights>(std::move(weights), [=](const std::string& seen) {
-    const auto differ = [](const std::string& a, const std::string& b) { return !a.empty() && !b.empty() && a != b; };
+    const auto differ = [](const std::string& a, const std::string& b) {
+      return !a.empty() && !b.empty() && a != b;
+    };
     const bool other_weights = differ(run->base.weights_fingerprint, seen);
     if (!other_weights && !differ(run->base.config_fingerprint, offered.config_fingerprint)) return;
     const std::string problem = fmt::format(

@@ -27,8 +27,9 @@ struct OfferedBase {
   std::string config_fingerprint;  // empty if it is not to be compared
 };
 
-// Makes `weights` check, once all are taken, that they are those on which `run` was trained, unless that is null.
-// Other weights are an Error where the base is implied, and get a warning where it is named.
-void expect_base_of(const std::shared_ptr<const RunRecord>& run, const OfferedBase& offered, std::unique_ptr<Weights>& weights);
+// Makes `weights` check, once all are taken, that they are those on which `run` was trained, unless that is
+// null. Other weights are an Error where the base is implied, and get a warning where it is named.
+void expect_base_of(const std::shared_ptr<const RunRecord>& run, const OfferedBase& offered,
+                    std::unique_ptr<Weights>& weights);
 
 }  // namespace temper

@@ -4,8 +4,8 @@
 #include <set>
 #include <string>
 
-#include "run/run_files.h"
 #include "run/metrics_file.h"
+#include "run/run_files.h"
 
 namespace temper {
 
@@ -38,7 +38,8 @@ class RunFolder {
   // `steps` are taken already. Their `metrics` are in the folder, unless the checkpoint had them. A run that
   // is being overwritten stays whole until finish().
   void start(int64_t steps, const std::optional<std::string>& metrics);
-  // After start(): writes the record into the lock file, where the web page finds it before there is a run.json.
+  // After start(): writes the record into the lock file, where the web page finds it before there is a
+  // run.json.
   void announce(Json record, const std::string& device);
   MetricsFile& metrics() { return metrics_.value(); }
 
@@ -46,7 +47,8 @@ class RunFolder {
   void remove_cache() const;
   using AdapterWriter = std::function<void(const Path& folder)>;
   void write_best(const AdapterWriter& write, const Json& record) const;  // before finish()
-  // Unless the record says that the run was interrupted, the run also takes the place of the one that it overwrites.
+  // Unless the record says that the run was interrupted, the run also takes the place of the one that it
+  // overwrites.
   void finish(const AdapterWriter& write, const Json& record);
 
  private:

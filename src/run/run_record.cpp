@@ -43,7 +43,8 @@ RunRecord::Data read_data(const JsonFields& data) {
 
 // Here null says that there is none, and a missing key that nothing is known.
 RunRecord::Text read_text(const Json& document, const JsonFields& fields) {
-  return {.chat_template = document.contains("template") ? std::optional(fields.text("template", "")) : std::nullopt,
+  return {.chat_template =
+              document.contains("template") ? std::optional(fields.text("template", "")) : std::nullopt,
           .template_time = recorded_count(fields, "template_time"),
           .own_template = fields.flag("own_template", false),
           .own_tokenizer = fields.flag("own_tokenizer", false),
@@ -71,14 +72,16 @@ TrainResult read_result(const JsonFields& result) {
 
 }  // namespace
 
-RunRecord::RunRecord(Json stored, Path run_folder) : folder(std::move(run_folder)), document(std::move(stored)) {
+RunRecord::RunRecord(Json stored, Path run_folder)
+    : folder(std::move(run_folder)), document(std::move(stored)) {
   const Json nothing = Json::object();
   const JsonFields fields(document, file());
   const auto part = [&](const char* key) { return fields.object(key).value_or(JsonFields(nothing, file())); };
   temper_version = fields.text("temper_version", "");
   if (fields.text("kind", "") == name_of(ModelKind::kImage)) kind = ModelKind::kImage;
   const JsonFields chosen = part("options");
-  options = {recorded_count(chosen, "steps"), chosen.text("valid", ""), chosen.text("adapter", ""), chosen.text("trigger", "")};
+  options = {recorded_count(chosen, "steps"), chosen.text("valid", ""), chosen.text("adapter", ""),
+             chosen.text("trigger", "")};
   adam = chosen.list("adam");
   base = read_base(part("base"));
   data = read_data(part("data"));
@@ -106,7 +109,8 @@ bool RunRecord::holds_out_enough() const {
 void RunRecord::take_text(const std::optional<std::string>& system, TextOptions& given) const {
   if (!given.system && given.inherit_system) given.system = system;
   if (!given.thinking) given.thinking = text.thinking;
-  if (given.special_tokens.empty()) given.special_tokens.insert(text.special_tokens.begin(), text.special_tokens.end());
+  if (given.special_tokens.empty())
+    given.special_tokens.insert(text.special_tokens.begin(), text.special_tokens.end());
   if (!given.chat_template && text.own_template)
     given.chat_template = {text.chat_template.value_or(""), file() + " (template)"};
 }

@@ -19,8 +19,8 @@ constexpr int64_t kFewestHeldOutRows = 5;
 
 // A run's run.json, or the same record in its checkpoint or lock file. This is the only reader of its keys;
 // new_record() writes them. What a record lacks has the value that runs from before that key had.
-struct RunRecord {  // NOLINT(bugprone-exception-escape): Json's destructor allocates
-  struct Base {  // NOLINT(bugprone-exception-escape)
+struct RunRecord {                // NOLINT(bugprone-exception-escape): Json's destructor allocates
+  struct Base {                   // NOLINT(bugprone-exception-escape)
     std::string model, revision;  // an absolute path, or an id and its commit
     std::string quantize, helper;
     Json config;  // a language model's config.json

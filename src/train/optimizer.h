@@ -1,8 +1,8 @@
 #pragma once
 
+#include "base/option.h"
 #include "models/lora_set.h"
 #include "train/loss.h"
-#include "base/option.h"
 
 namespace temper {
 

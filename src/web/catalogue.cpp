@@ -7,8 +7,8 @@
 #include "data/files/row_reader.h"
 #include "hub/cache.h"
 #include "hub/hub.h"
-#include "run/run_folder.h"
 #include "models/language/files/meta_checkpoint.h"
+#include "run/run_folder.h"
 
 namespace temper::web {
 namespace {

@@ -3,9 +3,9 @@
 #include "base/error.h"
 #include "base/quote.h"
 #include "checkpoints/adapter.h"
+#include "options/train_options.h"
 #include "run/run_files.h"
 #include "web/live_files.h"
-#include "options/train_options.h"
 
 namespace temper::web {
 namespace {
@@ -29,11 +29,14 @@ class NeedCheck {
   // `user` needs the file or folder `needed`, which may be empty.
   void check(const Path& user, const std::string& needed, std::string_view role) const {
     if (needed.empty() || !holds(needed) || holds(user)) return;
-    fail("{} is not {}, since {} needs {} as its {}", quote(name_), action_, shown(user), shown(needed), role);
+    fail("{} is not {}, since {} needs {} as its {}", quote(name_), action_, shown(user), shown(needed),
+         role);
   }
 
-  void check_key(const Path& user, const Json& object, const std::string& pointer, std::string_view role) const {
-    if (const Json needed = string_at(object, pointer.c_str()); !needed.is_null()) check(user, needed.get<std::string>(), role);
+  void check_key(const Path& user, const Json& object, const std::string& pointer,
+                 std::string_view role) const {
+    if (const Json needed = string_at(object, pointer.c_str()); !needed.is_null())
+      check(user, needed.get<std::string>(), role);
   }
 
   void check_recipe(const Path& run, const Json& recipe) const {
@@ -56,7 +59,9 @@ class NeedCheck {
   void check_folder(const Path& folder) const {
     check_key(folder, object_at(folder / kAdapterConfigFile), "/base_model_name_or_path", "base");
     const RunRecord record = record_at(folder / kRunRecordFile);
-    check_record(folder, record, !record.finished && is_plain_file(folder / kRunMetricsFile) && !saved_record(folder).finished);
+    check_record(
+        folder, record,
+        !record.finished && is_plain_file(folder / kRunMetricsFile) && !saved_record(folder).finished);
     if (!saved_record(folder).finished) check_record(folder, record_at(folder / kRunLockFile), true);
   }
 

@@ -6,11 +6,11 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/quote.h"
-#include "run/run_files.h"
-#include "quant/type_choices.h"
 #include "options/option_text.h"
 #include "options/preview_options.h"
 #include "options/recorded_options.h"
+#include "quant/type_choices.h"
+#include "run/run_files.h"
 
 namespace temper::web {
 namespace {
@@ -33,7 +33,8 @@ std::string checked_path(const Workspace& workspace, PathRole role, const std::s
 std::string flag_with(const Workspace& workspace, const Option& option, const Json& value) {
   if (!value.is_string() && !value.is_number()) fail("{}: wanted a string or a number", option.name);
   const std::string text = value.is_string() ? value.get<std::string>() : to_text(value);
-  if ((text.empty() && !option.may_be_empty) || text.size() > kMaxValueBytes || text.find('\0') != std::string::npos)
+  if ((text.empty() && !option.may_be_empty) || text.size() > kMaxValueBytes ||
+      text.find('\0') != std::string::npos)
     fail("{}: wanted text of 1 to {} bytes, with no NUL", option.name, kMaxValueBytes);
   return option.flag() + "=" + checked_path(workspace, option.path, text);
 }
@@ -127,7 +128,7 @@ Json recipe_of_record(const Workspace& workspace, const RunRecord& record) {
     options[option.name] = option.field.type == OptionType::kSwitch  ? Json(true)
                            : option.field.type == OptionType::kTexts ? Json(texts)
                            : option.path == PathRole::kNone          ? Json(texts.front())
-                                                                     : Json(recorded_name(workspace, texts.front()));
+                                                            : Json(recorded_name(workspace, texts.front()));
   }
   std::string model = record.base.model;
   if (Path(model).is_absolute()) model = workspace.name_of(model).value_or(model);
@@ -147,7 +148,8 @@ std::string template_argument(const Workspace& workspace, const std::string& tex
 
 Arguments prompt_arguments(const Workspace& workspace, const RunRecord& record) {
   Arguments arguments;
-  if (record.text.thinking) arguments.emplace_back(*record.text.thinking ? "--thinking=on" : "--thinking=off");
+  if (record.text.thinking)
+    arguments.emplace_back(*record.text.thinking ? "--thinking=on" : "--thinking=off");
   if (const std::string text = own_template(record); !text.empty())
     arguments.push_back(template_argument(workspace, text));
   return arguments;
@@ -173,7 +175,8 @@ std::string export_folder(const Json& wanted) {
 
 void check_rows_to_measure(const Workspace& workspace, const RunRecord& record) {
   const std::string &separate = record.data.valid_file, &valid = record.options.valid;
-  if (separate.empty() || !record.holds_out_enough()) workspace.input(recorded_name(workspace, record.data.file));
+  if (separate.empty() || !record.holds_out_enough())
+    workspace.input(recorded_name(workspace, record.data.file));
   if (!separate.empty()) workspace.input(recorded_name(workspace, separate));
   if (separate.empty() && !valid.empty() && !as_number(valid))
     workspace.input(recorded_name(workspace, valid));
@@ -189,7 +192,8 @@ Arguments export_arguments(const Workspace& workspace, const std::string& run, c
   if (const std::string type = text_at(wanted, "type"); !type.empty()) arguments.push_back("--type=" + type);
   if (wanted.value("check", Json()) == true) {
     naming("the export cannot be measured", [&] {
-      check_rows_to_measure(workspace, {read_json_object(workspace.path_of(run) / kRunRecordFile), workspace.path_of(run)});
+      check_rows_to_measure(
+          workspace, {read_json_object(workspace.path_of(run) / kRunRecordFile), workspace.path_of(run)});
     });
   } else {
     arguments.emplace_back("--no-check");

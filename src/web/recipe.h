@@ -16,7 +16,8 @@ using Arguments = std::vector<std::string>;
 // where the keys are long flags. A preview leaves out those that it has no use for.
 Arguments preview_arguments(const Workspace& workspace, const Json& recipe);
 Arguments train_arguments(const Workspace& workspace, const Json& recipe);  // without the output
-// The options that a recipe may have, as in `temper options --json`, and for each whether a `preview` uses it.
+// The options that a recipe may have, as in `temper options --json`, and for each whether a `preview` uses
+// it.
 Json form_options();
 
 // The recipe of a run from the command line. A chat template that is not the model's

@@ -11,11 +11,11 @@
 #include "base/quote.h"
 #include "base/strings.h"
 #include "checkpoints/adapter.h"
+#include "run/run_adapter.h"
 #include "run/run_files.h"
 #include "web/catalogue.h"
 #include "web/live_files.h"
 #include "web/locks.h"
-#include "run/run_adapter.h"
 
 namespace temper::web {
 namespace {
@@ -130,7 +130,8 @@ class RunView {
   Json summary() const {
     const Json request = job_ != nullptr ? job_->request : Json::object();
     const std::string error = failure();
-    const RunRecord tuned = record_at(folder_ / kRunRecordFile);  // the adapter's, even while it is being replaced
+    const RunRecord tuned =
+        record_at(folder_ / kRunRecordFile);  // the adapter's, even while it is being replaced
     Json model = request.contains("model") ? string_at(request, "/model") : text_or_null(record_.base.model);
     if (model.is_string() && model.get<std::string>().starts_with('/'))
       model = workspace_.name_of(model.get<std::string>()).value_or(model.get<std::string>());
@@ -168,7 +169,7 @@ class RunView {
                 {"resume_problem", is_idle() && !saved_.finished ? problem_of([&] {
                    train_arguments(workspace_, resuming_job().request);
                  })
-                                                           : Json()},
+                                                                 : Json()},
                 {"check_problem",
                  is_idle() ? problem_of([&] { check_rows_to_measure(workspace_, saved_); }) : Json()},
                 {"files", files_in(folder_)},
@@ -191,10 +192,13 @@ class RunView {
   // The best and the last, if they differ. The one that the run's name means comes first.
   Json adapters(const RunRecord& record) const {
     const TrainResult result = record.result.value_or(TrainResult());
-    if (!is_plain_file(folder_ / kRunBestFolder / kAdapterWeightsFile) || result.best_step.value_or(result.steps) == result.steps)
+    if (!is_plain_file(folder_ / kRunBestFolder / kAdapterWeightsFile) ||
+        result.best_step.value_or(result.steps) == result.steps)
       return Json::array();
-    const Json best = {{"name", "best"}, {"step", *result.best_step}, {"valid_loss", or_null(result.best_valid_loss)}};
-    const Json last = {{"name", "last"}, {"step", result.steps}, {"valid_loss", or_null(result.valid_loss_after)}};
+    const Json best = {
+        {"name", "best"}, {"step", *result.best_step}, {"valid_loss", or_null(result.best_valid_loss)}};
+    const Json last = {
+        {"name", "last"}, {"step", result.steps}, {"valid_loss", or_null(result.valid_loss_after)}};
     return prefers_best(record) ? Json::array({best, last}) : Json::array({last, best});
   }
 
@@ -213,8 +217,7 @@ class RunView {
     if (!is_idle() || saved_.finished) return "";
     if (std::string error = job_ != nullptr ? last_error(log_of_attempt(*job_)) : ""; !error.empty())
       return error;
-    const bool saved_last =
-        saved_.result && last_.value("step", Json(0)) == saved_.result->steps;
+    const bool saved_last = saved_.result && last_.value("step", Json(0)) == saved_.result->steps;
     if (saved_last || (job_ != nullptr && job_->stop_asked)) return "";
     return job_ != nullptr
                ? "its process ended without a word, as when memory runs out or the machine restarts"
@@ -281,7 +284,7 @@ class RunView {
   RunRecord saved_;   // run.json, which is written only with the adapter
   RunRecord note_;    // what the last process to train here put in the lock's file
   RunRecord record_;  // the later of those two
-  Json last_;    // the last line of the metrics
+  Json last_;         // the last line of the metrics
 };
 
 }  // namespace

@@ -8,8 +8,8 @@
 #include "checkpoints/adapter.h"
 #include "data/files/text_input.h"
 #include "hub/names.h"
-#include "run/run_folder.h"
 #include "options/job_file.h"
+#include "run/run_folder.h"
 
 namespace temper::web {
 namespace {

@@ -96,8 +96,10 @@ TEST_F(TrainArguments, OptionsForAnotherKindOfModelAreRefused) {
     TrainOptions options = parse({"model", "data", flag});
     return error_of([&] { settle_options(options, kind); });
   };
-  EXPECT_EQ(refusal("--resolution=512", ModelKind::kText), "--resolution is for image models, and model is none");
-  EXPECT_EQ(refusal("--thinking=off", ModelKind::kImage), "--thinking is for language models, and model is none");
+  EXPECT_EQ(refusal("--resolution=512", ModelKind::kText),
+            "--resolution is for image models, and model is none");
+  EXPECT_EQ(refusal("--thinking=off", ModelKind::kImage),
+            "--thinking is for language models, and model is none");
   TrainOptions neutral = parse({"model", "data", "--rank=4", "--dropout=0", "--flip-x=false"});
   EXPECT_NO_THROW(settle_options(neutral, ModelKind::kImage));
 }

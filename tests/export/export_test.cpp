@@ -6,9 +6,9 @@
 #include "formats/gguf/gguf.h"
 #include "jobs/export/export_job.h"
 #include "jobs/export/modelfile.h"
-#include "run/run_folder.h"
 #include "jobs/tune.h"
 #include "models/language/files/model_source.h"
+#include "run/run_folder.h"
 
 namespace temper {
 namespace {

@@ -130,6 +130,9 @@ TEST_F(Page, ReadsAndWritesNothingOutsideItsWorkspace) {
   EXPECT_THAT(refusal("POST /api/plan", recipe({{"adapter", "../adapter"}})), HasSubstr("outside"));
   EXPECT_THAT(refusal("POST /api/preview", recipe({{"chat-template", "../rows.jsonl"}})),
               HasSubstr("outside"));
+  EXPECT_THAT(refusal("POST /api/plan", recipe({{"helper-adapter", "../adapter"}})), HasSubstr("outside"));
+  EXPECT_THAT(refusal("POST /api/plan", recipe({{"helper-adapter", "up/adapter"}})),
+              HasSubstr("symbolic link"));
   EXPECT_THAT(refusal("POST /api/plan", recipe({{"output", "../out"}})), HasSubstr("no option"));
   EXPECT_THAT(refusal("POST /api/plan", recipe({{"lr", "1 --help"}})), HasSubstr("got '1 --help'"));
   for (const char* name :
@@ -280,6 +283,27 @@ TEST_F(Page, ResumesAStoppedRunThatOverwritesAnother) {
   accepted("POST /api/run/resume?run=tune");
   ASSERT_TRUE(becomes("tune", "finished")) << run("tune");
   EXPECT_THAT(run("tune")["log"].get<std::string>(), HasSubstr("Resuming after step 2 of 3"));
+}
+
+TEST_F(Page, ResumesAnImageRunOfTheCommandLineToAnUnbrokenRunsAdapter) {
+  fs::copy(fixture("image_run"), inside(""), fs::copy_options::recursive);
+  ASSERT_EQ(shell("gzip -d runs/pipeline/transformer/*.gz").status, 0);
+  const std::string train =
+      "train runs/pipeline runs/photos --threads 1 --steps 3 --rank 2 --resolution 32 --trigger sks --flip-x "
+      "--repeats 2 "
+      "--caption-dropout 0.5 --helper-adapter none --sample-prompt '[trigger], red' --sample-size 32 "
+      "--sample-steps 1 -o runs/";
+  ASSERT_EQ(temper(train + "whole").status, 0);
+  temper("--piped " + train + "broken", "stop\n");
+  ASSERT_NO_FATAL_FAILURE(start_page());
+  EXPECT_EQ(run("broken")["state"], "stopped");
+  EXPECT_EQ(run("stopped")["resume_problem"], "its record does not hold its resolutions and prompts");
+  accepted("POST /api/run/resume?run=broken");
+  ASSERT_TRUE(becomes("broken", "finished")) << run("broken");
+  ASSERT_EQ(run("broken")["samples"], run("whole")["samples"]);
+  for (const std::string& file :
+       {run("whole")["samples"].back().get<std::string>(), std::string("adapter_model.safetensors")})
+    EXPECT_TRUE(read("runs/broken/" + file) == read("runs/whole/" + file)) << file;
 }
 
 TEST_F(Page, ARunTakesTheDeviceFromTheChat) {

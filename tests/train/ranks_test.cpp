@@ -215,7 +215,8 @@ TEST(Ranks, Rank0SavesWhenAnothersDeviceFails) {
 
 TEST(Ranks, MayKeepFilesInOtherPlacesButNotHaveAnotherVersion) {
   const auto record = [](const char* version, const char* file) {
-    return RunRecord({{"temper_version", version}, {"options", {{"valid", file}}}, {"data", {{"file", file}}}}, "run");
+    return RunRecord(
+        {{"temper_version", version}, {"options", {{"valid", file}}}, {"data", {{"file", file}}}}, "run");
   };
   EXPECT_THAT(differences_from_rank_0(record("1", "/a"), record("1", "/b")), ElementsAre());
   EXPECT_THAT(differences_from_rank_0(record("1", "/a"), record("2", "/a")),

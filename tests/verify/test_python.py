@@ -436,7 +436,7 @@ def test_the_log_goes_through_sys_stderr(api):
 def test_the_typed_keywords_are_the_commands_flags(api, temper, commands, kinds, arguments):
     usage = "".join(temper(command, "--help").stdout for command in commands.split())
     names = re.findall(r"^ +(?:-\w, *)?--(?:no-)?([\w-]+)", usage, re.MULTILINE)
-    typed = {name for kind in kinds for name in getattr(api._options, kind).__annotations__}
+    typed = {name for kind in kinds for name in getattr(api._keywords, kind).__annotations__}
     assert typed == {name.replace("-", "_") for name in names} - {"help", "json"} - arguments
 
 

@@ -15,7 +15,7 @@ bool is_device_name(const std::string& device);
 
 struct DeviceOptions {
   std::string device = "auto";
-  int threads = 0;              // for the CPU; 0 is one for each core
+  int threads = 0;  // for the CPU; 0 is one for each core
   bool plain_tiles = false;
   bool portable = false;      // no vendor's library, and no replay
   bool apple_shapes = false;  // see GpuOptions

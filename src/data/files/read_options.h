@@ -15,7 +15,8 @@ struct ReadOptions {
 
   void declare(OptionTable& table) {
     const auto add = table.section({"Data", ModelKind::kText, Recorded::kNoted});
-    add("columns", OptionField::mapping(columns), "Other names for the fields, as in prompt=email,completion=topic",
+    add("columns", OptionField::mapping(columns),
+        "Other names for the fields, as in prompt=email,completion=topic",
         {.placeholder = "FIELD=COLUMN,...", .key = "/data/columns"});
     add("text-rows", text_rows, "What a row of plain text is",
         {.choices = {"file", "paragraph", "line"}, .key = "/data/text_rows"});

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "formats/image/image.h"
 #include "base/option.h"
+#include "formats/image/image.h"
 
 // Folders of images with captions, to train on.
 namespace temper {

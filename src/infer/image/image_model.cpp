@@ -114,7 +114,8 @@ ImageModelSpec open_image_model(const ImageSource& source) {
 }
 
 void expect_trained_base(const ImageSource& source, const Path& lora, ImageModelSpec& model) {
-  expect_base_of(read_run_record(lora), {source.pipeline.name, lora == source.run, source.fingerprint()}, model.weights);
+  expect_base_of(read_run_record(lora), {source.pipeline.name, lora == source.run, source.fingerprint()},
+                 model.weights);
 }
 
 Plan plan_images(Backend& backend, const ImageModelSpec& model, Task task, int64_t most_tokens,

@@ -28,7 +28,7 @@ struct ImageSource {
   Path config_file() const { return pipeline.folder / "transformer" / "config.json"; }
   std::string fingerprint() const;  // of that file
 
-  std::optional<Path> run;  // if MODEL is one
+  std::optional<Path> run;                  // if MODEL is one
   std::shared_ptr<const RunRecord> record;  // of that run
   Pipeline pipeline;
   DenoiserConfig config;

@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
-#include "formats/image/image.h"
 #include "base/option.h"
+#include "formats/image/image.h"
 
 namespace temper {
 

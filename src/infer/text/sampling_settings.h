@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "base/json_fwd.h"
-#include "infer/text/request.h"
 #include "base/option.h"
+#include "infer/text/request.h"
 
 // The sampling settings that flags, a generation_config.json or a GGUF file may state.
 namespace temper {

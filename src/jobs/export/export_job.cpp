@@ -25,8 +25,8 @@
 #include "jobs/tune.h"
 #include "models/language/files/gguf_limits.h"
 #include "quant/type_choices.h"
-#include "text/files/text_config.h"
 #include "run/run_record.h"
+#include "text/files/text_config.h"
 
 namespace temper {
 namespace {

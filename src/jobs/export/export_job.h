@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
+#include "base/strings.h"
 #include "data/files/read_options.h"
 #include "infer/text/sampling_settings.h"
 #include "jobs/export/export_check.h"
 #include "options/model_options.h"
-#include "base/strings.h"
 
 namespace temper {
 
@@ -29,21 +29,27 @@ struct ExportOptions : ModelOptions {
 
   void declare(OptionTable& table) {
     const auto add = table.section({"Export"});
-    add("output", output, "The folder or GGUF file to write", {.letter = 'o', .placeholder = "PATH", .path = PathRole::kPath, .required = true});
+    add("output", output, "The folder or GGUF file to write",
+        {.letter = 'o', .placeholder = "PATH", .path = PathRole::kPath, .required = true});
     add("format", format, "A Hugging Face folder, a GGUF model, or the adapter alone as GGUF",
         {.choices = {"merged", "gguf", "gguf-lora"}, .required = true});
     std::string types;
     for (const std::string& each : table.at("format").choices)
       types += (types.empty() ? "" : ". ") + each + ": " + export_type_names(each);
-    add("type", OptionField::text([this](const std::string& name) { type = ascii_lower(name); }, [this] { return type; }),
+    add("type",
+        OptionField::text([this](const std::string& name) { type = ascii_lower(name); },
+                          [this] { return type; }),
         types, {.usual = "the first of these that keeps the tune"});
     add("context", context, "The context that a GGUF model states",
         {.range = {2, kMaxTokens}, .usual = "as much as llama.cpp computes rightly"});
     add("overwrite", overwrite, "Replace the export that is there");
-    add("no-check", OptionField::negation(check), "Do not reload or measure the export", {.excludes = {"valid"}});
-    add("valid", valid, "Measure the export on these rows", {.placeholder = "FILE", .path = PathRole::kPath, .usual = "the run's own"});
+    add("no-check", OptionField::negation(check), "Do not reload or measure the export",
+        {.excludes = {"valid"}});
+    add("valid", valid, "Measure the export on these rows",
+        {.placeholder = "FILE", .path = PathRole::kPath, .usual = "the run's own"});
     table.declare_needing("valid", [&] {
-      add("max-length", max_length, "Cut those rows at this many tokens", {.range = {2, kMaxTokens}, .usual = "the model's context"});
+      add("max-length", max_length, "Cut those rows at this many tokens",
+          {.range = {2, kMaxTokens}, .usual = "the model's context"});
       read.declare(table);
     });
     sampling.declare(table);

@@ -4,9 +4,9 @@
 
 #include "base/error.h"
 #include "base/log_filter.h"
-#include "options/recorded_options.h"
 #include "jobs/train/train_data.h"
 #include "jobs/tune.h"
+#include "options/recorded_options.h"
 #include "train/schedule.h"
 
 namespace temper {

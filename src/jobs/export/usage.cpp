@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include "base/json.h"
+#include "run/run_record.h"
 #include "text/chat/spelled_tools.h"
 #include "text/chat/thinking.h"
 #include "text/files/gguf_text.h"
 #include "text/files/text_config.h"
-#include "run/run_record.h"
 
 namespace temper {
 namespace {

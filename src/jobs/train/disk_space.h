@@ -1,7 +1,7 @@
 #pragma once
 
-#include "run/run_folder.h"
 #include "options/train_options.h"
+#include "run/run_folder.h"
 
 namespace temper {
 

@@ -120,8 +120,7 @@ std::string fingerprint_of(const LoraUpdates& updates) {
 
 TrainSetup::RunShape image_outline(const TrainOptions& options, const ImageSource& source,
                                    const ImageData& data, const StepOrder& order) {
-  const int64_t steps =
-      options.steps.value_or(options.epochs.value_or(0) * order.steps_per_epoch());
+  const int64_t steps = options.steps.value_or(options.epochs.value_or(0) * order.steps_per_epoch());
   int64_t most_tokens = 0;
   for (const TokenLayout& layout : data.layouts)
     most_tokens = std::max(most_tokens, count_tokens(source.config, layout));
@@ -173,13 +172,15 @@ Json ImageSetup::record() const {
                   {"adapter_fingerprint", adapter_fingerprint(adapter_source, adapter, options.output)},
                   {"helper", helper_name.empty() ? Json() : Json(helper_name)},
                   {"helper_fingerprint", fingerprint_of(helper)}};
-  json["data"] = {{"file", std::filesystem::absolute(options.data).string()},
-                  {"valid_file", as_number(options.valid) ? Json() : Json(std::filesystem::absolute(options.valid).string())},
-                  {"image_rules", options.image.rules},
-                  {"rows_trained", data.train.size()},
-                  {"rows_held_out", data.valid.size()},
-                  {"fingerprint", data.fingerprint(data.train)},
-                  {"valid_fingerprint", data.fingerprint(data.valid)}};
+  json["data"] = {
+      {"file", std::filesystem::absolute(options.data).string()},
+      {"valid_file",
+       as_number(options.valid) ? Json() : Json(std::filesystem::absolute(options.valid).string())},
+      {"image_rules", options.image.rules},
+      {"rows_trained", data.train.size()},
+      {"rows_held_out", data.valid.size()},
+      {"fingerprint", data.fingerprint(data.train)},
+      {"valid_fingerprint", data.fingerprint(data.valid)}};
   return new_record(resolved, ModelKind::kImage, json);
 }
 

@@ -7,8 +7,8 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/version.h"
-#include "system/machine.h"
 #include "options/recorded_options.h"
+#include "system/machine.h"
 
 namespace temper {
 namespace {
@@ -81,7 +81,8 @@ bool have_same(const Option& option, const RunRecord& a, const RunRecord& b) {
 std::vector<std::string> compare_records(const RunRecord& before, const RunRecord& now, bool of_ranks) {
   std::vector<std::string> changes;
   if (before.kind != now.kind)
-    changes.emplace_back(of_ranks ? "rank 0 has another kind of model" : "it was a run of another kind of model");
+    changes.emplace_back(of_ranks ? "rank 0 has another kind of model"
+                                  : "it was a run of another kind of model");
   const auto note_thing = [&](bool differs, const char* thing, bool plural = false) {
     if (!differs) return;
     changes.push_back(of_ranks ? fmt::format("{} {} not rank 0's", thing, plural ? "are" : "is")
@@ -94,17 +95,21 @@ std::vector<std::string> compare_records(const RunRecord& before, const RunRecor
   note_thing(before.text.chat_template != now.text.chat_template, "the model's chat template");
   note_thing(a.config_fingerprint != b.config_fingerprint, "the model's configuration");
   // The weights have a fingerprint only once they are loaded.
-  note_thing(!b.weights_fingerprint.empty() && a.weights_fingerprint != b.weights_fingerprint, "the model's weights", true);
+  note_thing(!b.weights_fingerprint.empty() && a.weights_fingerprint != b.weights_fingerprint,
+             "the model's weights", true);
   note_thing(a.adapter_fingerprint != b.adapter_fingerprint, "the adapter to start from");
 
   const auto note_value = [&](std::string_view name, const Json& was, const Json& is) {
-    changes.push_back(of_ranks ? fmt::format("{} is {} here and {} on rank 0", name, to_text(is), to_text(was))
-                               : was_and_is(name, was, is));
+    changes.push_back(of_ranks
+                          ? fmt::format("{} is {} here and {} on rank 0", name, to_text(is), to_text(was))
+                          : was_and_is(name, was, is));
   };
   if (of_ranks && before.temper_version != now.temper_version)
     note_value("Temper's version", before.temper_version, now.temper_version);
   for (const Option& option : train_option_defaults()) {
-    if (option.recorded == Recorded::kNo || option.recorded == Recorded::kNoted || have_same(option, before, now)) continue;
+    if (option.recorded == Recorded::kNo || option.recorded == Recorded::kNoted ||
+        have_same(option, before, now))
+      continue;
     note_value(option.field.is_negation ? Json::json_pointer(option.key).back() : option.flag(),
                recorded_value(before, option), recorded_value(now, option));
   }
@@ -127,9 +132,11 @@ void accept_new_reading(RunState& saved, RunRecord& stored, const RunRecord& now
   if (now.kind != ModelKind::kText || data.equal_rows_together.has_value() ||
       (data.fingerprint == now.data.fingerprint && data.valid_fingerprint == now.data.valid_fingerprint))
     return;
-  // Other files, another way to read them, or another template or date is the user's change, and not this release's.
+  // Other files, another way to read them, or another template or date is the user's change, and not this
+  // release's.
   if (data.file != now.data.file || data.valid_file != now.data.valid_file ||
-      stored.text.chat_template != now.text.chat_template || stored.text.template_time != now.text.template_time)
+      stored.text.chat_template != now.text.chat_template ||
+      stored.text.template_time != now.text.template_time)
     return;
   for (const char* name : {"columns", "text-rows", "skip-bad-rows", "valid"}) {
     if (!have_same(*train_option_defaults().find(name), stored, now)) return;

@@ -7,8 +7,8 @@
 #include "base/json_fwd.h"
 #include "checkpoints/fingerprint.h"
 #include "options/train_options.h"
-#include "run/run_state.h"
 #include "run/run_record.h"
+#include "run/run_state.h"
 
 // Whether a command continues the run that it says it does, and whether it can do so bit for bit.
 namespace temper {
@@ -20,8 +20,8 @@ std::vector<std::string> changes_between(const RunRecord& stored, const RunRecor
 std::vector<std::string> differences_from_rank_0(const RunRecord& theirs, const RunRecord& own);
 
 // The first release read some rows into other tokens. If `saved` is its checkpoint, with the record `stored`,
-// of files that have not been written since, this drops what depended on those tokens: their fingerprints, the
-// plan and the held-out losses.
+// of files that have not been written since, this drops what depended on those tokens: their fingerprints,
+// the plan and the held-out losses.
 void accept_new_reading(RunState& saved, RunRecord& stored, const RunRecord& now, const Path& checkpoint);
 
 // A plan, and all else that decides how a step rounds.

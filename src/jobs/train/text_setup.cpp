@@ -16,6 +16,7 @@
 #include "quant/type_choices.h"
 #include "text/files/tokenizer_files.h"
 #include "text/jinja/clock.h"
+#include "train/trainer.h"
 
 namespace temper {
 namespace {
@@ -64,8 +65,7 @@ Schedule schedule_of(const TrainOptions& options, const RowOrder& order, int64_t
   const int64_t steps = options.steps.value_or(options.epochs.value_or(0) * order.steps_per_epoch());
   if (options.warmup > steps) warn("the warm-up of {} steps outlasts the run's {}", *options.warmup, steps);
   return {options.learning_rate.value_or(default_learning_rate(width)),
-          options.warmup.value_or(std::min<int64_t>(steps / 10, 100)), steps,
-          options.schedule};
+          options.warmup.value_or(std::min<int64_t>(steps / 10, 100)), steps, options.schedule};
 }
 
 // At most ten times a run, and on at most a tenth as many tokens as are trained in between. An evaluation has

@@ -12,13 +12,13 @@
 #include "infer/image/image_model.h"
 #include "jobs/train/disk_space.h"
 #include "jobs/train/distributed.h"
-#include "options/recorded_options.h"
 #include "jobs/train/resuming.h"
-#include "run/run_folder.h"
 #include "jobs/train/train_setup.h"
+#include "options/recorded_options.h"
+#include "run/run_adapter.h"
+#include "run/run_folder.h"
 #include "run/run_state.h"
 #include "train/optimizer_state.h"
-#include "run/run_adapter.h"
 
 namespace temper {
 namespace {
@@ -72,7 +72,8 @@ class Job {
 
   TrainResult run(std::optional<RunState> saved, RunRecord& stored, const DeviceOpener& open) {
     try {
-      if (saved && !ranks_.are_several()) accept_new_reading(*saved, stored, {record_, ""}, checkpoint_name());
+      if (saved && !ranks_.are_several())
+        accept_new_reading(*saved, stored, {record_, ""}, checkpoint_name());
       start(saved, stored, open);
       saved.reset();
       const InterruptWatch watch;
@@ -380,10 +381,13 @@ TrainResult train(const TrainOptions& given, const DeviceOpener& open) {
   // If it is finished, rank 0 makes no exchange, and its leaving stops the others.
   const bool finished = folder && folder->start_from() == RunFolder::Start::kFinished;
   std::optional<RunState> saved = finished ? std::nullopt : checkpoint_in(folder, ranks);
-  RunRecord record = finished ? *read_run_record(options.output) : saved ? RunRecord(saved->record, options.output) : RunRecord();
+  RunRecord record = finished ? *read_run_record(options.output)
+                     : saved  ? RunRecord(saved->record, options.output)
+                              : RunRecord();
   if (record.exists()) take_recorded_options(record, options);
   // A template that writes the date must write that of the first day, unless the user has set another.
-  if (const auto& time = record.text.template_time) setenv("SOURCE_DATE_EPOCH", std::to_string(*time).c_str(), 0);
+  if (const auto& time = record.text.template_time)
+    setenv("SOURCE_DATE_EPOCH", std::to_string(*time).c_str(), 0);
   if (!finished) share_template_time(ranks);
 
   const auto setup = set_up(options);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "run/train_result.h"
 #include "options/train_options.h"
+#include "run/train_result.h"
 
 namespace temper {
 

@@ -26,8 +26,8 @@ Json adapter_fingerprint(const std::optional<Path>& source, const Adapter& adapt
   return digest(fmt::format("{} {}", FingerprintedWeights::fingerprint(adapter.tensors), adapter.scale()));
 }
 
-TrainOptions resolved_options(TrainOptions options, const TrainSetup::RunShape& outline, const Adapter& adapter,
-                  const std::optional<Path>& adapter_source) {
+TrainOptions resolved_options(TrainOptions options, const TrainSetup::RunShape& outline,
+                              const Adapter& adapter, const std::optional<Path>& adapter_source) {
   options.steps = outline.schedule.steps;
   options.learning_rate = outline.schedule.peak;
   options.warmup = outline.schedule.warmup;

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "base/json_fwd.h"
-#include "run/run_folder.h"
 #include "options/recorded_options.h"
+#include "run/run_folder.h"
 #include "train/schedule.h"
 
 // What a run needs to know of its model and data, whether those are text or images.
@@ -67,8 +67,8 @@ void check_rank_and_alpha(const TrainOptions& options, const Adapter& adapter, c
 // Tells the adapter from `source` from others, unless it is in the run's own folder.
 Json adapter_fingerprint(const std::optional<Path>& source, const Adapter& adapter, const Path& output);
 // For new_record(): `options`, with the values that the run has chosen for its defaults.
-TrainOptions resolved_options(TrainOptions options, const TrainSetup::RunShape& outline, const Adapter& adapter,
-                  const std::optional<Path>& adapter_source);
+TrainOptions resolved_options(TrainOptions options, const TrainSetup::RunShape& outline,
+                              const Adapter& adapter, const std::optional<Path>& adapter_source);
 void announce_steps(const TrainSetup::RunShape& outline, int64_t parameters, int64_t steps_per_epoch,
                     std::string_view unit);
 

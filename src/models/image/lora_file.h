@@ -11,8 +11,6 @@
 // Image models' LoRAs, as other programs save and load them.
 namespace temper {
 
-
-
 struct LoraUpdate {
   LoraPair pair;
   float scale = 1;

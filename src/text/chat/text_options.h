@@ -37,9 +37,10 @@ struct TextOptions {
     add("chat-template",
         OptionField::text([this](const std::string& file) { chat_template = read_template_file(file); },
                           [this] { return chat_template ? chat_template->name : ""; }),
-        "A Jinja template", {.placeholder = "FILE", .path = PathRole::kPath, .usual = "the run's, or the model's"});
-    add("special-tokens", special_tokens, "Special tokens that text may spell, such as labels; others stay text",
-        {.usual = "the run's"});
+        "A Jinja template",
+        {.placeholder = "FILE", .path = PathRole::kPath, .usual = "the run's, or the model's"});
+    add("special-tokens", special_tokens,
+        "Special tokens that text may spell, such as labels; others stay text", {.usual = "the run's"});
   }
 };
 

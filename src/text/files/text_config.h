@@ -37,7 +37,6 @@ bool has_tokenizer(const Path& folder);
 // As in Transformers, tokens that these files name are added to `tokenizer` or become special there.
 TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer);
 
-
 // For a folder without a tokenizer: throws if its settings list a token that `tokenizer` lacks.
 void check_no_new_tokens(const Path& folder, const Tokenizer& tokenizer);
 

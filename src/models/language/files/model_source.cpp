@@ -73,8 +73,9 @@ auto mathematics_of(const DecoderConfig& config) {
 // Whether the base's config.json computes as the one that the run has recorded, however it is written.
 bool has_recorded_mathematics(const ModelSource& source) {
   const RunRecord& record = *source.record;
-  return !record.base.config.is_null() && mathematics_of(parse_decoder_config(record.base.config, record.file())) ==
-         mathematics_of(read_decoder_config(config_file(source.folder)));
+  return !record.base.config.is_null() &&
+         mathematics_of(parse_decoder_config(record.base.config, record.file())) ==
+             mathematics_of(read_decoder_config(config_file(source.folder)));
 }
 
 }  // namespace

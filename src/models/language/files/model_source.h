@@ -15,7 +15,7 @@ struct ModelSource {
   std::string name;      // how to find them again: an absolute path or a Hugging Face id
   std::string revision;  // with an id, its commit
   std::optional<Path> adapter;
-  bool base_is_implied = false;  // by the adapter, and not named by the user
+  bool base_is_implied = false;             // by the adapter, and not named by the user
   std::shared_ptr<const RunRecord> record;  // if the adapter is a run's
 
   void set_adapter(const std::optional<Path>& adapter_folder);  // and reads its record

@@ -21,7 +21,7 @@ Option = dict[str, Any]
 ROOT = Path(__file__).parents[1]
 PYTHON_FILE = ROOT / "python/temper/_keywords.py"
 TABLE = re.compile(r"(<!-- options: ([^\n]*) -->\n).*?(<!-- end -->)", re.DOTALL)
-PYTHON_HEAD = '''"""Each call's keywords. scripts/write_options.py writes this file from the program's options."""
+PYTHON_HEAD = '''"""Each call's keywords, which scripts/write_options.py writes from the table of options."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence

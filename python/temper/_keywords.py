@@ -1,4 +1,4 @@
-"""Each call's keywords. scripts/write_options.py writes this file from the program's options."""
+"""Each call's keywords, which scripts/write_options.py writes from the table of options."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence

@@ -6,6 +6,7 @@
 #include "data/text/dataset.h"
 #include "models/language/files/model_source.h"
 #include "options/train_options.h"
+#include "train/trainer.h"
 
 namespace temper {
 namespace {

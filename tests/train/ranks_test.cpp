@@ -12,6 +12,7 @@
 #include "jobs/train/train_job.h"
 #include "run/run_state.h"
 #include "tiny_llama/tiny_llama.h"
+#include "train/trainer.h"
 
 namespace temper {
 namespace {

@@ -2,18 +2,17 @@
 #include "backend/cpu/decode.h"
 
 #include <algorithm>
-#include <cstddef>
+#include <vector>
 
 #include "backend/cpu/simd_targets.h"
-#include "quant/gguf_blocks.h"
-#include "quant/quantized.h"
+#include "quant/codec.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/decode.cpp"
 #include <hwy/foreach_target.h>
 
+#include "backend/cpu/gguf_formats.h"
 #include "backend/cpu/nf4.h"
-#include "backend/cpu/simd.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace temper::cpu::HWY_NAMESPACE {
@@ -23,7 +22,7 @@ constexpr int64_t kCodesPerWord = 8;
 
 // A vector's worth of a block's codes, from the one at `first`.
 HWY_INLINE Words load_codes(const char* block, int64_t first) {
-  // Of each code in a little-endian word.
+  // The place of each code in a little-endian word.
   alignas(64) static constexpr uint32_t kShifts[]{4, 0, 12, 8, 20, 16, 28, 24, 4, 0, 12, 8, 20, 16, 28, 24};
   Words words = hn::Set(kWordTag, value_at<uint32_t>(block, first / kCodesPerWord));
   if constexpr (kLanes > kCodesPerWord) {
@@ -42,7 +41,7 @@ HWY_INLINE void decode_block(const Matrix& from, const QuantizedLayout& layout, 
 }
 
 // The decoders take the elements [first, end) of the whole matrix.
-void decode_4_bits(const Matrix from, const QuantizedLayout layout, int64_t first, int64_t end, float* to) {
+void decode_nf4(const Matrix from, const QuantizedLayout layout, int64_t first, int64_t end, float* to) {
   while (first < end) {
     const int64_t block = first / kQuantizedBlock, skipped = first % kQuantizedBlock;
     const int64_t whole_blocks = skipped == 0 ? (end - first) / kQuantizedBlock : 0;
@@ -60,7 +59,7 @@ void decode_4_bits(const Matrix from, const QuantizedLayout layout, int64_t firs
   }
 }
 
-void decode_8_bits(const Matrix from, const QuantizedLayout layout, int64_t first, int64_t end, float* to) {
+void decode_int8(const Matrix from, const QuantizedLayout layout, int64_t first, int64_t end, float* to) {
   const int64_t width = from.whole.cols;
   while (first < end) {
     const int64_t row = first / width, col = first % width, length = std::min(width - col, end - first);
@@ -76,105 +75,42 @@ void decode_8_bits(const Matrix from, const QuantizedLayout layout, int64_t firs
   }
 }
 
-// GGUF's blocks are decoded in groups of this many values.
-constexpr int64_t kGroup = 32;
-
-HWY_INLINE float half_at(const char* from) {
-  return hn::GetLane(load_widened<DType::kF16>(hn::CappedTag<float, 1>(), from));
-}
-
-template <class Byte = uint8_t>
-HWY_INLINE Ints load_bytes(const char* from) {
-  return hn::PromoteTo(kIntTag, hn::LoadU(hn::Rebind<Byte, Tag>(), reinterpret_cast<const Byte*>(from)));
-}
-
-// The bits under `mask` of a vector's worth of bytes, after a shift to the right.
-HWY_INLINE Ints load_field(const char* from, int shift, int mask) {
-  return hn::And(hn::ShiftRightSame(load_bytes(from), shift), hn::Set(kIntTag, mask));
-}
-
-// The 6-bit scale (0) or minimum (1) of a group of Q4_K or Q5_K, from the 12 bytes that hold all eight.
-HWY_INLINE float group_factor(const char* packed, int group, int which) {
-  const int own = value_at<uint8_t>(packed, group % 4 + 4 * which);
-  if (group < 4) return static_cast<float>(own & 63);
-  return static_cast<float>((value_at<uint8_t>(packed, group + 4) >> 4 * which & 15) | own >> 6 << 4);
-}
-
-template <DType kType>
-HWY_INLINE void decode_group(const char* block, [[maybe_unused]] int group, float* to) {
-  const float scale = half_at(kType == DType::kQ6K ? block + offsetof(BlockQ6K, scale) : block);
-  TEMPER_UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-    Vec values;
-    if constexpr (kType == DType::kQ80) {
-      values = hn::Mul(hn::ConvertTo(kTag, load_bytes<int8_t>(block + offsetof(BlockQ80, codes) + i)),
-                       splat(scale));
-    } else if constexpr (kType == DType::kQ40 || kType == DType::kQ50) {
-      constexpr bool kHasFifth = kType == DType::kQ50;
-      Ints codes = load_field(
-          block + (kHasFifth ? offsetof(BlockQ50, low) : offsetof(BlockQ40, low)) + i % 16, i / 16 * 4, 15);
-      if constexpr (kHasFifth) {
-        const Words fifths = hn::Shr(hn::Set(kWordTag, value_at<uint32_t>(block + offsetof(BlockQ50, high))),
-                                     hn::Iota(kWordTag, i));
-        codes = hn::Or(codes, hn::And(hn::BitCast(kIntTag, hn::ShiftLeft<4>(fifths)), hn::Set(kIntTag, 16)));
-      }
-      values =
-          hn::Mul(hn::ConvertTo(kTag, hn::Sub(codes, hn::Set(kIntTag, kHasFifth ? 16 : 8))), splat(scale));
-    } else if constexpr (kType == DType::kQ6K) {
-      const int half = group / 4, within = group % 4;
-      const Ints codes = hn::Or(
-          load_field(block + 64 * half + 32 * (within % 2) + i, within / 2 * 4, 15),
-          hn::ShiftLeft<4>(load_field(block + offsetof(BlockQ6K, high) + 32 * half + i, 2 * within, 3)));
-      values =
-          hn::Mul(hn::ConvertTo(kTag, hn::Sub(codes, hn::Set(kIntTag, 32))),
-                  splat(scale * value_at<int8_t>(block + offsetof(BlockQ6K, parts), 2 * group + i / 16)));
-    } else {
-      constexpr bool kHasFifth = kType == DType::kQ5K;
-      Ints codes = load_field(
-          block + (kHasFifth ? offsetof(BlockQ5K, low) : offsetof(BlockQ4K, low)) + 32 * (group / 2) + i,
-          group % 2 * 4, 15);
-      if constexpr (kHasFifth)
-        codes = hn::Or(codes, hn::ShiftLeft<4>(load_field(block + offsetof(BlockQ5K, high) + i, group, 1)));
-      const char* const parts = block + offsetof(BlockQ4K, parts);
-      values = hn::Sub(hn::Mul(hn::ConvertTo(kTag, codes), splat(scale * group_factor(parts, group, 0))),
-                       splat(half_at(block + offsetof(BlockQ4K, min_scale)) * group_factor(parts, group, 1)));
-    }
-    store(values, to + i);
-  }
-}
-
 template <DType kType>
 void decode_gguf(const Matrix from, const QuantizedLayout /*layout*/, int64_t first, int64_t end, float* to) {
   constexpr BlockSize kBlock = block_of(kType);
+  constexpr int64_t kGroup = RoundedGroup::kValues;
   while (first < end) {
+    const char* const block = from.data + first / kBlock.values * kBlock.bytes;
+    Vec values[kGroup / kLanes];
+    TEMPER_UNROLL for (int i = 0; i < kGroup; i += kLanes) values[i / kLanes] =
+        GgufFormat<kType>::decode(block, first % kBlock.values / kGroup, i);
     HWY_ALIGN float spare[kGroup];
     const int64_t skipped = first % kGroup, count = std::min(kGroup - skipped, end - first);
-    decode_group<kType>(from.data + first / kBlock.values * kBlock.bytes, first % kBlock.values / kGroup,
-                        count == kGroup ? to : spare);
+    TEMPER_UNROLL for (int i = 0; i < kGroup; i += kLanes)
+        store(values[i / kLanes], (count == kGroup ? to : spare) + i);
     if (count < kGroup) std::copy_n(spare + skipped, count, to);
     first += count;
     to += count;
   }
 }
 
+// For a type with no vector code. Its Codec decodes only whole blocks, or whole rows.
+void decode_by_codec(const Matrix from, const QuantizedLayout /*layout*/, int64_t first, int64_t end,
+                     float* to) {
+  const int64_t unit = is_gguf_type(from.type) ? block_of(from.type).values : from.whole.cols;
+  const int64_t start = first - first % unit;
+  thread_local std::vector<float> values;
+  values.resize(round_up(end, unit) - start);
+  traits_of(from.type).codec->decode(from.type, reinterpret_cast<const uint8_t*>(from.data), from.whole.rows,
+                                     from.whole.cols, start, round_up(end, unit), values.data());
+  std::copy_n(&values[first - start], end - first, to);
+}
+
 auto decoder_of(DType type) {
-  switch (type) {
-    case DType::kQ80:
-      return decode_gguf<DType::kQ80>;
-    case DType::kQ40:
-      return decode_gguf<DType::kQ40>;
-    case DType::kQ50:
-      return decode_gguf<DType::kQ50>;
-    case DType::kQ4K:
-      return decode_gguf<DType::kQ4K>;
-    case DType::kQ5K:
-      return decode_gguf<DType::kQ5K>;
-    case DType::kQ6K:
-      return decode_gguf<DType::kQ6K>;
-    case DType::kInt8:
-      return decode_8_bits;
-    default:
-      return decode_4_bits;
-  }
+  if (type == DType::kInt8) return &decode_int8;
+  if (type == DType::kNF4 || type == DType::kNF4Single) return &decode_nf4;
+  return pick_for_format(type, &decode_by_codec,
+                         [](auto known) { return &decode_gguf<decltype(known)::value>; });
 }
 
 }  // namespace

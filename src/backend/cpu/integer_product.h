@@ -29,6 +29,9 @@ struct RoundedRows {
 void round_row(const float* x, int64_t count, const RoundedRows& to, int64_t row);
 
 // out = x weight^T, on the calling thread. An element's bits depend only on its row of x and of the weight.
-void multiply_rounded(const RoundedRows& x, const Matrix& weight, const Matrix& out);
+using IntegerProduct = void (*)(const RoundedRows& x, const Matrix& weight, const Matrix& out);
+
+// Null for a type that has no GgufFormat.
+IntegerProduct integer_product(DType type);
 
 }  // namespace temper::cpu

@@ -31,7 +31,7 @@ HWY_INLINE void load_nf4_table(const Matrix& matrix, const QuantizedLayout& layo
   }
 }
 
-// By the low four bits of each word.
+// The entries of `table` that the low four bits of each word select.
 template <int64_t kVectors = kTableVectors>
 HWY_INLINE Vec look_up(const Vec* table, Words codes) {
   if constexpr (kVectors == 1) {

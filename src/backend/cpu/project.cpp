@@ -22,7 +22,9 @@ bool has_weight(const ops::Project& op, bool (*is_of_kind)(DType)) {
                      [&](const Tensor& weight) { return weight && is_of_kind(weight.type); });
 }
 
-bool needs_rounding(const ops::Project& op) { return has_weight(op, is_gguf_type); }
+bool needs_rounding(const ops::Project& op) {
+  return has_weight(op, [](DType type) { return integer_product(type) != nullptr; });
+}
 bool needs_reordering(const ops::Project& op) {
   return op.x.rows > kMostDottedRows && has_weight(op, is_float);
 }
@@ -113,7 +115,8 @@ class Projection {
     if (is_float(weight.type))
       return multiply_floats({exact, input_.reordered + reordered_size(rows.begin, exact.cols), weight, out},
                              scratch.packed);
-    if (!is_gguf_type(weight.type)) return gemm({exact, weight.transposed(), out}, scratch.packed);
+    const IntegerProduct multiply_rounded = integer_product(weight.type);
+    if (multiply_rounded == nullptr) return gemm({exact, weight.transposed(), out}, scratch.packed);
     for (int64_t row = rows.begin; row < rows.end; row += RoundedRows::kMostRows) {
       const RoundedRows x = input_.rounded(row);
       multiply_rounded(x, weight, out.slice_rows(row - rows.begin, x.rows));

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <vector>
 
-#include "quant/quantized.h"
+#include "quant/codec.h"
 
 namespace temper::gpu {
 namespace {
@@ -15,48 +15,21 @@ struct QuadPlace {
   int byte, bit;
 };
 
-// One block's share of a plane: either `bytes` as they are at `start`, or `bits` of each value.
-struct Plane {
-  int bytes = 0;
-  int start = 0;
-  int bits = 0;
-  std::vector<QuadPlace> quads;  // in the block
+// A field of the blocks. If it is packed, `quads` says where each four values lie in a block.
+struct Plane : BlockField {
+  std::vector<QuadPlace> quads;
 };
 
-using Planes = std::array<Plane, 4>;
-
-template <class PlaceOf>
-Plane gathered(int values, int bits, PlaceOf place_of) {
-  Plane plane{.bytes = values * bits / 8, .bits = bits};
-  for (int quad = 0; quad < values / 4; ++quad) plane.quads.push_back(place_of(quad));
-  return plane;
-}
-
-// Runs of `span` bytes hold their first values in the low halves, and as many more in the high ones.
-Plane nibbles(int values, int start, int span) {
-  return gathered(values, 4, [=](int quad) {
-    return QuadPlace{start + 4 * quad / (2 * span) * span + 4 * quad % span, 4 * quad / span % 2 * 4};
-  });
-}
-
-// Runs of 32 bytes hold 32 values in their lowest bits, the next 32 above those, and so on.
-Plane high_bits(int start, int bits) {
-  return gathered(256, bits, [=](int quad) {
-    const int bit = quad / 8 * bits;
-    return QuadPlace{start + bit / 8 * 32 + quad % 8 * 4, bit % 8};
-  });
-}
-
-const Planes& planes_of(DType type) {
-  static const std::array<Planes, 6> kPlanes{{
-      {Plane{32, 2}, {}, {}, Plane{2, 0}},                                      // Q8_0
-      {nibbles(32, 2, 16), {}, {}, Plane{2, 0}},                                // Q4_0
-      {nibbles(32, 6, 16), Plane{4, 2}, {}, Plane{2, 0}},                       // Q5_0
-      {nibbles(256, 16, 32), {}, {}, Plane{16, 0}},                             // Q4_K
-      {nibbles(256, 48, 32), high_bits(16, 1), {}, Plane{16, 0}},               // Q5_K
-      {nibbles(256, 0, 64), high_bits(128, 2), Plane{16, 192}, Plane{2, 208}},  // Q6_K
-  }};
-  return kPlanes.at(static_cast<size_t>(type) - static_cast<size_t>(DType::kQ80));
+std::array<Plane, 4> planes_of(DType type) {
+  const BlockFields& fields = traits_of(type).codec->fields;
+  std::array<Plane, 4> planes{{{fields.codes}, {fields.high}, {fields.scale_codes}, {fields.scales}}};
+  for (Plane& plane : planes) {
+    for (int value = 0; plane.span > 0 && value < block_of(type).values; value += 4) {
+      const int bit = value / plane.span * plane.bits;
+      plane.quads.push_back({plane.at + bit / 8 * plane.span + value % plane.span, bit % 8});
+    }
+  }
+  return planes;
 }
 
 uint32_t quad_mask(int bits) { return 0x01010101U * ((1U << bits) - 1); }
@@ -67,9 +40,10 @@ uint32_t word_at(const char* from) {
   return word;
 }
 
+// Copies one block's share of a plane out of the block.
 void take_share(const Plane& plane, const char* block, char* share) {
-  if (plane.bits == 0) {
-    std::memcpy(share, block + plane.start, plane.bytes);
+  if (plane.span == 0) {
+    std::memcpy(share, block + plane.at, plane.bytes);
     return;
   }
   const uint32_t mask = quad_mask(plane.bits);
@@ -82,10 +56,10 @@ void take_share(const Plane& plane, const char* block, char* share) {
   }
 }
 
-// The block starts as zeros.
+// The inverse of take_share, into a block that starts as zeros.
 void return_share(const Plane& plane, const char* share, char* block) {
-  if (plane.bits == 0) {
-    std::memcpy(block + plane.start, share, plane.bytes);
+  if (plane.span == 0) {
+    std::memcpy(block + plane.at, share, plane.bytes);
     return;
   }
   const uint32_t mask = quad_mask(plane.bits);
@@ -102,10 +76,10 @@ void return_share(const Plane& plane, const char* share, char* block) {
 
 GgufPlanes gguf_planes(DType type, int64_t count) {
   const int64_t blocks = count / block_of(type).values;
-  const Planes& planes = planes_of(type);
-  const int64_t high = blocks * planes[0].bytes;
-  const int64_t scale_codes = high + blocks * planes[1].bytes;
-  return {high, scale_codes, scale_codes + blocks * planes[2].bytes};
+  const BlockFields& fields = traits_of(type).codec->fields;
+  const int64_t high = blocks * fields.codes.bytes;
+  const int64_t scale_codes = high + blocks * fields.high.bytes;
+  return {high, scale_codes, scale_codes + blocks * fields.scale_codes.bytes};
 }
 
 void blocks_to_planes(DType type, int64_t count, const void* blocks, int64_t first, std::span<char> part) {
@@ -122,7 +96,7 @@ void blocks_to_planes(DType type, int64_t count, const void* blocks, int64_t fir
       if (wanted == plane.bytes) {
         take_share(plane, from, &part[at - first]);
       } else {
-        std::array<char, 128> share{};
+        std::vector<char> share(plane.bytes);
         take_share(plane, from, share.data());
         std::memcpy(&part[at - first], &share[skipped], wanted);
       }

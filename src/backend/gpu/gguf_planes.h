@@ -5,16 +5,10 @@
 
 #include "quant/dtype.h"
 
-// A GPU holds a matrix of one of GGUF's types in the same number of bytes as the file, but with each field of
-// the blocks in a plane of its own. Loads are then aligned, and kernels/codes.h decodes all six types alike.
-//
-//   codes        Q8_0: a byte for each value. Otherwise a word for each 8 values, with the low four bits of
-//                value i in byte i % 4, at bit 4 * (i / 4).
-//   high         Q5_0: the file's word. Q5_K: a word for each 32 values, with value i's fifth bit in byte i %
-//   4,
-//                at bit i / 4. Q6_K: a word for each 16, with two bits at bit 2 * (i / 4).
-//   scale codes  Q6_K: the file's byte for each 16 values.
-//   scales       Q4_K and Q5_K: the file's first 16 bytes of each block. Otherwise each block's f16.
+// A GPU holds a matrix of one of GGUF's types in the same number of bytes as the file, but with each of the
+// BlockFields in a plane of its own, so that loads are aligned. A field that packs b bits of each value is
+// put in one order for all types: a word for each 32 / b values, with value i in byte i % 4, at bit b * (i /
+// 4). Other fields keep the file's bytes.
 namespace temper::gpu {
 
 // Where the planes start, in bytes. The codes come first.

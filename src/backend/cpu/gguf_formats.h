@@ -1,0 +1,201 @@
+// Vector code for each of GGUF's types. The guard toggles as in simd.h.
+#if defined(TEMPER_CPU_GGUF_FORMATS_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TEMPER_CPU_GGUF_FORMATS_H
+#undef TEMPER_CPU_GGUF_FORMATS_H
+#else
+#define TEMPER_CPU_GGUF_FORMATS_H
+#endif
+
+#include <cstddef>
+#include <type_traits>
+
+#include "backend/cpu/integer_stripe.h"
+#include "quant/gguf_blocks.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace temper::cpu::HWY_NAMESPACE {
+
+// A type's specialisation has two functions, for which a block is groups of 32 values:
+//   decode(block, group, i)  a vector's worth of the group's values, from the i-th on
+//   multiply(block, stripe)  unpacks this block of each row of the stripe, and adds its groups in order
+// A type that has none is decoded by its Codec, and multiplied in f32.
+template <DType kType>
+struct GgufFormat;
+
+HWY_INLINE float half_at(const char* from) {
+  return hn::GetLane(load_widened<DType::kF16>(hn::CappedTag<float, 1>(), from));
+}
+
+template <class Byte = uint8_t>
+HWY_INLINE Ints load_bytes(const char* from) {
+  return hn::PromoteTo(kIntTag, hn::LoadU(hn::Rebind<Byte, Tag>(), reinterpret_cast<const Byte*>(from)));
+}
+
+// The bits under `mask` of a vector's worth of bytes, after a shift to the right.
+HWY_INLINE Ints load_field(const char* from, int shift, int mask) {
+  return hn::And(hn::ShiftRightSame(load_bytes(from), shift), hn::Set(kIntTag, mask));
+}
+
+HWY_INLINE Vec scaled_codes(Ints codes, int zero, float scale) {
+  return hn::Mul(hn::ConvertTo(kTag, hn::Sub(codes, hn::Set(kIntTag, zero))), splat(scale));
+}
+
+// In every byte, the bits under `mask` after a shift to the right, or to the left if it is negative.
+HWY_INLINE Words field(Words words, int shift, uint32_t mask) {
+  const Words moved = shift < 0 ? hn::ShiftLeftSame(words, -shift) : hn::ShiftRightSame(words, shift);
+  return hn::And(moved, hn::Set(kWordTag, mask * 0x01010101U));
+}
+
+template <>
+struct GgufFormat<DType::kQ80> {
+  static HWY_INLINE Vec decode(const char* block, int /*group*/, int i) {
+    return scaled_codes(load_bytes<int8_t>(block + offsetof(BlockQ80, codes) + i), 0, half_at(block));
+  }
+
+  static HWY_INLINE void multiply(const char* block, IntegerStripe& stripe) {
+    Words head[4], codes[kGroupWords];
+    stripe.prefetch<BlockQ80>();
+    stripe.read<4>(block, head);
+    const Factors factors = centred(widen_low_halves(head[0]), 128);
+    stripe.read(block + offsetof(BlockQ80, codes), codes);
+    TEMPER_UNROLL for (Words& word : codes) word =
+        hn::Xor(word, hn::Set(kWordTag, kUnsignedBytes ? 0x80808080U : 0));
+    stripe.add_group<8>(codes, &factors);
+  }
+};
+
+template <class Block, int kBits>
+struct SingleScaleFormat {
+  static HWY_INLINE Vec decode(const char* block, int /*group*/, int i) {
+    Ints codes = load_field(block + offsetof(Block, low) + i % 16, i / 16 * 4, 15);
+    if constexpr (kBits == 5) {
+      const Words fifths = hn::Shr(hn::Set(kWordTag, value_at<uint32_t>(block + offsetof(Block, high))),
+                                   hn::Iota(kWordTag, i));
+      codes = hn::Or(codes, hn::And(hn::BitCast(kIntTag, hn::ShiftLeft<4>(fifths)), hn::Set(kIntTag, 16)));
+    }
+    return scaled_codes(codes, 1 << (kBits - 1), half_at(block));
+  }
+
+  static HWY_INLINE void multiply(const char* block, IntegerStripe& stripe) {
+    Words head[4], low[4], codes[kGroupWords];
+    stripe.prefetch<Block>();
+    stripe.read<4>(block, head);
+    const Factors factors = centred(widen_low_halves(head[0]), 1 << (kBits - 1));
+    stripe.read<4>(block + offsetof(Block, low), low);
+    const Words high = hn::Or(hn::ShiftRight<16>(head[0]), hn::ShiftLeft<16>(head[1]));
+    TEMPER_UNROLL for (int i = 0; i < kGroupWords; ++i) {
+      codes[i] = field(low[i % 4], i / 4 * 4, 15);
+      if constexpr (kBits == 5) {
+        // The product has the four bits at 4, 12, 20 and 28, among others.
+        const Words four = hn::And(hn::ShiftRightSame(high, 4 * i), hn::Set(kWordTag, 15));
+        codes[i] = hn::Or(codes[i], field(hn::Mul(four, hn::Set(kWordTag, 0x02040810U)), 0, 16));
+      }
+    }
+    stripe.add_group<kBits>(codes, &factors);
+  }
+};
+
+template <>
+struct GgufFormat<DType::kQ40> : SingleScaleFormat<BlockQ40, 4> {};
+template <>
+struct GgufFormat<DType::kQ50> : SingleScaleFormat<BlockQ50, 5> {};
+
+template <class Block, int kBits>
+struct FormatWithMins {
+  // The 6-bit scale (0) or minimum (1) of a group, from the 12 bytes that hold all eight.
+  static HWY_INLINE float group_factor(const char* packed, int group, int which) {
+    const int own = value_at<uint8_t>(packed, group % 4 + 4 * which);
+    if (group < 4) return static_cast<float>(own & 63);
+    return static_cast<float>((value_at<uint8_t>(packed, group + 4) >> 4 * which & 15) | own >> 6 << 4);
+  }
+
+  static HWY_INLINE Vec decode(const char* block, int group, int i) {
+    Ints codes = load_field(block + offsetof(Block, low) + 32 * (group / 2) + i, group % 2 * 4, 15);
+    if constexpr (kBits == 5)
+      codes = hn::Or(codes, hn::ShiftLeft<4>(load_field(block + offsetof(Block, high) + i, group, 1)));
+    const char* const parts = block + offsetof(Block, parts);
+    return hn::Sub(scaled_codes(codes, 0, half_at(block) * group_factor(parts, group, 0)),
+                   splat(half_at(block + offsetof(Block, min_scale)) * group_factor(parts, group, 1)));
+  }
+
+  static HWY_INLINE void multiply(const char* block, IntegerStripe& stripe) {
+    Words head[4], low[kGroupWords], codes[kGroupWords];
+    [[maybe_unused]] Words high[kGroupWords];
+    stripe.read<4>(block, head);
+    if constexpr (kBits == 5) stripe.read(block + offsetof(Block, high), high);
+    const Vec scale = widen_low_halves(head[0]), min_scale = widen_low_halves(hn::ShiftRight<16>(head[0]));
+    const Words scales[2]{field(head[1], 0, 63), hn::Or(field(head[3], 0, 15), field(head[1], 2, 48))};
+    const Words mins[2]{field(head[2], 0, 63), hn::Or(field(head[3], 4, 15), field(head[2], 2, 48))};
+    for (int pair = 0; pair < 4; ++pair) {
+      stripe.read(block + offsetof(Block, low) + 32 * pair, low);
+      TEMPER_UNROLL for (int half = 0; half < 2; ++half) {
+        const int part = 2 * pair + half;
+        stripe.prefetch<Block, 8>();
+        TEMPER_UNROLL for (int i = 0; i < kGroupWords; ++i) {
+          codes[i] = field(low[i], 4 * half, 15);
+          if constexpr (kBits == 5) codes[i] = hn::Or(codes[i], hn::ShiftLeft<4>(field(high[i], part, 1)));
+        }
+        const Factors factors{hn::Mul(scale, widen_signed_bytes(scales[part / 4], part % 4)),
+                              hn::Mul(min_scale, widen_signed_bytes(mins[part / 4], part % 4))};
+        stripe.add_group<kBits>(codes, &factors);
+      }
+    }
+  }
+};
+
+template <>
+struct GgufFormat<DType::kQ4K> : FormatWithMins<BlockQ4K, 4> {};
+template <>
+struct GgufFormat<DType::kQ5K> : FormatWithMins<BlockQ5K, 5> {};
+
+template <>
+struct GgufFormat<DType::kQ6K> {
+  static HWY_INLINE Vec decode(const char* block, int group, int i) {
+    const int half = group / 4, within = group % 4;
+    const Ints codes =
+        hn::Or(load_field(block + 64 * half + 32 * (within % 2) + i, within / 2 * 4, 15),
+               hn::ShiftLeft<4>(load_field(block + offsetof(BlockQ6K, high) + 32 * half + i, 2 * within, 3)));
+    const float part = value_at<int8_t>(block + offsetof(BlockQ6K, parts), 2 * group + i / 16);
+    return scaled_codes(codes, 32, half_at(block + offsetof(BlockQ6K, scale)) * part);
+  }
+
+  static HWY_INLINE void multiply(const char* block, IntegerStripe& stripe) {
+    Words parts[4], tail[4], low[2 * kGroupWords], high[kGroupWords], codes[kGroupWords];
+    stripe.read<4>(block + offsetof(BlockQ6K, parts), parts);
+    stripe.read<4>(block + sizeof(BlockQ6K) - 16, tail);
+    const Vec scale = widen_low_halves(hn::ShiftRight<16>(tail[3]));
+    for (int half = 0; half < 2; ++half) {
+      stripe.read(block + offsetof(BlockQ6K, high) + 32 * half, high);
+      TEMPER_UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
+        stripe.prefetch<BlockQ6K, 8>();
+        Words* const own = low + quarter % 2 * kGroupWords;
+        if (quarter < 2) stripe.read(block + 64 * half + 32 * quarter, own);
+        TEMPER_UNROLL for (int i = 0; i < kGroupWords; ++i) codes[i] =
+            hn::Or(field(own[i], quarter / 2 * 4, 15), field(high[i], 2 * quarter - 4, 48));
+        const Words four_parts = parts[2 * half + quarter / 2];
+        const Factors factors[2]{
+            centred(hn::Mul(scale, widen_signed_bytes(four_parts, quarter % 2 * 2)), 32),
+            centred(hn::Mul(scale, widen_signed_bytes(four_parts, quarter % 2 * 2 + 1)), 32)};
+        stripe.add_group<6, 2>(codes, factors);
+      }
+    }
+  }
+};
+
+// pick(std::integral_constant<DType, type>()) if the type has a GgufFormat, and otherwise `fallback`.
+template <size_t kRow = 0, class Result, class Pick>
+Result pick_for_format(DType type, Result fallback, Pick pick) {
+  if constexpr (kRow < kTypeTraits.size()) {
+    constexpr DType kType = kTypeTraits[kRow].type;
+    if constexpr (requires { sizeof(GgufFormat<kType>); }) {
+      if (type == kType) return pick(std::integral_constant<DType, kType>());
+    }
+    return pick_for_format<kRow + 1>(type, fallback, pick);
+  }
+  return fallback;
+}
+
+}  // namespace temper::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

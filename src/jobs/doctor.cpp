@@ -4,10 +4,10 @@
 #include <functional>
 
 #include "backend/check/op_table.h"
+#include "backend/profile.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/random.h"
-#include "base/stopwatch.h"
 #include "infer/text/engine.h"
 #include "train/trainer.h"
 
@@ -99,30 +99,6 @@ Problem compare_generation(const std::vector<float>& tested, const std::vector<f
   return std::nullopt;
 }
 
-// Work per second for an op on square matrices, whose side doubles until the time is long enough to trust.
-double measure(Backend& backend, const std::function<ops::Op(const Tensor& in, const Tensor& out)>& make,
-               const std::function<double(double side)>& work) {
-  constexpr int64_t kLargestSide = 8192;
-  constexpr int kRuns = 4;
-  const auto noise = random_weights(1);
-  for (int64_t side = 256;; side *= 2) {
-    const Tensor in = backend.allocate(backend.activation_type(), side, side);
-    const HostTensor values = noise->take("", {side, side});
-    backend.write(in, values.type, values.data);
-    const ops::Op op = make(in, backend.allocate(in.type, side, side));
-    backend.prepare([&] { backend.run(op); });
-    backend.run(op);
-    backend.wait();
-    const Stopwatch watch;
-    for (int run = 0; run < kRuns; ++run) backend.run(op);
-    backend.wait();
-    const double seconds = watch.seconds();
-    const bool room_to_double = 16 * in.extent() < backend.available_bytes();
-    if (seconds > 0.05 || side == kLargestSide || !room_to_double)
-      return kRuns * work(static_cast<double>(side)) / seconds;
-  }
-}
-
 }  // namespace
 
 DoctorReport examine(Backend& tested, Backend& cpu) {
@@ -158,14 +134,9 @@ DoctorReport examine(Backend& tested, Backend& cpu) {
   };
   report.passed += attempt("generation", check_generation) ? 1 : 0;
   attempt("speed", [&] {
-    report.gemm_tflops = measure(
-        tested, [](const Tensor& in, const Tensor& out) { return ops::Matmul{.a = in, .b = in, .out = out}; },
-        [](double side) { return 2e-12 * side * side * side; });
-    report.copy_gb_per_s = measure(
-        tested, [](const Tensor& in, const Tensor& out) { return ops::Copy{in, out}; },
-        [&](double side) {
-          return 2e-9 * side * side * static_cast<double>(size_of(tested.activation_type()));
-        });
+    const Limits limits = measure_limits(tested);
+    report.gemm_tflops = limits.operations_per_second / 1e12;
+    report.copy_gb_per_s = limits.bytes_per_second / 1e9;
     return Problem();
   });
   show_progress("Checked", true);

@@ -65,7 +65,7 @@ std::vector<float> take_floats(TensorMap& tensors, const std::string& name, int6
   return values;
 }
 
-// What the JSON says about a 4-bit matrix.
+// The quant_state of a 4-bit matrix.
 struct State {
   int64_t block = 0;  // values for each stored scale
   int64_t group = 0;  // with double quantisation, values for each stored scale of a group
@@ -107,7 +107,7 @@ State take_state(TensorMap& tensors, const std::string& weight, const std::vecto
   return state;
 }
 
-// A scale that was stored for a longer run of values than ours serves each of our runs in it.
+// Fills `count` scales with each of `from` repeated, for a file whose blocks are `times` as long as Temper's.
 template <class T>
 void repeat_each(const T* from, int64_t times, T* to, int64_t count) {
   for (int64_t first = 0; first < count; first += times)
@@ -167,7 +167,7 @@ HostTensor take_8bit(TensorMap& tensors, const std::string& name, int64_t rows, 
   return matrix.tensor;
 }
 
-// Its length does not depend on the offset, so that a file can be laid out before its tensors are known.
+// The quant_state, padded to a fixed length so that a file can be laid out before `offset` is known.
 HostTensor state_tensor(const std::vector<int64_t>& shape, std::string_view decoded_type, float offset) {
   constexpr int64_t kStateBytes = 256;
   auto text = std::make_shared<std::string>(to_text({{"quant_type", "nf4"},
@@ -184,7 +184,7 @@ HostTensor state_tensor(const std::vector<int64_t>& shape, std::string_view deco
 
 }  // namespace
 
-// The other keys say how the tensors were made, which each of them shows for itself.
+// The bnb_4bit_* keys are not read, since each matrix has a quant_state of its own.
 void check_quantization_config(const JsonFields& config) {
   const std::optional<JsonFields> fields = config.object("quantization_config");
   if (!fields) return;
@@ -196,8 +196,7 @@ void check_quantization_config(const JsonFields& config) {
   if (method != "bitsandbytes") {
     fail(
         "{}: weights quantised with {} are not supported (only bitsandbytes' are): use the original model, "
-        "with "
-        "--quantize if need be",
+        "with --quantize if need be",
         config.source(), to_text(method));
   }
   if (eight_bits) {

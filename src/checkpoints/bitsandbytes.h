@@ -10,7 +10,7 @@
 // Checkpoints that Transformers saved with bitsandbytes, where one matrix is several tensors.
 namespace temper {
 
-// An Error unless config.json's "quantization_config" is absent or describes such a checkpoint.
+// An Error if config.json has a "quantization_config" that is not bitsandbytes'.
 void check_quantization_config(const JsonFields& config);
 
 // How the weight `name` is quantised, if it is. Only names and types are looked at.
@@ -20,12 +20,12 @@ std::optional<DType> bitsandbytes_type(const TensorMap& tensors, const std::stri
 // the tensor but not the file.
 HostTensor take_bitsandbytes(TensorMap& tensors, const std::string& name, int64_t rows, int64_t cols);
 
-// The reverse, for a kNF4 matrix: the tensors that stand for the weight `name`, which Transformers decodes to
-// the type it calls `decoded_type`. A matrix without data gives only their types and shapes.
+// Splits a kNF4 matrix into the tensors that stand for the weight `name`. Transformers decodes them to
+// `decoded_type`, such as "bfloat16". A matrix without data gives only their types and shapes.
 TensorMap bitsandbytes_parts(const std::string& name, const HostTensor& matrix,
                              std::string_view decoded_type);
 
-// config.json's "quantization_config" for a checkpoint whose projections are such.
+// config.json's "quantization_config" for a checkpoint whose projections are in kNF4.
 Json bitsandbytes_config(std::string_view decoded_type);
 
 }  // namespace temper

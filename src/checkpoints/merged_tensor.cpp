@@ -17,7 +17,7 @@ namespace {
 
 constexpr int64_t kSlabRows = 16 * cpu::kGemmRows;
 
-// Of some rows.
+// The absolute values of a slab of rows.
 struct Magnitudes {
   float largest = 0;
   double sum = 0;
@@ -38,7 +38,7 @@ class Slabs {
     rank_ = tensor.lora->a.shape[0];
   }
 
-  // For a type that rounds each row by itself.
+  // `type` must store each row by itself: a float, or one of GGUF's.
   HostTensor as(DType type, int threads) {
     HostTensor result{type, tensor_.base.shape};
     const int64_t row_bytes = result.bytes() / rows_;
@@ -103,7 +103,8 @@ class Slabs {
     return found;
   }
 
-  // An f16 export is rounded again by a device that computes in bf16, so each type has numbers of its own.
+  // The seed depends on the type: a device rounds an f16 export again to bf16, and the two must be
+  // independent.
   Random random_for(DType type, int64_t slab) const {
     const std::string seed = digest(fmt::format("{} {}", tensor_.name, name_of(type)));
     return Random(std::stoull(seed.substr(0, 16), nullptr, 16), slab);
@@ -132,7 +133,7 @@ class Slabs {
 }  // namespace
 
 HostTensor MergedTensor::as(DType type, int threads) const {
-  // Quantising again what came out of the same blocks would only lose more.
+  // An unchanged tensor keeps its blocks, since quantising it again would add error.
   if (is_gguf_type(type) && type == base.type && !lora && addend == 0 && factor == 1) return base;
   Slabs slabs(*this);
   HostTensor result = naming(name, [&] {

@@ -16,9 +16,9 @@ struct LoraPair {
 
 // What a 16-bit type must keep of a tensor.
 enum class Fidelity {
-  kLargeValues,
-  kSmallValues,  // too: they are not as a rule among f16's subnormals, where it is coarser than bf16
-  kEveryBit,
+  kLargeValues,  // no value overflows
+  kSmallValues,  // nor is the mean magnitude among f16's subnormals, where f16 is coarser than bf16
+  kEveryBit,     // no value is rounded
 };
 
 // A type cannot hold a tensor as its Fidelity asks.
@@ -35,7 +35,7 @@ struct MergedTensor {
   float scale = 1;
   float addend = 0;
   float factor = 1;
-  bool stochastic = false;  // how it is rounded to f16 or bf16, if not to nearest
+  bool stochastic = false;  // round to f16 or bf16 stochastically, instead of to nearest
   Fidelity fidelity = Fidelity::kLargeValues;
 
   // The sums are in f32, and rounded to `type` once. A value that is not finite is an Error. The bytes

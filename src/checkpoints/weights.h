@@ -22,15 +22,15 @@ class Weights {
   // An Error unless the tensor is there with that shape, in a floating-point type. A layer's projection
   // (`*_proj.weight`) may instead come quantised, and so may the embeddings and the head in GGUF's types.
   virtual HostTensor take(const std::string& name, const std::vector<int64_t>& shape) = 0;
-  // An Error if any tensor was not taken: the model would be another than the one stored.
+  // An Error if any tensor was not taken: the loaded model would differ from the stored one.
   virtual void finish() {}
 };
 
-// In type, shape and bytes.
+// Whether two tensors have the same type, shape and bytes.
 bool are_equal(const HostTensor& a, const HostTensor& b);
 
-// Meta and GGUF rotate neighbouring rows of a head together, and Hugging Face row i with row
-// i + head_size / 2. This gives the latter's place for a row of the former.
+// The place in Hugging Face's order of a row of Q or K in Meta's and GGUF's. RoPE pairs a head's neighbouring
+// rows in Meta's order, and row i with row i + head_size / 2 in Hugging Face's.
 constexpr int64_t row_in_halves(int64_t row, int64_t head_size) {
   const int64_t within = row % head_size;
   return row - within + within / 2 + within % 2 * (head_size / 2);
@@ -41,7 +41,7 @@ std::unique_ptr<Weights> stored_weights(TensorMap tensors, const Path& source);
 
 // bf16 noise of the size that Transformers starts from, for benchmarks.
 std::unique_ptr<Weights> random_weights(uint64_t seed);
-// The same noise in the types that a GGUF file of that mix has.
+// The same noise in the types of a GGUF file that is mostly of the type `mix`.
 std::unique_ptr<Weights> random_weights(uint64_t seed, const DecoderConfig& config, DType mix);
 
 }  // namespace temper

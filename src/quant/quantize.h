@@ -5,7 +5,7 @@
 
 #include "quant/host_tensor.h"
 
-// Makes and reads the matrices that quant/quantized.h lays out. docs/quantisation.md compares the results
+// Encodes and decodes the matrices that quant/quantized.h lays out. docs/quantisation.md compares the results
 // with bitsandbytes' own.
 namespace temper {
 

@@ -6,8 +6,8 @@
 
 #include "quant/dtype.h"
 
-// The inner loops of quantize(), for this processor's vectors. The first three work on whole blocks of 64
-// values.
+// The inner loops of quantize(), for this processor's vectors. widen, nf4 and int8 work on whole blocks of
+// 64 values.
 namespace temper {
 
 // Quantiles of the normal distribution, from the QLoRA paper.
@@ -25,7 +25,7 @@ constexpr std::array<float, kCount - 1> midpoints_of(const std::array<float, kCo
 // The floor keeps the result finite, so that zeros times it stay zeros.
 inline float reciprocal_of_scale(float scale) { return 1 / std::max(scale, 1e-38F); }
 
-// GGUF's scales are searched for in 16 runs of values at once, each in its own lane.
+// GGUF's scales are searched for in 16 parts at once, each in its own lane.
 constexpr int kSearchLanes = 16;
 using SearchLanes = std::array<float, kSearchLanes>;
 
@@ -35,7 +35,7 @@ struct CodeRule {
   float low, high;
 };
 
-// Over each lane: of the codes, of their squares, and of their products with the values.
+// Each lane's sums of its codes, of their squares, and of their products with the values.
 struct CodeSums {
   SearchLanes codes, squares, products;
 };

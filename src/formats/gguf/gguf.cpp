@@ -17,14 +17,14 @@
 namespace temper {
 namespace {
 
-// Values take at most four times their bytes in the file. Gemma 3's header is 6 MiB.
+// In memory, metadata takes at most four times its bytes in the file. Gemma 3's header is 6 MiB.
 constexpr int64_t kMaxGgufHeader = 64 * kMiB;
 constexpr uint64_t kMaxGgufEntries = 65536;  // keys, and tensors in a part
 constexpr uint64_t kMaxGgufName = 1024;
 constexpr uint32_t kMaxGgufRank = 4;
 constexpr int64_t kMaxGgufValues = int64_t{1} << 48;  // in a tensor
 
-// By id, for messages. The gaps were withdrawn.
+// ggml's names by id, for messages. The gaps are types that ggml withdrew.
 constexpr std::array kTensorTypeNames{
     "F32",   "F16",    "Q4_0",  "Q4_1", "",     "",        "Q5_0",   "Q5_1",    "Q8_0",  "Q8_1",   "Q2_K",
     "Q3_K",  "Q4_K",   "Q5_K",  "Q6_K", "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S",
@@ -60,7 +60,7 @@ class HeaderReader {
   bool ran_out_ = false;
 };
 
-// action(T()), where T is how a value of this type lies in the file, or what it is read into.
+// Calls action(T()), where T is the C++ type that a value of `type` is read as.
 template <class Action>
 GgufValue with_value_type(GgufValueType type, Action action) {
   using enum GgufValueType;
@@ -186,7 +186,7 @@ HostTensor read_layout(HeaderReader& in) {
   return tensor;
 }
 
-// One file's header, from the first of its bytes.
+// One file's header, parsed from `start`, which may hold only the file's first bytes.
 class GgufHeader {
  public:
   GgufHeader(std::string_view start, int64_t file_size)
@@ -215,7 +215,7 @@ class GgufHeader {
     }
   }
 
-  // After the metadata. Without a mapping, the tensors get no data.
+  // Follows read_metadata(). Without a mapping, the tensors get no data.
   void read_tensors(TensorMap& to, const std::shared_ptr<const MappedFile>& mapping) {
     std::vector<std::pair<uint64_t, std::string>> places;
     for (uint64_t i = 0; i < tensor_count_; ++i) {
@@ -246,7 +246,7 @@ class GgufHeader {
     }
   }
 
-  // In place of read_tensors(): they have no values, and their types may be any.
+  // In place of read_tensors(): the tensors get only their shapes, so their types may be any.
   void read_shapes(TensorMap& to) {
     for (uint64_t i = 0; i < tensor_count_; ++i) {
       const std::string name = read_name(in_);

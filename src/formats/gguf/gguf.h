@@ -15,7 +15,7 @@
 // docs/gguf.md gives the limits.
 namespace temper {
 
-// Each is written as the GGUF type of the same size, which llama.cpp insists on: counts and ids are
+// A value is written as the GGUF type of the same size, which llama.cpp insists on: counts and ids are
 // uint32_t. On reading, u8 and u16 become uint32_t, other integers int64_t, f64 float, and arrays of any
 // integers or of booleans std::vector<int32_t>. What fits none of these is std::monostate.
 using GgufValue = std::variant<std::monostate, bool, uint32_t, int64_t, float, std::string,
@@ -32,7 +32,7 @@ struct GgufMetadata {
     return &std::get<T>(entry->second);
   }
 
-  // The same, for a key that must be there.
+  // As find(), for a key that must be there.
   template <class T>
   const T& at(const std::string& key) const {
     const T* value = find<T>(key);
@@ -62,13 +62,13 @@ std::vector<Path> gguf_parts(const Path& file);
 // Whether a file of this name would be a model or a split model's first part. Vision projectors are neither.
 bool names_gguf_model(const Path& file);
 
-// The files in a folder whose names say so, in order.
+// The GGUF files in a folder for which names_gguf_model() holds, sorted by name.
 std::vector<Path> gguf_models_in(const Path& folder);
 
-// With the tensors of every part. A tensor of another type is refused, and both are named.
+// Reads the tensors of every part. A type that Temper lacks is an Error that names it and the tensor.
 GgufFile read_gguf(const Path& file);
 
-// Does not look at the tensors, whose types may therefore be any.
+// Does not check the tensors' types, so it reads any GGUF file.
 GgufMetadata read_gguf_metadata(const Path& file);
 
 // Refuses what read_gguf() would refuse of one part, given only its `start`. Before the tensors are looked
@@ -88,7 +88,7 @@ class GgufWriter {
   GgufWriter(const Path& file, const GgufMetadata& metadata, std::vector<GgufTensorInfo> tensors);
 
   void write(const HostTensor& tensor);  // the next of `tensors`, of the type and shape given there
-  void commit();                         // after the last
+  void commit();                         // after the last tensor
 
  private:
   AtomicFile file_;

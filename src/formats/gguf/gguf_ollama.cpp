@@ -21,19 +21,18 @@ bool has_architecture(const GgufMetadata& metadata, const std::string& name) {
   return found != metadata.values.end() && found->second == GgufValue(name);
 }
 
-// Returns whether there was any.
+// Drops the vision tower's keys and tensors. Returns whether the file had any.
 bool remove_vision(GgufFile& file) {
   const size_t keys = std::erase_if(file.metadata.values, [](const auto& entry) {
     return entry.first.starts_with("gemma3.vision.") || entry.first.starts_with("gemma3.mm.");
   });
-  return keys + std::erase_if(file.tensors,
-                              [](const auto& entry) {
-                                return entry.first.starts_with("v.") || entry.first.starts_with("mm.");
-                              }) >
-         0;
+  const size_t tensors = std::erase_if(file.tensors, [](const auto& entry) {
+    return entry.first.starts_with("v.") || entry.first.starts_with("mm.");
+  });
+  return keys + tensors > 0;
 }
 
-// Returns whether there was any. A value under llama.cpp's name stays.
+// Gives Ollama's RoPE keys llama.cpp's names, where those are free. Returns whether the file had any.
 bool rename_gemma3_keys(GgufMetadata& metadata) {
   bool found = false;
   for (const auto& [from, to] : {std::pair<std::string, std::string>{"global.freq_base", "freq_base"},
@@ -49,7 +48,7 @@ bool rename_gemma3_keys(GgufMetadata& metadata) {
   return found;
 }
 
-// The token of an image lies beyond the embeddings.
+// Drops the tokens that have no embedding, such as the image token.
 void cut_tokens(GgufFile& file) {
   const auto embedding = file.tensors.find("token_embd.weight");
   if (embedding == file.tensors.end() || embedding->second.shape.size() != 2) return;
@@ -63,7 +62,7 @@ void cut_tokens(GgufFile& file) {
   cut("tokenizer.ggml.token_type", int32_t{});
 }
 
-// The sizes are known by their layers: 26 in 1B, and 34, 48 and 62 in 4B, 12B and 27B.
+// Gemma 3's sizes are told apart by their number of layers: 26 in 1B, and 34, 48 and 62 in 4B, 12B and 27B.
 void mend_gemma3_sizes(GgufMetadata& metadata) {
   const int64_t layers = metadata.whole_number("gemma3.block_count").value_or(0);
   const int64_t context = metadata.whole_number("gemma3.context_length").value_or(0);

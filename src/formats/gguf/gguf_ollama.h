@@ -3,10 +3,10 @@
 #include "formats/gguf/gguf.h"
 
 // Ollama's own converter wrote some keys under other names, left some out and got some wrong. Ollama mends
-// its files as it loads them (llama/compat in its source), and so do these.
+// its files as it loads them (llama/compat in its source), and so does Temper.
 namespace temper {
 
-// Whether the file may be one whose tensors mend_ollama_gguf() needs to see.
+// Gemma 3 is the one architecture for which mend_ollama_gguf() needs the tensors' shapes.
 bool is_gemma3(const GgufMetadata& metadata);
 
 // Leaves a file of llama.cpp's converter as it is. Only the tensors' names and shapes are looked at.

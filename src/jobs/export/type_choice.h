@@ -9,7 +9,7 @@
 namespace temper {
 
 // The type of an export: that of --type, or else the smallest floating-point one that keeps the model. Each
-// step away from the usual default gets a line.
+// change from the usual default is logged with its reason.
 class TypeChoice {
  public:
   TypeChoice(std::string format, const std::string& given);
@@ -18,15 +18,15 @@ class TypeChoice {
   bool is_given() const { return given_; }
   Fidelity fidelity() const { return fidelity_; }
 
-  // Before the first try. `quantizes` says that the projections will be quantised and decoded.
+  // Call before the first export. `quantizes` says that the projections will be quantised and decoded.
   void consider(const ModelSpec& model, bool quantizes);
   void consider_activations(float largest);
 
-  // After a NarrowTypeError. For a given type, it is an Error with the way out.
+  // Takes a wider type after a NarrowTypeError. If --type was given, an Error that suggests bf16.
   void widen(const std::string& reason);
-  // After a try that did not keep the tune. False if the type stays.
+  // Takes f32 after an export that lost the tune. False if the type cannot change.
   bool refine(const std::string& complaint);
-  // What to do about a complaint where it stays.
+  // What the user can do when refine() gives false.
   std::string advice() const;
 
  private:

@@ -20,8 +20,8 @@ void ShapeCheck::want(const Tensor& t, DType type, int64_t rows, int64_t cols) c
   if (t.type != type || t.rows != rows || t.cols != cols)
     refuse("wanted {} as {}, got {}", {name_of(t), Tensor{.type = type, .rows = rows, .cols = cols}, t});
   if (t.stride < t.cols) refuse("the rows of {} {} overlap (stride {})", {name_of(t), t, t.stride});
-  if (is_gguf_type(type) && cols % gguf_block(type).values != 0)
-    refuse("the rows of {} {} are not made of blocks of {}", {name_of(t), t, gguf_block(type).values});
+  if (is_gguf_type(type) && cols % block_of(type).values != 0)
+    refuse("the rows of {} {} are not made of blocks of {}", {name_of(t), t, block_of(type).values});
 }
 
 void ShapeCheck::soft_cap(float cap) const {

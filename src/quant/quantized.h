@@ -34,8 +34,6 @@ struct QuantizedLayout {
 
 constexpr int64_t int8_row_bytes(int64_t cols) { return round_up(cols, 16); }
 
-constexpr BlockSize gguf_block(DType type) { return block_of(type); }
-
 constexpr int64_t gguf_row_bytes(DType type, int64_t cols) {
   return cols / block_of(type).values * block_of(type).bytes;
 }

@@ -4,6 +4,14 @@
 
 namespace temper {
 
+std::vector<DType> types_where(bool (*predicate)(DType)) {
+  std::vector<DType> types;
+  for (const TypeTraits& row : kTypeTraits) {
+    if (predicate(row.type)) types.push_back(row.type);
+  }
+  return types;
+}
+
 std::vector<TypeTraits> quantize_choices() {
   std::vector<TypeTraits> choices(kTypeTraits.begin(), kTypeTraits.end());
   std::erase_if(choices, [](const TypeTraits& row) { return row.quantize_label.empty(); });

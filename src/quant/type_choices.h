@@ -7,8 +7,11 @@
 
 #include "quant/dtype.h"
 
-// The types that users may name, from kTypeTraits.
+// Lists of types from kTypeTraits, such as those that users may name.
 namespace temper {
+
+// In the table's order: types_where(is_quantized).
+std::vector<DType> types_where(bool (*predicate)(DType));
 
 // The values of --quantize besides "none", each with its `name` and `quantize_label`.
 std::vector<TypeTraits> quantize_choices();

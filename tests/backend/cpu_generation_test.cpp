@@ -6,6 +6,7 @@
 #include "backend/cpu_target.h"
 #include "base/random.h"
 #include "quant/quantize.h"
+#include "quant/type_choices.h"
 #include "support/support.h"
 
 // A server answers each request as it would alone, so these compare bits.
@@ -82,7 +83,7 @@ TEST_P(CpuGeneration, ProjectGivesARowTheSameBitsInAnyCompany) {
   constexpr int64_t kRows = 26, kIn = 1792;  // more than one part of a sum
   const Tensor x = random_matrix(kRows, kIn), norm = random_matrix(1, kIn), t = random_matrix(kRows, 16);
   const Tensor plain = random_weight(kBF16, 5, kIn);
-  for (const DType type : {kF32, kF16, kBF16, kNF4, kNF4Single, kInt8, kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K}) {
+  for (const DType type : types_where([](DType t) { return is_float(t) || is_quantized(t); })) {
     const Tensor weight = random_weight(type, 70, kIn);
     expect_rows_as_alone({.x = x,
                           .norm_weight = norm,

@@ -268,7 +268,7 @@ TEST_F(OpTable, FindsAWrongNibbleOrScaleInAProjection) {
                                     {"project/3x352_q4_0", 1, 2}}) {
     tested.before_op = tested.after_op = on<ops::Project>([p = p, at = at](ops::Project& op) {
       const Tensor& weight = op.weights.at(p);
-      for (int64_t i = at; i < weight.extent(); i += gguf_block(weight.type).bytes)
+      for (int64_t i = at; i < weight.extent(); i += block_of(weight.type).bytes)
         bytes_of(weight)[i] = std::rotl(bytes_of(weight)[i], 4);
     });
     EXPECT_THAT(verdict(name), StartsWith("out[")) << name << ", byte " << at;

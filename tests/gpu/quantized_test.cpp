@@ -9,6 +9,7 @@
 #include "backend/gpu/gguf_planes.h"
 #include "base/error.h"
 #include "quant/quantize.h"
+#include "quant/type_choices.h"
 #include "support/support.h"
 
 // These run on the device that $TEMPER_DEVICE names, real or emulated, or else on the CPU.
@@ -81,7 +82,7 @@ TEST_F(Quantized, DequantisedBytesAreTheHostsAtAnyWaveWidth) {
 }
 
 TEST_F(Quantized, GgufMatricesKeepTheirBytesAndValuesOnAnyRoute) {
-  for (const DType type : {kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K}) {
+  for (const DType type : types_where(is_gguf_type)) {
     SCOPED_TRACE(name_of(type));
     const int64_t rows = 33, cols = block_of(type).values * 3;
     std::vector<float> values(rows * cols);
@@ -110,7 +111,7 @@ TEST_F(Quantized, GgufMatricesKeepTheirBytesAndValuesOnAnyRoute) {
 }
 
 TEST_F(Quantized, GgufPlanesAreTheSameInPartsOfAnySize) {
-  for (const DType type : {kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K}) {
+  for (const DType type : types_where(is_gguf_type)) {
     const int64_t count = 5 * block_of(type).values;
     std::vector<char> blocks(5 * block_of(type).bytes), whole(blocks.size()), restored(blocks.size());
     for (char& byte : blocks) byte = static_cast<char>(tensors.random().symmetric(127));

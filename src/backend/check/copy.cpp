@@ -1,13 +1,11 @@
 #include "backend/check/family.h"
-#include "quant/quantized.h"
+#include "quant/type_choices.h"
 
 namespace temper::cases {
 namespace {
 
 // An odd number of blocks starts the rows at every alignment.
-int64_t odd_blocks(DType type) { return gguf_block(type).values == 32 ? 352 : 768; }
-
-constexpr std::array kGgufTypes{kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K};
+int64_t odd_blocks(DType type) { return block_of(type).values == 32 ? 352 : 768; }
 
 struct CopyCase {
   int64_t rows, cols;
@@ -34,13 +32,14 @@ void add_cases(CasesOf<ops::Copy>& cases) {
   cases.add("70x7_accumulate", CopyCase{.rows = 70, .cols = 7, .accumulate = true});
   cases.add("1x20001_from_f32", CopyCase{.rows = 1, .cols = 20001, .from_f32 = true});
   cases.add("31x1_to_f32_accumulate", CopyCase{.rows = 31, .cols = 1, .to_f32 = true, .accumulate = true});
-  for (const DType stored : {kNF4, kNF4Single, kInt8}) {
+  for (const DType stored : types_where(is_quantized)) {
+    if (is_gguf_type(stored)) continue;
     for (const auto& [rows, cols] : {std::pair{70, 576}, {131, 172}, {33, 7}})
       cases.add(fmt::format("{}x{}_from_{}", rows, cols, name_of(stored)),
                 DequantizeCase{rows, cols, stored});
   }
   cases.add("1x20001_from_nf4", DequantizeCase{1, 20001, kNF4});
-  for (const DType stored : kGgufTypes) {
+  for (const DType stored : types_where(is_gguf_type)) {
     const int64_t cols = odd_blocks(stored);
     cases.add(fmt::format("37x{}_from_{}", cols, name_of(stored)), DequantizeCase{37, cols, stored});
   }
@@ -80,7 +79,7 @@ struct GatherCase {
 };
 
 void add_cases(CasesOf<ops::GatherRows>& cases) {
-  for (const DType stored : kGgufTypes) {
+  for (const DType stored : types_where(is_gguf_type)) {
     const int64_t cols = odd_blocks(stored);
     cases.add(fmt::format("9x{}_{}_weight", cols, name_of(stored)), GatherCase{9, cols, 20, stored});
   }

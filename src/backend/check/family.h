@@ -65,9 +65,9 @@ inline int64_t small_width(int64_t width) { return width <= 1024 ? width : 1032 
 // About `size`, and like the width of `matrix` a multiple of 64, 32, 16, 8, 4 or 2, or odd: that decides how
 // a quantised matrix's rows lie among its blocks and bytes. GGUF's rows keep their odd blocks.
 inline int64_t aligned_like(const Tensor& matrix, int64_t size) {
-  const int64_t unit = !is_gguf_type(matrix.type)             ? kQuantizedBlock
-                       : gguf_block(matrix.type).values == 32 ? 256
-                                                              : 512;
+  const int64_t unit = !is_gguf_type(matrix.type)           ? kQuantizedBlock
+                       : block_of(matrix.type).values == 32 ? 256
+                                                            : 512;
   return round_up(size, unit) + matrix.cols % unit;
 }
 

@@ -1,4 +1,5 @@
 #include "backend/check/matmul.h"
+#include "quant/type_choices.h"
 
 namespace temper::cases {
 namespace {
@@ -75,7 +76,7 @@ void add_dense_matmuls(Cases& cases) {
 // A stored row is k long in kNT and n long in kNN. Those here are multiples of 64, of 8 only, of 2 only, and
 // odd. A matrix of over 16384 values has several groups of scales.
 void add_quantized_matmuls(Cases& cases) {
-  const std::vector<MatmulCase> rows{
+  std::vector<MatmulCase> rows{
       {.layout = kNT, .mnk = {1, 70, 1664}, .extra = 16, .stored = kNF4},
       {.layout = kNT, .mnk = {2, 131, 172}, .stored = kNF4, .scale = 0.5F, .accumulate = true},
       {.layout = kNT, .mnk = {8, 172, 200}, .extra = 16, .stored = kNF4},
@@ -106,6 +107,12 @@ void add_quantized_matmuls(Cases& cases) {
       {.layout = kNN, .mnk = {70, 160, 131}, .extra = 16, .stored = kQ40, .accumulate = true},
       {.layout = kNN, .mnk = {33, 512, 70}, .stored = kQ5K, .scale = 0.5F},
   };
+  // Any other type gets a plain case in each layout.
+  for (const DType type : types_where(is_quantized)) {
+    if (std::ranges::count(rows, type, &MatmulCase::stored) > 0) continue;
+    for (const auto layout : {kNT, kNN})
+      rows.push_back({.layout = layout, .mnk = {33, 256, 256}, .stored = type});
+  }
   add_matmuls(cases, rows);
 }
 

@@ -1,4 +1,5 @@
 #include "backend/check/family.h"
+#include "quant/type_choices.h"
 
 namespace temper::cases {
 namespace {
@@ -50,8 +51,10 @@ struct ProjectCase {
 };
 
 void add_cases(CasesOf<ops::Project>& cases) {
+  std::vector<DType> without_case = types_where(is_quantized);
   const auto project = [&](std::string_view name, const ProjectCase& description) {
     cases.add(fmt::format("{}x{}_{}", description.rows, description.in, name), description);
+    for (const auto& weight : description.weights) std::erase(without_case, weight.stored);
   };
   project("bf16_norm_lora_bias", {.rows = 1,
                                   .in = 576,
@@ -71,6 +74,10 @@ void add_cases(CasesOf<ops::Project>& cases) {
   project("q5_k_addend", {.rows = 1, .in = 4352, .weights = {{kQ5K, 35, 16}}, .addend = true});
   project("q4_0_q5_0_q8_0_bias",
           {.rows = 3, .in = 352, .weights = {{kQ40, 40}, {kQ50, 33, 8}, {kQ80, 31}}, .bias = true});
+  // Any other type gets a plain case for one token and for several, which have different kernels.
+  for (const DType type : std::vector(without_case)) {
+    for (const int rows : {1, 3}) project(name_of(type), {.rows = rows, .in = 768, .weights = {{type, 35}}});
+  }
 }
 
 // Few outputs make the case small enough, so the rows and the input's width are the op's own.

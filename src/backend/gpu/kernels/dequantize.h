@@ -3,7 +3,7 @@
 // ops::Copy and GatherRows from a quantised matrix of WEIGHT_TYPE. In a copy, a group takes VECS_PER_THREAD *
 // THREADS consecutive vectors of eight values, counted along the rows, and each thread starts all its loads
 // before it decodes any.
-// Constants, such as: WEIGHT_TYPE=1 VECS_PER_THREAD=2
+// Constants, such as: WEIGHT_TYPE=101 VECS_PER_THREAD=2
 
 #include "backend/gpu/kernels/codes.h"
 
@@ -36,7 +36,7 @@ FUNCTION void dequantize(Thread t, Params p, GROUP Shared& tables, DEVICE const 
                          DEVICE bf16* to) {
   const unsigned first = unsigned(t.group_x) * (VECS_PER_THREAD * THREADS) + t.index;
   const unsigned across = ceil_div(p.cols, 8);
-  if (Format<WEIGHT_TYPE>::kIsGguf == 0 && p.cols % 8 != 0)
+  if (!is_gguf(WEIGHT_TYPE) && p.cols % 8 != 0)
     return dequantize_ragged(t, p, tables, from, to, first, across);
 
   int row[VECS_PER_THREAD];

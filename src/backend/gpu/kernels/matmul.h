@@ -6,7 +6,7 @@
 // that a factor is stored with k as its rows. Unless WEIGHT_TYPE is kDense, b is decoded on its way in.
 //
 // Every shape adds the same slices of 16 values of k in the same order, and so gives the same bits.
-// Constants, such as: BLOCK_M=64 BLOCK_N=128 BLOCK_K=32 WAVES_M=1 WAVES_N=4 STAGES=2 WEIGHT_TYPE=1
+// Constants, such as: BLOCK_M=64 BLOCK_N=128 BLOCK_K=32 WAVES_M=1 WAVES_N=4 STAGES=2 WEIGHT_TYPE=101
 // Constants, such as: VIA_REGISTERS=1 A_K_FIRST=0 B_K_FIRST=1
 
 #include "backend/gpu/kernels/codes.h"

@@ -58,7 +58,7 @@ FUNCTION void multiply_ragged(Thread t, Params p, GROUP Shared& shared, LOCAL co
 
 template <int kType>
 FUNCTION void multiply(Thread t, Params p, GROUP Shared& shared, LOCAL const Work& work) {
-  if (Format<kType>::kIsGguf == 0 && p.width % (kType == kDense ? 8 : 32) != 0)
+  if (!is_gguf(kType) && p.width % (kType == kDense ? 8 : 32) != 0)
     return multiply_ragged<kType>(t, p, shared, work);
   multiply_steps<kType>(t, p, shared, work);
 }

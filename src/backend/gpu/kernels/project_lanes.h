@@ -8,10 +8,9 @@
 
 enum { kSlab = 32 * WAVE };
 
-// Rows in a step: as many as keep two steps' codes, and h, in 128 registers.
 template <int kType>
 struct StepCodes {
-  enum { kRows = TOKENS > 1 ? 1 : kType == kNf4 || kType == kQ4K ? 4 : 2 };
+  enum { kRows = TOKENS > 1 ? 1 : Format<kType>::kStepRows };
   Codes<kType, 4> of_row[kRows];
 };
 
@@ -76,7 +75,7 @@ FUNCTION StepCodes<kType> load_step(int lane, Params p, LOCAL const Work& work, 
 template <int kType>
 FUNCTION void multiply_row(CodesParams p, GROUP const float* tables, LOCAL const Codes<kType, 4>& codes,
                            LOCAL const Inputs& inputs, LOCAL float* products) {
-  enum { kShares = kType == kQ6K ? 2 : 1 };
+  enum { kShares = Format<kType>::kScalesIn32 };
   UNROLL for (int share = 0; share < kShares; ++share) {
     float sums[TOKENS];
     UNROLL for (int token = 0; token < TOKENS; ++token) sums[token] = 0.0F;

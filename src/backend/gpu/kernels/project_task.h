@@ -1,11 +1,11 @@
 #pragma once
 
-// How work is shared in ops::Project's kernels, which take TOKENS rows of x at a time. WEIGHT_TYPES has a bit
-// for each type among the weights.
+// How work is shared in ops::Project's kernels, which take TOKENS rows of x at a time. WEIGHT_TYPE_0 to 2 are
+// the distinct types of the weights, in ascending order and with the last repeated.
 //
 // A group takes a few rows of one weight or, with a gate, the same rows of two. Its waves share out the
 // columns, and each leaves its sums in group memory.
-// Constants, such as: TOKENS=1 WEIGHT_TYPES=0x1ff
+// Constants, such as: TOKENS=1 WEIGHT_TYPE_0=14 WEIGHT_TYPE_1=100 WEIGHT_TYPE_2=101
 
 #include "backend/gpu/kernels/codes.h"
 
@@ -19,7 +19,7 @@ struct ProjectedPart {
   int type;
   int first_row, rows;   // of the weight and of its lora_b
   int first_col;         // in y
-  int first_rank, rank;  // in t
+  int first_rank, rank;  // in lora_down
 };
 
 struct ProjectParams {
@@ -52,8 +52,11 @@ struct alignas(16) Shared {
   Reduction reduction;
 };
 
-#define FOR_EACH_WEIGHT_TYPE(DO) \
-  DO(kDense) DO(kNf4) DO(kInt8) DO(kQ80) DO(kQ40) DO(kQ50) DO(kQ4K) DO(kQ5K) DO(kQ6K)
+#define FOR_EACH_WEIGHT_TYPE(DO)                                              \
+  DO(WEIGHT_TYPE_0) if (WEIGHT_TYPE_1 != WEIGHT_TYPE_0) { DO(WEIGHT_TYPE_1) } \
+  if (WEIGHT_TYPE_2 != WEIGHT_TYPE_1) {                                       \
+    DO(WEIGHT_TYPE_2)                                                         \
+  }
 
 // Arrays in registers cannot be indexed.
 template <typename Value>
@@ -62,9 +65,10 @@ FUNCTION Value one_of(int index, Value first, Value second, Value third) {
   return index == 1 ? second : third;
 }
 
-// It is known at compile time for all types but those of a mixed op.
+// The answer is known at compile time, unless the op mixes `type` with another.
 FUNCTION bool is_of_type(ProjectedPart part, int type) {
-  return ((WEIGHT_TYPES >> type) & 1) != 0 && (WEIGHT_TYPES == (1 << type) || part.type == type);
+  const bool in_op = type == WEIGHT_TYPE_0 || type == WEIGHT_TYPE_1 || type == WEIGHT_TYPE_2;
+  return in_op && (WEIGHT_TYPE_0 == WEIGHT_TYPE_2 || part.type == type);
 }
 
 // What a group, and a wave of it, works on.
@@ -142,16 +146,14 @@ FUNCTION int zero_after(Params p, LOCAL const Codes<kType, 4>& codes) {
 // Asks the cache for all that `count` values of a row are made of.
 template <int kType>
 FUNCTION void prefetch_values(LOCAL const Work& work, int row, int col, int count) {
-  enum { kBits = Format<kType>::kBits, kHighBits = kType == kQ6K ? 2 : int(kType == kQ50 || kType == kQ5K) };
+  enum { kBits = Format<kType>::kBits, kHighBits = Format<kType>::kHighBits };
   const CodesParams codes = work.part.codes;
   DEVICE const unsigned char* matrix = work.matrix;
   const long vec = ((work.part.first_row + work.task.first_row + row) * codes.row_length + col) >> 3;
   NO_UNROLL for (int at = 0; at < count / 8 * kBits; at += 128) prefetch(matrix + vec * kBits + at);
   NO_UNROLL for (int at = 0; at < count / 8 * kHighBits; at += 128)
       prefetch(matrix + codes.high + vec * kHighBits + at);
-  if (kType == kNf4 || kType == kQ6K) prefetch(matrix + codes.scale_codes + (vec >> (kType == kNf4 ? 3 : 1)));
-  if (kType == kNf4) prefetch(matrix + codes.scales + (vec >> (codes.nested != 0 ? 9 : 1)));
-  if (Format<kType>::kIsGguf != 0) prefetch(matrix + codes.scales + (vec >> (kType == kQ6K ? 4 : 1)));
+  prefetch_scales(typename Format<kType>::Scaling(), codes, matrix, vec);
 }
 
 // Adds the wave's sum of each of kCount values to `to`. In each of the first rounds, a lane hands half of its

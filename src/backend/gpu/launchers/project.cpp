@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include "backend/gpu/kernels/project_task.h"
 #include "backend/gpu/launchers/grids.h"
@@ -68,8 +69,10 @@ void launch_op(Queue& queue, const ops::Project& op) {
                      on_tiles ? 16 : 4);
 
   std::vector<Part> parts = parts_of(op);
-  int64_t types = 0;
-  for (const Part& part : parts) types |= 1 << part.place.type;
+  std::set<int> distinct;
+  for (const Part& part : parts) distinct.insert(part.place.type);
+  std::vector<int> types(distinct.begin(), distinct.end());
+  types.resize(3, *distinct.rbegin());
   std::array<int, 3> ends{};
   for (size_t p = 0, end = 0; p < ends.size(); ++p) {
     if (p < (op.gate ? 1 : parts.size())) end += ceil_div(parts[p].place.rows, group_rows);
@@ -98,11 +101,15 @@ void launch_op(Queue& queue, const ops::Project& op) {
                              .out_is_f32 = op.out.type == DType::kF32,
                              .epsilon = op.epsilon,
                              .lora_scale = op.lora_scale};
-  const KernelSpec kernel{
-      on_tiles ? "project_tiles.h" : "project_lanes.h",
-      "project",
-      kThreads,
-      {{"TOKENS", tokens}, {"WEIGHT_TYPES", types}, {"RESIDENT_GROUPS", resident}, {"EARLY_START", 1}}};
+  const KernelSpec kernel{on_tiles ? "project_tiles.h" : "project_lanes.h",
+                          "project",
+                          kThreads,
+                          {{"TOKENS", tokens},
+                           {"WEIGHT_TYPE_0", types[0]},
+                           {"WEIGHT_TYPE_1", types[1]},
+                           {"WEIGHT_TYPE_2", types[2]},
+                           {"RESIDENT_GROUPS", resident},
+                           {"EARLY_START", 1}}};
   const int64_t operations = 8 * op.x.rows * op.x.cols * op.out.cols;
   queue.launch(
       {kernel, {ends[2] * token_groups}, operations}, params,

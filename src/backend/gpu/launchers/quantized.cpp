@@ -23,13 +23,15 @@ DequantizeParams decoder_params(const Tensor& from, const Tensor& to) {
 
 int weight_type(DType type) {
   if (!is_quantized(type)) return kDense;
-  if (is_gguf_type(type)) return kQ80 + static_cast<int>(type) - static_cast<int>(DType::kQ80);
-  return type == DType::kInt8 ? kInt8 : kNf4;
+  if (is_gguf_type(type)) return static_cast<int>(traits_of(type).gguf_id.value());
+  if (type == DType::kInt8) return kInt8;
+  TEMPER_ASSERT(type == DType::kNF4 || type == DType::kNF4Single);
+  return kNf4;
 }
 
 CodesParams codes_params(const Tensor& matrix) {
   if (!is_quantized(matrix.type)) return {.row_length = matrix.stride};
-  // Kernels count vecs of eight codes in 32 bits.
+  // Kernels count vectors of eight codes in 32 bits.
   if (matrix.rows * ceil_div(matrix.cols, 16) > INT32_MAX / 2)
     fail("{} is too large for a GPU to decode", matrix.describe());
   if (is_gguf_type(matrix.type)) {

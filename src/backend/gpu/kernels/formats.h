@@ -1,0 +1,234 @@
+#pragma once
+
+// How kernels read each weight type: the matrices of quant/quantized.h, and GGUF's in the planes of
+// gguf_planes.h. A type's Format names a coding and a scaling. Those are empty structs that select among the
+// overloads here, whose `C` is a Codes of codes.h.
+
+// Kernels know GGUF's types by ggml's ids, and the others by these. Both kinds of NF4 are one.
+enum { kDense = 100, kNf4, kInt8 };
+
+// Where the parts of a quantised matrix are, in bytes. quant/quantized.h and gguf_planes.h give their
+// meaning.
+struct CodesParams {
+  long row_length;  // codes from the start of one row to the next
+  long high;
+  long scale_codes;
+  long scales;  // in NF4, of each group of blocks if `nested`
+  long tables;
+  int nested;
+  float one;
+};
+
+#ifdef ON_GPU
+
+enum { kValuesAt = 0, kScaleValuesAt = 16, kScaleOffsetAt = 272, kCodeBlock = 64, kBlocksPerGroup = 256 };
+
+// A vector of eight codes, counted from the matrix's start, and its row.
+struct CodePlace {
+  unsigned vec, row;
+};
+
+template <typename Value>
+FUNCTION unsigned read_plane(DEVICE const unsigned char* plane, unsigned index) {
+  return reinterpret_cast<DEVICE const Value*>(plane)[index];
+}
+
+// Which of the four vectors of 32 values this one is.
+template <typename C>
+FUNCTION unsigned place_in_quartet(LOCAL const C& codes, int vec) {
+  return (C::kCount >= 4 ? unsigned(vec) : codes.first + vec) % 4;
+}
+
+// A coding has kBits of each value in the first plane, and kHighBits in the second. Its read_code() gives
+// value i of a vector before its scale, plus kBias.
+
+struct Bf16Values {
+  enum { kBits = 16, kHighBits = 0, kBias = 0 };
+};
+template <typename C>
+FUNCTION float read_code(Bf16Values, GROUP const float*, LOCAL const C& codes, int vec, int i) {
+  const unsigned pair = codes.word[4 * vec + i / 2];
+  return i % 2 == 0 ? low_half(pair) : high_half(pair);
+}
+
+struct SignedBytes {
+  enum { kBits = 8, kHighBits = 0, kBias = 0 };
+};
+template <typename C>
+FUNCTION float read_code(SignedBytes, GROUP const float*, LOCAL const C& codes, int vec, int i) {
+  const unsigned low = codes.word[2 * vec];
+  const unsigned high = codes.word[2 * vec + 1];
+  return signed_byte(i < 4 ? low : high, i % 4);
+}
+
+struct Nf4Codes {
+  enum { kBits = 4, kHighBits = 0, kBias = 0 };
+};
+template <typename C>
+FUNCTION float read_code(Nf4Codes, GROUP const float* tables, LOCAL const C& codes, int vec, int i) {
+  const unsigned offsets =
+      (i % 2 == 0 ? codes.word[vec] >> 2 : codes.word[vec] << 2) & 0x3c3c3c3cU;  // in bytes
+  GROUP const unsigned char* values = reinterpret_cast<GROUP const unsigned char*>(tables + kValuesAt);
+  return *reinterpret_cast<GROUP const float*>(values + place_byte(offsets, i / 2, codes.tables_at, 0));
+}
+
+// Unsigned codes, of which kZero stands for 0. kInOrder says that bit j of a word of high bits is value j's,
+// as in Q5_0, instead of packed as gguf_planes.h describes.
+template <int kHigh, int kZero, bool kInOrder = false>
+struct Nibbles {
+  enum { kBits = 4, kHighBits = kHigh, kBias = kByteBias + kZero };
+};
+template <int kHigh, int kZero, bool kInOrder, typename C>
+FUNCTION float read_code(Nibbles<kHigh, kZero, kInOrder>, GROUP const float*, LOCAL const C& codes, int vec,
+                         int i) {
+  unsigned four = (codes.word[vec] >> (i / 4 * 4)) & 0x0f0f0f0fU;
+  const unsigned quad = 2 * place_in_quartet(codes, vec) + i / 4;
+  const unsigned high = codes.high[vec * kHigh / 4];
+  if (kInOrder) four |= (((high >> (4 * quad)) & 15U) * 0x02040810U) & 0x10101010U;
+  if (!kInOrder)
+    four |= ((high >> (quad % (kHigh == 2 ? 4 : 8) * kHigh)) & (0x01010101U * ((1U << kHigh) - 1))) << 4;
+  return biased_byte(four, i % 4);
+}
+
+// A scaling has kScalesIn32 scales for 32 values. Its load_scales() fills Codes::scale, of which read_scale()
+// makes a vector's Scale. prefetch_scales() asks the cache for what a vector's scale is made of.
+
+// A value is its code times `factor`, less `minimum`.
+struct Scale {
+  float factor, minimum;
+};
+
+struct RowScales {
+  enum { kScalesIn32 = 1, kHasMinimum = 0 };
+};
+template <typename C>
+FUNCTION void load_scales(RowScales, CodesParams p, DEVICE const unsigned char* matrix, CodePlace at,
+                          LOCAL C& codes) {
+  codes.scale[0] = read_plane<unsigned>(matrix + p.scales, at.row);
+}
+template <typename C>
+FUNCTION Scale read_scale(RowScales, CodesParams, GROUP const float*, LOCAL const C& codes, int) {
+  return {as_float(codes.scale[0]), 0.0F};
+}
+FUNCTION void prefetch_scales(RowScales, CodesParams, DEVICE const unsigned char*, long) {}
+
+struct Nf4Scales {
+  enum { kScalesIn32 = 1, kHasMinimum = 0 };
+};
+template <typename C>
+FUNCTION void load_scales(Nf4Scales, CodesParams p, DEVICE const unsigned char* matrix, CodePlace at,
+                          LOCAL C& codes) {
+  const unsigned block = at.vec / (kCodeBlock / 8);
+  codes.scale[0] = read_plane<unsigned>(matrix + p.scales, p.nested != 0 ? block / kBlocksPerGroup : block);
+  codes.scale[1] = read_plane<unsigned char>(matrix + p.scale_codes, block);
+}
+// A compiler may fuse a product into the sum that follows it. This leaves it a product by one to fuse, which
+// it cannot know of and which is exact, so the first product is rounded as on the host.
+template <typename C>
+FUNCTION Scale read_scale(Nf4Scales, CodesParams p, GROUP const float* tables, LOCAL const C& codes, int) {
+  tables += codes.tables_at / 4;
+  const float stored = as_float(codes.scale[0]);
+  const float product = tables[kScaleValuesAt + codes.scale[1]] * stored;
+  const float sum = product * p.one + tables[kScaleOffsetAt];
+  return {p.nested != 0 ? sum : stored, 0.0F};
+}
+FUNCTION void prefetch_scales(Nf4Scales, CodesParams p, DEVICE const unsigned char* matrix, long vec) {
+  prefetch(matrix + p.scale_codes + (vec >> 3));
+  prefetch(matrix + p.scales + (vec >> (p.nested != 0 ? 9 : 1)));
+}
+
+// An f16 for each 32 values.
+struct F16Scales {
+  enum { kScalesIn32 = 1, kHasMinimum = 0 };
+};
+template <typename C>
+FUNCTION void load_scales(F16Scales, CodesParams p, DEVICE const unsigned char* matrix, CodePlace at,
+                          LOCAL C& codes) {
+  UNROLL for (int i = 0; i < C::kQuartets; ++i) codes.scale[i] =
+      read_plane<unsigned short>(matrix + p.scales, at.vec / 4 + i);
+}
+template <typename C>
+FUNCTION Scale read_scale(F16Scales, CodesParams, GROUP const float*, LOCAL const C& codes, int vec) {
+  return {from_f16(codes.scale[vec / 4]), 0.0F};
+}
+FUNCTION void prefetch_scales(F16Scales, CodesParams p, DEVICE const unsigned char* matrix, long vec) {
+  prefetch(matrix + p.scales + (vec >> 1));
+}
+
+// Two f16 for a block of 256, and a factor and a minimum of six bits for each eighth of it.
+struct Q4KScales {
+  enum { kScalesIn32 = 1, kHasMinimum = 1 };
+};
+template <typename C>
+FUNCTION void load_scales(Q4KScales, CodesParams p, DEVICE const unsigned char* matrix, CodePlace at,
+                          LOCAL C& codes) {
+  const Chunk head = load_chunk(matrix + p.scales + long(at.vec / 32) * 16);
+  UNROLL for (int i = 0; i < 4; ++i) codes.scale[i] = head.word[i];
+}
+template <typename C>
+FUNCTION Scale read_scale(Q4KScales, CodesParams, GROUP const float*, LOCAL const C& codes, int vec) {
+  const unsigned halves = codes.scale[0], first = codes.scale[1], second = codes.scale[2],
+                 third = codes.scale[3];
+  const unsigned eighth = (codes.first / 4 + vec / 4) % 8;
+  const unsigned factors = eighth < 4 ? first : (third & 0x0f0f0f0fU) | ((first >> 2) & 0x30303030U);
+  const unsigned minima = eighth < 4 ? second : ((third >> 4) & 0x0f0f0f0fU) | ((second >> 2) & 0x30303030U);
+  const unsigned shift = eighth % 4 * 8;
+  return {from_f16(halves) * float((factors >> shift) & 63U),
+          from_f16(halves >> 16) * float((minima >> shift) & 63U)};
+}
+FUNCTION void prefetch_scales(Q4KScales, CodesParams p, DEVICE const unsigned char* matrix, long vec) {
+  prefetch(matrix + p.scales + (vec >> 1));
+}
+
+// An f16 for a block of 256, and a signed byte for each 16 values.
+struct Q6KScales {
+  enum { kScalesIn32 = 2, kHasMinimum = 0 };
+};
+template <typename C>
+FUNCTION void load_scales(Q6KScales, CodesParams p, DEVICE const unsigned char* matrix, CodePlace at,
+                          LOCAL C& codes) {
+  UNROLL for (int i = 0; i < C::kQuartets; ++i) codes.scale[i] =
+      read_plane<unsigned short>(matrix + p.scale_codes, at.vec / 4 + i);
+  codes.scale[2] = read_plane<unsigned short>(matrix + p.scales, at.vec / 32);
+}
+template <typename C>
+FUNCTION Scale read_scale(Q6KScales, CodesParams, GROUP const float*, LOCAL const C& codes, int vec) {
+  const unsigned code = codes.scale[vec / 4] >> (place_in_quartet(codes, vec) / 2 * 8);
+  return {from_f16(codes.scale[2]) * float(int(code << 24) >> 24), 0.0F};
+}
+FUNCTION void prefetch_scales(Q6KScales, CodesParams p, DEVICE const unsigned char* matrix, long vec) {
+  prefetch(matrix + p.scale_codes + (vec >> 1));
+  prefetch(matrix + p.scales + (vec >> 4));
+}
+
+// kRows is how many rows project_lanes.h takes in a step for one token: as many as keep two steps' codes, and
+// the inputs, in 128 registers.
+template <typename CodingOfType, typename ScalingOfType, int kRows = 2>
+struct Parts {
+  typedef CodingOfType Coding;
+  typedef ScalingOfType Scaling;
+  enum { kBits = Coding::kBits, kHighBits = Coding::kHighBits, kBias = Coding::kBias };
+  enum { kScalesIn32 = Scaling::kScalesIn32, kHasMinimum = Scaling::kHasMinimum, kStepRows = kRows };
+};
+
+enum { kQ40 = 2, kQ50 = 6, kQ80 = 8, kQ4K = 12, kQ5K = 13, kQ6K = 14 };
+
+// clang-format off
+template <int kType> struct FormatOf;
+template <> struct FormatOf<kDense> { typedef Parts<Bf16Values, RowScales> Is; };  // its scales are never loaded
+template <> struct FormatOf<kNf4>   { typedef Parts<Nf4Codes, Nf4Scales, 4> Is; };
+template <> struct FormatOf<kInt8>  { typedef Parts<SignedBytes, RowScales> Is; };
+template <> struct FormatOf<kQ80>   { typedef Parts<SignedBytes, F16Scales> Is; };
+template <> struct FormatOf<kQ40>   { typedef Parts<Nibbles<0, 8>, F16Scales> Is; };
+template <> struct FormatOf<kQ50>   { typedef Parts<Nibbles<1, 16, true>, F16Scales> Is; };
+template <> struct FormatOf<kQ4K>   { typedef Parts<Nibbles<0, 0>, Q4KScales, 4> Is; };
+template <> struct FormatOf<kQ5K>   { typedef Parts<Nibbles<1, 0>, Q4KScales> Is; };
+template <> struct FormatOf<kQ6K>   { typedef Parts<Nibbles<2, 32>, Q6KScales> Is; };
+// clang-format on
+
+template <int kType>
+using Format = typename FormatOf<kType>::Is;
+
+FUNCTION bool is_gguf(int type) { return type < kDense; }
+
+#endif

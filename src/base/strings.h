@@ -9,6 +9,8 @@
 // ASCII only, whatever the locale. base/utf8.h knows Unicode's white space.
 namespace temper {
 
+inline bool contains(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
+
 std::string ascii_lower(std::string_view text);
 
 // Without spaces, tabs and line endings at either end.

@@ -96,4 +96,10 @@ size_t trailing_space(std::string_view text) {
   return text.size() - begin;
 }
 
+std::string_view trim(std::string_view bytes) {
+  if (!is_valid(bytes)) return bytes;
+  bytes.remove_prefix(leading_space(bytes));
+  return bytes.substr(0, bytes.size() - trailing_space(bytes));
+}
+
 }  // namespace temper::utf8

@@ -20,6 +20,10 @@ Character first_character(std::string_view bytes);
 size_t valid_length(std::string_view bytes);
 inline bool is_valid(std::string_view bytes) { return valid_length(bytes) == bytes.size(); }
 
+constexpr std::string_view without_byte_order_mark(std::string_view text) {
+  return text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+}
+
 constexpr bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
 size_t count_characters(std::string_view bytes);
 
@@ -38,5 +42,8 @@ size_t previous(std::string_view text, size_t at);
 // The bytes of Unicode white space at either end.
 size_t leading_space(std::string_view text);
 size_t trailing_space(std::string_view text);
+
+// Without Unicode white space at either end. Bytes that are not valid UTF-8 are returned as they are.
+std::string_view trim(std::string_view bytes);
 
 }  // namespace temper::utf8

@@ -32,7 +32,8 @@ std::vector<int32_t> encode_prompt(GenerateOptions& options, const TextCodec& co
 
 void check_prompt_fits(const std::vector<int32_t>& prompt, int64_t context) {
   if (std::ssize(prompt) >= context)
-    fail("the prompt has {} tokens, but the model's context holds {}", prompt.size(), context);
+    fail(ErrorCode::kTooLong, "the prompt has {} tokens, but the model's context holds {}", prompt.size(),
+         context);
 }
 
 GenerationEvent answer(Engine& engine, const std::vector<int32_t>& prompt, const GenerateOptions& options,

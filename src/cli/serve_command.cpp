@@ -14,8 +14,7 @@
 #include "infer/text/generator.h"
 #include "jobs/tune.h"
 #include "quant/type_choices.h"
-#include "server/api.h"
-#include "server/http.h"
+#include "server/openai/routes.h"
 #include "text/files/text_config.h"
 #include "web/site.h"
 
@@ -232,7 +231,7 @@ void end_with_input() {
 int serve_page_alone(const ServeOptions& options, server::HttpServer& http, const web::SiteOptions& wanted,
                      bool json) {
   server::Router router(options.api_key, options.host_names);
-  server::add_api_routes_without_model(router);
+  server::add_openai_routes(router, std::make_shared<server::Service>());
   web::Site site(router, wanted);
   const InterruptWatch watch;
   print((json ? to_text(address_of(http, router, wanted)) : describe_page(http, router, wanted)) + "\n");
@@ -295,7 +294,7 @@ int run_serve(const ServeOptions& options, bool json) {
 
   server::EngineLoop loop(*generator.engine, options.queue);
   server::Router router(options.api_key, options.host_names);
-  server::add_api_routes(router, loop, models);
+  server::add_openai_routes(router, std::make_shared<server::Service>(loop, models));
   wanted.model = source.name;
   wanted.base_name = source.adapter ? kBaseName : models.front().name;
   wanted.has_chat_template = codec.has_chat_template();

@@ -30,13 +30,14 @@ inline constexpr std::array kDiffusersWeightFiles{
 // The weights in a folder of Hugging Face's layout, from the first of kWeightFiles that is there.
 TensorMap read_checkpoint(const Path& folder);
 
-// The same for a pipeline's "transformer" or "vae", from the first of kDiffusersWeightFiles.
+// The weights of a pipeline's "transformer" or "vae", from the first of kDiffusersWeightFiles.
 TensorMap read_diffusers_checkpoint(const Path& folder);
 
 // The shards in a folder of Meta's layout: consolidated.00.pth and on. A gap in their numbers is an Error.
 std::vector<Path> meta_shards(const Path& folder);
 
-// In either layout, or as a GGUF file given in place of the folder.
+// Whether there are weights in Hugging Face's or Meta's layout, or as a GGUF file given in place of the
+// folder.
 bool has_weights(const Path& folder);
 
 // The shards that an index names. Each is a plain file name, so it cannot lead out of the index's folder.

@@ -17,6 +17,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/json_fields.h"
 #include "base/log.h"
 #include "base/quote.h"
 #include "formats/mapping.h"
@@ -111,9 +112,7 @@ void refuse_duplicates(const std::string& file, std::string_view header) {
 }
 
 DType type_of(const std::string& where, const SortedJson& fields) {
-  const auto field = fields.find("dtype");
-  if (field == fields.end() || !field->is_string()) fail("{}: expected \"dtype\" to be a string", where);
-  const auto name = field->get<std::string>();
+  const std::string name = SortedJsonFields(fields, where).text("dtype");
   std::vector<std::string> known;
   for (const TypeTraits& row : kTypeTraits) {
     if (row.safetensors_name.empty()) continue;

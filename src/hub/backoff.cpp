@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <ctime>
-#include <sstream>
 
 #include "base/log.h"
 #include "base/strings.h"
@@ -18,16 +17,14 @@ constexpr int kMaxRequestedWaits = 5;
 constexpr int64_t kMaxWaitS = 600;  // the hub counts requests in windows of five minutes
 
 // As in `"api";r=0;t=55, "pages";r=9;t=3`, where r is the requests that remain and t the seconds until more.
-std::optional<int64_t> rate_limit_reset_s(const std::string& header) {
+std::optional<int64_t> rate_limit_reset_s(std::string header) {
   std::optional<int64_t> longest;
-  std::istringstream quotas(header);
-  for (std::string quota; std::getline(quotas, quota, ',');) {
-    std::erase_if(quota, [](char c) { return c == ' ' || c == '\t'; });
-    const auto parameter = [&](std::string_view start) -> std::optional<int64_t> {
+  std::erase_if(header, [](char c) { return c == ' ' || c == '\t'; });
+  for (const std::string_view quota : split(header, ',')) {
+    const auto parameter = [&](std::string_view start) {
       const size_t at = quota.find(start);
-      if (at == std::string::npos) return std::nullopt;
-      const std::string rest = quota.substr(at + start.size());
-      return parse_count(rest.substr(0, rest.find(';')));
+      return at == quota.npos ? std::nullopt
+                              : parse_count(split(quota.substr(at + start.size()), ';').front());
     };
     if (parameter(";r=") == 0) longest = std::max(longest, parameter(";t="));
   }

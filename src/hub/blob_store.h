@@ -26,7 +26,7 @@ class BlobStore {
 
   // What is wrong with a blob that exists, as far as the cache alone can tell.
   std::optional<std::string> damage(const std::string& etag, const std::string& name) const;
-  // The same, by what the hub says of the file. The caller holds the lock.
+  // What is wrong with the blob, by what the hub says of the file. The caller holds the lock.
   std::optional<std::string> damage(const RemoteFile& file) const;
 
   bool has_passed(const std::string& etag) const;

@@ -35,7 +35,7 @@ class ModelCache {
   Path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
   bool has(const std::string& commit, const std::string& file) const;
   void link(const std::string& commit, const std::string& file, const std::string& etag) const;
-  // Of the blob that a file is a link to. A file that is no link is its owner's affair.
+  // The ETag of the blob that a file links to. Nothing for a file that is no such link, which is not checked.
   std::optional<std::string> etag_of(const std::string& commit, const std::string& file) const;
   // What is wrong with a file that is there.
   std::optional<std::string> damage(const std::string& commit, const std::string& file) const;

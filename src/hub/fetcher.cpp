@@ -5,6 +5,8 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/log.h"
+#include "base/quote.h"
+#include "text/files/file_names.h"
 
 namespace temper {
 
@@ -78,6 +80,26 @@ bool Fetcher::fetch_weights(const std::string& folder, std::span<const WeightFil
   return false;
 }
 
+void TokenizerFiles::list(const ModelCache& cache, const std::string& commit,
+                          std::vector<std::string>& needed, std::vector<std::string>& if_there) const {
+  for (const char* file : optional) if_there.push_back(folder + file);
+  if (cache.has(commit, folder + kTokenizerFile) || !cache.has(commit, folder + substitutes.front()))
+    return needed.push_back(folder + kTokenizerFile);
+  for (const char* file : substitutes) needed.push_back(folder + file);
+  if_there.push_back(folder + kAddedTokensFile);
+}
+
+// The tokenizer comes last, since a snapshot that has it counts as complete without the optional files.
+std::optional<std::string> Fetcher::fetch_tokenizer(const TokenizerFiles& files) {
+  for (const char* file : files.optional) fetch(files.folder + file);
+  if (fetch(files.folder + kTokenizerFile)) return std::nullopt;
+  for (const char* file : files.substitutes) {
+    if (!fetch(files.folder + file)) return files.folder + file;
+  }
+  fetch(files.folder + kAddedTokensFile);
+  return std::nullopt;
+}
+
 void Fetcher::require_space(const RemoteFile& file, const PartialBlob& partial) const {
   const Path folder = cache_.blobs().path(file.etag).parent_path();
   const fs::space_info space = fs::space(folder);
@@ -145,11 +167,11 @@ Path update_or_use_cache(const std::string& name, const ModelId& id, const HubSe
   }
   try {
     RemoteModel remote(settings, id);
-    remote.set_patient(lack.has_value());
+    remote.set_retries(lack.has_value());
     return download.update(remote, cache);
   } catch (const Error& error) {
     if (!lack) lack = find_lack();  // the hub may have shown a blob to be of the wrong size
-    if (lack && dynamic_cast<const NetworkError*>(&error) != nullptr)
+    if (lack && error.code() == ErrorCode::kNetwork)
       fail(error.code(), "{}: no such folder, the cache has {}, and {}", name, *lack, error.what());
     if (lack) throw_from(name, error);
     warn("{}: using the cached copy (commit {:.7}): {}", name, commit, error.what());
@@ -160,17 +182,27 @@ Path update_or_use_cache(const std::string& name, const ModelId& id, const HubSe
   fail("{}: cannot use the cache: {}", path.string(), error.code().message());
 }
 
-ModelId id_of(const std::string& model) {
-  if (const auto id = parse_model_id(model)) return *id;
+bool is_local(const std::string& name) {
+  std::error_code error;
+  const bool exists = fs::exists(name, error);
+  if (error == std::errc::permission_denied) fail("{}: cannot open: {}", name, error.message());
+  return exists;
+}
+
+ModelId id_of(const std::string& model, bool may_be_path) {
+  if (const auto id = parse_model_id(model)) {
+    if (!may_be_path || !is_mistyped_path(model, *id)) return *id;
+    fail(ErrorCode::kNotFound, "{0}: no such folder; for the Hugging Face model of that name, write {0}@main",
+         model);
+  }
   const bool printable = std::none_of(model.begin(), model.end(), [](unsigned char c) { return c < ' '; });
   fail(ErrorCode::kNotFound,
        "{}: no such folder, and not a Hugging Face id (owner/name or owner/name@revision)",
-       printable && !model.empty() ? model : fmt::format("{:?}", model));
+       printable && !model.empty() ? model : quote(model));
 }
 
 bool is_mistyped_path(const std::string& model, const ModelId& id) {
-  std::error_code ignored;
-  return model.find('@') == std::string::npos && fs::is_directory(id.owner, ignored);
+  return model.find('@') == std::string::npos && is_folder(id.owner);
 }
 
 }  // namespace temper

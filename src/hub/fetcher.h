@@ -15,16 +15,29 @@
 // ends in a slash.
 namespace temper {
 
+// The files of a tokenizer in one folder.
+struct TokenizerFiles {
+  std::string folder;
+  std::vector<const char*> optional;
+  std::vector<const char*> substitutes;  // needed in place of an absent tokenizer.json
+
+  // Adds to the lists that first_lack() takes.
+  void list(const ModelCache& cache, const std::string& commit, std::vector<std::string>& needed,
+            std::vector<std::string>& if_there) const;
+};
+
 // Brings one commit's files from the hub into the cache.
 class Fetcher {
  public:
   Fetcher(RemoteModel& remote, const ModelCache& cache, std::string commit)
       : remote_(remote), cache_(cache), commit_(std::move(commit)) {}
 
-  // Whether the commit has this file.
+  // Fetches a file unless the cache has it. False if the commit has no such file.
   bool fetch(const std::string& name);
-  // Whether it has weights in one of these forms, of which the first is taken.
+  // Fetches the weights in the first of `forms` that the commit has. False if it has none.
   bool fetch_weights(const std::string& folder, std::span<const WeightFiles> forms);
+  // Returns the file that the commit lacks, if it has neither a tokenizer.json nor all of the substitutes.
+  std::optional<std::string> fetch_tokenizer(const TokenizerFiles& files);
 
  private:
   bool has_sound_blob(const RemoteFile& file) const;
@@ -40,10 +53,11 @@ class Fetcher {
 // commit, even if the branch moves meanwhile.
 std::string current_commit(RemoteModel& remote, const std::string& revision, const std::string& file);
 
-// "no FILE" or "a damaged FILE (why)", if the cache has one of those.
+// "no FILE" or "a damaged FILE (why)". Nothing if the cache has a sound copy.
 std::optional<std::string> lack_of(const ModelCache& cache, const std::string& commit,
                                    const std::string& file);
-// The first such among files that are needed, and among those of the optional ones that are there.
+// The first lack_of() among the `needed` files, and among the `optional` ones that the commit is known to
+// have.
 std::optional<std::string> first_lack(const ModelCache& cache, const std::string& commit,
                                       const std::vector<std::string>& needed,
                                       const std::vector<std::string>& optional = {});
@@ -64,8 +78,11 @@ struct Download {
 Path update_or_use_cache(const std::string& name, const ModelId& id, const HubSettings& settings,
                          const Download& download);
 
-// An Error unless `model` is an id.
-ModelId id_of(const std::string& model);
+// Whether `name` is a local file or folder. Throws if it may be one that cannot be examined.
+bool is_local(const std::string& name);
+
+// Throws unless `model` is an id. With `may_be_path`, also if it looks like a mistyped path.
+ModelId id_of(const std::string& model, bool may_be_path = false);
 
 // "models/lama", beside a folder called models, is far likelier a slip than somebody's model on the hub.
 bool is_mistyped_path(const std::string& model, const ModelId& id);

@@ -6,22 +6,18 @@
 #include <cctype>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "formats/gguf/gguf.h"
 
 namespace temper {
 namespace {
 
-std::string in_lower_case(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
-}
-
 // "F16" is not the end of "model-BF16.gguf", nor "Q4_K" of "model-Q4_K_M.gguf".
 bool has_quantization(const std::string& file, const std::string& wanted) {
   const size_t ending =
       std::string_view(gguf_parts(file).size() > 1 ? "-00001-of-00003.gguf" : ".gguf").size();
-  const std::string stem = "-" + in_lower_case(file.substr(0, file.size() - ending));
-  return stem.ends_with(in_lower_case(wanted)) && stem.size() > wanted.size() &&
+  const std::string stem = "-" + ascii_lower(file.substr(0, file.size() - ending));
+  return stem.ends_with(ascii_lower(wanted)) && stem.size() > wanted.size() &&
          std::isalnum(static_cast<unsigned char>(stem[stem.size() - wanted.size() - 1])) == 0;
 }
 

@@ -14,7 +14,7 @@ namespace temper {
 std::vector<std::string> gguf_files_matching(const std::vector<std::string>& files,
                                              const std::string& wanted);
 
-// An Error, which says what there is to choose from, unless exactly one matches.
+// The one file that matches the id. Otherwise an Error lists the choices.
 std::string choose_gguf_file(const std::vector<std::string>& files, const ModelId& id);
 
 }  // namespace temper

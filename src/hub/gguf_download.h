@@ -13,7 +13,7 @@ namespace temper {
 std::optional<std::string> cached_gguf(const ModelCache& cache, const std::string& commit,
                                        const std::string& wanted);
 
-// As Download::lack.
+// What the cache lacks of that model, for Download::lack.
 std::optional<std::string> gguf_lack(const ModelCache& cache, const std::string& commit,
                                      const std::string& wanted);
 

@@ -4,20 +4,17 @@
 
 #include <array>
 #include <cctype>
+#include <cstdlib>
 #include <exception>
 
 #include "base/files.h"
 #include "base/log.h"
+#include "base/strings.h"
 
 namespace temper {
 namespace {
 
 constexpr long kConnectTimeoutS = 10;
-
-std::string lower_case(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
 
 std::string take_string(char* text) {
   const std::unique_ptr<char, void (*)(void*)> owner(text, curl_free);
@@ -46,11 +43,11 @@ void use_certificates(CURL* curl) {
   }
 }
 
-// libcurl reads every proxy variable in both cases, except this one.
-void use_proxy(CURL* curl, const std::string& origin) {
-  const auto proxy = environment("HTTP_PROXY");
-  const bool applies = proxy && origin.starts_with("http://") && !environment("http_proxy");
-  curl_easy_setopt(curl, CURLOPT_PROXY, applies ? proxy->c_str() : nullptr);
+// Null leaves the choice to libcurl, which reads every proxy variable in both cases except HTTP_PROXY.
+const char* proxy_for(const std::string& origin) {
+  const bool applies =
+      environment("HTTP_PROXY") && origin.starts_with("http://") && !environment("http_proxy");
+  return applies ? std::getenv("HTTP_PROXY") : nullptr;
 }
 
 HttpReply reply_so_far(CURL* curl) {
@@ -59,7 +56,7 @@ HttpReply reply_so_far(CURL* curl) {
   HttpReply reply{.status = static_cast<int>(status)};
   for (curl_header* header = curl_easy_nextheader(curl, CURLH_HEADER, -1, nullptr); header != nullptr;
        header = curl_easy_nextheader(curl, CURLH_HEADER, -1, header)) {
-    reply.headers[lower_case(header->name)] = header->value;
+    reply.headers[ascii_lower(header->name)] = header->value;
   }
   char* redirect = nullptr;
   curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &redirect);
@@ -72,26 +69,36 @@ struct Transfer {
   const HttpRequest& request;
   std::optional<HttpReply> reply;
   size_t ignored_bytes = 0;
-  std::exception_ptr error;  // an exception must not unwind through libcurl
+  std::exception_ptr error;
+
+  // False if `action` threw: an exception must not unwind through libcurl.
+  bool attempt(const std::function<void()>& action) {
+    try {
+      if (action) action();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    return !error;
+  }
 };
 
 size_t on_body(char* data, size_t /*one*/, size_t count, void* context) {
   constexpr size_t kMaxErrorPage = 16 << 20;
   Transfer& transfer = *static_cast<Transfer*>(context);
-  try {
+  const bool taken = transfer.attempt([&] {
     if (!transfer.reply) transfer.reply = reply_so_far(transfer.curl);
-    if (transfer.reply->succeeded()) {
-      transfer.request.receive(*transfer.reply, {data, count});
-    } else {
-      transfer.ignored_bytes += count;
-      if (transfer.ignored_bytes > kMaxErrorPage)
-        fail("the server's error page (HTTP {}) does not end", transfer.reply->status);
-    }
-    return count;
-  } catch (...) {
-    transfer.error = std::current_exception();
-    return 0;
-  }
+    if (transfer.reply->succeeded() || transfer.request.local)
+      return transfer.request.receive(*transfer.reply, {data, count});
+    transfer.ignored_bytes += count;
+    if (transfer.ignored_bytes > kMaxErrorPage)
+      fail("the server's error page (HTTP {}) does not end", transfer.reply->status);
+  });
+  return taken ? count : 0;
+}
+
+int on_wait(void* context, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
+  Transfer& transfer = *static_cast<Transfer*>(context);
+  return transfer.attempt(transfer.request.cancel_check) ? 0 : 1;
 }
 
 [[noreturn]] void fail_transfer(const std::string& origin, CURLcode code, std::string_view detail) {
@@ -116,6 +123,7 @@ HttpClient::HttpClient() : curl_(new_handle(), curl_easy_cleanup) {
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectTimeoutS);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);  // bytes a second
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, on_wait);
   use_certificates(curl);
 }
 
@@ -144,7 +152,14 @@ HttpReply HttpClient::send(const HttpRequest& request) {
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, detail.data());
-  use_proxy(curl, *origin);
+  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, request.cancel_check ? 0L : 1L);
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, request.local ? 1L : 0L);  // the server has many threads
+  if (request.body) {
+    curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE, static_cast<long>(request.body->size()));
+    curl_easy_setopt(curl, CURLOPT_POSTFIELDS, request.body->data());
+  }
+  curl_easy_setopt(curl, CURLOPT_PROXY, request.local ? "" : proxy_for(*origin));
   const CURLcode code = curl_easy_perform(curl);
   curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, nullptr);  // closing a connection may still write to it
 
@@ -159,7 +174,7 @@ std::optional<std::string> origin_of(const std::string& url) {
   const auto part = [&](CURLUPart which) {
     char* text = nullptr;
     curl_url_get(parsed.get(), which, &text, CURLU_NO_DEFAULT_PORT);
-    return lower_case(take_string(text));
+    return ascii_lower(take_string(text));
   };
   const std::string scheme = part(CURLUPART_SCHEME);
   if (scheme != "https" && scheme != "http") return std::nullopt;

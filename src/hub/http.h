@@ -38,6 +38,10 @@ struct HttpRequest {
   std::optional<int64_t> last_byte;
   // Gets the body of a reply that succeeded, piece by piece. Without it the request is a HEAD.
   std::function<void(const HttpReply&, std::string_view)> receive;
+  std::optional<std::string_view> body;  // makes the request a POST
+  // To a process of ours: no proxy is used, and `receive` gets the body of a refusal too.
+  bool local = false;
+  std::function<void()> cancel_check;  // called at least once a second; throws to give up
 };
 
 // libcurl, with the proxies and certificates that the environment names. Connections are reused.

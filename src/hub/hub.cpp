@@ -12,25 +12,23 @@
 #include "hub/fetcher.h"
 #include "hub/gguf_choice.h"
 #include "hub/gguf_download.h"
+#include "text/files/file_names.h"
 
 namespace temper {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr const char* kConfigFile = "config.json";
-constexpr const char* kTokenizerFile = "tokenizer.json";
-constexpr const char* kTemplateFile = "chat_template.jinja";
-constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
 // A model need not have these.
-constexpr std::array kSettingsFiles{kConfigFile, "generation_config.json", "tokenizer_config.json",
-                                    "special_tokens_map.json", kTemplateFile};
-// Few have these.
-constexpr std::array kOtherTemplateFiles{"chat_template.json", kToolTemplateFile};
-// Wanted only in place of tokenizer.json.
-constexpr const char* kTokenizerModelFile = "tokenizer.model";
-constexpr const char* kAddedTokensFile = "added_tokens.json";
+constexpr std::array kSettingsFiles{kConfigFile, kGenerationFile, kTokenizerSettingsFile, kSpecialTokensFile,
+                                    kTemplateFile};
 constexpr const char* kIsImageModel = "this is an image model, for `temper image` and `temper train`";
+
+TokenizerFiles text_files() {
+  TokenizerFiles files{"", {kSettingsFiles.begin(), kSettingsFiles.end()}, {kTokenizerModelFile}};
+  files.optional.insert(files.optional.end(),
+                        {kProcessorTemplateFile, kToolTemplateFile});  // few models have these
+  return files;
+}
 
 // The quantisation or file that `id` stands for, if its weights are known to be GGUF.
 std::optional<std::string> gguf_wanted(const ModelCache& cache, const std::string& commit, const ModelId& id,
@@ -43,13 +41,8 @@ std::optional<std::string> gguf_wanted(const ModelCache& cache, const std::strin
 std::optional<std::string> model_lack(const ModelCache& cache, const std::string& commit, const ModelId& id,
                                       ModelFiles files) {
   if (const auto wanted = gguf_wanted(cache, commit, id, files)) return gguf_lack(cache, commit, *wanted);
-  std::vector<std::string> needed{kTokenizerFile};
-  std::vector<std::string> optional(kSettingsFiles.begin(), kSettingsFiles.end());
-  optional.insert(optional.end(), kOtherTemplateFiles.begin(), kOtherTemplateFiles.end());
-  if (!cache.has(commit, kTokenizerFile) && cache.has(commit, kTokenizerModelFile)) {
-    needed = {kTokenizerModelFile};
-    optional.emplace_back(kAddedTokensFile);
-  }
+  std::vector<std::string> needed, optional;
+  text_files().list(cache, commit, needed, optional);
   if (files == ModelFiles::kAll) {
     needed.emplace_back(kConfigFile);
     const auto weights = cached_weight_files(cache, commit, "", kWeightFiles);
@@ -81,8 +74,7 @@ Path update_gguf(RemoteModel& remote, const ModelCache& cache, const ModelId& id
   return fetch_gguf(remote, cache, listing.commit, choose_gguf_file(listing.files, id), checks.gguf);
 }
 
-// For an id that names no GGUF file, of a repository that has no other weights. Nothing if it has none
-// either.
+// For an id that names no GGUF file: fetches the repository's GGUF model if that is its only weights.
 std::optional<Path> update_only_gguf(RemoteModel& remote, const ModelCache& cache, const ModelId& id,
                                      const std::string& revision, const ModelChecks& checks) {
   if (const auto file = is_commit(revision) ? cache.only_gguf(revision) : std::nullopt;
@@ -109,16 +101,6 @@ std::optional<Path> update_only_gguf(RemoteModel& remote, const ModelCache& cach
   return fetch_gguf(remote, cache, listing.commit, file, checks.gguf);
 }
 
-// The tokenizer comes last, since a snapshot that has it counts as complete without the others.
-bool fetch_text_files(Fetcher& fetcher) {
-  for (const char* file : kSettingsFiles) fetcher.fetch(file);
-  for (const char* file : kOtherTemplateFiles) fetcher.fetch(file);
-  if (fetcher.fetch(kTokenizerFile)) return true;
-  if (!fetcher.fetch(kTokenizerModelFile)) return false;
-  fetcher.fetch(kAddedTokensFile);
-  return true;
-}
-
 Path update_files(RemoteModel& remote, const ModelCache& cache, const ModelId& id, ModelFiles files,
                   const ModelChecks& checks) {
   const std::string commit =
@@ -128,7 +110,7 @@ Path update_files(RemoteModel& remote, const ModelCache& cache, const ModelId& i
     remote.fail_not_found();
   }
   Fetcher fetcher(remote, cache, commit);
-  const bool has_tokenizer = fetch_text_files(fetcher);
+  const bool has_tokenizer = !fetcher.fetch_tokenizer(text_files());
   const bool has_text_files = has_tokenizer || cache.has(commit, kConfigFile);
   if (!has_text_files && fetcher.fetch(kPipelineIndexFile)) throw Error(kIsImageModel);
   const bool weights_wanted = files == ModelFiles::kAll;
@@ -163,26 +145,20 @@ Path update_files(RemoteModel& remote, const ModelCache& cache, const ModelId& i
 }  // namespace
 
 Path locate_model(const std::string& model, ModelFiles files, const ModelChecks& checks) {
-  std::error_code error;
-  const fs::file_status status = fs::status(model, error);
-  if (std::error_code ignored; fs::exists(Path(model) / kPipelineIndexFile, ignored) &&
-                               !fs::exists(Path(model) / kConfigFile, ignored))
+  if (path_exists(Path(model) / kPipelineIndexFile) && !path_exists(Path(model) / kConfigFile))
     fail("{}: {}", model, kIsImageModel);
-  if (fs::is_directory(status) || is_gguf_file(model)) return model;
-  if (fs::exists(status) && model.ends_with(".safetensors"))
+  if (is_folder(model) || is_gguf_file(model)) return model;
+  if (is_local(model) && model.ends_with(".safetensors"))
     fail(
         "{}: expected a model's folder, as Transformers or diffusers saves it; single-file checkpoints do "
         "not load",
         model);
-  if (fs::exists(status)) fail("{}: expected a model's folder, found a file that is not GGUF", model);
-  if (error == std::errc::permission_denied) fail("{}: cannot open: {}", model, error.message());
+  if (is_local(model)) fail("{}: expected a model's folder, found a file that is not GGUF", model);
   if (model.ends_with(".gguf") && model.find(':') == std::string::npos)
     fail(ErrorCode::kNotFound,
          "{}: no such file; for one on the Hugging Face hub, write owner/name:FILE.gguf", model);
 
-  if (is_mistyped_path(model, id_of(model)))
-    fail(ErrorCode::kNotFound, "{0}: no such folder; for the Hugging Face model of that name, write {0}@main",
-         model);
+  id_of(model, true);
   return download_model(model, files, HubSettings::from_environment(), checks);
 }
 

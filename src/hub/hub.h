@@ -12,17 +12,17 @@ constexpr const char* kPipelineIndexFile = "model_index.json";  // marks an imag
 
 enum class ModelFiles {
   kTokenizer,      // configuration, tokenizer and chat template
-  kConfiguration,  // the same, of a model that Temper must be able to run
+  kConfiguration,  // as kTokenizer, but Temper must be able to run the model
   kAll,            // the weights too
 };
 
 struct GgufMetadata;
 using GgufCheck = std::function<void(const GgufMetadata&)>;
 
-// Each, if given, throws for a model that is of no use, before its weights are downloaded.
+// Optional checks that throw for a model that Temper cannot run, before its weights are downloaded.
 struct ModelChecks {
   std::function<void(const Path& config_file)> config;
-  GgufCheck gguf;  // with it, the tensors' types are checked too
+  GgufCheck gguf;  // if given, the tensors' types are checked too
 };
 
 // The folder or GGUF file that holds `model`. One that exists is returned as it is. Anything else must be a
@@ -30,7 +30,7 @@ struct ModelChecks {
 // and the result is the snapshot's folder, or the GGUF file in it that the id chooses.
 Path locate_model(const std::string& model, ModelFiles files, const ModelChecks& checks = {});
 
-// Of a folder or file that locate_model has given for an id.
+// The commit of a folder or file that locate_model has given for an id.
 std::string commit_of_cached(const Path& path);
 
 // The second half of locate_model, for an id, with settings that need not come from the environment.

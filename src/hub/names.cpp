@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cctype>
 
+#include "base/strings.h"
+
 namespace temper {
 namespace {
 
@@ -10,8 +12,6 @@ constexpr size_t kMaxName = 96;  // the hub's own limit
 constexpr size_t kMaxRevision = 200;
 constexpr size_t kMaxFileName = 200;
 constexpr size_t kMaxEtag = 128;
-
-bool contains(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
 
 bool is_word(std::string_view text, std::string_view punctuation, size_t max_length) {
   const auto allowed = [&](unsigned char c) {

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-// Names and numbers from users and servers. Whatever name is accepted here is safe as part of a path.
+// Names from users and servers. Whatever name is accepted here is safe as part of a path.
 namespace temper {
 
 struct ModelId {
@@ -18,7 +18,7 @@ struct ModelId {
 // `owner/name`, then perhaps `:gguf`, then perhaps `@revision`.
 std::optional<ModelId> parse_model_id(std::string_view text);
 
-// Of a file in a repository: plain names, with slashes between them.
+// Whether a file's path in a repository is plain names, with slashes between them.
 bool is_plain_path(std::string_view text);
 
 bool is_commit(std::string_view text);

@@ -4,27 +4,31 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "hub/fetcher.h"
+#include "text/files/file_names.h"
 
 namespace temper {
 namespace {
 
-namespace fs = std::filesystem;
 using PartKind = PipelinePart::Kind;
 
 constexpr const char* kWantedLayout =
     "a folder or Hugging Face id in diffusers' layout, with model_index.json; single-file checkpoints do not "
     "load";
-constexpr std::array kTokenizerExtras{"special_tokens_map.json", "chat_template.jinja", "chat_template.json"};
-// CLIP's tokenizer is published as these, in place of a tokenizer.json.
-constexpr std::array kVocabularyFiles{"vocab.json", "merges.txt"};
+// CLIP's tokenizer is published as a vocabulary and its merges.
+TokenizerFiles tokenizer_files(const PipelinePart& part) {
+  return {part.folder + "/",
+          {kSpecialTokensFile, kTemplateFile, kProcessorTemplateFile},
+          {"vocab.json", "merges.txt"}};
+}
 
 std::string settings_file(const PipelinePart& part) {
   if (part.kind == PartKind::kScheduler) return part.folder + "/scheduler_config.json";
   return part.folder + (part.kind == PartKind::kTokenizer ? "/tokenizer_config.json" : "/config.json");
 }
 
-// Empty unless weights are wanted of it.
+// Empty unless the part has weights, and they are wanted.
 std::span<const WeightFiles> weight_forms(const PipelinePart& part, ModelFiles files) {
   if (files != ModelFiles::kAll) return {};
   if (part.kind == PartKind::kTransformersModel) return kWeightFiles;
@@ -34,29 +38,12 @@ std::span<const WeightFiles> weight_forms(const PipelinePart& part, ModelFiles f
 
 std::optional<std::string> lack_of_part(const PipelinePart& part, const ModelCache& cache,
                                         const std::string& commit, ModelFiles files) {
-  const std::string folder = part.folder + "/";
   std::vector<std::string> needed, optional;
   if (const auto forms = weight_forms(part, files); !forms.empty())
-    needed = cached_weight_files(cache, commit, folder, forms);
+    needed = cached_weight_files(cache, commit, part.folder + "/", forms);
   needed.push_back(settings_file(part));
-  if (part.kind != PartKind::kTokenizer) return first_lack(cache, commit, needed);
-  for (const char* file : kTokenizerExtras) optional.push_back(folder + file);
-  if (!cache.has(commit, folder + "tokenizer.json") && cache.has(commit, folder + kVocabularyFiles[0])) {
-    for (const char* file : kVocabularyFiles) needed.push_back(folder + file);
-    optional.push_back(folder + "added_tokens.json");
-  } else {
-    needed.push_back(folder + "tokenizer.json");
-  }
+  if (part.kind == PartKind::kTokenizer) tokenizer_files(part).list(cache, commit, needed, optional);
   return first_lack(cache, commit, needed, optional);
-}
-
-void fetch_tokenizer(Fetcher& fetcher, const std::string& folder) {
-  for (const char* file : kTokenizerExtras) fetcher.fetch(folder + file);
-  if (fetcher.fetch(folder + "tokenizer.json")) return;
-  for (const char* file : kVocabularyFiles) {
-    if (!fetcher.fetch(folder + file)) fail("it has neither {0}tokenizer.json nor {0}{1}", folder, file);
-  }
-  fetcher.fetch(folder + "added_tokens.json");
 }
 
 Path update_pipeline(RemoteModel& remote, const ModelCache& cache, const std::string& revision,
@@ -68,7 +55,9 @@ Path update_pipeline(RemoteModel& remote, const ModelCache& cache, const std::st
   // All small files come first, so that the lack of one shows before tens of gigabytes have come.
   for (const PipelinePart& part : parts) {
     if (!fetcher.fetch(settings_file(part))) fail("it has no {}", settings_file(part));
-    if (part.kind == PartKind::kTokenizer) fetch_tokenizer(fetcher, part.folder + "/");
+    if (part.kind != PartKind::kTokenizer) continue;
+    if (const auto lacked = fetcher.fetch_tokenizer(tokenizer_files(part)))
+      fail("it has neither {}/{} nor {}", part.folder, kTokenizerFile, *lacked);
   }
   for (const PipelinePart& part : parts) {
     const auto forms = weight_forms(part, files);
@@ -92,26 +81,24 @@ bool hub_has_index(RemoteModel& remote, const std::string& revision) {
   }
 }
 
-// It cannot lead out of a snapshot.
+// Whether `path` stays inside a snapshot.
 bool is_repository_path(const std::string& path) {
   const std::string parts = "/" + path + "/";
-  const auto has = [&](const char* text) { return parts.find(text) != std::string::npos; };
-  return !has("//") && !has("/./") && !has("/../") &&
+  return !contains(parts, "//") && !contains(parts, "/./") && !contains(parts, "/../") &&
          std::none_of(path.begin(), path.end(), [](unsigned char c) { return c < ' ' || c == '\\'; });
 }
 
 }  // namespace
 
 bool has_pipeline_index(const std::string& model) {
-  std::error_code ignored;
-  if (fs::exists(model, ignored))
-    return fs::exists(fs::symlink_status(Path(model) / kPipelineIndexFile, ignored));
+  if (path_exists(model))
+    return path_exists(Path(model) / ".") && is_present(Path(model) / kPipelineIndexFile);
   const std::optional<ModelId> id = parse_model_id(model);
   if (!id || !id->gguf.empty() || model.ends_with(".gguf") || is_mistyped_path(model, *id)) return false;
 
   std::optional<bool> found;
   const auto ask_cache = [&](const ModelCache& cache, const std::string& commit) {
-    if (cache.has(commit, "tokenizer.json") || cache.has(commit, "tokenizer.model") ||
+    if (cache.has(commit, kTokenizerFile) || cache.has(commit, kTokenizerModelFile) ||
         cache.only_gguf(commit))
       found = false;
     if (cache.has(commit, kPipelineIndexFile)) found = true;
@@ -128,19 +115,14 @@ bool has_pipeline_index(const std::string& model) {
 }
 
 Path locate_pipeline(const std::string& model, ModelFiles files, const PartsOfIndex& parts_of) {
-  std::error_code error;
-  if (fs::exists(model, error)) {
+  if (is_local(model)) {
     if (!has_pipeline_index(model)) fail("{}: expected {}", model, kWantedLayout);
     return model;
   }
-  if (error == std::errc::permission_denied) fail("{}: cannot open: {}", model, error.message());
   if (model.ends_with(".safetensors") || model.ends_with(".gguf"))
     fail("{}: expected {}", model, kWantedLayout);
-  const ModelId id = id_of(model);
+  const ModelId id = id_of(model, true);
   if (!id.gguf.empty()) fail("{}: expected {}", model, kWantedLayout);
-  if (is_mistyped_path(model, id))
-    fail(ErrorCode::kNotFound, "{0}: no such folder; for the Hugging Face model of that name, write {0}@main",
-         model);
 
   const auto missing = [&](const ModelCache& cache, const std::string& commit) -> std::optional<std::string> {
     if (auto lack = lack_of(cache, commit, kPipelineIndexFile)) return lack;
@@ -157,10 +139,8 @@ Path locate_pipeline(const std::string& model, ModelFiles files, const PartsOfIn
 }
 
 Path locate_file(const std::string& name) {
-  std::error_code error;
-  if (fs::is_directory(name, error)) fail("{}: expected a file, found a folder", name);
-  if (fs::exists(name, error)) return name;
-  if (error == std::errc::permission_denied) fail("{}: cannot open: {}", name, error.message());
+  if (is_folder(name)) fail("{}: expected a file, found a folder", name);
+  if (is_local(name)) return name;
 
   const size_t slash = name.find('/', name.find('/') + 1);
   const std::string repository = name.substr(0, slash);

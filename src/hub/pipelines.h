@@ -16,11 +16,11 @@ struct PipelinePart {
   Kind kind;
 };
 
-// The parts that are needed, given the index's file. It throws for a pipeline that is of no use.
+// Reads an index's file, and returns the parts that are needed. Throws for a pipeline that Temper cannot run.
 using PartsOfIndex = std::function<std::vector<PipelinePart>(const Path& index)>;
 
-// For a folder or an id. The hub is asked only about a model whose cached files do not tell. An Error here is
-// one that locate_model and locate_pipeline would both meet.
+// Whether a folder or an id is an image model. The hub is asked only about a model whose cached files do not
+// tell. An Error here is one that locate_model and locate_pipeline would both meet.
 bool has_pipeline_index(const std::string& model);
 
 // As locate_model. Nothing is downloaded but the index and the parts' own files.

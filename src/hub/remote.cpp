@@ -47,7 +47,7 @@ std::string progress_line(const RemoteFile& file, int64_t done, double bytes_per
 RemoteModel::RemoteModel(HubSettings settings, ModelId id)
     : settings_(std::move(settings)), id_(std::move(id)), origin_(origin_of(settings_.endpoint).value()) {}
 
-// For a short answer, which is asked for again from its start.
+// A request whose answer is short, so that a retry starts again from its first byte.
 RemoteModel::Reply RemoteModel::ask(const std::function<HttpRequest()>& make_request) {
   for (Backoff backoff(settings_);;) {
     try {
@@ -55,7 +55,7 @@ RemoteModel::Reply RemoteModel::ask(const std::function<HttpRequest()>& make_req
       request.timeout_s = settings_.lookup_timeout_s;
       return follow(request);
     } catch (const NetworkError& error) {
-      if (!patient_) throw;
+      if (!retries_) throw;
       backoff.wait_after(error);
     }
   }

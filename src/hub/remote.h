@@ -24,8 +24,8 @@ class RemoteModel {
   RemoteModel(HubSettings settings, ModelId id);
 
   // Whether look_up tries again after a NetworkError. Downloads always do.
-  void set_patient(bool patient) { patient_ = patient; }
-  // For a question that a download follows, which will say itself that the token is refused.
+  void set_retries(bool retries) { retries_ = retries; }
+  // Suppresses the warning about a refused token, where the download that follows will give it.
   void set_quiet() { quiet_ = true; }
 
   RemoteFile look_up(const std::string& revision, const std::string& file);
@@ -57,7 +57,7 @@ class RemoteModel {
   ModelId id_;
   std::string origin_;
   HttpClient http_;
-  bool patient_ = true;
+  bool retries_ = true;
   bool quiet_ = false;
   bool token_refused_ = false;
 };

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/strings.h"
+#include "base/utf8.h"
 #include "hub/http.h"
 #include "hub/names.h"
 
@@ -25,10 +26,8 @@ std::optional<Path> path_variable(const char* name) {
 }
 
 bool flag_variable(const char* name) {
-  const std::string value = environment(name).value_or("");
-  constexpr std::array kTrue{"1", "on", "yes", "true"};
-  return std::any_of(kTrue.begin(), kTrue.end(),
-                     [&](const char* word) { return strcasecmp(word, value.c_str()) == 0; });
+  const std::string value = ascii_lower(environment(name).value_or(""));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
 int64_t seconds_variable(const char* name, int64_t otherwise) {
@@ -54,8 +53,7 @@ Path cache_folder() {
 
 // The token goes into a request's header, where a line break would start another.
 std::string clean_token(std::string_view text, std::string_view source) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  text = trim_blanks(text);
+  text = trim_blanks(utf8::without_byte_order_mark(text));
   if (!std::all_of(text.begin(), text.end(), [](unsigned char c) { return std::isgraph(c) != 0; }))
     fail("{}: expected an access token, found text with spaces or special characters", source);
   return std::string(text);
@@ -72,8 +70,7 @@ std::string find_token(const std::string& variable) {
   if (!variable.empty()) return clean_token(environment(variable.c_str()).value(), variable);
   const auto chosen = path_variable("HF_TOKEN_PATH");
   const Path file = chosen ? *chosen : home_folder() / "token";
-  std::error_code error;
-  return std::filesystem::exists(file, error) ? clean_token(read_file(file, 64 * kKiB), file.string()) : "";
+  return path_exists(file) ? clean_token(read_file(file, 64 * kKiB), file.string()) : "";
 }
 
 }  // namespace

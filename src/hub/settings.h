@@ -12,7 +12,7 @@ namespace temper {
 struct HubSettings {
   std::string endpoint;        // with no slash at the end
   std::string token;           // empty for none; never printed
-  std::string token_variable;  // that it came from; empty for the stored token
+  std::string token_variable;  // the token's source; empty for the stored token
   Path cache;
   bool offline = false;
   int64_t lookup_timeout_s = 10;                // for the answer to a question about a file

@@ -9,7 +9,7 @@ class Transport {
   struct Place {
     int rank = 0;
     int size = 1;
-    int machine = 0;  // the lowest rank on this one
+    int machine = 0;  // the lowest rank on this machine
   };
   using Problem = const char*;
 

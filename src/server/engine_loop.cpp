@@ -45,9 +45,18 @@ EngineLoop::Job::~Job() {
   mailbox_->unwanted = true;
 }
 
-std::vector<EngineLoop::Update> EngineLoop::Job::take(std::chrono::milliseconds patience) {
+void EngineLoop::Job::follow(Exchange& exchange, const std::function<void(Update&)>& use) {
+  while (unfinished_ > 0) {
+    exchange.check_connected();
+    for (Update& update : take_updates()) use(update);
+  }
+}
+
+std::vector<EngineLoop::Update> EngineLoop::Job::take_updates() {
+  constexpr std::chrono::milliseconds kClientCheckPeriod{50};  // how soon a client that has left is noticed
   std::unique_lock lock(loop_.mutex_);
-  mailbox_->changed.wait_for(lock, patience, [&] { return mailbox_->failure || !mailbox_->updates.empty(); });
+  mailbox_->changed.wait_for(lock, kClientCheckPeriod,
+                             [&] { return mailbox_->failure || !mailbox_->updates.empty(); });
   if (mailbox_->failure) throw HttpError(*mailbox_->failure);
   for (const Update& update : mailbox_->updates) unfinished_ -= update.event.ending ? 1 : 0;
   return std::exchange(mailbox_->updates, {});
@@ -61,7 +70,7 @@ Load EngineLoop::load() const {
 void EngineLoop::run(const std::function<bool()>& should_stop) {
   try {
     while (!should_stop()) {
-      take_orders();
+      admit_jobs();
       if (!engine_.idle()) deliver(engine_.step());
     }
   } catch (const std::exception& error) {
@@ -72,7 +81,7 @@ void EngineLoop::run(const std::function<bool()>& should_stop) {
   close({503, "the server is stopping", "shutting_down"});
 }
 
-void EngineLoop::take_orders() {
+void EngineLoop::admit_jobs() {
   std::unique_lock lock(mutex_);
   if (choices_.empty())
     job_came_.wait_for(lock, std::chrono::milliseconds(100), [&] { return !new_jobs_.empty(); });

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "infer/text/engine.h"
-#include "server/http.h"
+#include "server/http/server.h"
 
 namespace temper::server {
 
@@ -19,14 +19,15 @@ struct QueueLimits {
   int64_t unread_tokens = 16384;  // a job whose reader is further behind than this is ended
 };
 
-// Choices that the engine has, and the tokens that it has generated since the start.
+// The choices that are running and waiting, and the tokens that it has generated since the start.
 struct Load {
   int64_t running = 0;
   int64_t waiting = 0;
   int64_t generated_tokens = 0;
 };
 
-// Runs the engine on one thread, for jobs that come from any. That thread never waits for a job's reader.
+// Runs the engine on one thread, for jobs from any other thread. The engine's thread never waits for a job's
+// reader.
 class EngineLoop {
   struct Mailbox;
 
@@ -45,11 +46,13 @@ class EngineLoop {
     Job(const Job&) = delete;
     Job& operator=(const Job&) = delete;
 
-    // What has come since the last call, waiting this long for something. A failure is an HttpError.
-    std::vector<Update> take(std::chrono::milliseconds patience);
-    bool finished() const { return unfinished_ == 0; }  // and taken
+    // Hands each update to `use` until all choices have ended or the client has left. A failure is an
+    // HttpError.
+    void follow(Exchange& exchange, const std::function<void(Update&)>& use);
 
    private:
+    std::vector<Update> take_updates();
+
     EngineLoop& loop_;
     size_t unfinished_;
     std::shared_ptr<Mailbox> mailbox_;
@@ -62,8 +65,9 @@ class EngineLoop {
   const Engine& engine() const { return engine_; }
   Load load() const;
 
-  // On the thread that made the engine. `should_stop` is asked before each step, and ten times a second while
-  // there is no work. Unfinished jobs then fail with a 503; after an exception, which goes on, with a 500.
+  // Call on the thread that made the engine. `should_stop` is asked before each step, and ten times a second
+  // while there is no work. Unfinished jobs then fail with a 503; after an exception, which is rethrown, with
+  // a 500.
   void run(const std::function<bool()>& should_stop);
 
  private:
@@ -73,14 +77,14 @@ class EngineLoop {
     int64_t generated = 0;
   };
 
-  void take_orders();
+  void admit_jobs();
   void deliver(std::vector<GenerationEvent> events);
   void close(const HttpError& reason);
   void count_load();
 
   Engine& engine_;
   QueueLimits limits_;
-  mutable std::mutex mutex_;  // for what follows, and for every mailbox
+  mutable std::mutex mutex_;  // guards the members below, and every mailbox
   std::condition_variable job_came_;
   std::vector<std::shared_ptr<Mailbox>> new_jobs_;
   std::map<RequestId, Choice> choices_;  // in the engine

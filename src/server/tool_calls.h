@@ -18,7 +18,7 @@ struct CallSyntax {
   std::optional<std::string> between;  // none if the template writes one call at most
 };
 
-// None if the template writes them in another shape.
+// Nothing if the template writes calls in another shape.
 std::optional<CallSyntax> learn_call_syntax(const TextCodec& codec);
 
 struct ToolCall {
@@ -28,8 +28,8 @@ struct ToolCall {
   bool operator==(const ToolCall&) const = default;
 };
 
-// Parts an answer, as it comes, into text and the calls that end it. What is not wholly a run of valid calls
-// to one of the `tools` stays text.
+// Splits an answer, as it streams, into text and the calls that end it. What is not wholly a run of valid
+// calls to one of the `tools` stays text.
 class CallReader {
  public:
   CallReader(CallSyntax syntax, std::set<std::string> tools);

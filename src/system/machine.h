@@ -19,7 +19,7 @@ struct Memory {
 Memory machine_memory();
 // The tightest limit among this process's control groups.
 std::optional<Memory> cgroup_memory(const Path& root = "/");
-// The machine's, within that limit.
+// machine_memory(), within cgroup_memory().
 Memory usable_memory();
 
 int64_t peak_resident_bytes();

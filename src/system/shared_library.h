@@ -23,7 +23,7 @@ class SharedLibrary {
     }
   };
 
-  // Throws an Error if the library lacks it.
+  // Throws an Error if the library lacks the symbol.
   Symbol operator[](const char* symbol) const;
 
   // Where the loader found the file that defines `symbol`.

@@ -1,9 +1,10 @@
 #include "system/system_files.h"
 
-#include <fmt/format.h>
-
+#include <algorithm>
 #include <fstream>
 #include <sstream>
+
+#include "base/strings.h"
 
 namespace temper {
 
@@ -34,10 +35,7 @@ std::vector<Path> cgroup_folders(const Path& root, const std::string& controller
                                            std::getline(stream, controllers, ':') &&
                                            std::getline(stream, group);) {
     const bool is_version_2 = controllers.empty();
-    if (!is_version_2 &&
-        fmt::format(",{},", controllers).find(fmt::format(",{},", controller)) == std::string::npos) {
-      continue;
-    }
+    if (!is_version_2 && std::ranges::count(split(controllers, ','), controller) == 0) continue;
     folders.push_back(root / "sys/fs/cgroup" / (is_version_2 ? "" : controller));
     for (const Path& part : Path(group).relative_path()) folders.push_back(folders.back() / part);
   }

@@ -14,7 +14,8 @@ namespace temper {
 // The rest of the first line that starts with `key`.
 std::optional<std::string> text_after(const Path& file, std::string_view key = "");
 
-// Nullopt also for "max" and -1, which mean that there is no limit.
+// The number after `key` and `skipped` other numbers. Nothing also for "max" and -1, which mean that there is
+// no limit.
 std::optional<int64_t> number_after(const Path& file, std::string_view key = "", int skipped = 0);
 
 // The number in a file, divided by `per_unit`.

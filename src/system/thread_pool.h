@@ -42,7 +42,7 @@ class ThreadPool {
   bool await_tasks();  // false once the pool is stopping
   void stop();
 
-  Job job_;  // stands still while any task is unfinished
+  Job job_;  // is not changed while any task is unfinished
   std::atomic<int64_t> unclaimed_ = 0;
   std::atomic<int64_t> unfinished_ = 0;
 

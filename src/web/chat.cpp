@@ -1,15 +1,14 @@
 #include "web/chat.h"
 
-#include <curl/curl.h>
-
 #include <atomic>
 
 #include "base/error.h"
 #include "base/quote.h"
 #include "checkpoints/adapter.h"
+#include "hub/http.h"
 #include "run/run_record.h"
-#include "server/api_request.h"
-#include "server/router.h"
+#include "server/http/router.h"
+#include "server/request.h"
 #include "web/live_files.h"
 
 namespace temper::web {
@@ -18,72 +17,28 @@ namespace {
 constexpr const char* kUnloaded =
     "the model was unloaded to make room for other work; send the message again";
 
-// One request to our own child. A stream is passed on as it comes, and anything else whole.
-class Relay {
- public:
-  Relay(server::Exchange& exchange, const CancelCheck& cancel_check)
-      : exchange_(exchange), cancel_check_(cancel_check) {}
-
-  // False if the child did not answer in full.
-  bool post(const std::string& url, const std::string& key, const std::string& body) {
-    if (!curl_) throw std::bad_alloc();
-    const std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(
-        curl_slist_append(nullptr, ("Authorization: Bearer " + key).c_str()), curl_slist_free_all);
-    const auto set = [&](CURLoption option, auto value) { curl_easy_setopt(curl_.get(), option, value); };
-    set(CURLOPT_URL, url.c_str());
-    set(CURLOPT_PROXY, "");
-    set(CURLOPT_NOSIGNAL, 1L);
-    set(CURLOPT_HTTPHEADER, headers.get());
-    set(CURLOPT_POSTFIELDSIZE, static_cast<long>(body.size()));
-    set(CURLOPT_POSTFIELDS, body.data());
-    set(CURLOPT_WRITEDATA, this);
-    set(
-        CURLOPT_WRITEFUNCTION, +[](char* bytes, size_t, size_t count, void* self) -> size_t {
-          return static_cast<Relay*>(self)->attempt({bytes, count}) ? count : 0;
-        });
-    set(CURLOPT_NOPROGRESS, 0L);
-    set(CURLOPT_XFERINFODATA, this);
-    set(
-        CURLOPT_XFERINFOFUNCTION, +[](void* self, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
-          return static_cast<Relay*>(self)->attempt({}) ? 0 : 1;
-        });
-    const CURLcode code = curl_easy_perform(curl_.get());
-    if (thrown_) std::rethrow_exception(thrown_);
-    if (code != CURLE_OK) return false;
-    long status = 0;
-    curl_easy_getinfo(curl_.get(), CURLINFO_RESPONSE_CODE, &status);
-    if (!streaming_) exchange_.respond({.status = static_cast<int>(status), .body = whole_});
-    return true;
-  }
-
- private:
-  // No exception may pass through libcurl.
-  bool attempt(std::string_view bytes) {
-    try {
-      cancel_check_();
-      if (!streaming_ && whole_.empty() &&
-          bytes.starts_with('d')) {  // "data: ", where JSON would have a brace
-        exchange_.begin_stream("text/event-stream");
-        streaming_ = true;
-      }
-      if (streaming_) {
-        exchange_.write(bytes);
-      } else {
-        whole_ += bytes;
-      }
-    } catch (...) {
-      thrown_ = std::current_exception();
+// Sends `request` to our own child. A stream is passed on as it comes, and any other answer whole. False if
+// the child did not answer in full.
+bool pass_on(HttpRequest request, server::Exchange& exchange) {
+  constexpr const char* kStream = "text/event-stream";
+  bool streaming = false;
+  std::string whole;
+  request.receive = [&](const HttpReply& reply, std::string_view bytes) {
+    if (reply.header("content-type") != kStream) {
+      whole += bytes;
+      return;
     }
-    return !thrown_;
+    if (!std::exchange(streaming, true)) exchange.begin_stream(kStream);
+    exchange.write(bytes);
+  };
+  try {
+    const int status = HttpClient().send(request).status;
+    if (!streaming) exchange.respond({.status = status, .body = whole});
+    return true;
+  } catch (const NetworkError&) {
+    return false;
   }
-
-  server::Exchange& exchange_;
-  const CancelCheck& cancel_check_;
-  std::unique_ptr<CURL, void (*)(CURL*)> curl_{curl_easy_init(), curl_easy_cleanup};
-  bool streaming_ = false;
-  std::string whole_;
-  std::exception_ptr thrown_;
-};
+}
 
 }  // namespace
 
@@ -91,7 +46,7 @@ struct ChatHost::Session {
   Session(const Command& command, std::string identity, std::string device)
       : identity(std::move(identity)), device(std::move(device)), key(command.api_key), child(command) {}
 
-  // Its address, once the model is loaded.
+  // The child's address, once the model is loaded.
   std::string await_url(const CancelCheck& cancel_check) {
     while (!reading.try_lock_for(std::chrono::milliseconds(100))) cancel_check();
     const std::scoped_lock lock(std::adopt_lock, reading);
@@ -144,7 +99,9 @@ void ChatHost::relay(const std::string& run, const std::string& adapter, const s
                      const std::string& route, server::Exchange& exchange, const CancelCheck& cancel_check) {
   const std::string body = exchange.read_body(server::kMaxBodyBytes);
   const std::shared_ptr<Session> session = session_for(run, adapter, device);
-  if (!Relay(exchange, cancel_check).post(session->await_url(cancel_check) + route, session->key, body))
+  const std::string url = session->await_url(cancel_check) + route;
+  if (!pass_on({.url = url, .token = session->key, .body = body, .local = true, .cancel_check = cancel_check},
+               exchange))
     session->explain_end();
 }
 

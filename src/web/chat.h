@@ -5,7 +5,7 @@
 #include <mutex>
 #include <string>
 
-#include "server/http.h"
+#include "server/http/server.h"
 #include "web/queue.h"
 
 namespace temper::web {

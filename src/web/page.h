@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/router.h"
+#include "server/http/router.h"
 
 namespace temper::web {
 

@@ -9,7 +9,7 @@
 
 #include "backend/devices/devices.h"
 #include "base/files.h"
-#include "server/router.h"
+#include "server/http/router.h"
 
 // The web page, as docs/web.md describes it.
 namespace temper::web {

@@ -13,7 +13,7 @@
 #include "data/files/row_reader.h"
 #include "hub/http.h"
 #include "hub/names.h"
-#include "server/router.h"
+#include "server/http/router.h"
 #include "web/catalogue.h"
 
 namespace temper::web {

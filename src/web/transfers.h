@@ -5,7 +5,7 @@
 #include <mutex>
 #include <string>
 
-#include "server/http.h"
+#include "server/http/server.h"
 #include "web/workspace.h"
 
 // Files to and from the browser. None is ever whole in memory.

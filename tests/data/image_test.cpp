@@ -45,7 +45,7 @@ TEST(Images, HavePillowsPixelsWhateverTheirName) {
     expect_pixels(image, name, name.ends_with(".jpg") ? 1 : 0);
     const bool turned = name == "alpha.png" || name == "progressive.jpg" || name == "lossy.webp";
     EXPECT_EQ(image.size, (turned ? Size{16, 24} : Size{24, 16})) << name;
-    EXPECT_EQ(read_image_size(file), image.size) << name;
+    EXPECT_EQ(check_image(file).size, image.size) << name;
     EXPECT_EQ(check_image(file).size, image.size) << name;
     EXPECT_EQ(check_image(file).animated, name == "animated.webp");
   }
@@ -90,8 +90,7 @@ TEST(Images, AreRefusedFromTheirHeaderIfTooLarge) {
   for (const auto& [bytes, size] :
        {std::pair(png, "2000000000 x 16"), {jpeg, "20000 x 30000"}, {webp, "131072 x 16"}}) {
     const Path file = folder.write("huge", bytes);
-    EXPECT_THAT(error_of([&] { read_image_size(file); }),
-                AllOf(HasSubstr(size), HasSubstr("beyond the limit")));
+    EXPECT_THAT(error_of([&] { check_image(file); }), AllOf(HasSubstr(size), HasSubstr("beyond the limit")));
     EXPECT_THAT(error_of([&] { read_image(file); }), HasSubstr("beyond the limit"));
   }
 }

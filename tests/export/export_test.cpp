@@ -285,7 +285,7 @@ TEST_F(Exports, TheExportsReadAndStopAsTrainingDid) {
   Json tokenizer = json_in("model/tokenizer.json");
   Json closing = tokenizer.at("added_tokens").back();
   closing.update(
-      {{"id", TextCodec(at("model")).vocabulary_size()}, {"content", "<|over|>"}, {"special", true}});
+      {{"id", TextCodec(at("model")).tokenizer().size()}, {"content", "<|over|>"}, {"special", true}});
   tokenizer["added_tokens"].push_back(closing);
   tokenizer["post_processor"] = Json::parse(R"({"type": "TemplateProcessing", "pair": [],
       "single": [{"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}],

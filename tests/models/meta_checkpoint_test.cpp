@@ -142,7 +142,7 @@ TEST_F(MetaLayout, ChatsTakeMetasFormatUnlessTheFolderHasATemplate) {
 TEST_F(MetaLayout, TheTokenizerMayLieOneFolderUpIfItFits) {
   copy("llama2");
   std::filesystem::rename(path / "tokenizer.model", folder.path() / "tokenizer.model");
-  EXPECT_EQ(TextCodec(path).vocabulary_size(), 360);
+  EXPECT_EQ(TextCodec(path).tokenizer().size(), 360);
   patch(R"({"vocab_size":640})");
   EXPECT_THAT(error_of([&] { TextCodec{path}; }),
               AllOf(HasSubstr("vocab_size"), HasSubstr("has 360 tokens")));

@@ -94,7 +94,7 @@ TEST(Parquet, LiesAndUnsupportedPartsAreRefusedByName) {
       {"page_size", "over the limit of 512"},
       {"snappy_size", "does not decompress to its stated 268435456 bytes"},
       {"string_size", "wanted 2147483647 more bytes"},
-      {"not_utf8", "row 2, column \"x\": expected UTF-8 text, found other bytes in \"caf?\""},
+      {"not_utf8", "row 2, column \"x\": expected UTF-8 text, found other bytes in \"caf\uFFFD\""},
       {"dictionary_size", "a dictionary of 2147483647 values in 5 bytes"},
       {"dictionary_index", "index 1 in a dictionary of 1"},
       {"delta_count", "cut short or damaged"},

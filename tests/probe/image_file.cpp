@@ -17,7 +17,7 @@ int main(int argc, char** argv) try {
     try {
       const ImageFacts facts = check_image(file);
       const Image image = read_image(file);
-      TEMPER_ASSERT(image.size == facts.size && image.size == read_image_size(file));
+      TEMPER_ASSERT(image.size == facts.size);
       write_png(file + ".out.png", width > 0 ? fit_image(image, {width, height}) : image, {{"source", file}});
       line = {{"animated", facts.animated}, {"other_colours", facts.other_colours}};
     } catch (const Error& error) {

@@ -1,6 +1,6 @@
 // OpenAI's routes over the real engine and the tiny model.
 
-#include "server/api.h"
+#include "server/openai/routes.h"
 
 #include <atomic>
 
@@ -42,7 +42,8 @@ class Api : public ::testing::Test {
     generator_.emplace(*backend_, open_model(source, source.config()), &*codec,
                        GeneratorOptions{.context = options.context, .streams = options.streams});
     loop.emplace(*generator_->engine, options.queue);
-    add_api_routes(router_, *loop, {{.name = "org/tiny", .codec = codec}});
+    add_openai_routes(router_, std::make_shared<Service>(
+                                   *loop, std::vector<ServedModel>{{.name = "org/tiny", .codec = codec}}));
     thread_ = std::thread([this] {
       try {
         http.serve_during(router_.handlers(), [this] { loop->run([this] { return between_steps(); }); });

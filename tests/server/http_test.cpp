@@ -4,7 +4,7 @@
 #include <future>
 
 #include "server/client.h"
-#include "server/router.h"
+#include "server/http/router.h"
 
 namespace temper::server {
 namespace {

@@ -41,6 +41,27 @@ TEST_F(Page, TakesOverAQueueOfFormat1AndFinishesItsJobs) {
   accepted("DELETE /api/run?run=done");
 }
 
+TEST_F(Page, AChildsCodeLevelsAndEventsReachThePage) {
+  ASSERT_NO_FATAL_FAILURE(start_page());
+  const auto code_of = [&](const std::string& line, const Json& body) {
+    return ask(line, to_text(body)).error()["code"];
+  };
+  EXPECT_EQ(code_of("POST /api/plan", recipe({{"memory-limit", "1KiB"}})), "out_of_memory");
+  EXPECT_EQ(code_of("POST /api/plan", recipe({{"rank", "0"}})), "usage");
+  EXPECT_EQ(code_of("GET /api/run?run=absent", Json::object()), "not_found");
+
+  const Json leaky = recipe({{"valid", "rows.jsonl"}, {"steps", "1"}});
+  const Json log = accepted("POST /api/plan", leaky)["log"];
+  EXPECT_TRUE(std::ranges::any_of(log, [](const Json& entry) { return entry.at("level") == "warning"; }))
+      << log;
+  accepted("PUT /api/run?run=leaky", leaky);
+  ASSERT_TRUE(becomes("leaky", "finished"));
+  const Json done = run("leaky");
+  EXPECT_THAT(done["log"].get<std::string>(), HasSubstr("warning: "));
+  EXPECT_EQ(done["events"].back(),
+            Json({{"name", "held_out_loss"}, {"step", 1}, {"loss", done["result"]["valid_loss_after"]}}));
+}
+
 TEST_F(Page, NeitherDeletesNorReplacesAnExportThatIsAnothersBase) {
   ASSERT_NO_FATAL_FAILURE(start_page());
   for (const std::string name : {"a", "a2"}) accepted("PUT /api/run?run=" + name, recipe({{"steps", 1}}));

@@ -1,7 +1,7 @@
 // The readers of requests and of tool calls.
 
-#include "server/api_answer.h"
-#include "server/http.h"
+#include "server/http/server.h"
+#include "server/openai/answer.h"
 #include "support/support.h"
 
 namespace temper::server {

@@ -306,7 +306,7 @@ TEST(Codec, ReadsTheOtherFormsOfTheSettings) {
       {{"special_tokens_map.json", R"({"eos_token": {"content": "<|endoftext|>"}})"},
        {"tokenizer_config.json", R"({"added_tokens_decoder": {"422": {"content": "<new>", "special": true}},
                   "chat_template": [{"name": "default", "template": "{{ messages[-1].content }}{{ eos_token }}"}]})"}});
-  EXPECT_EQ(codec.vocabulary_size(), 423);
+  EXPECT_EQ(codec.tokenizer().size(), 423);
   EXPECT_THAT(codec.encode("<new>"), ElementsAre(422));
   EXPECT_EQ(codec.decode(codec.encode_chat_prompt(chat({"a"}))), "a<|endoftext|>");
 }

@@ -33,7 +33,7 @@ class GgufText : public ::testing::Test {
   }
 
   TextCodec exported(const TextCodec& codec) {
-    caveats = add_text_to_gguf(codec, codec.vocabulary_size() + 3, metadata);
+    caveats = add_text_to_gguf(codec, codec.tokenizer().size() + 3, metadata);
     return stored(metadata);
   }
 
@@ -129,7 +129,7 @@ TEST_F(GgufText, AnExportGivesTheSamePromptAndStops) {
     EXPECT_EQ(copy.encode_chat_prompt(short_chat()), original.encode_chat_prompt(short_chat()));
     EXPECT_EQ(copy.encode_document("It's 1234, née  x.").ids,
               original.encode_document("It's 1234, née  x.").ids);
-    EXPECT_EQ(copy.vocabulary_size(), original.vocabulary_size());
+    EXPECT_EQ(copy.tokenizer().size(), original.tokenizer().size());
     for (const int32_t id : original.config().stops) EXPECT_TRUE(copy.is_stop(id)) << id;
     if (name == std::string_view("meta_llama/llama2")) {  // whose <tag> has no space put after it
       EXPECT_THAT(caveats, ElementsAre(HasSubstr("a<tag>a")));
@@ -215,7 +215,7 @@ TEST(TokenBytes, JoinToTheText) {
     std::string joined;
     for (const int32_t id : codec.encode(" the 🙂\nferry" + eos)) joined += codec.token_bytes(id);
     EXPECT_EQ(joined, " the 🙂\nferry" + eos);
-    EXPECT_EQ(codec.token_bytes(static_cast<int32_t>(codec.vocabulary_size())), "");
+    EXPECT_EQ(codec.token_bytes(static_cast<int32_t>(codec.tokenizer().size())), "");
   }
 }
 

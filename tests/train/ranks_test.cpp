@@ -147,6 +147,19 @@ TEST(Ranks, NoneWaitsForOneThatHasLeftOrIsOutOfStep) {
   EXPECT_THAT(on_threads(2, differ), ::testing::Each(HasSubstr("does not hold")));
 }
 
+TEST(Ranks, AnErrorKeepsItsCode) {
+  std::optional<ErrorCode> code;
+  on_threads(2, [&](Ranks& ranks) {
+    if (!ranks.leads()) throw std::bad_alloc();
+    try {
+      ranks.sum(1.0);
+    } catch (const RankFailed& failure) {
+      code = failure.code();
+    }
+  });
+  EXPECT_EQ(code, ErrorCode::kOutOfMemory);
+}
+
 TEST(Ranks, Rank0PrintsEachWarningOfTheOthersOnce) {
   ::testing::internal::CaptureStderr();
   on_threads(3, [](Ranks& ranks) {

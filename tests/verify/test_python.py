@@ -8,6 +8,7 @@ import io
 import json
 import multiprocessing
 import os
+import pickle
 import random
 import re
 import shutil
@@ -316,6 +317,21 @@ def test_errors_are_exceptions(api, tmp_path, capsys, data, options, kind, messa
     assert caught.type is kind
     assert "error:" not in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_errors_have_codes_and_warnings_are_shown(api, model, capsys):
+    calls = {
+        "not_found": lambda: api.evaluate(MODEL, "absent.jsonl"),
+        "out_of_memory": lambda: api.load(MODEL, memory_limit="1KiB"),
+        "usage": lambda: model.generate("Hi", top_p=2),
+        "too_long": lambda: model.generate("Hi " * 10_000),
+    }
+    for code, call in calls.items():
+        with pytest.raises(api.Error) as caught:
+            call()
+        assert caught.value.code == pickle.loads(pickle.dumps(caught.value)).code == code
+    api.evaluate(MODEL, [ROWS[0] | {"spare": 1}])
+    assert re.search(r"^warning: .*keys are not used", capsys.readouterr().err, re.MULTILINE)
 
 
 @pytest.mark.parametrize(("number", "message"), [(signal.SIGKILL, "died"), (signal.SIGTERM, "interrupted")])

@@ -34,7 +34,7 @@ class FileStream : public ByteStream {
   std::string_view start_;
 };
 
-// Of any number of members or frames, as `cat` joins them.
+// Decompresses any number of gzip members or zstd frames, as `cat` joins them.
 class Decompressor : public ByteStream {
  public:
   explicit Decompressor(std::unique_ptr<ByteStream> source) : source_(std::move(source)) {}

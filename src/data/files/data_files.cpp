@@ -13,7 +13,7 @@
 namespace temper {
 namespace {
 
-// More documents than this beside files of rows, and larger than those, are not just notes on them.
+// Documents beside files of rows count as notes, unless there are more than this and they outweigh the rows.
 constexpr int64_t kMostNotes = 5;
 
 struct FolderFile {
@@ -178,7 +178,7 @@ std::vector<Path> visible_files(const Path& folder) {
 }
 
 DataFiles find_data_files(const Path& data, bool held_out) {
-  if (std::error_code ignored; !std::filesystem::is_directory(data, ignored)) return {.train = {data}};
+  if (!is_folder(data)) return {.train = {data}};
   std::vector<FolderFile> files;
   for (const Path& file : visible_files(data)) {
     Path name = uncompressed_name(file.lexically_relative(data)).replace_extension();

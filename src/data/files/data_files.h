@@ -17,7 +17,7 @@ struct DataFiles {
 // format that cannot be read is listed with its split, for read_rows() to refuse.
 DataFiles find_data_files(const Path& data, bool held_out = false);
 
-// At any depth, by name. Those whose name or folder starts with a dot are left out.
+// A folder's files at any depth, sorted. Those whose name or folder starts with a dot are left out.
 std::vector<Path> visible_files(const Path& folder);
 
 }  // namespace temper

@@ -19,7 +19,8 @@ constexpr std::string_view kFields[] = {"text",   "messages",  "conversations", 
                                         "input",  "reasoning", "completion",    "output", "history",
                                         "system", "tools",     "good"};
 
-// Alone, these are as likely to be an author, a place of origin or a choice in a quiz.
+// Names that count only in these pairs. Alone, each is as likely to be an author, a place of origin or a
+// choice in a quiz.
 constexpr std::pair<std::string_view, std::string_view> kNamesInPairs[] = {{"user", "assistant"},
                                                                            {"user", "bot"},
                                                                            {"user", "ai"},
@@ -81,11 +82,7 @@ std::string columns_flag(const ColumnMap& columns) {
 }
 
 std::string plain_name(std::string_view key) {
-  key = without_byte_order_mark(key);
-  if (utf8::valid_length(key) == key.size()) {
-    key.remove_prefix(utf8::leading_space(key));
-    key.remove_suffix(utf8::trailing_space(key));
-  }
+  key = utf8::trim(utf8::without_byte_order_mark(key));
   std::string name;
   for (unsigned char previous = 0; const unsigned char c : key) {
     if (std::isupper(c) != 0 && std::islower(previous) != 0) name += '_';

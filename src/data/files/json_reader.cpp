@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/strings.h"
+#include "base/utf8.h"
 #include "data/files/json_text.h"
 #include "data/files/row_source.h"
 #include "data/files/split_names.h"
@@ -30,7 +31,7 @@ std::optional<char> next_mark(TextInput& input) {
     const std::string_view start = input.look_ahead(3);
     if (starts_with_comment(start)) {
       input.read_line(comment);
-    } else if (const size_t mark = start.size() - without_byte_order_mark(start).size(); mark > 0) {
+    } else if (const size_t mark = start.size() - utf8::without_byte_order_mark(start).size(); mark > 0) {
       input.skip(mark);  // files joined with `cat` have one in the middle
     } else {
       return start.front();
@@ -107,7 +108,8 @@ struct NextValue {
   bool is_last = true, spans_lines = false;
 };
 
-// Takes nothing. Of a value that is damaged, or too long for a row, it gives the part that comes first.
+// Outlines the next value without consuming it. Of one that is damaged or too long, only the start is
+// outlined.
 NextValue look_at_value(TextInput& input) {
   NextValue value;
   for (const int64_t bytes : {int64_t{4 * kKiB}, int64_t{256 * kKiB}, kMaxRowBytes}) {
@@ -244,7 +246,7 @@ class JsonReader {
       for (std::string_view text = trim_blanks(line); !text.empty();) {
         const size_t length = ValueScanner().scan(text);
         std::string_view rest = trim_blanks(text.substr(length));
-        rest = without_byte_order_mark(trim_blanks(rest.substr(rest.starts_with(',') ? 1 : 0)));
+        rest = utf8::without_byte_order_mark(trim_blanks(rest.substr(rest.starts_with(',') ? 1 : 0)));
         if (starts_with_comment(rest)) rest = {};
         const bool ends_row = length > 0 && (rest.empty() || rest.starts_with('{'));
         add_json(ends_row ? text.substr(0, length) : text, number);

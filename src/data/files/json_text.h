@@ -11,8 +11,8 @@
 // arrays, // comments and a comma after the last item.
 namespace temper {
 
-// Errors are as parse_json()'s. A field or a part of a message that is given twice is one too. A fraction
-// that is a value of the outermost object becomes its text as written, so that 1.50 stays 1.50.
+// Errors are as parse_json()'s. A field or a part of a message that is given twice is an Error too. A
+// fraction that is a value of the outermost object becomes its text as written, so that 1.50 stays 1.50.
 Json parse_loose_json(std::string_view text, std::string_view source, int64_t line, const ColumnMap& columns);
 
 // Finds where a value ends by its brackets and quotes alone, in text that comes in parts.

@@ -65,8 +65,7 @@ void refuse_wide_text(TextInput& input) {
   if (start.find('\0') != std::string_view::npos) {
     fail(
         "{}:1: expected UTF-8, found binary data or UTF-16 text; save text as UTF-8, or give --encoding "
-        "NAME, "
-        "such as UTF-16LE",
+        "NAME, such as UTF-16LE",
         input.name());
   }
 }
@@ -83,7 +82,7 @@ std::string first_line_of(TextInput& input) {
   return std::string(start.substr(0, start.find_first_of("\r\n")));
 }
 
-// Of a file that is not plain text. Fails if it is neither.
+// For a file that is not plain text: its table's layout, or nothing if it is JSON. Fails if it is neither.
 std::optional<TableLayout> table_unless_json(const Path& file, TextInput& input, const ColumnMap& columns) {
   const std::string extension = extension_of(file), start = first_line_of(input);
   const bool is_table = extension == ".csv" || extension == ".tsv";
@@ -214,7 +213,7 @@ bool has_data_extension(const Path& file) {
 
 bool is_document(const Path& file) {
   if (!has_text_extension(file)) return false;
-  if (std::error_code ignored; !std::filesystem::is_regular_file(file, ignored)) return true;
+  if (!is_file(file)) return true;
   try {
     TextInput input(file);
     if (opens_json(input.peek())) return false;

@@ -22,13 +22,13 @@ class RowSink {
   virtual void add_broken(const std::string& error) = 0;
 };
 
-// Tells the format from the first bytes and the extension.
+// Reads a file's rows into `sink`. The format follows from the first bytes and the extension.
 void read_rows(const Path& file, const ReadOptions& options, RowSink& sink);
 
-// Less a final .gz or .zst.
+// The path without a final .gz or .zst.
 Path uncompressed_name(const Path& file);
 
-// Whether that name's extension is of a format that read_rows() takes, and if so, of plain text.
+// Whether the uncompressed name has the extension of any format that read_rows() takes, or of plain text.
 bool has_data_extension(const Path& file);
 bool has_text_extension(const Path& file);
 

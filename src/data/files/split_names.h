@@ -14,7 +14,7 @@ enum class Split { kTrain, kValid, kTest };
 struct SplitName {
   Split split;
   std::string word;
-  // Its words but for that one, and for such as "data" and "of". "train-00000-of-00002" has none.
+  // The name's other words, without fillers such as "data" and "of". "train-00000-of-00002" has none.
   std::vector<std::string> other_words;
 };
 

@@ -18,8 +18,8 @@ struct TableLayout {
   bool regular = false;      // some records follow, and the first few have the header's width
 };
 
-// Takes nothing from `input`. The header is the first record with known names, or else the first that looks
-// like one.
+// Looks ahead in `input` without consuming it. The header is the first record with known names, or else the
+// first that looks like one.
 TableLayout find_table_layout(TextInput& input, const ColumnMap& columns, char usual_delimiter);
 
 // Settles how quotes and line endings are meant, by looking ahead from the header.

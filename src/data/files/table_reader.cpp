@@ -110,9 +110,8 @@ class TableReader {
     if (rows < 2 || shows_quoting_) return;
     fail(
         "{}: a quote opens a value here and one on line {} closes it, but the {} lines could also be rows; "
-        "if they "
-        "are, put each value that has a quote in quotes and double the one inside; if not, save the table as "
-        "CSV",
+        "if they are, put each value that has a quote in quotes and double the one inside; if not, save the "
+        "table as CSV",
         place(), last_line, rows);
   }
 

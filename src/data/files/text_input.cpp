@@ -25,7 +25,7 @@ void TextInput::convert_from(const std::string& encoding) {
 
 bool TextInput::skip_byte_order_mark() {
   const bool has_mark = look_ahead(64 * kKiB).starts_with(utf8::kByteOrderMark);
-  rest_ = without_byte_order_mark(rest_);
+  rest_ = utf8::without_byte_order_mark(rest_);
   return has_mark;
 }
 
@@ -70,10 +70,6 @@ bool TextInput::read_line(std::string& line) {
 void TextInput::check_row_size(size_t bytes, int64_t line) const {
   if (bytes > kMaxRowBytes)
     fail("{}:{}: the row is longer than the limit of {}", name_, line, format_bytes(kMaxRowBytes));
-}
-
-std::string_view without_byte_order_mark(std::string_view text) {
-  return text.substr(text.starts_with(utf8::kByteOrderMark) ? utf8::kByteOrderMark.size() : 0);
 }
 
 void check_row_bytes(std::string_view text) {

@@ -28,7 +28,7 @@ class TextInput {
 
   // The bytes that come next: at least 64 KiB of them at the start, and none only at the end.
   std::string_view peek() { return rest_.empty() ? look_ahead(1) : rest_; }
-  // The same, but at least `bytes` of them unless the file ends first.
+  // As peek(), but at least `bytes` unless the file ends first.
   std::string_view look_ahead(size_t bytes);
   void skip(size_t count);
   // Takes the next line, with its ending. Returns false at the end.
@@ -51,8 +51,6 @@ class TextInput {
   int64_t line_ = 1;
   char previous_ = '\0';
 };
-
-std::string_view without_byte_order_mark(std::string_view text);
 
 // Throws unless `text` is UTF-8 without a zero byte, which the JSON library would take for its end.
 void check_row_bytes(std::string_view text);

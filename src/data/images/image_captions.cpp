@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
+#include "base/utf8.h"
 #include "data/files/row_reader.h"
 #include "text/tokenizer/pattern.h"
 
@@ -124,14 +125,11 @@ bool has_whole_words(const std::string& text, const std::string& words) {
   constexpr std::string_view kLetter =
       R"((?![\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}])[\p{L}\p{M}\p{N}_])";
   static const Pattern two_letters = Pattern::perl_regex(fmt::format("{0}{0}", kLetter));
-  const auto is_continuation = [&](size_t at) { return at < text.size() && (text[at] & 0xC0) == 0x80; };
   // Whether the characters on both sides of a place are letters.
   const auto is_inside_word = [&](size_t at) {
     if (at == 0 || at == text.size()) return false;
-    size_t begin = at - 1;
-    size_t end = at + 1;
-    while (is_continuation(begin)) --begin;
-    while (is_continuation(end)) ++end;
+    const size_t begin = utf8::previous(text, at);
+    const size_t end = at + utf8::first_character(std::string_view(text).substr(at)).bytes;
     return !two_letters.find_all(std::string_view(text).substr(begin, end - begin)).empty();
   };
   for (size_t at = 0; (at = text.find(words, at)) != std::string::npos; ++at) {

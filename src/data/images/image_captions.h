@@ -31,10 +31,10 @@ struct NamedFolder {
   std::string caption;
 };
 
-// The innermost such folder around an image, up to `top` itself.
+// The innermost NamedFolder around an image, up to `top` itself.
 std::optional<NamedFolder> named_folder_of(const Path& image, const Path& top);
 
-// Whether `words` are in the text, and not as part of a longer word. Both are UTF-8.
+// Whether `words` are in the text, and not as part of a longer word. `text` and `words` are UTF-8.
 bool has_whole_words(const std::string& text, const std::string& words);
 
 }  // namespace temper

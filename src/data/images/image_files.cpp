@@ -63,7 +63,7 @@ class CaptionFinder {
   explicit CaptionFinder(const std::string& extension)
       : extension_(extension.starts_with('.') ? extension : "." + extension) {}
 
-  // Whether it is a caption file.
+  // Returns whether `file` is a caption file.
   bool add(const Path& file) {
     const std::string lower = ascii_lower(file.string());
     if (!lower.ends_with(ascii_lower(extension_))) return false;
@@ -100,8 +100,7 @@ class CaptionFinder {
 
 ImageFiles find_image_files(const Path& folder, const std::vector<std::string>& caption_extensions,
                             const std::vector<Path>& left_out) {
-  if (std::error_code ignored; std::filesystem::is_regular_file(folder, ignored))
-    fail("{}: expected a folder of images, found a file", folder.string());
+  if (is_file(folder)) fail("{}: expected a folder of images, found a file", folder.string());
   ImageFiles found;
   std::vector<CaptionFinder> finders(caption_extensions.begin(), caption_extensions.end());
   std::set<Path> stems;
@@ -132,11 +131,8 @@ ImageFiles find_image_files(const Path& folder, const std::vector<std::string>& 
 }
 
 std::vector<Path> folders_not_for_training(const Path& folder) {
-  std::vector<Path> folders;
-  std::error_code absent;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, absent)) {
-    if (entry.is_directory(absent)) folders.push_back(entry.path());
-  }
+  std::vector<Path> folders = entries_of(folder);
+  std::erase_if(folders, [](const Path& entry) { return !is_folder(entry); });
   const auto has = [&](std::initializer_list<std::string_view> names) {
     return std::ranges::any_of(folders, [&](const Path& each) { return is_among(each.filename(), names); });
   };
@@ -147,7 +143,6 @@ std::vector<Path> folders_not_for_training(const Path& folder) {
              is_among(each.filename(), {"test", "testing", "val", "valid", "validation", "dev", "eval"})) &&
            !(is_kohyas && is_among(each.filename(), {"reg"}));
   });
-  std::ranges::sort(folders);
   return folders;
 }
 

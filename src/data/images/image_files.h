@@ -13,7 +13,7 @@ struct CaptionedFile {
   Path caption;  // empty if there is none
 };
 
-// Each in the order of the names. What systems and tools leave in folders is in none.
+// Each list is sorted. Litter that systems and tools leave in folders, such as Thumbs.db, is in no list.
 struct ImageFiles {
   std::vector<CaptionedFile> images;
   std::vector<Path> unsupported;  // images of other formats, but for those with a converted copy beside them
@@ -30,7 +30,7 @@ ImageFiles find_image_files(const Path& folder, const std::vector<std::string>& 
 // Kohya's regularisation images beside its `img`.
 std::vector<Path> folders_not_for_training(const Path& folder);
 
-// With "\n" between its lines, and no blanks at either end.
+// The caption with "\n" between its lines, and no blanks at either end.
 std::string read_caption(const Path& file);
 
 }  // namespace temper

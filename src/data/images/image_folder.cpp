@@ -227,7 +227,7 @@ class ImageLister {
     std::vector<CheckedImage> checked(count);
     share_out(count, threads, [&](int64_t i) {
       checked[i] = check(files[i], has_fallback, set);
-      // The first thread, which is this one, speaks for all.
+      // The calling thread's share stands for the progress of all.
       if (count > 100 && i < count / threads)
         show_progress(fmt::format("checking images: {}%", 100 * (i + 1) / (count / threads)),
                       i + 1 == count / threads);
@@ -235,7 +235,7 @@ class ImageLister {
     return checked;
   }
 
-  // Returns what the user should hear of it.
+  // Adds the item at each resolution and flip. Returns the warnings about its image.
   std::vector<std::string> add_sizes(ImageItem item, Size size, const ImageSet& set) {
     std::map<Size, int64_t> buckets;  // a small image can have the same at several resolutions
     double cropped = 0;

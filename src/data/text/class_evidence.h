@@ -16,7 +16,7 @@ class ClassEvidence {
 
   // Every answer so far says what the key's value says.
   bool is_restated() const { return is_restated_ && !has_rivals_; }
-  // That, or enough rows show that the value decides the answer.
+  // is_restated(), or enough rows show that the value decides the answer.
   bool is_class() const;
 
  private:

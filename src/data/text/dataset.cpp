@@ -145,7 +145,7 @@ class DatasetBuilder : public RowSink {
 
   int64_t piece_length() const { return std::min(options_.piece_length, options_.max_length); }
 
-  // True if that loses a target.
+  // Returns whether the cut lost a target.
   bool cut_to_length(Example& example) {
     const int64_t targets = targets_of(example);
     dataset_.targets += targets;
@@ -213,7 +213,7 @@ class DatasetBuilder : public RowSink {
   bool has_plain_text_ = false;
 };
 
-// Of a folder, says which files are read and which are not.
+// For a folder, also logs which files are read and which are not.
 std::vector<Path> files_to_read(const Path& data, bool held_out) {
   const DataFiles found = find_data_files(data, held_out);
   const std::vector<Path>* chosen = &found.train;

@@ -6,7 +6,7 @@
 // is all that comes before its last answer; plain text has none.
 namespace temper {
 
-// Each row's examples.
+// Groups the examples by their row.
 std::vector<Rows> single_rows(const Rows& examples);
 
 // Groups of rows, in the order of their first. Equal rows are together, and so are rows of which one answers

@@ -7,7 +7,6 @@
 #include "base/error.h"
 #include "base/quote.h"
 #include "base/strings.h"
-#include "data/files/excerpt.h"
 #include "data/files/json_text.h"
 #include "data/files/text_input.h"
 
@@ -32,79 +31,12 @@ constexpr ShapeFields kShapeFields[] = {
     {RowShape::kCompletion, {"prompt", "completion", "system", "tools", "input", "reasoning"}},
     {RowShape::kAlpaca, {"instruction", "output", "system", "tools", "input", "reasoning", "history"}}};
 
-std::string keys_of(const Json::object_t& members) {
-  Excerpt keys(10);
-  for (const auto& [key, value] : members) keys.add(quote(key) + (value.is_null() ? " (null)" : ""));
-  return keys.empty() ? "no keys" : keys.text();
-}
-
-// Every string in `value`, less the names of roles, with no blanks at its ends.
-void collect_texts(const Json& value, std::vector<std::string>& texts) {
-  if (value.is_string() || value.is_number()) {
-    texts.emplace_back(trim_blanks(value.is_string() ? value.get<std::string>() : value.dump()));
-  } else if (value.contains("content") || value.contains("value")) {
-    collect_texts(value[value.contains("content") ? "content" : "value"], texts);
-  } else if (value.contains("type") && value.contains("text")) {
-    collect_texts(value["text"], texts);
-  } else if (value.is_structured()) {
-    for (const Json& item : value) collect_texts(item, texts);
-  }
-}
-
-std::vector<std::string> texts_in(const RowFields::Member& member) {
-  std::vector<std::string> texts;
-  const Json messages = member.second.is_string() ? messages_in(member.second, member.first) : Json();
-  collect_texts(messages.is_null() ? member.second : messages, texts);
-  return texts;
-}
-
-bool all_are_within(const std::vector<std::string>& parts, const std::vector<std::string>& wholes) {
-  return std::all_of(parts.begin(), parts.end(), [&](const std::string& part) {
-    return std::any_of(wholes.begin(), wholes.end(),
-                       [&](auto& whole) { return whole.find(part) != std::string::npos; });
-  });
-}
-
-// In lower case, without spaces and punctuation.
-std::vector<std::string> letters_of(std::vector<std::string> texts) {
-  for (std::string& text : texts) {
-    text = ascii_lower(text);
-    std::erase_if(text, [](unsigned char c) { return c < 0x80 && std::isalnum(c) == 0; });
-  }
-  return texts;
-}
-
-bool is_chat_message(const Json& value) {
-  return value.contains("role") || value.contains("Role") ||
-         (value.contains("from") && value.contains("value"));
-}
-
 }  // namespace
 
 void check_columns(const ColumnMap& columns) {
   if (std::none_of(std::begin(kShapeFields), std::end(kShapeFields),
                    [&](auto& shape) { return shape.has_all(columns); }))
     throw UsageError(columns_flag(columns) + ": these fields belong to different shapes of row");
-}
-
-bool is_blank(const Json& value) {
-  return value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
-}
-
-Json messages_in(const Json& value, std::string_view field) {
-  if (value.is_array()) return !value.empty() && is_chat_message(value[0]) ? value : Json();
-  if (value.is_object())
-    return value.contains("role") && value.contains("content") ? Json::array({value}) : Json();
-  if (!value.is_string()) return nullptr;
-  const std::string_view text = trim_blanks(value.get_ref<const std::string&>());
-  if (!text.starts_with('[') || !trim_blanks(text.substr(1)).starts_with('{')) return nullptr;
-  const auto has_key = [&](std::string_view key) {
-    return text.find(fmt::format("\"{}\"", key)) != std::string_view::npos ||
-           text.find(fmt::format("'{}'", key)) != std::string_view::npos;
-  };
-  if (!(has_key("role") && has_key("content")) && !(has_key("from") && has_key("value"))) return nullptr;
-  if (ValueScanner().scan(text) < text.size()) return nullptr;  // a text about such a list
-  return messages_in(parse_loose_json(text, quote(field), 1, {}), field);
 }
 
 RowFields::RowFields(const Json& row, const ColumnMap& columns)
@@ -256,111 +188,6 @@ bool RowFields::repeats_fields(const Member& member) const {
                            !(is_prompt && (field == "output" || field == "completion"));
     return !is_needed || all_are_within(texts_in(*source), wholes);
   });
-}
-
-void RowFields::check_nothing_lost() const {
-  if (!columns_.empty()) return;
-  const bool is_chat = shape_ == RowShape::kMessages || shape_ == RowShape::kShareGpt;
-  std::vector<std::string> kept;
-  for (const Member* member : spare()) {
-    const std::string name = plain_name(member->first);
-    bool is_needed = is_one_of(name, kPromptNames) || is_one_of(name, kInputNames) ||
-                     is_one_of(name, kMaterialNames) || is_one_of(name, kReasoningNames) ||
-                     is_one_of(name, kSystemNames) || name == "text" || name == "conversations";
-    if (is_one_of(name, kAnswerNames) && is_chat) {
-      // Beside a whole chat, an answer is a short one to check against.
-      const Json chat = messages_in(fields_[0].second->second, fields_[0].first);
-      const Json last = chat.is_array() && chat.back().is_object() ? chat.back() : Json::object();
-      is_needed = name == "completion" || name == "output" || last.value("role", Json()) == "user" ||
-                  last.value("from", Json()) == "human";
-    }
-    // An answer that is a part of the text may have been picked out of it.
-    if (is_one_of(name, kAnswerNames) && shape_ == RowShape::kText && !pair_names(names_).complete())
-      refuse_lost(*member);
-    const bool is_switch = member->second.is_boolean() || member->second == "on" || member->second == "off";
-    if (!is_needed || is_switch || (member->second.is_number() && !is_one_of(name, kAnswerNames))) continue;
-    if (kept.empty()) {
-      for (const auto& [field, source] : fields_) {
-        const std::vector<std::string> texts = texts_in(*source);
-        kept.insert(kept.end(), texts.begin(), texts.end());
-      }
-    }
-    const bool is_formatted =
-        (name == "text" || name == "prompt") && shape_ != RowShape::kText && repeats_fields(*member);
-    if (is_formatted || all_are_within(texts_in(*member), kept)) continue;
-    // A chat's first question may have been tidied since it was copied from the prompt.
-    if (!is_chat || !all_are_within(letters_of(texts_in(*member)), letters_of(kept))) refuse_lost(*member);
-  }
-}
-
-void RowFields::refuse_lost(const Member& lost) const {
-  const std::string name = plain_name(lost.first);
-  const ColumnMap without = keys();
-  ColumnMap with = without;
-  const bool is_pair = shape_ == RowShape::kCompletion || shape_ == RowShape::kAlpaca;
-  const std::string& main = fields_[0].second->first;
-  if (is_pair && is_one_of(name, kReasoningNames)) {
-    with["reasoning"] = lost.first;
-  } else if (is_pair && name.ends_with("history") && lost.second.is_array()) {
-    with = {{"instruction", main}, {"output", fields_[1].second->first}, {"history", lost.first}};
-  } else if (is_pair && !with.contains("input") && messages_in(fields_[0].second->second, main).is_null()) {
-    with["input"] = lost.first;
-  } else if (!is_pair && is_one_of(name, kAnswerNames)) {
-    with = {{"prompt", main}, {"completion", lost.first}};
-  } else if (shape_ == RowShape::kText && is_one_of(name, kPromptNames)) {
-    with = {{"prompt", lost.first}, {"completion", main}};
-  } else if (name == "text") {
-    fail("expected either \"text\" or {}, found both; choose {} or {}", quote(main), columns_flag(without),
-         columns_flag({{"text", lost.first}}));
-  } else {
-    fail("{} would be lost; put it into {}, or give {} to leave it out", quote(lost.first), quote(main),
-         columns_flag(without));
-  }
-  fail("{} would be lost; give {} to use it, or {} to leave it out", quote(lost.first), columns_flag(with),
-       columns_flag(without));
-}
-
-// The hint takes known names where there are any, and else the longest texts, in the row's order.
-void RowFields::refuse_unknown() const {
-  const PairNames known = pair_names(names_);
-  const Member* prompt = known.prompts.empty() ? nullptr : member(known.prompts[0]);
-  const Member* answer = known.answers.empty() ? nullptr : member(known.answers[0]);
-  if (answer == nullptr) answer = member("chosen");
-  if (answer == nullptr) answer = member("answers");
-  std::vector<const Member*> texts;
-  ColumnMap hint;
-  for (const Member& each : members_) {
-    if (&each == prompt || &each == answer) continue;
-    if (each.second.is_array() && !messages_in(each.second, each.first).is_null())
-      hint = {{"messages", each.first}};
-    const std::string name = plain_name(each.first);
-    if (each.second.is_string() && name != "id" && name != "split" && name != "context" &&
-        !name.ends_with("_id") && !name.starts_with("column_"))
-      texts.push_back(&each);
-  }
-  const auto size = [](const Member* each) { return each->second.get_ref<const std::string&>().size(); };
-  std::stable_sort(texts.begin(), texts.end(), [&](auto* a, auto* b) { return size(a) > size(b); });
-  texts.resize(std::min<size_t>(texts.size(), (prompt == nullptr ? 1 : 0) + (answer == nullptr ? 1 : 0)));
-  std::sort(texts.begin(), texts.end());
-  for (const Member* each : texts) (prompt == nullptr ? prompt : answer) = each;
-
-  if (prompt != nullptr && answer != nullptr && (hint.empty() || texts.empty())) {
-    hint = {{"prompt", prompt->first}, {"completion", answer->first}};
-    if (const Member* context = member("context")) hint["input"] = context->first;
-  } else if (hint.empty() && !known.prompts.empty()) {
-    fail("\"completion\" is missing among {}; {} takes it from another key", keys_of(members_),
-         columns_flag({{"prompt", prompt->first}, {"completion", "KEY"}}));
-  } else if (hint.empty() && !known.answers.empty()) {
-    fail("\"prompt\" is missing among {}; {} takes it from another key", keys_of(members_),
-         columns_flag({{"prompt", "KEY"}, {"completion", answer->first}}));
-  } else if (hint.empty()) {
-    hint = {{"text", prompt != nullptr ? prompt->first : "KEY"}};
-  }
-  fail(
-      "expected \"text\", \"messages\", or a pair such as \"prompt\" and \"completion\", found {}; say which "
-      "is which, "
-      "as in {}",
-      keys_of(members_), columns_flag(hint));
 }
 
 bool RowFields::is_empty_pair() const {

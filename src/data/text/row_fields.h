@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "base/json.h"
 #include "data/files/field_names.h"
+#include "data/text/row_values.h"
 
 // Which key of a row is which field, and what its value stands for. docs/data.md lists the shapes.
 namespace temper {
@@ -16,11 +16,6 @@ enum class RowShape { kMessages, kText, kShareGpt, kCompletion, kAlpaca };
 // Throws a UsageError unless one shape has all these fields.
 void check_columns(const ColumnMap& columns);
 
-bool is_blank(const Json& value);
-
-// The messages that a value is, or that its text spells in JSON or Python; otherwise null.
-Json messages_in(const Json& value, std::string_view field);
-
 // The text of a row's last answer, and all its other text.
 struct Exchange {
   std::string prompt, answer, answer_key;
@@ -28,9 +23,9 @@ struct Exchange {
 
 class RowFields {
  public:
-  using Member = Json::object_t::value_type;
+  using Member = RowMember;
 
-  // Throws if the row has no shape, or could be read in two ways. The row must outlive this.
+  // Throws if the row has no shape, or could be read in two ways. The row must outlive the RowFields.
   RowFields(const Json& row, const ColumnMap& columns);
 
   RowShape shape() const { return shape_; }

@@ -31,10 +31,10 @@ constexpr std::string_view kTrueIfBad[] = {
 constexpr std::string_view kMarksOfDocuments[] = {"good",    "desirable", "kto_tag",     "keep",
                                                   "include", "bad",       "undesirable", "rejected",
                                                   "flagged", "exclude",   "discard"};
-// These are marks only with a word such as "rejected".
+// Keys that are marks only with a word such as "rejected".
 constexpr std::string_view kRemarks[] = {"result", "outcome", "evaluation", "assessment", "decision",
                                          "review", "grade",   "tag",        "type"};
-// Their numbers may also be classes, or choices in a quiz.
+// Keys whose numbers may also be classes, or choices in a quiz.
 constexpr std::string_view kLabels[] = {"label",     "correct",  "verdict",   "status",
                                         "judgement", "judgment", "preference"};
 constexpr std::string_view kRatings[] = {"rating",        "score",        "reward",      "stars",
@@ -83,7 +83,8 @@ struct Mark {
   }
 };
 
-// Of an answer such as "No." or "true". "Good" and "wrong" are left out: they could be said of an answer.
+// The truth value of an answer such as "No." or "true". "Good" and "wrong" are left out: they could be said
+// of an answer.
 std::optional<bool> yes_or_no(std::string_view answer) {
   if (answer.ends_with('.')) answer.remove_suffix(1);
   const Mark mark{Json(answer)};
@@ -247,8 +248,7 @@ void RowMarks::finish(std::string_view data, int64_t rows, const ColumnMap& colu
     if (!has_low || !key_.empty()) continue;
     fail(
         "{}: {} goes from {} to {}, so some answers may be marked as bad; {} trains only the rows with at "
-        "least "
-        "that value, and {} trains all",
+        "least that value, and {} trains all",
         data, quote(key), range.lowest, range.highest,
         flag(fmt::format("{}:{}", key, range.highest > 0 ? range.highest : 1)), flag("any"));
   }

@@ -11,7 +11,6 @@
 namespace temper::codecs {
 
 enum class Depth {
-  kHeader,
   kCheck,  // finds any damage, but need not give pixels
   kPixels
 };
@@ -30,7 +29,7 @@ Stored read_png(std::string_view bytes, Depth depth);
 Stored read_jpeg(std::string_view bytes, Depth depth);
 Stored read_webp(std::string_view bytes, Depth depth);
 
-// Refuses one beyond the limits.
+// Refuses a size beyond kMaxFileSide or kMaxImagePixels.
 Size checked_size(int64_t width, int64_t height);
 
 // The number in `count` bytes at `at`. Those past the end count as zeros.
@@ -44,9 +43,9 @@ inline uint32_t number_at(std::string_view bytes, size_t at, size_t count, bool 
 }
 
 // libpng and libjpeg leave a failed call by longjmp, which this turns into an Error.
-class Escape {
+class JumpGuard {
  public:
-  explicit Escape(const char* what) : what_(what) {}
+  explicit JumpGuard(const char* what) : what_(what) {}
 
   // `calls` must own nothing that has a destructor.
   template <class Calls>

@@ -51,7 +51,7 @@ Stored read_stored(const Path& file, Depth depth) {
   });
 }
 
-// EXIF's, from 1 to 8. Viewers take a broken one for 1, which is upright.
+// The EXIF orientation, from 1 to 8. Viewers take a broken one for 1, which is upright.
 uint32_t orientation_in(std::string_view exif) {
   constexpr uint32_t kOrientationTag = 0x112;
   constexpr uint32_t kLongType = 4;
@@ -77,7 +77,7 @@ Turn turn_of(const Stored& stored) {
 
 Size turned_size(Size size, Turn turn) { return turn.transpose ? Size{size.height, size.width} : size; }
 
-// By its primaries, since sRGB's profiles go by many names.
+// Judges an ICC profile by its primaries, since sRGB's profiles go by many names.
 bool is_srgb_or_grey(std::string_view profile) {
   constexpr size_t kTagTable = 128;
   if (profile.size() < kTagTable || profile.substr(16, 4) == "GRAY") return true;
@@ -119,11 +119,6 @@ Image read_image(const Path& file) {
   if (stored.channels == 4) lay_over_white(stored.pixels);
   const Turn turn = turn_of(stored);
   return turn_image({stored.size, std::move(stored.pixels)}, turn);
-}
-
-Size read_image_size(const Path& file) {
-  const Stored stored = read_stored(file, Depth::kHeader);
-  return turned_size(stored.size, turn_of(stored));
 }
 
 ImageFacts check_image(const Path& file) {

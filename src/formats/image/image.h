@@ -29,11 +29,8 @@ struct Image {
 constexpr int64_t kMaxFileSide = 65500;
 constexpr int64_t kMaxImagePixels = 250'000'000;  // the largest phone cameras give 200 million
 
-// A PNG, JPEG or WebP file, known by its content, as a viewer shows it. What is wrong is an Error that names
-// it.
+// A PNG, JPEG or WebP file, known by its content, as a viewer shows it. Errors name the file.
 Image read_image(const Path& file);
-// The same image's size, from its headers alone.
-Size read_image_size(const Path& file);
 
 struct ImageFacts {
   Size size;
@@ -44,7 +41,7 @@ struct ImageFacts {
 // Fails as read_image would, in less time and memory.
 ImageFacts check_image(const Path& file);
 
-// In this order.
+// Applied in this order.
 struct Turn {
   bool transpose = false;
   bool flip_x = false;

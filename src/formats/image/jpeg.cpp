@@ -6,7 +6,7 @@
 
 #include "formats/image/codecs.h"
 
-// After <cstdio>, which they need.
+// libjpeg's headers need <cstdio> first.
 #include <jerror.h>
 #include <jpeglib.h>
 
@@ -17,7 +17,7 @@ constexpr int kMaxJpegScans = 500;  // encoders make about ten, and each can cos
 constexpr int kMaxStrayBytes = 8;
 
 struct JpegReader {
-  Escape escape{"a damaged or unsupported JPEG file"};
+  JumpGuard guard{"a damaged or unsupported JPEG file"};
   std::string_view bytes;
   jpeg_decompress_struct state{};
   jpeg_error_mgr errors{};
@@ -31,8 +31,8 @@ JpegReader& jpeg_reader_of(j_common_ptr state) { return *static_cast<JpegReader*
 void leave_jpeg(j_common_ptr state) {
   std::array<char, JMSG_LENGTH_MAX> problem{};
   state->err->format_message(state, problem.data());
-  jpeg_reader_of(state).escape.leave(state->err->msg_code == JWRN_JPEG_EOF ? "it is cut short"
-                                                                           : problem.data());
+  jpeg_reader_of(state).guard.leave(state->err->msg_code == JWRN_JPEG_EOF ? "it is cut short"
+                                                                          : problem.data());
 }
 
 // Cameras pad a scan with a few bytes, or with zeros. More left over means that the decoder lost its place.
@@ -56,7 +56,7 @@ void heed_jpeg_warning(j_common_ptr state, int level) {
 
 void limit_jpeg_scans(j_common_ptr state) {
   JpegReader& reader = jpeg_reader_of(state);
-  if (reader.state.input_scan_number > kMaxJpegScans) reader.escape.leave("it has more than 500 scans");
+  if (reader.state.input_scan_number > kMaxJpegScans) reader.guard.leave("it has more than 500 scans");
 }
 
 std::string jpeg_exif(const jpeg_decompress_struct& state) {
@@ -89,7 +89,7 @@ Stored read_jpeg(std::string_view bytes, Depth depth) {
   reader.progress.progress_monitor = limit_jpeg_scans;
   JOCTET* profile = nullptr;
   unsigned profile_bytes = 0;
-  reader.escape.run([&] {
+  reader.guard.run([&] {
     jpeg_create_decompress(&state);
     state.progress = &reader.progress;
     jpeg_mem_src(&state, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
@@ -101,15 +101,14 @@ Stored read_jpeg(std::string_view bytes, Depth depth) {
   Stored stored{.size = checked_size(state.image_width, state.image_height),
                 .exif = jpeg_exif(state),
                 .profile = std::string(profile, profile + profile_bytes)};
-  if (depth == Depth::kHeader) return stored;
 
   const bool inks = state.num_components == 4;
   state.out_color_space = inks ? JCS_CMYK : JCS_RGB;
   if (depth == Depth::kCheck) state.scale_denom = 8;
-  reader.escape.run([&] { jpeg_start_decompress(&state); });
+  reader.guard.run([&] { jpeg_start_decompress(&state); });
   const size_t stride = size_t{state.output_width} * state.output_components;
   stored.pixels.resize(stride * state.output_height);
-  reader.escape.run([&] {
+  reader.guard.run([&] {
     while (state.output_scanline < state.output_height) {
       JSAMPROW row = &stored.pixels[state.output_scanline * stride];
       jpeg_read_scanlines(&state, &row, 1);

@@ -9,10 +9,10 @@ namespace temper {
 namespace {
 
 void leave_png(png_structp png, const char* problem) {
-  static_cast<codecs::Escape*>(png_get_error_ptr(png))->leave(problem);
+  static_cast<codecs::JumpGuard*>(png_get_error_ptr(png))->leave(problem);
 }
 
-// They are about chunks that do not change the pixels.
+// libpng's warnings are about chunks that do not change the pixels.
 void ignore_png_warning(png_structp, const char*) {}
 
 void take_png_bytes(png_structp png, png_bytep to, size_t count) {
@@ -37,16 +37,16 @@ std::string_view png_chunk(std::string_view bytes, std::string_view type) {
 }
 
 struct PngReader {
-  codecs::Escape escape{"a damaged PNG file"};
-  png_structp png = png_create_read_struct(PNG_LIBPNG_VER_STRING, &escape, leave_png, ignore_png_warning);
+  codecs::JumpGuard guard{"a damaged PNG file"};
+  png_structp png = png_create_read_struct(PNG_LIBPNG_VER_STRING, &guard, leave_png, ignore_png_warning);
   png_infop info = png_create_info_struct(png);
 
   ~PngReader() { png_destroy_read_struct(&png, &info, nullptr); }
 };
 
 struct PngWriter {
-  codecs::Escape escape{"cannot write"};
-  png_structp png = png_create_write_struct(PNG_LIBPNG_VER_STRING, &escape, leave_png, ignore_png_warning);
+  codecs::JumpGuard guard{"cannot write"};
+  png_structp png = png_create_write_struct(PNG_LIBPNG_VER_STRING, &guard, leave_png, ignore_png_warning);
   png_infop info = png_create_info_struct(png);
 
   ~PngWriter() { png_destroy_write_struct(&png, &info); }
@@ -63,7 +63,7 @@ codecs::Stored codecs::read_png(std::string_view bytes, Depth depth) {
   int passes = 1;
   png_bytep profile = nullptr;
   png_uint_32 profile_bytes = 0;
-  reader.escape.run([&] {
+  reader.guard.run([&] {
     png_set_read_fn(png, &rest, take_png_bytes);
     png_set_crc_action(png, PNG_CRC_ERROR_QUIT, PNG_CRC_ERROR_QUIT);
     png_set_user_limits(png, PNG_UINT_31_MAX, PNG_UINT_31_MAX);  // ours come next
@@ -78,9 +78,8 @@ codecs::Stored codecs::read_png(std::string_view bytes, Depth depth) {
                 .exif = std::string(png_chunk(bytes, "eXIf")),
                 .profile = std::string(profile, profile + profile_bytes),
                 .animated = number_at(png_chunk(bytes, "acTL"), 0, 4) > 1};
-  if (depth == Depth::kHeader) return stored;
 
-  reader.escape.run([&] {
+  reader.guard.run([&] {
     png_set_expand(png);
     png_set_scale_16(png);
     png_set_gray_to_rgb(png);
@@ -90,7 +89,7 @@ codecs::Stored codecs::read_png(std::string_view bytes, Depth depth) {
   stored.channels = png_get_channels(png, info);
   const size_t stride = depth == Depth::kPixels ? png_get_rowbytes(png, info) : 0;
   stored.pixels.resize(std::max<size_t>(stride * stored.size.height, png_get_rowbytes(png, info)));
-  reader.escape.run([&] {
+  reader.guard.run([&] {
     for (int64_t row = 0; row < passes * stored.size.height; ++row)
       png_read_row(png, &stored.pixels[row % stored.size.height * stride], nullptr);
     png_read_end(png, info);
@@ -122,7 +121,7 @@ void write_png(const Path& file, const Image& image, const std::map<std::string,
       png_write_row(writer.png, &image.rgb[row * image.size.width * 3]);
     png_write_end(writer.png, nullptr);
   };
-  naming(file.string(), [&] { writer.escape.run(encode); });
+  naming(file.string(), [&] { writer.guard.run(encode); });
   write_file(file, bytes);
 }
 

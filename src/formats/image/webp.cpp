@@ -28,9 +28,8 @@ Stored read_webp(std::string_view bytes, Depth depth) {
                 .exif = webp_chunk(file.get(), "EXIF"),
                 .profile = webp_chunk(file.get(), "ICCP"),
                 .animated = WebPDemuxGetI(file.get(), WEBP_FF_FRAME_COUNT) > 1};
-  if (depth == Depth::kHeader) return stored;
 
-  // It takes a still image for an animation of one frame, and gives RGBA.
+  // WebPAnimDecoder takes a still image for an animation of one frame, and gives RGBA.
   const std::unique_ptr<WebPAnimDecoder, void (*)(WebPAnimDecoder*)> decoder(
       WebPAnimDecoderNew(&data, nullptr), WebPAnimDecoderDelete);
   uint8_t* frame = nullptr;

@@ -111,7 +111,7 @@ void ColumnReader::start_data_page(const PageHeader& header, std::string_view st
   if (header.values > left_after_page_) {
     fail("damaged: a page has {} values, and its column only {} more", header.values, left_after_page_);
   }
-  // That encoding keeps a copy of the last value, in a string that grows by doubling.
+  // DELTA_BYTE_ARRAY keeps a copy of the last value, in a string that grows by doubling.
   const int64_t copy_bytes = header.encoding == Encoding::kDeltaBytes ? 2 * header.size : 0;
   Cursor in(stored);
   std::string_view repetitions = in.take(header.repetition_bytes);

@@ -29,7 +29,7 @@ class ColumnReader {
 
   bool finished() const { return !peeked_ && left_in_page_ == 0 && left_after_page_ == 0; }
   Levels peek();
-  // Passes an entry, which must have these levels. Its value, if any, is valid until the next call.
+  // Consumes an entry, which must have these levels. Its value, if any, is valid until the next call.
   std::string_view take(Levels expected);
 
  private:

@@ -1,9 +1,8 @@
 #include "formats/parquet/metadata.h"
 
-#include <utf8proc.h>
-
 #include <array>
 
+#include "base/quote.h"
 #include "formats/parquet/thrift.h"
 
 // The numbers of fields are those of parquet.thrift.
@@ -56,7 +55,7 @@ Field read_field(Thrift& element) {
   });
   if (field.children > 0) field.physical = Physical::kGroup;
   if (field.physical > Physical::kGroup) {
-    fail("\"{}\" has the unknown type {}", printable(field.name), static_cast<int64_t>(field.physical));
+    fail("{} has the unknown type {}", quote(field.name), static_cast<int64_t>(field.physical));
   }
   const std::array<int64_t, 9> widths = {1, 4, 8, 12, 4, 8, 0, field.width, 0};
   field.width = widths[static_cast<size_t>(field.physical)];
@@ -84,7 +83,7 @@ Chunk read_chunk(Thrift& element) {
   element.fields([&](int id, Thrift& value) {
     if (id == 1) {
       const std::string_view other = value.binary();
-      if (!other.empty()) fail("holds only metadata; the rows are in \"{}\"", printable(other));
+      if (!other.empty()) fail("holds only metadata; the rows are in {}", quote(other));
     }
     if (id == 3) chunk = read_column_metadata(value);
     if (id == 8) fail("encrypted Parquet files are not supported");
@@ -109,7 +108,7 @@ RowGroup read_row_group(Thrift& element) {
 std::string_view find_footer(std::string_view file) {
   if (file.starts_with("PARE")) fail("encrypted Parquet files are not supported");
   if (!file.starts_with("PAR1")) {
-    fail("expected a Parquet file, which begins with \"PAR1\", found \"{}\"", printable(file.substr(0, 32)));
+    fail("expected a Parquet file, which begins with \"PAR1\", found {}", quote(file, 32));
   }
   if (file.size() < 12 || !file.ends_with("PAR1")) {
     fail("a Parquet file ends with \"PAR1\", and this one does not: it may have been cut short");
@@ -169,19 +168,6 @@ std::string name_of(Encoding encoding) {
       "RLE_DICTIONARY", "BYTE_STREAM_SPLIT"};
   const auto number = static_cast<size_t>(encoding);
   return number < kNames.size() ? kNames[number] : fmt::format("number {}", number);
-}
-
-std::string printable(std::string_view bytes) {
-  std::string text;
-  while (!bytes.empty() && text.size() < 60) {
-    utf8proc_int32_t code = 0;
-    const auto length =
-        utf8proc_iterate(reinterpret_cast<const uint8_t*>(bytes.data()), std::ssize(bytes), &code);
-    const bool shown = length > 0 && utf8proc_category(code) != UTF8PROC_CATEGORY_CC;
-    text += shown ? bytes.substr(0, length) : "?";
-    bytes.remove_prefix(length > 0 ? length : 1);
-  }
-  return bytes.empty() ? text : text + "...";
 }
 
 }  // namespace temper::parquet

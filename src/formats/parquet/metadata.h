@@ -119,7 +119,4 @@ struct PageHeader {
 
 PageHeader read_page_header(Cursor& in);
 
-// The start of some bytes from a file, fit for a message of one line.
-std::string printable(std::string_view bytes);
-
 }  // namespace temper::parquet

@@ -20,7 +20,7 @@ namespace temper {
 void read_parquet(const Path& file, const std::function<void(Json row, int64_t number)>& visit,
                   const std::function<void(std::string_view path)>& check_left_out = {});
 
-// The same for a file that is in memory.
+// read_parquet() for a file in memory, as the fuzzer gives it.
 void read_parquet_bytes(std::string_view bytes, std::string_view name,
                         const std::function<void(Json row, int64_t number)>& visit);
 

@@ -3,12 +3,16 @@
 #include <optional>
 #include <set>
 
+#include "base/escape.h"
+#include "base/quote.h"
+#include "base/utf8.h"
 #include "formats/parquet/values.h"
 
 namespace temper::parquet {
 namespace {
 
-// Each function that gives a node passes its fields, and gives nothing if none of its columns can be read.
+// Each function that returns a node consumes that node's fields, and returns nothing if none of its columns
+// can be read.
 class Resolver {
  public:
   explicit Resolver(std::span<const Field> fields) : fields_(fields) {}
@@ -44,11 +48,11 @@ class Resolver {
     if (++place.depth > kMaxSchemaDepth)
       fail("the schema is nested more than {} levels deep", kMaxSchemaDepth);
     if (field.repetition < Repetition::kRequired || field.repetition > Repetition::kRepeated) {
-      fail("damaged: \"{}\" is not required, optional or repeated", printable(field.name));
+      fail("damaged: {} is not required, optional or repeated", quote(field.name));
     }
-    if (!is_utf8(field.name)) fail("damaged: the name \"{}\" is not UTF-8", printable(field.name));
+    if (!utf8::is_valid(field.name)) fail("damaged: the name {} is not UTF-8", quote(field.name));
     if (named && place.path.size() < 200)
-      place.path += (place.path.empty() ? "" : ".") + printable(field.name);
+      place.path += (place.path.empty() ? "" : ".") + escape_controls(shorten(field.name), U"\n\t");
     place.levels.definition += field.repetition != Repetition::kRequired ? 1 : 0;
     place.levels.repetition += field.repetition == Repetition::kRepeated ? 1 : 0;
     return place;
@@ -93,7 +97,7 @@ class Resolver {
     for (int64_t i = 0; i < field.children; ++i) {
       std::optional<Node> child = member(place, true);
       if (!child) continue;
-      if (!names.insert(child->name).second) fail("two columns are named \"{}\"", printable(child->name));
+      if (!names.insert(child->name).second) fail("two columns are named {}", quote(child->name));
       node.children.push_back(std::move(*child));
     }
     node.end = schema_.columns.size();

@@ -1,12 +1,12 @@
 #include "formats/parquet/values.h"
 
-#include <utf8proc.h>
-
 #include <algorithm>
 #include <chrono>
 #include <string>
 
 #include "base/json.h"
+#include "base/quote.h"
+#include "base/utf8.h"
 #include "quant/dtype.h"
 
 namespace temper::parquet {
@@ -97,17 +97,6 @@ Json unannotated_form(std::string_view bytes, Physical type) {
 
 }  // namespace
 
-bool is_utf8(std::string_view bytes) {
-  const auto* at = reinterpret_cast<const uint8_t*>(bytes.data());
-  for (const uint8_t* end = at + bytes.size(); at < end;) {
-    utf8proc_int32_t code = 0;
-    const utf8proc_ssize_t length = *at < 0x80 ? 1 : utf8proc_iterate(at, end - at, &code);
-    if (length < 0) return false;
-    at += length;
-  }
-  return true;
-}
-
 bool has_json_form(const Field& field) {
   using enum Physical;
   const Physical type = field.physical;
@@ -144,7 +133,7 @@ Json json_form(std::string_view bytes, const Field& field) {
     case Meaning::kNull:
       return nullptr;
     case Meaning::kText:
-      if (!is_utf8(bytes)) fail("expected UTF-8 text, found other bytes in \"{}\"", printable(bytes));
+      if (!utf8::is_valid(bytes)) fail("expected UTF-8 text, found other bytes in {}", quote(bytes));
       return bytes;
     case Meaning::kJson:
       return parse_json(bytes, "its text");

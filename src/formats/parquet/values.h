@@ -7,8 +7,6 @@
 
 namespace temper::parquet {
 
-bool is_utf8(std::string_view bytes);
-
 // Whether a leaf's values can be given as JSON.
 bool has_json_form(const Field& field);
 

@@ -126,7 +126,8 @@ class Unpickler {
     return true;
   }
 
-  // This and the next three return whether the opcode is theirs.
+  // push_scalar(), build_container(), use_memo() and build_object() return false for an opcode of another
+  // kind.
   bool push_scalar(Opcode opcode) {
     switch (opcode) {
       case Opcode::kFloat:

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/integers.h"
+#include "base/quote.h"
 #include "formats/mapping.h"
 #include "formats/pytorch/pickle.h"
 #include "formats/pytorch/zip.h"
@@ -97,7 +98,7 @@ TensorMap parse_pytorch(std::string_view archive, const std::shared_ptr<const vo
   const std::string folder(index->first.substr(0, index->first.find('/') + 1));
   if (const auto order = entries.find(folder + "byteorder");
       order != entries.end() && order->second != "little")
-    fail("expected little-endian values, found the byte order {:?}", order->second.substr(0, 16));
+    fail("expected little-endian values, found the byte order {}", quote(order->second));
 
   // A stride of 0 lets a small file describe a tensor of any size.
   int64_t allowance = 2 * std::ssize(archive) + kMiB;

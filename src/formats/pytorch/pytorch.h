@@ -9,7 +9,7 @@ namespace temper {
 // copied.
 TensorMap read_pytorch(const Path& file);
 
-// The same for bytes in memory, which `owner` keeps alive.
+// read_pytorch() for bytes in memory, which `owner` keeps alive.
 TensorMap parse_pytorch(std::string_view archive, const std::shared_ptr<const void>& owner);
 
 }  // namespace temper

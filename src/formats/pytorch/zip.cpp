@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/byte_reader.h"
+#include "base/quote.h"
 
 namespace temper {
 namespace {
@@ -102,11 +103,11 @@ std::map<std::string_view, std::string_view> stored_zip_entries(std::string_view
       if (*field == UINT32_MAX) *field = wide.number<uint64_t>();
     }
     if (encrypted || compressed || stored_size != size) {
-      fail("the zip entry {:?} is compressed or encrypted; expected it stored, as torch.save writes it",
-           name.substr(0, 200));
+      fail("the zip entry {} is compressed or encrypted; expected it stored, as torch.save writes it",
+           quote(name, 200));
     }
     if (!entries.emplace(name, zip_entry_bytes(archive, offset, size)).second)
-      fail("the zip entry {:?} is listed twice", name.substr(0, 200));
+      fail("the zip entry {} is listed twice", quote(name, 200));
   }
   return entries;
 }

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/utf8.h"
 #include "text/chat/chat_format.h"
 #include "text/chat/markup.h"
 #include "text/chat/thinking.h"
@@ -241,8 +242,8 @@ class JointLearner {
     const Example trained = format({}).encode_examples(conversation_of(probe, nullptr)).at(0);
     const auto joints = probe.joints_in(codec_.decode(trained.ids));
     if (joints.at(1).first.after != Part::kReasoning) fail("it leaves out reasoning");
-    joints_.think_tags = {std::string(trim_space(beyond_header(joints[1].second))),
-                          std::string(trim_space(joints.at(2).second))};
+    joints_.think_tags = {std::string(utf8::trim(beyond_header(joints[1].second))),
+                          std::string(utf8::trim(joints.at(2).second))};
     if (joints_.think_tags->open.empty() || joints_.think_tags->close.empty()) fail("it has no think tags");
   }
 
@@ -277,7 +278,7 @@ class JointLearner {
     for (const int count : {1, 3}) learn_chat("U", {.tools = true}, count);
     const std::string opening =
         beyond_header(joints_.texts.at({Part::kUser, Part::kName, false}).at({.tools = true}));
-    joints_.tools->call_tag = trim_space(std::string_view(opening).substr(0, opening.find('{')));
+    joints_.tools->call_tag = utf8::trim(std::string_view(opening).substr(0, opening.find('{')));
   }
 
   const TextCodec& codec_;

@@ -18,8 +18,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kGenerationFile = "generation_config.json";
-
 DType unquantized(DType type) { return is_float(type) ? type : DType::kBF16; }
 
 const char* torch_name(DType type) {
@@ -81,8 +79,7 @@ void add_token_ids(const TextConfig& text, Json& settings) {
 // would hide a special token that the tune writes as text.
 void write_tokenizer(const Path& folder, const Usage& usage) {
   const TextConfig& config = usage.codec.config();
-  if (fs::exists(config.tokenizer_source / "tokenizer.json") &&
-      usage.codec.options().special_tokens.empty()) {
+  if (fs::exists(config.tokenizer_source / kTokenizerFile) && usage.codec.options().special_tokens.empty()) {
     copy_tokenizer_files(config.tokenizer_source, folder);
   } else {
     write_tokenizer_files(usage.codec, folder);

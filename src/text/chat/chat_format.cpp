@@ -24,7 +24,7 @@ const std::string& content_at(const Conversation& conversation, size_t index) {
 // The first of kReasoningKeys under which the message has any, or null.
 const char* reasoning_key_of(const Json& message) {
   const auto* key = std::find_if(kReasoningKeys.begin(), kReasoningKeys.end(), [&](const char* name) {
-    return !trim_space(message.value(name, "")).empty();
+    return !utf8::trim(message.value(name, "")).empty();
   });
   return key == kReasoningKeys.end() ? nullptr : *key;
 }
@@ -80,8 +80,8 @@ ChatFormat::Answer ChatFormat::finish_answer(const Conversation& conversation, s
                                              const Rendering& prompt, Rendering written) const {
   const Json& message = conversation.messages[index];
   const size_t begin = prompt.text.size();
-  if (closes_think_block(prompt) && trim_space(content_at(conversation, index)).starts_with(kThink) &&
-      trim_space(std::string_view(written.text).substr(begin)).starts_with(kThink))
+  if (closes_think_block(prompt) && utf8::trim(content_at(conversation, index)).starts_with(kThink) &&
+      utf8::trim(std::string_view(written.text).substr(begin)).starts_with(kThink))
     fail_on_reasoning(renderer_);
   check_answer_kept(renderer_, message, written.part(prompt.data_end()));
 
@@ -96,8 +96,7 @@ ChatFormat::Answer ChatFormat::finish_answer(const Conversation& conversation, s
   if (!stop) {
     fail(
         "the chat template puts no closing token after the assistant's text, and the model has no EOS token, "
-        "so "
-        "it could not learn to stop");
+        "so it could not learn to stop");
   }
   const size_t text_end =
       data_end + stop->range.begin - utf8::trailing_space(after().substr(0, stop->range.begin));
@@ -111,9 +110,9 @@ ChatFormat::Answer ChatFormat::find_answer(const Conversation& conversation, siz
   Conversation so_far = conversation.first(index + 1);
   Json& message = so_far.messages.back();
   const char* key = reasoning_key_of(message);
-  const bool as_block = key && renderer_.takes_think_block() && !trim_space(prompt.tail()).ends_with(kThink);
+  const bool as_block = key && renderer_.takes_think_block() && !utf8::trim(prompt.tail()).ends_with(kThink);
   if (as_block) {
-    message["content"] = fmt::format("{}\n{}\n{}\n\n{}", kThink, trim_space(message.value(key, "")),
+    message["content"] = fmt::format("{}\n{}\n{}\n\n{}", kThink, utf8::trim(message.value(key, "")),
                                      kEndThink, content_at(so_far, index));
     message.erase(key);
   }
@@ -145,7 +144,7 @@ std::optional<ChatFormat::Turn> ChatFormat::place_in(const Rendering& whole, con
   const size_t text_end = skipped + answer.text_end;
   const std::string_view after = whole.markup_at(text_end);
   const std::optional<Token> stop = first_stop(after, markers_.stops, *tokenizer_);
-  if (!stop || !trim_space(after.substr(0, stop->range.begin)).empty()) return std::nullopt;
+  if (!stop || !utf8::trim(after.substr(0, stop->range.begin)).empty()) return std::nullopt;
   return Turn{{turn.range.begin, text_end + stop->range.end}, stop->id, turn.message};
 }
 
@@ -176,8 +175,7 @@ std::vector<std::optional<ChatFormat::Turn>> ChatFormat::place_in_one_pass(const
       turns[before[n]] =
           place_in(whole, finish_answer(conversation, before[n], prompt, std::move(written)), skipped);
     } catch (const Error&) {
-      continue;  // find_answer has other ways to write the message, and reports what is wrong if they fail
-                 // too
+      continue;  // find_answer() has other ways to write the message, and reports their failure
     }
   }
   return turns;
@@ -192,8 +190,7 @@ std::vector<Example> ChatFormat::encode_examples(const Conversation& given) cons
     if (given.messages[i]["role"] != "assistant" && markers_.is_rendered_chat(content_at(given, i))) {
       fail(
           "{} has the chat template's markers already, such as {}, and would be wrapped in them again: give "
-          "the "
-          "messages without them, or the whole rendered chat as \"text\"",
+          "the messages without them, or the whole rendered chat as \"text\"",
           given.name_of(i), quote(markers_.joint));
     }
   }
@@ -267,7 +264,7 @@ Example ChatFormat::tokenize(const Conversation& conversation, const Rendering& 
     }
     const size_t question = turn.message - 1;
     if (conversation.messages[question]["role"] == "user" &&
-        trim_space(content_at(conversation, question)).empty())
+        utf8::trim(content_at(conversation, question)).empty())
       example.empty_prompt = true;
   }
   return example;

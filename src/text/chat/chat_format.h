@@ -46,7 +46,8 @@ class ChatFormat {
     bool grafted = false;  // the template itself never writes the two together
   };
 
-  // With its tools written as text if the template has no place for them, and its reasoning where it looks.
+  // The conversation with its tools spelled as text if the template has no place for them, and with reasoning
+  // under the key that the template reads.
   Conversation as_template_takes(const Conversation& conversation) const;
   Rendering checked_prompt(const Conversation& given) const;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/strings.h"
 #include "base/utf8.h"
 #include "text/chat/markup.h"
 
@@ -27,7 +28,7 @@ class MarkerFinder {
     const Rendering prompt = sample({question_}, ChatEnding::kPrompt);
     const std::string_view header = prompt.markup_after(sample_chat::kQuestion);
     markers_.joint =
-        trim_space(header.substr(0, shared_markup(header, history.markup_after(sample_chat::kQuestion))));
+        utf8::trim(header.substr(0, shared_markup(header, history.markup_after(sample_chat::kQuestion))));
     return std::move(markers_);
   }
 
@@ -64,8 +65,8 @@ class MarkerFinder {
         sample({question_, reasoned}, ChatEnding::kFinished).markup_after(sample_chat::kReasoning));
     for (const Token& token : tokenizer_.encode(last)) {
       // Some tokenizers do not mark their closing token as special.
-      const bool follows_text = trim_space(last.substr(0, token.range.begin)).empty();
-      const bool blank = trim_space(last.substr(token.range.begin, token.range.size())).empty();
+      const bool follows_text = utf8::trim(last.substr(0, token.range.begin)).empty();
+      const bool blank = utf8::trim(last.substr(token.range.begin, token.range.size())).empty();
       const bool is_marker =
           tokenizer_.is_special(token.id) || (follows_text && tokenizer_.is_added(token.id));
       if (!blank && is_marker && !has_token(within, token.id)) {
@@ -113,8 +114,8 @@ class MarkerFinder {
     for (const Json& messages : {Json::array({question_}), Json::array({system, question_})}) {
       const Rendering rendering =
           renderer_.try_render(messages, nullptr, ChatEnding::kPrompt).value_or(Rendering());
-      std::string_view start = trim_space(rendering.markup_at(0));
-      if (start.starts_with(bos)) start = trim_space(start.substr(bos.size()));
+      std::string_view start = utf8::trim(rendering.markup_at(0));
+      if (start.starts_with(bos)) start = utf8::trim(start.substr(bos.size()));
       const std::vector<std::string_view> tags = tags_in(start);
       start = !tags.empty() && start.starts_with(tags[0]) ? tags[0] : start.substr(0, start.find('\n'));
       if (!start.empty()) markers_.openers.emplace_back(start);
@@ -132,7 +133,7 @@ class MarkerFinder {
 }  // namespace
 
 bool ChatMarkers::is_rendered_chat(std::string_view text) const {
-  text = trim_space(text);
+  text = utf8::trim(text);
   return !joint.empty() && std::any_of(openers.begin(), openers.end(), [&](const std::string& opener) {
     return text.starts_with(opener);
   }) && contains(text, joint);

@@ -14,7 +14,7 @@ namespace temper {
 struct ChatMarkers {
   std::set<int32_t> stops;  // the model's, and the tokens with which the template closes a text or a call
   // What ends a text or a call that the template leaves without a stop token: what it writes up to the one
-  // that comes before the next message, or else EOS. They are empty if the model has neither.
+  // that comes before the next message, or else EOS. A closure is empty if the model has neither.
   std::string text_closure, call_closure;
 
   std::vector<std::string> openers;  // what a rendered chat may start with

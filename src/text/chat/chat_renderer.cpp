@@ -1,5 +1,6 @@
 #include "text/chat/chat_renderer.h"
 
+#include "base/strings.h"
 #include "base/utf8.h"
 #include "text/chat/markup.h"
 #include "text/chat/thinking.h"
@@ -8,7 +9,7 @@ namespace temper {
 namespace {
 
 Rendering rendering_of(jinja::Rendered rendered) {
-  if (utf8::valid_length(rendered.text) < rendered.text.size()) fail("the conversation is not valid UTF-8");
+  if (!utf8::is_valid(rendered.text)) fail("the conversation is not valid UTF-8");
   Rendering result{std::move(rendered.text), {}};
   for (const jinja::Range range : rendered.data_ranges) {
     // A role is the template's to use, as in '<|' + role | upper + '|>'.

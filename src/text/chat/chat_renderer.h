@@ -45,7 +45,7 @@ class ChatRenderer {
   Rendering render(Json messages, const Json& tools, ChatEnding ending) const;
   // Nothing if the template raises an error.
   std::optional<Rendering> try_render(Json messages, const Json& tools, ChatEnding ending) const;
-  // The same, after a system message if the template insists on one.
+  // try_render(), after a system message if the template insists on one.
   std::optional<Rendering> sample(Json::array_t messages, ChatEnding ending,
                                   const Json& tools = nullptr) const;
 
@@ -58,9 +58,9 @@ class ChatRenderer {
   const ToolSupport& tool_support() const { return tool_support_; }
   // Those of kReasoningKeys that the template reads.
   const std::vector<std::string>& reasoning_keys() const { return reasoning_keys_; }
-  // Whether it takes reasoning only as a think block in the content, as SmolLM3's does.
+  // Whether the template takes reasoning only as a think block in the content, as SmolLM3's does.
   bool takes_think_block() const { return takes_think_block_; }
-  // The way out for reasoning that has no place, to end a message with. It may be empty.
+  // Advice to end the error about reasoning that the template has no place for. May be empty.
   std::string_view thinking_advice() const { return may_think_more_ ? ": give --thinking on" : ""; }
 
  private:

@@ -22,19 +22,23 @@ void ensure_prefix(std::vector<int32_t>& ids, const std::vector<int32_t>& prefix
     ids.insert(ids.begin(), prefix.begin(), prefix.end());
 }
 
-ModelText read_own_text(const Path& model) {
+ModelText read_own_text(const Path& model, TokenizerCache* cache) {
+  if (cache != nullptr) {
+    if (!cache->contains(model)) cache->emplace(model, read_own_text(model, nullptr));
+    return cache->at(model);
+  }
   if (is_gguf_file(model)) return text_from_gguf(read_gguf_metadata(model), model.string());
   Tokenizer tokenizer = read_tokenizer(model);
   TextConfig config = read_text_config(model, tokenizer);
   return {std::move(tokenizer), std::move(config)};
 }
 
-ModelText read_model_text(const Path& model, const TextOptions& options) {
-  ModelText text = read_own_text(model);
+ModelText read_model_text(const Path& model, const TextOptions& options, TokenizerCache* cache) {
+  ModelText text = read_own_text(model, cache);
   text.config.tokenizer_source = model;
   if (!options.adapter.empty() && has_tokenizer(options.adapter)) {
     const TextConfig base = std::move(text.config);
-    text = read_own_text(options.adapter);
+    text = read_own_text(options.adapter, cache);
     text.config.tokenizer_source = options.adapter;
     text.config.stops.insert(base.stops.begin(), base.stops.end());
     if (!text.config.bos) text.config.bos = base.bos;
@@ -121,11 +125,8 @@ struct TextCodec::Parts {
   Chat chat, tool_chat;
 };
 
-TextCodec::TextCodec(const Path& model, const TextOptions& options)
-    : parts_(std::make_unique<const Parts>(model, read_model_text(model, options), options)) {}
-TextCodec::~TextCodec() = default;
-TextCodec::TextCodec(TextCodec&&) noexcept = default;
-TextCodec& TextCodec::operator=(TextCodec&&) noexcept = default;
+TextCodec::TextCodec(const Path& model, const TextOptions& options, TokenizerCache* cache)
+    : parts_(std::make_shared<const Parts>(model, read_model_text(model, options, cache), options)) {}
 
 std::vector<int32_t> TextCodec::encode(std::string_view text) const {
   return ids_of(tokenizer().encode(text));
@@ -138,14 +139,6 @@ std::vector<int32_t> TextCodec::encode_raw_prompt(std::string_view text) const {
   if (!parts_->config.bos)
     fail("{}: the prompt is empty, and the model has no BOS token to start from", parts_->folder.string());
   return {*parts_->config.bos};
-}
-
-std::vector<int32_t> TextCodec::encode_chat_prompt(const Json& messages) const {
-  return encode_chat_prompt(messages, nullptr);
-}
-
-std::string TextCodec::render_chat_prompt(const Json& messages) const {
-  return render_chat_prompt(messages, nullptr);
 }
 
 std::string TextCodec::render_chat_prompt(const Json& messages, const Json& tools) const {
@@ -164,7 +157,7 @@ Example TextCodec::encode_completion(std::string_view prompt, std::string_view c
   if (options().system && !has_chat_template())
     fail("{} has no chat template, so --system cannot be used", parts_->folder.string());
   Example example = encode_plain(prompt, completion);
-  example.empty_prompt = trim_space(prompt).empty();
+  example.empty_prompt = utf8::trim(prompt).empty();
   return example;
 }
 
@@ -218,7 +211,6 @@ const TextConfig& TextCodec::config() const { return parts_->config; }
 const TextOptions& TextCodec::options() const { return parts_->options; }
 std::string TextCodec::decode(std::span<const int32_t> ids) const { return tokenizer().decode(ids); }
 bool TextCodec::is_stop(int32_t id) const { return parts_->config.stops.contains(id); }
-int64_t TextCodec::vocabulary_size() const { return tokenizer().size(); }
 bool TextCodec::has_chat_template() const { return parts_->config.chat_template.has_value(); }
 const ToolSupport& TextCodec::tool_support() const { return parts_->format(true).tool_support(); }
 bool TextCodec::has_spelled_tools() const {

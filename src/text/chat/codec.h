@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -8,15 +9,20 @@
 #include <vector>
 
 #include "base/files.h"
-#include "base/json_fwd.h"
+#include "base/json.h"
 #include "text/chat/example.h"
 #include "text/chat/text_options.h"
 
 namespace temper {
 
 class Tokenizer;
+struct ModelText;
 struct TextConfig;
 struct ToolSupport;
+
+// The tokenizers that have been read, by folder or GGUF file. Codecs that are made with one cache read each
+// once, and share its vocabulary.
+using TokenizerCache = std::map<Path, ModelText>;
 
 // The one path between text and token ids, for training, evaluation and generation alike.
 // Text must be UTF-8. A codec may be used from several threads at once.
@@ -25,26 +31,20 @@ class TextCodec {
   // `model` is a GGUF file or a folder. From a folder it reads tokenizer.json and, where present,
   // tokenizer_config.json, special_tokens_map.json, the chat templates, generation_config.json and
   // config.json. Needs no weights.
-  explicit TextCodec(const Path& model, const TextOptions& options = {});
-  ~TextCodec();
-  TextCodec(TextCodec&&) noexcept;
-  TextCodec& operator=(TextCodec&&) noexcept;
+  explicit TextCodec(const Path& model, const TextOptions& options = {}, TokenizerCache* cache = nullptr);
 
   // Adds neither BOS nor EOS.
   std::vector<int32_t> encode(std::string_view text) const;
   // Starts with one BOS if the tokenizer adds one. Empty text gives the model's BOS alone.
   std::vector<int32_t> encode_raw_prompt(std::string_view text) const;
-  // The chat template's text for `messages`, up to where the assistant's answer starts.
-  std::vector<int32_t> encode_chat_prompt(const Json& messages) const;
-  std::vector<int32_t> encode_chat_prompt(const Json& messages,
-                                          const Json& tools) const;  // `tools` may be null
-  std::string render_chat_prompt(const Json& messages) const;        // that text
-  std::string render_chat_prompt(const Json& messages, const Json& tools) const;
+  // The chat template's text for `messages`, up to where the assistant's answer starts. `tools` may be null.
+  std::string render_chat_prompt(const Json& messages, const Json& tools = nullptr) const;
+  std::vector<int32_t> encode_chat_prompt(const Json& messages, const Json& tools = nullptr) const;
 
   // One BOS if the tokenizer adds one, the text and one EOS. Every token after the first is a target. The
   // text spells no special token, unless it is plainly a rendered chat or documents joined by EOS.
   Example encode_document(std::string_view text) const;
-  // The same, but the targets are only the completion and its EOS.
+  // As encode_document(), but the targets are only the completion and its EOS.
   Example encode_completion(std::string_view prompt, std::string_view completion) const;
   // The targets are each assistant turn's text and closing token. `tools` may be null. There is one example,
   // unless the template rewrites earlier text: each turn that it would disturb then gets its own.
@@ -57,10 +57,9 @@ class TextCodec {
   std::string token_bytes(int32_t id) const;
 
   bool is_stop(int32_t id) const;
-  int64_t vocabulary_size() const;  // the highest id + 1
   bool has_chat_template() const;
   const std::string& chat_template_source() const;  // empty if there is none
-  // Of the template that conversations with tools get. Throws if there is none, or it cannot be used.
+  // What the template for conversations with tools has a place for. Throws if there is no usable template.
   const ToolSupport& tool_support() const;
   // Whether a conversation so far had tools that were written into its messages.
   bool has_spelled_tools() const;
@@ -72,7 +71,7 @@ class TextCodec {
   Example encode_plain(std::string_view prompt, std::string_view completion) const;
 
   struct Parts;
-  std::unique_ptr<const Parts> parts_;
+  std::shared_ptr<const Parts> parts_;
 };
 
 }  // namespace temper

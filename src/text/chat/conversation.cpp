@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/quote.h"
+#include "base/strings.h"
 
 namespace temper {
 namespace {
@@ -104,10 +105,8 @@ std::string Conversation::name_of(size_t index) const {
 }
 
 bool spells_role(std::string_view text) {
-  const auto same_letter = [](char lower, unsigned char any) { return lower == std::tolower(any); };
-  return std::any_of(kRoles.begin(), kRoles.end(), [&](std::string_view role) {
-    return std::equal(role.begin(), role.end(), text.begin(), text.end(), same_letter);
-  });
+  constexpr size_t kLongestRole = 9;
+  return text.size() <= kLongestRole && std::ranges::count(kRoles, ascii_lower(text)) > 0;
 }
 
 void add_default_system(Conversation& conversation, const std::string& text) {
@@ -128,13 +127,8 @@ Conversation parse_conversation(const Json& messages, const Json& tools) {
   }
   Conversation conversation;
   if (!tools.empty()) conversation.tools = tools;
-  for (size_t i = 0; i < messages.size(); ++i) {
-    try {
-      add_message(messages[i], conversation);
-    } catch (const Error& error) {
-      fail("message {}: {}", i + 1, error.what());
-    }
-  }
+  for (size_t i = 0; i < messages.size(); ++i)
+    naming(fmt::format("message {}", i + 1), [&] { add_message(messages[i], conversation); });
   return conversation;
 }
 

@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <set>
 
+#include "base/strings.h"
+#include "base/utf8.h"
 #include "text/chat/markup.h"
 #include "text/chat/thinking.h"
 
@@ -42,7 +44,7 @@ std::vector<MessagePart> parts_of(const Conversation& conversation, size_t first
   std::vector<MessagePart> parts;
   for (size_t i = first; i < conversation.messages.size(); ++i) {
     const Json& message = conversation.messages[i];
-    if (!conversation.trained[i] && !trim_space(message["content"].get_ref<const std::string&>()).empty())
+    if (!conversation.trained[i] && !utf8::trim(message["content"].get_ref<const std::string&>()).empty())
       parts.push_back({i, std::nullopt});
     if (!message.contains("tool_calls")) continue;
     for (size_t call = 0; call < message["tool_calls"].size(); ++call) parts.push_back({i, call});
@@ -52,7 +54,7 @@ std::vector<MessagePart> parts_of(const Conversation& conversation, size_t first
 
 // Whether `text` stands in `written`, and came there from a message.
 bool has_plain(const Rendering& written, std::string_view text) {
-  text = trim_space(text);
+  text = utf8::trim(text);
   if (text.empty() || spells_role(text)) return contains(written.text, text);
   for (size_t at = 0; (at = written.text.find(text, at)) != std::string::npos; ++at) {
     if (overlaps(written.plain, {at, at + text.size()})) return true;

@@ -3,6 +3,7 @@
 #include <cctype>
 
 #include "base/quote.h"
+#include "base/strings.h"
 #include "base/utf8.h"
 #include "text/chat/markup.h"
 #include "text/chat/thinking.h"
@@ -25,7 +26,7 @@ constexpr std::string_view kStandIn = "?";
 std::string take_reasoning(Json& message) {
   std::string reasoning;
   for (const char* key : kReasoningKeys) {
-    if (reasoning.empty()) reasoning = trim_space(message.value(key, ""));
+    if (reasoning.empty()) reasoning = utf8::trim(message.value(key, ""));
     message.erase(key);
   }
   const std::string content = message["content"];
@@ -71,7 +72,7 @@ Rendering close_block(std::string_view opener, std::string_view reasoning, const
   const std::string closer = std::string(opener).insert(1, "/");
   Rendering result;
   result.append_plain(reasoning);
-  if (!trim_space(body.markup_at(0)).starts_with(closer)) result.text += fmt::format("\n{}\n\n", closer);
+  if (!utf8::trim(body.markup_at(0)).starts_with(closer)) result.text += fmt::format("\n{}\n\n", closer);
   result.append(body);
   return result;
 }
@@ -100,14 +101,14 @@ bool is_opening_tag(std::string_view tag) {
 
 bool continues_prompt(std::string_view prompt, std::string_view written, const Json& message) {
   if (!written.starts_with(prompt)) return false;
-  if (!trim_space(prompt).ends_with(kThink) ||
-      !trim_space(written.substr(prompt.size())).starts_with(kEndThink))
+  if (!utf8::trim(prompt).ends_with(kThink) ||
+      !utf8::trim(written.substr(prompt.size())).starts_with(kEndThink))
     return true;
   Json copy = message;
   return take_reasoning(copy).empty();
 }
 
-bool closes_think_block(const Rendering& prompt) { return trim_space(prompt.tail()).ends_with(kEndThink); }
+bool closes_think_block(const Rendering& prompt) { return utf8::trim(prompt.tail()).ends_with(kEndThink); }
 
 void fail_on_reasoning(const ChatRenderer& renderer) {
   fail("the answer has reasoning, but the chat template's prompt leaves no place for it{}",
@@ -126,11 +127,11 @@ Rendering graft_answer(const ChatRenderer& renderer, const ChatMarkers& markers,
   const std::string reasoning = take_reasoning(message);
   const Rendering written = turn.with(message);
   const size_t shared = shared_markup(header, written.markup_at(0));
-  const std::string_view opening = trim_space(header.substr(shared));
+  const std::string_view opening = utf8::trim(header.substr(shared));
   const Rendering body = written.part(shared);
   if (opening == kThink) return close_block(kThink, reasoning, body);
   if (auto own = with_own_block(renderer, turn, message, reasoning, header)) return std::move(*own);
-  if (opening.empty() && trim_space(header).ends_with(kThink)) return close_block(kThink, reasoning, body);
+  if (opening.empty() && utf8::trim(header).ends_with(kThink)) return close_block(kThink, reasoning, body);
 
   const std::vector<std::string_view> tags = tags_in(opening);
   if (tags.size() == 1 && tags[0] == opening && is_opening_tag(opening))

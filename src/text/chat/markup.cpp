@@ -6,12 +6,6 @@
 
 namespace temper {
 
-std::string_view trim_space(std::string_view text) {
-  if (utf8::valid_length(text) < text.size()) return text;  // rendering or tokenizing it reports that
-  text.remove_prefix(utf8::leading_space(text));
-  return text.substr(0, text.size() - utf8::trailing_space(text));
-}
-
 std::vector<std::string_view> tags_in(std::string_view text) {
   std::vector<std::string_view> tags;
   for (size_t begin = 0; (begin = text.find_first_of("<[", begin)) != std::string_view::npos;) {

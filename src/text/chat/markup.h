@@ -6,12 +6,6 @@
 // Helpers for the text that chat templates write. A tag is <...> or [...], whether or not it is a token.
 namespace temper {
 
-std::string_view trim_space(std::string_view text);
-
-inline bool contains(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
-}
-
 // Whether `c`, beside a marker, shows that the text speaks of the marker and does not use it.
 inline bool sets_off_a_mention(char c) { return c == ' ' || c == '`' || c == '"' || c == '\''; }
 
@@ -20,7 +14,7 @@ std::vector<std::string_view> tags_in(std::string_view text);
 // How many bytes `a` and `b` share at their start.
 size_t shared_length(std::string_view a, std::string_view b);
 
-// The same, less any part of a tag or a character of `a`.
+// shared_length(), less any part of a tag or a character of `a`.
 size_t shared_markup(std::string_view a, std::string_view b);
 
 }  // namespace temper

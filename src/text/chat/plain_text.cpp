@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/utf8.h"
 #include "text/chat/markup.h"
 
 namespace temper {
@@ -13,7 +14,7 @@ class SpelledTokens {
   SpelledTokens(std::string_view text, const TextConfig& config, const Tokenizer& tokenizer)
       : text_(text), config_(config), tokens_(tokenizer.find_special(text)) {}
 
-  // It starts with a token other than BOS or EOS, and has two more.
+  // Whether the text starts with a special token other than BOS or EOS, and has two more.
   bool is_markup() const {
     for (size_t i = 0; i + 2 < tokens_.size() && is_blank_before(i); ++i) {
       if (!is_bos(i) && !is_stop(i)) return true;
@@ -58,7 +59,7 @@ class SpelledTokens {
     const size_t begin = i == 0 ? 0 : tokens_[i - 1].range.end;
     return text_.substr(begin, (i < tokens_.size() ? tokens_[i].range.begin : text_.size()) - begin);
   }
-  bool is_blank_before(size_t i) const { return trim_space(gap_before(i)).empty(); }
+  bool is_blank_before(size_t i) const { return utf8::trim(gap_before(i)).empty(); }
   bool is_last(size_t i) const { return i + 1 == tokens_.size() && is_blank_before(i + 1); }
   bool precedes_bos(size_t i) const {
     return i + 1 < tokens_.size() && is_bos(i + 1) && is_blank_before(i + 1);

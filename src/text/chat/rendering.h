@@ -18,7 +18,7 @@ struct Rendering {
   std::string_view tail() const { return std::string_view(text).substr(data_end()); }
   // The template's own text from `at` up to what is plain next.
   std::string_view markup_at(size_t at) const;
-  // The template's own text after the last `plain_text`. It is empty if there is none.
+  // The template's own text after the last `plain_text`. Empty if `plain_text` does not occur.
   std::string_view markup_after(std::string_view plain_text) const;
 
   Rendering part(size_t begin, size_t end = std::string::npos) const;

@@ -5,17 +5,11 @@
 namespace temper {
 
 StreamDecoder::StreamDecoder(const TextCodec& codec, bool continues_text)
-    : tokenizer_(&codec.tokenizer()),
-      detokenizer_(std::make_unique<Detokenizer>(tokenizer_->decoder(), continues_text)) {}
-StreamDecoder::~StreamDecoder() = default;
-StreamDecoder::StreamDecoder(StreamDecoder&&) noexcept = default;
-StreamDecoder& StreamDecoder::operator=(StreamDecoder&&) noexcept = default;
+    : tokenizer_(&codec.tokenizer()), detokenizer_(tokenizer_->decoder(), continues_text) {}
 
 std::string StreamDecoder::push(int32_t id) {
   const std::optional<std::string_view> spelling = tokenizer_->spelling(id);
-  return spelling && !tokenizer_->is_special(id) ? detokenizer_->push(*spelling) : "";
+  return spelling && !tokenizer_->is_special(id) ? detokenizer_.push(*spelling) : "";
 }
-
-std::string StreamDecoder::finish() { return detokenizer_->finish(); }
 
 }  // namespace temper

@@ -1,14 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <string>
 
 #include "text/chat/codec.h"
+#include "text/tokenizer/detokenizer.h"
 
 namespace temper {
-
-class Detokenizer;
 
 // Turns generated tokens into text as they come. Each chunk is valid UTF-8, and the chunks joined are the
 // text of all the tokens decoded at once. Special tokens, and ids beyond the vocabulary, give nothing.
@@ -17,17 +15,14 @@ class StreamDecoder {
   // `continues_text`: the tokens follow text that is already shown, so a leading space is kept.
   // The codec must outlive the decoder.
   StreamDecoder(const TextCodec& codec, bool continues_text);
-  ~StreamDecoder();
-  StreamDecoder(StreamDecoder&&) noexcept;
-  StreamDecoder& operator=(StreamDecoder&&) noexcept;
 
   std::string push(int32_t id);
   // What was held back, such as U+FFFD for an unfinished character.
-  std::string finish();
+  std::string finish() { return detokenizer_.finish(); }
 
  private:
   const Tokenizer* tokenizer_;
-  std::unique_ptr<Detokenizer> detokenizer_;
+  Detokenizer detokenizer_;
 };
 
 }  // namespace temper

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "base/strings.h"
 #include "base/utf8.h"
 #include "text/chat/markup.h"
 #include "text/jinja/template.h"
@@ -31,14 +32,14 @@ Json thinking_variables(std::string_view source, bool on) {
 ThinkSplit split_think_block(std::string_view content) {
   const size_t end = content.find(kEndThink);
   if (end == std::string_view::npos) return {std::nullopt, content};
-  std::string_view reasoning = trim_space(content.substr(0, end));
+  std::string_view reasoning = utf8::trim(content.substr(0, end));
   if (reasoning.starts_with(kThink)) {
     reasoning.remove_prefix(kThink.size());
   } else if (!reasoning.empty() && sets_off_a_mention(content[end - 1])) {
     return {std::nullopt, content};
   }
   const std::string_view rest = content.substr(end + kEndThink.size());
-  return {trim_space(reasoning), rest.substr(utf8::leading_space(rest))};
+  return {utf8::trim(reasoning), rest.substr(utf8::leading_space(rest))};
 }
 
 }  // namespace temper

@@ -9,6 +9,7 @@
 
 #include "base/log.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "base/utf8.h"
 #include "text/tokenizer/sentencepiece.h"
 #include "text/tokenizer/style.h"
@@ -76,15 +77,14 @@ class GgufTextReader {
       if (scheme != nullptr && *scheme == "first") style.space = PrependScheme::kFirst;
       return style;
     }
-    if (model != "gpt2")
-      fail("expected the tokenizer model \"llama\" or \"gpt2\", found {:?}", model.substr(0, 60));
+    if (model != "gpt2") fail("expected the tokenizer model \"llama\" or \"gpt2\", found {}", quote(model));
     const auto* name = metadata_.find<std::string>(ggml_key("pre"));
     style.words = find_word_rule(name != nullptr ? *name : "");
     if (style.words != nullptr) return style;
     std::vector<std::string_view> known;
     for (const WordRule& rule : word_rules()) known.push_back(rule.name);
     fail("expected the pre-tokenizer (tokenizer.ggml.pre) to be one of {}, found {}", fmt::join(known, ", "),
-         name != nullptr ? fmt::format("{:?}", name->substr(0, 60)) : "none; convert the model again");
+         name != nullptr ? quote(*name) : "none; convert the model again");
   }
 
   template <class T>
@@ -112,12 +112,11 @@ class GgufTextReader {
       if (piece.type < SentencePiece::kNormal || piece.type > SentencePiece::kByte)
         fail("token {}: expected a type from 1 to 6, found {}", id, (*types)[id]);
       if (piece.text.empty()) piece = {fmt::format("[EMPTY_{}]", id), 0, SentencePiece::kUnused};
-      if (utf8::valid_length(piece.text) < piece.text.size())
-        fail("token {}: expected UTF-8, found {:?}", id, piece.text.substr(0, 60));
+      if (!utf8::is_valid(piece.text)) fail("token {}: expected UTF-8, found {}", id, quote(piece.text));
       if (style_.words == nullptr) check_piece(piece);
       pieces_.push_back(std::move(piece));
     }
-    // These only fill the list up to the embeddings' rows.
+    // Unused tokens at the end only pad the list up to the embeddings' rows.
     while (pieces_.size() > 1 && pieces_.back().type == SentencePiece::kUnused) pieces_.pop_back();
   }
 
@@ -128,8 +127,8 @@ class GgufTextReader {
     Bpe model(std::move(vocabulary), {.ignore_merges = style_.words->ignore_merges});
     for (const std::string& merge : metadata_.at<std::vector<std::string>>(ggml_key("merges"))) {
       const size_t space = merge.find(' ', 1);
-      if (space == std::string::npos || utf8::valid_length(merge) < merge.size())
-        fail("expected a merge of two tokens, found {:?}", merge.substr(0, 60));
+      if (space == std::string::npos || !utf8::is_valid(merge))
+        fail("expected a merge of two tokens, found {}", quote(merge));
       model.add_merge(merge.substr(0, space), merge.substr(space + 1));
     }
     return model;
@@ -254,11 +253,11 @@ ModelText text_from_gguf(const GgufMetadata& metadata, const std::string& file) 
 }
 
 size_t find_phi3(std::string name) {
-  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  name = ascii_lower(name);
   return std::min(name.find("phi3"), name.find("phi-3"));
 }
 
-// It has more, of other families. "</s>" is left out: to Qwen and Gemma that is a tag of HTML.
+// llama.cpp's list has more, of other families. "</s>" is left out: to Qwen and Gemma that is a tag of HTML.
 bool always_stops(std::string_view token) {
   constexpr std::array kStops{"<|eot_id|>", "<|eom_id|>",    "<|end_of_text|>", "<|im_end|>",
                               "<|end|>",    "<|endoftext|>", "<end_of_turn>",   "<eos>"};

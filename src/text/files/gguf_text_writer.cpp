@@ -36,7 +36,7 @@ class GgufTextWriter {
       values_[fmt::format("{}.tool_use", kGgufTemplateKey)] = config_.tool_template->text;
       values_["tokenizer.chat_templates"] = std::vector<std::string>{"tool_use"};
     }
-    // llama.cpp pays no heed to the last two keys, so it is compared without them.
+    // llama.cpp ignores kComposesKey and kPrependSchemeKey, so the comparison comes before they are set.
     const ModelText seen = text_from_gguf(metadata_, "the exported tokenizer");
     for (const std::string& text : texts_tokenised_otherwise(tokenizer_, seen.tokenizer))
       caveats_.push_back(
@@ -158,7 +158,7 @@ class GgufTextWriter {
     }
   }
 
-  // There are keys for three. Those that llama.cpp knows by their spelling can do without.
+  // GGUF has keys for three stop tokens. Those that llama.cpp knows by their spelling need no key.
   void write_stops() {
     set_id("eos", config_.eos);
     std::vector<int32_t> others;
@@ -176,7 +176,8 @@ class GgufTextWriter {
     if (others.size() > 2) set("eos_token_ids", std::vector(config_.stops.begin(), config_.stops.end()));
   }
 
-  // With such a name, llama.cpp also requires Phi-3's four tokens.
+  // llama.cpp strips the space after special tokens only if the model's name has "phi3", and then also
+  // requires Phi-3's four tokens.
   void write_name() {
     const auto& added = tokenizer_.added_tokens();
     bool wanted =

@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "base/json.h"
+#include "base/json_fields.h"
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/utf8.h"
+#include "text/files/file_names.h"
 #include "text/files/meta_text.h"
 #include "text/tokenizer/clip_tokenizer.h"
 #include "text/tokenizer/tokenizer_json.h"
@@ -26,11 +28,7 @@ struct ConfigFile {
   // Calls `use` on the key's value unless it is absent or null, and says where any Error arose.
   template <class Use>
   void read(const char* key, const Use& use) const {
-    try {
-      if (has(key)) use(root[key]);
-    } catch (const Error& error) {
-      fail("{}: \"{}\": {}", path.string(), key, error.what());
-    }
+    if (has(key)) naming(fmt::format("{}: \"{}\"", path.string(), key), [&] { use(root[key]); });
   }
 
   Path path;
@@ -130,14 +128,14 @@ void read_listed_templates(const ConfigFile& file, TextConfig& config) {
 // As in Transformers, files of their own replace the templates in the settings. chat_template.json is where
 // processors kept theirs.
 void read_templates(const Path& folder, const ConfigFile& settings, TextConfig& config) {
-  if (const Path file = folder / "chat_template.jinja"; is_present(file))
+  if (const Path file = folder / kTemplateFile; is_present(file))
     config.chat_template = read_template_file(file);
-  if (const Path file = folder / "additional_chat_templates/tool_use.jinja"; is_present(file))
+  if (const Path file = folder / kToolTemplateFile; is_present(file))
     config.tool_template = read_template_file(file);
   if (config.chat_template) return;
   const std::optional<TemplateSource> tool_file = config.tool_template;
   read_listed_templates(settings, config);
-  if (!config.chat_template) read_listed_templates(ConfigFile(folder / "chat_template.json"), config);
+  if (!config.chat_template) read_listed_templates(ConfigFile(folder / kProcessorTemplateFile), config);
   if (tool_file) config.tool_template = tool_file;
 }
 
@@ -148,22 +146,15 @@ bool has_meta_layout(const Path& folder) {
 // A vocab.json does not say what is done to a text, so the class must.
 bool has_clip_layout(const Path& folder) {
   if (!is_present(folder / "vocab.json")) return false;
-  const Node name = ConfigFile(folder / "tokenizer_config.json").root.value("tokenizer_class", Node());
+  const Node name = ConfigFile(folder / kTokenizerSettingsFile).root.value("tokenizer_class", Node());
   return name == "CLIPTokenizer" || name == "CLIPTokenizerFast";
 }
 
 TokenizerModelOptions tokenizer_model_options(const ConfigFile& settings) {
-  const auto is_off = [&](const char* key) {
-    bool off = false;
-    settings.read(key, [&](const Node& value) {
-      if (!value.is_boolean()) fail("expected true or false, found {}", value.type_name());
-      off = !value.get<bool>();
-    });
-    return off;
-  };
-  TokenizerModelOptions options{.add_bos = !is_off("add_bos_token")};
-  if (is_off("legacy")) options.space = PrependScheme::kFirst;
-  if (is_off("add_prefix_space")) options.space = PrependScheme::kNever;
+  const SortedJsonFields fields(settings.root, settings.path.string());
+  TokenizerModelOptions options{.add_bos = fields.flag("add_bos_token", true)};
+  if (!fields.flag("legacy", true)) options.space = PrependScheme::kFirst;
+  if (!fields.flag("add_prefix_space", true)) options.space = PrependScheme::kNever;
   return options;
 }
 
@@ -178,23 +169,21 @@ void add_older_tokens(const ConfigFile& file, Tokenizer& tokenizer) {
 }  // namespace
 
 TemplateSource read_template_file(const Path& file) {
-  std::string text = read_file(file, 16 * kMiB);
-  if (text.starts_with(utf8::kByteOrderMark)) text.erase(0, utf8::kByteOrderMark.size());
-  return {std::move(text), file.string()};
+  return {std::string(utf8::without_byte_order_mark(read_file(file, 16 * kMiB))), file.string()};
 }
 
 bool has_tokenizer(const Path& folder) {
-  return is_present(folder / "tokenizer.json") || has_clip_layout(folder) ||
-         is_present(folder / "tokenizer.model");
+  return is_present(folder / kTokenizerFile) || has_clip_layout(folder) ||
+         is_present(folder / kTokenizerModelFile);
 }
 
 Tokenizer read_tokenizer(const Path& folder) {
-  if (is_present(folder / "tokenizer.json")) return read_tokenizer_json(folder / "tokenizer.json");
+  if (is_present(folder / kTokenizerFile)) return read_tokenizer_json(folder / kTokenizerFile);
   if (has_clip_layout(folder)) return read_clip_tokenizer(folder);
   const bool meta = has_meta_layout(folder);
-  Path file = folder / "tokenizer.model";
+  Path file = folder / kTokenizerModelFile;
   // Meta's downloads of Llama 1 and 2 have one tokenizer beside the folders of all sizes.
-  if (const Path shared = folder / ".." / "tokenizer.model";
+  if (const Path shared = folder / ".." / kTokenizerModelFile;
       meta && !is_present(file) && is_present(shared)) {
     file = shared;
     inform("{}: using the tokenizer.model in the folder above", folder.string());
@@ -202,7 +191,7 @@ Tokenizer read_tokenizer(const Path& folder) {
   if (!is_present(file))
     fail("{}: no tokenizer: expected tokenizer.json or tokenizer.model", folder.string());
   Tokenizer tokenizer =
-      read_tokenizer_model(file, tokenizer_model_options(ConfigFile(folder / "tokenizer_config.json")));
+      read_tokenizer_model(file, tokenizer_model_options(ConfigFile(folder / kTokenizerSettingsFile)));
   if (!meta) return tokenizer;
   ConfigFile(folder / "params.json").read("vocab_size", [&](const Node& size) {
     if (size != -1 && size != tokenizer.size())
@@ -212,13 +201,13 @@ Tokenizer read_tokenizer(const Path& folder) {
 }
 
 TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer) {
-  const ConfigFile settings(folder / "tokenizer_config.json");
+  const ConfigFile settings(folder / kTokenizerSettingsFile);
   TextConfig config;
   settings.read("added_tokens_decoder", [&](const Node& tokens) { add_listed_tokens(tokens, tokenizer); });
-  const bool from_model_file = !is_present(folder / "tokenizer.json");
-  if (from_model_file) add_older_tokens(ConfigFile(folder / "added_tokens.json"), tokenizer);
-  read_special_tokens(settings, ConfigFile(folder / "special_tokens_map.json"), tokenizer, config);
-  read_model_ids(ConfigFile(folder / "generation_config.json"), config);
+  const bool from_model_file = !is_present(folder / kTokenizerFile);
+  if (from_model_file) add_older_tokens(ConfigFile(folder / kAddedTokensFile), tokenizer);
+  read_special_tokens(settings, ConfigFile(folder / kSpecialTokensFile), tokenizer, config);
+  read_model_ids(ConfigFile(folder / kGenerationFile), config);
   read_model_ids(ConfigFile(folder / "config.json"), config);
   if (from_model_file) add_default_tokens(tokenizer, config);
   if (config.eos) config.stops.insert(*config.eos);
@@ -243,10 +232,10 @@ void check_no_new_tokens(const Path& folder, const Tokenizer& tokenizer) {
     fail("{}: it adds the token {}, but has no tokenizer.json; save its tokenizer there with Transformers",
          folder.string(), quote(token));
   };
-  const ConfigFile older(folder / "added_tokens.json");
+  const ConfigFile older(folder / kAddedTokensFile);
   for (const auto& [token, id] : older.root.get_ref<const Node::object_t&>()) require(token);
   std::vector<std::string> listed;
-  ConfigFile(folder / "tokenizer_config.json").read("added_tokens_decoder", [&](const Node& tokens) {
+  ConfigFile(folder / kTokenizerSettingsFile).read("added_tokens_decoder", [&](const Node& tokens) {
     for (const Node& entry : tokens) listed.push_back(parse_added_token(entry).content);
   });
   std::for_each(listed.begin(), listed.end(), require);
@@ -254,7 +243,7 @@ void check_no_new_tokens(const Path& folder, const Tokenizer& tokenizer) {
 
 void read_chat_templates(const Path& folder, TextConfig& config) {
   TextConfig own;
-  read_templates(folder, ConfigFile(folder / "tokenizer_config.json"), own);
+  read_templates(folder, ConfigFile(folder / kTokenizerSettingsFile), own);
   if (!own.chat_template) return;
   config.chat_template = own.chat_template;
   config.tool_template = own.tool_template;

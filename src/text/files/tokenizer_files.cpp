@@ -113,7 +113,7 @@ Object tokenizer_object(const Tokenizer& tokenizer) {
 
 void write_tokenizer_files(const TextCodec& codec, const Path& folder) {
   const TextConfig& config = codec.config();
-  write_file(folder / "tokenizer.json", tokenizer_object(codec.tokenizer()).dump() + "\n");
+  write_file(folder / kTokenizerFile, tokenizer_object(codec.tokenizer()).dump() + "\n");
 
   // With any other class, Transformers 5 would put that class's steps in place of the file's.
   Object settings{{"tokenizer_class", "PreTrainedTokenizerFast"}, {"clean_up_tokenization_spaces", false}};
@@ -121,7 +121,7 @@ void write_tokenizer_files(const TextCodec& codec, const Path& folder) {
   write_file(folder / kTokenizerSettingsFile, settings.dump(2) + "\n");
   Object generation{{"eos_token_id", config.stops}};
   if (config.bos) generation["bos_token_id"] = *config.bos;
-  write_file(folder / "generation_config.json", generation.dump(2) + "\n");
+  write_file(folder / kGenerationFile, generation.dump(2) + "\n");
   replace_chat_templates(folder, config.chat_template, config.tool_template);
   for (const std::string& text : texts_tokenised_otherwise(codec.tokenizer(), read_tokenizer(folder)))
     warn(

@@ -42,7 +42,7 @@ struct NamedBuiltin {
 };
 Builtin find_builtin(std::span<const NamedBuiltin> table, std::string_view name);
 
-// Each is null for a name that is not supported.
+// A find_ function returns null for a name that is not supported.
 Builtin find_filter(std::string_view name);
 Builtin find_list_filter(std::string_view name);  // the part of find_filter() that takes sequences
 Builtin find_test(std::string_view name);

@@ -98,7 +98,8 @@ struct Statement {
 
 constexpr int kLoopSlot = 0;  // where `loop` is, in the frames of a loop's body and filter
 
-// Owns the tree side by side, so that destroying a deep one does not recurse. It points into itself.
+// Owns the tree's nodes in flat lists, so that destroying a deep tree does not recurse. Nodes point to each
+// other, so a Program must not be copied.
 struct Program {
   std::string name;
   std::vector<Token> tokens;

@@ -42,8 +42,9 @@ class Template {
  public:
   Template(std::string_view source, std::string name);
 
-  // Both are objects of top-level variables, and `data` wins where both have a name. Strings in `data`, the
-  // keys of its nested objects included, are users' text and are followed into `data_ranges`.
+  // `variables` and `data` are objects of top-level variables, and `data` wins where both have a name.
+  // Strings in `data`, the keys of its nested objects included, are users' text and are followed into
+  // `data_ranges`.
   Rendered render(const Json& variables, const Json& data) const;
 
   // What `render` gives with the list `data[list]` cut to each of `lengths`, which ascend, in the time of

@@ -5,10 +5,10 @@
 #include <array>
 #include <cstring>
 
+#include "base/utf8.h"
+
 namespace temper::jinja {
 namespace {
-
-bool continues_char(char byte) { return (byte & 0xc0) == 0x80; }
 
 bool category_within(int32_t code, utf8proc_category_t first, utf8proc_category_t last) {
   const utf8proc_category_t category = utf8proc_category(code);
@@ -112,31 +112,24 @@ void Writer::copy(const Str& more) {
 
 Char char_at(std::string_view text, size_t at) {
   size_t size = 1;
-  while (at + size < text.size() && continues_char(text[at + size])) ++size;
-  const auto* bytes = reinterpret_cast<const uint8_t*>(text.data() + at);
-  int32_t code = *bytes;
-  if (size == 1 && code < 0x80) return {code, 1};
-  return {utf8proc_iterate(bytes, size, &code) == static_cast<int64_t>(size) ? code : 0xfffd, size};
+  while (at + size < text.size() && utf8::is_continuation(text[at + size])) ++size;
+  const auto [code, bytes] = utf8::first_character(text.substr(at, size));
+  return {bytes == size ? static_cast<int32_t>(code) : 0xfffd, size};
 }
 
 Char char_before(std::string_view text, size_t end) {
   size_t at = end - 1;
-  while (at > 0 && continues_char(text[at])) --at;
+  while (at > 0 && utf8::is_continuation(text[at])) --at;
   return char_at(text.substr(0, end), at);
 }
 
-std::string encode(int32_t code) {
-  std::array<uint8_t, 4> bytes{};
-  return {bytes.begin(), bytes.begin() + utf8proc_encode_char(code, bytes.data())};
-}
-
 size_t count_chars(std::string_view text) {
-  return text.empty() ? 0 : text.size() - std::count_if(text.begin() + 1, text.end(), continues_char);
+  return text.empty() ? 0 : text.size() - std::count_if(text.begin() + 1, text.end(), utf8::is_continuation);
 }
 
 size_t offset_of_char(std::string_view text, size_t index) {
   for (size_t at = 0; at < text.size(); ++at) {
-    if ((at == 0 || !continues_char(text[at])) && index-- == 0) return at;
+    if ((at == 0 || !utf8::is_continuation(text[at])) && index-- == 0) return at;
   }
   return text.size();
 }

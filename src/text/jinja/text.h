@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/utf8.h"
 #include "text/jinja/arena.h"
 
 // UTF-8 strings that know, byte by byte, whether they came from users' data.
@@ -59,7 +60,7 @@ struct Char {
 };
 Char char_at(std::string_view text, size_t at);
 Char char_before(std::string_view text, size_t end);
-std::string encode(int32_t code);
+using utf8::encode;
 size_t count_chars(std::string_view text);
 size_t offset_of_char(std::string_view text, size_t index);  // the text's size, past its end
 

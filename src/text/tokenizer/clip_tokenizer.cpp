@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "base/utf8.h"
 #include "text/tokenizer/tokenizer_json.h"
 
@@ -18,18 +19,13 @@ constexpr std::string_view kClipWords =
 
 void read_merges(const Path& file, Bpe& model) {
   const std::string whole = read_file(file, kMaxClipFileBytes);
-  std::string_view text = whole;
-  if (text.starts_with(utf8::kByteOrderMark)) text.remove_prefix(utf8::kByteOrderMark.size());
-  for (int64_t number = 1; !text.empty(); ++number) {
-    std::string_view line = text.substr(0, text.find('\n'));
-    text.remove_prefix(std::min(line.size() + 1, text.size()));
+  int64_t number = 0;
+  for (std::string_view line : split(utf8::without_byte_order_mark(whole), '\n')) {
     if (line.ends_with('\r')) line.remove_suffix(1);
-    try {
-      if (utf8::valid_length(line) < line.size()) fail("expected UTF-8 text");
+    naming(fmt::format("{}:{}", file.string(), ++number), [&] {
+      if (!utf8::is_valid(line)) fail("expected UTF-8 text");
       if (!line.empty()) add_merge_line(std::string(line), model);
-    } catch (const Error& error) {
-      fail("{}:{}: {}", file.string(), number, error.what());
-    }
+    });
   }
 }
 

@@ -108,7 +108,7 @@ void Detokenizer::flush(size_t index) {
   Stage& stage = stages_[index];
   std::string held = std::exchange(stage.held, {});
   if (held.empty() || stage.step->kind == Kind::kStrip) return;
-  if (stage.step->kind == Kind::kByteFallback && utf8::valid_length(held) < held.size()) {
+  if (stage.step->kind == Kind::kByteFallback && !utf8::is_valid(held)) {
     for (size_t i = 0; i < held.size(); ++i) feed(index + 1, utf8::kReplacement);
   } else {
     feed(index + 1, utf8::take_text(held, true));

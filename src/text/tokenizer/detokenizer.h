@@ -36,7 +36,7 @@ class Detokenizer {
   // `continues_text`: the first token is not the start of the text, so nothing is stripped from it.
   Detokenizer(std::span<const DecodeStep> steps, bool continues_text);
 
-  // Both return valid UTF-8.
+  // push() and finish() return valid UTF-8.
   std::string push(std::string_view spelling);
   std::string finish();
 

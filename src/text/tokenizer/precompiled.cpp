@@ -23,7 +23,7 @@ class CharacterMap {
     units_.resize(bytes / sizeof(uint32_t));
     std::memcpy(units_.data(), table.data() + sizeof bytes, bytes);
     replacements_ = table.substr(sizeof bytes + bytes);
-    if (utf8::valid_length(replacements_) < replacements_.size())
+    if (!utf8::is_valid(replacements_))
       fail("precompiled_charsmap is damaged: its replacements are not UTF-8");
   }
 
@@ -56,7 +56,7 @@ class CharacterMap {
   }
 
   std::string_view replacement_at(size_t at) const {
-    if (at >= replacements_.size() || (replacements_[at] & 0xC0) == 0x80)
+    if (at >= replacements_.size() || utf8::is_continuation(replacements_[at]))
       fail("the tokenizer's precompiled_charsmap is damaged: no replacement starts at byte {}", at);
     return replacements_.c_str() + at;
   }

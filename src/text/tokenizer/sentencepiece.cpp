@@ -9,8 +9,7 @@
 namespace temper {
 
 void check_piece(const SentencePiece& piece) {
-  if (piece.text.empty() || piece.text.size() > kMaxModelTokenBytes ||
-      utf8::valid_length(piece.text) < piece.text.size())
+  if (piece.text.empty() || piece.text.size() > kMaxModelTokenBytes || !utf8::is_valid(piece.text))
     fail("expected each piece to be 1 to {} bytes of UTF-8", kMaxModelTokenBytes);
   if (std::isnan(piece.score)) fail("the piece {} has a score that is no number", quote(piece.text));
 }

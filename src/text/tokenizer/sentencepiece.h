@@ -21,12 +21,12 @@ struct SentencePiece {
   uint64_t type = kNormal;
 };
 
-// An Error unless its text and score are usable.
+// Throws unless the piece's text and score are usable.
 void check_piece(const SentencePiece& piece);
 
 void add_to_vocabulary(Bpe::Vocabulary& vocabulary, const std::string& token, int32_t id);
 
-// With each piece's place as its id, and no merges yet.
+// A BPE model with each piece's index as its id, and no merges yet.
 Bpe sentencepiece_bpe(std::span<const SentencePiece> pieces, bool byte_fallback);
 
 // Lets any two neighbours merge that spell a `wanted` piece, the highest score first.

@@ -37,7 +37,7 @@ constexpr std::array kWordRules{
     WordRule{.name = "gpt-2"},
     WordRule{.name = "phi-2"}};
 
-// They tell apart the rules above and their near relatives, and are the same in NFC.
+// Probe texts that tell apart the rules above and their near relatives. NFC leaves them unchanged.
 constexpr std::array kTellingTexts{
     "Hello world, it's 1234567 o'clock: WE'LL see, she'D say. ''s 'tis",
     "camelCaseWord HTTPServer x86_64 a1b22c333d4444 3.14159 1,000,000   42 ²½ ٣٤٥٦",
@@ -163,7 +163,7 @@ std::vector<std::string> texts_tokenised_otherwise(const Tokenizer& original, co
   for (int32_t id = 0; id < original.size(); ++id) {
     if (original.is_added(id) || !original.spelling(id)) continue;
     std::string text = bytes_of_token(original.decoder(), *original.spelling(id));
-    if (utf8::valid_length(text) < text.size()) continue;
+    if (!utf8::is_valid(text)) continue;
     of_tokens.push_back(text.starts_with(' ') ? "a" + text : std::move(text));
   }
   std::vector<std::string> awkward(kTellingTexts.begin(), kTellingTexts.end());

@@ -19,7 +19,7 @@ struct WordRule {
   std::string_view name;       // in tokenizer.ggml.pre
   std::string_view pattern;    // empty for GPT-2's
   bool single_digits = false;  // are split off first
-  // What llama.cpp takes the name to mean as well.
+  // llama.cpp also infers these settings from the name.
   bool ignore_merges = false;
   bool adds_bos = false;
 };
@@ -33,17 +33,17 @@ struct TokenizerStyle {
   bool composes = false;                        // text is brought to NFC first
 };
 
-// All but the model and what is put around a text.
+// A style's normalizers, pre-tokenizers and decoder.
 TokenizerParts parts_in_style(const TokenizerStyle& style);
 
-// Judged by what the tokenizer does to texts, however its file says it. An Error if no style does the same.
+// Finds the style by probing the tokenizer with texts, not by reading its file. Throws if none behaves alike.
 TokenizerStyle style_of(const Tokenizer& tokenizer);
 
-// In the order for a file that lists them, where no two can share a rank.
+// The merges in the order for a file that lists them, where no two can share a rank.
 std::vector<Bpe::ListedMerge> ordered_merges(const Tokenizer& tokenizer);
 
-// Texts for which the two give other ids, at most one of each kind that is tried: awkward texts, text around
-// each added token, and the text of each token.
+// Texts for which `original` and `copy` give other ids, at most one of each kind that is tried: awkward
+// texts, text around each added token, and the text of each token.
 std::vector<std::string> texts_tokenised_otherwise(const Tokenizer& original, const Tokenizer& copy);
 
 }  // namespace temper

@@ -26,8 +26,9 @@ void check_text(std::string_view text) {
 }  // namespace
 
 Tokenizer::Tokenizer(TokenizerParts parts)
-    : parts_(std::move(parts)), next_id_(static_cast<int32_t>(parts_.model.vocabulary().size())) {
-  for (const auto& [token, id] : parts_.model.vocabulary()) {
+    : parts_(std::make_shared<const TokenizerParts>(std::move(parts))),
+      next_id_(static_cast<int32_t>(parts_->model.vocabulary().size())) {
+  for (const auto& [token, id] : parts_->model.vocabulary()) {
     if (spelling(id)) fail("the tokens {} and {} share the id {}", quote(token), quote(*spelling(id)), id);
     set_spelling(id, token);
   }
@@ -89,7 +90,7 @@ std::optional<int32_t> Tokenizer::find_added(const std::string& content) const {
 
 std::optional<int32_t> Tokenizer::find(const std::string& token) const {
   const std::optional<int32_t> added = find_added(token);
-  return added ? added : parts_.model.find(token);
+  return added ? added : parts_->model.find(token);
 }
 
 std::optional<std::string_view> Tokenizer::spelling(int32_t id) const {
@@ -108,7 +109,7 @@ TrackedText Tokenizer::normalize(std::string_view text, ByteRange part) const {
     utf8::next(text, at);
     result.append(text.substr(begin, at - begin), {begin, at});
   }
-  for (const Normalizer& normalizer : parts_.normalizers) result = normalizer(result);
+  for (const Normalizer& normalizer : parts_->normalizers) result = normalizer(result);
   return result;
 }
 
@@ -139,7 +140,7 @@ std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions&
 Words Tokenizer::split_words(TrackedText text) const {
   const ByteRange whole = text.whole();
   Words words{std::move(text), {whole}};
-  for (const PreTokenizer& pre_tokenizer : parts_.pre_tokenizers) pre_tokenizer(words);
+  for (const PreTokenizer& pre_tokenizer : parts_->pre_tokenizers) pre_tokenizer(words);
   return words;
 }
 
@@ -175,9 +176,9 @@ void Tokenizer::encode_word(std::string_view input, const TrackedText& text, Byt
   const size_t first = tokens.size();
   // A special token can also be in BPE's own vocabulary, within reach of its merges.
   const std::vector<bool>* banned = overlaps(options.plain, text.origin(word)) ? &banned_in_plain_ : nullptr;
-  if (parts_.unigram) {
-    parts_.unigram->encode(text.bytes(word), banned, tokens);
-  } else if (!parts_.model.encode(text.bytes(word), banned, tokens)) {
+  if (parts_->unigram) {
+    parts_->unigram->encode(text.bytes(word), banned, tokens);
+  } else if (!parts_->model.encode(text.bytes(word), banned, tokens)) {
     if (const ByteRange origin = text.origin(word); overlaps(options.lossless, origin)) {
       fail("the tokenizer has no token for a character in {}, so it cannot be trained: remove it",
            quote(input.substr(origin.begin, origin.size())));
@@ -190,7 +191,7 @@ void Tokenizer::encode_word(std::string_view input, const TrackedText& text, Byt
 }
 
 std::string Tokenizer::decode(std::span<const int32_t> ids) const {
-  Detokenizer detokenizer(parts_.decoder, false);
+  Detokenizer detokenizer(parts_->decoder, false);
   std::string text;
   for (const int32_t id : ids) {
     if (const auto token = spelling(id)) text += detokenizer.push(*token);

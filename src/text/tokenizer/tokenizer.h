@@ -44,6 +44,7 @@ struct EncodeOptions {
 };
 
 // Gives the same ids and text as the `tokenizers` library. Its const functions are safe across threads.
+// Copies share the vocabulary and the merges, and differ only in their added and special tokens.
 class Tokenizer {
  public:
   explicit Tokenizer(TokenizerParts parts);
@@ -66,12 +67,12 @@ class Tokenizer {
   // What the normalizers and pre-tokenizers make of a text without added tokens.
   std::vector<std::string> words(std::string_view text) const;
 
-  const Bpe& model() const { return parts_.model; }
-  bool is_unigram() const { return parts_.unigram.has_value(); }
+  const Bpe& model() const { return parts_->model; }
+  bool is_unigram() const { return parts_->unigram.has_value(); }
   const std::map<int32_t, AddedToken>& added_tokens() const { return added_; }  // as they were added
-  const std::vector<int32_t>& prefix() const { return parts_.prefix; }
-  const std::vector<int32_t>& suffix() const { return parts_.suffix; }
-  std::span<const DecodeStep> decoder() const { return parts_.decoder; }
+  const std::vector<int32_t>& prefix() const { return parts_->prefix; }
+  const std::vector<int32_t>& suffix() const { return parts_->suffix; }
+  std::span<const DecodeStep> decoder() const { return parts_->decoder; }
 
   int64_t size() const { return std::ssize(spellings_); }  // the highest id + 1
   std::optional<int32_t> find(const std::string& token) const;
@@ -90,14 +91,14 @@ class Tokenizer {
   void encode_word(std::string_view input, const TrackedText& text, ByteRange word,
                    const EncodeOptions& options, std::vector<Token>& tokens) const;
 
-  TokenizerParts parts_;
-  std::vector<std::optional<std::string>> spellings_;  // by id, as are the next two
-  std::vector<bool> special_, banned_in_plain_;
+  std::shared_ptr<const TokenizerParts> parts_;
+  std::vector<std::optional<std::string>> spellings_;  // by id
+  std::vector<bool> special_, banned_in_plain_;        // by id
   std::map<int32_t, AddedToken> added_;
   std::unordered_map<std::string, int32_t> added_ids_;
   int32_t next_id_;
   AddedTokenFinder raw_finder_, normalized_finder_, special_finder_;
-  std::unique_ptr<std::atomic<bool>> warned_of_loss_ = std::make_unique<std::atomic<bool>>(false);
+  std::shared_ptr<std::atomic<bool>> warned_of_loss_ = std::make_shared<std::atomic<bool>>(false);
 };
 
 bool overlaps(std::span<const ByteRange> sorted, ByteRange range);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/json.h"
+#include "base/json_fields.h"
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/utf8.h"
@@ -15,40 +16,20 @@ namespace temper {
 namespace {
 
 using Node = SortedJson;
-using Type = Node::value_t;
+using Fields = SortedJsonFields;
 using Kind = DecodeStep::Kind;
 
 constexpr int64_t kMaxFileBytes = 128 * kMiB;
 constexpr size_t kMaxSteps = 64;  // in one Sequence, nested ones included
 
-// Null if the key is absent.
-const Node& member(const Node& object, const char* key) {
-  static const Node absent;
-  if (!object.is_object()) fail("expected an object with \"{}\", found {}", key, object.type_name());
-  const auto found = object.find(key);
-  return found == object.end() ? absent : *found;
+const Node& required_list(const Fields& fields, const char* key) {
+  fields.at(key);
+  return fields.list(key);
 }
 
-const Node& member(const Node& object, const char* key, Type type) {
-  const Node& value = member(object, key);
-  if (value.type() != type)
-    fail("\"{}\": expected {}, found {}", key, Node(type).type_name(),
-         value.is_null() ? "nothing" : value.type_name());
-  return value;
-}
-
-const std::string& text_of(const Node& object, const char* key) {
-  return member(object, key, Type::string).get_ref<const std::string&>();
-}
-
-bool flag_of(const Node& object, const char* key, bool otherwise) {
-  return member(object, key).is_null() ? otherwise : member(object, key, Type::boolean).get<bool>();
-}
-
-const std::string& character_of(const Node& object, const char* key) {
-  const std::string& text = text_of(object, key);
-  if (text.empty() || utf8::previous(text, text.size()) != 0)
-    fail("\"{}\": expected one character, found {}", key, quote(text));
+std::string character_of(const Fields& fields, const char* key) {
+  std::string text = fields.text(key);
+  if (utf8::count_characters(text) != 1) fields.reject(key, "one character");
   return text;
 }
 
@@ -61,50 +42,48 @@ int32_t number_of(const Node& value, std::string_view what) {
 }
 
 template <class T>
-T choice_of(const Node& object, const char* key, const std::map<std::string, T>& choices) {
-  const auto found = choices.find(text_of(object, key));
-  if (found == choices.end()) fail("the {} {} is not supported", key, quote(text_of(object, key)));
+T choice_of(const Fields& object, const char* key, const std::map<std::string, T>& choices) {
+  const auto found = choices.find(object.text(key));
+  if (found == choices.end()) fail("the {} {} is not supported", key, quote(object.text(key)));
   return found->second;
 }
 
-Pattern pattern_of(const Node& step) {
-  const Node& pattern = member(step, "pattern", Type::object);
-  return pattern.contains("Regex") ? Pattern::regex(text_of(pattern, "Regex"))
-                                   : Pattern::literal(text_of(pattern, "String"));
+Pattern pattern_of(const Fields& step) {
+  const Fields pattern = step.section("pattern");
+  return pattern.find("Regex") != nullptr ? Pattern::regex(pattern.text("Regex"))
+                                          : Pattern::literal(pattern.text("String"));
 }
 
 // The steps of a part, with each Sequence replaced by those listed under `list_key`.
-std::vector<const Node*> steps_of(const Node& part, const char* list_key) {
-  if (part.is_null()) return {};
-  if (text_of(part, "type") != "Sequence") return {&part};
-  std::vector<const Node*> steps;
-  for (const Node& child : member(part, list_key, Type::array)) {
-    for (const Node* step : steps_of(child, list_key)) steps.push_back(step);
+std::vector<Fields> steps_of(const std::optional<Fields>& part, const char* list_key) {
+  if (!part) return {};
+  if (part->text("type") != "Sequence") return {*part};
+  std::vector<Fields> steps;
+  for (const Node& child : required_list(*part, list_key)) {
+    for (const Fields& step : steps_of(Fields(child, ""), list_key)) steps.push_back(step);
     if (steps.size() > kMaxSteps) fail("more than {} {} are not supported", kMaxSteps, list_key);
   }
   return steps;
 }
 
-Normalizer parse_normalizer(const Node& step) {
-  const std::string& type = text_of(step, "type");
+Normalizer parse_normalizer(const Fields& step) {
+  const std::string type = step.text("type");
   if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD")
     return unicode_normalizer({.compatibility = type[2] == 'K', .compose = type.back() == 'C'});
-  if (type == "Prepend") return prepend_normalizer(text_of(step, "prepend"));
-  if (type == "Replace") return replace_normalizer(pattern_of(step), text_of(step, "content"));
+  if (type == "Prepend") return prepend_normalizer(step.text("prepend"));
+  if (type == "Replace") return replace_normalizer(pattern_of(step), step.text("content"));
   if (type == "Strip")
-    return strip_normalizer(
-        {.left = flag_of(step, "strip_left", true), .right = flag_of(step, "strip_right", true)});
+    return strip_normalizer({.left = step.flag("strip_left", true), .right = step.flag("strip_right", true)});
   if (type == "Lowercase") return lowercase_normalizer();
-  if (type == "Precompiled")
-    return precompiled_normalizer(from_base64(text_of(step, "precompiled_charsmap")));
+  if (type == "Precompiled") return precompiled_normalizer(from_base64(step.text("precompiled_charsmap")));
   fail("the normalizer {} is not supported", quote(type));
 }
 
-MetaspaceOptions parse_metaspace(const Node& step) {
+MetaspaceOptions parse_metaspace(const Fields& step) {
   MetaspaceOptions options{.replacement = character_of(step, "replacement"),
-                           .split = flag_of(step, "split", true)};
-  const bool add_prefix_space = flag_of(step, "add_prefix_space", true);  // older files have only this
-  if (member(step, "prepend_scheme").is_null()) {
+                           .split = step.flag("split", true)};
+  const bool add_prefix_space = step.flag("add_prefix_space", true);  // older files have only this
+  if (step.find("prepend_scheme") == nullptr) {
     options.scheme = add_prefix_space ? PrependScheme::kAlways : PrependScheme::kNever;
     return options;
   }
@@ -117,11 +96,11 @@ MetaspaceOptions parse_metaspace(const Node& step) {
   return options;
 }
 
-PreTokenizer parse_pre_tokenizer(const Node& step) {
-  const std::string& type = text_of(step, "type");
+PreTokenizer parse_pre_tokenizer(const Fields& step) {
+  const std::string type = step.text("type");
   if (type == "ByteLevel") {
-    return byte_level_pre_tokenizer({.add_prefix_space = flag_of(step, "add_prefix_space", true),
-                                     .use_regex = flag_of(step, "use_regex", true)});
+    return byte_level_pre_tokenizer(
+        {.add_prefix_space = step.flag("add_prefix_space", true), .use_regex = step.flag("use_regex", true)});
   }
   if (type == "Split") {
     const auto behavior =
@@ -132,11 +111,11 @@ PreTokenizer parse_pre_tokenizer(const Node& step) {
                                   {"MergedWithNext", SplitBehavior::kMergedWithNext},
                                   {"Contiguous", SplitBehavior::kContiguous}});
     return split_pre_tokenizer(pattern_of(step),
-                               {.behavior = behavior, .invert = flag_of(step, "invert", false)});
+                               {.behavior = behavior, .invert = step.flag("invert", false)});
   }
   if (type == "Digits")
-    return split_pre_tokenizer(
-        Pattern::regex(flag_of(step, "individual_digits", false) ? "\\p{N}" : "\\p{N}+"), {});
+    return split_pre_tokenizer(Pattern::regex(step.flag("individual_digits", false) ? "\\p{N}" : "\\p{N}+"),
+                               {});
   if (type == "Metaspace") return metaspace_pre_tokenizer(parse_metaspace(step));
   if (type == "WhitespaceSplit")
     return split_pre_tokenizer(Pattern::regex("\\s+"), {.behavior = SplitBehavior::kRemoved});
@@ -151,60 +130,54 @@ void add_merge(const Node& merge, Bpe& model) {
   add_merge_line(merge.get_ref<const std::string&>(), model);
 }
 
-Bpe parse_bpe(const Node& model) {
-  if (const char* key = "continuing_subword_prefix";
-      !member(model, key).is_null() && !text_of(model, key).empty())
-    fail("BPE's {} is not supported", key);
-  if (const Node& dropout = member(model, "dropout"); !dropout.is_null() && dropout != 0)
-    fail("BPE's dropout is not supported");
+Bpe parse_bpe(const Fields& model) {
+  model.require("continuing_subword_prefix", "");
+  model.require("dropout", 0);
 
-  BpeOptions options{.fuse_unknown = flag_of(model, "fuse_unk", false),
-                     .byte_fallback = flag_of(model, "byte_fallback", false),
-                     .ignore_merges = flag_of(model, "ignore_merges", false)};
-  if (!member(model, "unk_token").is_null()) options.unknown_token = text_of(model, "unk_token");
-  if (!member(model, "end_of_word_suffix").is_null())
-    options.word_suffix = text_of(model, "end_of_word_suffix");
+  BpeOptions options{.unknown_token = model.optional_text("unk_token"),
+                     .fuse_unknown = model.flag("fuse_unk", false),
+                     .byte_fallback = model.flag("byte_fallback", false),
+                     .ignore_merges = model.flag("ignore_merges", false),
+                     .word_suffix = model.text("end_of_word_suffix", "")};
   if (options.byte_fallback && !options.word_suffix.empty())
     fail("BPE's end_of_word_suffix is not supported together with byte_fallback");
-  Bpe bpe(parse_vocabulary(member(model, "vocab", Type::object)), std::move(options));
-  for (const Node& merge : member(model, "merges", Type::array)) add_merge(merge, bpe);
+  if (!model.at("vocab").is_object()) model.reject("vocab", "an object");
+  Bpe bpe(parse_vocabulary(model.at("vocab")), std::move(options));
+  for (const Node& merge : required_list(model, "merges")) add_merge(merge, bpe);
   return bpe;
 }
 
-void parse_unigram(const Node& model, TokenizerParts& parts) {
-  if (flag_of(model, "byte_fallback", false)) fail("Unigram's byte_fallback is not supported");
+void parse_unigram(const Fields& model, TokenizerParts& parts) {
+  if (model.flag("byte_fallback", false)) fail("Unigram's byte_fallback is not supported");
   std::vector<Unigram::Piece> pieces;
   Bpe::Vocabulary vocabulary;
-  for (const Node& entry : member(model, "vocab", Type::array)) {
+  for (const Node& entry : required_list(model, "vocab")) {
     if (!entry.is_array() || entry.size() != 2 || !entry[0].is_string() || !entry[1].is_number())
       fail("expected a piece and its score, found {}", quote(entry.dump()));
     add_to_vocabulary(vocabulary, entry[0].get<std::string>(), static_cast<int32_t>(pieces.size()));
     pieces.push_back({entry[0].get<std::string>(), entry[1].get<double>()});
   }
-  const Node& unknown = member(model, "unk_id");
-  parts.unigram.emplace(pieces,
-                        unknown.is_null() ? std::nullopt : std::optional(number_of(unknown, "unk_id")));
+  parts.unigram.emplace(pieces, std::optional<int32_t>(model.whole("unk_id", 0, kMaxTokenId)));
   parts.model = Bpe(std::move(vocabulary), {});
 }
 
-void parse_model(const Node& model, TokenizerParts& parts) {
+void parse_model(const Fields& model, TokenizerParts& parts) {
   // The oldest files name no type.
-  std::string type = member(model, "vocab").is_array() ? "Unigram" : "BPE";
-  if (!member(model, "type").is_null()) type = text_of(model, "type");
+  const std::string type = model.text("type", model.at("vocab").is_array() ? "Unigram" : "BPE");
   if (type == "Unigram") return parse_unigram(model, parts);
   if (type != "BPE") fail("the tokenizer model {} is not supported, only BPE and Unigram", quote(type));
   parts.model = parse_bpe(model);
 }
 
 // From [token, id].
-int32_t id_in_pair(const Node& step, const char* key) {
-  const Node& pair = member(step, key, Type::array);
-  if (pair.size() != 2) fail("\"{}\": expected a token and its id, found {}", key, quote(pair.dump()));
+int32_t id_in_pair(const Fields& step, const char* key) {
+  const Node& pair = required_list(step, key);
+  if (pair.size() != 2) step.reject(key, "a token and its id");
   return number_of(pair[1], key);
 }
 
-void add_post_processor(const Node& step, TokenizerParts& parts) {
-  const std::string& type = text_of(step, "type");
+void add_post_processor(const Fields& step, TokenizerParts& parts) {
+  const std::string type = step.text("type");
   if (type == "ByteLevel") return;  // it changes offsets, never ids
   if (type == "RobertaProcessing") {
     parts.prefix.insert(parts.prefix.begin(), id_in_pair(step, "cls"));
@@ -214,15 +187,15 @@ void add_post_processor(const Node& step, TokenizerParts& parts) {
   if (type != "TemplateProcessing") fail("the post-processor {} is not supported", quote(type));
   std::vector<int32_t> prefix;
   int texts = 0;
-  for (const Node& item : member(step, "single", Type::array)) {
+  for (const Node& item : required_list(step, "single")) {
     if (item.contains("Sequence")) {
       ++texts;
       continue;
     }
-    const std::string& name = text_of(member(item, "SpecialToken"), "id");
-    const Node& token = member(member(step, "special_tokens"), name.c_str());
-    if (token.is_null()) fail("TemplateProcessing does not define its token {}", quote(name));
-    for (const Node& id : member(token, "ids", Type::array))
+    const std::string name = Fields(item, "").section("SpecialToken").text("id");
+    const std::optional<Fields> token = step.section("special_tokens").object(name.c_str());
+    if (!token) fail("TemplateProcessing does not define its token {}", quote(name));
+    for (const Node& id : required_list(*token, "ids"))
       (texts == 0 ? prefix : parts.suffix).push_back(number_of(id, name));
     if (prefix.size() + parts.suffix.size() > kMaxSteps)
       fail("TemplateProcessing that adds more than {} tokens is not supported", kMaxSteps);
@@ -231,18 +204,18 @@ void add_post_processor(const Node& step, TokenizerParts& parts) {
   parts.prefix.insert(parts.prefix.begin(), prefix.begin(), prefix.end());
 }
 
-DecodeStep parse_decode_step(const Node& step) {
-  const std::string& type = text_of(step, "type");
+DecodeStep parse_decode_step(const Fields& step) {
+  const std::string type = step.text("type");
   if (type == "ByteLevel") return {.kind = Kind::kByteLevel};
   if (type == "ByteFallback") return {.kind = Kind::kByteFallback};
   if (type == "Fuse") return {.kind = Kind::kFuse};
   if (type == "Replace")
-    return {.kind = Kind::kReplace, .pattern = pattern_of(step), .content = text_of(step, "content")};
+    return {.kind = Kind::kReplace, .pattern = pattern_of(step), .content = step.text("content")};
   if (type == "Strip") {
     return {.kind = Kind::kStrip,
             .content = character_of(step, "content"),
-            .start = static_cast<size_t>(number_of(member(step, "start"), "start")),
-            .stop = static_cast<size_t>(number_of(member(step, "stop"), "stop"))};
+            .start = static_cast<size_t>(number_of(step.at("start"), "start")),
+            .stop = static_cast<size_t>(number_of(step.at("stop"), "stop"))};
   }
   if (type == "Metaspace") {
     const MetaspaceOptions options = parse_metaspace(step);
@@ -256,23 +229,21 @@ DecodeStep parse_decode_step(const Node& step) {
 
 // Whether a step gives the same text from a long token's pieces as from the whole, so that it can be
 // streamed.
-bool works_on_pieces(const DecodeStep& step, const Node& source) {
+bool works_on_pieces(const DecodeStep& step, const Fields& source) {
   if (step.kind != Kind::kReplace) return step.kind == Kind::kStrip || step.kind == Kind::kFuse;
-  const Node& pattern = member(source, "pattern");
-  if (pattern.contains("Regex")) return false;
-  const std::string& text = text_of(pattern, "String");
-  return utf8::previous(text, text.size()) == 0;
+  const Fields pattern = source.section("pattern");
+  return pattern.find("Regex") == nullptr && utf8::count_characters(pattern.text("String")) == 1;
 }
 
-std::vector<DecodeStep> parse_decoder(const Node& decoder) {
-  if (decoder.is_null()) return {{.kind = Kind::kJoinWithSpaces}};
+std::vector<DecodeStep> parse_decoder(const std::optional<Fields>& decoder) {
+  if (!decoder) return {{.kind = Kind::kJoinWithSpaces}};
   std::vector<DecodeStep> steps;
   bool fused = false;
   size_t growth = 1;
-  for (const Node* source : steps_of(decoder, "decoders")) {
-    const DecodeStep& step = steps.emplace_back(parse_decode_step(*source));
-    if (fused && !works_on_pieces(step, *source))
-      fail("this {} decoder is not supported after Fuse or ByteLevel", text_of(*source, "type"));
+  for (const Fields& source : steps_of(decoder, "decoders")) {
+    const DecodeStep& step = steps.emplace_back(parse_decode_step(source));
+    if (fused && !works_on_pieces(step, source))
+      fail("this {} decoder is not supported after Fuse or ByteLevel", source.text("type"));
     fused = fused || step.fuses();
     growth *= std::max<size_t>(step.content.size(), 1);
     if (growth > 1024) fail("decoders that could make a token over 1024 times as long are not supported");
@@ -280,12 +251,11 @@ std::vector<DecodeStep> parse_decoder(const Node& decoder) {
   return steps;
 }
 
-void add_tokens(const Node& root, const Path& file, Tokenizer& tokenizer) {
-  if (member(root, "added_tokens").is_null()) return;
+void add_tokens(const Fields& root, const Path& file, Tokenizer& tokenizer) {
   bool warned = false;
-  for (const Node& entry : member(root, "added_tokens", Type::array)) {
+  for (const Node& entry : root.list("added_tokens")) {
     const AddedToken token = parse_added_token(entry);
-    const int32_t stated = number_of(member(entry, "id"), token.content);
+    const int32_t stated = number_of(Fields(entry, "").at("id"), token.content);
     const int32_t id = tokenizer.add_token(token);
     if (id != stated && !std::exchange(warned, true)) {
       warn("{}: added tokens are numbered as the tokenizers library does, so {} has the id {}, not {}",
@@ -294,16 +264,16 @@ void add_tokens(const Node& root, const Path& file, Tokenizer& tokenizer) {
   }
 }
 
-Tokenizer parse_tokenizer(const Node& root, const Path& file) {
+Tokenizer parse_tokenizer(const Fields& root, const Path& file) {
   TokenizerParts parts;
-  parse_model(member(root, "model", Type::object), parts);
-  for (const Node* step : steps_of(member(root, "normalizer"), "normalizers"))
-    parts.normalizers.push_back(parse_normalizer(*step));
-  for (const Node* step : steps_of(member(root, "pre_tokenizer"), "pretokenizers"))
-    parts.pre_tokenizers.push_back(parse_pre_tokenizer(*step));
-  for (const Node* step : steps_of(member(root, "post_processor"), "processors"))
-    add_post_processor(*step, parts);
-  parts.decoder = parse_decoder(member(root, "decoder"));
+  parse_model(root.section("model"), parts);
+  for (const Fields& step : steps_of(root.object("normalizer"), "normalizers"))
+    parts.normalizers.push_back(parse_normalizer(step));
+  for (const Fields& step : steps_of(root.object("pre_tokenizer"), "pretokenizers"))
+    parts.pre_tokenizers.push_back(parse_pre_tokenizer(step));
+  for (const Fields& step : steps_of(root.object("post_processor"), "processors"))
+    add_post_processor(step, parts);
+  parts.decoder = parse_decoder(root.object("decoder"));
 
   Tokenizer tokenizer(std::move(parts));
   add_tokens(root, file, tokenizer);
@@ -317,14 +287,15 @@ Tokenizer parse_tokenizer(const Node& root, const Path& file) {
 
 }  // namespace
 
-AddedToken parse_added_token(const SortedJson& entry) {
-  const bool special = flag_of(entry, "special", false);
-  return {.content = text_of(entry, "content"),
+AddedToken parse_added_token(const SortedJson& object) {
+  const Fields entry(object, "");
+  const bool special = entry.flag("special", false);
+  return {.content = entry.text("content"),
           .special = special,
-          .normalized = flag_of(entry, "normalized", !special),
-          .single_word = flag_of(entry, "single_word", false),
-          .lstrip = flag_of(entry, "lstrip", false),
-          .rstrip = flag_of(entry, "rstrip", false)};
+          .normalized = entry.flag("normalized", !special),
+          .single_word = entry.flag("single_word", false),
+          .lstrip = entry.flag("lstrip", false),
+          .rstrip = entry.flag("rstrip", false)};
 }
 
 Bpe::Vocabulary parse_vocabulary(const SortedJson& object) {
@@ -345,11 +316,7 @@ void add_merge_line(const std::string& line, Bpe& model) {
 
 Tokenizer read_tokenizer_json(const Path& file) {
   const Node root = read_json_object<Node>(file, kMaxFileBytes);
-  try {
-    return parse_tokenizer(root, file);
-  } catch (const Error& error) {
-    fail("{}: {}", file.string(), error.what());
-  }
+  return naming(file.string(), [&] { return parse_tokenizer(Fields(root, ""), file); });
 }
 
 }  // namespace temper

@@ -171,8 +171,8 @@ Bpe::Vocabulary parse_tiktoken_ranks(std::string_view text) {
     const std::string token = from_base64(line.substr(0, line.find_first_of(" \t")));
     const std::string_view rank = line.substr(line.find_last_of(" \t") + 1);
     if (token.empty() || token.size() > kMaxModelTokenBytes || rank != std::to_string(vocabulary.size())) {
-      fail("line {}: expected a token of up to {} bytes in base64 and the rank {}, found {:?}", number,
-           kMaxModelTokenBytes, vocabulary.size(), line.substr(0, 60));
+      fail("line {}: expected a token of up to {} bytes in base64 and the rank {}, found {}", number,
+           kMaxModelTokenBytes, vocabulary.size(), quote(line));
     }
     add_to_vocabulary(vocabulary, in_byte_alphabet(token), static_cast<int32_t>(vocabulary.size()));
   }
@@ -201,7 +201,7 @@ Tokenizer parse_tiktoken(std::string_view text, const TokenizerModelOptions& opt
 Tokenizer parse_tokenizer_model(std::string_view bytes, const TokenizerModelOptions& options) {
   if (bytes.starts_with("version https://git-lfs"))
     fail("expected a tokenizer, found a Git LFS pointer; run `git lfs pull` in its repository");
-  if (bytes.starts_with(utf8::kByteOrderMark)) bytes.remove_prefix(utf8::kByteOrderMark.size());
+  bytes = utf8::without_byte_order_mark(bytes);
   if (bytes.empty()) fail("expected a sentencepiece model or tiktoken's ranks, found an empty file");
   // The lengths and keys of a sentencepiece model's first pieces are control characters.
   const std::string_view start = bytes.substr(0, 32);

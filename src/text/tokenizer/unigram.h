@@ -22,7 +22,8 @@ class Unigram {
   // A piece's id is its place. `unknown` stands for each run of characters that no piece spells.
   Unigram(std::span<const Piece> pieces, std::optional<int32_t> unknown);
 
-  // As Bpe::encode, in time linear in the word's length. Without an unknown token, what needs it is an Error.
+  // As Bpe::encode, in time linear in the word's length. Without `unknown`, a character that no piece spells
+  // is an Error.
   void encode(std::string_view word, const std::vector<bool>* banned, std::vector<Token>& tokens) const;
 
  private:

@@ -1,20 +1,18 @@
-#include "server/router.h"
+#include "server/http/router.h"
 
 #include <arpa/inet.h>
 #include <curl/curl.h>
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <boost/algorithm/string/case_conv.hpp>
 #include <random>
 
 #include "base/json.h"
 #include "base/quote.h"
+#include "base/strings.h"
 
 namespace temper::server {
 namespace {
-
-using boost::algorithm::to_lower_copy;
 
 std::string percent_decoded(const std::string& text) {
   int length = 0;
@@ -35,7 +33,7 @@ bool is_secret(std::string_view given, std::string_view secret) {
 std::optional<std::string> bearer_of(const Exchange& exchange) {
   constexpr std::string_view kScheme = "bearer ";
   const std::string field = exchange.header("Authorization").value_or("");
-  if (to_lower_copy(field.substr(0, kScheme.size())) != kScheme) return std::nullopt;
+  if (ascii_lower(field.substr(0, kScheme.size())) != kScheme) return std::nullopt;
   return field.substr(kScheme.size());
 }
 
@@ -50,7 +48,7 @@ bool names_this_machine(const std::string& host) {
   return name == "127.0.0.1" || name == "localhost" || name == "[::1]";
 }
 
-// Unlike a name, no other site can have it point here.
+// An IP address is safe from DNS rebinding, by which another site points its own name here.
 bool is_address(const std::string& name) {
   in6_addr address{};
   return name.starts_with('[') && name.ends_with(']')
@@ -61,14 +59,14 @@ bool is_address(const std::string& name) {
 // Any web page can make its visitor's browser send requests here. They then carry the page's origin, or, if
 // its owner points its name at this machine, that name as their host.
 void check_local(const Exchange& exchange) {
-  const std::string host = to_lower_copy(exchange.header("Host").value_or(""));
+  const std::string host = ascii_lower(exchange.header("Host").value_or(""));
   if (!names_this_machine(host)) {
     throw HttpError(
         403,
         fmt::format("without --api-key, the Host header must be 127.0.0.1 or localhost, not {}", quote(host)),
         "foreign_host");
   }
-  if (const auto origin = exchange.header("Origin"); origin && to_lower_copy(*origin) != "http://" + host) {
+  if (const auto origin = exchange.header("Origin"); origin && ascii_lower(*origin) != "http://" + host) {
     throw HttpError(403,
                     fmt::format("without --api-key, requests from the origin {} are refused", quote(*origin)),
                     "foreign_origin");
@@ -120,11 +118,10 @@ void Router::check_token(const Exchange& exchange) const {
 }
 
 void Router::check_own_page(const Exchange& exchange) const {
-  const std::string host = to_lower_copy(exchange.header("Host").value_or(""));
+  const std::string host = ascii_lower(exchange.header("Host").value_or(""));
   const auto is_allowed = [&](const std::string& with_port) {
-    return std::any_of(host_names_.begin(), host_names_.end(), [&](const std::string& name) {
-      return to_lower_copy(name) == without_port(with_port);
-    });
+    return std::any_of(host_names_.begin(), host_names_.end(),
+                       [&](const std::string& name) { return ascii_lower(name) == without_port(with_port); });
   };
   if (!names_this_machine(host) && !is_address(without_port(host)) && !is_allowed(host)) {
     throw HttpError(
@@ -135,9 +132,9 @@ void Router::check_own_page(const Exchange& exchange) const {
   }
   // A proxy may add TLS, and may put its own target in the Host header.
   if (const auto field = exchange.header("Origin")) {
-    const std::string origin = to_lower_copy(*field);
+    const std::string origin = ascii_lower(*field);
     const bool is_proxy = std::any_of(host_names_.begin(), host_names_.end(), [&](const std::string& name) {
-      return origin == "https://" + to_lower_copy(name);
+      return origin == "https://" + ascii_lower(name);
     });
     if (origin != "http://" + host && origin != "https://" + host && !is_proxy)
       throw HttpError(403, fmt::format("requests from the origin {} are refused", quote(origin)),
@@ -187,14 +184,13 @@ std::string random_token() {
 
 std::string query_value(const Exchange& exchange, std::string_view name) {
   const std::string target = exchange.target();
-  for (size_t start = target.find('?'); start != std::string::npos;) {
-    const size_t end = target.find('&', ++start);
-    std::string field = target.substr(start, end - start);
-    if (field.starts_with(std::string(name) + "=")) {
-      std::replace(field.begin(), field.end(), '+', ' ');
-      return percent_decoded(field.substr(name.size() + 1));
-    }
-    start = end;
+  const size_t mark = target.find('?');
+  if (mark == std::string::npos) return "";
+  for (const std::string_view field : split(std::string_view(target).substr(mark + 1), '&')) {
+    if (!field.starts_with(std::string(name) + "=")) continue;
+    std::string value(field.substr(name.size() + 1));
+    std::ranges::replace(value, '+', ' ');
+    return percent_decoded(value);
   }
   return "";
 }

@@ -37,7 +37,7 @@ struct HttpResponse {
   std::vector<std::pair<std::string, std::string>> headers;
 };
 
-// One request, whose head has been read, and its response. What reads or writes may throw Disconnected.
+// One request, whose head has been read, and its response. Reads and writes may throw Disconnected.
 class Exchange {
  public:
   virtual ~Exchange() = default;
@@ -46,8 +46,8 @@ class Exchange {
   virtual std::string target() const = 0;
   // A field that is repeated has its values joined by commas.
   virtual std::optional<std::string> header(const char* name) const = 0;
-  // One of these, once at most. A client that expects "100 Continue" gets it only now, if the body is not too
-  // large.
+  // The body can be read once, in parts or whole. A client that expects "100 Continue" gets it only then, if
+  // the body is not too large.
   virtual void read_body_parts(int64_t max_bytes, const std::function<void(std::string_view)>& take) = 0;
   std::string read_body(int64_t max_bytes) {
     std::string body;
@@ -92,8 +92,8 @@ class HttpServer {
   int port() const;
   std::string url() const;  // "http://127.0.0.1:8080"
 
-  // Serves, once only, until `work` returns or throws. It then waits for the handlers, which can write only
-  // what the network takes at once.
+  // Serves, once only, until `work` returns or throws. Handlers that are still running are then waited for,
+  // but their writes do not block.
   void serve_during(HttpHandlers handlers, const std::function<void()>& work);
 
  private:

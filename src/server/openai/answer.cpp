@@ -1,4 +1,4 @@
-#include "server/api_answer.h"
+#include "server/openai/answer.h"
 
 #include <algorithm>
 #include <ctime>
@@ -21,13 +21,9 @@ std::string random_name(size_t length) {
   return name;
 }
 
-int64_t count_characters(std::string_view bytes) {
-  return std::count_if(bytes.begin(), bytes.end(), [](char byte) { return (byte & 0xC0) != 0x80; });
-}
-
 // A token that holds part of a character is written as OpenAI does: bytes:\xe2\x80
 std::string token_name(const std::string& bytes) {
-  if (utf8::valid_length(bytes) == bytes.size()) return bytes;
+  if (utf8::is_valid(bytes)) return bytes;
   std::string name = "bytes:";
   for (const char byte : bytes) name += fmt::format("\\x{:02x}", static_cast<uint8_t>(byte));
   return name;
@@ -62,7 +58,8 @@ ApiAnswer::ApiAnswer(const ApiRequest& request, const TextCodec& codec,
   }
   for (const Prompt& prompt : request.prompts) {
     const auto* text = std::get_if<std::string>(&prompt);
-    const int64_t length = count_characters(text != nullptr ? *text : codec.decode(std::get<1>(prompt)));
+    const int64_t length =
+        utf8::count_characters(text != nullptr ? *text : codec.decode(std::get<1>(prompt)));
     choices_.insert(choices_.end(), request.n, {.text_offset = length});
   }
 }
@@ -175,7 +172,7 @@ Json ApiAnswer::completion_logprobs(const Piece& piece, int64_t& text_offset) co
     names.emplace_back(token_name(bytes));
     logprobs.emplace_back(finite_logprob(token.chosen));
     offsets.emplace_back(text_offset);
-    text_offset += count_characters(bytes);
+    text_offset += utf8::count_characters(bytes);
     Json& top = tops.emplace_back(Json::object());
     for (const TokenLogprob& other : token.top)
       top.emplace(token_name(codec_.token_bytes(other.id)), finite_logprob(other));

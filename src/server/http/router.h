@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/json_fwd.h"
-#include "server/http.h"
+#include "server/http/server.h"
 
 namespace temper::server {
 
@@ -14,7 +14,7 @@ struct Route {
   std::string path;    // a final '*' stands for any text, which the handler gets, percent-decoded
   std::function<void(Exchange& exchange, const std::string& rest)> handle;
   bool needs_key = true;
-  bool of_page = false;      // then a key does not excuse a foreign host or origin
+  bool of_page = false;      // of the web page: even with a key, a foreign host or origin is refused
   bool needs_token = false;  // where the server has no key
 };
 
@@ -22,15 +22,16 @@ struct Route {
 class Router {
  public:
   // With an empty key, only requests that name this machine and come from no other site's page are served.
-  // With a key that holds only for the page's routes, and any IP address or one of `host_names` will do too.
+  // With a key, only the page's routes are restricted so, and any IP address or one of `host_names` will do
+  // too.
   explicit Router(std::string api_key, std::vector<std::string> host_names = {});
 
-  // What keeps this machine's other users out where there is no key, and otherwise empty. It is sent as a key
-  // is, and never as a cookie, which browsers would also give to any other port of the host.
+  // A secret that keeps this machine's other users out of a server without a key; empty if it has one. It is
+  // sent as a bearer token, never as a cookie, which browsers would also give to any other port of the host.
   const std::string& token() const { return token_; }
 
   void add(Route route) { routes_.push_back(std::move(route)); }
-  // The router must outlive their use.
+  // The router must outlive the handlers.
   HttpHandlers handlers() const;
 
  private:

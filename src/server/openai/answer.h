@@ -3,12 +3,12 @@
 #include <string>
 #include <vector>
 
-#include "server/api_request.h"
+#include "server/openai/request.h"
 #include "server/tool_calls.h"
 
 namespace temper::server {
 
-// Turns the engine's events into OpenAI's objects: either chunk by chunk, or gathered into one.
+// Turns the engine's events into OpenAI's objects: chunks() for a stream, or else gather() and whole().
 class ApiAnswer {
  public:
   // The request and the codec must outlive the answer. Without a syntax, calls stay text.

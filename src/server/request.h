@@ -1,14 +1,16 @@
 #pragma once
 
+#include <functional>
 #include <set>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "base/json.h"
+#include "base/json_fields.h"
 #include "infer/text/sampling_settings.h"
 
-// The body of a request to OpenAI's API, as far as it can be read without a model.
+// A request for text, whichever API it came through, as far as it can be read without a model.
 namespace temper::server {
 
 constexpr int64_t kMaxBodyBytes = 4 * kMiB;
@@ -25,12 +27,14 @@ struct ApiRequest {
   Endpoint endpoint = Endpoint::kChat;
   std::optional<std::string> model;
 
-  Json messages = Json::array();  // these three for a chat
-  Json tools;                     // null if none is offered
+  // For kChat. `tools` is null if none is offered.
+  Json messages = Json::array();
+  Json tools;
   std::set<std::string> tool_names;
-  std::vector<Prompt> prompts;  // for completions
+  // For kCompletions.
+  std::vector<Prompt> prompts;
 
-  // What all choices share. The prompt and the adapter are left to be filled in, and so is an absent limit.
+  // What all choices share. Service fills in the prompt, the adapter and an absent limit.
   GenerationRequest generation;
   SamplingSettings settings;  // those of generation.sampling that the request states
   int64_t n = 1;
@@ -38,7 +42,8 @@ struct ApiRequest {
   bool include_usage = false;
 };
 
-// Whatever is wrong, unknown or unsupported is an HttpError of status 400 that names the parameter.
-ApiRequest parse_request(Endpoint endpoint, std::string_view body);
+// Parses `body` as a JSON object for `read`, and refuses any key that `read` did not ask for. Whatever is
+// wrong, unknown or unsupported is an HttpError of status 400 that names the parameter.
+ApiRequest read_request(std::string_view body, const std::function<ApiRequest(const JsonFields&)>& read);
 
 }  // namespace temper::server

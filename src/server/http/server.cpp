@@ -1,6 +1,6 @@
 // Boost.Beast is slow to compile, so this is the only source that includes it.
 
-#include "server/http.h"
+#include "server/http/server.h"
 
 #include <poll.h>
 
@@ -24,6 +24,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/scope_exit.h"
 
 namespace temper::server {
 namespace {
@@ -50,7 +51,7 @@ bool becomes_ready(int socket, short events, int alarm, Clock::time_point deadli
   }
 }
 
-// Asio's blocking calls have no time limit. This is a stream in its sense whose calls have one.
+// An Asio stream whose blocking calls have a deadline, which Asio's own lack.
 class TimedSocket {
  public:
   TimedSocket(tcp::socket socket, int alarm) : socket_(std::move(socket)), alarm_(alarm) {
@@ -199,7 +200,7 @@ class Connection final : public Exchange {
       warn("a request failed: {}", error.what());
       refusal.emplace(500, error.what());
     }
-    if (refusal && answered_) throw Disconnected();  // a body that is cut short is all that can tell of it
+    if (refusal && answered_) throw Disconnected();  // too late for a status: the body is cut short
     if (refusal) respond(handlers.describe(*refusal));
     if (chunked_ && !wants_only_head()) send("0\r\n\r\n");
   }
@@ -303,9 +304,10 @@ class HttpServer::Listener {
 
   void stop() {
     stopping_ = true;
-    alarm_switch_.shutdown(asio::socket_base::shutdown_send);
+    error_code ignored;
+    std::ignore = alarm_switch_.shutdown(asio::socket_base::shutdown_send, ignored);
     thread_.join();
-    acceptor_.close();
+    std::ignore = acceptor_.close(ignored);
     connections_.clear();
   }
 
@@ -350,13 +352,8 @@ int HttpServer::port() const { return listener_->endpoint.port(); }
 
 void HttpServer::serve_during(HttpHandlers handlers, const std::function<void()>& work) {
   listener_->start(std::move(handlers));
-  try {
-    work();
-  } catch (...) {
-    listener_->stop();
-    throw;
-  }
-  listener_->stop();
+  const ScopeExit stop([this] { listener_->stop(); });
+  work();
 }
 
 std::string HttpServer::url() const {

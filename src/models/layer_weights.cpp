@@ -10,13 +10,13 @@ namespace {
 
 constexpr int64_t kWeightAlignment = 256;
 
-// Where a backend uses weights as they lie in their files, it does so with these.
+// The types that a backend which maps weights uses as they lie in their files.
 bool lies_in_file(DType type) { return !is_quantized(type) || is_gguf_type(type); }
 
-// Gives the weights their types, shapes and offsets in a block, whose size so far is `block_bytes`.
-nn::Linear lay_out(const TensorLoader& load, const std::vector<Module>& modules, int64_t& block_bytes) {
+// Gives the weights their types, shapes and offsets in a buffer, whose size so far is `buffer_bytes`.
+nn::Linear lay_out(const WeightLoader& load, const std::vector<Module>& modules, int64_t& buffer_bytes) {
   const auto place = [&](Tensor& tensor) {
-    tensor.offset = std::exchange(block_bytes, round_up(block_bytes + tensor.extent(), kWeightAlignment));
+    tensor.offset = std::exchange(buffer_bytes, round_up(buffer_bytes + tensor.extent(), kWeightAlignment));
   };
   const DType dense = load.backend.activation_type();
   nn::Linear linear;
@@ -47,14 +47,13 @@ nn::Linear lay_out(const TensorLoader& load, const std::vector<Module>& modules,
   return linear;
 }
 
-void fill(const TensorLoader& load, nn::Projection& projection, WeightBlock& layer) {
+void fill(const WeightLoader& load, nn::Projection& projection, LayerWeights& layer) {
   const std::string name = projection.name + ".weight";
   Tensor& weight = projection.weight;
   const HostTensor stored = load.take(name, {weight.rows, weight.cols});
   if (lies_in_file(weight.type) && load.backend.maps_weights()) {
     weight = load.backend.load_weight(stored);
     layer.mapped.push_back(stored);
-    layer.mapped_bytes += stored.bytes();
     return;
   }
   if (load.backend.counting_only()) return;
@@ -64,7 +63,7 @@ void fill(const TensorLoader& load, nn::Projection& projection, WeightBlock& lay
   release_pages(stored);
 }
 
-void load_bias(const TensorLoader& load, nn::Linear& linear) {
+void load_bias(const WeightLoader& load, nn::Linear& linear) {
   linear.bias = load.backend.allocate(DType::kF32, 1, linear.out());
   for (const nn::Projection& projection : linear.projections) {
     const HostTensor stored = load.take(projection.name + ".bias", {projection.columns.count});
@@ -72,55 +71,76 @@ void load_bias(const TensorLoader& load, nn::Linear& linear) {
   }
 }
 
+Tensor load_vector(const WeightLoader& load, const std::string& name, int64_t size, float offset) {
+  const HostTensor stored = load.take(name, {size});
+  Tensor tensor = load.backend.allocate(DType::kF32, 1, size);
+  if (load.backend.counting_only()) return tensor;
+  std::vector<float> values = stored.to_floats();
+  if (offset != 0) {
+    for (float& value : values) value += offset;
+  }
+  load.backend.write(tensor, values);
+  return tensor;
+}
+
 }  // namespace
 
-void WeightBlock::move_to(const Tensor& copy, std::span<nn::Linear* const> linears) {
+std::vector<nn::Linear*> LayerWeights::linears() {
+  std::vector<nn::Linear*> all;
+  for (BlockWeights& block : blocks) {
+    for (nn::Linear& linear : block.linears) all.push_back(&linear);
+  }
+  return all;
+}
+
+int64_t LayerWeights::mapped_bytes() const {
+  int64_t bytes = 0;
+  for (const HostTensor& weight : mapped) bytes += weight.bytes();
+  return bytes;
+}
+
+void LayerWeights::move_to(const Tensor& copy) {
   const auto move = [&](Tensor& tensor) {
     tensor.buffer = copy.buffer;
-    tensor.offset += copy.offset - block.offset;
+    tensor.offset += copy.offset - buffer.offset;
     tensor.on_host = copy.on_host;
   };
-  for (nn::Linear* linear : linears) {
+  for (nn::Linear* linear : linears()) {
     if (linear->augmented) move(linear->augmented);
     for (nn::Projection& projection : linear->projections) {
       if (mapped.empty() || !lies_in_file(projection.weight.type)) move(projection.weight);
     }
   }
-  block = copy;
+  buffer = copy;
 }
 
-HostTensor TensorLoader::take(const std::string& name, const std::vector<int64_t>& shape) const {
+HostTensor WeightLoader::take(const std::string& name, const std::vector<int64_t>& shape) const {
   return backend.counting_only() ? HostTensor{weights.type_of(name), shape} : weights.take(name, shape);
 }
 
-Tensor TensorLoader::norm(const Module& module, float addend) const {
+BlockWeights::Norm WeightLoader::norm(const Module& module) const {
   if (module.name.empty()) return {};
-  const HostTensor stored = take(module.name + ".weight", module.shape());
-  Tensor tensor = backend.allocate(DType::kF32, 1, module.out);
-  if (backend.counting_only()) return tensor;
-  std::vector<float> values = stored.to_floats();
-  if (addend != 0) {
-    for (float& value : values) value += addend;
-  }
-  backend.write(tensor, values);
-  return tensor;
+  return {load_vector(*this, module.name + ".weight", module.out, module.offset),
+          module.has_bias ? load_vector(*this, module.name + ".bias", module.out, 0) : Tensor()};
 }
 
-WeightBlock TensorLoader::block(std::span<const std::vector<Module>> modules,
-                                std::span<nn::Linear* const> linears, bool on_host) const {
+LayerWeights WeightLoader::layer(std::span<const BlockModules* const> blocks, bool on_host) const {
+  LayerWeights loaded;
   int64_t bytes = 0;
-  for (size_t i = 0; i < modules.size(); ++i) {
-    if (modules[i].empty()) continue;
-    *linears[i] = lay_out(*this, modules[i], bytes);
-    if (modules[i].front().has_bias) load_bias(*this, *linears[i]);
+  for (const BlockModules* modules : blocks) {
+    BlockWeights& block = loaded.blocks.emplace_back();
+    for (const Module& module : modules->norms()) block.norms.push_back(norm(module));
+    for (const std::vector<Module>& projections : modules->linears()) {
+      nn::Linear& linear = block.linears.emplace_back();
+      if (projections.empty()) continue;
+      linear = lay_out(*this, projections, bytes);
+      if (projections.front().has_bias) load_bias(*this, linear);
+    }
   }
-  WeightBlock loaded;
-  if (bytes > 0) {
-    loaded.move_to(
-        on_host ? backend.allocate_on_host(DType::kU8, 1, bytes) : backend.allocate(DType::kU8, 1, bytes),
-        linears);
-  }
-  for (nn::Linear* linear : linears) {
+  if (bytes > 0)
+    loaded.move_to(on_host ? backend.allocate_on_host(DType::kU8, 1, bytes)
+                           : backend.allocate(DType::kU8, 1, bytes));
+  for (nn::Linear* linear : loaded.linears()) {
     for (nn::Projection& projection : linear->projections) fill(*this, projection, loaded);
   }
   return loaded;

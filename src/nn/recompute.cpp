@@ -1,87 +1,110 @@
 #include "nn/recompute.h"
 
 #include <algorithm>
-#include <array>
 
 namespace temper::nn {
 namespace {
 
-// A pass that has none can be replayed.
+using Tensors = std::vector<Tensor>;
+
+// A pass without transfers must not wait for any, or it could not be replayed.
 void finish_transfers(Tape& tape, const RecomputedLayers& layers) {
-  const auto is_streamed = [](const Tensor& block) { return block.on_host; };
-  if (layers.parking || std::any_of(layers.weights.begin(), layers.weights.end(), is_streamed))
+  if (!layers.offload.empty() || std::ranges::any_of(layers.weights, &Tensor::on_host))
     tape.backend().finish_transfers();
 }
 
 // A layer's weights, on the device once the transfers have finished.
-Tensor fetch_weights(Tape& tape, const Tensor& block) {
-  if (!block.on_host) return block;
-  Tensor place = tape.backend().scratch(block.type, block.rows, block.cols);
-  tape.backend().start_transfer(block, place);
+Tensor fetch_weights(Tape& tape, const Tensor& buffer) {
+  if (!buffer.on_host) return buffer;
+  Tensor place = tape.backend().scratch(buffer.type, buffer.rows, buffer.cols);
+  tape.backend().start_transfer(buffer, place);
   return place;
 }
 
-Tensor fetch_input(Tape& tape, Tensor kept) {
-  if (!kept.on_host) return kept;
-  Tensor place = tape.like(kept);
-  tape.backend().start_transfer(kept, place);
-  return place;
+Tensors fetch_inputs(Tape& tape, Tensors kept) {
+  for (Tensor& input : kept) {
+    if (!input.on_host) continue;
+    Tensor place = tape.like(input);
+    tape.backend().start_transfer(input, place);
+    input = std::move(place);
+  }
+  return kept;
 }
 
-Tensor park(Tape& tape, const RecomputedLayers& layers, size_t layer, const Tensor& input) {
-  const int64_t share = layers.parking.rows / std::ssize(layers.weights);
-  Tensor place =
-      layers.parking.slice_rows(static_cast<int64_t>(layer) * share, input.rows).slice_cols(0, input.cols);
-  tape.backend().start_transfer(input, place);
-  return place;
+Tensors keep_inputs(Tape& tape, const RecomputedLayers& layers, int64_t layer, const std::vector<Var>& inputs) {
+  Tensors kept;
+  for (const Var& input : inputs) kept.push_back(input.value);
+  for (size_t i = 0; i < layers.offload.size(); ++i) {
+    const int64_t share = layers.offload[i].rows / std::ssize(layers.weights);
+    kept[i] = layers.offload[i].slice_rows(layer * share, kept[i].rows).slice_cols(0, kept[i].cols);
+    tape.backend().start_transfer(inputs[i].value, kept[i]);
+  }
+  return kept;
 }
 
-// Turns the gradient of the last layer's output into that of the first one's input, if that is wanted.
-Tensor go_back(Tape& tape, const RecomputedLayers& layers, std::vector<Tensor> inputs, Tensor gradient,
-               bool to_the_start) {
+std::vector<Gradient> gradients_of(const std::vector<Var>& values) {
+  std::vector<Gradient> gradients;
+  for (const Var& value : values) gradients.push_back(value.gradient);
+  return gradients;
+}
+
+// Moves each gradient that has a value to its counterpart.
+void hand_on(Tape& tape, const std::vector<Gradient>& from, const std::vector<Gradient>& to) {
+  for (size_t i = 0; i < from.size(); ++i) {
+    if (from[i] && *from[i]) tape.add_gradient(to[i], take(from[i]));
+  }
+}
+
+// From the gradients of the last layer's outputs to those of the first layer's inputs.
+void backward_through(Tape& tape, const RecomputedLayers& layers, std::vector<Tensors> kept,
+                      std::vector<Gradient> gradients, const std::vector<Gradient>& of_first_inputs) {
   const auto fetch = [&](size_t i) {
-    return std::array{fetch_weights(tape, layers.weights[i]),
-                      fetch_input(tape, std::exchange(inputs[i], {}))};
+    return std::pair<Tensor, Tensors>{fetch_weights(tape, layers.weights[i]),
+                                      fetch_inputs(tape, std::exchange(kept[i], {}))};
   };
-  auto arriving = fetch(inputs.size() - 1);
-  for (size_t i = inputs.size(); i-- > 0;) {
+  auto arriving = fetch(kept.size() - 1);
+  for (size_t i = kept.size(); i-- > 0;) {
     finish_transfers(tape, layers);
-    auto [weights, input] = std::exchange(arriving, {});
+    auto [weights, values] = std::exchange(arriving, {});
     if (i > 0) arriving = fetch(i - 1);
 
     Tape again(tape.backend(), tape.layout(), true);
-    const Var x = again.result(std::move(input), i > 0 || to_the_start);
-    const Gradient of_output = layers.forward(again, i, weights, x, Result::kGradientOnly).gradient;
-    again.add_gradient(of_output, std::exchange(gradient, {}));
+    std::vector<Var> inputs;
+    for (Tensor& value : values)
+      inputs.push_back(again.result(std::move(value), i > 0 || of_first_inputs[inputs.size()]));
+    const auto of_outputs = gradients_of(layers.forward(again, i, weights, inputs, Result::kGradientOnly));
+    hand_on(again, gradients, of_outputs);
     again.backward();
-    if (x.gradient) gradient = take(x.gradient);
+    gradients = gradients_of(inputs);
   }
-  return gradient;
+  hand_on(tape, gradients, of_first_inputs);
 }
 
 }  // namespace
 
-Var recompute(Tape& tape, RecomputedLayers layers, Var x) {
-  if (layers.weights.empty()) return x;
-  Tape forgetful(tape.backend(), tape.layout(), false);
-  std::vector<Tensor> inputs;
+std::vector<Var> recompute(Tape& tape, RecomputedLayers layers, std::vector<Var> inputs) {
+  std::vector<Gradient> of_inputs;
+  for (Var& input : inputs) of_inputs.push_back(std::exchange(input.gradient, {}));
+  Tape no_grad(tape.backend(), tape.layout(), false);
+  std::vector<Tensors> kept;
   Tensor arriving = fetch_weights(tape, layers.weights.front());
   finish_transfers(tape, layers);
   for (size_t i = 0; i < layers.weights.size(); ++i) {
     const Tensor weights = std::exchange(arriving, {});
-    const Tensor input = x.value;
     if (i + 1 < layers.weights.size()) arriving = fetch_weights(tape, layers.weights[i + 1]);
-    if (tape.recording()) inputs.push_back(layers.parking ? park(tape, layers, i, input) : input);
-    x.value = layers.forward(forgetful, i, weights, {input}, Result::kWanted).value;
-    finish_transfers(tape, layers);
+    if (tape.recording()) kept.push_back(keep_inputs(tape, layers, static_cast<int64_t>(i), inputs));
+    std::vector<Var> outputs = layers.forward(no_grad, i, weights, inputs, Result::kWanted);
+    finish_transfers(tape, layers);  // which read the inputs
+    inputs = std::move(outputs);
   }
-  Var y = tape.result(x.value, true);
-  if (!y.gradient) return y;
-  tape.record([layers = std::move(layers), inputs = std::move(inputs), of_x = x.gradient,
-               of_y = y.gradient](Tape& t) mutable {
-    t.add_gradient(of_x, go_back(t, layers, std::move(inputs), take(of_y), of_x != nullptr));
+  std::vector<Var> outputs = std::move(inputs);
+  if (!tape.recording()) return outputs;
+  for (Var& output : outputs) output = tape.result(std::move(output.value), true);
+  tape.record([layers = std::move(layers), kept = std::move(kept), of_inputs,
+               of_outputs = gradients_of(outputs)](Tape& back) mutable {
+    backward_through(back, layers, std::move(kept), of_outputs, of_inputs);
   });
-  return y;
+  return outputs;
 }
 
 }  // namespace temper::nn

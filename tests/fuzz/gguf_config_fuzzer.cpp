@@ -1,5 +1,5 @@
 #include "fuzzer.h"
-#include "models/language/files/gguf_model.h"
+#include "models/language/gguf/gguf_model.h"
 #include "models/language/tensor_names.h"
 
 void temper::fuzz(std::string_view input) {

@@ -1,11 +1,11 @@
-#include "models/language/files/gguf_model.h"
+#include "models/language/gguf/gguf_model.h"
 
 #include <cmath>
 
 #include "base/json.h"
 #include "formats/checkpoint.h"
 #include "formats/gguf/gguf.h"
-#include "models/language/files/gguf_mix.h"
+#include "models/language/gguf/gguf_mix.h"
 #include "models/language/files/model_source.h"
 #include "quant/quantize.h"
 #include "support/support.h"

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "models/language/token_batch.h"
+#include "models/blocks/token_batch.h"
 #include "text/chat/example.h"
 
 namespace temper {

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "jobs/export/gguf_export.h"
-#include "models/language/files/gguf_model.h"
+#include "models/language/gguf/gguf_model.h"
 
 namespace temper {
 namespace {
@@ -26,7 +26,7 @@ void write_gguf_adapter(const Path& file, const Adapter& adapter, const DecoderC
     tensors.push_back({gguf_lora_name(module, 'b'), type, {module.out, adapter.rank}});
   }
   // llama.cpp's scale is always alpha / rank, so rsLoRA's goes into alpha.
-  const GgufMetadata metadata{{{"general.architecture", std::string(config.family.gguf_architecture)},
+  const GgufMetadata metadata{{{"general.architecture", std::string(config.family.gguf.name)},
                                {"general.type", std::string("adapter")},
                                {"adapter.type", std::string("lora")},
                                {kAlphaKey, adapter.scale() * static_cast<float>(adapter.rank)}}};
@@ -36,9 +36,9 @@ void write_gguf_adapter(const Path& file, const Adapter& adapter, const DecoderC
     writer.write(MergedTensor{adapter_key(module.name, 'A'), pair.a}.as(type, 1));
     const HostTensor b =
         MergedTensor{
-            .name = adapter_key(module.name, 'B'), .base = pair.b, .factor = gguf_factor(config, module)}
+            .name = adapter_key(module.name, 'B'), .base = pair.b, .factor = module.gguf.factor}
             .as(type, 1);
-    writer.write(module.adjacent_in_gguf ? reordered(b, config.head_size, RowOrderOf::kGguf) : b);
+    writer.write(reordered(b, module.gguf.adjacent_head_size, RowOrderOf::kGguf));
   }
   writer.commit();
 }
@@ -52,12 +52,12 @@ Adapter read_gguf_adapter(const Path& file, const DecoderConfig& config) {
     const std::string b_name = gguf_lora_name(module, 'b');
     const HostTensor b =
         MergedTensor{
-            .name = b_name, .base = gguf.tensors.at(b_name), .factor = 1 / gguf_factor(config, module)}
+            .name = b_name, .base = gguf.tensors.at(b_name), .factor = 1 / module.gguf.factor}
             .as(DType::kF32, 1);
     adapter.rank = a->second.shape[0];
     adapter.tensors[adapter_key(module.name, 'A')] = a->second;
     adapter.tensors[adapter_key(module.name, 'B')] =
-        module.adjacent_in_gguf ? reordered(b, config.head_size, RowOrderOf::kHuggingFace) : b;
+        reordered(b, module.gguf.adjacent_head_size, RowOrderOf::kHuggingFace);
   }
   return adapter;
 }

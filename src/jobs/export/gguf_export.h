@@ -21,9 +21,6 @@ GgufMetadata gguf_metadata(const std::string& name, const DecoderConfig& config,
 // What llama.cpp makes of those keys.
 Tokenizer tokenizer_in_llama_cpp(GgufMetadata metadata);
 
-// What GGUF's tensors of this module are multiplied by: see gguf_query_factor().
-float gguf_factor(const DecoderConfig& config, const Module& module);
-
 void write_gguf_model(const Path& file, GgufMetadata metadata, MergedModel& model, const ExportType& type,
                       const ExportProgress& progress);
 

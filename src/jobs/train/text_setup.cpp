@@ -11,7 +11,7 @@
 #include "jobs/train/train_data.h"
 #include "jobs/train/train_setup.h"
 #include "jobs/tune.h"
-#include "models/language/files/gguf_limits.h"
+#include "models/language/gguf/gguf_limits.h"
 #include "models/language/tensor_names.h"
 #include "quant/type_choices.h"
 #include "text/files/tokenizer_files.h"

@@ -1,138 +1,185 @@
-// The decoder's forward pass over whole sequences. The tape derives the backward pass from it.
-
 #include "models/language/decoder.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/error.h"
-#include "nn/gated_mlp.h"
+#include "checkpoints/matrix_rows.h"
+#include "checkpoints/merged_tensor.h"
+#include "nn/functions.h"
+#include "nn/project.h"
 
 namespace temper {
+namespace {
 
-// The residual stream is branch + trunk. The norm that reads it next does the addition, unless the branch's
-// last product has, which costs a library's products less.
-struct Decoder::Residual {
-  nn::Var branch;
-  nn::Var trunk;  // may be empty
+// A merged model in f16 or f32 has its tune in the bits that bf16 lacks, so for a device that computes in
+// bf16, rounding to nearest would give back much of the base. These weights are rounded stochastically.
+class RoundedWeights final : public Weights {
+ public:
+  RoundedWeights(Weights& source, bool rounds) : source_(source), rounds_(rounds) {}
 
-  // `add` makes the branch, plus what it is given. With `output_norm`, the branch goes through that.
-  template <class Add>
-  static Residual of(nn::Tape& tape, const nn::Var& trunk, const Tensor& output_norm, float epsilon,
-                     Add add) {
-    if (output_norm) return {nn::add_rms_norm(tape, add(nn::Var()), {}, output_norm, epsilon).out, trunk};
-    return tape.backend().has_matmul_library() ? Residual{add(trunk)} : Residual{add(nn::Var()), trunk};
+  DType type_of(const std::string& name) const override { return source_.type_of(name); }
+  HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override {
+    HostTensor stored = source_.take(name, shape);
+    if (!rounds_ || shape.size() < 2 || (stored.type != DType::kF16 && stored.type != DType::kF32))
+      return stored;
+    return MergedTensor{.name = name, .base = std::move(stored), .stochastic = true}.as(DType::kBF16, 0);
   }
+  void finish() override { source_.finish(); }
+
+ private:
+  Weights& source_;
+  bool rounds_;
 };
 
-float Decoder::embedding_scale() const {
-  return config_.family.scaled_embeddings ? std::sqrt(static_cast<float>(config_.width)) : 1;
-}
-
-nn::Var Decoder::embed(nn::Tape& tape, const Tensor& ids, Tensor embedded) const {
-  return ids ? nn::embed(tape, embedding(), ids, embedding_scale()) : nn::Var{std::move(embedded)};
-}
-
-Tensor Decoder::rope_table_of(size_t layer) const {
-  const auto index = static_cast<int64_t>(layer);
-  if (!config_.is_rotated(index)) return {};
-  return config_.is_windowed(index) && window_rope_table_ ? window_rope_table_ : rope_table_;
-}
-
-ops::Attention Decoder::attention_of(size_t layer, const KeyRanges& ranges) const {
-  const double divisor =
-      config_.query_scalar > 0 ? config_.query_scalar : static_cast<double>(config_.head_size);
-  const bool windowed = config_.is_windowed(static_cast<int64_t>(layer));
-  return {.key_begin = ranges.begin_for(windowed),
-          .key_end = ranges.end,
-          .head_size = config_.head_size,
-          .scale = 1 / std::sqrt(static_cast<float>(divisor)),
-          .soft_cap = config_.attention_cap,
-          .most_keys = windowed && ranges.window_begin ? std::min(ranges.most_keys, config_.window)
-                                                       : ranges.most_keys};
-}
-
-Decoder::Residual Decoder::attention_block(nn::Tape& tape, const DecoderLayer& layer,
-                                           const ops::Rope& rotation, const ops::Attention& pattern,
-                                           const Residual& input) const {
-  const float epsilon = config_.norm_epsilon;
-  const auto normed = nn::add_rms_norm(tape, input.branch, input.trunk, layer.attention_norm, epsilon);
-  nn::Var qkv = nn::linear(tape, layer.qkv, normed.out);
-  if (layer.q_norm) qkv = nn::norm_heads(tape, qkv, layer.columns, layer.q_norm, layer.k_norm, epsilon);
-  if (rotation.table) qkv = nn::rope_in_place(tape, qkv, layer.columns, rotation);
-  const nn::Var attended = nn::attention(tape, qkv, layer.columns, pattern);
-  return Residual::of(tape, normed.sum, layer.attention_output_norm, epsilon, [&](const nn::Var& addend) {
-    return nn::linear(tape, layer.attention_out, attended, addend);
-  });
-}
-
-Decoder::Residual Decoder::mlp_block(nn::Tape& tape, const DecoderLayer& layer, Residual input,
-                                     nn::Result result) const {
-  const auto normed = nn::add_rms_norm(tape, input.branch, input.trunk, layer.mlp_norm, config_.norm_epsilon);
-  input = {};
-  if (layer.mlp_output_norm) result = nn::Result::kWanted;  // by that norm's backward step
-  return Residual::of(
-      tape, normed.sum, layer.mlp_output_norm, config_.norm_epsilon, [&](const nn::Var& addend) {
-        return nn::gated_mlp(tape, layer.gate_up, layer.down, config_.activation, normed.out, addend, result);
-      });
-}
-
-Tensor Decoder::through_layer(nn::Tape& tape, const DecoderLayer& layer, size_t index,
-                              const Tensor& positions, const KeyRanges& ranges, const Tensor& x) const {
-  const ops::Rope rotation{
-      .table = rope_table_of(index), .positions = positions, .head_size = config_.head_size};
-  const Residual output =
-      mlp_block(tape, layer, attention_block(tape, layer, rotation, attention_of(index, ranges), {{x}}),
-                nn::Result::kWanted);
-  return (output.trunk.value ? nn::add_in_place(tape, output.branch, output.trunk) : output.branch).value;
-}
-
-nn::Var Decoder::hidden_states(nn::Tape& tape, DeviceBatch batch, const PassOptions& options) const {
-  const auto attend = [this, positions = batch.positions, ranges = batch.ranges.front(),
-                       segments = batch.segments, longest = options.longest_row](
-                          nn::Tape& on, const DecoderLayer& layer, size_t i, const Residual& x) {
-    ops::Attention pattern = attention_of(i, ranges);
-    if (!ranges.window_begin || !config_.is_windowed(static_cast<int64_t>(i))) {
-      pattern.segments = segments;
-      pattern.longest = longest;
-    }
-    return attention_block(
-        on, layer, {.table = rope_table_of(i), .positions = positions, .head_size = config_.head_size},
-        pattern, x);
-  };
-  nn::RecomputedLayers first = first_layers(tape.recording() ? options.recomputed_layers : 0);
-  const size_t recomputed = first.weights.size();
-  first.parking = options.parking;
-  first.forward = [this, attend](nn::Tape& inner, size_t i, const Tensor& block, const nn::Var& x,
-                                 nn::Result result) {
-    const auto layer = arrived(i, block);
-    if (inner.recording()) inner.record([layer](nn::Tape&) {});  // the later steps refer to it
-    const Residual output = mlp_block(inner, *layer, attend(inner, *layer, i, {x}), result);
-    return output.trunk.value ? nn::add_in_place(inner, output.branch, output.trunk) : output.branch;
-  };
-
-  nn::Var embedded = embed(tape, batch.ids, std::exchange(batch.embedded, {}));
-  Residual stream{nn::recompute(tape, std::move(first), std::move(embedded))};
-  for (size_t i = recomputed; i < layers_.size(); ++i) {
-    stream = attend(tape, layers_[i], i, stream);
-    stream = mlp_block(tape, layers_[i], std::move(stream), nn::Result::kWanted);
+// Kernels use ids as addresses, so none may lie outside the embedding table.
+void check_ids(const std::vector<int32_t>& ids, int64_t vocabulary) {
+  for (const int32_t id : ids) {
+    if (id < 0 || id >= vocabulary)
+      fail("the tokenizer gives token {}, but the model's vocab_size is {}", id, vocabulary);
   }
-  const auto last = nn::add_rms_norm(tape, stream.branch, stream.trunk, final_norm_, config_.norm_epsilon);
-  return nn::gather_rows(tape, last.out, batch.outputs);
 }
 
-Tensor Decoder::logits(nn::Tape& tape, const TokenBatch& batch, const PassOptions& options) const {
-  const Tensor hidden = hidden_states(tape, upload(batch, tape.layout().capacity, options), options).value;
-  Tensor logits = backend_.scratch(DType::kF32, hidden.rows, config_.vocabulary);
+}  // namespace
+
+Decoder::Tables::Tables(const WeightLoader& load, const DecoderConfig& config) {
+  const auto on_device = [&](const HostTensor& stored) {
+    Tensor tensor = load.backend.load_weight(stored);
+    release_pages(stored);
+    return tensor;
+  };
+  const HostTensor stored =
+      load.take(std::string(kEmbeddingModule) + ".weight", {config.vocabulary, config.width});
+  head = on_device(config.tied_embeddings ? stored
+                                          : load.take(std::string(kHeadModule) + ".weight", stored.shape));
+  if (config.tied_embeddings) {
+    embedding = head;
+  } else if (load.placement.embedding_on_host) {
+    host_embedding = stored;
+  } else {
+    embedding = on_device(stored);
+  }
+}
+
+Decoder::Decoder(Backend& backend, const DecoderConfig& config, Weights& weights, const Placement& placement)
+    : Decoder({backend,
+               *std::make_unique<RoundedWeights>(
+                   weights, backend.activation_type() == DType::kBF16 && !placement.quantize),
+               placement},
+              config) {}
+
+Decoder::Decoder(const WeightLoader& load, const DecoderConfig& config)
+    : config_(config),
+      tables_(load, config),
+      stack_(load, layers_of(config)),
+      final_norm_(load.norm(final_norm_of(config)).weight),
+      uploader_(load.backend, stack_.layers()) {
+  if (!load.backend.counting_only()) load.weights.finish();
+}
+
+// Of files, only the rows in use of a separate embedding table are read.
+int64_t Decoder::mapped_bytes(bool in_files) const {
+  if (!backend().maps_weights()) return 0;
+  return tables_.head.extent() + (in_files || config_.tied_embeddings ? 0 : tables_.embedding.extent()) +
+         stack_.mapped_bytes();
+}
+
+void Decoder::attach(Adapter adapter, bool trained) {
+  stack_.remove_adapters();
+  add_adapter(std::move(adapter), trained);
+}
+
+void Decoder::add_adapter(Adapter adapter, bool trained) {
+  stack_.add_adapter(LoraSet(backend(), stack_.linears(), std::move(adapter), trained, config_));
+}
+
+const LoraSet& Decoder::adapter() const {
+  TEMPER_ASSERT(stack_.adapter_in_use() != nullptr);
+  return *stack_.adapter_in_use();
+}
+
+nn::Parameter Decoder::embedding() const {
+  const LoraSet* adapter = stack_.adapter_in_use();
+  return adapter != nullptr && adapter->embedding().working ? adapter->embedding()
+                                                            : nn::Parameter{.working = tables_.embedding};
+}
+
+nn::Parameter Decoder::head() const {
+  const LoraSet* adapter = stack_.adapter_in_use();
+  return adapter != nullptr && adapter->head().working ? adapter->head()
+                                                       : nn::Parameter{.working = tables_.head};
+}
+
+Tensor Decoder::embed_on_host(nn::Tape& tape, const std::vector<int32_t>& ids) const {
+  Tensor out = tape.activation(std::ssize(ids), config_.width);
+  if (backend().in_dry_run()) return out;
+  // Rows go with their spare columns, so that each piece is one copy.
+  constexpr int64_t kPieceRows = 1024;
+  Tensor whole = out;
+  whole.cols = out.stride;
+  const int64_t to_bytes = out.stride * size_of(out.type);
+  std::vector<float> row(config_.width);
+  std::vector<char> piece(std::min(kPieceRows, out.rows) * to_bytes);
+  for (int64_t first = 0; first < out.rows; first += kPieceRows) {
+    const int64_t count = std::min(kPieceRows, out.rows - first);
+    for (int64_t i = 0; i < count; ++i) {
+      decode_rows(tables_.host_embedding, ids[first + i], 1, row.data());
+      for (float& value : row) value *= config_.embedding_scale;
+      convert(DType::kF32, row.data(), out.type, &piece[i * to_bytes], config_.width);
+    }
+    backend().write(whole.slice_rows(first, count), out.type, piece.data());
+  }
+  return out;
+}
+
+DeviceBatch Decoder::upload(const TokenBatch& batch, int64_t capacity, const RowBounds& bounds) const {
+  check_ids(batch.ids, config_.vocabulary);
+  check_ids(batch.labels, config_.vocabulary);
+  DeviceBatch uploaded = uploader_.upload(batch, capacity, bounds);
+  nn::Tape tape = make_tape(capacity, false);
+  if (!embedding().working) uploaded.embedded = embed_on_host(tape, batch.ids);
+  return uploaded;
+}
+
+Streams Decoder::embed(nn::Tape& tape, const Tensor& ids, Tensor embedded) const {
+  Streams streams(1);
+  streams[0].branch =
+      embedded ? nn::Var{std::move(embedded)} : nn::embed(tape, embedding(), ids, config_.embedding_scale);
+  return streams;
+}
+
+nn::Var Decoder::hidden_states(nn::Tape& tape, DeviceBatch batch, const Recomputation& recomputation) const {
+  Streams streams = embed(tape, batch.ids, std::exchange(batch.embedded, {}));
+  streams = stack_.forward(tape, std::make_shared<TokenPass>(batch.pass), std::move(streams), recomputation);
+  const auto& [branch, trunk] = streams.front();
+  return nn::gather_rows(tape, nn::add_rms_norm(tape, branch, trunk, final_norm_, config_.norm_epsilon).out,
+                         batch.outputs);
+}
+
+Tensor Decoder::logits(nn::Tape& tape, const TokenBatch& batch) const {
+  const Tensor hidden = hidden_states(tape, upload(batch, tape.layout().capacity)).value;
+  Tensor logits = backend().scratch(DType::kF32, hidden.rows, config_.vocabulary);
   tape.run(ops::Matmul{.a = hidden, .b = head().working, .out = logits});
   if (config_.logit_cap > 0) tape.run(ops::ScaleBiasCap{.x = logits, .soft_cap = config_.logit_cap});
   return logits;
 }
 
-void Decoder::find_losses(nn::Tape& tape, DeviceBatch batch, const PassOptions& options) const {
-  const nn::Targets targets = batch.targets;
-  nn::cross_entropy_of_head(tape, hidden_states(tape, std::move(batch), options), head(), config_.logit_cap,
-                            targets);
+Tensor Decoder::next_logits(const DeviceBatch& batch, int64_t capacity, const SequenceCache& cache,
+                            Tensor place) const {
+  nn::Tape tape = make_tape(capacity, false);
+  const auto pass = std::make_shared<TokenPass>(batch.pass);
+  pass->cache = &cache;
+  Tensor x = stack_.forward(tape, pass, embed(tape, batch.ids, batch.embedded)).front().sum(tape).value;
+  if (!batch.outputs) return {};
+
+  if (x.rows > 1 || batch.outputs.cols > 1) x = nn::gather_rows(tape, {x}, batch.outputs).value;
+  if (!place) place = backend().scratch(DType::kF32, x.rows, config_.vocabulary);
+  const nn::Linear to_logits{{{kHeadModule, head().working, {0, config_.vocabulary}}}};
+  nn::ActivationLayout layout = tape.layout();
+  layout.decode_ahead = false;  // the head is too large for that
+  nn::Tape last(backend(), layout, false);
+  nn::project(last, to_logits, x, {.norm_weight = final_norm_, .epsilon = config_.norm_epsilon, .out = place});
+  if (config_.logit_cap > 0) tape.run(ops::ScaleBiasCap{.x = place, .soft_cap = config_.logit_cap});
+  return place;
 }
 
 }  // namespace temper

@@ -1,5 +1,8 @@
 #include "models/language/model_spec.h"
 
+#include <algorithm>
+#include <array>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "models/language/tensor_names.h"
@@ -8,7 +11,7 @@ namespace temper {
 namespace {
 
 // Transformers 4.52 moved the parts of a model that also sees; checkpoints have either order of prefixes.
-TensorMap language_part(TensorMap tensors, const Path& source) {
+TensorMap language_part(TensorMap tensors, const Family& family, const Path& source) {
   constexpr std::array<std::pair<std::string_view, std::string_view>, 2> kRenamed{
       {{"language_model.", ""}, {"model.language_model.", "model."}}};
   TensorMap kept;
@@ -16,7 +19,7 @@ TensorMap language_part(TensorMap tensors, const Path& source) {
   for (auto& [stored_name, tensor] : tensors) {
     std::string name = stored_name;
     const std::string_view part = std::string_view(stored_name).substr(name.starts_with("model.") ? 6 : 0);
-    if (part.starts_with("vision_tower.") || part.starts_with("multi_modal_projector.")) {
+    if (std::ranges::any_of(family.vision_prefixes, [&](auto prefix) { return part.starts_with(prefix); })) {
       ++left_out;
       continue;
     }
@@ -35,7 +38,7 @@ TensorMap language_part(TensorMap tensors, const Path& source) {
 }  // namespace
 
 ModelSpec stored_spec(DecoderConfig config, TensorMap tensors, const Path& source) {
-  if (config.multimodal) tensors = language_part(std::move(tensors), source);
+  if (config.multimodal) tensors = language_part(std::move(tensors), config.family, source);
   const auto embedding = tensors.find("model.embed_tokens.weight");
   const auto head = tensors.find("lm_head.weight");
   if (config.tied_embeddings && embedding != tensors.end() && head != tensors.end()) {

@@ -91,10 +91,9 @@ class ScalingReader {
   const DecoderConfig& config_;
 };
 
-// Only a family that has a default for it rotates part of a head.
-void read_rotated_size(const JsonFields& top, const JsonFields& fields, DecoderConfig& config) {
+void read_rotated_size(const JsonFields& top, const JsonFields& fields, bool partial, DecoderConfig& config) {
   constexpr const char* kKey = "partial_rotary_factor";
-  if (config.family.defaults.find(kKey) == std::string_view::npos) return fields.require(kKey, 1);
+  if (!partial) return fields.require(kKey, 1);
   const double share = fields.positive(kKey, top.positive(kKey, 1));
   const auto rotated = static_cast<int64_t>(static_cast<double>(config.head_size) * std::min(share, 1.0));
   if (share > 1 || (share < 1 && (rotated < 2 || rotated % 2 != 0)))
@@ -118,13 +117,13 @@ void refuse_lost_theta(const JsonFields& top, double theta) {
 
 }  // namespace
 
-void read_rope(const JsonFields& top, DecoderConfig& config) {
+void read_rope(const JsonFields& top, bool partial, DecoderConfig& config) {
   const Json none = Json::object();
   const JsonFields unscaled(none, top.source());
   const JsonFields given =
       top.object("rope_scaling").value_or(top.object("rope_parameters").value_or(unscaled));
   const JsonFields of_full = given.object("full_attention").value_or(given);
-  read_rotated_size(top, of_full, config);
+  read_rotated_size(top, of_full, partial, config);
   const double theta = top.positive("rope_theta", 10000);
   config.rope = ScalingReader(top, of_full, config).read(theta);
   refuse_lost_theta(top, config.rope.theta);

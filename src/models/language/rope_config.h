@@ -5,7 +5,7 @@
 
 namespace temper {
 
-// Fills in the rotation: `rope`, `window_rope` and `unrotated_size`. The sizes and windows must be there.
-void read_rope(const JsonFields& top, DecoderConfig& config);
+// Call once the config has its sizes and windows. With `partial`, the family may rotate only part of a head.
+void read_rope(const JsonFields& top, bool partial, DecoderConfig& config);
 
 }  // namespace temper

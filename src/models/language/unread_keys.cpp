@@ -1,13 +1,22 @@
 #include "models/language/unread_keys.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/log.h"
 
 namespace temper {
 namespace {
+
+// Only some families have these. Elsewhere they must be switched off.
+constexpr std::array kOptionalFlags{"attention_bias",   "mlp_bias",           "lm_head_bias",
+                                    "rope_interleaved", "use_sliding_window", "use_bidirectional_attention"};
+constexpr std::array kOptionalValues{"sliding_window",          "attn_logit_softcapping",
+                                     "final_logit_softcapping", "query_pre_attn_scalar",
+                                     "rope_local_base_freq",    "no_rope_layers"};
 
 bool key_has_word(const std::string& key, std::initializer_list<std::string_view> words) {
   return std::any_of(words.begin(), words.end(), [padded = "_" + key + "_"](std::string_view word) {
@@ -29,14 +38,15 @@ bool is_about_mathematics(const std::string& key) {
                    "init", "initializer", "lora", "loss", "audio", "image", "mm", "vision"});
 }
 
-// Either it is read, or it repeats one that is, as in published configurations.
-bool is_accounted_for(const std::string& key, const Family& family) {
+// Whether the key is read or checked, or repeats one that is, as in published configurations.
+bool is_accounted_for(const std::string& key, const ConfigReader& reader) {
   static const std::set<std::string> known{
       "attn_logit_softcapping", "final_logit_softcapping", "max_window_layers",     "no_rope_layer_interval",
       "no_rope_layers",         "partial_rotary_factor",   "query_pre_attn_scalar", "rope_interleaved",
       "rope_local_base_freq",   "rope_parameters",         "rope_scaling",          "rope_theta",
       "sliding_window",         "sliding_window_pattern",  "sliding_window_size",   "use_sliding_window"};
-  return known.contains(key) || (family.head_norms && key_has_word(key, {"qk_norm", "qk_layernorm"}));
+  return known.contains(key) || reader.is_claimed(key) ||
+ (reader.is_claimed("qk_norm") && key_has_word(key, {"qk_norm", "qk_layernorm"}));
 }
 
 bool is_neutral(const std::string& key, const Json& value) {
@@ -45,18 +55,33 @@ bool is_neutral(const std::string& key, const Json& value) {
   return value.empty() || value == 0 || value == 1 || value == "default";
 }
 
+void require_switched_off(const ConfigReader& reader) {
+  const auto require = [&](const char* key, const Json& off) {
+    if (!reader.is_claimed(key)) reader.fields.require(key, off);
+  };
+  for (const char* key : kOptionalFlags) require(key, false);
+  for (const char* key : kOptionalValues) require(key, nullptr);
+  require("partial_rotary_factor", 1);
+  for (const char* key : {"attention_dropout", "resid_pdrop", "embd_pdrop"}) {
+    if (const Json* dropout = reader.fields.find(key); dropout != nullptr && *dropout != 0)
+      inform("{}: {} is not applied in training; --dropout is the adapter's", reader.fields.source(), key);
+  }
+}
+
 }  // namespace
 
-void refuse_unread_keys(const Json& json, const Family& family, const std::string& source) {
+void refuse_unclaimed_keys(const Json& given, const ConfigReader& reader) {
+  require_switched_off(reader);
+  const std::string& source = reader.fields.source();
+  const Family& family = reader.config.family;
   constexpr const char* kWayOut = "remove the key to run the model as a plain";
-  for (const auto& [key, value] : json.items()) {
-    if (is_about_mathematics(key) && !is_accounted_for(key, family) && !is_neutral(key, value))
+  for (const auto& [key, value] : given.items()) {
+    if (is_about_mathematics(key) && !is_accounted_for(key, reader) && !is_neutral(key, value))
       fail("{}: {} may change the mathematics, and Temper does not apply it; {} {}", source, to_text(key),
            kWayOut, family.architecture);
   }
-  // Phi-3's own code went into Transformers, and its configurations still name it.
-  const Json code = json.value("auto_map", Json());
-  if (code.contains("AutoModelForCausalLM") && family.model_type != "phi3")
+  const Json code = given.value("auto_map", Json());
+  if (code.contains("AutoModelForCausalLM") && !reader.is_claimed("auto_map"))
     fail("{}: \"auto_map\" names the model's own code, which Temper does not run; {} {}", source, kWayOut,
          family.architecture);
 }

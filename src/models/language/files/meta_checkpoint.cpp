@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "formats/checkpoint.h"
 #include "formats/pytorch/pytorch.h"
+#include "models/language/config_reader.h"
 
 namespace temper {
 namespace {
@@ -266,6 +267,7 @@ DecoderConfig read_meta_params(const Path& file) {
   if (config.layers > kMaxLayers) fields.reject("n_layers", fmt::format("at most {}", kMaxLayers));
   if (config.width % config.heads != 0) fields.reject("n_heads", "a divisor of dim");
   if (config.heads % config.kv_heads != 0) fields.reject("n_kv_heads", "a divisor of n_heads");
+  check_head_size(config.head_size, fields.source());
   config.mlp_width = meta_mlp_width(fields, config.width);
   config.vocabulary = meta_vocabulary(fields, file.parent_path());
   config.norm_epsilon = static_cast<float>(fields.positive("norm_eps", 1e-5));

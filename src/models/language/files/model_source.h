@@ -4,6 +4,7 @@
 #include <string>
 
 #include "hub/hub.h"
+#include "models/language/files/config_file.h"
 #include "models/language/model_spec.h"
 #include "run/run_adapter.h"
 

@@ -3,7 +3,7 @@
 
 #include "base/random.h"
 #include "checkpoints/weights.h"
-#include "models/language/files/gguf_mix.h"
+#include "models/language/gguf/gguf_mix.h"
 #include "quant/quantize.h"
 #include "system/share_out.h"
 

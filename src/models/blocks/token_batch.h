@@ -19,18 +19,21 @@ struct TokenBatch {
   std::vector<float> gradient_scales;  // and how much each counts in the gradient
 
   std::vector<int32_t> dropout_keys;  // for each token, if the adapter is trained with dropout
-  std::vector<int32_t> slots;         // with a KV cache: each token's row of it
+  // In generation: each token's rows of a SequenceCache, for what is kept per token and per sequence.
+  std::vector<int32_t> token_rows, sequence_rows;
   std::vector<int32_t> lengths;       // of the whole sequences, of which the batch may hold parts
 
   int64_t size() const { return std::ssize(ids); }
 
   void add_sequence(std::span<const int32_t> tokens) { add(tokens, size(), 0, std::ssize(tokens)); }
 
-  // Tokens that follow `cached` others of a sequence, whose keys lie in a KV cache from row `first_slot` on.
+  // Tokens that follow `cached` others of a sequence, whose rows in a SequenceCache start at `first_row`.
   // `length` counts all its tokens that are known so far. A batch has only such sequences, or none.
-  void add_cached(std::span<const int32_t> tokens, int64_t first_slot, int64_t cached, int64_t length) {
-    add(tokens, first_slot, cached, length);
-    for (size_t i = slots.size(); i < key_end.size(); ++i) slots.push_back(key_end[i] - 1);
+  void add_cached(std::span<const int32_t> tokens, int64_t first_row, int64_t cached, int64_t length,
+                  int64_t sequence_row = 0) {
+    add(tokens, first_row, cached, length);
+    for (size_t i = token_rows.size(); i < key_end.size(); ++i) token_rows.push_back(key_end[i] - 1);
+    sequence_rows.resize(ids.size(), static_cast<int32_t>(sequence_row));
   }
 
  private:

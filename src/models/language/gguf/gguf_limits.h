@@ -21,9 +21,6 @@ std::string ollama_obstacle(const DecoderConfig& config);
 std::optional<int64_t> window_period(const DecoderConfig& config);
 
 // What queries must be multiplied by for llama.cpp's scale of the attention scores to give the model's.
-double gguf_query_factor(const DecoderConfig& config);
-
-// Whether llama.cpp gives any layer of this family a window.
-bool gguf_has_windows(const Family& family);
+float gguf_query_factor(const DecoderConfig& config);
 
 }  // namespace temper

@@ -2,7 +2,10 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
+
+#include "backend/backend.h"
 
 namespace temper {
 
@@ -12,21 +15,27 @@ struct Llama3Scaling {
   double low_frequency_factor = 0;
   double high_frequency_factor = 0;
   int64_t original_context = 0;
+
+  bool operator==(const Llama3Scaling&) const = default;
 };
 
-// YaRN does likewise, for the pairs that turn between `beta_slow` and `beta_fast` times in that context.
+// YaRN blends in slowed frequencies for the pairs that turn between `beta_slow` and `beta_fast` times in the original context.
 struct YarnScaling {
   double factor = 0;
   int64_t original_context = 0;
   double beta_fast = 32;
   double beta_slow = 1;
   bool truncate = true;  // the ramp's ends to whole pairs
+
+  bool operator==(const YarnScaling&) const = default;
 };
 
-// LongRoPE divides a sequence's frequencies by other numbers if it is longer than that context.
+// LongRoPE divides a sequence's frequencies by other numbers if it is longer than the original context.
 struct LongScaling {
   std::vector<float> divisors;
   int64_t original_context = 0;
+
+  bool operator==(const LongScaling&) const = default;
 };
 
 struct RopeConfig {
@@ -37,6 +46,8 @@ struct RopeConfig {
   std::vector<float> divisors;  // one for each pair, or none: GGUF's rope_freqs, or LongRoPE's short factors
   std::optional<LongScaling> long_rope;
   double magnitude = 1;  // of the cosines and sines: Transformers' attention_factor
+
+  bool operator==(const RopeConfig&) const = default;
 };
 
 // Radians per position, for each of the rotated_size / 2 pairs.
@@ -45,5 +56,29 @@ std::vector<float> rope_frequencies(const RopeConfig& config, int64_t rotated_si
 
 // [positions, 2 * pairs], as ops::Rope wants it.
 std::vector<float> rope_table(const std::vector<float>& frequencies, int64_t positions, double magnitude = 1);
+
+// RoPE on the first `size` values of each head.
+struct Rotation {
+  RopeConfig rope;
+  int64_t size = 0;
+
+  bool operator==(const Rotation&) const = default;
+};
+
+// A table on the device for each different Rotation of a model. With LongRoPE, the rows for long sequences
+// follow those for the original context.
+class RopeTables {
+ public:
+  void add(const Rotation& rotation);
+  // Makes the tables serve sequences of this length.
+  void allow_positions(Backend& backend, int64_t count);
+
+  int64_t positions() const { return positions_; }
+  Tensor of(const Rotation& rotation) const;
+
+ private:
+  std::vector<std::pair<Rotation, Tensor>> tables_;
+  int64_t positions_ = 0;
+};
 
 }  // namespace temper

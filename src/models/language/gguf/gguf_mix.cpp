@@ -1,4 +1,4 @@
-#include "models/language/files/gguf_mix.h"
+#include "models/language/gguf/gguf_mix.h"
 
 namespace temper {
 namespace {
@@ -13,15 +13,12 @@ DType preferred_type(DType mix, const DecoderConfig& config, const Module& modul
   const bool is_table = module.kind == ModuleKind::kEmbedding;
   if (module.kind == ModuleKind::kHead || (is_table && config.tied_embeddings)) return DType::kQ6K;
   if (block_of(mix).values == 32) return mix;  // only the K types have an _M mix
-  const std::string& name = module.gguf_name;
-  const bool makes_values = name.ends_with(".attn_v") || name.ends_with(".attn_qkv");
-  if (!makes_values && !name.ends_with(".ffn_down")) return mix;
-  if (gets_more_bits(std::stoi(name.substr(name.find('.') + 1)), config.layers)) return DType::kQ6K;
-  // In the 70B models these matrices are so small a part that they get a fifth bit.
-  const std::string_view architecture = config.family.gguf_architecture;
-  const bool largest = config.layers == 80 && (architecture == "qwen2" ||
-                                               (architecture == "llama" && config.kv_heads != config.heads));
-  return makes_values && largest ? DType::kQ5K : mix;
+  using enum GgufLayout::Output;
+  if (module.gguf.output == kOther) return mix;
+  if (gets_more_bits(module.gguf.layer, config.layers)) return DType::kQ6K;
+  // In the 70B models the values' matrices are so small a part that they get a fifth bit.
+  const auto is_70b = config.family.gguf.is_70b;
+  return module.gguf.output == kValues && is_70b != nullptr && is_70b(config) ? DType::kQ5K : mix;
 }
 
 }  // namespace

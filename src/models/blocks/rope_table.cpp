@@ -1,4 +1,4 @@
-#include "models/language/rope_table.h"
+#include "models/blocks/rope_table.h"
 
 #include <algorithm>
 #include <cmath>
@@ -64,6 +64,31 @@ std::vector<float> rope_table(const std::vector<float>& frequencies, int64_t pos
     }
   }
   return table;
+}
+
+void RopeTables::add(const Rotation& rotation) {
+  if (std::ranges::none_of(tables_, [&](const auto& entry) { return entry.first == rotation; }))
+    tables_.emplace_back(rotation, Tensor());
+}
+
+void RopeTables::allow_positions(Backend& backend, int64_t count) {
+  if (count <= positions_) return;
+  positions_ = count;
+  for (auto& [rotation, table] : tables_) {
+    const auto& [rope, size] = rotation;
+    const int64_t short_rows = rope.long_rope ? std::min(count, rope.long_rope->original_context) : count;
+    table = backend.allocate(DType::kF32, short_rows < count ? short_rows + count : count, size);
+    if (backend.counting_only()) continue;
+    backend.write(table.slice_rows(0, short_rows),
+                  rope_table(rope_frequencies(rope, size), short_rows, rope.magnitude));
+    if (short_rows < count)
+      backend.write(table.slice_rows(short_rows, count),
+                    rope_table(rope_frequencies(rope, size, true), count, rope.magnitude));
+  }
+}
+
+Tensor RopeTables::of(const Rotation& rotation) const {
+  return std::ranges::find(tables_, rotation, &std::pair<Rotation, Tensor>::first)->second;
 }
 
 }  // namespace temper

@@ -21,8 +21,8 @@ std::string gguf_fingerprint(const Path& file);
 // Gives the tensors under Hugging Face's names and in its conventions, with matrices still quantised.
 ModelSpec gguf_spec(const DecoderConfig& config, const Path& file);
 
-// Moves rows, or a vector's values, between Hugging Face's order and GGUF's: see Module::adjacent_in_gguf.
-// Rows are whole blocks, so quantised ones move as they are.
+// Moves rows, or a vector's values, between Hugging Face's order and GGUF's: see GgufLayout. Rows are whole
+// blocks, so quantised ones move as they are. With a head size of 0, none moves.
 enum class RowOrderOf { kGguf, kHuggingFace };
 HostTensor reordered(const HostTensor& tensor, int64_t head_size, RowOrderOf wanted);
 

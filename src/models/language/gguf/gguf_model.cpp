@@ -1,4 +1,4 @@
-#include "models/language/files/gguf_model.h"
+#include "models/language/gguf/gguf_model.h"
 
 #include <fmt/ranges.h>
 
@@ -8,7 +8,7 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "models/language/files/gguf_config.h"
+#include "models/language/gguf/gguf_config.h"
 #include "models/language/tensor_names.h"
 
 namespace temper {
@@ -29,7 +29,7 @@ GgufFile read_gguf_model(const Path& file) {
 class GgufWeights final : public Weights {
  public:
   GgufWeights(TensorMap tensors, const DecoderConfig& config, std::string source)
-      : source_(std::move(source)), head_size_(config.head_size) {
+      : source_(std::move(source)) {
     for (const Module& module : all_modules(config)) {
       const auto claim = [&](const char* suffix, const std::vector<int64_t>& shape) {
         const std::string name = module.gguf_name + suffix;
@@ -39,8 +39,7 @@ class GgufWeights final : public Weights {
           fail("{}: the tensor {} has the shape {}, but the metadata calls for {}", source_, name,
                entry.mapped().shape, shape);
         }
-        entries_[module.name + suffix] = {std::move(entry.mapped()), module.adjacent_in_gguf,
-                                          module.kind == ModuleKind::kNorm && config.family.norms_add_one};
+        entries_[module.name + suffix] = {std::move(entry.mapped()), module.gguf.adjacent_head_size, module.offset};
       };
       claim(".weight", module.shape());
       if (module.has_bias) claim(".bias", {module.out});
@@ -52,7 +51,7 @@ class GgufWeights final : public Weights {
 
   DType type_of(const std::string& name) const override {
     const auto found = entries_.find(name);
-    return found == entries_.end() || found->second.has_one_added ? DType::kF32 : found->second.tensor.type;
+    return found == entries_.end() || found->second.offset != 0 ? DType::kF32 : found->second.tensor.type;
   }
 
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override {
@@ -60,27 +59,26 @@ class GgufWeights final : public Weights {
     if (found == entries_.end() || found->second.tensor.shape != shape)
       fail("{}: it has no tensor of shape {} for {}", source_, shape, name);
     const Entry& entry = found->second;
-    if (entry.adjacent) {
-      HostTensor copy = reordered(entry.tensor, head_size_, RowOrderOf::kHuggingFace);
+    if (entry.adjacent_head_size > 0) {
+      HostTensor copy = reordered(entry.tensor, entry.adjacent_head_size, RowOrderOf::kHuggingFace);
       release_pages(entry.tensor);
       return copy;
     }
-    if (!entry.has_one_added) return entry.tensor;
+    if (entry.offset == 0) return entry.tensor;
     std::vector<float> values = entry.tensor.to_floats();
-    for (float& value : values) value -= 1;
+    for (float& value : values) value -= entry.offset;
     return HostTensor::from_floats(std::move(values), shape);
   }
 
  private:
   struct Entry {
     HostTensor tensor;
-    bool adjacent = false;
-    bool has_one_added = false;
+    int64_t adjacent_head_size = 0;
+    float offset = 0;
   };
 
   std::map<std::string, Entry> entries_;
   std::string source_;
-  int64_t head_size_;
 };
 
 }  // namespace
@@ -115,10 +113,11 @@ ModelSpec gguf_spec(const DecoderConfig& config, const Path& file) {
   for (const std::string& name : stated.tensors) model.tensors.erase(name);
   // Reordered rows are copies, which a memory plan cannot count on dropping.
   return {config, std::make_unique<GgufWeights>(std::move(model.tensors), config, file), std::nullopt,
-          !config.family.adjacent_in_gguf};
+          !config.family.gguf.adjacent_rope};
 }
 
 HostTensor reordered(const HostTensor& tensor, int64_t head_size, RowOrderOf wanted) {
+  if (head_size == 0) return tensor;
   const int64_t row_bytes = tensor.bytes() / tensor.shape[0];
   const std::shared_ptr<char[]> bytes(new char[tensor.bytes()]);
   for (int64_t row = 0; row < tensor.shape[0]; ++row) {

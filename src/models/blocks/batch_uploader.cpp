@@ -1,0 +1,121 @@
+#include "models/blocks/batch_uploader.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/integers.h"
+
+namespace temper {
+namespace {
+
+// Lists of integers, which reach the device in one copy. Each starts where a GPU can address it.
+class PackedLists {
+ public:
+  static constexpr int64_t kAlignment = 4;
+
+  PackedLists(Backend& backend, int64_t room)
+      : backend_(backend), place_(backend.scratch(DType::kI32, 1, room)) {}
+
+  Tensor add(std::span<const int32_t> list) {
+    if (list.empty()) return {};
+    const int64_t first = round_up(std::ssize(values_), kAlignment);
+    values_.resize(first);
+    values_.insert(values_.end(), list.begin(), list.end());
+    return place_.slice_cols(first, std::ssize(list));
+  }
+
+  void send() { backend_.write(place_.slice_cols(0, std::ssize(values_)), values_); }
+
+ private:
+  Backend& backend_;
+  Tensor place_;
+  std::vector<int32_t> values_;
+};
+
+std::vector<int32_t> segments_of(const TokenBatch& batch, int64_t most_rows) {
+  TEMPER_ASSERT(std::ssize(batch.starts) <= most_rows);
+  std::vector<int32_t> offsets = batch.starts;
+  offsets.resize(most_rows + 1, static_cast<int32_t>(batch.size()));
+  return offsets;
+}
+
+int64_t end_of_sequence(const TokenBatch& batch, size_t i) {
+  return i + 1 < batch.starts.size() ? batch.starts[i + 1] : batch.size();
+}
+
+std::vector<int32_t> rows_of_rope_table(const TokenBatch& batch, std::optional<int64_t> long_rope_from) {
+  std::vector<int32_t> rows = batch.positions;
+  for (size_t i = 0; long_rope_from && i < batch.starts.size(); ++i) {
+    if (batch.lengths[i] <= *long_rope_from) continue;
+    for (int64_t token = batch.starts[i]; token < end_of_sequence(batch, i); ++token)
+      rows[token] += static_cast<int32_t>(*long_rope_from);
+  }
+  return rows;
+}
+
+KeyRanges add_ranges(PackedLists& lists, const TokenBatch& batch, int64_t first, int64_t end,
+                     const std::vector<int64_t>& windows) {
+  const auto begins = std::span(batch.key_begin).subspan(first, end - first);
+  const auto ends = std::span(batch.key_end).subspan(first, end - first);
+  KeyRanges ranges{first, lists.add(begins), lists.add(ends)};
+  for (const int64_t window : windows) {
+    std::vector<int32_t> within(begins.size());
+    for (size_t i = 0; i < begins.size(); ++i)
+      within[i] = std::max(begins[i], ends[i] - static_cast<int32_t>(window));
+    ranges.window_begins[window] = lists.add(within);
+  }
+  for (size_t i = 0; i < begins.size(); ++i)
+    ranges.most_keys = std::max<int64_t>(ranges.most_keys, ends[i] - begins[i]);
+  return ranges;
+}
+
+}  // namespace
+
+BatchUploader::BatchUploader(Backend& backend, const std::vector<Layer>& layers) : backend_(backend) {
+  for (const Layer& layer : layers) {
+    for (const auto& block : layer) {
+      const auto [rotation, window] = dynamic_cast<const TokenBlock&>(*block).needs();
+      if (rotation) rope_tables_.add(*rotation);
+      if (rotation && rotation->rope.long_rope) long_rope_from_ = rotation->rope.long_rope->original_context;
+      if (window > 0) windows_.insert(window);
+      has_sequence_state_ |= !block->state().per_sequence.empty();
+    }
+  }
+}
+
+DeviceBatch BatchUploader::upload(const TokenBatch& batch, int64_t capacity, const RowBounds& bounds) const {
+  const int64_t longest = std::ranges::max(batch.positions) + 1;
+  TEMPER_ASSERT(longest <= rope_tables_.positions() &&
+                (bounds.most_rows == 0 || longest <= bounds.longest_row));
+  const bool cached = !batch.token_rows.empty();
+  // A window that is as long as any row hides nothing.
+  const std::vector windows(
+      windows_.begin(),
+      windows_.lower_bound(bounds.longest_row > 0 ? bounds.longest_row : rope_tables_.positions()));
+
+  // Six lists with a value for each token at most, and those of ranges, in which each token may be a part.
+  const int64_t list = round_up(capacity, PackedLists::kAlignment);
+  PackedLists lists(backend_, (6 + (2 + std::ssize(windows)) * (cached ? PackedLists::kAlignment : 1)) * list +
+                                  bounds.most_rows + 1);
+  DeviceBatch uploaded{.ids = lists.add(batch.ids),
+                       .outputs = lists.add(batch.outputs),
+                       .labels = lists.add(batch.labels),
+                       .dropout_keys = lists.add(batch.dropout_keys)};
+  TokenPass& pass = uploaded.pass;
+  pass.rope_tables = &rope_tables_;
+  pass.positions = lists.add(rows_of_rope_table(batch, long_rope_from_));
+  pass.token_rows = lists.add(batch.token_rows);
+  if (has_sequence_state_) pass.sequence_rows = lists.add(batch.sequence_rows);
+  pass.in_parts =
+      cached && batch.size() > std::max<int64_t>(std::ssize(batch.starts), backend_.max_projected_rows());
+  for (size_t i = 0; i < (pass.in_parts ? batch.starts.size() : 1); ++i) {
+    pass.ranges.push_back(add_ranges(lists, batch, batch.starts[i],
+                                     pass.in_parts ? end_of_sequence(batch, i) : batch.size(), windows));
+  }
+  if (bounds.most_rows > 0) pass.segments = lists.add(segments_of(batch, bounds.most_rows));
+  pass.longest_row = bounds.longest_row;
+  lists.send();
+  return uploaded;
+}
+
+}  // namespace temper

@@ -1,0 +1,38 @@
+#include "models/blocks/pre_norm.h"
+
+#include "nn/functions.h"
+#include "nn/project.h"
+
+namespace temper {
+
+void PreNorm::train(nn::Tape& tape, const BlockWeights& weights, Residual& x, nn::Result result,
+                    const Branch& branch) const {
+  const nn::Normed normed = nn::add_rms_norm(tape, x.branch, x.trunk, weights[input].weight, epsilon);
+  x = {};
+  if (const Tensor& output_norm = weights[output].weight) {
+    // This norm's backward step reads the branch.
+    const nn::Var y = branch(normed.out, {}, nn::Result::kWanted);
+    x = {nn::add_rms_norm(tape, y, {}, output_norm, epsilon).out, normed.sum};
+  } else if (tape.backend().has_matmul_library()) {
+    x = {branch(normed.out, normed.sum, result)};  // a library's product adds more cheaply than the next norm
+  } else {
+    x = {branch(normed.out, {}, result), normed.sum};
+  }
+}
+
+Tensor PreNorm::project_in(nn::Tape& tape, const BlockWeights& weights, LinearId first, Residual& x,
+                           std::optional<ops::Activation> gate) const {
+  x = {x.sum(tape)};
+  return nn::project(tape, weights[first], x.branch.value,
+                     {.norm_weight = weights[input].weight, .epsilon = epsilon, .gate = gate});
+}
+
+void PreNorm::project_out(nn::Tape& tape, const BlockWeights& weights, LinearId last, const Tensor& hidden,
+                          Residual& x) const {
+  const Tensor& output_norm = weights[output].weight;
+  const nn::Var y{nn::project(tape, weights[last], hidden, {.addend = output_norm ? Tensor() : x.branch.value})};
+  x = {output_norm ? nn::add_in_place(tape, nn::add_rms_norm(tape, y, {}, output_norm, epsilon).out, x.branch)
+                   : y};
+}
+
+}  // namespace temper

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "models/block.h"
+#include "models/blocks/rope_table.h"
+
+// What blocks need to know of a batch of token sequences, on the device.
+namespace temper {
+
+class SequenceCache;
+
+// The keys that some consecutive tokens see, as in ops::Attention.
+struct KeyRanges {
+  int64_t first_token = 0;
+  Tensor begin, end;
+  std::map<int64_t, Tensor> window_begins;  // `begin` within each sliding window that can hide a key
+  int64_t most_keys = 0;                    // in one range, without a window; 0 if that is not known
+};
+
+struct TokenPass : Pass {
+  const RopeTables* rope_tables = nullptr;
+  Tensor positions;               // each token's row of a RoPE table
+  std::vector<KeyRanges> ranges;  // for all tokens or, if `in_parts`, for each sequence
+  bool in_parts = false;
+  // Where the sequences start, and a bound on their length. With these, attention may use a vendor's library.
+  Tensor segments;
+  int64_t longest_row = 0;
+
+  // In generation: the blocks' state, and each token's row of what is kept per token and per sequence.
+  const SequenceCache* cache = nullptr;
+  Tensor token_rows, sequence_rows;
+};
+
+// What a TokenBlock asks to be prepared for it, besides its weights and its state.
+struct PassNeeds {
+  std::optional<Rotation> rotation;
+  int64_t window = 0;  // the keys that a query sees, its own included; 0 for all
+};
+
+// A block's matrices in a SequenceCache, in the order of its StateSpec.
+struct BlockState {
+  std::vector<Tensor> per_token, per_sequence;
+};
+
+// A block over sequences of tokens.
+class TokenBlock : public Block {
+ public:
+  void forward(nn::Tape& tape, const BlockWeights& weights, const Pass& pass, Streams& streams,
+               nn::Result result) const final;
+  virtual PassNeeds needs() const { return {}; }
+
+ protected:
+  // Over whole sequences.
+  virtual void train(nn::Tape& tape, const BlockWeights& weights, const TokenPass& pass, Streams& streams,
+                     nn::Result result) const = 0;
+  // Over the next tokens of sequences that continue in `state`. There is no backward pass, so small steps can
+  // be fused. A block without state may keep this default, which is train().
+  virtual void decode(nn::Tape& tape, const BlockWeights& weights, const TokenPass& pass,
+                      const BlockState& state, Streams& streams) const;
+};
+
+}  // namespace temper

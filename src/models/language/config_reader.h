@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <set>
+#include <string>
+
+#include "base/json_fields.h"
+#include "models/language/decoder_config.h"
+
+namespace temper {
+
+// Reads a config.json of Transformers 4 or 5. An architecture or a setting that the decoder lacks is an Error,
+// which names `source`.
+DecoderConfig parse_decoder_config(const Json& json, const std::string& source);
+
+// The part of a config.json that describes the decoder, as a text-only model's would: all of it, unless the
+// checkpoint is multimodal.
+Json text_config_of(const Json& json, const std::string& source);
+
+// An Error unless the attention kernels can take heads of this size.
+void check_head_size(int64_t size, const std::string& source);
+
+// What Family::read is given: a config.json with the family's defaults, whose sizes are in `config` already.
+// Afterwards, a key that may change the mathematics is refused unless the family has claimed it, since
+// Transformers would ignore what the configuration's author may have meant.
+class ConfigReader {
+ public:
+  using LayerTest = std::function<bool(int64_t layer)>;
+
+  ConfigReader(const JsonFields& fields, DecoderConfig& config) : fields(fields), config(config) {}
+
+  // Returns `key`, as in fields.count(claim("num_experts")).
+  const char* claim(const char* key) { return claimed_.emplace(key), key; }
+  bool is_claimed(const std::string& key) const { return claimed_.contains(key); }
+
+  // All of these claim their keys.
+  double positive_or_zero(const char* key);
+  void read_activation(const char* key);
+  void read_attention_bias();
+  // For each layer, whether the list under `key` holds `yes` rather than `no`.
+  std::vector<bool> layer_list(const char* key, const Json& yes, const Json& no);
+  // "sliding_window", for the layers that "layer_types" names, or else `by_default` does.
+  void read_windows(const LayerTest& by_default, bool switched_on = true);
+  // Qwen's form: "use_sliding_window", and the layers from "max_window_layers" on.
+  void read_late_windows();
+
+  const JsonFields& fields;
+  DecoderConfig& config;
+
+ private:
+  std::set<std::string> claimed_;
+};
+
+}  // namespace temper

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "base/json_fwd.h"
+
+namespace temper {
+
+struct DecoderConfig;
+class ConfigReader;
+class GgufConfigReader;
+class GgufKeys;
+
+// What llama.cpp's code for an architecture fixes, and so what a GGUF file of it can and cannot say.
+struct GgufArchitecture {
+  enum class SoftCap { kNever, kOptional, kAlways };
+
+  std::string_view name;
+  bool is_read = true;         // false for a family whose files are read as another's
+  bool adjacent_rope = false;  // see GgufLayout::adjacent_head_size
+  bool gelu = false;           // rather than SiLU
+  bool untied_head = true;
+  bool output_biases = false;  // after attention, and in the MLP
+  bool any_head_size = true;   // rather than only the width over the heads
+  SoftCap attention_cap = SoftCap::kNever;
+  SoftCap logit_cap = SoftCap::kNever;
+  // With this many layers, scores are scaled as if heads were of the width over the heads.
+  int64_t layers_of_wide_scale = 0;
+
+  bool partial_rope = false;
+  bool long_rope = false;  // which is also whether RoPE's divisors are read from tensors
+  bool llama3_rope = false;
+  int64_t unrotated_period = 0;  // the last of every so many layers has no RoPE
+  bool windows = false;          // in all layers but the last of each period
+  bool window_theta = false;     // the windowed layers' RoPE has a theta of its own, and no scaling
+
+  // All optional. The keys beyond those that every architecture has, in and out.
+  void (*read)(GgufConfigReader&) = nullptr;
+  void (*write)(const DecoderConfig&, GgufKeys&) = nullptr;
+  // Changes a config.json to have a window in every layer, which llama.cpp ignores. False if it cannot.
+  bool (*take_window)(Json& config, int64_t window) = nullptr;
+  // Whether llama-quantize takes the model for one of the 70Bs, whose values get a fifth bit.
+  bool (*is_70b)(const DecoderConfig&) = nullptr;
+  // Why Ollama would compute another model where llama.cpp does not, as a phrase, or nothing.
+  std::string_view (*ollama_obstacle)(const DecoderConfig&) = nullptr;
+};
+
+// A family of decoders. Each is the file families/NAME.cpp, which defines `Family NAME::family()`; the build
+// finds it there. No code outside that file asks for a family's name.
+struct Family {
+  std::string_view model_type;    // in config.json
+  std::string_view architecture;  // in config.json
+  std::string_view defaults;      // a JSON object: Transformers' values for keys that a config leaves out
+  // Reads the keys beyond those that every family has, and says how its layers are made.
+  void (*read)(ConfigReader&) = nullptr;
+  GgufArchitecture gguf;
+  bool overflows_f16 = false;  // its published models give infinities if they compute in f16
+
+  // For checkpoints that also see: their model_type, and the prefixes of the tensors that are left out.
+  std::string_view multimodal_type;
+  std::vector<std::string_view> vision_prefixes;
+};
+
+std::span<const Family> families();
+
+// The build writes TEMPER_FAMILIES(X) as X(NAME) for each file in families/.
+#include "embedded/families.inc"
+#define TEMPER_DECLARE_FAMILY(name) \
+  namespace name {                  \
+  Family family();                  \
+  }
+TEMPER_FAMILIES(TEMPER_DECLARE_FAMILY)
+
+}  // namespace temper

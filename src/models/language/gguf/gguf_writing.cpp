@@ -1,0 +1,78 @@
+#include "models/language/gguf/gguf_writing.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "models/language/gguf/gguf_keys.h"
+#include "models/language/gguf/gguf_limits.h"
+
+namespace temper {
+namespace {
+
+void add_rope_keys(const DecoderConfig& config, GgufKeys& keys) {
+  const RopeConfig& rope = config.rope;
+  keys.count("rope.dimension_count", config.rotated_size());
+  keys.real("rope.freq_base", rope.theta);
+  double magnitude = rope.magnitude;
+  if (rope.yarn) {
+    keys.set("rope.scaling.type", std::string("yarn"));
+    keys.real("rope.scaling.factor", rope.yarn->factor);
+    keys.count("rope.scaling.original_context_length", rope.yarn->original_context);
+    magnitude /= 1 + 0.1 * std::log(std::max(rope.yarn->factor, 1.0));  // which llama.cpp applies by itself
+  } else if (rope.long_rope) {
+    keys.set("rope.scaling.type", std::string("longrope"));
+    keys.count("rope.scaling.original_context_length", rope.long_rope->original_context);
+  } else if (rope.linear_factor != 1) {
+    keys.set("rope.scaling.type", std::string("linear"));
+    keys.real("rope.scaling.factor", rope.linear_factor);
+  }
+  if (rope.long_rope || static_cast<float>(magnitude) != 1) keys.real("rope.scaling.attn_factor", magnitude);
+}
+
+void add_window_keys(const DecoderConfig& config, GgufKeys& keys) {
+  const GgufArchitecture& gguf = config.family.gguf;
+  if (config.window == 0) return;
+  keys.count("attention.sliding_window", config.window);
+  if (gguf.windows) keys.count("attention.sliding_window_pattern", window_period(config).value());
+  if (gguf.window_theta) keys.real("rope.freq_base_swa", config.window_rope.value_or(config.rope).theta);
+}
+
+}  // namespace
+
+void add_model_keys(const DecoderConfig& config, int64_t context, GgufMetadata& metadata) {
+  GgufKeys keys(metadata, config.family.gguf.name);
+  keys.count("vocab_size", config.vocabulary);
+  keys.count("context_length", context);
+  keys.count("embedding_length", config.width);
+  keys.count("feed_forward_length", config.mlp_width);
+  keys.count("block_count", config.layers);
+  keys.count("attention.head_count", config.heads);
+  keys.count("attention.head_count_kv", config.kv_heads);
+  keys.count("attention.key_length", config.head_size);
+  keys.count("attention.value_length", config.head_size);
+  keys.real("attention.layer_norm_rms_epsilon", config.norm_epsilon);
+  if (config.attention_cap > 0) keys.real("attn_logit_softcapping", config.attention_cap);
+  if (config.logit_cap > 0) keys.real("final_logit_softcapping", config.logit_cap);
+  add_rope_keys(config, keys);
+  add_window_keys(config, keys);
+  if (config.family.gguf.write != nullptr) config.family.gguf.write(config, keys);
+}
+
+TensorMap rope_tensors(const DecoderConfig& config) {
+  const RopeConfig& rope = config.rope;
+  const auto vector = [](const std::vector<float>& values) {
+    return HostTensor::from_floats(values, {std::ssize(values)});
+  };
+  if (rope.long_rope) {
+    return {{"rope_factors_long.weight", vector(rope.long_rope->divisors)},
+            {"rope_factors_short.weight", vector(rope.divisors)}};
+  }
+  if (!rope.llama3)
+    return rope.divisors.empty() ? TensorMap() : TensorMap{{"rope_freqs.weight", vector(rope.divisors)}};
+  std::vector<float> divisors = rope_frequencies({rope.theta}, config.rotated_size());
+  const std::vector<float> scaled = rope_frequencies(rope, config.rotated_size());
+  for (size_t pair = 0; pair < divisors.size(); ++pair) divisors[pair] /= scaled[pair];
+  return {{"rope_freqs.weight", vector(divisors)}};
+}
+
+}  // namespace temper

@@ -23,11 +23,12 @@ temper_layer(nn nn)
 temper_layer(checkpoints checkpoints)
 temper_layer(run run)
 temper_layer(models models)
-temper_layer(language models/language)
+temper_layer(blocks models/blocks)
+temper_layer(language models/language models/language/families models/language/gguf)
 temper_layer(language_files models/language/files)
 temper_layer(encoders models/encoders)
 temper_layer(vae models/vae)
-temper_layer(image_models models/image)
+temper_layer(image_models models/image models/image/families)
 temper_layer(data_files data/files USES libcsv Iconv::Iconv)
 temper_layer(data data/text data/images)
 temper_layer(plan plan)
@@ -47,6 +48,14 @@ set_source_files_properties(base/version.cpp PROPERTIES COMPILE_DEFINITIONS TEMP
 target_compile_options(temper_quant PRIVATE -ffp-contract=off -fno-trapping-math)
 set_target_properties(temper_quant PROPERTIES DISABLE_PRECOMPILE_HEADERS ON) # which has other flags
 set_source_files_properties(backend/cpu/decode.cpp backend/cpu/few_rows.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
+# A language family is one file, which nothing else has to list.
+file(GLOB families RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/models/language/families models/language/families/*.cpp)
+list(TRANSFORM families REPLACE "(.*)[.]cpp" "X(\\1)")
+list(JOIN families " " families)
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/embedded/families.inc CONTENT "#define TEMPER_FAMILIES(X) ${families}\n")
+target_include_directories(temper_language PUBLIC ${PROJECT_BINARY_DIR})
+
 include(ranks/mpi/Plugin.cmake)
 
 add_executable(temper main.cpp)

@@ -9,7 +9,7 @@
 #include "base/json_fields.h"
 #include "base/log.h"
 #include "formats/pytorch/pytorch.h"
-#include "models/language/tensor_names.h"
+#include "checkpoints/module.h"
 #include "text/tokenizer/pattern.h"
 
 namespace temper {

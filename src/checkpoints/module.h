@@ -40,4 +40,17 @@ struct Module {
   std::vector<int64_t> shape() const { return in > 0 ? std::vector{out, in} : std::vector{out}; }
 };
 
+// Makes the modules under one path, for a model that is never a GGUF file.
+struct ModulePath {
+  std::string path;  // with its last dot
+  bool has_bias = false;
+
+  Module norm(const char* name, int64_t size) const { return {.name = path + name, .out = size}; }
+  std::vector<Module> projections(std::initializer_list<const char*> names, int64_t out, int64_t in) const {
+    std::vector<Module> modules;
+    for (const char* name : names) modules.push_back({path + name, "", ModuleKind::kProjection, out, in, has_bias});
+    return modules;
+  }
+};
+
 }  // namespace temper

@@ -156,7 +156,7 @@ Json bench_image_training(const BenchTrainOptions& options, const PlanReport& re
                                      {noise(side * side, config.patch_width),
                                       layout.grid,
                                       {noise(options.seq, config.text_width),
-                                       config.is_flux() ? noise(1, config.pooled_width) : HostTensor()}});
+                                       config.family->has_clip ? noise(1, config.pooled_width) : HostTensor()}});
   const auto take_step = [&] {
     for (ImageExample& example : examples) {
       example.noise.level = random.uniform();

@@ -1,6 +1,8 @@
 #include "models/block.h"
 
-#include "nn/functions.h"
+#include <algorithm>
+
+#include "nn/norm.h"
 
 namespace temper {
 
@@ -8,23 +10,29 @@ nn::Var Residual::sum(nn::Tape& tape) const {
   return trunk.value ? nn::add_in_place(tape, branch, trunk) : branch;
 }
 
-LinearId BlockModules::add_linear(std::vector<Module> projections) {
+LinearId Block::add_linear(std::vector<Module> projections) {
   linears_.push_back(std::move(projections));
   return LinearId{linears_.size() - 1};
 }
 
-NormId BlockModules::add_norm(Module norm) {
+NormId Block::add_norm(Module norm) {
   norms_.push_back(std::move(norm));
   return NormId{norms_.size() - 1};
 }
 
-std::vector<Module> modules_of(const Layer& layer) {
+std::vector<Module> projections_of(const Layer& layer) {
   std::vector<Module> all;
-  for (const auto& block : layer) all.insert(all.end(), block->norms().begin(), block->norms().end());
   for (const auto& block : layer) {
     for (const auto& group : block->linears()) all.insert(all.end(), group.begin(), group.end());
   }
-  std::erase_if(all, [](const Module& module) { return module.name.empty(); });
+  return all;
+}
+
+std::vector<Module> modules_of(const Layer& layer) {
+  std::vector<Module> all;
+  for (const auto& block : layer)
+    std::ranges::copy_if(block->norms(), std::back_inserter(all), [](const Module& norm) { return !norm.name.empty(); });
+  std::ranges::copy(projections_of(layer), std::back_inserter(all));
   return all;
 }
 

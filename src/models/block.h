@@ -53,24 +53,9 @@ struct BlockWeights {
   const Norm& operator[](NormId id) const { return norms[static_cast<size_t>(id)]; }
 };
 
-// A block's weights by name and shape. It is the only list of them: loading, adapters and exports follow it.
-class BlockModules {
- public:
-  // Projections of one input, which become one linear layer.
-  LinearId add_linear(std::vector<Module> projections);
-  NormId add_norm(Module norm);
-
-  const std::vector<std::vector<Module>>& linears() const { return linears_; }
-  const std::vector<Module>& norms() const { return norms_; }
-
- private:
-  std::vector<std::vector<Module>> linears_;
-  std::vector<Module> norms_;
-};
-
 // One step of a layer, such as attention or an MLP. It holds no weights and knows no device: its constructor
 // declares its modules, and a LayerStack loads them.
-class Block : public BlockModules {
+class Block {
  public:
   virtual ~Block() = default;
 
@@ -78,6 +63,19 @@ class Block : public BlockModules {
   virtual void forward(nn::Tape& tape, const BlockWeights& weights, const Pass& pass, Streams& streams,
                        nn::Result result) const = 0;
   virtual StateSpec state() const { return {}; }
+
+  // The only list of the block's weights: loading, adapters and exports all follow it.
+  const std::vector<std::vector<Module>>& linears() const { return linears_; }
+  const std::vector<Module>& norms() const { return norms_; }
+
+ protected:
+  // Projections of one input, which become one linear layer.
+  LinearId add_linear(std::vector<Module> projections);
+  NormId add_norm(Module norm);
+
+ private:
+  std::vector<std::vector<Module>> linears_;
+  std::vector<Module> norms_;
 };
 
 constexpr int64_t kMaxLayers = 1024;  // of any model
@@ -85,6 +83,7 @@ constexpr int64_t kMaxLayers = 1024;  // of any model
 // Blocks that are streamed and recomputed together.
 using Layer = std::vector<std::shared_ptr<const Block>>;
 
+std::vector<Module> projections_of(const Layer& layer);
 // The layer's norms, then its projections.
 std::vector<Module> modules_of(const Layer& layer);
 

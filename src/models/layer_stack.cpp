@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/integers.h"
+#include "nn/lora.h"
 #include "nn/recompute.h"
 
 namespace temper {
@@ -22,7 +23,7 @@ Streams streams_of(const std::vector<nn::Var>& values) {
 
 bool is_adapted(const LayerWeights& layer) {
   return std::ranges::any_of(layer.blocks, [](const BlockWeights& block) {
-    return std::ranges::any_of(block.linears, [](const nn::Linear& each) { return each.stacked_rank() > 0; });
+    return std::ranges::any_of(block.linears, [](const nn::Linear& each) { return each.lora.rank() > 0; });
   });
 }
 
@@ -35,17 +36,15 @@ LayerStack::LayerStack(const WeightLoader& load, std::vector<Layer> layers)
       layout_{.decode_ahead = load.placement.decode_ahead || backend_.has_matmul_library()} {
   int64_t most_projections = 0;  // of one input
   for (const Layer& layer : layers_) {
-    std::vector<const BlockModules*> blocks;
     for (const auto& block : layer) {
-      blocks.push_back(block.get());
       for (const auto& projections : block->linears())
         most_projections = std::max(most_projections, std::ssize(projections));
     }
     weights_.push_back(
-        load.layer(blocks, std::ssize(weights_) < streamed_layers_));
+        load.layer(layer, std::ssize(weights_) < streamed_layers_));
   }
   if (backend_.has_matmul_library())
-    layout_.margin = nn::margin_for(most_projections * round_up(load.placement.lora_rank, kRowAlignment));
+    layout_.margin = nn::spare_columns_for(most_projections * round_up(load.placement.lora_rank, kRowAlignment));
 }
 
 // Two streamed layers are in memory at a time.
@@ -65,8 +64,8 @@ std::vector<nn::Linear*> LayerStack::linears() {
 const LoraSet& LayerStack::add_adapter(LoraSet adapter) {
   const LoraSet& added = adapters_.emplace_back(std::move(adapter));
   bind(&added);
-  backend_.prepare([&] { added.reset_borders(); });
-  added.reset_borders();
+  backend_.prepare([&] { added.reset_stored_b(); });
+  added.reset_stored_b();
   return added;
 }
 
@@ -84,12 +83,12 @@ void LayerStack::bind(const LoraSet* adapter) {
 void LayerStack::use_adapter(std::optional<size_t> index) {
   bind(index ? &adapters_.at(*index) : nullptr);
   if (adapters_.size() < 2) return;
-  for (nn::Linear* linear : linears()) linear->border = nn::Border::kShared;
+  for (nn::Linear* linear : linears()) linear->stored_b = nn::StoredB::kUnknown;
 }
 
 void LayerStack::install_adapter(const LoraSet& adapter) {
   bind(&adapter);
-  adapter.reset_borders();
+  adapter.reset_stored_b();
 }
 
 nn::Tape LayerStack::make_tape(int64_t capacity, bool recording, Tensor dropout_keys) const {

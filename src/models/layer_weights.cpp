@@ -124,10 +124,10 @@ BlockWeights::Norm WeightLoader::norm(const Module& module) const {
           module.has_bias ? load_vector(*this, module.name + ".bias", module.out, 0) : Tensor()};
 }
 
-LayerWeights WeightLoader::layer(std::span<const BlockModules* const> blocks, bool on_host) const {
+LayerWeights WeightLoader::layer(const Layer& blocks, bool on_host) const {
   LayerWeights loaded;
   int64_t bytes = 0;
-  for (const BlockModules* modules : blocks) {
+  for (const auto& modules : blocks) {
     BlockWeights& block = loaded.blocks.emplace_back();
     for (const Module& module : modules->norms()) block.norms.push_back(norm(module));
     for (const std::vector<Module>& projections : modules->linears()) {

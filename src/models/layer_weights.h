@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -45,7 +44,7 @@ struct WeightLoader {
 
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) const;
   BlockWeights::Norm norm(const Module& module) const;
-  LayerWeights layer(std::span<const BlockModules* const> blocks, bool on_host = false) const;
+  LayerWeights layer(const Layer& blocks, bool on_host = false) const;
 };
 
 }  // namespace temper

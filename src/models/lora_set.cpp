@@ -8,7 +8,7 @@
 #include "base/integers.h"
 #include "base/random.h"
 #include "checkpoints/weights.h"
-#include "models/language/tensor_names.h"
+#include "models/language/decoder_config.h"
 #include "nn/lora.h"
 
 namespace temper {

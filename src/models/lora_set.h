@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "checkpoints/adapter.h"
-#include "models/language/tensor_names.h"
+#include "models/language/decoder_config.h"
 #include "nn/linear.h"
 
 namespace temper {

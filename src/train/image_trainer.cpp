@@ -10,9 +10,7 @@ ImageTrainer::ImageTrainer(Denoiser& model, const Plan& plan, const std::set<Tok
                            const OptimizerOptions& optimizer, Ranks& ranks)
     : Optimizer(model.backend(), model.first_adapter(), plan, optimizer, ranks),
       model_(model),
-      options_{plan.longest_row, plan.recomputed_layers} {
-  if (plan.offload_inputs)
-    options_.parking = model.make_offload_buffer(plan.longest_row, plan.recomputed_layers);
+      options_{plan.longest_row, model.make_recomputation(plan.recomputed_layers, plan.longest_row, plan.offload_inputs)} {
   prepare([&] {
     for (const TokenLayout& layout : layouts) {
       // Gaps in the workspace can make a layout need more than a slightly longer one, but not a quarter more.
@@ -91,7 +89,7 @@ StepResult ImageTrainer::step(std::span<const ImageExample> examples, double lea
 }
 
 std::vector<Module> adaptable_modules(const DenoiserConfig& config) {
-  return layer_projections(config, config.is_flux() ? 0 : config.paired_layers);
+  return layer_projections(config, config.family->adapts_paired_layers ? 0 : config.paired_layers);
 }
 
 }  // namespace temper

@@ -10,6 +10,7 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "nn/loss.h"
 #include "train/schedule.h"
 
 namespace temper {
@@ -48,14 +49,10 @@ LossPasses::LossPasses(Decoder& model, const Plan& plan, Ranks& ranks, Likeliest
     : model_(model),
       ranks_(ranks),
       plan_(plan),
-      options_{.recomputed_layers = plan.recomputed_layers,
-               .most_rows = plan.micro_batch_rows + ceil_div(plan.token_step, plan.longest_row),
-               .longest_row = plan.longest_row,
-               .loss_rows = plan.loss_rows},
+      bounds_{plan.micro_batch_rows + ceil_div(plan.token_step, plan.longest_row), plan.longest_row},
+      recomputation_(model.make_recomputation(plan.recomputed_layers, plan.micro_batch_tokens, plan.offload_inputs)),
       likeliest_(likeliest) {
   model.allow_positions(plan.longest_row);
-  if (plan.offload_inputs)
-    options_.parking = model.make_offload_buffer(plan.micro_batch_tokens, plan.recomputed_layers);
 }
 
 Loss LossPasses::run_batch(TokenBatch batch, Task task, float gradient_scale) const {
@@ -66,17 +63,22 @@ Loss LossPasses::run_batch(TokenBatch batch, Task task, float gradient_scale) co
   if (replay) pad(batch, plan_);
   if (drops(task)) batch.dropout_keys.resize(batch.size());
 
-  DeviceBatch uploaded = model_.upload(batch, plan_.micro_batch_tokens, options_);
-  const Tensor losses = uploaded.targets.losses.slice_cols(0, targets);
+  DeviceBatch uploaded = model_.upload(batch, plan_.micro_batch_tokens, bounds_);
+  const auto for_targets = [&] {
+    return backend.scratch(DType::kF32, 1, plan_.micro_batch_tokens).slice_cols(0, std::ssize(batch.labels));
+  };
+  nn::Targets wanted{uploaded.labels, for_targets(), for_targets(), plan_.loss_rows};
+  backend.write(wanted.gradient_scales, batch.gradient_scales);
+  const Tensor losses = wanted.losses.slice_cols(0, targets);
   Tensor likeliest;
   if (likeliest_ == Likeliest::kWanted)
     likeliest =
         backend.scratch(DType::kI32, 1, plan_.micro_batch_tokens).slice_cols(0, std::ssize(batch.labels));
-  uploaded.targets.likeliest = likeliest;
+  wanted.likeliest = likeliest;
   const auto pass = [&] {
     nn::Tape tape = model_.make_tape(plan_.micro_batch_tokens, task == Task::kTrain, uploaded.dropout_keys);
     // Giving the batch away frees its embeddings early, but work that is being recorded may be called again.
-    model_.find_losses(tape, plan_.replay ? uploaded : std::move(uploaded), options_);
+    nn::cross_entropy_of_head(tape, model_.hidden_states(tape, plan_.replay ? uploaded : std::move(uploaded), recomputation_), model_.head(), model_.config().logit_cap, wanted);
     tape.backward();
   };
   if (replay) {

@@ -42,7 +42,8 @@ class LossPasses {
   const Decoder& model_;
   Ranks& ranks_;
   Plan plan_;
-  PassOptions options_;
+  RowBounds bounds_;
+  Recomputation recomputation_;
   Likeliest likeliest_;
 };
 

@@ -4,7 +4,7 @@
 #include "base/random.h"
 #include "cli/program.h"
 #include "formats/checkpoint.h"
-#include "models/language/tensor_names.h"
+#include "models/language/decoder_config.h"
 
 namespace temper {
 

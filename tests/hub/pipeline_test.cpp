@@ -67,7 +67,7 @@ TEST_F(PipelineHub, OnlyThePartsFilesComeAndWeightsOnlyWhenWanted) {
   EXPECT_THAT(downloads(), UnorderedElementsAreArray(small));
   const Pipeline pipeline = find();
   EXPECT_THAT(downloads(), UnorderedElementsAreArray(weights));
-  EXPECT_EQ(pipeline.family, ImageFamily::kFlux);
+  EXPECT_EQ(pipeline.family, &flux_family());
   EXPECT_EQ(pipeline.name, "acme/tiny");
   EXPECT_EQ(pipeline.revision, commit);
   const std::string shard = "transformer/1.safetensors";

@@ -9,7 +9,7 @@
 namespace temper {
 namespace {
 
-constexpr DenoiserConfig kNarrowFlux{.family = ImageFamily::kFlux,
+const DenoiserConfig kNarrowFlux{.family = &flux_family(),
                                      .width = 8,
                                      .head_size = 8,
                                      .mlp_width = 32,
@@ -67,7 +67,7 @@ TEST_F(LoraFile, AFusedMatrixIsSharedOutAndItsAlphaIsKept) {
 
 TEST_F(LoraFile, AnUpdateThatIsThereFusedAndSplitIsAppliedOnce) {
   DenoiserConfig z_image = kNarrowFlux;
-  z_image.family = ImageFamily::kZImage;
+  z_image.family = &z_image_family();
   const std::string attention = "diffusion_model.layers.0.attention.";
   TensorMap tensors{{attention + "out.alpha", counting(1, 1)}};
   for (const auto& [name, out] :

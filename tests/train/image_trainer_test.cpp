@@ -11,7 +11,7 @@ namespace {
 constexpr TokenLayout kWide{{9, 8}, 5};
 constexpr TokenLayout kSmall{{2, 3}, 33};
 
-ImageModelSpec small_denoiser(ImageFamily family) {
+ImageModelSpec small_denoiser(const ImageFamily* family) {
   const DenoiserConfig config{.family = family,
                               .width = 64,
                               .head_size = 32,
@@ -37,7 +37,7 @@ ImageExample noise_example(const DenoiserConfig& config, const TokenLayout& layo
           {0.4, 1.2}};
 }
 
-class ImageTraining : public ::testing::TestWithParam<ImageFamily> {
+class ImageTraining : public ::testing::TestWithParam<const ImageFamily*> {
  protected:
   Plan plan_for(Backend& backend, const PlanOptions& options = {}) const {
     const ImageModelSpec model = small_denoiser(GetParam());
@@ -91,7 +91,7 @@ TEST_P(ImageTraining, SavingMemoryChangesNoGradient) {
   EXPECT_LT(relative_error(gradients(small, plan), wanted), 1e-5);
 }
 
-INSTANTIATE_TEST_SUITE_P(, ImageTraining, ::testing::Values(ImageFamily::kZImage, ImageFamily::kFlux));
+INSTANTIATE_TEST_SUITE_P(, ImageTraining, ::testing::Values(&z_image_family(), &flux_family()));
 
 }  // namespace
 }  // namespace temper

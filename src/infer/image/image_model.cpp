@@ -1,7 +1,6 @@
 #include "infer/image/image_model.h"
 
 #include <algorithm>
-#include <cctype>
 
 #include "base/digest.h"
 #include "base/error.h"
@@ -12,7 +11,7 @@
 namespace temper {
 namespace {
 
-constexpr int64_t kMostPromptTokens = 512;  // as in diffusers
+constexpr int64_t kPromptTokens = 512;  // as in diffusers
 
 bool is_image_run(const Path& folder) {
   const auto record = read_run_record(run_folder_of(folder));
@@ -40,7 +39,7 @@ ImageSource::ImageSource(const std::string& model, ModelFiles files, std::option
       config(read_denoiser_config(config_file())),
       vae(read_vae_shape(pipeline.folder / "vae")),
       schedule(read_noise_schedule(pipeline.folder / "scheduler" / "scheduler_config.json")),
-      prompt_length(length.value_or(config.is_flux() && is_distilled() ? 256 : kMostPromptTokens)) {
+      prompt_length(length.value_or(is_distilled() ? config.family->distilled_prompt_tokens : kPromptTokens)) {
   if (config.family != pipeline.family)
     fail("{}: this is not the pipeline's kind of transformer", config_file().string());
   if (config.patch_width != vae.channels * kPatchSide * kPatchSide) {
@@ -49,8 +48,8 @@ ImageSource::ImageSource(const std::string& model, ModelFiles files, std::option
         "supported",
         config_file().string(), config.patch_width, vae.channels);
   }
-  if (config.is_flux() && prompt_length > kMostPromptTokens)
-    throw UsageError(fmt::format("--max-length: FLUX.1 takes at most {} tokens", kMostPromptTokens));
+  if (const int64_t most = config.family->most_prompt_tokens; prompt_length > most)
+    throw UsageError(fmt::format("--max-length: {} takes at most {} tokens", config.family->name, most));
 }
 
 Size ImageSource::grid_of(Size size) const {
@@ -67,15 +66,8 @@ std::string ImageSource::fingerprint() const {
   return digest(read_json_object<SortedJson>(config_file()).dump());
 }
 
-// Z-Image-Turbo's configuration is its base's, so only its name tells.
 bool ImageSource::is_distilled() const {
-  if (config.is_flux()) return !config.guided;
-  std::string name;
-  for (const unsigned char c : Path(pipeline.known_as()).filename().string()) {
-    if (std::isalnum(c) != 0) name += static_cast<char>(std::tolower(c));
-  }
-  // "De-Turbo" is Turbo with its distillation undone.
-  return name.find("turbo") != std::string::npos && name.find("deturbo") == std::string::npos;
+  return config.family->is_distilled(config, Path(pipeline.known_as()).filename().string());
 }
 
 Path find_lora(const std::string& name) {

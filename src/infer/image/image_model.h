@@ -6,6 +6,7 @@
 #include "models/image/denoiser.h"
 #include "models/image/lora_file.h"
 #include "models/image/noise.h"
+#include "models/image/prompts.h"
 #include "models/vae/vae.h"
 #include "plan/planner.h"
 #include "run/run_adapter.h"

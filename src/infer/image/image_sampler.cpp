@@ -11,9 +11,8 @@
 namespace temper {
 namespace {
 
-// Z-Image is guided by a second pass. FLUX.1 dev has learnt to imitate that.
 bool needs_negative(const ImageSource& source, const SampleOptions& sample) {
-  return !source.config.is_flux() && sample.guidance > 0;
+  return source.config.family->guided_by_second_pass && sample.guidance > 0;
 }
 
 std::vector<std::string> texts_in(const ImageSource& source, const SampleOptions& sample) {
@@ -49,21 +48,19 @@ void show_bar(std::string_view label, int64_t done, int64_t steps, double second
 }  // namespace
 
 std::vector<SampleOptions> resolve_samples(const ImageSource& source, std::vector<SampleOptions> samples) {
-  const bool flux = source.config.is_flux();
-  const auto [steps, guidance] = source.is_distilled() ? std::pair(flux ? 4 : 8, 0.0)
-                                 : flux                ? std::pair(28, 3.5)
-                                                       : std::pair(30, 4.0);
-  std::set<std::string_view> warnings;
+  const ImageFamily& family = *source.config.family;
+  const auto [steps, guidance] = source.is_distilled() ? family.distilled_sampling : family.sampling;
+  std::set<std::string> warnings;
   for (SampleOptions& sample : samples) {
     source.grid_of(sample.size);
     sample.steps = sample.steps.value_or(steps);
     sample.guidance = sample.guidance.value_or(guidance);
-    if (flux && !source.config.guided && sample.guidance > 1) warnings.insert("this model takes no guidance");
+    if (!family.guided_by_second_pass && !source.config.guided && sample.guidance > 1) warnings.insert("this model takes no guidance");
     if (!sample.negative_prompt.empty() && !needs_negative(source, sample))
-      warnings.insert(flux ? "FLUX.1 takes no negative prompt"
-                           : "a negative prompt does nothing without guidance");
+      warnings.insert(family.guided_by_second_pass ? "a negative prompt does nothing without guidance"
+                                                   : fmt::format("{} takes no negative prompt", family.name));
   }
-  for (const std::string_view warning : warnings) warn("{}", warning);
+  for (const std::string& warning : warnings) warn("{}", warning);
   return samples;
 }
 

@@ -41,7 +41,7 @@ CachedPasses::CachedPasses(Decoder& model, const EngineLimits& limits)
       backend_(model.backend()),
       limits_(limits),
       sizes_(batch_sizes(limits, backend_.max_projected_rows())),
-      cache_(model.make_cache(limits.cache_tokens + 1)),
+      cache_(model.make_cache(limits.cache_tokens + 1, limits.streams + 1)),
       logits_(backend_.allocate(DType::kF32, limits.streams, model.config().vocabulary)) {
   model.allow_positions(limits.context);
 }
@@ -50,12 +50,12 @@ int64_t CachedPasses::padded(int64_t rows) const {
   return *std::lower_bound(sizes_.begin(), sizes_.end(), rows);
 }
 
-// The added tokens go to the spare row, which no real one sees. Where there are prompts, the outputs stay
+// The added tokens go to the spare rows, which no real one sees. Where there are prompts, the outputs stay
 // fewer than the tokens: each has two tokens at least, and padding less than doubles them.
 void CachedPasses::pad(TokenBatch& batch, bool few) const {
   if (!batch.outputs.empty()) batch.outputs.resize(padded(std::ssize(batch.outputs)), batch.outputs.back());
   const int64_t tokens = few ? padded(batch.size()) : 0;
-  while (batch.size() < tokens) batch.add_cached(std::array{0}, limits_.cache_tokens, 0, 1);
+  while (batch.size() < tokens) batch.add_cached(std::array{0}, limits_.cache_tokens, 0, 1, limits_.streams);
 }
 
 Tensor CachedPasses::run(TokenBatch batch, std::optional<size_t> adapter) {
@@ -81,32 +81,6 @@ Tensor CachedPasses::run(TokenBatch batch, std::optional<size_t> adapter) {
   return logits_for(outputs);
 }
 
-void CachedPasses::copy_rows(int64_t from, int64_t to, int64_t count) {
-  const Tensor& like = cache_.keys.front();
-  // Runs that overlap go piece by piece through the workspace, from the end that moves into free rows.
-  const bool overlap = std::abs(from - to) < count;
-  const int64_t step = overlap ? limits_.chunk : count;
-  const Tensor staging = overlap ? backend_.scratch(like.type, step, like.cols) : Tensor();
-  for (int64_t done = 0; done < count; done += step) {
-    const int64_t rows = std::min(step, count - done);
-    const int64_t offset = to < from ? done : count - done - rows;
-    for (const std::vector<Tensor>* layers : {&cache_.keys, &cache_.values}) {
-      for (const Tensor& layer : *layers) {
-        const Tensor target = layer.slice_rows(to + offset, rows);
-        const Tensor first_stop = overlap ? staging.slice_rows(0, rows) : target;
-        backend_.run(ops::Copy{layer.slice_rows(from + offset, rows), first_stop});
-        if (overlap) backend_.run(ops::Copy{first_stop, target});
-      }
-    }
-  }
-}
-
-void CachedPasses::clear_rows(int64_t first, int64_t count) {
-  for (const std::vector<Tensor>* layers : {&cache_.keys, &cache_.values}) {
-    for (const Tensor& layer : *layers) backend_.run(ops::Clear{layer.slice_rows(first, count)});
-  }
-}
-
 void CachedPasses::dry_run_passes(std::optional<size_t> adapter) {
   for (const int64_t size : sizes_) {
     if (size <= limits_.streams) run(stand_in_batch(size, size, size, limits_.context), adapter);
@@ -124,8 +98,9 @@ void CachedPasses::dry_run_passes(std::optional<size_t> adapter) {
 Tensor CachedPasses::dry_run() {
   dry_run_passes(std::nullopt);
   for (size_t adapter = 0; adapter < limits_.adapters; ++adapter) dry_run_passes(adapter);
-  copy_rows(0, 1, 2);
-  clear_rows(0, 1);
+  cache_.copy_tokens(0, 1, 2, limits_.chunk);
+  cache_.clear_tokens(0, 1);
+  cache_.start_sequence(0);
   return logits_;
 }
 

@@ -8,7 +8,7 @@
 
 namespace temper {
 
-// The engine's passes through the model, and their KV cache.
+// The engine's passes through the model, and their cache.
 class CachedPasses {
  public:
   CachedPasses(Decoder& model, const EngineLimits& limits);
@@ -17,11 +17,9 @@ class CachedPasses {
   // [outputs, vocabulary], which lasts until the next pass, or nothing if there are no outputs.
   Tensor run(TokenBatch batch, std::optional<size_t> adapter);
 
-  // Of the cache. The two runs of rows may overlap.
-  void copy_rows(int64_t from, int64_t to, int64_t count);
-  void clear_rows(int64_t first, int64_t count);
+  const SequenceCache& cache() const { return cache_; }
 
-  // Asks for everything that the calls above can need. Gives as many logits as a pass can.
+  // Asks for everything that run() and the cache can need. Gives as many logits as a pass can.
   Tensor dry_run();
 
  private:
@@ -34,7 +32,7 @@ class CachedPasses {
   Backend& backend_;
   EngineLimits limits_;
   std::vector<int64_t> sizes_;  // of batches of few rows, rising
-  KvCache cache_;               // with a last row for padding
+  SequenceCache cache_;         // with a last token and a last sequence for padding
   Tensor logits_;
 };
 

@@ -29,8 +29,8 @@ class Engine::Parts {
         : answer(id, std::move(request), codec, context) {}
 
     Answer answer;
-    KvRange* range = nullptr;  // while it runs, like the next
-    size_t stream = 0;
+    KvRange* range = nullptr;  // null while it waits
+    size_t stream = 0;         // its row of the sampler and of any recurrent state, while it runs
     int64_t last_pass = 0;
 
     int64_t length() const { return std::ssize(answer.tokens()); }
@@ -53,7 +53,8 @@ class Engine::Parts {
         limits(limits),
         ranges(limits.cache_tokens,
                std::clamp<int64_t>(limits.cache_tokens / limits.streams / 2, 1, kMostHeadroom),
-               [this](int64_t from, int64_t to, int64_t count) { passes_.copy_rows(from, to, count); }),
+               [this](int64_t from, int64_t to, int64_t count) { passes_.cache().copy_tokens(from, to, count, this->limits.chunk); },
+ [this](int64_t shared) { return passes_.cache().reusable(shared); }),
         passes_(model, limits),
         sampler_(model.backend(), model.config().vocabulary, limits),
         free_streams_(limits.streams) {
@@ -80,7 +81,7 @@ class Engine::Parts {
 
   void clear_cache() {
     ranges.forget_released();
-    passes_.clear_rows(0, limits.cache_tokens);
+    passes_.cache().clear_tokens(0, limits.cache_tokens);
   }
 
   Decoder& model;
@@ -170,7 +171,9 @@ class Engine::Parts {
     for (const auto& [sequence, count] : pieces) {
       std::vector<int32_t>& cached = sequence->range->tokens;
       const auto tokens = sequence->answer.tokens().subspan(cached.size(), count);
-      batch.add_cached(tokens, sequence->range->first, std::ssize(cached), sequence->length());
+      const auto stream = static_cast<int64_t>(sequence->stream);
+      if (cached.empty()) passes_.cache().start_sequence(stream);
+      batch.add_cached(tokens, sequence->range->first, std::ssize(cached), sequence->length(), stream);
       cached.insert(cached.end(), tokens.begin(), tokens.end());
       sequence->last_pass = pass_count_;
       if (sequence->pending() > 0) continue;
@@ -201,7 +204,7 @@ class Engine::Parts {
       }
       if (ending == Ending::kNotFinite) {
         // Even a weight of zero would carry such values into the next holder's attention.
-        passes_.clear_rows(sequence.range->first, sequence.range->rows);
+        passes_.cache().clear_tokens(sequence.range->first, sequence.range->rows);
         sequence.range->tokens.clear();
       }
       stop_running(sequence);

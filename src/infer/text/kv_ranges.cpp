@@ -70,9 +70,7 @@ std::pair<KvRange*, int64_t> KvRanges::longest_prefix(std::span<const int32_t> t
   std::pair<KvRange*, int64_t> best{nullptr, 0};
   for (KvRange& range : ranges_) {
     if (range.kind != kind) continue;
-    const int64_t shared =
-        std::mismatch(tokens.begin(), tokens.end(), range.tokens.begin(), range.tokens.end()).first -
-        tokens.begin();
+    const int64_t shared = reusable_(std::ranges::mismatch(tokens, range.tokens).in1 - tokens.begin());
     if (shared >= kShortestSharedPrefix && shared > best.second) best = {&range, shared};
   }
   return best;

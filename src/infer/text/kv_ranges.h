@@ -38,10 +38,12 @@ class KvRanges {
  public:
   // The two runs of rows may overlap.
   using CopyRows = std::function<void(int64_t from, int64_t to, int64_t count)>;
+  // How much of a shared prefix of this length need not be computed again.
+  using Reusable = std::function<int64_t(int64_t shared)>;
 
   // A sequence is taken on only if every one can then have `headroom` rows to grow into.
-  KvRanges(int64_t capacity, int64_t headroom, CopyRows copy)
-      : capacity_(capacity), headroom_(headroom), copy_(std::move(copy)) {}
+  KvRanges(int64_t capacity, int64_t headroom, CopyRows copy, Reusable reusable)
+      : capacity_(capacity), headroom_(headroom), copy_(std::move(copy)), reusable_(std::move(reusable)) {}
 
   // Rows for `tokens`, or null if there is no room now. The range starts with the longest prefix that any
   // other has, but never with the last token, whose logits are wanted. `most` is within the capacity.
@@ -65,6 +67,7 @@ class KvRanges {
   int64_t capacity_;
   int64_t headroom_;
   CopyRows copy_;
+  Reusable reusable_;
   std::list<KvRange> ranges_;
   int64_t clock_ = 0;
 };

@@ -23,7 +23,7 @@
 #include "jobs/export/type_choice.h"
 #include "jobs/train/train_data.h"
 #include "jobs/tune.h"
-#include "models/language/files/gguf_limits.h"
+#include "models/language/gguf/gguf_limits.h"
 #include "quant/type_choices.h"
 #include "run/run_record.h"
 #include "text/files/text_config.h"

@@ -7,7 +7,7 @@
 
 #include "checkpoints/merged_tensor.h"
 #include "models/language/model_spec.h"
-#include "models/language/tensor_names.h"
+#include "models/language/decoder_config.h"
 
 namespace temper {
 

@@ -1,7 +1,7 @@
 #include "jobs/export/type_choice.h"
 
 #include "base/log.h"
-#include "models/language/tensor_names.h"
+#include "models/language/decoder_config.h"
 
 namespace temper {
 namespace {

@@ -83,7 +83,7 @@ void ImageCache::fill(Path folder, Backend& backend, const PlanOptions& limits) 
     encode_prompts(backend, source_.pipeline, prompts, source_.prompt_length,
                    [&](size_t i, EncodedPrompt encoded) {
                      TensorMap tensors{{"tokens", std::move(encoded.tokens)}};
-                     if (source_.config.is_flux()) tensors["pooled"] = std::move(encoded.pooled);
+                     if (source_.config.family->has_clip) tensors["pooled"] = std::move(encoded.pooled);
                      write_safetensors(file_for("prompt", prompts[i]), tensors);
                    });
   }
@@ -108,7 +108,7 @@ EncodedPrompt ImageCache::prompt(const std::string& text) const {
   const Path file = file_for("prompt", text);
   const TensorMap tensors = read_safetensors(file);
   return {cached(tensors, "tokens", file),
-          source_.config.is_flux() ? cached(tensors, "pooled", file) : HostTensor()};
+          source_.config.family->has_clip ? cached(tensors, "pooled", file) : HostTensor()};
 }
 
 }  // namespace temper

@@ -144,7 +144,7 @@ class ImageLearner final : public Learner {
     if (setup_.options.ranks->leads()) {
       const EncodedPrompt prompt = cache.prompt(drop_caption ? item.dropped_caption : item.caption);
       tensors = {{"patches", cache.patches(index)}, {"tokens", prompt.tokens}};
-      if (setup_.source.config.is_flux()) tensors["pooled"] = prompt.pooled;
+      if (setup_.source.config.family->has_clip) tensors["pooled"] = prompt.pooled;
     }
     setup_.options.ranks->share(tensors);
     return {.patches = tensors["patches"],

@@ -15,10 +15,6 @@
 namespace temper {
 namespace {
 
-constexpr const char* kTurbo = "Tongyi-MAI/Z-Image-Turbo";
-constexpr const char* kTurboHelper =
-    "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors";
-constexpr const char* kSchnellHelper = "ostris/FLUX.1-schnell-training-adapter";
 
 LoraUpdates transformer_lora(const TrainOptions& options, const Path& place, const DenoiserConfig& config) {
   return read_lora(place, config, {.skip = options.image.skip_text_lora || options.image.rules == 1});
@@ -26,13 +22,14 @@ LoraUpdates transformer_lora(const TrainOptions& options, const Path& place, con
 
 std::string helper_of(const TrainOptions& options, const ImageSource& source) {
   const std::string& given = options.image.helper;
+  const ImageFamily& family = *source.config.family;
   if (!given.empty() && given != "none") return given;
-  if (given.empty() && source.pipeline.known_as() == kTurbo) return kTurboHelper;
+  if (given.empty() && source.pipeline.known_as() == family.known_helper_base) return std::string(family.helper_adapter);
   if (given.empty() && source.is_distilled() && options.image.rules > 1) {
     fail(
         "{} is distilled, which training undoes: give --helper-adapter {}, or --helper-adapter none to train "
         "it anyway",
-        options.model, source.config.is_flux() ? kSchnellHelper : kTurboHelper);
+        options.model, family.helper_adapter);
   }
   return "";
 }
@@ -90,7 +87,7 @@ ImageModelSpec image_spec_of(const TrainOptions& options, const ImageSource& sou
                              const std::optional<Path>& adapter_source) {
   if (options.image.family.value_or(source.config.family) != source.config.family)
     fail("{} is {}, which is not the job's arch", options.model,
-         source.config.is_flux() ? "FLUX.1" : "Z-Image");
+         source.config.family->name);
   // A dry run downloads no weights.
   ImageModelSpec model = options.dry_run && !source.pipeline.revision.empty()
                              ? ImageModelSpec{source.config, random_weights(0), std::nullopt, true}
@@ -141,8 +138,7 @@ ImageSetup::ImageSetup(const TrainOptions& given)
       source(options.model, options.dry_run ? ModelFiles::kTokenizer : ModelFiles::kAll, options.max_length),
       samples(resolve_samples(source, options.image.samples)),
       timesteps(!options.image.timesteps.empty() ? options.image.timesteps
-                : source.config.is_flux()        ? "sigmoid"
-                                                 : "weighted"),
+                : std::string(source.config.family->timesteps)),
       helper_name(helper_of(options, source)),
       helper(helper_name.empty() ? LoraUpdates()
                                  : transformer_lora(options, find_lora(helper_name), source.config)),

@@ -12,7 +12,7 @@
 #include "jobs/train/train_setup.h"
 #include "jobs/tune.h"
 #include "models/language/gguf/gguf_limits.h"
-#include "models/language/tensor_names.h"
+#include "models/language/decoder_config.h"
 #include "quant/type_choices.h"
 #include "text/files/tokenizer_files.h"
 #include "text/jinja/clock.h"

@@ -12,7 +12,7 @@
 #include "base/log.h"
 #include "checkpoints/matrix_rows.h"
 #include "models/language/files/adapter_tables.h"
-#include "models/language/tensor_names.h"
+#include "models/language/decoder_config.h"
 #include "text/files/text_config.h"
 #include "text/tokenizer/tokenizer.h"
 

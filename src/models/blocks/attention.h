@@ -2,7 +2,7 @@
 
 #include "models/blocks/pre_norm.h"
 #include "models/blocks/token_block.h"
-#include "nn/functions.h"
+#include "nn/attention.h"
 
 namespace temper {
 

@@ -5,7 +5,7 @@
 namespace temper {
 
 GatedMlpBlock::GatedMlpBlock(const Options& options)
-    : norms_{add_norm(options.norm), add_norm(options.output_norm), options.epsilon},
+    : norms_{add_norm(options.norm), add_norm(options.output_norm), options.epsilon, options.always_add_in_product},
       gate_up_(add_linear(options.gate_up)),
       down_(add_linear({options.down})),
       activation_(options.activation) {}

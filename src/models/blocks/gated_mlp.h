@@ -15,6 +15,7 @@ class GatedMlpBlock final : public TokenBlock {
     Module down;
     ops::Activation activation = ops::Activation::kSilu;
     float epsilon = 0;
+    bool always_add_in_product = false;  // as in PreNorm
   };
 
   explicit GatedMlpBlock(const Options& options);

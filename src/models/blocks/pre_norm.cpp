@@ -1,6 +1,6 @@
 #include "models/blocks/pre_norm.h"
 
-#include "nn/functions.h"
+#include "nn/norm.h"
 #include "nn/project.h"
 
 namespace temper {
@@ -13,7 +13,7 @@ void PreNorm::train(nn::Tape& tape, const BlockWeights& weights, Residual& x, nn
     // This norm's backward step reads the branch.
     const nn::Var y = branch(normed.out, {}, nn::Result::kWanted);
     x = {nn::add_rms_norm(tape, y, {}, output_norm, epsilon).out, normed.sum};
-  } else if (tape.backend().has_matmul_library()) {
+  } else if (always_add_in_product || tape.backend().has_matmul_library()) {
     x = {branch(normed.out, normed.sum, result)};  // a library's product adds more cheaply than the next norm
   } else {
     x = {branch(normed.out, {}, result), normed.sum};

@@ -14,6 +14,7 @@ struct PreNorm {
   NormId input{};
   NormId output{};  // which only some families have
   float epsilon = 0;
+  bool always_add_in_product = false;  // so that the sum is rounded once on every backend
 
   void train(nn::Tape& tape, const BlockWeights& weights, Residual& x, nn::Result result,
              const Branch& branch) const;

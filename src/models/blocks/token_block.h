@@ -27,6 +27,7 @@ struct TokenPass : Pass {
   // Where the sequences start, and a bound on their length. With these, attention may use a vendor's library.
   Tensor segments;
   int64_t longest_row = 0;
+  std::vector<Tensor> score_biases;  // T5's relative positions: for each head, f32 [queries, keys]
 
   // In generation: the blocks' state, and each token's row of what is kept per token and per sequence.
   const SequenceCache* cache = nullptr;

@@ -11,8 +11,8 @@
 #include "checkpoints/weights.h"
 #include "formats/checkpoint.h"
 #include "models/encoders/text_encoder.h"
-#include "models/image/lora_names.h"
-#include "models/language/decoder_config.h"
+#include "nn/attention.h"
+#include "nn/modulation.h"
 
 namespace temper {
 namespace {
@@ -51,57 +51,76 @@ struct ClipConfig {
   ops::Activate activation;  // without its tensors
 };
 
-// T is HostTensor in the files, and Tensor on the device.
-template <class T>
-struct WithBias {
-  T weight, bias;
+// A block that starts with a LayerNorm. Alone, it is the model's last norm. There is no backward step.
+class ClipNorm : public TokenBlock {
+ public:
+  ClipNorm(ClipConfig config, const std::string& name)
+      : config_(std::move(config)), norm_(add_norm({.name = name, .out = config_.width, .has_bias = true})) {}
+
+ protected:
+  virtual nn::Var finish(nn::Tape& /*tape*/, const BlockWeights& /*weights*/, const TokenPass& /*pass*/,
+                         const nn::Var& /*x*/, const nn::Var& normed) const {
+    return normed;
+  }
+
+  ClipConfig config_;
+
+ private:
+  void train(nn::Tape& tape, const BlockWeights& weights, const TokenPass& pass, Streams& streams,
+             nn::Result /*result*/) const final {
+    TEMPER_ASSERT(!tape.recording());
+    const nn::Var x = streams.front().sum(tape);
+    const auto& [weight, bias] = weights[norm_];
+    const nn::Var normed = nn::modulate(
+        tape, x, {}, {.weight = weight, .bias = bias, .norm = ops::Norm::kLayer, .epsilon = config_.epsilon});
+    streams.front() = {finish(tape, weights, pass, x, normed)};
+  }
+
+  NormId norm_;
 };
 
-template <class T>
-struct ClipLayer {
-  WithBias<T> attention_norm, q, k, v, attention_out, mlp_norm, up, down;
+class ClipAttention final : public ClipNorm {
+ public:
+  ClipAttention(const ClipConfig& config, const ModulePath& in)
+      : ClipNorm(config, in.path + "layer_norm1"),
+        qkv_(add_linear(in.projections({"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},
+                                       config.width, config.width))),
+        out_(add_linear(in.projections({"self_attn.out_proj"}, config.width, config.width))) {}
+
+ private:
+  nn::Var finish(nn::Tape& tape, const BlockWeights& weights, const TokenPass& pass, const nn::Var& x,
+                 const nn::Var& normed) const override {
+    const auto& parts = weights[qkv_].projections;
+    const nn::Var attended = nn::attention(tape, nn::linear(tape, weights[qkv_], normed),
+                                           {parts[0].columns, parts[1].columns, parts[2].columns},
+                                           {.key_begin = pass.ranges.front().begin,
+                                            .key_end = pass.ranges.front().end,
+                                            .head_size = config_.head_size,
+                                            .scale = 1 / std::sqrt(static_cast<float>(config_.head_size))});
+    return nn::linear(tape, weights[out_], attended, x);
+  }
+
+  LinearId qkv_, out_;
 };
 
-WithBias<Tensor> load_with_bias(Backend& backend, const WithBias<HostTensor>& stored) {
-  const bool is_matrix = stored.weight.shape.size() == 2;
-  return {is_matrix ? backend.load_weight(stored.weight) : load_vector(backend, stored.weight),
-          load_vector(backend, stored.bias)};
-}
+class ClipMlp final : public ClipNorm {
+ public:
+  ClipMlp(const ClipConfig& config, const ModulePath& in)
+      : ClipNorm(config, in.path + "layer_norm2"),
+        up_(add_linear(in.projections({"mlp.fc1"}, config.mlp_width, config.width))),
+        down_(add_linear(in.projections({"mlp.fc2"}, config.width, config.mlp_width))) {}
 
-Tensor clip_norm(nn::Tape& tape, const Tensor& x, const WithBias<Tensor>& norm, float epsilon) {
-  Tensor out = tape.like(x);
-  tape.run(ops::Modulate{.x = x,
-                         .weight = norm.weight,
-                         .bias = norm.bias,
-                         .out = out,
-                         .norm = ops::Norm::kLayer,
-                         .epsilon = epsilon});
-  return out;
-}
+ private:
+  nn::Var finish(nn::Tape& tape, const BlockWeights& weights, const TokenPass& /*pass*/, const nn::Var& x,
+                 const nn::Var& normed) const override {
+    ops::Activate activation = config_.activation;
+    activation.x = activation.out = nn::linear(tape, weights[up_], normed).value;
+    tape.run(activation);
+    return nn::linear(tape, weights[down_], {activation.out}, x);
+  }
 
-Tensor through_clip_layer(nn::Tape& tape, const ClipConfig& config, const ClipLayer<Tensor>& layer,
-                          const Tensor& key_begin, const Tensor& key_end, const Tensor& x) {
-  const auto linear = [&](const WithBias<Tensor>& module, const Tensor& input, const Tensor& addend = {}) {
-    return apply_linear(tape, input, module.weight, module.bias, addend);
-  };
-  const Tensor normed = clip_norm(tape, x, layer.attention_norm, config.epsilon);
-  const ops::Attention attention{
-      .q = linear(layer.q, normed),
-      .k = linear(layer.k, normed),
-      .v = linear(layer.v, normed),
-      .key_begin = key_begin.slice_cols(0, x.rows),
-      .key_end = key_end.slice_cols(0, x.rows),
-      .out = tape.like(x),
-      .log_sum_exp = tape.per_token(DType::kF32, config.width / config.head_size, x.rows),
-      .head_size = config.head_size,
-      .scale = 1 / std::sqrt(static_cast<float>(config.head_size))};
-  tape.run(attention);
-  const Tensor sum = linear(layer.attention_out, attention.out, x);
-  ops::Activate activation = config.activation;
-  activation.x = activation.out = linear(layer.up, clip_norm(tape, sum, layer.mlp_norm, config.epsilon));
-  tape.run(activation);
-  return linear(layer.down, activation.out, sum);
-}
+  LinearId up_, down_;
+};
 
 // Takes the module's updates out of `updates`. The sum is in f32, since a 16-bit weight would lose much of
 // them.
@@ -118,69 +137,36 @@ HostTensor adapted_weight(const HostTensor& weight, const std::string& module, L
   return sum;
 }
 
-class ClipTextModel final : public TextEncoder {
- public:
-  ClipTextModel(const Path& folder, ClipConfig config, LoraUpdates updates)
-      : TextEncoder(folder), config_(std::move(config)) {
-    tensors_ = read_checkpoint(folder);
-    // Transformers 5 saves the names without this prefix.
-    const std::string prefix = tensors_.contains("embeddings.token_embedding.weight") ? "" : "text_model.";
-    const auto weights = stored_weights(tensors_, folder);
-    const int64_t width = config_.width;
-    const auto module = [&](const std::string& name, const std::vector<int64_t>& shape) {
-      return WithBias<HostTensor>{
-          adapted_weight(weights->take(prefix + name + ".weight", shape), name, updates),
-          weights->take(prefix + name + ".bias", {shape[0]})};
-    };
-    token_table_ = weights->take(prefix + "embeddings.token_embedding.weight", {config_.vocabulary, width});
-    position_table_ =
-        weights->take(prefix + "embeddings.position_embedding.weight", {config_.positions, width});
-    for (int64_t i = 0; i < config_.layers; ++i) {
-      const std::string layer = fmt::format("encoder.layers.{}.", i);
-      stored_.push_back(
-          {module(layer + "layer_norm1", {width}), module(layer + "self_attn.q_proj", {width, width}),
-           module(layer + "self_attn.k_proj", {width, width}),
-           module(layer + "self_attn.v_proj", {width, width}),
-           module(layer + "self_attn.out_proj", {width, width}), module(layer + "layer_norm2", {width}),
-           module(layer + "mlp.fc1", {config_.mlp_width, width}),
-           module(layer + "mlp.fc2", {width, config_.mlp_width})});
+TextEncoder clip_text_model(const Path& folder, const ClipConfig& config, LoraUpdates updates) {
+  TextEncoder encoder{folder, read_checkpoint(folder)};
+  // Transformers 5 saves the names without this prefix.
+  const std::string prefix = encoder.tensors.contains("embeddings.token_embedding.weight") ? "" : "text_model.";
+  for (int64_t i = 0; i < config.layers; ++i) {
+    const ModulePath in{fmt::format("{}encoder.layers.{}.", prefix, i), true};
+    encoder.layers.push_back({std::make_shared<ClipAttention>(config, in), std::make_shared<ClipMlp>(config, in)});
+  }
+  encoder.layers.push_back({std::make_shared<ClipNorm>(config, prefix + "final_layer_norm")});
+
+  const auto weights = stored_weights(encoder.tensors, folder);
+  encoder.token_table = weights->take(prefix + "embeddings.token_embedding.weight", {config.vocabulary, config.width});
+  encoder.position_table =
+      weights->take(prefix + "embeddings.position_embedding.weight", {config.positions, config.width});
+  encoder.check_layers(*weights);
+  for (const Layer& layer : encoder.layers) {
+    for (const Module& module : modules_of(layer)) {
+      HostTensor& weight = encoder.tensors.at(module.name + ".weight");
+      weight = adapted_weight(weight, module.name.substr(prefix.size()), updates);
     }
-    final_norm_ = module("final_layer_norm", {width});
-    weights->finish();
-    if (!updates.empty())
-      fail("a LoRA adapts {}, which is no projection of CLIP; --skip-text-lora uses the rest",
-           to_text(updates.begin()->first));
-    layers_ = config_.layers + 1;
   }
-
- private:
-  LayerLoader start(Backend& backend, int64_t longest) const override {
-    const Tensor key_begin = load_integers(backend, longest, [](int64_t) { return 0; });
-    const Tensor key_end = load_integers(backend, longest, [](int64_t i) { return i + 1; });
-    return [this, &backend, key_begin, key_end](int64_t index) -> Layer {
-      const auto load = [&](const WithBias<HostTensor>& stored) { return load_with_bias(backend, stored); };
-      if (index == config_.layers) {
-        return [this, norm = load(final_norm_)](nn::Tape& tape, const Tensor& x) {
-          return clip_norm(tape, x, norm, config_.epsilon);
-        };
-      }
-      const auto& [attention_norm, q, k, v, attention_out, mlp_norm, up, down] = stored_[index];
-      const ClipLayer<Tensor> layer{load(attention_norm), load(q),        load(k),  load(v),
-                                    load(attention_out),  load(mlp_norm), load(up), load(down)};
-      return [this, layer, key_begin, key_end](nn::Tape& tape, const Tensor& x) {
-        return through_clip_layer(tape, config_, layer, key_begin, key_end, x);
-      };
-    };
-  }
-
-  ClipConfig config_;
-  std::vector<ClipLayer<HostTensor>> stored_;
-  WithBias<HostTensor> final_norm_;
-};
+  if (!updates.empty())
+    fail("a LoRA adapts {}, which is no projection of CLIP; --skip-text-lora uses the rest",
+         to_text(updates.begin()->first));
+  return encoder;
+}
 
 }  // namespace
 
-ClipEncoder open_clip_encoder(const Path& folder, int64_t length, const LoraUpdates& updates) {
+ClipEncoder open_clip_encoder(const Path& folder, int64_t length, LoraUpdates updates) {
   const Json json = read_json_object(folder / "config.json");
   const JsonFields fields(json, (folder / "config.json").string());
   const ClipConfig config(fields);
@@ -194,7 +180,7 @@ ClipEncoder open_clip_encoder(const Path& folder, int64_t length, const LoraUpda
       fail("{}: eos_token_id is {}, with which the tokenizer ends no text", source, end);
     return found - ids.begin();
   };
-  return {std::make_unique<ClipTextModel>(folder, config, updates), pooled_row};
+  return {clip_text_model(folder, config, std::move(updates)), pooled_row};
 }
 
 }  // namespace temper

@@ -8,8 +8,8 @@
 #include "base/json_fields.h"
 #include "checkpoints/weights.h"
 #include "formats/checkpoint.h"
+#include "models/blocks/gated_mlp.h"
 #include "models/encoders/text_encoder.h"
-#include "models/language/decoder_config.h"
 #include "nn/norm.h"
 
 namespace temper {
@@ -60,12 +60,6 @@ struct T5Config {
   float epsilon;
 };
 
-// T is HostTensor in the files, and Tensor on the device.
-template <class T>
-struct T5Layer {
-  T attention_norm, q, k, v, attention_out, mlp_norm, gate, up, down;
-};
-
 // For each head, f32 [length, length]: what is added to a query's score for each key.
 std::vector<Tensor> load_position_biases(Backend& backend, const T5Config& config, const HostTensor& stored,
                                          int64_t length) {
@@ -85,108 +79,98 @@ std::vector<Tensor> load_position_biases(Backend& backend, const T5Config& confi
   return biases;
 }
 
-Tensor t5_norm(nn::Tape& tape, const Tensor& x, const Tensor& weight, float epsilon) {
-  return nn::add_rms_norm(tape, {x}, {}, weight, epsilon).out.value;
-}
-
-// Scores are not scaled.
-Tensor biased_attention(nn::Tape& tape, const T5Layer<Tensor>& layer, const std::vector<Tensor>& biases,
-                        const Tensor& x) {
-  const Tensor q = apply_linear(tape, x, layer.q);
-  const Tensor k = apply_linear(tape, x, layer.k);
-  const Tensor v = apply_linear(tape, x, layer.v);
-  Tensor out = tape.like(q);
-  const Tensor scores = tape.per_token(DType::kF32, x.rows, x.rows);
-  const Tensor shares = tape.activation(x.rows, x.rows);
-  nn::Columns head{0, q.cols / std::ssize(biases)};
-  for (const Tensor& bias : biases) {
-    tape.run(ops::Matmul{.a = head.of(q), .b = head.of(k), .out = scores});
-    tape.run(ops::Softmax{scores, bias.slice_rows(0, x.rows).slice_cols(0, x.rows), shares});
-    tape.run(ops::Matmul{.layout = ops::Layout::kNN, .a = shares, .b = head.of(v), .out = head.of(out)});
-    head.first = head.end();
-  }
-  return out;
-}
-
-Tensor through_t5_layer(nn::Tape& tape, const T5Layer<Tensor>& layer, const std::vector<Tensor>& biases,
-                        float epsilon, const Tensor& x) {
-  const Tensor attended =
-      biased_attention(tape, layer, biases, t5_norm(tape, x, layer.attention_norm, epsilon));
-  const Tensor sum = apply_linear(tape, attended, layer.attention_out, {}, x);
-  const Tensor normed = t5_norm(tape, sum, layer.mlp_norm, epsilon);
-  const ops::SwiGlu gated{.gate = apply_linear(tape, normed, layer.gate),
-                          .up = apply_linear(tape, normed, layer.up),
-                          .out = tape.activation(x.rows, layer.up.rows),
-                          .activation = ops::Activation::kGeluTanh};
-  tape.run(gated);
-  return apply_linear(tape, gated.out, layer.down, {}, sum);
-}
-
-class T5Encoder final : public TextEncoder {
+// Scores are not scaled, and have a bias for their distance. There is no backward step.
+class T5Attention final : public TokenBlock {
  public:
-  T5Encoder(const Path& folder, const T5Config& config) : TextEncoder(folder), config_(config) {
-    tensors_ = read_checkpoint(folder);
-    const auto weights = stored_weights(tensors_, folder);
-    const int64_t width = config.width;
-    const int64_t inner = config.heads * config.head_size;
-    // The table has two names, and is saved under either or both.
-    for (const char* name : {"shared.weight", "encoder.embed_tokens.weight"}) {
-      if (!tensors_.contains(name)) continue;
-      const HostTensor table = weights->take(name, {config.vocabulary, width});
-      if (token_table_.data != nullptr && !are_equal(table, token_table_))
-        fail("{}: shared.weight and {} should be the same, but differ", folder.string(), name);
-      token_table_ = table;
-    }
-    if (token_table_.data == nullptr) fail("{}: the tensor shared.weight is missing", folder.string());
-    for (int64_t i = 0; i < config.layers; ++i) {
-      const auto take = [&](const char* name, const std::vector<int64_t>& shape) {
-        return weights->take(fmt::format("encoder.block.{}.layer.{}.weight", i, name), shape);
-      };
-      if (i == 0)
-        bias_table_ = take("0.SelfAttention.relative_attention_bias", {config.buckets, config.heads});
-      stored_.push_back({take("0.layer_norm", {width}), take("0.SelfAttention.q", {inner, width}),
-                         take("0.SelfAttention.k", {inner, width}), take("0.SelfAttention.v", {inner, width}),
-                         take("0.SelfAttention.o", {width, inner}), take("1.layer_norm", {width}),
-                         take("1.DenseReluDense.wi_0", {config.mlp_width, width}),
-                         take("1.DenseReluDense.wi_1", {config.mlp_width, width}),
-                         take("1.DenseReluDense.wo", {width, config.mlp_width})});
-    }
-    final_norm_ = weights->take("encoder.final_layer_norm.weight", {width});
-    weights->finish();
-    layers_ = config.layers + 1;
-  }
+  T5Attention(const T5Config& config, const ModulePath& in)
+      : norm_(add_norm(in.norm("layer_norm", config.width))),
+        qkv_(add_linear(in.projections({"SelfAttention.q", "SelfAttention.k", "SelfAttention.v"},
+                                       config.heads * config.head_size, config.width))),
+        out_(add_linear(in.projections({"SelfAttention.o"}, config.width, config.heads * config.head_size))),
+        epsilon_(config.epsilon) {}
 
  private:
-  LayerLoader start(Backend& backend, int64_t longest) const override {
-    const std::vector<Tensor> biases = load_position_biases(backend, config_, bias_table_, longest);
-    return [this, &backend, biases, epsilon = config_.epsilon](int64_t index) -> Layer {
-      const auto load = [&](const HostTensor& stored) {
-        return stored.shape.size() == 2 ? backend.load_weight(stored) : load_vector(backend, stored);
-      };
-      if (index == config_.layers) {
-        return [norm = load(final_norm_), epsilon](nn::Tape& tape, const Tensor& x) {
-          return t5_norm(tape, x, norm, epsilon);
-        };
-      }
-      const auto& [attention_norm, q, k, v, attention_out, mlp_norm, gate, up, down] = stored_[index];
-      const T5Layer<Tensor> layer{load(attention_norm), load(q),    load(k),  load(v),   load(attention_out),
-                                  load(mlp_norm),       load(gate), load(up), load(down)};
-      return [layer, biases, epsilon](nn::Tape& tape, const Tensor& x) {
-        return through_t5_layer(tape, layer, biases, epsilon, x);
-      };
-    };
+  void train(nn::Tape& tape, const BlockWeights& weights, const TokenPass& pass, Streams& streams,
+             nn::Result /*result*/) const override {
+    TEMPER_ASSERT(!tape.recording());
+    const nn::Var x = streams.front().sum(tape);
+    const Tensor qkv =
+        nn::linear(tape, weights[qkv_], nn::add_rms_norm(tape, x, {}, weights[norm_].weight, epsilon_).out).value;
+    const auto part = [&](size_t i) { return weights[qkv_].projections[i].columns.of(qkv); };
+    const int64_t tokens = qkv.rows;
+    const Tensor out = tape.like(part(0));
+    const Tensor scores = tape.per_token(DType::kF32, tokens, tokens);
+    const Tensor shares = tape.activation(tokens, tokens);
+    nn::Columns head{0, out.cols / std::ssize(pass.score_biases)};
+    for (const Tensor& bias : pass.score_biases) {
+      tape.run(ops::Matmul{.a = head.of(part(0)), .b = head.of(part(1)), .out = scores});
+      tape.run(ops::Softmax{scores, bias.slice_rows(0, tokens).slice_cols(0, tokens), shares});
+      tape.run(ops::Matmul{.layout = ops::Layout::kNN, .a = shares, .b = head.of(part(2)), .out = head.of(out)});
+      head.first = head.end();
+    }
+    streams.front() = {nn::linear(tape, weights[out_], {out}, x)};
   }
 
-  T5Config config_;
-  HostTensor bias_table_, final_norm_;
-  std::vector<T5Layer<HostTensor>> stored_;
+  NormId norm_;
+  LinearId qkv_, out_;
+  float epsilon_;
 };
+
+class T5FinalNorm final : public TokenBlock {
+ public:
+  explicit T5FinalNorm(const T5Config& config)
+      : norm_(add_norm({.name = "encoder.final_layer_norm", .out = config.width})), epsilon_(config.epsilon) {}
+
+ private:
+  void train(nn::Tape& tape, const BlockWeights& weights, const TokenPass& /*pass*/, Streams& streams,
+             nn::Result /*result*/) const override {
+    Residual& x = streams.front();
+    x = {nn::add_rms_norm(tape, x.branch, x.trunk, weights[norm_].weight, epsilon_).out};
+  }
+
+  NormId norm_;
+  float epsilon_;
+};
+
+Layer t5_layer(const T5Config& config, int64_t index) {
+  const ModulePath in{fmt::format("encoder.block.{}.layer.1.", index)};
+  const GatedMlpBlock::Options mlp{
+      .norm = in.norm("layer_norm", config.width),
+      .gate_up = in.projections({"DenseReluDense.wi_0", "DenseReluDense.wi_1"}, config.mlp_width, config.width),
+      .down = in.projections({"DenseReluDense.wo"}, config.width, config.mlp_width).front(),
+      .activation = ops::Activation::kGeluTanh,
+      .epsilon = config.epsilon,
+      .always_add_in_product = true};
+  return {std::make_shared<T5Attention>(config, ModulePath{fmt::format("encoder.block.{}.layer.0.", index)}),
+          std::make_shared<GatedMlpBlock>(mlp)};
+}
 
 }  // namespace
 
-std::unique_ptr<TextEncoder> open_t5_encoder(const Path& folder) {
+TextEncoder open_t5_encoder(const Path& folder) {
   const Json json = read_json_object(folder / "config.json");
-  return std::make_unique<T5Encoder>(folder, T5Config(JsonFields(json, (folder / "config.json").string())));
+  const T5Config config(JsonFields(json, (folder / "config.json").string()));
+  TextEncoder encoder{folder, read_checkpoint(folder)};
+  for (int64_t i = 0; i < config.layers; ++i) encoder.layers.push_back(t5_layer(config, i));
+  encoder.layers.push_back({std::make_shared<T5FinalNorm>(config)});
+
+  const auto weights = stored_weights(encoder.tensors, folder);
+  // The table has two names, and is saved under either or both.
+  for (const char* name : {"shared.weight", "encoder.embed_tokens.weight"}) {
+    if (!encoder.tensors.contains(name)) continue;
+    const HostTensor table = weights->take(name, {config.vocabulary, config.width});
+    if (encoder.token_table.data != nullptr && !are_equal(table, encoder.token_table))
+      fail("{}: shared.weight and {} should be the same, but differ", folder.string(), name);
+    encoder.token_table = table;
+  }
+  if (encoder.token_table.data == nullptr) fail("{}: the tensor shared.weight is missing", folder.string());
+  const HostTensor biases = weights->take("encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
+                                          {config.buckets, config.heads});
+  encoder.load_score_biases = [config, biases](Backend& backend, int64_t longest) {
+    return load_position_biases(backend, config, biases, longest);
+  };
+  encoder.check_layers(*weights);
+  return encoder;
 }
 
 }  // namespace temper

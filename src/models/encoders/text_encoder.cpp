@@ -1,7 +1,6 @@
 #include "models/encoders/text_encoder.h"
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 
 #include "base/error.h"
@@ -9,6 +8,8 @@
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "checkpoints/matrix_rows.h"
+#include "models/blocks/batch_uploader.h"
+#include "models/layer_stack.h"
 #include "quant/finite.h"
 
 namespace temper {
@@ -39,103 +40,99 @@ HostTensor read_states(Backend& backend, const Tensor& states) {
   return {states.type, {states.rows, states.cols}, bytes->data(), bytes};
 }
 
-}  // namespace
-
-std::vector<float> TextEncoder::embed(const TokenIds& ids) const {
-  const int64_t width = token_table_.shape[1];
+std::vector<float> embeddings_of(const TextEncoder& model, const TokenIds& ids) {
+  const int64_t width = model.token_table.shape[1];
   std::vector<float> rows(ids.size() * width);
   std::vector<float> position(width);
   for (int64_t i = 0; i < std::ssize(ids); ++i) {
     float* row = &rows[i * width];
-    decode_rows(token_table_, ids[i], 1, row);
-    if (position_table_.data == nullptr) continue;
-    decode_rows(position_table_, i, 1, position.data());
+    decode_rows(model.token_table, ids[i], 1, row);
+    if (model.position_table.data == nullptr) continue;
+    decode_rows(model.position_table, i, 1, position.data());
     for (int64_t j = 0; j < width; ++j) row[j] += position[j];
   }
   return rows;
 }
 
-std::vector<Tensor> TextEncoder::encode_group(Backend& backend, const LayerLoader& load,
-                                              std::span<const TokenIds> group) const {
+std::vector<Tensor> encode_group(Backend& backend, const TextEncoder& model, const BatchUploader& uploader,
+                                 const std::vector<Tensor>& score_biases, std::span<const TokenIds> group) {
   int64_t rows = 0;
   for (const TokenIds& ids : group) rows += std::ssize(ids);
-  const Tensor room = backend.allocate(backend.activation_type(), rows, token_table_.shape[1]);
+  const Tensor room = backend.allocate(backend.activation_type(), rows, model.token_table.shape[1]);
   std::vector<Tensor> states;
   std::set<int64_t> lengths;
   rows = 0;
   for (const TokenIds& ids : group) {
     states.push_back(room.slice_rows(rows, std::ssize(ids)));
-    backend.write(states.back(), embed(ids));
+    backend.write(states.back(), embeddings_of(model, ids));
     lengths.insert(std::ssize(ids));
     rows += std::ssize(ids);
   }
   const Stopwatch stopwatch;
-  for (int64_t index = 0; index < layers_; ++index) {
-    const Layer layer = load(index);
+  for (size_t index = 0; index < model.layers.size(); ++index) {
+    const auto weights = stored_weights(model.tensors, model.folder);
+    const LayerStack layer({backend, *weights}, {model.layers[index]});
     const auto advance = [&](const Tensor& x) {
-      nn::Tape tape(backend, {.capacity = x.rows, .decode_ahead = backend.has_matmul_library()}, false);
-      tape.run(ops::Copy{layer(tape, x), x});
+      TokenBatch batch;
+      batch.add_sequence(TokenIds(x.rows));
+      const auto pass = std::make_shared<TokenPass>(uploader.upload(batch, x.rows).pass);
+      pass->score_biases = score_biases;
+      nn::Tape tape = layer.make_tape(x.rows, false);
+      tape.run(ops::Copy{layer.forward(tape, pass, {Residual{{x}}}).front().sum(tape).value, x});
     };
     backend.prepare([&] {
       for (const int64_t length : lengths) advance(room.slice_rows(0, length));
     });
     for (const Tensor& x : states) advance(x);
     backend.wait();
-    for (const auto& [name, tensor] : tensors_) release_pages(tensor);
+    for (const auto& [name, tensor] : model.tensors) release_pages(tensor);
     if (stopwatch.seconds() > 2) {
-      show_progress(fmt::format("{}: layer {} of {} for {} prompts", folder_.filename().string(), index + 1,
-                                layers_, group.size()),
-                    index + 1 == layers_);
+      show_progress(fmt::format("{}: layer {} of {} for {} prompts", model.folder.filename().string(), index + 1,
+                                model.layers.size(), group.size()),
+                    index + 1 == model.layers.size());
     }
   }
   return states;
+}
+
+}  // namespace
+
+void TextEncoder::check_layers(Weights& rest) const {
+  for (const Layer& layer : layers) {
+    for (const Module& module : modules_of(layer)) {
+      rest.take(module.name + ".weight", module.shape());
+      if (module.has_bias) rest.take(module.name + ".bias", {module.out});
+    }
+  }
+  rest.finish();
 }
 
 void TextEncoder::encode(Backend& backend, std::span<const TokenIds> sequences,
                          const std::function<void(size_t, HostTensor)>& take) const {
   if (sequences.empty()) return;
   for (const TokenIds& ids : sequences) {
-    if (ids.empty()) fail("{}: a prompt comes to no tokens at all", folder_.string());
-    if (const int32_t id = *std::max_element(ids.begin(), ids.end()); id >= token_table_.shape[0]) {
-      fail("{}: the tokenizer gives token {}, but the model's vocab_size is {}", folder_.string(), id,
-           token_table_.shape[0]);
+    if (ids.empty()) fail("{}: a prompt comes to no tokens at all", folder.string());
+    if (const int32_t id = *std::max_element(ids.begin(), ids.end()); id >= token_table.shape[0]) {
+      fail("{}: the tokenizer gives token {}, but the model's vocab_size is {}", folder.string(), id,
+           token_table.shape[0]);
     }
   }
-  const LayerLoader load = start(backend, longest_of(sequences));
-  const int64_t row_bytes = token_table_.shape[1] * size_of(backend.activation_type());
+  const int64_t longest = longest_of(sequences);
+  BatchUploader uploader(backend, layers);
+  uploader.allow_positions(longest);
+  const std::vector<Tensor> biases = load_score_biases ? load_score_biases(backend, longest) : std::vector<Tensor>();
+  const int64_t row_bytes = token_table.shape[1] * size_of(backend.activation_type());
   for (size_t done = 0; done < sequences.size();) {
-    const auto rest = sequences.subspan(done);
-    for (const Tensor& states : encode_group(backend, load, rest.first(group_size(rest, row_bytes)))) {
+    const auto group = sequences.subspan(done, group_size(sequences.subspan(done), row_bytes));
+    for (const Tensor& states : encode_group(backend, *this, uploader, biases, group)) {
       HostTensor result = read_states(backend, states);
       const std::vector<float> values = result.to_floats();
       if (!all_finite(values))
         fail("{}: the text encoder gives values that are not finite; its weights may be damaged",
-             folder_.string());
+             folder.string());
       take(done++, std::move(result));
     }
   }
-}
-
-Tensor load_vector(Backend& backend, const HostTensor& values) {
-  Tensor tensor = backend.allocate(DType::kF32, 1, values.count());
-  backend.write(tensor, values.type, values.data);
-  return tensor;
-}
-
-Tensor load_integers(Backend& backend, int64_t count, const std::function<int64_t(int64_t)>& value_at) {
-  std::vector<int32_t> values(count);
-  for (int64_t i = 0; i < count; ++i) values[i] = static_cast<int32_t>(value_at(i));
-  Tensor tensor = backend.allocate(DType::kI32, 1, count);
-  backend.write(tensor, values);
-  return tensor;
-}
-
-Tensor apply_linear(nn::Tape& tape, const Tensor& x, const Tensor& weight, const Tensor& bias,
-                    const Tensor& addend) {
-  Tensor y = tape.activation(x.rows, weight.rows);
-  tape.run(ops::Matmul{.a = x, .b = weight, .out = y, .addend = addend});
-  if (bias) tape.run(ops::ScaleBiasCap{y, bias});
-  return y;
 }
 
 }  // namespace temper

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <array>
+#include <set>
 #include <vector>
 
-#include "models/image/pipeline.h"
-#include "models/language/tensor_names.h"
+#include "models/image/image_family.h"
 
-// The shape of an image transformer, and the one list of its tensors, with diffusers' names.
+// The shape of an image transformer.
 namespace temper {
 
 constexpr int64_t kPatchSide = 2;  // latents
@@ -15,7 +15,7 @@ constexpr int64_t kSinusoids = 256;
 // In the first layers, image and text tokens each have their own weights. FLUX's attend to each other there,
 // and Z-Image's, which it calls refiners, do not.
 struct DenoiserConfig {
-  ImageFamily family = ImageFamily::kZImage;
+  const ImageFamily* family = &z_image_family();
   int64_t width = 0;
   int64_t head_size = 0;
   int64_t mlp_width = 0;
@@ -31,7 +31,6 @@ struct DenoiserConfig {
   double time_scale = 1000;
   float norm_epsilon = 1e-6F;
 
-  bool is_flux() const { return family == ImageFamily::kFlux; }
   int64_t layers() const { return paired_layers + joint_layers; }
 };
 
@@ -40,40 +39,14 @@ bool is_diffusers_config(const Path& file);
 // Any other class of model, and a key that Temper would not honour, is an Error.
 DenoiserConfig read_denoiser_config(const Path& file);
 
-// A layer's modules for one stream of tokens, or for both. Those that it lacks are empty.
-struct BranchModules {
-  enum Slot { kModulation, kQkv, kAttentionOut, kMlpIn, kMlpOut, kSlots };
+// For ImageFamily::read_config.
+constexpr int64_t kMaxDenoiserWidth = 65536;
+void refuse_other_keys(const Json& json, const JsonFields& fields, const std::set<std::string>& known);
+int64_t count_up_to(const JsonFields& fields, const char* key, int64_t otherwise, int64_t most);
+std::array<int64_t, 3> rope_axes(const JsonFields& fields, const char* key, std::array<int64_t, 3> axes,
+                                 int64_t head_size);
 
-  std::array<std::vector<Module>, kSlots> projections;
-  Module q_norm, k_norm;
-  std::array<Module, 4> norms;  // before and after attention, then before and after the MLP
-};
-
-// For the image's tokens and then the text's, or one for both.
-std::vector<BranchModules> branch_modules(const DenoiserConfig& config, int64_t layer);
-
-// The projections before and after the layers.
-struct EndModules {
-  enum Slot {
-    kImage,
-    kText,
-    kTime,
-    kTime2,
-    kGuidance,
-    kGuidance2,
-    kPooled,
-    kPooled2,
-    kModulation,
-    kOut,
-    kSlots
-  };
-
-  std::array<std::vector<Module>, kSlots> projections;
-  Module text_norm;
-};
-
-EndModules end_modules(const DenoiserConfig& config);
-
+std::vector<Layer> layers_of(const DenoiserConfig& config);
 // The projections of the layers from `first` on.
 std::vector<Module> layer_projections(const DenoiserConfig& config, int64_t first = 0);
 // With those before and after the layers.

@@ -1,79 +1,12 @@
 #include "models/image/lora_names.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
+#include <array>
+
+#include "models/image/denoiser_block.h"
 
 namespace temper {
 namespace {
-
-using Targets = std::map<std::string, LoraTarget>;
-
-void add_alias(Targets& targets, const std::string& name, const std::vector<Module>& modules) {
-  if (!modules.empty()) targets[underscored(name)] = {modules};
-}
-
-void add_flux_aliases(Targets& targets, const DenoiserConfig& config) {
-  using enum BranchModules::Slot;
-  for (int64_t layer = 0; layer < config.layers(); ++layer) {
-    const std::vector<BranchModules> branches = branch_modules(config, layer);
-    if (layer < config.paired_layers) {
-      constexpr std::array kNames{"mod.lin", "attn.qkv", "attn.proj", "mlp.0", "mlp.2"};
-      for (size_t i = 0; i < kNames.size(); ++i) {
-        add_alias(targets, fmt::format("double_blocks.{}.img_{}", layer, kNames[i]),
-                  branches[0].projections[i]);
-        add_alias(targets, fmt::format("double_blocks.{}.txt_{}", layer, kNames[i]),
-                  branches[1].projections[i]);
-      }
-      for (const int i : {0, 1}) {  // XLabs' names
-        add_alias(targets, fmt::format("double_blocks.{}.processor.qkv_lora{}", layer, i + 1),
-                  branches[i].projections[kQkv]);
-        add_alias(targets, fmt::format("double_blocks.{}.processor.proj_lora{}", layer, i + 1),
-                  branches[i].projections[kAttentionOut]);
-      }
-      continue;
-    }
-    const std::string path = fmt::format("single_blocks.{}.", layer - config.paired_layers);
-    const auto& projections = branches[0].projections;
-    std::vector<Module> first = projections[kQkv];
-    first.push_back(projections[kMlpIn][0]);
-    add_alias(targets, path + "linear1", first);
-    add_alias(targets, path + "linear2", projections[kMlpOut]);
-    add_alias(targets, path + "linear1_qkv", projections[kQkv]);
-    add_alias(targets, path + "processor.qkv", projections[kQkv]);
-    add_alias(targets, path + "processor.proj", projections[kMlpOut]);
-    add_alias(targets, path + "modulation.lin", projections[kModulation]);
-  }
-  constexpr std::array kEndNames{"img_in",
-                                 "txt_in",
-                                 "time_in.in_layer",
-                                 "time_in.out_layer",
-                                 "guidance_in.in_layer",
-                                 "guidance_in.out_layer",
-                                 "vector_in.in_layer",
-                                 "vector_in.out_layer",
-                                 "final_layer.adaLN_modulation.1",
-                                 "final_layer.linear"};
-  const EndModules ends = end_modules(config);
-  for (size_t i = 0; i < kEndNames.size(); ++i) add_alias(targets, kEndNames[i], ends.projections[i]);
-  targets.at(underscored(kEndNames[EndModules::kModulation])).swaps_halves =
-      true;  // the shift comes first there
-}
-
-void add_z_image_aliases(Targets& targets, const DenoiserConfig& config) {
-  for (int64_t layer = 0; layer < config.layers(); ++layer) {
-    for (const BranchModules& branch : branch_modules(config, layer)) {
-      const std::vector<Module>& qkv = branch.projections[BranchModules::kQkv];
-      const std::string attention = qkv[0].name.substr(0, qkv[0].name.rfind('.'));
-      add_alias(targets, attention + ".qkv", qkv);
-      add_alias(targets, attention + ".out", branch.projections[BranchModules::kAttentionOut]);
-    }
-  }
-  const EndModules ends = end_modules(config);
-  add_alias(targets, "x_embedder", ends.projections[EndModules::kImage]);
-  add_alias(targets, "final_layer.adaLN_modulation.1", ends.projections[EndModules::kModulation]);
-  add_alias(targets, "final_layer.linear", ends.projections[EndModules::kOut]);
-}
 
 // The endings of the keys of A and B. One that ends another comes after it.
 constexpr std::array<std::array<std::string_view, 2>, 8> kMatrixEndings{
@@ -115,14 +48,11 @@ LoraKey::Model remove_model(std::string_view& key) {
 
 }  // namespace
 
-std::string underscored(std::string name) {
-  std::replace(name.begin(), name.end(), '.', '_');
-  return name;
-}
-
-std::map<std::string, LoraTarget> lora_targets(const DenoiserConfig& config) {
-  Targets targets;
-  (config.is_flux() ? add_flux_aliases : add_z_image_aliases)(targets, config);
+LoraTargets lora_targets(const DenoiserConfig& config) {
+  LoraTargets targets = config.family->make_ends(config)->aliases();
+  for (const Layer& layer : layers_of(config)) {
+    for (const auto& block : layer) targets.merge(LoraTargets(dynamic_cast<const DenoiserBlock&>(*block).aliases()));
+  }
   for (const Module& module : all_projections(config))
     targets[underscored(module.name)] = {.modules = {module}, .is_alias = false};
   return targets;

@@ -17,11 +17,10 @@ struct LoraTarget {
   bool is_alias = true;       // not diffusers' name
 };
 
-// By diffusers' names and by those of the models' own releases, with underscores for dots, as Kohya has them.
-std::map<std::string, LoraTarget> lora_targets(const DenoiserConfig& config);
+using LoraTargets = std::map<std::string, LoraTarget>;
 
-// As Kohya spells a module's path.
-std::string underscored(std::string path);
+// By diffusers' names and by those of the models' own releases, with underscores for dots, as Kohya has them.
+LoraTargets lora_targets(const DenoiserConfig& config);
 
 struct LoraKey {
   enum Part { kA, kB, kAlpha };
@@ -29,8 +28,8 @@ struct LoraKey {
 
   Model model = kTransformer;
   std::string module;  // without any prefix; CLIP's start at "encoder"
-  std::optional<Part>
-      part;  // empty for a tensor that is no part of a plain LoRA, whose ending stays in `module`
+  // Empty for a tensor that is no part of a plain LoRA, whose ending stays in `module`.
+  std::optional<Part> part;
 };
 
 LoraKey parse_lora_key(std::string_view key);

@@ -154,7 +154,7 @@ class LoraReader {
     for (const LoraKey::Model model : {LoraKey::kClip, LoraKey::kOtherEncoder}) {
       for (const auto& [name, stored] : stored_.at(model)) {
         if (!stored.has_effect()) continue;
-        if (model != LoraKey::kClip || text_.clip == nullptr || !config_.is_flux()) {
+        if (model != LoraKey::kClip || text_.clip == nullptr || !config_.family->has_clip) {
           fail(
               "it also adapts a text encoder ({}), and Temper does that only for FLUX.1's CLIP in `temper "
               "image`; "
@@ -171,7 +171,7 @@ class LoraReader {
   const LoraTarget& target_of(const StoredUpdate& stored) const {
     const auto target = targets_.find(underscored(stored.module));
     if (target == targets_.end()) {
-      fail("{} has no module {}: the LoRA may be for another model", config_.is_flux() ? "FLUX.1" : "Z-Image",
+      fail("{} has no module {}: the LoRA may be for another model", config_.family->name,
            to_text(stored.module));
     }
     return target->second;

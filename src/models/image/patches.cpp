@@ -9,8 +9,7 @@
 namespace temper {
 namespace {
 
-// Calls visit(place among the latents, place among the patches). Within a patch, FLUX has the channels
-// outermost and Z-Image innermost.
+// Calls visit(place among the latents, place among the patches).
 template <class Visit>
 void for_each_latent(const DenoiserConfig& config, Size grid, Visit visit) {
   constexpr int64_t kCorners = kPatchSide * kPatchSide;
@@ -21,7 +20,7 @@ void for_each_latent(const DenoiserConfig& config, Size grid, Visit visit) {
       const int64_t patch = (y / kPatchSide * grid.width + x / kPatchSide) * config.patch_width;
       const int64_t corner = y % kPatchSide * kPatchSide + x % kPatchSide;
       for (int64_t c = 0; c < channels; ++c)
-        visit(latent++, patch + (config.is_flux() ? c * kCorners + corner : corner * channels + c));
+        visit(latent++, patch + (config.family->channels_first ? c * kCorners + corner : corner * channels + c));
     }
   }
 }
@@ -58,18 +57,17 @@ std::vector<float> from_patches(const DenoiserConfig& config, std::span<const fl
 }
 
 int64_t padded_tokens(const DenoiserConfig& config, int64_t tokens) {
-  return config.is_flux() ? tokens : round_up(tokens, 32);
+  return round_up(tokens, config.family->token_multiple);
 }
 
 int64_t count_tokens(const DenoiserConfig& config, const TokenLayout& layout) {
   return padded_tokens(config, layout.grid.area()) + padded_tokens(config, layout.text);
 }
 
-// On the first axis, FLUX has every token at 0. Z-Image counts the text from 1, and puts the image after it.
 std::vector<float> rotation_table(const DenoiserConfig& config, const TokenLayout& layout) {
   const auto [width, height] = layout.grid;
   const int64_t text = padded_tokens(config, layout.text);
-  const int64_t step = config.is_flux() ? 0 : 1;
+  const int64_t step = config.family->counts_text ? 1 : 0;
   const std::array counts{step * (text + 1) + 1, height, width};
   std::array<std::vector<float>, 3> axes;
   for (size_t i = 0; i < axes.size(); ++i) axes[i] = axis_table(config.axes[i], config.rope_theta, counts[i]);

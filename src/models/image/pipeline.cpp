@@ -13,34 +13,24 @@
 namespace temper {
 namespace {
 
-struct KnownPart {
-  PipelinePart part;
-  std::vector<std::string> classes;  // any will do for a tokenizer, whose files describe it
-};
-
-ImageFamily family_in_index(const JsonFields& index) {
+const ImageFamily& family_in_index(const JsonFields& index) {
   const std::string name = index.text("_class_name");
-  if (name == "ZImagePipeline") return ImageFamily::kZImage;
-  if (name == "FluxPipeline") return ImageFamily::kFlux;
-  fail("{}: the pipeline {} is not supported: Temper runs ZImagePipeline (Z-Image) and FluxPipeline (FLUX.1)",
-       index.source(), to_text(name));
+  std::vector<std::string> known;
+  for (const ImageFamily* family : image_families()) {
+    if (family->pipeline_class == name) return *family;
+    known.push_back(fmt::format("{} ({})", family->pipeline_class, family->name));
+  }
+  fail("{}: the pipeline {} is not supported: Temper runs {}", index.source(), to_text(name),
+       fmt::join(known, " and "));
 }
 
-std::vector<KnownPart> known_parts(ImageFamily family) {
+std::vector<ImageFamily::Part> known_parts(const ImageFamily& family) {
   using enum PipelinePart::Kind;
-  const bool flux = family == ImageFamily::kFlux;
-  std::vector<KnownPart> parts{{{"scheduler", kScheduler}, {"FlowMatchEulerDiscreteScheduler"}},
-                               {{"vae", kDiffusersModel}, {"AutoencoderKL"}},
-                               {{"tokenizer", kTokenizer}, {}}};
-  if (flux) {
-    parts.push_back({{"text_encoder", kTransformersModel}, {"CLIPTextModel"}});
-    parts.push_back({{"tokenizer_2", kTokenizer}, {}});
-    parts.push_back({{"text_encoder_2", kTransformersModel}, {"T5EncoderModel"}});
-  } else {
-    parts.push_back({{"text_encoder", kTransformersModel}, {"Qwen3Model", "Qwen3ForCausalLM"}});
-  }
-  parts.push_back(
-      {{"transformer", kDiffusersModel}, {flux ? "FluxTransformer2DModel" : "ZImageTransformer2DModel"}});
+  std::vector<ImageFamily::Part> parts{{{"scheduler", kScheduler}, {"FlowMatchEulerDiscreteScheduler"}},
+                                       {{"vae", kDiffusersModel}, {"AutoencoderKL"}},
+                                       {{"tokenizer", kTokenizer}, {}}};
+  parts.insert(parts.end(), family.text_parts.begin(), family.text_parts.end());
+  parts.push_back({{"transformer", kDiffusersModel}, {std::string(family.transformer_class)}});
   return parts;
 }
 
@@ -91,7 +81,7 @@ Pipeline find_pipeline(const std::string& model, ModelFiles files) {
     if (names_a_class(*entry) && std::none_of(parts.begin(), parts.end(), is_entry))
       fail("{}: the pipeline has a {}, which Temper does not run", file.string(), to_text(entry.key()));
   }
-  const ImageFamily family = family_in_index(JsonFields(index, file.string()));
+  const ImageFamily* family = &family_in_index(JsonFields(index, file.string()));
   if (folder != model) return {family, folder, model.substr(0, model.find('@')), folder.filename().string()};
   return {family, folder, std::filesystem::canonical(folder).string(), ""};
 }

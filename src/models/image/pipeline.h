@@ -3,14 +3,13 @@
 #include <string>
 
 #include "hub/hub.h"
+#include "models/image/image_family.h"
 
 namespace temper {
 
-enum class ImageFamily { kZImage, kFlux };
-
 // An image model's folder, in diffusers' layout.
 struct Pipeline {
-  ImageFamily family = ImageFamily::kZImage;
+  const ImageFamily* family = nullptr;
   Path folder;
   std::string name;      // how to find it again: an absolute path or a Hugging Face id
   std::string revision;  // with an id, its commit

@@ -5,7 +5,8 @@
 #include "base/error.h"
 #include "checkpoints/matrix_rows.h"
 #include "checkpoints/merged_tensor.h"
-#include "nn/functions.h"
+#include "nn/embedding.h"
+#include "nn/norm.h"
 #include "nn/project.h"
 
 namespace temper {

@@ -86,7 +86,7 @@ class ProcessReader {
     if (const auto arch = model.get("arch")) {
       const std::string family = arch->text().substr(0, arch->text().find(':'));
       if (family != "flux" && family != "zimage") arch->refuse_unsupported("flux and zimage are");
-      family_ = family == "flux" ? ImageFamily::kFlux : ImageFamily::kZImage;
+      family_ = family == "flux" ? &flux_family() : &z_image_family();
     } else if (!is_flux) {
       name.refuse("only FLUX.1 and Z-Image are supported, with 'arch: flux' or 'arch: zimage' beside this");
     }
@@ -202,7 +202,7 @@ class ProcessReader {
     }
     o_.image.guidance = train.real("cfg_scale", 1, 0, kMaxGuidance);
     if (const auto bypass = train.get("bypass_guidance_embedding");
-        bypass && bypass->flag() && family_ == ImageFamily::kFlux)
+        bypass && bypass->flag() && family_ == &flux_family())
       bypass->refuse_unsupported("it is meant for Flex.1; leave it out");
     caches_text_ = always_cached(train, "cache_text_embeddings") || caches_text_;
     if (const auto unload = train.get("unload_text_encoder"); unload && unload->flag() && !caches_text_)
@@ -286,7 +286,7 @@ class ProcessReader {
 
   JobState& job_;
   TrainOptions& o_;
-  ImageFamily family_ = ImageFamily::kFlux;
+  const ImageFamily* family_ = &flux_family();
   bool caches_text_ = false;
 };
 

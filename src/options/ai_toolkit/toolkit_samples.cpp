@@ -12,7 +12,7 @@ namespace {
 
 class SampleReader {
  public:
-  explicit SampleReader(ImageFamily family) : family_(family) {}
+  explicit SampleReader(const ImageFamily* family) : family_(family) {}
 
   // ai-toolkit's own, for absent keys.
   SampleOptions defaults() const { return {.size = {512, 512}, .steps = 20, .guidance = guidance(7)}; }
@@ -56,7 +56,7 @@ class SampleReader {
  private:
   // Z-Image's pipeline counts from 0 for no guidance, and ai-toolkit from 1.
   double guidance(double scale) const {
-    return family_ == ImageFamily::kZImage ? std::max(0.0, scale - 1) : scale;
+    return family_ == &z_image_family() ? std::max(0.0, scale - 1) : scale;
   }
 
   static int64_t side(const Value& value) {
@@ -79,19 +79,19 @@ class SampleReader {
       const int64_t seed = value.whole(-1, 0x1p53);
       if (seed < 0) value.note("a random seed becomes 0, so that the samples can be compared");
       sample.seed = std::max<int64_t>(seed, 0);
-    } else if (family_ == ImageFamily::kZImage) {
+    } else if (family_ == &z_image_family()) {
       sample.negative_prompt = value.is_off() ? "" : value.text();
     } else if (!value.is_off()) {
       value.note("FLUX.1 takes no negative prompt, as in ai-toolkit");
     }
   }
 
-  ImageFamily family_;
+  const ImageFamily* family_;
 };
 
 }  // namespace
 
-void read_samples(Section sample, ImageFamily family, ImageTrainOptions& o) {
+void read_samples(Section sample, const ImageFamily* family, ImageTrainOptions& o) {
   const SampleReader reader(family);
   o.sample_every = sample.whole("sample_every", 100, 0, 1e9);
   o.sample_from = sample.whole("sample_start_step", 0, 0, 1e9);

@@ -6,6 +6,6 @@
 namespace temper::toolkit {
 
 // A job's `sample`.
-void read_samples(Section sample, ImageFamily family, ImageTrainOptions& options);
+void read_samples(Section sample, const ImageFamily* family, ImageTrainOptions& options);
 
 }  // namespace temper::toolkit

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "checkpoints/matrix_rows.h"
-#include "models/language/tensor_names.h"
+#include "models/language/decoder_config.h"
 
 namespace temper {
 namespace {

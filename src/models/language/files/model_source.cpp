@@ -10,7 +10,6 @@
 #include "models/language/gguf/gguf_config.h"
 #include "models/language/gguf/gguf_model.h"
 #include "models/language/files/meta_checkpoint.h"
-#include "models/language/tensor_names.h"
 #include "run/run_record.h"
 
 namespace temper {

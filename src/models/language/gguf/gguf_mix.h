@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/language/tensor_names.h"
+#include "models/language/decoder_config.h"
 #include "quant/dtype.h"
 
 namespace temper {

@@ -54,7 +54,7 @@ file(GLOB families RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/models/language/families
 list(TRANSFORM families REPLACE "(.*)[.]cpp" "X(\\1)")
 list(JOIN families " " families)
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/embedded/families.inc CONTENT "#define TEMPER_FAMILIES(X) ${families}\n")
-target_include_directories(temper_language PUBLIC ${PROJECT_BINARY_DIR})
+target_include_directories(temper_models PUBLIC ${PROJECT_BINARY_DIR})
 
 include(ranks/mpi/Plugin.cmake)
 

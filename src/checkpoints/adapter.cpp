@@ -8,8 +8,8 @@
 #include "base/json.h"
 #include "base/json_fields.h"
 #include "base/log.h"
-#include "formats/pytorch/pytorch.h"
 #include "checkpoints/module.h"
+#include "formats/pytorch/pytorch.h"
 #include "text/tokenizer/pattern.h"
 
 namespace temper {

@@ -48,7 +48,8 @@ struct ModulePath {
   Module norm(const char* name, int64_t size) const { return {.name = path + name, .out = size}; }
   std::vector<Module> projections(std::initializer_list<const char*> names, int64_t out, int64_t in) const {
     std::vector<Module> modules;
-    for (const char* name : names) modules.push_back({path + name, "", ModuleKind::kProjection, out, in, has_bias});
+    for (const char* name : names)
+      modules.push_back({path + name, "", ModuleKind::kProjection, out, in, has_bias});
     return modules;
   }
 };

@@ -152,11 +152,11 @@ Json bench_image_training(const BenchTrainOptions& options, const PlanReport& re
     HostTensor values = HostTensor::from_floats(gaussian_noise(random, rows * cols), {rows, cols});
     return MergedTensor{.base = std::move(values)}.as(backend->activation_type(), 1);
   };
-  std::vector<ImageExample> examples(options.batch,
-                                     {noise(side * side, config.patch_width),
-                                      layout.grid,
-                                      {noise(options.seq, config.text_width),
-                                       config.family->has_clip ? noise(1, config.pooled_width) : HostTensor()}});
+  std::vector<ImageExample> examples(
+      options.batch, {noise(side * side, config.patch_width),
+                      layout.grid,
+                      {noise(options.seq, config.text_width),
+                       config.family->has_clip ? noise(1, config.pooled_width) : HostTensor()}});
   const auto take_step = [&] {
     for (ImageExample& example : examples) {
       example.noise.level = random.uniform();

@@ -31,7 +31,8 @@ std::vector<Module> projections_of(const Layer& layer) {
 std::vector<Module> modules_of(const Layer& layer) {
   std::vector<Module> all;
   for (const auto& block : layer)
-    std::ranges::copy_if(block->norms(), std::back_inserter(all), [](const Module& norm) { return !norm.name.empty(); });
+    std::ranges::copy_if(block->norms(), std::back_inserter(all),
+                         [](const Module& norm) { return !norm.name.empty(); });
   std::ranges::copy(projections_of(layer), std::back_inserter(all));
   return all;
 }

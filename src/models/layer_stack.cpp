@@ -40,11 +40,11 @@ LayerStack::LayerStack(const WeightLoader& load, std::vector<Layer> layers)
       for (const auto& projections : block->linears())
         most_projections = std::max(most_projections, std::ssize(projections));
     }
-    weights_.push_back(
-        load.layer(layer, std::ssize(weights_) < streamed_layers_));
+    weights_.push_back(load.layer(layer, std::ssize(weights_) < streamed_layers_));
   }
   if (backend_.has_matmul_library())
-    layout_.margin = nn::spare_columns_for(most_projections * round_up(load.placement.lora_rank, kRowAlignment));
+    layout_.margin =
+        nn::spare_columns_for(most_projections * round_up(load.placement.lora_rank, kRowAlignment));
 }
 
 // Two streamed layers are in memory at a time.

@@ -31,7 +31,8 @@ Tensors fetch_inputs(Tape& tape, Tensors kept) {
   return kept;
 }
 
-Tensors keep_inputs(Tape& tape, const RecomputedLayers& layers, int64_t layer, const std::vector<Var>& inputs) {
+Tensors keep_inputs(Tape& tape, const RecomputedLayers& layers, int64_t layer,
+                    const std::vector<Var>& inputs) {
   Tensors kept;
   for (const Var& input : inputs) kept.push_back(input.value);
   for (size_t i = 0; i < layers.offload.size(); ++i) {

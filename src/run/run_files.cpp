@@ -86,7 +86,7 @@ std::vector<Path> step_files(const Path& run) {
 
 std::vector<Path> cache_files(const Path& run) {
   std::vector<Path> files;
-  add_matching(run, kRunCacheFolder, "image-*.safetensors*", files);
+  add_matching(run, kRunCacheFolder, "picture-*.safetensors*", files);
   add_matching(run, kRunCacheFolder, "prompt-*.safetensors*", files);
   return files;
 }

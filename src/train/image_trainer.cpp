@@ -10,7 +10,8 @@ ImageTrainer::ImageTrainer(Denoiser& model, const Plan& plan, const std::set<Tok
                            const OptimizerOptions& optimizer, Ranks& ranks)
     : Optimizer(model.backend(), model.first_adapter(), plan, optimizer, ranks),
       model_(model),
-      options_{plan.longest_row, model.make_recomputation(plan.recomputed_layers, plan.longest_row, plan.offload_inputs)} {
+      options_{plan.longest_row,
+               model.make_recomputation(plan.recomputed_layers, plan.longest_row, plan.offload_inputs)} {
   prepare([&] {
     for (const TokenLayout& layout : layouts) {
       // Gaps in the workspace can make a layout need more than a slightly longer one, but not a quarter more.

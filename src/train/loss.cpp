@@ -50,7 +50,8 @@ LossPasses::LossPasses(Decoder& model, const Plan& plan, Ranks& ranks, Likeliest
       ranks_(ranks),
       plan_(plan),
       bounds_{plan.micro_batch_rows + ceil_div(plan.token_step, plan.longest_row), plan.longest_row},
-      recomputation_(model.make_recomputation(plan.recomputed_layers, plan.micro_batch_tokens, plan.offload_inputs)),
+      recomputation_(
+          model.make_recomputation(plan.recomputed_layers, plan.micro_batch_tokens, plan.offload_inputs)),
       likeliest_(likeliest) {
   model.allow_positions(plan.longest_row);
 }
@@ -78,7 +79,9 @@ Loss LossPasses::run_batch(TokenBatch batch, Task task, float gradient_scale) co
   const auto pass = [&] {
     nn::Tape tape = model_.make_tape(plan_.micro_batch_tokens, task == Task::kTrain, uploaded.dropout_keys);
     // Giving the batch away frees its embeddings early, but work that is being recorded may be called again.
-    nn::cross_entropy_of_head(tape, model_.hidden_states(tape, plan_.replay ? uploaded : std::move(uploaded), recomputation_), model_.head(), model_.config().logit_cap, wanted);
+    nn::cross_entropy_of_head(
+        tape, model_.hidden_states(tape, plan_.replay ? uploaded : std::move(uploaded), recomputation_),
+        model_.head(), model_.config().logit_cap, wanted);
     tape.backward();
   };
   if (replay) {

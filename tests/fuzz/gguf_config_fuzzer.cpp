@@ -1,6 +1,6 @@
 #include "fuzzer.h"
-#include "models/language/gguf/gguf_model.h"
 #include "models/language/decoder_config.h"
+#include "models/language/gguf/gguf_model.h"
 
 void temper::fuzz(std::string_view input) {
   const Path file = as_file(input);

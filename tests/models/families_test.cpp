@@ -51,7 +51,7 @@ TEST_P(Families, LossAndGradientsMatchPeft) {
 TEST_P(Families, LogitsThroughTheCacheMatchPeft) {
   model.attach(*spec.adapter, false);
   model.allow_positions(std::ssize(row.ids));
-  const KvCache cache = model.make_cache(std::ssize(row.ids));
+  const SequenceCache cache = model.make_cache(std::ssize(row.ids));
   std::vector<float> logits;
   for (int64_t cached = 0, end = prompt_length(); end < std::ssize(row.ids); cached = end++) {
     TokenBatch batch;

@@ -27,7 +27,7 @@ class PeftTables : public ::testing::TestWithParam<std::string> {
     const std::vector<float> stored = expected(".ids");
     const std::vector<int32_t> ids(stored.begin(), stored.end());
     tune.model.allow_positions(std::ssize(ids));
-    const KvCache cache = tune.model.make_cache(std::ssize(ids));
+    const SequenceCache cache = tune.model.make_cache(std::ssize(ids));
     TokenBatch batch;
     batch.add_cached(ids, 0, 0, std::ssize(ids));
     batch.outputs = {0, 1, 2, 3};

@@ -1,5 +1,6 @@
+#include "models/language/unread_keys.h"
+
 #include "base/json.h"
-#include "models/language/decoder_config.h"
 #include "support/support.h"
 
 namespace temper {
@@ -35,6 +36,21 @@ TEST(UnreadKeys, ThoseOfPublishedModelsAreNot) {
       "interpolate_factor": 1, "full_attn_mod": 1})")
           .width,
       32);
+}
+
+TEST(UnreadKeys, AKeyThatAFamilyClaimsIsAcceptedAndTellsConfigurationsApart) {
+  const auto read = [](int64_t experts) {
+    const Json json{{"num_experts", experts}};
+    const JsonFields fields(json, "config.json");
+    DecoderConfig config;
+    ConfigReader reader(fields, config);
+    reader.claim("num_experts");
+    refuse_unclaimed_keys(json, reader);
+    config.family_settings = family_settings(reader);
+    return config;
+  };
+  EXPECT_TRUE(compute_alike(read(8), read(8)));
+  EXPECT_FALSE(compute_alike(read(8), read(4)));
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ struct Variant {
 Gradients gradients_of(const Variant& variant, const std::unique_ptr<Backend>& backend = open_cpu(1)) {
   DecoderConfig config = small_config(2);
   config.tied_embeddings = variant.tied;
-  config.family.scaled_embeddings = true;
+  config.embedding_scale = 8;
   ModelSpec model = random_spec(config);
   model.adapter->dropout = variant.dropout;
   if (variant.tables) add_tables_to_adapter(model, false);

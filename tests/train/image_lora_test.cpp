@@ -10,14 +10,14 @@ namespace temper {
 namespace {
 
 const DenoiserConfig kNarrowFlux{.family = &flux_family(),
-                                     .width = 8,
-                                     .head_size = 8,
-                                     .mlp_width = 32,
-                                     .paired_layers = 1,
-                                     .joint_layers = 1,
-                                     .patch_width = 16,
-                                     .text_width = 8,
-                                     .pooled_width = 8};
+                                 .width = 8,
+                                 .head_size = 8,
+                                 .mlp_width = 32,
+                                 .paired_layers = 1,
+                                 .joint_layers = 1,
+                                 .patch_width = 16,
+                                 .text_width = 8,
+                                 .pooled_width = 8};
 
 HostTensor counting(int64_t rows, int64_t cols) {
   std::vector<float> values(rows * cols);

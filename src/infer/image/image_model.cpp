@@ -39,7 +39,8 @@ ImageSource::ImageSource(const std::string& model, ModelFiles files, std::option
       config(read_denoiser_config(config_file())),
       vae(read_vae_shape(pipeline.folder / "vae")),
       schedule(read_noise_schedule(pipeline.folder / "scheduler" / "scheduler_config.json")),
-      prompt_length(length.value_or(is_distilled() ? config.family->distilled_prompt_tokens : kPromptTokens)) {
+      prompt_length(
+          length.value_or(is_distilled() ? config.family->distilled_prompt_tokens : kPromptTokens)) {
   if (config.family != pipeline.family)
     fail("{}: this is not the pipeline's kind of transformer", config_file().string());
   if (config.patch_width != vae.channels * kPatchSide * kPatchSide) {

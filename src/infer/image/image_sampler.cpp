@@ -55,7 +55,8 @@ std::vector<SampleOptions> resolve_samples(const ImageSource& source, std::vecto
     source.grid_of(sample.size);
     sample.steps = sample.steps.value_or(steps);
     sample.guidance = sample.guidance.value_or(guidance);
-    if (!family.guided_by_second_pass && !source.config.guided && sample.guidance > 1) warnings.insert("this model takes no guidance");
+    if (!family.guided_by_second_pass && !source.config.guided && sample.guidance > 1)
+      warnings.insert("this model takes no guidance");
     if (!sample.negative_prompt.empty() && !needs_negative(source, sample))
       warnings.insert(family.guided_by_second_pass ? "a negative prompt does nothing without guidance"
                                                    : fmt::format("{} takes no negative prompt", family.name));

@@ -51,10 +51,13 @@ class Engine::Parts {
       : model(model),
         codec(codec),
         limits(limits),
-        ranges(limits.cache_tokens,
-               std::clamp<int64_t>(limits.cache_tokens / limits.streams / 2, 1, kMostHeadroom),
-               [this](int64_t from, int64_t to, int64_t count) { passes_.cache().copy_tokens(from, to, count, this->limits.chunk); },
- [this](int64_t shared) { return passes_.cache().reusable(shared); }),
+        ranges(
+            limits.cache_tokens,
+            std::clamp<int64_t>(limits.cache_tokens / limits.streams / 2, 1, kMostHeadroom),
+            [this](int64_t from, int64_t to, int64_t count) {
+              passes_.cache().copy_tokens(from, to, count, this->limits.chunk);
+            },
+            [this](int64_t shared) { return passes_.cache().reusable(shared); }),
         passes_(model, limits),
         sampler_(model.backend(), model.config().vocabulary, limits),
         free_streams_(limits.streams) {

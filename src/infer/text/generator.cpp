@@ -39,7 +39,8 @@ Plan plan_generation(Backend& backend, const ModelSpec& model, const GeneratorOp
   if (options.cache_tokens) return plan_for(*options.cache_tokens, options.cache_option);
 
   const Plan least = plan_for(options.context, options.context_option);
-  const int64_t token_bytes = std::max<int64_t>(SequenceCache::bytes_per_token(backend, layers_of(model.config)), 1);
+  const int64_t token_bytes =
+      std::max<int64_t>(SequenceCache::bytes_per_token(backend, layers_of(model.config)), 1);
   const int64_t spare = free_room_on(backend, options.plan) - least.memory.on_device();
   const int64_t most = backend.info().is_cpu ? kMostUnaskedCacheOnCpu : kMostUnaskedCacheOnGpu;
   const int64_t tokens =

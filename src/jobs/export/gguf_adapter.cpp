@@ -35,9 +35,8 @@ void write_gguf_adapter(const Path& file, const Adapter& adapter, const DecoderC
     const LoraPair& pair = pairs.at(module.name);
     writer.write(MergedTensor{adapter_key(module.name, 'A'), pair.a}.as(type, 1));
     const HostTensor b =
-        MergedTensor{
-            .name = adapter_key(module.name, 'B'), .base = pair.b, .factor = module.gguf.factor}
-            .as(type, 1);
+        MergedTensor{.name = adapter_key(module.name, 'B'), .base = pair.b, .factor = module.gguf.factor}.as(
+            type, 1);
     writer.write(reordered(b, module.gguf.adjacent_head_size, RowOrderOf::kGguf));
   }
   writer.commit();
@@ -51,9 +50,8 @@ Adapter read_gguf_adapter(const Path& file, const DecoderConfig& config) {
     if (a == gguf.tensors.end()) continue;
     const std::string b_name = gguf_lora_name(module, 'b');
     const HostTensor b =
-        MergedTensor{
-            .name = b_name, .base = gguf.tensors.at(b_name), .factor = 1 / module.gguf.factor}
-            .as(DType::kF32, 1);
+        MergedTensor{.name = b_name, .base = gguf.tensors.at(b_name), .factor = 1 / module.gguf.factor}.as(
+            DType::kF32, 1);
     adapter.rank = a->second.shape[0];
     adapter.tensors[adapter_key(module.name, 'A')] = a->second;
     adapter.tensors[adapter_key(module.name, 'B')] =

@@ -55,8 +55,7 @@ GgufMetadata gguf_metadata(const std::string& name, const DecoderConfig& config,
                          {"general.name", name},
                          {"general.quantization_version", uint32_t{2}}}};
   add_model_keys(config, context, metadata);
-  for (const std::string& caveat : add_text_to_gguf(codec, config.vocabulary, metadata))
-    warn("{}", caveat);
+  for (const std::string& caveat : add_text_to_gguf(codec, config.vocabulary, metadata)) warn("{}", caveat);
   return metadata;
 }
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "checkpoints/merged_tensor.h"
-#include "models/language/model_spec.h"
 #include "models/language/decoder_config.h"
+#include "models/language/model_spec.h"
 
 namespace temper {
 

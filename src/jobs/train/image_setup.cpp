@@ -24,7 +24,8 @@ std::string helper_of(const TrainOptions& options, const ImageSource& source) {
   const std::string& given = options.image.helper;
   const ImageFamily& family = *source.config.family;
   if (!given.empty() && given != "none") return given;
-  if (given.empty() && source.pipeline.known_as() == family.known_helper_base) return std::string(family.helper_adapter);
+  if (given.empty() && source.pipeline.known_as() == family.known_helper_base)
+    return std::string(family.helper_adapter);
   if (given.empty() && source.is_distilled() && options.image.rules > 1) {
     fail(
         "{} is distilled, which training undoes: give --helper-adapter {}, or --helper-adapter none to train "
@@ -86,8 +87,7 @@ Adapter existing_adapter(const TrainOptions& options, const Path& place, const D
 ImageModelSpec image_spec_of(const TrainOptions& options, const ImageSource& source,
                              const std::optional<Path>& adapter_source) {
   if (options.image.family.value_or(source.config.family) != source.config.family)
-    fail("{} is {}, which is not the job's arch", options.model,
-         source.config.family->name);
+    fail("{} is {}, which is not the job's arch", options.model, source.config.family->name);
   // A dry run downloads no weights.
   ImageModelSpec model = options.dry_run && !source.pipeline.revision.empty()
                              ? ImageModelSpec{source.config, random_weights(0), std::nullopt, true}
@@ -138,7 +138,7 @@ ImageSetup::ImageSetup(const TrainOptions& given)
       source(options.model, options.dry_run ? ModelFiles::kTokenizer : ModelFiles::kAll, options.max_length),
       samples(resolve_samples(source, options.image.samples)),
       timesteps(!options.image.timesteps.empty() ? options.image.timesteps
-                : std::string(source.config.family->timesteps)),
+                                                 : std::string(source.config.family->timesteps)),
       helper_name(helper_of(options, source)),
       helper(helper_name.empty() ? LoraUpdates()
                                  : transformer_lora(options, find_lora(helper_name), source.config)),

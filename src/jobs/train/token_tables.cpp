@@ -11,8 +11,8 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "checkpoints/matrix_rows.h"
-#include "models/language/files/adapter_tables.h"
 #include "models/language/decoder_config.h"
+#include "models/language/files/adapter_tables.h"
 #include "text/files/text_config.h"
 #include "text/tokenizer/tokenizer.h"
 

@@ -68,9 +68,9 @@ Tensor AttentionBlock::attend_in_cache(nn::Tape& tape, const BlockWeights& weigh
   const Tensor table = rope_table_in(pass);
   const Tensor& keys = state.per_token[0];
   const Tensor& values = state.per_token[1];
-  tape.run(ops::StoreKeys{q, parts.k.of(qkv), parts.v.of(qkv), weights[q_norm_].weight, weights[k_norm_].weight,
-                          table, table ? pass.positions : Tensor(), pass.token_rows, keys, values,
-                          options_.head_size, options_.epsilon});
+  tape.run(ops::StoreKeys{q, parts.k.of(qkv), parts.v.of(qkv), weights[q_norm_].weight,
+                          weights[k_norm_].weight, table, table ? pass.positions : Tensor(), pass.token_rows,
+                          keys, values, options_.head_size, options_.epsilon});
   Tensor out = tape.like(q);
   for (const KeyRanges& ranges : pass.ranges) {
     ops::Attention op = pattern(ranges);
@@ -92,7 +92,8 @@ Tensor AttentionBlock::attend_in_cache(nn::Tape& tape, const BlockWeights& weigh
 void AttentionBlock::decode(nn::Tape& tape, const BlockWeights& weights, const TokenPass& pass,
                             const BlockState& state, Streams& streams) const {
   Residual& x = streams.front();
-  const Tensor attended = attend_in_cache(tape, weights, pass, state, norms_.project_in(tape, weights, qkv_, x));
+  const Tensor attended =
+      attend_in_cache(tape, weights, pass, state, norms_.project_in(tape, weights, qkv_, x));
   norms_.project_out(tape, weights, out_, attended, x);
 }
 

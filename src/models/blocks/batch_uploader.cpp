@@ -95,8 +95,9 @@ DeviceBatch BatchUploader::upload(const TokenBatch& batch, int64_t capacity, con
 
   // Six lists with a value for each token at most, and those of ranges, in which each token may be a part.
   const int64_t list = round_up(capacity, PackedLists::kAlignment);
-  PackedLists lists(backend_, (6 + (2 + std::ssize(windows)) * (cached ? PackedLists::kAlignment : 1)) * list +
-                                  bounds.most_rows + 1);
+  PackedLists lists(
+      backend_,
+      (6 + (2 + std::ssize(windows)) * (cached ? PackedLists::kAlignment : 1)) * list + bounds.most_rows + 1);
   DeviceBatch uploaded{.ids = lists.add(batch.ids),
                        .outputs = lists.add(batch.outputs),
                        .labels = lists.add(batch.labels),

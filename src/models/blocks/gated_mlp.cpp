@@ -5,7 +5,8 @@
 namespace temper {
 
 GatedMlpBlock::GatedMlpBlock(const Options& options)
-    : norms_{add_norm(options.norm), add_norm(options.output_norm), options.epsilon, options.always_add_in_product},
+    : norms_{add_norm(options.norm), add_norm(options.output_norm), options.epsilon,
+             options.always_add_in_product},
       gate_up_(add_linear(options.gate_up)),
       down_(add_linear({options.down})),
       activation_(options.activation) {}
@@ -14,7 +15,8 @@ void GatedMlpBlock::train(nn::Tape& tape, const BlockWeights& weights, const Tok
                           Streams& streams, nn::Result result) const {
   norms_.train(tape, weights, streams.front(), result,
                [&](const nn::Var& x, const nn::Var& addend, nn::Result wanted) {
-                 return nn::gated_mlp(tape, weights[gate_up_], weights[down_], activation_, x, addend, wanted);
+                 return nn::gated_mlp(tape, weights[gate_up_], weights[down_], activation_, x, addend,
+                                      wanted);
                });
 }
 

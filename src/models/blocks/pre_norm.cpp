@@ -30,7 +30,8 @@ Tensor PreNorm::project_in(nn::Tape& tape, const BlockWeights& weights, LinearId
 void PreNorm::project_out(nn::Tape& tape, const BlockWeights& weights, LinearId last, const Tensor& hidden,
                           Residual& x) const {
   const Tensor& output_norm = weights[output].weight;
-  const nn::Var y{nn::project(tape, weights[last], hidden, {.addend = output_norm ? Tensor() : x.branch.value})};
+  const nn::Var y{
+      nn::project(tape, weights[last], hidden, {.addend = output_norm ? Tensor() : x.branch.value})};
   x = {output_norm ? nn::add_in_place(tape, nn::add_rms_norm(tape, y, {}, output_norm, epsilon).out, x.branch)
                    : y};
 }

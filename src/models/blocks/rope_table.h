@@ -19,7 +19,8 @@ struct Llama3Scaling {
   bool operator==(const Llama3Scaling&) const = default;
 };
 
-// YaRN blends in slowed frequencies for the pairs that turn between `beta_slow` and `beta_fast` times in the original context.
+// YaRN blends in slowed frequencies for the pairs that turn between `beta_slow` and `beta_fast` times in the
+// original context.
 struct YarnScaling {
   double factor = 0;
   int64_t original_context = 0;

@@ -16,7 +16,8 @@ SequenceCache::SequenceCache(Backend& backend, const std::vector<Layer>& layers,
         state.per_token.push_back(
             per_token_.emplace_back(backend.allocate(backend.activation_type(), tokens, width)));
       for (const int64_t width : spec.per_sequence)
-        state.per_sequence.push_back(per_sequence_.emplace_back(backend.allocate(DType::kF32, sequences, width)));
+        state.per_sequence.push_back(
+            per_sequence_.emplace_back(backend.allocate(DType::kF32, sequences, width)));
     }
   }
 }

@@ -21,7 +21,7 @@ struct TokenBatch {
   std::vector<int32_t> dropout_keys;  // for each token, if the adapter is trained with dropout
   // In generation: each token's rows of a SequenceCache, for what is kept per token and per sequence.
   std::vector<int32_t> token_rows, sequence_rows;
-  std::vector<int32_t> lengths;       // of the whole sequences, of which the batch may hold parts
+  std::vector<int32_t> lengths;  // of the whole sequences, of which the batch may hold parts
 
   int64_t size() const { return std::ssize(ids); }
 

@@ -140,15 +140,18 @@ HostTensor adapted_weight(const HostTensor& weight, const std::string& module, L
 TextEncoder clip_text_model(const Path& folder, const ClipConfig& config, LoraUpdates updates) {
   TextEncoder encoder{folder, read_checkpoint(folder)};
   // Transformers 5 saves the names without this prefix.
-  const std::string prefix = encoder.tensors.contains("embeddings.token_embedding.weight") ? "" : "text_model.";
+  const std::string prefix =
+      encoder.tensors.contains("embeddings.token_embedding.weight") ? "" : "text_model.";
   for (int64_t i = 0; i < config.layers; ++i) {
     const ModulePath in{fmt::format("{}encoder.layers.{}.", prefix, i), true};
-    encoder.layers.push_back({std::make_shared<ClipAttention>(config, in), std::make_shared<ClipMlp>(config, in)});
+    encoder.layers.push_back(
+        {std::make_shared<ClipAttention>(config, in), std::make_shared<ClipMlp>(config, in)});
   }
   encoder.layers.push_back({std::make_shared<ClipNorm>(config, prefix + "final_layer_norm")});
 
   const auto weights = stored_weights(encoder.tensors, folder);
-  encoder.token_table = weights->take(prefix + "embeddings.token_embedding.weight", {config.vocabulary, config.width});
+  encoder.token_table =
+      weights->take(prefix + "embeddings.token_embedding.weight", {config.vocabulary, config.width});
   encoder.position_table =
       weights->take(prefix + "embeddings.position_embedding.weight", {config.positions, config.width});
   encoder.check_layers(*weights);

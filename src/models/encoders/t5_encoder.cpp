@@ -95,7 +95,8 @@ class T5Attention final : public TokenBlock {
     TEMPER_ASSERT(!tape.recording());
     const nn::Var x = streams.front().sum(tape);
     const Tensor qkv =
-        nn::linear(tape, weights[qkv_], nn::add_rms_norm(tape, x, {}, weights[norm_].weight, epsilon_).out).value;
+        nn::linear(tape, weights[qkv_], nn::add_rms_norm(tape, x, {}, weights[norm_].weight, epsilon_).out)
+            .value;
     const auto part = [&](size_t i) { return weights[qkv_].projections[i].columns.of(qkv); };
     const int64_t tokens = qkv.rows;
     const Tensor out = tape.like(part(0));
@@ -105,7 +106,8 @@ class T5Attention final : public TokenBlock {
     for (const Tensor& bias : pass.score_biases) {
       tape.run(ops::Matmul{.a = head.of(part(0)), .b = head.of(part(1)), .out = scores});
       tape.run(ops::Softmax{scores, bias.slice_rows(0, tokens).slice_cols(0, tokens), shares});
-      tape.run(ops::Matmul{.layout = ops::Layout::kNN, .a = shares, .b = head.of(part(2)), .out = head.of(out)});
+      tape.run(
+          ops::Matmul{.layout = ops::Layout::kNN, .a = shares, .b = head.of(part(2)), .out = head.of(out)});
       head.first = head.end();
     }
     streams.front() = {nn::linear(tape, weights[out_], {out}, x)};
@@ -119,7 +121,8 @@ class T5Attention final : public TokenBlock {
 class T5FinalNorm final : public TokenBlock {
  public:
   explicit T5FinalNorm(const T5Config& config)
-      : norm_(add_norm({.name = "encoder.final_layer_norm", .out = config.width})), epsilon_(config.epsilon) {}
+      : norm_(add_norm({.name = "encoder.final_layer_norm", .out = config.width})),
+        epsilon_(config.epsilon) {}
 
  private:
   void train(nn::Tape& tape, const BlockWeights& weights, const TokenPass& /*pass*/, Streams& streams,
@@ -136,7 +139,8 @@ Layer t5_layer(const T5Config& config, int64_t index) {
   const ModulePath in{fmt::format("encoder.block.{}.layer.1.", index)};
   const GatedMlpBlock::Options mlp{
       .norm = in.norm("layer_norm", config.width),
-      .gate_up = in.projections({"DenseReluDense.wi_0", "DenseReluDense.wi_1"}, config.mlp_width, config.width),
+      .gate_up =
+          in.projections({"DenseReluDense.wi_0", "DenseReluDense.wi_1"}, config.mlp_width, config.width),
       .down = in.projections({"DenseReluDense.wo"}, config.width, config.mlp_width).front(),
       .activation = ops::Activation::kGeluTanh,
       .epsilon = config.epsilon,
@@ -164,8 +168,8 @@ TextEncoder open_t5_encoder(const Path& folder) {
     encoder.token_table = table;
   }
   if (encoder.token_table.data == nullptr) fail("{}: the tensor shared.weight is missing", folder.string());
-  const HostTensor biases = weights->take("encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
-                                          {config.buckets, config.heads});
+  const HostTensor biases = weights->take(
+      "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight", {config.buckets, config.heads});
   encoder.load_score_biases = [config, biases](Backend& backend, int64_t longest) {
     return load_position_biases(backend, config, biases, longest);
   };

@@ -87,8 +87,8 @@ std::vector<Tensor> encode_group(Backend& backend, const TextEncoder& model, con
     backend.wait();
     for (const auto& [name, tensor] : model.tensors) release_pages(tensor);
     if (stopwatch.seconds() > 2) {
-      show_progress(fmt::format("{}: layer {} of {} for {} prompts", model.folder.filename().string(), index + 1,
-                                model.layers.size(), group.size()),
+      show_progress(fmt::format("{}: layer {} of {} for {} prompts", model.folder.filename().string(),
+                                index + 1, model.layers.size(), group.size()),
                     index + 1 == model.layers.size());
     }
   }
@@ -120,7 +120,8 @@ void TextEncoder::encode(Backend& backend, std::span<const TokenIds> sequences,
   const int64_t longest = longest_of(sequences);
   BatchUploader uploader(backend, layers);
   uploader.allow_positions(longest);
-  const std::vector<Tensor> biases = load_score_biases ? load_score_biases(backend, longest) : std::vector<Tensor>();
+  const std::vector<Tensor> biases =
+      load_score_biases ? load_score_biases(backend, longest) : std::vector<Tensor>();
   const int64_t row_bytes = token_table.shape[1] * size_of(backend.activation_type());
   for (size_t done = 0; done < sequences.size();) {
     const auto group = sequences.subspan(done, group_size(sequences.subspan(done), row_bytes));

@@ -4,8 +4,11 @@
 
 namespace temper {
 
-Denoiser::Denoiser(Backend& backend, const DenoiserConfig& config, Weights& weights, const Placement& placement)
-    : config_(config), stack_({backend, weights, placement}, layers_of(config)), ends_(config.family->make_ends(config)) {
+Denoiser::Denoiser(Backend& backend, const DenoiserConfig& config, Weights& weights,
+                   const Placement& placement)
+    : config_(config),
+      stack_({backend, weights, placement}, layers_of(config)),
+      ends_(config.family->make_ends(config)) {
   // The ends are small, and every token or every layer depends on them, so they are never quantised.
   const WeightLoader load{backend, weights};
   end_weights_ = load.layer({ends_});

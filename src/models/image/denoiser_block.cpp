@@ -85,7 +85,8 @@ nn::Var DenoiserBlock::Qkv::operator()(nn::Tape& tape, const BlockWeights& weigh
   return nn::norm_heads(tape, qkv, thirds_of(qkv), weights[q_norm].weight, weights[k_norm].weight, epsilon);
 }
 
-LinearId DenoiserBlock::add_aliased(std::vector<Module> projections, std::initializer_list<std::string> aliases) {
+LinearId DenoiserBlock::add_aliased(std::vector<Module> projections,
+                                    std::initializer_list<std::string> aliases) {
   for (const std::string& name : aliases) add_alias(name, {projections});
   return add_linear(std::move(projections));
 }

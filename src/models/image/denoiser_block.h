@@ -38,7 +38,8 @@ class ImagePass : public Pass {
   // Rotates the queries and keys of the span's tokens, and attends.
   nn::Var attend(nn::Tape& tape, const nn::Var& qkv, const Span& span) const;
   // A stream of the image's rows and then the text's, each filled up with its padding row.
-  nn::Var join(nn::Tape& tape, const std::array<nn::Var, 2>& parts, const std::array<Tensor, 2>& pads = {}) const;
+  nn::Var join(nn::Tape& tape, const std::array<nn::Var, 2>& parts,
+               const std::array<Tensor, 2>& pads = {}) const;
 
   const DenoiserConfig& config;
   int64_t patches;
@@ -68,10 +69,13 @@ class DenoiserBlock : public Block {
     nn::Var operator()(nn::Tape& tape, const BlockWeights& weights, const nn::Var& x) const;
   };
 
-  virtual nn::Var apply(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass, nn::Var x) const = 0;
+  virtual nn::Var apply(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass,
+                        nn::Var x) const = 0;
 
   LinearId add_aliased(std::vector<Module> projections, std::initializer_list<std::string> aliases);
-  void add_alias(const std::string& name, LoraTarget target) { aliases_[underscored(name)] = std::move(target); }
+  void add_alias(const std::string& name, LoraTarget target) {
+    aliases_[underscored(name)] = std::move(target);
+  }
 
  private:
   LoraTargets aliases_;

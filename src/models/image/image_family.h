@@ -46,8 +46,8 @@ struct ImageFamily {
   std::shared_ptr<const DenoiserEnds> (*make_ends)(const DenoiserConfig&) = nullptr;
   int64_t token_multiple = 1;   // the image's tokens and the text's are each padded to a multiple of this
   bool channels_first = false;  // within a patch
-  bool counts_text = false;     // RoPE's first axis counts the text from 1 and has the image after it; or is 0
-  float velocity_sign = 1;      // the prediction is this times noise minus latents
+  bool counts_text = false;  // RoPE's first axis counts the text from 1 and has the image after it; or is 0
+  float velocity_sign = 1;   // the prediction is this times noise minus latents
 
   // Prompts: see prompts.h.
   std::vector<Part> text_parts;  // after "tokenizer"
@@ -63,11 +63,11 @@ struct ImageFamily {
   bool (*is_distilled)(const DenoiserConfig&, const std::string& model_name) = nullptr;
   bool guided_by_second_pass = false;  // classifier-free guidance, with a negative prompt
   Sampling sampling, distilled_sampling;
-  std::string_view timesteps;        // the default of --timesteps
-  std::string_view helper_adapter;   // that undoes the distillation while a LoRA is trained
+  std::string_view timesteps;          // the default of --timesteps
+  std::string_view helper_adapter;     // that undoes the distillation while a LoRA is trained
   std::string_view known_helper_base;  // the model that gets that adapter without being asked
-  bool adapts_paired_layers = true;  // by default
-  std::string_view lora_prefix;      // of the keys in a LoRA file
+  bool adapts_paired_layers = true;    // by default
+  std::string_view lora_prefix;        // of the keys in a LoRA file
 };
 
 const ImageFamily& flux_family();

@@ -20,7 +20,8 @@ void for_each_latent(const DenoiserConfig& config, Size grid, Visit visit) {
       const int64_t patch = (y / kPatchSide * grid.width + x / kPatchSide) * config.patch_width;
       const int64_t corner = y % kPatchSide * kPatchSide + x % kPatchSide;
       for (int64_t c = 0; c < channels; ++c)
-        visit(latent++, patch + (config.family->channels_first ? c * kCorners + corner : corner * channels + c));
+        visit(latent++,
+              patch + (config.family->channels_first ? c * kCorners + corner : corner * channels + c));
     }
   }
 }

@@ -17,14 +17,13 @@ PromptTokenizer::PromptTokenizer(const Path& folder, Form form)
     return;
   }
   std::optional<TemplateSource> source = codec_.config().chat_template;
-  if (!source)
-    fail("{}: no chat template, in chat_template.jinja or tokenizer_config.json", folder.string());
+  if (!source) fail("{}: no chat template, in chat_template.jinja or tokenizer_config.json", folder.string());
   source->text.insert(0, "{% set enable_thinking = true %}");
   chat_.emplace(*source, codec_.config(), codec_.tokenizer());
 }
 
 std::vector<TokenIds> PromptTokenizer::encode(std::span<const std::string> prompts, int64_t length,
-                             const char* encoder) const {
+                                              const char* encoder) const {
   const TokenIds& prefix = codec_.tokenizer().prefix();
   const TokenIds& suffix = codec_.tokenizer().suffix();
   const int64_t room = length - std::ssize(prefix) - std::ssize(suffix);

@@ -19,8 +19,8 @@ inline void encode_prompts(Backend& backend, const Pipeline& pipeline, std::span
 }
 
 // Each prompt's number of rows in EncodedPrompt::tokens. It needs no weights.
-inline std::vector<int64_t> count_prompt_tokens(const Pipeline& pipeline, std::span<const std::string> prompts,
-                                                int64_t length) {
+inline std::vector<int64_t> count_prompt_tokens(const Pipeline& pipeline,
+                                                std::span<const std::string> prompts, int64_t length) {
   return pipeline.family->count_prompt_tokens(pipeline.folder, prompts, length);
 }
 

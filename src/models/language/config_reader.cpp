@@ -78,9 +78,11 @@ DecoderConfig read_text_model(const Json& given, const std::string& source) {
   ConfigReader reader(fields, config);
   config.family.read(reader);
   refuse_unclaimed_keys(given, reader);
+  config.family_settings = family_settings(reader);
   if (!reader.is_claimed("hidden_act")) reader.read_activation("hidden_act");
   if (!reader.is_claimed("layer_types")) reader.read_windows({}, false);
-  if (!reader.is_claimed("rope_parameters")) read_rope(fields, reader.is_claimed("partial_rotary_factor"), config);
+  if (!reader.is_claimed("rope_parameters"))
+    read_rope(fields, reader.is_claimed("partial_rotary_factor"), config);
   return config;
 }
 

@@ -9,8 +9,8 @@
 
 namespace temper {
 
-// Reads a config.json of Transformers 4 or 5. An architecture or a setting that the decoder lacks is an Error,
-// which names `source`.
+// Reads a config.json of Transformers 4 or 5. An architecture or a setting that the decoder lacks is an
+// Error, which names `source`.
 DecoderConfig parse_decoder_config(const Json& json, const std::string& source);
 
 // The part of a config.json that describes the decoder, as a text-only model's would: all of it, unless the
@@ -30,7 +30,11 @@ class ConfigReader {
   ConfigReader(const JsonFields& fields, DecoderConfig& config) : fields(fields), config(config) {}
 
   // Returns `key`, as in fields.count(claim("num_experts")).
-  const char* claim(const char* key) { return claimed_.emplace(key), key; }
+  const char* claim(const char* key) {
+    claimed_.emplace(key);
+    return key;
+  }
+  const std::set<std::string>& claimed() const { return claimed_; }
   bool is_claimed(const std::string& key) const { return claimed_.contains(key); }
 
   // All of these claim their keys.
@@ -46,6 +50,7 @@ class ConfigReader {
 
   const JsonFields& fields;
   DecoderConfig& config;
+  bool has_head_norms = false;  // claims the keys that say so, which go by several names
 
  private:
   std::set<std::string> claimed_;

@@ -178,7 +178,8 @@ Tensor Decoder::next_logits(const DeviceBatch& batch, int64_t capacity, const Se
   nn::ActivationLayout layout = tape.layout();
   layout.decode_ahead = false;  // the head is too large for that
   nn::Tape last(backend(), layout, false);
-  nn::project(last, to_logits, x, {.norm_weight = final_norm_, .epsilon = config_.norm_epsilon, .out = place});
+  nn::project(last, to_logits, x,
+              {.norm_weight = final_norm_, .epsilon = config_.norm_epsilon, .out = place});
   if (config_.logit_cap > 0) tape.run(ops::ScaleBiasCap{.x = place, .soft_cap = config_.logit_cap});
   return place;
 }

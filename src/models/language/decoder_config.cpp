@@ -1,8 +1,38 @@
 #include "models/language/decoder_config.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace temper {
+namespace {
+
+auto rotation_of(const RopeConfig& rope, int64_t rotated_size) {
+  return std::tuple(rope_frequencies(rope, rotated_size), rope_frequencies(rope, rotated_size, true),
+                    rope.long_rope ? rope.long_rope->original_context : 0, rope.magnitude);
+}
+
+// All that decides the logits. The bindings stop compiling when DecoderConfig gains a field.
+auto mathematics_of(const DecoderConfig& config) {
+  const auto& [vocabulary, width, mlp_width, layers, heads, kv_heads, head_size, context, norm_epsilon,
+               tied_embeddings, rope, family, make_layer, family_settings, activation, qkv_bias,
+               attention_out_bias, mlp_bias, norm_offset, embedding_scale, unrotated_size, query_scalar,
+               attention_cap, logit_cap, window, windowed, unrotated, window_rope, multimodal,
+               stored_vocabulary] = config;
+  std::vector<std::pair<int64_t, bool>> attention(layers);  // each layer's window, and whether it has RoPE
+  for (int64_t layer = 0; layer < layers; ++layer)
+    attention[layer] = {config.is_windowed(layer) ? window : 0, config.is_rotated(layer)};
+  return std::tuple(vocabulary, width, mlp_width, heads, kv_heads, head_size, norm_epsilon, tied_embeddings,
+                    family.model_type, family_settings, norm_offset, embedding_scale, activation, qkv_bias,
+                    attention_out_bias, mlp_bias, query_scalar, attention_cap, logit_cap, attention,
+                    rotation_of(rope, config.rotated_size()),
+                    rotation_of(window_rope.value_or(rope), config.rotated_size()));
+}
+
+}  // namespace
+
+bool compute_alike(const DecoderConfig& a, const DecoderConfig& b) {
+  return mathematics_of(a) == mathematics_of(b);
+}
 
 std::vector<Layer> layers_of(const DecoderConfig& config) {
   std::vector<Layer> layers(config.layers);
@@ -11,7 +41,10 @@ std::vector<Layer> layers_of(const DecoderConfig& config) {
 }
 
 Module final_norm_of(const DecoderConfig& config) {
-  return {.name = kFinalNormModule, .gguf_name = "output_norm", .out = config.width, .offset = config.norm_offset};
+  return {.name = kFinalNormModule,
+          .gguf_name = "output_norm",
+          .out = config.width,
+          .offset = config.norm_offset};
 }
 
 std::vector<Module> all_modules(const DecoderConfig& config) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -31,6 +32,7 @@ struct DecoderConfig {
   // The family's recipe. A pass, its cache and the list of tensors follow only from the blocks that it gives,
   // which may differ from layer to layer: the sizes above and the settings below are what it starts from.
   std::function<Layer(const DecoderConfig&, int64_t index)> make_layer = llama_layer;
+  std::map<std::string, std::string> family_settings;  // keys that only the recipe knows, and their JSON
 
   ops::Activation activation = ops::Activation::kSilu;
   bool qkv_bias = false;
@@ -54,6 +56,9 @@ struct DecoderConfig {
   bool is_windowed(int64_t layer) const { return !windowed.empty() && windowed[layer]; }
   bool is_rotated(int64_t layer) const { return unrotated.empty() || !unrotated[layer]; }
 };
+
+// Whether the same weights give the same logits, however the two configurations were written.
+bool compute_alike(const DecoderConfig& a, const DecoderConfig& b);
 
 std::vector<Layer> layers_of(const DecoderConfig& config);
 Module final_norm_of(const DecoderConfig& config);

@@ -14,18 +14,19 @@ DenseLayer::DenseLayer(const DecoderConfig& config, int64_t index) : config_(con
   const int64_t q_width = config.heads * config.head_size;
   const int64_t kv_width = config.kv_heads * config.head_size;
   const bool windowed = config.is_windowed(index);
-  attention = {.norm = norm("input_layernorm", "attn_norm", width),
-               .qkv = {projection("self_attn.q_proj", "attn_q", q_width, width, config.qkv_bias),
-                       projection("self_attn.k_proj", "attn_k", kv_width, width, config.qkv_bias),
-                       projection("self_attn.v_proj", "attn_v", kv_width, width, config.qkv_bias, kValues)},
-               .out = projection("self_attn.o_proj", "attn_output", width, q_width, config.attention_out_bias),
-               .heads = config.heads,
-               .kv_heads = config.kv_heads,
-               .head_size = config.head_size,
-               .epsilon = config.norm_epsilon,
-               .scale = 1 / std::sqrt(static_cast<float>(config.score_divisor())),
-               .soft_cap = config.attention_cap,
-               .window = windowed ? config.window : 0};
+  attention = {
+      .norm = norm("input_layernorm", "attn_norm", width),
+      .qkv = {projection("self_attn.q_proj", "attn_q", q_width, width, config.qkv_bias),
+              projection("self_attn.k_proj", "attn_k", kv_width, width, config.qkv_bias),
+              projection("self_attn.v_proj", "attn_v", kv_width, width, config.qkv_bias, kValues)},
+      .out = projection("self_attn.o_proj", "attn_output", width, q_width, config.attention_out_bias),
+      .heads = config.heads,
+      .kv_heads = config.kv_heads,
+      .head_size = config.head_size,
+      .epsilon = config.norm_epsilon,
+      .scale = 1 / std::sqrt(static_cast<float>(config.score_divisor())),
+      .soft_cap = config.attention_cap,
+      .window = windowed ? config.window : 0};
   if (config.is_rotated(index))
     attention.rotation = {windowed ? config.window_rope.value_or(config.rope) : config.rope,
                           config.rotated_size()};
@@ -51,7 +52,14 @@ Module DenseLayer::norm(const char* name, const char* gguf_name, int64_t size) c
 Module DenseLayer::projection(const char* name, const char* gguf_name, int64_t out, int64_t in, bool bias,
                               GgufLayout::Output output) const {
   const Module named = norm(name, gguf_name, out);
-  return {named.name, named.gguf_name, ModuleKind::kProjection, out, in, bias, 0, {.output = output, .layer = index_}};
+  return {named.name,
+          named.gguf_name,
+          ModuleKind::kProjection,
+          out,
+          in,
+          bias,
+          0,
+          {.output = output, .layer = index_}};
 }
 
 DenseLayer& DenseLayer::add_head_norms() {

@@ -38,15 +38,35 @@ bool is_about_mathematics(const std::string& key) {
                    "init", "initializer", "lora", "loss", "audio", "image", "mm", "vision"});
 }
 
-// Whether the key is read or checked, or repeats one that is, as in published configurations.
+// Whether the key ends in a field of DecoderConfig, or repeats one that does, as in published configurations.
+bool is_common_key(const std::string& key) {
+  static const std::set<std::string> known{"attn_logit_softcapping",
+                                           "final_logit_softcapping",
+                                           "max_window_layers",
+                                           "no_rope_layer_interval",
+                                           "no_rope_layers",
+                                           "partial_rotary_factor",
+                                           "query_pre_attn_scalar",
+                                           "rope_interleaved",
+                                           "rope_local_base_freq",
+                                           "rope_parameters",
+                                           "rope_scaling",
+                                           "rope_theta",
+                                           "sliding_window",
+                                           "sliding_window_pattern",
+                                           "sliding_window_size",
+                                           "use_sliding_window",
+                                           "attention_bias",
+                                           "mlp_bias",
+                                           "hidden_act",
+                                           "layer_types",
+                                           "auto_map"};
+  return known.contains(key);
+}
+
 bool is_accounted_for(const std::string& key, const ConfigReader& reader) {
-  static const std::set<std::string> known{
-      "attn_logit_softcapping", "final_logit_softcapping", "max_window_layers",     "no_rope_layer_interval",
-      "no_rope_layers",         "partial_rotary_factor",   "query_pre_attn_scalar", "rope_interleaved",
-      "rope_local_base_freq",   "rope_parameters",         "rope_scaling",          "rope_theta",
-      "sliding_window",         "sliding_window_pattern",  "sliding_window_size",   "use_sliding_window"};
-  return known.contains(key) || reader.is_claimed(key) ||
- (reader.is_claimed("qk_norm") && key_has_word(key, {"qk_norm", "qk_layernorm"}));
+  return is_common_key(key) || reader.is_claimed(key) ||
+         (reader.has_head_norms && key_has_word(key, {"qk_norm", "qk_layernorm"}));
 }
 
 bool is_neutral(const std::string& key, const Json& value) {
@@ -69,6 +89,15 @@ void require_switched_off(const ConfigReader& reader) {
 }
 
 }  // namespace
+
+std::map<std::string, std::string> family_settings(const ConfigReader& reader) {
+  std::map<std::string, std::string> settings;
+  for (const std::string& key : reader.claimed()) {
+    const Json* value = reader.fields.find(key.c_str());
+    if (value != nullptr && !is_common_key(key)) settings[key] = to_text(*value);
+  }
+  return settings;
+}
 
 void refuse_unclaimed_keys(const Json& given, const ConfigReader& reader) {
   require_switched_off(reader);

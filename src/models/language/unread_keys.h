@@ -8,4 +8,7 @@ namespace temper {
 // and that the family has not claimed.
 void refuse_unclaimed_keys(const Json& given, const ConfigReader& reader);
 
+// DecoderConfig::family_settings.
+std::map<std::string, std::string> family_settings(const ConfigReader& reader);
+
 }  // namespace temper

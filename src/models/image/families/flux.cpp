@@ -20,7 +20,8 @@ DenoiserConfig flux_config(const Json& json, const JsonFields& fields) {
   fields.require("patch_size", 1);
   fields.require("out_channels", patch_width);
   const int64_t head_size = count_up_to(fields, "attention_head_dim", 128, ops::kMaxHeadSize);
-  const int64_t width = head_size * count_up_to(fields, "num_attention_heads", 24, kMaxDenoiserWidth / head_size);
+  const int64_t width =
+      head_size * count_up_to(fields, "num_attention_heads", 24, kMaxDenoiserWidth / head_size);
   return {.family = &flux_family(),
           .width = width,
           .head_size = head_size,
@@ -43,7 +44,8 @@ class FluxBlock : public DenoiserBlock {
     LinearId attention_out{}, mlp_in{}, mlp_out{};
   };
 
-  Qkv add_qkv(const DenoiserConfig& config, const ModulePath& in, LinearId linear, const char* q, const char* k) {
+  Qkv add_qkv(const DenoiserConfig& config, const ModulePath& in, LinearId linear, const char* q,
+              const char* k) {
     return {linear, add_norm(in.norm(q, config.head_size)), add_norm(in.norm(k, config.head_size)), 1e-6F};
   }
 
@@ -59,7 +61,8 @@ class FluxBlock : public DenoiserBlock {
   static nn::Var mlp(nn::Tape& tape, const BlockWeights& weights, const Branch& branch, const nn::Var& x,
                      const nn::Var& before = {}) {
     const nn::Var hidden = nn::linear(tape, weights[branch.mlp_in], x);
-    return nn::linear(tape, weights[branch.mlp_out], nn::activate(tape, hidden, ops::Activation::kGeluTanh, before));
+    return nn::linear(tape, weights[branch.mlp_out],
+                      nn::activate(tape, hidden, ops::Activation::kGeluTanh, before));
   }
 };
 
@@ -71,28 +74,31 @@ class FluxDoubleBlock final : public FluxBlock {
     const std::string own = fmt::format("double_blocks.{}.", index);
     const int64_t width = config.width;
     const int64_t hidden = config.mlp_width;
-    branches_[0] = {
-        add_aliased(in.projections({"norm1.linear"}, 6 * width, width), {own + "img_mod.lin"}),
-        add_qkv(config, in,
-                add_aliased(in.projections({"attn.to_q", "attn.to_k", "attn.to_v"}, width, width),
-                            {own + "img_attn.qkv", own + "processor.qkv_lora1"}),
-                "attn.norm_q", "attn.norm_k"),
-        add_aliased(in.projections({"attn.to_out.0"}, width, width), {own + "img_attn.proj", own + "processor.proj_lora1"}),
-        add_aliased(in.projections({"ff.net.0.proj"}, hidden, width), {own + "img_mlp.0"}),
-        add_aliased(in.projections({"ff.net.2"}, width, hidden), {own + "img_mlp.2"})};
+    branches_[0] = {add_aliased(in.projections({"norm1.linear"}, 6 * width, width), {own + "img_mod.lin"}),
+                    add_qkv(config, in,
+                            add_aliased(in.projections({"attn.to_q", "attn.to_k", "attn.to_v"}, width, width),
+                                        {own + "img_attn.qkv", own + "processor.qkv_lora1"}),
+                            "attn.norm_q", "attn.norm_k"),
+                    add_aliased(in.projections({"attn.to_out.0"}, width, width),
+                                {own + "img_attn.proj", own + "processor.proj_lora1"}),
+                    add_aliased(in.projections({"ff.net.0.proj"}, hidden, width), {own + "img_mlp.0"}),
+                    add_aliased(in.projections({"ff.net.2"}, width, hidden), {own + "img_mlp.2"})};
     branches_[1] = {
         add_aliased(in.projections({"norm1_context.linear"}, 6 * width, width), {own + "txt_mod.lin"}),
         add_qkv(config, in,
-                add_aliased(in.projections({"attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"}, width, width),
-                            {own + "txt_attn.qkv", own + "processor.qkv_lora2"}),
+                add_aliased(
+                    in.projections({"attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"}, width, width),
+                    {own + "txt_attn.qkv", own + "processor.qkv_lora2"}),
                 "attn.norm_added_q", "attn.norm_added_k"),
-        add_aliased(in.projections({"attn.to_add_out"}, width, width), {own + "txt_attn.proj", own + "processor.proj_lora2"}),
+        add_aliased(in.projections({"attn.to_add_out"}, width, width),
+                    {own + "txt_attn.proj", own + "processor.proj_lora2"}),
         add_aliased(in.projections({"ff_context.net.0.proj"}, hidden, width), {own + "txt_mlp.0"}),
         add_aliased(in.projections({"ff_context.net.2"}, width, hidden), {own + "txt_mlp.2"})};
   }
 
  private:
-  nn::Var apply(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass, nn::Var both) const override {
+  nn::Var apply(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass,
+                nn::Var both) const override {
     std::array<nn::Var, 2> x = nn::split_rows(tape, both, pass.image_tokens);
     std::array<nn::Var, 2> by;
     std::array<nn::Var, 2> y;
@@ -121,18 +127,20 @@ class FluxSingleBlock final : public FluxBlock {
     const int64_t width = config.width;
     std::vector<Module> qkv = in.projections({"attn.to_q", "attn.to_k", "attn.to_v"}, width, width);
     const std::vector<Module> mlp_in = in.projections({"proj_mlp"}, config.mlp_width, width);
-    branch_ = {
-        .modulation = add_aliased(in.projections({"norm.linear"}, 3 * width, width), {own + "modulation.lin"}),
-        .qkv = add_qkv(config, in, add_aliased(qkv, {own + "linear1_qkv", own + "processor.qkv"}), "attn.norm_q", "attn.norm_k"),
-        .mlp_in = add_linear(mlp_in),
-        .mlp_out = add_aliased(in.projections({"proj_out"}, width, width + config.mlp_width),
-                               {own + "linear2", own + "processor.proj"})};
+    branch_ = {.modulation =
+                   add_aliased(in.projections({"norm.linear"}, 3 * width, width), {own + "modulation.lin"}),
+               .qkv = add_qkv(config, in, add_aliased(qkv, {own + "linear1_qkv", own + "processor.qkv"}),
+                              "attn.norm_q", "attn.norm_k"),
+               .mlp_in = add_linear(mlp_in),
+               .mlp_out = add_aliased(in.projections({"proj_out"}, width, width + config.mlp_width),
+                                      {own + "linear2", own + "processor.proj"})};
     qkv.push_back(mlp_in.front());
     add_alias(own + "linear1", {qkv});
   }
 
  private:
-  nn::Var apply(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass, nn::Var x) const override {
+  nn::Var apply(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass,
+                nn::Var x) const override {
     const nn::Var by = nn::linear(tape, weights[branch_.modulation], nn::copy_of(tape, pass.condition));
     const nn::Var input = normed(tape, x, by, 0);
     const nn::Var attended = pass.attend(tape, branch_.qkv(tape, weights, input), pass.all);
@@ -169,17 +177,20 @@ class FluxEnds final : public DenoiserEnds {
     const DenoiserConfig& config = pass.config;
     nn::Var sum = through(tape, weights, time_, sinusoids(input.level * config.time_scale));
     if (config.guided)
-      sum = nn::add_in_place(tape, sum, through(tape, weights, guidance_, sinusoids(input.guidance * config.time_scale)));
+      sum = nn::add_in_place(
+          tape, sum, through(tape, weights, guidance_, sinusoids(input.guidance * config.time_scale)));
     sum = nn::add_in_place(tape, sum, through(tape, weights, pooled_, input.prompt.pooled));
     pass.condition = nn::activate(tape, sum, ops::Activation::kSilu);
 
-    const nn::Var image = upload(tape, {DType::kF32, {pass.patches, config.patch_width}, input.patches.data()});
+    const nn::Var image =
+        upload(tape, {DType::kF32, {pass.patches, config.patch_width}, input.patches.data()});
     return pass.join(tape, {nn::linear(tape, weights[image_], image),
                             nn::linear(tape, weights[text_], upload(tape, input.prompt.tokens))});
   }
 
  private:
-  nn::Var apply(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass, nn::Var x) const override {
+  nn::Var apply(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass,
+                nn::Var x) const override {
     const nn::Var image = nn::split_rows(tape, x, pass.patches)[0];
     const nn::Var by = nn::linear(tape, weights[modulation_], nn::copy_of(tape, pass.condition));
     return nn::linear(tape, weights[out_], nn::modulate(tape, image, {by, 0, 1}, plain_layer_norm()));
@@ -207,8 +218,7 @@ HostTensor copy_of_row(const HostTensor& matrix, int64_t row) {
 }
 
 void encode_for_flux(Backend& backend, const Path& folder, std::span<const std::string> prompts,
-                     int64_t length, const TakePrompt& take,
-                     const LoraUpdates& updates) {
+                     int64_t length, const TakePrompt& take, const LoraUpdates& updates) {
   check_flux_length(length);
   const PromptTokenizer clip_tokenizer(folder / "tokenizer", PromptTokenizer::Form::kPadded);
   const int64_t clip_length = clip_tokenizer.settings().count("model_max_length");
@@ -223,11 +233,12 @@ void encode_for_flux(Backend& backend, const Path& folder, std::span<const std::
     pooled.push_back(copy_of_row(states, clip.pooled_row(clip_ids[i])));
   });
   t5.encode(backend, t5_ids,
-             [&](size_t i, HostTensor states) { take(i, {std::move(states), std::move(pooled[i])}); });
+            [&](size_t i, HostTensor states) { take(i, {std::move(states), std::move(pooled[i])}); });
 }
 
 // T5's padding is attended to like any token.
-std::vector<int64_t> count_for_flux(const Path& /*folder*/, std::span<const std::string> prompts, int64_t length) {
+std::vector<int64_t> count_for_flux(const Path& /*folder*/, std::span<const std::string> prompts,
+                                    int64_t length) {
   check_flux_length(length);
   std::vector<int64_t> counts(prompts.size(), length);
   return counts;
@@ -243,7 +254,9 @@ const ImageFamily& flux_family() {
       .transformer_class = "FluxTransformer2DModel",
       .read_config = flux_config,
       .make_layer = flux_layer,
-      .make_ends = [](const DenoiserConfig& config) -> std::shared_ptr<const DenoiserEnds> { return std::make_shared<FluxEnds>(config); },
+      .make_ends = [](const DenoiserConfig& config) -> std::shared_ptr<const DenoiserEnds> {
+        return std::make_shared<FluxEnds>(config);
+      },
       .channels_first = true,
       .text_parts = {{{"text_encoder", kTransformersModel}, {"CLIPTextModel"}},
                      {{"tokenizer_2", kTokenizer}, {}},
@@ -253,7 +266,8 @@ const ImageFamily& flux_family() {
       .has_clip = true,
       .most_prompt_tokens = kMaxFluxPromptLength,
       .distilled_prompt_tokens = 256,
-      .is_distilled = [](const DenoiserConfig& config, const std::string& /*name*/) { return !config.guided; },
+      .is_distilled = [](const DenoiserConfig& config,
+                         const std::string& /*name*/) { return !config.guided; },
       .sampling = {28, 3.5},
       .distilled_sampling = {4, 0},
       .timesteps = "sigmoid",

@@ -12,7 +12,8 @@
 namespace temper {
 namespace {
 
-// ImagePass::constants: the learnt rows that pad the image's and the text's tokens, and a modulation of zeros.
+// ImagePass::constants: the learnt rows that pad the image's and the text's tokens, and a modulation of
+// zeros.
 enum ZImageConstant { kImagePad, kTextPad, kNoModulation };
 
 // "axes_lens" only bounds diffusers' table of positions, and Z-Image does not read "n_kv_heads".
@@ -71,41 +72,46 @@ class ZImageBlock final : public DenoiserBlock {
     };
     Branch& branch = branches_.emplace_back();
     if (modulated)
-      branch.modulation = add_linear(
-          ModulePath{in.path, true}.projections({"adaLN_modulation.0"}, 4 * width, z_image_time_width(config)));
-    branch.qkv = {add_aliased(in.projections({"attention.to_q", "attention.to_k", "attention.to_v"}, width, width),
-                              {in.path + "attention.qkv"}),
-                  head_norm("attention.norm_q"), head_norm("attention.norm_k"), 1e-5F};
-    branch.attention_out = add_aliased(in.projections({"attention.to_out.0"}, width, width), {in.path + "attention.out"});
-    branch.gate_up = add_linear(in.projections({"feed_forward.w1", "feed_forward.w3"}, config.mlp_width, width));
+      branch.modulation = add_linear(ModulePath{in.path, true}.projections({"adaLN_modulation.0"}, 4 * width,
+                                                                           z_image_time_width(config)));
+    branch.qkv = {
+        add_aliased(in.projections({"attention.to_q", "attention.to_k", "attention.to_v"}, width, width),
+                    {in.path + "attention.qkv"}),
+        head_norm("attention.norm_q"), head_norm("attention.norm_k"), 1e-5F};
+    branch.attention_out =
+        add_aliased(in.projections({"attention.to_out.0"}, width, width), {in.path + "attention.out"});
+    branch.gate_up =
+        add_linear(in.projections({"feed_forward.w1", "feed_forward.w3"}, config.mlp_width, width));
     branch.down = add_linear(in.projections({"feed_forward.w2"}, width, config.mlp_width));
     branch.norms = {add_norm(in.norm("attention_norm1", width)), add_norm(in.norm("attention_norm2", width)),
                     add_norm(in.norm("ffn_norm1", width)), add_norm(in.norm("ffn_norm2", width))};
   }
 
   // The modulation has the scale and the gate of attention, then of the MLP. Without one, all factors are 1.
-  static nn::Var through(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass, const Branch& branch,
-                         nn::Var x, const ImagePass::Span& span) {
+  static nn::Var through(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass,
+                         const Branch& branch, nn::Var x, const ImagePass::Span& span) {
     const nn::Var by = branch.modulation
                            ? nn::linear(tape, weights[*branch.modulation], nn::copy_of(tape, pass.condition))
                            : nn::Var{pass.constants[kNoModulation]};
     const auto normed = [&](int64_t i, const nn::Var& y, const nn::Var& addend) {
-      return nn::modulate(tape, y, {by, i},
-                          {.weight = weights[branch.norms[i]].weight,
-                           .norm = ops::Norm::kRms,
-                           .factor = branch.modulation && addend.value ? ops::Factor::kTanh : ops::Factor::kOnePlus,
-                           .epsilon = pass.config.norm_epsilon},
-                          addend);
+      return nn::modulate(
+          tape, y, {by, i},
+          {.weight = weights[branch.norms[i]].weight,
+           .norm = ops::Norm::kRms,
+           .factor = branch.modulation && addend.value ? ops::Factor::kTanh : ops::Factor::kOnePlus,
+           .epsilon = pass.config.norm_epsilon},
+          addend);
     };
     nn::Var y = branch.qkv(tape, weights, normed(0, x, {}));
     y = nn::linear(tape, weights[branch.attention_out], pass.attend(tape, y, span));
     x = normed(1, y, x);
-    y = nn::gated_mlp(tape, weights[branch.gate_up], weights[branch.down], ops::Activation::kSilu, normed(2, x, {}), {},
-                      nn::Result::kWanted);
+    y = nn::gated_mlp(tape, weights[branch.gate_up], weights[branch.down], ops::Activation::kSilu,
+                      normed(2, x, {}), {}, nn::Result::kWanted);
     return normed(3, y, x);
   }
 
-  nn::Var apply(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass, nn::Var x) const override {
+  nn::Var apply(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass,
+                nn::Var x) const override {
     if (branches_.size() == 1) return through(tape, weights, pass, branches_[0], x, pass.all);
     const auto [image, text] = nn::split_rows(tape, x, pass.image_tokens);
     return nn::join_rows(tape, {through(tape, weights, pass, branches_[0], image, pass.image),
@@ -128,7 +134,8 @@ class ZImageEnds final : public DenoiserEnds {
              add_linear(top.projections({"t_embedder.mlp.2"}, time, kHidden))};
     modulation_ = add_aliased(top.projections({"all_final_layer.2-1.adaLN_modulation.1"}, width_, time),
                               {"final_layer.adaLN_modulation.1"});
-    out_ = add_aliased(top.projections({"all_final_layer.2-1.linear"}, config.patch_width, width_), {"final_layer.linear"});
+    out_ = add_aliased(top.projections({"all_final_layer.2-1.linear"}, config.patch_width, width_),
+                       {"final_layer.linear"});
   }
 
   std::vector<Tensor> load_constants(const WeightLoader& load) const override {
@@ -142,17 +149,21 @@ class ZImageEnds final : public DenoiserEnds {
                 ImagePass& pass) const override {
     const DenoiserConfig& config = pass.config;
     pass.condition = through(tape, weights, time_, sinusoids((1 - input.level) * config.time_scale));
-    const nn::Var image = upload(tape, {DType::kF32, {pass.patches, config.patch_width}, input.patches.data()});
-    const nn::Var text = nn::add_rms_norm(tape, upload(tape, input.prompt.tokens), {}, weights[text_norm_].weight,
-                                          config.norm_epsilon).out;
+    const nn::Var image =
+        upload(tape, {DType::kF32, {pass.patches, config.patch_width}, input.patches.data()});
+    const nn::Var text = nn::add_rms_norm(tape, upload(tape, input.prompt.tokens), {},
+                                          weights[text_norm_].weight, config.norm_epsilon)
+                             .out;
     return pass.join(tape, {nn::linear(tape, weights[image_], image), nn::linear(tape, weights[text_], text)},
                      {pass.constants[kImagePad], pass.constants[kTextPad]});
   }
 
  private:
-  nn::Var apply(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass, nn::Var x) const override {
+  nn::Var apply(nn::Tape& tape, const BlockWeights& weights, const ImagePass& pass,
+                nn::Var x) const override {
     const nn::Var image = nn::split_rows(tape, x, pass.patches)[0];
-    const nn::Var by = nn::linear(tape, weights[modulation_], nn::activate(tape, pass.condition, ops::Activation::kSilu));
+    const nn::Var by =
+        nn::linear(tape, weights[modulation_], nn::activate(tape, pass.condition, ops::Activation::kSilu));
     return nn::linear(tape, weights[out_], nn::modulate(tape, image, {by}, plain_layer_norm()));
   }
 
@@ -162,15 +173,16 @@ class ZImageEnds final : public DenoiserEnds {
   Embedder time_{};
 };
 
-void encode_for_z_image(Backend& backend, const Path& folder, std::span<const std::string> prompts, int64_t length,
-                        const TakePrompt& take, const LoraUpdates& /*clip*/) {
+void encode_for_z_image(Backend& backend, const Path& folder, std::span<const std::string> prompts,
+                        int64_t length, const TakePrompt& take, const LoraUpdates& /*clip*/) {
   const TextEncoder qwen3 = open_qwen3_encoder(folder / "text_encoder", length);
   const PromptTokenizer tokenizer(folder / "tokenizer", PromptTokenizer::Form::kChat);
   qwen3.encode(backend, tokenizer.encode(prompts, length, "Qwen3"),
                [&](size_t i, HostTensor states) { take(i, {.tokens = std::move(states)}); });
 }
 
-std::vector<int64_t> count_for_z_image(const Path& folder, std::span<const std::string> prompts, int64_t length) {
+std::vector<int64_t> count_for_z_image(const Path& folder, std::span<const std::string> prompts,
+                                       int64_t length) {
   const PromptTokenizer tokenizer(folder / "tokenizer", PromptTokenizer::Form::kChat);
   std::vector<int64_t> counts;
   for (const TokenIds& ids : tokenizer.encode(prompts, length, nullptr)) counts.push_back(std::ssize(ids));
@@ -195,12 +207,17 @@ const ImageFamily& z_image_family() {
       .pipeline_class = "ZImagePipeline",
       .transformer_class = "ZImageTransformer2DModel",
       .read_config = z_image_config,
-      .make_layer = [](const DenoiserConfig& config, int64_t index) -> Layer { return {std::make_shared<ZImageBlock>(config, index)}; },
-      .make_ends = [](const DenoiserConfig& config) -> std::shared_ptr<const DenoiserEnds> { return std::make_shared<ZImageEnds>(config); },
+      .make_layer = [](const DenoiserConfig& config, int64_t index) -> Layer {
+        return {std::make_shared<ZImageBlock>(config, index)};
+      },
+      .make_ends = [](const DenoiserConfig& config) -> std::shared_ptr<const DenoiserEnds> {
+        return std::make_shared<ZImageEnds>(config);
+      },
       .token_multiple = 32,
       .counts_text = true,
       .velocity_sign = -1,
-      .text_parts = {{{"text_encoder", PipelinePart::Kind::kTransformersModel}, {"Qwen3Model", "Qwen3ForCausalLM"}}},
+      .text_parts = {{{"text_encoder", PipelinePart::Kind::kTransformersModel},
+                      {"Qwen3Model", "Qwen3ForCausalLM"}}},
       .encode_prompts = encode_for_z_image,
       .count_prompt_tokens = count_for_z_image,
       .is_distilled = is_turbo,

@@ -14,7 +14,8 @@ void read(ConfigReader& reader) {
   config.query_scalar = reader.positive_or_zero("query_pre_attn_scalar");
   config.attention_cap = static_cast<float>(reader.positive_or_zero("attn_logit_softcapping"));
   config.logit_cap = static_cast<float>(reader.positive_or_zero("final_logit_softcapping"));
-  reader.read_windows([&](int64_t layer) { return (layer + 1) % reader.fields.count("sliding_window_pattern") != 0; });
+  reader.read_windows(
+      [&](int64_t layer) { return (layer + 1) % reader.fields.count("sliding_window_pattern") != 0; });
   config.make_layer = [](const DecoderConfig& model, int64_t index) {
     return DenseLayer(model, index).add_output_norms().blocks();
   };
@@ -24,7 +25,8 @@ void read_gguf(GgufConfigReader& keys) {
   keys.read_query_scalar(family().gguf);
   keys.read_soft_cap("attn_logit_softcapping", 50);
   keys.read_soft_cap("final_logit_softcapping", 30);
-  keys.read_windows(keys.has("attention.sliding_window") ? keys.count("attention.sliding_window", 0) : 4096, 2);
+  keys.read_windows(keys.has("attention.sliding_window") ? keys.count("attention.sliding_window", 0) : 4096,
+                    2);
   const double theta = keys.json["rope_theta"];
   if (const double local = keys.real("rope.freq_base_swa", theta); local != theta)
     fail("expected {} to be {}, as for all layers, found {}", keys.key("rope.freq_base_swa"), theta, local);

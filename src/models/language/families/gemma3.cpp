@@ -13,7 +13,7 @@ void read(ConfigReader& reader) {
   reader.fields.require("attn_logit_softcapping", nullptr);
   gemma2::family().read(reader);
   reader.claim("rope_local_base_freq");
-  reader.claim("qk_norm");
+  reader.has_head_norms = true;
   reader.config.make_layer = [](const DecoderConfig& config, int64_t index) {
     return DenseLayer(config, index).add_head_norms().add_output_norms().blocks();
   };

@@ -34,7 +34,10 @@ Family family() {
                    .llama3_rope = true,
                    .read = [](GgufConfigReader& keys) { keys.read_biases(); },
                    .take_window = take_window,
-                   .is_70b = [](const DecoderConfig& config) { return config.layers == 80 && config.kv_heads != config.heads; }}};
+                   .is_70b =
+                       [](const DecoderConfig& config) {
+                         return config.layers == 80 && config.kv_heads != config.heads;
+                       }}};
 }
 
 }  // namespace temper::llama

@@ -10,8 +10,10 @@ namespace {
 Layer make_layer(const DecoderConfig& config, int64_t index) {
   DenseLayer layer(config, index);
   const int64_t qkv_width = (config.heads + 2 * config.kv_heads) * config.head_size;
-  layer.attention.qkv = {layer.projection("self_attn.qkv_proj", "attn_qkv", qkv_width, config.width, false, GgufLayout::Output::kValues)};
-  layer.mlp.gate_up = {layer.projection("mlp.gate_up_proj", "ffn_up", 2 * config.mlp_width, config.width, false)};
+  layer.attention.qkv = {layer.projection("self_attn.qkv_proj", "attn_qkv", qkv_width, config.width, false,
+                                          GgufLayout::Output::kValues)};
+  layer.mlp.gate_up = {
+      layer.projection("mlp.gate_up_proj", "ffn_up", 2 * config.mlp_width, config.width, false)};
   return layer.blocks();
 }
 

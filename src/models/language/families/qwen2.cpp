@@ -20,7 +20,9 @@ Family family() {
           .defaults = R"({"hidden_act": "silu", "max_position_embeddings": 32768, "num_key_value_heads": 32,
                           "sliding_window": 4096, "max_window_layers": 28})",
           .read = read,
-          .gguf = {.name = "qwen2", .any_head_size = false, .is_70b = [](const DecoderConfig& config) { return config.layers == 80; }},
+          .gguf = {.name = "qwen2",
+                   .any_head_size = false,
+                   .is_70b = [](const DecoderConfig& config) { return config.layers == 80; }},
           .overflows_f16 = true};
 }
 

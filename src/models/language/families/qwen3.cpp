@@ -9,7 +9,7 @@ namespace {
 void read(ConfigReader& reader) {
   reader.read_attention_bias();
   reader.read_late_windows();
-  reader.claim("qk_norm");
+  reader.has_head_norms = true;
   reader.config.make_layer = [](const DecoderConfig& config, int64_t index) {
     return DenseLayer(config, index).add_head_norms().blocks();
   };

@@ -6,7 +6,9 @@
 #include "base/log.h"
 #include "formats/checkpoint.h"
 #include "formats/gguf/gguf.h"
+#include "models/language/decoder_config.h"
 #include "models/language/files/adapter_tables.h"
+#include "models/language/files/meta_checkpoint.h"
 #include "models/language/gguf/gguf_config.h"
 #include "models/language/gguf/gguf_model.h"
 #include "models/language/files/meta_checkpoint.h"
@@ -49,32 +51,12 @@ ModelSpec base_spec(const ModelSource& source, const DecoderConfig& config) {
   return stored_spec(config, read_checkpoint(source.folder), source.folder);
 }
 
-auto rotation_of(const RopeConfig& rope, int64_t rotated_size) {
-  return std::tuple(rope_frequencies(rope, rotated_size), rope_frequencies(rope, rotated_size, true),
-                    rope.long_rope ? rope.long_rope->original_context : 0, rope.magnitude);
-}
-
-// All that decides the logits. The bindings stop compiling when DecoderConfig gains a field.
-auto mathematics_of(const DecoderConfig& config) {
-  const auto& [vocabulary, width, mlp_width, layers, heads, kv_heads, head_size, context, norm_epsilon,
-               tied_embeddings, rope, family, activation, qkv_bias, attention_out_bias, mlp_bias,
-               unrotated_size, query_scalar, attention_cap, logit_cap, window, windowed, unrotated,
-               window_rope, multimodal, stored_vocabulary] = config;
-  std::vector<std::pair<int64_t, bool>> attention(layers);  // each layer's window, and whether it has RoPE
-  for (int64_t layer = 0; layer < layers; ++layer)
-    attention[layer] = {config.is_windowed(layer) ? window : 0, config.is_rotated(layer)};
-  return std::tuple(vocabulary, width, mlp_width, heads, kv_heads, head_size, norm_epsilon, tied_embeddings,
-                    family.model_type, activation, qkv_bias, attention_out_bias, mlp_bias, query_scalar,
-                    attention_cap, logit_cap, attention, rotation_of(rope, config.rotated_size()),
-                    rotation_of(window_rope.value_or(rope), config.rotated_size()));
-}
-
 // Whether the base's config.json computes as the one that the run has recorded, however it is written.
 bool has_recorded_mathematics(const ModelSource& source) {
   const RunRecord& record = *source.record;
   return !record.base.config.is_null() &&
-         mathematics_of(parse_decoder_config(record.base.config, record.file())) ==
-             mathematics_of(read_decoder_config(config_file(source.folder)));
+         compute_alike(parse_decoder_config(record.base.config, record.file()),
+                       read_decoder_config(config_file(source.folder)));
 }
 
 }  // namespace

@@ -58,15 +58,15 @@ class ConfigFromGguf {
     if (const int64_t size = keys_.count("attention.value_length", head_size); size != head_size)
       fail("expected values as long as keys ({}), found {}", head_size, size);
     keys_.json.update({{"vocab_size", embedding->second.shape[0]},
-                   {"hidden_size", width},
-                   {"intermediate_size", keys_.count("feed_forward_length")},
-                   {"num_hidden_layers", layers},
-                   {"num_attention_heads", heads},
-                   {"num_key_value_heads", keys_.count("attention.head_count_kv", heads)},
-                   {"head_dim", head_size},
-                   {"max_position_embeddings", keys_.count("context_length")},
-                   {"rms_norm_eps", keys_.real("attention.layer_norm_rms_epsilon")},
-                   {"tie_word_embeddings", !keys_.file.tensors.contains("output.weight")}});
+                       {"hidden_size", width},
+                       {"intermediate_size", keys_.count("feed_forward_length")},
+                       {"num_hidden_layers", layers},
+                       {"num_attention_heads", heads},
+                       {"num_key_value_heads", keys_.count("attention.head_count_kv", heads)},
+                       {"head_dim", head_size},
+                       {"max_position_embeddings", keys_.count("context_length")},
+                       {"rms_norm_eps", keys_.real("attention.layer_norm_rms_epsilon")},
+                       {"tie_word_embeddings", !keys_.file.tensors.contains("output.weight")}});
     rotated_ = keys_.count("rope.dimension_count", head_size);
     if (rotated_ == head_size) return;
     if (!architecture_.partial_rope || rotated_ > head_size)
@@ -148,7 +148,8 @@ class ConfigFromGguf {
                  {"beta_slow", keys_.real("rope.scaling.yarn_beta_slow", 1)},
                  {"truncate", keys_.flag("rope.scaling.yarn_truncate", true)}};
     } else if (magnitude != 1) {
-      fail("{} is {}, but the RoPE is neither YaRN nor LongRoPE", keys_.key("rope.scaling.attn_factor"), magnitude);
+      fail("{} is {}, but the RoPE is neither YaRN nor LongRoPE", keys_.key("rope.scaling.attn_factor"),
+           magnitude);
     } else if (!config_.tensors.empty()) {
       scaling = scaling_for(config_.decoder.rope.divisors, theta, context);
     } else if (factor != 1) {

@@ -52,8 +52,7 @@ Json GgufConfigReader::by_layer(std::string_view name, int64_t period, const Jso
   if (listed == nullptr && entry != file.metadata.values.end()) period = count(name, 0);
   Json list;
   for (int64_t i = 0; i < layers; ++i)
-    list.push_back((listed != nullptr ? (*listed)[i] != 0 : period == 0 || (i + 1) % period != 0) ? yes
-                                                                                                  : no);
+    list.push_back((listed != nullptr ? (*listed)[i] != 0 : period == 0 || (i + 1) % period != 0) ? yes : no);
   return list;
 }
 

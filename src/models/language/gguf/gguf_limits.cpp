@@ -33,7 +33,8 @@ std::string_view rope_that_gguf_lacks(const DecoderConfig& config) {
   if (rope.yarn && (rope.yarn->beta_fast != 32 || rope.yarn->beta_slow != 1 || !rope.yarn->truncate))
     return "YaRN with another beta_fast, beta_slow or truncate than the usual";
   if (!holds_for_each_layer(config, [&](int64_t layer) {
-        return config.is_rotated(layer) == (gguf.unrotated_period == 0 || (layer + 1) % gguf.unrotated_period != 0);
+        return config.is_rotated(layer) ==
+               (gguf.unrotated_period == 0 || (layer + 1) % gguf.unrotated_period != 0);
       })) {
     return "this choice of layers without RoPE";
   }
@@ -47,10 +48,8 @@ std::string_view rope_that_gguf_lacks(const DecoderConfig& config) {
 std::string_view what_gguf_lacks(const DecoderConfig& config) {
   using enum GgufArchitecture::SoftCap;
   const GgufArchitecture& gguf = config.family.gguf;
-  if (gguf.gelu == (config.activation == ops::Activation::kSilu))
-    return "this activation";
-  if (!config.tied_embeddings && !gguf.untied_head)
-    return "a head that differs from the embeddings";
+  if (gguf.gelu == (config.activation == ops::Activation::kSilu)) return "this activation";
+  if (!config.tied_embeddings && !gguf.untied_head) return "a head that differs from the embeddings";
   if ((config.attention_out_bias || config.mlp_bias) && !gguf.output_biases) return "these biases";
   if (config.heads * config.head_size != config.width && !gguf.any_head_size)
     return "a head size other than the width over the heads";

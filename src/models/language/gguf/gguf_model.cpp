@@ -8,8 +8,8 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "models/language/gguf/gguf_config.h"
 #include "models/language/decoder_config.h"
+#include "models/language/gguf/gguf_config.h"
 
 namespace temper {
 namespace {
@@ -39,7 +39,8 @@ class GgufWeights final : public Weights {
           fail("{}: the tensor {} has the shape {}, but the metadata calls for {}", source_, name,
                entry.mapped().shape, shape);
         }
-        entries_[module.name + suffix] = {std::move(entry.mapped()), module.gguf.adjacent_head_size, module.offset};
+        entries_[module.name + suffix] = {std::move(entry.mapped()), module.gguf.adjacent_head_size,
+                                          module.offset};
       };
       claim(".weight", module.shape());
       if (module.has_bias) claim(".bias", {module.out});

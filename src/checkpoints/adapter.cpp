@@ -60,7 +60,8 @@ std::string moved(std::string path, std::string_view from, std::string_view to) 
   return path.compare(at, from.size(), from) == 0 ? path.replace(at, from.size(), to) : path;
 }
 
-// In a multimodal model, the decoder's modules have longer paths, which were once the other way round.
+// In a multimodal model, the decoder's modules have longer paths, whose two prefixes older Transformers
+// swapped.
 std::string long_path(const std::string& path) { return moved(path, "model.", "model.language_model."); }
 std::string short_path(const std::string& path) {
   return moved(moved(path, "model.language_model.", "model."), "language_model.", "");
@@ -75,8 +76,8 @@ std::set<std::string> items_of(const Json* value) {
   return items;
 }
 
-// Empty unless the value is a string, which PEFT matches against a module's whole path as the model spells
-// it.
+// A string is a regular expression, which PEFT matches against a module's whole path. Else the result is
+// empty.
 std::function<bool(const std::string&)> pattern_of(const JsonFields& fields, const char* key,
                                                    bool multimodal) {
   const Json* value = fields.find(key);
@@ -115,7 +116,7 @@ std::set<std::string> whole_modules_of(const JsonFields& fields) {
   return modules;
 }
 
-// A list is for the embeddings, and an object has a list for each module.
+// In trainable_token_indices, a list is for the embeddings, and an object has a list for each module.
 std::map<std::string, std::vector<int64_t>> token_rows_of(const JsonFields& fields) {
   constexpr const char* kKey = "trainable_token_indices";
   const Json* given = fields.find(kKey);

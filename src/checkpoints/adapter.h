@@ -29,20 +29,20 @@ struct Adapter {
   // for them, they are those that have tensors. Only `targets` is written.
   std::set<std::string> targets;
   std::set<std::string> excluded;
-  std::set<std::string> layers;  // their numbers; all if empty
+  std::set<std::string> layers;  // the adapted layers' numbers; all if empty
   // Where PEFT's settings have a regular expression in place of a list. Each takes a module's path.
   std::function<bool(const std::string&)> target_pattern, excluded_pattern;
   // The embeddings and the head, if the adapter replaces them: PEFT's modules_to_save.
   std::set<std::string> whole_modules;
-  // Those of them that are only stored with the adapter, and not trained: PEFT's save_embedding_layers.
+  // The whole modules that are only stored with the adapter, and not trained: PEFT's save_embedding_layers.
   std::set<std::string> frozen_modules;
   // By module, the tokens whose rows the adapter replaces: PEFT's trainable_token_indices. See
   // adapter_tables.h.
   std::map<std::string, std::vector<int64_t>> token_rows;
-  bool ties_whole_modules = false;  // they are one matrix, as in the base: PEFT's ensure_weight_tying
+  bool ties_whole_modules = false;  // embeddings and head are one matrix: PEFT's ensure_weight_tying
   bool multimodal = false;          // as in DecoderConfig: the file's keys have a longer path than those here
   TensorMap tensors;                // under PEFT's keys
-  bool for_images = false;          // PEFT has no task type for that
+  bool for_images = false;          // PEFT has no task type for image models
   Path source;                      // the weights' file, for messages
 
   bool adapts(const std::string& module) const;

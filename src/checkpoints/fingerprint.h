@@ -7,8 +7,8 @@
 
 namespace temper {
 
-// Notes what a model takes while it loads. Large tensors are sampled: this tells one model from another, not
-// a sound file from a damaged one.
+// Hashes the tensors that a model takes while it loads. Large ones are sampled: the hash tells one model from
+// another, not a sound file from a damaged one.
 class FingerprintedWeights final : public Weights {
  public:
   using Check = std::function<void(const std::string& fingerprint)>;  // called by finish()

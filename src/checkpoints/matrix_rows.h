@@ -4,7 +4,7 @@
 
 namespace temper {
 
-// Writes `count` rows of a matrix of floats or of any quantised type, from `first` on, with no gaps.
+// Decodes to f32 `count` rows of a matrix of floats or of any quantised type, from `first` on, with no gaps.
 inline void decode_rows(const HostTensor& matrix, int64_t first, int64_t count, float* to) {
   const int64_t cols = matrix.shape[1];
   if (is_quantized(matrix.type))

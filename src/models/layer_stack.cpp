@@ -43,7 +43,7 @@ LayerStack::LayerStack(const WeightLoader& load, std::vector<Layer> layers)
     weights_.push_back(load.layer(layer, std::ssize(weights_) < streamed_layers_));
   }
   if (backend_.has_matmul_library())
-    layout_.margin =
+    layout_.spare_columns =
         nn::spare_columns_for(most_projections * round_up(load.placement.lora_rank, kRowAlignment));
 }
 

@@ -46,7 +46,7 @@ struct Fused {
                          {down.lora.a.working, hidden_down, down.lora.scale},
                          activation});
     if (!y) return {};
-    if (tape.layout().margin == 0) return output_of(tape, down, hidden, hidden_down, addend, y);
+    if (tape.layout().spare_columns == 0) return output_of(tape, down, hidden, hidden_down, addend, y);
     const Tensor adjacent = tape.beside(hidden, hidden_down.cols);
     tape.run(ops::Copy{hidden_down, adjacent});
     return output_of(tape, down, hidden, adjacent, addend, y);

@@ -7,12 +7,12 @@
 // The steps of the tape that only image transformers take.
 namespace temper::nn {
 
-// Vectors that lie side by side in one row. Each must be used exactly once, since a backward step writes its
+// adaLN's vectors, side by side in one row. Each must be used exactly once, since a backward step writes its
 // gradient in place.
 struct Modulation {
   Var row;
-  int64_t scale = 0;   // their numbers
-  int64_t shift = -1;  // if there is one
+  int64_t scale = 0;   // the vectors' places in the row
+  int64_t shift = -1;  // -1 for none
 };
 
 // `op` gives the norm, its weight and the factor.
@@ -21,7 +21,7 @@ Var modulate(Tape& tape, const Var& x, const Modulation& by, ops::Modulate op, c
 // activation(x), after the columns of `before` if that is given. The backward step overwrites the value of x.
 Var activate(Tape& tape, const Var& x, ops::Activation activation, const Var& before = {});
 
-// For a second linear layer on the same input, which needs a margin of its own.
+// For a second linear layer on the same input, which needs spare columns of its own.
 Var copy_of(Tape& tape, const Var& x);
 
 // Views of the first `count` rows and of the rest. A part that is not used has no gradient.

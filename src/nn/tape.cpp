@@ -5,7 +5,9 @@
 
 namespace temper::nn {
 
-int64_t ActivationLayout::stride_for(int64_t width) const { return round_up(width, kRowAlignment) + margin; }
+int64_t ActivationLayout::stride_for(int64_t width) const {
+  return round_up(width, kRowAlignment) + spare_columns;
+}
 
 Tensor Tape::activation(int64_t tokens, int64_t width) {
   return backend_.scratch(backend_.activation_type(), layout_.rows_for(tokens), layout_.stride_for(width))
@@ -14,11 +16,11 @@ Tensor Tape::activation(int64_t tokens, int64_t width) {
 }
 
 Tensor Tape::beside(const Tensor& whole, int64_t width) {
-  if (width > layout_.margin) return activation(whole.rows, width);
+  if (width > layout_.spare_columns) return activation(whole.rows, width);
   TEMPER_ASSERT(whole.stride == layout_.stride_for(whole.cols));
-  Tensor with_margin = whole;
-  with_margin.cols = whole.stride;
-  return with_margin.slice_cols(whole.stride - layout_.margin, width);
+  Tensor with_spare = whole;
+  with_spare.cols = whole.stride;
+  return with_spare.slice_cols(whole.stride - layout_.spare_columns, width);
 }
 
 Tensor Tape::per_token(DType type, int64_t rows, int64_t tokens) {

@@ -10,7 +10,7 @@
 namespace temper::nn {
 
 // Where a value's gradient gathers: empty until some op has contributed. Null if no gradient is wanted.
-// It is apart from the value so that a backward step keeps only the values that it reads.
+// The gradient is apart from the value so that a backward step keeps only the values that it reads.
 using Gradient = std::shared_ptr<Tensor>;
 
 // An activation, [tokens, width].
@@ -24,10 +24,10 @@ enum class Result { kWanted, kGradientOnly };
 
 // Activations take room for `capacity` tokens however many there are, so that every batch up to that size
 // lays out its memory as the dry run did. With a capacity of zero they take what they need, and every size
-// must be rehearsed. Each row is followed by `margin` spare values: see Tape::beside.
+// needs a dry run.
 struct ActivationLayout {
   int64_t capacity = 0;
-  int64_t margin = 0;
+  int64_t spare_columns = 0;  // after each row: see Tape::beside
   bool decode_ahead = false;  // a large product may first dequantise its weights into the workspace
   Tensor dropout_keys;        // as in ops::Dropout; empty if adapters are to drop nothing
 
@@ -48,8 +48,8 @@ class Tape {
 
   Tensor activation(int64_t tokens, int64_t width);
   Tensor like(const Tensor& other) { return activation(other.rows, other.cols); }
-  // A thin activation in the margin of a whole one, so that a product can take the two as one matrix. Where
-  // the margin is too narrow, it is an activation of its own. A margin serves one user at a time.
+  // A thin activation in the spare columns of a whole one, so that a product can take the two as one matrix.
+  // Where they are too few, it is an activation of its own. Spare columns serve one user at a time.
   Tensor beside(const Tensor& whole, int64_t width);
   // [rows, tokens]: a number for each token, such as its id or its loss.
   Tensor per_token(DType type, int64_t rows, int64_t tokens);

@@ -98,7 +98,7 @@ TEST_P(MixedLayers, RequestsSideBySideMatchWholePassesAndReuseOnlyWhatTheStateAl
   int64_t reused = 0;
   for (auto& [id, tokens] : prompts) {
     const GenerationEvent& reply = replies.at(id);
-    reused += reply.reused;
+    reused += reply.counts.reused;
     for (size_t i = 0; i < reply.ids.size(); ++i) {
       EXPECT_NEAR(reply.logprobs[i].chosen.logprob, plain_logprobs(tokens)[reply.ids[i]], 1e-5);
       tokens.push_back(reply.ids[i]);

@@ -27,9 +27,9 @@ struct ImageSource {
   // Whether the model is distilled to take few steps and no guidance.
   bool is_distilled() const;
   Path config_file() const { return pipeline.folder / "transformer" / "config.json"; }
-  std::string fingerprint() const;  // of that file
+  std::string fingerprint() const;  // of the transformer's config.json
 
-  std::optional<Path> run;                  // if MODEL is one
+  std::optional<Path> run;                  // if MODEL is a run
   std::shared_ptr<const RunRecord> record;  // of that run
   Pipeline pipeline;
   DenoiserConfig config;
@@ -43,7 +43,7 @@ Path find_lora(const std::string& name);
 
 using PromptSource = std::function<EncodedPrompt(const std::string&)>;
 
-// Gives these texts' shapes alone, for dry runs.
+// Gives only the shapes of these texts' encodings, for dry runs.
 PromptSource blank_prompts(const ImageSource& source, std::span<const std::string> texts);
 EncodedPrompt blank_prompt(const DenoiserConfig& config, int64_t tokens);
 
@@ -55,12 +55,12 @@ struct ImageModelSpec {
   bool weights_are_mapped = false;
 };
 
-// It expects the base on which the source's run, if it has one, was trained.
+// If the source is a run, loading checks that the base is the one that it was trained on.
 ImageModelSpec open_image_model(const ImageSource& source);
-// The same for another LoRA, which may be a run. See expect_base_of().
+// Makes loading check the base of another LoRA, if that is a run's. See expect_base_of().
 void expect_trained_base(const ImageSource& source, const Path& lora, ImageModelSpec& model);
 
-// `most_tokens` is of any pass. `task` is Task::kEvaluate for sampling alone.
+// `most_tokens` bounds any one pass. `task` is Task::kEvaluate for sampling alone.
 Plan plan_images(Backend& backend, const ImageModelSpec& model, Task task, int64_t most_tokens,
                  const PlanOptions& options, const std::function<void(Denoiser&, const Plan&)>& set_up);
 

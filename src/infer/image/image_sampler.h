@@ -8,9 +8,9 @@ namespace temper {
 // Fills in the model's steps and guidance, and warns of what it cannot use.
 std::vector<SampleOptions> resolve_samples(const ImageSource& source, std::vector<SampleOptions> samples);
 
-// From here on, samples are resolved.
+// The functions below take samples from resolve_samples().
 
-// The prompts that they need, each once.
+// The prompts and negative prompts that the samples need, each once.
 std::vector<std::string> texts_of(const ImageSource& source, std::span<const SampleOptions> samples);
 int64_t most_tokens_of(const ImageSource& source, std::span<const SampleOptions> samples,
                        const PromptSource& prompts);

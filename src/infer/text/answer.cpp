@@ -48,7 +48,7 @@ void check_request(const GenerationRequest& request, int64_t vocabulary, int64_t
   if (request.max_tokens.value_or(1) < 1) fail("max_tokens must be 1 or more, not {}", *request.max_tokens);
   if (request.logprobs.value_or(0) < 0) fail("logprobs must be 0 or more, not {}", *request.logprobs);
   for (const std::string& stop : request.stop) {
-    // Given no buffer, it only counts the characters.
+    // Given no buffer, utf8proc only counts the characters.
     const auto characters = utf8proc_decompose(reinterpret_cast<const utf8proc_uint8_t*>(stop.data()),
                                                std::ssize(stop), nullptr, 0, utf8proc_option_t{});
     if (characters <= 0) fail("a stop string must be UTF-8, and not empty");
@@ -69,7 +69,7 @@ Answer::Answer(RequestId id, GenerationRequest request, const TextCodec* codec, 
   if (codec_ != nullptr) decoder_.emplace(*codec_, request_.continues_text);
 }
 
-// What a request finds again after it was set aside, it had paid for.
+// After preemption a request finds keys that it computed itself, which do not count as reused.
 void Answer::note_reuse(int64_t tokens) { reused_ = reused_.value_or(tokens); }
 
 GenerationEvent Answer::push(int32_t token, std::span<const float> logits) {

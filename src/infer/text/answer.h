@@ -21,14 +21,14 @@ class Answer {
 
   RequestId id() const { return id_; }
   const GenerationRequest& request() const { return request_; }
-  std::span<const int32_t> tokens() const { return tokens_; }  // the prompt's, and then its own
-  int64_t longest() const { return longest_; }                 // that they may become
+  std::span<const int32_t> tokens() const { return tokens_; }  // the prompt's, and then the answer's
+  int64_t longest() const { return longest_; }                 // the most that tokens() may hold
 
-  // The first tokens' keys were found in the cache.
+  // Counts the prompt's first tokens as found in the cache.
   void note_reuse(int64_t tokens);
-  // For the next token.
+  // The random number that picks the next token.
   float draw() { return random_.uniform(); }
-  // Takes what Sampler::choose gave and, if the request wants logprobs, the logits as they were before.
+  // Takes what Sampler::choose gave and, if the request wants logprobs, the logits before any penalty.
   GenerationEvent push(int32_t token, std::span<const float> logits);
 
  private:
@@ -43,7 +43,7 @@ class Answer {
   std::optional<int64_t> reused_;
 };
 
-// What Engine::check does.
+// Throws as Engine::check says.
 void check_request(const GenerationRequest& request, int64_t vocabulary, int64_t context, size_t adapters);
 
 }  // namespace temper

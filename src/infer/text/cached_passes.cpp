@@ -12,7 +12,8 @@ namespace {
 // A GPU's products change their kernels above this many rows.
 constexpr int64_t kFewMatmulRows = 64;
 
-// Each size has its own kernels and its own record, so they are few: 1, 2, 4, 8, 16, 24, 32, 48, 64, 96...
+// Each batch size has its own kernels and its own CUDA graph, so sizes are few: 1, 2, 4, 8, 16, 24, 32, 48,
+// 64, 96...
 std::vector<int64_t> batch_sizes(const EngineLimits& limits, int64_t projected_rows) {
   std::set<int64_t> sizes{limits.streams, std::min(limits.chunk, projected_rows)};
   if (projected_rows < limits.streams) sizes.insert(projected_rows);
@@ -63,7 +64,7 @@ Tensor CachedPasses::run(TokenBatch batch, std::optional<size_t> adapter) {
   const bool one_each = std::ssize(batch.starts) == batch.size();
   const bool few = one_each || batch.size() <= backend_.max_projected_rows();
   const int64_t capacity = few ? padded(batch.size()) : std::max(limits_.chunk, limits_.streams);
-  // The CPU has no kernels to spare, and pays for every row.
+  // Padding saves a GPU from compiling more kernels, but would only cost the CPU time.
   if (!backend_.info().is_cpu) pad(batch, few);
 
   if (limits_.adapters > 0) model_.use_adapter(adapter);

@@ -19,7 +19,7 @@ class CachedPasses {
 
   const SequenceCache& cache() const { return cache_; }
 
-  // Asks for everything that run() and the cache can need. Gives as many logits as a pass can.
+  // For Backend::prepare: every op that run() and the cache can need. Returns the largest view of logits.
   Tensor dry_run();
 
  private:
@@ -31,7 +31,7 @@ class CachedPasses {
   Decoder& model_;
   Backend& backend_;
   EngineLimits limits_;
-  std::vector<int64_t> sizes_;  // of batches of few rows, rising
+  std::vector<int64_t> sizes_;  // to which batches of few rows are padded, rising
   SequenceCache cache_;         // with a last token and a last sequence for padding
   Tensor logits_;
 };

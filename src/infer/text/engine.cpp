@@ -14,8 +14,8 @@
 namespace temper {
 namespace {
 
-// Running answers wait for one chunk of prompts between their tokens. These are the smallest that still keep
-// the device busy.
+// Running answers wait for one chunk of prompts between their tokens. These chunks are the smallest that
+// still keep the device busy.
 constexpr int64_t kSharedChunkOnCpu = 64;
 constexpr int64_t kSharedChunkOnGpu = 512;
 constexpr int64_t kMostHeadroom = 256;
@@ -34,7 +34,7 @@ class Engine::Parts {
     int64_t last_pass = 0;
 
     int64_t length() const { return std::ssize(answer.tokens()); }
-    // The tokens that have no keys yet. With one, it is answering; with more, it is reading its prompt.
+    // The tokens that have no keys yet. With one, the sequence is decoding; with more, it is in prefill.
     int64_t pending() const { return length() - std::ssize(range->tokens); }
     std::optional<size_t> adapter() const { return answer.request().adapter; }
   };
@@ -152,7 +152,7 @@ class Engine::Parts {
     return pieces;
   }
 
-  // All under the adapter of the answer that has waited longest.
+  // A token for each answer that shares the adapter of the answer that has waited longest.
   std::vector<Piece> next_answers() {
     const Sequence* neediest = nullptr;
     for (const Sequence& each : running) {
@@ -206,7 +206,7 @@ class Engine::Parts {
         continue;
       }
       if (ending == Ending::kNotFinite) {
-        // Even a weight of zero would carry such values into the next holder's attention.
+        // Even an attention weight of zero would carry NaN to the next sequence in these rows.
         passes_.cache().clear_tokens(sequence.range->first, sequence.range->rows);
         sequence.range->tokens.clear();
       }

@@ -15,15 +15,16 @@ struct EngineLimits {
   int64_t cache_tokens = 0;  // the KV cache that all requests share: `context` at least
   int64_t streams = 1;       // requests that run at one time; the others wait, in their order
   int64_t chunk = 0;         // the most prompt tokens in one pass
-  size_t adapters = 0;       // that the model has been given with add_adapter
-  bool replay = true;        // as in Plan
+  size_t adapters = 0;       // how many the model was given with add_adapter
+  bool replay = true;        // decoding steps are recorded as CUDA graphs and replayed
 };
 
 // Answers requests side by side, within a fixed KV cache. It allocates and compiles only while it is
 // constructed. One thread uses it and its backend; limits() and check() are safe from any.
 class Engine {
  public:
-  // Both must outlive the engine. Without a codec, answers have no text, and only their length ends them.
+  // The model and the codec must outlive the engine. Without a codec, answers have no text, and only their
+  // length ends them.
   Engine(Decoder& model, const TextCodec* codec, const EngineLimits& limits);
   ~Engine();
   Engine(const Engine&) = delete;

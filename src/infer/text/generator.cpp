@@ -7,7 +7,7 @@
 namespace temper {
 namespace {
 
-// More is seldom of use, so it must be asked for.
+// The defaults' limits, in tokens. More is seldom of use, so it must be asked for.
 constexpr int64_t kMostUnaskedContext = 8192;
 constexpr int64_t kMostUnaskedCacheOnCpu = 16384;
 constexpr int64_t kMostUnaskedCacheOnGpu = 65536;

@@ -10,10 +10,10 @@
 namespace temper {
 
 struct GeneratorOptions {
-  int64_t context = 0;  // as in EngineLimits, like the next two
-  int64_t streams = 1;
-  // If not given: a context for each stream, up to 65,536 tokens (16,384 on the CPU) and half of the spare
-  // memory, but one context at least. Fewer tokens than `context` shorten that.
+  int64_t context = 0;  // the most tokens of one request
+  int64_t streams = 1;  // requests that run at one time
+  // The KV cache. By default a context for each stream, up to 65,536 tokens (16,384 on the CPU) and half of
+  // the spare memory, but one context at least. Fewer tokens than `context` shorten the context.
   std::optional<int64_t> cache_tokens;
   // Numbered from 0, or from 1 if the spec has an adapter: that one comes first.
   std::vector<Adapter> adapters;

@@ -8,7 +8,7 @@
 namespace temper {
 namespace {
 
-// Fewer tokens are computed as fast as their keys are copied.
+// A shorter prefix is computed as fast as its keys are copied.
 constexpr int64_t kShortestSharedPrefix = 8;
 
 int64_t rows_with(const KvRange& range, int64_t headroom) {
@@ -27,7 +27,7 @@ KvRange* KvRanges::acquire(std::span<const int32_t> tokens, const KeyKind& kind,
   const bool source_is_held = source != nullptr && source->held();
   if (source != nullptr && !source_is_held) {
     source->released_at = ++clock_;
-    if (shared == std::ssize(source->tokens))  // the new range has all that it had
+    if (shared == std::ssize(source->tokens))  // the new range replaces its source
       ranges_.remove_if([same = source](const KvRange& each) { return &each == same; });
   }
   KvRange& range = ranges_.emplace_back(empty);
@@ -48,7 +48,7 @@ bool KvRanges::grow(KvRange& range, int64_t needed) {
   TEMPER_ASSERT(range.held() && needed <= range.most);
   range.needed = needed;
   if (needed <= range.rows || place(range, range.first)) return true;
-  // With less to spare, the ranges would be repacked for nearly every token.
+  // With less headroom, the ranges would be repacked for nearly every token.
   const int64_t least = ceil_div(headroom_, 16);
   if (rows_to_hold_all(least) > capacity_) return false;
   repack(least);
@@ -87,8 +87,8 @@ int64_t KvRanges::rows_to_hold_all(int64_t headroom) const {
   return rows;
 }
 
-// Of the places that no other holder has, the one that drops only the oldest keys. Among equals, it is where
-// the range's keys are now.
+// The first row for a range: where it overlaps no held range and evicts only the oldest released ones. A tie
+// goes to where its keys are now.
 std::optional<int64_t> KvRanges::best_place(const KvRange& range, int64_t keys_at) const {
   std::vector<const KvRange*> others;
   std::vector<int64_t> starts{keys_at, 0};
@@ -144,7 +144,7 @@ void KvRanges::repack(int64_t headroom) {
     if (has_keys && from > range.first) copy_(from, range.first, std::ssize(range.tokens));
     if (has_keys && from < range.first) upward.emplace_back(from, &range);
   }
-  // The highest goes first, so that none lands on keys that have yet to move.
+  // The highest range moves first, so that none lands on keys that have yet to move.
   std::reverse(upward.begin(), upward.end());
   for (const auto& [from, range] : upward) copy_(from, range->first, std::ssize(range->tokens));
 }

@@ -21,12 +21,12 @@ struct KeyKind {
 // The rows of a KV cache that one sequence has.
 struct KvRange {
   KeyKind kind;
-  std::vector<int32_t> tokens;  // whose keys the first rows hold: the holder adds to them
+  std::vector<int32_t> tokens;  // whose keys the first rows hold; the engine appends to them
   int64_t first = 0;
   int64_t rows = 0;
-  int64_t needed = 0;       // rows, now
-  int64_t most = 0;         // that it may ever need
-  int64_t released_at = 0;  // by a clock that starts at 1; 0 while it is held
+  int64_t needed = 0;       // the rows that the sequence needs now
+  int64_t most = 0;         // the rows that it may ever need
+  int64_t released_at = 0;  // a count of releases, for LRU eviction; 0 while the range is held
 
   int64_t end() const { return first + rows; }
   bool held() const { return released_at == 0; }

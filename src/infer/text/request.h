@@ -24,7 +24,7 @@ struct SamplingOptions {
   double min_p = 0;
   double repetition_penalty = 1;  // Transformers': for each token of the prompt or the answer
   double presence_penalty = 0;    // OpenAI's: subtracted from each token of the answer
-  double frequency_penalty = 0;   // likewise, for each time that it came
+  double frequency_penalty = 0;   // OpenAI's: subtracted once for each occurrence in the answer
   std::map<int32_t, float> logit_bias;
   uint64_t seed = 0;
 };
@@ -35,10 +35,10 @@ struct GenerationRequest {
   std::optional<int64_t> max_tokens;  // a full context also ends the answer
   SamplingOptions sampling;
   std::vector<std::string> stop;    // the answer's text ends before the first of these
-  std::optional<int64_t> logprobs;  // reports each token's, with this many alternatives
+  std::optional<int64_t> logprobs;  // reports each token's log-probability, and this many others
   bool continues_text = false;      // as in StreamDecoder
-  const TextCodec* codec =
-      nullptr;  // the adapter's own, for its text and stop tokens, in place of the engine's
+  // The adapter's own codec, for its text and stop tokens, in place of the engine's.
+  const TextCodec* codec = nullptr;
 };
 
 // A prompt that leaves no room in the context for an answer.
@@ -66,7 +66,7 @@ constexpr const char* kNotFiniteMessage =
 
 struct TokenCounts {
   int64_t prompt = 0;
-  int64_t reused = 0;     // of the prompt: found in the KV cache
+  int64_t reused = 0;     // prompt tokens that were found in the KV cache
   int64_t generated = 0;  // with the stop token
 };
 

@@ -21,12 +21,12 @@ class Sampler {
 
   // `tokens` are the prompt's, and then the answer's so far. The options must last until the next start.
   void start(size_t stream, const SamplingOptions& options, std::span<const int32_t> tokens, int64_t prompt);
-  // The answer has another token.
+  // Counts another token of the answer, for the penalties.
   void note(size_t stream, int32_t token);
 
   // A choice takes two calls, so that nothing is written between a pass and its sampling.
   void set_draws(std::span<const Draw> draws);
-  // From a row for each draw, which it may change. A row that is not finite gives -1.
+  // Picks a token from each draw's row of logits, which it may change. A row that is not finite gives -1.
   std::vector<int32_t> choose(const Tensor& logits);
 
   void dry_run(const Tensor& logits);
@@ -37,7 +37,7 @@ class Sampler {
   struct Stream {
     struct Entry {
       int64_t column = 0;
-      int64_t answered = 0;  // times
+      int64_t answered = 0;  // occurrences in the answer
       float divisor = 1;
       float shift = 0;
     };

@@ -10,10 +10,10 @@ namespace temper {
 // Passes a text on, up to its first stop string. What may become one is held back.
 class StopStrings {
  public:
-  // They must outlive this, and none is empty.
+  // The stop strings must outlive this object, and none is empty.
   explicit StopStrings(std::span<const std::string> stops) : stops_(stops) {}
 
-  // What can be shown now. If the stop strings and the chunks are valid UTF-8, so is that.
+  // Returns the text that can be shown now, which is valid UTF-8 if the stop strings and the chunks are.
   std::string push(std::string_view chunk);
   bool found() const { return found_; }
   // What was held back.

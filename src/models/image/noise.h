@@ -21,7 +21,7 @@ struct NoiseSchedule {
   double most_patches = 4096, most_log_shift = 1.15;
 
   double shifted(double level, int64_t patches) const;
-  // Falling from 1, with 0 after the last step's.
+  // The sampler's noise levels: falling from 1, with 0 after the last step's.
   std::vector<double> levels(int64_t steps, int64_t patches) const;
 };
 

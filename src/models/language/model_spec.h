@@ -14,8 +14,8 @@ struct ModelSpec {
   DecoderConfig config;
   std::unique_ptr<Weights> weights;
   std::optional<Adapter> adapter;
-  bool weights_are_mapped =
-      false;  // from their files as they are, so that what is not being read takes no memory
+  // Whether tensors are views of their files, so that what is not being read takes no memory.
+  bool weights_are_mapped = false;
 };
 
 // A head that the configuration ties to the embeddings is untied if another one is stored. `source` names the

@@ -12,7 +12,7 @@
 namespace temper {
 namespace vae {
 
-// One direction, ready for some sizes.
+// The encoder or the decoder, prepared for some sizes.
 class Coder {
  public:
   Coder(Backend& backend, const Path& folder, Direction direction, std::span<const Size> sizes)

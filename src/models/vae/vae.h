@@ -28,7 +28,7 @@ struct LatentDistribution {
   std::vector<float> deviation;
 };
 
-// Both load their weights, unless the backend is measuring, and prepare it for these sizes and no others.
+// The encoder and the decoder each load their weights, and prepare the backend for these sizes and no others.
 // Large images go in tiles.
 class VaeEncoder {
  public:

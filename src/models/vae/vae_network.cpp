@@ -83,7 +83,7 @@ class Assembler {
     return std::move(layers_);
   }
 
-  // While measuring it has no values.
+  // In a dry run that only counts, the tensor has no values.
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) const {
     return weights_ ? weights_->take(name, shape) : HostTensor{.shape = shape};
   }

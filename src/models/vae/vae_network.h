@@ -14,8 +14,8 @@ enum class Direction { kEncode, kDecode };
 // such pixels. The layers are to be applied in order.
 using Layer = std::function<Features(Backend&, Features)>;
 
-// A tensor of that direction which is missing, misshapen or left over is an Error. While the backend is
-// measuring, no file is opened.
+// A tensor of that direction which is missing, misshapen or left over is an Error. In a dry run that only
+// counts, no file is opened.
 std::vector<Layer> load_layers(Backend& backend, const Config& config, Direction direction);
 
 }  // namespace temper::vae

@@ -9,7 +9,7 @@
 // diffusers' tiling: squares of Config::tile_side that overlap by a quarter, and fade into each other there.
 namespace temper::vae {
 
-// Up to here, FLUX's VAE takes a whole image in 2 GiB of a GPU's workspace.
+// Up to this size, FLUX's VAE takes a whole image in 2 GiB of a GPU's workspace.
 constexpr int64_t kMaxUntiledPixels = int64_t{1152} * 1152;
 
 // An image or its latents in the host's memory.

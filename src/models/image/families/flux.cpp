@@ -144,7 +144,7 @@ class FluxSingleBlock final : public FluxBlock {
     const nn::Var by = nn::linear(tape, weights[branch_.modulation], nn::copy_of(tape, pass.condition));
     const nn::Var input = normed(tape, x, by, 0);
     const nn::Var attended = pass.attend(tape, branch_.qkv(tape, weights, input), pass.all);
-    const nn::Var again = tape.layout().margin > 0 ? nn::copy_of(tape, input) : input;
+    const nn::Var again = tape.layout().spare_columns > 0 ? nn::copy_of(tape, input) : input;
     return gated(tape, x, mlp(tape, weights, branch_, again, attended), by, 0);
   }
 

@@ -13,7 +13,7 @@
 namespace temper {
 namespace {
 
-// Hands out a tensor that has been looked at already.
+// Weights that give one tensor again, which was taken from them early.
 class PeekedWeights final : public Weights {
  public:
   PeekedWeights(std::string name, HostTensor tensor, std::unique_ptr<Weights> rest)
@@ -33,7 +33,7 @@ class PeekedWeights final : public Weights {
   std::unique_ptr<Weights> rest_;
 };
 
-// Further rows are the mean of the others, about which Transformers draws them.
+// Added rows are the mean of the others, which is the centre of Transformers' random ones.
 std::vector<float> resized_rows(const HostTensor& table, int64_t rows) {
   const int64_t width = table.shape[1];
   const int64_t kept = std::min(rows, table.shape[0]);

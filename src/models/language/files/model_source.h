@@ -26,7 +26,7 @@ struct ModelSource {
   Json config_json() const;
   // The context length alone, of a model of any architecture, if it is stated.
   std::optional<int64_t> stated_context() const;
-  // Of the configuration, and for a GGUF file also of its quantisation.
+  // A hash of the configuration, and for a GGUF file also of its quantisation.
   std::string fingerprint() const;
 };
 
@@ -34,7 +34,7 @@ struct ModelSource {
 // base plus itself. `adapter` is the folder of an adapter to put on the model, or empty.
 ModelSource find_model(const std::string& name, const std::string& adapter, ModelFiles files);
 
-// See expect_base_of().
+// Makes loading check that the weights are those that the source's adapter was trained on.
 void expect_trained_base(const ModelSource& source, ModelSpec& model);
 
 // The same check at once, without loading the model.

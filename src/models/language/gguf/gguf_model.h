@@ -15,7 +15,8 @@ Json gguf_config_json(const Path& file);  // as Transformers' config.json would 
 // The context length alone, of a model of any architecture.
 std::optional<int64_t> gguf_stated_context(const Path& file);
 
-// Of the configuration, and of each tensor's name, type and first bytes: another quantisation has another.
+// A hash of the configuration, and of each tensor's name, type and first bytes: another quantisation has
+// another.
 std::string gguf_fingerprint(const Path& file);
 
 // Gives the tensors under Hugging Face's names and in its conventions, with matrices still quantised.

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/log.h"
+#include "base/scope_exit.h"
 #include "base/stopwatch.h"
 
 namespace temper {
@@ -16,7 +17,7 @@ constexpr int64_t kStagingBytes = 16 * kMiB;
 
 bool is_dense(const Tensor& tensor) { return tensor.rows == 1 || tensor.stride == tensor.cols; }
 
-// Calls visit(piece, first element) for runs of whole rows that together make up `tensor`.
+// Calls visit(piece, first element) for blocks of whole rows that together make up `tensor`.
 template <class Visit>
 void for_each_piece(const Tensor& tensor, Visit visit) {
   const int64_t step = std::max<int64_t>(1, kStagingBytes / (tensor.stride * size_of(tensor.type)));
@@ -102,7 +103,7 @@ void Backend::finish_transfers() {
 
 int64_t Backend::count_only(const std::function<void()>& work) {
   counting_only_ = true;
-  const std::shared_ptr<void> done(nullptr, [this](void*) { counting_only_ = false; });
+  const ScopeExit done([this] { counting_only_ = false; });
   return dry_run(work);
 }
 
@@ -189,13 +190,8 @@ int64_t Backend::dry_run(const std::function<void()>& work) {
   TEMPER_ASSERT(!in_dry_run_);
   workspace_.take_high_water();
   in_dry_run_ = true;
-  try {
-    work();
-  } catch (...) {
-    in_dry_run_ = false;
-    throw;
-  }
-  in_dry_run_ = false;
+  const ScopeExit done([this] { in_dry_run_ = false; });
+  work();
   return workspace_.take_high_water();
 }
 

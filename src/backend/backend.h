@@ -40,7 +40,8 @@ class Backend {
   virtual DType activation_type() const = 0;
   // How much more could be allocated now.
   virtual int64_t available_bytes() const = 0;
-  // How much of that is known to be unused. To give the rest, the system may have to swap other programs out.
+  // How much of that room is known to be unused. To give the rest, the system may have to swap other programs
+  // out.
   virtual int64_t free_bytes() const { return available_bytes(); }
   // The most that has been held at once: our allocations on a GPU, the resident size of the process on the
   // CPU.
@@ -76,12 +77,12 @@ class Backend {
   void finish_transfers();
 
   virtual bool can_replay() const { return false; }
-  // Calls `work`, which may only take scratch and run ops, or launches a record of an earlier call. Calls
-  // with one key must give the same ops on the same memory. Records are dropped with the workspace.
+  // Calls `work`, which may only take scratch and run ops, or launches the graph of an earlier call. Calls
+  // with one key must give the same ops on the same memory. Graphs are dropped with the workspace.
   virtual void replay(const std::string& /*key*/, const std::function<void()>& work) { work(); }
 
   // Copies between a view and a dense host array of `host_type`, converting as quant/dtype.h does.
-  // Both are ordered with the ops, and are done with the host array when they return. A quantised matrix
+  // A copy is ordered with the ops, and is done with the host array when it returns. A quantised matrix
   // goes as its bytes.
   void write(const Tensor& to, DType host_type, const void* from);
   void read(const Tensor& from, DType host_type, void* to);
@@ -97,30 +98,30 @@ class Backend {
   // it.
   using Observer = std::function<void(const ops::Op& op, const std::function<void()>& run)>;
   void observe(Observer observer) { observer_ = std::move(observer); }
-  // Copies from the host so far. No op writes key ranges, so those that were read hold until this changes.
+  // Counts copies from the host. No op writes key ranges, so a host copy of them holds until this changes.
   int64_t write_count() const { return write_count_; }
 
   // An uninitialised matrix in the workspace, whose place is reused once its last view is gone.
   Tensor scratch(DType type, int64_t rows, int64_t cols);
-  // Calls `work` with run(), write() and read() doing nothing, and returns the workspace that it needs.
+  // Calls `work` with run(), write() and read() doing nothing, and returns the bytes of workspace that it
+  // needs. The kernels that it would launch are noted, for reserve() to compile.
   int64_t dry_run(const std::function<void()>& work);
-  // A dry run that leaves no trace: nothing is asked to be built, and allocations only count their bytes.
+  // A dry run for sizing a plan: it notes no kernels, and allocate() only counts bytes.
   int64_t count_only(const std::function<void()>& work);
-  bool in_dry_run() const { return in_dry_run_; }  // or measuring
+  bool in_dry_run() const { return in_dry_run_; }  // true within count_only() too
   bool counting_only() const { return counting_only_; }
-  // What has been asked of allocate and of allocate_on_host so far, released or not, and real or only
-  // counted.
+  // The bytes asked of allocate() and allocate_on_host() so far, with those released or only counted.
   int64_t requested_bytes() const { return requested_bytes_; }
   int64_t requested_host_bytes() const { return requested_host_bytes_; }
   // Makes the workspace at least this large, and compiles whatever the dry runs have asked for.
   // No scratch tensor may be alive.
   void reserve(int64_t workspace_bytes);
-  // Both, unless this is part of a measurement: then it only calls `work`.
+  // A dry run of `work`, and then reserve(). Within count_only() it only calls `work`.
   void prepare(const std::function<void()>& work) { counting_only_ ? work() : reserve(dry_run(work)); }
   // Gives the workspace back, when prepared work is done for good. No scratch tensor may be alive.
   void release_workspace();
 
-  // Buffers allocated so far. It stands still while prepared work runs.
+  // Buffers allocated so far. Prepared work allocates none.
   int64_t allocation_count() const { return allocation_count_; }
 
  protected:
@@ -132,8 +133,8 @@ class Backend {
   // Runs an op that has passed ops::check. In a dry run it only notes what it will need: tensors then have
   // shapes and offsets, but may have no memory.
   virtual void execute(const ops::Op& op) = 0;
-  virtual void finish_preparing() {}
-  virtual void finish_reserving() {}  // the workspace is there too
+  virtual void finish_preparing() {}  // in reserve(), before the workspace is allocated
+  virtual void finish_reserving() {}  // in reserve(), after that
   virtual void forget_replays() {}
 
   // What write_weight, allocate_on_host and transfers come to outside a dry run. By default they are plain

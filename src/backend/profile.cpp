@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/random.h"
+#include "base/scope_exit.h"
 
 namespace temper {
 namespace {
@@ -106,7 +107,7 @@ std::vector<OpTime> profile(Backend& backend, const std::function<void()>& work)
     counter.add(op, total);
     timings.emplace_back(&total, backend.time(run));
   });
-  const std::shared_ptr<void> done(nullptr, [&](void*) { backend.observe(nullptr); });
+  const ScopeExit done([&] { backend.observe(nullptr); });
   work();
 
   for (const auto& [total, timing] : timings) total->seconds += timing();

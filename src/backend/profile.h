@@ -14,8 +14,8 @@ struct OpTime {
   std::string name;  // "rope", "matmul nt n=4096 k=14336 nf4"
   int64_t calls = 0;
   double seconds = 0;  // on the device
-  // What it needs at least: the multiplications and additions of its matrix products, and each byte that it
-  // reads or writes, once.
+  // The least that the calls need: the multiplications and additions of their matrix products, and each byte
+  // that they read or write, once.
   double operations = 0;
   double bytes = 0;
 };

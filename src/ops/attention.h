@@ -2,20 +2,11 @@
 
 #include "ops/heads.h"
 
-#define TEMPER_ATTENTION_OPS(X) X(Attention) X(AttentionBackward)
+#define TEMPER_ATTENTION_OPS(X) X(Attention) X(AttentionBackward) X(CachedAttention)
 
 namespace temper::ops {
 
-// For Attention and CachedAttention.
-template <class AnyAttention>
-void check_ranges(const ShapeCheck& c, const AnyAttention& op) {
-  c.want(op.key_begin, DType::kI32, 1, op.q.rows);
-  c.want(op.key_end, DType::kI32, 1, op.q.rows);
-  c.want(op.out, c.act, op.q);
-  c.soft_cap(op.soft_cap);
-}
-
-// Of `products` matrix products over the pairs of a query and a key that it sees.
+// The cost of `products` matrix products over the pairs of a query and a key that it sees.
 Cost attention_cost(const Tensor& q, const Tensor& keys, std::vector<int32_t> key_begin,
                     std::vector<int32_t> key_end, int products);
 
@@ -44,26 +35,20 @@ struct Attention {
 
   int64_t heads() const { return q.cols / head_size; }
   int64_t kv_heads() const { return k.cols / head_size; }
-  Operands operands(Access results = kWrite) {
-    return {{"q", &q},
-            {"k", &k},
-            {"v", &v},
-            {"key_begin", &key_begin},
-            {"key_end", &key_end},
-            {"out", &out, results},
-            {"log_sum_exp", &log_sum_exp, results},
-            {"segments", &segments}};
-  }
-  void check(const ShapeCheck& c) const {
-    check_head_groups(c, q, k, head_size);
-    c.want(v, c.act, k);
-    check_ranges(c, *this);
-    c.want(log_sum_exp, DType::kF32, heads(), q.rows);
+  void describe(Signature& s, Access results = kWrite) {
+    s.in("q", q, s.act);
+    s.in("k", k, s.act);
+    check_head_groups(s, q, "k", k, head_size);
+    s.in("v", v, s.act, k);
+    s.in("key_begin", key_begin, kI32, {1, q.rows});
+    s.in("key_end", key_end, kI32, {1, q.rows});
+    s.add(results, "out", out, s.act, q);
+    s.add(results, "log_sum_exp", log_sum_exp, kF32, {heads(), q.rows});
+    s.check_soft_cap(soft_cap);
     if (!segments) return;
-    c.want(segments, DType::kI32, 1, segments.cols);
-    if ((segments.cols - 1) * longest < q.rows) {
-      c.refuse("{} segments of at most {} cannot hold {} queries", {segments.cols - 1, longest, q.rows});
-    }
+    s.in("segments", segments, kI32, {1, segments.cols});
+    if ((segments.cols - 1) * longest < q.rows)
+      s.refuse("{} segments of at most {} cannot hold {} queries", {segments.cols - 1, longest, q.rows});
   }
   Cost cost(const ReadIntegers& read) const {
     return attention_cost(q, k, read(key_begin), read(key_end), 2);
@@ -78,24 +63,48 @@ struct AttentionBackward {
   Tensor grad_k;
   Tensor grad_v;
 
-  Operands operands() {
-    Operands all = forward.operands(kRead);
-    all.insert(all.end(), {{"grad_out", &grad_out},
-                           {"grad_q", &grad_q, kWrite},
-                           {"grad_k", &grad_k, kWrite},
-                           {"grad_v", &grad_v, kWrite}});
-    return all;
-  }
-  void check(const ShapeCheck& c) const {
-    forward.check(c);
-    c.want(grad_out, c.act, forward.q);
-    c.want(grad_q, c.act, forward.q);
-    c.want(grad_k, c.act, forward.k);
-    c.want(grad_v, c.act, forward.k);
+  void describe(Signature& s) {
+    forward.describe(s, kRead);
+    s.in("grad_out", grad_out, s.act, forward.q);
+    s.out("grad_q", grad_q, s.act, forward.q);
+    s.out("grad_k", grad_k, s.act, forward.k);
+    s.out("grad_v", grad_v, s.act, forward.k);
   }
   // The products are the scores again, and four gradients.
   Cost cost(const ReadIntegers& read) const {
     return attention_cost(forward.q, forward.k, read(forward.key_begin), read(forward.key_end), 5);
+  }
+};
+
+// As Attention, for few queries and many keys, with each query's range anywhere in the cache. What is
+// launched depends on no range, so it can be replayed as they grow.
+struct CachedAttention {
+  static constexpr OpInfo kInfo{"cached_attention", kHeavy};
+  Tensor q;
+  Tensor keys;
+  Tensor values;
+  Tensor key_begin;
+  Tensor key_end;
+  Tensor out;
+  int64_t head_size = 0;
+  float scale = 1;
+  float soft_cap = 0;
+  int64_t most_keys = 0;  // as in Attention
+
+  int64_t heads() const { return q.cols / head_size; }
+  int64_t kv_heads() const { return keys.cols / head_size; }
+  void describe(Signature& s) {
+    s.in("q", q, s.act);
+    s.in("keys", keys, s.act);
+    check_head_groups(s, q, "keys", keys, head_size);
+    s.in("values", values, s.act, keys);
+    s.in("key_begin", key_begin, kI32, {1, q.rows});
+    s.in("key_end", key_end, kI32, {1, q.rows});
+    s.out("out", out, s.act, q);
+    s.check_soft_cap(soft_cap);
+  }
+  Cost cost(const ReadIntegers& read) const {
+    return attention_cost(q, keys, read(key_begin), read(key_end), 2);
   }
 };
 

@@ -14,12 +14,11 @@ struct Copy {
   Tensor to;
   bool accumulate = false;
 
-  Operands operands() { return {{"from", &from}, {"to", &to, accumulate ? kReadWrite : kWrite}}; }
-  void check(const ShapeCheck& c) const {
+  void describe(Signature& s) {
     const bool quantized = is_quantized(from.type);
-    c.want(from, quantized ? from.type : c.act_or_f32(from));
-    c.want(to, quantized ? c.act : c.act_or_f32(to), from);
-    if (quantized && accumulate) c.refuse("cannot accumulate from {}", {from});
+    s.in("from", from, quantized ? from.type : s.act_or_f32(from));
+    s.add(accumulate ? kReadWrite : kWrite, "to", to, quantized ? s.act : s.act_or_f32(to), from);
+    if (quantized && accumulate) s.refuse("cannot accumulate from {}", {from});
   }
   Cost cost() const { return {}; }
   std::string kind() const { return std::string(is_quantized(from.type) ? temper::name_of(from.type) : ""); }
@@ -30,8 +29,7 @@ struct Clear {
   static constexpr OpInfo kInfo{"clear", kLight};
   Tensor out;
 
-  Operands operands() { return {{"out", &out, kWrite}}; }
-  void check(const ShapeCheck& c) const { c.want(out, c.act_or_f32(out)); }
+  void describe(Signature& s) { s.out("out", out, s.act_or_f32(out)); }
   Cost cost() const { return {}; }
 };
 
@@ -42,11 +40,10 @@ struct GatherRows {
   Tensor index;  // i32 [1, n], each below `entries`
   Tensor out;    // act [n, width]
 
-  Operands operands() { return {{"table", &table}, {"index", &index}, {"out", &out, kWrite}}; }
-  void check(const ShapeCheck& c) const {
-    c.want(table, is_gguf_type(table.type) ? table.type : c.weight(table));
-    c.want(index, DType::kI32, 1, out.rows);
-    c.want(out, c.act, index.cols, table.cols);
+  void describe(Signature& s) {
+    s.in("table", table, is_gguf_type(table.type) ? table.type : s.weight_type(table));
+    s.in("index", index, kI32, {1, out.rows});
+    s.out("out", out, s.act, {index.cols, table.cols});
   }
   Cost cost() const { return {.skipped_bytes = unused_bytes(table, index.cols)}; }
 };
@@ -58,13 +55,10 @@ struct GatherRowsBackward {
   Tensor index;       // i32 [1, n]
   Tensor grad_table;  // act or f32 [entries, width]
 
-  Operands operands() {
-    return {{"grad_out", &grad_out}, {"index", &index}, {"grad_table", &grad_table, kReadWrite}};
-  }
-  void check(const ShapeCheck& c) const {
-    c.want(grad_table, c.act_or_f32(grad_table));
-    c.want(index, DType::kI32, 1, grad_out.rows);
-    c.want(grad_out, c.act, index.cols, grad_table.cols);
+  void describe(Signature& s) {
+    s.in("grad_out", grad_out, s.act);
+    s.in("index", index, kI32, {1, grad_out.rows});
+    s.in_out("grad_table", grad_table, s.act_or_f32(grad_table), {grad_table.rows, grad_out.cols});
   }
   Cost cost() const { return {.skipped_bytes = 2 * unused_bytes(grad_table, index.cols)}; }
 };

@@ -15,11 +15,10 @@ struct ScaleBiasCap {
   float scale = 1;
   float soft_cap = 0;
 
-  Operands operands() { return {{"x", &x, kReadWrite}, {"bias", &bias}}; }
-  void check(const ShapeCheck& c) const {
-    c.want(x, c.act_or_f32(x));
-    if (bias) c.want(bias, DType::kF32, 1, x.cols);
-    c.soft_cap(soft_cap);
+  void describe(Signature& s) {
+    s.in_out("x", x, s.act_or_f32(x));
+    if (bias) s.in("bias", bias, kF32, {1, x.cols});
+    s.check_soft_cap(soft_cap);
   }
   Cost cost() const { return {}; }
 };
@@ -36,20 +35,17 @@ struct Dropout {
   uint32_t stream = 0;
   bool accumulate = false;
 
-  Operands operands() {
-    return {{"x", &x}, {"keys", &keys}, {"out", &out, accumulate ? kReadWrite : kWrite}};
-  }
-  void check(const ShapeCheck& c) const {
-    c.want(x, c.act);
-    c.want(keys, DType::kI32, 1, x.rows);
-    c.want(out, c.act, x);
+  void describe(Signature& s) {
+    s.in("x", x, s.act);
+    s.in("keys", keys, kI32, {1, x.rows});
+    s.add(accumulate ? kReadWrite : kWrite, "out", out, s.act, x);
     if (!(probability >= 0 && probability < 1))
-      c.refuse("wanted a probability from 0 to below 1, got {}", {probability});
+      s.refuse("wanted a probability from 0 to below 1, got {}", {probability});
   }
   Cost cost() const { return {}; }
 };
 
-enum class Activation { kSilu, kGelu, kGeluTanh };
+enum class Activation { kSilu = 0, kGelu = 1, kGeluTanh = 2 };  // the kernels' numbers too
 
 // out = activation(sharpness * x) / sharpness, both act [n, width]. `out` may be `x`. CLIP's quick GELU is
 // SiLU with a sharpness of 1.702.
@@ -60,11 +56,10 @@ struct Activate {
   Activation activation = Activation::kSilu;
   float sharpness = 1;
 
-  Operands operands() { return {{"x", &x}, {"out", &out, kWrite}}; }
-  void check(const ShapeCheck& c) const {
-    c.want(x, c.act);
-    c.want(out, c.act, x);
-    if (!(sharpness > 0)) c.refuse("wanted a sharpness above 0, got {}", {sharpness});
+  void describe(Signature& s) {
+    s.in("x", x, s.act);
+    s.out("out", out, s.act, x);
+    if (!(sharpness > 0)) s.refuse("wanted a sharpness above 0, got {}", {sharpness});
   }
   Cost cost() const { return {}; }
 };
@@ -77,11 +72,10 @@ struct ActivateBackward {
   Tensor grad_x;  // may be `x`
   Activation activation = Activation::kSilu;
 
-  Operands operands() { return {{"x", &x}, {"grad_out", &grad_out}, {"grad_x", &grad_x, kWrite}}; }
-  void check(const ShapeCheck& c) const {
-    c.want(x, c.act);
-    c.want(grad_out, c.act, x);
-    c.want(grad_x, c.act, x);
+  void describe(Signature& s) {
+    s.in("x", x, s.act);
+    s.in("grad_out", grad_out, s.act, x);
+    s.out("grad_x", grad_x, s.act, x);
   }
   Cost cost() const { return {}; }
 };

@@ -9,33 +9,34 @@ namespace temper::ops {
 
 constexpr int64_t kMaxHeadSize = 256;
 
-inline void check_heads(const ShapeCheck& c, const Tensor& x, int64_t head_size) {
+inline void check_heads(const Signature& s, std::string_view name, const Tensor& x, int64_t head_size) {
   if (head_size <= 0 || x.cols % head_size != 0)
-    c.refuse("{} {} is not made of heads of {}", {c.name_of(x), x, head_size});
+    s.refuse("{} {} is not made of heads of {}", {name, x, head_size});
 }
 
-inline void check_normed_heads(const ShapeCheck& c, const Tensor& x, const Tensor& weight) {
-  c.want(x, c.act);
-  c.want(weight, DType::kF32, 1, weight.cols);
-  check_heads(c, x, weight.cols);
-  if (weight.cols > kMaxHeadSize) c.refuse("wanted heads of at most {}, got {}", {kMaxHeadSize, weight.cols});
-}
-
-inline void check_head_groups(const ShapeCheck& c, const Tensor& q, const Tensor& k, int64_t head_size) {
-  for (const Tensor* x : {&q, &k}) c.want(*x, c.act);
-  for (const Tensor* x : {&q, &k}) check_heads(c, *x, head_size);
+inline void check_head_groups(const Signature& s, const Tensor& q, std::string_view k_name, const Tensor& k,
+                              int64_t head_size) {
+  check_heads(s, "q", q, head_size);
+  check_heads(s, k_name, k, head_size);
   if (head_size > kMaxHeadSize || q.cols % k.cols != 0) {
-    c.refuse("wanted heads of at most {} in equal groups, got {} heads of {} over {} KV heads",
+    s.refuse("wanted heads of at most {} in equal groups, got {} heads of {} over {} KV heads",
              {kMaxHeadSize, q.cols / head_size, head_size, k.cols / head_size});
   }
 }
 
-inline void check_rotation(const ShapeCheck& c, const Tensor& table, const Tensor& positions, int64_t rows,
-                           int64_t head_size) {
-  c.want(table, DType::kF32);
-  c.want(positions, DType::kI32, 1, rows);
+inline void describe_normed_heads(Signature& s, Tensor& x, Tensor& weight) {
+  s.in("x", x, s.act);
+  s.in("weight", weight, kF32, {1, weight.cols});
+  check_heads(s, "x", x, weight.cols);
+  if (weight.cols > kMaxHeadSize) s.refuse("wanted heads of at most {}, got {}", {kMaxHeadSize, weight.cols});
+}
+
+inline void describe_rotation(Signature& s, Tensor& table, Tensor& positions, int64_t rows,
+                              int64_t head_size) {
+  s.in("table", table, kF32);
+  s.in("positions", positions, kI32, {1, rows});
   if (table.cols % 2 != 0 || table.cols > head_size)
-    c.refuse("a table {} does not hold pairs for heads of {}", {table, head_size});
+    s.refuse("a table {} does not hold pairs for heads of {}", {table, head_size});
 }
 
 // RmsNorm of each head by itself, with one weight for all heads.
@@ -46,10 +47,9 @@ struct HeadNorm {
   Tensor out;     // like x
   float epsilon = 0;
 
-  Operands operands() { return {{"x", &x}, {"weight", &weight}, {"out", &out, kWrite}}; }
-  void check(const ShapeCheck& c) const {
-    check_normed_heads(c, x, weight);
-    c.want(out, c.act, x);
+  void describe(Signature& s) {
+    describe_normed_heads(s, x, weight);
+    s.out("out", out, s.act, x);
   }
   Cost cost() const { return {}; }
 };
@@ -62,13 +62,10 @@ struct HeadNormBackward {
   Tensor grad_x;  // may be `grad_out`
   float epsilon = 0;
 
-  Operands operands() {
-    return {{"x", &x}, {"weight", &weight}, {"grad_out", &grad_out}, {"grad_x", &grad_x, kWrite}};
-  }
-  void check(const ShapeCheck& c) const {
-    check_normed_heads(c, x, weight);
-    c.want(grad_out, c.act, x);
-    c.want(grad_x, c.act, x);
+  void describe(Signature& s) {
+    describe_normed_heads(s, x, weight);
+    s.in("grad_out", grad_out, s.act, x);
+    s.out("grad_x", grad_x, s.act, x);
   }
   Cost cost() const { return {}; }
 };
@@ -87,11 +84,10 @@ struct Rope {
   Pairing pairing = Pairing::kHalves;
   bool inverse = false;
 
-  Operands operands() { return {{"x", &x, kReadWrite}, {"table", &table}, {"positions", &positions}}; }
-  void check(const ShapeCheck& c) const {
-    c.want(x, c.act);
-    check_heads(c, x, head_size);
-    check_rotation(c, table, positions, x.rows, head_size);
+  void describe(Signature& s) {
+    s.in_out("x", x, s.act);
+    check_heads(s, "x", x, head_size);
+    describe_rotation(s, table, positions, x.rows, head_size);
   }
   Cost cost() const {
     const double unrotated = 1 - static_cast<double>(table.cols) / static_cast<double>(head_size);
@@ -117,30 +113,19 @@ struct StoreKeys {
   int64_t head_size = 0;
   float epsilon = 0;
 
-  Operands operands() {
-    return {{"q", &q, kReadWrite},
-            {"k", &k},
-            {"v", &v},
-            {"q_norm", &q_norm},
-            {"k_norm", &k_norm},
-            {"table", &table},
-            {"positions", &positions},
-            {"slots", &slots},
-            {"keys", &keys, kReadWrite},
-            {"values", &values, kReadWrite}};
-  }
-  void check(const ShapeCheck& c) const {
-    check_head_groups(c, q, k, head_size);
-    c.want(k, c.act, q.rows, k.cols);
-    c.want(v, c.act, k);
+  void describe(Signature& s) {
+    s.in_out("q", q, s.act);
+    s.in("k", k, s.act, {q.rows, k.cols});
+    s.in("v", v, s.act, k);
+    check_head_groups(s, q, "k", k, head_size);
     if (q_norm || k_norm) {
-      c.want(q_norm, DType::kF32, 1, head_size);
-      c.want(k_norm, DType::kF32, 1, head_size);
+      s.in("q_norm", q_norm, kF32, {1, head_size});
+      s.in("k_norm", k_norm, kF32, {1, head_size});
     }
-    if (table) check_rotation(c, table, positions, q.rows, head_size);
-    c.want(slots, DType::kI32, 1, q.rows);
-    c.want(keys, c.act, keys.rows, k.cols);
-    c.want(values, c.act, keys);
+    if (table) describe_rotation(s, table, positions, q.rows, head_size);
+    s.in("slots", slots, kI32, {1, q.rows});
+    s.in_out("keys", keys, s.act, {keys.rows, k.cols});
+    s.in_out("values", values, s.act, keys);
   }
   // The cache is only written, and only in the tokens' slots.
   Cost cost() const {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "ops/op.h"
 
 #define TEMPER_LORA_OPS(X) X(LoraBackward)
@@ -11,10 +13,10 @@ namespace temper::ops {
 // rank r is a multiple of kRowAlignment, up to this:
 constexpr int64_t kMaxFusedRank = 32;
 
-// Returns `rank`. One of 0 is left for want() to report as a missing tensor.
-inline int64_t fused_rank(const ShapeCheck& c, int64_t rank) {
+// Returns `rank`. One of 0 is left to be reported as a missing tensor.
+inline int64_t fused_rank(const Signature& s, int64_t rank) {
   if (rank % kRowAlignment != 0 || rank > kMaxFusedRank)
-    c.refuse("wanted a rank that is a multiple of {} up to {}, got {}", {kRowAlignment, kMaxFusedRank, rank});
+    s.refuse("wanted a rank that is a multiple of {} up to {}, got {}", {kRowAlignment, kMaxFusedRank, rank});
   return rank;
 }
 
@@ -40,11 +42,12 @@ struct LoraOutputGradient {
   float scale = 1;
 
   bool is_given() const { return b || down || grad_down || grad_b; }
-  void check(const ShapeCheck& c, const Tensor& dy, int64_t rank) const {
-    c.want(b, c.act, dy.cols, rank);
-    c.want(down, c.act, dy.rows, rank);
-    c.want(grad_down, c.act, dy.rows, rank);
-    c.want(grad_b, DType::kF32, dy.cols, rank);
+  // `names` are those of the four tensors in the op.
+  void describe(Signature& s, const std::array<std::string_view, 4>& names, const Tensor& dy, int64_t rank) {
+    s.in(names[0], b, s.act, {dy.cols, rank});
+    s.in(names[1], down, s.act, {dy.rows, rank});
+    s.out(names[2], grad_down, s.act, down);
+    s.in_out(names[3], grad_b, kF32, b);
   }
 };
 
@@ -53,16 +56,10 @@ struct LoraBackward {
   Tensor grad_out;  // dy
   LoraOutputGradient lora;
 
-  Operands operands() {
-    return {{"grad_out", &grad_out},
-            {"lora.b", &lora.b},
-            {"lora.down", &lora.down},
-            {"lora.grad_down", &lora.grad_down, kWrite},
-            {"lora.grad_b", &lora.grad_b, kReadWrite}};
-  }
-  void check(const ShapeCheck& c) const {
-    c.want(grad_out, c.act);
-    lora.check(c, grad_out, fused_rank(c, lora.b.cols));
+  void describe(Signature& s) {
+    s.in("grad_out", grad_out, s.act);
+    lora.describe(s, {"lora.b", "lora.down", "lora.grad_down", "lora.grad_b"}, grad_out,
+                  fused_rank(s, lora.b.cols));
   }
   Cost cost() const { return {2 * product_operations(grad_out, lora.down.cols)}; }
 };

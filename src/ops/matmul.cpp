@@ -18,21 +18,21 @@ bool continues(const Tensor& main, const Tensor& extra, bool below) {
 bool Matmul::joins_a() const { return continues(a, extra_a, layout == Layout::kTN); }
 bool Matmul::joins_b() const { return continues(b, extra_b, layout != Layout::kNT); }
 
-void Matmul::check(const ShapeCheck& c) const {
-  c.want(out, c.act_or_f32(out));
-  const auto factor = [&](const Tensor& t, DType type, int64_t outer, int64_t k, bool k_first) {
-    c.want(t, type, k_first ? k : outer, k_first ? outer : k);
+void Matmul::describe(Signature& s) {
+  const auto a_shape = [&](int64_t k) {
+    return layout == Layout::kTN ? Shape(k, out.rows) : Shape(out.rows, k);
   };
-  const bool a_k_first = layout == Layout::kTN;
-  const bool b_k_first = layout != Layout::kNT;
-  factor(a, c.act, out.rows, depth(), a_k_first);
-  const bool quantized = is_quantized(b.type) && layout != Layout::kTN;
-  factor(b, quantized ? b.type : c.weight(b), out.cols, depth(), b_k_first);
-  if (addend && accumulate) c.refuse("cannot both accumulate and take an addend");
-  if (addend) c.want(addend, out.type, out);
+  const auto b_shape = [&](int64_t k) {
+    return layout == Layout::kNT ? Shape(out.cols, k) : Shape(k, out.cols);
+  };
+  s.add(accumulate ? kReadWrite : kWrite, "out", out, s.act_or_f32(out));
+  s.in("a", a, s.act, a_shape(depth()));
+  s.in("b", b, is_quantized(b.type) && layout != Layout::kTN ? b.type : s.weight_type(b), b_shape(depth()));
+  if (addend && accumulate) s.refuse("cannot both accumulate and take an addend");
+  if (addend) s.in("addend", addend, out.type, out);
   if (!extra_a && !extra_b) return;
-  factor(extra_a, c.act, out.rows, extra_depth(), a_k_first);
-  factor(extra_b, c.act, out.cols, extra_depth(), b_k_first);
+  s.in("extra_a", extra_a, s.act, a_shape(extra_depth()));
+  s.in("extra_b", extra_b, s.act, b_shape(extra_depth()));
 }
 
 // The size left out is the count of tokens.

@@ -36,15 +36,7 @@ struct Matmul {
   // Whether an extra factor continues its main one in memory, so that the two are one matrix.
   bool joins_a() const;
   bool joins_b() const;
-  Operands operands() {
-    return {{"a", &a},
-            {"b", &b},
-            {"extra_a", &extra_a},
-            {"extra_b", &extra_b},
-            {"addend", &addend},
-            {"out", &out, accumulate ? kReadWrite : kWrite}};
-  }
-  void check(const ShapeCheck& c) const;
+  void describe(Signature& s);
   Cost cost() const { return {product_operations(out, depth() + extra_depth())}; }
   std::string kind() const;
 };

@@ -2,7 +2,7 @@
 
 #include "ops/op.h"
 
-#define TEMPER_NORM_OPS(X) X(RmsNorm) X(RmsNormBackward) X(GroupNorm)
+#define TEMPER_NORM_OPS(X) X(RmsNorm) X(RmsNormBackward) X(GroupNorm) X(Modulate) X(ModulateBackward)
 
 namespace temper::ops {
 
@@ -16,20 +16,13 @@ struct RmsNorm {
   Tensor out;       // like x
   float epsilon = 0;
 
-  Operands operands() {
-    return {{"x", &x},
-            {"residual", &residual},
-            {"weight", &weight},
-            {"sum", &sum, kWrite},
-            {"out", &out, kWrite}};
-  }
-  void check(const ShapeCheck& c) const {
-    c.want(x, c.act);
-    c.want(weight, DType::kF32, 1, x.cols);
-    c.want(out, c.act, x);
+  void describe(Signature& s) {
+    s.in("x", x, s.act);
+    s.in("weight", weight, kF32, {1, x.cols});
+    s.out("out", out, s.act, x);
     if (!residual && !sum) return;
-    c.want(residual, c.act, x);
-    c.want(sum, c.act, x);
+    s.in("residual", residual, s.act, x);
+    s.out("sum", sum, s.act, x);
   }
   Cost cost() const { return {}; }
 };
@@ -44,19 +37,12 @@ struct RmsNormBackward {
   Tensor grad_x;    // like s
   float epsilon = 0;
 
-  Operands operands() {
-    return {{"sum", &sum},
-            {"weight", &weight},
-            {"grad_out", &grad_out},
-            {"grad_sum", &grad_sum},
-            {"grad_x", &grad_x, kWrite}};
-  }
-  void check(const ShapeCheck& c) const {
-    c.want(sum, c.act);
-    c.want(weight, DType::kF32, 1, sum.cols);
-    c.want(grad_out, c.act, sum);
-    c.want(grad_x, c.act, sum);
-    if (grad_sum) c.want(grad_sum, c.act, sum);
+  void describe(Signature& s) {
+    s.in("sum", sum, s.act);
+    s.in("weight", weight, kF32, {1, sum.cols});
+    s.in("grad_out", grad_out, s.act, sum);
+    if (grad_sum) s.in("grad_sum", grad_sum, s.act, sum);
+    s.out("grad_x", grad_x, s.act, sum);
   }
   Cost cost() const { return {}; }
 };
@@ -73,13 +59,70 @@ struct GroupNorm {
   float epsilon = 0;
   bool silu = false;
 
-  Operands operands() { return {{"x", &x}, {"weight", &weight}, {"bias", &bias}, {"out", &out, kWrite}}; }
-  void check(const ShapeCheck& c) const {
-    c.want(x, c.act);
-    c.want(weight, DType::kF32, 1, x.cols);
-    c.want(bias, DType::kF32, 1, x.cols);
-    c.want(out, c.act, x);
-    if (groups <= 0 || x.cols % groups != 0) c.refuse("x {} is not made of {} equal groups", {x, groups});
+  void describe(Signature& s) {
+    s.in("x", x, s.act);
+    s.in("weight", weight, kF32, {1, x.cols});
+    s.in("bias", bias, kF32, {1, x.cols});
+    s.out("out", out, s.act, x);
+    if (groups <= 0 || x.cols % groups != 0) s.refuse("x {} is not made of {} equal groups", {x, groups});
+  }
+  Cost cost() const { return {}; }
+};
+
+// Modulate is the norm of image transformers, whose scale and shift depend on the noise level.
+
+// norm(x) is x, or x / sqrt(mean(x^2) + epsilon), or the same of x - mean(x), row by row.
+enum class Norm { kNone = 0, kRms = 1, kLayer = 2 };  // the kernels' numbers too
+// factor(s) is 1 + s, s or tanh(s).
+enum class Factor { kOnePlus = 0, kPlain = 1, kTanh = 2 };  // the kernels' numbers too
+
+// out = (norm(x) * weight + bias) * factor(scale) + shift + addend. All but x and out are optional.
+struct Modulate {
+  static constexpr OpInfo kInfo{"modulate", kLight};
+  Tensor x;       // act [n, width]
+  Tensor weight;  // f32 [1, width]
+  Tensor bias;    // like weight; not with a scale
+  Tensor scale;   // act [1, width]
+  Tensor shift;   // like scale
+  Tensor addend;  // like x
+  Tensor out;     // like x
+  Norm norm = Norm::kNone;
+  Factor factor = Factor::kOnePlus;
+  float epsilon = 0;
+
+  void describe(Signature& s) {
+    s.in("x", x, s.act);
+    if (weight) s.in("weight", weight, kF32, {1, x.cols});
+    if (bias) s.in("bias", bias, kF32, {1, x.cols});
+    if (bias && scale) s.refuse("wanted a bias or a scale, got both");
+    if (scale) s.in("scale", scale, s.act, {1, x.cols});
+    if (shift) s.in("shift", shift, s.act, {1, x.cols});
+    if (addend) s.in("addend", addend, s.act, x);
+    s.out("out", out, s.act, x);
+  }
+  Cost cost() const { return {}; }
+};
+
+// The gradients are optional, and each replaces what was there. Sums over rows are taken in a fixed order.
+struct ModulateBackward {
+  static constexpr OpInfo kInfo{"modulate_backward", kLight};
+  Modulate forward;   // with only its x, weight and scale, of which the last is required
+  Tensor grad_out;    // like x
+  Tensor grad_other;  // optional, like x: what x's other users contribute to grad_x
+  Tensor grad_x;      // like x
+  Tensor grad_scale;  // like scale
+  Tensor grad_shift;  // like scale; only with grad_scale
+
+  void describe(Signature& s) {
+    const Tensor& x = forward.x;
+    s.in("x", forward.x, s.act);
+    if (forward.weight) s.in("weight", forward.weight, kF32, {1, x.cols});
+    s.in("scale", forward.scale, s.act, {1, x.cols});
+    s.in("grad_out", grad_out, s.act, x);
+    if (grad_other) s.in("grad_other", grad_other, s.act, x);
+    if (grad_x || grad_other || !grad_scale) s.out("grad_x", grad_x, s.act, x);
+    if (grad_scale || grad_shift) s.out("grad_scale", grad_scale, s.act, forward.scale);
+    if (grad_shift) s.out("grad_shift", grad_shift, s.act, forward.scale);
   }
   Cost cost() const { return {}; }
 };

@@ -11,8 +11,7 @@
 // An op is a plain struct that any backend can run. It describes itself with these members:
 //
 //   kInfo        its name, and whether it is heavy
-//   operands()   every tensor that it has, given or not
-//   check(c)     the shapes and types that its comments promise
+//   describe(s)  gives a Signature each operand that it uses, with the type and shape that it must have
 //   cost()       for the profile; or cost(read), if that depends on integers in the device's memory
 //   kind()       optional: the sizes and types by which the profile tells its calls apart
 //
@@ -34,18 +33,25 @@ struct OpInfo {
 
 enum class Access { kRead, kWrite, kReadWrite };
 using enum Access;
+using enum DType;
 
 struct Operand {
   std::string_view name;
   Tensor* tensor;
-  Access access = kRead;
+  Access access;
 };
 
-using Operands = std::vector<Operand>;
+struct Shape {
+  Shape() = default;  // any shape
+  Shape(int64_t rows, int64_t cols) : rows(rows), cols(cols) {}
+  Shape(const Tensor& like) : Shape(like.rows, like.cols) {}
 
-// Throws Errors that name the op, the operand and the sizes. Tensors must be the op's own members, since an
-// operand's name is found from its address.
-struct ShapeCheck {
+  int64_t rows = -1, cols = -1;
+};
+
+// Takes an op's operands, and either lists them or checks them. Errors name the op, the operand and the
+// sizes.
+struct Signature {
   // A value in a message.
   struct Detail {
     Detail(int64_t number);
@@ -57,19 +63,26 @@ struct ShapeCheck {
   };
 
   std::string_view op;
-  const Operands& operands;
   DType act;
+  std::vector<Operand>* list = nullptr;
 
-  void want(const Tensor& t, DType type, int64_t rows, int64_t cols) const;
-  void want(const Tensor& t, DType type, const Tensor& like) const { want(t, type, like.rows, like.cols); }
-  void want(const Tensor& t, DType type) const { want(t, type, t); }
-  void soft_cap(float cap) const;
+  void add(Access access, std::string_view name, Tensor& t, DType type, Shape shape = {});
+  void in(std::string_view name, Tensor& t, DType type, Shape shape = {}) {
+    add(kRead, name, t, type, shape);
+  }
+  void out(std::string_view name, Tensor& t, DType type, Shape shape = {}) {
+    add(kWrite, name, t, type, shape);
+  }
+  void in_out(std::string_view name, Tensor& t, DType type, Shape shape = {}) {
+    add(kReadWrite, name, t, type, shape);
+  }
+
+  void check_soft_cap(float cap) const;
   [[noreturn]] void refuse(std::string_view format, std::initializer_list<Detail> details = {}) const;
-  std::string_view name_of(const Tensor& t) const;
 
   // The type to ask for: the tensor's own where that is allowed.
-  DType act_or_f32(const Tensor& t) const { return t.type == DType::kF32 ? t.type : act; }
-  DType weight(const Tensor& t) const { return act == DType::kF32 && is_float(t.type) ? t.type : act; }
+  DType act_or_f32(const Tensor& t) const { return t.type == kF32 ? t.type : act; }
+  DType weight_type(const Tensor& t) const { return act == kF32 && is_float(t.type) ? t.type : act; }
 };
 
 // The least that an op needs, besides reading and writing each of its operands once.

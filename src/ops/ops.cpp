@@ -1,13 +1,6 @@
 #include "ops/ops.h"
 
 namespace temper::ops {
-namespace {
-
-Operands given_or_not(Op& op) {
-  return std::visit([](auto& each) { return each.operands(); }, op);
-}
-
-}  // namespace
 
 const OpInfo& info_of(const Op& op) {
   return *std::visit([](const auto& each) { return &each.kInfo; }, op);
@@ -35,19 +28,17 @@ Cost cost_of(const Op& op, const ReadIntegers& read) {
       op);
 }
 
-Operands operands_of(Op& op) {
-  Operands operands = given_or_not(op);
-  std::erase_if(operands, [](const Operand& operand) { return !*operand.tensor; });
+std::vector<Operand> operands_of(Op& op) {
+  std::vector<Operand> operands;
+  operands.reserve(16);  // one allocation for any op
+  Signature signature{name_of(op), kF32, &operands};
+  std::visit([&](auto& each) { each.describe(signature); }, op);
   return operands;
 }
 
 void check(const Op& op, DType activation) {
-  const Operands operands = given_or_not(const_cast<Op&>(op));  // only read
-  const ShapeCheck c{name_of(op), operands, activation};
-  std::visit([&](const auto& each) { each.check(c); }, op);
-  for (const auto& [name, tensor, access] : operands) {
-    if (*tensor && tensor->on_host) c.refuse("{} {} is in the host's memory", {name, *tensor});
-  }
+  Signature signature{name_of(op), activation};
+  std::visit([&](auto& each) { each.describe(signature); }, const_cast<Op&>(op));  // only read
 }
 
 }  // namespace temper::ops

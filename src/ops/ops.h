@@ -3,13 +3,11 @@
 #include <variant>
 
 #include "ops/attention.h"
-#include "ops/cached_attention.h"
 #include "ops/copy.h"
 #include "ops/elementwise.h"
 #include "ops/heads.h"
 #include "ops/lora.h"
 #include "ops/matmul.h"
-#include "ops/modulate.h"
 #include "ops/norm.h"
 #include "ops/optimizer.h"
 #include "ops/project.h"
@@ -22,9 +20,8 @@
 // clang-format off
 #define TEMPER_ALL_OPS(X) \
   TEMPER_COPY_OPS(X) TEMPER_MATMUL_OPS(X) TEMPER_NORM_OPS(X) TEMPER_HEADS_OPS(X) \
-  TEMPER_ATTENTION_OPS(X) TEMPER_CACHED_ATTENTION_OPS(X) TEMPER_LORA_OPS(X) TEMPER_ELEMENTWISE_OPS(X) \
-  TEMPER_SWIGLU_OPS(X) TEMPER_SOFTMAX_OPS(X) TEMPER_OPTIMIZER_OPS(X) TEMPER_MODULATE_OPS(X) \
-  TEMPER_PROJECT_OPS(X) TEMPER_SAMPLE_OPS(X)
+  TEMPER_ATTENTION_OPS(X) TEMPER_LORA_OPS(X) TEMPER_ELEMENTWISE_OPS(X) TEMPER_SWIGLU_OPS(X) \
+  TEMPER_SOFTMAX_OPS(X) TEMPER_OPTIMIZER_OPS(X) TEMPER_PROJECT_OPS(X) TEMPER_SAMPLE_OPS(X)
 // clang-format on
 
 namespace temper::ops {
@@ -39,8 +36,8 @@ inline std::string_view name_of(const Op& op) { return info_of(op).name; }
 std::string kind_of(const Op& op);  // "rope", "matmul nt n=4096 k=14336 nf4"
 Cost cost_of(const Op& op, const ReadIntegers& read);
 
-// The tensors that `op` has been given, for code that treats all ops alike.
-Operands operands_of(Op& op);
+// The tensors of a valid op, for code that treats all ops alike.
+std::vector<Operand> operands_of(Op& op);
 
 // Throws an Error unless the op's shapes and types are right, and its operands are on the device.
 void check(const Op& op, DType activation);

@@ -13,10 +13,9 @@ struct SumOfSquares {
   Tensor x;    // f32 [1, n]
   Tensor out;  // f32 [1, 1]
 
-  Operands operands() { return {{"x", &x}, {"out", &out, kWrite}}; }
-  void check(const ShapeCheck& c) const {
-    c.want(x, DType::kF32, 1, x.cols);
-    c.want(out, DType::kF32, 1, 1);
+  void describe(Signature& s) {
+    s.in("x", x, kF32, {1, x.cols});
+    s.out("out", out, kF32, {1, 1});
   }
   Cost cost() const { return {}; }
 };
@@ -44,26 +43,17 @@ struct AdamW {
   float weight_decay = 0;
   int64_t step = 1;  // counted from 1
 
-  Operands operands() {
-    return {{"values", &values, kReadWrite},
-            {"grads", &grads, kReadWrite},
-            {"first_moment", &first_moment, kReadWrite},
-            {"second_moment", &second_moment, kReadWrite},
-            {"moment_scales", &moment_scales, kReadWrite},
-            {"working", &working, kReadWrite},  // a skipped step leaves it alone
-            {"norm_squared", &norm_squared}};
+  void describe(Signature& s) {
+    const bool coded = moment_scales || first_moment.type == kU8;
+    s.in_out("values", values, kF32, {1, values.cols});
+    s.in_out("grads", grads, kF32, values);
+    s.in_out("first_moment", first_moment, coded ? kU8 : kF32, values);
+    s.in_out("second_moment", second_moment, first_moment.type, values);
+    if (coded) s.in_out("moment_scales", moment_scales, kF32, {2, ceil_div(values.cols, kMomentBlock)});
+    if (working)
+      s.in_out("working", working, s.act, values);  // never read, but a skipped step leaves it as it is
+    s.in("norm_squared", norm_squared, kF32, {1, 1});
   }
-  void check(const ShapeCheck& c) const {
-    c.want(values, DType::kF32, 1, values.cols);
-    c.want(grads, DType::kF32, values);
-    const bool coded = moment_scales || first_moment.type == DType::kU8;
-    c.want(first_moment, coded ? DType::kU8 : DType::kF32, values);
-    c.want(second_moment, first_moment.type, values);
-    if (coded) c.want(moment_scales, DType::kF32, 2, ceil_div(values.cols, kMomentBlock));
-    c.want(norm_squared, DType::kF32, 1, 1);
-    if (working) c.want(working, c.act, values);
-  }
-  // `working` is never read.
   Cost cost() const { return {.skipped_bytes = bytes_of(working)}; }
 };
 

@@ -6,29 +6,29 @@
 
 namespace temper::ops {
 
-void Project::check(const ShapeCheck& c) const {
-  c.want(x, c.act);
-  if (norm_weight) c.want(norm_weight, DType::kF32, 1, x.cols);
-  size_t count = 1;
-  for (size_t p = 1; p < weights.size(); ++p) count = weights[p] || lora_b[p] ? p + 1 : count;
-  int64_t outs = 0, ranks = 0;
-  for (size_t p = 0; p < count; ++p) {
-    const Tensor &w = weights[p], &b = lora_b[p];
-    c.want(w, is_quantized(w.type) ? w.type : c.weight(w), w.rows, x.cols);
+void Project::describe(Signature& s) {
+  constexpr std::array kWeights{"weights[0]", "weights[1]", "weights[2]"};
+  constexpr std::array kLoras{"lora_b[0]", "lora_b[1]", "lora_b[2]"};
+  s.in("x", x, s.act);
+  if (norm_weight) s.in("norm_weight", norm_weight, kF32, {1, x.cols});
+  int64_t count = 1, outs = 0, ranks = 0;
+  for (int64_t p = 1; p < std::ssize(weights); ++p) count = weights[p] || lora_b[p] ? p + 1 : count;
+  for (int64_t p = 0; p < count; ++p) {
+    Tensor &w = weights[p], &b = lora_b[p];
+    s.in(kWeights[p], w, is_quantized(w.type) ? w.type : s.weight_type(w), {w.rows, x.cols});
+    if (b) s.in(kLoras[p], b, s.act, {w.rows, round_up(b.cols, kRowAlignment)});
     outs += w.rows;
-    if (!b) continue;
-    c.want(b, c.act, w.rows, round_up(b.cols, kRowAlignment));
-    ranks += b.cols;
+    ranks += b ? b.cols : 0;
   }
-  if (lora_down || ranks > 0) c.want(lora_down, c.act, x.rows, ranks);
-  if (bias) c.want(bias, DType::kF32, 1, outs);
-  if (gate && addend) c.refuse("cannot take both a gate and an addend");
+  if (lora_down || ranks > 0) s.in("lora_down", lora_down, s.act, {x.rows, ranks});
+  if (bias) s.in("bias", bias, kF32, {1, outs});
+  if (gate && addend) s.refuse("cannot take both a gate and an addend");
   if (gate && (count == 3 || outs % 2 != 0 || (count == 2 && weights[0].rows != outs / 2))) {
-    c.refuse("a gate wants two equal halves, got {} weights of {}, {} and {} rows",
-             {static_cast<int64_t>(count), weights[0].rows, weights[1].rows, weights[2].rows});
+    s.refuse("a gate wants two equal halves, got {} weights of {}, {} and {} rows",
+             {count, weights[0].rows, weights[1].rows, weights[2].rows});
   }
-  c.want(out, c.act_or_f32(out), x.rows, gate ? outs / 2 : outs);
-  if (addend) c.want(addend, c.act, out);
+  s.out("out", out, s.act_or_f32(out), {x.rows, gate ? outs / 2 : outs});
+  if (addend) s.in("addend", addend, s.act, out);
 }
 
 Cost Project::cost() const {

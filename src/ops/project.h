@@ -30,17 +30,7 @@ struct Project {
   float lora_scale = 1;
   std::optional<Activation> gate;  // with one weight, or two of the same shape
 
-  Operands operands() {
-    auto& [w0, w1, w2] = weights;
-    auto& [b0, b1, b2] = lora_b;
-    return {{"x", &x},           {"norm_weight", &norm_weight},
-            {"weights[0]", &w0}, {"weights[1]", &w1},
-            {"weights[2]", &w2}, {"lora_down", &lora_down},
-            {"lora_b[0]", &b0},  {"lora_b[1]", &b1},
-            {"lora_b[2]", &b2},  {"bias", &bias},
-            {"addend", &addend}, {"out", &out, kWrite}};
-  }
-  void check(const ShapeCheck& c) const;
+  void describe(Signature& s);
   Cost cost() const;
   std::string kind() const;
 };

@@ -14,20 +14,17 @@ struct LogitPenalty {
   Tensor divisors;  // f32 [1, m]
   Tensor shifts;    // f32 [1, m]
 
-  Operands operands() {
-    return {{"logits", &logits, kReadWrite}, {"ids", &ids}, {"divisors", &divisors}, {"shifts", &shifts}};
-  }
-  void check(const ShapeCheck& c) const {
-    c.want(logits, DType::kF32, 1, logits.cols);
-    c.want(ids, DType::kI32, 1, ids.cols);
-    c.want(divisors, DType::kF32, ids);
-    c.want(shifts, DType::kF32, ids);
+  void describe(Signature& s) {
+    s.in_out("logits", logits, kF32, {1, logits.cols});
+    s.in("ids", ids, kI32, {1, ids.cols});
+    s.in("divisors", divisors, kF32, ids);
+    s.in("shifts", shifts, kF32, ids);
   }
   Cost cost() const { return {.skipped_bytes = 2 * (bytes_of(logits) - bytes_of(shifts))}; }
 };
 
 // The columns of Sample's settings.
-enum SampleSetting { kTemperature, kTopK, kTopP, kMinP, kUniform, kSampleSettings = 8 };
+enum SampleSetting { kTemperature = 0, kTopK = 1, kTopP = 2, kMinP = 3, kUniform = 4, kSampleSettings = 8 };
 
 // Chooses a token for each row, or -1 if a logit is not finite. Tokens are taken from the likeliest down, and
 // by id among equals; a temperature of 0 takes the first. Otherwise a token weighs exp((logit - the largest)
@@ -40,11 +37,10 @@ struct Sample {
   Tensor settings;  // f32 [n, kSampleSettings]
   Tensor tokens;    // i32 [1, n]
 
-  Operands operands() { return {{"logits", &logits}, {"settings", &settings}, {"tokens", &tokens, kWrite}}; }
-  void check(const ShapeCheck& c) const {
-    c.want(logits, DType::kF32);
-    c.want(settings, DType::kF32, logits.rows, kSampleSettings);
-    c.want(tokens, DType::kI32, 1, logits.rows);
+  void describe(Signature& s) {
+    s.in("logits", logits, kF32);
+    s.in("settings", settings, kF32, {logits.rows, kSampleSettings});
+    s.out("tokens", tokens, kI32, {1, logits.rows});
   }
   Cost cost() const { return {}; }
 };

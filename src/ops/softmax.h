@@ -13,11 +13,10 @@ struct Softmax {
   Tensor bias;  // optional, like x
   Tensor out;   // act [n, keys]
 
-  Operands operands() { return {{"x", &x}, {"bias", &bias}, {"out", &out, kWrite}}; }
-  void check(const ShapeCheck& c) const {
-    c.want(x, DType::kF32);
-    if (bias) c.want(bias, DType::kF32, x);
-    c.want(out, c.act, x);
+  void describe(Signature& s) {
+    s.in("x", x, kF32);
+    if (bias) s.in("bias", bias, kF32, x);
+    s.out("out", out, s.act, x);
   }
   Cost cost() const { return {}; }
 };
@@ -32,18 +31,12 @@ struct CrossEntropy {
   Tensor gradient_scales;  // optional, f32 [1, n]
   float soft_cap = 0;      // as in ScaleBiasCap
 
-  Operands operands() {
-    return {{"logits", &logits, gradient_scales ? kReadWrite : kRead},
-            {"labels", &labels},
-            {"losses", &losses, kWrite},
-            {"gradient_scales", &gradient_scales}};
-  }
-  void check(const ShapeCheck& c) const {
-    c.want(logits, c.act);
-    c.want(labels, DType::kI32, 1, logits.rows);
-    c.want(losses, DType::kF32, 1, logits.rows);
-    if (gradient_scales) c.want(gradient_scales, DType::kF32, losses);
-    c.soft_cap(soft_cap);
+  void describe(Signature& s) {
+    s.add(gradient_scales ? kReadWrite : kRead, "logits", logits, s.act);
+    s.in("labels", labels, kI32, {1, logits.rows});
+    s.out("losses", losses, kF32, labels);
+    if (gradient_scales) s.in("gradient_scales", gradient_scales, kF32, labels);
+    s.check_soft_cap(soft_cap);
   }
   Cost cost() const { return {}; }
 };

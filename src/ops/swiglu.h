@@ -16,21 +16,14 @@ struct SwiGlu {
   LoraInput out_lora;  // optional: of the layer that reads `out`
   Activation activation = Activation::kSilu;
 
-  Operands operands() {
-    return {{"gate", &gate},
-            {"up", &up},
-            {"out", &out, kWrite},
-            {"out_lora.a", &out_lora.a},
-            {"out_lora.down", &out_lora.down, kWrite}};
-  }
-  void check(const ShapeCheck& c) const {
-    c.want(gate, c.act);
-    c.want(up, c.act, gate);
-    c.want(out, c.act, gate);
+  void describe(Signature& s) {
+    s.in("gate", gate, s.act);
+    s.in("up", up, s.act, gate);
+    s.out("out", out, s.act, gate);
     if (!out_lora.a && !out_lora.down) return;
-    const int64_t rank = fused_rank(c, out_lora.a.rows);
-    c.want(out_lora.a, c.act, rank, out.cols);
-    c.want(out_lora.down, c.act, out.rows, rank);
+    const int64_t rank = fused_rank(s, out_lora.a.rows);
+    s.in("out_lora.a", out_lora.a, s.act, {rank, out.cols});
+    s.out("out_lora.down", out_lora.down, s.act, {out.rows, rank});
   }
   Cost cost() const { return {product_operations(out, out_lora.down.cols)}; }
 };
@@ -49,35 +42,19 @@ struct SwiGluBackward {
   LoraInputGradient out_lora;
   Activation activation = Activation::kSilu;
 
-  Operands operands() {
-    return {{"gate", &gate},
-            {"up", &up},
-            {"grad_out", &grad_out},
-            {"grad_gate", &grad_gate, kWrite},
-            {"grad_up", &grad_up, kWrite},
-            {"gate_lora.b", &gate_lora.b},
-            {"gate_lora.down", &gate_lora.down},
-            {"gate_lora.grad_down", &gate_lora.grad_down, kWrite},
-            {"gate_lora.grad_b", &gate_lora.grad_b, kReadWrite},
-            {"up_lora.b", &up_lora.b},
-            {"up_lora.down", &up_lora.down},
-            {"up_lora.grad_down", &up_lora.grad_down, kWrite},
-            {"up_lora.grad_b", &up_lora.grad_b, kReadWrite},
-            {"out_lora.grad_down", &out_lora.grad_down},
-            {"out_lora.grad_a", &out_lora.grad_a, kReadWrite}};
-  }
-  void check(const ShapeCheck& c) const {
-    c.want(gate, c.act);
-    c.want(up, c.act, gate);
-    c.want(grad_out, c.act, gate);
-    c.want(grad_gate, c.act, gate);
-    c.want(grad_up, c.act, gate);
+  void describe(Signature& s) {
+    s.in("gate", gate, s.act);
+    s.in("up", up, s.act, gate);
+    s.in("grad_out", grad_out, s.act, gate);
+    s.out("grad_gate", grad_gate, s.act, gate);
+    s.out("grad_up", grad_up, s.act, gate);
     if (!gate_lora.is_given() && !up_lora.is_given() && !out_lora.grad_down && !out_lora.grad_a) return;
-    const int64_t rank = fused_rank(c, gate_lora.b.cols);
-    gate_lora.check(c, gate, rank);
-    up_lora.check(c, gate, rank);
-    c.want(out_lora.grad_down, c.act, gate.rows, rank);
-    c.want(out_lora.grad_a, DType::kF32, rank, gate.cols);
+    const int64_t rank = fused_rank(s, gate_lora.b.cols);
+    gate_lora.describe(s, {"gate_lora.b", "gate_lora.down", "gate_lora.grad_down", "gate_lora.grad_b"}, gate,
+                       rank);
+    up_lora.describe(s, {"up_lora.b", "up_lora.down", "up_lora.grad_down", "up_lora.grad_b"}, gate, rank);
+    s.in("out_lora.grad_down", out_lora.grad_down, s.act, {gate.rows, rank});
+    s.in_out("out_lora.grad_a", out_lora.grad_a, kF32, {rank, gate.cols});
   }
   Cost cost() const { return {5 * product_operations(grad_out, out_lora.grad_down.cols)}; }
 };

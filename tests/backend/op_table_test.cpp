@@ -87,7 +87,8 @@ TEST_F(OpTable, TheDefaultBoundPassesBf16AndFindsAnErrorOfOnePercentOfARow) {
                  })->make(tensors);
     const OperandValues before = read_operands(tested, op), wanted = run_on_copies(op, before, trusted);
     tested.run(op);
-    const auto [name, tensor, access] = ops::operands_of(op).back();
+    const std::vector<ops::Operand> operands = ops::operands_of(op);
+    const auto [name, tensor, access] = *std::ranges::find(operands, ops::kWrite, &ops::Operand::access);
     const HostMatrix got = read_matrix(tested, *tensor), &want = wanted.at(name);
     OperandValues errors{{name, {got.rows, got.cols, std::vector<double>(got.values.size())}}};
     const double rounding = cases::rounding_of(DType::kBF16);

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/gpu/compiler.h"
+#include "backend/gpu/compile/compiler.h"
 #include "support/support.h"
 
 namespace temper {

@@ -1,4 +1,4 @@
-#include "backend/gpu/compiler.h"
+#include "backend/gpu/compile/compiler.h"
 
 #include <sched.h>
 #include <sys/resource.h>

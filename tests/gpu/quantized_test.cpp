@@ -1,9 +1,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "backend/check/compare_op.h"
 #include "backend/check/operand_values.h"
 #include "backend/check/optimizer.h"
-#include "backend/check/tolerance.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/devices.h"
 #include "backend/gpu/gguf_planes.h"

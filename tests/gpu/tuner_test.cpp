@@ -1,4 +1,4 @@
-#include "backend/gpu/tuner.h"
+#include "backend/gpu/compile/tuner.h"
 
 #include <array>
 #include <cstdlib>

@@ -8,25 +8,7 @@
 namespace temper {
 namespace {
 
-// An M1 that runs nothing.
-class DeclaredWork final : public gpu::Queue {
- public:
-  const gpu::Chip& chip() const override { return chip_; }
-  bool plain_tiles() const override { return false; }
-  Tensor scratch(DType type, int64_t rows, int64_t cols) override {
-    return {nullptr, 0, type, rows, cols, cols};
-  }
-
-  std::vector<int64_t> operations;  // of each launch
-
- private:
-  void submit(gpu::Dispatch dispatch, std::span<const std::byte> /*params*/,
-              std::initializer_list<gpu::Argument> /*arguments*/) override {
-    operations.push_back(dispatch.operations);
-  }
-
-  gpu::Chip chip_{"apple", gpu::Family::kApple, 32, 32 * kKiB, 8, true};
-};
+const gpu::Chip kM1{"apple", gpu::Family::kApple, 32, 32 * kKiB, 8, true};
 
 // For each layer, of which the second has a window of 8. The sequence lies at the end of the cache.
 std::vector<int64_t> work_of_a_pass(int64_t cache_tokens, int64_t cached, int64_t tokens) {
@@ -50,9 +32,9 @@ std::vector<int64_t> work_of_a_pass(int64_t cache_tokens, int64_t cached, int64_
   cpu->observe([&](const ops::Op& op, const std::function<void()>& /*run*/) {
     if (!std::holds_alternative<ops::Attention>(op) && !std::holds_alternative<ops::CachedAttention>(op))
       return;
-    DeclaredWork queue;
+    gpu::LaunchList queue(kM1, /*plain_tiles=*/false);
     gpu::launch(queue, op);
-    work.push_back(queue.operations.front());
+    work.push_back(queue.dispatches.front().operations);
   });
   TokenBatch batch;
   batch.add_cached(std::vector<int32_t>(tokens), cache_tokens - 64, cached, 64);
@@ -73,14 +55,16 @@ TEST(AttentionWork, FollowsTheLongestKeyRangeAndNotTheCache) {
 // In products of every query with its keys. At head size 128, Apple's backward kernels find the scores twice.
 TEST(AttentionWork, CountsWhatTheBackwardKernelsRepeat) {
   const auto products = [](int64_t head_size) {
-    DeclaredWork queue;
+    gpu::LaunchList queue(kM1, /*plain_tiles=*/false);
     const Tensor heads = queue.scratch(DType::kBF16, 4096, 4 * head_size);
     const ops::Attention forward{
         .q = heads, .k = heads, .v = heads, .head_size = head_size, .most_keys = 512};
     gpu::launch(queue, forward);
     gpu::launch(queue, ops::AttentionBackward{forward});
-    for (int64_t& count : queue.operations) count /= heads.rows * forward.most_keys * heads.cols;
-    return queue.operations;
+    std::vector<int64_t> counts;
+    for (const gpu::Dispatch& each : queue.dispatches)
+      counts.push_back(each.operations / (heads.rows * forward.most_keys * heads.cols));
+    return counts;
   };
   EXPECT_THAT(products(64), ElementsAre(2, 3, 4));
   EXPECT_THAT(products(128), ElementsAre(2, 5, 6));

@@ -5,9 +5,9 @@
 
 #include "backend/check/op_table.h"
 #include "backend/cpu/cpu_backend.h"
+#include "backend/gpu/compile/tuner.h"
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/shapes.h"
-#include "backend/gpu/tuner.h"
 
 namespace temper {
 namespace {

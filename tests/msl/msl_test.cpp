@@ -52,31 +52,10 @@ TEST(Msl, EveryKernelOfTheOpTablePasses) {
 
 TEST(Msl, TheProbePasses) { EXPECT_EQ(check(gpu::metal::probe_text().source), ""); }
 
-// Keeps the text of each kernel that a launcher asks for.
-class TextQueue final : public gpu::Queue {
- public:
-  std::vector<std::string> sources;
-
-  const gpu::Chip& chip() const override { return chip_; }
-  bool plain_tiles() const override { return false; }
-  Tensor scratch(DType type, int64_t rows, int64_t cols) override {
-    return {nullptr, 0, type, rows, cols, cols};
-  }
-
- private:
-  void submit(gpu::Dispatch dispatch, std::span<const std::byte> /*params*/,
-              std::initializer_list<gpu::Argument> arguments) override {
-    for (const gpu::Argument& argument : arguments)
-      dispatch.kernel.buffers.push_back({argument.tensor->type, argument.written});
-    sources.push_back(gpu::kernel_text(dispatch.kernel, chip_, gpu::metal::prelude()).source);
-  }
-
-  gpu::Chip chip_ = apple(true);
-};
-
 // Block shapes change with the head size, so the largest head need not take the most group memory.
 TEST(Msl, AttentionFitsAtEveryHeadSize) {
-  TextQueue queue;
+  const gpu::Chip chip = apple(true);
+  gpu::LaunchList queue(chip, /*plain_tiles=*/false);
   for (int64_t head_size = 16; head_size <= 256; head_size += 16) {
     const Tensor head = queue.scratch(DType::kBF16, 8, head_size);
     ops::AttentionBackward op;
@@ -88,7 +67,10 @@ TEST(Msl, AttentionFitsAtEveryHeadSize) {
     gpu::launch_op(queue, op.forward);
     gpu::launch_op(queue, op);
   }
-  EXPECT_EQ(check_msl(queue.sources), "");
+  std::vector<std::string> sources;
+  for (const gpu::Dispatch& dispatch : queue.dispatches)
+    sources.push_back(gpu::kernel_text(dispatch.kernel, chip, gpu::metal::prelude()).source);
+  EXPECT_EQ(check_msl(sources), "");
 }
 
 TEST(MslPlanted, GroupMemoryEndsAt32Kb) {

@@ -31,14 +31,14 @@ struct AttentionCase {
                       [&](int64_t key, int64_t) { return t.random().symmetric(key < position ? 1 : 1e4F); });
     };
     ops::Attention forward{
-        t.input(t.act(), n, width), cache(),         cache(),
-        t.integers(begin),          t.integers(end), t.output(t.act(), n, width),
-        t.output(kF32, heads, n),   head_size,       sharpness / std::sqrt(static_cast<float>(head_size))};
+        t.input(n, width),        cache(),         cache(),
+        t.integers(begin),        t.integers(end), t.output(n, width),
+        t.output(kF32, heads, n), head_size,       sharpness / std::sqrt(static_cast<float>(head_size))};
     forward.soft_cap = soft_cap;
     if (!backward) return forward;
     t.compute(forward);
-    return ops::AttentionBackward{forward, t.input(t.act(), n, width), t.output(t.act(), n, width),
-                                  t.output(t.act(), keys, kv_width), t.output(t.act(), keys, kv_width)};
+    return ops::AttentionBackward{forward, t.input(n, width), t.output(n, width), t.output(keys, kv_width),
+                                  t.output(keys, kv_width)};
   }
 };
 
@@ -110,6 +110,54 @@ void add_library_forms(Cases& cases, const ops::AttentionBackward& op) {
   add_attention_forms(cases, op.forward, true);
 }
 
+// One query's view of one key.
+struct Link {
+  int64_t head, query, key;
+  int64_t q_col, kv_col;  // where the head starts
+  double probability;
+  double error;               // relative, of the probability in f32
+  double slope, slope_error;  // of the cap
+};
+
+template <class AnyAttention, class Visit>
+void for_each_link(const ErrorModel& m, const AnyAttention& op, const HostMatrix& k, Visit visit) {
+  const HostMatrix& q = m.before.at("q");
+  std::vector<Dot> scores;
+  for (int64_t query = 0; query < q.rows; ++query) {
+    const auto begin = static_cast<int64_t>(m.before.at("key_begin")(0, query));
+    const auto end = static_cast<int64_t>(m.before.at("key_end")(0, query));
+    for (int64_t head = 0; head < op.heads(); ++head) {
+      const int64_t q_col = head * op.head_size;
+      const int64_t kv_col = head / (op.heads() / op.kv_heads()) * op.head_size;
+      scores.clear();
+      double largest = -INFINITY, total = 0;
+      for (int64_t key = begin; key < end; ++key) {
+        const Dot product = dot(q, query, q_col, k, key, kv_col, op.head_size);
+        scores.push_back({capped(op.scale * product.value, op.soft_cap), abs(op.scale) * product.magnitude});
+        largest = std::max(largest, scores.back().value);
+      }
+      for (const Dot& score : scores) total += std::exp(score.value - largest);
+      const double log_sum_exp = largest + std::log(total);
+      for (int64_t key = begin; key < end; ++key) {
+        const Dot& score = scores[key - begin];
+        const double of_score = sum_error(op.head_size) * score.magnitude + cap_error(op.soft_cap);
+        const double inverse_cap = op.soft_cap > 0 ? 1.0 / op.soft_cap : 0;
+        visit(Link{head, query, key, q_col, kv_col, std::exp(score.value - log_sum_exp),
+                   of_score + sum_error(end - begin) + 4 * kF32Step * abs(log_sum_exp),
+                   1 - std::pow(score.value * inverse_cap, 2), 2 * of_score * inverse_cap});
+      }
+    }
+  }
+}
+
+// Probabilities are rounded for the product with v. Both they and their denominator carry f32 errors.
+void add_weighted_value(const Link& link, double rounding, const HostMatrix& v, int64_t head_size,
+                        HostMatrix& out) {
+  const double weight = link.probability * (2 * link.error + rounding);
+  for (int64_t i = 0; i < head_size; ++i)
+    out(link.query, link.q_col + i) += weight * abs(v(link.key, link.kv_col + i));
+}
+
 void add_errors(ErrorModel& m, const ops::Attention& op) {
   const HostMatrix& v = m.before.at("v");
   HostMatrix &out = m.errors.at("out"), &log_sum_exp = m.errors.at("log_sum_exp");
@@ -146,6 +194,71 @@ void add_errors(ErrorModel& m, const ops::AttentionBackward& op) {
       grad_k(link.key, link.kv_col + i) += of_key * abs(q(link.query, link.q_col + i));
       grad_v(link.key, link.kv_col + i) += of_value * abs(grad_out(link.query, link.q_col + i));
     }
+  });
+}
+
+// The sequences lie in the cache in no order, with NaN between them: what one holds must not reach another.
+struct CachedAttentionCase {
+  std::vector<int32_t> lengths;  // one for each query; a negative one is the start of the previous range
+  int64_t heads, kv_heads, head_size;
+  float soft_cap = 0;
+  float sharpness = 6;  // as in AttentionCase
+
+  ops::Op make(CaseTensors& t) const {
+    const int64_t n = std::ssize(lengths);
+    std::vector<int32_t> begin(n), end(n);
+    // Of each value. Those at the ends of a range are large enough to be missed among thousands.
+    std::vector<float> bounds;
+    for (const int32_t query : distinct_indices(t, n, n)) {
+      if (lengths[query] < 0) continue;
+      if (!bounds.empty()) bounds.insert(bounds.end(), 3, FloatLimits::quiet_NaN());
+      begin[query] = static_cast<int32_t>(bounds.size());
+      bounds.insert(bounds.end(), lengths[query], 1);
+      bounds[begin[query]] = bounds.back() = static_cast<float>(lengths[query]);
+    }
+    for (int64_t query = 0; query < n; ++query) {
+      if (lengths[query] < 0) begin[query] = begin[query - 1];
+      end[query] = begin[query] + std::abs(lengths[query]);
+    }
+    const auto cache = [&](float most) {
+      return t.filled(t.act(), std::ssize(bounds), kv_heads * head_size, [&](int64_t key, int64_t) {
+        return t.random().symmetric(bounds[key] > most ? most : bounds[key]);
+      });
+    };
+    return ops::CachedAttention{.q = t.input(n, heads * head_size),
+                                .keys = cache(1),
+                                .values = cache(FloatLimits::max()),
+                                .key_begin = t.integers(begin),
+                                .key_end = t.integers(end),
+                                .out = t.output(n, heads * head_size),
+                                .head_size = head_size,
+                                .scale = sharpness / std::sqrt(static_cast<float>(head_size)),
+                                .soft_cap = soft_cap};
+  }
+};
+
+void add_cases(CasesOf<ops::CachedAttention>& cases) {
+  cases.add("head64_group3_long", CachedAttentionCase{{33, 2500, 1, 300, -299}, 6, 2, 64});
+  cases.add("head64_group3_one_query", CachedAttentionCase{{1100}, 3, 1, 64});
+  cases.add("head96_group1_sharp",
+            CachedAttentionCase{
+                .lengths = {1, 270, 33}, .heads = 3, .kv_heads = 3, .head_size = 96, .sharpness = 150});
+  cases.add("head128_group7", CachedAttentionCase{{64, -63, -1, 1, 257, 33, 2, 128}, 7, 1, 128});
+  cases.add("head256_group4_capped", CachedAttentionCase{{140, 1}, 4, 1, 256, /*soft_cap=*/3});
+}
+
+void add_like(Cases& cases, const ops::CachedAttention& op) {
+  const int64_t group = op.heads() / op.kv_heads();
+  const float cap = cap_like(op.soft_cap);
+  cases.add(joined(op.head_size, group, cap),
+            CachedAttentionCase{{kRows, 600, 1}, 2 * group, 2, op.head_size, cap});
+}
+
+void add_errors(ErrorModel& m, const ops::CachedAttention& op) {
+  const HostMatrix& values = m.before.at("values");
+  HostMatrix& out = m.errors.at("out");
+  for_each_link(m, op, m.before.at("keys"), [&](const Link& link) {
+    add_weighted_value(link, m.act_rounding, values, op.head_size, out);
   });
 }
 

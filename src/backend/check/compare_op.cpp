@@ -4,10 +4,42 @@
 
 #include <cmath>
 
-#include "backend/check/operand_values.h"
-#include "backend/check/tolerance.h"
+#include "backend/check/family.h"
 
 namespace temper {
+
+void cases::ErrorModel::add_default() {
+  int64_t terms = 1;
+  for (const auto& [name, matrix] : before) terms = std::max({terms, matrix.rows, matrix.cols});
+  for (auto& [name, error] : errors) {
+    for (int64_t row = 0; row < error.rows; ++row)
+      std::fill_n(&error(row, 0), error.cols,
+                  (act_rounding + sum_error(terms)) * largest_in_row(wanted.at(name), row));
+  }
+}
+
+OperandValues tolerances_of(ops::Op op, DType activation, const OperandValues& before,
+                            const OperandValues& wanted) {
+  std::vector<ops::Operand> written = ops::operands_of(op);
+  std::erase_if(written, [](const ops::Operand& operand) { return operand.access == ops::Access::kRead; });
+
+  OperandValues errors;
+  for (const auto& [name, tensor, access] : written) {
+    errors[name] = {tensor->rows, tensor->cols, std::vector<double>(tensor->rows * tensor->cols)};
+  }
+  cases::ErrorModel model{cases::rounding_of(activation), before, wanted, errors};
+  std::visit([&](const auto& each) { cases::checks_of(each).add_errors(model, each); }, op);
+
+  for (const auto& [name, tensor, access] : written) {
+    if (!is_float(tensor->type)) continue;
+    const std::vector<double>& want = wanted.at(name).values;
+    std::vector<double>& error = errors.at(name).values;
+    for (size_t i = 0; i < error.size(); ++i) {
+      error[i] += cases::rounding_of(tensor->type) * (std::abs(want[i]) + error[i]) + cases::kNegligible;
+    }
+  }
+  return errors;
+}
 
 std::optional<std::string> compare_op(ops::Op op, Backend& tested, Backend& trusted) {
   const OperandValues before = read_operands(tested, op);

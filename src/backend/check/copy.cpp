@@ -22,9 +22,7 @@ struct DequantizeCase {
   int64_t rows, cols;
   DType stored;
 
-  ops::Op make(CaseTensors& t) const {
-    return ops::Copy{t.weight(stored, rows, cols), t.output(t.act(), rows, cols)};
-  }
+  ops::Op make(CaseTensors& t) const { return ops::Copy{t.weight(stored, rows, cols), t.output(rows, cols)}; }
 };
 
 void add_cases(CasesOf<ops::Copy>& cases) {
@@ -73,8 +71,8 @@ struct GatherCase {
   std::optional<DType> stored;  // the table is a weight of this type
 
   ops::Op make(CaseTensors& t) const {
-    return ops::GatherRows{stored ? t.weight(*stored, entries, cols) : t.input(t.act(), entries, cols),
-                           t.indices(rows, entries), t.output(t.act(), rows, cols)};
+    return ops::GatherRows{stored ? t.weight(*stored, entries, cols) : t.input(entries, cols),
+                           t.indices(rows, entries), t.output(rows, cols)};
   }
 };
 
@@ -106,7 +104,7 @@ struct GatherBackwardCase {
   bool f32 = false;
 
   ops::Op make(CaseTensors& t) const {
-    return ops::GatherRowsBackward{t.input(t.act(), rows, cols), t.indices(rows, entries),
+    return ops::GatherRowsBackward{t.input(rows, cols), t.indices(rows, entries),
                                    t.input(f32 ? kF32 : t.act(), entries, cols)};
   }
 };

@@ -46,7 +46,7 @@ void add_cases(CasesOf<ops::ScaleBiasCap>& cases) {
 }
 
 void add_like(Cases& cases, const ops::ScaleBiasCap& op) {
-  cases.make<ScaleBiasCapCase>(kRows, 172, static_cast<bool>(op.bias), is_f32(op.x), op.scale == 1 ? 1 : 0.5F,
+  cases.make<ScaleBiasCapCase>(kRows, 172, op.bias, is_f32(op.x), op.scale == 1 ? 1 : 0.5F,
                                cap_like(op.soft_cap));
 }
 
@@ -66,9 +66,9 @@ struct DropoutCase {
   ops::Op make(CaseTensors& t) const {
     std::vector<int32_t> keys(rows);
     for (int32_t& key : keys) key = static_cast<int32_t>(t.random().next());
-    return ops::Dropout{.x = t.input(t.act(), rows, cols),
+    return ops::Dropout{.x = t.input(rows, cols),
                         .keys = t.integers(keys),
-                        .out = accumulate ? t.input(t.act(), rows, cols) : t.output(t.act(), rows, cols),
+                        .out = accumulate ? t.input(rows, cols) : t.output(rows, cols),
                         .probability = probability,
                         .stream = 0x9000'0007U,
                         .accumulate = accumulate};
@@ -95,9 +95,9 @@ struct ActivateCase {
   float bound = 6, sharpness = 1;
 
   ops::Op make(CaseTensors& t) const {
-    const Tensor x = t.input(t.act(), rows, cols, bound);
-    const Tensor result = in_place ? x : t.output(t.act(), rows, cols);
-    if (backward) return ops::ActivateBackward{x, t.input(t.act(), rows, cols), result, activation};
+    const Tensor x = t.input(rows, cols, bound);
+    const Tensor result = in_place ? x : t.output(rows, cols);
+    if (backward) return ops::ActivateBackward{x, t.input(rows, cols), result, activation};
     return ops::Activate{x, result, activation, sharpness};
   }
 };

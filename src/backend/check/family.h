@@ -74,10 +74,17 @@ inline int64_t aligned_like(const Tensor& matrix, int64_t size) {
 // A cap that the cases' scores and logits reach.
 inline float cap_like(float soft_cap) { return soft_cap > 0 ? 3 : 0; }
 
-// A case's name, from numbers, flags and enums.
+// An optional tensor, as a field of a case, says whether it is given.
+inline bool as_field(const Tensor& optional) { return static_cast<bool>(optional); }
+template <class Field>
+Field as_field(Field field) {
+  return field;
+}
+
+// A case's name, from its fields.
 template <class... Fields>
-std::string joined(Fields... fields) {
-  return fmt::to_string(fmt::join(std::array{static_cast<double>(fields)...}, "_"));
+std::string joined(const Fields&... fields) {
+  return fmt::to_string(fmt::join(std::array{static_cast<double>(as_field(fields))...}, "_"));
 }
 
 template <class Case>
@@ -103,8 +110,8 @@ struct Cases {
   }
 
   template <class Case, class... Fields>
-  void make(Fields... fields) {
-    add(joined(fields...), Case{fields...});
+  void make(const Fields&... fields) {
+    add(joined(fields...), Case{as_field(fields)...});
   }
 };
 

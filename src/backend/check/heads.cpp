@@ -14,9 +14,9 @@ struct HeadNormCase {
       return std::ldexp(t.random().symmetric(2), -static_cast<int>((row + col / head_size) % 4));
     });
     const Tensor weight = t.input(kF32, 1, head_size, 2);
-    if (!backward) return ops::HeadNorm{x, weight, t.output(t.act(), rows, width), 0.01F};
-    const Tensor grad = t.input(t.act(), rows, width);
-    return ops::HeadNormBackward{x, weight, grad, in_place ? grad : t.output(t.act(), rows, width), 0.01F};
+    if (!backward) return ops::HeadNorm{x, weight, t.output(rows, width), 0.01F};
+    const Tensor grad = t.input(rows, width);
+    return ops::HeadNormBackward{x, weight, grad, in_place ? grad : t.output(rows, width), 0.01F};
   }
 };
 
@@ -56,12 +56,8 @@ struct RopeCase {
 
   ops::Op make(CaseTensors& t) const {
     const Tensor table = rope_table(t, pairs);
-    return ops::Rope{t.input(t.act(), rows, heads * head_size),
-                     table,
-                     t.indices(rows, kPositions),
-                     head_size,
-                     pairing,
-                     inverse};
+    return ops::Rope{
+        t.input(rows, heads * head_size), table, t.indices(rows, kPositions), head_size, pairing, inverse};
   }
 };
 
@@ -96,8 +92,7 @@ struct StoreKeysCase {
 
   ops::Op make(CaseTensors& t) const {
     const int64_t width = heads * head_size, kv_width = kv_heads * head_size, capacity = rows + 9;
-    Slicer qkv{
-        t.input(t.act(), rows, round_up(width, kRowAlignment) + 2 * round_up(kv_width, kRowAlignment))};
+    Slicer qkv{t.input(rows, round_up(width, kRowAlignment) + 2 * round_up(kv_width, kRowAlignment))};
     const auto norm_weight = [&] { return norm ? t.input(kF32, 1, head_size, 2) : Tensor(); };
     return ops::StoreKeys{.q = qkv.take(width),
                           .k = qkv.take(kv_width),
@@ -107,8 +102,8 @@ struct StoreKeysCase {
                           .table = pairs > 0 ? rope_table(t, pairs) : Tensor(),
                           .positions = pairs > 0 ? t.indices(rows, kPositions) : Tensor(),
                           .slots = t.integers(distinct_indices(t, rows, capacity)),
-                          .keys = t.input(t.act(), capacity, kv_width),
-                          .values = t.input(t.act(), capacity, kv_width),
+                          .keys = t.input(capacity, kv_width),
+                          .values = t.input(capacity, kv_width),
                           .head_size = head_size,
                           .epsilon = 0.05F};
   }
@@ -123,7 +118,7 @@ void add_cases(CasesOf<ops::StoreKeys>& cases) {
 
 void add_like(Cases& cases, const ops::StoreKeys& op) {
   cases.make<StoreKeysCase>(3, op.q.cols / op.head_size, op.k.cols / op.head_size, op.head_size,
-                            op.table.cols / 2, static_cast<bool>(op.q_norm));
+                            op.table.cols / 2, op.q_norm);
 }
 
 // The norm's result may be rounded before the rotation, which spreads a pair's errors over both its values.

@@ -4,12 +4,12 @@ namespace temper::cases {
 
 void add_lora_errors(ErrorModel& m, const std::string& name, const ops::LoraOutputGradient& lora,
                      const Inexact& dy) {
-  const HostMatrix b = transposed(m.before.at(name + ".b")), t = transposed(m.before.at(name + ".down"));
+  const HostMatrix b = transposed(m.before.at(name + ".b")), down = transposed(m.before.at(name + ".down"));
   const Inexact columns = dy.transposed();
   m.add(name + ".grad_down",
         [&](int64_t row, int64_t j) { return abs(lora.scale) * product_error(dy, row, b, j); });
-  m.add(name + ".grad_b", [&](int64_t col, int64_t j) { return product_error(columns, col, t, j); });
-  m.add_relative(name + ".grad_b", sum_error(t.cols), m.before.at(name + ".grad_b"));
+  m.add(name + ".grad_b", [&](int64_t col, int64_t j) { return product_error(columns, col, down, j); });
+  m.add_relative(name + ".grad_b", sum_error(down.cols), m.before.at(name + ".grad_b"));
 }
 
 namespace {
@@ -21,12 +21,12 @@ struct LoraBackwardCase {
   ops::Op make(CaseTensors& t) const {
     const auto part = [&](int64_t width, bool is_output) {
       const int64_t before = sliced ? round_up(width, kRowAlignment) : 0;
-      return (is_output ? t.output(t.act(), rows, before + width) : t.input(t.act(), rows, before + width))
+      return (is_output ? t.output(rows, before + width) : t.input(rows, before + width))
           .slice_cols(before, width);
     };
-    return ops::LoraBackward{part(cols, false),
-                             {t.input(t.act(), cols, rank), part(rank, false), part(rank, true),
-                              t.input(kF32, cols, rank, 4), 0.5F}};
+    return ops::LoraBackward{
+        part(cols, false),
+        {t.input(cols, rank), part(rank, false), part(rank, true), t.input(kF32, cols, rank, 4), 0.5F}};
   }
 };
 

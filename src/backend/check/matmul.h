@@ -19,7 +19,7 @@ struct MatmulCase {
     const auto factors = [&](int64_t outer, bool k_first, bool joined, std::optional<DType> weight) {
       const auto one = [&](int64_t k, std::optional<DType> type) {
         const int64_t rows = k_first ? k : outer, cols = k_first ? outer : k;
-        return type ? t.weight(*type, rows, cols) : t.input(t.act(), rows, cols);
+        return type ? t.weight(*type, rows, cols) : t.input(rows, cols);
       };
       const int64_t k = mnk[2];
       if (!joined) return std::array{one(k, weight), extra > 0 ? one(extra, {}) : Tensor()};

@@ -49,8 +49,7 @@ void add_cases(CasesOf<ops::AdamW>& cases) {
 }
 
 void add_like(Cases& cases, const ops::AdamW& op) {
-  cases.make<AdamWCase>(5001, 7, 9.0F, 1.0F, 0.5F, static_cast<bool>(op.working),
-                        static_cast<bool>(op.moment_scales));
+  cases.make<AdamWCase>(5001, 7, 9.0F, 1.0F, 0.5F, op.working, op.moment_scales);
 }
 
 constexpr std::array kMoments{"first_moment", "second_moment"};

@@ -14,7 +14,7 @@ struct AdamWCase {
 
   ops::Op make(CaseTensors& t) const {
     ops::AdamW op{.values = t.input(kF32, 1, count),
-                  .working = working ? t.input(t.act(), 1, count) : Tensor(),
+                  .working = working ? t.input(1, count) : Tensor(),
                   .norm_squared = t.filled(kF32, 1, 1, [&](int64_t, int64_t) { return norm_squared; }),
                   .max_norm = max_norm,
                   .learning_rate = 0.05F,

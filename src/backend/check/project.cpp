@@ -38,13 +38,13 @@ struct ProjectCase {
     for (size_t p = 0; p < weights.size(); ++p) {
       const auto [stored, out, rank] = weights[p];
       op.weights.at(p) = t.weight(stored, out, in);
-      if (rank > 0) op.lora_b.at(p) = t.input(t.act(), out, rank);
+      if (rank > 0) op.lora_b.at(p) = t.input(out, rank);
       outs += out;
       ranks += rank;
     }
-    if (ranks > 0) op.lora_down = t.input(t.act(), rows, ranks);
+    if (ranks > 0) op.lora_down = t.input(rows, ranks);
     if (bias) op.bias = t.input(kF32, 1, outs);
-    if (addend) op.addend = t.input(t.act(), rows, outs, 4);
+    if (addend) op.addend = t.input(rows, outs, 4);
     op.out = t.output(f32 ? kF32 : t.act(), rows, gate ? outs / 2 : outs);
     return op;
   }

@@ -19,8 +19,7 @@ struct SoftmaxCase {
       const bool is_masked = row % 4 == 0 && col < keys / 2;
       return is_masked ? -FloatLimits::infinity() : t.random().symmetric(2);
     };
-    return ops::Softmax{x, bias ? t.filled(kF32, rows, keys, bias_at) : Tensor(),
-                        t.output(t.act(), rows, keys)};
+    return ops::Softmax{x, bias ? t.filled(kF32, rows, keys, bias_at) : Tensor(), t.output(rows, keys)};
   }
 };
 
@@ -31,7 +30,7 @@ void add_cases(CasesOf<ops::Softmax>& cases) {
 }
 
 void add_like(Cases& cases, const ops::Softmax& op) {
-  cases.make<SoftmaxCase>(3, op.x.cols <= 1024 ? 515 : 5001, static_cast<bool>(op.bias));
+  cases.make<SoftmaxCase>(3, op.x.cols <= 1024 ? 515 : 5001, op.bias);
 }
 
 // Rounding an exponential's argument moves both a weight and the total.
@@ -75,8 +74,8 @@ void add_cases(CasesOf<ops::CrossEntropy>& cases) {
 }
 
 void add_like(Cases& cases, const ops::CrossEntropy& op) {
-  cases.make<CrossEntropyCase>(3, op.logits.cols <= 1024 ? op.logits.cols : 163843, 0.0F,
-                               static_cast<bool>(op.gradient_scales), cap_like(op.soft_cap));
+  cases.make<CrossEntropyCase>(3, op.logits.cols <= 1024 ? op.logits.cols : 163843, 0.0F, op.gradient_scales,
+                               cap_like(op.soft_cap));
 }
 
 void add_errors(ErrorModel& m, const ops::CrossEntropy& op) {

@@ -7,7 +7,7 @@ struct SwiGluCase {
   int64_t rows, cols;
   float bound = 6;
   bool backward = false, in_place = false;
-  int64_t rank = 0;     // of the fused LoRA producdowns
+  int64_t rank = 0;     // of the fused LoRA products
   bool sliced = false;  // gate and up lie side by side in one matrix, as do their LoRAs' thin matrices
   ops::Activation activation = kSilu;
 
@@ -17,12 +17,12 @@ struct SwiGluCase {
       Slicer both{matrix_of(round_up(width, kRowAlignment) + width)};
       return std::array{both.take(width), both.take(width)};
     };
-    const auto input = [&](int64_t width) { return t.input(t.act(), rows, width); };
-    const auto output = [&](int64_t width) { return t.output(t.act(), rows, width); };
-    const auto [gate, up] = pair(cols, [&](int64_t width) { return t.input(t.act(), rows, width, bound); });
+    const auto input = [&](int64_t width) { return t.input(rows, width); };
+    const auto output = [&](int64_t width) { return t.output(rows, width); };
+    const auto [gate, up] = pair(cols, [&](int64_t width) { return t.input(rows, width, bound); });
     if (!backward) {
       ops::SwiGlu op{.gate = gate, .up = up, .out = output(cols), .activation = activation};
-      if (rank > 0) op.out_lora = {t.input(t.act(), rank, cols), output(rank), 0.5F};
+      if (rank > 0) op.out_lora = {t.input(rank, cols), output(rank), 0.5F};
       return op;
     }
     const auto [grad_gate, grad_up] = in_place ? std::array{gate, up} : pair(cols, output);
@@ -30,9 +30,8 @@ struct SwiGluCase {
     op.activation = activation;
     if (rank == 0) return op;
     const auto downs = pair(rank, input), grad_downs = pair(rank, output);
-    op.gate_lora = {t.input(t.act(), cols, rank), downs[0], grad_downs[0], t.input(kF32, cols, rank, 4),
-                    0.5F};
-    op.up_lora = {t.input(t.act(), cols, rank), downs[1], grad_downs[1], t.input(kF32, cols, rank, 4), -2};
+    op.gate_lora = {t.input(cols, rank), downs[0], grad_downs[0], t.input(kF32, cols, rank, 4), 0.5F};
+    op.up_lora = {t.input(cols, rank), downs[1], grad_downs[1], t.input(kF32, cols, rank, 4), -2};
     op.out_lora = {input(rank), t.input(kF32, rank, cols, 4)};
     return op;
   }
@@ -110,8 +109,8 @@ void add_errors(ErrorModel& m, const ops::SwiGluBackward& op) {
 
   const auto [value, error] = gated(m, op.activation);
   const Inexact out = m.once_rounded(value, error).transposed();
-  const HostMatrix u = transposed(m.before.at("out_lora.grad_down"));
-  m.add("out_lora.grad_a", [&](int64_t j, int64_t col) { return product_error(out, col, u, j); });
+  const HostMatrix grad_down = transposed(m.before.at("out_lora.grad_down"));
+  m.add("out_lora.grad_a", [&](int64_t j, int64_t col) { return product_error(out, col, grad_down, j); });
   m.add_relative("out_lora.grad_a", sum_error(gate.rows), m.before.at("out_lora.grad_a"));
 }
 

@@ -78,7 +78,7 @@ struct Context {
   Scratch<float> normed;          // Project's input
   Scratch<RoundedGroup> rounded;  // Project's input, for GGUF's types
   Scratch<float> reordered;       // Project's input, for floating-point weights
-  Scratch<float> columns;         // see column_sums.h
+  Scratch<float> columns;         // the norms' values for each column
 };
 
 inline void reserve_on_each_thread(Context& context, int64_t values, int64_t ids = 0) {

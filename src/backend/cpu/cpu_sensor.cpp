@@ -16,7 +16,7 @@
 namespace temper::cpu {
 namespace {
 
-// Systems count in ticks of 10 ms, so a shorter mean says little. A longer one is no longer of now.
+// Systems count in ticks of 10 ms, so a shorter mean says little. A longer one is stale.
 constexpr std::chrono::duration<double> kShortestMean(0.1);
 constexpr double kLongestMeanSeconds = 10;
 

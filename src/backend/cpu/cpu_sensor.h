@@ -25,7 +25,7 @@ Counters read_counters(const Path& root = "/");
 // The mean load and power between two times.
 Reading rates_between(const Counters& before, const Counters& after, double seconds);
 
-// Of the hottest package.
+// The hottest package's temperature.
 std::optional<double> temperature(const Path& root = "/");
 
 Sensor open_sensor();

@@ -43,7 +43,7 @@ struct RowKernels {
   // Rotates one token's heads by a row of the op's table.
   void (*rope)(const ops::Rope& op, const float* angles, float* x);
   void (*swiglu)(ops::Activation activation, const float* gate, const float* up, float* out, int64_t n);
-  // Also finds swiglu's result again, unless `out` is null.
+  // Also recomputes swiglu's result, unless `out` is null.
   void (*swiglu_backward)(ops::Activation activation, const float* gate, const float* up,
                           const float* grad_out, float* grad_gate, float* grad_up, float* out, int64_t n);
   void (*adamw)(const AdamWStep& step, const float* grads, float* first_moment, float* second_moment,
@@ -60,7 +60,7 @@ struct RowKernels {
                             const float* grad_out, float* grad_x, int64_t n);
 };
 
-// Those for the best instruction set that this processor has.
+// The loops for the best instruction set that this processor has.
 const RowKernels& row_kernels();
 
 }  // namespace temper::cpu

@@ -59,7 +59,7 @@ HWY_INLINE void load_words(const char* from, int64_t step, Words* to) {
   TEMPER_UNROLL for (int i = 0; i < 4; ++i) to[i] = hn::BitCast(kWordTag, words[i]);
 }
 
-// Of the f16 in the low half of each word.
+// The value of the f16 in the low half of each word.
 HWY_INLINE Vec widen_low_halves(Words words) {
   const auto halves = hn::TruncateTo(hn::Rebind<uint16_t, Tag>(), words);
   return hn::PromoteTo(kTag, hn::BitCast(hn::Rebind<hwy::float16_t, Tag>(), halves));

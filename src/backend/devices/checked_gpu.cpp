@@ -6,7 +6,6 @@
 #include "backend/check/operand_values.h"
 #include "backend/devices/library_gpu.h"
 #include "backend/devices/library_trials.h"
-#include "backend/gpu/launchers/launcher.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/version.h"
@@ -17,33 +16,6 @@ namespace {
 using Kernels = std::vector<gpu::KernelSpec>;
 using Fault = SelfCheck::Fault;
 
-// Takes the scratch that an op's portable kernels would, and lists them, but has nothing built or timed.
-class KernelLister final : public gpu::Queue {
- public:
-  KernelLister(Backend& backend, const gpu::Chip& chip, bool plain_tiles)
-      : backend_(backend), chip_(chip), plain_tiles_(plain_tiles) {}
-
-  const gpu::Chip& chip() const override { return chip_; }
-  bool plain_tiles() const override { return plain_tiles_; }
-  Tensor scratch(DType type, int64_t rows, int64_t cols) override {
-    return backend_.scratch(type, rows, cols);
-  }
-
-  Kernels kernels;
-
- private:
-  void submit(gpu::Dispatch dispatch, std::span<const std::byte> /*params*/,
-              std::initializer_list<gpu::Argument> arguments) override {
-    for (const gpu::Argument& argument : arguments)
-      dispatch.kernel.buffers.push_back({argument.tensor->type, argument.written});
-    kernels.push_back(std::move(dispatch.kernel));
-  }
-
-  Backend& backend_;
-  const gpu::Chip& chip_;
-  bool plain_tiles_;
-};
-
 class CheckedGpu final : public LibraryGpu {
  public:
   CheckedGpu(std::unique_ptr<gpu::Driver> driver, const DeviceOptions& options, gpu::Libraries libraries)
@@ -53,19 +25,15 @@ class CheckedGpu final : public LibraryGpu {
 
   // An op on the CPU cannot be recorded.
   bool can_replay() const override { return !uses_cpu_ && LibraryGpu::can_replay(); }
-  void replay(const std::string& key, const std::function<void()>& work) override {
-    if (uses_cpu_) return work();
-    LibraryGpu::replay(key, work);
-  }
 
  private:
   enum class Route { kAsPlanned, kPlainTiles, kCpu };
 
-  // Ops that launch the same kernels share their fate.
+  // Ops that launch the same kernels share one verdict and one route.
   struct Trial {
     const ops::OpInfo* op = nullptr;
     SelfCheck::Cases cases;
-    bool due = false;  // it has cases that have not been tried
+    bool due = false;  // some cases have not been tried
     Route route = Route::kAsPlanned;
   };
 
@@ -74,10 +42,10 @@ class CheckedGpu final : public LibraryGpu {
     if (!library || library_trials_.has_failed(*library, op)) return execute_portably(op);
     execute_on(*library, op);
     if (!in_dry_run()) return;
-    // The library may yet fail, by when the workspace has been sized.
-    KernelLister lister(*this, gpu()->chip, plain_tiles());
-    gpu::launch(lister, op);
-    if (!counting_only()) library_trials_.add_op(library, op, std::move(lister.kernels));
+    // The library may fail its check after the workspace has been sized, so the portable kernels' scratch
+    // counts.
+    Kernels kernels = kernels_of(op, /*tuned=*/false);
+    if (!counting_only()) library_trials_.add_op(library, op, std::move(kernels));
   }
 
   void execute_portably(const ops::Op& op) {
@@ -95,7 +63,7 @@ class CheckedGpu final : public LibraryGpu {
   }
 
   void finish_preparing() override {
-    const std::vector<ops::Op> displaced = library_trials_.hold();
+    const std::vector<ops::Op> displaced = library_trials_.run_checks();
     dry_run([&] {
       for (const ops::Op& op : displaced) execute_portably(op);
     });

@@ -10,11 +10,10 @@ namespace temper {
 
 gpu::GpuOptions gpu_options(const DeviceOptions& options);
 
-// A GPU that trusts no kernel untried. Before an op first runs, its kernels are compared with the CPU on
+// A GPU with a self-check. Before an op first runs, its kernels are compared with the CPU on
 // small cases, and the verdict is cached beside them. An op whose kernels do not build or are wrong moves to
-// plain tiles, or else to the CPU, with a warning. For a heavy op the CPU is so
-// slow that it is an Error instead, unless the options allow it. Libraries are tried in the same way, and
-// what they fail moves to the portable kernels.
+// plain tiles, or else to the CPU, with a warning. A heavy op on the CPU is an Error instead, unless the
+// options allow it. Libraries are tried in the same way, and what they fail moves to the portable kernels.
 std::unique_ptr<Backend> open_checked_gpu(std::unique_ptr<gpu::Driver> driver, const DeviceOptions& options,
                                           gpu::Libraries libraries = {});
 

@@ -6,17 +6,6 @@
 #include "base/log.h"
 
 namespace temper {
-namespace {
-
-// The other layouts go to the portable kernels, to be refused.
-bool is_aligned(ops::Op op) {
-  const std::vector<ops::Operand> operands = ops::operands_of(op);
-  return std::all_of(operands.begin(), operands.end(), [](const ops::Operand& operand) {
-    return operand.tensor->offset % 16 == 0 && operand.tensor->stride % kRowAlignment == 0;
-  });
-}
-
-}  // namespace
 
 std::string LibraryGpu::details() const {
   std::string text = GpuBackend::details();
@@ -43,7 +32,11 @@ void LibraryGpu::finish_preparing() {
 
 std::shared_ptr<gpu::Library> LibraryGpu::library_for(const ops::Op& op) {
   for (const auto& library : libraries_.found) {
-    if (library->takes(op) && is_aligned(op)) return library;
+    if (!library->takes(op)) continue;
+    // Misaligned operands go to the portable kernels, which refuse them by name.
+    const std::vector<ops::Operand> operands = ops::operands_of(const_cast<ops::Op&>(op));  // only read
+    if (std::ranges::all_of(operands, [](const auto& each) { return gpu::has_aligned_rows(*each.tensor); }))
+      return library;
   }
   if (!in_dry_run()) return nullptr;
   std::erase_if(libraries_.missing, [&](const gpu::MissingLibrary& missing) {

@@ -22,7 +22,7 @@ class LibraryGpu : public gpu::GpuBackend {
   void execute(const ops::Op& op) override;
   void finish_preparing() override;
 
-  // Null if none takes it. In a dry run, it warns once of each missing library that would have.
+  // Null if no library takes the op. A dry run warns once of each missing library that would have.
   std::shared_ptr<gpu::Library> library_for(const ops::Op& op);
   void execute_on(gpu::Library& library, const ops::Op& op);
 

@@ -28,16 +28,16 @@ void LibraryTrials::add_op(const std::shared_ptr<gpu::Library>& library, ops::Op
   trial.ops.emplace(std::move(key), std::move(op));
 }
 
-std::vector<ops::Op> LibraryTrials::hold() {
-  std::vector<std::pair<std::string_view, Trial*>> standing;
+std::vector<ops::Op> LibraryTrials::run_checks() {
+  std::vector<std::pair<std::string_view, Trial*>> trusted;
   for (auto& [key, trial] : trials_) {
-    if (!trial.fault) standing.emplace_back(key.second, &trial);
+    if (!trial.fault) trusted.emplace_back(key.second, &trial);
   }
   // First, so that a library can build what the cases need beside the rest.
-  for (const auto& [op, trial] : standing) {
+  for (const auto& [op, trial] : trusted) {
     if (trial->due) dry_run_cases(*trial);
   }
-  for (const auto& [op, trial] : standing) {
+  for (const auto& [op, trial] : trusted) {
     for (const gpu::Library::Failure& failure : trial->library->prepare()) {
       const auto found = trials_.find({trial->library.get(), failure.op});
       if (found != trials_.end()) found->second.fault = failure.reason;
@@ -45,7 +45,7 @@ std::vector<ops::Op> LibraryTrials::hold() {
   }
 
   std::vector<ops::Op> displaced;
-  for (const auto& [op, trial] : standing) {
+  for (const auto& [op, trial] : trusted) {
     if (trial->due && !trial->fault) find_fault(*trial);
     trial->due = false;
     if (!trial->fault) continue;

@@ -21,7 +21,7 @@ class LibraryTrials {
   void add_op(const std::shared_ptr<gpu::Library>& library, ops::Op op, std::vector<gpu::KernelSpec> kernels);
   // Prepares the libraries, checks them and warns of each failure. Returns the added ops that the portable
   // kernels must now be ready for, without their memory.
-  std::vector<ops::Op> hold();
+  std::vector<ops::Op> run_checks();
 
  private:
   using KernelsAndShapes = std::pair<std::vector<gpu::KernelSpec>, std::vector<int64_t>>;
@@ -31,7 +31,7 @@ class LibraryTrials {
     std::map<KernelsAndShapes, ops::Op> ops;
     SelfCheck::Cases cases;
     SelfCheck::Cases taken;  // those of the cases that the library takes
-    bool due = false;        // it has cases that have not been tried
+    bool due = false;        // some cases have not been tried
     SelfCheck::Fault fault;
   };
 

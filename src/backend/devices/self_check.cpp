@@ -1,7 +1,7 @@
 #include "backend/devices/self_check.h"
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/gpu/kernel_cache.h"
+#include "backend/gpu/compile/kernel_cache.h"
 #include "base/error.h"
 #include "base/file_lock.h"
 
@@ -20,13 +20,12 @@ std::string key_of(const std::string& identity, const OpCase& each) {
   return gpu::cache_key({identity, each.name}) + ".verdict";
 }
 
-// Without it, the mark of a check that another process is making would count as a crash.
+// Without the lock, the mark of a check that another process is making would count as a crash.
 std::unique_ptr<FileLock> lock_verdict(const std::string& key) {
   try {
     return std::make_unique<FileLock>(gpu::cache_folder() / (key + ".lock"));
   } catch (const Error&) {
-    return nullptr;  // the cache cannot be written, which write_cached reports, or its file system has no
-                     // locks
+    return nullptr;  // no locks on this file system, or an unwritable cache, which write_cached reports
   }
 }
 

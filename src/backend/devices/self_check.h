@@ -18,7 +18,7 @@ class SelfCheck {
 
   explicit SelfCheck(int threads) : threads_(threads) {}
 
-  // Whether find_fault would run the case, unless it distrusts passes.
+  // Whether the case has no cached verdict yet.
   static bool is_open(const std::string& identity, const OpCase& each);
   // The first fault, found now or remembered. Throws an Error if a case takes the device down.
   Fault find_fault(const std::string& identity, const Cases& cases, Backend& bench, bool trust_passes = true);

@@ -11,7 +11,7 @@ namespace temper {
 std::string device_for_process(const std::vector<BackendSurvey>& backends, const std::string& device,
                                int place);
 
-// The same for any two processes of a machine that have the same device, whatever ids they know it by.
+// An identity that is equal for any two processes of a machine that have the same device, whatever their ids.
 std::string identity_of_device(const std::string& id);
 
 }  // namespace temper

@@ -29,7 +29,7 @@ struct KernelText {
 
 struct BuiltKernel {
   std::shared_ptr<void> handle;  // null if it could not be built
-  std::string diagnostics;       // then, why not
+  std::string diagnostics;       // the compiler's log, on failure
 };
 
 struct Grid {
@@ -45,7 +45,7 @@ struct Launch {
   Grid grid;
   int threads;
   std::span<const std::byte> params;    // the entry point's first argument
-  std::span<const BufferView> buffers;  // its others
+  std::span<const BufferView> buffers;  // its other arguments
   int64_t operations;                   // roughly how many multiply-adds or bytes it goes through
 };
 
@@ -71,7 +71,7 @@ class Driver {
   virtual int64_t free_bytes() const { return available_bytes(); }
   virtual int64_t max_buffer_bytes() const { return INT64_MAX; }
   virtual std::shared_ptr<void> allocate(int64_t bytes) = 0;  // zeroed
-  // Both are done with the host's memory when they return.
+  // write() and read() are done with the host's memory when they return.
   virtual void write(BufferView to, const void* from, int64_t bytes) = 0;
   virtual void read(BufferView from, void* to, int64_t bytes) = 0;
 
@@ -80,7 +80,7 @@ class Driver {
   virtual void launch(void* kernel, const Launch& launch) = 0;
   virtual void wait() = 0;
 
-  // The rest is for speed, and by default is made of the calls above.
+  // The calls below are for speed. By default they are made of those above.
 
   // A large write, whose parts are made while earlier ones are on their way. It may keep memory for the next
   // until finish_loading().

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/log.h"
+#include "base/scope_exit.h"
 #include "system/cores.h"
 #include "system/thread_pool.h"
 
@@ -21,11 +22,10 @@ constexpr size_t kMaxRecords = 64;
 constexpr int kMaxLoaders = 16;
 constexpr int64_t kBytesPerLoader = kMiB;
 
-// Kernels move rows 16 bytes at a time.
 void check_layout(const ops::Op& op) {
   for (const ops::Operand& operand : ops::operands_of(const_cast<ops::Op&>(op))) {  // only read
     const Tensor& tensor = *operand.tensor;
-    if (tensor.offset % 16 != 0 || (!is_quantized(tensor.type) && tensor.stride % kRowAlignment != 0)) {
+    if (!has_aligned_rows(tensor)) {
       fail("{}: on a GPU, rows must start on multiples of 16 bytes, but {} {} has offset {} and stride {}",
            ops::name_of(op), operand.name, tensor.describe(), tensor.offset, tensor.stride);
     }
@@ -60,15 +60,12 @@ void lay_out(const HostTensor& matrix, const Tensor& like, int64_t first, std::s
 
 }  // namespace
 
-// With a `list`, it adds the kernels to that instead of launching them.
 class GpuBackend::BackendQueue final : public Queue {
  public:
-  BackendQueue(GpuBackend& backend, bool plain_tiles, std::vector<KernelSpec>* list = nullptr)
-      : backend_(backend), plain_tiles_(plain_tiles), list_(list) {}
+  BackendQueue(GpuBackend& backend, bool plain_tiles)
+      : Queue(backend.gpu_->chip, plain_tiles, backend.counting_only() ? nullptr : backend.gpu_.get()),
+        backend_(backend) {}
 
-  const Chip& chip() const override { return backend_.gpu_->chip; }
-  std::shared_ptr<Gpu> gpu() const override { return backend_.counting_only() ? nullptr : backend_.gpu_; }
-  bool plain_tiles() const override { return plain_tiles_; }
   Tensor scratch(DType type, int64_t rows, int64_t cols) override {
     return backend_.scratch(type, rows, cols);
   }
@@ -76,30 +73,21 @@ class GpuBackend::BackendQueue final : public Queue {
  private:
   void submit(Dispatch dispatch, std::span<const std::byte> params,
               std::initializer_list<Argument> arguments) override {
-    KernelSpec& spec = dispatch.kernel;
-    std::vector<BufferView> buffers;
-    buffers.reserve(arguments.size());
-    spec.buffers.reserve(arguments.size());
-    for (const Argument& argument : arguments) {
-      spec.buffers.push_back({argument.tensor->type, argument.written});
-      buffers.push_back({argument.tensor->buffer.get(), argument.tensor->offset});
-    }
-    spec.plain_tiles = plain_tiles_ && uses_tiles(spec);
-    if (list_ != nullptr) return list_->push_back(std::move(spec));
-
     if (backend_.counting_only()) return;
+    const KernelSpec& spec = dispatch.kernel;
     const BuiltKernel& kernel = backend_.gpu_->kernels[spec];
     if (backend_.in_dry_run()) return;
     TEMPER_ASSERT(!is_waiting(kernel));
     if (!kernel.handle) fail("cannot build the kernel {}: {}", describe(spec), kernel.diagnostics);
     if (dispatch.grid.x == 0) return;
+    std::vector<BufferView> buffers;
+    buffers.reserve(arguments.size());
+    for (const auto& [tensor, written] : arguments) buffers.push_back({tensor->buffer.get(), tensor->offset});
     backend_.gpu_->driver->launch(kernel.handle.get(),
                                   {dispatch.grid, spec.threads, params, buffers, dispatch.operations});
   }
 
   GpuBackend& backend_;
-  bool plain_tiles_;
-  std::vector<KernelSpec>* list_;
 };
 
 std::string GpuBackend::details() const {
@@ -115,17 +103,18 @@ void GpuBackend::launch_kernels(const ops::Op& op, bool plain_tiles) {
   launch(queue, op);
 }
 
-std::vector<KernelSpec> GpuBackend::kernels_of(const ops::Op& op) {
+std::vector<KernelSpec> GpuBackend::kernels_of(const ops::Op& op, bool tuned) {
+  LaunchList list(gpu_->chip, plain_tiles_, this, tuned ? gpu_.get() : nullptr);
+  launch(list, op);
   std::vector<KernelSpec> kernels;
-  BackendQueue queue(*this, plain_tiles_, &kernels);
-  launch(queue, op);
+  for (Dispatch& dispatch : list.dispatches) kernels.push_back(std::move(dispatch.kernel));
   return kernels;
 }
 
 void GpuBackend::replay(const std::string& key, const std::function<void()>& work) {
-  if (!can_replay_ || in_dry_run() || observed() || in_replay_) return work();
+  if (!can_replay() || in_dry_run() || observed() || in_replay_) return work();
   in_replay_ = true;
-  const std::shared_ptr<void> done(nullptr, [this](void*) { in_replay_ = false; });
+  const ScopeExit done([this] { in_replay_ = false; });
 
   const auto found =
       std::find_if(records_.begin(), records_.end(), [&](const Record& each) { return each.key == key; });
@@ -158,19 +147,21 @@ void GpuBackend::record_and_run(Record& record, const std::function<void()>& wor
 void GpuBackend::finish_preparing() {
   loaders_.reset();
   gpu_->driver->finish_loading();
-
-  std::vector<BuiltKernel*> waiting;
-  std::vector<KernelText> texts;
-  for (auto& [spec, kernel] : gpu_->kernels) {
-    if (!is_waiting(kernel)) continue;
-    waiting.push_back(&kernel);
-    texts.push_back(gpu_->text_of(spec));
+  std::vector<KernelSpec> waiting;
+  for (const auto& [spec, kernel] : gpu_->kernels) {
+    if (is_waiting(kernel)) waiting.push_back(spec);
   }
-  if (texts.empty()) return;
-  std::vector<BuiltKernel> built = gpu_->driver->build(texts);
+  gpu_->build(waiting);
+}
+
+void Gpu::build(const std::vector<KernelSpec>& specs) {
+  if (specs.empty()) return;
+  std::vector<KernelText> texts(specs.size());
+  std::ranges::transform(specs, texts.begin(), [&](const KernelSpec& spec) { return text_of(spec); });
+  std::vector<BuiltKernel> built = driver->build(texts);
   for (size_t i = 0; i < built.size(); ++i) {
     if (is_waiting(built[i])) built[i].diagnostics = "the compiler gave no reason";
-    *waiting[i] = std::move(built[i]);
+    kernels[specs[i]] = std::move(built[i]);
   }
 }
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/gpu/compile/kernel_text.h"
 #include "backend/gpu/driver.h"
-#include "backend/gpu/kernel_text.h"
 
 namespace temper::cpu {
 class ThreadPool;
@@ -15,23 +15,29 @@ class ThreadPool;
 
 namespace temper::gpu {
 
+// Kernels and libraries move rows 16 bytes at a time.
+inline bool has_aligned_rows(const Tensor& tensor) {
+  return tensor.offset % 16 == 0 && (is_quantized(tensor.type) || tensor.stride % kRowAlignment == 0);
+}
+
 // An open device, with what has been allocated and built on it. Several backends may share one.
 struct Gpu {
   std::unique_ptr<Driver> driver;
   Chip chip;  // what kernels are shaped for: the driver's, unless the options hold it to Apple's limits
-  std::map<std::string, int> choices;         // that launchers have made by timing
+  std::map<std::string, int> choices;         // the tuner's, by name
   std::map<KernelSpec, BuiltKernel> kernels;  // empty values are wanted, but not yet built
   int64_t held_bytes = 0;
   int64_t peak_bytes = 0;
 
   KernelText text_of(const KernelSpec& spec) const { return kernel_text(spec, chip, driver->prelude()); }
+  void build(const std::vector<KernelSpec>& specs);  // in parallel, into `kernels`
 };
 
 struct GpuOptions {
   bool plain_tiles = false;  // even where the chip has a matrix unit
   bool portable = false;     // only what every vendor has: no replay
-  bool apple_shapes =
-      false;  // Apple's block shapes and 32 KB of group memory, to measure them on another chip
+  // Apple's block shapes and 32 KB of group memory, to measure them on another chip.
+  bool apple_shapes = false;
 };
 
 // The portable kernels on any vendor's driver. An op whose kernel could not be built throws when it is run.
@@ -64,8 +70,9 @@ class GpuBackend : public Backend {
 
   // In a dry run, this only asks for the kernels to be built.
   void launch_kernels(const ops::Op& op, bool plain_tiles);
-  // What launch_kernels(op, plain_tiles()) launches.
-  std::vector<KernelSpec> kernels_of(const ops::Op& op);
+  // What launch_kernels(op, plain_tiles()) launches. Unless `tuned`, block shapes are the default ones, and
+  // nothing is timed. It takes the same scratch.
+  std::vector<KernelSpec> kernels_of(const ops::Op& op, bool tuned = true);
 
  private:
   class BackendQueue;

@@ -21,8 +21,8 @@ constexpr MatmulShape kApple[]{
     {64, 64, 32, 2, 2, 2, true, 4}, {128, 64, 32, 2, 2, 1, true, 4}, {128, 128, 32, 2, 4, 1, true, 4}};
 constexpr MatmulShape kPlain[]{{64, 64, 32, 2, 2, 2, true, 4}};
 
-// These are bound by memory, and one block spans all the few rows or columns, so that the other factor is
-// read once.
+// Thin products are bound by memory, and one block spans all the few rows or columns, so that the other
+// factor is read once.
 constexpr MatmulShape kFewRows[]{{64, 64, 64, 1, 4, 1, true, 4}};
 constexpr MatmulShape kFewColumns[]{{64, 64, 64, 4, 1, 1, true, 4}};
 
@@ -89,8 +89,8 @@ AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass p
                (results * shape.out_tiles + owned * shape.step / 16) * registers.accumulator >
            registers.budget;
   };
-  // For each streamed row: two padded heads of bf16, and two floats. For each owned row: its padded
-  // spill_area.
+  // For each streamed row: two padded heads of bf16, and two floats. For each owned row: its spilled tiles,
+  // padded.
   const auto group_bytes = [&](int spilled_tiles) {
     return int64_t{shape.stages} * shape.step * (2 * (16 * head_tiles + 8) * 2 + 8) +
            owned * (spilled_tiles > 0 ? 16 * shape.waves * (16 * spilled_tiles + 8) * 2 : 16);

@@ -84,22 +84,6 @@ inline double get_or(const Tensor& t, int64_t row, int64_t col, double missing) 
   return t ? get(t, row, col) : missing;
 }
 
-// norm(x) = (x - mean) / root
-struct Statistics {
-  double mean = 0;
-  double root = 1;
-};
-
-// Of all of x.
-inline Statistics statistics_of(const Tensor& x, ops::Norm norm, double epsilon) {
-  if (norm == ops::Norm::kNone) return {};
-  const int64_t count = x.rows * x.cols;
-  const auto value = [&](int64_t i) { return get(x, i / x.cols, i % x.cols); };
-  const double mean = norm == ops::Norm::kLayer ? sum(count, value) / count : 0;
-  return {mean,
-          std::sqrt(sum(count, [&](int64_t i) { return std::pow(value(i) - mean, 2); }) / count + epsilon)};
-}
-
 inline double log_sum_exp(const std::vector<double>& x) {
   const double largest = *std::max_element(x.begin(), x.end());
   return largest + std::log(sum(std::ssize(x), [&](int64_t i) { return std::exp(x[i] - largest); }));

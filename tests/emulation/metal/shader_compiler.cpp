@@ -2,7 +2,7 @@
 
 #include <regex>
 
-#include "backend/gpu/kernel_cache.h"
+#include "backend/gpu/compile/kernel_cache.h"
 #include "base/error.h"
 #include "emulation/metal/objects.h"
 

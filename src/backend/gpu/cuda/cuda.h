@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "backend/gpu/compiler.h"
+#include "backend/gpu/compile/compiler.h"
 #include "backend/gpu/driver.h"
 #include "backend/reading.h"
 

@@ -18,7 +18,7 @@ namespace {
 
 using Handle = std::shared_ptr<void>;
 
-// Earlier ones mask differently, or have faults in the backward pass.
+// Earlier versions mask differently, or have faults in the backward pass.
 constexpr size_t kOldestVersion = 91002;
 // Bounds that mean rows of a few hundred tokens.
 constexpr int64_t kManySegments = 32;
@@ -82,7 +82,7 @@ AttentionShape shape_of(const ops::Op& op, bool full) {
 }
 
 // Then the lengths are known here, and cuDNN has faster kernels. An image's tokens are one segment, of one
-// of a few lengths, so each length that is rehearsed gets a plan of its own.
+// of a few lengths, so each length of a dry run gets a plan of its own.
 bool is_full(const ops::Op& op) {
   const ops::Attention& forward = *forward_of(op);
   if (!forward.causal && forward.segments.cols == 2 && forward.longest > kShortSegment) return true;
@@ -176,7 +176,7 @@ class Cudnn final : public Library {
   struct Entry {
     AttentionShape shape;
     std::string_view op;
-    Handle handle;  // that built it
+    Handle handle;  // that built the plan
     std::optional<Plan> plan;
     std::string problem;
   };
@@ -244,7 +244,7 @@ class Cudnn final : public Library {
 
   void build(Entry& entry, Handle& handle) const {
     try {
-      stream_of(driver_);  // makes its context this thread's
+      stream_of(driver_);  // makes the driver's context current
       if (!handle) {
         void* made = nullptr;
         check(api_, api_.create(&made), "start");
@@ -262,7 +262,7 @@ class Cudnn final : public Library {
   size_t version_;
   int cuda_major_version_;
   std::optional<Adapters> adapters_;
-  std::array<Handle, kBuilders> handles_;  // one for each, since threads cannot share them
+  std::array<Handle, kBuilders> handles_;  // one for each builder:  threads cannot share them
   std::list<Entry> entries_;
 };
 
@@ -273,7 +273,7 @@ bool suits_cudnn(const ops::Op& op) {
   const ops::Attention* forward = cudnn::forward_of(op);
   if (forward == nullptr || !forward->segments || forward->head_size % 16 != 0 || forward->head_size > 128)
     return false;
-  if (forward->soft_cap > 0) return false;  // the graphs have none
+  if (forward->soft_cap > 0) return false;  // our cuDNN graphs have no cap
   // On short rows the portable kernels are faster, but for the forward pass of large heads.
   const bool short_rows =
       forward->segments.cols > cudnn::kManySegments && forward->longest <= cudnn::kShortSegment;

@@ -32,7 +32,7 @@ extern "C" __global__ void temper_translate(Params p, const int* segments, int* 
 }
 )";
 
-// Sizes are in runs of 16 bytes.
+// Sizes are in units of 16 bytes.
 struct CopyParams {
   int64_t rows, cols, from_stride, to_stride;
 };

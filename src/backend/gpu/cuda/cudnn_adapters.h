@@ -29,7 +29,7 @@ class Adapters {
   // backward pass, and otherwise from it.
   void translate(const ops::Attention& op, const AttentionShape& shape, BufferView workspace,
                  int64_t tokens) const;
-  // Both are bf16, and their rows are whole runs of 16 bytes.
+  // The two matrices are bf16, and their rows are multiples of 16 bytes.
   void copy(const Tensor& from, const Tensor& to) const;
 
  private:

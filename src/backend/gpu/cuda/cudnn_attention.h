@@ -10,7 +10,7 @@ namespace temper::gpu::cuda::cudnn {
 constexpr int64_t kBlockRows = 128;  // cuDNN's kernels take tokens in blocks of up to this many
 
 enum Slot {
-  // These have a row for each token.
+  // Slots with a row for each token.
   kQ,
   kK,
   kV,
@@ -22,7 +22,7 @@ enum Slot {
   kGradV,
   kTokenSlots,
 
-  // So have these, but cuDNN finds their rows by the strides and offsets of the above, whatever it is told.
+  // Also a row for each token, but cuDNN finds it by the strides and offsets above, whatever it is told.
   kRowSums = kTokenSlots,  // f32, laid out as kStatistics: the sums of grad_out * out
   kGradQSums,              // f32, laid out as kGradQ
   // Before the heads that share a KV head are added up. The strides are kGradK's and kGradV's times their

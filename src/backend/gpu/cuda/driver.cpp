@@ -3,7 +3,7 @@
 
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/launch_config.h"
-#include "backend/gpu/module_driver.h"
+#include "backend/gpu/module/module_driver.h"
 #include "backend/gpu/wsl.h"
 #include "base/error.h"
 #include "system/shared_library.h"
@@ -113,7 +113,7 @@ FoundDevice find_device(const DriverApi& api, int index) {
   return device;
 }
 
-// It holds the device's primary context, which NVIDIA's libraries share.
+// The driver holds the device's primary context, which NVIDIA's libraries share.
 ModuleApi module_api(const DriverApi& api, int index) {
   const int handle = handle_of(api, index);
   void* retained = nullptr;
@@ -160,7 +160,7 @@ class CudaDriver final : public ModuleDriver {
   std::function<void()> record(const std::function<void()>& work) override {
     void* made = nullptr;
     api_.check(api_.instantiate_graph(&made, capture(work).get(), 0), "prepare a graph");
-    // A graph that is running goes when it has finished.
+    // CUDA frees a running graph only when it has finished.
     const std::shared_ptr<void> graph(made, [this](void* released) {
       stream();
       api_.destroy_instance(released);

@@ -11,7 +11,7 @@ namespace temper::gpu::cuda {
 // For a driver from open(). TEMPER_CUBLASLT and TEMPER_CUDNN may each give a path, or be "off".
 Libraries open_libraries(Driver& driver);
 
-// Both throw an Error that says why the library is of no use.
+// Each throws an Error if its library cannot be used, with the reason.
 std::shared_ptr<Library> open_cublas(const SharedLibrary& library, Driver& driver);
 std::shared_ptr<Library> open_cudnn(const SharedLibrary& library, Driver& driver, int driver_major_version);
 

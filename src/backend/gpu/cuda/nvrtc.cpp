@@ -2,7 +2,7 @@
 
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/installation.h"
-#include "backend/gpu/rtc_compiler.h"
+#include "backend/gpu/module/rtc_compiler.h"
 #include "base/error.h"
 #include "base/files.h"
 

@@ -6,7 +6,7 @@
 #include "backend/gpu/hip/hip.h"
 #include "backend/gpu/hip/installation.h"
 #include "backend/gpu/hip/system.h"
-#include "backend/gpu/module_driver.h"
+#include "backend/gpu/module/module_driver.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "system/machine.h"

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string_view>
 
-#include "backend/gpu/compiler.h"
+#include "backend/gpu/compile/compiler.h"
 #include "backend/gpu/driver.h"
 #include "backend/reading.h"
 #include "base/files.h"

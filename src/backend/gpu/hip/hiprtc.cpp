@@ -1,6 +1,6 @@
 #include "backend/gpu/hip/hip.h"
 #include "backend/gpu/hip/installation.h"
-#include "backend/gpu/rtc_compiler.h"
+#include "backend/gpu/module/rtc_compiler.h"
 
 namespace temper::gpu::hip {
 namespace {

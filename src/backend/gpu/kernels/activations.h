@@ -3,7 +3,7 @@
 // Functions of one value that several kernels share: the MLP's activations and the soft cap. Metal has no
 // erf, and its tanh overflows, so all are made of power_of_two and reciprocal.
 
-enum { kSilu, kGelu, kGeluTanh };  // as ops::Activation
+enum { kSilu = 0, kGelu = 1, kGeluTanh = 2 };  // as ops::Activation
 
 struct Activated {
   float value;

@@ -1,7 +1,7 @@
 #pragma once
 
-// What every kernel has beside its vendor's prelude: thread indices, bf16, vectors of eight values and
-// reductions.
+// Every kernel's text has this file. It adds to the vendor's prelude: thread indices, bf16, vectors of eight
+// values and reductions.
 
 #define ON_GPU  // launchers include a kernel's file too, for the scalars that come before `#ifdef ON_GPU`
 #define UNPACK(...) __VA_ARGS__
@@ -210,13 +210,15 @@ FUNCTION float reciprocal(float x) {
 // Element-wise kernels give each thread one vector. Threads past the end get a row past the last.
 struct Place {
   long row, col;
+  long count;  // values from `col` to the end of the row
 };
 
 FUNCTION long index_in_grid(Thread t) { return long(t.group_x) * THREADS + t.index; }
 
 FUNCTION Place place_of_vec(Thread t, long cols) {
   const long vecs = (cols + 7) / 8;
-  const Place place = {index_in_grid(t) / vecs, index_in_grid(t) % vecs * 8};
+  const long col = index_in_grid(t) % vecs * 8;
+  const Place place = {index_in_grid(t) / vecs, col, cols - col};
   return place;
 }
 

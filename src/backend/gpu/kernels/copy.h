@@ -17,27 +17,25 @@ FUNCTION void copy_rows(Thread t, RowsParams p, GROUP Reduction& /*shared*/, DEV
                         DEVICE To* to) {
   const Place at = place_of_vec(t, p.cols);
   if (at.row >= p.rows) return;
-  const long count = p.cols - at.col;
   from += at.row * p.from_stride + at.col;
-  Vec8 sum = load_vec(from, count);
+  Vec8 sum = load_vec(from, at.count);
   for (int slice = 1; slice < p.slices; ++slice)
-    sum = add_vecs(sum, load_vec(from + slice * p.rows * p.from_stride, count));
-  store_scaled_vec(to + at.row * p.to_stride + at.col, sum, count, p.scale, p.accumulate);
+    sum = add_vecs(sum, load_vec(from + slice * p.rows * p.from_stride, at.count));
+  store_scaled_vec(to + at.row * p.to_stride + at.col, sum, at.count, p.scale, p.accumulate);
 }
 
 template <typename To>
 FUNCTION void clear_rows(Thread t, RowsParams p, GROUP Reduction& /*shared*/, DEVICE To* to) {
   const Place at = place_of_vec(t, p.cols);
-  if (at.row < p.rows) store_vec(to + at.row * p.to_stride + at.col, zero_vec(), p.cols - at.col);
+  if (at.row < p.rows) store_vec(to + at.row * p.to_stride + at.col, zero_vec(), at.count);
 }
 
 FUNCTION void gather_rows(Thread t, RowsParams p, GROUP Reduction& /*shared*/, DEVICE const bf16* table,
                           DEVICE const int* index, DEVICE bf16* out) {
   const Place at = place_of_vec(t, p.cols);
   if (at.row >= p.rows) return;
-  const long count = p.cols - at.col;
   store_vec(out + at.row * p.to_stride + at.col,
-            load_vec(table + index[at.row] * p.from_stride + at.col, count), count);
+            load_vec(table + index[at.row] * p.from_stride + at.col, at.count), at.count);
 }
 
 // A group for each row of grad_out. The first row with an index adds up all those that have it, so there

@@ -31,16 +31,15 @@ FUNCTION void scale_bias_cap(Thread t, ScaleBiasCapParams p, GROUP Reduction& /*
                              DEVICE const float* bias) {
   const Place at = place_of_vec(t, p.cols);
   if (at.row >= p.rows) return;
-  const long count = p.cols - at.col;
   x += at.row * p.stride + at.col;
-  Vec8 vec = load_vec(x, count);
-  const Vec8 shift = p.has_bias != 0 ? load_vec(bias + at.col, count) : zero_vec();
+  Vec8 vec = load_vec(x, at.count);
+  const Vec8 shift = p.has_bias != 0 ? load_vec(bias + at.col, at.count) : zero_vec();
   UNROLL for (int i = 0; i < 8; ++i) vec.value[i] = p.scale * vec.value[i] + shift.value[i];
   if (p.soft_cap > 0.0F) {
     const float inverse = 1.0F / p.soft_cap;
     UNROLL for (int i = 0; i < 8; ++i) vec.value[i] = p.soft_cap * hyperbolic_tangent(vec.value[i] * inverse);
   }
-  store_vec(x, vec, count);
+  store_vec(x, vec, at.count);
 }
 
 FUNCTION unsigned mix_bits(unsigned x) {
@@ -53,13 +52,12 @@ FUNCTION void dropout(Thread t, DropoutParams p, GROUP Reduction& /*shared*/, DE
                       DEVICE const int* keys, DEVICE bf16* out) {
   const Place at = place_of_vec(t, p.cols);
   if (at.row >= p.rows) return;
-  const long count = p.cols - at.col;
-  Vec8 vec = load_vec(x + at.row * p.x_stride + at.col, count);
+  Vec8 vec = load_vec(x + at.row * p.x_stride + at.col, at.count);
   const unsigned first = mix_bits(unsigned(keys[at.row]) + mix_bits(p.stream)) + unsigned(at.col);
   UNROLL for (int i = 0; i < 8; ++i) {
     if (mix_bits(first + unsigned(i)) < p.threshold) vec.value[i] = 0.0F;
   }
-  store_scaled_vec(out + at.row * p.out_stride + at.col, vec, count, p.scale, p.accumulate);
+  store_scaled_vec(out + at.row * p.out_stride + at.col, vec, at.count, p.scale, p.accumulate);
 }
 
 #ifdef ACTIVATION
@@ -70,13 +68,12 @@ FUNCTION void activate(Thread t, ActivateParams p, GROUP Reduction& /*shared*/, 
   const Place at = place_of_vec(t, p.cols);
   if (at.row >= p.rows) return;
   if (p.in_place != 0) x = out;
-  const long count = p.cols - at.col;
-  Vec8 vec = load_vec(x + at.row * p.x_stride + at.col, count);
+  Vec8 vec = load_vec(x + at.row * p.x_stride + at.col, at.count);
   const float inverse = 1.0F / p.sharpness;
   UNROLL for (int i = 0; i < 8; ++i) {
     vec.value[i] = activated<ACTIVATION>(p.sharpness * vec.value[i]).value * inverse;
   }
-  store_vec(out + at.row * p.out_stride + at.col, vec, count);
+  store_vec(out + at.row * p.out_stride + at.col, vec, at.count);
 }
 
 FUNCTION void activate_backward(Thread t, ActivateParams p, GROUP Reduction& /*shared*/, DEVICE const bf16* x,
@@ -84,15 +81,14 @@ FUNCTION void activate_backward(Thread t, ActivateParams p, GROUP Reduction& /*s
   const Place at = place_of_vec(t, p.cols);
   if (at.row >= p.rows) return;
   if (p.in_place != 0) x = grad_x;
-  const long count = p.cols - at.col;
-  const Chunk fetched = fetch_vec(x + at.row * p.x_stride + at.col, count);
-  Vec8 grad = load_vec(grad_out + at.row * p.grad_out_stride + at.col, count);
+  const Chunk fetched = fetch_vec(x + at.row * p.x_stride + at.col, at.count);
+  Vec8 grad = load_vec(grad_out + at.row * p.grad_out_stride + at.col, at.count);
   const Vec8 values = to_vec(fetched);
   UNROLL for (int i = 0; i < 8; ++i) {
     const Activated a = activated<ACTIVATION>(values.value[i]);
     grad.value[i] *= a.slope * a.slope_factor;
   }
-  store_vec(grad_x + at.row * p.out_stride + at.col, grad, count);
+  store_vec(grad_x + at.row * p.out_stride + at.col, grad, at.count);
 }
 
 #endif

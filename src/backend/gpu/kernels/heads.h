@@ -65,7 +65,7 @@ FUNCTION TwoVecs load_part(DEVICE const Value* head, LOCAL const HeadPart& part)
   return vecs;
 }
 
-// The same in two steps, so that other loads can start in between.
+// load_part in two steps, so that other loads can start in between.
 struct TwoChunks {
   Chunk of[2];
 };
@@ -119,7 +119,7 @@ FUNCTION void head_norm(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE con
   store_part(out + offset_of(p, part, p.stride[1]), part, times(s, w, inverse_rms(p, s)));
 }
 
-// As in rms_norm.h. In place, grad_out is not used.
+// As rms_norm_backward in norm.h. In place, grad_out is not used.
 FUNCTION void head_norm_backward(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const bf16* x,
                                  DEVICE const float* weight, DEVICE const bf16* grad_out,
                                  DEVICE bf16* grad_x) {

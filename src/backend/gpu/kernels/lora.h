@@ -1,15 +1,16 @@
 #pragma once
 
-// LoRA's thin products, taken while their large matrix goes by: ops::LoraBackward, and ops::SwiGlu and its
-// backward pass with riders.
+// LoRA's thin products, fused into one pass over their large matrix: ops::LoraBackward, and ops::SwiGlu and
+// its backward pass. A kernel serves LORAS adapters, each with a large matrix of its own. "Thin" matrices are
+// the [rows, rank] ones: down and grad_down.
 //
-// A group owns a strip of STRIP columns (group_x), and goes down it in steps of STEP rows. The groups with
-// one group_y are a team, and teams take the steps in turn. Each step puts a block of LORAS matrices in
-// group memory, where the waves multiply it while the next step's loads are in flight. The rank is padded
+// A group owns a strip of STRIP columns (group_x), and walks through its rows in steps of STEP. The groups
+// with one group_y are a team, and teams take the steps in turn. Each step puts a block of each large matrix
+// in group memory, where the waves multiply it while the next step's loads are in flight. The rank is padded
 // with zeros to RANK_TILES tiles.
 //
-// Products "across" sum over columns (t and u), and products "down" over rows (grad_a and grad_b). Both leave
-// partial results, which sum_partials in rows.h adds up:
+// Products "across" sum over columns and give a thin matrix. Products "down" sum over rows and give grad_a or
+// grad_b. Both leave partial results, which lora_sums.h adds up:
 //   across: [strip][lora][rows][rank]
 //   down:   [team][lora][cols][rank] for grad_b, or [rank][cols] for grad_a, with cols in whole tiles
 // Constants, such as: LORAS=2 STRIP=128 STEP=32 RANK_TILES=1 ACTIVATION=1
@@ -18,7 +19,7 @@
 struct LoraParams {
   long stride[3];         // of the large matrices
   long factor_stride[2];  // of a or b
-  long thin_stride[3];    // of t or u
+  long thin_stride[3];    // of a thin matrix
   long down_start;        // in the partials, which begin with the products across
   int rows, cols, rank;
   int jump;  // rows from one of a group's steps to its next
@@ -35,18 +36,19 @@ enum {
   kThinStride = 16 * RANK_TILES + kPad,
   kRowTiles = STEP / 16,
 
-  // A thread moves kRounds vectors of a block, all in the same columns, and one vector at most of t or u.
+  // A thread moves kRounds vectors of a block, all in the same columns, and one vector at most of a thin
+  // matrix.
   kRounds = Rounds<STEP, STRIP>::kCount,
   kRoundRows = Rounds<STEP, STRIP>::kDown,
   kThinVecs = STEP * 2 * RANK_TILES,
 
-  // Across, a task is one rider's tile of the rank. The waves that share a task each take a part of the
+  // Across, a task is one LoRA's tile of the rank. The waves that share a task each take a part of the
   // strip.
   kAcrossLoras = LORAS == 1 ? 1 : 2,
   kTasks = kAcrossLoras * RANK_TILES,
   kTaskWaves = kWaves / kTasks,
   kAcrossTiles = STRIP / 16 / kTaskWaves,
-  // Down, each wave takes its part of the strip for every rider and the whole rank.
+  // Down, each wave takes its part of the strip for every LoRA and the whole rank.
   kDownTiles = STRIP / 16 / kWaves,
 };
 static_assert(Rounds<STEP, STRIP>::kAreEven != 0 && LORAS * kThinVecs <= THREADS,
@@ -56,7 +58,7 @@ static_assert(kTaskWaves * kTasks == kWaves && 16 * kDownTiles * kWaves == STRIP
 
 struct alignas(16) Shared {
   bf16 block[LORAS][STEP * kBlockStride];
-  bf16 thin[LORAS][STEP * kThinStride];  // the step's rows of t or u
+  bf16 thin[LORAS][STEP * kThinStride];  // the step's rows of a thin matrix
   float across[kWaves][kRowTiles][256];  // each wave's tiles, as [value][lane]
 };
 
@@ -111,7 +113,7 @@ FUNCTION void put_result(Thread t, Params p, GROUP bf16* block, DEVICE bf16* to,
   if (has_vec(t, p, row, round)) store_vec(to + round * kRoundRows * stride, vec, count);
 }
 
-// The rider whose t or u the thread moves: none if that is LORAS or more.
+// The LoRA whose thin matrix the thread moves: none if that is LORAS or more.
 FUNCTION int thin_lora(Thread t) { return t.index / kThinVecs; }
 FUNCTION int thin_row(Thread t) { return t.index % kThinVecs / (2 * RANK_TILES); }
 FUNCTION int thin_col(Thread t) { return t.index % (2 * RANK_TILES) * 8; }
@@ -181,7 +183,7 @@ FUNCTION void store_across(Thread t, Params p, GROUP Shared& shared, DEVICE floa
   }
 }
 
-// One rider's product down, so far.
+// One LoRA's product down, so far.
 struct DownSums {
   TileC tile[RANK_TILES][kDownTiles];
 };
@@ -355,7 +357,7 @@ FUNCTION void swiglu_backward_strip(Thread t, Params p, GROUP Shared& shared, DE
   store_down<true>(t, p, partials, 2, grad_out_a);
 }
 
-// Replaces gate and up by their gradients. The riders are those of grad_gate, grad_up and SwiGLU's result.
+// Replaces gate and up by their gradients. The LoRAs are those of grad_gate, grad_up and SwiGLU's result.
 FUNCTION void swiglu_backward_with_lora(Thread t, Params p, GROUP Shared& shared, DEVICE bf16* gate,
                                         DEVICE bf16* up, DEVICE const bf16* grad_out,
                                         DEVICE const bf16* gate_b, DEVICE const bf16* up_b,

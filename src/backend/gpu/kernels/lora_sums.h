@@ -74,8 +74,8 @@ FUNCTION void sum_partial(Thread t, PartialSum p, GROUP ThreadSums& shared, DEVI
   store_vec(to, sum, count);
 }
 
-// Finishes all the products of a kernel of lora.h. Those across replace their results, and those down add to
-// theirs.
+// Finishes all the products of a kernel of lora.h. Products across replace their results, and products
+// down add to theirs.
 FUNCTION void sum_partials(Thread t, PartialSumsParams p, GROUP ThreadSums& shared,
                            DEVICE const float* partials, DEVICE bf16* across_0, DEVICE bf16* across_1,
                            DEVICE float* down_0, DEVICE float* down_1, DEVICE float* down_2) {

@@ -109,7 +109,7 @@ FUNCTION int depth_of_step(LOCAL const Task& task, int step) {
 FUNCTION int row_of_vecs(Thread t) { return t.index / (kColsB / kVecsB) * 8 + t.index % 8; }
 FUNCTION int column_of_vecs(Thread t) { return t.index / 8 * 8 * kVecsB % kColsB; }
 
-// For a whole step. Threads beyond the result's edge take the block's first codes.
+// Loads the codes of a whole step. Threads beyond the result's edge take the block's first codes.
 FUNCTION CodePlace place_of_codes(Thread t, Params p, LOCAL const Task& task, int step) {
   const Product from = skip(task.base, step * BLOCK_K);
   const int row = B_K_FIRST || row_of_vecs(t) < task.cols ? row_of_vecs(t) : 0;

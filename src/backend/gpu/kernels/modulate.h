@@ -7,7 +7,7 @@
 struct ModulateParams {
   long x_stride, grad_out_stride, addend_stride, out_stride, partial_stride;
   int rows, width;
-  int groups;  // that share the rows in the backward pass. Each leaves two rows of partial sums
+  int groups;  // that share the rows of the backward pass, each leaving two rows of partial sums
   int norm, factor;
   int has_weight, has_bias, has_scale, has_shift, has_addend, has_out, has_sums;
   float epsilon;
@@ -21,8 +21,8 @@ enum { kSummedColumns = 32 };  // by one group of modulation_sums
 
 typedef ModulateParams Params;
 
-enum { kNoNorm, kRmsNorm, kLayerNorm };  // as ops::Norm
-enum { kOnePlus, kPlain, kTanh };        // as ops::Factor
+enum { kNoNorm = 0, kRmsNorm = 1, kLayerNorm = 2 };  // as ops::Norm
+enum { kOnePlus = 0, kPlain = 1, kTanh = 2 };        // as ops::Factor
 
 struct Shared {
   float value[8 * THREADS];

@@ -1,6 +1,6 @@
 #pragma once
 
-// ops::RmsNorm, its backward pass and ops::GroupNorm.
+// ops::RmsNorm, its backward pass and ops::GroupNorm. modulate.h has ops::Modulate.
 
 struct NormParams {
   long x_stride, addend_stride, sum_stride, grad_out_stride, out_stride;

@@ -42,7 +42,7 @@ typedef unsigned long Key;
 #define LIGHTEST_OCTAVE 44.0F
 
 enum { kBins = 1 << BIN_BITS, kKeyBits = 62 };
-enum { kTemperature, kTopK, kTopP, kMinP, kUniform };  // as ops::SampleSetting
+enum { kTemperature = 0, kTopK = 1, kTopP = 2, kMinP = 3, kUniform = 4 };  // as ops::SampleSetting
 
 struct alignas(16) Shared {
   float histogram[kBins][THREADS];
@@ -129,7 +129,7 @@ struct Tally {
   float weight;  // of the window's tokens, also those too light to be candidates
 };
 
-// It has no branch, so that the work on neighbouring tokens overlaps.
+// This has no branch, so that the work on neighbouring tokens overlaps.
 template <bool kListing>
 FUNCTION void visit(Thread t, GROUP Shared& shared, LOCAL const Row& row, LOCAL const Window& window,
                     LOCAL Tally& tally, float logit, int id) {

@@ -1,18 +1,9 @@
 #include <cmath>
 
 #include "backend/gpu/kernels/elementwise.h"
-#include "backend/gpu/launchers/grids.h"
+#include "backend/gpu/launchers/launcher.h"
 
 namespace temper::gpu {
-namespace {
-
-Dispatch over_activated(std::string_view function, const Tensor& x, ops::Activation activation) {
-  Dispatch dispatch = over_vecs("elementwise.h", function, x);
-  dispatch.kernel.constants = {{"ACTIVATION", static_cast<int>(activation)}};
-  return dispatch;
-}
-
-}  // namespace
 
 void launch_op(Queue& queue, const ops::ScaleBiasCap& op) {
   const ScaleBiasCapParams params{op.x.rows, op.x.cols,  op.x.stride, static_cast<bool>(op.bias),
@@ -40,7 +31,8 @@ void launch_op(Queue& queue, const ops::Activate& op) {
                               .out_stride = op.out.stride,
                               .in_place = starts_at(op.x, op.out),
                               .sharpness = op.sharpness};
-  queue.launch(over_activated("activate", op.x, op.activation), params, {in(op.x), out(op.out)});
+  queue.launch(over_vecs("elementwise.h", "activate", op.x, {constant_for(op.activation)}), params,
+               {in(op.x), out(op.out)});
 }
 
 void launch_op(Queue& queue, const ops::ActivateBackward& op) {
@@ -50,7 +42,7 @@ void launch_op(Queue& queue, const ops::ActivateBackward& op) {
                               .grad_out_stride = op.grad_out.stride,
                               .out_stride = op.grad_x.stride,
                               .in_place = starts_at(op.x, op.grad_x)};
-  queue.launch(over_activated("activate_backward", op.x, op.activation), params,
+  queue.launch(over_vecs("elementwise.h", "activate_backward", op.x, {constant_for(op.activation)}), params,
                {in(params.in_place != 0 ? op.grad_out : op.x), in(op.grad_out), out(op.grad_x)});
 }
 

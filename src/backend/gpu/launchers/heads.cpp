@@ -2,23 +2,23 @@
 #include <bit>
 
 #include "backend/gpu/kernels/heads.h"
-#include "backend/gpu/launchers/grids.h"
+#include "backend/gpu/launchers/launcher.h"
 
 namespace temper::gpu {
 namespace {
 
 constexpr int kHeadThreads = 128;
 
-// Runs of fewer than eight values need no alignment. With seven, the largest head still fits in 32 lanes.
+// Vectors of fewer than eight values need no alignment. With seven, the largest head still fits in 32 lanes.
 HeadsParams heads_params(const std::array<int64_t, 3>& strides, int64_t cols, int64_t head_size,
                          float epsilon, int64_t pairs = 0) {
-  const int64_t run = head_size % 8 == 0 && pairs % 8 == 0 ? 8 : 7;
-  const int64_t lanes = ceil_div(pairs, run) + ceil_div(head_size - 2 * pairs, 2 * run);
+  const int64_t vec_size = head_size % 8 == 0 && pairs % 8 == 0 ? 8 : 7;
+  const int64_t lanes = ceil_div(pairs, vec_size) + ceil_div(head_size - 2 * pairs, 2 * vec_size);
   return {.stride = {strides[0], strides[1], strides[2]},
           .heads = static_cast<int>(cols / head_size),
           .head_size = static_cast<int>(head_size),
           .pairs = static_cast<int>(pairs),
-          .vec_size = static_cast<int>(run),
+          .vec_size = static_cast<int>(vec_size),
           .lanes = static_cast<int>(std::bit_ceil(static_cast<unsigned>(lanes))),
           .epsilon = epsilon};
 }

@@ -3,7 +3,8 @@
 #include <initializer_list>
 #include <span>
 
-#include "backend/gpu/kernel_text.h"
+#include "backend/gpu/compile/kernel_text.h"
+#include "base/integers.h"
 #include "ops/ops.h"
 
 // Launchers turn an op into kernel launches, for every vendor.
@@ -44,15 +45,38 @@ struct Dispatch {
   int64_t operations;  // as in Launch
 };
 
+// Grids for ops bound by memory, whose threads each take a Vec8 or whose groups each take a row.
+constexpr int kThreads = 256;
+
+inline Dispatch over_threads(std::string_view file, std::string_view function, int64_t threads,
+                             std::vector<Constant> constants = {}) {
+  return {{file, function, kThreads, std::move(constants)}, {ceil_div(threads, kThreads)}, 64 * threads};
+}
+
+inline Dispatch over_vecs(std::string_view file, std::string_view function, const Tensor& shape,
+                          std::vector<Constant> constants = {}) {
+  return over_threads(file, function, shape.rows * ceil_div(shape.cols, 8), std::move(constants));
+}
+
+inline Constant constant_for(ops::Activation activation) {
+  return {"ACTIVATION", static_cast<int>(activation)};
+}
+
+// Narrow rows get a single wave of the widest kind.
+inline Dispatch over_rows(std::string_view file, std::string_view function, const Tensor& shape) {
+  return {{file, function, shape.cols <= 1024 ? 64 : kThreads}, {shape.rows}, 8 * shape.rows * shape.cols};
+}
+
 // What a launcher is given.
 class Queue {
  public:
+  Queue(const Chip& chip, bool plain_tiles, Gpu* gpu) : chip_(chip), plain_tiles_(plain_tiles), gpu_(gpu) {}
   virtual ~Queue() = default;
 
-  virtual const Chip& chip() const = 0;
-  virtual bool plain_tiles() const = 0;
+  const Chip& chip() const { return chip_; }
+  bool plain_tiles() const { return plain_tiles_; }
   // The device, for a launcher that times its choices. Null where nothing is going to run.
-  virtual std::shared_ptr<Gpu> gpu() const { return nullptr; }
+  Gpu* gpu() const { return gpu_; }
   // The dry run of the largest and the smallest batch must cover those between. So a launcher's kernels do
   // not depend on the token count, and it takes one scratch block at most, which never grows as that count
   // falls. An empty grid asks for a kernel without running it.
@@ -60,12 +84,46 @@ class Queue {
 
   template <class Params>
   void launch(Dispatch dispatch, const Params& params, std::initializer_list<Argument> arguments) {
+    KernelSpec& spec = dispatch.kernel;
+    spec.buffers.reserve(arguments.size());
+    for (const Argument& argument : arguments)
+      spec.buffers.push_back({argument.tensor->type, argument.written});
+    spec.plain_tiles = plain_tiles() && uses_tiles(spec);
     submit(std::move(dispatch), std::as_bytes(std::span(&params, 1)), arguments);
   }
 
  protected:
   virtual void submit(Dispatch dispatch, std::span<const std::byte> params,
                       std::initializer_list<Argument> arguments) = 0;
+
+ private:
+  const Chip& chip_;
+  bool plain_tiles_;
+  Gpu* gpu_;
+};
+
+// Lists launches, and has none built or run. Scratch comes from `workspace`, or else has no memory.
+class LaunchList final : public Queue {
+ public:
+  LaunchList(const Chip& chip, bool plain_tiles, Backend* workspace = nullptr, Gpu* gpu = nullptr)
+      : Queue(chip, plain_tiles, gpu), workspace_(workspace) {}
+
+  Tensor scratch(DType type, int64_t rows, int64_t cols) override {
+    return workspace_ != nullptr ? workspace_->scratch(type, rows, cols)
+                                 : Tensor{nullptr, 0, type, rows, cols, cols};
+  }
+
+  std::vector<Dispatch> dispatches;
+  std::vector<std::vector<std::byte>> params;  // of each dispatch
+
+ private:
+  void submit(Dispatch dispatch, std::span<const std::byte> bytes,
+              std::initializer_list<Argument> /*arguments*/) override {
+    dispatches.push_back(std::move(dispatch));
+    params.emplace_back(bytes.begin(), bytes.end());
+  }
+
+  Backend* workspace_;
 };
 
 // Each op's launcher, in the file of its family.
@@ -78,6 +136,9 @@ inline void launch(Queue& queue, const ops::Op& op) {
 
 void launch_dequantize(Queue& queue, const ops::Copy& op);
 void launch_gather_quantized(Queue& queue, const ops::GatherRows& op);
+void launch_with_lora(Queue& queue, const ops::SwiGlu& op);
+// Works in place: grad_gate and grad_up must hold the values of gate and up.
+void launch_with_lora(Queue& queue, const ops::SwiGluBackward& op);
 
 // op.to (+)= scale * the sum of the `slices` matrices that lie one under the other in op.from. With no
 // slices, it only asks for the kernel.

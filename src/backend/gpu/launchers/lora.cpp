@@ -1,11 +1,9 @@
-#include "backend/gpu/launchers/lora.h"
-
 #include <algorithm>
 #include <array>
 
 #include "backend/gpu/kernels/lora.h"
 #include "backend/gpu/kernels/lora_sums.h"
-#include "backend/gpu/launchers/grids.h"
+#include "backend/gpu/launchers/launcher.h"
 
 // kernels/lora.h says what strips, teams and products across and down are.
 namespace temper::gpu {
@@ -81,7 +79,7 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
                            {"STRIP", shape.strip},
                            {"STEP", shape.step},
                            {"RANK_TILES", rank_tiles},
-                           {"ACTIVATION", static_cast<int>(activation)}}};
+                           constant_for(activation)}};
   const int64_t per_value = 2 * int64_t{pass.matrices} + (pass.across + pass.down) * rank;
   return {pass,
           {kernel, {strips, teams}, matrix.rows * matrix.cols * per_value},
@@ -93,7 +91,7 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
           queue.scratch(DType::kF32, 1, across_floats + down_floats)};
 }
 
-// Where the products go, in the order of the riders. Those that a pass lacks are absent.
+// Where the products go, in the order of the kernel's LoRAs. Those that a pass lacks are absent.
 struct Results {
   std::array<Tensor, 2> across;
   std::array<float, 2> scales;

@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/gpu/compile/tuner.h"
 #include "backend/gpu/kernels/matmul.h"
-#include "backend/gpu/tuner.h"
 #include "base/error.h"
 #include "base/files.h"
-#include "base/integers.h"
 
 namespace temper::gpu {
 namespace {
@@ -62,8 +61,8 @@ size_t choose_shape(const Queue& queue, const ops::Matmul& op, size_t count) {
     }
     fail("TEMPER_GEMM_SHAPE must be from 0 to {} on this GPU, but is '{}'", count - 1, *forced);
   }
-  const std::shared_ptr<Gpu> gpu = queue.gpu();
-  if (!gpu || op.b.rows * op.b.cols < kLeastTunedWeight) return 0;
+  Gpu* const gpu = queue.gpu();
+  if (gpu == nullptr || op.b.rows * op.b.cols < kLeastTunedWeight) return 0;
   return tuned_matmul_shape(*gpu, op.layout, op.b.type);
 }
 

@@ -1,15 +1,41 @@
 #include <algorithm>
 
+#include "backend/gpu/kernels/modulate.h"
 #include "backend/gpu/kernels/norm.h"
-#include "backend/gpu/launchers/grids.h"
+#include "backend/gpu/launchers/launcher.h"
 
 namespace temper::gpu {
 namespace {
 
 // GroupNorm's slices have at least this many pixels, so that their statistics are far smaller than they are.
 constexpr int64_t kLeastSlicePixels = 32;
-// As many groups as a unit has registers for.
-constexpr int64_t kSlicingGroupsPerUnit = 2;
+
+// As many groups as a unit has registers for. More would only leave more partial sums.
+constexpr int64_t kSummingGroupsPerUnit = 2;
+
+Dispatch over_held_rows(std::string_view function, const Tensor& x) {
+  Dispatch dispatch = over_rows("modulate.h", function, x);
+  const int64_t vecs = ceil_div(ceil_div(x.cols, 8), dispatch.kernel.threads);
+  dispatch.kernel.constants = {{"VECS_PER_THREAD", std::max<int64_t>(2, vecs)}};
+  return dispatch;
+}
+
+ModulateParams modulate_params(const ops::Modulate& op) {
+  return {.x_stride = op.x.stride,
+          .addend_stride = op.addend.stride,
+          .out_stride = op.out.stride,
+          .rows = static_cast<int>(op.x.rows),
+          .width = static_cast<int>(op.x.cols),
+          .norm = static_cast<int>(op.norm),
+          .factor = static_cast<int>(op.factor),
+          .has_weight = static_cast<bool>(op.weight),
+          .has_bias = static_cast<bool>(op.bias),
+          .has_scale = static_cast<bool>(op.scale),
+          .has_shift = static_cast<bool>(op.shift),
+          .has_addend = static_cast<bool>(op.addend),
+          .has_out = static_cast<bool>(op.out),
+          .epsilon = op.epsilon};
+}
 
 }  // namespace
 
@@ -42,7 +68,7 @@ void launch_op(Queue& queue, const ops::GroupNorm& op) {
   const int64_t pixels = op.x.rows, vecs = ceil_div(op.x.cols, 8);
   const int64_t slices =
       std::min(ceil_div(pixels, kLeastSlicePixels),
-               ceil_div(kSlicingGroupsPerUnit * kThreads * queue.chip().compute_units, vecs));
+               ceil_div(kSummingGroupsPerUnit * kThreads * queue.chip().compute_units, vecs));
   const Tensor statistics = queue.scratch(DType::kF32, 2 + 2 * slices, op.x.cols);
   GroupNormParams params{.pixels = pixels,
                          .x_stride = op.x.stride,
@@ -63,6 +89,44 @@ void launch_op(Queue& queue, const ops::GroupNorm& op) {
                {in(op.weight), out(statistics)});
   params.slices = static_cast<int>(ceil_div(pixels, 8));  // no sums are left, so more threads cost nothing
   queue.launch(over_slices("group_norm"), params, {in(op.x), in(statistics), in(op.bias), out(op.out)});
+}
+
+void launch_op(Queue& queue, const ops::Modulate& op) {
+  queue.launch(
+      over_held_rows("modulate", op.x), modulate_params(op),
+      {in(op.x), in(floats_or_unread(op.weight, op.x)), in(floats_or_unread(op.bias, op.x)),
+       in(either(op.scale, op.x)), in(either(op.shift, op.x)), in(either(op.addend, op.x)), out(op.out)});
+}
+
+void launch_op(Queue& queue, const ops::ModulateBackward& op) {
+  const Tensor &x = op.forward.x, &scale = op.forward.scale;
+  const Tensor weight = floats_or_unread(op.forward.weight, x);
+  const int64_t groups = std::min(x.rows, kSummingGroupsPerUnit * queue.chip().compute_units);
+  const Tensor partials = queue.scratch(DType::kF32, 2 * groups, x.cols);
+
+  ops::Modulate roles = op.forward;
+  roles.shift = op.grad_shift;
+  roles.addend = op.grad_other;
+  roles.out = op.grad_x;
+  ModulateParams params = modulate_params(roles);
+  params.grad_out_stride = op.grad_out.stride;
+  params.partial_stride = partials.stride;
+  params.groups = static_cast<int>(groups);
+  params.has_sums = static_cast<bool>(op.grad_scale);
+
+  Dispatch rows = over_held_rows("modulate_backward", x);
+  rows.grid.x = groups;
+  if (x.cols <= 4096) rows.kernel.constants.push_back({"RESIDENT_GROUPS", kSummingGroupsPerUnit});
+  queue.launch(rows, params,
+               {in(x), in(weight), in(scale), in(op.grad_out), in(either(op.grad_other, x)),
+                out(either(op.grad_x, op.grad_scale)), out(partials)});
+  if (!op.grad_scale) return;
+  const Dispatch sums{{"modulate.h", "modulation_sums", kThreads, {{"VECS_PER_THREAD", 1}}},
+                      {ceil_div(x.cols, kSummedColumns), op.grad_shift ? 2 : 1},
+                      8 * groups * x.cols};
+  queue.launch(
+      sums, params,
+      {in(partials), in(weight), in(scale), out(op.grad_scale), out(either(op.grad_shift, op.grad_scale))});
 }
 
 }  // namespace temper::gpu

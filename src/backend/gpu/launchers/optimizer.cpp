@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "backend/gpu/kernels/optimizer.h"
-#include "backend/gpu/launchers/grids.h"
+#include "backend/gpu/launchers/launcher.h"
 
 namespace temper::gpu {
 

@@ -2,7 +2,6 @@
 #include <set>
 
 #include "backend/gpu/kernels/project_task.h"
-#include "backend/gpu/launchers/grids.h"
 #include "backend/gpu/launchers/matmul.h"
 
 namespace temper::gpu {

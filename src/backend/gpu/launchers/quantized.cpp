@@ -2,7 +2,6 @@
 
 #include "backend/gpu/gguf_planes.h"
 #include "backend/gpu/kernels/dequantize.h"
-#include "backend/gpu/launchers/grids.h"
 #include "backend/gpu/launchers/matmul.h"
 #include "base/error.h"
 

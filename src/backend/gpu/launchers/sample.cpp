@@ -1,5 +1,5 @@
 #include "backend/gpu/kernels/sample.h"
-#include "backend/gpu/launchers/grids.h"
+#include "backend/gpu/launchers/launcher.h"
 #include "base/error.h"
 
 namespace temper::gpu {
@@ -17,7 +17,7 @@ void launch_op(Queue& queue, const ops::Sample& op) {
   const SampleParams params{op.logits.stride, op.settings.stride, static_cast<int>(op.logits.cols),
                             static_cast<int>(ceil_div(op.logits.cols, 8 * kThreads))};
   const Tensor summaries = queue.scratch(DType::kF32, 1, 4 * rows * params.summaries);
-  // It has no use for histograms or lists, so they are as small as can be.
+  // summarize has no use for histograms or lists, so they are as small as can be.
   queue.launch({{"sample.h", "summarize", kThreads, {{"BIN_BITS", 0}, {"LISTED", 0}, {"EARLY_START", 1}}},
                 {params.summaries, rows},
                 8 * rows * op.logits.cols},

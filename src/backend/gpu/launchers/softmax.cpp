@@ -1,5 +1,5 @@
 #include "backend/gpu/kernels/softmax.h"
-#include "backend/gpu/launchers/grids.h"
+#include "backend/gpu/launchers/launcher.h"
 
 namespace temper::gpu {
 

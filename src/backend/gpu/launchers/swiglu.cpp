@@ -1,22 +1,11 @@
 #include "backend/gpu/kernels/swiglu.h"
-#include "backend/gpu/launchers/grids.h"
-#include "backend/gpu/launchers/lora.h"
+#include "backend/gpu/launchers/launcher.h"
 
 namespace temper::gpu {
-namespace {
-
-template <class Op>
-Dispatch over_gate(std::string_view function, const Op& op) {
-  Dispatch dispatch = over_vecs("swiglu.h", function, op.gate);
-  dispatch.kernel.constants = {{"ACTIVATION", static_cast<int>(op.activation)}};
-  return dispatch;
-}
-
-}  // namespace
 
 void launch_op(Queue& queue, const ops::SwiGlu& op) {
   if (op.out_lora.a) return launch_with_lora(queue, op);
-  queue.launch(over_gate("swiglu", op),
+  queue.launch(over_vecs("swiglu.h", "swiglu", op.gate, {constant_for(op.activation)}),
                SwiGluParams{op.gate.rows, op.gate.cols, op.gate.stride, op.up.stride, op.out.stride},
                {in(op.gate), in(op.up), out(op.out)});
 }
@@ -28,7 +17,7 @@ void launch_op(Queue& queue, const ops::SwiGluBackward& op) {
   }
   if (op.out_lora.grad_down) return launch_with_lora(queue, op);
   queue.launch(
-      over_gate("swiglu_backward", op),
+      over_vecs("swiglu.h", "swiglu_backward", op.gate, {constant_for(op.activation)}),
       SwiGluParams{op.gate.rows, op.gate.cols, op.grad_gate.stride, op.grad_up.stride, op.grad_out.stride},
       {out(op.grad_gate), out(op.grad_up), in(op.grad_out)});
 }

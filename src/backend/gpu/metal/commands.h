@@ -44,8 +44,8 @@ class Commands {
   int64_t max_operations_;        // in a command buffer
   int64_t least_groups_;          // in a part of a launch
   std::deque<Owned> unfinished_;  // oldest first
-  Owned encoder_;                 // of the newest, until that is committed
-  int64_t operations_ = 0;        // in the newest
+  Owned encoder_;                 // of the newest command buffer, until it is committed
+  int64_t operations_ = 0;        // in the newest command buffer
   int dispatches_ = 0;
   int64_t started_ = 0;
   int64_t finished_ = 0;

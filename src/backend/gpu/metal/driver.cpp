@@ -19,7 +19,8 @@ constexpr int kOldestMacos = 14;  // the first with version 3.1 of the shading l
 std::string macos_version() { return from_ns_string(NSProcessInfo::kVersionString(process_info())); }
 std::string name_of(Id device) { return from_ns_string(MTLDevice::kName(device)); }
 
-// Metal does not tell. Where IOKit does not either, as in some sandboxes, the tier's usual count will do.
+// Metal gives no core count. Where IOKit does not either, as in some sandboxes, the tier's usual count will
+// do.
 int cores_of(const std::string& name) {
   if (const auto count = gpu_core_count(); count > 0) return static_cast<int>(*count);
   if (name.ends_with(" Ultra")) return 64;

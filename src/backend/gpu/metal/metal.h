@@ -15,7 +15,7 @@ std::unique_ptr<Driver> open(int index);
 // Memory and load, from IOKit. Temperature and power have no public source.
 Sensor open_sensor(int index);
 
-// From IOKit too.
+// The GPU's core count, from IOKit.
 std::optional<int64_t> gpu_core_count();
 
 Prelude prelude();

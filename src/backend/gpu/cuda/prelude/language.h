@@ -42,7 +42,7 @@ FUNCTION void admit_next_kernel() {}
 FUNCTION void await_last_kernel() {}
 #endif
 
-// For kernels that have none of their own.
+// For kernels that have no warm_up of their own.
 template <typename... Arguments>
 FUNCTION void warm_up(Arguments... /*arguments*/) {}
 

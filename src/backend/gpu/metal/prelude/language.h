@@ -32,7 +32,7 @@ struct Chunk {
   unsigned word[4];
 };
 
-// It orders device memory too, as CUDA's and HIP's do.
+// The barrier orders device memory too, as CUDA's and HIP's do.
 FUNCTION void barrier() {
   metal::threadgroup_barrier(metal::mem_flags::mem_device | metal::mem_flags::mem_threadgroup);
 }

@@ -30,7 +30,7 @@ struct KernelSpec {
   std::string_view function;
   int threads;
   std::vector<Constant> constants;
-  // The launcher fills these in.
+  // Queue::launch fills these in.
   std::vector<BufferType> buffers;
   bool plain_tiles = false;
 

@@ -51,7 +51,7 @@ struct ModuleApi {
   // For releasing what work under way may be using.
   const ModuleApi& settled() const;
 
-  // These must not outlive this object.
+  // Streams and events must not outlive this object.
   std::shared_ptr<void> new_stream() const;
   std::shared_ptr<void> new_event(bool timed = false) const;
 };

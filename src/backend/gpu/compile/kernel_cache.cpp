@@ -1,4 +1,4 @@
-#include "backend/gpu/kernel_cache.h"
+#include "backend/gpu/compile/kernel_cache.h"
 
 #include <utility>
 

@@ -1,4 +1,4 @@
-#include "backend/gpu/pinned_memory.h"
+#include "backend/gpu/module/pinned_memory.h"
 
 #include <sys/mman.h>
 
@@ -65,9 +65,9 @@ bool HostBuffers::is_pinned(const void* address) const {
   return found != pinned_.end() && found->second <= address;
 }
 
-// Gives the reason if it does not.
+// Returns the reason if the memory cannot be pinned.
 std::optional<std::string> HostBuffers::pin(void* memory, int64_t bytes) const {
-  // Its cap may be as low as 500 MB, and staging needs a part of that.
+  // WSL's cap on pinned memory may be as low as 500 MB, and staging needs a part of that.
   if (is_wsl()) return "WSL allows little pinned memory";
   try {
     api_.check(api_.current().pin(memory, bytes, 0),

@@ -1,4 +1,4 @@
-#include "backend/gpu/module_driver.h"
+#include "backend/gpu/module/module_driver.h"
 
 #include <algorithm>
 #include <cstring>
@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/log.h"
+#include "base/scope_exit.h"
 #include "system/machine.h"
 
 namespace temper::gpu {
@@ -14,7 +15,7 @@ namespace {
 
 constexpr int kOutOfMemory = 2;  // in both CUresult and hipError_t
 
-// Of each staging buffer. A weight's parts are large enough to be worth sharing among threads.
+// Bytes in each staging buffer. A weight's parts are large enough to be worth sharing among threads.
 constexpr int64_t kWriteStagingBytes = 2 * kMiB;
 constexpr int64_t kLoadStagingBytes = 32 * kMiB;
 
@@ -172,11 +173,11 @@ void* ModuleDriver::stream() const {
 
 void ModuleDriver::launches_only(const std::function<void()>& work) {
   launches_only_ = true;
-  const std::shared_ptr<void> done(nullptr, [this](void*) { launches_only_ = false; });
+  const ScopeExit done([this] { launches_only_ = false; });
   work();
 }
 
-// A record would keep the device's half of these and lose the host's.
+// A graph would keep the device's half of a copy or a wait, and lose the host's.
 void ModuleDriver::refuse_in_record(std::string_view what) const {
   if (launches_only_) fail("{} cannot be recorded", what);
 }

@@ -1,4 +1,4 @@
-#include "backend/gpu/compiler.h"
+#include "backend/gpu/compile/compiler.h"
 
 #include <fmt/ranges.h>
 #include <sys/wait.h>
@@ -12,7 +12,7 @@
 #include <deque>
 #include <memory>
 
-#include "backend/gpu/kernel_cache.h"
+#include "backend/gpu/compile/kernel_cache.h"
 #include "base/error.h"
 #include "system/cores.h"
 

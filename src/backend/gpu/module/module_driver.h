@@ -4,10 +4,10 @@
 #include <memory>
 #include <string>
 
-#include "backend/gpu/compiler.h"
+#include "backend/gpu/compile/compiler.h"
 #include "backend/gpu/driver.h"
-#include "backend/gpu/module_api.h"
-#include "backend/gpu/pinned_memory.h"
+#include "backend/gpu/module/module_api.h"
+#include "backend/gpu/module/pinned_memory.h"
 
 // What the CUDA and HIP drivers have in common. HIP copies CUDA's driver API call for call.
 namespace temper::gpu {
@@ -52,11 +52,11 @@ class ModuleDriver : public Driver {
  protected:
   struct Function {
     void* handle = nullptr;
-    unsigned group_bytes = 0;   // that its launches ask for
-    bool starts_early = false;  // it waits by itself for the kernel before it
+    unsigned group_bytes = 0;   // the group memory that its launches ask for
+    bool starts_early = false;  // by programmatic dependent launch
   };
 
-  // By the vendor's own account.
+  // Free memory, as the vendor's API reports it.
   virtual int64_t reported_free_bytes() const;
   // Completes a function that has just been loaded.
   virtual void ready(void* /*module*/, Function& /*function*/) {}

@@ -1,4 +1,4 @@
-#include "backend/gpu/kernel_text.h"
+#include "backend/gpu/compile/kernel_text.h"
 
 #include <fmt/ranges.h>
 

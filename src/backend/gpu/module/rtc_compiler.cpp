@@ -1,4 +1,4 @@
-#include "backend/gpu/rtc_compiler.h"
+#include "backend/gpu/module/rtc_compiler.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "backend/gpu/module_api.h"
+#include "backend/gpu/module/module_api.h"
 
 #include "base/error.h"
 

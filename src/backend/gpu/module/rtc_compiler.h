@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "backend/gpu/compiler.h"
+#include "backend/gpu/compile/compiler.h"
 #include "base/error.h"
 #include "system/shared_library.h"
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "backend/gpu/driver.h"
-#include "backend/gpu/module_api.h"
+#include "backend/gpu/module/module_api.h"
 
 // Host memory that a CUDA or HIP device copies from and to by itself, while the host goes on.
 namespace temper::gpu {

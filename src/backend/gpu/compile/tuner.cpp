@@ -1,10 +1,10 @@
-#include "backend/gpu/tuner.h"
+#include "backend/gpu/compile/tuner.h"
 
 #include <algorithm>
 #include <limits>
 #include <random>
 
-#include "backend/gpu/kernel_cache.h"
+#include "backend/gpu/compile/kernel_cache.h"
 #include "backend/gpu/launchers/matmul.h"
 #include "base/digest.h"
 #include "base/error.h"
@@ -46,18 +46,15 @@ ops::Matmul problem(const Chip& chip, ops::Layout layout, DType weight) {
           matrix(DType::kBF16, kRows, n)};
 }
 
-// One shape on the problem: the launch that the launcher makes of it.
-class Trial final : public Queue {
+// The launch that the launcher makes of the problem, in one shape.
+class Trial {
  public:
-  Trial(const Chip& chip, const ops::Matmul& op, MatmulShape shape) : chip_(chip) {
+  Trial(const Chip& chip, const ops::Matmul& op, MatmulShape shape) {
     shape.groups_per_unit = 0;  // so that k is not split, and the partial results are not touched
-    launch_matmul(*this, op, shape, shape);
-  }
-
-  const Chip& chip() const override { return chip_; }
-  bool plain_tiles() const override { return false; }
-  Tensor scratch(DType type, int64_t rows, int64_t cols) override {
-    return {nullptr, 0, type, rows, cols, cols};
+    LaunchList list(chip, /*plain_tiles=*/false);
+    launch_matmul(list, op, shape, shape);
+    dispatch_ = list.dispatches.front();
+    params_ = list.params.front();
   }
 
   const KernelSpec& kernel() const { return dispatch_.kernel; }
@@ -71,16 +68,6 @@ class Trial final : public Queue {
   }
 
  private:
-  void submit(Dispatch dispatch, std::span<const std::byte> params,
-              std::initializer_list<Argument> arguments) override {
-    if (dispatch.grid.x == 0) return;
-    dispatch_ = std::move(dispatch);
-    for (const Argument& argument : arguments)
-      dispatch_.kernel.buffers.push_back({argument.tensor->type, argument.written});
-    params_.assign(params.begin(), params.end());
-  }
-
-  Chip chip_;
   Dispatch dispatch_{};
   std::vector<std::byte> params_;
 };
@@ -92,7 +79,7 @@ std::string name_of_choice(ops::Layout layout, DType weight) {
 struct Contest {
   std::string name;
   std::vector<Trial> trials;
-  std::string key;  // on disk
+  std::string key;  // of its choice, in the disk cache
 };
 
 Contest contest_for(const Gpu& gpu, ops::Layout layout, DType weight) {
@@ -117,17 +104,13 @@ std::optional<int> cached_choice(const Contest& contest) {
 }
 
 void build_all(Gpu& gpu, const std::vector<Contest>& contests) {
-  std::vector<BuiltKernel*> wanted;
-  std::vector<KernelText> texts;
+  std::vector<KernelSpec> wanted;
   for (const Contest& contest : contests) {
     for (const Trial& trial : contest.trials) {
-      if (gpu.kernels[trial.kernel()].handle) continue;
-      wanted.push_back(&gpu.kernels[trial.kernel()]);
-      texts.push_back(gpu.text_of(trial.kernel()));
+      if (!gpu.kernels[trial.kernel()].handle) wanted.push_back(trial.kernel());
     }
   }
-  std::vector<BuiltKernel> built = gpu.driver->build(texts);
-  for (size_t i = 0; i < built.size(); ++i) *wanted[i] = std::move(built[i]);
+  gpu.build(wanted);
 }
 
 // Random bf16 of magnitudes from 1/2 to 1. Read as f32 they are the same, and as f16 below 2, so they also

@@ -23,7 +23,7 @@ class Compiler {
 
 struct Compiled {
   std::string binary;       // empty on failure
-  std::string diagnostics;  // then, why
+  std::string diagnostics;  // the compiler's log, on failure
 };
 
 // Takes what it can from the disk cache, and compiles the rest in parallel. Each compilation has a child

@@ -56,7 +56,7 @@ class Process:
     def __init__(self, command: str, flags: list[str], *paths: str | os.PathLike[str]) -> None:
         positional = ["--", *(os.fspath(path) for path in paths)] if paths else []
         try:
-            # In another session, it gets a terminal's Ctrl-C only through us: a model must outlive one.
+            # In a session of its own, the child gets Ctrl-C only through us, so a model outlives it.
             self._child = subprocess.Popen(
                 [program(), "--piped", command, "--json", *flags, *positional],
                 stdin=subprocess.PIPE,

@@ -10,7 +10,7 @@
 #include "formats/safetensors.h"
 #include "quant/quantize.h"
 #include "quant/stochastic_rounding.h"
-#include "system/share_out.h"
+#include "system/parallel_for.h"
 
 namespace temper {
 namespace {
@@ -43,7 +43,7 @@ class Slabs {
     HostTensor result{type, tensor_.base.shape};
     const int64_t row_bytes = result.bytes() / rows_;
     const std::shared_ptr<char[]> bytes(new char[result.bytes()]);
-    share_out(std::ssize(magnitudes_), threads_for(result.count(), threads), [&](int64_t slab) {
+    parallel_for(std::ssize(magnitudes_), threads_for(result.count(), threads), [&](int64_t slab) {
       const int64_t first = slab * kSlabRows;
       const int64_t count = std::min(kSlabRows, rows_ - first);
       std::vector<float> values = values_of(first, count);

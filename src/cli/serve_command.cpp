@@ -144,8 +144,9 @@ std::vector<server::ServedModel> name_models(const ServeOptions& options, const 
                                              const std::vector<NamedAdapter>& adapters) {
   std::vector<server::ServedModel> models;
   size_t count = 0;
+  TokenizerCache tokenizers;
   const auto add = [&](const std::string& name, const ModelSource& own) {
-    auto codec = std::make_shared<const TextCodec>(open_codec(own, options.model.text));
+    auto codec = std::make_shared<const TextCodec>(open_codec(own, options.model.text, &tokenizers));
     for (const server::ServedModel& other : models) {
       if (other.name == name) misused("two models would be named '{}'", name);
       if (read_alike(*other.codec, *codec)) codec = other.codec;

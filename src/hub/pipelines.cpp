@@ -91,8 +91,7 @@ bool is_repository_path(const std::string& path) {
 }  // namespace
 
 bool has_pipeline_index(const std::string& model) {
-  if (path_exists(model))
-    return path_exists(Path(model) / ".") && is_present(Path(model) / kPipelineIndexFile);
+  if (path_exists(model)) return is_folder(model) && is_present(Path(model) / kPipelineIndexFile);
   const std::optional<ModelId> id = parse_model_id(model);
   if (!id || !id->gguf.empty() || model.ends_with(".gguf") || is_mistyped_path(model, *id)) return false;
 

@@ -39,23 +39,25 @@ Json text_record(const TextCodec& codec, const Dataset& rows) {
           {"spelled_tools", codec.has_spelled_tools()}};
 }
 
-TextCodec open_codec(const ModelSource& source, const TextOptions& given) {
-  if (!source.adapter) return TextCodec(source.folder, given);
+TextCodec open_codec(const ModelSource& source, const TextOptions& given, TokenizerCache* cache) {
+  if (!source.adapter) return TextCodec(source.folder, given, cache);
   TextOptions options = given;
   options.adapter = *source.adapter;
-  if (!source.record) return TextCodec(source.folder, options);
+  if (!source.record) return TextCodec(source.folder, options, cache);
 
   const RunRecord::Text& trained = source.record->text;
   if (trained.own_tokenizer) options.adapter /= kRunTokenizerFolder;
   source.record->take_text(trained.system, options);
   if (options.system && !given.system)
     inform("Chats without a system message get the run's: {}", quote(*options.system));
-  TextCodec codec(source.folder, options);
+  TokenizerCache own_cache;  // the codec may be made again, with another template
+  if (cache == nullptr) cache = &own_cache;
+  TextCodec codec(source.folder, options, cache);
   const std::string template_name = source.record->file() + " (template)";
   if (given.inherit_system && !given.chat_template && !codec.config().tool_template &&
       trained.system_is_developers) {
     options.chat_template = {kSystemAsDeveloper + trained.chat_template.value_or(""), template_name};
-    return TextCodec(source.folder, options);
+    return TextCodec(source.folder, options, cache);
   }
   if (options.chat_template || !trained.chat_template ||
       trained.chat_template == codec.chat_template_source())
@@ -63,7 +65,7 @@ TextCodec open_codec(const ModelSource& source, const TextOptions& given) {
   inform("{} is used with the chat template of its training, which {} does not have",
          source.adapter->string(), source.name);
   options.chat_template = {*trained.chat_template, template_name};
-  return TextCodec(source.folder, options);
+  return TextCodec(source.folder, options, cache);
 }
 
 std::optional<DType> resolve_quantization(const std::string& flag, const ModelSource& source,

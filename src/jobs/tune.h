@@ -15,8 +15,9 @@ bool has_own_tokenizer(const TextCodec& codec);
 Json text_record(const TextCodec& codec, const Dataset& rows);
 
 // The model's codec, with its adapter's tokenizer and template, and with its run's text options where `given`
-// has none.
-TextCodec open_codec(const ModelSource& source, const TextOptions& given = {});
+// has none. Codecs that are opened with one `cache` share their vocabulary.
+TextCodec open_codec(const ModelSource& source, const TextOptions& given = {},
+                     TokenizerCache* cache = nullptr);
 
 // What --quantize means for a model: `flag` is its value, or empty for the default, which is what the run of
 // `source` was trained with. Weights that are stored quantised stay as they are, with a line that says so.

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "quant/codec.h"
 #include "quant/quantize_kernels.h"
-#include "system/share_out.h"
+#include "system/parallel_for.h"
 
 namespace temper {
 namespace {

@@ -13,7 +13,7 @@
 namespace temper::web {
 namespace {
 
-// False unless it is a run or a model, in which nothing else is looked for.
+// Returns whether the folder is a run or a model, in which nothing else is looked for.
 bool add_whole_folder(const Path& folder, const std::string& name, Catalogue& found) {
   const auto has = [&](const char* file) { return is_plain_file(folder / file); };
   if (is_run_folder(folder)) {

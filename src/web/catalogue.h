@@ -21,13 +21,13 @@ struct Catalogue {
 
 Catalogue catalogue_of(const Workspace& workspace);
 
-// Whether training has begun there.
+// Whether training has begun in `folder`.
 bool is_run_folder(const Path& folder);
 
 // The ids in Hugging Face's cache, as `text_models` and `image_models`.
 Catalogue cached_models();
 
-// By name, without what is hidden or cannot be listed.
+// A folder's entries by name, without what is hidden or cannot be listed.
 std::vector<Path> listed_entries(const Path& folder);
 
 }  // namespace temper::web

@@ -14,7 +14,7 @@ Json object_at(const Path& file);
 // A record that is damaged has its `document`, but says nothing else.
 RunRecord record_at(const Path& file);
 
-// Null unless it is there and of that type.
+// The value at a JSON pointer. Null unless it is there and has the wanted type.
 Json field_at(const Json& object, const char* pointer, bool (Json::*is)() const noexcept);
 Json number_at(const Json& object, const char* pointer);
 Json string_at(const Json& object, const char* pointer);

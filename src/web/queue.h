@@ -41,23 +41,23 @@ class JobQueue {
            std::function<void(const std::string&)> clear_device)
       : workspace_(workspace), command_(std::move(command)), clear_device_(std::move(clear_device)) {}
 
-  // But for those whose run folder is gone.
+  // All jobs, except those whose run folder is gone.
   std::vector<QueuedJob> jobs() const;
   Path log_of(const QueuedJob& job) const;
   Path result_of(const QueuedJob& job) const;  // its standard output
   bool is_running(const QueuedJob& job) const;
-  // Whether the command line has trained in its folder since, and perhaps something else.
+  // Whether the command line has trained in the job's folder since, and perhaps something else.
   bool is_replaced(const QueuedJob& job) const;
 
   void add_run(const std::string& run, const Json& recipe, const std::string& device);
-  // In place of the job of the same run and export, which must have ended.
+  // Queues `job` in place of the job of the same run and export, which must have ended.
   void submit(QueuedJob job);
-  // Takes it out of the queue, or asks its process to stop. That may be a run from the command line.
+  // Takes a job out of the queue, or asks its process to stop. The process may be one from the command line.
   void stop(const std::string& run, const std::string& export_folder);
   // Deletes a run that add_run() made, and that nothing else needs.
   void remove(const std::string& run);
 
-  // Starts what is due. From one thread.
+  // Starts the jobs that are due. Call from one thread only.
   void advance();
 
  private:

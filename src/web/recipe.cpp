@@ -5,6 +5,7 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "base/json_fields.h"
 #include "base/quote.h"
 #include "options/option_text.h"
 #include "options/preview_options.h"
@@ -92,13 +93,7 @@ TrainOptions options_to_resume(const RunRecord& record) {
 
 }  // namespace
 
-std::string text_at(const Json& object, const char* key) {
-  if (!object.is_object()) fail("wanted an object with \"{}\"", key);
-  const auto value = object.find(key);
-  if (value == object.end() || value->is_null()) return "";
-  if (!value->is_string()) fail("{}: wanted a string", key);
-  return value->get<std::string>();
-}
+std::string text_at(const Json& object, const char* key) { return JsonFields(object, "").text(key, ""); }
 
 Arguments preview_arguments(const Workspace& workspace, const Json& recipe) {
   return arguments_of("preview", workspace, recipe);

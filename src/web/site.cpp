@@ -8,6 +8,7 @@
 #include "base/error_json.h"
 #include "base/log.h"
 #include "base/quote.h"
+#include "base/scope_exit.h"
 #include "base/strings.h"
 #include "base/version.h"
 #include "system/program_file.h"
@@ -45,20 +46,12 @@ enum class Access {
   kOpen,
 };
 
-class CommandSlot {
- public:
-  explicit CommandSlot(std::atomic<int>& taken) : taken_(taken) {
-    if (++taken_ <= kMostCommands) return;
-    --taken_;
-    throw HttpError(429, fmt::format("{} previews or plans are being made already", kMostCommands));
-  }
-  ~CommandSlot() { --taken_; }
-  CommandSlot(const CommandSlot&) = delete;
-  CommandSlot& operator=(const CommandSlot&) = delete;
-
- private:
-  std::atomic<int>& taken_;
-};
+// Holds one of kMostCommands places until the result is destroyed.
+auto take_slot(std::atomic<int>& taken) {
+  if (++taken <= kMostCommands) return ScopeExit([&taken] { --taken; });
+  --taken;
+  throw HttpError(429, fmt::format("{} previews or plans are being made already", kMostCommands));
+}
 
 }  // namespace
 
@@ -109,7 +102,7 @@ class Site::Routes {
   std::atomic<bool> stopping = false;
 
  private:
-  // An Error is the request's fault.
+  // An Error from `handle` is the request's fault: status 400, with the Error's code.
   void add_raw(const char* method, const std::string& path,
                const std::function<void(Exchange&, const std::string&)>& handle,
                Access access = Access::kPrivate) {
@@ -299,7 +292,7 @@ class Site::Routes {
   Json preview(Exchange& exchange) {
     const Arguments arguments = preview_arguments(workspace_, read_object(exchange));
     const int64_t first = parse_count(query_value(exchange, "first")).value_or(0);
-    const CommandSlot slot(commands_);
+    const auto slot = take_slot(commands_);
     Child child(command_maker()(arguments, ""));
     Json rows = Json::array();
     bool more = false;
@@ -323,7 +316,7 @@ class Site::Routes {
     Arguments arguments = train_arguments(workspace_, recipe);
     arguments.emplace_back("--dry-run");
     const std::string device = device_id(text_at(recipe, "device"), exchange);
-    const CommandSlot slot(commands_);
+    const auto slot = take_slot(commands_);
     chat_.unload(device);  // as the run will
     return result_of(command_maker()(arguments, device), exchange);
   }
@@ -348,15 +341,11 @@ Site::~Site() = default;
 
 void Site::run_during(const std::function<void()>& work) {
   std::thread keeper([this] { routes_->keep_queue(); });
-  std::exception_ptr thrown;
-  try {
-    work();
-  } catch (...) {
-    thrown = std::current_exception();
-  }
-  routes_->stopping = true;
-  keeper.join();
-  if (thrown) std::rethrow_exception(thrown);
+  const ScopeExit stop([&] {
+    routes_->stopping = true;
+    keeper.join();
+  });
+  work();
 }
 
 }  // namespace temper::web

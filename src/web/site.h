@@ -25,7 +25,7 @@ struct SiteOptions {
 
 class Site {
  public:
-  // It must outlive the router's use.
+  // The Site must outlive the router's use.
   Site(server::Router& router, const SiteOptions& options);
   ~Site();
 

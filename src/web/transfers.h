@@ -20,7 +20,7 @@ constexpr std::chrono::hours kUnfinishedUploadLife{24};
 // whose number the page chooses. `batch` is empty for a file by itself.
 void receive_upload(const Workspace& workspace, const std::string& batch, const std::string& name,
                     server::Exchange& exchange);
-// Makes it the upload `name`, if it has that many files.
+// Renames a batch to the upload `name`, if it has `files` files.
 void finish_batch(const Workspace& workspace, const std::string& batch, const std::string& name,
                   int64_t files);
 void remove_batch(const Workspace& workspace, const std::string& batch);

@@ -22,16 +22,17 @@ class Workspace {
 
   // The file need not exist.
   Path path_of(const std::string& name) const;
-  // In the server's own hidden folder.
+  // A file in the server's own hidden folder, .temper.
   Path state_file(const std::string& name) const;
-  // Of an absolute path that a run has recorded, if it leads into the workspace.
+  // The name of an absolute path that a run has recorded, if it leads into the workspace.
   std::optional<std::string> name_of(const Path& recorded) const;
 
-  // These give an argument for a child that runs in root(), having checked all that it will read there.
+  // input(), adapter() and model() give an argument for a child that runs in root(), having checked all that
+  // it will read there.
   std::string input(const std::string& name) const;
-  // Also RUN/last.
+  // As input(), but also takes RUN/last.
   std::string adapter(const std::string& name) const;
-  // Also a Hugging Face id, or one of own_models(). An adapter's base is checked too.
+  // As adapter(), but also takes a Hugging Face id, or one of own_models(). An adapter's base is checked too.
   std::string model(const std::string& name) const;
 
  private:
@@ -44,7 +45,7 @@ class Workspace {
 // RUN, if `path` is RUN/last, which is only a name.
 std::optional<Path> last_of_run(const Path& path);
 
-// Neither follows a link.
+// A symbolic link is neither a plain file nor a plain folder.
 bool is_plain_file(const Path& path);
 bool is_plain_folder(const Path& path);
 

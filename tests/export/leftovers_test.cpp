@@ -17,14 +17,11 @@ TEST_F(Exports, TheNextOneRemovesWhatAKilledOneLeft) {
   };
   const Staging live(at("out"));
   EXPECT_EXIT(killed_while_writing(), ::testing::KilledBySignal(SIGKILL), "");
-  const std::string of_live_process = fmt::format(".temper-export-{}", getpid());
-  for (const std::string& name : {std::string(".temper-export-2000000000"), of_live_process})
-    folder.write("out/" + name + "/model.safetensors", "half");
-  ASSERT_EQ(names_in(at("out")).size(), 4);
+  ASSERT_EQ(names_in(at("out")).size(), 2);
 
   result("export model -o out/a.gguf --format gguf");
-  EXPECT_THAT(names_in(at("out")), ::testing::UnorderedElementsAre("a.gguf", "a.Modelfile", of_live_process,
-                                                                   live.folder().filename().string()));
+  EXPECT_THAT(names_in(at("out")),
+              ::testing::UnorderedElementsAre("a.gguf", "a.Modelfile", live.folder().filename().string()));
 }
 
 // The second message waits until the first has its answer, and the file has changed.

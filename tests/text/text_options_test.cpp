@@ -81,6 +81,17 @@ TEST(TextOptions, AnAdaptersTokenizerAndTemplateReplaceTheModels) {
   EXPECT_EQ(open().render_chat_prompt(chat({"a"})), "own a<|im_end|>");
 }
 
+TEST(TextOptions, CodecsOfOneCacheShareAVocabularyAndKeepTheirOwnSpecialTokens) {
+  const Path model = fixture("tiny_llama/model");
+  TokenizerCache cache;
+  const TextCodec plain(model, {}, &cache), loose(model, {.special_tokens = {"<|im_start|>"}}, &cache);
+  EXPECT_EQ(&plain.tokenizer().model(), &loose.tokenizer().model());
+  const int32_t id = id_of(plain, "<|im_start|>");
+  EXPECT_TRUE(plain.tokenizer().is_special(id));
+  EXPECT_FALSE(loose.tokenizer().is_special(id));
+  EXPECT_TRUE(TextCodec(model, {}, &cache).tokenizer().is_special(id));
+}
+
 TEST(Templates, TheOneForToolsMayInsistOnThem) {
   const Json templates = {
       {{"name", "default"}, {"template", saying("")}},

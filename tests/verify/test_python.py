@@ -324,7 +324,7 @@ def test_errors_have_codes_and_warnings_are_shown(api, model, capsys):
         "not_found": lambda: api.evaluate(MODEL, "absent.jsonl"),
         "out_of_memory": lambda: api.load(MODEL, memory_limit="1KiB"),
         "usage": lambda: model.generate("Hi", top_p=2),
-        "too_long": lambda: model.generate("Hi " * 10_000),
+        "too_long": lambda: api.load(MODEL, context=8).generate("Hi " * 20),
     }
     for code, call in calls.items():
         with pytest.raises(api.Error) as caught:

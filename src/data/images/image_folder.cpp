@@ -13,7 +13,7 @@
 #include "data/images/buckets.h"
 #include "data/images/image_captions.h"
 #include "data/images/image_files.h"
-#include "system/share_out.h"
+#include "system/parallel_for.h"
 
 namespace temper {
 namespace {
@@ -225,7 +225,7 @@ class ImageLister {
     if (count == 0) return {};
     const int64_t threads = std::min({count, kMaxCheckThreads, threads_for(count * kPixelsEach)});
     std::vector<CheckedImage> checked(count);
-    share_out(count, threads, [&](int64_t i) {
+    parallel_for(count, threads, [&](int64_t i) {
       checked[i] = check(files[i], has_fallback, set);
       // The calling thread's share stands for the progress of all.
       if (count > 100 && i < count / threads)

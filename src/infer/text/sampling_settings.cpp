@@ -28,13 +28,8 @@ constexpr const char* kGgufTopK = "general.sampling.top_k";
 SamplingSettings settings_in(const Json& object, const Path& file) {
   const JsonFields fields(object, file.string());
   SamplingSettings settings;
-  for (const RealSetting& setting : kRealSettings) {
-    const Json* value = fields.find(setting.key);
-    if (value == nullptr) continue;
-    if (!value->is_number() || *value < setting.low || *value > setting.high)
-      fields.reject(setting.key, fmt::format("a number from {} to {}", setting.low, setting.high));
-    settings.*setting.stated = value->get<double>();
-  }
+  for (const RealSetting& setting : kRealSettings)
+    settings.*setting.stated = fields.number(setting.key, setting.low, setting.high);
   if (const Json* top_k = fields.find("top_k"))
     settings.top_k = top_k->is_number() && *top_k <= 0 ? 0 : fields.count("top_k");
   if (!fields.flag("do_sample", true)) settings.temperature = 0;

@@ -46,7 +46,7 @@ std::vector<std::string> Destination::model_entries() const {
   if (!fs::is_directory(output_))
     fail("{}: a merged model is a folder, but this is a file; choose another output", output_.string());
   std::vector<std::string> names = names_in(output_);
-  // Such as .git, Finder's .DS_Store and what a killed export has left. They stay.
+  // Hidden entries stay: .git, Finder's .DS_Store, and what a killed export has left.
   std::erase_if(names, [](const std::string& name) { return name.starts_with('.'); });
   for (const std::string& name : names) {
     if (!is_model_folder_entry(name))

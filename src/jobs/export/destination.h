@@ -10,17 +10,17 @@ namespace temper {
 // Where an export goes: a model's folder, or a GGUF file with a Modelfile beside it.
 class Destination {
  public:
-  // An Error if something is in the way.
+  // Throws if something is in the way.
   Destination(const Path& output, bool is_folder, bool overwrite);
 
-  // An Error if the export would replace this model, from which it is made.
+  // Throws if the export would replace `base`, from which it is made.
   void refuse_to_replace(const Path& base) const;
 
   Path folder() const;
   std::string main_entry() const;  // in that folder: the GGUF file, or config.json
   std::string modelfile_name() const;
   std::string template_name() const { return main_entry() + ".jinja"; }  // beside a GGUF adapter
-  // Those that are there now. An Error if any may not be replaced.
+  // The entries of an earlier export that are there now. Throws if any may not be replaced.
   std::vector<std::string> entries_to_replace() const;
 
  private:

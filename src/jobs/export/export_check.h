@@ -15,10 +15,10 @@ struct Measurement {
   double loss = 0;                 // the mean over the targets
   std::vector<int32_t> likeliest;  // at each target's place
   float largest_activation = 0;    // in magnitude, over the first few hundred tokens
-  bool in_bf16 = false;            // the device computes in it
+  bool in_bf16 = false;            // the device computes in bf16
 };
 
-// An interrupt (base/interrupt.h) leaves it without any tokens.
+// An interrupt (base/interrupt.h) gives a Measurement without any tokens.
 Measurement measure(Backend& backend, const ModelSpec& model, const Rows& rows, const PlanOptions& options);
 
 // An export beside what it was made from.

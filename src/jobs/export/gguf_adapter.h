@@ -9,7 +9,7 @@ namespace temper {
 // For an adapter without whole modules. `type` is a floating-point one.
 void write_gguf_adapter(const Path& file, const Adapter& adapter, const DecoderConfig& config, DType type);
 
-// Reads back what that wrote.
+// Reads back what write_gguf_adapter() wrote.
 Adapter read_gguf_adapter(const Path& file, const DecoderConfig& config);
 
 }  // namespace temper

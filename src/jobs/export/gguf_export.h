@@ -18,7 +18,7 @@ int64_t stated_gguf_context(const DecoderConfig& config, std::optional<int64_t> 
 GgufMetadata gguf_metadata(const std::string& name, const DecoderConfig& config, const TextCodec& codec,
                            int64_t context);
 
-// What llama.cpp makes of those keys.
+// The tokenizer that llama.cpp builds from gguf_metadata()'s keys.
 Tokenizer tokenizer_in_llama_cpp(GgufMetadata metadata);
 
 void write_gguf_model(const Path& file, GgufMetadata metadata, MergedModel& model, const ExportType& type,

@@ -15,8 +15,7 @@ struct CheckRows {
 };
 
 // The rows that a run held out, read again as its record says; or, if those are too few to tell
-// anything, a sample of the rows that it was trained on. If they cannot be had as they were, the Error says
-// so.
+// anything, a sample of the rows that it was trained on. Throws if the rows are gone or have changed.
 CheckRows rows_to_check(const ModelSource& run);
 
 }  // namespace temper

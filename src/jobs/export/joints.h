@@ -56,7 +56,8 @@ struct Joints {
   std::optional<ThinkTags> think_tags;
 };
 
-// An Error says why a template has no such joints. Tools and reasoning that do not fit are left out.
+// A joint is the text between two parts. Throws, with the reason, if the template's joints are not fixed.
+// Tools and reasoning that do not fit are left out.
 Joints learn_joints(const TextCodec& codec, bool with_tools);
 
 // The prompt that the chat template gives a conversation of one message, if it takes one.

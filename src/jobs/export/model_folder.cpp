@@ -75,8 +75,8 @@ void add_token_ids(const TextConfig& text, Json& settings) {
   settings["eos_token_id"] = stops.size() == 1 ? Json(stops.front()) : Json(stops);
 }
 
-// The tokenizer's own files where it has a tokenizer.json, which is all that some readers take. Those
-// would hide a special token that the tune writes as text.
+// Copies the tokenizer's own files if they include a tokenizer.json, which is all that some readers take.
+// They are written anew if they would hide a special token that the tune writes as text.
 void write_tokenizer(const Path& folder, const Usage& usage) {
   const TextConfig& config = usage.codec.config();
   if (fs::exists(config.tokenizer_source / kTokenizerFile) && usage.codec.options().special_tokens.empty()) {

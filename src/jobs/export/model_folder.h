@@ -12,11 +12,11 @@ namespace temper {
 void write_model_weights(const Path& folder, MergedModel& model, DType type, int64_t shard_bytes,
                          const ExportProgress& progress);
 
-// Everything else: config.json, generation_config.json, the tokenizer and the chat template.
+// Writes all but the weights: config.json, generation_config.json, the tokenizer and the chat template.
 void write_model_settings(const Path& folder, const ModelSource& source, const DecoderConfig& config,
                           const Usage& usage, DType type);
 
-// Whether one of those two may have written an entry of this name.
+// Whether write_model_weights() or write_model_settings() may have written an entry of this name.
 bool is_model_folder_entry(const std::string& name);
 
 }  // namespace temper

@@ -30,7 +30,7 @@ std::string template_of(const Usage& usage) {
   return go_template(joints);
 }
 
-// Where it cannot be quoted as it is, the template's own default stands in.
+// Where the system message cannot be quoted as it is, the template's own default stands in.
 std::string system_line(const std::optional<std::string>& system) {
   if (!system || system->empty() || system->find("\"\"\"") != std::string::npos || system->ends_with('"'))
     return "";

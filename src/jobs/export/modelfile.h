@@ -10,8 +10,8 @@ namespace temper {
 bool fits_in_modelfile(std::string_view value);
 
 // Ollama's Modelfile for a GGUF file and perhaps a GGUF adapter, both relative to it, with the system
-// message, the sampling settings, the stop tokens and the chat template in Go's language. What that cannot do
-// gets a line.
+// message, the sampling settings, the stop tokens and the chat template in Go's language. Whatever the
+// Modelfile cannot express is logged.
 std::string modelfile(const Usage& usage, const Path& model, const Path& adapter = {});
 
 }  // namespace temper

@@ -8,8 +8,8 @@
 namespace temper {
 
 // A hidden folder inside `destination`, in which files are made and tried. Unless commit() is called, nothing
-// is left of it, nor of the folders that had to be made for it. It removes those that killed exports have
-// left there.
+// is left of it, nor of the folders that had to be made for it. The constructor removes the staging folders
+// of killed exports.
 class Staging {
  public:
   explicit Staging(const Path& destination);
@@ -31,7 +31,7 @@ class Staging {
   std::vector<Path> made_;  // the innermost first
 };
 
-// In order.
+// The names of a folder's entries, sorted.
 std::vector<std::string> names_in(const Path& folder);
 
 }  // namespace temper

@@ -9,9 +9,9 @@
 namespace temper {
 
 // How an export's tokenizer departs from that of the training. The losses are over the same ids, so they
-// would not show it.
+// would not show a difference.
 struct SplitCheck {
-  bool chat_differs = false;  // a short one in the model's template
+  bool chat_differs = false;  // a short chat in the model's template
   int64_t rows = 0;
   int64_t rows_differing = 0;
 

@@ -11,7 +11,7 @@ namespace temper {
 
 // What other programs must be told to use an export as Temper uses its tune.
 struct Usage {
-  // `given` are the flags. The codec is that of `source`, and must outlive this.
+  // `given` are the flags. The codec is that of `source`, and must outlive the Usage.
   Usage(const ModelSource& source, const TextCodec& codec, const SamplingSettings& given);
 
   // The model's template, after a few lines that add what the codec adds: the default system message, the

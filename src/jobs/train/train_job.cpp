@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/interrupt.h"
 #include "base/log_entry.h"
+#include "base/scope_exit.h"
 #include "base/stopwatch.h"
 #include "infer/image/image_model.h"
 #include "jobs/train/disk_space.h"
@@ -162,7 +163,7 @@ class Job {
   void take_steps_together() {
     if (!ranks_.are_several()) return take_steps();
     ranks_.before_interrupted_wait([this] { save_if_possible(); });
-    const std::shared_ptr<void> done(nullptr, [this](void*) { ranks_.before_interrupted_wait(nullptr); });
+    const ScopeExit done([this] { ranks_.before_interrupted_wait(nullptr); });
     try {
       take_steps();
     } catch (const RanksStopped&) {

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "quant/codec.h"
 #include "quant/gguf_blocks.h"
-#include "system/share_out.h"
+#include "system/parallel_for.h"
 
 // Makes the Codec of a GGUF type from functions on its blocks.
 namespace temper {
@@ -31,7 +31,7 @@ void encode_gguf(const HostTensor& matrix, int64_t threads, const QuantizedBuffe
          matrix.shape[1]);
   }
   // Rows are whole blocks, so a chunk may span them.
-  share_out(ceil_div(matrix.count(), FloatChunk::kValues), threads, [&](int64_t index) {
+  parallel_for(ceil_div(matrix.count(), FloatChunk::kValues), threads, [&](int64_t index) {
     const int64_t first = index * FloatChunk::kValues;
     FloatChunk chunk(matrix, first, matrix.count());
     if (chunk.largest > kLargestGgufWeight) {

@@ -4,7 +4,7 @@
 
 #include "quant/codec.h"
 #include "quant/quantize_kernels.h"
-#include "system/share_out.h"
+#include "system/parallel_for.h"
 
 namespace temper {
 namespace {
@@ -36,7 +36,7 @@ void encode_int8_row(const HostTensor& matrix, int64_t row, const QuantizedBuffe
 }
 
 void encode_int8(const HostTensor& matrix, int64_t threads, const QuantizedBuffer& to) {
-  share_out(matrix.shape[0], threads, [&](int64_t row) { encode_int8_row(matrix, row, to); });
+  parallel_for(matrix.shape[0], threads, [&](int64_t row) { encode_int8_row(matrix, row, to); });
 }
 
 void decode_int8(DType type, const uint8_t* bytes, int64_t rows, int64_t cols, int64_t first, int64_t end,

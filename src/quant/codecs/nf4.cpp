@@ -5,7 +5,7 @@
 
 #include "quant/codec.h"
 #include "quant/quantize_kernels.h"
-#include "system/share_out.h"
+#include "system/parallel_for.h"
 
 namespace temper {
 namespace {
@@ -36,7 +36,7 @@ void store_scale_codes(const std::vector<float>& scales, float mean, int64_t thr
   const auto midpoints = midpoints_of(values);
   std::copy(values.begin(), values.end(), to.floats_at(to.layout.tables) + kScaleValuesAt);
   to.floats_at(to.layout.tables)[kScaleOffsetAt] = mean;
-  share_out(ceil_div(std::ssize(scales), kBlocksPerGroup), threads, [&](int64_t group) {
+  parallel_for(ceil_div(std::ssize(scales), kBlocksPerGroup), threads, [&](int64_t group) {
     const int64_t first = group * kBlocksPerGroup;
     const int64_t end = std::min<int64_t>(first + kBlocksPerGroup, std::ssize(scales));
     float largest = 0;
@@ -53,7 +53,7 @@ void encode_nf4(const HostTensor& matrix, int64_t threads, const QuantizedBuffer
   const int64_t count = matrix.count();
   std::vector<float> scales(ceil_div(count, kQuantizedBlock));
   std::vector<double> sums(ceil_div(count, kGroupValues));  // by group, so that threads cannot reorder them
-  share_out(std::ssize(sums), threads, [&](int64_t group) {
+  parallel_for(std::ssize(sums), threads, [&](int64_t group) {
     const int64_t end = std::min((group + 1) * kGroupValues, count);
     for (int64_t first = group * kGroupValues; first < end; first += FloatChunk::kValues) {
       const FloatChunk chunk(matrix, first, end);

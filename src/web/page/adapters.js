@@ -2,7 +2,7 @@
 
 import { count, loss } from "./dom.js";
 
-// For a <select>, with first the one that the run's name means. There is no choice if they are the same.
+// The options of a <select>, with the run's default adapter first. Empty if the best adapter is the last.
 export const adapterOptions = (run) =>
   run.adapters.map(({ name, step, valid_loss: held }, index) => [
     name,

@@ -10,7 +10,7 @@ export function errorOf(status, text) {
   try {
     ({ message, code } = JSON.parse(text).error);
   } catch {
-    // A proxy's page, say.
+    // The body is not our JSON: a proxy's error page, for example.
   }
   return Object.assign(new Error(message), { status, code });
 }

@@ -237,7 +237,7 @@ export async function showNewRun(root, { signal }) {
                 "p.note",
                 "Another run has this device, so this one will wait in the queue. It plans again when it starts, for what is free then.",
               );
-            // What is free now says little of what will be free then.
+            // The memory that is free beside a running job says little of what this run will have.
             const deferred = busy && (made.quantised || made.error?.code === "out_of_memory");
             if (deferred)
               show(

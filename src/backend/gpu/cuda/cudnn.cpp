@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <future>
 #include <limits>
 #include <list>
 #include <optional>
@@ -11,6 +10,7 @@
 #include "backend/gpu/cuda/libraries.h"
 #include "base/error.h"
 #include "base/integers.h"
+#include "system/parallel_for.h"
 
 namespace temper::gpu::cuda {
 namespace cudnn {
@@ -150,13 +150,10 @@ class Cudnn final : public Library {
       start();
       // A new kind of plan takes about a second to compile, and another length far less. The kernel
       // compiler's forks are over, and none starts meanwhile.
-      std::vector<std::future<void>> builds;
-      for (size_t worker = 0; worker < std::min(due.size(), kBuilders); ++worker) {
-        builds.push_back(std::async(std::launch::async, [this, &due, worker] {
-          for (size_t i = worker; i < due.size(); i += kBuilders) build(*due[i], handles_[worker]);
-        }));
-      }
-      for (std::future<void>& each : builds) each.get();
+      const auto workers = static_cast<int64_t>(std::min(due.size(), kBuilders));
+      parallel_for(workers, workers, [&](int64_t worker) {
+        for (size_t i = worker; i < due.size(); i += kBuilders) build(*due[i], handles_[worker]);
+      });
     } catch (const Error& error) {
       for (Entry* entry : due) entry->problem = error.what();
     }

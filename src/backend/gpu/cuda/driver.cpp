@@ -6,6 +6,7 @@
 #include "backend/gpu/module/module_driver.h"
 #include "backend/gpu/wsl.h"
 #include "base/error.h"
+#include "base/files.h"
 #include "system/shared_library.h"
 
 namespace temper::gpu::cuda {
@@ -226,9 +227,8 @@ int count_devices(const DriverApi& api) {
 }  // namespace
 
 Survey survey() {
-  std::error_code ignored;
   return survey_devices(
-      std::filesystem::exists("/dev/nvidiactl", ignored), [] { return count_devices(open_api()); },
+      path_exists("/dev/nvidiactl"), [] { return count_devices(open_api()); },
       [](int index) { return find_device(open_api(), index).info; });
 }
 

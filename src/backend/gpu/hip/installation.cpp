@@ -54,8 +54,7 @@ SharedLibrary open_file(const Path& path) {
 Path compiler_beside(const Path& runtime) {
   const std::string name = runtime.filename();
   Path compiler = runtime.parent_path() / ("libhiprtc" + name.substr(name.find('.')));
-  std::error_code ignored;
-  if (!std::filesystem::exists(compiler, ignored))
+  if (!path_exists(compiler))
     fail("{} is missing: install hipRTC, ROCm's kernel compiler, beside its runtime", compiler.string());
   return compiler;
 }

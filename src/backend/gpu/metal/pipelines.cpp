@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <future>
 
 #include "backend/gpu/metal/api.h"
 #include "base/error.h"
-#include "system/cores.h"
+#include "system/parallel_for.h"
 
 namespace temper::gpu::metal {
 namespace {
@@ -56,7 +55,8 @@ Owned build_pipeline(Id device, const Chip& chip, const KernelText& text) {
 std::vector<BuiltKernel> build_pipelines(Id device, const Chip& chip, std::span<const KernelText> texts) {
   std::vector<BuiltKernel> built(texts.size());
   std::atomic<size_t> next = 0;
-  const auto work = [&] {
+  const int64_t workers = std::min<int64_t>(std::ssize(texts), usable_cores());
+  parallel_for(workers, workers, [&](int64_t) {
     for (size_t i = next++; i < texts.size(); i = next++) {
       try {
         built[i].handle = build_pipeline(device, chip, texts[i]);
@@ -64,10 +64,7 @@ std::vector<BuiltKernel> build_pipelines(Id device, const Chip& chip, std::span<
         built[i].diagnostics = error.what();
       }
     }
-  };
-  std::vector<std::future<void>> workers(std::min<size_t>(texts.size(), usable_cores()));
-  for (auto& worker : workers) worker = std::async(std::launch::async, work);
-  for (auto& worker : workers) worker.get();
+  });
   return built;
 }
 

@@ -5,7 +5,7 @@
 #include "checkpoints/weights.h"
 #include "models/language/gguf/gguf_mix.h"
 #include "quant/quantize.h"
-#include "system/share_out.h"
+#include "system/parallel_for.h"
 
 namespace temper {
 namespace {
@@ -57,7 +57,7 @@ class NoisePool {
   // Each piece is copied from a random place in the noise. Most of the time goes to page faults.
   void fill_to(int64_t end) {
     const int64_t missing = std::max<int64_t>(ceil_div(end, kPieceValues) - pieces_, 0);
-    share_out(missing, threads_for(missing * kPieceValues), [&](int64_t i) {
+    parallel_for(missing, threads_for(missing * kPieceValues), [&](int64_t i) {
       const int64_t first = Random(seed_, 1 + pieces_ + i).below(kNoiseValues - kPieceValues);
       std::copy_n(&noise_[bytes_of(first)], bytes_of(kPieceValues),
                   pool_.get() + bytes_of((pieces_ + i) * kPieceValues));

@@ -7,6 +7,7 @@
 #include <malloc.h>
 #endif
 
+#include "base/error.h"
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
@@ -70,23 +71,18 @@ struct ServeOptions {
   }
 };
 
-template <class... Args>
-[[noreturn]] void misused(fmt::format_string<Args...> format, Args&&... args) {
-  throw UsageError(fmt::format(format, std::forward<Args>(args)...));
-}
-
 server::HttpOptions listening_options(const ServeOptions& options) {
   server::HttpOptions http = options.http;
   if (http.host == "localhost") http.host = kLocalAddress;
   if (http.host != kLocalAddress && options.api_key.empty()) {
-    misused("--host {} needs --api-key or TEMPER_API_KEY: only {} is served without a key", http.host,
-            kLocalAddress);
+    fail(ErrorCode::kUsage, "--host {} needs --api-key or TEMPER_API_KEY: only {} is served without a key",
+         http.host, kLocalAddress);
   }
   if (!std::all_of(options.api_key.begin(), options.api_key.end(),
                    [](char c) { return c > ' ' && c <= '~'; }))
-    misused("the API key must be printable ASCII without spaces, or no client could send it");
+    fail(ErrorCode::kUsage, "the API key must be printable ASCII without spaces, or no client could send it");
   if (!options.host_names.empty() && options.api_key.empty())
-    misused("--allow-host needs --api-key or TEMPER_API_KEY");
+    fail(ErrorCode::kUsage, "--allow-host needs --api-key or TEMPER_API_KEY");
   http.max_connections = options.streams + options.queue.waiting + kSpareConnections;
   return http;
 }
@@ -116,7 +112,7 @@ AdapterChoice parse_adapters(const std::vector<std::string>& arguments) {
     if (equals == std::string::npos && choice.own.empty()) {
       choice.own = argument;
     } else if (equals == std::string::npos || equals == 0 || equals + 1 == argument.size()) {
-      misused("--adapter: wanted NAME=DIR, got '{}'", argument);
+      fail(ErrorCode::kUsage, "--adapter: wanted NAME=DIR, got '{}'", argument);
     } else {
       choice.named.push_back({argument.substr(0, equals), adapter_meant_by(argument.substr(equals + 1))});
     }
@@ -148,7 +144,7 @@ std::vector<server::ServedModel> name_models(const ServeOptions& options, const 
   const auto add = [&](const std::string& name, const ModelSource& own) {
     auto codec = std::make_shared<const TextCodec>(open_codec(own, options.model.text, &tokenizers));
     for (const server::ServedModel& other : models) {
-      if (other.name == name) misused("two models would be named '{}'", name);
+      if (other.name == name) fail(ErrorCode::kUsage, "two models would be named '{}'", name);
       if (read_alike(*other.codec, *codec)) codec = other.codec;
     }
     SamplingSettings sampling = stated_sampling(own);

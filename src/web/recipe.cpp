@@ -156,9 +156,17 @@ std::string tune_name(const std::string& run, const std::string& adapter) {
   return run + "/" + adapter;
 }
 
+Json types_by_format() {
+  Json types;
+  for (const char* format : {"merged", "gguf", "gguf-lora"}) {
+    for (const ExportType& type : export_types(format)) types[format].push_back(type.name);
+  }
+  return types;
+}
+
 std::string export_folder(const Json& wanted) {
   const std::string format = text_at(wanted, "format");
-  if (format != "merged" && format != "gguf" && format != "gguf-lora")
+  if (!types_by_format().contains(format))
     fail("format: wanted merged, gguf or gguf-lora, got {}", quote(format));
   std::string name = format;
   if (const std::string type = text_at(wanted, "type"); !type.empty())

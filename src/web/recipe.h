@@ -32,6 +32,7 @@ Arguments prompt_arguments(const Workspace& workspace, const RunRecord& record);
 // RUN/best or RUN/last for those `adapter`s, and RUN for an empty one.
 std::string tune_name(const std::string& run, const std::string& adapter);
 
+Json types_by_format();  // the names that an export's "type" may have
 // `wanted` is {"format": ..., "type": ..., "adapter": ..., "check": true}, of which only the format must be
 // there. The folder is in the run's.
 std::string export_folder(const Json& wanted);

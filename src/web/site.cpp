@@ -68,6 +68,7 @@ class Site::Routes {
     add("GET", "/api/about", [this](Exchange&) {
       return Json{{"version", version()},
                   {"workspace", options_.workspace ? Json(workspace_.root().string()) : Json()},
+                  {"export_types", types_by_format()},
                   {"served_base", options_.base_name},
                   {"served_has_template", options_.has_chat_template},
                   {"served_systems", options_.system_messages}};

@@ -50,9 +50,7 @@ std::string Value::text() const {
 std::optional<double> Value::number() const {
   std::string digits = text();
   std::erase(digits, '_');  // YAML 1.1 allows 2_000
-  char* end = nullptr;
-  const double value = std::strtod(digits.c_str(), &end);
-  return digits.empty() || *end != '\0' ? std::nullopt : std::optional(value);
+  return digits.empty() ? std::nullopt : as_number(digits);
 }
 
 double Value::real(double low, double high) const {

@@ -18,9 +18,9 @@ import {
 } from "./dom.js";
 
 const FORMATS = {
-  gguf: { label: "GGUF, for Ollama and llama.cpp", types: ["q8_0", "q4_k_m", "q4_0", "f16", "bf16", "f32"] },
-  merged: { label: "Merged, for Transformers and vLLM", types: ["f16", "bf16", "f32", "nf4"] },
-  "gguf-lora": { label: "The adapter alone, as GGUF", types: ["f32", "f16", "bf16"] },
+  gguf: "GGUF, for Ollama and llama.cpp",
+  merged: "Merged, for Transformers and vLLM",
+  "gguf-lora": "The adapter alone, as GGUF",
 };
 
 function measured(result) {
@@ -37,17 +37,13 @@ function measured(result) {
   );
 }
 
-export function exportPanel(name, changed) {
+export function exportPanel(name, types, changed) {
   const query = { run: name };
   const type = h("select");
-  const showTypes = () => fill(type, optionsOf([["", "Automatic"], ...FORMATS[format.value].types]));
+  const showTypes = () => fill(type, optionsOf([["", "Automatic"], ...types[format.value]]));
   const adapter = h("select");
   const adapterField = field("Adapter", adapter);
-  const format = h(
-    "select",
-    { onchange: showTypes },
-    optionsOf(Object.entries(FORMATS).map(([key, { label }]) => [key, label])),
-  );
+  const format = h("select", { onchange: showTypes }, optionsOf(Object.entries(FORMATS)));
   showTypes();
   const check = h("input", { type: "checkbox", checked: true });
   const [why, errors, list, checkHint] = [h("p.note"), h("div"), h("ul.exports"), h("span")];

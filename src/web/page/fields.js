@@ -21,6 +21,8 @@ export function suggestedModels(kind, device) {
 export const suggestedResolution = (device) =>
   device.id !== "cpu" && device.memory_bytes >= 22 * GiB ? 1024 : 512;
 
+const NARROW_LETTERS = 18; // of a default that fits half of the form's width
+
 // Where the page's default is not the command's.
 const AUTOMATIC = { quantize: "4 bits only if need be", "sample-size": "the resolution" };
 
@@ -39,7 +41,6 @@ function fieldOf(option, templates) {
   const control = controlOf(option, templates);
   const hint = option.help + (option.type === "texts" ? ", one on each line." : ".");
   const element = field(option.page.label, control, hint);
-  element.classList.toggle("whole", !isNumber(option.type) && option.choices.length === 0);
   return { ...option, ...option.page, control, element };
 }
 
@@ -86,9 +87,10 @@ export function optionFields({ options, templates }) {
           h("p.note", h("code", flag), ` is “${label}” here${first ? "" : ", under More options"}.`),
         ),
     showFor(kind) {
-      for (const { element, control: input, kinds, name } of all) {
+      for (const { element, control: input, kinds, name, type } of all) {
         element.hidden = !(kind in kinds);
         const usual = AUTOMATIC[name] ?? kinds[kind]?.default_text ?? "";
+        element.classList.toggle("whole", !isNumber(type) || usual.length > NARROW_LETTERS);
         if (input.options) input.options[0].text = usual ? `Default: ${usual}` : "Default";
         else input.placeholder = usual;
       }

@@ -158,7 +158,7 @@ function buttons(run, errors, change) {
   ];
 }
 
-export function showRun(root, { signal, run: name }) {
+export function showRun(root, { signal, about: server, run: name }) {
   const query = { run: name };
   const [state, actions, subtitle] = [h("span", { role: "status" }), h("div.actions"), h("p.note")];
   const [errors, refused, notices, numbers, about, files] = [
@@ -172,7 +172,7 @@ export function showRun(root, { signal, run: name }) {
   const [lossChart, speedChart] = [new Chart("Loss"), new Chart("Speed", { fromZero: true })];
   const log = h("pre.log", { tabindex: 0, role: "region", "aria-label": "The log's text" });
   const samples = samplePanel(name);
-  const exports = exportPanel(name, () => updateNow());
+  const exports = exportPanel(name, server.export_types, () => updateNow());
   const body = h(
     "div.stack",
     { hidden: true },

@@ -1,7 +1,10 @@
 #include "web/needs.h"
 
+#include <map>
+
 #include "base/error.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "checkpoints/adapter.h"
 #include "options/train_options.h"
 #include "run/run_files.h"
@@ -9,6 +12,13 @@
 
 namespace temper::web {
 namespace {
+
+// What a message calls the path in one of a recipe's options.
+std::string role_of(const Option& option) {
+  static const std::map<std::string, std::string> kRoles{{"valid", "held-out data"},
+                                                         {"adapter", "adapter to start from"}};
+  return kRoles.contains(option.name) ? kRoles.at(option.name) : ascii_lower(option.label);
+}
 
 class NeedCheck {
  public:
@@ -43,7 +53,7 @@ class NeedCheck {
     check_key(run, recipe, "/model", "model");
     check_key(run, recipe, "/data", "data");
     for (const Option& option : train_option_defaults()) {
-      if (option.path != PathRole::kNone) check_key(run, recipe, "/options/" + option.name, option.flag());
+      if (option.path != PathRole::kNone) check_key(run, recipe, "/options/" + option.name, role_of(option));
     }
   }
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/interrupt.h"
 #include "cli/answers.h"
 #include "cli/commands.h"

@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include "base/escape.h"
 #include "base/json.h"
 #include "cli/commands.h"

@@ -6,6 +6,7 @@
 #include "base/quote.h"
 #include "checkpoints/adapter.h"
 #include "hub/http.h"
+#include "run/run_files.h"
 #include "run/run_record.h"
 #include "server/http/router.h"
 #include "server/request.h"

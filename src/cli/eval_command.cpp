@@ -6,7 +6,7 @@
 #include "cli/commands.h"
 #include "data/text/dataset.h"
 #include "jobs/tune.h"
-#include "train/trainer.h"
+#include "train/objectives/sft.h"
 
 namespace temper::cli {
 namespace {

@@ -13,7 +13,8 @@
 #include "jobs/tune.h"
 #include "models/language/files/model_source.h"
 #include "quant/type_choices.h"
-#include "train/image_trainer.h"
+#include "train/objectives/flow_matching.h"
+#include "train/objectives/sft.h"
 #include "train/trainer.h"
 
 namespace temper {
@@ -136,16 +137,19 @@ Json bench_image_training(const BenchTrainOptions& options, const PlanReport& re
   PlanOptions wanted = options.model.plan;
   wanted.quantize = quantization_of(options.model.quantize, nullptr);
   const auto backend = open_device(options.model.device);
-  const Plan plan = plan_images(
-      *backend, spec, Task::kTrain, count_tokens(config, layout), wanted,
-      [&](Denoiser& model, const Plan& tried) { const ImageTrainer trial(model, tried, {layout}); });
+  const Plan plan = plan_images(*backend, spec, Task::kTrain, count_tokens(config, layout), wanted,
+                                [&](Denoiser& model, const Plan& tried) {
+                                  FlowMatchingObjective objective(model, tried, {layout});
+                                  const Trainer trainer(model.first_adapter().trainables(), objective, tried);
+                                });
   if (options.dry_run) {
     report(plan, *backend);
     return {};
   }
   inform("Plan: {}", describe(plan));
   const auto model = load_denoiser(*backend, spec, plan, Task::kTrain);
-  ImageTrainer trainer(*model, plan, {layout});
+  FlowMatchingObjective objective(*model, plan, {layout});
+  Trainer trainer(model->first_adapter().trainables(), objective, plan);
 
   Random random(options.seed);
   const auto noise = [&](int64_t rows, int64_t cols) {
@@ -162,7 +166,7 @@ Json bench_image_training(const BenchTrainOptions& options, const PlanReport& re
       example.noise.level = random.uniform();
       example.noise_seed = random.next();
     }
-    return trainer.step(examples, kBenchLearningRate);
+    return trainer.step(objective.batch_of(examples, Task::kTrain), kBenchLearningRate);
   };
   return time_steps(take_step, plan, *backend, options);
 }
@@ -216,7 +220,7 @@ Json bench_training(const BenchTrainOptions& options, const PlanReport& report) 
   bench.model.adapter = new_adapter(config, options.rank, static_cast<double>(options.rank), options.seed);
   const Workload workload{Task::kTrain, options.seq, options.seq, options.batch, options.batch * options.seq,
                           "--seq"};
-  const Plan plan = plan_training(backend, bench.model, workload, bench.options);
+  const Plan plan = plan_sft(backend, bench.model, workload, bench.options);
   if (options.dry_run) {
     report(plan, backend);
     return {};
@@ -224,7 +228,8 @@ Json bench_training(const BenchTrainOptions& options, const PlanReport& report) 
   inform("Plan: {}", describe(plan));
   const auto model = load_model(backend, bench.model, plan, Task::kTrain);
   bench.model.adapter.reset();
-  Trainer trainer(*model, plan);
+  SftObjective objective(*model, plan);
+  Trainer trainer(model->adapter().trainables(), objective, plan);
 
   Random random(options.seed);
   const auto take_step = [&] {
@@ -233,7 +238,7 @@ Json bench_training(const BenchTrainOptions& options, const PlanReport& report) 
       example = {random_ids(random, options.seq, config), std::vector<bool>(options.seq, true)};
       example.trained[0] = false;
     }
-    return trainer.step(rows_of(examples), kBenchLearningRate);
+    return trainer.step(objective.batch_of(rows_of(examples), Task::kTrain), kBenchLearningRate);
   };
   return time_steps(take_step, plan, backend, options);
 }

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "infer/text/engine.h"
+#include "train/objectives/sft.h"
 #include "train/trainer.h"
 
 namespace temper {
@@ -45,9 +46,11 @@ std::vector<double> train_tiny_model(Backend& backend) {
     }
   }
   const Rows rows = rows_of(examples);
-  Trainer trainer(model, plain_plan(backend, config, workload_of(rows, Task::kTrain), count(rows).tokens));
+  const Plan plan = plain_plan(backend, config, workload_of(rows, Task::kTrain), count(rows).tokens);
+  SftObjective objective(model, plan);
+  Trainer trainer(model.adapter().trainables(), objective, plan);
   std::vector<double> losses(kTrainingSteps);
-  for (double& loss : losses) loss = trainer.step(rows, 2e-3).loss.mean();
+  for (double& loss : losses) loss = trainer.step(objective.batch_of(rows, Task::kTrain), 2e-3).loss.mean();
   return losses;
 }
 

@@ -3,47 +3,50 @@
 #include <vector>
 
 #include "checkpoints/adapter.h"
-#include "models/language/decoder_config.h"
+#include "checkpoints/module.h"
+#include "models/trainables.h"
+#include "nn/embedding.h"
 #include "nn/linear.h"
 
 namespace temper {
 
-// An adapter as PEFT starts one: A is uniform within 1 / sqrt(in), and B is zero. It is for the projections
-// that `targets` names, as in Adapter, or else for all. A target that names none is an Error.
-Adapter new_adapter(const DecoderConfig& config, int64_t rank, double alpha, uint64_t seed,
-                    const std::set<std::string>& targets = {});
-// The same for all of these projections, of any model.
+// An adapter for these projections as PEFT starts one: A is uniform within 1 / sqrt(in), and B is zero.
 Adapter new_adapter(const std::vector<Module>& modules, int64_t rank, double alpha, uint64_t seed);
+// The projections among `modules` that `targets` names, as in Adapter, or else all. A target that names none
+// is an Error.
+std::vector<Module> target_modules(std::vector<Module> modules, const std::set<std::string>& targets);
+// How many of an adapter's values training would change.
+int64_t trained_parameters(const Adapter& adapter);
 
-// An adapter on the device, for a model's linear layers, which must outlive it.
-class LoraSet {
+// LoRA: an adapter on the device, for a model's linear layers and tables, which must outlive it.
+class LoraSet final : public Tuning {
  public:
-  // A tensor that is missing, misshapen or meant for no projection is an Error. `config` is for an adapter
-  // that may replace a decoder's embeddings.
+  // A tensor that is missing, misshapen or meant for no projection is an Error. `tables` may be replaced
+  // whole. If the base ties them, the first stands for all.
   LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter adapter, bool trained,
-          const DecoderConfig& config = {});
+          std::vector<nn::Table*> tables = {}, bool tied_tables = false);
 
+  const Trainables& trainables() const override { return trainables_; }
+  void save(const Path& folder, TensorMap values) const override {
+    write_adapter(folder, with(std::move(values)));
+  }
+
+  // The adapter's settings, with these tensors.
+  Adapter with(TensorMap values) const;
+  // The adapter as it is now or, with &nn::Parameter::grad, its gradients.
+  Adapter read(Trainables::Field field = &nn::Parameter::value) const {
+    return with(trainables_.read(field));
+  }
   // Makes an adapter that is not trained act as another of the same modules, rank and scale. read() does not
-  // see it.
+  // see the change.
   void write(const Adapter& adapter) const;
+  bool has_dropout() const { return settings_.dropout > 0; }
 
-  // Makes the layers use this adapter, or none at all.
+  // Makes the model use this adapter, or none at all.
   void bind() const;
   void unbind() const;
   // Call after bind() or write() where no other adapter shares the augmented weights. It runs ops.
   void reset_stored_b() const;
-
-  const nn::Parameters& parameters() const { return parameters_; }
-  int64_t parameter_count() const { return count_; }
-  bool has_dropout() const { return settings_.dropout > 0; }
-  // Empty unless the adapter replaces them. Where they are tied, both are the same matrix.
-  const nn::Parameter& embedding() const { return embedding_; }
-  const nn::Parameter& head() const { return head_; }
-
-  // The adapter as it is now or, with &nn::Parameter::grad, its gradients.
-  Adapter read(Tensor nn::Parameter::* which = &nn::Parameter::value) const;
-  // Views of each matrix in parameters().all().value, without padding, under PEFT's keys.
-  std::map<std::string, Tensor> matrices() const;
 
  private:
   struct Binding {
@@ -51,18 +54,21 @@ class LoraSet {
     std::vector<std::optional<nn::Lora>> loras;  // for each projection
   };
 
-  void lay_out(const DecoderConfig& config, bool trained);
-  // Calls visit(PEFT's key, the matrix without its padding) for each matrix among the parameters.
-  template <class Visit>
-  void for_each_matrix(Tensor nn::Parameter::* which, Visit visit) const;
+  void settle_tables(bool tied);
+  void lay_out();
+  void load_frozen_tables(Weights& stored);
+  bool trains(const nn::Table& table) const;
+  bool is_alias(const nn::Table& table) const {
+    return settings_.ties_whole_modules && &table != tables_.front();
+  }
 
-  Backend& backend_;
   std::vector<nn::Linear*> linears_;
-  std::vector<Binding> bindings_;  // for each of those
-  Adapter settings_;               // with no tensors but the frozen tables of one that is trained
-  nn::Parameters parameters_;
-  nn::Parameter embedding_, head_;  // among the parameters only if they are trained
-  int64_t count_ = 0;
+  std::vector<Binding> bindings_;  // for each linear layer
+  std::vector<nn::Table*> tables_;
+  std::vector<nn::Parameter> replacements_;  // for each table; empty where the base's serves
+  Adapter settings_;                         // without its tensors
+  bool trained_;
+  Trainables trainables_;
 };
 
 }  // namespace temper

@@ -30,15 +30,14 @@ Plan make_plan(Backend& backend, const ModelSpec& model, const Workload& workloa
   decoder.plain_plan = [&](const Workload& rows, int64_t tokens) {
     return plain_plan(backend, model.config, rows, tokens);
   };
-  decoder.dry_run = [&, task = workload.task](const Plan& plan, MemoryUse& use, const AddedBytes& added) {
+  decoder.dry_run = [&, task = workload.task](const Plan& plan, MemoryMeter& meter) {
     Decoder loaded(backend, model.config, *model.weights, plan.placement);
-    use.weights = added() + loaded.mapped_bytes(model.weights_are_mapped);
+    meter.book(MemoryUse::kWeights, loaded.mapped_bytes(model.weights_are_mapped));
     give_adapters(loaded, model, task, workload.adapters);
-    use.adapter = added();
+    meter.book(MemoryUse::kAdapter);
     if (task != Task::kGenerate) loaded.allow_positions(plan.longest_row);
-    use.positions = added();
-    set_up(loaded, plan);
-    (task == Task::kTrain ? use.optimizer : use.positions) += added();
+    meter.book(MemoryUse::kRope);
+    set_up(loaded, plan, meter);
   };
   return make_plan(backend, decoder, workload, options);
 }

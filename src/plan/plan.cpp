@@ -15,17 +15,22 @@ namespace {
 constexpr int64_t kLaunchBound = int64_t{1024} * 2048 * 2048;
 constexpr int64_t kPaddedSizes = 8;
 
-std::vector<std::pair<const char*, int64_t>> kinds_of(const MemoryUse& memory) {
-  return {{"weights", memory.weights},
-          {"adapter", memory.adapter},
-          {"optimizer", memory.optimizer},
-          {"positions", memory.positions},
-          {"workspace", memory.workspace},
-          {"total", memory.on_device()},
-          {"host", memory.host}};
+}  // namespace
+
+int64_t& MemoryUse::operator[](std::string_view part) {
+  for (auto& [name, bytes] : parts) {
+    if (name == part) return bytes;
+  }
+  return parts.emplace_back(part, 0).second;
 }
 
-}  // namespace
+int64_t MemoryUse::of(std::string_view part) const { return MemoryUse(*this)[part]; }
+
+int64_t MemoryUse::on_device() const {
+  int64_t total = 0;
+  for (const auto& [name, bytes] : parts) total += bytes;
+  return total;
+}
 
 Plan plain_plan(const Backend& backend, const DecoderConfig& config, const Workload& workload,
                 int64_t tokens) {
@@ -64,15 +69,23 @@ std::string describe(const Plan& plan) {
 }
 
 std::string describe(const MemoryUse& memory) {
+  auto lines = memory.parts;
+  lines.insert(lines.end(), {{"total", memory.on_device()}, {"host", memory.host}});
   std::string text;
-  for (const auto& [kind, bytes] : kinds_of(memory))
-    text += fmt::format("{:<10} {:>11}\n", kind, format_bytes(bytes));
+  for (const auto& [name, bytes] : lines) text += fmt::format("{:<10} {:>11}\n", name, format_bytes(bytes));
   return text;
 }
 
 Json to_json(const Plan& plan, const Backend& backend) {
+  const MemoryUse& memory = plan.memory;
   Json bytes = Json::object();
-  for (const auto& [kind, count] : kinds_of(plan.memory)) bytes[kind] = count;
+  for (const char* part : {MemoryUse::kWeights, MemoryUse::kAdapter, MemoryUse::kOptimizer, MemoryUse::kRope,
+                           MemoryUse::kKvCache})
+    bytes[part] = 0;
+  for (const auto& [part, count] : memory.parts) bytes[part] = count;
+  bytes.update({{"positions", memory.of(MemoryUse::kRope) + memory.of(MemoryUse::kKvCache)},
+                {"total", memory.on_device()},
+                {"host", memory.host}});
   const int64_t recomputed = plan.recomputed_layers;
   return {{"device", backend.info().id},
           {"device_name", backend.info().name},
@@ -88,7 +101,7 @@ Json to_json(const Plan& plan, const Backend& backend) {
           {"decode_ahead", plan.placement.decode_ahead},
           {"loss_rows", plan.loss_rows},
           {"replay", plan.replay},
-          {"workspace_bytes", plan.memory.workspace},
+          {"workspace_bytes", memory.of(MemoryUse::kWorkspace)},
           {"bytes", bytes}};
 }
 

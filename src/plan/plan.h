@@ -3,6 +3,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/json_fwd.h"
 #include "base/option.h"
@@ -18,9 +19,9 @@ struct Workload {
   int64_t longest_row = 0;
   int64_t shortest_row = 0;
   int64_t most_rows = 0;                       // in a step
-  int64_t most_tokens = 0;                     // likewise
-  std::string length_option = "--max-length";  // the one that shortens rows, if there is one
-  std::span<const Adapter> adapters;           // for generation: those that follow the spec's own
+  int64_t most_tokens = 0;                     // in a step
+  std::string length_option = "--max-length";  // the flag that shortens rows, if there is one
+  std::span<const Adapter> adapters;           // for generation: further ones, after the spec's own
 };
 
 // What the user has decided.
@@ -48,16 +49,22 @@ struct PlanOptions {
   }
 };
 
-// Bytes by kind. All but `host` are on the device.
+// Bytes on the device by named part, and on the host.
 struct MemoryUse {
-  int64_t weights = 0;
-  int64_t adapter = 0;  // with its gradients
-  int64_t optimizer = 0;
-  int64_t positions = 0;  // the rotation table; in generation also the KV cache and what sampling needs
-  int64_t workspace = 0;  // activations, their gradients, logits, and weights that are passing through
-  int64_t host = 0;       // parked inputs and streamed layers
+  static constexpr const char* kWeights = "weights";
+  static constexpr const char* kAdapter = "adapter";  // with its gradients
+  static constexpr const char* kRope = "rope";
+  static constexpr const char* kOptimizer = "optimizer";
+  static constexpr const char* kKvCache = "kv_cache";  // with what sampling needs
+  // Activations, their gradients, logits, and weights that are being decoded or streamed.
+  static constexpr const char* kWorkspace = "workspace";
 
-  int64_t on_device() const { return weights + adapter + optimizer + positions + workspace; }
+  std::vector<std::pair<std::string, int64_t>> parts;
+  int64_t host = 0;  // offloaded inputs and streamed layers
+
+  int64_t& operator[](std::string_view part);  // adds the part if it is new
+  int64_t of(std::string_view part) const;
+  int64_t on_device() const;
 };
 
 // How rows go through the model. What the planner chooses changes speed and memory, but the result only by
@@ -70,11 +77,11 @@ struct Plan {
   int64_t micro_batch_rows = 0;
   int64_t longest_row = 0;
   int64_t shortest_row = 0;
-  int64_t loss_rows = 0;  // whose logits exist at one time
+  int64_t loss_rows = 0;  // rows whose logits exist at one time
   int64_t recomputed_layers = 0;
-  bool offload_inputs = false;  // those layers' inputs wait on the host
-  // Micro-batches, or steps of generation, are recorded and replayed. So that few records serve, their counts
-  // are padded to a multiple of this, unless it is zero.
+  bool offload_inputs = false;  // the recomputed layers' inputs wait on the host
+  // Micro-batches, or steps of generation, are recorded and replayed as CUDA graphs are. So that few records
+  // serve, tokens and targets are padded to multiples of these steps, unless a step is zero.
   bool replay = false;
   int64_t token_step = 0;
   int64_t target_step = 0;
@@ -87,7 +94,7 @@ Plan plain_plan(const Backend& backend, const DecoderConfig& config, const Workl
 
 // One line: "micro-batches of up to 2048 tokens in 5.90 GiB; 31 of 32 layers recomputed".
 std::string describe(const Plan& plan);
-// A line for each kind of memory.
+// A line for each part.
 std::string describe(const MemoryUse& memory);
 Json to_json(const Plan& plan, const Backend& backend);
 

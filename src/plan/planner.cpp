@@ -103,7 +103,7 @@ class Planner {
            (!model_.stored_type || is_gguf_type(*model_.stored_type));
   }
 
-  // Largest first.
+  // The sizes of micro-batch to try, largest first.
   std::vector<int64_t> sizes(const Request& request) const {
     const auto& [workload, options] = request;
     if (workload.task == Task::kGenerate) {
@@ -146,7 +146,8 @@ class Planner {
       plans.push_back(plan);
     }
 
-    // Where the device shares the host's memory, moving things there saves nothing. Files are another matter.
+    // Where the device shares the host's memory, moving things there saves nothing. Streaming from files
+    // does.
     const bool separate = !on_cpu_ && !backend_.info().integrated;
     plan.replay = false;
     plan.token_step = plan.target_step = 0;
@@ -170,11 +171,10 @@ class Planner {
   Plan measured(Plan plan) const {
     MemoryUse& use = plan.memory;
     const int64_t host_before = backend_.requested_host_bytes();
-    int64_t counted = backend_.requested_bytes();
-    const auto added = [&] {
-      return backend_.requested_bytes() - std::exchange(counted, backend_.requested_bytes());
-    };
-    use.workspace = backend_.count_only([&] { model_.dry_run(plan, use, added); });
+    MemoryMeter meter(backend_, use);
+    const int64_t workspace = backend_.count_only([&] { model_.dry_run(plan, meter); });
+    TEMPER_ASSERT(meter.unbooked() == 0);
+    use[MemoryUse::kWorkspace] = workspace;
     use.host = backend_.requested_host_bytes() - host_before;
     return plan;
   }
@@ -188,7 +188,7 @@ class Planner {
     auto found = plans.begin();
     if (!plans.empty() && too_large(plans.front()))
       found = std::partition_point(plans.begin() + 1, plans.end(), too_large);
-    // The search has measured what it found.
+    // too_large() has filled in the memory of the plan that was found.
     return found != plans.end() && found->memory.host <= host_room_ ? std::optional(*found) : std::nullopt;
   }
 
@@ -252,7 +252,7 @@ class Planner {
            format_bytes(host_room_), ending);
     }
     fail(ErrorCode::kOutOfMemory, "this needs at least {} on {} ({} of it weights), but {} {}: {}",
-         format_bytes(least.on_device()), backend_.info().id, format_bytes(least.weights),
+         format_bytes(least.on_device()), backend_.info().id, format_bytes(least.of(MemoryUse::kWeights)),
          limited ? "--memory-limit allows" : "there is room for", format_bytes(room_), ending);
   }
 
@@ -266,6 +266,11 @@ class Planner {
 };
 
 }  // namespace
+
+void MemoryMeter::book(std::string_view part, int64_t mapped) {
+  use_[part] += unbooked() + mapped;
+  booked_ = backend_.requested_bytes();
+}
 
 Plan make_plan(Backend& backend, const Plannable& model, const Workload& workload,
                const PlanOptions& options) {

@@ -8,8 +8,20 @@
 
 namespace temper {
 
-// Gives the bytes that have been allocated on the device since its last call.
-using AddedBytes = std::function<int64_t()>;
+// Says in a dry run what the device's memory is for.
+class MemoryMeter {
+ public:
+  MemoryMeter(const Backend& backend, MemoryUse& use) : backend_(backend), use_(use) {}
+
+  // Adds to a part what has been allocated since the last call, and `mapped` bytes that are read in place.
+  void book(std::string_view part, int64_t mapped = 0);
+  int64_t unbooked() const { return backend_.requested_bytes() - booked_; }
+
+ private:
+  const Backend& backend_;
+  MemoryUse& use_;
+  int64_t booked_ = backend_.requested_bytes();
+};
 
 // What the planner needs of a model that is not loaded yet.
 struct Plannable {
@@ -19,8 +31,8 @@ struct Plannable {
   bool weights_are_mapped = false;   // as in ModelSpec
   std::optional<DType> stored_type;  // if the projections are stored quantised
   std::function<Plan(const Workload&, int64_t tokens)> plain_plan;
-  // Loads the model and sets its task up while the backend is measuring, and says what each part took.
-  std::function<void(const Plan&, MemoryUse&, const AddedBytes&)> dry_run;
+  // Loads the model and sets its task up while the backend only counts, and books all that it allocates.
+  std::function<void(const Plan&, MemoryMeter&)> dry_run;
 };
 
 // Finds the fastest plan that `options` allow and that fits the device. It measures each candidate by a dry
@@ -29,14 +41,14 @@ struct Plannable {
 Plan make_plan(Backend& backend, const Plannable& model, const Workload& workload,
                const PlanOptions& options);
 
-// Sets a task up on a decoder under a plan, as the real one will be: a Trainer, say.
-using SetUp = std::function<void(Decoder&, const Plan&)>;
+// Builds on a decoder what the real work will, such as a Trainer, an Engine or the two, and books its memory.
+using SetUp = std::function<void(Decoder&, const Plan&, MemoryMeter&)>;
 Plan make_plan(Backend& backend, const ModelSpec& model, const Workload& workload, const PlanOptions& options,
                const SetUp& set_up);
 
 // The bytes of the device that a plan may take.
 int64_t room_on(const Backend& backend, const PlanOptions& options);
-// Those of them that are free, to which a plan keeps if it can.
+// The part of room_on() that is free. A plan keeps within it if it can.
 int64_t free_room_on(const Backend& backend, const PlanOptions& options);
 
 // Loads the model as planned, with its adapter. The spec's weights are used up. For generation, that

@@ -48,8 +48,13 @@ Progress progress_from_json(const Json& json) {
   };
   Progress progress{json.at("step"), json.at("skipped_steps"), json.at("skips_in_a_row"), number("loss"),
                     number("valid_loss_before")};
-  for (const Json& each : json.at("valid_losses"))
-    progress.valid_losses.push_back({each.at("step"), each.at("loss")});
+  for (const Json& each : json.at("valid_losses")) {
+    HeldOutLoss held_out{each.at("step"), each.at("loss")};
+    for (const auto& [name, mean] : each.items()) {
+      if (name != "step" && name != "loss" && mean.is_number()) held_out.metrics.emplace_back(name, mean);
+    }
+    progress.valid_losses.push_back(std::move(held_out));
+  }
   return progress;
 }
 
@@ -86,7 +91,10 @@ std::optional<HeldOutLoss> Progress::best() const {
 
 Json to_json(const std::vector<HeldOutLoss>& losses) {
   Json list = Json::array();
-  for (const auto& [step, loss] : losses) list.push_back({{"step", step}, {"loss", loss}});
+  for (const auto& [step, loss, metrics] : losses) {
+    list.push_back({{"step", step}, {"loss", loss}});
+    for (const auto& [name, mean] : metrics) list.back()[name] = mean;
+  }
   return list;
 }
 

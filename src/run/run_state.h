@@ -17,6 +17,7 @@ constexpr int kCheckpointVersion = 2;
 struct HeldOutLoss {
   int64_t step = 0;
   double loss = 0;
+  std::vector<std::pair<std::string, double>> metrics;  // the objective's own
 };
 
 // How far a run has come. The learning rate and the order of the rows follow from the step.
@@ -39,7 +40,7 @@ struct RunState {  // NOLINT(bugprone-exception-escape): Json's destructor alloc
   Progress progress;
   TensorMap trained;    // under PEFT's keys
   TensorMap best;       // the same at Progress::best(), if there is one
-  TensorMap optimizer;  // see optimizer_state.h
+  TensorMap optimizer;  // see train/optimizer_state.cpp
   // metrics.jsonl up to that step. Only version 1 has it, and it is never written.
   std::optional<std::string> metrics;
 };

@@ -8,7 +8,7 @@
 namespace temper {
 
 struct TrainResult {
-  int64_t steps = 0;  // taken, with those before a resume
+  int64_t steps = 0;  // taken so far, including those before a resume
   int64_t skipped_steps = 0;
   bool interrupted = false;
   int64_t peak_bytes = 0;

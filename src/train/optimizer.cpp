@@ -1,99 +1,80 @@
 #include "train/optimizer.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "base/integers.h"
-#include "base/stopwatch.h"
-#include "train/optimizer_state.h"
 
 namespace temper {
 
-Optimizer::Optimizer(Backend& backend, const LoraSet& adapter, const Plan& plan,
-                     const OptimizerOptions& options, Ranks& ranks)
-    : backend_(backend), ranks_(ranks), adapter_(adapter), decay_(static_cast<float>(options.average_decay)) {
-  const nn::Parameters& parameters = adapter.parameters();
-  const nn::Parameter& all = parameters.all();
-  const int64_t count = all.value.cols;
-  const DType moment = plan.eight_bit_moments ? DType::kU8 : DType::kF32;
-  update_ = {.values = all.value,
-             .grads = all.grad,
-             .first_moment = backend.allocate(moment, 1, count),
-             .second_moment = backend.allocate(moment, 1, count),
-             .working = parameters.has_working_copy() ? all.working : Tensor(),
-             .norm_squared = backend.allocate(DType::kF32, 1, 1),
-             .max_norm = static_cast<float>(options.max_grad_norm),
-             .beta1 = static_cast<float>(options.beta1),
-             .beta2 = static_cast<float>(options.beta2),
-             .epsilon = static_cast<float>(options.epsilon),
-             .weight_decay = static_cast<float>(options.weight_decay)};
-  if (plan.eight_bit_moments)
-    update_.moment_scales = backend.allocate(DType::kF32, 2, ceil_div(count, ops::kMomentBlock));
-  if (decay_ > 0) decayed_sum_ = backend.allocate(DType::kF32, 1, count);
+Optimizer::Optimizer(const Trainables& trainables, const OptimizerOptions& options, bool eight_bit_moments)
+    : trainables_(trainables),
+      backend_(trainables.backend),
+      decay_(static_cast<float>(options.average_decay)),
+      norm_squared_(backend_.allocate(DType::kF32, 1, 1)) {
+  if (trainables.groups.size() > 1) group_norm_squared_ = backend_.allocate(DType::kF32, 1, 1);
+  const DType moment = eight_bit_moments ? DType::kU8 : DType::kF32;
+  for (const nn::ParameterGroup& parameters : trainables.groups) {
+    const nn::Parameter& all = parameters.all();
+    const int64_t count = all.value.cols;
+    ops::AdamW adamw{.values = all.value,
+                     .grads = all.grad,
+                     .first_moment = backend_.allocate(moment, 1, count),
+                     .second_moment = backend_.allocate(moment, 1, count),
+                     .working = parameters.has_working_copy() ? all.working : Tensor(),
+                     .norm_squared = norm_squared_,
+                     .max_norm = static_cast<float>(options.max_grad_norm),
+                     .beta1 = static_cast<float>(options.beta1),
+                     .beta2 = static_cast<float>(options.beta2),
+                     .epsilon = static_cast<float>(options.epsilon),
+                     .weight_decay = static_cast<float>(options.weight_decay)};
+    if (eight_bit_moments)
+      adamw.moment_scales = backend_.allocate(DType::kF32, 2, ceil_div(count, ops::kMomentBlock));
+    groups_.push_back({parameters, adamw, decay_ > 0 ? backend_.allocate(DType::kF32, 1, count) : Tensor()});
+  }
 }
 
-void Optimizer::prepare(const std::function<void()>& dry_run_passes) {
-  backend_.prepare([&] {
-    dry_run_passes();
-    apply_gradients(0);
-  });
-  if (!decayed_sum_) return;
-  backend_.run(ops::Copy{update_.values, decayed_sum_, true});
-  backend_.run(ops::ScaleBiasCap{.x = decayed_sum_, .scale = 1 / (1 - decay_)});
+void Optimizer::start_average() {
+  for (const auto& [parameters, adamw, decayed_sum] : groups_) {
+    if (!decayed_sum) continue;
+    backend_.run(ops::Copy{adamw.values, decayed_sum, true});
+    backend_.run(ops::ScaleBiasCap{.x = decayed_sum, .scale = 1 / (1 - decay_)});
+  }
 }
 
-void Optimizer::for_each_piece(const Tensor& vector, const std::function<void(const Tensor&)>& visit) {
-  constexpr int64_t kPieceValues = 1 << 20;
-  for (int64_t first = 0; first < vector.cols; first += kPieceValues)
-    visit(vector.slice_cols(first, std::min(kPieceValues, vector.cols - first)));
-}
-
-// Through the host, which serves every backend and needs no MPI that knows GPUs.
-void Optimizer::add_up_gradients() {
-  for_each_piece(update_.grads, [&](const Tensor& piece) {
-    exchanged_.resize(piece.cols);
-    backend_.read(piece, DType::kF32, exchanged_.data());
-    ranks_.sum(exchanged_);
-    backend_.write(piece, exchanged_);
-  });
-}
-
-double Optimizer::apply_gradients(double learning_rate) {
-  update_.learning_rate = static_cast<float>(learning_rate);
-  backend_.run(ops::SumOfSquares{update_.grads, update_.norm_squared});
-  backend_.run(update_);
-  const double norm = std::sqrt(backend_.read_floats(update_.norm_squared).front());
-  if (decayed_sum_ && std::isfinite(norm)) {
-    backend_.run(ops::ScaleBiasCap{.x = decayed_sum_, .scale = decay_});
-    backend_.run(ops::Copy{update_.values, decayed_sum_, true});
+double Optimizer::update(double learning_rate) {
+  backend_.run(ops::SumOfSquares{groups_.front().adamw.grads, norm_squared_});
+  for (size_t i = 1; i < groups_.size(); ++i) {
+    backend_.run(ops::SumOfSquares{groups_[i].adamw.grads, group_norm_squared_});
+    backend_.run(ops::Copy{group_norm_squared_, norm_squared_, true});
+  }
+  for (Group& group : groups_) {
+    group.adamw.learning_rate = static_cast<float>(learning_rate);
+    group.adamw.step = steps_applied_ + 1;
+    backend_.run(group.adamw);
+  }
+  const double norm = std::sqrt(backend_.read_floats(norm_squared_).front());
+  for (const auto& [parameters, adamw, decayed_sum] : groups_) {
+    if (!decayed_sum || !std::isfinite(norm)) continue;
+    backend_.run(ops::ScaleBiasCap{.x = decayed_sum, .scale = decay_});
+    backend_.run(ops::Copy{adamw.values, decayed_sum, true});
   }
   return norm;
 }
 
-StepResult Optimizer::take_step(double learning_rate, int64_t tokens,
-                                const std::function<Loss()>& add_gradients) {
-  const Stopwatch watch;
-  StepResult result{.loss = add_gradients(), .tokens = tokens};
-  if (ranks_.are_several()) {
-    const Stopwatch exchange;
-    add_up_gradients();
-    result.exchange_seconds = exchange.seconds();
-  }
-  result.grad_norm = apply_gradients(learning_rate);
-  if (std::isfinite(result.grad_norm)) ++update_.step;
-  result.seconds = watch.seconds();
-  return result;
+double Optimizer::step(double learning_rate) {
+  const double norm = update(learning_rate);
+  if (std::isfinite(norm)) ++steps_applied_;
+  return norm;
 }
 
-Adapter Optimizer::result() const {
-  Adapter adapter = adapter_.read();
-  if (!decayed_sum_) return adapter;
-  for (const auto& [key, matrix] : matrices_in(decayed_sum_, *this)) {
-    std::vector<float> values = backend_.read_floats(matrix);
+TensorMap Optimizer::result() const {
+  if (decay_ == 0) return trainables_.read();
+  return trainables_.read([&](size_t group, const nn::Parameter& matrix) {
+    const auto& [parameters, adamw, decayed_sum] = groups_[group];
+    std::vector<float> values = backend_.read_floats(parameters.view_in(decayed_sum, matrix));
     for (float& value : values) value *= 1 - decay_;
-    adapter.tensors[key] = HostTensor::from_floats(std::move(values), {matrix.rows, matrix.cols});
-  }
-  return adapter;
+    return values;
+  });
 }
 
 }  // namespace temper

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "base/option.h"
-#include "models/lora_set.h"
-#include "train/loss.h"
+#include "models/trainables.h"
 
 namespace temper {
 
@@ -21,53 +20,42 @@ struct OptimizerOptions {
   }
 };
 
-struct StepResult {
-  Loss loss;
-  double grad_norm = 0;  // before clipping. If it is not finite, the step changed nothing
-  int64_t tokens = 0;
-  double seconds = 0;
-  double exchange_seconds = 0;  // of those, to add up the ranks' gradients
-
-  double tokens_per_second() const { return static_cast<double>(tokens) / seconds; }
-};
-
-// AdamW on an adapter that is trained, for a model of any kind. Several ranks each have all of it, and apply
-// the sum of their gradients.
+// AdamW with gradient clipping, for parameters that must outlive it.
 class Optimizer {
  public:
-  Optimizer(Backend& backend, const LoraSet& adapter, const Plan& plan, const OptimizerOptions& options,
-            Ranks& ranks = Ranks::alone());
+  Optimizer(const Trainables& trainables, const OptimizerOptions& options, bool eight_bit_moments);
 
-  const LoraSet& adapter() const { return adapter_; }
-  // What the run has come to: the moving average if there is one, or else the adapter.
-  Adapter result() const;
+  void dry_run() { update(0); }
+  // Once, after Backend::prepare: the moving average starts at the values.
+  void start_average();
+  // Applies and clears the gradients, and returns their norm. If that is not finite, it only clears them.
+  double step(double learning_rate);
+  // What training has come to, as from Trainables::read(): the moving average if there is one.
+  TensorMap result() const;
 
-  // For checkpoints: AdamW's tensors, and how many steps have changed them.
-  const ops::AdamW& optimizer() const { return update_; }
-  void set_steps_applied(int64_t steps) { update_.step = steps + 1; }
-  // Like optimizer().values, or empty: the average divided by 1 - decay, which takes one op less to keep.
-  const Tensor& decayed_sum() const { return decayed_sum_; }
-  // Goes through a vector like optimizer().values in pieces that are small enough to copy to the host.
-  static void for_each_piece(const Tensor& vector, const std::function<void(const Tensor&)>& visit);
-
- protected:
-  Ranks& ranks() const { return ranks_; }
-  // Once, before the first step.
-  void prepare(const std::function<void()>& dry_run_passes);
-  // `add_gradients` finds this rank's, and the loss over all ranks, of a step with this many tokens.
-  StepResult take_step(double learning_rate, int64_t tokens, const std::function<Loss()>& add_gradients);
+  // The moments and the average as a checkpoint holds them, which optimizer_state.cpp describes.
+  TensorMap read_state() const;
+  // A tensor that is missing or does not fit is an Error.
+  void write_state(const TensorMap& state, int64_t steps_applied);
 
  private:
-  void add_up_gradients();
-  double apply_gradients(double learning_rate);
+  struct Group {
+    const nn::ParameterGroup& parameters;
+    ops::AdamW adamw;
+    Tensor decayed_sum;  // optional: the average over 1 - decay, which takes one op less to keep
+  };
 
+  double update(double learning_rate);
+  std::map<std::string, Tensor> state_views() const;
+  TensorMap places_of_matrices() const;
+
+  const Trainables& trainables_;
   Backend& backend_;
-  Ranks& ranks_;
-  const LoraSet& adapter_;
-  ops::AdamW update_;
   float decay_;
-  Tensor decayed_sum_;
-  std::vector<float> exchanged_;  // a piece of the gradients
+  Tensor norm_squared_;
+  Tensor group_norm_squared_;  // only with several groups
+  std::vector<Group> groups_;
+  int64_t steps_applied_ = 0;
 };
 
 }  // namespace temper

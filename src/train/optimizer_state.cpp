@@ -1,49 +1,18 @@
-#include "train/optimizer_state.h"
+// The optimiser's state as a checkpoint holds it, which is the same on every device.
+//
+// 32-bit moments are "first/KEY" and "second/KEY", shaped like the parameter KEY. The blocks of 8-bit moments
+// run across matrices and their padding, so a group's are stored whole: "first_codes" and "second_codes"
+// [1, n] and "scales" [2, blocks], with "/1" and so on after them for later groups. "place/KEY" then has a
+// matrix's first element and its row stride. With a moving average, "decayed/KEY" is Group::decayed_sum.
 
 #include <array>
 #include <cstring>
 
 #include "base/error.h"
+#include "train/optimizer.h"
 
 namespace temper {
 namespace {
-
-// Elements from the start of all parameters to one of their matrices.
-int64_t first_element(const Tensor& matrix, const ops::AdamW& optimizer) {
-  return (matrix.offset - optimizer.values.offset) / size_of(matrix.type);
-}
-
-// Where on the device each stored tensor belongs.
-std::map<std::string, Tensor> moment_views(const Optimizer& trainer) {
-  const ops::AdamW& optimizer = trainer.optimizer();
-  std::map<std::string, Tensor> views;
-  const auto add = [&](const char* prefix, const Tensor& vector) {
-    for (const auto& [key, matrix] : matrices_in(vector, trainer)) views[prefix + key] = matrix;
-  };
-  if (optimizer.moment_scales) {
-    views = {{"first_codes", optimizer.first_moment},
-             {"second_codes", optimizer.second_moment},
-             {"scales", optimizer.moment_scales}};
-  } else {
-    add("first/", optimizer.first_moment);
-    add("second/", optimizer.second_moment);
-  }
-  if (trainer.decayed_sum()) add("decayed/", trainer.decayed_sum());
-  return views;
-}
-
-TensorMap places_of_matrices(const Optimizer& trainer) {
-  const ops::AdamW& optimizer = trainer.optimizer();
-  TensorMap places;
-  if (!optimizer.moment_scales) return places;
-  for (const auto& [key, matrix] : trainer.adapter().matrices()) {
-    // As bytes, since these may exceed 32 bits: two little-endian 64-bit integers.
-    const auto place = std::make_shared<std::array<int64_t, 2>>(
-        std::array<int64_t, 2>{first_element(matrix, optimizer), matrix.stride});
-    places["place/" + key] = {DType::kU8, {2, sizeof(int64_t)}, place->data(), place};
-  }
-  return places;
-}
 
 const HostTensor& stored_moment(const TensorMap& state, const std::string& name, DType type,
                                 const std::vector<int64_t>& shape) {
@@ -55,32 +24,61 @@ const HostTensor& stored_moment(const TensorMap& state, const std::string& name,
 
 }  // namespace
 
-std::map<std::string, Tensor> matrices_in(const Tensor& vector, const Optimizer& trainer) {
-  std::map<std::string, Tensor> views = trainer.adapter().matrices();
-  for (auto& [key, view] : views) {
-    view.offset = vector.offset + first_element(view, trainer.optimizer()) * size_of(vector.type);
-    view.buffer = vector.buffer;
+// Where on the device each stored tensor belongs.
+std::map<std::string, Tensor> Optimizer::state_views() const {
+  std::map<std::string, Tensor> views;
+  for (size_t i = 0; i < groups_.size(); ++i) {
+    const Group& group = groups_[i];
+    const auto add = [&](const char* prefix, const Tensor& vector) {
+      for (const auto& [key, matrix] : group.parameters.named())
+        views[prefix + key] = group.parameters.view_in(vector, matrix);
+    };
+    if (group.adamw.moment_scales) {
+      const std::string suffix = i == 0 ? "" : fmt::format("/{}", i);
+      views["first_codes" + suffix] = group.adamw.first_moment;
+      views["second_codes" + suffix] = group.adamw.second_moment;
+      views["scales" + suffix] = group.adamw.moment_scales;
+    } else {
+      add("first/", group.adamw.first_moment);
+      add("second/", group.adamw.second_moment);
+    }
+    if (group.decayed_sum) add("decayed/", group.decayed_sum);
   }
   return views;
 }
 
-TensorMap read_optimizer_state(Backend& backend, const Optimizer& trainer) {
-  TensorMap state = places_of_matrices(trainer);
-  for (const auto& [name, view] : moment_views(trainer)) {
+TensorMap Optimizer::places_of_matrices() const {
+  TensorMap places;
+  for (const Group& group : groups_) {
+    if (!group.adamw.moment_scales) continue;
+    for (const auto& [key, matrix] : group.parameters.named()) {
+      // As bytes, since the numbers may exceed 32 bits: two little-endian 64-bit integers.
+      const auto place = std::make_shared<std::array<int64_t, 2>>(
+          std::array<int64_t, 2>{group.parameters.first_element(matrix), matrix.value.stride});
+      places["place/" + key] = {DType::kU8, {2, sizeof(int64_t)}, place->data(), place};
+    }
+  }
+  return places;
+}
+
+TensorMap Optimizer::read_state() const {
+  TensorMap state = places_of_matrices();
+  for (const auto& [name, view] : state_views()) {
     const auto bytes = std::make_shared<std::vector<char>>(view.rows * view.cols * size_of(view.type));
-    backend.read(view, view.type, bytes->data());
+    backend_.read(view, view.type, bytes->data());
     state[name] = {view.type, {view.rows, view.cols}, bytes->data(), bytes};
   }
   return state;
 }
 
-void write_optimizer_state(Backend& backend, const Optimizer& trainer, const TensorMap& state) {
-  for (const auto& [name, place] : places_of_matrices(trainer)) {
+void Optimizer::write_state(const TensorMap& state, int64_t steps_applied) {
+  for (const auto& [name, place] : places_of_matrices()) {
     if (std::memcmp(stored_moment(state, name, place.type, place.shape).data, place.data, place.bytes()) != 0)
       fail("the optimiser's \"{}\" is not where this release puts that matrix", name);
   }
-  for (const auto& [name, view] : moment_views(trainer))
-    backend.write(view, view.type, stored_moment(state, name, view.type, {view.rows, view.cols}).data);
+  for (const auto& [name, view] : state_views())
+    backend_.write(view, view.type, stored_moment(state, name, view.type, {view.rows, view.cols}).data);
+  steps_applied_ = steps_applied;
 }
 
 }  // namespace temper

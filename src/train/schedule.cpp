@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numbers>
 #include <numeric>
 
@@ -47,46 +48,60 @@ Rows hold_out(Rows& rows, int64_t count, uint64_t seed) {
   return held;
 }
 
-std::vector<Rows> shares_of(const Rows& rows, int ranks) {
-  std::vector<int64_t> lengths(rows.size());
-  std::transform(rows.begin(), rows.end(), lengths.begin(),
-                 [](const Example* row) { return length_of(*row); });
-  const std::vector<int> owners = assign_to_ranks(lengths, ranks);
-  std::vector<Rows> shares(ranks);
-  for (size_t i = 0; i < rows.size(); ++i) shares[owners[i]].push_back(rows[i]);
+std::vector<Items> shares_of(const std::vector<int64_t>& tokens, int ranks) {
+  const std::vector<int> owners = assign_to_ranks(tokens, ranks);
+  std::vector<Items> shares(ranks);
+  for (int64_t item = 0; item < std::ssize(tokens); ++item) shares[owners[item]].push_back(item);
   return shares;
 }
 
+// Best-fit decreasing: the longest item first, each into the fullest micro-batch that has room.
+std::vector<Items> micro_batches_of(Items items, const std::vector<int64_t>& tokens,
+                                    std::optional<Batch::Capacity> capacity) {
+  if (capacity) std::ranges::stable_sort(items, std::greater(), [&](int64_t item) { return tokens[item]; });
+  const auto [most_tokens, most_items] = capacity.value_or(Batch::Capacity{INT64_MAX, 1});
+  std::vector<Items> groups;
+  std::multimap<int64_t, size_t> group_by_room;
+  for (const int64_t item : items) {
+    TEMPER_ASSERT(tokens[item] <= most_tokens);
+    auto fitting = group_by_room.lower_bound(tokens[item]);
+    if (fitting == group_by_room.end()) {
+      fitting = group_by_room.emplace(most_tokens, groups.size());
+      groups.emplace_back();
+    }
+    const auto [room, group] = *fitting;
+    groups[group].push_back(item);
+    group_by_room.erase(fitting);
+    if (std::ssize(groups[group]) < most_items) group_by_room.emplace(room - tokens[item], group);
+  }
+  return groups;
+}
+
 StepOrder::StepOrder(int64_t count, int64_t batch_size, std::optional<uint64_t> seed)
-    : batch_size_(batch_size), seed_(seed), order_(count) {}
+    : batch_size_(std::min(batch_size, count)), seed_(seed), order_(count) {}
 
 int64_t StepOrder::steps_per_epoch() const { return ceil_div(std::ssize(order_), batch_size_); }
 
-std::span<const int64_t> StepOrder::places_of_step(int64_t step) {
+Items StepOrder::items_of_step(int64_t step) {
   if (const int64_t epoch = (step - 1) / steps_per_epoch(); epoch != epoch_) {
     epoch_ = epoch;
     std::iota(order_.begin(), order_.end(), 0);
     if (seed_) Random(*seed_, kFirstEpochStream + epoch).shuffle(order_);
   }
-  const int64_t first = (step - 1) % steps_per_epoch() * batch_size_;
-  return std::span(order_).subspan(first, std::min<int64_t>(batch_size_, std::ssize(order_) - first));
+  const auto first = order_.begin() + (step - 1) % steps_per_epoch() * batch_size_;
+  return {first, first + std::min<int64_t>(batch_size_, order_.end() - first)};
 }
 
-RowOrder::RowOrder(Rows rows, int64_t batch_size, std::optional<uint64_t> seed)
-    : StepOrder(std::ssize(rows), batch_size, seed), rows_(std::move(rows)) {}
-
-int64_t RowOrder::most_tokens(int64_t steps, int ranks) {
+int64_t StepOrder::most_tokens(const std::vector<int64_t>& tokens, int64_t steps, int ranks) {
   int64_t most = 0;
   for (int64_t step = 1; step <= std::min(steps, kStepsSurveyed); ++step) {
-    for (const Rows& share : shares_of(rows_of_step(step), ranks)) most = std::max(most, count(share).tokens);
+    const std::vector<int64_t> of_step = select(tokens, items_of_step(step));
+    for (const Items& share : shares_of(of_step, ranks)) {
+      const std::vector<int64_t> own = select(of_step, share);
+      most = std::max(most, std::reduce(own.begin(), own.end()));
+    }
   }
   return most;
-}
-
-Rows RowOrder::rows_of_step(int64_t step) {
-  Rows rows;
-  for (const int64_t place : places_of_step(step)) rows.push_back(rows_[place]);
-  return rows;
 }
 
 }  // namespace temper

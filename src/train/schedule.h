@@ -2,13 +2,13 @@
 
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
 
 #include "data/text/packing.h"
+#include "train/objective.h"
 
-// Which rows and which learning rate each step gets. Both depend on the data and the seed, never on the
-// device.
+// A step's items and learning rate, which depend on the data and the seed and never on the device; and how
+// the items are divided among ranks and micro-batches.
 namespace temper {
 
 // Streams of the seed. The adapter's first values take stream 0.
@@ -35,36 +35,31 @@ double default_learning_rate(int64_t width);
 // Takes a seeded choice of `count` rows out of `rows`. Both parts keep their order.
 Rows hold_out(Rows& rows, int64_t count, uint64_t seed);
 
-// Each rank's rows, in their order, with about as many tokens for each. Some may get none.
-std::vector<Rows> shares_of(const Rows& rows, int ranks);
+// In these, `tokens` has each item's count.
 
-// Goes through the places of some rows epoch after epoch. An epoch's last step takes those that are left.
+// Each rank's items, in their order, with about as many tokens for each. Some ranks may get none.
+std::vector<Items> shares_of(const std::vector<int64_t>& tokens, int ranks);
+// Few micro-batches for `items`, none of which may exceed the capacity. Without one, each item has its own.
+std::vector<Items> micro_batches_of(Items items, const std::vector<int64_t>& tokens,
+                                    std::optional<Batch::Capacity> capacity);
+
+// Goes through some items epoch after epoch. An epoch's last step takes those that are left.
 class StepOrder {
  public:
-  // `batch_size` is at most `count`. With a seed, each epoch is shuffled anew.
+  // The batch size is cut to `count`. With a seed, each epoch is shuffled anew.
   StepOrder(int64_t count, int64_t batch_size, std::optional<uint64_t> seed);
 
   int64_t batch_size() const { return batch_size_; }
   int64_t steps_per_epoch() const;
-  std::span<const int64_t> places_of_step(int64_t step);  // counted from 1; good until the next call
+  Items items_of_step(int64_t step);  // counted from 1
+  // The most tokens that a rank has in any of the first `steps` steps, or of the first few thousand.
+  int64_t most_tokens(const std::vector<int64_t>& tokens, int64_t steps, int ranks = 1);
 
  private:
   int64_t batch_size_;
   std::optional<uint64_t> seed_;
-  std::vector<int64_t> order_;
+  Items order_;
   int64_t epoch_ = -1;  // the one that order_ is for
-};
-
-class RowOrder : public StepOrder {
- public:
-  RowOrder(Rows rows, int64_t batch_size, std::optional<uint64_t> seed);
-
-  // The most tokens that a rank has in any of the first `steps` steps, or of the first few thousand.
-  int64_t most_tokens(int64_t steps, int ranks = 1);
-  Rows rows_of_step(int64_t step);
-
- private:
-  Rows rows_;
 };
 
 }  // namespace temper

@@ -1,24 +1,98 @@
 #include "train/trainer.h"
 
+#include <algorithm>
+#include <numeric>
+
+#include "base/interrupt.h"
+#include "base/log.h"
+#include "base/stopwatch.h"
+#include "train/schedule.h"
+
 namespace temper {
+namespace {
 
-Trainer::Trainer(Decoder& model, const Plan& plan, const OptimizerOptions& optimizer, Ranks& ranks)
-    : Optimizer(model.backend(), model.adapter(), plan, optimizer, ranks), passes_(model, plan, ranks) {
-  prepare([&] {
-    passes_.dry_run(Task::kTrain);
-    passes_.dry_run(Task::kEvaluate);
+// Adds this rank's share of `batch` to `loss`. False if an evaluation was interrupted.
+bool add_share(const Batch& batch, Ranks& ranks, Loss& loss) {
+  loss.targets += batch.targets;
+  for (const std::string& name : batch.metrics) loss.metrics.declare(name);
+  const std::vector<Items> micro_batches =
+      micro_batches_of(shares_of(batch.tokens, ranks.size())[ranks.rank()], batch.tokens, batch.packing);
+  for (size_t i = 0; i < micro_batches.size(); ++i) {
+    ranks.stop_if_interrupted();
+    if (batch.task == Task::kEvaluate && interrupted()) return false;
+    if (batch.task == Task::kEvaluate && i > 0)
+      show_progress(fmt::format("Evaluating: {}%", 100 * i / micro_batches.size()));
+    loss.sum += batch.run(micro_batches[i], loss.metrics);
+  }
+  return true;
+}
+
+Loss sum_over(Ranks& ranks, Loss loss) {
+  loss.sum = ranks.sum(loss.sum);
+  loss.metrics.sum_over(ranks);
+  return loss;
+}
+
+}  // namespace
+
+Loss run_batch(const Batch& batch, Ranks& ranks) {
+  Loss loss;
+  return add_share(batch, ranks, loss) ? sum_over(ranks, std::move(loss)) : Loss();
+}
+
+Trainer::Trainer(const Trainables& trainables, Objective& objective, const Plan& plan,
+                 const OptimizerOptions& options, Ranks& ranks)
+    : trainables_(trainables),
+      objective_(objective),
+      ranks_(ranks),
+      optimizer_(trainables, options, plan.eight_bit_moments) {
+  trainables.backend.prepare([&] {
+    objective.dry_run();
+    optimizer_.dry_run();
   });
+  optimizer_.start_average();
 }
 
-StepResult Trainer::step(const Rows& rows, double learning_rate, uint64_t dropout_seed) {
-  return take_step(learning_rate, count(rows).tokens,
-                   [&] { return passes_.run(rows, Task::kTrain, dropout_seed); });
+StepResult Trainer::step(const Items& items, Random random, double learning_rate) {
+  const Stopwatch watch;
+  StepResult result = step(objective_.batch(Task::kTrain, items, random), learning_rate);
+  result.seconds = watch.seconds();  // with the making of the batch
+  return result;
 }
 
-Plan plan_training(Backend& backend, const ModelSpec& model, const Workload& workload,
-                   const PlanOptions& options) {
-  return make_plan(backend, model, workload, options,
-                   [](Decoder& decoder, const Plan& plan) { const Trainer trainer(decoder, plan); });
+StepResult Trainer::step(const Batch& batch, double learning_rate) {
+  const Stopwatch watch;
+  StepResult result{.loss = run_batch(batch, ranks_),
+                    .tokens = std::reduce(batch.tokens.begin(), batch.tokens.end())};
+  if (ranks_.are_several()) {
+    const Stopwatch exchange;
+    sum_gradients();
+    result.exchange_seconds = exchange.seconds();
+  }
+  result.grad_norm = optimizer_.step(learning_rate);
+  result.seconds = watch.seconds();
+  return result;
+}
+
+Loss Trainer::evaluate(int64_t count, int64_t batch_size) {
+  Loss loss;
+  Random random(0);  // the same at every evaluation
+  for (int64_t first = 0; first < count; first += batch_size) {
+    Items items(std::min(batch_size, count - first));
+    std::iota(items.begin(), items.end(), first);
+    if (!add_share(objective_.batch(Task::kEvaluate, items, random), ranks_, loss)) return {};
+  }
+  return sum_over(ranks_, std::move(loss));
+}
+
+// Through the host, which serves every backend and needs no MPI that knows GPUs.
+void Trainer::sum_gradients() {
+  trainables_.for_each_piece(&nn::Parameter::grad, [&](const Tensor& piece) {
+    exchanged_.resize(piece.cols);
+    trainables_.backend.read(piece, DType::kF32, exchanged_.data());
+    ranks_.sum(exchanged_);
+    trainables_.backend.write(piece, exchanged_);
+  });
 }
 
 }  // namespace temper

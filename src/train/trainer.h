@@ -1,26 +1,46 @@
 #pragma once
 
+#include "train/objective.h"
 #include "train/optimizer.h"
 
 namespace temper {
 
-// Trains a language model's adapter, which must have been attached for that. Construction takes the plan's
-// memory and compiles the kernels: steps do neither.
-class Trainer : public Optimizer {
- public:
-  Trainer(Decoder& model, const Plan& plan, const OptimizerOptions& optimizer = {},
-          Ranks& ranks = Ranks::alone());
+struct StepResult {
+  Loss loss;
+  double grad_norm = 0;  // before clipping. If it is not finite, the step changed nothing
+  int64_t tokens = 0;
+  double seconds = 0;
+  double exchange_seconds = 0;  // the part of `seconds` in which the ranks summed their gradients
 
-  StepResult step(const Rows& rows, double learning_rate, uint64_t dropout_seed = 0);
-  const LossPasses& passes() const { return passes_; }
-  Loss evaluate(const Rows& rows) const { return passes_.run(rows, Task::kEvaluate); }
-
- private:
-  LossPasses passes_;
+  double tokens_per_second() const { return static_cast<double>(tokens) / seconds; }
 };
 
-// The spec has the adapter to be trained. The workload covers any rows that will be evaluated.
-Plan plan_training(Backend& backend, const ModelSpec& model, const Workload& workload,
-                   const PlanOptions& options);
+// Runs this rank's share of a batch, with gradient accumulation. The loss is of all ranks, but the gradients
+// are only this one's. An evaluation that is interrupted (base/interrupt.h) stops, with no targets.
+Loss run_batch(const Batch& batch, Ranks& ranks = Ranks::alone());
+
+// Trains any parameters for any objective; the two must outlive it. Ranks each hold all the parameters, and
+// apply the sum of their gradients. Construction takes the memory and compiles the kernels: steps do neither.
+class Trainer {
+ public:
+  Trainer(const Trainables& trainables, Objective& objective, const Plan& plan,
+          const OptimizerOptions& options = {}, Ranks& ranks = Ranks::alone());
+
+  StepResult step(const Items& items, Random random, double learning_rate);
+  StepResult step(const Batch& batch, double learning_rate);
+  // Over the objective's first `count` held-out items. With no targets if it is interrupted.
+  Loss evaluate(int64_t count, int64_t batch_size);
+
+  Optimizer& optimizer() { return optimizer_; }
+
+ private:
+  void sum_gradients();
+
+  const Trainables& trainables_;
+  Objective& objective_;
+  Ranks& ranks_;
+  Optimizer optimizer_;
+  std::vector<float> exchanged_;  // a piece of the gradients
+};
 
 }  // namespace temper

@@ -93,7 +93,7 @@ class SelfCheck : public ::testing::Test {
 
   static std::vector<float> losses_on(std::unique_ptr<Backend> backend) {
     const TinyLlama t(std::move(backend));
-    Trainer trainer(*t.model, t.plan());
+    SftTrainer trainer(*t.model, t.plan());
     std::vector<float> losses(3);
     for (float& loss : losses) loss = static_cast<float>(trainer.step(t.rows, 1e-2).loss.mean());
     return losses;

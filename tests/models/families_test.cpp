@@ -38,8 +38,8 @@ INSTANTIATE_TEST_SUITE_P(, Families, ::testing::Values("gemma3-capped", "qwen2-w
 TEST_P(Families, LossAndGradientsMatchPeft) {
   model.attach(*spec.adapter, true);
   const Workload workload = workload_of({&row}, Task::kTrain);
-  const Trainer trainer(model, plain_plan(*backend, model.config(), workload, workload.most_tokens));
-  const Loss loss = trainer.passes().run({&row}, Task::kTrain);
+  const SftTrainer trainer(model, plain_plan(*backend, model.config(), workload, workload.most_tokens));
+  const Loss loss = trainer.add_gradients({&row});
   EXPECT_NEAR(loss.mean() / expected("loss")[0], 1, tolerance(1) / 4);
   const TensorMap gradients = model.adapter().read(&nn::Parameter::grad).tensors;
   EXPECT_EQ(gradients.size() + 3, reference.size());  // which also holds the ids, the logits and the loss

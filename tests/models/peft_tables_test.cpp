@@ -63,7 +63,7 @@ TEST_P(PeftTables, TrainsWhatPeftTrainsAndKeepsTheRest) {
     return;
   }
   tune.model.attach(*tune.spec.adapter, true);
-  EXPECT_EQ(tune.model.adapter().parameter_count(), expected(".parameters")[0]);
+  EXPECT_EQ(tune.model.adapter().trainables().count(), expected(".parameters")[0]);
   const TemporaryFolder folder;
   write_adapter(folder.path(), tune.model.adapter().read());
   expect_pefts_logits(folder.path());

@@ -6,7 +6,8 @@
 #include "backend/devices/devices.h"
 #include "base/log.h"
 #include "formats/checkpoint.h"
-#include "train/image_trainer.h"
+#include "train/objectives/flow_matching.h"
+#include "train/trainer.h"
 
 namespace temper {
 namespace {
@@ -25,10 +26,11 @@ void write_step(Denoiser& model, const TensorMap& inputs, const Path& out) {
                              settings[1]};
   const DenoiserInput clean{patches, grid, example.prompt, example.noise.level, example.guidance};
   const int64_t tokens = count_tokens(config, clean.layout());
-  const ImageTrainer trainer(model, {.longest_row = tokens}, {clean.layout()});
+  const FlowMatchingObjective objective(model, {.longest_row = tokens}, {clean.layout()});
+  model.backend().prepare([&] { objective.dry_run(); });
 
-  const Loss loss = trainer.run({&example, 1}, Task::kTrain);
-  TensorMap results = trainer.adapter().read(&nn::Parameter::grad).tensors;
+  const Loss loss = run_batch(objective.batch_of({example}, Task::kTrain));
+  TensorMap results = model.first_adapter().read(&nn::Parameter::grad).tensors;
   results["loss"] = HostTensor::from_floats({static_cast<float>(loss.mean())}, {1});
   nn::Tape tape = model.make_tape(false);
   std::vector<float> velocity = model.backend().read_floats(model.predict(tape, clean, {tokens}).value);

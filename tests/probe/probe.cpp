@@ -6,6 +6,7 @@
 #include "data/text/dataset.h"
 #include "models/language/files/model_source.h"
 #include "options/train_options.h"
+#include "train/objectives/sft.h"
 #include "train/trainer.h"
 
 namespace temper {
@@ -29,9 +30,11 @@ void probe(char** arguments) {
   const Rows rows = rows_of(data.examples);
   const auto backend = open_device({.device = arguments[4]});
   const ModelSpec spec = open_model(source, source.config());
-  const Plan plan = plan_training(*backend, spec, workload_of(rows, Task::kTrain), {});
+  const Plan plan = plan_sft(*backend, spec, workload_of(rows, Task::kTrain), {});
   const auto model = load_model(*backend, spec, plan, Task::kTrain);
-  const Loss loss = Trainer(*model, plan).passes().run(rows, Task::kTrain);
+  const SftObjective objective(*model, plan);
+  backend->prepare([&] { objective.dry_run(); });
+  const Loss loss = run_batch(objective.batch_of(rows, Task::kTrain));
   TensorMap results = model->adapter().read(&nn::Parameter::grad).tensors;
   results["loss"] = HostTensor::from_floats({static_cast<float>(loss.mean())}, {1});
   results["logits"] = logits_of(*model, rows);

@@ -7,7 +7,8 @@
 #include "data/text/packing.h"
 #include "models/language/files/model_source.h"
 #include "support/support.h"
-#include "train/loss.h"
+#include "train/objectives/sft.h"
+#include "train/trainer.h"
 
 namespace temper {
 
@@ -46,6 +47,29 @@ inline std::vector<float> read_logits(Decoder& model, const TokenBatch& batch) {
   compute();
   return values;
 }
+
+// Supervised training on any rows.
+struct SftTrainer {
+  SftTrainer(Decoder& model, const Plan& plan, const OptimizerOptions& options = {},
+             Ranks& ranks = Ranks::alone())
+      : ranks(ranks),
+        objective(model, plan),
+        trainer(model.adapter().trainables(), objective, plan, options, ranks) {}
+
+  StepResult step(const Rows& rows, double rate) {
+    return trainer.step(objective.batch_of(rows, Task::kTrain), rate);
+  }
+  Loss add_gradients(const Rows& rows, uint64_t dropout_seed = 0) const {
+    return run_batch(objective.batch_of(rows, Task::kTrain, dropout_seed), ranks);
+  }
+  Loss evaluate(const Rows& rows) const {
+    return run_batch(objective.batch_of(rows, Task::kEvaluate), ranks);
+  }
+
+  Ranks& ranks;
+  SftObjective objective;
+  Trainer trainer;
+};
 
 // tests/fixtures/tiny_llama with its adapter, ready to train.
 struct TinyLlama {

@@ -46,7 +46,7 @@ Gradients gradients_of(const Variant& variant, const std::unique_ptr<Backend>& b
   plan.placement.lora_rank = model.adapter->rank;
   plan.recomputed_layers = variant.recomputed_layers;
   const auto decoder = load_model(*backend, model, plan, Task::kTrain);
-  const double loss = Trainer(*decoder, plan).passes().run(rows, Task::kTrain, variant.dropout_seed).mean();
+  const double loss = SftTrainer(*decoder, plan).add_gradients(rows, variant.dropout_seed).mean();
   return {loss, decoder->adapter().read(&nn::Parameter::grad).tensors};
 }
 

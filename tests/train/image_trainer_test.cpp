@@ -1,6 +1,6 @@
 // tests/verify/test_images.py compares the CPU with diffusers. These compare all else with the CPU.
 
-#include "train/image_trainer.h"
+#include "train/objectives/flow_matching.h"
 
 #include "backend/cpu/cpu_backend.h"
 #include "train/small_model.h"
@@ -43,7 +43,8 @@ class ImageTraining : public ::testing::TestWithParam<const ImageFamily*> {
     const ImageModelSpec model = small_denoiser(GetParam());
     return plan_images(backend, model, Task::kTrain, count_tokens(model.config, kWide), options,
                        [](Denoiser& loaded, const Plan& plan) {
-                         const ImageTrainer trainer(loaded, plan, {kWide, kSmall});
+                         FlowMatchingObjective objective(loaded, plan, {kWide, kSmall});
+                         const Trainer trainer(loaded.first_adapter().trainables(), objective, plan);
                        });
   }
 
@@ -51,13 +52,14 @@ class ImageTraining : public ::testing::TestWithParam<const ImageFamily*> {
   static std::vector<float> gradients(Backend& backend, const Plan& plan) {
     const ImageModelSpec spec = small_denoiser(GetParam());
     const auto model = load_denoiser(backend, spec, plan, Task::kTrain);
-    const ImageTrainer trainer(*model, plan, {kWide, kSmall});
+    FlowMatchingObjective objective(*model, plan, {kWide, kSmall});
+    const Trainer trainer(model->first_adapter().trainables(), objective, plan);
     const int64_t allocations = backend.allocation_count();
-    const std::array examples{noise_example(spec.config, kSmall), noise_example(spec.config, kWide)};
-    const Loss loss = trainer.run(examples, Task::kTrain);
-    EXPECT_NEAR(trainer.run(examples, Task::kEvaluate).mean(), loss.mean(), 1e-5);
+    const std::vector examples{noise_example(spec.config, kSmall), noise_example(spec.config, kWide)};
+    const Loss loss = run_batch(objective.batch_of(examples, Task::kTrain));
+    EXPECT_NEAR(run_batch(objective.batch_of(examples, Task::kEvaluate)).mean(), loss.mean(), 1e-5);
     EXPECT_EQ(backend.allocation_count(), allocations);
-    return backend.read_floats(trainer.adapter().parameters().all().grad);
+    return backend.read_floats(model->first_adapter().trainables().groups.front().all().grad);
   }
 
   std::unique_ptr<Backend> cpu = open_cpu(1);

@@ -34,7 +34,7 @@ class Planner : public ::testing::Test {
 
   Plan plan(int64_t rows, int64_t length, double gib, PlanOptions options = {}) {
     options.memory_limit = static_cast<int64_t>(gib * kGiB);
-    const Plan made = plan_training(gpu, model, {Task::kTrain, length, length, rows, rows * length}, options);
+    const Plan made = plan_sft(gpu, model, {Task::kTrain, length, length, rows, rows * length}, options);
     EXPECT_LE(made.memory.on_device(), options.memory_limit);
     return made;
   }
@@ -47,7 +47,7 @@ TEST_F(Planner, GivesUpWhatCostsLeastFirst) {
   const Plan roomy = plan(4, 2048, 44);
   EXPECT_EQ(roomy.micro_batch_tokens, 8192);
   EXPECT_EQ(roomy.recomputed_layers, 0);
-  EXPECT_NEAR(static_cast<double>(roomy.memory.weights), 2 * 8.03e9, 0.3e9);
+  EXPECT_NEAR(static_cast<double>(roomy.memory.of(MemoryUse::kWeights)), 2 * 8.03e9, 0.3e9);
   EXPECT_EQ(roomy.memory.host, 0);
 
   const Plan halved = plan(4, 2048, 32);
@@ -123,7 +123,7 @@ TEST_F(Planner, AdviceToShortenRowsShortensTheMicroBatchToo) {
 TEST_F(Planner, TheCpuStreamsOnlyFromFiles) {
   const auto cpu = open_device({.device = "cpu"});
   const auto plan_on_cpu = [&](const PlanOptions& options) {
-    return plan_training(*cpu, model, {Task::kTrain, 64, 64, 1, 64}, options);
+    return plan_sft(*cpu, model, {Task::kTrain, 64, 64, 1, 64}, options);
   };
   EXPECT_THAT(error_of([&] { plan_on_cpu({.memory_limit = 3 * kGiB}); }), HasSubstr("needs at least 15."));
   model.weights_are_mapped = true;
@@ -146,9 +146,9 @@ TEST(Plan, IsWhatARunTakesUnderEveryLimit) {
   const auto run_within = [&](std::optional<int64_t> limit) {
     const auto backend = open_test_device();
     const ModelSpec spec = random_spec(small_config());
-    const Plan plan = plan_training(*backend, spec, workload_of(rows, Task::kTrain), {.memory_limit = limit});
+    const Plan plan = plan_sft(*backend, spec, workload_of(rows, Task::kTrain), {.memory_limit = limit});
     const auto model = load_model(*backend, spec, plan, Task::kTrain);
-    Trainer(*model, plan).step(rows, 1e-3);
+    SftTrainer(*model, plan).step(rows, 1e-3);
     EXPECT_NEAR(static_cast<double>(backend->peak_bytes()) / static_cast<double>(plan.memory.on_device()), 1,
                 0.01);
     return plan;
@@ -176,7 +176,7 @@ TEST(Plan, GenerationShortensThePromptsPiecesBeforeItStreams) {
 TEST(Plan, GenerationStreamsAModelThatExceedsTheDevice) {
   PretendGpu gpu;
   const Generator whole(gpu, random_spec(small_config(8)), nullptr, {.context = 16});
-  const int64_t limit = whole.plan.memory.on_device() - whole.plan.memory.weights / 3;
+  const int64_t limit = whole.plan.memory.on_device() - whole.plan.memory.of(MemoryUse::kWeights) / 3;
   const Generator streamed(gpu, random_spec(small_config(8)), nullptr,
                            {.context = 16, .plan = {.memory_limit = limit}});
   EXPECT_GT(streamed.plan.placement.streamed_layers, 0);

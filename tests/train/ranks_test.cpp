@@ -185,7 +185,7 @@ TEST(Ranks, TheirSharesAddUpToPeftsGradients) {
     for (auto& model : models) model = std::make_unique<TinyLlama>(open_cpu(1));
     const auto errors = on_threads(size, [&](Ranks& ranks) {
       const TinyLlama& t = *models[ranks.rank()];
-      const Loss loss = Trainer(*t.model, t.plan(), {}, ranks).passes().run(t.rows, Task::kTrain);
+      const Loss loss = SftTrainer(*t.model, t.plan(), {}, ranks).add_gradients(t.rows);
       EXPECT_NEAR(loss.mean(), t.expected("loss")[0], 1e-5);
       for (const auto& [key, gradient] : t.model->adapter().read(&nn::Parameter::grad).tensors) {
         std::vector<float> values = gradient.to_floats();

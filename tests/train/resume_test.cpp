@@ -287,12 +287,20 @@ TEST_F(Resume, ADiskWithoutRoomForAllThatARunWritesIsRefused) {
   const RunFolder run(options.output, {});
   const auto free = static_cast<int64_t>(fs::space(folder.path()).available);
   // Two checkpoints of four adapters' size each.
-  const RunWrites writes{.adapter_bytes = free / 5, .has_best = true};
-  EXPECT_THAT(error_of([&] { check_disk_space(run, options, writes); }), HasSubstr("--save-every 0"));
+  const RunShape shape{.held_out_items = 1, .adapter_bytes = free / 5};
+  EXPECT_THAT(error_of([&] { check_disk_space(run, options, shape, 0); }), HasSubstr("--save-every 0"));
   options.save_every = 0;
-  check_disk_space(run, options, writes);
-  EXPECT_THAT(error_of([&] { check_disk_space(run, options, {.adapter_bytes = free, .has_best = true}); }),
-              ::testing::EndsWith("choose another output"));
+  check_disk_space(run, options, shape, 0);
+  EXPECT_THAT(
+      error_of([&] { check_disk_space(run, options, {.held_out_items = 1, .adapter_bytes = free}, 0); }),
+      ::testing::EndsWith("choose another output"));
+}
+
+TEST_F(Resume, ACheckpointKeepsAnObjectivesHeldOutMetrics) {
+  const Path file = folder.path() / "state.safetensors";
+  write_run_state(file, {.progress = {.valid_losses = {{3, 0.5, {{"margin", 2}, {"accuracy", 0.75}}}}}});
+  EXPECT_EQ(to_text(to_json(read_run_state(file).progress.valid_losses)),
+            to_text(Json::parse(R"([{"step": 3, "loss": 0.5, "margin": 2.0, "accuracy": 0.75}])")));
 }
 
 TEST_F(Resume, ACheckpointDoesNotGrowWithTheSteps) {

@@ -35,7 +35,7 @@ std::vector<float> history(Backend& backend, const Setting& setting, const Chang
   plan.placement = {setting.quantize, setting.rank};
   change(plan);
   const auto model = load_model(backend, spec, plan, Task::kTrain);
-  Trainer trainer(*model, plan);
+  SftTrainer trainer(*model, plan);
   std::vector<float> figures;
   for (int step = 0; step < setting.steps; ++step) {
     // Each step has other tokens and fewer targets, in about the same room.

@@ -41,22 +41,23 @@ TEST(Schedule, TheDefaultLearningRateIsHigherForANarrowModel) {
     EXPECT_EQ(default_learning_rate(width), rate);
 }
 
-TEST(RowOrder, EachEpochHasEveryRowOnceInANewOrder) {
+TEST(StepOrder, EachEpochHasEveryRowOnceInANewOrder) {
   const auto examples = examples_of(23, [](int i) { return 2 + i; });
-  RowOrder order(rows_of(examples), 5, 7);
+  const Rows rows = rows_of(examples);
+  StepOrder order(23, 5, 7);
   ASSERT_EQ(order.steps_per_epoch(), 5);
-  EXPECT_EQ(RowOrder(rows_of(examples), 5, std::nullopt).most_tokens(5), 21 + 20 + 19 + 18 + 17);
+  EXPECT_EQ(StepOrder(23, 5, std::nullopt).most_tokens(lengths_of(rows), 5), 21 + 20 + 19 + 18 + 17);
   std::vector<Rows> epochs(2);
   for (int step = 1; step <= 10; ++step) {
-    for (const Example* row : order.rows_of_step(step)) epochs[(step - 1) / 5].push_back(row);
+    for (const Example* row : select(rows, order.items_of_step(step))) epochs[(step - 1) / 5].push_back(row);
   }
   EXPECT_NE(epochs[0], epochs[1]);
   for (const Rows& epoch : epochs)
     EXPECT_THAT(epoch, ::testing::UnorderedElementsAreArray(rows_of(examples)));
-  EXPECT_EQ(RowOrder(rows_of(examples), 5, 7).rows_of_step(7), order.rows_of_step(7));
+  EXPECT_EQ(StepOrder(23, 5, 7).items_of_step(7), order.items_of_step(7));
 }
 
-TEST(RowOrder, HeldOutRowsAreNotTrainedOn) {
+TEST(StepOrder, HeldOutRowsAreNotTrainedOn) {
   const auto examples = examples_of(20, [](int) { return 3; });
   Rows rows = rows_of(examples);
   const Rows held = hold_out(rows, 4, 1);
@@ -68,8 +69,10 @@ TEST(RowOrder, HeldOutRowsAreNotTrainedOn) {
 TEST(Packing, NoTargetOrKeyCrossesABoundary) {
   const auto examples = examples_of(40, [](int i) { return 2 + i * 7 % 30; });
   int64_t targets = 0;
-  for (const Rows& group : split_to_fit(rows_of(examples), 50)) {
-    const TokenBatch batch = pack(group);
+  const Rows rows = rows_of(examples);
+  const std::vector<int64_t> tokens = lengths_of(rows);
+  for (const Items& group : micro_batches_of(shares_of(tokens, 1).front(), tokens, {{50, INT64_MAX}})) {
+    const TokenBatch batch = pack(select(rows, group));
     EXPECT_LE(batch.size(), 50);
     for (size_t i = 0; i < batch.outputs.size(); ++i) EXPECT_EQ(batch.ids[batch.outputs[i]], batch.labels[i]);
     for (int i = 0; i < batch.size(); ++i) {

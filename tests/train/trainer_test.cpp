@@ -25,9 +25,10 @@ TEST(Trainer, EverySplitIntoMicroBatchesGivesPeftsGradients) {
   std::set<size_t> splits;
   for (const int64_t tokens : {all.longest_row, all.most_tokens / 2 + 8, all.most_tokens}) {
     const TinyLlama t;
-    const Trainer trainer(*t.model, t.plan(tokens));
-    splits.insert(split_to_fit(t.rows, tokens).size());
-    expect_pefts_gradients(t, trainer.passes().run(t.rows, Task::kTrain));
+    const SftTrainer trainer(*t.model, t.plan(tokens));
+    splits.insert(
+        micro_batches_of({0, 1, 2, 3, 4, 5, 6, 7}, lengths_of(t.rows), {{tokens, INT64_MAX}}).size());
+    expect_pefts_gradients(t, trainer.add_gradients(t.rows));
   }
   EXPECT_THAT(splits, ElementsAre(1, 2, 3));
 }
@@ -36,18 +37,19 @@ TEST(Trainer, RecomputationGivesPeftsGradients) {
   const TinyLlama t;
   Plan plan = t.plan();
   plan.recomputed_layers = t.model->config().layers;
-  expect_pefts_gradients(t, Trainer(*t.model, plan).passes().run(t.rows, Task::kTrain));
+  expect_pefts_gradients(t, SftTrainer(*t.model, plan).add_gradients(t.rows));
 }
 
 // Eight rows in threes: every third step is an incomplete window.
 TEST(Trainer, StepsFollowPyTorchsAdamW) {
   const TinyLlama t;
-  RowOrder order(t.rows, 3, std::nullopt);
+  StepOrder order(std::ssize(t.rows), 3, std::nullopt);
   const Schedule schedule{5e-3, 2, 10, "cosine"};
-  Trainer trainer(*t.model, t.plan(order.most_tokens(schedule.steps)),
-                  {.weight_decay = 0.1, .max_grad_norm = 2});
+  SftTrainer trainer(*t.model, t.plan(order.most_tokens(lengths_of(t.rows), schedule.steps)),
+                     {.weight_decay = 0.1, .max_grad_norm = 2});
   for (int64_t step = 1; step <= schedule.steps; ++step) {
-    const StepResult result = trainer.step(order.rows_of_step(step), schedule.learning_rate(step));
+    const StepResult result =
+        trainer.step(select(t.rows, order.items_of_step(step)), schedule.learning_rate(step));
     EXPECT_NEAR(result.loss.mean() / t.expected("losses")[step - 1], 1, t.tolerance(1e-4) / 10) << step;
     EXPECT_NEAR(result.grad_norm / t.expected("norms")[step - 1], 1, t.tolerance(1e-4)) << step;
   }
@@ -60,8 +62,8 @@ TEST(Trainer, RoomToSpareChangesNothing) {
   Example padded = row;
   padded.ids.resize(40, 0);
   padded.trained.resize(40, false);
-  const Loss tight = Trainer(*t.model, t.plan_for({Task::kTrain, 9, 9, 1, 9})).evaluate({&row});
-  const Loss roomy = Trainer(*t.model, t.plan_for({Task::kTrain, 9, 9, 22, 200})).evaluate({&padded});
+  const Loss tight = SftTrainer(*t.model, t.plan_for({Task::kTrain, 9, 9, 1, 9})).evaluate({&row});
+  const Loss roomy = SftTrainer(*t.model, t.plan_for({Task::kTrain, 9, 9, 22, 200})).evaluate({&padded});
   EXPECT_EQ(tight.targets, 3);
   EXPECT_EQ(roomy.targets, 3);
   EXPECT_EQ(roomy.sum, tight.sum);
@@ -75,7 +77,7 @@ TEST(Trainer, AnOverfittedModelStopsUnaided) {
   Json chat =
       Json::parse(R"([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Good day."}])");
   const Example row = t.codec.encode_conversation(chat, nullptr).at(0);
-  Trainer trainer(*t.model, t.plan_for(workload_of({&row}, Task::kTrain)));
+  SftTrainer trainer(*t.model, t.plan_for(workload_of({&row}, Task::kTrain)));
   for (int step = 0; step < 40; ++step) trainer.step({&row}, 2e-2);
 
   chat.erase(1);
@@ -93,8 +95,8 @@ TEST(Trainer, AGradientThatIsNotFiniteReachesNeitherWeightsNorMoments) {
       const TinyLlama t;
       Plan plan = t.plan();
       plan.eight_bit_moments = eight_bit;
-      Trainer trainer(*t.model, plan);
-      const nn::Parameter& all = t.model->adapter().parameters().all();
+      SftTrainer trainer(*t.model, plan);
+      const nn::Parameter& all = t.model->adapter().trainables().groups.front().all();
       trainer.step(t.rows, 1e-2);
       if (with_bad_step) {
         t.backend->write(all.grad.slice_cols(0, 1), std::vector{NAN});
@@ -113,9 +115,9 @@ TEST(Trainer, AGradientThatIsNotFiniteReachesNeitherWeightsNorMoments) {
 TEST(Trainer, TheSameStepsGiveTheSameBits) {
   const auto trained = [] {
     const TinyLlama t;
-    Trainer trainer(*t.model, t.plan());
+    SftTrainer trainer(*t.model, t.plan());
     for (int step = 0; step < 3; ++step) trainer.step(t.rows, 1e-2);
-    return t.backend->read_floats(t.model->adapter().parameters().all().value);
+    return t.backend->read_floats(t.model->adapter().trainables().groups.front().all().value);
   };
   EXPECT_EQ(trained(), trained());
 }
@@ -124,7 +126,7 @@ TEST(Trainer, TheSameStepsGiveTheSameBits) {
 TEST(Trainer, MemoryIsFlatOverStepsOfEveryLength) {
   const TinyLlama t;
   const int steps = environment("TEMPER_EMULATED_CHIP") ? 20 : 2000;
-  Trainer trainer(*t.model, t.plan_for({Task::kTrain, 70, 2, 3, 210}, 100));
+  SftTrainer trainer(*t.model, t.plan_for({Task::kTrain, 70, 2, 3, 210}, 100));
   const int64_t allocations = t.backend->allocation_count();
   Random random(1);
   int64_t peak = 0;

@@ -1,9 +1,6 @@
 #include "data/text/packing.h"
 
 #include <algorithm>
-#include <map>
-
-#include "base/error.h"
 
 namespace temper {
 
@@ -18,6 +15,12 @@ int64_t length_of(const Example& row) {
   return row.trained.rend() - std::find(row.trained.rbegin(), row.trained.rend(), true);
 }
 
+std::vector<int64_t> lengths_of(const Rows& rows) {
+  std::vector<int64_t> lengths;
+  for (const Example* row : rows) lengths.push_back(length_of(*row));
+  return lengths;
+}
+
 int64_t targets_of(const Example& row) { return std::count(row.trained.begin(), row.trained.end(), true); }
 
 RowCounts count(const Rows& rows) {
@@ -29,27 +32,6 @@ RowCounts count(const Rows& rows) {
     counts.shortest = std::min(counts.shortest, length_of(*row));
   }
   return counts;
-}
-
-// Longest first, each into the fullest group that has room.
-std::vector<Rows> split_to_fit(Rows rows, int64_t capacity, int64_t most_rows) {
-  std::stable_sort(rows.begin(), rows.end(), [](auto* a, auto* b) { return length_of(*a) > length_of(*b); });
-  std::vector<Rows> groups;
-  std::multimap<int64_t, size_t> group_by_room;
-  for (const Example* row : rows) {
-    const int64_t length = length_of(*row);
-    TEMPER_ASSERT(length <= capacity);
-    auto fitting = group_by_room.lower_bound(length);
-    if (fitting == group_by_room.end()) {
-      fitting = group_by_room.emplace(capacity, groups.size());
-      groups.emplace_back();
-    }
-    const auto [room, group] = *fitting;
-    groups[group].push_back(row);
-    group_by_room.erase(fitting);
-    if (std::ssize(groups[group]) < most_rows) group_by_room.emplace(room - length, group);
-  }
-  return groups;
 }
 
 TokenBatch pack(const Rows& rows) {

@@ -15,6 +15,7 @@ Rows rows_of(std::span<const Example> examples);
 
 // The tokens that the model has to see: up to the last target.
 int64_t length_of(const Example& row);
+std::vector<int64_t> lengths_of(const Rows& rows);
 int64_t targets_of(const Example& row);
 
 struct RowCounts {
@@ -25,9 +26,6 @@ struct RowCounts {
 };
 
 RowCounts count(const Rows& rows);
-
-// Splits rows into few groups of at most `capacity` tokens, which no row may exceed, and `most_rows` rows.
-std::vector<Rows> split_to_fit(Rows rows, int64_t capacity, int64_t most_rows = INT64_MAX);
 
 TokenBatch pack(const Rows& rows);
 

@@ -123,13 +123,13 @@ Plan plan_images(Backend& backend, const ImageModelSpec& model, Task task, int64
                 .longest_row = tokens,
                 .shortest_row = tokens};
   };
-  denoiser.dry_run = [&](const Plan& plan, MemoryUse& use, const AddedBytes& added) {
+  denoiser.dry_run = [&](const Plan& plan, MemoryMeter& meter) {
     Denoiser loaded(backend, model.config, *model.weights, plan.placement);
-    use.weights = added() + loaded.mapped_bytes();
+    meter.book(MemoryUse::kWeights, loaded.mapped_bytes());
     if (model.adapter) loaded.add_adapter(*model.adapter, task == Task::kTrain);
-    use.adapter = added();
+    meter.book(MemoryUse::kAdapter);
     set_up(loaded, plan);
-    (task == Task::kTrain ? use.optimizer : use.weights) += added();
+    meter.book(task == Task::kTrain ? MemoryUse::kOptimizer : MemoryUse::kWeights);
   };
   return make_plan(backend, denoiser, {task, most_tokens, most_tokens, 1, most_tokens, ""}, options);
 }

@@ -32,9 +32,14 @@ Plan plan_generation(Backend& backend, const ModelSpec& model, const GeneratorOp
                             .most_tokens = std::min(tokens, options.context),
                             .length_option = option,
                             .adapters = options.adapters};
-    return make_plan(backend, model, workload, options.plan, [&](Decoder& decoder, const Plan& plan) {
-      const Engine engine(decoder, nullptr, limits_of(plan, options, adapters));
-    });
+    return make_plan(backend, model, workload, options.plan,
+                     [&](Decoder& decoder, const Plan& plan, MemoryMeter& meter) {
+                       const EngineLimits limits = limits_of(plan, options, adapters);
+                       decoder.allow_positions(limits.context);
+                       meter.book(MemoryUse::kRope);
+                       const Engine engine(decoder, nullptr, limits);
+                       meter.book(MemoryUse::kKvCache);
+                     });
   };
   if (options.cache_tokens) return plan_for(*options.cache_tokens, options.cache_option);
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "train/loss.h"
+#include "train/objectives/sft.h"
 
 namespace temper {
 namespace {
@@ -63,8 +63,9 @@ class ActivationWatch {
 
 Measurement measure(Backend& backend, const ModelSpec& model, const Rows& rows, const PlanOptions& options) {
   const ActivationWatch watch(backend);
-  Loss loss = evaluate(backend, model, rows, options, Likeliest::kWanted);
-  return {loss.mean(), std::move(loss.likeliest), watch.largest(), backend.activation_type() == DType::kBF16};
+  std::vector<int32_t> likeliest;
+  const Loss loss = evaluate(backend, model, rows, options, &likeliest);
+  return {loss.mean(), std::move(likeliest), watch.largest(), backend.activation_type() == DType::kBF16};
 }
 
 std::optional<double> ExportCheck::gain_kept() const {

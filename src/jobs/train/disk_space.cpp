@@ -11,14 +11,12 @@
 namespace temper {
 namespace {
 
-constexpr int64_t kHeaderBytesOfATensor = 128;
 constexpr int64_t kSmallFileBytes = 64 * kKiB;  // the records, and each file's last block
 
-int64_t checkpoint_bytes(const TrainOptions& options, const RunWrites& writes) {
-  const int64_t copies = 1 + (writes.has_best ? 1 : 0) + (options.image.ema_decay > 0 ? 1 : 0);
-  const int64_t moments =
-      options.plan.eight_bit_moments ? writes.adapter_bytes / 2 : 2 * writes.adapter_bytes;
-  return copies * writes.adapter_bytes + moments;
+int64_t checkpoint_bytes(const TrainOptions& options, const RunShape& shape) {
+  const int64_t copies = 1 + (shape.held_out_items > 0 ? 1 : 0) + (options.image.ema_decay > 0 ? 1 : 0);
+  const int64_t moments = options.plan.eight_bit_moments ? shape.adapter_bytes / 2 : 2 * shape.adapter_bytes;
+  return copies * shape.adapter_bytes + moments;
 }
 
 void check_file_limit(const Path& file, int64_t bytes) {
@@ -30,20 +28,17 @@ void check_file_limit(const Path& file, int64_t bytes) {
 
 }  // namespace
 
-int64_t bytes_to_store(const Adapter& adapter) {
-  int64_t bytes = 0;
-  for (const auto& [key, tensor] : adapter.tensors) bytes += 4 * tensor.count() + kHeaderBytesOfATensor;
-  return bytes;
-}
-
-void check_disk_space(const RunFolder& folder, const TrainOptions& options, const RunWrites& writes) {
-  const int64_t checkpoint = options.save_every == 0 ? 0 : checkpoint_bytes(options, writes);
+void check_disk_space(const RunFolder& folder, const TrainOptions& options, const RunShape& shape,
+                      int64_t steps_taken) {
+  const int64_t checkpoint = options.save_every == 0 ? 0 : checkpoint_bytes(options, shape);
   check_file_limit(folder.checkpoint(), checkpoint);
-  check_file_limit(folder.output() / kAdapterWeightsFile, writes.adapter_bytes);
+  check_file_limit(folder.output() / kAdapterWeightsFile, shape.adapter_bytes);
 
-  const int64_t lora = writes.for_images ? writes.adapter_bytes / 2 : 0;
-  const int64_t adapters = (writes.has_best ? 2 : 1) * (writes.adapter_bytes + lora) + kSmallFileBytes;
-  const int64_t snapshots = options.save_every > 0 ? writes.steps_left / *options.save_every * lora : 0;
+  const int64_t lora = shape.kind == ModelKind::kImage ? shape.adapter_bytes / 2 : 0;  // in f16
+  const int64_t adapters =
+      (shape.held_out_items > 0 ? 2 : 1) * (shape.adapter_bytes + lora) + kSmallFileBytes;
+  const int64_t snapshots =
+      options.save_every > 0 ? (shape.schedule.steps - steps_taken) / *options.save_every * lora : 0;
   // The last checkpoint stays while the next, or the adapters, are written. A resumed run has it already.
   const int64_t last = folder.start_from() == RunFolder::Start::kFromCheckpoint ? 0 : checkpoint;
   const int64_t needed = last + std::max(checkpoint, adapters) + snapshots;

@@ -11,6 +11,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "jobs/train/resuming.h"
+#include "plan/planner.h"
 #include "system/cores.h"
 #include "system/machine.h"
 #include "system/system_files.h"
@@ -27,7 +28,7 @@ std::vector<Json> facts_of_all(Ranks& ranks, Json facts) {
   return all;
 }
 
-// Those on this rank's machine, and of them only those that have its value for `key`. It is among them.
+// The facts of the ranks on this machine that have this rank's value for `key`, its own included.
 std::vector<Json> neighbours(const Ranks& ranks, std::vector<Json> all, const char* key = "machine") {
   const Json own = all[ranks.rank()];
   std::erase_if(all,
@@ -50,7 +51,7 @@ void choose_own_device(Ranks& ranks, DeviceOptions& options) {
   options.device =
       device_for_process(survey_backends(options.device), options.device, static_cast<int>(place));
 
-  // Against all the machine's threads, whatever this rank may use.
+  // hardware_concurrency() counts all the machine's threads, whatever this rank may use.
   if (usable_cores() == 1 && std::thread::hardware_concurrency() > 2 * local.size() && cgroup_cores() != 1)
     warn("a rank is bound to one core, which slows loading and work on the CPU: give mpirun --bind-to none");
   if (options.threads > 0) return;
@@ -84,10 +85,11 @@ void refuse_disagreement(Ranks& ranks, const Json& record) {
   if (!differences.empty()) fail("all ranks must train the same thing, but {}", fmt::join(differences, "; "));
 }
 
-void refuse_other_values(Ranks& ranks, Backend& backend, const Optimizer& optimizer) {
+void refuse_other_values(Ranks& ranks, const Trainables& trainables) {
   if (!ranks.are_several()) return;
+  Backend& backend = trainables.backend;
   std::string chain;
-  Optimizer::for_each_piece(optimizer.optimizer().values, [&](const Tensor& piece) {
+  trainables.for_each_piece(&nn::Parameter::value, [&](const Tensor& piece) {
     const std::vector<float> values = backend.read_floats(piece);
     chain =
         digest(chain + digest({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)}));

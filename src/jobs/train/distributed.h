@@ -3,8 +3,8 @@
 #include "base/json_fwd.h"
 #include "options/train_options.h"
 
-// What the ranks of a run settle before its first step. Every rank calls these, and with one they add
-// nothing.
+// What the ranks of a run settle before its first step. Every rank calls these functions. With one rank
+// they check and change nothing.
 namespace temper {
 
 // Makes a chat template that writes the date write rank 0's.
@@ -13,10 +13,10 @@ void share_template_time(Ranks& ranks);
 // An Error unless this rank's run record has the data, model and options of rank 0's.
 void refuse_disagreement(Ranks& ranks, const Json& record);
 // An Error unless this rank's trained values are rank 0's, and lie in the same places.
-void refuse_other_values(Ranks& ranks, Backend& backend, const Optimizer& optimizer);
+void refuse_other_values(Ranks& ranks, const Trainables& trainables);
 
-// Opens this rank's device. Where ranks share it, the cores or its memory, `options` are cut to this one's
-// part.
+// Opens this rank's device. Where ranks share cores or a device's memory, `options` are cut to this
+// rank's part.
 std::unique_ptr<Backend> open_own_device(TrainOptions& options, const DeviceOpener& open);
 
 // An Error unless the host has the memory that the plans of its ranks take together.

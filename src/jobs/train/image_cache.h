@@ -8,12 +8,12 @@ namespace temper {
 // Images' latents and prompts' encodings, a file for each, named by a digest of all that it depends on.
 class ImageCache {
  public:
-  // It reads the images' files for their digests. `source` must outlive it.
+  // Reads the images' files for their digests. `source` must outlive the cache.
   ImageCache(const ImageSource& source, std::vector<ImageItem> items, std::vector<std::string> texts);
 
   const std::vector<ImageItem>& items() const { return items_; }
   const std::vector<std::string>& texts() const { return texts_; }
-  // Of an item's pixels, wherever its file is.
+  // The digest of an item's pixels, wherever its file is.
   const std::string& digest_of(size_t item) const { return digests_[item]; }
 
   // Encodes what is not in `folder` yet. The encoders leave nothing on the device.

@@ -8,13 +8,11 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "jobs/train/resuming.h"
 #include "jobs/tune.h"
 #include "quant/type_choices.h"
 
 namespace temper {
 namespace {
-
 
 LoraUpdates transformer_lora(const TrainOptions& options, const Path& place, const DenoiserConfig& config) {
   return read_lora(place, config, {.skip = options.image.skip_text_lora || options.image.rules == 1});
@@ -115,20 +113,23 @@ std::string fingerprint_of(const LoraUpdates& updates) {
   return updates.empty() ? "" : FingerprintedWeights::fingerprint(adapter_of(updates).tensors);
 }
 
-TrainSetup::RunShape image_outline(const TrainOptions& options, const ImageSource& source,
-                                   const ImageData& data, const StepOrder& order) {
-  const int64_t steps = options.steps.value_or(options.epochs.value_or(0) * order.steps_per_epoch());
+RunShape image_shape(const TrainOptions& options, const ImageSource& source, const ImageData& data) {
+  const StepOrder order = step_order(options, std::ssize(data.train));
+  const int64_t steps = steps_of(options, order);
   int64_t most_tokens = 0;
   for (const TokenLayout& layout : data.layouts)
     most_tokens = std::max(most_tokens, count_tokens(source.config, layout));
-  return {.schedule = {options.learning_rate.value(), options.warmup.value(), steps, options.schedule},
-          .batch_size = order.batch_size(),
+  return {.kind = ModelKind::kImage,
+          .order = order,
+          .schedule = {options.learning_rate.value(), options.warmup.value(), steps, options.schedule},
           .max_length = source.prompt_length,
           .most_tokens = most_tokens,
           .eval_every = options.eval_every.value_or(ceil_div(steps, 10)),
+          .held_out_items = std::ssize(data.valid),
+          // An image for each rank at a time, so that none works while rank 0 is sending.
+          .held_out_batch_size = options.ranks->size(),
           .layers = source.config.layers(),
-          .quantize = quantization_of(options.quantize, source.record.get()),
-          .shows_seconds = true};
+          .quantize = quantization_of(options.quantize, source.record.get())};
 }
 
 }  // namespace
@@ -144,28 +145,30 @@ ImageSetup::ImageSetup(const TrainOptions& given)
                                  : transformer_lora(options, find_lora(helper_name), source.config)),
       adapter_source(starting_lora(options, source)),
       spec(image_spec_of(options, source, adapter_source)),
-      data(options, source, samples),
-      order(std::ssize(data.train), std::min<int64_t>(options.batch_size.value(), std::ssize(data.train)),
-            options.shuffle ? std::optional(options.seed) : std::nullopt),
-      whole(image_outline(options, source, data, order)) {
-  if (!helper.empty()) spec.weights_are_mapped = false;  // merging makes copies
-  if (data.valid.empty() && options.eval_every > 0 && !options.from_record)
-    warn("--eval-every does nothing: no images are held out");
-  if (options.batch_size > order.batch_size())
-    warn("--batch-size {} is more than the {} images of an epoch", *options.batch_size, data.train.size());
-}
-
-Json ImageSetup::record() const {
-  const Adapter& adapter = spec.adapter.value();
-  TrainOptions resolved = resolved_options(options, whole, adapter, adapter_source);
+      data(options, source, samples) {
+  shape = image_shape(options, source, data);
+  TrainOptions resolved = options;
   resolved.image.timesteps = timesteps;
   if (std::error_code absent; std::filesystem::exists(options.image.helper, absent))
     resolved.image.helper = std::filesystem::absolute(options.image.helper).string();
+  settle(resolved, spec.adapter.value(), adapter_source);
+  if (!helper.empty()) spec.weights_are_mapped = false;  // merging makes copies
+  if (options.batch_size > shape.order.batch_size())
+    warn("--batch-size {} is more than the {} images of an epoch", *options.batch_size, data.train.size());
+  notes = {fmt::format("An epoch has {} images, and {} are held out; timesteps are {}", data.train.size(),
+                       data.valid.size(), timesteps)};
+  if (options.image.rules < kImageRules)
+    notes.emplace_back(
+        "This run keeps the captions and images that it began with; `temper preview` shows those of a new "
+        "one");
+  if (!helper.empty())
+    notes.push_back(fmt::format("The helper adapter {} is part of the base in training, but not in samples",
+                                helper_name));
+}
+
+Json ImageSetup::own_record() const {
   Json json;
-  json["base"] = {{"model", source.pipeline.name},
-                  {"revision", source.pipeline.revision.empty() ? Json() : Json(source.pipeline.revision)},
-                  {"config_fingerprint", source.fingerprint()},
-                  {"adapter_fingerprint", adapter_fingerprint(adapter_source, adapter, options.output)},
+  json["base"] = {{"config_fingerprint", source.fingerprint()},
                   {"helper", helper_name.empty() ? Json() : Json(helper_name)},
                   {"helper_fingerprint", fingerprint_of(helper)}};
   json["data"] = {
@@ -177,44 +180,25 @@ Json ImageSetup::record() const {
       {"rows_held_out", data.valid.size()},
       {"fingerprint", data.fingerprint(data.train)},
       {"valid_fingerprint", data.fingerprint(data.valid)}};
-  return new_record(resolved, ModelKind::kImage, json);
+  return json;
 }
 
-void ImageSetup::announce() const {
-  int64_t parameters = 0;
-  for (const auto& [key, tensor] : spec.adapter.value().tensors) parameters += tensor.count();
-  inform("An epoch has {} images, and {} are held out; timesteps are {}", data.train.size(),
-         data.valid.size(), timesteps);
-  if (options.image.rules < kImageRules)
-    inform(
-        "This run keeps the captions and images that it began with; `temper preview` shows those of a new "
-        "one");
-  if (!helper.empty())
-    inform("The helper adapter {} is part of the base in training, but not in samples", helper_name);
-  announce_steps(whole, parameters, order.steps_per_epoch(), "image");
+Plan ImageSetup::make_plan(Backend& backend, const PlanOptions& wanted) const {
+  return plan_images(
+      backend, spec, Task::kTrain, shape.most_tokens, wanted,
+      [&](Denoiser& model, const Plan& plan) { parts_on(model, plan).make_trainer(plan, *options.ranks); });
 }
 
-Plan ImageSetup::make_plan(Backend& backend) const {
-  PlanOptions wanted = options.plan;
-  wanted.quantize = whole.quantize;
-  return plan_images(backend, spec, Task::kTrain, whole.most_tokens, wanted,
-                     [&](Denoiser& model, const Plan& plan) { dry_run_image_run(*this, model, plan); });
-}
-
-void ImageSetup::prepare_data(RunFolder& folder, Backend& backend) {
-  data.cache.fill(folder.cache(), backend, options.plan);
-}
-
-std::unique_ptr<Learner> ImageSetup::load(Backend& backend, const Plan& plan) {
+RunParts ImageSetup::load(Backend& backend, const Plan& plan, RunFolder* folder) && {
+  if (folder != nullptr) data.cache.fill(folder->cache(), backend, options.plan);
+  const FingerprintedWeights& weights = fingerprinted(spec.weights);
   if (!helper.empty()) spec.weights = merged_weights(std::move(spec.weights), helper);
-  auto learner = make_image_learner(*this, load_denoiser(backend, spec, plan, Task::kTrain), plan);
+  const std::shared_ptr<Denoiser> model = load_denoiser(backend, spec, plan, Task::kTrain);
+  RunParts parts = parts_on(*model, plan);
   spec.adapter.reset();
-  return learner;
-}
-
-void ImageSetup::write(const Path& folder, const Adapter& adapter) const {
-  write_adapter(folder, adapter);
-  write_lora(folder / kLoraFile, adapter, source.config);
+  parts.model = model;
+  parts.weights_fingerprint = weights.fingerprint();
+  return parts;
 }
 
 std::unique_ptr<TrainSetup> set_up_images(const TrainOptions& options) {

@@ -3,12 +3,12 @@
 #include "infer/image/image_sampler.h"
 #include "jobs/train/image_cache.h"
 #include "jobs/train/train_setup.h"
-#include "train/image_trainer.h"
+#include "train/objectives/flow_matching.h"
 
 namespace temper {
 
-// A run's images. Both lists are places among the cache's items, and `train` has each as often as it is
-// repeated.
+// A run's images. `train` and `valid` hold indices of the cache's items, and `train` has each as often as it
+// is repeated.
 struct ImageData {
   ImageData(const TrainOptions& options, const ImageSource& source, std::span<const SampleOptions> samples);
 
@@ -25,15 +25,11 @@ struct ImageData {
 struct ImageSetup final : TrainSetup {
   explicit ImageSetup(const TrainOptions& given);
 
-  const RunShape& outline() const override { return whole; }
-  Adapter& starting_adapter() override { return spec.adapter.value(); }
-  std::unique_ptr<Weights>& weights() override { return spec.weights; }
-  Json record() const override;
-  void announce() const override;
-  Plan make_plan(Backend& backend) const override;
-  void prepare_data(RunFolder& folder, Backend& backend) override;
-  std::unique_ptr<Learner> load(Backend& backend, const Plan& plan) override;
-  void write(const Path& folder, const Adapter& adapter) const override;
+  Plan make_plan(Backend& backend, const PlanOptions& wanted) const override;
+  RunParts load(Backend& backend, const Plan& plan, RunFolder* folder) && override;
+  // The planner's dry runs and the real run build the same parts. The spec must still have its adapter.
+  RunParts parts_on(Denoiser& model, const Plan& plan) const;
+  Json own_record() const override;
 
   const TrainOptions& options;
   ImageSource source;
@@ -44,14 +40,6 @@ struct ImageSetup final : TrainSetup {
   std::optional<Path> adapter_source;
   ImageModelSpec spec;  // with the adapter to start from, but without the helper
   ImageData data;
-  StepOrder order;
-  RunShape whole;
 };
-
-// The model has the spec's adapter, which must still be there.
-std::unique_ptr<Learner> make_image_learner(ImageSetup& setup, std::unique_ptr<Denoiser> model,
-                                            const Plan& plan);
-// Takes the same memory, for the planner.
-void dry_run_image_run(const ImageSetup& setup, Denoiser& model, const Plan& plan);
 
 }  // namespace temper

@@ -36,11 +36,11 @@ void for_each_plan_field(Plan& plan, Visit visit) {
   visit("replay", replay);
   visit("token_step", token_step);
   visit("target_step", target_step);
-  visit("weight_bytes", memory.weights);
-  visit("adapter_bytes", memory.adapter);
-  visit("optimizer_bytes", memory.optimizer);
-  visit("position_bytes", memory.positions);
-  visit("workspace_bytes", memory.workspace);
+  visit("weight_bytes", memory[MemoryUse::kWeights]);
+  visit("adapter_bytes", memory[MemoryUse::kAdapter]);
+  visit("optimizer_bytes", memory[MemoryUse::kOptimizer]);
+  visit("position_bytes", memory[MemoryUse::kRope]);
+  visit("workspace_bytes", memory[MemoryUse::kWorkspace]);
   visit("host_bytes", memory.host);
 }
 

@@ -19,8 +19,8 @@
 namespace temper {
 namespace {
 
-// Rows closer than this share of a usual row's length count as the same. Untrained ones are far closer, and a
-// token that only instruction tuning has trained may be short, but is far longer.
+// Rows closer than this share of a usual row's length count as the same. Untrained rows are far closer. The
+// row of a token that only instruction tuning has trained may be short, but is far longer than this.
 constexpr double kSameRow = 1e-3;
 constexpr int64_t kSampledRows = 101;
 constexpr size_t kNamedTokens = 8;

@@ -7,8 +7,8 @@
 // The embeddings and the head, where training has to look into them.
 namespace temper {
 
-// Makes the spec's adapter replace both, starting from the base's values. With `shapes_only` it reads
-// none, and the adapter serves only for planning.
+// Makes the spec's adapter replace the two tables, starting from the base's values. With `shapes_only` no
+// value is read, and the adapter serves only for planning.
 void add_tables_to_adapter(ModelSpec& model, bool shapes_only);
 
 // A base model often has rows for a chat's tokens that it never trained, and LoRA cannot tell tokens with the

@@ -10,7 +10,7 @@ namespace temper {
 DatasetOptions dataset_options(const TrainOptions& options, std::optional<int64_t> context,
                                bool held_out = false);
 
-// A run's rows, in two parts that point into it.
+// A run's rows, in a trained and a held-out part that point into its datasets.
 struct TrainData {
   TrainData(const TrainOptions& options, const TextCodec& codec, std::optional<int64_t> context);
   TrainData(const TrainData&) = delete;
@@ -20,7 +20,7 @@ struct TrainData {
 
   Dataset main;
   Dataset separate;                // from --valid FILE, or a folder's validation files
-  std::optional<Path> valid_file;  // the former
+  std::optional<Path> valid_file;  // FILE, in the first case
   Rows train;
   Rows valid;              // may be empty
   Overlap overlap;         // only with `separate`
@@ -28,7 +28,7 @@ struct TrainData {
   int64_t piece_length = 0;
 };
 
-// Stands for the rows' tokens and targets, whatever file or format they came from.
+// A digest of the rows' tokens and targets, whatever file or format they came from.
 std::string fingerprint(const Rows& rows);
 
 }  // namespace temper

@@ -19,14 +19,13 @@
 #include "run/run_adapter.h"
 #include "run/run_folder.h"
 #include "run/run_state.h"
-#include "train/optimizer_state.h"
 
 namespace temper {
 namespace {
 
 constexpr int kMostSkipsInARow = 3;
 
-// Resuming would only bring it about again.
+// Training has diverged. Unlike other errors, this one does not suggest --resume, which would diverge again.
 class Diverged : public Error {
  public:
   Diverged(std::string_view what, bool untrained)
@@ -44,12 +43,24 @@ void refuse_changes(const RunRecord& before, const Json& now, const std::string&
       run, fmt::join(changes, "; "));
 }
 
+Plan plan_run(const TrainSetup& setup, Backend& backend, PlanOptions wanted) {
+  wanted.quantize = setup.shape.quantize;
+  return setup.make_plan(backend, wanted);
+}
+
 void settle_plan(const TrainSetup& setup, const Plan& plan, const Backend& backend, Ranks& ranks) {
   check_host_memory(ranks, plan);
-  setup.announce();
+  for (const std::string& note : setup.notes) inform("{}", note);
+  const RunShape& shape = setup.shape;
+  const int64_t steps = shape.schedule.steps;
+  const int64_t batch = shape.order.batch_size();
+  inform("Training {} parameters: {} step{} of {} {}{} ({:.2f} epochs), peak learning rate {:g}",
+         shape.parameters, steps, steps == 1 ? "" : "s", batch, shape.item_name(), batch == 1 ? "" : "s",
+         static_cast<double>(steps) / static_cast<double>(shape.order.steps_per_epoch()),
+         shape.schedule.peak);
   log_entry({.message = fmt::format("Plan: {} {}", name_of(backend.activation_type()), describe(plan)),
              .event = {{"name", "plan"}}});
-  if (const int64_t batch = setup.outline().batch_size; batch < ranks.size())
+  if (batch < ranks.size())
     warn("--batch-size {} is for all ranks together, so {} of {} are idle in each step", batch,
          ranks.size() - batch, ranks.size());
 }
@@ -57,7 +68,10 @@ void settle_plan(const TrainSetup& setup, const Plan& plan, const Backend& backe
 std::unique_ptr<TrainSetup> set_up(TrainOptions& options) {
   const ModelKind kind = is_image_model(options.model) ? ModelKind::kImage : ModelKind::kText;
   settle_options(options, kind);
-  return kind == ModelKind::kImage ? set_up_images(options) : set_up_text(options);
+  auto setup = kind == ModelKind::kImage ? set_up_images(options) : set_up_text(options);
+  if (setup->shape.held_out_items == 0 && options.eval_every > 0 && !options.from_record)
+    warn("--eval-every does nothing: no {}s are held out", setup->shape.item_name());
+  return setup;
 }
 
 // A run on its device, from its first step or from its checkpoint. Only rank 0 has a folder.
@@ -67,9 +81,9 @@ class Job {
       : options_(options),
         ranks_(*options.ranks),
         setup_(setup),
-        outline_(setup.outline()),
+        shape_(setup.shape),
         folder_(folder),
-        record_(setup.record()) {}
+        record_(setup.record) {}
 
   TrainResult run(std::optional<RunState> saved, RunRecord& stored, const DeviceOpener& open) {
     try {
@@ -96,66 +110,53 @@ class Job {
     refuse_disagreement(ranks_, record_);
     if (saved) {
       refuse_changes(stored, record_, options_.output);
-      setup_.starting_adapter().tensors = saved->trained;
-      setup_.starting_adapter().source = checkpoint_name();
-    } else {
-      if (options_.resume) inform("{} has no checkpoint, so the run starts from step 1", options_.output);
-      setup_.check_start();
+    } else if (options_.resume) {
+      inform("{} has no checkpoint, so the run starts from step 1", options_.output);
     }
     backend_ = open_own_device(options_, open);
     choose_plan(saved);
-    if (folder_) setup_.prepare_data(*folder_, *backend_);
-    const int64_t adapter_bytes = bytes_to_store(setup_.starting_adapter());
-    load();
+    parts_ = std::move(setup_).load(*backend_, plan_, folder_ ? &*folder_ : nullptr);
+    trainer_.emplace(parts_.make_trainer(plan_, ranks_));
+    record_["base"]["weights_fingerprint"] = parts_.weights_fingerprint;
     refuse_disagreement(ranks_, record_);
-    refuse_other_values(ranks_, *backend_, learner_->optimizer());
     if (saved) {
-      refuse_changes(stored, record_, options_.output);  // now with the weights
+      refuse_changes(stored, record_, options_.output);  // with the weights' fingerprint too
       restore(*saved);
     }
-    if (folder_) {
-      const RunRecord run(record_, "");
-      check_disk_space(*folder_, options_,
-                       {adapter_bytes, run.data.rows_held_out != 0, run.kind == ModelKind::kImage,
-                        outline_.schedule.steps - progress_.step});
-    }
-    if (!saved) progress_.valid_loss_before = held_out_loss("before");
+    refuse_other_values(ranks_, trainables());
+    if (folder_) check_disk_space(*folder_, options_, shape_, progress_.step);
+    if (const auto before = saved ? std::nullopt : held_out_loss("before"))
+      progress_.valid_loss_before = before->loss;
     ranks_.relay_warnings();
     if (!folder_) return;
     folder_->start(progress_.step, saved ? saved->metrics : std::nullopt);
     folder_->announce(record_, backend_->info().id);
   }
 
+  const Trainables& trainables() const { return parts_.tuning->trainables(); }
   Path checkpoint_name() const { return folder_ ? folder_->checkpoint() : "rank 0's checkpoint"; }
 
   void choose_plan(const std::optional<RunState>& saved) {
     const std::optional<Plan> stored =
         saved && !saved->execution.is_null()
-            ? reusable_plan(saved->execution, *backend_, options_, outline_.layers, outline_.most_tokens)
+            ? reusable_plan(saved->execution, *backend_, options_, shape_.layers, shape_.most_tokens)
             : std::nullopt;
-    plan_ = stored ? *stored : setup_.make_plan(*backend_);
-    plan_.placement.quantize = outline_.quantize;
+    plan_ = stored ? *stored : plan_run(setup_, *backend_, options_.plan);
+    plan_.placement.quantize = shape_.quantize;
     settle_plan(setup_, plan_, *backend_, ranks_);
   }
 
-  void load() {
-    auto noting = std::make_unique<FingerprintedWeights>(std::move(setup_.weights()));
-    const FingerprintedWeights& weights = *noting;
-    setup_.weights() = std::move(noting);
-    learner_ = setup_.load(*backend_, plan_);
-    record_["base"]["weights_fingerprint"] = weights.fingerprint();
-  }
-
   void restore(const RunState& saved) {
-    naming(checkpoint_name().string(),
-           [&] { write_optimizer_state(*backend_, learner_->optimizer(), saved.optimizer); });
     progress_ = saved.progress;
-    learner_->optimizer().set_steps_applied(progress_.step - progress_.skipped_steps);
+    trainables().restore(saved.trained, checkpoint_name());
+    naming(checkpoint_name().string(), [&] {
+      trainer_->optimizer().write_state(saved.optimizer, progress_.step - progress_.skipped_steps);
+    });
     // Copied, so that the file's space comes free when it is replaced.
     for (const auto& [key, tensor] : saved.best)
       best_[key] = HostTensor::from_floats(tensor.to_floats(), tensor.shape);
     saved_step_ = progress_.step;
-    inform("Resuming after step {} of {}", progress_.step, outline_.schedule.steps);
+    inform("Resuming after step {} of {}", progress_.step, shape_.schedule.steps);
   }
 
   // A step that the ranks give up has changed nothing but the gradients, so rank 0 can save without the
@@ -182,28 +183,30 @@ class Job {
     since_save_ = {};
     for (;;) {
       if (evaluation_is_due()) evaluate();
-      const bool is_last = progress_.step >= outline_.schedule.steps;
+      const bool is_last = progress_.step >= shape_.schedule.steps;
       if (folder_ && !is_last && !interrupted() && progress_.step > first && save_is_due()) save();
-      if (folder_ && !interrupted()) learner_->show(progress_.step, *folder_);
+      if (folder_ && !interrupted() && parts_.after_step)
+        parts_.after_step(progress_.step, trainer_->optimizer(), *folder_);
       if (is_last || interrupted()) return;
       const StepResult taken = take_step();
-      const int64_t left = outline_.schedule.steps - progress_.step;
+      const int64_t left = shape_.schedule.steps - progress_.step;
       const double seconds_left =
           clock.seconds() / static_cast<double>(progress_.step - first) * static_cast<double>(left);
-      const std::string speed = outline_.shows_seconds
+      const std::string speed = shape_.kind == ModelKind::kImage
                                     ? fmt::format("{:.2f} s/step", taken.seconds)
                                     : fmt::format("{:.0f} tokens/s", taken.tokens_per_second());
-      show_progress(fmt::format("step {}/{}  loss {:.4f}  {}  {}  {} left", progress_.step,
-                                outline_.schedule.steps, taken.loss.mean(), speed,
-                                format_bytes(backend_->peak_bytes()), format_duration(seconds_left)),
+      show_progress(fmt::format("step {}/{}  loss {}  {}  {}  {} left", progress_.step, shape_.schedule.steps,
+                                describe(taken.loss), speed, format_bytes(backend_->peak_bytes()),
+                                format_duration(seconds_left)),
                     left == 0);
     }
   }
 
   StepResult take_step() {
     const int64_t step = progress_.step + 1;
-    const double learning_rate = outline_.schedule.learning_rate(step);
-    const StepResult taken = learner_->step(step, learning_rate);
+    const double learning_rate = shape_.schedule.learning_rate(step);
+    StepResult taken =
+        trainer_->step(shape_.order.items_of_step(step), Random(~options_.seed, step), learning_rate);
     Json metrics({{"step", step},
                   {"loss", taken.loss.mean()},
                   {"grad_norm", taken.grad_norm},
@@ -211,6 +214,7 @@ class Job {
                   {"tokens_per_s", taken.tokens_per_second()},
                   {"tokens", taken.tokens},
                   {"targets", taken.loss.targets}});
+    for (const auto& [name, mean] : taken.loss.metrics.means()) metrics[name] = mean;
     if (ranks_.are_several()) metrics["exchange_s"] = taken.exchange_seconds;
     if (folder_) folder_->metrics().add(metrics);
     if (options_.on_step) options_.on_step(metrics);
@@ -222,22 +226,24 @@ class Job {
     }
     warn("step {} was skipped: its gradient is not finite", step);
     ++progress_.skipped_steps;
-    if (++progress_.skips_in_a_row == kMostSkipsInARow || step == outline_.schedule.steps)
+    if (++progress_.skips_in_a_row == kMostSkipsInARow || step == shape_.schedule.steps)
       throw Diverged(fmt::format("the gradient of step {}", step), progress_.skips_in_a_row == step);
     return taken;
   }
 
   // Empty if no rows are held out, or after an interrupt.
-  std::optional<double> held_out_loss(std::string_view when) const {
-    const Loss loss = learner_->held_out_loss();
+  std::optional<HeldOutLoss> held_out_loss(std::string_view when) {
+    const Loss loss = trainer_->evaluate(shape_.held_out_items, shape_.held_out_batch_size);
     if (loss.targets == 0) return std::nullopt;
     if (!std::isfinite(loss.sum)) {
       if (progress_.step == 0) throw Diverged("the held-out loss before training", true);
       throw Diverged(fmt::format("the held-out loss after step {}", progress_.step), false);
     }
-    log_entry({.message = fmt::format("Held-out loss {}: {:.4f}", when, loss.mean()),
-               .event = {{"name", "held_out_loss"}, {"step", progress_.step}, {"loss", loss.mean()}}});
-    return loss.mean();
+    HeldOutLoss found{progress_.step, loss.mean(), loss.metrics.means()};
+    Json event({{"name", "held_out_loss"}});
+    event.update(to_json(std::vector{found}).front());
+    log_entry({.message = fmt::format("Held-out loss {}: {}", when, describe(loss)), .event = event});
+    return found;
   }
 
   bool has_evaluated() const {
@@ -247,16 +253,16 @@ class Job {
   bool evaluation_is_due() const {
     const int64_t step = progress_.step;
     return step > 0 && !has_evaluated() &&
-           (step == outline_.schedule.steps || (outline_.eval_every > 0 && step % outline_.eval_every == 0));
+           (step == shape_.schedule.steps || (shape_.eval_every > 0 && step % shape_.eval_every == 0));
   }
 
   void evaluate() {
     const int64_t step = progress_.step;
     const auto loss =
-        held_out_loss(step == outline_.schedule.steps ? "after" : fmt::format("at step {}", step));
+        held_out_loss(step == shape_.schedule.steps ? "after" : fmt::format("at step {}", step));
     if (!loss) return;
-    progress_.valid_losses.push_back({step, *loss});
-    if (progress_.best()->step == step) best_ = learner_->optimizer().adapter().read().tensors;
+    progress_.valid_losses.push_back(*loss);
+    if (progress_.best()->step == step) best_ = trainables().read();
   }
 
   bool save_is_due() const {
@@ -267,8 +273,7 @@ class Job {
   void save() {
     folder_->metrics().sync();
     write_run_state(folder_->checkpoint(), {record_, execution_of(plan_, *backend_, options_), progress_,
-                                            learner_->optimizer().adapter().read().tensors, best_,
-                                            read_optimizer_state(*backend_, learner_->optimizer())});
+                                            trainables().read(), best_, trainer_->optimizer().read_state()});
     saved_step_ = progress_.step;
     since_save_ = {};
   }
@@ -290,7 +295,7 @@ class Job {
                        .peak_bytes = backend_->peak_bytes(),
                        .loss = progress_.loss,
                        .valid_loss_before = progress_.valid_loss_before};
-    if (progress_.step == outline_.schedule.steps && has_evaluated())
+    if (progress_.step == shape_.schedule.steps && has_evaluated())
       result.valid_loss_after = progress_.valid_losses.back().loss;
     if (const auto best = progress_.best()) {
       result.best_step = best->step;
@@ -305,7 +310,7 @@ class Job {
     if (decides && outcome.valid_loss_after > outcome.valid_loss_before)
       warn("the held-out loss has risen: try a lower --lr or fewer steps");
     const bool keep_checkpoint = outcome.interrupted || options_.save_every > 0;
-    if (keep_checkpoint) save_if_possible();  // if not, there may still be room for the adapter
+    if (keep_checkpoint) save_if_possible();  // if that fails, there may still be room for the adapter
     write_adapters(outcome);
     if (!keep_checkpoint) folder_->remove_checkpoint();
     if (!outcome.interrupted) folder_->remove_cache();
@@ -330,37 +335,42 @@ class Job {
   }
 
   void write_adapters(const TrainResult& outcome) {
-    const Adapter adapter = learner_->optimizer().result();
+    const auto writer_of = [this](const TensorMap& values) {
+      return [this, &values](const Path& folder) {
+        make_folders(folder);
+        parts_.write_extras(folder, values);
+        parts_.tuning->save(folder, values);
+      };
+    };
     Json record = record_;
     record["plan"] = to_json(plan_, *backend_);
     if (ranks_.are_several()) record["plan"]["ranks"] = ranks_.size();
     if (const auto best = progress_.best()) {
-      Adapter at_best = adapter;
-      at_best.tensors = best_;
       record["result"] = {{"steps", best->step}, {"valid_loss_after", best->loss}};
-      folder_->write_best([&](const Path& folder) { setup_.write(folder, at_best); }, record);
+      folder_->write_best(writer_of(best_), record);
     }
     record["result"] = to_json(outcome);
     record["result"]["valid_losses"] = to_json(progress_.valid_losses);
-    folder_->finish([&](const Path& folder) { setup_.write(folder, adapter); }, record);
+    folder_->finish(writer_of(trainer_->optimizer().result()), record);
   }
 
   TrainOptions& options_;
   Ranks& ranks_;
   TrainSetup& setup_;
-  const TrainSetup::RunShape& outline_;
+  RunShape& shape_;
   std::optional<RunFolder>& folder_;
   Json record_;
   std::unique_ptr<Backend> backend_;
   Plan plan_;
-  std::unique_ptr<Learner> learner_;
+  RunParts parts_;
+  std::optional<Trainer> trainer_;
   Progress progress_;
   TensorMap best_;
   std::optional<int64_t> saved_step_;  // of this run's checkpoint
   Stopwatch since_save_;
 };
 
-// Rank 0 reads it for all.
+// Rank 0 reads the checkpoint, and sends it to the others.
 std::optional<RunState> checkpoint_in(const std::optional<RunFolder>& folder, Ranks& ranks) {
   std::optional<RunState> saved;
   TensorMap tensors;
@@ -379,7 +389,7 @@ TrainResult train(const TrainOptions& given, const DeviceOpener& open) {
   Ranks& ranks = *options.ranks;
   std::optional<RunFolder> folder;
   if (ranks.leads()) folder.emplace(options.output, RunFolder::Options{options.overwrite, options.resume});
-  // If it is finished, rank 0 makes no exchange, and its leaving stops the others.
+  // If the run is finished, rank 0 makes no exchange, and its leaving stops the others.
   const bool finished = folder && folder->start_from() == RunFolder::Start::kFinished;
   std::optional<RunState> saved = finished ? std::nullopt : checkpoint_in(folder, ranks);
   RunRecord record = finished ? *read_run_record(options.output)
@@ -393,8 +403,8 @@ TrainResult train(const TrainOptions& given, const DeviceOpener& open) {
 
   const auto setup = set_up(options);
   if (!finished) return Job(options, *setup, folder).run(std::move(saved), record, open);
-  refuse_changes(record, setup->record(), options.output);
-  folder->remove_cache();  // if the run was killed just before it did
+  refuse_changes(record, setup->record, options.output);
+  folder->remove_cache();  // if the run was killed just before removing it
   inform("{} is finished already: there is nothing to resume", options.output);
   return record.result.value();
 }
@@ -403,7 +413,7 @@ void dry_run(const TrainOptions& given, const PlanReport& report) {
   TrainOptions options = given;
   const auto setup = set_up(options);
   const auto backend = open_own_device(options, open_device);
-  const Plan plan = setup->make_plan(*backend);
+  const Plan plan = plan_run(*setup, *backend, options.plan);
   settle_plan(*setup, plan, *backend, *options.ranks);
   options.ranks->relay_warnings();
   if (options.ranks->leads()) report(plan, *backend);

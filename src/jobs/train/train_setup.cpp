@@ -3,10 +3,39 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/json.h"
-#include "base/log.h"
-#include "jobs/train/resuming.h"
+#include "models/lora_set.h"
 
 namespace temper {
+namespace {
+
+constexpr int64_t kHeaderBytesOfATensor = 128;
+
+// Tells the adapter from `source` from others, unless it is in the run's own folder.
+Json adapter_fingerprint(const std::optional<Path>& source, const Adapter& adapter, const Path& output) {
+  if (!source) return {};
+  std::error_code absent;
+  // An interrupt replaces the run's own adapters with later ones.
+  for (const Path& own : {output, output / kRunBestFolder}) {
+    if (std::filesystem::equivalent(*source, own, absent)) return "this run";
+  }
+  return digest(fmt::format("{} {}", FingerprintedWeights::fingerprint(adapter.tensors), adapter.scale()));
+}
+
+}  // namespace
+
+StepOrder step_order(const TrainOptions& options, int64_t items, int64_t usual_batch_size) {
+  return {items, options.batch_size.value_or(usual_batch_size),
+          options.shuffle ? std::optional(options.seed) : std::nullopt};
+}
+
+int64_t steps_of(const TrainOptions& options, const StepOrder& order) {
+  return options.steps.value_or(options.epochs.value_or(0) * order.steps_per_epoch());
+}
+
+const FingerprintedWeights& fingerprinted(std::unique_ptr<Weights>& weights) {
+  weights = std::make_unique<FingerprintedWeights>(std::move(weights));
+  return static_cast<const FingerprintedWeights&>(*weights);
+}
 
 void check_rank_and_alpha(const TrainOptions& options, const Adapter& adapter, const Path& source) {
   if (options.rank.value_or(adapter.rank) == adapter.rank &&
@@ -16,39 +45,32 @@ void check_rank_and_alpha(const TrainOptions& options, const Adapter& adapter, c
        adapter.rank, adapter.alpha);
 }
 
-Json adapter_fingerprint(const std::optional<Path>& source, const Adapter& adapter, const Path& output) {
-  if (!source) return {};
-  std::error_code absent;
-  // An interrupt replaces these with later adapters of the same run.
-  for (const Path& own : {output, output / kRunBestFolder}) {
-    if (std::filesystem::equivalent(*source, own, absent)) return "this run";
-  }
-  return digest(fmt::format("{} {}", FingerprintedWeights::fingerprint(adapter.tensors), adapter.scale()));
-}
+void TrainSetup::settle(TrainOptions options, const Adapter& adapter,
+                        const std::optional<Path>& adapter_source) {
+  shape.parameters = trained_parameters(adapter);
+  for (const auto& [key, tensor] : adapter.tensors)
+    shape.adapter_bytes += 4 * tensor.count() + kHeaderBytesOfATensor;
+  if (options.dry_run) return;
 
-TrainOptions resolved_options(TrainOptions options, const TrainSetup::RunShape& outline,
-                              const Adapter& adapter, const std::optional<Path>& adapter_source) {
-  options.steps = outline.schedule.steps;
-  options.learning_rate = outline.schedule.peak;
-  options.warmup = outline.schedule.warmup;
-  options.batch_size = outline.batch_size;
-  options.max_length = outline.max_length;
-  options.eval_every = outline.eval_every;
-  options.quantize = quantization_name(outline.quantize);
+  Json own = own_record();
+  Json base({{"model", adapter.base_model},
+             {"revision", adapter.base_revision.empty() ? Json() : Json(adapter.base_revision)}});
+  base.update(own["base"]);
+  base["adapter_fingerprint"] = adapter_fingerprint(adapter_source, adapter, options.output);
+  own["base"] = base;
+  // The record has the values that the run has chosen for its defaults.
+  options.steps = shape.schedule.steps;
+  options.learning_rate = shape.schedule.peak;
+  options.warmup = shape.schedule.warmup;
+  options.batch_size = shape.order.batch_size();
+  options.max_length = shape.max_length;
+  options.eval_every = shape.eval_every;
+  options.quantize = quantization_name(shape.quantize);
   options.rank = adapter.rank;
   options.alpha = adapter.alpha;
   options.dropout = adapter.dropout;
   options.adapter = adapter_source ? std::filesystem::absolute(*adapter_source).string() : "";
-  return options;
-}
-
-void announce_steps(const TrainSetup::RunShape& outline, int64_t parameters, int64_t steps_per_epoch,
-                    std::string_view unit) {
-  const Schedule& schedule = outline.schedule;
-  inform("Training {} parameters: {} step{} of {} {}{} ({:.2f} epochs), peak learning rate {:g}", parameters,
-         schedule.steps, schedule.steps == 1 ? "" : "s", outline.batch_size, unit,
-         outline.batch_size == 1 ? "" : "s",
-         static_cast<double>(schedule.steps) / static_cast<double>(steps_per_epoch), schedule.peak);
+  record = new_record(options, shape.kind, own);
 }
 
 }  // namespace temper

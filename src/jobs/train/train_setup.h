@@ -1,75 +1,83 @@
 #pragma once
 
-#include "base/json_fwd.h"
+#include "base/json.h"
+#include "checkpoints/fingerprint.h"
 #include "options/recorded_options.h"
 #include "run/run_folder.h"
 #include "train/schedule.h"
+#include "train/trainer.h"
 
 // What a run needs to know of its model and data, whether those are text or images.
 namespace temper {
 
-// A model on its device, with its optimiser and its data.
-class Learner {
- public:
-  virtual ~Learner() = default;
+// The sizes of a run, once its options have their defaults.
+struct RunShape {
+  ModelKind kind = ModelKind::kText;
+  StepOrder order{0, 0, {}};
+  Schedule schedule;
+  int64_t max_length = 0;
+  int64_t most_tokens = 0;  // in a rank's share of a step, or in a held-out item
+  int64_t eval_every = 0;   // 0 for only at the end
+  int64_t held_out_items = 0;
+  int64_t held_out_batch_size = 0;
+  int64_t layers = 0;
+  std::optional<DType> quantize;
+  int64_t parameters = 0;     // that are trained
+  int64_t adapter_bytes = 0;  // in a file
 
-  virtual Optimizer& optimizer() = 0;
-  virtual StepResult step(int64_t number, double learning_rate) = 0;  // counted from 1
-  virtual Loss held_out_loss() const = 0;                             // as LossPasses::run
-  // Writes whatever else is due after this many steps, and is not in the folder yet.
-  // Only rank 0 is asked.
-  virtual void show(int64_t /*steps*/, const RunFolder& /*folder*/) {}
+  const char* item_name() const { return kind == ModelKind::kImage ? "image" : "row"; }
 };
 
-// What a training command comes to on any device: the model, the data, and each option's value. No weights
-// are loaded.
-class TrainSetup {
- public:
-  struct RunShape {
-    Schedule schedule;
-    int64_t batch_size = 0;
-    int64_t max_length = 0;
-    int64_t most_tokens = 0;  // in a rank's share of a step, or in a held-out row
-    int64_t eval_every = 0;   // 0 for only at the end
-    int64_t layers = 0;
-    std::optional<DType> quantize;
-    bool shows_seconds = false;  // of a step, rather than tokens a second
-  };
+// What a Trainer is made of, on the device.
+struct RunParts {
+  std::shared_ptr<void> model;  // to which the others refer
+  const Tuning* tuning = nullptr;
+  std::unique_ptr<Objective> objective;
+  OptimizerOptions optimizer;
+  std::string weights_fingerprint;
+  // Writes the files that go beside a tune with these values.
+  std::function<void(const Path& folder, const TensorMap& values)> write_extras;
+  // Optional: writes what is due after this many steps and not in the folder yet, such as sample images.
+  std::function<void(int64_t steps, const Optimizer&, const RunFolder&)> after_step;
 
+  Trainer make_trainer(const Plan& plan, Ranks& ranks) const {
+    return {tuning->trainables(), *objective, plan, optimizer, ranks};
+  }
+};
+
+// What a training command comes to on any device: the model, the data, and each option's value. Construction
+// checks all that it can without loading weights.
+class TrainSetup {  // NOLINT(bugprone-exception-escape): Json's destructor allocates
+ public:
   virtual ~TrainSetup() = default;
 
-  virtual const RunShape& outline() const = 0;
-  virtual Adapter& starting_adapter() = 0;
-  virtual std::unique_ptr<Weights>& weights() = 0;
+  virtual Plan make_plan(Backend& backend, const PlanOptions& wanted) const = 0;
+  // Uses the setup up, but the result refers to its data. Only rank 0 has a folder.
+  virtual RunParts load(Backend& backend, const Plan& plan, RunFolder* folder) && = 0;
 
-  // run.json, without its plan and result.
-  virtual Json record() const = 0;
-  virtual void announce() const = 0;
-  virtual Plan make_plan(Backend& backend) const = 0;
+  RunShape shape;
+  Json record;                     // run.json, without its plan and result
+  std::vector<std::string> notes;  // for the user, before the plan
 
-  // Both come before the model is loaded, and the first only before step 1.
-  virtual void check_start() {}
-  virtual void prepare_data(RunFolder& /*folder*/, Backend& /*backend*/) {}
-  // It uses up the weights and the starting adapter. The setup must outlive the result.
-  virtual std::unique_ptr<Learner> load(Backend& backend, const Plan& plan) = 0;
-
-  virtual void write(const Path& folder, const Adapter& adapter) const { write_adapter(folder, adapter); }
+ protected:
+  // Completes the shape, and makes the record unless this is a dry run. For the end of a constructor.
+  void settle(TrainOptions options, const Adapter& adapter, const std::optional<Path>& adapter_source);
+  // The record's fields for this kind of model.
+  virtual Json own_record() const = 0;
 };
 
-// Both take options that settle_options() has completed.
+// The options are those that settle_options() has completed.
 std::unique_ptr<TrainSetup> set_up_text(const TrainOptions& options);
 std::unique_ptr<TrainSetup> set_up_images(const TrainOptions& options);
 
-// For both of those:
+// What those two share.
 
+// `usual_batch_size` serves unless the options have one.
+StepOrder step_order(const TrainOptions& options, int64_t items, int64_t usual_batch_size = 1);
+int64_t steps_of(const TrainOptions& options, const StepOrder& order);
+// Makes `weights` note what is taken from them.
+const FingerprintedWeights& fingerprinted(std::unique_ptr<Weights>& weights);
 // An Error if the options ask for another rank or alpha than those of the adapter from `source`.
 void check_rank_and_alpha(const TrainOptions& options, const Adapter& adapter, const Path& source);
-// Tells the adapter from `source` from others, unless it is in the run's own folder.
-Json adapter_fingerprint(const std::optional<Path>& source, const Adapter& adapter, const Path& output);
-// For new_record(): `options`, with the values that the run has chosen for its defaults.
-TrainOptions resolved_options(TrainOptions options, const TrainSetup::RunShape& outline,
-                              const Adapter& adapter, const std::optional<Path>& adapter_source);
-void announce_steps(const TrainSetup::RunShape& outline, int64_t parameters, int64_t steps_per_epoch,
-                    std::string_view unit);
 
 }  // namespace temper

@@ -13,10 +13,9 @@ struct TokenBatch {
   std::vector<int32_t> positions;
   std::vector<int32_t> key_begin;  // as in ops::Attention
   std::vector<int32_t> key_end;
-  std::vector<int32_t> starts;         // of the sequences
-  std::vector<int32_t> outputs;        // the tokens whose predictions are wanted
-  std::vector<int32_t> labels;         // for a loss: what should follow each of those
-  std::vector<float> gradient_scales;  // and how much each counts in the gradient
+  std::vector<int32_t> starts;   // of the sequences
+  std::vector<int32_t> outputs;  // the tokens whose predictions are wanted
+  std::vector<int32_t> labels;   // for a loss: what should follow each of those
 
   std::vector<int32_t> dropout_keys;  // for each token, if the adapter is trained with dropout
   // In generation: each token's rows of a SequenceCache, for what is kept per token and per sequence.

@@ -42,22 +42,22 @@ void check_ids(const std::vector<int32_t>& ids, int64_t vocabulary) {
 
 }  // namespace
 
-Decoder::Tables::Tables(const WeightLoader& load, const DecoderConfig& config) {
+Decoder::Tables::Tables(const WeightLoader& load, const DecoderConfig& config)
+    : embedding{kEmbeddingModule, config.vocabulary, config.width},
+      head{kHeadModule, config.vocabulary, config.width} {
   const auto on_device = [&](const HostTensor& stored) {
     Tensor tensor = load.backend.load_weight(stored);
     release_pages(stored);
     return tensor;
   };
-  const HostTensor stored =
-      load.take(std::string(kEmbeddingModule) + ".weight", {config.vocabulary, config.width});
-  head = on_device(config.tied_embeddings ? stored
-                                          : load.take(std::string(kHeadModule) + ".weight", stored.shape));
+  const HostTensor stored = load.take(embedding.name + ".weight", {config.vocabulary, config.width});
+  head.weight = on_device(config.tied_embeddings ? stored : load.take(head.name + ".weight", stored.shape));
   if (config.tied_embeddings) {
-    embedding = head;
+    embedding.weight = head.weight;
   } else if (load.placement.embedding_on_host) {
     host_embedding = stored;
   } else {
-    embedding = on_device(stored);
+    embedding.weight = on_device(stored);
   }
 }
 
@@ -80,7 +80,8 @@ Decoder::Decoder(const WeightLoader& load, const DecoderConfig& config)
 // Of files, only the rows in use of a separate embedding table are read.
 int64_t Decoder::mapped_bytes(bool in_files) const {
   if (!backend().maps_weights()) return 0;
-  return tables_.head.extent() + (in_files || config_.tied_embeddings ? 0 : tables_.embedding.extent()) +
+  return tables_.head.weight.extent() +
+         (in_files || config_.tied_embeddings ? 0 : tables_.embedding.weight.extent()) +
          stack_.mapped_bytes();
 }
 
@@ -90,24 +91,14 @@ void Decoder::attach(Adapter adapter, bool trained) {
 }
 
 void Decoder::add_adapter(Adapter adapter, bool trained) {
-  stack_.add_adapter(LoraSet(backend(), stack_.linears(), std::move(adapter), trained, config_));
+  adapter.multimodal = config_.multimodal;
+  stack_.add_adapter(LoraSet(backend(), stack_.linears(), std::move(adapter), trained,
+                             {&tables_.embedding, &tables_.head}, config_.tied_embeddings));
 }
 
 const LoraSet& Decoder::adapter() const {
   TEMPER_ASSERT(stack_.adapter_in_use() != nullptr);
   return *stack_.adapter_in_use();
-}
-
-nn::Parameter Decoder::embedding() const {
-  const LoraSet* adapter = stack_.adapter_in_use();
-  return adapter != nullptr && adapter->embedding().working ? adapter->embedding()
-                                                            : nn::Parameter{.working = tables_.embedding};
-}
-
-nn::Parameter Decoder::head() const {
-  const LoraSet* adapter = stack_.adapter_in_use();
-  return adapter != nullptr && adapter->head().working ? adapter->head()
-                                                       : nn::Parameter{.working = tables_.head};
 }
 
 Tensor Decoder::embed_on_host(nn::Tape& tape, const std::vector<int32_t>& ids) const {
@@ -137,14 +128,14 @@ DeviceBatch Decoder::upload(const TokenBatch& batch, int64_t capacity, const Row
   check_ids(batch.labels, config_.vocabulary);
   DeviceBatch uploaded = uploader_.upload(batch, capacity, bounds);
   nn::Tape tape = make_tape(capacity, false);
-  if (!embedding().working) uploaded.embedded = embed_on_host(tape, batch.ids);
+  if (!tables_.embedding.in_use().working) uploaded.embedded = embed_on_host(tape, batch.ids);
   return uploaded;
 }
 
 Streams Decoder::embed(nn::Tape& tape, const Tensor& ids, Tensor embedded) const {
   Streams streams(1);
-  streams[0].branch =
-      embedded ? nn::Var{std::move(embedded)} : nn::embed(tape, embedding(), ids, config_.embedding_scale);
+  streams[0].branch = embedded ? nn::Var{std::move(embedded)}
+                               : nn::embed(tape, tables_.embedding.in_use(), ids, config_.embedding_scale);
   return streams;
 }
 

@@ -45,7 +45,7 @@ class Decoder {
 
   // The normed last states of the batch's outputs, from which head() gives the logits.
   nn::Var hidden_states(nn::Tape& tape, DeviceBatch batch, const Recomputation& recomputation = {}) const;
-  nn::Parameter head() const;
+  nn::Parameter head() const { return tables_.head.in_use(); }
   // Both calls and the head: f32 [outputs, vocabulary].
   Tensor logits(nn::Tape& tape, const TokenBatch& batch) const;
 
@@ -60,13 +60,12 @@ class Decoder {
   struct Tables {
     Tables(const WeightLoader& load, const DecoderConfig& config);
 
-    HostTensor host_embedding;  // in place of `embedding`, if that stays on the host
-    Tensor embedding, head;
+    HostTensor host_embedding;  // in place of the embedding's weight, if that stays on the host
+    nn::Table embedding, head;
   };
 
   Decoder(const WeightLoader& load, const DecoderConfig& config);
 
-  nn::Parameter embedding() const;  // the adapter's, if it has one; empty if it is on the host
   Tensor embed_on_host(nn::Tape& tape, const std::vector<int32_t>& ids) const;
   Streams embed(nn::Tape& tape, const Tensor& ids, Tensor embedded) const;
 

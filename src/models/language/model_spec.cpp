@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "models/language/decoder_config.h"
+#include "models/lora_set.h"
 
 namespace temper {
 namespace {
@@ -36,6 +37,13 @@ TensorMap language_part(TensorMap tensors, const Family& family, const Path& sou
 }
 
 }  // namespace
+
+Adapter new_adapter(const DecoderConfig& config, int64_t rank, double alpha, uint64_t seed,
+                    const std::set<std::string>& targets) {
+  Adapter adapter = new_adapter(target_modules(all_modules(config), targets), rank, alpha, seed);
+  adapter.targets = targets;
+  return adapter;
+}
 
 ModelSpec stored_spec(DecoderConfig config, TensorMap tensors, const Path& source) {
   if (config.multimodal) tensors = language_part(std::move(tensors), config.family, source);

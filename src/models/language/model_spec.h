@@ -18,6 +18,10 @@ struct ModelSpec {
   bool weights_are_mapped = false;
 };
 
+// An adapter as PEFT starts one, for the projections that `targets` names or else for all.
+Adapter new_adapter(const DecoderConfig& config, int64_t rank, double alpha, uint64_t seed,
+                    const std::set<std::string>& targets = {});
+
 // A head that the configuration ties to the embeddings is untied if another one is stored. `source` names the
 // tensors' file or folder in messages.
 ModelSpec stored_spec(DecoderConfig config, TensorMap tensors, const Path& source);

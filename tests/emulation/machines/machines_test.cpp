@@ -9,7 +9,7 @@
 #include "backend/gpu/gpu_backend.h"
 #include "base/integers.h"
 #include "support/support.h"
-#include "train/trainer.h"
+#include "train/objectives/sft.h"
 
 namespace temper {
 namespace {
@@ -43,7 +43,7 @@ ModelSpec llama_1b() {
 }
 
 Plan plan_of_four_rows(Backend& backend, const PlanOptions& options = {}) {
-  return plan_training(backend, llama_1b(), {Task::kTrain, 1024, 1024, 4, 4096}, options);
+  return plan_sft(backend, llama_1b(), {Task::kTrain, 1024, 1024, 4, 4096}, options);
 }
 
 TEST(sandboxed_mac, HasItsGpuThoughMetalListsNone) {

@@ -58,4 +58,14 @@ inline float float_at(const uint8_t* floats, int64_t index) {
   return value;
 }
 
+[[gnu::always_inline]] inline float nf4_scale(DType type, const void* matrix, const QuantizedLayout& layout,
+                                              int64_t block) {
+  const auto* bytes = static_cast<const uint8_t*>(matrix);
+  if (type == DType::kNF4Single) return float_at(bytes + layout.scales, block);
+  const uint8_t* tables = bytes + layout.tables;
+  return float_at(tables, kScaleValuesAt + bytes[layout.scales + block]) *
+             float_at(bytes + layout.group_scales, block / kBlocksPerGroup) +
+         float_at(tables, kScaleOffsetAt);
+}
+
 }  // namespace temper

@@ -11,6 +11,7 @@
 #include "base/scope_exit.h"
 #include "base/strings.h"
 #include "base/version.h"
+#include "quant/type_choices.h"
 #include "system/program_file.h"
 #include "web/catalogue.h"
 #include "web/chat.h"
@@ -280,12 +281,15 @@ class Site::Routes {
     if (const Path folder = workspace_.root() / kUploadFolder; is_plain_folder(folder)) {
       for (const Path& entry : listed_entries(folder)) uploads.push_back(entry.filename().string());
     }
+    Json labels;
+    for (const TypeTraits& type : quantize_choices()) labels[type.name] = type.quantize_label;
     return {{"served", options_.model.empty() ? Json() : Json(options_.model)},
             {"models", {{"text", found.text_models}, {"image", found.image_models}}},
             {"data", {{"text", found.text_data}, {"image", found.image_folders}}},
             {"templates", found.templates},
             {"uploads", uploads},
             {"options", form_options()},
+            {"quantize_labels", labels},
             {"max_upload_bytes", kMaxUploadBytes}};
   }
 

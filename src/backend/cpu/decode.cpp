@@ -34,7 +34,7 @@ HWY_INLINE Words load_codes(const char* block, int64_t first) {
 
 HWY_INLINE void decode_block(const Matrix& from, const QuantizedLayout& layout, int64_t block, float* to) {
   Vec table[kTableVectors];
-  load_nf4_table(from, layout, nf4_scale(from, layout, block), table);
+  load_nf4_table(from, layout, nf4_scale(from.type, from.data, layout, block), table);
   const char* const codes = from.data + block * (kQuantizedBlock / 2);
   TEMPER_UNROLL for (int64_t i = 0; i < kQuantizedBlock; i += kLanes)
       store(look_up(table, load_codes(codes, i)), to + i);

@@ -104,7 +104,8 @@ class Columns {
       const int64_t blocks = (end - 1) / kQuantizedBlock - first_block_ + 1;
       for (int64_t col = 0; col < kColumns; ++col) {
         const int64_t block = (first_ + col * b_.col_step) / kQuantizedBlock + first_block_;
-        for (int64_t i = 0; i < blocks; ++i) scales_[i][col] = nf4_scale(b_, layout_, block + i);
+        for (int64_t i = 0; i < blocks; ++i)
+          scales_[i][col] = nf4_scale(b_.type, b_.data, layout_, block + i);
       }
     }
   }

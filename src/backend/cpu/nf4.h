@@ -8,21 +8,12 @@
 
 #include "backend/cpu/matrix.h"
 #include "backend/cpu/simd.h"
-#include "quant/quantized.h"
+#include "quant/codec.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace temper::cpu::HWY_NAMESPACE {
 
 constexpr int64_t kTableVectors = 16 / kLanes;  // that hold the 16 values of a 4-bit code
-
-HWY_INLINE float nf4_scale(const Matrix& matrix, const QuantizedLayout& layout, int64_t block) {
-  const char* const tables = matrix.data + layout.tables;
-  const char* const scales = matrix.data + layout.scales;
-  if (matrix.type == DType::kNF4Single) return value_at<float>(scales, block);
-  return value_at<float>(tables, kScaleValuesAt + value_at<uint8_t>(scales, block)) *
-             value_at<float>(matrix.data + layout.group_scales, block / kBlocksPerGroup) +
-         value_at<float>(tables, kScaleOffsetAt);
-}
 
 HWY_INLINE void load_nf4_table(const Matrix& matrix, const QuantizedLayout& layout, float scale, Vec* table) {
   TEMPER_UNROLL for (int64_t i = 0; i < kTableVectors; ++i) {

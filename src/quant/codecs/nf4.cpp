@@ -72,19 +72,11 @@ void encode_nf4(const HostTensor& matrix, int64_t threads, const QuantizedBuffer
   }
 }
 
-float block_scale(DType type, const uint8_t* bytes, const QuantizedLayout& layout, int64_t block) {
-  if (type == DType::kNF4Single) return float_at(bytes + layout.scales, block);
-  const uint8_t* tables = bytes + layout.tables;
-  return float_at(tables, kScaleValuesAt + bytes[layout.scales + block]) *
-             float_at(bytes + layout.group_scales, block / kBlocksPerGroup) +
-         float_at(tables, kScaleOffsetAt);
-}
-
 void decode_nf4(DType type, const uint8_t* bytes, int64_t rows, int64_t cols, int64_t first, int64_t end,
                 float* to) {
   const QuantizedLayout layout = nf4_layout(type, rows, cols);
   for (int64_t i = first; i < end;) {
-    const float scale = block_scale(type, bytes, layout, i / kQuantizedBlock);
+    const float scale = nf4_scale(type, bytes, layout, i / kQuantizedBlock);
     for (const int64_t stop = std::min(round_up(i + 1, kQuantizedBlock), end); i < stop; ++i) {
       const int code = (bytes[i / 2] >> (i % 2 == 0 ? 4 : 0)) & 15;
       *to++ = float_at(bytes + layout.tables, kValuesAt + code) * scale;

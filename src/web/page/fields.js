@@ -27,8 +27,9 @@ const NARROW_LETTERS = 18; // of a default that fits half of the form's width
 const AUTOMATIC = { quantize: "4 bits only if need be", "sample-size": "the resolution" };
 
 // A field for each option in the table of `temper train`. One that is left empty has that command's default.
-function controlOf({ type, choices, name }, templates) {
+function controlOf({ type, choices, name }, { templates, quantize_labels: labels }) {
   if (name === "chat-template") return h("select", optionsOf([["", "Default"], ...templates]));
+  if (name === "quantize") choices = choices.map((each) => [each, labels[each]]);
   if (choices.length > 0) return h("select", optionsOf([["", "Default"], ...choices]));
   if (type === "switch") return h("input", { type: "checkbox" });
   if (type === "texts" || name === "system") return h("textarea", { rows: 2 });
@@ -37,8 +38,8 @@ function controlOf({ type, choices, name }, templates) {
 
 const isNumber = (type) => type === "integer" || type === "number";
 
-function fieldOf(option, templates) {
-  const control = controlOf(option, templates);
+function fieldOf(option, offered) {
+  const control = controlOf(option, offered);
   const hint = option.help + (option.type === "texts" ? ", one on each line." : ".");
   const element = field(option.page.label, control, hint);
   return { ...option, ...option.page, control, element };
@@ -50,8 +51,8 @@ function valueOf({ type, control }) {
   return text && type === "texts" ? text.split(/\s*\n\s*/) : text;
 }
 
-export function optionFields({ options, templates }) {
-  const all = options.map((option) => fieldOf(option, templates));
+export function optionFields(offered) {
+  const all = offered.options.map((option) => fieldOf(option, offered));
   const control = (name) => all.find((each) => each.name === name).control;
   const grid = (fields) =>
     h(

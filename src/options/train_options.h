@@ -154,7 +154,11 @@ struct TrainOptions {
         {.range = {1e-6, 1e6}, .usual = "the rank", .recorded = Recorded::kInherited});
     add("rslora", rslora, "Scale the update by alpha / sqrt(rank) instead", {.label = "rsLoRA"});
     add("dropout", dropout, "Drop this share of LoRA's inputs, as PEFT does",
-        {.range = {0, 0.99}, .usual = "0", .aliases = {"lora-dropout"}, .only_for = ModelKind::kText});
+        {.range = {0, 0.99},
+         .usual = "0",
+         .aliases = {"lora-dropout"},
+         .only_for = ModelKind::kText,
+         .before = "0"});
     add("target-modules", target_modules, "The projections to adapt, as in q_proj,v_proj",
         {.usual = "all-linear"});
     add("train-embeddings", train_embeddings, "Also train the embeddings and the head, whole",

@@ -83,6 +83,7 @@ RunRecord::RunRecord(Json stored, Path run_folder)
   options = {recorded_count(chosen, "steps"), chosen.text("valid", ""), chosen.text("adapter", ""),
              chosen.text("trigger", "")};
   adam = chosen.list("adam");
+  if (adam.empty()) adam = {0.9, 0.999, 1e-8};  // a version 1 checkpoint does not record them
   base = read_base(part("base"));
   data = read_data(part("data"));
   text = read_text(document, fields);

@@ -50,7 +50,11 @@ class Cli : public ::testing::Test {
   void expect_failure(const std::string& arguments, const std::string& message) const {
     const Outcome outcome = temper(arguments);
     EXPECT_EQ(outcome.status, 1) << arguments;
-    EXPECT_EQ(outcome.out, "");
+    if (arguments.find("--json") == std::string::npos) {
+      EXPECT_EQ(outcome.out, "");
+    } else {
+      EXPECT_THAT(Json::parse(outcome.out).at("error").at("message").get<std::string>(), HasSubstr(message));
+    }
     EXPECT_THAT(outcome.last_line(), AllOf(StartsWith("error: "), HasSubstr(message)));
   }
 

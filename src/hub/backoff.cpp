@@ -7,7 +7,6 @@
 
 #include "base/log.h"
 #include "base/strings.h"
-#include "hub/names.h"
 
 namespace temper {
 namespace {

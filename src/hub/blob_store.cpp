@@ -9,7 +9,6 @@
 #include "base/integers.h"
 #include "base/strings.h"
 #include "hub/checksum.h"
-#include "hub/names.h"
 
 namespace temper {
 namespace {

@@ -64,7 +64,7 @@ bool Checksum::add_file(int descriptor, int64_t count, std::string_view name) {
 }
 
 bool Checksum::matches() {
-  return candidates_.empty() || std::any_of(candidates_.begin(), candidates_.end(), [&](const auto& context) {
+  return candidates_.empty() || std::ranges::any_of(candidates_, [&](const auto& context) {
            std::array<unsigned char, EVP_MAX_MD_SIZE> hash{};
            unsigned int length = 0;
            EVP_DigestFinal_ex(context.get(), hash.data(), &length);

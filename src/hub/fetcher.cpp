@@ -189,13 +189,9 @@ bool is_local(const std::string& name) {
   return exists;
 }
 
-ModelId id_of(const std::string& model, bool may_be_path) {
-  if (const auto id = parse_model_id(model)) {
-    if (!may_be_path || !is_mistyped_path(model, *id)) return *id;
-    fail(ErrorCode::kNotFound, "{0}: no such folder; for the Hugging Face model of that name, write {0}@main",
-         model);
-  }
-  const bool printable = std::none_of(model.begin(), model.end(), [](unsigned char c) { return c < ' '; });
+ModelId id_of(const std::string& model) {
+  if (const auto id = parse_model_id(model)) return *id;
+  const bool printable = std::ranges::none_of(model, [](unsigned char c) { return c < ' '; });
   fail(ErrorCode::kNotFound,
        "{}: no such folder, and not a Hugging Face id (owner/name or owner/name@revision)",
        printable && !model.empty() ? model : quote(model));
@@ -203,6 +199,12 @@ ModelId id_of(const std::string& model, bool may_be_path) {
 
 bool is_mistyped_path(const std::string& model, const ModelId& id) {
   return model.find('@') == std::string::npos && is_folder(id.owner);
+}
+
+void refuse_mistyped_path(const std::string& model, const ModelId& id) {
+  if (!is_mistyped_path(model, id)) return;
+  fail(ErrorCode::kNotFound, "{0}: no such folder; for the Hugging Face model of that name, write {0}@main",
+       model);
 }
 
 }  // namespace temper

@@ -81,10 +81,11 @@ Path update_or_use_cache(const std::string& name, const ModelId& id, const HubSe
 // Whether `name` is a local file or folder. Throws if it may be one that cannot be examined.
 bool is_local(const std::string& name);
 
-// Throws unless `model` is an id. With `may_be_path`, also if it looks like a mistyped path.
-ModelId id_of(const std::string& model, bool may_be_path = false);
+// Throws unless `model` is an id.
+ModelId id_of(const std::string& model);
 
 // "models/lama", beside a folder called models, is far likelier a slip than somebody's model on the hub.
 bool is_mistyped_path(const std::string& model, const ModelId& id);
+void refuse_mistyped_path(const std::string& model, const ModelId& id);
 
 }  // namespace temper

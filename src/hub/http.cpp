@@ -3,7 +3,6 @@
 #include <curl/curl.h>
 
 #include <array>
-#include <cctype>
 #include <cstdlib>
 #include <exception>
 
@@ -19,12 +18,6 @@ constexpr long kConnectTimeoutS = 10;
 std::string take_string(char* text) {
   const std::unique_ptr<char, void (*)(void*)> owner(text, curl_free);
   return text == nullptr ? "" : text;
-}
-
-CURL* new_handle() {
-  CURL* curl = curl_easy_init();
-  if (curl == nullptr) fail("libcurl cannot start");
-  return curl;
 }
 
 // The curl program reads these variables, but its library does not.
@@ -117,8 +110,9 @@ std::string HttpReply::header(const std::string& name) const {
   return found == headers.end() ? "" : found->second;
 }
 
-HttpClient::HttpClient() : curl_(new_handle(), curl_easy_cleanup) {
+HttpClient::HttpClient() : curl_(curl_easy_init(), curl_easy_cleanup) {
   CURL* curl = curl_.get();
+  if (curl == nullptr) fail("libcurl cannot start");
   curl_easy_setopt(curl, CURLOPT_USERAGENT, "temper");
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectTimeoutS);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);  // bytes a second

@@ -10,7 +10,6 @@
 #include "base/log.h"
 #include "formats/gguf/gguf.h"
 #include "hub/fetcher.h"
-#include "hub/gguf_choice.h"
 #include "hub/gguf_download.h"
 #include "text/files/file_names.h"
 
@@ -25,8 +24,8 @@ constexpr const char* kIsImageModel = "this is an image model, for `temper image
 
 TokenizerFiles text_files() {
   TokenizerFiles files{"", {kSettingsFiles.begin(), kSettingsFiles.end()}, {kTokenizerModelFile}};
-  files.optional.insert(files.optional.end(),
-                        {kProcessorTemplateFile, kToolTemplateFile});  // few models have these
+  // Few models have these two.
+  files.optional.insert(files.optional.end(), {kProcessorTemplateFile, kToolTemplateFile});
   return files;
 }
 
@@ -89,11 +88,10 @@ std::optional<Path> update_only_gguf(RemoteModel& remote, const ModelCache& cach
     return std::nullopt;  // not every mirror lists files, and the caller has more to say
   }
   const auto is_listed = [&](const WeightFiles& form) {
-    return std::any_of(listing.files.begin(), listing.files.end(),
-                       [&](const std::string& file) { return file == form.single || file == form.index; });
+    return std::ranges::any_of(
+        listing.files, [&](const std::string& file) { return file == form.single || file == form.index; });
   };
-  if (std::any_of(kWeightFiles.begin(), kWeightFiles.end(), is_listed) ||
-      gguf_files_matching(listing.files, "").empty())
+  if (std::ranges::any_of(kWeightFiles, is_listed) || gguf_files_matching(listing.files, "").empty())
     return std::nullopt;
   const std::string file = choose_gguf_file(listing.files, id);
   inform("{}/{}: its weights are {}", id.owner, id.name, file);
@@ -158,7 +156,7 @@ Path locate_model(const std::string& model, ModelFiles files, const ModelChecks&
     fail(ErrorCode::kNotFound,
          "{}: no such file; for one on the Hugging Face hub, write owner/name:FILE.gguf", model);
 
-  id_of(model, true);
+  refuse_mistyped_path(model, id_of(model));
   return download_model(model, files, HubSettings::from_environment(), checks);
 }
 

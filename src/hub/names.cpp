@@ -17,7 +17,7 @@ bool is_word(std::string_view text, std::string_view punctuation, size_t max_len
   const auto allowed = [&](unsigned char c) {
     return std::isalnum(c) != 0 || punctuation.find(static_cast<char>(c)) != punctuation.npos;
   };
-  return !text.empty() && text.size() <= max_length && std::all_of(text.begin(), text.end(), allowed);
+  return !text.empty() && text.size() <= max_length && std::ranges::all_of(text, allowed);
 }
 
 // "--" separates the owner from the name in the cache.

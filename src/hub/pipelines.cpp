@@ -1,7 +1,6 @@
 #include "hub/pipelines.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -85,13 +84,15 @@ bool hub_has_index(RemoteModel& remote, const std::string& revision) {
 bool is_repository_path(const std::string& path) {
   const std::string parts = "/" + path + "/";
   return !contains(parts, "//") && !contains(parts, "/./") && !contains(parts, "/../") &&
-         std::none_of(path.begin(), path.end(), [](unsigned char c) { return c < ' ' || c == '\\'; });
+         std::ranges::none_of(path, [](unsigned char c) { return c < ' ' || c == '\\'; });
 }
 
 }  // namespace
 
 bool has_pipeline_index(const std::string& model) {
-  if (path_exists(model)) return is_folder(model) && is_present(Path(model) / kPipelineIndexFile);
+  // In a folder that may not be entered, and which therefore has no ".", every name counts as present.
+  if (path_exists(model))
+    return path_exists(Path(model) / ".") && is_present(Path(model) / kPipelineIndexFile);
   const std::optional<ModelId> id = parse_model_id(model);
   if (!id || !id->gguf.empty() || model.ends_with(".gguf") || is_mistyped_path(model, *id)) return false;
 
@@ -120,8 +121,9 @@ Path locate_pipeline(const std::string& model, ModelFiles files, const PartsOfIn
   }
   if (model.ends_with(".safetensors") || model.ends_with(".gguf"))
     fail("{}: expected {}", model, kWantedLayout);
-  const ModelId id = id_of(model, true);
+  const ModelId id = id_of(model);
   if (!id.gguf.empty()) fail("{}: expected {}", model, kWantedLayout);
+  refuse_mistyped_path(model, id);
 
   const auto missing = [&](const ModelCache& cache, const std::string& commit) -> std::optional<std::string> {
     if (auto lack = lack_of(cache, commit, kPipelineIndexFile)) return lack;

@@ -1,9 +1,6 @@
 #include "hub/settings.h"
 
-#include <strings.h>
-
 #include <algorithm>
-#include <array>
 #include <cctype>
 #include <thread>
 
@@ -12,7 +9,6 @@
 #include "base/strings.h"
 #include "base/utf8.h"
 #include "hub/http.h"
-#include "hub/names.h"
 
 namespace temper {
 namespace {
@@ -54,7 +50,7 @@ Path cache_folder() {
 // The token goes into a request's header, where a line break would start another.
 std::string clean_token(std::string_view text, std::string_view source) {
   text = trim_blanks(utf8::without_byte_order_mark(text));
-  if (!std::all_of(text.begin(), text.end(), [](unsigned char c) { return std::isgraph(c) != 0; }))
+  if (!std::ranges::all_of(text, [](unsigned char c) { return std::isgraph(c) != 0; }))
     fail("{}: expected an access token, found text with spaces or special characters", source);
   return std::string(text);
 }

@@ -1,4 +1,6 @@
 // Rate limits, and tokens that have expired.
+#include <unistd.h>
+
 #include "hub/backoff.h"
 #include "hub/fake_hub.h"
 #include "hub/pipelines.h"
@@ -104,6 +106,18 @@ TEST_F(HubAccess, AModelThatNeedsATokenBlamesTheOneThatHasExpired) {
     const ScopedEnvironment variable("HF_TOKEN", "hf_old");
     EXPECT_THAT(refusal(), HasSubstr("set HF_TOKEN to a valid token, or unset it and run `hf auth login`"));
   }
+}
+
+TEST(LocalModel, AFolderThatMayNotBeEnteredIsNotTakenForAnImageModel) {
+  const TemporaryFolder folder;
+  std::filesystem::permissions(folder.path(), std::filesystem::perms::none);
+  const auto ask_as_a_user = [&] {
+    constexpr uid_t kNobody = 65534;
+    if (getuid() == 0 && setuid(kNobody) != 0) _exit(2);
+    _exit(has_pipeline_index(folder.path()) ? 1 : 0);
+  };
+  EXPECT_EXIT(ask_as_a_user(), ::testing::ExitedWithCode(0), "");
+  std::filesystem::permissions(folder.path(), std::filesystem::perms::owner_all);
 }
 
 }  // namespace

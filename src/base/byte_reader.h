@@ -15,9 +15,16 @@ class ByteReader {
   ByteReader(std::string_view bytes, const char* what) : rest_(bytes), what_(what) {}
 
   std::string_view rest() const { return rest_; }
+  bool ran_out() const { return ran_out_; }  // whether more bytes were wanted than there are
+
+  bool has_room(uint64_t count, uint64_t item_bytes = 1) {
+    if (count <= rest_.size() / item_bytes) return true;
+    ran_out_ = true;
+    return false;
+  }
 
   std::string_view take(uint64_t count) {
-    if (count > rest_.size())
+    if (!has_room(count))
       fail("{} is cut short or damaged: wanted {} more bytes, found {}", what_, count, rest_.size());
     const std::string_view taken = rest_.substr(0, count);
     rest_.remove_prefix(count);
@@ -46,6 +53,7 @@ class ByteReader {
  private:
   std::string_view rest_;
   const char* what_;
+  bool ran_out_ = false;
 };
 
 }  // namespace temper

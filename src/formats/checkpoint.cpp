@@ -18,7 +18,7 @@ using WeightMap = std::map<std::string, std::string>;  // a tensor's name -> its
 
 bool is_plain_file_name(const std::string& name) {
   const auto is_special = [](unsigned char c) { return c == '/' || c == '\\' || std::iscntrl(c) != 0; };
-  return !name.empty() && name != "." && name != ".." && std::none_of(name.begin(), name.end(), is_special);
+  return !name.empty() && name != "." && name != ".." && std::ranges::none_of(name, is_special);
 }
 
 WeightMap read_weight_map(const Path& index) {
@@ -109,7 +109,7 @@ bool has_weights(const Path& folder) {
   const auto is_there = [&](const WeightFiles& files) {
     return is_present(folder / files.single) || is_present(folder / files.index);
   };
-  return std::any_of(kWeightFiles.begin(), kWeightFiles.end(), is_there) || !meta_shards(folder).empty();
+  return std::ranges::any_of(kWeightFiles, is_there) || !meta_shards(folder).empty();
 }
 
 std::set<std::string> shards_of(const Path& index) { return shards_in(read_weight_map(index)); }

@@ -15,14 +15,12 @@
 #include <span>
 #include <tuple>
 
+#include "base/byte_reader.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_fields.h"
 #include "base/log.h"
 #include "base/quote.h"
-#include "formats/mapping.h"
-#include "formats/safetensors_header.h"
-#include "formats/safetensors_numbers.h"
 
 namespace temper {
 namespace {
@@ -59,12 +57,7 @@ float e4m3_at(const char* byte) {
 }
 
 // The high byte of an f16.
-float e5m2_at(const char* byte) {
-  const std::array<char, 2> half{0, *byte};
-  float value = 0;
-  convert(DType::kF16, half.data(), DType::kF32, &value, 1);
-  return value;
-}
+float e5m2_at(const char* byte) { return f16_to_float(static_cast<uint8_t>(*byte) << 8); }
 
 constexpr std::array kNumberTypes{
     NumberType{"F64", 8, number_at<double>},  NumberType{"F8_E4M3", 1, e4m3_at},
@@ -90,8 +83,7 @@ void require_length(const std::string& file, std::string_view bytes, int64_t wan
 std::string_view header_of(const std::string& file, std::string_view bytes) {
   naming(file, [&] { refuse_lfs_pointer(bytes); });
   require_length(file, bytes, kLengthBytes);
-  uint64_t length = 0;
-  std::memcpy(&length, bytes.data(), kLengthBytes);
+  const auto length = ByteReader(bytes, "the header's length").number<uint64_t>();
   if (length > kMaxHeaderBytes) {
     fail("{}: not a safetensors file: expected a header of at most {}, found a length of {} bytes", file,
          format_bytes(kMaxHeaderBytes), length);
@@ -174,7 +166,7 @@ std::vector<Entry> parse_header(const std::string& file, std::string_view text,
   for (auto item = header.begin(); item != header.end(); ++item) {
     if (item.key() != kMetadataKey) entries.push_back(parse_entry(file, item.key(), item.value(), converted));
   }
-  std::sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
+  std::ranges::sort(entries, [](const Entry& a, const Entry& b) {
     return std::tie(a.begin, a.end, a.name) < std::tie(b.begin, b.end, b.name);
   });
   return entries;

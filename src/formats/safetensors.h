@@ -1,7 +1,11 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "base/files.h"
 #include "quant/host_tensor.h"
@@ -14,6 +18,10 @@ using TensorMap = std::map<std::string, HostTensor>;
 // I32, I8 and U8, and any other is refused by the tensor's name.
 TensorMap read_safetensors(const Path& file);
 
+// As read_safetensors(), for small files of many makers. Tensors of F64, F8_E4M3, F8_E5M2 or of signed
+// integers come as F32 copies.
+TensorMap read_safetensors_as_numbers(const Path& file);
+
 // The text under `key` in a file's metadata, or nothing.
 std::string read_safetensors_note(const Path& file, const std::string& key);
 
@@ -23,5 +31,16 @@ void release_pages(const HostTensor& tensor);
 
 // Writes atomically, with the metadata {"format": "pt"} that Transformers and PEFT expect.
 void write_safetensors(const Path& file, const TensorMap& tensors);
+
+using OrderedTensors = std::vector<std::pair<std::string, HostTensor>>;
+
+// All that a safetensors file has before the bytes of these tensors, whose data is not looked at.
+std::string safetensors_header(const OrderedTensors& tensors);
+
+// For every reader of weights: a mapping that release_pages() recognises as a tensor's owner.
+std::shared_ptr<const MappedFile> map_weights(const Path& file);
+
+// Cloning a repository without Git LFS leaves a short text in place of each large file.
+void refuse_lfs_pointer(std::string_view bytes);
 
 }  // namespace temper

@@ -12,7 +12,7 @@
 #include "base/quote.h"
 #include "formats/gguf/gguf_ollama.h"
 #include "formats/gguf/gguf_types.h"
-#include "formats/mapping.h"
+#include "formats/safetensors.h"
 
 namespace temper {
 namespace {
@@ -30,35 +30,6 @@ constexpr std::array kTensorTypeNames{
     "Q3_K",  "Q4_K",   "Q5_K",  "Q6_K", "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S",
     "IQ2_S", "IQ4_XS", "I8",    "I16",  "I32",  "I64",     "F64",    "IQ1_M",   "BF16",  "",       "",
     "",      "TQ1_0",  "TQ2_0", "",     "",     "",        "MXFP4",  "NVFP4",   "Q1_0"};
-
-// A ByteReader that remembers whether it failed for want of bytes.
-class HeaderReader {
- public:
-  explicit HeaderReader(std::string_view bytes) : in_(bytes, "the header (of at most 64 MiB)") {}
-
-  std::string_view rest() const { return in_.rest(); }
-  bool ran_out() const { return ran_out_; }
-
-  bool has_room(uint64_t count, uint64_t item_bytes = 1) {
-    ran_out_ = count > rest().size() / item_bytes;
-    return !ran_out_;
-  }
-
-  std::string_view take(uint64_t count) {
-    has_room(count);
-    return in_.take(count);
-  }
-
-  template <class T>
-  T number() {
-    has_room(sizeof(T));
-    return in_.number<T>();
-  }
-
- private:
-  ByteReader in_;
-  bool ran_out_ = false;
-};
 
 // Calls action(T()), where T is the C++ type that a value of `type` is read as.
 template <class Action>
@@ -85,7 +56,7 @@ GgufValue with_value_type(GgufValueType type, Action action) {
 }
 
 template <class T>
-auto read_item(HeaderReader& in) {
+auto read_item(ByteReader& in) {
   if constexpr (std::is_same_v<T, std::string>) {
     return std::string(in.take(in.number<uint64_t>()));
   } else if constexpr (std::is_floating_point_v<T>) {
@@ -96,7 +67,7 @@ auto read_item(HeaderReader& in) {
 }
 
 template <class T>
-GgufValue read_scalar(HeaderReader& in) {
+GgufValue read_scalar(ByteReader& in) {
   auto item = read_item<T>(in);
   if constexpr (!std::is_integral_v<T>) {
     return item;
@@ -108,7 +79,7 @@ GgufValue read_scalar(HeaderReader& in) {
 }
 
 template <class T>
-GgufValue read_array(HeaderReader& in) {
+GgufValue read_array(ByteReader& in) {
   const auto count = in.number<uint64_t>();
   if (!in.has_room(count, std::min<size_t>(sizeof(T), 8)))
     fail("the header is cut short or damaged: wanted {} values, found {} bytes", count, in.rest().size());
@@ -123,7 +94,7 @@ GgufValue read_array(HeaderReader& in) {
   return fits ? GgufValue(std::move(items)) : GgufValue();
 }
 
-GgufValue read_value(HeaderReader& in) {
+GgufValue read_value(ByteReader& in) {
   const auto type = in.number<GgufValueType>();
   if (type == GgufValueType::kBool) return in.number<uint8_t>() != 0;
   if (type != GgufValueType::kArray)
@@ -131,14 +102,14 @@ GgufValue read_value(HeaderReader& in) {
   return with_value_type(in.number<GgufValueType>(), [&]<class T>(const T&) { return read_array<T>(in); });
 }
 
-std::string read_name(HeaderReader& in) {
+std::string read_name(ByteReader& in) {
   const auto length = in.number<uint64_t>();
   if (length > kMaxGgufName)
     fail("expected a name of at most {} bytes, found a length of {}", kMaxGgufName, length);
   return std::string(in.take(length));
 }
 
-uint64_t read_count(HeaderReader& in, const char* of) {
+uint64_t read_count(ByteReader& in, const char* of) {
   const auto count = in.number<uint64_t>();
   if (count > kMaxGgufEntries)
     fail("expected at most {} {}, found a count of {}", kMaxGgufEntries, of, count);
@@ -160,7 +131,7 @@ DType tensor_type(uint32_t id) {
        either(known), ggml_type_name(id));
 }
 
-std::vector<int64_t> read_gguf_shape(HeaderReader& in) {
+std::vector<int64_t> read_gguf_shape(ByteReader& in) {
   const auto rank = in.number<uint32_t>();
   if (rank > kMaxGgufRank) fail("expected at most {} dimensions, found {}", kMaxGgufRank, rank);
   std::vector<int64_t> shape(rank);
@@ -175,7 +146,7 @@ std::vector<int64_t> read_gguf_shape(HeaderReader& in) {
 }
 
 // A tensor's type and shape.
-HostTensor read_layout(HeaderReader& in) {
+HostTensor read_layout(ByteReader& in) {
   HostTensor tensor{.shape = read_gguf_shape(in)};
   tensor.type = tensor_type(in.number<uint32_t>());
   if (is_quantized(tensor.type) &&
@@ -192,7 +163,7 @@ class GgufHeader {
   GgufHeader(std::string_view start, int64_t file_size)
       : room_(std::min(std::ssize(start), ptrdiff_t{kMaxGgufHeader})),
         file_size_(file_size),
-        in_(start.substr(0, room_)) {}
+        in_(start.substr(0, room_), "the header (of at most 64 MiB)") {}
 
   // Whether an Error may be only for want of more of the file.
   bool is_unfinished() const { return in_.ran_out() && room_ < std::min(file_size_, kMaxGgufHeader); }
@@ -230,7 +201,7 @@ class GgufHeader {
 
     // Each tensor starts at the first aligned place after the one before it.
     const int64_t start = round_up(room_ - std::ssize(in_.rest()), alignment);
-    std::sort(places.begin(), places.end());
+    std::ranges::sort(places);
     int64_t next = 0;
     for (const auto& [offset, name] : places) {
       if (std::cmp_not_equal(offset, next))
@@ -260,7 +231,7 @@ class GgufHeader {
  private:
   int64_t room_;  // bytes that the header may take
   int64_t file_size_;
-  HeaderReader in_;
+  ByteReader in_;
   uint64_t tensor_count_ = 0;
 };
 

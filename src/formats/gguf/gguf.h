@@ -41,6 +41,8 @@ struct GgufMetadata {
   }
 
   std::optional<int64_t> whole_number(const std::string& key) const;
+  // Empty for a key that is not there.
+  std::string text(const std::string& key) const { return values.contains(key) ? at<std::string>(key) : ""; }
 
   // An Error that says what `key` holds, and that a value of the type of `wanted` was expected.
   [[noreturn]] void refuse(const std::string& key, const GgufValue& wanted) const;

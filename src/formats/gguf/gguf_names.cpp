@@ -5,14 +5,14 @@
 #include <charconv>
 #include <fstream>
 
+#include "base/strings.h"
 #include "formats/gguf/gguf.h"
 #include "formats/gguf/gguf_types.h"
 
 namespace temper {
 
 bool is_gguf_file(const Path& path) {
-  std::error_code unreadable;
-  if (!std::filesystem::is_regular_file(path, unreadable)) return false;
+  if (!is_file(path)) return false;
   if (path.extension() == ".gguf") return true;
   std::string start(kGgufMagic.size(), '\0');  // Ollama's files are named by their hash
   std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
@@ -28,13 +28,13 @@ std::vector<Path> gguf_parts(const Path& file) {
   std::from_chars(&name[name.size() - 10], &name[name.size() - 5], count);
   std::vector<Path> parts;
   for (int i = 1; i <= count; ++i) parts.emplace_back(fmt::format("{}-{:05}-of-{:05}.gguf", stem, i, count));
-  if (std::find(parts.begin(), parts.end(), file) == parts.end()) return {file};
+  if (std::ranges::find(parts, file) == parts.end()) return {file};
   return parts;
 }
 
 bool names_gguf_model(const Path& file) {
   const std::string name = file.filename().string();
-  return file.extension() == ".gguf" && !name.starts_with('.') && name.find("mmproj") == std::string::npos &&
+  return file.extension() == ".gguf" && !name.starts_with('.') && !contains(name, "mmproj") &&
          gguf_parts(file).front() == file;
 }
 

@@ -96,8 +96,7 @@ void mend_llama3(GgufMetadata& metadata) {
   constexpr size_t kEndOfTurn = 128009;
   const auto* tokens = metadata.find<std::vector<std::string>>("tokenizer.ggml.tokens");
   if (tokens == nullptr || tokens->size() <= kEndOfTurn || (*tokens)[kEndOfTurn] != "<|eot_id|>") return;
-  const auto* name = metadata.find<std::string>("tokenizer.ggml.pre");
-  if (name == nullptr || name->empty() || *name == "default")
+  if (const std::string name = metadata.text("tokenizer.ggml.pre"); name.empty() || name == "default")
     metadata.values["tokenizer.ggml.pre"] = std::string("llama-bpe");
 }
 

@@ -40,7 +40,7 @@ bool skipped_only_padding(const JpegReader& reader, size_t count) {
   if (reader.state.input_scan_number == 0 || count <= kMaxStrayBytes) return true;
   const size_t marker = reader.bytes.size() - reader.state.src->bytes_in_buffer;
   const std::string_view before = reader.bytes.substr(0, marker).substr(marker - std::min(marker, count));
-  return std::count(before.begin(), before.end(), '\0') + size_t{kMaxStrayBytes} >= count;
+  return std::ranges::count(before, '\0') + size_t{kMaxStrayBytes} >= count;
 }
 
 // After most warnings libjpeg goes on with made-up pixels.

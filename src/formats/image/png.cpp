@@ -102,7 +102,7 @@ void write_png(const Path& file, const Image& image, const std::map<std::string,
   std::vector<png_text> texts;
   for (const auto& [key, text] : notes) {
     // A tEXt chunk, which more programs read, is Latin-1.
-    const bool ascii = std::all_of(text.begin(), text.end(), [](unsigned char c) { return c < 0x80; });
+    const bool ascii = std::ranges::all_of(text, [](unsigned char c) { return c < 0x80; });
     png_text& note = texts.emplace_back();
     note.compression = ascii ? PNG_TEXT_COMPRESSION_NONE : PNG_ITXT_COMPRESSION_NONE;
     note.key = const_cast<char*>(key.c_str());

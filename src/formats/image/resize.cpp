@@ -92,7 +92,7 @@ Image fit_image(const Image& image, Size size) {
     for (const int32_t weight : rows[y].weights) {
       for (int32_t& sum : sums) sum += weight * *from++;
     }
-    std::transform(sums.begin(), sums.end(), &fitted.rgb[y * stride], byte_of_sum);
+    std::ranges::transform(sums, &fitted.rgb[y * stride], byte_of_sum);
   }
   return fitted;
 }

@@ -1,18 +1,37 @@
 #include "formats/parquet/column.h"
 
+#define ZLIB_CONST
 #include <snappy-c.h>
+#include <zlib.h>
 #include <zstd.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <span>
 #include <utility>
 
 #include "base/log.h"
-#include "formats/parquet/gzip.h"
 
 namespace temper::parquet {
 namespace {
+
+// Decompresses one or more gzip members, and returns how much of `to` they fill.
+size_t gunzip(std::string_view from, std::span<char> to) {
+  constexpr int kGzipWindow = MAX_WBITS + 16;
+  z_stream stream{.next_in = reinterpret_cast<const Bytef*>(from.data()),
+                  .avail_in = static_cast<uInt>(from.size()),
+                  .next_out = reinterpret_cast<Bytef*>(to.data()),
+                  .avail_out = static_cast<uInt>(to.size())};
+  if (inflateInit2(&stream, kGzipWindow) != Z_OK) throw std::bad_alloc();
+  const std::unique_ptr<z_stream, int (*)(z_stream*)> owner(&stream, inflateEnd);
+  for (; stream.avail_in > 0; inflateReset(&stream)) {
+    if (inflate(&stream, Z_FINISH) != Z_STREAM_END)
+      fail("damaged: a page's gzip data: {}",
+           stream.msg != nullptr ? stream.msg : "it has another size than stated");
+  }
+  return to.size() - stream.avail_out;
+}
 
 // Whether `from` gave exactly `size` bytes.
 bool decompress(Codec codec, std::string_view from, char* to, size_t size) {
@@ -90,7 +109,8 @@ void ColumnReader::next_page() {
   const PageHeader header = read_page_header(in_);
   const std::string_view stored = in_.take(header.stored_size);
   account_.passed += static_cast<int64_t>(before - in_.rest().size());
-  if (header.checksum && *header.checksum != crc32(stored)) {
+  if (header.checksum &&
+      header.checksum != crc32_z(0, reinterpret_cast<const Bytef*>(stored.data()), stored.size())) {
     fail("damaged: a page does not match its checksum");
   }
   values_ = nullptr;

@@ -1,10 +1,12 @@
 #include "formats/parquet/parquet.h"
 
+#include <fmt/ranges.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <span>
 
 #include "base/json.h"
 #include "base/log.h"
@@ -131,10 +133,8 @@ class RowAssembler {
 
 std::string list_of_paths(const std::vector<std::string>& paths) {
   constexpr size_t kShown = 8;
-  std::string text;
-  for (size_t i = 0; i < std::min(paths.size(), kShown); ++i) {
-    text += fmt::format("{}\"{}\"", i > 0 ? ", " : "", paths[i]);
-  }
+  const auto shown = std::span(paths).first(std::min(paths.size(), kShown));
+  const std::string text = fmt::format("\"{}\"", fmt::join(shown, "\", \""));
   return paths.size() > kShown ? fmt::format("{} and {} more", text, paths.size() - kShown) : text;
 }
 
@@ -170,7 +170,7 @@ void read_rows(std::string_view file, std::string_view name, bool is_mapped, con
   const Footer footer = naming(name, [&] { return Footer(file); });
   const Schema schema = naming(name, [&] { return resolve_schema(footer.schema()); });
   naming(name, [&] { check_footer(footer, schema, file); });
-  if (check_left_out) std::for_each(schema.left_out.begin(), schema.left_out.end(), check_left_out);
+  if (check_left_out) std::ranges::for_each(schema.left_out, check_left_out);
   if (!schema.left_out.empty()) {
     warn("{}: leaving out columns that hold bytes or the like: {}", name, list_of_paths(schema.left_out));
   }

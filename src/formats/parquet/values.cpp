@@ -1,6 +1,5 @@
 #include "formats/parquet/values.h"
 
-#include <algorithm>
 #include <chrono>
 #include <string>
 

@@ -101,8 +101,10 @@ class Unpickler {
   explicit Unpickler(std::string_view pickle) : input_(pickle, "the pickle") {}
 
   std::map<std::string_view, PickledTensor> state_dict() {
-    for (int64_t count = 0; step(input_.number<Opcode>()); ++count) {
-      if (count == kMaxOpcodes) fail("the pickle has more than {} opcodes", kMaxOpcodes);
+    int64_t count = 0;
+    for (auto opcode = input_.number<Opcode>(); opcode != Opcode::kStop; opcode = input_.number<Opcode>()) {
+      step(opcode);
+      if (++count > kMaxOpcodes) fail("the pickle has more than {} opcodes", kMaxOpcodes);
     }
     const std::vector<uint32_t>& items = as(pop(), Pickled::kDict, "a dictionary of tensors").items;
     if (items.size() > kMaxOpcodes / 8) fail("the pickle has more than {} tensors", kMaxOpcodes / 16);
@@ -116,121 +118,98 @@ class Unpickler {
   }
 
  private:
-  // False at the end.
-  bool step(Opcode opcode) {
-    if (opcode == Opcode::kStop) return false;
-    if (!push_scalar(opcode) && !build_container(opcode) && !use_memo(opcode) && !build_object(opcode)) {
-      fail("the pickle has the opcode 0x{:02X}, which no dictionary of tensors needs",
-           static_cast<int>(opcode));
-    }
-    return true;
-  }
-
-  // push_scalar(), build_container(), use_memo() and build_object() return false for an opcode of another
-  // kind.
-  bool push_scalar(Opcode opcode) {
+  void step(Opcode opcode) {
+    using enum Opcode;
     switch (opcode) {
-      case Opcode::kFloat:
+      case kProtocol:
+      case kFrame:  // its length is only a hint for reading ahead
+        input_.take(opcode == kFrame ? 8 : 1);
+        return;
+
+      // Scalars
+      case kFloat:
         input_.take(8);
         [[fallthrough]];
-      case Opcode::kNone:
-      case Opcode::kTrue:
-      case Opcode::kFalse:
+      case kNone:
+      case kTrue:
+      case kFalse:
         return push({});
-      case Opcode::kInt1:
+      case kInt1:
         return push({Pickled::kInteger, input_.number<uint8_t>()});
-      case Opcode::kInt2:
+      case kInt2:
         return push({Pickled::kInteger, input_.number<uint16_t>()});
-      case Opcode::kInt4:
+      case kInt4:
         return push({Pickled::kInteger, input_.number<int32_t>()});
-      case Opcode::kLong:
+      case kLong:
         return push({Pickled::kInteger, long_integer()});
-      case Opcode::kText1:
+      case kText1:
         return push({.kind = Pickled::kText, .text = text(input_.number<uint8_t>())});
-      case Opcode::kText4:
+      case kText4:
         return push({.kind = Pickled::kText, .text = text(input_.number<uint32_t>())});
-      default:
-        return false;
-    }
-  }
 
-  bool build_container(Opcode opcode) {
-    switch (opcode) {
-      case Opcode::kMark:
-        marks_.push_back(stack_.size());
-        return true;
-      case Opcode::kEmptyDict:
+      // Containers
+      case kMark:
+        return marks_.push_back(stack_.size());
+      case kEmptyDict:
         return push({Pickled::kDict});
-      case Opcode::kEmptyList:
+      case kEmptyList:
         return push({Pickled::kList});
-      case Opcode::kEmptyTuple:
+      case kEmptyTuple:
         return push({Pickled::kTuple});
-      case Opcode::kTuple:
+      case kTuple:
         return push({.kind = Pickled::kTuple, .items = pop_to_mark()});
-      case Opcode::kTuple1:
-      case Opcode::kTuple2:
-      case Opcode::kTuple3:
-        return push({.kind = Pickled::kTuple,
-                     .items = pop(static_cast<size_t>(opcode) - static_cast<size_t>(Opcode::kTuple1) + 1)});
-      case Opcode::kAppend:
+      case kTuple1:
+        return push({.kind = Pickled::kTuple, .items = pop(1)});
+      case kTuple2:
+        return push({.kind = Pickled::kTuple, .items = pop(2)});
+      case kTuple3:
+        return push({.kind = Pickled::kTuple, .items = pop(3)});
+      case kAppend:
         return extend(Pickled::kList, pop(1));
-      case Opcode::kAppends:
+      case kAppends:
         return extend(Pickled::kList, pop_to_mark());
-      case Opcode::kSetItem:
+      case kSetItem:
         return extend(Pickled::kDict, pop(2));
-      case Opcode::kSetItems:
+      case kSetItems:
         return extend(Pickled::kDict, pop_to_mark());
-      default:
-        return false;
-    }
-  }
 
-  bool use_memo(Opcode opcode) {
-    switch (opcode) {
-      case Opcode::kPut1:
+      // The memo
+      case kPut1:
         return remember(input_.number<uint8_t>());
-      case Opcode::kPut4:
+      case kPut4:
         return remember(input_.number<uint32_t>());
-      case Opcode::kMemoize:
+      case kMemoize:
         return remember(memo_.size());
-      case Opcode::kGet1:
+      case kGet1:
         return recall(input_.number<uint8_t>());
-      case Opcode::kGet4:
+      case kGet4:
         return recall(input_.number<uint32_t>());
-      default:
-        return false;
-    }
-  }
 
-  bool build_object(Opcode opcode) {
-    switch (opcode) {
-      case Opcode::kProtocol:
-      case Opcode::kFrame:  // its length is only a hint for reading ahead
-        input_.take(opcode == Opcode::kFrame ? 8 : 1);
-        return true;
-      case Opcode::kGlobal: {
+      // Objects
+      case kGlobal: {
         const std::string_view module = line();
         return push_global(module, line());
       }
-      case Opcode::kStackGlobal: {
+      case kStackGlobal: {
         const std::vector<uint32_t> names = pop(2);
         return push_global(as(names[0], Pickled::kText, "a module's name").text,
                            as(names[1], Pickled::kText, "a global's name").text);
       }
-      case Opcode::kPersistentId:
+      case kPersistentId:
         return push({.kind = Pickled::kStorage, .items = pop(1)});
-      case Opcode::kReduce:
+      case kReduce:
         return reduce(pop(2));
-      case Opcode::kBuild:  // sets a state dictionary's `_metadata`: its modules' version numbers
+      case kBuild:  // sets a state dictionary's `_metadata`: its modules' version numbers
         pop();
         as(top(), Pickled::kDict, "attributes only on a dictionary");
-        return true;
+        return;
       default:
-        return false;
+        fail("the pickle has the opcode 0x{:02X}, which no dictionary of tensors needs",
+             static_cast<int>(opcode));
     }
   }
 
-  bool push_global(std::string_view module, std::string_view name) {
+  void push_global(std::string_view module, std::string_view name) {
     const std::string full = fmt::format("{}.{}", module, name);
     for (const KnownGlobal& known : kKnownGlobals) {
       if (known.name == full) return push({known.kind, static_cast<int64_t>(known.type)});
@@ -243,7 +222,7 @@ class Unpickler {
         full);
   }
 
-  bool reduce(const std::vector<uint32_t>& call) {
+  void reduce(const std::vector<uint32_t>& call) {
     const Pickled::Kind maker = values_[call[0]].kind;
     const std::vector<uint32_t>& arguments = as(call[1], Pickled::kTuple, "a tuple of arguments").items;
     if (maker == Pickled::kDictMaker && arguments.empty()) return push({Pickled::kDict});
@@ -251,7 +230,6 @@ class Unpickler {
     if (maker != Pickled::kParameterMaker || arguments.empty())
       fail("the pickle makes a call that builds neither a dictionary nor a tensor");
     stack_.push_back(arguments[0]);
-    return true;
   }
 
   // The arguments are the storage, offset, shape, strides, requires_grad and hooks. A seventh holds flags
@@ -286,7 +264,7 @@ class Unpickler {
     if (items.size() > kMaxPickledRank)
       fail("expected at most {} dimensions, found {}", kMaxPickledRank, items.size());
     std::vector<int64_t> sizes(items.size());
-    std::transform(items.begin(), items.end(), sizes.begin(), [&](uint32_t item) { return size_at(item); });
+    std::ranges::transform(items, sizes.begin(), [&](uint32_t item) { return size_at(item); });
     return sizes;
   }
 
@@ -321,10 +299,9 @@ class Unpickler {
     return found;
   }
 
-  bool push(Pickled value) {
+  void push(Pickled value) {
     stack_.push_back(values_.size());
     values_.push_back(std::move(value));
-    return true;
   }
 
   void require_values(size_t count) const {
@@ -354,24 +331,19 @@ class Unpickler {
     return items;
   }
 
-  bool extend(Pickled::Kind kind, const std::vector<uint32_t>& items) {
+  void extend(Pickled::Kind kind, const std::vector<uint32_t>& items) {
     as(top(), kind, kind == Pickled::kDict ? "a dictionary" : "a list");
     if (kind == Pickled::kDict && items.size() % 2 != 0) fail("the pickle is damaged: a key has no value");
     std::vector<uint32_t>& target = values_[top()].items;
     target.insert(target.end(), items.begin(), items.end());
-    return true;
   }
 
-  bool remember(uint32_t key) {
-    memo_[key] = top();
-    return true;
-  }
+  void remember(uint32_t key) { memo_[key] = top(); }
 
-  bool recall(uint32_t key) {
+  void recall(uint32_t key) {
     const auto found = memo_.find(key);
     if (found == memo_.end()) fail("the pickle is damaged: it recalls value {}, which it never stored", key);
     stack_.push_back(found->second);
-    return true;
   }
 
   ByteReader input_;

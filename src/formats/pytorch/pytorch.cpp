@@ -4,14 +4,13 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/quote.h"
-#include "formats/mapping.h"
 #include "formats/pytorch/pickle.h"
 #include "formats/pytorch/zip.h"
+#include "formats/safetensors.h"
 
 namespace temper {
 namespace {
@@ -90,7 +89,7 @@ HostTensor tensor_of_view(const PickledTensor& view, std::string_view storage,
 TensorMap parse_pytorch(std::string_view archive, const std::shared_ptr<const void>& owner) {
   require_zip_archive(archive);
   const auto entries = stored_zip_entries(archive);
-  const auto index = std::find_if(entries.begin(), entries.end(), [](const auto& entry) {
+  const auto index = std::ranges::find_if(entries, [](const auto& entry) {
     return entry.first.ends_with("/data.pkl") && entry.first.find('/') == entry.first.rfind('/');
   });
   if (index == entries.end())

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "formats/checkpoint.h"
-#include "formats/safetensors_header.h"
+#include "formats/safetensors.h"
 
 namespace temper {
 namespace {

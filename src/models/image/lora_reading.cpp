@@ -9,7 +9,7 @@
 #include "base/json.h"
 #include "base/json_fields.h"
 #include "base/log.h"
-#include "formats/safetensors_numbers.h"
+#include "formats/safetensors.h"
 #include "models/image/lora_file.h"
 #include "models/image/lora_names.h"
 #include "quant/finite.h"

@@ -43,7 +43,7 @@ FileKind kind_of_file(const Path& file) {
   // Office keeps "~$NAME" beside a file that is open.
   if (describes_dataset(file) || file.filename().string().starts_with("~$")) return FileKind::kOther;
   if (has_data_extension(file)) return is_document(file) ? FileKind::kDocument : FileKind::kRows;
-  const std::string extension = ascii_lower(uncompressed_name(file).extension().string());
+  const std::string extension = extension_of(file);
   if (is_one_of(extension, kTables)) return FileKind::kUnreadable;
   if (!is_one_of(extension, kArchives)) return FileKind::kOther;
   return has_data_extension(file.stem()) ? FileKind::kUnreadable : FileKind::kArchive;
@@ -63,7 +63,7 @@ std::optional<SplitName> split_name_of(const Path& name) {
 // Titles such as "blood-test" and "staff-training" have the words of splits by chance.
 bool document_is_split(const FolderFile& file, const SplitName& name,
                        const std::set<std::vector<std::string>>& corpora, bool has_train) {
-  const bool is_markdown = ascii_lower(uncompressed_name(file.path).extension().string()) == ".md";
+  const bool is_markdown = extension_of(file.path) == ".md";
   if (name.word == "train" && (name.other_words.empty() || !is_markdown)) return true;
   if (!name.other_words.empty()) return !is_markdown && corpora.contains(name.other_words);
   if (name.word.ends_with('s')) return has_train;
@@ -100,11 +100,11 @@ void leave_out_sources(std::vector<FolderFile>& files) {
     paths.insert(file.path);
     if (file.kind == FileKind::kRows) readable.insert(file.name);
   }
-  const bool has_data = std::any_of(files.begin(), files.end(), [](const FolderFile& file) {
+  const bool has_data = std::ranges::any_of(files, [](const FolderFile& file) {
     return (file.kind == FileKind::kRows || file.kind == FileKind::kDocument) &&
            file.split.value_or(Split::kTrain) == Split::kTrain;
   });
-  const bool has_named_data = std::any_of(files.begin(), files.end(), [](const FolderFile& file) {
+  const bool has_named_data = std::ranges::any_of(files, [](const FolderFile& file) {
     return file.kind == FileKind::kRows && file.split == Split::kTrain;
   });
   for (FolderFile& file : files) {
@@ -125,7 +125,7 @@ void leave_out_beside_training(std::vector<FolderFile>& files) {
   const auto is_training = [](const FolderFile& file) {
     return file.kind != FileKind::kOther && file.split == Split::kTrain;
   };
-  if (std::none_of(files.begin(), files.end(), is_training)) return;
+  if (std::ranges::none_of(files, is_training)) return;
   for (FolderFile& file : files) {
     const std::vector<std::string> words = words_of_name(file.name.filename().string());
     const bool is_whole = words.size() == 1 && is_one_of(words[0], kWholes);
@@ -137,7 +137,7 @@ void leave_out_beside_training(std::vector<FolderFile>& files) {
 void leave_out_notes(std::vector<FolderFile>& files, const Path& folder) {
   const auto is_note = [](const FolderFile& file) { return file.kind == FileKind::kDocument && !file.split; };
   const auto has_rows = [](const FolderFile& file) { return file.kind == FileKind::kRows; };
-  const auto rows = std::find_if(files.begin(), files.end(), has_rows);
+  const auto rows = std::ranges::find_if(files, has_rows);
   if (rows == files.end()) return;
   uintmax_t note_bytes = 0, row_bytes = 0;
   int64_t notes = 0;
@@ -173,7 +173,7 @@ std::vector<Path> visible_files(const Path& folder) {
     }
   }
   if (error) fail("{}: cannot list: {}", folder.string(), error.message());
-  std::sort(files.begin(), files.end());
+  std::ranges::sort(files);
   return files;
 }
 

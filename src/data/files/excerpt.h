@@ -12,7 +12,7 @@ class Excerpt {
   explicit Excerpt(size_t limit) : limit_(limit) {}
 
   void add(std::string item) {
-    if (items_.size() <= limit_ && std::find(items_.begin(), items_.end(), item) == items_.end())
+    if (items_.size() <= limit_ && std::ranges::find(items_, item) == items_.end())
       items_.push_back(std::move(item));
   }
   bool empty() const { return items_.empty(); }

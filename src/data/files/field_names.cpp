@@ -9,7 +9,6 @@
 #include "base/quote.h"
 #include "base/strings.h"
 #include "base/utf8.h"
-#include "data/files/text_input.h"
 
 namespace temper {
 namespace {
@@ -75,7 +74,7 @@ std::string columns_flag(const ColumnMap& columns) {
     const bool can_be_typed = quote(key) == '"' + key + '"' && key.find_first_of("='") == std::string::npos;
     text += fmt::format("{}{}={}", text.empty() ? "" : ",", field, can_be_typed ? key : "KEY");
   }
-  const bool is_one_word = std::all_of(text.begin(), text.end(), [](char c) {
+  const bool is_one_word = std::ranges::all_of(text, [](char c) {
     return is_word_byte(c) || std::string_view("_-.,:=").find(c) != std::string_view::npos;
   });
   return is_one_word ? "--columns " + text : "--columns '" + text + "'";
@@ -93,16 +92,14 @@ std::string plain_name(std::string_view key) {
 }
 
 bool is_one_of(std::string_view name, NameList names) {
-  return std::find(names.begin(), names.end(), name) != names.end();
+  return std::ranges::find(names, name) != names.end();
 }
 
 PairNames pair_names(const std::vector<std::string>& names) {
-  const auto has = [&](std::string_view name) {
-    return std::find(names.begin(), names.end(), name) != names.end();
-  };
+  const auto has = [&](std::string_view name) { return std::ranges::count(names, name) > 0; };
   PairNames found;
-  std::copy_if(std::begin(kPromptNames), std::end(kPromptNames), std::back_inserter(found.prompts), has);
-  std::copy_if(std::begin(kAnswerNames), std::end(kAnswerNames), std::back_inserter(found.answers), has);
+  std::ranges::copy_if(kPromptNames, std::back_inserter(found.prompts), has);
+  std::ranges::copy_if(kAnswerNames, std::back_inserter(found.answers), has);
   for (const auto& [prompt, answer] : kNamesInPairs) {
     if (found.complete() || !has(prompt) || !has(answer)) continue;
     if (!is_one_of(prompt, found.prompts)) found.prompts.insert(found.prompts.begin(), prompt);
@@ -113,29 +110,26 @@ PairNames pair_names(const std::vector<std::string>& names) {
 
 int count_known_names(const std::vector<std::string>& keys, const ColumnMap& columns) {
   std::vector<std::string> names(keys.size());
-  std::transform(keys.begin(), keys.end(), names.begin(), plain_name);
+  std::ranges::transform(keys, names.begin(), plain_name);
   if (!columns.empty()) {
-    const bool has_all = std::all_of(columns.begin(), columns.end(), [&](const auto& column) {
-      return std::count(names.begin(), names.end(), plain_name(column.second)) > 0;
+    const bool has_all = std::ranges::all_of(columns, [&](const auto& column) {
+      return std::ranges::count(names, plain_name(column.second)) > 0;
     });
     return has_all ? static_cast<int>(columns.size()) : 0;
   }
   if (pair_names(names).complete()) return 2;
-  return std::any_of(names.begin(), names.end(), [](auto& name) { return is_one_of(name, kChatNames); }) ? 1
-                                                                                                         : 0;
+  return std::ranges::any_of(names, [](auto& name) { return is_one_of(name, kChatNames); }) ? 1 : 0;
 }
 
 bool is_field_name(std::string_view key, const ColumnMap& columns) {
   const std::string name = plain_name(key);
-  if (std::any_of(columns.begin(), columns.end(),
-                  [&](auto& column) { return plain_name(column.second) == name; }))
+  if (std::ranges::any_of(columns, [&](auto& column) { return plain_name(column.second) == name; }))
     return true;
   if (is_one_of(name, kFields)) return !columns.contains(name);
+  const auto has_name = [&](auto& pair) { return pair.first == name || pair.second == name; };
+  const bool is_in_pair = name != "source" && std::ranges::any_of(kNamesInPairs, has_name);
   return columns.empty() && (is_one_of(name, kPromptNames) || is_one_of(name, kAnswerNames) ||
-                             is_one_of(name, kInputNames) || is_one_of(name, kSystemNames) ||
-                             std::any_of(std::begin(kNamesInPairs), std::end(kNamesInPairs), [&](auto& pair) {
-                               return name != "source" && (pair.first == name || pair.second == name);
-                             }));
+                             is_one_of(name, kInputNames) || is_one_of(name, kSystemNames) || is_in_pair);
 }
 
 }  // namespace temper

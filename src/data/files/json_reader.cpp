@@ -260,7 +260,7 @@ class JsonReader {
   void read_wrapped(const std::vector<std::string>& lists) {
     std::vector<std::string> read;
     for_each_value(input_, [&](const std::string& key) {
-      if (std::count(lists.begin(), lists.end(), key) > 0 || is_list_of_rows_next()) {
+      if (std::ranges::count(lists, key) > 0 || is_list_of_rows_next()) {
         read.push_back(key);
         if (read.size() > 1 && split_named_by(key) != split_named_by(read[0])) {
           fail("{}:{}: the file holds the splits {} and {}; save each in a file of its own", input_.name(),

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "base/utf8.h"
 
 namespace temper {
@@ -74,9 +74,8 @@ class JsonRewriter {
   }
 
   void copy_word() {
-    const auto end = std::find_if(rest_.begin(), rest_.end(), [](unsigned char c) {
-      return std::isalnum(c) == 0 && c != '_' && c != '.';
-    });
+    const auto end = std::ranges::find_if(
+        rest_, [](unsigned char c) { return std::isalnum(c) == 0 && c != '_' && c != '.'; });
     const std::string_view word = take(end - rest_.begin());
     if (rest_.starts_with('(') && (word == "array" || word == "list" || word.starts_with("np."))) {
       take(1);
@@ -114,15 +113,12 @@ class JsonRewriter {
   void copy_escape() {
     const std::string_view letter = take(1);
     const std::string_view digits = rest_.substr(0, 8);
-    uint32_t code = 0;
+    const int64_t code = letter == "U" && digits.size() == 8 ? parse_count(digits, 16).value_or(0) : 0;
     if (letter == "'") {
       json_ += '\'';
     } else if (letter == "x") {
       json_ += "\\u00";
-    } else if (letter == "U" &&
-               std::from_chars(digits.data(), digits.data() + digits.size(), code, 16).ptr - digits.data() ==
-                   8 &&
-               code > 0xFFFF && code <= 0x10FFFF) {
+    } else if (code > 0xFFFF && code <= 0x10FFFF) {
       take(digits.size());
       json_ += utf8::encode(code);
     } else {
@@ -152,7 +148,7 @@ struct SpellingNotes final : Json::json_sax_t {
   }
   bool end_object() override {
     std::vector<std::string>& keys = open.back();
-    std::sort(keys.begin(), keys.end());
+    std::ranges::sort(keys);
     for (size_t i = 1; i < keys.size(); ++i) {
       if (keys[i] == keys[i - 1]) repeated.push_back(keys[i]);
     }

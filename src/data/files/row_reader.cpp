@@ -18,8 +18,9 @@ namespace {
 // Tokenizing takes many times a text's size, so a longer plain text goes on in another row.
 constexpr size_t kPlainRowBytes = 2 * kMiB;
 
-std::string extension_of(const Path& file) {
-  return ascii_lower(uncompressed_name(file).extension().string());
+bool has_text_extension(const Path& file) {
+  const std::string extension = extension_of(file);
+  return extension == ".txt" || extension == ".md";
 }
 
 // What a file is and the way out, given its first bytes, if it is nothing that can be read.
@@ -199,16 +200,13 @@ Path uncompressed_name(const Path& file) {
                                                                            : file;
 }
 
-bool has_text_extension(const Path& file) {
-  const std::string extension = extension_of(file);
-  return extension == ".txt" || extension == ".md";
+std::string extension_of(const Path& file) {
+  return ascii_lower(uncompressed_name(file).extension().string());
 }
 
 bool has_data_extension(const Path& file) {
-  for (const char* extension : {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}) {
-    if (extension_of(file) == extension) return true;
-  }
-  return has_text_extension(file);
+  static constexpr std::string_view kOfRows[] = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"};
+  return is_one_of(extension_of(file), kOfRows) || has_text_extension(file);
 }
 
 bool is_document(const Path& file) {
@@ -246,8 +244,7 @@ void read_rows(const Path& file, const ReadOptions& options, RowSink& sink) {
   }
   const std::optional<TableLayout> table = table_in_text(file, input, columns, options);
   if (table && table->known_names == 0) {
-    for (std::string title; input.line() < table->header_line && input.read_line(title);) {
-    }
+    input.skip_to_line(table->header_line);
     fail(
         "{}:{}: this looks like a table with the header {}; name its columns, as in --columns "
         "prompt=COLUMN,completion=COLUMN, or read it as plain text with --text-rows line or paragraph",

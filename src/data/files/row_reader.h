@@ -27,10 +27,10 @@ void read_rows(const Path& file, const ReadOptions& options, RowSink& sink);
 
 // The path without a final .gz or .zst.
 Path uncompressed_name(const Path& file);
+std::string extension_of(const Path& file);  // of the uncompressed name, in lower case
 
-// Whether the uncompressed name has the extension of any format that read_rows() takes, or of plain text.
+// Whether the uncompressed name has the extension of any format that read_rows() takes.
 bool has_data_extension(const Path& file);
-bool has_text_extension(const Path& file);
 
 // Whether the file has the extension of plain text, and holds neither JSON nor a table of known columns.
 bool is_document(const Path& file);

@@ -1,6 +1,5 @@
 #include "data/files/split_names.h"
 
-#include <algorithm>
 #include <cctype>
 #include <utility>
 

@@ -45,7 +45,7 @@ bool has_records_of_width(std::string_view text, const TableDialect& dialect, si
 }
 
 int64_t count_filled(const Cells& cells) {
-  return std::count_if(cells.begin(), cells.end(), [](auto& cell) { return !trim_blanks(cell).empty(); });
+  return std::ranges::count_if(cells, [](auto& cell) { return !trim_blanks(cell).empty(); });
 }
 
 // A place where the header may be.
@@ -71,7 +71,7 @@ HeaderCandidate read_as_header(std::string_view text, const ColumnMap& columns, 
     best.layout = {.dialect = {delimiter}, .width = cells.size(), .known_names = known};
     best.layout.short_names =
         !cells.empty() && !cells[0].empty() &&
-        std::all_of(cells.begin(), cells.end(), [](auto& cell) { return cell.size() <= kLongestName; });
+        std::ranges::all_of(cells, [](auto& cell) { return cell.size() <= kLongestName; });
     best.filled = count_filled(cells);
   }
   return best;
@@ -121,8 +121,7 @@ struct QuoteUses {
     inside |= within;
     opens |= at_start && !at_ends && !within;
     starts |= at_start && (within || !at_ends);
-    escaped |= at_start &&
-               (inner.find("\"\"") != std::string_view::npos || inner.find("\\\"") != std::string_view::npos);
+    escaped |= at_start && (contains(inner, "\"\"") || contains(inner, "\\\""));
   }
 };
 
@@ -160,7 +159,7 @@ TableLayout find_table_layout(TextInput& input, const ColumnMap& columns, char u
     const int64_t number = sample.line();
     sample.read_line(line);
     if (line.find_first_not_of(" \t\r\n,;\"") == std::string::npos &&
-        std::count(line.begin(), line.end(), '"') % 2 == 0) {
+        std::ranges::count(line, '"') % 2 == 0) {
       after_blank = true;
       continue;
     }
@@ -201,7 +200,7 @@ TableDialect complete_dialect(TextInput& input, const TableLayout& layout) {
   dialect.has_quoting = !quotes_are_text(text, layout);
   // Where no line ends with a bare LF, an editor or git has changed those inside values too.
   const auto is_bare_lf = [](char before, char c) { return c == '\n' && before != '\r'; };
-  dialect.converts_line_ends = std::adjacent_find(text.begin(), text.end(), is_bare_lf) == text.end();
+  dialect.converts_line_ends = std::ranges::adjacent_find(text, is_bare_lf) == text.end();
   return dialect;
 }
 

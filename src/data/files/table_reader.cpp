@@ -82,9 +82,7 @@ class TableReader {
   // Whether a line of the current record has the header's width, or all the record's values but for empty
   // ones.
   bool could_be_row(std::string_view line) const {
-    const auto width = [](std::string_view text) -> size_t {
-      return std::count(text.begin(), text.end(), '\t') + 1;
-    };
+    const auto width = [](std::string_view text) -> size_t { return std::ranges::count(text, '\t') + 1; };
     const size_t used = width(line.substr(0, line.find_last_not_of("\t\r\n") + 1));
     return width(line) == names_.size() ||
            (used >= std::max<size_t>(used_width(records_.cells()), 2) && used <= names_.size());
@@ -96,10 +94,9 @@ class TableReader {
     const std::string& text = records_.text();
     TextInput input(text, "", records_.line());
     int64_t rows = 0, last_line = 0;
-    shows_quoting_ =
-        std::any_of(records_.cells().begin(), records_.cells().end(), [&](const std::string& cell) {
-          return cell.find('"') != std::string::npos && text.find(cell) == std::string::npos;
-        });
+    shows_quoting_ = std::ranges::any_of(records_.cells(), [&](const std::string& cell) {
+      return cell.find('"') != std::string::npos && text.find(cell) == std::string::npos;
+    });
     for (std::string line; input.read_line(line);) {
       if (trim_blanks(line).empty()) continue;
       const bool is_indented = rows > 0 && line.starts_with('\t');
@@ -126,8 +123,7 @@ class TableReader {
 
 void read_table(RowSource& source, const TableLayout& layout) {
   TextInput& input = source.input;
-  for (std::string line; input.line() < layout.header_line && input.read_line(line);) {
-  }
+  input.skip_to_line(layout.header_line);
   if (layout.titles > 0)
     inform("{}: the header is on line {}; what is above it is not read", input.name(), layout.header_line);
   TableReader(source, complete_dialect(input, layout)).read();

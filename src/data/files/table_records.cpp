@@ -38,8 +38,8 @@ bool RecordReader::read_record() {
     input_.check_row_size(text_.size(), line_);
     if (dialect_.converts_line_ends) text.erase(text.find_last_not_of("\r\n") + 1);
     if (!text.ends_with('\n') && !text.ends_with('\r')) text += '\n';
-    feed(is_first ? utf8::without_byte_order_mark(text)
-                  : text);  // tables joined with `cat` have one in the middle
+    // Tables joined with `cat` have a byte order mark in the middle.
+    feed(is_first ? utf8::without_byte_order_mark(text) : text);
     if (parser_.quoted == 0) return true;
   }
   if (!text_.empty()) fail("{}:{}: a quoted value in this row is never closed", input_.name(), line_);

@@ -1,7 +1,6 @@
 #include "data/files/text_input.h"
 
 #include <algorithm>
-#include <cctype>
 #include <utility>
 
 #include "base/error.h"
@@ -53,8 +52,7 @@ void TextInput::skip(size_t count) {
 bool TextInput::read_line(std::string& line) {
   line.clear();
   for (const int64_t number = line_; line_ == number && !peek().empty();) {
-    const auto ending =
-        std::find_if(rest_.begin(), rest_.end(), [](char c) { return c == '\n' || c == '\r'; });
+    const auto ending = std::ranges::find_if(rest_, [](char c) { return c == '\n' || c == '\r'; });
     const std::string_view part = rest_.substr(0, ending - rest_.begin() + 1);
     line += part;
     skip(part.size());
@@ -65,6 +63,10 @@ bool TextInput::read_line(std::string& line) {
     skip(1);
   }
   return !line.empty();
+}
+
+void TextInput::skip_to_line(int64_t number) {
+  for (std::string line; line_ < number && !peek().empty();) read_line(line);
 }
 
 void TextInput::check_row_size(size_t bytes, int64_t line) const {

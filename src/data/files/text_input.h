@@ -33,6 +33,7 @@ class TextInput {
   void skip(size_t count);
   // Takes the next line, with its ending. Returns false at the end.
   bool read_line(std::string& line);
+  void skip_to_line(int64_t number);
 
   const std::string& name() const { return name_; }
   int64_t line() const { return line_; }  // of the next byte, from 1

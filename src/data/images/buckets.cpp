@@ -1,7 +1,6 @@
 #include "data/images/buckets.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/error.h"
 #include "base/integers.h"

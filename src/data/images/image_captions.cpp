@@ -72,7 +72,7 @@ class CaptionRows final : public RowSink {
     const Json* name = value_of(row, {"file_name", "image_file_name", "image_path"}, "");
     if (name == nullptr || !name->is_string()) fail("expected the image's path under \"file_name\"");
     std::string path = name->get<std::string>();
-    std::replace(path.begin(), path.end(), '\\', '/');  // as the datasets library does, for Windows
+    std::ranges::replace(path, '\\', '/');  // as the datasets library does, for Windows
     const std::string caption = caption_in(row);
     const auto entry =
         table_.captions

@@ -15,7 +15,7 @@ namespace temper {
 namespace {
 
 bool is_among(const Path& name, std::initializer_list<std::string_view> lower_names) {
-  return std::find(lower_names.begin(), lower_names.end(), ascii_lower(name.string())) != lower_names.end();
+  return std::ranges::find(lower_names, ascii_lower(name.string())) != lower_names.end();
 }
 
 bool has_image_extension(const Path& file) {
@@ -50,8 +50,7 @@ std::vector<Path> wanted_files(const Path& folder, const std::vector<Path>& left
     };
     for (const Path& name : file.lexically_relative(folder)) {
       so_far /= name;
-      if (is_litter(name) || runs.contains(so_far) || std::any_of(left_out.begin(), left_out.end(), is_here))
-        return true;
+      if (is_litter(name) || runs.contains(so_far) || std::ranges::any_of(left_out, is_here)) return true;
     }
     return false;
   });
@@ -112,8 +111,7 @@ ImageFiles find_image_files(const Path& folder, const std::vector<std::string>& 
       found.unsupported.push_back(file);
     } else if (is_caption_table(file)) {
       found.caption_tables.push_back(file);
-    } else if (std::none_of(finders.begin(), finders.end(),
-                            [&](CaptionFinder& finder) { return finder.add(file); })) {
+    } else if (std::ranges::none_of(finders, [&](CaptionFinder& finder) { return finder.add(file); })) {
       found.other.push_back(file);
     }
   }

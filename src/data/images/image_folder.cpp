@@ -253,7 +253,7 @@ class ImageLister {
     }
     std::vector<std::string> remarks;
     if (cropped > kLargeCrop) remarks.emplace_back("cropped by more than a quarter");
-    const int64_t largest = *std::max_element(set.resolutions.begin(), set.resolutions.end());
+    const int64_t largest = *std::ranges::max_element(set.resolutions);
     if (size.area() < largest * largest)
       remarks.push_back(fmt::format("smaller than {0} x {0}, and not enlarged", largest));
     return remarks;
@@ -267,7 +267,7 @@ class ImageLister {
       total += item.repeats;
     }
     std::vector<std::pair<Size, int64_t>> commonest(counts.begin(), counts.end());
-    std::sort(commonest.begin(), commonest.end(), [](const auto& a, const auto& b) {
+    std::ranges::sort(commonest, [](const auto& a, const auto& b) {
       return std::tie(b.second, a.first) < std::tie(a.second, b.first);
     });
     Excerpt sizes(kMostNamed);

@@ -102,8 +102,7 @@ std::vector<Rows> related_rows(const Rows& examples) {
 }
 
 int64_t count_rows(const Rows& examples) {
-  return std::count_if(examples.begin(), examples.end(),
-                       [](const Example* example) { return !example->continues_chat; });
+  return std::ranges::count_if(examples, [](const Example* example) { return !example->continues_chat; });
 }
 
 int64_t count_distinct_rows(const Rows& examples) {

@@ -2,40 +2,45 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 
 #include "base/error.h"
 #include "base/quote.h"
 #include "base/strings.h"
 #include "data/files/json_text.h"
-#include "data/files/text_input.h"
 
 namespace temper {
 namespace {
 
 struct ShapeFields {
   RowShape shape;
+  std::string_view name;
   std::array<std::string_view, 7> fields;  // the first marks the shape
 
   bool has_all(const ColumnMap& columns) const {
-    return std::all_of(columns.begin(), columns.end(),
-                       [&](auto& column) { return is_one_of(column.first, fields); });
+    return std::ranges::all_of(columns, [&](auto& column) { return is_one_of(column.first, fields); });
   }
 };
 
 // Under --columns, a row that fits several is the first of them.
 constexpr ShapeFields kShapeFields[] = {
-    {RowShape::kMessages, {"messages", "system", "tools"}},
-    {RowShape::kText, {"text"}},
-    {RowShape::kShareGpt, {"conversations", "system", "tools"}},
-    {RowShape::kCompletion, {"prompt", "completion", "system", "tools", "input", "reasoning"}},
-    {RowShape::kAlpaca, {"instruction", "output", "system", "tools", "input", "reasoning", "history"}}};
+    {RowShape::kMessages, "messages", {"messages", "system", "tools"}},
+    {RowShape::kText, "text", {"text"}},
+    {RowShape::kShareGpt, "ShareGPT", {"conversations", "system", "tools"}},
+    {RowShape::kCompletion,
+     "prompt/completion",
+     {"prompt", "completion", "system", "tools", "input", "reasoning"}},
+    {RowShape::kAlpaca,
+     "Alpaca",
+     {"instruction", "output", "system", "tools", "input", "reasoning", "history"}}};
 
 }  // namespace
 
+std::string_view name_of(RowShape shape) {
+  return std::ranges::find(kShapeFields, shape, &ShapeFields::shape)->name;
+}
+
 void check_columns(const ColumnMap& columns) {
-  if (std::none_of(std::begin(kShapeFields), std::end(kShapeFields),
-                   [&](auto& shape) { return shape.has_all(columns); }))
+  if (std::ranges::none_of(kShapeFields, [&](auto& shape) { return shape.has_all(columns); }))
     throw UsageError(columns_flag(columns) + ": these fields belong to different shapes of row");
 }
 
@@ -56,7 +61,7 @@ const RowFields::Member* RowFields::member(std::string_view name) const {
 }
 
 bool RowFields::is_bound(const Member* member) const {
-  return std::any_of(fields_.begin(), fields_.end(), [&](auto& field) { return field.second == member; });
+  return std::ranges::any_of(fields_, [&](auto& field) { return field.second == member; });
 }
 
 bool RowFields::bind(std::string_view field, const Member* member) {
@@ -142,7 +147,7 @@ bool RowFields::recognise_pair(bool may_be_blank) {
            (may_be_blank || is_filled(prompt) || is_filled(answer));
   };
   const auto first_filled = [&](const std::vector<std::string_view>& names) {
-    const auto filled = std::find_if(names.begin(), names.end(), is_filled);
+    const auto filled = std::ranges::find_if(names, is_filled);
     return filled == names.end() ? names[0] : *filled;
   };
   std::string_view prompt = first_filled(found.prompts), answer = first_filled(found.answers);
@@ -182,7 +187,7 @@ bool RowFields::recognise_pair(bool may_be_blank) {
 bool RowFields::repeats_fields(const Member& member) const {
   const std::vector<std::string> wholes = texts_in(member);
   const bool is_prompt = plain_name(member.first) == "prompt";
-  return std::all_of(fields_.begin(), fields_.end(), [&](auto& bound) {
+  return std::ranges::all_of(fields_, [&](auto& bound) {
     const auto& [field, source] = bound;
     const bool is_needed = field != "system" && field != "tools" && field != "history" &&
                            !(is_prompt && (field == "output" || field == "completion"));
@@ -192,8 +197,7 @@ bool RowFields::repeats_fields(const Member& member) const {
 
 bool RowFields::is_empty_pair() const {
   return (shape_ == RowShape::kCompletion || shape_ == RowShape::kAlpaca) && fields_.size() > 1 &&
-         std::all_of(fields_.begin(), fields_.end(),
-                     [](auto& field) { return field.second->second == Json(""); });
+         std::ranges::all_of(fields_, [](auto& field) { return field.second->second == Json(""); });
 }
 
 Exchange RowFields::exchange() const {
@@ -219,7 +223,7 @@ ColumnMap RowFields::keys() const {
 }
 
 bool RowFields::was_renamed() const {
-  return columns_.empty() && std::any_of(fields_.begin(), fields_.end(), [](auto& field) {
+  return columns_.empty() && std::ranges::any_of(fields_, [](auto& field) {
            return field.first != plain_name(field.second->first);
          });
 }
@@ -234,8 +238,7 @@ std::vector<const RowFields::Member*> RowFields::spare() const {
 
 const Json& RowFields::value(std::string_view field) const {
   static const Json absent;
-  const auto found =
-      std::find_if(fields_.begin(), fields_.end(), [&](auto& bound) { return bound.first == field; });
+  const auto found = std::ranges::find_if(fields_, [&](auto& bound) { return bound.first == field; });
   return found == fields_.end() ? absent : found->second->second;
 }
 

@@ -13,6 +13,8 @@ namespace temper {
 
 enum class RowShape { kMessages, kText, kShareGpt, kCompletion, kAlpaca };
 
+std::string_view name_of(RowShape shape);
+
 // Throws a UsageError unless one shape has all these fields.
 void check_columns(const ColumnMap& columns);
 

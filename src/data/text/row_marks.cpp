@@ -11,7 +11,6 @@
 #include "base/strings.h"
 #include "data/files/json_text.h"
 #include "data/files/split_names.h"
-#include "data/files/text_input.h"
 
 namespace temper {
 namespace {
@@ -70,7 +69,7 @@ struct Mark {
     if (is_one_of(word, kGoodWords) || is_one_of(word, kBadWords)) approval = is_one_of(word, kGoodWords);
     if (word == "yes" || word == "y" || word == "positive" || word == "high") number = 1;
     if (word == "no" || word == "n" || word == "negative" || word == "low") number = 0;
-    std::replace(text.begin(), text.end(), ',', '.');
+    std::ranges::replace(text, ',', '.');
     char* end = nullptr;
     const double parsed = std::strtod(text.c_str(), &end);
     if (end != text.c_str() && (*end == '\0' || *end == '/') && std::isfinite(parsed))
@@ -94,7 +93,7 @@ std::optional<bool> yes_or_no(std::string_view answer) {
 }
 
 // Tables hold an object as its text. Null for any other member.
-Json metadata_in_text(const RowMarks::Member& member) {
+Json metadata_in_text(const RowMember& member) {
   if (!member.second.is_string() || !plain_name(member.first).starts_with("meta")) return nullptr;
   const auto& text = member.second.get_ref<const std::string&>();
   try {
@@ -117,13 +116,52 @@ std::string mark_name(std::string_view key) {
   return name;
 }
 
+constexpr size_t kMostClasses = 200, kPromptsCompared = 100;
+constexpr int64_t kFewestRows = 10;
+
+std::string class_name(const Json& value) {
+  return plain_name(value.is_string() ? value.get<std::string>() : to_text(value));
+}
+
+// As "1" does for 1, {"status": "failed"} for "failed", and the column "label_text" for "label".
+bool restates(const Exchange& exchange, const std::string& key, const Json& value) {
+  if (plain_name(exchange.answer_key).starts_with(plain_name(key) + "_")) return true;
+  if (!exchange.answer.starts_with('{')) return plain_name(exchange.answer) == class_name(value);
+  try {
+    const Json object = parse_json(exchange.answer, "the answer");
+    return object.contains(key) && class_name(object[key]) == class_name(value);
+  } catch (const Error&) {  // an answer need not be JSON
+    return false;
+  }
+}
+
 }  // namespace
+
+void ClassEvidence::add(const std::string& key, const Json& value, const Exchange& exchange, bool agrees) {
+  const std::hash<std::string> hash;
+  const size_t answer = hash(exchange.answer);
+  ++rows_;
+  is_restated_ = is_restated_ && (agrees || restates(exchange, key, value));
+  if (answer_of_value_.size() < kMostClasses) {
+    decides_answer_ &= answer_of_value_.emplace(class_name(value), answer).first->second == answer;
+  } else {
+    decides_answer_ = false;
+  }
+  if (answer_of_prompt_.size() < kPromptsCompared)
+    has_rivals_ |= answer_of_prompt_.emplace(hash(exchange.prompt), answer).first->second != answer;
+}
+
+bool ClassEvidence::is_class() const {
+  const int64_t classes = std::ssize(answer_of_value_);
+  return classes > 1 && !has_rivals_ &&
+         (is_restated_ || (decides_answer_ && rows_ >= std::max(kFewestRows, 2 * classes)));
+}
 
 RowMarks::RowMarks(std::string_view good) : takes_any_(good == "any"), key_(good.substr(0, good.rfind(':'))) {
   if (key_.size() < good.size()) value_ = good.substr(key_.size() + 1);
 }
 
-bool RowMarks::is_bad(const Json& row, std::vector<const Member*>& spare, const RowFields& fields) {
+bool RowMarks::is_bad(const Json& row, std::vector<const RowMember*>& spare, const RowFields& fields) {
   if (takes_any_) return false;
   bool bad = !key_.empty() && !is_chosen(row, spare);
   if (bad) reasons_.add(quote(key_));
@@ -133,7 +171,7 @@ bool RowMarks::is_bad(const Json& row, std::vector<const Member*>& spare, const 
     bad = bad || verdict == Verdict::kBad;
     return verdict != Verdict::kNone;
   };
-  std::erase_if(spare, [&](const Member* member) {
+  std::erase_if(spare, [&](const RowMember* member) {
     const Json spelled = metadata_in_text(*member);
     const Json& object = spelled.is_null() ? member->second : spelled;
     if (!object.is_object()) return note(member->first, object);
@@ -160,7 +198,7 @@ RowMarks::Verdict RowMarks::judge(const std::string& key, const Json& value, con
   }
   const auto has_name = [&](NameList names) { return is_one_of(name, names); };
   const NameList lists[] = {kTrueIfGood, kTrueIfBad, kLabels, kRatings, kRemarks};
-  if (std::none_of(std::begin(lists), std::end(lists), has_name)) return Verdict::kNone;
+  if (std::ranges::none_of(lists, has_name)) return Verdict::kNone;
   constexpr size_t kMostKeys = 100;
   KeyUse& use = uses_[uses_.size() < kMostKeys || uses_.contains(key) ? key : name];
   const Verdict verdict = verdict_of(name, value, use);
@@ -202,12 +240,12 @@ bool RowMarks::KeyUse::is_unclear() const {
   return left_out > 0 && (classes.is_class() || has_content || (has_other_words && good == 0));
 }
 
-bool RowMarks::is_chosen(const Json& row, std::vector<const Member*>& spare) const {
+bool RowMarks::is_chosen(const Json& row, std::vector<const RowMember*>& spare) const {
   const auto is_key = [&](const std::string& key) { return plain_name(key) == plain_name(key_); };
-  std::erase_if(spare, [&](const Member* member) { return is_key(member->first); });
+  std::erase_if(spare, [&](const RowMember* member) { return is_key(member->first); });
   const Json* value = nullptr;
   Json spelled;
-  for (const Member& member : row.get_ref<const Json::object_t&>()) {
+  for (const RowMember& member : row.get_ref<const Json::object_t&>()) {
     const auto& [key, outer] = member;
     if (is_key(key)) value = &outer;
     if (value == nullptr) spelled = metadata_in_text(member);

@@ -7,24 +7,40 @@
 #include <string_view>
 #include <vector>
 
-#include "base/json_fwd.h"
 #include "data/files/excerpt.h"
 #include "data/files/field_names.h"
-#include "data/text/class_evidence.h"
+#include "data/text/row_fields.h"
 
 namespace temper {
+
+// Whether a key such as "label" holds the class that a row's answer names, and so no verdict on that answer.
+class ClassEvidence {
+ public:
+  // `agrees` says that the answer and the value are both "yes" or both "no", in any spelling.
+  void add(const std::string& key, const Json& value, const Exchange& exchange, bool agrees);
+
+  // Every answer so far says what the key's value says.
+  bool is_restated() const { return is_restated_ && !has_rivals_; }
+  // is_restated(), or enough rows show that the value decides the answer.
+  bool is_class() const;
+
+ private:
+  int64_t rows_ = 0;
+  bool is_restated_ = true, decides_answer_ = true;
+  bool has_rivals_ = false;                        // a prompt has two answers, as in preference data
+  std::map<std::string, size_t> answer_of_value_;  // answers and prompts are hashes
+  std::map<size_t, size_t> answer_of_prompt_;
+};
 
 // Keys that mark a row as good or bad, such as "label", "is_correct" and "rating". docs/data.md lists them.
 class RowMarks {
  public:
-  using Member = std::pair<const std::string, Json>;
-
   // `good` is from --columns: empty, "any", "KEY" or "KEY:VALUE".
   explicit RowMarks(std::string_view good);
 
   // Whether the row is to be left out. `spare` has its members that are no fields; those that are understood
   // as marks are removed. A document has no answer to judge, so its label or score describes its subject.
-  bool is_bad(const Json& row, std::vector<const Member*>& spare, const RowFields& fields);
+  bool is_bad(const Json& row, std::vector<const RowMember*>& spare, const RowFields& fields);
 
   // Says how many of `rows` were left out. Fails if that is all, or if some rows may be bad but the key's
   // meaning is not known. `columns` is for the hint.
@@ -51,7 +67,7 @@ class RowMarks {
 
   Verdict judge(const std::string& key, const Json& value, const RowFields& fields);
   static Verdict verdict_of(const std::string& name, const Json& value, KeyUse& use);
-  bool is_chosen(const Json& row, std::vector<const Member*>& spare) const;
+  bool is_chosen(const Json& row, std::vector<const RowMember*>& spare) const;
 
   bool takes_any_ = false;
   std::string key_;

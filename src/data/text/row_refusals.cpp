@@ -103,9 +103,9 @@ void RowFields::refuse_unknown() const {
       texts.push_back(&each);
   }
   const auto size = [](const Member* each) { return each->second.get_ref<const std::string&>().size(); };
-  std::stable_sort(texts.begin(), texts.end(), [&](auto* a, auto* b) { return size(a) > size(b); });
+  std::ranges::stable_sort(texts, [&](auto* a, auto* b) { return size(a) > size(b); });
   texts.resize(std::min<size_t>(texts.size(), (prompt == nullptr ? 1 : 0) + (answer == nullptr ? 1 : 0)));
-  std::sort(texts.begin(), texts.end());
+  std::ranges::sort(texts);
   for (const Member* each : texts) (prompt == nullptr ? prompt : answer) = each;
 
   if (prompt != nullptr && answer != nullptr && (hint.empty() || texts.empty())) {

@@ -1,13 +1,10 @@
 #include "data/text/row_shapes.h"
 
-#include <algorithm>
-
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/strings.h"
-#include "data/files/text_input.h"
 #include "data/text/row_fields.h"
 #include "text/chat/conversation.h"
 
@@ -205,10 +202,10 @@ RowEncoder::RowEncoder(const TextCodec& codec, std::string_view columns)
 
 std::vector<Example> RowEncoder::encode(const Json& row) {
   RowFields fields(row, columns_);
-  std::vector<const RowFields::Member*> spare = fields.spare();
+  std::vector<const RowMember*> spare = fields.spare();
   if (marks_.is_bad(row, spare, fields)) return {};
   fields.check_nothing_lost();
-  for (const RowFields::Member* member : spare) {
+  for (const RowMember* member : spare) {
     if (columns_.empty() && is_one_of(plain_name(member->first), kRefusedKeys)) {
       fail("the key {} would change what is trained, and is not supported; {} leaves it out",
            quote(member->first), columns_flag(fields.keys()));
@@ -220,22 +217,20 @@ std::vector<Example> RowEncoder::encode(const Json& row) {
   ShapeEncoder encoder(fields, codec_);
   std::vector<Example> examples = encoder.encode();
 
-  for (const RowFields::Member* member : spare) unused_keys_.add(quote(member->first));
+  for (const RowMember* member : spare) unused_keys_.add(quote(member->first));
   if (fields.was_renamed()) renamings_.add(columns_flag(fields.keys()));
   if (shapes_.empty()) shared_system_ = encoder.system();
   if (shared_system_ != encoder.system()) shared_system_.reset();
   all_start_as_developer_ = all_start_as_developer_ && encoder.starts_as_developer();
-  static constexpr const char* kNames[] = {"messages", "text", "ShareGPT", "prompt/completion", "Alpaca"};
   const bool lacks_template = fields.shape() != RowShape::kText && !codec_.has_chat_template();
-  shapes_.add(kNames[static_cast<int>(fields.shape())] +
-              std::string(lacks_template ? " with no chat template" : ""));
+  shapes_.add(fmt::format("{}{}", name_of(fields.shape()), lacks_template ? " with no chat template" : ""));
   return examples;
 }
 
 // One row's prompt may contain a short input by chance, so the first row with an input decides for all.
 void RowEncoder::drop_repeated_input(RowFields& fields) {
   if (!columns_.empty() || fields.shape() != RowShape::kCompletion || is_blank(fields.value("input"))) return;
-  const bool is_repeated = fields.text("prompt").find(trim_blanks(fields.text("input"))) != std::string::npos;
+  const bool is_repeated = contains(fields.text("prompt"), trim_blanks(fields.text("input")));
   if (!prompts_have_input_) prompts_have_input_ = is_repeated;
   if (!*prompts_have_input_) return;
   ColumnMap keys = fields.keys();

@@ -13,8 +13,6 @@
 
 namespace temper {
 
-class RowFields;
-
 // Recognises each row's shape from its keys, and encodes it. docs/data.md lists the shapes.
 class RowEncoder {
  public:

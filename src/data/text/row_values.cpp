@@ -43,8 +43,7 @@ Json messages_in(const Json& value, std::string_view field) {
   const std::string_view text = trim_blanks(value.get_ref<const std::string&>());
   if (!text.starts_with('[') || !trim_blanks(text.substr(1)).starts_with('{')) return nullptr;
   const auto has_key = [&](std::string_view key) {
-    return text.find(fmt::format("\"{}\"", key)) != std::string_view::npos ||
-           text.find(fmt::format("'{}'", key)) != std::string_view::npos;
+    return contains(text, fmt::format("\"{}\"", key)) || contains(text, fmt::format("'{}'", key));
   };
   if (!(has_key("role") && has_key("content")) && !(has_key("from") && has_key("value"))) return nullptr;
   if (ValueScanner().scan(text) < text.size()) return nullptr;  // a text about such a list
@@ -59,9 +58,8 @@ std::vector<std::string> texts_in(const RowMember& member) {
 }
 
 bool all_are_within(const std::vector<std::string>& parts, const std::vector<std::string>& wholes) {
-  return std::all_of(parts.begin(), parts.end(), [&](const std::string& part) {
-    return std::any_of(wholes.begin(), wholes.end(),
-                       [&](auto& whole) { return whole.find(part) != std::string::npos; });
+  return std::ranges::all_of(parts, [&](const std::string& part) {
+    return std::ranges::any_of(wholes, [&](auto& whole) { return contains(whole, part); });
   });
 }
 

@@ -22,4 +22,7 @@ std::vector<std::string_view> split(std::string_view text, char separator);
 // Nothing unless all of `digits` is a number from 0 to 2^63 - 1.
 std::optional<int64_t> parse_count(std::string_view digits, int base = 10);
 
+// Empty if `text` is not base64.
+std::string from_base64(std::string_view text);
+
 }  // namespace temper

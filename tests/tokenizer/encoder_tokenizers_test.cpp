@@ -2,11 +2,10 @@
 #include <random>
 
 #include "base/json.h"
+#include "base/strings.h"
 #include "base/utf8.h"
 #include "support/support.h"
-#include "text/tokenizer/base64.h"
-#include "text/tokenizer/clip_tokenizer.h"
-#include "text/tokenizer/precompiled.h"
+#include "text/tokenizer/normalizer.h"
 #include "text/tokenizer/tokenizer_json.h"
 
 namespace temper {

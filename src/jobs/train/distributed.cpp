@@ -15,7 +15,7 @@
 #include "system/cores.h"
 #include "system/machine.h"
 #include "system/system_files.h"
-#include "text/jinja/clock.h"
+#include "text/jinja/template.h"
 
 namespace temper {
 namespace {

@@ -14,7 +14,7 @@
 #include "models/language/gguf/gguf_limits.h"
 #include "quant/type_choices.h"
 #include "text/files/tokenizer_files.h"
-#include "text/jinja/clock.h"
+#include "text/jinja/template.h"
 #include "train/objectives/sft.h"
 
 namespace temper {

@@ -23,16 +23,15 @@ const std::string& content_at(const Conversation& conversation, size_t index) {
 
 // The first of kReasoningKeys under which the message has any, or null.
 const char* reasoning_key_of(const Json& message) {
-  const auto* key = std::find_if(kReasoningKeys.begin(), kReasoningKeys.end(), [&](const char* name) {
-    return !utf8::trim(message.value(name, "")).empty();
-  });
+  const auto* key = std::ranges::find_if(
+      kReasoningKeys, [&](const char* name) { return !utf8::trim(message.value(name, "")).empty(); });
   return key == kReasoningKeys.end() ? nullptr : *key;
 }
 
 void move_reasoning_to(const std::vector<std::string>& keys, Json& message) {
   const auto is_given = [&](const std::string& key) { return !message.value(key, "").empty(); };
   const char* given = reasoning_key_of(message);
-  if (!given || keys.empty() || std::any_of(keys.begin(), keys.end(), is_given)) return;
+  if (!given || keys.empty() || std::ranges::any_of(keys, is_given)) return;
   const Json reasoning = message[given];
   message.erase(given);
   message[keys.front()] = reasoning;

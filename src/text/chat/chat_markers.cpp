@@ -100,7 +100,7 @@ class MarkerFinder {
     // A token that ends each call cannot end the turn.
     const auto count_in = [&](const Rendering& rendering) {
       const std::vector<int32_t> ids = ids_of(tokenizer_.find_special(rendering.text));
-      return std::count(ids.begin(), ids.end(), special.back().id);
+      return std::ranges::count(ids, special.back().id);
     };
     if (count_in(sample({question_, calling(2)}, ChatEnding::kFinished, tools())) <= count_in(one))
       markers_.stops.insert(special.back().id);
@@ -134,9 +134,9 @@ class MarkerFinder {
 
 bool ChatMarkers::is_rendered_chat(std::string_view text) const {
   text = utf8::trim(text);
-  return !joint.empty() && std::any_of(openers.begin(), openers.end(), [&](const std::string& opener) {
-    return text.starts_with(opener);
-  }) && contains(text, joint);
+  return !joint.empty() &&
+         std::ranges::any_of(openers, [&](const std::string& opener) { return text.starts_with(opener); }) &&
+         contains(text, joint);
 }
 
 ChatMarkers find_chat_markers(const ChatRenderer& renderer, const TextConfig& config,

@@ -8,7 +8,6 @@
 #include "formats/gguf/gguf.h"
 #include "text/chat/chat_format.h"
 #include "text/chat/conversation.h"
-#include "text/chat/markup.h"
 #include "text/chat/plain_text.h"
 #include "text/chat/thinking.h"
 #include "text/files/gguf_text.h"
@@ -176,8 +175,8 @@ Example TextCodec::encode_plain(std::string_view prompt, std::string_view comple
   const ByteRange answer(boundary, text.size());
   std::vector<Token> tokens = tokenizer().encode(
       text, {.plain = plain, .breaks = {&boundary, prompt.empty() ? 0U : 1U}, .lossless = {&answer, 1}});
-  const int64_t context = std::count_if(tokens.begin(), tokens.end(),
-                                        [&](const Token& token) { return token.range.begin < boundary; });
+  const int64_t context =
+      std::ranges::count_if(tokens, [&](const Token& token) { return token.range.begin < boundary; });
   // A text that ends in a stop token, apart from white space, needs no other.
   const size_t end = text.size() - utf8::trailing_space(text);
   const auto closing = std::find_if(tokens.begin() + context, tokens.end(), [&](const Token& token) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 
 #include "base/error.h"
 #include "base/quote.h"
@@ -63,7 +62,7 @@ bool parse_weight(const Json& weight, bool from_assistant) {
 
 void add_message(const Json& source, Conversation& conversation) {
   const std::string& role = string_at(source, "role");
-  if (std::find(kRoles.begin(), kRoles.end(), role) == kRoles.end())
+  if (std::ranges::find(kRoles, role) == kRoles.end())
     fail("expected the role system, developer, user, assistant, tool or ipython, found {}", quote(role));
   bool trained = role == "assistant";
   Json message = Json::object();
@@ -76,7 +75,7 @@ void add_message(const Json& source, Conversation& conversation) {
     } else if (key == "weight") {
       trained = parse_weight(value, trained);
     } else if (key == "role" || key == "name" || key == "tool_call_id" ||
-               std::find(kReasoningKeys.begin(), kReasoningKeys.end(), key) != kReasoningKeys.end()) {
+               std::ranges::find(kReasoningKeys, key) != kReasoningKeys.end()) {
       message[key] = string_at(source, key.c_str());
     } else {
       fail("the key {} is not supported", quote(key));

@@ -105,7 +105,7 @@ std::vector<ByteRange> plain_parts_of(std::string_view text, const TextConfig& c
 
 bool spells_special_token(std::string_view text, std::span<const ByteRange> plain,
                           const Tokenizer& tokenizer) {
-  return std::any_of(plain.begin(), plain.end(), [&](ByteRange range) {
+  return std::ranges::any_of(plain, [&](ByteRange range) {
     return !tokenizer.find_special(text.substr(range.begin, range.size())).empty();
   });
 }

@@ -6,7 +6,7 @@ namespace temper {
 namespace {
 
 auto first_ending_after(const std::vector<ByteRange>& ranges, size_t at) {
-  return std::partition_point(ranges.begin(), ranges.end(), [&](ByteRange range) { return range.end <= at; });
+  return std::ranges::partition_point(ranges, [&](ByteRange range) { return range.end <= at; });
 }
 
 }  // namespace

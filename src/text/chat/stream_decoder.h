@@ -4,7 +4,7 @@
 #include <string>
 
 #include "text/chat/codec.h"
-#include "text/tokenizer/detokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace temper {
 
@@ -14,9 +14,13 @@ class StreamDecoder {
  public:
   // `continues_text`: the tokens follow text that is already shown, so a leading space is kept.
   // The codec must outlive the decoder.
-  StreamDecoder(const TextCodec& codec, bool continues_text);
+  StreamDecoder(const TextCodec& codec, bool continues_text)
+      : tokenizer_(&codec.tokenizer()), detokenizer_(tokenizer_->decoder(), continues_text) {}
 
-  std::string push(int32_t id);
+  std::string push(int32_t id) {
+    const auto spelling = tokenizer_->spelling(id);
+    return spelling && !tokenizer_->is_special(id) ? detokenizer_.push(*spelling) : "";
+  }
   // What was held back, such as U+FFFD for an unfinished character.
   std::string finish() { return detokenizer_.finish(); }
 

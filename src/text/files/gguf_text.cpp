@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <numeric>
 
 #include "base/log.h"
@@ -70,11 +69,9 @@ class GgufTextReader {
     TokenizerStyle style{.composes = flag("normalizer.nfc", false)};
     const auto& model = metadata_.at<std::string>(ggml_key("model"));
     if (model == "llama") {
-      const auto* architecture = metadata_.find<std::string>("general.architecture");
-      const bool is_gemma = architecture != nullptr && architecture->starts_with("gemma");
+      const bool is_gemma = metadata_.text("general.architecture").starts_with("gemma");
       style.space = flag("add_space_prefix", !is_gemma) ? PrependScheme::kAlways : PrependScheme::kNever;
-      const auto* scheme = metadata_.find<std::string>(ggml_key("metaspace.prepend_scheme"));
-      if (scheme != nullptr && *scheme == "first") style.space = PrependScheme::kFirst;
+      if (metadata_.text(kPrependSchemeKey) == "first") style.space = PrependScheme::kFirst;
       return style;
     }
     if (model != "gpt2") fail("expected the tokenizer model \"llama\" or \"gpt2\", found {}", quote(model));
@@ -144,7 +141,7 @@ class GgufTextReader {
     }
     for (size_t id = 0; id < pieces_.size(); ++id) {
       std::string_view rest = pieces_[id].text;
-      while (rest.starts_with("▁")) rest.remove_prefix(std::string_view("▁").size());
+      while (rest.starts_with(kSpaceMark)) rest.remove_prefix(std::string_view(kSpaceMark).size());
       pieces_[id].score = rest.empty() ? -1e9F : -static_cast<float>(id);
     }
   }
@@ -206,14 +203,12 @@ class GgufTextReader {
   }
 
   std::optional<TemplateSource> read_template(const std::string& key) const {
-    const auto* text = metadata_.find<std::string>(key);
-    if (text == nullptr || text->empty()) return std::nullopt;
-    return TemplateSource{*text, fmt::format("{} ({})", file_, key)};
+    if (metadata_.text(key).empty()) return std::nullopt;
+    return TemplateSource{metadata_.text(key), fmt::format("{} ({})", file_, key)};
   }
 
   void add_tokens(Tokenizer& tokenizer) const {
-    const auto* name = metadata_.find<std::string>("general.name");
-    const bool phi3 = name != nullptr && find_phi3(*name) != std::string::npos;
+    const bool phi3 = find_phi3(metadata_.text("general.name")) != std::string::npos;
     size_t bytes = 0;
     for (const SentencePiece& piece : pieces_) {
       const bool special = piece.type == SentencePiece::kControl || piece.type == SentencePiece::kUnknown;
@@ -231,7 +226,7 @@ class GgufTextReader {
       const bool is_off = value == GgufValue(false) || value == GgufValue(std::vector<int32_t>());
       if (!key.starts_with("tokenizer.") || key.starts_with(kGgufTemplateKey) ||
           key == "tokenizer.huggingface.json" || key.ends_with("_token_id") || key.ends_with("_token_ids") ||
-          is_off || std::any_of(kKnownTextKeys.begin(), kKnownTextKeys.end(), is_key))
+          is_off || std::ranges::any_of(kKnownTextKeys, is_key))
         continue;
       fail(
           "the key {:?} may change how text becomes tokens, and Temper does not apply it; use the original "
@@ -252,16 +247,16 @@ ModelText text_from_gguf(const GgufMetadata& metadata, const std::string& file) 
   return naming(file, [&] { return GgufTextReader(metadata, file).read(); });
 }
 
-size_t find_phi3(std::string name) {
-  name = ascii_lower(name);
-  return std::min(name.find("phi3"), name.find("phi-3"));
+size_t find_phi3(std::string_view name) {
+  const std::string lower = ascii_lower(name);
+  return std::min(lower.find("phi3"), lower.find("phi-3"));
 }
 
 // llama.cpp's list has more, of other families. "</s>" is left out: to Qwen and Gemma that is a tag of HTML.
 bool always_stops(std::string_view token) {
   constexpr std::array kStops{"<|eot_id|>", "<|eom_id|>",    "<|end_of_text|>", "<|im_end|>",
                               "<|end|>",    "<|endoftext|>", "<end_of_turn>",   "<eos>"};
-  return std::find(kStops.begin(), kStops.end(), token) != kStops.end();
+  return std::ranges::find(kStops, token) != kStops.end();
 }
 
 }  // namespace temper

@@ -11,7 +11,7 @@
 namespace temper {
 
 constexpr const char* kGgufTemplateKey = "tokenizer.chat_template";
-// llama.cpp pays no heed to these two.
+// llama.cpp ignores kPrependSchemeKey and kComposesKey.
 constexpr const char* kPrependSchemeKey = "tokenizer.ggml.metaspace.prepend_scheme";
 constexpr const char* kComposesKey = "tokenizer.ggml.normalizer.nfc";
 
@@ -26,7 +26,7 @@ ModelText text_from_gguf(const GgufMetadata& metadata, const std::string& file);
 std::vector<std::string> add_text_to_gguf(const TextCodec& codec, int64_t vocabulary, GgufMetadata& metadata);
 
 // Where llama.cpp finds "phi3" or "phi-3" in general.name, in any case; npos if it does not.
-size_t find_phi3(std::string name);
+size_t find_phi3(std::string_view name);
 
 // Whether llama.cpp stops at a token of this spelling, whatever the file says.
 bool always_stops(std::string_view token);

@@ -164,8 +164,7 @@ class GgufTextWriter {
     std::vector<int32_t> others;
     std::copy_if(config_.stops.rbegin(), config_.stops.rend(), std::back_inserter(others),
                  [&](int32_t id) { return id != config_.eos && tokenizer_.spelling(id); });
-    std::stable_partition(others.begin(), others.end(),
-                          [&](int32_t id) { return !always_stops(text_of(id)); });
+    std::ranges::stable_partition(others, [&](int32_t id) { return !always_stops(text_of(id)); });
     for (size_t i = 0; i < others.size(); ++i) {
       if (i < 2) {
         set_id(i == 0 ? "eot" : "eom", others[i]);
@@ -180,12 +179,10 @@ class GgufTextWriter {
   // requires Phi-3's four tokens.
   void write_name() {
     const auto& added = tokenizer_.added_tokens();
-    bool wanted =
-        std::any_of(added.begin(), added.end(), [](const auto& entry) { return entry.second.rstrip; });
+    bool wanted = std::ranges::any_of(added, [](const auto& entry) { return entry.second.rstrip; });
     for (const char* token : {"<unk>", "<s>", "</s>", "<|endoftext|>"})
       wanted = wanted && tokenizer_.find(token);
-    const auto* given = metadata_.find<std::string>("general.name");
-    std::string name = given != nullptr ? *given : "";
+    std::string name = metadata_.text("general.name");
     if (wanted && find_phi3(name) == std::string::npos) name += name.empty() ? "Phi3" : " (Phi3)";
     while (!wanted && find_phi3(name) != std::string::npos) name.insert(find_phi3(name) + 3, 1, ' ');
     if (!name.empty()) values_["general.name"] = name;

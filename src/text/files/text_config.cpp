@@ -8,8 +8,6 @@
 #include "base/quote.h"
 #include "base/utf8.h"
 #include "text/files/file_names.h"
-#include "text/files/meta_text.h"
-#include "text/tokenizer/clip_tokenizer.h"
 #include "text/tokenizer/tokenizer_json.h"
 #include "text/tokenizer/tokenizer_model.h"
 
@@ -17,6 +15,36 @@ namespace temper {
 namespace {
 
 using Node = SortedJson;
+
+constexpr const char* kLlama3Begin = "<|begin_of_text|>";
+
+// A folder of Meta's layout does not give its chat format, which is fixed in Meta's code.
+constexpr const char* kLlama2Chat = R"(
+{%- set has_system = messages[0].role == 'system' -%}
+{%- set turns = messages[1:] if has_system else messages -%}
+{%- for turn in turns -%}
+  {%- if turn.role != ['user', 'assistant'][loop.index0 % 2] -%}
+    {{- raise_exception('after an optional system message, user and assistant must take turns') -}}
+  {%- elif turn.role == 'assistant' -%}
+    {{- ' ' + turn.content | trim + ' </s>' -}}
+  {%- elif loop.first and has_system -%}
+    {{- '<s>[INST] ' + ('<<SYS>>\n' + messages[0].content + '\n<</SYS>>\n\n' + turn.content) | trim + ' [/INST]' -}}
+  {%- else -%}
+    {{- '<s>[INST] ' + turn.content | trim + ' [/INST]' -}}
+  {%- endif -%}
+{%- endfor -%})";
+
+constexpr const char* kLlama3Chat = R"(
+{{- '<|begin_of_text|>' -}}
+{%- for turn in messages -%}
+  {%- if turn.role not in ['system', 'user', 'assistant'] -%}
+    {{- raise_exception('the roles are system, user and assistant; for others, add a chat_template.jinja') -}}
+  {%- endif -%}
+  {{- '<|start_header_id|>' + turn.role + '<|end_header_id|>\n\n' + turn.content | trim + '<|eot_id|>' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+  {{- '<|start_header_id|>assistant<|end_header_id|>\n\n' -}}
+{%- endif -%})";
 
 // An absent file reads as an empty object.
 struct ConfigFile {
@@ -143,6 +171,26 @@ bool has_meta_layout(const Path& folder) {
   return is_present(folder / "params.json") && !is_present(folder / "config.json");
 }
 
+TemplateSource meta_chat_template(const Tokenizer& tokenizer) {
+  if (tokenizer.find_added(kLlama3Begin)) return {kLlama3Chat, "Llama 3's chat format"};
+  return {kLlama2Chat, "Llama 2's chat format"};
+}
+
+// Fills in the BOS, EOS and stop tokens of a tokenizer.model where no other file names them.
+void add_default_tokens(const Tokenizer& tokenizer, TextConfig& config) {
+  const bool llama3 = tokenizer.find_added(kLlama3Begin).has_value();
+  const auto fill = [&](const char* key, std::optional<int32_t>& id, const char* token) {
+    if (!id) id = tokenizer.find_added(token);
+    if (const auto spelling = tokenizer.spelling(id.value_or(-1)))
+      config.named_tokens.emplace(key, *spelling);
+  };
+  fill("bos_token", config.bos, llama3 ? kLlama3Begin : "<s>");
+  fill("eos_token", config.eos, llama3 ? "<|end_of_text|>" : "</s>");
+  if (!llama3) return;
+  for (const char* token : {"<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"})
+    config.stops.insert(tokenizer.find_added(token).value());
+}
+
 // A vocab.json does not say what is done to a text, so the class must.
 bool has_clip_layout(const Path& folder) {
   if (!is_present(folder / "vocab.json")) return false;
@@ -238,7 +286,7 @@ void check_no_new_tokens(const Path& folder, const Tokenizer& tokenizer) {
   ConfigFile(folder / kTokenizerSettingsFile).read("added_tokens_decoder", [&](const Node& tokens) {
     for (const Node& entry : tokens) listed.push_back(parse_added_token(entry).content);
   });
-  std::for_each(listed.begin(), listed.end(), require);
+  std::ranges::for_each(listed, require);
 }
 
 void read_chat_templates(const Path& folder, TextConfig& config) {

@@ -3,10 +3,9 @@
 
 #include <ctime>
 
-#include "text/jinja/printing.h"
-
 #include "base/files.h"
-#include "text/jinja/clock.h"
+#include "text/jinja/printing.h"
+#include "text/jinja/template.h"
 
 namespace temper::jinja {
 namespace {
@@ -105,7 +104,7 @@ void Call::bind_into(std::span<const std::string_view> parameters, std::span<con
   for (size_t i = 0; i < positional.size(); ++i) values[i] = &positional[i];
   for (size_t i = 0; i < keywords.size(); ++i) {
     const std::string_view keyword = keywords.key(i).as<Str>().text;
-    const size_t at = std::find(parameters.begin(), parameters.end(), keyword) - parameters.begin();
+    const size_t at = std::ranges::find(parameters, keyword) - parameters.begin();
     if (at == parameters.size()) fail("'{}' takes no argument '{}'", name, keyword);
     if (values[at]) fail("'{}' got the argument '{}' twice", name, keyword);
     arena.step(at);

@@ -1,8 +1,8 @@
 #include "text/jinja/expression_parser.h"
 
-#include <charconv>
 #include <cstdlib>
 
+#include "base/strings.h"
 #include "text/jinja/builtins.h"
 
 namespace temper::jinja {
@@ -223,13 +223,10 @@ Expression* ExpressionParser::parse_name() {
 
 Expression* ExpressionParser::parse_number() {
   if (peek().kind == Token::Kind::kFloat) return constant(std::strtod(next().text.c_str(), nullptr));
-  const std::string& digits = peek().text;
-  int64_t number = 0;
-  if (std::from_chars(digits.data(), digits.data() + digits.size(), number).ec != std::errc()) {
-    refuse("integers beyond 64 bits are not supported");
-  }
+  const std::optional<int64_t> number = parse_count(peek().text);
+  if (!number) refuse("integers beyond 64 bits are not supported");
   next();
-  return constant(number);
+  return constant(*number);
 }
 
 Expression* ExpressionParser::parse_collection(Expression::Kind kind, std::string_view close) {

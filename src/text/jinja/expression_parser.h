@@ -2,7 +2,6 @@
 
 #include <initializer_list>
 #include <string_view>
-#include <utility>
 
 #include "text/jinja/syntax.h"
 

@@ -1,5 +1,4 @@
 #include "text/jinja/evaluator.h"
-#include "text/jinja/printing.h"
 
 namespace temper::jinja {
 namespace {

@@ -26,7 +26,10 @@ class Lexer {
   Lexer(std::string_view source, std::string_view name) : source_(source), name_(name) {}
 
   std::vector<Token> run() {
-    check_encoding();
+    if (!utf8::is_valid(source_)) {
+      move_to(utf8::valid_length(source_));
+      refuse("the template is not valid UTF-8");
+    }
     while (at_ < source_.size()) {
       size_t open = source_.find('{', at_);
       while (open != kNotFound && !is_one_of(open + 1, "{%#")) open = source_.find('{', open + 1);
@@ -47,16 +50,6 @@ class Lexer {
   void move_to(size_t at) {
     line_ += static_cast<int>(std::count(source_.begin() + at_, source_.begin() + at, '\n'));
     at_ = at;
-  }
-
-  void check_encoding() {
-    for (size_t at = 0; at < source_.size(); at += char_at(source_, at).size) {
-      const Char c = char_at(source_, at);
-      if (c.code == 0xfffd && source_.substr(at, c.size) != "\ufffd") {
-        move_to(at);
-        refuse("the template is not valid UTF-8");
-      }
-    }
   }
 
   // Reads up to the tag at `open`, which may ask for the white space before it to go.
@@ -244,7 +237,7 @@ std::vector<Token> tokenize(std::string_view source, std::string_view name) {
 void fail_at(std::string_view name, int line, std::string_view message) {
   const size_t size = offset_of_char(message, kMaxMessageChars);
   std::string shown(message.substr(0, size));
-  std::replace_if(shown.begin(), shown.end(), [](unsigned char byte) { return byte < ' '; }, ' ');
+  std::ranges::replace_if(shown, [](unsigned char byte) { return byte < ' '; }, ' ');
   fail("{}:{}: {}{}", name, line, shown, size < message.size() ? "..." : "");
 }
 

@@ -48,7 +48,7 @@ List keys_of(Arena& arena, const List& items, const Value* path, const Value* ca
 List sorted(Arena& arena, const List& items, const List& keys, bool reverse) {
   std::vector<size_t> order(items.size());
   for (size_t i = 0; i < order.size(); ++i) order[i] = i;
-  std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) {
+  std::ranges::stable_sort(order, [&](size_t a, size_t b) {
     if (reverse) std::swap(a, b);
     return !equal(arena, keys[a], keys[b]) && std::is_lt(compare(arena, keys[a], keys[b]));
   });

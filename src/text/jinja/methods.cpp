@@ -285,7 +285,7 @@ std::span<const NamedBuiltin> methods_of(const Value& object) {
 // Jinja's sandbox makes these undefined.
 bool is_mutating_method(const Value& object, std::string_view name) {
   const auto is_one_of = [&](std::initializer_list<std::string_view> names) {
-    return std::find(names.begin(), names.end(), name) != names.end();
+    return std::ranges::find(names, name) != names.end();
   };
   if (object.is<Dict>()) return is_one_of({"clear", "pop", "popitem", "setdefault", "update"});
   return object.is<List>() &&

@@ -66,9 +66,7 @@ Value operate_on_numbers(Operator op, const Value& a, const Value& b) {
   return operate_on_floats(op, expect_number(a), expect_number(b));
 }
 
-bool is_list_or_tuple(const Value& value) {
-  return value.is<List>() && value.as<List>().type() <= List::Type::kTuple;
-}
+bool is_list_or_tuple(const Value& value) { return value.is<List>() && value.as<List>().is_list_or_tuple(); }
 
 Str add_strings(Arena& arena, const Str& a, const Str& b) {
   if (!a.markup && !b.markup) return Writer(arena).add(a).add(b).str();

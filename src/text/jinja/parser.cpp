@@ -1,5 +1,6 @@
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include "text/jinja/expression_parser.h"
 
@@ -26,7 +27,7 @@ class Parser : ExpressionParser {
     while (peek().kind != Token::Kind::kEnd) {
       const Token& token = next();
       if (token.kind == Token::Kind::kTagBegin &&
-          std::any_of(ends.begin(), ends.end(), [&](std::string_view end) { return at(end); })) {
+          std::ranges::any_of(ends, [&](std::string_view end) { return at(end); })) {
         break;
       }
       Statement& statement =

@@ -94,7 +94,7 @@ class JsonWriter {
     const Arena::Level level(out_.arena());
     if (const auto* text = value.get<Str>()) {
       write_quoted(out_, *text, '"', [&](int32_t code) { return escape(code); });
-    } else if (const auto* list = value.get<List>(); list && list->type() <= List::Type::kTuple) {
+    } else if (const auto* list = value.get<List>(); list && list->is_list_or_tuple()) {
       write_items("[]", *list, depth, [&](const Value& item) { write(item, depth + 1); });
     } else if (const auto* dict = value.get<Dict>()) {
       write_items("{}", entries_of(*dict), depth, [&](const Value& entry) {
@@ -130,9 +130,8 @@ class JsonWriter {
   List entries_of(const Dict& dict) const {
     const List entries = dict.view(out_.arena(), List::Type::kItems);
     if (style_.sort_keys) {
-      std::stable_sort(entries.begin(), entries.end(), [&](const Value& a, const Value& b) {
-        return std::is_lt(compare(out_.arena(), a, b));
-      });
+      std::ranges::stable_sort(
+          entries, [&](const Value& a, const Value& b) { return std::is_lt(compare(out_.arena(), a, b)); });
     }
     return entries;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <ctime>
 #include <memory>
 #include <optional>
 #include <span>
@@ -59,5 +60,9 @@ class Template {
  private:
   std::shared_ptr<const Program> program_;
 };
+
+// The time that strftime_now writes: $SOURCE_DATE_EPOCH, or else the clock at the first call. The time is
+// frozen because masks come from comparing renderings, and a dataset must not change at midnight.
+std::time_t template_time();
 
 }  // namespace temper::jinja

@@ -186,7 +186,7 @@ std::partial_ordering compare(Arena& arena, const Value& a, const Value& b) {
   }
   const List* x = a.get<List>();
   const List* y = b.get<List>();
-  if (!x || !y || x->type() != y->type() || x->type() > List::Type::kTuple) {
+  if (!x || !y || x->type() != y->type() || !x->is_list_or_tuple()) {
     fail("cannot order {} and {}", describe(a), describe(b));
   }
   for (size_t i = 0; i < std::min(x->size(), y->size()); ++i) {
@@ -205,7 +205,7 @@ bool contains(Arena& arena, const Value& container, const Value& item) {
   }
   const List items = items_of(arena, container);
   const Value* found =
-      std::find_if(items.begin(), items.end(), [&](const Value& other) { return equal(arena, other, item); });
+      std::ranges::find_if(items, [&](const Value& other) { return equal(arena, other, item); });
   if (found == items.end()) return false;
   if (container.is<Generator*>()) container.as<Generator*>()->next -= items.end() - found - 1;
   return true;

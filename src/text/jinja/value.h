@@ -40,7 +40,8 @@ class List {
   Value& operator[](size_t index) const;
 
   Type type() const { return type_; }
-  bool is_view() const { return type_ >= Type::kKeys; }  // of a dict; has no indices
+  bool is_list_or_tuple() const { return type_ == Type::kList || type_ == Type::kTuple; }
+  bool is_view() const { return !is_list_or_tuple() && type_ != Type::kRange; }  // of a dict; has no indices
   List as(Type type) const {
     List result = *this;
     result.type_ = type;

@@ -13,9 +13,8 @@ class Resolver {
   explicit Resolver(std::string_view template_name) : template_name_(template_name) {}
 
   void resolve(Frame& frame) {
-    std::stable_partition(frame.mentions.begin(), frame.mentions.end(), [](const Frame::Mention& mention) {
-      return mention.use == Frame::Use::kParameter;
-    });
+    std::ranges::stable_partition(
+        frame.mentions, [](const Frame::Mention& mention) { return mention.use == Frame::Use::kParameter; });
     for (const auto& [variable, use] : frame.mentions) declare(frame, *variable, use);
     for (const auto& [variable, use] : frame.mentions) {
       const Frame::Slot found = *find(frame, variable->name);

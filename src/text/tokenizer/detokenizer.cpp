@@ -1,8 +1,8 @@
 #include "text/tokenizer/detokenizer.h"
 
-#include <charconv>
 #include <utility>
 
+#include "base/strings.h"
 #include "base/utf8.h"
 #include "text/tokenizer/pre_tokenizer.h"
 
@@ -36,9 +36,7 @@ std::string spelled_bytes(std::string_view token) {
 
 std::optional<char> fallback_byte(std::string_view token) {
   if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
-  uint8_t byte = 0;
-  if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
-  return static_cast<char>(byte);
+  return parse_count(token.substr(3, 2), 16);
 }
 
 std::string bytes_of_token(std::span<const DecodeStep> steps, std::string_view spelling) {

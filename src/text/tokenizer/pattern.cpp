@@ -96,10 +96,6 @@ std::vector<ByteRange> find_matches(const pcre2_code* code, std::string_view tex
 
 }  // namespace
 
-struct Pattern::Compiled {
-  Code code;
-};
-
 Pattern Pattern::literal(std::string text) {
   if (text.empty()) fail("an empty pattern is not supported");
   Pattern pattern;
@@ -115,13 +111,13 @@ Pattern Pattern::perl_regex(std::string_view source) {
   if (!code) fail("cannot compile a regular expression: {}", reason_of(error));
   pcre2_jit_compile(code.get(), PCRE2_JIT_COMPLETE);  // where the system forbids it, PCRE2 interprets
   Pattern pattern;
-  pattern.compiled_ = std::make_shared<const Compiled>(Compiled{std::move(code)});
+  pattern.compiled_ = std::move(code);
   return pattern;
 }
 
 std::vector<ByteRange> Pattern::find_all(std::string_view text) const {
   if (text.empty()) return {};
-  if (compiled_) return find_matches(compiled_->code.get(), text);
+  if (compiled_) return find_matches(compiled_.get(), text);
   std::vector<ByteRange> found;
   for (size_t at = text.find(literal_); at != std::string_view::npos;
        at = text.find(literal_, found.back().end))

@@ -7,6 +7,8 @@
 
 #include "text/tokenizer/tracked_text.h"
 
+struct pcre2_real_code_8;
+
 namespace temper {
 
 // A string or a regular expression to look for in valid UTF-8. Cheap to copy and safe to share between
@@ -23,9 +25,8 @@ class Pattern {
   std::vector<ByteRange> find_all(std::string_view text) const;
 
  private:
-  struct Compiled;
   std::string literal_;
-  std::shared_ptr<const Compiled> compiled_;
+  std::shared_ptr<const pcre2_real_code_8> compiled_;
 };
 
 }  // namespace temper

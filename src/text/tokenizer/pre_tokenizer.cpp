@@ -45,7 +45,7 @@ bool joins(SplitBehavior behavior, bool previous_matches, bool matches) {
   }
 }
 
-void split(Words& words, const Pattern& pattern, SplitOptions options) {
+void split_by(Words& words, const Pattern& pattern, SplitOptions options) {
   std::vector<ByteRange> pieces;
   for (const ByteRange word : words.ranges) {
     std::optional<bool> previous;
@@ -84,7 +84,7 @@ void respell(Words& words, const Write& write) {
 }  // namespace
 
 PreTokenizer split_pre_tokenizer(Pattern pattern, SplitOptions options) {
-  return [pattern = std::move(pattern), options](Words& words) { split(words, pattern, options); };
+  return [pattern = std::move(pattern), options](Words& words) { split_by(words, pattern, options); };
 }
 
 PreTokenizer byte_level_pre_tokenizer(ByteLevelOptions options) {
@@ -96,7 +96,7 @@ PreTokenizer byte_level_pre_tokenizer(ByteLevelOptions options) {
         result.append(text, word);
       });
     }
-    if (options.use_regex) split(words, pattern, {});
+    if (options.use_regex) split_by(words, pattern, {});
     const auto& letters = byte_alphabet().letters;
     respell(words, [&](ByteRange word, TrackedText& result) {
       for (size_t at = word.begin; at < word.end; ++at)
@@ -119,7 +119,7 @@ PreTokenizer metaspace_pre_tokenizer(const MetaspaceOptions& options) {
         result.append(byte == " " ? options.replacement : byte, text.origin(at));
       }
     });
-    if (options.split) split(words, mark, {.behavior = SplitBehavior::kMergedWithNext});
+    if (options.split) split_by(words, mark, {.behavior = SplitBehavior::kMergedWithNext});
   };
 }
 

@@ -1,5 +1,3 @@
-#include "text/tokenizer/precompiled.h"
-
 #include <utf8proc.h>
 
 #include <cstring>
@@ -7,6 +5,7 @@
 #include <optional>
 
 #include "base/utf8.h"
+#include "text/tokenizer/normalizer.h"
 
 namespace temper {
 namespace {

@@ -75,7 +75,7 @@ PrependScheme space_scheme_of(const Tokenizer& tokenizer) {
 // Sentencepiece's style may be written with a split at each space, which rarely changes a token.
 bool has_style(const Tokenizer& tokenizer, const TokenizerStyle& style) {
   const Tokenizer model(parts_in_style(style));
-  return std::all_of(kTellingTexts.begin(), kTellingTexts.end(), [&](const char* text) {
+  return std::ranges::all_of(kTellingTexts, [&](const char* text) {
     return style.words != nullptr ? tokenizer.words(text) == model.words(text)
                                   : joined_words(tokenizer, text) == joined_words(model, text);
   });
@@ -142,7 +142,7 @@ std::vector<Bpe::ListedMerge> ordered_merges(const Tokenizer& tokenizer) {
     return std::tuple(merge.rank, -std::ssize(*tokenizer.spelling(merge.left)),
                       -std::ssize(*tokenizer.spelling(merge.right)), merge.left, merge.right);
   };
-  std::sort(merges.begin(), merges.end(), [&](const auto& a, const auto& b) {
+  std::ranges::sort(merges, [&](const auto& a, const auto& b) {
     return a.rank != b.rank ? a.rank < b.rank : key(a) < key(b);
   });
   return merges;
@@ -171,7 +171,7 @@ std::vector<std::string> texts_tokenised_otherwise(const Tokenizer& original, co
 
   std::vector<std::string> found;
   const auto try_texts = [&](const std::vector<std::string>& texts) {
-    const auto text = std::find_if(texts.begin(), texts.end(), [&](const std::string& each) {
+    const auto text = std::ranges::find_if(texts, [&](const std::string& each) {
       return ids_of(original.encode(each)) != ids_of(copy.encode(each));
     });
     if (text != texts.end()) found.push_back(*text);

@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kMaxAddedTokenBytes = 1024;
 
 std::optional<uint32_t> break_within(std::span<const uint32_t> breaks, ByteRange range) {
-  const auto next = std::upper_bound(breaks.begin(), breaks.end(), range.begin);
+  const auto next = std::ranges::upper_bound(breaks, range.begin);
   return next != breaks.end() && *next < range.end ? std::optional(*next) : std::nullopt;
 }
 
@@ -200,8 +200,8 @@ std::string Tokenizer::decode(std::span<const int32_t> ids) const {
 }
 
 bool overlaps(std::span<const ByteRange> sorted, ByteRange range) {
-  const auto next = std::partition_point(sorted.begin(), sorted.end(),
-                                         [&](ByteRange other) { return other.end <= range.begin; });
+  const auto next =
+      std::ranges::partition_point(sorted, [&](ByteRange other) { return other.end <= range.begin; });
   return next != sorted.end() && next->begin < range.end;
 }
 

@@ -7,9 +7,8 @@
 #include "base/json_fields.h"
 #include "base/log.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "base/utf8.h"
-#include "text/tokenizer/base64.h"
-#include "text/tokenizer/precompiled.h"
 #include "text/tokenizer/sentencepiece.h"
 
 namespace temper {
@@ -120,6 +119,24 @@ PreTokenizer parse_pre_tokenizer(const Fields& step) {
   if (type == "WhitespaceSplit")
     return split_pre_tokenizer(Pattern::regex("\\s+"), {.behavior = SplitBehavior::kRemoved});
   fail("the pre-tokenizer {} is not supported", quote(type));
+}
+
+// An object of tokens and their ids, as tokenizer.json and vocab.json both write it.
+Bpe::Vocabulary parse_vocabulary(const Node& object) {
+  const auto& entries = object.get_ref<const Node::object_t&>();
+  if (entries.empty()) fail("the vocabulary is empty");
+  Bpe::Vocabulary vocabulary(entries.size());
+  for (const auto& [token, id] : entries) vocabulary.emplace(token, number_of(id, token));
+  return vocabulary;
+}
+
+// "left right", or the header of a merges.txt.
+void add_merge_line(const std::string& line, Bpe& model) {
+  if (line.starts_with("#version")) return;
+  const size_t space = line.find(' ');
+  if (space == std::string::npos || space != line.rfind(' '))
+    fail("expected a merge of two tokens, found {}", quote(line));
+  model.add_merge(line.substr(0, space), line.substr(space + 1));
 }
 
 // "left right" or ["left", "right"].
@@ -285,6 +302,26 @@ Tokenizer parse_tokenizer(const Fields& root, const Path& file) {
   return tokenizer;
 }
 
+// ---- CLIP's older files: the same vocabulary and merges, with steps that are implied
+
+constexpr int64_t kMaxClipFileBytes = 16 * kMiB;
+constexpr const char* kClipStart = "<|startoftext|>";
+constexpr const char* kClipEnd = "<|endoftext|>";
+constexpr std::string_view kClipWords =
+    R"(<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+)";
+
+void read_merges(const Path& file, Bpe& model) {
+  const std::string whole = read_file(file, kMaxClipFileBytes);
+  int64_t number = 0;
+  for (std::string_view line : split(utf8::without_byte_order_mark(whole), '\n')) {
+    if (line.ends_with('\r')) line.remove_suffix(1);
+    naming(fmt::format("{}:{}", file.string(), ++number), [&] {
+      if (!utf8::is_valid(line)) fail("expected UTF-8 text");
+      if (!line.empty()) add_merge_line(std::string(line), model);
+    });
+  }
+}
+
 }  // namespace
 
 AddedToken parse_added_token(const SortedJson& object) {
@@ -298,25 +335,32 @@ AddedToken parse_added_token(const SortedJson& object) {
           .rstrip = entry.flag("rstrip", false)};
 }
 
-Bpe::Vocabulary parse_vocabulary(const SortedJson& object) {
-  const auto& entries = object.get_ref<const Node::object_t&>();
-  if (entries.empty()) fail("the vocabulary is empty");
-  Bpe::Vocabulary vocabulary(entries.size());
-  for (const auto& [token, id] : entries) vocabulary.emplace(token, number_of(id, token));
-  return vocabulary;
-}
-
-void add_merge_line(const std::string& line, Bpe& model) {
-  if (line.starts_with("#version")) return;
-  const size_t space = line.find(' ');
-  if (space == std::string::npos || space != line.rfind(' '))
-    fail("expected a merge of two tokens, found {}", quote(line));
-  model.add_merge(line.substr(0, space), line.substr(space + 1));
-}
-
 Tokenizer read_tokenizer_json(const Path& file) {
   const Node root = read_json_object<Node>(file, kMaxFileBytes);
   return naming(file.string(), [&] { return parse_tokenizer(Fields(root, ""), file); });
+}
+
+Tokenizer read_clip_tokenizer(const Path& folder) {
+  const Path file = folder / "vocab.json";
+  const auto vocabulary = read_json_object<SortedJson>(file, kMaxClipFileBytes);
+  TokenizerParts parts{
+      .normalizers = {unicode_normalizer({.compose = true}),
+                      replace_normalizer(Pattern::regex(R"(\s+)"), " "), lowercase_normalizer()},
+      .pre_tokenizers = {split_pre_tokenizer(Pattern::regex(kClipWords),
+                                             {.behavior = SplitBehavior::kRemoved, .invert = true}),
+                         byte_level_pre_tokenizer({})},
+      .model = Bpe(naming(file.string(), [&] { return parse_vocabulary(vocabulary); }),
+                   {.unknown_token = kClipEnd, .word_suffix = "</w>"}),
+      .decoder = {{.kind = DecodeStep::Kind::kByteLevel}}};
+  const auto id_of = [&](const char* token) {
+    const std::optional<int32_t> id = parts.model.find(token);
+    if (!id) fail("{}: lacks CLIP's token {}", file.string(), quote(token));
+    return *id;
+  };
+  parts.prefix = {id_of(kClipStart)};
+  parts.suffix = {id_of(kClipEnd)};
+  read_merges(folder / "merges.txt", parts.model);
+  return naming(file.string(), [&] { return Tokenizer(std::move(parts)); });
 }
 
 }  // namespace temper

@@ -13,9 +13,7 @@ Tokenizer read_tokenizer_json(const Path& file);
 // An added token's content and flags, as tokenizer.json and tokenizer_config.json both write them.
 AddedToken parse_added_token(const SortedJson& entry);
 
-// An object of tokens and their ids, as tokenizer.json and vocab.json both write it.
-Bpe::Vocabulary parse_vocabulary(const SortedJson& object);
-// "left right", or the header of a merges.txt.
-void add_merge_line(const std::string& line, Bpe& model);
+// A folder's vocab.json and merges.txt, with the steps that Transformers 5's CLIPTokenizer gives them.
+Tokenizer read_clip_tokenizer(const Path& folder);
 
 }  // namespace temper

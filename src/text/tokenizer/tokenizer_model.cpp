@@ -8,8 +8,8 @@
 
 #include "base/byte_reader.h"
 #include "base/quote.h"
+#include "base/strings.h"
 #include "base/utf8.h"
-#include "text/tokenizer/base64.h"
 #include "text/tokenizer/sentencepiece.h"
 #include "text/tokenizer/style.h"
 
@@ -206,7 +206,7 @@ Tokenizer parse_tokenizer_model(std::string_view bytes, const TokenizerModelOpti
   // The lengths and keys of a sentencepiece model's first pieces are control characters.
   const std::string_view start = bytes.substr(0, 32);
   const auto is_binary = [](unsigned char c) { return c < '\t' || (c > '\r' && c < ' '); };
-  const bool binary = std::any_of(start.begin(), start.end(), is_binary);
+  const bool binary = std::ranges::any_of(start, is_binary);
   return binary ? parse_sentencepiece(bytes, options) : parse_tiktoken(bytes, options);
 }
 

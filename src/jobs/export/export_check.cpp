@@ -3,7 +3,15 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/error.h"
+#include "base/log_filter.h"
+#include "base/scope_exit.h"
+#include "jobs/export/joints.h"
+#include "jobs/train/train_data.h"
+#include "jobs/tune.h"
+#include "options/recorded_options.h"
 #include "train/objectives/sft.h"
+#include "train/schedule.h"
 
 namespace temper {
 namespace {
@@ -31,41 +39,102 @@ Tensor watched_result(const ops::Op& op) {
   return {};
 }
 
-// Watches the backend's first pass through a model, up to its head.
-class ActivationWatch {
- public:
-  explicit ActivationWatch(Backend& backend) : backend_(backend) {
-    backend.observe([this](const ops::Op& op, const std::function<void()>& run) {
-      run();
-      done_ = done_ || std::holds_alternative<ops::Sample>(op);
-      if (const Tensor result = watched_result(op); result && !done_) note(result);
-    });
-  }
-  ~ActivationWatch() { backend_.observe(nullptr); }
-  ActivationWatch(const ActivationWatch&) = delete;
-  ActivationWatch& operator=(const ActivationWatch&) = delete;
+// The size of a sample of the trained rows.
+constexpr int64_t kMostSampledRows = 64;
+constexpr int64_t kSampledTokens = 32768;
 
-  float largest() const { return largest_; }
+// Reading a pipe again would wait for a writer, or take the export's own standard input.
+void refuse_stream(const std::string& data) {
+  std::error_code absent;
+  if (data == "/dev/stdin" || data.starts_with("/dev/fd/") || data.starts_with("/proc/self/fd/") ||
+      std::filesystem::is_other(data, absent))
+    fail("{}: the run read its rows from a pipe, so they cannot be read again", data);
+}
+
+std::vector<Example> copies_of(const Rows& rows) {
+  std::vector<Example> examples;
+  for (const Example* row : rows) examples.push_back(*row);
+  return examples;
+}
+
+TrainOptions options_of_training(const RunRecord& record) {
+  if (record.data.file.empty()) fail("{}: this names no data", record.file());
+  TrainOptions training = options_of_run(record);
+  training.text.inherit_system = false;
+  return training;
+}
+
+// A run's rows, made again from its record, whatever the export is told about its text.
+class RecordedRows {
+ public:
+  explicit RecordedRows(const ModelSource& run)
+      : data_(run.record->data),
+        training_(options_of_training(*run.record)),
+        codec_(open_codec(run, training_.text)) {}
+
+  bool has_valid_file() const { return !as_number(training_.valid); }
+
+  std::vector<Example> held_out() const {
+    const std::string& file = has_valid_file() ? training_.valid : training_.data;
+    refuse_stream(file);
+    // With a file of their own, the rows to train on need not be there any more.
+    std::vector<Example> examples =
+        has_valid_file() ? load_dataset(file, codec_, dataset_options(training_, std::nullopt, true)).examples
+                         : copies_of(TrainData(training_, codec_, std::nullopt).valid);
+    if (fingerprint(rows_of(examples)) != data_.valid_fingerprint)
+      fail("{}: the rows that the run held out have changed", file);
+    return examples;
+  }
+
+  std::vector<Example> trained_sample() const {
+    refuse_stream(training_.data);
+    TrainOptions training = training_;
+    if (has_valid_file()) training.valid = "0";
+    TrainData rows(training, codec_, std::nullopt);
+    if (fingerprint(rows.train) != data_.fingerprint)
+      fail("{}: the rows that the run was trained on have changed", training.data);
+    const int64_t all = std::ssize(rows.train);
+    const int64_t wanted =
+        std::clamp(kSampledTokens * all / count(rows.train).tokens, kFewestHeldOutRows, kMostSampledRows);
+    return copies_of(hold_out(rows.train, std::min(wanted, all), training.seed));
+  }
 
  private:
-  void note(const Tensor& result) {
-    for (const float value :
-         backend_.read_floats(result.slice_rows(0, std::min(result.rows, kWatchedTokens))))
-      largest_ = std::max(largest_, std::abs(value));
-  }
-
-  Backend& backend_;
-  float largest_ = 0;
-  bool done_ = false;
+  RunRecord::Data data_;
+  TrainOptions training_;
+  TextCodec codec_;
 };
 
 }  // namespace
 
+CheckRows rows_to_check(const ModelSource& run) {
+  // Training has said all that there is to say of these rows.
+  const LogFilter silence([](LogLevel, std::string_view) { return false; });
+  const RecordedRows rows(run);
+  if (run.record->holds_out_enough()) return {rows.held_out()};
+  try {
+    return {rows.trained_sample(), false};
+  } catch (const Error&) {
+    if (!rows.has_valid_file()) throw;
+    return {rows.held_out()};
+  }
+}
+
 Measurement measure(Backend& backend, const ModelSpec& model, const Rows& rows, const PlanOptions& options) {
-  const ActivationWatch watch(backend);
+  float largest = 0;
+  bool past_head = false;  // only the first pass through the model is watched
+  backend.observe([&](const ops::Op& op, const std::function<void()>& run) {
+    run();
+    past_head = past_head || std::holds_alternative<ops::Sample>(op);
+    const Tensor result = watched_result(op);
+    if (past_head || !result) return;
+    for (const float value : backend.read_floats(result.slice_rows(0, std::min(result.rows, kWatchedTokens))))
+      largest = std::max(largest, std::abs(value));
+  });
+  const ScopeExit stop_watching([&] { backend.observe(nullptr); });
   std::vector<int32_t> likeliest;
   const Loss loss = evaluate(backend, model, rows, options, &likeliest);
-  return {loss.mean(), std::move(likeliest), watch.largest(), backend.activation_type() == DType::kBF16};
+  return {loss.mean(), std::move(likeliest), largest, backend.activation_type() == DType::kBF16};
 }
 
 std::optional<double> ExportCheck::gain_kept() const {
@@ -88,6 +157,20 @@ std::string ExportCheck::complaint() const {
       static_cast<double>(other_tokens - 1) > noise.other_tokens * static_cast<double>(tokens))
     return fmt::format("prefers another token than the adapter at {} of {} places", other_tokens, tokens);
   return "";
+}
+
+SplitCheck compare_splits(const TextCodec& trained, const Tokenizer& exported,
+                          const std::vector<Example>& rows) {
+  const auto differs = [&](const std::vector<int32_t>& ids) {
+    const std::string text = trained.decode(ids);
+    return ids_of(exported.encode(text)) != ids_of(trained.tokenizer().encode(text));
+  };
+  if (const auto chat = sample_chat_prompt(trained); chat && differs(*chat))
+    return {"splits this model's chats into other tokens than training did", true};
+  const int64_t differing = std::ranges::count_if(rows, differs, &Example::ids);
+  if (differing == 0) return {};
+  return {fmt::format("splits {} of the {} rows into other tokens than training did", differing, rows.size()),
+          10 * differing > std::ssize(rows)};
 }
 
 }  // namespace temper

@@ -5,10 +5,23 @@
 #include <vector>
 
 #include "data/text/packing.h"
+#include "models/language/files/model_source.h"
 #include "models/language/model_spec.h"
 #include "plan/plan.h"
+#include "text/chat/codec.h"
+#include "text/tokenizer/tokenizer.h"
 
+// Whether an export keeps the tune: its loss on some rows, and how its tokenizer splits them.
 namespace temper {
+
+struct CheckRows {
+  std::vector<Example> examples;
+  bool held_out = true;  // or else they were trained on
+};
+
+// The rows that a run held out, read again as its record says; or, if those are too few to tell
+// anything, a sample of the rows that it was trained on. Throws if the rows are gone or have changed.
+CheckRows rows_to_check(const ModelSource& run);
 
 // What one pass over the check's rows shows of a model.
 struct Measurement {
@@ -38,5 +51,15 @@ struct ExportCheck {
   // How the export falls short, as a phrase. Empty if it keeps the tune.
   std::string complaint() const;
 };
+
+// How an export's tokenizer departs from that of the training. The losses are over the same ids, so they
+// would not show it.
+struct SplitCheck {
+  std::string complaint;   // a phrase, or empty if nothing differs
+  bool is_common = false;  // ordinary text differs, and not only a rare spelling
+};
+
+SplitCheck compare_splits(const TextCodec& trained, const Tokenizer& exported,
+                          const std::vector<Example>& rows);
 
 }  // namespace temper

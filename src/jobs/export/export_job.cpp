@@ -12,14 +12,11 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "jobs/export/destination.h"
-#include "jobs/export/gguf_adapter.h"
 #include "jobs/export/gguf_export.h"
-#include "jobs/export/held_out.h"
 #include "jobs/export/joints.h"
 #include "jobs/export/model_folder.h"
 #include "jobs/export/modelfile.h"
 #include "jobs/export/staging.h"
-#include "jobs/export/text_check.h"
 #include "jobs/export/type_choice.h"
 #include "jobs/train/train_data.h"
 #include "jobs/tune.h"
@@ -179,9 +176,9 @@ class Export {
 
   void check_splits(const char* reader, const Tokenizer& tokenizer) const {
     const SplitCheck check = compare_splits(codec_, tokenizer, rows_);
-    if (check.complaint().empty()) return;
-    const std::string complaint = fmt::format("{} {}", reader, check.complaint());
-    check.is_common() ? object_to_text(complaint) : warn("{}", complaint);
+    if (check.complaint.empty()) return;
+    const std::string complaint = fmt::format("{} {}", reader, check.complaint);
+    check.is_common ? object_to_text(complaint) : warn("{}", complaint);
   }
 
   // Only one model is loaded at a time.
@@ -324,8 +321,7 @@ class Export {
     } else {
       inform(
           "The adapter needs its base as a GGUF file: `temper export {} -o base.gguf --format gguf{}{}` "
-          "makes "
-          "that, and a Modelfile to add an ADAPTER line to",
+          "makes that, and a Modelfile to add an ADAPTER line to",
           source_.name, quantize_ ? " --quantize " + result_.base_type : "",
           chat_template.empty() ? "" : " --chat-template " + chat_template.string());
     }

@@ -24,4 +24,9 @@ Tokenizer tokenizer_in_llama_cpp(GgufMetadata metadata);
 void write_gguf_model(const Path& file, GgufMetadata metadata, MergedModel& model, const ExportType& type,
                       const ExportProgress& progress);
 
+// An adapter without whole modules, as llama.cpp's --lora and Ollama's ADAPTER take it. `type` is a
+// floating-point one.
+void write_gguf_adapter(const Path& file, const Adapter& adapter, const DecoderConfig& config, DType type);
+Adapter read_gguf_adapter(const Path& file, const DecoderConfig& config);
+
 }  // namespace temper

@@ -3,14 +3,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
-#include <functional>
 
 namespace temper {
 namespace {
 
-// Names of Part's values, for the template's variable $before.
-constexpr std::array kPartNames{"start", "user", "", "reasoning", "text", "name", "arguments", "result", ""};
+// The values of the template's variable $before.
+const std::map<Part, std::string_view> kPartNames{
+    {Part::kStart, "start"},  {Part::kUser, "user"}, {Part::kReasoning, "reasoning"},
+    {Part::kText, "text"},    {Part::kName, "name"}, {Part::kArguments, "arguments"},
+    {Part::kResult, "result"}};
 
 bool is_plain(unsigned char byte) { return byte >= ' ' && byte <= '~' && byte != '"' && byte != '\\'; }
 
@@ -173,15 +174,14 @@ class GoTemplateWriter {
       if (!earlier && !current) continue;
       const std::string text =
           go_choice("$current", variants({before, after, current}), variants({before, after, !earlier}));
-      choice = go_choice(fmt::format("eq $before \"{}\"", name_of(before)), text, choice.value_or(text));
+      choice =
+          go_choice(fmt::format("eq $before \"{}\"", kPartNames.at(before)), text, choice.value_or(text));
     }
     return choice.value_or("");
   }
 
-  static const char* name_of(Part part) { return kPartNames.at(static_cast<size_t>(part)); }
-
   static std::string content(Part part, std::string_view code) {
-    return (code.empty() ? "" : action(code)) + action(fmt::format("$before = \"{}\"", name_of(part)));
+    return (code.empty() ? "" : action(code)) + action(fmt::format("$before = \"{}\"", kPartNames.at(part)));
   }
 
   std::string part(Part which, std::string_view code) const {

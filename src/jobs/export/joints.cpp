@@ -7,7 +7,6 @@
 #include "base/log.h"
 #include "base/utf8.h"
 #include "text/chat/chat_format.h"
-#include "text/chat/markup.h"
 #include "text/chat/thinking.h"
 
 namespace temper {

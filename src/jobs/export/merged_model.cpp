@@ -1,7 +1,5 @@
 #include "jobs/export/merged_model.h"
 
-#include <algorithm>
-
 #include "base/error.h"
 #include "quant/quantize.h"
 

@@ -3,7 +3,6 @@
 #include <functional>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "checkpoints/merged_tensor.h"
 #include "models/language/decoder_config.h"

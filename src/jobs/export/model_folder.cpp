@@ -1,14 +1,10 @@
 #include "jobs/export/model_folder.h"
 
-#include <algorithm>
-#include <array>
-
 #include "base/error.h"
 #include "base/json.h"
-#include "base/log.h"
 #include "checkpoints/bitsandbytes.h"
 #include "formats/checkpoint.h"
-#include "jobs/export/shard_writer.h"
+#include "formats/safetensors.h"
 #include "models/language/files/meta_checkpoint.h"
 #include "text/files/text_config.h"
 #include "text/files/tokenizer_files.h"
@@ -32,6 +28,54 @@ TensorMap tensors_of(const Module& module, const HostTensor& weight, const HostT
                                                 : TensorMap{{name, weight}};
   if (module.has_bias) tensors[module.name + ".bias"] = bias;
   return tensors;
+}
+
+// The modules of one file, with the types and shapes of their tensors.
+struct Shard {
+  std::vector<Module> modules;
+  OrderedTensors layout;
+  int64_t bytes = 0;
+};
+
+DType stored_type(const Module& module, DType type) {
+  return module.kind == ModuleKind::kProjection ? type : unquantized(type);
+}
+
+// A module's tensors stay in one shard.
+std::vector<Shard> plan_shards(const std::vector<Module>& modules, DType type, int64_t shard_bytes) {
+  std::vector<Shard> shards;
+  for (const Module& module : modules) {
+    const TensorMap layout =
+        tensors_of(module, {stored_type(module, type), module.shape()}, {unquantized(type), {module.out}});
+    int64_t bytes = 0;
+    for (const auto& [name, tensor] : layout) bytes += tensor.bytes();
+    if (shards.empty() || shards.back().bytes + bytes > shard_bytes) shards.emplace_back();
+    Shard& shard = shards.back();
+    shard.modules.push_back(module);
+    shard.layout.insert(shard.layout.end(), layout.begin(), layout.end());
+    shard.bytes += bytes;
+  }
+  return shards;
+}
+
+// Only one module is in memory at a time. `on_module` is called after each.
+void write_shard(const Path& path, const Shard& shard, MergedModel& model, DType type,
+                 const std::function<void()>& on_module) {
+  AtomicFile file(path);
+  file.write(safetensors_header(shard.layout));
+  size_t written = 0;
+  for (const Module& module : shard.modules) {
+    const HostTensor weight = model.weight(module).as(stored_type(module, type), model.threads());
+    const HostTensor bias = module.has_bias ? model.bias(module).as(unquantized(type), 1) : HostTensor();
+    for (const auto& [name, tensor] : tensors_of(module, weight, bias)) {
+      const auto& [planned_name, planned] = shard.layout.at(written++);
+      TEMPER_ASSERT(name == planned_name && tensor.type == planned.type && tensor.shape == planned.shape);
+      file.write({static_cast<const char*>(tensor.data), static_cast<size_t>(tensor.bytes())});
+    }
+    on_module();
+  }
+  TEMPER_ASSERT(written == shard.layout.size());
+  file.commit();
 }
 
 Json llama3_scaling(const Llama3Scaling& scaling) {
@@ -95,25 +139,21 @@ void write_tokenizer(const Path& folder, const Usage& usage) {
 void write_model_weights(const Path& folder, MergedModel& model, DType type, int64_t shard_bytes,
                          const ExportProgress& progress) {
   const std::vector<Module> modules = all_modules(model.config());
-  const DType plain = unquantized(type);
-  const auto type_of = [&](const Module& module) {
-    return module.kind == ModuleKind::kProjection ? type : plain;
-  };
-  std::vector<TensorMap> layout;
-  layout.reserve(modules.size());
-  for (const Module& module : modules)
-    layout.push_back(tensors_of(module, {type_of(module), module.shape()}, {plain, {module.out}}));
-
-  ShardWriter writer(folder, std::move(layout), shard_bytes);
-  for (size_t i = 0; i < modules.size(); ++i) {
-    const Module& module = modules[i];
-    const HostTensor weight = model.weight(module).as(type_of(module), model.threads());
-    writer.write(
-        tensors_of(module, weight, module.has_bias ? model.bias(module).as(plain, 1) : HostTensor()));
-    progress(i + 1, modules.size());
+  const std::vector<Shard> shards = plan_shards(modules, type, shard_bytes);
+  SortedJson places;
+  int64_t total = 0;
+  size_t done = 0;
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const std::string file = shards.size() == 1
+                                 ? kWeightsFile
+                                 : fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
+    write_shard(folder / file, shards[i], model, type, [&] { progress(++done, modules.size()); });
+    for (const auto& [name, tensor] : shards[i].layout) places[name] = file;
+    total += shards[i].bytes;
   }
   model.finish();
-  writer.finish();
+  const SortedJson index{{"metadata", {{"total_size", total}}}, {"weight_map", places}};
+  if (shards.size() > 1) write_file(folder / kWeightsIndexFile, index.dump(2) + "\n");
 }
 
 void write_model_settings(const Path& folder, const ModelSource& source, const DecoderConfig& config,

@@ -24,8 +24,7 @@ std::string template_of(const Usage& usage) {
   if (with_tools && !joints.tools) {
     inform(
         "The Modelfile's template cannot write tools as this model takes them. Ollama 0.24 then refuses "
-        "them, "
-        "and later ones use the GGUF file's template");
+        "them, and later ones use the GGUF file's template");
   }
   return go_template(joints);
 }

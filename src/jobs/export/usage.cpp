@@ -47,7 +47,7 @@ Usage::Usage(const ModelSource& source, const TextCodec& codec, const SamplingSe
   if (!source.record) return;
   // A record that does not say may have had tools. Lines for them change no other chat.
   spells_tools = codec.has_chat_template() && source.record->text.spelled_tools;
-  if (const auto& longest = source.record->text.longest_row) longest_row = *longest;
+  longest_row = source.record->text.longest_row.value_or(0);
 }
 
 std::string Usage::exported(const TemplateSource& chat_template) const {

@@ -34,25 +34,6 @@ std::string text_of_setting(const YAML::Node& value, const JobSetting& setting) 
   return fmt::to_string(fmt::join(items, ","));
 }
 
-std::vector<JobSetting> settings_in(const YAML::Node& job, const std::string& source) {
-  if (!job.IsMap()) refuse_job(place_of(source, job.Mark()), "wanted lines of 'key: value'");
-  std::vector<JobSetting> settings;
-  for (const auto& entry : job) {
-    const std::string written = printable(entry.first.Scalar());
-    JobSetting setting{as_flag(written), written, "", place_of(source, entry.first.Mark()), {}};
-    for (const JobSetting& earlier : settings) {
-      if (earlier.key == setting.key)
-        refuse_job(setting.place, fmt::format("'{}' is given twice (also at {})", written, earlier.place));
-    }
-    setting.value = text_of_setting(entry.second, setting);
-    if (entry.second.IsSequence()) {
-      for (const auto& item : entry.second) setting.items.push_back(item.Scalar());
-    }
-    settings.push_back(std::move(setting));
-  }
-  return settings;
-}
-
 // Insertions and deletions, which suits abbreviations and swapped letters better than substitutions do.
 size_t edits_between(const std::string& a, const std::string& b) {
   std::vector<size_t> row(b.size() + 1);
@@ -130,9 +111,8 @@ class JobReader {
     if (option.path == PathRole::kPathOrNumber) return !as_number(value);
     if (option.path != PathRole::kPathOrId) return option.path == PathRole::kPath;
     // A folder where the command runs must not stand in for the Hugging Face id of the same name.
-    std::error_code absent;
-    return value.starts_with('.') || value.starts_with('~') || std::filesystem::exists(value, absent) ||
-           std::filesystem::exists(beside_file(value), absent);
+    return value.starts_with('.') || value.starts_with('~') || path_exists(value) ||
+           path_exists(beside_file(value));
   }
 
   Path beside_file(const std::string& path) const {
@@ -160,22 +140,34 @@ void take_job(OptionTable& table, const std::string& text, const Path& file) {
 
 bool is_job_file(const Path& path) {
   const std::string extension = as_flag(path.extension().string());
-  std::error_code ignored;
-  return (extension == ".yaml" || extension == ".yml" || extension == ".json") &&
-         !std::filesystem::is_directory(path, ignored);
+  return (extension == ".yaml" || extension == ".yml" || extension == ".json") && !is_folder(path);
 }
 
 std::vector<JobSetting> parse_job(const std::string& text, const std::string& source) {
-  return settings_in(load_job(text, source), source);
+  const YAML::Node job = load_job(text, source);
+  if (!job.IsMap()) refuse_job(place_of(source, job.Mark()), "wanted lines of 'key: value'");
+  std::vector<JobSetting> settings;
+  for (const auto& entry : job) {
+    const std::string written = printable(entry.first.Scalar());
+    JobSetting setting{as_flag(written), written, "", place_of(source, entry.first.Mark()), {}};
+    for (const JobSetting& earlier : settings) {
+      if (earlier.key == setting.key)
+        refuse_job(setting.place, fmt::format("'{}' is given twice (also at {})", written, earlier.place));
+    }
+    setting.value = text_of_setting(entry.second, setting);
+    if (entry.second.IsSequence()) {
+      for (const auto& item : entry.second) setting.items.push_back(item.Scalar());
+    }
+    settings.push_back(std::move(setting));
+  }
+  return settings;
 }
 
 std::string nearest_name(const std::string& key, const std::vector<std::string>& keys) {
   const auto distance = [&](const std::string& known) {
     return static_cast<double>(edits_between(key, known)) / static_cast<double>(key.size() + known.size());
   };
-  return *std::min_element(keys.begin(), keys.end(), [&](const std::string& a, const std::string& b) {
-    return distance(a) < distance(b);
-  });
+  return std::ranges::min(keys, {}, distance);
 }
 
 }  // namespace temper

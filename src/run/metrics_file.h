@@ -1,8 +1,6 @@
 #pragma once
 
-#include <memory>
-
-#include "base/files.h"
+#include "base/file_chunks.h"
 #include "base/json_fwd.h"
 
 namespace temper {
@@ -19,7 +17,7 @@ class MetricsFile {
 
  private:
   Path path_;
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_{nullptr, std::fclose};
+  File file_{nullptr, std::fclose};
 };
 
 }  // namespace temper

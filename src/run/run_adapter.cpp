@@ -32,15 +32,14 @@ bool prefers_best(const RunRecord& run) {
 }
 
 Path run_folder_of(const Path& name) {
-  std::error_code ignored;
-  return std::filesystem::exists(name, ignored) ? name : run_above(name, "last").value_or(name);
+  return path_exists(name) ? name : run_above(name, "last").value_or(name);
 }
 
 Path adapter_meant_by(const Path& name) {
   Path folder = run_folder_of(name);
   const std::optional<Path> named_part_of = folder != name ? folder : run_above(name, kRunBestFolder);
   const auto run = read_run_record(named_part_of.value_or(name));
-  if (std::error_code absent; !run && std::filesystem::exists(name / kRunCheckpointFile, absent))
+  if (!run && path_exists(name / kRunCheckpointFile))
     fail("{} is unfinished, and has no adapter yet: its command with --resume continues it", name.string());
   if (!run || !run->result) return folder;
   if (run->result->interrupted) {

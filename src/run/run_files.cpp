@@ -38,8 +38,7 @@ bool is_blank(const Path& file) {
 
 // Whether the first JSON value in the file is an object with these keys.
 bool starts_with_keys(const Path& file, std::initializer_list<const char*> keys) {
-  std::error_code ignored;
-  if (!fs::is_regular_file(file, ignored)) return false;
+  if (!is_file(file)) return false;
   std::string text(std::min<uintmax_t>(fs::file_size(file), kMostRecordBytes), ' ');
   std::ifstream(file).read(text.data(), std::ssize(text));
   if (!text.starts_with("{\n")) text.resize(std::min(text.find('\n'), text.size()));  // not indented
@@ -59,10 +58,7 @@ bool is_written_by_temper(const Path& file) {
 
 }  // namespace
 
-bool is_run(const Path& folder) {
-  std::error_code ignored;
-  return fs::exists(folder / kRunRecordFile, ignored);
-}
+bool is_run(const Path& folder) { return path_exists(folder / kRunRecordFile); }
 
 std::vector<Path> adapter_files(const Path& run) {
   std::vector<Path> files(kAdapterFiles.begin(), kAdapterFiles.end());
@@ -108,9 +104,8 @@ bool is_half_written(const Path& file) {
 }
 
 std::optional<Path> foreign_file(const Path& run) {
-  std::error_code ignored;
   for (const char* name : {kRunBestFolder, kRunCheckpointFolder, kRunNewFolder}) {
-    if (is_there(run / name) && !fs::is_directory(run / name, ignored)) return run / name;
+    if (is_there(run / name) && !is_folder(run / name)) return run / name;
     if (is_there(run / name / kRunLockFile)) return run / name;  // a run of its own
   }
 

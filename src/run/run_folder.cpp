@@ -23,9 +23,8 @@ namespace fs = std::filesystem;
 constexpr const char* kRowsFolder = "rows";  // a run that Python started may have its data there
 
 bool is_finished_run(const Path& run) {
-  std::error_code ignored;
   const Path file = run / kRunRecordFile;
-  return fs::is_regular_file(file, ignored) && RunRecord(read_json_object(file), run).finished;
+  return is_file(file) && RunRecord(read_json_object(file), run).finished;
 }
 
 void move_files(const std::vector<Path>& files, const Path& from, const Path& to) {
@@ -38,16 +37,14 @@ void move_files(const std::vector<Path>& files, const Path& from, const Path& to
 }  // namespace
 
 Path nearest_existing(const Path& path) {
-  std::error_code ignored;
   Path existing = fs::absolute(path);
-  while (!fs::exists(existing, ignored) && existing.has_relative_path()) existing = existing.parent_path();
+  while (!path_exists(existing) && existing.has_relative_path()) existing = existing.parent_path();
   return existing;
 }
 
 RunFolder::RunFolder(Path path, Options options) : path_(std::move(path)), options_(options) {
-  std::error_code ignored;
   const Path existing = nearest_existing(path_);
-  if (!fs::is_directory(existing, ignored))
+  if (!is_folder(existing))
     fail("{}: cannot be a run folder, since {} is a file", path_.string(), existing.string());
   if (access(existing.c_str(), W_OK | X_OK) != 0)
     fail("{}: cannot write: {}", path_.string(), std::strerror(errno));
@@ -57,16 +54,11 @@ RunFolder::RunFolder(Path path, Options options) : path_(std::move(path)), optio
   if (lock_ && !foreign_file(path_) && is_finished_run(path_ / kRunNewFolder)) replace_old_run();
   replacing_ = has(kRunNewMetricsFile);
   // If only the old run can be resumed, --resume means that one.
-  if (replacing_ && options_.resume && !options_.overwrite && !fs::exists(checkpoint(), ignored) &&
+  if (replacing_ && options_.resume && !options_.overwrite && !path_exists(checkpoint()) &&
       has(kRunCheckpointFile) && !is_finished_run(path_))
     replacing_ = false;
   start_ = inspect();
   refuse_foreign_files();
-}
-
-bool RunFolder::has(const Path& name) const {
-  std::error_code ignored;
-  return fs::exists(path_ / name, ignored);
 }
 
 bool RunFolder::holds_more_than(const std::set<std::string>& names) const {
@@ -88,12 +80,6 @@ Path RunFolder::checkpoint() const {
   return (has(Path(kRunNewFolder) / kRunCheckpointFolder) ? output() : path_) / kRunCheckpointFile;
 }
 
-Path RunFolder::output() const { return replacing_ ? path_ / kRunNewFolder : path_; }
-
-Path RunFolder::samples() const { return output() / kRunSampleFolder; }
-
-Path RunFolder::snapshots() const { return output() / kRunSnapshotFolder; }
-
 Path RunFolder::cache() {
   claim();
   if (!options_.resume) remove_cache();  // the model's files may have changed
@@ -101,11 +87,8 @@ Path RunFolder::cache() {
   return path_ / kRunCacheFolder;
 }
 
-void RunFolder::remove_cache() const { remove_from(path_, cache_files(path_)); }
-
 RunFolder::Start RunFolder::inspect() const {
-  std::error_code ignored;
-  const bool saved = fs::exists(checkpoint(), ignored);
+  const bool saved = path_exists(checkpoint());
   const bool finished =
       (options_.resume || (saved && !options_.overwrite)) && !replacing_ && is_finished_run(path_);
   if (options_.resume && finished) return Start::kFinished;

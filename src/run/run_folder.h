@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 
+#include "base/file_chunks.h"
 #include "run/metrics_file.h"
 #include "run/run_files.h"
 
@@ -28,10 +29,10 @@ class RunFolder {
   Start start_from() const { return start_; }
   Path checkpoint() const;
   // Where the run's adapters and record go: the folder itself, unless that has a run to replace.
-  Path output() const;
+  Path output() const { return replacing_ ? path_ / kRunNewFolder : path_; }
   // Folders for image models, which their writers make.
-  Path samples() const;
-  Path snapshots() const;
+  Path samples() const { return output() / kRunSampleFolder; }
+  Path snapshots() const { return output() / kRunSnapshotFolder; }
   // The folder for latents and encoded prompts. This claims the run folder for this process, as start() does.
   Path cache();
 
@@ -44,7 +45,7 @@ class RunFolder {
   MetricsFile& metrics() { return metrics_.value(); }
 
   void remove_checkpoint() const;
-  void remove_cache() const;
+  void remove_cache() const { remove_from(path_, cache_files(path_)); }
   using AdapterWriter = std::function<void(const Path& folder)>;
   void write_best(const AdapterWriter& write, const Json& record) const;  // before finish()
   // Unless the record says that the run was interrupted, the run also takes the place of the one that it
@@ -52,7 +53,7 @@ class RunFolder {
   void finish(const AdapterWriter& write, const Json& record);
 
  private:
-  bool has(const Path& name) const;
+  bool has(const Path& name) const { return path_exists(path_ / name); }
   bool holds_more_than(const std::set<std::string>& names) const;
   Start inspect() const;
   void refuse_foreign_files() const;
@@ -66,7 +67,7 @@ class RunFolder {
   Options options_;
   Start start_ = Start::kAnew;
   bool replacing_ = false;  // whether this run is the new one of two
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> lock_{nullptr, std::fclose};
+  File lock_{nullptr, std::fclose};
   std::optional<MetricsFile> metrics_;
 };
 

@@ -72,6 +72,18 @@ TrainResult read_result(const JsonFields& result) {
 
 }  // namespace
 
+Json to_json(const TrainResult& result) {
+  return {{"steps", result.steps},
+          {"skipped_steps", result.skipped_steps},
+          {"interrupted", result.interrupted},
+          {"loss", or_null(result.loss)},
+          {"valid_loss_before", or_null(result.valid_loss_before)},
+          {"valid_loss_after", or_null(result.valid_loss_after)},
+          {"best_step", or_null(result.best_step)},
+          {"best_valid_loss", or_null(result.best_valid_loss)},
+          {"peak_bytes", result.peak_bytes}};
+}
+
 RunRecord::RunRecord(Json stored, Path run_folder)
     : folder(std::move(run_folder)), document(std::move(stored)) {
   const Json nothing = Json::object();

@@ -7,7 +7,6 @@
 
 #include "base/json.h"
 #include "base/option.h"
-#include "run/train_result.h"
 #include "text/chat/text_options.h"
 
 namespace temper {
@@ -16,6 +15,20 @@ constexpr int kRunFormatVersion = 1;
 
 // A loss over fewer held-out rows says too little to decide anything.
 constexpr int64_t kFewestHeldOutRows = 5;
+
+struct TrainResult {
+  int64_t steps = 0;  // taken so far, including those before a resume
+  int64_t skipped_steps = 0;
+  bool interrupted = false;
+  int64_t peak_bytes = 0;
+  std::optional<double> loss;  // of the last step
+  std::optional<double> valid_loss_before;
+  std::optional<double> valid_loss_after;
+  std::optional<int64_t> best_step;
+  std::optional<double> best_valid_loss;
+};
+
+Json to_json(const TrainResult& result);
 
 // A run's run.json, or the same record in its checkpoint or lock file. This is the only reader of its keys;
 // new_record() writes them. What a record lacks has the value that runs from before that key had.

@@ -58,35 +58,11 @@ Progress progress_from_json(const Json& json) {
   return progress;
 }
 
-RunState state_from(const TensorMap& tensors, const Path& file) {
-  const auto text = [&](const char* key) {
-    if (!tensors.contains(key)) fail("{}: not a run's checkpoint: it has no \"{}\"", file.string(), key);
-    return bytes_in(tensors.at(key));
-  };
-  const Json json = parse_json(text(kStateKey), file.string());
-  if (const int64_t version = json.at("checkpoint_version"); version > kCheckpointVersion) {
-    fail("{}: a newer Temper wrote this checkpoint (version {}; this one reads up to {})", file.string(),
-         version, kCheckpointVersion);
-  }
-  if (text(kDigestKey) != digest_of_contents(tensors))
-    fail("{}: the checkpoint is damaged: its contents do not match their digest", file.string());
-
-  RunState state{json.at("record"), json.at("execution"), progress_from_json(json.at("progress"))};
-  if (tensors.contains(kMetricsKey)) state.metrics = text(kMetricsKey);
-  for (const auto& [name, tensor] : tensors) {
-    for (const auto& [prefix, group] : kGroups) {
-      if (name.starts_with(prefix)) (state.*group)[name.substr(prefix.size())] = tensor;
-    }
-  }
-  return state;
-}
-
 }  // namespace
 
 std::optional<HeldOutLoss> Progress::best() const {
   if (valid_losses.empty()) return std::nullopt;
-  return *std::min_element(valid_losses.begin(), valid_losses.end(),
-                           [](const HeldOutLoss& a, const HeldOutLoss& b) { return a.loss < b.loss; });
+  return std::ranges::min(valid_losses, {}, &HeldOutLoss::loss);
 }
 
 Json to_json(const std::vector<HeldOutLoss>& losses) {
@@ -112,14 +88,29 @@ void write_run_state(const Path& file, const RunState& state) {
   write_safetensors(file, tensors);
 }
 
-RunState read_run_state(const Path& file) { return run_state_of(read_safetensors(file), file); }
-
-RunState run_state_of(const TensorMap& tensors, const Path& file) {
-  try {
-    return state_from(tensors, file);
-  } catch (const Json::exception& error) {
-    fail("{}: the checkpoint is damaged: {}", file.string(), error.what());
+RunState run_state_of(const TensorMap& tensors, const Path& file) try {
+  const auto text = [&](const char* key) {
+    if (!tensors.contains(key)) fail("{}: not a run's checkpoint: it has no \"{}\"", file.string(), key);
+    return bytes_in(tensors.at(key));
+  };
+  const Json json = parse_json(text(kStateKey), file.string());
+  if (const int64_t version = json.at("checkpoint_version"); version > kCheckpointVersion) {
+    fail("{}: a newer Temper wrote this checkpoint (version {}; this one reads up to {})", file.string(),
+         version, kCheckpointVersion);
   }
+  if (text(kDigestKey) != digest_of_contents(tensors))
+    fail("{}: the checkpoint is damaged: its contents do not match their digest", file.string());
+
+  RunState state{json.at("record"), json.at("execution"), progress_from_json(json.at("progress"))};
+  if (tensors.contains(kMetricsKey)) state.metrics = text(kMetricsKey);
+  for (const auto& [name, tensor] : tensors) {
+    for (const auto& [prefix, group] : kGroups) {
+      if (name.starts_with(prefix)) (state.*group)[name.substr(prefix.size())] = tensor;
+    }
+  }
+  return state;
+} catch (const Json::exception& error) {
+  fail("{}: the checkpoint is damaged: {}", file.string(), error.what());
 }
 
 }  // namespace temper

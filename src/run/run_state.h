@@ -47,9 +47,7 @@ struct RunState {  // NOLINT(bugprone-exception-escape): Json's destructor alloc
 
 // Replaces `file` in one step, or leaves it as it was.
 void write_run_state(const Path& file, const RunState& state);
-// A file that is damaged, or from a newer release, is an Error.
-RunState read_run_state(const Path& file);
-// The same for the tensors of such a file.
+// `tensors` are those of `file`. One that is damaged, or from a newer release, is an Error.
 RunState run_state_of(const TensorMap& tensors, const Path& file);
 
 }  // namespace temper

@@ -224,7 +224,8 @@ TEST(Ranks, Rank0SavesWhenAnothersDeviceFails) {
   EXPECT_EXIT(
       both(), ::testing::ExitedWithCode(0),
       "rank 1: the GPU is gone; the same command with --resume continues from the checkpoint of step 4");
-  EXPECT_EQ(read_run_state(folder.path() / "checkpoints/last.safetensors").progress.step, 4);
+  const Path checkpoint = folder.path() / "checkpoints/last.safetensors";
+  EXPECT_EQ(run_state_of(read_safetensors(checkpoint), checkpoint).progress.step, 4);
 }
 
 TEST(Ranks, MayKeepFilesInOtherPlacesButNotHaveAnotherVersion) {

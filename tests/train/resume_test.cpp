@@ -129,7 +129,7 @@ TEST_F(Resume, ARunOfTheFirstReleaseGoesOnWhereItsRowsReadOtherwiseToday) {
   options.data = folder.write("rows.jsonl", read_file(options.data, kMiB)).string();
   run("broken", signal_in_step(9, SIGINT));
   const auto store_with = [&](const Json& changes) {
-    RunState state = read_run_state(checkpoint());
+    RunState state = run_state_of(read_safetensors(checkpoint()), checkpoint());
     state.record["data"].merge_patch(changes);
     write_run_state(checkpoint(), state);
   };
@@ -365,7 +365,7 @@ TEST_F(Resume, AStartingAdapterKeepsItsScale) {
 
 TEST_F(Resume, ATensorThatACheckpointLacksOrHasTooManyIsNamed) {
   run("broken", signal_in_step(2, SIGTERM));
-  const RunState sound = read_run_state(checkpoint());
+  const RunState sound = run_state_of(read_safetensors(checkpoint()), checkpoint());
   const std::string key = adapter_key("model.layers.1.mlp.up_proj", 'B');
   const auto error_after = [&](const std::function<void(RunState&)>& change) {
     RunState state = sound;

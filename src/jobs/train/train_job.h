@@ -1,7 +1,7 @@
 #pragma once
 
 #include "options/train_options.h"
-#include "run/train_result.h"
+#include "run/run_record.h"
 
 namespace temper {
 

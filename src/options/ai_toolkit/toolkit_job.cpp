@@ -8,7 +8,6 @@
 #include "base/integers.h"
 #include "base/strings.h"
 #include "checkpoints/adapter.h"
-#include "data/files/text_input.h"
 #include "options/ai_toolkit/toolkit_keys.h"
 #include "options/ai_toolkit/toolkit_samples.h"
 

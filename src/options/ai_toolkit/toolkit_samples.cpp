@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "data/files/text_input.h"
 #include "options/ai_toolkit/toolkit_keys.h"
 
 namespace temper::toolkit {

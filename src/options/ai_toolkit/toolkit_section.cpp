@@ -101,8 +101,7 @@ void Value::note(const std::string& remark) const {
 }
 
 void Value::list_as_not_honoured() const {
-  std::vector<std::string>& listed = job_->not_honoured;
-  if (std::find(listed.begin(), listed.end(), path_) == listed.end()) listed.push_back(path_);
+  if (std::ranges::count(job_->not_honoured, path_) == 0) job_->not_honoured.push_back(path_);
 }
 
 void Value::refuse(const std::string& problem) const {

@@ -1,4 +1,4 @@
-"""The native program as a child process. src/cli/piped.h describes what the two say to each other.
+"""The native program as a child process. The functions run_piped_* in src/cli are its other end.
 
 In a process of its own, Temper shares no GPU context, signal handler or library with the caller's PyTorch, a
 driver's crash is an exception, and all memory comes back when the work ends.

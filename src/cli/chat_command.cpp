@@ -4,18 +4,24 @@
 #include <iostream>
 
 #include "base/error.h"
+#include "base/error_json.h"
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/stopwatch.h"
 #include "cli/answers.h"
+#include "cli/command_line.h"
 #include "cli/commands.h"
-#include "cli/piped.h"
 
 namespace temper::cli {
 namespace {
 
 // A line of a chat may have this many bytes for each token of the context, and 1 MiB in any case.
 constexpr int64_t kLineBytesPerToken = 32;
+
+constexpr int64_t kMaxRequestBytes = 16 * kMiB;
+// A report waits for Python's interpreter lock, so where nobody reads the text they are only for Ctrl-C.
+constexpr double kUnreadReportSeconds = 0.1;
 
 struct ChatOptions : GenerateOptions {
   std::optional<int64_t> context;
@@ -119,11 +125,57 @@ int run_chat(const ChatOptions& given, bool json) {
   return 0;
 }
 
+void answer_caller(const std::string& line, const ChatModel& loaded, const std::string& model) {
+  if (std::ssize(line) > kMaxRequestBytes) fail("the prompt is over {}", format_bytes(kMaxRequestBytes));
+  const Json request = parse_json(line, "the prompt");
+  GenerateOptions options;
+  OptionTable table(options);
+  auto arguments = request.at("flags").get<std::vector<std::string>>();
+  arguments.insert(arguments.begin(), {"MODEL", "--prompt="});
+  parse_arguments(table, arguments);
+  options.model.model = model;
+  options.sampling = loaded.stated.over(options.sampling);
+  if (const TextOptions& text = options.model.text;
+      !text.inherit_system || text.thinking || text.chat_template || !text.special_tokens.empty())
+    throw UsageError("--no-system, --thinking, --chat-template and --special-tokens are for loading a model");
+  const Json& given = request.at("prompt");
+  if (given.is_string()) {
+    options.prompt = given.get<std::string>();
+  } else if (options.raw || options.model.text.system) {
+    throw UsageError("--raw and --system go with a text, not with a list of messages");
+  }
+  const std::vector<int32_t> prompt =
+      given.is_string() ? encode_prompt(options, loaded.codec)
+                        : naming("the prompt", [&] { return loaded.codec.encode_chat_prompt(given); });
+  Engine& engine = *loaded.generator->engine;
+  check_prompt_fits(prompt, engine.limits().context);
+
+  const bool stream = request.at("stream").get<bool>();
+  Stopwatch since_report;
+  answer(engine, prompt, options, 0, true, [&](const std::string& text) {
+    if ((!stream || text.empty()) && since_report.seconds() < kUnreadReportSeconds) return true;
+    since_report = {};
+    return report_to_caller(text);
+  });
+}
+
+// Each line {"prompt", "flags", "stream"} of standard input is answered with reports of text, and at last
+// with generate's JSON or with {"error": ...}. The line "sync" is answered with {"sync": true}, by which the
+// caller finds its place after it has abandoned a request.
 int run_piped_chat(const ChatOptions& options) {
   const ChatModel loaded(options, false);
-  Engine& engine = *loaded.generator->engine;
+  const Engine& engine = *loaded.generator->engine;
   print_json({{"device", loaded.backend->info().id}, {"context", engine.limits().context}});
-  answer_requests(engine, loaded.codec, options.model.model, loaded.stated);
+  for (std::string line; std::getline(std::cin, line);) {
+    if (line == "sync") print_json({{"sync", true}});
+    if (!line.starts_with('{')) continue;
+    try {
+      answer_caller(line, loaded, options.model.model);
+    } catch (const Error& error) {
+      if (!engine.idle()) throw;  // the device has failed in the middle of an answer
+      print_json(error_json(error));
+    }
+  }
   return 0;
 }
 

@@ -81,56 +81,48 @@ int report_failure(const Error& error) {
   return error.code() == ErrorCode::kUsage ? kUsageStatus : kFailureStatus;
 }
 
-class CommandLine {
- public:
-  CommandLine() {
-    app_.set_version_flag("--version", fmt::format("temper {}", version()));
-    app_.require_subcommand(1);
-    app_.add_flag("--json", json_before_, "Print the result as JSON");
-    app_.add_flag("--piped", piped_)->group("");
-    CLI::App* bench = nullptr;
-    for (cli::Command& command : commands_) {
-      const size_t space = command.name.find(' ');
-      if (space != std::string::npos && bench == nullptr)
-        bench = app_.add_subcommand("bench", "Measure speed and memory")->require_subcommand(1);
-      CLI::App* app = (space == std::string::npos ? &app_ : bench)
-                          ->add_subcommand(command.name.substr(space + 1), command.help);
-      app->add_flag("--json", json_, "Print the result as JSON");
-      app->callback([this, &command] { chosen_ = &command; });
-      bind_options(*app, command.table);
-    }
+bool lacks_command(const CLI::App& app) {
+  const std::vector<CLI::App*> given = app.get_subcommands();
+  return given.empty() ? app.get_require_subcommand_min() > 0 : lacks_command(*given.front());
+}
+
+int run_chosen_command(const std::vector<std::string>& arguments) {
+  std::vector<cli::Command> commands = cli::all_commands();
+  cli::Command* chosen = nullptr;
+  bool piped = false, json = false, json_before_command = false;
+
+  CLI::App app("Fine-tunes and runs language and image models on Apple, AMD and NVIDIA GPUs, and on CPUs.",
+               "temper");
+  app.set_version_flag("--version", fmt::format("temper {}", version()));
+  app.require_subcommand(1);
+  app.add_flag("--json", json_before_command, "Print the result as JSON");
+  app.add_flag("--piped", piped)->group("");
+  CLI::App* bench = nullptr;
+  for (cli::Command& command : commands) {
+    const size_t space = command.name.find(' ');
+    if (space != std::string::npos && bench == nullptr)
+      bench = app.add_subcommand("bench", "Measure speed and memory")->require_subcommand(1);
+    CLI::App* parent = space == std::string::npos ? &app : bench;
+    CLI::App* own = parent->add_subcommand(command.name.substr(space + 1), command.help);
+    own->add_flag("--json", json, "Print the result as JSON");
+    own->callback([&chosen, &command] { chosen = &command; });
+    bind_options(*own, command.table);
   }
 
-  int run(int argc, char** argv) {
-    try {
-      app_.parse(reversed_arguments({argv + std::min(argc, 1), argv + argc}));
-    } catch (const CLI::ParseError& error) {
-      if (error.get_exit_code() == 0) return app_.exit(error);
-      std::vector<std::string> unknown = app_.remaining(true);
-      std::erase(unknown, "--");
-      report_failure(UsageError(
-          unknown.empty() ? error.what() : fmt::format("unknown command or option '{}'", unknown.front())));
-      log_line(lacks_command() ? app_.help() : "Run with --help to see the options.");
-      return kUsageStatus;
-    }
-    return chosen_->execute(chosen_->table, json_ || json_before_, piped_);
+  try {
+    app.parse(reversed_arguments(arguments));
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    std::vector<std::string> unknown = app.remaining(true);
+    std::erase(unknown, "--");
+    report_failure(UsageError(
+        unknown.empty() ? error.what() : fmt::format("unknown command or option '{}'", unknown.front())));
+    log_line(lacks_command(app) ? app.help() : "Run with --help to see the options.");
+    return kUsageStatus;
   }
-
- private:
-  bool lacks_command() const {
-    const CLI::App* app = &app_;
-    while (!app->get_subcommands().empty()) app = app->get_subcommands().front();
-    return app->get_require_subcommand_min() > 0;
-  }
-
-  CLI::App app_{"Fine-tunes and runs language and image models on Apple, AMD and NVIDIA GPUs, and on CPUs.",
-                "temper"};
-  std::vector<cli::Command> commands_ = cli::all_commands();
-  cli::Command* chosen_ = nullptr;
-  bool piped_ = false;
-  bool json_ = false;
-  bool json_before_ = false;  // --json before the command
-};
+  TEMPER_ASSERT(chosen != nullptr);
+  return chosen->execute(chosen->table, json || json_before_command, piped);
+}
 
 }  // namespace
 
@@ -159,7 +151,7 @@ int run_command_line(int argc, char** argv) {
   char** const options_end = std::find(argv, argv + argc, std::string_view("--"));
   if (std::find(argv, options_end, std::string_view("--json")) != options_end) report_failure_as_json();
   try {
-    return CommandLine().run(argc, argv);
+    return run_chosen_command({argv + std::min(argc, 1), argv + argc});
   } catch (const std::exception& exception) {
     return report_failure(as_error(exception));
   }

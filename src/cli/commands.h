@@ -17,7 +17,7 @@ struct Plan;
 namespace temper::cli {
 
 struct Command {
-  // `run` returns the exit status. `run_piped` stands in for it under --piped: see piped.h.
+  // `run` returns the exit status. `run_piped` stands in for it under --piped: see report_to_caller().
   template <class Options>
   Command(const char* name, const char* help, int (*run)(const Options&, bool json),
           int (*run_piped)(const Options&) = nullptr)
@@ -25,7 +25,10 @@ struct Command {
     const auto options = std::make_shared<Options>();
     options->declare(table);
     execute = [=](OptionTable& parsed, bool json, bool piped) {
-      if constexpr (requires { options->complete(parsed); }) options->complete(parsed);
+      if constexpr (requires { options->complete(parsed); }) {
+        parsed.section({""})("json", json, "");  // a job file may give this flag too
+        options->complete(parsed);
+      }
       parsed.finish();
       return piped && run_piped != nullptr ? run_piped(*options) : run(*options, json);
     };
@@ -58,5 +61,11 @@ std::vector<Command> all_commands();  // in the order of --help
 void print(std::string_view text);
 void print_json(const Json& value);
 void print_plan(const Plan& plan, const Backend& backend, bool json);  // for --dry-run
+
+// For `temper --piped COMMAND --json`, which only python/temper runs. It is internal: the two ship together.
+//
+// Prints {"report": value} and waits for a line: "go", which gives true, or any other to stop the work. The
+// end of the input also stops it, so a run whose caller has died is saved.
+bool report_to_caller(const Json& value);
 
 }  // namespace temper::cli

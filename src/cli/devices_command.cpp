@@ -2,7 +2,6 @@
 
 #include "backend/devices/devices.h"
 #include "backend/devices/sensors.h"
-#include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "cli/commands.h"

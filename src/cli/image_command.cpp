@@ -9,7 +9,7 @@
 #include "base/log.h"
 #include "cli/commands.h"
 #include "data/images/image_folder.h"
-#include "jobs/image_job.h"
+#include "infer/image/image_sampler.h"
 #include "jobs/tune.h"
 #include "run/run_record.h"
 
@@ -46,6 +46,11 @@ struct ImageOptions {
   }
 };
 
+struct LoraChoice {
+  std::string name;  // as find_lora takes it
+  double strength = 1;
+};
+
 LoraChoice lora_choice(const std::string& text) {
   const size_t colon = text.rfind(':');
   const auto strength = colon < text.size() - 1 ? as_number(text.substr(colon + 1)) : std::nullopt;
@@ -75,29 +80,76 @@ std::vector<Path> image_files(const ImageOptions& options) {
   return files;
 }
 
-int run_image(const ImageOptions& options, bool json) {
-  const std::vector<Path> files = image_files(options);
-  ImageSource source(options.model.model, ModelFiles::kAll, options.max_length);
+// The run's own LoRA, if MODEL is a run, and then those of --adapter.
+std::vector<LoraChoice> loras_for(const ImageOptions& options, const ImageSource& source) {
   std::vector<LoraChoice> loras;
   if (source.run) loras.push_back({source.run->string()});
-  std::transform(options.adapters.begin(), options.adapters.end(), std::back_inserter(loras), lora_choice);
-  for (LoraChoice& lora : loras) lora.skip_text = options.skip_text_lora;
-  PlanOptions plan = options.model.plan;
-  plan.quantize = quantization_of(options.model.quantize, source.record.get());
+  std::ranges::transform(options.adapters, std::back_inserter(loras), lora_choice);
+  return loras;
+}
+
+std::vector<SampleOptions> samples_for(const ImageOptions& options, const ImageSource& source) {
   SampleOptions sample = options.sample;
   if (source.record && !source.record->options.trigger.empty())
     sample.prompt = fill_in_trigger(sample.prompt, source.record->options.trigger);
-  std::vector<SampleOptions> samples(files.size(), sample);
+  std::vector<SampleOptions> samples(options.count, sample);
   for (size_t i = 0; i < samples.size(); ++i) samples[i].seed += i;
+  return resolve_samples(source, std::move(samples));
+}
 
-  const ImageJob job(std::move(source), loras, std::move(samples), plan, options.model.device);
-  const SampleOptions& first = job.samples().front();
+// The transformer, with the sum of the LoRAs as its adapter. Their parts for CLIP go to `clip_updates`.
+ImageModelSpec open_with_loras(const ImageSource& source, const std::vector<LoraChoice>& loras,
+                               bool skip_text, LoraUpdates& clip_updates) {
+  ImageModelSpec spec = open_image_model(source);
+  LoraUpdates updates;
+  for (const auto& [name, strength] : loras) {
+    if (name != source.run) expect_trained_base(source, name, spec);
+    LoraUpdates clip;
+    add_updates(updates, read_lora(find_lora(name), source.config, {skip_text, &clip}), strength);
+    add_updates(clip_updates, clip, strength);
+  }
+  if (!updates.empty()) spec.adapter = adapter_of(updates);
+  return spec;
+}
+
+int run_image(const ImageOptions& options, bool json) {
+  const std::vector<Path> files = image_files(options);
+  const ImageSource source(options.model.model, ModelFiles::kAll, options.max_length);
+  const std::vector<LoraChoice> loras = loras_for(options, source);
+  PlanOptions wanted = options.model.plan;
+  wanted.quantize = quantization_of(options.model.quantize, source.record.get());
+  const std::vector<SampleOptions> samples = samples_for(options, source);
+  LoraUpdates clip_updates;
+  ImageModelSpec spec = open_with_loras(source, loras, options.skip_text_lora, clip_updates);
+
+  const auto backend = open_device(options.model.device);
+  const std::vector<std::string> texts = texts_of(source, samples);
+  const PromptSource blank = blank_prompts(source, texts);
+  const auto set_up = [&](Denoiser& model, const Plan& /*plan*/) {
+    const ImageSampler trial(model, source, samples, blank);
+  };
+  const Plan plan =
+      plan_images(*backend, spec, Task::kEvaluate, most_tokens_of(source, samples, blank), wanted, set_up);
+  inform("Plan: {}", describe(plan));
+  std::map<std::string, EncodedPrompt> prompts;
+  encode_prompts(
+      *backend, source.pipeline, texts, source.prompt_length,
+      [&](size_t i, EncodedPrompt encoded) { prompts[texts[i]] = std::move(encoded); }, clip_updates);
+  const auto model = load_denoiser(*backend, spec, plan, Task::kEvaluate);
+  spec = {};  // frees the host's copy of the adapter
+  const ImageSampler sampler(*model, source, samples, blank);
+
+  const SampleOptions& first = samples.front();
   inform("{}x{}, {} steps, guidance {:g}, seed {}", first.size.width, first.size.height, first.steps.value(),
          first.guidance.value(), first.seed);
   const InterruptWatch watch;
   Json made = Json::array();
-  for (size_t i = 0; i < files.size() && job.write(i, files[i]); ++i) {
-    made.push_back({{"file", files[i].string()}, {"seed", job.samples()[i].seed}});
+  const PromptSource encoded = [&](const std::string& text) { return prompts.at(text); };
+  for (size_t i = 0; i < files.size(); ++i) {
+    const std::optional<Image> image = sampler.make(samples[i], encoded, files[i].filename().string());
+    if (!image) break;
+    write_png(files[i], *image, notes_of(source, samples[i]));
+    made.push_back({{"file", files[i].string()}, {"seed", samples[i].seed}});
     if (!json) print(files[i].string() + "\n");
   }
   if (json) {
@@ -106,7 +158,7 @@ int run_image(const ImageOptions& options, bool json) {
                 {"height", first.size.height},
                 {"steps", first.steps.value()},
                 {"guidance", first.guidance.value()},
-                {"peak_bytes", job.backend().peak_bytes()}});
+                {"peak_bytes", backend->peak_bytes()}});
   }
   return made.size() < files.size() ? kInterruptedStatus : 0;
 }

@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include <iostream>
 #include "base/error.h"
 #include "base/json.h"
 #include "cli/commands.h"
@@ -20,6 +21,16 @@ void print_json(const Json& value) { print(to_text(value) + "\n"); }
 void print_plan(const Plan& plan, const Backend& backend, bool json) {
   if (json) return print_json(to_json(plan, backend));
   print(fmt::format("On {}: {}\n{}", backend.info().id, describe(plan), describe(plan.memory)));
+}
+
+bool report_to_caller(const Json& value) {
+  try {
+    print_json({{"report", value}});
+  } catch (const Error&) {
+    return false;  // the caller is gone
+  }
+  std::string line;
+  return std::getline(std::cin, line) && line == "go";
 }
 
 }  // namespace temper::cli

@@ -229,13 +229,10 @@ int serve_page_alone(const ServeOptions& options, server::HttpServer& http, cons
                      bool json) {
   server::Router router(options.api_key, options.host_names);
   server::add_openai_routes(router, std::make_shared<server::Service>());
-  web::Site site(router, wanted);
   const InterruptWatch watch;
   print((json ? to_text(address_of(http, router, wanted)) : describe_page(http, router, wanted)) + "\n");
-  http.serve_during(router.handlers(), [&] {
-    site.run_during([] {
-      while (!interrupted()) std::this_thread::sleep_for(std::chrono::milliseconds(100));
-    });
+  web::serve_site(http, router, wanted, [] {
+    while (!interrupted()) std::this_thread::sleep_for(std::chrono::milliseconds(100));
   });
   return kInterruptedStatus;
 }
@@ -298,10 +295,9 @@ int run_serve(const ServeOptions& options, bool json) {
   for (const server::ServedModel& each : models) {
     if (const auto& system = each.codec->options().system) wanted.system_messages[each.name] = *system;
   }
-  web::Site site(router, wanted);
   const InterruptWatch watch;
   announce(http, router, models, generator.engine->limits(), wanted, json);
-  http.serve_during(router.handlers(), [&] { site.run_during([&] { loop.run(interrupted); }); });
+  web::serve_site(http, router, wanted, [&] { loop.run(interrupted); });
   return kInterruptedStatus;
 }
 

@@ -4,7 +4,6 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "cli/commands.h"
-#include "cli/piped.h"
 #include "jobs/train/train_job.h"
 #include "ranks/launcher.h"
 

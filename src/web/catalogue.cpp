@@ -8,7 +8,7 @@
 #include "hub/cache.h"
 #include "hub/hub.h"
 #include "models/language/files/meta_checkpoint.h"
-#include "run/run_folder.h"
+#include "run/run_files.h"
 
 namespace temper::web {
 namespace {

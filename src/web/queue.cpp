@@ -14,7 +14,7 @@
 #include "base/file_lock.h"
 #include "base/log_entry.h"
 #include "base/quote.h"
-#include "run/run_folder.h"
+#include "run/run_files.h"
 #include "web/catalogue.h"
 #include "web/locks.h"
 #include "web/needs.h"

@@ -125,20 +125,18 @@ class RunView {
     last_ = last_metrics(folder_);
   }
 
-  const Path& folder() const { return folder_; }
-
   Json summary() const {
     const Json request = job_ != nullptr ? job_->request : Json::object();
     const std::string error = failure();
-    const RunRecord tuned =
-        record_at(folder_ / kRunRecordFile);  // the adapter's, even while it is being replaced
+    // The adapter's record, even while another run is replacing it.
+    const RunRecord tuned = record_at(folder_ / kRunRecordFile);
     Json model = request.contains("model") ? string_at(request, "/model") : text_or_null(record_.base.model);
     if (model.is_string() && model.get<std::string>().starts_with('/'))
       model = workspace_.name_of(model.get<std::string>()).value_or(model.get<std::string>());
     const int64_t logged = job_ != nullptr ? facts_of(queue_.log_of(*job_)).modified : 0;
     return {{"name", name_},
             {"state", state(error)},
-            {"error", error.empty() ? Json() : Json(error)},
+            {"error", text_or_null(error)},
             {"position", job_ != nullptr ? position_of(*job_) : Json()},
             {"kind", record_.exists() ? Json(name_of(record_.kind)) : Json()},
             {"model", model},
@@ -307,8 +305,8 @@ Json describe_run(const Workspace& workspace, const JobQueue& queue, const std::
   return RunView(workspace, queue, queue.jobs(), run).details();
 }
 
-Path run_folder_of(const Workspace& workspace, const JobQueue& queue, const std::string& run) {
-  return RunView(workspace, queue, queue.jobs(), run).folder();
+void check_run_exists(const Workspace& workspace, const JobQueue& queue, const std::string& run) {
+  const RunView view(workspace, queue, queue.jobs(), run);
 }
 
 QueuedJob resuming_job(const Workspace& workspace, const JobQueue& queue, const std::string& run) {

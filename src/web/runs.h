@@ -13,7 +13,7 @@ Json list_runs(const Workspace& workspace, const JobQueue& queue);
 
 // These give an Error if there is no such run.
 Json describe_run(const Workspace& workspace, const JobQueue& queue, const std::string& run);
-Path run_folder_of(const Workspace& workspace, const JobQueue& queue, const std::string& run);
+void check_run_exists(const Workspace& workspace, const JobQueue& queue, const std::string& run);
 // The job that continues it, or an Error that says why there is none.
 QueuedJob resuming_job(const Workspace& workspace, const JobQueue& queue, const std::string& run);
 

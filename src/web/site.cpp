@@ -54,11 +54,9 @@ auto take_slot(std::atomic<int>& taken) {
   throw HttpError(429, fmt::format("{} previews or plans are being made already", kMostCommands));
 }
 
-}  // namespace
-
-class Site::Routes {
+class Site {
  public:
-  Routes(server::Router& router, const SiteOptions& options)
+  Site(server::Router& router, const SiteOptions& options)
       : router_(router),
         options_(options),
         workspace_(options.workspace.value_or("."), own_models_of(options)),
@@ -206,7 +204,7 @@ class Site::Routes {
 
   std::string run_of(const Exchange& exchange) const {
     std::string run = query_value(exchange, "run");
-    run_folder_of(workspace_, queue_, run);
+    check_run_exists(workspace_, queue_, run);
     return run;
   }
 
@@ -339,18 +337,19 @@ class Site::Routes {
   Json survey_;
 };
 
-Site::Site(server::Router& router, const SiteOptions& options)
-    : routes_(std::make_unique<Routes>(router, options)) {}
+}  // namespace
 
-Site::~Site() = default;
-
-void Site::run_during(const std::function<void()>& work) {
-  std::thread keeper([this] { routes_->keep_queue(); });
-  const ScopeExit stop([&] {
-    routes_->stopping = true;
-    keeper.join();
+void serve_site(server::HttpServer& http, server::Router& router, const SiteOptions& options,
+                const std::function<void()>& work) {
+  Site site(router, options);
+  http.serve_during(router.handlers(), [&] {
+    std::thread keeper([&] { site.keep_queue(); });
+    const ScopeExit stop([&] {
+      site.stopping = true;
+      keeper.join();
+    });
+    work();
   });
-  work();
 }
 
 }  // namespace temper::web

@@ -2,10 +2,8 @@
 
 #include <functional>
 #include <map>
-#include <memory>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "backend/devices/devices.h"
 #include "base/files.h"
@@ -23,19 +21,10 @@ struct SiteOptions {
   DeviceOptions device;                                // for the commands that it runs
 };
 
-class Site {
- public:
-  // The Site must outlive the router's use.
-  Site(server::Router& router, const SiteOptions& options);
-  ~Site();
-
-  // Works through the queue until `work` returns or throws. Requests that wait for a command then give up.
-  // Runs and exports go on.
-  void run_during(const std::function<void()>& work);
-
- private:
-  class Routes;
-  std::unique_ptr<Routes> routes_;
-};
+// Adds the page to `router`, serves all of its routes and works through the queue, until `work` returns or
+// throws. Requests that wait for a command then give up, and the router must not be used again. Runs and
+// exports go on.
+void serve_site(server::HttpServer& http, server::Router& router, const SiteOptions& options,
+                const std::function<void()>& work);
 
 }  // namespace temper::web

@@ -6,10 +6,9 @@
 #include "base/quote.h"
 #include "base/strings.h"
 #include "checkpoints/adapter.h"
-#include "data/files/text_input.h"
 #include "hub/names.h"
 #include "options/job_file.h"
-#include "run/run_folder.h"
+#include "run/run_files.h"
 
 namespace temper::web {
 namespace {

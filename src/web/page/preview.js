@@ -99,6 +99,6 @@ export function planOf({ plan, quantised }, device) {
         plan.bytes.host > 0 && ["On the host", bytes(plan.bytes.host)],
       ].filter(Boolean),
     ),
-    logLines(plan.log.filter(({ event }) => !event)), // the events, device and plan, are shown above,
+    logLines(plan.log.filter(({ event }) => !event)), // the events, device and plan, are shown above
   ];
 }

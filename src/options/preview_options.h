@@ -18,7 +18,6 @@ struct PreviewOptions {
   void declare(OptionTable& table) {
     declare_model_name(table, model);
     declare_data(table, data, max_length);
-    table.at("max-length").only_for = ModelKind::kText;  // captions are shown whole
     read.declare(table);
     text.declare(table);
     image.declare_reading(table);

@@ -10,6 +10,7 @@ TEST_F(Cli, PreviewListsImagesWithTheirSizesAndCaptions) {
   folder.write("photos/A.txt", "a slope\r\n");
   const std::string command = "preview pipeline photos --trigger sks --resolution 16 --repeats 2";
   EXPECT_EQ(temper(command).out, "--- photos/A.JPG: 16x16, 2 times\nsks a slope\n");
+  EXPECT_EQ(temper(command + " --max-length 77").out, temper(command).out);  // as the page passes it
   const std::vector<Json> lines = lines_of(temper(command + " --flip-x --json").out);
   ASSERT_EQ(lines.size(), 2);
   EXPECT_EQ(lines[1], Json({{"file", "photos/A.JPG"},

@@ -225,9 +225,10 @@ TEST_F(Runs, AJobFileTrainsAsItsFlagsDoAndFlagsOverrideIt) {
       "jobs/job.yaml",
       "\xEF\xBB\xBF---\r\n# A comment\r\nmodel: ../model\r\ndata: \"../rows.jsonl\"\r\noutput: run\r\n"
       "steps: 3  # few\r\nbatch_size: 2\r\nlr: 2e-3\r\nshuffle: false\r\nvalid: ../rows.jsonl\r\n"
-      "adapter: ../adapter\r\noptimizer: adamw8bit\r\ndry-run: No\r\ndevice: cpu\r\n");
+      "adapter: ../adapter\r\noptimizer: adamw8bit\r\ndry-run: No\r\ndevice: cpu\r\njson: on\r\n");
   const Outcome outcome = shell("TEMPER_DEVICE=cuda:99 \"$T\" train jobs/job.yaml");
   ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_EQ(Json::parse(outcome.out)["run"], "jobs/run");
   EXPECT_TRUE(read("jobs/run/adapter_model.safetensors") == read("flags/adapter_model.safetensors"));
 
   ASSERT_EQ(temper("train --lr 0.5 jobs/job.yaml -o other --epochs 1 --valid 0").status, 0);

@@ -299,7 +299,7 @@ TEST_F(Resume, ADiskWithoutRoomForAllThatARunWritesIsRefused) {
 TEST_F(Resume, ACheckpointKeepsAnObjectivesHeldOutMetrics) {
   const Path file = folder.path() / "state.safetensors";
   write_run_state(file, {.progress = {.valid_losses = {{3, 0.5, {{"margin", 2}, {"accuracy", 0.75}}}}}});
-  EXPECT_EQ(to_text(to_json(read_run_state(file).progress.valid_losses)),
+  EXPECT_EQ(to_text(to_json(run_state_of(read_safetensors(file), file).progress.valid_losses)),
             to_text(Json::parse(R"([{"step": 3, "loss": 0.5, "margin": 2.0, "accuracy": 0.75}])")));
 }
 

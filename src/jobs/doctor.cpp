@@ -3,7 +3,6 @@
 #include <cmath>
 #include <functional>
 
-#include "backend/check/op_table.h"
 #include "backend/profile.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -104,7 +103,7 @@ Problem compare_generation(const std::vector<float>& tested, const std::vector<f
 
 }  // namespace
 
-DoctorReport examine(Backend& tested, Backend& cpu) {
+DoctorReport examine(Backend& tested, Backend& cpu, const std::vector<OpCase>& cases) {
   DoctorReport report;
   const auto attempt = [&](const std::string& check, const std::function<Problem()>& action) {
     show_progress(fmt::format("Checking {}", check));
@@ -119,10 +118,10 @@ DoctorReport examine(Backend& tested, Backend& cpu) {
   };
 
   attempt("that kernels can be prepared", [&] {
-    prepare_cases(op_cases(), tested, cpu);
+    prepare_cases(cases, tested, cpu);
     return Problem();
   });
-  for (const OpCase& op_case : op_cases()) {
+  for (const OpCase& op_case : cases) {
     report.passed += attempt(op_case.name, [&] { return check_case(op_case, tested, cpu); }) ? 1 : 0;
   }
   report.passed += attempt("training",

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/check/op_table.h"
 
 namespace temper {
 
@@ -26,8 +26,8 @@ struct DoctorReport {
   std::optional<double> copy_gb_per_s;  // bytes read plus bytes written
 };
 
-// Runs the table of op cases and a tiny model's training and generation on `tested` and on `cpu`, and
+// Runs the op cases and a tiny model's training and generation on `tested` and on `cpu`, and
 // measures `tested`. A check that throws is a finding like any other.
-DoctorReport examine(Backend& tested, Backend& cpu);
+DoctorReport examine(Backend& tested, Backend& cpu, const std::vector<OpCase>& cases = op_cases());
 
 }  // namespace temper

@@ -32,7 +32,7 @@ TEST_F(Runs, FiftyKillsAtRandomMomentsNeverLeaveAnUnusableRun) {
       "train model rows.jsonl --steps 10 --batch-size 2 --valid 0.25 --eval-every 2 --lr 0.01 --threads 1 ";
   const Stopwatch watch;
   ASSERT_EQ(temper(train + "--save-every 1 -o whole").status, 0);
-  const double seconds = std::min(watch.seconds(), 0.1);
+  double seconds = std::min(watch.seconds(), 0.1);
   const auto expect_whole = [&] {
     for (const std::string file : {"/adapter_model.safetensors", "/best/adapter_model.safetensors"})
       EXPECT_TRUE(read("run" + file) == read("whole" + file)) << file;
@@ -42,11 +42,16 @@ TEST_F(Runs, FiftyKillsAtRandomMomentsNeverLeaveAnUnusableRun) {
     EXPECT_EQ(shell("find run -name '*.tmp'; rm -r run").out, "");
   };
   Random random(1);
-  for (int kills = 0; kills < 50;) {
+  bool resumed = false;
+  for (int kills = 0; kills < 50 || !resumed;) {
+    // On a loaded machine, every kill so far may have come before the first checkpoint.
+    ASSERT_LT(kills, 100) << "no run resumed";
+    if (kills >= 50) seconds *= 1.1;
     const Outcome outcome =
         shell(fmt::format(R"("$T" {} --save-every 1 -o run --resume & sleep {:.4f}; kill -9 $!; wait $!)",
                           train, seconds * static_cast<double>(random.below(1000)) / 1500));
     ASSERT_THAT(outcome.status, ::testing::AnyOf(0, 128 + SIGKILL)) << outcome.err;
+    resumed = resumed || outcome.err.find("Resuming after step") != std::string::npos;
     if (outcome.status == 0) expect_whole();
     if (outcome.status != 0) ++kills;
   }

@@ -1,4 +1,4 @@
-# Checks with the vendors' own compilers, which `./run verify` installs in build/compilers.
+# Checks with the vendors' own compilers, which `./run verify` installs and links from build/compilers.
 set(installed ${PROJECT_BINARY_DIR}/compilers)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)

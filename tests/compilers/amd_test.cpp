@@ -1,5 +1,7 @@
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "backend/gpu/hip/hip.h"
 #include "backend/gpu/hip/system.h"
 #include "base/error.h"
@@ -36,14 +38,18 @@ std::string field(const std::string& listing, const std::string& key) {
   return listing.substr(start, listing.find('\n', start) - start);
 }
 
-// `listing_of` gives a binary's metadata and instructions as text.
-void check_every_kernel(const AmdChip& amd, const gpu::Compiler& compiler,
-                        const std::function<std::string(const std::string&)>& listing_of) {
+// Each kernel's metadata and instructions, as text.
+using Listings = std::function<std::vector<std::string>(const std::vector<CompiledKernel>&)>;
+
+void check_every_kernel(const AmdChip& amd, const gpu::Compiler& compiler, const Listings& listings_of) {
   int matrix_kernels = 0;
-  for (const CompiledKernel& kernel :
-       compile_table(compiler, amd.chip(), gpu::hip::prelude(), amd.coverage)) {
+  const std::vector<CompiledKernel> kernels =
+      compile_table(compiler, amd.chip(), gpu::hip::prelude(), amd.coverage);
+  const std::vector<std::string> listings = listings_of(kernels);
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    const CompiledKernel& kernel = kernels[i];
     SCOPED_TRACE(kernel.name + (kernel.has_matrix_tiles ? ", matrix tiles" : ""));
-    const std::string listing = listing_of(kernel.binary);
+    const std::string& listing = listings.at(i);
     const auto has = [&](const std::string& text) { return listing.find(text) != std::string::npos; };
     EXPECT_EQ(field(listing, "private_segment_fixed_size"), "0") << "bytes of scratch memory";
     EXPECT_EQ(field(listing, "wavefront_size"), std::to_string(amd.wave));
@@ -98,11 +104,23 @@ TEST_F(Hiprtc, RealRuntimeListsDevicesOrSaysWhyNot) {
 class HiprtcChip : public Hiprtc, public testing::WithParamInterface<AmdChip> {};
 
 TEST_P(HiprtcChip, CompilesEveryKernelWithoutScratch) {
-  const TemporaryFolder folder;
-  check_every_kernel(GetParam(), *gpu::hip::open_compiler(GetParam().chip()), [&](const std::string& binary) {
-    const std::string file = folder.write("kernel.hsaco", binary);
-    return llvm(fmt::format("readelf --notes '{}'", file)) + llvm(fmt::format("objdump -d '{}'", file));
-  });
+  // One run of each tool reads all the files, and names each before its part of the output.
+  const auto disassemble = [](const std::vector<CompiledKernel>& kernels) {
+    const TemporaryFolder folder;
+    std::vector<std::string> files, listings(kernels.size());
+    for (size_t i = 0; i < kernels.size(); ++i)
+      files.push_back(folder.write(fmt::format("{}.hsaco", i), kernels[i].binary));
+    for (const char* tool : {"readelf --notes", "objdump -d"}) {
+      const std::string output = llvm(fmt::format("{} '{}'", tool, fmt::join(files, "' '")));
+      for (size_t i = 0, start = output.find(files.at(0)); i < files.size(); ++i) {
+        const size_t end = i + 1 < files.size() ? output.find(files[i + 1], start) : output.size();
+        listings[i] += output.substr(start, end - start);
+        start = end;
+      }
+    }
+    return listings;
+  };
+  check_every_kernel(GetParam(), *gpu::hip::open_compiler(GetParam().chip()), disassemble);
 }
 
 // gfx90a has the registers and the code of gfx942, and gfx1151 those of gfx1100.
@@ -149,7 +167,11 @@ class Clang : public testing::TestWithParam<AmdChip> {
 };
 
 TEST_P(Clang, CompilesEveryKernelWithoutScratch) {
-  check_every_kernel(GetParam(), *compiler_, [](const std::string& assembly) { return assembly; });
+  check_every_kernel(GetParam(), *compiler_, [](const std::vector<CompiledKernel>& kernels) {
+    std::vector<std::string> assembly(kernels.size());
+    std::ranges::transform(kernels, assembly.begin(), &CompiledKernel::binary);
+    return assembly;
+  });
 }
 
 INSTANTIATE_TEST_SUITE_P(, Clang,

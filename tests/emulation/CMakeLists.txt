@@ -43,15 +43,25 @@ function(emulator_library target file_name)
                                              LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/lib)
 endfunction()
 
-# emulator_test(NAME CHIP PROGRAM_TARGET [VERIFY] [ENVIRONMENT NAME=VALUE...] [ARGUMENTS ...]): a test that
-# runs the program as that chip. VERIFY gives it the label `verify`. The op table is the program gpu_test.
+# emulator_test(NAME CHIP PROGRAM_TARGET [VERIFY] [NO_SKIPS] [FILTER GTEST_FILTER] [ENVIRONMENT NAME=VALUE...]): a test
+# that runs the program as that chip. VERIFY gives it the label `verify`, and with NO_SKIPS a skipped case fails it.
 function(emulator_test name chip program)
-  cmake_parse_arguments(PARSE_ARGV 3 arg VERIFY "" "ENVIRONMENT;ARGUMENTS")
-  add_test(NAME ${name} COMMAND ${emulate} ${chip} --exec $<TARGET_FILE:${program}> ${arg_ARGUMENTS})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${arg_ENVIRONMENT}")
+  cmake_parse_arguments(PARSE_ARGV 3 arg "VERIFY;NO_SKIPS" FILTER ENVIRONMENT)
+  list(TRANSFORM arg_FILTER PREPEND --gtest_filter=)
+  add_test(NAME ${name} COMMAND ${emulate} ${chip} --exec $<TARGET_FILE:${program}> ${arg_FILTER})
+  set(failures "Running 0 tests")
+  if(arg_NO_SKIPS)
+    list(APPEND failures "\\[  SKIPPED \\]")
+  endif()
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${arg_ENVIRONMENT}" FAIL_REGULAR_EXPRESSION "${failures}")
   if(arg_VERIFY)
     set_tests_properties(${name} PROPERTIES LABELS verify)
   endif()
+endfunction()
+
+# variant_test(NAME CHIP [NAME=VALUE...]): gpu_test on a chip that differs from a fully tested one in its tiles.
+function(variant_test name chip)
+  emulator_test(gpu_${name} ${chip} gpu_test VERIFY ENVIRONMENT TEMPER_TEST_TILED_CASES=1 ${ARGN})
 endfunction()
 
 test_program(emulator_faults_test faults_test.cpp USES temper_emulator)
@@ -72,10 +82,14 @@ foreach(program models train infer)
 endforeach()
 emulator_test(train_gfx942 gfx942 train_test)
 foreach(chip gfx942 apple)
-  emulator_test(families_${chip} ${chip} models_test VERIFY ARGUMENTS --gtest_filter=Families.*)
+  emulator_test(families_${chip} ${chip} models_test VERIFY FILTER Families.*)
 endforeach()
 emulator_test(self_check nvidia devices_test)
+# Emulated nvidia has just run this, and gfx1100 gets the whole command in tests/verify/test_emulation.py.
+foreach(chip apple gfx908 gfx90a gfx1030 gfx1201)
+  emulator_test(doctor_${chip} ${chip} devices_test VERIFY NO_SKIPS FILTER Doctor.*)
+endforeach()
 foreach(chip nvidia gfx942 apple)
-  emulator_test(wide_offsets_${chip} ${chip} gpu_test VERIFY ENVIRONMENT TEMPER_EMULATED_MEMORY=20000000000
-                ARGUMENTS --gtest_filter=WideOffsets.*)
+  emulator_test(wide_offsets_${chip} ${chip} gpu_test VERIFY NO_SKIPS FILTER WideOffsets.*
+                ENVIRONMENT TEMPER_EMULATED_MEMORY=20000000000)
 endforeach()

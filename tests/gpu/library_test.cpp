@@ -1,4 +1,5 @@
-// What the table of cases leaves out of the ways that a vendor's library is called. These need a real GPU.
+// What the table of cases leaves out of the ways that a vendor's library is called. These need an NVIDIA GPU,
+// or the emulator with $TEMPER_EMULATED_LIBRARIES set.
 
 #include "backend/check/attention.h"
 #include "backend/check/compare_op.h"

@@ -1,14 +1,16 @@
 #include "backend/check/op_table.h"
 
 #include <map>
+#include <set>
 
 #include "backend/check/case_tensors.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/devices.h"
+#include "backend/gpu/gpu_backend.h"
 #include "support/support.h"
 
 // These run on the GPU that $TEMPER_DEVICE names, real or emulated. With $TEMPER_TEST_PLAIN_TILES set, they
-// leave its matrix unit unused.
+// leave its matrix unit unused. With $TEMPER_TEST_TILED_CASES set, they run only part of the table.
 namespace temper {
 namespace {
 
@@ -26,9 +28,29 @@ class Gpu : public ::testing::Test {
                         .self_check = false});
   }
 
-  void expect_agreement(Backend& gpu) const {
-    prepare_cases(op_cases(), gpu, *cpu);
+  // The cases that multiply on tiles, and the first that launches each other kernel.
+  std::vector<OpCase> tiled_cases(Backend& gpu) const {
+    std::vector<OpCase> cases;
+    std::set<std::string_view> launched;
     for (const OpCase& op_case : op_cases()) {
+      bool wanted = false;
+      CaseTensors tensors(gpu, *cpu, 0);
+      const ops::Op op = op_case.make(tensors);
+      gpu.count_only([&] {
+        for (const auto& kernel : dynamic_cast<gpu::GpuBackend&>(gpu).kernels_of(op))
+          wanted = launched.insert(kernel.function).second || gpu::uses_tiles(kernel) || wanted;
+      });
+      if (wanted) cases.push_back(op_case);
+    }
+    return cases;
+  }
+
+  void expect_agreement(Backend& gpu) const {
+    const std::vector<OpCase> cases = environment("TEMPER_TEST_TILED_CASES") ? tiled_cases(gpu) : op_cases();
+    ASSERT_FALSE(cases.empty());
+    fmt::print("{} of the table's {} cases\n", cases.size(), op_cases().size());
+    prepare_cases(cases, gpu, *cpu);
+    for (const OpCase& op_case : cases) {
       std::optional<std::string> difference;
       // After a fault, a GPU is of no more use.
       ASSERT_NO_THROW(difference = check_case(op_case, gpu, *cpu)) << op_case.name;

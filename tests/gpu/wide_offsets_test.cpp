@@ -90,7 +90,8 @@ TEST(WideOffsets, RowsPastTwoToThe31And32GetTheSameBits) {
     arena = device->info().is_cpu ? untouched_pages(kArenaBytes)
                                   : device->allocate(DType::kU8, 1, kArenaBytes).buffer;
   } catch (const Error& refusal) {
-    GTEST_SKIP() << refusal.what();
+    ASSERT_NE(device->info().id, "cpu") << refusal.what();
+    GTEST_SKIP() << refusal.what();  // many a GPU has less memory
   }
 
   prepare_cases(op_cases(), *device, *cpu);

@@ -8,27 +8,25 @@ import pytest
 from conftest import ROOT
 
 CHIPS = ["nvidia", "apple", "gfx908", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"]
+TINY = ROOT / "tests" / "fixtures" / "tiny_llama"
 
 
-# The doctor runs the whole op table. `./run test` has run it on gfx942, whose code is gfx90a's.
-@pytest.mark.parametrize("chip", [chip for chip in CHIPS if chip != "gfx942"])
-def test_doctor_passes(emulate, chip):
-    report = json.loads(emulate(chip, "doctor", "--json").stdout)
+# The one run of the whole op table on gfx1100. Other chips have theirs in tests/emulation.
+def test_doctor_passes(emulate):
+    report = json.loads(emulate("gfx1100", "doctor", "--json").stdout)
     assert report["device"] != "cpu"
     assert report["failed"] == []
     assert report["passed"] > 80
 
 
-@pytest.mark.parametrize("chip", CHIPS)
-def test_training_follows_the_cpu(temper, emulate, outside_data, tmp_path, chip):
+def expect_training_to_follow_the_cpu(temper, emulate, tmp_path, chip, model, rows, lr):
     def losses(run):
         return [
             json.loads(line)["loss"] for line in (tmp_path / run / "metrics.jsonl").read_text().splitlines()
         ]
 
-    train = ["train", outside_data / "stories260K", outside_data / "datasets" / "wikisql-valid.jsonl",
-             "--steps", 5, "--batch-size", 2, "--max-length", 70, "--allow-cut-rows",
-             "--lr", 2e-3, "--valid", 0]  # fmt: skip
+    train = ["train", model, rows, "--steps", 5, "--batch-size", 2, "--max-length", 70, "--allow-cut-rows",
+             "--lr", lr, "--valid", 0]  # fmt: skip
     temper(*train, "-o", tmp_path / "cpu", "--device", "cpu")
     done = emulate(chip, *train, "-o", tmp_path / "gpu")
     assert "bf16" in done.stderr
@@ -37,9 +35,20 @@ def test_training_follows_the_cpu(temper, emulate, outside_data, tmp_path, chip)
     assert losses("gpu")[-1] < 0.9 * losses("gpu")[0]
 
 
+@pytest.mark.parametrize("chip", CHIPS)
+def test_training_follows_the_cpu(temper, emulate, tmp_path, chip):
+    expect_training_to_follow_the_cpu(
+        temper, emulate, tmp_path, chip, TINY / "model", TINY / "rows.jsonl", 1e-2
+    )
+
+
+def test_training_real_weights_follows_the_cpu(temper, emulate, outside_data, tmp_path):
+    model, rows = outside_data / "stories260K", outside_data / "datasets" / "wikisql-valid.jsonl"
+    expect_training_to_follow_the_cpu(temper, emulate, tmp_path, "apple", model, rows, 2e-3)
+
+
 def test_a_run_that_the_watchdog_ends_says_how_to_resume_and_loses_nothing(emulate, tmp_path):
-    tiny = ROOT / "tests" / "fixtures" / "tiny_llama"
-    train = ["apple", "train", tiny / "model", tiny / "rows.jsonl", "--steps", 6, "--batch-size", 1,
+    train = ["apple", "train", TINY / "model", TINY / "rows.jsonl", "--steps", 6, "--batch-size", 1,
              "--valid", 0, "--save-every", 1]  # fmt: skip
     emulate(*train, "-o", tmp_path / "whole")
     with pytest.raises(subprocess.CalledProcessError) as failure:

@@ -61,6 +61,10 @@ class GpuBackend : public Backend {
   void replay(const std::string& key, const std::function<void()>& work) override;
   void forget_replays() override { records_.clear(); }
 
+  // The portable kernels that `op` launches. Unless `tuned`, block shapes are the default ones, and nothing
+  // is timed. It takes the same scratch.
+  std::vector<KernelSpec> kernels_of(const ops::Op& op, bool tuned = true);
+
  protected:
   const std::shared_ptr<Gpu>& gpu() const { return gpu_; }
   bool plain_tiles() const { return plain_tiles_; }
@@ -70,9 +74,6 @@ class GpuBackend : public Backend {
 
   // In a dry run, this only asks for the kernels to be built.
   void launch_kernels(const ops::Op& op, bool plain_tiles);
-  // What launch_kernels(op, plain_tiles()) launches. Unless `tuned`, block shapes are the default ones, and
-  // nothing is timed. It takes the same scratch.
-  std::vector<KernelSpec> kernels_of(const ops::Op& op, bool tuned = true);
 
  private:
   class BackendQueue;

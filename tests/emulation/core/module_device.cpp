@@ -272,15 +272,20 @@ Result ModuleDevice::launch(const EntryPoint& entry, const LaunchShape& shape, v
     const char* value = static_cast<const char*>(arguments[i]);
     values.emplace_back(value, value + entry.parameters[i].size);
   }
-  Command command{.finish = [this, &entry, shape, values]() mutable {
+  const auto work = [this, &entry, shape, values]() mutable {
     std::vector<void*> copies(values.size());
     for (size_t i = 0; i < values.size(); ++i) copies[i] = values[i].data();
     // A graph may have outlived its memory.
-    if (check_pointers(memory, entry, copies.data()) != kSuccess) {
-      fault = kIllegalAddress;
-    } else if (const auto failure = emulator::launch(entry, shape, copies.data())) {
-      fault = result_of(*failure);
-    }
+    if (check_pointers(memory, entry, copies.data()) != kSuccess) return kIllegalAddress;
+    const auto failure = emulator::launch(entry, shape, copies.data());
+    return failure ? result_of(*failure) : kSuccess;
+  };
+  return launch(work, stream);
+}
+
+Result ModuleDevice::launch(const std::function<Result()>& work, void* stream) {
+  Command command{.finish = [this, work] {
+    if (fault == kSuccess) fault = work();
     if (fault != kSuccess) streams_.abandon();
   }};
   if (capture_ && capture_->stream == stream) {

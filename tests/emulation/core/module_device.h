@@ -86,6 +86,8 @@ class ModuleDevice {
 
   // The arguments are copied. As on a GPU, a fault is the result of the calls that wait for the kernel.
   Result launch(const EntryPoint& entry, const LaunchShape& shape, void* const* arguments, void* stream);
+  // The same for host code that stands in for a kernel. `work` gives the fault, if there is one.
+  Result launch(const std::function<Result()>& work, void* stream);
 
   // Only launches can be captured. Anything else on the stream, or a wait for the device, spoils the capture.
   Result begin_capture(void* stream);

@@ -5,10 +5,17 @@ emulator_library(emulated_nvml libnvidia-ml.so.1 nvml.cpp)
 emulator_library(emulated_nvrtc libnvrtc.so.13 nvrtc.cpp inline_ptx.cpp)
 target_compile_definitions(emulated_nvrtc PRIVATE PTX_LIBRARY="$<TARGET_FILE:emulated_ptx>")
 add_dependencies(emulated_nvrtc emulated_ptx)
+emulator_library(emulated_cublaslt libcublasLt.so.13 cublaslt.cpp)
+emulator_library(emulated_cudnn libcudnn.so.9 cudnn.cpp cudnn_graph.cpp)
+target_link_libraries(emulated_cublaslt PRIVATE emulated_cuda)
+target_link_libraries(emulated_cudnn PRIVATE emulated_cuda)
 
 emulator_test(gpu_nvidia nvidia gpu_test)
-emulator_test(gpu_nvidia_sm86 nvidia gpu_test VERIFY ENVIRONMENT TEMPER_EMULATED_SM=86)
-emulator_test(gpu_nvidia_sm75 nvidia gpu_test VERIFY ENVIRONMENT TEMPER_EMULATED_SM=75)
+variant_test(nvidia_sm86 nvidia TEMPER_EMULATED_SM=86)
+variant_test(nvidia_sm75 nvidia TEMPER_EMULATED_SM=75)
+emulator_test(gpu_nvidia_libraries nvidia gpu_test NO_SKIPS FILTER *VendorsLibrar*
+              ENVIRONMENT TEMPER_EMULATED_LIBRARIES=1 TEMPER_TEST_TILED_CASES=1)
+set_tests_properties(gpu_nvidia_libraries PROPERTIES DEPENDS gpu_nvidia) # which has compiled the kernels
 
-test_program(emulated_cuda_test cuda_test.cpp USES temper_cuda temper_check temper_cpu)
+test_program(emulated_cuda_test cuda_test.cpp libraries_test.cpp USES temper_cuda temper_check temper_cpu)
 emulator_test(emulated_cuda nvidia emulated_cuda_test)

@@ -14,6 +14,7 @@
 #include "base/files.h"
 #include "emulation/core/module.h"
 #include "emulation/core/module_device.h"
+#include "emulation/cuda/library_support.h"
 
 namespace temper::emulator {
 namespace {
@@ -106,6 +107,26 @@ Result check_launch(const Function& function, const LaunchShape& shape) {
 }
 
 }  // namespace
+
+void require_context() {
+  const int result = with_context([](Context&) { return kSuccess; });
+  require(result == kSuccess, "CUDA says: {}", describe_result(result));
+}
+
+void launch_library_kernel(void* stream, const std::function<void(const DeviceMemory&)>& work) {
+  const int result = with_context([&](Context& context) {
+    const auto kernel = [&context, work] {
+      try {
+        work(context.memory);
+        return kSuccess;
+      } catch (const Error& error) {
+        return refuse(kIllegalAddress, "a library's kernel: {}", error.what());
+      }
+    };
+    return context.launch(kernel, stream);
+  });
+  require(result == kSuccess, "CUDA says: {}", describe_result(result));
+}
 
 extern "C" {
 

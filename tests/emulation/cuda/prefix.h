@@ -13,6 +13,10 @@ struct uint3 {
   unsigned x, y, z;
 };
 
+struct __align__(16) int4 {
+  int x, y, z, w;
+};
+
 #define threadIdx (uint3{::temper::emulator::position().index, 0, 0})
 #define blockDim (uint3{::temper::emulator::position().group_threads, 1, 1})
 #define blockIdx (to_uint3(::temper::emulator::position().group))

@@ -10,8 +10,11 @@ emulator_test(hip_driver gfx942 hip_driver_test ENVIRONMENT
               TEMPER_EMULATED_AMD_GPUS=gfx1036,gfx1100,gfx1201,gfx942,gfx9999)
 
 emulator_test(gpu_gfx942 gfx942 gpu_test)
-# On these, the doctor runs the op table: see tests/verify/test_emulation.py.
-foreach(chip gfx908 gfx90a gfx1030 gfx1100 gfx1201)
-  emulator_test(gpu_${chip} ${chip} gpu_test VERIFY ARGUMENTS --gtest_filter=-Gpu.AgreesWithTheCpu*)
+# The doctor runs the table on gfx1100, in tests/verify/test_emulation.py, and gfx90a has the code of gfx942.
+foreach(chip gfx90a gfx1100)
+  emulator_test(gpu_${chip} ${chip} gpu_test VERIFY FILTER -Gpu.AgreesWithTheCpu*)
 endforeach()
-emulator_test(gpu_gfx942_plain gfx942 gpu_test VERIFY ENVIRONMENT TEMPER_TEST_PLAIN_TILES=1)
+foreach(chip gfx908 gfx1030 gfx1201)
+  variant_test(${chip} ${chip})
+endforeach()
+variant_test(gfx942_plain gfx942 TEMPER_TEST_PLAIN_TILES=1)

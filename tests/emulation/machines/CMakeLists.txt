@@ -7,5 +7,5 @@ test_program(machines_test machines_test.cpp USES temper_train_job)
 # Each machine has the suite of its name.
 foreach(machine sandboxed-mac busy-mac strix-halo strix-halo-old-kernel mi300-partitions dgx-spark wsl-nvidia wsl-amd)
   string(REPLACE - _ suite ${machine})
-  emulator_test(${suite} ${machine} machines_test ARGUMENTS --gtest_filter=${suite}.*)
+  emulator_test(${suite} ${machine} machines_test FILTER ${suite}.*)
 endforeach()

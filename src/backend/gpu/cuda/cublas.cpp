@@ -30,12 +30,12 @@ struct Product {
   auto operator<=>(const Product&) const = default;
 };
 
-// `main` with `extra`, if there is one, as its next rows or columns.
+// `main` with the rows or columns of `extra` appended.
 Matrix joined(const Tensor& main, const Tensor& extra, bool by_rows) {
   return {main.rows + (by_rows ? extra.rows : 0), main.cols + (by_rows ? 0 : extra.cols), main.stride};
 }
 
-// Two products apart would round the result twice, so they are left to the portable kernel.
+// A LoRA product must extend the main one: a second call would round the result twice.
 std::optional<Product> product_of(const ops::Op& any) {
   const auto* op = std::get_if<ops::Matmul>(&any);
   if (op == nullptr || op->b.type != DType::kBF16) return std::nullopt;
@@ -56,11 +56,11 @@ class Cublas final : public Library {
   std::string name() const override { return "cuBLASLt " + dotted_version(api_.version()); }
   bool takes(const ops::Op& op) const override { return suits_cublas(op); }
   int64_t workspace_bytes(const ops::Op& /*op*/) const override { return kWorkspaceBytes; }
-  void dry_run(const ops::Op& op) override { dry_run_.insert(product_of(op).value()); }
+  void dry_run(const ops::Op& op) override { wanted_.insert(product_of(op).value()); }
 
   std::vector<Failure> prepare() override {
     try {
-      for (const Product& product : std::exchange(dry_run_, {})) algorithm_for(product, describe(product));
+      for (const Product& product : std::exchange(wanted_, {})) algorithm_for(product, describe(product));
     } catch (const Error& error) {
       return {{ops::name_of(ops::Matmul()), error.what()}};
     }
@@ -117,14 +117,14 @@ class Cublas final : public Library {
     return of;
   }
 
-  // cuBLASLt's first suggestion. Under sustained load, choosing among the next few by timing gains nothing.
+  // cuBLASLt's first suggestion: under sustained load, timing the next few gains nothing.
   const Algorithm& algorithm_for(const Product& product, const Descriptors& of) {
     if (const auto known = algorithms_.find(product); known != algorithms_.end()) return known->second;
-    stream_of(driver_);  // makes its context current
+    stream_of(driver_);  // makes the context current
     if (!handle_) handle_ = make(api_.create, api_.destroy);
     const Owned preference = make(api_.create_preference, api_.destroy_preference);
     set(api_.set_preference, preference, kMaxWorkspace, kWorkspaceBytes);
-    // The other ways to add up the parts of a split k round each part to the output's type.
+    // The other split-K reductions round each partial sum to the output's type.
     set(api_.set_preference, preference, kReductionSchemes, kReduceInWorkspace);
     for (const int operand : {kAlignmentA, kAlignmentB, kAlignmentC, kAlignmentD})
       set(api_.set_preference, preference, operand, 16);
@@ -142,7 +142,7 @@ class Cublas final : public Library {
   Api api_;
   Driver& driver_;
   Owned handle_{nullptr, nullptr};
-  std::set<Product> dry_run_;
+  std::set<Product> wanted_;
   std::map<Product, Algorithm> algorithms_;
 };
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "backend/gpu/cuda/cuda.h"
-#include "backend/gpu/cuda/cudnn_adapters.h"
+#include "backend/gpu/cuda/cudnn_layout.h"
 #include "backend/gpu/cuda/installation.h"
 #include "backend/gpu/cuda/libraries.h"
 #include "base/error.h"
@@ -18,12 +18,12 @@ namespace {
 
 using Handle = std::shared_ptr<void>;
 
-// Earlier versions mask differently, or have faults in the backward pass.
+// Older versions mask differently, or have bugs in the backward pass.
 constexpr size_t kOldestVersion = 91002;
-// Bounds that mean rows of a few hundred tokens.
+// Many short segments mean rows of a few hundred tokens.
 constexpr int64_t kManySegments = 32;
 constexpr int64_t kShortSegment = 1024;
-// From this length on, half the heads fill a GPU.
+// From this many tokens on, half the heads fill a GPU.
 constexpr int64_t kLongSegment = 8192;
 // Threads that build plans. Images of many shapes need a hundred plans or more.
 constexpr size_t kBuilders = 8;
@@ -47,8 +47,8 @@ std::array<const Tensor*, kTokenSlots> tensors_of(const ops::Op& op, bool full) 
   return tensors;
 }
 
-// cuDNN finds a segment of a gradient by the offsets of its input, so the two must have one stride. Grouped
-// heads want k and v packed as well: were they slices, the gradients by head would be as many times wider.
+// cuDNN locates a gradient's segments by its input's offsets, so the two need one stride. With grouped heads,
+// k and v are packed too, since the per-head gradients' stride is a multiple of theirs.
 void stage(AttentionShape& shape) {
   const auto restride = [&](Slot slot, int64_t stride) {
     shape.staged[slot] = std::exchange(shape.strides[slot], stride) != stride;
@@ -81,8 +81,8 @@ AttentionShape shape_of(const ops::Op& op, bool full) {
   return shape;
 }
 
-// Then the lengths are known here, and cuDNN has faster kernels. An image's tokens are one segment, of one
-// of a few lengths, so each length of a dry run gets a plan of its own.
+// Segments of equal length have faster kernels. An image's tokens are one segment, of one of a few lengths,
+// so each length in the dry run gets a plan of its own.
 bool is_full(const ops::Op& op) {
   const ops::Attention& forward = *forward_of(op);
   if (!forward.causal && forward.segments.cols == 2 && forward.longest > kShortSegment) return true;
@@ -109,7 +109,7 @@ std::vector<ops::Op> calls_of(const ops::Op& op, bool full) {
   return {half_of_heads(*backward, 0), half_of_heads(*backward, 1)};
 }
 
-// What `op` needs at this token count and any lower one.
+// The plans that `op` needs at this token count and any lower one.
 std::vector<AttentionShape> shapes_for(const ops::Op& op) {
   std::vector<AttentionShape> shapes{shape_of(calls_of(op, false).front(), false)};
   if (is_full(op)) shapes.push_back(shape_of(op, true));
@@ -130,7 +130,7 @@ class Cudnn final : public Library {
   int64_t workspace_bytes(const ops::Op& op) const override {
     int64_t bytes = 0;
     for (const AttentionShape& shape : shapes_for(op))
-      bytes = std::max(bytes, Places(shape, forward_of(op)->q.rows).end);
+      bytes = std::max(bytes, Workspace(shape, forward_of(op)->q.rows).end);
     return bytes;
   }
 
@@ -148,8 +148,7 @@ class Cudnn final : public Library {
     if (due.empty()) return {};
     try {
       start();
-      // A new kind of plan takes about a second to compile, and another length far less. The kernel
-      // compiler's forks are over, and none starts meanwhile.
+      // A new kind of plan compiles in about a second. Threads are safe, since no kernel compiler forks now.
       const auto workers = static_cast<int64_t>(std::min(due.size(), kBuilders));
       parallel_for(workers, workers, [&](int64_t worker) {
         for (size_t i = worker; i < due.size(); i += kBuilders) build(*due[i], handles_[worker]);
@@ -184,17 +183,17 @@ class Cudnn final : public Library {
     TEMPER_ASSERT(entry != nullptr);
     if (!entry->plan) throw Error(entry->problem);
 
-    const Places places(shape, forward.q.rows);
+    const Workspace layout(shape, forward.q.rows);
     const auto tensors = tensors_of(op, shape.full);
     std::array<const void*, kSlots> addresses{};
     for (int slot = 0; slot < kSlots; ++slot) {
       const bool in_place = slot < kTokenSlots && tensors[slot] != nullptr && !shape.staged[slot];
-      addresses[slot] = in_place ? address_of(*tensors[slot]) : address_of(workspace) + places.of_slot[slot];
+      addresses[slot] = in_place ? address_of(*tensors[slot]) : address_of(workspace) + layout.of_slot[slot];
     }
     const auto copy_of = [&](Slot slot) {
       Tensor copy = *tensors[slot];
       copy.buffer = {std::shared_ptr<void>(), workspace.buffer};
-      copy.offset = workspace.offset + places.of_slot[slot];
+      copy.offset = workspace.offset + layout.of_slot[slot];
       copy.stride = shape.strides[slot];
       return copy;
     };
@@ -204,16 +203,16 @@ class Cudnn final : public Library {
     addresses[kOne] = &one;
     addresses[kBeyondSegment] = addresses[kInFuture] = &masked;
 
-    if (!shape.full) adapters_->translate(forward, shape, workspace, shape.backward ? forward.q.rows : 0);
+    if (!shape.full) kernels_->translate(forward, shape, workspace, shape.backward ? forward.q.rows : 0);
     for (const Slot slot : {kK, kV}) {
-      if (shape.staged[slot]) adapters_->copy(*tensors[slot], copy_of(slot));
+      if (shape.staged[slot]) kernels_->copy(*tensors[slot], copy_of(slot));
     }
     check(api_, api_.set_stream(entry->handle.get(), stream_of(driver_)), "use our stream");
-    entry->plan->run(entry->handle.get(), addresses, address_of(workspace) + places.of_plan);
+    entry->plan->run(entry->handle.get(), addresses, address_of(workspace) + layout.of_plan);
     for (const Slot slot : {kGradQ, kGradK, kGradV}) {
-      if (shape.staged[slot]) adapters_->copy(copy_of(slot), *tensors[slot]);
+      if (shape.staged[slot]) kernels_->copy(copy_of(slot), *tensors[slot]);
     }
-    if (!shape.full && !shape.backward) adapters_->translate(forward, shape, workspace, forward.q.rows);
+    if (!shape.full && !shape.backward) kernels_->translate(forward, shape, workspace, forward.q.rows);
   }
 
   const Entry* find(const AttentionShape& shape) const {
@@ -223,11 +222,11 @@ class Cudnn final : public Library {
   }
 
   void start() {
-    if (adapters_) return;
+    if (kernels_) return;
     load_nvrtc();
     load_beside(api_.library.name(), "libcudnn_engines_*.so.9");
     load_beside(api_.library.name(), "libcudnn_heuristic.so.9");
-    adapters_.emplace(driver_);
+    kernels_.emplace(driver_);
   }
 
   // cuDNN compiles with the NVRTC of its own version of CUDA, which it opens by bare name.
@@ -241,7 +240,7 @@ class Cudnn final : public Library {
 
   void build(Entry& entry, Handle& handle) const {
     try {
-      stream_of(driver_);  // makes the driver's context current
+      stream_of(driver_);  // makes the context current
       if (!handle) {
         void* made = nullptr;
         check(api_, api_.create(&made), "start");
@@ -258,8 +257,8 @@ class Cudnn final : public Library {
   Driver& driver_;
   size_t version_;
   int cuda_major_version_;
-  std::optional<Adapters> adapters_;
-  std::array<Handle, kBuilders> handles_;  // one for each builder:  threads cannot share them
+  std::optional<LayoutKernels> kernels_;
+  std::array<Handle, kBuilders> handles_;  // threads cannot share a handle
   std::list<Entry> entries_;
 };
 

@@ -24,7 +24,7 @@ constexpr int kEngineConfig = 3;  // CUDNN_BACKEND_ENGINECFG_DESCRIPTOR
 constexpr int kPlan = 5;          // CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR
 constexpr int kArguments = 16;    // CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR
 
-// Their attributes.
+// Attributes.
 constexpr int kTensorAlignment = 900;       // CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT
 constexpr int kTensorType = 901;            // CUDNN_ATTR_TENSOR_DATA_TYPE
 constexpr int kTensorSizes = 902;           // CUDNN_ATTR_TENSOR_DIMENSIONS
@@ -79,7 +79,7 @@ constexpr int kAsPointwiseMode = 14;  // CUDNN_TYPE_POINTWISE_MODE
 constexpr int kAsDescriptor = 15;     // CUDNN_TYPE_BACKEND_DESCRIPTOR
 constexpr int kAsReductionMode = 18;  // CUDNN_TYPE_REDUCTION_OPERATOR_TYPE
 
-// Their values.
+// Values.
 constexpr int kFloat = 0;           // CUDNN_DATA_FLOAT
 constexpr int kBfloat16 = 9;        // CUDNN_DATA_BFLOAT16
 constexpr int kInt32 = 4;           // CUDNN_DATA_INT32

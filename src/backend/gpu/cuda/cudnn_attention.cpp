@@ -31,7 +31,7 @@ class Builder {
     const Value scale = scalar(kScale);
 
     const Value products = each(kMultiply, {grad_out, graph_.tensor(of_queries(kOut))});
-    // The factor is where dropout's would be.
+    // kOne stands where cuDNN expects dropout's scale.
     const Value row_sums = graph_.pointwise(
         kMultiply, {graph_.reduce(kSum, products, per_row()), scalar(kOne)}, of_rows(kRowSums));
     const Value scores = scaled_scores(q, k, scale);
@@ -51,7 +51,7 @@ class Builder {
   }
 
  private:
-  // `like` is the slot whose rows it follows, at `spread` times the distance.
+  // A tensor with the token stride of slot `like`, times `spread`.
   Value of_tokens(Slot slot, Slot like, int type, int64_t heads, int64_t width, int64_t spread = 1) {
     const int64_t stride = shape_.strides[like] * spread;
     Value value{type, {shape_.segments, heads, shape_.longest, width}};
@@ -88,7 +88,7 @@ class Builder {
     return graph_.tensor(value);
   }
 
-  // By what a product sums over.
+  // A product's extents, named by the axis that it sums over.
   Graph::Extents over_head() const { return {.m = queries_.descriptor, .n = keys_.descriptor}; }
   Graph::Extents over_keys() const { return {.m = queries_.descriptor, .k = keys_.descriptor}; }
   Graph::Extents over_queries() const { return {.m = keys_.descriptor, .k = queries_.descriptor}; }

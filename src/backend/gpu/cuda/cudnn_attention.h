@@ -10,7 +10,7 @@ namespace temper::gpu::cuda::cudnn {
 constexpr int64_t kBlockRows = 128;  // cuDNN's kernels take tokens in blocks of up to this many
 
 enum Slot {
-  // Slots with a row for each token.
+  // A row for each token.
   kQ,
   kK,
   kV,
@@ -22,11 +22,10 @@ enum Slot {
   kGradV,
   kTokenSlots,
 
-  // Also a row for each token, but cuDNN finds it by the strides and offsets above, whatever it is told.
+  // Scratch with a row for each token. cuDNN ignores its strides and offsets, and uses the named slot's.
   kRowSums = kTokenSlots,  // f32, laid out as kStatistics: the sums of grad_out * out
   kGradQSums,              // f32, laid out as kGradQ
-  // Before the heads that share a KV head are added up. The strides are kGradK's and kGradV's times their
-  // number.
+  // Per query head, before each group is summed. The strides are kGradK's and kGradV's times the group size.
   kGradKByHead,
   kGradVByHead,
 
@@ -44,13 +43,12 @@ enum Slot {
 struct AttentionShape {
   bool backward;
   bool causal;
-  // Every segment is `longest` long. Then there are no offsets or counts, kRowSums and kGradQSums are packed,
-  // and the gradients by head are in the plan's own workspace.
+  // Whether every segment has `longest` tokens. If so, there are no offsets or counts, kRowSums and
+  // kGradQSums are packed, and the per-head gradients are in the plan's workspace.
   bool full;
   int64_t segments, longest, heads, kv_heads, head_size;
-  std::array<int64_t, kTokenSlots>
-      strides;  // from token to token; for full segments, kStatistics from head to head
-
+  // Elements from token to token; for kStatistics of full segments, from head to head.
+  std::array<int64_t, kTokenSlots> strides;
   // Whether cuDNN works on a copy in the workspace, since the op's own tensor has another stride.
   std::array<bool, kTokenSlots> staged;
 

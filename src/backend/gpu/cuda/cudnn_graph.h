@@ -13,7 +13,7 @@ namespace temper::gpu::cuda::cudnn {
 
 void check(const Api& api, int status, std::string_view action);
 
-// One of cuDNN's descriptors. It keeps alive those that it has been given.
+// A cuDNN descriptor, which keeps its parts alive.
 class Descriptor {
  public:
   Descriptor() = default;
@@ -51,7 +51,7 @@ struct Value {
   int type = kFloat;
   Sizes sizes{};
   Sizes strides = packed_strides(sizes);
-  int slot = kVirtual;   // where Plan::run finds its address, unless it never reaches memory
+  int slot = kVirtual;   // indexes Plan::run's addresses; kVirtual never reaches memory
   bool on_host = false;  // a scalar
   Descriptor offsets;    // optional: each segment's first element, in place of the first stride
   Descriptor descriptor;
@@ -68,10 +68,10 @@ class Plan {
  private:
   const Api* api_;
   Descriptor plan_;
-  std::vector<int64_t> slots_;  // those in use, which are also the tensors' ids
+  std::vector<int64_t> slots_;  // also the ids of the tensors in memory
 };
 
-// Each operation takes the description of its result, and returns it as a tensor.
+// Each operation takes a description of its result, and returns the tensor.
 class Graph {
  public:
   // Each segment's true m, n and k, where they are below the tensors' sizes.
@@ -89,7 +89,7 @@ class Graph {
   Value reduce(int mode, const Value& in, const Value& out);
   Value transpose(const Value& in, int type);
 
-  // The first of cuDNN's suggestions that compiles and needs no more workspace than this.
+  // The first of cuDNN's suggestions that compiles and fits the workspace.
   Plan plan(void* handle, int64_t max_workspace_bytes) const;
 
  private:

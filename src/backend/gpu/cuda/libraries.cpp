@@ -17,7 +17,7 @@ struct Wanted {
   std::function<std::shared_ptr<Library>(const SharedLibrary&)> open;
 };
 
-// Only one copy is ever loaded, since the parts of two would be taken for each other.
+// Only one copy is ever loaded, or two versions' sub-libraries would mix.
 SharedLibrary load(const Wanted& wanted) {
   if (const auto chosen = environment(wanted.variable)) {
     std::string problem;
@@ -54,13 +54,13 @@ int driver_major_version() {
 
 Libraries open_libraries(Driver& driver) {
   Libraries libraries;
-  if (!driver.chip().matrix_unit) return libraries;  // neither has bf16 before sm_80
+  if (!driver.chip().matrix_unit) return libraries;  // no bf16 before sm_80
   const int major = driver_major_version();
   add(libraries, {"cuBLASLt", "TEMPER_CUBLASLT", "matrix products run", pip_command("nvidia-cublas", major),
                   suits_cublas, installed_copies("libcublasLt.so", major),
                   [&](const SharedLibrary& library) { return open_cublas(library, driver); }});
 
-  // On other chips cuDNN pads packed rows to the longest, which takes memory that they cannot spare.
+  // On other chips cuDNN pads packed rows to the longest, which takes too much memory.
   const std::string& target = driver.chip().target;
   if (target != "sm_90" && !target.starts_with("sm_10")) return libraries;
   add(libraries,

@@ -11,7 +11,7 @@ namespace temper::gpu::cuda {
 // For a driver from open(). TEMPER_CUBLASLT and TEMPER_CUDNN may each give a path, or be "off".
 Libraries open_libraries(Driver& driver);
 
-// Each throws an Error if its library cannot be used, with the reason.
+// An unusable library is an Error that says why.
 std::shared_ptr<Library> open_cublas(const SharedLibrary& library, Driver& driver);
 std::shared_ptr<Library> open_cudnn(const SharedLibrary& library, Driver& driver, int driver_major_version);
 
@@ -23,7 +23,7 @@ inline char* address_of(const Tensor& tensor) {
   return address_of(BufferView{tensor.buffer.get(), tensor.offset});
 }
 
-// For versions as both libraries give them: 91400 is "9.14.0".
+// 91400 is "9.14.0".
 std::string dotted_version(size_t version);
 
 }  // namespace temper::gpu::cuda

@@ -1,4 +1,4 @@
-#include "backend/gpu/cuda/cudnn_adapters.h"
+#include "backend/gpu/cuda/cudnn_layout.h"
 
 #include <algorithm>
 #include <utility>
@@ -68,7 +68,8 @@ void launch(Driver& driver, void* kernel, int64_t threads, const Params& params,
 
 }  // namespace
 
-Places::Places(const AttentionShape& shape, int64_t tokens) : table_stride(round_up(shape.segments + 1, 2)) {
+Workspace::Workspace(const AttentionShape& shape, int64_t tokens)
+    : table_stride(round_up(shape.segments + 1, 2)) {
   const auto take = [&](int64_t bytes) { return std::exchange(end, end + round_up(bytes, 256)); };
   const auto take_rows = [&](Slot slot, int64_t row_bytes) {
     of_slot[slot] = take((tokens + kBlockRows) * row_bytes);
@@ -92,14 +93,14 @@ Places::Places(const AttentionShape& shape, int64_t tokens) : table_stride(round
   for (const Slot slot : {kGradKByHead, kGradVByHead}) take_rows(slot, width * 2);
 }
 
-// Versions 9.14 and 9.19 take under 20 KB and 500 bytes a segment, beside the gradients by head.
+// cuDNN 9.14 and 9.19 take under 20 KB plus 500 bytes a segment, beside the per-head gradients.
 int64_t plan_bytes(const AttentionShape& shape) {
   const bool by_head = shape.full && shape.backward && shape.heads != shape.kv_heads;
   return 256 * kKiB + shape.segments * 4 * kKiB +
          (by_head ? 2 * shape.segments * shape.longest * shape.heads * shape.head_size * 2 : 0);
 }
 
-Adapters::Adapters(Driver& driver) : driver_(driver) {
+LayoutKernels::LayoutKernels(Driver& driver) : driver_(driver) {
   const std::vector<BuiltKernel> built =
       driver.build(std::array{text_of("temper_translate", kTranslate), text_of("temper_copy", kCopy)});
   for (const BuiltKernel& kernel : built) {
@@ -109,20 +110,20 @@ Adapters::Adapters(Driver& driver) : driver_(driver) {
   copy_ = built[1].handle;
 }
 
-void Adapters::copy(const Tensor& from, const Tensor& to) const {
+void LayoutKernels::copy(const Tensor& from, const Tensor& to) const {
   const CopyParams params{from.rows, from.cols / 8, from.stride / 8, to.stride / 8};
   launch(driver_, copy_.get(), params.rows * params.cols, params, {view_of(from), view_of(to)});
 }
 
-void Adapters::translate(const ops::Attention& op, const AttentionShape& shape, BufferView workspace,
-                         int64_t tokens) const {
-  const Places places(shape, op.q.rows);
-  const TranslateParams params{shape.strides, shape.segments,        places.table_stride, tokens,
+void LayoutKernels::translate(const ops::Attention& op, const AttentionShape& shape, BufferView workspace,
+                              int64_t tokens) const {
+  const Workspace layout(shape, op.q.rows);
+  const TranslateParams params{shape.strides, shape.segments,        layout.table_stride, tokens,
                                shape.heads,   op.log_sum_exp.stride, shape.backward};
   launch(driver_, translate_.get(), std::max(tokens * shape.heads, shape.segments + 1), params,
-         {view_of(op.segments), within(workspace, places.of_slot[kQueryCounts]),
-          within(workspace, places.of_slot[kOffsets]), view_of(op.log_sum_exp),
-          within(workspace, places.of_slot[kStatistics])});
+         {view_of(op.segments), within(workspace, layout.of_slot[kQueryCounts]),
+          within(workspace, layout.of_slot[kOffsets]), view_of(op.log_sum_exp),
+          within(workspace, layout.of_slot[kStatistics])});
 }
 
 }  // namespace temper::gpu::cuda::cudnn

@@ -7,9 +7,9 @@
 
 namespace temper::gpu::cuda::cudnn {
 
-// Where one call's things lie in its workspace, in bytes. Slots that are elsewhere have 0.
-struct Places {
-  Places(const AttentionShape& shape, int64_t tokens);
+// Byte offsets in one call's workspace. A slot that lies elsewhere has 0.
+struct Workspace {
+  Workspace(const AttentionShape& shape, int64_t tokens);
 
   int64_t table_stride;  // in elements, from one slot's offsets to the next one's
   std::array<int64_t, kSlots> of_slot{};
@@ -17,19 +17,19 @@ struct Places {
   int64_t end = 0;
 };
 
-// The most that the plan may ask for itself.
+// The most workspace that cuDNN's plan may ask for.
 int64_t plan_bytes(const AttentionShape& shape);
 
-// Our own small kernels, which go between an op on segments of any length and what cuDNN wants.
-class Adapters {
+// Small kernels that convert between an op's layout and cuDNN's.
+class LayoutKernels {
  public:
-  explicit Adapters(Driver& driver);  // builds them
+  explicit LayoutKernels(Driver& driver);
 
-  // Makes the counts and offsets, and moves the statistics of `tokens` tokens: to cuDNN's layout for the
-  // backward pass, and otherwise from it.
+  // Writes the segments' lengths and offsets, and transposes `tokens` tokens of log_sum_exp: into cuDNN's
+  // layout for the backward pass, and otherwise out of it.
   void translate(const ops::Attention& op, const AttentionShape& shape, BufferView workspace,
                  int64_t tokens) const;
-  // The two matrices are bf16, and their rows are multiples of 16 bytes.
+  // Copies bf16 rows that are multiples of 16 bytes.
   void copy(const Tensor& from, const Tensor& to) const;
 
  private:

@@ -32,9 +32,11 @@ std::vector<int64_t> work_of_a_pass(int64_t cache_tokens, int64_t cached, int64_
   cpu->observe([&](const ops::Op& op, const std::function<void()>& /*run*/) {
     if (!std::holds_alternative<ops::Attention>(op) && !std::holds_alternative<ops::CachedAttention>(op))
       return;
-    gpu::LaunchList queue(kM1, /*plain_tiles=*/false);
+    std::vector<int64_t> each;
+    gpu::Queue queue{kM1,
+                     [&](const gpu::Dispatch& dispatch, auto...) { each.push_back(dispatch.operations); }};
     gpu::launch(queue, op);
-    work.push_back(queue.dispatches.front().operations);
+    work.push_back(each.front());
   });
   TokenBatch batch;
   batch.add_cached(std::vector<int32_t>(tokens), cache_tokens - 64, cached, 64);
@@ -55,14 +57,15 @@ TEST(AttentionWork, FollowsTheLongestKeyRangeAndNotTheCache) {
 // In products of every query with its keys. At head size 128, Apple's backward kernels find the scores twice.
 TEST(AttentionWork, CountsWhatTheBackwardKernelsRepeat) {
   const auto products = [](int64_t head_size) {
-    gpu::LaunchList queue(kM1, /*plain_tiles=*/false);
+    std::vector<gpu::Dispatch> dispatches;
+    gpu::Queue queue{kM1, [&](const gpu::Dispatch& dispatch, auto...) { dispatches.push_back(dispatch); }};
     const Tensor heads = queue.scratch(DType::kBF16, 4096, 4 * head_size);
     const ops::Attention forward{
         .q = heads, .k = heads, .v = heads, .head_size = head_size, .most_keys = 512};
     gpu::launch(queue, forward);
     gpu::launch(queue, ops::AttentionBackward{forward});
     std::vector<int64_t> counts;
-    for (const gpu::Dispatch& each : queue.dispatches)
+    for (const gpu::Dispatch& each : dispatches)
       counts.push_back(each.operations / (heads.rows * forward.most_keys * heads.cols));
     return counts;
   };

@@ -5,9 +5,8 @@
 
 #include "backend/check/op_table.h"
 #include "backend/cpu/cpu_backend.h"
-#include "backend/gpu/compile/tuner.h"
 #include "backend/gpu/gpu_backend.h"
-#include "backend/gpu/shapes.h"
+#include "backend/gpu/launchers/matmul.h"
 
 namespace temper {
 namespace {
@@ -51,11 +50,15 @@ class RecordingDriver final : public gpu::Driver {
 // The shapes that only the tuner picks, each with a dense weight in one layout and a 4-bit one in the other.
 void add_tuned_shapes(const gpu::Chip& chip, const gpu::Prelude& prelude,
                       std::vector<gpu::KernelText>& texts) {
-  for (size_t i = 1; i < gpu::matmul_shapes(chip, gpu::MatmulKind::kLarge, !chip.matrix_unit).size(); ++i) {
-    texts.push_back(
-        gpu::kernel_text(gpu::trial_kernel(chip, ops::Layout::kNT, DType::kBF16, i), chip, prelude));
-    texts.push_back(
-        gpu::kernel_text(gpu::trial_kernel(chip, ops::Layout::kNN, DType::kNF4, i), chip, prelude));
+  gpu::Queue queue{chip, [&](const gpu::Dispatch& dispatch, auto...) {
+                     if (dispatch.kernel.function == "matmul")
+                       texts.push_back(gpu::kernel_text(dispatch.kernel, chip, prelude));
+                   }};
+  const Tensor dense = queue.scratch(DType::kBF16, 256, 256), nf4 = queue.scratch(DType::kNF4, 256, 256);
+  for (const auto& shape : gpu::matmul_shapes(chip, gpu::MatmulKind::kLarge, !chip.matrix_unit).subspan(1)) {
+    gpu::launch_matmul(queue, {.layout = ops::Layout::kNT, .a = dense, .b = dense, .out = dense}, shape,
+                       shape);
+    gpu::launch_matmul(queue, {.layout = ops::Layout::kNN, .a = dense, .b = nf4, .out = dense}, shape, shape);
   }
 }
 

@@ -55,7 +55,8 @@ TEST(Msl, TheProbePasses) { EXPECT_EQ(check(gpu::metal::probe_text().source), ""
 // Block shapes change with the head size, so the largest head need not take the most group memory.
 TEST(Msl, AttentionFitsAtEveryHeadSize) {
   const gpu::Chip chip = apple(true);
-  gpu::LaunchList queue(chip, /*plain_tiles=*/false);
+  std::vector<gpu::Dispatch> dispatches;
+  gpu::Queue queue{chip, [&](const gpu::Dispatch& dispatch, auto...) { dispatches.push_back(dispatch); }};
   for (int64_t head_size = 16; head_size <= 256; head_size += 16) {
     const Tensor head = queue.scratch(DType::kBF16, 8, head_size);
     ops::AttentionBackward op;
@@ -68,7 +69,7 @@ TEST(Msl, AttentionFitsAtEveryHeadSize) {
     gpu::launch_op(queue, op);
   }
   std::vector<std::string> sources;
-  for (const gpu::Dispatch& dispatch : queue.dispatches)
+  for (const gpu::Dispatch& dispatch : dispatches)
     sources.push_back(gpu::kernel_text(dispatch.kernel, chip, gpu::metal::prelude()).source);
   EXPECT_EQ(check_msl(sources), "");
 }

@@ -60,36 +60,6 @@ void lay_out(const HostTensor& matrix, const Tensor& like, int64_t first, std::s
 
 }  // namespace
 
-class GpuBackend::BackendQueue final : public Queue {
- public:
-  BackendQueue(GpuBackend& backend, bool plain_tiles)
-      : Queue(backend.gpu_->chip, plain_tiles, backend.counting_only() ? nullptr : backend.gpu_.get()),
-        backend_(backend) {}
-
-  Tensor scratch(DType type, int64_t rows, int64_t cols) override {
-    return backend_.scratch(type, rows, cols);
-  }
-
- private:
-  void submit(Dispatch dispatch, std::span<const std::byte> params,
-              std::initializer_list<Argument> arguments) override {
-    if (backend_.counting_only()) return;
-    const KernelSpec& spec = dispatch.kernel;
-    const BuiltKernel& kernel = backend_.gpu_->kernels[spec];
-    if (backend_.in_dry_run()) return;
-    TEMPER_ASSERT(!is_waiting(kernel));
-    if (!kernel.handle) fail("cannot build the kernel {}: {}", describe(spec), kernel.diagnostics);
-    if (dispatch.grid.x == 0) return;
-    std::vector<BufferView> buffers;
-    buffers.reserve(arguments.size());
-    for (const auto& [tensor, written] : arguments) buffers.push_back({tensor->buffer.get(), tensor->offset});
-    backend_.gpu_->driver->launch(kernel.handle.get(),
-                                  {dispatch.grid, spec.threads, params, buffers, dispatch.operations});
-  }
-
-  GpuBackend& backend_;
-};
-
 std::string GpuBackend::details() const {
   const Chip& chip = gpu_->chip;
   return fmt::format("{}, {} compute units, {} lanes, {} of group memory, {} tiles, {}", chip.target,
@@ -99,15 +69,30 @@ std::string GpuBackend::details() const {
 
 void GpuBackend::launch_kernels(const ops::Op& op, bool plain_tiles) {
   check_layout(op);
-  BackendQueue queue(*this, plain_tiles);
+  const auto submit = [this](const Dispatch& dispatch, std::span<const std::byte> params,
+                             std::initializer_list<Argument> arguments) {
+    if (counting_only()) return;
+    const KernelSpec& spec = dispatch.kernel;
+    const BuiltKernel& kernel = gpu_->kernels[spec];
+    if (in_dry_run()) return;
+    TEMPER_ASSERT(!is_waiting(kernel));
+    if (!kernel.handle) fail("cannot build the kernel {}: {}", describe(spec), kernel.diagnostics);
+    if (dispatch.grid.x == 0) return;
+    std::vector<BufferView> buffers;
+    buffers.reserve(arguments.size());
+    for (const auto& [tensor, written] : arguments) buffers.push_back({tensor->buffer.get(), tensor->offset});
+    gpu_->driver->launch(kernel.handle.get(),
+                         {dispatch.grid, spec.threads, params, buffers, dispatch.operations});
+  };
+  Queue queue{gpu_->chip, submit, plain_tiles, this, counting_only() ? nullptr : gpu_.get()};
   launch(queue, op);
 }
 
 std::vector<KernelSpec> GpuBackend::kernels_of(const ops::Op& op, bool tuned) {
-  LaunchList list(gpu_->chip, plain_tiles_, this, tuned ? gpu_.get() : nullptr);
-  launch(list, op);
   std::vector<KernelSpec> kernels;
-  for (Dispatch& dispatch : list.dispatches) kernels.push_back(std::move(dispatch.kernel));
+  const auto note = [&](Dispatch dispatch, auto...) { kernels.push_back(std::move(dispatch.kernel)); };
+  Queue queue{gpu_->chip, note, plain_tiles_, this, tuned ? gpu_.get() : nullptr};
+  launch(queue, op);
   return kernels;
 }
 

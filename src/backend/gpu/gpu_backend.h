@@ -76,8 +76,6 @@ class GpuBackend : public Backend {
   void launch_kernels(const ops::Op& op, bool plain_tiles);
 
  private:
-  class BackendQueue;
-
   struct Record {
     std::string key;
     std::function<void()> launch;  // empty until the key comes again

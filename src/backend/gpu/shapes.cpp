@@ -62,16 +62,6 @@ Registers registers_of(const Chip& chip, bool plain_tiles) {
   return {104, 8, 8};  // an M1 has 128 in all
 }
 
-}  // namespace
-
-std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bool plain_tiles) {
-  if (kind == MatmulKind::kLarge)
-    return plain_tiles ? std::span<const MatmulShape>(kPlain) : large_shapes(chip);
-  return kind == MatmulKind::kFewRows ? kFewRows : kFewColumns;
-}
-
-namespace {
-
 AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass pass, int64_t head_size,
                                     bool plain_tiles) {
   const int head_tiles = static_cast<int>(ceil_div(head_size, 16));
@@ -110,6 +100,12 @@ AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass p
 }
 
 }  // namespace
+
+std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bool plain_tiles) {
+  if (kind == MatmulKind::kLarge)
+    return plain_tiles ? std::span<const MatmulShape>(kPlain) : large_shapes(chip);
+  return kind == MatmulKind::kFewRows ? kFewRows : kFewColumns;
+}
 
 // Fewer waves share each streamed row among fewer owned ones, but that is better than reading those again.
 AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t head_size, bool plain_tiles) {

@@ -51,10 +51,14 @@ class Trial {
  public:
   Trial(const Chip& chip, const ops::Matmul& op, MatmulShape shape) {
     shape.groups_per_unit = 0;  // so that k is not split, and the partial results are not touched
-    LaunchList list(chip, /*plain_tiles=*/false);
-    launch_matmul(list, op, shape, shape);
-    dispatch_ = list.dispatches.front();
-    params_ = list.params.front();
+    const auto keep = [this](const Dispatch& dispatch, std::span<const std::byte> params,
+                             auto /*arguments*/) {
+      if (dispatch.grid.x == 0) return;  // the sum of the partial results
+      dispatch_ = dispatch;
+      params_.assign(params.begin(), params.end());
+    };
+    Queue queue{chip, keep};
+    launch_matmul(queue, op, shape, shape);
   }
 
   const KernelSpec& kernel() const { return dispatch_.kernel; }
@@ -195,11 +199,6 @@ void tune(Gpu& gpu, DType weight) {
 }
 
 }  // namespace
-
-KernelSpec trial_kernel(const Chip& chip, ops::Layout layout, DType weight, size_t shape) {
-  return Trial(chip, problem(chip, layout, weight), matmul_shapes(chip, MatmulKind::kLarge, false)[shape])
-      .kernel();
-}
 
 size_t tuned_matmul_shape(Gpu& gpu, ops::Layout layout, DType weight) {
   const std::string name = name_of_choice(layout, weight);

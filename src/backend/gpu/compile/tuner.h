@@ -13,7 +13,4 @@ namespace temper::gpu {
 // call for a type may compile and run kernels, in 64 MB of its own. TEMPER_TUNE=0 makes it the default.
 size_t tuned_matmul_shape(Gpu& gpu, ops::Layout layout, DType weight);
 
-// The kernel that the tuner tries for one of those shapes.
-KernelSpec trial_kernel(const Chip& chip, ops::Layout layout, DType weight, size_t shape);
-
 }  // namespace temper::gpu

@@ -11,7 +11,7 @@ namespace {
 
 Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPass pass,
                       std::string_view function) {
-  const AttentionShape shape = attention_shape(queue.chip(), pass, op.head_size, queue.plain_tiles());
+  const AttentionShape shape = attention_shape(queue.chip, pass, op.head_size, queue.plain_tiles);
   const Tensor& owned = pass == AttentionPass::kGradKV ? op.k : op.q;
   // Each slice of the results finds the scores again, and in the backward pass their gradient too.
   const int64_t slices = ceil_div(op.head_size, int64_t{16} * shape.out_tiles);
@@ -19,7 +19,7 @@ Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPas
   const int64_t keys = op.most_keys > 0 ? op.most_keys : op.k.rows;
   return {{pass == AttentionPass::kForward ? "attention.h" : "attention_backward.h",
            function,
-           shape.waves * queue.chip().wave,
+           shape.waves * queue.chip.wave,
            {{"HEAD_SIZE", op.head_size},
             {"STEP", shape.step},
             {"STAGES", shape.stages},
@@ -100,8 +100,8 @@ void launch_op(Queue& queue, const ops::CachedAttention& op) {
   const int64_t heads_per_kv_head = op.heads() / op.kv_heads();
   const int64_t tiles = op.kv_heads() * ceil_div(heads_per_kv_head, 16);
   const int64_t head_tiles = ceil_div(op.head_size, 16);
-  const int step = keys_in_step(queue.chip(), head_tiles);
-  const int64_t units = queue.chip().compute_units;
+  const int step = keys_in_step(queue.chip, head_tiles);
+  const int64_t units = queue.chip.compute_units;
   const int64_t splits = split_count(units, queries * tiles);
 
   // At least queries * splits wherever that is above 1, in a form that never grows as the queries get fewer.
@@ -130,7 +130,7 @@ void launch_op(Queue& queue, const ops::CachedAttention& op) {
       .soft_cap = op.soft_cap};
   const KernelSpec kernel{"cached_attention.h",
                           "cached_attention",
-                          kCachedWaves * queue.chip().wave,
+                          kCachedWaves * queue.chip.wave,
                           {{"HEAD_SIZE", op.head_size},
                            {"STEP", step},
                            {"OUT_TILES", ceil_div(head_tiles, kCachedWaves)},

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <span>
 
@@ -68,62 +69,31 @@ inline Dispatch over_rows(std::string_view file, std::string_view function, cons
 }
 
 // What a launcher is given.
-class Queue {
- public:
-  Queue(const Chip& chip, bool plain_tiles, Gpu* gpu) : chip_(chip), plain_tiles_(plain_tiles), gpu_(gpu) {}
-  virtual ~Queue() = default;
+struct Queue {
+  const Chip& chip;
+  // Takes each launch, with the bytes of its scalars, to run it or only to note it.
+  std::function<void(Dispatch, std::span<const std::byte>, std::initializer_list<Argument>)> submit;
+  bool plain_tiles = false;
+  Backend* workspace = nullptr;  // without one, scratch has no memory
+  Gpu* gpu = nullptr;            // for a launcher that times its choices; null where nothing is going to run
 
-  const Chip& chip() const { return chip_; }
-  bool plain_tiles() const { return plain_tiles_; }
-  // The device, for a launcher that times its choices. Null where nothing is going to run.
-  Gpu* gpu() const { return gpu_; }
   // The dry run of the largest and the smallest batch must cover those between. So a launcher's kernels do
   // not depend on the token count, and it takes one scratch block at most, which never grows as that count
   // falls. An empty grid asks for a kernel without running it.
-  virtual Tensor scratch(DType type, int64_t rows, int64_t cols) = 0;
+  Tensor scratch(DType type, int64_t rows, int64_t cols) const {
+    return workspace != nullptr ? workspace->scratch(type, rows, cols)
+                                : Tensor{nullptr, 0, type, rows, cols, cols};
+  }
 
   template <class Params>
-  void launch(Dispatch dispatch, const Params& params, std::initializer_list<Argument> arguments) {
+  void launch(Dispatch dispatch, const Params& params, std::initializer_list<Argument> arguments) const {
     KernelSpec& spec = dispatch.kernel;
     spec.buffers.reserve(arguments.size());
     for (const Argument& argument : arguments)
       spec.buffers.push_back({argument.tensor->type, argument.written});
-    spec.plain_tiles = plain_tiles() && uses_tiles(spec);
+    spec.plain_tiles = plain_tiles && uses_tiles(spec);
     submit(std::move(dispatch), std::as_bytes(std::span(&params, 1)), arguments);
   }
-
- protected:
-  virtual void submit(Dispatch dispatch, std::span<const std::byte> params,
-                      std::initializer_list<Argument> arguments) = 0;
-
- private:
-  const Chip& chip_;
-  bool plain_tiles_;
-  Gpu* gpu_;
-};
-
-// Lists launches, and has none built or run. Scratch comes from `workspace`, or else has no memory.
-class LaunchList final : public Queue {
- public:
-  LaunchList(const Chip& chip, bool plain_tiles, Backend* workspace = nullptr, Gpu* gpu = nullptr)
-      : Queue(chip, plain_tiles, gpu), workspace_(workspace) {}
-
-  Tensor scratch(DType type, int64_t rows, int64_t cols) override {
-    return workspace_ != nullptr ? workspace_->scratch(type, rows, cols)
-                                 : Tensor{nullptr, 0, type, rows, cols, cols};
-  }
-
-  std::vector<Dispatch> dispatches;
-  std::vector<std::vector<std::byte>> params;  // of each dispatch
-
- private:
-  void submit(Dispatch dispatch, std::span<const std::byte> bytes,
-              std::initializer_list<Argument> /*arguments*/) override {
-    dispatches.push_back(std::move(dispatch));
-    params.emplace_back(bytes.begin(), bytes.end());
-  }
-
-  Backend* workspace_;
 };
 
 // Each op's launcher, in the file of its family.

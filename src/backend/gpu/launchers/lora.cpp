@@ -31,8 +31,8 @@ struct Shape {
 // Wide strips leave fewer partial results, and take more registers, as does a second tile of the rank. The
 // roomy shapes were timed on an H100. With 512 threads, SwiGLU's backward pass runs out of registers.
 Shape shape_of(const Pass& pass, const Queue& queue, int rank_tiles) {
-  const Chip& chip = queue.chip();
-  const bool roomy = chip.family == Family::kNvidia && chip.group_memory >= 96 * kKiB && !queue.plain_tiles();
+  const Chip& chip = queue.chip;
+  const bool roomy = chip.family == Family::kNvidia && chip.group_memory >= 96 * kKiB && !queue.plain_tiles;
   if (pass.down == 3) {
     if (roomy) return {384, 384 / rank_tiles, 16 * rank_tiles, 1, 2};
     return {256, chip.group_memory >= 64 * kKiB ? 256 / rank_tiles : 128, 16, 2, 2};
@@ -67,7 +67,7 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
   const int64_t strips = ceil_div(matrix.cols, shape.strip);
   const int64_t steps = ceil_div(matrix.rows, shape.step);
   const int64_t teams =
-      std::min(teams_to_fill(int64_t{shape.groups_per_unit} * queue.chip().compute_units, strips),
+      std::min(teams_to_fill(int64_t{shape.groups_per_unit} * queue.chip.compute_units, strips),
                ceil_div(steps, shape.min_steps));
   const int64_t across_floats = strips * pass.across * matrix.rows * rank;
   const int64_t down_floats = teams * pass.down * round_up(matrix.cols, 16) * rank;

@@ -45,11 +45,11 @@ Tensor partials_for(Queue& queue) {
   int64_t floats = 0;
   for (const MatmulKind kind : {MatmulKind::kLarge, MatmulKind::kFewRows, MatmulKind::kFewColumns}) {
     for (const bool plain_tiles : {false, true}) {
-      const MatmulShape shape = matmul_shapes(queue.chip(), kind, plain_tiles).front();
+      const MatmulShape shape = matmul_shapes(queue.chip, kind, plain_tiles).front();
       floats = std::max(floats, int64_t{shape.groups_per_unit} * shape.block_m * shape.block_n);
     }
   }
-  return queue.scratch(DType::kF32, 1, floats * queue.chip().compute_units);
+  return queue.scratch(DType::kF32, 1, floats * queue.chip.compute_units);
 }
 
 // Which of `count` shapes to use. Like the kernel, that must not depend on the number of tokens.
@@ -61,9 +61,8 @@ size_t choose_shape(const Queue& queue, const ops::Matmul& op, size_t count) {
     }
     fail("TEMPER_GEMM_SHAPE must be from 0 to {} on this GPU, but is '{}'", count - 1, *forced);
   }
-  Gpu* const gpu = queue.gpu();
-  if (gpu == nullptr || op.b.rows * op.b.cols < kLeastTunedWeight) return 0;
-  return tuned_matmul_shape(*gpu, op.layout, op.b.type);
+  if (queue.gpu == nullptr || op.b.rows * op.b.cols < kLeastTunedWeight) return 0;
+  return tuned_matmul_shape(*queue.gpu, op.layout, op.b.type);
 }
 
 int64_t blocks_of(const Tensor& out, const MatmulShape& shape) {
@@ -86,12 +85,12 @@ void launch_op(Queue& queue, const ops::Matmul& op) {
     launch_op(queue, ops::Copy{std::exchange(in_place.addend, {}), op.out});
     return launch_op(queue, in_place);
   }
-  const auto shapes = matmul_shapes(queue.chip(), kind_of(op.out), queue.plain_tiles());
+  const auto shapes = matmul_shapes(queue.chip, kind_of(op.out), queue.plain_tiles);
   launch_matmul(queue, op, shapes[choose_shape(queue, op, shapes.size())], shapes.front());
 }
 
 void launch_matmul(Queue& queue, const ops::Matmul& op, const MatmulShape& shape, const MatmulShape& usual) {
-  const Chip& chip = queue.chip();
+  const Chip& chip = queue.chip;
   const int64_t m = op.out.rows;
   const int64_t n = op.out.cols;
   const int64_t part_k = depth_of_parts(chip, op, usual);

@@ -68,7 +68,7 @@ void launch_op(Queue& queue, const ops::GroupNorm& op) {
   const int64_t pixels = op.x.rows, vecs = ceil_div(op.x.cols, 8);
   const int64_t slices =
       std::min(ceil_div(pixels, kLeastSlicePixels),
-               ceil_div(kSummingGroupsPerUnit * kThreads * queue.chip().compute_units, vecs));
+               ceil_div(kSummingGroupsPerUnit * kThreads * queue.chip.compute_units, vecs));
   const Tensor statistics = queue.scratch(DType::kF32, 2 + 2 * slices, op.x.cols);
   GroupNormParams params{.pixels = pixels,
                          .x_stride = op.x.stride,
@@ -101,7 +101,7 @@ void launch_op(Queue& queue, const ops::Modulate& op) {
 void launch_op(Queue& queue, const ops::ModulateBackward& op) {
   const Tensor &x = op.forward.x, &scale = op.forward.scale;
   const Tensor weight = floats_or_unread(op.forward.weight, x);
-  const int64_t groups = std::min(x.rows, kSummingGroupsPerUnit * queue.chip().compute_units);
+  const int64_t groups = std::min(x.rows, kSummingGroupsPerUnit * queue.chip.compute_units);
   const Tensor partials = queue.scratch(DType::kF32, 2 * groups, x.cols);
 
   ops::Modulate roles = op.forward;

@@ -48,7 +48,7 @@ int64_t rows_of_groups(int64_t rows, int64_t resident, int64_t step_rows) {
 }  // namespace
 
 void launch_op(Queue& queue, const ops::Project& op) {
-  const Chip& chip = queue.chip();
+  const Chip& chip = queue.chip;
   const bool single = op.x.rows == 1;
   if (op.norm_weight && (!single || op.x.cols > kMostNormedWidth || op.x.cols % 32 != 0)) {
     ops::Project rest = op;
@@ -59,7 +59,7 @@ void launch_op(Queue& queue, const ops::Project& op) {
   }
 
   // Apple's tiles are no faster than its multiply-adds.
-  const bool on_tiles = !single && !queue.plain_tiles() && chip.family != Family::kApple;
+  const bool on_tiles = !single && !queue.plain_tiles && chip.family != Family::kApple;
   const int tokens = on_tiles ? 8 : single ? 1 : 2;
   const int resident = tokens == 2 ? 1 : 2;  // groups on a compute unit, as far as registers allow
   const int64_t token_groups = ceil_div(op.x.rows, tokens);

@@ -24,7 +24,7 @@ void launch_op(Queue& queue, const ops::Sample& op) {
                params, {in(op.logits), out(summaries)});
 
   // A thread takes 4 bytes for each bin and 8 for each listed token and one more: 112 KB in all, or 30.
-  const bool roomy = queue.chip().group_memory > 112 * kKiB;
+  const bool roomy = queue.chip.group_memory > 112 * kKiB;
   const KernelSpec kernel{"sample.h",
                           "sample",
                           roomy ? 512 : 256,

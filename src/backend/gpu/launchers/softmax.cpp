@@ -16,9 +16,9 @@ void launch_op(Queue& queue, const ops::CrossEntropy& op) {
   Dispatch dispatch = over_rows("softmax.h", "cross_entropy", op.logits);
   // A row of 128256 logits fits in one unit of an H100, if a single group has the unit to itself. A batch is
   // 64 bytes for each thread, and the reduction needs a little room too.
-  const int64_t batches = (queue.chip().group_memory - kKiB) / (64 * kKiB);
+  const int64_t batches = (queue.chip.group_memory - kKiB) / (64 * kKiB);
   const bool whole_unit =
-      queue.chip().family == Family::kNvidia && batches > 0 && dispatch.kernel.threads == kThreads;
+      queue.chip.family == Family::kNvidia && batches > 0 && dispatch.kernel.threads == kThreads;
   if (whole_unit) dispatch.kernel.threads = 1024;
   dispatch.kernel.constants = {{"KEPT", whole_unit ? batches : 1}, {"SOFT_CAP", op.soft_cap > 0}};
   queue.launch(dispatch, params,

@@ -80,7 +80,7 @@ class Hiprtc : public testing::Test {
 
   static gpu::Compiled compile_one(const char* target, const std::string& source) {
     const std::vector<gpu::KernelText> texts{{"entry", source, 64}};
-    return gpu::compile_all(*gpu::hip::open_compiler(gpu::hip::chip_of(target, 64)), texts).at(0);
+    return gpu::compile_all(gpu::hip::open_compiler(gpu::hip::chip_of(target, 64)), texts).at(0);
   }
 };
 
@@ -120,7 +120,7 @@ TEST_P(HiprtcChip, CompilesEveryKernelWithoutScratch) {
     }
     return listings;
   };
-  check_every_kernel(GetParam(), *gpu::hip::open_compiler(GetParam().chip()), disassemble);
+  check_every_kernel(GetParam(), gpu::hip::open_compiler(GetParam().chip()), disassemble);
 }
 
 // gfx90a has the registers and the code of gfx942, and gfx1151 those of gfx1100.
@@ -136,38 +136,29 @@ INSTANTIATE_TEST_SUITE_P(
     testing::PrintToStringParamName());
 
 // For chips newer than the hipRTC that can be installed. Its "binary" is assembly text.
-class ClangCompiler final : public gpu::Compiler {
- public:
-  explicit ClangCompiler(gpu::Chip chip)
-      : name_("clang " + output_of("clang-22 -dumpversion")), chip_(std::move(chip)) {
-    name_.pop_back();  // the newline
-  }
-
-  std::string name() const override { return name_; }
-  std::vector<std::string> options() const override { return gpu::hip::compiler_options(chip_); }
-
-  std::string compile(const std::string& source) const override {
-    const TemporaryFolder folder;
-    return output_of(fmt::format("clang-22 -x hip --cuda-device-only -nogpuinc -nogpulib {} -S -o - '{}'",
-                                 fmt::join(options(), " "), folder.write("kernel.hip", source).string()));
-  }
-
- private:
-  std::string name_;
-  gpu::Chip chip_;
-};
+gpu::Compiler clang_compiler(const gpu::Chip& chip) {
+  std::string name = "clang " + output_of("clang-22 -dumpversion");
+  name.pop_back();  // the newline
+  const std::vector<std::string> options = gpu::hip::compiler_options(chip);
+  return {
+      name, options, [options](const std::string& source) {
+        const TemporaryFolder folder;
+        return output_of(fmt::format("clang-22 -x hip --cuda-device-only -nogpuinc -nogpulib {} -S -o - '{}'",
+                                     fmt::join(options, " "), folder.write("kernel.hip", source).string()));
+      }};
+}
 
 class Clang : public testing::TestWithParam<AmdChip> {
  protected:
   void SetUp() override {
-    require_compiler([&] { compiler_ = std::make_unique<ClangCompiler>(GetParam().chip()); });
+    require_compiler([&] { compiler_ = clang_compiler(GetParam().chip()); });
   }
 
-  std::unique_ptr<gpu::Compiler> compiler_;
+  gpu::Compiler compiler_;
 };
 
 TEST_P(Clang, CompilesEveryKernelWithoutScratch) {
-  check_every_kernel(GetParam(), *compiler_, [](const std::vector<CompiledKernel>& kernels) {
+  check_every_kernel(GetParam(), compiler_, [](const std::vector<CompiledKernel>& kernels) {
     std::vector<std::string> assembly(kernels.size());
     std::ranges::transform(kernels, assembly.begin(), &CompiledKernel::binary);
     return assembly;

@@ -52,7 +52,7 @@ std::vector<CompiledKernel> compile_table(const gpu::Compiler& compiler, gpu::Ch
     const bool has_matrix_tiles = texts[i].source.find(prelude.tiles) != std::string::npos;
     kernels.push_back({name_of(texts[i]), results[i].binary, has_matrix_tiles});
   }
-  fmt::print("{} compiled {} kernels for {}\n", compiler.name(), kernels.size(), chip.target);
+  fmt::print("{} compiled {} kernels for {}\n", compiler.name, kernels.size(), chip.target);
   return kernels;
 }
 

@@ -19,7 +19,7 @@ class Nvrtc : public testing::TestWithParam<NvidiaChip> {
     require_compiler([&] { compiler_ = gpu::cuda::open_compiler(GetParam().capability, 13); });
   }
 
-  std::unique_ptr<gpu::Compiler> compiler_;
+  gpu::Compiler compiler_;
 };
 
 // Each kernel's text asserts that its group memory fits the chip.
@@ -30,7 +30,7 @@ TEST_P(Nvrtc, CompilesEveryKernel) {
                        .compute_units = 40,
                        .matrix_unit = GetParam().capability >= 80};
   for (const CompiledKernel& kernel :
-       compile_table(*compiler_, chip, gpu::cuda::prelude(), GetParam().coverage))
+       compile_table(compiler_, chip, gpu::cuda::prelude(), GetParam().coverage))
     EXPECT_TRUE(kernel.binary.starts_with("\177ELF")) << kernel.name;
 }
 

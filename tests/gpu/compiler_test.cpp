@@ -13,31 +13,22 @@ namespace temper::gpu {
 namespace {
 
 // Does what the source says. Its binaries carry `stamp`, which shows whether one is new or from the cache.
-struct FakeCompiler final : Compiler {
-  std::string version = "Fake 1.0";
-  std::string option = "-O2";
-  std::string stamp = "old";
-
-  std::string name() const override { return version; }
-  std::vector<std::string> options() const override { return {option}; }
-
-  std::string compile(const std::string& source) const override {
-    if (source == "refuse") fail("line 3: no such type");
-    if (source.starts_with("alone in ")) {
-      const Path folder = source.substr(source.find('/'), source.rfind(' ') - source.find('/'));
-      if (!std::filesystem::create_directory(folder / "busy")) fail("another compiler is running");
-      usleep(20'000);
-      std::filesystem::remove(folder / "busy");
-    }
-    if (source == "exit") _exit(1);
-    if (source == "crash") {
-      const rlimit no_core{};
-      setrlimit(RLIMIT_CORE, &no_core);
-      std::raise(SIGSEGV);
-    }
-    return stamp + " " + source;
+std::string fake_binary(const std::string& source, const std::string& stamp) {
+  if (source == "refuse") fail("line 3: no such type");
+  if (source.starts_with("alone in ")) {
+    const Path folder = source.substr(source.find('/'), source.rfind(' ') - source.find('/'));
+    if (!std::filesystem::create_directory(folder / "busy")) fail("another compiler is running");
+    usleep(20'000);
+    std::filesystem::remove(folder / "busy");
   }
-};
+  if (source == "exit") _exit(1);
+  if (source == "crash") {
+    const rlimit no_core{};
+    setrlimit(RLIMIT_CORE, &no_core);
+    std::raise(SIGSEGV);
+  }
+  return stamp + " " + source;
+}
 
 class CompileAll : public ::testing::Test {
  protected:
@@ -57,22 +48,24 @@ class CompileAll : public ::testing::Test {
 
   TemporaryFolder cache;
   ScopedEnvironment variable{"TEMPER_CACHE", cache.path()};
-  FakeCompiler compiler;
+  std::string stamp = "old";
+  Compiler compiler{
+      "Fake 1.0", {"-O2"}, [this](const std::string& source) { return fake_binary(source, stamp); }};
 };
 
 TEST_F(CompileAll, CompilesOnlyWhatTheCacheLacks) {
   EXPECT_THAT(compile({"a", "b"}), ElementsAre("old a", "old b"));
-  compiler.stamp = "new";
+  stamp = "new";
   EXPECT_THAT(compile({"c", "b", "d", "e", "a"}), ElementsAre("new c", "old b", "new d", "new e", "old a"));
 }
 
 TEST_F(CompileAll, AnotherVersionOrOptionCompilesAfresh) {
   compile({"a"});
-  compiler.stamp = "new";
-  compiler.version = "Fake 1.1";
+  stamp = "new";
+  compiler.name = "Fake 1.1";
   EXPECT_THAT(compile({"a"}), ElementsAre("new a"));
-  compiler.stamp = "newer";
-  compiler.option = "-O3";
+  stamp = "newer";
+  compiler.options = {"-O3"};
   EXPECT_THAT(compile({"a"}), ElementsAre("newer a"));
 }
 
@@ -84,9 +77,9 @@ TEST_F(CompileAll, RebuildsADamagedEntry) {
   const std::string shortened = whole.substr(0, whole.size() - 1);
   for (const std::string& damaged : {shortened, shortened + "b", whole.substr(0, 5), std::string()}) {
     write_file(entry, damaged);
-    compiler.stamp = "rebuilt";
+    stamp = "rebuilt";
     EXPECT_THAT(compile({"a"}), ElementsAre("rebuilt a"));
-    compiler.stamp = "again";
+    stamp = "again";
     EXPECT_THAT(compile({"a"}), ElementsAre("rebuilt a"));
   }
 }

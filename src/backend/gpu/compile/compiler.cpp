@@ -25,9 +25,9 @@ constexpr int kRefusedStatus = 3;
 constexpr int kMostAtOnce = 32;
 
 Compiled breakdown(const Compiler& compiler, std::string_view what, std::string_view how) {
-  const std::string advice = compiler.advice_on_crash();
-  return {"", fmt::format("{} itself {} ({}){}{}", compiler.name(), what, how, advice.empty() ? "" : "; ",
-                          advice)};
+  const std::string& advice = compiler.advice_on_crash;
+  return {"",
+          fmt::format("{} itself {} ({}){}{}", compiler.name, what, how, advice.empty() ? "" : "; ", advice)};
 }
 
 // One compilation in a forked child, which leaves the binary or the log in an unnamed file.
@@ -35,14 +35,14 @@ class Child {
  public:
   Child(const Compiler& compiler, const std::string& source) : result_(std::tmpfile(), std::fclose) {
     if (result_) pid_ = fork();
-    if (pid_ < 0) fail("cannot start {}: {}", compiler.name(), std::strerror(errno));
+    if (pid_ < 0) fail("cannot start {}: {}", compiler.name, std::strerror(errno));
     if (pid_ == 0) _exit(compile(compiler, source));
   }
 
   Compiled finish(const Compiler& compiler) {
     int status = 0;
     while (waitpid(pid_, &status, 0) < 0) {
-      if (errno != EINTR) fail("cannot wait for {}: {}", compiler.name(), std::strerror(errno));
+      if (errno != EINTR) fail("cannot wait for {}: {}", compiler.name, std::strerror(errno));
     }
     if (WIFSIGNALED(status)) {
       const int signal = WTERMSIG(status);
@@ -79,7 +79,7 @@ class Child {
 }  // namespace
 
 std::vector<Compiled> compile_all(const Compiler& compiler, std::span<const KernelText> texts) {
-  const std::string settings = fmt::format("{} {}", compiler.name(), fmt::join(compiler.options(), " "));
+  const std::string settings = fmt::format("{} {}", compiler.name, fmt::join(compiler.options, " "));
   const auto key_of = [&](size_t i) { return cache_key({settings, texts[i].source}); };
 
   std::vector<Compiled> results(texts.size());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -9,16 +10,12 @@
 namespace temper::gpu {
 
 // A vendor's run-time compiler, set up for one chip. It needs no GPU.
-class Compiler {
- public:
-  virtual ~Compiler() = default;
-
-  virtual std::string name() const = 0;  // with its version: "NVRTC 13.0"
-  virtual std::vector<std::string> options() const = 0;
+struct Compiler {
+  std::string name;  // with its version: "NVRTC 13.0"
+  std::vector<std::string> options;
   // Gives the binary, or throws an Error that holds the compiler's log.
-  virtual std::string compile(const std::string& source) const = 0;
-  // What the user can do if it crashes; may be empty.
-  virtual std::string advice_on_crash() const { return ""; }
+  std::function<std::string(const std::string& source)> compile;
+  std::string advice_on_crash;  // what the user can do about it; may be empty
 };
 
 struct Compiled {

@@ -25,6 +25,6 @@ Prelude prelude();
 
 // NVRTC for a compute capability (90 for sm_90), of a major version no newer than the driver's, since an
 // older driver cannot load what it makes. Throws an Error that says how to install it.
-std::unique_ptr<Compiler> open_compiler(int capability, int driver_major_version);
+Compiler open_compiler(int capability, int driver_major_version);
 
 }  // namespace temper::gpu::cuda

@@ -1,5 +1,4 @@
 #include <array>
-#include <filesystem>
 
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/launch_config.h"
@@ -121,32 +120,9 @@ ModuleApi module_api(const DriverApi& api, int index) {
   api.check(api.retain_context(&retained, handle), "open the device");
   const std::shared_ptr<void> context(retained,
                                       [release = api.release_context, handle](void*) { release(handle); });
-  return {.check = api.check,
-          .make_current = [set = api.set_context, context] { set(context.get()); },
-          .synchronize = api.library["cuCtxSynchronize"],
-          .memory_info = api.library["cuMemGetInfo_v2"],
-          .allocate = api.library["cuMemAlloc_v2"],
-          .free = api.library["cuMemFree_v2"],
-          .allocate_pinned = api.library["cuMemHostAlloc"],
-          .free_pinned = api.library["cuMemFreeHost"],
-          .pin = api.library["cuMemHostRegister_v2"],
-          .unpin = api.library["cuMemHostUnregister"],
-          .fill = api.library["cuMemsetD8Async"],
-          .copy_to_device = api.library["cuMemcpyHtoDAsync_v2"],
-          .copy_to_host = api.library["cuMemcpyDtoHAsync_v2"],
-          .create_stream = api.library["cuStreamCreate"],
-          .destroy_stream = api.library["cuStreamDestroy_v2"],
-          .synchronize_stream = api.library["cuStreamSynchronize"],
-          .stream_wait = api.library["cuStreamWaitEvent"],
-          .create_event = api.library["cuEventCreate"],
-          .destroy_event = api.library["cuEventDestroy_v2"],
-          .record_event = api.library["cuEventRecord"],
-          .synchronize_event = api.library["cuEventSynchronize"],
-          .milliseconds_between = api.library["cuEventElapsedTime"],
-          .load_module = api.library["cuModuleLoadData"],
-          .unload_module = api.library["cuModuleUnload"],
-          .module_function = api.library["cuModuleGetFunction"],
-          .launch = api.library["cuLaunchKernel"]};
+  return {.find = [library = api.library](const char* name, const char*) { return library[name]; },
+          .check = api.check,
+          .make_current = [set = api.set_context, context] { set(context.get()); }};
 }
 
 class CudaDriver final : public ModuleDriver {

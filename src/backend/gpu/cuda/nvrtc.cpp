@@ -2,7 +2,7 @@
 
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/installation.h"
-#include "backend/gpu/module/rtc_compiler.h"
+#include "backend/gpu/module/rtc.h"
 #include "base/error.h"
 #include "base/files.h"
 
@@ -14,43 +14,31 @@ std::vector<std::string> candidates(int driver_major_version) {
   return installed_copies("libnvrtc.so", driver_major_version);
 }
 
-class Nvrtc final : public RtcCompiler {
- public:
-  Nvrtc(SharedLibrary library, int capability)
-      : RtcCompiler(std::move(library), {"nvrtc", "CUBIN"}), capability_(capability) {}
+bool knows_chip(const Rtc& nvrtc, int capability) {
+  int count = 0;
+  nvrtc.call("GetNumSupportedArchs", &count);
+  std::vector<int> known(count);
+  nvrtc.call("GetSupportedArchs", known.data());
+  return std::ranges::count(known, capability) > 0;
+}
 
-  bool knows_chip() const {
-    int count = 0;
-    call("GetNumSupportedArchs", &count);
-    std::vector<int> known(count);
-    call("GetSupportedArchs", known.data());
-    return std::find(known.begin(), known.end(), capability_) != known.end();
-  }
-
-  std::string name() const override {
-    int major = 0;
-    int minor = 0;
-    call("Version", &major, &minor);
-    return fmt::format("NVRTC {}.{}", major, minor);
-  }
-
-  std::vector<std::string> options() const override {
-    // Each kernel file holds functions that only its other kernels call (diagnostic 177).
-    return {fmt::format("--gpu-architecture=sm_{}", capability_), "--std=c++14", "--diag-suppress=177"};
-  }
-
-  std::string compile(const std::string& source) const override {
-    load_beside(library().name(), "libnvrtc-builtins.so.*");
-    return RtcCompiler::compile(source);
-  }
-
- private:
-  int capability_;
-};
+Compiler compiler_for(const Rtc& nvrtc, int capability) {
+  int major = 0;
+  int minor = 0;
+  nvrtc.call("Version", &major, &minor);
+  const std::string name = fmt::format("NVRTC {}.{}", major, minor);
+  // Each kernel file holds functions that only its other kernels call (diagnostic 177).
+  const std::vector<std::string> options{fmt::format("--gpu-architecture=sm_{}", capability), "--std=c++14",
+                                         "--diag-suppress=177"};
+  return {name, options, [=](const std::string& source) {
+            load_beside(nvrtc.library.name(), "libnvrtc-builtins.so.*");
+            return nvrtc.compile(name, options, source);
+          }};
+}
 
 }  // namespace
 
-std::unique_ptr<Compiler> open_compiler(int capability, int driver_major_version) {
+Compiler open_compiler(int capability, int driver_major_version) {
   if (driver_major_version < kOldestMajorVersion) {
     fail("the NVIDIA driver supports only CUDA {}: install version 525 or later", driver_major_version);
   }
@@ -58,9 +46,10 @@ std::unique_ptr<Compiler> open_compiler(int capability, int driver_major_version
   for (const std::string& name : candidates(driver_major_version)) {
     const auto library = SharedLibrary::open(name, environment("TEMPER_NVRTC") ? &problem : nullptr);
     if (!library) continue;
-    auto compiler = std::make_unique<Nvrtc>(*library, capability);
-    if (compiler->knows_chip()) return compiler;
-    problem = fmt::format("{} ({}) cannot compile for sm_{}", compiler->name(), name, capability);
+    const Rtc nvrtc{*library, "nvrtc", "CUBIN"};
+    Compiler compiler = compiler_for(nvrtc, capability);
+    if (knows_chip(nvrtc, capability)) return compiler;
+    problem = fmt::format("{} ({}) cannot compile for sm_{}", compiler.name, name, capability);
   }
   // CUDA 13 dropped the chips before sm_75.
   const int wanted = capability < 75 ? 12 : driver_major_version;

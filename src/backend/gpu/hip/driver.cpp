@@ -51,32 +51,9 @@ struct Api {
 
 ModuleApi module_api(const Api& api, int index) {
   api.check(api.set_device(index), "open the device");
-  return {.check = api.check,
-          .make_current = [set = api.set_device, index] { set(index); },
-          .synchronize = api.library["hipDeviceSynchronize"],
-          .memory_info = api.library["hipMemGetInfo"],
-          .allocate = api.library["hipMalloc"],
-          .free = api.library["hipFree"],
-          .allocate_pinned = api.library["hipHostMalloc"],
-          .free_pinned = api.library["hipHostFree"],
-          .pin = api.library["hipHostRegister"],
-          .unpin = api.library["hipHostUnregister"],
-          .fill = api.library["hipMemsetD8Async"],
-          .copy_to_device = api.library["hipMemcpyHtoDAsync"],
-          .copy_to_host = api.library["hipMemcpyDtoHAsync"],
-          .create_stream = api.library["hipStreamCreateWithFlags"],
-          .destroy_stream = api.library["hipStreamDestroy"],
-          .synchronize_stream = api.library["hipStreamSynchronize"],
-          .stream_wait = api.library["hipStreamWaitEvent"],
-          .create_event = api.library["hipEventCreateWithFlags"],
-          .destroy_event = api.library["hipEventDestroy"],
-          .record_event = api.library["hipEventRecord"],
-          .synchronize_event = api.library["hipEventSynchronize"],
-          .milliseconds_between = api.library["hipEventElapsedTime"],
-          .load_module = api.library["hipModuleLoadData"],
-          .unload_module = api.library["hipModuleUnload"],
-          .module_function = api.library["hipModuleGetFunction"],
-          .launch = api.library["hipModuleLaunchKernel"]};
+  return {.find = [library = api.library](const char*, const char* name) { return library[name]; },
+          .check = api.check,
+          .make_current = [set = api.set_device, index] { set(index); }};
 }
 
 int count_devices(const Api& api) {
@@ -201,8 +178,7 @@ std::unique_ptr<Driver> open(int index) {
   if (const auto version = environment("HSA_OVERRIDE_GFX_VERSION")) {
     warn(
         "HSA_OVERRIDE_GFX_VERSION={} makes ROCm call this GPU {}, and another chip's code may give wrong "
-        "numbers; "
-        "Temper compiles for the real chip, so unset it",
+        "numbers; Temper compiles for the real chip, so unset it",
         *version, driver->chip().target);
   }
   return driver;

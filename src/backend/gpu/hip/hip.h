@@ -27,6 +27,6 @@ Chip chip_of(std::string_view target_id, int wave);
 std::vector<std::string> compiler_options(const Chip& chip);
 
 // hipRTC for a chip. Throws an Error that says how to install it.
-std::unique_ptr<Compiler> open_compiler(const Chip& chip);
+Compiler open_compiler(const Chip& chip);
 
 }  // namespace temper::gpu::hip

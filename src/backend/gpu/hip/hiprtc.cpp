@@ -1,25 +1,9 @@
 #include "backend/gpu/hip/hip.h"
 #include "backend/gpu/hip/installation.h"
-#include "backend/gpu/module/rtc_compiler.h"
+#include "backend/gpu/module/rtc.h"
 
 namespace temper::gpu::hip {
 namespace {
-
-class Hiprtc final : public RtcCompiler {
- public:
-  Hiprtc(const Installation& rocm, Chip chip)
-      : RtcCompiler(rocm.compiler, {"hiprtc", "Code"}), version_(rocm.version), chip_(std::move(chip)) {}
-
-  std::string name() const override { return "hipRTC " + version_; }
-  std::vector<std::string> options() const override { return compiler_options(chip_); }
-  std::string advice_on_crash() const override {
-    return fmt::format("it may be too old to know {}, so install a newer ROCm", chip_.target);
-  }
-
- private:
-  std::string version_;
-  Chip chip_;
-};
 
 // The chips whose instructions prelude/tiles.h has. Later ones need not keep them: gfx1250 does not.
 bool has_tiles(std::string_view target, int wave) {
@@ -48,8 +32,13 @@ std::vector<std::string> compiler_options(const Chip& chip) {
   return options;
 }
 
-std::unique_ptr<Compiler> open_compiler(const Chip& chip) {
-  return std::make_unique<Hiprtc>(find_installation(), chip);
+Compiler open_compiler(const Chip& chip) {
+  const Installation rocm = find_installation();
+  const Rtc hiprtc{rocm.compiler, "hiprtc", "Code"};
+  const std::string name = "hipRTC " + rocm.version;
+  const std::vector<std::string> options = compiler_options(chip);
+  return {name, options, [=](const std::string& source) { return hiprtc.compile(name, options, source); },
+          fmt::format("it may be too old to know {}, so install a newer ROCm", chip.target)};
 }
 
 Prelude prelude() {

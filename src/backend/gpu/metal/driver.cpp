@@ -5,7 +5,6 @@
 #include "backend/gpu/metal/commands.h"
 #include "backend/gpu/metal/metal.h"
 #include "backend/gpu/metal/pipelines.h"
-#include "backend/gpu/metal/probe.h"
 #include "backend/gpu/metal/residency.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -63,28 +62,17 @@ Device find_device(bool* seen = nullptr) {
        name_of(devices.front().get()));
 }
 
-// Keeps the Mac from idle sleep. The display may still turn off.
-class Awake {
- public:
-  Awake() {
-    const Pool pool;
-    process_ = process_info();
-    activity_ = retained(NSProcessInfo::kBeginActivity(process_, kActivityUserInitiated,
-                                                       to_ns_string("Temper is using the GPU")));
-  }
-
-  ~Awake() {  // NOLINT(bugprone-exception-escape): as for ~Commands
-    const Pool pool;
-    NSProcessInfo::kEndActivity(process_, activity_.get());
-  }
-
-  Awake(const Awake&) = delete;
-  Awake& operator=(const Awake&) = delete;
-
- private:
-  Id process_ = nullptr;  // a singleton
-  Owned activity_;
-};
+// Keeps the Mac from idle sleep for as long as the result lives. The display may still turn off.
+std::shared_ptr<void> keep_awake() {
+  const Pool pool;
+  Id activity = NSProcessInfo::kBeginActivity(process_info(), kActivityUserInitiated,
+                                              to_ns_string("Temper is using the GPU"));
+  return {NSObject::kRetain(activity), [](Id ended) {
+            const Pool ending;
+            NSProcessInfo::kEndActivity(process_info(), ended);
+            NSObject::kRelease(ended);
+          }};
+}
 
 class MetalDriver final : public Driver {
  public:
@@ -167,7 +155,7 @@ class MetalDriver final : public Driver {
   }
 
   Device device_;
-  Awake awake_;
+  std::shared_ptr<void> awake_ = keep_awake();
   Commands commands_;
   Residency residency_;
   int64_t max_buffer_bytes_ = 0;

@@ -22,5 +22,7 @@ Prelude prelude();
 
 // The kernel that tells whether prelude().tiles works on a GPU.
 KernelText probe_text();
+// Runs that kernel. Returns nullopt if the tiles work, or else one line on why not.
+std::optional<std::string> probe_tiles(Driver& driver);
 
 }  // namespace temper::gpu::metal

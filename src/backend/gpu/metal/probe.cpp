@@ -1,5 +1,3 @@
-#include "backend/gpu/metal/probe.h"
-
 #include <algorithm>
 #include <array>
 

@@ -22,8 +22,7 @@ bool uses_residency(Id device) {
     return MTLDevice::kSupportsFamily(device, kGPUFamilyMetal3);
   warn(
       "macOS 14 cannot keep the GPU's memory resident, which slows large models and each answer after a "
-      "pause: "
-      "update to macOS 15 or later");
+      "pause: update to macOS 15 or later");
   return false;
 }
 

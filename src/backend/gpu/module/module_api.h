@@ -4,6 +4,8 @@
 #include <memory>
 #include <string_view>
 
+#include "system/shared_library.h"
+
 namespace temper::gpu {
 
 // Turns a call's status into an Error.
@@ -17,35 +19,40 @@ struct StatusCheck {
 // The calls of CUDA and HIP that differ only in name, for one open device. CUDA's device pointer is a 64-bit
 // integer, passed as a pointer is.
 struct ModuleApi {
+  std::function<SharedLibrary::Symbol(const char* in_cuda, const char* in_hip)> find;
   StatusCheck check;
   // The current device belongs to the calling thread, which another driver may have used since. A failure
   // here shows in the call that follows.
   std::function<void()> make_current;
-  int (*synchronize)();
-  int (*memory_info)(size_t* available, size_t* total);
-  int (*allocate)(void**, size_t);
-  int (*free)(void*);
-  int (*allocate_pinned)(void**, size_t, unsigned flags);
-  int (*free_pinned)(void*);
-  int (*pin)(void*, size_t, unsigned flags);
-  int (*unpin)(void*);
-  int (*fill)(void*, unsigned char, size_t, void* stream);
-  int (*copy_to_device)(void*, const void*, size_t, void* stream);
-  int (*copy_to_host)(void*, void*, size_t, void* stream);
-  int (*create_stream)(void**, unsigned flags);
-  int (*destroy_stream)(void*);
-  int (*synchronize_stream)(void*);
-  int (*stream_wait)(void* stream, void* event, unsigned flags);
-  int (*create_event)(void**, unsigned flags);
-  int (*destroy_event)(void*);
-  int (*record_event)(void* event, void* stream);
-  int (*synchronize_event)(void*);
-  int (*milliseconds_between)(float*, void* start, void* end);
-  int (*load_module)(void**, const void*);
-  int (*unload_module)(void*);
-  int (*module_function)(void**, void*, const char*);
+  int (*synchronize)() = find("cuCtxSynchronize", "hipDeviceSynchronize");
+  int (*memory_info)(size_t* available, size_t* total) = find("cuMemGetInfo_v2", "hipMemGetInfo");
+  int (*allocate)(void**, size_t) = find("cuMemAlloc_v2", "hipMalloc");
+  int (*free)(void*) = find("cuMemFree_v2", "hipFree");
+  int (*allocate_pinned)(void**, size_t, unsigned flags) = find("cuMemHostAlloc", "hipHostMalloc");
+  int (*free_pinned)(void*) = find("cuMemFreeHost", "hipHostFree");
+  int (*pin)(void*, size_t, unsigned flags) = find("cuMemHostRegister_v2", "hipHostRegister");
+  int (*unpin)(void*) = find("cuMemHostUnregister", "hipHostUnregister");
+  int (*fill)(void*, unsigned char, size_t, void* stream) = find("cuMemsetD8Async", "hipMemsetD8Async");
+  int (*copy_to_device)(void*, const void*, size_t, void* stream) = find("cuMemcpyHtoDAsync_v2",
+                                                                         "hipMemcpyHtoDAsync");
+  int (*copy_to_host)(void*, void*, size_t, void* stream) = find("cuMemcpyDtoHAsync_v2",
+                                                                 "hipMemcpyDtoHAsync");
+  int (*create_stream)(void**, unsigned flags) = find("cuStreamCreate", "hipStreamCreateWithFlags");
+  int (*destroy_stream)(void*) = find("cuStreamDestroy_v2", "hipStreamDestroy");
+  int (*synchronize_stream)(void*) = find("cuStreamSynchronize", "hipStreamSynchronize");
+  int (*stream_wait)(void* stream, void* event, unsigned flags) = find("cuStreamWaitEvent",
+                                                                       "hipStreamWaitEvent");
+  int (*create_event)(void**, unsigned flags) = find("cuEventCreate", "hipEventCreateWithFlags");
+  int (*destroy_event)(void*) = find("cuEventDestroy_v2", "hipEventDestroy");
+  int (*record_event)(void* event, void* stream) = find("cuEventRecord", "hipEventRecord");
+  int (*synchronize_event)(void*) = find("cuEventSynchronize", "hipEventSynchronize");
+  int (*milliseconds_between)(float*, void* start, void* end) = find("cuEventElapsedTime",
+                                                                     "hipEventElapsedTime");
+  int (*load_module)(void**, const void*) = find("cuModuleLoadData", "hipModuleLoadData");
+  int (*unload_module)(void*) = find("cuModuleUnload", "hipModuleUnload");
+  int (*module_function)(void**, void*, const char*) = find("cuModuleGetFunction", "hipModuleGetFunction");
   int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void* stream,
-                void**, void**);
+                void**, void**) = find("cuLaunchKernel", "hipModuleLaunchKernel");
 
   const ModuleApi& current() const;
   // For releasing what work under way may be using.

@@ -90,7 +90,7 @@ void ModuleDriver::read(BufferView from, void* to, int64_t bytes) {
 
 std::vector<BuiltKernel> ModuleDriver::build(std::span<const KernelText> texts) {
   std::vector<BuiltKernel> built;
-  for (Compiled& compiled : compile_all(*device_.compiler, texts)) {
+  for (Compiled& compiled : compile_all(device_.compiler, texts)) {
     try {
       if (compiled.binary.empty()) throw Error(compiled.diagnostics);
       built.push_back({load_kernel(std::move(compiled.binary), texts[built.size()].entry), ""});

@@ -15,7 +15,7 @@ namespace temper::gpu {
 struct FoundDevice {
   DeviceInfo info;
   Chip chip;
-  std::unique_ptr<Compiler> compiler;
+  Compiler compiler;
   bool takes_host_memory = false;  // and has none of its own
 };
 
@@ -26,7 +26,7 @@ class ModuleDriver : public Driver {
 
   const DeviceInfo& info() const override { return device_.info; }
   const Chip& chip() const override { return device_.chip; }
-  std::string compiler() const override { return device_.compiler->name(); }
+  std::string compiler() const override { return device_.compiler.name; }
 
   int64_t available_bytes() const override;
   int64_t free_bytes() const override;

@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "base/integers.h"
-#include "base/log.h"
 #include "base/scope_exit.h"
 #include "base/stopwatch.h"
 

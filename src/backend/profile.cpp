@@ -5,7 +5,6 @@
 #include <map>
 #include <tuple>
 
-#include "base/error.h"
 #include "base/integers.h"
 #include "base/random.h"
 #include "base/scope_exit.h"
@@ -13,32 +12,14 @@
 namespace temper {
 namespace {
 
-// Finds what each op needs.
-class CostCounter {
- public:
-  explicit CostCounter(Backend& backend) : backend_(backend) {}
-
-  void add(ops::Op op, OpTime& total) {
-    ++total.calls;
-    for (const ops::Operand& operand : ops::operands_of(op))
-      total.bytes += ops::bytes_of(*operand.tensor) * (operand.access == ops::kReadWrite ? 2 : 1);
-    const ops::Cost cost = ops::cost_of(op, [this](const Tensor& tensor) { return integers(tensor); });
-    total.operations += cost.operations;
-    total.bytes -= cost.skipped_bytes;
-  }
-
- private:
-  // Reading makes the host wait, so layers that share their key ranges share one reading.
-  const std::vector<int32_t>& integers(const Tensor& tensor) {
-    const auto [known, is_new] = read_.try_emplace(
-        {backend_.write_count(), tensor.buffer.get(), tensor.offset, tensor.cols}, tensor.cols);
-    if (is_new) backend_.read(tensor, DType::kI32, known->second.data());
-    return known->second;
-  }
-
-  Backend& backend_;
-  std::map<std::tuple<int64_t, void*, int64_t, int64_t>, std::vector<int32_t>> read_;
-};
+void count_call(ops::Op op, const ops::ReadIntegers& read, OpTime& total) {
+  ++total.calls;
+  for (const ops::Operand& operand : ops::operands_of(op))
+    total.bytes += ops::bytes_of(*operand.tensor) * (operand.access == ops::kReadWrite ? 2 : 1);
+  const ops::Cost cost = ops::cost_of(op, read);
+  total.operations += cost.operations;
+  total.bytes -= cost.skipped_bytes;
+}
 
 constexpr int64_t kMaxTrialBytes = 280 * kMiB;
 constexpr int64_t kFirstSide = 128;
@@ -101,10 +82,17 @@ double sustained_rate(Backend& backend, const Trial& trial) {
 std::vector<OpTime> profile(Backend& backend, const std::function<void()>& work) {
   std::map<std::string, OpTime> totals;
   std::vector<std::pair<OpTime*, Timing>> timings;
-  CostCounter counter(backend);
+  // Reading makes the host wait, so layers that share their key ranges share one reading.
+  std::map<std::tuple<int64_t, void*, int64_t, int64_t>, std::vector<int32_t>> readings;
+  const ops::ReadIntegers read = [&](const Tensor& tensor) {
+    const auto [known, is_new] = readings.try_emplace(
+        {backend.write_count(), tensor.buffer.get(), tensor.offset, tensor.cols}, tensor.cols);
+    if (is_new) backend.read(tensor, DType::kI32, known->second.data());
+    return known->second;
+  };
   backend.observe([&](const ops::Op& op, const std::function<void()>& run) {
     OpTime& total = totals[ops::kind_of(op)];
-    counter.add(op, total);
+    count_call(op, read, total);
     timings.emplace_back(&total, backend.time(run));
   });
   const ScopeExit done([&] { backend.observe(nullptr); });

@@ -1,4 +1,4 @@
-#include "backend/devices/sharing.h"
+#include "backend/devices/devices.h"
 
 #include "support/support.h"
 

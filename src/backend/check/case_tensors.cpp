@@ -87,23 +87,19 @@ Tensor CaseTensors::view_in(const Tensor& whole, int64_t rows, int64_t cols) {
   return whole.slice_rows(kGuardRows, rows).slice_cols(kGuardCols, cols);
 }
 
-void CaseTensors::fill(const Tensor& tensor, float value) {
-  tested_.write(tensor, std::vector<float>(tensor.rows * tensor.cols, value));
-}
-
-Tensor CaseTensors::guarded(DType type, int64_t rows, int64_t cols) {
+Tensor CaseTensors::output(DType type, int64_t rows, int64_t cols) {
   // Operands of one shape get different strides, which shows a kernel that uses one for another.
   const int64_t right = kGuardCols * (1 + std::ssize(wholes_));
   const Tensor whole =
       tested_.allocate(type, rows + 2 * kGuardRows, kGuardCols + round_up(cols, kRowAlignment) + right);
-  if (type != DType::kI32) fill(whole, kNan);
+  if (type != DType::kI32) tested_.write(whole, std::vector<float>(whole.rows * whole.cols, kNan));
   return view_in(whole, rows, cols);
 }
 
 Tensor CaseTensors::filled(DType type, int64_t rows, int64_t cols, const ValueAt& value_at) {
   std::vector<float> values(rows * cols);
   for (int64_t i = 0; i < rows * cols; ++i) values[i] = value_at(i / cols, i % cols);
-  Tensor view = guarded(type, rows, cols);
+  Tensor view = output(type, rows, cols);
   tested_.write(view, values);
   return view;
 }
@@ -112,10 +108,8 @@ Tensor CaseTensors::input(DType type, int64_t rows, int64_t cols, float bound) {
   return filled(type, rows, cols, [&](int64_t, int64_t) { return random_.symmetric(bound); });
 }
 
-Tensor CaseTensors::output(DType type, int64_t rows, int64_t cols) { return guarded(type, rows, cols); }
-
 Tensor CaseTensors::integers(const std::vector<int32_t>& values) {
-  Tensor view = guarded(DType::kI32, 1, std::ssize(values));
+  Tensor view = output(DType::kI32, 1, std::ssize(values));
   tested_.write(view, values);
   return view;
 }
@@ -165,8 +159,7 @@ void CaseTensors::compute(ops::Op op) {
 }
 
 CaseTensors::Snapshot CaseTensors::snapshot(const Tensor& view, const std::vector<ops::Operand>& operands) {
-  const auto whole = std::find_if(wholes_.begin(), wholes_.end(),
-                                  [&](const Tensor& each) { return each.buffer == view.buffer; });
+  const auto whole = std::ranges::find(wholes_, view.buffer, &Tensor::buffer);
   TEMPER_ASSERT(whole != wholes_.end());
   Snapshot result{
       *whole, as_stored(view), {}, std::vector<char>(whole->rows * whole->cols * size_of(whole->type))};
@@ -197,8 +190,7 @@ bool CaseTensors::Snapshot::is_in(const Tensor& part, int64_t element) const {
 }
 
 bool CaseTensors::Snapshot::is_guard(int64_t element) const {
-  return std::none_of(operands.begin(), operands.end(),
-                      [&](const Tensor& part) { return is_in(part, element); });
+  return std::ranges::none_of(operands, [&](const Tensor& part) { return is_in(part, element); });
 }
 
 std::string CaseTensors::Snapshot::position(int64_t element) const {

@@ -60,10 +60,8 @@ class CaseTensors {
   void restore_with_finite_guards(const Snapshot& saved);
 
  private:
-  Tensor guarded(DType type, int64_t rows, int64_t cols);
   Tensor quantized_weight(DType type, int64_t rows, int64_t cols);
   Tensor view_in(const Tensor& whole, int64_t rows, int64_t cols);
-  void fill(const Tensor& tensor, float value);
 
   Backend& tested_;
   Backend& trusted_;

@@ -9,6 +9,7 @@
 namespace temper {
 namespace {
 
+using Operands = std::vector<ops::Operand>;
 using Snapshots = std::vector<CaseTensors::Snapshot>;
 
 // From the name, so that adding a case leaves the others as they were.
@@ -18,77 +19,38 @@ uint64_t seed_of(const std::string& name) {
   return seed;
 }
 
-class CaseRun {
- public:
-  CaseRun(const OpCase& op_case, Backend& tested, Backend& trusted)
-      : tested_(tested),
-        trusted_(trusted),
-        tensors_(tested, trusted, seed_of(op_case.name)),
-        op_(op_case.make(tensors_)),
-        operands_(ops::operands_of(op_)) {}
+// Under its own name or, in place, under another.
+bool is_written(const Operands& operands, const Tensor& tensor) {
+  return std::ranges::any_of(operands, [&](const ops::Operand& other) {
+    return other.access != ops::kRead && other.tensor->buffer == tensor.buffer &&
+           other.tensor->offset == tensor.offset;
+  });
+}
 
-  std::optional<std::string> check() {
-    tested_.prepare([&] { tested_.run(op_); });
-    const Snapshots start = snapshots();
-    if (auto difference = compare_op(op_, tested_, trusted_)) return difference;
-    const Snapshots first = snapshots();
-    if (auto damage = find_damage(start, first)) return damage;
+std::optional<std::string> find_damage(const Operands& operands, const Snapshots& before,
+                                       const Snapshots& after) {
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const auto describe = [&](const char* what, int64_t at) {
+      return fmt::format("{}{}, {}, changed from {} to {}", operands[i].name, before[i].position(at), what,
+                         before[i].value(at), after[i].value(at));
+    };
+    if (auto at = before[i].first_change(after[i], /*inside=*/false)) return describe("a guard", *at);
+    if (is_written(operands, *operands[i].tensor)) continue;
+    if (auto at = before[i].first_change(after[i], /*inside=*/true)) return describe("an input", *at);
+  }
+  return std::nullopt;
+}
 
-    for (size_t i = 0; i < operands_.size(); ++i) {
-      if (is_written(operands_[i])) tensors_.restore_with_finite_guards(start[i]);
+std::optional<std::string> find_unrepeated(const Operands& operands, const Snapshots& first,
+                                           const Snapshots& second) {
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (auto at = first[i].first_change(second[i], /*inside=*/true)) {
+      return fmt::format("{}{} is {} in one run and {} in the next", operands[i].name, first[i].position(*at),
+                         first[i].value(*at), second[i].value(*at));
     }
-    const Snapshots restart = snapshots();
-    tested_.run(op_);
-    const Snapshots second = snapshots();
-    if (auto damage = find_damage(restart, second)) return damage;
-    return find_unrepeated(first, second);
   }
-
- private:
-  Snapshots snapshots() {
-    Snapshots result;
-    for (const ops::Operand& operand : operands_)
-      result.push_back(tensors_.snapshot(*operand.tensor, operands_));
-    return result;
-  }
-
-  // Under its own name or, in place, under another.
-  bool is_written(const ops::Operand& operand) const {
-    return std::any_of(operands_.begin(), operands_.end(), [&](const ops::Operand& other) {
-      return other.access != ops::Access::kRead && other.tensor->buffer == operand.tensor->buffer &&
-             other.tensor->offset == operand.tensor->offset;
-    });
-  }
-
-  std::optional<std::string> find_damage(const Snapshots& before, const Snapshots& after) const {
-    for (size_t i = 0; i < operands_.size(); ++i) {
-      const auto describe = [&](const char* what, int64_t at) {
-        return fmt::format("{}{}, {}, changed from {} to {}", operands_[i].name, before[i].position(at), what,
-                           before[i].value(at), after[i].value(at));
-      };
-      if (auto at = before[i].first_change(after[i], /*inside=*/false)) return describe("a guard", *at);
-      if (is_written(operands_[i])) continue;
-      if (auto at = before[i].first_change(after[i], /*inside=*/true)) return describe("an input", *at);
-    }
-    return std::nullopt;
-  }
-
-  std::optional<std::string> find_unrepeated(const Snapshots& first, const Snapshots& second) const {
-    for (size_t i = 0; i < operands_.size(); ++i) {
-      if (auto at = first[i].first_change(second[i], /*inside=*/true)) {
-        return fmt::format("{}{} is {} in one run and {} in the next", operands_[i].name,
-                           first[i].position(*at), first[i].value(*at), second[i].value(*at));
-      }
-    }
-    return std::nullopt;
-  }
-
-  Backend& tested_;
-  Backend& trusted_;
-  CaseTensors tensors_;
-  ops::Op op_;
-  std::vector<ops::Operand> operands_;  // they point into op_
-};
+  return std::nullopt;
+}
 
 }  // namespace
 
@@ -103,7 +65,30 @@ void prepare_cases(const std::vector<OpCase>& cases, Backend& tested, Backend& t
 }
 
 std::optional<std::string> check_case(const OpCase& op_case, Backend& tested, Backend& trusted) {
-  return CaseRun(op_case, tested, trusted).check();
+  CaseTensors tensors(tested, trusted, seed_of(op_case.name));
+  ops::Op op = op_case.make(tensors);
+  const Operands operands = ops::operands_of(op);
+  const auto snapshots = [&] {
+    Snapshots result;
+    for (const ops::Operand& operand : operands)
+      result.push_back(tensors.snapshot(*operand.tensor, operands));
+    return result;
+  };
+
+  tested.prepare([&] { tested.run(op); });
+  const Snapshots start = snapshots();
+  if (auto difference = compare_op(op, tested, trusted)) return difference;
+  const Snapshots first = snapshots();
+  if (auto damage = find_damage(operands, start, first)) return damage;
+
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (is_written(operands, *operands[i].tensor)) tensors.restore_with_finite_guards(start[i]);
+  }
+  const Snapshots restart = snapshots();
+  tested.run(op);
+  const Snapshots second = snapshots();
+  if (auto damage = find_damage(operands, restart, second)) return damage;
+  return find_unrepeated(operands, first, second);
 }
 
 }  // namespace temper

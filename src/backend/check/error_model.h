@@ -114,6 +114,12 @@ struct ErrorModel {
   }
 };
 
+// Adds the errors of grad_x, where each stretch of x that is as long as the weight has its own RMS norm.
+void add_norm_gradient(ErrorModel& m, const HostMatrix& x, double epsilon);
+// Adds the errors of the fused LoRA products whose operands' names start with `name`.
+void add_lora_errors(ErrorModel& m, const std::string& name, const ops::LoraOutputGradient& lora,
+                     const Inexact& dy);
+
 // The size of an optional operand's element.
 inline double size_or(const ErrorModel& m, std::string_view name, int64_t row, int64_t col, double missing) {
   const auto found = m.before.find(name);

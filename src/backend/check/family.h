@@ -56,6 +56,9 @@ using FloatLimits = std::numeric_limits<float>;
 
 // For add_like.
 constexpr int64_t kRows = 33;
+// A size at which fused LoRA products sum across groups both ways.
+constexpr int64_t kLoraRows = 270;
+constexpr int64_t kLoraCols = 556;
 
 inline bool is_f32(const Tensor& tensor) { return tensor.type == kF32; }
 

@@ -1,4 +1,4 @@
-#include "backend/check/norm.h"
+#include "backend/check/family.h"
 
 namespace temper::cases {
 namespace {
@@ -70,8 +70,7 @@ void add_cases(CasesOf<ops::Rope>& cases) {
 }
 
 void add_like(Cases& cases, const ops::Rope& op) {
-  cases.add(joined(op.head_size, op.table.cols, static_cast<int>(op.pairing), op.inverse),
-            RopeCase{kRows, 3, op.head_size, op.table.cols / 2, op.pairing, op.inverse});
+  cases.make<RopeCase>(kRows, 3, op.head_size, op.table.cols / 2, op.pairing, op.inverse);
 }
 
 void add_errors(ErrorModel& m, const ops::Rope& /*op*/) {

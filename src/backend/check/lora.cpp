@@ -1,4 +1,4 @@
-#include "backend/check/lora.h"
+#include "backend/check/family.h"
 
 namespace temper::cases {
 

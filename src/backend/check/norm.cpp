@@ -1,4 +1,4 @@
-#include "backend/check/norm.h"
+#include "backend/check/family.h"
 
 namespace temper::cases {
 

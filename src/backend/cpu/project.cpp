@@ -35,7 +35,7 @@ struct ProjectedInput {
   RoundedGroup* groups;
   float* reordered;
 
-  // Those that are stored together with `row`.
+  // The rounded rows that are stored together with `row`.
   RoundedRows rounded(int64_t row) const {
     const int64_t first = row - row % RoundedRows::kMostRows;
     return {groups + first * exact.cols / RoundedGroup::kValues,
@@ -88,7 +88,7 @@ class Projection {
  private:
   // Fills `tile` with the columns of y from `first` on, which may belong to several projections.
   void find(Range rows, int64_t first, const Matrix& tile, ThreadScratch& scratch) const {
-    int64_t start = 0, rank_start = 0;  // of this projection, in y and in t
+    int64_t start = 0, rank_start = 0;  // of this projection, in y and in lora_down
     for (size_t p = 0; p < op_.weights.size() && op_.weights[p]; ++p) {
       const Tensor &weight = op_.weights[p], &lora_b = op_.lora_b[p];
       const int64_t begin = std::max(first, start), end = std::min(first + tile.cols, start + weight.rows);

@@ -1,8 +1,5 @@
 #include "backend/devices/sensors.h"
 
-#include <map>
-#include <mutex>
-
 #include "backend/cpu/cpu_sensor.h"
 #include "backend/devices/devices.h"
 #include "backend/devices/vendors.h"
@@ -10,24 +7,14 @@
 
 namespace temper {
 
-struct Sensors::State {
-  std::mutex mutex;
-  std::map<std::string, Sensor> open;
-};
-
-Sensors::Sensors() : state_(std::make_unique<State>()) {}
-Sensors::~Sensors() = default;
-
 Reading Sensors::read(const std::string& device_id) {
   const Vendor* vendor = vendor_of(device_id);
   if (!is_device_name(device_id) || (vendor == nullptr && device_id != "cpu")) return {};
-  const std::scoped_lock lock(state_->mutex);
+  const std::scoped_lock lock(mutex_);
   try {
-    if (!state_->open.contains(device_id)) {
-      state_->open.emplace(device_id,
-                           vendor != nullptr ? vendor->open_sensor(index_of(device_id)) : cpu::open_sensor());
-    }
-    return state_->open.at(device_id)();
+    if (!open_.contains(device_id))
+      open_[device_id] = vendor != nullptr ? vendor->open_sensor(index_of(device_id)) : cpu::open_sensor();
+    return open_.at(device_id)();
   } catch (const std::exception&) {
     return {};  // the device or its library is not there
   }

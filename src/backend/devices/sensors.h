@@ -1,6 +1,7 @@
 #pragma once
 
-#include <memory>
+#include <map>
+#include <mutex>
 #include <string>
 
 #include "backend/reading.h"
@@ -13,15 +14,12 @@ namespace temper {
 // reading takes a tenth of a second.
 class Sensors {
  public:
-  Sensors();
-  ~Sensors();
-
   // `device_id` is such as "cpu" or "cuda:0". Nothing is known of a device that is not there.
   Reading read(const std::string& device_id);
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  std::mutex mutex_;
+  std::map<std::string, Sensor> open_;
 };
 
 // Each field is a number or null.

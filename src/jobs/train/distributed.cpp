@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "backend/devices/sharing.h"
+#include "backend/devices/devices.h"
 #include "base/digest.h"
 #include "base/json.h"
 #include "base/log.h"

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <set>
 
-#include "backend/devices/sharing.h"
+#include "backend/devices/devices.h"
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/gpu_backend.h"
 #include "base/integers.h"

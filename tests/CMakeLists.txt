@@ -79,6 +79,7 @@ add_subdirectory(msl)
 add_subdirectory(compilers)
 
 add_executable(probe probe/probe.cpp)
+target_include_directories(probe PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(probe PRIVATE temper_train_job)
 add_executable(quantize_file probe/quantize_file.cpp)
 target_link_libraries(quantize_file PRIVATE temper_formats)

@@ -34,7 +34,7 @@ DecoderConfig tiny_config() {
 std::vector<double> train_tiny_model(Backend& backend) {
   const DecoderConfig config = tiny_config();
   Decoder model(backend, config, *random_weights(1), {.lora_rank = 16});
-  model.attach(new_adapter(config, 16, 32, 1), true);
+  model.add_adapter(new_adapter(config, 16, 32, 1), true);
   Random random(1);
   std::vector<Example> examples;
   for (const int length : {33, 9, 31}) {

@@ -20,6 +20,12 @@ NormId Block::add_norm(Module norm) {
   return NormId{norms_.size() - 1};
 }
 
+Layer blocks_of(const std::vector<Layer>& layers) {
+  Layer all;
+  for (const Layer& layer : layers) all.insert(all.end(), layer.begin(), layer.end());
+  return all;
+}
+
 std::vector<Module> projections_of(const Layer& layer) {
   std::vector<Module> all;
   for (const auto& block : layer) {

@@ -83,6 +83,9 @@ constexpr int64_t kMaxLayers = 1024;  // of any model
 // Blocks that are streamed and recomputed together.
 using Layer = std::vector<std::shared_ptr<const Block>>;
 
+// The blocks of all these layers, in order.
+Layer blocks_of(const std::vector<Layer>& layers);
+
 std::vector<Module> projections_of(const Layer& layer);
 // The layer's norms, then its projections.
 std::vector<Module> modules_of(const Layer& layer);

@@ -34,13 +34,12 @@ LayerStack::LayerStack(const WeightLoader& load, std::vector<Layer> layers)
       layers_(std::move(layers)),
       streamed_layers_(load.placement.streamed_layers),
       layout_{.decode_ahead = load.placement.decode_ahead || backend_.has_matmul_library()} {
-  int64_t most_projections = 0;  // of one input
-  for (const Layer& layer : layers_) {
-    for (const auto& block : layer) {
-      for (const auto& projections : block->linears())
-        most_projections = std::max(most_projections, std::ssize(projections));
-    }
+  for (const Layer& layer : layers_)
     weights_.push_back(load.layer(layer, std::ssize(weights_) < streamed_layers_));
+  int64_t most_projections = 0;  // of one input
+  for (const auto& block : blocks_of(layers_)) {
+    for (const auto& projections : block->linears())
+      most_projections = std::max(most_projections, std::ssize(projections));
   }
   if (backend_.has_matmul_library())
     layout_.spare_columns =
@@ -67,11 +66,6 @@ const LoraSet& LayerStack::add_adapter(LoraSet adapter) {
   backend_.prepare([&] { added.reset_stored_b(); });
   added.reset_stored_b();
   return added;
-}
-
-void LayerStack::remove_adapters() {
-  bind(nullptr);
-  adapters_.clear();
 }
 
 void LayerStack::bind(const LoraSet* adapter) {

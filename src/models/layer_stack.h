@@ -33,7 +33,6 @@ class LayerStack {
 
   // Adapters are numbered from 0 in the order added. The newest is in use.
   const LoraSet& add_adapter(LoraSet adapter);
-  void remove_adapters();
   const LoraSet& adapter(size_t index) const { return adapters_.at(index); }
   const LoraSet* adapter_in_use() const { return in_use_; }
   // Later passes use that adapter, or none. No op runs, so each adapter's passes can be replayed.

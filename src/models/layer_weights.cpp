@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/integers.h"
+#include "checkpoints/merged_tensor.h"
 #include "nn/lora.h"
 #include "quant/quantize.h"
 
@@ -115,7 +116,11 @@ void LayerWeights::move_to(const Tensor& copy) {
 }
 
 HostTensor WeightLoader::take(const std::string& name, const std::vector<int64_t>& shape) const {
-  return backend.counting_only() ? HostTensor{weights.type_of(name), shape} : weights.take(name, shape);
+  if (backend.counting_only()) return {weights.type_of(name), shape};
+  HostTensor stored = weights.take(name, shape);
+  if (!rounds_to_bf16 || shape.size() < 2 || (stored.type != DType::kF16 && stored.type != DType::kF32))
+    return stored;
+  return MergedTensor{.name = name, .base = std::move(stored), .stochastic = true}.as(DType::kBF16, 0);
 }
 
 BlockWeights::Norm WeightLoader::norm(const Module& module) const {
@@ -131,9 +136,7 @@ LayerWeights WeightLoader::layer(const Layer& blocks, bool on_host) const {
     BlockWeights& block = loaded.blocks.emplace_back();
     for (const Module& module : modules->norms()) block.norms.push_back(norm(module));
     for (const std::vector<Module>& projections : modules->linears()) {
-      nn::Linear& linear = block.linears.emplace_back();
-      if (projections.empty()) continue;
-      linear = lay_out(*this, projections, bytes);
+      nn::Linear& linear = block.linears.emplace_back(lay_out(*this, projections, bytes));
       if (projections.front().has_bias) load_bias(*this, linear);
     }
   }

@@ -41,6 +41,10 @@ struct WeightLoader {
   Backend& backend;
   Weights& weights;
   Placement placement;
+  // A merged model in f16 or f32 has its tune in the bits that bf16 lacks, so for a device that computes in
+  // bf16, rounding to nearest would give back much of the base. With this, matrices are rounded
+  // stochastically.
+  bool rounds_to_bf16 = false;
 
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) const;
   BlockWeights::Norm norm(const Module& module) const;

@@ -4,14 +4,6 @@
 
 namespace temper {
 
-int64_t Trainables::count() const {
-  int64_t values = 0;
-  for (const nn::ParameterGroup& group : groups) {
-    for (const auto& [key, matrix] : group.named()) values += matrix.value.rows * matrix.value.cols;
-  }
-  return values;
-}
-
 TensorMap Trainables::read(Field field) const {
   return read(
       [&](size_t /*group*/, const nn::Parameter& matrix) { return backend.read_floats(matrix.*field); });

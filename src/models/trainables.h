@@ -17,7 +17,6 @@ struct Trainables {
   TensorMap constants;                         // frozen, but stored with the parameters
   std::map<std::string, std::string> aliases;  // a tied matrix's second key, and its first
 
-  int64_t count() const;  // of the parameters' values, without padding
   // In f32 under their keys, with the constants and aliases.
   TensorMap read(Field field = &nn::Parameter::value) const;
   // The same with other values, which `values_of` gives for a parameter in groups[group].

@@ -8,8 +8,7 @@ namespace temper {
 namespace {
 
 void give_adapters(Decoder& decoder, const ModelSpec& model, Task task, std::span<const Adapter> others) {
-  if (model.adapter && task != Task::kGenerate) decoder.attach(*model.adapter, task == Task::kTrain);
-  if (model.adapter && task == Task::kGenerate) decoder.add_adapter(*model.adapter);
+  if (model.adapter) decoder.add_adapter(*model.adapter, task == Task::kTrain);
   for (const Adapter& adapter : others) decoder.add_adapter(adapter);
 }
 

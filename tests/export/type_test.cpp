@@ -7,6 +7,7 @@
 #include "formats/gguf/gguf.h"
 #include "jobs/export/export_check.h"
 #include "models/language/files/model_source.h"
+#include "models/logits.h"
 #include "plan/planner.h"
 #include "quant/stochastic_rounding.h"
 
@@ -179,14 +180,10 @@ TEST_F(DefaultExports, TheLikeliestTokensAreThoseOfTheLogitsUnderAnyPlan) {
       row.ids.push_back(static_cast<int32_t>(random.below(source.config().vocabulary)));
       row.trained.push_back(i % 3 != 0);
     }
-    const auto logits = [&] {
-      nn::Tape tape = decoder.make_tape(40, false);
-      return decoder.logits(tape, pack({&row}));
-    };
-    backend->prepare([&] { logits(); });
-    const Tensor found = logits();
-    for (int64_t i = 0; i < found.rows; ++i) {
-      const std::vector<float> values = backend->read_floats(found.slice_rows(i, 1));
+    const std::vector<float> found = read_logits(decoder, pack({&row}));
+    const size_t vocabulary = decoder.config().vocabulary;
+    for (size_t first = 0; first < found.size(); first += vocabulary) {
+      const auto values = std::span(found).subspan(first, vocabulary);
       wanted.push_back(static_cast<int32_t>(std::ranges::max_element(values) - values.begin()));
     }
   }

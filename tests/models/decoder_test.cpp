@@ -87,22 +87,22 @@ TEST(Adapter, AMissingOrUnusedTensorIsNamed) {
   const std::string key = adapter_key("model.layers.1.mlp.up_proj", 'B');
   Adapter adapter = read_adapter(tiny("adapter"));
   adapter.tensors[adapter_key("model.layers.2.mlp.up_proj", 'B')] = adapter.tensors[key];
-  EXPECT_THAT(error_of([&] { t.model->attach(adapter, false); }), HasSubstr("layers.2.mlp.up_proj"));
+  EXPECT_THAT(error_of([&] { t.model->add_adapter(adapter, false); }), HasSubstr("layers.2.mlp.up_proj"));
   adapter.tensors.erase(key);
-  EXPECT_THAT(error_of([&] { t.model->attach(adapter, false); }), HasSubstr(key + " is missing"));
+  EXPECT_THAT(error_of([&] { t.model->add_adapter(adapter, false); }), HasSubstr(key + " is missing"));
 }
 
 TEST(Adapter, TensorsMustBeThoseThatTheSettingsCallFor) {
   const TinyLlama t;
   Adapter adapter = read_adapter(tiny("adapter"));
   adapter.layers = {"0"};
-  EXPECT_THAT(error_of([&] { t.model->attach(adapter, false); }), HasSubstr("no place for the tensor"));
+  EXPECT_THAT(error_of([&] { t.model->add_adapter(adapter, false); }), HasSubstr("no place for the tensor"));
   std::erase_if(adapter.tensors,
                 [](const auto& entry) { return entry.first.find(".1.") != std::string::npos; });
-  t.model->attach(adapter, false);
+  t.model->add_adapter(adapter, false);
   EXPECT_EQ(t.model->adapter().read().targets.size(), 7);
   adapter.layers = {};
-  EXPECT_THAT(error_of([&] { t.model->attach(adapter, false); }), HasSubstr("is missing"));
+  EXPECT_THAT(error_of([&] { t.model->add_adapter(adapter, false); }), HasSubstr("is missing"));
 }
 
 TEST(Adapter, RegularExpressionsSayWhichTensorsMustBeThere) {
@@ -116,7 +116,7 @@ TEST(Adapter, RegularExpressionsSayWhichTensorsMustBeThere) {
     config["target_modules"] = targets;
     config["exclude_modules"] = excluded;
     folder.write(kAdapterConfigFile, to_text(config));
-    t.model->attach(read_adapter(folder.path()), false);
+    t.model->add_adapter(read_adapter(folder.path()), false);
   };
   const auto error_with = [&](const Json& targets, const Json& excluded = {}) {
     return error_of([&] { attach(targets, excluded); });

@@ -36,7 +36,7 @@ INSTANTIATE_TEST_SUITE_P(, Families, ::testing::Values("gemma3-capped", "qwen2-w
                          });
 
 TEST_P(Families, LossAndGradientsMatchPeft) {
-  model.attach(*spec.adapter, true);
+  model.add_adapter(*spec.adapter, true);
   const Workload workload = workload_of({&row}, Task::kTrain);
   const SftTrainer trainer(model, plain_plan(*backend, model.config(), workload, workload.most_tokens));
   const Loss loss = trainer.add_gradients({&row});
@@ -49,7 +49,7 @@ TEST_P(Families, LossAndGradientsMatchPeft) {
 
 // The prompt at once, and then a token at a time.
 TEST_P(Families, LogitsThroughTheCacheMatchPeft) {
-  model.attach(*spec.adapter, false);
+  model.add_adapter(*spec.adapter, false);
   model.allow_positions(std::ssize(row.ids));
   const SequenceCache cache = model.make_cache(std::ssize(row.ids));
   std::vector<float> logits;

@@ -23,7 +23,7 @@ class PeftTables : public ::testing::TestWithParam<std::string> {
 
   void expect_pefts_logits(const Path& adapter) const {
     PeftTune tune(GetParam(), adapter);
-    tune.model.attach(*tune.spec.adapter, false);
+    tune.model.add_adapter(*tune.spec.adapter, false);
     const std::vector<float> stored = expected(".ids");
     const std::vector<int32_t> ids(stored.begin(), stored.end());
     tune.model.allow_positions(std::ssize(ids));
@@ -58,12 +58,15 @@ TEST_P(PeftTables, GivesPeftsLogits) { expect_pefts_logits(peft_fixture(GetParam
 TEST_P(PeftTables, TrainsWhatPeftTrainsAndKeepsTheRest) {
   PeftTune tune(GetParam(), peft_fixture(GetParam()));
   if (GetParam().starts_with("rows")) {
-    EXPECT_THAT(error_of([&] { tune.model.attach(*tune.spec.adapter, true); }),
+    EXPECT_THAT(error_of([&] { tune.model.add_adapter(*tune.spec.adapter, true); }),
                 AllOf(HasSubstr("trainable_token_indices"), HasSubstr("--train-embeddings")));
     return;
   }
-  tune.model.attach(*tune.spec.adapter, true);
-  EXPECT_EQ(tune.model.adapter().trainables().count(), expected(".parameters")[0]);
+  tune.model.add_adapter(*tune.spec.adapter, true);
+  int64_t parameters = 0;
+  for (const auto& [key, matrix] : tune.model.adapter().trainables().groups.at(0).named())
+    parameters += matrix.value.rows * matrix.value.cols;
+  EXPECT_EQ(parameters, expected(".parameters")[0]);
   const TemporaryFolder folder;
   write_adapter(folder.path(), tune.model.adapter().read());
   expect_pefts_logits(folder.path());

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "data/text/dataset.h"
 #include "models/language/files/model_source.h"
+#include "models/logits.h"
 #include "options/train_options.h"
 #include "train/objectives/sft.h"
 #include "train/trainer.h"
@@ -14,14 +15,8 @@ namespace {
 
 HostTensor logits_of(const Decoder& model, const Rows& rows) {
   const TokenBatch batch = pack(rows);
-  std::vector<float> logits;
-  const auto compute = [&] {
-    nn::Tape tape = model.make_tape(batch.size(), false);
-    logits = model.backend().read_floats(model.logits(tape, batch));
-  };
-  model.backend().prepare(compute);
-  compute();
-  return HostTensor::from_floats(logits, {std::ssize(batch.outputs), model.config().vocabulary});
+  return HostTensor::from_floats(read_logits(model, batch),
+                                 {std::ssize(batch.outputs), model.config().vocabulary});
 }
 
 void probe(char** arguments) {

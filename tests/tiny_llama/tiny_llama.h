@@ -6,6 +6,7 @@
 #include "data/text/dataset.h"
 #include "data/text/packing.h"
 #include "models/language/files/model_source.h"
+#include "models/logits.h"
 #include "support/support.h"
 #include "train/objectives/sft.h"
 #include "train/trainer.h"
@@ -37,17 +38,6 @@ inline Rows tiny_rows() {
   return rows_of(data.examples);
 }
 
-inline std::vector<float> read_logits(Decoder& model, const TokenBatch& batch) {
-  std::vector<float> values;
-  const auto compute = [&] {
-    nn::Tape tape = model.make_tape(batch.size(), false);
-    values = model.backend().read_floats(model.logits(tape, batch));
-  };
-  model.backend().prepare(compute);
-  compute();
-  return values;
-}
-
 // Supervised training on any rows.
 struct SftTrainer {
   SftTrainer(Decoder& model, const Plan& plan, const OptimizerOptions& options = {},
@@ -74,7 +64,7 @@ struct SftTrainer {
 // tests/fixtures/tiny_llama with its adapter, ready to train.
 struct TinyLlama {
   explicit TinyLlama(std::unique_ptr<Backend> device = open_test_device()) : backend(std::move(device)) {
-    model->attach(*spec.adapter, true);
+    model->add_adapter(*spec.adapter, true);
     model->allow_positions(model->config().context);
   }
 

@@ -145,7 +145,7 @@ class RoundedWeights : public Weights {
 
 std::vector<float> predictions(Backend& backend, Weights& weights, const Placement& placement) {
   Decoder model(backend, small_config(), weights, placement);
-  model.attach(*random_spec(small_config()).adapter, false);
+  model.add_adapter(*random_spec(small_config()).adapter, false);
   Engine engine(model, nullptr, {.context = 32, .cache_tokens = 32, .chunk = 16, .replay = false});
   const std::vector<int32_t> ids = random_examples({24})[0].ids;
   predict(engine, std::span(ids).first(23));
@@ -173,8 +173,8 @@ TEST(Saving, AFrozenAdapterStaysInTheAugmentedWeightUntilAnotherReplacesIt) {
   Decoder augmented(gpu, small_config(), *random_weights(1), {.lora_rank = 8});
   Decoder plain(gpu, small_config(), *random_weights(1));
   for (const Adapter& adapter : {*random_spec(small_config()).adapter, partial}) {
-    augmented.attach(adapter, false);
-    plain.attach(adapter, false);
+    augmented.add_adapter(adapter, false);
+    plain.add_adapter(adapter, false);
     const EngineLimits limits{.context = 32, .cache_tokens = 32, .chunk = 32};
     Engine of_plain(plain, nullptr, limits);
     const std::vector<float> wanted = predict(of_plain, ids);

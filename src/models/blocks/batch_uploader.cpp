@@ -72,14 +72,12 @@ KeyRanges add_ranges(PackedLists& lists, const TokenBatch& batch, int64_t first,
 }  // namespace
 
 BatchUploader::BatchUploader(Backend& backend, const std::vector<Layer>& layers) : backend_(backend) {
-  for (const Layer& layer : layers) {
-    for (const auto& block : layer) {
-      const auto [rotation, window] = dynamic_cast<const TokenBlock&>(*block).needs();
-      if (rotation) rope_tables_.add(*rotation);
-      if (rotation && rotation->rope.long_rope) long_rope_from_ = rotation->rope.long_rope->original_context;
-      if (window > 0) windows_.insert(window);
-      has_sequence_state_ |= !block->state().per_sequence.empty();
-    }
+  for (const auto& block : blocks_of(layers)) {
+    const auto [rotation, window] = dynamic_cast<const TokenBlock&>(*block).needs();
+    if (rotation) rope_tables_.add(*rotation);
+    if (rotation && rotation->rope.long_rope) long_rope_from_ = rotation->rope.long_rope->original_context;
+    if (window > 0) windows_.insert(window);
+    has_sequence_state_ |= !block->state().per_sequence.empty();
   }
 }
 

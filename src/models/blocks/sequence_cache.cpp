@@ -8,26 +8,22 @@ namespace temper {
 SequenceCache::SequenceCache(Backend& backend, const std::vector<Layer>& layers, int64_t tokens,
                              int64_t sequences)
     : backend_(backend) {
-  for (const Layer& layer : layers) {
-    for (const auto& block : layer) {
-      const StateSpec spec = block->state();
-      BlockState& state = states_[block.get()];
-      for (const int64_t width : spec.per_token)
-        state.per_token.push_back(
-            per_token_.emplace_back(backend.allocate(backend.activation_type(), tokens, width)));
-      for (const int64_t width : spec.per_sequence)
-        state.per_sequence.push_back(
-            per_sequence_.emplace_back(backend.allocate(DType::kF32, sequences, width)));
-    }
+  for (const auto& block : blocks_of(layers)) {
+    const StateSpec spec = block->state();
+    BlockState& state = states_[block.get()];
+    for (const int64_t width : spec.per_token)
+      state.per_token.push_back(
+          per_token_.emplace_back(backend.allocate(backend.activation_type(), tokens, width)));
+    for (const int64_t width : spec.per_sequence)
+      state.per_sequence.push_back(
+          per_sequence_.emplace_back(backend.allocate(DType::kF32, sequences, width)));
   }
 }
 
 int64_t SequenceCache::bytes_per_token(const Backend& backend, const std::vector<Layer>& layers) {
   int64_t values = 0;
-  for (const Layer& layer : layers) {
-    for (const auto& block : layer) {
-      for (const int64_t width : block->state().per_token) values += width;
-    }
+  for (const auto& block : blocks_of(layers)) {
+    for (const int64_t width : block->state().per_token) values += width;
   }
   return values * size_of(backend.activation_type());
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <vector>
 
 #include "models/blocks/token_block.h"
@@ -14,7 +13,7 @@ class SequenceCache {
 
   static int64_t bytes_per_token(const Backend& backend, const std::vector<Layer>& layers);
 
-  const BlockState& of(const Block& block) const { return states_.at(&block); }
+  const BlockStates& states() const { return states_; }
 
   // Of a prefix that a new sequence shares with one in the cache, how many tokens it need not compute.
   // Recurrent state cannot be rewound, so a model with any reuses none.
@@ -28,7 +27,7 @@ class SequenceCache {
 
  private:
   Backend& backend_;
-  std::map<const Block*, BlockState> states_;
+  BlockStates states_;
   std::vector<Tensor> per_token_, per_sequence_;  // of all blocks
 };
 

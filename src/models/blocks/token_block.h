@@ -3,13 +3,18 @@
 #include <map>
 #include <vector>
 
+#include "base/error.h"
 #include "models/block.h"
 #include "models/blocks/rope_table.h"
 
 // What blocks need to know of a batch of token sequences, on the device.
 namespace temper {
 
-class SequenceCache;
+// A block's matrices in a SequenceCache, in the order of its StateSpec.
+struct BlockState {
+  std::vector<Tensor> per_token, per_sequence;
+};
+using BlockStates = std::map<const Block*, BlockState>;
 
 // The keys that some consecutive tokens see, as in ops::Attention.
 struct KeyRanges {
@@ -30,7 +35,7 @@ struct TokenPass : Pass {
   std::vector<Tensor> score_biases;  // T5's relative positions: for each head, f32 [queries, keys]
 
   // In generation: the blocks' state, and each token's row of what is kept per token and per sequence.
-  const SequenceCache* cache = nullptr;
+  const BlockStates* states = nullptr;
   Tensor token_rows, sequence_rows;
 };
 
@@ -40,16 +45,16 @@ struct PassNeeds {
   int64_t window = 0;  // the keys that a query sees, its own included; 0 for all
 };
 
-// A block's matrices in a SequenceCache, in the order of its StateSpec.
-struct BlockState {
-  std::vector<Tensor> per_token, per_sequence;
-};
-
 // A block over sequences of tokens.
 class TokenBlock : public Block {
  public:
   void forward(nn::Tape& tape, const BlockWeights& weights, const Pass& pass, Streams& streams,
-               nn::Result result) const final;
+               nn::Result result) const final {
+    const auto& tokens = pass.as<TokenPass>();
+    if (tokens.states != nullptr) return decode(tape, weights, tokens, tokens.states->at(this), streams);
+    train(tape, weights, tokens, streams, result);
+  }
+
   virtual PassNeeds needs() const { return {}; }
 
  protected:
@@ -59,7 +64,10 @@ class TokenBlock : public Block {
   // Over the next tokens of sequences that continue in `state`. There is no backward pass, so small steps can
   // be fused. A block without state may keep this default, which is train().
   virtual void decode(nn::Tape& tape, const BlockWeights& weights, const TokenPass& pass,
-                      const BlockState& state, Streams& streams) const;
+                      const BlockState& state, Streams& streams) const {
+    TEMPER_ASSERT(state.per_token.empty() && state.per_sequence.empty());
+    train(tape, weights, pass, streams, nn::Result::kWanted);
+  }
 };
 
 }  // namespace temper

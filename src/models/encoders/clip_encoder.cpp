@@ -154,12 +154,10 @@ TextEncoder clip_text_model(const Path& folder, const ClipConfig& config, LoraUp
       weights->take(prefix + "embeddings.token_embedding.weight", {config.vocabulary, config.width});
   encoder.position_table =
       weights->take(prefix + "embeddings.position_embedding.weight", {config.positions, config.width});
-  encoder.check_layers(*weights);
-  for (const Layer& layer : encoder.layers) {
-    for (const Module& module : modules_of(layer)) {
-      HostTensor& weight = encoder.tensors.at(module.name + ".weight");
-      weight = adapted_weight(weight, module.name.substr(prefix.size()), updates);
-    }
+  check_modules(*weights, modules_of(blocks_of(encoder.layers)));
+  for (const Module& module : modules_of(blocks_of(encoder.layers))) {
+    HostTensor& weight = encoder.tensors.at(module.name + ".weight");
+    weight = adapted_weight(weight, module.name.substr(prefix.size()), updates);
   }
   if (!updates.empty())
     fail("a LoRA adapts {}, which is no projection of CLIP; --skip-text-lora uses the rest",

@@ -40,7 +40,7 @@ TextEncoder open_qwen3_encoder(const Path& folder, int64_t length) {
   const auto weights = stored_weights(encoder.tensors, folder);
   encoder.token_table = weights->take(embedding, {config.vocabulary, config.width});
   weights->take(std::string(kFinalNormModule) + ".weight", {config.width});
-  encoder.check_layers(*weights);
+  check_modules(*weights, modules_of(blocks_of(encoder.layers)));
   encoder.layers.pop_back();
   return encoder;
 }

@@ -137,7 +137,7 @@ class T5FinalNorm final : public TokenBlock {
 
 Layer t5_layer(const T5Config& config, int64_t index) {
   const ModulePath in{fmt::format("encoder.block.{}.layer.1.", index)};
-  const GatedMlpBlock::Options mlp{
+  const GatedMlpOptions mlp{
       .norm = in.norm("layer_norm", config.width),
       .gate_up =
           in.projections({"DenseReluDense.wi_0", "DenseReluDense.wi_1"}, config.mlp_width, config.width),
@@ -146,7 +146,7 @@ Layer t5_layer(const T5Config& config, int64_t index) {
       .epsilon = config.epsilon,
       .always_add_in_product = true};
   return {std::make_shared<T5Attention>(config, ModulePath{fmt::format("encoder.block.{}.layer.0.", index)}),
-          std::make_shared<GatedMlpBlock>(mlp)};
+          gated_mlp_block(mlp)};
 }
 
 }  // namespace
@@ -173,7 +173,7 @@ TextEncoder open_t5_encoder(const Path& folder) {
   encoder.load_score_biases = [config, biases](Backend& backend, int64_t longest) {
     return load_position_biases(backend, config, biases, longest);
   };
-  encoder.check_layers(*weights);
+  check_modules(*weights, modules_of(blocks_of(encoder.layers)));
   return encoder;
 }
 

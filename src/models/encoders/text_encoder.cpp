@@ -28,12 +28,6 @@ size_t group_size(std::span<const TokenIds> sequences, int64_t row_bytes) {
   return count;
 }
 
-int64_t longest_of(std::span<const TokenIds> sequences) {
-  size_t longest = 0;
-  for (const TokenIds& ids : sequences) longest = std::max(longest, ids.size());
-  return static_cast<int64_t>(longest);
-}
-
 HostTensor read_states(Backend& backend, const Tensor& states) {
   auto bytes = std::make_shared<std::vector<char>>(states.rows * states.cols * size_of(states.type));
   backend.read(states, states.type, bytes->data());
@@ -97,16 +91,6 @@ std::vector<Tensor> encode_group(Backend& backend, const TextEncoder& model, con
 
 }  // namespace
 
-void TextEncoder::check_layers(Weights& rest) const {
-  for (const Layer& layer : layers) {
-    for (const Module& module : modules_of(layer)) {
-      rest.take(module.name + ".weight", module.shape());
-      if (module.has_bias) rest.take(module.name + ".bias", {module.out});
-    }
-  }
-  rest.finish();
-}
-
 void TextEncoder::encode(Backend& backend, std::span<const TokenIds> sequences,
                          const std::function<void(size_t, HostTensor)>& take) const {
   if (sequences.empty()) return;
@@ -117,7 +101,8 @@ void TextEncoder::encode(Backend& backend, std::span<const TokenIds> sequences,
            token_table.shape[0]);
     }
   }
-  const int64_t longest = longest_of(sequences);
+  const int64_t longest =
+      std::ssize(std::ranges::max(sequences, {}, [](const TokenIds& ids) { return ids.size(); }));
   BatchUploader uploader(backend, layers);
   uploader.allow_positions(longest);
   const std::vector<Tensor> biases =

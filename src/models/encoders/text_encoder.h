@@ -21,9 +21,6 @@ struct TextEncoder {
   // Optional: gives TokenPass::score_biases for sequences of up to `longest` tokens.
   std::function<std::vector<Tensor>(Backend&, int64_t longest)> load_score_biases;
 
-  // An Error unless `rest` holds just the layers' tensors, in their shapes.
-  void check_layers(Weights& rest) const;
-
   // Gives each sequence's last states, [tokens, width], to `take` in order. Sequences go through a layer one
   // by one, so none affects another's result.
   void encode(Backend& backend, std::span<const TokenIds> sequences,

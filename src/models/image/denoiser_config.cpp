@@ -78,9 +78,9 @@ std::vector<Module> layer_projections(const DenoiserConfig& config, int64_t firs
 }
 
 std::vector<Module> all_projections(const DenoiserConfig& config) {
-  std::vector<Module> all = layer_projections(config);
-  std::ranges::copy(projections_of({config.family->make_ends(config)}), std::back_inserter(all));
-  return all;
+  Layer blocks = blocks_of(layers_of(config));
+  blocks.push_back(config.family->make_ends(config));
+  return projections_of(blocks);
 }
 
 }  // namespace temper

@@ -50,10 +50,8 @@ LoraKey::Model remove_model(std::string_view& key) {
 
 LoraTargets lora_targets(const DenoiserConfig& config) {
   LoraTargets targets = config.family->make_ends(config)->aliases();
-  for (const Layer& layer : layers_of(config)) {
-    for (const auto& block : layer)
-      targets.merge(LoraTargets(dynamic_cast<const DenoiserBlock&>(*block).aliases()));
-  }
+  for (const auto& block : blocks_of(layers_of(config)))
+    targets.merge(LoraTargets(dynamic_cast<const DenoiserBlock&>(*block).aliases()));
   for (const Module& module : all_projections(config))
     targets[underscored(module.name)] = {.modules = {module}, .is_alias = false};
   return targets;

@@ -4,33 +4,12 @@
 
 #include "base/error.h"
 #include "checkpoints/matrix_rows.h"
-#include "checkpoints/merged_tensor.h"
 #include "nn/embedding.h"
 #include "nn/norm.h"
 #include "nn/project.h"
 
 namespace temper {
 namespace {
-
-// A merged model in f16 or f32 has its tune in the bits that bf16 lacks, so for a device that computes in
-// bf16, rounding to nearest would give back much of the base. These weights are rounded stochastically.
-class RoundedWeights final : public Weights {
- public:
-  RoundedWeights(Weights& source, bool rounds) : source_(source), rounds_(rounds) {}
-
-  DType type_of(const std::string& name) const override { return source_.type_of(name); }
-  HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override {
-    HostTensor stored = source_.take(name, shape);
-    if (!rounds_ || shape.size() < 2 || (stored.type != DType::kF16 && stored.type != DType::kF32))
-      return stored;
-    return MergedTensor{.name = name, .base = std::move(stored), .stochastic = true}.as(DType::kBF16, 0);
-  }
-  void finish() override { source_.finish(); }
-
- private:
-  Weights& source_;
-  bool rounds_;
-};
 
 // Kernels use ids as addresses, so none may lie outside the embedding table.
 void check_ids(const std::vector<int32_t>& ids, int64_t vocabulary) {
@@ -62,10 +41,7 @@ Decoder::Tables::Tables(const WeightLoader& load, const DecoderConfig& config)
 }
 
 Decoder::Decoder(Backend& backend, const DecoderConfig& config, Weights& weights, const Placement& placement)
-    : Decoder({backend,
-               *std::make_unique<RoundedWeights>(
-                   weights, backend.activation_type() == DType::kBF16 && !placement.quantize),
-               placement},
+    : Decoder({backend, weights, placement, backend.activation_type() == DType::kBF16 && !placement.quantize},
               config) {}
 
 Decoder::Decoder(const WeightLoader& load, const DecoderConfig& config)
@@ -83,11 +59,6 @@ int64_t Decoder::mapped_bytes(bool in_files) const {
   return tables_.head.weight.extent() +
          (in_files || config_.tied_embeddings ? 0 : tables_.embedding.weight.extent()) +
          stack_.mapped_bytes();
-}
-
-void Decoder::attach(Adapter adapter, bool trained) {
-  stack_.remove_adapters();
-  add_adapter(std::move(adapter), trained);
 }
 
 void Decoder::add_adapter(Adapter adapter, bool trained) {
@@ -147,19 +118,11 @@ nn::Var Decoder::hidden_states(nn::Tape& tape, DeviceBatch batch, const Recomput
                          batch.outputs);
 }
 
-Tensor Decoder::logits(nn::Tape& tape, const TokenBatch& batch) const {
-  const Tensor hidden = hidden_states(tape, upload(batch, tape.layout().capacity)).value;
-  Tensor logits = backend().scratch(DType::kF32, hidden.rows, config_.vocabulary);
-  tape.run(ops::Matmul{.a = hidden, .b = head().working, .out = logits});
-  if (config_.logit_cap > 0) tape.run(ops::ScaleBiasCap{.x = logits, .soft_cap = config_.logit_cap});
-  return logits;
-}
-
 Tensor Decoder::next_logits(const DeviceBatch& batch, int64_t capacity, const SequenceCache& cache,
                             Tensor place) const {
   nn::Tape tape = make_tape(capacity, false);
   const auto pass = std::make_shared<TokenPass>(batch.pass);
-  pass->cache = &cache;
+  pass->states = &cache.states();
   Tensor x = stack_.forward(tape, pass, embed(tape, batch.ids, batch.embedded)).front().sum(tape).value;
   if (!batch.outputs) return {};
 

@@ -20,9 +20,7 @@ class Decoder {
   // Of weights that the backend reads where they lie, how much a pass keeps in memory.
   int64_t mapped_bytes(bool in_files) const;
 
-  // Makes this the only adapter, and uses it.
-  void attach(Adapter adapter, bool trained);
-  // For generation with several adapters over one base: see LayerStack.
+  // Adapters over one base are numbered and used as in LayerStack.
   void add_adapter(Adapter adapter, bool trained = false);
   void use_adapter(std::optional<size_t> index) { stack_.use_adapter(index); }
   const LoraSet& adapter() const;
@@ -46,8 +44,6 @@ class Decoder {
   // The normed last states of the batch's outputs, from which head() gives the logits.
   nn::Var hidden_states(nn::Tape& tape, DeviceBatch batch, const Recomputation& recomputation = {}) const;
   nn::Parameter head() const { return tables_.head.in_use(); }
-  // Both calls and the head: f32 [outputs, vocabulary].
-  Tensor logits(nn::Tape& tape, const TokenBatch& batch) const;
 
   // The logits, if there are outputs, for a batch whose sequences continue in `cache`. They go to `place` if
   // that is given. Unless the batch is `in_parts`, which takes a sequence of several tokens and more than

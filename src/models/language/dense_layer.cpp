@@ -77,9 +77,7 @@ DenseLayer& DenseLayer::add_output_norms() {
   return *this;
 }
 
-Layer DenseLayer::blocks() const {
-  return {std::make_shared<AttentionBlock>(attention), std::make_shared<GatedMlpBlock>(mlp)};
-}
+Layer DenseLayer::blocks() const { return {attention_block(attention), gated_mlp_block(mlp)}; }
 
 Layer llama_layer(const DecoderConfig& config, int64_t index) { return DenseLayer(config, index).blocks(); }
 

@@ -21,8 +21,8 @@ class DenseLayer {
 
   Layer blocks() const;
 
-  AttentionBlock::Options attention;
-  GatedMlpBlock::Options mlp;
+  AttentionOptions attention;
+  GatedMlpOptions mlp;
 
  private:
   const DecoderConfig& config_;

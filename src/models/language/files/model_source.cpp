@@ -11,7 +11,6 @@
 #include "models/language/files/meta_checkpoint.h"
 #include "models/language/gguf/gguf_config.h"
 #include "models/language/gguf/gguf_model.h"
-#include "models/language/files/meta_checkpoint.h"
 #include "run/run_record.h"
 
 namespace temper {
@@ -125,11 +124,7 @@ void expect_trained_base(const ModelSource& source, ModelSpec& model) {
 void check_trained_base(const ModelSource& source, const DecoderConfig& config) {
   if (!source.record) return;
   const ModelSpec model = open_model(source, config);
-  for (const Module& module : all_modules(model.config)) {
-    release_pages(model.weights->take(module.name + ".weight", module.shape()));
-    if (module.has_bias) model.weights->take(module.name + ".bias", {module.out});
-  }
-  model.weights->finish();
+  check_modules(*model.weights, all_modules(model.config));
 }
 
 ModelSpec open_model(const ModelSource& source, const DecoderConfig& config) {

@@ -177,7 +177,7 @@ bool read_adapter_tensors(const Path& folder, Adapter& adapter) {
 }
 
 Adapter settings_of(const JsonFields& fields) {
-  Adapter adapter{.rank = fields.count("r"),
+  Adapter adapter{.rank = fields.count("r", {}, kMaxRank),
                   .alpha = fields.positive("lora_alpha"),
                   .rank_stabilised = fields.flag("use_rslora", false),
                   .base_model = fields.text("base_model_name_or_path", ""),
@@ -188,7 +188,6 @@ Adapter settings_of(const JsonFields& fields) {
                   .whole_modules = whole_modules_of(fields),
                   .token_rows = token_rows_of(fields),
                   .ties_whole_modules = fields.flag("ensure_weight_tying", false)};
-  if (adapter.rank > kMaxRank) fields.reject("r", fmt::format("at most {}", kMaxRank));
   if (const Json* dropout = fields.find("lora_dropout"); dropout != nullptr && *dropout != 0)
     adapter.dropout = fields.positive("lora_dropout");
   if (adapter.dropout >= 1) fields.reject("lora_dropout", "below 1");

@@ -6,7 +6,7 @@
 
 #include "backend/cpu/gemm.h"
 #include "base/digest.h"
-#include "checkpoints/matrix_rows.h"
+#include "checkpoints/weights.h"
 #include "formats/safetensors.h"
 #include "quant/quantize.h"
 #include "quant/stochastic_rounding.h"

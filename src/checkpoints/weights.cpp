@@ -57,9 +57,7 @@ class StoredWeights final : public Weights {
     HostTensor matrix = naming(source_, [&] { return take_bitsandbytes(tensors_, name, rows, cols); });
     if (is_projection(name)) return matrix;
     inform("{}: {} is decoded while loading, so it saves no memory", source_, name);
-    std::vector<float> values(matrix.count());
-    dequantize(matrix.type, matrix.data, rows, cols, 0, rows, values.data());
-    return HostTensor::from_floats(std::move(values), matrix.shape);
+    return decoded(matrix);
   }
 
   TensorMap tensors_;
@@ -78,6 +76,21 @@ void check_modules(Weights& weights, const std::vector<Module>& modules) {
 
 bool are_equal(const HostTensor& a, const HostTensor& b) {
   return a.type == b.type && a.shape == b.shape && std::memcmp(a.data, b.data, a.bytes()) == 0;
+}
+
+void decode_rows(const HostTensor& matrix, int64_t first, int64_t count, float* to) {
+  const int64_t cols = matrix.shape[1];
+  if (is_quantized(matrix.type))
+    return dequantize(matrix.type, matrix.data, matrix.shape[0], cols, first, count, to);
+  convert(matrix.type, static_cast<const char*>(matrix.data) + first * cols * size_of(matrix.type),
+          DType::kF32, to, count * cols);
+}
+
+HostTensor decoded(const HostTensor& matrix) {
+  if (is_float(matrix.type)) return matrix;
+  std::vector<float> values(matrix.count());
+  decode_rows(matrix, 0, matrix.shape[0], values.data());
+  return HostTensor::from_floats(std::move(values), matrix.shape);
 }
 
 std::unique_ptr<Weights> stored_weights(TensorMap tensors, const Path& source) {

@@ -1,15 +1,15 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "base/files.h"
+#include "checkpoints/module.h"
 #include "formats/safetensors.h"
 
 namespace temper {
-
-struct DecoderConfig;
 
 // Hands a model its tensors, one at a time.
 class Weights {
@@ -32,6 +32,12 @@ void check_modules(Weights& weights, const std::vector<Module>& modules);
 // Whether two tensors have the same type, shape and bytes.
 bool are_equal(const HostTensor& a, const HostTensor& b);
 
+// Decodes to f32 `count` rows of a matrix of floats or of any quantised type, from `first` on, with no gaps.
+void decode_rows(const HostTensor& matrix, int64_t first, int64_t count, float* to);
+
+// A quantised matrix in f32, or any other as it is.
+HostTensor decoded(const HostTensor& matrix);
+
 // The place in Hugging Face's order of a row of Q or K in Meta's and GGUF's. RoPE pairs a head's neighbouring
 // rows in Meta's order, and row i with row i + head_size / 2 in Hugging Face's.
 constexpr int64_t row_in_halves(int64_t row, int64_t head_size) {
@@ -42,9 +48,8 @@ constexpr int64_t row_in_halves(int64_t row, int64_t head_size) {
 // `source` names the file or folder in messages.
 std::unique_ptr<Weights> stored_weights(TensorMap tensors, const Path& source);
 
-// bf16 noise of the size that Transformers starts from, for benchmarks.
-std::unique_ptr<Weights> random_weights(uint64_t seed);
-// The same noise in the types of a GGUF file that is mostly of the type `mix`.
-std::unique_ptr<Weights> random_weights(uint64_t seed, const DecoderConfig& config, DType mix);
+// Noise of the size that Transformers starts from, for benchmarks. `types` has the matrices that are not
+// bf16.
+std::unique_ptr<Weights> random_weights(uint64_t seed, std::map<std::string, DType> types = {});
 
 }  // namespace temper

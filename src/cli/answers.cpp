@@ -7,7 +7,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "cli/commands.h"
-#include "infer/text/reply.h"
+#include "infer/text/engine.h"
 
 namespace temper::cli {
 

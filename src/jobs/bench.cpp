@@ -12,6 +12,7 @@
 #include "infer/text/generator.h"
 #include "jobs/tune.h"
 #include "models/language/files/model_source.h"
+#include "models/language/gguf/gguf_writing.h"
 #include "quant/type_choices.h"
 #include "train/objectives/flow_matching.h"
 #include "train/objectives/sft.h"
@@ -38,7 +39,7 @@ std::optional<DType> mix_named(const std::string& name) {
 // A dense model's speed depends on its shape alone, so a configuration file gets random weights.
 ModelSpec random_model(const Path& file, std::optional<DType> mix, uint64_t seed) {
   const DecoderConfig config = read_decoder_config(file);
-  return {config, mix ? random_weights(seed, config, *mix) : random_weights(seed)};
+  return {config, mix ? random_weights(seed, gguf_types_for(*mix, config)) : random_weights(seed)};
 }
 
 Bench open_bench(const BenchOptions& options) {

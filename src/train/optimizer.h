@@ -33,7 +33,7 @@ class Optimizer {
   // What training has come to, as from Trainables::read(): the moving average if there is one.
   TensorMap result() const;
 
-  // The moments and the average as a checkpoint holds them, which optimizer_state.cpp describes.
+  // The moments and the average as a checkpoint holds them, which state_views() describes.
   TensorMap read_state() const;
   // A tensor that is missing or does not fit is an Error.
   void write_state(const TensorMap& state, int64_t steps_applied);

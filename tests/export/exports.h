@@ -5,7 +5,7 @@
 #include "cli/program.h"
 #include "formats/checkpoint.h"
 #include "models/language/decoder_config.h"
-#include "models/language/files/config_file.h"
+#include "models/language/files/model_source.h"
 
 namespace temper {
 

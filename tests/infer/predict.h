@@ -1,6 +1,6 @@
 #pragma once
 
-#include "infer/text/reply.h"
+#include "infer/text/engine.h"
 #include "models/language/decoder.h"
 
 namespace temper {

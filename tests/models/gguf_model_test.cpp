@@ -6,7 +6,7 @@
 #include "formats/checkpoint.h"
 #include "formats/gguf/gguf.h"
 #include "models/language/files/model_source.h"
-#include "models/language/gguf/gguf_mix.h"
+#include "models/language/gguf/gguf_writing.h"
 #include "quant/quantize.h"
 #include "support/support.h"
 #include "text/chat/codec.h"
@@ -228,7 +228,7 @@ TEST(GgufMix, RandomWeightsHaveItsTypesAndTheUsualSize) {
                              .heads = 2,
                              .kv_heads = 1,
                              .head_size = 20};
-  const auto weights = random_weights(0, config, DType::kQ4K);
+  const auto weights = random_weights(0, gguf_types_for(DType::kQ4K, config));
   using enum DType;
   const std::map<std::string, DType> wanted{{"token_embd", kQ4K},     {"output", kQ6K},
                                             {"blk.0.attn_v", kQ6K},   {"blk.1.attn_v", kQ4K},

@@ -1,4 +1,4 @@
-#include "models/language/unread_keys.h"
+#include "models/language/config_reader.h"
 
 #include "base/json.h"
 #include "support/support.h"
@@ -45,8 +45,7 @@ TEST(UnreadKeys, AKeyThatAFamilyClaimsIsAcceptedAndTellsConfigurationsApart) {
     DecoderConfig config;
     ConfigReader reader(fields, config);
     reader.claim("num_experts");
-    refuse_unclaimed_keys(json, reader);
-    config.family_settings = family_settings(reader);
+    reader.settle_claims(json);
     return config;
   };
   EXPECT_TRUE(compute_alike(read(8), read(8)));

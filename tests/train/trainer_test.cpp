@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "base/random.h"
-#include "infer/text/reply.h"
+#include "infer/text/engine.h"
 #include "tiny_llama/tiny_llama.h"
 #include "train/schedule.h"
 

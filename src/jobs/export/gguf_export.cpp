@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "models/language/gguf/gguf_limits.h"
-#include "models/language/gguf/gguf_mix.h"
 #include "models/language/gguf/gguf_model.h"
 #include "models/language/gguf/gguf_writing.h"
 #include "text/files/gguf_text.h"

@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "checkpoints/matrix_rows.h"
+#include "checkpoints/weights.h"
 #include "models/language/decoder_config.h"
 #include "models/language/files/adapter_tables.h"
 #include "text/files/text_config.h"
@@ -24,13 +24,6 @@ namespace {
 constexpr double kSameRow = 1e-3;
 constexpr int64_t kSampledRows = 101;
 constexpr size_t kNamedTokens = 8;
-
-HostTensor as_floats(const HostTensor& table) {
-  if (is_float(table.type)) return table;
-  std::vector<float> values(table.count());
-  decode_rows(table, 0, table.shape[0], values.data());
-  return HostTensor::from_floats(std::move(values), table.shape);
-}
 
 std::vector<float> row_of(const HostTensor& table, int64_t id) {
   std::vector<float> row(table.shape[1]);
@@ -104,7 +97,7 @@ void add_tables_to_adapter(ModelSpec& model, bool shapes_only) {
       continue;
     adapter.tensors[whole_module_key(module)] =
         shapes_only ? HostTensor{DType::kF32, {config.vocabulary, config.width}}
-                    : as_floats(peek_table(model, module));
+                    : decoded(peek_table(model, module));
   }
 }
 

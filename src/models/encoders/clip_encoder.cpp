@@ -28,13 +28,12 @@ struct ClipConfig {
         positions(fields.count("max_position_embeddings", 77)),
         width(fields.count("hidden_size", 512)),
         mlp_width(fields.count("intermediate_size", 2048)),
-        layers(fields.count("num_hidden_layers", 12)),
+        layers(fields.count("num_hidden_layers", 12, kMaxLayers)),
         head_size(width / fields.count("num_attention_heads", 8)),
         end_token(fields.count("eos_token_id", 49407)),
         epsilon(static_cast<float>(fields.positive("layer_norm_eps", 1e-5))) {
     fields.require("model_type", "clip_text_model");
     fields.require("quantization_config", nullptr);
-    if (layers > kMaxLayers) fields.reject("num_hidden_layers", fmt::format("at most {}", kMaxLayers));
     if (width % fields.count("num_attention_heads", 8) != 0 || head_size > ops::kMaxHeadSize) {
       fields.reject(
           "num_attention_heads",

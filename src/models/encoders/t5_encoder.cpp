@@ -21,7 +21,7 @@ struct T5Config {
       : vocabulary(fields.count("vocab_size", 32128)),
         width(fields.count("d_model", 512)),
         mlp_width(fields.count("d_ff", 2048)),
-        layers(fields.count("num_layers", 6)),
+        layers(fields.count("num_layers", 6, kMaxLayers)),
         heads(fields.count("num_heads", 8)),
         head_size(fields.count("d_kv", 64)),
         buckets(fields.count("relative_attention_num_buckets", 32)),
@@ -34,7 +34,6 @@ struct T5Config {
     fields.require("is_gated_act", true);
     fields.require("is_decoder", false);
     fields.require("quantization_config", nullptr);
-    if (layers > kMaxLayers) fields.reject("num_layers", fmt::format("at most {}", kMaxLayers));
     if (head_size % kRowAlignment != 0) fields.reject("d_kv", fmt::format("a multiple of {}", kRowAlignment));
     if (buckets < 4) fields.reject("relative_attention_num_buckets", "at least 4");
     if (max_distance <= buckets / 4)

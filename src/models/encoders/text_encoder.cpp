@@ -7,7 +7,7 @@
 #include "base/integers.h"
 #include "base/log.h"
 #include "base/stopwatch.h"
-#include "checkpoints/matrix_rows.h"
+#include "checkpoints/weights.h"
 #include "models/blocks/batch_uploader.h"
 #include "models/layer_stack.h"
 #include "quant/finite.h"

@@ -18,12 +18,6 @@ void refuse_other_keys(const Json& json, const JsonFields& fields, const std::se
   }
 }
 
-int64_t count_up_to(const JsonFields& fields, const char* key, int64_t otherwise, int64_t most) {
-  const int64_t count = fields.count(key, otherwise);
-  if (count > most) fields.reject(key, fmt::format("at most {}", most));
-  return count;
-}
-
 std::array<int64_t, 3> rope_axes(const JsonFields& fields, const char* key, std::array<int64_t, 3> axes,
                                  int64_t head_size) {
   const auto is_even = [](const Json& n) {

@@ -8,8 +8,6 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "checkpoints/bitsandbytes.h"
-#include "models/language/rope_config.h"
-#include "models/language/unread_keys.h"
 
 namespace temper {
 namespace {
@@ -58,14 +56,13 @@ void read_sizes(const JsonFields& fields, DecoderConfig& config) {
   config.vocabulary = fields.count("vocab_size");
   config.width = fields.count("hidden_size");
   config.mlp_width = fields.count("intermediate_size");
-  config.layers = fields.count("num_hidden_layers");
+  config.layers = fields.count("num_hidden_layers", {}, kMaxLayers);
   config.heads = fields.count("num_attention_heads");
   config.kv_heads = fields.count("num_key_value_heads", config.heads);
   config.head_size = fields.count("head_dim", config.width / config.heads);
   config.context = fields.count("max_position_embeddings");
   config.norm_epsilon = static_cast<float>(fields.positive("rms_norm_eps", 1e-6));
   config.tied_embeddings = fields.flag("tie_word_embeddings", false);
-  if (config.layers > kMaxLayers) fields.reject("num_hidden_layers", fmt::format("at most {}", kMaxLayers));
   if (config.heads % config.kv_heads != 0)
     fields.reject("num_key_value_heads", "a divisor of num_attention_heads");
 }
@@ -77,12 +74,11 @@ DecoderConfig read_text_model(const Json& given, const std::string& source) {
   read_sizes(fields, config);
   ConfigReader reader(fields, config);
   config.family.read(reader);
-  refuse_unclaimed_keys(given, reader);
-  config.family_settings = family_settings(reader);
+  reader.settle_claims(given);
+  // What the family has not read in a way of its own.
   if (!reader.is_claimed("hidden_act")) reader.read_activation("hidden_act");
   if (!reader.is_claimed("layer_types")) reader.read_windows({}, false);
-  if (!reader.is_claimed("rope_parameters"))
-    read_rope(fields, reader.is_claimed("partial_rotary_factor"), config);
+  if (!reader.is_claimed("rope_parameters")) reader.read_rope();
   return config;
 }
 

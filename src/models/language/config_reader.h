@@ -34,7 +34,7 @@ class ConfigReader {
     claimed_.emplace(key);
     return key;
   }
-  const std::set<std::string>& claimed() const { return claimed_; }
+
   bool is_claimed(const std::string& key) const { return claimed_.contains(key); }
 
   // All of these claim their keys.
@@ -47,6 +47,13 @@ class ConfigReader {
   void read_windows(const LayerTest& by_default, bool switched_on = true);
   // Qwen's form: "use_sliding_window", and the layers from "max_window_layers" on.
   void read_late_windows();
+  // Call once the windows are read. Only a family that has claimed "partial_rotary_factor" may rotate part of
+  // a head.
+  void read_rope();
+
+  // An Error for a key of `given`, the config.json without the family's defaults, that may change the
+  // mathematics and is not claimed. The family's own keys go into DecoderConfig::family_settings.
+  void settle_claims(const Json& given);
 
   const JsonFields& fields;
   DecoderConfig& config;

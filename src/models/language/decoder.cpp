@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "checkpoints/matrix_rows.h"
+#include "checkpoints/weights.h"
 #include "nn/embedding.h"
 #include "nn/norm.h"
 #include "nn/project.h"

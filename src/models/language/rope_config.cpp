@@ -1,7 +1,7 @@
 // Transformers 4 has "rope_theta" and "rope_scaling". Transformers 5 has both in "rope_parameters", which may
 // hold an object for each kind of layer.
 
-#include "models/language/rope_config.h"
+#include "models/language/config_reader.h"
 
 #include <algorithm>
 #include <cmath>
@@ -117,24 +117,26 @@ void refuse_lost_theta(const JsonFields& top, double theta) {
 
 }  // namespace
 
-void read_rope(const JsonFields& top, bool partial, DecoderConfig& config) {
+void ConfigReader::read_rope() {
+  claim("rope_parameters");
   const Json none = Json::object();
-  const JsonFields unscaled(none, top.source());
+  const JsonFields unscaled(none, fields.source());
   const JsonFields given =
-      top.object("rope_scaling").value_or(top.object("rope_parameters").value_or(unscaled));
+      fields.object("rope_scaling").value_or(fields.object("rope_parameters").value_or(unscaled));
   const JsonFields of_full = given.object("full_attention").value_or(given);
-  read_rotated_size(top, of_full, partial, config);
-  const double theta = top.positive("rope_theta", 10000);
-  config.rope = ScalingReader(top, of_full, config).read(theta);
-  refuse_lost_theta(top, config.rope.theta);
+  read_rotated_size(fields, of_full, is_claimed("partial_rotary_factor"), config);
+  const double theta = fields.positive("rope_theta", 10000);
+  config.rope = ScalingReader(fields, of_full, config).read(theta);
+  refuse_lost_theta(fields, config.rope.theta);
 
   const std::optional<JsonFields> of_windowed = given.object("sliding_attention");
-  if (config.window == 0 || (!of_windowed && top.find("rope_local_base_freq") == nullptr)) return;
-  const JsonFields fields = of_windowed.value_or(unscaled);
-  fields.require("partial_rotary_factor", 1);
-  config.window_rope = ScalingReader(top, fields, config).read(top.positive("rope_local_base_freq", theta));
+  if (config.window == 0 || (!of_windowed && fields.find("rope_local_base_freq") == nullptr)) return;
+  const JsonFields local = of_windowed.value_or(unscaled);
+  local.require("partial_rotary_factor", 1);
+  config.window_rope =
+      ScalingReader(fields, local, config).read(fields.positive("rope_local_base_freq", theta));
   if (config.rope.long_rope || config.window_rope->long_rope)
-    fail("{}: LongRoPE must be the same for all layers", top.source());
+    fail("{}: LongRoPE must be the same for all layers", fields.source());
 }
 
 }  // namespace temper

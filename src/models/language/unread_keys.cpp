@@ -1,4 +1,6 @@
-#include "models/language/unread_keys.h"
+// Which keys of a config.json may be left unread.
+
+#include "models/language/config_reader.h"
 
 #include <algorithm>
 #include <array>
@@ -40,28 +42,22 @@ bool is_about_mathematics(const std::string& key) {
 
 // Whether the key ends in a field of DecoderConfig, or repeats one that does, as in published configurations.
 bool is_common_key(const std::string& key) {
-  static const std::set<std::string> known{"attn_logit_softcapping",
-                                           "final_logit_softcapping",
-                                           "max_window_layers",
-                                           "no_rope_layer_interval",
-                                           "no_rope_layers",
-                                           "partial_rotary_factor",
-                                           "query_pre_attn_scalar",
-                                           "rope_interleaved",
-                                           "rope_local_base_freq",
-                                           "rope_parameters",
-                                           "rope_scaling",
-                                           "rope_theta",
-                                           "sliding_window",
-                                           "sliding_window_pattern",
-                                           "sliding_window_size",
-                                           "use_sliding_window",
-                                           "attention_bias",
-                                           "mlp_bias",
-                                           "hidden_act",
-                                           "layer_types",
-                                           "auto_map"};
-  return known.contains(key);
+  static const std::set<std::string> others{"attention_bias",
+                                            "auto_map",
+                                            "hidden_act",
+                                            "layer_types",
+                                            "max_window_layers",
+                                            "mlp_bias",
+                                            "no_rope_layer_interval",
+                                            "partial_rotary_factor",
+                                            "rope_interleaved",
+                                            "rope_parameters",
+                                            "rope_scaling",
+                                            "rope_theta",
+                                            "sliding_window_pattern",
+                                            "sliding_window_size",
+                                            "use_sliding_window"};
+  return others.contains(key) || std::ranges::count(kOptionalValues, key) > 0;
 }
 
 bool is_accounted_for(const std::string& key, const ConfigReader& reader) {
@@ -90,29 +86,24 @@ void require_switched_off(const ConfigReader& reader) {
 
 }  // namespace
 
-std::map<std::string, std::string> family_settings(const ConfigReader& reader) {
-  std::map<std::string, std::string> settings;
-  for (const std::string& key : reader.claimed()) {
-    const Json* value = reader.fields.find(key.c_str());
-    if (value != nullptr && !is_common_key(key)) settings[key] = to_text(*value);
-  }
-  return settings;
-}
-
-void refuse_unclaimed_keys(const Json& given, const ConfigReader& reader) {
-  require_switched_off(reader);
-  const std::string& source = reader.fields.source();
-  const Family& family = reader.config.family;
+void ConfigReader::settle_claims(const Json& given) {
+  require_switched_off(*this);
+  const std::string& source = fields.source();
+  const Family& family = config.family;
   constexpr const char* kWayOut = "remove the key to run the model as a plain";
   for (const auto& [key, value] : given.items()) {
-    if (is_about_mathematics(key) && !is_accounted_for(key, reader) && !is_neutral(key, value))
+    if (is_about_mathematics(key) && !is_accounted_for(key, *this) && !is_neutral(key, value))
       fail("{}: {} may change the mathematics, and Temper does not apply it; {} {}", source, to_text(key),
            kWayOut, family.architecture);
   }
   const Json code = given.value("auto_map", Json());
-  if (code.contains("AutoModelForCausalLM") && !reader.is_claimed("auto_map"))
+  if (code.contains("AutoModelForCausalLM") && !is_claimed("auto_map"))
     fail("{}: \"auto_map\" names the model's own code, which Temper does not run; {} {}", source, kWayOut,
          family.architecture);
+  for (const std::string& key : claimed_) {
+    const Json* value = fields.find(key.c_str());
+    if (value != nullptr && !is_common_key(key)) config.family_settings[key] = to_text(*value);
+  }
 }
 
 }  // namespace temper

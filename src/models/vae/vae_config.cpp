@@ -41,12 +41,6 @@ void refuse_unknown_keys(const Json& json, const std::string& source) {
   }
 }
 
-int64_t count_up_to(const JsonFields& fields, const char* key, int64_t otherwise, int64_t most) {
-  const int64_t count = fields.count(key, otherwise);
-  if (count > most) fields.reject(key, fmt::format("at most {}", most));
-  return count;
-}
-
 std::vector<int64_t> read_widths(const JsonFields& fields, int64_t groups) {
   const char* const key = "block_out_channels";
   const Json widths = fields.find(key) != nullptr ? *fields.find(key) : Json::array({64});
@@ -92,9 +86,9 @@ Config read_config(const Path& folder) {
   const int64_t groups = fields.count("norm_num_groups", 32);
   Config config{.folder = folder,
                 .widths = read_widths(fields, groups),
-                .layers = count_up_to(fields, "layers_per_block", 1, kMaxLayers),
+                .layers = fields.count("layers_per_block", 1, kMaxLayers),
                 .groups = groups,
-                .latent_channels = count_up_to(fields, "latent_channels", 4, kMaxChannels),
+                .latent_channels = fields.count("latent_channels", 4, kMaxChannels),
                 .tile_side = fields.count("sample_size", 32),
                 .scale = static_cast<float>(fields.positive("scaling_factor", 0.18215)),
                 .shift = read_shift(fields),

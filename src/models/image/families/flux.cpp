@@ -16,21 +16,20 @@ DenoiserConfig flux_config(const Json& json, const JsonFields& fields) {
                     {"patch_size", "in_channels", "out_channels", "num_layers", "num_single_layers",
                      "attention_head_dim", "num_attention_heads", "joint_attention_dim",
                      "pooled_projection_dim", "guidance_embeds", "axes_dims_rope"});
-  const int64_t patch_width = count_up_to(fields, "in_channels", 64, kMaxDenoiserWidth);
+  const int64_t patch_width = fields.count("in_channels", 64, kMaxDenoiserWidth);
   fields.require("patch_size", 1);
   fields.require("out_channels", patch_width);
-  const int64_t head_size = count_up_to(fields, "attention_head_dim", 128, ops::kMaxHeadSize);
-  const int64_t width =
-      head_size * count_up_to(fields, "num_attention_heads", 24, kMaxDenoiserWidth / head_size);
+  const int64_t head_size = fields.count("attention_head_dim", 128, ops::kMaxHeadSize);
+  const int64_t width = head_size * fields.count("num_attention_heads", 24, kMaxDenoiserWidth / head_size);
   return {.family = &flux_family(),
           .width = width,
           .head_size = head_size,
           .mlp_width = 4 * width,
-          .paired_layers = count_up_to(fields, "num_layers", 19, kMaxLayers),
-          .joint_layers = count_up_to(fields, "num_single_layers", 38, kMaxLayers),
+          .paired_layers = fields.count("num_layers", 19, kMaxLayers),
+          .joint_layers = fields.count("num_single_layers", 38, kMaxLayers),
           .patch_width = patch_width,
-          .text_width = count_up_to(fields, "joint_attention_dim", 4096, kMaxDenoiserWidth),
-          .pooled_width = count_up_to(fields, "pooled_projection_dim", 768, kMaxDenoiserWidth),
+          .text_width = fields.count("joint_attention_dim", 4096, kMaxDenoiserWidth),
+          .pooled_width = fields.count("pooled_projection_dim", 768, kMaxDenoiserWidth),
           .guided = fields.flag("guidance_embeds", false),
           .axes = rope_axes(fields, "axes_dims_rope", {16, 56, 56}, head_size)};
 }

@@ -24,17 +24,17 @@ DenoiserConfig z_image_config(const Json& json, const JsonFields& fields) {
                      "rope_theta", "t_scale", "axes_dims", "axes_lens"});
   fields.require("all_patch_size", Json::array({kPatchSide}));
   fields.require("all_f_patch_size", Json::array({1}));
-  const int64_t width = count_up_to(fields, "dim", 3840, kMaxDenoiserWidth);
+  const int64_t width = fields.count("dim", 3840, kMaxDenoiserWidth);
   const int64_t heads = fields.count("n_heads", 30);
   if (width % heads != 0) fields.reject("n_heads", "a divisor of \"dim\"");
   return {.family = &z_image_family(),
           .width = width,
           .head_size = width / heads,
           .mlp_width = static_cast<int64_t>(static_cast<double>(width) / 3 * 8),
-          .paired_layers = count_up_to(fields, "n_refiner_layers", 2, kMaxLayers),
-          .joint_layers = count_up_to(fields, "n_layers", 30, kMaxLayers),
-          .patch_width = kPatchSide * kPatchSide * count_up_to(fields, "in_channels", 16, kMaxDenoiserWidth),
-          .text_width = count_up_to(fields, "cap_feat_dim", 2560, kMaxDenoiserWidth),
+          .paired_layers = fields.count("n_refiner_layers", 2, kMaxLayers),
+          .joint_layers = fields.count("n_layers", 30, kMaxLayers),
+          .patch_width = kPatchSide * kPatchSide * fields.count("in_channels", 16, kMaxDenoiserWidth),
+          .text_width = fields.count("cap_feat_dim", 2560, kMaxDenoiserWidth),
           .normed_heads = fields.flag("qk_norm", true),
           .axes = rope_axes(fields, "axes_dims", {32, 48, 48}, width / heads),
           .rope_theta = fields.positive("rope_theta", 256),

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "checkpoints/matrix_rows.h"
+#include "checkpoints/weights.h"
 #include "models/language/decoder_config.h"
 
 namespace temper {

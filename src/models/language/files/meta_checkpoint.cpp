@@ -260,11 +260,10 @@ DecoderConfig read_meta_params(const Path& file) {
   }
   DecoderConfig config;
   config.width = fields.count("dim");
-  config.layers = fields.count("n_layers");
+  config.layers = fields.count("n_layers", {}, kMaxLayers);
   config.heads = fields.count("n_heads");
   config.kv_heads = fields.count("n_kv_heads", config.heads);
   config.head_size = config.width / config.heads;
-  if (config.layers > kMaxLayers) fields.reject("n_layers", fmt::format("at most {}", kMaxLayers));
   if (config.width % config.heads != 0) fields.reject("n_heads", "a divisor of dim");
   if (config.heads % config.kv_heads != 0) fields.reject("n_kv_heads", "a divisor of n_heads");
   check_head_size(config.head_size, fields.source());

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "formats/checkpoint.h"
 #include "formats/gguf/gguf.h"
+#include "models/language/config_reader.h"
 #include "models/language/decoder_config.h"
 #include "models/language/files/adapter_tables.h"
 #include "models/language/files/meta_checkpoint.h"
@@ -59,6 +60,26 @@ bool has_recorded_mathematics(const ModelSource& source) {
 }
 
 }  // namespace
+
+Path config_file(const Path& folder) {
+  std::error_code ignored;
+  const auto holds = [&](const char* name) { return exists(symlink_status(folder / name, ignored)); };
+  return folder / (holds(kMetaParamsFile) && !holds("config.json") ? kMetaParamsFile : "config.json");
+}
+
+DecoderConfig read_decoder_config(const Path& file) {
+  if (file.filename() == kMetaParamsFile) return read_meta_params(file);
+  return parse_decoder_config(read_json_object(file), file.string());
+}
+
+std::optional<int64_t> stated_context(const Path& file) {
+  if (!std::filesystem::exists(file)) return std::nullopt;
+  if (file.filename() == kMetaParamsFile) return read_meta_params(file).context;
+  const Json json = text_config_of(read_json_object(file), file.string());
+  const JsonFields fields(json, file.string());
+  if (fields.find("max_position_embeddings") == nullptr) return std::nullopt;
+  return fields.count("max_position_embeddings");
+}
 
 void ModelSource::set_adapter(const std::optional<Path>& adapter_folder) {
   adapter = adapter_folder;

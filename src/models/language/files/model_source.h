@@ -4,11 +4,19 @@
 #include <string>
 
 #include "hub/hub.h"
-#include "models/language/files/config_file.h"
 #include "models/language/model_spec.h"
 #include "run/run_adapter.h"
 
 namespace temper {
+
+// A model folder's config.json, or its params.json if it has only that: then it is in Meta's layout.
+Path config_file(const Path& folder);
+
+// Reads either kind. An architecture or a setting that the decoder lacks is an Error.
+DecoderConfig read_decoder_config(const Path& file);
+
+// The context length alone, of a model of any architecture, if the file is there and states it.
+std::optional<int64_t> stated_context(const Path& file);
 
 // What a MODEL argument stands for.
 struct ModelSource {

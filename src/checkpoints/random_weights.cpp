@@ -3,7 +3,6 @@
 
 #include "base/random.h"
 #include "checkpoints/weights.h"
-#include "models/language/gguf/gguf_mix.h"
 #include "quant/quantize.h"
 #include "system/parallel_for.h"
 
@@ -78,7 +77,6 @@ class NoisePool {
 
 class RandomWeights final : public Weights {
  public:
-  // `types` is for the matrices that are not bf16.
   RandomWeights(uint64_t seed, std::map<std::string, DType> types) : seed_(seed), types_(std::move(types)) {}
 
   DType type_of(const std::string& name) const override {
@@ -100,14 +98,7 @@ class RandomWeights final : public Weights {
 
 }  // namespace
 
-std::unique_ptr<Weights> random_weights(uint64_t seed) {
-  return std::make_unique<RandomWeights>(seed, std::map<std::string, DType>());
-}
-
-std::unique_ptr<Weights> random_weights(uint64_t seed, const DecoderConfig& config, DType mix) {
-  std::map<std::string, DType> types;
-  for (const Module& module : all_modules(config))
-    types[module.name + ".weight"] = gguf_type_for(mix, config, module);
+std::unique_ptr<Weights> random_weights(uint64_t seed, std::map<std::string, DType> types) {
   return std::make_unique<RandomWeights>(seed, std::move(types));
 }
 

@@ -61,7 +61,7 @@ class PipelineHub : public HubTest {
 };
 
 TEST_F(PipelineHub, OnlyThePartsFilesComeAndWeightsOnlyWhenWanted) {
-  EXPECT_TRUE(is_pipeline("acme/tiny"));
+  EXPECT_TRUE(has_pipeline_index("acme/tiny"));
   EXPECT_EQ(hub.take_requests().size(), 1U);
   find(ModelFiles::kTokenizer);
   EXPECT_THAT(downloads(), UnorderedElementsAreArray(small));
@@ -77,8 +77,8 @@ TEST_F(PipelineHub, OnlyThePartsFilesComeAndWeightsOnlyWhenWanted) {
   const Pipeline local = find_pipeline(pipeline.folder / "vae/..", ModelFiles::kAll);
   EXPECT_EQ(local.name, std::filesystem::canonical(pipeline.folder));
   EXPECT_EQ(local.revision, "");
-  EXPECT_TRUE(is_pipeline(pipeline.folder));
-  EXPECT_FALSE(is_pipeline(pipeline.folder / "vae"));
+  EXPECT_TRUE(has_pipeline_index(pipeline.folder));
+  EXPECT_FALSE(has_pipeline_index(pipeline.folder / "vae"));
 }
 
 TEST_F(PipelineHub, TheCacheServesIfItIsComplete) {
@@ -86,31 +86,31 @@ TEST_F(PipelineHub, TheCacheServesIfItIsComplete) {
   answer_everything_with({503, {}, ""});
   EXPECT_THAT(log_of([&] { EXPECT_EQ(find().folder, folder); }), HasSubstr("using the cached copy"));
   hub.take_requests();
-  EXPECT_TRUE(is_pipeline("acme/tiny"));
+  EXPECT_TRUE(has_pipeline_index("acme/tiny"));
   EXPECT_EQ(find_pipeline("acme/tiny@" + commit, ModelFiles::kTokenizer).folder, folder);
   set("HF_HUB_OFFLINE", "1");
-  EXPECT_TRUE(is_pipeline("acme/tiny"));
+  EXPECT_TRUE(has_pipeline_index("acme/tiny"));
   EXPECT_EQ(find().folder, folder);
   for (const char* file : {"transformer/1.safetensors", "tokenizer/merges.txt", "vae/config.json"}) {
     std::filesystem::remove(folder / file);
     EXPECT_THAT(why_not(), HasSubstr(std::string("has no ") + file));
   }
-  EXPECT_THAT(error_of([] { is_pipeline("acme/other"); }), HasSubstr("HF_HUB_OFFLINE is set"));
+  EXPECT_THAT(error_of([] { has_pipeline_index("acme/other"); }), HasSubstr("HF_HUB_OFFLINE is set"));
   EXPECT_TRUE(hub.take_requests().empty());
 }
 
 TEST_F(HubTest, ALanguageModelIsNoPipelineAndOnceCachedCostsNoQuestion) {
-  EXPECT_FALSE(is_pipeline("acme/tiny"));
+  EXPECT_FALSE(has_pipeline_index("acme/tiny"));
   alter = [](const Request& request, Response& response) {
     if (request.target.ends_with("model_index.json")) response = {403, {}, ""};
   };
-  EXPECT_FALSE(is_pipeline("acme/tiny"));
+  EXPECT_FALSE(has_pipeline_index("acme/tiny"));
   download();
   hub.take_requests();
   for (const char* model : {"acme/tiny", "acme/other:Q4_K_M", "no-id", "acme/x.gguf", ""})
-    EXPECT_FALSE(is_pipeline(model)) << model;
+    EXPECT_FALSE(has_pipeline_index(model)) << model;
   set("HF_HUB_OFFLINE", "1");
-  EXPECT_FALSE(is_pipeline("acme/tiny"));
+  EXPECT_FALSE(has_pipeline_index("acme/tiny"));
   EXPECT_TRUE(hub.take_requests().empty());
 }
 
@@ -120,7 +120,7 @@ TEST_F(PipelineHub, AGatedModelSaysHowToGetIn) {
       response = {401, {{"X-Error-Code", "GatedRepo"}}, ""};
   };
   EXPECT_THAT(why_not(), AllOf(HasSubstr("gated"), HasSubstr("HF_TOKEN")));
-  EXPECT_EQ(error_of([] { is_pipeline("acme/tiny"); }), why_not());
+  EXPECT_EQ(error_of([] { has_pipeline_index("acme/tiny"); }), why_not());
   set("HF_TOKEN", "secret");
   EXPECT_EQ(find().revision, commit);
 }
@@ -159,19 +159,18 @@ TEST_F(PipelineHub, APartThatIsNotRunOrNotThereIsNamed) {
 
 TEST_F(PipelineHub, ASingleFileComesByItsPath) {
   const std::string name = "acme/tiny/loras/old/my style.safetensors";
-  const Path file = find_single_file(name);
+  const Path file = locate_file(name);
   EXPECT_THAT(downloads(), ElementsAre(unwanted.back()));
   EXPECT_EQ(contents(file), unwanted.back());
-  EXPECT_EQ(find_single_file(file), file);
-  EXPECT_EQ(contents(find_single_file("acme/tiny@v2/ae.safetensors")), "ae.safetensors");
-  EXPECT_THAT(error_of([] { find_single_file("acme/tiny/absent"); }),
-              HasSubstr("acme/tiny has no such file"));
+  EXPECT_EQ(locate_file(file), file);
+  EXPECT_EQ(contents(locate_file("acme/tiny@v2/ae.safetensors")), "ae.safetensors");
+  EXPECT_THAT(error_of([] { locate_file("acme/tiny/absent"); }), HasSubstr("acme/tiny has no such file"));
   hub.take_requests();
   for (const char* bad :
        {"acme/tiny", "acme/tiny/", "acme/tiny/../x", "acme/tiny//x", "/acme/tiny/x", "x", ""})
-    EXPECT_THAT(error_of([&] { find_single_file(bad); }), HasSubstr("no such file, and not one on")) << bad;
+    EXPECT_THAT(error_of([&] { locate_file(bad); }), HasSubstr("no such file, and not one on")) << bad;
   set("HF_HUB_OFFLINE", "1");
-  EXPECT_EQ(find_single_file(name), file);
+  EXPECT_EQ(locate_file(name), file);
   EXPECT_TRUE(hub.take_requests().empty());
 }
 

@@ -6,7 +6,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "formats/safetensors.h"
-#include "models/image/prompts.h"
+#include "models/image/pipeline.h"
 
 namespace temper {
 namespace {

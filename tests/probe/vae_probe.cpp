@@ -52,8 +52,9 @@ void probe_vae(const std::vector<std::string>& arguments) {
         timed(*backend, report["encoder"], [&] { return encoder.encode(original); });
     const Image decoded = timed(*backend, report["decoder"], [&] { return decoder.decode(latents, size); });
 
-    const VaeShape shape = read_vae_shape(folder);
-    const std::vector sides{size.height / shape.reduction, size.width / shape.reduction, shape.channels};
+    const vae::Config shape = vae::read_config(folder);
+    const std::vector sides{size.height / shape.reduction(), size.width / shape.reduction(),
+                            shape.latent_channels};
     write_safetensors(arguments[5],
                       {{"mean", HostTensor::from_floats(encoded.mean, sides)},
                        {"deviation", HostTensor::from_floats(encoded.deviation, sides)},

@@ -30,24 +30,24 @@ Pipeline pipeline_of_run(const Path& run, ModelFiles files) {
 
 }  // namespace
 
-bool is_image_model(const std::string& model) { return is_image_run(model) || is_pipeline(model); }
+bool is_image_model(const std::string& model) { return is_image_run(model) || has_pipeline_index(model); }
 
 ImageSource::ImageSource(const std::string& model, ModelFiles files, std::optional<int64_t> length)
     : run(is_image_run(model) ? std::optional(adapter_meant_by(model)) : std::nullopt),
       record(run ? read_run_record(*run) : nullptr),
       pipeline(run ? pipeline_of_run(*run, files) : find_pipeline(model, files)),
       config(read_denoiser_config(config_file())),
-      vae(read_vae_shape(pipeline.folder / "vae")),
+      vae_config(vae::read_config(pipeline.folder / "vae")),
       schedule(read_noise_schedule(pipeline.folder / "scheduler" / "scheduler_config.json")),
       prompt_length(
           length.value_or(is_distilled() ? config.family->distilled_prompt_tokens : kPromptTokens)) {
   if (config.family != pipeline.family)
     fail("{}: this is not the pipeline's kind of transformer", config_file().string());
-  if (config.patch_width != vae.channels * kPatchSide * kPatchSide) {
+  if (config.patch_width != vae_config.latent_channels * kPatchSide * kPatchSide) {
     fail(
         "{}: patches of {} values do not fit the VAE's {} channels; models that edit images are not "
         "supported",
-        config_file().string(), config.patch_width, vae.channels);
+        config_file().string(), config.patch_width, vae_config.latent_channels);
   }
   if (const int64_t most = config.family->most_prompt_tokens; prompt_length > most)
     throw UsageError(fmt::format("--max-length: {} takes at most {} tokens", config.family->name, most));
@@ -76,13 +76,13 @@ Path find_lora(const std::string& name) {
   if (std::filesystem::is_directory(name, absent)) return name;
   // PEFT's weights have their scale in the file beside them.
   if (Path(name).filename() == kAdapterWeightsFile) {
-    find_single_file(name);
-    return find_single_file(Path(name).replace_filename(kAdapterConfigFile)).parent_path();
+    locate_file(name);
+    return locate_file(Path(name).replace_filename(kAdapterConfigFile)).parent_path();
   }
   const bool is_repository = std::count(name.begin(), name.end(), '/') == 1 &&
                              !name.ends_with(".safetensors") &&
                              !std::filesystem::exists(Path(name).parent_path(), absent);
-  return find_single_file(is_repository ? name + "/" + kLoraFile : name);
+  return locate_file(is_repository ? name + "/" + kLoraFile : name);
 }
 
 EncodedPrompt blank_prompt(const DenoiserConfig& config, int64_t tokens) {

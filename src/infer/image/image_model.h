@@ -6,7 +6,7 @@
 #include "models/image/denoiser.h"
 #include "models/image/lora_file.h"
 #include "models/image/noise.h"
-#include "models/image/prompts.h"
+#include "models/image/pipeline.h"
 #include "models/vae/vae.h"
 #include "plan/planner.h"
 #include "run/run_adapter.h"
@@ -21,7 +21,7 @@ struct ImageSource {
   // `length` is --max-length.
   ImageSource(const std::string& model, ModelFiles files, std::optional<int64_t> length);
 
-  int64_t pixels_to_a_patch() const { return vae.reduction * kPatchSide; }
+  int64_t pixels_to_a_patch() const { return vae_config.reduction() * kPatchSide; }
   // A size that is not made of patches is an Error.
   Size grid_of(Size size) const;
   // Whether the model is distilled to take few steps and no guidance.
@@ -33,7 +33,7 @@ struct ImageSource {
   std::shared_ptr<const RunRecord> record;  // of that run
   Pipeline pipeline;
   DenoiserConfig config;
-  VaeShape vae;
+  vae::Config vae_config;
   NoiseSchedule schedule;
   int64_t prompt_length;  // in tokens
 };

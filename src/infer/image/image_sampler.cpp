@@ -86,7 +86,7 @@ ImageSampler::ImageSampler(const Denoiser& model, const ImageSource& source,
     : model_(model),
       source_(source),
       options_{most_tokens_of(source, samples, blank)},
-      decoder_(model.backend(), source.pipeline.folder / "vae", sizes_of(samples)) {
+      decoder_(model.backend(), source.vae_config.folder, sizes_of(samples)) {
   model.backend().prepare([&] {
     for (const auto& [grid, text] : layouts_of(source, samples, blank))
       velocity({.grid = grid, .prompt = blank_prompt(source.config, text)});

@@ -44,7 +44,7 @@ void ImageCache::encode_images(Backend& backend, const std::vector<size_t>& miss
   std::set<Size> distinct;
   for (const size_t i : missing) distinct.insert(items_[i].size);
   const std::vector<Size> sizes(distinct.begin(), distinct.end());
-  const Path vae = source_.pipeline.folder / "vae";
+  const Path& vae = source_.vae_config.folder;
   const int64_t before = backend.requested_bytes();
   int64_t needed = backend.count_only([&] { const VaeEncoder trial(backend, vae, sizes); });
   needed += backend.requested_bytes() - before;

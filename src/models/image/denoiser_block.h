@@ -3,7 +3,6 @@
 #include <map>
 #include <span>
 
-#include "models/image/lora_names.h"
 #include "models/image/patches.h"
 #include "models/layer_weights.h"
 
@@ -51,6 +50,15 @@ class ImagePass : public Pass {
  private:
   Tensor table_, positions_, zeros_;
 };
+
+// What one name in a LoRA file stands for: modules whose B matrices lie one under the other.
+struct LoraTarget {
+  std::vector<Module> modules;
+  bool swaps_halves = false;  // of B's rows
+  bool is_alias = true;       // not diffusers' name
+};
+
+using LoraTargets = std::map<std::string, LoraTarget>;  // by underscored() names
 
 class DenoiserBlock : public Block {
  public:

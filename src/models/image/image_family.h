@@ -49,7 +49,7 @@ struct ImageFamily {
   bool counts_text = false;  // RoPE's first axis counts the text from 1 and has the image after it; or is 0
   float velocity_sign = 1;   // the prediction is this times noise minus latents
 
-  // Prompts: see prompts.h.
+  // Prompts: see pipeline.h.
   std::vector<Part> text_parts;  // after "tokenizer"
   void (*encode_prompts)(Backend&, const Path& pipeline, std::span<const std::string>, int64_t length,
                          const TakePrompt&, const LoraUpdates& clip) = nullptr;

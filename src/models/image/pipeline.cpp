@@ -62,8 +62,6 @@ std::string Pipeline::known_as() const {
                                              : name;
 }
 
-bool is_pipeline(const std::string& model) { return has_pipeline_index(model); }
-
 Pipeline find_pipeline(const std::string& model, ModelFiles files) {
   const Path folder = locate_pipeline(model, files, parts_in_index);
   const Path file = folder / kPipelineIndexFile;
@@ -85,7 +83,5 @@ Pipeline find_pipeline(const std::string& model, ModelFiles files) {
   if (folder != model) return {family, folder, model.substr(0, model.find('@')), folder.filename().string()};
   return {family, folder, std::filesystem::canonical(folder).string(), ""};
 }
-
-Path find_single_file(const std::string& name) { return locate_file(name); }
 
 }  // namespace temper

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "hub/hub.h"
@@ -18,15 +19,22 @@ struct Pipeline {
   std::string known_as() const;
 };
 
-// Whether a folder or a Hugging Face id has a model_index.json. It downloads nothing, and asks the hub only
-// about a model that is not cached. It fails only as finding any model by that id would: gated, unknown or
-// out of reach.
-bool is_pipeline(const std::string& model);
-
 // A pipeline of another kind is refused by name. With ModelFiles::kTokenizer, no weights are downloaded.
 Pipeline find_pipeline(const std::string& model, ModelFiles files);
 
-// A file that exists, or "owner/name/path/in/the/repository", which is downloaded.
-Path find_single_file(const std::string& name);
+// Calls `take` for each prompt in order. `length` is diffusers' max_sequence_length: a prompt that is cut
+// gets a warning. The device holds one layer at a time, and nothing afterwards. A prompt's
+// result does not depend on the other prompts. `clip` is as in TextLoras.
+inline void encode_prompts(Backend& backend, const Pipeline& pipeline, std::span<const std::string> prompts,
+                           int64_t length, const TakePrompt& take, const LoraUpdates& clip = {}) {
+  pipeline.family->encode_prompts(backend, pipeline.folder, prompts, length, take, clip);
+  backend.release_workspace();
+}
+
+// Each prompt's number of rows in EncodedPrompt::tokens. It needs no weights.
+inline std::vector<int64_t> count_prompt_tokens(const Pipeline& pipeline,
+                                                std::span<const std::string> prompts, int64_t length) {
+  return pipeline.family->count_prompt_tokens(pipeline.folder, prompts, length);
+}
 
 }  // namespace temper

@@ -3,10 +3,17 @@
 #include <functional>
 #include <vector>
 
+#include "backend/backend.h"
+#include "formats/image/image.h"
 #include "models/vae/vae_config.h"
-#include "models/vae/vae_layers.h"
 
+// The VAE's layers. They run in the backend's workspace, and have no backward pass.
 namespace temper::vae {
+
+struct Features {
+  Tensor values;  // [pixels, channels], row by row
+  Size size;
+};
 
 enum class Direction { kEncode, kDecode };
 

@@ -2,7 +2,6 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "base/json_fields.h"
 #include "formats/safetensors.h"

@@ -40,7 +40,7 @@ struct RunState {  // NOLINT(bugprone-exception-escape): Json's destructor alloc
   Progress progress;
   TensorMap trained;    // under PEFT's keys
   TensorMap best;       // the same at Progress::best(), if there is one
-  TensorMap optimizer;  // see train/optimizer_state.cpp
+  TensorMap optimizer;  // see Optimizer::state_views()
   // metrics.jsonl up to that step. Only version 1 has it, and it is never written.
   std::optional<std::string> metrics;
 };

@@ -35,7 +35,7 @@ double default_learning_rate(int64_t width);
 // Takes a seeded choice of `count` rows out of `rows`. Both parts keep their order.
 Rows hold_out(Rows& rows, int64_t count, uint64_t seed);
 
-// In these, `tokens` has each item's count.
+// Below, `tokens` has each item's count of tokens.
 
 // Each rank's items, in their order, with about as many tokens for each. Some ranks may get none.
 std::vector<Items> shares_of(const std::vector<int64_t>& tokens, int ranks);

@@ -1,4 +1,5 @@
 #include "base/json.h"
+#include "models/language/config_reader.h"
 #include "tiny_llama/tiny_llama.h"
 
 namespace temper {

@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "formats/checkpoint.h"
 #include "formats/gguf/gguf.h"
+#include "models/language/config_reader.h"
 #include "models/language/files/model_source.h"
 #include "models/language/gguf/gguf_writing.h"
 #include "quant/quantize.h"

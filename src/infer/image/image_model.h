@@ -1,8 +1,5 @@
 #pragma once
 
-#include <map>
-#include <set>
-
 #include "models/image/denoiser.h"
 #include "models/image/lora_file.h"
 #include "models/image/noise.h"

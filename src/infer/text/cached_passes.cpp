@@ -4,8 +4,6 @@
 #include <array>
 #include <set>
 
-#include "base/integers.h"
-
 namespace temper {
 namespace {
 

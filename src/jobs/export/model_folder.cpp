@@ -5,6 +5,7 @@
 #include "checkpoints/bitsandbytes.h"
 #include "formats/checkpoint.h"
 #include "formats/safetensors.h"
+#include "models/language/config_reader.h"
 #include "models/language/files/meta_checkpoint.h"
 #include "text/files/text_config.h"
 #include "text/files/tokenizer_files.h"

@@ -1,8 +1,5 @@
 #include "jobs/train/image_cache.h"
 
-#include <algorithm>
-#include <cmath>
-
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/log.h"

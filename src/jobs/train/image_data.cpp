@@ -1,6 +1,5 @@
 // Which images a run trains on, and which it holds out.
 
-#include <algorithm>
 #include <cmath>
 
 #include "base/digest.h"

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/log.h"
 #include "jobs/train/image_setup.h"
 
 namespace temper {

@@ -4,12 +4,10 @@
 
 #include <algorithm>
 
-#include "base/digest.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "jobs/tune.h"
-#include "quant/type_choices.h"
 
 namespace temper {
 namespace {

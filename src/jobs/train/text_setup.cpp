@@ -12,7 +12,6 @@
 #include "jobs/tune.h"
 #include "models/language/decoder_config.h"
 #include "models/language/gguf/gguf_limits.h"
-#include "quant/type_choices.h"
 #include "text/files/tokenizer_files.h"
 #include "text/jinja/template.h"
 #include "train/objectives/sft.h"

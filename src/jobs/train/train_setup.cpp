@@ -2,7 +2,6 @@
 
 #include "base/digest.h"
 #include "base/error.h"
-#include "base/json.h"
 #include "models/lora_set.h"
 
 namespace temper {

@@ -70,7 +70,7 @@ class TrainSetup {  // NOLINT(bugprone-exception-escape): Json's destructor allo
 std::unique_ptr<TrainSetup> set_up_text(const TrainOptions& options);
 std::unique_ptr<TrainSetup> set_up_images(const TrainOptions& options);
 
-// What those two share.
+// What text and image setups share.
 
 // `usual_batch_size` serves unless the options have one.
 StepOrder step_order(const TrainOptions& options, int64_t items, int64_t usual_batch_size = 1);

@@ -5,7 +5,6 @@
 
 #include "nn/attention.h"
 #include "nn/modulation.h"
-#include "nn/norm.h"
 
 namespace temper {
 namespace {

@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "models/language/decoder_config.h"
 #include "models/lora_set.h"
 
 namespace temper {

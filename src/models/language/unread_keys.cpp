@@ -13,7 +13,7 @@
 namespace temper {
 namespace {
 
-// Only some families have these. Elsewhere they must be switched off.
+// Keys that only some families have. Elsewhere they must be switched off.
 constexpr std::array kOptionalFlags{"attention_bias",   "mlp_bias",           "lm_head_bias",
                                     "rope_interleaved", "use_sliding_window", "use_bidirectional_attention"};
 constexpr std::array kOptionalValues{"sliding_window",          "attn_logit_softcapping",

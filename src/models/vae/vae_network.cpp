@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <utility>
 
-#include "base/error.h"
 #include "base/integers.h"
 #include "checkpoints/weights.h"
 #include "formats/checkpoint.h"
@@ -127,7 +127,7 @@ struct Normalisation {
   }
 };
 
-// These two add their results to x where it lies.
+// Adds its result to x in place.
 struct ResidualBlock {
   Normalisation norm1;
   Convolution conv1;
@@ -145,7 +145,7 @@ struct ResidualBlock {
   }
 };
 
-// One head as wide as x, which is more than ops::Attention takes.
+// One head as wide as x, which is more than ops::Attention takes. Adds its result to x in place.
 struct AttentionBlock {
   Normalisation norm;
   Affine q, k, v, out;

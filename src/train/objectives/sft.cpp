@@ -1,6 +1,5 @@
 #include "train/objectives/sft.h"
 
-#include <algorithm>
 #include <cmath>
 #include <numeric>
 

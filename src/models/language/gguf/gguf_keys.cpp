@@ -1,6 +1,5 @@
 #include "models/language/gguf/gguf_keys.h"
 
-#include <array>
 #include <cmath>
 
 #include "base/error.h"

@@ -3,7 +3,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <vector>
 
 #include "base/json.h"
 #include "formats/gguf/gguf.h"

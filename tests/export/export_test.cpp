@@ -9,6 +9,7 @@
 #include "jobs/tune.h"
 #include "models/language/files/model_source.h"
 #include "run/run_folder.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace temper {
 namespace {

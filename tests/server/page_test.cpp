@@ -1,4 +1,4 @@
-// The web page's routes, without a browser. tests/verify/test_web.py has one.
+// The web page's routes, without a browser. tests/verify/test_web_*.py have one.
 
 #include <fcntl.h>
 #include <sys/stat.h>

@@ -16,7 +16,7 @@ BUILD = (ROOT / "build").resolve()
 VERIFY = ROOT / "tests" / "verify"
 
 # (files, how a test would name them at run time). Such a file is an input only if it is built into the test's
-# programs, if the test imports it, or if the test's own text has the second pattern.
+# programs, if the test imports it, or if text_with_scripts() has the second pattern.
 LEFT_OUT = [
     (r"docs/|[A-Z]+\.md$", r'\.md"|["/]docs\b'),
     (r"src/", r'["/]src\b'),
@@ -24,7 +24,7 @@ LEFT_OUT = [
     (r"python/", r'["/]python["/]'),
 ]
 # The page is built into `temper`, but only as text that a test would have to ask the server for.
-PAGE = (r"src/web/page/", r'playwright|page_url|/page\b|"(GET )?/"')
+PAGE = (r"src/web/page/", r'playwright|page_url|/page\b|(?i:get)\W{1,4}/"|\+ "/"[,)]')
 
 NOT_SOURCE = r"\.git|build.*|runs|shared|\..*_cache"
 VARIABLES = r"CI$|PATH$|LD_|DYLD_|CUDA_|ROCM_|HF_|OMP|GTEST_|PYTEST_ADDOPTS|PYTHON|RC_PARAMS"
@@ -88,10 +88,20 @@ def build_graph(*targets: str) -> tuple[frozenset[Path], str]:
     return files.intersection(checkout()), output_of(*ninja, "commands", *targets)
 
 
+def text_with_scripts(own: set[Path]) -> str:
+    """A test's text, and that of the project's scripts that it names: they read files on its behalf."""
+    text = "".join(file.read_text() for file in own)
+    scripts = {file for file in checkout() if file.suffix in (".py", ".sh") and file.parent != VERIFY}
+    while named := {file for file in scripts if f'{file.name}"' in text}:
+        scripts -= named
+        text += "".join(file.read_text() for file in named)
+    return text
+
+
 def check_of(name: str, own: set[Path], targets: list[str], command: str = "") -> Check:
     """`own` is the test's code, and `targets` are the programs and libraries that it runs."""
     built, commands = build_graph(*targets)
-    text = "".join(file.read_text() for file in own)
+    text = text_with_scripts(own)
     if not built:  # so nothing shows what the test reads
         return Check(name, checkout(), f"{command} {machine()}")
     unnamed = [files for files, mention in LEFT_OUT if not re.search(mention, text)]

@@ -34,7 +34,8 @@ FILES = {
     "tests/verify/helper.py": "VALUE = 1\n",
     "tests/verify/test_plain.py": "import helper\ndef test_value(): assert helper.VALUE == 1\n",
     "tests/verify/test_browser.py": "def test_url(): assert 'page_url'\n",
-    "tests/verify/test_manual.py": 'def test_text(): assert "guide.md"\n',
+    "tests/verify/test_manual.py": 'def test_text(): assert "scripts/read_manual.py"\n',
+    "scripts/read_manual.py": 'open("docs/guide.md")\n',
 }
 
 
@@ -45,7 +46,7 @@ class Project:
         self.environment |= {"XDG_CACHE_HOME": str(cache), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "CI": ""}
         for name, text in FILES.items():
             self.write(name, text)
-        shutil.copytree(ROOT / "scripts", folder / "scripts")
+        shutil.copytree(ROOT / "scripts", folder / "scripts", dirs_exist_ok=True)
 
     def write(self, name, text):
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -33,8 +33,12 @@ pkg_check_modules(images REQUIRED IMPORTED_TARGET libpng libjpeg libwebpdemux li
 add_library(cpu_gemm INTERFACE)
 if(APPLE)
   target_link_libraries(cpu_gemm INTERFACE "-framework Accelerate")
-elseif(NOT TEMPER_FUZZ) # no fuzzer multiplies, and their compiler may lack OpenMP
+else()
   find_plain_library(dnnl dnnl.h) # its own CMake package asks for OpenCL, which we do not use
-  find_package(OpenMP REQUIRED COMPONENTS CXX)
-  target_link_libraries(cpu_gemm INTERFACE libdnnl $<LINK_ONLY:OpenMP::OpenMP_CXX>)
+  if(TEMPER_FUZZ) # the fuzzers' clang may lack an OpenMP of its own, and oneDNN has GCC's
+    target_link_libraries(cpu_gemm INTERFACE libdnnl gomp)
+  else()
+    find_package(OpenMP REQUIRED COMPONENTS CXX)
+    target_link_libraries(cpu_gemm INTERFACE libdnnl $<LINK_ONLY:OpenMP::OpenMP_CXX>)
+  endif()
 endif()

@@ -186,7 +186,8 @@ void Option::set(const std::vector<std::string>& arguments) {
 }
 
 std::vector<std::string> Option::arguments_for(const Json& value) const {
-  if (value.empty() || (value == "" && !may_be_empty)) return {};
+  const bool is_blank = value.is_string() && value.get_ref<const std::string&>().empty();
+  if (value.empty() || (is_blank && !may_be_empty)) return {};
   if (value.is_boolean()) return {value != field.is_negation ? "true" : "false"};
   std::vector<std::string> items;
   for (const Json& item : value) {  // anything but a list is its own one item

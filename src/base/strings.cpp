@@ -27,9 +27,9 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
 
 std::optional<int64_t> parse_count(std::string_view digits, int base) {
   int64_t count = 0;
-  const char* last = digits.data() + digits.size();
-  const auto [end, error] = std::from_chars(digits.data(), last, count, base);
-  if (error != std::errc() || end != last || digits.starts_with('-')) return std::nullopt;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), count, base);
+  if (error != std::errc() || end != digits.data() + digits.size() || digits.starts_with('-'))
+    return std::nullopt;
   return count;
 }
 

@@ -81,6 +81,7 @@ class Slabs {
     decode_rows({tensor_.base.type, {rows_, cols_}, tensor_.base.data}, first, count, values.data());
     if (tensor_.lora) {
       using cpu::Matrix;
+      // NOLINTNEXTLINE(modernize-make-unique): that would zero the whole block
       const std::unique_ptr<cpu::PackedBlock> packed(new cpu::PackedBlock);
       cpu::gemm(
           {Matrix::of(&b_[first * rank_], count, rank_, rank_), Matrix::of(a_.data(), rank_, cols_, cols_),

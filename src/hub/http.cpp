@@ -151,6 +151,7 @@ HttpReply HttpClient::send(const HttpRequest& request) {
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, request.local ? 1L : 0L);  // the server has many threads
   if (request.body) {
     curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE, static_cast<long>(request.body->size()));
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size is set above
     curl_easy_setopt(curl, CURLOPT_POSTFIELDS, request.body->data());
   }
   curl_easy_setopt(curl, CURLOPT_PROXY, request.local ? "" : proxy_for(*origin));

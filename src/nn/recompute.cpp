@@ -44,8 +44,8 @@ Tensors keep_inputs(Tape& tape, const RecomputedLayers& layers, int64_t layer,
 }
 
 std::vector<Gradient> gradients_of(const std::vector<Var>& values) {
-  std::vector<Gradient> gradients;
-  for (const Var& value : values) gradients.push_back(value.gradient);
+  std::vector<Gradient> gradients(values.size());
+  std::ranges::transform(values, gradients.begin(), &Var::gradient);
   return gradients;
 }
 
@@ -84,8 +84,8 @@ void backward_through(Tape& tape, const RecomputedLayers& layers, std::vector<Te
 }  // namespace
 
 std::vector<Var> recompute(Tape& tape, RecomputedLayers layers, std::vector<Var> inputs) {
-  std::vector<Gradient> of_inputs;
-  for (Var& input : inputs) of_inputs.push_back(std::exchange(input.gradient, {}));
+  const std::vector<Gradient> of_inputs = gradients_of(inputs);
+  for (Var& input : inputs) input.gradient = nullptr;
   Tape no_grad(tape.backend(), tape.layout(), false);
   std::vector<Tensors> kept;
   Tensor arriving = fetch_weights(tape, layers.weights.front());

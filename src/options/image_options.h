@@ -32,10 +32,10 @@ struct ImageTrainOptions {
   bool walk_seed = false;
 
   // No flag sets these.
-  std::vector<SampleOptions> samples;  // one for each prompt
-  int64_t sample_from = 0;             // the step before which `sample_every` makes no samples
-  std::optional<const ImageFamily*> family;   // what an ai-toolkit job says that the model is
-  int64_t rules = kImageRules;         // those of the run that is resumed
+  std::vector<SampleOptions> samples;        // one for each prompt
+  int64_t sample_from = 0;                   // the step before which `sample_every` makes no samples
+  std::optional<const ImageFamily*> family;  // what an ai-toolkit job says that the model is
+  int64_t rules = kImageRules;               // those of the run that is resumed
 
   // The options that decide what the images and captions are, which `preview` takes too.
   void declare_reading(OptionTable& table) {

@@ -45,7 +45,7 @@ class CpuBackend : public Backend {
       fail(ErrorCode::kOutOfMemory, "out of memory: wanted {}, with {} available", format_bytes(bytes),
            format_bytes(available_bytes()));
     cpu::ask_for_huge_pages(start, bytes);
-    const std::shared_ptr<void> block(start, [](void* memory) { std::free(memory); });
+    std::shared_ptr<void> block(start, [](void* memory) { std::free(memory); });
     return {block, std::align(kAlignment, bytes, start, space)};
   }
 

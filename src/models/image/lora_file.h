@@ -6,7 +6,6 @@
 // Image models' LoRAs, as other programs save and load them.
 namespace temper {
 
-
 // What becomes of a file's LoRAs for the text encoders. One that is neither taken nor skipped is an Error.
 struct TextLoras {
   bool skip = false;

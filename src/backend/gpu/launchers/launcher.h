@@ -23,7 +23,7 @@ inline Argument out(const Tensor& tensor) { return {&tensor, true}; }
 
 // Every slot needs a buffer, so an absent optional tensor lends its slot to one of the same type.
 inline const Tensor& either(const Tensor& optional, const Tensor& stand_in) {
-  return optional ? optional : stand_in;
+  return optional ? optional : stand_in;  // NOLINT(bugprone-return-const-ref-from-parameter)
 }
 
 inline Tensor retyped(Tensor tensor, DType type) {

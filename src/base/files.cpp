@@ -144,6 +144,11 @@ bool is_folder(const Path& path) {
   return std::filesystem::is_directory(path, absent);
 }
 
+bool is_same_file(const Path& a, const Path& b) {
+  std::error_code absent;
+  return std::filesystem::equivalent(a, b, absent);
+}
+
 bool is_present(const Path& path) {
   std::error_code unreadable;
   return std::filesystem::symlink_status(path, unreadable).type() != std::filesystem::file_type::not_found;

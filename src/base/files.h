@@ -58,10 +58,11 @@ void make_folders(const Path& path);
 // Returns a descriptor, which the caller closes. `flags` are open()'s. Missing folders are created.
 int open_or_create(const Path& file, int flags);
 
-// These three follow symbolic links and never throw: a path that cannot be examined counts as absent.
+// These four follow symbolic links and never throw: a path that cannot be examined counts as absent.
 bool path_exists(const Path& path);
 bool is_file(const Path& path);
 bool is_folder(const Path& path);
+bool is_same_file(const Path& a, const Path& b);
 // True also of a broken link or a path that cannot be examined, so that opening it reports the reason.
 bool is_present(const Path& path);
 

@@ -29,6 +29,14 @@ struct HostTensor {
     return values;
   }
 
+  // Gives the tensor memory of its own, which is not cleared, and returns that to be filled.
+  char* allocate() {
+    const std::shared_ptr<char[]> memory(new char[bytes()]);
+    owner = memory;
+    data = memory.get();
+    return memory.get();
+  }
+
   static HostTensor from_floats(std::vector<float> values, std::vector<int64_t> shape) {
     auto owner = std::make_shared<const std::vector<float>>(std::move(values));
     return {DType::kF32, std::move(shape), owner->data(), owner};

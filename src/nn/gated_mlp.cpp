@@ -7,16 +7,14 @@ namespace {
 
 // The backward step overwrites the value of `both`.
 Var swiglu(Tape& tape, const Var& both, Columns gate, Columns up, ops::Activation activation) {
-  Var out = tape.result(tape.activation(both.value.rows, gate.count), both.gradient != nullptr);
-  tape.run(ops::SwiGlu{gate.of(both.value), up.of(both.value), out.value, {}, activation});
-  if (!out.gradient) return out;
-  tape.record([both, gate, up, activation, of_out = out.gradient](Tape& t) {
-    const Tensor g = gate.of(both.value);
-    const Tensor u = up.of(both.value);
+  const Tensor g = gate.of(both.value);
+  const Tensor u = up.of(both.value);
+  const Tensor out = tape.like(g);
+  tape.run(ops::SwiGlu{g, u, out, {}, activation});
+  return tape.result(out, both.gradient != nullptr, [=](Tape& t, const Gradient& of_out) {
     t.run(ops::SwiGluBackward{g, u, take(of_out), g, u, {}, {}, {}, activation});
     t.add_gradient(both.gradient, both.value);
   });
-  return out;
 }
 
 // The widest matrices of a layer are here, so LoRA's thin products over them are fused with SwiGLU, whose
@@ -88,13 +86,11 @@ Var gated_mlp(Tape& tape, const Linear& gate_up, const Linear& down, ops::Activa
     const Var hidden = swiglu(tape, linear(tape, gate_up, x), gate, up, activation);
     return linear(tape, down, hidden, addend, result);
   }
-  Var y = tape.result(fused.forward(tape, addend.value, result), true);
-  if (!y.gradient) return y;
-  tape.record([fused, of_addend = addend.gradient, of_y = y.gradient](Tape& t) {
+  const Tensor y = fused.forward(tape, addend.value, result);
+  return tape.result(y, true, [fused, of_addend = addend.gradient](Tape& t, const Gradient& of_y) {
     t.add_gradient(of_addend, *of_y);
     fused.backward(t, of_y);
   });
-  return y;
 }
 
 }  // namespace temper::nn

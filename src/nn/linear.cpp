@@ -63,12 +63,9 @@ Tensor input_gradient(Tape& tape, const Linear& layer, const Tensor& dy, const T
 
 Var linear(Tape& tape, const Linear& layer, const Var& x, const Var& addend, Result result) {
   const Tensor down = lora_down(tape, layer, x.value);
-  Var y =
-      tape.result(result == Result::kWanted ? output_of(tape, layer, x.value, down, addend.value) : Tensor(),
-                  x.gradient || addend.gradient || down);
-  if (!y.gradient) return y;
-  tape.record([&layer, down, input = down ? x.value : Tensor(), of_x = x.gradient,
-               of_addend = addend.gradient, of_y = y.gradient](Tape& back) {
+  const Tensor y = result == Result::kWanted ? output_of(tape, layer, x.value, down, addend.value) : Tensor();
+  const auto backward = [&layer, down, input = down ? x.value : Tensor(), of_x = x.gradient,
+                         of_addend = addend.gradient](Tape& back, const Gradient& of_y) {
     const Tensor dy = take(of_y);
     const Tensor grad_down = lora_up_backward(back, layer, down, dy);
     // With dropout, A's share of dx passes through the mask, and so cannot join the large product.
@@ -78,8 +75,8 @@ Var linear(Tape& tape, const Linear& layer, const Var& x, const Var& addend, Res
     if (drops) lora_down_backward(back, layer, input, grad_down, dx);
     back.add_gradient(of_x, std::move(dx));
     back.add_gradient(of_addend, dy);
-  });
-  return y;
+  };
+  return tape.result(y, x.gradient || addend.gradient || down, backward);
 }
 
 }  // namespace temper::nn

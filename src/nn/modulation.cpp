@@ -13,38 +13,35 @@ Var modulate(Tape& tape, const Var& x, const Modulation& by, ops::Modulate op, c
   whole.addend = addend.value;
   whole.out = tape.like(x.value);
   tape.run(whole);
-  Var out = tape.result(whole.out, x.gradient || by.row.gradient || addend.gradient);
-  if (!out.gradient) return out;
-  tape.record(
-      [op, by, vector, of_x = x.gradient, of_addend = addend.gradient, of_out = out.gradient](Tape& t) {
-        ops::ModulateBackward back{.forward = op, .grad_out = take(of_out)};
-        if (const Gradient& of_row = by.row.gradient) {
-          if (!*of_row) *of_row = t.like(by.row.value);
-          back.grad_scale = vector(*of_row, by.scale);
-          back.grad_shift = vector(*of_row, by.shift);
-        }
-        if (of_x) back.grad_other = std::exchange(*of_x, back.grad_x = t.like(op.x));
-        if (back.grad_x || back.grad_scale) t.run(back);
-        t.add_gradient(of_addend, back.grad_out);
-      });
-  return out;
+  const auto backward = [op, by, vector, of_x = x.gradient, of_addend = addend.gradient](
+                            Tape& t, const Gradient& of_out) {
+    ops::ModulateBackward back{.forward = op, .grad_out = take(of_out)};
+    if (const Gradient& of_row = by.row.gradient) {
+      if (!*of_row) *of_row = t.like(by.row.value);
+      back.grad_scale = vector(*of_row, by.scale);
+      back.grad_shift = vector(*of_row, by.shift);
+    }
+    if (of_x) back.grad_other = std::exchange(*of_x, back.grad_x = t.like(op.x));
+    if (back.grad_x || back.grad_scale) t.run(back);
+    t.add_gradient(of_addend, back.grad_out);
+  };
+  return tape.result(whole.out, x.gradient || by.row.gradient || addend.gradient, backward);
 }
 
 Var activate(Tape& tape, const Var& x, ops::Activation activation, const Var& before) {
   const Columns first{0, before.value.cols};
   const Columns rest{first.end(), x.value.cols};
-  Var out = tape.result(tape.activation(x.value.rows, rest.end()), x.gradient || before.gradient);
-  if (before.value) tape.run(ops::Copy{before.value, first.of(out.value)});
-  tape.run(ops::Activate{x.value, rest.of(out.value), activation});
-  if (!out.gradient) return out;
-  tape.record([x, activation, first, rest, of_before = before.gradient, of_out = out.gradient](Tape& t) {
+  const Tensor out = tape.activation(x.value.rows, rest.end());
+  if (before.value) tape.run(ops::Copy{before.value, first.of(out)});
+  tape.run(ops::Activate{x.value, rest.of(out), activation});
+  const Gradient& of_before = before.gradient;
+  return tape.result(out, x.gradient || of_before, [=](Tape& t, const Gradient& of_out) {
     const Tensor grad = take(of_out);
     if (of_before) t.add_gradient(of_before, first.of(grad));
     if (!x.gradient) return;
     t.run(ops::ActivateBackward{x.value, rest.of(grad), x.value, activation});
     t.add_gradient(x.gradient, x.value);
   });
-  return out;
 }
 
 Var copy_of(Tape& tape, const Var& x) {
@@ -73,17 +70,15 @@ Var join_rows(Tape& tape, const std::array<Var, 2>& parts) {
   const auto& [first, second] = parts;
   const int64_t count = first.value.rows;
   const int64_t rest = second.value.rows;
-  Var out = tape.result(tape.activation(count + rest, first.value.cols), first.gradient || second.gradient);
-  tape.run(ops::Copy{first.value, out.value.slice_rows(0, count)});
-  tape.run(ops::Copy{second.value, out.value.slice_rows(count, rest)});
-  if (!out.gradient) return out;
-  tape.record(
-      [count, rest, of_first = first.gradient, of_second = second.gradient, of_out = out.gradient](Tape& t) {
-        const Tensor grad = take(of_out);
-        t.add_gradient(of_first, grad.slice_rows(0, count));
-        t.add_gradient(of_second, grad.slice_rows(count, rest));
-      });
-  return out;
+  const Tensor out = tape.activation(count + rest, first.value.cols);
+  tape.run(ops::Copy{first.value, out.slice_rows(0, count)});
+  tape.run(ops::Copy{second.value, out.slice_rows(count, rest)});
+  const Gradient &of_first = first.gradient, &of_second = second.gradient;
+  return tape.result(out, of_first || of_second, [=](Tape& t, const Gradient& of_out) {
+    const Tensor grad = take(of_out);
+    t.add_gradient(of_first, grad.slice_rows(0, count));
+    t.add_gradient(of_second, grad.slice_rows(count, rest));
+  });
 }
 
 }  // namespace temper::nn

@@ -4,14 +4,12 @@ namespace temper::nn {
 
 Var add_in_place(Tape& tape, const Var& x, const Var& y) {
   if (x.value) tape.run(ops::Copy{y.value, x.value, true});
-  Var sum = tape.result(x.value, x.gradient || y.gradient);
-  if (!sum.gradient) return sum;
-  tape.record([of_x = x.gradient, of_y = y.gradient, of_sum = sum.gradient](Tape& t) {
-    const Tensor grad = take(of_sum);
-    t.add_gradient(of_x, grad);
-    t.add_gradient(of_y, grad);
-  });
-  return sum;
+  return tape.result(x.value, x.gradient || y.gradient,
+                     [of_x = x.gradient, of_y = y.gradient](Tape& t, const Gradient& of_sum) {
+                       const Tensor grad = take(of_sum);
+                       t.add_gradient(of_x, grad);
+                       t.add_gradient(of_y, grad);
+                     });
 }
 
 Normed add_rms_norm(Tape& tape, const Var& x, const Var& residual, const Tensor& weight, float epsilon) {

@@ -54,10 +54,17 @@ class Tape {
   // [rows, tokens]: a number for each token, such as its id or its loss.
   Tensor per_token(DType type, int64_t rows, int64_t tokens);
 
-  // The result of an op. If it depends on anything trained, it gets a gradient, and the op must record a
-  // step.
+  // A value, which gets a gradient if it depends on anything trained.
   Var result(Tensor value, bool trained) const;
   void record(std::function<void(Tape&)> step) { steps_.push_back(std::move(step)); }
+
+  // Both at once, for an op's result. The backward step is step(tape, the result's gradient).
+  template <class Step>
+  Var result(Tensor value, bool trained, Step step) {
+    Var out = result(std::move(value), trained);
+    if (out.gradient) record([step = std::move(step), of_out = out.gradient](Tape& t) { step(t, of_out); });
+    return out;
+  }
 
   void add_gradient(const Gradient& gradient, Tensor contribution);
   // Takes a gradient out to be changed in place, copying it if another value's gradient shares its memory.

@@ -159,6 +159,12 @@ void Backend::write(const Tensor& to, std::span<const int32_t> from) {
   write(to, DType::kI32, from.data());
 }
 
+HostTensor Backend::read(const Tensor& from) {
+  HostTensor copy{from.type, {from.rows, from.cols}};
+  read(from, from.type, copy.allocate());
+  return copy;
+}
+
 std::vector<float> Backend::read_floats(const Tensor& from) {
   std::vector<float> values(from.rows * from.cols);
   read(from, DType::kF32, values.data());

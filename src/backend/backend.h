@@ -88,6 +88,7 @@ class Backend {
   void read(const Tensor& from, DType host_type, void* to);
   void write(const Tensor& to, std::span<const float> from);
   void write(const Tensor& to, std::span<const int32_t> from);
+  HostTensor read(const Tensor& from);  // in its own type
   std::vector<float> read_floats(const Tensor& from);
 
   void run(const ops::Op& op);

@@ -16,7 +16,6 @@
 #include <set>
 
 #include "base/error.h"
-#include "base/file_chunks.h"
 #include "base/log.h"
 #include "base/mapping_guard.h"
 #include "base/temporaries.h"

@@ -3,7 +3,9 @@
 #include <cstdint>
 #include <cstdio>
 #include <filesystem>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -74,5 +76,13 @@ std::optional<std::string> environment(const char* name);
 
 // $XDG_CACHE_HOME, or ~/.cache.
 Path user_cache_folder();
+
+// Reading a file or pipe a part at a time. Every failure is an Error that names the file.
+using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+
+File open_to_read(const Path& path);
+
+// The next bytes, in `buffer`. They fill it unless the stream ends.
+std::string_view read_chunk(std::FILE* stream, const Path& name, std::span<char> buffer);
 
 }  // namespace temper

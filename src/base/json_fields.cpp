@@ -139,11 +139,18 @@ void BasicJsonFields<J>::allow_only(const char* key, const std::vector<J>& suppo
 }
 
 template <class J>
-void BasicJsonFields<J>::refuse_unknown_keys() const {
+std::vector<std::string> BasicJsonFields<J>::unread_keys() const {
+  std::vector<std::string> keys;
   for (const auto& [key, value] : object_->template get_ref<const typename J::object_t&>()) {
-    if (!value.is_null() && std::ranges::find(asked_, &value) == asked_.end())
-      refuse(key, "is not a key that Temper knows", Problem::kUnknownKey);
+    if (!value.is_null() && std::ranges::find(asked_, &value) == asked_.end()) keys.push_back(key);
   }
+  return keys;
+}
+
+template <class J>
+void BasicJsonFields<J>::refuse_unknown_keys() const {
+  for (const std::string& key : unread_keys())
+    refuse(key, "is not a key that Temper knows", Problem::kUnknownKey);
 }
 
 template <class J>

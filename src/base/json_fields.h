@@ -59,8 +59,9 @@ class BasicJsonFields {
   // For a setting that Temper lacks: the key must be absent, or have a value that asks for nothing.
   void require(const char* key, const J& supported) const;
   void allow_only(const char* key, const std::vector<J>& supported = {}) const;
-  // Refuses any key that no call on this reader has asked for.
-  void refuse_unknown_keys() const;
+  // The keys that no call on this reader has asked for.
+  std::vector<std::string> unread_keys() const;
+  void refuse_unknown_keys() const;  // the first of those
 
   // "KEY should be WANTED, but is VALUE". `value` is the part at fault, by default the key's whole value.
   [[noreturn]] void reject(const char* key, std::string_view wanted, const J* value = nullptr) const;

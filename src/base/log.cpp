@@ -9,7 +9,6 @@
 #include <optional>
 
 #include "base/log_entry.h"
-#include "base/log_filter.h"
 #include "base/stopwatch.h"
 
 namespace temper {

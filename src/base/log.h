@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -32,5 +33,20 @@ void show_progress(std::string_view message, bool last = false);
 
 std::string format_bytes(int64_t bytes);      // "1.50 GiB"
 std::string format_duration(double seconds);  // "2:05", "1:02:05"
+
+// While a LogFilter lives, an entry of the log is written only if `shows` says so. `shows` is called by one
+// thread at a time, and must not log.
+class LogFilter {
+ public:
+  using Shows = std::function<bool(LogLevel level, std::string_view message)>;
+
+  explicit LogFilter(Shows shows);
+  ~LogFilter();
+  LogFilter(const LogFilter&) = delete;
+  LogFilter& operator=(const LogFilter&) = delete;
+
+ private:
+  Shows outer_;
+};
 
 }  // namespace temper

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/escape.h"
+#include "base/quote.h"
 
 namespace temper {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "base/digest.h"
 #include "base/error_json.h"
-#include "base/file_chunks.h"
+#include "base/files.h"
 #include "base/log_entry.h"
 
 namespace temper {

@@ -8,6 +8,7 @@
 #include "base/json.h"
 #include "base/json_fields.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "checkpoints/module.h"
 #include "formats/pytorch/pytorch.h"
 #include "text/tokenizer/pattern.h"
@@ -23,24 +24,9 @@ constexpr const char* kPickledAdapterFile = "adapter_model.bin";
 const std::set<std::string> kHarmlessKeys{
     "auto_mapping",  "corda_config", "eva_config",        "inference_mode", "layers_pattern", "loftq_config",
     "megatron_core", "peft_version", "qalora_group_size", "runtime_config", "task_type"};
-const std::set<std::string> kReadKeys{"base_model_name_or_path",
-                                      "bias",
-                                      "ensure_weight_tying",
-                                      "exclude_modules",
-                                      "init_lora_weights",
-                                      "layers_to_transform",
-                                      "lora_alpha",
-                                      "lora_dropout",
-                                      "modules_to_save",
-                                      "peft_type",
-                                      "r",
-                                      "revision",
-                                      "target_modules",
-                                      "trainable_token_indices",
-                                      "use_rslora"};
 
-void refuse_variants(const Json& json, const JsonFields& fields) {
-  fields.require("peft_type", "LORA");
+// Call once the settings have been read.
+void refuse_variants(const JsonFields& fields) {
   fields.require("bias", "none");
   // The other ways to start an adapter (PiSSA, OLoRA, LoftQ...) also change the base weights.
   if (const Json* start = fields.find("init_lora_weights"); start != nullptr && !start->is_boolean() &&
@@ -48,8 +34,9 @@ void refuse_variants(const Json& json, const JsonFields& fields) {
                                                             *start != "orthogonal") {
     fields.require("init_lora_weights", true);
   }
-  for (const auto& [key, value] : json.items()) {
-    if (kHarmlessKeys.contains(key) || kReadKeys.contains(key) || value.empty() || value == false) continue;
+  for (const std::string& key : fields.unread_keys()) {
+    const Json& value = fields.at(key.c_str());
+    if (kHarmlessKeys.contains(key) || value.empty() || value == false) continue;
     fail("{}: the adapter uses {}, which Temper does not support", fields.source(), to_text(key));
   }
 }
@@ -95,8 +82,7 @@ std::function<bool(const std::string&)> pattern_of(const JsonFields& fields, con
 }
 
 bool is_for_vision(const std::string& path) {
-  return path.find("vision_tower") != std::string::npos ||
-         path.find("multi_modal_projector") != std::string::npos;
+  return contains(path, "vision_tower") || contains(path, "multi_modal_projector");
 }
 
 // The embeddings or the head, whichever a name in the settings under `key` means.
@@ -133,9 +119,8 @@ std::map<std::string, std::vector<int64_t>> token_rows_of(const JsonFields& fiel
 }
 
 Path adapter_weights_in(const Path& folder) {
-  std::error_code absent;
-  const bool pickled = !std::filesystem::exists(folder / kAdapterWeightsFile, absent) &&
-                       std::filesystem::exists(folder / kPickledAdapterFile, absent);
+  const bool pickled =
+      !path_exists(folder / kAdapterWeightsFile) && path_exists(folder / kPickledAdapterFile);
   return folder / (pickled ? kPickledAdapterFile : kAdapterWeightsFile);
 }
 
@@ -205,12 +190,10 @@ bool Adapter::adapts(const std::string& module) const {
   if (targets.empty() && !target_pattern)
     return tensors.contains(adapter_key(module, 'A')) || tensors.contains(adapter_key(module, 'B'));
   const auto names_it = [&](const std::string& name) { return names_module(name, module); };
-  const auto holds_it = [&](const std::string& layer) {
-    return module.find("." + layer + ".") != std::string::npos;
-  };
-  return (targets.empty() ? target_pattern(module) : std::any_of(targets.begin(), targets.end(), names_it)) &&
-         std::none_of(excluded.begin(), excluded.end(), names_it) &&
-         (layers.empty() || targets.contains(module) || std::any_of(layers.begin(), layers.end(), holds_it));
+  const auto holds_it = [&](const std::string& layer) { return contains(module, "." + layer + "."); };
+  return (targets.empty() ? target_pattern(module) : std::ranges::any_of(targets, names_it)) &&
+         std::ranges::none_of(excluded, names_it) &&
+         (layers.empty() || targets.contains(module) || std::ranges::any_of(layers, holds_it));
 }
 
 float Adapter::scale() const {
@@ -256,8 +239,9 @@ std::string base_of_adapter(const Path& folder) {
 Adapter read_adapter(const Path& folder) {
   const Json json = read_json_object(folder / kAdapterConfigFile);
   const JsonFields fields(json, (folder / kAdapterConfigFile).string());
-  refuse_variants(json, fields);
+  fields.require("peft_type", "LORA");
   Adapter adapter = settings_of(fields);
+  refuse_variants(fields);
   const bool has_long_paths = read_adapter_tensors(folder, adapter);
   if (const size_t count =
           std::erase_if(adapter.tensors, [](const auto& entry) { return is_for_vision(entry.first); })) {

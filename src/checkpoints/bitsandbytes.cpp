@@ -79,8 +79,7 @@ State take_state(TensorMap& tensors, const std::string& weight, const std::vecto
   const HostTensor text = take_part(tensors, name);
   if (text.type != DType::kU8) reject_part(name, text, "u8");
   const std::string source = "the tensor " + name;
-  const Json json =
-      parse_json({static_cast<const char*>(text.data), static_cast<size_t>(text.bytes())}, source);
+  const Json json = parse_json(text.view(), source);
   if (!json.is_object()) fail("{}: expected a JSON object, found {}", source, json.type_name());
   for (auto item = json.begin(); item != json.end(); ++item) {
     if (std::find(kStateKeys.begin(), kStateKeys.end(), item.key()) == kStateKeys.end())

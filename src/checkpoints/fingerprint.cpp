@@ -11,7 +11,7 @@ constexpr size_t kSamplesOfATensor = 16;
 constexpr size_t kSampleBytes = 4096;
 
 std::string sample_of(const HostTensor& tensor) {
-  const std::string_view bytes(static_cast<const char*>(tensor.data), tensor.bytes());
+  const std::string_view bytes = tensor.view();
   if (bytes.size() <= kSamplesOfATensor * kSampleBytes) return digest(bytes);
   std::string samples;
   for (size_t i = 0; i < kSamplesOfATensor; ++i)

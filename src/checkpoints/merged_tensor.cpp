@@ -42,7 +42,7 @@ class Slabs {
   HostTensor as(DType type, int threads) {
     HostTensor result{type, tensor_.base.shape};
     const int64_t row_bytes = result.bytes() / rows_;
-    const std::shared_ptr<char[]> bytes(new char[result.bytes()]);
+    char* const bytes = result.allocate();
     parallel_for(std::ssize(magnitudes_), threads_for(result.count(), threads), [&](int64_t slab) {
       const int64_t first = slab * kSlabRows;
       const int64_t count = std::min(kSlabRows, rows_ - first);
@@ -50,13 +50,11 @@ class Slabs {
       magnitudes_[slab] = magnitudes_of(values);
       if (tensor_.stochastic && (type == DType::kF16 || type == DType::kBF16))
         round_stochastically(type, values, random_for(type, slab));
-      char* const to = bytes.get() + first * row_bytes;
+      char* const to = bytes + first * row_bytes;
       store(type, values, to);
       if (tensor_.fidelity == Fidelity::kEveryBit && is_float(type))
         magnitudes_[slab].rounded = HostTensor{type, {count, cols_}, to}.to_floats() != values;
     });
-    result.data = bytes.get();
-    result.owner = bytes;
     return result;
   }
 

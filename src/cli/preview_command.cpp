@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include "base/escape.h"
 #include "base/json.h"
+#include "base/quote.h"
 #include "cli/commands.h"
 #include "data/text/packing.h"
 #include "hub/pipelines.h"

@@ -5,7 +5,7 @@
 #include <chrono>
 
 #include "base/error.h"
-#include "base/file_chunks.h"
+#include "base/files.h"
 #include "base/integers.h"
 #include "base/strings.h"
 #include "hub/checksum.h"

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <numeric>
+#include <string_view>
 #include <vector>
 
 #include "quant/dtype.h"
@@ -22,6 +23,8 @@ struct HostTensor {
   int64_t bytes() const {
     return is_quantized(type) ? quantized_layout(type, shape[0], shape[1]).bytes : count() * size_of(type);
   }
+
+  std::string_view view() const { return {static_cast<const char*>(data), static_cast<size_t>(bytes())}; }
 
   std::vector<float> to_floats() const {
     std::vector<float> values(count());

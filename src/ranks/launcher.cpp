@@ -5,7 +5,7 @@
 
 #include <cstdlib>
 
-#include "base/log_filter.h"
+#include "base/log.h"
 #include "system/program_file.h"
 
 namespace temper {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/file_chunks.h"
+#include "base/files.h"
 #include "base/json_fwd.h"
 
 namespace temper {

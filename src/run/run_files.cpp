@@ -19,12 +19,6 @@ namespace fs = std::filesystem;
 constexpr uintmax_t kMostRecordBytes = 4 * kMiB;
 constexpr std::array kAdapterFiles{kAdapterWeightsFile, kAdapterConfigFile, kLoraFile, kRunRecordFile};
 
-// A link that leads nowhere counts too.
-bool is_there(const Path& file) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(file, ignored));
-}
-
 void add_matching(const Path& run, const Path& folder, const char* pattern, std::vector<Path>& files) {
   for (const Path& entry : entries_of(run / folder)) {
     if (fnmatch(pattern, entry.filename().c_str(), 0) == 0) files.push_back(folder / entry.filename());
@@ -63,7 +57,7 @@ bool is_run(const Path& folder) { return path_exists(folder / kRunRecordFile); }
 std::vector<Path> adapter_files(const Path& run) {
   std::vector<Path> files(kAdapterFiles.begin(), kAdapterFiles.end());
   for (const char* name : kTokenizerFiles) files.push_back(Path(kRunTokenizerFolder) / name);
-  std::erase_if(files, [&](const Path& file) { return !is_there(run / file); });
+  std::erase_if(files, [&](const Path& file) { return !is_present(run / file); });
   return files;
 }
 
@@ -105,8 +99,8 @@ bool is_half_written(const Path& file) {
 
 std::optional<Path> foreign_file(const Path& run) {
   for (const char* name : {kRunBestFolder, kRunCheckpointFolder, kRunNewFolder}) {
-    if (is_there(run / name) && !is_folder(run / name)) return run / name;
-    if (is_there(run / name / kRunLockFile)) return run / name;  // a run of its own
+    if (is_present(run / name) && !is_folder(run / name)) return run / name;
+    if (is_present(run / name / kRunLockFile)) return run / name;  // a run of its own
   }
 
   // Records and metrics show which program wrote them, and so the folder's other files.
@@ -115,7 +109,7 @@ std::optional<Path> foreign_file(const Path& run) {
        {Path(kRunRecordFile), Path(kRunBestFolder) / kRunRecordFile, Path(kRunNewFolder) / kRunRecordFile,
         Path(kRunLockFile), Path(kRunMetricsFile), Path(kRunNewMetricsFile)}) {
     Path file = run / name;
-    if (!is_there(file) || is_blank(file)) continue;
+    if (!is_present(file) || is_blank(file)) continue;
     if (!is_written_by_temper(file)) return file;
     is_ours = true;
   }
@@ -126,7 +120,7 @@ std::optional<Path> foreign_file(const Path& run) {
       if (!files.empty()) return folder / files.front();
     }
   }
-  return is_there(run / kRunCheckpointFile) ? std::optional(run / kRunCheckpointFile) : std::nullopt;
+  return is_present(run / kRunCheckpointFile) ? std::optional(run / kRunCheckpointFile) : std::nullopt;
 }
 
 }  // namespace temper

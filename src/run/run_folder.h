@@ -4,7 +4,7 @@
 #include <set>
 #include <string>
 
-#include "base/file_chunks.h"
+#include "base/files.h"
 #include "run/metrics_file.h"
 #include "run/run_files.h"
 

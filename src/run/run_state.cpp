@@ -20,15 +20,11 @@ constexpr std::array<std::pair<std::string_view, TensorMap RunState::*>, 3> kGro
 
 HostTensor text_tensor(const std::string& text) { return {DType::kU8, {std::ssize(text)}, text.data()}; }
 
-std::string_view bytes_in(const HostTensor& tensor) {
-  return {static_cast<const char*>(tensor.data), static_cast<size_t>(tensor.bytes())};
-}
-
 std::string digest_of_contents(const TensorMap& tensors) {
   std::string summary;
   for (const auto& [name, tensor] : tensors) {
     if (name != kDigestKey)
-      summary += fmt::format("{} {} {}\n", name, fmt::join(tensor.shape, "x"), digest(bytes_in(tensor)));
+      summary += fmt::format("{} {} {}\n", name, fmt::join(tensor.shape, "x"), digest(tensor.view()));
   }
   return digest(summary);
 }
@@ -91,7 +87,7 @@ void write_run_state(const Path& file, const RunState& state) {
 RunState run_state_of(const TensorMap& tensors, const Path& file) try {
   const auto text = [&](const char* key) {
     if (!tensors.contains(key)) fail("{}: not a run's checkpoint: it has no \"{}\"", file.string(), key);
-    return bytes_in(tensors.at(key));
+    return tensors.at(key).view();
   };
   const Json json = parse_json(text(kStateKey), file.string());
   if (const int64_t version = json.at("checkpoint_version"); version > kCheckpointVersion) {

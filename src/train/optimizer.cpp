@@ -135,11 +135,7 @@ TensorMap Optimizer::places_of_matrices() const {
 
 TensorMap Optimizer::read_state() const {
   TensorMap state = places_of_matrices();
-  for (const auto& [name, view] : state_views()) {
-    const auto bytes = std::make_shared<std::vector<char>>(view.rows * view.cols * size_of(view.type));
-    backend_.read(view, view.type, bytes->data());
-    state[name] = {view.type, {view.rows, view.cols}, bytes->data(), bytes};
-  }
+  for (const auto& [name, view] : state_views()) state[name] = backend_.read(view);
   return state;
 }
 

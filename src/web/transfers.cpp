@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "base/file_chunks.h"
+#include "base/files.h"
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/strings.h"

@@ -1,7 +1,7 @@
 #include "base/error_json.h"
 #include "base/json_fields.h"
+#include "base/log.h"
 #include "base/log_entry.h"
-#include "base/log_filter.h"
 #include "base/quote.h"
 #include "base/strings.h"
 #include "support/support.h"

@@ -1,4 +1,4 @@
-#include "base/escape.h"
+#include "base/quote.h"
 
 #include "base/json.h"
 #include "base/log.h"

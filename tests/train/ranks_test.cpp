@@ -233,8 +233,8 @@ TEST(Ranks, MayKeepFilesInOtherPlacesButNotHaveAnotherVersion) {
     return RunRecord(
         {{"temper_version", version}, {"options", {{"valid", file}}}, {"data", {{"file", file}}}}, "run");
   };
-  EXPECT_THAT(differences_from_rank_0(record("1", "/a"), record("1", "/b")), ElementsAre());
-  EXPECT_THAT(differences_from_rank_0(record("1", "/a"), record("2", "/a")),
+  EXPECT_THAT(changes_between(record("1", "/a"), record("1", "/b"), true), ElementsAre());
+  EXPECT_THAT(changes_between(record("1", "/a"), record("2", "/a"), true),
               ElementsAre(R"(Temper's version is "2" here and "1" on rank 0)"));
   EXPECT_THAT(changes_between(record("1", "/a"), record("2", "/a")), ElementsAre());
 }

@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "base/file_chunks.h"
+#include "base/files.h"
 
 namespace temper {
 namespace {

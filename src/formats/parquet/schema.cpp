@@ -3,7 +3,6 @@
 #include <optional>
 #include <set>
 
-#include "base/escape.h"
 #include "base/quote.h"
 #include "base/utf8.h"
 #include "formats/parquet/values.h"

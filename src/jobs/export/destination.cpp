@@ -21,9 +21,8 @@ Destination::Destination(const Path& output, bool is_folder, bool overwrite)
 }
 
 void Destination::refuse_to_replace(const Path& base) const {
-  std::error_code absent;
   for (const Path& part : gguf_parts(base)) {  // a folder is its own one part
-    if (fs::equivalent(part, output_, absent))
+    if (is_same_file(part, output_))
       fail("{}: this is the base model; choose another output", output_.string());
   }
 }

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "base/log_filter.h"
+#include "base/log.h"
 #include "base/scope_exit.h"
 #include "jobs/export/joints.h"
 #include "jobs/train/train_data.h"

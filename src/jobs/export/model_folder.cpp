@@ -71,7 +71,7 @@ void write_shard(const Path& path, const Shard& shard, MergedModel& model, DType
     for (const auto& [name, tensor] : tensors_of(module, weight, bias)) {
       const auto& [planned_name, planned] = shard.layout.at(written++);
       TEMPER_ASSERT(name == planned_name && tensor.type == planned.type && tensor.shape == planned.shape);
-      file.write({static_cast<const char*>(tensor.data), static_cast<size_t>(tensor.bytes())});
+      file.write(tensor.view());
     }
     on_module();
   }

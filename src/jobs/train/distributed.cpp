@@ -80,8 +80,8 @@ void share_template_time(Ranks& ranks) {
 
 void refuse_disagreement(Ranks& ranks, const Json& record) {
   if (!ranks.are_several()) return;
-  const std::vector<std::string> differences = differences_from_rank_0(
-      {Json::parse(of_rank_0(ranks, to_text(record))), ""}, {Json::parse(to_text(record)), ""});
+  const std::vector<std::string> differences = changes_between(
+      {Json::parse(of_rank_0(ranks, to_text(record))), ""}, {Json::parse(to_text(record)), ""}, true);
   if (!differences.empty()) fail("all ranks must train the same thing, but {}", fmt::join(differences, "; "));
 }
 

@@ -38,8 +38,7 @@ ImageCache list_all(const TrainOptions& options, const ImageSource& source,
                              options.image.rules, fraction ? "" : options.valid};
   const std::vector<ImageSet> sets = sets_of(options);
   for (const ImageSet& set : sets) {
-    std::error_code absent;
-    if (std::filesystem::equivalent(set.folder, options.output, absent))
+    if (is_same_file(set.folder, options.output))
       fail("{}: this holds the images; choose another output", options.output);
   }
   std::vector<ImageItem> items = list_images(sets, listing);

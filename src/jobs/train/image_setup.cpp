@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "jobs/tune.h"
 
 namespace temper {
@@ -38,8 +39,7 @@ std::vector<Module> chosen_modules(const TrainOptions& options, const DenoiserCo
   using Test = bool (*)(const std::string&, const std::string&);
   const auto filter = [&](const char* flag, const std::set<std::string>& words, Test test, bool keep) {
     for (const std::string& word : words) {
-      if (std::any_of(modules.begin(), modules.end(),
-                      [&](const Module& module) { return test(word, module.name); }))
+      if (std::ranges::any_of(modules, [&](const Module& module) { return test(word, module.name); }))
         continue;
       if (keep)
         fail("{}: {} names no projection of the layers, such as {}", flag, to_text(word),
@@ -47,14 +47,14 @@ std::vector<Module> chosen_modules(const TrainOptions& options, const DenoiserCo
       warn("{}: {} names no projection that would be adapted", flag, to_text(word));
     }
     std::erase_if(modules, [&](const Module& module) {
-      return !words.empty() && std::any_of(words.begin(), words.end(), [&](const std::string& word) {
+      return !words.empty() && std::ranges::any_of(words, [&](const std::string& word) {
                                  return test(word, module.name);
                                }) != keep;
     });
     if (modules.empty()) fail("{} leaves no projection to adapt", flag);
   };
   const Test is_part = [](const std::string& word, const std::string& path) {
-    return ("transformer." + path).find(word) != std::string::npos;
+    return contains("transformer." + path, word);
   };
   filter("--target-modules", options.target_modules, names_module, true);
   filter("--only-modules", options.image.only_modules, is_part, true);
@@ -67,9 +67,7 @@ Adapter existing_adapter(const TrainOptions& options, const Path& place, const D
       !options.image.skip_modules.empty())
     fail("{}: --rslora and the choice of modules cannot change an adapter that exists", place.string());
   LoraUpdates updates = transformer_lora(options, place, config);
-  std::error_code absent;
-  Adapter adapter =
-      std::filesystem::exists(place / kAdapterConfigFile, absent) ? read_adapter(place) : adapter_of(updates);
+  Adapter adapter = path_exists(place / kAdapterConfigFile) ? read_adapter(place) : adapter_of(updates);
   check_rank_and_alpha(options, adapter, place);
   for (const Module& module : layer_projections(config)) updates.erase(module.name);
   if (!updates.empty())
@@ -147,7 +145,7 @@ ImageSetup::ImageSetup(const TrainOptions& given)
   shape = image_shape(options, source, data);
   TrainOptions resolved = options;
   resolved.image.timesteps = timesteps;
-  if (std::error_code absent; std::filesystem::exists(options.image.helper, absent))
+  if (path_exists(options.image.helper))
     resolved.image.helper = std::filesystem::absolute(options.image.helper).string();
   settle(resolved, spec.adapter.value(), adapter_source);
   if (!helper.empty()) spec.weights_are_mapped = false;  // merging makes copies

@@ -78,7 +78,17 @@ bool have_same(const Option& option, const RunRecord& a, const RunRecord& b) {
   return option.arguments_for(recorded_value(a, option)) == option.arguments_for(recorded_value(b, option));
 }
 
-std::vector<std::string> compare_records(const RunRecord& before, const RunRecord& now, bool of_ranks) {
+bool is_older_than(const Path& data, std::filesystem::file_time_type time) {
+  const bool is_folder = std::filesystem::is_directory(data);
+  return (is_folder || std::filesystem::is_regular_file(data)) &&
+         std::filesystem::last_write_time(data) < time &&
+         (!is_folder || std::ranges::all_of(
+                            entries_of(data), [&](const Path& entry) { return is_older_than(entry, time); }));
+}
+
+}  // namespace
+
+std::vector<std::string> changes_between(const RunRecord& before, const RunRecord& now, bool of_ranks) {
   std::vector<std::string> changes;
   if (before.kind != now.kind)
     changes.emplace_back(of_ranks ? "rank 0 has another kind of model"
@@ -117,16 +127,6 @@ std::vector<std::string> compare_records(const RunRecord& before, const RunRecor
   return changes;
 }
 
-bool is_older_than(const Path& data, std::filesystem::file_time_type time) {
-  const bool is_folder = std::filesystem::is_directory(data);
-  return (is_folder || std::filesystem::is_regular_file(data)) &&
-         std::filesystem::last_write_time(data) < time &&
-         (!is_folder || std::ranges::all_of(
-                            entries_of(data), [&](const Path& entry) { return is_older_than(entry, time); }));
-}
-
-}  // namespace
-
 void accept_new_reading(RunState& saved, RunRecord& stored, const RunRecord& now, const Path& checkpoint) {
   RunRecord::Data& data = stored.data;
   if (now.kind != ModelKind::kText || data.equal_rows_together.has_value() ||
@@ -156,14 +156,6 @@ void accept_new_reading(RunState& saved, RunRecord& stored, const RunRecord& now
   }
   data = now.data;
   saved.execution = nullptr;
-}
-
-std::vector<std::string> changes_between(const RunRecord& stored, const RunRecord& now) {
-  return compare_records(stored, now, false);
-}
-
-std::vector<std::string> differences_from_rank_0(const RunRecord& theirs, const RunRecord& own) {
-  return compare_records(theirs, own, true);
 }
 
 Json execution_of(const Plan& plan, const Backend& backend, const TrainOptions& options) {

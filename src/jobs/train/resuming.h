@@ -13,11 +13,11 @@
 // Whether a command continues the run that it says it does, and whether it can do so bit for bit.
 namespace temper {
 
-// How the record `now` differs from `stored` in what decides the result, as phrases for the user. Files are
-// known by their contents, so they may have moved.
-std::vector<std::string> changes_between(const RunRecord& stored, const RunRecord& now);
-// The same between rank 0's record and this rank's.
-std::vector<std::string> differences_from_rank_0(const RunRecord& theirs, const RunRecord& own);
+// How the record `now` differs from `before` in what decides the result, as phrases for the user. Files are
+// known by their contents, so they may have moved. With `of_ranks`, `before` is rank 0's and `now` this
+// rank's.
+std::vector<std::string> changes_between(const RunRecord& before, const RunRecord& now,
+                                         bool of_ranks = false);
 
 // The first release read some rows into other tokens. If `saved` is its checkpoint, with the record `stored`,
 // of files that have not been written since, this drops what depended on those tokens: their fingerprints,

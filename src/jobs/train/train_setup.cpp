@@ -12,11 +12,8 @@ constexpr int64_t kHeaderBytesOfATensor = 128;
 // Tells the adapter from `source` from others, unless it is in the run's own folder.
 Json adapter_fingerprint(const std::optional<Path>& source, const Adapter& adapter, const Path& output) {
   if (!source) return {};
-  std::error_code absent;
   // An interrupt replaces the run's own adapters with later ones.
-  for (const Path& own : {output, output / kRunBestFolder}) {
-    if (std::filesystem::equivalent(*source, own, absent)) return "this run";
-  }
+  if (is_same_file(*source, output) || is_same_file(*source, output / kRunBestFolder)) return "this run";
   return digest(fmt::format("{} {}", FingerprintedWeights::fingerprint(adapter.tensors), adapter.scale()));
 }
 

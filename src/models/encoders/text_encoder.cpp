@@ -28,12 +28,6 @@ size_t group_size(std::span<const TokenIds> sequences, int64_t row_bytes) {
   return count;
 }
 
-HostTensor read_states(Backend& backend, const Tensor& states) {
-  auto bytes = std::make_shared<std::vector<char>>(states.rows * states.cols * size_of(states.type));
-  backend.read(states, states.type, bytes->data());
-  return {states.type, {states.rows, states.cols}, bytes->data(), bytes};
-}
-
 std::vector<float> embeddings_of(const TextEncoder& model, const TokenIds& ids) {
   const int64_t width = model.token_table.shape[1];
   std::vector<float> rows(ids.size() * width);
@@ -111,7 +105,7 @@ void TextEncoder::encode(Backend& backend, std::span<const TokenIds> sequences,
   for (size_t done = 0; done < sequences.size();) {
     const auto group = sequences.subspan(done, group_size(sequences.subspan(done), row_bytes));
     for (const Tensor& states : encode_group(backend, *this, uploader, biases, group)) {
-      HostTensor result = read_states(backend, states);
+      HostTensor result = backend.read(states);
       const std::vector<float> values = result.to_floats();
       if (!all_finite(values))
         fail("{}: the text encoder gives values that are not finite; its weights may be damaged",

@@ -11,13 +11,6 @@
 
 namespace temper {
 
-void refuse_other_keys(const Json& json, const JsonFields& fields, const std::set<std::string>& known) {
-  for (const auto& [key, value] : json.items()) {
-    if (!key.starts_with('_') && !value.is_null() && !known.contains(key))
-      fail("{}: the model uses {}, which Temper does not support", fields.source(), to_text(key));
-  }
-}
-
 std::array<int64_t, 3> rope_axes(const JsonFields& fields, const char* key, std::array<int64_t, 3> axes,
                                  int64_t head_size) {
   const auto is_even = [](const Json& n) {
@@ -49,7 +42,11 @@ DenoiserConfig read_denoiser_config(const Path& file) {
   if (fields.find("quantization_config") != nullptr)
     fail("{}: an image model that is stored quantised is not read: give the whole one, with --quantize",
          file.string());
-  const DenoiserConfig config = family->read_config(json, fields);
+  const DenoiserConfig config = family->read_config(fields);
+  for (const std::string& key : fields.unread_keys()) {
+    if (!key.starts_with('_'))
+      fail("{}: the model uses {}, which Temper does not support", fields.source(), to_text(key));
+  }
   if (config.head_size % kRowAlignment != 0 || config.head_size > ops::kMaxHeadSize)
     fail("{}: heads of {} are not a multiple of {} up to {}", file.string(), config.head_size, kRowAlignment,
          ops::kMaxHeadSize);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <set>
 #include <vector>
 
 #include "models/image/image_family.h"
@@ -41,7 +40,6 @@ DenoiserConfig read_denoiser_config(const Path& file);
 
 // For ImageFamily::read_config.
 constexpr int64_t kMaxDenoiserWidth = 65536;
-void refuse_other_keys(const Json& json, const JsonFields& fields, const std::set<std::string>& known);
 std::array<int64_t, 3> rope_axes(const JsonFields& fields, const char* key, std::array<int64_t, 3> axes,
                                  int64_t head_size);
 

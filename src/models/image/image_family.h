@@ -41,7 +41,7 @@ struct ImageFamily {
   std::string_view pipeline_class, transformer_class;
 
   // The transformer.
-  DenoiserConfig (*read_config)(const Json&, const JsonFields&) = nullptr;
+  DenoiserConfig (*read_config)(const JsonFields&) = nullptr;  // a key that it does not ask for is refused
   Layer (*make_layer)(const DenoiserConfig&, int64_t index) = nullptr;  // of DenoiserBlocks
   std::shared_ptr<const DenoiserEnds> (*make_ends)(const DenoiserConfig&) = nullptr;
   int64_t token_multiple = 1;   // the image's tokens and the text's are each padded to a multiple of this

@@ -10,6 +10,7 @@
 #include "base/json.h"
 #include "base/json_fields.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "formats/safetensors.h"
 #include "models/image/denoiser_block.h"
 #include "quant/finite.h"
@@ -93,8 +94,7 @@ LoraKey parse_lora_key(std::string_view key) {
 // name.
 std::string_view why_not_lora(std::string_view key) {
   const auto has = [&](std::initializer_list<std::string_view> parts) {
-    return std::any_of(parts.begin(), parts.end(),
-                       [&](std::string_view part) { return key.find(part) != key.npos; });
+    return std::ranges::any_of(parts, [&](std::string_view part) { return contains(key, part); });
   };
   if (has({"dora_scale", "lora_magnitude_vector"})) return "belongs to a DoRA";
   if (has({".hada_"})) return "belongs to a LoHa";
@@ -333,10 +333,8 @@ void write_lora(const Path& file, const Adapter& adapter, const DenoiserConfig& 
 }
 
 LoraUpdates read_lora(const Path& place, const DenoiserConfig& config, const TextLoras& text) {
-  std::error_code absent;
-  if (std::filesystem::exists(place / kAdapterConfigFile, absent))
-    return updates_of(read_adapter(place), config);
-  const Path file = std::filesystem::is_directory(place, absent) ? place / kLoraFile : place;
+  if (path_exists(place / kAdapterConfigFile)) return updates_of(read_adapter(place), config);
+  const Path file = is_folder(place) ? place / kLoraFile : place;
   LoraReader reader(file, config, text);
   return naming(file.string(), [&] { return reader.read(); });
 }

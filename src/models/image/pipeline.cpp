@@ -67,8 +67,7 @@ Pipeline find_pipeline(const std::string& model, ModelFiles files) {
   const Path file = folder / kPipelineIndexFile;
   const std::vector<PipelinePart> parts = parts_in_index(file);
   for (const PipelinePart& part : parts) {
-    std::error_code ignored;
-    if (!std::filesystem::is_directory(folder / part.folder, ignored))
+    if (!is_folder(folder / part.folder))
       fail("{}: no such folder, though {} lists it", (folder / part.folder).string(), kPipelineIndexFile);
   }
   const Json index = read_json_object(file);

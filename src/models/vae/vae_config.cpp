@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -14,32 +13,6 @@ namespace {
 constexpr size_t kMaxResolutions = 8;
 constexpr int64_t kMaxChannels = 4096;
 constexpr int64_t kMaxLayers = 16;
-
-// force_upcast guards against f16's small range, and nothing here is computed in f16.
-void refuse_unknown_keys(const Json& json, const std::string& source) {
-  static const std::set<std::string> known{"act_fn",
-                                           "block_out_channels",
-                                           "down_block_types",
-                                           "force_upcast",
-                                           "in_channels",
-                                           "latent_channels",
-                                           "latents_mean",
-                                           "latents_std",
-                                           "layers_per_block",
-                                           "mid_block_add_attention",
-                                           "norm_num_groups",
-                                           "out_channels",
-                                           "sample_size",
-                                           "scaling_factor",
-                                           "shift_factor",
-                                           "up_block_types",
-                                           "use_post_quant_conv",
-                                           "use_quant_conv"};
-  for (const auto& item : json.items()) {
-    if (!item.key().starts_with('_') && !known.contains(item.key()))
-      fail("{}: {} is no setting of AutoencoderKL that Temper knows", source, to_text(item.key()));
-  }
-}
 
 std::vector<int64_t> read_widths(const JsonFields& fields, int64_t groups) {
   const char* const key = "block_out_channels";
@@ -76,7 +49,6 @@ Config read_config(const Path& folder) {
   const Json json = read_json_object(file);
   const JsonFields fields(json, file.string());
   fields.require("_class_name", "AutoencoderKL");
-  refuse_unknown_keys(json, fields.source());
   fields.require("in_channels", kColours);
   fields.require("out_channels", kColours);
   fields.require("latents_mean", nullptr);
@@ -97,6 +69,11 @@ Config read_config(const Path& folder) {
                 .attention = fields.flag("mid_block_add_attention", true)};
   require_blocks(fields, "down_block_types", "DownEncoderBlock2D", config.widths.size());
   require_blocks(fields, "up_block_types", "UpDecoderBlock2D", config.widths.size());
+  // force_upcast guards against f16's small range, and nothing here is computed in f16.
+  for (const std::string& key : fields.unread_keys()) {
+    if (!key.starts_with('_') && key != "force_upcast")
+      fail("{}: {} is no setting of AutoencoderKL that Temper knows", fields.source(), to_text(key));
+  }
   return config;
 }
 

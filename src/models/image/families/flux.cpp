@@ -11,11 +11,7 @@ namespace {
 
 constexpr int64_t kMaxFluxPromptLength = 512;  // FluxPipeline's own limit
 
-DenoiserConfig flux_config(const Json& json, const JsonFields& fields) {
-  refuse_other_keys(json, fields,
-                    {"patch_size", "in_channels", "out_channels", "num_layers", "num_single_layers",
-                     "attention_head_dim", "num_attention_heads", "joint_attention_dim",
-                     "pooled_projection_dim", "guidance_embeds", "axes_dims_rope"});
+DenoiserConfig flux_config(const JsonFields& fields) {
   const int64_t patch_width = fields.count("in_channels", 64, kMaxDenoiserWidth);
   fields.require("patch_size", 1);
   fields.require("out_channels", patch_width);
@@ -210,10 +206,9 @@ void check_flux_length(int64_t length) {
 }
 
 HostTensor copy_of_row(const HostTensor& matrix, int64_t row) {
-  const int64_t row_bytes = matrix.shape[1] * size_of(matrix.type);
-  const char* first = static_cast<const char*>(matrix.data) + row * row_bytes;
-  const auto bytes = std::make_shared<const std::vector<char>>(first, first + row_bytes);
-  return {matrix.type, {1, matrix.shape[1]}, bytes->data(), bytes};
+  HostTensor copy{matrix.type, {1, matrix.shape[1]}};
+  std::copy_n(matrix.view().data() + row * copy.bytes(), copy.bytes(), copy.allocate());
+  return copy;
 }
 
 void encode_for_flux(Backend& backend, const Path& folder, std::span<const std::string> prompts,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "base/strings.h"
 #include "models/image/denoiser_block.h"
 #include "models/image/prompt_tokenizer.h"
 #include "nn/gated_mlp.h"
@@ -16,12 +17,9 @@ namespace {
 // zeros.
 enum ZImageConstant { kImagePad, kTextPad, kNoModulation };
 
-// "axes_lens" only bounds diffusers' table of positions, and Z-Image does not read "n_kv_heads".
-DenoiserConfig z_image_config(const Json& json, const JsonFields& fields) {
-  refuse_other_keys(json, fields,
-                    {"all_patch_size", "all_f_patch_size", "in_channels", "dim", "n_layers",
-                     "n_refiner_layers", "n_heads", "n_kv_heads", "norm_eps", "qk_norm", "cap_feat_dim",
-                     "rope_theta", "t_scale", "axes_dims", "axes_lens"});
+DenoiserConfig z_image_config(const JsonFields& fields) {
+  fields.find("axes_lens");   // which only bounds diffusers' table of positions
+  fields.find("n_kv_heads");  // which Z-Image does not read
   fields.require("all_patch_size", Json::array({kPatchSide}));
   fields.require("all_f_patch_size", Json::array({1}));
   const int64_t width = fields.count("dim", 3840, kMaxDenoiserWidth);
@@ -196,7 +194,7 @@ bool is_turbo(const DenoiserConfig& /*config*/, const std::string& model_name) {
     if (std::isalnum(c) != 0) name += static_cast<char>(std::tolower(c));
   }
   // "De-Turbo" is Turbo with its distillation undone.
-  return name.find("turbo") != std::string::npos && name.find("deturbo") == std::string::npos;
+  return contains(name, "turbo") && !contains(name, "deturbo");
 }
 
 }  // namespace

@@ -50,10 +50,7 @@ std::vector<float> resized_rows(const HostTensor& table, int64_t rows) {
 HostTensor table_like(const std::vector<float>& values, const HostTensor& like) {
   HostTensor table{is_float(like.type) ? like.type : DType::kF32,
                    {std::ssize(values) / like.shape[1], like.shape[1]}};
-  const auto bytes = std::make_shared<std::vector<char>>(table.bytes());
-  convert(DType::kF32, values.data(), table.type, bytes->data(), table.count());
-  table.data = bytes->data();
-  table.owner = bytes;
+  convert(DType::kF32, values.data(), table.type, table.allocate(), table.count());
   return table;
 }
 

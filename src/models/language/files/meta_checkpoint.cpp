@@ -18,21 +18,6 @@
 namespace temper {
 namespace {
 
-// Any other key, as of Llama 4, the vision models or Mistral, stands for mathematics that the decoder lacks.
-constexpr std::array<std::string_view, 13> kMetaKeys{"dim",
-                                                     "n_layers",
-                                                     "n_heads",
-                                                     "n_kv_heads",
-                                                     "vocab_size",
-                                                     "multiple_of",
-                                                     "ffn_dim_multiplier",
-                                                     "norm_eps",
-                                                     "rope_theta",
-                                                     "use_scaled_rope",
-                                                     "rope_scaling_factor",
-                                                     "max_seq_len",
-                                                     "max_batch_size"};
-
 constexpr int64_t kLlama2Vocabulary = 32000;
 
 int64_t meta_mlp_width(const JsonFields& fields, int64_t width) {
@@ -223,13 +208,13 @@ class MetaWeights final : public Weights {
   HostTensor join(const std::vector<HostTensor>& parts, const std::vector<int64_t>& shape, ShardedBy sharding,
                   bool rotated) const {
     HostTensor whole{parts[0].type, shape};
-    const std::shared_ptr<char[]> values(new char[whole.bytes()]);
+    char* const values = whole.allocate();
     const int64_t rows = parts[0].shape[0];
     const int64_t part_row_bytes = parts[0].shape[1] * size_of(whole.type);
     const int64_t row_bytes = shape[1] * size_of(whole.type);
     for (int64_t i = 0; i < std::ssize(parts); ++i) {
       const int64_t first_row = sharding == ShardedBy::kRows ? i * rows : 0;
-      char* const first_column = values.get() + (sharding == ShardedBy::kRows ? 0 : i * part_row_bytes);
+      char* const first_column = values + (sharding == ShardedBy::kRows ? 0 : i * part_row_bytes);
       for (int64_t row = 0; row < rows; ++row) {
         const int64_t target = rotated ? row_in_halves(first_row + row, head_size_) : first_row + row;
         std::memcpy(first_column + target * row_bytes,
@@ -237,8 +222,6 @@ class MetaWeights final : public Weights {
       }
       release_pages(parts[i]);
     }
-    whole.data = values.get();
-    whole.owner = values;
     return whole;
   }
 
@@ -253,11 +236,6 @@ class MetaWeights final : public Weights {
 DecoderConfig read_meta_params(const Path& file) {
   const Json json = read_json_object(file);
   const JsonFields fields(json, file.string());
-  for (const auto& item : json.items()) {
-    if (!item.value().is_null() &&
-        std::find(kMetaKeys.begin(), kMetaKeys.end(), item.key()) == kMetaKeys.end())
-      fail("{}: the key {:?} is no part of the text models of Llama 1 to 3.3", fields.source(), item.key());
-  }
   DecoderConfig config;
   config.width = fields.count("dim");
   config.layers = fields.count("n_layers", {}, kMaxLayers);
@@ -272,6 +250,12 @@ DecoderConfig read_meta_params(const Path& file) {
   config.norm_epsilon = static_cast<float>(fields.positive("norm_eps", 1e-5));
   config.rope = meta_rope(fields, config);
   config.context = fields.count("max_seq_len", meta_context(fields, config));
+  // Any other key, as of Llama 4, the vision models or Mistral, stands for mathematics that the decoder
+  // lacks.
+  for (const std::string& key : fields.unread_keys()) {
+    if (key != "max_batch_size")
+      fail("{}: the key {:?} is no part of the text models of Llama 1 to 3.3", fields.source(), key);
+  }
   return config;
 }
 

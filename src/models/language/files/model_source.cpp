@@ -19,17 +19,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool holds(const Path& folder, const char* file) {
-  std::error_code ignored;
-  return fs::exists(folder / file, ignored);
-}
-
 // The GGUF model that a folder with no other weights stands for, or else the folder.
 Path model_in(const Path& folder, ModelFiles files) {
   if (has_weights(folder)) return folder;
   const std::vector<Path> models = gguf_models_in(folder);
   if (models.size() == 1) return models[0];
-  if (models.empty() || (files != ModelFiles::kAll && holds(folder, "tokenizer.json"))) return folder;
+  if (models.empty() || (files != ModelFiles::kAll && path_exists(folder / "tokenizer.json"))) return folder;
   fail("{}: holds {} GGUF models; name one of them, such as {}", folder.string(), models.size(),
        models[0].string());
 }
@@ -62,9 +57,8 @@ bool has_recorded_mathematics(const ModelSource& source) {
 }  // namespace
 
 Path config_file(const Path& folder) {
-  std::error_code ignored;
-  const auto holds = [&](const char* name) { return exists(symlink_status(folder / name, ignored)); };
-  return folder / (holds(kMetaParamsFile) && !holds("config.json") ? kMetaParamsFile : "config.json");
+  const Path usual = folder / "config.json";
+  return is_present(folder / kMetaParamsFile) && !is_present(usual) ? folder / kMetaParamsFile : usual;
 }
 
 DecoderConfig read_decoder_config(const Path& file) {
@@ -109,16 +103,16 @@ std::string ModelSource::fingerprint() const {
 }
 
 ModelSource find_model(const std::string& name, const std::string& adapter, ModelFiles files) {
-  const std::string model = adapter_meant_by(name).string();
-  if (!holds(model, kAdapterConfigFile)) {
+  const Path model = adapter_meant_by(name);
+  if (!path_exists(model / kAdapterConfigFile)) {
     ModelSource source = find_base(model, files);
     if (!adapter.empty()) source.set_adapter(adapter_meant_by(adapter));
     return source;
   }
   if (!adapter.empty()) fail("{} has an adapter already: give --adapter together with a base model", name);
   const auto record = read_run_record(model);
-  if (holds(model, "config.json") || holds(model, kMetaParamsFile)) {
-    inform("{} holds both a model and an adapter, which is applied to it", model);
+  if (path_exists(model / "config.json") || path_exists(model / kMetaParamsFile)) {
+    inform("{} holds both a model and an adapter, which is applied to it", model.string());
     return {model, fs::canonical(model).string(), "", model, true, record};
   }
   const std::string base = base_of_adapter(model);
@@ -130,7 +124,7 @@ ModelSource find_model(const std::string& name, const std::string& adapter, Mode
     return source;
   } catch (const Error& error) {
     fail("{}: its base model cannot be had ({}); if it has moved, give it as MODEL with --adapter {}",
-         (Path(model) / kAdapterConfigFile).string(), error.what(), model);
+         (model / kAdapterConfigFile).string(), error.what(), model.string());
   }
 }
 

@@ -102,7 +102,7 @@ std::string gguf_fingerprint(const Path& file) {
   std::string facts = read_gguf_config(model, file).fingerprinted;
   for (const auto& [name, tensor] : model.tensors) {
     facts += fmt::format(" {} {} ", name, name_of(tensor.type));
-    facts.append(static_cast<const char*>(tensor.data), std::min(tensor.bytes(), kKiB));
+    facts += tensor.view().substr(0, kKiB);
   }
   return digest(facts);
 }

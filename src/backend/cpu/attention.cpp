@@ -318,7 +318,6 @@ void reserve_for(const ops::CachedAttention& op, Context& context) {
 }
 
 void run(const ops::CachedAttention& op, Context& context) {
-  reserve_for(op, context);
   find_cached_groups(op, context.groups);
   const int64_t kv_heads = op.kv_heads(), sharers = op.heads() / kv_heads;
   const int64_t pairs = std::ssize(context.groups) * kv_heads;
@@ -332,7 +331,5 @@ void run(const ops::CachedAttention& op, Context& context) {
       attend(op, pair % kv_heads, {line, std::min(end, line + step)}, context.scratch[thread]);
   });
 }
-
-TEMPER_ATTENTION_OPS(TEMPER_DEFINE_RESERVE)
 
 }  // namespace temper::cpu

@@ -56,6 +56,4 @@ void run(const ops::GatherRowsBackward& op, Context& context) {
   });
 }
 
-TEMPER_COPY_OPS(TEMPER_DEFINE_RESERVE)
-
 }  // namespace temper::cpu

@@ -59,8 +59,8 @@ class CpuBackend : public Backend {
   }
 
   void execute(const ops::Op& op) override {
-    if (!in_dry_run()) return std::visit([this](const auto& each) { cpu::run(each, context_); }, op);
-    std::visit([this](const auto& each) { cpu::reserve(each, context_); }, op);
+    std::visit([this](const auto& each) { cpu::reserve_for(each, context_); }, op);
+    if (!in_dry_run()) std::visit([this](const auto& each) { cpu::run(each, context_); }, op);
   }
 
  private:

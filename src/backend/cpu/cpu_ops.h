@@ -74,7 +74,7 @@ struct Context {
   std::vector<AttentionGroup> groups;
   std::vector<AttentionStrip> strips;
 
-  std::vector<float> chunk;       // some rows of SwiGlu's result, recomputed for LoRA's gradient
+  Scratch<float> chunk;           // some rows of SwiGlu's result, recomputed for LoRA's gradient
   Scratch<float> normed;          // Project's input
   Scratch<RoundedGroup> rounded;  // Project's input, for GGUF's types
   Scratch<float> reordered;       // Project's input, for floating-point weights
@@ -88,18 +88,23 @@ inline void reserve_on_each_thread(Context& context, int64_t values, int64_t ids
   }
 }
 
-// Each family's file defines run() for its ops. For an op that uses the context's memory it also defines
-// reserve_for(), which makes so much room that running an op of that shape allocates nothing. The file ends
-// by passing TEMPER_DEFINE_RESERVE to its list of ops.
-#define TEMPER_DECLARE_CPU_OP(Name)                \
-  void run(const ops::Name& op, Context& context); \
-  void reserve(const ops::Name& op, Context& context);
+// Each family's file defines run() for its ops.
+#define TEMPER_DECLARE_CPU_OP(Name) void run(const ops::Name& op, Context& context);
 TEMPER_ALL_OPS(TEMPER_DECLARE_CPU_OP)
 
+// Comes before run(), and makes so much room in the context that running an op of that shape allocates
+// nothing.
 template <class Op>
 void reserve_for(const Op& /*op*/, Context& /*context*/) {}
-#define TEMPER_DEFINE_RESERVE(Name) \
-  void reserve(const ops::Name& op, Context& context) { reserve_for(op, context); }
+void reserve_for(const ops::Attention& op, Context& context);
+void reserve_for(const ops::AttentionBackward& op, Context& context);
+void reserve_for(const ops::CachedAttention& op, Context& context);
+void reserve_for(const ops::GroupNorm& op, Context& context);
+void reserve_for(const ops::Modulate& op, Context& context);
+void reserve_for(const ops::ModulateBackward& op, Context& context);
+void reserve_for(const ops::Project& op, Context& context);
+void reserve_for(const ops::Sample& op, Context& context);
+void reserve_for(const ops::SwiGluBackward& op, Context& context);
 
 Product product_of(const ops::Matmul& op);  // without the extra one; an addend must be in `out` already
 

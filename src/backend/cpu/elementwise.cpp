@@ -55,6 +55,4 @@ void run(const ops::ActivateBackward& op, Context& context) {
   });
 }
 
-TEMPER_ELEMENTWISE_OPS(TEMPER_DEFINE_RESERVE)
-
 }  // namespace temper::cpu

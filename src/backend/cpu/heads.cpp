@@ -57,6 +57,4 @@ void run(const ops::StoreKeys& op, Context& context) {
   });
 }
 
-TEMPER_HEADS_OPS(TEMPER_DEFINE_RESERVE)
-
 }  // namespace temper::cpu

@@ -10,6 +10,4 @@ void run(const ops::LoraBackward& op, Context& context) {
   run(ops::Matmul{.layout = kTN, .a = op.grad_out, .b = down, .out = grad_b, .accumulate = true}, context);
 }
 
-TEMPER_LORA_OPS(TEMPER_DEFINE_RESERVE)
-
 }  // namespace temper::cpu

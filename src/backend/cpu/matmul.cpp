@@ -100,6 +100,4 @@ void run(const ops::Matmul& op, Context& context) {
   });
 }
 
-TEMPER_MATMUL_OPS(TEMPER_DEFINE_RESERVE)
-
 }  // namespace temper::cpu

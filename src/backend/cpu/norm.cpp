@@ -80,7 +80,6 @@ void reserve_for(const ops::GroupNorm& op, Context& context) {
 
 // The variance is that of the centred values, which wait in `out`.
 void run(const ops::GroupNorm& op, Context& context) {
-  reserve_for(op, context);
   const RowKernels& kernels = row_kernels();
   const int64_t channels = op.x.cols, group = channels / op.groups;
   const auto group_mean = [&](int64_t first) {
@@ -117,7 +116,6 @@ void reserve_for(const ops::ModulateBackward& op, Context& context) {
 }
 
 void run(const ops::Modulate& op, Context& context) {
-  reserve_for(op, context);
   const RowKernels& kernels = row_kernels();
   const int64_t width = op.x.cols;
   const float* const gains = find_gains(op, context);
@@ -133,7 +131,6 @@ void run(const ops::Modulate& op, Context& context) {
 }
 
 void run(const ops::ModulateBackward& op, Context& context) {
-  reserve_for(op, context);
   const RowKernels& kernels = row_kernels();
   const ops::Modulate& forward = op.forward;
   const int64_t width = forward.x.cols;
@@ -160,7 +157,5 @@ void run(const ops::ModulateBackward& op, Context& context) {
     if (op.grad_shift) *floats(op.grad_shift, 0, col) = static_cast<float>(total(width + col));
   }
 }
-
-TEMPER_NORM_OPS(TEMPER_DEFINE_RESERVE)
 
 }  // namespace temper::cpu

@@ -91,6 +91,4 @@ void run(const ops::AdamW& op, Context& context) {
   });
 }
 
-TEMPER_OPTIMIZER_OPS(TEMPER_DEFINE_RESERVE)
-
 }  // namespace temper::cpu

@@ -144,7 +144,6 @@ void reserve_for(const ops::Project& op, Context& context) {
 }
 
 void run(const ops::Project& op, Context& context) {
-  reserve_for(op, context);
   const int64_t rows = op.out.rows, cols = op.out.cols;
   const Projection projection(op, prepare_input(op, context));
   const int64_t width = tile_cols(cols, context.pool.size()), across = ceil_div(cols, width);
@@ -166,7 +165,5 @@ void run(const ops::Project& op, Context& context) {
     }
   });
 }
-
-TEMPER_PROJECT_OPS(TEMPER_DEFINE_RESERVE)
 
 }  // namespace temper::cpu

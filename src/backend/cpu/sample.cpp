@@ -113,14 +113,11 @@ void reserve_for(const ops::Sample& op, Context& context) {
 }
 
 void run(const ops::Sample& op, Context& context) {
-  reserve_for(op, context);
   auto* const tokens = reinterpret_cast<int32_t*>(Matrix::of(op.tokens).data);
   context.pool.for_each(op.logits.rows, [&](int64_t row, int thread) {
     tokens[row] = choose_token(floats(op.logits, row), op.logits.cols, floats(op.settings, row),
                                context.scratch[thread]);
   });
 }
-
-TEMPER_SAMPLE_OPS(TEMPER_DEFINE_RESERVE)
 
 }  // namespace temper::cpu

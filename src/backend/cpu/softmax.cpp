@@ -64,6 +64,4 @@ void run(const ops::CrossEntropy& op, Context& context) {
   });
 }
 
-TEMPER_SOFTMAX_OPS(TEMPER_DEFINE_RESERVE)
-
 }  // namespace temper::cpu

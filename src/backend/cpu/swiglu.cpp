@@ -8,13 +8,7 @@ namespace {
 constexpr int64_t kChunkRows = 256;  // of SwiGlu's result, when it is recomputed
 constexpr int64_t kTaskRows = 8;
 
-void reserve_for(const ops::SwiGluBackward& op, Context& context) {
-  if (op.out_lora.grad_down && std::ssize(context.chunk) < kChunkRows * op.gate.cols)
-    context.chunk.resize(kChunkRows * op.gate.cols);
-}
-
 void run_with_loras(const ops::SwiGluBackward& op, Context& context) {
-  reserve_for(op, context);
   const RowKernels& kernels = row_kernels();
   const int64_t width = op.gate.cols;
   const std::shared_ptr<void> memory(std::shared_ptr<void>(), context.chunk.data());
@@ -50,6 +44,10 @@ void run(const ops::SwiGlu& op, Context& context) {
   if (a) run(ops::Matmul{.a = op.out, .b = a, .out = down, .scale = scale}, context);
 }
 
+void reserve_for(const ops::SwiGluBackward& op, Context& context) {
+  if (op.out_lora.grad_down) context.chunk.reserve(kChunkRows * op.gate.cols);
+}
+
 void run(const ops::SwiGluBackward& op, Context& context) {
   if (op.out_lora.grad_down) return run_with_loras(op, context);
   const RowKernels& kernels = row_kernels();
@@ -58,7 +56,5 @@ void run(const ops::SwiGluBackward& op, Context& context) {
                             floats(op.grad_gate, row), floats(op.grad_up, row), nullptr, op.gate.cols);
   });
 }
-
-TEMPER_SWIGLU_OPS(TEMPER_DEFINE_RESERVE)
 
 }  // namespace temper::cpu

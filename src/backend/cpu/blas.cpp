@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "backend/cpu/decode.h"
-#include "backend/cpu/row_kernels.h"
 #include "base/error.h"
 
 #ifdef __APPLE__
@@ -41,16 +40,6 @@ void sgemm(const Product& p) {
 #endif
 }
 
-// A dense f32 copy, stored the same way round.
-Matrix widen(const Matrix& from, float* to) {
-  if (is_quantized(from.type)) return decode(from, to);
-  if (is_transposed(from)) return widen(from.transposed(), to).transposed();
-  const RowKernels& kernels = row_kernels();
-  for (int64_t row = 0; row < from.rows; ++row)
-    kernels.widen(from.type, from.address(row), to + row * from.cols, from.cols);
-  return Matrix::of(to, from.rows, from.cols, from.cols);
-}
-
 }  // namespace
 
 bool blas_is_faster(const Product& product) {
@@ -70,8 +59,7 @@ void blas_gemm(const Product& p, PackedBlock& widened) {
     const int64_t cols = std::min(PackedBlock::kCols, p.out.cols - col);
     for (int64_t k = 0; k < p.a.cols; k += PackedBlock::kDepth) {
       const int64_t depth = std::min(PackedBlock::kDepth, p.a.cols - k);
-      sgemm({p.a.slice_cols(k, depth),
-             widen(p.b.slice_rows(k, depth).slice_cols(col, cols), widened.values.data()),
+      sgemm({p.a.slice_cols(k, depth), decode(p.b.slice(k, col, depth, cols), widened.values.data()),
              p.out.slice_cols(col, cols), p.scale, p.accumulate || k > 0});
     }
   }

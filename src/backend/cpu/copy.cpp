@@ -6,19 +6,15 @@
 namespace temper::cpu {
 
 void run(const ops::Copy& op, Context& context) {
-  if (is_quantized(op.from.type)) {
-    return for_each_span(context, op.to, [&](int64_t row, int64_t col, int64_t count) {
-      decode(Matrix::of(op.from).slice(row, col, 1, count), floats(op.to, row, col));
-    });
-  }
   const RowKernels& kernels = row_kernels();
   for_each_span(context, op.to, [&](int64_t row, int64_t col, int64_t count) {
-    const float* const from = floats(op.from, row, col);
     float* const to = floats(op.to, row, col);
-    if (op.accumulate) {
-      kernels.add(from, to, to, count);
+    if (is_quantized(op.from.type)) {
+      decode(Matrix::of(op.from).slice(row, col, 1, count), to);
+    } else if (op.accumulate) {
+      kernels.add(floats(op.from, row, col), to, to, count);
     } else {
-      std::copy_n(from, count, to);
+      std::copy_n(floats(op.from, row, col), count, to);
     }
   });
 }
@@ -30,16 +26,10 @@ void run(const ops::Clear& op, Context& context) {
 }
 
 void run(const ops::GatherRows& op, Context& context) {
-  const RowKernels& kernels = row_kernels();
   const int32_t* const index = checked_indices("gather_rows: index", op.index, op.table.rows);
   const Matrix table = Matrix::of(op.table);
-  for_each_row(context, op.out, [&](int64_t row) {
-    if (is_quantized(table.type)) {
-      decode(table.slice_rows(index[row], 1), floats(op.out, row));
-    } else {
-      kernels.widen(table.type, table.address(index[row]), floats(op.out, row), table.cols);
-    }
-  });
+  for_each_row(context, op.out,
+               [&](int64_t row) { decode(table.slice_rows(index[row], 1), floats(op.out, row)); });
 }
 
 void run(const ops::GatherRowsBackward& op, Context& context) {

@@ -113,9 +113,22 @@ auto decoder_of(DType type) {
                          [](auto known) { return &decode_gguf<decltype(known)::value>; });
 }
 
+template <DType kType>
+void widen(const Matrix& from, float* to) {
+  for (int64_t row = 0; row < from.rows; ++row, to += from.cols) {
+    const char* const values = from.address(row);
+    for_each_vector(from.cols, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
+      store(load<kType>(values + i * size_of(kType), count), to + i, count);
+    });
+  }
+}
+
 }  // namespace
 
 void target_decode(const Matrix& from, float* to) {
+  if (from.type == DType::kBF16) return widen<DType::kBF16>(from, to);
+  if (from.type == DType::kF16) return widen<DType::kF16>(from, to);
+  if (from.type == DType::kF32) return widen<DType::kF32>(from, to);
   const QuantizedLayout layout = quantized_layout(from.type, from.whole.rows, from.whole.cols);
   const auto decode_run = decoder_of(from.type);
   for (int64_t row = 0; row < from.rows; ++row) {

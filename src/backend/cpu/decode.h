@@ -4,8 +4,8 @@
 
 namespace temper::cpu {
 
-// Writes the values of a view of a quantised matrix to `to`, with no gaps and stored the same way round, and
-// returns that copy. They have the bits that quant/quantize.h gives.
+// Writes a view of a floating-point or quantised matrix to `to` as f32, with no gaps and stored the same way
+// round, and returns that copy. Quantised values have the bits that quant/quantize.h gives.
 Matrix decode(const Matrix& from, float* to);
 
 }  // namespace temper::cpu

@@ -88,19 +88,6 @@ HWY_INLINE Gate gate_of(ops::Activation activation, Vec x) {
           hn::Mul(bell, splat(0.398942280F))};
 }
 
-template <DType kType>
-void widen_from(const void* from, float* to, int64_t n) {
-  for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
-    store(load<kType>(static_cast<const char*>(from) + i * size_of(kType), count), to + i, count);
-  });
-}
-
-void widen(DType type, const void* from, float* to, int64_t n) {
-  if (type == DType::kBF16) return widen_from<DType::kBF16>(from, to, n);
-  if (type == DType::kF16) return widen_from<DType::kF16>(from, to, n);
-  std::memmove(to, from, n * sizeof(float));
-}
-
 void add(const float* a, const float* b, float* out, int64_t n) {
   for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
     store(hn::Add(load(a + i, count), load(b + i, count)), out + i, count);
@@ -325,8 +312,7 @@ void modulate_backward(ops::Norm kind, const float* x, RowNorm norm, const float
 }  // namespace
 
 const RowKernels* target_row_kernels() {
-  static constexpr RowKernels kKernels{.widen = widen,
-                                       .add = add,
+  static constexpr RowKernels kKernels{.add = add,
                                        .multiply = multiply,
                                        .scale = scale,
                                        .soft_cap = soft_cap,

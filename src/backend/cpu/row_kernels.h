@@ -23,7 +23,6 @@ struct RowNorm {
 
 // Vector loops over `n` adjacent elements, on one thread. An output may be one of the inputs.
 struct RowKernels {
-  void (*widen)(DType type, const void* from, float* to, int64_t n);  // `from` may be unaligned
   void (*add)(const float* a, const float* b, float* out, int64_t n);
   void (*multiply)(const float* a, const float* b, float* out, int64_t n);
   void (*scale)(float* x, float factor, int64_t n);

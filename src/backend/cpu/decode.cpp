@@ -12,7 +12,7 @@
 #include <hwy/foreach_target.h>
 
 #include "backend/cpu/gguf_formats.h"
-#include "backend/cpu/nf4.h"
+#include "backend/cpu/simd.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace temper::cpu::HWY_NAMESPACE {
@@ -34,7 +34,8 @@ HWY_INLINE Words load_codes(const char* block, int64_t first) {
 
 HWY_INLINE void decode_block(const Matrix& from, const QuantizedLayout& layout, int64_t block, float* to) {
   Vec table[kTableVectors];
-  load_nf4_table(from, layout, nf4_scale(from.type, from.data, layout, block), table);
+  load_table(from.data + layout.tables + kValuesAt * sizeof(float),
+             nf4_scale(from.type, from.data, layout, block), table);
   const char* const codes = from.data + block * (kQuantizedBlock / 2);
   TEMPER_UNROLL for (int64_t i = 0; i < kQuantizedBlock; i += kLanes)
       store(look_up(table, load_codes(codes, i)), to + i);

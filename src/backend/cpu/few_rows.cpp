@@ -1,18 +1,15 @@
 // Compiled with -ffp-contract=off, as decode.cpp is.
-#include "backend/cpu/few_rows.h"
-
 #include <algorithm>
 
+#include "backend/cpu/gemm.h"
 #include "backend/cpu/simd_targets.h"
-#include "quant/quantized.h"
+#include "quant/codec.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/few_rows.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backend/cpu/nf4.h"
 #include "backend/cpu/simd.h"
-#include "backend/cpu/stripes.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace temper::cpu::HWY_NAMESPACE {
@@ -31,7 +28,7 @@ constexpr int kValuesPerWord = kType == DType::kNF4    ? 8
 class Nf4Values {
  public:
 #if HWY_TARGET == HWY_SCALAR || HWY_MAX_BYTES == 64
-  void read(const Matrix& b, const QuantizedLayout& layout) { load_nf4_table(b, layout, 1, table_); }
+  void read(const char* values) { load_table(values, 1, table_); }
 
   HWY_INLINE void look_up_four(Words words, int half, Vec* to) const {
     TEMPER_UNROLL for (int i = 0; i < 4; ++i) to[i] =
@@ -42,8 +39,7 @@ class Nf4Values {
   Vec table_[kTableVectors];
 #else
   // No vector holds all the values, but 128 bits hold one byte of each.
-  void read(const Matrix& b, const QuantizedLayout& layout) {
-    const char* const values = b.data + layout.tables + kValuesAt * sizeof(float);
+  void read(const char* values) {
     for (int i = 0; i < 64; ++i) planes_[i % 4][i / 4] = value_at<uint8_t>(values, i);
   }
 
@@ -85,7 +81,7 @@ class Columns {
     if constexpr (kType == DType::kNF4) {
       start = b.data + first_ / 2;
       step = b.col_step / 2;
-      nf4_.read(b, layout_);
+      nf4_.read(b.data + layout_.tables + kValuesAt * sizeof(float));
     } else if constexpr (kType == DType::kInt8) {
       const int64_t row = first_ / b.whole.cols;
       step = int8_row_bytes(b.whole.cols);

@@ -11,7 +11,6 @@
 #include <hwy/foreach_target.h>
 
 #include "backend/cpu/simd.h"
-#include "backend/cpu/stripes.h"
 
 // The terms are cut into parts. In a part, each lane has a chain of multiply-adds that starts from zero, and
 // the element is the sum of all chains in order. A last vector is filled up with zeros.

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "backend/cpu/decode.h"
-#include "backend/cpu/few_rows.h"
 #include "backend/cpu/simd_targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -13,7 +12,6 @@
 #include <hwy/foreach_target.h>
 
 #include "backend/cpu/simd.h"
-#include "backend/cpu/stripes.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace temper::cpu::HWY_NAMESPACE {

@@ -7,7 +7,7 @@
 #endif
 
 #include "backend/cpu/integer_product.h"
-#include "backend/cpu/stripes.h"
+#include "backend/cpu/simd.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace temper::cpu::HWY_NAMESPACE {

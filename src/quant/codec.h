@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdint>
-#include <cstring>
 
 #include "quant/quantize.h"
 
@@ -51,21 +50,14 @@ struct FloatChunk {
   float largest;   // magnitude
 };
 
-// From an array at any alignment.
-inline float float_at(const uint8_t* floats, int64_t index) {
-  float value = 0;
-  std::memcpy(&value, floats + index * sizeof(float), sizeof(float));
-  return value;
-}
-
 [[gnu::always_inline]] inline float nf4_scale(DType type, const void* matrix, const QuantizedLayout& layout,
                                               int64_t block) {
   const auto* bytes = static_cast<const uint8_t*>(matrix);
-  if (type == DType::kNF4Single) return float_at(bytes + layout.scales, block);
+  if (type == DType::kNF4Single) return value_at<float>(bytes + layout.scales, block);
   const uint8_t* tables = bytes + layout.tables;
-  return float_at(tables, kScaleValuesAt + bytes[layout.scales + block]) *
-             float_at(bytes + layout.group_scales, block / kBlocksPerGroup) +
-         float_at(tables, kScaleOffsetAt);
+  return value_at<float>(tables, kScaleValuesAt + bytes[layout.scales + block]) *
+             value_at<float>(bytes + layout.group_scales, block / kBlocksPerGroup) +
+         value_at<float>(tables, kScaleOffsetAt);
 }
 
 }  // namespace temper

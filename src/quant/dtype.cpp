@@ -11,9 +11,7 @@ namespace {
 template <class From, class To, class Function>
 void convert_each(const void* from, void* to, int64_t count, Function function) {
   for (int64_t i = 0; i < count; ++i) {
-    From value;
-    std::memcpy(&value, static_cast<const char*>(from) + i * sizeof(From), sizeof(From));
-    const To result = function(value);
+    const To result = function(value_at<From>(from, i));
     std::memcpy(static_cast<char*>(to) + i * sizeof(To), &result, sizeof(To));
   }
 }

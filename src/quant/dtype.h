@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <string_view>
 
@@ -97,6 +98,14 @@ constexpr bool is_quantized(DType type) {
 
 // Bytes in one element of a type that is not quantised.
 constexpr int64_t size_of(DType type) { return is_quantized(type) ? 1 : block_of(type).bytes; }
+
+// From an array at any address.
+template <class Value>
+[[gnu::always_inline]] inline Value value_at(const void* values, int64_t index = 0) {
+  Value value;
+  std::memcpy(&value, static_cast<const char*>(values) + index * sizeof(Value), sizeof(Value));
+  return value;
+}
 
 inline float bf16_to_float(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 

@@ -44,6 +44,13 @@ struct BlockQ4K {
   std::array<uint8_t, 128> low;
 };
 
+// The scale (0) or the min (1) of part p, from a block's `parts`.
+[[gnu::always_inline]] inline float part_factor(const void* parts, int p, int which) {
+  const int own = value_at<uint8_t>(parts, p % 4 + 4 * which);
+  if (p < 4) return static_cast<float>(own & 63);
+  return static_cast<float>((value_at<uint8_t>(parts, p + 4) >> 4 * which & 15) | own >> 6 << 4);
+}
+
 // As Q4_K. Bit p of high[j] is the fifth bit of part p's code j.
 struct BlockQ5K {
   static constexpr DType kType = DType::kQ5K;

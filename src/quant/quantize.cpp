@@ -73,12 +73,10 @@ QuantizedLayout quantized_layout(DType type, int64_t rows, int64_t cols) {
 }
 
 QuantizedBuffer::QuantizedBuffer(DType type, int64_t rows, int64_t cols)
-    : layout(quantized_layout(type, rows, cols)) {
+    : layout(quantized_layout(type, rows, cols)),
+      tensor{type, {rows, cols}},
+      bytes(reinterpret_cast<uint8_t*>(tensor.allocate())) {
   // The codes' pages are left for the threads that fill them to touch first.
-  const std::shared_ptr<void> memory(::operator new(layout.bytes),
-                                     [](void* address) { ::operator delete(address); });
-  tensor = {type, {rows, cols}, memory.get(), memory};
-  bytes = static_cast<uint8_t*>(memory.get());
   std::fill(bytes + layout.scales, bytes + layout.bytes, 0);
 }
 

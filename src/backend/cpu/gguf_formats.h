@@ -102,20 +102,13 @@ struct GgufFormat<DType::kQ50> : SingleScaleFormat<BlockQ50, 5> {};
 
 template <class Block, int kBits>
 struct FormatWithMins {
-  // The 6-bit scale (0) or minimum (1) of a group, from the 12 bytes that hold all eight.
-  static HWY_INLINE float group_factor(const char* packed, int group, int which) {
-    const int own = value_at<uint8_t>(packed, group % 4 + 4 * which);
-    if (group < 4) return static_cast<float>(own & 63);
-    return static_cast<float>((value_at<uint8_t>(packed, group + 4) >> 4 * which & 15) | own >> 6 << 4);
-  }
-
   static HWY_INLINE Vec decode(const char* block, int group, int i) {
     Ints codes = load_field(block + offsetof(Block, low) + 32 * (group / 2) + i, group % 2 * 4, 15);
     if constexpr (kBits == 5)
       codes = hn::Or(codes, hn::ShiftLeft<4>(load_field(block + offsetof(Block, high) + i, group, 1)));
     const char* const parts = block + offsetof(Block, parts);
-    return hn::Sub(scaled_codes(codes, 0, half_at(block) * group_factor(parts, group, 0)),
-                   splat(half_at(block + offsetof(Block, min_scale)) * group_factor(parts, group, 1)));
+    return hn::Sub(scaled_codes(codes, 0, half_at(block) * part_factor(parts, group, 0)),
+                   splat(half_at(block + offsetof(Block, min_scale)) * part_factor(parts, group, 1)));
   }
 
   static HWY_INLINE void multiply(const char* block, IntegerStripe& stripe) {

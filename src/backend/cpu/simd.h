@@ -37,14 +37,6 @@ constexpr hn::RebindToUnsigned<Tag> kWordTag;
 using Ints = hn::Vec<hn::RebindToSigned<Tag>>;
 using Words = hn::Vec<hn::RebindToUnsigned<Tag>>;
 
-// From an array at any address.
-template <class Value>
-HWY_INLINE Value value_at(const void* values, int64_t index = 0) {
-  Value value;
-  std::memcpy(&value, static_cast<const char*>(values) + index * sizeof(Value), sizeof(Value));
-  return value;
-}
-
 HWY_INLINE Vec splat(float value) { return hn::Set(kTag, value); }
 HWY_INLINE float sum_of_lanes(Vec v) { return hn::GetLane(hn::SumOfLanes(kTag, v)); }
 

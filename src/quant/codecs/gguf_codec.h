@@ -53,9 +53,7 @@ void decode_gguf(DType /*type*/, const uint8_t* bytes, int64_t /*rows*/, int64_t
   constexpr BlockSize kSize = block_of(Block::kType);
   static_assert(sizeof(Block) == kSize.bytes);
   for (int64_t at = first; at < end; at += kSize.values) {
-    Block block;
-    std::memcpy(&block, bytes + at / kSize.values * kSize.bytes, sizeof(Block));
-    kDecodeBlock(block, to + (at - first));
+    kDecodeBlock(value_at<Block>(bytes, at / kSize.values), to + (at - first));
   }
 }
 

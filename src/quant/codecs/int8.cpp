@@ -1,5 +1,6 @@
 // bitsandbytes' 8-bit weights, with a scale for each row.
 #include <algorithm>
+#include <cstring>
 #include <limits>
 
 #include "quant/codec.h"
@@ -43,7 +44,7 @@ void decode_int8(DType type, const uint8_t* bytes, int64_t rows, int64_t cols, i
                  float* to) {
   for (int64_t row = first / cols; row < end / cols; ++row) {
     const auto* codes = reinterpret_cast<const int8_t*>(bytes) + row * int8_row_bytes(cols);
-    const float scale = float_at(bytes + int8_layout(type, rows, cols).scales, row);
+    const float scale = value_at<float>(bytes + int8_layout(type, rows, cols).scales, row);
     for (int64_t col = 0; col < cols; ++col) *to++ = static_cast<float>(codes[col]) * scale;
   }
 }

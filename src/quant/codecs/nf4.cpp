@@ -79,7 +79,7 @@ void decode_nf4(DType type, const uint8_t* bytes, int64_t rows, int64_t cols, in
     const float scale = nf4_scale(type, bytes, layout, i / kQuantizedBlock);
     for (const int64_t stop = std::min(round_up(i + 1, kQuantizedBlock), end); i < stop; ++i) {
       const int code = (bytes[i / 2] >> (i % 2 == 0 ? 4 : 0)) & 15;
-      *to++ = float_at(bytes + layout.tables, kValuesAt + code) * scale;
+      *to++ = value_at<float>(bytes + layout.tables, kValuesAt + code) * scale;
     }
   }
 }

@@ -9,15 +9,9 @@ namespace {
 
 template <class Block>
 void decode_with_mins(const Block& block, float* to) {
-  // The scale of part p is at 0 and its min at 1.
-  const auto six_bits = [&](int p, int which) {
-    if (p < 4) return static_cast<float>(block.parts[4 * which + p] & 63);
-    return static_cast<float>(((block.parts[4 + p] >> (4 * which)) & 15) |
-                              (block.parts[4 * which + p - 4] >> 6 << 4));
-  };
   for (int p = 0; p < 8; ++p) {
-    const float scale = f16_to_float(block.scale) * six_bits(p, 0);
-    const float min = f16_to_float(block.min_scale) * six_bits(p, 1);
+    const float scale = f16_to_float(block.scale) * part_factor(block.parts.data(), p, 0);
+    const float min = f16_to_float(block.min_scale) * part_factor(block.parts.data(), p, 1);
     for (int j = 0; j < 32; ++j) {
       int code = (block.low[p / 2 * 32 + j] >> (p % 2 * 4)) & 15;
       if constexpr (std::is_same_v<Block, BlockQ5K>) code |= ((block.high[j] >> p) & 1) << 4;

@@ -3,18 +3,58 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <tuple>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/cpu_sensor.h"
 #include "backend/devices/checked_gpu.h"
 #include "backend/devices/library_gpu.h"
-#include "backend/devices/vendors.h"
+#include "backend/gpu/cuda/cuda.h"
+#include "backend/gpu/cuda/libraries.h"
+#include "backend/gpu/hip/hip.h"
+#include "backend/gpu/metal/metal.h"
 #include "backend/gpu/wsl.h"
 #include "base/error.h"
 #include "base/log_entry.h"
 
 namespace temper {
 namespace {
+
+// What a vendor's folder offers. Failures are Errors.
+struct Vendor {
+  std::string_view name;
+  gpu::Survey (*survey)();
+  std::unique_ptr<gpu::Driver> (*open)(int index);
+  Sensor (*open_sensor)(int index);
+  // Tells a machine's GPUs apart, however each process numbers them.
+  std::string (*identity)(int index);
+  gpu::Libraries (*open_libraries)(gpu::Driver&) = nullptr;
+};
+
+constexpr std::array kVendors{
+    Vendor{"cuda", gpu::cuda::survey, gpu::cuda::open, gpu::cuda::open_sensor, gpu::cuda::identity,
+           gpu::cuda::open_libraries},
+    Vendor{"rocm", gpu::hip::survey, gpu::hip::open, [](int index) { return gpu::hip::open_sensor(index); },
+           gpu::hip::identity},
+    Vendor{"metal", gpu::metal::survey, gpu::metal::open, gpu::metal::open_sensor,
+           [](int) { return std::string("metal"); }},
+};
+
+// The parts of an id such as "cuda:1". The CPU has no vendor, and an id without a number has index 0.
+std::string backend_of(const std::string& device) { return device.substr(0, device.find(':')); }
+
+const Vendor* vendor_of(const std::string& device) {
+  for (const Vendor& vendor : kVendors) {
+    if (vendor.name == backend_of(device)) return &vendor;
+  }
+  return nullptr;
+}
+
+int index_of(const std::string& device) {
+  const size_t colon = device.find(':');
+  return colon == std::string::npos ? 0 : std::stoi(device.substr(colon + 1));
+}
 
 bool allows(const std::string& device, const std::string& backend) {
   return device == "auto" || backend_of(device) == backend;
@@ -57,7 +97,7 @@ bool is_device_name(const std::string& device) {
 
 std::vector<BackendSurvey> survey_backends(const std::string& device) {
   std::vector<BackendSurvey> backends;
-  for (const Vendor& vendor : vendors()) {
+  for (const Vendor& vendor : kVendors) {
     const std::string name(vendor.name);
     if (allows(device, name)) backends.push_back({name, vendor.survey()});
   }
@@ -118,6 +158,11 @@ std::string device_for_process(const std::vector<BackendSurvey>& backends, const
 std::string identity_of_device(const std::string& id) {
   const Vendor* vendor = vendor_of(id);
   return vendor != nullptr ? vendor->identity(index_of(id)) : id;
+}
+
+Sensor sensor_of_device(const std::string& id) {
+  const Vendor* vendor = vendor_of(id);
+  return vendor != nullptr ? vendor->open_sensor(index_of(id)) : cpu::open_sensor();
 }
 
 }  // namespace temper

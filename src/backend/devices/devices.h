@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "backend/gpu/driver.h"
+#include "backend/reading.h"
 #include "base/option.h"
 
 // Finding devices and choosing among them.
@@ -61,5 +62,6 @@ std::string device_for_process(const std::vector<BackendSurvey>& backends, const
 
 // An identity that is equal for any two processes of a machine that have the same device, whatever their ids.
 std::string identity_of_device(const std::string& id);
+Sensor sensor_of_device(const std::string& id);
 
 }  // namespace temper

@@ -1,11 +1,13 @@
 #include "backend/devices/checked_gpu.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
+#include "backend/check/case_tensors.h"
 #include "backend/check/operand_values.h"
 #include "backend/devices/library_gpu.h"
-#include "backend/devices/library_trials.h"
+#include "backend/devices/self_check.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/version.h"
@@ -16,12 +18,110 @@ namespace {
 using Kernels = std::vector<gpu::KernelSpec>;
 using Fault = SelfCheck::Fault;
 
+// Decides, for each library and kind of op, whether the library is to be trusted with it.
+class LibraryTrials {
+ public:
+  LibraryTrials(std::shared_ptr<gpu::Gpu> gpu, SelfCheck& check) : gpu_(std::move(gpu)), check_(check) {}
+
+  bool has_failed(const gpu::Library& library, const ops::Op& op) const {
+    const auto found = trials_.find({&library, ops::name_of(op)});
+    return found != trials_.end() && found->second.fault;
+  }
+
+  // For an op that the library has seen in a dry run, and that would otherwise launch `kernels`.
+  void add_op(const std::shared_ptr<gpu::Library>& library, ops::Op op, Kernels kernels) {
+    Trial& trial = trials_[{library.get(), ops::name_of(op)}];
+    trial.library = library;
+    for (const OpCase& each : library_cases_like(op))
+      trial.due |= trial.cases.emplace(each.name, each).second;
+
+    KernelsAndShapes key;
+    key.first = std::move(kernels);
+    for (const ops::Operand& operand : ops::operands_of(op)) {
+      Tensor& tensor = *operand.tensor;
+      key.second.insert(key.second.end(), {tensor.rows, tensor.cols, tensor.stride});
+      tensor.buffer.reset();  // or its place in the workspace would stay taken
+    }
+    trial.ops.emplace(std::move(key), std::move(op));
+  }
+
+  // Prepares the libraries, checks them and warns of each failure. Returns the added ops that the portable
+  // kernels must now be ready for, without their memory.
+  std::vector<ops::Op> run_checks() {
+    std::vector<std::pair<std::string_view, Trial*>> trusted;
+    for (auto& [key, trial] : trials_) {
+      if (!trial.fault) trusted.emplace_back(key.second, &trial);
+    }
+    // First, so that a library can build what the cases need beside the rest.
+    for (const auto& [op, trial] : trusted) {
+      if (trial->due) dry_run_cases(*trial);
+    }
+    for (const auto& [op, trial] : trusted) {
+      for (const gpu::Library::Failure& failure : trial->library->prepare()) {
+        const auto found = trials_.find({trial->library.get(), failure.op});
+        if (found != trials_.end()) found->second.fault = failure.reason;
+      }
+    }
+
+    std::vector<ops::Op> displaced;
+    for (const auto& [op, trial] : trusted) {
+      if (trial->due && !trial->fault) find_fault(*trial);
+      trial->due = false;
+      if (!trial->fault) continue;
+      warn(
+          "{} failed its self-check with {} ({}), so it runs on the portable kernels, which is slower; "
+          "another "
+          "version of the library may pass, and `temper doctor` makes a report",
+          op, trial->library->name(), trial->fault->substr(0, trial->fault->find('\n')));
+      for (const auto& [shapes, each] : trial->ops) displaced.push_back(each);
+    }
+    return displaced;
+  }
+
+ private:
+  using KernelsAndShapes = std::pair<Kernels, std::vector<int64_t>>;
+
+  struct Trial {
+    std::shared_ptr<gpu::Library> library;
+    std::map<KernelsAndShapes, ops::Op> ops;
+    SelfCheck::Cases cases;
+    SelfCheck::Cases taken;  // those of the cases that the library takes
+    bool due = false;        // some cases have not been tried
+    Fault fault;
+  };
+
+  std::string identity_of(const Trial& trial) const {
+    return trial.library->name() + gpu_->driver->info().name + gpu_->driver->compiler() + version();
+  }
+
+  void dry_run_cases(Trial& trial) {
+    gpu::GpuBackend bench(gpu_, {});
+    for (const auto& [name, each] : trial.cases) {
+      if (trial.taken.contains(name)) continue;
+      CaseTensors tensors(bench, check_.cpu(), 0);
+      const ops::Op op = each.make(tensors);
+      if (!trial.library->takes(op)) continue;
+      trial.taken.emplace(name, each);
+      if (SelfCheck::is_open(identity_of(trial), each)) trial.library->dry_run(op);
+    }
+  }
+
+  void find_fault(Trial& trial) {
+    LibraryGpu bench(gpu_, {}, {{trial.library}, {}});
+    trial.fault = trial.taken.empty() ? "it takes none of the cases"
+                                      : check_.find_fault(identity_of(trial), trial.taken, bench);
+  }
+
+  std::shared_ptr<gpu::Gpu> gpu_;
+  SelfCheck& check_;
+  std::map<std::pair<const gpu::Library*, std::string_view>, Trial> trials_;
+};
+
 class CheckedGpu final : public LibraryGpu {
  public:
-  CheckedGpu(std::unique_ptr<gpu::Driver> driver, const DeviceOptions& options, gpu::Libraries libraries)
-      : LibraryGpu(gpu::share(std::move(driver), gpu_options(options)), gpu_options(options),
-                   std::move(libraries)),
-        options_(options) {}
+  CheckedGpu(std::shared_ptr<gpu::Gpu> device, const gpu::GpuOptions& gpu_options, gpu::Libraries libraries,
+             DeviceOptions options)
+      : LibraryGpu(std::move(device), gpu_options, std::move(libraries)), options_(std::move(options)) {}
 
   // An op on the CPU cannot be recorded.
   bool can_replay() const override { return !uses_cpu_ && LibraryGpu::can_replay(); }
@@ -125,14 +225,13 @@ class CheckedGpu final : public LibraryGpu {
 
 }  // namespace
 
-gpu::GpuOptions gpu_options(const DeviceOptions& options) {
-  return {
-      .plain_tiles = options.plain_tiles, .portable = options.portable, .apple_shapes = options.apple_shapes};
-}
-
 std::unique_ptr<Backend> open_checked_gpu(std::unique_ptr<gpu::Driver> driver, const DeviceOptions& options,
                                           gpu::Libraries libraries) {
-  return std::make_unique<CheckedGpu>(std::move(driver), options, std::move(libraries));
+  const gpu::GpuOptions gpu_options{
+      .plain_tiles = options.plain_tiles, .portable = options.portable, .apple_shapes = options.apple_shapes};
+  const std::shared_ptr<gpu::Gpu> device = gpu::share(std::move(driver), gpu_options);
+  if (!options.self_check) return std::make_unique<LibraryGpu>(device, gpu_options, std::move(libraries));
+  return std::make_unique<CheckedGpu>(device, gpu_options, std::move(libraries), options);
 }
 
 }  // namespace temper

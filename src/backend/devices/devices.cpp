@@ -9,7 +9,6 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/cpu_sensor.h"
 #include "backend/devices/checked_gpu.h"
-#include "backend/devices/library_gpu.h"
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/libraries.h"
 #include "backend/gpu/hip/hip.h"
@@ -80,9 +79,7 @@ std::unique_ptr<Backend> open_gpu(const Vendor& vendor, int index, const DeviceO
   const bool only_kernels = options.portable || options.apple_shapes || options.plain_tiles;
   gpu::Libraries libraries;
   if (vendor.open_libraries != nullptr && !only_kernels) libraries = vendor.open_libraries(*driver);
-  if (options.self_check) return open_checked_gpu(std::move(driver), options, std::move(libraries));
-  return std::make_unique<LibraryGpu>(gpu::share(std::move(driver), gpu_options(options)),
-                                      gpu_options(options), std::move(libraries));
+  return open_checked_gpu(std::move(driver), options, std::move(libraries));
 }
 
 }  // namespace

@@ -42,31 +42,6 @@ Counters read_ticks([[maybe_unused]] const Path& root) {
   return {user + nice + system + interrupts + soft_interrupts + stolen, idle + waiting};
 }
 
-class CpuSensor {
- public:
-  Reading operator()() {
-    if (!counters_ || since_.seconds() > kLongestMeanSeconds) {
-      counters_ = read_counters();
-      since_ = {};
-      std::this_thread::sleep_for(kShortestMean);
-    }
-    if (const double seconds = since_.seconds(); seconds >= kShortestMean.count()) {
-      Counters now = read_counters();
-      rates_ = rates_between(*counters_, now, seconds);
-      counters_ = std::move(now);
-      since_ = {};
-    }
-    const Memory memory = usable_memory();
-    return {memory.total - memory.available, memory.total, rates_.load_percent, temperature(),
-            rates_.power_watts};
-  }
-
- private:
-  std::optional<Counters> counters_;
-  Stopwatch since_;
-  Reading rates_;
-};
-
 }  // namespace
 
 Counters read_counters(const Path& root) {
@@ -110,6 +85,23 @@ std::optional<double> temperature(const Path& root) {
   return hottest;
 }
 
-Sensor open_sensor() { return CpuSensor(); }
+Sensor open_sensor() {
+  return [counters = std::optional<Counters>(), since = Stopwatch(), rates = Reading()]() mutable -> Reading {
+    if (!counters || since.seconds() > kLongestMeanSeconds) {
+      counters = read_counters();
+      since = {};
+      std::this_thread::sleep_for(kShortestMean);
+    }
+    if (const double seconds = since.seconds(); seconds >= kShortestMean.count()) {
+      Counters now = read_counters();
+      rates = rates_between(*counters, now, seconds);
+      counters = std::move(now);
+      since = {};
+    }
+    const Memory memory = usable_memory();
+    return {memory.total - memory.available, memory.total, rates.load_percent, temperature(),
+            rates.power_watts};
+  };
+}
 
 }  // namespace temper::cpu

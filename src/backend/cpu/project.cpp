@@ -41,6 +41,18 @@ struct ProjectedInput {
     return {groups + first * exact.cols / RoundedGroup::kValues,
             std::min(RoundedRows::kMostRows, exact.rows - first)};
   }
+
+  void multiply(Range rows, const Matrix& weight, const Matrix& out, PackedBlock& packed) const {
+    const Matrix x = exact.slice_rows(rows.begin, rows.size());
+    if (is_float(weight.type))
+      return multiply_floats({x, reordered + reordered_size(rows.begin, x.cols), weight, out}, packed);
+    const IntegerProduct multiply_rounded = integer_product(weight.type);
+    if (multiply_rounded == nullptr) return gemm({x, weight.transposed(), out}, packed);
+    for (int64_t row = rows.begin; row < rows.end; row += RoundedRows::kMostRows) {
+      const RoundedRows part = rounded(row);
+      multiply_rounded(part, weight, out.slice_rows(row - rows.begin, part.rows));
+    }
+  }
 };
 
 ProjectedInput prepare_input(const ops::Project& op, Context& context) {
@@ -64,69 +76,46 @@ ProjectedInput prepare_input(const ops::Project& op, Context& context) {
   return input;
 }
 
-class Projection {
- public:
-  Projection(const ops::Project& op, const ProjectedInput& input) : op_(op), input_(input) {}
-
-  void finish_tile(Range rows, Range cols, ThreadScratch& scratch) const {
-    const Matrix y = Matrix::of(scratch.values.data(), rows.size(), cols.size(), cols.size());
-    const Matrix up = Matrix::of(y.floats(y.rows), y.rows, y.cols, y.cols);
-    find(rows, cols.begin, y, scratch);
-    if (op_.gate) find(rows, op_.out.cols + cols.begin, up, scratch);
-    for (int64_t i = 0; i < y.rows; ++i) {
-      float* const out = floats(op_.out, rows.begin + i, cols.begin);
-      if (op_.gate) {
-        kernels_.swiglu(*op_.gate, y.floats(i), up.floats(i), out, y.cols);
-      } else if (op_.addend) {
-        kernels_.add(y.floats(i), floats(op_.addend, rows.begin + i, cols.begin), out, y.cols);
-      } else {
-        std::copy_n(y.floats(i), y.cols, out);
+// Fills `tile` with the columns of y from `first` on, which may belong to several projections.
+void find_tile(const ops::Project& op, const ProjectedInput& input, Range rows, int64_t first,
+               const Matrix& tile, ThreadScratch& scratch) {
+  int64_t start = 0, rank_start = 0;  // of this projection, in y and in lora_down
+  for (size_t p = 0; p < op.weights.size() && op.weights[p]; ++p) {
+    const Tensor &weight = op.weights[p], &lora_b = op.lora_b[p];
+    const int64_t begin = std::max(first, start), end = std::min(first + tile.cols, start + weight.rows);
+    if (begin < end) {
+      const auto part = [&](const Tensor& t) { return Matrix::of(t).slice_rows(begin - start, end - begin); };
+      const Matrix out = tile.slice_cols(begin - first, end - begin);
+      input.multiply(rows, part(weight), out, scratch.packed);
+      if (lora_b) {
+        const Matrix t = Matrix::of(op.lora_down).slice(rows.begin, rank_start, rows.size(), lora_b.cols);
+        gemm({t, part(lora_b).transposed(), out, op.lora_scale, /*accumulate=*/true}, scratch.packed);
       }
     }
+    start += weight.rows;
+    rank_start += lora_b ? lora_b.cols : 0;
   }
+  for (int64_t i = 0; op.bias && i < tile.rows; ++i)
+    row_kernels().add(tile.floats(i), floats(op.bias, 0, first), tile.floats(i), tile.cols);
+}
 
- private:
-  // Fills `tile` with the columns of y from `first` on, which may belong to several projections.
-  void find(Range rows, int64_t first, const Matrix& tile, ThreadScratch& scratch) const {
-    int64_t start = 0, rank_start = 0;  // of this projection, in y and in lora_down
-    for (size_t p = 0; p < op_.weights.size() && op_.weights[p]; ++p) {
-      const Tensor &weight = op_.weights[p], &lora_b = op_.lora_b[p];
-      const int64_t begin = std::max(first, start), end = std::min(first + tile.cols, start + weight.rows);
-      if (begin < end) {
-        const auto part = [&](const Tensor& t) {
-          return Matrix::of(t).slice_rows(begin - start, end - begin);
-        };
-        const Matrix out = tile.slice_cols(begin - first, end - begin);
-        multiply(rows, part(weight), out, scratch);
-        if (lora_b) {
-          const Matrix t = Matrix::of(op_.lora_down).slice(rows.begin, rank_start, rows.size(), lora_b.cols);
-          gemm({t, part(lora_b).transposed(), out, op_.lora_scale, /*accumulate=*/true}, scratch.packed);
-        }
-      }
-      start += weight.rows;
-      rank_start += lora_b ? lora_b.cols : 0;
-    }
-    for (int64_t i = 0; op_.bias && i < tile.rows; ++i)
-      kernels_.add(tile.floats(i), floats(op_.bias, 0, first), tile.floats(i), tile.cols);
-  }
-
-  void multiply(Range rows, const Matrix& weight, const Matrix& out, ThreadScratch& scratch) const {
-    const Matrix exact = input_.exact.slice_rows(rows.begin, rows.size());
-    if (is_float(weight.type))
-      return multiply_floats({exact, input_.reordered + reordered_size(rows.begin, exact.cols), weight, out},
-                             scratch.packed);
-    const IntegerProduct multiply_rounded = integer_product(weight.type);
-    if (multiply_rounded == nullptr) return gemm({exact, weight.transposed(), out}, scratch.packed);
-    for (int64_t row = rows.begin; row < rows.end; row += RoundedRows::kMostRows) {
-      const RoundedRows x = input_.rounded(row);
-      multiply_rounded(x, weight, out.slice_rows(row - rows.begin, x.rows));
+void finish_tile(const ops::Project& op, const ProjectedInput& input, Range rows, Range cols,
+                 ThreadScratch& scratch) {
+  const Matrix y = Matrix::of(scratch.values.data(), rows.size(), cols.size(), cols.size());
+  const Matrix up = Matrix::of(y.floats(y.rows), y.rows, y.cols, y.cols);
+  find_tile(op, input, rows, cols.begin, y, scratch);
+  if (op.gate) find_tile(op, input, rows, op.out.cols + cols.begin, up, scratch);
+  for (int64_t i = 0; i < y.rows; ++i) {
+    float* const out = floats(op.out, rows.begin + i, cols.begin);
+    if (op.gate) {
+      row_kernels().swiglu(*op.gate, y.floats(i), up.floats(i), out, y.cols);
+    } else if (op.addend) {
+      row_kernels().add(y.floats(i), floats(op.addend, rows.begin + i, cols.begin), out, y.cols);
+    } else {
+      std::copy_n(y.floats(i), y.cols, out);
     }
   }
-
-  const ops::Project& op_;
-  ProjectedInput input_;
-  const RowKernels& kernels_ = row_kernels();
-};
+}
 
 // As wide as can be, but with enough tiles that the threads finish together.
 int64_t tile_cols(int64_t cols, int64_t threads) {
@@ -145,7 +134,7 @@ void reserve_for(const ops::Project& op, Context& context) {
 
 void run(const ops::Project& op, Context& context) {
   const int64_t rows = op.out.rows, cols = op.out.cols;
-  const Projection projection(op, prepare_input(op, context));
+  const ProjectedInput input = prepare_input(op, context);
   const int64_t width = tile_cols(cols, context.pool.size()), across = ceil_div(cols, width);
   const int64_t tiles = across * ceil_div(rows, kMostTileRows);
   const int64_t threads =
@@ -159,8 +148,8 @@ void run(const ops::Project& op, Context& context) {
       if (first >= tiles) return;
       for (int64_t tile = first; tile < std::min(tiles, first + count); ++tile) {
         const int64_t row = tile / across * kMostTileRows, col = tile % across * width;
-        projection.finish_tile({row, std::min(rows, row + kMostTileRows)}, {col, std::min(cols, col + width)},
-                               context.scratch[thread]);
+        finish_tile(op, input, {row, std::min(rows, row + kMostTileRows)}, {col, std::min(cols, col + width)},
+                    context.scratch[thread]);
       }
     }
   });

@@ -15,8 +15,19 @@ Range overlap(Range a, Range b) {
 }
 
 // The keys that any of these queries sees.
-Range keys_of(const ops::Attention& op, Range queries) {
+template <class Op>
+Range keys_of(const Op& op, Range queries) {
   return {integers(op.key_begin)[queries.begin], integers(op.key_end)[queries.end - 1]};
+}
+
+// Zeroes the part of a row of scores for `keys` that the query does not see, and returns the rest.
+template <class Op>
+std::pair<float*, int64_t> mask(const Op& op, float* row, int64_t query, Range keys) {
+  const Range seen = overlap(keys_of(op, {query, query + 1}), keys);
+  float* const first = row + (seen.begin - keys.begin);
+  std::fill(row, first, 0.0F);
+  std::fill(first + seen.size(), row + keys.size(), 0.0F);
+  return {first, seen.size()};
 }
 
 void find_groups(const ops::Attention& op, std::vector<AttentionGroup>& groups) {
@@ -71,7 +82,7 @@ class Head {
     for_each_step(group.keys, kTileKeys, keys_of(op_, queries), [&](Range keys) {
       const Matrix p = scores(queries, keys);
       for (int64_t i = 0; i < queries.size(); ++i) {
-        const auto [row, count] = mask(p.floats(i), queries.begin + i, keys);
+        const auto [row, count] = mask(op_, p.floats(i), queries.begin + i, keys);
         if (count == 0) continue;
         if (op_.soft_cap > 0) kernels_.soft_cap(row, op_.soft_cap, row, nullptr, count);
         const float maximum = std::max(maxima[i], kernels_.max(row, count));
@@ -113,7 +124,7 @@ class Head {
     const Matrix grad = Matrix::of(scratch_.score_grads.data(), p.rows, p.cols, p.row_step);
     gemm({grad_out, of_keys(op_.v, keys).transposed(), grad}, scratch_.packed);
     for (int64_t i = 0; i < queries.size(); ++i) {
-      const auto [row, count] = mask(p.floats(i), queries.begin + i, keys);
+      const auto [row, count] = mask(op_, p.floats(i), queries.begin + i, keys);
       std::array<float, kTileKeys> slopes;
       if (op_.soft_cap > 0) kernels_.soft_cap(row, op_.soft_cap, row, slopes.data(), count);
       kernels_.exp(row, *floats(op_.log_sum_exp, head_, queries.begin + i), row, count);
@@ -134,9 +145,7 @@ class Head {
   }
 
   Matrix of_head(const Tensor& tensor, Range rows, int64_t head) const {
-    return Matrix::of(tensor)
-        .slice_rows(rows.begin, rows.size())
-        .slice_cols(head * op_.head_size, op_.head_size);
+    return Matrix::of(tensor).slice(rows.begin, head * op_.head_size, rows.size(), op_.head_size);
   }
   Matrix of_queries(const Tensor& tensor, Range queries) const { return of_head(tensor, queries, head_); }
   Matrix of_keys(const Tensor& tensor, Range keys) const { return of_head(tensor, keys, kv_head_); }
@@ -145,15 +154,6 @@ class Head {
     const Matrix tile = Matrix::of(scratch_.scores.data(), queries.size(), keys.size(), kTileStride);
     gemm({of_queries(op_.q, queries), of_keys(op_.k, keys).transposed(), tile, op_.scale}, scratch_.packed);
     return tile;
-  }
-
-  // Zeroes the part of a tile's row that the query does not see, and returns the rest.
-  std::pair<float*, int64_t> mask(float* row, int64_t query, Range keys) const {
-    const Range seen = overlap(keys_of(op_, {query, query + 1}), keys);
-    float* const first = row + (seen.begin - keys.begin);
-    std::fill(row, first, 0.0F);
-    std::fill(first + seen.size(), row + keys.size(), 0.0F);
-    return {first, seen.size()};
   }
 
   const ops::Attention& op_;
@@ -199,16 +199,12 @@ int64_t lines_at_once(int64_t keys) {
   return std::clamp<int64_t>(kMostScores / score_stride(keys), 1, kMostLines);
 }
 
-Range range_of(const ops::CachedAttention& op, int64_t query) {
-  return {integers(op.key_begin)[query], integers(op.key_end)[query]};
-}
-
 // A group's queries follow each other in one sequence.
 void find_cached_groups(const ops::CachedAttention& op, std::vector<AttentionGroup>& groups) {
   const int64_t most_queries = std::max<int64_t>(1, kMostLines * op.kv_heads() / op.heads());
   groups.clear();
   for (int64_t query = 0; query < op.q.rows; ++query) {
-    const Range keys = range_of(op, query);
+    const Range keys = keys_of(op, {query, query + 1});
     if (keys.begin < 0 || keys.size() <= 0 || keys.end > op.keys.rows) {
       fail("cached_attention: wanted a range of the {} keys that is not empty, got [{}, {}) for query {}",
            op.keys.rows, keys.begin, keys.end, query);
@@ -231,7 +227,7 @@ void attend(const ops::CachedAttention& op, int64_t kv_head, Range lines, Thread
     const int64_t line = lines.begin + i;
     return floats(tensor, line / sharers, (kv_head * sharers + line % sharers) * size);
   };
-  const Range keys{range_of(op, lines.begin / sharers).begin, range_of(op, (lines.end - 1) / sharers).end};
+  const Range keys = keys_of(op, {lines.begin / sharers, ceil_div(lines.end, sharers)});
   const auto cached = [&](const Tensor& tensor) {
     return Matrix::of(tensor).slice(keys.begin, kv_head * size, keys.size(), size);
   };
@@ -243,12 +239,9 @@ void attend(const ops::CachedAttention& op, int64_t kv_head, Range lines, Thread
   gemm({heads, cached(op.keys).transposed(), scores, op.scale}, scratch.packed);
   std::array<float, kMostLines> sums;
   for (int64_t i = 0; i < heads.rows; ++i) {
-    const Range own = range_of(op, (lines.begin + i) / sharers);
-    float* const seen = scores.floats(i, own.begin - keys.begin);
-    std::fill(scores.floats(i), seen, 0.0F);
-    std::fill(seen + own.size(), scores.floats(i, scores.cols), 0.0F);
-    if (op.soft_cap > 0) kernels.soft_cap(seen, op.soft_cap, seen, nullptr, own.size());
-    sums[i] = kernels.exp(seen, kernels.max(seen, own.size()), seen, own.size());
+    const auto [seen, count] = mask(op, scores.floats(i), (lines.begin + i) / sharers, keys);
+    if (op.soft_cap > 0) kernels.soft_cap(seen, op.soft_cap, seen, nullptr, count);
+    sums[i] = kernels.exp(seen, kernels.max(seen, count), seen, count);
   }
   std::fill_n(heads.floats(0), heads.rows * size, 0.0F);
   gemm({.a = scores, .b = cached(op.values), .out = heads, .chained = true}, scratch.packed);

@@ -13,6 +13,9 @@
 // timing.
 namespace temper::cpu {
 
+// Waking other threads costs more than this many multiply-adds.
+constexpr int64_t kSmallProduct = 1 << 16;
+
 // Attention works on tiles of at most this many queries and keys.
 constexpr int64_t kTileQueries = 8 * kGemmRows;
 constexpr int64_t kTileKeys = 4 * kGemmCols;

@@ -7,9 +7,6 @@
 namespace temper::cpu {
 namespace {
 
-// Waking other threads costs more than this many multiply-adds.
-constexpr int64_t kSmallProduct = 1 << 16;
-
 struct Piece {
   Range rows;
   Range cols;
@@ -68,8 +65,7 @@ class Division {
 Product slice(const Product& p, const Piece& piece) {
   const auto& [rows, cols] = piece;
   return {p.a.slice_rows(rows.begin, rows.size()), p.b.slice_cols(cols.begin, cols.size()),
-          p.out.slice_rows(rows.begin, rows.size()).slice_cols(cols.begin, cols.size()), p.scale,
-          p.accumulate};
+          p.out.slice(rows.begin, cols.begin, rows.size(), cols.size()), p.scale, p.accumulate};
 }
 
 }  // namespace

@@ -12,8 +12,6 @@ namespace {
 
 constexpr int64_t kMostTileRows = 768;
 constexpr int64_t kMostTileCols = PackedBlock::kCols;
-// Waking other threads costs more than this many multiply-adds.
-constexpr int64_t kSmallProjection = 1 << 16;
 
 static_assert(kMostTileRows % RoundedRows::kMostRows == 0 && kMostTileRows % kGemmRows == 0);
 
@@ -138,7 +136,7 @@ void run(const ops::Project& op, Context& context) {
   const int64_t width = tile_cols(cols, context.pool.size()), across = ceil_div(cols, width);
   const int64_t tiles = across * ceil_div(rows, kMostTileRows);
   const int64_t threads =
-      rows * cols * op.x.cols < kSmallProjection ? 1 : std::min<int64_t>(tiles, context.pool.size());
+      rows * cols * op.x.cols < kSmallProduct ? 1 : std::min<int64_t>(tiles, context.pool.size());
   std::atomic<int64_t> claimed = 0;
   context.pool.for_each(threads, [&](int64_t /*task*/, int thread) {
     // Memory is fastest in long streams, so runs of tiles start long and shrink towards the end.

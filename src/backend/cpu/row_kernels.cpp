@@ -1,7 +1,6 @@
 #include "backend/cpu/row_kernels.h"
 
 #include <cmath>
-#include <initializer_list>
 
 #include "backend/cpu/simd_targets.h"
 
@@ -15,6 +14,14 @@ HWY_BEFORE_NAMESPACE();
 namespace temper::cpu::HWY_NAMESPACE {
 namespace {
 
+// The coefficients go from the highest power down.
+template <class... Lower>
+HWY_INLINE Vec polynomial(Vec x, float highest, Lower... lower) {
+  Vec sum = splat(highest);
+  ((sum = hn::MulAdd(sum, x, splat(lower))), ...);
+  return sum;
+}
+
 // e^x for x below 88, within about one unit in the last place. Highway's own Exp turns NaN into 0, which
 // would hide a broken model behind a finite loss.
 HWY_INLINE Vec exponential(Vec x) {
@@ -25,15 +32,10 @@ HWY_INLINE Vec exponential(Vec x) {
   const Vec n = hn::Sub(biased, magic);
   // ln 2 is split so that the first product is exact.
   const Vec r = hn::NegMulAdd(n, splat(-2.12194440e-4F), hn::NegMulAdd(n, splat(0.693359375F), x));
-  Vec series = splat(1.0F / 5040);  // Taylor's, whose next term is below 2^-27
-  series = hn::MulAdd(series, r, splat(1.0F / 720));
-  series = hn::MulAdd(series, r, splat(1.0F / 120));
-  series = hn::MulAdd(series, r, splat(1.0F / 24));
-  series = hn::MulAdd(series, r, splat(1.0F / 6));
-  series = hn::MulAdd(series, r, splat(0.5F));
-  series = hn::MulAdd(series, r, splat(1));
-  series = hn::MulAdd(series, r, splat(1));
-  const Vec power = hn::BitCast(kTag, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Tag>(), biased)));
+  // Taylor's, whose next term is below 2^-27.
+  const Vec series =
+      polynomial(r, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F);
+  const Vec power = hn::BitCast(kTag, hn::ShiftLeft<23>(hn::BitCast(kWordTag, biased)));
   return hn::IfThenZeroElse(hn::Lt(x, splat(-87)), hn::Mul(series, power));
 }
 
@@ -42,17 +44,10 @@ HWY_INLINE Vec sigmoid(Vec x) {
   return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(splat(1), small));
 }
 
-HWY_INLINE Vec polynomial(Vec x, std::initializer_list<float> from_highest_power) {
-  Vec sum = splat(0);
-  TEMPER_UNROLL for (const float coefficient : from_highest_power) sum =
-      hn::MulAdd(sum, x, splat(coefficient));
-  return sum;
-}
-
 HWY_INLINE Vec hyperbolic_tangent(Vec x) {
   // Taylor's series near zero, where the other form cancels.
   const Vec near =
-      polynomial(hn::Mul(x, x), {-1382.0F / 155925, 62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1});
+      polynomial(hn::Mul(x, x), -1382.0F / 155925, 62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F);
   const Vec small = exponential(hn::Mul(hn::Abs(x), splat(-2)));
   const Vec far = hn::Div(hn::Sub(splat(1), small), hn::Add(splat(1), small));
   return hn::IfThenElse(hn::Lt(hn::Abs(x), splat(0.4F)), hn::Mul(near, x), hn::CopySignToAbs(far, x));
@@ -81,9 +76,9 @@ HWY_INLINE Gate gate_of(ops::Activation activation, Vec x) {
   // fit for |x| up to 13, where the exponential ends, with a relative error below 2e-7.
   const Vec bell = exponential(hn::Mul(square, splat(-0.5F)));
   const Vec t = hn::Div(splat(1), hn::MulAdd(hn::Abs(x), splat(0.3F), splat(1)));
-  const Vec tail = hn::Mul(hn::Mul(bell, t), polynomial(t, {0.0036154869F, 0.0195963681F, -0.127109632F,
-                                                            0.175508842F, -0.0348230489F, 0.121544339F,
-                                                            0.101459116F, 0.120570272F, 0.119638294F}));
+  const Vec fit = polynomial(t, 0.0036154869F, 0.0195963681F, -0.127109632F, 0.175508842F, -0.0348230489F,
+                             0.121544339F, 0.101459116F, 0.120570272F, 0.119638294F);
+  const Vec tail = hn::Mul(hn::Mul(bell, t), fit);
   return {hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(splat(1), tail)),
           hn::Mul(bell, splat(0.398942280F))};
 }

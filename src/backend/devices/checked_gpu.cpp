@@ -70,8 +70,7 @@ class LibraryTrials {
       if (!trial->fault) continue;
       warn(
           "{} failed its self-check with {} ({}), so it runs on the portable kernels, which is slower; "
-          "another "
-          "version of the library may pass, and `temper doctor` makes a report",
+          "another version of the library may pass, and `temper doctor` makes a report",
           op, trial->library->name(), trial->fault->substr(0, trial->fault->find('\n')));
       for (const auto& [shapes, each] : trial->ops) displaced.push_back(each);
     }

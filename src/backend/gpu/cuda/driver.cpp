@@ -75,29 +75,20 @@ DriverApi open_api() {
 }
 
 int handle_of(const DriverApi& api, int index) {
-  int handle = 0;
-  api.check(api.device(&handle, index), fmt::format("find device {}", index));
-  return handle;
+  return api.check.result_of(fmt::format("find device {}", index), api.device, index);
 }
 
-int version_of(const DriverApi& api) {
-  int version = 0;
-  api.check(api.driver_version(&version), "give its version");
-  return version;
-}
+int version_of(const DriverApi& api) { return api.check.result_of("give its version", api.driver_version); }
 
 FoundDevice find_device(const DriverApi& api, int index) {
   FoundDevice device;
   const int handle = handle_of(api, index);
   const auto attribute = [&](int which) {
-    int value = 0;
-    api.check(api.device_attribute(&value, which, handle), "describe the device");
-    return value;
+    return api.check.result_of("describe the device", api.device_attribute, which, handle);
   };
   std::array<char, 256> name{};
-  size_t memory = 0;
   api.check(api.device_name(name.data(), name.size() - 1, handle), "name the device");
-  api.check(api.device_memory(&memory, handle), "measure the device's memory");
+  const size_t memory = api.check.result_of("measure the device's memory", api.device_memory, handle);
 
   const int capability = 10 * attribute(kCapabilityMajor) + attribute(kCapabilityMinor);
   device.info = {fmt::format("cuda:{}", index), name.data(), static_cast<int64_t>(memory),
@@ -116,9 +107,7 @@ FoundDevice find_device(const DriverApi& api, int index) {
 // The driver holds the device's primary context, which NVIDIA's libraries share.
 ModuleApi module_api(const DriverApi& api, int index) {
   const int handle = handle_of(api, index);
-  void* retained = nullptr;
-  api.check(api.retain_context(&retained, handle), "open the device");
-  const std::shared_ptr<void> context(retained,
+  const std::shared_ptr<void> context(api.check.result_of("open the device", api.retain_context, handle),
                                       [release = api.release_context, handle](void*) { release(handle); });
   return {.find = [library = api.library](const char* name, const char*) { return library[name]; },
           .check = api.check,
@@ -135,8 +124,7 @@ class CudaDriver final : public ModuleDriver {
   bool can_record() const override { return true; }
 
   std::function<void()> record(const std::function<void()>& work) override {
-    void* made = nullptr;
-    api_.check(api_.instantiate_graph(&made, capture(work).get(), 0), "prepare a graph");
+    void* made = api_.check.result_of("prepare a graph", api_.instantiate_graph, capture(work).get(), 0);
     // CUDA frees a running graph only when it has finished.
     const std::shared_ptr<void> graph(made, [this](void* released) {
       stream();
@@ -194,18 +182,15 @@ class CudaDriver final : public ModuleDriver {
   int (*launch_with_)(const LaunchConfig*, void*, void**, void**) = api_.library["cuLaunchKernelEx"];
 };
 
-int count_devices(const DriverApi& api) {
-  int count = 0;
-  api.check(api.device_count(&count), "count devices");
-  return count;
-}
-
 }  // namespace
 
 Survey survey() {
-  return survey_devices(
-      path_exists("/dev/nvidiactl"), [] { return count_devices(open_api()); },
-      [](int index) { return find_device(open_api(), index).info; });
+  const auto count = [] {
+    const DriverApi api = open_api();
+    return api.check.result_of("count devices", api.device_count);
+  };
+  return survey_devices(path_exists("/dev/nvidiactl"), count,
+                        [](int index) { return find_device(open_api(), index).info; });
 }
 
 std::string identity(int index) {

@@ -65,9 +65,7 @@ int count_devices(const Api& api) {
 }
 
 Properties properties_of(const Api& api, int index) {
-  Properties properties{};
-  api.check(api.properties(&properties, index), fmt::format("find device {}", index));
-  return properties;
+  return api.check.result_of(fmt::format("find device {}", index), api.properties, index);
 }
 
 std::string text_of(const char (&field)[256]) { return {field, strnlen(field, sizeof(field))}; }

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string_view>
 
+#include "base/error.h"
 #include "system/shared_library.h"
 
 namespace temper::gpu {
@@ -13,12 +14,27 @@ struct StatusCheck {
   std::string_view vendor;
   std::function<const char*(int)> text_of;  // may give null
 
-  void operator()(int status, std::string_view action) const;
+  void operator()(int status, std::string_view action) const {
+    if (status == 0) return;
+    const char* text = text_of(status);
+    fail("{} cannot {}: {} (error {})", vendor, action, text != nullptr ? text : "unknown error", status);
+  }
+
+  // For a call that gives its result through its first parameter.
+  template <class Result, class... Params, class... Args>
+  Result result_of(std::string_view action, int (*call)(Result*, Params...), Args... args) const {
+    Result result{};
+    (*this)(call(&result, args...), action);
+    return result;
+  }
 };
 
 // The calls of CUDA and HIP that differ only in name, for one open device. CUDA's device pointer is a 64-bit
 // integer, passed as a pointer is.
 struct ModuleApi {
+  static constexpr unsigned kNonBlocking = 1;  // a stream that is not ordered with the default one
+  static constexpr unsigned kDisableTiming = 2;
+
   std::function<SharedLibrary::Symbol(const char* in_cuda, const char* in_hip)> find;
   StatusCheck check;
   // The current device belongs to the calling thread, which another driver may have used since. A failure
@@ -54,13 +70,27 @@ struct ModuleApi {
   int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void* stream,
                 void**, void**) = find("cuLaunchKernel", "hipModuleLaunchKernel");
 
-  const ModuleApi& current() const;
+  const ModuleApi& current() const {
+    make_current();
+    return *this;
+  }
+
   // For releasing what work under way may be using.
-  const ModuleApi& settled() const;
+  const ModuleApi& settled() const {
+    current().synchronize();
+    return *this;
+  }
 
   // Streams and events must not outlive this object.
-  std::shared_ptr<void> new_stream() const;
-  std::shared_ptr<void> new_event(bool timed = false) const;
+  std::shared_ptr<void> new_stream() const {
+    return {check.result_of("make a stream", current().create_stream, kNonBlocking),
+            [this](void* released) { settled().destroy_stream(released); }};
+  }
+
+  std::shared_ptr<void> new_event(bool timed = false) const {
+    return {check.result_of("make an event", current().create_event, timed ? 0 : kDisableTiming),
+            [this](void* released) { current().destroy_event(released); }};
+  }
 };
 
 }  // namespace temper::gpu

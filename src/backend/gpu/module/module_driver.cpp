@@ -159,10 +159,8 @@ Timing ModuleDriver::time(const std::function<void()>& work) {
   work();
   api_.check(api_.record_event(end.get(), stream()), "mark its work");
   return [this, start, end] {
-    float milliseconds = 0;
     api_.check(api_.current().synchronize_event(end.get()), "finish its work");
-    api_.check(api_.milliseconds_between(&milliseconds, start.get(), end.get()), "time its work");
-    return milliseconds / 1e3;
+    return api_.check.result_of("time its work", api_.milliseconds_between, start.get(), end.get()) / 1e3;
   };
 }
 
@@ -192,8 +190,7 @@ std::shared_ptr<ModuleDriver::Kernel> ModuleDriver::load_kernel(std::string bina
                                                                 const std::string& entry) {
   auto kernel = std::make_shared<Kernel>();
   kernel->binary = std::move(binary);
-  void* module = nullptr;
-  api_.check(api_.current().load_module(&module, kernel->binary.data()), "load a kernel");
+  void* module = api_.check.result_of("load a kernel", api_.current().load_module, kernel->binary.data());
   kernel->module = {module, [this](void* released) { api_.settled().unload_module(released); }};
   api_.check(api_.module_function(&kernel->function.handle, module, entry.c_str()), "find a kernel");
   ready(module, kernel->function);

@@ -96,8 +96,7 @@ void Staging::release() {
 void Staging::allocate() {
   for (Buffer& buffer : buffers_) {
     buffer.read = api_.new_event();
-    void* memory = nullptr;
-    api_.check(api_.allocate_pinned(&memory, buffer_bytes_, 0), "allocate pinned memory");
+    void* memory = api_.check.result_of("allocate pinned memory", api_.allocate_pinned, buffer_bytes_, 0);
     buffer.memory = {memory, [&api = api_](void* released) { api.settled().free_pinned(released); }};
   }
 }

@@ -94,6 +94,8 @@ FoundDevice find_device(const DriverApi& api, int index) {
   device.info = {fmt::format("cuda:{}", index), name.data(), static_cast<int64_t>(memory),
                  attribute(kIntegrated) != 0};
   device.takes_host_memory = device.info.integrated;
+  // On a DGX Spark or a Jetson, CUDA counts the page cache as used, though the system gives it up when asked.
+  device.reports_free_memory = !device.info.integrated;
   device.chip = {.target = fmt::format("sm_{}", capability),
                  .family = Family::kNvidia,
                  .wave = 32,
@@ -134,11 +136,6 @@ class CudaDriver final : public ModuleDriver {
   }
 
  private:
-  // On a DGX Spark or a Jetson, CUDA counts the page cache as used, though the system gives it up when asked.
-  int64_t reported_free_bytes() const override {
-    return info().integrated ? info().memory_bytes : ModuleDriver::reported_free_bytes();
-  }
-
   // Whatever happens, the capture is ended: until then the stream runs nothing.
   std::shared_ptr<void> capture(const std::function<void()>& work) {
     void* graph = nullptr;

@@ -40,21 +40,18 @@ ModuleDriver::ModuleDriver(ModuleApi api, FoundDevice device)
 
 // ROCm has called more free than a Strix Halo has in all, and knows nothing of what the host is using.
 int64_t ModuleDriver::available_bytes() const {
-  const int64_t available =
-      std::min(reported_free_bytes(), std::max<int64_t>(0, info().memory_bytes - allocated_bytes_));
+  int64_t available = std::max<int64_t>(0, info().memory_bytes - allocated_bytes_);
+  if (device_.reports_free_memory) {
+    size_t total = 0;
+    const size_t reported = api_.check.result_of("measure free memory", api_.current().memory_info, &total);
+    available = std::min(available, static_cast<int64_t>(reported));
+  }
   return device_.takes_host_memory ? std::min(available, cpu::machine_memory().available) : available;
 }
 
 // Whether a GPU's memory is charged to the container depends on the kernel, so its limit is only preferred.
 int64_t ModuleDriver::free_bytes() const {
   return std::min(available_bytes(), device_.takes_host_memory ? cpu::usable_memory().available : INT64_MAX);
-}
-
-int64_t ModuleDriver::reported_free_bytes() const {
-  size_t available = 0;
-  size_t total = 0;
-  api_.check(api_.current().memory_info(&available, &total), "measure free memory");
-  return static_cast<int64_t>(available);
 }
 
 std::shared_ptr<void> ModuleDriver::allocate(int64_t bytes) {

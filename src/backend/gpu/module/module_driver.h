@@ -16,7 +16,8 @@ struct FoundDevice {
   DeviceInfo info;
   Chip chip;
   Compiler compiler;
-  bool takes_host_memory = false;  // and has none of its own
+  bool takes_host_memory = false;   // and has none of its own
+  bool reports_free_memory = true;  // in a way that can be believed
 };
 
 // One stream keeps kernels, writes, reads and fills in order. Transfers have a second, tied to it by events.
@@ -56,8 +57,6 @@ class ModuleDriver : public Driver {
     bool starts_early = false;  // by programmatic dependent launch
   };
 
-  // Free memory, as the vendor's API reports it.
-  virtual int64_t reported_free_bytes() const;
   // Completes a function that has just been loaded.
   virtual void ready(void* /*module*/, Function& /*function*/) {}
   // Gives the vendor's status.

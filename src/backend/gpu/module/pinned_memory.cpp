@@ -46,9 +46,14 @@ std::shared_ptr<void> HostBuffers::allocate(int64_t bytes) {
 #endif
   cpu::ask_for_huge_pages(memory, bytes);
   touch_pages(static_cast<char*>(memory), bytes);
-  if (const auto problem = pin(memory, bytes)) {
+  try {
+    // WSL's cap on pinned memory may be as low as 500 MB, and staging needs a part of that.
+    if (is_wsl()) fail("WSL allows little pinned memory");
+    api_.check(api_.current().pin(memory, bytes, 0),
+               fmt::format("pin {} of the host's memory", format_bytes(bytes)));
+  } catch (const Error& error) {
     if (!std::exchange(warned_, true))
-      warn("{}, so what stays on the host reaches the GPU more slowly", *problem);
+      warn("{}, so what stays on the host reaches the GPU more slowly", error.what());
     return mapping;
   }
   const char* end = static_cast<char*>(memory) + bytes;
@@ -63,19 +68,6 @@ std::shared_ptr<void> HostBuffers::allocate(int64_t bytes) {
 bool HostBuffers::is_pinned(const void* address) const {
   const auto found = pinned_.upper_bound(static_cast<const char*>(address));
   return found != pinned_.end() && found->second <= address;
-}
-
-// Returns the reason if the memory cannot be pinned.
-std::optional<std::string> HostBuffers::pin(void* memory, int64_t bytes) const {
-  // WSL's cap on pinned memory may be as low as 500 MB, and staging needs a part of that.
-  if (is_wsl()) return "WSL allows little pinned memory";
-  try {
-    api_.check(api_.current().pin(memory, bytes, 0),
-               fmt::format("pin {} of the host's memory", format_bytes(bytes)));
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return std::nullopt;
 }
 
 void Staging::write(void* to, int64_t bytes, const Fill& fill) {

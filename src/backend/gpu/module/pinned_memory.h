@@ -2,8 +2,6 @@
 
 #include <array>
 #include <map>
-#include <optional>
-#include <string>
 
 #include "backend/gpu/driver.h"
 #include "backend/gpu/module/module_api.h"
@@ -21,8 +19,6 @@ class HostBuffers {
   bool is_pinned(const void* address) const;
 
  private:
-  std::optional<std::string> pin(void* memory, int64_t bytes) const;
-
   const ModuleApi& api_;
   std::map<const char*, const char*> pinned_;  // each buffer's start, by its end
   bool warned_ = false;

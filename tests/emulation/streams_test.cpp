@@ -1,6 +1,7 @@
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/hip/hip.h"
+#include "backend/gpu/module/module_driver.h"
 #include "emulation/core/module_device.h"
 #include "support/support.h"
 #include "system/shared_library.h"
@@ -133,7 +134,7 @@ TEST(Streams, WritesAndTransfersDoNotMakeTheHostWait) {
 TEST(Graphs, ACaptureThatIsSpoiledLeavesTheStreamUsable) {
   if (!is_cuda()) GTEST_SKIP() << "only CUDA replays";
   Rig rig;
-  void* stream = cuda::stream_of(*rig.device->driver);
+  void* stream = dynamic_cast<ModuleDriver&>(*rig.device->driver).stream();
   const std::vector<std::function<int()>> spoilers{
       [&] { return call("cuStreamSynchronize", "", stream); }, [&] { return call("cuCtxSynchronize", ""); },
       [&] {

@@ -41,6 +41,8 @@ struct BufferView {
   int64_t offset;  // bytes
 };
 
+inline BufferView view_of(const Tensor& tensor) { return {tensor.buffer.get(), tensor.offset}; }
+
 struct Launch {
   Grid grid;
   int threads;

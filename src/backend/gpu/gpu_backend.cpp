@@ -80,7 +80,7 @@ void GpuBackend::launch_kernels(const ops::Op& op, bool plain_tiles) {
     if (dispatch.grid.x == 0) return;
     std::vector<BufferView> buffers;
     buffers.reserve(arguments.size());
-    for (const auto& [tensor, written] : arguments) buffers.push_back({tensor->buffer.get(), tensor->offset});
+    for (const auto& [tensor, written] : arguments) buffers.push_back(view_of(*tensor));
     gpu_->driver->launch(kernel.handle.get(),
                          {dispatch.grid, spec.threads, params, buffers, dispatch.operations});
   };
@@ -179,7 +179,7 @@ void GpuBackend::store_weight(const Tensor& to, const HostTensor& matrix) {
               part.subspan(start, std::min(kBytesPerLoader, std::ssize(part) - start)));
     });
   };
-  if (!to.on_host) return gpu_->driver->load({to.buffer.get(), to.offset}, to.extent(), fill);
+  if (!to.on_host) return gpu_->driver->load(view_of(to), to.extent(), fill);
   wait_for_transfers();
   fill(0, {host_address(to), static_cast<size_t>(to.extent())});
 }
@@ -197,9 +197,8 @@ std::shared_ptr<void> GpuBackend::allocate_host_buffer(int64_t bytes) {
 
 void GpuBackend::transfer(const Tensor& from, const Tensor& to) {
   const Tensor& device = from.on_host ? to : from;
-  gpu_->driver->start_transfer(from.on_host ? Direction::kToDevice : Direction::kToHost,
-                               {device.buffer.get(), device.offset}, host_address(from.on_host ? from : to),
-                               device.extent());
+  gpu_->driver->start_transfer(from.on_host ? Direction::kToDevice : Direction::kToHost, view_of(device),
+                               host_address(from.on_host ? from : to), device.extent());
 }
 
 std::shared_ptr<Gpu> share(std::unique_ptr<Driver> driver, const GpuOptions& options) {

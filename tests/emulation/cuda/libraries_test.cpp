@@ -3,6 +3,7 @@
 #include "backend/gpu/cuda/cublas_api.h"
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/cudnn_graph.h"
+#include "backend/gpu/module/module_driver.h"
 #include "base/error.h"
 #include "support/support.h"
 
@@ -11,7 +12,7 @@ namespace {
 
 class StandIn : public ::testing::Test {
  protected:
-  void SetUp() override { stream = stream_of(*driver); }
+  void SetUp() override { stream = dynamic_cast<ModuleDriver&>(*driver).stream(); }
 
   char* at(int64_t offset) const { return static_cast<char*>(memory.get()) + offset; }
 

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "backend/gpu/cuda/cublas_api.h"
-#include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/libraries.h"
 #include "base/error.h"
 #include "base/integers.h"
@@ -51,7 +50,7 @@ std::optional<Product> product_of(const ops::Op& any) {
 
 class Cublas final : public Library {
  public:
-  Cublas(const SharedLibrary& library, Driver& driver) : api_{library}, driver_(driver) {}
+  Cublas(const SharedLibrary& library, ModuleDriver& driver) : api_{library}, driver_(driver) {}
 
   std::string name() const override { return "cuBLASLt " + dotted_version(api_.version()); }
   bool takes(const ops::Op& op) const override { return suits_cublas(op); }
@@ -77,7 +76,7 @@ class Cublas final : public Library {
     check(api_.multiply(handle_.get(), of.product.get(), &op.scale, address_of(op.b), of.b.get(),
                         address_of(op.a), of.a.get(), &keep, address_of(op.addend ? op.addend : op.out),
                         of.addend.get(), address_of(op.out), of.out.get(), &algorithm, address_of(workspace),
-                        kWorkspaceBytes, stream_of(driver_)),
+                        kWorkspaceBytes, driver_.stream()),
           "multiply");
   }
 
@@ -120,7 +119,7 @@ class Cublas final : public Library {
   // cuBLASLt's first suggestion: under sustained load, timing the next few gains nothing.
   const Algorithm& algorithm_for(const Product& product, const Descriptors& of) {
     if (const auto known = algorithms_.find(product); known != algorithms_.end()) return known->second;
-    stream_of(driver_);  // makes the context current
+    driver_.stream();  // makes the context current
     if (!handle_) handle_ = make(api_.create, api_.destroy);
     const Owned preference = make(api_.create_preference, api_.destroy_preference);
     set(api_.set_preference, preference, kMaxWorkspace, kWorkspaceBytes);
@@ -140,7 +139,7 @@ class Cublas final : public Library {
   }
 
   Api api_;
-  Driver& driver_;
+  ModuleDriver& driver_;
   Owned handle_{nullptr, nullptr};
   std::set<Product> wanted_;
   std::map<Product, Algorithm> algorithms_;
@@ -151,7 +150,7 @@ class Cublas final : public Library {
 
 bool suits_cublas(const ops::Op& op) { return cublas::product_of(op).has_value(); }
 
-std::shared_ptr<Library> open_cublas(const SharedLibrary& library, Driver& driver) {
+std::shared_ptr<Library> open_cublas(const SharedLibrary& library, ModuleDriver& driver) {
   return std::make_shared<cublas::Cublas>(library, driver);
 }
 

@@ -17,10 +17,6 @@ std::string identity(int index);
 // Through NVML, which comes with the driver.
 Sensor open_sensor(int index);
 
-// The CUstream on which a driver from open() runs its work, with its context made current. Null for any other
-// driver.
-void* stream_of(Driver& driver);
-
 Prelude prelude();
 
 // NVRTC for a compute capability (90 for sm_90), of a major version no newer than the driver's, since an

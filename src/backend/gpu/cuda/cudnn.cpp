@@ -4,7 +4,6 @@
 #include <optional>
 #include <utility>
 
-#include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/cudnn_layout.h"
 #include "backend/gpu/cuda/installation.h"
 #include "backend/gpu/cuda/libraries.h"
@@ -118,7 +117,7 @@ std::vector<AttentionShape> shapes_for(const ops::Op& op) {
 
 class Cudnn final : public Library {
  public:
-  Cudnn(const SharedLibrary& library, Driver& driver, size_t version, size_t cuda_version)
+  Cudnn(const SharedLibrary& library, ModuleDriver& driver, size_t version, size_t cuda_version)
       : api_{library},
         driver_(driver),
         version_(version),
@@ -207,7 +206,7 @@ class Cudnn final : public Library {
     for (const Slot slot : {kK, kV}) {
       if (shape.staged[slot]) kernels_->copy(*tensors[slot], copy_of(slot));
     }
-    check(api_, api_.set_stream(entry->handle.get(), stream_of(driver_)), "use our stream");
+    check(api_, api_.set_stream(entry->handle.get(), driver_.stream()), "use our stream");
     entry->plan->run(entry->handle.get(), addresses, address_of(workspace) + layout.of_plan);
     for (const Slot slot : {kGradQ, kGradK, kGradV}) {
       if (shape.staged[slot]) kernels_->copy(copy_of(slot), *tensors[slot]);
@@ -240,7 +239,7 @@ class Cudnn final : public Library {
 
   void build(Entry& entry, Handle& handle) const {
     try {
-      stream_of(driver_);  // makes the context current
+      driver_.stream();  // makes the context current
       if (!handle) {
         void* made = nullptr;
         check(api_, api_.create(&made), "start");
@@ -254,7 +253,7 @@ class Cudnn final : public Library {
   }
 
   Api api_;
-  Driver& driver_;
+  ModuleDriver& driver_;
   size_t version_;
   int cuda_major_version_;
   std::optional<LayoutKernels> kernels_;
@@ -276,7 +275,8 @@ bool suits_cudnn(const ops::Op& op) {
   return !short_rows || (std::holds_alternative<ops::Attention>(op) && forward->head_size > 64);
 }
 
-std::shared_ptr<Library> open_cudnn(const SharedLibrary& library, Driver& driver, int driver_major_version) {
+std::shared_ptr<Library> open_cudnn(const SharedLibrary& library, ModuleDriver& driver,
+                                    int driver_major_version) {
   load_beside(library.name(), "libcudnn_graph.so.9");
   size_t (*version)() = library["cudnnGetVersion"];
   size_t (*cuda_version)() = library["cudnnGetCudartVersion"];

@@ -53,7 +53,6 @@ KernelText text_of(const char* entry, std::string_view body) {
           kThreads};
 }
 
-BufferView view_of(const Tensor& tensor) { return {tensor.buffer.get(), tensor.offset}; }
 BufferView within(BufferView workspace, int64_t offset) {
   return {workspace.buffer, workspace.offset + offset};
 }

@@ -201,11 +201,6 @@ std::string identity(int index) {
   return text;
 }
 
-void* stream_of(Driver& driver) {
-  const auto* ours = dynamic_cast<const CudaDriver*>(&driver);
-  return ours != nullptr ? ours->stream() : nullptr;
-}
-
 std::unique_ptr<Driver> open(int index) {
   const DriverApi api = open_api();
   return std::make_unique<CudaDriver>(api, find_device(api, index), index);

@@ -52,7 +52,8 @@ int driver_major_version() {
 
 }  // namespace
 
-Libraries open_libraries(Driver& driver) {
+Libraries open_libraries(Driver& opened) {
+  auto& driver = dynamic_cast<ModuleDriver&>(opened);
   Libraries libraries;
   if (!driver.chip().matrix_unit) return libraries;  // no bf16 before sm_80
   const int major = driver_major_version();

@@ -19,8 +19,6 @@ constexpr int kOutOfMemory = 2;  // in both CUresult and hipError_t
 constexpr int64_t kWriteStagingBytes = 2 * kMiB;
 constexpr int64_t kLoadStagingBytes = 32 * kMiB;
 
-void* address_of(BufferView view) { return static_cast<char*>(view.buffer) + view.offset; }
-
 }  // namespace
 
 struct ModuleDriver::Kernel {

@@ -12,6 +12,9 @@
 // What the CUDA and HIP drivers have in common. HIP copies CUDA's driver API call for call.
 namespace temper::gpu {
 
+inline char* address_of(BufferView view) { return static_cast<char*>(view.buffer) + view.offset; }
+inline char* address_of(const Tensor& tensor) { return address_of(view_of(tensor)); }
+
 struct FoundDevice {
   DeviceInfo info;
   Chip chip;

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <unistd.h>
+#include "base/files.h"
 
 namespace temper::gpu {
 
 // Whether this is Linux within Windows, where every vendor's GPU is reached through one device.
-inline bool is_wsl() { return access("/dev/dxg", F_OK) == 0; }
+inline bool is_wsl() { return path_exists("/dev/dxg"); }
 
 }  // namespace temper::gpu

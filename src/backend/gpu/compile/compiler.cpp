@@ -10,10 +10,10 @@
 #include <cstdio>
 #include <cstring>
 #include <deque>
-#include <memory>
 
 #include "backend/gpu/compile/kernel_cache.h"
 #include "base/error.h"
+#include "base/file_chunks.h"
 #include "system/cores.h"
 
 namespace temper::gpu {
@@ -48,10 +48,8 @@ class Child {
       const int signal = WTERMSIG(status);
       return breakdown(compiler, signal == SIGALRM ? "hung" : "crashed", strsignal(signal));
     }
-    std::fseek(result_.get(), 0, SEEK_END);
-    std::string bytes(std::ftell(result_.get()), '\0');
     std::fseek(result_.get(), 0, SEEK_SET);
-    bytes.resize(std::fread(bytes.data(), 1, bytes.size(), result_.get()));
+    const std::string bytes = read_stream(result_.get(), compiler.name, INT64_MAX);
     if (WEXITSTATUS(status) == 0 && !bytes.empty()) return {bytes, ""};
     if (WEXITSTATUS(status) == kRefusedStatus) return {"", bytes};
     return breakdown(compiler, "crashed", fmt::format("exit status {}", WEXITSTATUS(status)));
@@ -72,7 +70,7 @@ class Child {
     return written && std::fflush(result_.get()) == 0 ? status : 1;
   }
 
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> result_;
+  File result_;
   pid_t pid_ = -1;
 };
 

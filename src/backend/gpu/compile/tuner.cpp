@@ -7,9 +7,9 @@
 #include "backend/gpu/compile/kernel_cache.h"
 #include "backend/gpu/launchers/matmul.h"
 #include "base/digest.h"
-#include "base/error.h"
 #include "base/integers.h"
 #include "base/log.h"
+#include "base/strings.h"
 
 namespace temper::gpu {
 namespace {
@@ -99,14 +99,6 @@ Contest contest_for(const Gpu& gpu, ops::Layout layout, DType weight) {
   return contest;
 }
 
-std::optional<int> cached_choice(const Contest& contest) {
-  const std::optional<std::string> cached = read_cached(contest.key);
-  for (int i = 0; i < std::ssize(contest.trials); ++i) {
-    if (cached == std::to_string(i)) return i;
-  }
-  return std::nullopt;
-}
-
 void build_all(Gpu& gpu, const std::vector<Contest>& contests) {
   std::vector<KernelSpec> wanted;
   for (const Contest& contest : contests) {
@@ -178,9 +170,10 @@ void tune(Gpu& gpu, DType weight) {
   std::vector<Contest> open;
   for (const ops::Layout layout : {ops::Layout::kNT, ops::Layout::kNN}) {
     Contest contest = contest_for(gpu, layout, weight);
-    const std::optional<int> cached = cached_choice(contest);
-    gpu.choices[contest.name] = cached.value_or(0);
-    if (!cached) open.push_back(std::move(contest));
+    const int64_t cached = parse_count(read_cached(contest.key).value_or("")).value_or(INT64_MAX);
+    const bool known = cached < std::ssize(contest.trials);
+    gpu.choices[contest.name] = known ? static_cast<int>(cached) : 0;
+    if (!known) open.push_back(std::move(contest));
   }
   if (open.empty()) return;
 

@@ -9,11 +9,6 @@
 namespace temper::gpu::cuda {
 namespace {
 
-std::vector<std::string> candidates(int driver_major_version) {
-  if (const auto chosen = environment("TEMPER_NVRTC")) return {*chosen};
-  return installed_copies("libnvrtc.so", driver_major_version);
-}
-
 bool knows_chip(const Rtc& nvrtc, int capability) {
   int count = 0;
   nvrtc.call("GetNumSupportedArchs", &count);
@@ -43,8 +38,10 @@ Compiler open_compiler(int capability, int driver_major_version) {
     fail("the NVIDIA driver supports only CUDA {}: install version 525 or later", driver_major_version);
   }
   std::string problem = "NVRTC, NVIDIA's kernel compiler, was not found";
-  for (const std::string& name : candidates(driver_major_version)) {
-    const auto library = SharedLibrary::open(name, environment("TEMPER_NVRTC") ? &problem : nullptr);
+  const auto chosen = environment("TEMPER_NVRTC");
+  for (const std::string& name :
+       chosen ? std::vector{*chosen} : installed_copies("libnvrtc.so", driver_major_version)) {
+    const auto library = SharedLibrary::open(name, chosen ? &problem : nullptr);
     if (!library) continue;
     const Rtc nvrtc{*library, "nvrtc", "CUBIN"};
     Compiler compiler = compiler_for(nvrtc, capability);

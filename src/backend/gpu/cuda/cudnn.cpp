@@ -215,8 +215,7 @@ class Cudnn final : public Library {
   }
 
   const Entry* find(const AttentionShape& shape) const {
-    const auto found = std::find_if(entries_.begin(), entries_.end(),
-                                    [&](const Entry& entry) { return entry.shape == shape; });
+    const auto found = std::ranges::find(entries_, shape, &Entry::shape);
     return found == entries_.end() ? nullptr : &*found;
   }
 

@@ -97,11 +97,15 @@ class Builder {
     return graph_.pointwise(mode, inputs, {type, inputs.front().sizes}, type);
   }
 
+  Value positions(const Value& like, int64_t axis, int precision) {
+    return graph_.pointwise(kIndex, {like}, {kInt32, like.sizes}, precision, axis);
+  }
+
   Value scaled_scores(const Value& q, const Value& k, const Value& scale) {
     Value scores = each(kMultiply, {graph_.matmul(q, k, over_head(), per_pair(kFloat)), scale});
     if (shape_.full) return scores;
-    const Value row = graph_.index(scores, 2, kInt32);
-    const Value column = graph_.index(scores, 3, kInt32);
+    const Value row = positions(scores, 2, kInt32);
+    const Value column = positions(scores, 3, kInt32);
     const Value inside = each(
         kAnd, {each(kBelow, {row, queries_}, kBoolean), each(kBelow, {column, keys_}, kBoolean)}, kBoolean);
     return each(kSelect, {scores, scalar(kBeyondSegment), inside});
@@ -109,8 +113,7 @@ class Builder {
 
   Value causal(const Value& scores) {
     if (!shape_.causal) return scores;
-    const Value seen =
-        each(kAtLeast, {graph_.index(scores, 2, kFloat), graph_.index(scores, 3, kFloat)}, kBoolean);
+    const Value seen = each(kAtLeast, {positions(scores, 2, kFloat), positions(scores, 3, kFloat)}, kBoolean);
     return each(kSelect, {scores, scalar(kInFuture), seen});
   }
 

@@ -44,26 +44,16 @@ Descriptor& Descriptor::finish() {
   return *this;
 }
 
-Sizes packed_strides(const Sizes& sizes) {
-  return {sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], sizes[3], 1};
-}
-
-int64_t Plan::workspace_bytes() const {
-  int64_t bytes = 0;
-  check(*api_, api_->get(plan_.get(), kPlanWorkspace, kAsInt64, 1, nullptr, &bytes), "size its workspace");
-  return bytes;
-}
-
 void Plan::run(void* handle, std::span<const void* const> addresses, void* workspace) const {
   std::vector<const void*> used;
-  used.reserve(slots_.size());
-  for (const int64_t slot : slots_) used.push_back(addresses[slot]);
-  Descriptor arguments(*api_, kArguments);
-  arguments.set(kArgumentIds, kAsInt64, std::ssize(slots_), slots_.data())
+  used.reserve(slots.size());
+  for (const int64_t slot : slots) used.push_back(addresses[slot]);
+  Descriptor arguments(*api, kArguments);
+  arguments.set(kArgumentIds, kAsInt64, std::ssize(slots), slots.data())
       .set(kArgumentAddresses, kAsAddress, std::ssize(used), static_cast<const void*>(used.data()))
       .set(kArgumentWorkspace, kAsAddress, workspace)
       .finish();
-  check(*api_, api_->execute(handle, plan_.get(), arguments.get()), "run");
+  check(*api, api->execute(handle, descriptor.get(), arguments.get()), "run");
 }
 
 Value Graph::tensor(Value value) {
@@ -82,7 +72,11 @@ Value Graph::tensor(Value value) {
   return value;
 }
 
-Value Graph::add_pointwise(Descriptor& settings, const std::vector<Value>& inputs, const Value& out) {
+Value Graph::pointwise(int mode, const std::vector<Value>& inputs, const Value& out, int precision,
+                       std::optional<int64_t> axis) {
+  Descriptor settings(api_, kPointwise);
+  settings.set(kPointwiseMode, kAsPointwiseMode, mode).set(kPointwisePrecision, kAsDataType, precision);
+  if (axis) settings.set(kPointwiseAxis, kAsInt64, *axis);
   constexpr std::array kPorts{kPointwiseOpFirst, kPointwiseOpSecond, kPointwiseOpThird};
   Value result = tensor(out);
   Descriptor operation(api_, kPointwiseOp);
@@ -90,20 +84,6 @@ Value Graph::add_pointwise(Descriptor& settings, const std::vector<Value>& input
   for (size_t i = 0; i < inputs.size(); ++i) operation.set(kPorts.at(i), inputs[i].descriptor);
   operations_.push_back(operation.finish());
   return result;
-}
-
-Value Graph::pointwise(int mode, const std::vector<Value>& inputs, const Value& out, int precision) {
-  Descriptor settings(api_, kPointwise);
-  settings.set(kPointwiseMode, kAsPointwiseMode, mode).set(kPointwisePrecision, kAsDataType, precision);
-  return add_pointwise(settings, inputs, out);
-}
-
-Value Graph::index(const Value& like, int64_t axis, int precision) {
-  Descriptor settings(api_, kPointwise);
-  settings.set(kPointwiseMode, kAsPointwiseMode, kIndex)
-      .set(kPointwisePrecision, kAsDataType, precision)
-      .set(kPointwiseAxis, kAsInt64, axis);
-  return add_pointwise(settings, {like}, {kInt32, like.sizes});
 }
 
 Value Graph::matmul(const Value& a, const Value& b, const Extents& extents, const Value& out) {
@@ -170,10 +150,10 @@ Plan Graph::plan(void* handle, int64_t max_workspace_bytes) const {
     try {
       Descriptor built(api_, kPlan);
       built.set(kPlanHandle, kAsHandle, handle).set(kPlanConfig, configs[i]).finish();
-      Plan plan(api_, built, slots_);
-      if (plan.workspace_bytes() <= max_workspace_bytes) return plan;
-      fail("cuDNN wants a workspace of {} bytes, where {} were planned", plan.workspace_bytes(),
-           max_workspace_bytes);
+      int64_t bytes = 0;
+      check(api_, api_.get(built.get(), kPlanWorkspace, kAsInt64, 1, nullptr, &bytes), "size its workspace");
+      if (bytes <= max_workspace_bytes) return {&api_, built, slots_};
+      fail("cuDNN wants a workspace of {} bytes, where {} were planned", bytes, max_workspace_bytes);
     } catch (const Error& error) {
       if (i == 0) problem = error.what();
     }

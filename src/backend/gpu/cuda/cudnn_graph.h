@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -42,33 +43,25 @@ class Descriptor {
 
 using Sizes = std::array<int64_t, 4>;  // [segments, heads, rows, columns]
 
-Sizes packed_strides(const Sizes& sizes);
-
 // A tensor in a graph.
 struct Value {
   static constexpr int kVirtual = -1;
 
   int type = kFloat;
   Sizes sizes{};
-  Sizes strides = packed_strides(sizes);
+  Sizes strides{sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], sizes[3], 1};  // packed
   int slot = kVirtual;   // indexes Plan::run's addresses; kVirtual never reaches memory
   bool on_host = false;  // a scalar
   Descriptor offsets;    // optional: each segment's first element, in place of the first stride
   Descriptor descriptor;
 };
 
-class Plan {
- public:
-  Plan(const Api& api, Descriptor plan, std::vector<int64_t> slots)
-      : api_(&api), plan_(std::move(plan)), slots_(std::move(slots)) {}
+struct Plan {
+  const Api* api;
+  Descriptor descriptor;
+  std::vector<int64_t> slots;  // also the ids of the tensors in memory
 
-  int64_t workspace_bytes() const;
   void run(void* handle, std::span<const void* const> addresses, void* workspace) const;
-
- private:
-  const Api* api_;
-  Descriptor plan_;
-  std::vector<int64_t> slots_;  // also the ids of the tensors in memory
 };
 
 // Each operation takes a description of its result, and returns the tensor.
@@ -82,9 +75,9 @@ class Graph {
   explicit Graph(const Api& api) : api_(api) {}
 
   Value tensor(Value value);
-  // Up to three inputs. The arithmetic is in `precision`.
-  Value pointwise(int mode, const std::vector<Value>& inputs, const Value& out, int precision = kFloat);
-  Value index(const Value& like, int64_t axis, int precision);
+  // Up to three inputs. The arithmetic is in `precision`. Only kIndex has an axis.
+  Value pointwise(int mode, const std::vector<Value>& inputs, const Value& out, int precision = kFloat,
+                  std::optional<int64_t> axis = {});
   Value matmul(const Value& a, const Value& b, const Extents& extents, const Value& out);
   Value reduce(int mode, const Value& in, const Value& out);
   Value transpose(const Value& in, int type);
@@ -93,8 +86,6 @@ class Graph {
   Plan plan(void* handle, int64_t max_workspace_bytes) const;
 
  private:
-  Value add_pointwise(Descriptor& settings, const std::vector<Value>& inputs, const Value& out);
-
   const Api& api_;
   std::vector<Descriptor> operations_;
   std::vector<int64_t> slots_;

@@ -281,9 +281,7 @@ def test_the_drivers_classes_and_functions_are_apples():
 def test_the_driver_sends_no_message_but_those():
     for file in METAL.glob("*.*"):
         if file.name not in {"api.h", "objc.h"}:
-            assert not re.search(r'Method<|selector_named\("|responds_to\([^;]*"', file.read_text()), (
-                file.name
-            )
+            assert not re.search(r'Method<|selector_named\([^;]*"', file.read_text()), file.name
 
 
 @pytest.mark.parametrize(

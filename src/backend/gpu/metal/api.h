@@ -136,10 +136,6 @@ inline bool is_macos_at_least(int version) {
   return NSProcessInfo::kIsAtLeast(process_info(), {version, 0, 0});
 }
 
-inline bool responds_to(Id object, const char* selector) {
-  return NSObject::kRespondsTo(object, selector_named(selector));
-}
-
 inline std::string describe_error(Id error) {
   return error != nullptr ? from_ns_string(NSError::kDescription(error)) : "Metal gives no reason";
 }

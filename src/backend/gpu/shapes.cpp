@@ -26,20 +26,6 @@ constexpr MatmulShape kPlain[]{{64, 64, 32, 2, 2, 2, true, 4}};
 constexpr MatmulShape kFewRows[]{{64, 64, 64, 1, 4, 1, true, 4}};
 constexpr MatmulShape kFewColumns[]{{64, 64, 64, 4, 1, 1, true, 4}};
 
-std::span<const MatmulShape> large_shapes(const Chip& chip) {
-  switch (chip.family) {
-    case Family::kNvidia:
-      return chip.group_memory >= 164 * kKiB ? kLargeNvidia : kSmallNvidia;
-    case Family::kCdna:
-      return kCdna;
-    case Family::kRdna:
-      return kRdna;
-    case Family::kApple:
-      break;
-  }
-  return kApple;
-}
-
 // The registers that a lane can give to a kernel's tiles, and what one tile takes of them.
 struct Registers {
   int budget;
@@ -102,9 +88,19 @@ AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass p
 }  // namespace
 
 std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bool plain_tiles) {
-  if (kind == MatmulKind::kLarge)
-    return plain_tiles ? std::span<const MatmulShape>(kPlain) : large_shapes(chip);
-  return kind == MatmulKind::kFewRows ? kFewRows : kFewColumns;
+  if (kind != MatmulKind::kLarge) return kind == MatmulKind::kFewRows ? kFewRows : kFewColumns;
+  if (plain_tiles) return kPlain;
+  switch (chip.family) {
+    case Family::kNvidia:
+      return chip.group_memory >= 164 * kKiB ? kLargeNvidia : kSmallNvidia;
+    case Family::kCdna:
+      return kCdna;
+    case Family::kRdna:
+      return kRdna;
+    case Family::kApple:
+      break;
+  }
+  return kApple;
 }
 
 // Fewer waves share each streamed row among fewer owned ones, but that is better than reading those again.

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "backend/gpu/chip.h"
+#include "backend/gpu/driver.h"
 
 // Block shapes for each chip family. kernels/matmul.h and kernels/attention.h say what the fields mean.
 namespace temper::gpu {

@@ -7,7 +7,6 @@
 #include "backend/devices/devices.h"
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/hip/hip.h"
-#include "backend/gpu/hip/installation.h"
 #include "backend/gpu/hip/system.h"
 #include "base/error.h"
 #include "base/integers.h"

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "backend/gpu/hip/hip.h"
-#include "backend/gpu/hip/installation.h"
 #include "backend/gpu/hip/system.h"
 #include "backend/gpu/module/module_driver.h"
 #include "base/error.h"

@@ -7,6 +7,7 @@
 #include "backend/gpu/driver.h"
 #include "backend/reading.h"
 #include "base/files.h"
+#include "system/shared_library.h"
 
 // AMD GPUs, through libamdhip64 and hipRTC of ROCm 6 or later.
 namespace temper::gpu::hip {
@@ -20,6 +21,16 @@ std::string identity(int index);
 Sensor open_sensor(int index, const Path& root = "/");
 
 Prelude prelude();
+
+// The runtime and the compiler come from one folder: a runtime may not load what another release compiles.
+struct Installation {
+  SharedLibrary runtime;
+  SharedLibrary compiler;
+  std::string version;  // "6.3.42134"
+};
+
+// Looks only in $TEMPER_ROCM if that is set. Throws an Error that says what to install.
+Installation find_installation();
 
 // What follows from a device's target ("gfx90a:sramecc+:xnack-") and wave width. The rest is left unset.
 Chip chip_of(std::string_view target_id, int wave);

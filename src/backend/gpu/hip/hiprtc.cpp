@@ -1,5 +1,4 @@
 #include "backend/gpu/hip/hip.h"
-#include "backend/gpu/hip/installation.h"
 #include "backend/gpu/module/rtc.h"
 
 namespace temper::gpu::hip {

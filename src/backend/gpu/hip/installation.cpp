@@ -1,8 +1,7 @@
-#include "backend/gpu/hip/installation.h"
-
 #include <array>
 #include <cstdlib>
 
+#include "backend/gpu/hip/hip.h"
 #include "backend/gpu/wsl.h"
 #include "base/error.h"
 #include "base/files.h"

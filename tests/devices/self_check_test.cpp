@@ -16,6 +16,7 @@
 #include "backend/gpu/gpu_backend.h"
 #include "base/error.h"
 #include "jobs/doctor.h"
+#include "support/open_gpu.h"
 #include "tiny_llama/tiny_llama.h"
 #include "train/trainer.h"
 

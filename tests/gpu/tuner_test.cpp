@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/integers.h"
+#include "support/open_gpu.h"
 #include "support/support.h"
 
 namespace temper::gpu {

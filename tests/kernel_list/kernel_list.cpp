@@ -7,6 +7,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/launchers/matmul.h"
+#include "support/open_gpu.h"
 
 namespace temper {
 namespace {

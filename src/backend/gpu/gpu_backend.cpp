@@ -12,7 +12,6 @@
 #include "base/log.h"
 #include "base/scope_exit.h"
 #include "system/cores.h"
-#include "system/thread_pool.h"
 
 namespace temper::gpu {
 namespace {
@@ -101,8 +100,7 @@ void GpuBackend::replay(const std::string& key, const std::function<void()>& wor
   in_replay_ = true;
   const ScopeExit done([this] { in_replay_ = false; });
 
-  const auto found =
-      std::find_if(records_.begin(), records_.end(), [&](const Record& each) { return each.key == key; });
+  const auto found = std::ranges::find(records_, key, &Record::key);
   if (found == records_.end()) {
     // Libraries set themselves up in their first call, which cannot be recorded. Many keys never come again.
     work();
@@ -113,20 +111,16 @@ void GpuBackend::replay(const std::string& key, const std::function<void()>& wor
   records_.splice(records_.begin(), records_, found);
   if (found->launch) return found->launch();
   if (found->failed) return work();
-  record_and_run(*found, work);
-}
-
-void GpuBackend::record_and_run(Record& record, const std::function<void()>& work) {
   try {
-    record.launch = gpu_->driver->record(work);
+    found->launch = gpu_->driver->record(work);
   } catch (const Error& error) {
     work();  // throws again, unless recording was the trouble
-    record.failed = true;
+    found->failed = true;
     if (!std::exchange(warned_of_replay_, true))
       warn("{} cannot replay its work, so small steps will be slower: {}", info().id, error.what());
     return;
   }
-  record.launch();
+  found->launch();
 }
 
 void GpuBackend::finish_preparing() {
@@ -170,7 +164,7 @@ void GpuBackend::read_bytes(void* buffer, int64_t offset, void* to, int64_t byte
 }
 
 void GpuBackend::store_weight(const Tensor& to, const HostTensor& matrix) {
-  if (!loaders_) loaders_ = std::make_shared<cpu::ThreadPool>(std::min(usable_cores(), kMaxLoaders));
+  if (!loaders_) loaders_.emplace(std::min(usable_cores(), kMaxLoaders));
   const Fill fill = [&](int64_t first, std::span<char> part) {
     loaders_->for_each(ceil_div(std::ssize(part), kBytesPerLoader), [&](int64_t index, int) {
       std::fesetenv(FE_DFL_ENV);  // the pool would take f16's subnormal numbers for zero

@@ -3,15 +3,13 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "backend/backend.h"
 #include "backend/gpu/compile/kernel_text.h"
 #include "backend/gpu/driver.h"
-
-namespace temper::cpu {
-class ThreadPool;
-}
+#include "system/thread_pool.h"
 
 namespace temper::gpu {
 
@@ -82,8 +80,6 @@ class GpuBackend : public Backend {
     bool failed = false;
   };
 
-  void record_and_run(Record& record, const std::function<void()>& work);
-
   std::shared_ptr<void> allocate_buffer(int64_t bytes) override;
   int64_t max_buffer_bytes() const override { return gpu_->driver->max_buffer_bytes(); }
   void write_bytes(void* buffer, int64_t offset, const void* from, int64_t bytes) override;
@@ -100,14 +96,10 @@ class GpuBackend : public Backend {
   bool can_replay_;
   bool in_replay_ = false;
   bool warned_of_replay_ = false;
-  std::list<Record> records_;                 // the most recently used first
-  std::shared_ptr<cpu::ThreadPool> loaders_;  // only while weights are being loaded
+  std::list<Record> records_;               // the most recently used first
+  std::optional<cpu::ThreadPool> loaders_;  // only while weights are being loaded
 };
 
 std::shared_ptr<Gpu> share(std::unique_ptr<Driver> driver, const GpuOptions& options = {});
-
-inline std::unique_ptr<Backend> open_gpu(std::unique_ptr<Driver> driver, const GpuOptions& options = {}) {
-  return std::make_unique<GpuBackend>(share(std::move(driver), options), options);
-}
 
 }  // namespace temper::gpu

@@ -5,6 +5,7 @@
 #include "backend/gpu/gpu_backend.h"
 #include "base/error.h"
 #include "emulation/core/report.h"
+#include "support/open_gpu.h"
 #include "support/support.h"
 #include "system/shared_library.h"
 

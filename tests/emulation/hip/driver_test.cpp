@@ -10,6 +10,7 @@
 #include "backend/gpu/hip/system.h"
 #include "base/error.h"
 #include "base/integers.h"
+#include "support/open_gpu.h"
 #include "support/support.h"
 #include "system/machine.h"
 

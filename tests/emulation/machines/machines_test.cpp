@@ -8,6 +8,7 @@
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/gpu_backend.h"
 #include "base/integers.h"
+#include "support/open_gpu.h"
 #include "support/support.h"
 #include "train/objectives/sft.h"
 

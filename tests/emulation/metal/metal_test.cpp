@@ -11,6 +11,7 @@
 #include "base/integers.h"
 #include "emulation/core/report.h"
 #include "emulation/metal/objects.h"
+#include "support/open_gpu.h"
 #include "support/support.h"
 
 // The real Metal driver on the stand-in libraries, and those libraries' own rules. It runs under `emulate

@@ -150,28 +150,29 @@ class CudaDriver final : public ModuleDriver {
     return {graph, api_.destroy_graph};
   }
 
-  void ready(void* module, Function& function) override {
+  void ready(Kernel& kernel) override {
+    void* module = kernel.module.get();
     void* address = nullptr;
     api_.check(api_.module_global(&address, nullptr, module, "group_bytes"), "find a kernel's group memory");
-    read({address, 0}, &function.group_bytes, sizeof(function.group_bytes));
-    api_.check(api_.set_function_attribute(function.handle, kMaxDynamicSharedBytes,
-                                           static_cast<int>(function.group_bytes)),
+    read({address, 0}, &kernel.group_bytes, sizeof(kernel.group_bytes));
+    api_.check(api_.set_function_attribute(kernel.function, kMaxDynamicSharedBytes,
+                                           static_cast<int>(kernel.group_bytes)),
                "give a kernel its group memory");
-    function.starts_early = version_of(api_) >= kRecordsEarlyStarts &&
-                            api_.module_global(&address, nullptr, module, "starts_early") == 0;
+    kernel.starts_early = version_of(api_) >= kRecordsEarlyStarts &&
+                          api_.module_global(&address, nullptr, module, "starts_early") == 0;
   }
 
-  int start(const Function& function, const Launch& launch, void** arguments) override {
-    if (!function.starts_early) return ModuleDriver::start(function, launch, arguments);
+  int start(const Kernel& kernel, const Launch& launch, void** arguments) override {
+    if (!kernel.starts_early) return ModuleDriver::start(kernel, launch, arguments);
     const LaunchAttribute early{kProgrammaticStreamSerialization, {1}};
     const LaunchConfig config{{static_cast<unsigned>(launch.grid.x), static_cast<unsigned>(launch.grid.y),
                                static_cast<unsigned>(launch.grid.z)},
                               {static_cast<unsigned>(launch.threads), 1, 1},
-                              function.group_bytes,
+                              kernel.group_bytes,
                               stream(),
                               &early,
                               1};
-    return launch_with_(&config, function.handle, arguments, nullptr);
+    return launch_with_(&config, kernel.function, arguments, nullptr);
   }
 
   DriverApi api_;

@@ -21,12 +21,6 @@ constexpr int64_t kLoadStagingBytes = 32 * kMiB;
 
 }  // namespace
 
-struct ModuleDriver::Kernel {
-  std::string binary;  // outlives the module, since HIP makes no copy of it
-  std::shared_ptr<void> module;
-  Function function;
-};
-
 ModuleDriver::ModuleDriver(ModuleApi api, FoundDevice device)
     : api_(std::move(api)),
       device_(std::move(device)),
@@ -106,12 +100,12 @@ void ModuleDriver::launch(void* handle, const Launch& launch) {
     addresses[i] = address_of(launch.buffers[i]);
     arguments[1 + i] = static_cast<void*>(&addresses[i]);
   }
-  api_.check(start(kernel.function, launch, arguments.data()), "launch a kernel");
+  api_.check(start(kernel, launch, arguments.data()), "launch a kernel");
 }
 
-int ModuleDriver::start(const Function& function, const Launch& launch, void** arguments) {
-  return api_.launch(function.handle, launch.grid.x, launch.grid.y, launch.grid.z, launch.threads, 1, 1,
-                     function.group_bytes, stream(), arguments, nullptr);
+int ModuleDriver::start(const Kernel& kernel, const Launch& launch, void** arguments) {
+  return api_.launch(kernel.function, launch.grid.x, launch.grid.y, launch.grid.z, launch.threads, 1, 1,
+                     kernel.group_bytes, stream(), arguments, nullptr);
 }
 
 void ModuleDriver::wait() {
@@ -187,8 +181,8 @@ std::shared_ptr<ModuleDriver::Kernel> ModuleDriver::load_kernel(std::string bina
   kernel->binary = std::move(binary);
   void* module = api_.check.result_of("load a kernel", api_.current().load_module, kernel->binary.data());
   kernel->module = {module, [this](void* released) { api_.settled().unload_module(released); }};
-  api_.check(api_.module_function(&kernel->function.handle, module, entry.c_str()), "find a kernel");
-  ready(module, kernel->function);
+  api_.check(api_.module_function(&kernel->function, module, entry.c_str()), "find a kernel");
+  ready(*kernel);
   return kernel;
 }
 

@@ -54,22 +54,22 @@ class ModuleDriver : public Driver {
   void* stream() const;
 
  protected:
-  struct Function {
-    void* handle = nullptr;
+  struct Kernel {
+    std::string binary;  // outlives the module, since HIP makes no copy of it
+    std::shared_ptr<void> module;
+    void* function = nullptr;
     unsigned group_bytes = 0;   // the group memory that its launches ask for
     bool starts_early = false;  // by programmatic dependent launch
   };
 
-  // Completes a function that has just been loaded.
-  virtual void ready(void* /*module*/, Function& /*function*/) {}
+  // Completes a kernel that has just been loaded.
+  virtual void ready(Kernel& /*kernel*/) {}
   // Gives the vendor's status.
-  virtual int start(const Function& function, const Launch& launch, void** arguments);
+  virtual int start(const Kernel& kernel, const Launch& launch, void** arguments);
   // Calls `work`, in which anything but a launch is an Error.
   void launches_only(const std::function<void()>& work);
 
  private:
-  struct Kernel;
-
   void refuse_in_record(std::string_view what) const;
   // Makes what follows on one stream wait for what is on the other now.
   void order(void* earlier, void* later);

@@ -155,14 +155,6 @@ std::shared_ptr<void> GpuBackend::allocate_buffer(int64_t bytes) {
           }};
 }
 
-void GpuBackend::write_bytes(void* buffer, int64_t offset, const void* from, int64_t bytes) {
-  gpu_->driver->write({buffer, offset}, from, bytes);
-}
-
-void GpuBackend::read_bytes(void* buffer, int64_t offset, void* to, int64_t bytes) {
-  gpu_->driver->read({buffer, offset}, to, bytes);
-}
-
 void GpuBackend::store_weight(const Tensor& to, const HostTensor& matrix) {
   if (!loaders_) loaders_.emplace(std::min(usable_cores(), kMaxLoaders));
   const Fill fill = [&](int64_t first, std::span<char> part) {

@@ -82,8 +82,12 @@ class GpuBackend : public Backend {
 
   std::shared_ptr<void> allocate_buffer(int64_t bytes) override;
   int64_t max_buffer_bytes() const override { return gpu_->driver->max_buffer_bytes(); }
-  void write_bytes(void* buffer, int64_t offset, const void* from, int64_t bytes) override;
-  void read_bytes(void* buffer, int64_t offset, void* to, int64_t bytes) override;
+  void write_bytes(void* buffer, int64_t offset, const void* from, int64_t bytes) override {
+    gpu_->driver->write({buffer, offset}, from, bytes);
+  }
+  void read_bytes(void* buffer, int64_t offset, void* to, int64_t bytes) override {
+    gpu_->driver->read({buffer, offset}, to, bytes);
+  }
   void store_weight(const Tensor& to, const HostTensor& matrix) override;
   void restore_weight(const Tensor& from, void* bytes) override;
   std::shared_ptr<void> allocate_host_buffer(int64_t bytes) override;

@@ -170,9 +170,9 @@ void tune(Gpu& gpu, DType weight) {
   std::vector<Contest> open;
   for (const ops::Layout layout : {ops::Layout::kNT, ops::Layout::kNN}) {
     Contest contest = contest_for(gpu, layout, weight);
-    const int64_t cached = parse_count(read_cached(contest.key).value_or("")).value_or(INT64_MAX);
-    const bool known = cached < std::ssize(contest.trials);
-    gpu.choices[contest.name] = known ? static_cast<int>(cached) : 0;
+    const auto cached = parse_count(read_cached(contest.key).value_or(""));
+    const bool known = cached && *cached < std::ssize(contest.trials);
+    gpu.choices[contest.name] = known ? static_cast<int>(*cached) : 0;
     if (!known) open.push_back(std::move(contest));
   }
   if (open.empty()) return;

@@ -39,8 +39,8 @@ Compiler open_compiler(int capability, int driver_major_version) {
   }
   std::string problem = "NVRTC, NVIDIA's kernel compiler, was not found";
   const auto chosen = environment("TEMPER_NVRTC");
-  for (const std::string& name :
-       chosen ? std::vector{*chosen} : installed_copies("libnvrtc.so", driver_major_version)) {
+  const auto names = chosen ? std::vector{*chosen} : installed_copies("libnvrtc.so", driver_major_version);
+  for (const std::string& name : names) {
     const auto library = SharedLibrary::open(name, chosen ? &problem : nullptr);
     if (!library) continue;
     const Rtc nvrtc{*library, "nvrtc", "CUBIN"};

@@ -20,7 +20,6 @@ struct Copy {
     s.add(accumulate ? kReadWrite : kWrite, "to", to, quantized ? s.act : s.act_or_f32(to), from);
     if (quantized && accumulate) s.refuse("cannot accumulate from {}", {from});
   }
-  Cost cost() const { return {}; }
   std::string kind() const { return std::string(is_quantized(from.type) ? temper::name_of(from.type) : ""); }
 };
 
@@ -30,7 +29,6 @@ struct Clear {
   Tensor out;
 
   void describe(Signature& s) { s.out("out", out, s.act_or_f32(out)); }
-  Cost cost() const { return {}; }
 };
 
 // out[i] = table[index[i]]: an embedding, or a choice among activations.

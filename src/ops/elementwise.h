@@ -20,7 +20,6 @@ struct ScaleBiasCap {
     if (bias) s.in("bias", bias, kF32, {1, x.cols});
     s.check_soft_cap(soft_cap);
   }
-  Cost cost() const { return {}; }
 };
 
 // out (+)= x / (1 - probability) where a value is kept, and 0 where it is dropped. Value (i, j) is dropped if
@@ -42,7 +41,6 @@ struct Dropout {
     if (!(probability >= 0 && probability < 1))
       s.refuse("wanted a probability from 0 to below 1, got {}", {probability});
   }
-  Cost cost() const { return {}; }
 };
 
 enum class Activation { kSilu = 0, kGelu = 1, kGeluTanh = 2 };  // the kernels' numbers too
@@ -61,7 +59,6 @@ struct Activate {
     s.out("out", out, s.act, x);
     if (!(sharpness > 0)) s.refuse("wanted a sharpness above 0, got {}", {sharpness});
   }
-  Cost cost() const { return {}; }
 };
 
 // For a sharpness of 1.
@@ -77,7 +74,6 @@ struct ActivateBackward {
     s.in("grad_out", grad_out, s.act, x);
     s.out("grad_x", grad_x, s.act, x);
   }
-  Cost cost() const { return {}; }
 };
 
 }  // namespace temper::ops

@@ -51,7 +51,6 @@ struct HeadNorm {
     describe_normed_heads(s, x, weight);
     s.out("out", out, s.act, x);
   }
-  Cost cost() const { return {}; }
 };
 
 struct HeadNormBackward {
@@ -67,7 +66,6 @@ struct HeadNormBackward {
     s.in("grad_out", grad_out, s.act, x);
     s.out("grad_x", grad_x, s.act, x);
   }
-  Cost cost() const { return {}; }
 };
 
 // Which two values of a head form pair i of `pairs`: (i, i + pairs) or (2i, 2i + 1).

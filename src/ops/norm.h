@@ -24,7 +24,6 @@ struct RmsNorm {
     s.in("residual", residual, s.act, x);
     s.out("sum", sum, s.act, x);
   }
-  Cost cost() const { return {}; }
 };
 
 // The gradient of s, which is that of both x and residual.
@@ -44,7 +43,6 @@ struct RmsNormBackward {
     if (grad_sum) s.in("grad_sum", grad_sum, s.act, sum);
     s.out("grad_x", grad_x, s.act, sum);
   }
-  Cost cost() const { return {}; }
 };
 
 // Normalises each of `groups` equal ranges of channels to mean 0 and variance 1 over all pixels, and then
@@ -66,7 +64,6 @@ struct GroupNorm {
     s.out("out", out, s.act, x);
     if (groups <= 0 || x.cols % groups != 0) s.refuse("x {} is not made of {} equal groups", {x, groups});
   }
-  Cost cost() const { return {}; }
 };
 
 // Modulate is the norm of image transformers, whose scale and shift depend on the noise level.
@@ -100,7 +97,6 @@ struct Modulate {
     if (addend) s.in("addend", addend, s.act, x);
     s.out("out", out, s.act, x);
   }
-  Cost cost() const { return {}; }
 };
 
 // The gradients are optional, and each replaces what was there. Sums over rows are taken in a fixed order.
@@ -124,7 +120,6 @@ struct ModulateBackward {
     if (grad_scale || grad_shift) s.out("grad_scale", grad_scale, s.act, forward.scale);
     if (grad_shift) s.out("grad_shift", grad_shift, s.act, forward.scale);
   }
-  Cost cost() const { return {}; }
 };
 
 }  // namespace temper::ops

@@ -12,7 +12,7 @@
 //
 //   kInfo        its name, and whether it is heavy
 //   describe(s)  gives a Signature each operand that it uses, with the type and shape that it must have
-//   cost()       for the profile; or cost(read), if that depends on integers in the device's memory
+//   cost()       optional: for the profile; or cost(read), if that depends on integers in the device's memory
 //   kind()       optional: the sizes and types by which the profile tells its calls apart
 //
 // In the ops' comments, `act` is the backend's activation type (f32 on the CPU, bf16 on a GPU) and `weight`

@@ -18,12 +18,10 @@ std::string kind_of(const Op& op) {
 
 Cost cost_of(const Op& op, const ReadIntegers& read) {
   return std::visit(
-      [&](const auto& each) {
-        if constexpr (requires { each.cost(read); }) {
-          return each.cost(read);
-        } else {
-          return each.cost();
-        }
+      [&](const auto& each) -> Cost {
+        if constexpr (requires { each.cost(read); }) return each.cost(read);
+        if constexpr (requires { each.cost(); }) return each.cost();
+        return {};
       },
       op);
 }

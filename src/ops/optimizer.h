@@ -17,7 +17,6 @@ struct SumOfSquares {
     s.in("x", x, kF32, {1, x.cols});
     s.out("out", out, kF32, {1, 1});
   }
-  Cost cost() const { return {}; }
 };
 
 constexpr int64_t kMomentBlock = 256;

@@ -42,7 +42,6 @@ struct Sample {
     s.in("settings", settings, kF32, {logits.rows, kSampleSettings});
     s.out("tokens", tokens, kI32, {1, logits.rows});
   }
-  Cost cost() const { return {}; }
 };
 
 }  // namespace temper::ops

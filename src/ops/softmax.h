@@ -18,7 +18,6 @@ struct Softmax {
     if (bias) s.in("bias", bias, kF32, x);
     s.out("out", out, s.act, x);
   }
-  Cost cost() const { return {}; }
 };
 
 // losses[i] = -log softmax(cap(logits[i]))[labels[i]]. With `gradient_scales`, row i of the logits is then
@@ -38,7 +37,6 @@ struct CrossEntropy {
     if (gradient_scales) s.in("gradient_scales", gradient_scales, kF32, labels);
     s.check_soft_cap(soft_cap);
   }
-  Cost cost() const { return {}; }
 };
 
 }  // namespace temper::ops

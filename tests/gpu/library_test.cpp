@@ -28,7 +28,7 @@ TEST_F(VendorsLibrary, AttentionAgreesWithTheCpuInEveryForm) {
   many.resize(100, 0);
   std::vector<OpCase> table;
   for (const bool backward : {false, true}) {
-    const auto add = [&](const std::string& name, cases::SegmentsCase each) {
+    const auto add = [&](const std::string& name, cases::AttentionCase each) {
       each.backward = backward;
       table.push_back(cases::named_case(name + (backward ? " backward" : ""), each));
     };
@@ -39,7 +39,7 @@ TEST_F(VendorsLibrary, AttentionAgreesWithTheCpuInEveryForm) {
     add("in halves", {{150, 33}, 6, 2, 128, 8192});
     add("many segments", {many, 9, 3, 64, 2048});
     add("one token", {{1}, 2, 1, 32, 1});
-    const auto add_unmasked = [&](const std::string& name, cases::SegmentsCase each) {
+    const auto add_unmasked = [&](const std::string& name, cases::AttentionCase each) {
       each.causal = false;
       add(name + " without a mask", each);
     };
@@ -61,7 +61,7 @@ TEST_F(VendorsLibrary, AttentionAgreesWithTheCpuInEveryForm) {
 
 TEST_F(VendorsLibrary, AttentionWithoutAMaskTakesALengthThatNoDryRunHad) {
   const auto op_of = [&](int32_t tokens, CaseTensors& tensors) {
-    return cases::SegmentsCase{{tokens}, 2, 2, 128, 9000, false, 0, /*causal=*/false}.make(tensors);
+    return cases::AttentionCase{{tokens}, 2, 2, 128, 9000, false, 0, /*causal=*/false}.make(tensors);
   };
   CaseTensors first(*gpu, *cpu, 0), second(*gpu, *cpu, 1);
   const ops::Op prepared = op_of(300, first);

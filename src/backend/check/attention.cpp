@@ -3,73 +3,26 @@
 namespace temper::cases {
 namespace {
 
-struct AttentionCase {
-  std::vector<int32_t> segments;  // their lengths
-  int64_t heads, kv_heads, head_size;
-  bool causal = true;
-  int32_t window = 0;
-  int32_t cached = 0;   // keys before the first query, which the first segment sees
-  int32_t unseen = 0;   // keys after the last query
-  float sharpness = 6;  // scores have a standard deviation of a third of this
-  bool backward = false;
-  float soft_cap = 0;
-
-  ops::Op make(CaseTensors& t) const {
-    std::vector<int32_t> begin, end;
-    int32_t first = 0, position = cached;
-    for (const int32_t length : segments) {
-      for (const int32_t last = position + length; position < last; ++position) {
-        begin.push_back(window > 0 ? std::max(first, position + 1 - window) : first);
-        end.push_back(causal ? position + 1 : last);
-      }
-      first = position;
-    }
-    const int64_t n = std::ssize(begin), keys = position + unseen;
-    const int64_t width = heads * head_size, kv_width = kv_heads * head_size;
-    const auto cache = [&] {
-      return t.filled(t.act(), keys, kv_width,
-                      [&](int64_t key, int64_t) { return t.random().symmetric(key < position ? 1 : 1e4F); });
-    };
-    ops::Attention forward{
-        t.input(n, width),        cache(),         cache(),
-        t.integers(begin),        t.integers(end), t.output(n, width),
-        t.output(kF32, heads, n), head_size,       sharpness / std::sqrt(static_cast<float>(head_size))};
-    forward.soft_cap = soft_cap;
-    if (!backward) return forward;
-    t.compute(forward);
-    return ops::AttentionBackward{forward, t.input(n, width), t.output(n, width), t.output(keys, kv_width),
-                                  t.output(keys, kv_width)};
-  }
-};
-
 void add_cases(CasesOf<ops::Attention>& cases) {
-  cases.add_both_passes("head8_packed", AttentionCase{{1, 31, 33, 1, 70}, 8, 4, 8});
-  cases.add_both_passes("head64_length1", AttentionCase{{1}, 2, 2, 64});
-  cases.add_both_passes("head64_packed_long", AttentionCase{{33, 1, 1, 270, 31}, 3, 1, 64});
-  cases.add_both_passes(
-      "head64_window",
-      AttentionCase{.segments = {170, 31}, .heads = 1, .kv_heads = 1, .head_size = 64, .window = 40});
-  cases.add_both_passes(
-      "head64_cached",
-      AttentionCase{
-          .segments = {33}, .heads = 2, .kv_heads = 1, .head_size = 64, .cached = 70, .unseen = 70});
-  cases.add_both_passes(
-      "head100_non_causal",
-      AttentionCase{.segments = {70, 33}, .heads = 2, .kv_heads = 2, .head_size = 100, .causal = false});
-  cases.add_both_passes(
-      "head128_sharp",
-      AttentionCase{.segments = {70}, .heads = 4, .kv_heads = 2, .head_size = 128, .sharpness = 150});
-  cases.add_both_passes("head256", AttentionCase{{70, 31}, 2, 1, 256});
-  cases.add_both_passes(
-      "head64_window_capped",
-      AttentionCase{
-          .segments = {100, 31}, .heads = 2, .kv_heads = 1, .head_size = 64, .window = 40, .soft_cap = 3});
-  cases.add_both_passes("head64_segments", SegmentsCase{{33, 1, 140, 70, 0, 0}, 4, 2, 64, 256});
-  cases.add_both_passes("head128_segments", SegmentsCase{{131, 31, 0}, 2, 1, 128, 200});
-  cases.add_both_passes(
-      "head128_one_segment_non_causal",
-      SegmentsCase{
-          .segments = {140}, .heads = 2, .kv_heads = 2, .head_size = 128, .longest = 9000, .causal = false});
+  const auto both = [&](std::string_view name, const AttentionCase& each) {
+    cases.add_both_passes(name, each);
+  };
+  both("head8_packed", {{1, 31, 33, 1, 70}, 8, 4, 8});
+  both("head64_length1", {{1}, 2, 2, 64});
+  both("head64_packed_long", {{33, 1, 1, 270, 31}, 3, 1, 64});
+  both("head64_window", {.segments = {170, 31}, .heads = 1, .kv_heads = 1, .head_size = 64, .window = 40});
+  both("head64_cached",
+       {.segments = {33}, .heads = 2, .kv_heads = 1, .head_size = 64, .cached = 70, .unseen = 70});
+  both("head100_non_causal",
+       {.segments = {70, 33}, .heads = 2, .kv_heads = 2, .head_size = 100, .causal = false});
+  both("head128_sharp", {.segments = {70}, .heads = 4, .kv_heads = 2, .head_size = 128, .sharpness = 150});
+  both("head256", {{70, 31}, 2, 1, 256});
+  both("head64_window_capped",
+       {.segments = {100, 31}, .heads = 2, .kv_heads = 1, .head_size = 64, .soft_cap = 3, .window = 40});
+  both("head64_segments", {{33, 1, 140, 70, 0, 0}, 4, 2, 64, /*longest=*/256});
+  both("head128_segments", {{131, 31, 0}, 2, 1, 128, /*longest=*/200});
+  both("head128_one_segment_non_causal",
+       {.segments = {140}, .heads = 2, .kv_heads = 2, .head_size = 128, .longest = 9000, .causal = false});
   cases.add("head64_one_query_on_cache",
             AttentionCase{
                 .segments = {1}, .heads = 9, .kv_heads = 3, .head_size = 64, .cached = 300, .unseen = 33});
@@ -77,15 +30,10 @@ void add_cases(CasesOf<ops::Attention>& cases) {
 
 void add_attention_like(Cases& cases, const ops::Attention& op, bool backward) {
   const float cap = cap_like(op.soft_cap);
-  cases.add(joined(op.head_size, cap), AttentionCase{.segments = {kRows, 1, 140},
-                                                     .heads = 2,
-                                                     .kv_heads = 1,
-                                                     .head_size = op.head_size,
-                                                     .backward = backward,
-                                                     .soft_cap = cap});
+  cases.add(joined(op.head_size, cap), AttentionCase{{kRows, 1, 140}, 2, 1, op.head_size, 0, backward, cap});
   if (op.segments) {
     cases.add(joined(op.head_size, cap) + (op.causal ? "_segments" : "_segments_non_causal"),
-              SegmentsCase{{kRows, 1, 140, 0}, 4, 2, op.head_size, 256, backward, cap, op.causal});
+              AttentionCase{{kRows, 1, 140, 0}, 4, 2, op.head_size, 256, backward, cap, op.causal});
   }
 }
 
@@ -96,7 +44,7 @@ void add_attention_forms(Cases& cases, const ops::Attention& op, bool backward) 
   const int64_t kv_heads = op.heads() == op.kv_heads() ? 2 : 1;
   const auto add = [&](std::string_view kind, std::vector<int32_t> lengths, int64_t longest = 128) {
     cases.add(fmt::format("{}_{}_{}{}", op.head_size, kv_heads, kind, op.causal ? "" : "_non_causal"),
-              SegmentsCase{std::move(lengths), 2, kv_heads, op.head_size, longest, backward, 0, op.causal});
+              AttentionCase{std::move(lengths), 2, kv_heads, op.head_size, longest, backward, 0, op.causal});
   };
   if (!op.causal && op.segments.cols == 2) add("single", {140}, 2048);
   if (kv_heads == 2) add("ungrouped", {33, 70, 0});

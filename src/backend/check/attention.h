@@ -4,43 +4,59 @@
 
 namespace temper::cases {
 
-// Attention as training runs it: with the segments' offsets, and with q, k and v, like their
-// gradients, side by side in one matrix.
-struct SegmentsCase {
+struct AttentionCase {
   std::vector<int32_t> segments;  // their lengths; the last may be 0
   int64_t heads, kv_heads, head_size;
-  int64_t longest;
+  // Unless this is 0, attention is as training runs it: with the segments' offsets, and with q, k and v, like
+  // their gradients, side by side in one matrix.
+  int64_t longest = 0;
   bool backward = false;
   float soft_cap = 0;
   bool causal = true;
+  int32_t window = 0;
+  int32_t cached = 0;   // keys before the first query, which the first segment sees
+  int32_t unseen = 0;   // keys after the last query
+  float sharpness = 6;  // scores have a standard deviation of a third of this
 
   ops::Op make(CaseTensors& t) const {
     std::vector<int32_t> offsets{0}, begin, end;
+    int32_t position = cached;
     for (const int32_t length : segments) {
-      begin.insert(begin.end(), length, offsets.back());
-      for (int32_t i = 1; i <= length; ++i) end.push_back(offsets.back() + (causal ? i : length));
-      offsets.push_back(offsets.back() + length);
+      for (const int32_t last = position + length; position < last; ++position) {
+        begin.push_back(window > 0 ? std::max(offsets.back(), position + 1 - window) : offsets.back());
+        end.push_back(causal ? position + 1 : last);
+      }
+      offsets.push_back(position);
     }
-    const int64_t n = offsets.back(), width = heads * head_size, kv_width = kv_heads * head_size;
-    Slicer qkv{t.input(n, width + 2 * kv_width)};
-    ops::Attention forward{.q = qkv.take(width),
-                           .k = qkv.take(kv_width),
-                           .v = qkv.take(kv_width),
-                           .key_begin = t.integers(begin),
-                           .key_end = t.integers(end),
-                           .out = t.output(n, width),
-                           .log_sum_exp = t.output(kF32, heads, n),
-                           .head_size = head_size,
-                           .scale = 6 / std::sqrt(static_cast<float>(head_size)),
-                           .segments = t.integers(offsets),
-                           .longest = longest,
-                           .soft_cap = soft_cap,
-                           .causal = causal};
+    const int64_t n = std::ssize(begin), keys = position + unseen;
+    const int64_t width = heads * head_size, kv_width = kv_heads * head_size;
+    const auto cache = [&] {
+      return t.filled(t.act(), keys, kv_width,
+                      [&](int64_t key, int64_t) { return t.random().symmetric(key < position ? 1 : 1e4F); });
+    };
+    const bool packed = longest > 0;
+    Slicer qkv{packed ? t.input(n, width + 2 * kv_width) : Tensor()};
+    const ops::Attention forward{.q = packed ? qkv.take(width) : t.input(n, width),
+                                 .k = packed ? qkv.take(kv_width) : cache(),
+                                 .v = packed ? qkv.take(kv_width) : cache(),
+                                 .key_begin = t.integers(begin),
+                                 .key_end = t.integers(end),
+                                 .out = t.output(n, width),
+                                 .log_sum_exp = t.output(kF32, heads, n),
+                                 .head_size = head_size,
+                                 .scale = sharpness / std::sqrt(static_cast<float>(head_size)),
+                                 .segments = packed ? t.integers(offsets) : Tensor(),
+                                 .longest = longest,
+                                 .soft_cap = soft_cap,
+                                 .causal = causal || !packed};
     if (!backward) return forward;
     t.compute(forward);
-    Slicer grads{t.output(n, width + 2 * kv_width)};
-    return ops::AttentionBackward{forward, t.input(n, width), grads.take(width), grads.take(kv_width),
-                                  grads.take(kv_width)};
+    Slicer grads{packed ? t.output(n, width + 2 * kv_width) : Tensor()};
+    const auto grad = [&](int64_t rows, int64_t cols) {
+      return packed ? grads.take(cols) : t.output(rows, cols);
+    };
+    return ops::AttentionBackward{forward, t.input(n, width), grad(n, width), grad(keys, kv_width),
+                                  grad(keys, kv_width)};
   }
 };
 

@@ -5,7 +5,6 @@
 #include <cstring>
 #include <limits>
 
-#include "backend/check/operand_values.h"
 #include "base/error.h"
 #include "base/integers.h"
 #include "quant/codec.h"
@@ -148,14 +147,6 @@ Tensor CaseTensors::weight(DType stored, int64_t rows, int64_t cols) {
     store_weight(stored, !is_inside(i, whole_cols, rows, cols), random_, data + i * size_of(stored));
   }
   return view_in(tested_.load_weight({stored, {whole_rows, whole_cols}, data, bytes}), rows, cols);
-}
-
-void CaseTensors::compute(ops::Op op) {
-  const OperandValues results = run_on_copies(op, read_operands(tested_, op), trusted_);
-  for (const ops::Operand& operand : ops::operands_of(op)) {
-    if (operand.access != ops::Access::kRead)
-      write_matrix(tested_, *operand.tensor, results.at(operand.name));
-  }
 }
 
 CaseTensors::Snapshot CaseTensors::snapshot(const Tensor& view, const std::vector<ops::Operand>& operands) {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/check/operand_values.h"
 #include "base/random.h"
 
 namespace temper {
@@ -38,7 +38,7 @@ class CaseTensors {
   Tensor weight(DType stored, int64_t rows, int64_t cols);
 
   // Gives the outputs of `op` the values that the trusted backend finds for them.
-  void compute(ops::Op op);
+  void compute(const ops::Op& op) { run_elsewhere(op, tested_, trusted_); }
 
   // One matrix with its guards, as bytes. Whatever belongs to no operand is a guard.
   struct Snapshot {

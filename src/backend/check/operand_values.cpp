@@ -20,6 +20,12 @@ void write_as(DType type, Backend& backend, const Tensor& to, const HostMatrix& 
   backend.write(to, type, std::vector<Value>(from.values.begin(), from.values.end()).data());
 }
 
+void write_matrix(Backend& backend, const Tensor& to, const HostMatrix& from) {
+  if (to.type == DType::kI32) return write_as<int32_t>(to.type, backend, to, from);
+  if (to.type == DType::kU8) return write_as<uint8_t>(to.type, backend, to, from);
+  write_as<float>(DType::kF32, backend, to, from);
+}
+
 HostMatrix read_quantized(Backend& backend, const Tensor& from) {
   std::vector<char> bytes(from.extent());
   backend.read(from, from.type, bytes.data());
@@ -52,12 +58,6 @@ HostMatrix read_matrix(Backend& backend, const Tensor& from) {
   if (from.type == DType::kI32) return read_as<int32_t>(from.type, backend, from);
   if (from.type == DType::kU8) return read_as<uint8_t>(from.type, backend, from);
   return read_as<float>(DType::kF32, backend, from);
-}
-
-void write_matrix(Backend& backend, const Tensor& to, const HostMatrix& from) {
-  if (to.type == DType::kI32) return write_as<int32_t>(to.type, backend, to, from);
-  if (to.type == DType::kU8) return write_as<uint8_t>(to.type, backend, to, from);
-  write_as<float>(DType::kF32, backend, to, from);
 }
 
 OperandValues read_operands(Backend& backend, ops::Op op) {

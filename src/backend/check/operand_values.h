@@ -24,7 +24,6 @@ Tensor as_stored(const Tensor& tensor);
 
 // A quantised matrix gives its values, rounded to the backend's activation type.
 HostMatrix read_matrix(Backend& backend, const Tensor& from);
-void write_matrix(Backend& backend, const Tensor& to, const HostMatrix& from);
 
 // By the names that ops::operands_of gives.
 using OperandValues = std::map<std::string_view, HostMatrix>;

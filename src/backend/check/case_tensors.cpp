@@ -16,10 +16,8 @@ namespace {
 constexpr int64_t kGuardRows = 1;              // above and below
 constexpr int64_t kGuardCols = kRowAlignment;  // to the left; at least as many to the right
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-constexpr float kFiniteGuard = 0.375F;
 constexpr int64_t kGuardBytes = 16;  // on either side of a row of bytes
 constexpr uint8_t kGuardByte = 0xff;
-constexpr char kOtherGuardByte = 0x55;
 
 // Of either sign and below 1 in magnitude. One in 64 is subnormal.
 uint16_t random_f16(Random& random) {
@@ -65,18 +63,6 @@ std::vector<uint8_t> quantized_noise(DType type, int64_t rows, int64_t cols, Ran
   const HostTensor weight = quantize(HostTensor::from_floats(std::move(values), {rows, cols}), type, 1);
   const auto* const data = static_cast<const uint8_t*>(weight.data);
   return {data, data + weight.bytes()};
-}
-
-bool is_inside(int64_t element, int64_t whole_cols, int64_t rows, int64_t cols) {
-  const int64_t row = element / whole_cols - kGuardRows;
-  const int64_t col = element % whole_cols - kGuardCols;
-  return row >= 0 && row < rows && col >= 0 && col < cols;
-}
-
-// The row and column in `part` of an element of `whole`, which may lie outside it.
-std::pair<int64_t, int64_t> place_in(const Tensor& part, const Tensor& whole, int64_t element) {
-  const int64_t start = (part.offset - whole.offset) / size_of(whole.type);
-  return {element / whole.cols - start / whole.stride, element % whole.cols - start % whole.stride};
 }
 
 }  // namespace
@@ -144,71 +130,17 @@ Tensor CaseTensors::weight(DType stored, int64_t rows, int64_t cols) {
   const auto bytes = std::make_shared<std::vector<char>>(1 + whole_rows * whole_cols * size_of(stored));
   char* const data = bytes->data() + 1;
   for (int64_t i = 0; i < whole_rows * whole_cols; ++i) {
-    store_weight(stored, !is_inside(i, whole_cols, rows, cols), random_, data + i * size_of(stored));
+    const int64_t row = i / whole_cols - kGuardRows, col = i % whole_cols - kGuardCols;
+    const bool is_guard = row < 0 || row >= rows || col < 0 || col >= cols;
+    store_weight(stored, is_guard, random_, data + i * size_of(stored));
   }
   return view_in(tested_.load_weight({stored, {whole_rows, whole_cols}, data, bytes}), rows, cols);
 }
 
-CaseTensors::Snapshot CaseTensors::snapshot(const Tensor& view, const std::vector<ops::Operand>& operands) {
+Tensor CaseTensors::whole_of(const Tensor& view) const {
   const auto whole = std::ranges::find(wholes_, view.buffer, &Tensor::buffer);
   TEMPER_ASSERT(whole != wholes_.end());
-  Snapshot result{
-      *whole, as_stored(view), {}, std::vector<char>(whole->rows * whole->cols * size_of(whole->type))};
-  for (const ops::Operand& operand : operands) {
-    if (operand.tensor->buffer == view.buffer) result.operands.push_back(as_stored(*operand.tensor));
-  }
-  tested_.read(*whole, whole->type, result.bytes.data());
-  return result;
-}
-
-void CaseTensors::restore_with_finite_guards(const Snapshot& saved) {
-  const DType type = saved.whole.type;
-  std::vector<char> bytes = saved.bytes;
-  for (int64_t i = 0; i < saved.whole.rows * saved.whole.cols; ++i) {
-    if (!saved.is_guard(i)) continue;
-    if (!is_float(type)) {
-      bytes[i * size_of(type)] = kOtherGuardByte;
-    } else {
-      convert(DType::kF32, &kFiniteGuard, type, &bytes[i * size_of(type)], 1);
-    }
-  }
-  tested_.write(saved.whole, type, bytes.data());
-}
-
-bool CaseTensors::Snapshot::is_in(const Tensor& part, int64_t element) const {
-  const auto [row, col] = place_in(part, whole, element);
-  return row >= 0 && row < part.rows && col >= 0 && col < part.cols;
-}
-
-bool CaseTensors::Snapshot::is_guard(int64_t element) const {
-  return std::ranges::none_of(operands, [&](const Tensor& part) { return is_in(part, element); });
-}
-
-std::string CaseTensors::Snapshot::position(int64_t element) const {
-  const auto [row, col] = place_in(view, whole, element);
-  return fmt::format("[{}, {}]", row, col);
-}
-
-std::string CaseTensors::Snapshot::value(int64_t element) const {
-  const char* const at = &bytes[element * size_of(whole.type)];
-  if (whole.type == DType::kU8) return std::to_string(static_cast<uint8_t>(*at));
-  if (whole.type == DType::kI32) {
-    int32_t integer = 0;
-    std::memcpy(&integer, at, sizeof(integer));
-    return std::to_string(integer);
-  }
-  float number = 0;
-  convert(whole.type, at, DType::kF32, &number, 1);
-  return fmt::format("{}", number);
-}
-
-std::optional<int64_t> CaseTensors::Snapshot::first_change(const Snapshot& other, bool inside) const {
-  for (int64_t i = 0; i < std::ssize(bytes); ++i) {
-    if (bytes[i] == other.bytes[i]) continue;
-    const int64_t element = i / size_of(whole.type);
-    if (inside ? is_in(view, element) : is_guard(element)) return element;
-  }
-  return std::nullopt;
+  return *whole;
 }
 
 }  // namespace temper

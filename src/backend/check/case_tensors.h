@@ -2,8 +2,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <optional>
-#include <string>
 #include <vector>
 
 #include "backend/check/operand_values.h"
@@ -40,24 +38,8 @@ class CaseTensors {
   // Gives the outputs of `op` the values that the trusted backend finds for them.
   void compute(const ops::Op& op) { run_elsewhere(op, tested_, trusted_); }
 
-  // One matrix with its guards, as bytes. Whatever belongs to no operand is a guard.
-  struct Snapshot {
-    Tensor whole;
-    Tensor view;
-    std::vector<Tensor> operands;  // all that lie in `whole`
-    std::vector<char> bytes;
-
-    bool is_in(const Tensor& part, int64_t element) const;
-    bool is_guard(int64_t element) const;
-    std::string position(int64_t element) const;  // "[-1, 3]": counted from the view
-    std::string value(int64_t element) const;
-    // The first element that differs from `other`'s, among those in the view or else among the guards.
-    std::optional<int64_t> first_change(const Snapshot& other, bool inside) const;
-  };
-
-  Snapshot snapshot(const Tensor& view, const std::vector<ops::Operand>& operands);
-  // Puts the view back as it was, among guards that are finite: adding to NaN leaves no trace.
-  void restore_with_finite_guards(const Snapshot& saved);
+  // The matrix that an operand lies in, with its guards.
+  Tensor whole_of(const Tensor& view) const;
 
  private:
   Tensor quantized_weight(DType type, int64_t rows, int64_t cols);

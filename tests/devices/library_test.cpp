@@ -2,7 +2,8 @@
 
 #include <random>
 
-#include "backend/check/matmul.h"
+#include "backend/check/case_tensors.h"
+#include "backend/check/op_table.h"
 #include "backend/check/operand_values.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/checked_gpu.h"
@@ -156,9 +157,11 @@ TEST_F(Routing, WithoutTheSelfCheckAWrongLibraryShows) {
   library = std::make_shared<FakeLibrary>(FakeLibrary::Flaw::kWrong, name);
   LibraryGpu unchecked(gpu::share(gpu::cuda::open(0)), {}, {{library}, {}});
   library->home = &unchecked;
-  const OpCase plain = cases::named_case("plain", cases::MatmulCase{ops::Layout::kNT, {3, 5, 8}});
+  const auto product = [](CaseTensors& t) -> ops::Op {
+    return ops::Matmul{.a = t.input(3, 8), .b = t.input(5, 8), .out = t.output(3, 5)};
+  };
 
-  EXPECT_NE(check_case(plain, unchecked, *open_cpu()), std::nullopt);
+  EXPECT_NE(check_case({"plain", product}, unchecked, *open_cpu()), std::nullopt);
 }
 
 TEST_F(Routing, ALibraryThatCannotBeLoadedComesWithARemedyUnlessItIsOff) {

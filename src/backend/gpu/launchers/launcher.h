@@ -104,8 +104,6 @@ inline void launch(Queue& queue, const ops::Op& op) {
   std::visit([&](const auto& each) { launch_op(queue, each); }, op);
 }
 
-void launch_dequantize(Queue& queue, const ops::Copy& op);
-void launch_gather_quantized(Queue& queue, const ops::GatherRows& op);
 void launch_with_lora(Queue& queue, const ops::SwiGlu& op);
 // Works in place: grad_gate and grad_up must hold the values of gate and up.
 void launch_with_lora(Queue& queue, const ops::SwiGluBackward& op);

@@ -1,24 +1,10 @@
 #include "quant/quantized.h"
 
 #include "backend/gpu/gguf_planes.h"
-#include "backend/gpu/kernels/dequantize.h"
 #include "backend/gpu/launchers/matmul.h"
 #include "base/error.h"
 
 namespace temper::gpu {
-namespace {
-
-constexpr int64_t kVecsPerThread = 4;
-
-std::vector<Constant> decoder_constants(const Tensor& from) {
-  return {{"WEIGHT_TYPE", weight_type(from.type)}, {"VECS_PER_THREAD", kVecsPerThread}};
-}
-
-DequantizeParams decoder_params(const Tensor& from, const Tensor& to) {
-  return {codes_params(from), to.stride, static_cast<int>(to.rows), static_cast<int>(to.cols)};
-}
-
-}  // namespace
 
 int weight_type(DType type) {
   if (!is_quantized(type)) return kDense;
@@ -48,19 +34,6 @@ CodesParams codes_params(const Tensor& matrix) {
           .tables = layout.tables,
           .nested = nested,
           .one = 1};
-}
-
-void launch_dequantize(Queue& queue, const ops::Copy& op) {
-  const int64_t vecs = op.to.rows * ceil_div(op.to.cols, 8);
-  const KernelSpec kernel{"dequantize.h", "dequantize", kThreads, decoder_constants(op.from)};
-  queue.launch({kernel, {ceil_div(vecs, kThreads * kVecsPerThread)}, 64 * vecs},
-               decoder_params(op.from, op.to), {in(op.from), out(op.to)});
-}
-
-void launch_gather_quantized(Queue& queue, const ops::GatherRows& op) {
-  Dispatch dispatch = over_vecs("dequantize.h", "gather_quantized", op.out);
-  dispatch.kernel.constants = decoder_constants(op.table);
-  queue.launch(dispatch, decoder_params(op.table, op.out), {in(op.table), in(op.index), out(op.out)});
 }
 
 }  // namespace temper::gpu

@@ -4,25 +4,28 @@ namespace temper::cases {
 namespace {
 
 void add_cases(CasesOf<ops::Attention>& cases) {
-  const auto both = [&](std::string_view name, const AttentionCase& each) {
+  const auto add_both = [&](std::string_view name, const AttentionCase& each) {
     cases.add_both_passes(name, each);
   };
-  both("head8_packed", {{1, 31, 33, 1, 70}, 8, 4, 8});
-  both("head64_length1", {{1}, 2, 2, 64});
-  both("head64_packed_long", {{33, 1, 1, 270, 31}, 3, 1, 64});
-  both("head64_window", {.segments = {170, 31}, .heads = 1, .kv_heads = 1, .head_size = 64, .window = 40});
-  both("head64_cached",
-       {.segments = {33}, .heads = 2, .kv_heads = 1, .head_size = 64, .cached = 70, .unseen = 70});
-  both("head100_non_causal",
-       {.segments = {70, 33}, .heads = 2, .kv_heads = 2, .head_size = 100, .causal = false});
-  both("head128_sharp", {.segments = {70}, .heads = 4, .kv_heads = 2, .head_size = 128, .sharpness = 150});
-  both("head256", {{70, 31}, 2, 1, 256});
-  both("head64_window_capped",
-       {.segments = {100, 31}, .heads = 2, .kv_heads = 1, .head_size = 64, .soft_cap = 3, .window = 40});
-  both("head64_segments", {{33, 1, 140, 70, 0, 0}, 4, 2, 64, /*longest=*/256});
-  both("head128_segments", {{131, 31, 0}, 2, 1, 128, /*longest=*/200});
-  both("head128_one_segment_non_causal",
-       {.segments = {140}, .heads = 2, .kv_heads = 2, .head_size = 128, .longest = 9000, .causal = false});
+  add_both("head8_packed", {{1, 31, 33, 1, 70}, 8, 4, 8});
+  add_both("head64_length1", {{1}, 2, 2, 64});
+  add_both("head64_packed_long", {{33, 1, 1, 270, 31}, 3, 1, 64});
+  add_both("head64_window",
+           {.segments = {170, 31}, .heads = 1, .kv_heads = 1, .head_size = 64, .window = 40});
+  add_both("head64_cached",
+           {.segments = {33}, .heads = 2, .kv_heads = 1, .head_size = 64, .cached = 70, .unseen = 70});
+  add_both("head100_non_causal",
+           {.segments = {70, 33}, .heads = 2, .kv_heads = 2, .head_size = 100, .causal = false});
+  add_both("head128_sharp",
+           {.segments = {70}, .heads = 4, .kv_heads = 2, .head_size = 128, .sharpness = 150});
+  add_both("head256", {{70, 31}, 2, 1, 256});
+  add_both("head64_window_capped",
+           {.segments = {100, 31}, .heads = 2, .kv_heads = 1, .head_size = 64, .soft_cap = 3, .window = 40});
+  add_both("head64_segments", {{33, 1, 140, 70, 0, 0}, 4, 2, 64, /*longest=*/256});
+  add_both("head128_segments", {{131, 31, 0}, 2, 1, 128, /*longest=*/200});
+  add_both(
+      "head128_one_segment_non_causal",
+      {.segments = {140}, .heads = 2, .kv_heads = 2, .head_size = 128, .longest = 9000, .causal = false});
   cases.add("head64_one_query_on_cache",
             AttentionCase{
                 .segments = {1}, .heads = 9, .kv_heads = 3, .head_size = 64, .cached = 300, .unseen = 33});

@@ -34,26 +34,26 @@ struct AttentionCase {
       return t.filled(t.act(), keys, kv_width,
                       [&](int64_t key, int64_t) { return t.random().symmetric(key < position ? 1 : 1e4F); });
     };
-    const bool packed = longest > 0;
-    Slicer qkv{packed ? t.input(n, width + 2 * kv_width) : Tensor()};
-    const ops::Attention forward{.q = packed ? qkv.take(width) : t.input(n, width),
-                                 .k = packed ? qkv.take(kv_width) : cache(),
-                                 .v = packed ? qkv.take(kv_width) : cache(),
+    const bool sliced = longest > 0;
+    Slicer qkv{sliced ? t.input(n, width + 2 * kv_width) : Tensor()};
+    const ops::Attention forward{.q = sliced ? qkv.take(width) : t.input(n, width),
+                                 .k = sliced ? qkv.take(kv_width) : cache(),
+                                 .v = sliced ? qkv.take(kv_width) : cache(),
                                  .key_begin = t.integers(begin),
                                  .key_end = t.integers(end),
                                  .out = t.output(n, width),
                                  .log_sum_exp = t.output(kF32, heads, n),
                                  .head_size = head_size,
                                  .scale = sharpness / std::sqrt(static_cast<float>(head_size)),
-                                 .segments = packed ? t.integers(offsets) : Tensor(),
+                                 .segments = sliced ? t.integers(offsets) : Tensor(),
                                  .longest = longest,
                                  .soft_cap = soft_cap,
-                                 .causal = causal || !packed};
+                                 .causal = causal || !sliced};
     if (!backward) return forward;
     t.compute(forward);
-    Slicer grads{packed ? t.output(n, width + 2 * kv_width) : Tensor()};
+    Slicer grads{sliced ? t.output(n, width + 2 * kv_width) : Tensor()};
     const auto grad = [&](int64_t rows, int64_t cols) {
-      return packed ? grads.take(cols) : t.output(rows, cols);
+      return sliced ? grads.take(cols) : t.output(rows, cols);
     };
     return ops::AttentionBackward{forward, t.input(n, width), grad(n, width), grad(keys, kv_width),
                                   grad(keys, kv_width)};

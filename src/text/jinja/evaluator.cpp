@@ -142,17 +142,12 @@ void Evaluator::fork_before(size_t pass, Loop& loop, Scope& inner, size_t writte
   throw PrefixRun::Finished();
 }
 
-bool Evaluator::has_items(const List& open, size_t count) {
-  prefixes_->see(open, count);
-  return prefixes_->items_of(open).size() >= count;
-}
-
 Value Evaluator::close(const Value& value) const {
   return open_list(value) ? prefixes_->close(value.as<List>()) : value;
 }
 
 bool Evaluator::reach(Loop& loop, size_t index) {
-  if (loop.items.is_open()) return has_items(loop.items, index + 1);
+  if (loop.items.is_open()) return prefixes_->has_items(loop.items, index + 1);
   while (loop.items.size() <= index && loop.drawn < loop.pending.size()) {
     const Value& item = loop.pending[loop.drawn++];
     assign(*loop.statement->target, item, *loop.filter_scope);
@@ -179,28 +174,6 @@ void Evaluator::assign(const Expression& target, const Value& value, Scope& scop
     }
     for (size_t i = 0; i < items.size(); ++i) assign(*target.operands[i], items[i], scope);
   }
-}
-
-Str evaluate(const Program& program, Arena& arena, const Dict& inputs) {
-  Evaluator evaluator(arena, inputs);
-  Writer out(arena);
-  try {
-    evaluator.run_branch(program.root, nullptr, out);
-  } catch (const Error& error) {
-    fail_at(program.name, evaluator.line(), error.what());
-  }
-  return out.str();
-}
-
-Str evaluate_prefixes(const Program& program, Arena& arena, const Dict& inputs, PrefixRun& prefixes) {
-  Writer out(arena);
-  try {
-    Evaluator(arena, inputs, &prefixes).run_branch(program.root, nullptr, out);
-  } catch (const PrefixRun::Finished&) {  // NOLINT(bugprone-empty-catch)
-  } catch (const Error&) {                // NOLINT(bugprone-empty-catch)
-    // The prefixes without a fork are rendered one by one, which reports the error.
-  }
-  return out.str();
 }
 
 }  // namespace temper::jinja

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <optional>
+#include <span>
+#include <vector>
+
 #include "text/jinja/builtins.h"
-#include "text/jinja/prefix_run.h"
 #include "text/jinja/syntax.h"
 
 namespace temper::jinja {
@@ -22,6 +25,44 @@ struct Scope {
 enum class Flow { kNext, kBreak, kContinue };
 using Statements = std::span<const Statement* const>;
 
+// One render that stands for those of many prefixes of an input list.
+//
+// The list is open: until the template looks at more than its first n items, every prefix of n or more
+// would have run in just the same way. So before each pass of the loop over it, the evaluator forks: it
+// cuts the list after the next item, runs the template to its end, and takes back what that changed.
+struct PrefixRun {
+  struct Fork {
+    size_t shared;  // bytes of the main run's output
+    Str rest;
+  };
+  // Thrown once no more can be shared: the template looks at the list as a whole, or its loop has ended.
+  struct Finished {};
+
+  std::span<const size_t> lengths;              // ascending
+  std::vector<std::optional<Fork>> forks = {};  // for the first lengths; empty where none could be made
+  size_t items_seen = 0;                        // the main run holds for prefixes of at least this length
+  std::optional<size_t> cut = {};               // the list's length, during a fork
+
+  // The run has relied on there being `count` items in `open`.
+  void see(const List& open, size_t count) {
+    if (!cut) items_seen = std::max(items_seen, open.skipped() + count);
+  }
+
+  // The items of `open` that this run has.
+  List items_of(const List& open) const { return open.closed(cut ? *cut - open.skipped() : open.size()); }
+
+  bool has_items(const List& open, size_t count) {
+    see(open, count);
+    return items_of(open).size() >= count;
+  }
+
+  // For a use that may depend on all of the list.
+  List close(const List& open) const {
+    if (!cut) throw Finished();
+    return items_of(open);
+  }
+};
+
 inline const List* open_list(const Value& value) {
   const List* list = value.get<List>();
   return list && list->is_open() ? list : nullptr;
@@ -30,6 +71,7 @@ inline const List* open_list(const Value& value) {
 // Runs a parsed template. Statements are in evaluator.cpp, and expressions in expressions.cpp.
 class Evaluator {
  public:
+  // `inputs` has the top-level variables by name. With `prefixes`, one of them is an open list.
   Evaluator(Arena& arena, const Dict& inputs, PrefixRun* prefixes = nullptr)
       : arena_(arena), inputs_(inputs), prefixes_(prefixes) {}
 
@@ -76,8 +118,6 @@ class Evaluator {
   // Renders the prefixes that end with the item of the pass `pass`, or before it.
   void fork_before(size_t pass, Loop& loop, Scope& inner, size_t written, bool finished_any);
   bool in_main_run() const { return prefixes_ && !prefixes_->cut; }
-  // Whether the open list has `count` items.
-  bool has_items(const List& open, size_t count);
   Value close(const Value& value) const;
 
   Arena& arena_;

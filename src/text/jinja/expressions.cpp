@@ -45,7 +45,7 @@ Value Evaluator::loop_attribute(Loop& loop, std::string_view name) {
 }
 
 bool Evaluator::holds(const Value& value) {
-  return open_list(value) ? has_items(value.as<List>(), 1) : is_true(value);
+  return open_list(value) ? prefixes_->has_items(value.as<List>(), 1) : is_true(value);
 }
 
 Value Evaluator::evaluate_open(const Expression& node, Scope& scope) {
@@ -86,7 +86,7 @@ Value Evaluator::evaluate_open(const Expression& node, Scope& scope) {
       const Value first = evaluate_open(*operands[0], scope);
       const Value second = operands.size() > 1 ? evaluate(*operands[1], scope) : Value();
       if (const auto index = from_start(second); index && node.kind == Kind::kItem && open_list(first))
-        return has_items(first.as<List>(), *index + 1) ? first.as<List>()[*index] : Value();
+        return prefixes_->has_items(first.as<List>(), *index + 1) ? first.as<List>()[*index] : Value();
       return apply(node, close(first), second);
     }
   }

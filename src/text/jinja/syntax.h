@@ -113,11 +113,4 @@ struct Program {
 void parse(Program& program);              // from `tokens`
 void resolve_variables(Program& program);  // fills in slots and hops
 
-// `inputs` has the top-level variables by name.
-Str evaluate(const Program& program, Arena& arena, const Dict& inputs);
-
-// One of the inputs is an open list. Returns the main run's output, as far as it got.
-struct PrefixRun;
-Str evaluate_prefixes(const Program& program, Arena& arena, const Dict& inputs, PrefixRun& prefixes);
-
 }  // namespace temper::jinja

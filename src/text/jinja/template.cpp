@@ -3,8 +3,7 @@
 #include <limits>
 
 #include "base/json.h"
-#include "text/jinja/prefix_run.h"
-#include "text/jinja/syntax.h"
+#include "text/jinja/evaluator.h"
 
 namespace temper::jinja {
 namespace {
@@ -79,7 +78,15 @@ Template::Template(std::string_view source, std::string name) {
 
 Rendered Template::render(const Json& variables, const Json& data) const {
   Arena arena;
-  return rendered_of(evaluate(*program_, arena, inputs_of(*program_, arena, variables, data)));
+  const Dict inputs = inputs_of(*program_, arena, variables, data);
+  Evaluator evaluator(arena, inputs);
+  Writer out(arena);
+  try {
+    evaluator.run_branch(program_->root, nullptr, out);
+  } catch (const Error& error) {
+    fail_at(program_->name, evaluator.line(), error.what());
+  }
+  return rendered_of(out.str());
 }
 
 RenderedPrefixes Template::render_prefixes(const Json& variables, const Json& data, std::string_view list,
@@ -91,7 +98,14 @@ RenderedPrefixes Template::render_prefixes(const Json& variables, const Json& da
                 (lengths.empty() || lengths.back() <= items->as<List>().size()));
   *items = items->as<List>().opened(0);
   PrefixRun run{lengths};
-  RenderedPrefixes result{std::string(evaluate_prefixes(*program_, arena, inputs, run).text), {}};
+  Writer out(arena);
+  try {
+    Evaluator(arena, inputs, &run).run_branch(program_->root, nullptr, out);
+  } catch (const PrefixRun::Finished&) {  // NOLINT(bugprone-empty-catch)
+  } catch (const Error&) {                // NOLINT(bugprone-empty-catch)
+    // The prefixes without a fork are rendered one by one, which reports the error.
+  }
+  RenderedPrefixes result{std::string(out.str().text), {}};
   result.prefixes.resize(lengths.size());
   for (size_t i = 0; i < run.forks.size(); ++i) {
     if (run.forks[i]) result.prefixes[i] = {run.forks[i]->shared, rendered_of(run.forks[i]->rest)};

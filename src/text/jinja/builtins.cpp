@@ -4,7 +4,6 @@
 #include <ctime>
 
 #include "base/files.h"
-#include "text/jinja/printing.h"
 #include "text/jinja/template.h"
 
 namespace temper::jinja {

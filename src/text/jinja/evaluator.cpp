@@ -1,7 +1,5 @@
 #include "text/jinja/evaluator.h"
 
-#include "text/jinja/printing.h"
-
 namespace temper::jinja {
 
 Scope& Evaluator::enter(const Frame* frame, Scope* parent) {

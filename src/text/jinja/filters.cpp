@@ -4,7 +4,6 @@
 #include <cstdlib>
 
 #include "text/jinja/builtins.h"
-#include "text/jinja/printing.h"
 
 namespace temper::jinja {
 namespace {

@@ -1,9 +1,7 @@
-#include "text/jinja/lexer.h"
-
 #include <charconv>
 #include <optional>
 
-#include "text/jinja/text.h"
+#include "text/jinja/syntax.h"
 
 namespace temper::jinja {
 namespace {
@@ -19,6 +17,18 @@ std::string normalise_newlines(std::string_view source) {
   }
   if (result.ends_with('\n')) result.pop_back();
   return result;
+}
+
+size_t skip_spaces(std::string_view text, size_t at) {
+  while (at < text.size() && is_space(char_at(text, at).code)) at += char_at(text, at).size;
+  return at;
+}
+
+std::string_view without_trailing_spaces(std::string_view text) {
+  while (!text.empty() && is_space(char_before(text, text.size()).code)) {
+    text.remove_suffix(char_before(text, text.size()).size);
+  }
+  return text;
 }
 
 class Lexer {

@@ -2,7 +2,6 @@
 #include <charconv>
 
 #include "text/jinja/builtins.h"
-#include "text/jinja/printing.h"
 
 namespace temper::jinja {
 namespace {

@@ -1,6 +1,5 @@
 // Methods of strings, dicts, lists and loops.
 #include "text/jinja/builtins.h"
-#include "text/jinja/printing.h"
 
 namespace temper::jinja {
 namespace {

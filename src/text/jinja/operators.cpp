@@ -1,7 +1,7 @@
 #include <array>
 #include <cmath>
 
-#include "text/jinja/printing.h"
+#include "text/jinja/value.h"
 
 namespace temper::jinja {
 namespace {

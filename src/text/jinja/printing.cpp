@@ -1,7 +1,8 @@
-#include "text/jinja/printing.h"
-
+// Values as text.
 #include <array>
 #include <cmath>
+
+#include "text/jinja/value.h"
 
 namespace temper::jinja {
 namespace {

@@ -5,10 +5,28 @@
 #include <string_view>
 #include <vector>
 
-#include "text/jinja/lexer.h"
 #include "text/jinja/value.h"
 
 namespace temper::jinja {
+
+struct Token {
+  enum class Kind {
+    kText,
+    kOutputBegin,
+    kOutputEnd,
+    kTagBegin,
+    kTagEnd,
+    kName,
+    kString,
+    kInteger,
+    kFloat,
+    kSymbol,
+    kEnd
+  };
+  Kind kind;
+  int line;
+  std::string text;  // a string's is unescaped; a number's has no underscores
+};
 
 struct Expression {
   enum class Kind {  // and what `operands` holds
@@ -110,7 +128,12 @@ struct Program {
   Branch root;
 };
 
+// Applies white space control, trim_blocks and lstrip_blocks, and drops comments. The last token is kEnd.
+std::vector<Token> tokenize(std::string_view source, std::string_view name);
 void parse(Program& program);              // from `tokens`
 void resolve_variables(Program& program);  // fills in slots and hops
+
+// Throws "NAME:LINE: message", shortened and on one line: messages quote templates and data.
+[[noreturn]] void fail_at(std::string_view name, int line, std::string_view message);
 
 }  // namespace temper::jinja

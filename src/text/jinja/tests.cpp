@@ -1,6 +1,5 @@
 // Jinja's tests: `value is name`.
 #include "text/jinja/builtins.h"
-#include "text/jinja/printing.h"
 
 namespace temper::jinja {
 namespace {

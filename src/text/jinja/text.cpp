@@ -167,18 +167,6 @@ bool is_cased(int32_t code) {
          utf8proc_tolower(code) != code;
 }
 
-size_t skip_spaces(std::string_view text, size_t at) {
-  while (at < text.size() && is_space(char_at(text, at).code)) at += char_at(text, at).size;
-  return at;
-}
-
-std::string_view without_trailing_spaces(std::string_view text) {
-  while (!text.empty() && is_space(char_before(text, text.size()).code)) {
-    text.remove_suffix(char_before(text, text.size()).size);
-  }
-  return text;
-}
-
 size_t find_first(Arena& arena, std::string_view text, std::string_view part, size_t from) {
   if (part.empty()) return from;
   size_t at = text.find(part[0], from);

@@ -74,9 +74,6 @@ bool is_lower(int32_t code);
 bool is_upper(int32_t code);
 bool is_cased(int32_t code);
 
-size_t skip_spaces(std::string_view text, size_t at);
-std::string_view without_trailing_spaces(std::string_view text);
-
 size_t find_first(Arena& arena, std::string_view text, std::string_view part, size_t from = 0);
 size_t find_last(Arena& arena, std::string_view text, std::string_view part);
 

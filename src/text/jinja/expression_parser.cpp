@@ -34,44 +34,6 @@ const Infix* find_infix(const Token& token) {
 
 }  // namespace
 
-const Token& ExpressionParser::peek(size_t ahead) const {
-  return program_.tokens[std::min(position_ + ahead, program_.tokens.size() - 1)];
-}
-
-const Token& ExpressionParser::next() {
-  const Token& token = peek();
-  ++position_;
-  return token;
-}
-
-bool ExpressionParser::at(std::string_view word, size_t ahead) const {
-  const Token& token = peek(ahead);
-  return (token.kind == Token::Kind::kName || token.kind == Token::Kind::kSymbol) && token.text == word;
-}
-
-bool ExpressionParser::accept(std::string_view word) {
-  const bool found = at(word);
-  if (found) next();
-  return found;
-}
-
-void ExpressionParser::expect(std::string_view word) {
-  if (!accept(word)) refuse_expected(fmt::format("'{}'", word));
-}
-
-const Token& ExpressionParser::expect(Token::Kind kind, std::string_view wanted) {
-  if (peek().kind != kind) refuse_expected(wanted);
-  return next();
-}
-
-void ExpressionParser::refuse(std::string_view message) const {
-  fail_at(program_.name, peek().line, message);
-}
-
-void ExpressionParser::refuse_expected(std::string_view wanted) const {
-  refuse(fmt::format("expected {}, found '{}'", wanted, peek().text));
-}
-
 Expression* ExpressionParser::make(Expression::Kind kind, std::initializer_list<Expression*> operands) {
   program_.expressions.push_back({kind, peek().line, operands});
   return &program_.expressions.back();

@@ -12,14 +12,37 @@ class ExpressionParser {
  protected:
   explicit ExpressionParser(Program& program) : program_(program) {}
 
-  const Token& peek(size_t ahead = 0) const;
-  const Token& next();
-  bool at(std::string_view word, size_t ahead = 0) const;  // a name or a symbol
-  bool accept(std::string_view word);
-  void expect(std::string_view word);
-  const Token& expect(Token::Kind kind, std::string_view wanted);
-  [[noreturn]] void refuse(std::string_view message) const;
-  [[noreturn]] void refuse_expected(std::string_view wanted) const;
+  const Token& peek(size_t ahead = 0) const {
+    return program_.tokens[std::min(position_ + ahead, program_.tokens.size() - 1)];
+  }
+  const Token& next() {
+    const Token& token = peek();
+    ++position_;
+    return token;
+  }
+
+  // `word` is a name or a symbol.
+  bool at(std::string_view word, size_t ahead = 0) const {
+    const Token& token = peek(ahead);
+    return (token.kind == Token::Kind::kName || token.kind == Token::Kind::kSymbol) && token.text == word;
+  }
+  bool accept(std::string_view word) {
+    const bool found = at(word);
+    if (found) next();
+    return found;
+  }
+  void expect(std::string_view word) {
+    if (!accept(word)) refuse_expected(fmt::format("'{}'", word));
+  }
+  const Token& expect(Token::Kind kind, std::string_view wanted) {
+    if (peek().kind != kind) refuse_expected(wanted);
+    return next();
+  }
+
+  [[noreturn]] void refuse(std::string_view message) const { fail_at(program_.name, peek().line, message); }
+  [[noreturn]] void refuse_expected(std::string_view wanted) const {
+    refuse(fmt::format("expected {}, found '{}'", wanted, peek().text));
+  }
 
   // Runs `action` one level of nesting further in.
   template <class Action>

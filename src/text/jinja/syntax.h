@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -83,6 +84,7 @@ struct Frame {
   bool in_macro = false;
   std::vector<Mention> mentions;  // in order of evaluation
   std::vector<Slot> slots;        // parameters first
+  std::map<std::string_view, int> slot_by_name;
 };
 
 using Body = std::vector<const Statement*>;

@@ -52,8 +52,19 @@ std::optional<Value> find_method(Arena& arena, const Value& object, std::string_
 
 void check_namespace_name(std::string_view name);  // by Transformers' rule
 
-// Parts of methods that filters also use.
-Str strip_text(const Call& call, const Str& text, Sides sides);
+// What strings' methods and filters share.
+template <Case kCase>
+Value in_case(const Call& call) {
+  return change_case(call.arena, to_str(call.arena, call.alone()), kCase);
+}
+
+template <Sides kSides>
+Value strip_text(const Call& call) {
+  const Str text = to_str(call.arena, call.self);
+  const auto [chars] = call.bind({"chars"});
+  return strip(call.arena, text, is_given(chars) ? &expect_string(*chars) : nullptr, kSides);
+}
+
 List split_lines(Arena& arena, Str text, bool keep_ends);
 
 }  // namespace temper::jinja

@@ -8,11 +8,6 @@
 namespace temper::jinja {
 namespace {
 
-template <Case kCase>
-Value in_case(const Call& call) {
-  return change_case(call.arena, to_str(call.arena, call.alone()), kCase);
-}
-
 Value default_value(const Call& call) {
   const auto [fallback, boolean] = call.bind({"default_value", "boolean"});
   if (is_set(boolean) ? is_true(call.self) : !call.self.is<Undefined>()) return call.self;
@@ -166,8 +161,7 @@ constexpr NamedBuiltin kFilters[] = {
     {"string", [](const Call& call) -> Value { return to_str(call.arena, call.alone()); }},
     {"title", in_case<Case::kWords>},
     {"tojson", tojson},
-    {"trim",
-     [](const Call& call) -> Value { return strip_text(call, to_str(call.arena, call.self), Sides::kBoth); }},
+    {"trim", strip_text<Sides::kBoth>},
     {"upper", in_case<Case::kUpper>},
 };
 

@@ -1,6 +1,5 @@
 // Filters on sequences and dicts.
-#include <charconv>
-
+#include "base/strings.h"
 #include "text/jinja/builtins.h"
 
 namespace temper::jinja {
@@ -24,10 +23,8 @@ Value follow(Arena& arena, Value item, const Value* path, const Value* fallback 
   arena.step(text.size());
   for (size_t at = 0; at <= text.size();) {
     const Str part = text.sub(at, text.text.find('.', at) - at);
-    uint32_t index = 0;
-    const std::string_view digits = part.text;
-    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), index);
-    descend(error == std::errc() && end == digits.data() + digits.size() ? integer(index) : part);
+    const std::optional<int64_t> index = parse_count(part.text);
+    descend(index && *index <= UINT32_MAX ? integer(*index) : part);
     at += part.size() + 1;
   }
   return item;

@@ -12,16 +12,6 @@ const Str& plain_text_of(const Call& call) {
   return text_of(call);
 }
 
-template <Sides kSides>
-Value strip_method(const Call& call) {
-  return strip_text(call, text_of(call), kSides);
-}
-
-template <Case kCase>
-Value with_case(const Call& call) {
-  return change_case(call.arena, call.alone().as<Str>(), kCase);
-}
-
 // The offset and size of the first or last white space character; the offset may be kNotFound.
 std::pair<size_t, size_t> find_gap(Arena& arena, std::string_view text, bool from_end) {
   for (size_t seen = 0; seen < text.size();) {
@@ -219,9 +209,9 @@ Value loop_changed(const Call& call) {
 
 // Python's other methods are listed too, since `value.title is defined` can see them.
 constexpr NamedBuiltin kStringMethods[] = {
-    {"strip", strip_method<Sides::kBoth>},
-    {"lstrip", strip_method<Sides::kLeft>},
-    {"rstrip", strip_method<Sides::kRight>},
+    {"strip", strip_text<Sides::kBoth>},
+    {"lstrip", strip_text<Sides::kLeft>},
+    {"rstrip", strip_text<Sides::kRight>},
     {"split", split<false>},
     {"rsplit", split<true>},
     {"splitlines",
@@ -245,10 +235,10 @@ constexpr NamedBuiltin kStringMethods[] = {
      [](const Call& call) -> Value {
        return format_braces(call.arena, text_of(call), call.positional, call.keywords);
      }},
-    {"lower", with_case<Case::kLower>},
-    {"upper", with_case<Case::kUpper>},
-    {"capitalize", with_case<Case::kCapitalize>},
-    {"title", with_case<Case::kTitle>},
+    {"lower", in_case<Case::kLower>},
+    {"upper", in_case<Case::kUpper>},
+    {"capitalize", in_case<Case::kCapitalize>},
+    {"title", in_case<Case::kTitle>},
     {"isspace", all_chars<is_space>},
     {"isalpha", all_chars<is_letter>},
     {"isdecimal", all_chars<is_decimal>},
@@ -299,11 +289,6 @@ std::optional<Value> find_method(Arena& arena, const Value& object, std::string_
   }
   if (is_mutating_method(object, name)) return Undefined{name, true};
   return std::nullopt;
-}
-
-Str strip_text(const Call& call, const Str& text, Sides sides) {
-  const auto [chars] = call.bind({"chars"});
-  return strip(call.arena, text, is_given(chars) ? &expect_string(*chars) : nullptr, sides);
 }
 
 List split_lines(Arena& arena, Str text, bool keep_ends) {

@@ -21,17 +21,6 @@ std::string replace(std::string_view token, const Pattern& pattern, std::string_
   return result.append(token, done);
 }
 
-// An added token need not be written in the byte alphabet, and then stands for itself.
-std::string spelled_bytes(std::string_view token) {
-  std::string bytes;
-  for (size_t at = 0; at < token.size();) {
-    const std::optional<char> byte = byte_spelled_by(utf8::next(token, at));
-    if (!byte) return std::string(token);
-    bytes += *byte;
-  }
-  return bytes;
-}
-
 }  // namespace
 
 std::optional<char> fallback_byte(std::string_view token) {
@@ -42,7 +31,7 @@ std::optional<char> fallback_byte(std::string_view token) {
 std::string bytes_of_token(std::span<const DecodeStep> steps, std::string_view spelling) {
   std::string token(spelling);
   for (const DecodeStep& step : steps) {
-    if (step.kind == Kind::kByteLevel) return spelled_bytes(token);
+    if (step.kind == Kind::kByteLevel) return from_byte_alphabet(token);
     if (const auto byte = fallback_byte(token); byte && step.kind == Kind::kByteFallback) return {*byte};
     if (step.kind == Kind::kReplace || step.kind == Kind::kMetaspace)
       token = replace(token, *step.pattern, step.content);
@@ -89,7 +78,7 @@ void Detokenizer::feed(size_t index, std::string_view token) {
     case Kind::kStrip:
       return feed(index + 1, strip(stage, token));
     case Kind::kByteLevel:
-      stage.held += spelled_bytes(token);
+      stage.held += from_byte_alphabet(token);
       return feed(index + 1, utf8::take_text(stage.held, false));
     case Kind::kByteFallback:
       // One bad byte spoils its whole run of byte tokens, so the run waits until it ends.

@@ -36,30 +36,28 @@ void flush_cluster(std::vector<int32_t>& cluster, ByteRange origin, bool compose
   cluster.clear();
 }
 
-TrackedText to_form(const TrackedText& text, UnicodeForm form) {
-  const auto options =
-      static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | (form.compatibility ? UTF8PROC_COMPAT : 0));
-  TrackedText result = text.empty_like();
-  std::vector<int32_t> cluster;
-  ByteRange origin;
-  std::array<int32_t, 32> parts{};  // the longest decomposition has 18
-  for (size_t at = 0; at < text.size();) {
-    const ByteRange source = text.origin(at);
-    const auto code = static_cast<int32_t>(utf8::next(text.bytes(), at));
-    const int64_t count = utf8proc_decompose_char(code, parts.data(), parts.size(), options, nullptr);
-    TEMPER_ASSERT(count > 0 && count <= std::ssize(parts));
-    if (!joins_previous(parts[0])) flush_cluster(cluster, origin, form.compose, result);
-    origin = {cluster.empty() ? source.begin : origin.begin, source.end};
-    cluster.insert(cluster.end(), parts.begin(), parts.begin() + count);
-  }
-  flush_cluster(cluster, origin, form.compose, result);
-  return result;
-}
-
 }  // namespace
 
 Normalizer unicode_normalizer(UnicodeForm form) {
-  return [form](const TrackedText& text) { return to_form(text, form); };
+  return [form](const TrackedText& text) {
+    const auto options =
+        static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | (form.compatibility ? UTF8PROC_COMPAT : 0));
+    TrackedText result = text.empty_like();
+    std::vector<int32_t> cluster;
+    ByteRange origin;
+    std::array<int32_t, 32> parts{};  // the longest decomposition has 18
+    for (size_t at = 0; at < text.size();) {
+      const ByteRange source = text.origin(at);
+      const auto code = static_cast<int32_t>(utf8::next(text.bytes(), at));
+      const int64_t count = utf8proc_decompose_char(code, parts.data(), parts.size(), options, nullptr);
+      TEMPER_ASSERT(count > 0 && count <= std::ssize(parts));
+      if (!joins_previous(parts[0])) flush_cluster(cluster, origin, form.compose, result);
+      origin = {cluster.empty() ? source.begin : origin.begin, source.end};
+      cluster.insert(cluster.end(), parts.begin(), parts.begin() + count);
+    }
+    flush_cluster(cluster, origin, form.compose, result);
+    return result;
+  };
 }
 
 Normalizer prepend_normalizer(std::string prefix) {

@@ -1,6 +1,7 @@
 #include "text/tokenizer/pre_tokenizer.h"
 
 #include <array>
+#include <optional>
 
 #include "base/utf8.h"
 
@@ -129,9 +130,15 @@ std::string in_byte_alphabet(std::string_view bytes) {
   return letters;
 }
 
-std::optional<char> byte_spelled_by(char32_t letter) {
-  const auto& bytes = byte_alphabet().bytes;
-  return letter < bytes.size() ? bytes[letter] : std::nullopt;
+std::string from_byte_alphabet(std::string_view token) {
+  const auto& known = byte_alphabet().bytes;
+  std::string bytes;
+  for (size_t at = 0; at < token.size();) {
+    const char32_t letter = utf8::next(token, at);
+    if (letter >= known.size() || !known[letter]) return std::string(token);
+    bytes += *known[letter];
+  }
+  return bytes;
 }
 
 }  // namespace temper

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -43,8 +42,9 @@ PreTokenizer split_pre_tokenizer(Pattern pattern, SplitOptions options);
 PreTokenizer byte_level_pre_tokenizer(ByteLevelOptions options);
 PreTokenizer metaspace_pre_tokenizer(const MetaspaceOptions& options);
 
-// Byte-level vocabularies spell each byte as a printable character. This gives the byte back.
-std::optional<char> byte_spelled_by(char32_t letter);
+// Byte-level vocabularies spell each byte as a printable character.
 std::string in_byte_alphabet(std::string_view bytes);
+// An added token need not be written in the byte alphabet, and then stands for itself.
+std::string from_byte_alphabet(std::string_view token);
 
 }  // namespace temper

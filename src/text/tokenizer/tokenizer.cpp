@@ -98,10 +98,6 @@ std::optional<std::string_view> Tokenizer::spelling(int32_t id) const {
   return *spellings_[id];
 }
 
-bool Tokenizer::allows(int32_t id, ByteRange origin, const EncodeOptions& options) const {
-  return !(banned_in_plain_[id] && overlaps(options.plain, origin)) && !break_within(options.breaks, origin);
-}
-
 TrackedText Tokenizer::normalize(std::string_view text, ByteRange part) const {
   TrackedText result(part);
   for (size_t at = part.begin; at < part.end;) {
@@ -116,17 +112,18 @@ TrackedText Tokenizer::normalize(std::string_view text, ByteRange part) const {
 std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions& options) const {
   check_text(text);
   std::vector<Token> tokens;
-  const auto allowed_raw = [&](int32_t id, ByteRange range) { return allows(id, range, options); };
-  for (const auto& raw : raw_finder_.split(text, allowed_raw)) {
+  const auto allows = [&](int32_t id, ByteRange origin) {
+    return !(banned_in_plain_[id] && overlaps(options.plain, origin)) &&
+           !break_within(options.breaks, origin);
+  };
+  for (const auto& raw : raw_finder_.split(text, allows)) {
     if (raw.id) {
       tokens.push_back({*raw.id, raw.range});
       continue;
     }
     const TrackedText normal = normalize(text, raw.range);
-    const auto allowed = [&](int32_t id, ByteRange range) {
-      return allows(id, normal.origin(range), options);
-    };
-    for (const auto& piece : normalized_finder_.split(normal.bytes(), allowed)) {
+    const auto allows_normal = [&](int32_t id, ByteRange range) { return allows(id, normal.origin(range)); };
+    for (const auto& piece : normalized_finder_.split(normal.bytes(), allows_normal)) {
       if (piece.id) {
         tokens.push_back({*piece.id, normal.origin(piece.range)});
       } else {

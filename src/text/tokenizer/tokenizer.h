@@ -83,7 +83,6 @@ class Tokenizer {
 
  private:
   void set_spelling(int32_t id, std::string spelling);
-  bool allows(int32_t id, ByteRange origin, const EncodeOptions& options) const;
   TrackedText normalize(std::string_view text, ByteRange part) const;
   Words split_words(TrackedText text) const;
   void encode_words(std::string_view input, TrackedText text, const EncodeOptions& options,

@@ -7,7 +7,6 @@
 #include "base/utf8.h"
 #include "text/chat/dropped_text.h"
 #include "text/chat/graft.h"
-#include "text/chat/markup.h"
 #include "text/chat/plain_text.h"
 #include "text/chat/thinking.h"
 

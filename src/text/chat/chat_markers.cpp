@@ -4,7 +4,6 @@
 
 #include "base/strings.h"
 #include "base/utf8.h"
-#include "text/chat/markup.h"
 
 namespace temper {
 namespace {

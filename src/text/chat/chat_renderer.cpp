@@ -2,7 +2,6 @@
 
 #include "base/strings.h"
 #include "base/utf8.h"
-#include "text/chat/markup.h"
 #include "text/chat/thinking.h"
 
 namespace temper {

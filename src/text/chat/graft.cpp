@@ -5,7 +5,6 @@
 #include "base/quote.h"
 #include "base/strings.h"
 #include "base/utf8.h"
-#include "text/chat/markup.h"
 #include "text/chat/thinking.h"
 
 namespace temper {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/utf8.h"
-#include "text/chat/markup.h"
+#include "text/chat/rendering.h"
 
 namespace temper {
 namespace {

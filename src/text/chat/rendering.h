@@ -6,9 +6,9 @@
 
 #include "text/tokenizer/tracked_text.h"
 
+// What a chat template wrote, and helpers to read its markup.
 namespace temper {
 
-// What a chat template wrote.
 struct Rendering {
   std::string text;
   std::vector<ByteRange> plain;  // what came from the messages and tools, in order
@@ -25,5 +25,17 @@ struct Rendering {
   void append(const Rendering& more);
   void append_plain(std::string_view more);
 };
+
+// Whether `c`, beside a marker, shows that the text speaks of the marker and does not use it.
+inline bool sets_off_a_mention(char c) { return c == ' ' || c == '`' || c == '"' || c == '\''; }
+
+// A tag is <...> or [...], whether or not it is a token.
+std::vector<std::string_view> tags_in(std::string_view text);
+
+// How many bytes `a` and `b` share at their start.
+size_t shared_length(std::string_view a, std::string_view b);
+
+// shared_length(), less any part of a tag or a character of `a`.
+size_t shared_markup(std::string_view a, std::string_view b);
 
 }  // namespace temper

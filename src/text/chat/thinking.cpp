@@ -4,7 +4,7 @@
 
 #include "base/strings.h"
 #include "base/utf8.h"
-#include "text/chat/markup.h"
+#include "text/chat/rendering.h"
 #include "text/jinja/template.h"
 
 namespace temper {

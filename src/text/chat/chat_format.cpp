@@ -52,9 +52,6 @@ Conversation ChatFormat::as_template_takes(const Conversation& conversation) con
         "<tools> and <tool_call> tags");
   }
   Conversation result = spelled ? spell_tools(conversation, tool_support()) : conversation;
-  const bool gained_system =
-      result.messages[0]["role"] == "system" && conversation.messages[0]["role"] != "system";
-  result.inserted = conversation.inserted + (gained_system ? 1 : 0);
   for (Json& message : result.messages) move_reasoning_to(renderer_.reasoning_keys(), message);
   return result;
 }

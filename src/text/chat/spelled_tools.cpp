@@ -40,8 +40,7 @@ void add_definitions(Conversation& conversation, const std::string& text, bool i
   if (first["role"] == "system" || first["role"] == "developer") {
     first["content"] = with_more(first["content"], "\n\n", text);
   } else if (in_system_message) {
-    conversation.messages.insert(conversation.messages.begin(), Json{{"role", "system"}, {"content", text}});
-    conversation.trained.insert(conversation.trained.begin(), false);
+    add_default_system(conversation, text);
   } else {
     first["content"] = with_more(text, "\n\n", first["content"]);
   }
@@ -113,7 +112,8 @@ bool needs_spelling(const Conversation& conversation, const ToolSupport& support
 }
 
 Conversation spell_tools(const Conversation& conversation, const ToolSupport& support) {
-  Conversation spelled{.tools = support.definitions ? conversation.tools : Json()};
+  Conversation spelled{.tools = support.definitions ? conversation.tools : Json(),
+                       .inserted = conversation.inserted};
   bool after_result = false;
   for (size_t i = 0; i < conversation.messages.size(); ++i) {
     Json message = conversation.messages[i];

@@ -15,7 +15,6 @@ class GgufTextWriter {
         config_(codec.config()),
         style_(style_of(tokenizer_)),
         size_(vocabulary),
-        values_(metadata.values),
         metadata_(metadata) {
     sample_chat(codec);
   }
@@ -31,10 +30,10 @@ class GgufTextWriter {
     write_start();
     write_stops();
     write_name();
-    if (config_.chat_template) values_[kGgufTemplateKey] = config_.chat_template->text;
+    if (config_.chat_template) metadata_.values[kGgufTemplateKey] = config_.chat_template->text;
     if (config_.tool_template) {
-      values_[fmt::format("{}.tool_use", kGgufTemplateKey)] = config_.tool_template->text;
-      values_["tokenizer.chat_templates"] = std::vector<std::string>{"tool_use"};
+      metadata_.values[fmt::format("{}.tool_use", kGgufTemplateKey)] = config_.tool_template->text;
+      metadata_.values["tokenizer.chat_templates"] = std::vector<std::string>{"tool_use"};
     }
     // llama.cpp ignores kComposesKey and kPrependSchemeKey, so the comparison comes before they are set.
     const ModelText seen = text_from_gguf(metadata_, "the exported tokenizer");
@@ -44,14 +43,14 @@ class GgufTextWriter {
                       Json(text).dump(-1, ' ', true)));
     if (!chat_.empty() && ids_of(seen.tokenizer.encode(chat_)) != ids_of(tokenizer_.encode(chat_)))
       caveats_.emplace_back("llama.cpp tokenises this model's chats otherwise than its own tokenizer does");
-    if (style_.composes) values_[kComposesKey] = true;
-    if (style_.space == PrependScheme::kFirst) values_[kPrependSchemeKey] = std::string("first");
+    if (style_.composes) metadata_.values[kComposesKey] = true;
+    if (style_.space == PrependScheme::kFirst) metadata_.values[kPrependSchemeKey] = std::string("first");
     return caveats_;
   }
 
  private:
   void set(std::string_view name, GgufValue value) {
-    values_[fmt::format("tokenizer.ggml.{}", name)] = std::move(value);
+    metadata_.values[fmt::format("tokenizer.ggml.{}", name)] = std::move(value);
   }
   void set_id(std::string_view name, std::optional<int32_t> id) {
     if (id && *id < size_ && tokenizer_.spelling(*id))
@@ -185,15 +184,14 @@ class GgufTextWriter {
     std::string name = metadata_.text("general.name");
     if (wanted && find_phi3(name) == std::string::npos) name += name.empty() ? "Phi3" : " (Phi3)";
     while (!wanted && find_phi3(name) != std::string::npos) name.insert(find_phi3(name) + 3, 1, ' ');
-    if (!name.empty()) values_["general.name"] = name;
+    if (!name.empty()) metadata_.values["general.name"] = name;
   }
 
   const Tokenizer& tokenizer_;
   const TextConfig& config_;
   TokenizerStyle style_;
   int64_t size_;
-  std::map<std::string, GgufValue>& values_;
-  const GgufMetadata& metadata_;
+  GgufMetadata& metadata_;
   std::string chat_;  // a short one, rendered; empty without a template
   std::vector<std::string> caveats_;
 };

@@ -124,9 +124,7 @@ void Ranks::share(TensorMap& tensors) {
     tensors.clear();
     for (const Json& entry : Json::parse(contents)) {
       HostTensor tensor{entry[1].get<DType>(), entry[2].get<std::vector<int64_t>>()};
-      const auto bytes = std::make_shared<std::vector<char>>(tensor.bytes());
-      tensor.data = bytes->data();
-      tensor.owner = bytes;
+      tensor.allocate();
       tensors[entry[0].get<std::string>()] = std::move(tensor);
     }
   }

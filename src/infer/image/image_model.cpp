@@ -72,16 +72,14 @@ bool ImageSource::is_distilled() const {
 }
 
 Path find_lora(const std::string& name) {
-  std::error_code absent;
-  if (std::filesystem::is_directory(name, absent)) return name;
+  if (is_folder(name)) return name;
   // PEFT's weights have their scale in the file beside them.
   if (Path(name).filename() == kAdapterWeightsFile) {
     locate_file(name);
     return locate_file(Path(name).replace_filename(kAdapterConfigFile)).parent_path();
   }
   const bool is_repository = std::count(name.begin(), name.end(), '/') == 1 &&
-                             !name.ends_with(".safetensors") &&
-                             !std::filesystem::exists(Path(name).parent_path(), absent);
+                             !name.ends_with(".safetensors") && !path_exists(Path(name).parent_path());
   return locate_file(is_repository ? name + "/" + kLoraFile : name);
 }
 

@@ -1,9 +1,8 @@
 #include "infer/text/answer.h"
 
-#include <utf8proc.h>
-
 #include <algorithm>
 
+#include "base/utf8.h"
 #include "infer/text/sampler.h"
 
 namespace temper {
@@ -48,10 +47,7 @@ void check_request(const GenerationRequest& request, int64_t vocabulary, int64_t
   if (request.max_tokens.value_or(1) < 1) fail("max_tokens must be 1 or more, not {}", *request.max_tokens);
   if (request.logprobs.value_or(0) < 0) fail("logprobs must be 0 or more, not {}", *request.logprobs);
   for (const std::string& stop : request.stop) {
-    // Given no buffer, utf8proc only counts the characters.
-    const auto characters = utf8proc_decompose(reinterpret_cast<const utf8proc_uint8_t*>(stop.data()),
-                                               std::ssize(stop), nullptr, 0, utf8proc_option_t{});
-    if (characters <= 0) fail("a stop string must be UTF-8, and not empty");
+    if (stop.empty() || !utf8::is_valid(stop)) fail("a stop string must be UTF-8, and not empty");
   }
   check_sampling(request.sampling, vocabulary);
 }

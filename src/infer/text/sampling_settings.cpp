@@ -56,10 +56,9 @@ SamplingOptions SamplingSettings::over(SamplingOptions options) const {
 }
 
 SamplingSettings stated_sampling(const ModelSource& source) {
-  std::error_code ignored;
   for (const Path& folder : {source.adapter.value_or(source.folder), source.folder}) {
     const Path file = folder / "generation_config.json";
-    if (std::filesystem::exists(file, ignored)) return settings_in(read_json_object(file), file);
+    if (path_exists(file)) return settings_in(read_json_object(file), file);
   }
   if (!source.is_gguf()) return {};
   const GgufMetadata metadata = read_gguf_metadata(source.folder);

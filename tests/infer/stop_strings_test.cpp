@@ -1,7 +1,6 @@
-#include "infer/text/stop_strings.h"
-
 #include "base/random.h"
 #include "infer/served.h"
+#include "infer/text/answer.h"
 
 namespace temper {
 namespace {

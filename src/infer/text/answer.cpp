@@ -1,9 +1,10 @@
 #include "infer/text/answer.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "base/utf8.h"
-#include "infer/text/sampler.h"
 
 namespace temper {
 namespace {
@@ -33,6 +34,25 @@ void check_sampling(const SamplingOptions& options, int64_t vocabulary) {
   }
 }
 
+// The logarithm of the softmax, for one token and for the `top` likeliest.
+TokenLogprobs logprobs_of(std::span<const float> logits, int32_t chosen, int64_t top) {
+  const float largest = *std::max_element(logits.begin(), logits.end());
+  double sum = 0;
+  for (const float logit : logits) sum += std::exp(logit - largest);
+  const auto of = [&, log_sum = std::log(sum)](int32_t id) {
+    return TokenLogprob{id, static_cast<float>(logits[id] - largest - log_sum)};
+  };
+  std::vector<int32_t> ids(top > 0 ? logits.size() : 0);
+  std::iota(ids.begin(), ids.end(), 0);
+  const auto end = ids.begin() + std::min<int64_t>(top, std::ssize(ids));
+  std::partial_sort(ids.begin(), end, ids.end(), [&](int32_t a, int32_t b) {
+    return logits[a] != logits[b] ? logits[a] > logits[b] : a < b;
+  });
+  TokenLogprobs result{of(chosen)};
+  std::transform(ids.begin(), end, std::back_inserter(result.top), of);
+  return result;
+}
+
 }  // namespace
 
 void check_request(const GenerationRequest& request, int64_t vocabulary, int64_t context, size_t adapters) {
@@ -50,6 +70,23 @@ void check_request(const GenerationRequest& request, int64_t vocabulary, int64_t
     if (stop.empty() || !utf8::is_valid(stop)) fail("a stop string must be UTF-8, and not empty");
   }
   check_sampling(request.sampling, vocabulary);
+}
+
+std::string StopStrings::push(std::string_view chunk) {
+  if (found_) return "";
+  std::string text = finish().append(chunk);
+  size_t cut = std::string::npos;
+  for (const std::string& stop : stops_) cut = std::min(cut, text.find(stop));
+  found_ = cut != std::string::npos;
+  if (!found_) {
+    const auto starts_at_cut = [&](const std::string& stop) {
+      return stop.starts_with(std::string_view(text).substr(cut));
+    };
+    for (cut = 0; cut < text.size() && std::none_of(stops_.begin(), stops_.end(), starts_at_cut);) ++cut;
+    held_ = text.substr(cut);
+  }
+  text.resize(cut);
+  return text;
 }
 
 Answer::Answer(RequestId id, GenerationRequest request, const TextCodec* codec, int64_t context)

@@ -1,8 +1,6 @@
 #include "infer/text/sampler.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
 
 namespace temper {
 namespace {
@@ -131,24 +129,6 @@ void Sampler::dry_run(const Tensor& logits) {
     draws_.resize(rows);
     choose(logits.slice_rows(0, rows));
   }
-}
-
-TokenLogprobs logprobs_of(std::span<const float> logits, int32_t chosen, int64_t top) {
-  const float largest = *std::max_element(logits.begin(), logits.end());
-  double sum = 0;
-  for (const float logit : logits) sum += std::exp(logit - largest);
-  const auto of = [&, log_sum = std::log(sum)](int32_t id) {
-    return TokenLogprob{id, static_cast<float>(logits[id] - largest - log_sum)};
-  };
-  std::vector<int32_t> ids(top > 0 ? logits.size() : 0);
-  std::iota(ids.begin(), ids.end(), 0);
-  const auto end = ids.begin() + std::min<int64_t>(top, std::ssize(ids));
-  std::partial_sort(ids.begin(), end, ids.end(), [&](int32_t a, int32_t b) {
-    return logits[a] != logits[b] ? logits[a] > logits[b] : a < b;
-  });
-  TokenLogprobs result{of(chosen)};
-  std::transform(ids.begin(), end, std::back_inserter(result.top), of);
-  return result;
 }
 
 }  // namespace temper

@@ -60,7 +60,4 @@ class Sampler {
   std::vector<Draw> draws_;
 };
 
-// The logarithm of the softmax, for one token and for the `top` likeliest.
-TokenLogprobs logprobs_of(std::span<const float> logits, int32_t chosen, int64_t top);
-
 }  // namespace temper

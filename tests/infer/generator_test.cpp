@@ -59,7 +59,8 @@ TEST(Generator, ARequestBeyondTheBudgetIsRefusedAndTheNextSucceeds) {
   const Generator generator(*backend, tiny_spec(), nullptr,
                             {.context = 256, .streams = 2, .cache_tokens = 20});
   const int64_t allocations = backend->allocation_count();
-  EXPECT_THROW(generator.engine->add(greedy(some_tokens(20), 1)), RequestTooLong);
+  EXPECT_THAT([&] { generator.engine->add(greedy(some_tokens(20), 1)); },
+              ::testing::Throws<Error>(::testing::Property(&Error::code, ErrorCode::kTooLong)));
   const GenerationEvent reply = generate_reply(*generator.engine, greedy(some_tokens(15), 1000));
   EXPECT_EQ(reply.ids.size(), 5);
   EXPECT_EQ(reply.ending, Ending::kLength);

@@ -58,8 +58,8 @@ TokenLogprobs logprobs_of(std::span<const float> logits, int32_t chosen, int64_t
 void check_request(const GenerationRequest& request, int64_t vocabulary, int64_t context, size_t adapters) {
   if (request.prompt.empty()) fail("the prompt has no tokens");
   if (std::ssize(request.prompt) >= context) {
-    throw RequestTooLong(fmt::format("the prompt has {} tokens, but the context holds {} with the answer",
-                                     request.prompt.size(), context));
+    fail(ErrorCode::kTooLong, "the prompt has {} tokens, but the context holds {} with the answer",
+         request.prompt.size(), context);
   }
   for (const int32_t id : request.prompt) check_token("the prompt", id, vocabulary);
   if (request.adapter && *request.adapter >= adapters)

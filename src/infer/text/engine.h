@@ -34,7 +34,7 @@ class Engine {
 
   const EngineLimits& limits() const;
 
-  // Throws RequestTooLong, or an Error that names a value out of range.
+  // Throws an Error that names a value out of range: kTooLong if the prompt leaves no room for an answer.
   void check(const GenerationRequest& request) const;
   // Checks the request and queues it. Ids are never used again.
   RequestId add(GenerationRequest request);

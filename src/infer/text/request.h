@@ -41,12 +41,6 @@ struct GenerationRequest {
   const TextCodec* codec = nullptr;
 };
 
-// A prompt that leaves no room in the context for an answer.
-class RequestTooLong : public Error {
- public:
-  explicit RequestTooLong(const std::string& message) : Error(ErrorCode::kTooLong, message) {}
-};
-
 struct TokenLogprob {
   int32_t id = 0;
   float logprob = 0;  // the model's own: before penalties, bias and temperature

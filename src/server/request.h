@@ -1,13 +1,12 @@
 #pragma once
 
-#include <functional>
+#include <optional>
 #include <set>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "base/json.h"
-#include "base/json_fields.h"
 #include "infer/text/sampling_settings.h"
 
 // A request for text, whichever API it came through, as far as it can be read without a model.
@@ -41,9 +40,5 @@ struct ApiRequest {
   bool stream = false;
   bool include_usage = false;
 };
-
-// Parses `body` as a JSON object for `read`, and refuses any key that `read` did not ask for. Whatever is
-// wrong, unknown or unsupported is an HttpError of status 400 that names the parameter.
-ApiRequest read_request(std::string_view body, const std::function<ApiRequest(const JsonFields&)>& read);
 
 }  // namespace temper::server

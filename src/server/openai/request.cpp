@@ -6,6 +6,7 @@
 #include "base/json_fields.h"
 #include "base/quote.h"
 #include "base/strings.h"
+#include "server/http/server.h"
 
 namespace temper::server {
 namespace {
@@ -154,7 +155,20 @@ void read_completions(const JsonFields& fields, ApiRequest& request) {
   fields.allow_only("suffix", {""});
 }
 
-ApiRequest read_parameters(Endpoint endpoint, const JsonFields& fields) {
+const char* code_of(FieldError::Problem problem) {
+  using enum FieldError::Problem;
+  if (problem == kMissing) return "missing_required_parameter";
+  if (problem == kUnknownKey) return "unknown_parameter";
+  if (problem == kUnsupportedKey) return "unsupported_parameter";
+  return problem == kUnsupportedValue ? "unsupported_value" : "invalid_value";
+}
+
+}  // namespace
+
+ApiRequest parse_request(Endpoint endpoint, std::string_view body) try {
+  const Json object = parse_json(body, "the request's body");
+  if (!object.is_object()) fail("the request's body must be a JSON object, got {}", object.type_name());
+  const JsonFields fields(object, "");
   ApiRequest request{.endpoint = endpoint, .model = fields.optional_text("model")};
   request.n = fields.whole("n", 1, kMaxChoices).value_or(1);
   request.generation.max_tokens = fields.whole("max_tokens", 1, INT32_MAX);
@@ -168,13 +182,12 @@ ApiRequest read_parameters(Endpoint endpoint, const JsonFields& fields) {
   } else {
     read_completions(fields, request);
   }
+  fields.refuse_unknown_keys();
   return request;
-}
-
-}  // namespace
-
-ApiRequest parse_request(Endpoint endpoint, std::string_view body) {
-  return read_request(body, [&](const JsonFields& fields) { return read_parameters(endpoint, fields); });
+} catch (const FieldError& error) {
+  throw HttpError(400, error.what(), code_of(error.problem), error.path);
+} catch (const Error& error) {
+  throw HttpError(400, error.what(), "invalid_json");
 }
 
 }  // namespace temper::server

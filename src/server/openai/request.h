@@ -4,7 +4,8 @@
 
 namespace temper::server {
 
-// The body of a request to /v1/chat/completions or /v1/completions. Errors are those of read_request().
+// The body of a request to /v1/chat/completions or /v1/completions. Whatever is wrong, unknown or
+// unsupported is an HttpError of status 400 that names the parameter.
 ApiRequest parse_request(Endpoint endpoint, std::string_view body);
 
 }  // namespace temper::server

@@ -102,19 +102,10 @@ Json ApiAnswer::usage_chunk() const {
   return chunk;
 }
 
-void ApiAnswer::gather(size_t index, GenerationEvent event) {
-  Choice& choice = choices_.at(index);
-  Piece piece = advance(choice, std::move(event));
-  choice.gathered.text += piece.text;
-  std::move(piece.logprobs.begin(), piece.logprobs.end(), std::back_inserter(choice.gathered.logprobs));
-  choice.gathered.calls = std::move(piece.calls);
-  choice.gathered.finish_reason = piece.finish_reason;
-}
-
 Json ApiAnswer::whole() {
   Json choices = Json::array();
-  for (const Choice& choice : choices_) {
-    const Piece& piece = choice.gathered;
+  for (Choice& choice : choices_) {
+    const Piece piece = advance(choice, std::move(choice.gathered));
     Json message = {{"role", "assistant"}, {"content", piece.text}, {"refusal", nullptr}};
     if (!piece.calls.empty()) {
       if (piece.text.empty()) message["content"] = nullptr;

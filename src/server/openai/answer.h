@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "infer/text/engine.h"
 #include "server/openai/request.h"
 #include "server/tool_calls.h"
 
@@ -17,8 +18,8 @@ class ApiAnswer {
   std::vector<Json> chunks(size_t index, GenerationEvent event);
   Json usage_chunk() const;
 
-  void gather(size_t index, GenerationEvent event);
-  Json whole();
+  void gather(size_t index, const GenerationEvent& event) { append(choices_.at(index).gathered, event); }
+  Json whole();  // once only
 
  private:
   // Part or all of a choice.
@@ -30,7 +31,7 @@ class ApiAnswer {
   };
   struct Choice {
     std::optional<CallReader> call_reader;
-    Piece gathered;
+    GenerationEvent gathered;
     TokenCounts counts;
     int64_t text_offset = 0;  // characters of the prompt, and of the tokens whose logprobs have been written
     bool begun = false;

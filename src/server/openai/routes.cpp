@@ -33,8 +33,7 @@ void complete(const Service& service, Endpoint endpoint, Exchange& exchange) {
       service.submit(exchange, [&](std::string_view body) { return parse_request(endpoint, body); }, request);
   ApiAnswer answer(request, *request.generation.codec, service.call_syntax(request));
   if (request.stream) return stream_answer(job, answer, request.include_usage, exchange);
-  job.follow(exchange,
-             [&](EngineLoop::Update& update) { answer.gather(update.choice, std::move(update.event)); });
+  job.follow(exchange, [&](EngineLoop::Update& update) { answer.gather(update.choice, update.event); });
   exchange.respond(json_response(answer.whole()));
 }
 

@@ -1,5 +1,6 @@
 #include "server/engine_loop.h"
 
+#include <chrono>
 #include <utility>
 
 namespace temper::server {

@@ -120,9 +120,6 @@ std::optional<CallSyntax> learn_call_syntax(const TextCodec& codec) {
   }
 }
 
-CallReader::CallReader(CallSyntax syntax, std::set<std::string> tools)
-    : syntax_(std::move(syntax)), tools_(std::move(tools)) {}
-
 std::string CallReader::push(std::string_view text) {
   held_ += text;
   size_t start = 0;

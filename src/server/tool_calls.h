@@ -32,7 +32,8 @@ struct ToolCall {
 // calls to one of the `tools` stays text.
 class CallReader {
  public:
-  CallReader(CallSyntax syntax, std::set<std::string> tools);
+  CallReader(CallSyntax syntax, std::set<std::string> tools)
+      : syntax_(std::move(syntax)), tools_(std::move(tools)) {}
 
   // Returns the text that cannot be part of a call.
   std::string push(std::string_view text);

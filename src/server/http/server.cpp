@@ -295,26 +295,25 @@ class HttpServer::Listener {
     asio::local::connect_pair(alarm_, alarm_switch_);
   }
 
-  void start(HttpHandlers handlers) {
-    handlers_ = std::move(handlers);
-    thread_ = std::thread([this] {
-      while (!stopping_) accept_one();
+  void serve_during(const HttpHandlers& handlers, const std::function<void()>& work) {
+    std::thread accepting([&] {
+      while (!stopping_) accept_one(handlers);
     });
-  }
-
-  void stop() {
-    stopping_ = true;
-    error_code ignored;
-    std::ignore = alarm_switch_.shutdown(asio::socket_base::shutdown_send, ignored);
-    thread_.join();
-    std::ignore = acceptor_.close(ignored);
-    connections_.clear();
+    const ScopeExit stop([&] {
+      stopping_ = true;
+      error_code ignored;
+      std::ignore = alarm_switch_.shutdown(asio::socket_base::shutdown_send, ignored);
+      accepting.join();
+      std::ignore = acceptor_.close(ignored);
+      connections_.clear();
+    });
+    work();
   }
 
   tcp::endpoint endpoint;
 
  private:
-  void accept_one() {
+  void accept_one(const HttpHandlers& handlers) {
     connections_.remove_if([](const std::future<void>& connection) {
       return connection.wait_for(milliseconds(0)) == std::future_status::ready;
     });
@@ -326,8 +325,8 @@ class HttpServer::Listener {
     try {
       // An exception, such as Disconnected, ends only this connection: the future swallows it.
       connections_.push_back(
-          std::async(std::launch::async, [this, alarm, socket = acceptor_.accept()]() mutable {
-            Connection(std::move(socket), alarm, options_).serve(handlers_, stopping_);
+          std::async(std::launch::async, [this, &handlers, alarm, socket = acceptor_.accept()]() mutable {
+            Connection(std::move(socket), alarm, options_).serve(handlers, stopping_);
           }));
     } catch (const std::runtime_error&) {
       // The client left at once, or the process is out of files or threads until others leave.
@@ -336,24 +335,20 @@ class HttpServer::Listener {
   }
 
   HttpOptions options_;
-  HttpHandlers handlers_;
   asio::io_context context_;  // never run: every call blocks or polls
   tcp::acceptor acceptor_{context_};
   // Shutting the switch makes the alarm readable, which ends every wait.
   asio::local::stream_protocol::socket alarm_{context_}, alarm_switch_{context_};
   std::atomic<bool> stopping_ = false;
   std::list<std::future<void>> connections_;  // destroying one waits for its thread
-  std::thread thread_;
 };
 
 HttpServer::HttpServer(const HttpOptions& options) : listener_(std::make_unique<Listener>(options)) {}
 HttpServer::~HttpServer() = default;
 int HttpServer::port() const { return listener_->endpoint.port(); }
 
-void HttpServer::serve_during(HttpHandlers handlers, const std::function<void()>& work) {
-  listener_->start(std::move(handlers));
-  const ScopeExit stop([this] { listener_->stop(); });
-  work();
+void HttpServer::serve_during(const HttpHandlers& handlers, const std::function<void()>& work) {
+  listener_->serve_during(handlers, work);
 }
 
 std::string HttpServer::url() const {

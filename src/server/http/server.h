@@ -94,7 +94,7 @@ class HttpServer {
 
   // Serves, once only, until `work` returns or throws. Handlers that are still running are then waited for,
   // but their writes do not block.
-  void serve_during(HttpHandlers handlers, const std::function<void()>& work);
+  void serve_during(const HttpHandlers& handlers, const std::function<void()>& work);
 
  private:
   class Listener;

@@ -84,8 +84,7 @@ Catalogue catalogue_of(const Workspace& workspace) {
   return found;
 }
 
-Catalogue cached_models() {
-  Catalogue found;
+void add_cached_models(Catalogue& found) {
   const Path root = HubSettings::from_environment().cache;
   for (const Path& entry : listed_entries(root)) {
     const std::string name = id_of_cache_folder(entry).value_or("");
@@ -96,7 +95,6 @@ Catalogue cached_models() {
     if (commit && cache.has(*commit, kPipelineIndexFile)) found.image_models.push_back(name);
     if (commit && cache.has(*commit, "config.json")) found.text_models.push_back(name);
   }
-  return found;
 }
 
 }  // namespace temper::web

@@ -24,8 +24,8 @@ Catalogue catalogue_of(const Workspace& workspace);
 // Whether training has begun in `folder`.
 bool is_run_folder(const Path& folder);
 
-// The ids in Hugging Face's cache, as `text_models` and `image_models`.
-Catalogue cached_models();
+// Adds the ids in Hugging Face's cache to `text_models` and `image_models`.
+void add_cached_models(Catalogue& found);
 
 // A folder's entries by name, without what is hidden or cannot be listed.
 std::vector<Path> listed_entries(const Path& folder);

@@ -15,7 +15,6 @@
 #include "system/program_file.h"
 #include "web/catalogue.h"
 #include "web/chat.h"
-#include "web/page.h"
 #include "web/runs.h"
 #include "web/transfers.h"
 
@@ -30,6 +29,43 @@ constexpr int64_t kMaxRequestBytes = 256 * kKiB;
 constexpr int64_t kPreviewRows = 12;
 constexpr int kMostCommands = 4;  // previews and plans at one time
 constexpr std::chrono::milliseconds kQueuePeriod{200};
+
+struct PageFile {
+  std::string_view name;
+  std::string_view text;  // after a #line directive
+};
+
+const PageFile kPageFiles[] = {
+#include "embedded/web/page.inc"
+};
+
+// Trusted Types make the browser refuse any string as markup.
+constexpr const char* kContentPolicy =
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+std::string media_type(std::string_view path) {
+  const char* type = path.ends_with(".js")    ? "text/javascript"
+                     : path.ends_with(".css") ? "text/css"
+                     : path.ends_with(".svg") ? "image/svg+xml"
+                                              : "text/html";
+  return std::string(type) + "; charset=utf-8";
+}
+
+// The files of src/web/page hold nothing of the user's, so they need no key.
+void add_page_files(server::Router& router) {
+  for (const PageFile& file : kPageFiles) {
+    const auto send = [file](server::Exchange& exchange, const std::string&) {
+      exchange.respond({.content_type = media_type(file.name),
+                        .body = std::string(file.text.substr(file.text.find('\n') + 1)),
+                        .headers = {{"Content-Security-Policy", kContentPolicy},
+                                    {"Cache-Control", "no-cache"},
+                                    {"Referrer-Policy", "strict-origin"}}});  // the address holds the token
+    };
+    const std::string path = file.name == "index.html" ? "/" : "/page/" + std::string(file.name);
+    router.add({.method = "GET", .path = path, .handle = send, .needs_key = false, .of_page = true});
+  }
+}
 
 Json read_object(Exchange& exchange) {
   Json body = parse_json(exchange.read_body(kMaxRequestBytes), "the request");
@@ -74,7 +110,9 @@ class Site {
     });
     add("GET", "/api/devices", [this](Exchange& exchange) { return read_devices(exchange); }, Access::kAsApi);
     if (!options.workspace) return;
-    add_preparing();
+    add("GET", "/api/choices", [this](Exchange&) { return choices(); });
+    add("POST", "/api/preview", [this](Exchange& exchange) { return preview(exchange); });
+    add("POST", "/api/plan", [this](Exchange& exchange) { return plan(exchange); });
     add_runs();
     add_transfers();
     for (const std::string route : {"/v1/chat/completions", "/v1/completions"}) {
@@ -136,12 +174,6 @@ class Site {
       act(exchange);
       return Json::object();
     });
-  }
-
-  void add_preparing() {
-    add("GET", "/api/choices", [this](Exchange&) { return choices(); });
-    add("POST", "/api/preview", [this](Exchange& exchange) { return preview(exchange); });
-    add("POST", "/api/plan", [this](Exchange& exchange) { return plan(exchange); });
   }
 
   void add_runs() {
@@ -271,10 +303,7 @@ class Site {
 
   Json choices() const {
     Catalogue found = catalogue_of(workspace_);
-    const Catalogue cached = cached_models();
-    found.text_models.insert(found.text_models.end(), cached.text_models.begin(), cached.text_models.end());
-    found.image_models.insert(found.image_models.end(), cached.image_models.begin(),
-                              cached.image_models.end());
+    add_cached_models(found);
     Json uploads = Json::array();
     if (const Path folder = workspace_.root() / kUploadFolder; is_plain_folder(folder)) {
       for (const Path& entry : listed_entries(folder)) uploads.push_back(entry.filename().string());

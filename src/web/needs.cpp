@@ -1,4 +1,4 @@
-#include "web/needs.h"
+// What keeps the queue from deleting or replacing a folder.
 
 #include <map>
 
@@ -9,6 +9,7 @@
 #include "options/train_options.h"
 #include "run/run_files.h"
 #include "web/live_files.h"
+#include "web/queue.h"
 
 namespace temper::web {
 namespace {
@@ -31,7 +32,7 @@ class NeedCheck {
     const Path whole = workspace_.root() / given;
     Path path = std::filesystem::canonical(last_of_run(whole).value_or(whole), absent);
     for (; path.has_relative_path(); path = path.parent_path()) {
-      if (std::filesystem::equivalent(path, folder_, absent)) return true;
+      if (is_same_file(path, folder_)) return true;
     }
     return false;
   }
@@ -88,21 +89,20 @@ class NeedCheck {
 
 }  // namespace
 
-void refuse_if_needed(const Workspace& workspace, const JobQueue& queue, const std::string& name,
-                      const char* action) {
-  if (!is_plain_folder(workspace.path_of(name))) return;
-  const NeedCheck needs(workspace, name, action);
-  for (const std::string& model : workspace.own_models()) {
+void JobQueue::refuse_if_needed(const std::string& name, const char* action) const {
+  if (!is_plain_folder(workspace_.path_of(name))) return;
+  const NeedCheck needs(workspace_, name, action);
+  for (const std::string& model : workspace_.own_models()) {
     if (needs.holds(model)) fail("{} is not {}, since it holds the server's own model", quote(name), action);
   }
-  for (const QueuedJob& job : queue.jobs()) {
-    const Path run = workspace.path_of(job.run);
-    if (job.trains() && !queue.is_replaced(job) && !saved_record(run).finished)
+  for (const QueuedJob& job : jobs()) {
+    const Path run = workspace_.path_of(job.run);
+    if (job.trains() && !is_replaced(job) && !saved_record(run).finished)
       needs.check_recipe(run, job.request);
   }
   // Unlike the catalogue's, this search has no limit, and looks into runs too.
   for (const auto& entry : std::filesystem::recursive_directory_iterator(
-           workspace.root(), std::filesystem::directory_options::skip_permission_denied)) {
+           workspace_.root(), std::filesystem::directory_options::skip_permission_denied)) {
     std::error_code gone;
     if (entry.is_directory(gone)) needs.check_folder(entry);
   }

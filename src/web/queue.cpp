@@ -16,9 +16,8 @@
 #include "base/quote.h"
 #include "run/run_files.h"
 #include "web/catalogue.h"
+#include "web/live_files.h"
 #include "web/locks.h"
-#include "web/needs.h"
-#include "web/runs.h"
 
 namespace temper::web {
 
@@ -112,8 +111,7 @@ bool JobQueue::is_replaced(const QueuedJob& job) const {
 
 Arguments JobQueue::arguments_of(const QueuedJob& job) const {
   if (!job.trains()) {
-    const std::string folder = job.run + "/" + job.export_folder;
-    refuse_if_needed(workspace_, *this, folder, "replaced");
+    refuse_if_needed(job.run + "/" + job.export_folder, "replaced");
     return export_arguments(workspace_, job.run, job.request, job.export_folder);
   }
   Arguments arguments = train_arguments(workspace_, job.request);
@@ -214,7 +212,7 @@ void JobQueue::remove(const std::string& run) {
         fail("{} holds the run {}", quote(run),
              quote(entry.path().lexically_relative(workspace_.root()).string()));
     }
-    refuse_if_needed(workspace_, *this, run, "deleted");
+    refuse_if_needed(run, "deleted");
     std::filesystem::remove_all(folder);
     for (const QueuedJob& each : jobs) {
       if (each.run != run) continue;
@@ -257,8 +255,9 @@ void JobQueue::advance() {
     }
     if (!any_is_due(jobs, busy)) return;
     for (const std::string& run : catalogue_of(workspace_).runs) {
-      if (const std::string device = device_in_use(workspace_.root() / run); !device.empty())
-        busy.insert(device);
+      const Path lock = workspace_.root() / run / kRunLockFile;  // in which a process notes its device
+      const std::string device = is_locked(lock) ? record_at(lock).device : "";
+      if (!device.empty()) busy.insert(device);
     }
     for (QueuedJob& job : jobs) {
       if (job.waiting && (job.device.empty() || busy.insert(job.device).second)) start(job, jobs);

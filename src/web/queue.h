@@ -65,6 +65,9 @@ class JobQueue {
   void save(const std::vector<QueuedJob>& jobs) const;
   void enqueue(QueuedJob job, std::vector<QueuedJob>& jobs) const;
   void refuse_if_busy(const std::string& run, const std::vector<QueuedJob>& jobs, bool also_exports) const;
+  // An Error if something outside the folder `name` needs what is in it: a run or an adapter anywhere in the
+  // workspace, a job that has yet to finish, or the server's own model. `action` is "deleted" or "replaced".
+  void refuse_if_needed(const std::string& name, const char* action) const;  // in needs.cpp
   Arguments arguments_of(const QueuedJob& job) const;
   void start(QueuedJob& job, const std::vector<QueuedJob>& jobs);
 

@@ -331,8 +331,4 @@ Json read_metrics(const Path& folder, const std::string& cursor) {
           {"more", !lines.empty() && facts.bytes - start > kMetricsBytesAtOnce}};
 }
 
-std::string device_in_use(const Path& folder) {
-  return is_locked(folder / kRunLockFile) ? record_at(folder / kRunLockFile).device : "";
-}
-
 }  // namespace temper::web

@@ -21,7 +21,4 @@ QueuedJob resuming_job(const Workspace& workspace, const JobQueue& queue, const 
 // since, as by a resume, they start again and "reset" is true.
 Json read_metrics(const Path& folder, const std::string& cursor);
 
-// Where a process is training in `folder`, if one is and has said so.
-std::string device_in_use(const Path& folder);
-
 }  // namespace temper::web

@@ -7,7 +7,6 @@
 #include "checkpoints/adapter.h"
 #include "hub/http.h"
 #include "run/run_files.h"
-#include "run/run_record.h"
 #include "server/http/router.h"
 #include "server/request.h"
 #include "web/live_files.h"
@@ -18,9 +17,8 @@ namespace {
 constexpr const char* kUnloaded =
     "the model was unloaded to make room for other work; send the message again";
 
-// Sends `request` to our own child. A stream is passed on as it comes, and any other answer whole. False if
-// the child did not answer in full.
-bool pass_on(HttpRequest request, server::Exchange& exchange) {
+// Sends `request` to our own child. A stream is passed on as it comes, and any other answer whole.
+void pass_on(HttpRequest request, server::Exchange& exchange) {
   constexpr const char* kStream = "text/event-stream";
   bool streaming = false;
   std::string whole;
@@ -32,13 +30,8 @@ bool pass_on(HttpRequest request, server::Exchange& exchange) {
     if (!std::exchange(streaming, true)) exchange.begin_stream(kStream);
     exchange.write(bytes);
   };
-  try {
-    const int status = HttpClient().send(request).status;
-    if (!streaming) exchange.respond({.status = status, .body = whole});
-    return true;
-  } catch (const NetworkError&) {
-    return false;
-  }
+  const int status = HttpClient().send(request).status;
+  if (!streaming) exchange.respond({.status = status, .body = whole});
 }
 
 }  // namespace
@@ -101,9 +94,12 @@ void ChatHost::relay(const std::string& run, const std::string& adapter, const s
   const std::string body = exchange.read_body(server::kMaxBodyBytes);
   const std::shared_ptr<Session> session = session_for(run, adapter, device);
   const std::string url = session->await_url(cancel_check) + route;
-  if (!pass_on({.url = url, .token = session->key, .body = body, .local = true, .cancel_check = cancel_check},
-               exchange))
+  try {
+    pass_on({.url = url, .token = session->key, .body = body, .local = true, .cancel_check = cancel_check},
+            exchange);
+  } catch (const NetworkError&) {
     session->explain_end();
+  }
 }
 
 void ChatHost::unload(const std::string& device) {

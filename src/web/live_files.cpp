@@ -33,14 +33,6 @@ Json field_at(const Json& object, const char* pointer, bool (Json::*is)() const 
   return object.contains(at) && (object.at(at).*is)() ? object.at(at) : Json();
 }
 
-Json number_at(const Json& object, const char* pointer) {
-  return field_at(object, pointer, &Json::is_number);
-}
-
-Json string_at(const Json& object, const char* pointer) {
-  return field_at(object, pointer, &Json::is_string);
-}
-
 Path output_of(const Path& run) {
   return is_plain_file(run / kRunNewMetricsFile) ? run / kRunNewFolder : run;
 }

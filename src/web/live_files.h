@@ -16,8 +16,6 @@ RunRecord record_at(const Path& file);
 
 // The value at a JSON pointer. Null unless it is there and has the wanted type.
 Json field_at(const Json& object, const char* pointer, bool (Json::*is)() const noexcept);
-Json number_at(const Json& object, const char* pointer);
-Json string_at(const Json& object, const char* pointer);
 
 // Where the latest run in that folder saves its adapters, record and samples.
 Path output_of(const Path& run);

@@ -46,7 +46,7 @@ class NeedCheck {
 
   void check_key(const Path& user, const Json& object, const std::string& pointer,
                  std::string_view role) const {
-    if (const Json needed = string_at(object, pointer.c_str()); !needed.is_null())
+    if (const Json needed = field_at(object, pointer.c_str(), &Json::is_string); !needed.is_null())
       check(user, needed.get<std::string>(), role);
   }
 

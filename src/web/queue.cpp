@@ -114,7 +114,7 @@ Arguments JobQueue::arguments_of(const QueuedJob& job) const {
     refuse_if_needed(job.run + "/" + job.export_folder, "replaced");
     return export_arguments(workspace_, job.run, job.request, job.export_folder);
   }
-  Arguments arguments = train_arguments(workspace_, job.request);
+  Arguments arguments = recipe_arguments("train", workspace_, job.request);
   if (const std::string text = text_at(job.request, "template"); !text.empty())
     arguments.push_back(template_argument(workspace_, text));
   arguments.push_back("--output=" + workspace_.input(job.run));
@@ -158,7 +158,7 @@ void JobQueue::add_run(const std::string& run, const Json& recipe, const std::st
   for (Path above = folder.parent_path(); above != workspace_.root(); above = above.parent_path()) {
     if (is_run_folder(above)) fail("name: {} would be inside another run", quote(run));
   }
-  train_arguments(workspace_, recipe);
+  recipe_arguments("train", workspace_, recipe);
   edit([&](std::vector<QueuedJob>& jobs) {
     if (std::filesystem::exists(folder)) fail("name: {} exists already; choose another", quote(run));
     make_folders(folder);

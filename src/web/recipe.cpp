@@ -53,19 +53,6 @@ void add_flag(const Workspace& workspace, const Option& option, const Json& valu
   }
 }
 
-Arguments arguments_of(const char* command, const Workspace& workspace, const Json& recipe) {
-  Arguments arguments{command, naming("model", [&] { return workspace.model(text_at(recipe, "model")); }),
-                      naming("data", [&] { return workspace.input(text_at(recipe, "data")); })};
-  const Json options = recipe.value("options", Json::object());
-  if (!options.is_object()) fail("options: wanted an object");
-  for (const auto& [key, value] : options.items()) {
-    const Option* option = train_option_defaults().find(key);
-    if (option == nullptr || !option->is_on_page()) fail("the page has no option {}", quote(key));
-    if (arguments[0] == "train" || is_for_preview(key)) add_flag(workspace, *option, value, arguments);
-  }
-  return arguments;
-}
-
 std::string recorded_name(const Workspace& workspace, const std::string& path) {
   const std::optional<std::string> name = Path(path).is_absolute() ? workspace.name_of(path) : path;
   if (!name) fail("{} is outside the workspace", path);
@@ -95,8 +82,17 @@ TrainOptions options_to_resume(const RunRecord& record) {
 
 std::string text_at(const Json& object, const char* key) { return JsonFields(object, "").text(key, ""); }
 
-Arguments preview_arguments(const Workspace& workspace, const Json& recipe) {
-  return arguments_of("preview", workspace, recipe);
+Arguments recipe_arguments(const char* command, const Workspace& workspace, const Json& recipe) {
+  Arguments arguments{command, naming("model", [&] { return workspace.model(text_at(recipe, "model")); }),
+                      naming("data", [&] { return workspace.input(text_at(recipe, "data")); })};
+  const Json options = recipe.value("options", Json::object());
+  if (!options.is_object()) fail("options: wanted an object");
+  for (const auto& [key, value] : options.items()) {
+    const Option* option = train_option_defaults().find(key);
+    if (option == nullptr || !option->is_on_page()) fail("the page has no option {}", quote(key));
+    if (arguments[0] == "train" || is_for_preview(key)) add_flag(workspace, *option, value, arguments);
+  }
+  return arguments;
 }
 
 Json form_options() {
@@ -107,10 +103,6 @@ Json form_options() {
     options.back()["preview"] = is_for_preview(option.name);
   }
   return options;
-}
-
-Arguments train_arguments(const Workspace& workspace, const Json& recipe) {
-  return arguments_of("train", workspace, recipe);
 }
 
 Json recipe_of_record(const Workspace& workspace, const RunRecord& record) {

@@ -13,9 +13,9 @@ namespace temper::web {
 using Arguments = std::vector<std::string>;
 
 // A recipe is {"model": ..., "data": ..., "options": {"lr": "1e-3", "rslora": true, "sample-prompt": [...]}},
-// where the keys are long flags. A preview leaves out those that it has no use for.
-Arguments preview_arguments(const Workspace& workspace, const Json& recipe);
-Arguments train_arguments(const Workspace& workspace, const Json& recipe);  // without the output
+// where the keys are long flags. `command` is "train", whose output is not given here, or "preview", which
+// leaves out the options that it has no use for.
+Arguments recipe_arguments(const char* command, const Workspace& workspace, const Json& recipe);
 // The options that a recipe may have, as in `temper options --json`, and for each whether a `preview` uses
 // it.
 Json form_options();

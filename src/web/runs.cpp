@@ -130,7 +130,8 @@ class RunView {
     const std::string error = failure();
     // The adapter's record, even while another run is replacing it.
     const RunRecord tuned = record_at(folder_ / kRunRecordFile);
-    Json model = request.contains("model") ? string_at(request, "/model") : text_or_null(record_.base.model);
+    Json model = request.contains("model") ? field_at(request, "/model", &Json::is_string)
+                                           : text_or_null(record_.base.model);
     if (model.is_string() && model.get<std::string>().starts_with('/'))
       model = workspace_.name_of(model.get<std::string>()).value_or(model.get<std::string>());
     const int64_t logged = job_ != nullptr ? facts_of(queue_.log_of(*job_)).modified : 0;
@@ -141,9 +142,9 @@ class RunView {
             {"kind", record_.exists() ? Json(name_of(record_.kind)) : Json()},
             {"model", model},
             {"device", text_or_null(device())},
-            {"step", number_at(last_, "/step")},
+            {"step", field_at(last_, "/step", &Json::is_number)},
             {"steps", or_null(record_.options.steps)},
-            {"loss", number_at(last_, "/loss")},
+            {"loss", field_at(last_, "/loss", &Json::is_number)},
             {"has_adapter", is_plain_file(folder_ / kAdapterWeightsFile)},
             {"saved_step", saved_.result ? Json(saved_.result->steps) : Json()},
             {"replacing", output_of(folder_) != folder_},
@@ -165,7 +166,7 @@ class RunView {
                 {"log", nullptr},
                 {"can_delete", job_ != nullptr && job_->made_folder},
                 {"resume_problem", is_idle() && !saved_.finished ? problem_of([&] {
-                   train_arguments(workspace_, resuming_job().request);
+                   recipe_arguments("train", workspace_, resuming_job().request);
                  })
                                                                  : Json()},
                 {"check_problem",

@@ -322,7 +322,7 @@ class Site {
 
   // The command has read all of the data before its first line, and is ended after the last that is wanted.
   Json preview(Exchange& exchange) {
-    const Arguments arguments = preview_arguments(workspace_, read_object(exchange));
+    const Arguments arguments = recipe_arguments("preview", workspace_, read_object(exchange));
     const int64_t first = parse_count(query_value(exchange, "first")).value_or(0);
     const auto slot = take_slot(commands_);
     Child child(command_maker()(arguments, ""));
@@ -345,7 +345,7 @@ class Site {
 
   Json plan(Exchange& exchange) {
     const Json recipe = read_object(exchange);
-    Arguments arguments = train_arguments(workspace_, recipe);
+    Arguments arguments = recipe_arguments("train", workspace_, recipe);
     arguments.emplace_back("--dry-run");
     const std::string device = device_id(text_at(recipe, "device"), exchange);
     const auto slot = take_slot(commands_);

@@ -12,7 +12,6 @@
 #include "base/strings.h"
 #include "data/files/row_reader.h"
 #include "hub/http.h"
-#include "hub/names.h"
 #include "server/http/router.h"
 #include "web/catalogue.h"
 

@@ -1,6 +1,7 @@
 // Requests to the server.
 
 import { askForAccess, authorization } from "./access.js";
+import { problem, refresh } from "./dom.js";
 
 export const address = (path, query = {}) =>
   Object.keys(query).length ? `${path}?${new URLSearchParams(query)}` : path;
@@ -46,7 +47,9 @@ export const api = async (...args) => (await request(...args)).json();
 export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 // Calls `update` until the signal aborts, but not in a hidden tab. The result makes the next call come at once.
-export function poll(signal, milliseconds, update, showError) {
+// A failure shows in `errors`, in place of what was there.
+export function poll(signal, milliseconds, errors, update) {
+  const showError = (error) => refresh(errors, error?.message ?? null, () => error && problem(error));
   let wake = () => {};
   (async () => {
     while (!signal.aborted) {

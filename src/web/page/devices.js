@@ -1,5 +1,5 @@
 import { api, poll } from "./api.js";
-import { bytes, card, fill, h, heading, problem, refresh, svg, UNKNOWN, waiting } from "./dom.js";
+import { bytes, card, fill, h, heading, refresh, svg, UNKNOWN, waiting } from "./dom.js";
 
 const HISTORY = 60; // readings
 const histories = new Map();
@@ -64,29 +64,24 @@ export function showDevices(root, { signal }) {
   const [errors, list, unusable] = [h("div"), h("div.stack", waiting("Looking for devices…")), h("div")];
   fill(root, heading("Devices"), errors, list, unusable);
   histories.clear();
-  poll(
-    signal,
-    1000,
-    async () => {
-      const { devices, selected, problems } = await api("GET", "api/devices", { signal });
-      fill(
-        list,
-        devices.map((device) => deviceCard(device, device.id === selected)),
-      );
-      refresh(
-        unusable,
-        problems,
-        () =>
-          Object.keys(problems).length > 0 &&
-          card(
-            "Not in use",
-            h(
-              "dl.reasons",
-              Object.entries(problems).map(([name, why]) => [h("dt", h("code", name)), h("dd", why)]),
-            ),
+  poll(signal, 1000, errors, async () => {
+    const { devices, selected, problems } = await api("GET", "api/devices", { signal });
+    fill(
+      list,
+      devices.map((device) => deviceCard(device, device.id === selected)),
+    );
+    refresh(
+      unusable,
+      problems,
+      () =>
+        Object.keys(problems).length > 0 &&
+        card(
+          "Not in use",
+          h(
+            "dl.reasons",
+            Object.entries(problems).map(([name, why]) => [h("dt", h("code", name)), h("dd", why)]),
           ),
-      );
-    },
-    (error) => refresh(errors, error?.message ?? null, () => error && problem(error)),
-  );
+        ),
+    );
+  });
 }

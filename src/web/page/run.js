@@ -161,14 +161,8 @@ function buttons(run, errors, change) {
 export function showRun(root, { signal, about: server, run: name }) {
   const query = { run: name };
   const [state, actions, subtitle] = [h("span", { role: "status" }), h("div.actions"), h("p.note")];
-  const [errors, refused, notices, numbers, about, files] = [
-    h("div"),
-    h("div"),
-    h("div"),
-    h("dl.figures"),
-    h("div"),
-    h("div"),
-  ];
+  const [errors, refused, notices] = [h("div", waiting("Reading the run…")), h("div"), h("div")];
+  const [numbers, about, files] = [h("dl.figures"), h("div"), h("div")];
   const [lossChart, speedChart] = [new Chart("Loss"), new Chart("Speed", { fromZero: true })];
   const log = h("pre.log", { tabindex: 0, role: "region", "aria-label": "The log's text" });
   const samples = samplePanel(name);
@@ -182,16 +176,7 @@ export function showRun(root, { signal, about: server, run: name }) {
     card("Log", log),
     h("div.pair", exports.element, h("div.stack", about, files)),
   );
-  const loading = waiting("Reading the run…");
-  fill(
-    root,
-    h("div.title", heading(name, state, actions), subtitle),
-    errors,
-    refused,
-    notices,
-    loading,
-    body,
-  );
+  fill(root, h("div.title", heading(name, state, actions), subtitle), errors, refused, notices, body);
 
   let stopAsked = false; // the server keeps that only for runs that it started
   const change = (verb) => async () => {
@@ -230,75 +215,67 @@ export function showRun(root, { signal, about: server, run: name }) {
       );
   }
 
-  const updateNow = poll(
-    signal,
-    1000,
-    async () => {
-      const run = await api("GET", "api/run", { query, signal });
-      for (let more = true; more; ) {
-        const part = await api("GET", "api/run/metrics", { query: { ...query, cursor }, signal });
-        metrics = (part.reset ? [] : metrics).concat(parsedLines(part.lines));
-        ({ cursor, more } = part);
-      }
-      if (metrics.length > 0) Object.assign(run, { step: metrics.at(-1).step, loss: metrics.at(-1).loss });
-      stopAsked &&= isActive(run);
-      if (stopAsked && run.state === "running") run.state = "stopping";
-      const held = heldOutLosses(run);
-      const notes = isActive(run) ? [] : [unfinishedNote(run), preferenceNote(run)].filter(Boolean);
-      body.hidden = false;
-      refresh(state, run.state, () => badge(run.state));
-      refresh(subtitle, [run.model, run.device], () => [run.model, run.device].filter(Boolean).join(" on "));
-      refresh(
-        actions,
-        [run.state, run.has_adapter, run.adapters, run.kind, run.resume_problem, run.can_delete],
-        () => buttons(run, refused, change),
-      );
-      refresh(notices, [run.error, run.resume_problem, notes], () => [
-        run.error && problem(`The run failed: ${run.error}`),
-        notes.map((note) => h("p.warning", note)),
-        run.resume_problem &&
-          h(
-            "p.warning",
-            `It cannot be resumed from here, since ${run.resume_problem}. Give its command again with --resume.`,
-          ),
-      ]);
-      refresh(numbers, [run.state, run.position, run.steps, cursor, held], () => figures(run, metrics, held));
-      if (drawn !== (drawn = JSON.stringify([cursor, run.steps, held]))) draw(run, held);
+  const updateNow = poll(signal, 1000, errors, async () => {
+    const run = await api("GET", "api/run", { query, signal });
+    for (let more = true; more; ) {
+      const part = await api("GET", "api/run/metrics", { query: { ...query, cursor }, signal });
+      metrics = (part.reset ? [] : metrics).concat(parsedLines(part.lines));
+      ({ cursor, more } = part);
+    }
+    if (metrics.length > 0) Object.assign(run, { step: metrics.at(-1).step, loss: metrics.at(-1).loss });
+    stopAsked &&= isActive(run);
+    if (stopAsked && run.state === "running") run.state = "stopping";
+    const held = heldOutLosses(run);
+    const notes = isActive(run) ? [] : [unfinishedNote(run), preferenceNote(run)].filter(Boolean);
+    body.hidden = false;
+    refresh(state, run.state, () => badge(run.state));
+    refresh(subtitle, [run.model, run.device], () => [run.model, run.device].filter(Boolean).join(" on "));
+    refresh(
+      actions,
+      [run.state, run.has_adapter, run.adapters, run.kind, run.resume_problem, run.can_delete],
+      () => buttons(run, refused, change),
+    );
+    refresh(notices, [run.error, run.resume_problem, notes], () => [
+      run.error && problem(`The run failed: ${run.error}`),
+      notes.map((note) => h("p.warning", note)),
+      run.resume_problem &&
+        h(
+          "p.warning",
+          `It cannot be resumed from here, since ${run.resume_problem}. Give its command again with --resume.`,
+        ),
+    ]);
+    refresh(numbers, [run.state, run.position, run.steps, cursor, held], () => figures(run, metrics, held));
+    if (drawn !== (drawn = JSON.stringify([cursor, run.steps, held]))) draw(run, held);
 
-      const following = log.scrollTop + log.clientHeight >= log.scrollHeight - 8;
-      refresh(log, run.log, () =>
-        run.log === null
-          ? "This run was started elsewhere, which is where its log went."
-          : run.log || "Nothing yet.",
-      );
-      if (following) log.scrollTop = log.scrollHeight;
-      samples.show(run.samples);
-      exports.show(run);
-      refresh(about, [run.options, run.result], () => settings(run));
-      const listed = isActive(run) ? [] : run.files;
-      refresh(
-        files,
-        listed,
-        () =>
-          listed.length > 0 &&
-          card(
-            "Files",
-            h(
-              "ul.files",
-              listed.map((file) =>
-                h(
-                  "li",
-                  action(file.name, refused, () => download(name, file.name), { class: "link" }),
-                  h("small", bytes(file.bytes)),
-                ),
+    const following = log.scrollTop + log.clientHeight >= log.scrollHeight - 8;
+    refresh(log, run.log, () =>
+      run.log === null
+        ? "This run was started elsewhere, which is where its log went."
+        : run.log || "Nothing yet.",
+    );
+    if (following) log.scrollTop = log.scrollHeight;
+    samples.show(run.samples);
+    exports.show(run);
+    refresh(about, [run.options, run.result], () => settings(run));
+    const listed = isActive(run) ? [] : run.files;
+    refresh(
+      files,
+      listed,
+      () =>
+        listed.length > 0 &&
+        card(
+          "Files",
+          h(
+            "ul.files",
+            listed.map((file) =>
+              h(
+                "li",
+                action(file.name, refused, () => download(name, file.name), { class: "link" }),
+                h("small", bytes(file.bytes)),
               ),
             ),
           ),
-      );
-    },
-    (error) => {
-      loading.remove();
-      refresh(errors, error?.message ?? null, () => error && problem(error));
-    },
-  );
+        ),
+    );
+  });
 }

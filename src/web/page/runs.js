@@ -1,7 +1,7 @@
 // The list of runs.
 
 import { api, poll } from "./api.js";
-import { badge, count, empty, fill, h, heading, loss, problem, refresh, UNKNOWN, waiting } from "./dom.js";
+import { badge, count, empty, fill, h, heading, loss, refresh, UNKNOWN, waiting } from "./dom.js";
 
 export const linkTo = (view, name) => `#/${view}?${new URLSearchParams({ name })}`;
 export const isActive = (run) => ["running", "stopping", "queued"].includes(run.state);
@@ -69,41 +69,36 @@ function table(title, runs) {
 export function showRuns(root, { signal, about }) {
   const [errors, list] = [h("div"), h("div.stack", waiting("Looking for runs…"))];
   fill(root, heading("Runs", h("a.button.primary", { href: "#/new" }, "New run")), errors, list);
-  poll(
-    signal,
-    1500,
-    async () => {
-      const found = await api("GET", "api/runs", { signal });
-      const active = found.runs
-        .filter(isActive)
-        .sort((a, b) => (a.position ?? 0) - (b.position ?? 0) || a.name.localeCompare(b.name));
-      refresh(list, found, () => [
-        table("Queue", active),
-        table(
-          "Earlier runs",
-          found.runs.filter((run) => !isActive(run)),
-        ),
-        found.runs.length === 0 &&
-          empty(
-            "No runs yet",
-            h(
-              "p",
-              h("a", { href: "#/new", "data-key": "" }, "Fine-tune a model"),
-              " on your own rows or images.",
-            ),
-            h(
-              "p",
-              "Runs that ",
-              h("code", "temper train"),
-              " writes under ",
-              h("code", about.workspace),
-              " appear here too.",
-            ),
+  poll(signal, 1500, errors, async () => {
+    const found = await api("GET", "api/runs", { signal });
+    const active = found.runs
+      .filter(isActive)
+      .sort((a, b) => (a.position ?? 0) - (b.position ?? 0) || a.name.localeCompare(b.name));
+    refresh(list, found, () => [
+      table("Queue", active),
+      table(
+        "Earlier runs",
+        found.runs.filter((run) => !isActive(run)),
+      ),
+      found.runs.length === 0 &&
+        empty(
+          "No runs yet",
+          h(
+            "p",
+            h("a", { href: "#/new", "data-key": "" }, "Fine-tune a model"),
+            " on your own rows or images.",
           ),
-        found.cut_short &&
-          h("p.warning", "The workspace has too many files to search, so some runs may be missing."),
-      ]);
-    },
-    (error) => refresh(errors, error?.message ?? null, () => error && problem(error)),
-  );
+          h(
+            "p",
+            "Runs that ",
+            h("code", "temper train"),
+            " writes under ",
+            h("code", about.workspace),
+            " appear here too.",
+          ),
+        ),
+      found.cut_short &&
+        h("p.warning", "The workspace has too many files to search, so some runs may be missing."),
+    ]);
+  });
 }

@@ -98,6 +98,13 @@ export function action(label, errors, act, attributes = {}) {
   return button;
 }
 
+// Each file's name is a button that calls `get` with it. `place` tells its data-key from those of other lists.
+export function fileList(files, errors, get, place = "") {
+  const link = (name) => action(name, errors, () => get(name), { class: "link", "data-key": place + name });
+  const item = (file) => h("li", link(file.name), h("small", bytes(file.bytes)));
+  return h("ul.files", files.map(item));
+}
+
 export const UNKNOWN = "–";
 export const count = (value) => (value == null ? UNKNOWN : Math.round(value).toLocaleString("en"));
 export const loss = (value) => (value == null ? UNKNOWN : value.toFixed(4));

@@ -5,9 +5,9 @@ import { api, download } from "./api.js";
 import {
   action,
   badge,
-  bytes,
   card,
   field,
+  fileList,
   fill,
   h,
   logLines,
@@ -70,8 +70,7 @@ export function exportPanel(name, types, changed) {
   );
 
   function item({ folder, state, result, error, log, outdated, files }) {
-    const button = (label, act, attributes) =>
-      action(label, errors, act, { "data-key": `${folder}/${label}`, ...attributes });
+    const button = (label, act) => action(label, errors, act, { "data-key": `${folder}/${label}` });
     const title = folder.replace("exports/", "");
     return h(
       "li",
@@ -94,16 +93,7 @@ export function exportPanel(name, types, changed) {
       measured(result),
       logLines(log.filter(({ level }) => level === "warning")),
       state === "finished" &&
-        h(
-          "ul.files",
-          files.map((file) =>
-            h(
-              "li",
-              button(file.name, () => download(name, `${folder}/${file.name}`), { class: "link" }),
-              h("small", bytes(file.bytes)),
-            ),
-          ),
-        ),
+        fileList(files, errors, (file) => download(name, `${folder}/${file}`), `${folder}/`),
     );
   }
 

@@ -91,14 +91,12 @@ export function planOf({ plan, quantised }, device) {
     ),
     quantised &&
       h("p.warning", "The base does not fit as it is stored, so this run keeps it in 4 bits (NF4)."),
-    facts(
-      [
-        ["Tokens in a pass", count(plan.micro_batch_tokens)],
-        ["Recomputed layers", plan.recomputed_layers],
-        plan.streamed_layers > 0 && ["Streamed layers", plan.streamed_layers],
-        plan.bytes.host > 0 && ["On the host", bytes(plan.bytes.host)],
-      ].filter(Boolean),
-    ),
+    facts([
+      ["Tokens in a pass", count(plan.micro_batch_tokens)],
+      ["Recomputed layers", plan.recomputed_layers],
+      plan.streamed_layers > 0 && ["Streamed layers", plan.streamed_layers],
+      plan.bytes.host > 0 && ["On the host", bytes(plan.bytes.host)],
+    ]),
     logLines(plan.log.filter(({ event }) => !event)), // the events, device and plan, are shown above
   ];
 }

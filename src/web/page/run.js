@@ -11,6 +11,7 @@ import {
   count,
   duration,
   facts,
+  fileList,
   fill,
   h,
   heading,
@@ -201,18 +202,11 @@ export function showRun(root, { signal, about: server, run: name }) {
       run.steps,
       loss,
     );
-    if (run.kind === "image")
-      speedChart.show(
-        withMean(series((line) => 60 / secondsOf(line))),
-        run.steps,
-        (value) => `${value.toFixed(1)} steps/min`,
-      );
-    else
-      speedChart.show(
-        withMean(series((line) => line.tokens_per_s)),
-        run.steps,
-        (value) => `${count(value)} tokens/s`,
-      );
+    const [speed, format] =
+      run.kind === "image"
+        ? [(line) => 60 / secondsOf(line), (value) => `${value.toFixed(1)} steps/min`]
+        : [(line) => line.tokens_per_s, (value) => `${count(value)} tokens/s`];
+    speedChart.show(withMean(series(speed)), run.steps, format);
   }
 
   const updateNow = poll(signal, 1000, errors, async () => {
@@ -258,24 +252,7 @@ export function showRun(root, { signal, about: server, run: name }) {
     exports.show(run);
     refresh(about, [run.options, run.result], () => settings(run));
     const listed = isActive(run) ? [] : run.files;
-    refresh(
-      files,
-      listed,
-      () =>
-        listed.length > 0 &&
-        card(
-          "Files",
-          h(
-            "ul.files",
-            listed.map((file) =>
-              h(
-                "li",
-                action(file.name, refused, () => download(name, file.name), { class: "link" }),
-                h("small", bytes(file.bytes)),
-              ),
-            ),
-          ),
-        ),
-    );
+    const get = (file) => download(name, file);
+    refresh(files, listed, () => listed.length > 0 && card("Files", fileList(listed, refused, get)));
   });
 }

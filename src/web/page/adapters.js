@@ -9,14 +9,16 @@ export const adapterOptions = (run) =>
     `${name === "best" ? "Best" : "Last"}${index === 0 ? " (default)" : ""}: step ${count(step)}, held-out loss ${loss(held)}`,
   ]);
 
-export const preferenceNote = (run) =>
+const preferenceNote = (run) =>
   run.adapters[0]?.name === "best" &&
   `The last adapter is clearly worse on the held-out rows, so “${run.name}” means the best, of step ${count(run.adapters[0].step)}.`;
 
-export function unfinishedNote(run) {
+function unfinishedNote(run) {
   if (!run.has_adapter || run.state === "finished") return null;
   if (run.replacing)
     return "This run is unfinished. Until it is done, chats, exports and downloads get the run that it overwrites.";
   const saved = `: its last adapter is that of step ${count(run.saved_step)} of ${count(run.steps)}`;
   return `This run is unfinished${run.saved_step == null ? "" : saved}.`;
 }
+
+export const adapterNotes = (run) => [unfinishedNote(run), preferenceNote(run)].filter(Boolean);

@@ -1,6 +1,6 @@
 // A base model and its tune, answering the same messages. Each has its own conversation.
 
-import { adapterOptions, preferenceNote, unfinishedNote } from "./adapters.js";
+import { adapterNotes, adapterOptions } from "./adapters.js";
 import { api, request } from "./api.js";
 import { empty, field, fill, h, heading, optionsOf, problem } from "./dom.js";
 
@@ -66,11 +66,8 @@ class Pane {
     };
     let [ending, tokens] = ["", 0];
     try {
-      const response = await request("POST", `${source.prefix}v1/${raw ? "" : "chat/"}completions`, {
-        query: source.query && { ...source.query, ...query },
-        body,
-        signal,
-      });
+      const path = `${source.run ? "api/run/" : ""}v1/${raw ? "" : "chat/"}completions`;
+      const response = await request("POST", path, { query, body, signal });
       source.loaded = true;
       fill(status, "Answering…");
       for await (const {
@@ -107,8 +104,6 @@ async function findSources(about, signal) {
     .filter((run) => run.has_adapter && run.kind !== "image")
     .map((run) => ({
       label: run.name,
-      prefix: "api/run/",
-      query: { run: run.name },
       raw: !run.has_template,
       run,
       system: run.system,
@@ -122,7 +117,6 @@ async function findSources(about, signal) {
   const tunes = served.filter((each) => each !== base);
   const own = (id, panes) => ({
     label: `${id} (served)`,
-    prefix: "",
     raw: !about.served_has_template,
     loaded: true,
     system: about.served_systems[id],
@@ -162,10 +156,8 @@ export async function showChat(root, { signal, about, run }) {
     { onchange: restart },
     optionsOf(sources.map(({ label }, index) => [index, label])),
   );
-  choice.value = Math.max(
-    0,
-    sources.findIndex((source) => source.query?.run === run),
-  );
+  const wanted = sources.findIndex((source) => source.run?.name === run);
+  choice.value = Math.max(0, wanted);
   const device = h("select", optionsOf(devices.map(({ id }) => id)));
   device.value = selected;
   const deviceField = field("Device", device);
@@ -200,11 +192,7 @@ export async function showChat(root, { signal, about, run }) {
     deviceField.hidden = devices.length < 2 || !source.run;
     fill(adapter, source.run && optionsOf(adapterOptions(source.run)));
     adapterField.hidden = adapter.length === 0;
-    const notes = source.run ? [unfinishedNote(source.run), preferenceNote(source.run)] : [];
-    fill(
-      notices,
-      notes.map((note) => note && h("p.warning", note)),
-    );
+    fill(notices, source.run && adapterNotes(source.run).map((note) => h("p.warning", note)));
     Object.assign(system, { placeholder: source.system || "None", rows: source.system ? 2 : 1 });
     fill(systemHint, source.system && "Left empty, it is the tune's own, shown here, for the base too.");
     raw.checked = source.raw;
@@ -227,13 +215,11 @@ export async function showChat(root, { signal, about, run }) {
       max_tokens: chosen(limit) ?? (raw.checked ? RAW_TOKENS : undefined),
       seed: Math.floor(Math.random() * 2 ** 31),
     };
-    const query = { device: device.value, adapter: adapter.value };
+    const source = sources[choice.value];
+    const query = source.run && { run: source.run.name, device: device.value, adapter: adapter.value };
     const settings = { raw: raw.checked, typed: system.value.trim(), sampling, query };
-    await Promise.all(
-      panes.map((pane) =>
-        pane.answer(sources[choice.value], text, settings, AbortSignal.any([signal, answering.signal])),
-      ),
-    );
+    const stopped = AbortSignal.any([signal, answering.signal]);
+    await Promise.all(panes.map((pane) => pane.answer(source, text, settings, stopped)));
     answering = null;
     fill(send, "Send");
   }
@@ -267,8 +253,7 @@ export async function showChat(root, { signal, about, run }) {
     event.preventDefault();
     if (!answering) form.requestSubmit();
   });
-  if (run && !sources.some((source) => source.query?.run === run))
-    root.append(problem(`${run} has no adapter to talk to.`));
+  if (run && wanted < 0) root.append(problem(`${run} has no adapter to talk to.`));
   root.append(form);
   restart();
 }

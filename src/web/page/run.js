@@ -1,6 +1,6 @@
 // One run: its charts, log, samples and files.
 
-import { preferenceNote, unfinishedNote } from "./adapters.js";
+import { adapterNotes } from "./adapters.js";
 import { api, download, loadImage, poll } from "./api.js";
 import { Chart, smoothed } from "./chart.js";
 import {
@@ -220,7 +220,7 @@ export function showRun(root, { signal, about: server, run: name }) {
     stopAsked &&= isActive(run);
     if (stopAsked && run.state === "running") run.state = "stopping";
     const held = heldOutLosses(run);
-    const notes = isActive(run) ? [] : [unfinishedNote(run), preferenceNote(run)].filter(Boolean);
+    const notes = isActive(run) ? [] : adapterNotes(run);
     body.hidden = false;
     refresh(state, run.state, () => badge(run.state));
     refresh(subtitle, [run.model, run.device], () => [run.model, run.device].filter(Boolean).join(" on "));

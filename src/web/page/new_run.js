@@ -20,6 +20,11 @@ import { makePlan, planOf, previewOf } from "./preview.js";
 import { isActive, linkTo } from "./runs.js";
 import { freeName, upload } from "./upload.js";
 
+const MUST_WAIT =
+  "Another run has this device, so this one will wait in the queue. It plans again when it starts, for what is free then.";
+const NO_ROOM_BESIDE =
+  "This does not fit beside the run that is under way. If it will not fit alone either, choose fewer bits for the base weights.";
+
 let draft = null; // what the form held when the user left it for another view
 
 // An upload goes on when the user leaves for another view.
@@ -83,10 +88,11 @@ function uploader(kindOf, uploaded) {
   return [zone, status];
 }
 
-// Shows in `element` what `load` gives for the latest key. Earlier requests are abandoned.
-function follower(element, signal, explain) {
+// Shows in `element` what `load` gives for the latest key. Earlier requests are abandoned. The text `busy` shows
+// meanwhile, and `idle` while there is nothing to load.
+function follower(element, signal, explain, { busy, idle }) {
   let [current, result, leave] = [null, null, new AbortController()];
-  return (key, message, load) => {
+  return (key, load) => {
     if (current === JSON.stringify(key)) return result;
     current = JSON.stringify(key);
     leave.abort();
@@ -98,7 +104,7 @@ function follower(element, signal, explain) {
     };
     // Pressing a button below ends a field's editing. If the button then moved, the click would miss it.
     const { height } = element.getBoundingClientRect();
-    show(load ? waiting(message) : h("p.note", message));
+    show(load ? waiting(busy) : h("p.note", idle));
     if (load) element.style.minHeight = `${height}px`;
     result = load?.(AbortSignal.any([signal, own.signal]), show).catch((error) => ({ error }));
     result?.then(({ error }) => {
@@ -180,7 +186,36 @@ export async function showNewRun(root, { signal }) {
     options.showFor(kind);
   }
 
-  const [followPreview, followPlan] = [preview, plan].map((each) => follower(each, signal, options.explain));
+  const followPreview = follower(preview, signal, options.explain, {
+    busy: "Reading the data. A model's tokenizer is downloaded the first time…",
+    idle: "Choose or upload data to see it as the model will.",
+  });
+  const followPlan = follower(plan, signal, options.explain, {
+    busy: "Planning…",
+    idle: "The plan follows from the model, the data and the device.",
+  });
+
+  const previewLoader = (recipe) => async (own, show) => {
+    async function turnTo(first) {
+      const page = await api("POST", "api/preview", { query: { first }, body: recipe, signal: own });
+      show(previewOf(page, recipe.data, first, turnTo));
+    }
+    await turnTo(0);
+    return {};
+  };
+
+  const planLoader = (recipe, previewed) => async (own, show) => {
+    const [made, { error }] = await Promise.all([makePlan(recipe, own), previewed]);
+    if (error) throw new Error("There is no plan until the preview works.");
+    const busy = (await get("api/runs")).runs.some((run) => isActive(run) && run.device === recipe.device);
+    const turn = busy && h("p.note", MUST_WAIT);
+    // The memory that is free beside a running job says little of what this run will have.
+    const deferred = busy && (made.quantised || made.error?.code === "out_of_memory");
+    if (deferred) show(h("p.warning", NO_ROOM_BESIDE), turn);
+    else if (made.plan) show(planOf(made, chosenDevice()), turn);
+    return deferred ? { options: recipe.options } : made;
+  };
+
   function update() {
     const recipe = recipeOf();
     const stem = recipe.data
@@ -200,58 +235,8 @@ export async function showNewRun(root, { signal }) {
     );
     const ready = recipe.model !== "" && recipe.data !== "";
     const reading = choices.options.filter((each) => each.preview).map(({ name }) => recipe.options[name]);
-    const rows = followPreview(
-      [recipe.model, recipe.data, reading],
-      ready
-        ? "Reading the data. A model's tokenizer is downloaded the first time…"
-        : "Choose or upload data to see it as the model will.",
-      ready
-        ? async (own, show) => {
-            const turnTo = async (first) =>
-              show(
-                previewOf(
-                  await api("POST", "api/preview", { query: { first }, body: recipe, signal: own }),
-                  recipe.data,
-                  first,
-                  turnTo,
-                ),
-              );
-            await turnTo(0);
-            return {};
-          }
-        : null,
-    );
-    return followPlan(
-      recipe,
-      ready ? "Planning…" : "The plan follows from the model, the data and the device.",
-      ready
-        ? async (own, show) => {
-            const [made, { error }] = await Promise.all([makePlan(recipe, own), rows]);
-            if (error) throw new Error("There is no plan until the preview works.");
-            const busy = (await get("api/runs")).runs.some(
-              (run) => isActive(run) && run.device === recipe.device,
-            );
-            const turn =
-              busy &&
-              h(
-                "p.note",
-                "Another run has this device, so this one will wait in the queue. It plans again when it starts, for what is free then.",
-              );
-            // The memory that is free beside a running job says little of what this run will have.
-            const deferred = busy && (made.quantised || made.error?.code === "out_of_memory");
-            if (deferred)
-              show(
-                h(
-                  "p.warning",
-                  "This does not fit beside the run that is under way. If it will not fit alone either, choose fewer bits for the base weights.",
-                ),
-                turn,
-              );
-            else if (made.plan) show(planOf(made, chosenDevice()), turn);
-            return deferred ? { options: recipe.options } : made;
-          }
-        : null,
-    );
+    const rows = followPreview([recipe.model, recipe.data, reading], ready ? previewLoader(recipe) : null);
+    return followPlan(recipe, ready ? planLoader(recipe, rows) : null);
   }
 
   let started = false;

@@ -209,8 +209,9 @@ void find_cached_groups(const ops::CachedAttention& op, std::vector<AttentionGro
       fail("cached_attention: wanted a range of the {} keys that is not empty, got [{}, {}) for query {}",
            op.keys.rows, keys.begin, keys.end, query);
     }
+    // Any run of a group's queries may be attended by itself, so neither bound may fall within it.
     const auto continues = [&](const AttentionGroup& group) {
-      return group.queries.size() < most_queries && keys.begin >= group.keys.begin &&
+      return group.queries.size() < most_queries && keys.begin >= keys_of(op, {query - 1, query}).begin &&
              keys.begin < group.keys.end && keys.end >= group.keys.end;
     };
     if (groups.empty() || !continues(groups.back())) groups.push_back({{query, query}, keys});

@@ -17,8 +17,7 @@ FUNCTION Activated times_sigmoid(float g, float z, float rate) {
   const float odds = power_of_two(-maximum(z * LOG2_E, -124.0F));  // (1 - s) / s
   const float s = reciprocal(1.0F + odds);
   const float value = g * s;
-  const Activated result = {value, s, 1.0F + value * odds * rate};
-  return result;
+  return {value, s, 1.0F + value * odds * rate};
 }
 
 // g * Phi(g), whose derivative is Phi(g) + g * phi(g). With t = 1 / (1 + 0.3 |g|), the normal distribution's
@@ -34,8 +33,7 @@ FUNCTION Activated exact_gelu(float g) {
   const float bell = power_of_two(-0.5F * LOG2_E * distance * distance);
   const float tail = bell * polynomial;
   const float below = g < 0.0F ? tail : 1.0F - tail;
-  const Activated result = {g * below, below + 0.3989422804F * bell * g, 1.0F};
-  return result;
+  return {g * below, below + 0.3989422804F * bell * g, 1.0F};
 }
 
 template <int kKind>

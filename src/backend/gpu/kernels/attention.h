@@ -62,8 +62,7 @@ struct Head {
 };
 
 FUNCTION Head head_of(DEVICE const bf16* matrix, long stride, int head, int first_row, int end_row) {
-  const Head view = {matrix + first_row * stride + long(head) * HEAD_SIZE, stride, end_row - first_row};
-  return view;
+  return {matrix + first_row * stride + long(head) * HEAD_SIZE, stride, end_row - first_row};
 }
 
 FUNCTION TileC load_head_tile(Head head, int tile, int lane) {
@@ -193,15 +192,14 @@ FUNCTION void advance(Thread t, GROUP Shared& shared, LOCAL const Stream& from, 
 
 FUNCTION Stream stream_of_keys(Thread t, Params p, DEVICE const bf16* k, DEVICE const bf16* v, Span span) {
   const int head = t.group_y / p.heads_per_kv_head;
-  const Stream stream = {head_of(k, p.k_stride, head, span.begin, span.end),
-                         head_of(v, p.v_stride, head, span.begin, span.end),
-                         nullptr,
-                         nullptr,
-                         0,
-                         span.begin,
-                         ceil_div(span.end - span.begin, STEP),
-                         1};
-  return stream;
+  return {head_of(k, p.k_stride, head, span.begin, span.end),
+          head_of(v, p.v_stride, head, span.begin, span.end),
+          nullptr,
+          nullptr,
+          0,
+          span.begin,
+          ceil_div(span.end - span.begin, STEP),
+          1};
 }
 
 // scores += left streamed^T, over 16 columns

@@ -52,9 +52,8 @@ template <int kCols>
 FUNCTION Source source_of(Thread t, DEVICE const bf16* from, long stride, int rows, int cols) {
   const int row = row_in_round<kCols>(t);
   const int col = column_in_round<kCols>(t);
-  const Source source = {reinterpret_cast<DEVICE const unsigned char*>(from + row * stride + col),
-                         THREADS / (kCols / 8) * stride * 2, col < cols ? rows - row : 0};
-  return source;
+  return {reinterpret_cast<DEVICE const unsigned char*>(from + row * stride + col),
+          THREADS / (kCols / 8) * stride * 2, col < cols ? rows - row : 0};
 }
 
 // One of kParts parts of copy_block.

@@ -40,8 +40,7 @@ struct Codes {
 };
 
 FUNCTION CodePlace code_place(CodesParams p, int row, int col) {
-  const CodePlace place = {unsigned((row * p.row_length + col) >> 3), unsigned(row)};
-  return place;
+  return {unsigned((row * p.row_length + col) >> 3), unsigned(row)};
 }
 
 // at.vec is a multiple of kVecs, which divides 8.

@@ -21,8 +21,7 @@ struct Thread {
 };
 
 FUNCTION Thread make_thread(unsigned index, unsigned x, unsigned y, unsigned z) {
-  const Thread t = {int(index), int(index % WAVE), int(index / WAVE), int(x), int(y), int(z)};
-  return t;
+  return {int(index), int(index % WAVE), int(index / WAVE), int(x), int(y), int(z)};
 }
 
 FUNCTION int smaller(int a, int b) { return a < b ? a : b; }
@@ -85,10 +84,7 @@ FUNCTION float load_one(DEVICE const bf16* from) { return low_half(*from); }
 FUNCTION void store_one(DEVICE float* to, float value) { *to = value; }
 FUNCTION void store_one(DEVICE bf16* to, float value) { *to = bf16(pack_bf16(value, 0.0F)); }
 
-FUNCTION Chunk empty_chunk() {
-  const Chunk chunk = {{0U, 0U, 0U, 0U}};
-  return chunk;
-}
+FUNCTION Chunk empty_chunk() { return {{0U, 0U, 0U, 0U}}; }
 
 // The first `count` of eight values, then zeros. `from` needs no alignment.
 FUNCTION Chunk load_ragged_chunk(DEVICE const bf16* from, int count) {
@@ -218,8 +214,7 @@ FUNCTION long index_in_grid(Thread t) { return long(t.group_x) * THREADS + t.ind
 FUNCTION Place place_of_vec(Thread t, long cols) {
   const long vecs = (cols + 7) / 8;
   const long col = index_in_grid(t) % vecs * 8;
-  const Place place = {index_in_grid(t) / vecs, col, cols - col};
-  return place;
+  return {index_in_grid(t) / vecs, col, cols - col};
 }
 
 // Group memory for the reductions below. Every thread of the group calls them, and all get the same bits.

@@ -76,10 +76,7 @@ FUNCTION TwoChunks fetch_part(DEVICE const bf16* head, LOCAL const HeadPart& par
   return chunks;
 }
 
-FUNCTION TwoVecs to_vecs(TwoChunks chunks) {
-  const TwoVecs vecs = {{to_vec(chunks.of[0]), to_vec(chunks.of[1])}};
-  return vecs;
-}
+FUNCTION TwoVecs to_vecs(TwoChunks chunks) { return {{to_vec(chunks.of[0]), to_vec(chunks.of[1])}}; }
 
 FUNCTION void store_part(DEVICE bf16* head, LOCAL const HeadPart& part, LOCAL const TwoVecs& vecs) {
   UNROLL for (int i = 0; i < 2; ++i) store_vec(head + part.col[i], vecs.of[i], part.count[i]);

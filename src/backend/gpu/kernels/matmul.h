@@ -67,15 +67,14 @@ struct Product {
 
 FUNCTION Product product_at(DEVICE const bf16* a, long a_stride, DEVICE const bf16* b, long b_stride, int k,
                             bool quantized, int row, int col) {
-  const Product product = {a + (A_K_FIRST ? row : row * a_stride),
-                           quantized ? b : b + (B_K_FIRST ? col : col * b_stride),
-                           a_stride,
-                           b_stride,
-                           k,
-                           quantized,
-                           B_K_FIRST ? 0 : col,
-                           B_K_FIRST ? col : 0};
-  return product;
+  return {a + (A_K_FIRST ? row : row * a_stride),
+          quantized ? b : b + (B_K_FIRST ? col : col * b_stride),
+          a_stride,
+          b_stride,
+          k,
+          quantized,
+          B_K_FIRST ? 0 : col,
+          B_K_FIRST ? col : 0};
 }
 
 FUNCTION Product skip(Product product, int k) {

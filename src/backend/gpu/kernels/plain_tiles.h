@@ -51,13 +51,11 @@ FUNCTION TileA load_a_km(GROUP const bf16* from, int stride, int lane) {
 }
 
 FUNCTION TileB load_b_nk(GROUP const bf16* from, int stride, int lane) {
-  const TileB b = {from + column_of(lane, 0) * stride, stride, false};
-  return b;
+  return {from + column_of(lane, 0) * stride, stride, false};
 }
 
 FUNCTION TileB load_b_kn(GROUP const bf16* from, int stride, int lane) {
-  const TileB b = {from + column_of(lane, 0), stride, true};
-  return b;
+  return {from + column_of(lane, 0), stride, true};
 }
 
 // Each round joins the lane's columns with those of the lane that holds the neighbouring ones.

@@ -92,9 +92,8 @@ FUNCTION float activate(float g, int kind) {
 FUNCTION Work work_of(Thread t, Params p, DEVICE const bf16* x, DEVICE const unsigned char* weight_0,
                       DEVICE const unsigned char* weight_1, DEVICE const unsigned char* weight_2) {
   const Task task = task_of(t, p);
-  const Work work = {one_of(task.wave_part, p.part_0, p.part_1, p.part_2), task,
-                     one_of(task.wave_part, weight_0, weight_1, weight_2), x + task.first_token * p.x_stride};
-  return work;
+  return {one_of(task.wave_part, p.part_0, p.part_1, p.part_2), task,
+          one_of(task.wave_part, weight_0, weight_1, weight_2), x + task.first_token * p.x_stride};
 }
 
 FUNCTION void warm_up(Thread t, Params p, DEVICE const bf16* x, DEVICE const float* norm_weight,

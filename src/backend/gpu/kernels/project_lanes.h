@@ -24,9 +24,8 @@ FUNCTION Steps steps_of(Params p, Task task, int step_rows) {
   const int all = in_slab * ceil_div(p.width, kSlab);
   const unsigned share = unsigned(all) << (p.gated != 0 ? 1 : 0);
   const unsigned first = share * task.wave / kWaves;
-  const Steps steps = {int(first / in_slab), int(first % in_slab) * step_rows,
-                       int(share * (task.wave + 1) / kWaves - first)};
-  return steps;
+  return {int(first / in_slab), int(first % in_slab) * step_rows,
+          int(share * (task.wave + 1) / kWaves - first)};
 }
 
 // A lane's part of h, which is zero beyond the width, and the sums of its halves.

@@ -57,15 +57,11 @@ struct Extremes {
   float highest, id, lowest;
 };
 
-FUNCTION Extremes no_extremes() {
-  const Extremes none = {-LARGEST_FLOAT, LARGEST_FLOAT, LARGEST_FLOAT};
-  return none;
-}
+FUNCTION Extremes no_extremes() { return {-LARGEST_FLOAT, LARGEST_FLOAT, LARGEST_FLOAT}; }
 
 FUNCTION Extremes join(Extremes a, Extremes b) {
   const bool first = a.highest > b.highest || (a.highest == b.highest && a.id < b.id);
-  const Extremes both = {first ? a.highest : b.highest, first ? a.id : b.id, -maximum(-a.lowest, -b.lowest)};
-  return both;
+  return {first ? a.highest : b.highest, first ? a.id : b.id, -maximum(-a.lowest, -b.lowest)};
 }
 
 FUNCTION Extremes extremes_of_group(Thread t, GROUP Shared& shared, Extremes own) {
@@ -118,10 +114,7 @@ struct Window {
   bool counting;  // each measures 1, rather than its weight
 };
 
-FUNCTION Window window_up_to(Key last, bool counting) {
-  const Window window = {0, last, kKeyBits - BIN_BITS, counting};
-  return window;
-}
+FUNCTION Window window_up_to(Key last, bool counting) { return {0, last, kKeyBits - BIN_BITS, counting}; }
 
 // What a thread has met in a sweep.
 struct Tally {
@@ -212,8 +205,7 @@ FUNCTION Sweep sweep(Thread t, GROUP Shared& shared, LOCAL const Row& row, LOCAL
   const float count =
       group_sum(t, shared.reduction, tally.candidates > LISTED ? overflow : float(tally.candidates));
   sum_histograms(t, shared, sums);
-  const Sweep result = {tally, listed < 0 && count < overflow ? tally.candidates : listed, count <= 1.0F};
-  return result;
+  return {tally, listed < 0 && count < overflow ? tally.candidates : listed, count <= 1.0F};
 }
 
 // A running sum on its way to a target, which it must pass or only reach.
@@ -264,8 +256,7 @@ FUNCTION Found search(Thread t, GROUP Shared& shared, LOCAL const Row& row, Wind
     listed = latest.listed;
   } while (!latest.is_last);
   const int id = int(group_maximum(t, shared.reduction, float(latest.own.last_id)));
-  const Found found = {key_of(row, row.logits[id], id), progress.sum + weight_of(row, row.logits[id])};
-  return found;
+  return {key_of(row, row.logits[id], id), progress.sum + weight_of(row, row.logits[id])};
 }
 
 // The token of a row that is not greedy. The likeliest one weighs 1.

@@ -86,15 +86,11 @@ FUNCTION TileA to_operand(const TileC& c, int /*lane*/) {
 FUNCTION int thin_column_of(int lane) { return lane / 4; }
 
 FUNCTION TileA pairs_as_a(const unsigned* pairs, int /*lane*/) {
-  const TileA a = {{pairs[0], pairs[1], pairs[2], pairs[3]}};
-  return a;
+  return {{pairs[0], pairs[1], pairs[2], pairs[3]}};
 }
 
 // The second instruction's results go unused, so the compiler drops it.
-FUNCTION TileB pairs_as_thin_b(const unsigned* pairs, int /*lane*/) {
-  const TileB b = {{pairs[0], pairs[1], 0U, 0U}};
-  return b;
-}
+FUNCTION TileB pairs_as_thin_b(const unsigned* pairs, int /*lane*/) { return {{pairs[0], pairs[1], 0U, 0U}}; }
 
 FUNCTION void multiply_add(TileC& c, const TileA& a, const TileB& b) {
   UNROLL for (int side = 0; side < 2; ++side) {

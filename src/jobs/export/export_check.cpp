@@ -57,67 +57,49 @@ std::vector<Example> copies_of(const Rows& rows) {
   return examples;
 }
 
-TrainOptions options_of_training(const RunRecord& record) {
-  if (record.data.file.empty()) fail("{}: this names no data", record.file());
-  TrainOptions training = options_of_run(record);
-  training.text.inherit_system = false;
-  return training;
+std::vector<Example> held_out_rows(const RunRecord& run, const TrainOptions& training,
+                                   const TextCodec& codec) {
+  const bool has_file = !as_number(training.valid);
+  const std::string& file = has_file ? training.valid : training.data;
+  refuse_stream(file);
+  // With a file of their own, the rows to train on need not be there any more.
+  std::vector<Example> examples =
+      has_file ? load_dataset(file, codec, dataset_options(training, std::nullopt, true)).examples
+               : copies_of(TrainData(training, codec, std::nullopt).valid);
+  if (fingerprint(rows_of(examples)) != run.data.valid_fingerprint)
+    fail("{}: the rows that the run held out have changed", file);
+  return examples;
 }
 
-// A run's rows, made again from its record, whatever the export is told about its text.
-class RecordedRows {
- public:
-  explicit RecordedRows(const ModelSource& run)
-      : data_(run.record->data),
-        training_(options_of_training(*run.record)),
-        codec_(open_codec(run, training_.text)) {}
-
-  bool has_valid_file() const { return !as_number(training_.valid); }
-
-  std::vector<Example> held_out() const {
-    const std::string& file = has_valid_file() ? training_.valid : training_.data;
-    refuse_stream(file);
-    // With a file of their own, the rows to train on need not be there any more.
-    std::vector<Example> examples =
-        has_valid_file() ? load_dataset(file, codec_, dataset_options(training_, std::nullopt, true)).examples
-                         : copies_of(TrainData(training_, codec_, std::nullopt).valid);
-    if (fingerprint(rows_of(examples)) != data_.valid_fingerprint)
-      fail("{}: the rows that the run held out have changed", file);
-    return examples;
-  }
-
-  std::vector<Example> trained_sample() const {
-    refuse_stream(training_.data);
-    TrainOptions training = training_;
-    if (has_valid_file()) training.valid = "0";
-    TrainData rows(training, codec_, std::nullopt);
-    if (fingerprint(rows.train) != data_.fingerprint)
-      fail("{}: the rows that the run was trained on have changed", training.data);
-    const int64_t all = std::ssize(rows.train);
-    const int64_t wanted =
-        std::clamp(kSampledTokens * all / count(rows.train).tokens, kFewestHeldOutRows, kMostSampledRows);
-    return copies_of(hold_out(rows.train, std::min(wanted, all), training.seed));
-  }
-
- private:
-  RunRecord::Data data_;
-  TrainOptions training_;
-  TextCodec codec_;
-};
+std::vector<Example> trained_sample(const RunRecord& run, TrainOptions training, const TextCodec& codec) {
+  refuse_stream(training.data);
+  if (!as_number(training.valid)) training.valid = "0";
+  TrainData rows(training, codec, std::nullopt);
+  if (fingerprint(rows.train) != run.data.fingerprint)
+    fail("{}: the rows that the run was trained on have changed", training.data);
+  const int64_t all = std::ssize(rows.train);
+  const int64_t wanted =
+      std::clamp(kSampledTokens * all / count(rows.train).tokens, kFewestHeldOutRows, kMostSampledRows);
+  return copies_of(hold_out(rows.train, std::min(wanted, all), training.seed));
+}
 
 }  // namespace
 
 CheckRows rows_to_check(const ModelSource& run) {
   // Training has said all that there is to say of these rows.
   const LogFilter silence([](LogLevel, std::string_view) { return false; });
-  const RecordedRows rows(run);
-  if (run.record->holds_out_enough()) return {rows.held_out()};
+  // The rows are made again from the record, whatever the export is told about its text.
+  const RunRecord& record = *run.record;
+  if (record.data.file.empty()) fail("{}: this names no data", record.file());
+  TrainOptions training = options_of_run(record);
+  training.text.inherit_system = false;
+  const TextCodec codec = open_codec(run, training.text);
   try {
-    return {rows.trained_sample(), false};
+    if (!record.holds_out_enough()) return {trained_sample(record, training, codec), false};
   } catch (const Error&) {
-    if (!rows.has_valid_file()) throw;
-    return {rows.held_out()};
+    if (as_number(training.valid)) throw;
   }
+  return {held_out_rows(record, training, codec)};
 }
 
 Measurement measure(Backend& backend, const ModelSpec& model, const Rows& rows, const PlanOptions& options) {

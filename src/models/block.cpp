@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "nn/norm.h"
+#include "nn/functional.h"
 
 namespace temper {
 

@@ -1,4 +1,4 @@
-#include "nn/attention.h"
+#include "nn/functional.h"
 
 #include <array>
 

@@ -1,4 +1,4 @@
-#include "nn/gated_mlp.h"
+#include "nn/functional.h"
 
 #include "nn/lora.h"
 

@@ -1,4 +1,4 @@
-#include "nn/modulation.h"
+#include "nn/functional.h"
 
 namespace temper::nn {
 

@@ -1,4 +1,4 @@
-#include "nn/norm.h"
+#include "nn/functional.h"
 
 namespace temper::nn {
 

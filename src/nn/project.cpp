@@ -1,7 +1,7 @@
 #include "nn/project.h"
 
+#include "nn/functional.h"
 #include "nn/lora.h"
-#include "nn/norm.h"
 
 namespace temper::nn {
 namespace {

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "backend/cpu/cpu_backend.h"
-#include "nn/modulation.h"
+#include "nn/functional.h"
 #include "train/small_model.h"
 
 namespace temper {

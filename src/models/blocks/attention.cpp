@@ -4,7 +4,7 @@
 
 #include "models/blocks/pre_norm.h"
 #include "models/blocks/token_block.h"
-#include "nn/attention.h"
+#include "nn/functional.h"
 
 namespace temper {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "models/blocks/pre_norm.h"
 #include "models/blocks/token_block.h"
-#include "nn/gated_mlp.h"
+#include "nn/functional.h"
 
 namespace temper {
 namespace {

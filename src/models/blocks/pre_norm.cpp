@@ -1,6 +1,6 @@
 #include "models/blocks/pre_norm.h"
 
-#include "nn/norm.h"
+#include "nn/functional.h"
 #include "nn/project.h"
 
 namespace temper {

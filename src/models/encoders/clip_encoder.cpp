@@ -11,8 +11,7 @@
 #include "checkpoints/weights.h"
 #include "formats/checkpoint.h"
 #include "models/encoders/text_encoder.h"
-#include "nn/attention.h"
-#include "nn/modulation.h"
+#include "nn/functional.h"
 
 namespace temper {
 namespace {

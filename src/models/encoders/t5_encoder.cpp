@@ -10,7 +10,7 @@
 #include "formats/checkpoint.h"
 #include "models/blocks/gated_mlp.h"
 #include "models/encoders/text_encoder.h"
-#include "nn/norm.h"
+#include "nn/functional.h"
 
 namespace temper {
 namespace {

@@ -3,8 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "nn/attention.h"
-#include "nn/modulation.h"
+#include "nn/functional.h"
 
 namespace temper {
 namespace {

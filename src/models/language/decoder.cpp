@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "checkpoints/weights.h"
 #include "nn/embedding.h"
-#include "nn/norm.h"
+#include "nn/functional.h"
 #include "nn/project.h"
 
 namespace temper {

@@ -3,8 +3,7 @@
 #include "base/error.h"
 #include "models/image/denoiser_block.h"
 #include "models/image/prompt_tokenizer.h"
-#include "nn/modulation.h"
-#include "nn/norm.h"
+#include "nn/functional.h"
 
 namespace temper {
 namespace {

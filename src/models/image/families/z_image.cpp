@@ -6,9 +6,7 @@
 #include "base/strings.h"
 #include "models/image/denoiser_block.h"
 #include "models/image/prompt_tokenizer.h"
-#include "nn/gated_mlp.h"
-#include "nn/modulation.h"
-#include "nn/norm.h"
+#include "nn/functional.h"
 
 namespace temper {
 namespace {

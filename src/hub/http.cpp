@@ -2,8 +2,10 @@
 
 #include <curl/curl.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <ctime>
 #include <exception>
 
 #include "base/files.h"
@@ -103,11 +105,40 @@ int on_wait(void* context, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
   throw NetworkError(fmt::format("the connection to {} failed: {}", origin, reason));
 }
 
+// As in `"api";r=0;t=55, "pages";r=9;t=3`, where r is the requests that remain and t the seconds until more.
+std::optional<int64_t> rate_limit_reset_s(std::string header) {
+  std::optional<int64_t> longest;
+  std::erase_if(header, [](char c) { return c == ' ' || c == '\t'; });
+  for (const std::string_view quota : split(header, ',')) {
+    const auto parameter = [&](std::string_view start) {
+      const size_t at = quota.find(start);
+      return at == quota.npos ? std::nullopt
+                              : parse_count(split(quota.substr(at + start.size()), ';').front());
+    };
+    if (parameter(";r=") == 0) longest = std::max(longest, parameter(";t="));
+  }
+  return longest;
+}
+
+// A date counts from the server's own clock, where the reply gives it.
+std::optional<int64_t> retry_after_s(const HttpReply& reply) {
+  const std::string value = reply.header("retry-after");
+  if (const auto seconds = parse_count(value)) return seconds;
+  const time_t then = curl_getdate(value.c_str(), nullptr);
+  if (then < 0) return std::nullopt;
+  const time_t sent = curl_getdate(reply.header("date").c_str(), nullptr);
+  return std::max<int64_t>(then - (sent < 0 ? std::time(nullptr) : sent), 0);
+}
+
 }  // namespace
 
 std::string HttpReply::header(const std::string& name) const {
   const auto found = headers.find(name);
   return found == headers.end() ? "" : found->second;
+}
+
+std::optional<int64_t> requested_wait_s(const HttpReply& reply) {
+  return std::max(rate_limit_reset_s(reply.header("ratelimit")), retry_after_s(reply));
 }
 
 HttpClient::HttpClient() : curl_(curl_easy_init(), curl_easy_cleanup) {

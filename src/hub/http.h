@@ -30,6 +30,9 @@ struct HttpReply {
   bool succeeded() const { return status == 200 || status == 206; }
 };
 
+// The seconds that a reply's RateLimit and Retry-After headers ask a client to wait: the longer of the two.
+std::optional<int64_t> requested_wait_s(const HttpReply& reply);
+
 struct HttpRequest {
   std::string url;
   std::string token;

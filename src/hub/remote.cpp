@@ -7,7 +7,6 @@
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "base/strings.h"
-#include "hub/backoff.h"
 
 namespace temper {
 namespace {
@@ -15,6 +14,42 @@ namespace {
 constexpr int64_t kMaxListingBytes = 8 * kMiB;
 constexpr int kMaxRedirects = 10;
 constexpr int kMaxWholeDownloads = 2;  // of a file that arrives with the wrong hash
+constexpr int kMaxFailures = 4;
+constexpr int kMaxRequestedWaits = 5;
+constexpr int64_t kMaxWaitS = 600;  // the hub counts requests in windows of five minutes
+
+// The pauses between the attempts at one request.
+class Backoff {
+ public:
+  explicit Backoff(const HubSettings& settings) : settings_(settings) {}
+
+  // Waits for as long as the server asked, or else for twice as long as the last time. Throws a NetworkError
+  // when it is time to give up.
+  void wait_after(const NetworkError& error) {
+    if (!error.wait_s) {
+      if (++failures_ >= kMaxFailures) throw error;
+      warn("{}; trying again", error.what());
+      settings_.sleep(settings_.retry_delay * (1 << (failures_ - 1)));
+      return;
+    }
+    if (*error.wait_s > kMaxWaitS) {
+      throw NetworkError(fmt::format("{}; it asks for a wait of {} s, and the limit is {} s: try again later",
+                                     error.what(), *error.wait_s, kMaxWaitS));
+    }
+    if (++requested_waits_ > kMaxRequestedWaits)
+      throw NetworkError(
+          fmt::format("{}, even after {} waits: try again later", error.what(), kMaxRequestedWaits));
+    inform("{}; waiting {} s, as it asks (Ctrl-C stops)", error.what(), *error.wait_s);
+    settings_.sleep(std::chrono::seconds(*error.wait_s + 1));  // the server may have rounded down
+  }
+
+  void reset() { failures_ = requested_waits_ = 0; }
+
+ private:
+  const HubSettings& settings_;
+  int failures_ = 0;
+  int requested_waits_ = 0;
+};
 
 // The hub answers for a large file with a redirect to its storage, and describes the file in that answer.
 bool describes_file(const HttpReply& reply) {

@@ -1,8 +1,8 @@
 // Rate limits, and tokens that have expired.
 #include <unistd.h>
 
-#include "hub/backoff.h"
 #include "hub/fake_hub.h"
+#include "hub/http.h"
 #include "hub/pipelines.h"
 
 namespace temper {

@@ -4,17 +4,21 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <vector>
 
 #include "base/error.h"
+#include "base/integers.h"
 #include "base/log.h"
+#include "base/strings.h"
 #include "formats/gguf/gguf.h"
 #include "hub/fetcher.h"
-#include "hub/gguf_download.h"
 #include "text/files/file_names.h"
 
 namespace temper {
 namespace {
+
+namespace fs = std::filesystem;
 
 constexpr const char* kConfigFile = "config.json";
 // A model need not have these.
@@ -27,6 +31,104 @@ TokenizerFiles text_files() {
   // Few models have these two.
   files.optional.insert(files.optional.end(), {kProcessorTemplateFile, kToolTemplateFile});
   return files;
+}
+
+// "F16" is not the end of "model-BF16.gguf", nor "Q4_K" of "model-Q4_K_M.gguf".
+bool has_quantization(const std::string& file, const std::string& wanted) {
+  const size_t ending =
+      std::string_view(gguf_parts(file).size() > 1 ? "-00001-of-00003.gguf" : ".gguf").size();
+  const std::string stem = "-" + ascii_lower(file.substr(0, file.size() - ending));
+  return stem.ends_with(ascii_lower(wanted)) && stem.size() > wanted.size() &&
+         std::isalnum(static_cast<unsigned char>(stem[stem.size() - wanted.size() - 1])) == 0;
+}
+
+// A header does not state its length: a later part's is a few KiB, and one with a vocabulary several MiB.
+void check_remote_header(RemoteModel& remote, const RemoteFile& file, const GgufCheck& check) {
+  std::string start;
+  for (int64_t count = 64 * kKiB;; count *= 4) {
+    remote.read_start(file, std::min(count, file.size), start);
+    if (check_gguf_header(file.name, start, file.size, check)) return;
+  }
+}
+
+// The models (of split ones, the first parts) that have that path or name, or whose names end in that
+// quantisation. Those in subfolders count only if none at the top does. An empty `wanted` matches every
+// model.
+std::vector<std::string> gguf_files_matching(const std::vector<std::string>& files,
+                                             const std::string& wanted) {
+  const Path named = gguf_parts(wanted).front();
+  std::vector<std::string> matching;
+  std::ranges::copy_if(files, std::back_inserter(matching), [&](const std::string& file) {
+    return names_gguf_model(file) && (wanted.empty() || named == file || named == Path(file).filename() ||
+                                      has_quantization(Path(file).filename(), wanted));
+  });
+  const auto in_subfolder = [](const std::string& file) { return Path(file).has_parent_path(); };
+  if (!wanted.empty() && !std::ranges::all_of(matching, in_subfolder)) std::erase_if(matching, in_subfolder);
+  return matching;
+}
+
+// The one file that matches the id. Otherwise an Error lists the choices.
+std::string choose_gguf_file(const std::vector<std::string>& files, const ModelId& id) {
+  std::vector<std::string> choices = gguf_files_matching(files, id.gguf);
+  const size_t count = choices.size();
+  if (count == 1) return choices[0];
+  if (count == 0) choices = gguf_files_matching(files, "");
+  if (choices.empty()) fail("it has no GGUF model");
+  if (choices.size() > 30) {
+    choices.resize(30);
+    choices.emplace_back("...");
+  }
+  if (id.gguf.empty()) {
+    fail("its weights are {0} GGUF files; write {1}/{2}:QUANTISATION or {1}/{2}:FILE, for one of {3}", count,
+         id.owner, id.name, fmt::join(choices, ", "));
+  }
+  fail("{} matches {} of its GGUF files; name one of {}", id.gguf, count, fmt::join(choices, ", "));
+}
+
+// The cached file that `wanted`, a quantisation or a name, chooses.
+std::optional<std::string> cached_gguf(const ModelCache& cache, const std::string& commit,
+                                       const std::string& wanted) {
+  const Path snapshot = cache.snapshot(commit);
+  if (!fs::is_directory(snapshot)) return std::nullopt;
+  std::vector<std::string> names;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(snapshot))
+    names.push_back(entry.path().lexically_relative(snapshot));
+  names = gguf_files_matching(names, wanted);
+  return names.size() == 1 ? std::optional(names[0]) : std::nullopt;
+}
+
+// What the cache lacks of that model, for Download::lack.
+std::optional<std::string> gguf_lack(const ModelCache& cache, const std::string& commit,
+                                     const std::string& wanted) {
+  const std::optional<std::string> file = cached_gguf(cache, commit, wanted);
+  if (!file) return "no " + wanted;
+  for (const Path& part : gguf_parts(*file)) {
+    if (!cache.has(commit, part)) return fmt::format("no {} (it lacks {})", wanted, part.string());
+    if (auto lack = lack_of(cache, commit, part)) return lack;
+  }
+  return std::nullopt;
+}
+
+// Fetches every part of `file`, once all their headers have passed, and gives its path. The tokenizer is in
+// it, so all of it comes whatever is wanted.
+Path fetch_gguf(RemoteModel& remote, const ModelCache& cache, const std::string& commit,
+                const std::string& file, const GgufCheck& check) {
+  const std::vector<Path> parts = gguf_parts(file);
+  const auto require = [](bool exists, const Path& part) {
+    if (!exists) fail("the hub does not have {}", part.string());
+  };
+  for (const Path& part : parts) {
+    if (!check || cache.has(commit, part)) continue;
+    const RemoteFile found = remote.look_up(commit, part);
+    require(found.exists, part);
+    // Only the first part says what the model is.
+    if (!fs::exists(cache.blobs().path(found.etag)))
+      check_remote_header(remote, found, part == parts.front() ? check : GgufCheck());
+  }
+  Fetcher fetcher(remote, cache, commit);
+  for (const Path& part : parts) require(fetcher.fetch(part), part);
+  cache.set_commit(commit);
+  return cache.snapshot(commit) / file;
 }
 
 // The quantisation or file that `id` stands for, if its weights are known to be GGUF.

@@ -8,7 +8,7 @@
 
 #include "base/file_lock.h"
 #include "base/files.h"
-#include "hub/remote_file.h"
+#include "hub/names.h"
 
 namespace temper {
 

@@ -111,12 +111,6 @@ void Fetcher::require_space(const RemoteFile& file, const PartialBlob& partial) 
   }
 }
 
-std::string current_commit(RemoteModel& remote, const std::string& revision, const std::string& file) {
-  std::string commit = is_commit(revision) ? revision : remote.look_up(revision, file).commit;
-  if (commit.empty()) remote.fail_not_found();
-  return commit;
-}
-
 std::optional<std::string> lack_of(const ModelCache& cache, const std::string& commit,
                                    const std::string& file) {
   if (!cache.has(commit, file)) return "no " + file;
@@ -166,8 +160,7 @@ Path update_or_use_cache(const std::string& name, const ModelId& id, const HubSe
          name, settings.cache.string(), *lack);
   }
   try {
-    RemoteModel remote(settings, id);
-    remote.set_retries(lack.has_value());
+    RemoteModel remote(settings, id, /*retries=*/lack.has_value());
     return download.update(remote, cache);
   } catch (const Error& error) {
     if (!lack) lack = find_lack();  // the hub may have shown a blob to be of the wrong size

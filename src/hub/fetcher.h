@@ -49,10 +49,6 @@ class Fetcher {
   std::string commit_;
 };
 
-// The commit that `revision` stands for now, found by asking for `file`. Every file then comes from that one
-// commit, even if the branch moves meanwhile.
-std::string current_commit(RemoteModel& remote, const std::string& revision, const std::string& file);
-
 // "no FILE" or "a damaged FILE (why)". Nothing if the cache has a sound copy.
 std::optional<std::string> lack_of(const ModelCache& cache, const std::string& commit,
                                    const std::string& file);

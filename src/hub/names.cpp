@@ -31,8 +31,6 @@ bool is_path_of_words(std::string_view text, std::string_view punctuation, size_
   return is_word(text, punctuation, max_length) && !contains(parts, "//") && !contains(parts, "/.");
 }
 
-bool is_revision(std::string_view text) { return is_path_of_words(text, "._-+=/", kMaxRevision); }
-
 }  // namespace
 
 std::optional<ModelId> parse_model_id(std::string_view text) {
@@ -44,7 +42,8 @@ std::optional<ModelId> parse_model_id(std::string_view text) {
   ModelId id{.owner = std::string(repository.substr(0, slash)),
              .name = std::string(repository.substr(slash + 1)),
              .revision = std::string(at == text.npos ? "main" : text.substr(at + 1))};
-  if (!is_name(id.owner) || !is_name(id.name) || !is_revision(id.revision)) return std::nullopt;
+  if (!is_name(id.owner) || !is_name(id.name) || !is_path_of_words(id.revision, "._-+=/", kMaxRevision))
+    return std::nullopt;
   if (colon == text.npos) return id;
   id.gguf = text.substr(0, at).substr(colon + 1);
   return is_plain_path(id.gguf) ? std::optional(id) : std::nullopt;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,6 +13,16 @@ struct ModelId {
   std::string name;
   std::string revision;  // a branch, a tag, a commit or a ref such as refs/pr/1
   std::string gguf;      // a GGUF file's path or its quantisation, or empty for the model's own files
+};
+
+// What the hub says about a file.
+struct RemoteFile {
+  std::string name;
+  bool exists = false;
+  std::string commit;  // for a file that does not exist, empty unless the hub vouches for its absence
+  std::string etag;
+  std::string hash;  // the ETag, or empty if that is no hash of the bytes
+  int64_t size = 0;
 };
 
 // `owner/name`, then perhaps `:gguf`, then perhaps `@revision`.

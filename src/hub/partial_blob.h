@@ -6,7 +6,7 @@
 
 #include "base/files.h"
 #include "hub/checksum.h"
-#include "hub/remote_file.h"
+#include "hub/names.h"
 
 namespace temper {
 

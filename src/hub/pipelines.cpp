@@ -45,6 +45,14 @@ std::optional<std::string> lack_of_part(const PipelinePart& part, const ModelCac
   return first_lack(cache, commit, needed, optional);
 }
 
+// The commit that `revision` stands for now, found by asking for `file`. Every file then comes from that one
+// commit, even if the branch moves meanwhile.
+std::string current_commit(RemoteModel& remote, const std::string& revision, const std::string& file) {
+  std::string commit = is_commit(revision) ? revision : remote.look_up(revision, file).commit;
+  if (commit.empty()) remote.fail_not_found();
+  return commit;
+}
+
 Path update_pipeline(RemoteModel& remote, const ModelCache& cache, const std::string& revision,
                      ModelFiles files, const PartsOfIndex& parts_of) {
   const std::string commit = current_commit(remote, revision, kPipelineIndexFile);

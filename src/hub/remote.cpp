@@ -79,8 +79,11 @@ std::string progress_line(const RemoteFile& file, int64_t done, double bytes_per
 
 }  // namespace
 
-RemoteModel::RemoteModel(HubSettings settings, ModelId id)
-    : settings_(std::move(settings)), id_(std::move(id)), origin_(origin_of(settings_.endpoint).value()) {}
+RemoteModel::RemoteModel(HubSettings settings, ModelId id, bool retries)
+    : settings_(std::move(settings)),
+      id_(std::move(id)),
+      origin_(origin_of(settings_.endpoint).value()),
+      retries_(retries) {}
 
 // A request whose answer is short, so that a retry starts again from its first byte.
 RemoteModel::Reply RemoteModel::ask(const std::function<HttpRequest()>& make_request) {

@@ -8,7 +8,6 @@
 #include "hub/http.h"
 #include "hub/names.h"
 #include "hub/partial_blob.h"
-#include "hub/remote_file.h"
 #include "hub/settings.h"
 
 namespace temper {
@@ -21,10 +20,9 @@ struct RemoteListing {
 // One model on the hub. Errors are clauses for the caller to put after the model's name.
 class RemoteModel {
  public:
-  RemoteModel(HubSettings settings, ModelId id);
+  // `retries` is whether look_up and list try again after a NetworkError. Downloads always do.
+  RemoteModel(HubSettings settings, ModelId id, bool retries);
 
-  // Whether look_up tries again after a NetworkError. Downloads always do.
-  void set_retries(bool retries) { retries_ = retries; }
   // Suppresses the warning about a refused token, where the download that follows will give it.
   void set_quiet() { quiet_ = true; }
 
@@ -57,7 +55,7 @@ class RemoteModel {
   ModelId id_;
   std::string origin_;
   HttpClient http_;
-  bool retries_ = true;
+  bool retries_;
   bool quiet_ = false;
   bool token_refused_ = false;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/scope_exit.h"
 #include "formats/image/codecs.h"
 
 namespace temper {
@@ -36,34 +37,19 @@ std::string_view png_chunk(std::string_view bytes, std::string_view type) {
   return {};
 }
 
-struct PngReader {
-  codecs::JumpGuard guard{"a damaged PNG file"};
-  png_structp png = png_create_read_struct(PNG_LIBPNG_VER_STRING, &guard, leave_png, ignore_png_warning);
-  png_infop info = png_create_info_struct(png);
-
-  ~PngReader() { png_destroy_read_struct(&png, &info, nullptr); }
-};
-
-struct PngWriter {
-  codecs::JumpGuard guard{"cannot write"};
-  png_structp png = png_create_write_struct(PNG_LIBPNG_VER_STRING, &guard, leave_png, ignore_png_warning);
-  png_infop info = png_create_info_struct(png);
-
-  ~PngWriter() { png_destroy_write_struct(&png, &info); }
-};
-
 }  // namespace
 
 codecs::Stored codecs::read_png(std::string_view bytes, Depth depth) {
-  PngReader reader;
-  png_structp png = reader.png;
-  png_infop info = reader.info;
+  JumpGuard guard("a damaged PNG file");
+  png_structp png = png_create_read_struct(PNG_LIBPNG_VER_STRING, &guard, leave_png, ignore_png_warning);
+  png_infop info = png_create_info_struct(png);
+  const ScopeExit destroy([&] { png_destroy_read_struct(&png, &info, nullptr); });
   if (info == nullptr) throw std::bad_alloc();
   std::string_view rest = bytes;
   int passes = 1;
   png_bytep profile = nullptr;
   png_uint_32 profile_bytes = 0;
-  reader.guard.run([&] {
+  guard.run([&] {
     png_set_read_fn(png, &rest, take_png_bytes);
     png_set_crc_action(png, PNG_CRC_ERROR_QUIT, PNG_CRC_ERROR_QUIT);
     png_set_user_limits(png, PNG_UINT_31_MAX, PNG_UINT_31_MAX);  // ours come next
@@ -79,7 +65,7 @@ codecs::Stored codecs::read_png(std::string_view bytes, Depth depth) {
                 .profile = std::string(profile, profile + profile_bytes),
                 .animated = number_at(png_chunk(bytes, "acTL"), 0, 4) > 1};
 
-  reader.guard.run([&] {
+  guard.run([&] {
     png_set_expand(png);
     png_set_scale_16(png);
     png_set_gray_to_rgb(png);
@@ -89,7 +75,7 @@ codecs::Stored codecs::read_png(std::string_view bytes, Depth depth) {
   stored.channels = png_get_channels(png, info);
   const size_t stride = depth == Depth::kPixels ? png_get_rowbytes(png, info) : 0;
   stored.pixels.resize(std::max<size_t>(stride * stored.size.height, png_get_rowbytes(png, info)));
-  reader.guard.run([&] {
+  guard.run([&] {
     for (int64_t row = 0; row < passes * stored.size.height; ++row)
       png_read_row(png, &stored.pixels[row % stored.size.height * stride], nullptr);
     png_read_end(png, info);
@@ -108,20 +94,23 @@ void write_png(const Path& file, const Image& image, const std::map<std::string,
     note.key = const_cast<char*>(key.c_str());
     note.text = const_cast<char*>(text.c_str());
   }
-  PngWriter writer;
-  if (writer.info == nullptr) throw std::bad_alloc();
+  codecs::JumpGuard guard("cannot write");
+  png_structp png = png_create_write_struct(PNG_LIBPNG_VER_STRING, &guard, leave_png, ignore_png_warning);
+  png_infop info = png_create_info_struct(png);
+  const ScopeExit destroy([&] { png_destroy_write_struct(&png, &info); });
+  if (info == nullptr) throw std::bad_alloc();
   std::string bytes;
   const auto encode = [&] {
-    png_set_write_fn(writer.png, &bytes, put_png_bytes, [](png_structp) {});
-    png_set_IHDR(writer.png, writer.info, image.size.width, image.size.height, 8, PNG_COLOR_TYPE_RGB,
-                 PNG_INTERLACE_NONE, PNG_COMPRESSION_TYPE_DEFAULT, PNG_FILTER_TYPE_DEFAULT);
-    png_set_text(writer.png, writer.info, texts.data(), static_cast<int>(texts.size()));
-    png_write_info(writer.png, writer.info);
+    png_set_write_fn(png, &bytes, put_png_bytes, [](png_structp) {});
+    png_set_IHDR(png, info, image.size.width, image.size.height, 8, PNG_COLOR_TYPE_RGB, PNG_INTERLACE_NONE,
+                 PNG_COMPRESSION_TYPE_DEFAULT, PNG_FILTER_TYPE_DEFAULT);
+    png_set_text(png, info, texts.data(), static_cast<int>(texts.size()));
+    png_write_info(png, info);
     for (int64_t row = 0; row < image.size.height; ++row)
-      png_write_row(writer.png, &image.rgb[row * image.size.width * 3]);
-    png_write_end(writer.png, nullptr);
+      png_write_row(png, &image.rgb[row * image.size.width * 3]);
+    png_write_end(png, nullptr);
   };
-  naming(file.string(), [&] { writer.guard.run(encode); });
+  naming(file.string(), [&] { guard.run(encode); });
   write_file(file, bytes);
 }
 

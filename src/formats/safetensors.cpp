@@ -75,53 +75,53 @@ struct Entry {
   const NumberType* stored_as = nullptr;
 };
 
-void require_length(const std::string& file, std::string_view bytes, int64_t wanted) {
+void require_length(std::string_view bytes, int64_t wanted) {
   if (std::ssize(bytes) < wanted)
-    fail("{}: truncated: wanted {} bytes, found {}; download or copy it again", file, wanted, bytes.size());
+    fail("truncated: wanted {} bytes, found {}; download or copy it again", wanted, bytes.size());
 }
 
-std::string_view header_of(const std::string& file, std::string_view bytes) {
-  naming(file, [&] { refuse_lfs_pointer(bytes); });
-  require_length(file, bytes, kLengthBytes);
+std::string_view header_of(std::string_view bytes) {
+  refuse_lfs_pointer(bytes);
+  require_length(bytes, kLengthBytes);
   const auto length = ByteReader(bytes, "the header's length").number<uint64_t>();
   if (length > kMaxHeaderBytes) {
-    fail("{}: not a safetensors file: expected a header of at most {}, found a length of {} bytes", file,
+    fail("not a safetensors file: expected a header of at most {}, found a length of {} bytes",
          format_bytes(kMaxHeaderBytes), length);
   }
-  require_length(file, bytes, kLengthBytes + static_cast<int64_t>(length));
+  require_length(bytes, kLengthBytes + static_cast<int64_t>(length));
   return bytes.substr(kLengthBytes, length);
 }
 
 // Parsing keeps only the last of two equal keys, so this looks at the text, which must be valid JSON.
-void refuse_duplicates(const std::string& file, std::string_view header) {
+void refuse_duplicates(std::string_view header) {
   std::set<std::string> names;
   std::ignore = SortedJson::parse(header, [&](int depth, SortedJson::parse_event_t event, SortedJson& key) {
     if (event != SortedJson::parse_event_t::key) return true;
     if (depth == 1 && !names.insert(key.get<std::string>()).second)
-      fail("{}: tensor {:?} is listed twice", file, key.get<std::string>());
+      fail("tensor {:?} is listed twice", key.get<std::string>());
     return false;  // no value needs keeping
   });
 }
 
-DType type_of(const std::string& where, const SortedJson& fields) {
-  const std::string name = SortedJsonFields(fields, where).text("dtype");
+DType type_of(const SortedJson& fields) {
+  const std::string name = SortedJsonFields(fields, "").text("dtype");
   std::vector<std::string> known;
   for (const TypeTraits& row : kTypeTraits) {
     if (row.safetensors_name.empty()) continue;
     if (row.safetensors_name == name) return row.type;
     known.emplace_back(row.safetensors_name);
   }
-  fail("{}: expected the type {}, found {:?}", where, either(known), name);
+  fail("expected the type {}, found {:?}", either(known), name);
 }
 
-std::vector<int64_t> numbers_of(const std::string& where, const SortedJson& fields, const char* key) {
+std::vector<int64_t> numbers_of(const SortedJson& fields, const char* key) {
   const auto field = fields.find(key);
   if (field == fields.end() || !field->is_array() || field->size() > kMaxRank)
-    fail("{}: expected \"{}\" to be a list of at most {} numbers", where, key, kMaxRank);
+    fail("expected \"{}\" to be a list of at most {} numbers", key, kMaxRank);
   std::vector<int64_t> numbers;
   for (const SortedJson& number : *field) {
     if (!number.is_number_unsigned() || number.get<uint64_t>() > kMaxNumber) {
-      fail("{}: expected whole numbers from 0 to 2^62 in \"{}\", found {}", where, key,
+      fail("expected whole numbers from 0 to 2^62 in \"{}\", found {}", key,
            number.is_number() ? number.dump() : number.type_name());
     }
     numbers.push_back(number.get<int64_t>());
@@ -129,26 +129,20 @@ std::vector<int64_t> numbers_of(const std::string& where, const SortedJson& fiel
   return numbers;
 }
 
-Entry parse_entry(const std::string& file, const std::string& name, const SortedJson& fields,
-                  std::span<const NumberType> converted) {
-  const std::string where = fmt::format("{}: tensor {:?}", file, name);
-  if (!fields.is_object()) fail("{}: expected an object, found {}", where, fields.type_name());
+Entry parse_entry(const std::string& name, const SortedJson& fields, std::span<const NumberType> converted) {
+  if (!fields.is_object()) fail("expected an object, found {}", fields.type_name());
   const NumberType* stored_as = nullptr;
   for (const NumberType& type : converted) {
     if (fields.value("dtype", SortedJson()) == std::string(type.name)) stored_as = &type;
   }
-  HostTensor tensor{.type = stored_as != nullptr ? DType::kF32 : type_of(where, fields),
-                    .shape = numbers_of(where, fields, "shape")};
+  HostTensor tensor{.type = stored_as != nullptr ? DType::kF32 : type_of(fields),
+                    .shape = numbers_of(fields, "shape")};
   const int64_t size = stored_as != nullptr ? stored_as->size : size_of(tensor.type);
+  check_shape_size(tensor.shape, size);
 
-  // A zero does not excuse the other extents, whose products callers use as strides.
-  int64_t room = kMaxNumber / size;
-  for (const int64_t extent : tensor.shape) room /= std::max<int64_t>(extent, 1);
-  if (room == 0) fail("{}: the size of shape {} overflows", where, tensor.shape);
-
-  const std::vector<int64_t> offsets = numbers_of(where, fields, "data_offsets");
+  const std::vector<int64_t> offsets = numbers_of(fields, "data_offsets");
   if (offsets.size() != 2 || offsets[1] - offsets[0] != tensor.count() * size) {
-    fail("{}: {} of shape {} takes {} bytes, but its data_offsets are {}", where,
+    fail("{} of shape {} takes {} bytes, but its data_offsets are {}",
          stored_as != nullptr ? stored_as->name : name_of(tensor.type), tensor.shape, tensor.count() * size,
          offsets);
   }
@@ -156,15 +150,12 @@ Entry parse_entry(const std::string& file, const std::string& name, const Sorted
 }
 
 // The entries in the order of their data.
-std::vector<Entry> parse_header(const std::string& file, std::string_view text,
-                                std::span<const NumberType> converted) {
-  const auto header = parse_json<SortedJson>(text, file);
-  if (!header.is_object())
-    fail("{}: expected a JSON object as the header, found {}", file, header.type_name());
-  refuse_duplicates(file, text);
+std::vector<Entry> parse_entries(const SortedJson& header, std::span<const NumberType> converted) {
   std::vector<Entry> entries;
   for (auto item = header.begin(); item != header.end(); ++item) {
-    if (item.key() != kMetadataKey) entries.push_back(parse_entry(file, item.key(), item.value(), converted));
+    if (item.key() == kMetadataKey) continue;
+    entries.push_back(naming(fmt::format("tensor {:?}", item.key()),
+                             [&] { return parse_entry(item.key(), item.value(), converted); }));
   }
   std::ranges::sort(entries, [](const Entry& a, const Entry& b) {
     return std::tie(a.begin, a.end, a.name) < std::tie(b.begin, b.end, b.name);
@@ -173,13 +164,13 @@ std::vector<Entry> parse_header(const std::string& file, std::string_view text,
 }
 
 // The length of the data, once it is known that each tensor starts where the one before it ends.
-int64_t data_length(const std::string& file, const std::vector<Entry>& entries) {
+int64_t data_length(const std::vector<Entry>& entries) {
   int64_t end = 0;
   std::string_view previous;
   for (const Entry& entry : entries) {
-    if (entry.begin < end) fail("{}: tensors {:?} and {:?} overlap", file, previous, entry.name);
+    if (entry.begin < end) fail("tensors {:?} and {:?} overlap", previous, entry.name);
     if (entry.begin > end)
-      fail("{}: tensor {:?}: expected it at offset {}, found {}", file, entry.name, end, entry.begin);
+      fail("tensor {:?}: expected it at offset {}, found {}", entry.name, end, entry.begin);
     end = entry.end;
     previous = entry.name;
   }
@@ -189,14 +180,19 @@ int64_t data_length(const std::string& file, const std::vector<Entry>& entries) 
 TensorMap read_tensors_of(const Path& file, std::span<const NumberType> converted) {
   const auto mapping = map_weights(file);
   const std::string_view bytes = mapping->bytes();
-  const std::string_view header = header_of(file, bytes);
-  std::vector<Entry> entries = parse_header(file, header, converted);
-
-  const int64_t data_start = kLengthBytes + std::ssize(header);
-  const int64_t length = data_start + data_length(file, entries);
-  require_length(file, bytes, length);
-  if (std::ssize(bytes) > length)
-    fail("{}: longer than its header says: wanted {} bytes, found {}", file.string(), length, bytes.size());
+  const std::string_view text = naming(file.string(), [&] { return header_of(bytes); });
+  const auto header = parse_json<SortedJson>(text, file.string());
+  const int64_t data_start = kLengthBytes + std::ssize(text);
+  std::vector<Entry> entries;
+  naming(file.string(), [&] {
+    if (!header.is_object()) fail("expected a JSON object as the header, found {}", header.type_name());
+    refuse_duplicates(text);
+    entries = parse_entries(header, converted);
+    const int64_t length = data_start + data_length(entries);
+    require_length(bytes, length);
+    if (std::ssize(bytes) > length)
+      fail("longer than its header says: wanted {} bytes, found {}", length, bytes.size());
+  });
 
   TensorMap tensors;
   for (Entry& entry : entries) {
@@ -222,12 +218,20 @@ void refuse_lfs_pointer(std::string_view bytes) {
     fail("expected weights, found a Git LFS pointer; run `git lfs pull` in its repository");
 }
 
+void check_shape_size(const std::vector<int64_t>& shape, int64_t value_bytes) {
+  // A zero does not excuse the other extents, whose products callers use as strides.
+  int64_t room = kMaxNumber / value_bytes;
+  for (const int64_t extent : shape) room /= std::max<int64_t>(extent, 1);
+  if (room == 0) fail("the size of shape {} overflows", shape);
+}
+
 TensorMap read_safetensors(const Path& file) { return read_tensors_of(file, {}); }
 TensorMap read_safetensors_as_numbers(const Path& file) { return read_tensors_of(file, kNumberTypes); }
 
 std::string read_safetensors_note(const Path& file, const std::string& key) {
   const MappedFile mapping(file);
-  const auto header = parse_json<SortedJson>(header_of(file, mapping.bytes()), file.string());
+  const std::string_view text = naming(file.string(), [&] { return header_of(mapping.bytes()); });
+  const auto header = parse_json<SortedJson>(text, file.string());
   const auto place = SortedJson::json_pointer() / std::string(kMetadataKey) / key;
   return header.contains(place) && header.at(place).is_string() ? header.at(place).get<std::string>() : "";
 }

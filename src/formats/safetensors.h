@@ -43,4 +43,6 @@ std::shared_ptr<const MappedFile> map_weights(const Path& file);
 // Cloning a repository without Git LFS leaves a short text in place of each large file.
 void refuse_lfs_pointer(std::string_view bytes);
 
+void check_shape_size(const std::vector<int64_t>& shape, int64_t value_bytes);  // at most 2^62 bytes
+
 }  // namespace temper

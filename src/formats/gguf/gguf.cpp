@@ -12,7 +12,6 @@
 #include "base/quote.h"
 #include "formats/gguf/gguf_ollama.h"
 #include "formats/gguf/gguf_types.h"
-#include "formats/safetensors.h"
 
 namespace temper {
 namespace {

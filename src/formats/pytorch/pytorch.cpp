@@ -10,7 +10,6 @@
 #include "base/quote.h"
 #include "formats/pytorch/pickle.h"
 #include "formats/pytorch/zip.h"
-#include "formats/safetensors.h"
 
 namespace temper {
 namespace {
@@ -34,10 +33,7 @@ int64_t checked_view_bytes(const PickledTensor& view, std::string_view storage) 
     fail("its storage should hold {} values of {}, but has {} bytes", view.storage_count, name_of(view.type),
          storage.size());
   }
-  // A zero does not excuse the other extents, whose products callers use as strides.
-  int64_t room = (int64_t{1} << 62) / width;
-  for (const int64_t extent : view.shape) room /= std::max<int64_t>(extent, 1);
-  if (room == 0) fail("the size of shape {} overflows", view.shape);
+  check_shape_size(view.shape, width);
   const int64_t bytes = HostTensor{view.type, view.shape}.bytes();
   if (bytes == 0) return 0;
 
@@ -78,10 +74,10 @@ HostTensor tensor_of_view(const PickledTensor& view, std::string_view storage,
   allowance -= bytes;
   if (allowance < 0)
     fail("shape {} with strides {} would take far more memory than the file", view.shape, view.strides);
-  const auto copy = std::make_shared<std::vector<char>>(bytes);
-  gather_view(view, 0, run_axis, run * size_of(view.type), first, copy->data());
+  HostTensor copy{view.type, view.shape};
+  gather_view(view, 0, run_axis, run * size_of(view.type), first, copy.allocate());
   release_pages({view.type, {view.storage_count}, base, owner});
-  return {view.type, view.shape, copy->data(), copy};
+  return copy;
 }
 
 }  // namespace

@@ -11,7 +11,6 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "formats/parquet/column.h"
-#include "formats/parquet/values.h"
 
 namespace temper {
 namespace parquet {

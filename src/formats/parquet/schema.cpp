@@ -5,7 +5,6 @@
 
 #include "base/quote.h"
 #include "base/utf8.h"
-#include "formats/parquet/values.h"
 
 namespace temper::parquet {
 namespace {

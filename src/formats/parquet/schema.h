@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/json_fwd.h"
 #include "formats/parquet/metadata.h"
 
 namespace temper::parquet {
@@ -44,5 +45,11 @@ struct Schema {
 };
 
 Schema resolve_schema(std::span<const Field> fields);
+
+// Whether a leaf's values can be given as JSON.
+bool has_json_form(const Field& field);
+
+// A value from a ValueDecoder, of a field that has_json_form().
+Json json_form(std::string_view bytes, const Field& field);
 
 }  // namespace temper::parquet

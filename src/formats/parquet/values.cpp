@@ -1,4 +1,4 @@
-#include "formats/parquet/values.h"
+// The JSON form of each type of value.
 
 #include <chrono>
 #include <string>
@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/quote.h"
 #include "base/utf8.h"
+#include "formats/parquet/schema.h"
 #include "quant/dtype.h"
 
 namespace temper::parquet {

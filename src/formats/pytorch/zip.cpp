@@ -40,22 +40,19 @@ ZipDirectory find_zip_directory(std::string_view archive) {
     fail("truncated: the zip archive has no directory at its end; download or copy it again");
   const size_t end = tail + found;
   ByteReader last(zip_record(archive, end, kZipEnd).take(kZipEndBytes - kZipEnd.size()), "the zip archive");
-  ZipDirectory directory;
   if (end >= kZip64LocatorBytes && archive.substr(end - kZip64LocatorBytes).starts_with(kZip64Locator)) {
     ByteReader locator = zip_record(archive, end - kZip64LocatorBytes, kZip64Locator);
     locator.take(4);
     ByteReader record = zip_record(archive, locator.number<uint64_t>(), kZip64End);
     record.take(28);
-    directory.count = record.number<uint64_t>();
+    const auto count = record.number<uint64_t>();
     record.take(8);
-    directory.offset = record.number<uint64_t>();
-  } else {
-    last.take(6);
-    directory.count = last.number<uint16_t>();
-    last.take(4);
-    directory.offset = last.number<uint32_t>();
+    return {.count = count, .offset = record.number<uint64_t>()};
   }
-  return directory;
+  last.take(6);
+  const auto count = last.number<uint16_t>();
+  last.take(4);
+  return {.count = count, .offset = last.number<uint32_t>()};
 }
 
 ByteReader zip64_values(std::string_view extra) {

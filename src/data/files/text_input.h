@@ -7,11 +7,12 @@
 
 #include "base/files.h"
 #include "base/integers.h"
-#include "data/files/byte_stream.h"
 
 namespace temper {
 
 constexpr int64_t kMaxRowBytes = 16 * kMiB;
+
+class ByteStream;
 
 // A file or pipe, read once from its start, decompressed and less any byte order mark. Lines end with LF,
 // CRLF or CR.
@@ -20,10 +21,10 @@ class TextInput {
   explicit TextInput(const Path& file);
   // Text that the caller keeps, and that starts on `line` of `name`.
   TextInput(std::string_view text, std::string name, int64_t line);
-  TextInput(const TextInput&) = delete;
-  TextInput& operator=(const TextInput&) = delete;
+  ~TextInput();
 
-  // Before anything is taken: the file is in this encoding, unless it has UTF-8's byte order mark.
+  // Before anything is taken: the file is in this encoding, unless it has UTF-8's byte order mark. A name
+  // that iconv does not know is a UsageError.
   void convert_from(const std::string& encoding);
 
   // The bytes that come next: at least 64 KiB of them at the start, and none only at the end.

@@ -1,18 +1,22 @@
 #include "data/images/image_files.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
-#include <map>
 #include <set>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "data/files/data_files.h"
+#include "data/files/row_reader.h"
 #include "data/files/text_input.h"
-#include "data/images/image_captions.h"
 
 namespace temper {
 namespace {
+
+constexpr int64_t kMaxCaptionBytes = 64 * kKiB;
 
 bool is_among(const Path& name, std::initializer_list<std::string_view> lower_names) {
   return std::ranges::find(lower_names, ascii_lower(name.string())) != lower_names.end();
@@ -44,10 +48,7 @@ std::vector<Path> wanted_files(const Path& folder, const std::vector<Path>& left
   }
   std::erase_if(files, [&](const Path& file) {
     Path so_far;
-    const auto is_here = [&](const Path& other) {
-      std::error_code absent;
-      return std::filesystem::equivalent(folder / so_far, other, absent);
-    };
+    const auto is_here = [&](const Path& other) { return is_same_file(folder / so_far, other); };
     for (const Path& name : file.lexically_relative(folder)) {
       so_far /= name;
       if (is_litter(name) || runs.contains(so_far) || std::ranges::any_of(left_out, is_here)) return true;
@@ -95,6 +96,88 @@ class CaptionFinder {
   std::set<Path> used_;
 };
 
+class CaptionRows final : public RowSink {
+ public:
+  CaptionRows(const Path& file, const std::string& column, CaptionTable& table)
+      : file_(file), column_(ascii_lower(column)), table_(table) {}
+
+  void add_row(const Json& row, int64_t line) override {
+    try {
+      add(row);
+    } catch (const Error& error) {
+      add_broken(fmt::format("{}:{}: {}", file_.string(), line, error.what()));
+    }
+  }
+  void add_plain_text(std::string_view /*text*/, int64_t line) override {
+    fail("{}:{}: expected rows with a file_name and a caption, found plain text", file_.string(), line);
+  }
+  void add_broken(const std::string& error) override { table_.problems.push_back(error); }
+
+ private:
+  // The one value, if any, that the row has under these names. Null counts as none.
+  static const Json* value_of(const Json& row, const std::vector<std::string>& names,
+                              std::string_view advice) {
+    const Json* found = nullptr;
+    std::string found_key;
+    for (const auto& [key, value] : row.items()) {
+      if (std::ranges::count(names, ascii_lower(key)) == 0 || value.is_null()) continue;
+      if (found != nullptr && *found != value)
+        fail("{} and {} differ{}", to_text(found_key), to_text(key), advice);
+      found = &value;
+      found_key = key;
+    }
+    return found;
+  }
+
+  std::string caption_in(const Json& row) const {
+    constexpr std::string_view kAdvice = ": choose the captions with --caption-column";
+    const std::vector<std::string> names =
+        column_.empty() ? std::vector<std::string>{"text", "caption", "prompt"} : std::vector{column_};
+    const Json* value = value_of(row, names, kAdvice);
+    if (value == nullptr) {
+      std::vector<std::string> keys;
+      for (const auto& [key, other] : row.items()) {
+        if (std::ranges::count(names, ascii_lower(key)) > 0) return "";
+        keys.push_back(to_text(key));
+      }
+      fail("expected the column {}, found {}{}", fmt::join(names, " or "), fmt::join(keys, ", "), kAdvice);
+    }
+    if (value->is_array() && value->size() == 1) value = &value->front();
+    if (!value->is_string())
+      fail("expected one text as the caption, found {}", value->is_array() ? "a list" : value->type_name());
+    const auto& text = value->get_ref<const std::string&>();
+    if (std::ssize(text) > kMaxCaptionBytes) fail("the caption is longer than the limit of 64 KiB");
+    return std::string(trim_blanks(text));
+  }
+
+  void add(const Json& row) {
+    const Json* name = value_of(row, {"file_name", "image_file_name", "image_path"}, "");
+    if (name == nullptr || !name->is_string()) fail("expected the image's path under \"file_name\"");
+    std::string path = name->get<std::string>();
+    std::ranges::replace(path, '\\', '/');  // as the datasets library does, for Windows
+    const std::string caption = caption_in(row);
+    const auto entry =
+        table_.captions
+            .emplace(std::filesystem::absolute(file_.parent_path() / path).lexically_normal(), caption)
+            .first;
+    if (entry->second != caption) fail("{} has another caption in an earlier row", to_text(path));
+  }
+
+  const Path& file_;
+  std::string column_;
+  CaptionTable& table_;
+};
+
+// "2024_holiday", "01_beach" and "12_05" are dates or places in an order.
+std::optional<NamedFolder> named_folder(const Path& folder) {
+  const std::string name = folder.filename().string();
+  const size_t digits = name.find_first_not_of("0123456789");
+  if (digits == 0 || digits > 3 || name[0] == '0' || name[digits] != '_') return std::nullopt;
+  const std::string caption = name.substr(digits + 1);
+  if (caption.find_first_not_of("0123456789_-. ") == std::string::npos) return std::nullopt;
+  return NamedFolder{folder, std::stoll(name), std::string(trim_blanks(caption))};
+}
+
 }  // namespace
 
 ImageFiles find_image_files(const Path& folder, const std::vector<std::string>& caption_extensions,
@@ -109,7 +192,7 @@ ImageFiles find_image_files(const Path& folder, const std::vector<std::string>& 
       stems.insert(Path(file).replace_extension());
     } else if (has_unsupported_extension(file)) {
       found.unsupported.push_back(file);
-    } else if (is_caption_table(file)) {
+    } else if (is_among(file.filename(), {"metadata.jsonl", "metadata.csv", "metadata.parquet"})) {
       found.caption_tables.push_back(file);
     } else if (std::ranges::none_of(finders, [&](CaptionFinder& finder) { return finder.add(file); })) {
       found.other.push_back(file);
@@ -160,6 +243,21 @@ std::string read_caption(const Path& file) {
       fail("{}: the caption is longer than the limit of {}", input.name(), format_bytes(kMaxCaptionBytes));
   }
   return std::string(trim_blanks(caption));
+}
+
+void read_caption_table(const Path& file, const std::string& column, CaptionTable& table) {
+  CaptionRows rows(file, column, table);
+  read_rows(file, {}, rows);
+}
+
+std::optional<NamedFolder> named_folder_of(const Path& image, const Path& top) {
+  Path folder = std::filesystem::absolute(image).lexically_normal();
+  const Path below = image.lexically_relative(top);
+  for (auto left = std::distance(below.begin(), below.end()); left > 0; --left) {
+    folder = folder.parent_path();
+    if (auto named = named_folder(folder)) return named;
+  }
+  return std::nullopt;
 }
 
 }  // namespace temper

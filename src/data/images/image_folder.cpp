@@ -8,12 +8,13 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "base/utf8.h"
 #include "data/files/excerpt.h"
 #include "data/files/text_input.h"
 #include "data/images/buckets.h"
-#include "data/images/image_captions.h"
 #include "data/images/image_files.h"
 #include "system/parallel_for.h"
+#include "text/tokenizer/pattern.h"
 
 namespace temper {
 namespace {
@@ -33,13 +34,32 @@ void warn_of_files(const Path& folder, std::string_view what, const std::vector<
   if (!files.empty()) warn("{}: {} ({}): {}", folder.string(), what, files.size(), names.text());
 }
 
+// Whether `words` are in the text, and not as part of a longer word. `text` and `words` are UTF-8.
+bool has_whole_words(const std::string& text, const std::string& words) {
+  // Scripts that are written without spaces, or that join endings to a name, may have a word's edge anywhere.
+  constexpr std::string_view kLetter =
+      R"((?![\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}])[\p{L}\p{M}\p{N}_])";
+  static const Pattern two_letters = Pattern::perl_regex(fmt::format("{0}{0}", kLetter));
+  // Whether the characters on both sides of a place are letters.
+  const auto is_inside_word = [&](size_t at) {
+    if (at == 0 || at == text.size()) return false;
+    const size_t begin = utf8::previous(text, at);
+    const size_t end = at + utf8::first_character(std::string_view(text).substr(at)).bytes;
+    return !two_letters.find_all(std::string_view(text).substr(begin, end - begin)).empty();
+  };
+  for (size_t at = 0; (at = text.find(words, at)) != std::string::npos; ++at) {
+    if (!is_inside_word(at) && !is_inside_word(at + words.size())) return true;
+  }
+  return false;
+}
+
 std::string with_trigger(const std::string& caption, const std::vector<std::string>& triggers,
                          int64_t rules) {
   std::string text = fill_in_trigger(caption, triggers.empty() ? "" : triggers.front());
   const bool has_placeholder = text != caption;
   for (const std::string& trigger : triggers) {
     const bool is_there =
-        rules == 1 ? text.find(trigger) != std::string::npos
+        rules == 1 ? contains(text, trigger)
                    : (has_placeholder && trigger == triggers.front()) || has_whole_words(text, trigger);
     if (!is_there) text.insert(0, trigger + " ");
   }

@@ -18,8 +18,7 @@ namespace {
 int take_lock(int descriptor, const Path& file, std::string_view holder) {
   if (flock(descriptor, LOCK_EX | LOCK_NB) == 0) return 0;
   if (errno != EWOULDBLOCK) return errno;
-  if (!holder.empty())
-    show_progress(fmt::format("waiting for {}, which holds {}", holder, file.string()), true);
+  if (!holder.empty()) show_progress(fmt::format("waiting for {}, which holds {}", holder, file), true);
   return flock(descriptor, LOCK_EX) == 0 ? 0 : errno;
 }
 
@@ -33,7 +32,7 @@ FileLock::FileLock(const Path& file, std::string_view holder) {
     struct stat status{};
     if (error == 0 && (fstat(descriptor_, &status) != 0 || status.st_nlink > 0)) return;
     close(descriptor_);
-    if (error != 0) fail("{}: cannot lock: {}", file.string(), std::strerror(error));
+    if (error != 0) fail("{}: cannot lock: {}", file, std::strerror(error));
   }
 }
 

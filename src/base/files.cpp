@@ -11,7 +11,6 @@
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
-#include <memory>
 #include <mutex>
 #include <set>
 
@@ -59,8 +58,7 @@ std::string read_stream(std::FILE* stream, const Path& name, int64_t max_bytes) 
   std::array<char, 1 << 16> chunk{};
   for (std::string_view part; !(part = read_chunk(stream, name, chunk)).empty();) {
     bytes += part;
-    if (std::ssize(bytes) > max_bytes)
-      fail("{}: larger than the limit of {}", name.string(), format_bytes(max_bytes));
+    if (std::ssize(bytes) > max_bytes) fail("{}: larger than the limit of {}", name, format_bytes(max_bytes));
   }
   return bytes;
 }
@@ -69,7 +67,7 @@ MappedFile::MappedFile(const Path& path) {
   const File file = open_to_read(path);
   struct stat status{};
   if (fstat(fileno(file.get()), &status) != 0) fail_on(path, "read");
-  if (!S_ISREG(status.st_mode)) fail("{}: expected a file, found a folder or a pipe", path.string());
+  if (!S_ISREG(status.st_mode)) fail("{}: expected a file, found a folder or a pipe", path);
   if (status.st_size == 0) return;
   void* address = mmap(nullptr, status.st_size, PROT_READ, MAP_PRIVATE, fileno(file.get()), 0);
   if (address == MAP_FAILED) fail_on(path, "map");

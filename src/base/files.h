@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fmt/format.h>
+
 #include <cstdint>
 #include <cstdio>
 #include <filesystem>
@@ -86,3 +88,11 @@ File open_to_read(const Path& path);
 std::string_view read_chunk(std::FILE* stream, const Path& name, std::span<char> buffer);
 
 }  // namespace temper
+
+// A path in a message is its text, without quotes.
+template <>
+struct fmt::formatter<temper::Path> : fmt::formatter<fmt::string_view> {
+  auto format(const temper::Path& path, fmt::format_context& context) const {
+    return fmt::formatter<fmt::string_view>::format(path.native(), context);
+  }
+};

@@ -63,7 +63,7 @@ J parse_json(std::string_view text, std::string_view source, int64_t first_line)
 template <class J>
 J read_json_object(const Path& path, int64_t max_bytes) {
   J value = parse_json<J>(read_file(path, max_bytes), path.string());
-  if (!value.is_object()) fail("{}: expected a JSON object, found {}", path.string(), value.type_name());
+  if (!value.is_object()) fail("{}: expected a JSON object, found {}", path, value.type_name());
   return value;
 }
 

@@ -8,7 +8,6 @@
 
 #include "base/digest.h"
 #include "base/error_json.h"
-#include "base/files.h"
 #include "base/log_entry.h"
 
 namespace temper {
@@ -80,7 +79,7 @@ void guard_mapping(std::string_view bytes, const Path& file) {
     action.sa_flags = SA_SIGINFO;
     sigaction(SIGBUS, &action, &all.before);
   });
-  const Error error(fmt::format("{}: {}", file.string(), kOverwritten));
+  const Error error(fmt::format("{}: {}", file, kOverwritten));
   const std::scoped_lock lock(all.mutex);
   all.by_start[reinterpret_cast<uintptr_t>(bytes.data())] = {
       bytes.size(), file, LogEntry{LogLevel::kError, error.what()}.line() + "\n", failure_output(error)};
@@ -118,7 +117,7 @@ void OverwriteWatch::check() {
                            now.st_ino == watched.status.st_ino;
     if (same_file &&
         (now.st_size != watched.status.st_size || sample_of_file(file, now.st_size) != watched.sample))
-      fail("{}: {}", file.string(), kOverwritten);
+      fail("{}: {}", file, kOverwritten);
     watched.written = written;
   }
 }

@@ -35,11 +35,10 @@ const std::string& suffix_of_this_machine() {
 Temporary make_temporary(const Path& target, const std::function<int(const char*)>& create) {
   static std::atomic<int> serial = 0;
   for (;;) {
-    const Path path =
-        fmt::format("{}.{}-{}{}", target.string(), getpid(), serial++, suffix_of_this_machine());
+    const Path path = fmt::format("{}.{}-{}{}", target, getpid(), serial++, suffix_of_this_machine());
     const int descriptor = create(path.c_str());
     if (descriptor < 0 && errno == EEXIST) continue;
-    if (descriptor < 0) fail("{}: cannot write: {}", target.string(), std::strerror(errno));
+    if (descriptor < 0) fail("{}: cannot write: {}", target, std::strerror(errno));
     flock(descriptor, LOCK_EX);  // where there are no locks, nothing is taken for abandoned either
     // Until it was locked, another process may have removed it.
     if (access(path.c_str(), F_OK) == 0) return {path, descriptor};

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -135,7 +134,7 @@ void unwrap_table(const std::string& module, Adapter& adapter) {
   for (const auto& [key, tensor] : adapter.tensors) {
     if (key.starts_with(path + ".lora_"))
       fail("{}: the adapter has a LoRA on {}, which Temper does not support; merge it with PEFT",
-           adapter.source.string(), module);
+           adapter.source, module);
   }
   for (const char* wrapped :
        {".modules_to_save.default", ".modules_to_save", ".token_adapter.base_layer", ".original_module"}) {
@@ -155,7 +154,7 @@ bool read_adapter_tensors(const Path& folder, Adapter& adapter) {
   for (auto& [key, tensor] : read_adapter_weights(adapter.source)) {
     has_long_paths |= short_path(key) != key;
     if (!adapter.tensors.emplace(short_path(key), std::move(tensor)).second)
-      fail("{}: the tensor {} is there under two names", adapter.source.string(), to_text(key));
+      fail("{}: the tensor {} is there under two names", adapter.source, to_text(key));
   }
   for (const char* module : {kEmbeddingModule, kHeadModule}) unwrap_table(module, adapter);
   return has_long_paths;
@@ -248,7 +247,7 @@ Adapter read_adapter(const Path& folder) {
     inform(
         "{}: text does not pass through the vision tower, so its {} tensors are left out, also of what is "
         "saved",
-        adapter.source.string(), count);
+        adapter.source, count);
   }
   // Stored tables take the place of the base's, and so stay tied where those are.
   if (!adapter.frozen_modules.empty())

@@ -69,14 +69,13 @@ std::vector<Path> image_files(const ImageOptions& options) {
   std::vector<Path> files(options.count, given);
   for (int64_t i = 0; i < options.count; ++i) {
     if (options.count > 1)
-      files[i].replace_filename(
-          fmt::format("{}_{}{}", given.stem().string(), i + 1, given.extension().string()));
+      files[i].replace_filename(fmt::format("{}_{}{}", given.stem(), i + 1, given.extension()));
     if (!options.overwrite && std::filesystem::exists(files[i]))
-      fail("{}: this exists; choose another name, or give --overwrite", files[i].string());
+      fail("{}: this exists; choose another name, or give --overwrite", files[i]);
   }
   const Path folder = std::filesystem::absolute(given).parent_path();
   make_folders(folder);
-  if (access(folder.c_str(), W_OK | X_OK) != 0) fail("{}: cannot write in this folder", folder.string());
+  if (access(folder.c_str(), W_OK | X_OK) != 0) fail("{}: cannot write in this folder", folder);
   return files;
 }
 

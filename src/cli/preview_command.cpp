@@ -52,7 +52,7 @@ int preview_images(const PreviewOptions& options, bool json) {
                   {"caption", item.caption}});
     } else {
       print(escape_controls(
-          fmt::format("--- {}: {}x{}{}{}{}\n{}\n", item.file.string(), item.size.width, item.size.height,
+          fmt::format("--- {}: {}x{}{}{}{}\n{}\n", item.file, item.size.width, item.size.height,
                       item.flip_x ? ", flip-x" : "", item.flip_y ? ", flip-y" : "",
                       item.repeats > 1 ? fmt::format(", {} times", item.repeats) : "", item.caption)));
     }

@@ -173,8 +173,7 @@ PlanOptions shared_plan(const ModelOptions& options, const ModelSource& source, 
     if (decided_by && wanted != plan.quantize) {
       fail(
           "{} was trained with --quantize {} and {} with {}, but they share one base: choose with --quantize",
-          decided_by->string(), quantization_name(plan.quantize), adapter.folder.string(),
-          quantization_name(wanted));
+          decided_by->string(), quantization_name(plan.quantize), adapter.folder, quantization_name(wanted));
     }
     plan.quantize = wanted;
     decided_by = adapter.folder;

@@ -25,12 +25,12 @@ WeightMap read_weight_map(const Path& index) {
   const auto json = read_json_object<SortedJson>(index, kMaxIndexBytes);
   const auto entries = json.find("weight_map");
   if (entries == json.end() || !entries->is_object() || entries->empty())
-    fail("{}: expected \"weight_map\" to be an object that gives each tensor's file", index.string());
+    fail("{}: expected \"weight_map\" to be an object that gives each tensor's file", index);
   WeightMap weight_map;
   for (auto entry = entries->begin(); entry != entries->end(); ++entry) {
     if (!entry->is_string() || !is_plain_file_name(entry->get<std::string>())) {
-      fail("{}: tensor {:?}: expected the name of a file in the same folder, found {}", index.string(),
-           entry.key(), entry->is_string() ? entry->dump() : entry->type_name());
+      fail("{}: tensor {:?}: expected the name of a file in the same folder, found {}", index, entry.key(),
+           entry->is_string() ? entry->dump() : entry->type_name());
     }
     weight_map.emplace(entry.key(), entry->get<std::string>());
   }
@@ -48,21 +48,21 @@ TensorMap read_shards(const Path& folder, const char* index, TensorMap (*read)(c
   TensorMap tensors;
   for (const std::string& shard : shards_in(weight_map)) {
     const Path file = folder / shard;
-    if (!is_present(file)) fail("{}: this shard is missing; {} lists it", file.string(), index);
+    if (!is_present(file)) fail("{}: this shard is missing; {} lists it", file, index);
     TensorMap part = read(file);
     for (const auto& [name, tensor] : part) {
       const auto listed = weight_map.find(name);
       if (listed == weight_map.end())
-        fail("{}: holds tensor {:?}, which {} does not list", file.string(), name, index);
+        fail("{}: holds tensor {:?}, which {} does not list", file, name, index);
       if (listed->second != shard) {
-        fail("{}: holds tensor {:?}, which {} places in {}", file.string(), name, index, listed->second);
+        fail("{}: holds tensor {:?}, which {} places in {}", file, name, index, listed->second);
       }
     }
     tensors.merge(part);
   }
   for (const auto& [name, shard] : weight_map) {
     if (!tensors.contains(name))
-      fail("{}: lacks tensor {:?}, which {} places there", (folder / shard).string(), name, index);
+      fail("{}: lacks tensor {:?}, which {} places there", folder / shard, name, index);
   }
   return tensors;
 }
@@ -73,8 +73,8 @@ TensorMap read_first_of(const Path& folder, const std::array<WeightFiles, 2>& fo
     if (is_present(folder / single)) return read(folder / single);
     if (is_present(folder / index)) return read_shards(folder, index, read);
   }
-  if (!is_present(folder)) fail(ErrorCode::kNotFound, "{}: no such folder", folder.string());
-  fail("{}: no weights: expected {} or {}, or the index of its shards", folder.string(), forms[0].single,
+  if (!is_present(folder)) fail(ErrorCode::kNotFound, "{}: no such folder", folder);
+  fail("{}: no weights: expected {} or {}, or the index of its shards", folder, forms[0].single,
        forms[1].single);
 }
 
@@ -96,8 +96,8 @@ std::vector<Path> meta_shards(const Path& folder) {
     const Path file = meta_shard(folder, number);
     if (!is_present(file)) continue;
     if (shards.size() < number) {
-      fail("{}: this shard is missing, though {} is there", meta_shard(folder, shards.size()).string(),
-           file.filename().string());
+      fail("{}: this shard is missing, though {} is there", meta_shard(folder, shards.size()),
+           file.filename());
     }
     shards.push_back(file);
   }

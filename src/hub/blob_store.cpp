@@ -5,7 +5,6 @@
 #include <chrono>
 
 #include "base/error.h"
-#include "base/files.h"
 #include "base/integers.h"
 #include "base/strings.h"
 #include "hub/checksum.h"
@@ -23,7 +22,7 @@ int64_t size_of_blob(const Path& blob) { return static_cast<int64_t>(fs::file_si
 std::optional<std::string> wrong_size(const Path& blob, int64_t wanted) {
   const int64_t found = size_of_blob(blob);
   if (found == wanted) return std::nullopt;
-  return fmt::format("{} has {} bytes instead of {}", blob.string(), found, wanted);
+  return fmt::format("{} has {} bytes instead of {}", blob, found, wanted);
 }
 
 }  // namespace
@@ -73,7 +72,7 @@ std::optional<std::string> BlobStore::check_hash(const std::string& etag, const 
   if (size > kMaxHashedEachRun && !can_record()) return std::nullopt;
   Checksum checksum(etag, size);
   if (!checksum.add_file(fileno(open_to_read(path(etag)).get()), size, name) || !checksum.matches())
-    return damage_[etag] = fmt::format("{} does not have the hash that is its name", path(etag).string());
+    return damage_[etag] = fmt::format("{} does not have the hash that is its name", path(etag));
   mark_passed(etag);
   return std::nullopt;
 }

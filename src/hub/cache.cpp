@@ -65,7 +65,7 @@ void ModelCache::link(const std::string& commit, const std::string& file, const 
   std::error_code error;
   fs::create_symlink(blobs_.path(etag).lexically_relative(path.parent_path()), path, error);
   // Another process may have linked it already.
-  if (!has(commit, file)) fail("{}: cannot link it to its blob: {}", path.string(), error.message());
+  if (!has(commit, file)) fail("{}: cannot link it to its blob: {}", path, error.message());
 }
 
 std::optional<std::string> ModelCache::etag_of(const std::string& commit, const std::string& file) const {

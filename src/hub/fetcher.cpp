@@ -107,7 +107,7 @@ void Fetcher::require_space(const RemoteFile& file, const PartialBlob& partial) 
   // Some network file systems report no capacity at all.
   if (space.capacity > 0 && std::cmp_greater(wanted, space.available)) {
     fail("{} needs {}, but {} has {} free; make room, or set HF_HOME to another disk", file.name,
-         format_bytes(wanted), folder.string(), format_bytes(static_cast<int64_t>(space.available)));
+         format_bytes(wanted), folder, format_bytes(static_cast<int64_t>(space.available)));
   }
 }
 
@@ -157,7 +157,7 @@ Path update_or_use_cache(const std::string& name, const ModelId& id, const HubSe
     fail(ErrorCode::kNotFound,
          "{}: no such folder, HF_HUB_OFFLINE is set, and the cache in {} has {}; run once online, without "
          "HF_HUB_OFFLINE, to fetch it",
-         name, settings.cache.string(), *lack);
+         name, settings.cache, *lack);
   }
   try {
     RemoteModel remote(settings, id, /*retries=*/lack.has_value());
@@ -172,7 +172,7 @@ Path update_or_use_cache(const std::string& name, const ModelId& id, const HubSe
   }
 } catch (const fs::filesystem_error& error) {
   const Path& path = error.path2().empty() ? error.path1() : error.path2();
-  fail("{}: cannot use the cache: {}", path.string(), error.code().message());
+  fail("{}: cannot use the cache: {}", path, error.code().message());
 }
 
 bool is_local(const std::string& name) {

@@ -103,7 +103,7 @@ std::optional<std::string> gguf_lack(const ModelCache& cache, const std::string&
   const std::optional<std::string> file = cached_gguf(cache, commit, wanted);
   if (!file) return "no " + wanted;
   for (const Path& part : gguf_parts(*file)) {
-    if (!cache.has(commit, part)) return fmt::format("no {} (it lacks {})", wanted, part.string());
+    if (!cache.has(commit, part)) return fmt::format("no {} (it lacks {})", wanted, part);
     if (auto lack = lack_of(cache, commit, part)) return lack;
   }
   return std::nullopt;
@@ -115,7 +115,7 @@ Path fetch_gguf(RemoteModel& remote, const ModelCache& cache, const std::string&
                 const std::string& file, const GgufCheck& check) {
   const std::vector<Path> parts = gguf_parts(file);
   const auto require = [](bool exists, const Path& part) {
-    if (!exists) fail("the hub does not have {}", part.string());
+    if (!exists) fail("the hub does not have {}", part);
   };
   for (const Path& part : parts) {
     if (!check || cache.has(commit, part)) continue;

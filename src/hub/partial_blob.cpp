@@ -28,7 +28,7 @@ std::vector<Path> leftovers_of(const Path& blob) {
 
 Path name_for_one_writer(const Path& blob) {
   std::random_device random;  // machines may have the same process ids
-  return fmt::format("{}{}{:08x}{:08x}{}", blob.string(), kWriterMark, random(), random(), kIncomplete);
+  return fmt::format("{}{}{:08x}{:08x}{}", blob, kWriterMark, random(), random(), kIncomplete);
 }
 
 }  // namespace
@@ -73,7 +73,7 @@ void PartialBlob::fail_to_write() const {
   const int code = errno;
   if (code == ESTALE) throw TakenOver();  // NFS, for a file that another machine has removed
   require_ours();
-  fail("{}: cannot write: {}", blob_.string(), std::strerror(code));
+  fail("{}: cannot write: {}", blob_, std::strerror(code));
 }
 
 void PartialBlob::append(std::string_view bytes) {

@@ -96,7 +96,7 @@ LoraSet::LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter ada
   settings_.targets = targets_of(linears_, settings_.for_images);  // whose paths may end in numbers
   settings_.excluded = settings_.layers = {};
   settings_.tensors.clear();
-  if (settings_.targets.empty()) fail("{}: the adapter has no tensors for LoRA", settings_.source.string());
+  if (settings_.targets.empty()) fail("{}: the adapter has no tensors for LoRA", settings_.source);
 }
 
 void LoraSet::settle_tables(bool tied) {

@@ -134,7 +134,7 @@ void take_job(OptionTable& table, const std::string& text, const Path& file) {
   for (const JobSetting& setting : parse_job(text, file.string())) reader.take(setting);
   for (const Option& option : table) {
     if (option.positional && option.given.empty())
-      throw UsageError(fmt::format("{}: '{}' is required", file.string(), option.name));
+      throw UsageError(fmt::format("{}: '{}' is required", file, option.name));
   }
 }
 

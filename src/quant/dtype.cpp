@@ -1,7 +1,6 @@
 #include "quant/dtype.h"
 
 #include <cmath>
-#include <cstring>
 
 #include "base/error.h"
 

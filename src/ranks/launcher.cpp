@@ -42,7 +42,7 @@ Path plugin_file(int processes) {
   fail(
       "{} processes were launched, but there is no {} in {} or {} to join them: install MPI (libopenmpi-dev, "
       "or Homebrew's open-mpi) and build Temper again; {}",
-      processes, TEMPER_MPI_FILE, beside.string(), installed.string(), kRunApart);
+      processes, TEMPER_MPI_FILE, beside, installed, kRunApart);
 }
 
 std::unique_ptr<Transport> open_plugin(const Path& file) {
@@ -51,7 +51,7 @@ std::unique_ptr<Transport> open_plugin(const Path& file) {
   if (plugin == nullptr) fail("cannot load the MPI plug-in: {}; {}", dlerror(), kRunApart);
   const auto make =
       reinterpret_cast<decltype(&temper_new_transport_1)>(dlsym(plugin, "temper_new_transport_1"));
-  if (make == nullptr) fail("{}: this is not the MPI plug-in of this version of Temper", file.string());
+  if (make == nullptr) fail("{}: this is not the MPI plug-in of this version of Temper", file);
   return std::unique_ptr<Transport>(make());
 }
 
@@ -93,7 +93,7 @@ int run_on_ranks(const std::function<int(Ranks&)>& work) {
     fail(
         "{} processes were launched, but MPI has joined {}: use the launcher of the MPI that {} was built "
         "with, or `srun --mpi=pmix`; {}",
-        processes, ranks.size(), plugin.string(), kRunApart);
+        processes, ranks.size(), plugin, kRunApart);
   }
   return work_and_leave(ranks, work);
 }

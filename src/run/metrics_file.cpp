@@ -27,7 +27,7 @@ std::string lines_up_to(const Path& path, int64_t last_step) {
 }
 
 [[noreturn]] void fail_to_write(const Path& path) {
-  fail("{}: cannot write: {}", path.string(), std::strerror(errno));
+  fail("{}: cannot write: {}", path, std::strerror(errno));
 }
 
 }  // namespace
@@ -35,7 +35,7 @@ std::string lines_up_to(const Path& path, int64_t last_step) {
 MetricsFile::MetricsFile(Path path, int64_t steps) : path_(std::move(path)) {
   const std::string kept = steps > 0 ? lines_up_to(path_, steps) : "";
   if (const int64_t missing = steps - std::ranges::count(kept, '\n'); missing > 0)
-    warn("{}: the lines of {} earlier steps are gone", path_.string(), missing);
+    warn("{}: the lines of {} earlier steps are gone", path_, missing);
   write_file(path_, kept);
   file_.reset(std::fopen(path_.c_str(), "ae"));
   if (!file_) fail_to_write(path_);

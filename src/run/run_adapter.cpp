@@ -40,16 +40,16 @@ Path adapter_meant_by(const Path& name) {
   const std::optional<Path> named_part_of = folder != name ? folder : run_above(name, kRunBestFolder);
   const auto run = read_run_record(named_part_of.value_or(name));
   if (!run && path_exists(name / kRunCheckpointFile))
-    fail("{} is unfinished, and has no adapter yet: its command with --resume continues it", name.string());
+    fail("{} is unfinished, and has no adapter yet: its command with --resume continues it", name);
   if (!run || !run->result) return folder;
   if (run->result->interrupted) {
     warn("{} is unfinished: it stopped after step {} of {}, and its command with --resume continues it",
-         run->folder.string(), run->result->steps, run->options.steps.value_or(0));
+         run->folder, run->result->steps, run->options.steps.value_or(0));
   }
   if (named_part_of || !prefers_best(*run)) return folder;
   inform("Using the best adapter, {} (step {}, held-out loss {:.4f}): {} is clearly worse ({:.4f})",
-         (name / kRunBestFolder).string(), run->result->best_step.value_or(0), *run->result->best_valid_loss,
-         (name / "last").string(), *run->last_valid_loss);
+         name / kRunBestFolder, run->result->best_step.value_or(0), *run->result->best_valid_loss,
+         name / "last", *run->last_valid_loss);
   return name / kRunBestFolder;
 }
 
@@ -63,13 +63,13 @@ void expect_base_of(const std::shared_ptr<const RunRecord>& run, const OfferedBa
     const bool other_weights = differ(run->base.weights_fingerprint, seen);
     if (!other_weights && !differ(run->base.config_fingerprint, offered.config_fingerprint)) return;
     const std::string problem = fmt::format(
-        "{} was trained on {} of {}", run->folder.string(),
+        "{} was trained on {} of {}", run->folder,
         other_weights ? "other weights than those" : "another configuration than that", offered.name);
     if (offered.is_implied) {
       fail(
           "{}, which has been replaced or changed since; give the base that you mean as MODEL, with "
           "--adapter {}",
-          problem, run->folder.string());
+          problem, run->folder);
     }
     static std::set<std::string> told;  // an export loads its base several times
     if (told.insert(problem).second) warn("{}", problem);

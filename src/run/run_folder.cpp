@@ -44,12 +44,10 @@ Path nearest_existing(const Path& path) {
 
 RunFolder::RunFolder(Path path, Options options) : path_(std::move(path)), options_(options) {
   const Path existing = nearest_existing(path_);
-  if (!is_folder(existing))
-    fail("{}: cannot be a run folder, since {} is a file", path_.string(), existing.string());
-  if (access(existing.c_str(), W_OK | X_OK) != 0)
-    fail("{}: cannot write: {}", path_.string(), std::strerror(errno));
+  if (!is_folder(existing)) fail("{}: cannot be a run folder, since {} is a file", path_, existing);
+  if (access(existing.c_str(), W_OK | X_OK) != 0) fail("{}: cannot write: {}", path_, std::strerror(errno));
   if (has("config.json") || has("params.json") || has(kPipelineIndexFile))
-    fail("{}: this holds a model; choose another output", path_.string());
+    fail("{}: this holds a model; choose another output", path_);
   if (has(kRunLockFile)) lock();
   if (lock_ && !foreign_file(path_) && is_finished_run(path_ / kRunNewFolder)) replace_old_run();
   replacing_ = has(kRunNewMetricsFile);
@@ -101,14 +99,13 @@ RunFolder::Start RunFolder::inspect() const {
         !holds_more_than(
             {kRunMetricsFile, kRunBestFolder, kAdapterConfigFile, kAdapterWeightsFile, kLoraFile}))
       return Start::kAnew;
-    fail("{}: there is no checkpoint to resume from; give --overwrite to start again in this folder",
-         path_.string());
+    fail("{}: there is no checkpoint to resume from; give --overwrite to start again in this folder", path_);
   }
   if (saved && !finished) {
     fail("{}: this holds an unfinished run; give --resume to continue it, or --overwrite to replace it",
-         path_.string());
+         path_);
   }
-  fail("{}: the folder is not empty; choose another, or give --overwrite to replace its run", path_.string());
+  fail("{}: the folder is not empty; choose another, or give --overwrite to replace its run", path_);
 }
 
 void RunFolder::refuse_foreign_files() const {
@@ -127,23 +124,22 @@ void RunFolder::refuse_foreign_files() const {
 void RunFolder::lock() {
   const Path file = path_ / kRunLockFile;
   lock_.reset(std::fopen(file.c_str(), "ae"));
-  if (!lock_) fail("{}: cannot write: {}", file.string(), std::strerror(errno));
+  if (!lock_) fail("{}: cannot write: {}", file, std::strerror(errno));
   // The web page holds the lock for an instant, to see whether the run is under way.
   for (int attempts_left = 5;; --attempts_left) {
     if (flock(fileno(lock_.get()), LOCK_EX | LOCK_NB) == 0) return;
     if (errno != EWOULDBLOCK || attempts_left == 0) break;
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
-  if (errno == EWOULDBLOCK) fail("{}: the run is in use by another process", path_.string());
-  warn("{}: cannot lock ({}), so nothing keeps a second process out of this run", file.string(),
-       std::strerror(errno));
+  if (errno == EWOULDBLOCK) fail("{}: the run is in use by another process", path_);
+  warn("{}: cannot lock ({}), so nothing keeps a second process out of this run", file, std::strerror(errno));
 }
 
 void RunFolder::claim() {
   if (lock_) return;
   make_folders(path_);
   lock();
-  if (inspect() != start_) fail("{}: another process has written a run here meanwhile", path_.string());
+  if (inspect() != start_) fail("{}: another process has written a run here meanwhile", path_);
   refuse_foreign_files();
 }
 
@@ -221,7 +217,7 @@ void RunFolder::announce(Json record, const std::string& device) {
   const std::string text = to_text(record) + "\n";
   const int descriptor = fileno(lock_.get());
   if (ftruncate(descriptor, 0) != 0 || write(descriptor, text.data(), text.size()) < 0)
-    fail("{}: cannot write: {}", (path_ / kRunLockFile).string(), std::strerror(errno));
+    fail("{}: cannot write: {}", path_ / kRunLockFile, std::strerror(errno));
 }
 
 void RunFolder::remove_checkpoint() const { fs::remove(checkpoint()); }

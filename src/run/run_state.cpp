@@ -86,16 +86,16 @@ void write_run_state(const Path& file, const RunState& state) {
 
 RunState run_state_of(const TensorMap& tensors, const Path& file) try {
   const auto text = [&](const char* key) {
-    if (!tensors.contains(key)) fail("{}: not a run's checkpoint: it has no \"{}\"", file.string(), key);
+    if (!tensors.contains(key)) fail("{}: not a run's checkpoint: it has no \"{}\"", file, key);
     return tensors.at(key).view();
   };
   const Json json = parse_json(text(kStateKey), file.string());
   if (const int64_t version = json.at("checkpoint_version"); version > kCheckpointVersion) {
-    fail("{}: a newer Temper wrote this checkpoint (version {}; this one reads up to {})", file.string(),
-         version, kCheckpointVersion);
+    fail("{}: a newer Temper wrote this checkpoint (version {}; this one reads up to {})", file, version,
+         kCheckpointVersion);
   }
   if (text(kDigestKey) != digest_of_contents(tensors))
-    fail("{}: the checkpoint is damaged: its contents do not match their digest", file.string());
+    fail("{}: the checkpoint is damaged: its contents do not match their digest", file);
 
   RunState state{json.at("record"), json.at("execution"), progress_from_json(json.at("progress"))};
   if (tensors.contains(kMetricsKey)) state.metrics = text(kMetricsKey);
@@ -106,7 +106,7 @@ RunState run_state_of(const TensorMap& tensors, const Path& file) try {
   }
   return state;
 } catch (const Json::exception& error) {
-  fail("{}: the checkpoint is damaged: {}", file.string(), error.what());
+  fail("{}: the checkpoint is damaged: {}", file, error.what());
 }
 
 }  // namespace temper

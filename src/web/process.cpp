@@ -106,7 +106,7 @@ pid_t spawn(const Command& command, int input, int output, int errors) {
                                 pointers_to(arguments).data(), pointers_to(variables).data());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) fail("{}: cannot start: {}", command.program.string(), std::strerror(error));
+  if (error != 0) fail("{}: cannot start: {}", command.program, std::strerror(error));
   return pid;
 }
 

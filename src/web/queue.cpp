@@ -42,7 +42,7 @@ void for_each_job_field(Job& job, Visit visit) {
 std::vector<QueuedJob> jobs_in(const Json& queue, const Path& file) {
   try {
     if (queue.at("format_version").get<int64_t>() > kQueueFormatVersion)
-      fail("{}: a newer Temper wrote this queue", file.string());
+      fail("{}: a newer Temper wrote this queue", file);
     std::vector<QueuedJob> jobs;
     for (const Json& entry : queue.at("jobs")) {
       for_each_job_field(jobs.emplace_back(),
@@ -50,7 +50,7 @@ std::vector<QueuedJob> jobs_in(const Json& queue, const Path& file) {
     }
     return jobs;
   } catch (const Json::exception& error) {
-    fail("{}: the queue is damaged ({}); deleting it loses no run", file.string(), error.what());
+    fail("{}: the queue is damaged ({}); deleting it loses no run", file, error.what());
   }
 }
 
@@ -227,7 +227,7 @@ void JobQueue::remove(const std::string& run) {
 // The lock comes first, so that a job never seems to have ended before it has begun.
 void JobQueue::start(QueuedJob& job, const std::vector<QueuedJob>& jobs) {
   const Descriptor log(open_or_create(log_of(job), O_WRONLY | O_APPEND));
-  if (flock(log.get(), LOCK_EX) != 0) fail("{}: cannot lock: {}", log_of(job).string(), std::strerror(errno));
+  if (flock(log.get(), LOCK_EX) != 0) fail("{}: cannot lock: {}", log_of(job), std::strerror(errno));
   job.waiting = false;
   save(jobs);
   try {

@@ -32,7 +32,7 @@ Path batch_folder(const Workspace& workspace, const std::string& batch) {
   const std::optional<int64_t> number = parse_count(batch);
   if (!number) fail("batch: wanted a number, got {}", quote(batch));
   Path folder = workspace.path_of(kUploadFolder) / fmt::format("{}{}", kBatchPrefix, *number);
-  if (std::filesystem::is_symlink(folder)) fail("{} is a symbolic link", folder.string());
+  if (std::filesystem::is_symlink(folder)) fail("{} is a symbolic link", folder);
   return folder;
 }
 
@@ -57,7 +57,7 @@ void refuse_to_replace(const Path& path, const std::string& name) {
 // Opened before the response begins, so that it stays the same file even if a run replaces it.
 struct OpenFile {
   explicit OpenFile(Path name) : path(std::move(name)), file(open_to_read(path)) {
-    if (fstat(fileno(file.get()), &status) != 0) fail("{}: cannot read", path.string());
+    if (fstat(fileno(file.get()), &status) != 0) fail("{}: cannot read", path);
   }
 
   void send(server::Exchange& exchange) const {
@@ -65,7 +65,7 @@ struct OpenFile {
     for (int64_t left = status.st_size; left > 0;) {
       const std::string_view part =
           read_chunk(file.get(), path, std::span(buffer).first(std::min<size_t>(left, buffer.size())));
-      if (part.empty()) fail("{}: it became shorter while it was read", path.string());
+      if (part.empty()) fail("{}: it became shorter while it was read", path);
       exchange.write(part);
       left -= std::ssize(part);
     }

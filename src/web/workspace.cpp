@@ -46,7 +46,7 @@ Path Workspace::path_of(const std::string& name) const {
     fail("{}: a name cannot hold control characters", quote(name));
   Path path = root_;
   for (const Path& part : Path(name)) {
-    if (part == "/" || part == "..") fail("{} is outside the workspace, {}", quote(name), root_.string());
+    if (part == "/" || part == "..") fail("{} is outside the workspace, {}", quote(name), root_);
     if (part.empty() || part.native().starts_with('.') || part.native().size() > kMaxPartBytes)
       fail("{}: each part of a name must have 1 to {} bytes, and not start with a dot", quote(name),
            kMaxPartBytes);
@@ -73,8 +73,7 @@ std::optional<std::string> Workspace::name_of(const Path& recorded) const {
 
 std::string Workspace::input(const std::string& name) const {
   const Path path = path_of(name);
-  if (type_of(path) == fs::file_type::not_found)
-    fail("{} is not in the workspace, {}", quote(name), root_.string());
+  if (type_of(path) == fs::file_type::not_found) fail("{} is not in the workspace, {}", quote(name), root_);
   if (is_plain_folder(path)) {
     for (const fs::directory_entry& entry : fs::recursive_directory_iterator(path))
       refuse_special(entry.path(), root_);

@@ -128,7 +128,7 @@ TEST_P(CpuGeneration, CachedAttentionGivesTheSameBitsInAnyCompanyAndAnyPlace) {
     std::vector<int32_t> begins(kQueries), ends(kQueries);
     for (int32_t i = 0; i < kQueries; ++i) {
       ends[i] = i < 3 ? 50 - i : kKeys - kQueries + i + 1;  // three from elsewhere, then a prompt
-      begins[i] = std::max(0, ends[i] - window);
+      begins[i] = std::max(0, ends[i] - window + (i % 6 == 0 ? 5 : 0));  // which may also fall
     }
     const Tensor q = random_matrix(kQueries, heads * kSize), out = random_matrix(q.rows, q.cols);
     several->run(

@@ -45,7 +45,7 @@ SelfCheck::Fault SelfCheck::find_fault(const std::string& identity, const Cases&
     const std::string cached = gpu::read_cached(key).value_or("");
     if (cached == kPassed && trust_passes) continue;
     if (cached != kPassed && cached != kUntried && cached != kBegun) {
-      return fmt::format("{}; remembered in {}", cached, (gpu::cache_folder() / key).string());
+      return fmt::format("{}; remembered in {}", cached, gpu::cache_folder() / key);
     }
     gpu::write_cached(key, cached == kBegun ? kBegunTwice : kBegun);
     if (Fault fault = try_case(each, bench, key)) return fault;

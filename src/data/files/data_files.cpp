@@ -154,7 +154,7 @@ void leave_out_notes(std::vector<FolderFile>& files, const Path& folder) {
     fail(
         "{}: the folder has {} documents, and also rows, in {}; give that file, or move it out to read the "
         "documents, or put them in a subfolder named train to read both",
-        folder.string(), notes, rows->path.lexically_relative(folder).string());
+        folder, notes, rows->path.lexically_relative(folder));
   }
 }
 
@@ -172,7 +172,7 @@ std::vector<Path> visible_files(const Path& folder) {
       files.push_back(entry->path());
     }
   }
-  if (error) fail("{}: cannot list: {}", folder.string(), error.message());
+  if (error) fail("{}: cannot list: {}", folder, error.message());
   std::ranges::sort(files);
   return files;
 }
@@ -199,13 +199,12 @@ DataFiles find_data_files(const Path& data, bool held_out) {
   }
   const std::vector<Path>& held = found.valid.empty() ? found.test : found.valid;
   if (found.train.empty() && held.empty())
-    fail("{}: the folder has no .jsonl, .json, .csv, .tsv, .parquet, .txt or .md file of data",
-         data.string());
+    fail("{}: the folder has no .jsonl, .json, .csv, .tsv, .parquet, .txt or .md file of data", data);
   if (found.train.empty() && !held_out) {
     fail(
         "{}: the folder has only test or validation data, such as {}; to train on such a file, give it by "
         "name",
-        data.string(), held[0].lexically_relative(data).string());
+        data, held[0].lexically_relative(data));
   }
   return found;
 }

@@ -158,7 +158,7 @@ void remove_null_keys(Json& value) {
 
 void read_parquet_rows(const Path& file, const ColumnMap& columns, RowSink& sink) {
   if (uncompressed_name(file) != file)
-    fail("{}: a Parquet file is not read from inside gzip or zstd; unpack it", file.string());
+    fail("{}: a Parquet file is not read from inside gzip or zstd; unpack it", file);
   const auto add_row = [&](Json row, int64_t number) {
     for (Json& value : row) remove_null_keys(value);
     sink.add_row(row, number);
@@ -170,7 +170,7 @@ void read_parquet_rows(const Path& file, const ColumnMap& columns, RowSink& sink
       fail(
           "{}: the column {} holds bytes, which cannot be trained; to train without it, name the other "
           "columns, as in --columns prompt=COLUMN,completion=COLUMN",
-          file.string(), quote(path));
+          file, quote(path));
     }
   });
 }

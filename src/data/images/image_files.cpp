@@ -105,11 +105,11 @@ class CaptionRows final : public RowSink {
     try {
       add(row);
     } catch (const Error& error) {
-      add_broken(fmt::format("{}:{}: {}", file_.string(), line, error.what()));
+      add_broken(fmt::format("{}:{}: {}", file_, line, error.what()));
     }
   }
   void add_plain_text(std::string_view /*text*/, int64_t line) override {
-    fail("{}:{}: expected rows with a file_name and a caption, found plain text", file_.string(), line);
+    fail("{}:{}: expected rows with a file_name and a caption, found plain text", file_, line);
   }
   void add_broken(const std::string& error) override { table_.problems.push_back(error); }
 
@@ -182,7 +182,7 @@ std::optional<NamedFolder> named_folder(const Path& folder) {
 
 ImageFiles find_image_files(const Path& folder, const std::vector<std::string>& caption_extensions,
                             const std::vector<Path>& left_out) {
-  if (is_file(folder)) fail("{}: expected a folder of images, found a file", folder.string());
+  if (is_file(folder)) fail("{}: expected a folder of images, found a file", folder);
   ImageFiles found;
   std::vector<CaptionFinder> finders(caption_extensions.begin(), caption_extensions.end());
   std::set<Path> stems;

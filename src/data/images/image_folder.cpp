@@ -31,7 +31,7 @@ std::string count_of_things(size_t count, std::string_view thing) {
 void warn_of_files(const Path& folder, std::string_view what, const std::vector<Path>& files) {
   Excerpt names(kMostNamed);
   for (const Path& file : files) names.add(file.lexically_relative(folder).string());
-  if (!files.empty()) warn("{}: {} ({}): {}", folder.string(), what, files.size(), names.text());
+  if (!files.empty()) warn("{}: {} ({}): {}", folder, what, files.size(), names.text());
 }
 
 // Whether `words` are in the text, and not as part of a longer word. `text` and `words` are UTF-8.
@@ -138,8 +138,7 @@ class ImageLister {
       if (set.caption_extension == ImageSet().caption_extension)
         extensions.emplace_back("caption");  // Kohya's
       left_out = folders_not_for_training(set.folder);
-      for (const Path& folder : left_out)
-        inform("{} is not trained on, because of its name", folder.string());
+      for (const Path& folder : left_out) inform("{} is not trained on, because of its name", folder);
       if (!options_.held_out.empty()) left_out.push_back(options_.held_out);
     }
     ImageFiles files = find_image_files(set.folder, extensions, left_out);
@@ -150,14 +149,14 @@ class ImageLister {
       problems_.push_back(file.string() + ": convert this image to PNG, JPEG or WebP");
     bad_ += files.unsupported.size();
     if (files.images.empty() && files.unsupported.empty())
-      fail("{}: the folder has no .png, .jpg, .jpeg or .webp image", set.folder.string());
+      fail("{}: the folder has no .png, .jpg, .jpeg or .webp image", set.folder);
     return files;
   }
 
   // Metadata files are read only where they are needed, since they may be about something else.
   CaptionTable listed_captions(const ImageFiles& files, const ImageSet& set) const {
     if (!set.caption_column.empty() && files.caption_tables.empty())
-      fail("{}: --caption-column needs a metadata.jsonl, .csv or .parquet file here", set.folder.string());
+      fail("{}: --caption-column needs a metadata.jsonl, .csv or .parquet file here", set.folder);
     CaptionTable table;
     const bool all_have_files =
         std::ranges::none_of(files.images, [](const CaptionedFile& each) { return each.caption.empty(); });
@@ -189,7 +188,7 @@ class ImageLister {
         inform(
             "The folder {} gives its images {}, and {:?} where they have no caption (unless "
             "--no-folder-names)",
-            image.folder->folder.filename().string(), count_of_things(image.folder->repeats, "repeat"),
+            image.folder->folder.filename(), count_of_things(image.folder->repeats, "repeat"),
             image.folder->caption);
       }
     }
@@ -197,8 +196,8 @@ class ImageLister {
     absent.reserve(table.captions.size());
     for (const auto& [file, caption] : table.captions) absent.push_back(file);
     if (rows > 0 && absent.size() == rows) {
-      fail("{}: none of its rows names an image here; the first is for {}",
-           files.caption_tables.front().string(), absent.front().string());
+      fail("{}: none of its rows names an image here; the first is for {}", files.caption_tables.front(),
+           absent.front());
     }
     warn_of_files(std::filesystem::absolute(set.folder), "rows of metadata without an image", absent);
     return found;
@@ -233,7 +232,7 @@ class ImageLister {
       const Path wanted =
           files.caption.empty() ? Path(files.image).replace_extension(set.caption_extension) : files.caption;
       fail("{}: its caption {} is {} (write it, or give --trigger or --default-caption)", name,
-           wanted.filename().string(), files.caption.empty() ? "missing" : "empty");
+           wanted.filename(), files.caption.empty() ? "missing" : "empty");
     });
     return checked;
   }

@@ -48,7 +48,7 @@ class DatasetBuilder : public RowSink {
     file_ = file;
     const int64_t rows_before = dataset_.rows_read;
     read_rows(file, options_.read, *this);
-    if (dataset_.rows_read == rows_before && file != data_) warn("{}: the file has no rows", file.string());
+    if (dataset_.rows_read == rows_before && file != data_) warn("{}: the file has no rows", file);
     dataset_.sources.push_back({file, dataset_.examples.size()});
   }
 
@@ -75,8 +75,7 @@ class DatasetBuilder : public RowSink {
   }
 
   void add_plain_text(std::string_view text, int64_t line) override {
-    if (!options_.read.columns.empty())
-      fail("{}: plain text has no columns for --columns to name", file_.string());
+    if (!options_.read.columns.empty()) fail("{}: plain text has no columns for --columns to name", file_);
     const std::vector<Example> whole =
         encoded(line, [&] { return std::vector{codec_.encode_document(text)}; });
     if (whole.empty()) return;
@@ -101,11 +100,11 @@ class DatasetBuilder : public RowSink {
     encoder_.finish(data_.string(), dataset_.rows_read);
     check_targets();
     if (!encoder_.unused_keys().empty())
-      warn("{}: these keys are not used: {}", data_.string(), encoder_.unused_keys().text());
+      warn("{}: these keys are not used: {}", data_, encoder_.unused_keys().text());
     if (!has_plain_text_ && options_.read.text_rows != ReadOptions().text_rows)
-      warn("{}: --text-rows does nothing: it is for .txt and .md files", data_.string());
+      warn("{}: --text-rows does nothing: it is for .txt and .md files", data_);
     if (dataset_.rows_skipped > 0)
-      warn("{}: {} of {} rows skipped as broken", data_.string(), dataset_.rows_skipped, dataset_.rows_read);
+      warn("{}: {} of {} rows skipped as broken", data_, dataset_.rows_skipped, dataset_.rows_read);
     report(LogLevel::kWarning, cut_, fmt::format("cut to {} tokens", options_.max_length),
            fmt::format(", which loses {} of {} targets ({:.1f}%); the longest needs {} tokens",
                        dataset_.targets_cut, dataset_.targets, 100 * dataset_.share_cut(),
@@ -138,7 +137,7 @@ class DatasetBuilder : public RowSink {
     try {
       return encode();
     } catch (const Error& error) {
-      add_broken(fmt::format("{}:{}: {}", file_.string(), line, error.what()));
+      add_broken(fmt::format("{}:{}: {}", file_, line, error.what()));
       return {};
     }
   }
@@ -181,7 +180,7 @@ class DatasetBuilder : public RowSink {
   }
 
   void show_rows(bool last) const {
-    show_progress(fmt::format("Reading {}: {} rows", data_.string(), dataset_.rows_read), last);
+    show_progress(fmt::format("Reading {}: {} rows", data_, dataset_.rows_read), last);
   }
 
   void check_targets() const {
@@ -199,8 +198,8 @@ class DatasetBuilder : public RowSink {
 
   void report(LogLevel level, const Tally& tally, std::string_view what, std::string_view ending = "") const {
     if (tally.rows == 0) return;
-    log_line(fmt::format("{}: {} of {} rows {} ({} {}){}", data_.string(), tally.rows, dataset_.rows_read,
-                         what, tally.rows == 1 ? "line" : "lines", tally.places.text(), ending),
+    log_line(fmt::format("{}: {} of {} rows {} ({} {}){}", data_, tally.rows, dataset_.rows_read, what,
+                         tally.rows == 1 ? "line" : "lines", tally.places.text(), ending),
              level);
   }
 
@@ -225,7 +224,7 @@ std::vector<Path> files_to_read(const Path& data, bool held_out) {
       (files == chosen ? read : left).add(file.lexically_relative(data).string());
   }
   if (chosen->front() != data)
-    inform("{}: reading {}{}", data.string(), read.text(), left.empty() ? "" : "; not " + left.text());
+    inform("{}: reading {}{}", data, read.text(), left.empty() ? "" : "; not " + left.text());
   return *chosen;
 }
 

@@ -24,7 +24,7 @@ Pipeline pipeline_of_run(const Path& run, ModelFiles files) {
     return find_pipeline(base, files);
   } catch (const Error& error) {
     fail("{}: its base model cannot be had ({}); if it has moved, give it as MODEL with --adapter {}",
-         (run / kAdapterConfigFile).string(), error.what(), run.string());
+         run / kAdapterConfigFile, error.what(), run);
   }
 }
 
@@ -42,12 +42,12 @@ ImageSource::ImageSource(const std::string& model, ModelFiles files, std::option
       prompt_length(
           length.value_or(is_distilled() ? config.family->distilled_prompt_tokens : kPromptTokens)) {
   if (config.family != pipeline.family)
-    fail("{}: this is not the pipeline's kind of transformer", config_file().string());
+    fail("{}: this is not the pipeline's kind of transformer", config_file());
   if (config.patch_width != vae_config.latent_channels * kPatchSide * kPatchSide) {
     fail(
         "{}: patches of {} values do not fit the VAE's {} channels; models that edit images are not "
         "supported",
-        config_file().string(), config.patch_width, vae_config.latent_channels);
+        config_file(), config.patch_width, vae_config.latent_channels);
   }
   if (const int64_t most = config.family->most_prompt_tokens; prompt_length > most)
     throw UsageError(fmt::format("--max-length: {} takes at most {} tokens", config.family->name, most));

@@ -13,17 +13,15 @@ namespace fs = std::filesystem;
 Destination::Destination(const Path& output, bool is_folder, bool overwrite)
     : output_(output), is_folder_(is_folder), overwrite_(overwrite) {
   if (!is_folder && (!output.has_filename() || fs::is_directory(output)))
-    fail("{}: expected a file's name, such as {}, found a folder", output.string(),
-         (output / "model.gguf").string());
+    fail("{}: expected a file's name, such as {}, found a folder", output, output / "model.gguf");
   if (!is_folder && !fits_in_modelfile(main_entry()))
-    fail("{:?}: a Modelfile cannot refer to a file of this name; choose another", output.string());
+    fail("{:?}: a Modelfile cannot refer to a file of this name; choose another", output);
   entries_to_replace();
 }
 
 void Destination::refuse_to_replace(const Path& base) const {
   for (const Path& part : gguf_parts(base)) {  // a folder is its own one part
-    if (is_same_file(part, output_))
-      fail("{}: this is the base model; choose another output", output_.string());
+    if (is_same_file(part, output_)) fail("{}: this is the base model; choose another output", output_);
   }
 }
 
@@ -43,17 +41,16 @@ std::string Destination::modelfile_name() const {
 std::vector<std::string> Destination::model_entries() const {
   if (!fs::exists(fs::symlink_status(output_))) return {};
   if (!fs::is_directory(output_))
-    fail("{}: a merged model is a folder, but this is a file; choose another output", output_.string());
+    fail("{}: a merged model is a folder, but this is a file; choose another output", output_);
   std::vector<std::string> names = names_in(output_);
   // Hidden entries stay: .git, Finder's .DS_Store, and what a killed export has left.
   std::erase_if(names, [](const std::string& name) { return name.starts_with('.'); });
   for (const std::string& name : names) {
     if (!is_model_folder_entry(name))
-      fail("{}: this holds {:?}, which is no part of an export; choose another output", output_.string(),
-           name);
+      fail("{}: this holds {:?}, which is no part of an export; choose another output", output_, name);
   }
   if (!names.empty() && !overwrite_)
-    fail("{}: this holds a model already; give --overwrite to replace it", output_.string());
+    fail("{}: this holds a model already; give --overwrite to replace it", output_);
   return names;
 }
 
@@ -65,8 +62,8 @@ std::vector<std::string> Destination::entries_to_replace() const {
     const fs::file_status status = fs::symlink_status(path);
     if (!fs::exists(status)) continue;
     if (!fs::is_regular_file(status) && !fs::is_symlink(status))
-      fail("{}: this is not a plain file; choose another output", path.string());
-    if (!overwrite_) fail("{}: this exists already; give --overwrite to replace it", path.string());
+      fail("{}: this is not a plain file; choose another output", path);
+    if (!overwrite_) fail("{}: this exists already; give --overwrite to replace it", path);
     names.push_back(name);
   }
   return names;

@@ -137,7 +137,7 @@ class Export {
     }
     try {
       if (!source_.record)
-        fail("{} is not a run with held-out rows", source_.adapter.value_or(options_.model).string());
+        fail("{} is not a run with held-out rows", source_.adapter.value_or(options_.model));
       CheckRows rows = rows_to_check(source_);
       rows_ = std::move(rows.examples);
       held_out_ = rows.held_out;
@@ -309,7 +309,7 @@ class Export {
     write_file(folder / destination_.template_name(), text);
     Path file = (destination_.folder() / destination_.template_name()).lexically_normal();
     inform("A GGUF adapter holds no chat template or system message: give llama.cpp --chat-template-file {}",
-           file.string());
+           file);
     return file;
   }
 

@@ -20,7 +20,7 @@ std::map<std::string, LoraPair> lora_pairs(const Adapter& adapter, const Decoder
       tensors->take(whole_module_key(module), {config.vocabulary, config.width});
   }
   tensors->finish();
-  if (pairs.empty()) fail("{}: the adapter has no tensors for LoRA", adapter.source.string());
+  if (pairs.empty()) fail("{}: the adapter has no tensors for LoRA", adapter.source);
   return pairs;
 }
 

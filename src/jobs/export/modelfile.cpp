@@ -58,8 +58,8 @@ bool fits_in_modelfile(std::string_view value) {
 std::string modelfile(const Usage& usage, const Path& model, const Path& adapter) {
   const TextCodec& codec = usage.codec;
   TEMPER_ASSERT(fits_in_modelfile(model.string()) && fits_in_modelfile(adapter.string()));
-  std::string text = fmt::format("FROM \"{}\"\n", model.string());
-  if (!adapter.empty()) text += fmt::format("ADAPTER \"{}\"\n", adapter.string());
+  std::string text = fmt::format("FROM \"{}\"\n", model);
+  if (!adapter.empty()) text += fmt::format("ADAPTER \"{}\"\n", adapter);
   try {
     text += fmt::format("TEMPLATE \"\"\"{}\"\"\"\n", template_of(usage));
   } catch (const Error& error) {

@@ -22,7 +22,7 @@ int64_t checkpoint_bytes(const TrainOptions& options, const RunShape& shape) {
 void check_file_limit(const Path& file, int64_t bytes) {
   rlimit limit{};
   if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur >= static_cast<rlim_t>(bytes)) return;
-  fail("{}: cannot write {}, since `ulimit -f` allows {}", file.string(), format_bytes(bytes),
+  fail("{}: cannot write {}, since `ulimit -f` allows {}", file, format_bytes(bytes),
        format_bytes(static_cast<int64_t>(limit.rlim_cur)));
 }
 

@@ -10,8 +10,7 @@ namespace {
 
 HostTensor cached(const TensorMap& tensors, const char* key, const Path& file) {
   const auto found = tensors.find(key);
-  if (found == tensors.end() || found->second.shape.size() != 2)
-    fail("{}: this is damaged: remove it", file.string());
+  if (found == tensors.end() || found->second.shape.size() != 2) fail("{}: this is damaged: remove it", file);
   return found->second;
 }
 
@@ -59,8 +58,7 @@ void ImageCache::encode_images(Backend& backend, const std::vector<size_t>& miss
     const std::vector<float> noise = gaussian_noise(random, std::ssize(latents));
     for (size_t i = 0; i < latents.size(); ++i) latents[i] += deviation[i] * noise[i];
     if (!all_finite(latents))
-      fail("{}: its latents are not finite: check the VAE's weights, or run `temper doctor`",
-           item.file.string());
+      fail("{}: its latents are not finite: check the VAE's weights, or run `temper doctor`", item.file);
     const Size grid = source_.grid_of(item.size);
     write_safetensors(file_for("picture", key),
                       {{"patches", HostTensor::from_floats(to_patches(source_.config, latents, grid),
@@ -97,7 +95,7 @@ HostTensor ImageCache::patches(size_t item) const {
   const Path file = file_for("picture", digests_[item]);
   HostTensor tensor = cached(read_safetensors(file), "patches", file);
   if (tensor.count() != source_.grid_of(items_[item].size).area() * source_.config.patch_width)
-    fail("{}: this is from another model: remove it", file.string());
+    fail("{}: this is from another model: remove it", file);
   return tensor;
 }
 

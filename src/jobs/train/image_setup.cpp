@@ -65,15 +65,14 @@ std::vector<Module> chosen_modules(const TrainOptions& options, const DenoiserCo
 Adapter existing_adapter(const TrainOptions& options, const Path& place, const DenoiserConfig& config) {
   if (options.rslora || !options.target_modules.empty() || !options.image.only_modules.empty() ||
       !options.image.skip_modules.empty())
-    fail("{}: --rslora and the choice of modules cannot change an adapter that exists", place.string());
+    fail("{}: --rslora and the choice of modules cannot change an adapter that exists", place);
   LoraUpdates updates = transformer_lora(options, place, config);
   Adapter adapter = path_exists(place / kAdapterConfigFile) ? read_adapter(place) : adapter_of(updates);
   check_rank_and_alpha(options, adapter, place);
   for (const Module& module : layer_projections(config)) updates.erase(module.name);
   if (!updates.empty())
-    fail("{}: this adapts {}, but only the layers' projections are trained", place.string(),
-         updates.begin()->first);
-  if (adapter.dropout > 0) warn("{}: its lora_dropout is not applied", place.string());
+    fail("{}: this adapts {}, but only the layers' projections are trained", place, updates.begin()->first);
+  if (adapter.dropout > 0) warn("{}: its lora_dropout is not applied", place);
   adapter.dropout = 0;
   return adapter;
 }

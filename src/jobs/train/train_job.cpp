@@ -318,17 +318,17 @@ class Job {
     inform("{} to {}",
            outcome.interrupted ? fmt::format("Interrupted: saved the adapter as of step {}", outcome.steps)
                                : "Saved the adapter",
-           folder_->output().string());
+           folder_->output());
     if (folder_->output() != options_.output)
       inform("The run that it is to replace stays in {} until this one is done", options_.output);
     if (outcome.interrupted && saved_step_) {
       inform("The same command with --resume continues from step {}", *saved_step_);
     } else if (decides && outcome.best_step && *outcome.best_step != outcome.steps) {
       inform("The held-out loss was lowest at step {} ({:.4f}): that adapter is in {}", *outcome.best_step,
-             *outcome.best_valid_loss, (folder_->output() / kRunBestFolder).string());
+             *outcome.best_valid_loss, folder_->output() / kRunBestFolder);
       if (prefers_best(*read_run_record(folder_->output()))) {
-        inform("The last adapter is clearly worse, so {} means that one, and {} the last",
-               folder_->output().string(), (folder_->output() / "last").string());
+        inform("The last adapter is clearly worse, so {} means that one, and {} the last", folder_->output(),
+               folder_->output() / "last");
       }
     }
     return outcome;

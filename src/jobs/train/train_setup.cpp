@@ -37,7 +37,7 @@ void check_rank_and_alpha(const TrainOptions& options, const Adapter& adapter, c
   if (options.rank.value_or(adapter.rank) == adapter.rank &&
       options.alpha.value_or(adapter.alpha) == adapter.alpha)
     return;
-  fail("{}: this adapter has rank {} and alpha {}, which --rank and --alpha cannot change", source.string(),
+  fail("{}: this adapter has rank {} and alpha {}, which --rank and --alpha cannot change", source,
        adapter.rank, adapter.alpha);
 }
 

@@ -19,9 +19,9 @@ DecoderConfig read_qwen3_config(const Path& file, int64_t length) {
     json["architectures"] = Json::array({"Qwen3ForCausalLM"});
   fields.require("architectures", Json::array({"Qwen3ForCausalLM"}));
   DecoderConfig config = parse_decoder_config(json, file.string());
-  if (config.rope.long_rope) fail("{}: LongRoPE is not supported in a text encoder", file.string());
+  if (config.rope.long_rope) fail("{}: LongRoPE is not supported in a text encoder", file);
   if (length > config.context)
-    fail("{}: prompts of {} tokens are longer than its context of {}", file.string(), length, config.context);
+    fail("{}: prompts of {} tokens are longer than its context of {}", file, length, config.context);
   return config;
 }
 

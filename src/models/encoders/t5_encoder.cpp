@@ -163,10 +163,10 @@ TextEncoder open_t5_encoder(const Path& folder) {
     if (!encoder.tensors.contains(name)) continue;
     const HostTensor table = weights->take(name, {config.vocabulary, config.width});
     if (encoder.token_table.data != nullptr && !are_equal(table, encoder.token_table))
-      fail("{}: shared.weight and {} should be the same, but differ", folder.string(), name);
+      fail("{}: shared.weight and {} should be the same, but differ", folder, name);
     encoder.token_table = table;
   }
-  if (encoder.token_table.data == nullptr) fail("{}: the tensor shared.weight is missing", folder.string());
+  if (encoder.token_table.data == nullptr) fail("{}: the tensor shared.weight is missing", folder);
   const HostTensor biases = weights->take(
       "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight", {config.buckets, config.heads});
   encoder.load_score_biases = [config, biases](Backend& backend, int64_t longest) {

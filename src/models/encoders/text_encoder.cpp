@@ -75,8 +75,8 @@ std::vector<Tensor> encode_group(Backend& backend, const TextEncoder& model, con
     backend.wait();
     for (const auto& [name, tensor] : model.tensors) release_pages(tensor);
     if (stopwatch.seconds() > 2) {
-      show_progress(fmt::format("{}: layer {} of {} for {} prompts", model.folder.filename().string(),
-                                index + 1, model.layers.size(), group.size()),
+      show_progress(fmt::format("{}: layer {} of {} for {} prompts", model.folder.filename(), index + 1,
+                                model.layers.size(), group.size()),
                     index + 1 == model.layers.size());
     }
   }
@@ -89,9 +89,9 @@ void TextEncoder::encode(Backend& backend, std::span<const TokenIds> sequences,
                          const std::function<void(size_t, HostTensor)>& take) const {
   if (sequences.empty()) return;
   for (const TokenIds& ids : sequences) {
-    if (ids.empty()) fail("{}: a prompt comes to no tokens at all", folder.string());
+    if (ids.empty()) fail("{}: a prompt comes to no tokens at all", folder);
     if (const int32_t id = *std::max_element(ids.begin(), ids.end()); id >= token_table.shape[0]) {
-      fail("{}: the tokenizer gives token {}, but the model's vocab_size is {}", folder.string(), id,
+      fail("{}: the tokenizer gives token {}, but the model's vocab_size is {}", folder, id,
            token_table.shape[0]);
     }
   }
@@ -108,8 +108,7 @@ void TextEncoder::encode(Backend& backend, std::span<const TokenIds> sequences,
       HostTensor result = backend.read(states);
       const std::vector<float> values = result.to_floats();
       if (!all_finite(values))
-        fail("{}: the text encoder gives values that are not finite; its weights may be damaged",
-             folder.string());
+        fail("{}: the text encoder gives values that are not finite; its weights may be damaged", folder);
       take(done++, std::move(result));
     }
   }

@@ -41,14 +41,14 @@ DenoiserConfig read_denoiser_config(const Path& file) {
   if (family == nullptr) fields.reject("_class_name", fmt::format("{}", fmt::join(known, " or ")));
   if (fields.find("quantization_config") != nullptr)
     fail("{}: an image model that is stored quantised is not read: give the whole one, with --quantize",
-         file.string());
+         file);
   const DenoiserConfig config = family->read_config(fields);
   for (const std::string& key : fields.unread_keys()) {
     if (!key.starts_with('_'))
       fail("{}: the model uses {}, which Temper does not support", fields.source(), to_text(key));
   }
   if (config.head_size % kRowAlignment != 0 || config.head_size > ops::kMaxHeadSize)
-    fail("{}: heads of {} are not a multiple of {} up to {}", file.string(), config.head_size, kRowAlignment,
+    fail("{}: heads of {} are not a multiple of {} up to {}", file, config.head_size, kRowAlignment,
          ops::kMaxHeadSize);
   if (config.patch_width % kRowAlignment != 0)
     fields.reject("in_channels", "that of an even number of latent channels");

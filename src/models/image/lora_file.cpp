@@ -289,8 +289,8 @@ class LoraReader {
       each = repeated ? all.erase(each) : std::next(each);
     }
     if (dropped > 0)
-      inform("{}: {} of its updates are also there under diffusers' names, and are applied once",
-             file_.string(), dropped);
+      inform("{}: {} of its updates are also there under diffusers' names, and are applied once", file_,
+             dropped);
   }
 
   const Path& file_;
@@ -315,7 +315,7 @@ LoraUpdates updates_of(const Adapter& adapter, const DenoiserConfig& config) {
                      adapter.scale()}});
   }
   tensors->finish();
-  if (updates.empty()) fail("{}: the adapter has no tensors for LoRA", adapter.source.string());
+  if (updates.empty()) fail("{}: the adapter has no tensors for LoRA", adapter.source);
   return updates;
 }
 

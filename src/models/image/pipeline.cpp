@@ -68,7 +68,7 @@ Pipeline find_pipeline(const std::string& model, ModelFiles files) {
   const std::vector<PipelinePart> parts = parts_in_index(file);
   for (const PipelinePart& part : parts) {
     if (!is_folder(folder / part.folder))
-      fail("{}: no such folder, though {} lists it", (folder / part.folder).string(), kPipelineIndexFile);
+      fail("{}: no such folder, though {} lists it", folder / part.folder, kPipelineIndexFile);
   }
   const Json index = read_json_object(file);
   for (auto entry = index.begin(); entry != index.end(); ++entry) {
@@ -76,7 +76,7 @@ Pipeline find_pipeline(const std::string& model, ModelFiles files) {
     // These two serve only an IP-Adapter's image as a prompt.
     if (entry.key() == "image_encoder" || entry.key() == "feature_extractor") continue;
     if (names_a_class(*entry) && std::none_of(parts.begin(), parts.end(), is_entry))
-      fail("{}: the pipeline has a {}, which Temper does not run", file.string(), to_text(entry.key()));
+      fail("{}: the pipeline has a {}, which Temper does not run", file, to_text(entry.key()));
   }
   const ImageFamily* family = &family_in_index(JsonFields(index, file.string()));
   if (folder != model) return {family, folder, model.substr(0, model.find('@')), folder.filename().string()};

@@ -17,7 +17,7 @@ PromptTokenizer::PromptTokenizer(const Path& folder, Form form)
     return;
   }
   std::optional<TemplateSource> source = codec_.config().chat_template;
-  if (!source) fail("{}: no chat template, in chat_template.jinja or tokenizer_config.json", folder.string());
+  if (!source) fail("{}: no chat template, in chat_template.jinja or tokenizer_config.json", folder);
   source->text.insert(0, "{% set enable_thinking = true %}");
   chat_.emplace(*source, codec_.config(), codec_.tokenizer());
 }

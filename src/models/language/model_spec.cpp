@@ -27,10 +27,10 @@ TensorMap language_part(TensorMap tensors, const Family& family, const Path& sou
       if (name.starts_with(from)) name.replace(0, from.size(), to);
     }
     if (!kept.emplace(name, std::move(tensor)).second)
-      fail("{}: the tensor {:?} is there under two names", source.string(), name);
+      fail("{}: the tensor {:?} is there under two names", source, name);
   }
   if (left_out > 0)
-    inform("{}: only the language model is used; the vision tower's {} tensors are left out", source.string(),
+    inform("{}: only the language model is used; the vision tower's {} tensors are left out", source,
            left_out);
   return kept;
 }

@@ -58,15 +58,15 @@ std::vector<Tile> tiles_of(const Config& config, Size image) {
   const int64_t reduction = config.reduction(), side = config.tile_side;
   for (const int64_t length : {image.width, image.height}) {
     if (length <= 0 || length > kMaxCodedSide || length % reduction != 0) {
-      fail("{}: wanted an image whose sides are multiples of {}, up to {}, got {} x {}",
-           config.folder.string(), reduction, kMaxCodedSide, image.width, image.height);
+      fail("{}: wanted an image whose sides are multiples of {}, up to {}, got {} x {}", config.folder,
+           reduction, kMaxCodedSide, image.width, image.height);
     }
   }
   if (image.area() <= kMaxUntiledPixels || std::max(image.width, image.height) <= side)
     return {{0, 0, image}};
   if (side % (4 * reduction) != 0) {
     fail("{}: an image of {} x {} goes in tiles, so \"sample_size\" should be a multiple of {}, but is {}",
-         (config.folder / "config.json").string(), image.width, image.height, 4 * reduction, side);
+         config.folder / "config.json", image.width, image.height, 4 * reduction, side);
   }
   std::vector<Tile> tiles;
   for (int64_t top = 0; top < image.height; top += spacing_of(config)) {
@@ -140,7 +140,7 @@ class Coder {
       return Plane{x.size, x.values.cols, backend_.read_floats(x.values)};
     });
     if (!all_finite(result.values)) {
-      fail("{}: {} an image of {} x {} gave values that are not finite", config_.folder.string(),
+      fail("{}: {} an image of {} x {} gave values that are not finite", config_.folder,
            encodes_ ? "encoding" : "decoding", image.width, image.height);
     }
     return result;

@@ -79,8 +79,7 @@ struct TextCodec::Parts {
     }
     for (const std::string& name : options.special_tokens) {
       const std::optional<int32_t> id = tokenizer.find_added(name);
-      if (!id)
-        fail("--special-tokens: {} has no special token {}", config.tokenizer_source.string(), quote(name));
+      if (!id) fail("--special-tokens: {} has no special token {}", config.tokenizer_source, quote(name));
       tokenizer.allow_in_plain_text(*id, !config.stops.contains(*id) && id != config.bos);
     }
     if (options.thinking && chat.format && thinking_variables(config.chat_template->text, true).empty())
@@ -90,7 +89,7 @@ struct TextCodec::Parts {
   Chat open_chat(const std::optional<TemplateSource>& source) {
     if (!source) {
       return {.error = fmt::format(
-                  "{}: the model has no chat template (in {}), so it takes only plain text", folder.string(),
+                  "{}: the model has no chat template (in {}), so it takes only plain text", folder,
                   is_gguf_file(folder) ? kGgufTemplateKey : "chat_template.jinja or tokenizer_config.json")};
     }
     try {
@@ -136,7 +135,7 @@ std::vector<int32_t> TextCodec::encode_raw_prompt(std::string_view text) const {
   ensure_prefix(ids, tokenizer().prefix());
   if (!ids.empty()) return ids;
   if (!parts_->config.bos)
-    fail("{}: the prompt is empty, and the model has no BOS token to start from", parts_->folder.string());
+    fail("{}: the prompt is empty, and the model has no BOS token to start from", parts_->folder);
   return {*parts_->config.bos};
 }
 
@@ -154,7 +153,7 @@ Example TextCodec::encode_document(std::string_view text) const { return encode_
 
 Example TextCodec::encode_completion(std::string_view prompt, std::string_view completion) const {
   if (options().system && !has_chat_template())
-    fail("{} has no chat template, so --system cannot be used", parts_->folder.string());
+    fail("{} has no chat template, so --system cannot be used", parts_->folder);
   Example example = encode_plain(prompt, completion);
   example.empty_prompt = utf8::trim(prompt).empty();
   return example;
@@ -163,7 +162,7 @@ Example TextCodec::encode_completion(std::string_view prompt, std::string_view c
 Example TextCodec::encode_plain(std::string_view prompt, std::string_view completion) const {
   const std::optional<int32_t> eos = parts_->config.eos;
   if (!eos) {
-    fail("{}: the model has no EOS token to end a text with; set {}", parts_->folder.string(),
+    fail("{}: the model has no EOS token to end a text with; set {}", parts_->folder,
          is_gguf_file(parts_->folder) ? "tokenizer.ggml.eos_token_id" : "eos_token in tokenizer_config.json");
   }
   const std::string text = std::string(prompt).append(completion);

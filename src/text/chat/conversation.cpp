@@ -1,7 +1,6 @@
 #include "text/chat/conversation.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/error.h"
 #include "base/quote.h"

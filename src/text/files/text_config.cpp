@@ -56,7 +56,7 @@ struct ConfigFile {
   // Calls `use` on the key's value unless it is absent or null, and says where any Error arose.
   template <class Use>
   void read(const char* key, const Use& use) const {
-    if (has(key)) naming(fmt::format("{}: \"{}\"", path.string(), key), [&] { use(root[key]); });
+    if (has(key)) naming(fmt::format("{}: \"{}\"", path, key), [&] { use(root[key]); });
   }
 
   Path path;
@@ -132,7 +132,7 @@ void read_model_ids(const ConfigFile& file, TextConfig& config) {
 }
 
 void read_listed_templates(const ConfigFile& file, TextConfig& config) {
-  const std::string name = fmt::format("{} (chat_template)", file.path.string());
+  const std::string name = fmt::format("{} (chat_template)", file.path);
   const auto take = [&](const Node& key, const Node& text) {
     if (!text.is_string()) fail("expected a string, or a list of objects with \"name\" and \"template\"");
     if (key == "default") config.chat_template = {text.get<std::string>(), name};
@@ -234,16 +234,15 @@ Tokenizer read_tokenizer(const Path& folder) {
   if (const Path shared = folder / ".." / kTokenizerModelFile;
       meta && !is_present(file) && is_present(shared)) {
     file = shared;
-    inform("{}: using the tokenizer.model in the folder above", folder.string());
+    inform("{}: using the tokenizer.model in the folder above", folder);
   }
-  if (!is_present(file))
-    fail("{}: no tokenizer: expected tokenizer.json or tokenizer.model", folder.string());
+  if (!is_present(file)) fail("{}: no tokenizer: expected tokenizer.json or tokenizer.model", folder);
   Tokenizer tokenizer =
       read_tokenizer_model(file, tokenizer_model_options(ConfigFile(folder / kTokenizerSettingsFile)));
   if (!meta) return tokenizer;
   ConfigFile(folder / "params.json").read("vocab_size", [&](const Node& size) {
     if (size != -1 && size != tokenizer.size())
-      fail("it is {}, but {} has {} tokens", quote(size.dump()), file.string(), tokenizer.size());
+      fail("it is {}, but {} has {} tokens", quote(size.dump()), file, tokenizer.size());
   });
   return tokenizer;
 }
@@ -262,14 +261,14 @@ TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer) {
   read_templates(folder, settings, config);
   if (from_model_file && !config.chat_template && has_meta_layout(folder)) {
     config.chat_template = meta_chat_template(tokenizer);
-    inform("{}: no chat template, so chats take {}, which a base model has not learnt", folder.string(),
+    inform("{}: no chat template, so chats take {}, which a base model has not learnt", folder,
            config.chat_template->name);
   }
   // Transformers 4 obeyed this key and 5 does not, so a model may have been trained either way.
   if (const bool adds_bos = !tokenizer.prefix().empty();
       settings.has("add_bos_token") && settings.root["add_bos_token"] != adds_bos) {
     warn("{}: add_bos_token disagrees with tokenizer.json, which is followed: plain text gets {} BOS",
-         settings.path.string(), adds_bos ? "a" : "no");
+         settings.path, adds_bos ? "a" : "no");
   }
   return config;
 }
@@ -278,7 +277,7 @@ void check_no_new_tokens(const Path& folder, const Tokenizer& tokenizer) {
   const auto require = [&](const std::string& token) {
     if (tokenizer.find(token)) return;
     fail("{}: it adds the token {}, but has no tokenizer.json; save its tokenizer there with Transformers",
-         folder.string(), quote(token));
+         folder, quote(token));
   };
   const ConfigFile older(folder / kAddedTokensFile);
   for (const auto& [token, id] : older.root.get_ref<const Node::object_t&>()) require(token);

@@ -5,8 +5,6 @@
 #include <array>
 #include <cstring>
 
-#include "base/utf8.h"
-
 namespace temper::jinja {
 namespace {
 

@@ -275,8 +275,8 @@ void add_tokens(const Fields& root, const Path& file, Tokenizer& tokenizer) {
     const int32_t stated = number_of(Fields(entry, "").at("id"), token.content);
     const int32_t id = tokenizer.add_token(token);
     if (id != stated && !std::exchange(warned, true)) {
-      warn("{}: added tokens are numbered as the tokenizers library does, so {} has the id {}, not {}",
-           file.string(), quote(token.content), id, stated);
+      warn("{}: added tokens are numbered as the tokenizers library does, so {} has the id {}, not {}", file,
+           quote(token.content), id, stated);
     }
   }
 }
@@ -315,7 +315,7 @@ void read_merges(const Path& file, Bpe& model) {
   int64_t number = 0;
   for (std::string_view line : split(utf8::without_byte_order_mark(whole), '\n')) {
     if (line.ends_with('\r')) line.remove_suffix(1);
-    naming(fmt::format("{}:{}", file.string(), ++number), [&] {
+    naming(fmt::format("{}:{}", file, ++number), [&] {
       if (!utf8::is_valid(line)) fail("expected UTF-8 text");
       if (!line.empty()) add_merge_line(std::string(line), model);
     });
@@ -354,7 +354,7 @@ Tokenizer read_clip_tokenizer(const Path& folder) {
       .decoder = {{.kind = DecodeStep::Kind::kByteLevel}}};
   const auto id_of = [&](const char* token) {
     const std::optional<int32_t> id = parts.model.find(token);
-    if (!id) fail("{}: lacks CLIP's token {}", file.string(), quote(token));
+    if (!id) fail("{}: lacks CLIP's token {}", file, quote(token));
     return *id;
   };
   parts.prefix = {id_of(kClipStart)};

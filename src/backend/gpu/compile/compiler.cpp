@@ -13,7 +13,7 @@
 
 #include "backend/gpu/compile/kernel_cache.h"
 #include "base/error.h"
-#include "base/file_chunks.h"
+#include "base/files.h"
 #include "system/cores.h"
 
 namespace temper::gpu {

@@ -4,7 +4,6 @@
 
 #include "base/digest.h"
 #include "base/error.h"
-#include "base/files.h"
 #include "base/integers.h"
 #include "base/log.h"
 

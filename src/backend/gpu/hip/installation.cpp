@@ -46,15 +46,14 @@ SharedLibrary open_file(const Path& path) {
   std::string problem;
   if (auto library = SharedLibrary::open(path, &problem)) return *library;
   // conda's builds, for one, need a newer C++ library than the system's, which is loaded by now.
-  fail("cannot load {} ({}): try with LD_LIBRARY_PATH={}", path.string(), problem,
-       path.parent_path().string());
+  fail("cannot load {} ({}): try with LD_LIBRARY_PATH={}", path, problem, path.parent_path());
 }
 
 Path compiler_beside(const Path& runtime) {
   const std::string name = runtime.filename();
   Path compiler = runtime.parent_path() / ("libhiprtc" + name.substr(name.find('.')));
   if (!path_exists(compiler))
-    fail("{} is missing: install hipRTC, ROCm's kernel compiler, beside its runtime", compiler.string());
+    fail("{} is missing: install hipRTC, ROCm's kernel compiler, beside its runtime", compiler);
   return compiler;
 }
 
@@ -66,10 +65,10 @@ Installation open_installation(const Path& path) {
   int (*runtime_version)(int*) = runtime["hipRuntimeGetVersion"];
   int number = 0;
   if (const int status = runtime_version(&number))
-    fail("{} cannot start (error {}): does `rocminfo` work?", path.string(), status);
+    fail("{} cannot start (error {}): does `rocminfo` work?", path, status);
   const int major = number / 10'000'000;
   const std::string version = fmt::format("{}.{}.{}", major, number / 100'000 % 100, number % 100'000);
-  if (major < kOldestMajorVersion) fail("{} is HIP {}: install ROCm 6 or later", path.string(), version);
+  if (major < kOldestMajorVersion) fail("{} is HIP {}: install ROCm 6 or later", path, version);
   return {runtime, open_file(compiler), version};
 }
 

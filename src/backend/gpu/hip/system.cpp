@@ -13,8 +13,7 @@ namespace {
 bool may_use(const Path& device) { return access(device.c_str(), R_OK | W_OK) == 0; }
 
 std::string no_access(const Path& device) {
-  return fmt::format("no access to {}: run `sudo usermod -aG render,video $USER` and log in again",
-                     device.string());
+  return fmt::format("no access to {}: run `sudo usermod -aG render,video $USER` and log in again", device);
 }
 
 Path folder_of(std::string_view pci_address, const Path& root) {
@@ -38,7 +37,7 @@ std::string why_no_device(const Path& root) {
     return fmt::format(
         "there is no {}: if this machine has an AMD GPU, load the amdgpu kernel driver; a container needs "
         "`--device /dev/kfd --device /dev/dri`",
-        kfd.string());
+        kfd);
   }
   if (!may_use(kfd)) return no_access(kfd);
 

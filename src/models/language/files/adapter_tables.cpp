@@ -66,7 +66,7 @@ void require_new_rows(const Adapter& adapter, const DecoderConfig& config, int64
       fail(
           "{}: the adapter has {} tokens and its base {}, but it lacks their rows of {}; save it with "
           "save_embedding_layers=True",
-          adapter.source.string(), rows, config.vocabulary, module);
+          adapter.source, rows, config.vocabulary, module);
     }
   }
 }
@@ -98,7 +98,7 @@ void replace_token_rows(ModelSpec& model, Adapter& adapter, const char* module) 
       fail(
           "{}: trainable_token_indices has the token {}, but the model has {}; save the adapter with "
           "save_embedding_layers=True",
-          adapter.source.string(), ids[i], config.vocabulary);
+          adapter.source, ids[i], config.vocabulary);
     }
     decode_rows(rows, i, 1, &values[ids[i] * config.width]);
   }

@@ -37,7 +37,7 @@ int64_t meta_vocabulary(const JsonFields& fields, const Path& folder) {
   const TensorMap tensors = read_pytorch(shards[0]);
   const auto head = tensors.find("output.weight");
   if (head == tensors.end() || head->second.shape.size() != 2 || head->second.count() == 0)
-    fail("{}: expected the matrix output.weight", shards[0].string());
+    fail("{}: expected the matrix output.weight", shards[0]);
   return head->second.shape[0] * std::ssize(shards);
 }
 
@@ -104,13 +104,12 @@ class MetaWeights final : public Weights {
   MetaWeights(const Path& folder, const DecoderConfig& config)
       : files_(meta_shards(folder)), head_size_(config.head_size) {
     if (files_.empty())
-      fail("{}: no weights: expected consolidated.00.pth beside {}", folder.string(), kMetaParamsFile);
+      fail("{}: no weights: expected consolidated.00.pth beside {}", folder, kMetaParamsFile);
     for (const Path& file : files_) shards_.push_back(read_pytorch(file));
     const std::vector<int64_t>& q = part(0, "layers.0.attention.wq.weight").shape;
     if (q.size() == 2 && q[1] == config.width && q[0] > 0 && q[1] % q[0] == 0 &&
         q[1] / q[0] != std::ssize(files_))
-      fail("{}: its tensors' shapes call for {} shards, found {}", folder.string(), q[1] / q[0],
-           files_.size());
+      fail("{}: its tensors' shapes call for {} shards, found {}", folder, q[1] / q[0], files_.size());
   }
 
   // Llama 3.2 stores its embeddings a second time, as the head. Returns whether that copy was dropped.
@@ -151,11 +150,10 @@ class MetaWeights final : public Weights {
       frequencies +=
           std::erase_if(shards_[i], [](const auto& entry) { return entry.first.ends_with("rope.freqs"); });
       if (!shards_[i].empty())
-        fail("{}: the model has no place for the tensor {:?}", files_[i].string(), shards_[i].begin()->first);
+        fail("{}: the model has no place for the tensor {:?}", files_[i], shards_[i].begin()->first);
     }
     if (frequencies > 0)
-      inform("{}: RoPE frequencies come from {}, not from the stored rope.freqs", files_[0].string(),
-             kMetaParamsFile);
+      inform("{}: RoPE frequencies come from {}, not from the stored rope.freqs", files_[0], kMetaParamsFile);
     // A memory plan counts on being able to drop the pages of any weight that is kept as it was taken.
     int64_t kept = 0;
     for (const auto& [owner, bytes] : copies_) kept += owner.expired() ? 0 : bytes;
@@ -168,7 +166,7 @@ class MetaWeights final : public Weights {
  private:
   const HostTensor& part(size_t shard, const std::string& name) const {
     const auto found = shards_[shard].find(name);
-    if (found == shards_[shard].end()) fail("{}: the tensor {} is missing", files_[shard].string(), name);
+    if (found == shards_[shard].end()) fail("{}: the tensor {} is missing", files_[shard], name);
     return found->second;
   }
 
@@ -182,13 +180,13 @@ class MetaWeights final : public Weights {
     for (size_t i = 0; i < shards_.size(); ++i) {
       const HostTensor& found = parts.emplace_back(part(i, name));
       if (found.shape != wanted || shape[axis] % count != 0 || !is_float(found.type)) {
-        fail("{}: the tensor {} is {}{}, but {} calls for floats of shape {}{}", files_[i].string(), name,
+        fail("{}: the tensor {} is {}{}, but {} calls for floats of shape {}{}", files_[i], name,
              name_of(found.type), found.shape, kMetaParamsFile, shape,
              count > 1 ? fmt::format(" in {} equal parts", count) : "");
       }
       if (found.type != parts[0].type) {
-        fail("{}: the tensor {} is {}, but {} in the first shard", files_[i].string(), name,
-             name_of(found.type), name_of(parts[0].type));
+        fail("{}: the tensor {} is {}, but {} in the first shard", files_[i], name, name_of(found.type),
+             name_of(parts[0].type));
       }
       shards_[i].erase(name);
     }
@@ -200,8 +198,7 @@ class MetaWeights final : public Weights {
     const auto is_near = [](float a, float b) { return std::abs(a - b) <= 0.02F * std::abs(a) + 1e-3F; };
     for (size_t i = 1; i < copies.size(); ++i) {
       if (!std::ranges::equal(copies[0].to_floats(), copies[i].to_floats(), is_near))
-        fail("{}: its {} differs from the first shard's: the shards are not of one model", files_[i].string(),
-             name);
+        fail("{}: its {} differs from the first shard's: the shards are not of one model", files_[i], name);
     }
   }
 
@@ -262,7 +259,7 @@ DecoderConfig read_meta_params(const Path& file) {
 ModelSpec meta_spec(DecoderConfig config, const Path& folder) {
   auto weights = std::make_unique<MetaWeights>(folder, config);
   config.tied_embeddings = weights->tie_head();
-  inform("{}: Meta's layout, read with a context of {} tokens{}", folder.string(), config.context,
+  inform("{}: Meta's layout, read with a context of {} tokens{}", folder, config.context,
          config.rope.llama3 ? fmt::format(" and RoPE scaled by {}", config.rope.llama3->factor) : "");
   return {config, std::move(weights)};
 }

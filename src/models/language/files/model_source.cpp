@@ -25,8 +25,7 @@ Path model_in(const Path& folder, ModelFiles files) {
   const std::vector<Path> models = gguf_models_in(folder);
   if (models.size() == 1) return models[0];
   if (models.empty() || (files != ModelFiles::kAll && path_exists(folder / "tokenizer.json"))) return folder;
-  fail("{}: holds {} GGUF models; name one of them, such as {}", folder.string(), models.size(),
-       models[0].string());
+  fail("{}: holds {} GGUF models; name one of them, such as {}", folder, models.size(), models[0]);
 }
 
 ModelSource find_base(const std::string& model, ModelFiles files) {
@@ -112,7 +111,7 @@ ModelSource find_model(const std::string& name, const std::string& adapter, Mode
   if (!adapter.empty()) fail("{} has an adapter already: give --adapter together with a base model", name);
   const auto record = read_run_record(model);
   if (path_exists(model / "config.json") || path_exists(model / kMetaParamsFile)) {
-    inform("{} holds both a model and an adapter, which is applied to it", model.string());
+    inform("{} holds both a model and an adapter, which is applied to it", model);
     return {model, fs::canonical(model).string(), "", model, true, record};
   }
   const std::string base = base_of_adapter(model);
@@ -124,7 +123,7 @@ ModelSource find_model(const std::string& name, const std::string& adapter, Mode
     return source;
   } catch (const Error& error) {
     fail("{}: its base model cannot be had ({}); if it has moved, give it as MODEL with --adapter {}",
-         (model / kAdapterConfigFile).string(), error.what(), model.string());
+         model / kAdapterConfigFile, error.what(), model);
   }
 }
 

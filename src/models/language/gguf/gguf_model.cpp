@@ -110,7 +110,7 @@ std::string gguf_fingerprint(const Path& file) {
 ModelSpec gguf_spec(const DecoderConfig& config, const Path& file) {
   GgufFile model = read_gguf_model(file);
   const GgufConfig stated = read_gguf_config(model, file);
-  if (!stated.remark.empty()) inform("{}: {}", file.string(), stated.remark);
+  if (!stated.remark.empty()) inform("{}: {}", file, stated.remark);
   for (const std::string& name : stated.tensors) model.tensors.erase(name);
   // Reordered rows are copies, which a memory plan cannot count on dropping.
   return {config, std::make_unique<GgufWeights>(std::move(model.tensors), config, file), std::nullopt,

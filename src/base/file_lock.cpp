@@ -1,4 +1,4 @@
-#include "base/file_lock.h"
+#include "base/files.h"
 
 #include <fcntl.h>
 #include <sys/file.h>

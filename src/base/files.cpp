@@ -118,7 +118,7 @@ void write_file(const Path& path, std::string_view bytes) {
 
 void make_folders(const Path& path) {
   std::error_code error;
-  std::filesystem::create_directories(path, error);
+  fs::create_directories(path, error);
   if (error) fail_on(path, "create the folder", error.value());
 }
 
@@ -133,29 +133,28 @@ bool path_exists(const Path& path) { return access(path.c_str(), F_OK) == 0; }
 
 bool is_file(const Path& path) {
   std::error_code absent;
-  return std::filesystem::is_regular_file(path, absent);
+  return fs::is_regular_file(path, absent);
 }
 
 bool is_folder(const Path& path) {
   std::error_code absent;
-  return std::filesystem::is_directory(path, absent);
+  return fs::is_directory(path, absent);
 }
 
 bool is_same_file(const Path& a, const Path& b) {
   std::error_code absent;
-  return std::filesystem::equivalent(a, b, absent);
+  return fs::equivalent(a, b, absent);
 }
 
 bool is_present(const Path& path) {
   std::error_code unreadable;
-  return std::filesystem::symlink_status(path, unreadable).type() != std::filesystem::file_type::not_found;
+  return fs::symlink_status(path, unreadable).type() != fs::file_type::not_found;
 }
 
 std::vector<Path> entries_of(const Path& folder) {
   std::vector<Path> entries;
   std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error))
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error))
     entries.push_back(entry->path());
   std::sort(entries.begin(), entries.end());
   return entries;

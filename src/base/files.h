@@ -15,7 +15,8 @@
 // Every failure here is an Error that names the file.
 namespace temper {
 
-using Path = std::filesystem::path;
+namespace fs = std::filesystem;
+using Path = fs::path;
 
 // Reads a whole file or pipe, and refuses one of more than `max_bytes`.
 std::string read_file(const Path& path, int64_t max_bytes);
@@ -86,6 +87,19 @@ File open_to_read(const Path& path);
 
 // The next bytes, in `buffer`. They fill it unless the stream ends.
 std::string_view read_chunk(std::FILE* stream, const Path& name, std::span<char> buffer);
+
+// An exclusive flock on `file`, which is made if need be. The system releases it when its process dies.
+class FileLock {
+ public:
+  // Blocks until the lock is free. A wait is logged as one for `holder`, unless `holder` is empty.
+  explicit FileLock(const Path& file, std::string_view holder = "");
+  ~FileLock();
+  FileLock(const FileLock&) = delete;
+  FileLock& operator=(const FileLock&) = delete;
+
+ private:
+  int descriptor_ = -1;
+};
 
 }  // namespace temper
 

@@ -103,14 +103,14 @@ void OverwriteWatch::add(const void* data, const std::shared_ptr<const void>& ow
   Watched& watched = files_[file];
   if (!watched.owner.expired() || stat(file.c_str(), &watched.status) != 0) return;
   watched.owner = owner;
-  watched.written = std::filesystem::last_write_time(file);
+  watched.written = fs::last_write_time(file);
   watched.sample = sample_of_file(file, watched.status.st_size);
 }
 
 void OverwriteWatch::check() {
   for (auto& [file, watched] : files_) {
     std::error_code gone;
-    const auto written = std::filesystem::last_write_time(file, gone);
+    const auto written = fs::last_write_time(file, gone);
     if (gone || written == watched.written || watched.owner.expired()) continue;
     struct stat now{};
     const bool same_file = stat(file.c_str(), &now) == 0 && now.st_dev == watched.status.st_dev &&

@@ -27,7 +27,7 @@ class OverwriteWatch {
   struct Watched {
     std::weak_ptr<const void> owner;
     struct stat status{};
-    std::filesystem::file_time_type written;
+    fs::file_time_type written;
     std::string sample;  // a digest, which tells an overwrite from a `touch`
   };
 

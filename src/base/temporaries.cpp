@@ -63,16 +63,15 @@ Temporary make_temporary_folder(const Path& target) {
 }
 
 void remove_abandoned_temporaries(const Path& folder) {
-  const auto oldest = std::filesystem::file_time_type::clock::now() - kLifeOnAnotherMachine;
+  const auto oldest = fs::file_time_type::clock::now() - kLifeOnAnotherMachine;
   std::error_code ignored;
   for (const Path& path : entries_of(folder)) {
     if (fnmatch("*.[0-9]*-[0-9]*.temper-??????.tmp", path.filename().c_str(), 0) != 0) continue;
-    if (!path.native().ends_with(suffix_of_this_machine()) &&
-        std::filesystem::last_write_time(path, ignored) > oldest)
+    if (!path.native().ends_with(suffix_of_this_machine()) && fs::last_write_time(path, ignored) > oldest)
       continue;
     const int descriptor = open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
     if (descriptor < 0) continue;
-    if (flock(descriptor, LOCK_SH | LOCK_NB) == 0) std::filesystem::remove_all(path, ignored);
+    if (flock(descriptor, LOCK_SH | LOCK_NB) == 0) fs::remove_all(path, ignored);
     close(descriptor);
   }
 }

@@ -222,7 +222,7 @@ std::optional<int64_t> vocabulary_of(const Adapter& adapter) {
 }
 
 std::optional<int64_t> vocabulary_of_adapter(const Path& folder) {
-  if (!std::filesystem::exists(folder / kAdapterConfigFile)) return std::nullopt;  // read_adapter() says so
+  if (!fs::exists(folder / kAdapterConfigFile)) return std::nullopt;  // read_adapter() says so
   Adapter adapter;
   read_adapter_tensors(folder, adapter);
   return vocabulary_of(adapter);

@@ -37,7 +37,7 @@ struct Adapter {
   // The whole modules that are only stored with the adapter, and not trained: PEFT's save_embedding_layers.
   std::set<std::string> frozen_modules;
   // By module, the tokens whose rows the adapter replaces: PEFT's trainable_token_indices. See
-  // adapter_tables.h.
+  // fit_tables().
   std::map<std::string, std::vector<int64_t>> token_rows;
   bool ties_whole_modules = false;  // embeddings and head are one matrix: PEFT's ensure_weight_tying
   bool multimodal = false;          // as in DecoderConfig: the file's keys have a longer path than those here

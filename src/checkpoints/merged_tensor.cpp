@@ -9,7 +9,6 @@
 #include "checkpoints/weights.h"
 #include "formats/safetensors.h"
 #include "quant/quantize.h"
-#include "quant/stochastic_rounding.h"
 #include "system/parallel_for.h"
 
 namespace temper {

@@ -70,10 +70,10 @@ std::vector<Path> image_files(const ImageOptions& options) {
   for (int64_t i = 0; i < options.count; ++i) {
     if (options.count > 1)
       files[i].replace_filename(fmt::format("{}_{}{}", given.stem(), i + 1, given.extension()));
-    if (!options.overwrite && std::filesystem::exists(files[i]))
+    if (!options.overwrite && fs::exists(files[i]))
       fail("{}: this exists; choose another name, or give --overwrite", files[i]);
   }
-  const Path folder = std::filesystem::absolute(given).parent_path();
+  const Path folder = fs::absolute(given).parent_path();
   make_folders(folder);
   if (access(folder.c_str(), W_OK | X_OK) != 0) fail("{}: cannot write in this folder", folder);
   return files;

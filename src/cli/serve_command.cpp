@@ -186,9 +186,8 @@ web::SiteOptions site_options(const ServeOptions& options) {
   web::SiteOptions site{.device = options.model.device};
   if (options.workspace.empty() && !options.model.model.empty() && !options.api_key.empty()) return site;
   site.workspace =
-      std::filesystem::absolute(options.workspace.empty() ? kDefaultWorkspace : options.workspace)
-          .lexically_normal();
-  if (std::filesystem::exists(*site.workspace) && !std::filesystem::is_directory(*site.workspace)) {
+      fs::absolute(options.workspace.empty() ? kDefaultWorkspace : options.workspace).lexically_normal();
+  if (fs::exists(*site.workspace) && !fs::is_directory(*site.workspace)) {
     if (!options.workspace.empty() || options.model.model.empty())
       fail("{}: the workspace must be a folder; choose another with --workspace", site.workspace->string());
     site.workspace.reset();

@@ -5,7 +5,7 @@
 #include "base/json.h"
 #include "cli/commands.h"
 #include "jobs/train/train_job.h"
-#include "ranks/launcher.h"
+#include "ranks/ranks.h"
 
 namespace temper::cli {
 namespace {

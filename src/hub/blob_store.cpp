@@ -12,8 +12,6 @@
 namespace temper {
 namespace {
 
-namespace fs = std::filesystem;
-
 // In a read-only cache nothing can be recorded, so a file that is hashed at all is hashed by every run.
 constexpr int64_t kMaxHashedEachRun = 64 * kMiB;
 

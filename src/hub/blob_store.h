@@ -6,7 +6,6 @@
 #include <string>
 #include <utility>
 
-#include "base/file_lock.h"
 #include "base/files.h"
 #include "hub/names.h"
 

@@ -12,8 +12,6 @@
 namespace temper {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr const char* kOwnFolder = ".temper";
 
 // A complete cache may be read-only, and a mark only saves a question.

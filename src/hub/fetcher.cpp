@@ -10,8 +10,6 @@
 
 namespace temper {
 
-namespace fs = std::filesystem;
-
 bool Fetcher::fetch(const std::string& name) {
   const bool cached = cache_.has(commit_, name);
   const bool sound = cached && !cache_.damage(commit_, name);

@@ -18,8 +18,6 @@
 namespace temper {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr const char* kConfigFile = "config.json";
 // A model need not have these.
 constexpr std::array kSettingsFiles{kConfigFile, kGenerationFile, kTokenizerSettingsFile, kSpecialTokensFile,

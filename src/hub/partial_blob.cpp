@@ -57,7 +57,7 @@ void PartialBlob::claim_leftover() const {
   uintmax_t most = 0;
   for (const Path& file : leftovers_of(blob_)) {
     std::error_code gone;
-    const uintmax_t size = std::filesystem::file_size(file, gone);
+    const uintmax_t size = fs::file_size(file, gone);
     if (gone || size <= most || access(file.c_str(), R_OK | W_OK) != 0) continue;
     longest = file;
     most = size;

@@ -70,4 +70,17 @@ Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor&
                  const Tensor& addend = {}, Tensor y = {});
 Tensor input_gradient(Tape& tape, const Linear& layer, const Tensor& dy, const Tensor& grad_down);
 
+// The steps before and after a linear layer, all optional, as ops::Project defines them.
+struct Fusions {
+  Tensor norm_weight;
+  float epsilon = 0;
+  Tensor addend;
+  std::optional<ops::Activation> gate;
+  Tensor out;  // the result's place, which may be f32 if there is no gate
+};
+
+// A linear layer for generation, with no backward step: one fused op where rows are few, and otherwise the
+// ops of linear().
+Tensor project(Tape& tape, const Linear& layer, const Tensor& x, Fusions fusions);
+
 }  // namespace temper::nn

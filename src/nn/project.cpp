@@ -1,4 +1,4 @@
-#include "nn/project.h"
+#include "nn/linear.h"
 
 #include "nn/functional.h"
 #include "nn/lora.h"

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <numeric>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -45,5 +48,9 @@ struct HostTensor {
     return {DType::kF32, std::move(shape), owner->data(), owner};
   }
 };
+
+inline bool all_finite(std::span<const float> values) {
+  return std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); });
+}
 
 }  // namespace temper

@@ -2,7 +2,10 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 
+#include "base/random.h"
+#include "quant/dtype.h"
 #include "quant/host_tensor.h"
 
 // Encodes and decodes the matrices that quant/quantized.h lays out. docs/quantisation.md compares the results
@@ -31,5 +34,10 @@ struct QuantizedBuffer {
   HostTensor tensor;  // owns `bytes`
   uint8_t* bytes;
 };
+
+// Moves each value to one of its two neighbours in `type`, which is f16 or bf16, with the odds that keep its
+// mean. So a change far below a step survives on average, where rounding to nearest erases it. A value that
+// `type` holds stays as it is, and so does one beyond its range.
+void round_stochastically(DType type, std::span<float> values, Random random);
 
 }  // namespace temper

@@ -1,4 +1,4 @@
-#include "quant/stochastic_rounding.h"
+#include "quant/quantize.h"
 
 #include <cmath>
 

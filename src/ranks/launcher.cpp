@@ -1,4 +1,4 @@
-#include "ranks/launcher.h"
+#include "ranks/ranks.h"
 
 #include <dlfcn.h>
 #include <unistd.h>
@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "base/log.h"
-#include "system/program_file.h"
+#include "system/system_files.h"
 
 namespace temper {
 namespace {
@@ -33,11 +33,11 @@ int processes_launched() {
 }
 
 Path plugin_file(int processes) {
-  if (const auto given = environment("TEMPER_MPI")) return std::filesystem::absolute(*given);
+  if (const auto given = environment("TEMPER_MPI")) return fs::absolute(*given);
   const Path beside = program_file().parent_path();
   const Path installed = (beside / TEMPER_MPI_FOLDER).lexically_normal();
   for (const Path& folder : {beside, installed}) {
-    if (std::filesystem::exists(folder / TEMPER_MPI_FILE)) return folder / TEMPER_MPI_FILE;
+    if (fs::exists(folder / TEMPER_MPI_FILE)) return folder / TEMPER_MPI_FILE;
   }
   fail(
       "{} processes were launched, but there is no {} in {} or {} to join them: install MPI (libopenmpi-dev, "

@@ -96,4 +96,12 @@ class Ranks {
 // A rank for each of some pieces of work, so that all ranks have about as much to do.
 std::vector<int> assign_to_ranks(std::span<const int64_t> costs, int ranks);
 
+// Whether this process is one of several that are to share their work.
+bool is_one_of_ranks();
+
+// Runs `work` in each process that mpirun or the like has started, or else in this one alone. Only rank 0
+// logs, and only it gives the status or throws, for whichever rank failed: a launcher ends the job as soon as
+// one process fails, which would cut its report short.
+int run_on_ranks(const std::function<int(Ranks&)>& work);
+
 }  // namespace temper

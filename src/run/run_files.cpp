@@ -14,8 +14,6 @@
 namespace temper {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr uintmax_t kMostRecordBytes = 4 * kMiB;
 constexpr std::array kAdapterFiles{kAdapterWeightsFile, kAdapterConfigFile, kLoraFile, kRunRecordFile};
 

@@ -18,8 +18,6 @@
 namespace temper {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr const char* kRowsFolder = "rows";  // a run that Python started may have its data there
 
 bool is_finished_run(const Path& run) {

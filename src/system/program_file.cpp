@@ -1,4 +1,4 @@
-#include "system/program_file.h"
+#include "system/system_files.h"
 
 #ifdef __APPLE__
 #include <mach-o/dyld.h>
@@ -14,11 +14,11 @@ Path program_file() {
   std::array<char, PATH_MAX> path{};
   uint32_t size = path.size();
   _NSGetExecutablePath(path.data(), &size);
-  return std::filesystem::canonical(path.data());
+  return fs::canonical(path.data());
 #else
   constexpr const char* kLink = "/proc/self/exe";
   std::error_code unmounted;  // which must not stop a command that never uses the file
-  const Path program = std::filesystem::read_symlink(kLink, unmounted);
+  const Path program = fs::read_symlink(kLink, unmounted);
   return unmounted ? kLink : program;
 #endif
 }

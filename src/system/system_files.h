@@ -24,4 +24,7 @@ std::optional<double> quantity_in(const Path& file, double per_unit = 1);
 // This process's control group (version 1 or 2) and its ancestors. A container may see only the topmost.
 std::vector<Path> cgroup_folders(const Path& root, const std::string& controller);
 
+// The running program, with links followed.
+Path program_file();
+
 }  // namespace temper

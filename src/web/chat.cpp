@@ -75,7 +75,7 @@ std::shared_ptr<ChatHost::Session> ChatHost::session_for(const std::string& run,
     fail("{} has no adapter yet: it gets one when it finishes or is stopped", quote(run));
   const std::string identity =
       fmt::format("{} {} {}", tune, device,
-                  static_cast<int64_t>(std::filesystem::last_write_time(weights).time_since_epoch().count()));
+                  static_cast<int64_t>(fs::last_write_time(weights).time_since_epoch().count()));
   const std::scoped_lock lock(mutex_);
   last_use_ = std::chrono::steady_clock::now();
   if (session_ && session_->identity == identity && !session_->child.has_ended()) return session_;

@@ -30,7 +30,7 @@ class NeedCheck {
   bool holds(const Path& given) const {
     std::error_code absent;
     const Path whole = workspace_.root() / given;
-    Path path = std::filesystem::canonical(last_of_run(whole).value_or(whole), absent);
+    Path path = fs::canonical(last_of_run(whole).value_or(whole), absent);
     for (; path.has_relative_path(); path = path.parent_path()) {
       if (is_same_file(path, folder_)) return true;
     }
@@ -101,8 +101,8 @@ void JobQueue::refuse_if_needed(const std::string& name, const char* action) con
       needs.check_recipe(run, job.request);
   }
   // Unlike the catalogue's, this search has no limit, and looks into runs too.
-  for (const auto& entry : std::filesystem::recursive_directory_iterator(
-           workspace_.root(), std::filesystem::directory_options::skip_permission_denied)) {
+  for (const auto& entry :
+       fs::recursive_directory_iterator(workspace_.root(), fs::directory_options::skip_permission_denied)) {
     std::error_code gone;
     if (entry.is_directory(gone)) needs.check_folder(entry);
   }

@@ -11,7 +11,7 @@
 #include <set>
 
 #include "base/error.h"
-#include "base/file_lock.h"
+#include "base/files.h"
 #include "base/log_entry.h"
 #include "base/quote.h"
 #include "run/run_files.h"
@@ -105,8 +105,8 @@ bool JobQueue::is_running(const QueuedJob& job) const { return !job.waiting && i
 bool JobQueue::is_replaced(const QueuedJob& job) const {
   if (!job.trains() || job.waiting || is_running(job)) return false;
   std::error_code absent;  // which gives the earliest time
-  const auto trained = std::filesystem::last_write_time(workspace_.path_of(job.run) / kRunLockFile, absent);
-  return trained > std::filesystem::last_write_time(log_of(job), absent) + std::chrono::seconds(1);
+  const auto trained = fs::last_write_time(workspace_.path_of(job.run) / kRunLockFile, absent);
+  return trained > fs::last_write_time(log_of(job), absent) + std::chrono::seconds(1);
 }
 
 Arguments JobQueue::arguments_of(const QueuedJob& job) const {
@@ -145,9 +145,9 @@ void JobQueue::enqueue(QueuedJob job, std::vector<QueuedJob>& jobs) const {
     for (++job.id; is_plain_file(log_of(job));) ++job.id;  // that of a run which is gone
   }
   std::error_code absent;
-  const uintmax_t logged = std::filesystem::file_size(log_of(job), absent);
+  const uintmax_t logged = fs::file_size(log_of(job), absent);
   job.log_start = absent ? 0 : static_cast<int64_t>(logged);
-  std::filesystem::remove(result_of(job));
+  fs::remove(result_of(job));
   jobs.push_back(std::move(job));
   save(jobs);
 }
@@ -160,12 +160,12 @@ void JobQueue::add_run(const std::string& run, const Json& recipe, const std::st
   }
   recipe_arguments("train", workspace_, recipe);
   edit([&](std::vector<QueuedJob>& jobs) {
-    if (std::filesystem::exists(folder)) fail("name: {} exists already; choose another", quote(run));
+    if (fs::exists(folder)) fail("name: {} exists already; choose another", quote(run));
     make_folders(folder);
     try {
       enqueue({.run = run, .request = recipe, .device = device, .made_folder = true}, jobs);
     } catch (const Error&) {
-      std::filesystem::remove(folder);
+      fs::remove(folder);
       throw;
     }
   });
@@ -207,17 +207,17 @@ void JobQueue::remove(const std::string& run) {
     for (const QueuedJob& other : jobs) {
       if (other.run.starts_with(run + "/")) fail("{} holds the run {}", quote(run), quote(other.run));
     }
-    for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) {
+    for (const auto& entry : fs::recursive_directory_iterator(folder)) {
       if (is_plain_folder(entry) && is_run_folder(entry))
         fail("{} holds the run {}", quote(run),
              quote(entry.path().lexically_relative(workspace_.root()).string()));
     }
     refuse_if_needed(run, "deleted");
-    std::filesystem::remove_all(folder);
+    fs::remove_all(folder);
     for (const QueuedJob& each : jobs) {
       if (each.run != run) continue;
-      std::filesystem::remove(log_of(each));
-      std::filesystem::remove(result_of(each));
+      fs::remove(log_of(each));
+      fs::remove(result_of(each));
     }
     std::erase_if(jobs, [&](const QueuedJob& each) { return each.run == run; });
     save(jobs);

@@ -27,7 +27,7 @@ bool is_for_preview(const std::string& name) {
 
 std::string checked_path(const Workspace& workspace, PathRole role, const std::string& text) {
   if (role == PathRole::kNone || (role == PathRole::kPathOrNumber && as_number(text))) return text;
-  if (role == PathRole::kPathOrId && !std::filesystem::exists(workspace.path_of(text))) return text;
+  if (role == PathRole::kPathOrId && !fs::exists(workspace.path_of(text))) return text;
   return workspace.adapter(text);
 }
 

@@ -12,7 +12,7 @@
 #include "base/strings.h"
 #include "base/version.h"
 #include "quant/type_choices.h"
-#include "system/program_file.h"
+#include "system/system_files.h"
 #include "web/catalogue.h"
 #include "web/chat.h"
 #include "web/runs.h"

@@ -32,26 +32,25 @@ Path batch_folder(const Workspace& workspace, const std::string& batch) {
   const std::optional<int64_t> number = parse_count(batch);
   if (!number) fail("batch: wanted a number, got {}", quote(batch));
   Path folder = workspace.path_of(kUploadFolder) / fmt::format("{}{}", kBatchPrefix, *number);
-  if (std::filesystem::is_symlink(folder)) fail("{} is a symbolic link", folder);
+  if (fs::is_symlink(folder)) fail("{} is a symbolic link", folder);
   return folder;
 }
 
 // The batches of closed tabs, and the files that a killed server was receiving.
 void remove_abandoned(const Path& folder) {
-  const auto oldest = std::filesystem::file_time_type::clock::now() - kUnfinishedUploadLife;
+  const auto oldest = fs::file_time_type::clock::now() - kUnfinishedUploadLife;
   std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+  for (const auto& entry : fs::directory_iterator(folder, ignored)) {
     const bool unfinished = entry.path().filename().native().starts_with(kBatchPrefix) ||
                             (AtomicFile::is_temporary(entry) && is_plain_file(entry));
-    if (unfinished && entry.last_write_time(ignored) < oldest) std::filesystem::remove_all(entry, ignored);
+    if (unfinished && entry.last_write_time(ignored) < oldest) fs::remove_all(entry, ignored);
   }
 }
 
 std::mutex naming_uploads;
 
 void refuse_to_replace(const Path& path, const std::string& name) {
-  if (std::filesystem::exists(path))
-    throw server::HttpError(409, fmt::format("{} exists already", quote(name)));
+  if (fs::exists(path)) throw server::HttpError(409, fmt::format("{} exists already", quote(name)));
 }
 
 // Opened before the response begins, so that it stays the same file even if a run replaces it.
@@ -131,7 +130,7 @@ void receive_upload(const Workspace& workspace, const std::string& batch, const 
   if (batch.empty()) remove_abandoned(path.parent_path());
   make_folders(path.parent_path());
   const int64_t bytes = parse_count(exchange.header("Content-Length").value_or("")).value_or(0);
-  if (const uintmax_t room = std::filesystem::space(path.parent_path()).available;
+  if (const uintmax_t room = fs::space(path.parent_path()).available;
       bytes <= kMaxUploadBytes && static_cast<uintmax_t>(bytes) > room) {
     throw server::HttpError(507, fmt::format("{} has {}, and the disk has room for {}", quote(name),
                                              format_bytes(bytes), format_bytes(static_cast<int64_t>(room))));
@@ -148,17 +147,17 @@ void finish_batch(const Workspace& workspace, const std::string& batch, const st
   const Path folder = batch_folder(workspace, batch), path = upload_path(workspace, name);
   int64_t stored = 0;
   std::error_code absent;
-  for (const auto& entry : std::filesystem::recursive_directory_iterator(folder, absent))
+  for (const auto& entry : fs::recursive_directory_iterator(folder, absent))
     stored += is_plain_file(entry) ? 1 : 0;
   if (stored == 0 || stored != files)
     fail("{}: {} of its {} files are here; upload it again", quote(name), stored, files);
   const std::scoped_lock lock(naming_uploads);
   refuse_to_replace(path, name);
-  std::filesystem::rename(folder, path);
+  fs::rename(folder, path);
 }
 
 void remove_batch(const Workspace& workspace, const std::string& batch) {
-  std::filesystem::remove_all(batch_folder(workspace, batch));
+  fs::remove_all(batch_folder(workspace, batch));
 }
 
 void send_image(const Path& file, server::Exchange& exchange) {

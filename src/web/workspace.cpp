@@ -13,8 +13,6 @@
 namespace temper::web {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr size_t kMaxNameBytes = 1024;
 constexpr size_t kMaxPartBytes = 200;  // which leaves room for the suffix of a temporary file
 

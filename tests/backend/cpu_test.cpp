@@ -3,12 +3,11 @@
 #include <numeric>
 
 #include "backend/check/case_tensors.h"
-#include "backend/check/compare_op.h"
 #include "backend/check/op_table.h"
 #include "backend/check/operand_values.h"
-#include "backend/cpu/blas.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/cpu_ops.h"
+#include "backend/cpu/gemm.h"
 #include "backend/cpu_target.h"
 #include "backend/reference_backend.h"
 #include "base/error.h"

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/decode.h"
+#include "backend/cpu/matrix.h"
 #include "base/json.h"
 #include "base/random.h"
 #include "ops/ops.h"

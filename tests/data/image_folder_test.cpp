@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "base/integers.h"
-#include "data/images/buckets.h"
 #include "support/support.h"
 
 namespace temper {

@@ -5,7 +5,7 @@
 #include "checkpoints/adapter.h"
 #include "formats/gguf/gguf.h"
 #include "jobs/export/export_job.h"
-#include "jobs/export/modelfile.h"
+#include "jobs/export/usage.h"
 #include "jobs/tune.h"
 #include "models/language/files/model_source.h"
 #include "run/run_folder.h"

@@ -9,7 +9,7 @@
 #include "models/language/files/model_source.h"
 #include "models/logits.h"
 #include "plan/planner.h"
-#include "quant/stochastic_rounding.h"
+#include "quant/quantize.h"
 
 namespace temper {
 namespace {

@@ -1,5 +1,5 @@
 #include "fuzzer.h"
-#include "text/tokenizer/tokenizer_json.h"
+#include "text/tokenizer/readers.h"
 
 void temper::fuzz(std::string_view input) {
   const Tokenizer tokenizer = read_tokenizer_json(as_file(input));

@@ -1,5 +1,5 @@
 #include "fuzzer.h"
-#include "text/tokenizer/tokenizer_model.h"
+#include "text/tokenizer/readers.h"
 
 void temper::fuzz(std::string_view input) {
   const Tokenizer tokenizer = parse_tokenizer_model(input);

@@ -2,7 +2,7 @@
 // or the emulator with $TEMPER_EMULATED_LIBRARIES set.
 
 #include "backend/check/attention.h"
-#include "backend/check/compare_op.h"
+#include "backend/check/operand_values.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/devices.h"
 #include "support/support.h"

@@ -1,7 +1,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "backend/check/compare_op.h"
 #include "backend/check/operand_values.h"
 #include "backend/check/optimizer.h"
 #include "backend/cpu/cpu_backend.h"

@@ -3,7 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include "base/file_lock.h"
+#include "base/files.h"
 #include "server/page.h"
 #include "web/locks.h"
 #include "web/runs.h"

@@ -6,7 +6,7 @@
 #include "base/utf8.h"
 #include "support/support.h"
 #include "text/tokenizer/normalizer.h"
-#include "text/tokenizer/tokenizer_json.h"
+#include "text/tokenizer/readers.h"
 
 namespace temper {
 namespace {

@@ -1,4 +1,4 @@
-#include "text/tokenizer/tokenizer_model.h"
+#include "text/tokenizer/readers.h"
 
 #include "base/json.h"
 #include "base/utf8.h"

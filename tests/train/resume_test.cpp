@@ -7,8 +7,8 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
-#include "jobs/train/disk_space.h"
 #include "jobs/train/train_job.h"
+#include "jobs/train/train_setup.h"
 #include "options/job_file.h"
 #include "run/run_state.h"
 #include "train/small_model.h"

@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "backend/check/case_tensors.h"
-#include "backend/check/compare_op.h"
 #include "backend/check/op_table.h"
+#include "backend/check/operand_values.h"
 
 namespace temper {
 namespace {

@@ -1,4 +1,4 @@
-#include "backend/check/compare_op.h"
+#include "backend/check/operand_values.h"
 
 #include <fmt/format.h>
 

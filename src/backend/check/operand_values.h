@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -37,5 +39,16 @@ OperandValues run_on_copies(ops::Op op, const OperandValues& values, Backend& tr
 
 // Does the work of `op`, whose operands are on `home`, on `other`, whose activation type must be f32.
 void run_elsewhere(ops::Op op, Backend& home, Backend& other);
+
+// For each element of each operand that `op` writes, how far from `wanted` a correct backend with this
+// activation type may be. `before` holds the operands as the op found them. For 8-bit codes it is
+// the one difference that is allowed, with its sign.
+OperandValues tolerances_of(ops::Op op, DType activation, const OperandValues& before,
+                            const OperandValues& wanted);
+
+// Runs `op` on `tested`, which has prepared it, and on copies of its operands on `trusted`, another backend
+// whose activation type is f32. Returns nullopt if the results differ by no more than rounding can explain,
+// or else one line: "out[3, 17] is 0.5 where cpu gives 0.25 (tolerance 0.002)". NaN agrees with nothing.
+std::optional<std::string> compare_op(ops::Op op, Backend& tested, Backend& trusted);
 
 }  // namespace temper

@@ -1,8 +1,8 @@
-#include "backend/cpu/blas.h"
+#include "backend/cpu/gemm.h"
 
 #include <algorithm>
 
-#include "backend/cpu/decode.h"
+#include "backend/cpu/matrix.h"
 #include "base/error.h"
 
 #ifdef __APPLE__

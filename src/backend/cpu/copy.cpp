@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "backend/cpu/decode.h"
+#include "backend/cpu/matrix.h"
 #include "backend/cpu/rows.h"
 
 namespace temper::cpu {

@@ -1,5 +1,5 @@
 // Compiled with -ffp-contract=off, since a block's scale is a rounded product plus an offset.
-#include "backend/cpu/decode.h"
+#include "backend/cpu/matrix.h"
 
 #include <algorithm>
 #include <vector>

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backend/cpu/decode.h"
+#include "backend/cpu/matrix.h"
 #include "backend/cpu/simd_targets.h"
 
 #undef HWY_TARGET_INCLUDE

@@ -49,4 +49,10 @@ void gemm(const Product& product, PackedBlock& packed);
 // returns their number: none, unless b is f32, NF4 or Int8.
 int64_t multiply_few_rows(const Product& product);
 
+// The GEMM library: Accelerate on macOS and oneDNN elsewhere.
+bool blas_is_faster(const Product& product);
+
+// Does what gemm() does. The library takes only f32, so any other b is widened a block at a time.
+void blas_gemm(const Product& product, PackedBlock& widened);
+
 }  // namespace temper::cpu

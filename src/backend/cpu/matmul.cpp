@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "backend/cpu/blas.h"
 #include "backend/cpu/cpu_ops.h"
+#include "backend/cpu/gemm.h"
 #include "base/integers.h"
 
 namespace temper::cpu {

@@ -51,4 +51,8 @@ struct Matrix {
   Matrix slice_cols(int64_t first, int64_t count) const { return slice(0, first, rows, count); }
 };
 
+// Writes a view of a floating-point or quantised matrix to `to` as f32, with no gaps and stored the same way
+// round, and returns that copy. Quantised values have the bits that quant/quantize.h gives.
+Matrix decode(const Matrix& from, float* to);
+
 }  // namespace temper::cpu

@@ -11,9 +11,9 @@
 #include "backend/devices/checked_gpu.h"
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/libraries.h"
+#include "backend/gpu/driver.h"
 #include "backend/gpu/hip/hip.h"
 #include "backend/gpu/metal/metal.h"
-#include "backend/gpu/wsl.h"
 #include "base/error.h"
 #include "base/log_entry.h"
 

@@ -3,7 +3,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/gpu/compile/kernel_cache.h"
 #include "base/error.h"
-#include "base/file_lock.h"
+#include "base/files.h"
 
 namespace temper {
 namespace {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "base/files.h"
 
 namespace temper::gpu {
 
@@ -122,5 +123,8 @@ struct Survey {
   std::string problem;              // one line on why there are none or some are missing, with the remedy
   bool hardware_seen = false;       // the problem concerns a GPU that is there
 };
+
+// Whether this is Linux within Windows, where every vendor's GPU is reached through one device.
+inline bool is_wsl() { return path_exists("/dev/dxg"); }
 
 }  // namespace temper::gpu

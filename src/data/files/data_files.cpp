@@ -143,7 +143,7 @@ void leave_out_notes(std::vector<FolderFile>& files, const Path& folder) {
   int64_t notes = 0;
   for (FolderFile& file : files) {
     std::error_code error;
-    const uintmax_t size = std::filesystem::file_size(file.path, error);
+    const uintmax_t size = fs::file_size(file.path, error);
     if (has_rows(file) && !error) row_bytes += size;
     if (!is_note(file)) continue;
     note_bytes += error ? 0 : size;
@@ -161,7 +161,6 @@ void leave_out_notes(std::vector<FolderFile>& files, const Path& folder) {
 }  // namespace
 
 std::vector<Path> visible_files(const Path& folder) {
-  namespace fs = std::filesystem;
   std::vector<Path> files;
   std::error_code error, ignored;
   for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;

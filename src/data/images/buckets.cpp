@@ -1,4 +1,4 @@
-#include "data/images/buckets.h"
+#include "data/images/image_folder.h"
 
 #include <algorithm>
 

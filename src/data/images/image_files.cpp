@@ -157,9 +157,7 @@ class CaptionRows final : public RowSink {
     std::ranges::replace(path, '\\', '/');  // as the datasets library does, for Windows
     const std::string caption = caption_in(row);
     const auto entry =
-        table_.captions
-            .emplace(std::filesystem::absolute(file_.parent_path() / path).lexically_normal(), caption)
-            .first;
+        table_.captions.emplace(fs::absolute(file_.parent_path() / path).lexically_normal(), caption).first;
     if (entry->second != caption) fail("{} has another caption in an earlier row", to_text(path));
   }
 
@@ -251,7 +249,7 @@ void read_caption_table(const Path& file, const std::string& column, CaptionTabl
 }
 
 std::optional<NamedFolder> named_folder_of(const Path& image, const Path& top) {
-  Path folder = std::filesystem::absolute(image).lexically_normal();
+  Path folder = fs::absolute(image).lexically_normal();
   const Path below = image.lexically_relative(top);
   for (auto left = std::distance(below.begin(), below.end()); left > 0; --left) {
     folder = folder.parent_path();

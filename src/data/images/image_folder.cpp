@@ -11,7 +11,6 @@
 #include "base/utf8.h"
 #include "data/files/excerpt.h"
 #include "data/files/text_input.h"
-#include "data/images/buckets.h"
 #include "data/images/image_files.h"
 #include "system/parallel_for.h"
 #include "text/tokenizer/pattern.h"
@@ -181,7 +180,7 @@ class ImageLister {
     std::set<Path> named;
     for (const CaptionedFile& each : files.images) {
       FoundImage& image = found.emplace_back(FoundImage{each});
-      if (auto row = table.captions.extract(std::filesystem::absolute(each.image).lexically_normal()))
+      if (auto row = table.captions.extract(fs::absolute(each.image).lexically_normal()))
         image.listed_caption = std::move(row.mapped());
       if (set.folder_names && options_.rules > 1) image.folder = named_folder_of(each.image, set.folder);
       if (image.folder && named.insert(image.folder->folder).second) {
@@ -199,7 +198,7 @@ class ImageLister {
       fail("{}: none of its rows names an image here; the first is for {}", files.caption_tables.front(),
            absent.front());
     }
-    warn_of_files(std::filesystem::absolute(set.folder), "rows of metadata without an image", absent);
+    warn_of_files(fs::absolute(set.folder), "rows of metadata without an image", absent);
     return found;
   }
 

@@ -10,7 +10,6 @@
 #include "base/byte_reader.h"
 #include "base/error.h"
 #include "base/quote.h"
-#include "formats/gguf/gguf_ollama.h"
 #include "formats/gguf/gguf_types.h"
 
 namespace temper {

@@ -98,4 +98,12 @@ class GgufWriter {
   size_t written_ = 0;
 };
 
+// Ollama's own converter wrote some keys under other names, left some out and got some wrong. Ollama mends
+// its files as it loads them (llama/compat in its source), and so does Temper.
+// Gemma 3 is the one architecture for which mend_ollama_gguf() needs the tensors' shapes.
+bool is_gemma3(const GgufMetadata& metadata);
+
+// Leaves a file of llama.cpp's converter as it is. Only the tensors' names and shapes are looked at.
+void mend_ollama_gguf(GgufFile& file);
+
 }  // namespace temper

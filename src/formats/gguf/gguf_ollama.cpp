@@ -1,4 +1,4 @@
-#include "formats/gguf/gguf_ollama.h"
+#include "formats/gguf/gguf.h"
 
 #include <algorithm>
 

@@ -3,12 +3,10 @@
 #include "base/error.h"
 #include "formats/gguf/gguf.h"
 #include "jobs/export/model_folder.h"
-#include "jobs/export/modelfile.h"
 #include "jobs/export/staging.h"
+#include "jobs/export/usage.h"
 
 namespace temper {
-
-namespace fs = std::filesystem;
 
 Destination::Destination(const Path& output, bool is_folder, bool overwrite)
     : output_(output), is_folder_(is_folder), overwrite_(overwrite) {

@@ -15,20 +15,18 @@
 #include "jobs/export/gguf_export.h"
 #include "jobs/export/joints.h"
 #include "jobs/export/model_folder.h"
-#include "jobs/export/modelfile.h"
 #include "jobs/export/staging.h"
 #include "jobs/export/type_choice.h"
+#include "jobs/export/usage.h"
 #include "jobs/train/train_data.h"
 #include "jobs/tune.h"
-#include "models/language/gguf/gguf_limits.h"
+#include "models/language/gguf/gguf_writing.h"
 #include "quant/type_choices.h"
 #include "run/run_record.h"
 #include "text/files/text_config.h"
 
 namespace temper {
 namespace {
-
-namespace fs = std::filesystem;
 
 struct ExportInterrupted : std::exception {};
 

@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "models/language/gguf/gguf_limits.h"
 #include "models/language/gguf/gguf_model.h"
 #include "models/language/gguf/gguf_writing.h"
 #include "text/files/gguf_text.h"

@@ -1,4 +1,4 @@
-#include "jobs/export/go_template.h"
+#include "jobs/export/joints.h"
 
 #include <fmt/format.h>
 

@@ -63,4 +63,8 @@ Joints learn_joints(const TextCodec& codec, bool with_tools);
 // The prompt that the chat template gives a conversation of one message, if it takes one.
 std::optional<std::vector<int32_t>> sample_chat_prompt(const TextCodec& codec);
 
+// A template for Ollama, in the language of Go's text/template, that can stand between a Modelfile's triple
+// quotes.
+std::string go_template(const Joints& joints);
+
 }  // namespace temper

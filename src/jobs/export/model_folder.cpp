@@ -13,8 +13,6 @@
 namespace temper {
 namespace {
 
-namespace fs = std::filesystem;
-
 DType unquantized(DType type) { return is_float(type) ? type : DType::kBF16; }
 
 const char* torch_name(DType type) {

@@ -1,4 +1,4 @@
-#include "jobs/export/modelfile.h"
+#include "jobs/export/usage.h"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "jobs/export/go_template.h"
+#include "jobs/export/joints.h"
 #include "text/chat/spelled_tools.h"
 #include "text/files/text_config.h"
 

@@ -6,8 +6,6 @@
 
 namespace temper {
 
-namespace fs = std::filesystem;
-
 Staging::Staging(const Path& destination) : destination_(destination) {
   for (Path path = destination; path.has_relative_path() && !path_exists(path); path = path.parent_path())
     made_.push_back(path);

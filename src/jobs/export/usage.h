@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "formats/gguf/gguf.h"
 #include "infer/text/sampling_settings.h"
@@ -26,5 +27,13 @@ struct Usage {
   bool spells_tools = false;  // the tune was trained on tools that were written into its messages
   int64_t longest_row = 0;    // tokens; 0 if it is not known
 };
+
+// A Modelfile has no escapes, so it cannot name a file whose path has a double quote or a control character.
+bool fits_in_modelfile(std::string_view value);
+
+// Ollama's Modelfile for a GGUF file and perhaps a GGUF adapter, both relative to it, with the system
+// message, the sampling settings, the stop tokens and the chat template in Go's language. Whatever the
+// Modelfile cannot express is logged.
+std::string modelfile(const Usage& usage, const Path& model, const Path& adapter = {});
 
 }  // namespace temper

@@ -1,4 +1,4 @@
-#include "jobs/train/disk_space.h"
+#include "jobs/train/train_setup.h"
 
 #include <sys/resource.h>
 
@@ -44,7 +44,7 @@ void check_disk_space(const RunFolder& folder, const TrainOptions& options, cons
   const int64_t needed = last + std::max(checkpoint, adapters) + snapshots;
 
   std::error_code unknown;
-  const std::filesystem::space_info disk = std::filesystem::space(nearest_existing(options.output), unknown);
+  const fs::space_info disk = fs::space(nearest_existing(options.output), unknown);
   // Some network file systems report no size at all.
   if (unknown || disk.capacity == 0 || disk.available >= static_cast<uintmax_t>(needed)) return;
   const auto free = static_cast<int64_t>(disk.available);

@@ -3,7 +3,7 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "quant/finite.h"
+#include "quant/host_tensor.h"
 
 namespace temper {
 namespace {
@@ -72,8 +72,7 @@ void ImageCache::fill(Path folder, Backend& backend, const PlanOptions& limits) 
   folder_ = std::move(folder);
   // Prompts come first: they take far less time than images, and have more files that may be at fault.
   std::vector<std::string> prompts = texts_;
-  std::erase_if(prompts,
-                [&](const std::string& text) { return std::filesystem::exists(file_for("prompt", text)); });
+  std::erase_if(prompts, [&](const std::string& text) { return fs::exists(file_for("prompt", text)); });
   if (!prompts.empty()) {
     encode_prompts(backend, source_.pipeline, prompts, source_.prompt_length,
                    [&](size_t i, EncodedPrompt encoded) {
@@ -85,7 +84,7 @@ void ImageCache::fill(Path folder, Backend& backend, const PlanOptions& limits) 
 
   std::vector<size_t> images;
   for (size_t i = 0; i < items_.size(); ++i) {
-    if (!std::filesystem::exists(file_for("picture", digests_[i]))) images.push_back(i);
+    if (!fs::exists(file_for("picture", digests_[i]))) images.push_back(i);
   }
   if (!images.empty()) encode_images(backend, images, limits);
   backend.release_workspace();

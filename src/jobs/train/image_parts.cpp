@@ -25,7 +25,7 @@ class SampleMaker {
     for (size_t i = 0; i < setup_.samples.size(); ++i) {
       const SampleOptions& sample = setup_.samples[i];
       const Path file = folder / fmt::format("step_{:06}_{}.png", steps, i + 1);
-      if (std::filesystem::exists(file)) continue;
+      if (fs::exists(file)) continue;
       if (own_ != nullptr && std::exchange(loaded_scale, sample.lora_scale) != sample.lora_scale) {
         own_->write(for_sampling(model_.first_adapter().with(optimizer.result()), sample.lora_scale));
         model_.use_adapter(*own_);

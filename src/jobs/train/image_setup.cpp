@@ -144,8 +144,7 @@ ImageSetup::ImageSetup(const TrainOptions& given)
   shape = image_shape(options, source, data);
   TrainOptions resolved = options;
   resolved.image.timesteps = timesteps;
-  if (path_exists(options.image.helper))
-    resolved.image.helper = std::filesystem::absolute(options.image.helper).string();
+  if (path_exists(options.image.helper)) resolved.image.helper = fs::absolute(options.image.helper).string();
   settle(resolved, spec.adapter.value(), adapter_source);
   if (!helper.empty()) spec.weights_are_mapped = false;  // merging makes copies
   if (options.batch_size > shape.order.batch_size())
@@ -167,9 +166,8 @@ Json ImageSetup::own_record() const {
                   {"helper", helper_name.empty() ? Json() : Json(helper_name)},
                   {"helper_fingerprint", fingerprint_of(helper)}};
   json["data"] = {
-      {"file", std::filesystem::absolute(options.data).string()},
-      {"valid_file",
-       as_number(options.valid) ? Json() : Json(std::filesystem::absolute(options.valid).string())},
+      {"file", fs::absolute(options.data).string()},
+      {"valid_file", as_number(options.valid) ? Json() : Json(fs::absolute(options.valid).string())},
       {"image_rules", options.image.rules},
       {"rows_trained", data.train.size()},
       {"rows_held_out", data.valid.size()},

@@ -78,10 +78,9 @@ bool have_same(const Option& option, const RunRecord& a, const RunRecord& b) {
   return option.arguments_for(recorded_value(a, option)) == option.arguments_for(recorded_value(b, option));
 }
 
-bool is_older_than(const Path& data, std::filesystem::file_time_type time) {
-  const bool is_folder = std::filesystem::is_directory(data);
-  return (is_folder || std::filesystem::is_regular_file(data)) &&
-         std::filesystem::last_write_time(data) < time &&
+bool is_older_than(const Path& data, fs::file_time_type time) {
+  const bool is_folder = fs::is_directory(data);
+  return (is_folder || fs::is_regular_file(data)) && fs::last_write_time(data) < time &&
          (!is_folder || std::ranges::all_of(
                             entries_of(data), [&](const Path& entry) { return is_older_than(entry, time); }));
 }
@@ -141,7 +140,7 @@ void accept_new_reading(RunState& saved, RunRecord& stored, const RunRecord& now
   for (const char* name : {"columns", "text-rows", "skip-bad-rows", "valid"}) {
     if (!have_same(*train_option_defaults().find(name), stored, now)) return;
   }
-  const auto written = std::filesystem::last_write_time(checkpoint);
+  const auto written = fs::last_write_time(checkpoint);
   for (const std::string& file : {data.file, data.valid_file}) {
     if (!file.empty() && !is_older_than(file, written)) return;
   }

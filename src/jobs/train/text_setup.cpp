@@ -11,7 +11,7 @@
 #include "jobs/train/train_setup.h"
 #include "jobs/tune.h"
 #include "models/language/decoder_config.h"
-#include "models/language/gguf/gguf_limits.h"
+#include "models/language/gguf/gguf_writing.h"
 #include "text/files/tokenizer_files.h"
 #include "text/jinja/template.h"
 #include "train/objectives/sft.h"
@@ -169,12 +169,11 @@ RunParts TextSetup::load(Backend& backend, const Plan& plan, RunFolder* /*folder
 }
 
 Json TextSetup::own_record() const {
-  Json json(
-      {{"base",
-        {{"config_fingerprint", source.fingerprint()},
-         {"config", std::filesystem::exists(source.folder / "config.json") ? source.config_json() : Json()}}},
-       {"longest_row", counts.longest},
-       {"data", data.record(options)}});
+  Json json({{"base",
+              {{"config_fingerprint", source.fingerprint()},
+               {"config", fs::exists(source.folder / "config.json") ? source.config_json() : Json()}}},
+             {"longest_row", counts.longest},
+             {"data", data.record(options)}});
   json.update(text_record(codec, data.main));
   if (codec.chat_template_source().find("strftime_now") != std::string::npos)
     json["template_time"] = jinja::template_time();

@@ -12,7 +12,7 @@
 #include "base/log.h"
 #include "checkpoints/weights.h"
 #include "models/language/decoder_config.h"
-#include "models/language/files/adapter_tables.h"
+#include "models/language/files/model_source.h"
 #include "text/files/text_config.h"
 #include "text/tokenizer/tokenizer.h"
 

@@ -11,7 +11,6 @@
 #include "base/scope_exit.h"
 #include "base/stopwatch.h"
 #include "infer/image/image_model.h"
-#include "jobs/train/disk_space.h"
 #include "jobs/train/distributed.h"
 #include "jobs/train/resuming.h"
 #include "jobs/train/train_setup.h"

@@ -65,7 +65,7 @@ void TrainSetup::settle(TrainOptions options, const Adapter& adapter,
   options.rank = adapter.rank;
   options.alpha = adapter.alpha;
   options.dropout = adapter.dropout;
-  options.adapter = adapter_source ? std::filesystem::absolute(*adapter_source).string() : "";
+  options.adapter = adapter_source ? fs::absolute(*adapter_source).string() : "";
   record = new_record(options, shape.kind, own);
 }
 

@@ -80,4 +80,9 @@ const FingerprintedWeights& fingerprinted(std::unique_ptr<Weights>& weights);
 // An Error if the options ask for another rank or alpha than those of the adapter from `source`.
 void check_rank_and_alpha(const TrainOptions& options, const Adapter& adapter, const Path& source);
 
+// An Error if the folder's disk, or the limit on a file's size, has no room for the run's adapters and
+// checkpoints.
+void check_disk_space(const RunFolder& folder, const TrainOptions& options, const RunShape& shape,
+                      int64_t steps_taken);
+
 }  // namespace temper

@@ -1,7 +1,7 @@
 #include "models/blocks/pre_norm.h"
 
 #include "nn/functional.h"
-#include "nn/project.h"
+#include "nn/linear.h"
 
 namespace temper {
 

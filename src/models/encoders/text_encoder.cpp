@@ -10,7 +10,7 @@
 #include "checkpoints/weights.h"
 #include "models/blocks/batch_uploader.h"
 #include "models/layer_stack.h"
-#include "quant/finite.h"
+#include "quant/host_tensor.h"
 
 namespace temper {
 namespace {

@@ -13,7 +13,7 @@
 #include "base/strings.h"
 #include "formats/safetensors.h"
 #include "models/image/denoiser_block.h"
-#include "quant/finite.h"
+#include "quant/host_tensor.h"
 
 namespace temper {
 namespace {

@@ -80,7 +80,7 @@ Pipeline find_pipeline(const std::string& model, ModelFiles files) {
   }
   const ImageFamily* family = &family_in_index(JsonFields(index, file.string()));
   if (folder != model) return {family, folder, model.substr(0, model.find('@')), folder.filename().string()};
-  return {family, folder, std::filesystem::canonical(folder).string(), ""};
+  return {family, folder, fs::canonical(folder).string(), ""};
 }
 
 }  // namespace temper

@@ -6,7 +6,7 @@
 #include "checkpoints/weights.h"
 #include "nn/embedding.h"
 #include "nn/functional.h"
-#include "nn/project.h"
+#include "nn/linear.h"
 
 namespace temper {
 namespace {

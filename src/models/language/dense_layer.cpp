@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "models/language/gguf/gguf_limits.h"
+#include "models/language/gguf/gguf_writing.h"
 
 namespace temper {
 

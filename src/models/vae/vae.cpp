@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "models/vae/vae_network.h"
-#include "quant/finite.h"
+#include "quant/host_tensor.h"
 
 namespace temper {
 namespace vae {

@@ -1,4 +1,4 @@
-#include "text/chat/graft.h"
+#include "text/chat/chat_markers.h"
 
 #include <cctype>
 

@@ -8,8 +8,7 @@
 #include "base/quote.h"
 #include "base/utf8.h"
 #include "text/files/file_names.h"
-#include "text/tokenizer/tokenizer_json.h"
-#include "text/tokenizer/tokenizer_model.h"
+#include "text/tokenizer/readers.h"
 
 namespace temper {
 namespace {

@@ -132,7 +132,7 @@ void write_tokenizer_files(const TextCodec& codec, const Path& folder) {
 
 void copy_tokenizer_files(const Path& from, const Path& to) {
   for (const char* name : kTokenizerFiles) {
-    if (!std::filesystem::is_regular_file(from / name)) continue;
+    if (!fs::is_regular_file(from / name)) continue;
     make_folders((to / name).parent_path());
     write_file(to / name, read_file(from / name, kGiB));
   }
@@ -149,12 +149,12 @@ void replace_chat_templates(const Path& folder, const std::optional<TemplateSour
   const auto text = [](const std::optional<TemplateSource>& source) { return source ? source->text : ""; };
   if (text(present.chat_template) == text(chat) && text(present.tool_template) == text(tools)) return;
   for (const auto& [name, source] : {std::pair(kTemplateFile, &chat), std::pair(kToolTemplateFile, &tools)}) {
-    std::filesystem::remove(folder / name);
+    fs::remove(folder / name);
     if (!*source) continue;
     make_folders((folder / name).parent_path());
     write_file(folder / name, text(*source));
   }
-  if (!std::filesystem::exists(folder / kTokenizerSettingsFile)) return;
+  if (!fs::exists(folder / kTokenizerSettingsFile)) return;
   Json settings = read_json_object(folder / kTokenizerSettingsFile);
   if (settings.erase("chat_template") == 0) return;
   if (chat && !tools) settings["chat_template"] = chat->text;  // for readers that know no other place

@@ -1,6 +1,6 @@
 // Both formats rank whole tokens where tokenizer.json lists merges: any two neighbours that spell a token may
 // merge, the best rank first and the leftmost among equals. So both become parts of the one Tokenizer.
-#include "text/tokenizer/tokenizer_model.h"
+#include "text/tokenizer/readers.h"
 
 #include <algorithm>
 #include <bit>

@@ -2,8 +2,8 @@
 
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/launch_config.h"
+#include "backend/gpu/driver.h"
 #include "backend/gpu/module/module_driver.h"
-#include "backend/gpu/wsl.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "system/shared_library.h"

@@ -1,8 +1,8 @@
 #include <array>
 #include <cstdlib>
 
+#include "backend/gpu/driver.h"
 #include "backend/gpu/hip/hip.h"
-#include "backend/gpu/wsl.h"
 #include "base/error.h"
 #include "base/files.h"
 

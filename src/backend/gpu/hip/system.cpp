@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "backend/gpu/wsl.h"
+#include "backend/gpu/driver.h"
 #include "base/error.h"
 #include "system/shared_library.h"
 #include "system/system_files.h"

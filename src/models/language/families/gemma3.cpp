@@ -4,7 +4,7 @@
 #include "models/language/config_reader.h"
 #include "models/language/dense_layer.h"
 #include "models/language/gguf/gguf_keys.h"
-#include "models/language/gguf/gguf_limits.h"
+#include "models/language/gguf/gguf_writing.h"
 
 namespace temper::gemma3 {
 namespace {

@@ -1,4 +1,4 @@
-#include "models/language/files/adapter_tables.h"
+#include "models/language/files/model_source.h"
 
 #include <fmt/ranges.h>
 

@@ -8,16 +8,12 @@
 #include "formats/gguf/gguf.h"
 #include "models/language/config_reader.h"
 #include "models/language/decoder_config.h"
-#include "models/language/files/adapter_tables.h"
 #include "models/language/files/meta_checkpoint.h"
-#include "models/language/gguf/gguf_config.h"
 #include "models/language/gguf/gguf_model.h"
 #include "run/run_record.h"
 
 namespace temper {
 namespace {
-
-namespace fs = std::filesystem;
 
 // The GGUF model that a folder with no other weights stands for, or else the folder.
 Path model_in(const Path& folder, ModelFiles files) {
@@ -66,7 +62,7 @@ DecoderConfig read_decoder_config(const Path& file) {
 }
 
 std::optional<int64_t> stated_context(const Path& file) {
-  if (!std::filesystem::exists(file)) return std::nullopt;
+  if (!fs::exists(file)) return std::nullopt;
   if (file.filename() == kMetaParamsFile) return read_meta_params(file).context;
   const Json json = text_config_of(read_json_object(file), file.string());
   const JsonFields fields(json, file.string());

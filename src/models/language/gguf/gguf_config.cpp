@@ -1,4 +1,4 @@
-#include "models/language/gguf/gguf_config.h"
+#include "models/language/gguf/gguf_model.h"
 
 #include <fmt/ranges.h>
 

@@ -1,4 +1,4 @@
-#include "models/language/gguf/gguf_limits.h"
+#include "models/language/gguf/gguf_writing.h"
 
 #include <fmt/format.h>
 

@@ -9,7 +9,6 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "models/language/decoder_config.h"
-#include "models/language/gguf/gguf_config.h"
 
 namespace temper {
 namespace {

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "models/language/gguf/gguf_keys.h"
-#include "models/language/gguf/gguf_limits.h"
 
 namespace temper {
 namespace {

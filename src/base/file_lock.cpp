@@ -6,9 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstring>
 
-#include "base/error.h"
 #include "base/log.h"
 
 namespace temper {
@@ -32,7 +30,7 @@ FileLock::FileLock(const Path& file, std::string_view holder) {
     struct stat status{};
     if (error == 0 && (fstat(descriptor_, &status) != 0 || status.st_nlink > 0)) return;
     close(descriptor_);
-    if (error != 0) fail("{}: cannot lock: {}", file, std::strerror(error));
+    if (error != 0) fail_on(file, "lock", error);
   }
 }
 

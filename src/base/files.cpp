@@ -22,11 +22,6 @@
 namespace temper {
 namespace {
 
-[[noreturn]] void fail_on(const Path& path, std::string_view action, int code = errno) {
-  fail(code == ENOENT ? ErrorCode::kNotFound : ErrorCode::kFailed, "{}: cannot {}: {}", path.string(), action,
-       std::strerror(code));
-}
-
 // Abandoned temporaries are looked for once in a folder, however many files are written there.
 bool is_first_write_in(const Path& folder) {
   static std::mutex mutex;
@@ -36,6 +31,11 @@ bool is_first_write_in(const Path& folder) {
 }
 
 }  // namespace
+
+void fail_on(const Path& path, std::string_view action, int code) {
+  fail(code == ENOENT ? ErrorCode::kNotFound : ErrorCode::kFailed, "{}: cannot {}: {}", path.string(), action,
+       std::strerror(code));
+}
 
 File open_to_read(const Path& path) {
   File file(std::fopen(path.c_str(), "rb"), std::fclose);

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cerrno>
 #include <cstdint>
 #include <cstdio>
 #include <filesystem>
@@ -13,22 +14,25 @@
 #include <vector>
 
 // Every failure here is an Error that names the file.
+#include "base/non_copyable.h"
+
 namespace temper {
 
 namespace fs = std::filesystem;
 using Path = fs::path;
+
+// "PATH: cannot ACTION: REASON", for an error number.
+[[noreturn]] void fail_on(const Path& path, std::string_view action, int code = errno);
 
 // Reads a whole file or pipe, and refuses one of more than `max_bytes`.
 std::string read_file(const Path& path, int64_t max_bytes);
 std::string read_stream(std::FILE* stream, const Path& name, int64_t max_bytes);
 
 // A file's bytes, mapped read-only.
-class MappedFile {
+class MappedFile : NonCopyable {
  public:
   explicit MappedFile(const Path& path);
   ~MappedFile();
-  MappedFile(const MappedFile&) = delete;
-  MappedFile& operator=(const MappedFile&) = delete;
 
   std::string_view bytes() const { return {data_, size_}; }
 
@@ -38,12 +42,10 @@ class MappedFile {
 };
 
 // Writes under a temporary name. `path` is untouched until commit() renames the finished file over it.
-class AtomicFile {
+class AtomicFile : NonCopyable {
  public:
   explicit AtomicFile(Path path);
   ~AtomicFile();
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
 
   void write(std::string_view bytes);
   void commit();
@@ -89,13 +91,11 @@ File open_to_read(const Path& path);
 std::string_view read_chunk(std::FILE* stream, const Path& name, std::span<char> buffer);
 
 // An exclusive flock on `file`, which is made if need be. The system releases it when its process dies.
-class FileLock {
+class FileLock : NonCopyable {
  public:
   // Blocks until the lock is free. A wait is logged as one for `holder`, unless `holder` is empty.
   explicit FileLock(const Path& file, std::string_view holder = "");
   ~FileLock();
-  FileLock(const FileLock&) = delete;
-  FileLock& operator=(const FileLock&) = delete;
 
  private:
   int descriptor_ = -1;

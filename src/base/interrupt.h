@@ -3,16 +3,16 @@
 #include <array>
 #include <csignal>
 
+#include "base/non_copyable.h"
+
 namespace temper {
 
 // While an InterruptWatch lives, the first Ctrl-C, SIGTERM or SIGHUP only sets a flag, so that work can stop
 // at a clean point. A second Ctrl-C ends the process.
-class InterruptWatch {
+class InterruptWatch : NonCopyable {
  public:
   InterruptWatch();
   ~InterruptWatch();
-  InterruptWatch(const InterruptWatch&) = delete;
-  InterruptWatch& operator=(const InterruptWatch&) = delete;
 
  private:
   static constexpr std::array kSignals{SIGINT, SIGTERM, SIGHUP};

@@ -24,6 +24,10 @@ bool is_between(const J& value, double low, double high) {
 }  // namespace
 
 template <class J>
+BasicJsonFields<J>::BasicJsonFields(const Path& file)
+    : owned_(std::make_shared<J>(read_json_object<J>(file))), object_(owned_.get()), source_(file) {}
+
+template <class J>
 const J* BasicJsonFields<J>::find(const char* key) const {
   const auto found = object_->find(key);
   if (found == object_->end() || found->is_null()) return nullptr;

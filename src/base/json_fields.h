@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/json_fwd.h"
 
 namespace temper {
@@ -34,6 +35,9 @@ class BasicJsonFields {
   // `source` is a file's name, or empty. `prefix` goes before the keys in messages, as in "tools[0].".
   BasicJsonFields(const J& object, std::string source, std::string prefix = "")
       : object_(&object), source_(std::move(source)), prefix_(std::move(prefix)) {}
+
+  // Reads a file that must hold one object, which the reader then owns.
+  explicit BasicJsonFields(const Path& file);
 
   const std::string& source() const { return source_; }
 
@@ -69,6 +73,7 @@ class BasicJsonFields {
                            Problem problem = Problem::kInvalid) const;
 
  private:
+  std::shared_ptr<const J> owned_;
   const J* object_;
   std::string source_, prefix_;
   mutable std::vector<const J*> asked_;  // the values that find() has returned

@@ -11,6 +11,8 @@
 // The log goes to standard error; standard output is for results. With TEMPER_LOG=json, each entry is a line
 // {"level", "message"}, for a parent process to read. A message may quote users' text, so its control
 // characters are escaped.
+#include "base/non_copyable.h"
+
 namespace temper {
 
 enum class LogLevel { kProgress, kInfo, kWarning, kError };
@@ -36,14 +38,12 @@ std::string format_duration(double seconds);  // "2:05", "1:02:05"
 
 // While a LogFilter lives, an entry of the log is written only if `shows` says so. `shows` is called by one
 // thread at a time, and must not log.
-class LogFilter {
+class LogFilter : NonCopyable {
  public:
   using Shows = std::function<bool(LogLevel level, std::string_view message)>;
 
   explicit LogFilter(Shows shows);
   ~LogFilter();
-  LogFilter(const LogFilter&) = delete;
-  LogFilter& operator=(const LogFilter&) = delete;
 
  private:
   Shows outer_;

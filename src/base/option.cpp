@@ -145,16 +145,9 @@ OptionField OptionField::negation(bool& variable) {
   return field;
 }
 
-OptionField OptionField::mapping(std::string& variable) {
-  OptionField field(variable);
-  field.type = OptionType::kMapping;
-  return field;
-}
-
-OptionField OptionField::bytes(std::optional<int64_t>& variable) {
-  OptionField field(variable);
-  field.type = OptionType::kBytes;
-  return field;
+OptionField OptionField::as(OptionType other) && {
+  type = other;
+  return std::move(*this);
 }
 
 OptionField OptionField::size(int64_t& width, int64_t& height) {

@@ -69,9 +69,8 @@ struct OptionField {
   static OptionField text(const std::function<void(const std::string&)>& set,
                           const std::function<std::string()>& get);
   static OptionField negation(bool& variable);  // a switch that clears it, as --no-shuffle
-  static OptionField mapping(std::string& variable);
   static OptionField size(int64_t& width, int64_t& height);
-  static OptionField bytes(std::optional<int64_t>& variable);
+  OptionField as(OptionType other) &&;  // with another spelling of its value, such as kBytes for a number
   // A choice of words, each of which stands for a value.
   template <class T>
   static OptionField words(T& variable, const std::vector<std::pair<std::string, T>>& meanings);

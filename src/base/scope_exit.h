@@ -2,16 +2,16 @@
 
 #include <utility>
 
+#include "base/non_copyable.h"
+
 namespace temper {
 
 // Calls `action` when the scope ends, by an exception too. `action` must not throw.
 template <class Action>
-class ScopeExit {
+class ScopeExit : NonCopyable {
  public:
   explicit ScopeExit(Action action) : action_(std::move(action)) {}
   ~ScopeExit() { action_(); }
-  ScopeExit(const ScopeExit&) = delete;
-  ScopeExit& operator=(const ScopeExit&) = delete;
 
  private:
   Action action_;

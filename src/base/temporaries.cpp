@@ -10,11 +10,9 @@
 #include <atomic>
 #include <cerrno>
 #include <chrono>
-#include <cstring>
 #include <functional>
 
 #include "base/digest.h"
-#include "base/error.h"
 
 namespace temper {
 namespace {
@@ -38,7 +36,7 @@ Temporary make_temporary(const Path& target, const std::function<int(const char*
     const Path path = fmt::format("{}.{}-{}{}", target, getpid(), serial++, suffix_of_this_machine());
     const int descriptor = create(path.c_str());
     if (descriptor < 0 && errno == EEXIST) continue;
-    if (descriptor < 0) fail("{}: cannot write: {}", target, std::strerror(errno));
+    if (descriptor < 0) fail_on(target, "write");
     flock(descriptor, LOCK_EX);  // where there are no locks, nothing is taken for abandoned either
     // Until it was locked, another process may have removed it.
     if (access(path.c_str(), F_OK) == 0) return {path, descriptor};

@@ -229,15 +229,13 @@ std::optional<int64_t> vocabulary_of_adapter(const Path& folder) {
 }
 
 std::string base_of_adapter(const Path& folder) {
-  const Json json = read_json_object(folder / kAdapterConfigFile);
-  const JsonFields fields(json, (folder / kAdapterConfigFile).string());
+  const JsonFields fields(folder / kAdapterConfigFile);
   const std::string revision = fields.text("revision", "");
   return fields.text("base_model_name_or_path", "") + (revision.empty() ? "" : "@" + revision);
 }
 
 Adapter read_adapter(const Path& folder) {
-  const Json json = read_json_object(folder / kAdapterConfigFile);
-  const JsonFields fields(json, (folder / kAdapterConfigFile).string());
+  const JsonFields fields(folder / kAdapterConfigFile);
   fields.require("peft_type", "LORA");
   Adapter adapter = settings_of(fields);
   refuse_variants(fields);

@@ -16,7 +16,7 @@ namespace temper {
 // BLOB.temper-RANDOM.incomplete. To resume is to rename a leftover to that name. Its writer may be alive on
 // another machine, and then finds its name gone before its next write. Bytes go to their own offsets and no
 // file is ever truncated, so a write that was already under way changes nothing.
-class PartialBlob {
+class PartialBlob : NonCopyable {
  public:
   // Another program has resumed from this file, or has finished the blob.
   struct TakenOver : std::exception {};
@@ -24,8 +24,6 @@ class PartialBlob {
 
   PartialBlob(Path blob, RemoteFile file, Start start);
   ~PartialBlob();  // leaves what is unfinished as BLOB.incomplete
-  PartialBlob(const PartialBlob&) = delete;
-  PartialBlob& operator=(const PartialBlob&) = delete;
 
   int64_t size() const { return size_; }
   void append(std::string_view bytes);

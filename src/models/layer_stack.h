@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/non_copyable.h"
 #include "models/layer_weights.h"
 #include "models/lora_set.h"
 
@@ -19,11 +20,9 @@ struct Recomputation {
 
 // The layers of any model on a backend, which must outlive them. The stack loads their weights, holds their
 // adapters, and runs them with recomputation, offloading and streaming.
-class LayerStack {
+class LayerStack : NonCopyable {
  public:
   LayerStack(const WeightLoader& load, std::vector<Layer> layers);
-  LayerStack(const LayerStack&) = delete;
-  LayerStack& operator=(const LayerStack&) = delete;
 
   Backend& backend() const { return backend_; }
   const std::vector<Layer>& layers() const { return layers_; }

@@ -35,7 +35,7 @@ struct PlanOptions {
   // Each task takes the options of the tasks before it: generation, evaluation, training.
   void declare(OptionTable& table, Task task) {
     const auto add = table.section({"Memory", {}, Recorded::kNo});
-    add("memory-limit", OptionField::bytes(memory_limit),
+    add("memory-limit", OptionField(memory_limit).as(OptionType::kBytes),
         "Plan for no more than this on the device, as in 8GiB", {.usual = "what is free"});
     if (task == Task::kGenerate) return;
     add("micro-batch-tokens", micro_batch_tokens, "Tokens in each pass",

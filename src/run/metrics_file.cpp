@@ -4,10 +4,8 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
 #include <fstream>
 
-#include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
 
@@ -26,10 +24,6 @@ std::string lines_up_to(const Path& path, int64_t last_step) {
   return kept;
 }
 
-[[noreturn]] void fail_to_write(const Path& path) {
-  fail("{}: cannot write: {}", path, std::strerror(errno));
-}
-
 }  // namespace
 
 MetricsFile::MetricsFile(Path path, int64_t steps) : path_(std::move(path)) {
@@ -38,16 +32,16 @@ MetricsFile::MetricsFile(Path path, int64_t steps) : path_(std::move(path)) {
     warn("{}: the lines of {} earlier steps are gone", path_, missing);
   write_file(path_, kept);
   file_.reset(std::fopen(path_.c_str(), "ae"));
-  if (!file_) fail_to_write(path_);
+  if (!file_) fail_on(path_, "write");
 }
 
 void MetricsFile::add(const Json& line) {
   if (std::fputs((to_text(line) + "\n").c_str(), file_.get()) == EOF || std::fflush(file_.get()) != 0)
-    fail_to_write(path_);
+    fail_on(path_, "write");
 }
 
 void MetricsFile::sync() {
-  if (fsync(fileno(file_.get())) != 0) fail_to_write(path_);
+  if (fsync(fileno(file_.get())) != 0) fail_on(path_, "write");
 }
 
 }  // namespace temper

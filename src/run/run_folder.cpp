@@ -43,7 +43,7 @@ Path nearest_existing(const Path& path) {
 RunFolder::RunFolder(Path path, Options options) : path_(std::move(path)), options_(options) {
   const Path existing = nearest_existing(path_);
   if (!is_folder(existing)) fail("{}: cannot be a run folder, since {} is a file", path_, existing);
-  if (access(existing.c_str(), W_OK | X_OK) != 0) fail("{}: cannot write: {}", path_, std::strerror(errno));
+  if (access(existing.c_str(), W_OK | X_OK) != 0) fail_on(path_, "write");
   if (has("config.json") || has("params.json") || has(kPipelineIndexFile))
     fail("{}: this holds a model; choose another output", path_);
   if (has(kRunLockFile)) lock();
@@ -122,7 +122,7 @@ void RunFolder::refuse_foreign_files() const {
 void RunFolder::lock() {
   const Path file = path_ / kRunLockFile;
   lock_.reset(std::fopen(file.c_str(), "ae"));
-  if (!lock_) fail("{}: cannot write: {}", file, std::strerror(errno));
+  if (!lock_) fail_on(file, "write");
   // The web page holds the lock for an instant, to see whether the run is under way.
   for (int attempts_left = 5;; --attempts_left) {
     if (flock(fileno(lock_.get()), LOCK_EX | LOCK_NB) == 0) return;
@@ -215,7 +215,7 @@ void RunFolder::announce(Json record, const std::string& device) {
   const std::string text = to_text(record) + "\n";
   const int descriptor = fileno(lock_.get());
   if (ftruncate(descriptor, 0) != 0 || write(descriptor, text.data(), text.size()) < 0)
-    fail("{}: cannot write: {}", path_ / kRunLockFile, std::strerror(errno));
+    fail_on(path_ / kRunLockFile, "write");
 }
 
 void RunFolder::remove_checkpoint() const { fs::remove(checkpoint()); }

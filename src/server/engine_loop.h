@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/non_copyable.h"
 #include "infer/text/engine.h"
 #include "server/http/server.h"
 
@@ -37,13 +38,11 @@ class EngineLoop {
   };
 
   // The choices of one HTTP request. Destroying it cancels what is left of them.
-  class Job {
+  class Job : NonCopyable {
    public:
     // Throws an HttpError if the queue is full or the loop has ended. The choices must have been checked.
     Job(EngineLoop& loop, std::vector<GenerationRequest> choices);
     ~Job();
-    Job(const Job&) = delete;
-    Job& operator=(const Job&) = delete;
 
     // Hands each update to `use` until all choices have ended or the client has left. A failure is an
     // HttpError.

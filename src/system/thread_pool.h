@@ -8,15 +8,15 @@
 #include <thread>
 #include <vector>
 
+#include "base/non_copyable.h"
+
 namespace temper::cpu {
 
 // The calling thread and `threads - 1` workers. It is used from one thread at a time.
-class ThreadPool {
+class ThreadPool : NonCopyable {
  public:
   explicit ThreadPool(int threads);
   ~ThreadPool();
-  ThreadPool(const ThreadPool&) = delete;
-  ThreadPool& operator=(const ThreadPool&) = delete;
 
   int size() const { return static_cast<int>(workers_.size()) + 1; }
 

@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "base/log_entry.h"
+#include "base/non_copyable.h"
 
 // Other `temper` commands, as processes. No shell is involved.
 namespace temper::web {
@@ -46,12 +47,10 @@ pid_t spawn(const Command& command, int input, int output, int errors);
 using CancelCheck = std::function<void()>;
 
 // A child whose output we read, and which is killed with this object. Its input stays open until then.
-class Child {
+class Child : NonCopyable {
  public:
   explicit Child(const Command& command);
   ~Child();
-  Child(const Child&) = delete;
-  Child& operator=(const Child&) = delete;
 
   // The next JSON object on the child's standard output, other than its error. Nothing at the end.
   std::optional<Json> read_message(const CancelCheck& cancel_check);

@@ -29,7 +29,7 @@ struct ToyOptions {
         {.for_text = "2", .for_images = "0.5", .aliases = {"speed"}, .before = "7"});
     add("no-shuffle", OptionField::negation(shuffle), "In order", {.excludes = {"mode"}});
     add("mode", OptionField::words(mode, {{"auto", std::nullopt}, {"full", true}}), "Which way");
-    add("limit", OptionField::bytes(limit), "A FILE's size");
+    add("limit", OptionField(limit).as(OptionType::kBytes), "A FILE's size");
     add("file", file, "Where", {.path = PathRole::kPath});
     table.declare_needing("file", [&] { add("word", words, "What"); });
   }

@@ -59,7 +59,7 @@ TEST_F(GgufModel, GivesTheTensorsAndFrequenciesOfItsTwin) {
   }
   const DecoderConfig wanted = read_decoder_config(twin / "config.json");
   for (const DecoderConfig& config :
-       {model.config, parse_decoder_config(gguf_config_json(stored()), "json")}) {
+       {model.config, parse_decoder_config(read_gguf_config(stored()).json, "json")}) {
     EXPECT_THAT(rope_frequencies(config.rope, 12),
                 Pointwise(FloatNear(1e-7), rope_frequencies(wanted.rope, 12)));
     EXPECT_EQ(config.rope.magnitude, 1);
@@ -75,7 +75,7 @@ TEST_F(GgufModel, Llama3sDivisorsBecomeItsScalingAgain) {
   for (size_t i = 0; i < divisors.size(); ++i) divisors[i] /= scaled[i];
   file.tensors["rope_freqs.weight"] = HostTensor::from_floats(divisors, {6});
   file.metadata.values["llama.rope.freq_base"] = 5e5F;
-  const Json scaling = gguf_config_json(stored())["rope_scaling"];
+  const Json scaling = read_gguf_config(stored()).json["rope_scaling"];
   EXPECT_EQ(scaling["rope_type"], "llama3");
   EXPECT_EQ(scaling["factor"], 32);
 }
@@ -87,7 +87,7 @@ TEST_F(GgufModel, Gemma3GetsWhatLlamaCppAssumes) {
   file.metadata.values.erase("gemma3.rope.freq_base_swa");
   file.metadata.values["gemma3.block_count"] = uint32_t{62};
   file.metadata.values["gemma3.attention.head_count"] = uint32_t{2};
-  const DecoderConfig config = gguf_decoder_config(stored());
+  const DecoderConfig config = read_gguf_config(stored()).decoder;
   EXPECT_EQ(config.query_scalar, 16 / 2);
   for (int layer = 0; layer < 62; ++layer) EXPECT_EQ(config.is_windowed(layer), layer % 6 != 5);
   EXPECT_EQ(config.rope.linear_factor, 8);
@@ -96,10 +96,10 @@ TEST_F(GgufModel, Gemma3GetsWhatLlamaCppAssumes) {
 }
 
 TEST(GgufRope, YarnAndLongRopeHaveTheirMagnitudes) {
-  const RopeConfig yarn = gguf_decoder_config(fixture("gguf/bare_qwen2-yarn.gguf")).rope;
+  const RopeConfig yarn = read_gguf_config(fixture("gguf/bare_qwen2-yarn.gguf")).decoder.rope;
   EXPECT_EQ(yarn.yarn->original_context, 64);
   EXPECT_NEAR(yarn.magnitude, 1 + 0.1 * std::log(4), 1e-6);
-  const RopeConfig longer = gguf_decoder_config(fixture("gguf/bare_phi3-longrope.gguf")).rope;
+  const RopeConfig longer = read_gguf_config(fixture("gguf/bare_phi3-longrope.gguf")).decoder.rope;
   EXPECT_EQ(longer.divisors.back(), 1.5);
   EXPECT_EQ(longer.long_rope->divisors.back(), 7);
   EXPECT_NEAR(longer.magnitude, std::sqrt(std::log(256) / std::log(24)), 1e-6);
@@ -159,7 +159,7 @@ TEST_F(OllamasGemma3, The1BHasItsBasesAndNoCap) {
   values["gemma3.block_count"] = uint32_t{26};
   values["gemma3.context_length"] = uint32_t{32768};
   values["gemma3.final_logit_softcapping"] = 30.0F;
-  const DecoderConfig config = gguf_decoder_config(stored());
+  const DecoderConfig config = read_gguf_config(stored()).decoder;
   EXPECT_EQ(config.rope.theta, 2e6);
   EXPECT_EQ(config.window_rope->theta, 2e4);
   EXPECT_EQ(config.rope.linear_factor, 1);
@@ -179,8 +179,8 @@ TEST_F(OllamasGemma3, ALargerOneLosesItsVisionAndGainsWhatItLacks) {
   EXPECT_EQ(config.norm_epsilon, 1e-6F);
   values["gemma3.context_length"] = uint32_t{8192};
   values["gemma3.block_count"] = uint32_t{34};
-  EXPECT_EQ(gguf_decoder_config(stored()).rope.linear_factor, 8);
-  EXPECT_EQ(gguf_decoder_config(stored()).window_rope->linear_factor, 1);
+  EXPECT_EQ(read_gguf_config(stored()).decoder.rope.linear_factor, 8);
+  EXPECT_EQ(read_gguf_config(stored()).decoder.window_rope->linear_factor, 1);
 }
 
 TEST_F(OllamasGemma3, ItsTextHasNoLeadingSpaceAndGemmasTurns) {

@@ -15,7 +15,7 @@ struct ReadOptions {
 
   void declare(OptionTable& table) {
     const auto add = table.section({"Data", ModelKind::kText, Recorded::kNoted});
-    add("columns", OptionField::mapping(columns),
+    add("columns", OptionField(columns).as(OptionType::kMapping),
         "Other names for the fields, as in prompt=email,completion=topic",
         {.placeholder = "FIELD=COLUMN,...", .key = "/data/columns"});
     add("text-rows", text_rows, "What a row of plain text is",

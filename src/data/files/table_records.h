@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/non_copyable.h"
 #include "data/files/text_input.h"
 
 namespace temper {
@@ -23,12 +24,10 @@ struct TableDialect {
 };
 
 // The records of CSV or TSV, through libcsv.
-class RecordReader {
+class RecordReader : NonCopyable {
  public:
   RecordReader(TextInput& input, const TableDialect& dialect);
   ~RecordReader() { csv_free(&parser_); }
-  RecordReader(const RecordReader&) = delete;
-  RecordReader& operator=(const RecordReader&) = delete;
 
   // Moves to the next record that is not blank. Returns false at the end.
   bool next();

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string_view>
 
+#include "base/non_copyable.h"
 #include "formats/parquet/encodings.h"
 #include "formats/parquet/schema.h"
 
@@ -20,12 +21,10 @@ void check_chunk(const Chunk& chunk, const Column& column, int64_t rows, std::st
 
 // Walks through one checked chunk, holding its dictionary and one page. Each entry has levels, and a value if
 // its definition level is the column's highest.
-class ColumnReader {
+class ColumnReader : NonCopyable {
  public:
   ColumnReader(const Chunk& chunk, const Column& column, std::string_view file, PageAccount& account);
   ~ColumnReader() { account_.held -= page_.charge + dictionary_page_.charge; }
-  ColumnReader(const ColumnReader&) = delete;
-  ColumnReader& operator=(const ColumnReader&) = delete;
 
   bool finished() const { return !peeked_ && left_in_page_ == 0 && left_after_page_ == 0; }
   Levels peek();

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/non_copyable.h"
 #include "base/random.h"
 #include "infer/text/request.h"
 #include "text/chat/stream_decoder.h"
@@ -31,12 +32,10 @@ class StopStrings {
 };
 
 // One request's tokens, and the events that they make. It knows nothing of other requests.
-class Answer {
+class Answer : NonCopyable {
  public:
   // The request has passed check_request. The codec may be null.
   Answer(RequestId id, GenerationRequest request, const TextCodec* codec, int64_t context);
-  Answer(const Answer&) = delete;
-  Answer& operator=(const Answer&) = delete;
 
   RequestId id() const { return id_; }
   const GenerationRequest& request() const { return request_; }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/non_copyable.h"
 #include "infer/text/request.h"
 
 namespace temper {
@@ -23,14 +24,12 @@ struct EngineLimits {
 
 // Answers requests side by side, within a fixed KV cache. It allocates and compiles only while it is
 // constructed. One thread uses it and its backend; limits() and check() are safe from any.
-class Engine {
+class Engine : NonCopyable {
  public:
   // The model and the codec must outlive the engine. Without a codec, answers have no text, and only their
   // length ends them.
   Engine(Decoder& model, const TextCodec* codec, const EngineLimits& limits);
   ~Engine();
-  Engine(const Engine&) = delete;
-  Engine& operator=(const Engine&) = delete;
 
   const EngineLimits& limits() const;
 

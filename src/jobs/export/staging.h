@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "base/non_copyable.h"
 #include "base/temporaries.h"
 
 namespace temper {
@@ -10,12 +11,10 @@ namespace temper {
 // A hidden folder inside `destination`, in which files are made and tried. Unless commit() is called, nothing
 // is left of it, nor of the folders that had to be made for it. The constructor removes the staging folders
 // of killed exports.
-class Staging {
+class Staging : NonCopyable {
  public:
   explicit Staging(const Path& destination);
   ~Staging();
-  Staging(const Staging&) = delete;
-  Staging& operator=(const Staging&) = delete;
 
   const Path& folder() const { return temporary_.path; }
 

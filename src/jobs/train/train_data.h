@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/non_copyable.h"
 #include "data/text/dataset.h"
 #include "data/text/equal_rows.h"
 #include "options/train_options.h"
@@ -11,10 +12,8 @@ DatasetOptions dataset_options(const TrainOptions& options, std::optional<int64_
                                bool held_out = false);
 
 // A run's rows, in a trained and a held-out part that point into its datasets.
-struct TrainData {
+struct TrainData : NonCopyable {
   TrainData(const TrainOptions& options, const TextCodec& codec, std::optional<int64_t> context);
-  TrainData(const TrainData&) = delete;
-  TrainData& operator=(const TrainData&) = delete;
 
   Json record(const TrainOptions& options) const;  // "data" in run.json
 

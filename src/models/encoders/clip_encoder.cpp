@@ -166,8 +166,7 @@ TextEncoder clip_text_model(const Path& folder, const ClipConfig& config, LoraUp
 }  // namespace
 
 ClipEncoder open_clip_encoder(const Path& folder, int64_t length, LoraUpdates updates) {
-  const Json json = read_json_object(folder / "config.json");
-  const JsonFields fields(json, (folder / "config.json").string());
+  const JsonFields fields(folder / "config.json");
   const ClipConfig config(fields);
   if (length > config.positions)
     fields.reject("max_position_embeddings",

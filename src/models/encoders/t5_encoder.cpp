@@ -151,8 +151,7 @@ Layer t5_layer(const T5Config& config, int64_t index) {
 }  // namespace
 
 TextEncoder open_t5_encoder(const Path& folder) {
-  const Json json = read_json_object(folder / "config.json");
-  const T5Config config(JsonFields(json, (folder / "config.json").string()));
+  const T5Config config(JsonFields(folder / "config.json"));
   TextEncoder encoder{folder, read_checkpoint(folder)};
   for (int64_t i = 0; i < config.layers; ++i) encoder.layers.push_back(t5_layer(config, i));
   encoder.layers.push_back({std::make_shared<T5FinalNorm>(config)});

@@ -30,8 +30,7 @@ std::array<int64_t, 3> rope_axes(const JsonFields& fields, const char* key, std:
 bool is_diffusers_config(const Path& file) { return read_json_object(file).contains("_class_name"); }
 
 DenoiserConfig read_denoiser_config(const Path& file) {
-  const Json json = read_json_object(file);
-  const JsonFields fields(json, file.string());
+  const JsonFields fields(file);
   const std::string name = fields.text("_class_name");
   const ImageFamily* family = nullptr;
   std::vector<std::string_view> known;

@@ -50,8 +50,7 @@ std::vector<double> NoiseSchedule::levels(int64_t steps, int64_t patches) const 
 }
 
 NoiseSchedule read_noise_schedule(const Path& file) {
-  const Json json = read_json_object(file);
-  const JsonFields fields(json, file.string());
+  const JsonFields fields(file);
   fields.require("_class_name", "FlowMatchEulerDiscreteScheduler");
   fields.require("num_train_timesteps", 1000);
   fields.require("time_shift_type", "exponential");

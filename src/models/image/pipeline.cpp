@@ -40,8 +40,7 @@ bool names_a_class(const Json& entry) {
 }
 
 std::vector<PipelinePart> parts_in_index(const Path& file) {
-  const Json json = read_json_object(file);
-  const JsonFields index(json, file.string());
+  const JsonFields index(file);
   std::vector<PipelinePart> parts;
   for (const auto& [part, classes] : known_parts(family_in_index(index))) {
     const Json* entry = index.find(part.folder.c_str());
@@ -70,15 +69,14 @@ Pipeline find_pipeline(const std::string& model, ModelFiles files) {
     if (!is_folder(folder / part.folder))
       fail("{}: no such folder, though {} lists it", folder / part.folder, kPipelineIndexFile);
   }
-  const Json index = read_json_object(file);
-  for (auto entry = index.begin(); entry != index.end(); ++entry) {
-    const auto is_entry = [&](const PipelinePart& part) { return part.folder == entry.key(); };
+  const JsonFields index(file);
+  const ImageFamily* family = &family_in_index(index);
+  for (const std::string& key : index.unread_keys()) {
     // These two serve only an IP-Adapter's image as a prompt.
-    if (entry.key() == "image_encoder" || entry.key() == "feature_extractor") continue;
-    if (names_a_class(*entry) && std::none_of(parts.begin(), parts.end(), is_entry))
-      fail("{}: the pipeline has a {}, which Temper does not run", file, to_text(entry.key()));
+    if (key == "image_encoder" || key == "feature_extractor") continue;
+    if (names_a_class(index.at(key.c_str())) && std::ranges::count(parts, key, &PipelinePart::folder) == 0)
+      fail("{}: the pipeline has a {}, which Temper does not run", file, to_text(key));
   }
-  const ImageFamily* family = &family_in_index(JsonFields(index, file.string()));
   if (folder != model) return {family, folder, model.substr(0, model.find('@')), folder.filename().string()};
   return {family, folder, fs::canonical(folder).string(), ""};
 }

@@ -7,7 +7,7 @@
 namespace temper {
 
 PromptTokenizer::PromptTokenizer(const Path& folder, Form form)
-    : file_(folder / "tokenizer_config.json"), settings_(read_json_object(file_)), codec_(folder) {
+    : settings_(folder / "tokenizer_config.json"), codec_(folder) {
   settings().require("truncation_side", "right");
   if (form == Form::kPadded) {
     settings().require("padding_side", "right");

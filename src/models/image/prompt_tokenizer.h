@@ -18,7 +18,7 @@ class PromptTokenizer {
 
   PromptTokenizer(const Path& folder, Form form);
 
-  JsonFields settings() const { return {settings_, file_.string()}; }
+  const JsonFields& settings() const { return settings_; }
 
   // Each has at most `length` ids, or exactly that many in the padded form. With an `encoder` to name,
   // prompts that are cut get a warning.
@@ -28,8 +28,7 @@ class PromptTokenizer {
  private:
   TokenIds encode_text(const std::string& prompt) const;
 
-  Path file_;
-  Json settings_;
+  JsonFields settings_;
   TextCodec codec_;
   std::optional<ChatFormat> chat_;
   std::optional<int32_t> pad_;

@@ -45,9 +45,7 @@ float read_shift(const JsonFields& fields) {
 }  // namespace
 
 Config read_config(const Path& folder) {
-  const Path file = folder / "config.json";
-  const Json json = read_json_object(file);
-  const JsonFields fields(json, file.string());
+  const JsonFields fields(folder / "config.json");
   fields.require("_class_name", "AutoencoderKL");
   fields.require("in_channels", kColours);
   fields.require("out_channels", kColours);

@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/integers.h"
+#include "base/non_copyable.h"
 
 namespace temper::jinja {
 
@@ -64,15 +65,13 @@ class Arena {
   void scan(size_t bytes) { step(1 + bytes / 16); }
 
   // One step, and one level of recursion until the end of the scope.
-  class Level {
+  class Level : NonCopyable {
    public:
     explicit Level(Arena& arena) : arena_(arena) {
       arena.step();
       if (++arena.depth_ > kMaxDepth) fail("calls or values are nested more than {} levels deep", kMaxDepth);
     }
     ~Level() { --arena_.depth_; }
-    Level(const Level&) = delete;
-    Level& operator=(const Level&) = delete;
 
    private:
     Arena& arena_;

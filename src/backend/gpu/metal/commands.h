@@ -7,6 +7,7 @@
 
 #include "backend/gpu/driver.h"
 #include "backend/gpu/metal/objc.h"
+#include "base/non_copyable.h"
 
 namespace temper::gpu::metal {
 
@@ -21,12 +22,10 @@ struct Buffer {
 // Launches, gathered into command buffers that are too short for macOS's GPU watchdog. They run in order, and
 // keep their buffers and pipelines alive. Once one has failed, device memory holds half-done work, so every
 // later call throws the same Error.
-class Commands {
+class Commands : NonCopyable {
  public:
   Commands(Id device, const Chip& chip);
   ~Commands();
-  Commands(const Commands&) = delete;
-  Commands& operator=(const Commands&) = delete;
 
   Id queue() const { return queue_.get(); }
   void launch(Id pipeline, const Launch& launch);

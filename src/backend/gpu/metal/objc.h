@@ -5,6 +5,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "base/non_copyable.h"
 #include "system/shared_library.h"
 
 // Objective-C from plain C++. The runtime and Metal are opened on first use, which throws an Error where they
@@ -51,12 +52,10 @@ using Owned = std::unique_ptr<Object, Release>;
 Owned retained(Id object);
 
 // An autorelease pool. Every message is sent inside one, since Metal leaves temporary objects in it.
-class Pool {
+class Pool : NonCopyable {
  public:
   Pool();
   ~Pool();
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
 
  private:
   void (*pop_)(void*);

@@ -5,18 +5,17 @@
 #include <memory>
 
 #include "backend/gpu/metal/objc.h"
+#include "base/non_copyable.h"
 
 namespace temper::gpu::metal {
 
 // Residency sets, which keep buffers wired. macOS otherwise unwires them after about a second without work,
 // and the next command buffer waits until they are wired again. They change nothing but speed.
-class Residency {
+class Residency : NonCopyable {
  public:
   // `free_bytes` is what the host has to spare. Both objects must outlive this one.
   Residency(Id device, Id queue, int64_t working_set, int64_t free_bytes);
   ~Residency();
-  Residency(const Residency&) = delete;
-  Residency& operator=(const Residency&) = delete;
 
   // Notes a buffer for as long as the result lives, which is no longer than the buffer or this object.
   std::shared_ptr<void> track(Id buffer, int64_t bytes);

@@ -231,8 +231,7 @@ class MetaWeights final : public Weights {
 }  // namespace
 
 DecoderConfig read_meta_params(const Path& file) {
-  const Json json = read_json_object(file);
-  const JsonFields fields(json, file.string());
+  const JsonFields fields(file);
   DecoderConfig config;
   config.width = fields.count("dim");
   config.layers = fields.count("n_layers", {}, kMaxLayers);

@@ -78,14 +78,15 @@ void ModelSource::set_adapter(const std::optional<Path>& adapter_folder) {
 bool ModelSource::is_gguf() const { return is_gguf_file(folder); }
 
 DecoderConfig ModelSource::config() const {
-  DecoderConfig config = is_gguf() ? gguf_decoder_config(folder) : read_decoder_config(config_file(folder));
+  DecoderConfig config =
+      is_gguf() ? read_gguf_config(folder).decoder : read_decoder_config(config_file(folder));
   if (const auto rows = adapter ? vocabulary_of_adapter(*adapter) : std::nullopt)
     config.stored_vocabulary = std::exchange(config.vocabulary, *rows);
   return config;
 }
 
 Json ModelSource::config_json() const {
-  return is_gguf() ? gguf_config_json(folder) : read_json_object(folder / "config.json");
+  return is_gguf() ? read_gguf_config(folder).json : read_json_object(folder / "config.json");
 }
 
 std::optional<int64_t> ModelSource::stated_context() const {

@@ -83,10 +83,7 @@ class GgufWeights final : public Weights {
 
 }  // namespace
 
-DecoderConfig gguf_decoder_config(const Path& file) {
-  return read_gguf_config(read_gguf_model(file), file).decoder;
-}
-Json gguf_config_json(const Path& file) { return read_gguf_config(read_gguf_model(file), file).json; }
+GgufConfig read_gguf_config(const Path& file) { return read_gguf_config(read_gguf_model(file), file); }
 
 std::optional<int64_t> gguf_stated_context(const Path& file) {
   const GgufMetadata metadata = read_gguf_metadata(file);

@@ -13,9 +13,6 @@
 // A GGUF file as a model. docs/gguf.md says what is read.
 namespace temper {
 
-DecoderConfig gguf_decoder_config(const Path& file);
-Json gguf_config_json(const Path& file);  // as Transformers' config.json would say it
-
 // The context length alone, of a model of any architecture.
 std::optional<int64_t> gguf_stated_context(const Path& file);
 
@@ -46,5 +43,6 @@ const Family& gguf_family(const GgufMetadata& metadata);
 
 // `source` names the file in messages.
 GgufConfig read_gguf_config(const GgufFile& file, const std::string& source);
+GgufConfig read_gguf_config(const Path& file);
 
 }  // namespace temper

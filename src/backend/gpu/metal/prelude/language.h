@@ -50,10 +50,7 @@ FUNCTION float square_root(float x) { return metal::precise::sqrt(x); }
 FUNCTION float logarithm(float x) { return metal::precise::log(x); }
 FUNCTION float power_of_two(float x) { return metal::precise::exp2(x); }
 
-FUNCTION Chunk to_chunk(uint4 words) {
-  const Chunk chunk = {{words.x, words.y, words.z, words.w}};
-  return chunk;
-}
+FUNCTION Chunk to_chunk(uint4 words) { return {{words.x, words.y, words.z, words.w}}; }
 
 FUNCTION uint4 to_words(Chunk chunk) {
   const uint4 words = {chunk.word[0], chunk.word[1], chunk.word[2], chunk.word[3]};

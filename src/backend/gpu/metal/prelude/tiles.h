@@ -56,29 +56,22 @@ FUNCTION TileC load_transposed(threadgroup const bf16* from, int stride, int lan
 }
 
 FUNCTION TileA load_a_mk(threadgroup const bf16* from, int stride, int lane) {
-  const TileA a = {load_as_stored(from, stride, lane)};
-  return a;
+  return {load_as_stored(from, stride, lane)};
 }
 
 FUNCTION TileA load_a_km(threadgroup const bf16* from, int stride, int lane) {
-  const TileA a = {load_transposed(from, stride, lane)};
-  return a;
+  return {load_transposed(from, stride, lane)};
 }
 
 FUNCTION TileB load_b_nk(threadgroup const bf16* from, int stride, int lane) {
-  const TileB b = {load_transposed(from, stride, lane)};
-  return b;
+  return {load_transposed(from, stride, lane)};
 }
 
 FUNCTION TileB load_b_kn(threadgroup const bf16* from, int stride, int lane) {
-  const TileB b = {load_as_stored(from, stride, lane)};
-  return b;
+  return {load_as_stored(from, stride, lane)};
 }
 
-FUNCTION TileA to_operand(thread const TileC& c, int /*lane*/) {
-  const TileA a = {c};
-  return a;
-}
+FUNCTION TileA to_operand(thread const TileC& c, int /*lane*/) { return {c}; }
 
 FUNCTION metal::simdgroup_float8x8 quarter_of(thread const TileC& tile, int down, int across) {
   metal::simdgroup_float8x8 quarter;

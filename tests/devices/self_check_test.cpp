@@ -11,7 +11,6 @@
 
 #include "backend/check/op_table.h"
 #include "backend/cpu/cpu_backend.h"
-#include "backend/devices/checked_gpu.h"
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/gpu_backend.h"
 #include "base/error.h"

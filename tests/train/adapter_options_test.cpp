@@ -4,7 +4,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/json.h"
-#include "jobs/train/token_tables.h"
+#include "jobs/train/train_data.h"
 #include "jobs/train/train_job.h"
 #include "train/small_model.h"
 

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "infer/text/engine.h"
-#include "jobs/train/token_tables.h"
+#include "jobs/train/train_data.h"
 #include "train/small_model.h"
 
 namespace temper {

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "backend/cpu/matrix.h"
 #include "backend/cpu/simd_targets.h"
 
 #undef HWY_TARGET_INCLUDE

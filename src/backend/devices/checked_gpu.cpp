@@ -1,4 +1,3 @@
-#include "backend/devices/checked_gpu.h"
 
 #include <algorithm>
 #include <map>

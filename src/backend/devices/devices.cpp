@@ -8,10 +8,9 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/cpu_sensor.h"
-#include "backend/devices/checked_gpu.h"
+#include "backend/devices/self_check.h"
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/libraries.h"
-#include "backend/gpu/driver.h"
 #include "backend/gpu/hip/hip.h"
 #include "backend/gpu/metal/metal.h"
 #include "base/error.h"

@@ -6,7 +6,6 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "formats/checkpoint.h"
-#include "jobs/train/token_tables.h"
 #include "jobs/train/train_data.h"
 #include "jobs/train/train_setup.h"
 #include "jobs/tune.h"
@@ -75,13 +74,94 @@ int64_t default_eval_every(const RowCounts& train, const RowCounts& valid, const
 
 // The members are in the order of their cost, so that most mistakes show early.
 struct TextSetup final : TrainSetup {
-  explicit TextSetup(const TrainOptions& given);
+  explicit TextSetup(const TrainOptions& given)
+      : options(given),
+        source(find_model(options.model, options.adapter,
+                          options.dry_run ? ModelFiles::kConfiguration : ModelFiles::kAll)),
+        spec(with_starting_adapter(options, source, spec_of(options, source, source.config()))),
+        codec(open_codec(source, options.text)),
+        data(options, codec, spec.config.context),
+        counts(count(data.train)) {
+    StepOrder order = step_order(options, std::ssize(data.train), default_batch_size(data.train));
+    const Schedule schedule = schedule_of(options, order, spec.config.width);
+    const RowCounts valid = count(data.valid);
+    const int64_t most_in_a_step =
+        order.most_tokens(lengths_of(data.train), schedule.steps, options.ranks->size());
+    shape = {
+        .order = order,
+        .schedule = schedule,
+        .max_length = data.max_length,
+        .most_tokens = std::max({counts.longest, valid.longest, most_in_a_step}),
+        .eval_every = options.eval_every.value_or(default_eval_every(counts, valid, order, schedule.steps)),
+        .held_out_items = std::ssize(data.valid),
+        .held_out_batch_size = std::ssize(data.valid),
+        .layers = spec.config.layers,
+        .quantize = resolve_quantization(options.quantize, source, spec)};
+    settle(options, *spec.adapter, source.adapter);
+    if (!options.dry_run && !options.from_record)
+      check_for_untrained_tokens(spec, data.train, codec, options.allow_untrained_tokens);
+    write_notes();
+  }
 
-  Plan make_plan(Backend& backend, const PlanOptions& wanted) const override;
-  RunParts load(Backend& backend, const Plan& plan, RunFolder* folder) && override;
-  RunParts parts_on(Decoder& model, const Plan& plan) const;
-  Json own_record() const override;
-  void write_notes();
+  void write_notes() {
+    notes = {fmt::format(
+        "Data: {} rows to train on ({} tokens, {} of them targets; the longest has {}) and {} held out",
+        data.train.size(), counts.tokens, counts.targets, counts.longest, data.valid.size())};
+    if (const auto& shared = data.main.shared_system; shared && options.text.inherit_system) {
+      notes.push_back(
+          fmt::format("Every row has the same system message, which becomes the tune's default{}",
+                      options.text.system.value_or(*shared) == *shared ? "" : " in place of --system"));
+    }
+    if (const std::string obstacle = gguf_obstacle(spec.config); !obstacle.empty())
+      notes.push_back("This model will not export to GGUF: " + obstacle);
+    if (!spec.adapter->whole_modules.empty())
+      notes.emplace_back("With its embeddings, this adapter exports as merged or gguf, but not as gguf-lora");
+  }
+
+  // The planner's dry runs and the real run build the same parts.
+  RunParts parts_on(Decoder& model, const Plan& plan) const {
+    return {.tuning = &model.adapter(),
+            .objective = std::make_unique<SftObjective>(model, plan, data.train, data.valid),
+            .optimizer = options.optimizer,
+            .write_extras = [this](const Path& folder, const TensorMap& /*values*/) {
+              if (has_own_tokenizer(codec))
+                copy_tokenizer_files(codec.options().adapter, folder / kRunTokenizerFolder);
+            }};
+  }
+
+  Plan make_plan(Backend& backend, const PlanOptions& wanted) const override {
+    const RowCounts valid = count(data.valid);
+    const Workload workload{Task::kTrain, std::max(counts.longest, valid.longest),
+                            std::min(counts.shortest, valid.shortest), shape.order.batch_size(),
+                            shape.most_tokens};
+    return temper::make_plan(backend, spec, workload, wanted,
+                             [&](Decoder& model, const Plan& plan, MemoryMeter& meter) {
+                               parts_on(model, plan).make_trainer(plan, *options.ranks);
+                               meter.book(MemoryUse::kOptimizer);
+                             });
+  }
+
+  RunParts load(Backend& backend, const Plan& plan, RunFolder* /*folder*/) && override {
+    const FingerprintedWeights& weights = fingerprinted(spec.weights);
+    const std::shared_ptr<Decoder> model = load_model(backend, spec, plan, Task::kTrain);
+    spec.adapter.reset();
+    RunParts parts = parts_on(*model, plan);
+    parts.model = model;
+    parts.weights_fingerprint = weights.fingerprint();
+    return parts;
+  }
+
+  Json own_record() const override {
+    Json json({{"base",
+                {{"config_fingerprint", source.fingerprint()},
+                 {"config", fs::exists(source.folder / "config.json") ? source.config_json() : Json()}}},
+               {"longest_row", counts.longest},
+               {"data", data.record(options)}});
+    json.update(text_record(codec, data.main));
+    if (codec.chat_template_source().find("strftime_now") != std::string::npos)
+      json["template_time"] = jinja::template_time();
+    return json;
+  }
 
   const TrainOptions& options;
   ModelSource source;
@@ -90,95 +170,6 @@ struct TextSetup final : TrainSetup {
   TrainData data;
   RowCounts counts;  // of the rows to train on
 };
-
-TextSetup::TextSetup(const TrainOptions& given)
-    : options(given),
-      source(find_model(options.model, options.adapter,
-                        options.dry_run ? ModelFiles::kConfiguration : ModelFiles::kAll)),
-      spec(with_starting_adapter(options, source, spec_of(options, source, source.config()))),
-      codec(open_codec(source, options.text)),
-      data(options, codec, spec.config.context),
-      counts(count(data.train)) {
-  StepOrder order = step_order(options, std::ssize(data.train), default_batch_size(data.train));
-  const Schedule schedule = schedule_of(options, order, spec.config.width);
-  const RowCounts valid = count(data.valid);
-  const int64_t most_in_a_step =
-      order.most_tokens(lengths_of(data.train), schedule.steps, options.ranks->size());
-  shape = {
-      .order = order,
-      .schedule = schedule,
-      .max_length = data.max_length,
-      .most_tokens = std::max({counts.longest, valid.longest, most_in_a_step}),
-      .eval_every = options.eval_every.value_or(default_eval_every(counts, valid, order, schedule.steps)),
-      .held_out_items = std::ssize(data.valid),
-      .held_out_batch_size = std::ssize(data.valid),
-      .layers = spec.config.layers,
-      .quantize = resolve_quantization(options.quantize, source, spec)};
-  settle(options, *spec.adapter, source.adapter);
-  if (!options.dry_run && !options.from_record)
-    check_for_untrained_tokens(spec, data.train, codec, options.allow_untrained_tokens);
-  write_notes();
-}
-
-void TextSetup::write_notes() {
-  notes = {fmt::format(
-      "Data: {} rows to train on ({} tokens, {} of them targets; the longest has {}) and {} held out",
-      data.train.size(), counts.tokens, counts.targets, counts.longest, data.valid.size())};
-  if (const auto& shared = data.main.shared_system; shared && options.text.inherit_system) {
-    notes.push_back(
-        fmt::format("Every row has the same system message, which becomes the tune's default{}",
-                    options.text.system.value_or(*shared) == *shared ? "" : " in place of --system"));
-  }
-  if (const std::string obstacle = gguf_obstacle(spec.config); !obstacle.empty())
-    notes.push_back("This model will not export to GGUF: " + obstacle);
-  if (!spec.adapter->whole_modules.empty())
-    notes.emplace_back("With its embeddings, this adapter exports as merged or gguf, but not as gguf-lora");
-}
-
-// The planner's dry runs and the real run build the same parts.
-RunParts TextSetup::parts_on(Decoder& model, const Plan& plan) const {
-  return {.tuning = &model.adapter(),
-          .objective = std::make_unique<SftObjective>(model, plan, data.train, data.valid),
-          .optimizer = options.optimizer,
-          .write_extras = [this](const Path& folder, const TensorMap& /*values*/) {
-            if (has_own_tokenizer(codec))
-              copy_tokenizer_files(codec.options().adapter, folder / kRunTokenizerFolder);
-          }};
-}
-
-Plan TextSetup::make_plan(Backend& backend, const PlanOptions& wanted) const {
-  const RowCounts valid = count(data.valid);
-  const Workload workload{Task::kTrain, std::max(counts.longest, valid.longest),
-                          std::min(counts.shortest, valid.shortest), shape.order.batch_size(),
-                          shape.most_tokens};
-  return temper::make_plan(backend, spec, workload, wanted,
-                           [&](Decoder& model, const Plan& plan, MemoryMeter& meter) {
-                             parts_on(model, plan).make_trainer(plan, *options.ranks);
-                             meter.book(MemoryUse::kOptimizer);
-                           });
-}
-
-RunParts TextSetup::load(Backend& backend, const Plan& plan, RunFolder* /*folder*/) && {
-  const FingerprintedWeights& weights = fingerprinted(spec.weights);
-  const std::shared_ptr<Decoder> model = load_model(backend, spec, plan, Task::kTrain);
-  spec.adapter.reset();
-  RunParts parts = parts_on(*model, plan);
-  parts.model = model;
-  parts.weights_fingerprint = weights.fingerprint();
-  return parts;
-}
-
-Json TextSetup::own_record() const {
-  Json json({{"base",
-              {{"config_fingerprint", source.fingerprint()},
-               {"config", fs::exists(source.folder / "config.json") ? source.config_json() : Json()}}},
-             {"longest_row", counts.longest},
-             {"data", data.record(options)}});
-  json.update(text_record(codec, data.main));
-  if (codec.chat_template_source().find("strftime_now") != std::string::npos)
-    json["template_time"] = jinja::template_time();
-  return json;
-}
 
 }  // namespace
 

@@ -1,4 +1,4 @@
-#include "jobs/train/token_tables.h"
+#include "jobs/train/train_data.h"
 
 #include <fmt/ranges.h>
 

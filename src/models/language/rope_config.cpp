@@ -12,83 +12,78 @@
 namespace temper {
 namespace {
 
-class ScalingReader {
- public:
-  ScalingReader(const JsonFields& top, const JsonFields& fields, const DecoderConfig& config)
-      : top_(top), fields_(fields), config_(config) {}
+struct ScalingReader {
+  const JsonFields& top;
+  const JsonFields& fields;
+  const DecoderConfig& config;
 
   RopeConfig read(double theta) const {
-    RopeConfig rope{fields_.positive("rope_theta", theta)};
-    const std::string type = fields_.text("rope_type", fields_.text("type", "default"));
+    RopeConfig rope{fields.positive("rope_theta", theta)};
+    const std::string type = fields.text("rope_type", fields.text("type", "default"));
     // Phi-3's first configurations gave LongRoPE these other names.
-    if (type == "longrope" || type == "su" || (type == "yarn" && fields_.find("long_factor") != nullptr)) {
+    if (type == "longrope" || type == "su" || (type == "yarn" && fields.find("long_factor") != nullptr)) {
       read_long_rope(rope);
     } else if (type == "yarn") {
       read_yarn(rope);
     } else if (type == "llama3") {
       read_llama3(rope);
     } else if (type == "linear") {
-      rope.linear_factor = fields_.positive("factor");
+      rope.linear_factor = fields.positive("factor");
     } else if (type != "default") {
-      fail("{}: unknown RoPE type {}: Temper has default, linear, llama3, yarn and longrope", top_.source(),
+      fail("{}: unknown RoPE type {}: Temper has default, linear, llama3, yarn and longrope", top.source(),
            to_text(type));
-    } else if (fields_.positive("factor", 1) != 1) {
-      fields_.reject("rope_type", "the kind of scaling that \"factor\" is for");
+    } else if (fields.positive("factor", 1) != 1) {
+      fields.reject("rope_type", "the kind of scaling that \"factor\" is for");
     }
     return rope;
   }
 
- private:
   int64_t original_context() const {
     constexpr const char* kKey = "original_max_position_embeddings";
-    return top_.count(kKey, fields_.count(kKey, config_.context));
+    return top.count(kKey, fields.count(kKey, config.context));
   }
 
   double factor() const {
-    return fields_.positive("factor",
-                            static_cast<double>(config_.context) / static_cast<double>(original_context()));
+    return fields.positive("factor",
+                           static_cast<double>(config.context) / static_cast<double>(original_context()));
   }
 
   void read_llama3(RopeConfig& rope) const {
-    rope.llama3 = {fields_.positive("factor"), fields_.positive("low_freq_factor"),
-                   fields_.positive("high_freq_factor"), original_context()};
+    rope.llama3 = {fields.positive("factor"), fields.positive("low_freq_factor"),
+                   fields.positive("high_freq_factor"), original_context()};
     if (rope.llama3->high_frequency_factor <= rope.llama3->low_frequency_factor)
-      fields_.reject("high_freq_factor", "above low_freq_factor");
+      fields.reject("high_freq_factor", "above low_freq_factor");
   }
 
   void read_yarn(RopeConfig& rope) const {
-    if (rope.theta <= 1) fields_.reject("rope_theta", "above 1");
-    rope.yarn = {factor(), original_context(), fields_.positive("beta_fast", 32),
-                 fields_.positive("beta_slow", 1), fields_.flag("truncate", true)};
+    if (rope.theta <= 1) fields.reject("rope_theta", "above 1");
+    rope.yarn = {factor(), original_context(), fields.positive("beta_fast", 32),
+                 fields.positive("beta_slow", 1), fields.flag("truncate", true)};
     const auto grown = [&](double by) { return 1 + 0.1 * by * std::log(std::max(factor(), 1.0)); };
-    const bool has_ratio = fields_.find("mscale") != nullptr && fields_.find("mscale_all_dim") != nullptr;
-    rope.magnitude = fields_.positive(
+    const bool has_ratio = fields.find("mscale") != nullptr && fields.find("mscale_all_dim") != nullptr;
+    rope.magnitude = fields.positive(
         "attention_factor",
-        has_ratio ? grown(fields_.positive("mscale")) / grown(fields_.positive("mscale_all_dim")) : grown(1));
+        has_ratio ? grown(fields.positive("mscale")) / grown(fields.positive("mscale_all_dim")) : grown(1));
   }
 
   void read_long_rope(RopeConfig& rope) const {
     rope.divisors = divisors("short_factor");
     rope.long_rope = {divisors("long_factor"), original_context()};
-    if (original_context() < 2) fields_.reject("original_max_position_embeddings", "2 or more");
-    rope.magnitude = fields_.positive(
+    if (original_context() < 2) fields.reject("original_max_position_embeddings", "2 or more");
+    rope.magnitude = fields.positive(
         "attention_factor",
         std::sqrt(1 + std::log(std::max(factor(), 1.0)) / std::log(static_cast<double>(original_context()))));
   }
 
   std::vector<float> divisors(const char* key) const {
-    const int64_t pairs = config_.rotated_size() / 2;
-    const Json* list = fields_.find(key);
+    const int64_t pairs = config.rotated_size() / 2;
+    const Json* list = fields.find(key);
     if (list == nullptr || !list->is_array() || std::ssize(*list) != pairs ||
         !std::all_of(list->begin(), list->end(),
                      [](const Json& each) { return each.is_number() && each > 0; }))
-      fields_.reject(key, fmt::format("a list of {} positive numbers", pairs));
+      fields.reject(key, fmt::format("a list of {} positive numbers", pairs));
     return list->get<std::vector<float>>();
   }
-
-  const JsonFields& top_;
-  const JsonFields& fields_;
-  const DecoderConfig& config_;
 };
 
 void read_rotated_size(const JsonFields& top, const JsonFields& fields, bool partial, DecoderConfig& config) {
@@ -126,7 +121,7 @@ void ConfigReader::read_rope() {
   const JsonFields of_full = given.object("full_attention").value_or(given);
   read_rotated_size(fields, of_full, is_claimed("partial_rotary_factor"), config);
   const double theta = fields.positive("rope_theta", 10000);
-  config.rope = ScalingReader(fields, of_full, config).read(theta);
+  config.rope = ScalingReader{fields, of_full, config}.read(theta);
   refuse_lost_theta(fields, config.rope.theta);
 
   const std::optional<JsonFields> of_windowed = given.object("sliding_attention");
@@ -134,7 +129,7 @@ void ConfigReader::read_rope() {
   const JsonFields local = of_windowed.value_or(unscaled);
   local.require("partial_rotary_factor", 1);
   config.window_rope =
-      ScalingReader(fields, local, config).read(fields.positive("rope_local_base_freq", theta));
+      ScalingReader{fields, local, config}.read(fields.positive("rope_local_base_freq", theta));
   if (config.rope.long_rope || config.window_rope->long_rope)
     fail("{}: LongRoPE must be the same for all layers", fields.source());
 }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "infer/text/engine.h"
-#include "server/openai/request.h"
+#include "server/request.h"
 #include "server/tool_calls.h"
 
 namespace temper::server {
@@ -51,5 +51,9 @@ class ApiAnswer {
   int64_t created_;
   std::vector<Choice> choices_;  // n for the first prompt, then n for the next
 };
+
+// The body of a request to /v1/chat/completions or /v1/completions. Whatever is wrong, unknown or
+// unsupported is an HttpError of status 400 that names the parameter.
+ApiRequest parse_request(Endpoint endpoint, std::string_view body);
 
 }  // namespace temper::server

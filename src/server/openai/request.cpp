@@ -1,4 +1,4 @@
-#include "server/openai/request.h"
+#include "server/openai/answer.h"
 
 #include <cmath>
 #include <random>

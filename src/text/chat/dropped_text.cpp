@@ -1,4 +1,4 @@
-#include "text/chat/dropped_text.h"
+#include "text/chat/chat_renderer.h"
 
 #include <cstdlib>
 #include <set>

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <random>
 
 #include "backend/gpu/compile/kernel_cache.h"
 #include "backend/gpu/launchers/matmul.h"

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
-#include <cstring>
 
 #include "backend/gpu/hip/hip.h"
 #include "backend/gpu/hip/system.h"

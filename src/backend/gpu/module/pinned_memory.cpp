@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "backend/gpu/driver.h"
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/log.h"

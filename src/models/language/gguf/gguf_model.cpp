@@ -2,13 +2,11 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <cstring>
 
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "models/language/decoder_config.h"
 
 namespace temper {
 namespace {

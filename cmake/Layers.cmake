@@ -1,19 +1,24 @@
-# temper_layer(NAME FOLDERS... [USES libraries...] [EMBEDS folder]): the static library temper_NAME, from the
-# folders' sources. It links the layer that was declared before it, and so all earlier ones.
+# temper_layer(NAME FOLDERS... [USES libraries...] [EMBEDS folder]): adds the folders' sources to the static library
+# temper_NAME, which links the library that was declared before it, and so all earlier ones. Neighbouring layers share a
+# library because each unit of a unity build spends seconds on instantiating the same templates.
 function(temper_layer name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" EMBEDS USES)
   list(TRANSFORM arg_UNPARSED_ARGUMENTS APPEND /*.cpp)
   file(GLOB sources CONFIGURE_DEPENDS ${arg_UNPARSED_ARGUMENTS})
-  add_library(temper_${name} STATIC ${sources})
-  target_include_directories(temper_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(temper_${name} PUBLIC ${layer_below} ${arg_USES})
-  set(layer_below temper_${name} PARENT_SCOPE)
+  if(NOT TARGET temper_${name})
+    add_library(temper_${name} STATIC)
+    target_include_directories(temper_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+    target_link_libraries(temper_${name} PUBLIC ${library_below})
+    set(library_below temper_${name} PARENT_SCOPE)
+    share_precompiled_header(temper_base temper_${name} ${common_headers})
+  endif()
+  target_sources(temper_${name} PRIVATE ${sources})
+  target_link_libraries(temper_${name} PUBLIC ${arg_USES})
   if(arg_EMBEDS)
     file(GLOB texts CONFIGURE_DEPENDS ${arg_EMBEDS}/*)
     temper_embed(temper_${name} ${texts})
     temper_embed_index(${arg_EMBEDS} ${texts})
   endif()
-  share_precompiled_header(temper_base temper_${name} ${common_headers})
   # A source that includes itself for each of Highway's targets cannot share a unit with others.
   foreach(source ${sources})
     file(STRINGS ${source} dispatches REGEX HWY_TARGET_INCLUDE)
@@ -38,9 +43,10 @@ function(temper_embed target)
               -P ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake)
     list(APPEND outputs ${output})
   endforeach()
-  add_custom_target(${target}_text DEPENDS ${outputs})
-  add_dependencies(${target} ${target}_text)
-  add_dependencies(embedded_text ${target}_text)
+  string(MAKE_C_IDENTIFIER ${name} texts) # after the last file
+  add_custom_target(${texts} DEPENDS ${outputs})
+  add_dependencies(${target} ${texts})
+  add_dependencies(embedded_text ${texts})
   target_include_directories(${target} PRIVATE ${PROJECT_BINARY_DIR})
 endfunction()
 

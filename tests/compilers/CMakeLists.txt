@@ -2,7 +2,7 @@
 set(installed ${PROJECT_BINARY_DIR}/compilers)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-test_program(compilers_test ${sources} USES kernel_list temper_hip temper_cuda)
+test_program(compilers_test ${sources} USES kernel_list temper_gpu)
 
 # compiler_test(NAME GTEST_FILTER [NAME=VALUE...]). They take longest, so their cost starts them first.
 function(compiler_test name filter)

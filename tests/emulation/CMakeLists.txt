@@ -72,7 +72,7 @@ add_subdirectory(hip)
 add_subdirectory(metal)
 add_subdirectory(machines)
 
-test_program(emulated_streams_test streams_test.cpp USES temper_cuda temper_hip)
+test_program(emulated_streams_test streams_test.cpp USES temper_gpu)
 emulator_test(streams_nvidia nvidia emulated_streams_test)
 emulator_test(streams_gfx942 gfx942 emulated_streams_test)
 

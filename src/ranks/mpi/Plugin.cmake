@@ -16,5 +16,5 @@ target_link_libraries(temper_mpi PRIVATE MPI::MPI_C)
 set_target_properties(temper_mpi PROPERTIES PREFIX "" SUFFIX "" OUTPUT_NAME ${plugin_file}
                                             LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
                                             INSTALL_RPATH_USE_LINK_PATH ON)
-add_dependencies(temper_ranks temper_mpi)
+add_dependencies(temper_loops temper_mpi)
 install(TARGETS temper_mpi LIBRARY DESTINATION ${plugin_folder} COMPONENT mpi)

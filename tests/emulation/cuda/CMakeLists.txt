@@ -17,5 +17,5 @@ emulator_test(gpu_nvidia_libraries nvidia gpu_test NO_SKIPS FILTER *VendorsLibra
               ENVIRONMENT TEMPER_EMULATED_LIBRARIES=1 TEMPER_TEST_TILED_CASES=1)
 set_tests_properties(gpu_nvidia_libraries PROPERTIES DEPENDS gpu_nvidia) # which has compiled the kernels
 
-test_program(emulated_cuda_test cuda_test.cpp libraries_test.cpp USES temper_cuda temper_check temper_cpu)
+test_program(emulated_cuda_test cuda_test.cpp libraries_test.cpp USES temper_gpu)
 emulator_test(emulated_cuda nvidia emulated_cuda_test)

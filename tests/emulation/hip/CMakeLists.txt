@@ -5,7 +5,7 @@ emulator_library(emulated_hiprtc libhiprtc.so.7 hiprtc.cpp)
 target_compile_definitions(emulated_hiprtc PRIVATE MATRIX_LIBRARY="$<TARGET_FILE:emulated_amdgcn>")
 add_dependencies(emulated_hiprtc emulated_amdgcn)
 
-test_program(hip_driver_test driver_test.cpp USES temper_devices)
+test_program(hip_driver_test driver_test.cpp USES temper_gpu)
 emulator_test(hip_driver gfx942 hip_driver_test ENVIRONMENT
               TEMPER_EMULATED_AMD_GPUS=gfx1036,gfx1100,gfx1201,gfx942,gfx9999)
 

@@ -11,5 +11,5 @@ target_compile_definitions(emulated_metal PRIVATE METAL_INCLUDE="${CMAKE_CURRENT
 
 emulator_test(gpu_apple apple gpu_test)
 
-test_program(emulated_metal_test metal_test.cpp residency_test.cpp USES temper_devices emulated_metal emulated_objc)
+test_program(emulated_metal_test metal_test.cpp residency_test.cpp USES temper_gpu emulated_metal emulated_objc)
 emulator_test(emulated_metal apple emulated_metal_test)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <random>
 
 #include "backend/gpu/compile/kernel_cache.h"
 #include "backend/gpu/launchers/matmul.h"

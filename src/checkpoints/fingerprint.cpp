@@ -33,14 +33,14 @@ void FingerprintedWeights::finish() {
 }
 
 std::string FingerprintedWeights::fingerprint(const TensorMap& tensors) {
-  std::map<std::string, std::string> samples;
-  for (const auto& [name, tensor] : tensors) samples[name] = sample_of(tensor);
-  return fingerprint_of(samples);
+  FingerprintedWeights seen(nullptr);
+  for (const auto& [name, tensor] : tensors) seen.samples_[name] = sample_of(tensor);
+  return seen.fingerprint();
 }
 
-std::string FingerprintedWeights::fingerprint_of(const std::map<std::string, std::string>& samples) {
+std::string FingerprintedWeights::fingerprint() const {
   std::string all;
-  for (const auto& [name, sample] : samples) all += fmt::format("{} {}\n", name, sample);
+  for (const auto& [name, sample] : samples_) all += fmt::format("{} {}\n", name, sample);
   return digest(all);
 }
 

@@ -20,12 +20,10 @@ class FingerprintedWeights final : public Weights {
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override;
   void finish() override;
 
-  std::string fingerprint() const { return fingerprint_of(samples_); }
+  std::string fingerprint() const;
   static std::string fingerprint(const TensorMap& tensors);
 
  private:
-  static std::string fingerprint_of(const std::map<std::string, std::string>& samples);
-
   std::unique_ptr<Weights> source_;
   Check check_;
   std::map<std::string, std::string> samples_;

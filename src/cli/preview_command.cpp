@@ -6,7 +6,6 @@
 #include "data/text/packing.h"
 #include "hub/pipelines.h"
 #include "jobs/tune.h"
-#include "options/preview_options.h"
 #include "options/train_options.h"
 #include "text/tokenizer/tokenizer.h"
 

@@ -5,7 +5,7 @@
 #include "checkpoints/adapter.h"
 #include "checkpoints/module.h"
 #include "models/trainables.h"
-#include "nn/embedding.h"
+#include "nn/functional.h"
 #include "nn/linear.h"
 
 namespace temper {

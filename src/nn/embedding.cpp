@@ -1,4 +1,4 @@
-#include "nn/embedding.h"
+#include "nn/functional.h"
 
 namespace temper::nn {
 

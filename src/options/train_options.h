@@ -196,4 +196,22 @@ void refuse_other_kinds(const OptionTable& table, const OptionTable& defaults, M
 using PlanReport = std::function<void(const Plan&, const Backend&)>;  // gets the plan of a dry run
 using DeviceOpener = std::function<std::unique_ptr<Backend>(const DeviceOptions&)>;
 
+// `temper preview`: those of `train`'s options that decide what the model sees.
+struct PreviewOptions {
+  std::string model;
+  std::string data;
+  std::optional<int64_t> max_length;
+  ReadOptions read;
+  TextOptions text;
+  ImageTrainOptions image;
+
+  void declare(OptionTable& table) {
+    declare_model_name(table, model);
+    declare_data(table, data, max_length);
+    read.declare(table);
+    text.declare(table);
+    image.declare_reading(table);
+  }
+};
+
 }  // namespace temper

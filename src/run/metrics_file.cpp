@@ -1,4 +1,4 @@
-#include "run/metrics_file.h"
+#include "run/run_folder.h"
 
 #include <unistd.h>
 

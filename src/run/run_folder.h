@@ -5,13 +5,28 @@
 #include <string>
 
 #include "base/files.h"
-#include "run/metrics_file.h"
+#include "base/json_fwd.h"
 #include "run/run_files.h"
 
 namespace temper {
 
 // `path`, or else the closest folder above it that exists.
 Path nearest_existing(const Path& path);
+
+// A run's metrics.jsonl, which has a line for each step.
+class MetricsFile {
+ public:
+  // Keeps the lines of the first `steps` steps, and drops any that follow.
+  MetricsFile(Path path, int64_t steps);
+
+  void add(const Json& line);
+  // Waits until the lines are on the disk.
+  void sync();
+
+ private:
+  Path path_;
+  File file_{nullptr, std::fclose};
+};
 
 // What a training run leaves behind; docs/training.md describes the files. One process at a time may have it.
 class RunFolder {

@@ -8,8 +8,8 @@
 #include "base/json_fields.h"
 #include "base/quote.h"
 #include "options/option_text.h"
-#include "options/preview_options.h"
 #include "options/recorded_options.h"
+#include "options/train_options.h"
 #include "quant/type_choices.h"
 #include "run/run_files.h"
 

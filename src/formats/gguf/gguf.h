@@ -100,6 +100,7 @@ class GgufWriter {
 
 // Ollama's own converter wrote some keys under other names, left some out and got some wrong. Ollama mends
 // its files as it loads them (llama/compat in its source), and so does Temper.
+
 // Gemma 3 is the one architecture for which mend_ollama_gguf() needs the tensors' shapes.
 bool is_gemma3(const GgufMetadata& metadata);
 

@@ -2,9 +2,9 @@
 
 #include "base/error.h"
 #include "formats/gguf/gguf.h"
-#include "jobs/export/model_folder.h"
 #include "jobs/export/staging.h"
 #include "jobs/export/usage.h"
+#include "jobs/export/writers.h"
 
 namespace temper {
 

@@ -1,4 +1,4 @@
-#include "jobs/export/gguf_export.h"
+#include "jobs/export/writers.h"
 
 #include "base/error.h"
 #include "base/log.h"

@@ -1,4 +1,4 @@
-#include "jobs/export/model_folder.h"
+#include "jobs/export/writers.h"
 
 #include "base/error.h"
 #include "base/json.h"

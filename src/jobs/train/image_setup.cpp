@@ -104,10 +104,6 @@ std::optional<Path> starting_lora(const TrainOptions& options, const ImageSource
   return find_lora(adapter_meant_by(options.adapter).string());
 }
 
-std::string fingerprint_of(const LoraUpdates& updates) {
-  return updates.empty() ? "" : FingerprintedWeights::fingerprint(adapter_of(updates).tensors);
-}
-
 RunShape image_shape(const TrainOptions& options, const ImageSource& source, const ImageData& data) {
   const StepOrder order = step_order(options, std::ssize(data.train));
   const int64_t steps = steps_of(options, order);
@@ -164,7 +160,8 @@ Json ImageSetup::own_record() const {
   Json json;
   json["base"] = {{"config_fingerprint", source.fingerprint()},
                   {"helper", helper_name.empty() ? Json() : Json(helper_name)},
-                  {"helper_fingerprint", fingerprint_of(helper)}};
+                  {"helper_fingerprint",
+                   helper.empty() ? "" : FingerprintedWeights::fingerprint(adapter_of(helper).tensors)}};
   json["data"] = {
       {"file", fs::absolute(options.data).string()},
       {"valid_file", as_number(options.valid) ? Json() : Json(fs::absolute(options.valid).string())},

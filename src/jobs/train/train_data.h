@@ -34,6 +34,7 @@ struct TrainData : NonCopyable {
 std::string fingerprint(const Rows& rows);
 
 // The embeddings and the head, where training has to look into them.
+
 // Makes the spec's adapter replace the two tables, starting from the base's values. With `shapes_only` no
 // value is read, and the adapter serves only for planning.
 void add_tables_to_adapter(ModelSpec& model, bool shapes_only);

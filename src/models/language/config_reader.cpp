@@ -164,4 +164,10 @@ DecoderConfig parse_decoder_config(const Json& json, const std::string& source) 
   return config;
 }
 
+std::span<const Family> families() {
+#define TEMPER_LIST_FAMILY(name) name::family(),
+  static const std::vector<Family> all{TEMPER_FAMILIES(TEMPER_LIST_FAMILY)};
+  return all;
+}
+
 }  // namespace temper

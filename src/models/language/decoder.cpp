@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "checkpoints/weights.h"
-#include "nn/embedding.h"
 #include "nn/functional.h"
 #include "nn/linear.h"
 

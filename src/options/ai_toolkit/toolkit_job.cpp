@@ -9,7 +9,7 @@
 #include "base/strings.h"
 #include "checkpoints/adapter.h"
 #include "options/ai_toolkit/toolkit_keys.h"
-#include "options/ai_toolkit/toolkit_samples.h"
+#include "options/ai_toolkit/toolkit_section.h"
 
 namespace temper {
 namespace toolkit {

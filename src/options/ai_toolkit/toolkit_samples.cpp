@@ -1,4 +1,4 @@
-#include "options/ai_toolkit/toolkit_samples.h"
+#include "options/ai_toolkit/toolkit_section.h"
 
 #include <algorithm>
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "options/image_options.h"
 #include "options/job_yaml.h"
 
 // Reads the mappings of an ai-toolkit job so that no key goes unaccounted for.
@@ -86,5 +87,8 @@ class Section {
   std::vector<std::string> order_;
   std::set<std::string> asked_;
 };
+
+// A job's `sample`.
+void read_samples(Section sample, const ImageFamily* family, ImageTrainOptions& options);
 
 }  // namespace temper::toolkit

@@ -5,7 +5,6 @@
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/utf8.h"
-#include "text/chat/chat_renderer.h"
 #include "text/chat/plain_text.h"
 #include "text/chat/thinking.h"
 

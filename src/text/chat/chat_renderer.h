@@ -88,6 +88,7 @@ class ChatRenderer {
 };
 
 // Templates skip what they have no place for. These checks throw an Error if that would lose users' text.
+
 // The template writes the content and each call of the messages from `first` on, and the tools if that is
 // all of them. Reasoning is meant to drop out of the history. The content of a message that is `trained` is
 // left to check_answer_kept.

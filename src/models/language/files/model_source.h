@@ -52,6 +52,7 @@ void check_trained_base(const ModelSource& source, const DecoderConfig& config);
 ModelSpec open_model(const ModelSource& source, const DecoderConfig& config);
 
 // Adapters that bring embeddings or a head of their own.
+
 // A model's embeddings or head, which its weights will still hand out.
 HostTensor peek_table(ModelSpec& model, const char* module);
 

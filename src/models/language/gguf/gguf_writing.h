@@ -24,6 +24,7 @@ DType gguf_type_for(DType mix, const DecoderConfig& config, const Module& module
 std::map<std::string, DType> gguf_types_for(DType mix, const DecoderConfig& config);
 
 // llama.cpp fixes in its code much that config.json states, so a GGUF file cannot describe every decoder.
+
 // Why llama.cpp would refuse this model or compute another, as a phrase. Empty if it would do neither.
 std::string gguf_obstacle(const DecoderConfig& config);
 

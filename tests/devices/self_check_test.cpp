@@ -31,7 +31,7 @@ struct Sabotage {
 const Sabotage kWrongMatrixUnit{"left[i], right)", "left[0], right)", "mma.sync"};
 const Sabotage kWrongOnAnyTiles{"p.n - c, p.scale,", "p.n - c, 2 * p.scale,", "ENTRY(temper_matmul,"};
 const Sabotage kWrongSwiGlu{"= u.value[i] * a.value;", "= a.value;", "ENTRY(temper_swiglu_with_lora,"};
-const Sabotage kUncompilableRope{"const Vec8 cosine", "const Nonsense cosine", ""};
+const Sabotage kUncompilableRope{"const Vec8 cosine", "const Nonsense cosine", "ENTRY(temper_rope,"};
 
 class SabotagedDriver final : public gpu::Driver {
  public:
@@ -224,7 +224,7 @@ TEST_F(SelfCheck, DoctorNamesTheFailingOpWithItsDiagnostics) {
   ASSERT_GT(report.failed.size(), 1);
   for (const auto& [check, problem] : report.failed) {
     EXPECT_TRUE(check.starts_with("rope/") || check == "training") << check;
-    EXPECT_THAT(problem, AllOf(HasSubstr("rope.h"), HasSubstr("Nonsense")));
+    EXPECT_THAT(problem, AllOf(HasSubstr("heads.h"), HasSubstr("Nonsense")));
   }
 }
 

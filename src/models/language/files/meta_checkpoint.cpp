@@ -232,6 +232,14 @@ class MetaWeights final : public Weights {
 
 DecoderConfig read_meta_params(const Path& file) {
   const JsonFields fields(file);
+  // Any other key, as of Llama 4, the vision models or Mistral, stands for mathematics that the decoder
+  // lacks.
+  for (const char* known :
+       {"dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "multiple_of", "ffn_dim_multiplier",
+        "norm_eps", "rope_theta", "use_scaled_rope", "rope_scaling_factor", "max_seq_len", "max_batch_size"})
+    fields.find(known);
+  for (const std::string& key : fields.unread_keys())
+    fail("{}: the key {:?} is no part of the text models of Llama 1 to 3.3", fields.source(), key);
   DecoderConfig config;
   config.width = fields.count("dim");
   config.layers = fields.count("n_layers", {}, kMaxLayers);
@@ -246,12 +254,6 @@ DecoderConfig read_meta_params(const Path& file) {
   config.norm_epsilon = static_cast<float>(fields.positive("norm_eps", 1e-5));
   config.rope = meta_rope(fields, config);
   config.context = fields.count("max_seq_len", meta_context(fields, config));
-  // Any other key, as of Llama 4, the vision models or Mistral, stands for mathematics that the decoder
-  // lacks.
-  for (const std::string& key : fields.unread_keys()) {
-    if (key != "max_batch_size")
-      fail("{}: the key {:?} is no part of the text models of Llama 1 to 3.3", fields.source(), key);
-  }
   return config;
 }
 

@@ -39,7 +39,7 @@ LayerStack::LayerStack(const WeightLoader& load, std::vector<Layer> layers)
   int64_t most_projections = 0;  // of one input
   for (const auto& block : blocks_of(layers_)) {
     for (const auto& projections : block->linears())
-      most_projections = std::max(most_projections, std::ssize(projections));
+      most_projections = std::max<int64_t>(most_projections, std::ssize(projections));
   }
   if (backend_.has_matmul_library())
     layout_.spare_columns =

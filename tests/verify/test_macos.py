@@ -42,6 +42,13 @@ extern "C" void cblas_sgemm(CBLAS_ORDER, CBLAS_TRANSPOSE, CBLAS_TRANSPOSE, int m
                             const float* a, int lda, const float* b, int ldb, float beta, float* c, int ldc);
 """
 
+# Stands in for Homebrew's library when linking.
+UTF8PROC = """
+extern "C" void utf8proc_iterate() {}
+extern "C" void utf8proc_encode_char() {}
+extern "C" void utf8proc_category() {}
+"""
+
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="on a Mac, the build itself is the check")
 
 
@@ -161,9 +168,10 @@ def test_the_metal_driver_links_with_no_sdk(includes, tmp_path):
         '#include "backend/gpu/metal/metal.h"\n'
         "namespace metal = temper::gpu::metal;\n"
         "int main() { return metal::survey().devices.empty() || !metal::open(0); }\n"
+        f"{UTF8PROC}"
     )
     used = ["system/shared_library.cpp", "backend/gpu/driver.cpp", "backend/host_memory.cpp"]
-    used += ["system/machine.cpp", "base/files.cpp", "system/cores.cpp"]
+    used += ["system/machine.cpp", "base/files.cpp", "system/cores.cpp", "system/system_files.cpp"]
     for name in used:  # which grows by the parts of base that these use
         parts = re.findall(r'^#include "(base/\w+)\.h"', (SOURCES / name).read_text(), re.MULTILINE)
         used += sorted({f"{part}.cpp" for part in parts if (SOURCES / f"{part}.cpp").exists()} - set(used))

@@ -36,19 +36,19 @@ struct AttentionCase {
     };
     const bool sliced = longest > 0;
     Slicer qkv{sliced ? t.input(n, width + 2 * kv_width) : Tensor()};
-    const ops::Attention forward{.q = sliced ? qkv.take(width) : t.input(n, width),
-                                 .k = sliced ? qkv.take(kv_width) : cache(),
-                                 .v = sliced ? qkv.take(kv_width) : cache(),
-                                 .key_begin = t.integers(begin),
-                                 .key_end = t.integers(end),
-                                 .out = t.output(n, width),
-                                 .log_sum_exp = t.output(kF32, heads, n),
-                                 .head_size = head_size,
-                                 .scale = sharpness / std::sqrt(static_cast<float>(head_size)),
-                                 .segments = sliced ? t.integers(offsets) : Tensor(),
-                                 .longest = longest,
-                                 .soft_cap = soft_cap,
-                                 .causal = causal || !sliced};
+    ops::Attention forward{.q = sliced ? qkv.take(width) : t.input(n, width),
+                           .k = sliced ? qkv.take(kv_width) : cache(),
+                           .v = sliced ? qkv.take(kv_width) : cache(),
+                           .key_begin = t.integers(begin),
+                           .key_end = t.integers(end),
+                           .out = t.output(n, width),
+                           .log_sum_exp = t.output(kF32, heads, n),
+                           .head_size = head_size,
+                           .scale = sharpness / std::sqrt(static_cast<float>(head_size)),
+                           .segments = sliced ? t.integers(offsets) : Tensor(),
+                           .longest = longest,
+                           .soft_cap = soft_cap,
+                           .causal = causal || !sliced};
     if (!backward) return forward;
     t.compute(forward);
     Slicer grads{sliced ? t.output(n, width + 2 * kv_width) : Tensor()};

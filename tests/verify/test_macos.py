@@ -112,25 +112,39 @@ def clang(includes, tmp_path_factory):
 
 
 @cache
+def own_includes(file):
+    return [SOURCES / name for name in re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE)]
+
+
+@cache
 def headers_of(file):
     """The <headers> that a file includes, itself or through the project's own."""
-    text = file.read_text()
-    own = [SOURCES / name for name in re.findall(r'^#include "(.+\.h)"', text, re.MULTILINE)]
-    return set(re.findall(r"^#include <(.+)>", text, re.MULTILINE)).union(*map(headers_of, own))
+    own = [each for each in own_includes(file) if each != file and each.is_file()]
+    return set(re.findall(r"^#include <(.+)>", file.read_text(), re.MULTILINE)).union(*map(headers_of, own))
+
+
+def translation_units():
+    """Each with its macros: those that a Mac compiles, or with TEMPER_RUN_ALL every source alone."""
+    units = {}
+    for each in json.loads((BUILD / "compile_commands.json").read_text()):
+        file, words = Path(each["file"]).resolve(), shlex.split(each["command"])
+        if file.is_relative_to(SOURCES) or (
+            file.is_relative_to(BUILD / "src") and file.parent.name == "Unity"
+        ):
+            units[file] = [word for word in words if word.startswith("-D")]
+    parts = {part: macros for unit, macros in units.items() for part in [unit, *own_includes(unit)]}
+    alone = {file: parts.get(file, []) for file in SOURCES.rglob("*.cpp")}
+    assert METAL / "driver.cpp" in alone
+    if os.environ.get("TEMPER_RUN_ALL"):
+        return alone
+    return units | {file: [] for file in alone if file not in parts}
 
 
 @needs_linux
 def test_every_source_file_compiles_for_macos(clang, tmp_path):
-    commands = json.loads((BUILD / "compile_commands.json").read_text())
-    options = {
-        Path(each["file"]).resolve(): [word for word in shlex.split(each["command"]) if word.startswith("-D")]
-        for each in commands
-    }
-    sources = sorted(SOURCES.resolve().rglob("*.cpp"))
-    assert METAL.resolve() / "driver.cpp" in sources
-
-    # A file gets a precompiled form only of headers that it includes, so a missing include still shows.
-    slow = {file: frozenset(headers_of(file) & SLOW_HEADERS) for file in sources}
+    units = translation_units()
+    # A unit gets a precompiled form only of headers that it includes, so a missing include still shows.
+    slow = {file: frozenset(headers_of(file) & SLOW_HEADERS) for file in units}
     precompiled = {names: tmp_path / f"{i}.pch" for i, names in enumerate(set(slow.values()))}
 
     def precompile(names):
@@ -139,10 +153,10 @@ def test_every_source_file_compiles_for_macos(clang, tmp_path):
         return clang("-x", "c++-header", "-fpch-instantiate-templates", header, "-o", precompiled[names])
 
     def check(file):
-        return clang("-fsyntax-only", "-include-pch", precompiled[slow[file]], *options.get(file, []), file)
+        return clang("-fsyntax-only", "-include-pch", precompiled[slow[file]], *units[file], file)
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        complaints = "".join(pool.map(precompile, precompiled)) or "".join(pool.map(check, sources))
+        complaints = "".join(pool.map(precompile, precompiled)) or "".join(pool.map(check, units))
     assert not complaints, complaints
 
 
@@ -175,8 +189,10 @@ def test_the_metal_driver_links_with_no_sdk(includes, tmp_path):
     for name in used:  # which grows by the parts of base that these use
         parts = re.findall(r'^#include "(base/\w+)\.h"', (SOURCES / name).read_text(), re.MULTILINE)
         used += sorted({f"{part}.cpp" for part in parts if (SOURCES / f"{part}.cpp").exists()} - set(used))
-    sources = [tmp_path / "main.cpp", *METAL.glob("*.cpp"), *(SOURCES / name for name in used)]
+    unit = tmp_path / "unit.cpp"
+    unit.write_text("".join(f'#include "{file}"\n' for file in [*used, *METAL.glob("*.cpp")]))
     header_only = ["-DFMT_HEADER_ONLY", "-DXXH_INLINE_ALL"]
+    sources = [unit, tmp_path / "main.cpp"]
     done = zig("c++", *TARGET, "-g0", "-w", *header_only, *includes, *sources, "-o", tmp_path / "program")
     assert done.returncode == 0, done.stderr
 

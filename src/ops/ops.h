@@ -5,6 +5,7 @@
 #include "ops/attention.h"
 #include "ops/copy.h"
 #include "ops/elementwise.h"
+#include "ops/experts.h"
 #include "ops/heads.h"
 #include "ops/lora.h"
 #include "ops/matmul.h"
@@ -21,7 +22,8 @@
 #define TEMPER_ALL_OPS(X) \
   TEMPER_COPY_OPS(X) TEMPER_MATMUL_OPS(X) TEMPER_NORM_OPS(X) TEMPER_HEADS_OPS(X) \
   TEMPER_ATTENTION_OPS(X) TEMPER_LORA_OPS(X) TEMPER_ELEMENTWISE_OPS(X) TEMPER_SWIGLU_OPS(X) \
-  TEMPER_SOFTMAX_OPS(X) TEMPER_OPTIMIZER_OPS(X) TEMPER_PROJECT_OPS(X) TEMPER_SAMPLE_OPS(X)
+  TEMPER_SOFTMAX_OPS(X) TEMPER_OPTIMIZER_OPS(X) TEMPER_PROJECT_OPS(X) TEMPER_SAMPLE_OPS(X) \
+  TEMPER_EXPERTS_OPS(X)
 // clang-format on
 
 namespace temper::ops {

@@ -1,0 +1,3 @@
+#pragma once
+
+#define TEMPER_EXPERTS_OPS(X)

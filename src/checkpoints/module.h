@@ -36,8 +36,14 @@ struct Module {
   bool has_bias = false;
   float offset = 0;  // Gemma's norms multiply by 1 + weight. A GGUF file holds that sum
   GgufLayout gguf;
+  bool is_bare = false;               // `name` is a parameter's own, such as "A_log", and takes no ".weight"
+  std::vector<int64_t> stored_shape;  // of a vector of `out` values that is stored with more dimensions
 
-  std::vector<int64_t> shape() const { return in > 0 ? std::vector{out, in} : std::vector{out}; }
+  std::string weight_name() const { return is_bare ? name : name + ".weight"; }
+  std::vector<int64_t> shape() const {
+    if (!stored_shape.empty()) return stored_shape;
+    return in > 0 ? std::vector{out, in} : std::vector{out};
+  }
 };
 
 // Makes the modules under one path, for a model that is never a GGUF file.

@@ -72,9 +72,10 @@ void load_bias(const WeightLoader& load, nn::Linear& linear) {
   }
 }
 
-Tensor load_vector(const WeightLoader& load, const std::string& name, int64_t size, float offset) {
-  const HostTensor stored = load.take(name, {size});
-  Tensor tensor = load.backend.allocate(DType::kF32, 1, size);
+Tensor load_vector(const WeightLoader& load, const std::string& name, const std::vector<int64_t>& shape,
+                   float offset) {
+  const HostTensor stored = load.take(name, shape);
+  Tensor tensor = load.backend.allocate(DType::kF32, 1, stored.count());
   if (load.backend.counting_only()) return tensor;
   std::vector<float> values = stored.to_floats();
   if (offset != 0) {
@@ -125,8 +126,9 @@ HostTensor WeightLoader::take(const std::string& name, const std::vector<int64_t
 
 BlockWeights::Norm WeightLoader::norm(const Module& module) const {
   if (module.name.empty()) return {};
-  return {load_vector(*this, module.name + ".weight", module.out, module.offset),
-          module.has_bias ? load_vector(*this, module.name + ".bias", module.out, 0) : Tensor()};
+  const std::vector<int64_t> shape = module.shape();
+  return {load_vector(*this, module.weight_name(), shape, module.offset),
+          module.has_bias ? load_vector(*this, module.name + ".bias", {shape.front()}, 0) : Tensor()};
 }
 
 LayerWeights WeightLoader::layer(const Layer& blocks, bool on_host) const {

@@ -14,7 +14,7 @@ namespace temper {
 enum class DType {
   kF32, kF16, kBF16, kI32, kI8, kU8,
   kNF4, kNF4Single, kInt8,
-  kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K,
+  kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K, kMxfp4,
 };
 // clang-format on
 
@@ -39,7 +39,8 @@ struct GgufFileType {
 
 // The encoders and decoders, each in its file of quant/codecs.
 struct Codec;
-extern const Codec kNF4Codec, kInt8Codec, kQ80Codec, kQ40Codec, kQ50Codec, kQ4KCodec, kQ5KCodec, kQ6KCodec;
+extern const Codec kNF4Codec, kInt8Codec, kQ80Codec, kQ40Codec, kQ50Codec, kQ4KCodec, kQ5KCodec, kQ6KCodec,
+    kMxfp4Codec;
 
 struct TypeTraits {
   DType type;
@@ -75,6 +76,7 @@ inline constexpr auto kTypeTraits = [] {
       {kQ4K,       "q4_k",       kGguf,    {256, 144}, "",     12, {"q4_k_m", 15}, &kQ4KCodec},
       {kQ5K,       "q5_k",       kGguf,    {256, 176}, "",     13, {},             &kQ5KCodec},
       {kQ6K,       "q6_k",       kGguf,    {256, 210}, "",     14, {},             &kQ6KCodec},
+      {kMxfp4,     "mxfp4",      kGguf,    {32, 17},   "",     39, {},             &kMxfp4Codec},
   });
   // clang-format on
 }();

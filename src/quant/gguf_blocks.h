@@ -71,4 +71,18 @@ struct BlockQ6K {
   uint16_t scale;
 };
 
+// value = 2^(exponent - 128) * kMxfp4Values[code], with `low` as in Q4_0.
+struct BlockMxfp4 {
+  static constexpr DType kType = DType::kMxfp4;
+  uint8_t exponent;
+  std::array<uint8_t, 16> low;
+};
+
+// Twice the values of E2M1, whose top bit is the sign.
+constexpr std::array<int8_t, 16> kMxfp4Values{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+[[gnu::always_inline]] inline float mxfp4_scale(uint8_t exponent) {
+  return std::bit_cast<float>(exponent < 2 ? 0x200000U << exponent : (exponent - 1U) << 23);
+}
+
 }  // namespace temper

@@ -23,8 +23,12 @@ struct HostTensor {
   std::shared_ptr<const void> owner;  // keeps `data` alive; null where the caller does
 
   int64_t count() const { return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies()); }
+  // The product of all extents but the last: a stack of matrices is laid out as one matrix.
+  int64_t rows() const {
+    return std::accumulate(shape.begin(), shape.end() - 1, int64_t{1}, std::multiplies());
+  }
   int64_t bytes() const {
-    return is_quantized(type) ? quantized_layout(type, shape[0], shape[1]).bytes : count() * size_of(type);
+    return is_quantized(type) ? quantized_layout(type, rows(), shape.back()).bytes : count() * size_of(type);
   }
 
   std::string_view view() const { return {static_cast<const char*>(data), static_cast<size_t>(bytes())}; }

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "quant/quantize.h"
+#include "quant/type_choices.h"
 #include "support/support.h"
 
 namespace temper {
@@ -40,7 +41,8 @@ std::string blocks_with(std::string_view marker, size_t offset, T number) {
 
 TEST(Gguf, BlocksHaveTheValuesOfTheGgufPackageBitForBit) {
   const TensorMap tensors = read_gguf(fixture("gguf/blocks.gguf")).tensors;
-  for (const DType type : kBlockTypes) {
+  for (const DType type :
+       types_where([](DType type) { return is_quantized(type) && traits_of(type).gguf_id; })) {
     const std::string name(name_of(type));
     const HostTensor& matrix = tensors.at(name);
     ASSERT_EQ(matrix.type, type);
@@ -54,6 +56,19 @@ TEST(Gguf, BlocksHaveTheValuesOfTheGgufPackageBitForBit) {
     EXPECT_THAT(tensors.at(name).shape, ElementsAre(1, 2, 3));
     EXPECT_THAT(tensors.at(name).to_floats(), ElementsAre(0, 1, 2, 3, 4, 5));
   }
+}
+
+TEST(Gguf, AStackOfQuantisedMatricesIsReadAndWritten) {
+  const TensorMap tensors = read_gguf(fixture("gguf/blocks.gguf")).tensors;
+  const HostTensor& stack = tensors.at("stack");
+  EXPECT_THAT(stack.shape, ElementsAre(2, 2, 128));
+  EXPECT_TRUE(stack.view() == tensors.at("mxfp4").view());
+  const TemporaryFolder folder;
+  GgufWriter writer(folder.path() / "x", {}, {{"w", stack.type, stack.shape}});
+  writer.write({stack.type, {4, 128}, stack.data});
+  writer.commit();
+  const HostTensor again = read_gguf(folder.path() / "x").tensors.at("w");
+  EXPECT_TRUE(again.shape == stack.shape && again.view() == stack.view());
 }
 
 TEST(Gguf, ReadsEveryTypeOfValue) {
@@ -174,6 +189,14 @@ TEST(GgufQuantize, KeepsZerosConstantsAndLoneValues) {
           << name_of(type) << " " << value;
     }
   }
+}
+
+TEST(GgufQuantize, Mxfp4KeepsValuesThatItHolds) {
+  const HostTensor weights = bell_shaped(11, 768);
+  EXPECT_LT(rounding_error(weights, DType::kMxfp4), 0.115);
+  const HostTensor held =
+      HostTensor::from_floats(block_values(quantize(weights, DType::kMxfp4)), weights.shape);
+  EXPECT_EQ(rounding_error(held, DType::kMxfp4), 0);
 }
 
 TEST(GgufQuantize, TheBytesDoNotDependOnTheThreads) {

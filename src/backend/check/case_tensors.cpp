@@ -44,6 +44,10 @@ std::vector<uint8_t> random_blocks(DType type, int64_t values, Random& random) {
   std::vector<uint8_t> bytes(gguf_row_bytes(type, values));
   for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(random.next());
   for (int64_t at = fields.scales.at; at < std::ssize(bytes); at += block_of(type).bytes) {
+    if (type == DType::kMxfp4) {
+      bytes[at] = static_cast<uint8_t>(125 - random.below(random.below(8) == 0 ? 8 : 2));
+      continue;
+    }
     const float size = (random.below(8) == 0 ? 0x1p-5F : 1) * (random.below(2) == 0 ? 1 : -1);
     const std::array halves{float_to_f16(scale * size * (0.5F + random.uniform())),
                             float_to_f16(min_scale * size * (0.5F + random.uniform()))};

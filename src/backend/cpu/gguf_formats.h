@@ -175,6 +175,55 @@ struct GgufFormat<DType::kQ6K> {
   }
 };
 
+// In every byte, the entry of kTable that its code of four bits selects, plus kZero, modulo 256.
+template <const std::array<int8_t, 16>& kTable, int kZero>
+HWY_INLINE Words look_up_bytes(Words codes) {
+  alignas(16) static constexpr auto kEntries = [] {
+    std::array<uint8_t, 16> entries{};
+    for (int i = 0; i < 16; ++i) entries[i] = static_cast<uint8_t>(kTable[i] + kZero);
+    return entries;
+  }();
+#if HWY_TARGET == HWY_SCALAR
+  uint32_t word = 0;
+  for (int bit = 0; bit < 32; bit += 8) word |= uint32_t{kEntries[hn::GetLane(codes) >> bit & 15]} << bit;
+  return hn::Set(kWordTag, word);
+#else
+  const hn::Repartition<uint8_t, Tag> bytes;
+  return hn::BitCast(kWordTag,
+                     hn::TableLookupBytes(hn::LoadDup128(bytes, kEntries.data()), hn::BitCast(bytes, codes)));
+#endif
+}
+
+// Adds the group whose 16 bytes at `low` are as in Q4_0, but select from kTable. Its entries plus kZero have
+// kBits bits.
+template <const std::array<int8_t, 16>& kTable, int kZero, int kBits>
+HWY_INLINE void add_table_group(const char* low, Vec scale, IntegerStripe& stripe) {
+  Words words[4], codes[kGroupWords];
+  stripe.read<4>(low, words);
+  TEMPER_UNROLL for (int i = 0; i < kGroupWords; ++i) codes[i] =
+      look_up_bytes<kTable, kZero>(field(words[i % 4], i / 4 * 4, 15));
+  const Factors factors = centred(scale, kZero);
+  stripe.add_group<kBits>(codes, &factors);
+}
+
+template <>
+struct GgufFormat<DType::kMxfp4> {
+  static HWY_INLINE Vec decode(const char* block, int /*group*/, int i) {
+    const Ints codes = load_field(block + offsetof(BlockMxfp4, low) + i % 16, i / 16 * 4, 15);
+    const Ints entries = hn::BitCast(kIntTag, look_up_bytes<kMxfp4Values, 12>(hn::BitCast(kWordTag, codes)));
+    return scaled_codes(hn::And(entries, hn::Set(kIntTag, 255)), 12, mxfp4_scale(value_at<uint8_t>(block)));
+  }
+
+  static HWY_INLINE void multiply(const char* block, IntegerStripe& stripe) {
+    Words head[4];
+    stripe.prefetch<BlockMxfp4>();
+    stripe.read<4>(block, head);
+    const Vec power = hn::BitCast(kTag, hn::ShiftRight<1>(hn::ShiftLeft<24>(head[0])));
+    add_table_group<kMxfp4Values, 12, 5>(block + offsetof(BlockMxfp4, low), hn::Mul(power, splat(0.5F)),
+                                         stripe);
+  }
+};
+
 // pick(std::integral_constant<DType, type>()) if the type has a GgufFormat, and otherwise `fallback`.
 template <size_t kRow = 0, class Result, class Pick>
 Result pick_for_format(DType type, Result fallback, Pick pick) {

@@ -148,7 +148,7 @@ HostTensor read_layout(ByteReader& in) {
   HostTensor tensor{.shape = read_gguf_shape(in)};
   tensor.type = tensor_type(in.number<uint32_t>());
   if (is_quantized(tensor.type) &&
-      (tensor.shape.size() != 2 || tensor.shape[1] % block_of(tensor.type).values != 0)) {
+      (tensor.shape.size() < 2 || tensor.shape.back() % block_of(tensor.type).values != 0)) {
     fail("expected {} to be a matrix whose rows are blocks of {}, found the shape {}", name_of(tensor.type),
          block_of(tensor.type).values, tensor.shape);
   }

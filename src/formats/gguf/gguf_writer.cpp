@@ -55,7 +55,8 @@ struct HeaderBytes {
 uint32_t id_of_type(const GgufTensorInfo& info) {
   const TypeTraits& traits = traits_of(info.type);
   TEMPER_ASSERT(traits.gguf_id);
-  TEMPER_ASSERT(is_float(info.type) || (info.shape.size() == 2 && info.shape[1] % traits.block.values == 0));
+  TEMPER_ASSERT(is_float(info.type) ||
+                (info.shape.size() >= 2 && info.shape.back() % traits.block.values == 0));
   return *traits.gguf_id;
 }
 
@@ -93,7 +94,11 @@ GgufWriter::GgufWriter(const Path& file, const GgufMetadata& metadata, std::vect
 void GgufWriter::write(const HostTensor& tensor) {
   TEMPER_ASSERT(written_ < tensors_.size());
   const GgufTensorInfo& info = tensors_[written_++];
-  TEMPER_ASSERT(tensor.type == info.type && tensor.shape == info.shape);
+  TEMPER_ASSERT(tensor.type == info.type);
+  // A stack of matrices may come as one matrix.
+  TEMPER_ASSERT(tensor.shape == info.shape ||
+                (tensor.shape.size() == 2 && tensor.shape[1] == info.shape.back() &&
+                 tensor.count() == HostTensor{.shape = info.shape}.count()));
   write_aligned(file_, {static_cast<const char*>(tensor.data), static_cast<size_t>(tensor.bytes())});
 }
 

@@ -90,6 +90,27 @@ FUNCTION float read_code(Nibbles<kHigh, kZero, kInOrder>, GROUP const float*, LO
   return biased_byte(four, i % 4);
 }
 
+// Four magnitudes below 64, one in each byte, as kSignedZero plus or minus each. `signs` has 1 in the bytes
+// of the negative ones.
+enum { kSignedZero = 64 };
+FUNCTION unsigned with_signs(unsigned magnitudes, unsigned signs) {
+  return ((magnitudes | 0x40404040U) ^ (signs * 0x7fU)) + signs;
+}
+
+// MXFP4's E2M1, doubled: the magnitudes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 12.
+struct E2M1Codes {
+  enum { kBits = 4, kHighBits = 0, kBias = kByteBias + kSignedZero };
+};
+template <typename C>
+FUNCTION float read_code(E2M1Codes, GROUP const float*, LOCAL const C& codes, int vec, int i) {
+  const unsigned word = codes.word[vec];
+  const unsigned beyond_four = word & (((word >> 2) & 0x11111111U) * 3U);
+  const unsigned magnitudes = (word & 0x77777777U) + beyond_four + (beyond_four & (beyond_four << 1));
+  const int shift = i / 4 * 4;
+  return biased_byte(with_signs((magnitudes >> shift) & 0x0f0f0f0fU, (word >> (shift + 3)) & 0x01010101U),
+                     i % 4);
+}
+
 // A scaling has kScalesIn32 scales for 32 values. Its load_scales() fills Codes::scale, of which read_scale()
 // makes a vector's Scale. prefetch_scales() asks the cache for what a vector's scale is made of.
 
@@ -97,6 +118,12 @@ FUNCTION float read_code(Nibbles<kHigh, kZero, kInOrder>, GROUP const float*, LO
 struct Scale {
   float factor, minimum;
 };
+
+// Gives the first slots of Codes::scale one Value for each 32 values, from the plane's `first` on.
+template <typename Value, typename C>
+FUNCTION void load_by_quartet(DEVICE const unsigned char* plane, unsigned first, LOCAL C& codes) {
+  UNROLL for (int i = 0; i < C::kQuartets; ++i) codes.scale[i] = read_plane<Value>(plane, first + i);
+}
 
 struct RowScales {
   enum { kScalesIn32 = 1, kHasMinimum = 0 };
@@ -144,8 +171,7 @@ struct F16Scales {
 template <typename C>
 FUNCTION void load_scales(F16Scales, CodesParams p, DEVICE const unsigned char* matrix, CodePlace at,
                           LOCAL C& codes) {
-  UNROLL for (int i = 0; i < C::kQuartets; ++i) codes.scale[i] =
-      read_plane<unsigned short>(matrix + p.scales, at.vec / 4 + i);
+  load_by_quartet<unsigned short>(matrix + p.scales, at.vec / 4, codes);
 }
 template <typename C>
 FUNCTION Scale read_scale(F16Scales, CodesParams, GROUP const float*, LOCAL const C& codes, int vec) {
@@ -153,6 +179,24 @@ FUNCTION Scale read_scale(F16Scales, CodesParams, GROUP const float*, LOCAL cons
 }
 FUNCTION void prefetch_scales(F16Scales, CodesParams p, DEVICE const unsigned char* matrix, long vec) {
   prefetch(matrix + p.scales + (vec >> 1));
+}
+
+// A byte for each 32 values, which stands for 2^(byte - 128).
+struct PowerScales {
+  enum { kScalesIn32 = 1, kHasMinimum = 0 };
+};
+template <typename C>
+FUNCTION void load_scales(PowerScales, CodesParams p, DEVICE const unsigned char* matrix, CodePlace at,
+                          LOCAL C& codes) {
+  load_by_quartet<unsigned char>(matrix + p.scales, at.vec / 4, codes);
+}
+template <typename C>
+FUNCTION Scale read_scale(PowerScales, CodesParams, GROUP const float*, LOCAL const C& codes, int vec) {
+  const unsigned exponent = codes.scale[vec / 4];
+  return {as_float(exponent < 2 ? 0x200000U << exponent : (exponent - 1) << 23), 0.0F};
+}
+FUNCTION void prefetch_scales(PowerScales, CodesParams p, DEVICE const unsigned char* matrix, long vec) {
+  prefetch(matrix + p.scales + (vec >> 2));
 }
 
 // Two f16 for a block of 256, and a factor and a minimum of six bits for each eighth of it.
@@ -187,8 +231,7 @@ struct Q6KScales {
 template <typename C>
 FUNCTION void load_scales(Q6KScales, CodesParams p, DEVICE const unsigned char* matrix, CodePlace at,
                           LOCAL C& codes) {
-  UNROLL for (int i = 0; i < C::kQuartets; ++i) codes.scale[i] =
-      read_plane<unsigned short>(matrix + p.scale_codes, at.vec / 4 + i);
+  load_by_quartet<unsigned short>(matrix + p.scale_codes, at.vec / 4, codes);
   codes.scale[2] = read_plane<unsigned short>(matrix + p.scales, at.vec / 32);
 }
 template <typename C>
@@ -211,7 +254,7 @@ struct Parts {
   enum { kScalesIn32 = Scaling::kScalesIn32, kHasMinimum = Scaling::kHasMinimum, kStepRows = kRows };
 };
 
-enum { kQ40 = 2, kQ50 = 6, kQ80 = 8, kQ4K = 12, kQ5K = 13, kQ6K = 14 };
+enum { kQ40 = 2, kQ50 = 6, kQ80 = 8, kQ4K = 12, kQ5K = 13, kQ6K = 14, kMxfp4 = 39 };
 
 // clang-format off
 template <int kType> struct FormatOf;
@@ -224,6 +267,7 @@ template <> struct FormatOf<kQ50>   { typedef Parts<Nibbles<1, 16, true>, F16Sca
 template <> struct FormatOf<kQ4K>   { typedef Parts<Nibbles<0, 0>, Q4KScales, 4> Is; };
 template <> struct FormatOf<kQ5K>   { typedef Parts<Nibbles<1, 0>, Q4KScales> Is; };
 template <> struct FormatOf<kQ6K>   { typedef Parts<Nibbles<2, 32>, Q6KScales> Is; };
+template <> struct FormatOf<kMxfp4> { typedef Parts<E2M1Codes, PowerScales, 4> Is; };
 // clang-format on
 
 template <int kType>

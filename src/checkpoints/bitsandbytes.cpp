@@ -19,7 +19,8 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/log.h"
+#include "base/json_fields.h"
+#include "checkpoints/parts.h"
 #include "quant/quantize.h"
 
 namespace temper {
@@ -32,37 +33,8 @@ std::string state_name(const std::string& weight, std::string_view kind) {
   return fmt::format("{}.quant_state.bitsandbytes__{}", weight, kind);
 }
 
-// Another tensor of the weight's module.
-std::string sibling(const std::string& weight, const char* leaf) {
-  return weight.substr(0, weight.rfind('.') + 1) + leaf;
-}
-
-HostTensor take_part(TensorMap& tensors, const std::string& name) {
-  auto entry = tensors.extract(name);
-  if (!entry) fail("the tensor {} is missing", name);
-  return std::move(entry.mapped());
-}
-
-[[noreturn]] void reject_part(const std::string& name, const HostTensor& part, std::string_view wanted) {
-  fail("the tensor {} is {}{}, but should be {}", name, name_of(part.type), part.shape, wanted);
-}
-
-HostTensor take_part(TensorMap& tensors, const std::string& name, DType type,
-                     const std::vector<int64_t>& shape) {
-  HostTensor part = take_part(tensors, name);
-  if (part.type != type || part.shape != shape)
-    reject_part(name, part, fmt::format("{}{}", name_of(type), shape));
-  return part;
-}
-
 std::vector<float> take_floats(TensorMap& tensors, const std::string& name, int64_t count) {
-  const HostTensor part = take_part(tensors, name, DType::kF32, {count});
-  std::vector<float> values = part.to_floats();
-  release_pages(part);
-  for (const float value : values) {
-    if (!std::isfinite(value)) fail("the tensor {} should hold finite numbers, but has {}", name, value);
-  }
-  return values;
+  return finite_values(name, take_part(tensors, name, DType::kF32, {count}));
 }
 
 // The quant_state of a 4-bit matrix.
@@ -113,9 +85,11 @@ void repeat_each(const T* from, int64_t times, T* to, int64_t count) {
     std::fill_n(to + first, std::min(times, count - first), *from++);
 }
 
-HostTensor take_4bit(TensorMap& tensors, const std::string& name, DType type, int64_t rows, int64_t cols) {
+HostTensor take_4bit(TensorMap& tensors, const std::string& name, DType type,
+                     const std::vector<int64_t>& shape) {
+  const int64_t rows = HostTensor{.shape = shape}.rows(), cols = shape.back();
   const bool nested = type == DType::kNF4;
-  const State state = take_state(tensors, name, {rows, cols}, nested);
+  const State state = take_state(tensors, name, shape, nested);
   const HostTensor codes = take_part(tensors, name);
   // The division comes first because an absurd shape's product would overflow.
   if (rows > 2 * codes.bytes() / cols || codes.bytes() != ceil_div(rows * cols, 2))
@@ -147,13 +121,14 @@ HostTensor take_4bit(TensorMap& tensors, const std::string& name, DType type, in
   return matrix.tensor;
 }
 
-HostTensor take_8bit(TensorMap& tensors, const std::string& name, int64_t rows, int64_t cols) {
+HostTensor take_8bit(TensorMap& tensors, const std::string& name, const std::vector<int64_t>& shape) {
   if (const std::string format = sibling(name, "weight_format"); tensors.contains(format)) {
     const HostTensor order = take_part(tensors, format, DType::kU8, {});
     if (const int value = *static_cast<const uint8_t*>(order.data); value != 0)
       fail("the tensor {} should be 0, for weights stored row by row, but is {}", format, value);
   }
-  const HostTensor codes = take_part(tensors, name, DType::kI8, {rows, cols});
+  const HostTensor codes = take_part(tensors, name, DType::kI8, shape);
+  const int64_t rows = codes.rows(), cols = shape.back();
   const std::vector<float> largest = take_floats(tensors, sibling(name, "SCB"), rows);
   const QuantizedBuffer matrix(DType::kInt8, rows, cols);
   for (int64_t row = 0; row < rows; ++row) {
@@ -183,28 +158,6 @@ HostTensor state_tensor(const std::vector<int64_t>& shape, std::string_view deco
 
 }  // namespace
 
-// The bnb_4bit_* keys are not read, since each matrix has a quant_state of its own.
-void check_quantization_config(const JsonFields& config) {
-  const std::optional<JsonFields> fields = config.object("quantization_config");
-  if (!fields) return;
-  const bool eight_bits = fields->flag("load_in_8bit", false);
-  const bool four_bits = fields->flag("load_in_4bit", false);
-  // The oldest checkpoints have only these flags.
-  const std::string method = fields->text("quant_method", eight_bits || four_bits ? "bitsandbytes" : "");
-  if (method.empty()) config.reject("quantization_config", "an object with a \"quant_method\"");
-  if (method != "bitsandbytes") {
-    fail(
-        "{}: weights quantised with {} are not supported (only bitsandbytes' are): use the original model, "
-        "with --quantize if need be",
-        config.source(), to_text(method));
-  }
-  if (eight_bits) {
-    inform(
-        "{}: activations are not quantised, as they are in bitsandbytes, so llm_int8_threshold has no effect",
-        config.source());
-  }
-}
-
 std::optional<DType> bitsandbytes_type(const TensorMap& tensors, const std::string& name) {
   if (tensors.contains(name + ".absmax") || tensors.contains(state_name(name, "nf4")) ||
       tensors.contains(state_name(name, "fp4"))) {
@@ -215,10 +168,9 @@ std::optional<DType> bitsandbytes_type(const TensorMap& tensors, const std::stri
   return std::nullopt;
 }
 
-HostTensor take_bitsandbytes(TensorMap& tensors, const std::string& name, int64_t rows, int64_t cols) {
+HostTensor take_bitsandbytes(TensorMap& tensors, const std::string& name, const std::vector<int64_t>& shape) {
   const DType type = bitsandbytes_type(tensors, name).value();
-  return type == DType::kInt8 ? take_8bit(tensors, name, rows, cols)
-                              : take_4bit(tensors, name, type, rows, cols);
+  return type == DType::kInt8 ? take_8bit(tensors, name, shape) : take_4bit(tensors, name, type, shape);
 }
 
 TensorMap bitsandbytes_parts(const std::string& name, const HostTensor& matrix,

@@ -27,6 +27,7 @@ class NoisePool {
 
   HostTensor take(const std::vector<int64_t>& shape) {
     HostTensor tensor{type_, shape};
+    if (is_quantized(type_)) tensor.shape = {tensor.rows(), shape.back()};
     const int64_t alignment = 32 * block_.values;
     const int64_t count = round_up(tensor.count(), alignment);
     if (next_ + count > kLapValues) {

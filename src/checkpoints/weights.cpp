@@ -2,42 +2,66 @@
 
 #include <fmt/ranges.h>
 
+#include <array>
 #include <cstring>
+#include <set>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "checkpoints/bitsandbytes.h"
+#include "checkpoints/mxfp4.h"
 #include "quant/quantize.h"
 
 namespace temper {
 namespace {
 
-// Only linear layers inside the blocks compute with quantised weights.
-bool is_projection(const std::string& name) { return name.ends_with("_proj.weight"); }
+// A way to store a quantised weight as several tensors.
+struct PartsReader {
+  std::optional<DType> (*type)(const TensorMap& tensors, const std::string& name);
+  HostTensor (*take)(TensorMap& tensors, const std::string& name, const std::vector<int64_t>& shape);
+};
+
+constexpr std::array kPartsReaders{PartsReader{bitsandbytes_type, take_bitsandbytes},
+                                   PartsReader{mxfp4_type, take_mxfp4}};
+
+// Null for a tensor that is missing or has no parts, and for an adapter's.
+const PartsReader* reader_of(const TensorMap& tensors, const std::string& name) {
+  if (name.starts_with("base_model.") || name.find(".lora_") != std::string::npos) return nullptr;
+  for (const PartsReader& reader : kPartsReaders) {
+    if (reader.type(tensors, name)) return &reader;
+  }
+  return nullptr;
+}
+
+// The embeddings and the head are read a row at a time, which a planar type does not allow.
+bool is_decoded(const std::string& name, DType stored) {
+  const auto is_of = [&](const char* module) { return name == std::string(module) + ".weight"; };
+  return !is_gguf_type(stored) && (is_of(kEmbeddingModule) || is_of(kHeadModule));
+}
 
 class StoredWeights final : public Weights {
  public:
   StoredWeights(TensorMap tensors, const Path& source)
       : tensors_(std::move(tensors)), source_(source.string()) {}
 
+  bool has(const std::string& name) const override {
+    return tensors_.contains(name) || taken_.contains(name) || reader_of(tensors_, name) != nullptr;
+  }
+
   DType type_of(const std::string& name) const override {
-    if (const auto type = bitsandbytes_type(tensors_, name)) return is_projection(name) ? *type : DType::kF32;
+    if (const PartsReader* reader = reader_of(tensors_, name)) {
+      const DType type = reader->type(tensors_, name).value();
+      return is_decoded(name, type) ? DType::kF32 : type;
+    }
     const auto found = tensors_.find(name);
     return found != tensors_.end() && is_float(found->second.type) ? found->second.type : DType::kBF16;
   }
 
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override {
-    if (shape.size() == 2 && (is_projection(name) || name == "lm_head.weight") &&
-        bitsandbytes_type(tensors_, name))
-      return take_quantized(name, shape[0], shape[1]);
-    auto entry = tensors_.extract(name);
-    if (!entry) fail("{}: the tensor {} is missing", source_, name);
-    const HostTensor& tensor = entry.mapped();
-    if (tensor.shape != shape || !is_float(tensor.type)) {
-      fail("{}: the tensor {} is {}{}, but the configuration calls for floats of shape {}", source_, name,
-           name_of(tensor.type), tensor.shape, shape);
-    }
+    const PartsReader* reader = shape.size() == 2 || shape.size() == 3 ? reader_of(tensors_, name) : nullptr;
+    HostTensor tensor = reader != nullptr ? take_quantized(*reader, name, shape) : take_plain(name, shape);
+    taken_.insert(name);
     return tensor;
   }
 
@@ -52,14 +76,27 @@ class StoredWeights final : public Weights {
   }
 
  private:
-  HostTensor take_quantized(const std::string& name, int64_t rows, int64_t cols) {
-    HostTensor matrix = naming(source_, [&] { return take_bitsandbytes(tensors_, name, rows, cols); });
-    if (is_projection(name)) return matrix;
+  HostTensor take_plain(const std::string& name, const std::vector<int64_t>& shape) {
+    auto entry = tensors_.extract(name);
+    if (!entry) fail("{}: the tensor {} is missing", source_, name);
+    const HostTensor& tensor = entry.mapped();
+    if (tensor.shape != shape || !is_float(tensor.type)) {
+      fail("{}: the tensor {} is {}{}, but the configuration calls for floats of shape {}", source_, name,
+           name_of(tensor.type), tensor.shape, shape);
+    }
+    return tensor;
+  }
+
+  HostTensor take_quantized(const PartsReader& reader, const std::string& name,
+                            const std::vector<int64_t>& shape) {
+    HostTensor matrix = naming(source_, [&] { return reader.take(tensors_, name, shape); });
+    if (!is_decoded(name, matrix.type)) return matrix;
     inform("{}: {} is decoded while loading, so it saves no memory", source_, name);
     return decoded(matrix);
   }
 
   TensorMap tensors_;
+  std::set<std::string> taken_;
   std::string source_;
 };
 
@@ -90,6 +127,10 @@ HostTensor decoded(const HostTensor& matrix) {
   std::vector<float> values(matrix.count());
   decode_rows(matrix, 0, matrix.shape[0], values.data());
   return HostTensor::from_floats(std::move(values), matrix.shape);
+}
+
+bool has_repacked_weights(const TensorMap& tensors) {
+  return std::ranges::any_of(tensors, [](const auto& entry) { return !is_float(entry.second.type); });
 }
 
 std::unique_ptr<Weights> stored_weights(TensorMap tensors, const Path& source) {

@@ -16,11 +16,16 @@ class Weights {
  public:
   virtual ~Weights() = default;
 
+  // Whether the tensor is stored, in any form, or was until it was taken. Weights that make up their tensors
+  // have them all.
+  virtual bool has(const std::string& /*name*/) const { return true; }
   // The type that take() will give, found without reading the tensor's values. If the tensor is missing, it
   // is a floating-point type, and take() reports the problem.
   virtual DType type_of(const std::string& /*name*/) const { return DType::kBF16; }
-  // An Error unless the tensor is there with that shape, in a floating-point type. A layer's projection
-  // (`*_proj.weight`) may instead come quantised, and so may the embeddings and the head in GGUF's types.
+  // An Error unless the tensor is there with that shape, in a floating-point type. A matrix that is stored
+  // quantised comes so instead, and a stack of them, [E, out, in], as one of [E * out, in]. The embeddings
+  // and the head are decoded unless their rows are blocks, as GGUF's are. An adapter's tensors must be
+  // floats.
   virtual HostTensor take(const std::string& name, const std::vector<int64_t>& shape) = 0;
   // An Error if any tensor was not taken: the loaded model would differ from the stored one.
   virtual void finish() {}
@@ -44,6 +49,9 @@ constexpr int64_t row_in_halves(int64_t row, int64_t head_size) {
   const int64_t within = row % head_size;
   return row - within + within / 2 + within % 2 * (head_size / 2);
 }
+
+// Whether stored_weights() gives some of these tensors as copies, in another layout than their files have.
+bool has_repacked_weights(const TensorMap& tensors);
 
 // `source` names the file or folder in messages.
 std::unique_ptr<Weights> stored_weights(TensorMap tensors, const Path& source);

@@ -115,20 +115,25 @@ TEST_F(Bitsandbytes, TypesAreFoundWithoutReadingValues) {
   }
 }
 
-TEST_F(Bitsandbytes, AQuantisedHeadIsDecoded) {
-  const std::vector<float> head =
-      load(parts_of("large.nested", "lm_head"), {100, 172}, "lm_head.weight").to_floats();
-  EXPECT_EQ(std::vector(head.end() - 6 * 172, head.end()), stored.at("large.nested.last_rows").to_floats());
+TEST_F(Bitsandbytes, AnyMatrixStaysQuantisedButTheHeadAndTheEmbeddings) {
+  EXPECT_EQ(load(parts_of("large.nested", "conv.w1"), {100, 172}, "conv.w1.weight").type, kNF4);
+  for (const std::string module : {kHeadModule, kEmbeddingModule}) {
+    const std::vector<float> table =
+        load(parts_of("large.nested", module), {100, 172}, module + ".weight").to_floats();
+    EXPECT_EQ(std::vector(table.end() - 6 * 172, table.end()),
+              stored.at("large.nested.last_rows").to_floats());
+  }
 }
 
 TEST_F(Bitsandbytes, NothingElseMayBeQuantisedOrHoldBytes) {
-  for (const std::string module : {"model.embed_tokens", "model.norm", "q_proj.lora_A"}) {
-    for (const char* example : {"large.nested", "large.int8", "large.fp4_in_bf16"}) {
+  for (const char* example : {"large.nested", "large.int8", "large.fp4_in_bf16"}) {
+    for (const std::string module : {"base_model.model.lm_head", "q_proj.lora_A"}) {
       const auto weights = stored_weights(parts_of(example, module), "folder");
       EXPECT_TRUE(is_float(weights->type_of(module + ".weight")));
       EXPECT_THAT(error_of([&] { weights->take(module + ".weight", {100, 172}); }),
                   AllOf(HasSubstr(module), HasSubstr("calls for floats")));
     }
+    EXPECT_THAT(refusal_of(parts_of(example), {17200}), HasSubstr("calls for floats"));
   }
   EXPECT_THAT(refusal_of({{"q_proj.weight", {kU8, {100, 172}, stored.at("large").data}}}),
               HasSubstr("is u8[100, 172]"));

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "checkpoints/bitsandbytes.h"
+#include "checkpoints/quantization_config.h"
 
 namespace temper {
 namespace {

@@ -1,14 +1,17 @@
 #include "checkpoints/adapter.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_fields.h"
 #include "base/log.h"
 #include "base/strings.h"
-#include "checkpoints/module.h"
+#include "checkpoints/adapter_layout.h"
 #include "formats/pytorch/pytorch.h"
 #include "text/tokenizer/pattern.h"
 
@@ -23,6 +26,12 @@ constexpr const char* kPickledAdapterFile = "adapter_model.bin";
 const std::set<std::string> kHarmlessKeys{
     "auto_mapping",  "corda_config", "eva_config",        "inference_mode", "layers_pattern", "loftq_config",
     "megatron_core", "peft_version", "qalora_group_size", "runtime_config", "task_type"};
+
+// What PEFT writes into rank_pattern and alpha_pattern for Adapter::doubles_gate_up.
+constexpr const char* kGateUpPattern = R"(.*\.gate_up_proj)";
+// The parts of a model that see or hear.
+constexpr std::array kOtherMedia{"vision_tower", "multi_modal_projector", "audio_tower",
+                                 "visual",       "embed_vision",          "embed_audio"};
 
 // Call once the settings have been read.
 void refuse_variants(const JsonFields& fields) {
@@ -69,7 +78,7 @@ std::function<bool(const std::string&)> pattern_of(const JsonFields& fields, con
   const Json* value = fields.find(key);
   if (value == nullptr || !value->is_string()) return {};
   const std::string place = fmt::format("{}: \"{}\"", fields.source(), key);
-  const std::string source = *value == "all-linear" ? ".*_proj" : fields.text(key);
+  const std::string source = *value == "all-linear" ? ".*" : fields.text(key);
   const Pattern pattern =
       naming(place, [&] { return Pattern::perl_regex(fmt::format(R"(\A(?:{})\z)", source)); });
   return [=](const std::string& module) {
@@ -81,7 +90,7 @@ std::function<bool(const std::string&)> pattern_of(const JsonFields& fields, con
 }
 
 bool is_for_vision(const std::string& path) {
-  return contains(path, "vision_tower") || contains(path, "multi_modal_projector");
+  return std::ranges::any_of(kOtherMedia, [&](const char* part) { return contains(path, part); });
 }
 
 // The embeddings or the head, whichever a name in the settings under `key` means.
@@ -160,6 +169,22 @@ bool read_adapter_tensors(const Path& folder, Adapter& adapter) {
   return has_long_paths;
 }
 
+void read_expert_settings(const JsonFields& fields, Adapter& adapter) {
+  // Those releases gave A the experts' outputs and B their inputs, in shapes that may be the same.
+  const std::string version = fields.text("peft_version", "");
+  if (version.starts_with("0.17.") || version.starts_with("0.18.")) {
+    fail(
+        "{}: PEFT {} laid out LoRA on experts otherwise than later releases; merge the adapter with that "
+        "release",
+        fields.source(), version);
+  }
+  const Json* ranks = fields.find("rank_pattern");
+  adapter.doubles_gate_up = ranks != nullptr && *ranks == Json::object({{kGateUpPattern, 2 * adapter.rank}});
+  if (!adapter.doubles_gate_up) return fields.allow_only("rank_pattern", {Json::object()});
+  if (fields.at("alpha_pattern") != Json::object({{kGateUpPattern, 2 * adapter.alpha}}))
+    fields.reject("alpha_pattern", "twice lora_alpha for gate_up_proj, as rank_pattern has twice r");
+}
+
 Adapter settings_of(const JsonFields& fields) {
   Adapter adapter{.rank = fields.count("r", {}, kMaxRank),
                   .alpha = fields.positive("lora_alpha"),
@@ -167,6 +192,7 @@ Adapter settings_of(const JsonFields& fields) {
                   .base_model = fields.text("base_model_name_or_path", ""),
                   .base_revision = fields.text("revision", ""),
                   .targets = items_of(fields.find("target_modules")),
+                  .parameters = items_of(fields.find("target_parameters")),
                   .excluded = items_of(fields.find("exclude_modules")),
                   .layers = items_of(fields.find("layers_to_transform")),
                   .whole_modules = whole_modules_of(fields),
@@ -175,6 +201,7 @@ Adapter settings_of(const JsonFields& fields) {
   if (const Json* dropout = fields.find("lora_dropout"); dropout != nullptr && *dropout != 0)
     adapter.dropout = fields.positive("lora_dropout");
   if (adapter.dropout >= 1) fields.reject("lora_dropout", "below 1");
+  if (!adapter.parameters.empty()) read_expert_settings(fields, adapter);
   return adapter;
 }
 
@@ -193,6 +220,24 @@ bool Adapter::adapts(const std::string& module) const {
   return (targets.empty() ? target_pattern(module) : std::ranges::any_of(targets, names_it)) &&
          std::ranges::none_of(excluded, names_it) &&
          (layers.empty() || targets.contains(module) || std::ranges::any_of(layers, holds_it));
+}
+
+bool Adapter::adapts(const Module& module) const {
+  return module.is_parameter ? adapts_parameter(module.weight_name())
+                             : module.is_linear() && adapts(module.name);
+}
+
+bool Adapter::adapts_parameter(const std::string& name) const {
+  return std::ranges::any_of(parameters,
+                             [&](const std::string& target) { return names_module(target, name); });
+}
+
+int64_t Adapter::rank_of(const Module& module) const {
+  return doubles_gate_up && module.is_gate_up() ? 2 * rank : rank;
+}
+
+float Adapter::scale_of(const Module& module) const {
+  return rank_stabilised && rank_of(module) != rank ? scale() * std::numbers::sqrt2_v<float> : scale();
 }
 
 float Adapter::scale() const {
@@ -247,6 +292,7 @@ Adapter read_adapter(const Path& folder) {
         "saved",
         adapter.source, count);
   }
+  naming(adapter.source.string(), [&] { stack_expert_loras(adapter); });
   // Stored tables take the place of the base's, and so stay tied where those are.
   if (!adapter.frozen_modules.empty())
     adapter.ties_whole_modules |= adapter.frozen_modules == adapter.whole_modules;
@@ -270,6 +316,12 @@ void write_adapter(const Path& folder, const Adapter& adapter) {
               {"use_rslora", adapter.rank_stabilised},
               {"use_dora", false},
               {"inference_mode", true}};
+  for (const std::string& name : adapter.parameters)
+    config["target_parameters"].push_back(adapter.multimodal ? long_path(name) : name);
+  if (adapter.doubles_gate_up) {
+    config["rank_pattern"][kGateUpPattern] = 2 * adapter.rank;
+    config["alpha_pattern"][kGateUpPattern] = 2 * adapter.alpha;
+  }
   for (const std::string& module : adapter.whole_modules) {
     if (!adapter.frozen_modules.contains(module))
       config["modules_to_save"].push_back(module.substr(module.rfind('.') + 1));
@@ -280,7 +332,7 @@ void write_adapter(const Path& folder, const Adapter& adapter) {
     tensors[adapter.multimodal ? long_path(key) : key] = tensor;
   if (adapter.multimodal) {
     for (Json& target : config["target_modules"]) target = long_path(target);
-    config["exclude_modules"] = ".*vision_tower.*";
+    config["exclude_modules"] = fmt::format(".*({}).*", fmt::join(kOtherMedia, "|"));
   }
   write_safetensors(folder / kAdapterWeightsFile, tensors);
   write_file(folder / kAdapterConfigFile, to_text(config, 2) + "\n");

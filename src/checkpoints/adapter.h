@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/files.h"
+#include "checkpoints/module.h"
 #include "formats/safetensors.h"
 
 // LoRA adapters on the host, and their folders in PEFT's layout.
@@ -28,6 +29,11 @@ struct Adapter {
   // Which modules are adapted, by their paths or the ends of their paths. With neither targets nor a pattern
   // for them, they are those that have tensors. Only `targets` is written.
   std::set<std::string> targets;
+  // The same for the weights of experts and routers, which PEFT adapts as parameters.
+  std::set<std::string> parameters;
+  // Experts' gate_up_proj has twice the rank and alpha, as PEFT has it where gate_proj and up_proj were
+  // named.
+  bool doubles_gate_up = false;
   std::set<std::string> excluded;
   std::set<std::string> layers;  // the adapted layers' numbers; all if empty
   // Where PEFT's settings have a regular expression in place of a list. Each takes a module's path.
@@ -46,7 +52,11 @@ struct Adapter {
   Path source;                      // the weights' file, for messages
 
   bool adapts(const std::string& module) const;
+  bool adapts(const Module& module) const;
+  bool adapts_parameter(const std::string& name) const;
   float scale() const;
+  int64_t rank_of(const Module& module) const;
+  float scale_of(const Module& module) const;
 };
 
 // Whether a target is the module's path or an end of it.

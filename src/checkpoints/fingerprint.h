@@ -16,6 +16,7 @@ class FingerprintedWeights final : public Weights {
   explicit FingerprintedWeights(std::unique_ptr<Weights> source, Check check = nullptr)
       : source_(std::move(source)), check_(std::move(check)) {}
 
+  bool has(const std::string& name) const override { return source_->has(name); }
   DType type_of(const std::string& name) const override { return source_->type_of(name); }
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override;
   void finish() override;

@@ -9,6 +9,7 @@
 #include "checkpoints/weights.h"
 #include "formats/safetensors.h"
 #include "quant/quantize.h"
+#include "quant/rows.h"
 #include "system/parallel_for.h"
 
 namespace temper {
@@ -29,17 +30,18 @@ class Slabs {
   explicit Slabs(const MergedTensor& tensor)
       : tensor_(tensor),
         cols_(tensor.base.shape.back()),
-        rows_(tensor.base.count() / cols_),
+        rows_(tensor.rows.empty() ? tensor.base.rows() : std::ssize(tensor.rows)),
         magnitudes_(ceil_div(rows_, kSlabRows)) {
     if (!tensor.lora) return;
     a_ = tensor.lora->a.to_floats();
     b_ = tensor.lora->b.to_floats();
-    rank_ = tensor.lora->a.shape[0];
+    rank_ = tensor.lora->b.shape[1];
+    expert_rows_ = tensor.base.rows() / (tensor.lora->a.shape[0] / rank_);
   }
 
   // `type` must store each row by itself: a float, or one of GGUF's.
   HostTensor as(DType type, int threads) {
-    HostTensor result{type, tensor_.base.shape};
+    HostTensor result{type, tensor_.rows.empty() ? tensor_.base.shape : std::vector{rows_, cols_}};
     const int64_t row_bytes = result.bytes() / rows_;
     char* const bytes = result.allocate();
     parallel_for(std::ssize(magnitudes_), threads_for(result.count(), threads), [&](int64_t slab) {
@@ -73,17 +75,34 @@ class Slabs {
   }
 
  private:
+  int64_t source_of(int64_t row) const { return tensor_.rows.empty() ? row : tensor_.rows[row]; }
+
+  // For neighbouring rows of the base that are all one expert's.
+  void merge_rows(int64_t source, int64_t count, float* to) {
+    decode_rows({tensor_.base.type, {tensor_.base.rows(), cols_}, tensor_.base.data}, source, count, to);
+    if (!tensor_.lora) return;
+    using cpu::Matrix;
+    // NOLINTNEXTLINE(modernize-make-unique): that would zero the whole block
+    const std::unique_ptr<cpu::PackedBlock> packed(new cpu::PackedBlock);
+    cpu::gemm({Matrix::of(&b_[source * rank_], count, rank_, rank_),
+               Matrix::of(&a_[source / expert_rows_ * rank_ * cols_], rank_, cols_, cols_),
+               Matrix::of(to, count, cols_, cols_), tensor_.scale, true},
+              *packed);
+  }
+
   std::vector<float> values_of(int64_t first, int64_t count) {
     std::vector<float> values(count * cols_);
-    decode_rows({tensor_.base.type, {rows_, cols_}, tensor_.base.data}, first, count, values.data());
-    if (tensor_.lora) {
-      using cpu::Matrix;
-      // NOLINTNEXTLINE(modernize-make-unique): that would zero the whole block
-      const std::unique_ptr<cpu::PackedBlock> packed(new cpu::PackedBlock);
-      cpu::gemm(
-          {Matrix::of(&b_[first * rank_], count, rank_, rank_), Matrix::of(a_.data(), rank_, cols_, cols_),
-           Matrix::of(values.data(), count, cols_, cols_), tensor_.scale, true},
-          *packed);
+    for (int64_t done = 0, run = 0; done < count; done += run) {
+      const int64_t source = source_of(first + done);
+      for (run = 1; done + run < count && source_of(first + done + run) == source + run &&
+                    (source + run) % expert_rows_ != 0;)
+        ++run;
+      merge_rows(source, run, &values[done * cols_]);
+    }
+    if (!tensor_.columns.empty()) {
+      const std::vector<float> unordered = values;
+      for (int64_t i = 0; i < count * cols_; ++i)
+        values[i] = unordered[i - i % cols_ + tensor_.columns[i % cols_]];
     }
     if (tensor_.addend != 0 || tensor_.factor != 1) {
       for (float& value : values) value = (value + tensor_.addend) * tensor_.factor;
@@ -125,6 +144,7 @@ class Slabs {
   int64_t rows_;
   std::vector<Magnitudes> magnitudes_;  // of each slab
   int64_t rank_ = 0;
+  int64_t expert_rows_ = INT64_MAX;
   std::vector<float> a_, b_;
 };
 
@@ -132,13 +152,14 @@ class Slabs {
 
 HostTensor MergedTensor::as(DType type, int threads) const {
   // An unchanged tensor keeps its blocks, since quantising it again would add error.
-  if (is_gguf_type(type) && type == base.type && !lora && addend == 0 && factor == 1) return base;
+  if (is_gguf_type(type) && type == base.type && !lora && addend == 0 && factor == 1 && columns.empty())
+    return rows.empty() ? base : select_rows({type, {base.rows(), base.shape.back()}, base.data}, rows);
   Slabs slabs(*this);
   HostTensor result = naming(name, [&] {
     const bool by_rows = is_float(type) || is_gguf_type(type);
-    const HostTensor rows = slabs.as(by_rows ? type : DType::kF32, threads);
+    const HostTensor done = slabs.as(by_rows ? type : DType::kF32, threads);
     release_pages(base);
-    return by_rows ? rows : quantize(rows, type, threads);
+    return by_rows ? done : quantize(done, type, threads);
   });
   if (const std::string lost = slabs.shortfall(type); !lost.empty())
     throw NarrowTypeError(fmt::format("{}: {}", name, lost));

@@ -8,7 +8,7 @@
 
 namespace temper {
 
-// A module's LoRA matrices, in floating point.
+// A module's LoRA matrices, in floating point. Those of experts lie one under the other.
 struct LoraPair {
   HostTensor a;  // [rank, in]
   HostTensor b;  // [out, rank]
@@ -37,6 +37,8 @@ struct MergedTensor {
   float factor = 1;
   bool stochastic = false;  // round to f16 or bf16 stochastically, instead of to nearest
   Fidelity fidelity = Fidelity::kLargeValues;
+  // If given, the result is a matrix of these rows, and has the columns in this order.
+  std::vector<int64_t> rows, columns;
 
   // The sums are in f32, and rounded to `type` once. A value that is not finite is an Error. The bytes
   // do not depend on `threads`, where 0 means one for each core.

@@ -87,7 +87,7 @@ class RandomWeights final : public Weights {
 
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override {
     if (shape.size() == 1)
-      return HostTensor::from_floats(std::vector<float>(shape[0], name.ends_with(".bias") ? 0 : 1), shape);
+      return HostTensor::from_floats(std::vector<float>(shape[0], name.ends_with("bias") ? 0 : 1), shape);
     return pools_.try_emplace(type_of(name), seed_, type_of(name)).first->second.take(shape);
   }
 

@@ -102,14 +102,6 @@ class StoredWeights final : public Weights {
 
 }  // namespace
 
-void check_modules(Weights& weights, const std::vector<Module>& modules) {
-  for (const Module& module : modules) {
-    release_pages(weights.take(module.name + ".weight", module.shape()));
-    if (module.has_bias) weights.take(module.name + ".bias", {module.out});
-  }
-  weights.finish();
-}
-
 bool are_equal(const HostTensor& a, const HostTensor& b) {
   return a.type == b.type && a.shape == b.shape && std::memcmp(a.data, b.data, a.bytes()) == 0;
 }

@@ -31,9 +31,6 @@ class Weights {
   virtual void finish() {}
 };
 
-// An Error unless what is left in `weights` is just these modules' tensors, in their shapes.
-void check_modules(Weights& weights, const std::vector<Module>& modules);
-
 // Whether two tensors have the same type, shape and bytes.
 bool are_equal(const HostTensor& a, const HostTensor& b);
 

@@ -44,6 +44,7 @@ enum class NormId : size_t {};
 struct BlockWeights {
   struct Norm {
     Tensor weight, bias;  // f32 [1, width]
+    float scalar = 1;     // on the host, the value of a weight that has only one
   };
 
   std::vector<nn::Linear> linears;
@@ -69,7 +70,7 @@ class Block {
   const std::vector<Module>& norms() const { return norms_; }
 
  protected:
-  // Projections of one input, which become one linear layer.
+  // Projections of one input, which become one linear layer; or one module of experts.
   LinearId add_linear(std::vector<Module> projections);
   NormId add_norm(Module norm);
 

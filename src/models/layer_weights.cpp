@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/integers.h"
 #include "checkpoints/merged_tensor.h"
+#include "checkpoints/module_weights.h"
 #include "nn/lora.h"
 #include "quant/quantize.h"
 
@@ -14,26 +15,33 @@ constexpr int64_t kWeightAlignment = 256;
 // The types that a backend which maps weights uses as they lie in their files.
 bool lies_in_file(DType type) { return !is_quantized(type) || is_gguf_type(type); }
 
+// The modules of a linear layer as the weights have them.
+std::vector<Module> parts_of(const WeightLoader& load, const std::vector<Module>& modules) {
+  return modules.size() == 1 ? stored_parts(load.weights, modules.front()) : modules;
+}
+
 // Gives the weights their types, shapes and offsets in a buffer, whose size so far is `buffer_bytes`.
 nn::Linear lay_out(const WeightLoader& load, const std::vector<Module>& modules, int64_t& buffer_bytes) {
   const auto place = [&](Tensor& tensor) {
     tensor.offset = std::exchange(buffer_bytes, round_up(buffer_bytes + tensor.extent(), kWeightAlignment));
   };
   const DType dense = load.backend.activation_type();
-  nn::Linear linear;
+  nn::Linear linear{.experts = modules.front().experts};
   int64_t column = 0;
   bool all_dense = true;
-  for (const Module& module : modules) {
-    const int64_t out = module.out;
+  for (const Module& module : parts_of(load, modules)) {
     const int64_t in = module.in;
-    const DType stored = load.weights.type_of(module.name + ".weight");
-    const DType type = is_quantized(stored) ? stored : load.placement.quantize.value_or(dense);
-    const Tensor weight{nullptr, 0, type, out, in, is_quantized(type) ? in : round_up(in, kRowAlignment)};
-    linear.projections.push_back({module.name, weight, {column, out}});
-    column += round_up(out, kRowAlignment);
+    const DType stored = load.weights.type_of(module.weight_name());
+    const DType wanted = module.is_quantizable() ? load.placement.quantize.value_or(dense) : dense;
+    const DType type = is_quantized(stored) ? stored : wanted;
+    const Tensor weight{nullptr,           0,  type,
+                        module.all_rows(), in, is_quantized(type) ? in : round_up(in, kRowAlignment)};
+    linear.projections.push_back(
+        {linear.experts > 0 ? modules.front().name : module.name, weight, {column, module.out}});
+    column += round_up(module.out, kRowAlignment);
     all_dense &= !is_quantized(type);
   }
-  if (all_dense && linear.is_contiguous() && !load.backend.maps_weights()) {
+  if (all_dense && linear.experts == 0 && linear.is_contiguous() && !load.backend.maps_weights()) {
     linear.augmented = nn::augmented_shape(
         linear, dense, std::ssize(modules) * round_up(load.placement.lora_rank, kRowAlignment));
     place(linear.augmented);
@@ -48,10 +56,10 @@ nn::Linear lay_out(const WeightLoader& load, const std::vector<Module>& modules,
   return linear;
 }
 
-void fill(const WeightLoader& load, nn::Projection& projection, LayerWeights& layer) {
-  const std::string name = projection.name + ".weight";
-  Tensor& weight = projection.weight;
-  const HostTensor stored = load.take(name, {weight.rows, weight.cols});
+void fill_weight(const WeightLoader& load, const Module& module, Tensor& weight, LayerWeights& layer) {
+  const std::string name = module.weight_name();
+  HostTensor stored = load.take(name, module.shape());
+  stored.shape = {weight.rows, weight.cols};
   if (lies_in_file(weight.type) && load.backend.maps_weights()) {
     weight = load.backend.load_weight(stored);
     layer.mapped.push_back(stored);
@@ -64,25 +72,18 @@ void fill(const WeightLoader& load, nn::Projection& projection, LayerWeights& la
   release_pages(stored);
 }
 
-void load_bias(const WeightLoader& load, nn::Linear& linear) {
-  linear.bias = load.backend.allocate(DType::kF32, 1, linear.out());
-  for (const nn::Projection& projection : linear.projections) {
-    const HostTensor stored = load.take(projection.name + ".bias", {projection.columns.count});
+void fill(const WeightLoader& load, const std::vector<Module>& modules, nn::Linear& linear,
+          LayerWeights& layer) {
+  if (modules.front().has_bias)
+    linear.bias = load.backend.allocate(DType::kF32, std::max<int64_t>(linear.experts, 1), linear.out());
+  const std::vector<Module> parts = parts_of(load, modules);
+  for (size_t i = 0; i < parts.size(); ++i) {
+    nn::Projection& projection = linear.projections[i];
+    fill_weight(load, parts[i], projection.weight, layer);
+    if (!linear.bias || load.backend.counting_only()) continue;
+    const HostTensor stored = load.weights.take(parts[i].bias_name(), parts[i].bias_shape());
     load.backend.write(projection.columns.of(linear.bias), stored.type, stored.data);
   }
-}
-
-Tensor load_vector(const WeightLoader& load, const std::string& name, const std::vector<int64_t>& shape,
-                   float offset) {
-  const HostTensor stored = load.take(name, shape);
-  Tensor tensor = load.backend.allocate(DType::kF32, 1, stored.count());
-  if (load.backend.counting_only()) return tensor;
-  std::vector<float> values = stored.to_floats();
-  if (offset != 0) {
-    for (float& value : values) value += offset;
-  }
-  load.backend.write(tensor, values);
-  return tensor;
 }
 
 }  // namespace
@@ -125,10 +126,19 @@ HostTensor WeightLoader::take(const std::string& name, const std::vector<int64_t
 }
 
 BlockWeights::Norm WeightLoader::norm(const Module& module) const {
-  if (module.name.empty()) return {};
-  const std::vector<int64_t> shape = module.shape();
-  return {load_vector(*this, module.weight_name(), shape, module.offset),
-          module.has_bias ? load_vector(*this, module.name + ".bias", {shape.front()}, 0) : Tensor()};
+  if (module.out == 0) return {};
+  BlockWeights::Norm norm{backend.allocate(DType::kF32, 1, module.out)};
+  if (module.has_bias) norm.bias = backend.allocate(DType::kF32, 1, module.bias_shape().front());
+  if (backend.counting_only()) return norm;
+  std::vector<float> values(module.out, 1);
+  if (!module.name.empty()) {
+    values = weights.take(module.weight_name(), module.shape()).to_floats();
+    for (float& value : values) value = (value + module.offset) * module.factor;
+  }
+  backend.write(norm.weight, values);
+  if (values.size() == 1) norm.scalar = values.front();
+  if (norm.bias) backend.write(norm.bias, weights.take(module.bias_name(), module.bias_shape()).to_floats());
+  return norm;
 }
 
 LayerWeights WeightLoader::layer(const Layer& blocks, bool on_host) const {
@@ -137,16 +147,15 @@ LayerWeights WeightLoader::layer(const Layer& blocks, bool on_host) const {
   for (const auto& modules : blocks) {
     BlockWeights& block = loaded.blocks.emplace_back();
     for (const Module& module : modules->norms()) block.norms.push_back(norm(module));
-    for (const std::vector<Module>& projections : modules->linears()) {
-      nn::Linear& linear = block.linears.emplace_back(lay_out(*this, projections, bytes));
-      if (projections.front().has_bias) load_bias(*this, linear);
-    }
+    for (const std::vector<Module>& projections : modules->linears())
+      block.linears.push_back(lay_out(*this, projections, bytes));
   }
   if (bytes > 0)
     loaded.move_to(on_host ? backend.allocate_on_host(DType::kU8, 1, bytes)
                            : backend.allocate(DType::kU8, 1, bytes));
-  for (nn::Linear* linear : loaded.linears()) {
-    for (nn::Projection& projection : linear->projections) fill(*this, projection, loaded);
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    for (size_t j = 0; j < blocks[i]->linears().size(); ++j)
+      fill(*this, blocks[i]->linears()[j], loaded.blocks[i].linears[j], loaded);
   }
   return loaded;
 }

@@ -12,8 +12,8 @@ namespace temper {
 
 // An adapter for these projections as PEFT starts one: A is uniform within 1 / sqrt(in), and B is zero.
 Adapter new_adapter(const std::vector<Module>& modules, int64_t rank, double alpha, uint64_t seed);
-// The projections among `modules` that `targets` names, as in Adapter, or else all. A target that names none
-// is an Error.
+// The projections among `modules` that `targets` names, as in Adapter, or else all but the auxiliary ones. As
+// in PEFT, gate_proj and up_proj also name experts' gate_up_proj. A target that names none is an Error.
 std::vector<Module> target_modules(std::vector<Module> modules, const std::set<std::string>& targets);
 // How many of an adapter's values training would change.
 int64_t trained_parameters(const Adapter& adapter);
@@ -22,9 +22,10 @@ int64_t trained_parameters(const Adapter& adapter);
 class LoraSet final : public Tuning {
  public:
   // A tensor that is missing, misshapen or meant for no projection is an Error. `tables` may be replaced
-  // whole. If the base ties them, the first stands for all.
+  // whole. If the base ties them, the first stands for all. `modules` are those of the layers, if PEFT may
+  // have any of them otherwise: see checkpoints/adapter_layout.h.
   LoraSet(Backend& backend, std::vector<nn::Linear*> linears, Adapter adapter, bool trained,
-          std::vector<nn::Table*> tables = {}, bool tied_tables = false);
+          std::vector<nn::Table*> tables = {}, bool tied_tables = false, std::vector<Module> modules = {});
 
   const Trainables& trainables() const override { return trainables_; }
   void save(const Path& folder, TensorMap values) const override {
@@ -51,11 +52,15 @@ class LoraSet final : public Tuning {
  private:
   struct Binding {
     nn::Parameter stacked_a;
+    float scale = 0;
     std::vector<std::optional<nn::Lora>> loras;  // for each projection
   };
 
   void settle_tables(bool tied);
+  Module module_of(const nn::Projection& projection) const;
   void lay_out();
+  void lay_out(nn::ParameterGroup& group, const nn::Linear& linear, Binding& binding, uint32_t& stream) const;
+  void lay_out_experts(nn::ParameterGroup& group, const nn::Linear& linear, Binding& binding) const;
   void load_frozen_tables(Weights& stored);
   bool trains(const nn::Table& table) const;
   bool is_alias(const nn::Table& table) const {
@@ -63,6 +68,8 @@ class LoraSet final : public Tuning {
   }
 
   std::vector<nn::Linear*> linears_;
+  std::vector<Module> modules_;
+  std::map<std::string, size_t> module_numbers_;
   std::vector<Binding> bindings_;  // for each linear layer
   std::vector<nn::Table*> tables_;
   std::vector<nn::Parameter> replacements_;  // for each table; empty where the base's serves

@@ -2,47 +2,89 @@
 
 #include <array>
 
+#include "base/integers.h"
+
 namespace temper::nn {
 namespace {
 
-void rotate(Tape& tape, const Tensor& qkv, const QkvColumns& columns, ops::Rope rotation) {
+void rotate(Tape& tape, const Tensor& qkv, const QkvColumns& columns, const ops::Rope& rotation,
+            const Tensor& q_table) {
+  const auto run = [&](Columns part, const Tensor& table) {
+    ops::Rope op = rotation;
+    op.x = part.of(qkv);
+    op.table = table;
+    tape.run(op);
+  };
   const auto& [q, k, v] = columns;
-  for (const Columns& part :
-       q.end() == k.first ? std::vector{Columns{q.first, q.count + k.count}} : std::vector{q, k}) {
-    rotation.x = part.of(qkv);
-    tape.run(rotation);
-  }
+  if (q.end() == k.first && !q_table) return run({q.first, q.count + k.count}, rotation.table);
+  run(q, q_table ? q_table : rotation.table);
+  if (k.count > 0) run(k, rotation.table);
 }
 
 }  // namespace
 
-Var norm_heads(Tape& tape, const Var& qkv, const QkvColumns& columns, const Tensor& q_weight,
-               const Tensor& k_weight, float epsilon) {
-  const std::array parts{std::pair{columns.q, q_weight}, std::pair{columns.k, k_weight}};
+QkvColumns QkvColumns::of_widths(int64_t q_width, int64_t kv_width) {
+  const int64_t k_first = round_up(q_width, kRowAlignment);
+  return {{0, q_width}, {k_first, kv_width}, {k_first + round_up(kv_width, kRowAlignment), kv_width}};
+}
+
+std::array<Var, 2> split_gates(Tape& tape, const Var& qkv, const QkvColumns& columns, int64_t head_size) {
+  const QkvColumns plain = QkvColumns::of_widths(columns.q.count / 2, columns.k.count);
+  const auto move = [=](Tape& t, const Tensor& with_gates, const Tensor& without, const Tensor& gates,
+                        bool inverse) {
+    t.run(ops::SplitHeads{columns.q.of(with_gates), plain.q.of(without), gates, head_size, inverse});
+    for (const auto& [from, to] : {std::pair{columns.k, plain.k}, {columns.v, plain.v}})
+      t.run(inverse ? ops::Copy{to.of(without), from.of(with_gates)}
+                    : ops::Copy{from.of(with_gates), to.of(without)});
+  };
+  const int64_t tokens = qkv.value.rows;
+  std::array parts{tape.result(tape.activation(tokens, plain.end()), qkv.gradient != nullptr),
+                   tape.result(tape.activation(tokens, plain.q.count), qkv.gradient != nullptr)};
+  move(tape, qkv.value, parts[0].value, parts[1].value, false);
+  if (!parts[0].gradient) return parts;
+  tape.record(
+      [=, of_qkv = qkv.gradient, of_plain = parts[0].gradient, of_gates = parts[1].gradient](Tape& t) {
+        const Tensor grad = t.activation(tokens, columns.end());
+        move(t, grad, take(of_plain), take(of_gates), true);
+        t.add_gradient(of_qkv, grad);
+      });
+  return parts;
+}
+
+Var norm_heads(Tape& tape, const Var& qkv, const QkvColumns& columns, const std::array<Tensor, 3>& weights,
+               float epsilon) {
+  const std::array parts{std::pair{columns.q, weights[0]}, std::pair{columns.k, weights[1]},
+                         std::pair{columns.v, weights[2]}};
   const Tensor out = tape.like(qkv.value);
-  for (const auto& [part, weight] : parts)
-    tape.run(ops::HeadNorm{part.of(qkv.value), weight, part.of(out), epsilon});
-  tape.run(ops::Copy{columns.v.of(qkv.value), columns.v.of(out)});
+  for (const auto& [part, weight] : parts) {
+    if (part.count == 0) continue;
+    const Tensor from = part.of(qkv.value), to = part.of(out);
+    tape.run(weight ? ops::Op(ops::HeadNorm{from, weight, to, epsilon}) : ops::Copy{from, to});
+  }
   return tape.result(out, qkv.gradient != nullptr, [qkv, parts, epsilon](Tape& t, const Gradient& of_out) {
     const Tensor grad = t.take_exclusive(of_out);
-    for (const auto& [part, weight] : parts)
-      t.run(ops::HeadNormBackward{part.of(qkv.value), weight, part.of(grad), part.of(grad), epsilon});
+    for (const auto& [part, weight] : parts) {
+      if (weight && part.count > 0)
+        t.run(ops::HeadNormBackward{part.of(qkv.value), weight, part.of(grad), part.of(grad), epsilon});
+    }
     t.add_gradient(qkv.gradient, grad);
   });
 }
 
-Var rope_in_place(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Rope rotation) {
-  rotate(tape, qkv.value, columns, rotation);
+Var rope_in_place(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Rope rotation,
+                  const Tensor& q_table) {
+  rotate(tape, qkv.value, columns, rotation, q_table);
   rotation.inverse = !rotation.inverse;
   return tape.result(qkv.value, qkv.gradient != nullptr,
                      [=, of_qkv = qkv.gradient](Tape& t, const Gradient& of_out) {
                        const Tensor grad = t.take_exclusive(of_out);
-                       rotate(t, grad, columns, rotation);
+                       rotate(t, grad, columns, rotation, q_table);
                        t.add_gradient(of_qkv, grad);
                      });
 }
 
-Var attention(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Attention pattern) {
+Var attention(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Attention pattern,
+              const Tensor& sinks) {
   ops::Attention op = std::move(pattern);
   op.q = columns.q.of(qkv.value);
   op.k = columns.k.of(qkv.value);
@@ -50,6 +92,7 @@ Var attention(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Attent
   op.out = tape.like(op.q);
   op.log_sum_exp = tape.per_token(DType::kF32, op.heads(), op.q.rows);
   tape.run(op);
+  if (sinks) tape.run(ops::AddSinks{op.out, op.log_sum_exp, sinks});
   return tape.result(op.out, qkv.gradient != nullptr,
                      [=, of_qkv = qkv.gradient](Tape& t, const Gradient& of_out) {
                        const Tensor grad = t.activation(op.q.rows, columns.v.end());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "nn/linear.h"
@@ -37,25 +38,51 @@ struct Normed {
 // `residual` may be empty.
 Normed add_rms_norm(Tape& tape, const Var& x, const Var& residual, const Tensor& weight, float epsilon);
 
-// Queries, keys and values, side by side.
-struct QkvColumns {
-  Columns q, k, v;
+// x * factor, in the place of x, whose value nothing else may need.
+Var scale_in_place(Tape& tape, const Var& x, float factor);
+
+struct ColumnsOf {
+  Var matrix;
+  Columns columns;
 };
 
-// A copy of `qkv` with each head of the queries and of the keys normalised.
-Var norm_heads(Tape& tape, const Var& qkv, const QkvColumns& columns, const Tensor& q_weight,
-               const Tensor& k_weight, float epsilon);
+// A copy of these columns side by side, each part starting on a multiple of kRowAlignment.
+Var join_columns(Tape& tape, const std::vector<ColumnsOf>& parts);
+
+// activation(gate) * x. The backward step overwrites the value of `gate`.
+Var gated(Tape& tape, const Var& gate, const Var& x, ops::Activation activation);
+
+// Queries, keys and values, side by side. The last two may have no columns.
+struct QkvColumns {
+  Columns q, k, v;
+
+  static QkvColumns of_widths(int64_t q_width, int64_t kv_width);  // laid out as join_columns() does
+  int64_t end() const { return std::max({q.end(), k.end(), v.end()}); }
+};
+
+// Where a gate follows each head of the queries: a copy of `qkv` without the gates, and the gates.
+std::array<Var, 2> split_gates(Tape& tape, const Var& qkv, const QkvColumns& columns, int64_t head_size);
+
+// A copy of `qkv` with each head normalised, in those of the three that have a weight.
+Var norm_heads(Tape& tape, const Var& qkv, const QkvColumns& columns, const std::array<Tensor, 3>& weights,
+               float epsilon);
 
 // Rotates the queries and keys in `qkv`, whose value nothing else may need. `rotation` lacks only its `x`.
-Var rope_in_place(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Rope rotation);
+// The queries may have a table of their own.
+Var rope_in_place(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Rope rotation,
+                  const Tensor& q_table = {});
 
-// `pattern` gives the key ranges, the head size, the scale and the cap.
-Var attention(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Attention pattern);
+// `pattern` gives the key ranges, the head size, the scale and the cap. The sinks are optional.
+Var attention(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Attention pattern,
+              const Tensor& sinks = {});
 
 // down(activation(gate(x)) * up(x)), plus `addend` if that is given. Linear::halves splits gate_up's
 // output. The two layers must outlive the tape.
 Var gated_mlp(Tape& tape, const Linear& gate_up, const Linear& down, ops::Activation activation, const Var& x,
               const Var& addend, Result result);
+
+// For a second linear layer on the same input, which needs spare columns of its own.
+Var copy_of(Tape& tape, const Var& x);
 
 // Only image transformers take the rest.
 
@@ -72,9 +99,6 @@ Var modulate(Tape& tape, const Var& x, const Modulation& by, ops::Modulate op, c
 
 // activation(x), after the columns of `before` if that is given. The backward step overwrites the value of x.
 Var activate(Tape& tape, const Var& x, ops::Activation activation, const Var& before = {});
-
-// For a second linear layer on the same input, which needs spare columns of its own.
-Var copy_of(Tape& tape, const Var& x);
 
 // Views of the first `count` rows and of the rest. A part that is not used has no gradient.
 std::array<Var, 2> split_rows(Tape& tape, const Var& x, int64_t count);

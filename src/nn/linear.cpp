@@ -61,9 +61,10 @@ Tensor input_gradient(Tape& tape, const Linear& layer, const Tensor& dy, const T
   return dx;
 }
 
-Var linear(Tape& tape, const Linear& layer, const Var& x, const Var& addend, Result result) {
-  const Tensor down = lora_down(tape, layer, x.value);
-  const Tensor y = result == Result::kWanted ? output_of(tape, layer, x.value, down, addend.value) : Tensor();
+namespace {
+
+Var with_backward(Tape& tape, const Linear& layer, const Var& x, const Var& addend, const Tensor& down,
+                  const Tensor& y) {
   const auto backward = [&layer, down, input = down ? x.value : Tensor(), of_x = x.gradient,
                          of_addend = addend.gradient](Tape& back, const Gradient& of_y) {
     const Tensor dy = take(of_y);
@@ -77,6 +78,21 @@ Var linear(Tape& tape, const Linear& layer, const Var& x, const Var& addend, Res
     back.add_gradient(of_addend, dy);
   };
   return tape.result(y, x.gradient || addend.gradient || down, backward);
+}
+
+}  // namespace
+
+Var linear(Tape& tape, const Linear& layer, const Var& x, const Var& addend, Result result) {
+  const Tensor down = lora_down(tape, layer, x.value);
+  return with_backward(
+      tape, layer, x, addend, down,
+      result == Result::kWanted ? output_of(tape, layer, x.value, down, addend.value) : Tensor());
+}
+
+Var linear_to_f32(Tape& tape, const Linear& layer, const Var& x) {
+  const Tensor down = lora_down(tape, layer, x.value);
+  const Tensor y = tape.rows(DType::kF32, x.value.rows, layer.out());
+  return with_backward(tape, layer, x, {}, down, output_of(tape, layer, x.value, down, {}, y));
 }
 
 }  // namespace temper::nn

@@ -51,6 +51,9 @@ struct Linear {
   // Optional: one matrix that holds all projections' weights, with room for LoRA. See nn/lora.h.
   Tensor augmented;
   StoredB stored_b = StoredB::kStale;
+  // If not 0, the weights, the bias, A and B hold those of so many experts, one under the other: see
+  // nn/experts.h. All projections are then parts of one module, whose LoRA the first has.
+  int64_t experts = 0;
 
   int64_t in() const { return projections.front().weight.cols; }
   int64_t out() const { return projections.back().columns.end(); }
@@ -63,6 +66,9 @@ struct Linear {
 // The projections' outputs, side by side, plus `addend` if that is given. `layer` must outlive the tape.
 Var linear(Tape& tape, const Linear& layer, const Var& x, const Var& addend = {},
            Result result = Result::kWanted);
+
+// The same in f32, for a router's logits.
+Var linear_to_f32(Tape& tape, const Linear& layer, const Var& x);
 
 // The two large products of linear(), for layers that fuse LoRA's thin products (nn/lora.h) with other work.
 // `down` and `grad_down` are empty without LoRA. `y` may give the result's place.

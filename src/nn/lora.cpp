@@ -129,7 +129,8 @@ Tensor current_b(Tape& tape, const Linear& layer, const Tensor& augmented) {
 void reset_stored_b(Backend& backend, Linear& layer, bool trained) {
   layer.stored_b = StoredB::kStale;
   // A streamed layer's block is filled in its copy on the device.
-  if (layer.lora.rank() == 0 || !has_room_for_lora(layer) || layer.augmented.on_host) return;
+  if (!layer.augmented || layer.lora.rank() == 0 || !has_room_for_lora(layer) || layer.augmented.on_host)
+    return;
   backend.run(ops::Clear{b_block(layer, layer.augmented)});
   if (trained) return;
   put_b(backend, layer, b_block(layer, layer.augmented));

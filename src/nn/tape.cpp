@@ -23,6 +23,10 @@ Tensor Tape::beside(const Tensor& whole, int64_t width) {
   return with_spare.slice_cols(whole.stride - layout_.spare_columns, width);
 }
 
+Tensor Tape::rows(DType type, int64_t tokens, int64_t width, int64_t each) {
+  return backend_.scratch(type, layout_.rows_for(tokens) * each, width).slice_rows(0, tokens * each);
+}
+
 Tensor Tape::per_token(DType type, int64_t rows, int64_t tokens) {
   return backend_.scratch(type, rows, layout_.rows_for(tokens)).slice_cols(0, tokens);
 }

@@ -51,6 +51,8 @@ class Tape {
   // A thin activation in the spare columns of a whole one, so that a product can take the two as one matrix.
   // Where they are too few, it is an activation of its own. Spare columns serve one user at a time.
   Tensor beside(const Tensor& whole, int64_t width);
+  // A matrix with `each` rows for every token, and no spare columns.
+  Tensor rows(DType type, int64_t tokens, int64_t width, int64_t each = 1);
   // [rows, tokens]: a number for each token, such as its id or its loss.
   Tensor per_token(DType type, int64_t rows, int64_t tokens);
 

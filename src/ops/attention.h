@@ -2,7 +2,7 @@
 
 #include "ops/heads.h"
 
-#define TEMPER_ATTENTION_OPS(X) X(Attention) X(AttentionBackward) X(CachedAttention)
+#define TEMPER_ATTENTION_OPS(X) X(Attention) X(AttentionBackward) X(AddSinks) X(CachedAttention)
 
 namespace temper::ops {
 
@@ -76,6 +76,22 @@ struct AttentionBackward {
   }
 };
 
+// Makes Attention's results those of a softmax with one more score in each head, its sink, which has no
+// value. AttentionBackward then holds as it is, since it knows the softmax only by these two.
+struct AddSinks {
+  static constexpr OpInfo kInfo{"add_sinks", kLight};
+  Tensor out;          // act [n, heads * head_size]
+  Tensor log_sum_exp;  // f32 [heads, n]
+  Tensor sinks;        // f32 [1, heads]
+
+  int64_t head_size() const { return out.cols / sinks.cols; }
+  void describe(Signature& s) {
+    s.in("sinks", sinks, kF32, {1, sinks.cols});
+    s.in_out("out", out, s.act, {out.rows, head_size() * sinks.cols});
+    s.in_out("log_sum_exp", log_sum_exp, kF32, {sinks.cols, out.rows});
+  }
+};
+
 // As Attention, for few queries and many keys, with each query's range anywhere in the cache. What is
 // launched depends on no range, so it can be replayed as they grow.
 struct CachedAttention {
@@ -90,6 +106,7 @@ struct CachedAttention {
   float scale = 1;
   float soft_cap = 0;
   int64_t most_keys = 0;  // as in Attention
+  Tensor sinks;           // optional, as in AddSinks
 
   int64_t heads() const { return q.cols / head_size; }
   int64_t kv_heads() const { return keys.cols / head_size; }
@@ -101,6 +118,7 @@ struct CachedAttention {
     s.in("key_begin", key_begin, kI32, {1, q.rows});
     s.in("key_end", key_end, kI32, {1, q.rows});
     s.out("out", out, s.act, q);
+    if (sinks) s.in("sinks", sinks, kF32, {1, heads()});
     s.check_soft_cap(soft_cap);
   }
   Cost cost(const ReadIntegers& read) const {

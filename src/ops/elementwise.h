@@ -43,7 +43,17 @@ struct Dropout {
   }
 };
 
-enum class Activation { kSilu = 0, kGelu = 1, kGeluTanh = 2 };  // the kernels' numbers too
+// The numbers are the kernels' too. The last two are only for gates: a sigmoid, and gpt-oss's, for which
+// activation(gate) * up stands for g sigmoid(1.702 g) (u + 1), with g = min(gate, 7) and u = clamp(up, -7,
+// 7).
+enum class Activation { kSilu = 0, kGelu = 1, kGeluTanh = 2, kSigmoid = 3, kClampedSilu = 4 };
+constexpr float kClampedSiluSharpness = 1.702F;
+constexpr float kClampedSiluLimit = 7;
+
+inline void check_plain(const Signature& s, Activation activation) {
+  if (activation == Activation::kSigmoid || activation == Activation::kClampedSilu)
+    s.refuse("cannot take an activation that is only for gates");
+}
 
 // out = activation(sharpness * x) / sharpness, both act [n, width]. `out` may be `x`. CLIP's quick GELU is
 // SiLU with a sharpness of 1.702.
@@ -57,6 +67,7 @@ struct Activate {
   void describe(Signature& s) {
     s.in("x", x, s.act);
     s.out("out", out, s.act, x);
+    check_plain(s, activation);
     if (!(sharpness > 0)) s.refuse("wanted a sharpness above 0, got {}", {sharpness});
   }
 };
@@ -73,6 +84,7 @@ struct ActivateBackward {
     s.in("x", x, s.act);
     s.in("grad_out", grad_out, s.act, x);
     s.out("grad_x", grad_x, s.act, x);
+    check_plain(s, activation);
   }
 };
 

@@ -3,11 +3,18 @@
 #include "ops/op.h"
 
 // The ops that work on each attention head by itself.
-#define TEMPER_HEADS_OPS(X) X(HeadNorm) X(HeadNormBackward) X(Rope) X(StoreKeys)
+#define TEMPER_HEADS_OPS(X) X(HeadNorm) X(HeadNormBackward) X(Rope) X(StoreKeys) X(SplitHeads)
 
 namespace temper::ops {
 
-constexpr int64_t kMaxHeadSize = 256;
+// Heads of up to kMaxOddHeadSize may have any size. Larger ones, and the part that RoPE turns, are multiples
+// of 16.
+constexpr int64_t kMaxOddHeadSize = 256;
+constexpr int64_t kMaxHeadSize = 512;
+
+constexpr bool is_head_size(int64_t size, int64_t rotated_size = 0) {
+  return size <= kMaxOddHeadSize || (size <= kMaxHeadSize && size % 16 == 0 && rotated_size % 16 == 0);
+}
 
 inline void check_heads(const Signature& s, std::string_view name, const Tensor& x, int64_t head_size) {
   if (head_size <= 0 || x.cols % head_size != 0)
@@ -18,7 +25,7 @@ inline void check_head_groups(const Signature& s, const Tensor& q, std::string_v
                               int64_t head_size) {
   check_heads(s, "q", q, head_size);
   check_heads(s, k_name, k, head_size);
-  if (head_size > kMaxHeadSize || q.cols % k.cols != 0) {
+  if (!is_head_size(head_size) || q.cols % k.cols != 0) {
     s.refuse("wanted heads of at most {} in equal groups, got {} heads of {} over {} KV heads",
              {kMaxHeadSize, q.cols / head_size, head_size, k.cols / head_size});
   }
@@ -28,14 +35,14 @@ inline void describe_normed_heads(Signature& s, Tensor& x, Tensor& weight) {
   s.in("x", x, s.act);
   s.in("weight", weight, kF32, {1, weight.cols});
   check_heads(s, "x", x, weight.cols);
-  if (weight.cols > kMaxHeadSize) s.refuse("wanted heads of at most {}, got {}", {kMaxHeadSize, weight.cols});
+  if (!is_head_size(weight.cols)) s.refuse("wanted heads of at most {}, got {}", {kMaxHeadSize, weight.cols});
 }
 
 inline void describe_rotation(Signature& s, Tensor& table, Tensor& positions, int64_t rows,
                               int64_t head_size) {
   s.in("table", table, kF32);
   s.in("positions", positions, kI32, {1, rows});
-  if (table.cols % 2 != 0 || table.cols > head_size)
+  if (table.cols % 2 != 0 || table.cols > head_size || !is_head_size(head_size, table.cols))
     s.refuse("a table {} does not hold pairs for heads of {}", {table, head_size});
 }
 
@@ -110,6 +117,7 @@ struct StoreKeys {
   Tensor values;     // like keys
   int64_t head_size = 0;
   float epsilon = 0;
+  Tensor q_table;  // optional, like `table`: the queries' own
 
   void describe(Signature& s) {
     s.in_out("q", q, s.act);
@@ -121,14 +129,33 @@ struct StoreKeys {
       s.in("k_norm", k_norm, kF32, {1, head_size});
     }
     if (table) describe_rotation(s, table, positions, q.rows, head_size);
+    if (q_table) s.in("q_table", q_table, kF32, table);
     s.in("slots", slots, kI32, {1, q.rows});
     s.in_out("keys", keys, s.act, {keys.rows, k.cols});
     s.in_out("values", values, s.act, keys);
   }
   // The cache is only written, and only in the tokens' slots.
   Cost cost() const {
-    return {.skipped_bytes =
-                4 * bytes_of(keys) - 2 * bytes_of(k) + (table ? unused_bytes(table, q.rows) : 0)};
+    return {.skipped_bytes = 4 * bytes_of(keys) - 2 * bytes_of(k) +
+                             (table ? unused_bytes(table, q.rows) : 0) +
+                             (q_table ? unused_bytes(q_table, q.rows) : 0)};
+  }
+};
+
+// Copies the even heads of `joined` to `even` and the odd ones to `odd`, or with `inverse` the other way.
+struct SplitHeads {
+  static constexpr OpInfo kInfo{"split_heads", kLight};
+  Tensor joined;  // act [n, 2 * heads * head_size]
+  Tensor even;    // act [n, heads * head_size]
+  Tensor odd;     // like even
+  int64_t head_size = 0;
+  bool inverse = false;
+
+  void describe(Signature& s) {
+    s.add(inverse ? kRead : kWrite, "even", even, s.act);
+    s.add(inverse ? kRead : kWrite, "odd", odd, s.act, even);
+    s.add(inverse ? kWrite : kRead, "joined", joined, s.act, {even.rows, 2 * even.cols});
+    check_heads(s, "even", even, head_size);
   }
 };
 

@@ -19,6 +19,7 @@ void add_cases(CasesOf<ops::Attention>& cases) {
   add_both("head128_sharp",
            {.segments = {70}, .heads = 4, .kv_heads = 2, .head_size = 128, .sharpness = 150});
   add_both("head256", {{70, 31}, 2, 1, 256});
+  add_both("head512", {{35, 5}, 2, 1, 512});
   add_both("head64_window_capped",
            {.segments = {100, 31}, .heads = 2, .kv_heads = 1, .head_size = 64, .soft_cap = 3, .window = 40});
   add_both("head64_segments", {{33, 1, 140, 70, 0, 0}, 4, 2, 64, /*longest=*/256});
@@ -148,12 +149,35 @@ void add_errors(ErrorModel& m, const ops::AttentionBackward& op) {
   });
 }
 
+struct SinksCase {
+  int64_t rows, heads, head_size;
+
+  ops::Op make(CaseTensors& t) const {
+    return ops::AddSinks{t.input(rows, heads * head_size), t.input(kF32, heads, rows, 8),
+                         t.input(kF32, 1, heads, 8)};
+  }
+};
+
+void add_cases(CasesOf<ops::AddSinks>& cases) {
+  cases.add("33x9x64", SinksCase{33, 9, 64});
+  cases.add("3x3x22", SinksCase{3, 3, 22});
+}
+
+void add_like(Cases& cases, const ops::AddSinks& op) { cases.make<SinksCase>(kRows, 3, op.head_size()); }
+
+// The exponents of a case are at most 16 in size.
+void add_errors(ErrorModel& m, const ops::AddSinks& /*op*/) {
+  m.add_relative("out", 4 * kFormulaError, m.wanted.at("out"));
+  m.add("log_sum_exp", [](int64_t, int64_t) { return 4 * kFormulaError; });
+}
+
 // The sequences lie in the cache in no order, with NaN between them: what one holds must not reach another.
 struct CachedAttentionCase {
   std::vector<int32_t> lengths;  // one for each query; a negative one is the start of the previous range
   int64_t heads, kv_heads, head_size;
   float soft_cap = 0;
   float sharpness = 6;  // as in AttentionCase
+  bool sinks = false;
 
   ops::Op make(CaseTensors& t) const {
     const int64_t n = std::ssize(lengths);
@@ -184,7 +208,8 @@ struct CachedAttentionCase {
                                 .out = t.output(n, heads * head_size),
                                 .head_size = head_size,
                                 .scale = sharpness / std::sqrt(static_cast<float>(head_size)),
-                                .soft_cap = soft_cap};
+                                .soft_cap = soft_cap,
+                                .sinks = sinks ? t.input(kF32, 1, heads, 8) : Tensor()};
   }
 };
 
@@ -196,13 +221,18 @@ void add_cases(CasesOf<ops::CachedAttention>& cases) {
                 .lengths = {1, 270, 33}, .heads = 3, .kv_heads = 3, .head_size = 96, .sharpness = 150});
   cases.add("head128_group7", CachedAttentionCase{{64, -63, -1, 1, 257, 33, 2, 128}, 7, 1, 128});
   cases.add("head256_group4_capped", CachedAttentionCase{{140, 1}, 4, 1, 256, /*soft_cap=*/3});
+  cases.add(
+      "head64_group3_sinks",
+      CachedAttentionCase{.lengths = {300, 2}, .heads = 6, .kv_heads = 2, .head_size = 64, .sinks = true});
+  cases.add("head512_group2", CachedAttentionCase{{70, 1}, 2, 1, 512});
 }
 
 void add_like(Cases& cases, const ops::CachedAttention& op) {
   const int64_t group = op.heads() / op.kv_heads();
   const float cap = cap_like(op.soft_cap);
-  cases.add(joined(op.head_size, group, cap),
-            CachedAttentionCase{{kRows, 600, 1}, 2 * group, 2, op.head_size, cap});
+  cases.add(
+      joined(op.head_size, group, cap, op.sinks),
+      CachedAttentionCase{{kRows, 600, 1}, 2 * group, 2, op.head_size, cap, 6, static_cast<bool>(op.sinks)});
 }
 
 void add_errors(ErrorModel& m, const ops::CachedAttention& op) {

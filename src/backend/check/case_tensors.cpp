@@ -98,7 +98,11 @@ Tensor CaseTensors::input(DType type, int64_t rows, int64_t cols, float bound) {
 }
 
 Tensor CaseTensors::integers(const std::vector<int32_t>& values) {
-  Tensor view = output(DType::kI32, 1, std::ssize(values));
+  return integer_rows(values, std::ssize(values));
+}
+
+Tensor CaseTensors::integer_rows(const std::vector<int32_t>& values, int64_t cols) {
+  Tensor view = output(DType::kI32, std::ssize(values) / cols, cols);
   tested_.write(view, values);
   return view;
 }

@@ -29,8 +29,9 @@ class CaseTensors {
   Tensor input(int64_t rows, int64_t cols, float bound = 1) { return input(act(), rows, cols, bound); }
   Tensor output(int64_t rows, int64_t cols) { return output(act(), rows, cols); }
   Tensor integers(const std::vector<int32_t>& values);  // i32 [1, n]
-  Tensor indices(int64_t count, int64_t limit);         // the first is limit - 1
-  Tensor bytes(const std::vector<uint8_t>& values);     // u8 [1, n]
+  Tensor integer_rows(const std::vector<int32_t>& values, int64_t cols);
+  Tensor indices(int64_t count, int64_t limit);      // the first is limit - 1
+  Tensor bytes(const std::vector<uint8_t>& values);  // u8 [1, n]
   // Through load_weight, from an odd address and with an odd stride. A quantised one lies among bytes that
   // are NaN as scales, and its blocks and rows differ in scale.
   Tensor weight(DType stored, int64_t rows, int64_t cols);

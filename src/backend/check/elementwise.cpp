@@ -4,7 +4,22 @@
 
 namespace temper::cases {
 
+double gated_factor(ops::Activation activation, double up) {
+  return activation == kClampedSilu
+             ? std::clamp<double>(up, -ops::kClampedSiluLimit, ops::kClampedSiluLimit) + 1
+             : up;
+}
+
 Activated activated(ops::Activation activation, double gate) {
+  if (activation == kSigmoid) {
+    const double sigmoid = 1 / (1 + std::exp(-gate)), relative = kFormulaError + 2 * kF32Step * abs(gate);
+    return {sigmoid, relative * sigmoid, 2 * relative * sigmoid};
+  }
+  if (activation == kClampedSilu) {
+    constexpr double kSharpness = ops::kClampedSiluSharpness;
+    const Activated sharp = activated(kSilu, kSharpness * std::min<double>(gate, ops::kClampedSiluLimit));
+    return {sharp.value / kSharpness, sharp.error, 2 * sharp.slope_error};
+  }
   if (activation == ops::Activation::kSilu) {
     // Fast exponentials round their argument, so the relative error grows with it. The slope,
     // sigmoid * (1 + gate * (1 - sigmoid)), cancels near gate = -1.28.

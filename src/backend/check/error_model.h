@@ -64,6 +64,8 @@ struct Activated {
 };
 
 Activated activated(ops::Activation activation, double gate);
+// What a gate's activation multiplies.
+double gated_factor(ops::Activation activation, double up);
 
 // A matrix that an op finds on its way, and how far each element may be from that.
 struct Inexact {

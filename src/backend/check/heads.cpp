@@ -24,6 +24,7 @@ void add_cases(CasesOf<ops::HeadNorm>& cases) {
   cases.add_both_passes("33x3x128", HeadNormCase{.rows = 33, .heads = 3, .head_size = 128, .in_place = true});
   cases.add_both_passes("5x5x20", HeadNormCase{5, 5, 20});
   cases.add_both_passes("1x2x256", HeadNormCase{1, 2, 256});
+  cases.add_both_passes("3x2x512", HeadNormCase{3, 2, 512});
 }
 
 void add_like(Cases& cases, const ops::HeadNorm& op) { cases.make<HeadNormCase>(kRows, 3, op.weight.cols); }
@@ -42,10 +43,10 @@ void add_errors(ErrorModel& m, const ops::HeadNormBackward& op) {
 
 constexpr int64_t kPositions = 40;
 
-Tensor rope_table(CaseTensors& t, int64_t pairs) {
+Tensor rope_table(CaseTensors& t, int64_t pairs, double magnitude = 1) {
   return t.filled(kF32, kPositions, 2 * pairs, [&](int64_t position, int64_t col) {
     const double angle = position * std::pow(100.0, -static_cast<double>(col % pairs) / pairs);
-    return static_cast<float>(col < pairs ? std::cos(angle) : std::sin(angle));
+    return static_cast<float>(magnitude * (col < pairs ? std::cos(angle) : std::sin(angle)));
   });
 }
 
@@ -87,7 +88,7 @@ void add_errors(ErrorModel& m, const ops::Rope& /*op*/) {
 struct StoreKeysCase {
   int64_t rows, heads, kv_heads, head_size;
   int64_t pairs;  // 0 for no rotation
-  bool norm = false;
+  bool norm = false, q_table = false;
 
   ops::Op make(CaseTensors& t) const {
     const int64_t width = heads * head_size, kv_width = kv_heads * head_size, capacity = rows + 9;
@@ -104,7 +105,8 @@ struct StoreKeysCase {
                           .keys = t.input(capacity, kv_width),
                           .values = t.input(capacity, kv_width),
                           .head_size = head_size,
-                          .epsilon = 0.05F};
+                          .epsilon = 0.05F,
+                          .q_table = q_table ? rope_table(t, pairs, 1.25) : Tensor()};
   }
 };
 
@@ -113,11 +115,12 @@ void add_cases(CasesOf<ops::StoreKeys>& cases) {
   cases.add("head128_norm", StoreKeysCase{33, 4, 2, 128, 64, /*norm=*/true});
   cases.add("head256_norm_no_rotation", StoreKeysCase{1, 2, 1, 256, 0, /*norm=*/true});
   cases.add("head100_partial", StoreKeysCase{3, 3, 3, 100, 21});
+  cases.add("head512_norm_q_table", StoreKeysCase{2, 2, 1, 512, 256, /*norm=*/true, /*q_table=*/true});
 }
 
 void add_like(Cases& cases, const ops::StoreKeys& op) {
   cases.make<StoreKeysCase>(3, op.q.cols / op.head_size, op.k.cols / op.head_size, op.head_size,
-                            op.table.cols / 2, op.q_norm);
+                            op.table.cols / 2, op.q_norm, op.q_table);
 }
 
 // The norm's result may be rounded before the rotation, which spreads a pair's errors over both its values.
@@ -138,6 +141,29 @@ void add_errors(ErrorModel& m, const ops::StoreKeys& op) {
     add_row("keys", static_cast<int64_t>(m.before.at("slots")(0, row)));
   }
 }
+
+struct SplitHeadsCase {
+  int64_t rows, heads, head_size;
+  bool inverse = false;
+
+  ops::Op make(CaseTensors& t) const {
+    const int64_t width = heads * head_size;
+    if (inverse)
+      return ops::SplitHeads{t.output(rows, 2 * width), t.input(rows, width), t.input(rows, width), head_size,
+                             true};
+    return ops::SplitHeads{t.input(rows, 2 * width), t.output(rows, width), t.output(rows, width), head_size};
+  }
+};
+
+void add_cases(CasesOf<ops::SplitHeads>& cases) {
+  cases.add("9x3x64", SplitHeadsCase{9, 3, 64});
+  cases.add("5x3x22_inverse", SplitHeadsCase{5, 3, 22, /*inverse=*/true});
+}
+
+void add_like(Cases& cases, const ops::SplitHeads& op) {
+  cases.make<SplitHeadsCase>(9, 3, op.head_size, op.inverse);
+}
+void add_errors(ErrorModel& /*m*/, const ops::SplitHeads& /*op*/) {}
 
 }  // namespace
 

@@ -187,7 +187,8 @@ void add_errors(ErrorModel& m, const ops::Project& op) {
     // No activation's second derivative reaches 1, which bounds what lies between the two ends.
     const double of_gate = std::max(abs(at(gate - moved) - at(gate)), abs(at(gate + moved) - at(gate))) +
                            moved * moved / 8 + activated(*op.gate, gate).error;
-    const double up = y.value(row, op.out.cols + col), of_up = y.error(row, op.out.cols + col);
+    const double up = gated_factor(*op.gate, y.value(row, op.out.cols + col)),
+                 of_up = y.error(row, op.out.cols + col);
     return of_gate * (abs(up) + of_up) + abs(at(gate)) * of_up;
   });
 }

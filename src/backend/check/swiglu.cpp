@@ -43,6 +43,9 @@ void add_cases(CasesOf<ops::SwiGlu>& cases) {
   cases.add_both_passes("33x172_gelu", SwiGluCase{.rows = 33, .cols = 172, .activation = kGelu});
   cases.add_both_passes("31x70_gelu_tanh_saturated",
                         SwiGluCase{.rows = 31, .cols = 70, .bound = 30, .activation = kGeluTanh});
+  cases.add_both_passes("9x70_sigmoid", SwiGluCase{.rows = 9, .cols = 70, .activation = kSigmoid});
+  cases.add_both_passes("9x70_clamped",
+                        SwiGluCase{.rows = 9, .cols = 70, .bound = 10, .activation = kClampedSilu});
   cases.add_both_passes("33x172_rank8", SwiGluCase{.rows = 33, .cols = 172, .in_place = true, .rank = 8});
   cases.add_both_passes("1x7_rank16", SwiGluCase{.rows = 1, .cols = 7, .rank = 16});
   cases.add_both_passes("300x600_rank16_sliced",
@@ -79,6 +82,7 @@ Inexact gated(const ErrorModel& m, ops::Activation activation) {
   const std::vector<double>& gate = m.before.at("gate").values;
   for (size_t i = 0; i < gate.size(); ++i) {
     const Activated each = activated(activation, gate[i]);
+    out.value.values[i] = gated_factor(activation, out.value.values[i]);
     out.error.values[i] = each.error * abs(out.value.values[i]);
     out.value.values[i] *= each.value;
   }
@@ -100,7 +104,8 @@ void add_errors(ErrorModel& m, const ops::SwiGluBackward& op) {
     return activated(op.activation, gate(row, col)).error * abs(grad_out(row, col));
   });
   m.add("grad_gate", [&](int64_t row, int64_t col) {
-    return activated(op.activation, gate(row, col)).slope_error * abs(up(row, col) * grad_out(row, col));
+    return activated(op.activation, gate(row, col)).slope_error *
+           abs(gated_factor(op.activation, up(row, col)) * grad_out(row, col));
   });
   if (!op.out_lora.grad_down) return;
   add_lora_errors(m, "gate_lora", op.gate_lora,

@@ -242,7 +242,10 @@ void attend(const ops::CachedAttention& op, int64_t kv_head, Range lines, Thread
   for (int64_t i = 0; i < heads.rows; ++i) {
     const auto [seen, count] = mask(op, scores.floats(i), (lines.begin + i) / sharers, keys);
     if (op.soft_cap > 0) kernels.soft_cap(seen, op.soft_cap, seen, nullptr, count);
-    sums[i] = kernels.exp(seen, kernels.max(seen, count), seen, count);
+    const float sink = op.sinks ? *floats(op.sinks, 0, kv_head * sharers + (lines.begin + i) % sharers)
+                                : -std::numeric_limits<float>::infinity();
+    const float maximum = std::max(kernels.max(seen, count), sink);
+    sums[i] = kernels.exp(seen, maximum, seen, count) + std::exp(sink - maximum);
   }
   std::fill_n(heads.floats(0), heads.rows * size, 0.0F);
   gemm({.a = scores, .b = cached(op.values), .out = heads, .chained = true}, scratch.packed);
@@ -302,6 +305,19 @@ void run(const ops::AttentionBackward& op, Context& context) {
                   Head(forward, head, scratch)
                       .backward(op, strip.group, strip.part, strip.group.keys, {.of_queries = true});
                 });
+}
+
+void run(const ops::AddSinks& op, Context& context) {
+  for_each_row(context, op.out, [&](int64_t row) {
+    for (int64_t head = 0; head < op.sinks.cols; ++head) {
+      float& total = *floats(op.log_sum_exp, head, row);
+      const float sink = *floats(op.sinks, 0, head);
+      const float with_sink = std::max(total, sink) + std::log1p(std::exp(-std::abs(total - sink)));
+      row_kernels().scale(floats(op.out, row, head * op.head_size()), 1 / (1 + std::exp(sink - total)),
+                          op.head_size());
+      total = with_sink;
+    }
+  });
 }
 
 void reserve_for(const ops::CachedAttention& op, Context& context) {

@@ -77,6 +77,7 @@ struct Context {
   std::vector<AttentionGroup> groups;
   std::vector<AttentionStrip> strips;
 
+  Scratch<int32_t> routes;        // ExpertProject's, sorted
   Scratch<float> chunk;           // some rows of SwiGlu's result, recomputed for LoRA's gradient
   Scratch<float> normed;          // Project's input
   Scratch<RoundedGroup> rounded;  // Project's input, for GGUF's types
@@ -99,6 +100,9 @@ TEMPER_ALL_OPS(TEMPER_DECLARE_CPU_OP)
 // nothing.
 template <class Op>
 void reserve_for(const Op& /*op*/, Context& /*context*/) {}
+void reserve_for(const ops::ExpertLoraGradient& op, Context& context);
+void reserve_for(const ops::ExpertMatmul& op, Context& context);
+void reserve_for(const ops::ExpertProject& op, Context& context);
 void reserve_for(const ops::Attention& op, Context& context);
 void reserve_for(const ops::AttentionBackward& op, Context& context);
 void reserve_for(const ops::CachedAttention& op, Context& context);

@@ -36,12 +36,12 @@ void run(const ops::StoreKeys& op, Context& context) {
   const int32_t* const slots = checked_indices("store_keys: slots", op.slots, op.keys.rows);
   const int32_t* const positions =
       op.table ? checked_indices("store_keys: positions", op.positions, op.table.rows) : nullptr;
-  const ops::Rope of_q{.x = op.q, .table = op.table, .head_size = op.head_size};
+  const ops::Rope of_q{.x = op.q, .table = op.q_table ? op.q_table : op.table, .head_size = op.head_size};
   const ops::Rope of_k{.x = op.k, .table = op.table, .head_size = op.head_size};
   const auto finish = [&](const ops::Rope& rope, const Tensor& norm, int64_t row, float* x) {
     for (int64_t col = 0; norm && col < rope.x.cols; col += op.head_size)
       kernels.rms_norm(x + col, floats(norm), op.epsilon, x + col, op.head_size);
-    if (positions != nullptr) kernels.rope(rope, floats(op.table, positions[row]), x);
+    if (positions != nullptr) kernels.rope(rope, floats(rope.table, positions[row]), x);
   };
   // Each slot belongs to one task, since tokens may share one.
   const int64_t tasks =
@@ -53,6 +53,16 @@ void run(const ops::StoreKeys& op, Context& context) {
       std::copy_n(floats(op.v, row), op.v.cols, floats(op.values, slots[row]));
       finish(of_q, op.q_norm, row, floats(op.q, row));
       finish(of_k, op.k_norm, row, floats(op.keys, slots[row]));
+    }
+  });
+}
+
+void run(const ops::SplitHeads& op, Context& context) {
+  for_each_row(context, op.joined, [&](int64_t row) {
+    for (int64_t head = 0; head < op.joined.cols / op.head_size; ++head) {
+      float* const joined = floats(op.joined, row, head * op.head_size);
+      float* const apart = floats(head % 2 == 0 ? op.even : op.odd, row, head / 2 * op.head_size);
+      std::copy_n(op.inverse ? apart : joined, op.head_size, op.inverse ? joined : apart);
     }
   });
 }

@@ -83,6 +83,36 @@ HWY_INLINE Gate gate_of(ops::Activation activation, Vec x) {
           hn::Mul(bell, splat(0.398942280F))};
 }
 
+// The two factors of SwiGlu's result, and their slopes.
+struct Factors {
+  Vec gate, gate_slope, up, up_slope;
+};
+
+HWY_INLINE Factors factors_of(ops::Activation activation, Vec gate, Vec up) {
+  if (activation == ops::Activation::kSigmoid) {
+    const Gate at = gate_of(ops::Activation::kSilu, gate);
+    return {at.share, at.slope, up, splat(1)};
+  }
+  if (activation != ops::Activation::kClampedSilu) {
+    const Gate at = gate_of(activation, gate);
+    return {hn::Mul(gate, at.share), hn::MulAdd(gate, at.slope, at.share), up, splat(1)};
+  }
+  const Vec limit = splat(ops::kClampedSiluLimit);
+  const auto above = hn::Gt(gate, limit), outside = hn::Gt(hn::Abs(up), limit);
+  const Vec capped = hn::IfThenElse(above, limit, gate);
+  const Vec sharp = hn::Mul(capped, splat(ops::kClampedSiluSharpness));
+  const Gate at = gate_of(ops::Activation::kSilu, sharp);
+  return {hn::Mul(capped, at.share), hn::IfThenZeroElse(above, hn::MulAdd(sharp, at.slope, at.share)),
+          hn::Add(hn::IfThenElse(outside, hn::CopySignToAbs(limit, up), up), splat(1)),
+          hn::IfThenZeroElse(outside, splat(1))};
+}
+
+void add_scaled(const float* x, float factor, float* out, int64_t n) {
+  for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
+    store(hn::MulAdd(load(x + i, count), splat(factor), load(out + i, count)), out + i, count);
+  });
+}
+
 void add(const float* a, const float* b, float* out, int64_t n) {
   for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
     store(hn::Add(load(a + i, count), load(b + i, count)), out + i, count);
@@ -208,21 +238,19 @@ void rope(const ops::Rope& op, const float* angles, float* x) {
 
 void swiglu(ops::Activation activation, const float* gate, const float* up, float* out, int64_t n) {
   for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
-    const Vec g = load(gate + i, count);
-    store(hn::Mul(hn::Mul(g, gate_of(activation, g).share), load(up + i, count)), out + i, count);
+    const Factors at = factors_of(activation, load(gate + i, count), load(up + i, count));
+    store(hn::Mul(at.gate, at.up), out + i, count);
   });
 }
 
 void swiglu_backward(ops::Activation activation, const float* gate, const float* up, const float* grad_out,
                      float* grad_gate, float* grad_up, float* out, int64_t n) {
   for_each_vector(n, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
-    const Vec g = load(gate + i, count), u = load(up + i, count), grad = load(grad_out + i, count);
-    const Gate at = gate_of(activation, g);
-    const Vec activated = hn::Mul(g, at.share);
-    const Vec slope = hn::MulAdd(g, at.slope, at.share);
-    store(hn::Mul(hn::Mul(grad, u), slope), grad_gate + i, count);
-    store(hn::Mul(grad, activated), grad_up + i, count);
-    if (out != nullptr) store(hn::Mul(activated, u), out + i, count);
+    const Vec grad = load(grad_out + i, count);
+    const Factors at = factors_of(activation, load(gate + i, count), load(up + i, count));
+    store(hn::Mul(hn::Mul(grad, at.up), at.gate_slope), grad_gate + i, count);
+    store(hn::Mul(hn::Mul(grad, at.gate), at.up_slope), grad_up + i, count);
+    if (out != nullptr) store(hn::Mul(at.gate, at.up), out + i, count);
   });
 }
 
@@ -308,6 +336,7 @@ void modulate_backward(ops::Norm kind, const float* x, RowNorm norm, const float
 
 const RowKernels* target_row_kernels() {
   static constexpr RowKernels kKernels{.add = add,
+                                       .add_scaled = add_scaled,
                                        .multiply = multiply,
                                        .scale = scale,
                                        .soft_cap = soft_cap,

@@ -24,6 +24,7 @@ struct RowNorm {
 // Vector loops over `n` adjacent elements, on one thread. An output may be one of the inputs.
 struct RowKernels {
   void (*add)(const float* a, const float* b, float* out, int64_t n);
+  void (*add_scaled)(const float* x, float factor, float* out, int64_t n);  // out += factor * x
   void (*multiply)(const float* a, const float* b, float* out, int64_t n);
   void (*scale)(float* x, float factor, int64_t n);
   // out = cap * tanh(x / cap), and its derivative unless `slopes` is null.

@@ -26,6 +26,8 @@ constexpr MatmulShape kPlain[]{{64, 64, 32, 2, 2, 2, true, 4}};
 constexpr MatmulShape kFewRows[]{{64, 64, 64, 1, 4, 1, true, 4}};
 constexpr MatmulShape kFewColumns[]{{64, 64, 64, 4, 1, 1, true, 4}};
 
+constexpr int64_t kLargestSharingHead = 256;
+
 // The registers that a lane can give to a kernel's tiles, and what one tile takes of them.
 struct Registers {
   int budget;
@@ -68,14 +70,19 @@ AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass p
   // For each streamed row: two padded heads of bf16, and two floats. For each owned row: its spilled tiles,
   // padded.
   const auto group_bytes = [&](int spilled_tiles) {
-    return int64_t{shape.stages} * shape.step * (2 * (16 * head_tiles + 8) * 2 + 8) +
+    return int64_t{shape.stages} * shape.step * (shape.buffers * (16 * head_tiles + 8) * 2 + 8) +
            owned * (spilled_tiles > 0 ? 16 * shape.waves * (16 * spilled_tiles + 8) * 2 : 16);
   };
   // Give up first what costs least: long steps, then owned rows in registers while group memory has room for
   // them, then whole heads in one group, then the other owned rows.
   if (too_many_registers()) shape.step = std::min(shape.step, 32);
   if (too_many_registers()) shape.step = 16;
-  while (too_many_registers() && shape.held_tiles > 1 && group_bytes(shape.spilled_tiles + 1) <= 32 * kKiB) {
+  // The largest heads take all the group memory that there is, and leave none for a second group.
+  const bool is_wide = head_size > kLargestSharingHead;
+  if (is_wide) shape.stages = 1;
+  if (is_wide && group_bytes(0) > chip.group_memory) shape.buffers = 1;
+  const int64_t room = is_wide ? chip.group_memory : 32 * kKiB;
+  while (too_many_registers() && shape.held_tiles > 1 && group_bytes(shape.spilled_tiles + 1) <= room) {
     --shape.held_tiles;
     ++shape.spilled_tiles;
   }
@@ -105,10 +112,13 @@ std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bo
 
 // Fewer waves share each streamed row among fewer owned ones, but that is better than reading those again.
 AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t head_size, bool plain_tiles) {
-  // NVIDIA has room to spill most of the largest heads, in 85 KB. On an H100 that halves the backward pass.
-  if (chip.family == Family::kNvidia && !plain_tiles && pass != AttentionPass::kForward && head_size > 192) {
+  // NVIDIA has room to spill most of the largest heads, in 85 KB, or in 180 for heads of 512. On an H100 that
+  // halves the backward pass.
+  if (chip.family == Family::kNvidia && !plain_tiles && pass != AttentionPass::kForward && head_size > 192 &&
+      (head_size <= kLargestSharingHead || chip.group_memory >= 200 * kKiB)) {
     const int head_tiles = static_cast<int>(ceil_div(head_size, 16));
-    return {4, 32, 1, pass == AttentionPass::kGradQ ? head_tiles : (head_tiles + 1) / 2, 4, head_tiles - 4};
+    const int out_tiles = std::min(head_tiles, 16);
+    return {4, 32, 1, pass == AttentionPass::kGradQ ? out_tiles : (out_tiles + 1) / 2, 4, head_tiles - 4};
   }
   for (const int waves : {4, 2}) {
     const AttentionShape shape = attention_shape_with(waves, chip, pass, head_size, plain_tiles);

@@ -28,6 +28,7 @@ struct AttentionShape {
   int out_tiles;
   int held_tiles;
   int spilled_tiles;
+  int buffers = 2;
 };
 
 enum class AttentionPass { kForward, kGradQ, kGradKV };

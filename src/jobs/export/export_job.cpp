@@ -99,6 +99,8 @@ class Export {
       fail("{}: {}; use --format merged", options_.model, obstacle);
     if (const std::string obstacle = ollama_obstacle(config); !obstacle.empty())
       warn("{}, and would compute another model, so no Modelfile is written; use llama.cpp", obstacle);
+    if (config.rope.yarn && !config.rope.yarn->truncate)
+      inform("llama.cpp rounds the ends of YaRN's ramp, as it does for every file of this model");
     if (config.activation == ops::Activation::kGelu)
       inform(
           "llama.cpp computes this model's GELU by its tanh approximation, which is off by less than 0.0005");
@@ -334,7 +336,7 @@ class Export {
       compare_text(open_codec(source));
     }
     ModelSpec model = open_model(source, source.config());
-    if (adapter_) model.adapter = read_gguf_adapter(file, config_);
+    if (adapter_) model.adapter = read_gguf_adapter(file, *adapter_, config_);
     if (!result_.check) return;
     const Measurement after = measured("the export", model, adapter_ ? quantize_ : std::nullopt);
     result_.check->exported = after.loss;

@@ -1,16 +1,21 @@
 #include "jobs/export/merged_model.h"
 
 #include "base/error.h"
+#include "checkpoints/adapter_layout.h"
+#include "checkpoints/module_weights.h"
 #include "quant/quantize.h"
 
 namespace temper {
 std::map<std::string, LoraPair> lora_pairs(const Adapter& adapter, const DecoderConfig& config) {
-  const auto tensors = stored_weights(adapter.tensors, adapter.source);
+  const std::vector<Module> modules = all_modules(config);
+  const auto tensors = stored_weights(in_model_layout(adapter, modules).tensors, adapter.source);
   std::map<std::string, LoraPair> pairs;
-  for (const Module& module : all_modules(config)) {
-    if (module.kind != ModuleKind::kProjection || !adapter.adapts(module.name)) continue;
-    pairs[module.name] = {tensors->take(adapter_key(module.name, 'A'), {adapter.rank, module.in}),
-                          tensors->take(adapter_key(module.name, 'B'), {module.out, adapter.rank})};
+  for (const Module& module : modules) {
+    if (!adapter.adapts(module)) continue;
+    const int64_t rank = adapter.rank_of(module);
+    pairs[module.name] = {tensors->take(adapter_key(module.name, 'A'),
+                                        {std::max<int64_t>(module.experts, 1) * rank, module.in}),
+                          tensors->take(adapter_key(module.name, 'B'), {module.all_rows(), rank})};
   }
   for (const char* module : {kEmbeddingModule, kHeadModule}) {
     // PEFT stores a tied matrix under both keys, or under the first alone.
@@ -32,7 +37,8 @@ MergedModel::MergedModel(ModelSpec model, std::optional<DType> quantize, Fidelit
       threads_(threads) {
   if (!model.adapter) return;
   const Adapter& adapter = *model.adapter;
-  scale_ = adapter.scale();
+  settings_ = adapter;
+  settings_.tensors.clear();
   pairs_ = lora_pairs(adapter, config_);
   for (const char* module : {kEmbeddingModule, kHeadModule}) {
     if (const auto own = adapter.tensors.find(whole_module_key(module)); own != adapter.tensors.end())
@@ -54,24 +60,31 @@ MergedModel::MergedModel(ModelSpec model, std::optional<DType> quantize, Fidelit
 }
 
 MergedTensor MergedModel::weight(const Module& module) {
-  const std::string name = module.name + ".weight";
+  const std::string name = module.weight_name();
   if (auto table = tables_.extract(module.name))
     return {.name = name, .base = std::move(table.mapped()), .stochastic = true, .fidelity = fidelity_};
-  MergedTensor tensor{
-      .name = name, .base = weights_->take(name, module.shape()), .scale = scale_, .fidelity = fidelity_};
-  if (module.kind == ModuleKind::kProjection && quantize_ && !is_quantized(tensor.base.type)) {
-    const HostTensor stored = tensor.base;
+  MergedTensor tensor{.name = name, .base = take_weight(*weights_, module), .fidelity = fidelity_};
+  if (module.is_quantizable() && quantize_ && !is_quantized(tensor.base.type)) {
+    HostTensor stored = tensor.base;
+    stored.shape = {module.all_rows(), module.in};
     tensor.base = naming(name, [&] { return quantize(stored, *quantize_, threads_); });
     release_pages(stored);
   }
-  if (const auto pair = pairs_.find(module.name); pair != pairs_.end()) tensor.lora = pair->second;
+  if (const auto pair = pairs_.find(module.name); pair != pairs_.end()) {
+    tensor.lora = pair->second;
+    tensor.scale = settings_.scale_of(module);
+  }
   tensor.stochastic = tensor.lora.has_value();
   return tensor;
 }
 
 MergedTensor MergedModel::bias(const Module& module) {
-  const std::string name = module.name + ".bias";
-  return {.name = name, .base = weights_->take(name, {module.out}), .fidelity = fidelity_};
+  return {.name = module.bias_name(), .base = take_bias(*weights_, module), .fidelity = fidelity_};
+}
+
+std::optional<DType> MergedModel::unchanged_type(const Module& module) const {
+  if (pairs_.contains(module.name) || quantize_) return std::nullopt;
+  return weights_->type_of(stored_parts(*weights_, module).front().weight_name());
 }
 
 }  // namespace temper

@@ -13,8 +13,8 @@ namespace temper {
 // Called after each module, with how many are written of how many.
 using ExportProgress = std::function<void(size_t, size_t)>;
 
-// By module, for each that the adapter adapts. An Error names any tensor that is missing, misshapen or meant
-// for no module.
+// By module and in the model's layout, for each that the adapter adapts. An Error names any tensor that is
+// missing, misshapen or meant for no module.
 std::map<std::string, LoraPair> lora_pairs(const Adapter& adapter, const DecoderConfig& config);
 
 // A base with its adapter, if it has one, a tensor at a time. Each can be taken once.
@@ -29,9 +29,12 @@ class MergedModel {
   // How many tensors the adapter changes.
   int64_t adapted_tensors() const { return adapted_tensors_; }
 
-  // Of a module of all_modules(config()). What the adapter changes is rounded stochastically.
+  // Of a module of all_modules(config()), in the model's order. What the adapter changes is rounded
+  // stochastically.
   MergedTensor weight(const Module& module);
   MergedTensor bias(const Module& module);
+  // The type of a weight that is neither adapted nor quantised by us.
+  std::optional<DType> unchanged_type(const Module& module) const;
   // An Error if the base has a tensor that was not taken.
   void finish() { weights_->finish(); }
 
@@ -41,7 +44,7 @@ class MergedModel {
   std::optional<DType> quantize_;
   Fidelity fidelity_;
   int threads_;
-  float scale_ = 1;
+  Adapter settings_;  // without tensors
   std::map<std::string, LoraPair> pairs_;
   TensorMap tables_;  // by module: the embeddings and the head, if the adapter replaces either
   int64_t adapted_tensors_ = 0;

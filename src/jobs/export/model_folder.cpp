@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "checkpoints/bitsandbytes.h"
+#include "checkpoints/module_weights.h"
 #include "formats/checkpoint.h"
 #include "formats/safetensors.h"
 #include "models/language/config_reader.h"
@@ -20,12 +21,40 @@ const char* torch_name(DType type) {
   return type == DType::kF16 ? "float16" : "bfloat16";
 }
 
+// As Transformers saves them. Its bitsandbytes quantises every torch.nn.Linear, and no other module.
+DType stored_type(const Module& module, DType type) {
+  return module.is_linear() && !module.is_parameter ? type : unquantized(type);
+}
+
+// Experts' weight, from the checkpoint's order of rows.
+TensorMap expert_tensors(const Module& module, HostTensor weight) {
+  weight.shape = module.shape();
+  if (!module.stored_name.empty()) return {{module.stored_name + ".weight", weight}};
+  if (module.storage == ExpertStorage::kAsInModel) return {{module.name, weight}};
+  if (module.storage == ExpertStorage::kGptOss) {
+    return {{module.name, weight.data != nullptr
+                              ? transposed_matrices(weight)
+                              : HostTensor{weight.type, {module.experts, module.in, module.out}}}};
+  }
+  TensorMap tensors;
+  const std::vector<std::string> names = expert_weight_names(module);
+  HostTensor one{weight.type, {module.all_rows() / std::ssize(names), module.in}, weight.data, weight.owner};
+  for (const std::string& name : names) {
+    tensors[name] = one;
+    if (one.data != nullptr) one.data = static_cast<const char*>(one.data) + one.bytes();
+  }
+  return tensors;
+}
+
 // A module's tensors under their names. Without data, they give only their types and shapes.
-TensorMap tensors_of(const Module& module, const HostTensor& weight, const HostTensor& bias) {
-  const std::string name = module.name + ".weight";
-  TensorMap tensors = is_quantized(weight.type) ? bitsandbytes_parts(name, weight, torch_name(weight.type))
-                                                : TensorMap{{name, weight}};
-  if (module.has_bias) tensors[module.name + ".bias"] = bias;
+TensorMap tensors_of(const Module& module, HostTensor weight, HostTensor bias) {
+  const std::string name = module.stored_name.empty() ? module.weight_name() : module.stored_name + ".weight";
+  weight.shape = module.shape();
+  bias.shape = module.bias_shape();
+  TensorMap tensors = module.experts > 0          ? expert_tensors(module, weight)
+                      : is_quantized(weight.type) ? bitsandbytes_parts(name, weight, torch_name(weight.type))
+                                                  : TensorMap{{name, weight}};
+  if (module.has_bias) tensors[module.bias_name()] = bias;
   return tensors;
 }
 
@@ -36,16 +65,11 @@ struct Shard {
   int64_t bytes = 0;
 };
 
-DType stored_type(const Module& module, DType type) {
-  return module.kind == ModuleKind::kProjection ? type : unquantized(type);
-}
-
 // A module's tensors stay in one shard.
 std::vector<Shard> plan_shards(const std::vector<Module>& modules, DType type, int64_t shard_bytes) {
   std::vector<Shard> shards;
   for (const Module& module : modules) {
-    const TensorMap layout =
-        tensors_of(module, {stored_type(module, type), module.shape()}, {unquantized(type), {module.out}});
+    const TensorMap layout = tensors_of(module, {stored_type(module, type)}, {unquantized(type)});
     int64_t bytes = 0;
     for (const auto& [name, tensor] : layout) bytes += tensor.bytes();
     if (shards.empty() || shards.back().bytes + bytes > shard_bytes) shards.emplace_back();
@@ -57,6 +81,18 @@ std::vector<Shard> plan_shards(const std::vector<Module>& modules, DType type, i
   return shards;
 }
 
+TensorMap merged_tensors_of(MergedModel& model, const Module& module, DType type) {
+  MergedTensor weight = model.weight(module);
+  weight.rows = module.row_sources(false);
+  weight.columns = module.column_sources(false);
+  if (!module.has_bias) return tensors_of(module, weight.as(stored_type(module, type), model.threads()), {});
+  MergedTensor bias = model.bias(module);
+  if (!weight.rows.empty()) bias.base.shape = {bias.base.count(), 1};
+  bias.rows = weight.rows;
+  return tensors_of(module, weight.as(stored_type(module, type), model.threads()),
+                    bias.as(unquantized(type), 1));
+}
+
 // Only one module is in memory at a time. `on_module` is called after each.
 void write_shard(const Path& path, const Shard& shard, MergedModel& model, DType type,
                  const std::function<void()>& on_module) {
@@ -64,9 +100,7 @@ void write_shard(const Path& path, const Shard& shard, MergedModel& model, DType
   file.write(safetensors_header(shard.layout));
   size_t written = 0;
   for (const Module& module : shard.modules) {
-    const HostTensor weight = model.weight(module).as(stored_type(module, type), model.threads());
-    const HostTensor bias = module.has_bias ? model.bias(module).as(unquantized(type), 1) : HostTensor();
-    for (const auto& [name, tensor] : tensors_of(module, weight, bias)) {
+    for (const auto& [name, tensor] : merged_tensors_of(model, module, type)) {
       const auto& [planned_name, planned] = shard.layout.at(written++);
       TEMPER_ASSERT(name == planned_name && tensor.type == planned.type && tensor.shape == planned.shape);
       file.write(tensor.view());

@@ -30,7 +30,8 @@ void write_gguf_model(const Path& file, GgufMetadata metadata, MergedModel& mode
 // An adapter without whole modules, as llama.cpp's --lora and Ollama's ADAPTER take it. `type` is a
 // floating-point one.
 void write_gguf_adapter(const Path& file, const Adapter& adapter, const DecoderConfig& config, DType type);
-Adapter read_gguf_adapter(const Path& file, const DecoderConfig& config);
+// Of a file that was written from `like`.
+Adapter read_gguf_adapter(const Path& file, const Adapter& like, DecoderConfig config);
 
 // The rest write a merged model as a folder in Hugging Face's layout.
 

@@ -30,11 +30,11 @@ ModelSpec spec_of(const TrainOptions& options, const ModelSource& source, const 
 
 // Whether `targets`, if there are any, name just the projections that the adapter has.
 bool has_targets(const Adapter& adapter, const DecoderConfig& config, const std::set<std::string>& targets) {
-  const Adapter wanted{.targets = targets};
-  const std::vector<Module> modules = all_modules(config);
-  return targets.empty() || std::all_of(modules.begin(), modules.end(), [&](const Module& module) {
-           return wanted.adapts(module.name) == adapter.adapts(module.name);
-         });
+  if (targets.empty()) return true;
+  std::vector<Module> adapted = all_modules(config);
+  const std::vector<Module> wanted = target_modules(adapted, targets);
+  std::erase_if(adapted, [&](const Module& module) { return !adapter.adapts(module); });
+  return std::ranges::equal(adapted, wanted, {}, &Module::name, &Module::name);
 }
 
 ModelSpec with_starting_adapter(const TrainOptions& options, const ModelSource& source, ModelSpec model) {

@@ -9,17 +9,27 @@ namespace temper {
 
 struct AttentionOptions {
   Module norm;
-  Module q_norm, k_norm, output_norm;  // optional; the first two act on each head
-  std::vector<Module> qkv;             // three projections, or one that gives all three
+  Module q_norm, k_norm, v_norm;  // optional, on each head
+  Module output_norm;             // optional
+  Module sinks;                   // optional, as in ops::AddSinks
+  // Three projections, or one that gives all three. With two, the values start as the keys do; and a block
+  // that takes shared keys has only the queries'.
+  std::vector<Module> qkv;
   Module out;
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_size = 0;
   float epsilon = 0;
-  float scale = 1;     // of the scores
-  float soft_cap = 0;  // of the scores, or 0
-  int64_t window = 0;  // as in PassNeeds
-  std::optional<Rotation> rotation;
+  float scale = 1;                   // of the scores
+  float soft_cap = 0;                // of the scores, or 0
+  int64_t window = 0;                // as in PassNeeds
+  std::optional<Rotation> rotation;  // its growth is only the queries'
+  bool gated = false;  // a gate follows each head of the queries, and its sigmoid scales the result
+
+  // Later layers may use this one's keys and values, which they get in two streams from this one on.
+  enum class Sharing { kNone, kGives, kTakes };
+  Sharing sharing = Sharing::kNone;
+  size_t shared_stream = 0;
 };
 
 // Causal self-attention with grouped queries, whose state is its keys and values.

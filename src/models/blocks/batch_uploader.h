@@ -13,7 +13,8 @@ namespace temper {
 struct DeviceBatch {
   TokenPass pass;
   Tensor ids, outputs, labels, dropout_keys;
-  Tensor embedded;  // the ids' rows of an embedding table that is on the host
+  Tensor embedded;   // the ids' rows of an embedding table that is on the host
+  Tensor per_layer;  // their rows of the table of per-layer inputs, if the model has one
 };
 
 // Bounds on a batch's sequences, which let attention use a vendor's library. Zero if unknown.

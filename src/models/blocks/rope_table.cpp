@@ -52,11 +52,14 @@ std::vector<float> rope_frequencies(const RopeConfig& config, int64_t rotated_si
   return frequencies;
 }
 
-std::vector<float> rope_table(const std::vector<float>& frequencies, int64_t positions, double magnitude) {
+std::vector<float> rope_table(const std::vector<float>& frequencies, int64_t positions, double magnitude,
+                              const std::optional<QueryGrowth>& growth) {
   const int64_t pairs = std::ssize(frequencies);
-  const auto radius = static_cast<float>(magnitude);
   std::vector<float> table(positions * 2 * pairs);
   for (int64_t position = 0; position < positions; ++position) {
+    const int64_t periods = growth ? position / growth->period : 0;
+    const auto radius =
+        static_cast<float>(periods > 0 ? magnitude * (1 + growth->rate * std::log1p(periods)) : magnitude);
     for (int64_t pair = 0; pair < pairs; ++pair) {
       const float angle = static_cast<float>(position) * frequencies[pair];
       table[position * 2 * pairs + pair] = radius * std::cos(angle);
@@ -75,15 +78,15 @@ void RopeTables::allow_positions(Backend& backend, int64_t count) {
   if (count <= positions_) return;
   positions_ = count;
   for (auto& [rotation, table] : tables_) {
-    const auto& [rope, size] = rotation;
+    const auto& [rope, size, growth] = rotation;
     const int64_t short_rows = rope.long_rope ? std::min(count, rope.long_rope->original_context) : count;
     table = backend.allocate(DType::kF32, short_rows < count ? short_rows + count : count, size);
     if (backend.counting_only()) continue;
     backend.write(table.slice_rows(0, short_rows),
-                  rope_table(rope_frequencies(rope, size), short_rows, rope.magnitude));
+                  rope_table(rope_frequencies(rope, size), short_rows, rope.magnitude, growth));
     if (short_rows < count)
       backend.write(table.slice_rows(short_rows, count),
-                    rope_table(rope_frequencies(rope, size, true), count, rope.magnitude));
+                    rope_table(rope_frequencies(rope, size, true), count, rope.magnitude, growth));
   }
 }
 

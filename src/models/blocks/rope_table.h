@@ -39,6 +39,9 @@ struct LongScaling {
   bool operator==(const LongScaling&) const = default;
 };
 
+// Of a pair that does not turn, as GGUF has it.
+constexpr float kUnturnedDivisor = 1e30F;
+
 struct RopeConfig {
   double theta = 10000;
   double linear_factor = 1;  // divides every frequency
@@ -55,13 +58,23 @@ struct RopeConfig {
 std::vector<float> rope_frequencies(const RopeConfig& config, int64_t rotated_size,
                                     bool long_sequence = false);
 
+// Llama 4's attention temperature: queries are multiplied by 1 + rate * ln(1 + floor(position / period)).
+struct QueryGrowth {
+  double rate = 0;
+  int64_t period = 0;
+
+  bool operator==(const QueryGrowth&) const = default;
+};
+
 // [positions, 2 * pairs], as ops::Rope wants it.
-std::vector<float> rope_table(const std::vector<float>& frequencies, int64_t positions, double magnitude = 1);
+std::vector<float> rope_table(const std::vector<float>& frequencies, int64_t positions, double magnitude = 1,
+                              const std::optional<QueryGrowth>& growth = {});
 
 // RoPE on the first `size` values of each head.
 struct Rotation {
   RopeConfig rope;
   int64_t size = 0;
+  std::optional<QueryGrowth> growth;
 
   bool operator==(const Rotation&) const = default;
 };

@@ -42,7 +42,8 @@ struct TokenPass : Pass {
 // What a TokenBlock asks to be prepared for it, besides its weights and its state.
 struct PassNeeds {
   std::optional<Rotation> rotation;
-  int64_t window = 0;  // the keys that a query sees, its own included; 0 for all
+  int64_t window = 0;                      // the keys that a query sees, its own included; 0 for all
+  std::optional<Rotation> query_rotation;  // if theirs differs
 };
 
 // A block over sequences of tokens.

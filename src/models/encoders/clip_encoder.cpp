@@ -68,7 +68,7 @@ class ClipNorm : public TokenBlock {
              nn::Result /*result*/) const final {
     TEMPER_ASSERT(!tape.recording());
     const nn::Var x = streams.front().sum(tape);
-    const auto& [weight, bias] = weights[norm_];
+    const auto& [weight, bias, scalar] = weights[norm_];
     const nn::Var normed = nn::modulate(
         tape, x, {}, {.weight = weight, .bias = bias, .norm = ops::Norm::kLayer, .epsilon = config_.epsilon});
     streams.front() = {finish(tape, weights, pass, x, normed)};

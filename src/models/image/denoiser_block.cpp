@@ -80,7 +80,7 @@ void DenoiserBlock::forward(nn::Tape& tape, const BlockWeights& weights, const P
 nn::Var DenoiserBlock::Qkv::operator()(nn::Tape& tape, const BlockWeights& weights, const nn::Var& x) const {
   nn::Var qkv = nn::linear(tape, weights[linear], x);
   if (!weights[q_norm].weight) return qkv;
-  return nn::norm_heads(tape, qkv, thirds_of(qkv), weights[q_norm].weight, weights[k_norm].weight, epsilon);
+  return nn::norm_heads(tape, qkv, thirds_of(qkv), {weights[q_norm].weight, weights[k_norm].weight}, epsilon);
 }
 
 LinearId DenoiserBlock::add_aliased(std::vector<Module> projections,

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/log.h"
 #include "checkpoints/quantization_config.h"
 
 namespace temper {
@@ -16,8 +17,12 @@ namespace {
 const Family* multimodal_family(const JsonFields& fields) {
   const Json* type = fields.find("model_type");
   if (type == nullptr || fields.find("text_config") == nullptr) return nullptr;
+  // Mistral's wrapper has held more than one family.
+  const Json& text = fields.at("text_config");
+  const Json inner = text.is_object() ? text.value("model_type", Json()) : Json();
   const auto found = std::ranges::find_if(families(), [&](const Family& family) {
-    return !family.multimodal_type.empty() && *type == family.multimodal_type;
+    return !family.multimodal_type.empty() && *type == family.multimodal_type &&
+           (inner.is_null() || inner == family.model_type || inner == family.multimodal_type);
   });
   return found == families().end() ? nullptr : &*found;
 }
@@ -107,6 +112,21 @@ void ConfigReader::read_attention_bias() {
   config.qkv_bias = config.attention_out_bias = fields.flag(claim("attention_bias"), false);
 }
 
+void ConfigReader::read_experts(const char* used_key, const char* width_key) {
+  ExpertsConfig& experts = config.experts;
+  accept("num_experts");
+  const char* count_key =
+      fields.find(accept("num_local_experts")) != nullptr ? "num_local_experts" : "num_experts";
+  experts.count = fields.count(count_key, {}, ops::kMaxExperts);
+  if (experts.count < 2) fields.reject(count_key, "2 or more");
+  experts.used = fields.count(accept(used_key), {}, experts.count);
+  experts.width = fields.count(accept(width_key));
+  if (experts.width % kRowAlignment != 0)
+    fields.reject(width_key, fmt::format("a multiple of {}", kRowAlignment));
+  if (fields.flag("output_router_logits", false))
+    inform("{}: the routers are frozen, so no loss for the balance of the experts is added", fields.source());
+}
+
 std::vector<bool> ConfigReader::layer_list(const char* key, const Json& yes, const Json& no) {
   const int64_t layers = config.layers;
   const Json& list = *fields.find(claim(key));
@@ -137,9 +157,11 @@ void ConfigReader::read_late_windows() {
                fields.flag(claim("use_sliding_window"), false));
 }
 
-void check_head_size(int64_t size, const std::string& source) {
-  if (size < 2 || size % 2 != 0 || size > ops::kMaxHeadSize)
-    fail("{}: the head size is {}, but must be even and at most {}", source, size, ops::kMaxHeadSize);
+void check_head_size(int64_t size, const std::string& source, int64_t rotated_size) {
+  if (size < 2 || size % 2 != 0 || !ops::is_head_size(size, rotated_size)) {
+    fail("{}: the head size is {}, but must be even and at most {}, or a multiple of 16 up to {}", source,
+         size, ops::kMaxOddHeadSize, ops::kMaxHeadSize);
+  }
 }
 
 Json text_config_of(const Json& json, const std::string& source) {
@@ -159,7 +181,7 @@ DecoderConfig parse_decoder_config(const Json& json, const std::string& source) 
   const JsonFields fields(json, source);
   DecoderConfig config = read_text_model(text_config_of(json, source), source);
   check_quantization_config(fields);
-  check_head_size(config.head_size, source);
+  check_head_size(config.head_size, source, config.rotated_size());
   config.multimodal = multimodal_family(fields) != nullptr;
   return config;
 }

@@ -18,7 +18,7 @@ DecoderConfig parse_decoder_config(const Json& json, const std::string& source);
 Json text_config_of(const Json& json, const std::string& source);
 
 // An Error unless the attention kernels can take heads of this size.
-void check_head_size(int64_t size, const std::string& source);
+void check_head_size(int64_t size, const std::string& source, int64_t rotated_size = 0);
 
 // What Family::read is given: a config.json with the family's defaults, whose sizes are in `config` already.
 // Afterwards, a key that may change the mathematics is refused unless the family has claimed it, since
@@ -35,12 +35,20 @@ class ConfigReader {
     return key;
   }
 
+  // The same for a key that changes nothing, or whose meaning the family has put into `config` already.
+  const char* accept(const char* key) {
+    accepted_.emplace(key);
+    return claim(key);
+  }
+
   bool is_claimed(const std::string& key) const { return claimed_.contains(key); }
 
   // All of these claim their keys.
   double positive_or_zero(const char* key);
   void read_activation(const char* key);
   void read_attention_bias();
+  // The number of experts is under "num_experts" or "num_local_experts".
+  void read_experts(const char* used_key, const char* width_key);
   // For each layer, whether the list under `key` holds `yes` rather than `no`.
   std::vector<bool> layer_list(const char* key, const Json& yes, const Json& no);
   // "sliding_window", for the layers that "layer_types" names, or else `by_default` does.
@@ -60,7 +68,7 @@ class ConfigReader {
   bool has_head_norms = false;  // claims the keys that say so, which go by several names
 
  private:
-  std::set<std::string> claimed_;
+  std::set<std::string> claimed_, accepted_;
 };
 
 }  // namespace temper

@@ -4,6 +4,8 @@
 
 #include "base/error.h"
 #include "checkpoints/weights.h"
+#include "models/blocks/per_layer_inputs.h"
+#include "models/language/host_table.h"
 #include "nn/functional.h"
 #include "nn/linear.h"
 
@@ -37,6 +39,10 @@ Decoder::Tables::Tables(const WeightLoader& load, const DecoderConfig& config)
   } else {
     embedding.weight = on_device(stored);
   }
+  if (config.per_layer_width == 0) return;
+  const Module table = per_layer_table_of(config);
+  per_layer = load.backend.counting_only() ? HostTensor{.shape = table.shape()}
+                                           : load.weights.take(table.weight_name(), table.shape());
 }
 
 Decoder::Decoder(Backend& backend, const DecoderConfig& config, Weights& weights, const Placement& placement)
@@ -63,7 +69,8 @@ int64_t Decoder::mapped_bytes(bool in_files) const {
 void Decoder::add_adapter(Adapter adapter, bool trained) {
   adapter.multimodal = config_.multimodal;
   stack_.add_adapter(LoraSet(backend(), stack_.linears(), std::move(adapter), trained,
-                             {&tables_.embedding, &tables_.head}, config_.tied_embeddings));
+                             {&tables_.embedding, &tables_.head}, config_.tied_embeddings,
+                             projections_of(blocks_of(stack_.layers()))));
 }
 
 const LoraSet& Decoder::adapter() const {
@@ -71,50 +78,35 @@ const LoraSet& Decoder::adapter() const {
   return *stack_.adapter_in_use();
 }
 
-Tensor Decoder::embed_on_host(nn::Tape& tape, const std::vector<int32_t>& ids) const {
-  Tensor out = tape.activation(std::ssize(ids), config_.width);
-  if (backend().in_dry_run()) return out;
-  // Rows go with their spare columns, so that each piece is one copy.
-  constexpr int64_t kPieceRows = 1024;
-  Tensor whole = out;
-  whole.cols = out.stride;
-  const int64_t to_bytes = out.stride * size_of(out.type);
-  std::vector<float> row(config_.width);
-  std::vector<char> piece(std::min(kPieceRows, out.rows) * to_bytes);
-  for (int64_t first = 0; first < out.rows; first += kPieceRows) {
-    const int64_t count = std::min(kPieceRows, out.rows - first);
-    for (int64_t i = 0; i < count; ++i) {
-      decode_rows(tables_.host_embedding, ids[first + i], 1, row.data());
-      for (float& value : row) value *= config_.embedding_scale;
-      convert(DType::kF32, row.data(), out.type, &piece[i * to_bytes], config_.width);
-    }
-    backend().write(whole.slice_rows(first, count), out.type, piece.data());
-  }
-  return out;
-}
-
 DeviceBatch Decoder::upload(const TokenBatch& batch, int64_t capacity, const RowBounds& bounds) const {
   check_ids(batch.ids, config_.vocabulary);
   check_ids(batch.labels, config_.vocabulary);
   DeviceBatch uploaded = uploader_.upload(batch, capacity, bounds);
   nn::Tape tape = make_tape(capacity, false);
-  if (!tables_.embedding.in_use().working) uploaded.embedded = embed_on_host(tape, batch.ids);
+  if (!tables_.embedding.in_use().working)
+    uploaded.embedded = look_up_on_host(tape, tables_.host_embedding, batch.ids, embedding_scale());
+  if (config_.per_layer_width > 0) {
+    check_ids(batch.ids, config_.per_layer_vocabulary);
+    uploaded.per_layer = look_up_on_host(tape, tables_.per_layer, batch.ids);
+  }
   return uploaded;
 }
 
-Streams Decoder::embed(nn::Tape& tape, const Tensor& ids, Tensor embedded) const {
-  Streams streams(1);
+Streams Decoder::embed(nn::Tape& tape, const Tensor& ids, Tensor embedded, Tensor per_layer) const {
+  Streams streams(per_layer ? kPerLayerStream + 1 : 1);
   streams[0].branch = embedded ? nn::Var{std::move(embedded)}
-                               : nn::embed(tape, tables_.embedding.in_use(), ids, config_.embedding_scale);
+                               : nn::embed(tape, tables_.embedding.in_use(), ids, embedding_scale());
+  if (per_layer) streams[kPerLayerStream].branch = {std::move(per_layer)};
   return streams;
 }
 
 nn::Var Decoder::hidden_states(nn::Tape& tape, DeviceBatch batch, const Recomputation& recomputation) const {
-  Streams streams = embed(tape, batch.ids, std::exchange(batch.embedded, {}));
+  Streams streams =
+      embed(tape, batch.ids, std::exchange(batch.embedded, {}), std::exchange(batch.per_layer, {}));
   streams = stack_.forward(tape, std::make_shared<TokenPass>(batch.pass), std::move(streams), recomputation);
   const auto& [branch, trunk] = streams.front();
-  return nn::gather_rows(tape, nn::add_rms_norm(tape, branch, trunk, final_norm_, config_.norm_epsilon).out,
-                         batch.outputs);
+  return nn::gather_rows(
+      tape, nn::add_rms_norm(tape, branch, trunk, final_norm_, config_.stream_epsilon()).out, batch.outputs);
 }
 
 Tensor Decoder::next_logits(const DeviceBatch& batch, int64_t capacity, const SequenceCache& cache,
@@ -122,7 +114,10 @@ Tensor Decoder::next_logits(const DeviceBatch& batch, int64_t capacity, const Se
   nn::Tape tape = make_tape(capacity, false);
   const auto pass = std::make_shared<TokenPass>(batch.pass);
   pass->states = &cache.states();
-  Tensor x = stack_.forward(tape, pass, embed(tape, batch.ids, batch.embedded)).front().sum(tape).value;
+  Tensor x = stack_.forward(tape, pass, embed(tape, batch.ids, batch.embedded, batch.per_layer))
+                 .front()
+                 .sum(tape)
+                 .value;
   if (!batch.outputs) return {};
 
   if (x.rows > 1 || batch.outputs.cols > 1) x = nn::gather_rows(tape, {x}, batch.outputs).value;
@@ -132,7 +127,7 @@ Tensor Decoder::next_logits(const DeviceBatch& batch, int64_t capacity, const Se
   layout.decode_ahead = false;  // the head is too large for that
   nn::Tape last(backend(), layout, false);
   nn::project(last, to_logits, x,
-              {.norm_weight = final_norm_, .epsilon = config_.norm_epsilon, .out = place});
+              {.norm_weight = final_norm_, .epsilon = config_.stream_epsilon(), .out = place});
   if (config_.logit_cap > 0) tape.run(ops::ScaleBiasCap{.x = place, .soft_cap = config_.logit_cap});
   return place;
 }

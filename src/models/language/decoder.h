@@ -57,13 +57,14 @@ class Decoder {
     Tables(const WeightLoader& load, const DecoderConfig& config);
 
     HostTensor host_embedding;  // in place of the embedding's weight, if that stays on the host
+    HostTensor per_layer;  // always there, since it is larger than the layers and each token reads one row
     nn::Table embedding, head;
   };
 
   Decoder(const WeightLoader& load, const DecoderConfig& config);
 
-  Tensor embed_on_host(nn::Tape& tape, const std::vector<int32_t>& ids) const;
-  Streams embed(nn::Tape& tape, const Tensor& ids, Tensor embedded) const;
+  float embedding_scale() const { return config_.embedding_scale / config_.residual_scale; }
+  Streams embed(nn::Tape& tape, const Tensor& ids, Tensor embedded, Tensor per_layer) const;
 
   DecoderConfig config_;
   Tables tables_;

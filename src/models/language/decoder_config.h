@@ -15,6 +15,16 @@ namespace temper {
 // Attention and a gated MLP, as in Llama.
 Layer llama_layer(const DecoderConfig& config, int64_t index);
 
+struct ExpertsConfig {
+  int64_t count = 0;  // 0 for a dense model
+  int64_t used = 0;   // by each token
+  int64_t width = 0;
+  int64_t shared_width = 0;  // of an expert that every token takes, or 0
+  bool renormalize = true;   // as in ops::Route
+
+  bool operator==(const ExpertsConfig&) const = default;
+};
+
 struct DecoderConfig {
   int64_t vocabulary = 0;
   int64_t width = 0;
@@ -48,12 +58,26 @@ struct DecoderConfig {
   std::vector<bool> windowed;             // for each layer, or empty for none
   std::vector<bool> unrotated;            // layers without RoPE, in the same form
   std::optional<RopeConfig> window_rope;  // for windowed layers, if theirs differs
-  bool multimodal = false;                // the decoder is the language part of a checkpoint that also sees
-  int64_t stored_vocabulary = 0;          // the base's own, where `vocabulary` is an adapter's; else 0
+  std::optional<QueryGrowth> query_growth;
+  std::vector<bool> recurrent;  // layers that have something else in the place of attention
+  ExpertsConfig experts;
+  float residual_scale = 1;  // of each branch
+  float logit_divisor = 1;
+  int64_t per_layer_width = 0;       // of each layer's own input, if there are such
+  int64_t per_layer_vocabulary = 0;  // the rows of their table
+  bool in_gguf_order = false;        // see GgufLayout::in_use
+  bool multimodal = false;           // the decoder is the language part of a checkpoint that also sees
+  int64_t stored_vocabulary = 0;     // the base's own, where `vocabulary` is an adapter's; else 0
 
   int64_t rotated_size() const { return head_size - unrotated_size; }
   double score_divisor() const { return query_scalar > 0 ? query_scalar : static_cast<double>(head_size); }
   bool is_windowed(int64_t layer) const { return !windowed.empty() && windowed[layer]; }
+  bool is_recurrent(int64_t layer) const { return !recurrent.empty() && recurrent[layer]; }
+  // A whole number or a flag among family_settings.
+  int64_t setting(const char* key) const;
+  // The residual stream is held divided by residual_scale, which spares scaling the branches. The norms that
+  // read it then take this epsilon.
+  float stream_epsilon() const { return norm_epsilon / (residual_scale * residual_scale); }
   bool is_rotated(int64_t layer) const { return unrotated.empty() || !unrotated[layer]; }
 };
 
@@ -62,7 +86,9 @@ bool compute_alike(const DecoderConfig& a, const DecoderConfig& b);
 
 std::vector<Layer> layers_of(const DecoderConfig& config);
 Module final_norm_of(const DecoderConfig& config);
-// The embeddings, each layer's modules, the last norm and, unless it is tied, the head.
+Module per_layer_table_of(const DecoderConfig& config);
+// The embeddings, any table of per-layer inputs, each layer's modules, the last norm and, unless it is tied,
+// the head.
 std::vector<Module> all_modules(const DecoderConfig& config);
 
 }  // namespace temper

@@ -23,34 +23,71 @@ DenseLayer::DenseLayer(const DecoderConfig& config, int64_t index) : config_(con
       .heads = config.heads,
       .kv_heads = config.kv_heads,
       .head_size = config.head_size,
-      .epsilon = config.norm_epsilon,
+      .epsilon = config.stream_epsilon(),
       .scale = 1 / std::sqrt(static_cast<float>(config.score_divisor())),
       .soft_cap = config.attention_cap,
       .window = windowed ? config.window : 0};
   if (config.is_rotated(index))
     attention.rotation = {windowed ? config.window_rope.value_or(config.rope) : config.rope,
-                          config.rotated_size()};
+                          config.rotated_size(), config.query_growth};
   if (config.family.gguf.adjacent_rope)
     attention.qkv[0].gguf.adjacent_head_size = attention.qkv[1].gguf.adjacent_head_size = config.head_size;
   attention.qkv[0].gguf.factor = gguf_query_factor(config);
 
-  mlp = {.norm = norm("post_attention_layernorm", "ffn_norm", width),
-         .gate_up = {projection("mlp.gate_proj", "ffn_gate", config.mlp_width, width, config.mlp_bias),
-                     projection("mlp.up_proj", "ffn_up", config.mlp_width, width, config.mlp_bias)},
-         .down = projection("mlp.down_proj", "ffn_down", width, config.mlp_width, config.mlp_bias, kMlp),
-         .activation = config.activation,
-         .epsilon = config.norm_epsilon};
+  mlp = mlp_at("mlp.", config.mlp_width);
 }
 
-Module DenseLayer::norm(const char* name, const char* gguf_name, int64_t size) const {
+GatedMlpOptions DenseLayer::mlp_at(const std::string& path, int64_t width,
+                                   const std::string& gguf_ending) const {
+  const bool bias = config_.mlp_bias;
+  return {.norm = norm("post_attention_layernorm", "ffn_norm", config_.width),
+          .gate_up = {projection(path + "gate_proj", "ffn_gate" + gguf_ending, width, config_.width, bias),
+                      projection(path + "up_proj", "ffn_up" + gguf_ending, width, config_.width, bias)},
+          .down = projection(path + "down_proj", "ffn_down" + gguf_ending, config_.width, width, bias,
+                             GgufLayout::Output::kMlp),
+          .activation = config_.activation,
+          .epsilon = config_.stream_epsilon()};
+}
+
+ExpertsOptions DenseLayer::experts_at(const std::string& path, const char* router) const {
+  const auto [count, used, width, shared_width, renormalize] = config_.experts;
+  const bool bias = config_.mlp_bias;
+  ExpertsOptions options{.norm = mlp.norm,
+                         .router = projection(path + router, "ffn_gate_inp", count, config_.width, bias),
+                         .gate_up = projection(path + "experts.gate_up_proj", "ffn_gate_up_exps", 2 * width,
+                                               config_.width, bias),
+                         .down = projection(path + "experts.down_proj", "ffn_down_exps", config_.width, width,
+                                            bias, GgufLayout::Output::kMlp),
+                         .used = used,
+                         .renormalize = renormalize,
+                         .activation = config_.activation,
+                         .epsilon = config_.stream_epsilon()};
+  options.router.kind = ModuleKind::kAuxiliary;
+  options.router.is_parameter = true;
+  for (Module* each : {&options.gate_up, &options.down}) {
+    each->kind = ModuleKind::kExperts;
+    each->is_bare = each->is_parameter = true;
+    each->experts = count;
+  }
+  return options;
+}
+
+Module DenseLayer::norm(const std::string& name, const std::string& gguf_name, int64_t size) const {
   return {.name = fmt::format("model.layers.{}.{}", index_, name),
           .gguf_name = fmt::format("blk.{}.{}", index_, gguf_name),
           .out = size,
           .offset = config_.norm_offset};
 }
 
-Module DenseLayer::projection(const char* name, const char* gguf_name, int64_t out, int64_t in, bool bias,
-                              GgufLayout::Output output) const {
+Module DenseLayer::parameter(const char* name, const char* gguf_name, int64_t size) const {
+  Module module = norm(name, gguf_name, size);
+  module.offset = 0;
+  module.is_bare = true;
+  return module;
+}
+
+Module DenseLayer::projection(const std::string& name, const std::string& gguf_name, int64_t out, int64_t in,
+                              bool bias, GgufLayout::Output output) const {
   const Module named = norm(name, gguf_name, out);
   return {named.name,
           named.gguf_name,

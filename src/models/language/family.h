@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/json_fwd.h"
+#include "checkpoints/module.h"
 
 namespace temper {
 
@@ -29,17 +30,28 @@ struct GgufArchitecture {
   SoftCap logit_cap = SoftCap::kNever;
   // With this many layers, scores are scaled as if heads were of the width over the heads.
   int64_t layers_of_wide_scale = 0;
+  bool own_scale = false;      // or else they are scaled as the model has it, by a key or by the code
+  bool fused_experts = false;  // gate and up are one tensor
+  std::string_view final_norm = "output_norm";
+  // Of the keys that make another kind of model than a dense decoder, those that this one has.
+  std::vector<std::string_view> own_keys;
 
   bool partial_rope = false;
   bool long_rope = false;  // which is also whether RoPE's divisors are read from tensors
   bool llama3_rope = false;
+  bool any_yarn = false;         // llama.cpp runs the model although it always rounds the ends of YaRN's ramp
   int64_t unrotated_period = 0;  // the last of every so many layers has no RoPE
   bool windows = false;          // in all layers but the last of each period
   bool window_theta = false;     // the windowed layers' RoPE has a theta of its own, and no scaling
 
+  bool window_list = false;      // or in any layers, which `write` lists
+  bool per_layer_sizes = false;  // the numbers of KV heads and the MLPs' widths may be lists
+
   // All optional. The keys beyond those that every architecture has, in and out.
   void (*read)(GgufConfigReader&) = nullptr;
   void (*write)(const DecoderConfig&, GgufKeys&) = nullptr;
+  // What else llama.cpp would compute otherwise, as a phrase, or nothing.
+  std::string_view (*obstacle)(const DecoderConfig&) = nullptr;
   // Changes a config.json to have a window in every layer, which llama.cpp ignores. False if it cannot.
   bool (*take_window)(Json& config, int64_t window) = nullptr;
   // Whether llama-quantize takes the model for one of the 70Bs, whose values get a fifth bit.
@@ -62,6 +74,10 @@ struct Family {
   // For checkpoints that also see: their model_type, and the prefixes of the tensors that are left out.
   std::string_view multimodal_type;
   std::vector<std::string_view> vision_prefixes;
+
+  std::string_view final_norm = kFinalNormModule;
+  // Optional. Whether a tensor that checkpoints or GGUF files hold plays no part in the model.
+  bool (*is_unused)(const DecoderConfig&, std::string_view name) = nullptr;
 };
 
 std::span<const Family> families();

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "checkpoints/module_weights.h"
 #include "models/lora_set.h"
 
 namespace temper {
@@ -30,7 +31,7 @@ TensorMap language_part(TensorMap tensors, const Family& family, const Path& sou
       fail("{}: the tensor {:?} is there under two names", source, name);
   }
   if (left_out > 0)
-    inform("{}: only the language model is used; the vision tower's {} tensors are left out", source,
+    inform("{}: only the language model is used; the {} tensors for other media are left out", source,
            left_out);
   return kept;
 }
@@ -57,13 +58,18 @@ ModelSpec stored_spec(DecoderConfig config, TensorMap tensors, const Path& sourc
       warn("the configuration ties the head to the embeddings, but lm_head.weight differs; using it");
     }
   }
-  return {config, stored_weights(std::move(tensors), source), std::nullopt, true};
+  if (const auto is_unused = config.family.is_unused)
+    std::erase_if(tensors, [&](const auto& entry) { return is_unused(config, entry.first); });
+  const std::vector<Module> modules = all_modules(config);
+  const bool are_mapped = !has_repacked_weights(tensors) && !has_copied_experts(tensors, modules);
+  return {config, checkpoint_weights(std::move(tensors), modules, source), std::nullopt, are_mapped};
 }
 
 std::optional<DType> stored_quantization(const ModelSpec& model) {
   for (const Module& module : all_modules(model.config)) {
-    if (module.kind != ModuleKind::kProjection) continue;
-    if (const DType type = model.weights->type_of(module.name + ".weight"); is_quantized(type)) return type;
+    if (!module.is_quantizable()) continue;
+    const DType type = model.weights->type_of(stored_parts(*model.weights, module).front().weight_name());
+    if (is_quantized(type)) return type;
   }
   return std::nullopt;
 }

@@ -29,9 +29,11 @@ struct ScalingReader {
       read_llama3(rope);
     } else if (type == "linear") {
       rope.linear_factor = fields.positive("factor");
+    } else if (type == "proportional") {
+      read_proportional(rope);
     } else if (type != "default") {
-      fail("{}: unknown RoPE type {}: Temper has default, linear, llama3, yarn and longrope", top.source(),
-           to_text(type));
+      fail("{}: unknown RoPE type {}: Temper has default, linear, llama3, yarn, longrope and proportional",
+           top.source(), to_text(type));
     } else if (fields.positive("factor", 1) != 1) {
       fields.reject("rope_type", "the kind of scaling that \"factor\" is for");
     }
@@ -46,6 +48,14 @@ struct ScalingReader {
   double factor() const {
     return fields.positive("factor",
                            static_cast<double>(config.context) / static_cast<double>(original_context()));
+  }
+
+  // The first pairs turn as they would with the whole head rotated, and the others stay.
+  void read_proportional(RopeConfig& rope) const {
+    const double share = fields.number("partial_rotary_factor", 0, 1).value_or(1);
+    rope.linear_factor = fields.positive("factor", 1);
+    rope.divisors.assign(static_cast<size_t>(share * static_cast<double>(config.head_size)) / 2, 1);
+    rope.divisors.resize(config.head_size / 2, kUnturnedDivisor);
   }
 
   void read_llama3(RopeConfig& rope) const {
@@ -88,6 +98,7 @@ struct ScalingReader {
 
 void read_rotated_size(const JsonFields& top, const JsonFields& fields, bool partial, DecoderConfig& config) {
   constexpr const char* kKey = "partial_rotary_factor";
+  if (fields.text("rope_type", "") == "proportional") return;
   if (!partial) return fields.require(kKey, 1);
   const double share = fields.positive(kKey, top.positive(kKey, 1));
   const auto rotated = static_cast<int64_t>(static_cast<double>(config.head_size) * std::min(share, 1.0));

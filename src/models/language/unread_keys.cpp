@@ -102,7 +102,8 @@ void ConfigReader::settle_claims(const Json& given) {
          family.architecture);
   for (const std::string& key : claimed_) {
     const Json* value = fields.find(key.c_str());
-    if (value != nullptr && !is_common_key(key)) config.family_settings[key] = to_text(*value);
+    if (value != nullptr && !is_common_key(key) && !accepted_.contains(key))
+      config.family_settings[key] = to_text(*value);
   }
 }
 

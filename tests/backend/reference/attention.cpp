@@ -30,12 +30,12 @@ void for_each_query(const ops::Attention& op, Visit visit) {
   }
 }
 
-}  // namespace
-
-void run_op(const ops::Attention& op) {
+// The sinks are optional.
+void attend(const ops::Attention& op, const Tensor& sinks) {
   Sums out(op.out);
   for_each_query(op, [&](const Query& query) {
-    const double normaliser = log_sum_exp(query.scores);
+    const double normaliser =
+        log_sum_exp({log_sum_exp(query.scores), get_or(sinks, 0, query.head, -INFINITY)});
     set(op.log_sum_exp, query.head, query.row, normaliser);
     for (int64_t j = 0; j < std::ssize(query.scores); ++j) {
       const double p = rounded(op.q.type, std::exp(query.scores[j] - normaliser));
@@ -45,6 +45,20 @@ void run_op(const ops::Attention& op) {
     }
   });
   out.store();
+}
+
+}  // namespace
+
+void run_op(const ops::Attention& op) { attend(op, {}); }
+
+void run_op(const ops::AddSinks& op) {
+  assign(op.out, [&](int64_t row, int64_t col) {
+    const int64_t head = col / op.head_size();
+    return get(op.out, row, col) * sigmoid(get(op.log_sum_exp, head, row) - get(op.sinks, 0, head));
+  });
+  assign(op.log_sum_exp, [&](int64_t head, int64_t row) {
+    return log_sum_exp({get(op.log_sum_exp, head, row), get(op.sinks, 0, head)});
+  });
 }
 
 void run_op(const ops::AttentionBackward& op) {
@@ -74,7 +88,7 @@ void run_op(const ops::AttentionBackward& op) {
 
 // The reference's Attention takes ranges in any order.
 void run_op(const ops::CachedAttention& op) {
-  run_op(ops::Attention{.q = op.q,
+  attend(ops::Attention{.q = op.q,
                         .k = op.keys,
                         .v = op.values,
                         .key_begin = op.key_begin,
@@ -83,7 +97,8 @@ void run_op(const ops::CachedAttention& op) {
                         .log_sum_exp = temporary(DType::kF32, op.heads(), op.q.rows),
                         .head_size = op.head_size,
                         .scale = op.scale,
-                        .soft_cap = op.soft_cap});
+                        .soft_cap = op.soft_cap},
+         op.sinks);
 }
 
 }  // namespace temper::reference

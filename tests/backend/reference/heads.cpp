@@ -36,13 +36,22 @@ void run_op(const ops::Rope& op) {
 void run_op(const ops::StoreKeys& op) {
   const Tensor k = temporary(op.k.type, op.k.rows, op.k.cols);
   run_op(ops::Copy{op.k, k});
-  for (const auto& [x, norm] : {std::pair{op.q, op.q_norm}, {k, op.k_norm}}) {
+  for (const auto& [x, norm, table] :
+       {std::tuple{op.q, op.q_norm, op.q_table ? op.q_table : op.table}, {k, op.k_norm, op.table}}) {
     if (norm) run_op(ops::HeadNorm{x, norm, x, op.epsilon});
-    if (op.table) run_op(ops::Rope{x, op.table, op.positions, op.head_size});
+    if (table) run_op(ops::Rope{x, table, op.positions, op.head_size});
   }
   for (int64_t r = 0; r < k.rows; ++r) {
     run_op(ops::Copy{k.slice_rows(r, 1), op.keys.slice_rows(integer(op.slots, r), 1)});
     run_op(ops::Copy{op.v.slice_rows(r, 1), op.values.slice_rows(integer(op.slots, r), 1)});
+  }
+}
+
+void run_op(const ops::SplitHeads& op) {
+  for (int64_t head = 0; head < op.joined.cols / op.head_size; ++head) {
+    const Tensor joined = op.joined.slice_cols(head * op.head_size, op.head_size);
+    const Tensor apart = (head % 2 == 0 ? op.even : op.odd).slice_cols(head / 2 * op.head_size, op.head_size);
+    run_op(op.inverse ? ops::Copy{apart, joined} : ops::Copy{joined, apart});
   }
 }
 

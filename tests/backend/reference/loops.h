@@ -93,9 +93,11 @@ inline double capped(double z, double cap) { return cap > 0 ? cap * std::tanh(z 
 // From the capped value.
 inline double cap_slope(double value, double cap) { return cap > 0 ? 1 - value * value / (cap * cap) : 1; }
 
+inline double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
 // An activation is its argument times this.
 inline double gate_factor(ops::Activation activation, double x) {
-  if (activation == ops::Activation::kSilu) return 1 / (1 + std::exp(-x));
+  if (activation == ops::Activation::kSilu) return sigmoid(x);
   if (activation == ops::Activation::kGelu) return std::erfc(-x / std::numbers::sqrt2) / 2;
   return 1 / (1 + std::exp(-std::sqrt(8 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
 }
@@ -108,6 +110,23 @@ inline double slope(ops::Activation activation, double x) {
   const double inner =
       activation == ops::Activation::kSilu ? 1 : std::sqrt(8 / std::numbers::pi) * (1 + 3 * 0.044715 * x * x);
   return factor * (1 + x * gate_factor(activation, -x) * inner);
+}
+
+// SwiGlu's result, and its derivatives.
+struct Gated {
+  double value, by_gate, by_up;
+};
+
+inline Gated gated(ops::Activation activation, double gate, double up) {
+  if (activation == ops::Activation::kSigmoid)
+    return {sigmoid(gate) * up, sigmoid(gate) * sigmoid(-gate) * up, sigmoid(gate)};
+  if (activation != ops::Activation::kClampedSilu) {
+    const double activated = gate * gate_factor(activation, gate);
+    return {activated * up, slope(activation, gate) * up, activated};
+  }
+  const double g = std::min(gate, 7.0), u = std::clamp(up, -7.0, 7.0), activated = g * sigmoid(1.702 * g);
+  return {activated * (u + 1), g == gate ? slope(ops::Activation::kSilu, 1.702 * g) * (u + 1) : 0,
+          u == up ? activated : 0};
 }
 
 }  // namespace temper::reference

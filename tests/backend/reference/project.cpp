@@ -23,7 +23,7 @@ void run_op(const ops::Project& op) {
     t_col += b.cols;
   }
   assign(op.out, [&](int64_t r, int64_t c) {
-    if (op.gate) return y[r][c] * gate_factor(*op.gate, y[r][c]) * y[r][op.out.cols + c];
+    if (op.gate) return gated(*op.gate, y[r][c], y[r][op.out.cols + c]).value;
     return y[r][c] + (op.addend ? get(op.addend, r, c) : 0);
   });
 }

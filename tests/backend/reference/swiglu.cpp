@@ -5,8 +5,7 @@ namespace {
 
 template <class Op>
 double swiglu(const Op& op, int64_t r, int64_t c) {
-  const double gate = get(op.gate, r, c);
-  return rounded(op.gate.type, gate * gate_factor(op.activation, gate) * get(op.up, r, c));
+  return rounded(op.gate.type, gated(op.activation, get(op.gate, r, c), get(op.up, r, c)).value);
 }
 
 }  // namespace
@@ -22,10 +21,11 @@ void run_op(const ops::SwiGlu& op) {
 void run_op(const ops::SwiGluBackward& op) {
   Sums out(op.gate);
   assign(op.grad_gate, [&](int64_t r, int64_t c) {
-    const double gate = get(op.gate, r, c), up = get(op.up, r, c), grad = get(op.grad_out, r, c);
+    const Gated at = gated(op.activation, get(op.gate, r, c), get(op.up, r, c));
+    const double grad = get(op.grad_out, r, c);
     out(r, c) = swiglu(op, r, c);
-    set(op.grad_up, r, c, grad * gate * gate_factor(op.activation, gate));
-    return grad * up * slope(op.activation, gate);
+    set(op.grad_up, r, c, grad * at.by_up);
+    return grad * at.by_gate;
   });
   const ops::LoraInputGradient& lora = op.out_lora;
   assign(lora.grad_a, [&](int64_t j, int64_t c) {

@@ -3,7 +3,7 @@
 // Functions of one value that several kernels share: the MLP's activations and the soft cap. Metal has no
 // erf, and its tanh overflows, so all are made of power_of_two and reciprocal.
 
-enum { kSilu = 0, kGelu = 1, kGeluTanh = 2 };  // as ops::Activation
+enum { kSilu = 0, kGelu = 1, kGeluTanh = 2, kSigmoid = 3, kClampedSilu = 4 };  // as ops::Activation
 
 struct Activated {
   float value;
@@ -40,11 +40,29 @@ template <int kKind>
 FUNCTION Activated activated(float g) {
   if (kKind == kSilu) return times_sigmoid(g, g, 1.0F);
   if (kKind == kGelu) return exact_gelu(g);
+  if (kKind == kSigmoid) {
+    const float odds = power_of_two(-maximum(g * LOG2_E, -124.0F));
+    const float s = reciprocal(1.0F + odds);
+    return {s, s, s * odds};
+  }
+  if (kKind == kClampedSilu) {
+    const float capped = g > 7.0F ? 7.0F : g;
+    const Activated below = times_sigmoid(capped, 1.702F * capped, 1.702F);
+    return {below.value, g > 7.0F ? 0.0F : below.slope, below.slope_factor};
+  }
   // (1 + tanh(y)) / 2 is sigmoid(2y), and 2y = sqrt(8 / pi) * (g + 0.044715 g^3). Beyond 16 the sigmoid is
   // flat.
   const float square = -maximum(-g * g, -256.0F);
   return times_sigmoid(g, g * (1.5957691216F + 0.0713548163F * square),
                        1.5957691216F + 0.2140644488F * square);
+}
+
+FUNCTION bool is_clamped(int kind, float up) { return kind == kClampedSilu && magnitude(up) > 7.0F; }
+
+// What a gate's activation multiplies.
+FUNCTION float gated_factor(int kind, float up) {
+  if (kind != kClampedSilu) return up;
+  return (is_clamped(kind, up) ? (up < 0.0F ? -7.0F : 7.0F) : up) + 1.0F;
 }
 
 // ops::SwiGlu's result and its two gradients.
@@ -60,9 +78,10 @@ FUNCTION GatedVecs gated(Chunk gate, Chunk up, Chunk grad_out) {
   GatedVecs vecs;
   UNROLL for (int i = 0; i < 8; ++i) {
     const Activated a = activated<kKind>(g.value[i]);
-    vecs.out.value[i] = u.value[i] * a.value;
-    vecs.grad_gate.value[i] = d.value[i] * u.value[i] * a.slope * a.slope_factor;
-    vecs.grad_up.value[i] = d.value[i] * a.value;
+    const float factor = gated_factor(kKind, u.value[i]);
+    vecs.out.value[i] = factor * a.value;
+    vecs.grad_gate.value[i] = d.value[i] * factor * a.slope * a.slope_factor;
+    vecs.grad_up.value[i] = is_clamped(kKind, u.value[i]) ? 0.0F : d.value[i] * a.value;
   }
   return vecs;
 }

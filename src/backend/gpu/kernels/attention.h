@@ -12,11 +12,11 @@
 // Scores are computed twice in the backward pass so that no two groups add to the same gradient. Where a head
 // would fill the registers, a group sums only OUT_TILES of its 16-column tiles, and holds only HELD_TILES of
 // each of its OWNED matrices. It spills the next SPILLED_TILES in group memory, and reads any others again in
-// each step.
+// each step. Where the two streamed matrices do not both fit in group memory, they take turns in one buffer.
 //
 // After by_head, group_x is the block of owned rows, group_y the head, group_z the part of the head's
 // columns.
-// Constants, such as: OWNED=2 HELD_TILES=3 SPILLED_TILES=2 STAGES=2
+// Constants, such as: OWNED=2 HELD_TILES=3 SPILLED_TILES=2 STAGES=2 BUFFERS=2
 
 struct AttentionPassParams {
   long q_stride, k_stride, v_stride, out_stride;
@@ -37,11 +37,13 @@ enum {
   kSpilledStride = 16 * SPILLED_TILES + kPad,
   kEven = HEAD_SIZE % 2 == 0,
   kAligned = HEAD_SIZE % 8 == 0,
+  kFirst = 0,  // the streamed matrices' buffers
+  kSecond = BUFFERS - 1,
 };
+static_assert(BUFFERS == 2 || STAGES == 1, "a buffer that is shared has one stage");
 
 struct alignas(16) Shared {
-  bf16 first[STAGES][STEP * kStride];
-  bf16 second[STAGES][STEP * kStride];
+  bf16 streamed[BUFFERS][STAGES][STEP * kStride];
   float log_sum_exp[STAGES][STEP];  // of streamed queries
   float delta[STAGES][STEP];
   bf16 spilled[OWNED][SPILLED_TILES > 0 ? kOwnRows* kSpilledStride : 8];
@@ -138,8 +140,9 @@ FUNCTION Spans spans_of(Thread t, Params p, DEVICE const int* key_begin, DEVICE 
   return spans;
 }
 
-FUNCTION bool meets_step(Span span, int first_row) {
-  return first_row < span.end && first_row + STEP > span.begin;
+// With one buffer, every wave must come to the barriers within a step.
+FUNCTION bool may_skip_step(bool has_rows, Span span, int first_row) {
+  return BUFFERS == 2 && (!has_rows || first_row >= span.end || first_row + STEP <= span.begin);
 }
 
 // Later queries see more keys, so their groups start first and the short ones fill the tail.
@@ -162,17 +165,22 @@ FUNCTION void copy_floats(Thread t, GROUP float* to, DEVICE const float* from, i
 }
 
 template <bool kOwnKeys>
+FUNCTION void fetch_rows(Thread t, GROUP bf16* to, LOCAL const Stream& from, Head matrix, int step) {
+  const int head = kOwnKeys ? step / from.steps : 0;
+  const int row = (step - head * from.steps) * STEP;
+  copy_block<STEP, 16 * kHeadTiles, kAligned != 0>(t, to,
+                                                   matrix.data + row * matrix.stride + head * HEAD_SIZE,
+                                                   matrix.stride, from.first.rows - row, HEAD_SIZE);
+}
+
+template <bool kOwnKeys>
 FUNCTION void fetch(Thread t, GROUP Shared& shared, LOCAL const Stream& from, int step) {
   const int stage = step % STAGES;
   const int head = kOwnKeys ? step / from.steps : 0;
   const int row = (step - head * from.steps) * STEP;
   const int rows = from.first.rows - row;
-  copy_block<STEP, 16 * kHeadTiles, kAligned != 0>(
-      t, shared.first[stage], from.first.data + row * from.first.stride + head * HEAD_SIZE, from.first.stride,
-      rows, HEAD_SIZE);
-  copy_block<STEP, 16 * kHeadTiles, kAligned != 0>(
-      t, shared.second[stage], from.second.data + row * from.second.stride + head * HEAD_SIZE,
-      from.second.stride, rows, HEAD_SIZE);
+  fetch_rows<kOwnKeys>(t, shared.streamed[kFirst][stage], from, from.first, step);
+  if (BUFFERS == 2) fetch_rows<kOwnKeys>(t, shared.streamed[kSecond][stage], from, from.second, step);
   if (kOwnKeys) {
     copy_floats(t, shared.log_sum_exp[stage], from.log_sum_exp + head * from.statistics_stride + row, rows);
     copy_floats(t, shared.delta[stage], from.delta + head * from.statistics_stride + row, rows);
@@ -188,6 +196,17 @@ FUNCTION void advance(Thread t, GROUP Shared& shared, LOCAL const Stream& from, 
   wait_for_copies<0>();
   barrier();
   if (STAGES == 2 && step + 1 < from.steps * from.heads) fetch<kOwnKeys>(t, shared, from, step + 1);
+}
+
+// With one buffer, puts the step's rows of `matrix` in it.
+template <bool kOwnKeys>
+FUNCTION void take_turn(Thread t, GROUP Shared& shared, LOCAL const Stream& from, Head matrix, int step) {
+  if (BUFFERS == 2) return;
+  barrier();
+  fetch_rows<kOwnKeys>(t, shared.streamed[0][0], from, matrix, step);
+  commit_copies();
+  wait_for_copies<0>();
+  barrier();
 }
 
 FUNCTION Stream stream_of_keys(Thread t, Params p, DEVICE const bf16* k, DEVICE const bf16* v, Span span) {
@@ -289,12 +308,13 @@ FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const b
   NO_UNROLL for (int step = 0; step < keys.steps; ++step) {
     advance<false>(t, shared, keys, step);
     const int first_key = keys.begin + step * STEP;
-    if (row >= p.queries || !meets_step(spans.of_wave, first_key)) continue;
+    if (may_skip_step(row < p.queries, spans.of_wave, first_key)) continue;
     Scores scores;
-    dot_rows(scores, queries, shared.first[step % STAGES], t.lane);
+    dot_rows(scores, queries, shared.streamed[kFirst][step % STAGES], t.lane);
     scale_and_mask(scores, p, spans, first_key, t.lane);
     update_softmax(scores, highest, total, sums);
-    add_weighted_rows(t, sums, scores, shared.second[step % STAGES]);
+    take_turn<false>(t, shared, keys, keys.second, step);
+    add_weighted_rows(t, sums, scores, shared.streamed[kSecond][step % STAGES]);
   }
 
   PerRow inverse;

@@ -51,11 +51,12 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
   NO_UNROLL for (int step = 0; step < keys.steps; ++step) {
     advance<false>(t, shared, keys, step);
     const int first_key = keys.begin + step * STEP;
-    if (row >= p.queries || !meets_step(spans.of_wave, first_key)) continue;
+    if (may_skip_step(row < p.queries, spans.of_wave, first_key)) continue;
     Scores scores;
     Scores grad_scores;
-    dot_rows(scores, queries, shared.first[step % STAGES], t.lane);
-    dot_rows(grad_scores, grads, shared.second[step % STAGES], t.lane);
+    dot_rows(scores, queries, shared.streamed[kFirst][step % STAGES], t.lane);
+    take_turn<false>(t, shared, keys, keys.second, step);
+    dot_rows(grad_scores, grads, shared.streamed[kSecond][step % STAGES], t.lane);
     scale_and_mask(scores, p, spans, first_key, t.lane);
     UNROLL for (int j = 0; j < kStepTiles; ++j) {
       UNROLL for (int e = 0; e < kTileValues; ++e) {
@@ -64,7 +65,8 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
         grad_scores.tile[j].value[e] = weight * (grad_scores.tile[j].value[e] - deltas.of[slot_of(e)]);
       }
     }
-    add_weighted_rows(t, sums, grad_scores, shared.first[step % STAGES]);
+    take_turn<false>(t, shared, keys, keys.first, step);
+    add_weighted_rows(t, sums, grad_scores, shared.streamed[kFirst][step % STAGES]);
   }
   store_sums(t, grad_q, p.grad_q_stride, row, p.queries, sums, per_row(p.scale));
 }
@@ -102,11 +104,12 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
     advance<true>(t, shared, queries, step);
     const int stage = step % STAGES;
     const int first_query = begin + step % queries.steps * STEP;
-    if (!meets_step(spans.of_wave, first_query)) continue;
+    if (may_skip_step(true, spans.of_wave, first_query)) continue;
     Scores scores;
     Scores grad_scores;
-    dot_rows(scores, keys, shared.first[stage], t.lane);
-    dot_rows(grad_scores, values, shared.second[stage], t.lane);
+    dot_rows(scores, keys, shared.streamed[kFirst][stage], t.lane);
+    take_turn<true>(t, shared, queries, queries.second, step);
+    dot_rows(grad_scores, values, shared.streamed[kSecond][stage], t.lane);
     scale_and_mask(scores, p, spans, first_query, t.lane);
     UNROLL for (int j = 0; j < kStepTiles; ++j) {
       UNROLL for (int e = 0; e < kTileValues; ++e) {
@@ -118,8 +121,9 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
             through_cap(p, weight, exponent) * (grad_scores.tile[j].value[e] - shared.delta[stage][query]);
       }
     }
-    add_weighted_rows(t, value_sums, scores, shared.second[stage]);
-    add_weighted_rows(t, key_sums, grad_scores, shared.first[stage]);
+    add_weighted_rows(t, value_sums, scores, shared.streamed[kSecond][stage]);
+    take_turn<true>(t, shared, queries, queries.first, step);
+    add_weighted_rows(t, key_sums, grad_scores, shared.streamed[kFirst][stage]);
   }
   store_sums(t, grad_k, p.grad_k_stride, row, p.keys, key_sums, per_row(p.scale));
   store_sums(t, grad_v, p.grad_v_stride, row, p.keys, value_sums, per_row(1.0F));

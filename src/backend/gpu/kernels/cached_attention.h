@@ -4,11 +4,12 @@
 // values are read once. A group takes one such tile (group_x) of one query (group_y) over one split of its
 // keys (group_z), STEP keys at a time. The first waves find the scores of 16 keys each, and then every wave
 // sums OUT_TILES of the values' 16-column tiles. The next keys arrive while the values are summed, and the
-// next values while the scores are found.
+// next values while the scores are found. Where group memory has room for only one of the three matrices,
+// keys and values take turns in it, and the queries are read again in each step.
 //
 // A query that needs only one split is finished here. For the others, merge_splits.h weighs what each split
 // leaves in the partials, as SplitParams lays them out.
-// Constants, such as: USED_ROWS=8
+// Constants, such as: USED_ROWS=8 BUFFERS=2
 
 #include "backend/gpu/kernels/merge_splits.h"
 
@@ -17,6 +18,7 @@ struct CachedAttentionParams {
   long q_stride, keys_stride, values_stride;
   int heads_per_kv_head;
   int least_steps;  // in every split but a query's last
+  int has_sinks, unused;
   float scale, soft_cap;
 };
 
@@ -28,10 +30,9 @@ typedef CachedAttentionParams Params;
 static_assert(int(kStepTiles) <= int(kWaves) && OUT_TILES * kWaves >= kHeadTiles, "the waves cover a step");
 
 struct alignas(16) Shared {
-  bf16 queries[16 * kStride];
-  bf16 keys[STEP * kStride];
-  bf16 values[STEP * kStride];
-  float scores[kStepTiles][256];  // as [value][lane]
+  bf16 queries[BUFFERS == 2 ? 16 * kStride : 8];
+  bf16 cached[BUFFERS][STEP * kStride];  // keys, and then values
+  float scores[kStepTiles][256];         // as [value][lane]
 };
 
 // What a group attends to. Splits that the query does not use have no keys.
@@ -59,7 +60,7 @@ FUNCTION Task task_of(Thread t, Params p, DEVICE const int* key_begin, DEVICE co
 // While the kernels before it finish, the first keys and values can be on their way. No op writes key ranges.
 FUNCTION void warm_up(Thread t, Params p, DEVICE const bf16* /*q*/, DEVICE const bf16* keys,
                       DEVICE const bf16* values, DEVICE const int* key_begin, DEVICE const int* key_end,
-                      DEVICE bf16* /*out*/, DEVICE float* /*partials*/) {
+                      DEVICE const float* /*sinks*/, DEVICE bf16* /*out*/, DEVICE float* /*partials*/) {
   enum { kKeys = 128, kLines = (HEAD_SIZE + 63) / 64 };  // lines of 128 bytes
   const Task task = task_of(t, p, key_begin, key_end);
   NO_UNROLL for (int i = t.index; i < smaller(task.keys, kKeys) * kLines; i += THREADS) {
@@ -90,11 +91,15 @@ FUNCTION void fetch_heads(Thread t, GROUP bf16* to, DEVICE const bf16* from, lon
 }
 
 // The base-2 exponents of the wave's 16 keys, of which the step has `count` in all.
-FUNCTION void find_scores(Thread t, Params p, GROUP Shared& shared, int count) {
+FUNCTION void find_scores(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* q, int heads,
+                          int count) {
   TileC dots = zero_tile();
   UNROLL for (int i = 0; i < kHeadTiles; ++i) {
-    multiply_add(dots, load_a_mk(shared.queries + 16 * i, kStride, t.lane),
-                 load_b_nk(shared.keys + 16 * t.wave * kStride + 16 * i, kStride, t.lane));
+    const TileA queries = BUFFERS == 2
+                              ? load_a_mk(shared.queries + 16 * i, kStride, t.lane)
+                              : to_operand(load_tile<true>(q + 16 * i, HEAD_SIZE, heads, 16, t.lane), t.lane);
+    multiply_add(dots, queries,
+                 load_b_nk(shared.cached[0] + 16 * t.wave * kStride + 16 * i, kStride, t.lane));
   }
   UNROLL for (int e = 0; e < kTileValues; ++e) {
     const bool seen = 16 * t.wave + column_of(t.lane, e) < count;
@@ -139,17 +144,26 @@ FUNCTION void store_split(Thread t, SplitParams p, DEVICE float* partials, int h
   }
 }
 
+// A sink is a score that the first split has seen before it starts.
+FUNCTION void start_with_sinks(Thread t, DEVICE const float* sinks, int heads, LOCAL PerRow& highest,
+                               LOCAL PerRow& total) {
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+    highest.of[slot] = sinks[smaller(row_of(t.lane, slot), heads - 1)] * LOG2_E;
+    total.of[slot] = column_of(t.lane, 0) == 0 ? 1.0F : 0.0F;
+  }
+}
+
 FUNCTION void cached_attention(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* q,
                                DEVICE const bf16* keys, DEVICE const bf16* values,
-                               DEVICE const int* key_begin, DEVICE const int* key_end, DEVICE bf16* out,
-                               DEVICE float* partials) {
+                               DEVICE const int* key_begin, DEVICE const int* key_end,
+                               DEVICE const float* sinks, DEVICE bf16* out, DEVICE float* partials) {
   const Task task = task_of(t, p, key_begin, key_end);
   if (task.keys <= 0) return;
   keys += task.first_key * p.keys_stride + task.kv_head * HEAD_SIZE;
   values += task.first_key * p.values_stride + task.kv_head * HEAD_SIZE;
-  fetch_heads<STEP>(t, shared.keys, keys, p.keys_stride, task.keys);
-  fetch_heads<16>(t, shared.queries, q + t.group_y * p.q_stride + task.head * HEAD_SIZE, HEAD_SIZE,
-                  task.heads);
+  q += t.group_y * p.q_stride + task.head * HEAD_SIZE;
+  fetch_heads<STEP>(t, shared.cached[0], keys, p.keys_stride, task.keys);
+  if (BUFFERS == 2) fetch_heads<16>(t, shared.queries, q, HEAD_SIZE, task.heads);
   if (t.group_x == 0 && t.group_z == 0 && t.index == 0)
     partials[p.split.used_start + t.group_y] = float(task.used_splits);
 
@@ -157,21 +171,26 @@ FUNCTION void cached_attention(Thread t, Params p, GROUP Shared& shared, DEVICE 
   clear(sums);
   PerRow highest = per_row(VERY_NEGATIVE / 2);  // above masked scores, which so get no weight
   PerRow total = per_row(0.0F);
+  if (p.has_sinks != 0 && t.group_z == 0) start_with_sinks(t, sinks + task.head, task.heads, highest, total);
   NO_UNROLL for (int count = task.keys; count > 0; count -= STEP) {
-    fetch_heads<STEP>(t, shared.values, values, p.values_stride, count);
-    wait_for_copies<1>();
+    if (BUFFERS == 2) fetch_heads<STEP>(t, shared.cached[BUFFERS - 1], values, p.values_stride, count);
+    wait_for_copies<BUFFERS - 1>();
     barrier();
-    if (t.wave < kStepTiles) find_scores(t, p, shared, count);
+    if (t.wave < kStepTiles) find_scores(t, p, shared, q, task.heads, count);
+    if (BUFFERS == 1) barrier();
+    if (BUFFERS == 1) fetch_heads<STEP>(t, shared.cached[0], values, p.values_stride, count);
     wait_for_copies<0>();
     barrier();
     keys += STEP * p.keys_stride;
     values += STEP * p.values_stride;
-    if (count > STEP) fetch_heads<STEP>(t, shared.keys, keys, p.keys_stride, count - STEP);
+    const bool has_more = count > STEP;
+    if (BUFFERS == 2 && has_more) fetch_heads<STEP>(t, shared.cached[0], keys, p.keys_stride, count - STEP);
     Scores scores = shared_scores(t, shared);
     update_softmax(scores, highest, total, sums);
-    add_weighted_rows<(OUT_TILES * kWaves > kHeadTiles)>(sums, scores, shared.values, t.wave * OUT_TILES,
-                                                         t.lane);
-    if (count > STEP) barrier();
+    add_weighted_rows<(OUT_TILES * kWaves > kHeadTiles)>(sums, scores, shared.cached[BUFFERS - 1],
+                                                         t.wave * OUT_TILES, t.lane);
+    if (has_more) barrier();
+    if (BUFFERS == 1 && has_more) fetch_heads<STEP>(t, shared.cached[0], keys, p.keys_stride, count - STEP);
   }
 
   PerRow inverse;

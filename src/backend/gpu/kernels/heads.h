@@ -1,12 +1,13 @@
 #pragma once
 
-// ops::HeadNorm, its backward pass and ops::StoreKeys, and at the end ops::Rope. A head belongs to p.lanes
-// neighbouring lanes, each with two vectors of it, so that it is read once and summed without a barrier. The
-// first lanes have the values that Rope pairs, and the others the rest. Each row has groups of its own.
+// ops::HeadNorm, its backward pass and ops::StoreKeys, and at the end ops::Rope and SplitHeads. A head
+// belongs to p.lanes neighbouring lanes, each with two vectors of it, so that it is read once and summed
+// without a barrier. The first lanes have the values that Rope pairs, and the others the rest. Each row has
+// groups of its own.
 
 struct HeadsParams {
   long stride[3];  // of the matrices that have a row for each token, in the order of the kernel's buffers
-  long table_stride, keys_stride, values_stride;
+  long table_stride, q_table_stride, keys_stride, values_stride;
   int heads, kv_heads, head_size, pairs;
   int vec_size;  // values in each of a thread's two vectors
   int lanes;     // that share a head: a power of two
@@ -20,6 +21,12 @@ struct RopeParams {
   int vec_size;  // pairs that one thread rotates
   int adjacent;
   float sign;
+};
+
+struct SplitHeadsParams {
+  long rows, joined_stride, even_stride, odd_stride;
+  int heads, head_size;  // of `even`
+  int vec_size;
 };
 
 #ifdef ON_GPU
@@ -139,8 +146,8 @@ FUNCTION void head_norm_backward(Thread t, Params p, GROUP Shared& /*shared*/, D
 // While the kernel before it finishes, what store_keys looks up can be on its way. No op writes positions.
 FUNCTION void warm_up(Thread t, Params p, DEVICE bf16* /*q*/, DEVICE const bf16* /*k*/,
                       DEVICE const bf16* /*v*/, DEVICE const float* q_norm, DEVICE const float* k_norm,
-                      DEVICE const float* table, DEVICE const int* positions, DEVICE const int* slots,
-                      DEVICE bf16* /*keys*/, DEVICE bf16* /*values*/) {
+                      DEVICE const float* table, DEVICE const float* /*q_table*/, DEVICE const int* positions,
+                      DEVICE const int* slots, DEVICE bf16* /*keys*/, DEVICE bf16* /*values*/) {
   const HeadPart part = part_of(t, p);
   prefetch(slots + part.row);
   UNROLL for (int i = 0; i < 2; ++i) {
@@ -153,8 +160,8 @@ FUNCTION void warm_up(Thread t, Params p, DEVICE bf16* /*q*/, DEVICE const bf16*
 // A row's heads are those of q, then of k, then of v.
 FUNCTION void store_keys(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE bf16* q, DEVICE const bf16* k,
                          DEVICE const bf16* v, DEVICE const float* q_norm, DEVICE const float* k_norm,
-                         DEVICE const float* table, DEVICE const int* positions, DEVICE const int* slots,
-                         DEVICE bf16* keys, DEVICE bf16* values) {
+                         DEVICE const float* table, DEVICE const float* q_table, DEVICE const int* positions,
+                         DEVICE const int* slots, DEVICE bf16* keys, DEVICE bf16* values) {
   HeadPart part = part_of(t, p);
   const int position = positions[part.row];
   const int slot = slots[part.row];
@@ -169,7 +176,9 @@ FUNCTION void store_keys(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE bf
   if (p.has_norm != 0) weight = load_part(is_query ? q_norm : k_norm, part);
   const bool rotates = part.rotates && !is_value;
   TwoVecs angle = {{zero_vec(), zero_vec()}};  // cosines, then sines
-  if (rotates) angle = load_part(table + position * p.table_stride, part);
+  if (rotates)
+    angle =
+        load_part(is_query ? q_table + position * p.q_table_stride : table + position * p.table_stride, part);
 
   TwoVecs x = to_vecs(fetched);
   if (p.has_norm != 0) {
@@ -228,6 +237,37 @@ FUNCTION void rope(Thread t, RopeParams p, GROUP Reduction& /*shared*/, DEVICE b
   }
   store_vec(x + pair, first, count);
   store_vec(x + p.pairs + pair, second, count);
+}
+
+// ops::SplitHeads. A thread moves p.vec_size values of an even head and of the odd one after it.
+struct SplitPlace {
+  long joined, even, odd;
+  int count;
+};
+
+FUNCTION SplitPlace split_place(Thread t, SplitHeadsParams p) {
+  const int per_head = ceil_div(p.head_size, p.vec_size);
+  const long row = index_in_grid(t) / (long(per_head) * p.heads);
+  const int in_row = int(index_in_grid(t) - row * per_head * p.heads);
+  const int head_col = in_row / per_head * p.head_size;
+  const int within = in_row % per_head * p.vec_size;
+  return {row * p.joined_stride + 2L * head_col + within, row * p.even_stride + head_col + within,
+          row * p.odd_stride + head_col + within,
+          row < p.rows ? smaller(p.vec_size, p.head_size - within) : 0};
+}
+
+FUNCTION void split_heads(Thread t, SplitHeadsParams p, GROUP Reduction& /*shared*/,
+                          DEVICE const bf16* joined, DEVICE bf16* even, DEVICE bf16* odd) {
+  const SplitPlace at = split_place(t, p);
+  store_vec(even + at.even, load_vec(joined + at.joined, at.count), at.count);
+  store_vec(odd + at.odd, load_vec(joined + at.joined + p.head_size, at.count), at.count);
+}
+
+FUNCTION void join_heads(Thread t, SplitHeadsParams p, GROUP Reduction& /*shared*/, DEVICE bf16* joined,
+                         DEVICE const bf16* even, DEVICE const bf16* odd) {
+  const SplitPlace at = split_place(t, p);
+  store_vec(joined + at.joined, load_vec(even + at.even, at.count), at.count);
+  store_vec(joined + at.joined + p.head_size, load_vec(odd + at.odd, at.count), at.count);
 }
 
 #endif

@@ -5,6 +5,8 @@
 // or, with VIA_REGISTERS, wait in registers while the step before is multiplied. A_K_FIRST and B_K_FIRST say
 // that a factor is stored with k as its rows. Unless WEIGHT_TYPE is kDense, b is decoded on its way in.
 //
+// With GATHERS_A, which expert_matmul.h sets, each row of `a` has a place of its own.
+//
 // Every shape adds the same slices of 16 values of k in the same order, and so gives the same bits.
 // Constants, such as: BLOCK_M=64 BLOCK_N=128 BLOCK_K=32 WAVES_M=1 WAVES_N=4 STAGES=2 WEIGHT_TYPE=101
 // Constants, such as: VIA_REGISTERS=1 A_K_FIRST=0 B_K_FIRST=1
@@ -22,6 +24,10 @@ struct MatmulParams {
 
 #ifdef ON_GPU
 #include "backend/gpu/kernels/blocks.h"
+
+#ifndef GATHERS_A
+#define GATHERS_A 0
+#endif
 
 typedef MatmulParams Params;
 
@@ -41,6 +47,8 @@ enum {
   // want the same parts of both factors and find them in the cache.
   kBand = 16,
 };
+
+typedef Rounds<kRowsA, kColsA> RoundsA;
 
 struct alignas(16) Shared {
   bf16 a[STAGES][kRowsA * kStrideA];
@@ -97,7 +105,25 @@ struct Task {
   int wave_row, wave_col;
   int base_steps, steps;
   int whole_steps;  // the first ones, in which every vector of eight values is either whole or of no use
+  // With GATHERS_A: from base.a to the thread's row of each round, in chunks.
+  unsigned a_rows[GATHERS_A != 0 ? int(RoundsA::kCount) : 1];
 };
+
+FUNCTION DEVICE const bf16* gathered_chunk(LOCAL const Task& task, DEVICE const void* column, int round) {
+  return static_cast<DEVICE const bf16*>(column) + 8L * task.a_rows[GATHERS_A != 0 ? round : 0];
+}
+
+// Copies `count` values in those of the thread's rounds that belong to a part, as copy_part does.
+template <int kParts>
+FUNCTION void gather_part(Thread t, GROUP bf16* to, LOCAL const Task& task, DEVICE const void* column,
+                          int count, int part) {
+  const int row = row_in_round<kColsA>(t);
+  to += row * kStrideA + column_in_round<kColsA>(t);
+  UNROLL for (int round = 0; round < RoundsA::kCount; ++round) {
+    if (round % kParts == part && row + round * RoundsA::kDown < task.rows)
+      copy_async(to + round * RoundsA::kDown * kStrideA, gathered_chunk(task, column, round), count);
+  }
+}
 
 FUNCTION int depth_of_step(LOCAL const Task& task, int step) {
   return smaller(BLOCK_K, step < task.base_steps ? task.base.k - step * BLOCK_K
@@ -128,8 +154,13 @@ FUNCTION void fetch_step(Thread t, Params p, GROUP Shared& shared, LOCAL const T
   const int stage = step % STAGES;
   const Product from = step < task.base_steps ? skip(task.base, step * BLOCK_K)
                                               : skip(task.extra, (step - task.base_steps) * BLOCK_K);
-  copy_block<kRowsA, kColsA, true>(t, shared.a[stage], from.a, from.a_stride, A_K_FIRST ? from.k : task.rows,
-                                   A_K_FIRST ? task.rows : from.k);
+  if (GATHERS_A != 0 && step < task.base_steps) {
+    const int count = larger(0, smaller(8, from.k - column_in_round<kColsA>(t)));
+    gather_part<1>(t, shared.a[stage], task, from.a + (count > 0 ? column_in_round<kColsA>(t) : 0), count, 0);
+  } else {
+    copy_block<kRowsA, kColsA, true>(t, shared.a[stage], from.a, from.a_stride,
+                                     A_K_FIRST ? from.k : task.rows, A_K_FIRST ? task.rows : from.k);
+  }
   const int rows = B_K_FIRST ? from.k : task.cols;
   const int cols = B_K_FIRST ? task.cols : from.k;
   if (!from.quantized)
@@ -162,6 +193,8 @@ struct Sums {
 // height or width, and they pass over the tiles beyond the result.
 FUNCTION void multiply_slice(Thread t, GROUP Shared& shared, LOCAL const Task& task, int stage, int k,
                              LOCAL Sums& sums) {
+  if (GATHERS_A != 0 && task.wave_row >= task.rows)
+    return;  // an expert's last block is half empty on average
   GROUP const bf16* a = shared.a[stage] + task.wave_row * (A_K_FIRST ? 1 : kStrideA);
   GROUP const bf16* b = shared.b[stage] + task.wave_col * (B_K_FIRST ? 1 : kStrideB);
   a += k * (A_K_FIRST ? kStrideA : 1);
@@ -216,12 +249,17 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
     await_step();
     const Scales<kVecsB> scales = scales_of(p.codes, shared.tables.entry, codes);
     if (!dense && i + 1 < count) next = load_codes<WEIGHT_TYPE, kVecsB>(p.codes, matrix_of(task.base), place);
-    if (VIA_REGISTERS) load_share(share_a, a);
+    if (VIA_REGISTERS && GATHERS_A == 0) load_share(share_a, a);
+    UNROLL for (int round = 0; round < RoundsA::kCount; ++round) {
+      if (VIA_REGISTERS && GATHERS_A != 0 && round * RoundsA::kDown < a.reach)
+        share_a.chunk[round] = load_chunk(gathered_chunk(task, a.first, round));
+    }
     if (VIA_REGISTERS && dense) load_share(share_b, b);
 
     UNROLL for (int slice = 0; slice < kSlices; ++slice) {
       multiply_slice(t, shared, task, current, 16 * slice, sums);
-      if (!VIA_REGISTERS) copy_part<kRowsA, kColsA, kSlices>(t, shared.a[stage], a, slice);
+      if (!VIA_REGISTERS && GATHERS_A != 0) gather_part<kSlices>(t, shared.a[stage], task, a.first, 8, slice);
+      if (!VIA_REGISTERS && GATHERS_A == 0) copy_part<kRowsA, kColsA, kSlices>(t, shared.a[stage], a, slice);
       if (!VIA_REGISTERS && dense) copy_part<kRowsB, kColsB, kSlices>(t, shared.b[stage], b, slice);
       UNROLL for (int vec = 0; vec < kVecsB; ++vec) {
         if (dense || vec % kSlices != slice) continue;
@@ -314,6 +352,17 @@ FUNCTION bool has_whole_vecs(Params p, int rows, int cols) {
   return WEIGHT_TYPE != kDense || !B_K_FIRST || cols >= BLOCK_N || cols % 8 == 0;
 }
 
+// Computes the sums of a task that has its products, rows and columns.
+FUNCTION void run_task(Thread t, Params p, GROUP Shared& shared, LOCAL Task& task, LOCAL Sums& sums) {
+  task.wave_row = t.wave / WAVES_N * 16 * kTilesM;
+  task.wave_col = t.wave % WAVES_N * 16 * kTilesN;
+  task.base_steps = ceil_div(task.base.k, BLOCK_K);
+  task.steps = task.base_steps + ceil_div(task.extra.k, BLOCK_K);
+  task.whole_steps = has_whole_vecs(p, task.rows, task.cols) ? task.base.k / BLOCK_K : 0;
+  load_tables(t, p.codes, matrix_of(task.base), shared.tables);
+  multiply(t, p, shared, task, sums);
+}
+
 // group_x is the block and group_y the part of k, the last of which has the extra product. With several
 // parts, each goes unscaled to `partials`.
 template <typename Weight, typename Out>
@@ -336,15 +385,8 @@ FUNCTION void matmul(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16
                           t.group_y == p.splits - 1 ? p.extra_k : 0, false, row, col);
   task.rows = p.m - row;
   task.cols = p.n - col;
-  task.wave_row = t.wave / WAVES_N * 16 * kTilesM;
-  task.wave_col = t.wave % WAVES_N * 16 * kTilesN;
-  task.base_steps = ceil_div(task.base.k, BLOCK_K);
-  task.steps = task.base_steps + ceil_div(task.extra.k, BLOCK_K);
-  task.whole_steps = has_whole_vecs(p, task.rows, task.cols) ? task.base.k / BLOCK_K : 0;
-
-  load_tables(t, p.codes, matrix_of(task.base), shared.tables);
   Sums sums;
-  multiply(t, p, shared, task, sums);
+  run_task(t, p, shared, task, sums);
   write_results(t, p, shared, sums, row + task.wave_row, col + task.wave_col, out, partials);
 }
 

@@ -86,6 +86,8 @@ FUNCTION float finish_result(Params p, GROUP Shared& shared, ProjectedPart part,
 
 FUNCTION float activate(float g, int kind) {
   if (kind == kSilu) return activated<kSilu>(g).value;
+  if (kind == kSigmoid) return activated<kSigmoid>(g).value;
+  if (kind == kClampedSilu) return activated<kClampedSilu>(g).value;
   return kind == kGelu ? activated<kGelu>(g).value : activated<kGeluTanh>(g).value;
 }
 
@@ -151,7 +153,8 @@ FUNCTION void project(Thread t, Params p, GROUP Shared& shared, DEVICE const bf1
                             one_of(task.part, lora_b_0, lora_b_1, lora_b_2), bias);
     if (p.gated != 0)
       y = activate(y, p.activation) *
-          finish_result(p, shared, p.part_1, task, 1, result, lora_down, lora_b_1, bias);
+          gated_factor(p.activation,
+                       finish_result(p, shared, p.part_1, task, 1, result, lora_down, lora_b_1, bias));
     y += low_half(added[i]);
     const long place = token * p.out_stride + col + row;
     if (p.out_is_f32 != 0) store_one(reinterpret_cast<DEVICE float*>(out) + place, y);

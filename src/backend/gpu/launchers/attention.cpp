@@ -3,6 +3,7 @@
 
 #include "backend/gpu/kernels/attention.h"
 #include "backend/gpu/kernels/cached_attention.h"
+#include "backend/gpu/kernels/sinks.h"
 #include "backend/gpu/launchers/launcher.h"
 #include "backend/gpu/shapes.h"
 
@@ -23,6 +24,7 @@ Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPas
            {{"HEAD_SIZE", op.head_size},
             {"STEP", shape.step},
             {"STAGES", shape.stages},
+            {"BUFFERS", shape.buffers},
             {"OUT_TILES", shape.out_tiles},
             {"OWNED", owned_matrices(pass)},
             {"HELD_TILES", shape.held_tiles},
@@ -55,11 +57,16 @@ constexpr int64_t kGroupsPerUnit = 2;
 constexpr int64_t kSpareSplits = 8;
 constexpr int64_t kStepsOfSpareSplit = 4;  // at least
 
+// With the queries, and keys and values in a buffer each.
+int64_t cached_group_bytes(int step, int64_t head_tiles) {
+  return (16 + 2 * step) * (16 * head_tiles + 8) * 2 + int64_t{step} * 64;
+}
+
 // The longest that leaves room for a second group, or else the shortest.
 int keys_in_step(const Chip& chip, int64_t head_tiles) {
   int step = 16 * kCachedWaves;
   const int64_t room = std::max(chip.group_memory / 2, 32 * kKiB);
-  while (step > 16 && (16 + 2 * step) * (16 * head_tiles + 8) * 2 + step * 64 > room) step /= 2;
+  while (step > 16 && cached_group_bytes(step, head_tiles) > room) step /= 2;
   return step;
 }
 
@@ -95,6 +102,13 @@ void launch_op(Queue& queue, const ops::AttentionBackward& op) {
                 in(forward.log_sum_exp), in(op.grad_out), in(delta), out(op.grad_k), out(op.grad_v)});
 }
 
+void launch_op(Queue& queue, const ops::AddSinks& op) {
+  queue.launch(over_threads("sinks.h", "add_sinks", op.out.rows * op.sinks.cols),
+               SinksParams{op.out.rows, op.out.stride, op.log_sum_exp.stride, static_cast<int>(op.sinks.cols),
+                           static_cast<int>(op.head_size())},
+               {out(op.out), out(op.log_sum_exp), in(op.sinks)});
+}
+
 void launch_op(Queue& queue, const ops::CachedAttention& op) {
   const int64_t queries = op.q.rows;
   const int64_t heads_per_kv_head = op.heads() / op.kv_heads();
@@ -126,22 +140,25 @@ void launch_op(Queue& queue, const ops::CachedAttention& op) {
       .heads_per_kv_head = static_cast<int>(heads_per_kv_head),
       .least_steps =
           static_cast<int>(std::min(ceil_div(kGroupsPerUnit * queries * tiles, units), kStepsOfSpareSplit)),
+      .has_sinks = static_cast<bool>(op.sinks),
       .scale = op.scale,
       .soft_cap = op.soft_cap};
-  const KernelSpec kernel{"cached_attention.h",
-                          "cached_attention",
-                          kCachedWaves * queue.chip.wave,
-                          {{"HEAD_SIZE", op.head_size},
-                           {"STEP", step},
-                           {"OUT_TILES", ceil_div(head_tiles, kCachedWaves)},
-                           {"USED_ROWS", heads_per_kv_head <= 8 ? 8 : 16},
-                           {"SOFT_CAP", op.soft_cap > 0},
-                           {"EARLY_START", 1}}};
+  const KernelSpec kernel{
+      "cached_attention.h",
+      "cached_attention",
+      kCachedWaves * queue.chip.wave,
+      {{"HEAD_SIZE", op.head_size},
+       {"STEP", step},
+       {"BUFFERS", cached_group_bytes(step, head_tiles) <= queue.chip.group_memory ? 2 : 1},
+       {"OUT_TILES", ceil_div(head_tiles, kCachedWaves)},
+       {"USED_ROWS", heads_per_kv_head <= 8 ? 8 : 16},
+       {"SOFT_CAP", op.soft_cap > 0},
+       {"EARLY_START", 1}}};
   // Queries whose ranges are not known are taken to share the cache.
   const int64_t keys = op.most_keys > 0 ? queries * op.most_keys : op.keys.rows;
-  queue.launch(
-      {kernel, {tiles, queries, splits}, 64 * keys * tiles * op.head_size}, params,
-      {in(op.q), in(op.keys), in(op.values), in(op.key_begin), in(op.key_end), out(op.out), out(partials)});
+  queue.launch({kernel, {tiles, queries, splits}, 64 * keys * tiles * op.head_size}, params,
+               {in(op.q), in(op.keys), in(op.values), in(op.key_begin), in(op.key_end),
+                in(floats_or_unread(op.sinks, op.key_end)), out(op.out), out(partials)});
 
   const int64_t merging = splits > 1 ? op.heads() * width / 4 * split.sharers : 0;
   queue.launch({{"merge_splits.h", "merge_splits", kMergeThreads, {{"EARLY_START", 1}}},

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kHeadThreads = 128;
 
-// Vectors of fewer than eight values need no alignment. With seven, the largest head still fits in 32 lanes.
+// Vectors of fewer than eight values need no alignment. With seven, any head of an odd size fits in 32 lanes.
 HeadsParams heads_params(const std::array<int64_t, 3>& strides, int64_t cols, int64_t head_size,
                          float epsilon, int64_t pairs = 0) {
   const int64_t vec_size = head_size % 8 == 0 && pairs % 8 == 0 ? 8 : 7;
@@ -68,6 +68,8 @@ void launch_op(Queue& queue, const ops::StoreKeys& op) {
   HeadsParams params = heads_params({op.q.stride, op.k.stride, op.v.stride}, op.q.cols, op.head_size,
                                     op.epsilon, op.table.cols / 2);
   params.table_stride = op.table.stride;
+  const Tensor& q_table = either(op.q_table, op.table);
+  params.q_table_stride = q_table.stride;
   params.keys_stride = op.keys.stride;
   params.values_stride = op.values.stride;
   params.kv_heads = static_cast<int>(op.k.cols / op.head_size);
@@ -77,7 +79,21 @@ void launch_op(Queue& queue, const ops::StoreKeys& op) {
   queue.launch(dispatch, params,
                {out(op.q), in(op.k), in(op.v), in(floats_or_unread(op.q_norm, op.slots)),
                 in(floats_or_unread(op.k_norm, op.slots)), in(floats_or_unread(op.table, op.slots)),
-                in(either(op.positions, op.slots)), in(op.slots), out(op.keys), out(op.values)});
+                in(floats_or_unread(q_table, op.slots)), in(either(op.positions, op.slots)), in(op.slots),
+                out(op.keys), out(op.values)});
+}
+
+void launch_op(Queue& queue, const ops::SplitHeads& op) {
+  const SplitHeadsParams params{.rows = op.even.rows,
+                                .joined_stride = op.joined.stride,
+                                .even_stride = op.even.stride,
+                                .odd_stride = op.odd.stride,
+                                .heads = static_cast<int>(op.even.cols / op.head_size),
+                                .head_size = static_cast<int>(op.head_size),
+                                .vec_size = op.head_size % 8 == 0 ? 8 : 4};
+  queue.launch(over_threads("heads.h", op.inverse ? "join_heads" : "split_heads",
+                            op.even.rows * params.heads * ceil_div(op.head_size, params.vec_size)),
+               params, {{&op.joined, op.inverse}, {&op.even, !op.inverse}, {&op.odd, !op.inverse}});
 }
 
 }  // namespace temper::gpu

@@ -24,19 +24,8 @@ MatmulKind kind_of(const Tensor& out) {
 }
 
 KernelSpec kernel_for(const ops::Matmul& op, const MatmulShape& shape, int wave) {
-  return {"matmul.h",
-          "matmul",
-          shape.waves_m * shape.waves_n * wave,
-          {{"BLOCK_M", shape.block_m},
-           {"BLOCK_N", shape.block_n},
-           {"BLOCK_K", shape.block_k},
-           {"WAVES_M", shape.waves_m},
-           {"WAVES_N", shape.waves_n},
-           {"STAGES", shape.stages},
-           {"VIA_REGISTERS", shape.via_registers},
-           {"WEIGHT_TYPE", weight_type(op.b.type)},
-           {"A_K_FIRST", op.layout == ops::Layout::kTN},
-           {"B_K_FIRST", op.layout != ops::Layout::kNT}}};
+  return {"matmul.h", "matmul", shape.waves_m * shape.waves_n * wave,
+          matmul_constants(shape, op.layout, op.b.type)};
 }
 
 // Room for the partial results of as many groups as any kind of product is split into, on either kind of
@@ -55,12 +44,7 @@ Tensor partials_for(Queue& queue) {
 // Which of `count` shapes to use. Like the kernel, that must not depend on the number of tokens.
 size_t choose_shape(const Queue& queue, const ops::Matmul& op, size_t count) {
   if (count == 1 || op.layout == ops::Layout::kTN || op.out.type != DType::kBF16) return 0;
-  if (const auto forced = environment("TEMPER_GEMM_SHAPE")) {
-    for (size_t i = 0; i < count; ++i) {
-      if (*forced == std::to_string(i)) return i;
-    }
-    fail("TEMPER_GEMM_SHAPE must be from 0 to {} on this GPU, but is '{}'", count - 1, *forced);
-  }
+  if (const auto forced = forced_matmul_shape(count)) return *forced;
   if (queue.gpu == nullptr || op.b.rows * op.b.cols < kLeastTunedWeight) return 0;
   return tuned_matmul_shape(*queue.gpu, op.layout, op.b.type);
 }
@@ -77,6 +61,28 @@ int64_t depth_of_parts(const Chip& chip, const ops::Matmul& op, const MatmulShap
 }
 
 }  // namespace
+
+std::vector<Constant> matmul_constants(const MatmulShape& shape, ops::Layout layout, DType weight) {
+  return {{"BLOCK_M", shape.block_m},
+          {"BLOCK_N", shape.block_n},
+          {"BLOCK_K", shape.block_k},
+          {"WAVES_M", shape.waves_m},
+          {"WAVES_N", shape.waves_n},
+          {"STAGES", shape.stages},
+          {"VIA_REGISTERS", shape.via_registers},
+          {"WEIGHT_TYPE", weight_type(weight)},
+          {"A_K_FIRST", layout == ops::Layout::kTN},
+          {"B_K_FIRST", layout != ops::Layout::kNT}};
+}
+
+std::optional<size_t> forced_matmul_shape(size_t count) {
+  const auto forced = environment("TEMPER_GEMM_SHAPE");
+  if (!forced || count == 1) return std::nullopt;
+  for (size_t i = 0; i < count; ++i) {
+    if (*forced == std::to_string(i)) return i;
+  }
+  fail("TEMPER_GEMM_SHAPE must be from 0 to {} on this GPU, but is '{}'", count - 1, *forced);
+}
 
 void launch_op(Queue& queue, const ops::Matmul& op) {
   if (op.addend) {

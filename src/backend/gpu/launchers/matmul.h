@@ -10,6 +10,11 @@ namespace temper::gpu {
 int weight_type(DType type);
 CodesParams codes_params(const Tensor& matrix);
 
+// Those of kernels/matmul.h.
+std::vector<Constant> matmul_constants(const MatmulShape& shape, ops::Layout layout, DType weight);
+// Which of `count` shapes $TEMPER_GEMM_SHAPE asks for, if there is a choice.
+std::optional<size_t> forced_matmul_shape(size_t count);
+
 // The product in blocks of `shape`. How k is split depends on `usual` alone, so the result does not depend on
 // `shape`.
 void launch_matmul(Queue& queue, const ops::Matmul& op, const MatmulShape& shape, const MatmulShape& usual);

@@ -1,7 +1,8 @@
+#include "backend/gpu/launchers/project.h"
+
 #include <algorithm>
 #include <set>
 
-#include "backend/gpu/kernels/project_task.h"
 #include "backend/gpu/launchers/matmul.h"
 
 namespace temper::gpu {
@@ -13,7 +14,7 @@ struct Part {
 };
 
 // A gate's two halves are two parts, even of one weight.
-std::vector<Part> parts_of(const ops::Project& op) {
+std::vector<Part> parts_of(const ops::Project& op, int64_t experts) {
   std::vector<Part> parts;
   int first_col = 0;
   int first_rank = 0;
@@ -23,7 +24,7 @@ std::vector<Part> parts_of(const ops::Project& op) {
                               .lora_stride = op.lora_b[p].stride,
                               .type = weight_type(weight.type),
                               .first_row = 0,
-                              .rows = static_cast<int>(weight.rows),
+                              .rows = static_cast<int>(weight.rows / experts),
                               .first_col = first_col,
                               .first_rank = first_rank,
                               .rank = static_cast<int>(op.lora_b[p].cols)};
@@ -47,27 +48,19 @@ int64_t rows_of_groups(int64_t rows, int64_t resident, int64_t step_rows) {
 
 }  // namespace
 
-void launch_op(Queue& queue, const ops::Project& op) {
+ProjectLaunch project_launch(const Queue& queue, const ops::Project& op, int64_t experts, int64_t copies) {
   const Chip& chip = queue.chip;
   const bool single = op.x.rows == 1;
-  if (op.norm_weight && (!single || op.x.cols > kMostNormedWidth || op.x.cols % 32 != 0)) {
-    ops::Project rest = op;
-    rest.norm_weight = {};
-    rest.x = queue.scratch(op.x.type, op.x.rows, op.x.cols);
-    launch_op(queue, ops::RmsNorm{.x = op.x, .weight = op.norm_weight, .out = rest.x, .epsilon = op.epsilon});
-    return launch_op(queue, rest);
-  }
-
   // Apple's tiles are no faster than its multiply-adds.
   const bool on_tiles = !single && !queue.plain_tiles && chip.family != Family::kApple;
   const int tokens = on_tiles ? 8 : single ? 1 : 2;
   const int resident = tokens == 2 ? 1 : 2;  // groups on a compute unit, as far as registers allow
   const int64_t token_groups = ceil_div(op.x.rows, tokens);
-  const int64_t group_rows =
-      rows_of_groups(op.out.cols, std::max<int64_t>(1, int64_t{resident} * chip.compute_units / token_groups),
-                     on_tiles ? 16 : 4);
+  const int64_t group_rows = rows_of_groups(
+      op.out.cols, std::max<int64_t>(1, int64_t{resident} * chip.compute_units / (token_groups * copies)),
+      on_tiles ? 16 : 4);
 
-  std::vector<Part> parts = parts_of(op);
+  std::vector<Part> parts = parts_of(op, experts);
   std::set<int> distinct;
   for (const Part& part : parts) distinct.insert(part.place.type);
   std::vector<int> types(distinct.begin(), distinct.end());
@@ -109,12 +102,20 @@ void launch_op(Queue& queue, const ops::Project& op) {
                            {"WEIGHT_TYPE_2", types[2]},
                            {"RESIDENT_GROUPS", resident},
                            {"EARLY_START", 1}}};
-  const int64_t operations = 8 * op.x.rows * op.x.cols * op.out.cols;
+  return {{kernel, {ends[2] * token_groups, copies}, 8 * op.out.rows * op.x.cols * op.out.cols},
+          params,
+          {parts[0].weight, parts[1].weight, parts[2].weight},
+          {parts[0].lora_b, parts[1].lora_b, parts[2].lora_b}};
+}
+
+void launch_op(Queue& queue, const ops::Project& op) {
+  if (op.norm_weight && (op.x.rows > 1 || !can_fuse_norm(op.x.cols))) return launch_after_norm(queue, op);
+  const auto [dispatch, params, weights, lora_b] = project_launch(queue, op);
   queue.launch(
-      {kernel, {ends[2] * token_groups}, operations}, params,
-      {in(op.x), in(floats_or_unread(op.norm_weight, op.x)), in(retyped(parts[0].weight, DType::kU8)),
-       in(retyped(parts[1].weight, DType::kU8)), in(retyped(parts[2].weight, DType::kU8)),
-       in(either(op.lora_down, op.x)), in(parts[0].lora_b), in(parts[1].lora_b), in(parts[2].lora_b),
+      dispatch, params,
+      {in(op.x), in(floats_or_unread(op.norm_weight, op.x)), in(retyped(weights[0], DType::kU8)),
+       in(retyped(weights[1], DType::kU8)), in(retyped(weights[2], DType::kU8)),
+       in(either(op.lora_down, op.x)), in(lora_b[0]), in(lora_b[1]), in(lora_b[2]),
        in(floats_or_unread(op.bias, op.x)), in(either(op.addend, op.x)), out(retyped(op.out, DType::kU8))});
 }
 

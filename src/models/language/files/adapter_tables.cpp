@@ -19,6 +19,7 @@ class PeekedWeights final : public Weights {
   PeekedWeights(std::string name, HostTensor tensor, std::unique_ptr<Weights> rest)
       : name_(std::move(name)), tensor_(std::move(tensor)), rest_(std::move(rest)) {}
 
+  bool has(const std::string& name) const override { return rest_->has(name); }
   DType type_of(const std::string& name) const override {
     return name == name_ ? tensor_.type : rest_->type_of(name);
   }

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "checkpoints/module_weights.h"
 #include "formats/checkpoint.h"
 #include "formats/gguf/gguf.h"
 #include "models/language/config_reader.h"

@@ -14,7 +14,8 @@
 namespace temper {
 namespace {
 
-// If set, each of these makes another kind of model than a plain causal decoder.
+// If set, each of these makes another kind of model than a plain causal decoder, unless it is the family's
+// own.
 constexpr std::array kForeignKeys{"expert_count",
                                   "pooling_type",
                                   "attention.max_alibi_bias",
@@ -45,28 +46,41 @@ class ConfigFromGguf {
   }
 
  private:
+  // That of the first layer that has one. Where layers differ, the family reads the list.
+  int64_t size_in_layers(const char* name, std::optional<int64_t> otherwise) {
+    const std::vector<int64_t> sizes = keys_.counts(name, otherwise);
+    if (!architecture_.per_layer_sizes && std::ranges::min(sizes) != std::ranges::max(sizes))
+      fail("expected {} to be the same for all layers", keys_.key(name));
+    return *std::ranges::find_if(sizes, [](int64_t size) { return size > 0; });
+  }
+
   void read_sizes() {
     const auto embedding = keys_.file.tensors.find("token_embd.weight");
     if (embedding == keys_.file.tensors.end() || embedding->second.shape.size() != 2)
       fail("expected the matrix token_embd.weight{}",
            keys_.file.tensors.empty() ? ", but the file has no tensors" : "");
-    const int64_t layers = keys_.count("block_count");
-    if (layers > kMaxLayers) fail("expected at most {} layers, found {}", kMaxLayers, layers);
+    keys_.blocks = keys_.count("block_count");
+    const int64_t layers = keys_.blocks - keys_.count("nextn_predict_layers", 0);
+    if (keys_.blocks > kMaxLayers) fail("expected at most {} layers, found {}", kMaxLayers, keys_.blocks);
     const int64_t width = keys_.count("embedding_length");
     const int64_t heads = keys_.count("attention.head_count");
     const int64_t head_size = keys_.count("attention.key_length", std::max<int64_t>(width / heads, 1));
     if (const int64_t size = keys_.count("attention.value_length", head_size); size != head_size)
       fail("expected values as long as keys ({}), found {}", head_size, size);
-    keys_.json.update({{"vocab_size", embedding->second.shape[0]},
-                       {"hidden_size", width},
-                       {"intermediate_size", keys_.count("feed_forward_length")},
-                       {"num_hidden_layers", layers},
-                       {"num_attention_heads", heads},
-                       {"num_key_value_heads", keys_.count("attention.head_count_kv", heads)},
-                       {"head_dim", head_size},
-                       {"max_position_embeddings", keys_.count("context_length")},
-                       {"rms_norm_eps", keys_.real("attention.layer_norm_rms_epsilon")},
-                       {"tie_word_embeddings", !keys_.file.tensors.contains("output.weight")}});
+    keys_.json.update(
+        {{"vocab_size", embedding->second.shape[0]},
+         {"hidden_size", width},
+         {"intermediate_size",
+          size_in_layers("feed_forward_length", keys_.has("expert_feed_forward_length")
+                                                    ? std::optional(keys_.count("expert_feed_forward_length"))
+                                                    : std::nullopt)},
+         {"num_hidden_layers", layers},
+         {"num_attention_heads", heads},
+         {"num_key_value_heads", size_in_layers("attention.head_count_kv", heads)},
+         {"head_dim", head_size},
+         {"max_position_embeddings", keys_.count("context_length")},
+         {"rms_norm_eps", keys_.real("attention.layer_norm_rms_epsilon")},
+         {"tie_word_embeddings", !keys_.file.tensors.contains("output.weight")}});
     rotated_ = keys_.count("rope.dimension_count", head_size);
     if (rotated_ == head_size) return;
     if (!architecture_.partial_rope || rotated_ > head_size)
@@ -140,13 +154,15 @@ class ConfigFromGguf {
                  {"attention_factor", magnitude},
                  {"original_max_position_embeddings", original}};
     } else if (type == "yarn") {
+      const auto grown = [&](double by) { return 1 + 0.1 * by * std::log(std::max(factor, 1.0)); };
       scaling = {{"rope_type", "yarn"},
                  {"factor", factor},
                  {"original_max_position_embeddings", original},
-                 {"attention_factor", magnitude * (1 + 0.1 * std::log(std::max(factor, 1.0)))},
+                 {"attention_factor",
+                  magnitude * grown(1) / grown(keys_.real("rope.scaling.yarn_log_multiplier", 0))},
                  {"beta_fast", keys_.real("rope.scaling.yarn_beta_fast", 32)},
                  {"beta_slow", keys_.real("rope.scaling.yarn_beta_slow", 1)},
-                 {"truncate", keys_.flag("rope.scaling.yarn_truncate", true)}};
+                 {"truncate", keys_.flag("rope.scaling.yarn_truncate", !architecture_.any_yarn)}};
     } else if (magnitude != 1) {
       fail("{} is {}, but the RoPE is neither YaRN nor LongRoPE", keys_.key("rope.scaling.attn_factor"),
            magnitude);
@@ -188,8 +204,9 @@ const Family& gguf_family(const GgufMetadata& metadata) {
     if (family.gguf.name != architecture || !family.gguf.is_read) continue;
     for (const char* name : kForeignKeys) {
       const auto entry = metadata.values.find(architecture + "." + name);
-      if (entry != metadata.values.end() && !is_unset(entry->second))
-        fail("{} is set, but Temper runs only dense causal language models", entry->first);
+      if (entry != metadata.values.end() && !is_unset(entry->second) &&
+          std::ranges::count(family.gguf.own_keys, name) == 0)
+        fail("{} is set, which makes another kind of model than Temper's {}", entry->first, architecture);
     }
     return family;
   }
@@ -201,6 +218,9 @@ GgufConfig read_gguf_config(const GgufFile& file, const std::string& source) {
   const std::vector<float> divisors = config.decoder.rope.divisors;
   config.decoder = parse_decoder_config(config.json, source);
   if (!divisors.empty()) config.decoder.rope = {.theta = config.decoder.rope.theta, .divisors = divisors};
+  config.decoder.in_gguf_order = true;
+  config.decoder.family.gguf.fused_experts = std::ranges::any_of(
+      file.tensors, [](const auto& entry) { return entry.first.ends_with("ffn_gate_up_exps.weight"); });
   return config;
 }
 

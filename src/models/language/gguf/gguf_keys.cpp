@@ -1,5 +1,6 @@
 #include "models/language/gguf/gguf_keys.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
@@ -28,6 +29,16 @@ int64_t GgufConfigReader::count(std::string_view name, std::optional<int64_t> ot
   return value ? *value : *otherwise;
 }
 
+std::vector<int64_t> GgufConfigReader::counts(std::string_view name, std::optional<int64_t> otherwise) {
+  const auto entry = file.metadata.values.find(key(name));
+  const auto* listed =
+      entry == file.metadata.values.end() ? nullptr : std::get_if<std::vector<int32_t>>(&entry->second);
+  if (listed == nullptr) return std::vector<int64_t>(blocks, count(name, otherwise));
+  if (std::ssize(*listed) != blocks || std::ranges::min(*listed) < 0 || std::ranges::max(*listed) == 0)
+    fail("expected {} to list a number for each of {} layers", key(name), blocks);
+  return {listed->begin(), listed->end()};
+}
+
 double GgufConfigReader::real(std::string_view name, std::optional<double> otherwise) {
   if (otherwise && !has(name)) return *otherwise;
   const float value = file.metadata.at<float>(key(name));
@@ -46,8 +57,8 @@ Json GgufConfigReader::by_layer(std::string_view name, int64_t period, const Jso
   const auto entry = file.metadata.values.find(key(name));
   const auto* listed =
       entry == file.metadata.values.end() ? nullptr : std::get_if<std::vector<int32_t>>(&entry->second);
-  if (listed != nullptr && std::ssize(*listed) != layers)
-    fail("expected {} to list {} layers, found {}", key(name), layers, listed->size());
+  if (listed != nullptr && std::ssize(*listed) != blocks)
+    fail("expected {} to list {} layers, found {}", key(name), blocks, listed->size());
   if (listed == nullptr && entry != file.metadata.values.end()) period = count(name, 0);
   Json list;
   for (int64_t i = 0; i < layers; ++i)
@@ -58,6 +69,13 @@ Json GgufConfigReader::by_layer(std::string_view name, int64_t period, const Jso
 void GgufConfigReader::read_biases() {
   json["attention_bias"] = file.tensors.contains("blk.0.attn_q.bias");
   json["mlp_bias"] = file.tensors.contains("blk.0.ffn_up.bias");
+}
+
+void GgufConfigReader::read_experts(const char* used_key, const char* width_key) {
+  json["num_experts"] = count("expert_count");
+  json[used_key] = count("expert_used_count");
+  const int64_t width = count("expert_feed_forward_length", json["intermediate_size"].get<int64_t>());
+  json[width_key] = width;
 }
 
 void GgufConfigReader::read_soft_cap(const char* name, double otherwise) {
@@ -91,6 +109,12 @@ void GgufConfigReader::refuse_unread_keys() {
           "checkpoint",
           name);
   }
+}
+
+void GgufKeys::list(const char* name, int64_t layers, const std::function<int64_t(int64_t)>& of_layer) {
+  std::vector<int32_t> values(layers);
+  for (int64_t layer = 0; layer < layers; ++layer) values[layer] = static_cast<int32_t>(of_layer(layer));
+  set(name, std::move(values));
 }
 
 }  // namespace temper

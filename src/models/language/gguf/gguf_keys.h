@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
@@ -21,6 +22,8 @@ class GgufConfigReader {
   bool has(std::string_view name) { return file.metadata.values.contains(key(name)); }
   // A key without a default is required.
   int64_t count(std::string_view name, std::optional<int64_t> otherwise = {});
+  // For each layer, from a list or from one number for all. They may be 0.
+  std::vector<int64_t> counts(std::string_view name, std::optional<int64_t> otherwise = {});
   double real(std::string_view name, std::optional<double> otherwise = {});
   bool flag(std::string_view name, bool otherwise);
   // A list for config.json. The key has a flag for each layer, or the period after which one layer is a `no`.
@@ -28,6 +31,7 @@ class GgufConfigReader {
 
   // These add to `json`.
   void read_biases();
+  void read_experts(const char* used_key, const char* width_key);
   void read_soft_cap(const char* name, double otherwise);
   void read_query_scalar(const GgufArchitecture& architecture);
   void read_windows(int64_t window, int64_t period);
@@ -36,6 +40,7 @@ class GgufConfigReader {
 
   const GgufFile& file;
   Json json;
+  int64_t blocks = 0;  // the layers, and any after them that predict further tokens
 
  private:
   std::string prefix_;
@@ -50,6 +55,8 @@ class GgufKeys {
 
   void count(const char* name, int64_t value) { set(name, static_cast<uint32_t>(value)); }
   void real(const char* name, double value) { set(name, static_cast<float>(value)); }
+  // A list of what `of_layer` gives.
+  void list(const char* name, int64_t layers, const std::function<int64_t(int64_t layer)>& of_layer);
   void set(const char* name, GgufValue value) { metadata_.values[prefix_ + name] = std::move(value); }
 
  private:

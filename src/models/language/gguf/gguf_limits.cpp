@@ -29,8 +29,10 @@ std::string_view rope_that_gguf_lacks(const DecoderConfig& config) {
   const RopeConfig& rope = config.rope;
   if (config.unrotated_size > 0 && !gguf.partial_rope) return "partial rotation";
   if (rope.long_rope && !gguf.long_rope) return "LongRoPE";
+  if (!rope.divisors.empty() && !gguf.long_rope) return "this RoPE";
   if (rope.llama3 && !gguf.llama3_rope) return "Llama 3's RoPE scaling";
-  if (rope.yarn && (rope.yarn->beta_fast != 32 || rope.yarn->beta_slow != 1 || !rope.yarn->truncate))
+  if (rope.yarn &&
+      (rope.yarn->beta_fast != 32 || rope.yarn->beta_slow != 1 || (!rope.yarn->truncate && !gguf.any_yarn)))
     return "YaRN with another beta_fast, beta_slow or truncate than the usual";
   if (!holds_for_each_layer(config, [&](int64_t layer) {
         return config.is_rotated(layer) ==
@@ -58,7 +60,10 @@ std::string_view what_gguf_lacks(const DecoderConfig& config) {
   if ((config.attention_cap > 0 && gguf.attention_cap == kNever) ||
       (config.logit_cap > 0 && gguf.logit_cap == kNever))
     return "a soft cap";
-  if (gguf.windows && !window_period(config)) return "this order of windowed layers";
+  if (gguf.windows && !gguf.window_list && !window_period(config)) return "this order of windowed layers";
+  if (!config.experts.renormalize) return "experts whose weights do not add up to 1";
+  if (const std::string_view own = gguf.obstacle != nullptr ? gguf.obstacle(config) : ""; !own.empty())
+    return own;
   return rope_that_gguf_lacks(config);
 }
 
@@ -73,6 +78,7 @@ std::optional<int64_t> window_period(const DecoderConfig& config) {
 }
 
 float gguf_query_factor(const DecoderConfig& config) {
+  if (config.family.gguf.own_scale) return 1;
   const bool wide = config.layers == config.family.gguf.layers_of_wide_scale;
   const int64_t assumed = wide ? config.width / config.heads : config.head_size;
   return static_cast<float>(std::sqrt(static_cast<double>(assumed) / config.score_divisor()));

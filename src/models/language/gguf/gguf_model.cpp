@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <cmath>
 #include <cstring>
 
 #include "base/digest.h"
@@ -27,25 +28,32 @@ class GgufWeights final : public Weights {
  public:
   GgufWeights(TensorMap tensors, const DecoderConfig& config, std::string source)
       : source_(std::move(source)) {
-    for (const Module& module : all_modules(config)) {
-      const auto claim = [&](const char* suffix, const std::vector<int64_t>& shape) {
-        const std::string name = module.gguf_name + suffix;
+    if (const auto is_unused = config.family.is_unused)
+      std::erase_if(tensors, [&](const auto& entry) { return is_unused(config, entry.first); });
+    for (const Module& module : gguf_modules(config)) {
+      const auto claim = [&](const std::string& name, const std::vector<int64_t>& stored_shape,
+                             const std::vector<int64_t>& shape) {
         auto entry = tensors.extract(name);
         if (!entry) fail("{}: the tensor {} is missing", source_, name);
-        if (entry.mapped().shape != shape) {
+        if (entry.mapped().shape != stored_shape && entry.mapped().shape != shape) {
           fail("{}: the tensor {} has the shape {}, but the metadata calls for {}", source_, name,
-               entry.mapped().shape, shape);
+               entry.mapped().shape, stored_shape);
         }
-        entries_[module.name + suffix] = {std::move(entry.mapped()), module.gguf.adjacent_head_size,
-                                          module.offset};
+        entry.mapped().shape = shape;
+        return Entry{std::move(entry.mapped()), module.gguf.adjacent_head_size, module.offset,
+                     module.gguf.negative_exponential};
       };
-      claim(".weight", module.shape());
-      if (module.has_bias) claim(".bias", {module.out});
+      entries_[module.weight_name()] = claim(module.gguf_weight_name(), module.gguf_shape(), module.shape());
+      if (module.has_bias)
+        entries_[module.bias_name()] =
+            claim(module.gguf_name + ".bias", module.bias_shape(), module.bias_shape());
     }
     if (tensors.empty()) return;
     fail("{}: the model has no place for the tensor {:?}{}", source_, tensors.begin()->first,
          tensors.size() > 1 ? fmt::format(" and {} more", tensors.size() - 1) : "");
   }
+
+  bool has(const std::string& name) const override { return entries_.contains(name); }
 
   DType type_of(const std::string& name) const override {
     const auto found = entries_.find(name);
@@ -62,9 +70,11 @@ class GgufWeights final : public Weights {
       release_pages(entry.tensor);
       return copy;
     }
-    if (entry.offset == 0) return entry.tensor;
+    if (is_quantized(entry.tensor.type) && entry.offset == 0)
+      return {entry.tensor.type, {entry.tensor.rows(), shape.back()}, entry.tensor.data, entry.tensor.owner};
+    if (entry.offset == 0 && !entry.negative_exponential) return entry.tensor;
     std::vector<float> values = entry.tensor.to_floats();
-    for (float& value : values) value -= entry.offset;
+    for (float& value : values) value = entry.negative_exponential ? std::log(-value) : value - entry.offset;
     return HostTensor::from_floats(std::move(values), shape);
   }
 
@@ -73,6 +83,7 @@ class GgufWeights final : public Weights {
     HostTensor tensor;
     int64_t adjacent_head_size = 0;
     float offset = 0;
+    bool negative_exponential = false;
   };
 
   std::map<std::string, Entry> entries_;
@@ -109,6 +120,17 @@ ModelSpec gguf_spec(const DecoderConfig& config, const Path& file) {
   // Reordered rows are copies, which a memory plan cannot count on dropping.
   return {config, std::make_unique<GgufWeights>(std::move(model.tensors), config, file), std::nullopt,
           !config.family.gguf.adjacent_rope};
+}
+
+std::vector<Module> gguf_parts_of(const DecoderConfig& config, const Module& module) {
+  return module.is_gate_up() && !config.family.gguf.fused_experts ? module.halves() : std::vector{module};
+}
+
+std::vector<Module> gguf_modules(const DecoderConfig& config) {
+  std::vector<Module> parts;
+  for (const Module& module : all_modules(config))
+    std::ranges::copy(gguf_parts_of(config, module), std::back_inserter(parts));
+  return parts;
 }
 
 HostTensor reordered(const HostTensor& tensor, int64_t head_size, RowOrderOf wanted) {

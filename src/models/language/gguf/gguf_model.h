@@ -20,8 +20,13 @@ std::optional<int64_t> gguf_stated_context(const Path& file);
 // another.
 std::string gguf_fingerprint(const Path& file);
 
-// Gives the tensors under Hugging Face's names and in its conventions, with matrices still quantised.
+// Gives the tensors under Hugging Face's names and in its conventions, but for the order of value heads,
+// with matrices still quantised.
 ModelSpec gguf_spec(const DecoderConfig& config, const Path& file);
+
+// A module, or all of them, as a GGUF file has them: experts' gate_up_proj is usually in halves.
+std::vector<Module> gguf_parts_of(const DecoderConfig& config, const Module& module);
+std::vector<Module> gguf_modules(const DecoderConfig& config);
 
 // Moves rows, or a vector's values, between Hugging Face's order and GGUF's: see GgufLayout. Rows are whole
 // blocks, so quantised ones move as they are. With a head size of 0, none moves.

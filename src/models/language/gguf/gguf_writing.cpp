@@ -17,6 +17,7 @@ void add_rope_keys(const DecoderConfig& config, GgufKeys& keys) {
     keys.set("rope.scaling.type", std::string("yarn"));
     keys.real("rope.scaling.factor", rope.yarn->factor);
     keys.count("rope.scaling.original_context_length", rope.yarn->original_context);
+    if (config.family.gguf.any_yarn) keys.set("rope.scaling.yarn_truncate", rope.yarn->truncate);
     magnitude /= 1 + 0.1 * std::log(std::max(rope.yarn->factor, 1.0));  // which llama.cpp applies by itself
   } else if (rope.long_rope) {
     keys.set("rope.scaling.type", std::string("longrope"));
@@ -32,7 +33,8 @@ void add_window_keys(const DecoderConfig& config, GgufKeys& keys) {
   const GgufArchitecture& gguf = config.family.gguf;
   if (config.window == 0) return;
   keys.count("attention.sliding_window", config.window);
-  if (gguf.windows) keys.count("attention.sliding_window_pattern", window_period(config).value());
+  if (gguf.windows && !gguf.window_list)
+    keys.count("attention.sliding_window_pattern", window_period(config).value());
   if (gguf.window_theta) keys.real("rope.freq_base_swa", config.window_rope.value_or(config.rope).theta);
 }
 
@@ -70,6 +72,12 @@ void add_model_keys(const DecoderConfig& config, int64_t context, GgufMetadata& 
   keys.real("attention.layer_norm_rms_epsilon", config.norm_epsilon);
   if (config.attention_cap > 0) keys.real("attn_logit_softcapping", config.attention_cap);
   if (config.logit_cap > 0) keys.real("final_logit_softcapping", config.logit_cap);
+  if (const ExpertsConfig& experts = config.experts; experts.count > 0) {
+    keys.count("expert_count", experts.count);
+    keys.count("expert_used_count", experts.used);
+    keys.count("expert_feed_forward_length", experts.width);
+    if (experts.shared_width > 0) keys.count("expert_shared_feed_forward_length", experts.shared_width);
+  }
   add_rope_keys(config, keys);
   add_window_keys(config, keys);
   if (config.family.gguf.write != nullptr) config.family.gguf.write(config, keys);
@@ -93,7 +101,7 @@ TensorMap rope_tensors(const DecoderConfig& config) {
 }
 
 DType gguf_type_for(DType mix, const DecoderConfig& config, const Module& module) {
-  if (module.kind == ModuleKind::kNorm) return DType::kF32;
+  if (module.kind == ModuleKind::kNorm || module.kind == ModuleKind::kAuxiliary) return DType::kF32;
   const DType type = preferred_type(mix, config, module);
   if (module.in % block_of(type).values == 0) return type;
   if (module.in % block_of(DType::kQ80).values != 0) return DType::kF16;
@@ -103,7 +111,7 @@ DType gguf_type_for(DType mix, const DecoderConfig& config, const Module& module
 std::map<std::string, DType> gguf_types_for(DType mix, const DecoderConfig& config) {
   std::map<std::string, DType> types;
   for (const Module& module : all_modules(config))
-    types[module.name + ".weight"] = gguf_type_for(mix, config, module);
+    types[module.weight_name()] = gguf_type_for(mix, config, module);
   return types;
 }
 

@@ -1,0 +1,130 @@
+#pragma once
+
+// ops::ExpertLoraGradient and ExpertSwiGluBackward.
+// Constants, such as: ACTIVATION=4
+
+// A group takes a strip of the wide matrix's columns (group_x) in all the rows of one expert (group_y), and
+// 16 of the thin one's (group_z). So no two groups add to the same gradient.
+enum { kGradientStrip = 128, kGradientWaves = 4 };
+
+struct ExpertLoraParams {
+  long wide_stride, thin_stride;
+  long expert_step, rank_step, column_step;  // in the gradient
+  int width, rank;
+  int has_tokens, unused;
+};
+
+struct ExpertSwiGluParams {
+  long gate_up_stride, hidden_stride, down_stride, rows_stride, weights_stride, grad_stride;
+  int routes, used;
+  int width, rank;
+};
+
+#ifdef ON_GPU
+#include "backend/gpu/kernels/activations.h"
+#include "backend/gpu/kernels/blocks.h"
+
+enum { kStepRows = 64, kStripTiles = kGradientStrip / 16 / kGradientWaves };
+
+struct alignas(16) GradientStep {
+  bf16 wide[kStepRows * (kGradientStrip + kPad)];
+  bf16 thin[kStepRows * (16 + kPad)];
+};
+
+// Zeros arrive beyond the rows and the width.
+FUNCTION void fetch_wide_rows(Thread t, ExpertLoraParams p, GROUP bf16* to, DEVICE const bf16* wide,
+                              DEVICE const int* tokens, int first, int end) {
+  typedef Rounds<kStepRows, kGradientStrip> R;
+  const int col = t.group_x * kGradientStrip + column_in_round<kGradientStrip>(t);
+  int source[R::kCount];
+  UNROLL for (int round = 0; round < R::kCount; ++round) {
+    const int route = smaller(first + row_in_round<kGradientStrip>(t) + round * R::kDown, end - 1);
+    source[round] = p.has_tokens != 0 ? tokens[route] : route;
+  }
+  UNROLL for (int round = 0; round < R::kCount; ++round) {
+    const int row = row_in_round<kGradientStrip>(t) + round * R::kDown;
+    const int count = first + row < end ? larger(0, smaller(8, p.width - col)) : 0;
+    copy_async(to + row * (kGradientStrip + kPad) + column_in_round<kGradientStrip>(t),
+               wide + (count > 0 ? source[round] * p.wide_stride + col : 0), count);
+  }
+}
+
+FUNCTION void expert_lora_gradient(Thread t, ExpertLoraParams p, GROUP GradientStep& step,
+                                   DEVICE const bf16* wide, DEVICE const bf16* thin, DEVICE const int* starts,
+                                   DEVICE const int* tokens, DEVICE float* grad) {
+  const int start = starts[t.group_y];
+  const int end = starts[t.group_y + 1];
+  if (start == end) return;
+  const int first_rank = 16 * t.group_z;
+  const int wave_col = 16 * kStripTiles * t.wave;
+  TileC sums[kStripTiles];
+  UNROLL for (int j = 0; j < kStripTiles; ++j) sums[j] = zero_tile();
+  NO_UNROLL for (int first = start; first < end; first += kStepRows) {
+    barrier();
+    fetch_wide_rows(t, p, step.wide, wide, tokens, first, end);
+    copy_block<kStepRows, 16, true>(t, step.thin, thin + first * p.thin_stride + first_rank, p.thin_stride,
+                                    end - first, p.rank - first_rank);
+    commit_copies();
+    wait_for_copies<0>();
+    barrier();
+    UNROLL for (int k = 0; k < kStepRows; k += 16) {
+      const TileA left = load_a_km(step.thin + k * (16 + kPad), 16 + kPad, t.lane);
+      UNROLL for (int j = 0; j < kStripTiles; ++j) {
+        multiply_add(sums[j], left,
+                     load_b_kn(step.wide + k * (kGradientStrip + kPad) + wave_col + 16 * j,
+                               kGradientStrip + kPad, t.lane));
+      }
+    }
+  }
+
+  // All loads come before the first store, which might otherwise be taken to change what they read.
+  grad += t.group_y * p.expert_step;
+  UNROLL for (int storing = 0; storing < 2; ++storing) {
+    UNROLL for (int j = 0; j < kStripTiles; ++j) {
+      UNROLL for (int e = 0; e < kTileValues; ++e) {
+        const int rank = first_rank + row_of(t.lane, slot_of(e));
+        const int col = t.group_x * kGradientStrip + wave_col + 16 * j + column_of(t.lane, e);
+        if (rank >= p.rank || col >= p.width) continue;
+        DEVICE float* at = grad + rank * p.rank_step + col * p.column_step;
+        if (storing == 0) sums[j].value[e] += *at;
+        if (storing == 1) *at = sums[j].value[e];
+      }
+    }
+  }
+}
+
+#ifdef ACTIVATION
+// A wave takes a route.
+FUNCTION void expert_swiglu_backward(Thread t, ExpertSwiGluParams p, GROUP Reduction& /*shared*/,
+                                     DEVICE bf16* gate_up, DEVICE bf16* hidden, DEVICE bf16* lora_down,
+                                     DEVICE const int* rows, DEVICE const float* weights,
+                                     DEVICE float* grad_weights) {
+  const int route = t.group_x * kWaves + t.wave;
+  if (route >= p.routes) return;
+  const long token = route / p.used;
+  const int choice = route % p.used;
+  const long row = rows[token * p.rows_stride + choice];
+  const float weight = weights[token * p.weights_stride + choice];
+  gate_up += row * p.gate_up_stride;
+  hidden += row * p.hidden_stride;
+  float dot = 0.0F;
+  NO_UNROLL for (int col = 8 * t.lane; col < p.width; col += 8 * WAVE) {
+    const Chunk grad = load_chunk(hidden + col);
+    const GatedVecs vecs =
+        gated<ACTIVATION>(load_chunk(gate_up + col), load_chunk(gate_up + p.width + col), grad);
+    const Vec8 d = to_vec(grad);
+    UNROLL for (int i = 0; i < 8; ++i) dot += d.value[i] * vecs.out.value[i];
+    store_scaled_vec(gate_up + col, vecs.grad_gate, 8, weight, 0);
+    store_scaled_vec(gate_up + p.width + col, vecs.grad_up, 8, weight, 0);
+    store_scaled_vec(hidden + col, vecs.out, 8, weight, 0);
+  }
+  NO_UNROLL for (int col = t.lane; col < p.rank; col += WAVE) {
+    DEVICE bf16* at = lora_down + row * p.down_stride + col;
+    store_one(at, weight * load_one(at));
+  }
+  UNROLL for (int mask = WAVE / 2; mask > 0; mask /= 2) dot += shuffle_xor(dot, mask);
+  if (t.lane == 0) grad_weights[token * p.grad_stride + choice] = dot;
+}
+#endif
+
+#endif

@@ -44,6 +44,8 @@ temper_layer(server server server/openai)
 temper_layer(cli web EMBEDS web/page)
 temper_layer(cli cli USES CLI11::CLI11)
 
+temper_embed(temper_gpu ${CMAKE_CURRENT_SOURCE_DIR}/quant/code_books.inc) # which kernels include too
+
 optimize_lightly(temper_hub temper_families temper_jobs temper_cli)
 set_source_files_properties(base/version.cpp PROPERTIES COMPILE_DEFINITIONS TEMPER_VERSION="${PROJECT_VERSION}")
 target_compile_options(temper_quant PRIVATE -ffp-contract=off -fno-trapping-math)

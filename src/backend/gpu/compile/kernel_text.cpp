@@ -16,10 +16,14 @@ constexpr std::string_view kFolder = "backend/gpu/kernels/";
 // A prelude's own tiles take this file's place.
 constexpr std::string_view kPlainTiles = "plain_tiles.h";
 
-// By name. Each text starts with a #line directive.
+// By name, or by path if outside kFolder. Each text starts with a #line directive.
 const std::map<std::string_view, std::string_view>& kernel_files() {
   static const std::map<std::string_view, std::string_view> files{
 #include "embedded/backend/gpu/kernels.inc"
+      {
+          "quant/code_books.inc",
+#include "embedded/quant/code_books.inc.inc"
+      },
   };
   return files;
 }
@@ -33,11 +37,12 @@ struct Expansion {
   void include(std::string_view name) {
     if (!included.insert(name).second) return;
     const std::string_view source = name == kPlainTiles ? tiles : kernel_files().at(name);
-    const std::string directive = fmt::format("\n#include \"{}", kFolder);
+    const std::string_view directive = "\n#include \"";
     size_t done = 0;
     for (size_t at = 0; (at = source.find(directive, done)) != source.npos;) {
       text += source.substr(done, at + 1 - done);
-      const size_t first = at + directive.size();
+      size_t first = at + directive.size();
+      if (source.substr(first).starts_with(kFolder)) first += kFolder.size();
       include(source.substr(first, source.find('"', first) - first));
       done = source.find('\n', first);
       const auto next_line = std::count(source.begin(), source.begin() + done, '\n') + 1;

@@ -5,6 +5,7 @@
 #define DEVICE
 #define GROUP
 #define LOCAL
+#define TABLE static __device__ const
 #define FUNCTION static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")

@@ -6,6 +6,7 @@
 #define DEVICE
 #define GROUP
 #define LOCAL
+#define TABLE static const __attribute__((device))
 #define FUNCTION static inline __attribute__((device, always_inline))
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")

@@ -8,6 +8,7 @@
 #define DEVICE device
 #define GROUP threadgroup
 #define LOCAL thread
+#define TABLE static constant
 #define FUNCTION static inline __attribute__((always_inline))
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define NO_UNROLL _Pragma("clang loop unroll(disable)")

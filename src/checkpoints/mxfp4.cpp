@@ -35,7 +35,7 @@ HostTensor join_mxfp4(const HostTensor& codes, const HostTensor& scales, const s
       uint8_t* const to = matrix.bytes + block * sizeof(BlockMxfp4);
       to[offsetof(BlockMxfp4, exponent)] = value_at<uint8_t>(scales.data, block);
       const auto eight = [&](int i) {
-        return spread_to_bytes<4>(value_at<uint32_t>(codes.data, 4 * block + i));
+        return spread_to_bytes(value_at<uint32_t>(codes.data, 4 * block + i), 4);
       };
       const std::array low{eight(0) | eight(2) << 4, eight(1) | eight(3) << 4};
       std::memcpy(to + offsetof(BlockMxfp4, low), low.data(), sizeof(low));

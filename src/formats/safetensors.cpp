@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
 #include <cstring>
 #include <set>
 #include <span>
@@ -47,14 +46,7 @@ float number_at(const char* bytes) {
   return static_cast<float>(value);
 }
 
-// PyTorch's float8_e4m3fn: a bias of 7, no infinity, and NaN where all seven bits are set.
-float e4m3_at(const char* byte) {
-  const int bits = *byte & 0x7F;
-  const int exponent = bits >> 3;
-  const float size =
-      std::ldexp(static_cast<float>((bits & 7) + (exponent > 0 ? 8 : 0)), std::max(exponent, 1) - 10);
-  return bits == 0x7F ? NAN : (*byte & 0x80) != 0 ? -size : size;
-}
+float e4m3_at(const char* byte) { return e4m3_to_float(*byte); }
 
 // The high byte of an f16.
 float e5m2_at(const char* byte) { return f16_to_float(static_cast<uint8_t>(*byte) << 8); }

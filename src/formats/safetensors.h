@@ -15,7 +15,7 @@ namespace temper {
 using TensorMap = std::map<std::string, HostTensor>;
 
 // Maps the file into memory; each tensor's `owner` keeps the mapping alive. The types are F32, F16, BF16,
-// I32, I8 and U8, and any other is refused by the tensor's name.
+// F8_E4M3, I32, U32, I8 and U8, and any other is refused by the tensor's name.
 TensorMap read_safetensors(const Path& file);
 
 // As read_safetensors(), for small files of many makers. Tensors of F64, F8_E4M3, F8_E5M2 or of signed

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 
+#include "quant/bit_fields.h"
 #include "quant/quantize.h"
 
 // What each file of quant/codecs provides, and what they share. All are compiled with -ffp-contract=off:
@@ -22,9 +23,19 @@ struct BlockFields {
   BlockField high;         // the codes' other bits
   BlockField scale_codes;  // the small integers that scale parts of the block
   BlockField scales;
-  // Values for the f16 scales that start `scales`, or 0, with which random codes give weights of about 1.
+  // Values for the 16-bit scales that start `scales`, or 0, with which random codes give weights of about 1.
   std::array<float, 2> unit_scales{};
 };
+
+// 32 values of a block, in a form that all types can share. Value i is
+// scales[i / 16] * (code i + code_offset(type)) - minima[i / 16], and the product is exact.
+struct UnpackedGroup {
+  CodeBytes codes;  // signed
+  std::array<float, 2> scales, minima;
+};
+
+// 128 for unsigned codes of 8 bits, and otherwise 0.
+int code_offset(DType type);
 
 struct Codec {
   QuantizedLayout (*layout)(DType type, int64_t rows, int64_t cols);
@@ -34,8 +45,12 @@ struct Codec {
   // at the start of a row or, in a GGUF type, of a block.
   void (*decode)(DType type, const uint8_t* bytes, int64_t rows, int64_t cols, int64_t first, int64_t end,
                  float* to);
-  BlockFields fields{};  // of a GGUF type
+  BlockFields fields{};  // of a GGUF type, unless it is affine: see fields_of()
+  // Unpacks `count` adjacent blocks. A type that has this needs no vector code of its own to be fairly fast.
+  void (*unpack)(DType type, const uint8_t* blocks, int64_t count, UnpackedGroup* to) = nullptr;
 };
+
+BlockFields fields_of(DType type);
 
 // Consecutive values of a matrix as f32, few enough to stay in the L1 cache.
 struct FloatChunk {

@@ -21,9 +21,9 @@ float f16_to_float(uint16_t bits) {
   const uint32_t sign = (bits & 0x8000U) << 16;
   const uint32_t magnitude = (bits & 0x7fffU) << 13;
   if ((bits & 0x7c00U) == 0x7c00U) return std::bit_cast<float>(sign | 0x7f800000U | magnitude);
-  // The exponent biases differ by 127 - 15. Multiplying, rather than adding to the field, also scales
-  // subnormals.
-  return std::bit_cast<float>(sign | magnitude) * 0x1p112F;
+  // No subnormal f32 is made on the way, as processors are slow with those.
+  const uint32_t subnormal = std::bit_cast<uint32_t>(static_cast<float>(bits & 0x3ffU) * 0x1p-24F);
+  return std::bit_cast<float>(sign | ((bits & 0x7c00U) == 0 ? subnormal : magnitude + ((127U - 15U) << 23)));
 }
 
 uint16_t float_to_f16(float value) {
@@ -33,6 +33,11 @@ uint16_t float_to_f16(float value) {
   if (magnitude < 0x1p-14F) return static_cast<uint16_t>(sign | std::lrint(magnitude * 0x1p24F));
   const uint32_t bits = std::bit_cast<uint32_t>(magnitude) - ((127U - 15U) << 23);
   return static_cast<uint16_t>(sign | ((bits + 0xfffU + ((bits >> 13) & 1U)) >> 13));
+}
+
+float e4m3_to_float(uint8_t bits) {
+  // With its fields moved to an f16's, the number is 2^8 times too small.
+  return is_e4m3_nan(bits) ? NAN : f16_to_float((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 0x1p8F;
 }
 
 void convert(DType from_type, const void* from, DType to_type, void* to, int64_t count) {

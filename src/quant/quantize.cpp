@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "quant/affine.h"
 #include "quant/codec.h"
 #include "quant/quantize_kernels.h"
 #include "system/parallel_for.h"
@@ -71,6 +72,13 @@ FloatChunk::FloatChunk(const HostTensor& matrix, int64_t first, int64_t end) {
 QuantizedLayout quantized_layout(DType type, int64_t rows, int64_t cols) {
   return traits_of(type).codec->layout(type, rows, cols);
 }
+
+BlockFields fields_of(DType type) {
+  const std::optional<AffineFormat> affine = affine_format(type);
+  return affine ? affine_fields(*affine) : traits_of(type).codec->fields;
+}
+
+int code_offset(DType type) { return affine_format(type).value_or(AffineFormat()).bits == 8 ? 128 : 0; }
 
 QuantizedBuffer::QuantizedBuffer(DType type, int64_t rows, int64_t cols)
     : layout(quantized_layout(type, rows, cols)),

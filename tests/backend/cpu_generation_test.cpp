@@ -5,7 +5,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu_target.h"
 #include "base/random.h"
-#include "quant/quantize.h"
+#include "quant/random_matrix.h"
 #include "quant/type_choices.h"
 #include "support/support.h"
 
@@ -30,9 +30,8 @@ class CpuGeneration : public OnEachCpuTarget {
   }
 
   Tensor random_weight(DType type, int64_t rows, int64_t cols) {
+    if (is_quantized(type)) return one->load_weight(random_quantized(type, rows, cols, random));
     const std::vector<float> values = noise(rows * cols);
-    if (is_quantized(type))
-      return one->load_weight(quantize(HostTensor::from_floats(values, {rows, cols}), type, 1));
     Tensor weight = one->allocate(type, rows, cols);
     if (type != kF16) {
       one->write(weight, values);
@@ -100,7 +99,8 @@ TEST_P(CpuGeneration, ProjectGivesARowTheSameBitsInAnyCompany) {
 }
 
 TEST_P(CpuGeneration, ProjectGivesTheSameBitsInALongPromptAndAtOddWidths) {
-  for (const auto& [type, in] : {std::pair{kQ80, 32}, {kBF16, 37}, {kNF4, 40}, {kInt8, 48}}) {
+  for (const auto& [type, in] :
+       {std::pair{kQ80, 32}, {kBF16, 37}, {kNF4, 40}, {kInt8, 48}, {kFp8, 144}, {kQ51, 288}}) {
     expect_rows_as_alone({.x = random_matrix(790, in),
                           .weights = {random_weight(type, 67, in)},
                           .out = one->allocate(kF32, 790, 67)});

@@ -12,8 +12,8 @@
 namespace temper {
 namespace {
 
-constexpr std::array kBlockTypes{DType::kQ80, DType::kQ40, DType::kQ50,
-                                 DType::kQ4K, DType::kQ5K, DType::kQ6K};
+constexpr std::array kBlockTypes{DType::kQ80, DType::kQ40, DType::kQ50, DType::kQ4K, DType::kQ5K,
+                                 DType::kQ6K, DType::kQ41, DType::kQ51, DType::kQ3K, DType::kQ2K};
 
 std::string_view raw_bytes(const HostTensor& tensor) {
   return {static_cast<const char*>(tensor.data), static_cast<size_t>(tensor.bytes())};
@@ -91,9 +91,9 @@ TEST(Gguf, ReadsEveryTypeOfValue) {
 }
 
 TEST(Gguf, AnotherTypeIsRefusedByNameButLeavesTheMetadataReadable) {
-  EXPECT_THAT(error_of([] { read_gguf(fixture("gguf/q4_1.gguf")); }),
-              AllOf(HasSubstr("q4_1.gguf: tensor \"w\""), HasSubstr("found Q4_1")));
-  EXPECT_EQ(read_gguf_metadata(fixture("gguf/q4_1.gguf")).at<std::string>("general.architecture"), "llama");
+  EXPECT_THAT(error_of([] { read_gguf(fixture("gguf/tq1_0.gguf")); }),
+              AllOf(HasSubstr("tq1_0.gguf: tensor \"w\""), HasSubstr("found TQ1_0")));
+  EXPECT_EQ(read_gguf_metadata(fixture("gguf/tq1_0.gguf")).at<std::string>("general.architecture"), "llama");
 }
 
 TEST(Gguf, ALyingSizeIsRefused) {
@@ -171,7 +171,7 @@ double rounding_error(const HostTensor& matrix, DType type) {
 
 // Plain rounding to b bits over the range of 32 such values errs by about 1.3 / 2^b of their size.
 TEST(GgufQuantize, ErrsLessThanPlainRounding) {
-  constexpr std::array kBits{8, 4, 5, 4, 5, 6};
+  constexpr std::array kBits{8, 4, 5, 4, 5, 6, 4, 5, 3, 2};
   for (size_t i = 0; i < kBlockTypes.size(); ++i) {
     for (const float scale : {0.02F, 3000.0F})
       EXPECT_LT(rounding_error(bell_shaped(11, 768, scale), kBlockTypes[i]), 1.3 / (1 << kBits[i])) << i;

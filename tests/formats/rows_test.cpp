@@ -2,6 +2,7 @@
 
 #include "base/random.h"
 #include "quant/quantize.h"
+#include "quant/random_matrix.h"
 #include "quant/type_choices.h"
 #include "support/support.h"
 
@@ -9,11 +10,10 @@ namespace temper {
 namespace {
 
 HostTensor noise_in(DType type, int64_t rows, int64_t cols, Random& random) {
+  if (is_quantized(type)) return random_quantized(type, rows, cols, random);
   std::vector<float> values(rows * cols);
-  const float size = 0.1F + random.uniform();
-  for (float& value : values) value = random.symmetric(size);
-  const HostTensor floats = HostTensor::from_floats(std::move(values), {rows, cols});
-  return is_quantized(type) ? quantize(floats, type) : floats;
+  for (float& value : values) value = random.symmetric(1);
+  return HostTensor::from_floats(std::move(values), {rows, cols});
 }
 
 void append_row(const HostTensor& matrix, int64_t row, std::vector<float>& to) {
@@ -55,7 +55,7 @@ TEST(Rows, StackedAndSelectedRowsKeepTheirValuesInEveryType) {
 
 TEST(Rows, RaggedWidthsAreKeptUnlessABlockWouldBeCut) {
   Random random(1);
-  for (const DType type : {DType::kInt8, DType::kNF4}) {
+  for (const DType type : {DType::kInt8, DType::kFp8, DType::kNF4}) {
     const std::vector matrices{noise_in(type, 16, 172, random), noise_in(type, 3, 172, random)};
     EXPECT_TRUE(rows_of({stack_rows(matrices)}) == rows_of(matrices)) << name_of(type);
   }

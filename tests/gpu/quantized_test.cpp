@@ -8,6 +8,7 @@
 #include "backend/gpu/gguf_planes.h"
 #include "base/error.h"
 #include "quant/quantize.h"
+#include "quant/random_matrix.h"
 #include "quant/type_choices.h"
 #include "support/support.h"
 
@@ -39,13 +40,17 @@ class Quantized : public ::testing::Test {
 
 // The two may sum in different orders. Results are f32, so that this is all that they may differ by.
 TEST_F(Quantized, FusedProductEqualsDequantisingThenMultiplying) {
-  for (const DType type : {kNF4, kInt8, kQ6K}) {
-    const Tensor weight = tensors.weight(type, 136, type == kQ6K ? 256 : 192);
+  const std::vector usual{kNF4, kInt8, kQ6K};
+  // An emulator would take minutes to compile every type's kernels.
+  const bool emulated = device->info().name.find("mulated") != std::string::npos;
+  for (const DType type : emulated ? usual : types_where(is_quantized)) {
+    const Tensor weight = tensors.weight(type, 136, round_up(192, block_of(type).values));
+    const bool is_usual = std::ranges::count(usual, type) > 0;
     const Tensor dense = tensors.output(tensors.act(), weight.rows, weight.cols);
     run({ops::Copy{weight, dense}});
     for (const ops::Layout layout : {kNT, kNN}) {
       const int64_t n = layout == kNT ? weight.rows : weight.cols, k = weight.rows + weight.cols - n;
-      for (const int64_t rows : {1, 2, 8, 33, 512}) {
+      for (const int64_t rows : is_usual ? std::vector{1, 2, 8, 33, 512} : std::vector{2, 70}) {
         SCOPED_TRACE(fmt::format("{}, {} x {} x {}", name_of(type), rows, n, k));
         const Tensor a = tensors.input(tensors.act(), rows, k);
         const ops::Matmul fused{.layout = layout, .a = a, .b = weight, .out = tensors.output(kF32, rows, n)};
@@ -63,11 +68,10 @@ TEST_F(Quantized, FusedProductEqualsDequantisingThenMultiplying) {
 }
 
 TEST_F(Quantized, DequantisedBytesAreTheHostsAtAnyWaveWidth) {
-  for (const DType type : {kNF4, kNF4Single, kInt8}) {
+  for (const DType type : {kNF4, kNF4Single, kInt8, kFp8}) {
     for (const auto& [rows, cols] : {std::pair<int64_t, int64_t>{270, 576}, {131, 172}, {33, 7}}) {
       std::vector<float> values(rows * cols);
-      for (float& value : values) value = tensors.random().symmetric(0.3F) * tensors.random().uniform();
-      const HostTensor weight = quantize(HostTensor::from_floats(values, {rows, cols}), type);
+      const HostTensor weight = random_quantized(type, rows, cols, tensors.random());
       dequantize(type, weight.data, rows, cols, 0, rows, values.data());
       std::vector<char> wanted(values.size() * size_of(tensors.act())), got(wanted.size());
       convert(kF32, values.data(), tensors.act(), wanted.data(), rows * cols);
@@ -85,8 +89,7 @@ TEST_F(Quantized, GgufMatricesKeepTheirBytesAndValuesOnAnyRoute) {
     SCOPED_TRACE(name_of(type));
     const int64_t rows = 33, cols = block_of(type).values * 3;
     std::vector<float> values(rows * cols);
-    for (float& value : values) value = tensors.random().symmetric(0.3F) * tensors.random().uniform();
-    const HostTensor weight = quantize(HostTensor::from_floats(values, {rows, cols}), type);
+    const HostTensor weight = random_quantized(type, rows, cols, tensors.random());
     dequantize(type, weight.data, rows, cols, 0, rows, values.data());
     std::vector<char> wanted(values.size() * size_of(tensors.act())), got(wanted.size());
     convert(kF32, values.data(), tensors.act(), wanted.data(), rows * cols);

@@ -144,11 +144,11 @@ TEST_F(GgufHub, ARepositoryWithNoModelIsNotCalledAbsent) {
 }
 
 TEST_F(GgufHub, WhatCannotRunIsRefusedByItsHeader) {
-  constexpr char kIq4Xs = 23;
+  constexpr char kTernary = 34;
   const std::string llama = gguf_of("llama");
   const std::vector<std::pair<std::string, std::string>> cases{
-      {gguf_of("llama", kIq4Xs), "found IQ4_XS"},
-      {gguf_of("mamba", kIq4Xs), "unknown architecture \"mamba\""},
+      {gguf_of("llama", kTernary), "found TQ1_0"},
+      {gguf_of("mamba", kTernary), "unknown architecture \"mamba\""},
       {gguf_of("llama", 0, 8), "llama.expert_count is set"},
       {llama.substr(0, 1 << 21), "truncated"},
       {llama.substr(0, 100000), "cut short"},
@@ -160,9 +160,8 @@ TEST_F(GgufHub, WhatCannotRunIsRefusedByItsHeader) {
     EXPECT_TRUE(only_headers_were_asked_for()) << message;
   }
   files["tiny-Q8_0-00001-of-00002.gguf"] = llama;
-  files["tiny-Q8_0-00002-of-00002.gguf"] = gguf_of("", kIq4Xs);
-  EXPECT_THAT(why_not("acme/tiny:Q8_0"),
-              AllOf(HasSubstr("00002-of-00002.gguf: "), HasSubstr("found IQ4_XS")));
+  files["tiny-Q8_0-00002-of-00002.gguf"] = gguf_of("", kTernary);
+  EXPECT_THAT(why_not("acme/tiny:Q8_0"), AllOf(HasSubstr("00002-of-00002.gguf: "), HasSubstr("found TQ1_0")));
   EXPECT_TRUE(only_headers_were_asked_for());
   EXPECT_FALSE(std::filesystem::exists(cache() / "blobs"));
 

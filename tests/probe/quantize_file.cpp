@@ -1,6 +1,6 @@
 // quantize_file IN OUT: for comparison with bitsandbytes, writes each matrix of a safetensors file as the
 // bytes of quant/quantized.h, under "<name>.nf4" and "<name>.int8". If OUT is named *.gguf, it is such a file
-// instead, with each matrix in each of GGUF's quantised types.
+// instead, with each matrix in each of GGUF's quantised types that Temper writes.
 
 #include "base/error.h"
 #include "base/log.h"
@@ -12,7 +12,7 @@ namespace {
 
 void write_gguf_types(const TensorMap& matrices, const Path& file) {
   using enum DType;
-  constexpr std::array kTypes{kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K};
+  constexpr std::array kTypes{kQ80, kQ40, kQ41, kQ50, kQ51, kQ2K, kQ3K, kQ4K, kQ5K, kQ6K, kMxfp4};
   std::vector<GgufTensorInfo> infos;
   for (const auto& [name, matrix] : matrices) {
     for (const DType type : kTypes)

@@ -176,7 +176,7 @@ def test_quantising_real_weights_errs_no_more_than_llama_cpp(smollm, llama_cpp, 
     runner(BUILD / "tests" / "quantize_file")(tmp_path / "in.safetensors", tmp_path / "out.gguf")
     ggml = ctypes.CDLL(min((llama_cpp.programs.parent / "lib").glob("libggml-base.*")))
     tensors = gguf.GGUFReader(tmp_path / "out.gguf").tensors
-    assert len(tensors) == 6 * len(names)
+    assert len(tensors) == 11 * len(names)
     for ours in tensors:
         values = matrices[ours.name.rsplit(".", 1)[0]].float().numpy()
         theirs = np.empty_like(ours.data)

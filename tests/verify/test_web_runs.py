@@ -204,7 +204,9 @@ def test_chat_and_export_use_the_tune_as_it_was_trained(page, server):
     page.goto(server.page_url + "#/run?name=over")
     expect(page.get_by_text("“over” means the best")).to_be_visible()
     types = page.get_by_label("Type").get_by_role("option")
-    expect(types).to_have_text(["Automatic", "f16", "bf16", "f32", "q8_0", "q4_0", "q4_k_m"])
+    expect(types).to_have_text(
+        "Automatic f16 bf16 f32 q8_0 q6_k q5_k_m q5_1 q5_0 q4_k_m q4_1 q4_0 q3_k_m q2_k mxfp4_moe".split()
+    )
     button(page, "Export").click()
     expect(page.get_by_role("listitem", name="gguf-best")).to_contain_text("Finished")
     inspect(page, "best")

@@ -1,14 +1,12 @@
 #include "backend/check/case_tensors.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <limits>
 
 #include "base/error.h"
 #include "base/integers.h"
-#include "quant/codec.h"
-#include "quant/quantized.h"
+#include "quant/random_matrix.h"
 
 namespace temper {
 namespace {
@@ -34,39 +32,6 @@ void store_weight(DType type, bool is_guard, Random& random, char* to) {
     const float value = is_guard ? kNan : random.symmetric(1);
     convert(DType::kF32, &value, type, to, 1);
   }
-}
-
-// Random bytes reach every bit of a block. Its f16 scales are of either sign and keep the values near 1, but
-// one in eight is far smaller, which for the finest types is subnormal.
-std::vector<uint8_t> random_blocks(DType type, int64_t values, Random& random) {
-  const BlockFields& fields = traits_of(type).codec->fields;
-  const auto [scale, min_scale] = fields.unit_scales;
-  std::vector<uint8_t> bytes(gguf_row_bytes(type, values));
-  for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(random.next());
-  for (int64_t at = fields.scales.at; at < std::ssize(bytes); at += block_of(type).bytes) {
-    if (type == DType::kMxfp4) {
-      bytes[at] = static_cast<uint8_t>(125 - random.below(random.below(8) == 0 ? 8 : 2));
-      continue;
-    }
-    const float size = (random.below(8) == 0 ? 0x1p-5F : 1) * (random.below(2) == 0 ? 1 : -1);
-    const std::array halves{float_to_f16(scale * size * (0.5F + random.uniform())),
-                            float_to_f16(min_scale * size * (0.5F + random.uniform()))};
-    std::memcpy(&bytes[at], halves.data(), min_scale > 0 ? 4 : 2);
-  }
-  return bytes;
-}
-
-std::vector<uint8_t> quantized_noise(DType type, int64_t rows, int64_t cols, Random& random) {
-  std::vector<float> values(rows * cols);
-  float bound = 1;
-  for (int64_t i = 0; i < rows * cols; ++i) {
-    if (i % (type == DType::kInt8 ? cols : kQuantizedBlock) == 0) bound = 0.25F + random.uniform();
-    const int64_t group = i / (kQuantizedBlock * kBlocksPerGroup);
-    values[i] = random.symmetric(bound * (group % 2 == 0 ? 1.0F : 0.5F));
-  }
-  const HostTensor weight = quantize(HostTensor::from_floats(std::move(values), {rows, cols}), type, 1);
-  const auto* const data = static_cast<const uint8_t*>(weight.data);
-  return {data, data + weight.bytes()};
 }
 
 }  // namespace
@@ -119,8 +84,9 @@ Tensor CaseTensors::bytes(const std::vector<uint8_t>& values) {
 }
 
 Tensor CaseTensors::quantized_weight(DType type, int64_t rows, int64_t cols) {
-  const std::vector<uint8_t> stored = is_gguf_type(type) ? random_blocks(type, rows * cols, random_)
-                                                         : quantized_noise(type, rows, cols, random_);
+  const HostTensor matrix = random_quantized(type, rows, cols, random_);
+  const auto* const data = static_cast<const uint8_t*>(matrix.data);
+  const std::vector<uint8_t> stored(data, data + matrix.bytes());
   const Tensor memory = bytes(stored);
   Tensor weight{memory.buffer, memory.offset, type, rows, cols, cols};
   tested_.write(weight, type, stored.data());  // a backend may lay the type out in its own way

@@ -1,11 +1,12 @@
 #include "backend/check/family.h"
+#include "quant/affine.h"
 #include "quant/type_choices.h"
 
 namespace temper::cases {
 namespace {
 
 // An odd number of blocks starts the rows at every alignment.
-int64_t odd_blocks(DType type) { return block_of(type).values == 32 ? 352 : 768; }
+int64_t odd_blocks(DType type) { return block_of(type).values * (block_of(type).values == 32 ? 11 : 3); }
 
 struct CopyCase {
   int64_t rows, cols;
@@ -77,7 +78,10 @@ struct GatherCase {
 };
 
 void add_cases(CasesOf<ops::GatherRows>& cases) {
-  for (const DType stored : types_where(is_gguf_type)) {
+  // The kernel decodes as Copy's does, so one type of each family will do.
+  using enum DType;
+  for (const DType stored :
+       {kQ80, kQ40, kQ50, kQ4K, kQ5K, kQ6K, kQ2K, kIq3S, mlx_type_for({4, 64, kBF16}).value()}) {
     const int64_t cols = odd_blocks(stored);
     cases.add(fmt::format("9x{}_{}_weight", cols, name_of(stored)), GatherCase{9, cols, 20, stored});
   }

@@ -1,5 +1,5 @@
 #include "backend/check/family.h"
-#include "quant/type_choices.h"
+#include "quant/affine.h"
 
 namespace temper::cases {
 namespace {
@@ -109,7 +109,7 @@ void add_dense_matmuls(Cases& cases) {
 // A stored row is k long in kNT and n long in kNN. Those here are multiples of 64, of 8 only, of 2 only, and
 // odd. A matrix of over 16384 values has several groups of scales.
 void add_quantized_matmuls(Cases& cases) {
-  std::vector<MatmulCase> rows{
+  const std::vector<MatmulCase> rows{
       {.layout = kNT, .mnk = {1, 70, 1664}, .extra = 16, .stored = kNF4},
       {.layout = kNT, .mnk = {2, 131, 172}, .stored = kNF4, .scale = 0.5F, .accumulate = true},
       {.layout = kNT, .mnk = {8, 172, 200}, .extra = 16, .stored = kNF4},
@@ -139,13 +139,17 @@ void add_quantized_matmuls(Cases& cases) {
       {.layout = kNT, .mnk = {17, 131, 768}, .stored = kQ6K, .f32 = true},
       {.layout = kNN, .mnk = {70, 160, 131}, .extra = 16, .stored = kQ40, .accumulate = true},
       {.layout = kNN, .mnk = {33, 512, 70}, .stored = kQ5K, .scale = 0.5F},
+      {.layout = kNT, .mnk = {140, 131, 352}, .extra = 16, .stored = DType::kMxfp4},
+      {.layout = kNN, .mnk = {33, 192, 140}, .stored = DType::kMxfp4},
+      {.layout = kNT, .mnk = {33, 70, 333}, .extra = 16, .stored = DType::kFp8},
+      {.layout = kNN, .mnk = {70, 300, 140}, .stored = DType::kFp8},
+      {.layout = kNT, .mnk = {3, 70, 1152}, .stored = DType::kFp8},
+      {.layout = kNT, .mnk = {70, 70, 320}, .stored = mlx_type_for({4, 64, kBF16})},
+      {.layout = kNN, .mnk = {33, 512, 70}, .stored = DType::kQ3K},
+      {.layout = kNT, .mnk = {70, 70, 512}, .stored = DType::kIq3S},
   };
-  // Any other type gets a plain case in each layout.
-  for (const DType type : types_where(is_quantized)) {
-    if (std::ranges::count(rows, type, &MatmulCase::stored) > 0) continue;
-    for (const auto layout : {kNT, kNN})
-      rows.push_back({.layout = layout, .mnk = {33, 256, 256}, .stored = type});
-  }
+  // Each further type would be one more large kernel for every compiler and emulator. They share this
+  // kernel's code with the cases above, and their own with those of Copy and Project.
   add_matmuls(cases, rows);
 }
 

@@ -1,4 +1,5 @@
 #include "backend/check/family.h"
+#include "quant/affine.h"
 #include "quant/type_choices.h"
 
 namespace temper::cases {
@@ -65,8 +66,9 @@ void add_cases(CasesOf<ops::Project>& cases) {
   project("f32_gelu_bias", {.rows = 3, .in = 7, .weights = {{kF32, 66, 8}}, .bias = true, .gate = kGelu});
   project("nf4_silu_lora",
           {.rows = 2, .in = 320, .weights = {{kNF4, 70, 16}, {kNF4, 70, 16}}, .gate = kSilu});
-  project("nf4_single_int8_norm",
-          {.rows = 3, .in = 173, .weights = {{kNF4Single, 33}, {kInt8, 31, 8}}, .norm = true});
+  project(
+      "nf4_single_int8_fp8_norm",
+      {.rows = 3, .in = 173, .weights = {{kNF4Single, 33}, {kInt8, 31, 8}, {DType::kFp8, 17}}, .norm = true});
   project("q4_k_q6_k_norm",
           {.rows = 1, .in = 1280, .weights = {{kQ4K, 64}, {kQ4K, 16}, {kQ6K, 17}}, .norm = true});
   project("q4_k_gelu_tanh", {.rows = 8, .in = 512, .weights = {{kQ4K, 37}, {kQ4K, 37}}, .gate = kGeluTanh});
@@ -74,9 +76,23 @@ void add_cases(CasesOf<ops::Project>& cases) {
   project("q5_k_addend", {.rows = 1, .in = 4352, .weights = {{kQ5K, 35, 16}}, .addend = true});
   project("q4_0_q5_0_q8_0_bias",
           {.rows = 3, .in = 352, .weights = {{kQ40, 40}, {kQ50, 33, 8}, {kQ80, 31}}, .bias = true});
-  // Any other type gets a plain case for one token and for several, which have different kernels.
-  for (const DType type : std::vector(without_case)) {
-    for (const int rows : {1, 3}) project(name_of(type), {.rows = rows, .in = 768, .weights = {{type, 35}}});
+  const DType mlx4 = mlx_type_for({4, 64, kBF16}).value();
+  project("mxfp4_fp8_q5_1_norm", {.rows = 1,
+                                  .in = 1184,
+                                  .weights = {{DType::kMxfp4, 35}, {DType::kFp8, 70, 8}, {DType::kQ51, 19}},
+                                  .norm = true});
+  cases.add("2x320_mxfp4_mlx4_silu",
+            ProjectCase{.rows = 2, .in = 320, .weights = {{DType::kMxfp4, 35}, {mlx4, 35}}, .gate = kSilu});
+  // The other types share cases in threes, and so kernels, by turns for one token and for several. MLX's
+  // come last in the table, by bits, so from that end their threes recur and take only two kernels.
+  for (int rows = 3; !without_case.empty(); rows = 4 - rows) {
+    ProjectCase three{.rows = rows, .in = 768};
+    std::string name;
+    for (auto type = without_case.rbegin(); type != without_case.rend() && three.weights.size() < 3; ++type) {
+      three.weights.push_back({*type, 19});
+      name += fmt::format("{}{}", name.empty() ? "" : "_", name_of(*type));
+    }
+    project(name, three);
   }
 }
 

@@ -11,6 +11,7 @@
 #define HWY_TARGET_INCLUDE "backend/cpu/decode.cpp"
 #include <hwy/foreach_target.h>
 
+#include "backend/cpu/e4m3.h"
 #include "backend/cpu/gguf_formats.h"
 #include "backend/cpu/simd.h"
 
@@ -76,6 +77,22 @@ void decode_int8(const Matrix from, const QuantizedLayout layout, int64_t first,
   }
 }
 
+void decode_fp8(const Matrix from, const QuantizedLayout layout, int64_t first, int64_t end, float* to) {
+  const int64_t width = from.whole.cols;
+  while (first < end) {
+    const int64_t col = first % width, at = first / width * fp8_row_bytes(width) + col;
+    const int64_t length = std::min({kFp8Block - col % kFp8Block, width - col, end - first});
+    const Vec scale = splat(value_at<float>(from.data + layout.scales, at / kFp8Block));
+    // As in decode_int8, a last vector may reach into the scales.
+    for_each_vector(length, [&](int64_t i, int64_t count) TEMPER_SIMD_LAMBDA {
+      const Words codes = hn::BitCast(kWordTag, load_bytes(from.data + at + i));
+      store(hn::Mul(widen_e4m3(codes, 0), scale), to + i, count);
+    });
+    first += length;
+    to += length;
+  }
+}
+
 template <DType kType>
 void decode_gguf(const Matrix from, const QuantizedLayout /*layout*/, int64_t first, int64_t end, float* to) {
   constexpr BlockSize kBlock = block_of(kType);
@@ -100,18 +117,24 @@ void decode_by_codec(const Matrix from, const QuantizedLayout /*layout*/, int64_
                      float* to) {
   const int64_t unit = is_gguf_type(from.type) ? block_of(from.type).values : from.whole.cols;
   const int64_t start = first - first % unit;
+  const bool is_whole = start == first && end % unit == 0;
   thread_local std::vector<float> values;
-  values.resize(round_up(end, unit) - start);
+  if (!is_whole) values.resize(round_up(end, unit) - start);
   traits_of(from.type).codec->decode(from.type, reinterpret_cast<const uint8_t*>(from.data), from.whole.rows,
-                                     from.whole.cols, start, round_up(end, unit), values.data());
-  std::copy_n(&values[first - start], end - first, to);
+                                     from.whole.cols, start, round_up(end, unit),
+                                     is_whole ? to : values.data());
+  if (!is_whole) std::copy_n(&values[first - start], end - first, to);
 }
 
 auto decoder_of(DType type) {
   if (type == DType::kInt8) return &decode_int8;
+  if (type == DType::kFp8) return &decode_fp8;
   if (type == DType::kNF4 || type == DType::kNF4Single) return &decode_nf4;
-  return pick_for_format(type, &decode_by_codec,
-                         [](auto known) { return &decode_gguf<decltype(known)::value>; });
+  return pick_for_format(type, &decode_by_codec, [](auto known) {
+    constexpr DType kType = decltype(known)::value;
+    if constexpr (requires { GgufFormat<kType>::decode(nullptr, 0, 0); }) return &decode_gguf<kType>;
+    return &decode_by_codec;
+  });
 }
 
 template <DType kType>

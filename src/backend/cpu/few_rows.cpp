@@ -9,6 +9,7 @@
 #define HWY_TARGET_INCLUDE "backend/cpu/few_rows.cpp"
 #include <hwy/foreach_target.h>
 
+#include "backend/cpu/e4m3.h"
 #include "backend/cpu/simd.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -20,9 +21,9 @@ constexpr int64_t kStripes = kLanes == 4 ? 4 : 2;
 constexpr int64_t kColumns = kStripes * kLanes;
 
 template <DType kType>
-constexpr int kValuesPerWord = kType == DType::kNF4    ? 8
-                               : kType == DType::kInt8 ? 4
-                                                       : 1;
+constexpr int kValuesPerWord = kType == DType::kNF4  ? 8
+                               : is_quantized(kType) ? 4
+                                                     : 1;
 
 // NF4's 16 values. look_up_four() gives those of the first (0) or last (1) four codes of each word.
 class Nf4Values {
@@ -87,6 +88,9 @@ class Columns {
       step = int8_row_bytes(b.whole.cols);
       start = b.data + row * step + first_ % b.whole.cols;
       std::memcpy(scales_[0], b.data + layout_.scales + row * sizeof(float), sizeof(scales_[0]));
+    } else if constexpr (kType == DType::kFp8) {
+      step = fp8_row_bytes(b.whole.cols);
+      start = b.data + first_ / b.whole.cols * step + first_ % b.whole.cols;
     } else {
       start = b.address(0, col);
       step = b.col_step * size_of(kType);
@@ -103,6 +107,13 @@ class Columns {
         for (int64_t i = 0; i < blocks; ++i)
           scales_[i][col] = nf4_scale(b_.type, b_.data, layout_, block + i);
       }
+    } else if constexpr (kType == DType::kFp8) {
+      first_block_ = begin / kFp8Block;
+      for (int64_t col = 0; col < kColumns; ++col) {
+        const int64_t block = (start - b_.data + col * step) / kFp8Block;
+        for (int64_t i = first_block_; i * kFp8Block < end; ++i)
+          scales_[i - first_block_][col] = value_at<float>(b_.data + layout_.scales, block + i);
+      }
     }
   }
 
@@ -115,6 +126,9 @@ class Columns {
       TEMPER_UNROLL for (int i = 0; i < 4; ++i) to[i] = hn::Mul(to[i], scale);
     } else if constexpr (kType == DType::kInt8) {
       *to = hn::Mul(widen_signed_bytes(words, first), load(scales_[0] + stripe * kLanes));
+    } else if constexpr (kType == DType::kFp8) {
+      *to = hn::Mul(widen_e4m3(words, first),
+                    load(scales_[depth / kFp8Block - first_block_] + stripe * kLanes));
     } else {
       *to = hn::BitCast(kTag, words);
     }
@@ -241,6 +255,8 @@ int64_t target_multiply_few_rows(const Product& p) {
       return multiply<DType::kF32>(p);
     case DType::kInt8:
       return multiply<DType::kInt8>(p);
+    case DType::kFp8:
+      return p.b.whole.first % p.b.whole.cols % kFp8Block == 0 ? multiply<DType::kFp8>(p) : 0;
     case DType::kNF4:
     case DType::kNF4Single:  // whose columns must start with a block
       return p.b.col_step % kQuantizedBlock == 0 && p.b.whole.first % kQuantizedBlock == 0

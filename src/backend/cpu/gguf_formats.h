@@ -18,7 +18,7 @@ namespace temper::cpu::HWY_NAMESPACE {
 // A type's specialisation has two functions, for which a block is groups of 32 values:
 //   decode(block, group, i)  a vector's worth of the group's values, from the i-th on
 //   multiply(block, stripe)  unpacks this block of each row of the stripe, and adds its groups in order
-// A type that has none is decoded by its Codec, and multiplied in f32.
+// Where either is missing, the type's Codec does the work: see decode.cpp and integer_product.cpp.
 template <DType kType>
 struct GgufFormat;
 
@@ -223,6 +223,114 @@ struct GgufFormat<DType::kMxfp4> {
                                          stripe);
   }
 };
+
+constexpr int kIq4Zero = kUnsignedBytes ? 128 : 0;
+
+template <>
+struct GgufFormat<DType::kIq4Nl> {
+  static HWY_INLINE void multiply(const char* block, IntegerStripe& stripe) {
+    Words head[4];
+    stripe.prefetch<BlockIq4Nl>();
+    stripe.read<4>(block, head);
+    add_table_group<kIq4Values, kIq4Zero, 8>(block + offsetof(BlockIq4Nl, low), widen_low_halves(head[0]),
+                                             stripe);
+  }
+};
+
+// In each lane, `bits` bits of the word, from `shift` on.
+HWY_INLINE Words bits_at(Words words, int shift, int bits) {
+  return hn::And(hn::ShiftRightSame(words, shift), hn::Set(kWordTag, (1U << bits) - 1));
+}
+
+// `scale` times a number of six bits, less 32.
+HWY_INLINE Vec times_six_bits(Vec scale, Words low_four, Words high_two) {
+  const Ints part = hn::BitCast(kIntTag, hn::Or(low_four, hn::ShiftLeft<4>(high_two)));
+  return hn::Mul(scale, hn::ConvertTo(kTag, hn::Sub(part, hn::Set(kIntTag, 32))));
+}
+
+template <>
+struct GgufFormat<DType::kIq4Xs> {
+  static HWY_INLINE void multiply(const char* block, IntegerStripe& stripe) {
+    Words head[4];
+    stripe.read<4>(block, head);
+    const Vec scale = widen_low_halves(head[0]);
+    for (int group = 0; group < 8; ++group) {
+      stripe.prefetch<BlockIq4Xs, 8>();
+      add_table_group<kIq4Values, kIq4Zero, 8>(
+          block + offsetof(BlockIq4Xs, low) + 16 * group,
+          times_six_bits(scale, bits_at(head[1], 4 * group, 4), bits_at(head[0], 16 + 2 * group, 2)), stripe);
+    }
+  }
+};
+
+template <>
+struct GgufFormat<DType::kQ2K> {
+  static HWY_INLINE void multiply(const char* block, IntegerStripe& stripe) {
+    Words parts[4], tail[4], low[kGroupWords], codes[kGroupWords];
+    stripe.read<4>(block + offsetof(BlockQ2K, parts), parts);
+    stripe.read<4>(block + sizeof(BlockQ2K) - 16, tail);
+    const Vec scale = widen_low_halves(tail[3]), min_scale = widen_low_halves(hn::ShiftRight<16>(tail[3]));
+    for (int half = 0; half < 2; ++half) {
+      stripe.read(block + offsetof(BlockQ2K, low) + 32 * half, low);
+      TEMPER_UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
+        const int group = 4 * half + quarter;
+        stripe.prefetch<BlockQ2K, 8>();
+        TEMPER_UNROLL for (int i = 0; i < kGroupWords; ++i) codes[i] = field(low[i], 2 * quarter, 3);
+        const auto times = [&](Vec unit, int nibble) TEMPER_SIMD_LAMBDA {
+          const Words part = bits_at(parts[group / 2], quarter % 2 * 16 + 4 * nibble, 4);
+          return hn::Mul(unit, hn::ConvertTo(kTag, hn::BitCast(kIntTag, part)));
+        };
+        const Factors factors[2]{{times(scale, 0), times(min_scale, 1)},
+                                 {times(scale, 2), times(min_scale, 3)}};
+        stripe.add_group<2, 2>(codes, factors);
+      }
+    }
+  }
+};
+
+template <>
+struct GgufFormat<DType::kQ3K> {
+  static HWY_INLINE void multiply(const char* block, IntegerStripe& stripe) {
+    Words parts[4], tail[4], low[kGroupWords], high[kGroupWords], codes[kGroupWords];
+    stripe.read(block + offsetof(BlockQ3K, high), high);
+    stripe.read<4>(block + offsetof(BlockQ3K, parts) - 4, parts);
+    stripe.read<4>(block + sizeof(BlockQ3K) - 16, tail);
+    const Vec scale = widen_low_halves(hn::ShiftRight<16>(tail[3]));
+    const auto factors_of = [&](int p) TEMPER_SIMD_LAMBDA {
+      return centred(times_six_bits(scale, bits_at(parts[1 + p / 4 % 2], p % 4 * 8 + p / 8 * 4, 4),
+                                    bits_at(parts[3], p % 4 * 8 + p / 4 * 2, 2)),
+                     4);
+    };
+    for (int half = 0; half < 2; ++half) {
+      stripe.read(block + offsetof(BlockQ3K, low) + 32 * half, low);
+      TEMPER_UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
+        const int group = 4 * half + quarter;
+        stripe.prefetch<BlockQ3K, 8>();
+        TEMPER_UNROLL for (int i = 0; i < kGroupWords; ++i) codes[i] =
+            hn::Or(field(low[i], 2 * quarter, 3), hn::ShiftLeft<2>(field(high[i], group, 1)));
+        const Factors factors[2]{factors_of(2 * group), factors_of(2 * group + 1)};
+        stripe.add_group<3, 2>(codes, factors);
+      }
+    }
+  }
+};
+
+// As GgufFormat::multiply, for every AffineFormat of four bits.
+HWY_INLINE void multiply_affine_block(AffineFormat format, const char* block, IntegerStripe& stripe) {
+  Words head[4], low[4], codes[kGroupWords];
+  stripe.prefetch(4 + format.group / 2);
+  stripe.read<4>(block, head);
+  const auto widen = [&](Words halves) TEMPER_SIMD_LAMBDA {
+    return format.scale_type == DType::kF16 ? widen_low_halves(halves)
+                                            : hn::BitCast(kTag, hn::ShiftLeft<16>(halves));
+  };
+  const Factors factors{widen(head[0]), hn::Neg(widen(hn::ShiftRight<16>(head[0])))};
+  for (int at = 0; at < format.group / 2; at += 16) {
+    stripe.read<4>(block + 4 + at, low);
+    TEMPER_UNROLL for (int i = 0; i < kGroupWords; ++i) codes[i] = field(low[i % 4], i / 4 * 4, 15);
+    stripe.add_group<4>(codes, &factors);
+  }
+}
 
 // pick(std::integral_constant<DType, type>()) if the type has a GgufFormat, and otherwise `fallback`.
 template <size_t kRow = 0, class Result, class Pick>

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "quant/affine.h"
+#include "quant/codec.h"
 #include "quant/quantized.h"
 
 // AVX-512 is of use here only with its dot products.
@@ -19,11 +21,12 @@ HWY_BEFORE_NAMESPACE();
 namespace temper::cpu::HWY_NAMESPACE {
 namespace {
 
-template <DType kType>
-void multiply(const RoundedRows& x, const Matrix& weight, const Matrix& out) {
-  constexpr BlockSize kBlock = block_of(kType);
-  const int64_t row_bytes = gguf_row_bytes(kType, weight.cols);
-  const char* const start = weight.data + weight.whole.first / kBlock.values * kBlock.bytes;
+// add_rows(first, end, stripe) adds the products of the stripe whose first row lies from `first` to `end`.
+template <class AddRows>
+HWY_INLINE void multiply_stripes(const RoundedRows& x, const Matrix& weight, const Matrix& out,
+                                 const AddRows& add_rows) {
+  const int64_t row_bytes = gguf_row_bytes(weight.type, weight.cols);
+  const char* const start = weight.data + gguf_row_bytes(weight.type, weight.whole.first);
   HWY_ALIGN float sums[RoundedRows::kMostRows * kLanes];
   for (int64_t col = 0; col < out.cols;) {
     // Rows too few for a stripe each fill all its lanes.
@@ -31,11 +34,65 @@ void multiply(const RoundedRows& x, const Matrix& weight, const Matrix& out) {
     const char* const first = start + col * row_bytes;
     std::fill_n(sums, x.rows * kLanes, 0.0F);
     IntegerStripe stripe{x.groups, x.rows, sums, step, first + kLanes * row_bytes};
-    for (const char* block = first; block < first + row_bytes; block += kBlock.bytes)
-      GgufFormat<kType>::multiply(block, stripe);
+    add_rows(first, first + row_bytes, stripe);
     for (int64_t row = 0; row < x.rows; ++row) store(load(sums + row * kLanes), out.floats(row, col), count);
     col += count;
   }
+}
+
+template <DType kType>
+void multiply(const RoundedRows& x, const Matrix& weight, const Matrix& out) {
+  multiply_stripes(x, weight, out,
+                   [](const char* block, const char* end, IntegerStripe& stripe) TEMPER_SIMD_LAMBDA {
+                     for (; block < end; block += block_of(kType).bytes)
+                       GgufFormat<kType>::multiply(block, stripe);
+                   });
+}
+
+void multiply_affine(const RoundedRows& x, const Matrix& weight, const Matrix& out) {
+  const AffineFormat format = affine_format(weight.type).value();
+  const int64_t block_bytes = block_of(weight.type).bytes;
+  multiply_stripes(x, weight, out,
+                   [&](const char* block, const char* end, IntegerStripe& stripe) TEMPER_SIMD_LAMBDA {
+                     for (; block < end; block += block_bytes) multiply_affine_block(format, block, stripe);
+                   });
+}
+
+// `group` is in the first of the lines that the stripe reads.
+HWY_INLINE void add_unpacked_group(const UnpackedGroup& group, float zero, IntegerStripe& stripe) {
+  Words codes[kGroupWords], numbers[4];
+  stripe.read(reinterpret_cast<const char*>(group.codes.data()), codes);
+  stripe.read<4>(reinterpret_cast<const char*>(&group) + offsetof(UnpackedGroup, scales), numbers);
+  TEMPER_UNROLL for (Words& word : codes) word =
+      hn::Xor(word, hn::Set(kWordTag, kUnsignedBytes ? 0x80808080U : 0));
+  Factors factors[2];
+  TEMPER_UNROLL for (int half = 0; half < 2; ++half) {
+    const Vec scale = hn::BitCast(kTag, numbers[half]);
+    factors[half] = {scale, hn::MulAdd(scale, splat(zero), hn::BitCast(kTag, numbers[2 + half]))};
+  }
+  stripe.add_group<8, 2, true>(codes, factors);
+}
+
+// For a type with no vector code: its Codec unpacks 256 values of each row at a time.
+void multiply_unpacked(const RoundedRows& x, const Matrix& weight, const Matrix& out) {
+  const BlockSize size = block_of(weight.type);
+  const auto unpack = traits_of(weight.type).codec->unpack;
+  const auto zero = static_cast<float>((kUnsignedBytes ? 128 : 0) - code_offset(weight.type));
+  const int64_t most_bytes = 256 / size.values * size.bytes;
+  UnpackedGroup lines[kLanes][8];
+  multiply_stripes(
+      x, weight, out, [&](const char* from, const char* end, IntegerStripe& stripe) TEMPER_SIMD_LAMBDA {
+        const int64_t step = stripe.row_step;
+        stripe.row_step = step == 0 ? 0 : sizeof(lines[0]);
+        for (; from < end; from += most_bytes) {
+          const int64_t blocks = std::min<int64_t>(most_bytes, end - from) / size.bytes;
+          stripe.prefetch(blocks * size.bytes);
+          for (int64_t lane = 0; lane < (step == 0 ? 1 : kLanes); ++lane)
+            unpack(weight.type, reinterpret_cast<const uint8_t*>(from + lane * step), blocks, lines[lane]);
+          for (int64_t group = 0; group < blocks * size.values / 32; ++group)
+            add_unpacked_group(lines[0][group], zero, stripe);
+        }
+      });
 }
 
 }  // namespace
@@ -67,7 +124,9 @@ void target_round_row(const float* x, int64_t count, const RoundedRows& to, int6
 }
 
 IntegerProduct target_integer_product(DType type) {
-  return pick_for_format(type, IntegerProduct(),
+  if (!is_gguf_type(type)) return nullptr;
+  if (affine_format(type).value_or(AffineFormat()).bits == 4) return &multiply_affine;
+  return pick_for_format(type, traits_of(type).codec->unpack != nullptr ? &multiply_unpacked : nullptr,
                          [](auto known) { return &multiply<decltype(known)::value>; });
 }
 

@@ -31,7 +31,7 @@ void round_row(const float* x, int64_t count, const RoundedRows& to, int64_t row
 // out = x weight^T, on the calling thread. An element's bits depend only on its row of x and of the weight.
 using IntegerProduct = void (*)(const RoundedRows& x, const Matrix& weight, const Matrix& out);
 
-// Null for a type that has no GgufFormat.
+// Null for a type whose rows are not blocks.
 IntegerProduct integer_product(DType type);
 
 }  // namespace temper::cpu

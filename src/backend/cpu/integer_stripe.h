@@ -6,6 +6,8 @@
 #define TEMPER_CPU_INTEGER_STRIPE_H
 #endif
 
+#include <algorithm>
+
 #include "backend/cpu/integer_product.h"
 #include "backend/cpu/simd.h"
 
@@ -28,7 +30,7 @@ HWY_INLINE Ints dot_bytes(const Words* codes, const int8_t* x) {
   }
 #elif HWY_TARGET == HWY_AVX2
   // Pairs of products are added in 16 bits for as long as they must fit.
-  constexpr int kRun = kBits == 8 ? 1 : 128 >> kBits;
+  constexpr int kRun = kBits == 8 ? 1 : std::min(128 >> kBits, kWords);
   TEMPER_UNROLL for (int first = 0; first < kWords; first += kRun) {
     __m256i pairs = _mm256_setzero_si256();
     TEMPER_UNROLL for (int i = first; i < first + kRun; ++i) {
@@ -90,11 +92,16 @@ struct IntegerStripe {
     ahead += kBytes;
   }
 
+  // The same for so many bytes of each row.
+  HWY_INLINE void prefetch(int64_t row_bytes) {
+    for (int64_t at = 0; at < kLanes * row_bytes; at += kCacheLine) __builtin_prefetch(ahead + at);
+    ahead += kLanes * row_bytes;
+  }
+
   // Adds the products of the next group, in kParts parts with factors of their own.
-  template <int kBits, int kParts = 1>
+  template <int kBits, int kParts = 1, bool kHasOffset = (kBits < 8 || kUnsignedBytes)>
   HWY_INLINE void add_group(const Words* codes, const Factors* factors) {
     constexpr int kWords = kGroupWords / kParts;
-    constexpr bool kHasOffset = kBits < 8 || kUnsignedBytes;
     const RoundedGroup* x = groups;
     groups += x_rows;
     float* to = sums;

@@ -21,7 +21,7 @@ struct Plane : BlockField {
 };
 
 std::array<Plane, 4> planes_of(DType type) {
-  const BlockFields& fields = traits_of(type).codec->fields;
+  const BlockFields fields = fields_of(type);
   std::array<Plane, 4> planes{{{fields.codes}, {fields.high}, {fields.scale_codes}, {fields.scales}}};
   for (Plane& plane : planes) {
     for (int value = 0; plane.span > 0 && value < block_of(type).values; value += 4) {
@@ -76,7 +76,7 @@ void return_share(const Plane& plane, const char* share, char* block) {
 
 GgufPlanes gguf_planes(DType type, int64_t count) {
   const int64_t blocks = count / block_of(type).values;
-  const BlockFields& fields = traits_of(type).codec->fields;
+  const BlockFields fields = fields_of(type);
   const int64_t high = blocks * fields.codes.bytes;
   const int64_t scale_codes = high + blocks * fields.high.bytes;
   return {high, scale_codes, scale_codes + blocks * fields.scale_codes.bytes};

@@ -1,7 +1,10 @@
 #include "jobs/export/type_choice.h"
 
+#include <algorithm>
+
 #include "base/log.h"
 #include "models/language/decoder_config.h"
+#include "models/language/gguf/gguf_writing.h"
 
 namespace temper {
 namespace {
@@ -15,6 +18,12 @@ TypeChoice::TypeChoice(std::string format, const std::string& given)
     : format_(std::move(format)), type_(export_type(format_, given)), given_(!given.empty()) {}
 
 void TypeChoice::consider(const ModelSpec& model, bool quantizes) {
+  const auto gets_mxfp4 = [&](const Module& module) {
+    return gguf_type_for(type_.type, model.config, module) == DType::kMxfp4;
+  };
+  if (type_.type == DType::kMxfp4 && std::ranges::none_of(all_modules(model.config), gets_mxfp4))
+    fail("--type {}: it puts only experts in MXFP4, and this model has none that fit; use q4_k_m",
+         type_.name);
   if (!given_ && type_.type != DType::kF32) {
     const DType stored = model.weights->type_of(std::string(kEmbeddingModule) + ".weight");
     const bool converts = !model.adapter && !quantizes && !stored_quantization(model) && is_float(stored);

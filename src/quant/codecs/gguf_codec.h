@@ -47,6 +47,13 @@ void encode_gguf(const HostTensor& matrix, int64_t threads, const QuantizedBuffe
   });
 }
 
+// Fills a tile a block at a time.
+template <class Block, Block (*kEncodeBlock)(const float* values)>
+void encode_each(const float* values, Block* blocks) {
+  constexpr int64_t kValues = block_of(Block::kType).values;
+  for (int64_t i = 0; i < kGgufTileValues / kValues; ++i) blocks[i] = kEncodeBlock(values + kValues * i);
+}
+
 template <class Block, void (*kDecodeBlock)(const Block& block, float* to)>
 void decode_gguf(DType /*type*/, const uint8_t* bytes, int64_t /*rows*/, int64_t /*cols*/, int64_t first,
                  int64_t end, float* to) {
@@ -55,6 +62,54 @@ void decode_gguf(DType /*type*/, const uint8_t* bytes, int64_t /*rows*/, int64_t
   for (int64_t at = first; at < end; at += kSize.values) {
     kDecodeBlock(value_at<Block>(bytes, at / kSize.values), to + (at - first));
   }
+}
+
+// The `decode` of every Codec that has `unpack`.
+inline void decode_unpacked(DType type, const uint8_t* bytes, int64_t /*rows*/, int64_t /*cols*/,
+                            int64_t first, int64_t end, float* to) {
+  const BlockSize block = block_of(type);
+  const int offset = code_offset(type);
+  std::array<UnpackedGroup, 8> groups;
+  for (int64_t at = first; at < end; at += 256) {
+    const int64_t count = std::min<int64_t>(256, end - at);
+    traits_of(type).codec->unpack(type, bytes + at / block.values * block.bytes, count / block.values,
+                                  groups.data());
+    for (int64_t part = 0; part < count / 16; ++part, to += 16) {
+      const UnpackedGroup& group = groups[part / 2];
+      const auto codes = value_at<std::array<int8_t, 16>>(group.codes.data(), part % 2);
+      const float scale = group.scales[part % 2], minimum = group.minima[part % 2];
+      for (int i = 0; i < 16; ++i) to[i] = scale * static_cast<float>(codes[i] + offset) - minimum;
+    }
+  }
+}
+
+// A word at a time. Copied whole, a group goes through the stack, and wide loads wait for narrow stores.
+[[gnu::always_inline]] inline void store_group(const UnpackedGroup& group, UnpackedGroup& to) {
+  to.codes[0] = group.codes[0];
+  to.codes[1] = group.codes[1];
+  to.codes[2] = group.codes[2];
+  to.codes[3] = group.codes[3];
+  to.scales = group.scales;
+  to.minima = group.minima;
+}
+
+// kUnpackGroup is also given the value of the block's `scale`, and the group's number.
+template <class Block, UnpackedGroup (*kUnpackGroup)(const Block& block, float scale, int group)>
+[[gnu::flatten]] void unpack_gguf(DType /*type*/, const uint8_t* blocks, int64_t count, UnpackedGroup* to) {
+  constexpr BlockSize kSize = block_of(Block::kType);
+  static_assert(sizeof(Block) == kSize.bytes);
+  for (int64_t i = 0; i < count; ++i) {
+    const auto block = value_at<Block>(blocks, i);
+    const float scale = f16_to_float(scale_of(block));
+    for (int group = 0; group < kSize.values / 32; ++group)
+      store_group(kUnpackGroup(block, scale, group), *to++);
+  }
+}
+
+// The words eight(0) to eight(3).
+template <class Eight>
+CodeBytes by_eights(Eight eight) {
+  return {eight(0), eight(1), eight(2), eight(3)};
 }
 
 }  // namespace temper

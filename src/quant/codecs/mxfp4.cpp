@@ -29,21 +29,18 @@ double round_to_mxfp4(const float* values, BlockMxfp4& block) {
 
 // The usual exponent puts the largest value from 8 to 16 on a scale that ends at 12, so the next is tried
 // too.
-void encode_mxfp4(const float* values, BlockMxfp4* blocks) {
-  for (int64_t first = 0; first < kGgufTileValues; first += 32) {
-    float largest = 0;
-    for (int j = 0; j < 32; ++j) largest = std::max(largest, std::abs(values[first + j]));
-    const int usual = std::max(0, static_cast<int>(std::bit_cast<uint32_t>(largest) >> 23) - 2);
-    BlockMxfp4 fine{static_cast<uint8_t>(usual)}, coarse{static_cast<uint8_t>(usual + 1)};
-    const bool clips = round_to_mxfp4(values + first, fine) > round_to_mxfp4(values + first, coarse);
-    blocks[first / 32] = clips ? coarse : fine;
-  }
+BlockMxfp4 encode_mxfp4_block(const float* values) {
+  float largest = 0;
+  for (int j = 0; j < 32; ++j) largest = std::max(largest, std::abs(values[j]));
+  const int usual = std::max(0, static_cast<int>(std::bit_cast<uint32_t>(largest) >> 23) - 2);
+  BlockMxfp4 fine{static_cast<uint8_t>(usual)}, coarse{static_cast<uint8_t>(usual + 1)};
+  return round_to_mxfp4(values, fine) > round_to_mxfp4(values, coarse) ? coarse : fine;
 }
 
 }  // namespace
 
 const Codec kMxfp4Codec{gguf_layout,
-                        encode_gguf<BlockMxfp4, encode_mxfp4>,
+                        encode_gguf<BlockMxfp4, encode_each<BlockMxfp4, encode_mxfp4_block>>,
                         decode_gguf<BlockMxfp4, decode_mxfp4>,
                         {.codes = {offsetof(BlockMxfp4, low), 16, 4, 16}, .scales = {0, 1}}};
 

@@ -19,13 +19,10 @@ void decode_q6_k(const BlockQ6K& block, float* to) {
 
 BlockQ6K encode_q6_block(const float* values) {
   ScaleSearch<16> parts(values, -32, 31);
-  const ScaleFit ideal = parts.search_through_zero();
-  const auto [least, most] = std::minmax_element(ideal.scale.begin(), ideal.scale.end());
-  const float unit = as_f16((-*least > *most ? *least : *most) / -128);
-  const ScaleFit multiples = parts.settle(ideal, {by_lane([&](int) { return unit; })}, -128, 127, false);
+  const auto [unit, multiples] = parts.settle_signed(128);
   BlockQ6K block{.scale = float_to_f16(unit)};
   for (int p = 0; p < 16; ++p) {
-    block.parts[p] = static_cast<int8_t>(multiples.scale[p]);
+    block.parts[p] = static_cast<int8_t>(multiples[p]);
     const int quarter = p / 2 % 4;
     for (int j = 0; j < 16; ++j) {
       block.low[p / 8 * 64 + p % 4 * 16 + j] |= (parts.code(p, j) & 15) << (quarter / 2 * 4);
@@ -35,14 +32,10 @@ BlockQ6K encode_q6_block(const float* values) {
   return block;
 }
 
-void encode_q6_k(const float* values, BlockQ6K* blocks) {
-  for (int i = 0; i < 2; ++i) blocks[i] = encode_q6_block(values + 256 * i);
-}
-
 }  // namespace
 
 const Codec kQ6KCodec{gguf_layout,
-                      encode_gguf<BlockQ6K, encode_q6_k>,
+                      encode_gguf<BlockQ6K, encode_each<BlockQ6K, encode_q6_block>>,
                       decode_gguf<BlockQ6K, decode_q6_k>,
                       {.codes = {offsetof(BlockQ6K, low), 128, 4, 64},
                        .high = {offsetof(BlockQ6K, high), 64, 2, 32},

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "quant/quantize_kernels.h"
 
@@ -119,6 +120,15 @@ class ScaleSearch {
     }
     round(times_units(best.fit));
     return best.fit;
+  }
+
+  // For sixteen parts of one block, whose scales are multiples, from -limit to limit - 1, of an f16. Leaves
+  // the codes, and returns that unit and the multiples.
+  std::pair<float, SearchLanes> settle_signed(float limit) {
+    const ScaleFit ideal = search_through_zero();
+    const auto [least, most] = std::minmax_element(ideal.scale.begin(), ideal.scale.end());
+    const float unit = as_f16((-*least > *most ? *least : *most) / -limit);
+    return {unit, settle(ideal, {by_lane([&](int) { return unit; })}, -limit, limit - 1, false).scale};
   }
 
  private:

@@ -3,6 +3,7 @@
 // Loads quantised matrices of any Format, and decodes them to bf16 with the host's bits.
 
 #include "backend/gpu/kernels/formats.h"
+#include "backend/gpu/kernels/iq_formats.h"
 
 #ifdef ON_GPU
 
@@ -31,7 +32,8 @@ FUNCTION void load_tables(Thread t, CodesParams p, DEVICE const unsigned char* m
 // Adjacent vectors of eight values, as they are stored. No load waits for another.
 template <int kType, int kVecs>
 struct Codes {
-  enum { kWords = Format<kType>::kBits / 4 * kVecs, kCount = kVecs, kQuartets = (kVecs + 3) / 4 };
+  enum { kCount = kVecs, kQuartets = (kVecs + 3) / 4, kBits = Format<kType>::kBits };
+  enum { kWords = kBits < 4 ? kBits * kQuartets : kBits / 4 * kVecs };
   unsigned word[kWords];
   unsigned high[(kVecs + 1) / 2];
   unsigned scale[4];   // whatever the type makes its scales of
@@ -47,8 +49,8 @@ FUNCTION CodePlace code_place(CodesParams p, int row, int col) {
 template <int kType, int kVecs>
 FUNCTION Codes<kType, kVecs> load_codes(CodesParams p, DEVICE const unsigned char* matrix, CodePlace at) {
   typedef Codes<kType, kVecs> C;
-  DEVICE const unsigned* words =
-      reinterpret_cast<DEVICE const unsigned*>(matrix + long(at.vec) * Format<kType>::kBits);
+  const unsigned first = C::kBits < 4 ? at.vec & ~3U : at.vec;
+  DEVICE const unsigned* words = reinterpret_cast<DEVICE const unsigned*>(matrix + long(first) * C::kBits);
   C codes = {};
   Chunk chunk = {};
   UNROLL for (int i = 0; i < C::kWords; ++i) {

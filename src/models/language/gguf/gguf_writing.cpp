@@ -41,17 +41,44 @@ bool gets_more_bits(int64_t layer, int64_t layers) {
   return layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
 }
 
-DType preferred_type(DType mix, const DecoderConfig& config, const Module& module) {
-  if (is_float(mix) || mix == DType::kQ80) return mix;
-  const bool is_table = module.kind == ModuleKind::kEmbedding;
-  if (module.kind == ModuleKind::kHead || (is_table && config.tied_embeddings)) return DType::kQ6K;
-  if (block_of(mix).values == 32) return mix;  // only the K types have an _M mix
-  using enum GgufLayout::Output;
-  if (module.gguf.output == kOther) return mix;
-  if (gets_more_bits(module.gguf.layer, config.layers)) return DType::kQ6K;
-  // In the 70B models the values' matrices are so small a part that they get a fifth bit.
+// Of the projection that gives attention's values.
+DType values_type(DType mix, const DecoderConfig& config, int64_t layer) {
+  using enum DType;
+  DType type = mix;
+  if (mix == kQ2K) type = config.heads >= 4 * config.kv_heads ? kQ4K : kQ3K;
+  if (mix == kQ3K) type = layer < 2 ? kQ5K : kQ4K;
+  if ((mix == kQ4K || mix == kQ5K) && gets_more_bits(layer, config.layers)) type = kQ6K;
+  // In the 70B models these matrices are so small a part that they get a fifth bit.
   const auto is_70b = config.family.gguf.is_70b;
-  return module.gguf.output == kValues && is_70b != nullptr && is_70b(config) ? DType::kQ5K : mix;
+  return (type == kQ3K || type == kQ4K) && is_70b != nullptr && is_70b(config) ? kQ5K : type;
+}
+
+// Of the projection that gives the MLP's output.
+DType mlp_output_type(DType mix, int64_t layer, int64_t layers) {
+  using enum DType;
+  if (mix == kQ2K) return kQ3K;
+  if (mix == kQ3K) return layer < layers / 16 ? kQ5K : kQ4K;
+  return (mix == kQ4K || mix == kQ5K) && gets_more_bits(layer, layers) ? kQ6K : mix;
+}
+
+DType preferred_type(DType mix, const DecoderConfig& config, const Module& module) {
+  using enum DType;
+  if (is_float(mix) || mix == kQ80) return mix;
+  if (mix == kMxfp4) return module.gguf_name.ends_with("_exps") ? mix : kQ80;
+  const bool is_table = module.kind == ModuleKind::kEmbedding;
+  if (module.kind == ModuleKind::kHead || (is_table && config.tied_embeddings)) return kQ6K;
+  if (module.gguf.output == GgufLayout::Output::kValues) return values_type(mix, config, module.gguf.layer);
+  if (module.gguf.output == GgufLayout::Output::kMlp)
+    return mlp_output_type(mix, module.gguf.layer, config.layers);
+  if (!module.gguf_name.ends_with("attn_output")) return mix;
+  return mix == kQ2K ? kQ3K : mix == kQ3K ? kQ4K : mix;
+}
+
+// For rows that are not whole blocks of a K type.
+DType stand_in_for(DType type) {
+  using enum DType;
+  if (type == kQ2K || type == kQ3K) return kQ40;
+  return type == kQ4K ? kQ50 : type == kQ5K ? kQ51 : kQ80;
 }
 
 }  // namespace
@@ -97,7 +124,7 @@ DType gguf_type_for(DType mix, const DecoderConfig& config, const Module& module
   const DType type = preferred_type(mix, config, module);
   if (module.in % block_of(type).values == 0) return type;
   if (module.in % block_of(DType::kQ80).values != 0) return DType::kF16;
-  return type == DType::kQ4K ? DType::kQ50 : DType::kQ80;  // for Q5_K it has Q5_1, which Temper lacks
+  return stand_in_for(type);
 }
 
 std::map<std::string, DType> gguf_types_for(DType mix, const DecoderConfig& config) {

@@ -161,7 +161,8 @@ void write_model_settings(const Path& folder, const ModelSource& source, const D
   write_tokenizer(folder, usage);
   Json settings = base_settings(source, config);
   // The model's own code is not copied, and Transformers has the same.
-  for (const char* key : {"quantization_config", "auto_map", "_name_or_path"}) settings.erase(key);
+  for (const char* key : {"quantization_config", "quantization", "auto_map", "_name_or_path"})
+    settings.erase(key);
   settings["vocab_size"] = config.vocabulary;
   settings["tie_word_embeddings"] = config.tied_embeddings;
   settings["dtype"] = settings["torch_dtype"] = torch_name(type);  // for Transformers 5 and 4

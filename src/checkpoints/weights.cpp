@@ -5,11 +5,14 @@
 #include <array>
 #include <cstring>
 #include <set>
+#include <utility>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "checkpoints/bitsandbytes.h"
+#include "checkpoints/fp8.h"
+#include "checkpoints/mlx_weights.h"
 #include "checkpoints/mxfp4.h"
 #include "quant/quantize.h"
 
@@ -23,7 +26,8 @@ struct PartsReader {
 };
 
 constexpr std::array kPartsReaders{PartsReader{bitsandbytes_type, take_bitsandbytes},
-                                   PartsReader{mxfp4_type, take_mxfp4}};
+                                   PartsReader{mxfp4_type, take_mxfp4}, PartsReader{fp8_type, take_fp8},
+                                   PartsReader{mlx_type, take_mlx}};
 
 // Null for a tensor that is missing or has no parts, and for an adapter's.
 const PartsReader* reader_of(const TensorMap& tensors, const std::string& name) {
@@ -90,7 +94,9 @@ class StoredWeights final : public Weights {
   HostTensor take_quantized(const PartsReader& reader, const std::string& name,
                             const std::vector<int64_t>& shape) {
     HostTensor matrix = naming(source_, [&] { return reader.take(tensors_, name, shape); });
-    if (!is_decoded(name, matrix.type)) return matrix;
+    if (is_float(matrix.type) && !std::exchange(told_of_f32_scales_, true))
+      inform("{}: weights whose scales are f32 are decoded while loading, so they save no memory", source_);
+    if (is_float(matrix.type) || !is_decoded(name, matrix.type)) return matrix;
     inform("{}: {} is decoded while loading, so it saves no memory", source_, name);
     return decoded(matrix);
   }
@@ -98,6 +104,7 @@ class StoredWeights final : public Weights {
   TensorMap tensors_;
   std::set<std::string> taken_;
   std::string source_;
+  bool told_of_f32_scales_ = false;
 };
 
 }  // namespace
@@ -130,7 +137,9 @@ HostTensor decoded(const HostTensor& matrix) {
 }
 
 bool has_repacked_weights(const TensorMap& tensors) {
-  return std::ranges::any_of(tensors, [](const auto& entry) { return !is_float(entry.second.type); });
+  return std::ranges::any_of(tensors, [](const auto& entry) {
+    return entry.second.type == DType::kU32 || entry.first.ends_with("_blocks");
+  });
 }
 
 std::unique_ptr<Weights> stored_weights(TensorMap tensors, const Path& source) {

@@ -50,7 +50,8 @@ constexpr int64_t row_in_halves(int64_t row, int64_t head_size) {
   return row - within + within / 2 + within % 2 * (head_size / 2);
 }
 
-// Whether stored_weights() gives some of these tensors as copies, in another layout than their files have.
+// Whether stored_weights() gives some of these tensors as rows of blocks that are copies, where a GGUF file's
+// would be views of the file.
 bool has_repacked_weights(const TensorMap& tensors);
 
 // `source` names the file or folder in messages.

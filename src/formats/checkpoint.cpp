@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "formats/gguf/gguf.h"
+#include "formats/mlx.h"
 #include "formats/pytorch/pytorch.h"
 
 namespace temper {
@@ -84,7 +85,11 @@ Path meta_shard(const Path& folder, size_t number) {
 
 }  // namespace
 
-TensorMap read_checkpoint(const Path& folder) { return read_first_of(folder, kWeightFiles); }
+TensorMap read_checkpoint(const Path& folder) {
+  TensorMap tensors = read_first_of(folder, kWeightFiles);
+  shape_mlx_codes(tensors, folder);
+  return tensors;
+}
 
 TensorMap read_diffusers_checkpoint(const Path& folder) {
   return read_first_of(folder, kDiffusersWeightFiles);

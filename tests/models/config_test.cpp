@@ -93,11 +93,11 @@ TEST(Config, ALanguageModelInsideAMultimodalOneTakesItsFamilysDefaults) {
   EXPECT_EQ(std::pair(local.theta, local.linear_factor), std::pair(1e4, 1.0));
 }
 
-TEST(Config, OnlyBitsandbytesQuantisationIsKnown) {
+TEST(Config, QuantisationThatIsNotReadIsRefusedByName) {
   for (const std::string keys :
        {R"("quant_method": "bitsandbytes", "load_in_4bit": true)", R"("load_in_8bit": true)"})
     EXPECT_EQ(config_with(R"("quantization_config": {)" + keys + "}").layers, 2);
-  for (const std::string method : {"gptq", "awq", "fp8"}) {
+  for (const std::string method : {"gptq", "awq"}) {
     EXPECT_THAT(error_with(R"("quantization_config": {"quant_method": ")" + method + "\"}"),
                 AllOf(HasSubstr("config.json"), HasSubstr(method)));
   }

@@ -12,6 +12,7 @@
 #include "ops/norm.h"
 #include "ops/optimizer.h"
 #include "ops/project.h"
+#include "ops/recurrent.h"
 #include "ops/sample.h"
 #include "ops/softmax.h"
 #include "ops/swiglu.h"
@@ -23,7 +24,7 @@
   TEMPER_COPY_OPS(X) TEMPER_MATMUL_OPS(X) TEMPER_NORM_OPS(X) TEMPER_HEADS_OPS(X) \
   TEMPER_ATTENTION_OPS(X) TEMPER_LORA_OPS(X) TEMPER_ELEMENTWISE_OPS(X) TEMPER_SWIGLU_OPS(X) \
   TEMPER_SOFTMAX_OPS(X) TEMPER_OPTIMIZER_OPS(X) TEMPER_PROJECT_OPS(X) TEMPER_SAMPLE_OPS(X) \
-  TEMPER_EXPERTS_OPS(X)
+  TEMPER_EXPERTS_OPS(X) TEMPER_RECURRENT_OPS(X)
 // clang-format on
 
 namespace temper::ops {

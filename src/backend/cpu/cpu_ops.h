@@ -108,6 +108,9 @@ void reserve_for(const ops::ModulateBackward& op, Context& context);
 void reserve_for(const ops::Project& op, Context& context);
 void reserve_for(const ops::Sample& op, Context& context);
 void reserve_for(const ops::SwiGluBackward& op, Context& context);
+void reserve_for(const ops::DeltaRule& op, Context& context);
+void reserve_for(const ops::DeltaRuleBackward& op, Context& context);
+void reserve_for(const ops::DeltaNetStep& op, Context& context);
 
 Product product_of(const ops::Matmul& op);  // without the extra one; an addend must be in `out` already
 

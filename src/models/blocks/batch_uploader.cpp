@@ -58,6 +58,7 @@ KeyRanges add_ranges(PackedLists& lists, const TokenBatch& batch, int64_t first,
   const auto begins = std::span(batch.key_begin).subspan(first, end - first);
   const auto ends = std::span(batch.key_end).subspan(first, end - first);
   KeyRanges ranges{first, lists.add(begins), lists.add(ends)};
+  if (!batch.sequence_rows.empty()) ranges.sequence_row = batch.sequence_rows[first];
   for (const int64_t window : windows) {
     std::vector<int32_t> within(begins.size());
     for (size_t i = 0; i < begins.size(); ++i)
@@ -91,11 +92,12 @@ DeviceBatch BatchUploader::upload(const TokenBatch& batch, int64_t capacity, con
       windows_.begin(),
       windows_.lower_bound(bounds.longest_row > 0 ? bounds.longest_row : rope_tables_.positions()));
 
-  // Six lists with a value for each token at most, and those of ranges, in which each token may be a part.
+  // Lists with a value for each token at most, and those of ranges, in which each token may be a part.
+  const int64_t of_tokens = has_sequence_state_ ? 7 : 6;
   const int64_t list = round_up(capacity, PackedLists::kAlignment);
-  PackedLists lists(
-      backend_,
-      (6 + (2 + std::ssize(windows)) * (cached ? PackedLists::kAlignment : 1)) * list + bounds.most_rows + 1);
+  PackedLists lists(backend_,
+                    (of_tokens + (2 + std::ssize(windows)) * (cached ? PackedLists::kAlignment : 1)) * list +
+                        bounds.most_rows + 1);
   DeviceBatch uploaded{.ids = lists.add(batch.ids),
                        .outputs = lists.add(batch.outputs),
                        .labels = lists.add(batch.labels),
@@ -104,7 +106,10 @@ DeviceBatch BatchUploader::upload(const TokenBatch& batch, int64_t capacity, con
   pass.rope_tables = &rope_tables_;
   pass.positions = lists.add(rows_of_rope_table(batch, long_rope_from_));
   pass.token_rows = lists.add(batch.token_rows);
-  if (has_sequence_state_) pass.sequence_rows = lists.add(batch.sequence_rows);
+  if (has_sequence_state_) {
+    pass.sequence_positions = lists.add(batch.positions);
+    pass.sequence_rows = lists.add(batch.sequence_rows);
+  }
   pass.in_parts =
       cached && batch.size() > std::max<int64_t>(std::ssize(batch.starts), backend_.max_projected_rows());
   for (size_t i = 0; i < (pass.in_parts ? batch.starts.size() : 1); ++i) {

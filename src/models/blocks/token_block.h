@@ -22,11 +22,13 @@ struct KeyRanges {
   Tensor begin, end;
   std::map<int64_t, Tensor> window_begins;  // `begin` within each sliding window that can hide a key
   int64_t most_keys = 0;                    // in one range, without a window; 0 if that is not known
+  int64_t sequence_row = 0;                 // of the first token, in generation
 };
 
 struct TokenPass : Pass {
   const RopeTables* rope_tables = nullptr;
-  Tensor positions;               // each token's row of a RoPE table
+  Tensor positions;           // each token's row of a RoPE table
+  Tensor sequence_positions;  // each token's place in its sequence, if a block has state for each sequence
   std::vector<KeyRanges> ranges;  // for all tokens or, if `in_parts`, for each sequence
   bool in_parts = false;
   // Where the sequences start, and a bound on their length. With these, attention may use a vendor's library.
@@ -37,6 +39,13 @@ struct TokenPass : Pass {
   // In generation: the blocks' state, and each token's row of what is kept per token and per sequence.
   const BlockStates* states = nullptr;
   Tensor token_rows, sequence_rows;
+
+  ops::CausalConv continuing(ops::CausalConv conv, const Tensor& state) const {
+    conv.positions = sequence_positions;
+    conv.rows = sequence_rows;
+    conv.state = state;
+    return conv;
+  }
 };
 
 // What a TokenBlock asks to be prepared for it, besides its weights and its state.

@@ -70,6 +70,9 @@ class Backend {
 
   // Like allocate, but in the host's memory: for write, write_weight, read and transfers.
   Tensor allocate_on_host(DType type, int64_t rows, int64_t cols);
+  // Whether ops can read such memory where it lies, across the bus, through the view that this gives.
+  virtual bool can_read_host() const { return false; }
+  virtual Tensor readable_view(const Tensor& on_host) { return on_host; }
   // Copies all the bytes that a view spans, from the host to the device or back, after the ops so far and
   // perhaps beside later ones. Both views must be held and left alone until finish_transfers().
   void start_transfer(const Tensor& from, const Tensor& to);

@@ -53,6 +53,28 @@ void settle_names(TensorMap& tensors, const Module& module) {
   }
 }
 
+// MLX has a convolution as [channels, taps, 1], and where it has made one so, it has added the norms'
+// offsets.
+void undo_mlx_changes(TensorMap& tensors, const std::vector<Module>& modules) {
+  bool is_mlx = false;
+  for (const Module& module : modules) {
+    const std::vector<int64_t>& shape = module.stored_shape;
+    const auto found = tensors.find(module.weight_name());
+    if (shape.size() != 3 || shape[2] == 1 || found == tensors.end() ||
+        found->second.shape != std::vector{shape[0], shape[2], shape[1]})
+      continue;
+    found->second.shape = shape;
+    is_mlx = true;
+  }
+  for (const Module& module : modules) {
+    const auto found = is_mlx && module.offset != 0 ? tensors.find(module.weight_name()) : tensors.end();
+    if (found == tensors.end() || !is_float(found->second.type)) continue;
+    std::vector<float> values = found->second.to_floats();
+    for (float& value : values) value -= module.offset;
+    found->second = HostTensor::from_floats(std::move(values), found->second.shape);
+  }
+}
+
 class CheckpointWeights final : public Weights {
  public:
   CheckpointWeights(std::unique_ptr<Weights> stored, const std::vector<Module>& modules)
@@ -187,6 +209,7 @@ HostTensor transposed_matrices(const HostTensor& stack) {
 std::unique_ptr<Weights> checkpoint_weights(TensorMap tensors, const std::vector<Module>& modules,
                                             const Path& source) {
   for (const Module& module : modules) settle_names(tensors, module);
+  undo_mlx_changes(tensors, modules);
   return std::make_unique<CheckpointWeights>(stored_weights(std::move(tensors), source), modules);
 }
 

@@ -34,8 +34,8 @@ LayerStack::LayerStack(const WeightLoader& load, std::vector<Layer> layers)
       layers_(std::move(layers)),
       streamed_layers_(load.placement.streamed_layers),
       layout_{.decode_ahead = load.placement.decode_ahead || backend_.has_matmul_library()} {
-  for (const Layer& layer : layers_)
-    weights_.push_back(load.layer(layer, std::ssize(weights_) < streamed_layers_));
+  for (int64_t i = 0; i < std::ssize(layers_); ++i)
+    weights_.push_back(load.layer(layers_[i], i < streamed_layers_, i < load.placement.host_expert_layers));
   int64_t most_projections = 0;  // of one input
   for (const auto& block : blocks_of(layers_)) {
     for (const auto& projections : block->linears())

@@ -86,6 +86,25 @@ void fill(const WeightLoader& load, const std::vector<Module>& modules, nn::Line
   }
 }
 
+// From one buffer to another. Weights that are `mapped` from their files stay there.
+void move_linear(nn::Linear& linear, const Tensor& from, const Tensor& to, bool mapped) {
+  const auto move = [&](Tensor& tensor) {
+    tensor.buffer = to.buffer;
+    tensor.offset += to.offset - from.offset;
+    tensor.on_host = to.on_host;
+  };
+  if (linear.augmented) move(linear.augmented);
+  for (nn::Projection& projection : linear.projections) {
+    if (!mapped || !lies_in_file(projection.weight.type)) move(projection.weight);
+  }
+}
+
+void move_experts(LayerWeights& layer, const Tensor& to) {
+  for (nn::Linear* linear : layer.linears()) {
+    if (linear->experts > 0) move_linear(*linear, {}, to, false);
+  }
+}
+
 }  // namespace
 
 std::vector<nn::Linear*> LayerWeights::linears() {
@@ -103,16 +122,8 @@ int64_t LayerWeights::mapped_bytes() const {
 }
 
 void LayerWeights::move_to(const Tensor& copy) {
-  const auto move = [&](Tensor& tensor) {
-    tensor.buffer = copy.buffer;
-    tensor.offset += copy.offset - buffer.offset;
-    tensor.on_host = copy.on_host;
-  };
   for (nn::Linear* linear : linears()) {
-    if (linear->augmented) move(linear->augmented);
-    for (nn::Projection& projection : linear->projections) {
-      if (mapped.empty() || !lies_in_file(projection.weight.type)) move(projection.weight);
-    }
+    if (linear->experts == 0 || !experts_apart) move_linear(*linear, buffer, copy, !mapped.empty());
   }
   buffer = copy;
 }
@@ -141,22 +152,26 @@ BlockWeights::Norm WeightLoader::norm(const Module& module) const {
   return norm;
 }
 
-LayerWeights WeightLoader::layer(const Layer& blocks, bool on_host) const {
-  LayerWeights loaded;
-  int64_t bytes = 0;
+LayerWeights WeightLoader::layer(const Layer& blocks, bool on_host, bool experts_on_host) const {
+  LayerWeights loaded{.experts_apart = experts_on_host};
+  int64_t bytes = 0, expert_bytes = 0;
   for (const auto& modules : blocks) {
     BlockWeights& block = loaded.blocks.emplace_back();
     for (const Module& module : modules->norms()) block.norms.push_back(norm(module));
     for (const std::vector<Module>& projections : modules->linears())
-      block.linears.push_back(lay_out(*this, projections, bytes));
+      block.linears.push_back(lay_out(
+          *this, projections, experts_on_host && projections.front().experts > 0 ? expert_bytes : bytes));
   }
   if (bytes > 0)
     loaded.move_to(on_host ? backend.allocate_on_host(DType::kU8, 1, bytes)
                            : backend.allocate(DType::kU8, 1, bytes));
+  const Tensor experts = expert_bytes > 0 ? backend.allocate_on_host(DType::kU8, 1, expert_bytes) : Tensor();
+  if (experts) move_experts(loaded, experts);
   for (size_t i = 0; i < blocks.size(); ++i) {
     for (size_t j = 0; j < blocks[i]->linears().size(); ++j)
       fill(*this, blocks[i]->linears()[j], loaded.blocks[i].linears[j], loaded);
   }
+  if (experts) move_experts(loaded, backend.readable_view(experts));
   return loaded;
 }
 

@@ -21,14 +21,17 @@ struct Placement {
   // Quantised weights are decoded once for a product of many rows, rather than inside the product for each
   // tile of rows. That is faster, but takes room for the largest matrix. A vendor's library always needs it.
   bool decode_ahead = false;
+  // The experts of the first layers stay on the host, where ops read only those that tokens are routed to.
+  int64_t host_expert_layers = 0;
 };
 
 // A layer's projections lie in one buffer, so that they are streamed together and a driver rounds up only
-// once. Projections that the backend maps from their files lie outside it.
+// once. Projections that the backend maps from their files and experts that stay on the host, lie outside it.
 struct LayerWeights {
   std::vector<BlockWeights> blocks;
   Tensor buffer;
   std::vector<HostTensor> mapped;
+  bool experts_apart = false;
 
   std::vector<nn::Linear*> linears();
   int64_t mapped_bytes() const;
@@ -48,7 +51,7 @@ struct WeightLoader {
 
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) const;
   BlockWeights::Norm norm(const Module& module) const;
-  LayerWeights layer(const Layer& blocks, bool on_host = false) const;
+  LayerWeights layer(const Layer& blocks, bool on_host = false, bool experts_on_host = false) const;
 };
 
 }  // namespace temper

@@ -12,6 +12,15 @@ void give_adapters(Decoder& decoder, const ModelSpec& model, Task task, std::spa
   for (const Adapter& adapter : others) decoder.add_adapter(adapter);
 }
 
+double sparsity_of(const DecoderConfig& config) {
+  int64_t all = 0, used = 0;
+  for (const Module& module : projections_of(blocks_of(layers_of(config)))) {
+    all += module.all_rows() * module.in;
+    used += (module.experts > 0 ? config.experts.used : 1) * module.out * module.in;
+  }
+  return static_cast<double>(all) / static_cast<double>(used);
+}
+
 }  // namespace
 
 Plan make_plan(Backend& backend, const ModelSpec& model, const Workload& workload, const PlanOptions& options,
@@ -19,7 +28,8 @@ Plan make_plan(Backend& backend, const ModelSpec& model, const Workload& workloa
   Plannable decoder{.layers = model.config.layers,
                     .embedding_may_stay_on_host = !model.config.tied_embeddings && !backend.maps_weights(),
                     .weights_are_mapped = model.weights_are_mapped,
-                    .stored_type = stored_quantization(model)};
+                    .stored_type = stored_quantization(model),
+                    .sparsity = sparsity_of(model.config)};
   const auto make_room_for = [&](const Adapter& adapter) {
     decoder.lora_rank = std::max(decoder.lora_rank, adapter.rank);
     decoder.embedding_may_stay_on_host &= adapter.whole_modules.empty();

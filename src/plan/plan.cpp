@@ -61,6 +61,9 @@ std::string describe(const Plan& plan) {
   if (plan.recomputed_layers > 0)
     text += fmt::format("; {} of {} layers are recomputed", plan.recomputed_layers, plan.layers);
   if (plan.offload_inputs) text += "; their inputs wait on the host";
+  if (plan.placement.host_expert_layers > 0)
+    text += fmt::format("; the experts of {} of {} layers stay on the host",
+                        plan.placement.host_expert_layers, plan.layers);
   if (plan.placement.streamed_layers > 0) {
     text += fmt::format("; {} of {} layers are streamed, which is slow", plan.placement.streamed_layers,
                         plan.layers);
@@ -98,6 +101,7 @@ Json to_json(const Plan& plan, const Backend& backend) {
           {"parked_inputs", plan.offload_inputs},
           {"embedding_on_host", plan.placement.embedding_on_host},
           {"streamed_layers", plan.placement.streamed_layers},
+          {"host_expert_layers", plan.placement.host_expert_layers},
           {"decode_ahead", plan.placement.decode_ahead},
           {"loss_rows", plan.loss_rows},
           {"replay", plan.replay},

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/error.h"
 #include "base/integers.h"
@@ -29,11 +30,17 @@ int64_t less_headroom(int64_t bytes) {
 }
 
 // The time of a step, in that of one token. The constants are rough, since they only rank plans.
-double cost_of(const Plan& plan, const Workload& workload, int64_t layers, bool on_cpu, bool quantized) {
-  const auto share = [&](int64_t count) { return static_cast<double>(count) / static_cast<double>(layers); };
+double cost_of(const Plan& plan, const Workload& workload, const Plannable& model, bool on_cpu,
+               bool quantized) {
+  const auto share = [&](int64_t count) {
+    return static_cast<double>(count) / static_cast<double>(model.layers);
+  };
   // A micro-batch reads every weight, decodes it if it is quantised, and fetches it if it is streamed.
-  const double overhead = (on_cpu ? 32 : 256) * (quantized ? 2 : 1) +
-                          share(plan.placement.streamed_layers) * (quantized ? 1000 : 4000);
+  // Experts have more weights for each token's work, but are read while they are multiplied.
+  const double fetched =
+      share(plan.placement.streamed_layers) * model.sparsity + share(plan.placement.host_expert_layers);
+  const double overhead = (on_cpu ? 32 : 256) * (quantized ? 2 : 1) * std::sqrt(model.sparsity) +
+                          fetched * (quantized ? 1000 : 4000);
   const double extra = 0.4 * share(plan.recomputed_layers) + (plan.placement.embedding_on_host ? 0.02 : 0) +
                        (plan.offload_inputs ? 0.02 : 0);
   // Generation also takes a pass for each new token, of which an answer has a few hundred.
@@ -79,7 +86,7 @@ class Planner {
     std::optional<Plan> best;
     const auto beats_best = [&](const Plan& plan) {
       const auto cost = [&](const Plan& each) {
-        return cost_of(each, request.workload, model_.layers, on_cpu_, is_quantized(request));
+        return cost_of(each, request.workload, model_, on_cpu_, is_quantized(request));
       };
       return !best || cost(plan) < cost(*best);
     };
@@ -149,6 +156,13 @@ class Planner {
     // Where the device shares the host's memory, moving things there saves nothing. Streaming from files
     // does.
     const bool separate = !on_cpu_ && !backend_.info().integrated;
+    // A new token needs few of the experts, where a batch needs them all.
+    if (workload.task == Task::kGenerate && model_.sparsity > 1 && separate && backend_.can_read_host()) {
+      while (plan.placement.host_expert_layers < layers) {
+        ++plan.placement.host_expert_layers;
+        plans.push_back(plan);
+      }
+    }
     plan.replay = false;
     plan.token_step = plan.target_step = 0;
     if (training && separate) {

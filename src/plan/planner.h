@@ -30,6 +30,7 @@ struct Plannable {
   bool embedding_may_stay_on_host = false;
   bool weights_are_mapped = false;   // as in ModelSpec
   std::optional<DType> stored_type;  // if the projections are stored quantised
+  double sparsity = 1;               // the layers' weights over those that a token uses
   std::function<Plan(const Workload&, int64_t tokens)> plain_plan;
   // Loads the model and sets its task up while the backend only counts, and books all that it allocates.
   std::function<void(const Plan&, MemoryMeter&)> dry_run;

@@ -50,8 +50,8 @@ TEST(OpChecks, RefuseHeadsThatDoNotFit) {
   EXPECT_THAT(complaint(ops::Attention{.q = shape(kBF16, 1, 24), .k = shape(kBF16, 1, 16), .head_size = 8}),
               HasSubstr("got 3 heads of 8 over 2 KV heads"));
   EXPECT_THAT(
-      complaint(ops::Attention{.q = shape(kBF16, 1, 512), .k = shape(kBF16, 1, 512), .head_size = 512}),
-      HasSubstr("wanted heads of at most 256"));
+      complaint(ops::Attention{.q = shape(kBF16, 1, 528), .k = shape(kBF16, 1, 528), .head_size = 528}),
+      HasSubstr("wanted heads of at most 512"));
 }
 
 TEST(OpChecks, RefuseALayoutWhoseRowsOverlap) {

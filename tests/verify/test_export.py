@@ -15,19 +15,21 @@ from llama_cpp_tools import llama_cpp  # noqa: F401
 from ollama_tools import ollama  # noqa: F401
 from reference import error, make_adapter, read_rows
 from safetensors.torch import load_file
-from tiny_models import MODELS, config_of, make_tiny_model
+from tiny_models import MODELS, config_of, lora_targets, make_tiny_model
 
 FIXTURES = ROOT / "tests" / "fixtures"
 # Longer than the tiny models' windows and original contexts.
 PROMPT = "When the rain stopped, they walked down to the river and counted 12 boats. Seven birds sang, and"
 NEW_TOKENS = 12
-# llama.cpp fixes SmolLM3's layers without RoPE, and has windows only for Gemma.
+# llama.cpp fixes SmolLM3's layers without RoPE, and has windows only for Gemma and gpt-oss. It rounds YaRN's ramp.
 AS_LLAMA_CPP_HAS_THEM = {
+    "gpt_oss": dict(rope_scaling=dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=64)),
     "smollm3": dict(num_hidden_layers=4, no_rope_layer_interval=4),
     "mistral": dict(sliding_window=256),
     "phi3": dict(sliding_window=256),
 }
-IN_GGUF = [name for name in MODELS if name not in ("qwen2-window", "qwen3-yarn")]
+NOT_APPLIED_BY_LLAMA_CPP = {"qwen3_5_moe": "shared_expert_gate", "gemma4-shared": "per_layer_model_projection"}
+IN_GGUF = [name for name in MODELS if name not in ("qwen2-window", "qwen3-yarn", "qwen3_moe-mixed", "lfm2-biases")]
 CHAT = [
     dict(role="system", content='Be "brief". {{ .Prompt }}'),
     dict(role="user", content="Is it 12 o'clock?"),
@@ -62,8 +64,9 @@ def tuned(tmp_path_factory):
     def make(name, wide=False, **overrides):
         folder = tmp_path_factory.mktemp(name)
         make_model(name, folder / "model", wide, **AS_LLAMA_CPP_HAS_THEM.get(name, {}) | overrides)
-        targets = r".*language_model.*_proj" if name.endswith("-vision") else "all-linear"
-        settings = dict(r=4, lora_alpha=4, use_rslora=True, target_modules=targets)
+        settings = dict(r=4, lora_alpha=4, use_rslora=True) | lora_targets(name)
+        if name in NOT_APPLIED_BY_LLAMA_CPP:
+            settings["exclude_modules"] = [NOT_APPLIED_BY_LLAMA_CPP[name]]
         make_adapter(folder / "model", folder / "adapter", std=0.05, **settings)
         return folder
 
@@ -112,7 +115,8 @@ def test_transformers_loads_each_family(name, tuned, export, probe, tmp_path):
     model, adapter = tuned(name) / "model", tuned(name) / "adapter"
     ours = our_logits(probe, model, adapter, tmp_path)
     # Rounding to bf16 moves each weight by up to 2^-7 of itself, and to f16 by an eighth of that.
-    usual = ("bfloat16", 3e-2) if name.startswith(("gemma2", "gemma3", "qwen2")) else ("float16", 4e-3)
+    overflows_f16 = name.startswith(("gemma2", "gemma3", "gemma4", "qwen2", "qwen3_5", "gpt_oss"))
+    usual = ("bfloat16", 3e-2) if overflows_f16 else ("float16", 4e-3)
     for options, (dtype, bound) in [(["--type", "f32"], ("float32", 1e-4)), ([], usual)]:
         merged = export(model, "merged", "--adapter", adapter, *options, name=dtype)
         assert transformers.AutoConfig.from_pretrained(merged).dtype == getattr(torch, dtype)

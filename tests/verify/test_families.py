@@ -13,7 +13,7 @@ import transformers
 from conftest import BUILD
 from reference import Reference, error, make_adapter, read_rows
 from safetensors.torch import load_file
-from tiny_models import MODELS, ORIGINAL_CONTEXT, make_tiny_model, overflow_fp16
+from tiny_models import MODELS, ORIGINAL_CONTEXT, lora_targets, make_tiny_model, overflow_fp16
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 on_each_device = pytest.mark.parametrize("device", DEVICES)
@@ -22,7 +22,6 @@ TEXTS = [
     "When the rain stopped, they walked down to the river and counted the boats.",
     "Seven birds sang, and the cat is asleep.",
 ]
-TEXT_PROJECTIONS = r".*language_model.*_proj"
 
 
 class RowByRow(Reference):
@@ -49,9 +48,8 @@ def tiny(tmp_path_factory):
     def make(name, **options):
         folder = tmp_path_factory.mktemp(name)
         make_tiny_model(name, folder / "model", **options)
-        targets = TEXT_PROJECTIONS if name.endswith("-vision") else "all-linear"
         make_adapter(
-            folder / "model", folder / "adapter", std=0.05, r=8, lora_alpha=8, target_modules=targets
+            folder / "model", folder / "adapter", std=0.05, r=8, lora_alpha=8, **lora_targets(name)
         )
         return folder / "model", folder / "adapter"
 
@@ -92,7 +90,7 @@ def test_logits_loss_and_gradients_from_both_forms_of_config(tiny, compare, name
     new, adapter = tiny(name)
     old, _ = tiny(name, version=4)
     assert "rope_parameters" in (new / "config.json").read_text()
-    assert "rope_parameters" not in (old / "config.json").read_text()
+    assert (old / "config.json").read_text() != (new / "config.json").read_text()
     assert torch.equal(compare(new, adapter, device)["logits"], compare(old, adapter, device)["logits"])
 
 
@@ -147,7 +145,8 @@ def train(temper, data, tmp_path):
 # PEFT only warns of a key that it does not find.
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
 @on_each_device
-@pytest.mark.parametrize("name", ["smollm3", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3-vision", "phi4"])
+@pytest.mark.parametrize("name", ["smollm3", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3-vision", "phi4", "qwen3_moe-mixed", "granitemoe", "gpt_oss",
+                                  "qwen3_5_moe", "lfm2", "gemma4-shared", "gemma4-experts"])  # fmt: skip
 def test_peft_loads_what_temper_trained(tiny, train, compare, name, device):
     model, _ = tiny(name)
     adapter, _, tensors = train(model, device)

@@ -23,6 +23,15 @@ FAMILIES = {
     "gemma2": ("Gemma2ForCausalLM", "llama2"),
     "gemma3_text": ("Gemma3ForCausalLM", "llama2"),
     "phi3": ("Phi3ForCausalLM", "metaspace"),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", "smollm2"),
+    "granitemoe": ("GraniteMoeForCausalLM", "smollm2"),
+    "gpt_oss": ("GptOssForCausalLM", "smollm2"),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", "smollm2"),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", "smollm2"),
+    "lfm2": ("Lfm2ForCausalLM", "smollm2"),
+    "gemma4_text": ("Gemma4ForCausalLM", "llama2"),
+    "gemma4_unified_text": ("Gemma4UnifiedForCausalLM", "llama2"),
+    "ministral3": ("Ministral3ForCausalLM", "llama3"),
 }
 ORIGINAL_CONTEXT = 24
 VISION = dict(model_type="siglip_vision_model", hidden_size=16, intermediate_size=24, num_hidden_layers=1,
@@ -45,6 +54,24 @@ def settings_of(head_size):
     gemma = own_heads | window | dict(query_pre_attn_scalar=head_size // 2)
     gemma3 = gemma | dict(num_hidden_layers=3, sliding_window_pattern=3, rope_local_base_freq=20.0)
     gemma3 |= dict(model_type="gemma3_text", rope_scaling=dict(rope_type="linear", factor=8.0))
+    experts = dict(num_experts_per_tok=2, moe_intermediate_size=head_size * 2)
+    qwen3_moe = dict(model_type="qwen3_moe", num_experts=5, norm_topk_prob=True) | experts | own_heads
+    granite = dict(embedding_multiplier=3.0, residual_multiplier=0.4, attention_multiplier=0.4, logits_scaling=0.6)
+    gpt_oss = dict(model_type="gpt_oss", num_local_experts=5, num_experts_per_tok=2) | own_heads | window
+    # Three value heads for each key head.
+    qwen3_5 = dict(num_hidden_layers=3, full_attention_interval=3, linear_num_key_heads=2, linear_num_value_heads=6,
+                   linear_key_head_dim=head_size, linear_value_head_dim=head_size, partial_rotary_factor=0.5,
+                   rope_scaling=dict(rope_type="default", mrope_section=[2, 1, 1], mrope_interleaved=True)) | own_heads  # fmt: skip
+    kinds = ["sliding_attention", "full_attention"]
+    proportional = dict(rope_type="proportional", rope_theta=200.0, partial_rotary_factor=0.25)
+    gemma4 = own_heads | window | dict(
+        model_type="gemma4_text", global_head_dim=2 * head_size, layer_types=kinds, final_logit_softcapping=4.0,
+        hidden_size_per_layer_input=0,
+        rope_parameters=dict(full_attention=proportional, sliding_attention=dict(rope_type="default", rope_theta=20.0)),
+    )  # fmt: skip
+    own_values = dict(attention_k_eq_v=True, num_global_key_value_heads=1)
+    growth = dict(rope_type="yarn", mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.5, factor=4.0,
+                  original_max_position_embeddings=8)  # fmt: skip
     return {
         "llama": dict(model_type="llama", rope_scaling=llama3),
         "llama-biases": dict(model_type="llama", attention_bias=True, mlp_bias=True),
@@ -67,10 +94,33 @@ def settings_of(head_size):
         "phi3-longrope": dict(model_type="phi3") | long_rope(head_size // 2),
         "phi4": dict(model_type="phi3", partial_rotary_factor=0.75, tie_word_embeddings=True)
         | long_rope(head_size * 3 // 8),
+        "qwen3_moe": qwen3_moe,
+        "qwen3_moe-mixed": qwen3_moe | dict(norm_topk_prob=False, mlp_only_layers=[0]),
+        "granitemoe": dict(model_type="granitemoe", num_local_experts=5, num_experts_per_tok=3, tie_word_embeddings=True) | granite,
+        "gpt_oss": gpt_oss | dict(rope_scaling=dict(rope_type="yarn", truncate=False) | original),
+        "qwen3_5": dict(model_type="qwen3_5_text") | qwen3_5,
+        "qwen3_5_moe": dict(model_type="qwen3_5_moe_text", num_experts=5, shared_expert_intermediate_size=3 * head_size) | qwen3_5 | experts,
+        "lfm2": dict(model_type="lfm2", layer_types=["conv", "full_attention"], norm_eps=1e-3, block_multiple_of=8),
+        "lfm2-biases": dict(model_type="lfm2", full_attn_idxs=[0], conv_bias=True, block_auto_adjust_ff_dim=False),
+        "gemma4-shared": gemma4 | dict(num_hidden_layers=5, layer_types=kinds + kinds[:1] + kinds, num_kv_shared_layers=3,
+                                       use_double_wide_mlp=True, hidden_size_per_layer_input=head_size),
+        "gemma4-experts": gemma4 | own_values | dict(enable_moe_block=True, num_experts=5, top_k_experts=2,
+                                                     moe_intermediate_size=2 * head_size),
+        "gemma4_unified": gemma4 | own_values | dict(model_type="gemma4_unified_text"),
+        "ministral3": dict(model_type="ministral3", rope_scaling=growth) | own_heads,
     }
 
 
 MODELS = list(settings_of(16))
+
+
+def lora_targets(name):
+    """PEFT's settings for all that it can adapt. For Qwen3's experts it finds the parameters by itself."""
+    if name.endswith("-vision"):
+        return dict(target_modules=r".*language_model.*_proj")
+    if name in ("granitemoe", "gpt_oss", "qwen3_5_moe", "gemma4-experts"):
+        return dict(target_modules="all-linear", target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    return dict(target_modules="all-linear")
 
 
 def config_of(name, wide, overrides):
@@ -89,10 +139,21 @@ def config_of(name, wide, overrides):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(TOKENIZERS / tokenizer_name)
     config |= dict(vocab_size=len(tokenizer), pad_token_id=None)
     config |= dict(bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id) | overrides
+    if config.get("hidden_size_per_layer_input"):
+        config["vocab_size_per_layer_input"] = config["vocab_size"]
+    if "rope_parameters" in config:
+        del config["rope_theta"]
     if name.endswith("-vision"):
         architecture = "Gemma3ForConditionalGeneration"
         config = dict(model_type="gemma3", text_config=config, vision_config=VISION, mm_tokens_per_image=4)
     return dict(architectures=[architecture]) | config, TOKENIZERS / tokenizer_name
+
+
+def adds_one(model_type, name):
+    """Whether the model adds 1 to a norm's weight."""
+    if model_type.startswith("qwen3_5"):
+        return "linear_attn" not in name
+    return model_type.startswith("gemma") and not model_type.startswith("gemma4")
 
 
 @torch.no_grad()
@@ -101,15 +162,26 @@ def randomise(model):
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1:
             gain = 2 if "embed_tokens" in name or "lm_head" in name else 1.2
+            if "gate_up_proj" in name and model.config.model_type == "gpt_oss":  # to reach its clamps
+                gain = 6
+            elif "down_proj" in name and model.config.model_type == "gpt_oss":
+                gain = 0.1
             parameter.normal_(std=gain / parameter.shape[-1] ** 0.5)
         elif name.endswith("bias"):
             parameter.normal_(std=0.4)
+        elif name.endswith("A_log"):  # from heads that remember all to those that forget at once
+            parameter.uniform_(-4, 1)
         else:
             parameter.uniform_(0.5, 1.5)
-            if name.endswith("model.norm.weight"):  # or a tied head would only repeat the last token
+            if name.endswith(("model.norm.weight", "embedding_norm.weight")):  # or a tied head would only repeat the last token
                 parameter *= torch.randn_like(parameter).sign()
-            if model.config.model_type.startswith("gemma"):  # whose norms add 1 to their weights
+            if adds_one(model.config.model_type, name):
                 parameter -= 1
+            elif name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
+                parameter *= 0.3  # its scores have no scale
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.4)
 
 
 def overflow_fp16(model):

@@ -17,8 +17,6 @@ constexpr int64_t kStepTokens = 128;  // whose convolution exists at one time
 
 using HeadRow = std::array<float, ops::kMaxDeltaHeadSize>;
 
-float logistic(float x) { return 1 / (1 + std::exp(-x)); }
-
 float l2_norm_factor(const float* head, int64_t size) {
   return 1 / std::sqrt(row_kernels().dot(head, head, size) + ops::kL2NormEpsilon);
 }

@@ -41,8 +41,6 @@ void check_rows(const char* what, const Tensor& indices, int64_t limit) {
   for (int64_t row = 0; row < indices.rows; ++row) checked_indices(what, indices.slice_rows(row, 1), limit);
 }
 
-float logistic(float x) { return 1 / (1 + std::exp(-x)); }
-
 }  // namespace
 
 void sort_by_expert(const Tensor& choices, int64_t experts, int32_t* starts, int32_t* routes) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "backend/cpu/cpu_ops.h"
 #include "backend/cpu/row_kernels.h"
@@ -43,6 +44,8 @@ double long_sum(Range range, const PartialSum& partial_sum) {
     sum += partial_sum(at, std::min(kSumLength, range.end - at));
   return sum;
 }
+
+inline float logistic(float x) { return 1 / (1 + std::exp(-x)); }
 
 inline const int32_t* checked_indices(const char* what, const Tensor& indices, int64_t limit) {
   const int32_t* const values = integers(indices);

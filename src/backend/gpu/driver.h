@@ -106,6 +106,9 @@ class Driver {
 
   // As in Backend, with `host` in memory from allocate_on_host.
   virtual std::shared_ptr<void> allocate_on_host(int64_t bytes) { return allocate_host_memory(bytes); }
+  // The buffer by which kernels read memory from allocate_on_host.
+  virtual bool can_map_host() const { return false; }
+  virtual void* map_host(void* /*host*/) { return nullptr; }
   virtual void start_transfer(Direction direction, BufferView device, void* host, int64_t bytes);
   virtual void finish_transfers() {}
   virtual void wait_for_transfers() {}

@@ -181,6 +181,13 @@ std::shared_ptr<void> GpuBackend::allocate_host_buffer(int64_t bytes) {
   return {buffer.get(), [gpu = gpu_, buffer](void*) mutable { buffer.reset(); }};
 }
 
+Tensor GpuBackend::readable_view(const Tensor& on_host) {
+  Tensor view = on_host;
+  view.on_host = false;
+  if (!counting_only()) view.buffer = {on_host.buffer, gpu_->driver->map_host(on_host.buffer.get())};
+  return view;
+}
+
 void GpuBackend::transfer(const Tensor& from, const Tensor& to) {
   const Tensor& device = from.on_host ? to : from;
   gpu_->driver->start_transfer(from.on_host ? Direction::kToDevice : Direction::kToHost, view_of(device),

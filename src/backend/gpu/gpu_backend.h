@@ -55,6 +55,9 @@ class GpuBackend : public Backend {
   void wait() override { gpu_->driver->wait(); }
   Timing time(const std::function<void()>& work) override { return gpu_->driver->time(work); }
 
+  bool can_read_host() const override { return gpu_->driver->can_map_host(); }
+  Tensor readable_view(const Tensor& on_host) override;
+
   bool can_replay() const override { return can_replay_; }
   void replay(const std::string& key, const std::function<void()>& work) override;
   void forget_replays() override { records_.clear(); }

@@ -19,8 +19,9 @@ template <class Visit>
 void for_each_plan_field(Plan& plan, Visit visit) {
   auto& [layers, placement, eight_bit_moments, tokens, rows, longest_row, shortest_row, loss_rows,
          recomputed_layers, offload_inputs, replay, token_step, target_step, memory] = plan;
-  auto& [quantize, lora_rank, embedding_on_host, streamed_layers, decode_ahead] =
-      placement;  // `quantize` is an option, and `layers` the model's
+  // `quantize` is an option, `layers` the model's, and `host_expert_layers` for generation alone.
+  auto& [quantize, lora_rank, embedding_on_host, streamed_layers, decode_ahead, host_expert_layers] =
+      placement;
   visit("lora_rank", lora_rank);
   visit("embedding_on_host", embedding_on_host);
   visit("streamed_layers", streamed_layers);

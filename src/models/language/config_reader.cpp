@@ -151,6 +151,14 @@ void ConfigReader::read_windows(const LayerTest& by_default, bool switched_on) {
   config.window = fields.count("sliding_window");
 }
 
+void ConfigReader::read_recurrent_layers(const char* name, const LayerTest& by_default) {
+  if (fields.find(claim("layer_types")) != nullptr) {
+    config.recurrent = layer_list("layer_types", name, "full_attention");
+    return;
+  }
+  for (int64_t layer = 0; layer < config.layers; ++layer) config.recurrent.push_back(by_default(layer));
+}
+
 void ConfigReader::read_late_windows() {
   const char* key = claim("max_window_layers");
   read_windows([&](int64_t layer) { return *fields.find(key) == 0 || layer >= fields.count(key); },
@@ -182,8 +190,15 @@ DecoderConfig parse_decoder_config(const Json& json, const std::string& source) 
   DecoderConfig config = read_text_model(text_config_of(json, source), source);
   check_quantization_config(fields);
   check_head_size(config.head_size, source, config.rotated_size());
+  naming(source, [&] { layers_of(config); });  // blocks refuse the sizes that their ops cannot take
   config.multimodal = multimodal_family(fields) != nullptr;
   return config;
+}
+
+std::string changed_defaults(const Family& other, std::string_view changes) {
+  Json defaults = Json::parse(other.defaults);
+  defaults.update(Json::parse(changes));
+  return defaults.dump();
 }
 
 std::span<const Family> families() {

@@ -51,6 +51,8 @@ class ConfigReader {
   void read_experts(const char* used_key, const char* width_key);
   // For each layer, whether the list under `key` holds `yes` rather than `no`.
   std::vector<bool> layer_list(const char* key, const Json& yes, const Json& no);
+  // Which layers "layer_types" calls `name` rather than full attention, or else `by_default` does.
+  void read_recurrent_layers(const char* name, const LayerTest& by_default);
   // "sliding_window", for the layers that "layer_types" names, or else `by_default` does.
   void read_windows(const LayerTest& by_default, bool switched_on = true);
   // Qwen's form: "use_sliding_window", and the layers from "max_window_layers" on.

@@ -86,6 +86,14 @@ Module DenseLayer::parameter(const char* name, const char* gguf_name, int64_t si
   return module;
 }
 
+Module DenseLayer::convolution(const char* name, const char* gguf_name, int64_t channels,
+                               int64_t taps) const {
+  Module module = norm(name, gguf_name, channels * taps);
+  module.offset = 0;
+  module.stored_shape = {channels, 1, taps};
+  return module;
+}
+
 Module DenseLayer::projection(const std::string& name, const std::string& gguf_name, int64_t out, int64_t in,
                               bool bias, GgufLayout::Output output) const {
   const Module named = norm(name, gguf_name, out);

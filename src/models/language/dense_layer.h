@@ -19,6 +19,8 @@ class DenseLayer {
   Module projection(const std::string& name, const std::string& gguf_name, int64_t out, int64_t in, bool bias,
                     GgufLayout::Output output = GgufLayout::Output::kOther) const;
 
+  Module convolution(const char* name, const char* gguf_name, int64_t channels,
+                     int64_t taps) const;  // depthwise
   // A gated MLP of this width, with `gguf_ending` after GGUF's names.
   GatedMlpOptions mlp_at(const std::string& path, int64_t width, const std::string& gguf_ending = "") const;
   // The configuration's experts under `path`, after the MLP's norm.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -81,6 +82,9 @@ struct Family {
 };
 
 std::span<const Family> families();
+
+// Another family's defaults, with those of a JSON object in their place.
+std::string changed_defaults(const Family& other, std::string_view changes);
 
 // The build writes TEMPER_FAMILIES(X) as X(NAME) for each file in families/.
 #include "embedded/families.inc"

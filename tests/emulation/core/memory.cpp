@@ -72,6 +72,9 @@ void DeviceMemory::release_all() {
 
 bool DeviceMemory::holds(const void* address, size_t bytes) const {
   const auto* first = static_cast<const unsigned char*>(address);
+  for (const auto& [start, size] : mapped_) {
+    if (first >= start && first + bytes <= start + size) return true;
+  }
   auto found = allocations_.upper_bound(first);
   if (found == allocations_.begin()) return false;
   const GuardedBytes& allocation = *(--found)->second;

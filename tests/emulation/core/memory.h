@@ -37,6 +37,9 @@ class DeviceMemory {
   void* allocate(size_t bytes);  // filled with NaN; null if there is no room
   bool release(void* address);   // false unless a live allocation starts there
   void release_all();
+  // The host's memory, for kernels to use as an allocation that takes no room.
+  void map(const void* address, size_t bytes) { mapped_[static_cast<const unsigned char*>(address)] = bytes; }
+  void unmap(const void* address) { mapped_.erase(static_cast<const unsigned char*>(address)); }
   bool holds(const void* address, size_t bytes) const;  // within one live allocation
 
   size_t capacity() const { return capacity_; }
@@ -47,6 +50,7 @@ class DeviceMemory {
   size_t capacity_;
   size_t used_ = 0;
   std::map<const unsigned char*, std::unique_ptr<GuardedBytes>> allocations_;
+  std::map<const unsigned char*, size_t> mapped_;
 };
 
 }  // namespace temper::emulator

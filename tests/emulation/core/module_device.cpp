@@ -107,6 +107,14 @@ Result ModuleDevice::pin(void* address, size_t bytes, unsigned flags) {
   return kSuccess;
 }
 
+Result ModuleDevice::map_pinned(void** mapped, void* address, unsigned flags) {
+  const auto found = pinned_.find(address);
+  if (flags != 0 || found == pinned_.end()) return kInvalidValue;
+  memory.map(address, found->second.bytes);
+  *mapped = address;
+  return kSuccess;
+}
+
 Result ModuleDevice::release_pinned(void* address) { return forget_pinned(address, /*ours=*/true); }
 Result ModuleDevice::unpin(void* address) { return forget_pinned(address, /*ours=*/false); }
 
@@ -117,6 +125,7 @@ Result ModuleDevice::forget_pinned(void* address, bool ours) {
     violation(fmt::format("{} was released, but was not pinned by the matching call", address));
     return kInvalidValue;
   }
+  memory.unmap(address);
   pinned_.erase(found);
   return kSuccess;
 }

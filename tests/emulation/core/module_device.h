@@ -69,6 +69,7 @@ class ModuleDevice {
   Result allocate_pinned(void** address, size_t bytes, unsigned flags);
   Result release_pinned(void* address);
   Result pin(void* address, size_t bytes, unsigned flags);
+  Result map_pinned(void** mapped, void* address, unsigned flags);
   Result unpin(void* address);
   Result fill(void* to, unsigned char value, size_t bytes, void* stream);
   Result copy_to_device(void* to, const void* from, size_t bytes, void* stream);
@@ -157,6 +158,7 @@ class ModuleDevice {
   CALL(cuMemHostAlloc, hipHostMalloc, (void** p, size_t n, unsigned f), allocate_pinned(p, n, f)) \
   CALL(cuMemFreeHost, hipHostFree, (void* p), release_pinned(p)) \
   CALL(cuMemHostRegister_v2, hipHostRegister, (void* p, size_t n, unsigned f), pin(p, n, f)) \
+  CALL(cuMemHostGetDevicePointer_v2, hipHostGetDevicePointer, (void** to, void* p, unsigned f), map_pinned(to, p, f)) \
   CALL(cuMemHostUnregister, hipHostUnregister, (void* p), unpin(p)) \
   CALL(cuMemsetD8Async, hipMemsetD8Async, (void* p, unsigned char v, size_t n, void* s), fill(p, v, n, s)) \
   CALL(cuMemcpyHtoDAsync_v2, hipMemcpyHtoDAsync, (void* to, const void* from, size_t n, void* s), \

@@ -5,7 +5,7 @@
 
 // A group takes a strip of the wide matrix's columns (group_x) in all the rows of one expert (group_y), and
 // 16 of the thin one's (group_z). So no two groups add to the same gradient.
-enum { kGradientStrip = 128, kGradientWaves = 4 };
+enum { kLoraStrip = 128, kLoraGradientWaves = 4 };
 
 struct ExpertLoraParams {
   long wide_stride, thin_stride;
@@ -24,27 +24,27 @@ struct ExpertSwiGluParams {
 #include "backend/gpu/kernels/activations.h"
 #include "backend/gpu/kernels/blocks.h"
 
-enum { kStepRows = 64, kStripTiles = kGradientStrip / 16 / kGradientWaves };
+enum { kStepRows = 64, kStripTiles = kLoraStrip / 16 / kLoraGradientWaves };
 
 struct alignas(16) GradientStep {
-  bf16 wide[kStepRows * (kGradientStrip + kPad)];
+  bf16 wide[kStepRows * (kLoraStrip + kPad)];
   bf16 thin[kStepRows * (16 + kPad)];
 };
 
 // Zeros arrive beyond the rows and the width.
 FUNCTION void fetch_wide_rows(Thread t, ExpertLoraParams p, GROUP bf16* to, DEVICE const bf16* wide,
                               DEVICE const int* tokens, int first, int end) {
-  typedef Rounds<kStepRows, kGradientStrip> R;
-  const int col = t.group_x * kGradientStrip + column_in_round<kGradientStrip>(t);
+  typedef Rounds<kStepRows, kLoraStrip> R;
+  const int col = t.group_x * kLoraStrip + column_in_round<kLoraStrip>(t);
   int source[R::kCount];
   UNROLL for (int round = 0; round < R::kCount; ++round) {
-    const int route = smaller(first + row_in_round<kGradientStrip>(t) + round * R::kDown, end - 1);
+    const int route = smaller(first + row_in_round<kLoraStrip>(t) + round * R::kDown, end - 1);
     source[round] = p.has_tokens != 0 ? tokens[route] : route;
   }
   UNROLL for (int round = 0; round < R::kCount; ++round) {
-    const int row = row_in_round<kGradientStrip>(t) + round * R::kDown;
+    const int row = row_in_round<kLoraStrip>(t) + round * R::kDown;
     const int count = first + row < end ? larger(0, smaller(8, p.width - col)) : 0;
-    copy_async(to + row * (kGradientStrip + kPad) + column_in_round<kGradientStrip>(t),
+    copy_async(to + row * (kLoraStrip + kPad) + column_in_round<kLoraStrip>(t),
                wide + (count > 0 ? source[round] * p.wide_stride + col : 0), count);
   }
 }
@@ -70,9 +70,9 @@ FUNCTION void expert_lora_gradient(Thread t, ExpertLoraParams p, GROUP GradientS
     UNROLL for (int k = 0; k < kStepRows; k += 16) {
       const TileA left = load_a_km(step.thin + k * (16 + kPad), 16 + kPad, t.lane);
       UNROLL for (int j = 0; j < kStripTiles; ++j) {
-        multiply_add(sums[j], left,
-                     load_b_kn(step.wide + k * (kGradientStrip + kPad) + wave_col + 16 * j,
-                               kGradientStrip + kPad, t.lane));
+        multiply_add(
+            sums[j], left,
+            load_b_kn(step.wide + k * (kLoraStrip + kPad) + wave_col + 16 * j, kLoraStrip + kPad, t.lane));
       }
     }
   }
@@ -83,7 +83,7 @@ FUNCTION void expert_lora_gradient(Thread t, ExpertLoraParams p, GROUP GradientS
     UNROLL for (int j = 0; j < kStripTiles; ++j) {
       UNROLL for (int e = 0; e < kTileValues; ++e) {
         const int rank = first_rank + row_of(t.lane, slot_of(e));
-        const int col = t.group_x * kGradientStrip + wave_col + 16 * j + column_of(t.lane, e);
+        const int col = t.group_x * kLoraStrip + wave_col + 16 * j + column_of(t.lane, e);
         if (rank >= p.rank || col >= p.width) continue;
         DEVICE float* at = grad + rank * p.rank_step + col * p.column_step;
         if (storing == 0) sums[j].value[e] += *at;

@@ -64,8 +64,8 @@ void launch_op(Queue& queue, const ops::ExpertLoraGradient& op) {
                                 .width = static_cast<int>(op.wide.cols),
                                 .rank = static_cast<int>(op.thin.cols),
                                 .has_tokens = static_cast<bool>(op.rows.tokens)};
-  queue.launch({{"experts.h", "expert_lora_gradient", kGradientWaves * queue.chip.wave},
-                {ceil_div(op.wide.cols, kGradientStrip), experts, ceil_div(op.thin.cols, 16)},
+  queue.launch({{"experts.h", "expert_lora_gradient", kLoraGradientWaves * queue.chip.wave},
+                {ceil_div(op.wide.cols, kLoraStrip), experts, ceil_div(op.thin.cols, 16)},
                 op.thin.rows * op.wide.cols * round_up(op.thin.cols, 16)},
                params,
                {in(op.wide), in(op.thin), in(op.rows.starts), in(either(op.rows.tokens, op.rows.starts)),

@@ -47,6 +47,8 @@ struct ModuleApi {
   int (*allocate_pinned)(void**, size_t, unsigned flags) = find("cuMemHostAlloc", "hipHostMalloc");
   int (*free_pinned)(void*) = find("cuMemFreeHost", "hipHostFree");
   int (*pin)(void*, size_t, unsigned flags) = find("cuMemHostRegister_v2", "hipHostRegister");
+  int (*map_pinned)(void**, void*, unsigned flags) = find("cuMemHostGetDevicePointer_v2",
+                                                          "hipHostGetDevicePointer");
   int (*unpin)(void*) = find("cuMemHostUnregister", "hipHostUnregister");
   int (*fill)(void*, unsigned char, size_t, void* stream) = find("cuMemsetD8Async", "hipMemsetD8Async");
   int (*copy_to_device)(void*, const void*, size_t, void* stream) = find("cuMemcpyHtoDAsync_v2",

@@ -118,6 +118,18 @@ void ModuleDriver::load(BufferView to, int64_t bytes, const Fill& fill) {
   (bytes <= kWriteStagingBytes ? writes_ : loads_).write(address_of(to), bytes, fill);
 }
 
+void* ModuleDriver::map_host(void* host) {
+  if (!host_buffers_.is_pinned(host)) {
+    fail(ErrorCode::kOutOfMemory,
+         "the experts that do not fit on the GPU must be in pinned memory, and the system allows too little "
+         "of it: "
+         "use a smaller model or --quantize nf4");
+  }
+  void* address = nullptr;
+  api_.check(api_.map_pinned(&address, host, 0), "map the host's memory");
+  return address;
+}
+
 void ModuleDriver::start_transfer(Direction direction, BufferView device, void* host, int64_t bytes) {
   refuse_in_record("a transfer");
   if (!host_buffers_.is_pinned(host)) return Driver::start_transfer(direction, device, host, bytes);

@@ -45,6 +45,8 @@ class ModuleDriver : public Driver {
   void load(BufferView to, int64_t bytes, const Fill& fill) override;
   void finish_loading() override { loads_.release(); }
   std::shared_ptr<void> allocate_on_host(int64_t bytes) override { return host_buffers_.allocate(bytes); }
+  bool can_map_host() const override { return !is_wsl(); }  // which pins too little
+  void* map_host(void* host) override;
   void start_transfer(Direction direction, BufferView device, void* host, int64_t bytes) override;
   void finish_transfers() override;
   void wait_for_transfers() override;

@@ -16,12 +16,9 @@ void read(ConfigReader& reader) {
 
 Family family() {
   Family unified = gemma4::family();
-  static const std::string defaults = [&] {
-    Json json = Json::parse(unified.defaults);
-    json.update(
-        {{"hidden_size_per_layer_input", 0}, {"max_position_embeddings", 262144}, {"sliding_window", 1024}});
-    return json.dump();
-  }();
+  static const std::string defaults = changed_defaults(
+      unified,
+      R"({"hidden_size_per_layer_input": 0, "max_position_embeddings": 262144, "sliding_window": 1024})");
   unified.model_type = "gemma4_unified_text";
   unified.architecture = "Gemma4UnifiedForCausalLM";
   unified.defaults = defaults;

@@ -166,8 +166,9 @@ TextEncoder open_t5_encoder(const Path& folder) {
     encoder.token_table = table;
   }
   if (encoder.token_table.data == nullptr) fail("{}: the tensor shared.weight is missing", folder);
-  const HostTensor biases = weights->take(
-      "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight", {config.buckets, config.heads});
+  const HostTensor biases =
+      decoded(weights->take("encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
+                            {config.buckets, config.heads}));
   encoder.load_score_biases = [config, biases](Backend& backend, int64_t longest) {
     return load_position_biases(backend, config, biases, longest);
   };

@@ -246,7 +246,7 @@ class Assembler {
 
   // In a dry run that only counts, the tensor has no values.
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) const {
-    return weights_ ? weights_->take(name, shape) : HostTensor{.shape = shape};
+    return weights_ ? decoded(weights_->take(name, shape)) : HostTensor{.shape = shape};
   }
 
   Tensor place(DType type, int64_t rows, int64_t cols, const HostTensor& values) const {

@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from gguf import quants
+from gguf import quants  # type: ignore[import-not-found]
 
 HEAD = """\
 // The code books of GGUF's IQ types, one after the other, for the host's codecs and the GPU's kernels alike.

@@ -6,7 +6,7 @@ void temper::fuzz(std::string_view input) {
   for (const auto& [name, tensor] : read_gguf(as_file(input)).tensors) {
     std::vector<float> values(tensor.count());
     if (is_quantized(tensor.type)) {
-      dequantize(tensor.type, tensor.data, tensor.shape[0], tensor.shape[1], 0, tensor.shape[0],
+      dequantize(tensor.type, tensor.data, tensor.rows(), tensor.shape.back(), 0, tensor.rows(),
                  values.data());
     } else {
       values = tensor.to_floats();

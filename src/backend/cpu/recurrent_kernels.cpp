@@ -13,6 +13,7 @@ namespace temper::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kTogether = 4;  // rows of the state, whose sums hide each other's latency
+constexpr int64_t kStepsAhead = 2;
 
 void sum_products(const float* start, const float* const* a, const float* const* b, int64_t count, float* out,
                   int64_t n) {
@@ -43,6 +44,11 @@ void advance(const DeltaToken& token, const float* from, float* to, float* out, 
       sums[r] = splat(0);
     }
     for_each_vector(size, [&](int64_t i, int64_t lanes) TEMPER_SIMD_LAMBDA {
+      // In decoding the state comes from memory, and processors foresee interleaved rows badly.
+      const char* const ahead = reinterpret_cast<const char*>(from + kTogether * (kStepsAhead * size + i));
+      TEMPER_UNROLL for (int64_t byte = 0; byte < kTogether * kLanes * 4; byte += kCacheLine) {
+        __builtin_prefetch(ahead + byte);
+      }
       const Vec key = load(k + i, lanes), query = load(q + i, lanes);
       TEMPER_UNROLL for (int64_t r = 0; r < kTogether; ++r) {
         const Vec row = hn::MulAdd(updates[r], key, hn::Mul(load(from + r * size + i, lanes), decay));

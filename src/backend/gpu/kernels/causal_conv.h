@@ -2,7 +2,7 @@
 
 // ops::CausalConv and its backward pass. A thread takes eight channels along a strip of tokens, with the last
 // inputs in its registers, and starts early enough to have them at the strip's first token.
-// Constants, such as: TAPS=4 GATED=0
+// Constants, such as: TAPS=4 CONV_GATES=0
 
 #include "backend/gpu/kernels/recurrent.h"
 
@@ -79,7 +79,7 @@ FUNCTION ConvInputs conv_inputs(ConvParams p, int channel, DEVICE const bf16* x,
 
 FUNCTION ConvToken fetch_token(ConvParams p, LOCAL const ConvInputs& inputs, int token) {
   ConvToken fetched = {load_chunk(inputs.x + token * p.x_stride), empty_chunk(), empty_chunk()};
-  if (GATED != 0) {
+  if (CONV_GATES != 0) {
     fetched.in_gate = load_chunk(inputs.in_gate + token * p.in_gate_stride);
     fetched.out_gate = load_chunk(inputs.out_gate + token * p.out_gate_stride);
   }
@@ -87,7 +87,7 @@ FUNCTION ConvToken fetch_token(ConvParams p, LOCAL const ConvInputs& inputs, int
 }
 
 FUNCTION Vec8 input_of(ConvToken token) {
-  return GATED != 0 ? multiply_vecs(to_vec(token.x), to_vec(token.in_gate)) : to_vec(token.x);
+  return CONV_GATES != 0 ? multiply_vecs(to_vec(token.x), to_vec(token.in_gate)) : to_vec(token.x);
 }
 
 FUNCTION Vec8 convolve(LOCAL const ConvInputs& inputs, LOCAL const Window& window) {
@@ -99,7 +99,7 @@ FUNCTION Vec8 convolve(LOCAL const ConvInputs& inputs, LOCAL const Window& windo
 
 FUNCTION Vec8 output_of(LOCAL const ConvInputs& inputs, LOCAL const Window& window, ConvToken token) {
   Vec8 sum = convolve(inputs, window);
-  if (GATED != 0) return multiply_vecs(sum, to_vec(token.out_gate));
+  if (CONV_GATES != 0) return multiply_vecs(sum, to_vec(token.out_gate));
   UNROLL for (int i = 0; i < 8; ++i) sum.value[i] = activated<kSilu>(sum.value[i]).value;
   return sum;
 }
@@ -212,7 +212,7 @@ FUNCTION void causal_conv_backward(Thread t, ConvParams p, GROUP Reduction& /*sh
       push(window, input_of(fetched[i]));
       const Vec8 sum = convolve(inputs, window);
       Vec8 of_sum = to_vec(grads[i]);
-      if (GATED != 0) {
+      if (CONV_GATES != 0) {
         if (token >= begin && token < end)
           store_vec(grad_out_gate + token * p.grad_out_gate_stride + place.channel,
                     multiply_vecs(of_sum, sum), 8);
@@ -231,7 +231,7 @@ FUNCTION void causal_conv_backward(Thread t, ConvParams p, GROUP Reduction& /*sh
       const int done = token - (TAPS - 1);
       if (done < begin || done >= end) continue;
       Vec8 of_input = sums.of[TAPS - 1];
-      if (GATED != 0) {
+      if (CONV_GATES != 0) {
         const ConvToken again = fetch_token(p, inputs, done);
         store_vec(grad_in_gate + done * p.grad_in_gate_stride + place.channel,
                   multiply_vecs(of_input, to_vec(again.x)), 8);

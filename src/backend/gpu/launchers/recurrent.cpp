@@ -39,9 +39,10 @@ ConvParams conv_params(const ops::CausalConv& op, int64_t overrun) {
 }
 
 Dispatch conv_dispatch(std::string_view function, const ops::CausalConv& op, int64_t groups) {
-  return {{"causal_conv.h", function, kConvThreads, {{"TAPS", op.taps()}, {"GATED", op.in_gate ? 1 : 0}}},
-          {groups},
-          16 * op.x.rows * op.x.cols};
+  return {
+      {"causal_conv.h", function, kConvThreads, {{"TAPS", op.taps()}, {"CONV_GATES", op.in_gate ? 1 : 0}}},
+      {groups},
+      16 * op.x.rows * op.x.cols};
 }
 
 GatedNormParams gated_norm_params(const ops::GatedNorm& op) {

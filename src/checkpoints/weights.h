@@ -31,9 +31,6 @@ class Weights {
   virtual void finish() {}
 };
 
-// An Error unless what is left in `weights` is just these modules' tensors, in their shapes.
-void check_modules(Weights& weights, const std::vector<Module>& modules);
-
 // Whether two tensors have the same type, shape and bytes.
 bool are_equal(const HostTensor& a, const HostTensor& b);
 
@@ -50,7 +47,8 @@ constexpr int64_t row_in_halves(int64_t row, int64_t head_size) {
   return row - within + within / 2 + within % 2 * (head_size / 2);
 }
 
-// Whether stored_weights() gives some of these tensors as copies, in another layout than their files have.
+// Whether stored_weights() gives some of these tensors as rows of blocks that are copies, where a GGUF file's
+// would be views of the file.
 bool has_repacked_weights(const TensorMap& tensors);
 
 // `source` names the file or folder in messages.

@@ -86,6 +86,11 @@ void check_settings_of(const JsonFields& config) {
 
 }  // namespace
 
+bool has_mxfp4_experts(const JsonFields& config) {
+  const std::optional<JsonFields> fields = config.object("quantization_config");
+  return fields && fields->text("quant_method", "") == "mxfp4";
+}
+
 void check_quantization_config(const JsonFields& config) {
   const bool is_nested =
       config.find("quantization_config") == nullptr && config.find("quantization") == nullptr;

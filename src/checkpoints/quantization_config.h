@@ -8,4 +8,6 @@ namespace temper {
 // does not read. Which modules are quantised is not looked at: each tensor is judged by itself.
 void check_quantization_config(const JsonFields& config);
 
+bool has_mxfp4_experts(const JsonFields& config);
+
 }  // namespace temper

@@ -81,13 +81,15 @@ class RandomWeights final : public Weights {
   RandomWeights(uint64_t seed, std::map<std::string, DType> types) : seed_(seed), types_(std::move(types)) {}
 
   DType type_of(const std::string& name) const override {
-    if (name.ends_with("norm.weight") || name.ends_with(".bias")) return DType::kF32;
+    if (name.ends_with("norm.weight") || name.ends_with("bias")) return DType::kF32;
     return types_.contains(name) ? types_.at(name) : DType::kBF16;
   }
 
   HostTensor take(const std::string& name, const std::vector<int64_t>& shape) override {
-    if (shape.size() == 1)
-      return HostTensor::from_floats(std::vector<float>(shape[0], name.ends_with("bias") ? 0 : 1), shape);
+    if (shape.size() == 1 || name.ends_with("bias")) {
+      const int64_t count = HostTensor{DType::kF32, shape}.count();
+      return HostTensor::from_floats(std::vector<float>(count, name.ends_with("bias") ? 0 : 1), shape);
+    }
     return pools_.try_emplace(type_of(name), seed_, type_of(name)).first->second.take(shape);
   }
 

@@ -36,10 +36,11 @@ std::optional<DType> mix_named(const std::string& name) {
   return std::nullopt;
 }
 
-// A dense model's speed depends on its shape alone, so a configuration file gets random weights.
+// Speed depends on a model's shape and on how evenly its experts are chosen, so a configuration file gets
+// random weights.
 ModelSpec random_model(const Path& file, std::optional<DType> mix, uint64_t seed) {
   const DecoderConfig config = read_decoder_config(file);
-  return {config, mix ? random_weights(seed, gguf_types_for(*mix, config)) : random_weights(seed)};
+  return {config, random_weights(seed, mix ? gguf_types_for(*mix, config) : stated_types(config))};
 }
 
 Bench open_bench(const BenchOptions& options) {

@@ -48,9 +48,7 @@ def tiny(tmp_path_factory):
     def make(name, **options):
         folder = tmp_path_factory.mktemp(name)
         make_tiny_model(name, folder / "model", **options)
-        make_adapter(
-            folder / "model", folder / "adapter", std=0.05, r=8, lora_alpha=8, **lora_targets(name)
-        )
+        make_adapter(folder / "model", folder / "adapter", std=0.05, r=8, lora_alpha=8, **lora_targets(name))
         return folder / "model", folder / "adapter"
 
     return make

@@ -56,7 +56,9 @@ def settings_of(head_size):
     gemma3 |= dict(model_type="gemma3_text", rope_scaling=dict(rope_type="linear", factor=8.0))
     experts = dict(num_experts_per_tok=2, moe_intermediate_size=head_size * 2)
     qwen3_moe = dict(model_type="qwen3_moe", num_experts=5, norm_topk_prob=True) | experts | own_heads
-    granite = dict(embedding_multiplier=3.0, residual_multiplier=0.4, attention_multiplier=0.4, logits_scaling=0.6)
+    granite = dict(
+        embedding_multiplier=3.0, residual_multiplier=0.4, attention_multiplier=0.4, logits_scaling=0.6
+    )
     gpt_oss = dict(model_type="gpt_oss", num_local_experts=5, num_experts_per_tok=2) | own_heads | window
     # Three value heads for each key head.
     qwen3_5 = dict(num_hidden_layers=3, full_attention_interval=3, linear_num_key_heads=2, linear_num_value_heads=6,
@@ -96,16 +98,34 @@ def settings_of(head_size):
         | long_rope(head_size * 3 // 8),
         "qwen3_moe": qwen3_moe,
         "qwen3_moe-mixed": qwen3_moe | dict(norm_topk_prob=False, mlp_only_layers=[0]),
-        "granitemoe": dict(model_type="granitemoe", num_local_experts=5, num_experts_per_tok=3, tie_word_embeddings=True) | granite,
+        "granitemoe": dict(
+            model_type="granitemoe", num_local_experts=5, num_experts_per_tok=3, tie_word_embeddings=True
+        )
+        | granite,
         "gpt_oss": gpt_oss | dict(rope_scaling=dict(rope_type="yarn", truncate=False) | original),
         "qwen3_5": dict(model_type="qwen3_5_text") | qwen3_5,
-        "qwen3_5_moe": dict(model_type="qwen3_5_moe_text", num_experts=5, shared_expert_intermediate_size=3 * head_size) | qwen3_5 | experts,
-        "lfm2": dict(model_type="lfm2", layer_types=["conv", "full_attention"], norm_eps=1e-3, block_multiple_of=8),
-        "lfm2-biases": dict(model_type="lfm2", full_attn_idxs=[0], conv_bias=True, block_auto_adjust_ff_dim=False),
-        "gemma4-shared": gemma4 | dict(num_hidden_layers=5, layer_types=kinds + kinds[:1] + kinds, num_kv_shared_layers=3,
-                                       use_double_wide_mlp=True, hidden_size_per_layer_input=head_size),
-        "gemma4-experts": gemma4 | own_values | dict(enable_moe_block=True, num_experts=5, top_k_experts=2,
-                                                     moe_intermediate_size=2 * head_size),
+        "qwen3_5_moe": dict(
+            model_type="qwen3_5_moe_text", num_experts=5, shared_expert_intermediate_size=3 * head_size
+        )
+        | qwen3_5
+        | experts,
+        "lfm2": dict(
+            model_type="lfm2", layer_types=["conv", "full_attention"], norm_eps=1e-3, block_multiple_of=8
+        ),
+        "lfm2-biases": dict(
+            model_type="lfm2", full_attn_idxs=[0], conv_bias=True, block_auto_adjust_ff_dim=False
+        ),
+        "gemma4-shared": gemma4
+        | dict(
+            num_hidden_layers=5,
+            layer_types=kinds + kinds[:1] + kinds,
+            num_kv_shared_layers=3,
+            use_double_wide_mlp=True,
+            hidden_size_per_layer_input=head_size,
+        ),
+        "gemma4-experts": gemma4
+        | own_values
+        | dict(enable_moe_block=True, num_experts=5, top_k_experts=2, moe_intermediate_size=2 * head_size),
         "gemma4_unified": gemma4 | own_values | dict(model_type="gemma4_unified_text"),
         "ministral3": dict(model_type="ministral3", rope_scaling=growth) | own_heads,
     }
@@ -119,7 +139,9 @@ def lora_targets(name):
     if name.endswith("-vision"):
         return dict(target_modules=r".*language_model.*_proj")
     if name in ("granitemoe", "gpt_oss", "qwen3_5_moe", "gemma4-experts"):
-        return dict(target_modules="all-linear", target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+        return dict(
+            target_modules="all-linear", target_parameters=["experts.gate_up_proj", "experts.down_proj"]
+        )
     return dict(target_modules="all-linear")
 
 
@@ -173,7 +195,9 @@ def randomise(model):
             parameter.uniform_(-4, 1)
         else:
             parameter.uniform_(0.5, 1.5)
-            if name.endswith(("model.norm.weight", "embedding_norm.weight")):  # or a tied head would only repeat the last token
+            if name.endswith(
+                ("model.norm.weight", "embedding_norm.weight")
+            ):  # or a tied head would only repeat the last token
                 parameter *= torch.randn_like(parameter).sign()
             if adds_one(model.config.model_type, name):
                 parameter -= 1

@@ -23,8 +23,9 @@ ModelSpec spec_of(const TrainOptions& options, const ModelSource& source, const 
   if (!options.dry_run || has_weights(source.folder)) {
     return open_model(source, config);
   }
-  inform("The weights are not here, so the plan is for a 16-bit checkpoint of this shape");
-  return {config, random_weights(0),
+  inform("The weights are not here, so the plan is for a 16-bit checkpoint of this shape{}",
+         config.mxfp4_experts ? ", with its experts in MXFP4" : "");
+  return {config, random_weights(0, stated_types(config)),
           source.adapter ? std::optional(read_adapter(*source.adapter)) : std::nullopt, true};
 }
 

@@ -108,6 +108,11 @@ void ConfigReader::read_activation(const char* key) {
   config.activation = known.at(name);
 }
 
+void ConfigReader::expect_stated_rope() const {
+  if (fields.find("rope_scaling") == nullptr && fields.find("rope_parameters") == nullptr)
+    fields.reject("rope_parameters", "given, since Transformers would assume YaRN");
+}
+
 void ConfigReader::read_attention_bias() {
   config.qkv_bias = config.attention_out_bias = fields.flag(claim("attention_bias"), false);
 }
@@ -191,6 +196,7 @@ DecoderConfig parse_decoder_config(const Json& json, const std::string& source) 
   check_quantization_config(fields);
   check_head_size(config.head_size, source, config.rotated_size());
   naming(source, [&] { layers_of(config); });  // blocks refuse the sizes that their ops cannot take
+  config.mxfp4_experts = has_mxfp4_experts(fields);
   config.multimodal = multimodal_family(fields) != nullptr;
   return config;
 }

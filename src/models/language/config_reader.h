@@ -47,6 +47,8 @@ class ConfigReader {
   double positive_or_zero(const char* key);
   void read_activation(const char* key);
   void read_attention_bias();
+  // For a family that has YaRN in Transformers unless its file says otherwise.
+  void expect_stated_rope() const;
   // The number of experts is under "num_experts" or "num_local_experts".
   void read_experts(const char* used_key, const char* width_key);
   // For each layer, whether the list under `key` holds `yes` rather than `no`.

@@ -20,7 +20,7 @@ auto mathematics_of(const DecoderConfig& config) {
                attention_out_bias, mlp_bias, norm_offset, embedding_scale, unrotated_size, query_scalar,
                attention_cap, logit_cap, window, windowed, unrotated, window_rope, query_growth, recurrent,
                experts, residual_scale, logit_divisor, per_layer_width, per_layer_vocabulary, in_gguf_order,
-               multimodal, stored_vocabulary] = config;
+               multimodal, mxfp4_experts, stored_vocabulary] = config;
   std::vector<std::pair<int64_t, bool>> attention(layers);  // each layer's window, and whether it has RoPE
   for (int64_t layer = 0; layer < layers; ++layer)
     attention[layer] = {config.is_windowed(layer) ? window : 0, config.is_rotated(layer)};
@@ -71,6 +71,14 @@ std::vector<Module> all_modules(const DecoderConfig& config) {
   if (!config.tied_embeddings)
     all.push_back({kHeadModule, "output", ModuleKind::kHead, config.vocabulary, config.width});
   return all;
+}
+
+std::map<std::string, DType> stated_types(const DecoderConfig& config) {
+  std::map<std::string, DType> types;
+  for (const Module& module : all_modules(config)) {
+    if (module.experts > 0 && config.mxfp4_experts) types[module.weight_name()] = DType::kMxfp4;
+  }
+  return types;
 }
 
 }  // namespace temper

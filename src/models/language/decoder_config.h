@@ -67,6 +67,7 @@ struct DecoderConfig {
   int64_t per_layer_vocabulary = 0;  // the rows of their table
   bool in_gguf_order = false;        // see GgufLayout::in_use
   bool multimodal = false;           // the decoder is the language part of a checkpoint that also sees
+  bool mxfp4_experts = false;        // as the checkpoint says of itself
   int64_t stored_vocabulary = 0;     // the base's own, where `vocabulary` is an adapter's; else 0
 
   int64_t rotated_size() const { return head_size - unrotated_size; }
@@ -90,5 +91,7 @@ Module per_layer_table_of(const DecoderConfig& config);
 // The embeddings, any table of per-layer inputs, each layer's modules, the last norm and, unless it is tied,
 // the head.
 std::vector<Module> all_modules(const DecoderConfig& config);
+// The weights of its checkpoint that config.json shows to be other than 16-bit floats.
+std::map<std::string, DType> stated_types(const DecoderConfig& config);
 
 }  // namespace temper

@@ -30,8 +30,7 @@ void read(ConfigReader& reader) {
   fields.require(reader.accept("swiglu_limit"), ops::kClampedSiluLimit);
   fields.require(reader.accept("swiglu_alpha"), 1.702);
   reader.read_windows([](int64_t layer) { return layer % 2 == 0; });
-  if (fields.find("rope_scaling") == nullptr && fields.find("rope_parameters") == nullptr)
-    fields.reject("rope_scaling", "given, since Transformers would assume YaRN");
+  reader.expect_stated_rope();
   config.make_layer = make_layer;
 }
 

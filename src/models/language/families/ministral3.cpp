@@ -12,6 +12,7 @@ constexpr const char* kGrowthKey = "llama_4_scaling_beta";
 void read(ConfigReader& reader) {
   const JsonFields& fields = reader.fields;
   mistral::family().read(reader);
+  reader.expect_stated_rope();
   const JsonFields rope = fields.object("rope_scaling").value_or(fields.section("rope_parameters"));
   if (const double rate = rope.number(kGrowthKey, 0, 100).value_or(0); rate > 0)
     reader.config.query_growth = {rate, rope.count("original_max_position_embeddings")};
@@ -39,10 +40,7 @@ Family family() {
   return {.model_type = "ministral3",
           .architecture = "Ministral3ForCausalLM",
           .defaults = R"({"hidden_act": "silu", "max_position_embeddings": 262144, "num_key_value_heads": 8,
-                          "head_dim": 128, "rms_norm_eps": 1e-5,
-                          "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "mscale": 1,
-                                              "mscale_all_dim": 1, "original_max_position_embeddings": 16384,
-                                              "llama_4_scaling_beta": 0.1}})",
+                          "head_dim": 128, "rms_norm_eps": 1e-5})",
           .read = read,
           .gguf = {.name = "mistral3",
                    .adjacent_rope = true,

@@ -59,10 +59,14 @@ KeyRanges add_ranges(PackedLists& lists, const TokenBatch& batch, int64_t first,
   const auto ends = std::span(batch.key_end).subspan(first, end - first);
   KeyRanges ranges{first, lists.add(begins), lists.add(ends)};
   if (!batch.sequence_rows.empty()) ranges.sequence_row = batch.sequence_rows[first];
+  std::vector<int32_t> window_ends(ends.begin(), ends.end());
+  for (int64_t i = first; i < end && !batch.window_rows.empty(); ++i)
+    window_ends[i - first] = batch.window_rows[i] + 1;
+  ranges.window_end = batch.window_rows.empty() ? ranges.end : lists.add(window_ends);
   for (const int64_t window : windows) {
     std::vector<int32_t> within(begins.size());
     for (size_t i = 0; i < begins.size(); ++i)
-      within[i] = std::max(begins[i], ends[i] - static_cast<int32_t>(window));
+      within[i] = window_ends[i] - std::min(ends[i] - begins[i], static_cast<int32_t>(window));
     ranges.window_begins[window] = lists.add(within);
   }
   for (size_t i = 0; i < begins.size(); ++i)
@@ -72,7 +76,8 @@ KeyRanges add_ranges(PackedLists& lists, const TokenBatch& batch, int64_t first,
 
 }  // namespace
 
-BatchUploader::BatchUploader(Backend& backend, const std::vector<Layer>& layers) : backend_(backend) {
+BatchUploader::BatchUploader(Backend& backend, const std::vector<Layer>& layers)
+    : backend_(backend), has_sequence_state_(false) {
   for (const auto& block : blocks_of(layers)) {
     const auto [rotation, window, query_rotation] = dynamic_cast<const TokenBlock&>(*block).needs();
     if (rotation) rope_tables_.add(*rotation);
@@ -94,11 +99,12 @@ DeviceBatch BatchUploader::upload(const TokenBatch& batch, int64_t capacity, con
       windows_.lower_bound(bounds.longest_row > 0 ? bounds.longest_row : rope_tables_.positions()));
 
   // Lists with a value for each token at most, and those of ranges, in which each token may be a part.
-  const int64_t of_tokens = has_sequence_state_ ? 7 : 6;
+  const int64_t for_window_rows = batch.window_rows.empty() ? 0 : 1;
+  const int64_t of_tokens = (has_sequence_state_ ? 7 : 6) + for_window_rows;
+  const int64_t of_ranges = 2 + std::ssize(windows) + for_window_rows;
   const int64_t list = round_up(capacity, PackedLists::kAlignment);
-  PackedLists lists(backend_,
-                    (of_tokens + (2 + std::ssize(windows)) * (cached ? PackedLists::kAlignment : 1)) * list +
-                        bounds.most_rows + 1);
+  PackedLists lists(backend_, (of_tokens + of_ranges * (cached ? PackedLists::kAlignment : 1)) * list +
+                                  bounds.most_rows + 1);
   DeviceBatch uploaded{.ids = lists.add(batch.ids),
                        .outputs = lists.add(batch.outputs),
                        .labels = lists.add(batch.labels),
@@ -107,6 +113,7 @@ DeviceBatch BatchUploader::upload(const TokenBatch& batch, int64_t capacity, con
   pass.rope_tables = &rope_tables_;
   pass.positions = lists.add(rows_of_rope_table(batch, long_rope_from_));
   pass.token_rows = lists.add(batch.token_rows);
+  pass.window_rows = batch.window_rows.empty() ? pass.token_rows : lists.add(batch.window_rows);
   if (has_sequence_state_) {
     pass.sequence_positions = lists.add(batch.positions);
     pass.sequence_rows = lists.add(batch.sequence_rows);

@@ -40,7 +40,7 @@ class BatchUploader {
   RopeTables rope_tables_;
   std::optional<int64_t> long_rope_from_;  // the length above which LongRoPE's other rows serve
   std::set<int64_t> windows_;
-  bool has_sequence_state_ = false;
+  bool has_sequence_state_;
 };
 
 }  // namespace temper

@@ -20,7 +20,8 @@ struct TokenBatch {
   std::vector<int32_t> dropout_keys;  // for each token, if the adapter is trained with dropout
   // In generation: each token's rows of a SequenceCache, for what is kept per token and per sequence.
   std::vector<int32_t> token_rows, sequence_rows;
-  std::vector<int32_t> lengths;  // of the whole sequences, of which the batch may hold parts
+  std::vector<int32_t> window_rows;  // in place of token_rows for windowed layers, if there is a WindowLayout
+  std::vector<int32_t> lengths;      // of the whole sequences, of which the batch may hold parts
 
   int64_t size() const { return std::ssize(ids); }
 
@@ -33,6 +34,11 @@ struct TokenBatch {
     add(tokens, first_row, cached, length);
     for (size_t i = token_rows.size(); i < key_end.size(); ++i) token_rows.push_back(key_end[i] - 1);
     sequence_rows.resize(ids.size(), static_cast<int32_t>(sequence_row));
+  }
+
+  // For the sequence that was added last. Its earlier tokens' keys lie just before `first_row`.
+  void add_window_rows(int64_t first_row) {
+    while (window_rows.size() < ids.size()) window_rows.push_back(static_cast<int32_t>(first_row++));
   }
 
  private:

@@ -22,7 +22,8 @@ struct KeyRanges {
   Tensor begin, end;
   std::map<int64_t, Tensor> window_begins;  // `begin` within each sliding window that can hide a key
   int64_t most_keys = 0;                    // in one range, without a window; 0 if that is not known
-  int64_t sequence_row = 0;                 // of the first token, in generation
+  Tensor window_end;  // `end` to go with those, which differs where windowed layers have rows of their own
+  int64_t sequence_row = 0;  // of the first token, in generation
 };
 
 struct TokenPass : Pass {
@@ -39,6 +40,7 @@ struct TokenPass : Pass {
   // In generation: the blocks' state, and each token's row of what is kept per token and per sequence.
   const BlockStates* states = nullptr;
   Tensor token_rows, sequence_rows;
+  Tensor window_rows;  // token_rows for a block that has a window
 
   ops::CausalConv continuing(ops::CausalConv conv, const Tensor& state) const {
     conv.positions = sequence_positions;
@@ -51,7 +53,8 @@ struct TokenPass : Pass {
 // What a TokenBlock asks to be prepared for it, besides its weights and its state.
 struct PassNeeds {
   std::optional<Rotation> rotation;
-  int64_t window = 0;                      // the keys that a query sees, its own included; 0 for all
+  // The keys that a query sees, its own included; 0 for all. The cache may keep no older rows of its state.
+  int64_t window = 0;
   std::optional<Rotation> query_rotation;  // if theirs differs
 };
 

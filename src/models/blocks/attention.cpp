@@ -96,7 +96,7 @@ class AttentionBlock final : public TokenBlock {
     const auto within = ranges.window_begins.find(options_.window);
     const bool windowed = within != ranges.window_begins.end();
     return {.key_begin = windowed ? within->second : ranges.begin,
-            .key_end = ranges.end,
+            .key_end = windowed ? ranges.window_end : ranges.end,
             .head_size = options_.head_size,
             .scale = options_.scale,
             .soft_cap = options_.soft_cap,
@@ -139,8 +139,9 @@ class AttentionBlock final : public TokenBlock {
       tape.run(ops::HeadNorm{std::exchange(v, normed), v_norm, normed, options_.epsilon});
     }
     const Tensor table = table_of(pass, options_.rotation);
+    const Tensor& rows = options_.window > 0 ? pass.window_rows : pass.token_rows;
     tape.run(ops::StoreKeys{q, heads.columns.k.of(qkv), v, weights[q_norm_].weight, weights[k_norm_].weight,
-                            table, table ? pass.positions : Tensor(), pass.token_rows, state.per_token[0],
+                            table, table ? pass.positions : Tensor(), rows, state.per_token[0],
                             state.per_token[1], options_.head_size, options_.epsilon,
                             table_of(pass, query_rotation_)});
     return q;

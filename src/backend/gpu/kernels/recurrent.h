@@ -31,7 +31,7 @@ FUNCTION int value_column(DeltaHeadParams heads, int value_head) {
   return 2 * heads.key_heads * heads.key_size + value_head * heads.value_size;
 }
 
-FUNCTION float logistic(float x) { return times_sigmoid(1.0F, x, 1.0F).value; }
+FUNCTION float logistic(float x) { return activated<kSigmoid>(x).value; }
 
 // log(1 + y) loses the digits of a small y, for which the series serves.
 FUNCTION float softplus(float x) {

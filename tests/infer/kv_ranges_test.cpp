@@ -57,8 +57,7 @@ TEST(KvRanges, KeepEverySequencesKeysThroughRandomUse) {
     Random random(seed);
     const int64_t capacity = kLongest + random.below(240);
     PretendCache cache(capacity);
-    KvRanges ranges(
-        capacity, 1 + random.below(20), [&](auto... run) { cache.copy(run...); }, std::identity());
+    KvRanges ranges(capacity, 1 + random.below(20), [&](auto... run) { cache.copy(run...); });
     std::vector<KvRange*> held;
     std::vector<Ids> earlier;
     const auto release = [&](int64_t index) {
@@ -93,7 +92,7 @@ TEST(KvRanges, KeepEverySequencesKeysThroughRandomUse) {
 }
 
 TEST(KvRanges, DropTheOldestKeysFirst) {
-  KvRanges ranges(30, 1, [](auto...) {}, std::identity());
+  KvRanges ranges(30, 1, [](auto...) {});
   const auto use = [&](uint64_t seed) {
     const Ids tokens = some_tokens(10, seed);
     KvRange& range = *ranges.acquire(tokens, {}, 10);

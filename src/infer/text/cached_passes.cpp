@@ -33,6 +33,10 @@ TokenBatch stand_in_batch(int64_t tokens, int64_t sequences, int64_t outputs, in
   return batch;
 }
 
+WindowLayout windows_for(const std::vector<Layer>& layers, const EngineLimits& limits) {
+  return WindowLayout::choose(layers, limits.context, limits.cache_tokens, limits.slots(), limits.chunk);
+}
+
 }  // namespace
 
 CachedPasses::CachedPasses(Decoder& model, const EngineLimits& limits)
@@ -40,9 +44,17 @@ CachedPasses::CachedPasses(Decoder& model, const EngineLimits& limits)
       backend_(model.backend()),
       limits_(limits),
       sizes_(batch_sizes(limits, backend_.max_projected_rows())),
-      cache_(model.make_cache(limits.cache_tokens + 1, limits.streams + 1)),
+      cache_(model.make_cache(limits.cache_tokens + 1, limits.slots() + 1,
+                              windows_for(layers_of(model.config()), limits))),
       logits_(backend_.allocate(DType::kF32, limits.streams, model.config().vocabulary)) {
   model.allow_positions(limits.context);
+}
+
+int64_t CachedPasses::bytes(const Backend& backend, const DecoderConfig& config, const EngineLimits& limits) {
+  const std::vector<Layer> layers = layers_of(config);
+  return SequenceCache::bytes(backend, layers, limits.cache_tokens + 1, limits.slots() + 1,
+                              windows_for(layers, limits)) +
+         limits.streams * config.vocabulary * size_of(DType::kF32);
 }
 
 int64_t CachedPasses::padded(int64_t rows) const {
@@ -54,7 +66,7 @@ int64_t CachedPasses::padded(int64_t rows) const {
 void CachedPasses::pad(TokenBatch& batch, bool few) const {
   if (!batch.outputs.empty()) batch.outputs.resize(padded(std::ssize(batch.outputs)), batch.outputs.back());
   const int64_t tokens = few ? padded(batch.size()) : 0;
-  while (batch.size() < tokens) batch.add_cached(std::array{0}, limits_.cache_tokens, 0, 1, limits_.streams);
+  while (batch.size() < tokens) batch.add_cached(std::array{0}, limits_.cache_tokens, 0, 1, limits_.slots());
 }
 
 Tensor CachedPasses::run(TokenBatch batch, std::optional<size_t> adapter) {
@@ -64,6 +76,8 @@ Tensor CachedPasses::run(TokenBatch batch, std::optional<size_t> adapter) {
   const int64_t capacity = few ? padded(batch.size()) : std::max(limits_.chunk, limits_.streams);
   // Padding saves a GPU from compiling more kernels, but would only cost the CPU time.
   if (!backend_.info().is_cpu) pad(batch, few);
+  if (const WindowLayout& windows = cache_.windows())
+    batch.window_rows.resize(batch.size(), static_cast<int32_t>(windows.padding_row()));
 
   if (limits_.adapters > 0) model_.use_adapter(adapter);
   const DeviceBatch uploaded = model_.upload(batch, capacity);
@@ -97,9 +111,10 @@ void CachedPasses::dry_run_passes(std::optional<size_t> adapter) {
 Tensor CachedPasses::dry_run() {
   dry_run_passes(std::nullopt);
   for (size_t adapter = 0; adapter < limits_.adapters; ++adapter) dry_run_passes(adapter);
-  cache_.copy_tokens(0, 1, 2, limits_.chunk);
-  cache_.clear_tokens(0, 1);
-  cache_.start_sequence(0);
+  for (const auto among : {SequenceCache::Rows::kAll, SequenceCache::Rows::kWindow})
+    cache_.copy_tokens(among, 0, 1, 2, limits_.chunk);
+  cache_.copy_sequence(0, 1);
+  cache_.clear();
   return logits_;
 }
 

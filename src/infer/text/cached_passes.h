@@ -13,6 +13,9 @@ class CachedPasses {
  public:
   CachedPasses(Decoder& model, const EngineLimits& limits);
 
+  // What the constructor would allocate for the cache and the logits.
+  static int64_t bytes(const Backend& backend, const DecoderConfig& config, const EngineLimits& limits);
+
   // The batch has a token for each of at most `streams` sequences, or at most `chunk` tokens. Gives f32
   // [outputs, vocabulary], which lasts until the next pass, or nothing if there are no outputs.
   Tensor run(TokenBatch batch, std::optional<size_t> adapter);

@@ -3,6 +3,7 @@
 #include "infer/text/engine.h"
 
 #include <algorithm>
+#include <array>
 #include <list>
 #include <numeric>
 
@@ -10,6 +11,7 @@
 #include "infer/text/cached_passes.h"
 #include "infer/text/kv_ranges.h"
 #include "infer/text/sampler.h"
+#include "infer/text/sequence_slots.h"
 
 namespace temper {
 namespace {
@@ -29,8 +31,10 @@ class Engine::Parts {
         : answer(id, std::move(request), codec, context) {}
 
     Answer answer;
-    KvRange* range = nullptr;  // null while it waits
-    size_t stream = 0;         // its row of the sampler and of any recurrent state, while it runs
+    KvRange* range = nullptr;  // null while it waits, like the slot
+    SequenceSlot* slot = nullptr;
+    size_t stream = 0;   // its row of the sampler, while it runs
+    int64_t branch = 0;  // the length of what its prompt shares with another's
     int64_t last_pass = 0;
 
     int64_t length() const { return std::ssize(answer.tokens()); }
@@ -51,14 +55,13 @@ class Engine::Parts {
       : model(model),
         codec(codec),
         limits(limits),
-        ranges(
-            limits.cache_tokens,
-            std::clamp<int64_t>(limits.cache_tokens / limits.streams / 2, 1, kMostHeadroom),
-            [this](int64_t from, int64_t to, int64_t count) {
-              passes_.cache().copy_tokens(from, to, count, this->limits.chunk);
-            },
-            [this](int64_t shared) { return passes_.cache().reusable(shared); }),
+        ranges(limits.cache_tokens,
+               std::clamp<int64_t>(limits.cache_tokens / limits.streams / 2, 1, kMostHeadroom),
+               [this](int64_t from, int64_t to, int64_t count) {
+                 passes_.cache().copy_tokens(SequenceCache::Rows::kAll, from, to, count, this->limits.chunk);
+               }),
         passes_(model, limits),
+        slots_(passes_.cache(), limits.slots(), limits.chunk),
         sampler_(model.backend(), model.config().vocabulary, limits),
         free_streams_(limits.streams) {
     std::iota(free_streams_.begin(), free_streams_.end(), size_t{0});
@@ -79,12 +82,18 @@ class Engine::Parts {
 
   void stop_running(Sequence& sequence) {
     ranges.release(*std::exchange(sequence.range, nullptr));
+    slots_.release(*std::exchange(sequence.slot, nullptr));
     free_streams_.push_back(sequence.stream);
   }
 
-  void clear_cache() {
+  void forget_finished() {
     ranges.forget_released();
-    passes_.cache().clear_tokens(0, limits.cache_tokens);
+    slots_.forget_released();
+  }
+
+  void clear_cache() {
+    forget_finished();
+    passes_.cache().clear();
   }
 
   Decoder& model;
@@ -115,16 +124,38 @@ class Engine::Parts {
         if (youngest == each) return;
       }
       const KeyKind kind = kind_of(*each);
-      if (std::exchange(each->range->kind, kind) != kind) each->range->tokens.clear();
+      if (each->range->kind != kind) restart(*each, kind);
     }
+  }
+
+  void restart(Sequence& sequence, const KeyKind& kind) {
+    sequence.range->kind = kind;
+    sequence.range->tokens.clear();
+    slots_.restart(*sequence.slot, kind);
+  }
+
+  // Gives the first waiting sequence its place in the cache, with all that can be reused. Later requests are
+  // expected to leave it where it leaves an earlier one or the next, and at the end of its prompt.
+  bool acquire_cache(Sequence& next) {
+    const auto tokens = next.answer.tokens();
+    const KeyKind kind = kind_of(next);
+    int64_t shared = ranges.longest_shared(tokens.first(tokens.size() - 1), kind);
+    // The last token of an answer needs no keys.
+    next.range =
+        ranges.acquire(tokens, kind, next.answer.longest() - 1, slots_.reusable(tokens.first(shared), kind));
+    if (next.range == nullptr) return false;
+    if (const auto after = std::next(waiting.begin()); after != waiting.end() && kind_of(*after) == kind)
+      shared = std::max(shared, shared_length(tokens, after->answer.tokens()));
+    const int64_t prompt_end = std::ssize(next.answer.request().prompt) - kPromptTail;
+    next.branch = std::min(shared, prompt_end);
+    next.slot = &slots_.acquire(next.range->tokens, kind, std::array{next.branch, prompt_end});
+    return true;
   }
 
   bool start_next() {
     if (free_streams_.empty()) return false;
     Sequence& next = waiting.front();
-    // The last token of an answer needs no keys.
-    next.range = ranges.acquire(next.answer.tokens(), kind_of(next), next.answer.longest() - 1);
-    if (next.range == nullptr) return false;
+    if (!acquire_cache(next)) return false;
     next.answer.note_reuse(std::ssize(next.range->tokens));
     next.stream = free_streams_.back();
     free_streams_.pop_back();
@@ -144,8 +175,11 @@ class Engine::Parts {
     };
     const auto offer = [&](Sequences::iterator sequence) {
       if (sequence->pending() == 1 || !can_join(*sequence)) return;
-      pieces.push_back({sequence, std::min(room, sequence->pending())});
-      room -= pieces.back().tokens;
+      const int64_t wanted = std::min(room, sequence->pending());
+      const int64_t count = slots_.make_room(*sequence->slot, wanted);
+      pieces.push_back({sequence, count});
+      // If it stops for a snapshot at its branch, others can start from there in the next pass.
+      room = count < wanted && sequence->slot->length() + count == sequence->branch ? 0 : room - count;
     };
     for (auto each = running.begin(); each != running.end(); ++each) offer(each);
     while (!waiting.empty() && can_join(waiting.front()) && start_next()) offer(std::prev(running.end()));
@@ -161,7 +195,8 @@ class Engine::Parts {
     }
     std::vector<Piece> pieces;
     for (auto each = running.begin(); each != running.end(); ++each) {
-      if (each->pending() == 1 && each->adapter() == neediest->adapter()) pieces.push_back({each, 1});
+      if (each->pending() == 1 && each->adapter() == neediest->adapter())
+        pieces.push_back({each, slots_.make_room(*each->slot, 1)});
     }
     return pieces;
   }
@@ -174,10 +209,10 @@ class Engine::Parts {
     for (const auto& [sequence, count] : pieces) {
       std::vector<int32_t>& cached = sequence->range->tokens;
       const auto tokens = sequence->answer.tokens().subspan(cached.size(), count);
-      const auto stream = static_cast<int64_t>(sequence->stream);
-      if (cached.empty()) passes_.cache().start_sequence(stream);
-      batch.add_cached(tokens, sequence->range->first, std::ssize(cached), sequence->length(), stream);
-      cached.insert(cached.end(), tokens.begin(), tokens.end());
+      SequenceSlot& slot = *sequence->slot;
+      batch.add_cached(tokens, sequence->range->first, std::ssize(cached), sequence->length(), slot.row);
+      if (passes_.cache().windows()) batch.add_window_rows(slot.window_row + slot.length() - slot.dropped);
+      for (auto* each : {&cached, &slot.tokens}) each->insert(each->end(), tokens.begin(), tokens.end());
       sequence->last_pass = pass_count_;
       if (sequence->pending() > 0) continue;
       batch.outputs.push_back(static_cast<int32_t>(batch.size() - 1));
@@ -186,7 +221,16 @@ class Engine::Parts {
     }
     sampler_.set_draws(draws);
     const Tensor logits = passes_.run(std::move(batch), pieces.front().sequence->adapter());
+    slots_.finish_pass();
     return logits ? sample(logits, sampled) : std::vector<GenerationEvent>();
+  }
+
+  // Even an attention weight of zero would carry NaN to the next sequence in these rows.
+  void wipe(Sequence& sequence) {
+    const SequenceCache& cache = passes_.cache();
+    cache.clear_tokens(SequenceCache::Rows::kAll, sequence.range->first, sequence.range->rows);
+    cache.clear_tokens(SequenceCache::Rows::kWindow, sequence.slot->window_row, cache.windows().own_rows());
+    restart(sequence, kind_of(sequence));
   }
 
   std::vector<GenerationEvent> sample(const Tensor& logits,
@@ -205,11 +249,7 @@ class Engine::Parts {
         sampler_.note(sequence.stream, tokens[row]);
         continue;
       }
-      if (ending == Ending::kNotFinite) {
-        // Even an attention weight of zero would carry NaN to the next sequence in these rows.
-        passes_.cache().clear_tokens(sequence.range->first, sequence.range->rows);
-        sequence.range->tokens.clear();
-      }
+      if (ending == Ending::kNotFinite) wipe(sequence);
       stop_running(sequence);
       running.erase(sequences[row]);
     }
@@ -217,6 +257,7 @@ class Engine::Parts {
   }
 
   CachedPasses passes_;
+  SequenceSlots slots_;
   Sampler sampler_;
   std::vector<size_t> free_streams_;
   int64_t pass_count_ = 0;
@@ -225,7 +266,7 @@ class Engine::Parts {
 
 Engine::Engine(Decoder& model, const TextCodec* codec, const EngineLimits& limits) {
   TEMPER_ASSERT(limits.context > 1 && limits.cache_tokens >= limits.context);
-  TEMPER_ASSERT(limits.streams > 0 && limits.chunk > 1);
+  TEMPER_ASSERT(limits.streams > 0 && limits.snapshots >= 0 && limits.chunk > 1);
   parts_ = std::make_unique<Parts>(model, codec, limits);
 }
 
@@ -256,7 +297,7 @@ void Engine::cancel(RequestId request) {
 int64_t Engine::running() const { return std::ssize(parts_->running); }
 int64_t Engine::waiting() const { return std::ssize(parts_->waiting); }
 std::vector<GenerationEvent> Engine::step() { return parts_->step(); }
-void Engine::forget_finished() { parts_->ranges.forget_released(); }
+void Engine::forget_finished() { parts_->forget_finished(); }
 
 void Engine::claim_cache() {
   TEMPER_ASSERT(idle());

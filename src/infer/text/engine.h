@@ -20,6 +20,10 @@ struct EngineLimits {
   int64_t chunk = 0;         // the most prompt tokens in one pass
   size_t adapters = 0;       // how many the model was given with add_adapter
   bool replay = true;        // decoding steps are recorded as CUDA graphs and replayed
+  // Room for this many more sequences' recurrent state and windowed keys, from which later prompts can start.
+  int64_t snapshots = 0;
+
+  int64_t slots() const { return streams + snapshots; }
 };
 
 // Answers requests side by side, within a fixed KV cache. It allocates and compiles only while it is

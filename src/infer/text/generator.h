@@ -11,7 +11,7 @@ namespace temper {
 
 struct GeneratorOptions {
   int64_t context = 0;  // the most tokens of one request
-  int64_t streams = 1;  // requests that run at one time
+  int64_t streams = 1;  // requests that run at one time, unless memory is short for their recurrent state
   // The KV cache. By default a context for each stream, up to 65,536 tokens (16,384 on the CPU) and half of
   // the spare memory, but one context at least. Fewer tokens than `context` shorten the context.
   std::optional<int64_t> cache_tokens;

@@ -8,21 +8,20 @@
 namespace temper {
 namespace {
 
-// A shorter prefix is computed as fast as its keys are copied.
-constexpr int64_t kShortestSharedPrefix = 8;
-
 int64_t rows_with(const KvRange& range, int64_t headroom) {
   return std::min(range.most, range.needed + headroom);
 }
 
 }  // namespace
 
-KvRange* KvRanges::acquire(std::span<const int32_t> tokens, const KeyKind& kind, int64_t most) {
+KvRange* KvRanges::acquire(std::span<const int32_t> tokens, const KeyKind& kind, int64_t most,
+                           int64_t reusable) {
   TEMPER_ASSERT(!tokens.empty() && std::ssize(tokens) <= most && most <= capacity_);
   const KvRange empty{.kind = kind, .first = capacity_, .needed = std::ssize(tokens), .most = most};
   if (rows_to_hold_all(headroom_) + rows_with(empty, headroom_) > capacity_) return nullptr;
 
-  const auto [source, shared] = longest_prefix(tokens.first(tokens.size() - 1), kind);
+  const auto [source, shared] =
+      longest_prefix(tokens.first(std::min(std::ssize(tokens) - 1, reusable)), kind);
   const int64_t keys_at = source != nullptr ? source->first : 0;
   const bool source_is_held = source != nullptr && source->held();
   if (source != nullptr && !source_is_held) {
@@ -70,7 +69,7 @@ std::pair<KvRange*, int64_t> KvRanges::longest_prefix(std::span<const int32_t> t
   std::pair<KvRange*, int64_t> best{nullptr, 0};
   for (KvRange& range : ranges_) {
     if (range.kind != kind) continue;
-    const int64_t shared = reusable_(std::ranges::mismatch(tokens, range.tokens).in1 - tokens.begin());
+    const int64_t shared = shared_length(tokens, range.tokens);
     if (shared >= kShortestSharedPrefix && shared > best.second) best = {&range, shared};
   }
   return best;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <list>
@@ -9,6 +10,13 @@
 #include <vector>
 
 namespace temper {
+
+// A shorter prefix is computed as fast as its keys are copied.
+constexpr int64_t kShortestSharedPrefix = 8;
+
+inline int64_t shared_length(std::span<const int32_t> a, std::span<const int32_t> b) {
+  return std::ranges::mismatch(a, b).in1 - a.begin();
+}
 
 // What keys depend on, besides the tokens.
 struct KeyKind {
@@ -38,16 +46,20 @@ class KvRanges {
  public:
   // The two runs of rows may overlap.
   using CopyRows = std::function<void(int64_t from, int64_t to, int64_t count)>;
-  // How much of a shared prefix of this length need not be computed again.
-  using Reusable = std::function<int64_t(int64_t shared)>;
 
   // A sequence is taken on only if every one can then have `headroom` rows to grow into.
-  KvRanges(int64_t capacity, int64_t headroom, CopyRows copy, Reusable reusable)
-      : capacity_(capacity), headroom_(headroom), copy_(std::move(copy)), reusable_(std::move(reusable)) {}
+  KvRanges(int64_t capacity, int64_t headroom, CopyRows copy)
+      : capacity_(capacity), headroom_(headroom), copy_(std::move(copy)) {}
 
-  // Rows for `tokens`, or null if there is no room now. The range starts with the longest prefix that any
-  // other has, but never with the last token, whose logits are wanted. `most` is within the capacity.
-  KvRange* acquire(std::span<const int32_t> tokens, const KeyKind& kind, int64_t most);
+  // The longest prefix of `tokens` that a range has, or 0 if that is too short to share.
+  int64_t longest_shared(std::span<const int32_t> tokens, const KeyKind& kind) {
+    return longest_prefix(tokens, kind).second;
+  }
+  // Rows for `tokens`, or null if there is no room now. The range starts with the longest prefix, up to
+  // `reusable` tokens, that any other has, but never with the last token, whose logits are wanted. `most` is
+  // within the capacity.
+  KvRange* acquire(std::span<const int32_t> tokens, const KeyKind& kind, int64_t most,
+                   int64_t reusable = INT64_MAX);
   // False if another range must be released first.
   bool grow(KvRange& range, int64_t needed);
   void release(KvRange& range);
@@ -67,7 +79,6 @@ class KvRanges {
   int64_t capacity_;
   int64_t headroom_;
   CopyRows copy_;
-  Reusable reusable_;
   std::list<KvRange> ranges_;
   int64_t clock_ = 0;
 };

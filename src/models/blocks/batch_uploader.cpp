@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/integers.h"
+#include "models/blocks/sequence_cache.h"
 
 namespace temper {
 namespace {
@@ -77,14 +78,13 @@ KeyRanges add_ranges(PackedLists& lists, const TokenBatch& batch, int64_t first,
 }  // namespace
 
 BatchUploader::BatchUploader(Backend& backend, const std::vector<Layer>& layers)
-    : backend_(backend), has_sequence_state_(false) {
+    : backend_(backend), has_sequence_state_(SequenceCache::is_recurrent(layers)) {
   for (const auto& block : blocks_of(layers)) {
     const auto [rotation, window, query_rotation] = dynamic_cast<const TokenBlock&>(*block).needs();
     if (rotation) rope_tables_.add(*rotation);
     if (query_rotation) rope_tables_.add(*query_rotation);
     if (rotation && rotation->rope.long_rope) long_rope_from_ = rotation->rope.long_rope->original_context;
     if (window > 0) windows_.insert(window);
-    has_sequence_state_ |= !block->state().per_sequence.empty();
   }
 }
 

@@ -27,8 +27,8 @@ class Decoder {
 
   // Makes room for sequences of this length.
   void allow_positions(int64_t count) { uploader_.allow_positions(count); }
-  SequenceCache make_cache(int64_t tokens, int64_t sequences = 1) const {
-    return {backend(), stack_.layers(), tokens, sequences};
+  SequenceCache make_cache(int64_t tokens, int64_t sequences = 1, const WindowLayout& windows = {}) const {
+    return {backend(), stack_.layers(), tokens, sequences, windows};
   }
   // For the first layers of micro-batches of up to `capacity` tokens.
   Recomputation make_recomputation(int64_t layers, int64_t capacity, bool offload) const {

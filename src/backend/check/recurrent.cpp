@@ -196,8 +196,8 @@ struct GatedNormCase {
     const Tensor x = t.filled(t.act(), rows, width, [&](int64_t row, int64_t col) {
       return t.random().symmetric(1) / static_cast<float>(1 + 3 * ((row + col / head_size) % 3));
     });
-    const ops::GatedNorm op{x, t.input(rows, width, 4), t.input(kF32, 1, head_size, 2),
-                            backward ? Tensor() : t.output(rows, width), 0.01F};
+    ops::GatedNorm op{x, t.input(rows, width, 4), t.input(kF32, 1, head_size, 2),
+                      backward ? Tensor() : t.output(rows, width), 0.01F};
     if (!backward) return op;
     return ops::GatedNormBackward{op, t.input(rows, width), t.output(rows, width), t.output(rows, width)};
   }

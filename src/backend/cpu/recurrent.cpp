@@ -95,7 +95,8 @@ class DeltaBlock {
 // The thread's scratch memory, from the start of a cache line.
 float* aligned_scratch(Context& context, int thread) {
   float* const values = context.scratch[thread].values.data();
-  return values + (0 - reinterpret_cast<uintptr_t>(values)) % 64 / sizeof(float);
+  const uintptr_t skipped = (0 - reinterpret_cast<uintptr_t>(values)) % 64 / sizeof(float);
+  return values + skipped;
 }
 
 void reserve_aligned(Context& context, int64_t values) { reserve_on_each_thread(context, values + 16); }

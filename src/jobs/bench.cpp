@@ -255,6 +255,9 @@ Json bench_generation(const BenchGenerateOptions& options) {
                              .plan = bench.options,
                              .cache_option = options.batch == 1 ? "a --seq and an -n that add up to"
                                                                 : "a --batch times --seq and -n of"});
+  if (const int64_t streams = generator.engine->limits().streams; streams < options.batch)
+    fail(ErrorCode::kOutOfMemory, "there is memory for the state of only {} sequences: lower --batch",
+         streams);
   Random random(options.seed);
   const auto round = [&] { return generation_round(generator, options, random); };
   std::vector<GenerationTimes> rounds(options.warmup + options.steps);

@@ -21,6 +21,7 @@ class NoisePool {
     for (uint16_t& value : values)
       value = (type == DType::kF16 ? float_to_f16 : float_to_bf16)(random.symmetric(0.0346F));
     HostTensor noise{DType::kBF16, {1, kNoiseValues}, values.data()};
+    if (type == DType::kF32) noise = HostTensor::from_floats(noise.to_floats(), noise.shape);
     if (is_quantized(type)) noise = quantize(noise, type);
     noise_.assign(static_cast<const char*>(noise.data), noise.bytes());
   }

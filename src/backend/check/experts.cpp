@@ -65,6 +65,7 @@ void add_cases(CasesOf<ops::ExpertMatmul>& cases) {
   cases.add("nt_150x72x268_gathered_lora_bias",
             ExpertMatmulCase{kNT, 150, 72, 268, kBF16, 16, /*gathers=*/true, /*bias=*/true, false,
                              /*extra_offset=*/8});
+  cases.add("nn_150x328x140_lora5", ExpertMatmulCase{kNN, 150, 328, 140, kBF16, 5});
   cases.add("nt_9x100x140_lora5", ExpertMatmulCase{kNT, 9, 100, 140, kBF16, 5});
   cases.add("nn_70x128x200_nf4_lora_accumulate",
             ExpertMatmulCase{kNN, 70, 128, 200, kNF4, 16, /*gathers=*/true, false, /*accumulate=*/true});

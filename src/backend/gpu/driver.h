@@ -24,6 +24,7 @@ struct Chip {
   int64_t group_memory = 0;  // the most that one group may use, in bytes
   int compute_units = 1;
   bool matrix_unit = false;  // whether the prelude's own tiles work here
+  bool warpgroups = false;   // whether they have HAS_WARPGROUPS
 };
 
 // A vendor's side of the kernel language (docs/kernels.md).

@@ -198,6 +198,7 @@ std::shared_ptr<Gpu> share(std::unique_ptr<Driver> driver, const GpuOptions& opt
   auto gpu = std::make_shared<Gpu>();
   gpu->driver = std::move(driver);
   gpu->chip = gpu->driver->chip();
+  if (options.portable || options.apple_shapes) gpu->chip.warpgroups = false;
   if (options.apple_shapes) {
     gpu->chip.family = Family::kApple;
     gpu->chip.group_memory = 32 * kKiB;

@@ -33,7 +33,7 @@ struct Gpu {
 
 struct GpuOptions {
   bool plain_tiles = false;  // even where the chip has a matrix unit
-  bool portable = false;     // only what every vendor has: no replay
+  bool portable = false;     // only what every vendor has: no replay and no warpgroups
   // Apple's block shapes and 32 KB of group memory, to measure them on another chip.
   bool apple_shapes = false;
 };

@@ -25,6 +25,8 @@ constexpr MatmulShape kPlain[]{{64, 64, 32, 2, 2, 2, true, 4}};
 // factor is read once.
 constexpr MatmulShape kFewRows[]{{64, 64, 64, 1, 4, 1, true, 4}};
 constexpr MatmulShape kFewColumns[]{{64, 64, 64, 4, 1, 1, true, 4}};
+// The experts' products never split k, so they need more steps on their way.
+constexpr MatmulShape kNvidiaExpertLora[]{{64, 32, 64, 4, 1, 4, false, 4}};
 
 constexpr int64_t kLargestSharingHead = 256;
 
@@ -95,6 +97,8 @@ AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass p
 }  // namespace
 
 std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bool plain_tiles) {
+  if (kind == MatmulKind::kExpertLora && chip.family == Family::kNvidia && !plain_tiles)
+    return kNvidiaExpertLora;
   if (kind != MatmulKind::kLarge) return kind == MatmulKind::kFewRows ? kFewRows : kFewColumns;
   if (plain_tiles) return kPlain;
   switch (chip.family) {

@@ -16,7 +16,7 @@ struct MatmulShape {
   int groups_per_unit;  // with fewer blocks than this for each compute unit, k is split
 };
 
-enum class MatmulKind { kLarge, kFewRows, kFewColumns };
+enum class MatmulKind { kLarge, kFewRows, kFewColumns, kExpertLora };
 
 // The default, and then those that the tuner may prefer. All serve dense and quantised weights alike.
 std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bool plain_tiles);

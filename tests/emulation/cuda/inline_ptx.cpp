@@ -74,6 +74,7 @@ std::string arguments_of(const std::string& text, const std::vector<std::string>
 }
 
 std::string calls_of(const Statement& statement) {
+  if (statement.instructions.empty()) return "void()";  // it only binds the compiler
   const std::regex instruction(R"(([\w.:]+)([^;]*);)");
   const std::string text = std::regex_replace(statement.instructions, std::regex(R"(\\[nt])"), " ");
   std::string calls;

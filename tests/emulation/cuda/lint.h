@@ -2,6 +2,7 @@
 // the launchers' constants as the kernels' "Constants, such as:" comments do.
 
 #define __CUDA_ARCH__ 900
+#define __CUDA_ARCH_FEAT_SM90_ALL 1
 #define WAVE 32
 #define THREADS 128
 

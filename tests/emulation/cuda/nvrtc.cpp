@@ -63,6 +63,9 @@ Result compile_program(Program& program, std::span<const char* const> options) {
     });
     if (named != kArchitectures.end()) {
       architecture = *named;
+    } else if (option == "--gpu-architecture=sm_90a") {
+      architecture = 90;
+      settings.flags.emplace_back("-D__CUDA_ARCH_FEAT_SM90_ALL=1");
     } else if (option == "--std=c++14" || option == "--std=c++17") {
       settings.flags.emplace_back(option.substr(1));
     } else if (!option.starts_with("--diag-suppress=")) {

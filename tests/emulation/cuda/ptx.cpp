@@ -3,8 +3,12 @@
 
 #include "emulation/cuda/ptx.h"
 
+#include <bit>
 #include <cmath>
 #include <cstring>
+#include <deque>
+#include <map>
+#include <vector>
 
 #include "quant/dtype.h"
 
@@ -91,7 +95,73 @@ void multiply_fragments(void* const* deposits, int /*lanes*/) {
   }
 }
 
+// A matrix descriptor with the 128-byte swizzle, as in the section on wgmma's matrices in shared memory.
+struct Panels {
+  uint64_t descriptor;
+  bool k_first;
+
+  float at(unsigned index, unsigned k) const {
+    const auto field = [&](int shift) { return static_cast<unsigned>(descriptor >> shift & 0x3fff) * 16; };
+    const unsigned row = k_first ? k : index, col = k_first ? index : k;
+    const unsigned offset =
+        field(0) + col / 64 * field(16) + row / 8 * field(32) + row % 8 * 128 + col % 64 * 2;
+    uint16_t bits = 0;
+    std::memcpy(&bits, pointer_to({offset ^ (offset >> 7 & 7) << 4}), 2);
+    return bf16_to_float(bits);
+  }
+};
+
+struct WideProduct {
+  float* sums;
+  float a[2][16];  // the thread's rows, as they were at the start
+  Panels a_panel, b;
+};
+
+// Of each thread of the group that is running. The last batch is the open one.
+std::deque<std::vector<WideProduct>>& wide_batches() {
+  thread_local std::map<unsigned, std::deque<std::vector<WideProduct>>> of_threads;
+  return of_threads.try_emplace(emulator::position().index, 1).first->second;
+}
+
+unsigned wide_row(int slot) {
+  const emulator::Position& thread = emulator::position();
+  return thread.wave % 4 * 16 + thread.lane / 4 + 8 * slot;
+}
+
+void finish(const WideProduct& product) {
+  for (unsigned k = 0; k < 16; ++k) {
+    const float now[2]{product.a_panel.at(wide_row(0), k), product.a_panel.at(wide_row(1), k)};
+    for (int slot = 0; slot < 2; ++slot) {
+      if (std::bit_cast<uint32_t>(now[slot]) != std::bit_cast<uint32_t>(product.a[slot][k]))
+        emulator::fault("has a factor of wgmma change while it is read");
+    }
+    for (unsigned pair = 0; pair < 64; ++pair) {
+      const float b = product.b.at(pair / 2 * 8 + emulator::position().lane % 4 * 2 + pair % 2, k);
+      for (unsigned slot = 0; slot < 2; ++slot)
+        product.sums[pair / 2 * 4 + 2 * slot + pair % 2] += now[slot] * b;
+    }
+  }
+}
+
 }  // namespace
+
+void wgmma_mma_async_sync_aligned_m64n256k16_f32_bf16_bf16(WideResults d, unsigned long a, unsigned long b,
+                                                           int scale_d, int scale_a, int scale_b,
+                                                           int transpose_a, int transpose_b) {
+  if (scale_d != 1 || scale_a != 1 || scale_b != 1 || a >> 62 != 1 || b >> 62 != 1)
+    emulator::fault("asks for a form of wgmma that has no model");
+  WideProduct product{d.at, {}, {a, transpose_a != 0}, {b, transpose_b != 0}};
+  for (int i = 0; i < 32; ++i) product.a[i / 16][i % 16] = product.a_panel.at(wide_row(i / 16), i % 16);
+  wide_batches().back().push_back(product);
+}
+
+void wgmma_commit_group_sync_aligned() { wide_batches().emplace_back(); }
+
+void wgmma_wait_group_sync_aligned(unsigned pending) {
+  for (auto& batches = wide_batches(); batches.size() > pending + 1; batches.pop_front()) {
+    for (const WideProduct& product : batches.front()) finish(product);
+  }
+}
 
 void ex2_approx_ftz_f32(float& d, float a) { d = a < -126 ? 0 : std::exp2(a); }
 

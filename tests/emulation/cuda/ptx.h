@@ -21,6 +21,7 @@ float input_f(T value) {
 }
 
 inline const void* input_l(const void* pointer) { return pointer; }
+inline unsigned long input_l(unsigned long value) { return value; }
 
 template <int kValue>
 struct Immediate {
@@ -80,6 +81,28 @@ EMULATOR_UNMERGED void mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32(const
                                                                            Vector<unsigned, 4> a,
                                                                            Vector<unsigned, 2> b,
                                                                            Vector<float, 4> c);
+
+#endif
+
+#if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
+
+// The registers of a result, which are one array.
+struct WideResults {
+  template <class... Rest>
+  WideResults(float& first, Rest&... /*rest*/) : at(&first) {
+    static_assert(sizeof...(Rest) == 127, "m64n256k16 has 128 results in each thread");
+  }
+  float* at;
+};
+
+// A product happens only when it is waited for, so that a factor that is overwritten too soon shows.
+void wgmma_mma_async_sync_aligned_m64n256k16_f32_bf16_bf16(WideResults d, unsigned long a, unsigned long b,
+                                                           int scale_d, int scale_a, int scale_b,
+                                                           int transpose_a, int transpose_b);
+void wgmma_commit_group_sync_aligned();
+void wgmma_wait_group_sync_aligned(unsigned pending);
+inline void wgmma_fence_sync_aligned() {}
+inline void fence_proxy_async_shared__cta() {}
 
 #endif
 

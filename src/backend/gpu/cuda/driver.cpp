@@ -101,7 +101,8 @@ FoundDevice find_device(const DriverApi& api, int index) {
                  .wave = 32,
                  .group_memory = attribute(kMaxSharedMemoryOptIn),
                  .compute_units = attribute(kMultiprocessorCount),
-                 .matrix_unit = capability >= 80};  // earlier tensor cores lack bf16
+                 .matrix_unit = capability >= 80,  // earlier tensor cores lack bf16
+                 .warpgroups = capability == 90};
   device.compiler = open_compiler(capability, version_of(api) / 1000);
   return device;
 }

@@ -22,9 +22,11 @@ Compiler compiler_for(const Rtc& nvrtc, int capability) {
   int minor = 0;
   nvrtc.call("Version", &major, &minor);
   const std::string name = fmt::format("NVRTC {}.{}", major, minor);
-  // Each kernel file holds functions that only its other kernels call (diagnostic 177).
-  const std::vector<std::string> options{fmt::format("--gpu-architecture=sm_{}", capability), "--std=c++14",
-                                         "--diag-suppress=177"};
+  // Each kernel file holds functions that only its other kernels call (diagnostic 177). Warpgroups
+  // need the target sm_90a.
+  const std::vector<std::string> options{
+      fmt::format("--gpu-architecture=sm_{}{}", capability, capability == 90 ? "a" : ""), "--std=c++14",
+      "--diag-suppress=177"};
   return {name, options, [=](const std::string& source) {
             load_beside(nvrtc.library.name(), "libnvrtc-builtins.so.*");
             return nvrtc.compile(name, options, source);

@@ -1,11 +1,11 @@
 #pragma once
 
 // ops::ExpertLoraGradient and ExpertSwiGluBackward.
-// Constants, such as: ACTIVATION=4
+// Constants, such as: ACTIVATION=4 LORA_STAGES=2
 
 // A group takes a strip of the wide matrix's columns (group_x) in all the rows of one expert (group_y), and
 // 16 of the thin one's (group_z). So no two groups add to the same gradient.
-enum { kLoraStrip = 128, kLoraGradientWaves = 4 };
+enum { kLoraStrip = 64, kLoraGradientWaves = 4 };
 
 struct ExpertLoraParams {
   long wide_stride, thin_stride;
@@ -24,32 +24,43 @@ struct ExpertSwiGluParams {
 #include "backend/gpu/kernels/activations.h"
 #include "backend/gpu/kernels/blocks.h"
 
+#ifdef LORA_STAGES
 enum { kStepRows = 64, kStripTiles = kLoraStrip / 16 / kLoraGradientWaves };
 
-struct alignas(16) GradientStep {
-  bf16 wide[kStepRows * (kLoraStrip + kPad)];
-  bf16 thin[kStepRows * (16 + kPad)];
+typedef Rounds<kStepRows, kLoraStrip> WideRounds;
+
+// A popular expert has most of the tokens, so several steps are on their way.
+struct alignas(16) GradientSteps {
+  bf16 wide[LORA_STAGES][kStepRows * (kLoraStrip + kPad)];
+  bf16 thin[LORA_STAGES][kStepRows * (16 + kPad)];
 };
+
+struct WideRows {
+  int of_round[WideRounds::kCount];
+};
+
+FUNCTION WideRows wide_rows(Thread t, ExpertLoraParams p, DEVICE const int* tokens, int first, int end) {
+  WideRows rows;
+  UNROLL for (int round = 0; round < WideRounds::kCount; ++round) {
+    const int route = smaller(first + row_in_round<kLoraStrip>(t) + round * WideRounds::kDown, end - 1);
+    rows.of_round[round] = p.has_tokens != 0 ? tokens[route] : route;
+  }
+  return rows;
+}
 
 // Zeros arrive beyond the rows and the width.
 FUNCTION void fetch_wide_rows(Thread t, ExpertLoraParams p, GROUP bf16* to, DEVICE const bf16* wide,
-                              DEVICE const int* tokens, int first, int end) {
-  typedef Rounds<kStepRows, kLoraStrip> R;
+                              WideRows sources, int rows) {
   const int col = t.group_x * kLoraStrip + column_in_round<kLoraStrip>(t);
-  int source[R::kCount];
-  UNROLL for (int round = 0; round < R::kCount; ++round) {
-    const int route = smaller(first + row_in_round<kLoraStrip>(t) + round * R::kDown, end - 1);
-    source[round] = p.has_tokens != 0 ? tokens[route] : route;
-  }
-  UNROLL for (int round = 0; round < R::kCount; ++round) {
-    const int row = row_in_round<kLoraStrip>(t) + round * R::kDown;
-    const int count = first + row < end ? larger(0, smaller(8, p.width - col)) : 0;
+  UNROLL for (int round = 0; round < WideRounds::kCount; ++round) {
+    const int row = row_in_round<kLoraStrip>(t) + round * WideRounds::kDown;
+    const int count = row < rows ? larger(0, smaller(8, p.width - col)) : 0;
     copy_async(to + row * (kLoraStrip + kPad) + column_in_round<kLoraStrip>(t),
-               wide + (count > 0 ? source[round] * p.wide_stride + col : 0), count);
+               wide + (count > 0 ? sources.of_round[round] * p.wide_stride + col : 0), count);
   }
 }
 
-FUNCTION void expert_lora_gradient(Thread t, ExpertLoraParams p, GROUP GradientStep& step,
+FUNCTION void expert_lora_gradient(Thread t, ExpertLoraParams p, GROUP GradientSteps& steps,
                                    DEVICE const bf16* wide, DEVICE const bf16* thin, DEVICE const int* starts,
                                    DEVICE const int* tokens, DEVICE float* grad) {
   const int start = starts[t.group_y];
@@ -59,20 +70,27 @@ FUNCTION void expert_lora_gradient(Thread t, ExpertLoraParams p, GROUP GradientS
   const int wave_col = 16 * kStripTiles * t.wave;
   TileC sums[kStripTiles];
   UNROLL for (int j = 0; j < kStripTiles; ++j) sums[j] = zero_tile();
-  NO_UNROLL for (int first = start; first < end; first += kStepRows) {
+  WideRows next = wide_rows(t, p, tokens, start, end);
+  NO_UNROLL for (int step = 1 - LORA_STAGES; start + step * kStepRows < end; ++step) {
+    const int ahead = step + LORA_STAGES - 1;
+    const int first = start + ahead * kStepRows;
+    const WideRows sources = next;
+    next = wide_rows(t, p, tokens, first + kStepRows, end);
+    wait_for_copies<LORA_STAGES - 2>();
     barrier();
-    fetch_wide_rows(t, p, step.wide, wide, tokens, first, end);
-    copy_block<kStepRows, 16, true>(t, step.thin, thin + first * p.thin_stride + first_rank, p.thin_stride,
-                                    end - first, p.rank - first_rank);
+    if (first < end) {
+      fetch_wide_rows(t, p, steps.wide[ahead % LORA_STAGES], wide, sources, end - first);
+      copy_block<kStepRows, 16, true>(t, steps.thin[ahead % LORA_STAGES],
+                                      thin + first * p.thin_stride + first_rank, p.thin_stride, end - first,
+                                      p.rank - first_rank);
+    }
     commit_copies();
-    wait_for_copies<0>();
-    barrier();
+    if (step < 0) continue;
     UNROLL for (int k = 0; k < kStepRows; k += 16) {
-      const TileA left = load_a_km(step.thin + k * (16 + kPad), 16 + kPad, t.lane);
+      const TileA left = load_a_km(steps.thin[step % LORA_STAGES] + k * (16 + kPad), 16 + kPad, t.lane);
+      GROUP const bf16* right = steps.wide[step % LORA_STAGES] + k * (kLoraStrip + kPad) + wave_col;
       UNROLL for (int j = 0; j < kStripTiles; ++j) {
-        multiply_add(
-            sums[j], left,
-            load_b_kn(step.wide + k * (kLoraStrip + kPad) + wave_col + 16 * j, kLoraStrip + kPad, t.lane));
+        multiply_add(sums[j], left, load_b_kn(right + 16 * j, kLoraStrip + kPad, t.lane));
       }
     }
   }
@@ -92,6 +110,7 @@ FUNCTION void expert_lora_gradient(Thread t, ExpertLoraParams p, GROUP GradientS
     }
   }
 }
+#endif
 
 #ifdef ACTIVATION
 // A wave takes a route.

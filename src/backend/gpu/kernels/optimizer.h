@@ -2,6 +2,8 @@
 
 // ops::SumOfSquares and ops::AdamW.
 
+enum { kMomentRounds = 8 };  // the vectors that a thread takes with 8-bit moments, for its group's tables
+
 struct SumParams {
   long count;
   long per_group;
@@ -37,7 +39,7 @@ typedef AdamWParams Params;
 // The tables of an 8-bit moment, as quant/moment_code.h describes them.
 struct MomentCode {
   float values[256];
-  float floors[256];
+  float floors[256 + 8];  // see skewed()
 };
 
 struct Shared {
@@ -51,11 +53,10 @@ struct Moments {
 FUNCTION bool is_finite(float x) { return (as_bits(x) & 0x7f800000U) != 0x7f800000U; }
 
 // Updates up to eight values, and returns their new moments. Gradients past `count` are zero.
-FUNCTION Moments update_vec(Params p, float norm_squared, Vec8 g, Moments old, DEVICE float* values,
+FUNCTION Moments update_vec(Params p, float norm_squared, Vec8 g, Vec8 x, Moments old, DEVICE float* values,
                             DEVICE bf16* working, long count) {
   const float ratio = p.max_norm / (square_root(norm_squared) + 1e-6F);
   const float clip = p.max_norm > 0.0F && ratio < 1.0F ? ratio : 1.0F;
-  Vec8 x = load_vec(values, count);
   Moments now;
   UNROLL for (int i = 0; i < 8; ++i) {
     const float grad = g.value[i] * clip;
@@ -81,11 +82,12 @@ FUNCTION void adamw(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE float* 
   const long at = 8 * index_in_grid(t);
   const long count = p.count - at;
   if (count <= 0) return;
+  const Vec8 x = load_vec(values + at, count);
+  const Moments old = {load_vec(first_moment + at, count), load_vec(second_moment + at, count)};
   const Vec8 g = take_gradients(grads + at, count);
   if (!is_finite(*norm_squared)) return;
 
-  const Moments old = {load_vec(first_moment + at, count), load_vec(second_moment + at, count)};
-  const Moments now = update_vec(p, *norm_squared, g, old, values + at, working + at, count);
+  const Moments now = update_vec(p, *norm_squared, g, x, old, values + at, working + at, count);
   store_vec(first_moment + at, now.first, count);
   store_vec(second_moment + at, now.second, count);
 }
@@ -107,19 +109,29 @@ FUNCTION float value_of_code(int code, bool is_signed) {
   return code > 127 ? centre_of_part(code - 127, 64) : -centre_of_part(127 - code, 64);
 }
 
+// A gap after every 32 entries keeps the places that a binary search visits in different banks.
+FUNCTION int skewed(int code) { return code + code / 32; }
+
 FUNCTION void fill_tables(Thread t, GROUP MomentCode& tables, bool is_signed) {
   for (int code = t.index; code < 256; code += THREADS) {
     const float value = value_of_code(code, is_signed);
     tables.values[code] = value;
-    tables.floors[code] =
+    tables.floors[skewed(code)] =
         value == 0.0F ? 0.0F : 0.5F * (value_of_code(larger(code - 1, 0), is_signed) + value);
   }
 }
 
-FUNCTION Vec8 decode_vec(GROUP const MomentCode& tables, DEVICE const unsigned char* codes, float scale,
-                         long count) {
+FUNCTION unsigned long load_codes(DEVICE const unsigned char* codes, long count) {
+  if (count >= 8) return *reinterpret_cast<DEVICE const unsigned long*>(codes);
+  unsigned long bytes = 0;
+  NO_UNROLL for (int i = 0; i < count; ++i) bytes |= static_cast<unsigned long>(codes[i]) << (8 * i);
+  return bytes;
+}
+
+FUNCTION Vec8 decode_vec(GROUP const MomentCode& tables, unsigned long bytes, float scale, long count) {
   Vec8 vec;
-  UNROLL for (int i = 0; i < 8; ++i) vec.value[i] = i < count ? tables.values[codes[i]] * scale : 0.0F;
+  UNROLL for (int i = 0; i < 8; ++i) vec.value[i] =
+      i < count ? tables.values[bytes >> (8 * i) & 255] * scale : 0.0F;
   return vec;
 }
 
@@ -133,11 +145,43 @@ FUNCTION float largest_in_block(Vec8 vec) {
 
 FUNCTION void encode_vec(GROUP const MomentCode& tables, Vec8 vec, float scale, DEVICE unsigned char* codes,
                          long count) {
+  unsigned long bytes = 0;
   UNROLL for (int i = 0; i < 8; ++i) {
     const float x = scale > 0.0F ? vec.value[i] / scale : 0.0F;
-    int code = 0;
-    UNROLL for (int step = 128; step > 0; step /= 2) code += x >= tables.floors[code + step] ? step : 0;
-    if (i < count) codes[i] = static_cast<unsigned char>(code);
+    GROUP const float* place = tables.floors;
+    UNROLL for (int step = 128; step > 0; step /= 2) place += x >= place[skewed(step)] ? skewed(step) : 0;
+    const auto at = static_cast<unsigned>(place - tables.floors);
+    bytes |= static_cast<unsigned long>(at - at / 33) << (8 * i);
+  }
+  if (count >= 8) *reinterpret_cast<DEVICE unsigned long*>(codes) = bytes;
+  NO_UNROLL for (int i = 0; count < 8 && i < count; ++i) codes[i] =
+      static_cast<unsigned char>(bytes >> (8 * i));
+}
+
+struct CodedMoment {
+  DEVICE unsigned char* codes;
+  DEVICE float* scales;
+};
+
+// All loads come first, to wait for memory once. The whole wave calls this, even with a count of 0.
+FUNCTION void update_coded(Params p, GROUP Shared& shared, float norm_squared, DEVICE float* values,
+                           DEVICE float* grads, CodedMoment first, CodedMoment second, DEVICE bf16* working,
+                           long at, long count) {
+  const unsigned long codes[2] = {load_codes(first.codes + at, count), load_codes(second.codes + at, count)};
+  const float old_scales[2] = {count > 0 ? first.scales[at / 256] : 0.0F,
+                               count > 0 ? second.scales[at / 256] : 0.0F};
+  const Vec8 x = load_vec(values + at, count);
+  const Vec8 g = take_gradients(grads + at, count);
+  const Moments old = {decode_vec(shared.first, codes[0], old_scales[0], count),
+                       decode_vec(shared.second, codes[1], old_scales[1], count)};
+  const Moments now = update_vec(p, norm_squared, g, x, old, values + at, working + at, count);
+  const float first_scale = largest_in_block(now.first);
+  const float second_scale = largest_in_block(now.second);
+  encode_vec(shared.first, now.first, first_scale, first.codes + at, count);
+  encode_vec(shared.second, now.second, second_scale, second.codes + at, count);
+  if (count > 0 && at % 256 == 0) {
+    first.scales[at / 256] = first_scale;
+    second.scales[at / 256] = second_scale;
   }
 }
 
@@ -145,30 +189,23 @@ FUNCTION void adamw_8_bit(Thread t, Params p, GROUP Shared& shared, DEVICE float
                           DEVICE unsigned char* first_codes, DEVICE unsigned char* second_codes,
                           DEVICE float* first_scales, DEVICE float* second_scales, DEVICE bf16* working,
                           DEVICE const float* norm_squared) {
-  // Threads past the end stay for the barrier and the shuffles, with no values.
-  const bool is_past_end = 8 * index_in_grid(t) >= p.count;
-  const long at = is_past_end ? 0 : 8 * index_in_grid(t);
-  const long count = is_past_end ? 0 : p.count - at;
-  const long block = at / 256;
-  const Vec8 g = take_gradients(grads + at, count);
-  if (!is_finite(*norm_squared)) return;
-
+  const CodedMoment first = {first_codes, first_scales};
+  const CodedMoment second = {second_codes, second_scales};
+  const float norm = *norm_squared;
   fill_tables(t, shared.first, true);
   fill_tables(t, shared.second, false);
-  const float old_first_scale = is_past_end ? 0.0F : first_scales[block];
-  const float old_second_scale = is_past_end ? 0.0F : second_scales[block];
   barrier();
-
-  const Moments old = {decode_vec(shared.first, first_codes + at, old_first_scale, count),
-                       decode_vec(shared.second, second_codes + at, old_second_scale, count)};
-  const Moments now = update_vec(p, *norm_squared, g, old, values + at, working + at, count);
-  const float first_scale = largest_in_block(now.first);
-  const float second_scale = largest_in_block(now.second);
-  encode_vec(shared.first, now.first, first_scale, first_codes + at, count);
-  encode_vec(shared.second, now.second, second_scale, second_codes + at, count);
-  if (!is_past_end && at % 256 == 0) {
-    first_scales[block] = first_scale;
-    second_scales[block] = second_scale;
+  NO_UNROLL for (int round = 0; round < kMomentRounds; ++round) {
+    const long start = 8 * (long(t.group_x) * kMomentRounds + round) * THREADS;
+    const long at = start + 8L * t.index < p.count ? start + 8L * t.index : 0;
+    const long count = start + 8L * t.index < p.count ? p.count - at : 0;
+    if (!is_finite(norm)) {
+      take_gradients(grads + at, count);
+    } else if (start + 8L * THREADS <= p.count) {
+      update_coded(p, shared, norm, values, grads, first, second, working, at, 8);
+    } else {
+      update_coded(p, shared, norm, values, grads, first, second, working, at, count);
+    }
   }
 }
 

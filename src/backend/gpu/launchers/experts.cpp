@@ -2,6 +2,7 @@
 
 #include "backend/gpu/kernels/expert_matmul.h"
 #include "backend/gpu/kernels/expert_project.h"
+#include "backend/gpu/kernels/expert_warpgroups.h"
 #include "backend/gpu/launchers/matmul.h"
 #include "backend/gpu/launchers/project.h"
 #include "base/error.h"
@@ -11,6 +12,14 @@ namespace {
 
 // With no more rows than this for the average expert, a product is bound by reading the weights.
 constexpr int64_t kFewExpertRows = 32;
+
+template <class Params>
+void launch_product(Queue& queue, const ops::ExpertMatmul& op, Dispatch dispatch, const Params& params) {
+  queue.launch(std::move(dispatch), params,
+               {in(op.a), in(op.b), in(either(op.extra_a, op.a)), in(either(op.extra_b, op.a)),
+                in(floats_or_unread(op.bias, op.a)), in(op.rows.starts),
+                in(either(op.rows.tokens, op.rows.starts)), out(op.out)});
+}
 
 void launch_in_blocks(Queue& queue, const ops::ExpertMatmul& op, MatmulKind kind, bool runs) {
   const auto shapes = matmul_shapes(queue.chip, kind, queue.plain_tiles);
@@ -38,19 +47,46 @@ void launch_in_blocks(Queue& queue, const ops::ExpertMatmul& op, MatmulKind kind
                     matmul_constants(shape, op.layout, op.b.type)};
   kernel.constants.push_back({"GATHERS_A", 1});
   const int64_t blocks = (op.out.rows / shape.block_m + experts) * ceil_div(op.out.cols, shape.block_n);
-  queue.launch({kernel, {runs ? blocks : 0}, blocks * shape.block_m * shape.block_n * op.a.cols}, params,
-               {in(op.a), in(op.b), in(either(op.extra_a, op.a)), in(either(op.extra_b, op.a)),
-                in(floats_or_unread(op.bias, op.a)), in(op.rows.starts),
-                in(either(op.rows.tokens, op.rows.starts)), out(op.out)});
+  launch_product(queue, op, {kernel, {runs ? blocks : 0}, blocks * shape.block_m * shape.block_n * op.a.cols},
+                 params);
+}
+
+void launch_on_warpgroups(Queue& queue, const ops::ExpertMatmul& op, bool runs) {
+  const WideExpertParams params{.a_stride = op.a.stride,
+                                .b_stride = op.b.stride,
+                                .extra_a_stride = op.extra_a.stride,
+                                .extra_b_stride = op.extra_b.stride,
+                                .bias_stride = op.bias.stride,
+                                .out_stride = op.out.stride,
+                                .n = static_cast<int>(op.out.cols),
+                                .k = static_cast<int>(op.a.cols),
+                                .extra_k = static_cast<int>(op.extra_a.cols),
+                                .experts = static_cast<int>(op.rows.experts()),
+                                .groups = queue.chip.compute_units,
+                                .b_rows = static_cast<int>(op.expert_rows_of(op.b)),
+                                .extra_b_rows = static_cast<int>(op.expert_rows_of(op.extra_b)),
+                                .extra_offset = static_cast<int>(op.extra_offset),
+                                .has_tokens = static_cast<bool>(op.rows.tokens),
+                                .has_bias = static_cast<bool>(op.bias),
+                                .scale = op.scale};
+  const KernelSpec kernel{"expert_warpgroups.h",
+                          "wide_expert_matmul",
+                          kWideThreads,
+                          {{"B_K_FIRST", op.layout == ops::Layout::kNN}}};
+  launch_product(queue, op, {kernel, {runs ? params.groups : 0}, op.out.rows * op.out.cols * op.a.cols},
+                 params);
 }
 
 }  // namespace
 
 void launch_op(Queue& queue, const ops::ExpertMatmul& op) {
   if (op.a.extent() / 16 > UINT32_MAX) fail("{} is too large for a GPU's experts", op.a.describe());
-  if (op.out.cols <= 64) return launch_in_blocks(queue, op, MatmulKind::kFewColumns, true);
+  if (op.out.cols <= 64) return launch_in_blocks(queue, op, MatmulKind::kExpertLora, true);
   const bool has_few_rows = op.out.rows <= kFewExpertRows * op.rows.experts();
   launch_in_blocks(queue, op, MatmulKind::kFewRows, has_few_rows);
+  if (queue.chip.warpgroups && !queue.plain_tiles && !is_quantized(op.b.type) && !op.accumulate &&
+      op.out.cols % 8 == 0)
+    return launch_on_warpgroups(queue, op, !has_few_rows);
   launch_in_blocks(queue, op, MatmulKind::kLarge, !has_few_rows);
 }
 
@@ -64,7 +100,10 @@ void launch_op(Queue& queue, const ops::ExpertLoraGradient& op) {
                                 .width = static_cast<int>(op.wide.cols),
                                 .rank = static_cast<int>(op.thin.cols),
                                 .has_tokens = static_cast<bool>(op.rows.tokens)};
-  queue.launch({{"experts.h", "expert_lora_gradient", kLoraGradientWaves * queue.chip.wave},
+  queue.launch({{"experts.h",
+                 "expert_lora_gradient",
+                 kLoraGradientWaves * queue.chip.wave,
+                 {{"LORA_STAGES", queue.chip.family == Family::kNvidia ? 4 : 2}}},
                 {ceil_div(op.wide.cols, kLoraStrip), experts, ceil_div(op.thin.cols, 16)},
                 op.thin.rows * op.wide.cols * round_up(op.thin.cols, 16)},
                params,

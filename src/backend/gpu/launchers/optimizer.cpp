@@ -29,7 +29,9 @@ void launch_op(Queue& queue, const ops::AdamW& op) {
   const Tensor unused = retyped(op.values, DType::kBF16);
   if (op.moment_scales) {
     static_assert(ops::kMomentBlock == 256, "the kernel gives a block to 32 threads");
-    return queue.launch(over_vecs("optimizer.h", "adamw_8_bit", op.values), params,
+    Dispatch dispatch = over_vecs("optimizer.h", "adamw_8_bit", op.values);
+    dispatch.grid.x = ceil_div(dispatch.grid.x, kMomentRounds);
+    return queue.launch(dispatch, params,
                         {out(op.values), out(op.grads), out(op.first_moment), out(op.second_moment),
                          out(op.moment_scales.slice_rows(0, 1)), out(op.moment_scales.slice_rows(1, 1)),
                          out(either(op.working, unused)), in(op.norm_squared)});

@@ -17,7 +17,7 @@
   extern "C" {                                                                                      \
   __device__ unsigned group_bytes = sizeof(Shared);                                                 \
   __global__ void __launch_bounds__(THREADS, RESIDENT_GROUPS) name(Params params, UNPACK buffers) { \
-    extern __shared__ __align__(16) unsigned char group_memory[];                                   \
+    extern __shared__ __align__(1024) unsigned char group_memory[];                                 \
     const Thread t = make_thread(threadIdx.x, blockIdx.x, blockIdx.y, blockIdx.z);                  \
     admit_next_kernel();                                                                            \
     warm_up(t, params, UNPACK arguments);                                                           \

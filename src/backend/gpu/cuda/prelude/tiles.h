@@ -102,3 +102,80 @@ FUNCTION void multiply_add(TileC& c, const TileA& a, const TileB& b) {
           "r"(b.pair[2 * side + 1]));
   }
 }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+#define HAS_WARPGROUPS 1
+enum { kPanelSide = 64 };
+
+struct WideSums {
+  float value[128];
+};
+
+// The 128-byte swizzle.
+FUNCTION int place_in_panel(int row, int col) { return row * kPanelSide + (col ^ (row % 8 * 8)); }
+
+// In units of 16 bytes: the address, the way to the next panel and the way to the next eight rows.
+FUNCTION unsigned long matrix_descriptor(const bf16* panel, int offset) {
+  return (group_address(panel) / 16 + offset / 8 + (512U << 16)) | 64UL << 32 | 1UL << 62;
+}
+
+// Keeps the compiler from moving other uses of the sums past this point.
+FUNCTION void pin(WideSums& sums) {
+  UNROLL for (int i = 0; i < 128; ++i) asm volatile("" : "+f"(sums.value[i]) : : "memory");
+}
+
+FUNCTION void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
+
+FUNCTION void begin_products(WideSums& sums) {
+  pin(sums);
+  asm volatile("wgmma.fence.sync.aligned;" : : : "memory");
+}
+
+FUNCTION void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
+
+template <int kPending>
+FUNCTION void wait_for_products(WideSums& sums) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(kPending) : "memory");
+  pin(sums);
+}
+
+template <bool kKFirst>
+FUNCTION void multiply_panels(WideSums& sums, const bf16* a, const bf16* b, int k) {
+  float* const d = sums.value;
+  // clang-format off
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, "
+      "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, "
+      "%40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, "
+      "%59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, "
+      "%78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, "
+      "%97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, "
+      "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}, "
+      "%128, %129, 1, 1, 1, 0, %130;"
+      :
+        "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]), "+f"(d[7]),
+        "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]), "+f"(d[14]),
+        "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]), "+f"(d[21]),
+        "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]), "+f"(d[28]),
+        "+f"(d[29]), "+f"(d[30]), "+f"(d[31]), "+f"(d[32]), "+f"(d[33]), "+f"(d[34]), "+f"(d[35]),
+        "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]), "+f"(d[40]), "+f"(d[41]), "+f"(d[42]),
+        "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]), "+f"(d[48]), "+f"(d[49]),
+        "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]), "+f"(d[56]),
+        "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]), "+f"(d[63]),
+        "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]), "+f"(d[70]),
+        "+f"(d[71]), "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]), "+f"(d[77]),
+        "+f"(d[78]), "+f"(d[79]), "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]), "+f"(d[84]),
+        "+f"(d[85]), "+f"(d[86]), "+f"(d[87]), "+f"(d[88]), "+f"(d[89]), "+f"(d[90]), "+f"(d[91]),
+        "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95]), "+f"(d[96]), "+f"(d[97]), "+f"(d[98]),
+        "+f"(d[99]), "+f"(d[100]), "+f"(d[101]), "+f"(d[102]), "+f"(d[103]), "+f"(d[104]), "+f"(d[105]),
+        "+f"(d[106]), "+f"(d[107]), "+f"(d[108]), "+f"(d[109]), "+f"(d[110]), "+f"(d[111]), "+f"(d[112]),
+        "+f"(d[113]), "+f"(d[114]), "+f"(d[115]), "+f"(d[116]), "+f"(d[117]), "+f"(d[118]), "+f"(d[119]),
+        "+f"(d[120]), "+f"(d[121]), "+f"(d[122]), "+f"(d[123]), "+f"(d[124]), "+f"(d[125]), "+f"(d[126]),
+        "+f"(d[127])
+      : "l"(matrix_descriptor(a, k)), "l"(matrix_descriptor(b, kKFirst ? k * kPanelSide : k)), "n"(int(kKFirst)));
+  // clang-format on
+}
+
+#endif

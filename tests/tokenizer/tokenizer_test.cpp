@@ -137,6 +137,19 @@ TEST(Tokenizer, ABreakSplitsATokenWithoutAddingASpace) {
   EXPECT_EQ(tokenizer.decode(ids_of(tokenizer.encode("the the", {.breaks = breaks}))), "the the");
 }
 
+// GPT-2's pattern leaves the last of several spaces to the word that follows, if one does.
+TEST(Tokenizer, WhatPrecedesABreakHasTheIdsThatItHasAlone) {
+  const Tokenizer tokenizer = read_tokenizer_json(style_file("smollm2"));
+  for (const std::string prompt : {"the\n\n", "the  ", "the    "}) {
+    const std::vector<uint32_t> breaks = {static_cast<uint32_t>(prompt.size())};
+    const Ids alone = ids_of(tokenizer.encode(prompt));
+    Ids ids = ids_of(tokenizer.encode(prompt + "the", {.breaks = breaks}));
+    EXPECT_EQ(tokenizer.decode(ids), prompt + "the");
+    ids.resize(alone.size());
+    EXPECT_EQ(ids, alone);
+  }
+}
+
 TEST(Tokenizer, TakesAMegabyteWithoutSpaces) {
   std::string text;
   while (std::ssize(text) < kMiB) text += "theanswer";

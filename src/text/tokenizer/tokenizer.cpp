@@ -152,20 +152,30 @@ std::vector<std::string> Tokenizer::words(std::string_view text) const {
   return spelled;
 }
 
+// What stands before a break is split as if the text ended there. What follows it is cut from the words of
+// the whole, since the pre-tokenizers might put a space in front of a text of its own.
 void Tokenizer::encode_words(std::string_view input, TrackedText text, const EncodeOptions& options,
                              std::vector<Token>& tokens) const {
-  const Words words = split_words(std::move(text));
-  for (ByteRange word : words.ranges) {
-    // Breaks come after the pre-tokenizers, which would otherwise put a space in front of each.
-    while (const std::optional<uint32_t> offset = break_within(options.breaks, words.text.origin(word))) {
-      uint32_t cut = word.begin;
-      while (cut < word.end && words.text.origin(cut).begin < *offset) ++cut;
-      if (cut == word.end) break;  // the normalizer made one character of the two sides
-      encode_word(input, words.text, {word.begin, cut}, options, tokens);
-      word.begin = cut;
+  const auto first_from = [](const TrackedText& within, ByteRange part, uint32_t offset) {
+    while (part.begin < part.end && within.origin(part.begin).begin < offset) ++part.begin;
+    return part.begin;
+  };
+  uint32_t done = 0;  // of the input
+  const auto encode_rest_of = [&](TrackedText start) {
+    const Words words = split_words(std::move(start));
+    for (ByteRange word : words.ranges) {
+      word.begin = first_from(words.text, word, done);
+      if (word.size() > 0) encode_word(input, words.text, word, options, tokens);
     }
-    encode_word(input, words.text, word, options, tokens);
+  };
+  while (const auto offset = break_within(
+             options.breaks, {std::max(done, text.origin(0).begin), text.origin(text.whole()).end})) {
+    const uint32_t cut = first_from(text, text.whole(), *offset);
+    if (cut == text.size()) break;  // the normalizer made one character of the two sides
+    encode_rest_of(text.slice({0, cut}));
+    done = *offset;
   }
+  encode_rest_of(std::move(text));
 }
 
 void Tokenizer::encode_word(std::string_view input, const TrackedText& text, ByteRange word,

@@ -1,6 +1,7 @@
 #include "hub/fetcher.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "base/integers.h"
@@ -81,21 +82,34 @@ bool Fetcher::fetch_weights(const std::string& folder, std::span<const WeightFil
 void TokenizerFiles::list(const ModelCache& cache, const std::string& commit,
                           std::vector<std::string>& needed, std::vector<std::string>& if_there) const {
   for (const char* file : optional) if_there.push_back(folder + file);
-  if (cache.has(commit, folder + kTokenizerFile) || !cache.has(commit, folder + substitutes.front()))
+  const auto begun = std::ranges::find_if(
+      substitutes, [&](const auto& set) { return cache.has(commit, folder + set.front()); });
+  if (cache.has(commit, folder + kTokenizerFile) || begun == substitutes.end())
     return needed.push_back(folder + kTokenizerFile);
-  for (const char* file : substitutes) needed.push_back(folder + file);
+  for (const char* file : *begun) needed.push_back(folder + file);
   if_there.push_back(folder + kAddedTokensFile);
+}
+
+bool has_cached_tokenizer(const ModelCache& cache, const std::string& commit) {
+  return std::ranges::any_of(std::array{kTokenizerFile, kTokenizerModelFile, kTekkenFile},
+                             [&](const char* file) { return cache.has(commit, file); });
 }
 
 // The tokenizer comes last, since a snapshot that has it counts as complete without the optional files.
 std::optional<std::string> Fetcher::fetch_tokenizer(const TokenizerFiles& files) {
   for (const char* file : files.optional) fetch(files.folder + file);
   if (fetch(files.folder + kTokenizerFile)) return std::nullopt;
-  for (const char* file : files.substitutes) {
-    if (!fetch(files.folder + file)) return files.folder + file;
+  std::optional<std::string> lacked;
+  for (const std::vector<const char*>& set : files.substitutes) {
+    const auto absent =
+        std::ranges::find_if_not(set, [&](const char* file) { return fetch(files.folder + file); });
+    if (absent == set.end()) {
+      fetch(files.folder + kAddedTokensFile);
+      return std::nullopt;
+    }
+    if (!lacked) lacked = files.folder + *absent;
   }
-  fetch(files.folder + kAddedTokensFile);
-  return std::nullopt;
+  return lacked;
 }
 
 void Fetcher::require_space(const RemoteFile& file, const PartialBlob& partial) const {

@@ -19,12 +19,15 @@ namespace temper {
 struct TokenizerFiles {
   std::string folder;
   std::vector<const char*> optional;
-  std::vector<const char*> substitutes;  // needed in place of an absent tokenizer.json
+  std::vector<std::vector<const char*>> substitutes;  // sets, of which one is needed without a tokenizer.json
 
   // Adds to the lists that first_lack() takes.
   void list(const ModelCache& cache, const std::string& commit, std::vector<std::string>& needed,
             std::vector<std::string>& if_there) const;
 };
+
+// Whether a language model's tokenizer is there, in any of its formats.
+bool has_cached_tokenizer(const ModelCache& cache, const std::string& commit);
 
 // Brings one commit's files from the hub into the cache.
 class Fetcher {

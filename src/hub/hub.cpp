@@ -25,7 +25,8 @@ constexpr std::array kSettingsFiles{kConfigFile, kGenerationFile, kTokenizerSett
 constexpr const char* kIsImageModel = "this is an image model, for `temper image` and `temper train`";
 
 TokenizerFiles text_files() {
-  TokenizerFiles files{"", {kSettingsFiles.begin(), kSettingsFiles.end()}, {kTokenizerModelFile}};
+  TokenizerFiles files{
+      "", {kSettingsFiles.begin(), kSettingsFiles.end()}, {{kTokenizerModelFile}, {kTekkenFile}}};
   // Few models have these two.
   files.optional.insert(files.optional.end(), {kProcessorTemplateFile, kToolTemplateFile});
   return files;
@@ -133,8 +134,8 @@ Path fetch_gguf(RemoteModel& remote, const ModelCache& cache, const std::string&
 std::optional<std::string> gguf_wanted(const ModelCache& cache, const std::string& commit, const ModelId& id,
                                        ModelFiles files) {
   if (!id.gguf.empty()) return id.gguf;
-  const bool has_tokenizer = cache.has(commit, kTokenizerFile) || cache.has(commit, kTokenizerModelFile);
-  return files != ModelFiles::kAll && has_tokenizer ? std::nullopt : cache.only_gguf(commit);
+  return files != ModelFiles::kAll && has_cached_tokenizer(cache, commit) ? std::nullopt
+                                                                          : cache.only_gguf(commit);
 }
 
 std::optional<std::string> model_lack(const ModelCache& cache, const std::string& commit, const ModelId& id,

@@ -19,7 +19,7 @@ constexpr const char* kWantedLayout =
 TokenizerFiles tokenizer_files(const PipelinePart& part) {
   return {part.folder + "/",
           {kSpecialTokensFile, kTemplateFile, kProcessorTemplateFile},
-          {"vocab.json", "merges.txt"}};
+          {std::vector{"vocab.json", "merges.txt"}}};
 }
 
 std::string settings_file(const PipelinePart& part) {
@@ -106,9 +106,7 @@ bool has_pipeline_index(const std::string& model) {
 
   std::optional<bool> found;
   const auto ask_cache = [&](const ModelCache& cache, const std::string& commit) {
-    if (cache.has(commit, kTokenizerFile) || cache.has(commit, kTokenizerModelFile) ||
-        cache.only_gguf(commit))
-      found = false;
+    if (has_cached_tokenizer(cache, commit) || cache.only_gguf(commit)) found = false;
     if (cache.has(commit, kPipelineIndexFile)) found = true;
     return found ? std::nullopt : std::optional<std::string>("no tokenizer.json or model_index.json");
   };

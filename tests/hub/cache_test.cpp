@@ -118,6 +118,17 @@ TEST_F(HubTest, FetchesOlderFormatsOnlyInPlaceOfNewerOnes) {
   EXPECT_EQ(contents(download() / "one"), "1");
 }
 
+TEST_F(HubTest, FetchesTekkenOnlyInPlaceOfOtherTokenizers) {
+  files.insert({"tekken.json", "ranks"});
+  download();
+  EXPECT_THAT(downloads(), ElementsAre("config.json", "tokenizer.json", kWeights));
+  commit = std::string(40, 'b');
+  files.erase("tokenizer.json");
+  download();
+  set("HF_HUB_OFFLINE", "1");
+  EXPECT_EQ(contents(download() / "tekken.json"), "ranks");
+}
+
 TEST_F(HubTest, FollowsABranchAndReusesUnchangedBlobs) {
   const Path before = download();
   downloads();

@@ -6,6 +6,7 @@ namespace temper {
 constexpr const char* kTokenizerFile = "tokenizer.json";
 constexpr const char* kTokenizerModelFile = "tokenizer.model";  // read only without a tokenizer.json
 constexpr const char* kAddedTokensFile = "added_tokens.json";   // likewise
+constexpr const char* kTekkenFile = "tekken.json";              // read only without either
 constexpr const char* kTokenizerSettingsFile = "tokenizer_config.json";
 constexpr const char* kSpecialTokensFile = "special_tokens_map.json";
 constexpr const char* kTemplateFile = "chat_template.jinja";

@@ -8,6 +8,7 @@
 #include "base/quote.h"
 #include "base/utf8.h"
 #include "text/files/file_names.h"
+#include "text/files/mistral_template.h"
 #include "text/tokenizer/readers.h"
 
 namespace temper {
@@ -170,9 +171,11 @@ bool has_meta_layout(const Path& folder) {
   return is_present(folder / "params.json") && !is_present(folder / "config.json");
 }
 
-TemplateSource meta_chat_template(const Tokenizer& tokenizer) {
-  if (tokenizer.find_added(kLlama3Begin)) return {kLlama3Chat, "Llama 3's chat format"};
-  return {kLlama2Chat, "Llama 2's chat format"};
+std::optional<TemplateSource> built_in_template(const Path& folder, const Tokenizer& tokenizer) {
+  if (uses_tekken(folder)) return mistral_chat_template(read_tekken_version(folder / kTekkenFile));
+  if (!has_meta_layout(folder)) return std::nullopt;
+  if (tokenizer.find_added(kLlama3Begin)) return TemplateSource{kLlama3Chat, "Llama 3's chat format"};
+  return TemplateSource{kLlama2Chat, "Llama 2's chat format"};
 }
 
 // Fills in the BOS, EOS and stop tokens of a tokenizer.model where no other file names them.
@@ -221,12 +224,18 @@ TemplateSource read_template_file(const Path& file) {
 
 bool has_tokenizer(const Path& folder) {
   return is_present(folder / kTokenizerFile) || has_clip_layout(folder) ||
-         is_present(folder / kTokenizerModelFile);
+         is_present(folder / kTokenizerModelFile) || is_present(folder / kTekkenFile);
+}
+
+bool uses_tekken(const Path& folder) {
+  return is_present(folder / kTekkenFile) && !is_present(folder / kTokenizerFile) &&
+         !is_present(folder / kTokenizerModelFile);
 }
 
 Tokenizer read_tokenizer(const Path& folder) {
   if (is_present(folder / kTokenizerFile)) return read_tokenizer_json(folder / kTokenizerFile);
   if (has_clip_layout(folder)) return read_clip_tokenizer(folder);
+  if (uses_tekken(folder)) return read_tekken(folder / kTekkenFile);
   const bool meta = has_meta_layout(folder);
   Path file = folder / kTokenizerModelFile;
   // Meta's downloads of Llama 1 and 2 have one tokenizer beside the folders of all sizes.
@@ -235,7 +244,8 @@ Tokenizer read_tokenizer(const Path& folder) {
     file = shared;
     inform("{}: using the tokenizer.model in the folder above", folder);
   }
-  if (!is_present(file)) fail("{}: no tokenizer: expected tokenizer.json or tokenizer.model", folder);
+  if (!is_present(file))
+    fail("{}: no tokenizer: expected tokenizer.json or tokenizer.model, or else tekken.json", folder);
   Tokenizer tokenizer =
       read_tokenizer_model(file, tokenizer_model_options(ConfigFile(folder / kTokenizerSettingsFile)));
   if (!meta) return tokenizer;
@@ -254,14 +264,22 @@ TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer) {
   if (from_model_file) add_older_tokens(ConfigFile(folder / kAddedTokensFile), tokenizer);
   read_special_tokens(settings, ConfigFile(folder / kSpecialTokensFile), tokenizer, config);
   read_model_ids(ConfigFile(folder / kGenerationFile), config);
-  read_model_ids(ConfigFile(folder / "config.json"), config);
+  ConfigFile model(folder / "config.json");
+  read_model_ids(model, config);
+  // Qwen3.5 and other models with vision state them only for their language model.
+  if (model.has("text_config")) {
+    model.root = Node(model.root["text_config"]);
+    read_model_ids(model, config);
+  }
   if (from_model_file) add_default_tokens(tokenizer, config);
   if (config.eos) config.stops.insert(*config.eos);
   read_templates(folder, settings, config);
-  if (from_model_file && !config.chat_template && has_meta_layout(folder)) {
-    config.chat_template = meta_chat_template(tokenizer);
-    inform("{}: no chat template, so chats take {}, which a base model has not learnt", folder,
-           config.chat_template->name);
+  if (from_model_file && !config.chat_template) {
+    config.chat_template = built_in_template(folder, tokenizer);
+    if (config.chat_template) {
+      inform("{}: no chat template, so chats take {}, which a base model has not learnt", folder,
+             config.chat_template->name);
+    }
   }
   // Transformers 4 obeyed this key and 5 does not, so a model may have been trained either way.
   if (const bool adds_bos = !tokenizer.prefix().empty();

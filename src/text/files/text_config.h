@@ -27,12 +27,13 @@ struct ModelText {
   TextConfig config;
 };
 
-// The folder's tokenizer.json, or else CLIP's vocab.json and merges.txt, or else its tokenizer.model. In
-// Meta's layout that may lie one folder up.
+// The folder's tokenizer.json, or else CLIP's vocab.json and merges.txt, or else its tokenizer.model, or
+// else its tekken.json. In Meta's layout, tokenizer.model may lie one folder up.
 Tokenizer read_tokenizer(const Path& folder);
 
 // Whether read_tokenizer would find one in the folder itself.
 bool has_tokenizer(const Path& folder);
+bool uses_tekken(const Path& folder);
 
 // As in Transformers, tokens that these files name are added to `tokenizer` or become special there.
 TextConfig read_text_config(const Path& folder, Tokenizer& tokenizer);

@@ -132,7 +132,8 @@ void write_tokenizer_files(const TextCodec& codec, const Path& folder) {
 
 void copy_tokenizer_files(const Path& from, const Path& to) {
   for (const char* name : kTokenizerFiles) {
-    if (!fs::is_regular_file(from / name)) continue;
+    if (!fs::is_regular_file(from / name) || (name == std::string_view(kTekkenFile) && !uses_tekken(from)))
+      continue;
     make_folders((to / name).parent_path());
     write_file(to / name, read_file(from / name, kGiB));
   }

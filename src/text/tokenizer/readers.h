@@ -18,6 +18,11 @@ AddedToken parse_added_token(const SortedJson& entry);
 // A folder's vocab.json and merges.txt, with the steps that Transformers 5's CLIPTokenizer gives them.
 Tokenizer read_clip_tokenizer(const Path& folder);
 
+// Mistral's tekken.json, as mistral-common reads it: the special tokens, and then tiktoken's ranks.
+Tokenizer read_tekken(const Path& file);
+Tokenizer parse_tekken(const SortedJson& root);
+int read_tekken_version(const Path& file);  // of its chat format: 7 for "v7"
+
 // What tokenizer_config.json may say about a tokenizer.model. The defaults are those of Meta's code.
 struct TokenizerModelOptions {
   bool add_bos = true;

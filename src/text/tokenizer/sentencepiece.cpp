@@ -5,6 +5,7 @@
 
 #include "base/quote.h"
 #include "base/utf8.h"
+#include "text/tokenizer/pre_tokenizer.h"
 
 namespace temper {
 
@@ -17,6 +18,13 @@ void check_piece(const SentencePiece& piece) {
 void add_to_vocabulary(Bpe::Vocabulary& vocabulary, const std::string& token, int32_t id) {
   if (vocabulary.size() == kMaxModelTokens) fail("expected at most {} tokens", kMaxModelTokens);
   if (!vocabulary.emplace(token, id).second) fail("the token {} is listed twice", quote(token));
+}
+
+void check_has_every_byte(const Bpe::Vocabulary& vocabulary) {
+  for (int byte = 0; byte < 256; ++byte) {
+    if (!vocabulary.contains(in_byte_alphabet(std::string(1, static_cast<char>(byte)))))
+      fail("expected a token for each byte, found none for 0x{:02X}", byte);
+  }
 }
 
 Bpe sentencepiece_bpe(std::span<const SentencePiece> pieces, bool byte_fallback) {

@@ -26,6 +26,9 @@ void check_piece(const SentencePiece& piece);
 
 void add_to_vocabulary(Bpe::Vocabulary& vocabulary, const std::string& token, int32_t id);
 
+// For a byte-level vocabulary.
+void check_has_every_byte(const Bpe::Vocabulary& vocabulary);
+
 // A BPE model with each piece's index as its id, and no merges yet.
 Bpe sentencepiece_bpe(std::span<const SentencePiece> pieces, bool byte_fallback);
 

@@ -176,10 +176,7 @@ Bpe::Vocabulary parse_tiktoken_ranks(std::string_view text) {
     }
     add_to_vocabulary(vocabulary, in_byte_alphabet(token), static_cast<int32_t>(vocabulary.size()));
   }
-  for (int byte = 0; byte < 256; ++byte) {
-    if (!vocabulary.contains(in_byte_alphabet(std::string(1, static_cast<char>(byte)))))
-      fail("expected a token for each byte, found none for 0x{:02X}", byte);
-  }
+  check_has_every_byte(vocabulary);
   return vocabulary;
 }
 

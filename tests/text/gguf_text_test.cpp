@@ -118,6 +118,37 @@ TEST_F(GgufText, WhatCannotBeFollowedIsRefusedByName) {
               HasSubstr("charsmap"));
 }
 
+TEST_F(GgufText, HarmonyStopsAtACallOrAReturnAndNotAtTheEndOfItsReasoning) {
+  const auto stops = [&](const char* config, const char* token) {
+    metadata = {};
+    const TextCodec copy = exported(changed("smollm2", "{}", config));
+    return copy.is_stop(copy.tokenizer().find(token).value());
+  };
+  const char* harmony = R"({"additional_special_tokens": ["<|end|>", "<|call|>", "<|return|>"]})";
+  EXPECT_TRUE(stops(harmony, "<|call|>") && stops(harmony, "<|return|>"));
+  EXPECT_FALSE(stops(harmony, "<|end|>"));
+  EXPECT_TRUE(stops(R"({"additional_special_tokens": ["<|end|>"]})", "<|end|>"));
+}
+
+TEST_F(GgufText, Gemma4ListsItsMergesAndKeepsItsTokensSpecial) {
+  const TextCodec original = changed(
+      "llama2",
+      R"({"normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁", "normalizers": null}})",
+      R"({"additional_special_tokens": ["<|turn>", "<turn|>", "<|channel>"]})");
+  const TextCodec copy = exported(original);
+  EXPECT_EQ(metadata.text("tokenizer.ggml.model"), "gemma4");
+  const int32_t channel = copy.tokenizer().find("<|channel>").value();
+  EXPECT_EQ(metadata.at<std::vector<int32_t>>("tokenizer.ggml.token_type")[channel], 4);
+  EXPECT_TRUE(copy.tokenizer().is_special(channel));
+  EXPECT_TRUE(copy.is_stop(copy.tokenizer().find("<turn|>").value()));
+  const std::string text = "the ferry  語\n\n<|turn>the answer";
+  EXPECT_EQ(copy.encode_raw_prompt(text), original.encode_raw_prompt(text));
+
+  metadata.values["tokenizer.ggml.model"] = std::string("llama");  // as Ollama writes it
+  metadata.values.erase("tokenizer.ggml.scores");
+  EXPECT_EQ(stored(metadata).encode_raw_prompt(text), original.encode_raw_prompt(text));
+}
+
 TEST_F(GgufText, AnExportGivesTheSamePromptAndStops) {
   for (const char* name : {"tokenizers/smollm2", "tokenizers/llama3", "tokenizers/llama2",
                            "tokenizers/metaspace", "meta_llama/llama2", "meta_llama/llama3"}) {

@@ -207,7 +207,7 @@ def random_text(specials):
 def llama_cpp_ids(llama_cpp, file, text):
     return json.loads(
         llama_cpp.run(
-            "tokenize", "-m", file, "--ids", "--no-bos", "--no-escape", "--stdin", stdin=text
+            "tokenize", "-m", file, "--ids", "--no-bos", "--no-escape", "--log-disable", "--stdin", stdin=text
         ).stdout
     )
 
@@ -232,12 +232,14 @@ def test_real_tokenizers_give_the_vectors(temper, llama_cpp, outside_data, tmp_p
     assert ids_of(temper, file, text) == llama_cpp_ids(llama_cpp, file, text)
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "smollm", "qwen2", "dbrx", "tekken", "gpt-4o"])
+@pytest.mark.parametrize(
+    "pre", ["gpt-2", "smollm", "refact", "qwen2", "qwen35", "dbrx", "lfm2", "tekken", "gpt-4o"]
+)
 def test_each_pre_tokenizer_splits_as_in_llama_cpp(temper, llama_cpp, outside_data, tmp_path, pre):
     file = tmp_path / "vocabulary.gguf"
     with writing(file) as writer:
         add_byte_level(writer, outside_data / "tokenizers" / "phi-2", pre)
-    text = random_text(["<|endoftext|>"])
+    text = random_text(["<|endoftext|>", *(["\u0301", "\u0301."] if "qwen" in pre else [])])
     if pre in ("tekken", "gpt-4o"):  # llama.cpp knows only ASCII's capitals
         text = text.translate(dict.fromkeys(map(ord, "éÉЖжΩ"), "x"))
     assert ids_of(temper, file, text) == llama_cpp_ids(llama_cpp, file, text)

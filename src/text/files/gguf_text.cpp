@@ -43,11 +43,18 @@ class GgufTextReader {
   ModelText read() {
     style_ = read_style();
     read_pieces();
-    if (style_.words == nullptr) restore_lost_scores();
     TokenizerParts parts = parts_in_style(style_);
-    parts.model = style_.words != nullptr ? model_with_merges() : model_with_scores();
+    if (style_.words != nullptr || is_gemma4()) {
+      parts.model = model_with_merges();
+    } else {
+      restore_lost_scores();
+      parts.model = model_with_scores();
+    }
+    if (is_gemma4()) parts.pre_tokenizers.push_back(split_pre_tokenizer(Pattern::regex("\\n+"), {}));
     TextConfig config = read_special_tokens();
-    if (config.bos && flag("add_bos_token", style_.words == nullptr || style_.words->adds_bos))
+    // llama.cpp gives Gemma 4 its BOS whatever the file says.
+    if (config.bos &&
+        (is_gemma4() || flag("add_bos_token", style_.words == nullptr || style_.words->adds_bos)))
       parts.prefix = {*config.bos};
     if (flag("add_eos_token", false))
       inform("{}: add_eos_token is set, but an EOS would end a prompt, so prompts get none", file_);
@@ -65,16 +72,26 @@ class GgufTextReader {
     return value != nullptr ? *value : otherwise;
   }
 
+  // Ollama's files have the name only as their pre-tokenizer.
+  bool is_gemma4() const {
+    return metadata_.text(ggml_key("model")) == kGemma4Tokenizer ||
+           (metadata_.text(ggml_key("model")) == "llama" &&
+            metadata_.text(ggml_key("pre")) == kGemma4Tokenizer &&
+            metadata_.values.contains(ggml_key("merges")));
+  }
+
   TokenizerStyle read_style() const {
     TokenizerStyle style{.composes = flag("normalizer.nfc", false)};
     const auto& model = metadata_.at<std::string>(ggml_key("model"));
+    if (is_gemma4()) return style;
     if (model == "llama") {
       const bool is_gemma = metadata_.text("general.architecture").starts_with("gemma");
       style.space = flag("add_space_prefix", !is_gemma) ? PrependScheme::kAlways : PrependScheme::kNever;
       if (metadata_.text(kPrependSchemeKey) == "first") style.space = PrependScheme::kFirst;
       return style;
     }
-    if (model != "gpt2") fail("expected the tokenizer model \"llama\" or \"gpt2\", found {}", quote(model));
+    if (model != "gpt2")
+      fail("expected the tokenizer model \"llama\", \"gpt2\" or \"gemma4\", found {}", quote(model));
     const auto* name = metadata_.find<std::string>(ggml_key("pre"));
     style.words = find_word_rule(name != nullptr ? *name : "");
     if (style.words != nullptr) return style;
@@ -111,17 +128,23 @@ class GgufTextReader {
       if (piece.text.empty()) piece = {fmt::format("[EMPTY_{}]", id), 0, SentencePiece::kUnused};
       if (!utf8::is_valid(piece.text)) fail("token {}: expected UTF-8, found {}", id, quote(piece.text));
       if (style_.words == nullptr) check_piece(piece);
+      if (piece.type == SentencePiece::kUserDefined && is_shown_gemma4_token(piece.text) && is_gemma4())
+        piece.type = SentencePiece::kControl;
       pieces_.push_back(std::move(piece));
     }
     // Unused tokens at the end only pad the list up to the embeddings' rows.
     while (pieces_.size() > 1 && pieces_.back().type == SentencePiece::kUnused) pieces_.pop_back();
   }
 
-  Bpe model_with_merges() const {
+  Bpe byte_level_bpe() const {
     Bpe::Vocabulary vocabulary(pieces_.size());
     for (const SentencePiece& piece : pieces_)
       add_to_vocabulary(vocabulary, piece.text, static_cast<int32_t>(vocabulary.size()));
-    Bpe model(std::move(vocabulary), {.ignore_merges = style_.words->ignore_merges});
+    return {std::move(vocabulary), {.ignore_merges = style_.words->ignore_merges}};
+  }
+
+  Bpe model_with_merges() const {
+    Bpe model = style_.words != nullptr ? byte_level_bpe() : sentencepiece_bpe(pieces_, true);
     for (const std::string& merge : metadata_.at<std::vector<std::string>>(ggml_key("merges"))) {
       const size_t space = merge.find(' ', 1);
       if (space == std::string::npos || !utf8::is_valid(merge))
@@ -195,8 +218,14 @@ class GgufTextReader {
     if (const std::string key = ggml_key("eos_token_ids"); metadata_.values.contains(key)) {  // Ollama's
       for (const int32_t id : metadata_.at<std::vector<int32_t>>(key)) stop_at(checked_id(key, id));
     }
+    // In Harmony, <|end|> also stands between the reasoning and the answer.
+    const auto has = [&](const char* token) {
+      return std::ranges::count(pieces_, token, &SentencePiece::text) > 0;
+    };
+    const bool is_harmony = has("<|return|>") && has("<|call|>");
     for (int32_t id = 0; id < std::ssize(pieces_); ++id) {
       if (always_stops(pieces_[id].text)) stop_at(id);
+      if (is_harmony && pieces_[id].text == "<|end|>") config.stops.erase(id);
       if (id == config.bos || config.stops.contains(id)) pieces_[id].type = SentencePiece::kControl;
     }
     return config;
@@ -252,10 +281,17 @@ size_t find_phi3(std::string_view name) {
   return std::min(lower.find("phi3"), lower.find("phi-3"));
 }
 
+bool is_shown_gemma4_token(std::string_view token) {
+  constexpr std::array kShown{"<|channel>",       "<channel|>",       "<|tool_call>", "<tool_call|>",
+                              "<|tool_response>", "<tool_response|>", "<|\"|>"};
+  return std::ranges::find(kShown, token) != kShown.end();
+}
+
 // llama.cpp's list has more, of other families. "</s>" is left out: to Qwen and Gemma that is a tag of HTML.
 bool always_stops(std::string_view token) {
   constexpr std::array kStops{"<|eot_id|>", "<|eom_id|>",    "<|end_of_text|>", "<|im_end|>",
-                              "<|end|>",    "<|endoftext|>", "<end_of_turn>",   "<eos>"};
+                              "<|end|>",    "<|endoftext|>", "<end_of_turn>",   "<eos>",
+                              "<|return|>", "<|call|>",      "<turn|>",         "<|tool_response>"};
   return std::ranges::find(kStops, token) != kStops.end();
 }
 

@@ -28,7 +28,13 @@ std::vector<std::string> add_text_to_gguf(const TextCodec& codec, int64_t vocabu
 // Where llama.cpp finds "phi3" or "phi-3" in general.name, in any case; npos if it does not.
 size_t find_phi3(std::string_view name);
 
-// Whether llama.cpp stops at a token of this spelling, whatever the file says.
+// Gemma 4's tokenizer is in sentencepiece's style, and lists its merges.
+constexpr const char* kGemma4Tokenizer = "gemma4";
+// Special tokens that its files do not mark as such, so that llama.cpp's parsers see them in answers.
+bool is_shown_gemma4_token(std::string_view token);
+
+// Whether llama.cpp stops at a token of this spelling, whatever the file says. Harmony's <|end|> is an
+// exception.
 bool always_stops(std::string_view token);
 
 }  // namespace temper

@@ -14,6 +14,8 @@ class GgufTextWriter {
       : tokenizer_(codec.tokenizer()),
         config_(codec.config()),
         style_(style_of(tokenizer_)),
+        is_gemma4_(style_.words == nullptr && style_.space == PrependScheme::kNever &&
+                   tokenizer_.find_added("<|turn>")),
         size_(vocabulary),
         metadata_(metadata) {
     sample_chat(codec);
@@ -21,9 +23,8 @@ class GgufTextWriter {
 
   std::vector<std::string> write() {
     write_tokens();
-    if (style_.words != nullptr) {
-      write_merges();
-    } else {
+    if (style_.words != nullptr || is_gemma4_) write_merges();
+    if (style_.words == nullptr) {
       write_scores();
       write_space();
     }
@@ -75,6 +76,7 @@ class GgufTextWriter {
     if (!spelling) return SentencePiece::kUnused;
     if (style_.words == nullptr && tokenizer_.model().options().unknown_token == *spelling)
       return SentencePiece::kUnknown;
+    if (is_gemma4_ && is_shown_gemma4_token(*spelling)) return SentencePiece::kUserDefined;
     if (tokenizer_.is_special(id)) return SentencePiece::kControl;
     if (style_.words == nullptr && fallback_byte(*spelling)) return SentencePiece::kByte;
     return tokenizer_.is_added(id) ? SentencePiece::kUserDefined : SentencePiece::kNormal;
@@ -85,8 +87,8 @@ class GgufTextWriter {
     if (!tokenizer_.spelling(id)) return fmt::format("[PAD{}]", id);
     if (!tokenizer_.is_added(id)) return std::string(*tokenizer_.spelling(id));
     const AddedToken& token = tokenizer_.added_tokens().at(id);
-    const bool has_marks =
-        style_.words == nullptr && type_of(id) == SentencePiece::kUserDefined && token.content != kSpaceMark;
+    const bool has_marks = style_.words == nullptr && !is_gemma4_ &&
+                           type_of(id) == SentencePiece::kUserDefined && token.content != kSpaceMark;
     const std::string spaced =
         has_marks ? bytes_of_token(tokenizer_.decoder(), token.content) : token.content;
     return tokenizer_.find(spaced).value_or(id) == id ? spaced : token.content;
@@ -109,8 +111,10 @@ class GgufTextWriter {
     }
     set("tokens", std::move(tokens));
     set("token_type", std::move(types));
-    set("model", std::string(style_.words != nullptr ? "gpt2" : "llama"));
-    set("pre", std::string(style_.words != nullptr ? style_.words->name : "default"));
+    set("model", std::string(style_.words != nullptr ? "gpt2" : is_gemma4_ ? kGemma4Tokenizer : "llama"));
+    set("pre", std::string(style_.words != nullptr ? style_.words->name
+                           : is_gemma4_            ? kGemma4Tokenizer
+                                                   : "default"));
   }
 
   void write_merges() {
@@ -149,7 +153,8 @@ class GgufTextWriter {
         !prefix.empty() && !chat_.empty() && tokenizer_.encode(chat_).at(0).id != prefix[0];
     if (chat_lacks_it)
       caveats_.emplace_back("the model's chats start without BOS, so plain text will get none either");
-    set("add_bos_token", !prefix.empty() && !chat_lacks_it);
+    // For Gemma 4, llama.cpp adds one anyway, and Ollama would add one to that which its renderer writes.
+    set("add_bos_token", !prefix.empty() && !chat_lacks_it && !is_gemma4_);
     set("add_eos_token", false);
     set_id("bos", prefix.empty() ? config_.bos : prefix[0]);
     for (const auto& [name, key] : {std::pair("unknown", "unk_token"), std::pair("padding", "pad_token")}) {
@@ -190,6 +195,7 @@ class GgufTextWriter {
   const Tokenizer& tokenizer_;
   const TextConfig& config_;
   TokenizerStyle style_;
+  bool is_gemma4_;
   int64_t size_;
   GgufMetadata& metadata_;
   std::string chat_;  // a short one, rendered; empty without a template

@@ -13,6 +13,8 @@ constexpr std::string_view kLlama3Words =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 constexpr std::string_view kQwenWords =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kQwen35Words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 constexpr std::string_view kTekkenWords =
     R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|)"
     R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|)"
@@ -27,13 +29,17 @@ constexpr std::array kWordRules{
     WordRule{.name = "llama-bpe", .pattern = kLlama3Words, .ignore_merges = true, .adds_bos = true},
     WordRule{.name = "llama3", .pattern = kLlama3Words, .ignore_merges = true, .adds_bos = true},
     WordRule{.name = "llama-v3", .pattern = kLlama3Words, .ignore_merges = true, .adds_bos = true},
+    WordRule{.name = "lfm2", .pattern = kLlama3Words, .ignore_merges = true, .adds_bos = true},
     WordRule{.name = "dbrx", .pattern = kLlama3Words},       // Phi-4
     WordRule{.name = "smaug-bpe", .pattern = kLlama3Words},  // SmolLM3
     WordRule{.name = "qwen2", .pattern = kQwenWords},
     WordRule{.name = "deepseek-r1-qwen", .pattern = kQwenWords},
+    WordRule{.name = "qwen35", .pattern = kQwen35Words},
     WordRule{.name = "tekken", .pattern = kTekkenWords, .ignore_merges = true, .adds_bos = true},  // Mistral
-    WordRule{.name = "gpt-4o", .pattern = kGpt4oWords},  // Phi-4 mini
+    WordRule{.name = "gpt-4o", .pattern = kGpt4oWords},  // Phi-4 mini and gpt-oss
     WordRule{.name = "smollm", .single_digits = true},
+    WordRule{.name = "refact", .single_digits = true},  // Granite
+    WordRule{.name = "starcoder", .single_digits = true},
     WordRule{.name = "gpt-2"},
     WordRule{.name = "phi-2"}};
 

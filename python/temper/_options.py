@@ -1,6 +1,7 @@
 """Keyword arguments, which are the command line's flags. The program alone checks values and has defaults."""
 
 import difflib
+import json
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, get_type_hints
@@ -44,6 +45,8 @@ def flags_of(options: Mapping[str, Any], kind: type) -> list[str]:
                 flags.append(f"{negated if name in NEGATED else flag}=false")
         elif is_path(value):
             flags.append(f"{flag}={os.fspath(value)}")
+        elif isinstance(value, Mapping) and name == "chat_template_kwargs":
+            flags.append(f"{flag}={json.dumps(dict(value))}")
         elif isinstance(value, Mapping):
             flags.append(f"{flag}=" + ",".join(f"{key}={item}" for key, item in value.items()))
         elif isinstance(value, Iterable):

@@ -64,6 +64,7 @@ class Answer:
     finish_reason: Literal["stop", "length", "interrupt"]
     prompt_tokens: int
     seed: int
+    reasoning: str = ""
 
     def __str__(self) -> str:
         return self.text
@@ -79,6 +80,9 @@ class Evaluation:
     rows_cut: int
     targets_cut: int
     length_needed: int
+    reasoning_tokens: int = 0
+    reasoning_loss: float | None = None
+    answer_loss: float | None = None
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ int run_chat(const ChatOptions& given, bool json) {
   GenerateOptions options = given;
   options.sampling = loaded.stated.over(given.sampling);
   const int64_t context = loaded.context;
-  const int64_t room = std::min(options.max_tokens.value_or(kDefaultNewTokens), context / 2);
+  const int64_t room = std::min(most_new_tokens(options, loaded.codec), context / 2);
 
   const bool terminal = isatty(STDIN_FILENO) != 0;
   if (terminal)
@@ -117,10 +117,12 @@ int run_chat(const ChatOptions& given, bool json) {
       warn("{}", error.what());  // one bad message does not end a conversation
       continue;
     }
-    const GenerationEvent reply = answer(*loaded.generator->engine, prompt, options, turn++, json);
+    const GenerationEvent reply =
+        answer(*loaded.generator->engine, loaded.codec, prompt, options, turn++, json);
     if (reply.ending == Ending::kCancelled && !terminal) return kInterruptedStatus;
     messages = std::move(extended);
     messages.push_back(chat_message("assistant", reply.text));
+    if (!reply.reasoning.empty()) messages.back()["reasoning_content"] = reply.reasoning;
   }
   return 0;
 }
@@ -135,9 +137,12 @@ void answer_caller(const std::string& line, const ChatModel& loaded, const std::
   parse_arguments(table, arguments);
   options.model.model = model;
   options.sampling = loaded.stated.over(options.sampling);
-  if (const TextOptions& text = options.model.text;
-      !text.inherit_system || text.thinking || text.chat_template || !text.special_tokens.empty())
-    throw UsageError("--no-system, --thinking, --chat-template and --special-tokens are for loading a model");
+  if (const TextOptions& text = options.model.text; !text.inherit_system || text.thinking ||
+                                                    text.chat_template || !text.special_tokens.empty() ||
+                                                    !text.chat_template_kwargs.empty())
+    throw UsageError(
+        "--no-system, --thinking, --chat-template, --chat-template-kwargs and --special-tokens are for "
+        "loading a model");
   const Json& given = request.at("prompt");
   if (given.is_string()) {
     options.prompt = given.get<std::string>();
@@ -152,7 +157,7 @@ void answer_caller(const std::string& line, const ChatModel& loaded, const std::
 
   const bool stream = request.at("stream").get<bool>();
   Stopwatch since_report;
-  answer(engine, prompt, options, 0, true, [&](const std::string& text) {
+  answer(engine, loaded.codec, prompt, options, 0, true, [&](const std::string& text) {
     if ((!stream || text.empty()) && since_report.seconds() < kUnreadReportSeconds) return true;
     since_report = {};
     return report_to_caller(text);

@@ -19,12 +19,12 @@ int run_generate(const GenerateOptions& options, bool json) {
   const ModelSpec model = open_model(source, config);
   const auto backend = open_device(options.model.device);
   const int64_t context =
-      std::min<int64_t>(config.context, std::ssize(prompt) + options.max_tokens.value_or(kDefaultNewTokens));
+      std::min<int64_t>(config.context, std::ssize(prompt) + most_new_tokens(resolved, codec));
   const Generator generator(*backend, model, &codec,
                             {.context = context,
                              .plan = plan_options(options.model, source, model),
                              .context_option = "a prompt and an -n that add up to"});
-  return answer(*generator.engine, prompt, resolved, 0, json).ending == Ending::kCancelled
+  return answer(*generator.engine, codec, prompt, resolved, 0, json).ending == Ending::kCancelled
              ? kInterruptedStatus
              : 0;
 }

@@ -130,7 +130,8 @@ bool read_alike(const TextCodec& a, const TextCodec& b) {
   const auto traits = [](const TextCodec& codec) {
     const TextOptions& options = codec.options();
     return std::tie(codec.config().tokenizer_source, codec.chat_template_source(), options.system,
-                    options.thinking, options.special_tokens);
+                    options.thinking, options.rows_think, options.chat_template_kwargs,
+                    options.special_tokens);
   };
   return traits(a) == traits(b);
 }

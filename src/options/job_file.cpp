@@ -8,6 +8,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/json.h"
+#include "base/strings.h"
 #include "options/job_yaml.h"
 
 namespace temper {
@@ -18,7 +20,33 @@ std::string as_flag(std::string name) {
   return name;
 }
 
+// Aliases can make a small file hold any number of values.
+constexpr int kMaxJsonValues = 1000;
+
+// A scalar without quotes is a truth value or a number if it reads as one.
+Json json_of_setting(const YAML::Node& value, const JobSetting& setting, int& count) {
+  if (++count > kMaxJsonValues)
+    refuse_job(setting.place, fmt::format("'{}' has more than {} values", setting.written, kMaxJsonValues));
+  if (value.IsNull()) return nullptr;
+  if (value.IsScalar()) {
+    const std::string word = ascii_lower(value.Scalar());
+    Json plain = Json::parse(word, nullptr, false);
+    return value.Tag() == "?" && (plain.is_boolean() || plain.is_number()) ? plain : Json(value.Scalar());
+  }
+  Json json = value.IsMap() ? Json::object() : Json::array();
+  for (const auto& item : value) {
+    if (value.IsMap()) {
+      json[item.first.Scalar()] = json_of_setting(item.second, setting, count);
+    } else {
+      json.push_back(json_of_setting(item, setting, count));
+    }
+  }
+  return json;
+}
+
 std::string text_of_setting(const YAML::Node& value, const JobSetting& setting) {
+  if (int count = 0; setting.key == "chat-template-kwargs" && value.IsMap())
+    return to_text(json_of_setting(value, setting, count));
   const auto scalar = [&](const YAML::Node& node) {
     if (node.IsNull()) refuse_job(setting.place, fmt::format("'{}' has no value", setting.written));
     if (!node.IsScalar())

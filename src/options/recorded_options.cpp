@@ -22,8 +22,7 @@ void take_options(const RunRecord& record, TrainOptions& options,
       fail("{}: {}: {}", record.file(), option.key, error.what());
     }
   }
-  // A system message that the rows to train on share was not added to held-out rows that have none.
-  record.take_text(record.text.given_system, options.text);
+  record.take_text_of_training(options.text);
   options.from_record = true;
   options.piece_length = record.data.piece_length;
   options.group_equal_rows = record.data.equal_rows_together.value_or(false);

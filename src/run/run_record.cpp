@@ -5,6 +5,8 @@
 #include "base/error.h"
 #include "base/json_fields.h"
 #include "run/run_files.h"
+#include "text/chat/template_kwargs.h"
+#include "text/chat/thinking.h"
 
 namespace temper {
 namespace {
@@ -41,8 +43,14 @@ RunRecord::Data read_data(const JsonFields& data) {
           .image_rules = data.count("image_rules", 1)};
 }
 
+std::string recorded_kwargs(const JsonFields& data, const char* key) {
+  if (!data.object(key) || data.at(key).empty()) return "";
+  return to_text(naming(fmt::format("{}: {}", data.source(), key),
+                        [&] { return checked_template_kwargs(data.at(key)); }));
+}
+
 // Here null says that there is none, and a missing key that nothing is known.
-RunRecord::Text read_text(const Json& document, const JsonFields& fields) {
+RunRecord::Text read_text(const Json& document, const JsonFields& fields, const JsonFields& data) {
   return {.chat_template =
               document.contains("template") ? std::optional(fields.text("template", "")) : std::nullopt,
           .template_time = recorded_count(fields, "template_time"),
@@ -53,6 +61,10 @@ RunRecord::Text read_text(const Json& document, const JsonFields& fields) {
           .has_no_system = document.contains("system") && fields.find("system") == nullptr,
           .system_is_developers = fields.text("system_role", "") == "developer",
           .thinking = fields.flag("thinking"),
+          .rows_think = data.flag("thinking"),
+          .thinking_by_row = data.flag("thinking_by_row", data.find("fingerprint") == nullptr),
+          .kwargs = recorded_kwargs(data, "chat_template_kwargs"),
+          .given_kwargs = recorded_kwargs(data, "given_chat_template_kwargs"),
           .special_tokens = fields.texts("special_tokens"),
           .spelled_tools = fields.flag("spelled_tools", true),
           .longest_row = recorded_count(fields, "longest_row")};
@@ -98,7 +110,7 @@ RunRecord::RunRecord(Json stored, Path run_folder)
   if (adam.empty()) adam = {0.9, 0.999, 1e-8};  // a version 1 checkpoint does not record them
   base = read_base(part("base"));
   data = read_data(part("data"));
-  text = read_text(document, fields);
+  text = read_text(document, fields, part("data"));
   device = fields.text("device", part("plan").text("device", ""));
   if (const auto outcome = fields.object("result")) {
     result = read_result(*outcome);
@@ -121,11 +133,26 @@ bool RunRecord::holds_out_enough() const {
 
 void RunRecord::take_text(const std::optional<std::string>& system, TextOptions& given) const {
   if (!given.system && given.inherit_system) given.system = system;
-  if (!given.thinking) given.thinking = text.thinking;
+  const Json kwargs = template_kwargs_over("", given.chat_template_kwargs);
+  if (!given.thinking && text.thinking &&
+      (kwargs.empty() || !ThinkingSwitch(text.chat_template.value_or("")).setting_in(kwargs)))
+    given.thinking = text.thinking;
+  given.thinking_by_row = text.thinking_by_row;
+  given.rows_think = text.rows_think;
+  if (given.inherit_kwargs && !text.kwargs.empty())
+    given.chat_template_kwargs = to_text(template_kwargs_over(text.kwargs, given.chat_template_kwargs));
   if (given.special_tokens.empty())
     given.special_tokens.insert(text.special_tokens.begin(), text.special_tokens.end());
   if (!given.chat_template && text.own_template)
     given.chat_template = {text.chat_template.value_or(""), file() + " (template)"};
+}
+
+void RunRecord::take_text_of_training(TextOptions& given) const {
+  if (!text.given_kwargs.empty())
+    given.chat_template_kwargs = to_text(template_kwargs_over(text.given_kwargs, given.chat_template_kwargs));
+  if (!given.thinking) given.thinking = text.thinking;
+  given.inherit_kwargs = false;
+  take_text(text.given_system, given);
 }
 
 std::shared_ptr<const RunRecord> read_run_record(const Path& folder) {

@@ -53,7 +53,11 @@ struct RunRecord {                // NOLINT(bugprone-exception-escape): Json's d
     std::optional<std::string> system;                 // the tune's default
     std::optional<std::string> given_system;           // what rows without one got
     bool has_no_system = false, system_is_developers = false;
-    std::optional<bool> thinking;
+    std::optional<bool> thinking;    // --thinking
+    std::optional<bool> rows_think;  // if all rows agree
+    bool thinking_by_row = true;
+    // chat_template_kwargs as JSON, or empty: the tune's default, and what rows got beside their own.
+    std::string kwargs, given_kwargs;
     std::vector<std::string> special_tokens;
     bool spelled_tools = true;
     std::optional<int64_t> longest_row;
@@ -76,6 +80,8 @@ struct RunRecord {                // NOLINT(bugprone-exception-escape): Json's d
   bool holds_out_enough() const;
   // Fills in what `given` leaves open. `system` is one of the two system messages in `text`.
   void take_text(const std::optional<std::string>& system, TextOptions& given) const;
+  // The same, to read the run's rows again. What they share was not added to held-out rows that lack it.
+  void take_text_of_training(TextOptions& given) const;
 
   Path folder;
   Json document;  // as stored

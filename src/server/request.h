@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -29,7 +28,8 @@ struct ApiRequest {
   // For kChat. `tools` is null if none is offered.
   Json messages = Json::array();
   Json tools;
-  std::set<std::string> tool_names;
+  Json template_kwargs = Json::object();
+  std::optional<std::string> reasoning_effort;
   // For kCompletions.
   std::vector<Prompt> prompts;
 

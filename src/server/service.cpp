@@ -5,7 +5,7 @@
 
 #include "base/quote.h"
 #include "base/random.h"
-#include "text/tokenizer/tokenizer.h"
+#include "text/chat/chat_renderer.h"
 
 namespace temper::server {
 namespace {
@@ -27,17 +27,41 @@ auto blaming(const char* param, Action action) {
   }
 }
 
+// OpenAI's reasoning_effort as the template's variables. A template without levels only starts to think.
+Json effort_kwargs(const ChatRenderer& renderer, const std::string& effort) {
+  const bool has_levels = renderer.heeds("reasoning_effort"),
+             has_switch = renderer.thinking_switch().exists();
+  if (effort == "none" && has_levels && !has_switch)
+    fail("this model's chat template cannot turn thinking off");
+  if (effort != "none" && !has_levels && !has_switch)
+    fail("this model's chat template has no setting for thinking");
+  Json kwargs = {{kEnableThinking, effort != "none"}};
+  if (effort != "none" && has_levels) kwargs["reasoning_effort"] = effort;
+  return kwargs;
+}
+
+Json kwargs_of(const TextCodec& codec, const ApiRequest& request) {
+  Json kwargs = Json::object();
+  if (request.reasoning_effort && codec.has_chat_template()) {
+    kwargs = blaming("reasoning_effort", [&] {
+      return effort_kwargs(codec.renderer(!request.tools.is_null()), *request.reasoning_effort);
+    });
+  }
+  kwargs.update(request.template_kwargs);
+  return kwargs;
+}
+
 // A developer's message becomes a system message only if the template refuses it, as in training.
-std::vector<int32_t> chat_prompt(const TextCodec& codec, const ApiRequest& request) {
+std::vector<int32_t> chat_prompt(const TextCodec& codec, const ApiRequest& request, const Json& kwargs) {
   try {
-    return codec.encode_chat_prompt(request.messages, request.tools);
+    return codec.encode_chat_prompt(request.messages, request.tools, kwargs);
   } catch (const Error&) {
     Json messages = request.messages;
     for (Json& message : messages) {
       if (message.contains("role") && message["role"] == "developer") message["role"] = "system";
     }
     if (messages == request.messages) throw;
-    return codec.encode_chat_prompt(messages, request.tools);
+    return codec.encode_chat_prompt(messages, request.tools, kwargs);
   }
 }
 
@@ -72,15 +96,6 @@ EngineLoop::Job Service::submit(Exchange& exchange, const std::function<ApiReque
   return {*loop_, choices_of(request)};
 }
 
-// Learnt on first use: at the start, the codec's line about a template without tools would concern nobody.
-std::optional<CallSyntax> Service::call_syntax(const ApiRequest& request) const {
-  if (request.tools.is_null()) return std::nullopt;
-  const std::lock_guard lock(learning_);
-  const auto [entry, is_new] = call_syntaxes_.try_emplace(request.generation.codec);
-  if (is_new) entry->second = learn_call_syntax(*request.generation.codec);
-  return entry->second;
-}
-
 void Service::require_model() const {
   if (!models_.empty()) return;
   throw HttpError(404, "this server has no model: start it as `temper serve MODEL`", "model_not_found",
@@ -102,9 +117,14 @@ GenerationRequest Service::checked_choice(const ApiRequest& request, size_t prom
   const bool chat = request.endpoint == Endpoint::kChat;
   GenerationRequest choice = request.generation;
   auto biases = std::exchange(choice.sampling.logit_bias, {});  // so that each fault has its own name
+  const Json kwargs = kwargs_of(*choice.codec, request);
   blaming(chat ? "messages" : "prompt", [&] {
     if (chat) {
-      choice.prompt = chat_prompt(*choice.codec, request);
+      choice.prompt = chat_prompt(*choice.codec, request, kwargs);
+      choice.is_chat = true;
+      choice.tools = std::make_shared<const Json>(request.tools);
+      choice.codec->answer_syntax(
+          !request.tools.is_null());  // so that the engine does not wait while it is learnt
     } else {
       set_prompt(choice, *choice.codec, request.prompts[prompt]);
     }

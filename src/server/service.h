@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -10,7 +9,7 @@
 
 #include "server/engine_loop.h"
 #include "server/request.h"
-#include "server/tool_calls.h"
+#include "text/chat/codec.h"
 
 namespace temper::server {
 
@@ -39,8 +38,6 @@ class Service {
   // choices.
   EngineLoop::Job submit(Exchange& exchange, const std::function<ApiRequest(std::string_view)>& parse,
                          ApiRequest& request) const;
-  // How the request's model writes tool calls. Nothing if no tool is offered, or the syntax cannot be learnt.
-  std::optional<CallSyntax> call_syntax(const ApiRequest& request) const;
 
  private:
   void require_model() const;
@@ -49,8 +46,7 @@ class Service {
 
   EngineLoop* loop_ = nullptr;
   std::vector<ServedModel> models_;
-  mutable std::mutex large_bodies_, learning_;
-  mutable std::map<const TextCodec*, std::optional<CallSyntax>> call_syntaxes_;
+  mutable std::mutex large_bodies_;
 };
 
 }  // namespace temper::server

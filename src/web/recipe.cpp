@@ -12,6 +12,7 @@
 #include "options/train_options.h"
 #include "quant/type_choices.h"
 #include "run/run_files.h"
+#include "text/chat/thinking.h"
 
 namespace temper::web {
 namespace {
@@ -135,8 +136,11 @@ std::string template_argument(const Workspace& workspace, const std::string& tex
 
 Arguments prompt_arguments(const Workspace& workspace, const RunRecord& record) {
   Arguments arguments;
-  if (record.text.thinking)
-    arguments.emplace_back(*record.text.thinking ? "--thinking=on" : "--thinking=off");
+  if (const std::optional<bool> thinking =
+          record.text.thinking ? record.text.thinking : record.text.rows_think;
+      thinking && ThinkingSwitch(record.text.chat_template.value_or("")).exists())
+    arguments.emplace_back(*thinking ? "--thinking=on" : "--thinking=off");
+  if (!record.text.kwargs.empty()) arguments.push_back("--chat-template-kwargs=" + record.text.kwargs);
   if (const std::string text = own_template(record); !text.empty())
     arguments.push_back(template_argument(workspace, text));
   return arguments;

@@ -288,5 +288,33 @@ TEST_P(ApiEnding, AnswersEveryRequestInFlight) {
 
 INSTANTIATE_TEST_SUITE_P(AFailureOrAStop, ApiEnding, ::testing::Values(500, 503));
 
+TEST_F(Api, ARequestChoosesWhetherTheModelThinks) {
+  const TemporaryFolder folder;
+  std::filesystem::copy(fixture("tiny_llama/model"), folder.path());
+  folder.write(
+      "chat_template.jinja",
+      "{{ reasoning_effort }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+      "{% if add_generation_prompt %}<think>{{ '</think>' if enable_thinking is false }}{% endif %}");
+  start({.model = folder.path()});
+  const auto thinks = [&](const Json& changes) {
+    const Json message = answer(kChat, chat(changes))["choices"][0]["message"];
+    EXPECT_EQ(message.value("content", "").empty(), message.contains("reasoning_content")) << message;
+    return message.contains("reasoning_content");
+  };
+  EXPECT_TRUE(thinks(Json::object()));
+  EXPECT_FALSE(thinks({{"chat_template_kwargs", {{"enable_thinking", false}}}}));
+  EXPECT_FALSE(thinks({{"reasoning_effort", "none"}}));
+  EXPECT_TRUE(thinks({{"reasoning_effort", "low"}}));
+  EXPECT_EQ(answer(kChat, chat({{"reasoning_effort", "low"}}))["usage"]["prompt_tokens"],
+            codec->encode("lowHello<|im_end|><think>").size());
+}
+
+TEST_F(Api, RefusesAnEffortThatTheTemplateCannotAskFor) {
+  start({});
+  expect_refusal(kChat, chat({{"reasoning_effort", "low"}}), 400, "reasoning_effort",
+                 "no setting for thinking");
+  EXPECT_EQ(content(chat({{"reasoning_effort", "none"}})), content(chat()));
+}
+
 }  // namespace
 }  // namespace temper::server

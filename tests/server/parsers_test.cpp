@@ -1,4 +1,4 @@
-// The readers of requests and of tool calls.
+// Requests as they are read, and answers as they are written.
 
 #include "server/http/server.h"
 #include "server/openai/answer.h"
@@ -7,15 +7,14 @@
 namespace temper::server {
 namespace {
 
-using ::testing::IsEmpty;
-
 const char* const kFullChat = R"({
   "model": "m", "messages": [{"role": "user", "content": "Hi"}], "n": 2, "max_completion_tokens": 9,
   "temperature": 0.5, "top_k": 7, "top_p": 0.25, "min_p": 0.125, "repetition_penalty": 1.5, "seed": -1,
   "presence_penalty": -1, "frequency_penalty": 2, "logit_bias": {"12": -100}, "stop": ["a", "b"],
   "logprobs": true, "top_logprobs": 3, "stream": true, "stream_options": {"include_usage": true},
   "tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "auto", "user": "u",
-  "response_format": {"type": "text"}, "audio": null})";
+  "response_format": {"type": "text"}, "audio": null, "reasoning_effort": "low",
+  "chat_template_kwargs": {"enable_thinking": true, "unset": null}})";
 const char* const kFullCompletion = R"({
   "prompt": ["a", [1, 2]], "n": 2, "best_of": 2, "max_tokens": 5.0, "logprobs": 0, "stop": "x", "top_k": -1,
   "echo": false})";
@@ -46,7 +45,9 @@ TEST(ApiRequest, ReadsEveryParameterOfAChat) {
   EXPECT_EQ(request.model, "m");
   EXPECT_EQ(request.n, 2);
   EXPECT_TRUE(request.stream && request.include_usage);
-  EXPECT_THAT(request.tool_names, ElementsAre("f"));
+  EXPECT_EQ(request.tools.size(), 1);
+  EXPECT_EQ(request.reasoning_effort, "low");
+  EXPECT_EQ(request.template_kwargs, Json({{"enable_thinking", true}}));
 }
 
 TEST(ApiRequest, ReadsPromptsOfEachFormWithOpenAisDefaults) {
@@ -82,9 +83,10 @@ TEST(ApiRequest, NamesTheParameterThatItRefuses) {
     {"logit_bias": {"99999999999": 1}}, {"logit_bias": {"1": 101}}, {"logit_bias": [[1, 1]]},
     {"stream_options": {"other": 1}}, {"stream_options": {}, "stream": false},
     {"response_format": {"type": "json_object"}}, {"modalities": ["audio"]}, {"store": true}, {"functions": []},
-    {"reasoning_effort": "low"}, {"tool_choice": "required"}, {"parallel_tool_calls": false}, {"tools": [1]},
+    {"reasoning_effort": "some"}, {"tool_choice": "required"}, {"parallel_tool_calls": false}, {"tools": [1]},
     {"tools": [{"type": "custom"}]}, {"tools": [{"function": {"name": "f", "strict": true}}]},
-    {"prompt": "a"}, {"temprature": 0}])");
+    {"chat_template_kwargs": []}, {"chat_template_kwargs": {"messages": []}}, {"chat_template_kwargs": {"a b": 1}},
+    {"chat_template_kwargs": {"enable_thinking": "no"}}, {"prompt": "a"}, {"temprature": 0}])");
   expect_refusals(Endpoint::kCompletions, kFullCompletion, R"([
     {"prompt": null}, {"prompt": []}, {"prompt": [[]]}, {"prompt": 1}, {"prompt": [1, "a"]}, {"prompt": [-1]},
     {"prompt": [4294967297]}, {"prompt": ["a", "b"], "n": 65}, {"echo": true}, {"suffix": "s"}, {"best_of": 3},
@@ -98,90 +100,25 @@ TEST(ApiRequest, RefusesABodyThatIsNotAnObjectOfSaneDepth) {
   EXPECT_THAT(refusal(Endpoint::kChat, std::string(100000, '[')), HasSubstr("nested more than 128 levels"));
 }
 
-// The tiny model's tokenizer, with a template that writes an answer's calls by `calls`.
-TextCodec codec_writing(const std::string& calls) {
-  const TemporaryFolder folder;
-  folder.write("tokenizer.json", read_file(fixture("tiny_llama/model/tokenizer.json"), kMiB));
-  const std::string text =
-      "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
-      "{% if m.role == 'assistant' %}<think>\n\n</think>\n{% endif %}{{ m.content }}{% if m.tool_calls %}" +
-      calls +
-      "{% endif %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
-  folder.write("tokenizer_config.json", to_text({{"eos_token", "<|im_end|>"}, {"chat_template", text}}));
-  return TextCodec(folder.path());
-}
-
-const std::string kTagged =
-    "{% for c in m.tool_calls %}\n<call>\n{{ c.function | tojson }}\n</call>{% endfor %}";
-const std::string kTaggedCall = "<call>\n{\"name\": \"add\", \"arguments\": {\"a\": \"}\\\"\"}}\n</call>";
-const ToolCall kAdd{"add", R"({"a": "}\""})"};
-
-// `text` comes in pieces of `step` bytes.
-CallReader::Ending read_answer(const CallSyntax& syntax, const std::string& text, size_t step = 1) {
-  CallReader reader(syntax, {"add", "add_all"});
-  std::string shown;
-  for (size_t at = 0; at < text.size(); at += step) shown += reader.push(text.substr(at, step));
-  CallReader::Ending ending = reader.finish();
-  ending.text.insert(0, shown);
-  return ending;
-}
-
-TEST(ToolCalls, AreReadAsTheTemplateWritesThem) {
-  const CallSyntax tagged = learn_call_syntax(codec_writing(kTagged)).value();
-  const auto ending = read_answer(
-      tagged, "Let me see.\n" + kTaggedCall + R"( <call>{"name":"add_all","arguments":{}}</call> )");
-  EXPECT_EQ(ending.text, "Let me see.");
-  EXPECT_THAT(ending.calls, ElementsAre(kAdd, ToolCall{"add_all", "{}"}));
-
-  const auto listed = learn_call_syntax(codec_writing(
-      "<|endoftext|>[{% for c in m.tool_calls %}{{ (c.function | tojson)[:-1] }}, \"id\": \"{{ c.id }}\"}"
-      "{% if not loop.last %}, {% endif %}{% endfor %}]"));
-  const std::string item = R"({"name": "add", "arguments": )" + kAdd.arguments + R"(, "id": "aB3dE6gH9"})";
-  EXPECT_THAT(read_answer(listed.value(), "[" + item + ", " + item + "]").calls, ElementsAre(kAdd, kAdd));
-
-  const auto single =
-      learn_call_syntax(codec_writing("{% if m.tool_calls[1] %}{{ raise_exception('one') }}{% endif %}{{ "
-                                      "m.tool_calls[0].function | tojson }}"));
-  const std::string call = R"({"name": "add", "arguments": )" + kAdd.arguments + "}";
-  EXPECT_THAT(read_answer(single.value(), call).calls, ElementsAre(kAdd));
-}
-
-TEST(ToolCalls, AnythingElseStaysText) {
-  const CallSyntax syntax = learn_call_syntax(codec_writing(kTagged)).value();
-  for (const std::string& text :
-       {kTaggedCall + " and more", kTaggedCall.substr(0, kTaggedCall.size() - 1),
-        std::string("a <call> b \n"), std::string(R"(<call>{"name": "other", "arguments": {}}</call>)"),
-        std::string(R"(<call>{"name": "add", "arguments": {a: 1}}</call>)")}) {
-    const auto ending = read_answer(syntax, text);
-    EXPECT_EQ(ending.text, text);
-    EXPECT_THAT(ending.calls, IsEmpty());
-  }
-  EXPECT_EQ(CallReader(syntax, {"add"}).push("Text is not held <b>"), "Text is not held <b>");
-}
-
-TEST(ToolCalls, AreReadAsTrainingSpellsThemWhereTheTemplateHasNoPlace) {
-  const std::string call = R"(<tool_call>{"name":"add","arguments":)" + kAdd.arguments + "}</tool_call>";
-  EXPECT_THAT(read_answer(learn_call_syntax(codec_writing("")).value(), call + "\n" + call).calls,
-              ElementsAre(kAdd, kAdd));
-}
-
-TEST(ToolCalls, NoSyntaxIsLearntFromATemplateWithoutJsonArguments) {
-  EXPECT_FALSE(learn_call_syntax(codec_writing(
-      "{% for c in m.tool_calls %}<call>{{ c.function.name }}({% for k, v in c.function.arguments | items %}"
-      "{{ k }}={{ v }}{% endfor %}){% endfor %}")));
-}
-
-TEST(ToolCalls, BecomeOpenAisObjects) {
-  const TextCodec codec = codec_writing(kTagged);
-  const ApiRequest request = parse_request(
-      Endpoint::kChat, R"({"model": "m", "messages": [], "tools": [{"function": {"name": "add"}}]})");
-  ApiAnswer answer(request, codec, learn_call_syntax(codec));
-  answer.gather(0, {.text = kTaggedCall, .ending = Ending::kStopToken});
+TEST(ApiAnswer, HasReasoningAndCallsApartFromTheContent) {
+  const TextCodec codec(fixture("tiny_llama/model"));
+  const std::vector<GenerationEvent> events = {{.reasoning = "Hm."},
+                                               {.calls = {{"add", "{}"}}},
+                                               {.ending = Ending::kStopToken, .calls = {{"add", "{ }"}}}};
+  ApiRequest request = parse_request(Endpoint::kChat, R"({"model": "m", "messages": []})");
+  ApiAnswer answer(request, codec);
+  for (const GenerationEvent& event : events) answer.gather(0, event);
   const Json choice = answer.whole()["choices"][0];
   EXPECT_EQ(choice["finish_reason"], "tool_calls");
   EXPECT_EQ(choice["message"]["content"], nullptr);
-  EXPECT_EQ(choice["message"]["tool_calls"][0]["function"],
-            Json({{"name", "add"}, {"arguments", kAdd.arguments}}));
+  EXPECT_EQ(choice["message"]["reasoning_content"], "Hm.");
+  EXPECT_EQ(choice["message"]["tool_calls"][1]["function"], Json({{"name", "add"}, {"arguments", "{ }"}}));
+
+  request.stream = true;
+  ApiAnswer stream(request, codec);
+  EXPECT_EQ(stream.chunks(0, events[0]).back()["choices"][0]["delta"], Json({{"reasoning_content", "Hm."}}));
+  for (const int index : {0, 1})
+    EXPECT_EQ(stream.chunks(0, events[index + 1])[0]["choices"][0]["delta"]["tool_calls"][0]["index"], index);
 }
 
 #if __has_include(<rapidcheck.h>)
@@ -224,21 +161,6 @@ TEST(ApiRequest, DamagedTextIsRefusedOrInRange) {
     std::string body = chat ? kFullChat : kFullCompletion;
     body.replace(at % body.size(), length % 4, noise.substr(0, 3));
     check_refused_or_in_range(chat ? Endpoint::kChat : Endpoint::kCompletions, body);
-  }));
-}
-
-TEST(ToolCalls, HowAnAnswerIsCutIntoPiecesChangesNothing) {
-  const CallSyntax syntax = learn_call_syntax(codec_writing(kTagged)).value();
-  const std::vector<std::string> parts = {
-      kTaggedCall, kTaggedCall.substr(0, 40), "<call>", "<", " \n", "é", "\\", "{"};
-  EXPECT_TRUE(rc::check([&](const std::vector<uint8_t>& picks, uint8_t step) {
-    std::string text;
-    for (size_t i = 0; i < std::min<size_t>(picks.size(), 6); ++i) text += parts[picks[i] % parts.size()];
-    const auto whole = read_answer(syntax, text, text.size()),
-               pieces = read_answer(syntax, text, 1 + step % 9);
-    RC_ASSERT(whole.text == pieces.text && whole.calls == pieces.calls);
-    RC_ASSERT(whole.text == (whole.calls.empty() ? text : text.substr(0, whole.text.size())));
-    RC_ASSERT(!(text.ends_with(kTaggedCall) && whole.calls.empty()));
   }));
 }
 

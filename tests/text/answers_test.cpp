@@ -137,6 +137,35 @@ TEST(Answers, KeepReasoningUnderAnyOfItsNames) {
   }
 }
 
+TEST(Answers, GiveAThinkBlockToATemplateAsItsKey) {
+  const TextCodec codec =
+      with_markers(chatml("{{ '<a>' + m.thinking + '<b>' if m.thinking }}" + std::string(kClosed)));
+  for (const char* answer : {"<think>\nHmm.\n</think>\n\nSo.", "[THINK]Hmm.[/THINK]So."})
+    EXPECT_THAT(targets(codec, chat({"a", answer})), ElementsAre("<a>Hmm.<b>So.<|im_end|>"));
+}
+
+TEST(Answers, JoinTextAndReasoningWhereATemplateTakesOnlyOneBesideACall) {
+  const TextCodec codec =
+      with_markers(chatml("{{ raise_exception('both') if m.tool_calls and m.thinking and m.content }}{{ "
+                          "m.thinking }}{{ m.content }}"
+                          "{{ m.tool_calls[0] | tojson if m.tool_calls }}<|im_end|>"));
+  Json messages = calling(1);
+  messages[1].update({{"content", "Wait."}, {"reasoning", "Hmm."}});
+  EXPECT_THAT(targets(codec, messages), ElementsAre(HasSubstr("Hmm.\n\nWait.{")));
+}
+
+TEST(Answers, HaveTheirTextBeforeTheirCallsWhereTheTemplateWouldPutItAfterTheResult) {
+  const TextCodec codec = with_markers(
+      "{% for m in messages if m.role != 'tool' %}{{ m.tool_calls | tojson + '<|call|>' if m.tool_calls }}"
+      "{{ messages | selectattr('role', 'eq', 'tool') | map(attribute='content') | join if m.tool_calls }}"
+      "{{ m.content }}{{ '<|im_end|>' if m.role == 'user' or (loop.last and not m.tool_calls) }}{% endfor "
+      "%}");
+  Json messages = calling(1);
+  messages[1]["content"] = "Wait.";
+  messages.push_back({{"role", "tool"}, {"content", "Fine."}});
+  EXPECT_THAT(codec.render_chat_prompt(messages), AllOf(HasSubstr("Wait.[{"), EndsWith("<|call|>Fine.")));
+}
+
 TEST(Answers, HoldReasoningAsABlockWhereTheTemplateReadsNoKey) {
   const std::string source = chatml(kClosed, "{{ '<think></think>' if enable_thinking is false }}");
   EXPECT_THAT(targets(with_markers(source), reasoned("reasoning")),

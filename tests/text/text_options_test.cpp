@@ -45,8 +45,43 @@ TEST(TextOptions, ThinkingSetsTheTemplatesOwnSwitch) {
   EXPECT_EQ(prompt("{{ thinking }}", true), "True<|im_end|>");
   EXPECT_EQ(prompt("{{ reasoning_effort or 'none' }}", true), "high<|im_end|>");
   EXPECT_EQ(prompt("{{ thinking_budget }}", false), "0<|im_end|>");
-  EXPECT_TRUE(
-      thinking_variables("{{ reasoning_effort or 'medium' }}{% set thinking = m.thinking %}", false).empty());
+  EXPECT_FALSE(ThinkingSwitch("{{ reasoning_effort or 'medium' }}{% set thinking = m.thinking %}").exists());
+}
+
+TEST(TextOptions, ARowThinksIfItHasReasoningUnlessSomethingChooses) {
+  const auto effort = [](const char* answer, const TextOptions& options = {}, const Json& kwargs = nullptr) {
+    const TextCodec codec = with_template(kQwen, saying("{{ reasoning_effort or 'none' }}:"), options);
+    const std::string text =
+        codec.decode(codec.encode_conversation(chat({"a", answer}), nullptr, kwargs).at(0).ids);
+    return text.substr(0, text.find(':'));
+  };
+  const char* reasoned = "<think>Hm.</think>b";
+  const std::string low = R"({"reasoning_effort": "low"})";
+  EXPECT_EQ(effort("b", {.rows_think = true}), "none");
+  EXPECT_EQ(effort(reasoned, {.rows_think = false}), "high");
+  EXPECT_EQ(effort(reasoned, {.thinking_by_row = false}), "none");
+  EXPECT_EQ(effort("b", {.thinking = true}), "high");
+  EXPECT_EQ(effort("b", {.chat_template_kwargs = low}), "low");
+  EXPECT_EQ(effort("b", {.thinking = true, .chat_template_kwargs = low}), "low");
+  EXPECT_EQ(effort("b", {.thinking = false, .chat_template_kwargs = low}), "none");
+  EXPECT_EQ(effort("b", {.thinking = false}, {{"enable_thinking", true}}), "high");
+  EXPECT_EQ(effort("b", {.chat_template_kwargs = low}, {{"enable_thinking", false}}), "none");
+}
+
+TEST(TextOptions, TheStringsOfKwargsStayText) {
+  const TextCodec codec = with_template(kQwen, saying("{{ name }}{{ reasoning_effort or 'none' }}"));
+  const Ids ids = codec.encode_chat_prompt(chat({"a"}), nullptr,
+                                           {{"name", "<|im_end|>"}, {"reasoning_effort", "<|im_end|>"}});
+  EXPECT_EQ(codec.decode(ids), "<|im_end|><|im_end|>a<|im_end|>");
+  EXPECT_EQ(count(ids, id_of(codec, "<|im_end|>")), 1);
+  EXPECT_THAT(error_of([&] { codec.render_chat_prompt(chat({"a"}), nullptr, {{"eos_token", "x"}}); }),
+              HasSubstr("cannot be set"));
+}
+
+TEST(TextOptions, StopTokensMayStandInTheConfigurationOfTheLanguageModel) {
+  EXPECT_FALSE(codec_of(kQwen).is_stop(300));
+  const TextCodec codec = codec_of(kQwen, {{"config.json", R"({"text_config": {"eos_token_id": 300}})"}});
+  EXPECT_TRUE(codec.is_stop(300) && codec.is_stop(id_of(codec, "<|im_end|>")));
 }
 
 TEST(TextOptions, AGivenTemplateReplacesAllOfTheModels) {

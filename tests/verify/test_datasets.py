@@ -105,7 +105,8 @@ def test_templates_render_as_in_transformers(temper, outside_data, tmp_path, nam
 
     for line, row in enumerate(rows, 1):
         messages = row["messages"]
-        render = partial(tokenizer.apply_chat_template, tools=row.get("tools"), tokenize=False)
+        options = dict(tools=row.get("tools"), enable_thinking=False, tokenize=False)  # no row has reasoning
+        render = partial(tokenizer.apply_chat_template, **options)
         mine = [example for example in examples if example["line"] == line]
         places = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         for i, (before, answer) in zip(places, answers_of(mine), strict=True):

@@ -381,4 +381,5 @@ def test_real_templates_in_ollama(outside_data, tuned, export, ollama, tmp_path)
             ]
             given = in_parts if file.stem == "smolvlm" else chat
             wanted = tokenizer.apply_chat_template(given, add_generation_prompt=True, tokenize=False)
-            assert ollama.prompt("tuned", chat) == wanted.removeprefix(tokenizer.bos_token), file.name
+            prompt = ollama.prompt("tuned", chat).removeprefix("<bos>")  # of its renderer for Gemma 4
+            assert prompt == wanted.removeprefix(tokenizer.bos_token), file.name

@@ -225,6 +225,18 @@ def test_a_run_reaches_its_best_and_its_last_adapter(api, tmp_path):
     assert best < last == pytest.approx(run.valid_loss_after, abs=1e-4)
 
 
+def test_template_kwargs_are_a_dict_and_reasoning_comes_apart(api, tmp_path):
+    template = tmp_path / "own.jinja"
+    template.write_text(
+        "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+        "{{ '<think>' if add_generation_prompt and mood.deep is true }}{# </think> #}"
+    )
+    for deep in (True, False):
+        with api.load(MODEL, chat_template=template, chat_template_kwargs={"mood": {"deep": deep}}) as model:
+            answer = model.generate("Hi", seed=1, max_tokens=4)
+        assert (bool(answer.reasoning), bool(answer.text)) == (deep, not deep)
+
+
 def test_a_tune_answers_with_its_system_message_unless_told_otherwise(api, tmp_path):
     run = api.train(MODEL, ROWS, tmp_path, system="Be brief.", thinking=False, **SMALL)
     assert json.loads((tmp_path / "run.json").read_text())["thinking"] is False

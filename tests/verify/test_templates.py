@@ -4,6 +4,7 @@ import json
 import re
 
 import jinja2
+import pytest
 from conftest import ROOT
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -22,6 +23,12 @@ ROWS = {
     "long": {"messages": [m | {"content": m["content"] + str(i)} for i, m in enumerate(PLAIN * 3)]},
     "system": {"messages": [{"role": "system", "content": "Be terse."}, *PLAIN]},
     "reasoning": {"messages": [m | {"reasoning": "Mulling."} if i % 2 else m for i, m in enumerate(PLAIN)]},
+    "block": {
+        "messages": [
+            m | {"content": "<think>\nMulling.\n</think>\n\n" + m["content"]} if i == 3 else m
+            for i, m in enumerate(PLAIN)
+        ]
+    },
     "tools": {
         "tools": TOOLS,
         "messages": [
@@ -32,6 +39,16 @@ ROWS = {
         ],
     },
 }
+ROWS["thinking tools"] = ROWS["tools"] | {
+    "messages": [
+        m | {"reasoning": "Mulling."} if m["role"] == "assistant" else m for m in ROWS["tools"]["messages"]
+    ]
+}
+REASONED = {"reasoning", "block", "thinking tools"}
+# These have no place for reasoning.
+THOUGHTLESS = re.compile(
+    r"Qwen2.5|gemma[-3]|gemma4_v2|lfm2_v2|llama-Llama|Phi|Nemo|coder|instruct_2507|_vl|smolvlm"
+)
 
 
 def render(source, messages, tools=None, prompt=True, **variables):
@@ -56,6 +73,13 @@ def render(source, messages, tools=None, prompt=True, **variables):
     if any(message["content"] in text for message in messages if message["role"] == "user"):
         return text
     return text_of([m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages])
+
+
+def switch_of(source, on):
+    """The variables that turn thinking on or off."""
+    if "enable_thinking" in source:
+        return {"enable_thinking": on}
+    return {"reasoning_effort": "high" if on else "none"} if "[THINK]" in source else {}
 
 
 def write_model(folder, source):
@@ -94,22 +118,19 @@ def writes(text, source, messages, **arguments):
         return False
 
 
-def check_row(name, answers, source, markers, variables):
+def check_row(name, answers, source, markers, variables, must_think):
     row = ROWS[name]
     key = {}
     for candidate in ("reasoning", "thinking", "reasoning_content"):
         sample = [PLAIN[0], PLAIN[1] | {candidate: "Mulling."}]
-        if name == "reasoning" and writes("Mulling.", source, sample, prompt=False, enable_thinking=True):
+        if name in REASONED and writes("Mulling.", source, sample, prompt=False, enable_thinking=True):
             key = {"reasoning": candidate}
     messages = [{key.get(k, k): value for k, value in m.items()} for m in row["messages"]]
     if name == "system" and not writes("Be terse.", source, messages[:2], **variables):
         assert not answers
         return
-    if name == "reasoning" and not answers:
-        finished = render(source, messages[:2], prompt=False, **variables)
-        assert "Mulling." not in finished or not finished.startswith(
-            render(source, messages[:1], **variables)
-        )
+    if name in REASONED and not answers:
+        assert not must_think
         return
     tools = row.get("tools")
     spelled = tools and not (
@@ -119,30 +140,62 @@ def check_row(name, answers, source, markers, variables):
     places = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     for i, (before, answer) in zip(places, answers, strict=True):
         assert spelled or before == render(source, messages[:i], tools, **variables)
-        assert messages[i]["content"] in answer
+        assert messages[i]["content"].split("\n")[-1] in answer
         assert answer.endswith(tuple(markers))
         assert ("keyring" in answer) == ("tool_calls" in messages[i])
-        assert ("Mulling." in answer) == (name == "reasoning")
-        assert answer.count("</think>") <= 1
+        assert ("Mulling." in answer) == ("Mulling." in str(messages[i]))
+        assert answer.count("</think>") <= ("</think>" in source or (name == "block" and not key))
+        if name not in REASONED and switch_of(source, False).items() & variables.items():
+            assert "think" not in answer.lower() and "thought" not in answer
+            assert "effort is set" not in before and "<|think|>" not in before
+        assert "date" not in answer.lower() and not answer.endswith(
+            "<|end|>" if "<|return|>" in source else "\0"
+        )
 
 
 def check_template(temper, source, folder):
     markers = write_model(folder, source)
-    modes = {None: {}}
-    if "enable_thinking" in source:
-        modes |= {"on": {"enable_thinking": True}, "off": {"enable_thinking": False}}
-    for mode, variables in modes.items():
+    for mode in [None, "on", "off"] if switch_of(source, True) else [None]:
         answers = trained_answers(temper, folder, ["--thinking", mode] if mode else [])
+        must_think = mode != "off" and not THOUGHTLESS.search(folder.name)
         for name in ROWS:
+            variables = switch_of(source, mode == "on" if mode else name in REASONED)
             try:
-                check_row(name, answers[name], source, markers, variables)
+                check_row(name, answers[name], source, markers, variables, must_think)
             except (AssertionError, ValueError) as error:
                 error.add_note(f"{folder.name}: the row {name}, with thinking {mode}")
                 raise
 
 
-def test_every_template_trains_each_answer_after_its_prompt(temper, outside_data, tmp_path):
+def test_every_template_trains_each_answer_after_its_prompt(temper, outside_data, tmp_path, subtests):
     files = sorted((outside_data / "templates").glob("*.jinja"))
     assert len(files) >= 10
     for file in files:
-        check_template(temper, file.read_text(), tmp_path / file.stem)
+        with subtests.test(file.stem):
+            check_template(temper, file.read_text(), tmp_path / file.stem)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [
+        ("qwen3_6_v2", {"preserve_thinking": True}),
+        ("qwen3_8_v2", {"reasoning_effort": "low", "preserve_thinking": False}),
+        ("gptoss", {"reasoning_effort": "high", "model_identity": "A guide.", "builtin_tools": ["python"]}),
+        ("lfm3_v2", {"preserve_thinking": True}),
+        ("muse_glimmer_v2", {"reasoning_strength": "low", "current_date": "2001-02-03"}),
+    ],
+)
+def test_kwargs_of_a_flag_or_a_row_reach_the_template(temper, outside_data, tmp_path, name, kwargs):
+    source = (outside_data / "templates" / f"{name}.jinja").read_text()
+    write_model(tmp_path, source)
+    row = {"messages": [m | {"reasoning_content": "Hm."} if i % 2 else m for i, m in enumerate(PLAIN)]}
+    wanted = render(source, row["messages"][:3], **kwargs)
+    assert wanted != render(source, row["messages"][:3])
+    for own, flags in [
+        ({"chat_template_kwargs": kwargs}, []),
+        ({}, ["--chat-template-kwargs", json.dumps(kwargs)]),
+    ]:
+        (tmp_path / "row.jsonl").write_text(json.dumps(row | own))
+        lines = temper("preview", tmp_path, tmp_path / "row.jsonl", "--json", *flags).stdout.splitlines()
+        last = json.loads(lines[-1])
+        assert last["text"][: last["text"].rindex(last["trained"][-1])] == wanted

@@ -83,6 +83,26 @@ def test_images_with_a_key(page, server, tmp_path):
     assert not (server.workspace / "shapes").exists()
 
 
+def test_chat_shows_reasoning_apart_from_the_answer(page, server):
+    (server.workspace / "tiny" / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<think>{{ '</think>' if enable_thinking is false }}{% endif %}"
+    )
+    server.start(server.workspace / "tiny")
+    page.goto(server.page_url + "#/chat")
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Most tokens").fill("5")
+    for thinking in ("on", "off"):
+        page.get_by_label("Thinking").select_option(thinking)
+        page.get_by_label("Message", exact=True).fill("Hello")
+        page.keyboard.press("Enter")
+        reply = page.locator(".assistant").nth(int(thinking == "off"))
+        expect(reply).to_contain_text("5 tokens")
+        assert reply.get_by_text("Reasoning").is_visible() == (thinking == "on")
+        assert bool(reply.locator(".thought").text_content()) == (thinking == "on")
+        assert bool(reply.locator(".text").text_content()) == (thinking == "off")
+
+
 def test_devices_and_a_served_model_by_keyboard(page, server, temper):
     server.start(TINY / "model", "--adapter", f"tune={TINY / 'adapter'}")
     page.goto(server.page_url)
@@ -91,7 +111,7 @@ def test_devices_and_a_served_model_by_keyboard(page, server, temper):
         page.keyboard.press(key)
     expect(page.get_by_role("heading", name="Chat")).to_be_focused()
     expect(page.get_by_label("Model")).to_be_visible()
-    for key in ["Tab"] * 2 + ["0", "Tab", "9"] + ["Tab"] * 5:
+    for key in ["Tab"] * 2 + ["0", "Tab", "9"] + ["Tab"] * 6:
         page.keyboard.press(key)
     page.keyboard.type("Hello\n")
     options = ["--adapter", TINY / "adapter", "-p", "Hello", "--temperature", 0, "-n", 9, "--device", "cpu"]

@@ -14,9 +14,10 @@ namespace temper {
 namespace {
 
 // In the order in which a hint lists them.
-constexpr std::string_view kFields[] = {"text",   "messages",  "conversations", "prompt", "instruction",
-                                        "input",  "reasoning", "completion",    "output", "history",
-                                        "system", "tools",     "good"};
+constexpr std::string_view kFields[] = {
+    "text",   "messages",  "conversations",        "prompt",          "instruction",
+    "input",  "reasoning", "completion",           "output",          "history",
+    "system", "tools",     "chat_template_kwargs", "enable_thinking", "good"};
 
 // Names that count only in these pairs. Alone, each is as likely to be an author, a place of origin or a
 // choice in a quiz.

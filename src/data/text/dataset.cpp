@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "data/files/data_files.h"
 #include "data/files/excerpt.h"
@@ -59,6 +60,8 @@ class DatasetBuilder : public RowSink {
     if (examples.empty()) return;
     if (examples.size() > 1) note(split_, line);
     note_flags(examples, line);
+    if (const auto thinking = examples[0].thinking)
+      ++(*thinking ? dataset_.rows_thinking : dataset_.rows_not_thinking);
     bool cut = false, kept = false;
     int64_t targets = 0;
     for (Example& example : examples) {
@@ -118,6 +121,8 @@ class DatasetBuilder : public RowSink {
            fmt::format("divided into pieces of {} tokens, with nothing lost", piece_length()));
     report(LogLevel::kInfo, split_,
            "trained an answer at a time, because the chat template rewrites earlier turns");
+    report_thinking();
+    if (!encoder_.shared_kwargs().empty()) dataset_.shared_kwargs = to_text(encoder_.shared_kwargs());
     Excerpt shapes = encoder_.shapes();
     if (has_plain_text_) shapes.add("plain text, a row for each " + options_.read.text_rows);
     dataset_.shapes = shapes.text();
@@ -194,6 +199,15 @@ class DatasetBuilder : public RowSink {
              ? fmt::format("a target in its first {} tokens; raise --max-length (the longest needs {})",
                            options_.max_length, dataset_.length_needed)
              : "any text or an assistant's message to learn");
+  }
+
+  void report_thinking() const {
+    const int64_t on = dataset_.rows_thinking, off = dataset_.rows_not_thinking;
+    if (!codec_.has_thinking_switch() || codec_.options().thinking || on + off == 0) return;
+    inform(
+        "{}: thinking is on in {} rows and off in {}; unless told otherwise, it is on where a row has "
+        "reasoning",
+        data_, on, off);
   }
 
   void report(LogLevel level, const Tally& tally, std::string_view what, std::string_view ending = "") const {

@@ -35,10 +35,12 @@ struct Dataset {
   std::string shapes;                        // their names
   std::optional<std::string> shared_system;  // the system message, if every row starts with the same
   bool system_is_developers = false;         // in every row, that message has the role "developer"
-  int64_t rows_read = 0;                     // including those counted below
-  int64_t rows_cut = 0;                      // that lost a target
-  int64_t rows_without_targets = 0;          // dropped
-  int64_t rows_skipped = 0;                  // broken
+  std::string shared_kwargs;  // the chat_template_kwargs that every chat has, as JSON; may be empty
+  int64_t rows_thinking = 0, rows_not_thinking = 0;  // by Example::thinking
+  int64_t rows_read = 0;                             // including those counted below
+  int64_t rows_cut = 0;                              // that lost a target
+  int64_t rows_without_targets = 0;                  // dropped
+  int64_t rows_skipped = 0;                          // broken
   int64_t rows_with_empty_prompt = 0;
   int64_t rows_spelling_special_tokens = 0;
   int64_t targets = 0;  // including those that were cut off

@@ -8,9 +8,14 @@
 #include "base/strings.h"
 #include "data/files/excerpt.h"
 #include "data/files/json_text.h"
+#include "text/chat/template_kwargs.h"
+#include "text/chat/thinking.h"
 
 namespace temper {
 namespace {
+
+// Any shape but text may have these. Under --columns they count only if they are named.
+constexpr std::string_view kTemplateFields[] = {"chat_template_kwargs", "enable_thinking"};
 
 struct ShapeFields {
   RowShape shape;
@@ -18,7 +23,10 @@ struct ShapeFields {
   std::array<std::string_view, 7> fields;  // the first marks the shape
 
   bool has_all(const ColumnMap& columns) const {
-    return std::ranges::all_of(columns, [&](auto& column) { return is_one_of(column.first, fields); });
+    return std::ranges::all_of(columns, [&](auto& column) {
+      return is_one_of(column.first, fields) ||
+             (shape != RowShape::kText && is_one_of(column.first, kTemplateFields));
+    });
   }
 };
 
@@ -171,6 +179,7 @@ void RowFields::recognise() {
     if (recognise_chat(may_be_blank) || recognise_pair(may_be_blank)) {
       bind_first("system", kSystemNames);
       bind("tools", member("tools"));
+      for (const std::string_view& field : kTemplateFields) bind_first(field, {&field, 1});
       return;
     }
     shape_ = RowShape::kText;
@@ -246,6 +255,7 @@ bool RowFields::repeats_fields(const Member& member) const {
   return std::ranges::all_of(fields_, [&](auto& bound) {
     const auto& [field, source] = bound;
     const bool is_needed = field != "system" && field != "tools" && field != "history" &&
+                           !is_one_of(field, kTemplateFields) &&
                            !(is_prompt && (field == "output" || field == "completion"));
     return !is_needed || all_are_within(texts_in(*source), wholes);
   });
@@ -259,6 +269,7 @@ bool RowFields::is_empty_pair() const {
 Exchange RowFields::exchange() const {
   Exchange found;
   for (const auto& [field, member] : fields_) {
+    if (is_one_of(field, kTemplateFields)) continue;
     std::vector<std::string> texts = texts_in(*member);
     const bool is_answer = field == "completion" || field == "output";
     if (is_answer && messages_in(member->second, field).is_null()) texts = {text(field)};
@@ -316,6 +327,24 @@ std::string RowFields::text(std::string_view field) const {
   if (found.is_number_float() && text.size() > 15 && found == static_cast<float>(found.get<double>()))
     text = fmt::format("{}", found.get<float>());
   return text;
+}
+
+Json RowFields::template_kwargs() const {
+  Json kwargs = value("chat_template_kwargs");
+  if (kwargs.is_string()) {
+    const std::string text = kwargs.get<std::string>();
+    kwargs = text.empty() ? Json() : parse_json(strict_json(text), "\"chat_template_kwargs\"");
+  }
+  kwargs = naming("\"chat_template_kwargs\"", [&] { return checked_template_kwargs(kwargs); });
+  if (is_blank(value(kEnableThinking))) return kwargs;
+  const std::string word = ascii_lower(trim_blanks(text(kEnableThinking)));
+  const bool on = word == "true" || word == "1";
+  if (!on && word != "false" && word != "0")
+    fail("\"{}\": expected true or false, found {}", kEnableThinking, quote(word));
+  if (kwargs.value(kEnableThinking, on) != on)
+    fail("\"{}\" disagrees with that of \"chat_template_kwargs\"", kEnableThinking);
+  kwargs[kEnableThinking] = on;
+  return kwargs;
 }
 
 Json RowFields::list(std::string_view field) const {

@@ -61,6 +61,8 @@ class RowFields {
   }
   // Null if absent. Tables hold a list as its text.
   Json list(std::string_view field) const;
+  // Checked, and with the row's "enable_thinking" among them.
+  Json template_kwargs() const;
   void drop(std::string_view field);
 
  private:

@@ -7,6 +7,7 @@
 #include "base/strings.h"
 #include "data/text/row_fields.h"
 #include "text/chat/conversation.h"
+#include "text/chat/thinking.h"
 
 namespace temper {
 namespace {
@@ -76,7 +77,8 @@ std::string with_input(const std::string& prompt, const std::string& input) {
 
 class ShapeEncoder {
  public:
-  ShapeEncoder(const RowFields& fields, const TextCodec& codec) : fields_(fields), codec_(codec) {}
+  ShapeEncoder(const RowFields& fields, const TextCodec& codec)
+      : fields_(fields), codec_(codec), kwargs_(fields.template_kwargs()) {}
 
   std::vector<Example> encode() {
     if (fields_.shape() == RowShape::kText) return encode_text();
@@ -89,10 +91,13 @@ class ShapeEncoder {
   // The text of the system message that starts the encoded row.
   const std::optional<std::string>& system() const { return system_; }
   bool starts_as_developer() const { return starts_as_developer_; }
+  const Json& kwargs() const { return kwargs_; }
 
  private:
   bool has(std::string_view field) const { return !is_blank(fields_.value(field)); }
-  bool needs_template() const { return codec_.has_chat_template() || has("system") || has("reasoning"); }
+  bool needs_template() const {
+    return codec_.has_chat_template() || has("system") || has("reasoning") || !kwargs_.empty();
+  }
 
   Json answer(std::string_view field) const {
     Json message = make_message("assistant", fields_.text(field));
@@ -110,7 +115,7 @@ class ShapeEncoder {
         fail("the row has both \"system\" and a system message");
       }
     }
-    std::vector<Example> examples = codec_.encode_conversation(messages, tools);
+    std::vector<Example> examples = codec_.encode_conversation(messages, tools, kwargs_);
     const Json first = parse_conversation(Json::array({messages[0]}), nullptr).messages[0];
     starts_as_developer_ = first["role"] == "developer";
     if (first["role"] == "system" || starts_as_developer_) system_ = first["content"];
@@ -189,6 +194,7 @@ class ShapeEncoder {
 
   const RowFields& fields_;
   const TextCodec& codec_;
+  Json kwargs_;
   std::optional<std::string> system_;
   bool starts_as_developer_ = false;
 };
@@ -222,9 +228,23 @@ std::vector<Example> RowEncoder::encode(const Json& row) {
   if (shapes_.empty()) shared_system_ = encoder.system();
   if (shared_system_ != encoder.system()) shared_system_.reset();
   all_start_as_developer_ = all_start_as_developer_ && encoder.starts_as_developer();
+  if (fields.shape() != RowShape::kText && codec_.has_chat_template()) note_kwargs(encoder.kwargs());
   const bool lacks_template = fields.shape() != RowShape::kText && !codec_.has_chat_template();
   shapes_.add(fmt::format("{}{}", name_of(fields.shape()), lacks_template ? " with no chat template" : ""));
   return examples;
+}
+
+void RowEncoder::note_kwargs(const Json& kwargs) {
+  if (shared_kwargs_.is_null()) shared_kwargs_ = kwargs;
+  Json shared = Json::object();
+  for (const auto& [name, value] : kwargs.get_ref<const Json::object_t&>()) {
+    if (!codec_.template_heeds(name)) {
+      unused_keys_.add(quote(name));
+    } else if (name != kEnableThinking && shared_kwargs_.value(name, Json()) == value) {
+      shared[name] = value;
+    }
+  }
+  shared_kwargs_ = std::move(shared);
 }
 
 // One row's prompt may contain a short input by chance, so the first row with an input decides for all.

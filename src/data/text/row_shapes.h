@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/json_fwd.h"
+#include "base/json.h"
 #include "data/files/excerpt.h"
 #include "data/files/field_names.h"
 #include "data/text/row_marks.h"
@@ -30,9 +30,12 @@ class RowEncoder {
   // The system message with which every row so far starts, if there is one.
   const std::optional<std::string>& shared_system() const { return shared_system_; }
   bool all_start_as_developer() const { return all_start_as_developer_; }
+  // The chat_template_kwargs that every chat so far has, apart from enable_thinking. Null before the first.
+  const Json& shared_kwargs() const { return shared_kwargs_; }
 
  private:
   void drop_repeated_input(RowFields& fields);
+  void note_kwargs(const Json& kwargs);
 
   const TextCodec& codec_;
   ColumnMap columns_;
@@ -41,6 +44,7 @@ class RowEncoder {
   std::optional<bool> prompts_have_input_;
   std::optional<std::string> shared_system_;
   bool all_start_as_developer_ = true;
+  Json shared_kwargs_;
 };
 
 }  // namespace temper

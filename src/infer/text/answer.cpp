@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/utf8.h"
+#include "text/chat/rendering.h"
 
 namespace temper {
 namespace {
@@ -75,16 +76,9 @@ void check_request(const GenerationRequest& request, int64_t vocabulary, int64_t
 std::string StopStrings::push(std::string_view chunk) {
   if (found_) return "";
   std::string text = finish().append(chunk);
-  size_t cut = std::string::npos;
-  for (const std::string& stop : stops_) cut = std::min(cut, text.find(stop));
-  found_ = cut != std::string::npos;
-  if (!found_) {
-    const auto starts_at_cut = [&](const std::string& stop) {
-      return stop.starts_with(std::string_view(text).substr(cut));
-    };
-    for (cut = 0; cut < text.size() && std::none_of(stops_.begin(), stops_.end(), starts_at_cut);) ++cut;
-    held_ = text.substr(cut);
-  }
+  const auto [cut, stop] = find_tag(text, stops_);
+  found_ = stop.has_value();
+  if (!found_) held_ = text.substr(cut);
   text.resize(cut);
   return text;
 }
@@ -99,7 +93,12 @@ Answer::Answer(RequestId id, GenerationRequest request, const TextCodec* codec, 
       random_(request_.sampling.seed),
       stops_(request_.stop) {
   TEMPER_ASSERT(codec_ != nullptr || request_.stop.empty());
-  if (codec_ != nullptr) decoder_.emplace(*codec_, request_.continues_text);
+  if (codec_ == nullptr) return;
+  if (request_.is_chat) {
+    reader_.emplace(*codec_, request_.prompt, request_.tools ? *request_.tools : Json());
+  } else {
+    reader_.emplace(*codec_, request_.continues_text);
+  }
 }
 
 // After preemption a request finds keys that it computed itself, which do not count as reused.
@@ -110,6 +109,7 @@ GenerationEvent Answer::push(int32_t token, std::span<const float> logits) {
   if (token >= 0) tokens_.push_back(token);
   const int64_t prompt = std::ssize(request_.prompt);
   event.counts = {prompt, reused_.value_or(0), std::ssize(tokens_) - prompt};
+  AnswerPart said;
   if (token < 0) {
     event.ending = Ending::kNotFinite;
   } else if (codec_ != nullptr && codec_->is_stop(token)) {
@@ -117,14 +117,15 @@ GenerationEvent Answer::push(int32_t token, std::span<const float> logits) {
   } else {
     event.ids = {token};
     if (request_.logprobs) event.logprobs = {logprobs_of(logits, token, *request_.logprobs)};
-    if (decoder_) event.text = stops_.push(decoder_->push(token));
+    if (reader_) said = reader_->push(token);
     if (std::ssize(tokens_) == longest_) event.ending = Ending::kLength;
   }
-  if (event.ending && decoder_) {
-    event.text += stops_.push(decoder_->finish());
-    event.text += stops_.finish();
-  }
+  if (event.ending && reader_) said += reader_->finish();
+  event.reasoning = std::move(said.reasoning);
+  event.text = stops_.push(said.text);
+  if (event.ending) event.text += stops_.finish();
   if (stops_.found() && token >= 0) event.ending = Ending::kStopString;
+  event.calls = std::move(said.calls);
   return event;
 }
 

@@ -9,7 +9,7 @@
 #include "base/non_copyable.h"
 #include "base/random.h"
 #include "infer/text/request.h"
-#include "text/chat/stream_decoder.h"
+#include "text/chat/answer_reader.h"
 
 namespace temper {
 
@@ -56,7 +56,7 @@ class Answer : NonCopyable {
   std::vector<int32_t> tokens_;
   int64_t longest_;
   Random random_;
-  std::optional<StreamDecoder> decoder_;
+  std::optional<AnswerReader> reader_;
   StopStrings stops_;
   std::optional<int64_t> reused_;
 };

@@ -2,11 +2,14 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/error.h"
+#include "base/json_fwd.h"
+#include "text/chat/answer_part.h"
 
 // What goes into the Engine, and what comes out.
 namespace temper {
@@ -34,11 +37,14 @@ struct GenerationRequest {
   std::optional<size_t> adapter;      // none for the base alone
   std::optional<int64_t> max_tokens;  // a full context also ends the answer
   SamplingOptions sampling;
-  std::vector<std::string> stop;    // the answer's text ends before the first of these
+  std::vector<std::string> stop;    // the answer's text, not its reasoning, ends before the first of these
   std::optional<int64_t> logprobs;  // reports each token's log-probability, and this many others
   bool continues_text = false;      // as in StreamDecoder
   // The adapter's own codec, for its text and stop tokens, in place of the engine's.
   const TextCodec* codec = nullptr;
+  // The prompt is a chat's, so the answer's reasoning and its calls to `tools` come apart from its text.
+  bool is_chat = false;
+  std::shared_ptr<const Json> tools;
 };
 
 struct TokenLogprob {
@@ -76,6 +82,8 @@ struct GenerationEvent {
   std::vector<TokenLogprobs> logprobs;  // one for each id, if asked for
   std::optional<Ending> ending;         // in the request's last event
   TokenCounts counts;                   // so far
+  std::string reasoning;
+  std::vector<ToolCall> calls;  // each is whole
 };
 
 }  // namespace temper

@@ -28,8 +28,9 @@ std::string go_literal(std::string_view text) {
 }
 
 std::string go_text(std::string_view text) {
-  for (const auto& [mark, code] : {std::pair(kSystemMark, "$.System"), std::pair(kIdMark, "$id"),
-                                   std::pair(kToolsMark, R"(template "tools" $.Tools)")}) {
+  for (const auto& [mark, code] :
+       {std::pair(kSystemMark, "$.System"), std::pair(kIdMark, "$id"), std::pair(kNameMark, "$name"),
+        std::pair(kToolsMark, R"(template "tools" $.Tools)")}) {
     if (const size_t at = text.find(mark); at != std::string_view::npos)
       return go_text(text.substr(0, at)) + action(code) + go_text(text.substr(at + mark.size()));
   }
@@ -78,15 +79,24 @@ std::string go_json_writer(std::string_view name, JsonStyle style) {
   return text + "\n{{- else }}{{ $c }}{{ end }}{{ end }}{{ end -}}\n";
 }
 
-// Ollama keeps no order of a tool's keys. They are written in OpenAI's, and the required properties first.
-std::string go_tool_writers(const ToolFormat& format) {
-  return go_json_writer("definition", format.definitions) + go_json_writer("arguments", format.arguments) +
-         R"({{ define "tools" }}{{ range $i, $tool := $ }}{{ $p := $tool.Function.Parameters }}{{ $s := "" }}
+// Runs code with $key and $value for each of the parameters $p. Ollama keeps no order of a tool's keys, so
+// the required ones come first.
+std::string go_properties(const std::string& if_required, const std::string& otherwise) {
+  return R"(
 {{- range $name := $p.Required }}{{ range $key, $value := $p.Properties }}
-{{- if eq $key $name }}{{ $s = printf "%s,%s:%s" $s (json $key) (json $value) }}{{ end }}{{ end }}{{ end }}
+{{- if eq $key $name }})" +
+         if_required + R"({{ end }}{{ end }}{{ end }}
 {{- range $key, $value := $p.Properties }}{{ $done := false }}
 {{- range $name := $p.Required }}{{ if eq $key $name }}{{ $done = true }}{{ end }}{{ end }}
-{{- if not $done }}{{ $s = printf "%s,%s:%s" $s (json $key) (json $value) }}{{ end }}{{ end }}
+{{- if not $done }})" +
+         otherwise + "{{ end }}{{ end }}";
+}
+
+// The next three write $tool, whose parameters are $p.
+
+std::string go_json_tool(const ToolFormat& format) {
+  const std::string property = R"({{ $s = printf "%s,%s:%s" $s (json $key) (json $value) }})";
+  return R"({{ $s := "" }})" + go_properties(property, property) + R"(
 {{- if $s }}{{ $s = slice $s 1 }}{{ end }}{{ $s = printf `"type":%s,"properties":{%s}` (json $p.Type) $s }}
 {{- if ne (json $p.Required) "null" }}{{ $s = printf `%s,"required":%s` $s (json $p.Required) }}{{ end }}
 {{- if $p.Defs }}{{ $s = printf `%s,"$defs":%s` $s (json $p.Defs) }}{{ end }}
@@ -96,7 +106,69 @@ std::string go_tool_writers(const ToolFormat& format) {
 {{- if $i }})" +
          go_literal(format.separator) + "{{ end }}" +
          (format.bare_functions ? "" : R"({{ $s = printf `{"type":"function","function":%s}` $s }})") +
-         "\n{{- template \"definition\" $s }}{{ end }}{{ end -}}\n";
+         "\n{{- template \"definition\" $s }}";
+}
+
+// Ollama passes on no defaults.
+std::string go_typescript_tool() {
+  const std::string name = R"({{ with $value.Description }}// {{ . }}{{ "\n" }}{{ end }}{{ $key }})";
+  const std::string type = R"(: {{ $type := print $value.Type }}
+{{- if and (eq $type "string") $value.Enum }}
+{{- range $n, $choice := $value.Enum }}{{ if $n }} | {{ end }}{{ print "\x22" $choice "\x22" }}{{ end }}
+{{- else if and (eq $type "array") (eq (printf "%T" $value.Items) "map[string]interface {}") }}
+{{- $item := print (index $value.Items "type") }}
+{{- if eq $item "integer" }}number{{ else if eq $item "string" "number" "boolean" }}{{ $item }}{{ else }}any{{ end }}[]
+{{- else if eq $type "object" }}object{{ else }}{{ toTypeScriptType $value }}{{ end }},{{ "\n" }})";
+  return R"(// {{ $tool.Function.Description }}{{ "\n" }}type {{ $tool.Function.Name }} = (
+{{- if $p.Properties }}_: {{ "{\n" }})" +
+         go_properties(name + type, name + "?" + type) + R"({{ "}" }}{{ end }}) => any;{{ "\n\n" }})";
+}
+
+std::string go_xml_tool() {
+  const auto element = [](std::string_view tag, std::string_view value, const std::string& content) {
+    return action(fmt::format("with {}", value)) + go_literal(fmt::format("\n<{}>", tag)) + content +
+           go_literal(fmt::format("</{}>", tag)) + "{{ end }}";
+  };
+  const std::string text = "{{ . }}", json = R"({{ template "value" (json .) }})";
+  const std::string property =
+      go_literal("\n<parameter>") + element("name", "$key", text) + element("type", "$value.Type", text) +
+      element("description", "$value.Description", text) + element("enum", "$value.Enum", json) +
+      element("items", "$value.Items", json) + element("properties", "$value.Properties", json) +
+      go_literal("\n</parameter>");
+  return go_literal("\n<function>") + element("name", "$tool.Function.Name", text) +
+         element("description", "$tool.Function.Description", text) + go_literal("\n<parameters>") +
+         go_properties(property, property) + element("required", "$p.Required", json) +
+         go_literal("\n</parameters>\n</function>");
+}
+
+constexpr const char* kPythonString = R"('{{ range $i := len $value }}{{ $c := slice (slice $value $i) 0 1 }}
+{{- if eq $c "\\" "'" }}\{{ $c }}{{ else if eq $c "\n" }}\n{{ else if eq $c "\r" }}\r{{ else }}{{ $c }}{{ end }}{{ end }}')";
+
+constexpr const char* kPythonWords = R"({{ else if eq (json $value) "true" }}True
+{{- else if eq (json $value) "false" }}False{{ else if eq (json $value) "null" }}None)";
+
+// Defines "arguments", which takes a call's.
+std::string go_arguments_writer(const ToolFormat& format) {
+  const std::string start = go_json_writer("value", format.arguments) + R"({{ define "arguments" }})";
+  if (!format.keyed) return start + "{{ template \"value\" (json $) }}{{ end -}}\n";
+  const KeyedArguments& keyed = *format.keyed;
+  return start + "{{ $later := false }}{{ range $key, $value := $ }}" +
+         go_choice("$later", go_literal(keyed.separator)) + "{{ $later = true }}" +
+         go_literal(keyed.before_key) + "{{ $key }}" + go_literal(keyed.after_key) + R"(
+{{- if eq (printf "%T" $value) "string" }})" +
+         (keyed.python_strings ? kPythonString : "{{ $value }}") + (keyed.python_words ? kPythonWords : "") +
+         R"({{ else }}{{ template "value" (json $value) }}{{ end }})" + go_literal(keyed.after_value) +
+         "{{ end }}{{ end -}}\n";
+}
+
+std::string go_tool_writers(const ToolFormat& format) {
+  const bool is_json = format.notation == ToolNotation::kJson;
+  return (is_json ? go_json_writer("definition", format.definitions) : "") + go_arguments_writer(format) +
+         R"({{ define "tools" }}{{ range $i, $tool := $ }}{{ $p := $tool.Function.Parameters }})" +
+         (is_json                                 ? go_json_tool(format)
+          : format.notation == ToolNotation::kXml ? go_xml_tool()
+                                                  : go_typescript_tool()) +
+         "{{ end }}{{ end -}}\n";
 }
 
 // Ollama finds the tags of calls and of reasoning, to parse them out of an answer, in the bare text beside
@@ -122,7 +194,7 @@ class GoTemplateWriter {
   std::string write() const {
     const std::string is_user = joints_.tools ? R"(eq $m.Role "user")" : R"(eq $m.Role "user" "tool")";
     std::string text = (joints_.tools ? go_tool_writers(*joints_.tools) : "") + go_tag_declarations(joints_);
-    text += R"({{ $before := "start" }}{{ $id := "" }}{{ $lastUser := 0 }}
+    text += R"({{ $before := "start" }}{{ $id := "" }}{{ $name := "" }}{{ $lastUser := 0 }}
 {{- range $i, $m := $.Messages }})" +
             go_choice(is_user, "{{ $lastUser = $i }}") + R"({{ end }}
 {{- range $i, $m := $.Messages }}{{ $current := ge $i $lastUser }}
@@ -190,7 +262,7 @@ class GoTemplateWriter {
 
   std::string result() const {
     const bool quoted = joints_.tools.value().quotes_results;
-    return part(Part::kResult, quoted ? R"(template "arguments" (json $m.Content))" : "$m.Content") +
+    return part(Part::kResult, quoted ? R"(template "value" (json $m.Content))" : "$m.Content") +
            "{{ $id = $m.ToolCallID }}";
   }
 
@@ -205,8 +277,8 @@ class GoTemplateWriter {
     const bool beside_calls = knows(Part::kText, Part::kName, true);
     return start + go_choice(beside_calls ? "or $m.Content (not $m.ToolCalls)" : "not $m.ToolCalls", text) +
            "{{ range $call := $m.ToolCalls }}" + part(Part::kName, "$call.Function.Name") +
-           part(Part::kArguments, R"(template "arguments" (json $call.Function.Arguments))") +
-           "{{ $id = $call.ID }}{{ end }}";
+           part(Part::kArguments, R"(template "arguments" $call.Function.Arguments)") +
+           "{{ $id = $call.ID }}{{ $name = $call.Function.Name }}{{ end }}";
   }
 
   const Joints& joints_;

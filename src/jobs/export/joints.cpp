@@ -1,13 +1,15 @@
 #include "jobs/export/joints.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "base/utf8.h"
-#include "text/chat/chat_format.h"
-#include "text/chat/thinking.h"
+#include "base/strings.h"
+#include "text/chat/answer_syntax.h"
+#include "text/jinja/template.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace temper {
 namespace {
@@ -42,10 +44,28 @@ Json probe_tools(int count) {
 std::string tool_list(const Json& tools, const ToolFormat& format) {
   std::string list;
   for (const Json& tool : tools) {
-    list += list.empty() ? "" : format.separator;
-    list += styled(format.bare_functions ? tool["function"] : tool, format.definitions);
+    const Json& function = tool["function"];
+    const std::string name = function["name"], description = function["description"];
+    if (format.notation == ToolNotation::kTypescript) {
+      list += fmt::format("// {}\ntype {} = (_: {{\nkey?: string,\n}}) => any;\n\n", description, name);
+    } else if (format.notation == ToolNotation::kXml) {
+      list += fmt::format(
+          "\n<function>\n<name>{}</name>\n<description>{}</"
+          "description>\n<parameters>\n<parameter>\n<name>key</name>\n"
+          "<type>string</type>\n</parameter>\n</parameters>\n</function>",
+          name, description);
+    } else {
+      list += (list.empty() ? "" : format.separator) +
+              styled(format.bare_functions ? function : tool, format.definitions);
+    }
   }
   return list;
+}
+
+std::string argument_text(const std::string& key, const Json& value, const ToolFormat& format) {
+  if (!format.keyed) return styled({{key, value}}, format.arguments);
+  const KeyedArguments& keyed = *format.keyed;
+  return keyed.before_key + key + keyed.after_key + styled(value, format.arguments) + keyed.after_value;
 }
 
 struct Probe {
@@ -77,11 +97,15 @@ struct Probe {
     std::vector<std::pair<Place, std::string>> joints;
     Part before = Part::kStart;
     size_t at = 0;
+    std::string name;  // of the last call
     for (const Item& item : items) {
       const size_t found = text.find(item.text, at);
       if (found == std::string::npos && item.part == Part::kReasoning) continue;
       if (found == std::string::npos) fail("it leaves out or changes a message");
-      joints.emplace_back(Place{before, item.part, item.current}, text.substr(at, found - at));
+      std::string joint = text.substr(at, found - at);
+      if (!name.empty() && contains(joint, name)) joint.replace(joint.find(name), name.size(), kNameMark);
+      if (item.part == Part::kName) name = item.text;
+      joints.emplace_back(Place{before, item.part, item.current}, std::move(joint));
       before = item.part == Part::kFinalUser ? Part::kUser : item.part;
       at = found + item.text.size();
     }
@@ -104,8 +128,9 @@ struct Probe {
     if (kind == 'A' || kind == 'T') message["content"] = add(Part::kText);
     for (int calls = kind == 'A' ? 0 : kind == 'D' ? 2 : 1; calls > 0; --calls) {
       const std::string name = add(Part::kName);
-      const Json arguments{{add(Part::kArguments), {1, 2}}};
-      items.back().text = styled(arguments, format.arguments);
+      const std::string key = add(Part::kArguments);
+      const Json arguments{{key, {1, 2}}};
+      items.back().text = argument_text(key, arguments[key], format);
       message["tool_calls"].push_back(
           {{"id", kIdMark}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}});
     }
@@ -117,12 +142,12 @@ struct Probe {
 
 class JointLearner {
  public:
-  explicit JointLearner(const TextCodec& codec) : codec_(codec) {}
+  explicit JointLearner(const TextCodec& codec) : codec_(codec), may_think_(!has_thinking_off(codec)) {}
 
   Joints learn(bool with_tools) {
+    find_think_tags();
     learn_plain_chats();
-    if (codec_.options().thinking != false) attempt([&] { find_think_tags(); });
-    if (joints_.think_tags && !thinking_variables(codec_.chat_template_source(), false).empty()) {
+    if (joints_.think_tags && codec_.has_thinking_switch()) {
       attempt([&] {
         add_variants([](Variant& variant) { variant.thinking_off = true; });
         learn_in_variants(kPlainChats);
@@ -169,22 +194,10 @@ class JointLearner {
     }
   }
 
-  const ChatFormat& format(Variant variant) {
-    const TextConfig& config = codec_.config();
-    const bool own = variant.tools && config.tool_template;
-    TextOptions options = codec_.options();
-    if (variant.thinking_off) options.thinking = false;
-    return formats_
-        .try_emplace({own, variant.thinking_off},
-                     own ? config.tool_template.value() : config.chat_template.value(), config,
-                     codec_.tokenizer(), options)
-        .first->second;
-  }
-
-  Conversation conversation_of(const Probe& probe, const Json& tools) const {
-    Conversation conversation = parse_conversation(probe.messages, tools);
-    if (const auto& system = codec_.options().system) add_default_system(conversation, *system);
-    return conversation;
+  // Ollama asks a model that has think tags to think, unless its user says otherwise.
+  std::string prompt_for(const Json& messages, const Json& tools, Variant variant = {}) const {
+    const Json kwargs = joints_.think_tags ? Json{{kEnableThinking, !variant.thinking_off}} : Json();
+    return codec_.render_chat_prompt(messages, tools, kwargs);
   }
 
   Probe probe_for(std::string_view letters, Variant variant) const {
@@ -195,7 +208,7 @@ class JointLearner {
   void learn_chat(std::string_view letters, Variant variant, int tool_count = 2) {
     const Probe probe = probe_for(letters, variant);
     const Json tools = variant.tools ? probe_tools(tool_count) : Json();
-    std::string prompt = format(variant).render_prompt(conversation_of(probe, tools));
+    std::string prompt = prompt_for(probe.messages, tools, variant);
     if (variant.tools) {
       const std::string list = tool_list(tools, joints_.tools.value());
       const size_t at = prompt.find(list);
@@ -219,7 +232,7 @@ class JointLearner {
   // A template that insists on a system message gets an empty one.
   void learn_plain_chats() {
     const auto renders = [&](bool with_system) {
-      return attempt([&] { format({}).render_prompt(conversation_of({"U", with_system}, nullptr)); });
+      return attempt([&] { prompt_for(Probe("U", with_system).messages, nullptr); });
     };
     takes_system_ = renders(true);
     needs_system_ = takes_system_ && !renders(false);
@@ -229,44 +242,63 @@ class JointLearner {
     learn_in_variants(kPlainChats);
   }
 
-  // What follows the start of a plain answer in `joint`.
-  std::string beyond_header(const std::string& joint) const {
-    const std::string& header = joints_.texts.at({Part::kUser, Part::kText, false}).at({});
-    if (!joint.starts_with(header)) fail("it starts such an answer with another header");
-    return joint.substr(header.size());
+  // A tune on reasoning has learnt <think> blocks even if its template knows none.
+  void find_think_tags() {
+    const AnswerSyntax& syntax = codec_.answer_syntax();
+    if (!may_think_ || syntax.think_tags.empty() || (!syntax.has_own_tags && codec_.thinking() != true))
+      return;
+    const auto& [open, close] = syntax.think_tags.front();
+    joints_.think_tags = {with_tokens_spelled(open), with_tokens_spelled(close)};
   }
 
-  void find_think_tags() {
-    const Probe probe = probe_for("Ua", {});
-    const Example trained = format({}).encode_examples(conversation_of(probe, nullptr)).at(0);
-    const auto joints = probe.joints_in(codec_.decode(trained.ids));
-    if (joints.at(1).first.after != Part::kReasoning) fail("it leaves out reasoning");
-    joints_.think_tags = {std::string(utf8::trim(beyond_header(joints[1].second))),
-                          std::string(utf8::trim(joints.at(2).second))};
-    if (joints_.think_tags->open.empty() || joints_.think_tags->close.empty()) fail("it has no think tags");
+  std::optional<KeyedArguments> find_keyed_arguments(const CallSyntax& syntax) const {
+    KeyedArguments keyed{with_tokens_spelled(syntax.key_open), with_tokens_spelled(syntax.key_close),
+                         with_tokens_spelled(syntax.value_close)};
+    if (syntax.notation == CallSyntax::Notation::kPython) {
+      keyed = {.after_key = "=", .separator = ", ", .python_strings = true};
+    } else if (syntax.notation != CallSyntax::Notation::kTags) {
+      return std::nullopt;
+    }
+    Json messages = probe_for("UCR", {}).messages;
+    messages[messages.size() - 2]["tool_calls"][0]["function"]["arguments"] = {{"key", true}};
+    keyed.python_words = contains(prompt_for(messages, probe_tools(1)), "key" + keyed.after_key + "True");
+    return keyed;
   }
 
   ToolFormat find_tool_format() {
     const Json tools = probe_tools(2);
     const Probe probe = probe_for("UCR", {});
-    const std::string prompt = format({.tools = true}).render_prompt(conversation_of(probe, tools));
+    const std::string prompt = prompt_for(probe.messages, tools);
     const auto find = [&](const Json& value, JsonStyle style) { return prompt.find(styled(value, style)); };
     const auto style_of = [&](const Json& value) {
       const auto* style = std::ranges::find_if(
           kJsonStyles, [&](JsonStyle each) { return find(value, each) != std::string::npos; });
       return style == std::end(kJsonStyles) ? std::nullopt : std::optional(*style);
     };
-    const bool bare = !style_of(tools[0]);
-    const auto definition = [&](int i) { return bare ? tools[i]["function"] : tools[i]; };
+    ToolFormat format{.bare_functions = !style_of(tools[0]),
+                      .quotes_results = find(probe.items.at(3).text, {}) != std::string::npos};
+    if (const std::vector<CallSyntax>& calls = codec_.answer_syntax(true).calls; !calls.empty()) {
+      format.keyed = find_keyed_arguments(calls.front());
+      const std::string open = with_tokens_spelled(calls.front().open);
+      if (!codec_.answer_syntax().channels)
+        format.call_tag = trim_blanks(std::string_view(open).substr(0, open.find('{')));
+    }
+    const std::optional<JsonStyle> arguments =
+        style_of(format.keyed ? Json{1, 2} : Json::parse(probe.items.at(2).text));
+    if (!arguments) fail("it writes calls in an unknown way");
+    format.arguments = *arguments;
+    for (const ToolNotation notation : {ToolNotation::kTypescript, ToolNotation::kXml}) {
+      if (contains(prompt, tool_list(tools, {notation}))) format.notation = notation;
+    }
+    if (format.notation != ToolNotation::kJson) return format;
+
+    const auto definition = [&](int i) { return format.bare_functions ? tools[i]["function"] : tools[i]; };
     const std::optional<JsonStyle> definitions = style_of(definition(0));
-    const std::optional<JsonStyle> arguments = style_of(Json::parse(probe.items.at(2).text));
-    if (!definitions || !arguments) fail("it does not write tools and calls as JSON");
+    if (!definitions) fail("it does not write tools as JSON");
     const size_t first_end = find(definition(0), *definitions) + styled(definition(0), *definitions).size();
-    return {.definitions = *definitions,
-            .arguments = *arguments,
-            .bare_functions = bare,
-            .separator = prompt.substr(first_end, find(definition(1), *definitions) - first_end),
-            .quotes_results = find(probe.items.at(3).text, {}) != std::string::npos};
+    format.definitions = *definitions;
+    format.separator = prompt.substr(first_end, find(definition(1), *definitions) - first_end);
+    return format;
   }
 
   void learn_tools() {
@@ -275,13 +307,10 @@ class JointLearner {
     learn_in_variants(kPlainChats);
     learn_chats(kCallingChats, {.tools = true});
     for (const int count : {1, 3}) learn_chat("U", {.tools = true}, count);
-    const std::string opening =
-        beyond_header(joints_.texts.at({Part::kUser, Part::kName, false}).at({.tools = true}));
-    joints_.tools->call_tag = utf8::trim(std::string_view(opening).substr(0, opening.find('{')));
   }
 
   const TextCodec& codec_;
-  std::map<std::pair<bool, bool>, ChatFormat> formats_;  // by the tools' own template, and thinking off
+  bool may_think_;
   bool takes_system_ = true, needs_system_ = false;
   std::vector<Variant> variants_;
   Joints joints_;
@@ -291,10 +320,18 @@ class JointLearner {
 
 Joints learn_joints(const TextCodec& codec, bool with_tools) { return JointLearner(codec).learn(with_tools); }
 
-std::optional<std::vector<int32_t>> sample_chat_prompt(const TextCodec& codec) {
+bool has_thinking_off(const TextCodec& codec) {
+  if (!codec.has_thinking_switch()) return false;
+  if (codec.thinking()) return codec.thinking() == false;
+  const auto usual = sample_chat_prompt(codec);
+  return usual == sample_chat_prompt(codec, false) && usual != sample_chat_prompt(codec, true);
+}
+
+std::optional<std::vector<int32_t>> sample_chat_prompt(const TextCodec& codec, std::optional<bool> thinking) {
   for (const bool with_system : {false, true}) {
     try {
-      return codec.encode_chat_prompt(Probe("U", with_system).messages);
+      return codec.encode_chat_prompt(Probe("U", with_system).messages, nullptr,
+                                      {{kEnableThinking, or_null(thinking)}});
     } catch (const Error&) {
       continue;  // some templates insist on a system message
     }

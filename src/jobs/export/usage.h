@@ -16,7 +16,8 @@ struct Usage {
   Usage(const ModelSource& source, const TextCodec& codec, const SamplingSettings& given);
 
   // The model's template, after a few lines that add what the codec adds: the default system message, the
-  // choice of thinking, and tools where it has no place for them.
+  // choice of thinking, chat_template_kwargs, tools and their texts where it has no place for them, and
+  // reasoning under any key.
   std::string exported(const TemplateSource& chat_template) const;
 
   // The templates and the sampling settings.
@@ -24,8 +25,10 @@ struct Usage {
 
   const TextCodec& codec;
   SamplingOptions sampling;
-  bool spells_tools = false;  // the tune was trained on tools that were written into its messages
-  int64_t longest_row = 0;    // tokens; 0 if it is not known
+  bool spells_tools = false;          // the tune was trained on tools that were written into its messages
+  bool is_tune = false;               // of a run, and with a usable template
+  bool has_learnt_reasoning = false;  // or may have
+  int64_t longest_row = 0;            // tokens; 0 if it is not known
 };
 
 // A Modelfile has no escapes, so it cannot name a file whose path has a double quote or a control character.

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "data/files/data_files.h"
 #include "run/run_record.h"
+#include "text/chat/template_kwargs.h"
 #include "train/schedule.h"
 
 namespace temper {
@@ -81,6 +82,12 @@ void report_overlap(const std::string& file, const Overlap& overlap, int64_t row
          rows);
 }
 
+// Nothing if the rows differ in that. Rows that are no chats leave it as it was.
+std::optional<bool> shared_thinking(const Dataset& rows, std::optional<bool> before) {
+  if (rows.rows_thinking > 0 && rows.rows_not_thinking > 0) return std::nullopt;
+  return rows.rows_thinking + rows.rows_not_thinking > 0 ? std::optional(rows.rows_thinking > 0) : before;
+}
+
 }  // namespace
 
 DatasetOptions dataset_options(const TrainOptions& options, std::optional<int64_t> context, bool held_out) {
@@ -89,7 +96,8 @@ DatasetOptions dataset_options(const TrainOptions& options, std::optional<int64_
   return reading;
 }
 
-TrainData::TrainData(const TrainOptions& options, const TextCodec& codec, std::optional<int64_t> context) {
+TrainData::TrainData(const TrainOptions& options, const TextCodec& codec, std::optional<int64_t> context)
+    : text(codec.options()) {
   DatasetOptions reading = dataset_options(options, context);
   main = load_dataset(options.data, codec, reading);
   inform("Read {}", describe(main));
@@ -129,6 +137,10 @@ Json TrainData::record(const TrainOptions& options) const {
           {"valid_file", valid_file ? Json(std::filesystem::absolute(*valid_file).string()) : Json()},
           {"piece_length", piece_length},
           {"equal_rows_together", options.group_equal_rows},
+          {"thinking_by_row", text.thinking_by_row},
+          {"thinking", or_null(shared_thinking(main, text.rows_think))},
+          {"chat_template_kwargs", template_kwargs_over(text.chat_template_kwargs, main.shared_kwargs)},
+          {"given_chat_template_kwargs", template_kwargs_over(text.chat_template_kwargs, "")},
           {"rows_read", main.rows_read},
           {"rows_cut", main.rows_cut},
           {"targets_cut", main.targets_cut},

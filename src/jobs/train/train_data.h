@@ -28,6 +28,7 @@ struct TrainData : NonCopyable {
   Overlap overlap;         // only with `separate`
   int64_t max_length = 0;  // --max-length, or else one that gives the same rows
   int64_t piece_length = 0;
+  TextOptions text;  // the codec's
 };
 
 // A digest of the rows' tokens and targets, whatever file or format they came from.

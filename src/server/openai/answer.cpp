@@ -31,13 +31,14 @@ std::string token_name(const std::string& bytes) {
 
 float finite_logprob(const TokenLogprob& token) { return std::max(token.logprob, kLeastLogprob); }
 
-Json calls_array(const std::vector<ToolCall>& calls, bool numbered) {
+// In a stream, calls are numbered from `first_index`.
+Json calls_array(const std::vector<ToolCall>& calls, std::optional<size_t> first_index) {
   Json array = Json::array();
   for (const ToolCall& call : calls) {
     Json object = {{"id", random_name(kCallIdLength)},
                    {"type", "function"},
                    {"function", {{"name", call.name}, {"arguments", call.arguments}}}};
-    if (numbered) object["index"] = array.size();
+    if (first_index) object["index"] = *first_index + array.size();
     array.push_back(std::move(object));
   }
   return array;
@@ -45,17 +46,12 @@ Json calls_array(const std::vector<ToolCall>& calls, bool numbered) {
 
 }  // namespace
 
-ApiAnswer::ApiAnswer(const ApiRequest& request, const TextCodec& codec,
-                     const std::optional<CallSyntax>& syntax)
+ApiAnswer::ApiAnswer(const ApiRequest& request, const TextCodec& codec)
     : request_(request),
       codec_(codec),
       id_((is_chat() ? "chatcmpl-" : "cmpl-") + random_name(24)),
       created_(std::time(nullptr)) {
-  if (is_chat()) {
-    Choice choice;
-    if (syntax) choice.call_reader.emplace(*syntax, request.tool_names);
-    choices_.assign(request.n, choice);
-  }
+  if (is_chat()) choices_.resize(request.n);
   for (const Prompt& prompt : request.prompts) {
     const auto* text = std::get_if<std::string>(&prompt);
     const int64_t length =
@@ -64,20 +60,24 @@ ApiAnswer::ApiAnswer(const ApiRequest& request, const TextCodec& codec,
   }
 }
 
-ApiAnswer::Piece ApiAnswer::advance(Choice& choice, GenerationEvent event) const {
+ApiAnswer::Piece ApiAnswer::advance(Choice& choice, GenerationEvent event) {
   choice.counts = event.counts;
-  Piece piece{choice.call_reader ? choice.call_reader->push(event.text) : std::move(event.text),
+  choice.calls += event.calls.size();
+  Piece piece{{std::move(event.reasoning), std::move(event.text), std::move(event.calls)},
               std::move(event.logprobs)};
-  if (!event.ending) return piece;
-  if (choice.call_reader) {
-    CallReader::Ending ending = choice.call_reader->finish();
-    piece.text += ending.text;
-    piece.calls = std::move(ending.calls);
-  }
-  piece.finish_reason = event.ending == Ending::kLength ? "length"
-                        : piece.calls.empty()           ? "stop"
-                                                        : "tool_calls";
+  if (event.ending)
+    piece.finish_reason = event.ending == Ending::kLength ? "length"
+                          : choice.calls == 0             ? "stop"
+                                                          : "tool_calls";
   return piece;
+}
+
+void ApiAnswer::gather(size_t index, GenerationEvent event) {
+  Choice& choice = choices_.at(index);
+  Piece piece = advance(choice, std::move(event));
+  choice.gathered.said += piece.said;
+  std::ranges::move(piece.logprobs, std::back_inserter(choice.gathered.logprobs));
+  choice.gathered.finish_reason = piece.finish_reason;
 }
 
 std::vector<Json> ApiAnswer::chunks(size_t index, GenerationEvent event) {
@@ -89,9 +89,13 @@ std::vector<Json> ApiAnswer::chunks(size_t index, GenerationEvent event) {
   Piece piece = advance(choice, std::move(event));
   const char* finish_reason = std::exchange(piece.finish_reason, nullptr);
   if (is_chat() && !std::exchange(choice.begun, true)) add({}, {{"role", "assistant"}, {"content", ""}});
-  if (!piece.text.empty() || !piece.logprobs.empty())
-    add(piece, is_chat() ? Json{{"content", piece.text}} : Json(piece.text));
-  if (!piece.calls.empty()) add({}, {{"tool_calls", calls_array(piece.calls, true)}});
+  const auto& [reasoning, text, calls] = piece.said;
+  if (!reasoning.empty() || !text.empty() || !piece.logprobs.empty()) {
+    Json delta = reasoning.empty() ? Json::object() : Json{{"reasoning_content", reasoning}};
+    if (reasoning.empty() || !text.empty()) delta["content"] = text;
+    add(piece, is_chat() ? std::move(delta) : Json(text));
+  }
+  if (!calls.empty()) add({}, {{"tool_calls", calls_array(calls, choice.calls - calls.size())}});
   if (finish_reason != nullptr) add({.finish_reason = finish_reason}, is_chat() ? Json::object() : Json(""));
   return chunks;
 }
@@ -104,15 +108,16 @@ Json ApiAnswer::usage_chunk() const {
 
 Json ApiAnswer::whole() {
   Json choices = Json::array();
-  for (Choice& choice : choices_) {
-    const Piece piece = advance(choice, std::move(choice.gathered));
-    Json message = {{"role", "assistant"}, {"content", piece.text}, {"refusal", nullptr}};
-    if (!piece.calls.empty()) {
-      if (piece.text.empty()) message["content"] = nullptr;
-      message["tool_calls"] = calls_array(piece.calls, false);
+  for (const Choice& choice : choices_) {
+    const Piece& piece = choice.gathered;
+    const auto& [reasoning, text, calls] = piece.said;
+    Json message = {{"role", "assistant"}, {"content", text}, {"refusal", nullptr}};
+    if (!reasoning.empty()) message["reasoning_content"] = reasoning;
+    if (!calls.empty()) {
+      if (text.empty()) message["content"] = nullptr;
+      message["tool_calls"] = calls_array(calls, std::nullopt);
     }
-    choices.push_back(
-        choice_object(choices.size(), piece, is_chat() ? std::move(message) : Json(piece.text)));
+    choices.push_back(choice_object(choices.size(), piece, is_chat() ? std::move(message) : Json(text)));
   }
   Json answer = envelope(std::move(choices));
   answer["usage"] = usage();

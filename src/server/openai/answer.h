@@ -3,42 +3,40 @@
 #include <string>
 #include <vector>
 
-#include "infer/text/engine.h"
 #include "server/request.h"
-#include "server/tool_calls.h"
+#include "text/chat/codec.h"
 
 namespace temper::server {
 
 // Turns the engine's events into OpenAI's objects: chunks() for a stream, or else gather() and whole().
 class ApiAnswer {
  public:
-  // The request and the codec must outlive the answer. Without a syntax, calls stay text.
-  ApiAnswer(const ApiRequest& request, const TextCodec& codec, const std::optional<CallSyntax>& syntax);
+  // The request and the codec must outlive the answer.
+  ApiAnswer(const ApiRequest& request, const TextCodec& codec);
 
   std::vector<Json> chunks(size_t index, GenerationEvent event);
   Json usage_chunk() const;
 
-  void gather(size_t index, const GenerationEvent& event) { append(choices_.at(index).gathered, event); }
+  void gather(size_t index, GenerationEvent event);
   Json whole();  // once only
 
  private:
   // Part or all of a choice.
   struct Piece {
-    std::string text;
+    AnswerPart said;
     std::vector<TokenLogprobs> logprobs;
-    std::vector<ToolCall> calls;
     const char* finish_reason = nullptr;
   };
   struct Choice {
-    std::optional<CallReader> call_reader;
-    GenerationEvent gathered;
+    Piece gathered;
     TokenCounts counts;
     int64_t text_offset = 0;  // characters of the prompt, and of the tokens whose logprobs have been written
     bool begun = false;
+    size_t calls = 0;  // so far
   };
 
   bool is_chat() const { return request_.endpoint == Endpoint::kChat; }
-  Piece advance(Choice& choice, GenerationEvent event) const;
+  static Piece advance(Choice& choice, GenerationEvent event);
   Json envelope(Json choices) const;
   Json choice_object(size_t index, const Piece& piece, Json said);
   Json chat_logprobs(const Piece& piece) const;

@@ -7,6 +7,7 @@
 #include "base/quote.h"
 #include "base/strings.h"
 #include "server/http/server.h"
+#include "text/chat/template_kwargs.h"
 
 namespace temper::server {
 namespace {
@@ -76,13 +77,12 @@ void read_streaming(const JsonFields& fields, ApiRequest& request) {
 }
 
 // A tool goes to the template as it is, so its other keys are the template's to use.
-std::string read_tool_name(const Json& object, const std::string& place) {
+void check_tool(const Json& object, const std::string& place) {
   const JsonFields tool(object, "", place + ".");
   tool.require("type", "function");
   const JsonFields function = tool.section("function");
   function.require("strict", false);
   if (function.text("name").empty()) function.reject("name", "a string that is not empty");
-  return function.text("name");
 }
 
 void read_tools(const JsonFields& fields, ApiRequest& request) {
@@ -90,14 +90,25 @@ void read_tools(const JsonFields& fields, ApiRequest& request) {
   fields.allow_only("parallel_tool_calls", {true});
   const Json& tools = fields.list("tools");
   if (tools.empty() || fields.text("tool_choice", "") == "none") return;
-  for (size_t i = 0; i < tools.size(); ++i)
-    request.tool_names.insert(read_tool_name(tools[i], fmt::format("tools[{}]", i)));
+  for (size_t i = 0; i < tools.size(); ++i) check_tool(tools[i], fmt::format("tools[{}]", i));
   request.tools = tools;
+}
+
+void read_thinking(const JsonFields& fields, ApiRequest& request) {
+  fields.allow_only("reasoning_effort", {"none", "minimal", "low", "medium", "high", "xhigh", "max"});
+  request.reasoning_effort = fields.optional_text("reasoning_effort");
+  if (!fields.object("chat_template_kwargs")) return;
+  try {
+    request.template_kwargs = checked_template_kwargs(fields.at("chat_template_kwargs"));
+  } catch (const Error& error) {
+    fields.refuse("chat_template_kwargs", fmt::format("cannot be used: {}", error.what()));
+  }
 }
 
 void read_chat(const JsonFields& fields, ApiRequest& request) {
   request.messages = fields.at("messages");
   read_tools(fields, request);
+  read_thinking(fields, request);
 
   GenerationRequest& generation = request.generation;
   if (const auto limit = fields.whole("max_completion_tokens", 1, INT32_MAX)) {
@@ -118,7 +129,7 @@ void read_chat(const JsonFields& fields, ApiRequest& request) {
   fields.allow_only("service_tier", {"auto", "default"});
   for (const char* key :
        {"audio", "function_call", "functions", "moderation", "prediction", "prompt_cache_options",
-        "prompt_cache_retention", "reasoning_effort", "verbosity", "web_search_options"})
+        "prompt_cache_retention", "verbosity", "web_search_options"})
     fields.allow_only(key);
   // Labels, which change no answer.
   fields.object("metadata");

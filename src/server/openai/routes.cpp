@@ -31,9 +31,10 @@ void complete(const Service& service, Endpoint endpoint, Exchange& exchange) {
   ApiRequest request;
   EngineLoop::Job job =
       service.submit(exchange, [&](std::string_view body) { return parse_request(endpoint, body); }, request);
-  ApiAnswer answer(request, *request.generation.codec, service.call_syntax(request));
+  ApiAnswer answer(request, *request.generation.codec);
   if (request.stream) return stream_answer(job, answer, request.include_usage, exchange);
-  job.follow(exchange, [&](EngineLoop::Update& update) { answer.gather(update.choice, update.event); });
+  job.follow(exchange,
+             [&](EngineLoop::Update& update) { answer.gather(update.choice, std::move(update.event)); });
   exchange.respond(json_response(answer.whole()));
 }
 

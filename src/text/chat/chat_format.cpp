@@ -18,29 +18,19 @@ const std::string& content_at(const Conversation& conversation, size_t index) {
   return conversation.messages[index]["content"].get_ref<const std::string&>();
 }
 
-// The first of kReasoningKeys under which the message has any, or null.
-const char* reasoning_key_of(const Json& message) {
-  const auto* key = std::ranges::find_if(
-      kReasoningKeys, [&](const char* name) { return !utf8::trim(message.value(name, "")).empty(); });
-  return key == kReasoningKeys.end() ? nullptr : *key;
-}
-
-void move_reasoning_to(const std::vector<std::string>& keys, Json& message) {
-  const auto is_given = [&](const std::string& key) { return !message.value(key, "").empty(); };
-  const char* given = reasoning_key_of(message);
-  if (!given || keys.empty() || std::ranges::any_of(keys, is_given)) return;
-  const Json reasoning = message[given];
-  message.erase(given);
-  message[keys.front()] = reasoning;
-}
-
 }  // namespace
 
 ChatFormat::ChatFormat(const TemplateSource& source, const TextConfig& config, const Tokenizer& tokenizer,
-                       const TextOptions& options)
-    : renderer_(source, config, options),
+                       const Json& kwargs)
+    : renderer_(source, config, kwargs),
       markers_(find_chat_markers(renderer_, config, tokenizer)),
       tokenizer_(&tokenizer) {}
+
+ChatFormat ChatFormat::with(Json kwargs) const {
+  ChatFormat other = *this;
+  other.renderer_.set_kwargs(std::move(kwargs));
+  return other;
+}
 
 Conversation ChatFormat::as_template_takes(const Conversation& conversation) const {
   const bool spelled = needs_spelling(conversation, tool_support());
@@ -50,7 +40,7 @@ Conversation ChatFormat::as_template_takes(const Conversation& conversation) con
         "<tools> and <tool_call> tags");
   }
   Conversation result = spelled ? spell_tools(conversation, tool_support()) : conversation;
-  for (Json& message : result.messages) move_reasoning_to(renderer_.reasoning_keys(), message);
+  for (Json& message : result.messages) renderer_.place_reasoning(message);
   return result;
 }
 

@@ -22,8 +22,12 @@ class ChatFormat {
  public:
   // The tokenizer must outlive the format.
   ChatFormat(const TemplateSource& source, const TextConfig& config, const Tokenizer& tokenizer,
-             const TextOptions& options = {});
+             const Json& kwargs = Json::object());
 
+  // The same format with other chat_template_kwargs. The template is not probed again.
+  ChatFormat with(Json kwargs) const;
+
+  const ChatRenderer& renderer() const { return renderer_; }
   const ChatMarkers& markers() const { return markers_; }
   const ToolSupport& tool_support() const { return renderer_.tool_support(); }
   bool has_spelled_tools() const { return *told_of_spelling_; }
@@ -66,7 +70,7 @@ class ChatFormat {
   ChatRenderer renderer_;
   ChatMarkers markers_;
   const Tokenizer* tokenizer_;
-  std::unique_ptr<std::atomic<bool>> told_of_spelling_ = std::make_unique<std::atomic<bool>>(false);
+  std::shared_ptr<std::atomic<bool>> told_of_spelling_ = std::make_shared<std::atomic<bool>>(false);
 };
 
 }  // namespace temper

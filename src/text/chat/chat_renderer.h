@@ -9,6 +9,7 @@
 #include "text/chat/conversation.h"
 #include "text/chat/rendering.h"
 #include "text/chat/spelled_tools.h"
+#include "text/chat/thinking.h"
 #include "text/files/text_config.h"
 #include "text/jinja/template.h"
 
@@ -23,6 +24,7 @@ constexpr const char* kQuestion = "Hello.";
 constexpr const char* kReasoning = "A greeting.";
 constexpr const char* kAnswer = "Good day.";
 constexpr const char* kFunction = "a_probe";
+constexpr const char* kCallId = "abcdefghi";  // Mistral's have nine characters
 
 Json message(const char* role, std::string_view content);
 Json calling(int calls);  // an assistant's message
@@ -40,7 +42,15 @@ class ChatRenderer {
     Rendering rest;
   };
 
-  ChatRenderer(const TemplateSource& source, const TextConfig& config, const TextOptions& options);
+  // `kwargs` have passed checked_template_kwargs(). Their strings are users' text, as messages are.
+  ChatRenderer(const TemplateSource& source, const TextConfig& config, Json kwargs);
+
+  void set_kwargs(Json kwargs) { kwargs_ = std::move(kwargs); }
+  // Whether a key of the kwargs can change what is written.
+  bool heeds(std::string_view key) const {
+    return template_.reads(key) || (key == kEnableThinking && thinking_switch_.exists());
+  }
+  const ThinkingSwitch& thinking_switch() const { return thinking_switch_; }
 
   Rendering render(Json messages, const Json& tools, ChatEnding ending) const;
   // Nothing if the template raises an error.
@@ -60,8 +70,13 @@ class ChatRenderer {
   const std::vector<std::string>& reasoning_keys() const { return reasoning_keys_; }
   // Whether the template takes reasoning only as a think block in the content, as SmolLM3's does.
   bool takes_think_block() const { return takes_think_block_; }
+  // Whether the text beside a call is given as a message of its own, before the call. Gemma 4's template
+  // would write it after the call's result, and end the turn there.
+  bool needs_text_apart_from_calls() const { return dialect_.text_apart_from_calls; }
+  // Puts an assistant's reasoning where the template reads it.
+  void place_reasoning(Json& message) const;
   // Advice to end the error about reasoning that the template has no place for. May be empty.
-  std::string_view thinking_advice() const { return may_think_more_ ? ": give --thinking on" : ""; }
+  std::string_view thinking_advice() const;
 
  private:
   struct Dialect {
@@ -70,6 +85,7 @@ class ChatRenderer {
     bool content_parts = false;    // content is a list of typed parts, as for vision models
     bool needs_reasoning = false;  // every answer has reasoning_content, even if it is empty
     bool arguments_as_text = false;
+    bool text_apart_from_calls = false;
   };
 
   Json variables_for(ChatEnding ending) const;
@@ -77,14 +93,18 @@ class ChatRenderer {
   void find_dialect();
   void find_tool_support(std::string_view source);
   void find_reasoning_keys();
+  void find_reasoning_habits(std::string_view source);
 
   jinja::Template template_;
-  Json variables_;  // those that are the same for every conversation
+  ThinkingSwitch thinking_switch_;
+  Json named_tokens_, kwargs_;
   Dialect dialect_;
   ToolSupport tool_support_;
   std::vector<std::string> reasoning_keys_;
   bool takes_think_block_ = false;
-  bool may_think_more_ = false;
+  bool needs_block_as_key_ = false;    // it would write a think block in the content as the answer
+  bool reasons_beside_calls_ = false;  // to gpt-oss, a text beside a call is reasoning, and it takes only one
+  bool knows_reasoning_ = false;
 };
 
 // Templates skip what they have no place for. These checks throw an Error if that would lose users' text.

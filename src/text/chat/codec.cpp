@@ -1,15 +1,18 @@
 #include "text/chat/codec.h"
 
 #include <algorithm>
+#include <array>
+#include <mutex>
 
 #include "base/log.h"
 #include "base/quote.h"
 #include "base/utf8.h"
 #include "formats/gguf/gguf.h"
+#include "text/chat/answer_syntax.h"
 #include "text/chat/chat_format.h"
 #include "text/chat/conversation.h"
 #include "text/chat/plain_text.h"
-#include "text/chat/thinking.h"
+#include "text/chat/template_kwargs.h"
 #include "text/files/gguf_text.h"
 #include "text/files/text_config.h"
 
@@ -70,6 +73,7 @@ struct TextCodec::Parts {
   Parts(Path model, ModelText text, TextOptions given)
       : folder(std::move(model)),
         options(std::move(given)),
+        kwargs(template_kwargs_over("", options.chat_template_kwargs)),
         tokenizer(std::move(text.tokenizer)),
         config(std::move(text.config)),
         chat(open_chat(config.chat_template)),
@@ -82,8 +86,19 @@ struct TextCodec::Parts {
       if (!id) fail("--special-tokens: {} has no special token {}", config.tokenizer_source, quote(name));
       tokenizer.allow_in_plain_text(*id, !config.stops.contains(*id) && id != config.bos);
     }
-    if (options.thinking && chat.format && thinking_variables(config.chat_template->text, true).empty())
+    if (!chat.format) return;
+    if (options.thinking && !heeds(kEnableThinking))
       warn("the chat template has no switch for thinking, so --thinking changes nothing");
+    for (const auto& [name, value] : kwargs.get_ref<const Json::object_t&>()) {
+      if (!heeds(name))
+        warn("--chat-template-kwargs: the chat template does not read {}, so that changes nothing",
+             quote(name));
+    }
+  }
+
+  bool heeds(std::string_view key) const {
+    const auto does = [&](const Chat& each) { return each.format && each.format->renderer().heeds(key); };
+    return does(chat) || does(tool_chat);
   }
 
   Chat open_chat(const std::optional<TemplateSource>& source) {
@@ -93,7 +108,7 @@ struct TextCodec::Parts {
                   is_gguf_file(folder) ? kGgufTemplateKey : "chat_template.jinja or tokenizer_config.json")};
     }
     try {
-      ChatFormat format(*source, config, tokenizer, options);
+      ChatFormat format(*source, config, tokenizer, kwargs);
       config.stops.insert(format.markers().stops.begin(), format.markers().stops.end());
       return {.format = std::move(format)};
     } catch (const Error& error) {
@@ -106,8 +121,33 @@ struct TextCodec::Parts {
     if (!chosen.format) throw Error(chosen.error);
     return *chosen.format;
   }
-  const ChatFormat& format_for(const Conversation& conversation) const {
-    return format(!conversation.tools.is_null());
+
+  // `given` is a row's or a request's, and `otherwise` counts if neither it nor the options choose.
+  std::optional<bool> thinking(const ThinkingSwitch& thinking_switch, const Json& given,
+                               std::optional<bool> otherwise) const {
+    for (const std::optional<bool> choice :
+         {thinking_switch.setting_in(given), options.thinking, thinking_switch.setting_in(kwargs)}) {
+      if (choice) return choice;
+    }
+    return otherwise;
+  }
+
+  struct Choice {  // NOLINT(bugprone-exception-escape): Json's destructor allocates
+    Json kwargs;
+    std::optional<bool> thinking;
+  };
+  Choice choose(const ChatFormat& chosen, const Json& unchecked, std::optional<bool> otherwise) const {
+    const Json given = naming("chat_template_kwargs", [&] { return checked_template_kwargs(unchecked); });
+    const ThinkingSwitch& thinking_switch = chosen.renderer().thinking_switch();
+    Choice choice{kwargs, thinking(thinking_switch, given, otherwise)};
+    choice.kwargs.update(given);
+    if (choice.thinking) thinking_switch.set(choice.kwargs, *choice.thinking);
+    return choice;
+  }
+
+  ChatFormat prompt_format(const Conversation& conversation, const Json& given) const {
+    const ChatFormat& chosen = format(!conversation.tools.is_null());
+    return chosen.with(choose(chosen, given, options.rows_think).kwargs);
   }
 
   Conversation read(const Json& messages, const Json& tools) const {
@@ -118,9 +158,13 @@ struct TextCodec::Parts {
 
   Path folder;  // or GGUF file
   TextOptions options;
+  Json kwargs;  // the options'
   Tokenizer tokenizer;
   TextConfig config;
   Chat chat, tool_chat;
+  // Without tools, and with them.
+  mutable std::array<std::once_flag, 2> syntax_learnt;
+  mutable std::array<AnswerSyntax, 2> syntaxes;
 };
 
 TextCodec::TextCodec(const Path& model, const TextOptions& options, TokenizerCache* cache)
@@ -139,14 +183,15 @@ std::vector<int32_t> TextCodec::encode_raw_prompt(std::string_view text) const {
   return {*parts_->config.bos};
 }
 
-std::string TextCodec::render_chat_prompt(const Json& messages, const Json& tools) const {
+std::string TextCodec::render_chat_prompt(const Json& messages, const Json& tools, const Json& kwargs) const {
   const Conversation conversation = parts_->read(messages, tools);
-  return parts_->format_for(conversation).render_prompt(conversation);
+  return parts_->prompt_format(conversation, kwargs).render_prompt(conversation);
 }
 
-std::vector<int32_t> TextCodec::encode_chat_prompt(const Json& messages, const Json& tools) const {
+std::vector<int32_t> TextCodec::encode_chat_prompt(const Json& messages, const Json& tools,
+                                                   const Json& kwargs) const {
   const Conversation conversation = parts_->read(messages, tools);
-  return parts_->format_for(conversation).encode_prompt(conversation);
+  return parts_->prompt_format(conversation, kwargs).encode_prompt(conversation);
 }
 
 Example TextCodec::encode_document(std::string_view text) const { return encode_plain("", text); }
@@ -194,9 +239,39 @@ Example TextCodec::encode_plain(std::string_view prompt, std::string_view comple
           .spells_special_token = spells_special_token(text, plain, tokenizer())};
 }
 
-std::vector<Example> TextCodec::encode_conversation(const Json& messages, const Json& tools) const {
+std::vector<Example> TextCodec::encode_conversation(const Json& messages, const Json& tools,
+                                                    const Json& kwargs) const {
   const Conversation conversation = parts_->read(messages, tools);
-  return parts_->format_for(conversation).encode_examples(conversation);
+  const ChatFormat& format = parts_->format(!conversation.tools.is_null());
+  const bool has_reasoning = conversation.trains_reasoning();
+  auto [variables, thinks] =
+      parts_->choose(format, kwargs, options().thinking_by_row ? std::optional(has_reasoning) : std::nullopt);
+  std::vector<Example> examples = format.with(std::move(variables)).encode_examples(conversation);
+  for (Example& example : examples) {
+    example.has_reasoning = has_reasoning;
+    example.thinking = thinks;
+  }
+  return examples;
+}
+
+Json TextCodec::template_kwargs() const {
+  return parts_->choose(parts_->format(false), nullptr, options().rows_think).kwargs;
+}
+
+bool TextCodec::template_heeds(std::string_view key) const { return parts_->heeds(key); }
+bool TextCodec::can_chat() const { return parts_->chat.format.has_value(); }
+bool TextCodec::has_thinking_switch() const { return parts_->heeds(kEnableThinking); }
+
+std::optional<bool> TextCodec::thinking() const {
+  return parts_->thinking(can_chat() ? renderer().thinking_switch() : ThinkingSwitch(), nullptr,
+                          options().rows_think);
+}
+
+const AnswerSyntax& TextCodec::answer_syntax(bool with_tools) const {
+  const size_t index = with_tools ? 1 : 0;
+  std::call_once(parts_->syntax_learnt[index],
+                 [&] { parts_->syntaxes[index] = learn_answer_syntax(*this, with_tools); });
+  return parts_->syntaxes[index];
 }
 
 std::string TextCodec::token_bytes(int32_t id) const {
@@ -210,6 +285,9 @@ const TextOptions& TextCodec::options() const { return parts_->options; }
 std::string TextCodec::decode(std::span<const int32_t> ids) const { return tokenizer().decode(ids); }
 bool TextCodec::is_stop(int32_t id) const { return parts_->config.stops.contains(id); }
 bool TextCodec::has_chat_template() const { return parts_->config.chat_template.has_value(); }
+const ChatRenderer& TextCodec::renderer(bool with_tools) const {
+  return parts_->format(with_tools).renderer();
+}
 const ToolSupport& TextCodec::tool_support() const { return parts_->format(true).tool_support(); }
 bool TextCodec::has_spelled_tools() const {
   const auto has = [](const Parts::Chat& chat) { return chat.format && chat.format->has_spelled_tools(); };

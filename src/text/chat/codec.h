@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,7 +16,9 @@
 
 namespace temper {
 
+class ChatRenderer;
 class Tokenizer;
+struct AnswerSyntax;
 struct ModelText;
 struct TextConfig;
 struct ToolSupport;
@@ -37,9 +40,12 @@ class TextCodec {
   std::vector<int32_t> encode(std::string_view text) const;
   // Starts with one BOS if the tokenizer adds one. Empty text gives the model's BOS alone.
   std::vector<int32_t> encode_raw_prompt(std::string_view text) const;
-  // The chat template's text for `messages`, up to where the assistant's answer starts. `tools` may be null.
-  std::string render_chat_prompt(const Json& messages, const Json& tools = nullptr) const;
-  std::vector<int32_t> encode_chat_prompt(const Json& messages, const Json& tools = nullptr) const;
+  // The chat template's text for `messages`, up to where the assistant's answer starts. `tools` may be null,
+  // and so may `kwargs`, which are chat_template_kwargs over the options' own.
+  std::string render_chat_prompt(const Json& messages, const Json& tools = nullptr,
+                                 const Json& kwargs = nullptr) const;
+  std::vector<int32_t> encode_chat_prompt(const Json& messages, const Json& tools = nullptr,
+                                          const Json& kwargs = nullptr) const;
 
   // One BOS if the tokenizer adds one, the text and one EOS. Every token after the first is a target. The
   // text spells no special token, unless it is plainly a rendered chat or documents joined by EOS.
@@ -48,7 +54,8 @@ class TextCodec {
   Example encode_completion(std::string_view prompt, std::string_view completion) const;
   // The targets are each assistant turn's text and closing token. `tools` may be null. There is one example,
   // unless the template rewrites earlier text: each turn that it would disturb then gets its own.
-  std::vector<Example> encode_conversation(const Json& messages, const Json& tools) const;
+  std::vector<Example> encode_conversation(const Json& messages, const Json& tools,
+                                           const Json& kwargs = nullptr) const;
 
   // Special tokens are shown.
   std::string decode(std::span<const int32_t> ids) const;
@@ -58,9 +65,21 @@ class TextCodec {
 
   bool is_stop(int32_t id) const;
   bool has_chat_template() const;
+  bool can_chat() const;                            // it has one, and that is sound
   const std::string& chat_template_source() const;  // empty if there is none
-  // What the template for conversations with tools has a place for. Throws if there is no usable template.
+  // The template for conversations with or without tools. Throws if there is no usable one.
+  const ChatRenderer& renderer(bool with_tools = false) const;
+  // What the template for conversations with tools has a place for. Throws likewise.
   const ToolSupport& tool_support() const;
+  // The variables that a prompt gets, the switch for thinking among them. Throws likewise.
+  Json template_kwargs() const;
+  // Whether a key of chat_template_kwargs can change what a template writes.
+  bool template_heeds(std::string_view key) const;
+  bool has_thinking_switch() const;
+  // Whether prompts ask for thinking, if the options or the tune's rows chose.
+  std::optional<bool> thinking() const;
+  // How answers hold reasoning and, `with_tools`, calls. It is learnt on first use.
+  const AnswerSyntax& answer_syntax(bool with_tools = false) const;
   // Whether a conversation so far had tools that were written into its messages.
   bool has_spelled_tools() const;
   const Tokenizer& tokenizer() const;

@@ -5,6 +5,8 @@
 #include "base/error.h"
 #include "base/quote.h"
 #include "base/strings.h"
+#include "base/utf8.h"
+#include "text/chat/thinking.h"
 
 namespace temper {
 namespace {
@@ -100,6 +102,20 @@ Conversation Conversation::first(size_t count) const {
 
 std::string Conversation::name_of(size_t index) const {
   return index < inserted ? "the default system message" : fmt::format("message {}", index + 1 - inserted);
+}
+
+bool Conversation::trains_reasoning() const {
+  for (size_t i = 0; i < messages.size(); ++i) {
+    const auto& content = messages[i]["content"].get_ref<const std::string&>();
+    if (trained[i] && (reasoning_key_of(messages[i]) || split_think_block(content).reasoning)) return true;
+  }
+  return false;
+}
+
+const char* reasoning_key_of(const Json& message) {
+  const auto* key = std::ranges::find_if(
+      kReasoningKeys, [&](const char* name) { return !utf8::trim(message.value(name, "")).empty(); });
+  return key == kReasoningKeys.end() ? nullptr : *key;
 }
 
 bool spells_role(std::string_view text) {

@@ -23,10 +23,14 @@ struct Conversation {
 
   Conversation first(size_t count) const;
   std::string name_of(size_t index) const;  // "message 3", as the caller counts
+  bool trains_reasoning() const;
 };
 
 // Takes messages as OpenAI's API and Transformers write them. An Error names the message, counting from 1.
 Conversation parse_conversation(const Json& messages, const Json& tools);
+
+// The first of kReasoningKeys under which the message has any, or null.
+const char* reasoning_key_of(const Json& message);
 
 // Puts a system message in front, unless the first message is the system's or the developer's.
 void add_default_system(Conversation& conversation, const std::string& text);

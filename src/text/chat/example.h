@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace temper {
@@ -14,6 +15,8 @@ struct Example {
   bool continues_chat = false;        // from the same conversation as the example before it
   bool empty_prompt = false;          // a trained answer follows a user's message that is blank
   bool spells_special_token = false;  // users' text has a special token's spelling, which stayed text
+  bool has_reasoning = false;         // an answer of its conversation that is trained has some
+  std::optional<bool> thinking;       // whether its prompts ask for thinking, if anything chose
 };
 
 }  // namespace temper

@@ -59,6 +59,25 @@ std::vector<std::string_view> tags_in(std::string_view text) {
   return tags;
 }
 
+std::string without_blanks(std::string text) {
+  std::erase_if(text, [](char c) { return kBlanks.find(c) != std::string_view::npos; });
+  return text;
+}
+
+TagMatch find_tag(std::string_view text, std::span<const std::string> tags) {
+  TagMatch match{text.size()};
+  size_t longest = 0;
+  for (size_t i = 0; i < tags.size(); ++i) {
+    if (const size_t at = text.find(tags[i]); at < match.at) match = {at, i};
+    longest = std::max(longest, tags[i].size());
+  }
+  if (match.tag) return match;
+  const auto starts_here = [&](const std::string& tag) { return tag.starts_with(text.substr(match.at)); };
+  match.at -= std::min(longest, text.size());
+  while (match.at < text.size() && std::ranges::none_of(tags, starts_here)) ++match.at;
+  return match;
+}
+
 size_t shared_length(std::string_view a, std::string_view b) {
   return std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin();
 }

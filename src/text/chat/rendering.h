@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -31,6 +33,17 @@ inline bool sets_off_a_mention(char c) { return c == ' ' || c == '`' || c == '"'
 
 // A tag is <...> or [...], whether or not it is a token.
 std::vector<std::string_view> tags_in(std::string_view text);
+
+constexpr std::string_view kBlanks = " \t\r\n";
+std::string without_blanks(std::string text);
+
+// The first of `tags` in a text that more may follow. Without a `tag`, `at` is where the text ends in what
+// may become one, or else its size. No tag is empty.
+struct TagMatch {
+  size_t at;
+  std::optional<size_t> tag;
+};
+TagMatch find_tag(std::string_view text, std::span<const std::string> tags);
 
 // How many bytes `a` and `b` share at their start.
 size_t shared_length(std::string_view a, std::string_view b);

@@ -64,7 +64,7 @@ constexpr const char* kCallsInJinja =
             (given if given is string else given | tojson(separators=[',', ':'])) + '}\n</tool_call>' %}
     {%- endfor %}
     {%- set spelled.messages = spelled.messages + [{'role': message['role'], 'content': spelled.text,
-          'reasoning_content': message['reasoning_content'] or ''}] %}
+          'reasoning_content': message['reasoning_content'] or message['thinking'] or message['reasoning'] or ''}] %}
   {%- else %}
     {%- set spelled.messages = spelled.messages + [message] %}
   {%- endif %}

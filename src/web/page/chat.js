@@ -42,13 +42,15 @@ class Pane {
     );
   }
 
-  async answer(source, text, { raw, typed, sampling, query }, signal) {
+  async answer(source, text, { raw, typed, sampling, thinking, query }, signal) {
     const system = typed || this.system;
     const [said, status] = [
       h("div.text"),
       h("small.waiting", source.loaded ? "Answering…" : "Loading the model…"),
     ];
-    const reply = h("div.turn.assistant", { "aria-busy": "true" }, said, status);
+    const thought = h("div.thought");
+    const reasoning = h("details.reasoning", { hidden: true }, h("summary", "Reasoning"), thought);
+    const reply = h("div.turn.assistant", { "aria-busy": "true" }, reasoning, said, status);
     this.turns.querySelector(".hint")?.remove();
     this.turns.append(h("div.turn.user", h("div.text", text)), reply);
     const scroll = () => (this.turns.scrollTop = this.turns.scrollHeight);
@@ -56,7 +58,10 @@ class Pane {
     const asked = { role: "user", content: text };
     const input = raw
       ? { prompt: text }
-      : { messages: [...(system ? [{ role: "system", content: system }] : []), ...this.history, asked] };
+      : {
+          messages: [...(system ? [{ role: "system", content: system }] : []), ...this.history, asked],
+          chat_template_kwargs: thinking ? { enable_thinking: thinking === "on" } : undefined,
+        };
     const body = {
       model: this.model,
       ...input,
@@ -75,7 +80,12 @@ class Pane {
         usage,
       } of chunksOf(response)) {
         const following = this.turns.scrollTop + this.turns.clientHeight >= this.turns.scrollHeight - 40;
-        said.append(choice?.text ?? choice?.delta?.content ?? "");
+        const [mulled, written] = [choice?.delta?.reasoning_content, choice?.text ?? choice?.delta?.content];
+        // Reasoning is open while it is all that there is to read.
+        if (mulled && reasoning.hidden) Object.assign(reasoning, { hidden: false, open: true });
+        if (written && !said.textContent) reasoning.open = false;
+        thought.append(mulled ?? "");
+        said.append(written ?? "");
         ending = choice?.finish_reason ?? ending;
         tokens = usage?.completion_tokens ?? tokens;
         if (following) scroll();
@@ -89,8 +99,8 @@ class Pane {
     } catch (error) {
       status.replaceWith(signal.aborted ? h("small", "Stopped") : problem(error));
     }
-    if (!raw && (ending || said.textContent))
-      this.history.push(asked, { role: "assistant", content: said.textContent });
+    const answer = { content: said.textContent, reasoning_content: thought.textContent || undefined };
+    if (!raw && (ending || said.textContent)) this.history.push(asked, { role: "assistant", ...answer });
     reply.ariaBusy = null;
   }
 }
@@ -165,6 +175,7 @@ export async function showChat(root, { signal, about, run }) {
   const adapterField = field("Adapter", adapter);
   const temperature = h("input", { type: "number", placeholder: "Default", min: 0, max: 2, step: "any" });
   const limit = h("input", { type: "number", min: 1 });
+  const thinking = h("select", optionsOf([["", "Default"], "on", "off"]));
   const [system, systemHint] = [h("textarea", { rows: 1 }), h("span")];
   const raw = h("input", { type: "checkbox", onchange: followRaw });
   const notices = h("div");
@@ -184,7 +195,7 @@ export async function showChat(root, { signal, about, run }) {
     );
   }
   function followRaw() {
-    system.disabled = raw.checked;
+    system.disabled = thinking.disabled = raw.checked;
     limit.placeholder = raw.checked ? RAW_TOKENS : "No limit";
   }
   function restart() {
@@ -217,7 +228,7 @@ export async function showChat(root, { signal, about, run }) {
     };
     const source = sources[choice.value];
     const query = source.run && { run: source.run.name, device: device.value, adapter: adapter.value };
-    const settings = { raw: raw.checked, typed: system.value.trim(), sampling, query };
+    const settings = { raw: raw.checked, typed: system.value.trim(), sampling, thinking: thinking.value, query };
     const stopped = AbortSignal.any([signal, answering.signal]);
     await Promise.all(panes.map((pane) => pane.answer(source, text, settings, stopped)));
     answering = null;
@@ -236,6 +247,7 @@ export async function showChat(root, { signal, about, run }) {
         deviceField,
         field("Temperature", temperature),
         field("Most tokens", limit),
+        field("Thinking", thinking),
       ),
       field("System message", system, systemHint),
       field("Continue the text, without the chat template", raw),

@@ -59,16 +59,22 @@ std::map<std::string, int64_t> listed_experts(const Adapter& adapter) {
   return counts;
 }
 
-// The projections' A matrices are stacked, and their B matrices lie along a diagonal.
+// The projections' A matrices are stacked, and their B matrices lie along a diagonal. If the adapter has only
+// one of two projections, the other gets its A and no B.
 void stack_projections(Adapter& adapter, const std::string& list, int64_t experts,
                        const std::vector<const char*>& projections, const std::string& path) {
   const int64_t rank = adapter.rank, parts = std::ssize(projections);
   const auto key = [&](int64_t expert, int64_t part, char matrix) {
     return adapter_key(fmt::format("{}.{}.{}", list, expert, projections[part]), matrix);
   };
+  const auto has = [&](int64_t part) {
+    return adapter.tensors.contains(key(0, part, 'A')) || adapter.tensors.contains(key(0, part, 'B'));
+  };
+  const int64_t first = has(0) ? 0 : parts - 1;
+  const bool lacks_one = !has(0) || !has(parts - 1);
   const auto size = [&](char matrix) {
-    const auto found = adapter.tensors.find(key(0, 0, matrix));
-    if (found == adapter.tensors.end()) fail("the tensor {} is missing", key(0, 0, matrix));
+    const auto found = adapter.tensors.find(key(0, first, matrix));
+    if (found == adapter.tensors.end()) fail("the tensor {} is missing", key(0, first, matrix));
     return found->second.count() / rank;
   };
   const int64_t in = size('A'), out = size('B');
@@ -76,8 +82,12 @@ void stack_projections(Adapter& adapter, const std::string& list, int64_t expert
   const float factor = parts == 2 && adapter.rank_stabilised ? 1 / std::numbers::sqrt2_v<float> : 1;
   std::vector<HostTensor> a, b;
   for (int64_t i = 0; i < experts * parts; ++i) {
-    a.push_back(take_out(adapter, key(i / parts, i % parts, 'A'), {rank, in}));
-    b.push_back(take_out(adapter, key(i / parts, i % parts, 'B'), {out, rank}));
+    const int64_t expert = i / parts, part = i % parts;
+    a.push_back(lacks_one && part > 0 ? a.back()
+                                      : take_out(adapter, key(expert, first + part, 'A'), {rank, in}));
+    b.push_back(lacks_one && part != first
+                    ? HostTensor::from_floats(std::vector<float>(out * rank), {out, rank})
+                    : take_out(adapter, key(expert, part, 'B'), {out, rank}));
   }
   const int64_t width = parts * rank * experts;
   std::vector<float> diagonal(parts * out * width);

@@ -93,7 +93,9 @@ add_executable(vae_probe probe/vae_probe.cpp)
 target_link_libraries(vae_probe PRIVATE temper_loops)
 add_executable(image_step probe/image_step.cpp)
 target_link_libraries(image_step PRIVATE temper_jobs)
-add_dependencies(probe image_step vae_probe encode_prompts image_file parquet_rows quantize_file)
+add_executable(wanted_tensors probe/wanted_tensors.cpp)
+target_link_libraries(wanted_tensors PRIVATE temper_loops)
+add_dependencies(probe image_step vae_probe encode_prompts image_file parquet_rows quantize_file wanted_tensors)
 
 # Never built: it gives the linter the fuzzers' flags.
 file(GLOB fuzzers CONFIGURE_DEPENDS fuzz/*.cpp)

@@ -8,6 +8,7 @@ import torch  # First, since pyarrow can load a C++ library that is too old for 
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("TEMPER_BUILD", ROOT / "build"))
+OUTSIDE_DATA = Path(os.environ.get("TEMPER_OUTSIDE_DATA", ROOT.parent / "shared" / "data"))
 DEV_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "temper-dev"
 
 # The models are tiny, and other checks run beside these: threads would mostly spin, waiting for each other.
@@ -66,18 +67,26 @@ def emulate():
 @pytest.fixture(scope="session")
 def outside_data():
     """Real models, tokenizers and datasets whose licences keep them out of this repository."""
-    folder = Path(os.environ.get("TEMPER_OUTSIDE_DATA", ROOT.parent / "shared" / "data"))
-    if not folder.is_dir():
+    if not OUTSIDE_DATA.is_dir():
         pytest.skip("no outside data: set TEMPER_OUTSIDE_DATA")
-    return folder
+    return OUTSIDE_DATA
+
+
+def download(name):
+    from huggingface_hub import snapshot_download
+
+    patterns = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
+    return Path(snapshot_download(name, allow_patterns=patterns))
 
 
 @pytest.fixture(scope="session")
 def smollm():
-    from huggingface_hub import snapshot_download
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct")
 
-    patterns = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+
+@pytest.fixture(scope="session")
+def granite():
+    return download("ibm-granite/granite-3.1-1b-a400m-instruct")
 
 
 @pytest.fixture(scope="session")

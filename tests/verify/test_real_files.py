@@ -2,13 +2,19 @@
 
 import json
 import shutil
+import subprocess
 
+import peft
 import pytest
 import tokenizers
 import torch
 import transformers
+from conftest import BUILD, OUTSIDE_DATA, runner
 from test_meta_layout import random_strings
 from tiny_models import FAMILIES
+
+STACKS = ("experts.gate_up_proj", "experts.down_proj")
+ADAPTED_ONLY_BY_NAME = ("router.proj", "shared_expert_gate", "per_layer_model_projection")
 
 
 def ids_of(temper, model, text):
@@ -94,18 +100,70 @@ def test_sharded_half_precision_checkpoints_match_transformers(temper, outside_d
         assert result["loss"] == pytest.approx(exact(ids, labels=ids).loss.item(), rel=1e-5)
 
 
-def test_real_configurations_have_the_shapes_that_transformers_gives(temper, outside_data, tmp_path):
-    data = tmp_path / "rows.jsonl"
-    data.write_text('{"text": "a"}')
+@pytest.fixture
+def plan(temper, outside_data, tmp_path):
+    """Gives what a dry run says of the model in `tmp_path`, which gets a tokenizer."""
+    (tmp_path / "rows.jsonl").write_text('{"text": "a"}')
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(outside_data / "stories260K" / name, tmp_path / name)
-    for file in sorted((outside_data / "configs").glob("*.json")):
+    flags = ["--dry-run", "--rank", 1, "--optimizer", "adamw8bit", "--device", "cpu"]
+
+    def run():
+        try:
+            return temper("train", tmp_path, tmp_path / "rows.jsonl", *flags).stderr
+        except subprocess.CalledProcessError as error:
+            if "but there is room for" in error.stderr:
+                pytest.skip("this machine has too little memory for the plan")
+            raise
+
+    return run
+
+
+def real_configurations(supported):
+    for file in sorted((OUTSIDE_DATA / "configs").glob("*.json")):
         config = json.loads(file.read_text())
-        if config.get("model_type") not in FAMILIES or config.get("use_bidirectional_attention"):
+        text = config.get("text_config", config)
+        if "model_type" not in config or text.get("use_bidirectional_attention") is True:
             continue
-        shutil.copyfile(file, tmp_path / "config.json")
-        with torch.device("meta"):
-            model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
-        sides = sum(sum(each.weight.shape) for each in model.modules() if isinstance(each, torch.nn.Linear))
-        done = temper("train", tmp_path, data, "--dry-run", "--rank", 1, "--device", "cpu")
-        assert f"Training {sides} parameters" in done.stderr, file.name
+        is_known = text["model_type"] in FAMILIES and config["model_type"] != "idefics3"
+        if supported == (is_known and "NVFP4" not in file.name):
+            yield pytest.param(config, id=file.stem)
+
+
+@pytest.mark.parametrize("config", list(real_configurations(supported=True)))
+def test_real_configurations_have_the_shapes_that_transformers_gives(plan, config, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if "text_config" in config
+        else transformers.AutoModelForCausalLM
+    )
+    with torch.device("meta"):
+        model = auto.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    decoder = model.get_decoder()
+    shapes = {name: list(each.shape) for name, each in decoder.state_dict(prefix="model.").items()}
+    if model.lm_head.weight is not model.get_input_embeddings().weight:
+        shapes["lm_head.weight"] = list(model.lm_head.weight.shape)
+    experts = [name.removeprefix("model.") for name in shapes if name.endswith(STACKS)]
+    for name in experts if config["model_type"] == "gpt_oss" else []:  # which holds them transposed
+        shapes["model." + name][1:] = shapes["model." + name][:0:-1]
+    assert json.loads(runner(BUILD / "tests" / "wanted_tensors")(tmp_path / "config.json").stdout) == shapes
+
+    linears = [name for name, each in decoder.named_modules() if isinstance(each, torch.nn.Linear)]
+    modules = {name.split(".", 2)[-1] for name in linears if not name.endswith(ADAPTED_ONLY_BY_NAME)}
+    with torch.device("meta"):
+        peft.inject_adapter_in_model(
+            peft.LoraConfig(r=1, target_modules=modules, target_parameters=experts), decoder
+        )
+    count = sum(each.numel() for name, each in decoder.named_parameters() if "lora_" in name)
+    assert f"Training {count} parameters" in plan()
+
+
+@pytest.mark.parametrize("config", list(real_configurations(supported=False)))
+def test_other_real_configurations_are_refused_by_name(plan, config, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(subprocess.CalledProcessError) as refusal:
+        plan()
+    assert (
+        "NVFP4" if "quantization_config" in config else f'"{config["model_type"]}"'
+    ) in refusal.value.stderr

@@ -34,10 +34,10 @@ def read_rows(model, data):
     return rows
 
 
-def make_adapter(model, folder, std=0.005, **settings):
+def make_adapter(model, folder, std=0.005, auto=transformers.AutoModelForCausalLM, **settings):
     """Save a seeded adapter whose B is not zero, so that every matrix has a gradient."""
     torch.manual_seed(0)
-    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    base = auto.from_pretrained(model, dtype=torch.float32)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", **(dict(r=16, lora_alpha=32, target_modules=PROJECTIONS) | settings)
     )
@@ -53,8 +53,16 @@ def make_adapter(model, folder, std=0.005, **settings):
 class Reference:
     """With bf16: bf16 weights and autocast, and an fp32 adapter, as people train with PEFT."""
 
-    def __init__(self, model, adapter, device="cpu", dtype=torch.float32, **loading):
-        base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **loading).to(device)
+    def __init__(
+        self,
+        model,
+        adapter,
+        device="cpu",
+        dtype=torch.float32,
+        auto=transformers.AutoModelForCausalLM,
+        **loading,
+    ):
+        base = auto.from_pretrained(model, dtype=dtype, **loading).to(device)
         self.model = peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)
         self.device, self.dtype = device, dtype
         self.trained = {

@@ -2,8 +2,8 @@
 
 import functools
 import json
-import statistics
 import shutil
+import statistics
 import subprocess
 
 import bitsandbytes as bnb
@@ -22,7 +22,8 @@ FIXTURES = ROOT / "tests" / "fixtures"
 # Longer than the tiny models' windows and original contexts.
 PROMPT = "When the rain stopped, they walked down to the river and counted 12 boats. Seven birds sang, and"
 NEW_TOKENS = 12
-# llama.cpp fixes SmolLM3's layers without RoPE, and has windows only for Gemma and gpt-oss. It rounds YaRN's ramp.
+# llama.cpp fixes SmolLM3's layers without RoPE, and has windows only for Gemma and gpt-oss. It rounds YaRN's
+# ramp.
 AS_LLAMA_CPP_HAS_THEM = {
     "gpt_oss": dict(rope_scaling=dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=64)),
     "smollm3": dict(num_hidden_layers=4, no_rope_layer_interval=4),

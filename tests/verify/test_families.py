@@ -143,8 +143,9 @@ def train(temper, data, tmp_path):
 # PEFT only warns of a key that it does not find.
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
 @on_each_device
-@pytest.mark.parametrize("name", ["smollm3", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3-vision", "phi4", "qwen3_moe-mixed", "granitemoe", "gpt_oss",
-                                  "qwen3_5_moe", "lfm2", "gemma4-shared", "gemma4-experts"])  # fmt: skip
+@pytest.mark.parametrize("name", ["smollm3", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3-vision", "phi4",
+                                  "qwen3_moe-mixed", "granitemoe", "gpt_oss", "qwen3_5_moe", "lfm2",
+                                  "gemma4-shared", "gemma4-experts"])  # fmt: skip
 def test_peft_loads_what_temper_trained(tiny, train, compare, name, device):
     model, _ = tiny(name)
     adapter, _, tensors = train(model, device)

@@ -61,16 +61,17 @@ def settings_of(head_size):
     )
     gpt_oss = dict(model_type="gpt_oss", num_local_experts=5, num_experts_per_tok=2) | own_heads | window
     # Three value heads for each key head.
-    qwen3_5 = dict(num_hidden_layers=3, full_attention_interval=3, linear_num_key_heads=2, linear_num_value_heads=6,
-                   linear_key_head_dim=head_size, linear_value_head_dim=head_size, partial_rotary_factor=0.5,
-                   rope_scaling=dict(rope_type="default", mrope_section=[2, 1, 1], mrope_interleaved=True)) | own_heads  # fmt: skip
+    qwen3_5 = dict(linear_num_key_heads=2, linear_num_value_heads=6, partial_rotary_factor=0.5) | own_heads
+    qwen3_5 |= dict(linear_key_head_dim=head_size, linear_value_head_dim=head_size)
+    qwen3_5 |= dict(num_hidden_layers=3, full_attention_interval=3)
+    qwen3_5 |= dict(rope_scaling=dict(rope_type="default", mrope_section=[2, 1, 1], mrope_interleaved=True))
     kinds = ["sliding_attention", "full_attention"]
-    proportional = dict(rope_type="proportional", rope_theta=200.0, partial_rotary_factor=0.25)
-    gemma4 = own_heads | window | dict(
-        model_type="gemma4_text", global_head_dim=2 * head_size, layer_types=kinds, final_logit_softcapping=4.0,
-        hidden_size_per_layer_input=0,
-        rope_parameters=dict(full_attention=proportional, sliding_attention=dict(rope_type="default", rope_theta=20.0)),
-    )  # fmt: skip
+    ropes = dict(
+        full_attention=dict(rope_type="proportional", rope_theta=200.0, partial_rotary_factor=0.25),
+        sliding_attention=dict(rope_type="default", rope_theta=20.0),
+    )
+    gemma4 = dict(model_type="gemma4_text", layer_types=kinds, rope_parameters=ropes) | own_heads | window
+    gemma4 |= dict(global_head_dim=2 * head_size, final_logit_softcapping=4.0, hidden_size_per_layer_input=0)
     own_values = dict(attention_k_eq_v=True, num_global_key_value_heads=1)
     growth = dict(rope_type="yarn", mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.5, factor=4.0,
                   original_max_position_embeddings=8)  # fmt: skip

@@ -172,3 +172,14 @@ def test_dropout_goes_only_with_adapters_that_peft_would_load(tuned, train, chec
     model = tuned("qwen3_moe") / "model"
     assert "--dropout cannot go with LoRA on experts" in refusal_of(train, model, "--dropout", 0.1)
     check(model, train(model, "--dropout", 0.1, "--target-modules", "q_proj,v_proj"))
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5_moe"])
+def test_training_on_from_an_adapter_starts_where_it_was(name, tuned, temper, export, tmp_path):
+    """Also on a GGUF file, for which gates and value heads move on the way in and out."""
+    base, adapter = export(tuned(name) / "model", "gguf", "--type", "f32"), tuned(name) / "adapter"
+    temper("train", base, text_file(tmp_path), "-o", tmp_path / "run", "--adapter", adapter, "--steps", 1,
+           "--lr", 1e-9, "--valid", 0, "--device", "cpu")  # fmt: skip
+    before, after = (load_file(each / "adapter_model.safetensors") for each in (adapter, tmp_path / "run"))
+    assert before.keys() == after.keys()
+    assert max(error(after[key], before[key]) for key in before) < 1e-5

@@ -7,7 +7,9 @@ import functools
 import json
 import shutil
 import statistics
+import subprocess
 
+import bitsandbytes as bnb
 import gguf
 import mlx.core as mx
 import mlx_lm
@@ -16,6 +18,7 @@ import peft
 import pytest
 import torch
 import transformers
+from gguf_files import writing
 from llama_cpp_tools import llama_cpp  # noqa: F401
 from reference import Reference, error, make_adapter, read_rows
 from safetensors.torch import load_file, save_file
@@ -30,6 +33,7 @@ from test_export import (  # noqa: F401
     text_file,
     tuned,
 )
+from test_quantized import NF4
 from test_weight_types import types_in
 from tiny_models import config_of, lora_targets, randomise
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -168,6 +172,81 @@ def test_an_adapter_for_only_the_text_model_fits_the_whole(name, wrapped, compar
     compare(wrapped(name), wrapped(name), tmp_path / "theirs")
 
 
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4-shared", "ministral3"])
+def test_a_multimodal_models_embeddings_train(name, wrapped, temper, compare, tmp_path):
+    temper(
+        "train", wrapped(name), text_file(tmp_path), "-o", tmp_path / "run", *TRAINING, "--train-embeddings"
+    )
+    compare(wrapped(name), wrapped(name), tmp_path / "run", auto=WHOLE)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4-shared", "gemma4-experts", "ministral3"])
+def test_a_multimodal_model_that_bitsandbytes_has_quantised(name, wrapped, compare, tmp_path):
+    twin, folder = (
+        shutil.copytree(wrapped(name), tmp_path / "twin"),
+        shutil.copytree(wrapped(name), tmp_path / "nf4"),
+    )
+    settings = transformers.BitsAndBytesConfig(**NF4)
+    model = WHOLE.from_pretrained(twin, dtype=torch.float32, quantization_config=settings, device_map="cpu")
+    model.save_pretrained(folder)
+    decoded = load_base(twin, WHOLE)
+    for path, module in model.named_modules():
+        if isinstance(module, bnb.nn.Linear4bit):
+            values = bnb.functional.dequantize_4bit(module.weight.data, module.weight.quant_state)
+            decoded.get_submodule(path).weight.data = values
+    decoded.save_pretrained(twin)
+    targets = lora_targets(name) | dict(target_modules=r".*language_model.*_proj")
+    make_adapter(twin, tmp_path / "adapter", std=0.05, auto=WHOLE, **targets)
+    compare(folder, twin, tmp_path / "adapter", auto=WHOLE)
+
+
+@pytest.mark.parametrize("name", [*WITH_EXPERTS, "gemma4-shared", "lfm2"])
+def test_transformers_loads_an_nf4_export(name, tuned, export):
+    merged = export(tuned(name) / "model", "merged", "--type", "nf4")
+    model, decoded = (
+        load(merged, device_map="cpu", dtype="auto"),
+        load(export(merged, "merged", "--type", "f32", name="decoded")),
+    )
+    for key, weight in model.named_parameters():
+        if isinstance(weight, bnb.nn.Params4bit):
+            weight = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
+        assert error(weight, decoded.get_parameter(key)) < 1e-2, key
+
+
+def test_ministral_in_fp8_with_a_scale_for_each_tensor(wrapped, check_tuning, tmp_path):
+    model, twin = (shutil.copytree(wrapped("ministral3"), tmp_path / name) for name in ("model", "twin"))
+    decoded = {}
+
+    def pack(tensors):
+        for name in [name for name in tensors if "language_model" in name and name.endswith("_proj.weight")]:
+            scale = (tensors[name].abs().max() / 440).bfloat16()
+            tensors[name] = (tensors[name].float() / scale).to(torch.float8_e4m3fn)
+            tensors |= {name + "_scale_inv": scale, name.replace("weight", "activation_scale"): scale}
+            decoded[name] = tensors[name].float() * scale.float()
+
+    settings = dict(quant_method="fp8", weight_block_size=None, activation_scheme="static")
+    edit_config(edit_tensors(model, pack), quantization_config=settings)
+    check_tuning(model, edit_tensors(twin, lambda tensors: tensors.update(decoded)), auto=WHOLE)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("qwen3_5", "output_gate_type", "sigmoid"),
+        ("qwen3_5", "attn_output_gate", False),
+        ("gemma4_unified", "use_bidirectional_attention", "all"),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_refused(name, key, value, wrapped, temper, tmp_path):
+    model = shutil.copytree(wrapped(name), tmp_path / "model")
+    edit_config(
+        model, text_config=json.loads((model / "config.json").read_text())["text_config"] | {key: value}
+    )
+    with pytest.raises(subprocess.CalledProcessError) as refusal:
+        temper("eval", model, text_file(tmp_path), "--device", "cpu")
+    assert key in refusal.value.stderr
+
+
 @pytest.fixture
 def mxfp4(tmp_path):
     """gpt-oss as it is published, and its twin of floats."""
@@ -245,6 +324,67 @@ def test_an_adapter_trained_on_gguf_fits_the_original(name, tuned, export, check
     """Qwen3.5's file has its value heads in another order, and gpt-oss's its gates."""
     model = tuned(name) / "model"
     check_tuning(export(model, "gguf", "--type", "f32"), model)
+
+
+def as_llama_cpp_converts(name, keys, tensors):
+    """Changes our export to what published files have. `keys` lacks the architecture's prefix."""
+    if name == "qwen3_5_moe":  # a block for a second token, and on request gates and ups in one tensor
+        del keys["feed_forward_length"]
+        keys |= dict(block_count=4, nextn_predict_layers=1)
+        for key in [key for key in tensors if "gate_exps" in key]:
+            halves = [tensors.pop(key), tensors.pop(key.replace("gate", "up"))]
+            tensors[key.replace("gate", "gate_up")] = np.concatenate(halves, axis=1)
+        tensors |= {key.replace("blk.2", "blk.3"): each for key, each in tensors.items() if "blk.2" in key}
+        tensors["blk.3.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
+    elif name.startswith("gemma4"):
+        keys["attention.sliding_window_pattern"] = list(map(bool, keys["attention.sliding_window_pattern"]))
+        for key in ("feed_forward_length", "attention.head_count_kv"):
+            keys[key] = keys[key][0] if len(set(keys[key])) == 1 else keys[key]
+        for part in ("attn_k", "attn_k_norm", "attn_v") if name == "gemma4-shared" else ():
+            tensors[f"blk.2.{part}.weight"] = tensors[f"blk.0.{part}.weight"]
+    elif name == "gpt_oss":
+        del (
+            keys["attention.sliding_window_pattern"],
+            keys["rope.scaling.yarn_truncate"],
+            keys["rope.dimension_count"],
+        )
+    elif name == "ministral3":
+        del keys["rope.scaling.attn_factor"]
+        keys["rope.scaling.yarn_log_multiplier"] = 1.0
+    else:
+        del keys["attention.key_length"], keys["attention.value_length"]
+        keys.pop("expert_feed_forward_length", None)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_moe", "gemma4-shared", "gemma4-experts", "gpt_oss", "ministral3", "granitemoe", "lfm2"]
+)
+def test_gguf_files_with_the_keys_and_tensors_of_published_ones(name, tuned, export, probe, tmp_path):
+    rope = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=64, truncate=False)
+    model = make_model(name, tmp_path / "model", **dict(rope_scaling=rope) if name == "gpt_oss" else {})
+    ours = gguf.GGUFReader(export(model, "gguf", "--type", "f32", "--no-check"))
+    prefix = ours.fields["general.architecture"].contents() + "."
+    keys = {
+        key.removeprefix(prefix): each.contents()
+        for key, each in ours.fields.items()
+        if key.startswith(prefix)
+    }
+    tensors = {each.name: each.data for each in ours.tensors}
+    as_llama_cpp_converts(name, keys, tensors)
+    with writing(tmp_path / "theirs.gguf", prefix[:-1]) as writer:
+        for key, each in ours.fields.items():
+            if key.startswith("tokenizer."):
+                writer.add_key_value(key, each.contents(), *each.types)
+        for key, value in keys.items():
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(prefix + key, value, kind)
+        for key, values in tensors.items():
+            writer.add_tensor(key, np.array(values))
+    adapter = tuned(name) / "adapter"
+    theirs, wanted = (
+        our_logits(probe, each, adapter, tmp_path) for each in (tmp_path / "theirs.gguf", model)
+    )
+    assert error(theirs, wanted) < 1e-4
 
 
 def test_an_adapter_trained_on_quantised_gguf_has_its_value_heads_in_order(tuned, export, check_tuning):

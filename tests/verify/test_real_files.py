@@ -1,6 +1,7 @@
 """Real models, tokenizers, templates and configurations, through the `temper` command."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -167,3 +168,10 @@ def test_other_real_configurations_are_refused_by_name(plan, config, tmp_path):
     assert (
         "NVFP4" if "quantization_config" in config else f'"{config["model_type"]}"'
     ) in refusal.value.stderr
+
+
+def test_gemma4s_table_of_per_layer_inputs_stays_out_of_the_plan(plan, outside_data, tmp_path):
+    """It is 4.4 GiB of E2B's 8.6."""
+    shutil.copyfile(outside_data / "configs" / "gemma-4-E2B-it.adapted.json", tmp_path / "config.json")
+    said = plan()
+    assert "streamed" not in said and float(re.search(r"tokens in ([\d.]+) GiB", said)[1]) < 5

@@ -1,3 +1,4 @@
+#include "models/stored_family.h"
 #include "tiny_llama/tiny_llama.h"
 #include "train/trainer.h"
 
@@ -21,19 +22,16 @@ class Families : public ::testing::TestWithParam<const char*> {
   }
 
   std::unique_ptr<Backend> backend = open_test_device();
-  Path folder = fixture("families") / GetParam();
-  ModelSource source = find_model(folder / "model", folder / "adapter", ModelFiles::kAll);
-  ModelSpec spec = open_model(source, source.config());
+  ModelSpec spec = stored_family(GetParam());
   Decoder model{*backend, spec.config, *spec.weights, {.lora_rank = spec.adapter->rank}};
-  TensorMap reference = read_safetensors(folder / "expected.safetensors");
+  TensorMap reference = read_safetensors(fixture("families") / GetParam() / "expected.safetensors");
   Example row;
 };
 
-INSTANTIATE_TEST_SUITE_P(, Families, ::testing::Values("gemma3-capped", "qwen2-window", "phi4"),
-                         [](const auto& each) {
-                           const std::string name = each.param;
-                           return name.substr(0, name.find('-'));
-                         });
+INSTANTIATE_TEST_SUITE_P(, Families,
+                         ::testing::Values("gemma3-capped", "qwen2-window", "phi4", "gpt_oss", "granitemoe",
+                                           "qwen3_5_moe", "lfm2", "gemma4-shared", "gemma4-experts"),
+                         family_test_name);
 
 TEST_P(Families, LossAndGradientsMatchPeft) {
   model.add_adapter(*spec.adapter, true);

@@ -6,17 +6,30 @@
 #include "models/recurrent_layers.h"
 #include "train/small_model.h"
 
-// A small model with recurrent layers, with windowed ones, or with both.
+// A small model with recurrent layers, with windowed ones, with both, or with layers that share keys.
 namespace temper {
 
-enum class Mixer { kRecurrent, kWindowed, kBoth };
+enum class Mixer { kRecurrent, kWindowed, kBoth, kSharedKeys };
+
+// A full and a windowed layer, and then one of each that takes their keys and values, as in Gemma 4.
+inline Layer key_sharing_layer(DecoderConfig config, int64_t index) {
+  using enum AttentionOptions::Sharing;
+  config.window = 7;
+  config.windowed = {false, true, true, false};
+  DenseLayer layer(config, index);
+  layer.attention.sharing = index < 2 ? kGives : kTakes;
+  layer.attention.shared_stream = config.is_windowed(index) ? 1 : 3;
+  if (index >= 2) layer.attention.qkv.resize(1);
+  return layer.blocks();
+}
 
 // Full attention in the first layer, and then two others, whose windows differ, and so do their heads unless
 // LongRoPE fixes them.
 inline DecoderConfig mixed_config(Mixer mixer) {
-  DecoderConfig config = small_config(3);
+  DecoderConfig config = small_config(mixer == Mixer::kSharedKeys ? 4 : 3);
   config.vocabulary = kTinyVocabulary;
   config.make_layer = [mixer](DecoderConfig own, int64_t index) {
+    if (mixer == Mixer::kSharedKeys) return key_sharing_layer(own, index);
     if (index == 2 && !own.rope.long_rope) own.head_size = 32;
     own.window = 3 + 2 * index;
     own.windowed.assign(own.layers, index > 0);

@@ -1,5 +1,5 @@
 // Models whose cache cannot simply be rewound: with recurrent state, with windows that keep only their last
-// keys, and with both.
+// keys, with both, and with windows whose keys later layers share.
 
 #include "infer/mixed_model.h"
 #include "infer/served.h"
@@ -167,7 +167,8 @@ TEST_P(MixedLayers, ADamagedAdapterLeavesNothingInTheState) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, MixedLayers,
-                         ::testing::Values(Mixer::kRecurrent, Mixer::kWindowed, Mixer::kBoth));
+                         ::testing::Values(Mixer::kRecurrent, Mixer::kWindowed, Mixer::kBoth,
+                                           Mixer::kSharedKeys));
 
 Generator mixed_generator(Backend& backend, Mixer mixer, const GeneratorOptions& options) {
   return {backend, {mixed_config(mixer), std::make_unique<LivelyWeights>()}, nullptr, options};

@@ -119,7 +119,8 @@ Generator::Generator(Backend& backend, const ModelSpec& spec, const TextCodec* c
                      const GeneratorOptions& options) {
   const auto [chosen, limits] = plan_generation(backend, spec, options);
   plan = chosen;
-  if (plan.placement.embedding_on_host || plan.placement.streamed_layers > 0)
+  if (plan.placement.embedding_on_host || plan.placement.host_expert_layers > 0 ||
+      plan.placement.streamed_layers > 0)
     inform("Plan: {}", describe(plan));
   if (plan.longest_row < options.context)
     inform("The KV cache holds {} tokens, so that is the context", plan.longest_row);

@@ -30,7 +30,7 @@ struct Sabotage {
 
 const Sabotage kWrongMatrixUnit{"left[i], right)", "left[0], right)", "mma.sync"};
 const Sabotage kWrongOnAnyTiles{"p.n - c, p.scale,", "p.n - c, 2 * p.scale,", "ENTRY(temper_matmul,"};
-const Sabotage kWrongSwiGlu{"= u.value[i] * a.value;", "= a.value;", "ENTRY(temper_swiglu_with_lora,"};
+const Sabotage kWrongSwiGlu{"= factor * a.value;", "= a.value;", "ENTRY(temper_swiglu_with_lora,"};
 const Sabotage kUncompilableRope{"const Vec8 cosine", "const Nonsense cosine", "ENTRY(temper_rope,"};
 
 class SabotagedDriver final : public gpu::Driver {

@@ -9,11 +9,10 @@ struct RouteCase {
   bool renormalize = true, scales = false, backward = false, by_expert = false;
 
   ops::Op make(CaseTensors& t) const {
-    const ops::Route forward{
-        t.filled(kF32, tokens, experts,
-                 [&](int64_t, int64_t) { return std::round(t.random().symmetric(24)) / 8; }),
-        scales ? t.input(kF32, 1, experts, 2) : Tensor(), t.output(kI32, tokens, used),
-        t.output(kF32, tokens, used), renormalize};
+    ops::Route forward{t.filled(kF32, tokens, experts,
+                                [&](int64_t, int64_t) { return std::round(t.random().symmetric(24)) / 8; }),
+                       scales ? t.input(kF32, 1, experts, 2) : Tensor(), t.output(kI32, tokens, used),
+                       t.output(kF32, tokens, used), renormalize};
     if (!backward) return forward;
     t.compute(forward);
     return ops::RouteBackward{forward, t.input(kF32, tokens, used),

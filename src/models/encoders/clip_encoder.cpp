@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_fields.h"
+#include "checkpoints/module_weights.h"
 #include "checkpoints/weights.h"
 #include "formats/checkpoint.h"
 #include "models/encoders/text_encoder.h"

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_fields.h"
+#include "checkpoints/module_weights.h"
 #include "formats/checkpoint.h"
 #include "models/encoders/text_encoder.h"
 #include "models/language/config_reader.h"

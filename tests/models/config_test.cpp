@@ -103,6 +103,19 @@ TEST(Config, QuantisationThatIsNotReadIsRefusedByName) {
   }
 }
 
+TEST(Config, RefusesExpertsThatCannotBeRouted) {
+  const auto with_experts = [](int count, int used, int width) {
+    return fmt::format(
+        R"("model_type": "qwen3_moe", "num_experts": {}, "num_experts_per_tok": {}, "moe_intermediate_size": {})",
+        count, used, width);
+  };
+  EXPECT_EQ(config_with(with_experts(4, 4, 16)).experts.used, 4);
+  EXPECT_THAT(error_with(with_experts(1, 1, 16)), HasSubstr(R"("num_experts")"));
+  EXPECT_THAT(error_with(with_experts(100000, 2, 16)), HasSubstr(R"("num_experts")"));
+  EXPECT_THAT(error_with(with_experts(4, 5, 16)), HasSubstr("num_experts_per_tok"));
+  EXPECT_THAT(error_with(with_experts(4, 2, 12)), HasSubstr("moe_intermediate_size"));
+}
+
 TEST(Config, RefusesWhatWouldChangeTheMathematics) {
   for (const std::string keys :
        {R"("hidden_act": "relu2")", R"("attn_logit_softcapping": 50)", R"("no_rope_layers": [1, 0])",
@@ -112,7 +125,8 @@ TEST(Config, RefusesWhatWouldChangeTheMathematics) {
         R"("rms_norm_eps": 0)", R"("num_hidden_layers": 1000000)"}) {
     EXPECT_THAT(error_with(keys), AllOf(HasSubstr("config.json"), HasSubstr(keys.substr(0, keys.find(':')))));
   }
-  EXPECT_THAT(error_with(R"("head_dim": 512)"), HasSubstr("512"));
+  for (const std::string size : {"264", "528"})
+    EXPECT_THAT(error_with(R"("head_dim": )" + size), HasSubstr("head size is " + size));
   EXPECT_THAT(error_with(R"("model_type": "gpt2")"), HasSubstr("gpt2"));
   EXPECT_THAT(error_with(R"("architectures": ["LlamaForSequenceClassification"])"),
               HasSubstr("LlamaForSequenceClassification"));

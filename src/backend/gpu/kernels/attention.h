@@ -39,6 +39,7 @@ enum {
   kAligned = HEAD_SIZE % 8 == 0,
   kFirst = 0,  // the streamed matrices' buffers
   kSecond = BUFFERS - 1,
+  kSkipsSteps = BUFFERS == 2,  // with one buffer, every wave must come to the barriers within a step
 };
 static_assert(BUFFERS == 2 || STAGES == 1, "a buffer that is shared has one stage");
 
@@ -140,9 +141,8 @@ FUNCTION Spans spans_of(Thread t, Params p, DEVICE const int* key_begin, DEVICE 
   return spans;
 }
 
-// With one buffer, every wave must come to the barriers within a step.
-FUNCTION bool may_skip_step(bool has_rows, Span span, int first_row) {
-  return BUFFERS == 2 && (!has_rows || first_row >= span.end || first_row + STEP <= span.begin);
+FUNCTION bool meets_step(Span span, int first_row) {
+  return first_row < span.end && first_row + STEP > span.begin;
 }
 
 // Later queries see more keys, so their groups start first and the short ones fill the tail.
@@ -308,7 +308,7 @@ FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const b
   NO_UNROLL for (int step = 0; step < keys.steps; ++step) {
     advance<false>(t, shared, keys, step);
     const int first_key = keys.begin + step * STEP;
-    if (may_skip_step(row < p.queries, spans.of_wave, first_key)) continue;
+    if (kSkipsSteps != 0 && (row >= p.queries || !meets_step(spans.of_wave, first_key))) continue;
     Scores scores;
     dot_rows(scores, queries, shared.streamed[kFirst][step % STAGES], t.lane);
     scale_and_mask(scores, p, spans, first_key, t.lane);

@@ -51,7 +51,7 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
   NO_UNROLL for (int step = 0; step < keys.steps; ++step) {
     advance<false>(t, shared, keys, step);
     const int first_key = keys.begin + step * STEP;
-    if (may_skip_step(row < p.queries, spans.of_wave, first_key)) continue;
+    if (kSkipsSteps != 0 && (row >= p.queries || !meets_step(spans.of_wave, first_key))) continue;
     Scores scores;
     Scores grad_scores;
     dot_rows(scores, queries, shared.streamed[kFirst][step % STAGES], t.lane);
@@ -104,7 +104,7 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
     advance<true>(t, shared, queries, step);
     const int stage = step % STAGES;
     const int first_query = begin + step % queries.steps * STEP;
-    if (may_skip_step(true, spans.of_wave, first_query)) continue;
+    if (kSkipsSteps != 0 && !meets_step(spans.of_wave, first_query)) continue;
     Scores scores;
     Scores grad_scores;
     dot_rows(scores, keys, shared.streamed[kFirst][stage], t.lane);

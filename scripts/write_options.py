@@ -55,6 +55,8 @@ def is_on_or_off(option: Option) -> bool:
 
 
 def python_type(option: Option) -> str:
+    if option["placeholder"] == "JSON":
+        return "str | Mapping[str, Any]"
     if option["name"] == "valid":  # the package writes rows to a file
         return "float | Data" if option["path"] == "path_or_number" else "Data"
     if option["choices"]:

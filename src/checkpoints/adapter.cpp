@@ -330,9 +330,13 @@ void write_adapter(const Path& folder, const Adapter& adapter) {
   TensorMap tensors;
   for (const auto& [key, tensor] : adapter.tensors)
     tensors[adapter.multimodal ? long_path(key) : key] = tensor;
+  // Given the other class, PEFT would only warn of missing keys and change nothing. With every module of that
+  // class excluded, it fails.
   if (adapter.multimodal) {
     for (Json& target : config["target_modules"]) target = long_path(target);
-    config["exclude_modules"] = fmt::format(".*({}).*", fmt::join(kOtherMedia, "|"));
+    config["exclude_modules"] = fmt::format(R"(.*({}).*|model\.layers\..*)", fmt::join(kOtherMedia, "|"));
+  } else if (adapter.may_be_multimodal) {
+    config["exclude_modules"] = fmt::format(".*(language_model|{}).*", fmt::join(kOtherMedia, "|"));
   }
   write_safetensors(folder / kAdapterWeightsFile, tensors);
   write_file(folder / kAdapterConfigFile, to_text(config, 2) + "\n");

@@ -47,6 +47,7 @@ struct Adapter {
   std::map<std::string, std::vector<int64_t>> token_rows;
   bool ties_whole_modules = false;  // embeddings and head are one matrix: PEFT's ensure_weight_tying
   bool multimodal = false;          // as in DecoderConfig: the file's keys have a longer path than those here
+  bool may_be_multimodal = false;   // Transformers has a class with the longer paths, and one without
   TensorMap tensors;                // under PEFT's keys
   bool for_images = false;          // PEFT has no task type for image models
   Path source;                      // the weights' file, for messages

@@ -13,31 +13,6 @@
 #include "text/chat/answer_syntax.h"
 
 namespace temper::cli {
-namespace {
-
-// Runs one request on an idle engine. Returning false from `on_step` cancels it.
-GenerationEvent follow_reply(Engine& engine, GenerationRequest request,
-                             const std::function<bool(const AnswerPart&)>& on_step) {
-  GenerationEvent reply{.request = engine.add(std::move(request))};
-  std::string reasoning;
-  while (!reply.ending) {
-    AnswerPart said;
-    for (const GenerationEvent& event : engine.step()) {
-      append(reply, event);
-      said += {event.reasoning, event.text};
-    }
-    reasoning += said.reasoning;
-    if (on_step(said) || reply.ending) continue;
-    engine.cancel(reply.request);
-    reply.ending = Ending::kCancelled;
-  }
-  if (reply.ending == Ending::kNotFinite) throw Error(ErrorCode::kNotFinite, kNotFiniteMessage);
-  reply.reasoning = std::move(reasoning);
-  return reply;
-}
-
-}  // namespace
-
 Json chat_message(const char* role, const std::string& content) {
   return {{"role", role}, {"content", content}};
 }
@@ -88,7 +63,7 @@ GenerationEvent answer(Engine& engine, const TextCodec& codec, const std::vector
   const auto end_reasoning = [&] {
     if (std::exchange(shows_reasoning, false)) std::cerr << "\n\n";
   };
-  GenerationEvent reply = follow_reply(engine, std::move(request), [&](const AnswerPart& said) {
+  GenerationEvent reply = generate_reply(engine, std::move(request), [&](const GenerationEvent& said) {
     if (!json) {
       std::cerr << said.reasoning;
       shows_reasoning |= !said.reasoning.empty();

@@ -21,7 +21,7 @@ inline void declare_model_name(OptionTable& table, std::string& model) {
 }
 
 inline void declare_quantize(OptionTable& table, std::string& quantize) {
-  table.section({"Memory"})("quantize", quantize, "Keep the frozen projections in 4 or 8 bits",
+  table.section({"Memory"})("quantize", quantize, "Keep the frozen projections quantised",
                             {.choices = quantize_names(),
                              .usual = "none, or as the run was trained",
                              .aliases = {"load-in-4bit", "load-in-8bit"},

@@ -25,11 +25,13 @@ double sparsity_of(const DecoderConfig& config) {
 
 Plan make_plan(Backend& backend, const ModelSpec& model, const Workload& workload, const PlanOptions& options,
                const SetUp& set_up) {
-  Plannable decoder{.layers = model.config.layers,
-                    .embedding_may_stay_on_host = !model.config.tied_embeddings && !backend.maps_weights(),
-                    .weights_are_mapped = model.weights_are_mapped,
-                    .stored_type = stored_quantization(model),
-                    .sparsity = sparsity_of(model.config)};
+  Plannable decoder{
+      .layers = model.config.layers,
+      .embedding_may_stay_on_host = !model.config.tied_embeddings && !backend.maps_weights(),
+      .weights_are_mapped = model.weights_are_mapped,
+      .stored_type = stored_quantization(model),
+      .sparsity = sparsity_of(model.config),
+      .trains_experts = workload.task == Task::kTrain && model.adapter && !model.adapter->parameters.empty()};
   const auto make_room_for = [&](const Adapter& adapter) {
     decoder.lora_rank = std::max(decoder.lora_rank, adapter.rank);
     decoder.embedding_may_stay_on_host &= adapter.whole_modules.empty();

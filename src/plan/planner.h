@@ -31,6 +31,7 @@ struct Plannable {
   bool weights_are_mapped = false;   // as in ModelSpec
   std::optional<DType> stored_type;  // if the projections are stored quantised
   double sparsity = 1;               // the layers' weights over those that a token uses
+  bool trains_experts = false;       // which have nearly all of the adapter
   std::function<Plan(const Workload&, int64_t tokens)> plain_plan;
   // Loads the model and sets its task up while the backend only counts, and books all that it allocates.
   std::function<void(const Plan&, MemoryMeter&)> dry_run;

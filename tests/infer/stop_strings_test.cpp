@@ -49,8 +49,8 @@ TEST(Engine, StreamsWholeCharactersAndNoPartOfAStopString) {
     GenerationRequest request = dictated(ids);
     request.stop = std::move(stop);
     std::vector<std::string> chunks;
-    const auto on_text = [&](const std::string& chunk) {
-      if (!chunk.empty()) chunks.push_back(chunk);
+    const auto on_text = [&](const GenerationEvent& step) {
+      if (!step.text.empty()) chunks.push_back(step.text);
       return true;
     };
     EXPECT_EQ(generate_reply(engine, request, on_text).ending, ending);

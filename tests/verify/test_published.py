@@ -320,10 +320,19 @@ def test_llama_cpp_runs_quantised_experts(name, type, tuned, export, probe, llam
 
 
 @pytest.mark.parametrize("name", WITH_EXPERTS)
-def test_an_adapter_trained_on_gguf_fits_the_original(name, tuned, export, check_tuning):
+def test_an_adapter_trained_on_gguf_fits_the_original(name, tuned, wrapped, export, check_tuning):
     """Qwen3.5's file has its value heads in another order, and gpt-oss's its gates."""
-    model = tuned(name) / "model"
-    check_tuning(export(model, "gguf", "--type", "f32"), model)
+    model, loading = (wrapped(name), dict(auto=WHOLE)) if name in WRAPPERS else (tuned(name) / "model", {})
+    check_tuning(export(model, "gguf", "--type", "f32"), model, **loading)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+def test_peft_fails_on_the_wrong_class(name, tuned, wrapped, temper, tmp_path):
+    """It would otherwise warn, and leave the model as it was."""
+    for base, wrong in [(wrapped(name), {}), (tuned(name) / "model", dict(auto=WHOLE))]:
+        temper("train", base, text_file(tmp_path), "-o", tmp_path / "run", *TRAINING, "--overwrite")
+        with pytest.raises(ValueError, match="excluded|No modules were targeted"):
+            peft.PeftModel.from_pretrained(load_base(wrapped(name), **wrong), tmp_path / "run")
 
 
 def as_llama_cpp_converts(name, keys, tensors):
@@ -387,10 +396,22 @@ def test_gguf_files_with_the_keys_and_tensors_of_published_ones(name, tuned, exp
     assert error(theirs, wanted) < 1e-4
 
 
-def test_an_adapter_trained_on_quantised_gguf_has_its_value_heads_in_order(tuned, export, check_tuning):
+def test_an_adapter_trained_on_quantised_gguf_has_its_value_heads_in_order(
+    tuned, export, temper, compare, tmp_path
+):
     file = export(tuned("qwen3_5", wide=True) / "model", "gguf", "--type", "q8_0")
     assert gguf.GGUFReader(file).fields["qwen35.ssm.time_step_rank"].contents() == 6
-    check_tuning(file, export(file, "merged", "--type", "f32", name="twin"))
+    twin, run = export(file, "merged", "--type", "f32", name="twin"), tmp_path / "run"
+    temper("train", file, text_file(tmp_path), "-o", run, *TRAINING)
+    # The twin has only the text model, and so the shorter paths.
+    weights = run / "adapter_model.safetensors"
+    save_file(
+        {key.replace("language_model.", ""): each.clone() for key, each in load_file(weights).items()},
+        weights,
+    )
+    settings = json.loads((run / "adapter_config.json").read_text())
+    (run / "adapter_config.json").write_text(json.dumps(settings | dict(exclude_modules=None)))
+    compare(file, twin, run)
 
 
 @pytest.mark.parametrize(

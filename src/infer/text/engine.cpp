@@ -306,6 +306,8 @@ void Engine::claim_cache() {
 
 void append(GenerationEvent& whole, const GenerationEvent& next) {
   whole.text += next.text;
+  whole.reasoning += next.reasoning;
+  whole.calls.insert(whole.calls.end(), next.calls.begin(), next.calls.end());
   whole.ids.insert(whole.ids.end(), next.ids.begin(), next.ids.end());
   whole.logprobs.insert(whole.logprobs.end(), next.logprobs.begin(), next.logprobs.end());
   whole.ending = next.ending;
@@ -313,13 +315,16 @@ void append(GenerationEvent& whole, const GenerationEvent& next) {
 }
 
 GenerationEvent generate_reply(Engine& engine, GenerationRequest request,
-                               const std::function<bool(const std::string&)>& on_text) {
+                               const std::function<bool(const GenerationEvent&)>& on_step) {
   TEMPER_ASSERT(engine.idle());
   GenerationEvent reply{.request = engine.add(std::move(request))};
   while (!reply.ending) {
-    const size_t shown = reply.text.size();
-    for (const GenerationEvent& event : engine.step()) append(reply, event);
-    if (on_text && !on_text(reply.text.substr(shown)) && !reply.ending) {
+    GenerationEvent step;
+    for (const GenerationEvent& event : engine.step()) {
+      append(step, event);
+      append(reply, event);
+    }
+    if (on_step && !on_step(step) && !reply.ending) {
       engine.cancel(reply.request);
       reply.ending = Ending::kCancelled;
     }

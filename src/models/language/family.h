@@ -74,6 +74,7 @@ struct Family {
 
   // For checkpoints that also see: their model_type, and the prefixes of the tensors that are left out.
   std::string_view multimodal_type;
+  bool always_multimodal = false;  // as published, and so is the original of any GGUF file
   std::vector<std::string_view> vision_prefixes;
 
   std::string_view final_norm = kFinalNormModule;

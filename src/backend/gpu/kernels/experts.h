@@ -1,7 +1,7 @@
 #pragma once
 
-// ops::ExpertLoraGradient and ExpertSwiGluBackward.
-// Constants, such as: ACTIVATION=4 LORA_STAGES=2
+// ops::ExpertLoraGradient.
+// Constants, such as: LORA_STAGES=2
 
 // A group takes a strip of the wide matrix's columns (group_x) in all the rows of one expert (group_y), and
 // 16 of the thin one's (group_z). So no two groups add to the same gradient.
@@ -14,17 +14,9 @@ struct ExpertLoraParams {
   int has_tokens, unused;
 };
 
-struct ExpertSwiGluParams {
-  long gate_up_stride, hidden_stride, down_stride, rows_stride, weights_stride, grad_stride;
-  int routes, used;
-  int width, rank;
-};
-
 #ifdef ON_GPU
-#include "backend/gpu/kernels/activations.h"
 #include "backend/gpu/kernels/blocks.h"
 
-#ifdef LORA_STAGES
 enum { kStepRows = 64, kStripTiles = kLoraStrip / 16 / kLoraGradientWaves };
 
 typedef Rounds<kStepRows, kLoraStrip> WideRounds;
@@ -110,40 +102,5 @@ FUNCTION void expert_lora_gradient(Thread t, ExpertLoraParams p, GROUP GradientS
     }
   }
 }
-#endif
-
-#ifdef ACTIVATION
-// A wave takes a route.
-FUNCTION void expert_swiglu_backward(Thread t, ExpertSwiGluParams p, GROUP Reduction& /*shared*/,
-                                     DEVICE bf16* gate_up, DEVICE bf16* hidden, DEVICE bf16* lora_down,
-                                     DEVICE const int* rows, DEVICE const float* weights,
-                                     DEVICE float* grad_weights) {
-  const int route = t.group_x * kWaves + t.wave;
-  if (route >= p.routes) return;
-  const long token = route / p.used;
-  const int choice = route % p.used;
-  const long row = rows[token * p.rows_stride + choice];
-  const float weight = weights[token * p.weights_stride + choice];
-  gate_up += row * p.gate_up_stride;
-  hidden += row * p.hidden_stride;
-  float dot = 0.0F;
-  NO_UNROLL for (int col = 8 * t.lane; col < p.width; col += 8 * WAVE) {
-    const Chunk grad = load_chunk(hidden + col);
-    const GatedVecs vecs =
-        gated<ACTIVATION>(load_chunk(gate_up + col), load_chunk(gate_up + p.width + col), grad);
-    const Vec8 d = to_vec(grad);
-    UNROLL for (int i = 0; i < 8; ++i) dot += d.value[i] * vecs.out.value[i];
-    store_scaled_vec(gate_up + col, vecs.grad_gate, 8, weight, 0);
-    store_scaled_vec(gate_up + p.width + col, vecs.grad_up, 8, weight, 0);
-    store_scaled_vec(hidden + col, vecs.out, 8, weight, 0);
-  }
-  NO_UNROLL for (int col = t.lane; col < p.rank; col += WAVE) {
-    DEVICE bf16* at = lora_down + row * p.down_stride + col;
-    store_one(at, weight * load_one(at));
-  }
-  UNROLL for (int mask = WAVE / 2; mask > 0; mask /= 2) dot += shuffle_xor(dot, mask);
-  if (t.lane == 0) grad_weights[token * p.grad_stride + choice] = dot;
-}
-#endif
 
 #endif

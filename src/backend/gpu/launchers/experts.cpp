@@ -2,6 +2,7 @@
 
 #include "backend/gpu/kernels/expert_matmul.h"
 #include "backend/gpu/kernels/expert_project.h"
+#include "backend/gpu/kernels/expert_swiglu.h"
 #include "backend/gpu/kernels/expert_warpgroups.h"
 #include "backend/gpu/launchers/matmul.h"
 #include "backend/gpu/launchers/project.h"
@@ -124,8 +125,8 @@ void launch_op(Queue& queue, const ops::ExpertSwiGluBackward& op) {
                                   .rank = static_cast<int>(op.lora_down.cols)};
   // A buffer that is written may lend its slot to none, so without LoRA that one is scratch.
   const Tensor down = op.lora_down ? op.lora_down : queue.scratch(op.hidden.type, 1, kRowAlignment);
-  Dispatch dispatch = over_threads("experts.h", "expert_swiglu_backward", op.hidden.rows * queue.chip.wave,
-                                   {constant_for(op.activation)});
+  Dispatch dispatch = over_threads("expert_swiglu.h", "expert_swiglu_backward",
+                                   op.hidden.rows * queue.chip.wave, {constant_for(op.activation)});
   dispatch.operations = 32 * op.hidden.rows * op.hidden.cols;
   queue.launch(
       dispatch, params,

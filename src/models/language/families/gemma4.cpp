@@ -293,6 +293,7 @@ Family family() {
                    .obstacle = obstacle},
           .overflows_f16 = true,
           .multimodal_type = "gemma4",
+          .always_multimodal = true,
           .vision_prefixes = {"vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.",
                               "vision_embedder."},
           .is_unused = is_unused};

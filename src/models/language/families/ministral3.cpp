@@ -48,6 +48,7 @@ Family family() {
                    .read = read_gguf,
                    .write = write_gguf},
           .multimodal_type = "mistral3",
+          .always_multimodal = true,
           .vision_prefixes = {"vision_tower.", "multi_modal_projector."}};
 }
 

@@ -151,6 +151,7 @@ Family family() {
                    .obstacle = obstacle},
           .overflows_f16 = true,
           .multimodal_type = "qwen3_5",
+          .always_multimodal = true,
           .vision_prefixes = {"visual.", "vision_tower."},
           .is_unused = is_unused};
 }

@@ -44,7 +44,7 @@ class TrainOptions(TypedDict, total=False):
     skip_bad_rows: bool
     system: str | Literal[False]
     thinking: bool | Literal["on", "off"]
-    chat_template_kwargs: str
+    chat_template_kwargs: str | Mapping[str, Any]
     chat_template: StrPath
     special_tokens: str | Sequence[str]
     quantize: Literal["none", "nf4", "int8"]
@@ -92,7 +92,7 @@ class EvaluateOptions(TypedDict, total=False):
     skip_bad_rows: bool
     system: str | Literal[False]
     thinking: bool | Literal["on", "off"]
-    chat_template_kwargs: str
+    chat_template_kwargs: str | Mapping[str, Any]
     chat_template: StrPath
     special_tokens: str | Sequence[str]
     quantize: Literal["none", "nf4", "int8"]
@@ -112,7 +112,7 @@ class ExportOptions(TypedDict, total=False):
     skip_bad_rows: bool
     system: str | Literal[False]
     thinking: bool | Literal["on", "off"]
-    chat_template_kwargs: str
+    chat_template_kwargs: str | Mapping[str, Any]
     chat_template: StrPath
     special_tokens: str | Sequence[str]
     memory_limit: str
@@ -138,7 +138,7 @@ class ExportOptions(TypedDict, total=False):
 class LoadOptions(TypedDict, total=False):
     system: str | Literal[False]
     thinking: bool | Literal["on", "off"]
-    chat_template_kwargs: str
+    chat_template_kwargs: str | Mapping[str, Any]
     chat_template: StrPath
     special_tokens: str | Sequence[str]
     quantize: Literal["none", "nf4", "int8"]

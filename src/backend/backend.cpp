@@ -159,6 +159,17 @@ void Backend::write(const Tensor& to, std::span<const int32_t> from) {
   write(to, DType::kI32, from.data());
 }
 
+void Backend::write_rows(const Tensor& to, const RowMaker& make) {
+  if (in_dry_run_) return;
+  std::vector<char> staging;
+  for_each_piece(to, [&](const Tensor& piece, int64_t first) {
+    staging.resize(piece.extent());
+    for (int64_t row = 0; row < piece.rows; ++row)
+      make(first / to.cols + row, &staging[row * to.stride * size_of(to.type)]);
+    put(piece, staging.data());
+  });
+}
+
 HostTensor Backend::read(const Tensor& from) {
   HostTensor copy{from.type, {from.rows, from.cols}};
   read(from, from.type, copy.allocate());

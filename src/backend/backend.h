@@ -91,6 +91,10 @@ class Backend {
   void read(const Tensor& from, DType host_type, void* to);
   void write(const Tensor& to, std::span<const float> from);
   void write(const Tensor& to, std::span<const int32_t> from);
+  // Fills a matrix with what `make` writes for each row, perhaps on several threads. The columns between its
+  // rows must be its own.
+  using RowMaker = std::function<void(int64_t row, char* to)>;
+  virtual void write_rows(const Tensor& to, const RowMaker& make);
   HostTensor read(const Tensor& from);  // in its own type
   std::vector<float> read_floats(const Tensor& from);
 

@@ -170,6 +170,25 @@ void GpuBackend::store_weight(const Tensor& to, const HostTensor& matrix) {
   fill(0, {host_address(to), static_cast<size_t>(to.extent())});
 }
 
+// Many rows are made in the driver's own memory, which saves a copy.
+void GpuBackend::write_rows(const Tensor& to, const RowMaker& make) {
+  if (in_dry_run() || to.extent() < kBytesPerLoader) return Backend::write_rows(to, make);
+  if (!loaders_) loaders_.emplace(std::min(usable_cores(), kMaxLoaders));
+  const int64_t row_bytes = to.stride * size_of(to.type);
+  gpu_->driver->load(view_of(to), to.extent(), [&](int64_t first, std::span<char> part) {
+    const int64_t first_row = first / row_bytes, size = std::ssize(part);
+    loaders_->for_each(ceil_div(first + size, row_bytes) - first_row, [&](int64_t index, int) {
+      std::fesetenv(FE_DFL_ENV);
+      const int64_t row = first_row + index, start = row * row_bytes - first;
+      if (start >= 0 && start + row_bytes <= size) return make(row, &part[start]);
+      std::vector<char> whole(row_bytes);
+      make(row, whole.data());
+      const int64_t begin = std::max<int64_t>(start, 0), end = std::min(start + row_bytes, size);
+      std::copy_n(&whole[begin - start], end - begin, &part[begin]);
+    });
+  });
+}
+
 void GpuBackend::restore_weight(const Tensor& from, void* bytes) {
   if (!is_gguf_type(from.type)) return;
   const std::string planes(static_cast<const char*>(bytes), from.extent());

@@ -55,6 +55,8 @@ class GpuBackend : public Backend {
   void wait() override { gpu_->driver->wait(); }
   Timing time(const std::function<void()>& work) override { return gpu_->driver->time(work); }
 
+  void write_rows(const Tensor& to, const RowMaker& make) override;
+
   bool can_read_host() const override { return gpu_->driver->can_map_host(); }
   Tensor readable_view(const Tensor& on_host) override;
 

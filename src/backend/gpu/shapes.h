@@ -29,6 +29,7 @@ struct AttentionShape {
   int held_tiles;
   int spilled_tiles;
   int buffers = 2;
+  bool results_apart = false;  // needs two buffers, and an even number of parts
 };
 
 enum class AttentionPass { kForward, kGradQ, kGradKV };

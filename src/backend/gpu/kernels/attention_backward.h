@@ -71,7 +71,10 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
   store_sums(t, grad_q, p.grad_q_stride, row, p.queries, sums, per_row(p.scale));
 }
 
-// dv = P^T dout and dk = scale * dS^T q, summed over the query heads that share the KV head.
+// dv = P^T dout and dk = scale * dS^T q, summed over the query heads that share the KV head. With
+// RESULTS_APART, a group sums two parts of one result rather than a part of each, so that half of the groups
+// need no dS.
+// Constants, such as: RESULTS_APART=1
 FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* q,
                                 DEVICE const bf16* k, DEVICE const bf16* v, DEVICE const int* key_begin,
                                 DEVICE const int* key_end, DEVICE const float* log_sum_exp,
@@ -96,6 +99,14 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
   load_own_rows(t, keys, head_of(k, p.k_stride, t.group_y, row, p.keys), shared.spilled[0]);
   load_own_rows(t, values, head_of(v, p.v_stride, t.group_y, row, p.keys), shared.spilled[OWNED - 1]);
 
+  const int pairs = ceil_div(HEAD_SIZE, 32 * OUT_TILES);
+  const bool has_keys = RESULTS_APART == 0 || t.group_z < pairs;
+  const bool has_values = RESULTS_APART == 0 || t.group_z >= pairs;
+  Thread key_part = t;
+  Thread value_part = t;
+  if (RESULTS_APART != 0) key_part.group_z = t.group_z % pairs * 2;
+  if (RESULTS_APART != 0) value_part.group_z = key_part.group_z + 1;
+
   Sums key_sums;
   Sums value_sums;
   clear(key_sums);
@@ -106,10 +117,10 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
     const int first_query = begin + step % queries.steps * STEP;
     if (kSkipsSteps != 0 && !meets_step(spans.of_wave, first_query)) continue;
     Scores scores;
-    Scores grad_scores;
+    Scores grad_scores = {};
     dot_rows(scores, keys, shared.streamed[kFirst][stage], t.lane);
     take_turn<true>(t, shared, queries, queries.second, step);
-    dot_rows(grad_scores, values, shared.streamed[kSecond][stage], t.lane);
+    if (has_keys) dot_rows(grad_scores, values, shared.streamed[kSecond][stage], t.lane);
     scale_and_mask(scores, p, spans, first_query, t.lane);
     UNROLL for (int j = 0; j < kStepTiles; ++j) {
       UNROLL for (int e = 0; e < kTileValues; ++e) {
@@ -119,12 +130,17 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
         scores.tile[j].value[e] = weight;
         grad_scores.tile[j].value[e] =
             through_cap(p, weight, exponent) * (grad_scores.tile[j].value[e] - shared.delta[stage][query]);
+        if (!has_values) scores.tile[j].value[e] = grad_scores.tile[j].value[e];
       }
     }
-    add_weighted_rows(t, value_sums, scores, shared.streamed[kSecond][stage]);
+    GROUP const bf16* weighted = shared.streamed[has_values ? int(kSecond) : int(kFirst)][stage];
+    add_weighted_rows(value_part, value_sums, scores, weighted);
     take_turn<true>(t, shared, queries, queries.first, step);
-    add_weighted_rows(t, key_sums, grad_scores, shared.streamed[kFirst][stage]);
+    if (RESULTS_APART != 0) add_weighted_rows(key_part, key_sums, scores, weighted);
+    if (RESULTS_APART == 0) add_weighted_rows(t, key_sums, grad_scores, shared.streamed[kFirst][stage]);
   }
-  store_sums(t, grad_k, p.grad_k_stride, row, p.keys, key_sums, per_row(p.scale));
-  store_sums(t, grad_v, p.grad_v_stride, row, p.keys, value_sums, per_row(1.0F));
+  store_sums(key_part, has_keys ? grad_k : grad_v, has_keys ? p.grad_k_stride : p.grad_v_stride, row, p.keys,
+             key_sums, per_row(has_keys ? p.scale : 1.0F));
+  store_sums(value_part, has_values ? grad_v : grad_k, has_values ? p.grad_v_stride : p.grad_k_stride, row,
+             p.keys, value_sums, per_row(has_values ? 1.0F : p.scale));
 }

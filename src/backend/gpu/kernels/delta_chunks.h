@@ -85,7 +85,7 @@ FUNCTION void copy_vecs(Thread t, GROUP bf16* to, DEVICE const bf16* from, long 
       const int row = int(vec / kAcross);
       const int col = int(vec % kAcross) * 8;
       const bool inside = row < rows && col < cols;
-      DEVICE const bf16* source = from + (inside ? unsigned(row * int(stride) + col) : 0U);
+      DEVICE const bf16* source = from + (inside ? row * stride + col : 0);
       GROUP bf16* target = to + row * (kCols + kPad) + col;
       if (STAGES == 2 && pass == 0) copy_async(target, source, inside ? 8 : 0);
       if (STAGES == 1 && pass == 0) fetched[round] = load_chunk(source);

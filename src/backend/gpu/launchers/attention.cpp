@@ -29,6 +29,7 @@ Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPas
             {"OWNED", owned_matrices(pass)},
             {"HELD_TILES", shape.held_tiles},
             {"SPILLED_TILES", shape.spilled_tiles},
+            {"RESULTS_APART", shape.results_apart},
             {"SOFT_CAP", op.soft_cap > 0}}},
           {ceil_div(owned.rows, int64_t{16} * shape.waves) * (owned.cols / op.head_size), 1, slices},
           products * op.q.rows * keys * op.q.cols};

@@ -115,6 +115,16 @@ TEST_F(Runtime, CopiesLargerThanAllTheStagingArriveWhole) {
   EXPECT_TRUE(bytes_of(written) == std::vector(bytes.begin(), bytes.begin() + written.cols));
 }
 
+TEST_F(Runtime, RowsThatAreMadeOneByOneArriveWhole) {
+  constexpr int64_t kWidth = 1001;  // so that rows have padding, and straddle the parts of a large write
+  for (const int64_t rows : {int64_t{3}, 40 * kKiB}) {
+    const std::vector<char> bytes = random_bytes(rows * kWidth);
+    const Tensor matrix = gpu->allocate(kU8, rows, kWidth);
+    gpu->write_rows(matrix, [&](int64_t row, char* to) { std::copy_n(&bytes[row * kWidth], kWidth, to); });
+    EXPECT_TRUE(bytes_of(matrix) == bytes) << rows;
+  }
+}
+
 TEST_F(Runtime, SmallWritesKeepTheirPlaceAmongOps) {
   for (int i = 1; i <= 100; ++i) {
     fill(step, static_cast<float>(i));

@@ -109,6 +109,8 @@ TEST_F(Planner, ARefusalNamesWhatWouldFit) {
   plan(1, 2048, std::stod(limit[1]) / 1024);
   gpu.memory = kGiB;
   EXPECT_THAT(error_of([&] { plan(1, 2048, 80); }), HasSubstr("no option makes this model fit"));
+  model.adapter->parameters = {"experts.down_proj"};
+  EXPECT_THAT(error_of([&] { plan(1, 2048, 80); }), HasSubstr("try a lower --rank"));
 }
 
 TEST_F(Planner, AdviceToShortenRowsShortensTheMicroBatchToo) {

@@ -181,5 +181,6 @@ def test_training_on_from_an_adapter_starts_where_it_was(name, tuned, temper, ex
     temper("train", base, text_file(tmp_path), "-o", tmp_path / "run", "--adapter", adapter, "--steps", 1,
            "--lr", 1e-9, "--valid", 0, "--device", "cpu")  # fmt: skip
     before, after = (load_file(each / "adapter_model.safetensors") for each in (adapter, tmp_path / "run"))
+    after = {key.replace("language_model.", ""): each for key, each in after.items()}
     assert before.keys() == after.keys()
     assert max(error(after[key], before[key]) for key in before) < 1e-5

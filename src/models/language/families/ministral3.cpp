@@ -13,7 +13,7 @@ void read(ConfigReader& reader) {
   const JsonFields& fields = reader.fields;
   mistral::family().read(reader);
   reader.expect_stated_rope();
-  const JsonFields rope = fields.object("rope_scaling").value_or(fields.section("rope_parameters"));
+  const JsonFields rope = fields.section(fields.object("rope_scaling") ? "rope_scaling" : "rope_parameters");
   if (const double rate = rope.number(kGrowthKey, 0, 100).value_or(0); rate > 0)
     reader.config.query_growth = {rate, rope.count("original_max_position_embeddings")};
 }

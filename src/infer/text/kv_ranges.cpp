@@ -21,7 +21,7 @@ KvRange* KvRanges::acquire(std::span<const int32_t> tokens, const KeyKind& kind,
   if (rows_to_hold_all(headroom_) + rows_with(empty, headroom_) > capacity_) return nullptr;
 
   const auto [source, shared] =
-      longest_prefix(tokens.first(std::min(std::ssize(tokens) - 1, reusable)), kind);
+      longest_prefix(tokens.first(std::min<int64_t>(std::ssize(tokens) - 1, reusable)), kind);
   const int64_t keys_at = source != nullptr ? source->first : 0;
   const bool source_is_held = source != nullptr && source->held();
   if (source != nullptr && !source_is_held) {

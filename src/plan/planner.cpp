@@ -258,11 +258,11 @@ class Planner {
     if (const auto options = advice(request)) ways.push_back(*options);
     if (limited && least.on_device() <= device_room_ && least.host <= host_room_)
       ways.push_back(fmt::format("--memory-limit {}MiB", ceil_div(least.on_device(), kMiB)));
+    const char* last_resort = model_.trains_experts
+                                  ? "try a lower --rank, or --target-modules without the experts' projections"
+                                  : "no option makes this model fit";
     const std::string ending =
-        ways.empty() && model_.trains_experts
-            ? "try a lower --rank, or --target-modules without the experts' projections"
-        : ways.empty() ? "no option makes this model fit"
-                       : fmt::format("it would fit with {}", fmt::join(ways, ", or with "));
+        ways.empty() ? last_resort : fmt::format("it would fit with {}", fmt::join(ways, ", or with "));
     if (least.on_device() <= room_) {
       fail(ErrorCode::kOutOfMemory, "this needs more of the host's memory than the {} that is free: {}",
            format_bytes(host_room_), ending);

@@ -155,11 +155,17 @@ std::shared_ptr<void> GpuBackend::allocate_buffer(int64_t bytes) {
           }};
 }
 
-void GpuBackend::store_weight(const Tensor& to, const HostTensor& matrix) {
+void GpuBackend::on_loaders(int64_t count, const std::function<void(int64_t)>& work) {
   if (!loaders_) loaders_.emplace(std::min(usable_cores(), kMaxLoaders));
+  loaders_->for_each(count, [&](int64_t index, int) {
+    std::fesetenv(FE_DFL_ENV);  // the pool would take f16's subnormal numbers for zero
+    work(index);
+  });
+}
+
+void GpuBackend::store_weight(const Tensor& to, const HostTensor& matrix) {
   const Fill fill = [&](int64_t first, std::span<char> part) {
-    loaders_->for_each(ceil_div(std::ssize(part), kBytesPerLoader), [&](int64_t index, int) {
-      std::fesetenv(FE_DFL_ENV);  // the pool would take f16's subnormal numbers for zero
+    on_loaders(ceil_div(std::ssize(part), kBytesPerLoader), [&](int64_t index) {
       const int64_t start = index * kBytesPerLoader;
       lay_out(matrix, to, first + start,
               part.subspan(start, std::min(kBytesPerLoader, std::ssize(part) - start)));
@@ -173,12 +179,10 @@ void GpuBackend::store_weight(const Tensor& to, const HostTensor& matrix) {
 // Many rows are made in the driver's own memory, which saves a copy.
 void GpuBackend::write_rows(const Tensor& to, const RowMaker& make) {
   if (in_dry_run() || to.extent() < kBytesPerLoader) return Backend::write_rows(to, make);
-  if (!loaders_) loaders_.emplace(std::min(usable_cores(), kMaxLoaders));
   const int64_t row_bytes = to.stride * size_of(to.type);
   gpu_->driver->load(view_of(to), to.extent(), [&](int64_t first, std::span<char> part) {
     const int64_t first_row = first / row_bytes, size = std::ssize(part);
-    loaders_->for_each(ceil_div(first + size, row_bytes) - first_row, [&](int64_t index, int) {
-      std::fesetenv(FE_DFL_ENV);
+    on_loaders(ceil_div(first + size, row_bytes) - first_row, [&](int64_t index) {
       const int64_t row = first_row + index, start = row * row_bytes - first;
       if (start >= 0 && start + row_bytes <= size) return make(row, &part[start]);
       std::vector<char> whole(row_bytes);

@@ -100,13 +100,15 @@ class GpuBackend : public Backend {
   void join_transfers() override { gpu_->driver->finish_transfers(); }
   void wait_for_transfers() override { gpu_->driver->wait_for_transfers(); }
 
+  void on_loaders(int64_t count, const std::function<void(int64_t)>& work);
+
   std::shared_ptr<Gpu> gpu_;
   bool plain_tiles_;
   bool can_replay_;
   bool in_replay_ = false;
   bool warned_of_replay_ = false;
   std::list<Record> records_;               // the most recently used first
-  std::optional<cpu::ThreadPool> loaders_;  // only while weights are being loaded
+  std::optional<cpu::ThreadPool> loaders_;  // started by the first weight or large write_rows()
 };
 
 std::shared_ptr<Gpu> share(std::unique_ptr<Driver> driver, const GpuOptions& options = {});

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
-#include "nn/functional.h"
-
 namespace temper {
 
 nn::Var Residual::sum(nn::Tape& tape) const {
-  return trunk.value ? nn::add_in_place(tape, branch, trunk) : branch;
+  const nn::Var total = trunk.value ? nn::add_in_place(tape, branch, trunk) : branch;
+  return scale == 1 ? total : nn::scale_in_place(tape, total, scale);
 }
 
 LinearId Block::add_linear(std::vector<Module> projections) {

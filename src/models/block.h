@@ -4,17 +4,21 @@
 #include <vector>
 
 #include "checkpoints/module.h"
-#include "nn/linear.h"
+#include "nn/functional.h"
 
 namespace temper {
 
-// A residual stream, whose value is branch + trunk. The addition is left to the norm that reads the stream
+// A residual stream, whose value is scale * (branch + trunk). That is left to the norm that reads the stream
 // next, which does it for free.
 struct Residual {
   nn::Var branch;
-  nn::Var trunk;  // empty if `branch` is the whole value
+  nn::Var trunk;    // empty if `branch` is the whole value
+  float scale = 1;  // always 1 without a trunk
 
   nn::Var sum(nn::Tape& tape) const;
+  nn::Normed rms_norm(nn::Tape& tape, const Tensor& weight, float epsilon) const {
+    return nn::add_rms_norm(tape, branch, trunk, weight, epsilon, scale);
+  }
 };
 
 // All that flows from one block to the next: the residual streams, and whatever else later layers read.

@@ -31,12 +31,16 @@ Var embed(Tape& tape, const Parameter& table, const Tensor& index, float scale);
 Var add_in_place(Tape& tape, const Var& x, const Var& y);
 
 struct Normed {
-  Var sum;  // x + residual
+  Var sum;  // sum_scale * (x + residual)
   Var out;
 };
 
-// `residual` may be empty.
-Normed add_rms_norm(Tape& tape, const Var& x, const Var& residual, const Tensor& weight, float epsilon);
+// `residual` may be empty, if `sum_scale` is 1.
+Normed add_rms_norm(Tape& tape, const Var& x, const Var& residual, const Tensor& weight, float epsilon,
+                    float sum_scale = 1);
+
+// The RMS norm of x, plus `addend`.
+Var rms_norm_plus(Tape& tape, const Var& x, const Tensor& weight, float epsilon, const Var& addend);
 
 // x * factor, in the place of x, whose value nothing else may need.
 Var scale_in_place(Tape& tape, const Var& x, float factor);

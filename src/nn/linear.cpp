@@ -40,13 +40,20 @@ Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor&
   return y;
 }
 
-Tensor input_gradient(Tape& tape, const Linear& layer, const Tensor& dy, const Tensor& grad_down) {
+Tensor input_gradient(Tape& tape, const Linear& layer, const Tensor& dy, const Tensor& grad_down,
+                      const Tensor& addend) {
   Tensor dx = tape.activation(dy.rows, layer.in());
   if (const Tensor augmented = augmented_weight(tape, layer, dy.rows)) {
     const Tensor left = augmented.slice_cols(0, layer.in());
     const Tensor a = grad_down ? left.slice_rows(layer.out(), grad_down.cols) : Tensor();
     if (a) tape.run(ops::Copy{layer.lora.a.working, a});
-    tape.run(ops::Matmul{ops::Layout::kNN, dy, left.slice_rows(0, layer.out()), grad_down, a, dx});
+    tape.run(ops::Matmul{.layout = ops::Layout::kNN,
+                         .a = dy,
+                         .b = left.slice_rows(0, layer.out()),
+                         .extra_a = grad_down,
+                         .extra_b = a,
+                         .out = dx,
+                         .addend = addend});
     return dx;
   }
   for (const auto& [name, weight, columns, lora] : layer.projections) {
@@ -56,7 +63,8 @@ Tensor input_gradient(Tape& tape, const Linear& layer, const Tensor& dy, const T
                          .extra_a = lora && grad_down ? lora->stacked.of(grad_down) : Tensor(),
                          .extra_b = lora && grad_down ? layer.lora.a_of(*lora).working : Tensor(),
                          .out = dx,
-                         .accumulate = columns.first > 0});
+                         .accumulate = columns.first > 0,
+                         .addend = columns.first > 0 ? Tensor() : addend});
   }
   return dx;
 }
@@ -72,7 +80,8 @@ Var with_backward(Tape& tape, const Linear& layer, const Var& x, const Var& adde
     // With dropout, A's share of dx passes through the mask, and so cannot join the large product.
     const bool drops = down && layer.lora.drops(back);
     if (down && !drops) lora_down_backward(back, layer, input, grad_down);
-    Tensor dx = of_x ? input_gradient(back, layer, dy, drops ? Tensor() : grad_down) : Tensor();
+    // What x's other users have contributed joins the product.
+    Tensor dx = of_x ? input_gradient(back, layer, dy, drops ? Tensor() : grad_down, take(of_x)) : Tensor();
     if (drops) lora_down_backward(back, layer, input, grad_down, dx);
     back.add_gradient(of_x, std::move(dx));
     back.add_gradient(of_addend, dy);

@@ -74,7 +74,8 @@ Var linear_to_f32(Tape& tape, const Linear& layer, const Var& x);
 // `down` and `grad_down` are empty without LoRA. `y` may give the result's place.
 Tensor output_of(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& down,
                  const Tensor& addend = {}, Tensor y = {});
-Tensor input_gradient(Tape& tape, const Linear& layer, const Tensor& dy, const Tensor& grad_down);
+Tensor input_gradient(Tape& tape, const Linear& layer, const Tensor& dy, const Tensor& grad_down,
+                      const Tensor& addend = {});
 
 // The steps before and after a linear layer, all optional, as ops::Project defines them.
 struct Fusions {

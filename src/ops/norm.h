@@ -6,7 +6,8 @@
 
 namespace temper::ops {
 
-// s = x + residual, as rounded to act; out = s / sqrt(mean(s^2) + epsilon) * weight, row by row.
+// s = sum_scale * (x + residual), as rounded to act, or x if there is no residual. Row by row,
+// out = s / sqrt(mean(s^2) + epsilon) * weight + addend.
 struct RmsNorm {
   static constexpr OpInfo kInfo{"rms_norm", kLight};
   Tensor x;         // act [n, width]
@@ -15,18 +16,21 @@ struct RmsNorm {
   Tensor sum;       // s; given exactly when `residual` is
   Tensor out;       // like x
   float epsilon = 0;
+  float sum_scale = 1;
+  Tensor addend;  // like x; optional
 
   void describe(Signature& s) {
     s.in("x", x, s.act);
     s.in("weight", weight, kF32, {1, x.cols});
     s.out("out", out, s.act, x);
-    if (!residual && !sum) return;
+    if (addend) s.in("addend", addend, s.act, x);
+    if (!residual && !sum && sum_scale == 1) return;
     s.in("residual", residual, s.act, x);
     s.out("sum", sum, s.act, x);
   }
 };
 
-// The gradient of s, which is that of both x and residual.
+// sum_scale times the gradient of s, which is that of both x and residual.
 struct RmsNormBackward {
   static constexpr OpInfo kInfo{"rms_norm_backward", kLight};
   Tensor sum;       // s
@@ -35,6 +39,7 @@ struct RmsNormBackward {
   Tensor grad_sum;  // optional: what s's other users contribute
   Tensor grad_x;    // like s
   float epsilon = 0;
+  float sum_scale = 1;
 
   void describe(Signature& s) {
     s.in("sum", sum, s.act);

@@ -56,16 +56,20 @@ struct NormCase {
   int64_t rows, cols;
   bool residual = false, backward = false;
   float epsilon = 1e-5F;
+  bool scaled = false, addend = false;
 
   ops::Op make(CaseTensors& t) const {
+    const float scale = scaled ? 0.7F : 1;
     const auto input = [&] { return t.input(rows, cols); };
     const auto output = [&] { return t.output(rows, cols); };
     const Tensor x = spiked_input(t, t.act(), rows, cols);
     const Tensor weight = t.input(kF32, 1, cols, 2);
     if (backward)
-      return ops::RmsNormBackward{x, weight, input(), residual ? input() : Tensor(), output(), epsilon};
+      return ops::RmsNormBackward{x,        weight,  input(), residual ? input() : Tensor(),
+                                  output(), epsilon, scale};
     return ops::RmsNorm{
-        x, residual ? input() : Tensor(), weight, residual ? output() : Tensor(), output(), epsilon};
+        x,     residual ? input() : Tensor(), weight, residual ? output() : Tensor(), output(), epsilon,
+        scale, addend ? input() : Tensor()};
   }
 };
 
@@ -74,19 +78,22 @@ void add_cases(CasesOf<ops::RmsNorm>& cases) {
   cases.add_both_passes("31x7_residual", NormCase{.rows = 31, .cols = 7, .residual = true, .epsilon = 0.1F});
   cases.add_both_passes("70x576_residual", NormCase{.rows = 70, .cols = 576, .residual = true});
   cases.add_both_passes("3x4100", NormCase{3, 4100});
+  cases.add_both_passes("5x70_scaled", NormCase{.rows = 5, .cols = 70, .residual = true, .scaled = true});
+  cases.add("5x70_addend", NormCase{.rows = 5, .cols = 70, .addend = true});
 }
 
 void add_like(Cases& cases, const ops::RmsNorm& op) {
-  cases.make<NormCase>(3, small_width(op.x.cols), op.residual);
+  cases.make<NormCase>(3, small_width(op.x.cols), op.residual, false, 1e-5F, op.sum_scale != 1, op.addend);
 }
 
 void add_like(Cases& cases, const ops::RmsNormBackward& op) {
-  cases.make<NormCase>(3, small_width(op.sum.cols), op.grad_sum, true);
+  cases.make<NormCase>(3, small_width(op.sum.cols), op.grad_sum, true, 1e-5F, op.sum_scale != 1);
 }
 
 void add_errors(ErrorModel& m, const ops::RmsNorm& op) {
   // Rounding s moves both an element and the root mean square.
   m.add_relative("out", sum_error(op.x.cols) + (op.residual ? 2 * m.act_rounding : 0), m.wanted.at("out"));
+  if (op.addend) m.add_relative("out", sum_error(op.x.cols), m.before.at("addend"));
 }
 
 void add_errors(ErrorModel& m, const ops::RmsNormBackward& op) {

@@ -59,8 +59,10 @@ void run(const ops::RmsNorm& op, Context& context) {
   const RowKernels& kernels = row_kernels();
   for_each_row(context, op.x, [&](int64_t row) {
     if (op.residual) kernels.add(floats(op.x, row), floats(op.residual, row), floats(op.sum, row), op.x.cols);
+    if (op.sum_scale != 1) kernels.scale(floats(op.sum, row), op.sum_scale, op.x.cols);
     kernels.rms_norm(floats(op.residual ? op.sum : op.x, row), floats(op.weight), op.epsilon,
                      floats(op.out, row), op.x.cols);
+    if (op.addend) kernels.add(floats(op.addend, row), floats(op.out, row), floats(op.out, row), op.x.cols);
   });
 }
 
@@ -71,6 +73,7 @@ void run(const ops::RmsNormBackward& op, Context& context) {
     kernels.rms_norm_backward(floats(op.sum, row), floats(op.weight), floats(op.grad_out, row), op.epsilon,
                               grad_x, op.sum.cols);
     if (op.grad_sum) kernels.add(floats(op.grad_sum, row), grad_x, grad_x, op.sum.cols);
+    if (op.sum_scale != 1) kernels.scale(grad_x, op.sum_scale, op.sum.cols);
   });
 }
 

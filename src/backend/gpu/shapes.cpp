@@ -1,6 +1,7 @@
 #include "backend/gpu/shapes.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "base/integers.h"
 
@@ -94,6 +95,25 @@ AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass p
   return shape;
 }
 
+// NVIDIA has room to spill most of the largest heads, which on an H100 halves the backward pass.
+std::optional<AttentionShape> large_nvidia_shape(const Chip& chip, AttentionPass pass, int64_t head_size) {
+  using enum AttentionPass;
+  if (chip.group_memory >= 227 * kKiB) {  // the fastest on an H100
+    if (head_size == 512 && pass == kForward) return {{8, 32, 2, 16, 14, 18}};
+    if (head_size == 512 && pass == kGradQ) return {{8, 16, 1, 16, 9, 23}};
+    if ((head_size == 512 || head_size == 256) && pass == kGradKV)
+      return {{4, 48, 1, 8, 3, static_cast<int>(head_size / 16) - 3, 2, true}};
+  }
+  // These take 85 KB, or 180 for heads of 512.
+  if (pass == kForward || head_size <= 192 ||
+      (head_size > kLargestSharingHead && chip.group_memory < 200 * kKiB))
+    return {};
+  const int head_tiles = static_cast<int>(ceil_div(head_size, 16));
+  const int out_tiles = std::min(head_tiles, 16);
+  return {{4, 32, 1, pass == kGradQ ? out_tiles : (out_tiles + 1) / 2, 4, head_tiles - 4, 2,
+           /*results_apart=*/head_tiles % 16 == 0}};
+}
+
 }  // namespace
 
 std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bool plain_tiles) {
@@ -114,24 +134,15 @@ std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bo
   return kApple;
 }
 
+std::span<const MatmulShape> expert_shapes(const Chip& chip, MatmulKind kind, bool plain_tiles) {
+  // hipRTC 6.3 hangs on gfx908's thin shapes.
+  return matmul_shapes(chip, chip.target == "gfx908" ? MatmulKind::kLarge : kind, plain_tiles);
+}
+
 // Fewer waves share each streamed row among fewer owned ones, but that is better than reading those again.
 AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t head_size, bool plain_tiles) {
-  // The fastest on an H100, in up to 225 KB.
-  if (chip.family == Family::kNvidia && !plain_tiles && head_size == 512 && chip.group_memory >= 227 * kKiB) {
-    if (pass == AttentionPass::kForward) return {8, 32, 2, 16, 14, 18};
-    if (pass == AttentionPass::kGradQ) return {8, 16, 1, 16, 9, 23};
-    return {4, 48, 1, 8, 3, 29, 2, true};
-  }
-  // NVIDIA has room to spill most of the largest heads, in 85 KB, or in 180 for heads of 512. On an H100 that
-  // halves the backward pass.
-  if (chip.family == Family::kNvidia && !plain_tiles && pass != AttentionPass::kForward && head_size > 192 &&
-      (head_size <= kLargestSharingHead || chip.group_memory >= 200 * kKiB)) {
-    const int head_tiles = static_cast<int>(ceil_div(head_size, 16));
-    const int out_tiles = std::min(head_tiles, 16);
-    return {4, 32,
-            1, pass == AttentionPass::kGradQ ? out_tiles : (out_tiles + 1) / 2,
-            4, head_tiles - 4,
-            2, /*results_apart=*/head_tiles % 16 == 0};
+  if (chip.family == Family::kNvidia && !plain_tiles) {
+    if (const auto shape = large_nvidia_shape(chip, pass, head_size)) return *shape;
   }
   for (const int waves : {4, 2}) {
     const AttentionShape shape = attention_shape_with(waves, chip, pass, head_size, plain_tiles);

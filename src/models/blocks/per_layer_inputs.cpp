@@ -83,7 +83,8 @@ class LayerScaleBlock final : public StatelessBlock {
   void advance(nn::Tape& tape, const BlockWeights& weights, Streams& streams,
                const Product& /*product*/) const override {
     Residual& x = streams.front();
-    x = {nn::scale_in_place(tape, x.sum(tape), weights[scalar_].scalar)};
+    x.scale *= weights[scalar_].scalar;
+    if (!x.trunk.value) x = {x.sum(tape)};
   }
 
   NormId scalar_;

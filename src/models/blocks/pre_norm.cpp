@@ -7,12 +7,12 @@ namespace temper {
 
 void PreNorm::train(nn::Tape& tape, const BlockWeights& weights, Residual& x, nn::Result result,
                     const Branch& branch) const {
-  const nn::Normed normed = nn::add_rms_norm(tape, x.branch, x.trunk, weights[input].weight, epsilon);
+  const nn::Normed normed = x.rms_norm(tape, weights[input].weight, epsilon);
   x = {};
   if (const Tensor& output_norm = weights[output].weight) {
     // This norm's backward step reads the branch.
     const nn::Var y = branch(normed.out, {}, nn::Result::kWanted);
-    x = {nn::add_rms_norm(tape, y, {}, output_norm, epsilon).out, normed.sum};
+    x = {nn::rms_norm_plus(tape, y, output_norm, epsilon, normed.sum)};
   } else if (always_add_in_product || tape.backend().has_matmul_library()) {
     x = {branch(normed.out, normed.sum, result)};  // a library's product adds more cheaply than the next norm
   } else {
@@ -32,8 +32,7 @@ void PreNorm::project_out(nn::Tape& tape, const BlockWeights& weights, LinearId 
   const Tensor& output_norm = weights[output].weight;
   const nn::Var y{
       nn::project(tape, weights[last], hidden, {.addend = output_norm ? Tensor() : x.branch.value})};
-  x = {output_norm ? nn::add_in_place(tape, nn::add_rms_norm(tape, y, {}, output_norm, epsilon).out, x.branch)
-                   : y};
+  x = {output_norm ? nn::rms_norm_plus(tape, y, output_norm, epsilon, x.branch) : y};
 }
 
 }  // namespace temper

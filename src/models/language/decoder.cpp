@@ -105,9 +105,8 @@ nn::Var Decoder::hidden_states(nn::Tape& tape, DeviceBatch batch, const Recomput
   Streams streams =
       embed(tape, batch.ids, std::exchange(batch.embedded, {}), std::exchange(batch.per_layer, {}));
   streams = stack_.forward(tape, std::make_shared<TokenPass>(batch.pass), std::move(streams), recomputation);
-  const auto& [branch, trunk] = streams.front();
-  return nn::gather_rows(
-      tape, nn::add_rms_norm(tape, branch, trunk, final_norm_, config_.stream_epsilon()).out, batch.outputs);
+  return nn::gather_rows(tape, streams.front().rms_norm(tape, final_norm_, config_.stream_epsilon()).out,
+                         batch.outputs);
 }
 
 Tensor Decoder::next_logits(const DeviceBatch& batch, int64_t capacity, const SequenceCache& cache,

@@ -86,12 +86,17 @@ FUNCTION GatedVecs gated(Chunk gate, Chunk up, Chunk grad_out) {
   return vecs;
 }
 
+// One more of Newton's steps leaves only f32's rounding.
+FUNCTION float exact_reciprocal(float x) {
+  const float y = reciprocal(x);
+  return y + y * (1.0F - x * y);
+}
+
 // (1 - e) / (1 + e) with e = exp(-2 |y|). That difference loses digits near zero, where the series is used:
 // at 0.2, its first missing term is 6e-8 of the result.
 FUNCTION float hyperbolic_tangent(float y) {
   const float e = power_of_two(-2.0F * LOG2_E * magnitude(y));
-  float inverse = reciprocal(1.0F + e);
-  inverse += inverse * (1.0F - (1.0F + e) * inverse);
+  const float inverse = exact_reciprocal(1.0F + e);
   const float far = as_float(as_bits((1.0F - e) * inverse) | (as_bits(y) & 0x80000000U));
   const float square = y * y;
   const float near = y + y * square * (-1.0F / 3 + square * (2.0F / 15 - square * (17.0F / 315)));

@@ -3,10 +3,11 @@
 // ops::RmsNorm, its backward pass and ops::GroupNorm. modulate.h has ops::Modulate.
 
 struct NormParams {
-  long x_stride, addend_stride, sum_stride, grad_out_stride, out_stride;
+  long x_stride, residual_stride, addend_stride, sum_stride, grad_out_stride, out_stride;
   int width;
-  int has_addend;
-  float epsilon;
+  int has_residual, has_addend;
+  float epsilon, sum_scale;
+  int unused;
 };
 
 // The statistics have a column for each channel. Their rows are its group's mean and the factor that follows
@@ -31,30 +32,32 @@ FUNCTION float inverse_rms(Thread t, NormParams p, GROUP Reduction& shared, floa
 }
 
 FUNCTION void rms_norm(Thread t, NormParams p, GROUP Reduction& shared, DEVICE const bf16* x,
-                       DEVICE const bf16* residual, DEVICE const float* weight, DEVICE bf16* sum,
-                       DEVICE bf16* out) {
+                       DEVICE const bf16* residual, DEVICE const float* weight, DEVICE const bf16* addend,
+                       DEVICE bf16* sum, DEVICE bf16* out) {
   x += t.group_x * p.x_stride;
-  residual += t.group_x * p.addend_stride;
+  residual += t.group_x * p.residual_stride;
+  addend += t.group_x * p.addend_stride;
   sum += t.group_x * p.sum_stride;
   out += t.group_x * p.out_stride;
 
   float squares = 0.0F;
   for (int col = 8 * t.index; col < p.width; col += 8 * THREADS) {
     Vec8 s = load_vec(x + col, p.width - col);
-    if (p.has_addend != 0) {
+    if (p.has_residual != 0) {
       s = add_vecs(s, load_vec(residual + col, p.width - col));
-      UNROLL for (int i = 0; i < 8; ++i) s.value[i] = low_half(pack_bf16(s.value[i], 0.0F));
+      UNROLL for (int i = 0; i < 8; ++i) s.value[i] = low_half(pack_bf16(p.sum_scale * s.value[i], 0.0F));
       store_vec(sum + col, s, p.width - col);
     }
     UNROLL for (int i = 0; i < 8; ++i) squares += s.value[i] * s.value[i];
   }
   const float factor = inverse_rms(t, p, shared, squares);
 
-  if (p.has_addend != 0) x = sum;
+  if (p.has_residual != 0) x = sum;
   for (int col = 8 * t.index; col < p.width; col += 8 * THREADS) {
     Vec8 s = load_vec(x + col, p.width - col);
     const Vec8 w = load_vec(weight + col, p.width - col);
     UNROLL for (int i = 0; i < 8; ++i) s.value[i] *= factor * w.value[i];
+    if (p.has_addend != 0) s = add_vecs(s, load_vec(addend + col, p.width - col));
     store_vec(out + col, s, p.width - col);
   }
 }
@@ -89,7 +92,7 @@ FUNCTION void rms_norm_backward(Thread t, NormParams p, GROUP Reduction& shared,
     Vec8 result = p.has_addend != 0 ? load_vec(grad_sum + col, p.width - col) : zero_vec();
     UNROLL for (int i = 0; i < 8; ++i) result.value[i] +=
         factor * (g.value[i] * w.value[i] - along * s.value[i]);
-    store_vec(grad_x + col, result, p.width - col);
+    store_scaled_vec(grad_x + col, result, p.width - col, p.sum_scale, 0);
   }
 }
 

@@ -96,8 +96,11 @@ FUNCTION Batch fetch_batch(Thread t, Params p, DEVICE const bf16* logits, int ba
   return x;
 }
 
+// A softmax needs only a small absolute error, so tanh(y) is 2 / (1 + exp(-2y)) - 1 even near zero.
 FUNCTION float capped(Params p, float logit) {
-  return SOFT_CAP == 0 ? logit : p.soft_cap * hyperbolic_tangent(logit * (1.0F / p.soft_cap));
+  if (SOFT_CAP == 0) return logit;
+  const float odds = power_of_two(-maximum(logit * (2.0F * LOG2_E / p.soft_cap), -124.0F));
+  return 2.0F * p.soft_cap * exact_reciprocal(1.0F + odds) - p.soft_cap;
 }
 
 // A thread's highest logit so far, and its sum of exponentials relative to that.

@@ -41,15 +41,18 @@ ModulateParams modulate_params(const ops::Modulate& op) {
 
 void launch_op(Queue& queue, const ops::RmsNorm& op) {
   const NormParams params{.x_stride = op.x.stride,
-                          .addend_stride = op.residual.stride,
+                          .residual_stride = op.residual.stride,
+                          .addend_stride = op.addend.stride,
                           .sum_stride = op.sum.stride,
                           .out_stride = op.out.stride,
                           .width = static_cast<int>(op.x.cols),
-                          .has_addend = static_cast<bool>(op.residual),
-                          .epsilon = op.epsilon};
-  queue.launch(
-      over_rows("norm.h", "rms_norm", op.x), params,
-      {in(op.x), in(either(op.residual, op.x)), in(op.weight), out(either(op.sum, op.out)), out(op.out)});
+                          .has_residual = static_cast<bool>(op.residual),
+                          .has_addend = static_cast<bool>(op.addend),
+                          .epsilon = op.epsilon,
+                          .sum_scale = op.sum_scale};
+  queue.launch(over_rows("norm.h", "rms_norm", op.x), params,
+               {in(op.x), in(either(op.residual, op.x)), in(op.weight), in(either(op.addend, op.x)),
+                out(either(op.sum, op.out)), out(op.out)});
 }
 
 void launch_op(Queue& queue, const ops::RmsNormBackward& op) {
@@ -59,7 +62,8 @@ void launch_op(Queue& queue, const ops::RmsNormBackward& op) {
                           .out_stride = op.grad_x.stride,
                           .width = static_cast<int>(op.sum.cols),
                           .has_addend = static_cast<bool>(op.grad_sum),
-                          .epsilon = op.epsilon};
+                          .epsilon = op.epsilon,
+                          .sum_scale = op.sum_scale};
   queue.launch(over_rows("norm.h", "rms_norm_backward", op.sum), params,
                {in(op.sum), in(op.weight), in(op.grad_out), in(either(op.grad_sum, op.sum)), out(op.grad_x)});
 }

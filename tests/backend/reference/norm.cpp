@@ -30,11 +30,13 @@ double scale_factor(const ops::Modulate& op, int64_t c) {
 
 void run_op(const ops::RmsNorm& op) {
   if (op.residual)
-    assign(op.sum, [&](int64_t r, int64_t c) { return get(op.x, r, c) + get(op.residual, r, c); });
+    assign(op.sum,
+           [&](int64_t r, int64_t c) { return op.sum_scale * (get(op.x, r, c) + get(op.residual, r, c)); });
   const Tensor& s = op.residual ? op.sum : op.x;
   for (int64_t r = 0; r < s.rows; ++r) {
     const double root = rms(s, r, op.epsilon);
-    for (int64_t c = 0; c < s.cols; ++c) set(op.out, r, c, get(s, r, c) / root * get(op.weight, 0, c));
+    for (int64_t c = 0; c < s.cols; ++c)
+      set(op.out, r, c, get(s, r, c) / root * get(op.weight, 0, c) + (op.addend ? get(op.addend, r, c) : 0));
   }
 }
 
@@ -47,7 +49,8 @@ void run_op(const ops::RmsNormBackward& op) {
         sum(width, [&](int64_t c) { return -grad_normed(c) * get(op.sum, r, c) / (root * root); });
     for (int64_t c = 0; c < width; ++c) {
       const double others = op.grad_sum ? get(op.grad_sum, r, c) : 0;
-      set(op.grad_x, r, c, grad_normed(c) / root + grad_root * get(op.sum, r, c) / (width * root) + others);
+      set(op.grad_x, r, c,
+          op.sum_scale * (grad_normed(c) / root + grad_root * get(op.sum, r, c) / (width * root) + others));
     }
   }
 }

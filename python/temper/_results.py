@@ -20,6 +20,7 @@ class Step:
     tokens_per_s: float
     tokens: int
     targets: int
+    computed_tokens: int
 
 
 @dataclass(frozen=True)

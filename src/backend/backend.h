@@ -54,6 +54,11 @@ class Backend {
   // Whether products go to a vendor's library. It wants dense weights, and takes Matmul's two products as one
   // where each extra factor continues its main one in memory.
   virtual bool has_matmul_library() const { return false; }
+  // Whether attention within segments does, for heads of this size.
+  virtual bool has_attention_library(int64_t /*head_size*/) const { return false; }
+
+  // Whether a plan may use ops::Fp8Matmul: the device has FP8 matrix units, or is the reference for those.
+  virtual bool has_fp8() const { return true; }
 
   // The most rows that ops::Project takes. Beyond that, products are no longer bound by reading the weights.
   virtual int64_t max_projected_rows() const { return 8; }

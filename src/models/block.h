@@ -16,8 +16,8 @@ struct Residual {
   float scale = 1;  // always 1 without a trunk
 
   nn::Var sum(nn::Tape& tape) const;
-  nn::Normed rms_norm(nn::Tape& tape, const Tensor& weight, float epsilon) const {
-    return nn::add_rms_norm(tape, branch, trunk, weight, epsilon, scale);
+  nn::Normed rms_norm(nn::Tape& tape, const Tensor& weight, float epsilon, bool for_product = false) const {
+    return nn::add_rms_norm(tape, branch, trunk, weight, epsilon, {scale, for_product});
   }
 };
 

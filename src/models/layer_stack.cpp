@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/integers.h"
+#include "nn/fp8.h"
 #include "nn/lora.h"
 #include "nn/recompute.h"
 
@@ -33,9 +34,11 @@ LayerStack::LayerStack(const WeightLoader& load, std::vector<Layer> layers)
     : backend_(load.backend),
       layers_(std::move(layers)),
       streamed_layers_(load.placement.streamed_layers),
+      fp8_(load.placement.fp8),
       layout_{.decode_ahead = load.placement.decode_ahead || backend_.has_matmul_library()} {
   for (int64_t i = 0; i < std::ssize(layers_); ++i)
     weights_.push_back(load.layer(layers_[i], i < streamed_layers_, i < load.placement.host_expert_layers));
+  if (load.placement.fp8_copies > 0) nn::keep_fp8_weights(backend_, linears(), load.placement.fp8_copies);
   int64_t most_projections = 0;  // of one input
   for (const auto& block : blocks_of(layers_)) {
     for (const auto& projections : block->linears())
@@ -85,11 +88,13 @@ void LayerStack::install_adapter(const LoraSet& adapter) {
   adapter.reset_stored_b();
 }
 
-nn::Tape LayerStack::make_tape(int64_t capacity, bool recording, Tensor dropout_keys) const {
+nn::Tape LayerStack::make_tape(int64_t capacity, bool recording) const {
   nn::ActivationLayout layout = layout_;
   layout.capacity = capacity;
-  layout.dropout_keys = std::move(dropout_keys);
-  return {backend_, std::move(layout), recording};
+  // Every token of a training pass is treated alike, however the step falls into micro-batches.
+  if (fp8_ == (recording ? Placement::Fp8::kTraining : Placement::Fp8::kInference))
+    layout.fp8_from_rows = recording && capacity > 0 ? 1 : nn::kFewRows + 1;
+  return {backend_, layout, recording};
 }
 
 Recomputation LayerStack::make_recomputation(int64_t layers, int64_t offloaded_rows, int64_t width) const {

@@ -39,7 +39,7 @@ class LayerStack : NonCopyable {
   // The same for many passes, which are faster once the adapter has been copied beside the weights.
   void install_adapter(const LoraSet& adapter);
 
-  nn::Tape make_tape(int64_t capacity, bool recording, Tensor dropout_keys = {}) const;
+  nn::Tape make_tape(int64_t capacity, bool recording) const;
   // Of the first layers. Unless `offloaded_rows` is 0, the first stream, of that shape, waits on the host.
   Recomputation make_recomputation(int64_t layers, int64_t offloaded_rows, int64_t width) const;
 
@@ -59,6 +59,7 @@ class LayerStack : NonCopyable {
   std::vector<Layer> layers_;
   std::vector<LayerWeights> weights_;  // for each layer
   int64_t streamed_layers_;
+  Placement::Fp8 fp8_;
   nn::ActivationLayout layout_;
   std::deque<LoraSet> adapters_;
   const LoraSet* in_use_ = nullptr;

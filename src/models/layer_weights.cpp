@@ -26,7 +26,7 @@ nn::Linear lay_out(const WeightLoader& load, const std::vector<Module>& modules,
     tensor.offset = std::exchange(buffer_bytes, round_up(buffer_bytes + tensor.extent(), kWeightAlignment));
   };
   const DType dense = load.backend.activation_type();
-  nn::Linear linear{.experts = modules.front().experts};
+  nn::Linear linear{.experts = modules.front().experts, .keeps_precision = !modules.front().is_quantizable()};
   int64_t column = 0;
   bool all_dense = true;
   for (const Module& module : parts_of(load, modules)) {

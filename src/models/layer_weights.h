@@ -23,6 +23,10 @@ struct Placement {
   bool decode_ahead = false;
   // The experts of the first layers stay on the host, where ops read only those that tokens are routed to.
   int64_t host_expert_layers = 0;
+  // The tasks in which the large frozen products are in FP8. Evaluation within a run keeps its precision.
+  enum class Fp8 { kNever, kTraining, kInference } fp8 = Fp8::kNever;
+  // Roundings of the weights that are kept beside them: for the forward pass, and for the backward pass.
+  int64_t fp8_copies = 0;
 };
 
 // A layer's projections lie in one buffer, so that they are streamed together and a driver rounds up only

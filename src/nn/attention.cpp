@@ -83,23 +83,36 @@ Var rope_in_place(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Ro
                      });
 }
 
+// Gathered keys and values are not kept: the backward step gathers them again.
 Var attention(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Attention pattern,
-              const Tensor& sinks) {
+              const AttentionExtras& extras) {
+  const bool apart = static_cast<bool>(extras.kv.value);
+  const Var kv = apart ? extras.kv : qkv;
+  const RowIndex keys = extras.keys;
+  const Columns k{0, columns.k.count}, v{columns.v.first - columns.k.first, columns.v.count};
+  const auto with_keys = [=](Tape& t, ops::Attention op) {
+    const Tensor both = keys.gather(t, columns.kv().of(kv.value));
+    op.k = k.of(both);
+    op.v = v.of(both);
+    return op;
+  };
   ops::Attention op = std::move(pattern);
   op.q = columns.q.of(qkv.value);
-  op.k = columns.k.of(qkv.value);
-  op.v = columns.v.of(qkv.value);
   op.out = tape.like(op.q);
   op.log_sum_exp = tape.per_token(DType::kF32, op.heads(), op.q.rows);
-  tape.run(op);
-  if (sinks) tape.run(ops::AddSinks{op.out, op.log_sum_exp, sinks});
-  return tape.result(op.out, qkv.gradient != nullptr,
-                     [=, of_qkv = qkv.gradient](Tape& t, const Gradient& of_out) {
-                       const Tensor grad = t.activation(op.q.rows, columns.v.end());
-                       t.run(ops::AttentionBackward{op, take(of_out), columns.q.of(grad), columns.k.of(grad),
-                                                    columns.v.of(grad)});
-                       t.add_gradient(of_qkv, grad);
-                     });
+  tape.run(with_keys(tape, op));
+  if (extras.sinks) tape.run(ops::AddSinks{op.out, op.log_sum_exp, extras.sinks});
+  return tape.result(op.out, qkv.gradient || kv.gradient, [=](Tape& t, const Gradient& of_out) {
+    Tensor grad = t.like(qkv.value);
+    Tensor grad_kv = apart ? t.like(kv.value) : Tensor();
+    const Tensor of_kv = columns.kv().of(apart ? grad_kv : grad);
+    const Tensor of_keys = keys.gradient_for(t, of_kv);
+    t.run(ops::AttentionBackward{with_keys(t, op), take(of_out), columns.q.of(grad), k.of(of_keys),
+                                 v.of(of_keys)});
+    keys.sum_into(t, of_keys, of_kv);
+    t.add_gradient(qkv.gradient, std::move(grad));
+    if (apart) t.add_gradient(kv.gradient, std::move(grad_kv));
+  });
 }
 
 }  // namespace temper::nn

@@ -5,7 +5,7 @@
 
 #include "nn/linear.h"
 #include "nn/parameters.h"
-#include "nn/tape.h"
+#include "nn/row_index.h"
 
 // The functions of activations that blocks call. Each runs ops, and records its backward step on the tape.
 namespace temper::nn {
@@ -21,9 +21,6 @@ struct Table {
   Parameter in_use() const { return replacement.working ? replacement : Parameter{.working = weight}; }
 };
 
-// table[index], where the table is an activation.
-Var gather_rows(Tape& tape, const Var& table, const Tensor& index);
-
 // scale * table[index]. The table is frozen unless it has a gradient.
 Var embed(Tape& tape, const Parameter& table, const Tensor& index, float scale);
 
@@ -35,9 +32,14 @@ struct Normed {
   Var out;
 };
 
-// `residual` may be empty, if `sum_scale` is 1.
+struct NormOptions {
+  float sum_scale = 1;       // needs a residual
+  bool for_product = false;  // a linear layer takes the result, so in FP8 the norm rounds it too
+};
+
+// `residual` may be empty.
 Normed add_rms_norm(Tape& tape, const Var& x, const Var& residual, const Tensor& weight, float epsilon,
-                    float sum_scale = 1);
+                    const NormOptions& options = {});
 
 // The RMS norm of x, plus `addend`.
 Var rms_norm_plus(Tape& tape, const Var& x, const Tensor& weight, float epsilon, const Var& addend);
@@ -61,6 +63,7 @@ struct QkvColumns {
   Columns q, k, v;
 
   static QkvColumns of_widths(int64_t q_width, int64_t kv_width);  // laid out as join_columns() does
+  Columns kv() const { return {k.first, v.end() - k.first}; }
   int64_t end() const { return std::max({q.end(), k.end(), v.end()}); }
 };
 
@@ -76,9 +79,16 @@ Var norm_heads(Tape& tape, const Var& qkv, const QkvColumns& columns, const std:
 Var rope_in_place(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Rope rotation,
                   const Tensor& q_table = {});
 
-// `pattern` gives the key ranges, the head size, the scale and the cap. The sinks are optional.
+// All optional.
+struct AttentionExtras {
+  Tensor sinks;
+  Var kv;         // a matrix of their own for the keys and values, whose rows need not be the queries'
+  RowIndex keys;  // the rows of keys and values that the ranges count
+};
+
+// `pattern` gives the key ranges, the head size, the scale and the cap.
 Var attention(Tape& tape, const Var& qkv, const QkvColumns& columns, ops::Attention pattern,
-              const Tensor& sinks = {});
+              const AttentionExtras& extras = {});
 
 // down(activation(gate(x)) * up(x)), plus `addend` if that is given. Linear::halves splits gate_up's
 // output. The two layers must outlive the tape.

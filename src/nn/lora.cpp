@@ -1,13 +1,12 @@
 #include "nn/lora.h"
 
+#include <algorithm>
+
 #include "base/integers.h"
 
 namespace temper::nn {
 namespace {
 
-// Up to this many rows, a product is bound by reading the weight, so one that is quantised is best read as it
-// is. GPUs change kernels at the same count, so the largest and the smallest batch still ask for them all.
-constexpr int64_t kFewRows = 64;
 // Tensor cores read fastest from rows that start on 128 bytes.
 constexpr int64_t kAugmentedAlignment = 64;
 
@@ -29,9 +28,14 @@ void put_b(Backend& backend, const Linear& layer, const Tensor& block) {
   }
 }
 
-ops::Dropout dropout_of(const Tape& tape, const Linear& layer, const Lora& lora, const Tensor& x,
-                        const Tensor& out, bool accumulate = false) {
-  return {x, tape.layout().dropout_keys, out, layer.lora.dropout, lora.dropout_stream, accumulate};
+// Calls visit(some of the stacked rank, its mask) for pieces that the ops with a mask can take.
+template <class Visit>
+void for_each_masked_piece(const Linear& layer, const ops::DropoutMask& mask, const Visit& visit) {
+  for (const auto& [name, weight, columns, lora] : layer.projections) {
+    if (!lora) continue;
+    for (int64_t first = lora->stacked.first; first < lora->stacked.end(); first += ops::kMaxFusedRank)
+      visit(Columns{first, std::min(ops::kMaxFusedRank, lora->stacked.end() - first)}, lora->own(mask));
+  }
 }
 
 ops::Matmul add_transposed_product(const Tensor& a, const Tensor& b, const Tensor& sum) {
@@ -44,58 +48,77 @@ Tensor lora_down(Tape& tape, const Linear& layer, const Tensor& x) {
   const StackedLora& all = layer.lora;
   if (all.rank() == 0) return {};
   Tensor down = tape.beside(x, all.rank());
-  if (!all.drops(tape)) {
+  const ops::DropoutMask mask = all.mask(tape);
+  if (!mask.keys) {
     tape.run(ops::Matmul{.a = x, .b = all.a.working, .out = down, .scale = all.scale});
     return down;
   }
-  const Tensor dropped = tape.like(x);
-  for (const auto& [name, weight, columns, lora] : layer.projections) {
-    if (!lora) continue;
-    tape.run(dropout_of(tape, layer, *lora, x, dropped));
-    tape.run(ops::Matmul{
-        .a = dropped, .b = all.a_of(*lora).working, .out = lora->stacked.of(down), .scale = all.scale});
-  }
+  for_each_masked_piece(layer, mask, [&](Columns ranks, const ops::DropoutMask& own) {
+    tape.run(ops::LoraDown{
+        x, {all.a.working.slice_rows(ranks.first, ranks.count), ranks.of(down), all.scale_with(mask), own}});
+  });
   return down;
 }
 
-ops::LoraOutputGradient fused_up_backward(const Linear& layer, const Lora& lora, const Tensor& down,
-                                          const Tensor& grad_down) {
-  return {lora.b.working, lora.stacked.of(down), lora.stacked.of(grad_down), lora.b.grad, layer.lora.scale};
+void lora_up(Tape& tape, const Linear& layer, const Tensor& down, const Tensor& addend, const Tensor& y) {
+  for (const auto& [name, weight, columns, lora] : layer.projections) {
+    const Tensor own = addend ? columns.of(addend) : Tensor(), out = columns.of(y);
+    if (lora) {
+      tape.run(ops::Matmul{.a = lora->stacked.of(down), .b = lora->b.working, .out = out, .addend = own});
+    } else {
+      tape.run(own ? ops::Op(ops::Copy{own, out}) : ops::Clear{out});
+    }
+  }
 }
 
-Tensor lora_up_backward(Tape& tape, const Linear& layer, const Tensor& down, const Tensor& dy) {
+ops::LoraOutputGradient fused_up_backward(const Linear& layer, const Lora& lora, const Tensor& down,
+                                          const Tensor& grad_down, const ops::DropoutMask& mask) {
+  return {lora.b.working, lora.stacked.of(down), lora.stacked.of(grad_down), lora.b.grad,
+          layer.lora.scale_with(mask)};
+}
+
+Tensor lora_up_backward(Tape& tape, const Linear& layer, const Tensor& down, const Tensor& dy,
+                        const ops::DropoutMask& mask) {
   if (!down) return {};
   Tensor grad_down = tape.beside(dy, down.cols);
   for (const auto& [name, weight, columns, lora] : layer.projections) {
     if (!lora) continue;
     if (lora->stacked.count <= ops::kMaxFusedRank) {
-      tape.run(ops::LoraBackward{columns.of(dy), fused_up_backward(layer, *lora, down, grad_down)});
+      tape.run(ops::LoraBackward{columns.of(dy), fused_up_backward(layer, *lora, down, grad_down, mask)});
       continue;
     }
     tape.run(ops::Matmul{.layout = ops::Layout::kNN,
                          .a = columns.of(dy),
                          .b = lora->b.working,
                          .out = lora->stacked.of(grad_down),
-                         .scale = layer.lora.scale});
+                         .scale = layer.lora.scale_with(mask)});
     tape.run(add_transposed_product(columns.of(dy), lora->stacked.of(down), lora->b.grad));
   }
   return grad_down;
 }
 
 void lora_down_backward(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& grad_down,
-                        const Tensor& dx) {
-  if (!layer.lora.drops(tape)) return tape.run(add_transposed_product(grad_down, x, layer.lora.a.grad));
-  const Tensor dropped = tape.like(x);  // found again, rather than kept
-  for (const auto& [name, weight, columns, lora] : layer.projections) {
-    if (!lora) continue;
-    const Parameter a = layer.lora.a_of(*lora);
-    const Tensor own = lora->stacked.of(grad_down);
-    tape.run(dropout_of(tape, layer, *lora, x, dropped));
-    tape.run(add_transposed_product(own, dropped, a.grad));
-    if (!dx) continue;
-    tape.run(ops::Matmul{.layout = ops::Layout::kNN, .a = own, .b = a.working, .out = dropped});
-    tape.run(dropout_of(tape, layer, *lora, dropped, dx, true));
+                        const ops::DropoutMask& mask) {
+  const Tensor& grad_a = layer.lora.a.grad;
+  if (!mask.keys) return tape.run(add_transposed_product(grad_down, x, grad_a));
+  for_each_masked_piece(layer, mask, [&](Columns ranks, const ops::DropoutMask& own) {
+    tape.run(
+        ops::LoraDownBackward{x, {ranks.of(grad_down), grad_a.slice_rows(ranks.first, ranks.count), own}});
+  });
+}
+
+void lora_input_gradient(Tape& tape, const Linear& layer, const Tensor& grad_down,
+                         const ops::DropoutMask& mask, const Tensor& addend, const Tensor& dx) {
+  const Tensor& a = layer.lora.a.working;
+  if (!mask.keys)
+    return tape.run(
+        ops::Matmul{.layout = ops::Layout::kNN, .a = grad_down, .b = a, .out = dx, .addend = addend});
+  ops::DroppedProduct op{grad_down, a, addend, dx, mask};
+  for (size_t i = 0; i < layer.projections.size(); ++i) {
+    if (const auto& lora = layer.projections[i].lora)
+      op.parts.at(i) = {lora->stacked.count, lora->dropout_stream};
   }
+  tape.run(op);
 }
 
 Tensor augmented_shape(const Linear& layer, DType type, int64_t stacked_rank) {
@@ -106,16 +129,19 @@ Tensor augmented_shape(const Linear& layer, DType type, int64_t stacked_rank) {
 
 int64_t spare_columns_for(int64_t stacked_rank) { return round_up(stacked_rank, kAugmentedAlignment); }
 
+Tensor joined_copy(Backend& backend, const Linear& layer, int64_t stacked_rank) {
+  const Tensor shape = augmented_shape(layer, backend.activation_type(), stacked_rank);
+  Tensor dense = backend.scratch(shape.type, shape.rows, shape.stride).slice_cols(0, shape.cols);
+  for (const Projection& p : layer.projections)
+    backend.run(
+        ops::Copy{p.weight, dense.slice_rows(p.columns.first, p.columns.count).slice_cols(0, layer.in())});
+  return dense;
+}
+
 Tensor augmented_weight(Tape& tape, const Linear& layer, int64_t rows) {
   if (layer.augmented) return has_room_for_lora(layer) ? layer.augmented : Tensor();
   if (!tape.layout().decode_ahead || rows <= kFewRows || !layer.is_contiguous()) return {};
-
-  const Tensor shape = augmented_shape(layer, tape.backend().activation_type(), layer.lora.rank());
-  Tensor dense = tape.backend().scratch(shape.type, shape.rows, shape.stride).slice_cols(0, shape.cols);
-  for (const Projection& p : layer.projections)
-    tape.run(
-        ops::Copy{p.weight, dense.slice_rows(p.columns.first, p.columns.count).slice_cols(0, layer.in())});
-  return dense;
+  return joined_copy(tape.backend(), layer, layer.lora.rank());
 }
 
 Tensor current_b(Tape& tape, const Linear& layer, const Tensor& augmented) {

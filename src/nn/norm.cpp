@@ -1,6 +1,21 @@
+#include "nn/fp8.h"
 #include "nn/functional.h"
 
 namespace temper::nn {
+namespace {
+
+// Gives the op its result, and returns that. It is also rounded if the product that takes it has asked.
+Tensor run_backward(Tape& tape, ops::RmsNormBackward op, RoundedGradient* rounded) {
+  op.grad_x = tape.like(op.sum);
+  if (rounded != nullptr) {
+    op.fp8 = fp8_like(tape, op.sum);
+    *rounded = {op.grad_x, op.fp8};
+  }
+  tape.run(op);
+  return op.grad_x;
+}
+
+}  // namespace
 
 Var add_in_place(Tape& tape, const Var& x, const Var& y) {
   if (x.value) tape.run(ops::Copy{y.value, x.value, true});
@@ -13,18 +28,26 @@ Var add_in_place(Tape& tape, const Var& x, const Var& y) {
 }
 
 Normed add_rms_norm(Tape& tape, const Var& x, const Var& residual, const Tensor& weight, float epsilon,
-                    float sum_scale) {
+                    const NormOptions& options) {
   const bool trained = x.gradient || residual.gradient;
+  const float sum_scale = options.sum_scale;
   Normed normed{tape.result(residual.value ? tape.like(x.value) : x.value, trained),
                 tape.result(tape.like(x.value), trained)};
-  tape.run(ops::RmsNorm{x.value, residual.value, weight, residual.value ? normed.sum.value : Tensor(),
-                        normed.out.value, epsilon, sum_scale});
+  if (options.for_product && takes_fp8(tape, x.value)) normed.out.fp8 = fp8_like(tape, x.value);
+  tape.run(ops::RmsNorm{x.value,
+                        residual.value,
+                        weight,
+                        residual.value ? normed.sum.value : Tensor(),
+                        normed.out.value,
+                        epsilon,
+                        sum_scale,
+                        {},
+                        normed.out.fp8});
   if (!normed.out.gradient) return normed;
   tape.record([sum = normed.sum, weight, epsilon, sum_scale, of_out = normed.out.gradient, of_x = x.gradient,
-               of_residual = residual.gradient](Tape& t) {
-    const Tensor grad = t.like(sum.value);
-    t.run(
-        ops::RmsNormBackward{sum.value, weight, take(of_out), take(sum.gradient), grad, epsilon, sum_scale});
+               rounded = x.rounded_gradient, of_residual = residual.gradient](Tape& t) {
+    const Tensor grad = run_backward(
+        t, {sum.value, weight, take(of_out), take(sum.gradient), {}, epsilon, sum_scale}, rounded.get());
     t.add_gradient(of_x, grad);
     t.add_gradient(of_residual, grad);
   });
@@ -38,9 +61,9 @@ Var rms_norm_plus(Tape& tape, const Var& x, const Tensor& weight, float epsilon,
   return tape.result(out, x.gradient || addend.gradient,
                      [x, weight, epsilon, of_addend = addend.gradient](Tape& t, const Gradient& of_out) {
                        Tensor grad_out = take(of_out);
-                       const Tensor grad = t.like(x.value);
-                       t.run(ops::RmsNormBackward{x.value, weight, grad_out, {}, grad, epsilon});
-                       t.add_gradient(x.gradient, grad);
+                       t.add_gradient(x.gradient,
+                                      run_backward(t, {x.value, weight, grad_out, {}, {}, epsilon},
+                                                   x.rounded_gradient.get()));
                        t.add_gradient(of_addend, std::move(grad_out));
                      });
 }

@@ -1,5 +1,6 @@
 #include "nn/linear.h"
 
+#include "nn/fp8.h"
 #include "nn/functional.h"
 #include "nn/lora.h"
 
@@ -27,9 +28,11 @@ void project_at_once(Tape& tape, const Linear& layer, const Tensor& x, const Fus
   tape.run(op);
 }
 
-void project_in_steps(Tape& tape, const Linear& layer, Tensor x, const Fusions& fusions) {
-  if (fusions.norm_weight) x = add_rms_norm(tape, {x}, {}, fusions.norm_weight, fusions.epsilon).out.value;
-  const Tensor y = output_of(tape, layer, x, lora_down(tape, layer, x), fusions.addend,
+void project_in_steps(Tape& tape, const Linear& layer, Var x, const Fusions& fusions) {
+  if (fusions.norm_weight)
+    x = add_rms_norm(tape, x, {}, fusions.norm_weight, fusions.epsilon, {.for_product = suits_fp8(layer)})
+            .out;
+  const Tensor y = output_of(tape, layer, x, lora_down(tape, layer, x.value), fusions.addend,
                              fusions.gate ? Tensor() : fusions.out);
   if (!fusions.gate) return;
   const auto [gate, up] = layer.halves();
@@ -43,10 +46,10 @@ Tensor project(Tape& tape, const Linear& layer, const Tensor& x, Fusions fusions
     fusions.out = tape.activation(x.rows, fusions.gate ? layer.halves()[0].count : layer.out());
   // The op leaves no gaps between the projections' columns.
   const bool same_columns = layer.is_contiguous() || (fusions.gate && !layer.bias);
-  if (x.rows <= tape.backend().max_projected_rows() && same_columns) {
+  if (x.rows <= tape.backend().max_projected_rows() && same_columns && !uses_fp8(tape, layer, x)) {
     project_at_once(tape, layer, x, fusions);
   } else {
-    project_in_steps(tape, layer, x, fusions);
+    project_in_steps(tape, layer, {x}, fusions);
   }
   return fusions.out;
 }

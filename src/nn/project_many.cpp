@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "nn/fp8.h"
+
 namespace temper::nn {
 namespace {
 
@@ -9,7 +11,8 @@ constexpr size_t kProjectedAtOnce = std::tuple_size_v<decltype(ops::Project::wei
 
 // Some neighbouring projections as a layer of their own.
 Linear some_projections(const Linear& layer, size_t first, size_t end) {
-  Linear part{{layer.projections.begin() + first, layer.projections.begin() + end}};
+  Linear part{.projections = {layer.projections.begin() + first, layer.projections.begin() + end},
+              .keeps_precision = true};
   const int64_t first_column = part.projections.front().columns.first;
   Columns ranks;
   for (Projection& projection : part.projections) {
@@ -29,7 +32,8 @@ Linear some_projections(const Linear& layer, size_t first, size_t end) {
 Tensor project_many(Tape& tape, const Linear& layer, const Tensor& x, const Tensor& norm_weight,
                     float epsilon) {
   Fusions fusions{.norm_weight = norm_weight, .epsilon = epsilon};
-  if (x.rows > tape.backend().max_projected_rows()) return project(tape, layer, x, fusions);
+  if (x.rows > tape.backend().max_projected_rows() || uses_fp8(tape, layer, x))
+    return project(tape, layer, x, fusions);
   if (layer.augmented && layer.lora.rank() == 0) {
     const Tensor joined = layer.augmented.slice_rows(0, layer.out()).slice_cols(0, layer.in());
     return project(tape, {{{"", joined, {0, layer.out()}}}, layer.bias}, x, fusions);

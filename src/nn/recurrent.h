@@ -1,14 +1,14 @@
 #pragma once
 
-#include "nn/tape.h"
+#include "nn/row_index.h"
 
-// The middles of recurrent layers, between their two linear layers. Their own weights are frozen, and
-// `positions` is as in ops/recurrent.h.
+// The middles of recurrent layers, between their two linear layers. Their own weights are frozen. In a
+// prefix tree they go along every path, and so over a shared token once for each.
 namespace temper::nn {
 
 // LFM2's C * conv(B * x), for B, C and x side by side. The op lacks its positions and its result.
 ops::CausalConv gated_conv_of(const Tensor& bcx, const Tensor& weight, const Tensor& bias);
-Var gated_conv(Tape& tape, const Var& bcx, const Tensor& weight, const Tensor& bias, const Tensor& positions);
+Var gated_conv(Tape& tape, const Var& bcx, const Tensor& weight, const Tensor& bias, const Paths& paths);
 
 // Gated DeltaNet: the convolution, the delta rule and the gated norm. The ops lack their positions, states
 // and results.
@@ -25,6 +25,6 @@ struct DeltaNet {
 };
 
 // The backward step keeps the input and the rule's result, and finds the convolution again.
-Var delta_net(Tape& tape, const Var& projected, const DeltaNet& net, const Tensor& positions);
+Var delta_net(Tape& tape, const Var& projected, const DeltaNet& net, const Paths& paths);
 
 }  // namespace temper::nn

@@ -13,10 +13,18 @@ namespace temper::nn {
 // The gradient is apart from the value so that a backward step keeps only the values that it reads.
 using Gradient = std::shared_ptr<Tensor>;
 
+// A gradient that the op which made it has also rounded to FP8. Holding it keeps it from changing in place.
+struct RoundedGradient {
+  Tensor exact;
+  ops::Fp8Rows fp8;
+};
+
 // An activation, [tokens, width].
 struct Var {
   Tensor value;
   Gradient gradient;
+  ops::Fp8Rows fp8;  // optional: the value again, for the product that takes it next
+  std::shared_ptr<RoundedGradient> rounded_gradient;  // there if an FP8 product will take the gradient
 };
 
 // A layer that is computed again for its backward pass can leave out what only leads to its result.
@@ -27,9 +35,9 @@ enum class Result { kWanted, kGradientOnly };
 // needs a dry run.
 struct ActivationLayout {
   int64_t capacity = 0;
-  int64_t spare_columns = 0;  // after each row: see Tape::beside
-  bool decode_ahead = false;  // a large product may first dequantise its weights into the workspace
-  Tensor dropout_keys;        // as in ops::Dropout; empty if adapters are to drop nothing
+  int64_t spare_columns = 0;          // after each row: see Tape::beside
+  bool decode_ahead = false;          // a large product may first dequantise its weights into the workspace
+  int64_t fp8_from_rows = INT64_MAX;  // frozen products with this many rows or more are in FP8
 
   int64_t rows_for(int64_t tokens) const { return capacity > 0 ? capacity : tokens; }
   int64_t stride_for(int64_t width) const;
@@ -39,7 +47,7 @@ struct ActivationLayout {
 class Tape {
  public:
   Tape(Backend& backend, ActivationLayout layout, bool recording)
-      : backend_(backend), layout_(std::move(layout)), recording_(recording) {}
+      : backend_(backend), layout_(layout), recording_(recording) {}
 
   Backend& backend() const { return backend_; }
   const ActivationLayout& layout() const { return layout_; }
@@ -74,6 +82,10 @@ class Tape {
 
   // Runs and forgets the steps, each of which releases what it kept.
   void backward();
+
+  // For the rows that the forward pass has now, as in ops::DropoutMask. Empty if adapters are to drop
+  // nothing.
+  Tensor dropout_keys;
 
  private:
   Backend& backend_;

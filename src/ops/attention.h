@@ -32,6 +32,7 @@ struct Attention {
   float soft_cap = 0;     // as in ScaleBiasCap
   bool causal = true;     // if not, `segments` promises instead that each query sees its whole segment
   int64_t most_keys = 0;  // in one range, or 0 if that is not known; it only sizes the work
+  int64_t window = 0;     // if not 0, `segments` promises that a query sees only its last so many keys
 
   int64_t heads() const { return q.cols / head_size; }
   int64_t kv_heads() const { return k.cols / head_size; }

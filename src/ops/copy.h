@@ -2,12 +2,12 @@
 
 #include "ops/op.h"
 
-#define TEMPER_COPY_OPS(X) X(Copy) X(Clear) X(GatherRows) X(GatherRowsBackward)
+#define TEMPER_COPY_OPS(X) X(Copy) X(Clear) X(GatherRows) X(GatherRowsBackward) X(SumRows)
 
 namespace temper::ops {
 
-// to = from, or to += from. Each is act or f32. `from` may also be quantised: then `to` is act, and is
-// replaced.
+// to = from, or to += from. Each is act or f32. `from` may also be a weight, perhaps quantised: then `to` is
+// act, and is replaced.
 struct Copy {
   static constexpr OpInfo kInfo{"copy", kLight};
   Tensor from;
@@ -15,10 +15,10 @@ struct Copy {
   bool accumulate = false;
 
   void describe(Signature& s) {
-    const bool quantized = is_quantized(from.type);
-    s.in("from", from, quantized ? from.type : s.act_or_f32(from));
-    s.add(accumulate ? kReadWrite : kWrite, "to", to, quantized ? s.act : s.act_or_f32(to), from);
-    if (quantized && accumulate) s.refuse("cannot accumulate from {}", {from});
+    const bool is_weight = is_quantized(from.type) || s.weight_type(from) != s.act;
+    s.in("from", from, is_weight ? from.type : s.act_or_f32(from));
+    s.add(accumulate ? kReadWrite : kWrite, "to", to, is_weight ? s.act : s.act_or_f32(to), from);
+    if (is_quantized(from.type) && accumulate) s.refuse("cannot accumulate from {}", {from});
   }
   std::string kind() const { return std::string(is_quantized(from.type) ? temper::name_of(from.type) : ""); }
 };
@@ -59,6 +59,23 @@ struct GatherRowsBackward {
     s.in_out("grad_table", grad_table, s.act_or_f32(grad_table), {grad_table.rows, grad_out.cols});
   }
   Cost cost() const { return {.skipped_bytes = 2 * unused_bytes(grad_table, index.cols)}; }
+};
+
+// out[i] = the sum, in order, of from[members[j]] for j from starts[i] to starts[i + 1] - 1. It is
+// GatherRows's backward pass where the host knows the index and so can list each entry's rows.
+struct SumRows {
+  static constexpr OpInfo kInfo{"sum_rows", kLight};
+  Tensor from;     // act [n, width]
+  Tensor starts;   // i32 [1, entries + 1], rising from 0 to n
+  Tensor members;  // i32 [1, n], each below n
+  Tensor out;      // act [entries, width]
+
+  void describe(Signature& s) {
+    s.in("from", from, s.act);
+    s.in("starts", starts, kI32, {1, out.rows + 1});
+    s.in("members", members, kI32, {1, from.rows});
+    s.out("out", out, s.act, {starts.cols - 1, from.cols});
+  }
 };
 
 }  // namespace temper::ops

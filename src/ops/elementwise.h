@@ -2,7 +2,7 @@
 
 #include "ops/op.h"
 
-#define TEMPER_ELEMENTWISE_OPS(X) X(ScaleBiasCap) X(Dropout) X(Activate) X(ActivateBackward)
+#define TEMPER_ELEMENTWISE_OPS(X) X(ScaleBiasCap) X(Activate) X(ActivateBackward)
 
 namespace temper::ops {
 
@@ -19,27 +19,6 @@ struct ScaleBiasCap {
     s.in_out("x", x, s.act_or_f32(x));
     if (bias) s.in("bias", bias, kF32, {1, x.cols});
     s.check_soft_cap(soft_cap);
-  }
-};
-
-// out (+)= x / (1 - probability) where a value is kept, and 0 where it is dropped. Value (i, j) is dropped if
-// mix(mix(keys[i] + mix(stream)) + j) < probability * 2^32, in unsigned 32-bit arithmetic, where mix is
-// MurmurHash3's finaliser. The same op is its own backward pass.
-struct Dropout {
-  static constexpr OpInfo kInfo{"dropout", kLight};
-  Tensor x;     // act [n, width]
-  Tensor keys;  // i32 [1, n]
-  Tensor out;   // like x
-  float probability = 0;
-  uint32_t stream = 0;
-  bool accumulate = false;
-
-  void describe(Signature& s) {
-    s.in("x", x, s.act);
-    s.in("keys", keys, kI32, {1, x.rows});
-    s.add(accumulate ? kReadWrite : kWrite, "out", out, s.act, x);
-    if (!(probability >= 0 && probability < 1))
-      s.refuse("wanted a probability from 0 to below 1, got {}", {probability});
   }
 };
 

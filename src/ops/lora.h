@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "ops/op.h"
 
-#define TEMPER_LORA_OPS(X) X(LoraBackward)
+#define TEMPER_LORA_OPS(X) X(LoraDown) X(LoraDownBackward) X(LoraBackward) X(DroppedProduct)
 
 namespace temper::ops {
 
@@ -20,17 +22,51 @@ inline int64_t fused_rank(const Signature& s, int64_t rank) {
   return rank;
 }
 
-// For a layer's input x [n, in]: down = scale * x a^T.
+// Dropout's mask, which is found wherever it is needed and never stored. Values (i, 2j) and (i, 2j + 1)
+// become zero if the low and the high 16 bits of mix(mix(keys[i] + mix(stream)) + j) are below threshold(),
+// where mix is MurmurHash3's finaliser. The others stay as they are: the caller scales by 1 / kept_share().
+struct DropoutMask {
+  Tensor keys;  // i32 [1, n]; without them nothing is dropped
+  float probability = 0;
+  uint32_t stream = 0;
+
+  uint32_t threshold() const {
+    return static_cast<uint32_t>(std::min(std::lround(probability * 0x1p16F), 0xffffL));
+  }
+  float kept_share() const { return keys ? 1 - static_cast<float>(threshold()) * 0x1p-16F : 1; }
+  void describe(Signature& s, int64_t rows) {
+    if (keys) s.in("keys", keys, kI32, {1, rows});
+    if (probability < 0 || !(probability < 1))
+      s.refuse("wanted a probability from 0 to below 1, got {}", {probability});
+  }
+};
+
+// For a layer's input x [n, in]: down = scale * mask(x) a^T.
 struct LoraInput {
   Tensor a;     // act [r, in]
   Tensor down;  // act [n, r]
   float scale = 1;
+  DropoutMask mask;
+
+  void describe(Signature& s, const Tensor& x) {
+    const int64_t rank = fused_rank(s, a.rows);
+    s.in("lora.a", a, s.act, {rank, x.cols});
+    s.out("lora.down", down, s.act, {x.rows, rank});
+    mask.describe(s, x.rows);
+  }
 };
 
-// For a layer's input x [n, in]: grad_a += grad_down^T x.
+// For a layer's input x [n, in]: grad_a += grad_down^T mask(x).
 struct LoraInputGradient {
   Tensor grad_down;  // act [n, r]
   Tensor grad_a;     // f32 [r, in]
+  DropoutMask mask;
+
+  void describe(Signature& s, const Tensor& x, int64_t rank) {
+    s.in("lora.grad_down", grad_down, s.act, {x.rows, rank});
+    s.in_out("lora.grad_a", grad_a, kF32, {rank, x.cols});
+    mask.describe(s, x.rows);
+  }
 };
 
 // For the gradient dy [n, out] of a layer's output: grad_down = scale * dy b, and grad_b += dy^T down.
@@ -51,6 +87,31 @@ struct LoraOutputGradient {
   }
 };
 
+// These two are for dropout. Without it, plain products serve.
+struct LoraDown {
+  static constexpr OpInfo kInfo{"lora_down", kLight};
+  Tensor x;
+  LoraInput lora;
+
+  void describe(Signature& s) {
+    s.in("x", x, s.act);
+    lora.describe(s, x);
+  }
+  Cost cost() const { return {product_operations(x, lora.down.cols)}; }
+};
+
+struct LoraDownBackward {
+  static constexpr OpInfo kInfo{"lora_down_backward", kLight};
+  Tensor x;
+  LoraInputGradient lora;
+
+  void describe(Signature& s) {
+    s.in("x", x, s.act);
+    lora.describe(s, x, fused_rank(s, lora.grad_down.cols));
+  }
+  Cost cost() const { return {product_operations(x, lora.grad_down.cols)}; }
+};
+
 struct LoraBackward {
   static constexpr OpInfo kInfo{"lora_backward", kLight};
   Tensor grad_out;  // dy
@@ -62,6 +123,40 @@ struct LoraBackward {
                   fused_rank(s, lora.b.cols));
   }
   Cost cost() const { return {2 * product_operations(grad_out, lora.down.cols)}; }
+};
+
+// The adapters' share of an input's gradient under dropout: out = addend + the sum of mask(grad_down a) over
+// the parts of the rank. Each part is one adapter, with a mask of its own.
+struct DroppedProduct {
+  static constexpr OpInfo kInfo{"dropped_product", kLight};
+  static constexpr size_t kMaxParts = 4;
+  struct Part {
+    int64_t rank = 0;  // a multiple of kRowAlignment; 0 for none
+    uint32_t stream = 0;
+  };
+
+  Tensor grad_down;  // act [n, the parts' ranks]
+  Tensor a;          // act [the parts' ranks, in]
+  Tensor addend;     // optional, like `out`
+  Tensor out;        // act [n, in]
+  DropoutMask mask;  // but for its stream
+  std::array<Part, kMaxParts> parts;
+
+  void describe(Signature& s) {
+    int64_t rank = 0;
+    for (const Part& part : parts) {
+      if (part.rank % kRowAlignment != 0)
+        s.refuse("wanted ranks that are multiples of {}, got {}", {kRowAlignment, part.rank});
+      rank += part.rank;
+    }
+    s.out("out", out, s.act);
+    s.in("grad_down", grad_down, s.act, {out.rows, rank});
+    s.in("a", a, s.act, {rank, out.cols});
+    if (addend) s.in("addend", addend, s.act, out);
+    if (!mask.keys) s.refuse("wanted the mask's keys");
+    mask.describe(s, out.rows);
+  }
+  Cost cost() const { return {product_operations(out, a.rows)}; }
 };
 
 }  // namespace temper::ops

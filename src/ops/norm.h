@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/op.h"
+#include "ops/fp8.h"
 
 #define TEMPER_NORM_OPS(X) X(RmsNorm) X(RmsNormBackward) X(GroupNorm) X(Modulate) X(ModulateBackward)
 
@@ -18,11 +18,14 @@ struct RmsNorm {
   float epsilon = 0;
   float sum_scale = 1;
   Tensor addend;  // like x; optional
+  Fp8Rows fp8;    // optional: `out` again
 
+  RoundToFp8 rounding() const { return {out, fp8}; }
   void describe(Signature& s) {
     s.in("x", x, s.act);
     s.in("weight", weight, kF32, {1, x.cols});
     s.out("out", out, s.act, x);
+    if (fp8) fp8.describe(s, kWrite, x);
     if (addend) s.in("addend", addend, s.act, x);
     if (!residual && !sum && sum_scale == 1) return;
     s.in("residual", residual, s.act, x);
@@ -40,13 +43,16 @@ struct RmsNormBackward {
   Tensor grad_x;    // like s
   float epsilon = 0;
   float sum_scale = 1;
+  Fp8Rows fp8;  // optional: grad_x again
 
+  RoundToFp8 rounding() const { return {grad_x, fp8}; }
   void describe(Signature& s) {
     s.in("sum", sum, s.act);
     s.in("weight", weight, kF32, {1, sum.cols});
     s.in("grad_out", grad_out, s.act, sum);
     if (grad_sum) s.in("grad_sum", grad_sum, s.act, sum);
     s.out("grad_x", grad_x, s.act, sum);
+    if (fp8) fp8.describe(s, kWrite, sum);
   }
 };
 

@@ -6,6 +6,7 @@
 #include "ops/copy.h"
 #include "ops/elementwise.h"
 #include "ops/experts.h"
+#include "ops/fp8.h"
 #include "ops/heads.h"
 #include "ops/lora.h"
 #include "ops/matmul.h"
@@ -25,7 +26,7 @@
   TEMPER_COPY_OPS(X) TEMPER_MATMUL_OPS(X) TEMPER_NORM_OPS(X) TEMPER_HEADS_OPS(X) \
   TEMPER_ATTENTION_OPS(X) TEMPER_LORA_OPS(X) TEMPER_ELEMENTWISE_OPS(X) TEMPER_SWIGLU_OPS(X) \
   TEMPER_SOFTMAX_OPS(X) TEMPER_OPTIMIZER_OPS(X) TEMPER_PROJECT_OPS(X) TEMPER_SAMPLE_OPS(X) \
-  TEMPER_ROUTING_OPS(X) TEMPER_EXPERTS_OPS(X) TEMPER_RECURRENT_OPS(X)
+  TEMPER_ROUTING_OPS(X) TEMPER_EXPERTS_OPS(X) TEMPER_RECURRENT_OPS(X) TEMPER_FP8_OPS(X)
 // clang-format on
 
 namespace temper::ops {

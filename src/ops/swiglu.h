@@ -20,10 +20,7 @@ struct SwiGlu {
     s.in("gate", gate, s.act);
     s.in("up", up, s.act, gate);
     s.out("out", out, s.act, gate);
-    if (!out_lora.a && !out_lora.down) return;
-    const int64_t rank = fused_rank(s, out_lora.a.rows);
-    s.in("out_lora.a", out_lora.a, s.act, {rank, out.cols});
-    s.out("out_lora.down", out_lora.down, s.act, {out.rows, rank});
+    if (out_lora.a || out_lora.down) out_lora.describe(s, out);
   }
   Cost cost() const { return {product_operations(out, out_lora.down.cols)}; }
 };
@@ -53,8 +50,7 @@ struct SwiGluBackward {
     gate_lora.describe(s, {"gate_lora.b", "gate_lora.down", "gate_lora.grad_down", "gate_lora.grad_b"}, gate,
                        rank);
     up_lora.describe(s, {"up_lora.b", "up_lora.down", "up_lora.grad_down", "up_lora.grad_b"}, gate, rank);
-    s.in("out_lora.grad_down", out_lora.grad_down, s.act, {gate.rows, rank});
-    s.in_out("out_lora.grad_a", out_lora.grad_a, kF32, {rank, gate.cols});
+    out_lora.describe(s, gate, rank);
   }
   Cost cost() const { return {5 * product_operations(grad_out, out_lora.grad_down.cols)}; }
 };

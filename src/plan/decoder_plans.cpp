@@ -50,7 +50,9 @@ Plan make_plan(Backend& backend, const ModelSpec& model, const Workload& workloa
     meter.book(MemoryUse::kRope);
     set_up(loaded, plan, meter);
   };
-  return make_plan(backend, decoder, workload, options);
+  Workload work = workload;
+  if (!options.share_prefixes || !trees_pay(backend, model.config, work.trees)) work.trees = {};
+  return make_plan(backend, decoder, work, options);
 }
 
 std::unique_ptr<Decoder> load_model(Backend& backend, const ModelSpec& model, const Plan& plan, Task task,

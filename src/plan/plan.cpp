@@ -14,6 +14,8 @@ namespace {
 // launches take the host. Above it, replay would gain less than its padding costs.
 constexpr int64_t kLaunchBound = int64_t{1024} * 2048 * 2048;
 constexpr int64_t kPaddedSizes = 8;
+// Gathered keys take memory, and beyond this ratio there is little left to save.
+constexpr int64_t kMostPathTokensEach = 16;
 
 }  // namespace
 
@@ -32,12 +34,30 @@ int64_t MemoryUse::on_device() const {
   return total;
 }
 
+// A tree cannot use a vendor's attention. On an H100, a token's other work takes as long as ours loses to
+// cuDNN on twice as many keys as the model is wide.
+bool trees_pay(const Backend& backend, const DecoderConfig& config, const Workload::Trees& trees) {
+  const double lost = backend.has_attention_library(config.head_size)
+                          ? trees.pairs / static_cast<double>(2 * config.width)
+                          : 0;
+  return trees.most_tokens > 0 && static_cast<double>(trees.saved_tokens) >
+                                      lost + kLeastShared * static_cast<double>(trees.row_tokens);
+}
+
 Plan plain_plan(const Backend& backend, const DecoderConfig& config, const Workload& workload,
                 int64_t tokens) {
+  const int64_t path_tokens =
+      trees_pay(backend, config, workload.trees)
+          ? std::clamp(std::min(ceil_div(tokens * workload.most_tokens, workload.trees.most_tokens) * 5 / 4,
+                                workload.most_tokens),
+                       tokens, kMostPathTokensEach * tokens)
+          : 0;
   Plan plan{.layers = config.layers,
             .micro_batch_tokens = tokens,
-            .micro_batch_rows = std::max(std::min(tokens / workload.shortest_row, workload.most_rows),
-                                         ceil_div(tokens, workload.longest_row)),
+            .micro_batch_rows =
+                std::max(std::min(std::max(tokens, path_tokens) / workload.shortest_row, workload.most_rows),
+                         ceil_div(tokens, workload.longest_row)),
+            .path_tokens = path_tokens,
             .longest_row = workload.longest_row,
             .shortest_row = workload.shortest_row,
             // Each chunk reads the head twice, but beyond this many rows that no longer shows.
@@ -48,13 +68,17 @@ Plan plain_plan(const Backend& backend, const DecoderConfig& config, const Workl
     return plan;
   plan.replay = true;
   plan.target_step = round_up(ceil_div(tokens, kPaddedSizes), 16);
-  if (workload.shortest_row < workload.longest_row) plan.token_step = plan.target_step;
+  if (workload.shortest_row < workload.longest_row || path_tokens > 0) plan.token_step = plan.target_step;
   return plan;
 }
 
 std::string describe(const Plan& plan) {
   std::string text = fmt::format("micro-batches of up to {} tokens in {}", plan.micro_batch_tokens,
                                  format_bytes(plan.memory.on_device()));
+  if (plan.path_tokens > 0) text += "; rows share their prefixes";
+  if (plan.placement.fp8 != Placement::Fp8::kNever)
+    text += plan.placement.fp8_copies > 0 ? "; products in FP8"
+                                          : "; products in FP8, for which weights are rounded each time";
   if (plan.placement.quantize)
     text += fmt::format("; {} weights", quantization_name(plan.placement.quantize));
   if (plan.placement.embedding_on_host) text += "; the embedding table stays on the host";
@@ -94,6 +118,7 @@ Json to_json(const Plan& plan, const Backend& backend) {
           {"device_name", backend.info().name},
           {"activations", name_of(backend.activation_type())},
           {"micro_batch_tokens", plan.micro_batch_tokens},
+          {"share_prefixes", plan.path_tokens > 0},
           {"recompute", recomputed == 0             ? "none"
                         : recomputed == plan.layers ? "full"
                                                     : "partial"},
@@ -103,6 +128,7 @@ Json to_json(const Plan& plan, const Backend& backend) {
           {"streamed_layers", plan.placement.streamed_layers},
           {"host_expert_layers", plan.placement.host_expert_layers},
           {"decode_ahead", plan.placement.decode_ahead},
+          {"fp8_copies", plan.placement.fp8_copies},
           {"loss_rows", plan.loss_rows},
           {"replay", plan.replay},
           {"workspace_bytes", memory.of(MemoryUse::kWorkspace)},

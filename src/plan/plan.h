@@ -22,7 +22,19 @@ struct Workload {
   int64_t most_tokens = 0;                     // in a step
   std::string length_option = "--max-length";  // the flag that shortens rows, if there is one
   std::span<const Adapter> adapters;           // for generation: further ones, after the spec's own
+  // The steps' rows as prefix trees. The last three are sums over all steps.
+  struct Trees {
+    int64_t most_tokens = 0;  // in a step; 0 if trees are not to be used
+    int64_t row_tokens = 0;
+    int64_t saved_tokens = 0;
+    double pairs = 0;  // of a query and a key that it sees
+  } trees;
+
+  int64_t most_computed_tokens() const { return trees.most_tokens > 0 ? trees.most_tokens : most_tokens; }
 };
+
+// A prefix tree gathers its keys, which costs about as much as this share of its rows' tokens.
+constexpr double kLeastShared = 0.02;
 
 // What the user has decided.
 struct PlanOptions {
@@ -31,15 +43,24 @@ struct PlanOptions {
   std::optional<int64_t> memory_limit;
   std::optional<DType> quantize;
   bool eight_bit_moments = false;
+  bool share_prefixes = true;
+  bool fp8 = false;
 
   // Each task takes the options of the tasks before it: generation, evaluation, training.
   void declare(OptionTable& table, Task task) {
     const auto add = table.section({"Memory", {}, Recorded::kNo});
     add("memory-limit", OptionField(memory_limit).as(OptionType::kBytes),
         "Plan for no more than this on the device, as in 8GiB", {.usual = "what is free"});
+    if (task != Task::kEvaluate) {
+      add("precision", OptionField::words(fp8, {{"bf16", false}, {"fp8", true}}),
+          "Of the large frozen products; fp8 is faster on GPUs that have it, and changes the result a little",
+          {.recorded = task == Task::kTrain ? Recorded::kInherited : Recorded::kNo});
+    }
     if (task == Task::kGenerate) return;
     add("micro-batch-tokens", micro_batch_tokens, "Tokens in each pass",
         {.range = {2, kMaxTokens}, .usual = "what fits", .only_for = ModelKind::kText});
+    add("no-share-prefixes", OptionField::negation(share_prefixes),
+        "Compute every row in full, even where rows start alike", {.only_for = ModelKind::kText});
     if (task == Task::kEvaluate) return;
     add("recompute", OptionField::words(recompute, {{"auto", std::nullopt}, {"none", false}, {"full", true}}),
         "Recompute layers in the backward pass, to save memory", {.aliases = {"gradient-checkpointing"}});
@@ -75,6 +96,9 @@ struct Plan {
   bool eight_bit_moments = false;
   int64_t micro_batch_tokens = 0;
   int64_t micro_batch_rows = 0;
+  // If not 0, a micro-batch may be a prefix tree whose rows have this many tokens, of which
+  // `micro_batch_tokens` are computed.
+  int64_t path_tokens = 0;
   int64_t longest_row = 0;
   int64_t shortest_row = 0;
   int64_t loss_rows = 0;  // rows whose logits exist at one time
@@ -91,6 +115,9 @@ struct Plan {
 // Micro-batches of this size, with nothing done to save memory.
 Plan plain_plan(const Backend& backend, const DecoderConfig& config, const Workload& workload,
                 int64_t tokens);
+
+// Whether prefix trees would save more than they cost.
+bool trees_pay(const Backend& backend, const DecoderConfig& config, const Workload::Trees& trees);
 
 // One line: "micro-batches of up to 2048 tokens in 5.90 GiB; 31 of 32 layers recomputed".
 std::string describe(const Plan& plan);

@@ -40,13 +40,17 @@ double cost_of(const Plan& plan, const Workload& workload, const Plannable& mode
   const double fetched =
       share(plan.placement.streamed_layers) * model.sparsity + share(plan.placement.host_expert_layers);
   const double overhead = (on_cpu ? 32 : 256) * (quantized ? 2 : 1) * std::sqrt(model.sparsity) +
+                          (plan.placement.fp8 == Placement::Fp8::kTraining
+                               ? 256 * static_cast<double>(2 - plan.placement.fp8_copies)
+                               : 0) +
                           fetched * (quantized ? 1000 : 4000);
   const double extra = 0.4 * share(plan.recomputed_layers) + (plan.placement.embedding_on_host ? 0.02 : 0) +
                        (plan.offload_inputs ? 0.02 : 0);
   // Generation also takes a pass for each new token, of which an answer has a few hundred.
-  const auto micro_batches = static_cast<double>(ceil_div(workload.most_tokens, plan.micro_batch_tokens) +
-                                                 (workload.task == Task::kGenerate ? 256 : 0));
-  return (static_cast<double>(workload.most_tokens) + micro_batches * overhead) * (1 + extra);
+  const auto micro_batches =
+      static_cast<double>(ceil_div(workload.most_computed_tokens(), plan.micro_batch_tokens) +
+                          (workload.task == Task::kGenerate ? 256 : 0));
+  return (static_cast<double>(workload.most_computed_tokens()) + micro_batches * overhead) * (1 + extra);
 }
 
 // A question for the planner, which a refusal varies.
@@ -118,12 +122,14 @@ class Planner {
               std::min(workload.longest_row, kSmallPromptChunk)};
     }
     if (options.micro_batch_tokens) return {std::min(*options.micro_batch_tokens, workload.most_tokens)};
-    const int64_t unit = workload.shortest_row == workload.longest_row ? workload.longest_row : 1;
+    const int64_t unit = workload.shortest_row == workload.longest_row && workload.trees.most_tokens == 0
+                             ? workload.longest_row
+                             : 1;
+    const int64_t tokens = workload.most_computed_tokens();
     std::vector<int64_t> all;
-    for (int64_t parts = ceil_div(workload.most_tokens, on_cpu_ ? kEnoughForCpu : kEnoughForGpu);
+    for (int64_t parts = ceil_div(tokens, on_cpu_ ? kEnoughForCpu : kEnoughForGpu);
          all.empty() || all.back() > workload.longest_row; parts += ceil_div(parts, 3)) {
-      const int64_t size =
-          std::max(round_up(ceil_div(workload.most_tokens, parts), unit), workload.longest_row);
+      const int64_t size = std::max(round_up(ceil_div(tokens, parts), unit), workload.longest_row);
       if (all.empty() || size < all.back()) all.push_back(size);
     }
     return all;
@@ -137,6 +143,11 @@ class Planner {
     Plan plan = model_.plain_plan(workload, tokens);
     plan.placement = {options.quantize, model_.lora_rank};
     plan.placement.decode_ahead = is_quantized(request) && !on_cpu_ && tokens >= kEnoughToDecodeAhead;
+    if (options.fp8) {
+      plan.placement.fp8 = training ? Placement::Fp8::kTraining : Placement::Fp8::kInference;
+      // Who quantises the weights wants them small.
+      if (!is_quantized(request)) plan.placement.fp8_copies = training ? 2 : 1;
+    }
     plan.eight_bit_moments = options.eight_bit_moments;
     if (training && options.recompute == true) plan.recomputed_layers = layers;
     std::vector<Plan> plans{plan};
@@ -145,6 +156,10 @@ class Planner {
     plans.push_back(plan);
     if (model_.embedding_may_stay_on_host) {
       plan.placement.embedding_on_host = true;
+      plans.push_back(plan);
+    }
+    while (plan.placement.fp8_copies > 0) {
+      --plan.placement.fp8_copies;
       plans.push_back(plan);
     }
     if (training && options.recompute == false) return plans;
@@ -165,6 +180,7 @@ class Planner {
     }
     plan.replay = false;
     plan.token_step = plan.target_step = 0;
+    plan.path_tokens = std::min(plan.path_tokens, tokens);
     if (training && separate) {
       plan.offload_inputs = true;
       plans.push_back(plan);
@@ -293,6 +309,12 @@ Plan make_plan(Backend& backend, const Plannable& model, const Workload& workloa
   if (options.micro_batch_tokens && *options.micro_batch_tokens < workload.longest_row) {
     fail("--micro-batch-tokens {} cannot hold the longest row, of {} tokens: raise it or lower {}",
          *options.micro_batch_tokens, workload.longest_row, workload.length_option);
+  }
+  if (options.fp8 && !backend.has_fp8()) {
+    fail(
+        "--precision fp8 needs a GPU with FP8 matrix units (NVIDIA's from sm_89, AMD's gfx942 or gfx12), and "
+        "{} has none",
+        backend.info().name);
   }
   return Planner(backend, model, options).choose({workload, options});
 }

@@ -16,6 +16,7 @@ void Metrics::add(std::string_view name, double sum, double count) {
 }
 
 void Metrics::sum_over(Ranks& ranks) {
+  computed_tokens = static_cast<int64_t>(ranks.sum(static_cast<double>(computed_tokens)));
   for (Entry& entry : entries_) entry = {entry.name, ranks.sum(entry.sum), ranks.sum(entry.count)};
 }
 

@@ -20,6 +20,8 @@ class Metrics {
   void sum_over(Ranks& ranks);
   Means means() const;  // of those that have been added to
 
+  int64_t computed_tokens = 0;  // a sum: those that went through the model, where the objective counts them
+
  private:
   struct Entry {
     std::string name;

@@ -26,10 +26,12 @@ struct Batch {
   struct Capacity {
     int64_t tokens = 0;
     int64_t items = 0;
+    int64_t path_tokens = 0;  // as in Plan. If this is not 0, `tokens` counts shared ones once
   };
 
   Task task = Task::kTrain;
   std::vector<int64_t> tokens;       // of each item
+  std::vector<int64_t> shared;       // optional: how many of each item's first tokens the one before has too
   int64_t targets = 0;               // of all items: the loss is a mean over these
   std::optional<Capacity> packing;   // of a micro-batch. Without it, items go one at a time, in order
   std::vector<std::string> metrics;  // the names that `run` adds to

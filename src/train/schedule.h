@@ -7,8 +7,7 @@
 #include "data/text/packing.h"
 #include "train/objective.h"
 
-// A step's items and learning rate, which depend on the data and the seed and never on the device; and how
-// the items are divided among ranks and micro-batches.
+// A step's items and learning rate, which depend on the data and the seed and never on the device.
 namespace temper {
 
 // Streams of the seed. The adapter's first values take stream 0.
@@ -35,14 +34,6 @@ double default_learning_rate(int64_t width);
 // Takes a seeded choice of `count` rows out of `rows`. Both parts keep their order.
 Rows hold_out(Rows& rows, int64_t count, uint64_t seed);
 
-// Below, `tokens` has each item's count of tokens.
-
-// Each rank's items, in their order, with about as many tokens for each. Some ranks may get none.
-std::vector<Items> shares_of(const std::vector<int64_t>& tokens, int ranks);
-// Few micro-batches for `items`, none of which may exceed the capacity. Without one, each item has its own.
-std::vector<Items> micro_batches_of(Items items, const std::vector<int64_t>& tokens,
-                                    std::optional<Batch::Capacity> capacity);
-
 // Goes through some items epoch after epoch. An epoch's last step takes those that are left.
 class StepOrder {
  public:
@@ -52,8 +43,6 @@ class StepOrder {
   int64_t batch_size() const { return batch_size_; }
   int64_t steps_per_epoch() const;
   Items items_of_step(int64_t step);  // counted from 1
-  // The most tokens that a rank has in any of the first `steps` steps, or of the first few thousand.
-  int64_t most_tokens(const std::vector<int64_t>& tokens, int64_t steps, int ranks = 1);
 
  private:
   int64_t batch_size_;

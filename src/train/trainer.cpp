@@ -6,7 +6,7 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/stopwatch.h"
-#include "train/schedule.h"
+#include "train/dealing.h"
 
 namespace temper {
 namespace {
@@ -16,7 +16,7 @@ bool add_share(const Batch& batch, Ranks& ranks, Loss& loss) {
   loss.targets += batch.targets;
   for (const std::string& name : batch.metrics) loss.metrics.declare(name);
   const std::vector<Items> micro_batches =
-      micro_batches_of(shares_of(batch.tokens, ranks.size())[ranks.rank()], batch.tokens, batch.packing);
+      micro_batches_of(batch, shares_of(batch, ranks.size())[ranks.rank()]);
   for (size_t i = 0; i < micro_batches.size(); ++i) {
     ranks.stop_if_interrupted();
     if (batch.task == Task::kEvaluate && interrupted()) return false;

@@ -8,10 +8,13 @@ namespace temper {
 struct StepResult {
   Loss loss;
   double grad_norm = 0;  // before clipping. If it is not finite, the step changed nothing
-  int64_t tokens = 0;
+  int64_t tokens = 0;    // every item's own, shared or not
   double seconds = 0;
   double exchange_seconds = 0;  // the part of `seconds` in which the ranks summed their gradients
 
+  int64_t computed_tokens() const {
+    return loss.metrics.computed_tokens > 0 ? loss.metrics.computed_tokens : tokens;
+  }
   double tokens_per_second() const { return static_cast<double>(tokens) / seconds; }
 };
 

@@ -164,8 +164,11 @@ TEST_F(OpTable, FindsOneMissingTermInEveryLoraProduct) {
   EXPECT_THAT(verdict("lora_backward/300x600"), StartsWith("lora.grad_down["));
   tested.before_op = on<ops::LoraBackward>([](ops::LoraBackward& op) { --op.grad_out.rows; });
   EXPECT_THAT(verdict("lora_backward/1100x70"), StartsWith("lora.grad_b["));
-  tested.before_op = on<ops::SwiGluBackward>([](ops::SwiGluBackward& op) { --op.out_lora.grad_down.rows; });
-  EXPECT_THAT(verdict("swiglu_backward/1100x70"), StartsWith("out_lora.grad_a["));
+  tested.before_op = on<ops::SwiGluBackward>([](ops::SwiGluBackward& op) {
+    const Tensor& grad_down = op.out_lora.grad_down;
+    for (int64_t j = 0; j < grad_down.cols; ++j) set(grad_down, grad_down.rows - 1, j, 0);
+  });
+  EXPECT_THAT(verdict("swiglu_backward/1100x70"), StartsWith("lora.grad_a["));
 }
 
 TEST_F(OpTable, FindsAMomentCodeThatIsOneOut) {

@@ -29,7 +29,8 @@ TEST_P(Nvrtc, CompilesEveryKernel) {
                        .group_memory = GetParam().group_kib * kKiB,
                        .compute_units = 40,
                        .matrix_unit = GetParam().capability >= 80,
-                       .warpgroups = GetParam().capability == 90};
+                       .warpgroups = GetParam().capability == 90,
+                       .fp8_tiles = GetParam().capability >= 89};
   for (const CompiledKernel& kernel :
        compile_table(compiler_, chip, gpu::cuda::prelude(), GetParam().coverage))
     EXPECT_TRUE(kernel.binary.starts_with("\177ELF")) << kernel.name;

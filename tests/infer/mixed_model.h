@@ -18,7 +18,7 @@ inline Layer key_sharing_layer(DecoderConfig config, int64_t index) {
   config.windowed = {false, true, true, false};
   DenseLayer layer(config, index);
   layer.attention.sharing = index < 2 ? kGives : kTakes;
-  layer.attention.shared_stream = config.is_windowed(index) ? 1 : 3;
+  layer.attention.shared_keys = config.is_windowed(index) ? 0 : 1;
   if (index >= 2) layer.attention.qkv.resize(1);
   return layer.blocks();
 }

@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "support/support.h"
+#include "train/dealing.h"
+#include "train/objectives/sft.h"
 
 namespace temper {
 namespace {
@@ -46,7 +48,7 @@ TEST(StepOrder, EachEpochHasEveryRowOnceInANewOrder) {
   const Rows rows = rows_of(examples);
   StepOrder order(23, 5, 7);
   ASSERT_EQ(order.steps_per_epoch(), 5);
-  EXPECT_EQ(StepOrder(23, 5, std::nullopt).most_tokens(lengths_of(rows), 5), 21 + 20 + 19 + 18 + 17);
+  EXPECT_EQ(workload_of(rows, StepOrder(23, 5, std::nullopt), 5, 1).most_tokens, 21 + 20 + 19 + 18 + 17);
   std::vector<Rows> epochs(2);
   for (int step = 1; step <= 10; ++step) {
     for (const Example* row : select(rows, order.items_of_step(step))) epochs[(step - 1) / 5].push_back(row);
@@ -70,8 +72,8 @@ TEST(Packing, NoTargetOrKeyCrossesABoundary) {
   const auto examples = examples_of(40, [](int i) { return 2 + i * 7 % 30; });
   int64_t targets = 0;
   const Rows rows = rows_of(examples);
-  const std::vector<int64_t> tokens = lengths_of(rows);
-  for (const Items& group : micro_batches_of(shares_of(tokens, 1).front(), tokens, {{50, INT64_MAX}})) {
+  const Batch all{.tokens = lengths_of(rows), .packing = {{50, INT64_MAX}}};
+  for (const Items& group : micro_batches_of(all, shares_of(all, 1).front())) {
     const TokenBatch batch = pack(select(rows, group));
     EXPECT_LE(batch.size(), 50);
     for (size_t i = 0; i < batch.outputs.size(); ++i) EXPECT_EQ(batch.ids[batch.outputs[i]], batch.labels[i]);

@@ -1,4 +1,5 @@
 #include "train/trainer.h"
+#include "train/dealing.h"
 
 #include "base/json.h"
 #include "base/random.h"
@@ -26,8 +27,9 @@ TEST(Trainer, EverySplitIntoMicroBatchesGivesPeftsGradients) {
   for (const int64_t tokens : {all.longest_row, all.most_tokens / 2 + 8, all.most_tokens}) {
     const TinyLlama t;
     const SftTrainer trainer(*t.model, t.plan(tokens));
-    splits.insert(
-        micro_batches_of({0, 1, 2, 3, 4, 5, 6, 7}, lengths_of(t.rows), {{tokens, INT64_MAX}}).size());
+    splits.insert(micro_batches_of({.tokens = lengths_of(t.rows), .packing = {{tokens, INT64_MAX}}},
+                                   {0, 1, 2, 3, 4, 5, 6, 7})
+                      .size());
     expect_pefts_gradients(t, trainer.add_gradients(t.rows));
   }
   EXPECT_THAT(splits, ElementsAre(1, 2, 3));
@@ -45,7 +47,7 @@ TEST(Trainer, StepsFollowPyTorchsAdamW) {
   const TinyLlama t;
   StepOrder order(std::ssize(t.rows), 3, std::nullopt);
   const Schedule schedule{5e-3, 2, 10, "cosine"};
-  SftTrainer trainer(*t.model, t.plan(order.most_tokens(lengths_of(t.rows), schedule.steps)),
+  SftTrainer trainer(*t.model, t.plan(workload_of(t.rows, order, schedule.steps, 1).most_tokens),
                      {.weight_decay = 0.1, .max_grad_norm = 2});
   for (int64_t step = 1; step <= schedule.steps; ++step) {
     const StepResult result =

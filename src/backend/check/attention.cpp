@@ -23,6 +23,9 @@ void add_cases(CasesOf<ops::Attention>& cases) {
   add_both("head64_window_capped",
            {.segments = {100, 31}, .heads = 2, .kv_heads = 1, .head_size = 64, .soft_cap = 3, .window = 40});
   add_both("head64_segments", {{33, 1, 140, 70, 0, 0}, 4, 2, 64, /*longest=*/256});
+  add_both(
+      "head256_segments_window",
+      {.segments = {140, 31, 0}, .heads = 2, .kv_heads = 1, .head_size = 256, .longest = 256, .window = 40});
   add_both("head128_segments", {{131, 31, 0}, 2, 1, 128, /*longest=*/200});
   add_both(
       "head128_one_segment_non_causal",
@@ -32,12 +35,16 @@ void add_cases(CasesOf<ops::Attention>& cases) {
                 .segments = {1}, .heads = 9, .kv_heads = 3, .head_size = 64, .cached = 300, .unseen = 33});
 }
 
+// One that the cases' segments exceed.
+int32_t window_like(const ops::Attention& op) { return op.window > 0 ? 40 : 0; }
+
 void add_attention_like(Cases& cases, const ops::Attention& op, bool backward) {
   const float cap = cap_like(op.soft_cap);
   cases.add(joined(op.head_size, cap), AttentionCase{{kRows, 1, 140}, 2, 1, op.head_size, 0, backward, cap});
   if (op.segments) {
-    cases.add(joined(op.head_size, cap) + (op.causal ? "_segments" : "_segments_non_causal"),
-              AttentionCase{{kRows, 1, 140, 0}, 4, 2, op.head_size, 256, backward, cap, op.causal});
+    cases.add(joined(op.head_size, cap, window_like(op)) + (op.causal ? "_segments" : "_segments_non_causal"),
+              AttentionCase{
+                  {kRows, 1, 140, 0}, 4, 2, op.head_size, 256, backward, cap, op.causal, window_like(op)});
   }
 }
 
@@ -47,8 +54,10 @@ void add_attention_forms(Cases& cases, const ops::Attention& op, bool backward) 
   if (!op.segments) return;
   const int64_t kv_heads = op.heads() == op.kv_heads() ? 2 : 1;
   const auto add = [&](std::string_view kind, std::vector<int32_t> lengths, int64_t longest = 128) {
-    cases.add(fmt::format("{}_{}_{}{}", op.head_size, kv_heads, kind, op.causal ? "" : "_non_causal"),
-              AttentionCase{std::move(lengths), 2, kv_heads, op.head_size, longest, backward, 0, op.causal});
+    cases.add(fmt::format("{}_{}{}", joined(op.head_size, kv_heads, window_like(op)), kind,
+                          op.causal ? "" : "_non_causal"),
+              AttentionCase{std::move(lengths), 2, kv_heads, op.head_size, longest, backward, 0, op.causal,
+                            window_like(op)});
   };
   if (!op.causal && op.segments.cols == 2) add("single", {140}, 2048);
   if (kv_heads == 2) add("ungrouped", {33, 70, 0});

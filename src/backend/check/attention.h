@@ -48,7 +48,8 @@ struct AttentionCase {
                            .segments = sliced ? t.integers(offsets) : Tensor(),
                            .longest = longest,
                            .soft_cap = soft_cap,
-                           .causal = causal || !sliced};
+                           .causal = causal || !sliced,
+                           .window = sliced ? window : 0};
     if (!backward) return forward;
     t.compute(forward);
     Slicer grads{sliced ? t.output(n, width + 2 * kv_width) : Tensor()};

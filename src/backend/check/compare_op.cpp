@@ -44,7 +44,18 @@ OperandValues tolerances_of(ops::Op op, DType activation, const OperandValues& b
 std::optional<std::string> compare_op(ops::Op op, Backend& tested, Backend& trusted) {
   const OperandValues before = read_operands(tested, op);
   tested.run(op);
-  const OperandValues wanted = run_on_copies(op, before, trusted);
+  OperandValues wanted = run_on_copies(op, before, trusted);
+  // A rounding that is fused is exact, of the result as the tested backend has found it.
+  std::visit(
+      [&](const auto& each) {
+        if constexpr (requires { each.rounding(); }) {
+          if (!each.fp8) return;
+          const OperandValues rounded =
+              run_on_copies(each.rounding(), read_operands(tested, each.rounding()), trusted);
+          for (const char* name : {"fp8.words", "fp8.scales"}) wanted.at(name) = rounded.at(name);
+        }
+      },
+      op);
   const OperandValues tolerances = tolerances_of(op, tested.activation_type(), before, wanted);
 
   for (const ops::Operand& operand : ops::operands_of(op)) {

@@ -135,6 +135,36 @@ void add_errors(ErrorModel& m, const ops::GatherRowsBackward& op) {
   }
 }
 
+struct SumRowsCase {
+  std::vector<int32_t> counts;  // of each entry's rows
+  int64_t cols;
+
+  ops::Op make(CaseTensors& t) const {
+    std::vector<int32_t> starts{0};
+    for (const int32_t count : counts) starts.push_back(starts.back() + count);
+    return ops::SumRows{t.input(starts.back(), cols), t.integers(starts),
+                        t.integers(distinct_indices(t, starts.back(), starts.back())),
+                        t.output(std::ssize(counts), cols)};
+  }
+};
+
+void add_cases(CasesOf<ops::SumRows>& cases) {
+  cases.add("172_uneven", SumRowsCase{{0, 33, 1, 4, 0, 5, 1, 0}, 172});
+  cases.add("2100", SumRowsCase{{1, 2, 1}, 2100});
+  cases.add("7_one_row", SumRowsCase{{1}, 7});
+}
+
+void add_like(Cases& cases, const ops::SumRows& /*op*/) { cases.add("172", SumRowsCase{{9, 0, 1, 4}, 172}); }
+
+// A case's values are at most 1 in size.
+void add_errors(ErrorModel& m, const ops::SumRows& /*op*/) {
+  const HostMatrix& starts = m.before.at("starts");
+  m.add("out", [&](int64_t row, int64_t) {
+    const double count = starts(0, row + 1) - starts(0, row);
+    return count * sum_error(static_cast<int64_t>(count));
+  });
+}
+
 }  // namespace
 
 TEMPER_COPY_OPS(TEMPER_DEFINE_CHECKS)

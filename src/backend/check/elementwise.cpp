@@ -73,36 +73,6 @@ void add_errors(ErrorModel& m, const ops::ScaleBiasCap& op) {
   });
 }
 
-struct DropoutCase {
-  int64_t rows, cols;
-  float probability;
-  bool accumulate = false;
-
-  ops::Op make(CaseTensors& t) const {
-    std::vector<int32_t> keys(rows);
-    for (int32_t& key : keys) key = static_cast<int32_t>(t.random().next());
-    return ops::Dropout{.x = t.input(rows, cols),
-                        .keys = t.integers(keys),
-                        .out = accumulate ? t.input(rows, cols) : t.output(rows, cols),
-                        .probability = probability,
-                        .stream = 0x9000'0007U,
-                        .accumulate = accumulate};
-  }
-};
-
-void add_cases(CasesOf<ops::Dropout>& cases) {
-  cases.add("70x172", DropoutCase{70, 172, 0.1F});
-  cases.add("3x1101_accumulate", DropoutCase{3, 1101, 0.75F, /*accumulate=*/true});
-}
-
-void add_like(Cases& cases, const ops::Dropout& op) {
-  cases.make<DropoutCase>(kRows, 172, 0.25F, op.accumulate);
-}
-
-void add_errors(ErrorModel& m, const ops::Dropout& op) {
-  m.add_relative("out", kFormulaError / (1 - op.probability), m.before.at("x"));
-}
-
 struct ActivateCase {
   int64_t rows, cols;
   ops::Activation activation;

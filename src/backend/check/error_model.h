@@ -72,6 +72,9 @@ struct Inexact {
   HostMatrix value;
   HostMatrix error;
 
+  static Inexact exactly(const HostMatrix& value) {
+    return {value, {value.rows, value.cols, std::vector<double>(value.values.size())}};
+  }
   Inexact transposed() const { return {cases::transposed(value), cases::transposed(error)}; }
 };
 
@@ -121,6 +124,10 @@ void add_norm_gradient(ErrorModel& m, const HostMatrix& x, double epsilon);
 // Adds the errors of the fused LoRA products whose operands' names start with `name`.
 void add_lora_errors(ErrorModel& m, const std::string& name, const ops::LoraOutputGradient& lora,
                      const Inexact& dy);
+
+// The same for the products with a layer's input. They take no account of a mask, which only removes terms.
+void add_lora_errors(ErrorModel& m, const ops::LoraInput& lora, const Inexact& x);
+void add_lora_errors(ErrorModel& m, const ops::LoraInputGradient& lora, const Inexact& x);
 
 // The size of an optional operand's element.
 inline double size_or(const ErrorModel& m, std::string_view name, int64_t row, int64_t col, double missing) {

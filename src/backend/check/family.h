@@ -52,6 +52,17 @@ inline std::vector<int32_t> distinct_indices(CaseTensors& t, int64_t count, int6
   return values;
 }
 
+inline ops::DropoutMask random_mask(CaseTensors& t, int64_t rows, bool drops = true) {
+  if (!drops) return {};
+  std::vector<int32_t> keys(rows);
+  for (int32_t& key : keys) key = static_cast<int32_t>(t.random().next());
+  return {t.integers(keys), 0.3F, 0x9000'0007U};
+}
+
+inline ops::Fp8Rows fp8_output(CaseTensors& t, int64_t rows, int64_t cols) {
+  return {t.output(kI32, rows, cols / ops::kCodesInWord), t.output(kF32, 1, rows)};
+}
+
 using FloatLimits = std::numeric_limits<float>;
 
 // For add_like.

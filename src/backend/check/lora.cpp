@@ -12,7 +12,85 @@ void add_lora_errors(ErrorModel& m, const std::string& name, const ops::LoraOutp
   m.add_relative(name + ".grad_b", sum_error(down.cols), m.before.at(name + ".grad_b"));
 }
 
+void add_lora_errors(ErrorModel& m, const ops::LoraInput& lora, const Inexact& x) {
+  const HostMatrix& a = m.before.at("lora.a");
+  m.add("lora.down", [&](int64_t row, int64_t j) { return abs(lora.scale) * product_error(x, row, a, j); });
+}
+
+void add_lora_errors(ErrorModel& m, const ops::LoraInputGradient& lora, const Inexact& x) {
+  const Inexact columns = x.transposed();
+  const HostMatrix grad_down = transposed(m.before.at("lora.grad_down"));
+  m.add("lora.grad_a", [&](int64_t j, int64_t col) { return product_error(columns, col, grad_down, j); });
+  m.add_relative("lora.grad_a", sum_error(lora.grad_down.rows), m.before.at("lora.grad_a"));
+}
+
 namespace {
+
+struct LoraDownCase {
+  int64_t rows, cols, rank;
+  bool backward = false, drops = true;
+
+  ops::Op make(CaseTensors& t) const {
+    const Tensor x = t.input(rows, cols);
+    const ops::DropoutMask mask = random_mask(t, rows, drops);
+    if (backward) return ops::LoraDownBackward{x, {t.input(rows, rank), t.input(kF32, rank, cols, 4), mask}};
+    return ops::LoraDown{x, {t.input(rank, cols), t.output(rows, rank), 0.5F, mask}};
+  }
+};
+
+void add_cases(CasesOf<ops::LoraDown>& cases) {
+  cases.add_both_passes("1x7_rank8", LoraDownCase{1, 7, 8});
+  cases.add_both_passes("300x601_rank16", LoraDownCase{300, 601, 16});
+  cases.add_both_passes("70x172_rank24", LoraDownCase{70, 172, 24});
+}
+
+void add_like(Cases& cases, const ops::LoraDown& op) {
+  cases.make<LoraDownCase>(kLoraRows, kLoraCols, op.lora.down.cols, false, op.lora.mask.keys);
+}
+
+void add_like(Cases& cases, const ops::LoraDownBackward& op) {
+  cases.make<LoraDownCase>(kLoraRows, kLoraCols, op.lora.grad_down.cols, true, op.lora.mask.keys);
+}
+
+void add_errors(ErrorModel& m, const ops::LoraDown& op) {
+  add_lora_errors(m, op.lora, Inexact::exactly(m.before.at("x")));
+}
+void add_errors(ErrorModel& m, const ops::LoraDownBackward& op) {
+  add_lora_errors(m, op.lora, Inexact::exactly(m.before.at("x")));
+}
+
+struct DroppedProductCase {
+  int64_t rows, cols;
+  std::vector<int64_t> ranks;
+  bool addend = false;
+
+  ops::Op make(CaseTensors& t) const {
+    const int64_t rank = std::reduce(ranks.begin(), ranks.end());
+    ops::DroppedProduct op{t.input(rows, rank), t.input(rank, cols), addend ? t.input(rows, cols) : Tensor(),
+                           t.output(rows, cols), random_mask(t, rows)};
+    for (size_t i = 0; i < ranks.size(); ++i) op.parts.at(i) = {ranks[i], static_cast<uint32_t>(7 * i)};
+    return op;
+  }
+};
+
+void add_cases(CasesOf<ops::DroppedProduct>& cases) {
+  cases.add("1x7_rank8", DroppedProductCase{1, 7, {8}});
+  cases.add("270x301_four_parts_addend", DroppedProductCase{270, 301, {16, 8, 72, 16}, /*addend=*/true});
+}
+
+void add_like(Cases& cases, const ops::DroppedProduct& op) {
+  cases.add(joined(op.addend), DroppedProductCase{70, 172, {16, 8, 40}, static_cast<bool>(op.addend)});
+}
+
+// The sum of the parts may be rounded before it meets the addend.
+void add_errors(ErrorModel& m, const ops::DroppedProduct& /*op*/) {
+  const HostMatrix &grad_down = m.before.at("grad_down"), a = transposed(m.before.at("a"));
+  m.add("out", [&](int64_t row, int64_t col) {
+    const double addend = size_or(m, "addend", row, col, 0);
+    return sum_error(a.cols) * dot(grad_down, row, 0, a, col, 0, a.cols).magnitude +
+           (addend > 0 ? m.act_rounding * (abs(m.wanted.at("out")(row, col)) + addend) : 0);
+  });
+}
 
 struct LoraBackwardCase {
   int64_t rows, cols, rank;
@@ -45,8 +123,7 @@ void add_like(Cases& cases, const ops::LoraBackward& op) {
 }
 
 void add_errors(ErrorModel& m, const ops::LoraBackward& op) {
-  const HostMatrix& dy = m.before.at("grad_out");
-  add_lora_errors(m, "lora", op.lora, {dy, {dy.rows, dy.cols, std::vector<double>(dy.values.size())}});
+  add_lora_errors(m, "lora", op.lora, Inexact::exactly(m.before.at("grad_out")));
 }
 
 }  // namespace

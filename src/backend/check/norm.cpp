@@ -56,7 +56,7 @@ struct NormCase {
   int64_t rows, cols;
   bool residual = false, backward = false;
   float epsilon = 1e-5F;
-  bool scaled = false, addend = false;
+  bool scaled = false, addend = false, fp8 = false;
 
   ops::Op make(CaseTensors& t) const {
     const float scale = scaled ? 0.7F : 1;
@@ -64,12 +64,13 @@ struct NormCase {
     const auto output = [&] { return t.output(rows, cols); };
     const Tensor x = spiked_input(t, t.act(), rows, cols);
     const Tensor weight = t.input(kF32, 1, cols, 2);
+    const ops::Fp8Rows rounded = fp8 ? fp8_output(t, rows, cols) : ops::Fp8Rows();
     if (backward)
       return ops::RmsNormBackward{x,        weight,  input(), residual ? input() : Tensor(),
-                                  output(), epsilon, scale};
+                                  output(), epsilon, scale,   rounded};
     return ops::RmsNorm{
         x,     residual ? input() : Tensor(), weight, residual ? output() : Tensor(), output(), epsilon,
-        scale, addend ? input() : Tensor()};
+        scale, addend ? input() : Tensor(),   rounded};
   }
 };
 
@@ -79,15 +80,22 @@ void add_cases(CasesOf<ops::RmsNorm>& cases) {
   cases.add_both_passes("70x576_residual", NormCase{.rows = 70, .cols = 576, .residual = true});
   cases.add_both_passes("3x4100", NormCase{3, 4100});
   cases.add_both_passes("5x70_scaled", NormCase{.rows = 5, .cols = 70, .residual = true, .scaled = true});
+  cases.add_both_passes("5x2064_fp8", NormCase{.rows = 5, .cols = 2064, .residual = true, .fp8 = true});
   cases.add("5x70_addend", NormCase{.rows = 5, .cols = 70, .addend = true});
 }
 
+int64_t width_like(const Tensor& x, const ops::Fp8Rows& fp8) {
+  return round_up(small_width(x.cols), fp8 ? ops::kFp8Alignment : 1);
+}
+
 void add_like(Cases& cases, const ops::RmsNorm& op) {
-  cases.make<NormCase>(3, small_width(op.x.cols), op.residual, false, 1e-5F, op.sum_scale != 1, op.addend);
+  cases.make<NormCase>(3, width_like(op.x, op.fp8), op.residual, false, 1e-5F, op.sum_scale != 1, op.addend,
+                       op.fp8.words);
 }
 
 void add_like(Cases& cases, const ops::RmsNormBackward& op) {
-  cases.make<NormCase>(3, small_width(op.sum.cols), op.grad_sum, true, 1e-5F, op.sum_scale != 1);
+  cases.make<NormCase>(3, width_like(op.sum, op.fp8), op.grad_sum, true, 1e-5F, op.sum_scale != 1, false,
+                       op.fp8.words);
 }
 
 void add_errors(ErrorModel& m, const ops::RmsNorm& op) {

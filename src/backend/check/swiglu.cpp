@@ -10,6 +10,7 @@ struct SwiGluCase {
   int64_t rank = 0;     // of the fused LoRA products
   bool sliced = false;  // gate and up lie side by side in one matrix, as do their LoRAs' thin matrices
   ops::Activation activation = kSilu;
+  bool drops = false;
 
   ops::Op make(CaseTensors& t) const {
     const auto pair = [&](int64_t width, const auto& matrix_of) {
@@ -22,7 +23,7 @@ struct SwiGluCase {
     const auto [gate, up] = pair(cols, [&](int64_t width) { return t.input(rows, width, bound); });
     if (!backward) {
       ops::SwiGlu op{.gate = gate, .up = up, .out = output(cols), .activation = activation};
-      if (rank > 0) op.out_lora = {t.input(rank, cols), output(rank), 0.5F};
+      if (rank > 0) op.out_lora = {t.input(rank, cols), output(rank), 0.5F, random_mask(t, rows, drops)};
       return op;
     }
     const auto [grad_gate, grad_up] = in_place ? std::array{gate, up} : pair(cols, output);
@@ -32,7 +33,7 @@ struct SwiGluCase {
     const auto downs = pair(rank, input), grad_downs = pair(rank, output);
     op.gate_lora = {t.input(cols, rank), downs[0], grad_downs[0], t.input(kF32, cols, rank, 4), 0.5F};
     op.up_lora = {t.input(cols, rank), downs[1], grad_downs[1], t.input(kF32, cols, rank, 4), -2};
-    op.out_lora = {input(rank), t.input(kF32, rank, cols, 4)};
+    op.out_lora = {input(rank), t.input(kF32, rank, cols, 4), random_mask(t, rows, drops)};
     return op;
   }
 };
@@ -47,6 +48,8 @@ void add_cases(CasesOf<ops::SwiGlu>& cases) {
   cases.add_both_passes("9x70_clamped",
                         SwiGluCase{.rows = 9, .cols = 70, .bound = 10, .activation = kClampedSilu});
   cases.add_both_passes("33x172_rank8", SwiGluCase{.rows = 33, .cols = 172, .in_place = true, .rank = 8});
+  cases.add_both_passes("70x601_rank16_dropout",
+                        SwiGluCase{.rows = 70, .cols = 601, .in_place = true, .rank = 16, .drops = true});
   cases.add_both_passes("1x7_rank16", SwiGluCase{.rows = 1, .cols = 7, .rank = 16});
   cases.add_both_passes("300x600_rank16_sliced",
                         SwiGluCase{.rows = 300, .cols = 600, .in_place = true, .rank = 16, .sliced = true});
@@ -63,17 +66,18 @@ void add_cases(CasesOf<ops::SwiGluBackward>& cases) {
   cases.add("33x580_in_place", SwiGluCase{.rows = 33, .cols = 580, .backward = true, .in_place = true});
 }
 
-void add_swiglu_like(Cases& cases, bool backward, int64_t rank, ops::Activation activation) {
+void add_swiglu_like(Cases& cases, bool backward, int64_t rank, ops::Activation activation,
+                     const ops::DropoutMask& mask) {
   cases.make<SwiGluCase>(rank > 0 ? kLoraRows : kRows, rank > 0 ? kLoraCols : 172, 6.0F, backward, true, rank,
-                         true, activation);
+                         true, activation, mask.keys);
 }
 
 void add_like(Cases& cases, const ops::SwiGlu& op) {
-  add_swiglu_like(cases, false, op.out_lora.down.cols, op.activation);
+  add_swiglu_like(cases, false, op.out_lora.down.cols, op.activation, op.out_lora.mask);
 }
 
 void add_like(Cases& cases, const ops::SwiGluBackward& op) {
-  add_swiglu_like(cases, true, op.out_lora.grad_down.cols, op.activation);
+  add_swiglu_like(cases, true, op.out_lora.grad_down.cols, op.activation, op.out_lora.mask);
 }
 
 // SwiGlu's result.
@@ -91,11 +95,7 @@ Inexact gated(const ErrorModel& m, ops::Activation activation) {
 
 void add_errors(ErrorModel& m, const ops::SwiGlu& op) {
   m.errors.at("out") = gated(m, op.activation).error;
-  if (!op.out_lora.a) return;
-  const Inexact out = m.once_rounded(m.wanted.at("out"), m.errors.at("out"));
-  const HostMatrix& a = m.before.at("out_lora.a");
-  m.add("out_lora.down",
-        [&](int64_t row, int64_t j) { return abs(op.out_lora.scale) * product_error(out, row, a, j); });
+  if (op.out_lora.a) add_lora_errors(m, op.out_lora, m.once_rounded(m.wanted.at("out"), m.errors.at("out")));
 }
 
 void add_errors(ErrorModel& m, const ops::SwiGluBackward& op) {
@@ -113,10 +113,7 @@ void add_errors(ErrorModel& m, const ops::SwiGluBackward& op) {
   add_lora_errors(m, "up_lora", op.up_lora, m.once_rounded(m.wanted.at("grad_up"), m.errors.at("grad_up")));
 
   const auto [value, error] = gated(m, op.activation);
-  const Inexact out = m.once_rounded(value, error).transposed();
-  const HostMatrix grad_down = transposed(m.before.at("out_lora.grad_down"));
-  m.add("out_lora.grad_a", [&](int64_t j, int64_t col) { return product_error(out, col, grad_down, j); });
-  m.add_relative("out_lora.grad_a", sum_error(gate.rows), m.before.at("out_lora.grad_a"));
+  add_lora_errors(m, op.out_lora, m.once_rounded(value, error));
 }
 
 }  // namespace

@@ -9,7 +9,8 @@ void run(const ops::Copy& op, Context& context) {
   const RowKernels& kernels = row_kernels();
   for_each_span(context, op.to, [&](int64_t row, int64_t col, int64_t count) {
     float* const to = floats(op.to, row, col);
-    if (is_quantized(op.from.type)) {
+    if (!Matrix::of(op.from).holds_floats()) {
+      TEMPER_ASSERT(!op.accumulate);
       decode(Matrix::of(op.from).slice(row, col, 1, count), to);
     } else if (op.accumulate) {
       kernels.add(floats(op.from, row, col), to, to, count);
@@ -43,6 +44,18 @@ void run(const ops::GatherRowsBackward& op, Context& context) {
       float* const sum = floats(op.grad_table, index[row]);
       kernels.add(floats(op.grad_out, row), sum, sum, op.grad_out.cols);
     }
+  });
+}
+
+void run(const ops::SumRows& op, Context& context) {
+  const RowKernels& kernels = row_kernels();
+  const int32_t* const starts = checked_indices("sum_rows: starts", op.starts, op.from.rows + 1);
+  const int32_t* const members = checked_indices("sum_rows: members", op.members, op.from.rows);
+  for_each_row(context, op.out, [&](int64_t row) {
+    float* const sum = floats(op.out, row);
+    std::fill_n(sum, op.out.cols, 0.0F);
+    for (int32_t i = starts[row]; i < starts[row + 1]; ++i)
+      kernels.add(floats(op.from, members[i]), sum, sum, op.out.cols);
   });
 }
 

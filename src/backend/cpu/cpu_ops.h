@@ -78,7 +78,8 @@ struct Context {
   std::vector<AttentionStrip> strips;
 
   Scratch<int32_t> routes;        // ExpertProject's, sorted
-  Scratch<float> chunk;           // some rows of SwiGlu's result, recomputed for LoRA's gradient
+  Scratch<float> chunk;           // see for_each_chunk()
+  Scratch<float> widened;         // Fp8Matmul's left factor
   Scratch<float> normed;          // Project's input
   Scratch<RoundedGroup> rounded;  // Project's input, for GGUF's types
   Scratch<float> reordered;       // Project's input, for floating-point weights
@@ -111,6 +112,11 @@ void reserve_for(const ops::Modulate& op, Context& context);
 void reserve_for(const ops::ModulateBackward& op, Context& context);
 void reserve_for(const ops::Project& op, Context& context);
 void reserve_for(const ops::Sample& op, Context& context);
+void reserve_for(const ops::LoraDown& op, Context& context);
+void reserve_for(const ops::LoraDownBackward& op, Context& context);
+void reserve_for(const ops::DroppedProduct& op, Context& context);
+void reserve_for(const ops::Fp8Matmul& op, Context& context);
+void reserve_for(const ops::SwiGlu& op, Context& context);
 void reserve_for(const ops::SwiGluBackward& op, Context& context);
 void reserve_for(const ops::DeltaRule& op, Context& context);
 void reserve_for(const ops::DeltaRuleBackward& op, Context& context);

@@ -64,6 +64,7 @@ void run(const ops::RmsNorm& op, Context& context) {
                      floats(op.out, row), op.x.cols);
     if (op.addend) kernels.add(floats(op.addend, row), floats(op.out, row), floats(op.out, row), op.x.cols);
   });
+  if (op.fp8) run(op.rounding(), context);
 }
 
 void run(const ops::RmsNormBackward& op, Context& context) {
@@ -75,6 +76,7 @@ void run(const ops::RmsNormBackward& op, Context& context) {
     if (op.grad_sum) kernels.add(floats(op.grad_sum, row), grad_x, grad_x, op.sum.cols);
     if (op.sum_scale != 1) kernels.scale(grad_x, op.sum_scale, op.sum.cols);
   });
+  if (op.fp8) run(op.rounding(), context);
 }
 
 void reserve_for(const ops::GroupNorm& op, Context& context) {

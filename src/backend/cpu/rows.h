@@ -34,6 +34,22 @@ void for_each_span(Context& context, const Tensor& shape, const Visit& visit) {
   });
 }
 
+// A matrix that is only needed on the way is made in Context::chunk, this many rows at a time.
+constexpr int64_t kChunkRows = 256;
+
+inline void reserve_chunk(Context& context, const Tensor& shape) {
+  context.chunk.reserve(kChunkRows * shape.cols);
+}
+
+// Calls visit(first row, room for the rows from there on).
+template <class Visit>
+void for_each_chunk(Context& context, const Tensor& shape, const Visit& visit) {
+  const std::shared_ptr<void> memory(std::shared_ptr<void>(), context.chunk.data());
+  for (int64_t first = 0; first < shape.rows; first += kChunkRows)
+    visit(first,
+          Tensor{memory, 0, DType::kF32, std::min(kChunkRows, shape.rows - first), shape.cols, shape.cols});
+}
+
 // Long sums add this many terms in f32, and those sums in f64.
 constexpr int64_t kSumLength = 1024;
 

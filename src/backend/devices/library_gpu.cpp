@@ -6,6 +6,15 @@
 #include "base/log.h"
 
 namespace temper {
+namespace {
+
+const Tensor kSquare{.type = DType::kBF16, .rows = 1024, .cols = 1024, .stride = 1024};
+
+bool any_takes(const gpu::Libraries& libraries, const ops::Op& op) {
+  return std::ranges::any_of(libraries.found, [&](const auto& library) { return library->takes(op); });
+}
+
+}  // namespace
 
 std::string LibraryGpu::details() const {
   std::string text = GpuBackend::details();
@@ -14,10 +23,11 @@ std::string LibraryGpu::details() const {
 }
 
 bool LibraryGpu::has_matmul_library() const {
-  const Tensor square{.type = activation_type(), .rows = 1024, .cols = 1024, .stride = 1024};
-  return std::any_of(libraries_.found.begin(), libraries_.found.end(), [&](const auto& library) {
-    return library->takes(ops::Matmul{.a = square, .b = square, .out = square});
-  });
+  return any_takes(libraries_, ops::Matmul{.a = kSquare, .b = kSquare, .out = kSquare});
+}
+
+bool LibraryGpu::has_attention_library(int64_t head_size) const {
+  return any_takes(libraries_, ops::Attention{.head_size = head_size, .segments = kSquare.slice_cols(0, 2)});
 }
 
 void LibraryGpu::execute(const ops::Op& op) {

@@ -17,6 +17,7 @@ class LibraryGpu : public gpu::GpuBackend {
 
   std::string details() const override;
   bool has_matmul_library() const override;
+  bool has_attention_library(int64_t head_size) const override;
 
  protected:
   void execute(const ops::Op& op) override;

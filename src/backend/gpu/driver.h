@@ -25,6 +25,7 @@ struct Chip {
   int compute_units = 1;
   bool matrix_unit = false;  // whether the prelude's own tiles work here
   bool warpgroups = false;   // whether they have HAS_WARPGROUPS
+  bool fp8_tiles = false;    // whether they have multiply_add_fp8
 };
 
 // A vendor's side of the kernel language (docs/kernels.md).

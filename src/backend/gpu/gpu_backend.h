@@ -55,6 +55,8 @@ class GpuBackend : public Backend {
   void wait() override { gpu_->driver->wait(); }
   Timing time(const std::function<void()>& work) override { return gpu_->driver->time(work); }
 
+  bool has_fp8() const override { return gpu_->chip.fp8_tiles; }
+
   void write_rows(const Tensor& to, const RowMaker& make) override;
 
   bool can_read_host() const override { return gpu_->driver->can_map_host(); }

@@ -101,8 +101,7 @@ std::optional<AttentionShape> large_nvidia_shape(const Chip& chip, AttentionPass
   if (chip.group_memory >= 227 * kKiB) {  // the fastest on an H100
     if (head_size == 512 && pass == kForward) return {{8, 32, 2, 16, 14, 18}};
     if (head_size == 512 && pass == kGradQ) return {{8, 16, 1, 16, 9, 23}};
-    if ((head_size == 512 || head_size == 256) && pass == kGradKV)
-      return {{4, 48, 1, 8, 3, static_cast<int>(head_size / 16) - 3, 2, true}};
+    if (head_size == 512 && pass == kGradKV) return {{8, 32, 1, 16, 12, 20, 2, 1, true}};
   }
   // These take 85 KB, or 180 for heads of 512.
   if (pass == kForward || head_size <= 192 ||
@@ -110,8 +109,7 @@ std::optional<AttentionShape> large_nvidia_shape(const Chip& chip, AttentionPass
     return {};
   const int head_tiles = static_cast<int>(ceil_div(head_size, 16));
   const int out_tiles = std::min(head_tiles, 16);
-  return {{4, 32, 1, pass == kGradQ ? out_tiles : (out_tiles + 1) / 2, 4, head_tiles - 4, 2,
-           /*results_apart=*/head_tiles % 16 == 0}};
+  return {{4, 32, 1, out_tiles, 4, head_tiles - 4, 2, 1, pass == kGradKV}};
 }
 
 }  // namespace
@@ -141,6 +139,16 @@ std::span<const MatmulShape> expert_shapes(const Chip& chip, MatmulKind kind, bo
 
 // Fewer waves share each streamed row among fewer owned ones, but that is better than reading those again.
 AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t head_size, bool plain_tiles) {
+  if (const char* x = getenv(pass == AttentionPass::kForward ? "XF"
+                             : pass == AttentionPass::kGradQ ? "XQ"
+                                                             : "XK")) {  // XXX
+    AttentionShape s{};
+    int paired = 0;  // XXX
+    sscanf(x, "%d,%d,%d,%d,%d,%d,%d,%d", &s.waves, &s.step, &s.stages, &s.out_tiles, &s.held_tiles,
+           &s.spilled_tiles, &s.row_tiles, &paired);  // XXX
+    s.paired = paired;
+    return s;
+  }  // XXX
   if (chip.family == Family::kNvidia && !plain_tiles) {
     if (const auto shape = large_nvidia_shape(chip, pass, head_size)) return *shape;
   }

@@ -30,7 +30,10 @@ struct AttentionShape {
   int held_tiles;
   int spilled_tiles;
   int buffers = 2;
-  bool results_apart = false;  // needs two buffers, and an even number of parts
+  int row_tiles = 1;
+  bool paired = false;
+
+  int owned_rows() const { return 16 * row_tiles * (paired ? waves / 2 : waves); }
 };
 
 enum class AttentionPass { kForward, kGradQ, kGradKV };

@@ -17,18 +17,20 @@ namespace {
 // bindings stop compiling when Plan gains a field, which then needs a name here.
 template <class Visit>
 void for_each_plan_field(Plan& plan, Visit visit) {
-  auto& [layers, placement, eight_bit_moments, tokens, rows, longest_row, shortest_row, loss_rows,
-         recomputed_layers, offload_inputs, replay, token_step, target_step, memory] = plan;
-  // `quantize` is an option, `layers` the model's, and `host_expert_layers` for generation alone.
-  auto& [quantize, lora_rank, embedding_on_host, streamed_layers, decode_ahead, host_expert_layers] =
-      placement;
+  auto& [layers, placement, eight_bit_moments, tokens, rows, path_tokens, longest_row, shortest_row,
+         loss_rows, recomputed_layers, offload_inputs, replay, token_step, target_step, memory] = plan;
+  // `quantize` and `fp8` are options, `layers` the model's, and `host_expert_layers` for generation alone.
+  auto& [quantize, lora_rank, embedding_on_host, streamed_layers, decode_ahead, host_expert_layers, fp8,
+         fp8_copies] = placement;
   visit("lora_rank", lora_rank);
   visit("embedding_on_host", embedding_on_host);
   visit("streamed_layers", streamed_layers);
   visit("decode_ahead", decode_ahead);
+  visit("fp8_copies", fp8_copies);
   visit("eight_bit_moments", eight_bit_moments);
   visit("micro_batch_tokens", tokens);
   visit("micro_batch_rows", rows);
+  visit("path_tokens", path_tokens);
   visit("longest_row", longest_row);
   visit("shortest_row", shortest_row);
   visit("loss_rows", loss_rows);
@@ -63,6 +65,8 @@ std::string obstacle_to(const Plan& plan, const Backend& backend, const PlanOpti
   if (wanted.micro_batch_tokens &&
       std::min(*wanted.micro_batch_tokens, most_tokens) != plan.micro_batch_tokens)
     return fmt::format("--micro-batch-tokens was {}", plan.micro_batch_tokens);
+  if (!wanted.share_prefixes && plan.path_tokens > 0)
+    return "it shares prefixes, against --no-share-prefixes";
   if (wanted.recompute && plan.recomputed_layers != (*wanted.recompute ? plan.layers : 0))
     return fmt::format("it recomputes {} layers, against --recompute", plan.recomputed_layers);
   const int64_t room = std::min(backend.free_bytes(), wanted.memory_limit.value_or(INT64_MAX));
@@ -178,7 +182,9 @@ std::optional<Plan> reusable_plan(const Json& execution, const Backend& backend,
   if (const Json ranks = execution.value("ranks", Json(1)); ranks != wanted.ranks->size())
     obstacles.push_back(was_and_is("the number of ranks", ranks, wanted.ranks->size()));
   Plan plan{.layers = layers};
-  const Json& fields = execution.at("plan");
+  if (wanted.plan.fp8) plan.placement.fp8 = Placement::Fp8::kTraining;
+  Json fields{{"path_tokens", 0}, {"fp8_copies", 0}};  // which a checkpoint may leave out
+  fields.update(execution.at("plan"));
   for_each_plan_field(plan, [&](const char* name, auto& field) {
     if (fields.contains(name)) {
       fields.at(name).get_to(field);

@@ -86,13 +86,15 @@ struct TextSetup final : TrainSetup {
     StepOrder order = step_order(options, std::ssize(data.train), default_batch_size(data.train));
     const Schedule schedule = schedule_of(options, order, spec.config.width);
     const RowCounts valid = count(data.valid);
-    const int64_t most_in_a_step =
-        order.most_tokens(lengths_of(data.train), schedule.steps, options.ranks->size());
+    workload = workload_of(data.train, order, schedule.steps, options.ranks->size());
+    workload.longest_row = std::max(counts.longest, valid.longest);
+    workload.shortest_row = std::min(counts.shortest, valid.shortest);
+    workload.most_tokens = std::max(workload.most_tokens, workload.longest_row);
     shape = {
         .order = order,
         .schedule = schedule,
         .max_length = data.max_length,
-        .most_tokens = std::max({counts.longest, valid.longest, most_in_a_step}),
+        .most_tokens = workload.most_tokens,
         .eval_every = options.eval_every.value_or(default_eval_every(counts, valid, order, schedule.steps)),
         .held_out_items = std::ssize(data.valid),
         .held_out_batch_size = std::ssize(data.valid),
@@ -131,10 +133,6 @@ struct TextSetup final : TrainSetup {
   }
 
   Plan make_plan(Backend& backend, const PlanOptions& wanted) const override {
-    const RowCounts valid = count(data.valid);
-    const Workload workload{Task::kTrain, std::max(counts.longest, valid.longest),
-                            std::min(counts.shortest, valid.shortest), shape.order.batch_size(),
-                            shape.most_tokens};
     return temper::make_plan(backend, spec, workload, wanted,
                              [&](Decoder& model, const Plan& plan, MemoryMeter& meter) {
                                parts_on(model, plan).make_trainer(plan, *options.ranks);
@@ -170,6 +168,7 @@ struct TextSetup final : TrainSetup {
   TextCodec codec;
   TrainData data;
   RowCounts counts;  // of the rows to train on
+  Workload workload;
 };
 
 }  // namespace

@@ -212,7 +212,8 @@ class Job {
                   {"lr", learning_rate},
                   {"tokens_per_s", taken.tokens_per_second()},
                   {"tokens", taken.tokens},
-                  {"targets", taken.loss.targets}});
+                  {"targets", taken.loss.targets},
+                  {"computed_tokens", taken.computed_tokens()}});
     for (const auto& [name, mean] : taken.loss.metrics.means()) metrics[name] = mean;
     if (ranks_.are_several()) metrics["exchange_s"] = taken.exchange_seconds;
     if (folder_) folder_->metrics().add(metrics);

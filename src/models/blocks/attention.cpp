@@ -78,14 +78,16 @@ class AttentionBlock final : public TokenBlock {
                              table_of(pass, query_rotation_));
   }
 
+  size_t keys_stream() const { return kTokenStreams + 2 * options_.shared_keys; }
+
   void give(Streams& streams, nn::Var keys, nn::Var values) const {
-    streams.resize(std::max(streams.size(), options_.shared_stream + 2));
-    streams[options_.shared_stream] = {std::move(keys)};
-    streams[options_.shared_stream + 1] = {std::move(values)};
+    streams.resize(std::max(streams.size(), keys_stream() + 2));
+    streams[keys_stream()] = {std::move(keys)};
+    streams[keys_stream() + 1] = {std::move(values)};
   }
 
   const nn::Var& shared(const Streams& streams, size_t index) const {
-    return streams.at(options_.shared_stream + index).branch;
+    return streams.at(keys_stream() + index).branch;
   }
 
   nn::Var through_gates(nn::Tape& tape, const nn::Var& gates, const nn::Var& attended) const {
@@ -106,24 +108,24 @@ class AttentionBlock final : public TokenBlock {
   void train(nn::Tape& tape, const BlockWeights& weights, const TokenPass& pass, Streams& streams,
              nn::Result result) const override {
     ops::Attention op = pattern(pass.ranges.front());
-    if (!pass.ranges.front().window_begins.contains(options_.window)) {
-      op.segments = pass.segments;
-      op.longest = pass.longest_row;
-    }
+    op.segments = pass.segments;
+    op.longest = pass.longest_row;
+    if (pass.ranges.front().window_begins.contains(options_.window)) op.window = options_.window;
     // Room for the shared streams is made first, since `norms_` holds on to the first stream.
     if (options_.sharing == kGives) give(streams, {}, {});
     const auto branch = [&](const nn::Var& x, const nn::Var& addend, nn::Result wanted) {
       auto [qkv, columns, gates] = heads_in(tape, weights, nn::linear(tape, weights[qkv_], x));
       qkv = norm_and_rotate(tape, weights, pass, std::move(qkv), columns);
+      nn::AttentionExtras extras{.sinks = weights[sinks_].weight, .keys = pass.paths.of_tokens};
+      // In training, the first of the two streams has both keys and values.
       if (options_.sharing == kGives)
-        give(streams, nn::join_columns(tape, {{qkv, columns.k}}), nn::join_columns(tape, {{qkv, columns.v}}));
+        give(streams, nn::join_columns(tape, {{qkv, columns.k}, {qkv, columns.v}}), {});
       if (options_.sharing == kTakes) {
-        const nn::Columns all{0, kv_width()};
-        qkv =
-            nn::join_columns(tape, {{qkv, columns.q}, {shared(streams, 0), all}, {shared(streams, 1), all}});
-        columns = nn::QkvColumns::of_widths(q_width(), kv_width());
+        const nn::QkvColumns joined = nn::QkvColumns::of_widths(0, kv_width());
+        columns = {columns.q, joined.k, joined.v};
+        extras.kv = shared(streams, 0);
       }
-      const nn::Var attended = nn::attention(tape, qkv, columns, op, weights[sinks_].weight);
+      const nn::Var attended = nn::attention(tape, qkv, columns, op, extras);
       return nn::linear(tape, weights[out_], through_gates(tape, gates, attended), addend, wanted);
     };
     norms_.train(tape, weights, streams.front(), result, branch);

@@ -26,10 +26,10 @@ struct AttentionOptions {
   std::optional<Rotation> rotation;  // its growth is only the queries'
   bool gated = false;  // a gate follows each head of the queries, and its sigmoid scales the result
 
-  // Later layers may use this one's keys and values, which they get in two streams from this one on.
+  // Later layers may use this one's keys and values. Those that do have the same `shared_keys`, from 0 up.
   enum class Sharing { kNone, kGives, kTakes };
   Sharing sharing = Sharing::kNone;
-  size_t shared_stream = 0;
+  size_t shared_keys = 0;
 };
 
 // Causal self-attention with grouped queries, whose state is its keys and values.

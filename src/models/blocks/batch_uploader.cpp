@@ -1,6 +1,7 @@
 #include "models/blocks/batch_uploader.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/integers.h"
@@ -75,6 +76,47 @@ KeyRanges add_ranges(PackedLists& lists, const TokenBatch& batch, int64_t first,
   return ranges;
 }
 
+// For an index into `entries` rows, by a counting sort.
+nn::RowIndex add_index(PackedLists& lists, const std::vector<int32_t>& index, int64_t entries) {
+  std::vector<int32_t> starts(entries + 1), members(index.size());
+  for (const int32_t entry : index) ++starts[entry];
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  for (size_t i = index.size(); i-- > 0;) members[--starts[index[i]]] = static_cast<int32_t>(i);
+  return {lists.add(index), lists.add(starts), lists.add(members)};
+}
+
+std::vector<int32_t> gathered(const std::vector<int32_t>& values, const std::vector<int32_t>& index) {
+  std::vector<int32_t> chosen(values.empty() ? 0 : index.size());
+  for (size_t i = 0; i < chosen.size(); ++i) chosen[i] = values[index[i]];
+  return chosen;
+}
+
+nn::Paths add_paths(PackedLists& lists, const TokenBatch& batch, int64_t capacity, bool for_state) {
+  if (!batch.is_tree()) return {.positions = for_state ? lists.add(batch.positions) : Tensor()};
+  TEMPER_ASSERT(std::ssize(batch.paths) <= capacity);
+  nn::Paths paths{add_index(lists, batch.paths, batch.size())};
+  paths.of_tokens.capacity = capacity;
+  if (!for_state) return paths;
+  std::vector<int32_t> firsts = batch.key_end;
+  for (int32_t& place : firsts) --place;
+  paths.firsts = add_index(lists, firsts, std::ssize(batch.paths));
+  paths.positions = lists.add(gathered(batch.positions, batch.paths));
+  return paths;
+}
+
+// `pass` for the batch's outputs alone, which still see all their keys.
+TokenPass pass_of_outputs(PackedLists& lists, const TokenBatch& batch, TokenPass pass,
+                          const std::vector<int32_t>& rope_rows, const std::vector<int64_t>& windows) {
+  TEMPER_ASSERT(std::ranges::is_sorted(batch.outputs));
+  const TokenBatch outputs{.key_begin = gathered(batch.key_begin, batch.outputs),
+                           .key_end = gathered(batch.key_end, batch.outputs)};
+  pass.ranges = {add_ranges(lists, outputs, 0, std::ssize(batch.outputs), windows)};
+  pass.positions = lists.add(gathered(rope_rows, batch.outputs));
+  pass.dropout_keys = lists.add(gathered(batch.dropout_keys, batch.outputs));
+  pass.segments = {};
+  return pass;
+}
+
 }  // namespace
 
 BatchUploader::BatchUploader(Backend& backend, const std::vector<Layer>& layers)
@@ -85,6 +127,9 @@ BatchUploader::BatchUploader(Backend& backend, const std::vector<Layer>& layers)
     if (query_rotation) rope_tables_.add(*query_rotation);
     if (rotation && rotation->rope.long_rope) long_rope_from_ = rotation->rope.long_rope->original_context;
     if (window > 0) windows_.insert(window);
+    tail_.push_back(block.get());
+    if (const StateSpec state = block->state(); !state.per_token.empty() || !state.per_sequence.empty())
+      tail_.clear();
   }
 }
 
@@ -99,33 +144,40 @@ DeviceBatch BatchUploader::upload(const TokenBatch& batch, int64_t capacity, con
       windows_.lower_bound(bounds.longest_row > 0 ? bounds.longest_row : rope_tables_.positions()));
 
   // Lists with a value for each token at most, and those of ranges, in which each token may be a part.
+  // Without a cache, the outputs have an index and a pass of their own, and a tree has up to two indices.
   const int64_t for_window_rows = batch.window_rows.empty() ? 0 : 1;
-  const int64_t of_tokens = (has_sequence_state_ ? 7 : 6) + for_window_rows;
+  const int64_t of_tokens = (has_sequence_state_ ? 7 : 6) + for_window_rows + (cached ? 0 : 8);
   const int64_t of_ranges = 2 + std::ssize(windows) + for_window_rows;
-  const int64_t list = round_up(capacity, PackedLists::kAlignment);
-  PackedLists lists(backend_, (of_tokens + of_ranges * (cached ? PackedLists::kAlignment : 1)) * list +
-                                  bounds.most_rows + 1);
-  DeviceBatch uploaded{.ids = lists.add(batch.ids),
-                       .outputs = lists.add(batch.outputs),
-                       .labels = lists.add(batch.labels),
-                       .dropout_keys = lists.add(batch.dropout_keys)};
+  const auto list = [](int64_t count) { return round_up(count + 1, PackedLists::kAlignment); };
+  PackedLists lists(backend_,
+                    (of_tokens + of_ranges * (cached ? PackedLists::kAlignment : 2)) * list(capacity) +
+                        4 * list(bounds.path_tokens) + list(bounds.most_rows));
+  DeviceBatch uploaded{.ids = lists.add(batch.ids), .labels = lists.add(batch.labels)};
   TokenPass& pass = uploaded.pass;
   pass.rope_tables = &rope_tables_;
-  pass.positions = lists.add(rows_of_rope_table(batch, long_rope_from_));
+  const std::vector<int32_t> rope_rows = rows_of_rope_table(batch, long_rope_from_);
+  pass.positions = lists.add(rope_rows);
+  pass.paths = add_paths(lists, batch, bounds.path_tokens, has_sequence_state_);
+  pass.dropout_keys = lists.add(batch.dropout_keys);
   pass.token_rows = lists.add(batch.token_rows);
   pass.window_rows = batch.window_rows.empty() ? pass.token_rows : lists.add(batch.window_rows);
-  if (has_sequence_state_) {
-    pass.sequence_positions = lists.add(batch.positions);
-    pass.sequence_rows = lists.add(batch.sequence_rows);
-  }
+  if (has_sequence_state_) pass.sequence_rows = lists.add(batch.sequence_rows);
   pass.in_parts =
       cached && batch.size() > std::max<int64_t>(std::ssize(batch.starts), backend_.max_projected_rows());
   for (size_t i = 0; i < (pass.in_parts ? batch.starts.size() : 1); ++i) {
     pass.ranges.push_back(add_ranges(lists, batch, batch.starts[i],
                                      pass.in_parts ? end_of_sequence(batch, i) : batch.size(), windows));
   }
-  if (bounds.most_rows > 0) pass.segments = lists.add(segments_of(batch, bounds.most_rows));
+  if (bounds.most_rows > 0 && !batch.is_tree())
+    pass.segments = lists.add(segments_of(batch, bounds.most_rows));
   pass.longest_row = bounds.longest_row;
+  if (cached) {
+    uploaded.outputs = lists.add(batch.outputs);
+  } else if (!batch.outputs.empty()) {
+    pass.tail = {&tail_, add_index(lists, batch.outputs, batch.size())};
+    if (!tail_.empty())
+      pass.tail.pass = std::make_shared<TokenPass>(pass_of_outputs(lists, batch, pass, rope_rows, windows));
+  }
   lists.send();
   return uploaded;
 }

@@ -12,15 +12,17 @@ namespace temper {
 // A TokenBatch in the workspace.
 struct DeviceBatch {
   TokenPass pass;
-  Tensor ids, outputs, labels, dropout_keys;
+  Tensor ids, labels;
+  Tensor outputs;    // in generation; otherwise the pass has them
   Tensor embedded;   // the ids' rows of an embedding table that is on the host
   Tensor per_layer;  // their rows of the table of per-layer inputs, if the model has one
 };
 
-// Bounds on a batch's sequences, which let attention use a vendor's library. Zero if unknown.
+// Bounds on a batch's sequences. The first two let attention use a vendor's library, and are zero if unknown.
 struct RowBounds {
   int64_t most_rows = 0;
   int64_t longest_row = 0;
+  int64_t path_tokens = 0;  // in all of a prefix tree's sequences
 };
 
 // Takes batches to the device with all that a model's TokenBlocks need: RoPE's tables, each sliding window's
@@ -32,6 +34,9 @@ class BatchUploader {
   // Makes room for sequences of this length.
   void allow_positions(int64_t count) { rope_tables_.allow_positions(backend_, count); }
 
+  // The length above which a sequence's positions are rotated otherwise, if there is one.
+  std::optional<int64_t> long_rope_from() const { return long_rope_from_; }
+
   // One copy, into room for `capacity` tokens. The uploader must outlive the result.
   DeviceBatch upload(const TokenBatch& batch, int64_t capacity, const RowBounds& bounds = {}) const;
 
@@ -41,6 +46,7 @@ class BatchUploader {
   std::optional<int64_t> long_rope_from_;  // the length above which LongRoPE's other rows serve
   std::set<int64_t> windows_;
   bool has_sequence_state_;
+  std::vector<const Block*> tail_;  // as in TokenPass
 };
 
 }  // namespace temper

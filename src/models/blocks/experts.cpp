@@ -62,7 +62,7 @@ class MixtureBlock : public TokenBlock {
 class ExpertsBlock final : public MixtureBlock {
  public:
   ExpertsBlock(const ExpertsOptions& options, const GatedMlpOptions* shared, const Module* gate)
-      : MixtureBlock(options, shared, gate), norms_{norm_, add_norm({}), options.epsilon, true} {}
+      : MixtureBlock(options, shared, gate), norms_{norm_, add_norm({}), options.epsilon, true, true} {}
 
  private:
   void train(nn::Tape& tape, const BlockWeights& weights, const TokenPass& /*pass*/, Streams& streams,

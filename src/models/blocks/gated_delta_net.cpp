@@ -43,7 +43,7 @@ class GatedDeltaNetBlock final : public TokenBlock {
              nn::Result result) const override {
     const auto branch = [&](const nn::Var& x, const nn::Var& addend, nn::Result wanted) {
       const nn::Var mixed =
-          nn::delta_net(tape, nn::linear(tape, weights[in_], x), net_of(weights), pass.sequence_positions);
+          nn::delta_net(tape, nn::linear(tape, weights[in_], x), net_of(weights), pass.paths);
       return nn::linear(tape, weights[out_], mixed, addend, wanted);
     };
     norms_.train(tape, weights, streams.front(), result, branch);

@@ -7,7 +7,7 @@ namespace temper {
 
 void PreNorm::train(nn::Tape& tape, const BlockWeights& weights, Residual& x, nn::Result result,
                     const Branch& branch) const {
-  const nn::Normed normed = x.rms_norm(tape, weights[input].weight, epsilon);
+  const nn::Normed normed = x.rms_norm(tape, weights[input].weight, epsilon, !for_experts);
   x = {};
   if (const Tensor& output_norm = weights[output].weight) {
     // This norm's backward step reads the branch.

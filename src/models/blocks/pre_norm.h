@@ -15,6 +15,7 @@ struct PreNorm {
   NormId output{};  // which only some families have
   float epsilon = 0;
   bool always_add_in_product = false;  // so that the sum is rounded once on every backend
+  bool for_experts = false;            // which take no input in FP8
 
   void train(nn::Tape& tape, const BlockWeights& weights, Residual& x, nn::Result result,
              const Branch& branch) const;

@@ -23,7 +23,7 @@ class ShortConvBlock final : public TokenBlock {
              nn::Result result) const override {
     const auto branch = [&](const nn::Var& x, const nn::Var& addend, nn::Result wanted) {
       const nn::Var mixed = nn::gated_conv(tape, nn::linear(tape, weights[in_], x), weights[conv_].weight,
-                                           weights[conv_].bias, pass.sequence_positions);
+                                           weights[conv_].bias, pass.paths);
       return nn::linear(tape, weights[out_], mixed, addend, wanted);
     };
     norms_.train(tape, weights, streams.front(), result, branch);

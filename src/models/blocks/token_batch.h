@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -7,15 +8,19 @@
 namespace temper {
 
 // Sequences packed end to end, with no padding. Each token sees only itself and the earlier ones of its
-// sequence.
+// sequence. In a prefix tree, a sequence has only the tokens that follow what it shares with the one before.
 struct TokenBatch {
   std::vector<int32_t> ids;
   std::vector<int32_t> positions;
   std::vector<int32_t> key_begin;  // as in ops::Attention
   std::vector<int32_t> key_end;
   std::vector<int32_t> starts;   // of the sequences
-  std::vector<int32_t> outputs;  // the tokens whose predictions are wanted
+  std::vector<int32_t> outputs;  // the tokens whose predictions are wanted; for a loss, in rising order
   std::vector<int32_t> labels;   // for a loss: what should follow each of those
+  // In a prefix tree: all tokens of each sequence in turn, as indices into `ids`. Key ranges count these.
+  std::vector<int32_t> paths;
+  // In a prefix tree, where rows may share targets: each row's targets in turn, as indices into `outputs`.
+  std::vector<int32_t> targets;
 
   std::vector<int32_t> dropout_keys;  // for each token, if the adapter is trained with dropout
   // In generation: each token's rows of a SequenceCache, for what is kept per token and per sequence.
@@ -25,7 +30,21 @@ struct TokenBatch {
 
   int64_t size() const { return std::ssize(ids); }
 
-  void add_sequence(std::span<const int32_t> tokens) { add(tokens, size(), 0, std::ssize(tokens)); }
+  bool is_tree() const { return !paths.empty(); }
+
+  // `length` counts the whole sequence, if `tokens` lack its end.
+  void add_sequence(std::span<const int32_t> tokens, int64_t length = 0) {
+    add(tokens, size(), 0, std::max<int64_t>(length, std::ssize(tokens)));
+  }
+
+  // The same for a prefix tree, where the first `shared` of the tokens are those of the last sequence.
+  void add_branch(std::span<const int32_t> tokens, int64_t shared, int64_t length = 0) {
+    const int64_t first_key = std::ssize(paths);
+    for (int64_t i = 0; i < shared; ++i) paths.push_back(paths[key_begin.back() + i]);
+    for (int64_t i = shared; i < std::ssize(tokens); ++i)
+      paths.push_back(static_cast<int32_t>(size() + i - shared));
+    add(tokens.subspan(shared), first_key, shared, std::max<int64_t>(length, std::ssize(tokens)));
+  }
 
   // Tokens that follow `cached` others of a sequence, whose rows in a SequenceCache start at `first_row`.
   // `length` counts all its tokens that are known so far. A batch has only such sequences, or none.

@@ -10,6 +10,10 @@
 // What blocks need to know of a batch of token sequences, on the device.
 namespace temper {
 
+// The first streams have a row for each token that goes on: the residual stream, and any per-layer inputs.
+// Later ones hold keys and values that layers share.
+constexpr size_t kTokenStreams = 2;
+
 // A block's matrices in a SequenceCache, in the order of its StateSpec.
 struct BlockState {
   std::vector<Tensor> per_token, per_sequence;
@@ -28,8 +32,9 @@ struct KeyRanges {
 
 struct TokenPass : Pass {
   const RopeTables* rope_tables = nullptr;
-  Tensor positions;           // each token's row of a RoPE table
-  Tensor sequence_positions;  // each token's place in its sequence, if a block has state for each sequence
+  Tensor positions;  // each token's row of a RoPE table
+  nn::Paths paths;
+  Tensor dropout_keys;            // as in ops::DropoutMask; empty if adapters are to drop nothing
   std::vector<KeyRanges> ranges;  // for all tokens or, if `in_parts`, for each sequence
   bool in_parts = false;
   // Where the sequences start, and a bound on their length. With these, attention may use a vendor's library.
@@ -37,13 +42,20 @@ struct TokenPass : Pass {
   int64_t longest_row = 0;
   std::vector<Tensor> score_biases;  // T5's relative positions: for each head, f32 [queries, keys]
 
+  // Once no token needs another's result, only the batch's outputs go on.
+  struct Tail {
+    const std::vector<const Block*>* blocks = nullptr;  // the last ones, which keep no state
+    nn::RowIndex outputs;
+    std::shared_ptr<const TokenPass> pass;  // of those tokens, if there are such blocks
+  } tail;
+
   // In generation: the blocks' state, and each token's row of what is kept per token and per sequence.
   const BlockStates* states = nullptr;
   Tensor token_rows, sequence_rows;
   Tensor window_rows;  // token_rows for a block that has a window
 
   ops::CausalConv continuing(ops::CausalConv conv, const Tensor& state) const {
-    conv.positions = sequence_positions;
+    conv.positions = paths.positions;
     conv.rows = sequence_rows;
     conv.state = state;
     return conv;
@@ -62,11 +74,7 @@ struct PassNeeds {
 class TokenBlock : public Block {
  public:
   void forward(nn::Tape& tape, const BlockWeights& weights, const Pass& pass, Streams& streams,
-               nn::Result result) const final {
-    const auto& tokens = pass.as<TokenPass>();
-    if (tokens.states != nullptr) return decode(tape, weights, tokens, tokens.states->at(this), streams);
-    train(tape, weights, tokens, streams, result);
-  }
+               nn::Result result) const final;
 
   virtual PassNeeds needs() const { return {}; }
 

@@ -105,8 +105,8 @@ nn::Var Decoder::hidden_states(nn::Tape& tape, DeviceBatch batch, const Recomput
   Streams streams =
       embed(tape, batch.ids, std::exchange(batch.embedded, {}), std::exchange(batch.per_layer, {}));
   streams = stack_.forward(tape, std::make_shared<TokenPass>(batch.pass), std::move(streams), recomputation);
-  return nn::gather_rows(tape, streams.front().rms_norm(tape, final_norm_, config_.stream_epsilon()).out,
-                         batch.outputs);
+  const nn::Var normed = streams.front().rms_norm(tape, final_norm_, config_.stream_epsilon()).out;
+  return batch.pass.tail.pass ? normed : nn::gather_rows(tape, normed, batch.pass.tail.outputs);
 }
 
 Tensor Decoder::next_logits(const DeviceBatch& batch, int64_t capacity, const SequenceCache& cache,
@@ -120,9 +120,10 @@ Tensor Decoder::next_logits(const DeviceBatch& batch, int64_t capacity, const Se
                  .value;
   if (!batch.outputs) return {};
 
-  if (x.rows > 1 || batch.outputs.cols > 1) x = nn::gather_rows(tape, {x}, batch.outputs).value;
+  if (x.rows > 1 || batch.outputs.cols > 1) x = nn::RowIndex{batch.outputs}.gather(tape, x);
   if (!place) place = backend().scratch(DType::kF32, x.rows, config_.vocabulary);
-  const nn::Linear to_logits{{{kHeadModule, head().working, {0, config_.vocabulary}}}};
+  const nn::Linear to_logits{.projections = {{kHeadModule, head().working, {0, config_.vocabulary}}},
+                             .keeps_precision = true};
   nn::ActivationLayout layout = tape.layout();
   layout.decode_ahead = false;  // the head is too large for that
   nn::Tape last(backend(), layout, false);

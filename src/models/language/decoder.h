@@ -27,6 +27,7 @@ class Decoder {
 
   // Makes room for sequences of this length.
   void allow_positions(int64_t count) { uploader_.allow_positions(count); }
+  std::optional<int64_t> long_rope_from() const { return uploader_.long_rope_from(); }
   SequenceCache make_cache(int64_t tokens, int64_t sequences = 1, const WindowLayout& windows = {}) const {
     return {backend(), stack_.layers(), tokens, sequences, windows};
   }
@@ -34,9 +35,7 @@ class Decoder {
   Recomputation make_recomputation(int64_t layers, int64_t capacity, bool offload) const {
     return stack_.make_recomputation(layers, offload ? capacity : 0, config_.width);
   }
-  nn::Tape make_tape(int64_t capacity, bool recording, Tensor dropout_keys = {}) const {
-    return stack_.make_tape(capacity, recording, std::move(dropout_keys));
-  }
+  nn::Tape make_tape(int64_t capacity, bool recording) const { return stack_.make_tape(capacity, recording); }
 
   // A pass takes two calls: this one, and then one that only runs ops and so can be replayed.
   DeviceBatch upload(const TokenBatch& batch, int64_t capacity, const RowBounds& bounds = {}) const;

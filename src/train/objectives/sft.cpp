@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "train/dealing.h"
 #include "train/trainer.h"
 
 namespace temper {
@@ -14,15 +15,52 @@ double loss_of(const TokenPasses::LogProbs& log_probs) {
   return std::accumulate(log_probs.begin(), log_probs.end(), 0.0, std::minus());
 }
 
-Batch rows_as_items(const Rows& rows, Task task, Batch::Capacity capacity) {
-  return {task, lengths_of(rows), count(rows).targets, capacity};
+// A later step with more tokens than all of these takes one more micro-batch.
+constexpr int64_t kStepsSurveyed = 2000;
+
+// Rows as a batch's items, in the order in which they share most.
+struct SortedRows {
+  SortedRows(const Rows& given, Task task, std::optional<int64_t> long_rope_from = {})
+      : order(prefix_order(given, long_rope_from)),
+        rows(select(given, order.rows)),
+        batch{.task = task,
+              .tokens = lengths_of(rows),
+              .shared = order.shared,
+              .targets = count(rows).targets} {}
+
+  PrefixOrder order;
+  Rows rows;
+  Batch batch;
+};
+
+Batch::Capacity capacity_of(const Plan& plan) {
+  return {plan.micro_batch_tokens, plan.micro_batch_rows, plan.path_tokens};
+}
+
+// Widens `workload` to cover each rank's share of a step.
+void survey(const Rows& step, int ranks, Workload& workload) {
+  const Batch batch = SortedRows(step, workload.task).batch;
+  Workload::Trees& trees = workload.trees;
+  for (const Items& share : shares_of(batch, ranks)) {
+    int64_t tokens = 0;
+    for (size_t i = 0; i < share.size(); ++i) {
+      const int64_t own = batch.tokens[share[i]];
+      const int64_t shared = i == 0 ? 0 : shared_between(batch, share[i - 1], share[i]);
+      tokens += own;
+      trees.saved_tokens += shared;
+      trees.pairs += static_cast<double>(own * own - shared * shared) / 2;
+    }
+    trees.row_tokens += tokens;
+    trees.most_tokens = std::max(trees.most_tokens, tree_tokens(batch, share));
+    workload.most_tokens = std::max(workload.most_tokens, tokens);
+  }
 }
 
 }  // namespace
 
 SftObjective::SftObjective(Decoder& model, const Plan& plan, Rows train, Rows held_out)
     : passes_(model, plan),
-      capacity_{plan.micro_batch_tokens, plan.micro_batch_rows},
+      capacity_(capacity_of(plan)),
       train_(std::move(train)),
       held_out_(std::move(held_out)) {}
 
@@ -36,19 +74,33 @@ Batch SftObjective::batch(Task task, const Items& items, Random& random) {
 }
 
 Batch SftObjective::batch_of(const Rows& rows, Task task, uint64_t dropout_seed) const {
-  Batch batch = rows_as_items(rows, task, capacity_);
-  batch.run = [=, this, scale = 1 / static_cast<float>(batch.targets)](const Items& items, Metrics&) {
-    const Rows own = select(rows, items);
-    return loss_of(task == Task::kTrain
-                       ? passes_.train(passes_.pack_for_training(own, items, dropout_seed), scale)
-                       : passes_.evaluate(pack(own)));
+  const SortedRows sorted(rows, task, passes_.long_rope_from());
+  Batch batch = sorted.batch;
+  batch.packing = capacity_;
+  batch.run = [=, this, rows = sorted.rows, scale = 1 / static_cast<float>(batch.targets)](const Items& items,
+                                                                                           Metrics& metrics) {
+    const bool trains = task == Task::kTrain;
+    TokenBatch packed =
+        passes_.pack(select(rows, items), trains ? std::optional(dropout_seed) : std::nullopt);
+    metrics.computed_tokens += packed.size();
+    return loss_of(trains ? passes_.train(std::move(packed), scale) : passes_.evaluate(packed));
   };
   return batch;
 }
 
 Workload workload_of(const Rows& rows, Task task) {
   const RowCounts counts = count(rows);
-  return {task, counts.longest, counts.shortest, std::ssize(rows), counts.tokens};
+  Workload workload{task, counts.longest, counts.shortest, std::ssize(rows)};
+  survey(rows, 1, workload);
+  return workload;
+}
+
+Workload workload_of(const Rows& rows, StepOrder order, int64_t steps, int ranks) {
+  const RowCounts counts = count(rows);
+  Workload workload{Task::kTrain, counts.longest, counts.shortest, order.batch_size()};
+  for (int64_t step = 1; step <= std::min(steps, kStepsSurveyed); ++step)
+    survey(select(rows, order.items_of_step(step)), ranks, workload);
+  return workload;
 }
 
 Plan plan_sft(Backend& backend, const ModelSpec& model, const Workload& workload,
@@ -82,11 +134,14 @@ Loss evaluate(Backend& backend, const ModelSpec& model, const Rows& rows, const 
   std::vector<int64_t> starts{0};  // of each row's targets
   for (const Example* row : rows) starts.push_back(starts.back() + targets_of(*row));
   if (likeliest != nullptr) likeliest->resize(starts.back());
-  Batch batch = rows_as_items(rows, Task::kEvaluate, {plan.micro_batch_tokens, plan.micro_batch_rows});
+  SortedRows sorted(rows, Task::kEvaluate, passes.long_rope_from());
+  Batch& batch = sorted.batch;
+  batch.packing = capacity_of(plan);
   batch.run = [&](const Items& items, Metrics&) {
-    const double sum = loss_of(passes.evaluate(pack(select(rows, items)), wanted));
+    const double sum = loss_of(passes.evaluate(passes.pack(select(sorted.rows, items)), wanted));
     for (size_t i = 0, next = 0; likeliest != nullptr && i < items.size(); ++i) {
-      for (int64_t at = starts[items[i]]; at < starts[items[i] + 1]; ++at) (*likeliest)[at] = found[next++];
+      const int64_t row = sorted.order.rows[items[i]];
+      for (int64_t at = starts[row]; at < starts[row + 1]; ++at) (*likeliest)[at] = found[next++];
     }
     return sum;
   };

@@ -2,6 +2,7 @@
 
 #include "plan/planner.h"
 #include "train/objective.h"
+#include "train/schedule.h"
 #include "train/token_passes.h"
 
 namespace temper {
@@ -25,6 +26,8 @@ class SftObjective final : public Objective {
 
 // All these rows at once.
 Workload workload_of(const Rows& rows, Task task);
+// A rank's share of each of the first `steps` steps, or of the first few thousand.
+Workload workload_of(const Rows& rows, StepOrder order, int64_t steps, int ranks);
 
 // The spec has the adapter to be trained. The workload covers any rows that will be evaluated.
 Plan plan_sft(Backend& backend, const ModelSpec& model, const Workload& workload, const PlanOptions& options);

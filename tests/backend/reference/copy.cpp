@@ -25,4 +25,12 @@ void run_op(const ops::GatherRowsBackward& op) {
   });
 }
 
+void run_op(const ops::SumRows& op) {
+  assign(op.out, [&](int64_t r, int64_t c) {
+    const int64_t first = integer(op.starts, r);
+    return sum(integer(op.starts, r + 1) - first,
+               [&](int64_t i) { return get(op.from, integer(op.members, first + i), c); });
+  });
+}
+
 }  // namespace temper::reference

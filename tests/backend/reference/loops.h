@@ -39,6 +39,9 @@ double sum(int64_t count, Term term) {
   return total;
 }
 
+// 0 where a value is dropped, and 1 elsewhere.
+double kept(const ops::DropoutMask& mask, int64_t row, int64_t col);
+
 // A matrix of sums that is stored once they are complete.
 struct Sums {
   explicit Sums(const Tensor& to) : to(to), values(to.rows * to.cols) {}

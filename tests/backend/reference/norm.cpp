@@ -38,6 +38,7 @@ void run_op(const ops::RmsNorm& op) {
     for (int64_t c = 0; c < s.cols; ++c)
       set(op.out, r, c, get(s, r, c) / root * get(op.weight, 0, c) + (op.addend ? get(op.addend, r, c) : 0));
   }
+  run_op(op.rounding());
 }
 
 void run_op(const ops::RmsNormBackward& op) {
@@ -53,6 +54,7 @@ void run_op(const ops::RmsNormBackward& op) {
           op.sum_scale * (grad_normed(c) / root + grad_root * get(op.sum, r, c) / (width * root) + others));
     }
   }
+  run_op(op.rounding());
 }
 
 void run_op(const ops::GroupNorm& op) {

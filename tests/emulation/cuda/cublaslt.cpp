@@ -1,4 +1,4 @@
-// Stands in for libcublasLt.so.13, with bf16 inputs and f32 sums. The rules are those of cublasLt.h.
+// Stands in for libcublasLt.so.13, with bf16 or FP8 inputs and f32 sums. The rules are those of cublasLt.h.
 
 #include <array>
 #include <cstring>
@@ -21,7 +21,10 @@ struct Layout {
   int type;
   int64_t rows, cols, leading;
 
-  int64_t element_bytes() const { return type == kFloat ? 4 : 2; }
+  int64_t element_bytes() const {
+    if (type == kE4M3) return 1;
+    return type == kFloat ? 4 : 2;
+  }
   int64_t bytes() const { return ((cols - 1) * leading + rows) * element_bytes(); }
   bool operator==(const Layout&) const = default;
 };
@@ -29,6 +32,13 @@ struct Layout {
 struct Transposes {
   int32_t a = kAsStored, b = kAsStored;
   bool operator==(const Transposes&) const = default;
+};
+
+struct Description {
+  Transposes transposes;
+  int8_t fast_sums = 0;
+  std::array<int32_t, 2> scale_modes{};  // of A and B
+  std::array<const float*, 2> scales{};
 };
 
 struct Preference {
@@ -56,7 +66,7 @@ struct Handle {
 
 Handles<Handle> handles("cuBLASLt's handles");
 Handles<Layout> layouts("cuBLASLt's matrix layouts");
-Handles<Transposes> products("cuBLASLt's matmul descriptors");
+Handles<Description> products("cuBLASLt's matmul descriptors");
 Handles<Preference> preferences("cuBLASLt's preferences");
 
 int status_of(const std::function<void()>& call) {
@@ -76,7 +86,8 @@ void assign(Value& attribute, const void* value, size_t bytes) {
 }
 
 Problem problem_of(void* product, const std::array<void*, 4>& matrices) {
-  Problem problem{*products.at(product)};
+  const Description& description = *products.at(product);
+  Problem problem{description.transposes};
   for (size_t i = 0; i < matrices.size(); ++i) problem.layouts.at(i) = *layouts.at(matrices.at(i));
   const auto& [a, b, c, d] = problem.layouts;
   const auto [m, k] =
@@ -86,12 +97,23 @@ Problem problem_of(void* product, const std::array<void*, 4>& matrices) {
   require(k == b_k && m == d.rows && n == d.cols, "[{}, {}] times [{}, {}] is not [{}, {}]", m, k, b_k, n,
           d.rows, d.cols);
   require(c.type == d.type && c.rows == d.rows && c.cols == d.cols, "C and D differ in type or shape");
-  require(a.type == kBfloat16 && b.type == kBfloat16, "inputs other than bf16 have no model");
+  require(a.type == b.type && a.type != kFloat, "inputs other than bf16 and FP8 have no model");
+  const bool fp8 = a.type == kE4M3;
+  for (size_t i = 0; i < 2; ++i) {
+    require(description.scale_modes.at(i) == (fp8 ? kScaleForEachRow : 0) &&
+                (description.scales.at(i) != nullptr) == fp8,
+            "only FP8 has scales, and only those of rows have a model");
+    require_aligned("the scales", description.scales.at(i), 16);
+  }
+  require(!fp8 || (problem.transposes == Transposes{kTransposed, kAsStored} && k % 16 == 0 && m % 8 == 0 &&
+                   a.leading % 16 == 0 && b.leading % 16 == 0),
+          "FP8 needs the layout TN, and whole multiples of 16 bytes");
   return problem;
 }
 
 float element(const Layout& layout, const void* matrix, int64_t row, int64_t col) {
   const int64_t at = row + col * layout.leading;
+  if (layout.type == kE4M3) return e4m3_to_float(static_cast<const uint8_t*>(matrix)[at]);
   return layout.type == kFloat ? static_cast<const float*>(matrix)[at]
                                : bf16_to_float(static_cast<const uint16_t*>(matrix)[at]);
 }
@@ -106,7 +128,8 @@ std::vector<float> lines_of(const Layout& layout, const void* matrix, bool rows)
   return lines;
 }
 
-void multiply(const Problem& problem, float alpha, float beta, const std::array<const void*, 4>& matrices) {
+void multiply(const Problem& problem, float alpha, float beta, const std::array<const void*, 4>& matrices,
+              const std::array<const float*, 2>& scales) {
   const auto& [a, b, c, d] = problem.layouts;
   const std::vector<float> left = lines_of(a, matrices[0], problem.transposes.a == kAsStored);
   const std::vector<float> right = lines_of(b, matrices[1], problem.transposes.b != kAsStored);
@@ -116,6 +139,7 @@ void multiply(const Problem& problem, float alpha, float beta, const std::array<
     for (int64_t row = 0; row < d.rows; ++row) {
       const float* line = &left[row * k];
       float value = alpha * std::inner_product(line, line + k, &right[col * k], 0.0F);
+      if (a.type == kE4M3) value *= scales[0][row] * scales[1][col];
       if (beta != 0) value += beta * element(c, matrices[2], row, col);  // C is not read otherwise
       if (d.type == kFloat) {
         static_cast<float*>(out)[row + col * d.leading] = value;
@@ -143,7 +167,7 @@ int cublasLtCreate(void** handle) {
 int cublasLtMatrixLayoutCreate(void** layout, int type, uint64_t rows, uint64_t cols, int64_t leading) {
   return status_of([&] {
     const Layout made{type, static_cast<int64_t>(rows), static_cast<int64_t>(cols), leading};
-    require(type == kFloat || type == kBfloat16, "type {} has no model", type);
+    require(type == kFloat || type == kBfloat16 || type == kE4M3, "type {} has no model", type);
     require(made.rows > 0 && made.cols > 0, "an empty matrix has no model");
     require(leading >= made.rows, "a leading dimension of {} is less than the {} rows", leading, rows);
     layouts.create(layout, made);
@@ -159,11 +183,17 @@ int cublasLtMatmulDescCreate(void** product, int compute_type, int scale_type) {
 
 int cublasLtMatmulDescSetAttribute(void* product, int attribute, const void* value, size_t bytes) {
   return status_of([&] {
+    Description& of = *products.at(product);
+    if (attribute == kFastSums) return assign(of.fast_sums, value, bytes);
+    if (attribute == kScaleModeA || attribute == kScaleModeB)
+      return assign(of.scale_modes.at(attribute - kScaleModeA), value, bytes);
+    if (attribute == kScalesOfA || attribute == kScalesOfB)
+      return assign(of.scales.at(attribute - kScalesOfA), value, bytes);
     require(attribute == kTransposeA || attribute == kTransposeB, "attribute {} has no model", attribute);
     int32_t operation = 0;
     assign(operation, value, bytes);
     require(operation == kAsStored || operation == kTransposed, "operation {} has no model", operation);
-    (attribute == kTransposeA ? products.at(product)->a : products.at(product)->b) = operation;
+    (attribute == kTransposeA ? of.transposes.a : of.transposes.b) = operation;
   });
 }
 
@@ -228,7 +258,8 @@ int cublasLtMatmul(void* handle, void* product, const float* alpha, const void* 
       require_aligned(std::string_view("ABCD").substr(i, 1), matrices.at(i), preference.alignments.at(i));
     require(c != d || problem.layouts[2] == problem.layouts[3], "in place, C and D need one layout");
 
-    launch_library_kernel(stream, [=, alpha = *alpha, beta = *beta](const DeviceMemory& memory) {
+    launch_library_kernel(stream, [=, alpha = *alpha, beta = *beta,
+                                   scales = products.at(product)->scales](const DeviceMemory& memory) {
       for (size_t i = 0; i < matrices.size(); ++i)
         require(memory.holds(matrices.at(i), problem.layouts.at(i).bytes()), "{} leaves its buffer",
                 "ABCD"[i]);
@@ -236,7 +267,7 @@ int cublasLtMatmul(void* handle, void* product, const float* alpha, const void* 
         require(memory.holds(workspace, workspace_bytes), "the workspace leaves its buffer");
         std::memset(workspace, 0xff, workspace_bytes);
       }
-      multiply(problem, alpha, beta, matrices);
+      multiply(problem, alpha, beta, matrices, scales);
     });
   });
 }

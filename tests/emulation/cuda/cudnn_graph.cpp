@@ -53,6 +53,8 @@ float apply(int64_t mode, float x, float y, float predicate) {
       return std::log(x);
     case kIdentity:
       return x;
+    case kAbove:
+      return x > y ? 1 : 0;
     case kAtLeast:
       return x >= y ? 1 : 0;
     case kBelow:

@@ -27,6 +27,7 @@ size_t closing_parenthesis(const std::string& text, size_t opening) {
 std::string operand(const std::string& constraint, const std::string& expression) {
   if (constraint == "=f" || constraint == "+f") return fmt::format("static_cast<float&>{}", expression);
   if (constraint == "=r" || constraint == "+r") return fmt::format("static_cast<unsigned&>{}", expression);
+  if (constraint == "=h") return fmt::format("static_cast<unsigned short&>{}", expression);
   if (constraint == "n") return fmt::format("::temper::ptx::Immediate<{}>::value", expression);
   if (constraint == "f" || constraint == "r" || constraint == "l")
     return fmt::format("::temper::ptx::input_{}{}", constraint, expression);

@@ -64,27 +64,31 @@ struct Fragments {
   Vector<float, 4> c;
 };
 
-float element_of(const unsigned* registers, int i) { return bf16_to_float(registers[i / 2] >> (i % 2 * 16)); }
+// A register holds kEach elements: two of bf16 for m16n8k16, or four of e4m3 for m16n8k32.
+template <int kEach>
+float element_of(unsigned word, int i) {
+  return kEach == 2 ? bf16_to_float(word >> 16 * i) : e4m3_to_float(word >> 8 * i);
+}
 
+template <int kEach>
 void multiply_fragments(void* const* deposits, int /*lanes*/) {
-  float a[16][16];
-  float b[16][8];
+  constexpr int kDepth = 8 * kEach;
+  float a[16][kDepth];
+  float b[kDepth][8];
   float c[16][8];
   for (int lane = 0; lane < kLanes; ++lane) {
     const auto& own = *static_cast<const Fragments*>(deposits[lane]);
     const int group = lane / 4;
-    const int pair = lane % 4 * 2;
-    for (int i = 0; i < 8; ++i) {
-      const bool upper_rows = i < 2 || (i >= 4 && i < 6);
-      a[upper_rows ? group : group + 8][pair + (i & 1) + (i < 4 ? 0 : 8)] = element_of(own.a.at, i);
+    for (int i = 0; i < kEach; ++i) {
+      const int k = lane % 4 * kEach + i;
+      for (int r = 0; r < 4; ++r)
+        a[group + r % 2 * 8][k + r / 2 * kDepth / 2] = element_of<kEach>(own.a.at[r], i);
+      for (int r = 0; r < 2; ++r) b[k + r * kDepth / 2][group] = element_of<kEach>(own.b.at[r], i);
     }
-    for (int i = 0; i < 4; ++i) {
-      b[pair + (i & 1) + (i < 2 ? 0 : 8)][group] = element_of(own.b.at, i);
-      c[i < 2 ? group : group + 8][pair + (i & 1)] = own.c.at[i];
-    }
+    for (int i = 0; i < 4; ++i) c[i < 2 ? group : group + 8][lane % 4 * 2 + (i & 1)] = own.c.at[i];
   }
   for (int row = 0; row < 16; ++row) {
-    for (int k = 0; k < 16; ++k) {
+    for (int k = 0; k < kDepth; ++k) {
 #pragma GCC unroll 1  // left as a loop, it is vectorised
       for (int col = 0; col < 8; ++col) c[row][col] += a[row][k] * b[k][col];
     }
@@ -93,6 +97,26 @@ void multiply_fragments(void* const* deposits, int /*lanes*/) {
     auto& own = *static_cast<Fragments*>(deposits[lane]);
     for (int i = 0; i < 4; ++i) own.c.at[i] = c[i < 2 ? lane / 4 : lane / 4 + 8][lane % 4 * 2 + (i & 1)];
   }
+}
+
+void multiply(emulator::Model model, const FourResults<float>& d, Fragments own) {
+  emulator::collective(model, &own);
+  d.x = own.c.at[0];
+  d.y = own.c.at[1];
+  d.z = own.c.at[2];
+  d.w = own.c.at[3];
+}
+
+// By search: the nearest code, and of two the even one.
+unsigned to_e4m3(float value) {
+  if (std::isnan(value)) return 0x7f;
+  uint8_t code = 0;
+  for (int step = 64; step > 0; step /= 2) {
+    if (e4m3_to_float(code + step) <= std::abs(value)) code += step;
+  }
+  const float middle = (e4m3_to_float(code) + e4m3_to_float(code + 1)) / 2;  // NaN above the largest
+  if (std::abs(value) > middle || (std::abs(value) == middle && code % 2 == 1)) ++code;
+  return code | (std::signbit(value) ? 0x80U : 0U);
 }
 
 // A matrix descriptor with the 128-byte swizzle, as in the section on wgmma's matrices in shared memory.
@@ -194,12 +218,15 @@ void ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16(const FourResults<unsigned>&
 
 void mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32(const FourResults<float>& d, Vector<unsigned, 4> a,
                                                          Vector<unsigned, 2> b, Vector<float, 4> c) {
-  Fragments own{a, b, c};
-  emulator::collective(multiply_fragments, &own);
-  d.x = own.c.at[0];
-  d.y = own.c.at[1];
-  d.z = own.c.at[2];
-  d.w = own.c.at[3];
+  multiply(multiply_fragments<2>, d, {a, b, c});
 }
+
+void mma_sync_aligned_m16n8k32_row_col_f32_e4m3_e4m3_f32(const FourResults<float>& d, Vector<unsigned, 4> a,
+                                                         Vector<unsigned, 2> b, Vector<float, 4> c) {
+  multiply(multiply_fragments<4>, d, {a, b, c});
+}
+
+// `a` goes to the upper half.
+void cvt_rn_satfinite_e4m3x2_f32(unsigned short& d, float a, float b) { d = to_e4m3(a) << 8 | to_e4m3(b); }
 
 }  // namespace temper::ptx

@@ -84,6 +84,17 @@ EMULATOR_UNMERGED void mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32(const
 
 #endif
 
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 890
+
+void cvt_rn_satfinite_e4m3x2_f32(unsigned short& d, float a, float b);
+
+EMULATOR_UNMERGED void mma_sync_aligned_m16n8k32_row_col_f32_e4m3_e4m3_f32(const FourResults<float>& d,
+                                                                           Vector<unsigned, 4> a,
+                                                                           Vector<unsigned, 2> b,
+                                                                           Vector<float, 4> c);
+
+#endif
+
 #if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
 // The registers of a result, which are one array.

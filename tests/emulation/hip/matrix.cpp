@@ -4,6 +4,7 @@
 
 #include "emulation/hip/matrix.h"
 
+#include <cmath>
 #include <cstring>
 
 #include "emulation/core/device.h"
@@ -12,12 +13,24 @@
 namespace temper::amdgcn {
 namespace {
 
+float bf16_at(const unsigned short* registers, int e) { return bf16_to_float(registers[e]); }
+uint8_t byte_at(const unsigned short* registers, int e) { return registers[e / 2] >> e % 2 * 8; }
+float e4m3_at(const unsigned short* registers, int e) { return e4m3_to_float(byte_at(registers, e)); }
+
+// CDNA 3's E4M3 has a bias of 8, and its only NaN in the place of -0.
+float fnuz_at(const unsigned short* registers, int e) {
+  const uint8_t code = byte_at(registers, e);
+  if (code == 0x80) return NAN;
+  return is_e4m3_nan(code) ? (code < 0x80 ? 240.0F : -240.0F) : e4m3_to_float(code) / 2;
+}
+
 struct Layout {
   int lanes;
   int depth;   // of the product
   int inputs;  // in each lane, of each factor
   int (*k)(int g, int e);
   int (*row)(int g, int e);
+  float (*input)(const unsigned short* registers, int e) = bf16_at;
 };
 
 constexpr Layout kMfma8{64, 8, 2, [](int g, int e) { return 2 * g + e; },
@@ -28,6 +41,9 @@ constexpr Layout kWmma11{32, 16, 16, [](int, int e) { return e; }, [](int g, int
 constexpr Layout kWmma12{32, 16, 8, [](int g, int e) { return e / 4 * 8 + 4 * g + e % 4; },
                          [](int g, int e) { return 8 * g + e; }};
 
+constexpr Layout kMfmaFp8{64, 32, 8, [](int g, int e) { return 8 * g + e; }, kMfma16.row, fnuz_at};
+constexpr Layout kWmmaFp8{32, 16, 8, [](int g, int e) { return 8 * g + e; }, kWmma12.row, e4m3_at};
+
 MatrixRegisters& registers_of(void* const* deposits, int lane) {
   return *static_cast<MatrixRegisters*>(deposits[lane]);
 }
@@ -35,13 +51,13 @@ MatrixRegisters& registers_of(void* const* deposits, int lane) {
 template <const Layout& kLayout>
 void multiply(void* const* deposits, int lanes) {
   if (lanes != kLayout.lanes) emulator::fault("runs an instruction for %d lanes on %d", kLayout.lanes, lanes);
-  float a[16][16];
-  float b[16][16];
+  float a[16][32];
+  float b[32][16];
   for (int lane = 0; lane < kLayout.lanes; ++lane) {
     const MatrixRegisters& own = registers_of(deposits, lane);
     for (int e = 0; e < kLayout.inputs; ++e) {
-      a[lane % 16][kLayout.k(lane / 16, e)] = bf16_to_float(own.a[e]);
-      b[kLayout.k(lane / 16, e)][lane % 16] = bf16_to_float(own.b[e]);
+      a[lane % 16][kLayout.k(lane / 16, e)] = kLayout.input(own.a, e);
+      b[kLayout.k(lane / 16, e)][lane % 16] = kLayout.input(own.b, e);
     }
   }
   float product[16][16] = {};
@@ -60,6 +76,8 @@ void multiply(void* const* deposits, int lanes) {
 
 void mfma_16x16x8(void* const* deposits, int lanes) { multiply<kMfma8>(deposits, lanes); }
 void mfma_16x16x16(void* const* deposits, int lanes) { multiply<kMfma16>(deposits, lanes); }
+void mfma_16x16x32_fp8(void* const* deposits, int lanes) { multiply<kMfmaFp8>(deposits, lanes); }
+void wmma_gfx12_fp8(void* const* deposits, int lanes) { multiply<kWmmaFp8>(deposits, lanes); }
 void wmma_gfx12(void* const* deposits, int lanes) { multiply<kWmma12>(deposits, lanes); }
 
 void wmma_gfx11(void* const* deposits, int lanes) {

@@ -28,6 +28,7 @@ namespace amdgcn {
 
 template <int kCount>
 using Shorts = short __attribute__((ext_vector_type(kCount)));
+using TwoInts = int __attribute__((ext_vector_type(2)));
 template <int kCount>
 using Floats = float __attribute__((ext_vector_type(kCount)));
 
@@ -47,27 +48,29 @@ static inline Sums run_matrix(emulator::Model model, const Factor& a, const Fact
 }  // namespace amdgcn
 }  // namespace temper
 
-#define EMULATED_MFMA(name, model, inputs)                                                                  \
-  static inline temper::amdgcn::Floats<4> name(temper::amdgcn::Shorts<inputs> a,                            \
-                                               temper::amdgcn::Shorts<inputs> b,                            \
-                                               temper::amdgcn::Floats<4> c, int cbsz, int abid, int blgp) { \
-    return temper::amdgcn::run_matrix(temper::amdgcn::model, a, b, c, cbsz | abid | blgp);                  \
+#define EMULATED_MFMA(name, model, Factor)                                                                \
+  static inline temper::amdgcn::Floats<4> name(Factor a, Factor b, temper::amdgcn::Floats<4> c, int cbsz, \
+                                               int abid, int blgp) {                                      \
+    return temper::amdgcn::run_matrix(temper::amdgcn::model, a, b, c, cbsz | abid | blgp);                \
   }
-#define EMULATED_WMMA(name, model, inputs)                                                               \
-  static inline temper::amdgcn::Floats<8> name(                                                          \
-      temper::amdgcn::Shorts<inputs> a, temper::amdgcn::Shorts<inputs> b, temper::amdgcn::Floats<8> c) { \
-    return temper::amdgcn::run_matrix(temper::amdgcn::model, a, b, c);                                   \
+#define EMULATED_WMMA(name, model, Factor)                                                        \
+  static inline temper::amdgcn::Floats<8> name(Factor a, Factor b, temper::amdgcn::Floats<8> c) { \
+    return temper::amdgcn::run_matrix(temper::amdgcn::model, a, b, c);                            \
   }
 
 #if defined(__gfx908__) || defined(__gfx90a__)
-EMULATED_MFMA(__builtin_amdgcn_mfma_f32_16x16x8bf16, mfma_16x16x8, 2)
+EMULATED_MFMA(__builtin_amdgcn_mfma_f32_16x16x8bf16, mfma_16x16x8, temper::amdgcn::Shorts<2>)
 #endif
 #if defined(__gfx90a__) || defined(__gfx942__)
-EMULATED_MFMA(__builtin_amdgcn_mfma_f32_16x16x16bf16_1k, mfma_16x16x16, 4)
+EMULATED_MFMA(__builtin_amdgcn_mfma_f32_16x16x16bf16_1k, mfma_16x16x16, temper::amdgcn::Shorts<4>)
+#endif
+#if defined(__gfx942__)
+EMULATED_MFMA(__builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8, mfma_16x16x32_fp8, long)
 #endif
 #if defined(__GFX11__)
-EMULATED_WMMA(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32, wmma_gfx11, 16)
+EMULATED_WMMA(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32, wmma_gfx11, temper::amdgcn::Shorts<16>)
 #endif
 #if defined(__GFX12__)
-EMULATED_WMMA(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12, wmma_gfx12, 8)
+EMULATED_WMMA(__builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12, wmma_gfx12_fp8, temper::amdgcn::TwoInts)
+EMULATED_WMMA(__builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12, wmma_gfx12, temper::amdgcn::Shorts<8>)
 #endif

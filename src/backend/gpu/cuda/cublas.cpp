@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <set>
@@ -15,6 +16,10 @@ namespace {
 using Owned = std::unique_ptr<void, int (*)(void*)>;
 
 constexpr size_t kWorkspaceBytes = 32 * kMiB;
+// FP8 with a scale for each row came in this version, and only for sm_90.
+constexpr size_t kFirstWithRowScales = 120900;
+
+alignas(16) constexpr float kNoScales = 0;
 
 // A row-major matrix, which to cuBLASLt is its own transpose.
 struct Matrix {
@@ -26,6 +31,7 @@ struct Product {
   ops::Layout layout;
   Matrix a, b, addend, out;
   bool f32;
+  bool fp8 = false;
   auto operator<=>(const Product&) const = default;
 };
 
@@ -34,8 +40,16 @@ Matrix joined(const Tensor& main, const Tensor& extra, bool by_rows) {
   return {main.rows + (by_rows ? extra.rows : 0), main.cols + (by_rows ? 0 : extra.cols), main.stride};
 }
 
+Matrix codes_of(const ops::Fp8Rows& matrix) {
+  return {matrix.words.rows, matrix.width(), matrix.words.stride * ops::kCodesInWord};
+}
+
 // A LoRA product must extend the main one: a second call would round the result twice.
 std::optional<Product> product_of(const ops::Op& any) {
+  if (const auto* op = std::get_if<ops::Fp8Matmul>(&any)) {
+    const Matrix out{op->out.rows, op->out.cols, op->out.stride};
+    return Product{ops::Layout::kNT, codes_of(op->a), codes_of(op->b), out, out, false, true};
+  }
   const auto* op = std::get_if<ops::Matmul>(&any);
   if (op == nullptr || op->b.type != DType::kBF16) return std::nullopt;
   if (op->extra_a && !(op->joins_a() && op->joins_b())) return std::nullopt;
@@ -48,35 +62,65 @@ std::optional<Product> product_of(const ops::Op& any) {
                  op->out.type == DType::kF32};
 }
 
+// out = scale * a b + addend
+struct Operands {
+  const Tensor &a, &b, &out;
+  const Tensor* addend;  // may be null, or `out`
+  float scale = 1;
+  const void *a_scales = nullptr, *b_scales = nullptr;
+};
+
+Operands operands_of(const ops::Op& any) {
+  if (const auto* op = std::get_if<ops::Fp8Matmul>(&any))
+    return {op->a.words,
+            op->b.words,
+            op->out,
+            op->accumulate ? &op->out : nullptr,
+            1,
+            address_of(op->a.scales),
+            address_of(op->b.scales)};
+  const auto& op = std::get<ops::Matmul>(any);
+  const Tensor* kept = op.accumulate ? &op.out : nullptr;
+  return {op.a, op.b, op.out, op.addend ? &op.addend : kept, op.scale};
+}
+
 class Cublas final : public Library {
  public:
   Cublas(const SharedLibrary& library, ModuleDriver& driver) : api_{library}, driver_(driver) {}
 
   std::string name() const override { return "cuBLASLt " + dotted_version(api_.version()); }
-  bool takes(const ops::Op& op) const override { return suits_cublas(op); }
+  bool takes(const ops::Op& op) const override {
+    if (!std::holds_alternative<ops::Fp8Matmul>(op)) return suits_cublas(op);
+    return driver_.chip().target == "sm_90" && api_.version() >= kFirstWithRowScales;
+  }
   int64_t workspace_bytes(const ops::Op& /*op*/) const override { return kWorkspaceBytes; }
   void dry_run(const ops::Op& op) override { wanted_.insert(product_of(op).value()); }
 
   std::vector<Failure> prepare() override {
-    try {
-      for (const Product& product : std::exchange(wanted_, {})) algorithm_for(product, describe(product));
-    } catch (const Error& error) {
-      return {{ops::name_of(ops::Matmul()), error.what()}};
+    std::vector<Failure> failures;
+    for (const Product& product : std::exchange(wanted_, {})) {
+      try {
+        algorithm_for(product, describe(product));
+      } catch (const Error& error) {
+        const std::string_view op = product.fp8 ? ops::Fp8Matmul::kInfo.name : ops::Matmul::kInfo.name;
+        if (std::ranges::count(failures, op, &Failure::op) == 0) failures.push_back({op, error.what()});
+      }
     }
-    return {};
+    return failures;
   }
 
   // Column-major, the product is out^T = b^T a^T.
   void run(const ops::Op& any, BufferView workspace) override {
-    const auto& op = std::get<ops::Matmul>(any);
+    const Operands op = operands_of(any);
     const Product product = product_of(any).value();
-    const Descriptors of = describe(product);
+    const Descriptors of = describe(product, op.a_scales, op.b_scales);
     const Algorithm& algorithm = algorithm_for(product, of);
-    const float keep = op.accumulate || op.addend ? 1 : 0;
+    const float keep = op.addend != nullptr ? 1 : 0;
     check(api_.multiply(handle_.get(), of.product.get(), &op.scale, address_of(op.b), of.b.get(),
-                        address_of(op.a), of.a.get(), &keep, address_of(op.addend ? op.addend : op.out),
-                        of.addend.get(), address_of(op.out), of.out.get(), &algorithm, address_of(workspace),
-                        kWorkspaceBytes, driver_.stream()),
+                        address_of(op.a), of.a.get(), &keep,
+                        address_of(op.addend != nullptr ? *op.addend : op.out), of.addend.get(),
+                        address_of(op.out), of.out.get(), &algorithm, address_of(workspace), kWorkspaceBytes,
+                        driver_.stream()),
           "multiply");
   }
 
@@ -101,18 +145,27 @@ class Cublas final : public Library {
     check(setter(owner.get(), attribute, &value, sizeof(value)), "describe a product");
   }
 
-  Descriptors describe(const Product& product) const {
+  // To choose a kernel, the scales need only be aligned.
+  Descriptors describe(const Product& product, const void* a_scales = &kNoScales,
+                       const void* b_scales = &kNoScales) const {
     const auto layout = [&](const Matrix& matrix, int type) {
       return make(api_.create_layout, api_.destroy_layout, type, matrix.cols, matrix.rows, matrix.stride);
     };
     Descriptors of{make(api_.create_product, api_.destroy_product, kComputeInFloat, kFloat),
-                   layout(product.a, kBfloat16), layout(product.b, kBfloat16),
+                   layout(product.a, product.fp8 ? kE4M3 : kBfloat16),
+                   layout(product.b, product.fp8 ? kE4M3 : kBfloat16),
                    layout(product.addend, product.f32 ? kFloat : kBfloat16),
                    layout(product.out, product.f32 ? kFloat : kBfloat16)};
     set(api_.set_product, of.product, kTransposeA,
         product.layout == ops::Layout::kNT ? kTransposed : kAsStored);
     set(api_.set_product, of.product, kTransposeB,
         product.layout == ops::Layout::kTN ? kTransposed : kAsStored);
+    if (!product.fp8) return of;
+    set(api_.set_product, of.product, kFastSums, int8_t{1});
+    for (const int mode : {kScaleModeA, kScaleModeB})
+      set(api_.set_product, of.product, mode, kScaleForEachRow);
+    set(api_.set_product, of.product, kScalesOfA, b_scales);
+    set(api_.set_product, of.product, kScalesOfB, a_scales);
     return of;
   }
 
@@ -148,7 +201,9 @@ class Cublas final : public Library {
 }  // namespace
 }  // namespace cublas
 
-bool suits_cublas(const ops::Op& op) { return cublas::product_of(op).has_value(); }
+bool suits_cublas(const ops::Op& op) {
+  return std::holds_alternative<ops::Matmul>(op) && cublas::product_of(op);
+}
 
 std::shared_ptr<Library> open_cublas(const SharedLibrary& library, ModuleDriver& driver) {
   return std::make_shared<cublas::Cublas>(library, driver);

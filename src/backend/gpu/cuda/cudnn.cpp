@@ -65,6 +65,7 @@ AttentionShape shape_of(const ops::Op& op, bool full) {
   AttentionShape shape{
       .backward = std::holds_alternative<ops::AttentionBackward>(op),
       .causal = forward.causal,
+      .windowed = forward.window > 0,
       .full = full,
       .segments = forward.segments.cols - 1,
       .longest = full ? forward.q.rows / (forward.segments.cols - 1) : round_up(forward.longest, kBlockRows),
@@ -124,7 +125,9 @@ class Cudnn final : public Library {
         cuda_major_version_(static_cast<int>(cuda_version / 1000)) {}
 
   std::string name() const override { return "cuDNN " + dotted_version(version_); }
-  bool takes(const ops::Op& op) const override { return suits_cudnn(op); }
+  bool takes(const ops::Op& op) const override {
+    return suits_cudnn(op) && (forward_of(op)->head_size <= 128 || driver_.chip().target == "sm_90");
+  }
 
   int64_t workspace_bytes(const ops::Op& op) const override {
     int64_t bytes = 0;
@@ -200,7 +203,9 @@ class Cudnn final : public Library {
     const float masked = -std::numeric_limits<float>::infinity();
     addresses[kScale] = &forward.scale;
     addresses[kOne] = &one;
-    addresses[kBeyondSegment] = addresses[kInFuture] = &masked;
+    addresses[kBeyondSegment] = addresses[kInFuture] = addresses[kBeforeWindow] = &masked;
+    const auto window = static_cast<float>(forward.window);
+    addresses[kWindow] = &window;
 
     if (!shape.full) kernels_->translate(forward, shape, workspace, shape.backward ? forward.q.rows : 0);
     for (const Slot slot : {kK, kV}) {
@@ -265,7 +270,7 @@ class Cudnn final : public Library {
 
 bool suits_cudnn(const ops::Op& op) {
   const ops::Attention* forward = cudnn::forward_of(op);
-  if (forward == nullptr || !forward->segments || forward->head_size % 16 != 0 || forward->head_size > 128)
+  if (forward == nullptr || !forward->segments || forward->head_size % 16 != 0 || forward->head_size > 256)
     return false;
   if (forward->soft_cap > 0) return false;  // our cuDNN graphs have no cap
   // On short rows the portable kernels are faster, but for the forward pass of large heads.

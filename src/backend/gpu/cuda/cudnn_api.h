@@ -92,6 +92,7 @@ constexpr int kDivide = 6;          // CUDNN_POINTWISE_DIV
 constexpr int kExp = 13;            // CUDNN_POINTWISE_EXP
 constexpr int kLog = 15;            // CUDNN_POINTWISE_LOG
 constexpr int kIdentity = 21;       // CUDNN_POINTWISE_IDENTITY
+constexpr int kAbove = 302;         // CUDNN_POINTWISE_CMP_GT
 constexpr int kAtLeast = 303;       // CUDNN_POINTWISE_CMP_GE
 constexpr int kBelow = 304;         // CUDNN_POINTWISE_CMP_LT
 constexpr int kAnd = 400;           // CUDNN_POINTWISE_LOGICAL_AND

@@ -37,12 +37,15 @@ enum Slot {
   kOne,
   kBeyondSegment,  // -infinity
   kInFuture,       // -infinity
+  kBeforeWindow,   // -infinity
+  kWindow,
   kSlots
 };
 
 struct AttentionShape {
   bool backward;
   bool causal;
+  bool windowed;
   // Whether every segment has `longest` tokens. If so, there are no offsets or counts, kRowSums and
   // kGradQSums are packed, and the per-head gradients are in the plan's workspace.
   bool full;

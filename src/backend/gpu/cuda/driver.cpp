@@ -102,7 +102,8 @@ FoundDevice find_device(const DriverApi& api, int index) {
                  .group_memory = attribute(kMaxSharedMemoryOptIn),
                  .compute_units = attribute(kMultiprocessorCount),
                  .matrix_unit = capability >= 80,  // earlier tensor cores lack bf16
-                 .warpgroups = capability == 90};
+                 .warpgroups = capability == 90,
+                 .fp8_tiles = capability >= 89};
   device.compiler = open_compiler(capability, version_of(api) / 1000);
   return device;
 }

@@ -19,7 +19,8 @@ Chip chip_of(std::string_view target_id, int wave) {
   return {.target = std::string(target),
           .family = wave == 64 ? Family::kCdna : Family::kRdna,
           .wave = wave,
-          .matrix_unit = has_tiles(target, wave)};
+          .matrix_unit = has_tiles(target, wave),
+          .fp8_tiles = has_tiles(target, wave) && (target == "gfx942" || target.starts_with("gfx120"))};
 }
 
 std::vector<std::string> compiler_options(const Chip& chip) {

@@ -1,8 +1,8 @@
 #pragma once
 
 // ops::Attention and, in attention_backward.h, its backward pass: three kernels of one pattern. Each wave
-// owns 16 rows, which it keeps in registers, while the rows that they meet stream through group memory, STEP
-// at a time in STAGES buffers.
+// owns ROW_TILES tiles of 16 rows, which it keeps in registers, while the rows that they meet stream through
+// group memory, STEP at a time in STAGES buffers.
 //
 //   kernel                 owns     streams   sums
 //   attention              q        k, v      out
@@ -16,7 +16,7 @@
 //
 // After by_head, group_x is the block of owned rows, group_y the head, group_z the part of the head's
 // columns.
-// Constants, such as: OWNED=2 HELD_TILES=3 SPILLED_TILES=2 STAGES=2 BUFFERS=2
+// Constants, such as: OWNED=2 HELD_TILES=3 SPILLED_TILES=2 STAGES=2 BUFFERS=2 ROW_TILES=1 PAIRED=0
 
 struct AttentionPassParams {
   long q_stride, k_stride, v_stride, out_stride;
@@ -33,7 +33,9 @@ struct AttentionPassParams {
 typedef AttentionPassParams Params;
 
 enum {
-  kOwnRows = 16 * kWaves,
+  kOwners = PAIRED != 0 ? kWaves / 2 : kWaves,  // waves with rows of their own: see attention_backward.h
+  kWaveRows = 16 * ROW_TILES,
+  kOwnRows = kWaveRows * kOwners,
   kSpilledStride = 16 * SPILLED_TILES + kPad,
   kEven = HEAD_SIZE % 2 == 0,
   kAligned = HEAD_SIZE % 8 == 0,
@@ -48,6 +50,7 @@ struct alignas(16) Shared {
   float log_sum_exp[STAGES][STEP];  // of streamed queries
   float delta[STAGES][STEP];
   bf16 spilled[OWNED][SPILLED_TILES > 0 ? kOwnRows* kSpilledStride : 8];
+  float handed[PAIRED != 0 ? kOwnRows * STEP : 4];
 };
 
 // Heads vary fastest along the grid, so that the longest blocks of every head start early.
@@ -68,12 +71,15 @@ FUNCTION Head head_of(DEVICE const bf16* matrix, long stride, int head, int firs
   return {matrix + first_row * stride + long(head) * HEAD_SIZE, stride, end_row - first_row};
 }
 
-FUNCTION TileC load_head_tile(Head head, int tile, int lane) {
-  return load_tile<bool(kEven)>(head.data + 16 * tile, head.stride, head.rows, HEAD_SIZE - 16 * tile, lane);
+FUNCTION TileC load_head_tile(Head head, int row_tile, int tile, int lane) {
+  return load_tile<bool(kEven)>(head.data + 16 * (row_tile * head.stride + tile), head.stride,
+                                head.rows - 16 * row_tile, HEAD_SIZE - 16 * tile, lane);
 }
 
+FUNCTION int owner_of(Thread t) { return PAIRED != 0 ? t.wave % kOwners : t.wave; }
+
 struct OwnRows {
-  TileA held[HELD_TILES];
+  TileA held[ROW_TILES][HELD_TILES];
   GROUP bf16* spilled;
   Head head;
 };
@@ -81,16 +87,17 @@ struct OwnRows {
 // Spilled tiles may be read after the next barrier.
 FUNCTION void load_own_rows(Thread t, LOCAL OwnRows& own, Head head, GROUP bf16* spill_area) {
   own.head = head;
-  own.spilled = spill_area + 16 * t.wave * kSpilledStride;
-  UNROLL for (int i = 0; i < HELD_TILES; ++i) {
-    own.held[i] = to_operand(load_head_tile(head, i, t.lane), t.lane);
+  own.spilled = spill_area + kWaveRows * owner_of(t) * kSpilledStride;
+  UNROLL for (int r = 0; r < ROW_TILES; ++r) {
+    UNROLL for (int i = 0; i < HELD_TILES; ++i) own.held[r][i] =
+        to_operand(load_head_tile(head, r, i, t.lane), t.lane);
   }
-  NO_UNROLL for (int vec = t.lane; vec < 32 * SPILLED_TILES; vec += WAVE) {
-    const int row = vec % 16;
-    const int col = 16 * HELD_TILES + vec / 16 * 8;
+  NO_UNROLL for (int vec = t.lane; vec < 2 * kWaveRows * SPILLED_TILES; vec += WAVE) {
+    const int row = vec % kWaveRows;
+    const int col = 16 * HELD_TILES + vec / kWaveRows * 8;
     const int count = row < head.rows ? HEAD_SIZE - col : 0;
     DEVICE const bf16* from = head.data + row * head.stride + col;
-    store_chunk(own.spilled + row * kSpilledStride + vec / 16 * 8,
+    store_chunk(own.spilled + row * kSpilledStride + vec / kWaveRows * 8,
                 kAligned != 0 && count >= 8 ? load_chunk(from) : load_ragged_chunk(from, count));
   }
 }
@@ -102,41 +109,40 @@ struct Span {
 
 struct Spans {
   Span of_group, of_wave;
-  Span of_row[kLaneRows];
+  Span of_row[ROW_TILES][kLaneRows];
 };
 
-FUNCTION int count_at_most(DEVICE const int* sorted, int count, int limit) {
-  int low = 0;
-  while (low < count) {
-    const int middle = (low + count) / 2;
-    if (sorted[middle] <= limit) {
-      low = middle + 1;
-    } else {
-      count = middle;
-    }
-  }
-  return low;
-}
-
-// The keys that queries `first` to `last` see or, with kOwnKeys, the queries that see those keys.
+// The keys that query `row` sees start at key_begin[row]. The queries that see key `row` start after those
+// whose key_end is at most `row`, and this is one round of a binary search for their count.
 template <bool kOwnKeys>
-FUNCTION Span span_of(Params p, DEVICE const int* key_begin, DEVICE const int* key_end, int first, int last) {
-  Span span;
-  span.begin = kOwnKeys ? count_at_most(key_end, p.queries, first) : key_begin[smaller(first, p.queries - 1)];
-  span.end = kOwnKeys ? count_at_most(key_begin, p.queries, last) : key_end[smaller(last, p.queries - 1)];
-  return span;
+FUNCTION void refine(Params p, DEVICE const int* key_begin, DEVICE const int* key_end, int bit, int first,
+                     int last, LOCAL Span& span) {
+  if (!kOwnKeys) {
+    span = {key_begin[smaller(first, p.queries - 1)], key_end[smaller(last, p.queries - 1)]};
+    return;
+  }
+  const Span tried = {smaller(span.begin + bit, p.queries), smaller(span.end + bit, p.queries)};
+  span.begin = key_end[tried.begin - 1] <= first ? tried.begin : span.begin;
+  span.end = key_begin[tried.end - 1] <= last ? tried.end : span.end;
 }
 
+// The searches go in step, so that their loads overlap.
 template <bool kOwnKeys>
 FUNCTION Spans spans_of(Thread t, Params p, DEVICE const int* key_begin, DEVICE const int* key_end,
                         int wave_row) {
-  const int group_row = wave_row - 16 * t.wave;
-  Spans spans;
-  spans.of_group = span_of<kOwnKeys>(p, key_begin, key_end, group_row, group_row + kOwnRows - 1);
-  spans.of_wave = span_of<kOwnKeys>(p, key_begin, key_end, wave_row, wave_row + 15);
-  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
-    const int row = wave_row + row_of(t.lane, slot);
-    spans.of_row[slot] = span_of<kOwnKeys>(p, key_begin, key_end, row, row);
+  const int group_row = wave_row - kWaveRows * owner_of(t);
+  Spans spans = {};
+  int bit = 1;
+  while (kOwnKeys && 2 * bit <= p.queries) bit *= 2;
+  NO_UNROLL for (; bit > 0; bit /= 2) {
+    refine<kOwnKeys>(p, key_begin, key_end, bit, group_row, group_row + kOwnRows - 1, spans.of_group);
+    refine<kOwnKeys>(p, key_begin, key_end, bit, wave_row, wave_row + kWaveRows - 1, spans.of_wave);
+    UNROLL for (int r = 0; r < ROW_TILES; ++r) {
+      UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+        const int row = wave_row + 16 * r + row_of(t.lane, slot);
+        refine<kOwnKeys>(p, key_begin, key_end, bit, row, row, spans.of_row[r][slot]);
+      }
+    }
   }
   return spans;
 }
@@ -147,63 +153,81 @@ FUNCTION bool meets_step(Span span, int first_row) {
 
 // Later queries see more keys, so their groups start first and the short ones fill the tail.
 FUNCTION int first_own_query(Thread t, Params p) {
-  return (ceil_div(p.queries, kOwnRows) - 1 - t.group_x) * kOwnRows + 16 * t.wave;
+  return (ceil_div(p.queries, kOwnRows) - 1 - t.group_x) * kOwnRows + kWaveRows * t.wave;
 }
 
-// The streamed rows: for each of `heads` heads in turn, `steps` steps from row `begin`.
+// The streamed rows: for each of `heads` heads in turn, those from row `begin` on.
 struct Stream {
   Head first, second;
   DEVICE const float* log_sum_exp;
   DEVICE const float* delta;
   long statistics_stride;
-  int begin, steps, heads;
+  int begin, heads;
 };
 
-FUNCTION void copy_floats(Thread t, GROUP float* to, DEVICE const float* from, int count) {
-  copy_block<1, 2 * STEP, true>(t, reinterpret_cast<GROUP bf16*>(to),
-                                reinterpret_cast<DEVICE const bf16*>(from), 0, 1, 2 * smaller(count, STEP));
+// A step of a stream. `row` counts from its beginning.
+struct Step {
+  int row, head, stage;
+};
+
+template <bool kOwnKeys>
+FUNCTION Step step_after(LOCAL const Stream& from, Step step) {
+  const bool turns = kOwnKeys && step.row + STEP >= from.first.rows;
+  return {turns ? 0 : step.row + STEP, step.head + (turns ? 1 : 0), STAGES - 1 - step.stage};
+}
+
+FUNCTION bool has_step(LOCAL const Stream& from, Step step) {
+  return step.row < from.first.rows && step.head < from.heads;
+}
+
+FUNCTION void fetch_rows(Thread t, GROUP bf16* to, Head matrix, Step step) {
+  copy_block<STEP, 16 * kHeadTiles, kAligned != 0>(
+      t, to, matrix.data + step.row * matrix.stride + step.head * HEAD_SIZE, matrix.stride,
+      matrix.rows - step.row, HEAD_SIZE);
+}
+
+// Four values for each of the first threads, with zeros beyond the last row.
+FUNCTION void fetch_statistics(Thread t, GROUP Shared& shared, LOCAL const Stream& from, Step step) {
+  if (t.index >= STEP / 2) return;
+  const bool is_delta = t.index % 2 != 0;
+  const int count = larger(0, smaller(4, from.first.rows - step.row - t.index / 2 * 4));
+  GROUP float* to = (is_delta ? shared.delta[step.stage] : shared.log_sum_exp[step.stage]) + t.index / 2 * 4;
+  DEVICE const float* all = is_delta ? from.delta : from.log_sum_exp;
+  all += step.head * from.statistics_stride + step.row + (count > 0 ? t.index / 2 * 4 : 0);
+  copy_async(reinterpret_cast<GROUP bf16*>(to), reinterpret_cast<DEVICE const bf16*>(all), 2 * count);
 }
 
 template <bool kOwnKeys>
-FUNCTION void fetch_rows(Thread t, GROUP bf16* to, LOCAL const Stream& from, Head matrix, int step) {
-  const int head = kOwnKeys ? step / from.steps : 0;
-  const int row = (step - head * from.steps) * STEP;
-  copy_block<STEP, 16 * kHeadTiles, kAligned != 0>(t, to,
-                                                   matrix.data + row * matrix.stride + head * HEAD_SIZE,
-                                                   matrix.stride, from.first.rows - row, HEAD_SIZE);
-}
-
-template <bool kOwnKeys>
-FUNCTION void fetch(Thread t, GROUP Shared& shared, LOCAL const Stream& from, int step) {
-  const int stage = step % STAGES;
-  const int head = kOwnKeys ? step / from.steps : 0;
-  const int row = (step - head * from.steps) * STEP;
-  const int rows = from.first.rows - row;
-  fetch_rows<kOwnKeys>(t, shared.streamed[kFirst][stage], from, from.first, step);
-  if (BUFFERS == 2) fetch_rows<kOwnKeys>(t, shared.streamed[kSecond][stage], from, from.second, step);
-  if (kOwnKeys) {
-    copy_floats(t, shared.log_sum_exp[stage], from.log_sum_exp + head * from.statistics_stride + row, rows);
-    copy_floats(t, shared.delta[stage], from.delta + head * from.statistics_stride + row, rows);
-  }
+FUNCTION void fetch(Thread t, GROUP Shared& shared, LOCAL const Stream& from, Step step) {
+  if (!has_step(from, step)) return;
+  fetch_rows(t, shared.streamed[kFirst][step.stage], from.first, step);
+  if (BUFFERS == 2) fetch_rows(t, shared.streamed[kSecond][step.stage], from.second, step);
+  if (kOwnKeys) fetch_statistics(t, shared, from, step);
   commit_copies();
+}
+
+template <bool kOwnKeys>
+FUNCTION Step first_step(Thread t, GROUP Shared& shared, LOCAL const Stream& from) {
+  const Step step = {0, 0, 0};
+  if (STAGES == 2) fetch<kOwnKeys>(t, shared, from, step);
+  return step;
 }
 
 // Returns once `step` is in group memory, with the next step on its way if there is room for it.
 template <bool kOwnKeys>
-FUNCTION void advance(Thread t, GROUP Shared& shared, LOCAL const Stream& from, int step) {
+FUNCTION void advance(Thread t, GROUP Shared& shared, LOCAL const Stream& from, Step step) {
   if (STAGES == 1) barrier();
-  if (STAGES == 1 || step == 0) fetch<kOwnKeys>(t, shared, from, step);
+  if (STAGES == 1) fetch<kOwnKeys>(t, shared, from, step);
   wait_for_copies<0>();
   barrier();
-  if (STAGES == 2 && step + 1 < from.steps * from.heads) fetch<kOwnKeys>(t, shared, from, step + 1);
+  if (STAGES == 2) fetch<kOwnKeys>(t, shared, from, step_after<kOwnKeys>(from, step));
 }
 
 // With one buffer, puts the step's rows of `matrix` in it.
-template <bool kOwnKeys>
-FUNCTION void take_turn(Thread t, GROUP Shared& shared, LOCAL const Stream& from, Head matrix, int step) {
+FUNCTION void take_turn(Thread t, GROUP Shared& shared, Head matrix, Step step) {
   if (BUFFERS == 2) return;
   barrier();
-  fetch_rows<kOwnKeys>(t, shared.streamed[0][0], from, matrix, step);
+  fetch_rows(t, shared.streamed[0][0], matrix, step);
   commit_copies();
   wait_for_copies<0>();
   barrier();
@@ -217,45 +241,54 @@ FUNCTION Stream stream_of_keys(Thread t, Params p, DEVICE const bf16* k, DEVICE 
           nullptr,
           0,
           span.begin,
-          ceil_div(span.end - span.begin, STEP),
           1};
 }
 
+// Below, `scores` and `sums` are arrays, with one for each tile of the wave's rows.
+
 // scores += left streamed^T, over 16 columns
-FUNCTION void dot_tile(LOCAL Scores& scores, LOCAL const TileA& left, GROUP const bf16* streamed, int lane) {
+FUNCTION void dot_tile(LOCAL Scores* scores, LOCAL const TileA* left, GROUP const bf16* streamed, int lane) {
   UNROLL for (int j = 0; j < kStepTiles; ++j) {
-    multiply_add(scores.tile[j], left, load_b_nk(streamed + 16 * j * kStride, kStride, lane));
+    const TileB right = load_b_nk(streamed + 16 * j * kStride, kStride, lane);
+    UNROLL for (int r = 0; r < ROW_TILES; ++r) multiply_add(scores[r].tile[j], left[r], right);
   }
 }
 
 // scores = own streamed^T
-FUNCTION void dot_rows(LOCAL Scores& scores, LOCAL const OwnRows& own, GROUP const bf16* streamed, int lane) {
-  UNROLL for (int j = 0; j < kStepTiles; ++j) scores.tile[j] = zero_tile();
-  UNROLL for (int i = 0; i < HELD_TILES; ++i) dot_tile(scores, own.held[i], streamed + 16 * i, lane);
+FUNCTION void dot_rows(LOCAL Scores* scores, LOCAL const OwnRows& own, GROUP const bf16* streamed, int lane) {
+  UNROLL for (int j = 0; j < ROW_TILES * kStepTiles; ++j) scores[j / kStepTiles].tile[j % kStepTiles] =
+      zero_tile();
+  TileA left[ROW_TILES];
+  UNROLL for (int i = 0; i < HELD_TILES; ++i) {
+    UNROLL for (int r = 0; r < ROW_TILES; ++r) left[r] = own.held[r][i];
+    dot_tile(scores, left, streamed + 16 * i, lane);
+  }
   UNROLL for (int i = 0; i < SPILLED_TILES; ++i) {
-    dot_tile(scores, load_a_mk(own.spilled + 16 * i, kSpilledStride, lane), streamed + 16 * (HELD_TILES + i),
-             lane);
+    UNROLL for (int r = 0; r < ROW_TILES; ++r) left[r] =
+        load_a_mk(own.spilled + 16 * (r * kSpilledStride + i), kSpilledStride, lane);
+    dot_tile(scores, left, streamed + 16 * (HELD_TILES + i), lane);
   }
   // Unrolled, this would keep every tile's addresses in the registers that it is meant to save.
   NO_UNROLL for (int i = HELD_TILES + SPILLED_TILES; i < kHeadTiles; ++i) {
-    dot_tile(scores, to_operand(load_head_tile(own.head, i, lane), lane), streamed + 16 * i, lane);
+    UNROLL for (int r = 0; r < ROW_TILES; ++r) left[r] =
+        to_operand(load_head_tile(own.head, r, i, lane), lane);
+    dot_tile(scores, left, streamed + 16 * i, lane);
   }
 }
 
 // sums += weights streamed, in the group's part of the head
-FUNCTION void add_weighted_rows(Thread t, LOCAL Sums& sums, LOCAL const Scores& weights,
+FUNCTION void add_weighted_rows(Thread t, LOCAL Sums* sums, LOCAL const Scores* weights,
                                 GROUP const bf16* streamed) {
   const int first_tile = OUT_TILES == kHeadTiles ? 0 : t.group_z * OUT_TILES;
-  add_weighted_rows<kHeadTiles % OUT_TILES != 0>(sums, weights, streamed, first_tile, t.lane);
+  add_weighted_rows<kHeadTiles % OUT_TILES != 0, ROW_TILES>(sums, weights, streamed, first_tile, t.lane);
 }
 
 // Turns dot products into base-2 exponents, VERY_NEGATIVE for the pairs that do not meet.
-FUNCTION void scale_and_mask(LOCAL Scores& scores, Params p, LOCAL const Spans& spans, int first_row,
+FUNCTION void scale_and_mask(LOCAL Scores& scores, Params p, LOCAL const Span* of_row, int first_row,
                              int lane) {
   bool all_meet = true;
   UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
-    all_meet =
-        all_meet && first_row >= spans.of_row[slot].begin && first_row + STEP <= spans.of_row[slot].end;
+    all_meet = all_meet && first_row >= of_row[slot].begin && first_row + STEP <= of_row[slot].end;
   }
   UNROLL for (int j = 0; j < kStepTiles; ++j) {
     UNROLL for (int e = 0; e < kTileValues; ++e) {
@@ -266,7 +299,7 @@ FUNCTION void scale_and_mask(LOCAL Scores& scores, Params p, LOCAL const Spans& 
   UNROLL for (int j = 0; j < kStepTiles; ++j) {
     UNROLL for (int e = 0; e < kTileValues; ++e) {
       const int row = first_row + 16 * j + column_of(lane, e);
-      const Span span = spans.of_row[slot_of(e)];
+      const Span span = of_row[slot_of(e)];
       if (row < span.begin || row >= span.end) scores.tile[j].value[e] = VERY_NEGATIVE;
     }
   }
@@ -298,33 +331,41 @@ FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const b
   const int row = first_own_query(t, p);
   const Spans spans = spans_of<false>(t, p, key_begin, key_end, row);
   const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
+  Step step = first_step<false>(t, shared, keys);
   OwnRows queries;
   load_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.spilled[0]);
 
-  Sums sums;
-  clear(sums);
-  PerRow highest = per_row(VERY_NEGATIVE / 2);  // above masked scores, which so get no weight
-  PerRow total = per_row(0.0F);
-  NO_UNROLL for (int step = 0; step < keys.steps; ++step) {
+  Sums sums[ROW_TILES];
+  PerRow highest[ROW_TILES];
+  PerRow total[ROW_TILES];
+  UNROLL for (int r = 0; r < ROW_TILES; ++r) {
+    clear(sums[r]);
+    highest[r] = per_row(VERY_NEGATIVE / 2);  // above masked scores, which so get no weight
+    total[r] = per_row(0.0F);
+  }
+  NO_UNROLL for (; has_step(keys, step); step = step_after<false>(keys, step)) {
     advance<false>(t, shared, keys, step);
-    const int first_key = keys.begin + step * STEP;
+    const int first_key = keys.begin + step.row;
     if (kSkipsSteps != 0 && (row >= p.queries || !meets_step(spans.of_wave, first_key))) continue;
-    Scores scores;
-    dot_rows(scores, queries, shared.streamed[kFirst][step % STAGES], t.lane);
-    scale_and_mask(scores, p, spans, first_key, t.lane);
-    update_softmax(scores, highest, total, sums);
-    take_turn<false>(t, shared, keys, keys.second, step);
-    add_weighted_rows(t, sums, scores, shared.streamed[kSecond][step % STAGES]);
+    Scores scores[ROW_TILES];
+    dot_rows(scores, queries, shared.streamed[kFirst][step.stage], t.lane);
+    UNROLL for (int r = 0; r < ROW_TILES; ++r)
+        scale_and_mask(scores[r], p, spans.of_row[r], first_key, t.lane);
+    UNROLL for (int r = 0; r < ROW_TILES; ++r) update_softmax(scores[r], highest[r], total[r], sums[r]);
+    take_turn(t, shared, keys.second, step);
+    add_weighted_rows(t, sums, scores, shared.streamed[kSecond][step.stage]);
   }
 
-  PerRow inverse;
-  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
-    const float denominator = row_sum(total.of[slot]);
-    inverse.of[slot] = 1.0F / denominator;
-    highest.of[slot] = highest.of[slot] * LN_2 + logarithm(denominator);
+  UNROLL for (int r = 0; r < ROW_TILES; ++r) {
+    PerRow inverse;
+    UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+      const float denominator = row_sum(total[r].of[slot]);
+      inverse.of[slot] = 1.0F / denominator;
+      highest[r].of[slot] = highest[r].of[slot] * LN_2 + logarithm(denominator);
+    }
+    store_sums(t, out, p.out_stride, row + 16 * r, p.queries, sums[r], inverse);
+    store_statistics(t, p, log_sum_exp, row + 16 * r, highest[r]);
   }
-  store_sums(t, out, p.out_stride, row, p.queries, sums, inverse);
-  store_statistics(t, p, log_sum_exp, row, highest);
 }
 
 #endif

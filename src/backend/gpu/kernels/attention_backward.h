@@ -1,6 +1,7 @@
 #pragma once
 
-// ops::AttentionBackward, in the two kernels that attention.h describes.
+// ops::AttentionBackward, in the two kernels that attention.h describes. Only the paired form of the second
+// takes more than one tile of rows in a wave.
 
 #include "backend/gpu/kernels/attention.h"
 
@@ -8,8 +9,8 @@
 FUNCTION PerRow dot_each_row(Head a, Head b, int lane) {
   PerRow dots = per_row(0.0F);
   NO_UNROLL for (int i = 0; i < kHeadTiles; ++i) {
-    const TileC left = load_head_tile(a, i, lane);
-    const TileC right = load_head_tile(b, i, lane);
+    const TileC left = load_head_tile(a, 0, i, lane);
+    const TileC right = load_head_tile(b, 0, i, lane);
     UNROLL for (int e = 0; e < kTileValues; ++e) dots.of[slot_of(e)] += left.value[e] * right.value[e];
   }
   UNROLL for (int slot = 0; slot < kLaneRows; ++slot) dots.of[slot] = row_sum(dots.of[slot]);
@@ -31,6 +32,7 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
   const int row = first_own_query(t, p);
   const Spans spans = spans_of<false>(t, p, key_begin, key_end, row);
   const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
+  Step step = first_step<false>(t, shared, keys);
   OwnRows queries;
   OwnRows grads;
   load_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.spilled[0]);
@@ -48,16 +50,16 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
 
   Sums sums;
   clear(sums);
-  NO_UNROLL for (int step = 0; step < keys.steps; ++step) {
+  NO_UNROLL for (; has_step(keys, step); step = step_after<false>(keys, step)) {
     advance<false>(t, shared, keys, step);
-    const int first_key = keys.begin + step * STEP;
+    const int first_key = keys.begin + step.row;
     if (kSkipsSteps != 0 && (row >= p.queries || !meets_step(spans.of_wave, first_key))) continue;
     Scores scores;
     Scores grad_scores;
-    dot_rows(scores, queries, shared.streamed[kFirst][step % STAGES], t.lane);
-    take_turn<false>(t, shared, keys, keys.second, step);
-    dot_rows(grad_scores, grads, shared.streamed[kSecond][step % STAGES], t.lane);
-    scale_and_mask(scores, p, spans, first_key, t.lane);
+    dot_rows(&scores, queries, shared.streamed[kFirst][step.stage], t.lane);
+    take_turn(t, shared, keys.second, step);
+    dot_rows(&grad_scores, grads, shared.streamed[kSecond][step.stage], t.lane);
+    scale_and_mask(scores, p, spans.of_row[0], first_key, t.lane);
     UNROLL for (int j = 0; j < kStepTiles; ++j) {
       UNROLL for (int e = 0; e < kTileValues; ++e) {
         const float exponent = scores.tile[j].value[e];
@@ -65,82 +67,148 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
         grad_scores.tile[j].value[e] = weight * (grad_scores.tile[j].value[e] - deltas.of[slot_of(e)]);
       }
     }
-    take_turn<false>(t, shared, keys, keys.first, step);
-    add_weighted_rows(t, sums, grad_scores, shared.streamed[kFirst][step % STAGES]);
+    take_turn(t, shared, keys.first, step);
+    add_weighted_rows(t, &sums, &grad_scores, shared.streamed[kFirst][step.stage]);
   }
   store_sums(t, grad_q, p.grad_q_stride, row, p.queries, sums, per_row(p.scale));
 }
 
-// dv = P^T dout and dk = scale * dS^T q, summed over the query heads that share the KV head. With
-// RESULTS_APART, a group sums two parts of one result rather than a part of each, so that half of the groups
-// need no dS.
-// Constants, such as: RESULTS_APART=1
+FUNCTION Stream stream_of_queries(Thread t, Params p, DEVICE const bf16* q, DEVICE const bf16* grad_out,
+                                  DEVICE const float* log_sum_exp, DEVICE const float* delta, Span span) {
+  const int head = t.group_y * p.heads_per_kv_head;
+  const int begin = span.begin / 4 * 4;  // the statistics move four at a time
+  return {head_of(q, p.q_stride, head, begin, span.end),
+          head_of(grad_out, p.grad_out_stride, head, begin, span.end),
+          log_sum_exp + head * p.statistics_stride + begin,
+          delta + head * p.statistics_stride + begin,
+          p.statistics_stride,
+          begin,
+          p.heads_per_kv_head};
+}
+
+// Turns the exponents of keys and streamed queries into P^T. `sloped` gets that, times the cap's slope.
+FUNCTION void find_weights(LOCAL Scores& scores, LOCAL Scores& sloped, Params p,
+                           GROUP const float* log_sum_exp, int lane) {
+  UNROLL for (int j = 0; j < kStepTiles; ++j) {
+    UNROLL for (int e = 0; e < kTileValues; ++e) {
+      const float exponent = scores.tile[j].value[e];
+      scores.tile[j].value[e] = power_of_two(exponent - log_sum_exp[16 * j + column_of(lane, e)] * LOG2_E);
+      sloped.tile[j].value[e] = through_cap(p, scores.tile[j].value[e], exponent);
+    }
+  }
+}
+
+// Turns the dot products of values with dout into dS^T.
+FUNCTION void find_score_gradients(LOCAL Scores& grads, LOCAL const Scores& sloped, GROUP const float* delta,
+                                   int lane) {
+  UNROLL for (int j = 0; j < kStepTiles; ++j) {
+    UNROLL for (int e = 0; e < kTileValues; ++e) {
+      grads.tile[j].value[e] =
+          sloped.tile[j].value[e] * (grads.tile[j].value[e] - delta[16 * j + column_of(lane, e)]);
+    }
+  }
+}
+
+// dv = P^T dout and dk = scale * dS^T q, summed over the query heads that share the KV head.
 FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* q,
                                 DEVICE const bf16* k, DEVICE const bf16* v, DEVICE const int* key_begin,
                                 DEVICE const int* key_end, DEVICE const float* log_sum_exp,
                                 DEVICE const bf16* grad_out, DEVICE const float* delta, DEVICE bf16* grad_k,
                                 DEVICE bf16* grad_v) {
   t = by_head(t, p.kv_heads);
-  const int row = t.group_x * kOwnRows + 16 * t.wave;
+  const int row = t.group_x * kOwnRows + kWaveRows * owner_of(t);
   const Spans spans = spans_of<true>(t, p, key_begin, key_end, row);
-  const int head = t.group_y * p.heads_per_kv_head;
-  const int begin = spans.of_group.begin / 4 * 4;  // the statistics move four at a time
-  const int end = larger(begin, spans.of_group.end);
-  const Stream queries = {head_of(q, p.q_stride, head, begin, end),
-                          head_of(grad_out, p.grad_out_stride, head, begin, end),
-                          log_sum_exp + head * p.statistics_stride + begin,
-                          delta + head * p.statistics_stride + begin,
-                          p.statistics_stride,
-                          begin,
-                          ceil_div(end - begin, STEP),
-                          p.heads_per_kv_head};
+  const Stream queries = stream_of_queries(t, p, q, grad_out, log_sum_exp, delta, spans.of_group);
+  Step step = first_step<true>(t, shared, queries);
   OwnRows keys;
   OwnRows values;
   load_own_rows(t, keys, head_of(k, p.k_stride, t.group_y, row, p.keys), shared.spilled[0]);
   load_own_rows(t, values, head_of(v, p.v_stride, t.group_y, row, p.keys), shared.spilled[OWNED - 1]);
 
-  const int pairs = ceil_div(HEAD_SIZE, 32 * OUT_TILES);
-  const bool has_keys = RESULTS_APART == 0 || t.group_z < pairs;
-  const bool has_values = RESULTS_APART == 0 || t.group_z >= pairs;
-  Thread key_part = t;
-  Thread value_part = t;
-  if (RESULTS_APART != 0) key_part.group_z = t.group_z % pairs * 2;
-  if (RESULTS_APART != 0) value_part.group_z = key_part.group_z + 1;
-
   Sums key_sums;
   Sums value_sums;
   clear(key_sums);
   clear(value_sums);
-  NO_UNROLL for (int step = 0; step < queries.steps * queries.heads; ++step) {
+  NO_UNROLL for (; has_step(queries, step); step = step_after<true>(queries, step)) {
     advance<true>(t, shared, queries, step);
-    const int stage = step % STAGES;
-    const int first_query = begin + step % queries.steps * STEP;
-    if (kSkipsSteps != 0 && !meets_step(spans.of_wave, first_query)) continue;
+    if (kSkipsSteps != 0 && !meets_step(spans.of_wave, queries.begin + step.row)) continue;
     Scores scores;
-    Scores grad_scores = {};
-    dot_rows(scores, keys, shared.streamed[kFirst][stage], t.lane);
-    take_turn<true>(t, shared, queries, queries.second, step);
-    if (has_keys) dot_rows(grad_scores, values, shared.streamed[kSecond][stage], t.lane);
-    scale_and_mask(scores, p, spans, first_query, t.lane);
-    UNROLL for (int j = 0; j < kStepTiles; ++j) {
-      UNROLL for (int e = 0; e < kTileValues; ++e) {
-        const int query = 16 * j + column_of(t.lane, e);
-        const float exponent = scores.tile[j].value[e];
-        const float weight = power_of_two(exponent - shared.log_sum_exp[stage][query] * LOG2_E);
-        scores.tile[j].value[e] = weight;
-        grad_scores.tile[j].value[e] =
-            through_cap(p, weight, exponent) * (grad_scores.tile[j].value[e] - shared.delta[stage][query]);
-        if (!has_values) scores.tile[j].value[e] = grad_scores.tile[j].value[e];
+    Scores sloped;
+    Scores grad_scores;
+    dot_rows(&scores, keys, shared.streamed[kFirst][step.stage], t.lane);
+    take_turn(t, shared, queries.second, step);
+    dot_rows(&grad_scores, values, shared.streamed[kSecond][step.stage], t.lane);
+    scale_and_mask(scores, p, spans.of_row[0], queries.begin + step.row, t.lane);
+    find_weights(scores, sloped, p, shared.log_sum_exp[step.stage], t.lane);
+    find_score_gradients(grad_scores, sloped, shared.delta[step.stage], t.lane);
+    add_weighted_rows(t, &value_sums, &scores, shared.streamed[kSecond][step.stage]);
+    take_turn(t, shared, queries.first, step);
+    add_weighted_rows(t, &key_sums, &grad_scores, shared.streamed[kFirst][step.stage]);
+  }
+  store_sums(t, grad_k, p.grad_k_stride, row, p.keys, key_sums, per_row(p.scale));
+  store_sums(t, grad_v, p.grad_v_stride, row, p.keys, value_sums, per_row(1.0F));
+}
+
+// Between a lane's registers and its own place in group memory, where its twin in the other wave finds them.
+template <bool kStore>
+FUNCTION void hand_over(Thread t, GROUP Shared& shared, int row_tile, LOCAL Scores& scores) {
+  GROUP float* at = shared.handed + (owner_of(t) * ROW_TILES + row_tile) * 16 * STEP + 4 * t.lane;
+  UNROLL for (int first = 0; first < kStepTiles * kTileValues; first += 4) {
+    LOCAL float* values = scores.tile[first / kTileValues].value + first % kTileValues;
+    Chunk chunk = kStore ? empty_chunk() : load_chunk(at + first * WAVE);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (kStore) chunk.word[i] = as_bits(values[i]);
+      if (!kStore) values[i] = as_float(chunk.word[i]);
+    }
+    if (kStore) store_chunk(at + first * WAVE, chunk);
+  }
+}
+
+// The same with two waves for the same rows, each with one matrix and one result, and so with registers for
+// twice as much of them. The first has k, finds P^T and sums dv. The second has v, takes P^T from the first,
+// and sums dk. It needs two buffers.
+FUNCTION void attention_grad_kv_paired(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* q,
+                                       DEVICE const bf16* k, DEVICE const bf16* v,
+                                       DEVICE const int* key_begin, DEVICE const int* key_end,
+                                       DEVICE const float* log_sum_exp, DEVICE const bf16* grad_out,
+                                       DEVICE const float* delta, DEVICE bf16* grad_k, DEVICE bf16* grad_v) {
+  t = by_head(t, p.kv_heads);
+  const int row = t.group_x * kOwnRows + kWaveRows * owner_of(t);
+  const Spans spans = spans_of<true>(t, p, key_begin, key_end, row);
+  const Stream queries = stream_of_queries(t, p, q, grad_out, log_sum_exp, delta, spans.of_group);
+  Step step = first_step<true>(t, shared, queries);
+  const bool is_first = same_in_wave(t.wave) < kOwners;
+  OwnRows own;
+  load_own_rows(t, own, head_of(is_first ? k : v, is_first ? p.k_stride : p.v_stride, t.group_y, row, p.keys),
+                shared.spilled[is_first ? 0 : OWNED - 1]);
+
+  Sums sums[ROW_TILES];
+  UNROLL for (int r = 0; r < ROW_TILES; ++r) clear(sums[r]);
+  NO_UNROLL for (; has_step(queries, step); step = step_after<true>(queries, step)) {
+    advance<true>(t, shared, queries, step);
+    const bool meets = meets_step(spans.of_wave, queries.begin + step.row);
+    Scores scores[ROW_TILES];
+    Scores sloped;
+    if (meets)
+      dot_rows(scores, own, shared.streamed[is_first ? int(kFirst) : int(kSecond)][step.stage], t.lane);
+    if (meets && is_first) {
+      UNROLL for (int r = 0; r < ROW_TILES; ++r) {
+        scale_and_mask(scores[r], p, spans.of_row[r], queries.begin + step.row, t.lane);
+        find_weights(scores[r], sloped, p, shared.log_sum_exp[step.stage], t.lane);
+        hand_over<true>(t, shared, r, sloped);
       }
     }
-    GROUP const bf16* weighted = shared.streamed[has_values ? int(kSecond) : int(kFirst)][stage];
-    add_weighted_rows(value_part, value_sums, scores, weighted);
-    take_turn<true>(t, shared, queries, queries.first, step);
-    if (RESULTS_APART != 0) add_weighted_rows(key_part, key_sums, scores, weighted);
-    if (RESULTS_APART == 0) add_weighted_rows(t, key_sums, grad_scores, shared.streamed[kFirst][stage]);
+    barrier();
+    if (!meets) continue;
+    UNROLL for (int r = 0; r < ROW_TILES; ++r) {
+      if (is_first) continue;
+      hand_over<false>(t, shared, r, sloped);
+      find_score_gradients(scores[r], sloped, shared.delta[step.stage], t.lane);
+    }
+    add_weighted_rows(t, sums, scores, shared.streamed[is_first ? int(kSecond) : int(kFirst)][step.stage]);
   }
-  store_sums(key_part, has_keys ? grad_k : grad_v, has_keys ? p.grad_k_stride : p.grad_v_stride, row, p.keys,
-             key_sums, per_row(has_keys ? p.scale : 1.0F));
-  store_sums(value_part, has_values ? grad_v : grad_k, has_values ? p.grad_v_stride : p.grad_k_stride, row,
-             p.keys, value_sums, per_row(has_values ? 1.0F : p.scale));
+  UNROLL for (int r = 0; r < ROW_TILES; ++r) {
+    store_sums(t, is_first ? grad_v : grad_k, is_first ? p.grad_v_stride : p.grad_k_stride, row + 16 * r,
+               p.keys, sums[r], per_row(is_first ? 1.0F : p.scale));
+  }
 }

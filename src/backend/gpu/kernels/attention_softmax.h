@@ -76,17 +76,18 @@ FUNCTION void update_softmax(LOCAL Scores& scores, LOCAL PerRow& highest, LOCAL 
   }
 }
 
-// sums += weights streamed, from the head's `first_tile` on. With kRagged, the head may end before the sums
-// do.
-template <bool kRagged>
-FUNCTION void add_weighted_rows(LOCAL Sums& sums, LOCAL const Scores& weights, GROUP const bf16* streamed,
+// sums += weights streamed, from the head's `first_tile` on, for each of kRowTiles tiles of owned rows. With
+// kRagged, the head may end before the sums do.
+template <bool kRagged, int kRowTiles>
+FUNCTION void add_weighted_rows(LOCAL Sums* sums, LOCAL const Scores* weights, GROUP const bf16* streamed,
                                 int first_tile, int lane) {
   UNROLL for (int j = 0; j < kStepTiles; ++j) {
-    const TileA left = to_operand(weights.tile[j], lane);
+    TileA left[kRowTiles];
+    UNROLL for (int r = 0; r < kRowTiles; ++r) left[r] = to_operand(weights[r].tile[j], lane);
     UNROLL for (int i = 0; i < OUT_TILES; ++i) {
       if (kRagged && first_tile + i >= kHeadTiles) continue;
-      multiply_add(sums.tile[i], left,
-                   load_b_kn(streamed + 16 * j * kStride + 16 * (first_tile + i), kStride, lane));
+      const TileB right = load_b_kn(streamed + 16 * j * kStride + 16 * (first_tile + i), kStride, lane);
+      UNROLL for (int r = 0; r < kRowTiles; ++r) multiply_add(sums[r].tile[i], left[r], right);
     }
   }
 }

@@ -187,8 +187,8 @@ FUNCTION void cached_attention(Thread t, Params p, GROUP Shared& shared, DEVICE 
     if (BUFFERS == 2 && has_more) fetch_heads<STEP>(t, shared.cached[0], keys, p.keys_stride, count - STEP);
     Scores scores = shared_scores(t, shared);
     update_softmax(scores, highest, total, sums);
-    add_weighted_rows<(OUT_TILES * kWaves > kHeadTiles)>(sums, scores, shared.cached[BUFFERS - 1],
-                                                         t.wave * OUT_TILES, t.lane);
+    add_weighted_rows<(OUT_TILES * kWaves > kHeadTiles), 1>(&sums, &scores, shared.cached[BUFFERS - 1],
+                                                            t.wave * OUT_TILES, t.lane);
     if (has_more) barrier();
     if (BUFFERS == 1 && has_more) fetch_heads<STEP>(t, shared.cached[0], keys, p.keys_stride, count - STEP);
   }

@@ -185,6 +185,11 @@ FUNCTION Vec8 add_vecs(Vec8 a, Vec8 b) {
   return a;
 }
 
+FUNCTION Vec8 multiply_vecs(Vec8 a, Vec8 b) {
+  UNROLL for (int i = 0; i < 8; ++i) a.value[i] *= b.value[i];
+  return a;
+}
+
 // to = scale * vector, or to += scale * vector.
 template <typename Value>
 FUNCTION void store_scaled_vec(DEVICE Value* to, Vec8 vec, long count, float scale, int accumulate) {

@@ -1,6 +1,7 @@
 #pragma once
 
-// ops::Copy, Clear, GatherRows and its backward pass. dequantize.h has those from a quantised matrix.
+// ops::Copy, Clear, GatherRows, its backward pass and SumRows. dequantize.h has those from a quantised
+// matrix.
 
 struct RowsParams {
   long rows, cols, from_stride, to_stride;
@@ -64,6 +65,24 @@ FUNCTION void gather_rows_backward(Thread t, RowsParams p, GROUP Reduction& shar
     }
     store_scaled_vec(grad_table + entry * p.to_stride + col, sum, p.cols - col, 1.0F, 1);
   }
+}
+
+FUNCTION void sum_rows(Thread t, RowsParams p, GROUP Reduction& /*shared*/, DEVICE const bf16* from,
+                       DEVICE const int* starts, DEVICE const int* members, DEVICE bf16* out) {
+  enum { kInFlight = 4 };
+  const Place at = place_of_vec(t, p.cols);
+  if (at.row >= p.rows) return;
+  const int end = starts[at.row + 1];
+  Vec8 sum = zero_vec();
+  NO_UNROLL for (int first = starts[at.row]; first < end; first += kInFlight) {
+    Chunk parts[kInFlight];
+    UNROLL for (int i = 0; i < kInFlight; ++i) {
+      const long row = members[smaller(first + i, end - 1)];
+      parts[i] = first + i < end ? fetch_vec(from + row * p.from_stride + at.col, at.count) : empty_chunk();
+    }
+    UNROLL for (int i = 0; i < kInFlight; ++i) sum = add_vecs(sum, to_vec(parts[i]));
+  }
+  store_vec(out + at.row * p.to_stride + at.col, sum, at.count);
 }
 
 #endif

@@ -1,20 +1,12 @@
 #pragma once
 
-// ops::ScaleBiasCap, Dropout, Activate and its backward pass. Each thread takes one vector.
+// ops::ScaleBiasCap, Activate and its backward pass. Each thread takes one vector.
 // Constants, such as: ACTIVATION=1
 
 struct ScaleBiasCapParams {
   long rows, cols, stride;
   int has_bias;
   float scale, soft_cap;
-};
-
-struct DropoutParams {
-  long rows, cols, x_stride, out_stride;
-  unsigned stream;
-  unsigned threshold;  // hashes below it are dropped
-  int accumulate;
-  float scale;
 };
 
 struct ActivateParams {
@@ -40,24 +32,6 @@ FUNCTION void scale_bias_cap(Thread t, ScaleBiasCapParams p, GROUP Reduction& /*
     UNROLL for (int i = 0; i < 8; ++i) vec.value[i] = p.soft_cap * hyperbolic_tangent(vec.value[i] * inverse);
   }
   store_vec(x, vec, at.count);
-}
-
-FUNCTION unsigned mix_bits(unsigned x) {
-  x = (x ^ (x >> 16)) * 0x85ebca6bU;
-  x = (x ^ (x >> 13)) * 0xc2b2ae35U;
-  return x ^ (x >> 16);
-}
-
-FUNCTION void dropout(Thread t, DropoutParams p, GROUP Reduction& /*shared*/, DEVICE const bf16* x,
-                      DEVICE const int* keys, DEVICE bf16* out) {
-  const Place at = place_of_vec(t, p.cols);
-  if (at.row >= p.rows) return;
-  Vec8 vec = load_vec(x + at.row * p.x_stride + at.col, at.count);
-  const unsigned first = mix_bits(unsigned(keys[at.row]) + mix_bits(p.stream)) + unsigned(at.col);
-  UNROLL for (int i = 0; i < 8; ++i) {
-    if (mix_bits(first + unsigned(i)) < p.threshold) vec.value[i] = 0.0F;
-  }
-  store_scaled_vec(out + at.row * p.out_stride + at.col, vec, at.count, p.scale, p.accumulate);
 }
 
 #ifdef ACTIVATION

@@ -1,8 +1,8 @@
 #pragma once
 
-// LoRA's thin products, fused into one pass over their large matrix: ops::LoraBackward, and ops::SwiGlu and
-// its backward pass. A kernel serves LORAS adapters, each with a large matrix of its own. "Thin" matrices are
-// the [rows, rank] ones: down and grad_down.
+// LoRA's thin products, fused into one pass over their large matrix: ops::LoraBackward, and ops::LoraDown and
+// ops::SwiGlu with their backward passes. A kernel serves LORAS adapters, each with a large matrix of its
+// own. "Thin" matrices are the [rows, rank] ones: down and grad_down.
 //
 // A group owns a strip of STRIP columns (group_x), and walks through its rows in steps of STEP. The groups
 // with one group_y are a team, and teams take the steps in turn. Each step puts a block of each large matrix
@@ -13,7 +13,7 @@
 // grad_b. Both leave partial results, which lora_sums.h adds up:
 //   across: [strip][lora][rows][rank]
 //   down:   [team][lora][cols][rank] for grad_b, or [rank][cols] for grad_a, with cols in whole tiles
-// Constants, such as: LORAS=2 STRIP=128 STEP=32 RANK_TILES=1 ACTIVATION=1
+// Constants, such as: LORAS=2 STRIP=128 STEP=32 RANK_TILES=1 ACTIVATION=1 DROPS=1
 
 // The arrays are in the order of the kernel's buffers.
 struct LoraParams {
@@ -22,12 +22,14 @@ struct LoraParams {
   long thin_stride[3];    // of a thin matrix
   long down_start;        // in the partials, which begin with the products across
   int rows, cols, rank;
-  int jump;  // rows from one of a group's steps to its next
+  int jump;                    // rows from one of a group's steps to its next
+  unsigned stream, threshold;  // with DROPS: of the mask over a layer's input
 };
 
 #ifdef ON_GPU
 #include "backend/gpu/kernels/activations.h"
 #include "backend/gpu/kernels/blocks.h"
+#include "backend/gpu/kernels/dropout.h"
 
 typedef LoraParams Params;
 
@@ -104,11 +106,29 @@ FUNCTION void put_vec(Thread t, GROUP bf16* block, int round, Chunk vec) {
   store_chunk(block + (row_in_block(t) + round * kRoundRows) * kBlockStride + col_in_block(t), vec);
 }
 
-// To the block and to the matrix.
+// The dropout keys of a thread's vectors.
+struct Keys {
+  int of[kRounds];
+};
+
+FUNCTION Keys fetch_keys(Thread t, Params p, DEVICE const int* keys, int row) {
+  Keys fetched;
+  UNROLL for (int round = 0; round < kRounds; ++round) {
+    fetched.of[round] =
+        DROPS != 0 ? keys[smaller(row + row_in_block(t) + round * kRoundRows, p.rows - 1)] : 0;
+  }
+  return fetched;
+}
+
+// A vector of a layer's input, as LoRA sees it.
+FUNCTION void put_input(Thread t, Params p, GROUP bf16* block, int round, Chunk vec, LOCAL const Keys& keys) {
+  if (DROPS != 0)
+    vec = drop_values(vec, seed_of_row(keys.of[round], p.stream), col_in_matrix(t), p.threshold);
+  put_vec(t, block, round, vec);
+}
+
 template <bool kRagged>
-FUNCTION void put_result(Thread t, Params p, GROUP bf16* block, DEVICE bf16* to, long stride, int row,
-                         int round, Vec8 vec) {
-  put_vec(t, block, round, pack_vec(vec));
+FUNCTION void store_result(Thread t, Params p, DEVICE bf16* to, long stride, int row, int round, Vec8 vec) {
   const int count = kRagged ? p.cols - col_in_matrix(t) : 8;
   if (has_vec(t, p, row, round)) store_vec(to + round * kRoundRows * stride, vec, count);
 }
@@ -270,27 +290,72 @@ FUNCTION void lora_backward(Thread t, Params p, GROUP Shared& shared, DEVICE con
   lora_backward_strip<false>(t, p, shared, grad_out, b, thin, partials);
 }
 
+// `thin` is a or, with kBackward, grad_down.
+template <bool kRagged, bool kBackward>
+FUNCTION void input_strip(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* x,
+                          DEVICE const bf16* thin, DEVICE const int* keys, DEVICE float* partials) {
+  x += first_offset(t, p.stride[0]);
+  Share share = fetch_share<kRagged>(t, p, x, p.stride[0], first_row(t));
+  Keys own_keys = fetch_keys(t, p, keys, first_row(t));
+  Chunk thin_vec = kBackward ? fetch_thin(t, p, thin, p.thin_stride[0], first_row(t)) : empty_chunk();
+  HeldFactor factor = {};
+  if (!kBackward) factor = hold_factor(t, p, thin, p.factor_stride[0], 1);
+  DownSums grad_a = zero_sums();
+
+  NO_UNROLL for (int row = first_row(t); row < p.rows; row += p.jump) {
+    UNROLL for (int round = 0; round < kRounds; ++round)
+        put_input(t, p, shared.block[0], round, share.vec[round], own_keys);
+    if (kBackward) put_thin(t, shared, thin_vec);
+    x += p.jump * p.stride[0];
+    if (kBackward) thin_vec = fetch_thin(t, p, thin, p.thin_stride[0], row + p.jump);
+    share = fetch_share<kRagged>(t, p, x, p.stride[0], row + p.jump);
+    own_keys = fetch_keys(t, p, keys, row + p.jump);
+    barrier();
+    if (kBackward) multiply_down<true>(t, shared, 0, grad_a);
+    if (!kBackward) multiply_across(t, shared, factor);
+    barrier();
+    if (!kBackward) store_across(t, p, shared, partials, row);
+  }
+  if (kBackward) store_down<true>(t, p, partials, 0, grad_a);
+}
+
+FUNCTION void lora_down(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* x, DEVICE const bf16* a,
+                        DEVICE const int* keys, DEVICE float* partials) {
+  if (is_ragged(t, p)) return input_strip<true, false>(t, p, shared, x, a, keys, partials);
+  input_strip<false, false>(t, p, shared, x, a, keys, partials);
+}
+
+FUNCTION void lora_down_backward(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* x,
+                                 DEVICE const bf16* grad_down, DEVICE const int* keys,
+                                 DEVICE float* partials) {
+  if (is_ragged(t, p)) return input_strip<true, true>(t, p, shared, x, grad_down, keys, partials);
+  input_strip<false, true>(t, p, shared, x, grad_down, keys, partials);
+}
+
 template <bool kRagged>
 FUNCTION void swiglu_strip(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* gate,
                            DEVICE const bf16* up, DEVICE bf16* out, DEVICE const bf16* a,
-                           DEVICE float* partials) {
+                           DEVICE const int* keys, DEVICE float* partials) {
   gate += first_offset(t, p.stride[0]);
   up += first_offset(t, p.stride[1]);
   out += first_offset(t, p.stride[2]);
   Share g = fetch_share<kRagged>(t, p, gate, p.stride[0], first_row(t));
   Share u = fetch_share<kRagged>(t, p, up, p.stride[1], first_row(t));
+  Keys own_keys = fetch_keys(t, p, keys, first_row(t));
   const HeldFactor factor = hold_factor(t, p, a, p.factor_stride[0], 1);
 
   NO_UNROLL for (int row = first_row(t); row < p.rows; row += p.jump) {
     UNROLL for (int round = 0; round < kRounds; ++round) {
       const Vec8 result = gated<ACTIVATION>(g.vec[round], u.vec[round], empty_chunk()).out;
-      put_result<kRagged>(t, p, shared.block[0], out, p.stride[2], row, round, result);
+      put_input(t, p, shared.block[0], round, pack_vec(result), own_keys);
+      store_result<kRagged>(t, p, out, p.stride[2], row, round, result);
     }
     gate += p.jump * p.stride[0];
     up += p.jump * p.stride[1];
     out += p.jump * p.stride[2];
     g = fetch_share<kRagged>(t, p, gate, p.stride[0], row + p.jump);
     u = fetch_share<kRagged>(t, p, up, p.stride[1], row + p.jump);
+    own_keys = fetch_keys(t, p, keys, row + p.jump);
     barrier();
     multiply_across(t, shared, factor);
     barrier();
@@ -300,9 +365,9 @@ FUNCTION void swiglu_strip(Thread t, Params p, GROUP Shared& shared, DEVICE cons
 
 FUNCTION void swiglu_with_lora(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* gate,
                                DEVICE const bf16* up, DEVICE bf16* out, DEVICE const bf16* a,
-                               DEVICE float* partials) {
-  if (is_ragged(t, p)) return swiglu_strip<true>(t, p, shared, gate, up, out, a, partials);
-  swiglu_strip<false>(t, p, shared, gate, up, out, a, partials);
+                               DEVICE const int* keys, DEVICE float* partials) {
+  if (is_ragged(t, p)) return swiglu_strip<true>(t, p, shared, gate, up, out, a, keys, partials);
+  swiglu_strip<false>(t, p, shared, gate, up, out, a, keys, partials);
 }
 
 #if LORAS == 3
@@ -311,7 +376,7 @@ FUNCTION void swiglu_with_lora(Thread t, Params p, GROUP Shared& shared, DEVICE 
 template <bool kRagged>
 FUNCTION void swiglu_backward_strip(Thread t, Params p, GROUP Shared& shared, DEVICE bf16* gate,
                                     DEVICE bf16* up, DEVICE const bf16* grad_out, DEVICE const bf16* b,
-                                    DEVICE const bf16* thin, DEVICE float* partials) {
+                                    DEVICE const bf16* thin, DEVICE const int* keys, DEVICE float* partials) {
   long thin_stride = p.thin_stride[0];
   if (thin_lora(t) == 1) thin_stride = p.thin_stride[1];
   if (thin_lora(t) == 2) thin_stride = p.thin_stride[2];
@@ -324,6 +389,7 @@ FUNCTION void swiglu_backward_strip(Thread t, Params p, GROUP Shared& shared, DE
   Share u = fetch_share<kRagged>(t, p, up, p.stride[1], first_row(t));
   Share d = fetch_share<kRagged>(t, p, grad_out, p.stride[2], first_row(t));
   Chunk thin_vec = fetch_thin(t, p, thin, thin_stride, first_row(t));
+  Keys own_keys = fetch_keys(t, p, keys, first_row(t));
   const HeldFactor factor = hold_factor(t, p, b, 1, b_stride);
   DownSums grad_gate_b = zero_sums();
   DownSums grad_up_b = zero_sums();
@@ -333,9 +399,11 @@ FUNCTION void swiglu_backward_strip(Thread t, Params p, GROUP Shared& shared, DE
     put_thin(t, shared, thin_vec);
     UNROLL for (int round = 0; round < kRounds; ++round) {
       const GatedVecs vecs = gated<ACTIVATION>(g.vec[round], u.vec[round], d.vec[round]);
-      put_result<kRagged>(t, p, shared.block[0], gate, p.stride[0], row, round, vecs.grad_gate);
-      put_result<kRagged>(t, p, shared.block[1], up, p.stride[1], row, round, vecs.grad_up);
-      put_vec(t, shared.block[2], round, pack_vec(vecs.out));
+      put_vec(t, shared.block[0], round, pack_vec(vecs.grad_gate));
+      store_result<kRagged>(t, p, gate, p.stride[0], row, round, vecs.grad_gate);
+      put_vec(t, shared.block[1], round, pack_vec(vecs.grad_up));
+      store_result<kRagged>(t, p, up, p.stride[1], row, round, vecs.grad_up);
+      put_input(t, p, shared.block[2], round, pack_vec(vecs.out), own_keys);
     }
     gate += p.jump * p.stride[0];
     up += p.jump * p.stride[1];
@@ -344,6 +412,7 @@ FUNCTION void swiglu_backward_strip(Thread t, Params p, GROUP Shared& shared, DE
     g = fetch_share<kRagged>(t, p, gate, p.stride[0], row + p.jump);
     u = fetch_share<kRagged>(t, p, up, p.stride[1], row + p.jump);
     d = fetch_share<kRagged>(t, p, grad_out, p.stride[2], row + p.jump);
+    own_keys = fetch_keys(t, p, keys, row + p.jump);
     barrier();
     multiply_across(t, shared, factor);
     multiply_down<false>(t, shared, 0, grad_gate_b);
@@ -362,12 +431,13 @@ FUNCTION void swiglu_backward_with_lora(Thread t, Params p, GROUP Shared& shared
                                         DEVICE bf16* up, DEVICE const bf16* grad_out,
                                         DEVICE const bf16* gate_b, DEVICE const bf16* up_b,
                                         DEVICE const bf16* gate_down, DEVICE const bf16* up_down,
-                                        DEVICE const bf16* out_grad_down, DEVICE float* partials) {
+                                        DEVICE const bf16* out_grad_down, DEVICE const int* keys,
+                                        DEVICE float* partials) {
   DEVICE const bf16* b = across_lora(t) == 0 ? gate_b : up_b;
   DEVICE const bf16* thin = thin_lora(t) == 0 ? gate_down : thin_lora(t) == 1 ? up_down : out_grad_down;
   if (is_ragged(t, p))
-    return swiglu_backward_strip<true>(t, p, shared, gate, up, grad_out, b, thin, partials);
-  swiglu_backward_strip<false>(t, p, shared, gate, up, grad_out, b, thin, partials);
+    return swiglu_backward_strip<true>(t, p, shared, gate, up, grad_out, b, thin, keys, partials);
+  swiglu_backward_strip<false>(t, p, shared, gate, up, grad_out, b, thin, keys, partials);
 }
 
 #endif

@@ -5,7 +5,7 @@
 // or, with VIA_REGISTERS, wait in registers while the step before is multiplied. A_K_FIRST and B_K_FIRST say
 // that a factor is stored with k as its rows. Unless WEIGHT_TYPE is kDense, b is decoded on its way in.
 //
-// With GATHERS_A, which expert_matmul.h sets, each row of `a` has a place of its own.
+// With GATHERS_A, which expert_matmul.h sets, each row of `a` has a place of its own. fp8_matmul.h sets FP8.
 //
 // Every shape adds the same slices of 16 values of k in the same order, and so gives the same bits.
 // Constants, such as: BLOCK_M=64 BLOCK_N=128 BLOCK_K=32 WAVES_M=1 WAVES_N=4 STAGES=2 WEIGHT_TYPE=101
@@ -25,6 +25,9 @@ struct MatmulParams {
 #ifdef ON_GPU
 #include "backend/gpu/kernels/blocks.h"
 
+#ifndef FP8
+#define FP8 0
+#endif
 #ifndef GATHERS_A
 #define GATHERS_A 0
 #endif
@@ -189,28 +192,59 @@ struct Sums {
   TileC tile[kTilesM][kTilesN];
 };
 
+FUNCTION TileA load_left(Thread t, GROUP Shared& shared, LOCAL const Task& task, int stage, int k, int i) {
+  GROUP const bf16* a = shared.a[stage] + task.wave_row * (A_K_FIRST ? 1 : kStrideA);
+  return A_K_FIRST ? load_a_km(a + (k * kStrideA + 16 * i), kStrideA, t.lane)
+                   : load_a_mk(a + (16 * i * kStrideA + k), kStrideA, t.lane);
+}
+
+FUNCTION TileB load_right(Thread t, GROUP Shared& shared, LOCAL const Task& task, int stage, int k, int j) {
+  GROUP const bf16* b = shared.b[stage] + task.wave_col * (B_K_FIRST ? 1 : kStrideB);
+  return B_K_FIRST ? load_b_kn(b + (k * kStrideB + 16 * j), kStrideB, t.lane)
+                   : load_b_nk(b + (16 * j * kStrideB + k), kStrideB, t.lane);
+}
+
+FUNCTION void multiply_tiles(LOCAL TileC& sum, LOCAL const TileA& left, LOCAL const TileB& right) {
+#if FP8
+  multiply_add_fp8(sum, left, right);
+#else
+  multiply_add(sum, left, right);
+#endif
+}
+
+// A slice that is loaded while the one before is multiplied, so that there is work right after a barrier.
+struct Slice {
+  TileA left[kTilesM];
+  TileB right[kTilesN];
+};
+
+FUNCTION Slice load_slice(Thread t, GROUP Shared& shared, LOCAL const Task& task, int stage, int k) {
+  Slice slice;
+  UNROLL for (int i = 0; i < kTilesM; ++i) slice.left[i] = load_left(t, shared, task, stage, k, i);
+  UNROLL for (int j = 0; j < kTilesN; ++j) slice.right[j] = load_right(t, shared, task, stage, k, j);
+  return slice;
+}
+
+FUNCTION void multiply_loaded(LOCAL const Slice& slice, LOCAL Sums& sums) {
+  UNROLL for (int j = 0; j < kTilesN; ++j) {
+    UNROLL for (int i = 0; i < kTilesM; ++i) multiply_tiles(sums.tile[i][j], slice.left[i], slice.right[j]);
+  }
+}
+
 // Sixteen values of k, from `k` in the stage. The shapes for thin products have waves that span the block's
 // height or width, and they pass over the tiles beyond the result.
 FUNCTION void multiply_slice(Thread t, GROUP Shared& shared, LOCAL const Task& task, int stage, int k,
                              LOCAL Sums& sums) {
   if (GATHERS_A != 0 && task.wave_row >= task.rows)
     return;  // an expert's last block is half empty on average
-  GROUP const bf16* a = shared.a[stage] + task.wave_row * (A_K_FIRST ? 1 : kStrideA);
-  GROUP const bf16* b = shared.b[stage] + task.wave_col * (B_K_FIRST ? 1 : kStrideB);
-  a += k * (A_K_FIRST ? kStrideA : 1);
-  b += k * (B_K_FIRST ? kStrideB : 1);
   TileA left[kTilesM];
   UNROLL for (int j = 0; j < kTilesN; ++j) {
     if (WAVES_N == 1 && j > 0 && 16 * j >= task.cols) continue;
-    const TileB right = B_K_FIRST ? load_b_kn(b + 16 * j, kStrideB, t.lane)
-                                  : load_b_nk(b + 16 * j * kStrideB, kStrideB, t.lane);
+    const TileB right = load_right(t, shared, task, stage, k, j);
     UNROLL for (int i = 0; i < kTilesM; ++i) {
       if (WAVES_M == 1 && i > 0 && 16 * i >= task.rows) continue;
-      if (j == 0) {
-        left[i] = A_K_FIRST ? load_a_km(a + 16 * i, kStrideA, t.lane)
-                            : load_a_mk(a + 16 * i * kStrideA, kStrideA, t.lane);
-      }
-      multiply_add(sums.tile[i][j], left[i], right);
+      if (j == 0) left[i] = load_left(t, shared, task, stage, k, i);
+      multiply_tiles(sums.tile[i][j], left[i], right);
     }
   }
 }
@@ -240,6 +274,9 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
   CodePlace place = place_of_codes(t, p, task, kAhead);
   const CodePlace advance = code_place(p.codes, B_K_FIRST ? BLOCK_K : 0, B_K_FIRST ? 0 : BLOCK_K);
   if (!dense) next = load_codes<WEIGHT_TYPE, kVecsB>(p.codes, matrix_of(task.base), place);
+  // Plain tiles and Apple's, which cannot outlive a barrier, come VIA_REGISTERS.
+  const bool loads_ahead = XD != 0 && VIA_REGISTERS == 0 && GATHERS_A == 0 && dense && !thin;
+  Slice loaded = {};
   int current = 0;
   int stage = STAGES - 1;  // that is being filled
   NO_UNROLL for (int i = 0; i < count; ++i) {
@@ -257,7 +294,13 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
     if (VIA_REGISTERS && dense) load_share(share_b, b);
 
     UNROLL for (int slice = 0; slice < kSlices; ++slice) {
-      multiply_slice(t, shared, task, current, 16 * slice, sums);
+      if (loads_ahead) {
+        const Slice last = loaded;
+        loaded = load_slice(t, shared, task, current, 16 * slice);
+        multiply_loaded(last, sums);
+      } else {
+        multiply_slice(t, shared, task, current, 16 * slice, sums);
+      }
       if (!VIA_REGISTERS && GATHERS_A != 0) gather_part<kSlices>(t, shared.a[stage], task, a.first, 8, slice);
       if (!VIA_REGISTERS && GATHERS_A == 0) copy_part<kRowsA, kColsA, kSlices>(t, shared.a[stage], a, slice);
       if (!VIA_REGISTERS && dense) copy_part<kRowsB, kColsB, kSlices>(t, shared.b[stage], b, slice);
@@ -280,6 +323,7 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
     stage = current;
     current = current + 1 < STAGES ? current + 1 : 0;
   }
+  if (loads_ahead) multiply_loaded(loaded, sums);
 }
 
 FUNCTION void multiply(Thread t, Params p, GROUP Shared& shared, LOCAL const Task& task, LOCAL Sums& sums) {
@@ -315,10 +359,11 @@ enum {
 };
 static_assert(kRoomForTiles > 0, "results pass through group memory");
 
-// (row, col) is the wave's place in the result.
+// (row, col) is the wave's place in the result. Only FP8 has `column_scales`.
 template <typename Out>
 FUNCTION void write_results(Thread t, Params p, GROUP Shared& shared, LOCAL const Sums& sums, int row,
-                            int col, DEVICE Out* out, DEVICE float* partials) {
+                            int col, DEVICE Out* out, DEVICE float* partials,
+                            DEVICE const float* column_scales = nullptr) {
   GROUP float* staged = reinterpret_cast<GROUP float*>(&shared) + t.wave * 16 * kResultStride;
   UNROLL for (int first = 0; first < kTilesM * kTilesN; first += kResultTiles) {
     barrier();
@@ -336,7 +381,8 @@ FUNCTION void write_results(Thread t, Params p, GROUP Shared& shared, LOCAL cons
       const int c = col + first % kTilesN * 16 + across;
       if (r >= p.m || c >= p.n) continue;
       GROUP const float* at = staged + down * kResultStride + across;
-      const Vec8 values = to_vec(load_chunk(at), load_chunk(at + 4));
+      Vec8 values = to_vec(load_chunk(at), load_chunk(at + 4));
+      if (FP8 != 0) values = multiply_vecs(values, load_vec(column_scales + c, 8));
       if (p.splits > 1) {
         store_vec(partials + (t.group_y * long(p.m) + r) * p.partial_stride + c, values, p.n - c);
       } else {
@@ -363,6 +409,18 @@ FUNCTION void run_task(Thread t, Params p, GROUP Shared& shared, LOCAL Task& tas
   multiply(t, p, shared, task, sums);
 }
 
+struct Corner {
+  int row, col;
+};
+
+FUNCTION Corner corner_of_block(Thread t, Params p) {
+  const int in_band = kBand * ceil_div(p.n, BLOCK_N);
+  const int band_start = t.group_x / in_band * kBand;
+  const int band_height = smaller(kBand, ceil_div(p.m, BLOCK_M) - band_start);
+  return {(band_start + t.group_x % in_band % band_height) * BLOCK_M,
+          t.group_x % in_band / band_height * BLOCK_N};
+}
+
 // group_x is the block and group_y the part of k, the last of which has the extra product. With several
 // parts, each goes unscaled to `partials`.
 template <typename Weight, typename Out>
@@ -370,11 +428,8 @@ FUNCTION void matmul(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16
                      DEVICE const bf16* extra_a, DEVICE const bf16* extra_b, DEVICE Out* out,
                      DEVICE float* partials) {
   static_assert((sizeof(Weight) == 2) == (WEIGHT_TYPE == kDense), "quantised matrices come as bytes");
-  const int in_band = kBand * ceil_div(p.n, BLOCK_N);
-  const int band_start = t.group_x / in_band * kBand;
-  const int band_height = smaller(kBand, ceil_div(p.m, BLOCK_M) - band_start);
-  const int row = (band_start + t.group_x % in_band % band_height) * BLOCK_M;
-  const int col = t.group_x % in_band / band_height * BLOCK_N;
+  const int row = corner_of_block(t, p).row;
+  const int col = corner_of_block(t, p).col;
   const int start = t.group_y * p.part_k;
 
   Task task;

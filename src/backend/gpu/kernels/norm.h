@@ -1,9 +1,10 @@
 #pragma once
 
 // ops::RmsNorm, its backward pass and ops::GroupNorm. modulate.h has ops::Modulate.
+// Constants, such as: ROUNDS_TO_FP8=1
 
 struct NormParams {
-  long x_stride, residual_stride, addend_stride, sum_stride, grad_out_stride, out_stride;
+  long x_stride, residual_stride, addend_stride, sum_stride, grad_out_stride, out_stride, words_stride;
   int width;
   int has_residual, has_addend;
   float epsilon, sum_scale;
@@ -23,6 +24,11 @@ struct GroupNormParams {
 
 #ifdef ON_GPU
 #include "backend/gpu/kernels/activations.h"
+#include "backend/gpu/kernels/fp8_codes.h"
+
+#ifndef ROUNDS_TO_FP8
+#define ROUNDS_TO_FP8 0
+#endif
 
 // ops::RmsNorm and its backward pass: a group for each row, which it reads twice, the second time from the
 // cache.
@@ -33,7 +39,7 @@ FUNCTION float inverse_rms(Thread t, NormParams p, GROUP Reduction& shared, floa
 
 FUNCTION void rms_norm(Thread t, NormParams p, GROUP Reduction& shared, DEVICE const bf16* x,
                        DEVICE const bf16* residual, DEVICE const float* weight, DEVICE const bf16* addend,
-                       DEVICE bf16* sum, DEVICE bf16* out) {
+                       DEVICE bf16* sum, DEVICE bf16* out, DEVICE int* words, DEVICE float* scales) {
   x += t.group_x * p.x_stride;
   residual += t.group_x * p.residual_stride;
   addend += t.group_x * p.addend_stride;
@@ -53,19 +59,24 @@ FUNCTION void rms_norm(Thread t, NormParams p, GROUP Reduction& shared, DEVICE c
   const float factor = inverse_rms(t, p, shared, squares);
 
   if (p.has_residual != 0) x = sum;
+  int largest = 0;
   for (int col = 8 * t.index; col < p.width; col += 8 * THREADS) {
     Vec8 s = load_vec(x + col, p.width - col);
     const Vec8 w = load_vec(weight + col, p.width - col);
     UNROLL for (int i = 0; i < 8; ++i) s.value[i] *= factor * w.value[i];
     if (p.has_addend != 0) s = add_vecs(s, load_vec(addend + col, p.width - col));
     store_vec(out + col, s, p.width - col);
+    if (ROUNDS_TO_FP8 != 0) largest = largest_size(largest, pack_vec(s));
   }
+  if (ROUNDS_TO_FP8 != 0)
+    round_written_row(t, shared, largest, out, p.width, words + t.group_x * p.words_stride, scales);
 }
 
 // With r the inverse RMS and g = grad_out * weight: ds = r * g - r^3 * mean(g * s) * s.
 FUNCTION void rms_norm_backward(Thread t, NormParams p, GROUP Reduction& shared, DEVICE const bf16* sum,
                                 DEVICE const float* weight, DEVICE const bf16* grad_out,
-                                DEVICE const bf16* grad_sum, DEVICE bf16* grad_x) {
+                                DEVICE const bf16* grad_sum, DEVICE bf16* grad_x, DEVICE int* words,
+                                DEVICE float* scales) {
   sum += t.group_x * p.sum_stride;
   grad_out += t.group_x * p.grad_out_stride;
   grad_sum += t.group_x * p.addend_stride;
@@ -85,6 +96,7 @@ FUNCTION void rms_norm_backward(Thread t, NormParams p, GROUP Reduction& shared,
   const float factor = inverse_rms(t, p, shared, squares);
   const float along = group_sum(t, shared, dot) / float(p.width) * factor * factor;
 
+  int largest = 0;
   for (int col = 8 * t.index; col < p.width; col += 8 * THREADS) {
     const Vec8 s = load_vec(sum + col, p.width - col);
     const Vec8 g = load_vec(grad_out + col, p.width - col);
@@ -92,8 +104,12 @@ FUNCTION void rms_norm_backward(Thread t, NormParams p, GROUP Reduction& shared,
     Vec8 result = p.has_addend != 0 ? load_vec(grad_sum + col, p.width - col) : zero_vec();
     UNROLL for (int i = 0; i < 8; ++i) result.value[i] +=
         factor * (g.value[i] * w.value[i] - along * s.value[i]);
-    store_scaled_vec(grad_x + col, result, p.width - col, p.sum_scale, 0);
+    UNROLL for (int i = 0; i < 8; ++i) result.value[i] *= p.sum_scale;
+    store_vec(grad_x + col, result, p.width - col);
+    if (ROUNDS_TO_FP8 != 0) largest = largest_size(largest, pack_vec(result));
   }
+  if (ROUNDS_TO_FP8 != 0)
+    round_written_row(t, shared, largest, grad_x, p.width, words + t.group_x * p.words_stride, scales);
 }
 
 // ops::GroupNorm, in three launches. In the first and the last, a thread takes a vector of channels down one

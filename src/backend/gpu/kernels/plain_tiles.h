@@ -95,3 +95,20 @@ FUNCTION void multiply_add(LOCAL TileC& c, TileA a, LOCAL const TileB& b) {
     }
   }
 }
+
+// With its fields moved to an f16's, a code is 2^8 times too small.
+enum { kFp8Factor = 1 << 16 };
+FUNCTION float small_e4m3(unsigned word, int i) {
+  return from_f16((((word >> (8 * i)) & 0x80U) << 8) | (((word >> (8 * i)) & 0x7fU) << 7));
+}
+
+FUNCTION void multiply_add_fp8(LOCAL TileC& c, TileA a, LOCAL const TileB& b) {
+  NO_UNROLL for (int k = 0; k < 16; k += 2) {
+    const unsigned left = a.pair[0];
+    UNROLL for (int i = 0; i < 7; ++i) a.pair[i] = a.pair[i + 1];
+    UNROLL for (int e = 0; e < kLaneColumns; ++e) {
+      const unsigned right = load_pair(b.first + e * b.stride + k);
+      UNROLL for (int i = 0; i < 4; ++i) c.value[e] += small_e4m3(left, i) * small_e4m3(right, i);
+    }
+  }
+}

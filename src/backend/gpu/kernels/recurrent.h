@@ -55,11 +55,6 @@ FUNCTION float dot_vecs(Vec8 a, Vec8 b) {
   return sum;
 }
 
-FUNCTION Vec8 multiply_vecs(Vec8 a, Vec8 b) {
-  UNROLL for (int i = 0; i < 8; ++i) a.value[i] *= b.value[i];
-  return a;
-}
-
 // In generation, a piece is the tokens that one sequence has in a pass.
 FUNCTION bool starts_piece(DEVICE const int* positions, DEVICE const int* rows, int token) {
   const int earlier_row = rows[larger(token - 1, 0)];

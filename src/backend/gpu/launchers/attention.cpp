@@ -19,7 +19,7 @@ Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPas
   const int64_t products = owned_matrices(pass) * slices + (pass == AttentionPass::kGradKV ? 2 : 1);
   const int64_t keys = op.most_keys > 0 ? op.most_keys : op.k.rows;
   return {{pass == AttentionPass::kForward ? "attention.h" : "attention_backward.h",
-           function,
+           shape.paired ? "attention_grad_kv_paired" : function,
            shape.waves * queue.chip.wave,
            {{"HEAD_SIZE", op.head_size},
             {"STEP", shape.step},
@@ -29,9 +29,10 @@ Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPas
             {"OWNED", owned_matrices(pass)},
             {"HELD_TILES", shape.held_tiles},
             {"SPILLED_TILES", shape.spilled_tiles},
-            {"RESULTS_APART", shape.results_apart},
+            {"ROW_TILES", shape.row_tiles},
+            {"PAIRED", shape.paired},
             {"SOFT_CAP", op.soft_cap > 0}}},
-          {ceil_div(owned.rows, int64_t{16} * shape.waves) * (owned.cols / op.head_size), 1, slices},
+          {ceil_div(owned.rows, shape.owned_rows()) * (owned.cols / op.head_size), 1, slices},
           products * op.q.rows * keys * op.q.cols};
 }
 

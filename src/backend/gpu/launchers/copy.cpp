@@ -54,4 +54,10 @@ void launch_op(Queue& queue, const ops::GatherRowsBackward& op) {
                {in(op.grad_out), in(op.index), out(op.grad_table)});
 }
 
+void launch_op(Queue& queue, const ops::SumRows& op) {
+  queue.launch(over_vecs("copy.h", "sum_rows", op.out),
+               RowsParams{op.out.rows, op.out.cols, op.from.stride, op.out.stride},
+               {in(op.from), in(op.starts), in(op.members), out(op.out)});
+}
+
 }  // namespace temper::gpu

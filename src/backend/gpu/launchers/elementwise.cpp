@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "backend/gpu/kernels/elementwise.h"
 #include "backend/gpu/launchers/launcher.h"
 
@@ -10,18 +8,6 @@ void launch_op(Queue& queue, const ops::ScaleBiasCap& op) {
                                   op.scale,  op.soft_cap};
   queue.launch(over_vecs("elementwise.h", "scale_bias_cap", op.x), params,
                {out(op.x), in(floats_or_unread(op.bias, op.x))});
-}
-
-void launch_op(Queue& queue, const ops::Dropout& op) {
-  const DropoutParams params{.rows = op.x.rows,
-                             .cols = op.x.cols,
-                             .x_stride = op.x.stride,
-                             .out_stride = op.out.stride,
-                             .stream = op.stream,
-                             .threshold = static_cast<uint32_t>(std::ceil(op.probability * 0x1p32)),
-                             .accumulate = op.accumulate,
-                             .scale = 1 / (1 - op.probability)};
-  queue.launch(over_vecs("elementwise.h", "dropout", op.x), params, {in(op.x), in(op.keys), out(op.out)});
 }
 
 void launch_op(Queue& queue, const ops::Activate& op) {

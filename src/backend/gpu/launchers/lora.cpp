@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backend/gpu/kernels/dropped_product.h"
 #include "backend/gpu/kernels/lora.h"
 #include "backend/gpu/kernels/lora_sums.h"
 #include "backend/gpu/launchers/launcher.h"
@@ -14,11 +15,14 @@ struct Pass {
   int matrices;  // large ones that it reads or writes
   int across;    // products
   int down;
+  bool has_grad_a = false;  // as the last of those
 };
 
+constexpr Pass kLoraDown{"lora_down", 1, 1, 0};
+constexpr Pass kLoraDownBackward{"lora_down_backward", 1, 0, 1, true};
 constexpr Pass kLoraBackward{"lora_backward", 1, 1, 1};
 constexpr Pass kSwiGlu{"swiglu_with_lora", 3, 1, 0};
-constexpr Pass kSwiGluBackward{"swiglu_backward_with_lora", 5, 2, 3};
+constexpr Pass kSwiGluBackward{"swiglu_backward_with_lora", 5, 2, 3, true};
 
 struct Shape {
   int threads;
@@ -39,7 +43,7 @@ Shape shape_of(const Pass& pass, const Queue& queue, int rank_tiles) {
   }
   // Each group first loads its factor. At the lower clock of a real step, many short groups lose a fifth to
   // that.
-  if (pass.down == 0)
+  if (pass.matrices == 3)
     return roomy && rank_tiles > 1 ? Shape{512, 512, 16, 8, 2} : Shape{256, 512 / rank_tiles, 16, 4, 2};
   return roomy ? Shape{256, 256, 32, 2, 1} : Shape{256, 512 / rank_tiles, 16, 2, 4};
 }
@@ -61,7 +65,7 @@ struct Cut {
 };
 
 Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
-           ops::Activation activation = {}) {
+           const ops::DropoutMask& mask = {}, ops::Activation activation = {}) {
   const int rank_tiles = static_cast<int>(ceil_div(rank, 16));
   const Shape shape = shape_of(pass, queue, rank_tiles);
   const int64_t strips = ceil_div(matrix.cols, shape.strip);
@@ -79,6 +83,7 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
                            {"STRIP", shape.strip},
                            {"STEP", shape.step},
                            {"RANK_TILES", rank_tiles},
+                           {"DROPS", mask.keys ? 1 : 0},
                            constant_for(activation)}};
   const int64_t per_value = 2 * int64_t{pass.matrices} + (pass.across + pass.down) * rank;
   return {pass,
@@ -87,7 +92,9 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
            .rows = static_cast<int>(matrix.rows),
            .cols = static_cast<int>(matrix.cols),
            .rank = static_cast<int>(rank),
-           .jump = static_cast<int>(teams * shape.step)},
+           .jump = static_cast<int>(teams * shape.step),
+           .stream = mask.stream,
+           .threshold = mask.threshold()},
           queue.scratch(DType::kF32, 1, across_floats + down_floats)};
 }
 
@@ -95,7 +102,7 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
 struct Results {
   std::array<Tensor, 2> across;
   std::array<float, 2> scales;
-  std::array<Tensor, 3> down;  // two of grad_b, then grad_a
+  std::array<Tensor, 3> down;  // any of grad_b, then grad_a
 };
 
 constexpr int kSlicesPerThread = 4;
@@ -126,20 +133,67 @@ void launch_sums(Queue& queue, const Cut& cut, const Results& results) {
                                                        .scale = results.scales.at(i)});
   }
   for (int i = 0; i < cut.pass.down; ++i) {
-    params.down[i] = sum_into(results.down.at(i), {.start = cut.params.down_start + i * cols * rank,
-                                                   .slice_stride = cut.pass.down * cols * rank,
-                                                   .from_stride = i == 2 ? cols : rank,
-                                                   .slices = static_cast<int>(cut.dispatch.grid.y),
-                                                   .scale = 1});
+    params.down[i] = sum_into(results.down.at(i),
+                              {.start = cut.params.down_start + i * cols * rank,
+                               .slice_stride = cut.pass.down * cols * rank,
+                               .from_stride = cut.pass.has_grad_a && i + 1 == cut.pass.down ? cols : rank,
+                               .slices = static_cast<int>(cut.dispatch.grid.y),
+                               .scale = 1});
   }
   const auto& [across, scales, down] = results;
+  const Tensor unused = retyped(cut.partials, DType::kBF16);
   queue.launch({{"lora_sums.h", "sum_partials", kThreads}, {groups}, 4 * cut.partials.cols}, params,
-               {in(cut.partials), out(across[0]), out(either(across[1], across[0])),
+               {in(cut.partials), out(either(across[0], unused)), out(either(across[1], unused)),
                 out(either(down[0], cut.partials)), out(either(down[1], cut.partials)),
                 out(either(down[2], cut.partials))});
 }
 
+Tensor keys_or_unread(const ops::DropoutMask& mask, const Tensor& stand_in) {
+  return mask.keys ? mask.keys : retyped(stand_in, DType::kI32);
+}
+
 }  // namespace
+
+void launch_op(Queue& queue, const ops::LoraDown& op) {
+  const ops::LoraInput& lora = op.lora;
+  Cut cut = cut_up(queue, kLoraDown, op.x, lora.down.cols, lora.mask);
+  cut.params.stride[0] = op.x.stride;
+  cut.params.factor_stride[0] = lora.a.stride;
+  queue.launch(cut.dispatch, cut.params,
+               {in(op.x), in(lora.a), in(keys_or_unread(lora.mask, op.x)), out(cut.partials)});
+  launch_sums(queue, cut, {{lora.down}, {lora.scale}, {}});
+}
+
+void launch_op(Queue& queue, const ops::LoraDownBackward& op) {
+  const ops::LoraInputGradient& lora = op.lora;
+  Cut cut = cut_up(queue, kLoraDownBackward, op.x, lora.grad_down.cols, lora.mask);
+  cut.params.stride[0] = op.x.stride;
+  cut.params.thin_stride[0] = lora.grad_down.stride;
+  queue.launch(cut.dispatch, cut.params,
+               {in(op.x), in(lora.grad_down), in(keys_or_unread(lora.mask, op.x)), out(cut.partials)});
+  launch_sums(queue, cut, {{}, {}, {lora.grad_a}});
+}
+
+void launch_op(Queue& queue, const ops::DroppedProduct& op) {
+  static_assert(kDroppedParts == ops::DroppedProduct::kMaxParts);
+  DroppedProductParams params{.grad_down_stride = op.grad_down.stride,
+                              .a_stride = op.a.stride,
+                              .addend_stride = op.addend.stride,
+                              .out_stride = op.out.stride,
+                              .rows = static_cast<int>(op.out.rows),
+                              .cols = static_cast<int>(op.out.cols),
+                              .threshold = op.mask.threshold(),
+                              .has_addend = static_cast<bool>(op.addend)};
+  for (size_t i = 0; i < op.parts.size(); ++i) {
+    params.rank[i] = static_cast<int>(op.parts[i].rank);
+    params.stream[i] = op.parts[i].stream;
+  }
+  queue.launch({{"dropped_product.h", "dropped_product", kDroppedWaves * queue.chip.wave},
+                {ceil_div(op.out.cols, kDroppedCols), ceil_div(op.out.rows, kDroppedRows)},
+                op.out.rows * op.out.cols * op.a.rows},
+               params,
+               {in(op.grad_down), in(op.a), in(op.mask.keys), in(either(op.addend, op.a)), out(op.out)});
+}
 
 void launch_op(Queue& queue, const ops::LoraBackward& op) {
   const ops::LoraOutputGradient& lora = op.lora;
@@ -153,26 +207,28 @@ void launch_op(Queue& queue, const ops::LoraBackward& op) {
 
 void launch_with_lora(Queue& queue, const ops::SwiGlu& op) {
   const ops::LoraInput& lora = op.out_lora;
-  Cut cut = cut_up(queue, kSwiGlu, op.out, lora.down.cols, op.activation);
+  Cut cut = cut_up(queue, kSwiGlu, op.out, lora.down.cols, lora.mask, op.activation);
   std::ranges::copy(std::array{op.gate.stride, op.up.stride, op.out.stride}, cut.params.stride);
   cut.params.factor_stride[0] = lora.a.stride;
   queue.launch(cut.dispatch, cut.params,
-               {in(op.gate), in(op.up), out(op.out), in(lora.a), out(cut.partials)});
+               {in(op.gate), in(op.up), out(op.out), in(lora.a), in(keys_or_unread(lora.mask, lora.a)),
+                out(cut.partials)});
   launch_sums(queue, cut, {{lora.down}, {lora.scale}, {}});
 }
 
 void launch_with_lora(Queue& queue, const ops::SwiGluBackward& op) {
   const ops::LoraOutputGradient& gate = op.gate_lora;
   const ops::LoraOutputGradient& up = op.up_lora;
-  Cut cut = cut_up(queue, kSwiGluBackward, op.grad_out, gate.down.cols, op.activation);
+  Cut cut = cut_up(queue, kSwiGluBackward, op.grad_out, gate.down.cols, op.out_lora.mask, op.activation);
   std::ranges::copy(std::array{op.grad_gate.stride, op.grad_up.stride, op.grad_out.stride},
                     cut.params.stride);
   std::ranges::copy(std::array{gate.b.stride, up.b.stride}, cut.params.factor_stride);
   std::ranges::copy(std::array{gate.down.stride, up.down.stride, op.out_lora.grad_down.stride},
                     cut.params.thin_stride);
-  queue.launch(cut.dispatch, cut.params,
-               {out(op.grad_gate), out(op.grad_up), in(op.grad_out), in(gate.b), in(up.b), in(gate.down),
-                in(up.down), in(op.out_lora.grad_down), out(cut.partials)});
+  queue.launch(
+      cut.dispatch, cut.params,
+      {out(op.grad_gate), out(op.grad_up), in(op.grad_out), in(gate.b), in(up.b), in(gate.down), in(up.down),
+       in(op.out_lora.grad_down), in(keys_or_unread(op.out_lora.mask, gate.b)), out(cut.partials)});
   launch_sums(
       queue, cut,
       {{gate.grad_down, up.grad_down}, {gate.scale, up.scale}, {gate.grad_b, up.grad_b, op.out_lora.grad_a}});

@@ -37,6 +37,16 @@ ModulateParams modulate_params(const ops::Modulate& op) {
           .epsilon = op.epsilon};
 }
 
+Dispatch norm_dispatch(std::string_view function, const Tensor& x, const ops::Fp8Rows& fp8) {
+  Dispatch dispatch = over_rows("norm.h", function, x);
+  dispatch.kernel.constants = {{"ROUNDS_TO_FP8", fp8 ? 1 : 0}};
+  return dispatch;
+}
+
+ops::Fp8Rows fp8_or_unused(const ops::Fp8Rows& fp8, const Tensor& stand_in) {
+  return fp8 ? fp8 : ops::Fp8Rows{retyped(stand_in, DType::kI32), retyped(stand_in, DType::kF32)};
+}
+
 }  // namespace
 
 void launch_op(Queue& queue, const ops::RmsNorm& op) {
@@ -45,14 +55,16 @@ void launch_op(Queue& queue, const ops::RmsNorm& op) {
                           .addend_stride = op.addend.stride,
                           .sum_stride = op.sum.stride,
                           .out_stride = op.out.stride,
+                          .words_stride = op.fp8.words.stride,
                           .width = static_cast<int>(op.x.cols),
                           .has_residual = static_cast<bool>(op.residual),
                           .has_addend = static_cast<bool>(op.addend),
                           .epsilon = op.epsilon,
                           .sum_scale = op.sum_scale};
-  queue.launch(over_rows("norm.h", "rms_norm", op.x), params,
+  const ops::Fp8Rows fp8 = fp8_or_unused(op.fp8, op.out);
+  queue.launch(norm_dispatch("rms_norm", op.x, op.fp8), params,
                {in(op.x), in(either(op.residual, op.x)), in(op.weight), in(either(op.addend, op.x)),
-                out(either(op.sum, op.out)), out(op.out)});
+                out(either(op.sum, op.out)), out(op.out), out(fp8.words), out(fp8.scales)});
 }
 
 void launch_op(Queue& queue, const ops::RmsNormBackward& op) {
@@ -60,12 +72,15 @@ void launch_op(Queue& queue, const ops::RmsNormBackward& op) {
                           .sum_stride = op.sum.stride,
                           .grad_out_stride = op.grad_out.stride,
                           .out_stride = op.grad_x.stride,
+                          .words_stride = op.fp8.words.stride,
                           .width = static_cast<int>(op.sum.cols),
                           .has_addend = static_cast<bool>(op.grad_sum),
                           .epsilon = op.epsilon,
                           .sum_scale = op.sum_scale};
-  queue.launch(over_rows("norm.h", "rms_norm_backward", op.sum), params,
-               {in(op.sum), in(op.weight), in(op.grad_out), in(either(op.grad_sum, op.sum)), out(op.grad_x)});
+  const ops::Fp8Rows fp8 = fp8_or_unused(op.fp8, op.grad_x);
+  queue.launch(norm_dispatch("rms_norm_backward", op.sum, op.fp8), params,
+               {in(op.sum), in(op.weight), in(op.grad_out), in(either(op.grad_sum, op.sum)), out(op.grad_x),
+                out(fp8.words), out(fp8.scales)});
 }
 
 void launch_op(Queue& queue, const ops::GroupNorm& op) {

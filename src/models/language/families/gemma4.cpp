@@ -42,7 +42,7 @@ DecoderConfig config_of_layer(DecoderConfig config, int64_t index) {
 
 void settle_keys(const DecoderConfig& config, int64_t index, AttentionOptions& attention) {
   using enum AttentionOptions::Sharing;
-  attention.shared_stream = kPerLayerStream + (config.is_windowed(index) ? 1 : 3);
+  attention.shared_keys = config.is_windowed(index) ? 0 : 1;
   if (index >= first_sharing_layer(config)) {
     attention.sharing = kTakes;
     attention.qkv.resize(1);

@@ -97,6 +97,15 @@ FUNCTION void prefetch(const void* address) { asm volatile("prefetch.global.L2 [
 FUNCTION Chunk load_chunk(const void* from) { return *static_cast<const Chunk*>(from); }
 FUNCTION void store_chunk(void* to, Chunk chunk) { *static_cast<Chunk*>(to) = chunk; }
 
+#if __CUDA_ARCH__ >= 890
+#define HAS_PACK_E4M3 1
+FUNCTION unsigned pack_e4m3(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+#endif
+
 #if __CUDA_ARCH__ >= 800
 
 #define HAS_PACK_BF16 1

@@ -103,6 +103,21 @@ FUNCTION void multiply_add(TileC& c, const TileA& a, const TileB& b) {
   }
 }
 
+#if __CUDA_ARCH__ >= 890
+enum { kFp8Factor = 1 };
+
+FUNCTION void multiply_add_fp8(TileC& c, const TileA& a, const TileB& b) {
+  UNROLL for (int side = 0; side < 2; ++side) {
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(c.value[4 * side]), "+f"(c.value[4 * side + 1]), "+f"(c.value[4 * side + 2]),
+          "+f"(c.value[4 * side + 3])
+        : "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]), "r"(b.pair[2 * side]),
+          "r"(b.pair[2 * side + 1]));
+  }
+}
+#endif
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 #define HAS_WARPGROUPS 1

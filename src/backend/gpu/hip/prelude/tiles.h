@@ -123,10 +123,13 @@ FUNCTION Floats matrix_instruction(Halves first, Halves second, Floats sums) {
 #endif
 }
 
-FUNCTION void multiply_add(TileC& c, const TileA& a, const TileB& b) {
+FUNCTION Floats sums_of(const TileC& c) {
   Floats sums = {};
   UNROLL for (int e = 0; e < kLaneColumns; ++e) sums[e] = c.value[e];
-  sums = matrix_instruction(__builtin_bit_cast(Halves, b.pair), __builtin_bit_cast(Halves, a.pair), sums);
+  return sums;
+}
+
+FUNCTION void keep_sums(TileC& c, Floats sums) {
 #if WAVE == 32
   // Keeps the WMMA here. ROCm's compiler may otherwise move it down to its first use, which fills the
   // registers with its factors, and may be in a branch that only some lanes take.
@@ -134,3 +137,29 @@ FUNCTION void multiply_add(TileC& c, const TileA& a, const TileB& b) {
 #endif
   UNROLL for (int e = 0; e < kLaneColumns; ++e) c.value[e] = sums[e];
 }
+
+FUNCTION void multiply_add(TileC& c, const TileA& a, const TileB& b) {
+  keep_sums(c, matrix_instruction(__builtin_bit_cast(Halves, b.pair), __builtin_bit_cast(Halves, a.pair),
+                                  sums_of(c)));
+}
+
+#if defined(__gfx942__)
+// Its codes have a bias of 8, so it reads each of ours as half its value.
+enum { kFp8Factor = 4 };
+
+FUNCTION void multiply_add_fp8(TileC& c, const TileA& a, const TileB& b) {
+  keep_sums(c, __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(
+                   __builtin_bit_cast(long, b.pair), __builtin_bit_cast(long, a.pair), sums_of(c), 0, 0, 0));
+}
+#elif defined(__GFX12__)
+enum { kFp8Factor = 1 };
+
+FUNCTION void multiply_add_fp8(TileC& c, const TileA& a, const TileB& b) {
+  typedef int Codes __attribute__((vector_size(8)));
+  UNROLL for (int i = 0; i < kLanePairs; i += 2) {
+    keep_sums(c, __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(
+                     Codes{int(b.pair[i]), int(b.pair[i + 1])}, Codes{int(a.pair[i]), int(a.pair[i + 1])},
+                     sums_of(c)));
+  }
+}
+#endif

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <optional>
 
+#include "base/held_log.h"
 #include "base/log_entry.h"
 #include "base/stopwatch.h"
 
@@ -44,7 +45,9 @@ void log_entry(const LogEntry& entry) {
   put(entry, true);
 }
 
-void log_line(std::string_view message, LogLevel level) { log_entry({level, std::string(message)}); }
+void log_line(std::string_view message, LogLevel level) {
+  if (!HeldLog::hold(message, level, nullptr)) log_entry({level, std::string(message)});
+}
 
 void show_progress(std::string_view message, bool last) {
   const std::scoped_lock lock(log_mutex);

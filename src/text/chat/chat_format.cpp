@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/log.h"
+#include "base/held_log.h"
 #include "base/quote.h"
 #include "base/utf8.h"
 #include "text/chat/plain_text.h"
@@ -34,10 +34,12 @@ ChatFormat ChatFormat::with(Json kwargs) const {
 
 Conversation ChatFormat::as_template_takes(const Conversation& conversation) const {
   const bool spelled = needs_spelling(conversation, tool_support());
-  if (spelled && !told_of_spelling_->exchange(true)) {
-    inform(
+  if (spelled) {
+    log_once(
+        *told_of_spelling_,
         "The chat template has no place for tools or their calls, so they are written into the messages, in "
-        "<tools> and <tool_call> tags");
+        "<tools> and <tool_call> tags",
+        LogLevel::kInfo);
   }
   Conversation result = spelled ? spell_tools(conversation, tool_support()) : conversation;
   for (Json& message : result.messages) renderer_.place_reasoning(message);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/log.h"
+#include "base/held_log.h"
 #include "base/quote.h"
 #include "base/utf8.h"
 
@@ -190,8 +190,9 @@ void Tokenizer::encode_word(std::string_view input, const TrackedText& text, Byt
       fail("the tokenizer has no token for a character in {}, so it cannot be trained: remove it",
            quote(input.substr(origin.begin, origin.size())));
     }
-    if (!warned_of_loss_->exchange(true))
-      warn("the text has a character that this tokenizer has no token for; such characters are left out");
+    log_once(*warned_of_loss_,
+             "the text has a character that this tokenizer has no token for; such characters are left out",
+             LogLevel::kWarning);
   }
   for (size_t i = first; i < tokens.size(); ++i)
     tokens[i].range = text.origin({word.begin + tokens[i].range.begin, word.begin + tokens[i].range.end});

@@ -36,9 +36,12 @@ Character first_character(std::string_view bytes) {
 }
 
 size_t valid_length(std::string_view bytes) {
-  size_t at = 0;
-  while (const size_t length = first_character(bytes.substr(at)).bytes) at += length;
-  return at;
+  for (size_t at = 0;;) {
+    while (at < bytes.size() && static_cast<uint8_t>(bytes[at]) < 0x80) ++at;
+    const size_t length = first_character(bytes.substr(at)).bytes;
+    if (length == 0) return at;
+    at += length;
+  }
 }
 
 size_t count_characters(std::string_view bytes) {

@@ -41,6 +41,8 @@ constexpr std::pair<std::string_view, std::string_view> kNamesInPairs[] = {{"use
 
 bool is_word_byte(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || (c & 0x80) != 0; }
 
+std::string_view bare_key(std::string_view key) { return utf8::trim(utf8::without_byte_order_mark(key)); }
+
 }  // namespace
 
 ColumnsOption parse_columns(std::string_view text) {
@@ -82,7 +84,7 @@ std::string columns_flag(const ColumnMap& columns) {
 }
 
 std::string plain_name(std::string_view key) {
-  key = utf8::trim(utf8::without_byte_order_mark(key));
+  key = bare_key(key);
   std::string name;
   for (unsigned char previous = 0; const unsigned char c : key) {
     if (std::isupper(c) != 0 && std::islower(previous) != 0) name += '_';
@@ -90,6 +92,10 @@ std::string plain_name(std::string_view key) {
     previous = c;
   }
   return name;
+}
+
+bool has_plain_name(std::string_view key, std::string_view name) {
+  return bare_key(key).size() <= name.size() && plain_name(key) == name;
 }
 
 bool is_one_of(std::string_view name, NameList names) {

@@ -25,6 +25,7 @@ std::string columns_flag(const ColumnMap& columns);
 // In lower case and without spaces at its ends, with "_" between words: "System Prompt" and "systemPrompt"
 // are "system_prompt". The lists below are in this form.
 std::string plain_name(std::string_view key);
+bool has_plain_name(std::string_view key, std::string_view name);  // quick to refuse a long text
 
 using NameList = std::span<const std::string_view>;
 bool is_one_of(std::string_view name, NameList names);

@@ -136,6 +136,9 @@ std::string strict_json(std::string_view loose) { return JsonRewriter(loose).jso
 size_t ValueScanner::scan(std::string_view bytes) {
   size_t count = 0;
   for (; count < bytes.size() && !done_; ++count) {
+    if (closer_ == '"' && previous_ != '\\') {  // most bytes are a string's plain text
+      while (count + 1 < bytes.size() && bytes[count] != '"' && bytes[count] != '\\') ++count;
+    }
     const char c = bytes[count];
     const char previous = std::exchange(previous_, c);
     const bool closes = c == ']' || c == '}' || (in_call_ && c == ')');

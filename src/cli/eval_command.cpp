@@ -40,8 +40,9 @@ int run_eval(const EvalOptions& options, bool json) {
   const ModelSource source = find_model(options.model.model, options.model.adapter, ModelFiles::kAll);
   const DecoderConfig config = source.config();
   const TextCodec codec = open_codec(source, options.model.text);
-  const Dataset data = load_dataset(options.data, codec,
-                                    dataset_options(options.max_length, config.context, options.read, true));
+  const Dataset data = load_dataset(
+      options.data, codec,
+      dataset_options(options.max_length, config.context, options.read, true, options.model.device.threads));
   const ModelSpec model = open_model(source, config);
   const auto backend = open_device(options.model.device);
   const PlanOptions plan = plan_options(options.model, source, model);

@@ -206,18 +206,7 @@ class JsonReader {
   }
 
   void add_json(std::string_view text, int64_t line) {
-    if (!source_.accepts_bytes(text, line)) return;
-    Json row;
-    try {
-      row = parse_loose_json(text, input_.name(), line, source_.columns);
-      if (is_message_list(row)) row = {{"messages", std::move(row)}};
-      if (!row.is_object())
-        fail("{}:{}: expected a JSON object, found {}", input_.name(), line, row.type_name());
-    } catch (const Error& error) {
-      source_.sink.add_broken(error.what());
-      return;
-    }
-    source_.sink.add_row(row, line);
+    if (source_.accepts_bytes(text, line)) source_.sink.add_json(text, line);
   }
 
   void read_row() {
@@ -368,6 +357,13 @@ class JsonReader {
 };
 
 }  // namespace
+
+Json parse_row(std::string_view text, std::string_view file, int64_t line, const ColumnMap& columns) {
+  Json row = parse_loose_json(text, file, line, columns);
+  if (is_message_list(row)) row = {{"messages", std::move(row)}};
+  if (!row.is_object()) fail("{}:{}: expected a JSON object, found {}", file, line, row.type_name());
+  return row;
+}
 
 void read_json_rows(RowSource& source) { JsonReader(source).read(); }
 

@@ -161,7 +161,7 @@ void read_parquet_rows(const Path& file, const ColumnMap& columns, RowSink& sink
     fail("{}: a Parquet file is not read from inside gzip or zstd; unpack it", file);
   const auto add_row = [&](Json row, int64_t number) {
     for (Json& value : row) remove_null_keys(value);
-    sink.add_row(row, number);
+    sink.add_row(std::move(row), number);
   };
   read_parquet(file, add_row, [&](std::string_view path) {
     static constexpr std::string_view kMedia[] = {"image", "images", "audio", "audios", "video", "videos"};

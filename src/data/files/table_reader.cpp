@@ -42,17 +42,12 @@ class TableReader {
       fail("{}: the header cannot be read", place());
     header_ = records_.cells();
     names_ = naming(place(), [&] { return column_names(header_, source_.columns); });
-    const int64_t header_line = records_.line();
-    const bool is_certain = count_known_names(header_, source_.columns) > 0;
+    if (count_known_names(header_, source_.columns) == 0)
+      source_.sink.note_guess(fmt::format("line {} is taken for the header", records_.line()));
     while (records_.next()) {
       if (!source_.accepts_bytes(records_.text(), records_.line())) continue;
       refuse_lone_quotes();
-      try {
-        add_record();
-      } catch (const Error& error) {
-        if (is_certain) throw;
-        fail("{} (line {} is taken for the header)", error.what(), header_line);
-      }
+      add_record();
     }
   }
 
@@ -62,7 +57,7 @@ class TableReader {
   void add_record() {
     const Cells& cells = records_.cells();
     // Tables joined with `cat` repeat the header.
-    const auto same = [](auto& name, auto& cell) { return plain_name(name) == plain_name(cell); };
+    const auto same = [](auto& name, auto& cell) { return has_plain_name(cell, plain_name(name)); };
     if (names_.size() > 1 && std::equal(header_.begin(), header_.end(), cells.begin(), cells.end(), same))
       return;
     // Empty values at the end may be added or left off, but a lone value is more likely the rest of a row.
@@ -76,7 +71,7 @@ class TableReader {
     Json row = Json::object();
     for (size_t i = 0; i < std::min(names_.size(), cells.size()); ++i)
       row.get_ref<Json::object_t&>().emplace_back(names_[i], cells[i]);
-    source_.sink.add_row(row, records_.line());
+    source_.sink.add_row(std::move(row), records_.line());
   }
 
   // Whether a line of the current record has the header's width, or all the record's values but for empty

@@ -101,11 +101,18 @@ class CaptionRows final : public RowSink {
   CaptionRows(const Path& file, const std::string& column, CaptionTable& table)
       : file_(file), column_(ascii_lower(column)), table_(table) {}
 
-  void add_row(const Json& row, int64_t line) override {
+  void add_row(Json row, int64_t line) override {
     try {
       add(row);
     } catch (const Error& error) {
       add_broken(fmt::format("{}:{}: {}", file_, line, error.what()));
+    }
+  }
+  void add_json(std::string_view text, int64_t line) override {
+    try {
+      add_row(parse_row(text, file_.native(), line, {}), line);
+    } catch (const Error& error) {
+      add_broken(error.what());
     }
   }
   void add_plain_text(std::string_view /*text*/, int64_t line) override {

@@ -16,13 +16,14 @@ struct DatasetOptions {
   int64_t max_length = INT64_MAX;  // tokens; a longer row keeps its first max_length
   ReadOptions read;
   bool held_out = false;        // of a folder with splits, read the validation files, or else the test files
+  int threads = 0;              // 0 is one for each core; no result depends on it
   int64_t piece_length = 2048;  // plain text is divided into pieces of this length, or of max_length if less
 };
 
 // For --max-length, which is `wanted`. Without it, rows are whole up to the model's context; asking for more
 // than that gets a warning.
 DatasetOptions dataset_options(std::optional<int64_t> wanted, std::optional<int64_t> context,
-                               const ReadOptions& read, bool held_out = false);
+                               const ReadOptions& read, bool held_out = false, int threads = 0);
 
 struct Dataset {
   struct Source {

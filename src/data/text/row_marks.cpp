@@ -161,9 +161,14 @@ RowMarks::RowMarks(std::string_view good) : takes_any_(good == "any"), key_(good
   if (key_.size() < good.size()) value_ = good.substr(key_.size() + 1);
 }
 
+bool RowMarks::is_passed_over(const Json& row) const {
+  return !takes_any_ && !key_.empty() && !is_chosen(row);
+}
+
 bool RowMarks::is_bad(const Json& row, std::vector<const RowMember*>& spare, const RowFields& fields) {
   if (takes_any_) return false;
-  bool bad = !key_.empty() && !is_chosen(row, spare);
+  if (!key_.empty()) std::erase_if(spare, [&](const RowMember* member) { return is_key(member->first); });
+  bool bad = is_passed_over(row);
   if (bad) reasons_.add(quote(key_));
   const auto note = [&](const std::string& key, const Json& value) {
     const Verdict verdict = judge(key, value, fields);
@@ -240,9 +245,7 @@ bool RowMarks::KeyUse::is_unclear() const {
   return left_out > 0 && (classes.is_class() || has_content || (has_other_words && good == 0));
 }
 
-bool RowMarks::is_chosen(const Json& row, std::vector<const RowMember*>& spare) const {
-  const auto is_key = [&](const std::string& key) { return plain_name(key) == plain_name(key_); };
-  std::erase_if(spare, [&](const RowMember* member) { return is_key(member->first); });
+bool RowMarks::is_chosen(const Json& row) const {
   const Json* value = nullptr;
   Json spelled;
   for (const RowMember& member : row.get_ref<const Json::object_t&>()) {

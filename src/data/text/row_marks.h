@@ -38,6 +38,9 @@ class RowMarks {
   // `good` is from --columns: empty, "any", "KEY" or "KEY:VALUE".
   explicit RowMarks(std::string_view good);
 
+  // Whether good=KEY leaves the row out, which no other row has a say in.
+  bool is_passed_over(const Json& row) const;
+
   // Whether the row is to be left out. `spare` has its members that are no fields; those that are understood
   // as marks are removed. A document has no answer to judge, so its label or score describes its subject.
   bool is_bad(const Json& row, std::vector<const RowMember*>& spare, const RowFields& fields);
@@ -67,7 +70,8 @@ class RowMarks {
 
   Verdict judge(const std::string& key, const Json& value, const RowFields& fields);
   static Verdict verdict_of(const std::string& name, const Json& value, KeyUse& use);
-  bool is_chosen(const Json& row, std::vector<const RowMember*>& spare) const;
+  bool is_key(std::string_view key) const { return plain_name(key) == plain_name(key_); }
+  bool is_chosen(const Json& row) const;
 
   bool takes_any_ = false;
   std::string key_;

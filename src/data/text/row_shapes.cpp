@@ -2,23 +2,11 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/log.h"
-#include "base/quote.h"
 #include "base/strings.h"
-#include "data/text/row_fields.h"
 #include "text/chat/conversation.h"
-#include "text/chat/thinking.h"
 
 namespace temper {
 namespace {
-
-// Other trainers act on these keys, so a row that has one and does not use it would not be trained as its
-// author meant.
-constexpr std::string_view kRefusedKeys[] = {
-    "weight",     "sample_weight",   "loss_weight",          "labels", "loss_mask", "input_ids",
-    "completion", "completion_mask", "assistant_masks",      "chosen", "rejected",  "system",
-    "functions",  "documents",       "chat_template_kwargs", "image",  "images",    "audio",
-    "video",      "videos",          "enable_thinking"};
 
 Json make_message(std::string_view role, Json content) {
   return {{"role", role}, {"content", std::move(content)}};
@@ -88,7 +76,6 @@ class ShapeEncoder {
     return encode_chat(fields_.list("messages"), fields_.list("tools"));
   }
 
-  // The text of the system message that starts the encoded row.
   const std::optional<std::string>& system() const { return system_; }
   bool starts_as_developer() const { return starts_as_developer_; }
   const Json& kwargs() const { return kwargs_; }
@@ -201,74 +188,11 @@ class ShapeEncoder {
 
 }  // namespace
 
-RowEncoder::RowEncoder(const TextCodec& codec, std::string_view columns)
-    : codec_(codec), columns_(parse_columns(columns).fields), marks_(parse_columns(columns).good) {
-  check_columns(columns_);
-}
-
-std::vector<Example> RowEncoder::encode(const Json& row) {
-  RowFields fields(row, columns_);
-  std::vector<const RowMember*> spare = fields.spare();
-  if (marks_.is_bad(row, spare, fields)) return {};
-  fields.check_nothing_lost();
-  for (const RowMember* member : spare) {
-    if (columns_.empty() && is_one_of(plain_name(member->first), kRefusedKeys)) {
-      fail("the key {} would change what is trained, and is not supported; {} leaves it out",
-           quote(member->first), columns_flag(fields.keys()));
-    }
-  }
-  // A spreadsheet's row of totals or units has neither a prompt nor an answer, and so no targets.
-  if (fields.is_empty_pair()) return {Example()};
-  drop_repeated_input(fields);
-  ShapeEncoder encoder(fields, codec_);
+EncodedRow encode_shape(const RowFields& fields, const TextCodec& codec) {
+  ShapeEncoder encoder(fields, codec);
   std::vector<Example> examples = encoder.encode();
-
-  for (const RowMember* member : spare) unused_keys_.add(quote(member->first));
-  if (fields.was_renamed()) renamings_.add(columns_flag(fields.keys()));
-  if (shapes_.empty()) shared_system_ = encoder.system();
-  if (shared_system_ != encoder.system()) shared_system_.reset();
-  all_start_as_developer_ = all_start_as_developer_ && encoder.starts_as_developer();
-  if (fields.shape() != RowShape::kText && codec_.has_chat_template()) note_kwargs(encoder.kwargs());
-  const bool lacks_template = fields.shape() != RowShape::kText && !codec_.has_chat_template();
-  shapes_.add(fmt::format("{}{}", name_of(fields.shape()), lacks_template ? " with no chat template" : ""));
-  return examples;
-}
-
-void RowEncoder::note_kwargs(const Json& kwargs) {
-  if (shared_kwargs_.is_null()) shared_kwargs_ = kwargs;
-  Json shared = Json::object();
-  for (const auto& [name, value] : kwargs.get_ref<const Json::object_t&>()) {
-    if (!codec_.template_heeds(name)) {
-      unused_keys_.add(quote(name));
-    } else if (name != kEnableThinking && shared_kwargs_.value(name, Json()) == value) {
-      shared[name] = value;
-    }
-  }
-  shared_kwargs_ = std::move(shared);
-}
-
-// One row's prompt may contain a short input by chance, so the first row with an input decides for all.
-void RowEncoder::drop_repeated_input(RowFields& fields) {
-  if (!columns_.empty() || fields.shape() != RowShape::kCompletion || is_blank(fields.value("input"))) return;
-  const bool is_repeated = contains(fields.text("prompt"), trim_blanks(fields.text("input")));
-  if (!prompts_have_input_) prompts_have_input_ = is_repeated;
-  if (!*prompts_have_input_) return;
-  ColumnMap keys = fields.keys();
-  if (!is_repeated) {
-    const std::string with = columns_flag(keys), key = keys["input"];
-    keys.erase("input");
-    fail(
-        "earlier prompts contain their {}, and this one does not; give {} to add it to each, or {} to leave "
-        "it out",
-        quote(key), with, columns_flag(keys));
-  }
-  unused_keys_.add(quote(keys["input"]));
-  fields.drop("input");
-}
-
-void RowEncoder::finish(std::string_view data, int64_t rows) const {
-  if (!renamings_.empty()) inform("{}: read as with {}", data, renamings_.text());
-  marks_.finish(data, rows, columns_);
+  for (Example& example : examples) example.ids.shrink_to_fit();
+  return {std::move(examples), encoder.system(), encoder.starts_as_developer(), encoder.kwargs()};
 }
 
 }  // namespace temper

@@ -130,7 +130,8 @@ class Export {
     if (!options_.check) return;
     if (!options_.valid.empty()) {
       rows_ = load_dataset(options_.valid, codec_,
-                           dataset_options(options_.max_length, config_.context, options_.read, true))
+                           dataset_options(options_.max_length, config_.context, options_.read, true,
+                                           options_.device.threads))
                   .examples;
       return;
     }

@@ -91,7 +91,8 @@ std::optional<bool> shared_thinking(const Dataset& rows, std::optional<bool> bef
 }  // namespace
 
 DatasetOptions dataset_options(const TrainOptions& options, std::optional<int64_t> context, bool held_out) {
-  DatasetOptions reading = dataset_options(options.max_length, context, options.read, held_out);
+  DatasetOptions reading =
+      dataset_options(options.max_length, context, options.read, held_out, options.device.threads);
   reading.piece_length = std::min(options.piece_length.value_or(reading.piece_length), reading.max_length);
   return reading;
 }

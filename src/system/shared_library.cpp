@@ -28,6 +28,23 @@ std::string SharedLibrary::path_of(const char* symbol) const {
   return dladdr((*this)[symbol].address, &found) != 0 ? found.dli_fname : name_;
 }
 
+SharedLibrary open_one_copy(const std::optional<std::string>& chosen,
+                            const std::vector<std::string>& copies) {
+  if (chosen) {
+    std::string problem;
+    if (const auto library = SharedLibrary::open(*chosen, &problem)) return *library;
+    throw Error(problem);
+  }
+  for (const std::string& name : copies) {
+    if (const auto library = SharedLibrary::open(name)) return *library;
+  }
+  fail("it was not found");
+}
+
+std::string dotted_version(size_t version) {
+  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+}
+
 std::vector<std::string> matching_paths(const std::string& pattern) {
   glob_t found{};
   std::vector<std::string> paths;

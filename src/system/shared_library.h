@@ -36,6 +36,13 @@ class SharedLibrary {
   void* handle_;
 };
 
+// The `chosen` file, or else the first of `copies` that loads: never two, whose own libraries would mix.
+// Throws an Error that says why there is none.
+SharedLibrary open_one_copy(const std::optional<std::string>& chosen, const std::vector<std::string>& copies);
+
+// A library's version as one number: 91400 is "9.14.0".
+std::string dotted_version(size_t version);
+
 // The paths that match a shell pattern, the last in alphabetical order first.
 std::vector<std::string> matching_paths(const std::string& pattern);
 

@@ -1,4 +1,4 @@
-"""Our own declarations of cuBLASLt, cuDNN and NVML, against NVIDIA's headers where they are installed."""
+"""Our own declarations of cuBLASLt, cuDNN, NVML and NCCL, against NVIDIA's headers where installed."""
 
 import os
 import re
@@ -28,6 +28,7 @@ LAYOUTS = {
         "offsetof(Suggestion, algorithm) == offsetof(cublasLtMatmulHeuristicResult_t, algo)",
     ],
     "cudnn": [],
+    "nccl": ["sizeof(UniqueId) == sizeof(ncclUniqueId)"],
     "nvml": [
         "sizeof(Memory) == sizeof(nvmlMemory_v2_t)",
         "offsetof(Memory, reserved) == offsetof(nvmlMemory_v2_t, reserved)",
@@ -39,12 +40,14 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize(
-    ("library", "header"), [("cublas", "cublasLt.h"), ("cudnn", "cudnn.h"), ("nvml", "nvml.h")]
+    ("library", "header"),
+    [("cublas", "cublasLt.h"), ("cudnn", "cudnn.h"), ("nvml", "nvml.h"), ("nccl", "nccl.h")],
 )
 def test_declarations_match(library, header):
-    if not any((folder / header).exists() for folder in (TOOLKIT, *Path("/usr/include").glob("*-linux-gnu"))):
+    folders = (TOOLKIT, Path("/usr/include"), *Path("/usr/include").glob("*-linux-gnu"))
+    if not any((folder / header).exists() for folder in folders):
         pytest.skip(f"no {header}: set CUDA_HOME")
-    ours = SOURCES / "backend/gpu/cuda" / f"{library}_api.h"
+    (ours,) = SOURCES.glob(f"backend/gpu/*/{library}_api.h")
     text = ours.read_text()
     constants = re.findall(r"constexpr int (\w+) = \d+; +// (\w+)$", text, re.MULTILINE)
     functions = re.findall(r'\(\*(\w+)\)\([^;]*=\s*library\["(\w+)"\];', text)
@@ -57,7 +60,7 @@ def test_declarations_match(library, header):
         *(f"same_call(decltype(Api::{name})(), &{theirs})" for name, theirs in functions),
     ]
     program = f'#include <{header}>\n#include "{ours}"\n{SAME_CALL}\n'
-    program += f"using namespace temper::gpu::cuda::{library};\n"
+    program += f"using namespace {re.findall(r'^namespace (.+) ', text, re.MULTILINE)[0]};\n"
     program += "".join(f"static_assert({claim});\n" for claim in claims)
     command = ["c++", "-std=c++20", "-fsyntax-only", "-w", f"-I{SOURCES}", f"-I{TOOLKIT}", "-xc++", "-"]
     done = subprocess.run(command, input=program, capture_output=True, text=True)

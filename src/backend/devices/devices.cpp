@@ -11,6 +11,7 @@
 #include "backend/devices/self_check.h"
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/libraries.h"
+#include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/hip/hip.h"
 #include "backend/gpu/metal/metal.h"
 #include "base/error.h"
@@ -27,14 +28,15 @@ struct Vendor {
   Sensor (*open_sensor)(int index);
   // Tells a machine's GPUs apart, however each process numbers them.
   std::string (*identity)(int index);
+  gpu::NcclCopies (*nccl_copies)() = nullptr;
   gpu::Libraries (*open_libraries)(gpu::Driver&) = nullptr;
 };
 
 constexpr std::array kVendors{
     Vendor{"cuda", gpu::cuda::survey, gpu::cuda::open, gpu::cuda::open_sensor, gpu::cuda::identity,
-           gpu::cuda::open_libraries},
+           gpu::cuda::nccl_copies, gpu::cuda::open_libraries},
     Vendor{"rocm", gpu::hip::survey, gpu::hip::open, [](int index) { return gpu::hip::open_sensor(index); },
-           gpu::hip::identity},
+           gpu::hip::identity, gpu::hip::rccl_copies},
     Vendor{"metal", gpu::metal::survey, gpu::metal::open, gpu::metal::open_sensor,
            [](int) { return std::string("metal"); }},
 };
@@ -138,6 +140,17 @@ std::unique_ptr<Backend> open_device(const DeviceOptions& options) {
 
   const Vendor* vendor = vendor_of(device.id);
   return vendor != nullptr ? open_gpu(*vendor, index_of(device.id), options) : open_cpu(options.threads);
+}
+
+bool has_communicator(const Backend& backend) {
+  const Vendor* vendor = vendor_of(backend.info().id);
+  return vendor != nullptr && vendor->nccl_copies != nullptr;
+}
+
+std::unique_ptr<Communicator> open_communicator(Backend& backend, const std::optional<std::string>& file) {
+  TEMPER_ASSERT(has_communicator(backend));
+  return gpu::open_nccl(dynamic_cast<gpu::GpuBackend&>(backend).driver(),
+                        vendor_of(backend.info().id)->nccl_copies(), file);
 }
 
 std::string device_for_process(const std::vector<BackendSurvey>& backends, const std::string& device,

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/communicator.h"
 #include "backend/gpu/driver.h"
 #include "backend/reading.h"
 #include "base/option.h"
@@ -53,6 +55,11 @@ DeviceChoice choose_device(const std::vector<BackendSurvey>& backends, const std
 
 // Opens the chosen device, and says which it is and why.
 std::unique_ptr<Backend> open_device(const DeviceOptions& options);
+
+// Whether the device's vendor makes NCCL or a library like it.
+bool has_communicator(const Backend& backend);
+// That library, from `file` if there is one. If it cannot be used, an Error says why.
+std::unique_ptr<Communicator> open_communicator(Backend& backend, const std::optional<std::string>& file);
 
 // What `device` means for the process at `place` among a machine's. They take the GPUs in turn, the best
 // first, but only those of its vendor, and no integrated one beside discrete ones. A GPU that is named stays

@@ -66,6 +66,8 @@ class GpuBackend : public Backend {
   void replay(const std::string& key, const std::function<void()>& work) override;
   void forget_replays() override { records_.clear(); }
 
+  Driver& driver() const { return *gpu_->driver; }
+
   // The portable kernels that `op` launches. Unless `tuned`, block shapes are the default ones, and nothing
   // is timed. It takes the same scratch.
   std::vector<KernelSpec> kernels_of(const ops::Op& op, bool tuned = true);

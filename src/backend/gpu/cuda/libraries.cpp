@@ -17,23 +17,10 @@ struct Wanted {
   std::function<std::shared_ptr<Library>(const SharedLibrary&)> open;
 };
 
-// Only one copy is ever loaded, or two versions' sub-libraries would mix.
-SharedLibrary load(const Wanted& wanted) {
-  if (const auto chosen = environment(wanted.variable)) {
-    std::string problem;
-    if (const auto library = SharedLibrary::open(*chosen, &problem)) return *library;
-    throw Error(problem);
-  }
-  for (const std::string& name : wanted.copies) {
-    if (const auto library = SharedLibrary::open(name)) return *library;
-  }
-  fail("it was not found");
-}
-
 void add(Libraries& libraries, const Wanted& wanted) {
   if (environment(wanted.variable) == "off") return;
   try {
-    libraries.found.push_back(wanted.open(load(wanted)));
+    libraries.found.push_back(wanted.open(open_one_copy(environment(wanted.variable), wanted.copies)));
   } catch (const Error& error) {
     libraries.missing.push_back(
         {wanted.suits,
@@ -71,8 +58,9 @@ Libraries open_libraries(Driver& opened) {
   return libraries;
 }
 
-std::string dotted_version(size_t version) {
-  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+NcclCopies nccl_copies() {
+  return {"NCCL", installed_copies("libnccl.so.2"),
+          fmt::format("run `pip install -U nvidia-nccl-cu{}`", driver_major_version())};
 }
 
 }  // namespace temper::gpu::cuda

@@ -4,9 +4,10 @@
 
 #include "backend/gpu/library.h"
 #include "backend/gpu/module/module_driver.h"
+#include "backend/gpu/module/nccl.h"
 #include "system/shared_library.h"
 
-// cuBLASLt for matrix products and cuDNN for attention.
+// cuBLASLt for matrix products, cuDNN for attention and NCCL for sums over GPUs.
 namespace temper::gpu::cuda {
 
 // For a driver from open(). TEMPER_CUBLASLT and TEMPER_CUDNN may each give a path, or be "off".
@@ -20,7 +21,6 @@ std::shared_ptr<Library> open_cudnn(const SharedLibrary& library, ModuleDriver& 
 bool suits_cublas(const ops::Op& op);
 bool suits_cudnn(const ops::Op& op);
 
-// 91400 is "9.14.0".
-std::string dotted_version(size_t version);
+NcclCopies nccl_copies();
 
 }  // namespace temper::gpu::cuda

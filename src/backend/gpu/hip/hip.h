@@ -5,6 +5,7 @@
 
 #include "backend/gpu/compile/compiler.h"
 #include "backend/gpu/driver.h"
+#include "backend/gpu/module/nccl.h"
 #include "backend/reading.h"
 #include "base/files.h"
 #include "system/shared_library.h"
@@ -31,6 +32,8 @@ struct Installation {
 
 // Looks only in $TEMPER_ROCM if that is set. Throws an Error that says what to install.
 Installation find_installation();
+// Only beside the runtime, since another RCCL would load a second one.
+NcclCopies rccl_copies();
 
 // What follows from a device's target ("gfx90a:sramecc+:xnack-") and wave width. The rest is left unset.
 Chip chip_of(std::string_view target_id, int wave);

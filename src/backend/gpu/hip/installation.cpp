@@ -93,4 +93,9 @@ Installation find_installation() {
       is_wsl() ? " and, for WSL, librocdxg" : "");
 }
 
+NcclCopies rccl_copies() {
+  const Path folder = Path(find_installation().runtime.name()).parent_path();
+  return {"RCCL", {folder / "librccl.so.1", folder / "librccl.so"}, fmt::format("install it in {}", folder)};
+}
+
 }  // namespace temper::gpu::hip

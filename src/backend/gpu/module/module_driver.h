@@ -54,6 +54,10 @@ class ModuleDriver : public Driver {
 
   // The stream of kernels, with the device made current.
   void* stream() const;
+  const ModuleApi& api() const { return api_; }
+  bool is_recording() const { return launches_only_; }
+  // Makes what follows on one stream wait for what is on the other now.
+  void order(void* earlier, void* later);
 
  protected:
   struct Kernel {
@@ -73,8 +77,6 @@ class ModuleDriver : public Driver {
 
  private:
   void refuse_in_record(std::string_view what) const;
-  // Makes what follows on one stream wait for what is on the other now.
-  void order(void* earlier, void* later);
   std::shared_ptr<Kernel> load_kernel(std::string binary, const std::string& entry);
 
   ModuleApi api_;

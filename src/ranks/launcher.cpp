@@ -50,7 +50,7 @@ std::unique_ptr<Transport> open_plugin(const Path& file) {
   void* plugin = dlopen(file.c_str(), RTLD_NOW | RTLD_GLOBAL);
   if (plugin == nullptr) fail("cannot load the MPI plug-in: {}; {}", dlerror(), kRunApart);
   const auto make =
-      reinterpret_cast<decltype(&temper_new_transport_1)>(dlsym(plugin, "temper_new_transport_1"));
+      reinterpret_cast<decltype(&temper_new_transport_2)>(dlsym(plugin, "temper_new_transport_2"));
   if (make == nullptr) fail("{}: this is not the MPI plug-in of this version of Temper", file);
   return std::unique_ptr<Transport>(make());
 }

@@ -148,7 +148,9 @@ std::vector<std::string> Ranks::gather(const std::string& text) {
 }
 
 void Ranks::stop_if_interrupted() {
-  if (are_several() && interrupted()) meet({Purpose::kStop});
+  if (!are_several() || !(interrupted() || given_up_)) return;
+  if (watching_) throw RanksStopped();
+  meet({Purpose::kStop});
 }
 
 bool Ranks::shows(LogLevel level, std::string_view message) {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
+#include <future>
 #include <memory>
 #include <optional>
 #include <set>
@@ -54,6 +56,18 @@ class Ranks {
   // All-gather: each rank's text, in the order of the ranks.
   std::vector<std::string> gather(const std::string& text);
 
+  // Work that waits for other ranks by other means than exchanges, as a GPU's all-reduce does.
+  struct Watched {
+    std::function<void()> work;            // makes no exchange
+    std::function<std::string()> problem;  // with those means; empty if there is none
+    std::function<void()> release;         // ends the waits for good. It may be called again
+  };
+  // An exchange that runs `work`, while a second thread keeps meeting the other ranks and calls the other
+  // two. So `work` is released, wherever it waits, when any rank stops, fails or has a problem. Gives the
+  // first problem, the same on every rank, or nothing once all have done their work.
+  std::optional<Error> watch(const Watched& watched);
+  bool can_watch() const { return place_.any_thread; }
+
   // Call during long work between exchanges. Does nothing on a single rank.
   void stop_if_interrupted();
   // `save` is called before an interrupted rank waits for the others. They may be dead, and the launcher is
@@ -69,7 +83,7 @@ class Ranks {
   void leave(const std::optional<Error>& error = std::nullopt);
 
  private:
-  enum class Purpose : int64_t { kSumOne, kSumMany, kShare, kGather, kStop, kFail };
+  enum class Purpose : int64_t { kSumOne, kSumMany, kShare, kGather, kWatch, kStop, kFail };
 
   struct Word {
     Purpose purpose;
@@ -78,6 +92,7 @@ class Ranks {
   };
 
   std::vector<Word> meet(Word own);
+  std::optional<Error> keep_meeting(const Watched& watched, const std::shared_future<bool>& succeeded);
   std::vector<Word> gather_words(const Word& own);
   std::optional<Error> first_failure(const std::vector<Word>& words, std::string own);
   void broadcast(void* data, int64_t bytes, int root);
@@ -87,8 +102,10 @@ class Ranks {
   std::unique_ptr<Transport> transport_;
   Transport::Place place_;
   std::function<void()> save_;
-  bool ended_ = false;             // a meeting has shown every rank that the job is over
-  std::optional<Error> breakage_;  // of MPI itself
+  bool ended_ = false;                  // a meeting has shown every rank that the job is over
+  std::optional<Error> breakage_;       // of MPI itself
+  bool watching_ = false;               // the second thread has the transport
+  std::atomic<bool> given_up_ = false;  // by that thread
   std::set<std::string> warnings_;
   std::vector<float> sums_;
 };

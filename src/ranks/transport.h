@@ -9,7 +9,8 @@ class Transport {
   struct Place {
     int rank = 0;
     int size = 1;
-    int machine = 0;  // the lowest rank on this machine
+    int machine = 0;         // the lowest rank on this machine
+    bool any_thread = true;  // may make the calls, one at a time
   };
   using Problem = const char*;
 
@@ -28,4 +29,4 @@ class Transport {
 }  // namespace temper
 
 // What the plug-in exports. The number changes whenever Transport does.
-extern "C" temper::Transport* temper_new_transport_1();
+extern "C" temper::Transport* temper_new_transport_2();

@@ -16,8 +16,9 @@ class MpiTransport final : public Transport {
  public:
   Problem join(Place& place) override {
     int provided = 0;
-    if (const int status = MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided))
+    if (const int status = MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided))
       return text_of(status);
+    place.any_thread = provided >= MPI_THREAD_SERIALIZED;
     MPI_Comm_rank(MPI_COMM_WORLD, &place.rank);
     MPI_Comm_size(MPI_COMM_WORLD, &place.size);
     MPI_Comm machine = MPI_COMM_NULL;
@@ -66,4 +67,4 @@ class MpiTransport final : public Transport {
 }  // namespace
 }  // namespace temper
 
-temper::Transport* temper_new_transport_1() { return new temper::MpiTransport; }
+temper::Transport* temper_new_transport_2() { return new temper::MpiTransport; }

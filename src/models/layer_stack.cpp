@@ -64,8 +64,9 @@ std::vector<nn::Linear*> LayerStack::linears() {
 }
 
 const LoraSet& LayerStack::add_adapter(LoraSet adapter) {
-  const LoraSet& added = adapters_.emplace_back(std::move(adapter));
+  LoraSet& added = adapters_.emplace_back(std::move(adapter));
   bind(&added);
+  for (LayerWeights& layer : weights_) added.add_layer(layer.linears());
   backend_.prepare([&] { added.reset_stored_b(); });
   added.reset_stored_b();
   return added;
@@ -106,6 +107,8 @@ Recomputation LayerStack::make_recomputation(int64_t layers, int64_t offloaded_r
 
 void LayerStack::run_layer(nn::Tape& tape, size_t index, const LayerWeights& weights, const Pass& pass,
                            Streams& streams, nn::Result result) const {
+  if (tape.recording() && in_use_ != nullptr && in_use_->trainables().after_layer)
+    tape.record([this, index](nn::Tape&) { in_use_->trainables().after_layer(static_cast<int64_t>(index)); });
   const Layer& layer = layers_[index];
   for (size_t i = 0; i < layer.size(); ++i)
     layer[i]->forward(tape, weights.blocks[i], pass, streams,

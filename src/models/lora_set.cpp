@@ -237,6 +237,15 @@ void LoraSet::lay_out() {
   }
 }
 
+void LoraSet::add_layer(const std::vector<nn::Linear*>& linears) {
+  std::vector<int64_t>& ends = trainables_.layer_ends;
+  ends.push_back(ends.empty() ? 0 : ends.back());
+  for (const nn::Linear* linear : linears) {
+    const nn::Parameter& a = linear->lora.a;  // the last that a linear layer takes
+    if (a.grad) ends.back() = trainables_.groups.front().first_element(a) + a.grad.rows * a.grad.stride;
+  }
+}
+
 void LoraSet::load_frozen_tables(Weights& stored) {
   for (size_t i = 0; i < tables_.size(); ++i) {
     const nn::Table& table = *tables_[i];

@@ -43,6 +43,9 @@ class LoraSet final : public Tuning {
   void write(const Adapter& adapter) const;
   bool has_dropout() const { return settings_.dropout > 0; }
 
+  // Notes where the next layer of the model ends, while this adapter is bound.
+  void add_layer(const std::vector<nn::Linear*>& linears);
+
   // Makes the model use this adapter, or none at all.
   void bind() const;
   void unbind() const;

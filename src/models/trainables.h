@@ -16,6 +16,10 @@ struct Trainables {
   std::vector<nn::ParameterGroup> groups;
   TensorMap constants;                         // frozen, but stored with the parameters
   std::map<std::string, std::string> aliases;  // a tied matrix's second key, and its first
+  // Optional: where each layer's matrices end in the first group, which starts with them.
+  std::vector<int64_t> layer_ends;
+  // While it is set, a backward pass calls it as soon as it has given its last op for a layer's gradients.
+  mutable std::function<void(int64_t layer)> after_layer;
 
   // In f32 under their keys, with the constants and aliases.
   TensorMap read(Field field = &nn::Parameter::value) const;

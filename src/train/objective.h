@@ -36,7 +36,8 @@ struct Batch {
   std::optional<Capacity> packing;   // of a micro-batch. Without it, items go one at a time, in order
   std::vector<std::string> metrics;  // the names that `run` adds to
   // Takes a micro-batch through the model, and returns the sum of its losses. For Task::kTrain it also adds
-  // the gradient of that sum over `targets`. The items are indices into `tokens`.
+  // the gradient of that sum over `targets`. That must take one backward pass, in which the ranks may start
+  // to sum it. The items are indices into `tokens`.
   std::function<double(const Items& items, Metrics& metrics)> run;
 };
 

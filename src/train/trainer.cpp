@@ -12,7 +12,8 @@ namespace temper {
 namespace {
 
 // Adds this rank's share of `batch` to `loss`. False if an evaluation was interrupted.
-bool add_share(const Batch& batch, Ranks& ranks, Loss& loss) {
+bool add_share(const Batch& batch, Ranks& ranks, Loss& loss,
+               const std::function<void()>& before_last = nullptr) {
   loss.targets += batch.targets;
   for (const std::string& name : batch.metrics) loss.metrics.declare(name);
   const std::vector<Items> micro_batches =
@@ -22,6 +23,7 @@ bool add_share(const Batch& batch, Ranks& ranks, Loss& loss) {
     if (batch.task == Task::kEvaluate && interrupted()) return false;
     if (batch.task == Task::kEvaluate && i > 0)
       show_progress(fmt::format("Evaluating: {}%", 100 * i / micro_batches.size()));
+    if (before_last && i + 1 == micro_batches.size()) before_last();
     loss.sum += batch.run(micro_batches[i], loss.metrics);
   }
   return true;
@@ -41,11 +43,11 @@ Loss run_batch(const Batch& batch, Ranks& ranks) {
 }
 
 Trainer::Trainer(const Trainables& trainables, Objective& objective, const Plan& plan,
-                 const OptimizerOptions& options, Ranks& ranks)
-    : trainables_(trainables),
-      objective_(objective),
+                 const OptimizerOptions& options, Ranks& ranks, Communicator* communicator)
+    : objective_(objective),
       ranks_(ranks),
-      optimizer_(trainables, options, plan.eight_bit_moments) {
+      optimizer_(trainables, options, plan.eight_bit_moments),
+      gradient_sum_(trainables, ranks, communicator) {
   trainables.backend.prepare([&] {
     objective.dry_run();
     optimizer_.dry_run();
@@ -62,13 +64,10 @@ StepResult Trainer::step(const Items& items, Random random, double learning_rate
 
 StepResult Trainer::step(const Batch& batch, double learning_rate) {
   const Stopwatch watch;
-  StepResult result{.loss = run_batch(batch, ranks_),
-                    .tokens = std::reduce(batch.tokens.begin(), batch.tokens.end())};
-  if (ranks_.are_several()) {
-    const Stopwatch exchange;
-    sum_gradients();
-    result.exchange_seconds = exchange.seconds();
-  }
+  StepResult result{.tokens = std::reduce(batch.tokens.begin(), batch.tokens.end())};
+  result.exchange_seconds = gradient_sum_.after(
+      [&](const auto& before_last) { add_share(batch, ranks_, result.loss, before_last); });
+  result.loss = sum_over(ranks_, std::move(result.loss));
   result.grad_norm = optimizer_.step(learning_rate);
   result.seconds = watch.seconds();
   return result;
@@ -83,16 +82,6 @@ Loss Trainer::evaluate(int64_t count, int64_t batch_size) {
     if (!add_share(objective_.batch(Task::kEvaluate, items, random), ranks_, loss)) return {};
   }
   return sum_over(ranks_, std::move(loss));
-}
-
-// Through the host, which serves every backend and needs no MPI that knows GPUs.
-void Trainer::sum_gradients() {
-  trainables_.for_each_piece(&nn::Parameter::grad, [&](const Tensor& piece) {
-    exchanged_.resize(piece.cols);
-    trainables_.backend.read(piece, DType::kF32, exchanged_.data());
-    ranks_.sum(exchanged_);
-    trainables_.backend.write(piece, exchanged_);
-  });
 }
 
 }  // namespace temper

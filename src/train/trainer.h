@@ -1,5 +1,6 @@
 #pragma once
 
+#include "train/gradient_sum.h"
 #include "train/objective.h"
 #include "train/optimizer.h"
 
@@ -10,7 +11,7 @@ struct StepResult {
   double grad_norm = 0;  // before clipping. If it is not finite, the step changed nothing
   int64_t tokens = 0;    // every item's own, shared or not
   double seconds = 0;
-  double exchange_seconds = 0;  // the part of `seconds` in which the ranks summed their gradients
+  double exchange_seconds = 0;  // the part of `seconds` spent waiting for the ranks' summed gradients
 
   int64_t computed_tokens() const {
     return loss.metrics.computed_tokens > 0 ? loss.metrics.computed_tokens : tokens;
@@ -27,7 +28,8 @@ Loss run_batch(const Batch& batch, Ranks& ranks = Ranks::alone());
 class Trainer {
  public:
   Trainer(const Trainables& trainables, Objective& objective, const Plan& plan,
-          const OptimizerOptions& options = {}, Ranks& ranks = Ranks::alone());
+          const OptimizerOptions& options = {}, Ranks& ranks = Ranks::alone(),
+          Communicator* communicator = nullptr);
 
   StepResult step(const Items& items, Random random, double learning_rate);
   StepResult step(const Batch& batch, double learning_rate);
@@ -37,13 +39,10 @@ class Trainer {
   Optimizer& optimizer() { return optimizer_; }
 
  private:
-  void sum_gradients();
-
-  const Trainables& trainables_;
   Objective& objective_;
   Ranks& ranks_;
   Optimizer optimizer_;
-  std::vector<float> exchanged_;  // a piece of the gradients
+  GradientSum gradient_sum_;
 };
 
 }  // namespace temper

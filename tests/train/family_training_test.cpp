@@ -25,7 +25,8 @@ class FamilyTraining : public ::testing::TestWithParam<const char*> {
     }
   }
 
-  TensorMap gradients(Backend& on, Routing routing, const std::function<void(Plan&)>& change) const {
+  TensorMap gradients(Backend& on, Routing routing, const std::function<void(Plan&)>& change,
+                      const std::function<void(const Trainables&, int64_t)>& after_layer = nullptr) const {
     ModelSpec spec = stored_family(GetParam());
     if (routing == Routing::kSome && spec.config.experts.count > 0) spec.config.experts.used = 2;
     Plan plan = plain_plan(on, spec.config, workload_of(rows_of(steps[0]), Task::kTrain), 32);
@@ -36,6 +37,8 @@ class FamilyTraining : public ::testing::TestWithParam<const char*> {
     const auto model = load_model(on, spec, plan, Task::kTrain);
     const SftTrainer trainer(*model, plan);
     const int64_t allocations = on.allocation_count();
+    const Trainables& trainables = model->adapter().trainables();
+    if (after_layer) trainables.after_layer = [&](int64_t layer) { after_layer(trainables, layer); };
     for (const auto& step : steps) trainer.add_gradients(rows_of(step));
     EXPECT_EQ(on.allocation_count(), allocations);
     return model->adapter().read(&nn::Parameter::grad).tensors;
@@ -68,6 +71,24 @@ TEST_P(FamilyTraining, RecomputingAnyNumberOfLayersChangesNoGradient) {
     expect_same_tensors(
         gradients(*backend, Routing::kSome, [&](Plan& plan) { plan.recomputed_layers = layers; }), wanted,
         1e-5);
+  }
+}
+
+// Ranks sum a layer's gradients from then on. Here they are cleared, so whatever came later would remain.
+TEST_P(FamilyTraining, ALayersGradientsAreCompleteWhenItReports) {
+  if (!exact) GTEST_SKIP() << "the same on every device";
+  const auto clear = [](const Trainables& trainables, int64_t layer) {
+    const int64_t begin = layer > 0 ? trainables.layer_ends[layer - 1] : 0;
+    const Tensor own =
+        trainables.groups.front().all().grad.slice_cols(begin, trainables.layer_ends[layer] - begin);
+    const std::vector<float> zeros(own.cols);
+    EXPECT_NE(trainables.backend.read_floats(own), zeros) << layer;
+    trainables.backend.write(own, zeros);
+  };
+  for (const auto change : {as_it_is, all_on_the_host}) {
+    PretendGpu gpu;
+    for (const auto& [key, left] : gradients(gpu, Routing::kSome, change, clear))
+      EXPECT_EQ(left.to_floats(), std::vector<float>(left.count())) << key;
   }
 }
 

@@ -10,6 +10,7 @@
 #include "base/digest.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "jobs/train/joining.h"
 #include "jobs/train/resuming.h"
 #include "plan/planner.h"
 #include "system/cores.h"
@@ -98,23 +99,26 @@ void refuse_other_values(Ranks& ranks, const Trainables& trainables) {
     fail("the adapter to start from is not rank 0's, or lies otherwise in {}", backend.info().id);
 }
 
-std::unique_ptr<Backend> open_own_device(TrainOptions& options, const DeviceOpener& open) {
+OwnDevice open_own_device(TrainOptions& options, const DeviceOpener& open) {
   Ranks& ranks = *options.ranks;
-  if (!ranks.are_several()) return open(options.device);
+  if (!ranks.are_several()) return {open(options.device)};
   choose_own_device(ranks, options.device);
   std::unique_ptr<Backend> backend = open(options.device);
   const std::string& id = backend->info().id;
   const std::vector<Json> all = facts_of_all(ranks, {{"id", id}, {"identity", identity_of_device(id)}});
   announce_ranks(all);
 
-  // Every rank has opened its device by now, and none loads anything before check_host_memory.
   const auto sharers = std::ssize(neighbours(ranks, all, "identity"));
+  std::unique_ptr<Communicator> communicator = join_devices(ranks, *backend, sharers > 1);
+
+  // Every rank's device and communicator have their memory by now, and none loads anything before
+  // check_host_memory.
   const int64_t part = room_on(*backend, {}) / sharers;
   if (sharers > 1 && part < options.plan.memory_limit.value_or(INT64_MAX)) {
     options.plan.memory_limit = part;
     inform("{} ranks share {}, so each has a --memory-limit of {}", sharers, id, format_bytes(part));
   }
-  return backend;
+  return {std::move(backend), std::move(communicator)};
 }
 
 void check_host_memory(Ranks& ranks, const Plan& plan) {

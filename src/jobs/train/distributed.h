@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/communicator.h"
 #include "base/json_fwd.h"
 #include "options/train_options.h"
 
@@ -15,9 +16,14 @@ void refuse_disagreement(Ranks& ranks, const Json& record);
 // An Error unless this rank's trained values are rank 0's, and lie in the same places.
 void refuse_other_values(Ranks& ranks, const Trainables& trainables);
 
-// Opens this rank's device. Where ranks share cores or a device's memory, `options` are cut to this
-// rank's part.
-std::unique_ptr<Backend> open_own_device(TrainOptions& options, const DeviceOpener& open);
+struct OwnDevice {
+  std::unique_ptr<Backend> backend;
+  std::unique_ptr<Communicator> communicator;  // null unless the ranks sum their gradients on their GPUs
+};
+
+// Opens this rank's device, and joins it to the others'. Where ranks share cores or a device's memory,
+// `options` are cut to this rank's part.
+OwnDevice open_own_device(TrainOptions& options, const DeviceOpener& open);
 
 // An Error unless the host has the memory that the plans of its ranks take together.
 void check_host_memory(Ranks& ranks, const Plan& plan);

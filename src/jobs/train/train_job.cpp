@@ -112,10 +112,12 @@ class Job {
     } else if (options_.resume) {
       inform("{} has no checkpoint, so the run starts from step 1", options_.output);
     }
-    backend_ = open_own_device(options_, open);
+    OwnDevice device = open_own_device(options_, open);
+    backend_ = std::move(device.backend);
+    communicator_ = std::move(device.communicator);
     choose_plan(saved);
     parts_ = std::move(setup_).load(*backend_, plan_, folder_ ? &*folder_ : nullptr);
-    trainer_.emplace(parts_.make_trainer(plan_, ranks_));
+    trainer_.emplace(parts_.make_trainer(plan_, ranks_, communicator_.get()));
     record_["base"]["weights_fingerprint"] = parts_.weights_fingerprint;
     refuse_disagreement(ranks_, record_);
     if (saved) {
@@ -344,7 +346,9 @@ class Job {
     };
     Json record = record_;
     record["plan"] = to_json(plan_, *backend_);
-    if (ranks_.are_several()) record["plan"]["ranks"] = ranks_.size();
+    if (ranks_.are_several())
+      record["plan"].update(
+          {{"ranks", ranks_.size()}, {"exchange", communicator_ ? communicator_->name() : "host"}});
     if (const auto best = progress_.best()) {
       record["result"] = {{"steps", best->step}, {"valid_loss_after", best->loss}};
       folder_->write_best(writer_of(best_), record);
@@ -361,6 +365,7 @@ class Job {
   std::optional<RunFolder>& folder_;
   Json record_;
   std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Communicator> communicator_;
   Plan plan_;
   RunParts parts_;
   std::optional<Trainer> trainer_;
@@ -412,7 +417,7 @@ TrainResult train(const TrainOptions& given, const DeviceOpener& open) {
 void dry_run(const TrainOptions& given, const PlanReport& report) {
   TrainOptions options = given;
   const auto setup = set_up(options);
-  const auto backend = open_own_device(options, open_device);
+  const auto [backend, communicator] = open_own_device(options, open_device);
   const Plan plan = plan_run(*setup, *backend, options.plan);
   settle_plan(*setup, plan, *backend, *options.ranks);
   options.ranks->relay_warnings();

@@ -40,8 +40,8 @@ struct RunParts {
   // Optional: writes what is due after this many steps and not in the folder yet, such as sample images.
   std::function<void(int64_t steps, const Optimizer&, const RunFolder&)> after_step;
 
-  Trainer make_trainer(const Plan& plan, Ranks& ranks) const {
-    return {tuning->trainables(), *objective, plan, optimizer, ranks};
+  Trainer make_trainer(const Plan& plan, Ranks& ranks, Communicator* communicator = nullptr) const {
+    return {tuning->trainables(), *objective, plan, optimizer, ranks, communicator};
   }
 };
 

@@ -71,6 +71,7 @@ add_subdirectory(cuda)
 add_subdirectory(hip)
 add_subdirectory(metal)
 add_subdirectory(machines)
+add_subdirectory(nccl)
 
 test_program(emulated_streams_test streams_test.cpp USES temper_gpu)
 emulator_test(streams_nvidia nvidia emulated_streams_test)

@@ -16,6 +16,7 @@ from conftest import BUILD, ROOT, tool_is_missing
 from safetensors.torch import load_file, save_file
 
 TEMPER = BUILD / "temper"
+EMULATE = BUILD / "tests" / "emulation" / "emulate"
 TINY = ROOT / "tests" / "fixtures" / "tiny_llama"
 DEVICE = os.environ.get("TEMPER_DEVICE", "cpu")
 ROUNDING = 1e-4 if DEVICE == "cpu" else 3e-2
@@ -102,10 +103,14 @@ def assert_same_run(run, reference):
     assert_same_steps(metrics(run), metrics(reference))
     ours, theirs = (json.loads((each / "run.json").read_text())["result"] for each in (run, reference))
     for key in ("valid_loss_before", "valid_loss_after", "best_valid_loss"):
-        assert ours[key] == pytest.approx(theirs[key], rel=ROUNDING)
+        assert ours[key] == (theirs[key] and pytest.approx(theirs[key], rel=ROUNDING))
     ours, theirs = (load_file(each / "adapter_model.safetensors") for each in (run, reference))
     ours, theirs = (torch.cat([each[key].flatten() for key in sorted(each)]) for each in (ours, theirs))
     assert (ours - theirs).norm() < 10 * ROUNDING * theirs.norm()
+
+
+def plan_of(run):
+    return json.loads((run / "run.json").read_text())["plan"]
 
 
 def saved_step(run):
@@ -127,14 +132,11 @@ def under_way():
     """Starts an endless run, and returns once it has taken five more steps."""
     jobs = []
 
-    def begin(run, count, *options, grace=0):
+    def begin(run, count, *options, grace=0, command=None):
         before = len(metrics(run))
-        program = [*MPIRUN, "-n", count] if count > 1 else []
-        jobs.append(
-            start(
-                *program, TEMPER, "train", *steady(), "-o", run, "--resume", *options, **{GRACE: str(grace)}
-            )
-        )
+        launcher = [*MPIRUN, "-n", count] if count > 1 else []
+        command = command or [TEMPER, "train", *steady()]
+        jobs.append(start(*launcher, *command, "-o", run, "--resume", *options, **{GRACE: str(grace)}))
         while len(metrics(run)) < before + 5:
             assert jobs[-1].poll() is None, jobs[-1].stderr.read()
             time.sleep(0.01)
@@ -165,7 +167,7 @@ def test_any_number_of_ranks_trains_the_same_language_model(one_process, tmp_pat
     assert json.loads(output)["steps"] == 12  # one line, from one rank
     assert errors.count("Saved the adapter") == errors.count("warning:") == 1
     assert f"Ranks: {count} on 1 machine" in errors
-    assert json.loads((tmp_path / "run.json").read_text())["plan"]["ranks"] == count
+    assert plan_of(tmp_path)["ranks"] == count
     assert all(each["exchange_s"] > 0 for each in metrics(tmp_path))
 
 
@@ -228,9 +230,10 @@ def test_a_released_checkpoint_reaches_ranks_that_cannot_see_it(tmp_path, optimi
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux")
 def test_ranks_share_an_emulated_gpus_memory():
-    program = [BUILD / "tests" / "emulation" / "emulate", "nvidia", "train", *text(steps=2), "--dry-run"]
+    program = [EMULATE, "nvidia", "train", *text(steps=2), "--dry-run"]
     _, errors = mpirun("-n", 2, *program, TEMPER_EMULATED_MEMORY=str(2**30))
     assert "2 ranks share cuda:0, so each has a --memory-limit of 486 MiB" in errors
+    assert "Gradients are summed through the host (rank 0: it shares cuda:0)" in errors
 
 
 @pytest.mark.skipif(not Path("/proc").is_dir(), reason="it finds a rank's process in /proc")
@@ -264,6 +267,150 @@ class TestStopping:
         job.terminate()
         assert "Resuming after step" in finish(job, 130)[1]
         assert_continues_one_curve(run, tmp_path)
+
+
+def emulated(chip, *arguments, **variables):
+    """A rank's command. Each has an AMD GPU of its own, but they must share the NVIDIA one."""
+    usual = (
+        {"TEMPER_NCCL": "always"} if chip == "nvidia" else {"TEMPER_EMULATED_AMD_GPUS": ",".join([chip] * 3)}
+    )
+    return [
+        "env",
+        *(f"{key}={value}" for key, value in (usual | variables).items()),
+        EMULATE,
+        chip,
+        "train",
+        *arguments,
+    ]
+
+
+def one_each(*commands):
+    return [word for command in commands for word in (":", "-n", 1, *command)][1:]
+
+
+@pytest.fixture(scope="module")
+def short_rows(tmp_path_factory):
+    """Emulated steps are slow. The rows are of one length, so that one graph is replayed."""
+    file = tmp_path_factory.mktemp("short") / "rows.jsonl"
+    file.write_text(
+        "".join(json.dumps({"text": " ".join(row)}) + "\n" for row in ("abc", "bca", "cab", "cba"))
+    )
+    return file
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux")
+class TestOnEmulatedGpus:
+    """With the stand-ins for NCCL and RCCL. A step has a sum for each of two layers, after one on trial."""
+
+    @pytest.fixture(autouse=True)
+    def options(self, short_rows):
+        self.options = lambda steps, **changes: text(
+            data=short_rows, steps=steps, valid=0, eval_every=0, warmup=0, schedule="constant", **changes
+        )
+
+    def assert_saved_what_the_host_would(self, run, tmp_path):
+        """Two ranks' sums have only one order, so the bits are the same."""
+        assert saved_step(run) == len(metrics(run))
+        options = [*self.options(saved_step(run)), "--save-every", 100, "-o", tmp_path / "host"]
+        mpirun("-n", 2, *emulated("nvidia", *options, TEMPER_NCCL="off"))
+        ours, theirs = (load_file(each / "checkpoints/last.safetensors") for each in (run, tmp_path / "host"))
+        assert ours.keys() == theirs.keys()
+        assert {key for key in ours if not torch.equal(ours[key], theirs[key])} <= {"digest", "state.json"}
+
+    def test_ranks_of_unlike_plans_and_an_idle_one_get_the_hosts_sums_during_the_backward_pass(
+        self, tmp_path
+    ):
+        """Steps of three rows and one, so two ranks are idle in every other."""
+        options = [*self.options(3, batch_size=3), "--train-embeddings"]
+        plans = [[], ["--recompute", "full"], []]
+        log = tmp_path / "sums"
+        for name, variables in [
+            ("host", {"TEMPER_NCCL": "off"}),
+            ("rccl", {"TEMPER_EMULATED_NCCL_LOG": log}),
+        ]:
+            commands = [
+                emulated("gfx942", *options, *plan, "-o", tmp_path / name, **variables) for plan in plans
+            ]
+            _, errors = mpirun(*one_each(*commands))
+        assert "Gradients are summed on the GPUs, by RCCL 2.27.5" in errors
+        assert [plan_of(tmp_path / name)["exchange"] for name in ("host", "rccl")] == ["host", "RCCL 2.27.5"]
+        assert_same_run(tmp_path / "rccl", tmp_path / "host")
+        assert all(each["exchange_s"] > 0 for each in metrics(tmp_path / "rccl"))
+        # In step 3, the first layer still had no gradient when the second's sum started.
+        for rank in range(3):
+            zeros = [line.split()[1] for line in Path(f"{log}{rank}").read_text().splitlines()]
+            assert zeros[6:] == ["1", "0", "0"]
+
+    def test_an_image_model_with_two_micro_batches_on_one_rank(self, pipelines, tmp_path):
+        import image_reference
+
+        image_reference.draw_shapes(tmp_path / "data")
+        options = [
+            pipelines["zimage"],
+            tmp_path / "data",
+            "--resolution",
+            32,
+            "--rank",
+            4,
+            "--max-length",
+            24,
+        ]
+        options += ["--lr", 3e-3, "--steps", 2, "--batch-size", 3, "--valid", 0]
+        for setting in ("off", "always"):
+            mpirun("-n", 2, *emulated("nvidia", *options, "-o", tmp_path / setting, TEMPER_NCCL=setting))
+        assert_same_run(tmp_path / "always", tmp_path / "off")
+
+    @pytest.mark.parametrize(
+        ("variables", "reason"),
+        [
+            ({"TEMPER_NCCL": "/absent/librccl.so"}, "RCCL cannot be used (/absent/librccl.so"),
+            ({"TEMPER_EMULATED_NCCL_FAULT": "join"}, "RCCL 2.27.5 cannot join the ranks"),
+            ({"TEMPER_EMULATED_NCCL_FAULT": "wrong:1"}, "RCCL 2.27.5 gave a wrong sum"),
+        ],
+    )
+    def test_all_fall_back_with_one(self, tmp_path, variables, reason):
+        options = [*self.options(1), "-o", tmp_path]
+        _, errors = mpirun(*one_each(emulated("gfx942", *options), emulated("gfx942", *options, **variables)))
+        (line,) = [line for line in errors.splitlines() if "are summed" in line]
+        assert line.startswith(
+            f"warning: gradients are summed through the host, which is slower: rank 1: {reason}"
+        )
+        assert plan_of(tmp_path)["exchange"] == "host"
+
+    def test_insisting_allows_no_fallback(self, tmp_path):
+        options = [*self.options(1), "-o", tmp_path]
+        _, errors = mpirun(*one_each(emulated("nvidia", *options), emulated("gfx942", *options)), status=1)
+        assert "TEMPER_NCCL=always, but rank 1: it has RCCL 2.27.5, and rank 0 has NCCL 2.27.5" in errors
+
+    @pytest.mark.parametrize(
+        ("fault", "complaint"),
+        [("gpu", "illegal memory access"), ("network", "cannot finish a sum: a network error")],
+    )
+    def test_a_failure_in_a_sum_leaves_a_checkpoint_that_resumes(self, tmp_path, fault, complaint):
+        """In the last sum of step 4, by when graphs are replayed."""
+        options = [*self.options(5), "--save-every", 100, "--resume", "-o", tmp_path / "run"]
+        failing = emulated("nvidia", *options, TEMPER_EMULATED_NCCL_FAULT=f"{fault}:9")
+        _, errors = mpirun(*one_each(emulated("nvidia", *options), failing), status=1)
+        (line,) = [line for line in errors.splitlines() if line.startswith("error:")]
+        assert line.startswith("error: rank 1: ")
+        assert complaint in line
+        assert saved_step(tmp_path / "run") == 3
+        assert "Resuming after step 3" in mpirun("-n", 2, *emulated("nvidia", *options))[1]
+        self.assert_saved_what_the_host_would(tmp_path / "run", tmp_path)
+
+    @pytest.mark.parametrize(
+        ("rank", "sent", "status"),
+        [(0, signal.SIGTERM, 130), (1, signal.SIGTERM, 130), (1, signal.SIGKILL, None)],
+    )
+    def test_a_signal_while_the_other_rank_waits_in_a_sum(self, under_way, tmp_path, rank, sent, status):
+        command = emulated("nvidia", *self.options(10**6))
+        job = under_way(tmp_path / "run", 2, grace=0 if status else 1, command=command)
+        process = process_of(job, rank)
+        for each, seconds in [(signal.SIGSTOP, 0.5), (sent, 0), *([(signal.SIGCONT, 0)] if status else [])]:
+            os.kill(process, each)
+            time.sleep(seconds)
+        finish(job, status)
+        self.assert_saved_what_the_host_would(tmp_path / "run", tmp_path)
 
 
 def test_ranks_that_disagree_are_refused(tmp_path):

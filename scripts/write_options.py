@@ -78,8 +78,9 @@ def python_text(options: list[Option]) -> str:
         taken = (each for each in options if command in each["commands"] and not each["positional"])
         return [each for each in taken if each["name"] not in arguments]
 
-    # What `eval` takes too is about loading a model. Only the system message may differ for each answer.
-    of_answer = [each for each in of("generate", "prompt") if each not in of("eval")]
+    # What `eval` takes too is about loading a model, as is the precision. Only the system message may differ
+    # for each answer.
+    of_answer = [each for each in of("generate", "prompt", "precision") if each not in of("eval")]
     system = [each for each in of("generate") if each["name"] == "system"]
     calls = {
         "TrainOptions": of("train", "output", "dry-run"),

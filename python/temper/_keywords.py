@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict
 StrPath = str | os.PathLike[str]
 Data = StrPath | Iterable[Mapping[str, Any]]
 
-NEGATED = {"check", "folder_names", "shuffle", "system"}
+NEGATED = {"check", "folder_names", "share_prefixes", "shuffle", "system"}
 ON_OR_OFF = {"thinking"}
 REPEATED = {"sample_prompt", "stop"}
 
@@ -50,8 +50,10 @@ class TrainOptions(TypedDict, total=False):
     quantize: Literal["none", "nf4", "int8"]
     memory_limit: str
     micro_batch_tokens: int
+    share_prefixes: bool
     recompute: Literal["auto", "none", "full"]
     optimizer: Literal["adamw", "adamw8bit"]
+    precision: Literal["bf16", "fp8"]
     device: str
     threads: int
     portable: bool
@@ -98,6 +100,7 @@ class EvaluateOptions(TypedDict, total=False):
     quantize: Literal["none", "nf4", "int8"]
     memory_limit: str
     micro_batch_tokens: int
+    share_prefixes: bool
     device: str
     threads: int
     portable: bool
@@ -143,6 +146,7 @@ class LoadOptions(TypedDict, total=False):
     special_tokens: str | Sequence[str]
     quantize: Literal["none", "nf4", "int8"]
     memory_limit: str
+    precision: Literal["bf16", "fp8"]
     device: str
     threads: int
     portable: bool

@@ -46,6 +46,7 @@ struct GenerateOptions {
     add("seed", sampling.seed, "For sampling", {.range = {0, kMaxSeed}, .usual = "a new one each time"});
     settings.declare(table);
     model.declare(table);
+    model.plan.declare_precision(table);
   }
 };
 

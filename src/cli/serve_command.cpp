@@ -65,6 +65,7 @@ struct ServeOptions {
       add("max-queue", queue.waiting, "Answers that may wait for their turn", {.range = {0, 4096}});
       declare_quantize(table, model.quantize);
       model.plan.declare(table, Task::kGenerate);
+      model.plan.declare_precision(table);
     });
     model.text.declare(table);
     model.device.declare(table);

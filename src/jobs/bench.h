@@ -25,6 +25,7 @@ struct BenchOptions {
     add("apple-shapes", model.device.apple_shapes,
         "Hold the portable kernels to Apple's block shapes and 32 KB");
     model.declare_base(*add.table, task);
+    model.plan.declare_precision(*add.table);
     add.table->at("model").help = "A model, or a config.json, which gets random weights";
     for (const ExportType& mix : gguf_mixes()) add.table->at("quantize").choices.emplace_back(mix.name);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/integers.h"
 #include "nn/fp8.h"
 #include "nn/lora.h"
@@ -38,6 +39,10 @@ LayerStack::LayerStack(const WeightLoader& load, std::vector<Layer> layers)
       layout_{.decode_ahead = load.placement.decode_ahead || backend_.has_matmul_library()} {
   for (int64_t i = 0; i < std::ssize(layers_); ++i)
     weights_.push_back(load.layer(layers_[i], i < streamed_layers_, i < load.placement.host_expert_layers));
+  if (fp8_ != Placement::Fp8::kNever &&
+      std::ranges::none_of(linears(), [](const nn::Linear* each) { return nn::suits_fp8(*each); }))
+    fail("--precision fp8 needs layers whose sizes are multiples of {}, and this model has none",
+         ops::kFp8Alignment);
   if (load.placement.fp8_copies > 0) nn::keep_fp8_weights(backend_, linears(), load.placement.fp8_copies);
   int64_t most_projections = 0;  // of one input
   for (const auto& block : blocks_of(layers_)) {

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "base/error.h"
 #include "base/integers.h"
 
 namespace temper::nn {
@@ -52,20 +53,25 @@ std::array<Var, 2> split_gates(Tape& tape, const Var& qkv, const QkvColumns& col
 }
 
 Var norm_heads(Tape& tape, const Var& qkv, const QkvColumns& columns, const std::array<Tensor, 3>& weights,
-               float epsilon) {
-  const std::array parts{std::pair{columns.q, weights[0]}, std::pair{columns.k, weights[1]},
-                         std::pair{columns.v, weights[2]}};
+               float epsilon, const HeadRotation& rotation) {
+  const std::array parts{
+      std::tuple{columns.q, weights[0], rotation.q_table ? rotation.q_table : rotation.table},
+      std::tuple{columns.k, weights[1], rotation.table}, std::tuple{columns.v, weights[2], Tensor()}};
+  const auto positions = [all = rotation.positions](const Tensor& table) { return table ? all : Tensor(); };
   const Tensor out = tape.like(qkv.value);
-  for (const auto& [part, weight] : parts) {
+  for (const auto& [part, weight, table] : parts) {
     if (part.count == 0) continue;
+    TEMPER_ASSERT(weight || !table);
     const Tensor from = part.of(qkv.value), to = part.of(out);
-    tape.run(weight ? ops::Op(ops::HeadNorm{from, weight, to, epsilon}) : ops::Copy{from, to});
+    tape.run(weight ? ops::Op(ops::HeadNorm{from, weight, to, epsilon, table, positions(table)})
+                    : ops::Copy{from, to});
   }
-  return tape.result(out, qkv.gradient != nullptr, [qkv, parts, epsilon](Tape& t, const Gradient& of_out) {
+  return tape.result(out, qkv.gradient != nullptr, [=](Tape& t, const Gradient& of_out) {
     const Tensor grad = t.take_exclusive(of_out);
-    for (const auto& [part, weight] : parts) {
+    for (const auto& [part, weight, table] : parts) {
       if (weight && part.count > 0)
-        t.run(ops::HeadNormBackward{part.of(qkv.value), weight, part.of(grad), part.of(grad), epsilon});
+        t.run(ops::HeadNormBackward{part.of(qkv.value), weight, part.of(grad), part.of(grad), epsilon, table,
+                                    positions(table)});
     }
     t.add_gradient(qkv.gradient, grad);
   });

@@ -70,9 +70,15 @@ struct QkvColumns {
 // Where a gate follows each head of the queries: a copy of `qkv` without the gates, and the gates.
 std::array<Var, 2> split_gates(Tape& tape, const Var& qkv, const QkvColumns& columns, int64_t head_size);
 
+// RoPE in halves for queries and keys, which may follow their norm. The queries may have a table of their
+// own.
+struct HeadRotation {
+  Tensor table, q_table, positions;
+};
+
 // A copy of `qkv` with each head normalised, in those of the three that have a weight.
 Var norm_heads(Tape& tape, const Var& qkv, const QkvColumns& columns, const std::array<Tensor, 3>& weights,
-               float epsilon);
+               float epsilon, const HeadRotation& rotation = {});
 
 // Rotates the queries and keys in `qkv`, whose value nothing else may need. `rotation` lacks only its `x`.
 // The queries may have a table of their own.

@@ -28,13 +28,21 @@ void put_b(Backend& backend, const Linear& layer, const Tensor& block) {
   }
 }
 
-// Calls visit(some of the stacked rank, its mask) for pieces that the ops with a mask can take.
+// A layer's adapters have one rank, and dropout streams that follow each other.
+const Lora& first_lora(const Linear& layer) {
+  return std::ranges::find_if(layer.projections, [](const Projection& p) { return p.lora.has_value(); })
+      ->lora.value();
+}
+
+// Calls visit(some of the stacked rank, its mask, its parts) for pieces that the ops with a mask can take.
 template <class Visit>
 void for_each_masked_piece(const Linear& layer, const ops::DropoutMask& mask, const Visit& visit) {
-  for (const auto& [name, weight, columns, lora] : layer.projections) {
-    if (!lora) continue;
-    for (int64_t first = lora->stacked.first; first < lora->stacked.end(); first += ops::kMaxFusedRank)
-      visit(Columns{first, std::min(ops::kMaxFusedRank, lora->stacked.end() - first)}, lora->own(mask));
+  const ops::DropoutMask own = first_lora(layer).own(mask);
+  const int64_t rank = first_lora(layer).stacked.count, parts = layer.lora.rank() / rank;
+  if (rank <= ops::kMaxFusedRank) return visit(Columns{0, layer.lora.rank()}, own, parts);
+  for (int64_t part = 0; part < parts; ++part) {
+    for (int64_t first = 0; first < rank; first += ops::kMaxFusedRank)
+      visit(Columns{part * rank + first, std::min(ops::kMaxFusedRank, rank - first)}, own.later(part), 1);
   }
 }
 
@@ -53,9 +61,11 @@ Tensor lora_down(Tape& tape, const Linear& layer, const Tensor& x) {
     tape.run(ops::Matmul{.a = x, .b = all.a.working, .out = down, .scale = all.scale});
     return down;
   }
-  for_each_masked_piece(layer, mask, [&](Columns ranks, const ops::DropoutMask& own) {
+  for_each_masked_piece(layer, mask, [&](Columns ranks, const ops::DropoutMask& own, int64_t parts) {
     tape.run(ops::LoraDown{
-        x, {all.a.working.slice_rows(ranks.first, ranks.count), ranks.of(down), all.scale_with(mask), own}});
+        x,
+        {all.a.working.slice_rows(ranks.first, ranks.count), ranks.of(down), all.scale_with(mask), own},
+        parts});
   });
   return down;
 }
@@ -101,9 +111,9 @@ void lora_down_backward(Tape& tape, const Linear& layer, const Tensor& x, const 
                         const ops::DropoutMask& mask) {
   const Tensor& grad_a = layer.lora.a.grad;
   if (!mask.keys) return tape.run(add_transposed_product(grad_down, x, grad_a));
-  for_each_masked_piece(layer, mask, [&](Columns ranks, const ops::DropoutMask& own) {
-    tape.run(
-        ops::LoraDownBackward{x, {ranks.of(grad_down), grad_a.slice_rows(ranks.first, ranks.count), own}});
+  for_each_masked_piece(layer, mask, [&](Columns ranks, const ops::DropoutMask& own, int64_t parts) {
+    tape.run(ops::LoraDownBackward{
+        x, {ranks.of(grad_down), grad_a.slice_rows(ranks.first, ranks.count), own}, parts});
   });
 }
 
@@ -113,12 +123,8 @@ void lora_input_gradient(Tape& tape, const Linear& layer, const Tensor& grad_dow
   if (!mask.keys)
     return tape.run(
         ops::Matmul{.layout = ops::Layout::kNN, .a = grad_down, .b = a, .out = dx, .addend = addend});
-  ops::DroppedProduct op{grad_down, a, addend, dx, mask};
-  for (size_t i = 0; i < layer.projections.size(); ++i) {
-    if (const auto& lora = layer.projections[i].lora)
-      op.parts.at(i) = {lora->stacked.count, lora->dropout_stream};
-  }
-  tape.run(op);
+  const Lora& first = first_lora(layer);
+  tape.run(ops::DroppedProduct{grad_down, a, addend, dx, first.own(mask), a.rows / first.stacked.count});
 }
 
 Tensor augmented_shape(const Linear& layer, DType type, int64_t stacked_rank) {

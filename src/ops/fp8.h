@@ -9,9 +9,11 @@ namespace temper::ops {
 constexpr int64_t kFp8Alignment = 16;  // a row's values are a multiple of this
 constexpr int64_t kCodesInWord = 4;
 
-// A matrix as E4M3 codes, to nearest and ties to even, with a scale for each row. That is the least power of
-// two, from 2^-95 up, that brings the row within 448. Dividing by it is exact, so every backend finds the
-// same codes. No code is -0, which gfx942 reads as NaN. A row that is not finite has NaN for its scale.
+// A matrix as E4M3 codes, to nearest and ties to even, with a scale for each row. A row's largest size
+// becomes 448, so that an outlier, which would have the largest error, has none. That size is first rounded
+// up to a bf16 L, of at least 2^-87. The scale is L times the f32 nearest 1/448, and values are multiplied by
+// 448 / L, cut to 16 bits or 15. That is exact for bf16, so every backend finds the same codes. No code is
+// -0, which gfx942 reads as NaN. A row that is not finite has NaN for its scale.
 struct Fp8Rows {
   Tensor words;   // i32 [n, width / kCodesInWord], the first code in the lowest byte
   Tensor scales;  // f32 [1, n]

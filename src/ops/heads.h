@@ -46,18 +46,21 @@ inline void describe_rotation(Signature& s, Tensor& table, Tensor& positions, in
     s.refuse("a table {} does not hold pairs for heads of {}", {table, head_size});
 }
 
-// RmsNorm of each head by itself, with one weight for all heads.
+// RmsNorm of each head by itself, with one weight for all heads, and then Rope in halves if there is a table.
 struct HeadNorm {
   static constexpr OpInfo kInfo{"head_norm", kLight};
   Tensor x;       // act [n, heads * head_size]
   Tensor weight;  // f32 [1, head_size]
   Tensor out;     // like x
   float epsilon = 0;
+  Tensor table, positions;  // optional, as in Rope
 
   void describe(Signature& s) {
     describe_normed_heads(s, x, weight);
+    if (table) describe_rotation(s, table, positions, x.rows, weight.cols);
     s.out("out", out, s.act, x);
   }
+  Cost cost() const { return {.skipped_bytes = table ? unused_bytes(table, x.rows) : 0}; }
 };
 
 struct HeadNormBackward {
@@ -67,12 +70,15 @@ struct HeadNormBackward {
   Tensor grad_out;
   Tensor grad_x;  // may be `grad_out`
   float epsilon = 0;
+  Tensor table, positions;
 
   void describe(Signature& s) {
     describe_normed_heads(s, x, weight);
+    if (table) describe_rotation(s, table, positions, x.rows, weight.cols);
     s.in("grad_out", grad_out, s.act, x);
     s.out("grad_x", grad_x, s.act, x);
   }
+  Cost cost() const { return {.skipped_bytes = table ? unused_bytes(table, x.rows) : 0}; }
 };
 
 // Which two values of a head form pair i of `pairs`: (i, i + pairs) or (2i, 2i + 1).

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <cmath>
-
 #include "ops/op.h"
 
 #define TEMPER_LORA_OPS(X) X(LoraDown) X(LoraDownBackward) X(LoraBackward) X(DroppedProduct)
@@ -22,18 +18,21 @@ inline int64_t fused_rank(const Signature& s, int64_t rank) {
   return rank;
 }
 
-// Dropout's mask, which is found wherever it is needed and never stored. Values (i, 2j) and (i, 2j + 1)
-// become zero if the low and the high 16 bits of mix(mix(keys[i] + mix(stream)) + j) are below threshold(),
-// where mix is MurmurHash3's finaliser. The others stay as they are: the caller scales by 1 / kept_share().
+// Dropout's mask, which is found wherever it is needed and never stored. In unsigned 32-bit arithmetic, value
+// (i, j) becomes zero if mix(keys[i] + mix(stream)) * (m ^ m >> 15) + keys[i] is below threshold(), where m
+// is (j + 1) * 0x9e3779b9 and mix is MurmurHash3's finaliser. Such multiply-shift hashing makes any two
+// values independent, at one instruction each. The others stay as they are: the caller scales by 1 /
+// kept_share().
 struct DropoutMask {
   Tensor keys;  // i32 [1, n]; without them nothing is dropped
   float probability = 0;
   uint32_t stream = 0;
 
-  uint32_t threshold() const {
-    return static_cast<uint32_t>(std::min(std::lround(probability * 0x1p16F), 0xffffL));
+  uint32_t threshold() const { return static_cast<uint32_t>(probability * 0x1p32); }
+  DropoutMask later(int64_t streams) const {
+    return {keys, probability, stream + static_cast<uint32_t>(streams)};
   }
-  float kept_share() const { return keys ? 1 - static_cast<float>(threshold()) * 0x1p-16F : 1; }
+  float kept_share() const { return keys ? 1 - probability : 1; }
   void describe(Signature& s, int64_t rows) {
     if (keys) s.in("keys", keys, kI32, {1, rows});
     if (probability < 0 || !(probability < 1))
@@ -48,8 +47,7 @@ struct LoraInput {
   float scale = 1;
   DropoutMask mask;
 
-  void describe(Signature& s, const Tensor& x) {
-    const int64_t rank = fused_rank(s, a.rows);
+  void describe(Signature& s, const Tensor& x, int64_t rank) {
     s.in("lora.a", a, s.act, {rank, x.cols});
     s.out("lora.down", down, s.act, {x.rows, rank});
     mask.describe(s, x.rows);
@@ -87,15 +85,23 @@ struct LoraOutputGradient {
   }
 };
 
-// These two are for dropout. Without it, plain products serve.
+// These two are for dropout. Without it, plain products serve. The rank may be that of several equal
+// adapters, whose masks have the streams from the given one up.
 struct LoraDown {
   static constexpr OpInfo kInfo{"lora_down", kLight};
   Tensor x;
   LoraInput lora;
+  int64_t parts = 1;
 
+  LoraDown part(int64_t i) const {
+    const int64_t rank = lora.a.rows / parts;
+    return {x,
+            {lora.a.slice_rows(i * rank, rank), lora.down.slice_cols(i * rank, rank), lora.scale,
+             lora.mask.later(i)}};
+  }
   void describe(Signature& s) {
     s.in("x", x, s.act);
-    lora.describe(s, x);
+    lora.describe(s, x, parts * fused_rank(s, lora.a.rows / parts));
   }
   Cost cost() const { return {product_operations(x, lora.down.cols)}; }
 };
@@ -104,10 +110,17 @@ struct LoraDownBackward {
   static constexpr OpInfo kInfo{"lora_down_backward", kLight};
   Tensor x;
   LoraInputGradient lora;
+  int64_t parts = 1;
 
+  LoraDownBackward part(int64_t i) const {
+    const int64_t rank = lora.grad_a.rows / parts;
+    return {x,
+            {lora.grad_down.slice_cols(i * rank, rank), lora.grad_a.slice_rows(i * rank, rank),
+             lora.mask.later(i)}};
+  }
   void describe(Signature& s) {
     s.in("x", x, s.act);
-    lora.describe(s, x, fused_rank(s, lora.grad_down.cols));
+    lora.describe(s, x, parts * fused_rank(s, lora.grad_down.cols / parts));
   }
   Cost cost() const { return {product_operations(x, lora.grad_down.cols)}; }
 };
@@ -126,32 +139,25 @@ struct LoraBackward {
 };
 
 // The adapters' share of an input's gradient under dropout: out = addend + the sum of mask(grad_down a) over
-// the parts of the rank. Each part is one adapter, with a mask of its own.
+// the parts of the rank, which are as in LoraDown.
 struct DroppedProduct {
   static constexpr OpInfo kInfo{"dropped_product", kLight};
-  static constexpr size_t kMaxParts = 4;
-  struct Part {
-    int64_t rank = 0;  // a multiple of kRowAlignment; 0 for none
-    uint32_t stream = 0;
-  };
+  static constexpr int64_t kMaxParts = 4;
 
-  Tensor grad_down;  // act [n, the parts' ranks]
-  Tensor a;          // act [the parts' ranks, in]
+  Tensor grad_down;  // act [n, r]
+  Tensor a;          // act [r, in]
   Tensor addend;     // optional, like `out`
   Tensor out;        // act [n, in]
-  DropoutMask mask;  // but for its stream
-  std::array<Part, kMaxParts> parts;
+  DropoutMask mask;
+  int64_t parts = 1;
 
   void describe(Signature& s) {
-    int64_t rank = 0;
-    for (const Part& part : parts) {
-      if (part.rank % kRowAlignment != 0)
-        s.refuse("wanted ranks that are multiples of {}, got {}", {kRowAlignment, part.rank});
-      rank += part.rank;
-    }
+    if (parts < 1 || parts > kMaxParts || a.rows % (parts * kRowAlignment) != 0)
+      s.refuse("wanted up to {} parts of a multiple of {}, got {} of rank {}",
+               {kMaxParts, kRowAlignment, parts, a.rows});
     s.out("out", out, s.act);
-    s.in("grad_down", grad_down, s.act, {out.rows, rank});
-    s.in("a", a, s.act, {rank, out.cols});
+    s.in("grad_down", grad_down, s.act, {out.rows, a.rows});
+    s.in("a", a, s.act, {grad_down.cols, out.cols});
     if (addend) s.in("addend", addend, s.act, out);
     if (!mask.keys) s.refuse("wanted the mask's keys");
     mask.describe(s, out.rows);

@@ -20,7 +20,7 @@ struct SwiGlu {
     s.in("gate", gate, s.act);
     s.in("up", up, s.act, gate);
     s.out("out", out, s.act, gate);
-    if (out_lora.a || out_lora.down) out_lora.describe(s, out);
+    if (out_lora.a || out_lora.down) out_lora.describe(s, out, fused_rank(s, out_lora.a.rows));
   }
   Cost cost() const { return {product_operations(out, out_lora.down.cols)}; }
 };

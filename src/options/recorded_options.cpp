@@ -57,8 +57,9 @@ Json recorded_value(const RunRecord& record, const Option& option) {
 }
 
 void take_recorded_options(const RunRecord& record, TrainOptions& options) {
-  take_options(record, options, [](const OptionTable& table, const Option& option) {
-    return option.recorded == Recorded::kInherited && !table.is_decided(option);
+  take_options(record, options, [&](const OptionTable& table, const Option& option) {
+    return option.recorded == Recorded::kInherited && option.applies_to(record.kind) &&
+           !table.is_decided(option);
   });
   // A run that started from another's last adapter goes on from it, whichever that run's name means today.
   if (const Path started_from = record.options.adapter;

@@ -81,6 +81,7 @@ struct TrainOptions {
     text.declare(table);
     declare_quantize(table, quantize);
     plan.declare(table, Task::kTrain);
+    plan.declare_precision(table, Recorded::kInherited);
     device.declare(table);
     image.declare(table);
   }

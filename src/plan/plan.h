@@ -44,18 +44,26 @@ struct PlanOptions {
   std::optional<DType> quantize;
   bool eight_bit_moments = false;
   bool share_prefixes = true;
-  bool fp8 = false;
+  std::string precision;  // empty for the default
+
+  bool fp8() const { return precision == "fp8"; }
+
+  void declare_precision(OptionTable& table, Recorded recorded = Recorded::kNo) {
+    table.section({"Memory", {}, Recorded::kNo})(
+        "precision", precision,
+        "Of the frozen products; fp8 is faster on GPUs that have it, and changes the result a little",
+        {.choices = {"bf16", "fp8"},
+         .usual = "bf16",
+         .only_for = ModelKind::kText,
+         .recorded = recorded,
+         .before = "bf16"});
+  }
 
   // Each task takes the options of the tasks before it: generation, evaluation, training.
   void declare(OptionTable& table, Task task) {
     const auto add = table.section({"Memory", {}, Recorded::kNo});
     add("memory-limit", OptionField(memory_limit).as(OptionType::kBytes),
         "Plan for no more than this on the device, as in 8GiB", {.usual = "what is free"});
-    if (task != Task::kEvaluate) {
-      add("precision", OptionField::words(fp8, {{"bf16", false}, {"fp8", true}}),
-          "Of the large frozen products; fp8 is faster on GPUs that have it, and changes the result a little",
-          {.recorded = task == Task::kTrain ? Recorded::kInherited : Recorded::kNo});
-    }
     if (task == Task::kGenerate) return;
     add("micro-batch-tokens", micro_batch_tokens, "Tokens in each pass",
         {.range = {2, kMaxTokens}, .usual = "what fits", .only_for = ModelKind::kText});

@@ -143,7 +143,7 @@ class Planner {
     Plan plan = model_.plain_plan(workload, tokens);
     plan.placement = {options.quantize, model_.lora_rank};
     plan.placement.decode_ahead = is_quantized(request) && !on_cpu_ && tokens >= kEnoughToDecodeAhead;
-    if (options.fp8) {
+    if (options.fp8()) {
       plan.placement.fp8 = training ? Placement::Fp8::kTraining : Placement::Fp8::kInference;
       // Who quantises the weights wants them small.
       if (!is_quantized(request)) plan.placement.fp8_copies = training ? 2 : 1;
@@ -310,7 +310,7 @@ Plan make_plan(Backend& backend, const Plannable& model, const Workload& workloa
     fail("--micro-batch-tokens {} cannot hold the longest row, of {} tokens: raise it or lower {}",
          *options.micro_batch_tokens, workload.longest_row, workload.length_option);
   }
-  if (options.fp8 && !backend.has_fp8()) {
+  if (options.fp8() && !backend.has_fp8()) {
     fail(
         "--precision fp8 needs a GPU with FP8 matrix units (NVIDIA's from sm_89, AMD's gfx942 or gfx12), and "
         "{} has none",

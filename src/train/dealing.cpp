@@ -11,6 +11,9 @@ namespace {
 
 constexpr int64_t kTokensOfOverhead = 128;  // what one more micro-batch costs, roughly
 
+// With more, little is left to gain, and finding what the rows of every bin share would take long.
+constexpr size_t kMostRunsToCompare = 64;
+
 // Cuts the items into runs of neighbours, each as long as its tree allows. Neighbours share most.
 std::vector<Items> runs_of(const Batch& batch, const Items& items, const Batch::Capacity& most) {
   std::vector<Items> runs;
@@ -92,6 +95,7 @@ std::vector<Items> micro_batches_of(const Batch& batch, Items items) {
   if (!batch.packing) return runs_of(batch, items, {});
   if (batch.packing->path_tokens == 0) return bins_of(batch, std::move(items), *batch.packing);
   std::vector<Items> runs = runs_of(batch, items, *batch.packing);
+  if (runs.size() > kMostRunsToCompare) return runs;
   std::vector<Items> bins = bins_of(batch, std::move(items), *batch.packing);
   const auto cost = [&](const std::vector<Items>& micro_batches) {
     int64_t tokens = 0;

@@ -43,6 +43,7 @@ template <class Value>
 std::vector<Value> of_targets(const TokenBatch& batch, std::vector<Value> values) {
   if (batch.targets.empty()) return values;
   std::vector<Value> each;
+  each.reserve(batch.targets.size());
   for (const int32_t output : batch.targets) each.push_back(values[output]);
   return each;
 }

@@ -56,7 +56,9 @@ void check_every_kernel(const AmdChip& amd, const gpu::Compiler& compiler, const
     EXPECT_TRUE(has("s_endpgm"));
     if (kernel.has_matrix_tiles) {
       ++matrix_kernels;
-      EXPECT_TRUE(has(amd.instruction + " ")) << "lacks " << amd.instruction;
+      const std::string instruction =
+          kernel.name.starts_with("temper_fp8_matmul") ? "_fp8_fp8" : amd.instruction;
+      EXPECT_TRUE(has(instruction + " ")) << "lacks " << instruction;
     } else {
       EXPECT_FALSE(has("v_mfma") || has("v_wmma"));
     }

@@ -199,6 +199,7 @@ TEST(Cudnn, LeavesShortRowsAndOtherPatternsToThePortableKernels) {
   };
   EXPECT_EQ(takes(4, 2048, 128), std::pair(true, true));
   EXPECT_EQ(takes(1, 512, 64), std::pair(true, true));
+  EXPECT_EQ(takes(4, 2048, 256), std::pair(true, false));
   EXPECT_EQ(takes(64, 512, 128), std::pair(true, false));
   EXPECT_EQ(takes(64, 512, 64), std::pair(false, false));
   EXPECT_EQ(takes(0, 0, 128), std::pair(false, false));

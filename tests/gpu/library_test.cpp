@@ -38,6 +38,14 @@ TEST_F(VendorsLibrary, AttentionAgreesWithTheCpuInEveryForm) {
     add("ungrouped", {{1, 200, 0}, 3, 3, 80, 200});
     add("in halves", {{150, 33}, 6, 2, 128, 8192});
     add("many segments", {many, 9, 3, 64, 2048});
+    add("full with a window",
+        {.segments = {256, 256}, .heads = 2, .kv_heads = 1, .head_size = 128, .longest = 256, .window = 40});
+    add("with a window", {.segments = {33, 1, 200, 0},
+                          .heads = 2,
+                          .kv_heads = 2,
+                          .head_size = 64,
+                          .longest = 256,
+                          .window = 128});
     add("one token", {{1}, 2, 1, 32, 1});
     const auto add_unmasked = [&](const std::string& name, cases::AttentionCase each) {
       each.causal = false;

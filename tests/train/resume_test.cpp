@@ -164,6 +164,20 @@ TEST_F(Resume, TwentyStepsEqualSevenAKillAndAResume) {
   }
 }
 
+TEST_F(Resume, SharedPrefixesGoOnBitForBit) {
+  std::string rows;
+  for (int i = 0; i < 8; ++i)
+    rows += to_text({{"text", fmt::format("Once upon a time there were {} cats", 7 * i)}}) + "\n";
+  options.data = folder.write("rows.jsonl", rows).string();
+  options.dropout = 0.1;
+  run("whole");
+  const Json first = metrics_of("whole").front();
+  EXPECT_LT(first.at("computed_tokens").get<double>(), 0.7 * first.at("tokens").get<double>());
+  run("broken", signal_in_step(10, SIGINT));
+  resume();
+  expect_same_runs();
+}
+
 // Step 9's evaluation and the last one are both cut short.
 TEST_F(Resume, InterruptsChangeNothingAndAFinishedRunDropsItsCheckpoint) {
   options.save_every.reset();

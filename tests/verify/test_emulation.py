@@ -19,14 +19,14 @@ def test_doctor_passes(emulate):
     assert report["passed"] > 80
 
 
-def expect_training_to_follow_the_cpu(temper, emulate, tmp_path, chip, model, rows, lr):
+def expect_training_to_follow_the_cpu(temper, emulate, tmp_path, chip, model, rows, lr, *options):
     def losses(run):
         return [
             json.loads(line)["loss"] for line in (tmp_path / run / "metrics.jsonl").read_text().splitlines()
         ]
 
     train = ["train", model, rows, "--steps", 5, "--batch-size", 2, "--max-length", 70, "--allow-cut-rows",
-             "--lr", lr, "--valid", 0]  # fmt: skip
+             "--lr", lr, "--valid", 0, *options]  # fmt: skip
     temper(*train, "-o", tmp_path / "cpu", "--device", "cpu")
     done = emulate(chip, *train, "-o", tmp_path / "gpu")
     assert "bf16" in done.stderr
@@ -40,6 +40,20 @@ def test_training_follows_the_cpu(temper, emulate, tmp_path, chip):
     expect_training_to_follow_the_cpu(
         temper, emulate, tmp_path, chip, TINY / "model", TINY / "rows.jsonl", 1e-2
     )
+
+
+@pytest.mark.parametrize("chip", ["nvidia", "gfx942", "gfx1201"])
+def test_training_in_fp8_with_dropout_follows_the_cpu(temper, emulate, outside_data, tmp_path, chip):
+    model, rows = outside_data / "stories260K", outside_data / "datasets" / "wikisql-valid.jsonl"
+    options = ["--precision", "fp8", "--dropout", 0.1]
+    expect_training_to_follow_the_cpu(temper, emulate, tmp_path, chip, model, rows, 2e-3, *options)
+
+
+@pytest.mark.parametrize("chip", ["apple", "gfx1100"])
+def test_fp8_is_refused_where_a_chip_lacks_it(emulate, tmp_path, chip):
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        emulate(chip, "train", TINY / "model", TINY / "rows.jsonl", "-o", tmp_path, "--precision", "fp8")
+    assert re.search(r"--precision fp8 needs .*, and .+ has none", failure.value.stderr)
 
 
 def test_training_real_weights_follows_the_cpu(temper, emulate, outside_data, tmp_path):

@@ -120,7 +120,7 @@ struct ErrorModel {
 };
 
 // Adds the errors of grad_x, where each stretch of x that is as long as the weight has its own RMS norm.
-void add_norm_gradient(ErrorModel& m, const HostMatrix& x, double epsilon);
+void add_norm_gradient(ErrorModel& m, const HostMatrix& x, const HostMatrix& grad_out, double epsilon);
 // Adds the errors of the fused LoRA products whose operands' names start with `name`.
 void add_lora_errors(ErrorModel& m, const std::string& name, const ops::LoraOutputGradient& lora,
                      const Inexact& dy);

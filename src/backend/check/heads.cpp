@@ -3,10 +3,26 @@
 namespace temper::cases {
 namespace {
 
+constexpr int64_t kPositions = 40;
+
+Tensor rope_table(CaseTensors& t, int64_t pairs, double magnitude = 1) {
+  return t.filled(kF32, kPositions, 2 * pairs, [&](int64_t position, int64_t col) {
+    const double angle = position * std::pow(100.0, -static_cast<double>(col % pairs) / pairs);
+    return static_cast<float>(magnitude * (col < pairs ? std::cos(angle) : std::sin(angle)));
+  });
+}
+
+// The length of the pair that a value belongs to, over which a rotation in halves spreads its errors.
+double size_of_pair(const HostMatrix& heads, int64_t row, int64_t col, int64_t head_size, int64_t pairs) {
+  const int64_t i = col % head_size;
+  return std::hypot(heads(row, col), i < 2 * pairs ? heads(row, i < pairs ? col + pairs : col - pairs) : 0);
+}
+
 // The heads differ in size, and the smallest are near the root of epsilon.
 struct HeadNormCase {
   int64_t rows, heads, head_size;
   bool backward = false, in_place = false;
+  int64_t pairs = 0;  // that are rotated
 
   ops::Op make(CaseTensors& t) const {
     const int64_t width = heads * head_size;
@@ -14,9 +30,12 @@ struct HeadNormCase {
       return std::ldexp(t.random().symmetric(2), -static_cast<int>((row + col / head_size) % 4));
     });
     const Tensor weight = t.input(kF32, 1, head_size, 2);
-    if (!backward) return ops::HeadNorm{x, weight, t.output(rows, width), 0.01F};
+    const Tensor table = pairs > 0 ? rope_table(t, pairs) : Tensor();
+    const Tensor positions = pairs > 0 ? t.indices(rows, kPositions) : Tensor();
+    if (!backward) return ops::HeadNorm{x, weight, t.output(rows, width), 0.01F, table, positions};
     const Tensor grad = t.input(rows, width);
-    return ops::HeadNormBackward{x, weight, grad, in_place ? grad : t.output(rows, width), 0.01F};
+    return ops::HeadNormBackward{x,     weight, grad,     in_place ? grad : t.output(rows, width),
+                                 0.01F, table,  positions};
   }
 };
 
@@ -25,29 +44,34 @@ void add_cases(CasesOf<ops::HeadNorm>& cases) {
   cases.add_both_passes("5x5x20", HeadNormCase{5, 5, 20});
   cases.add_both_passes("1x2x256", HeadNormCase{1, 2, 256});
   cases.add_both_passes("3x2x512", HeadNormCase{3, 2, 512});
+  cases.add_both_passes("9x3x64_rotated",
+                        HeadNormCase{.rows = 9, .heads = 3, .head_size = 64, .in_place = true, .pairs = 32});
+  cases.add_both_passes("5x2x100_partly_rotated",
+                        HeadNormCase{.rows = 5, .heads = 2, .head_size = 100, .pairs = 21});
 }
 
-void add_like(Cases& cases, const ops::HeadNorm& op) { cases.make<HeadNormCase>(kRows, 3, op.weight.cols); }
+void add_like(Cases& cases, const ops::HeadNorm& op) {
+  cases.make<HeadNormCase>(kRows, 3, op.weight.cols, false, false, op.table.cols / 2);
+}
 
 void add_like(Cases& cases, const ops::HeadNormBackward& op) {
-  cases.make<HeadNormCase>(kRows, 3, op.weight.cols, true, true);
+  cases.make<HeadNormCase>(kRows, 3, op.weight.cols, true, true, op.table.cols / 2);
 }
 
 void add_errors(ErrorModel& m, const ops::HeadNorm& op) {
-  m.add_relative("out", sum_error(op.weight.cols), m.wanted.at("out"));
+  m.add("out", [&](int64_t row, int64_t col) {
+    return sum_error(op.weight.cols) *
+           size_of_pair(m.wanted.at("out"), row, col, op.weight.cols, op.table.cols / 2);
+  });
 }
 
 void add_errors(ErrorModel& m, const ops::HeadNormBackward& op) {
-  add_norm_gradient(m, m.before.at("x"), op.epsilon);
-}
-
-constexpr int64_t kPositions = 40;
-
-Tensor rope_table(CaseTensors& t, int64_t pairs, double magnitude = 1) {
-  return t.filled(kF32, kPositions, 2 * pairs, [&](int64_t position, int64_t col) {
-    const double angle = position * std::pow(100.0, -static_cast<double>(col % pairs) / pairs);
-    return static_cast<float>(magnitude * (col < pairs ? std::cos(angle) : std::sin(angle)));
-  });
+  const HostMatrix& grad_out = m.before.at("grad_out");
+  HostMatrix sizes = grad_out;
+  for (int64_t i = 0; i < std::ssize(sizes.values); ++i)
+    sizes.values[i] =
+        size_of_pair(grad_out, i / sizes.cols, i % sizes.cols, op.weight.cols, op.table.cols / 2);
+  add_norm_gradient(m, m.before.at("x"), sizes, op.epsilon);
 }
 
 struct RopeCase {
@@ -123,18 +147,14 @@ void add_like(Cases& cases, const ops::StoreKeys& op) {
                             op.table.cols / 2, op.q_norm, op.q_table);
 }
 
-// The norm's result may be rounded before the rotation, which spreads a pair's errors over both its values.
+// The norm's result may be rounded before the rotation.
 void add_errors(ErrorModel& m, const ops::StoreKeys& op) {
   const double relative = 4 * kF32Step + (op.q_norm ? m.act_rounding + sum_error(op.head_size) : 0);
-  const int64_t pairs = op.table.cols / 2;
   const auto add_row = [&](std::string_view name, int64_t row) {
     const HostMatrix& wanted = m.wanted.at(name);
     HostMatrix& error = m.errors.at(name);
-    for (int64_t col = 0; col < wanted.cols; ++col) {
-      const int64_t i = col % op.head_size;
-      const double other = i < 2 * pairs ? wanted(row, i < pairs ? col + pairs : col - pairs) : 0;
-      error(row, col) = relative * std::hypot(wanted(row, col), other);
-    }
+    for (int64_t col = 0; col < wanted.cols; ++col)
+      error(row, col) = relative * size_of_pair(wanted, row, col, op.head_size, op.table.cols / 2);
   };
   for (int64_t row = 0; row < op.q.rows; ++row) {
     add_row("q", row);

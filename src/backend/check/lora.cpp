@@ -29,12 +29,14 @@ namespace {
 struct LoraDownCase {
   int64_t rows, cols, rank;
   bool backward = false, drops = true;
+  int64_t parts = 1;
 
   ops::Op make(CaseTensors& t) const {
     const Tensor x = t.input(rows, cols);
     const ops::DropoutMask mask = random_mask(t, rows, drops);
-    if (backward) return ops::LoraDownBackward{x, {t.input(rows, rank), t.input(kF32, rank, cols, 4), mask}};
-    return ops::LoraDown{x, {t.input(rank, cols), t.output(rows, rank), 0.5F, mask}};
+    if (backward)
+      return ops::LoraDownBackward{x, {t.input(rows, rank), t.input(kF32, rank, cols, 4), mask}, parts};
+    return ops::LoraDown{x, {t.input(rank, cols), t.output(rows, rank), 0.5F, mask}, parts};
   }
 };
 
@@ -42,14 +44,15 @@ void add_cases(CasesOf<ops::LoraDown>& cases) {
   cases.add_both_passes("1x7_rank8", LoraDownCase{1, 7, 8});
   cases.add_both_passes("300x601_rank16", LoraDownCase{300, 601, 16});
   cases.add_both_passes("70x172_rank24", LoraDownCase{70, 172, 24});
+  cases.add_both_passes("70x601_three_parts", LoraDownCase{.rows = 70, .cols = 601, .rank = 48, .parts = 3});
 }
 
 void add_like(Cases& cases, const ops::LoraDown& op) {
-  cases.make<LoraDownCase>(kLoraRows, kLoraCols, op.lora.down.cols, false, op.lora.mask.keys);
+  cases.make<LoraDownCase>(kLoraRows, kLoraCols, op.lora.down.cols, false, op.lora.mask.keys, op.parts);
 }
 
 void add_like(Cases& cases, const ops::LoraDownBackward& op) {
-  cases.make<LoraDownCase>(kLoraRows, kLoraCols, op.lora.grad_down.cols, true, op.lora.mask.keys);
+  cases.make<LoraDownCase>(kLoraRows, kLoraCols, op.lora.grad_down.cols, true, op.lora.mask.keys, op.parts);
 }
 
 void add_errors(ErrorModel& m, const ops::LoraDown& op) {
@@ -61,25 +64,23 @@ void add_errors(ErrorModel& m, const ops::LoraDownBackward& op) {
 
 struct DroppedProductCase {
   int64_t rows, cols;
-  std::vector<int64_t> ranks;
+  int64_t rank, parts;
   bool addend = false;
 
   ops::Op make(CaseTensors& t) const {
-    const int64_t rank = std::reduce(ranks.begin(), ranks.end());
-    ops::DroppedProduct op{t.input(rows, rank), t.input(rank, cols), addend ? t.input(rows, cols) : Tensor(),
-                           t.output(rows, cols), random_mask(t, rows)};
-    for (size_t i = 0; i < ranks.size(); ++i) op.parts.at(i) = {ranks[i], static_cast<uint32_t>(7 * i)};
-    return op;
+    return ops::DroppedProduct{
+        t.input(rows, rank),  t.input(rank, cols),  addend ? t.input(rows, cols) : Tensor(),
+        t.output(rows, cols), random_mask(t, rows), parts};
   }
 };
 
 void add_cases(CasesOf<ops::DroppedProduct>& cases) {
-  cases.add("1x7_rank8", DroppedProductCase{1, 7, {8}});
-  cases.add("270x301_four_parts_addend", DroppedProductCase{270, 301, {16, 8, 72, 16}, /*addend=*/true});
+  cases.add("1x7_rank8", DroppedProductCase{1, 7, 8, 1});
+  cases.add("270x301_four_parts_addend", DroppedProductCase{270, 301, 96, 4, /*addend=*/true});
 }
 
 void add_like(Cases& cases, const ops::DroppedProduct& op) {
-  cases.add(joined(op.addend), DroppedProductCase{70, 172, {16, 8, 40}, static_cast<bool>(op.addend)});
+  cases.add(joined(op.addend), DroppedProductCase{70, 172, 72, 3, static_cast<bool>(op.addend)});
 }
 
 // The sum of the parts may be rounded before it meets the addend.

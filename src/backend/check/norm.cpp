@@ -2,8 +2,8 @@
 
 namespace temper::cases {
 
-void add_norm_gradient(ErrorModel& m, const HostMatrix& x, double epsilon) {
-  const HostMatrix &weight = m.before.at("weight"), &grad_out = m.before.at("grad_out");
+void add_norm_gradient(ErrorModel& m, const HostMatrix& x, const HostMatrix& grad_out, double epsilon) {
+  const HostMatrix& weight = m.before.at("weight");
   HostMatrix& error = m.errors.at("grad_x");
   const auto width = static_cast<double>(weight.cols);
   for (int64_t start = 0; start < std::ssize(x.values); start += weight.cols) {
@@ -84,18 +84,12 @@ void add_cases(CasesOf<ops::RmsNorm>& cases) {
   cases.add("5x70_addend", NormCase{.rows = 5, .cols = 70, .addend = true});
 }
 
-int64_t width_like(const Tensor& x, const ops::Fp8Rows& fp8) {
-  return round_up(small_width(x.cols), fp8 ? ops::kFp8Alignment : 1);
-}
-
 void add_like(Cases& cases, const ops::RmsNorm& op) {
-  cases.make<NormCase>(3, width_like(op.x, op.fp8), op.residual, false, 1e-5F, op.sum_scale != 1, op.addend,
-                       op.fp8.words);
+  cases.make<NormCase>(3, op.x.cols, op.residual, false, 1e-5F, op.sum_scale != 1, op.addend, op.fp8.words);
 }
 
 void add_like(Cases& cases, const ops::RmsNormBackward& op) {
-  cases.make<NormCase>(3, width_like(op.sum, op.fp8), op.grad_sum, true, 1e-5F, op.sum_scale != 1, false,
-                       op.fp8.words);
+  cases.make<NormCase>(3, op.sum.cols, op.grad_sum, true, 1e-5F, op.sum_scale != 1, false, op.fp8.words);
 }
 
 void add_errors(ErrorModel& m, const ops::RmsNorm& op) {
@@ -105,7 +99,7 @@ void add_errors(ErrorModel& m, const ops::RmsNorm& op) {
 }
 
 void add_errors(ErrorModel& m, const ops::RmsNormBackward& op) {
-  add_norm_gradient(m, m.before.at("sum"), op.epsilon);
+  add_norm_gradient(m, m.before.at("sum"), m.before.at("grad_out"), op.epsilon);
 }
 
 // Groups and their channels differ in mean and in size. The first group lies far from zero.

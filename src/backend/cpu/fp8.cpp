@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <limits>
 
 #include "backend/cpu/rows.h"
@@ -31,12 +32,12 @@ float round_row(const float* from, int64_t step, uint8_t* to, int64_t count) {
   uint32_t largest = 0;
   for (int64_t i = 0; i < count; ++i)
     largest = std::max(largest, std::bit_cast<uint32_t>(from[i * step]) & kMagnitude);
-  // 448 is 1.75 * 2^8.
-  const uint32_t exponent = std::max((largest + 0x1fffffU) >> 23, 40U) - 8;
-  const auto inverse = std::bit_cast<float>((254 - exponent) << 23);
+  const uint32_t size = std::clamp((largest + 0xffffU) >> 16, 40U << 7, 0x7f7fU);  // as a bf16
+  const uint32_t quotient = (448U << 14) / (128 + size % 128);
+  const float inverse = std::ldexp(static_cast<float>(quotient), 120 - static_cast<int>(size >> 7));
   for (int64_t i = 0; i < count; ++i) to[i] = to_e4m3(from[i * step] * inverse);
   return largest >= kInfinity ? std::numeric_limits<float>::quiet_NaN()
-                              : std::bit_cast<float>(exponent << 23);
+                              : std::bit_cast<float>(size << 16) * (1.0F / 448);
 }
 
 void widen(Context& context, const ops::Fp8Rows& from, int64_t first, const Tensor& to) {

@@ -11,15 +11,19 @@ void run(const ops::HeadNorm& op, Context& context) {
     for (int64_t col = 0; col < op.x.cols; col += size)
       kernels.rms_norm(floats(op.x, row, col), floats(op.weight), op.epsilon, floats(op.out, row, col), size);
   });
+  if (op.table) run(ops::Rope{op.out, op.table, op.positions, size}, context);
 }
 
 void run(const ops::HeadNormBackward& op, Context& context) {
   const RowKernels& kernels = row_kernels();
   const int64_t size = op.weight.cols;
+  const Tensor& grad = op.table ? op.grad_x : op.grad_out;
+  if (floats(grad) != floats(op.grad_out)) run(ops::Copy{op.grad_out, grad}, context);
+  if (op.table) run(ops::Rope{grad, op.table, op.positions, size, ops::Pairing::kHalves, true}, context);
   for_each_row(context, op.x, [&](int64_t row) {
     for (int64_t col = 0; col < op.x.cols; col += size) {
-      kernels.rms_norm_backward(floats(op.x, row, col), floats(op.weight), floats(op.grad_out, row, col),
-                                op.epsilon, floats(op.grad_x, row, col), size);
+      kernels.rms_norm_backward(floats(op.x, row, col), floats(op.weight), floats(grad, row, col), op.epsilon,
+                                floats(op.grad_x, row, col), size);
     }
   });
 }

@@ -16,12 +16,11 @@ constexpr uint32_t mix(uint32_t bits) {
 
 // `to` may be `from`.
 void drop(const ops::DropoutMask& mask, int64_t row, const float* from, float* to, int64_t count) {
-  const uint32_t key = mix(static_cast<uint32_t>(integers(mask.keys)[row]) + mix(mask.stream));
-  const uint32_t threshold = mask.threshold();
-  for (int64_t col = 0; col < count; col += 2) {
-    const uint32_t hash = mix(key + static_cast<uint32_t>(col / 2));
-    to[col] = (hash & 0xffffU) < threshold ? 0 : from[col];
-    if (col + 1 < count) to[col + 1] = hash >> 16 < threshold ? 0 : from[col + 1];
+  const auto key = static_cast<uint32_t>(integers(mask.keys)[row]);
+  const uint32_t factor = mix(key + mix(mask.stream)), threshold = mask.threshold();
+  for (int64_t col = 0; col < count; ++col) {
+    const uint32_t spread = static_cast<uint32_t>(col + 1) * 0x9e3779b9U;
+    to[col] = factor * (spread ^ spread >> 15) + key < threshold ? 0 : from[col];
   }
 }
 
@@ -38,6 +37,11 @@ void for_each_masked_chunk(Context& context, const Tensor& x, const ops::Dropout
   });
 }
 
+template <class Op>
+void run_parts(const Op& op, Context& context) {
+  for (int64_t i = 0; i < op.parts; ++i) run(op.part(i), context);
+}
+
 }  // namespace
 
 void reserve_for(const ops::LoraDown& op, Context& context) { reserve_chunk(context, op.x); }
@@ -47,6 +51,7 @@ void reserve_for(const ops::DroppedProduct& op, Context& context) { reserve_chun
 // Arithmetic bounds LoRA's products here, not memory, so they are plain products.
 
 void run(const ops::LoraDown& op, Context& context) {
+  if (op.parts > 1) return run_parts(op, context);
   for_each_masked_chunk(context, op.x, op.lora.mask, [&](int64_t first, const Tensor& x) {
     run(
         ops::Matmul{
@@ -56,6 +61,7 @@ void run(const ops::LoraDown& op, Context& context) {
 }
 
 void run(const ops::LoraDownBackward& op, Context& context) {
+  if (op.parts > 1) return run_parts(op, context);
   for_each_masked_chunk(context, op.x, op.lora.mask, [&](int64_t first, const Tensor& x) {
     run(ops::Matmul{.layout = kTN,
                     .a = op.lora.grad_down.slice_rows(first, x.rows),
@@ -74,14 +80,13 @@ void run(const ops::LoraBackward& op, Context& context) {
 
 void run(const ops::DroppedProduct& op, Context& context) {
   op.addend ? run(ops::Copy{op.addend, op.out}, context) : run(ops::Clear{op.out}, context);
-  int64_t first_rank = 0;
-  for (const ops::DroppedProduct::Part& part : op.parts) {
-    if (part.rank == 0) continue;
-    const ops::DropoutMask mask{op.mask.keys, op.mask.probability, part.stream};
+  const int64_t rank = op.a.rows / op.parts;
+  for (int64_t part = 0; part < op.parts; ++part) {
+    const ops::DropoutMask mask = op.mask.later(part);
     for_each_chunk(context, op.out, [&](int64_t first, const Tensor& product) {
       run(ops::Matmul{.layout = kNN,
-                      .a = op.grad_down.slice_rows(first, product.rows).slice_cols(first_rank, part.rank),
-                      .b = op.a.slice_rows(first_rank, part.rank),
+                      .a = op.grad_down.slice_rows(first, product.rows).slice_cols(part * rank, rank),
+                      .b = op.a.slice_rows(part * rank, rank),
                       .out = product},
           context);
       for_each_row(context, product, [&](int64_t row) {
@@ -90,7 +95,6 @@ void run(const ops::DroppedProduct& op, Context& context) {
         row_kernels().add(values, out, out, product.cols);
       });
     });
-    first_rank += part.rank;
   }
 }
 

@@ -57,7 +57,6 @@ AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass p
                                     bool plain_tiles) {
   const int head_tiles = static_cast<int>(ceil_div(head_size, 16));
   const bool asynchronous = chip.family == Family::kNvidia && !plain_tiles;
-  // On an H100, the forward pass at head size 128 is a fifth faster with steps of 32 than of 64.
   const int step = asynchronous && head_size <= 64 ? 64 : 32;
   AttentionShape shape{waves, plain_tiles ? 16 : step, asynchronous ? 2 : 1, head_tiles, head_tiles, 0};
 
@@ -79,7 +78,9 @@ AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass p
   // Give up first what costs least: long steps, then owned rows in registers while group memory has room for
   // them, then whole heads in one group, then the other owned rows.
   if (too_many_registers()) shape.step = std::min(shape.step, 32);
-  if (too_many_registers()) shape.step = 16;
+  // With longer steps, hipRTC 6.3 spills the queries' gradient on gfx1100.
+  if (too_many_registers() || (pass == AttentionPass::kGradQ && chip.target.starts_with("gfx11")))
+    shape.step = 16;
   // The largest heads take all the group memory that there is, and leave none for a second group.
   const bool is_wide = head_size > kLargestSharingHead;
   if (is_wide) shape.stages = 1;
@@ -95,13 +96,42 @@ AttentionShape attention_shape_with(int waves, const Chip& chip, AttentionPass p
   return shape;
 }
 
+// The fastest on an H100, for the three passes.
+struct TimedShapes {
+  int64_t head_size;
+  AttentionShape of_pass[3];
+};
+constexpr TimedShapes kHopperAttention[]{
+    {64, {{4, 64, 2, 4, 4, 4, 2, 2}, {4, 64, 2, 4, 4, 4}, {4, 64, 2, 4, 4, 4}}},
+    {128, {{4, 32, 2, 8, 4, 8, 2, 2}, {4, 32, 2, 8, 8, 8}, {4, 32, 2, 8, 1, 8}}},
+    {256, {{4, 32, 2, 16, 12, 16}, {4, 32, 1, 16, 6, 16}, {8, 64, 2, 16, 4, 16, 2, 1, true}}},
+    {512, {{8, 32, 2, 16, 14, 18}, {8, 16, 1, 16, 9, 23}, {8, 32, 2, 16, 16, 16, 2, 1, true}}}};
+
+constexpr AttentionShape on_warpgroups(int head_size, int waves, int stages, int buffers = 2,
+                                       bool paired = false) {
+  return {waves, 64, stages, std::min(head_size / 16, 16), 1, head_size / 16, buffers, 1, paired, true};
+}
+constexpr AttentionShape with_late_second(AttentionShape shape) {
+  shape.late_second = true;
+  return shape;
+}
+constexpr TimedShapes kWarpgroupAttention[]{
+    {64, {on_warpgroups(64, 4, 2), on_warpgroups(64, 4, 1), on_warpgroups(64, 4, 2)}},
+    {128, {on_warpgroups(128, 4, 1), on_warpgroups(128, 4, 1), on_warpgroups(128, 4, 2)}},
+    {256,
+     {on_warpgroups(256, 8, 2), with_late_second(on_warpgroups(256, 8, 2)),
+      on_warpgroups(256, 8, 2, 2, /*paired=*/true)}},
+    {512, {on_warpgroups(512, 4, 1), on_warpgroups(512, 4, 1, 1), kHopperAttention[3].of_pass[2]}}};
+
 // NVIDIA has room to spill most of the largest heads, which on an H100 halves the backward pass.
 std::optional<AttentionShape> large_nvidia_shape(const Chip& chip, AttentionPass pass, int64_t head_size) {
   using enum AttentionPass;
-  if (chip.group_memory >= 227 * kKiB) {  // the fastest on an H100
-    if (head_size == 512 && pass == kForward) return {{8, 32, 2, 16, 14, 18}};
-    if (head_size == 512 && pass == kGradQ) return {{8, 16, 1, 16, 9, 23}};
-    if (head_size == 512 && pass == kGradKV) return {{8, 32, 1, 16, 12, 20, 2, 1, true}};
+  for (const TimedShapes& timed : kWarpgroupAttention) {
+    if (chip.warpgroups && timed.head_size == head_size) return timed.of_pass[static_cast<int>(pass)];
+  }
+  for (const TimedShapes& timed : kHopperAttention) {
+    if (chip.group_memory >= 227 * kKiB && timed.head_size == head_size)
+      return timed.of_pass[static_cast<int>(pass)];
   }
   // These take 85 KB, or 180 for heads of 512.
   if (pass == kForward || head_size <= 192 ||
@@ -139,16 +169,6 @@ std::span<const MatmulShape> expert_shapes(const Chip& chip, MatmulKind kind, bo
 
 // Fewer waves share each streamed row among fewer owned ones, but that is better than reading those again.
 AttentionShape attention_shape(const Chip& chip, AttentionPass pass, int64_t head_size, bool plain_tiles) {
-  if (const char* x = getenv(pass == AttentionPass::kForward ? "XF"
-                             : pass == AttentionPass::kGradQ ? "XQ"
-                                                             : "XK")) {  // XXX
-    AttentionShape s{};
-    int paired = 0;  // XXX
-    sscanf(x, "%d,%d,%d,%d,%d,%d,%d,%d", &s.waves, &s.step, &s.stages, &s.out_tiles, &s.held_tiles,
-           &s.spilled_tiles, &s.row_tiles, &paired);  // XXX
-    s.paired = paired;
-    return s;
-  }  // XXX
   if (chip.family == Family::kNvidia && !plain_tiles) {
     if (const auto shape = large_nvidia_shape(chip, pass, head_size)) return *shape;
   }

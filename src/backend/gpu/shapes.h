@@ -32,6 +32,8 @@ struct AttentionShape {
   int buffers = 2;
   int row_tiles = 1;
   bool paired = false;
+  bool on_warpgroups = false;
+  bool late_second = false;
 
   int owned_rows() const { return 16 * row_tiles * (paired ? waves / 2 : waves); }
 };

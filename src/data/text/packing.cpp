@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 
 #include "base/random.h"
 
@@ -31,8 +32,8 @@ void add_dropout_keys(TokenBatch& batch, std::span<const int32_t> ids, int64_t s
 
 // Rows that have the same label after a shared token need its logits once.
 void merge_equal_targets(TokenBatch& batch) {
-  std::vector<std::pair<int32_t, int32_t>> all;
-  for (size_t i = 0; i < batch.outputs.size(); ++i) all.emplace_back(batch.outputs[i], batch.labels[i]);
+  std::vector<std::pair<int32_t, int32_t>> all(batch.outputs.size());
+  for (size_t i = 0; i < all.size(); ++i) all[i] = {batch.outputs[i], batch.labels[i]};
   auto distinct = all;
   std::ranges::sort(distinct);
   distinct.erase(std::ranges::unique(distinct).begin(), distinct.end());
@@ -103,6 +104,7 @@ TokenBatch pack(const Rows& rows, const Packing& packing) {
 
 PrefixOrder prefix_order(const Rows& rows, std::optional<int64_t> long_rope_from) {
   std::vector<Sequence> sequences;
+  sequences.reserve(rows.size());
   for (const Example* row : rows) sequences.push_back(sequence_of(*row, long_rope_from));
   PrefixOrder order{std::vector<int64_t>(rows.size()), std::vector<int64_t>(rows.size())};
   std::iota(order.rows.begin(), order.rows.end(), 0);

@@ -182,7 +182,7 @@ std::optional<Plan> reusable_plan(const Json& execution, const Backend& backend,
   if (const Json ranks = execution.value("ranks", Json(1)); ranks != wanted.ranks->size())
     obstacles.push_back(was_and_is("the number of ranks", ranks, wanted.ranks->size()));
   Plan plan{.layers = layers};
-  if (wanted.plan.fp8) plan.placement.fp8 = Placement::Fp8::kTraining;
+  if (wanted.plan.fp8()) plan.placement.fp8 = Placement::Fp8::kTraining;
   Json fields{{"path_tokens", 0}, {"fp8_copies", 0}};  // which a checkpoint may leave out
   fields.update(execution.at("plan"));
   for_each_plan_field(plan, [&](const char* name, auto& field) {

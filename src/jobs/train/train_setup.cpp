@@ -62,6 +62,7 @@ void TrainSetup::settle(TrainOptions options, const Adapter& adapter,
   options.max_length = shape.max_length;
   options.eval_every = shape.eval_every;
   options.quantize = quantization_name(shape.quantize);
+  options.plan.precision = options.plan.fp8() ? "fp8" : "bf16";
   options.rank = adapter.rank;
   options.alpha = adapter.alpha;
   options.dropout = adapter.dropout;

@@ -67,15 +67,14 @@ class AttentionBlock final : public TokenBlock {
 
   nn::Var norm_and_rotate(nn::Tape& tape, const BlockWeights& weights, const TokenPass& pass, nn::Var qkv,
                           const nn::QkvColumns& columns) const {
+    const Tensor table = table_of(pass, options_.rotation), q_table = table_of(pass, query_rotation_);
     if (const Tensor& q_norm = weights[q_norm_].weight)
-      qkv = nn::norm_heads(tape, qkv, columns, {q_norm, weights[k_norm_].weight, weights[v_norm_].weight},
-                           options_.epsilon);
-    if (!options_.rotation) return qkv;
+      return nn::norm_heads(tape, qkv, columns, {q_norm, weights[k_norm_].weight, weights[v_norm_].weight},
+                            options_.epsilon, {table, q_table, pass.positions});
+    if (!table) return qkv;
     return nn::rope_in_place(tape, qkv, columns,
-                             {.table = table_of(pass, options_.rotation),
-                              .positions = pass.positions,
-                              .head_size = options_.head_size},
-                             table_of(pass, query_rotation_));
+                             {.table = table, .positions = pass.positions, .head_size = options_.head_size},
+                             q_table);
   }
 
   size_t keys_stream() const { return kTokenStreams + 2 * options_.shared_keys; }

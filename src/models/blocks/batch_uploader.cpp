@@ -100,7 +100,7 @@ nn::Paths add_paths(PackedLists& lists, const TokenBatch& batch, int64_t capacit
   std::vector<int32_t> firsts = batch.key_end;
   for (int32_t& place : firsts) --place;
   paths.firsts = add_index(lists, firsts, std::ssize(batch.paths));
-  paths.positions = lists.add(gathered(batch.positions, batch.paths));
+  paths.positions = lists.add(batch.path_positions());
   return paths;
 }
 

@@ -32,6 +32,13 @@ struct TokenBatch {
 
   bool is_tree() const { return !paths.empty(); }
 
+  // Of each place in `paths`. Any after the last sequence are padding, and each is a sequence of its own.
+  std::vector<int32_t> path_positions() const {
+    std::vector<int32_t> places(paths.size());
+    for (int32_t i = 0; i < key_end.back(); ++i) places[i] = positions[paths[i]];
+    return places;
+  }
+
   // `length` counts the whole sequence, if `tokens` lack its end.
   void add_sequence(std::span<const int32_t> tokens, int64_t length = 0) {
     add(tokens, size(), 0, std::max<int64_t>(length, std::ssize(tokens)));

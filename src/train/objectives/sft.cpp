@@ -83,7 +83,8 @@ Batch SftObjective::batch_of(const Rows& rows, Task task, uint64_t dropout_seed)
     TokenBatch packed =
         passes_.pack(select(rows, items), trains ? std::optional(dropout_seed) : std::nullopt);
     metrics.computed_tokens += packed.size();
-    return loss_of(trains ? passes_.train(std::move(packed), scale) : passes_.evaluate(packed));
+    if (!trains) return loss_of(passes_.evaluate(packed));
+    return loss_of(passes_.train(std::move(packed), scale));
   };
   return batch;
 }

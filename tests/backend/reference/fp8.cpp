@@ -27,13 +27,19 @@ uint8_t nearest_code(double value) {
 void run_op(const ops::RoundToFp8& op) {
   const auto x = [&](int64_t r, int64_t c) { return op.transposes ? get(op.x, c, r) : get(op.x, r, c); };
   for (int64_t r = 0; r < op.out.words.rows; ++r) {
-    double scale = 0x1p-95;
+    double largest = 0x1p-87;
+    bool is_finite = true;
     for (int64_t c = 0; c < op.out.width(); ++c) {
-      if (!std::isfinite(x(r, c))) scale = NAN;
-      while (std::abs(x(r, c)) > 448 * scale) scale *= 2;
+      is_finite &= std::isfinite(x(r, c));
+      largest = std::max(largest, std::abs(x(r, c)));
     }
-    set(op.out.scales, 0, r, scale);
-    for (int64_t c = 0; c < op.out.width(); ++c) code_at(op.out, r, c) = nearest_code(x(r, c) / scale);
+    double unit = std::ldexp(1, is_finite ? std::ilogb(largest) - 7 : 0);  // of a bf16's last place
+    if (largest > 255 * unit) unit *= 2;
+    const double units = std::ceil(largest / unit);
+    const double factor = std::floor(448 * 0x1p14 / units) * 0x1p-14 / unit;
+    set(op.out.scales, 0, r, is_finite ? static_cast<float>(units * unit) * (1.0F / 448) : NAN);
+    for (int64_t c = 0; c < op.out.width(); ++c)
+      code_at(op.out, r, c) = nearest_code(static_cast<float>(x(r, c) * factor));
   }
 }
 

@@ -3,16 +3,22 @@
 namespace temper::reference {
 
 void run_op(const ops::HeadNorm& op) {
+  const Tensor out = temporary(DType::kF32, op.x.rows, op.x.cols);
   for (int64_t col = 0; col < op.x.cols; col += op.weight.cols) {
     const auto head = [&](const Tensor& t) { return t.slice_cols(col, op.weight.cols); };
-    run_op(ops::RmsNorm{.x = head(op.x), .weight = op.weight, .out = head(op.out), .epsilon = op.epsilon});
+    run_op(ops::RmsNorm{.x = head(op.x), .weight = op.weight, .out = head(out), .epsilon = op.epsilon});
   }
+  if (op.table) run_op(ops::Rope{out, op.table, op.positions, op.weight.cols});
+  run_op(ops::Copy{out, op.out});
 }
 
 void run_op(const ops::HeadNormBackward& op) {
+  const Tensor grad = temporary(DType::kF32, op.x.rows, op.x.cols);
+  run_op(ops::Copy{op.grad_out, grad});
+  if (op.table) run_op(ops::Rope{grad, op.table, op.positions, op.weight.cols, ops::Pairing::kHalves, true});
   for (int64_t col = 0; col < op.x.cols; col += op.weight.cols) {
     const auto head = [&](const Tensor& t) { return t.slice_cols(col, op.weight.cols); };
-    run_op(ops::RmsNormBackward{head(op.x), op.weight, head(op.grad_out), {}, head(op.grad_x), op.epsilon});
+    run_op(ops::RmsNormBackward{head(op.x), op.weight, head(grad), {}, head(op.grad_x), op.epsilon});
   }
 }
 

@@ -9,16 +9,18 @@ double kept(const ops::DropoutMask& mask, int64_t row, int64_t col) {
     x = (x ^ (x >> 13)) * 0xc2b2ae35U;
     return x ^ (x >> 16);
   };
-  const uint32_t of_row = mix(static_cast<uint32_t>(integer(mask.keys, row)) + mix(mask.stream));
-  const uint32_t hash = mix(of_row + static_cast<uint32_t>(col / 2));
-  return (col % 2 == 0 ? hash % 65536 : hash / 65536) < std::round(mask.probability * 65536.0) ? 0 : 1;
+  const auto key = static_cast<uint32_t>(integer(mask.keys, row));
+  const auto m = static_cast<uint32_t>((col + 1) * 0x9e3779b9);
+  const uint32_t hash = mix(key + mix(mask.stream)) * (m ^ (m >> 15)) + key;
+  return hash < std::floor(mask.probability * 0x1p32) ? 0 : 1;
 }
 
 void run_op(const ops::LoraDown& op) {
   const ops::LoraInput& lora = op.lora;
   assign(lora.down, [&](int64_t r, int64_t j) {
     return lora.scale * sum(op.x.cols, [&](int64_t c) {
-             return kept(lora.mask, r, c) * get(op.x, r, c) * get(lora.a, j, c);
+             return kept(lora.mask.later(j * op.parts / lora.a.rows), r, c) * get(op.x, r, c) *
+                    get(lora.a, j, c);
            });
   });
 }
@@ -27,22 +29,18 @@ void run_op(const ops::LoraDownBackward& op) {
   const ops::LoraInputGradient& lora = op.lora;
   assign(lora.grad_a, [&](int64_t j, int64_t c) {
     return get(lora.grad_a, j, c) + sum(op.x.rows, [&](int64_t r) {
-             return get(lora.grad_down, r, j) * kept(lora.mask, r, c) * get(op.x, r, c);
+             return get(lora.grad_down, r, j) * kept(lora.mask.later(j * op.parts / lora.grad_a.rows), r, c) *
+                    get(op.x, r, c);
            });
   });
 }
 
 void run_op(const ops::DroppedProduct& op) {
   assign(op.out, [&](int64_t r, int64_t c) {
-    double total = op.addend ? get(op.addend, r, c) : 0;
-    int64_t first = 0;
-    for (const auto& [rank, stream] : op.parts) {
-      total += kept({op.mask.keys, op.mask.probability, stream}, r, c) * sum(rank, [&](int64_t j) {
-                 return get(op.grad_down, r, first + j) * get(op.a, first + j, c);
-               });
-      first += rank;
-    }
-    return total;
+    return (op.addend ? get(op.addend, r, c) : 0) + sum(op.a.rows, [&](int64_t j) {
+             return kept(op.mask.later(j * op.parts / op.a.rows), r, c) * get(op.grad_down, r, j) *
+                    get(op.a, j, c);
+           });
   });
 }
 

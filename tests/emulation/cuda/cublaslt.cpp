@@ -51,10 +51,17 @@ struct Preference {
 struct Problem {
   Transposes transposes;
   std::array<Layout, 4> layouts;  // of A, B, C and D
-  bool operator==(const Problem&) const = default;
+
+  // Whether a kernel for this one takes `other`, whose matrices may have fewer columns.
+  bool covers(Problem other) const {
+    for (size_t i = 0; i < layouts.size(); ++i)
+      other.layouts[i].cols = std::max(other.layouts[i].cols, layouts[i].cols);
+    return other.transposes == transposes && other.layouts == layouts;
+  }
 };
 
-// An algorithm is the index of a Kernel, which serves one problem and takes all that the preference allows.
+// An algorithm is the index of a Kernel, which serves what its problem covers and takes all that the
+// preference allows.
 struct Kernel {
   Problem problem;
   Preference preference;
@@ -82,7 +89,7 @@ int status_of(const std::function<void()>& call) {
 template <class Value>
 void assign(Value& attribute, const void* value, size_t bytes) {
   require(bytes == sizeof(Value), "an attribute of {} bytes was given {}", sizeof(Value), bytes);
-  std::memcpy(&attribute, value, bytes);
+  std::memcpy(static_cast<void*>(&attribute), value, bytes);
 }
 
 Problem problem_of(void* product, const std::array<void*, 4>& matrices) {
@@ -247,7 +254,7 @@ int cublasLtMatmul(void* handle, void* product, const float* alpha, const void* 
     const Problem problem = problem_of(product, {a_layout, b_layout, c_layout, d_layout});
     const std::vector<Kernel>& kernels = handles.at(handle)->kernels;
     require(algorithm != nullptr && algorithm->front() < kernels.size() &&
-                kernels[algorithm->front()].problem == problem,
+                kernels[algorithm->front()].problem.covers(problem),
             "the algorithm was not suggested for this product");
     const Preference& preference = kernels[algorithm->front()].preference;
     require(workspace_bytes >= preference.workspace_bytes,

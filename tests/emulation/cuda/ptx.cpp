@@ -3,11 +3,13 @@
 
 #include "emulation/cuda/ptx.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
 #include <deque>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "quant/dtype.h"
@@ -137,8 +139,10 @@ struct Panels {
 
 struct WideProduct {
   float* sums;
-  float a[2][16];  // the thread's rows, as they were at the start
-  Panels a_panel, b;
+  unsigned columns;
+  Panels b;
+  std::optional<Panels> a_panel;  // unless `a` came in registers
+  float a[2][16]{};               // the thread's rows, as they were at the start
 };
 
 // Of each thread of the group that is running. The last batch is the open one.
@@ -154,29 +158,69 @@ unsigned wide_row(int slot) {
 
 void finish(const WideProduct& product) {
   for (unsigned k = 0; k < 16; ++k) {
-    const float now[2]{product.a_panel.at(wide_row(0), k), product.a_panel.at(wide_row(1), k)};
-    for (int slot = 0; slot < 2; ++slot) {
-      if (std::bit_cast<uint32_t>(now[slot]) != std::bit_cast<uint32_t>(product.a[slot][k]))
+    for (int slot = 0; product.a_panel && slot < 2; ++slot) {
+      if (std::bit_cast<uint32_t>(product.a_panel->at(wide_row(slot), k)) !=
+          std::bit_cast<uint32_t>(product.a[slot][k]))
         emulator::fault("has a factor of wgmma change while it is read");
     }
-    for (unsigned pair = 0; pair < 64; ++pair) {
+    for (unsigned pair = 0; pair < product.columns / 4; ++pair) {
       const float b = product.b.at(pair / 2 * 8 + emulator::position().lane % 4 * 2 + pair % 2, k);
       for (unsigned slot = 0; slot < 2; ++slot)
-        product.sums[pair / 2 * 4 + 2 * slot + pair % 2] += now[slot] * b;
+        product.sums[pair / 2 * 4 + 2 * slot + pair % 2] += product.a[slot][k] * b;
+    }
+  }
+}
+
+void check_form(std::initializer_list<int> scales, unsigned long descriptor) {
+  if (std::ranges::count(scales, 1) != 3 || descriptor >> 62 != 1)
+    emulator::fault("asks for a form of wgmma that has no model");
+}
+
+void start_product(float* sums, unsigned columns, Panels a, Panels b, std::initializer_list<int> scales) {
+  for (const Panels& factor : {a, b}) check_form(scales, factor.descriptor);
+  WideProduct product{sums, columns, b, a};
+  for (int i = 0; i < 32; ++i) product.a[i / 16][i % 16] = a.at(wide_row(i / 16), i % 16);
+  wide_batches().back().push_back(product);
+}
+
+struct WideFragment {
+  Vector<unsigned, 4> a;
+  WideProduct product;
+};
+
+// A warp's fragments are those of mma.m16n8k16, in which four lanes share two rows.
+void gather_rows(void* const* deposits, int /*lanes*/) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 32; ++i) {
+      const int slot = i / 16, k = i % 16;
+      const auto& holder = *static_cast<const WideFragment*>(deposits[lane / 4 * 4 + k % 8 / 2]);
+      static_cast<WideFragment*>(deposits[lane])->product.a[slot][k] =
+          element_of<2>(holder.a.at[slot + k / 8 * 2], k % 2);
     }
   }
 }
 
 }  // namespace
 
-void wgmma_mma_async_sync_aligned_m64n256k16_f32_bf16_bf16(WideResults d, unsigned long a, unsigned long b,
-                                                           int scale_d, int scale_a, int scale_b,
-                                                           int transpose_a, int transpose_b) {
-  if (scale_d != 1 || scale_a != 1 || scale_b != 1 || a >> 62 != 1 || b >> 62 != 1)
-    emulator::fault("asks for a form of wgmma that has no model");
-  WideProduct product{d.at, {}, {a, transpose_a != 0}, {b, transpose_b != 0}};
-  for (int i = 0; i < 32; ++i) product.a[i / 16][i % 16] = product.a_panel.at(wide_row(i / 16), i % 16);
-  wide_batches().back().push_back(product);
+void wgmma_mma_async_sync_aligned_m64n256k16_f32_bf16_bf16(WideResults<256> d, unsigned long a,
+                                                           unsigned long b, int scale_d, int scale_a,
+                                                           int scale_b, int transpose_a, int transpose_b) {
+  start_product(d.at, 256, {a, transpose_a != 0}, {b, transpose_b != 0}, {scale_d, scale_a, scale_b});
+}
+
+void wgmma_mma_async_sync_aligned_m64n64k16_f32_bf16_bf16(WideResults<64> d, unsigned long a, unsigned long b,
+                                                          int scale_d, int scale_a, int scale_b,
+                                                          int transpose_a, int transpose_b) {
+  start_product(d.at, 64, {a, transpose_a != 0}, {b, transpose_b != 0}, {scale_d, scale_a, scale_b});
+}
+
+void wgmma_mma_async_sync_aligned_m64n64k16_f32_bf16_bf16(WideResults<64> d, Vector<unsigned, 4> a,
+                                                          unsigned long b, int scale_d, int scale_a,
+                                                          int scale_b, int transpose_b) {
+  check_form({scale_d, scale_a, scale_b}, b);
+  WideFragment own{a, {d.at, 64, {b, transpose_b != 0}}};
+  emulator::collective(gather_rows, &own);
+  wide_batches().back().push_back(own.product);
 }
 
 void wgmma_commit_group_sync_aligned() { wide_batches().emplace_back(); }

@@ -98,18 +98,27 @@ EMULATOR_UNMERGED void mma_sync_aligned_m16n8k32_row_col_f32_e4m3_e4m3_f32(const
 #if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
 
 // The registers of a result, which are one array.
+template <int kColumns>
 struct WideResults {
   template <class... Rest>
   WideResults(float& first, Rest&... /*rest*/) : at(&first) {
-    static_assert(sizeof...(Rest) == 127, "m64n256k16 has 128 results in each thread");
+    static_assert(1 + sizeof...(Rest) == kColumns / 2, "each thread has two results of every four columns");
   }
   float* at;
 };
 
 // A product happens only when it is waited for, so that a factor that is overwritten too soon shows.
-void wgmma_mma_async_sync_aligned_m64n256k16_f32_bf16_bf16(WideResults d, unsigned long a, unsigned long b,
-                                                           int scale_d, int scale_a, int scale_b,
-                                                           int transpose_a, int transpose_b);
+void wgmma_mma_async_sync_aligned_m64n256k16_f32_bf16_bf16(WideResults<256> d, unsigned long a,
+                                                           unsigned long b, int scale_d, int scale_a,
+                                                           int scale_b, int transpose_a, int transpose_b);
+void wgmma_mma_async_sync_aligned_m64n64k16_f32_bf16_bf16(WideResults<64> d, unsigned long a, unsigned long b,
+                                                          int scale_d, int scale_a, int scale_b,
+                                                          int transpose_a, int transpose_b);
+EMULATOR_UNMERGED void wgmma_mma_async_sync_aligned_m64n64k16_f32_bf16_bf16(WideResults<64> d,
+                                                                            Vector<unsigned, 4> a,
+                                                                            unsigned long b, int scale_d,
+                                                                            int scale_a, int scale_b,
+                                                                            int transpose_b);
 void wgmma_commit_group_sync_aligned();
 void wgmma_wait_group_sync_aligned(unsigned pending);
 inline void wgmma_fence_sync_aligned() {}

@@ -62,6 +62,18 @@ std::optional<Product> product_of(const ops::Op& any) {
                  op->out.type == DType::kF32};
 }
 
+// Choosing a kernel takes cuBLASLt milliseconds, and each step has a count of tokens of its own. So counts
+// that are close share the kernel for the largest of them, which is odd and promises no alignment.
+Product representative_of(Product product) {
+  const bool across = product.layout == ops::Layout::kTN;
+  const int64_t tokens = product.a.rows, unit = tokens < 512 ? 32 : tokens < 2048 ? 64 : 256;
+  if (tokens < unit || tokens % unit == 0) return product;
+  product.a.rows = round_up(tokens, unit) - 1;
+  if (across) product.b.rows = product.a.rows;
+  if (!across) product.addend.rows = product.out.rows = product.a.rows;
+  return product;
+}
+
 // out = scale * a b + addend
 struct Operands {
   const Tensor &a, &b, &out;
@@ -100,7 +112,7 @@ class Cublas final : public Library {
     std::vector<Failure> failures;
     for (const Product& product : std::exchange(wanted_, {})) {
       try {
-        algorithm_for(product, describe(product));
+        algorithm_for(representative_of(product));
       } catch (const Error& error) {
         const std::string_view op = product.fp8 ? ops::Fp8Matmul::kInfo.name : ops::Matmul::kInfo.name;
         if (std::ranges::count(failures, op, &Failure::op) == 0) failures.push_back({op, error.what()});
@@ -114,14 +126,17 @@ class Cublas final : public Library {
     const Operands op = operands_of(any);
     const Product product = product_of(any).value();
     const Descriptors of = describe(product, op.a_scales, op.b_scales);
-    const Algorithm& algorithm = algorithm_for(product, of);
     const float keep = op.addend != nullptr ? 1 : 0;
-    check(api_.multiply(handle_.get(), of.product.get(), &op.scale, address_of(op.b), of.b.get(),
-                        address_of(op.a), of.a.get(), &keep,
-                        address_of(op.addend != nullptr ? *op.addend : op.out), of.addend.get(),
-                        address_of(op.out), of.out.get(), &algorithm, address_of(workspace), kWorkspaceBytes,
-                        driver_.stream()),
-          "multiply");
+    const auto multiply = [&](const Algorithm& algorithm) {
+      return api_.multiply(handle_.get(), of.product.get(), &op.scale, address_of(op.b), of.b.get(),
+                           address_of(op.a), of.a.get(), &keep,
+                           address_of(op.addend != nullptr ? *op.addend : op.out), of.addend.get(),
+                           address_of(op.out), of.out.get(), &algorithm, address_of(workspace),
+                           kWorkspaceBytes, driver_.stream());
+    };
+    // Nothing promises that a kernel serves another count of tokens.
+    if (multiply(algorithm_for(representative_of(product))) != 0)
+      check(multiply(algorithm_for(product)), "multiply");
   }
 
  private:
@@ -142,7 +157,8 @@ class Cublas final : public Library {
 
   template <class Value>
   void set(decltype(Api::set_product) setter, const Owned& owner, int attribute, Value value) const {
-    check(setter(owner.get(), attribute, &value, sizeof(value)), "describe a product");
+    check(setter(owner.get(), attribute, static_cast<const void*>(&value), sizeof(value)),
+          "describe a product");
   }
 
   // To choose a kernel, the scales need only be aligned.
@@ -170,10 +186,11 @@ class Cublas final : public Library {
   }
 
   // cuBLASLt's first suggestion: under sustained load, timing the next few gains nothing.
-  const Algorithm& algorithm_for(const Product& product, const Descriptors& of) {
+  const Algorithm& algorithm_for(const Product& product) {
     if (const auto known = algorithms_.find(product); known != algorithms_.end()) return known->second;
     driver_.stream();  // makes the context current
     if (!handle_) handle_ = make(api_.create, api_.destroy);
+    const Descriptors of = describe(product);
     const Owned preference = make(api_.create_preference, api_.destroy_preference);
     set(api_.set_preference, preference, kMaxWorkspace, kWorkspaceBytes);
     // The other split-K reductions round each partial sum to the output's type.

@@ -273,6 +273,8 @@ bool suits_cudnn(const ops::Op& op) {
   if (forward == nullptr || !forward->segments || forward->head_size % 16 != 0 || forward->head_size > 256)
     return false;
   if (forward->soft_cap > 0) return false;  // our cuDNN graphs have no cap
+  // In heads of over 128, cuDNN 9.14 gets the queries' gradient wrong where segments differ in length.
+  if (forward->head_size > 128 && std::holds_alternative<ops::AttentionBackward>(op)) return false;
   // On short rows the portable kernels are faster, but for the forward pass of large heads.
   const bool short_rows =
       forward->segments.cols > cudnn::kManySegments && forward->longest <= cudnn::kShortSegment;

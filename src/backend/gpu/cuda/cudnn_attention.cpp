@@ -114,7 +114,7 @@ class Builder {
   Value causal(const Value& scores) {
     if (!shape_.causal) return scores;
     const Value seen = each(kAtLeast, {positions(scores, 2, kFloat), positions(scores, 3, kFloat)}, kBoolean);
-    const Value past = each(kSelect, {scores, scalar(kInFuture), seen});
+    Value past = each(kSelect, {scores, scalar(kInFuture), seen});
     if (!shape_.windowed) return past;
     const Value row = positions(past, 2, kFloat);
     const Value reach = each(kAdd, {positions(past, 3, kFloat), scalar(kWindow)});

@@ -12,11 +12,16 @@
 // Scores are computed twice in the backward pass so that no two groups add to the same gradient. Where a head
 // would fill the registers, a group sums only OUT_TILES of its 16-column tiles, and holds only HELD_TILES of
 // each of its OWNED matrices. It spills the next SPILLED_TILES in group memory, and reads any others again in
-// each step. Where the two streamed matrices do not both fit in group memory, they take turns in one buffer.
+// each step. If the two counts add up to more than the head, held tiles come by way of group memory, which is
+// quicker. Where the two streamed matrices do not both fit in group memory, they take turns in one buffer.
+//
+// With WARPGROUPS, attention_warpgroups.h does the products, and the whole head is spilled. LATE_SECOND is
+// only for attention_grad_q.
 //
 // After by_head, group_x is the block of owned rows, group_y the head, group_z the part of the head's
 // columns.
 // Constants, such as: OWNED=2 HELD_TILES=3 SPILLED_TILES=2 STAGES=2 BUFFERS=2 ROW_TILES=1 PAIRED=0
+// Constants, such as: WARPGROUPS=0 LATE_SECOND=0
 
 struct AttentionPassParams {
   long q_stride, k_stride, v_stride, out_stride;
@@ -29,6 +34,7 @@ struct AttentionPassParams {
 
 #ifdef ON_GPU
 #include "backend/gpu/kernels/attention_softmax.h"
+#include "backend/gpu/kernels/attention_warpgroups.h"
 
 typedef AttentionPassParams Params;
 
@@ -36,7 +42,9 @@ enum {
   kOwners = PAIRED != 0 ? kWaves / 2 : kWaves,  // waves with rows of their own: see attention_backward.h
   kWaveRows = 16 * ROW_TILES,
   kOwnRows = kWaveRows * kOwners,
-  kSpilledStride = 16 * SPILLED_TILES + kPad,
+  kTeamRows = WARPGROUPS != 0 ? 64 : int(kWaveRows),  // that take or skip a step together
+  kFirstSpilled = HELD_TILES + SPILLED_TILES <= kHeadTiles ? HELD_TILES : kHeadTiles - SPILLED_TILES,
+  kSpilledStride = Fetched<16 * SPILLED_TILES>::kStride,
   kEven = HEAD_SIZE % 2 == 0,
   kAligned = HEAD_SIZE % 8 == 0,
   kFirst = 0,  // the streamed matrices' buffers
@@ -46,12 +54,16 @@ enum {
 static_assert(BUFFERS == 2 || STAGES == 1, "a buffer that is shared has one stage");
 
 struct alignas(16) Shared {
-  bf16 streamed[BUFFERS][STAGES][STEP * kStride];
+  bf16 streamed[BUFFERS * STAGES - LATE_SECOND][STEP * kStride];
+  bf16 spilled[OWNED][SPILLED_TILES > 0 ? kOwnRows* kSpilledStride : 8];
   float log_sum_exp[STAGES][STEP];  // of streamed queries
   float delta[STAGES][STEP];
-  bf16 spilled[OWNED][SPILLED_TILES > 0 ? kOwnRows* kSpilledStride : 8];
   float handed[PAIRED != 0 ? kOwnRows * STEP : 4];
 };
+
+FUNCTION GROUP bf16* streamed_rows(GROUP Shared& shared, int buffer, int stage) {
+  return shared.streamed[buffer * STAGES + (LATE_SECOND != 0 && buffer == kSecond ? 0 : stage)];
+}
 
 // Heads vary fastest along the grid, so that the longest blocks of every head start early.
 FUNCTION Thread by_head(Thread t, int heads) {
@@ -76,7 +88,11 @@ FUNCTION TileC load_head_tile(Head head, int row_tile, int tile, int lane) {
                                 head.rows - 16 * row_tile, HEAD_SIZE - 16 * tile, lane);
 }
 
-FUNCTION int owner_of(Thread t) { return PAIRED != 0 ? t.wave % kOwners : t.wave; }
+// A warpgroup's products take their addresses from scalar registers, and overlap only where the compiler can
+// tell that all lanes come to them.
+FUNCTION int as_scalar(int x) { return WARPGROUPS != 0 ? same_in_wave(x) : x; }
+
+FUNCTION int owner_of(Thread t) { return as_scalar(PAIRED != 0 ? t.wave % kOwners : t.wave); }
 
 struct OwnRows {
   TileA held[ROW_TILES][HELD_TILES];
@@ -84,21 +100,42 @@ struct OwnRows {
   Head head;
 };
 
-// Spilled tiles may be read after the next barrier.
-FUNCTION void load_own_rows(Thread t, LOCAL OwnRows& own, Head head, GROUP bf16* spill_area) {
+// Spilled tiles come with the next batch of copies.
+FUNCTION void fetch_own_rows(Thread t, LOCAL OwnRows& own, Head head, GROUP bf16* spill_area) {
   own.head = head;
-  own.spilled = spill_area + kWaveRows * owner_of(t) * kSpilledStride;
-  UNROLL for (int r = 0; r < ROW_TILES; ++r) {
-    UNROLL for (int i = 0; i < HELD_TILES; ++i) own.held[r][i] =
-        to_operand(load_head_tile(head, r, i, t.lane), t.lane);
-  }
+  own.spilled = spill_area + kWaveRows * owner_of(t) / kTeamRows * kTeamRows * kSpilledStride;
+  enum { kAcross = SPILLED_TILES > 0 ? 2 * SPILLED_TILES : 1 };
   NO_UNROLL for (int vec = t.lane; vec < 2 * kWaveRows * SPILLED_TILES; vec += WAVE) {
-    const int row = vec % kWaveRows;
-    const int col = 16 * HELD_TILES + vec / kWaveRows * 8;
-    const int count = row < head.rows ? HEAD_SIZE - col : 0;
+    const int row = vec / kAcross;
+    const int col = 16 * kFirstSpilled + vec % kAcross * 8;
+    const int count = row < head.rows ? larger(0, smaller(8, HEAD_SIZE - col)) : 0;
+#if WARPGROUPS
+    GROUP bf16* to =
+        own.spilled + col / kPanelSide * kPanel + place_in_panel(t.wave % 4 * 16 + row, col % kPanelSide);
+#else
+    GROUP bf16* to = own.spilled + place_in_block(kSpilledStride, row, vec % kAcross * 8);
+#endif
     DEVICE const bf16* from = head.data + row * head.stride + col;
-    store_chunk(own.spilled + row * kSpilledStride + vec / kWaveRows * 8,
-                kAligned != 0 && count >= 8 ? load_chunk(from) : load_ragged_chunk(from, count));
+    if (kAligned != 0) copy_async(to, from, count);
+    if (kAligned == 0) store_chunk(to, load_ragged_chunk(from, count));
+  }
+}
+
+FUNCTION TileA load_spilled(LOCAL const OwnRows& own, int row_tile, int tile, int lane) {
+  GROUP const bf16* rows = own.spilled + 16 * row_tile * kSpilledStride;
+  return load_a_mk(tile_at(rows, kSpilledStride, 16 * (tile - kFirstSpilled), lane), kSpilledStride, lane);
+}
+
+// After first_step(). The whole group calls it.
+FUNCTION void hold_own_rows(Thread t, LOCAL OwnRows& own) {
+  if (SPILLED_TILES > 0) wait_for_copies<0>();
+  if (WARPGROUPS != 0) return;
+  if (kFirstSpilled < HELD_TILES) barrier();
+  UNROLL for (int r = 0; r < ROW_TILES; ++r) {
+    UNROLL for (int i = 0; i < HELD_TILES; ++i) {
+      own.held[r][i] = i < kFirstSpilled ? to_operand(load_head_tile(own.head, r, i, t.lane), t.lane)
+                                         : load_spilled(own, r, i, t.lane);
+    }
   }
 }
 
@@ -108,7 +145,7 @@ struct Span {
 };
 
 struct Spans {
-  Span of_group, of_wave;
+  Span of_group, of_team;
   Span of_row[ROW_TILES][kLaneRows];
 };
 
@@ -131,12 +168,13 @@ template <bool kOwnKeys>
 FUNCTION Spans spans_of(Thread t, Params p, DEVICE const int* key_begin, DEVICE const int* key_end,
                         int wave_row) {
   const int group_row = wave_row - kWaveRows * owner_of(t);
+  const int team_row = wave_row / kTeamRows * kTeamRows;
   Spans spans = {};
   int bit = 1;
   while (kOwnKeys && 2 * bit <= p.queries) bit *= 2;
   NO_UNROLL for (; bit > 0; bit /= 2) {
     refine<kOwnKeys>(p, key_begin, key_end, bit, group_row, group_row + kOwnRows - 1, spans.of_group);
-    refine<kOwnKeys>(p, key_begin, key_end, bit, wave_row, wave_row + kWaveRows - 1, spans.of_wave);
+    refine<kOwnKeys>(p, key_begin, key_end, bit, team_row, team_row + kTeamRows - 1, spans.of_team);
     UNROLL for (int r = 0; r < ROW_TILES; ++r) {
       UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
         const int row = wave_row + 16 * r + row_of(t.lane, slot);
@@ -144,6 +182,9 @@ FUNCTION Spans spans_of(Thread t, Params p, DEVICE const int* key_begin, DEVICE 
       }
     }
   }
+  if (!kOwnKeys && team_row >= p.queries) spans.of_team = {0, 0};
+  spans.of_group = {as_scalar(spans.of_group.begin), as_scalar(spans.of_group.end)};
+  spans.of_team = {as_scalar(spans.of_team.begin), as_scalar(spans.of_team.end)};
   return spans;
 }
 
@@ -181,9 +222,13 @@ FUNCTION bool has_step(LOCAL const Stream& from, Step step) {
 }
 
 FUNCTION void fetch_rows(Thread t, GROUP bf16* to, Head matrix, Step step) {
-  copy_block<STEP, 16 * kHeadTiles, kAligned != 0>(
-      t, to, matrix.data + step.row * matrix.stride + step.head * HEAD_SIZE, matrix.stride,
-      matrix.rows - step.row, HEAD_SIZE);
+  DEVICE const bf16* from = matrix.data + step.row * matrix.stride + step.head * HEAD_SIZE;
+#if WARPGROUPS
+  fetch_panels(t, to, from, matrix.stride, matrix.rows - step.row);
+#else
+  copy_block<STEP, 16 * kHeadTiles, kAligned != 0, kStride>(t, to, from, matrix.stride,
+                                                            matrix.rows - step.row, HEAD_SIZE);
+#endif
 }
 
 // Four values for each of the first threads, with zeros beyond the last row.
@@ -200,8 +245,9 @@ FUNCTION void fetch_statistics(Thread t, GROUP Shared& shared, LOCAL const Strea
 template <bool kOwnKeys>
 FUNCTION void fetch(Thread t, GROUP Shared& shared, LOCAL const Stream& from, Step step) {
   if (!has_step(from, step)) return;
-  fetch_rows(t, shared.streamed[kFirst][step.stage], from.first, step);
-  if (BUFFERS == 2) fetch_rows(t, shared.streamed[kSecond][step.stage], from.second, step);
+  fetch_rows(t, streamed_rows(shared, kFirst, step.stage), from.first, step);
+  if (BUFFERS == 2 && (LATE_SECOND == 0 || step.row == 0))
+    fetch_rows(t, streamed_rows(shared, kSecond, step.stage), from.second, step);
   if (kOwnKeys) fetch_statistics(t, shared, from, step);
   commit_copies();
 }
@@ -209,8 +255,17 @@ FUNCTION void fetch(Thread t, GROUP Shared& shared, LOCAL const Stream& from, St
 template <bool kOwnKeys>
 FUNCTION Step first_step(Thread t, GROUP Shared& shared, LOCAL const Stream& from) {
   const Step step = {0, 0, 0};
+  commit_copies();
   if (STAGES == 2) fetch<kOwnKeys>(t, shared, from, step);
   return step;
+}
+
+FUNCTION void await_rows() {
+  wait_for_copies<0>();
+#if WARPGROUPS
+  publish_copies();
+#endif
+  barrier();
 }
 
 // Returns once `step` is in group memory, with the next step on its way if there is room for it.
@@ -218,19 +273,29 @@ template <bool kOwnKeys>
 FUNCTION void advance(Thread t, GROUP Shared& shared, LOCAL const Stream& from, Step step) {
   if (STAGES == 1) barrier();
   if (STAGES == 1) fetch<kOwnKeys>(t, shared, from, step);
-  wait_for_copies<0>();
-  barrier();
+  await_rows();
   if (STAGES == 2) fetch<kOwnKeys>(t, shared, from, step_after<kOwnKeys>(from, step));
+}
+
+// With LATE_SECOND, the second matrix has one stage, and its next rows set out once all waves are done with
+// it.
+FUNCTION void fetch_second(Thread t, GROUP Shared& shared, LOCAL const Stream& from, Step next) {
+  if (LATE_SECOND == 0 || !has_step(from, next)) return;
+  barrier();
+  fetch_rows(t, streamed_rows(shared, kSecond, 0), from.second, next);
+  commit_copies();
 }
 
 // With one buffer, puts the step's rows of `matrix` in it.
 FUNCTION void take_turn(Thread t, GROUP Shared& shared, Head matrix, Step step) {
   if (BUFFERS == 2) return;
+#if WARPGROUPS
+  wait_for_products<0>();
+#endif
   barrier();
-  fetch_rows(t, shared.streamed[0][0], matrix, step);
+  fetch_rows(t, shared.streamed[0], matrix, step);
   commit_copies();
-  wait_for_copies<0>();
-  barrier();
+  await_rows();
 }
 
 FUNCTION Stream stream_of_keys(Thread t, Params p, DEVICE const bf16* k, DEVICE const bf16* v, Span span) {
@@ -246,41 +311,62 @@ FUNCTION Stream stream_of_keys(Thread t, Params p, DEVICE const bf16* k, DEVICE 
 
 // Below, `scores` and `sums` are arrays, with one for each tile of the wave's rows.
 
-// scores += left streamed^T, over 16 columns
-FUNCTION void dot_tile(LOCAL Scores* scores, LOCAL const TileA* left, GROUP const bf16* streamed, int lane) {
+// scores += left streamed^T, over one tile of the head
+FUNCTION void dot_tile(LOCAL Scores* scores, LOCAL const TileA* left, GROUP const bf16* streamed, int tile,
+                       int lane) {
   UNROLL for (int j = 0; j < kStepTiles; ++j) {
-    const TileB right = load_b_nk(streamed + 16 * j * kStride, kStride, lane);
+    const TileB right = load_b_nk(head_tile(streamed, j, tile, lane), kStride, lane);
     UNROLL for (int r = 0; r < ROW_TILES; ++r) multiply_add(scores[r].tile[j], left[r], right);
   }
 }
 
-// scores = own streamed^T
+// scores = own streamed^T, once await_dots() has returned
 FUNCTION void dot_rows(LOCAL Scores* scores, LOCAL const OwnRows& own, GROUP const bf16* streamed, int lane) {
   UNROLL for (int j = 0; j < ROW_TILES * kStepTiles; ++j) scores[j / kStepTiles].tile[j % kStepTiles] =
       zero_tile();
+#if WARPGROUPS
+  dot_panels(scores[0], own.spilled, streamed);
+#else
   TileA left[ROW_TILES];
   UNROLL for (int i = 0; i < HELD_TILES; ++i) {
     UNROLL for (int r = 0; r < ROW_TILES; ++r) left[r] = own.held[r][i];
-    dot_tile(scores, left, streamed + 16 * i, lane);
+    dot_tile(scores, left, streamed, i, lane);
   }
-  UNROLL for (int i = 0; i < SPILLED_TILES; ++i) {
-    UNROLL for (int r = 0; r < ROW_TILES; ++r) left[r] =
-        load_a_mk(own.spilled + 16 * (r * kSpilledStride + i), kSpilledStride, lane);
-    dot_tile(scores, left, streamed + 16 * (HELD_TILES + i), lane);
+  UNROLL for (int i = HELD_TILES; i < kFirstSpilled + SPILLED_TILES; ++i) {
+    UNROLL for (int r = 0; r < ROW_TILES; ++r) left[r] = load_spilled(own, r, i, lane);
+    dot_tile(scores, left, streamed, i, lane);
   }
   // Unrolled, this would keep every tile's addresses in the registers that it is meant to save.
-  NO_UNROLL for (int i = HELD_TILES + SPILLED_TILES; i < kHeadTiles; ++i) {
+  NO_UNROLL for (int i = kFirstSpilled + SPILLED_TILES; i < kHeadTiles; ++i) {
     UNROLL for (int r = 0; r < ROW_TILES; ++r) left[r] =
         to_operand(load_head_tile(own.head, r, i, lane), lane);
-    dot_tile(scores, left, streamed + 16 * i, lane);
+    dot_tile(scores, left, streamed, i, lane);
   }
+#endif
 }
+
+// kLater calls of dot_rows() have followed the one for these scores.
+template <int kLater>
+FUNCTION void await_dots(LOCAL Scores* scores) {
+#if WARPGROUPS
+  wait_for_products<kLater>();
+  pin(scores[0].tile);
+#else
+  static_cast<void>(scores);
+#endif
+}
+
+FUNCTION int first_out_tile(Thread t) { return OUT_TILES == kHeadTiles ? 0 : t.group_z * OUT_TILES; }
 
 // sums += weights streamed, in the group's part of the head
 FUNCTION void add_weighted_rows(Thread t, LOCAL Sums* sums, LOCAL const Scores* weights,
                                 GROUP const bf16* streamed) {
-  const int first_tile = OUT_TILES == kHeadTiles ? 0 : t.group_z * OUT_TILES;
-  add_weighted_rows<kHeadTiles % OUT_TILES != 0, ROW_TILES>(sums, weights, streamed, first_tile, t.lane);
+#if WARPGROUPS
+  add_weighted_panels(sums[0], weights[0], streamed + first_out_tile(t) / 4 * kPanel, t.lane);
+#else
+  add_weighted_rows<kHeadTiles % OUT_TILES != 0, ROW_TILES>(sums, weights, streamed, first_out_tile(t),
+                                                            t.lane);
+#endif
 }
 
 // Turns dot products into base-2 exponents, VERY_NEGATIVE for the pairs that do not meet.
@@ -309,7 +395,7 @@ FUNCTION void store_sums(Thread t, DEVICE bf16* matrix, long stride, int row, in
                          PerRow factors) {
   scale_rows(sums, factors);
   UNROLL for (int i = 0; i < OUT_TILES; ++i) {
-    const int col = 16 * (t.group_z * OUT_TILES + i);
+    const int col = 16 * (first_out_tile(t) + i);
     store_tile<kEven != 0>(matrix + row * stride + long(t.group_y) * HEAD_SIZE + col, stride, end_row - row,
                            HEAD_SIZE - col, t.lane, sums.tile[i]);
   }
@@ -329,11 +415,12 @@ FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const b
                         DEVICE bf16* out, DEVICE float* log_sum_exp) {
   t = by_head(t, p.kv_heads * p.heads_per_kv_head);
   const int row = first_own_query(t, p);
+  OwnRows queries;
+  fetch_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.spilled[0]);
   const Spans spans = spans_of<false>(t, p, key_begin, key_end, row);
   const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
   Step step = first_step<false>(t, shared, keys);
-  OwnRows queries;
-  load_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.spilled[0]);
+  hold_own_rows(t, queries);
 
   Sums sums[ROW_TILES];
   PerRow highest[ROW_TILES];
@@ -346,14 +433,15 @@ FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const b
   NO_UNROLL for (; has_step(keys, step); step = step_after<false>(keys, step)) {
     advance<false>(t, shared, keys, step);
     const int first_key = keys.begin + step.row;
-    if (kSkipsSteps != 0 && (row >= p.queries || !meets_step(spans.of_wave, first_key))) continue;
+    if (kSkipsSteps != 0 && !meets_step(spans.of_team, first_key)) continue;
     Scores scores[ROW_TILES];
-    dot_rows(scores, queries, shared.streamed[kFirst][step.stage], t.lane);
+    dot_rows(scores, queries, streamed_rows(shared, kFirst, step.stage), t.lane);
+    await_dots<0>(scores);
     UNROLL for (int r = 0; r < ROW_TILES; ++r)
         scale_and_mask(scores[r], p, spans.of_row[r], first_key, t.lane);
     UNROLL for (int r = 0; r < ROW_TILES; ++r) update_softmax(scores[r], highest[r], total[r], sums[r]);
     take_turn(t, shared, keys.second, step);
-    add_weighted_rows(t, sums, scores, shared.streamed[kSecond][step.stage]);
+    add_weighted_rows(t, sums, scores, streamed_rows(shared, kSecond, step.stage));
   }
 
   UNROLL for (int r = 0; r < ROW_TILES; ++r) {

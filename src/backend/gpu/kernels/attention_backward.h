@@ -8,10 +8,13 @@
 // rowsum(a * b)
 FUNCTION PerRow dot_each_row(Head a, Head b, int lane) {
   PerRow dots = per_row(0.0F);
-  NO_UNROLL for (int i = 0; i < kHeadTiles; ++i) {
-    const TileC left = load_head_tile(a, 0, i, lane);
-    const TileC right = load_head_tile(b, 0, i, lane);
-    UNROLL for (int e = 0; e < kTileValues; ++e) dots.of[slot_of(e)] += left.value[e] * right.value[e];
+  enum { kInFlight = kHeadTiles % OUT_TILES == 0 ? OUT_TILES : 1 };  // in the registers of the later sums
+  NO_UNROLL for (int first = 0; first < kHeadTiles; first += kInFlight) {
+    UNROLL for (int i = 0; i < kInFlight; ++i) {
+      const TileC left = load_head_tile(a, 0, first + i, lane);
+      const TileC right = load_head_tile(b, 0, first + i, lane);
+      UNROLL for (int e = 0; e < kTileValues; ++e) dots.of[slot_of(e)] += left.value[e] * right.value[e];
+    }
   }
   UNROLL for (int slot = 0; slot < kLaneRows; ++slot) dots.of[slot] = row_sum(dots.of[slot]);
   return dots;
@@ -30,14 +33,14 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
                                DEVICE float* delta, DEVICE bf16* grad_q) {
   t = by_head(t, p.kv_heads * p.heads_per_kv_head);
   const int row = first_own_query(t, p);
+  OwnRows queries;
+  OwnRows grads;
+  fetch_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.spilled[0]);
+  fetch_own_rows(t, grads, head_of(grad_out, p.grad_out_stride, t.group_y, row, p.queries),
+                 shared.spilled[OWNED - 1]);
   const Spans spans = spans_of<false>(t, p, key_begin, key_end, row);
   const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
   Step step = first_step<false>(t, shared, keys);
-  OwnRows queries;
-  OwnRows grads;
-  load_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.spilled[0]);
-  load_own_rows(t, grads, head_of(grad_out, p.grad_out_stride, t.group_y, row, p.queries),
-                shared.spilled[OWNED - 1]);
 
   const PerRow deltas =
       dot_each_row(grads.head, head_of(out, p.out_stride, t.group_y, row, p.queries), t.lane);
@@ -47,28 +50,39 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
     const int query = smaller(row + row_of(t.lane, slot), p.queries - 1);
     offsets.of[slot] = log_sum_exp[t.group_y * p.statistics_stride + query] * LOG2_E;
   }
+  hold_own_rows(t, queries);
+  hold_own_rows(t, grads);
 
   Sums sums;
   clear(sums);
   NO_UNROLL for (; has_step(keys, step); step = step_after<false>(keys, step)) {
     advance<false>(t, shared, keys, step);
     const int first_key = keys.begin + step.row;
-    if (kSkipsSteps != 0 && (row >= p.queries || !meets_step(spans.of_wave, first_key))) continue;
+    const bool meets = kSkipsSteps == 0 || meets_step(spans.of_team, first_key);
     Scores scores;
-    Scores grad_scores;
-    dot_rows(&scores, queries, shared.streamed[kFirst][step.stage], t.lane);
-    take_turn(t, shared, keys.second, step);
-    dot_rows(&grad_scores, grads, shared.streamed[kSecond][step.stage], t.lane);
-    scale_and_mask(scores, p, spans.of_row[0], first_key, t.lane);
-    UNROLL for (int j = 0; j < kStepTiles; ++j) {
-      UNROLL for (int e = 0; e < kTileValues; ++e) {
-        const float exponent = scores.tile[j].value[e];
-        const float weight = through_cap(p, power_of_two(exponent - offsets.of[slot_of(e)]), exponent);
-        grad_scores.tile[j].value[e] = weight * (grad_scores.tile[j].value[e] - deltas.of[slot_of(e)]);
+    if (meets) {
+      Scores grad_scores;
+      dot_rows(&scores, queries, streamed_rows(shared, kFirst, step.stage), t.lane);
+      take_turn(t, shared, keys.second, step);
+      dot_rows(&grad_scores, grads, streamed_rows(shared, kSecond, step.stage), t.lane);
+      await_dots<1>(&scores);
+      scale_and_mask(scores, p, spans.of_row[0], first_key, t.lane);
+      UNROLL for (int j = 0; j < kStepTiles; ++j) {
+        UNROLL for (int e = 0; e < kTileValues; ++e) {
+          const float exponent = scores.tile[j].value[e];
+          scores.tile[j].value[e] = through_cap(p, power_of_two(exponent - offsets.of[slot_of(e)]), exponent);
+        }
+      }
+      await_dots<0>(&grad_scores);
+      UNROLL for (int j = 0; j < kStepTiles; ++j) {
+        UNROLL for (int e = 0; e < kTileValues; ++e) scores.tile[j].value[e] *=
+            grad_scores.tile[j].value[e] - deltas.of[slot_of(e)];
       }
     }
+    fetch_second(t, shared, keys, step_after<false>(keys, step));
+    if (!meets) continue;
     take_turn(t, shared, keys.first, step);
-    add_weighted_rows(t, &sums, &grad_scores, shared.streamed[kFirst][step.stage]);
+    add_weighted_rows(t, &sums, &scores, streamed_rows(shared, kFirst, step.stage));
   }
   store_sums(t, grad_q, p.grad_q_stride, row, p.queries, sums, per_row(p.scale));
 }
@@ -117,13 +131,15 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
                                 DEVICE bf16* grad_v) {
   t = by_head(t, p.kv_heads);
   const int row = t.group_x * kOwnRows + kWaveRows * owner_of(t);
+  OwnRows keys;
+  OwnRows values;
+  fetch_own_rows(t, keys, head_of(k, p.k_stride, t.group_y, row, p.keys), shared.spilled[0]);
+  fetch_own_rows(t, values, head_of(v, p.v_stride, t.group_y, row, p.keys), shared.spilled[OWNED - 1]);
   const Spans spans = spans_of<true>(t, p, key_begin, key_end, row);
   const Stream queries = stream_of_queries(t, p, q, grad_out, log_sum_exp, delta, spans.of_group);
   Step step = first_step<true>(t, shared, queries);
-  OwnRows keys;
-  OwnRows values;
-  load_own_rows(t, keys, head_of(k, p.k_stride, t.group_y, row, p.keys), shared.spilled[0]);
-  load_own_rows(t, values, head_of(v, p.v_stride, t.group_y, row, p.keys), shared.spilled[OWNED - 1]);
+  hold_own_rows(t, keys);
+  hold_own_rows(t, values);
 
   Sums key_sums;
   Sums value_sums;
@@ -131,19 +147,21 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
   clear(value_sums);
   NO_UNROLL for (; has_step(queries, step); step = step_after<true>(queries, step)) {
     advance<true>(t, shared, queries, step);
-    if (kSkipsSteps != 0 && !meets_step(spans.of_wave, queries.begin + step.row)) continue;
+    if (kSkipsSteps != 0 && !meets_step(spans.of_team, queries.begin + step.row)) continue;
     Scores scores;
     Scores sloped;
     Scores grad_scores;
-    dot_rows(&scores, keys, shared.streamed[kFirst][step.stage], t.lane);
+    dot_rows(&scores, keys, streamed_rows(shared, kFirst, step.stage), t.lane);
     take_turn(t, shared, queries.second, step);
-    dot_rows(&grad_scores, values, shared.streamed[kSecond][step.stage], t.lane);
+    dot_rows(&grad_scores, values, streamed_rows(shared, kSecond, step.stage), t.lane);
+    await_dots<1>(&scores);
     scale_and_mask(scores, p, spans.of_row[0], queries.begin + step.row, t.lane);
     find_weights(scores, sloped, p, shared.log_sum_exp[step.stage], t.lane);
+    await_dots<0>(&grad_scores);
     find_score_gradients(grad_scores, sloped, shared.delta[step.stage], t.lane);
-    add_weighted_rows(t, &value_sums, &scores, shared.streamed[kSecond][step.stage]);
+    add_weighted_rows(t, &value_sums, &scores, streamed_rows(shared, kSecond, step.stage));
     take_turn(t, shared, queries.first, step);
-    add_weighted_rows(t, &key_sums, &grad_scores, shared.streamed[kFirst][step.stage]);
+    add_weighted_rows(t, &key_sums, &grad_scores, streamed_rows(shared, kFirst, step.stage));
   }
   store_sums(t, grad_k, p.grad_k_stride, row, p.keys, key_sums, per_row(p.scale));
   store_sums(t, grad_v, p.grad_v_stride, row, p.keys, value_sums, per_row(1.0F));
@@ -174,23 +192,27 @@ FUNCTION void attention_grad_kv_paired(Thread t, Params p, GROUP Shared& shared,
                                        DEVICE const float* delta, DEVICE bf16* grad_k, DEVICE bf16* grad_v) {
   t = by_head(t, p.kv_heads);
   const int row = t.group_x * kOwnRows + kWaveRows * owner_of(t);
+  const bool is_first = same_in_wave(t.wave) < kOwners;
+  OwnRows own;
+  fetch_own_rows(t, own,
+                 head_of(is_first ? k : v, is_first ? p.k_stride : p.v_stride, t.group_y, row, p.keys),
+                 shared.spilled[is_first ? 0 : OWNED - 1]);
   const Spans spans = spans_of<true>(t, p, key_begin, key_end, row);
   const Stream queries = stream_of_queries(t, p, q, grad_out, log_sum_exp, delta, spans.of_group);
   Step step = first_step<true>(t, shared, queries);
-  const bool is_first = same_in_wave(t.wave) < kOwners;
-  OwnRows own;
-  load_own_rows(t, own, head_of(is_first ? k : v, is_first ? p.k_stride : p.v_stride, t.group_y, row, p.keys),
-                shared.spilled[is_first ? 0 : OWNED - 1]);
+  hold_own_rows(t, own);
 
   Sums sums[ROW_TILES];
   UNROLL for (int r = 0; r < ROW_TILES; ++r) clear(sums[r]);
   NO_UNROLL for (; has_step(queries, step); step = step_after<true>(queries, step)) {
     advance<true>(t, shared, queries, step);
-    const bool meets = meets_step(spans.of_wave, queries.begin + step.row);
+    const bool meets = meets_step(spans.of_team, queries.begin + step.row);
     Scores scores[ROW_TILES];
     Scores sloped;
-    if (meets)
-      dot_rows(scores, own, shared.streamed[is_first ? int(kFirst) : int(kSecond)][step.stage], t.lane);
+    if (meets) {
+      dot_rows(scores, own, streamed_rows(shared, is_first ? int(kFirst) : int(kSecond), step.stage), t.lane);
+      await_dots<0>(scores);
+    }
     if (meets && is_first) {
       UNROLL for (int r = 0; r < ROW_TILES; ++r) {
         scale_and_mask(scores[r], p, spans.of_row[r], queries.begin + step.row, t.lane);
@@ -205,7 +227,8 @@ FUNCTION void attention_grad_kv_paired(Thread t, Params p, GROUP Shared& shared,
       hand_over<false>(t, shared, r, sloped);
       find_score_gradients(scores[r], sloped, shared.delta[step.stage], t.lane);
     }
-    add_weighted_rows(t, sums, scores, shared.streamed[is_first ? int(kSecond) : int(kFirst)][step.stage]);
+    add_weighted_rows(t, sums, scores,
+                      streamed_rows(shared, is_first ? int(kSecond) : int(kFirst), step.stage));
   }
   UNROLL for (int r = 0; r < ROW_TILES; ++r) {
     store_sums(t, is_first ? grad_v : grad_k, is_first ? p.grad_v_stride : p.grad_k_stride, row + 16 * r,

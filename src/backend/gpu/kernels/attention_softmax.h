@@ -10,8 +10,12 @@
 enum {
   kHeadTiles = (HEAD_SIZE + 15) / 16,
   kStepTiles = STEP / 16,
-  kStride = 16 * kHeadTiles + kPad,  // of heads in group memory
+  kStride = Fetched<16 * kHeadTiles>::kStride,  // of heads in group memory
 };
+
+FUNCTION GROUP const bf16* head_tile(GROUP const bf16* block, int row_tile, int tile, int lane) {
+  return tile_at(block, kStride, 16 * tile, lane) + 16 * row_tile * kStride;
+}
 
 // [16 owned rows, STEP streamed rows]
 struct Scores {
@@ -50,24 +54,34 @@ FUNCTION float exponent_of(float dot, float scale, float soft_cap) {
   return hyperbolic_tangent(dot * (scale / soft_cap)) * (soft_cap * LOG2_E);
 }
 
-// One step of the online softmax: exponents become weights relative to the highest exponent so far, and what
-// has been summed is brought to that scale. `total` is the lane's own share of each row's denominator.
+// One step of the online softmax: exponents become weights relative to `highest`. That may lag a little
+// behind the highest exponent so far, so that the sums seldom need a new scale. `total` is the lane's own
+// share of each row's denominator.
 FUNCTION void update_softmax(LOCAL Scores& scores, LOCAL PerRow& highest, LOCAL PerRow& total,
                              LOCAL Sums& sums) {
+  const float kSlack = 6.0F;
   PerRow next = highest;
   UNROLL for (int j = 0; j < kStepTiles; ++j) {
     UNROLL for (int e = 0; e < kTileValues; ++e) {
       next.of[slot_of(e)] = maximum(next.of[slot_of(e)], scores.tile[j].value[e]);
     }
   }
-  PerRow shrink;
+  bool has_grown = false;
   UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
     const float row_highest = row_maximum(next.of[slot]);
-    shrink.of[slot] = power_of_two(highest.of[slot] - row_highest);
-    highest.of[slot] = row_highest;
-    total.of[slot] *= shrink.of[slot];
+    const bool grows = row_highest > highest.of[slot] + kSlack;
+    next.of[slot] = grows ? row_highest : highest.of[slot];
+    has_grown = has_grown || grows;
   }
-  scale_rows(sums, shrink);
+  if (has_grown) {
+    PerRow shrink;
+    UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+      shrink.of[slot] = power_of_two(highest.of[slot] - next.of[slot]);
+      total.of[slot] *= shrink.of[slot];
+    }
+    scale_rows(sums, shrink);
+    highest = next;
+  }
   UNROLL for (int j = 0; j < kStepTiles; ++j) {
     UNROLL for (int e = 0; e < kTileValues; ++e) {
       scores.tile[j].value[e] = power_of_two(scores.tile[j].value[e] - highest.of[slot_of(e)]);
@@ -86,7 +100,7 @@ FUNCTION void add_weighted_rows(LOCAL Sums* sums, LOCAL const Scores* weights, G
     UNROLL for (int r = 0; r < kRowTiles; ++r) left[r] = to_operand(weights[r].tile[j], lane);
     UNROLL for (int i = 0; i < OUT_TILES; ++i) {
       if (kRagged && first_tile + i >= kHeadTiles) continue;
-      const TileB right = load_b_kn(streamed + 16 * j * kStride + 16 * (first_tile + i), kStride, lane);
+      const TileB right = load_b_kn(head_tile(streamed, j, first_tile + i, lane), kStride, lane);
       UNROLL for (int r = 0; r < kRowTiles; ++r) multiply_add(sums[r].tile[i], left[r], right);
     }
   }

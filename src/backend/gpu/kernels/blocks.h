@@ -10,6 +10,28 @@ enum {
   kPad = 8,
 };
 
+#ifndef HAS_SWIZZLE
+#define HAS_SWIZZLE 0
+#endif
+
+// The stride of a block that copy_async fills. With HAS_SWIZZLE, rows of whole 128-byte lines are not padded:
+// the chunks of each line are permuted instead.
+template <int kCols>
+struct Fetched {
+  enum { kStride = HAS_SWIZZLE != 0 && kCols % 64 == 0 ? kCols : kCols + kPad };
+};
+
+// Where a chunk lies in a block.
+FUNCTION int place_in_block(int stride, int row, int col) {
+  return row * stride + (HAS_SWIZZLE != 0 && stride % 64 == 0 ? col ^ (row & 7) * 8 : col);
+}
+
+// What to load the tile from that lies at `col` in the 16 rows from `rows`.
+FUNCTION GROUP const bf16* tile_at(GROUP const bf16* rows, int stride, int col, int lane) {
+  if (HAS_SWIZZLE == 0 || stride % 64 != 0) return rows + col;
+  return rows + ((col & 63) ^ (lane & 6) * 8) + (col & ~63);
+}
+
 FUNCTION TileC zero_tile() {
   TileC c;
   UNROLL for (int e = 0; e < kTileValues; ++e) c.value[e] = 0.0F;
@@ -40,6 +62,13 @@ FUNCTION int column_in_round(Thread t) {
   return t.index % (kCols / 8) * 8;
 }
 
+template <int kCols, int kStride>
+FUNCTION int place_in_round(Thread t, int round) {
+  const int down = round * (THREADS / (kCols / 8));
+  return place_in_block(kStride, row_in_round<kCols>(t) + down % 8, column_in_round<kCols>(t)) +
+         down / 8 * 8 * kStride;
+}
+
 // A thread's chunks of a block that is aligned and has even rounds. In bytes, so that each costs one
 // addition.
 struct Source {
@@ -57,13 +86,13 @@ FUNCTION Source source_of(Thread t, DEVICE const bf16* from, long stride, int ro
 }
 
 // One of kParts parts of copy_block.
-template <int kRows, int kCols, int kParts>
+template <int kRows, int kCols, int kParts, int kStride>
 FUNCTION void copy_part(Thread t, GROUP bf16* to, Source from, int part) {
   typedef Rounds<kRows, kCols> R;
-  to += row_in_round<kCols>(t) * (kCols + kPad) + column_in_round<kCols>(t);
   UNROLL for (int round = 0; round < R::kCount; ++round) {
     if (round % kParts == part && round * R::kDown < from.reach)
-      copy_async(to + round * R::kDown * (kCols + kPad), reinterpret_cast<DEVICE const bf16*>(from.first), 8);
+      copy_async(to + place_in_round<kCols, kStride>(t, round),
+                 reinterpret_cast<DEVICE const bf16*>(from.first), 8);
     from.first += from.between;
   }
 }
@@ -92,14 +121,14 @@ FUNCTION void store_share(Thread t, GROUP bf16* to, LOCAL const BlockShare<kRows
   }
 }
 
-// The whole group starts to copy a kRows x kCols block to rows of kCols + kPad. What lies beyond `rows` or
+// The whole group starts to copy a kRows x kCols block to rows of kStride. What lies beyond `rows` or
 // `cols` is not read, and arrives as zero. kAligned promises that the source's rows start on 16 bytes.
-template <int kRows, int kCols, bool kAligned>
+template <int kRows, int kCols, bool kAligned, int kStride = kCols + kPad>
 FUNCTION void copy_block(Thread t, GROUP bf16* to, DEVICE const bf16* from, long stride, int rows, int cols) {
   if (kAligned && Rounds<kRows, kCols>::kAreEven != 0 && rows >= kRows && cols >= kCols) {
     Source source = source_of<kCols>(t, from, stride, kRows, kCols);
     source.reach = kRows;  // as a constant
-    return copy_part<kRows, kCols, 1>(t, to, source, 0);
+    return copy_part<kRows, kCols, 1, kStride>(t, to, source, 0);
   }
   enum { kAcross = kCols / 8, kChunks = kRows * kAcross };
   NO_UNROLL for (int chunk = t.index; chunk < kChunks; chunk += THREADS) {
@@ -108,9 +137,9 @@ FUNCTION void copy_block(Thread t, GROUP bf16* to, DEVICE const bf16* from, long
     const int count = row < rows ? larger(0, smaller(8, cols - col)) : 0;
     DEVICE const bf16* source = count > 0 ? from + row * stride + col : from;
     if (kAligned) {
-      copy_async(to + row * (kCols + kPad) + col, source, count);
+      copy_async(to + place_in_block(kStride, row, col), source, count);
     } else {
-      store_chunk(to + row * (kCols + kPad) + col, load_ragged_chunk(source, count));
+      store_chunk(to + place_in_block(kStride, row, col), load_ragged_chunk(source, count));
     }
   }
 }

@@ -30,9 +30,9 @@ typedef CachedAttentionParams Params;
 static_assert(int(kStepTiles) <= int(kWaves) && OUT_TILES * kWaves >= kHeadTiles, "the waves cover a step");
 
 struct alignas(16) Shared {
-  bf16 queries[BUFFERS == 2 ? 16 * kStride : 8];
   bf16 cached[BUFFERS][STEP * kStride];  // keys, and then values
-  float scores[kStepTiles][256];         // as [value][lane]
+  bf16 queries[BUFFERS == 2 ? 16 * kStride : 8];
+  float scores[kStepTiles][256];  // as [value][lane]
 };
 
 // What a group attends to. Splits that the query does not use have no keys.
@@ -77,7 +77,7 @@ template <int kRows>
 FUNCTION void fetch_heads(Thread t, GROUP bf16* to, DEVICE const bf16* from, long stride, int rows) {
   enum { kAcross = 2 * kHeadTiles, kChunks = kRows * kAcross, kRounds = (kChunks + THREADS - 1) / THREADS };
   if (HEAD_SIZE % 16 != 0) {
-    copy_block<kRows, 16 * kHeadTiles, HEAD_SIZE % 8 == 0>(t, to, from, stride, rows, HEAD_SIZE);
+    copy_block<kRows, 16 * kHeadTiles, HEAD_SIZE % 8 == 0, kStride>(t, to, from, stride, rows, HEAD_SIZE);
     return commit_copies();
   }
   UNROLL for (int round = 0; round < kRounds; ++round) {
@@ -85,7 +85,7 @@ FUNCTION void fetch_heads(Thread t, GROUP bf16* to, DEVICE const bf16* from, lon
     const int row = chunk / kAcross;
     const int col = chunk % kAcross * 8;
     if (kChunks % THREADS == 0 || chunk < kChunks)
-      copy_async(to + row * kStride + col, from + smaller(row, rows - 1) * stride + col, 8);
+      copy_async(to + place_in_block(kStride, row, col), from + smaller(row, rows - 1) * stride + col, 8);
   }
   commit_copies();
 }
@@ -96,10 +96,9 @@ FUNCTION void find_scores(Thread t, Params p, GROUP Shared& shared, DEVICE const
   TileC dots = zero_tile();
   UNROLL for (int i = 0; i < kHeadTiles; ++i) {
     const TileA queries = BUFFERS == 2
-                              ? load_a_mk(shared.queries + 16 * i, kStride, t.lane)
+                              ? load_a_mk(head_tile(shared.queries, 0, i, t.lane), kStride, t.lane)
                               : to_operand(load_tile<true>(q + 16 * i, HEAD_SIZE, heads, 16, t.lane), t.lane);
-    multiply_add(dots, queries,
-                 load_b_nk(shared.cached[0] + 16 * t.wave * kStride + 16 * i, kStride, t.lane));
+    multiply_add(dots, queries, load_b_nk(head_tile(shared.cached[0], t.wave, i, t.lane), kStride, t.lane));
   }
   UNROLL for (int e = 0; e < kTileValues; ++e) {
     const bool seen = 16 * t.wave + column_of(t.lane, e) < count;

@@ -190,6 +190,17 @@ FUNCTION Vec8 multiply_vecs(Vec8 a, Vec8 b) {
   return a;
 }
 
+FUNCTION float dot_vecs(Vec8 a, Vec8 b) {
+  float sum = 0.0F;
+  UNROLL for (int i = 0; i < 8; ++i) sum += a.value[i] * b.value[i];
+  return sum;
+}
+
+FUNCTION Vec8 scale_vec(Vec8 vec, float factor) {
+  UNROLL for (int i = 0; i < 8; ++i) vec.value[i] *= factor;
+  return vec;
+}
+
 // to = scale * vector, or to += scale * vector.
 template <typename Value>
 FUNCTION void store_scaled_vec(DEVICE Value* to, Vec8 vec, long count, float scale, int accumulate) {
@@ -235,6 +246,7 @@ FUNCTION void share_among_waves(Thread t, GROUP Reduction& shared, float x) {
 
 FUNCTION float group_sum(Thread t, GROUP Reduction& shared, float x) {
   UNROLL for (int mask = WAVE / 2; mask > 0; mask /= 2) x += shuffle_xor(x, mask);
+  if (kWaves == 1) return x;
   share_among_waves(t, shared, x);
   x = 0.0F;
   UNROLL for (int wave = 0; wave < kWaves; ++wave) x += shared.of_wave[wave];

@@ -8,15 +8,22 @@ FUNCTION unsigned mix_bits(unsigned x) {
   return x ^ (x >> 16);
 }
 
-FUNCTION unsigned seed_of_row(int key, unsigned stream) { return mix_bits(unsigned(key) + mix_bits(stream)); }
+struct RowMask {
+  unsigned factor, key, threshold;
+};
 
-// Ones in the halves that are kept of a row's `pair`-th pair of values.
-FUNCTION unsigned kept_halves(unsigned seed, int pair, unsigned threshold) {
-  const unsigned hash = mix_bits(seed + unsigned(pair));
-  return ((hash << 16) >= (threshold << 16) ? 0xffffU : 0U) | (hash >= (threshold << 16) ? 0xffff0000U : 0U);
+FUNCTION RowMask mask_of_row(int key, unsigned stream, unsigned threshold) {
+  return {mix_bits(unsigned(key) + mix_bits(stream)), unsigned(key), threshold};
 }
 
-FUNCTION Chunk drop_values(Chunk vec, unsigned seed, int col, unsigned threshold) {
-  UNROLL for (int i = 0; i < 4; ++i) vec.word[i] &= kept_halves(seed, col / 2 + i, threshold);
+FUNCTION bool is_kept(RowMask mask, int col) {
+  const unsigned spread = unsigned(col + 1) * 0x9e3779b9U;
+  return mask.factor * (spread ^ (spread >> 15)) + mask.key >= mask.threshold;
+}
+
+FUNCTION Chunk drop_values(Chunk vec, RowMask mask, int col) {
+  UNROLL for (int i = 0; i < 8; ++i) {
+    if (!is_kept(mask, col + i)) vec.word[i / 2] &= i % 2 == 0 ? 0xffff0000U : 0xffffU;
+  }
   return vec;
 }

@@ -3,14 +3,13 @@
 // ops::DroppedProduct, which is bound by writing its result. A group takes one block of it, and each wave 16
 // rows of that. The rank comes through group memory in steps of one tile.
 
-enum { kDroppedParts = 4, kDroppedWaves = 4, kDroppedRows = 16 * kDroppedWaves, kDroppedCols = 64 };
+enum { kDroppedParts = 4, kDroppedWaves = 4, kDroppedRows = 16 * kDroppedWaves, kDroppedCols = 128 };
 
 struct DroppedProductParams {
   long grad_down_stride, a_stride, addend_stride, out_stride;
   int rows, cols;
-  int rank[kDroppedParts];
-  unsigned stream[kDroppedParts];
-  unsigned threshold;
+  int parts, rank;  // of each part
+  unsigned stream, threshold;
   int has_addend;
 };
 
@@ -22,21 +21,18 @@ enum { kTiles = kDroppedCols / 16, kThinStride = 16 + kPad, kWideStride = kDropp
 
 struct alignas(16) DroppedShared {
   bf16 thin[kDroppedParts][kDroppedRows * kThinStride];
-  bf16 a[kDroppedParts][16 * kWideStride];
-  bf16 result[kDroppedRows * kWideStride];
+  bf16 a[kDroppedParts][16 * kWideStride];  // and at the end, the result
 };
+static_assert(16 * kDroppedParts == kDroppedRows, "the result takes the place of a");
 
 struct RowOfTiles {
   TileC tile[kTiles];
 };
 
-FUNCTION void add_kept(Thread t, DroppedProductParams p, LOCAL RowOfTiles& sums, LOCAL const TileC& product,
-                       int tile, LOCAL const unsigned* seeds) {
-  UNROLL for (int e = 0; e < kTileValues; e += 2) {
-    const int col = t.group_x * kDroppedCols + 16 * tile + column_of(t.lane, e);
-    const unsigned kept = kept_halves(seeds[slot_of(e)], col / 2, p.threshold);
-    if ((kept & 1U) != 0U) sums.tile[tile].value[e] += product.value[e];
-    if ((kept >> 31) != 0U) sums.tile[tile].value[e + 1] += product.value[e + 1];
+FUNCTION void add_kept(Thread t, LOCAL TileC& sum, LOCAL const TileC& product, int col,
+                       LOCAL const RowMask* masks) {
+  UNROLL for (int e = 0; e < kTileValues; ++e) {
+    if (is_kept(masks[slot_of(e)], col + column_of(t.lane, e))) sum.value[e] += product.value[e];
   }
 }
 
@@ -53,41 +49,38 @@ FUNCTION void dropped_product(Thread t, DroppedProductParams p, GROUP DroppedSha
   UNROLL for (int j = 0; j < kTiles; ++j) sums.tile[j] = zero_tile();
 
   // A mask is linear, so each step's product is masked by itself. The parts take their steps together.
-  const int longest = larger(larger(p.rank[0], p.rank[1]), larger(p.rank[2], p.rank[3]));
-  NO_UNROLL for (int done = 0; done < longest; done += 16) {
+  NO_UNROLL for (int done = 0; done < p.rank; done += 16) {
     if (done > 0) barrier();
-    int first = done;
-    UNROLL for (int part = 0; part < kDroppedParts; ++part) {
-      const int left = p.rank[part] - done;
-      if (left > 0) {
-        copy_block<kDroppedRows, 16, true>(t, shared.thin[part], grad_down + row * p.grad_down_stride + first,
-                                           p.grad_down_stride, p.rows - row, left);
-        copy_block<16, kDroppedCols, true>(t, shared.a[part], a + first * p.a_stride + col, p.a_stride, left,
-                                           p.cols - col);
-      }
-      first += p.rank[part];
+    NO_UNROLL for (int part = 0; part < p.parts; ++part) {
+      const int first = part * p.rank + done;
+      copy_block<kDroppedRows, 16, true>(t, shared.thin[part], grad_down + row * p.grad_down_stride + first,
+                                         p.grad_down_stride, p.rows - row, p.rank - done);
+      copy_block<16, kDroppedCols, true>(t, shared.a[part], a + first * p.a_stride + col, p.a_stride,
+                                         p.rank - done, p.cols - col);
     }
     commit_copies();
     wait_for_copies<0>();
     barrier();
-    UNROLL for (int part = 0; part < kDroppedParts; ++part) {
-      if (p.rank[part] <= done) continue;
-      unsigned seeds[kLaneRows];
-      UNROLL for (int slot = 0; slot < kLaneRows; ++slot) seeds[slot] =
-          seed_of_row(own_keys[slot], p.stream[part]);
+    NO_UNROLL for (int part = 0; part < p.parts; ++part) {
+      RowMask masks[kLaneRows];
+      UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+        masks[slot] = mask_of_row(own_keys[slot], p.stream + unsigned(part), p.threshold);
+      }
       const TileA left = load_a_mk(shared.thin[part] + 16 * t.wave * kThinStride, kThinStride, t.lane);
       UNROLL for (int j = 0; j < kTiles; ++j) {
         TileC product = zero_tile();
         multiply_add(product, left, load_b_kn(shared.a[part] + 16 * j, kWideStride, t.lane));
-        add_kept(t, p, sums, product, j, seeds);
+        add_kept(t, sums.tile[j], product, col + 16 * j, masks);
       }
     }
   }
 
+  barrier();
+  GROUP bf16* result = reinterpret_cast<GROUP bf16*>(shared.a);
   UNROLL for (int j = 0; j < kTiles; ++j) {
     UNROLL for (int e = 0; e < kTileValues; e += 2) {
       const int at = (16 * t.wave + row_of(t.lane, slot_of(e))) * kWideStride + 16 * j + column_of(t.lane, e);
-      *reinterpret_cast<GROUP unsigned*>(shared.result + at) =
+      *reinterpret_cast<GROUP unsigned*>(result + at) =
           pack_bf16(sums.tile[j].value[e], sums.tile[j].value[e + 1]);
     }
   }
@@ -97,10 +90,16 @@ FUNCTION void dropped_product(Thread t, DroppedProductParams p, GROUP DroppedSha
     const int across = t.index % (kDroppedCols / 8) * 8;
     const int count = p.cols - col - across;
     if (row + down >= p.rows || count <= 0) continue;
-    Vec8 vec = to_vec(load_chunk(shared.result + down * kWideStride + across));
+    const Chunk found = load_chunk(result + down * kWideStride + across);
+    DEVICE bf16* to = out + (row + down) * p.out_stride + col + across;
+    if (p.has_addend == 0 && count >= 8) {
+      store_chunk(to, found);
+      continue;
+    }
+    Vec8 vec = to_vec(found);
     if (p.has_addend != 0)
       vec = add_vecs(vec, load_vec(addend + (row + down) * p.addend_stride + col + across, count));
-    store_vec(out + (row + down) * p.out_stride + col + across, vec, count);
+    store_vec(to, vec, count);
   }
 }
 

@@ -17,13 +17,17 @@ struct ExpertLoraParams {
 #ifdef ON_GPU
 #include "backend/gpu/kernels/blocks.h"
 
-enum { kStepRows = 64, kStripTiles = kLoraStrip / 16 / kLoraGradientWaves };
+enum {
+  kStepRows = 64,
+  kStripTiles = kLoraStrip / 16 / kLoraGradientWaves,
+  kWideStride = Fetched<kLoraStrip>::kStride
+};
 
 typedef Rounds<kStepRows, kLoraStrip> WideRounds;
 
 // A popular expert has most of the tokens, so several steps are on their way.
 struct alignas(16) GradientSteps {
-  bf16 wide[LORA_STAGES][kStepRows * (kLoraStrip + kPad)];
+  bf16 wide[LORA_STAGES][kStepRows * kWideStride];
   bf16 thin[LORA_STAGES][kStepRows * (16 + kPad)];
 };
 
@@ -47,7 +51,7 @@ FUNCTION void fetch_wide_rows(Thread t, ExpertLoraParams p, GROUP bf16* to, DEVI
   UNROLL for (int round = 0; round < WideRounds::kCount; ++round) {
     const int row = row_in_round<kLoraStrip>(t) + round * WideRounds::kDown;
     const int count = row < rows ? larger(0, smaller(8, p.width - col)) : 0;
-    copy_async(to + row * (kLoraStrip + kPad) + column_in_round<kLoraStrip>(t),
+    copy_async(to + place_in_round<kLoraStrip, kWideStride>(t, round),
                wide + (count > 0 ? sources.of_round[round] * p.wide_stride + col : 0), count);
   }
 }
@@ -80,9 +84,10 @@ FUNCTION void expert_lora_gradient(Thread t, ExpertLoraParams p, GROUP GradientS
     if (step < 0) continue;
     UNROLL for (int k = 0; k < kStepRows; k += 16) {
       const TileA left = load_a_km(steps.thin[step % LORA_STAGES] + k * (16 + kPad), 16 + kPad, t.lane);
-      GROUP const bf16* right = steps.wide[step % LORA_STAGES] + k * (kLoraStrip + kPad) + wave_col;
+      GROUP const bf16* right = steps.wide[step % LORA_STAGES] + k * kWideStride;
       UNROLL for (int j = 0; j < kStripTiles; ++j) {
-        multiply_add(sums[j], left, load_b_kn(right + 16 * j, kLoraStrip + kPad, t.lane));
+        multiply_add(sums[j], left,
+                     load_b_kn(tile_at(right, kWideStride, wave_col + 16 * j, t.lane), kWideStride, t.lane));
       }
     }
   }

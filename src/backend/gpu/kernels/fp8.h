@@ -25,13 +25,7 @@ FUNCTION void round_rows(Thread t, RoundParams p, GROUP Reduction& shared, DEVIC
     const int col = 8 * (i * THREADS + t.index);
     held[i] = col < p.cols ? load_chunk(x + col) : empty_chunk();
   }
-  int largest = 0;
-  UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) largest = largest_size(largest, held[i]);
-  const float inverse = settle_scale(t, shared, largest, scales);
-  UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) {
-    const int col = 8 * (i * THREADS + t.index);
-    if (col < p.cols) store_codes(words + col / 4, to_vec(held[i]), inverse);
-  }
+  round_held_row<VECS_PER_THREAD>(t, shared, held, p.cols, words, scales);
 }
 
 #endif

@@ -19,26 +19,16 @@ FUNCTION int size_in_pair(unsigned pair, int half_index) {
   return int((pair >> (16 * half_index)) & 0x7fffU);
 }
 
-FUNCTION int largest_size(int largest, Chunk vec) {
-  UNROLL for (int i = 0; i < 8; ++i) largest = larger(largest, size_in_pair(vec.word[i / 2], i % 2));
-  return largest;
-}
-
 struct Fp8Scale {
   float scale, inverse;
 };
 
-// 448 is 1.75 * 2^8.
 FUNCTION Fp8Scale scale_for(int largest) {
-  const unsigned exponent = unsigned(larger((largest + 0x1f) >> 7, 40) - 8);
-  return {as_float(largest >= 0x7f80 ? 0x7fc00000U : exponent << 23), as_float((254U - exponent) << 23)};
-}
-
-// The whole group calls it, with each thread's largest size, for the row that is the group's.
-FUNCTION float settle_scale(Thread t, GROUP Reduction& shared, int largest, DEVICE float* scales) {
-  const Fp8Scale found = scale_for(int(group_maximum(t, shared, float(largest))));
-  if (t.index == 0) scales[t.group_x] = found.scale;
-  return found.inverse;
+  const unsigned size = unsigned(larger(largest, 40 << 7));
+  const unsigned quotient = (448U << 14) / (128U + size % 128U);
+  const float inverse = float(quotient) / 2048.0F;
+  return {largest >= 0x7f80 ? as_float(0x7fc00000U) : as_float(size << 16) * (1.0F / 448.0F),
+          inverse * as_float(unsigned(258 - int(size >> 7)) << 23)};
 }
 
 FUNCTION void store_codes(DEVICE int* to, Vec8 vec, float inverse) {
@@ -53,10 +43,18 @@ FUNCTION void store_codes(DEVICE int* to, Vec8 vec, float inverse) {
   *reinterpret_cast<DEVICE unsigned long*>(to) = codes;
 }
 
-// Rounds the group's row, of which each thread has just written every THREADS-th vector.
-FUNCTION void round_written_row(Thread t, GROUP Reduction& shared, int largest, DEVICE const bf16* row,
-                                int width, DEVICE int* words, DEVICE float* scales) {
-  const float inverse = settle_scale(t, shared, largest, scales);
-  for (int col = 8 * t.index; col < width; col += 8 * THREADS)
-    store_codes(words + col / 4, load_vec(row + col, 8), inverse);
+// Rounds the group's row, of which each thread holds every THREADS-th vector, with zeros beyond the width.
+template <int kVecs>
+FUNCTION void round_held_row(Thread t, GROUP Reduction& shared, LOCAL const Chunk* held, int width,
+                             DEVICE int* words, DEVICE float* scales) {
+  int largest = 0;
+  UNROLL for (int i = 0; i < kVecs; ++i) {
+    UNROLL for (int j = 0; j < 8; ++j) largest = larger(largest, size_in_pair(held[i].word[j / 2], j % 2));
+  }
+  const Fp8Scale found = scale_for(int(group_maximum(t, shared, float(largest))));
+  if (t.index == 0) scales[t.group_x] = found.scale;
+  UNROLL for (int i = 0; i < kVecs; ++i) {
+    const int col = 8 * (i * THREADS + t.index);
+    if (col < width) store_codes(words + col / 4, to_vec(held[i]), found.inverse);
+  }
 }

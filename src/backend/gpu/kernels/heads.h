@@ -1,16 +1,15 @@
 #pragma once
 
 // ops::HeadNorm, its backward pass and ops::StoreKeys, and at the end ops::Rope and SplitHeads. A head
-// belongs to p.lanes neighbouring lanes, each with two vectors of it, so that it is read once and summed
-// without a barrier. The first lanes have the values that Rope pairs, and the others the rest. Each row has
-// groups of its own.
+// belongs to some neighbouring lanes, each with two vectors of it, so that it is read once and summed
+// without a barrier. The first lanes have the values that Rope pairs, and the others the rest.
 
 struct HeadsParams {
   long stride[3];  // of the matrices that have a row for each token, in the order of the kernel's buffers
   long table_stride, q_table_stride, keys_stride, values_stride;
-  int heads, kv_heads, head_size, pairs;
-  int vec_size;  // values in each of a thread's two vectors
-  int lanes;     // that share a head: a power of two
+  int rows, heads, kv_heads, head_size, pairs;
+  int vec_size;   // values in each of a thread's two vectors
+  int lane_bits;  // 2^lane_bits lanes share a head
   int has_norm, in_place;
   float epsilon;
 };
@@ -48,19 +47,21 @@ struct TwoVecs {
 
 FUNCTION HeadPart part_of(Thread t, Params p) {
   const int heads = p.heads + 2 * p.kv_heads;
-  const int row_groups = ceil_div(heads * p.lanes, THREADS);
-  const int index = t.group_x % row_groups * THREADS + t.index;
-  const int lane = index & (p.lanes - 1);
-  const int rotating = ceil_div(p.pairs, p.vec_size);
+  const unsigned head =
+      unsigned(t.group_x) * unsigned(THREADS >> p.lane_bits) + unsigned(t.index >> p.lane_bits);
+  const int lanes = 1 << p.lane_bits;
+  const int lane = t.index & (lanes - 1);
+  const int rotating = p.vec_size == 8 ? (p.pairs + 7) / 8 : (p.pairs + 6) / 7;
   HeadPart part;
-  part.row = t.group_x / row_groups;
-  part.head = index / p.lanes;
+  const int row = int(head / unsigned(heads));
+  part.row = smaller(row, p.rows - 1);
+  part.head = int(head % unsigned(heads));
   part.rotates = lane < rotating;
   UNROLL for (int i = 0; i < 2; ++i) {
     part.col[i] = part.rotates ? i * p.pairs + lane * p.vec_size
-                               : 2 * p.pairs + (i * (p.lanes - rotating) + lane - rotating) * p.vec_size;
+                               : 2 * p.pairs + (i * (lanes - rotating) + lane - rotating) * p.vec_size;
     const int end = part.rotates ? (i + 1) * p.pairs : p.head_size;
-    part.count[i] = part.head < heads ? smaller(p.vec_size, end - part.col[i]) : 0;
+    part.count[i] = row < p.rows ? smaller(p.vec_size, end - part.col[i]) : 0;
   }
   return part;
 }
@@ -102,7 +103,7 @@ FUNCTION float mean_product(Params p, LOCAL const TwoVecs& a, LOCAL const TwoVec
   UNROLL for (int i = 0; i < 2; ++i) {
     UNROLL for (int j = 0; j < 8; ++j) sum += a.of[i].value[j] * b.of[i].value[j];
   }
-  for (int mask = 1; mask < p.lanes; mask *= 2) sum += shuffle_xor(sum, mask);
+  for (int mask = 1; mask < 1 << p.lane_bits; mask *= 2) sum += shuffle_xor(sum, mask);
   return sum / float(p.head_size);
 }
 
@@ -114,24 +115,48 @@ FUNCTION long offset_of(Params p, LOCAL const HeadPart& part, long stride) {
   return part.row * stride + part.head * p.head_size;
 }
 
+// `angle` has the cosines, and then the sines.
+FUNCTION TwoVecs rotated(TwoVecs x, LOCAL const TwoVecs& angle, float sign) {
+  UNROLL for (int j = 0; j < 8; ++j) {
+    const float first = x.of[0].value[j];
+    const float second = x.of[1].value[j];
+    x.of[0].value[j] = first * angle.of[0].value[j] - second * sign * angle.of[1].value[j];
+    x.of[1].value[j] = second * angle.of[0].value[j] + first * sign * angle.of[1].value[j];
+  }
+  return x;
+}
+
+FUNCTION TwoVecs angle_of(Params p, LOCAL const HeadPart& part, DEVICE const float* table,
+                          DEVICE const int* positions) {
+  if (!part.rotates) return {{zero_vec(), zero_vec()}};
+  return load_part(table + positions[part.row] * p.table_stride, part);
+}
+
 FUNCTION void head_norm(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const bf16* x,
-                        DEVICE const float* weight, DEVICE bf16* out) {
+                        DEVICE const float* weight, DEVICE const float* table, DEVICE const int* positions,
+                        DEVICE bf16* out) {
   const HeadPart part = part_of(t, p);
   const TwoChunks fetched = fetch_part(x + offset_of(p, part, p.stride[0]), part);
+  const TwoVecs angle = angle_of(p, part, table, positions);
   const TwoVecs w = load_part(weight, part);
   const TwoVecs s = to_vecs(fetched);
-  store_part(out + offset_of(p, part, p.stride[1]), part, times(s, w, inverse_rms(p, s)));
+  const TwoVecs normed = times(s, w, inverse_rms(p, s));
+  store_part(out + offset_of(p, part, p.stride[1]), part,
+             part.rotates ? rotated(normed, angle, 1.0F) : normed);
 }
 
 // As rms_norm_backward in norm.h. In place, grad_out is not used.
 FUNCTION void head_norm_backward(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE const bf16* x,
-                                 DEVICE const float* weight, DEVICE const bf16* grad_out,
+                                 DEVICE const float* weight, DEVICE const float* table,
+                                 DEVICE const int* positions, DEVICE const bf16* grad_out,
                                  DEVICE bf16* grad_x) {
   if (p.in_place != 0) grad_out = grad_x;
   const HeadPart part = part_of(t, p);
   const TwoChunks fetched = fetch_part(x + offset_of(p, part, p.stride[0]), part);
   const TwoChunks fetched_grad = fetch_part(grad_out + offset_of(p, part, p.stride[1]), part);
-  TwoVecs g = times(load_part(weight, part), to_vecs(fetched_grad), 1.0F);
+  const TwoVecs angle = angle_of(p, part, table, positions);
+  TwoVecs g = to_vecs(fetched_grad);
+  g = times(load_part(weight, part), part.rotates ? rotated(g, angle, -1.0F) : g, 1.0F);
   const TwoVecs s = to_vecs(fetched);
   const float factor = inverse_rms(p, s);
   const float along = mean_product(p, g, s) * factor * factor;
@@ -175,7 +200,7 @@ FUNCTION void store_keys(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE bf
   TwoVecs weight = {{zero_vec(), zero_vec()}};
   if (p.has_norm != 0) weight = load_part(is_query ? q_norm : k_norm, part);
   const bool rotates = part.rotates && !is_value;
-  TwoVecs angle = {{zero_vec(), zero_vec()}};  // cosines, then sines
+  TwoVecs angle = {{zero_vec(), zero_vec()}};
   if (rotates)
     angle =
         load_part(is_query ? q_table + position * p.q_table_stride : table + position * p.table_stride, part);
@@ -185,14 +210,7 @@ FUNCTION void store_keys(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE bf
     const float factor = inverse_rms(p, x);
     if (!is_value) x = times(x, weight, factor);
   }
-  if (rotates) {
-    UNROLL for (int j = 0; j < 8; ++j) {
-      const float first = x.of[0].value[j];
-      const float second = x.of[1].value[j];
-      x.of[0].value[j] = first * angle.of[0].value[j] - second * angle.of[1].value[j];
-      x.of[1].value[j] = second * angle.of[0].value[j] + first * angle.of[1].value[j];
-    }
-  }
+  if (rotates) x = rotated(x, angle, 1.0F);
   DEVICE bf16* to = q + part.row * p.stride[0];
   if (!is_query) to = is_value ? values + slot * p.values_stride : keys + slot * p.keys_stride;
   store_part(to + part.head * p.head_size, part, x);

@@ -22,7 +22,8 @@ struct LoraParams {
   long thin_stride[3];    // of a thin matrix
   long down_start;        // in the partials, which begin with the products across
   int rows, cols, rank;
-  int jump;                    // rows from one of a group's steps to its next
+  int parts;  // adapters that share a layer's input, in neighbouring groups and side by side in the partials
+  int jump;   // rows from one of a group's steps to its next
   unsigned stream, threshold;  // with DROPS: of the mask over a layer's input
 };
 
@@ -123,7 +124,7 @@ FUNCTION Keys fetch_keys(Thread t, Params p, DEVICE const int* keys, int row) {
 // A vector of a layer's input, as LoRA sees it.
 FUNCTION void put_input(Thread t, Params p, GROUP bf16* block, int round, Chunk vec, LOCAL const Keys& keys) {
   if (DROPS != 0)
-    vec = drop_values(vec, seed_of_row(keys.of[round], p.stream), col_in_matrix(t), p.threshold);
+    vec = drop_values(vec, mask_of_row(keys.of[round], p.stream, p.threshold), col_in_matrix(t));
   put_vec(t, block, round, vec);
 }
 
@@ -199,7 +200,7 @@ FUNCTION void store_across(Thread t, Params p, GROUP Shared& shared, DEVICE floa
     const int rank = task % RANK_TILES * 16 + row_of(t.lane, slot_of(e));
     const int at = row + 16 * tile + column_of(t.lane, e);
     const long matrix = t.group_x * kAcrossLoras + task / RANK_TILES;
-    if (rank < p.rank && at < p.rows) partials[(matrix * p.rows + at) * p.rank + rank] = sum;
+    if (rank < p.rank && at < p.rows) partials[(matrix * p.rows + at) * p.parts * p.rank + rank] = sum;
   }
 }
 
@@ -241,7 +242,7 @@ FUNCTION void multiply_down(Thread t, GROUP Shared& shared, int lora, LOCAL Down
 template <bool kRankFirst>
 FUNCTION void store_down(Thread t, Params p, DEVICE float* partials, int lora, LOCAL const DownSums& sums) {
   const int cols = 16 * ceil_div(p.cols, 16);
-  partials += p.down_start + long(t.group_y * LORAS + lora) * cols * p.rank;
+  partials += p.down_start + long(t.group_y * LORAS + lora) * cols * p.parts * p.rank;
   UNROLL for (int r = 0; r < RANK_TILES; ++r) {
     UNROLL for (int j = 0; j < kDownTiles; ++j) {
       UNROLL for (int e = 0; e < kTileValues; e += 2) {
@@ -319,17 +320,27 @@ FUNCTION void input_strip(Thread t, Params p, GROUP Shared& shared, DEVICE const
   if (kBackward) store_down<true>(t, p, partials, 0, grad_a);
 }
 
+template <bool kBackward>
+FUNCTION void input_part(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* x,
+                         DEVICE const bf16* thin, DEVICE const int* keys, DEVICE float* partials) {
+  const int part = t.group_x % p.parts;
+  t.group_x /= p.parts;
+  p.stream += unsigned(part);
+  thin += part * p.rank * (kBackward ? 1 : p.factor_stride[0]);
+  partials += long(part) * p.rank * (kBackward ? 16 * ceil_div(p.cols, 16) : 1);
+  if (is_ragged(t, p)) return input_strip<true, kBackward>(t, p, shared, x, thin, keys, partials);
+  input_strip<false, kBackward>(t, p, shared, x, thin, keys, partials);
+}
+
 FUNCTION void lora_down(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* x, DEVICE const bf16* a,
                         DEVICE const int* keys, DEVICE float* partials) {
-  if (is_ragged(t, p)) return input_strip<true, false>(t, p, shared, x, a, keys, partials);
-  input_strip<false, false>(t, p, shared, x, a, keys, partials);
+  input_part<false>(t, p, shared, x, a, keys, partials);
 }
 
 FUNCTION void lora_down_backward(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* x,
                                  DEVICE const bf16* grad_down, DEVICE const int* keys,
                                  DEVICE float* partials) {
-  if (is_ragged(t, p)) return input_strip<true, true>(t, p, shared, x, grad_down, keys, partials);
-  input_strip<false, true>(t, p, shared, x, grad_down, keys, partials);
+  input_part<true>(t, p, shared, x, grad_down, keys, partials);
 }
 
 template <bool kRagged>

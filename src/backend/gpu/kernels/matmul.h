@@ -41,14 +41,16 @@ enum {
   kColsA = A_K_FIRST ? BLOCK_M : BLOCK_K,
   kRowsB = B_K_FIRST ? BLOCK_K : BLOCK_N,
   kColsB = B_K_FIRST ? BLOCK_N : BLOCK_K,
-  kStrideA = kColsA + kPad,
-  kStrideB = kColsB + kPad,
+  kStrideA = VIA_REGISTERS != 0 ? kColsA + kPad : int(Fetched<kColsA>::kStride),
+  kStrideB = VIA_REGISTERS != 0 || WEIGHT_TYPE != kDense ? kColsB + kPad : int(Fetched<kColsB>::kStride),
   kSlices = BLOCK_K / 16,
   kAhead = STAGES > 1 ? STAGES - 1 : 1,    // steps from the one being multiplied to the one being fetched
   kVecsB = kRowsB * kColsB / 8 / THREADS,  // that a thread decodes in each step, side by side in one row
   // Groups go through the result in bands of this many block rows, so that those running at the same time
   // want the same parts of both factors and find them in the cache.
   kBand = 16,
+  // Plain tiles and Apple's, which cannot outlive a barrier, come VIA_REGISTERS.
+  kLoadsAhead = VIA_REGISTERS == 0 && GATHERS_A == 0 && WEIGHT_TYPE == kDense && WAVES_M > 1 && WAVES_N > 1,
 };
 
 typedef Rounds<kRowsA, kColsA> RoundsA;
@@ -121,10 +123,9 @@ template <int kParts>
 FUNCTION void gather_part(Thread t, GROUP bf16* to, LOCAL const Task& task, DEVICE const void* column,
                           int count, int part) {
   const int row = row_in_round<kColsA>(t);
-  to += row * kStrideA + column_in_round<kColsA>(t);
   UNROLL for (int round = 0; round < RoundsA::kCount; ++round) {
     if (round % kParts == part && row + round * RoundsA::kDown < task.rows)
-      copy_async(to + round * RoundsA::kDown * kStrideA, gathered_chunk(task, column, round), count);
+      copy_async(to + place_in_round<kColsA, kStrideA>(t, round), gathered_chunk(task, column, round), count);
   }
 }
 
@@ -161,13 +162,14 @@ FUNCTION void fetch_step(Thread t, Params p, GROUP Shared& shared, LOCAL const T
     const int count = larger(0, smaller(8, from.k - column_in_round<kColsA>(t)));
     gather_part<1>(t, shared.a[stage], task, from.a + (count > 0 ? column_in_round<kColsA>(t) : 0), count, 0);
   } else {
-    copy_block<kRowsA, kColsA, true>(t, shared.a[stage], from.a, from.a_stride,
-                                     A_K_FIRST ? from.k : task.rows, A_K_FIRST ? task.rows : from.k);
+    copy_block<kRowsA, kColsA, true, kStrideA>(t, shared.a[stage], from.a, from.a_stride,
+                                               A_K_FIRST ? from.k : task.rows,
+                                               A_K_FIRST ? task.rows : from.k);
   }
   const int rows = B_K_FIRST ? from.k : task.cols;
   const int cols = B_K_FIRST ? task.cols : from.k;
   if (!from.quantized)
-    return copy_block<kRowsB, kColsB, true>(t, shared.b[stage], from.b, from.b_stride, rows, cols);
+    return copy_block<kRowsB, kColsB, true, kStrideB>(t, shared.b[stage], from.b, from.b_stride, rows, cols);
 
   GROUP bf16* to = place_of_vecs(t, shared, stage);
   if (kMayBeWhole && step < task.whole_steps) {
@@ -192,16 +194,24 @@ struct Sums {
   TileC tile[kTilesM][kTilesN];
 };
 
+// The tile at `k` and at the wave's `offset`-th row or column. Constants are added last, where they are free.
+template <bool kKFirst>
+FUNCTION GROUP const bf16* factor_tile(Thread t, GROUP const bf16* block, int stride, int of_wave, int offset,
+                                       int k) {
+  if (kKFirst) return tile_at(block, stride, of_wave + offset, t.lane) + k * stride;
+  return tile_at(block + of_wave * stride, stride, k, t.lane) + offset * stride;
+}
+
 FUNCTION TileA load_left(Thread t, GROUP Shared& shared, LOCAL const Task& task, int stage, int k, int i) {
-  GROUP const bf16* a = shared.a[stage] + task.wave_row * (A_K_FIRST ? 1 : kStrideA);
-  return A_K_FIRST ? load_a_km(a + (k * kStrideA + 16 * i), kStrideA, t.lane)
-                   : load_a_mk(a + (16 * i * kStrideA + k), kStrideA, t.lane);
+  GROUP const bf16* a =
+      factor_tile < A_K_FIRST != 0 > (t, shared.a[stage], kStrideA, task.wave_row, 16 * i, k);
+  return A_K_FIRST ? load_a_km(a, kStrideA, t.lane) : load_a_mk(a, kStrideA, t.lane);
 }
 
 FUNCTION TileB load_right(Thread t, GROUP Shared& shared, LOCAL const Task& task, int stage, int k, int j) {
-  GROUP const bf16* b = shared.b[stage] + task.wave_col * (B_K_FIRST ? 1 : kStrideB);
-  return B_K_FIRST ? load_b_kn(b + (k * kStrideB + 16 * j), kStrideB, t.lane)
-                   : load_b_nk(b + (16 * j * kStrideB + k), kStrideB, t.lane);
+  GROUP const bf16* b =
+      factor_tile < B_K_FIRST != 0 > (t, shared.b[stage], kStrideB, task.wave_col, 16 * j, k);
+  return B_K_FIRST ? load_b_kn(b, kStrideB, t.lane) : load_b_nk(b, kStrideB, t.lane);
 }
 
 FUNCTION void multiply_tiles(LOCAL TileC& sum, LOCAL const TileA& left, LOCAL const TileB& right) {
@@ -257,7 +267,9 @@ FUNCTION void await_step() {
 
 // The first `count` steps, in which the step to be fetched is a whole one. Its copies and its decoding are
 // spread among the multiplications, which hide them, and its codes were loaded a step earlier still. What
-// lies beyond the result's edge is left as it is, since it reaches only sums that are dropped.
+// lies beyond the result's edge is left as it is, since it reaches only sums that are dropped. kInside
+// promises that nothing does.
+template <bool kInside>
 FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL const Task& task, int count,
                                 LOCAL Sums& sums) {
   const Product ahead = skip(task.base, kAhead * BLOCK_K);
@@ -265,6 +277,8 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
                                A_K_FIRST ? task.rows : kColsA);
   Source b = source_of<kColsB>(t, ahead.b, ahead.b_stride, B_K_FIRST ? kRowsB : task.cols,
                                B_K_FIRST ? task.cols : kColsB);
+  if (kInside) a.reach = kRowsA;
+  if (kInside) b.reach = kRowsB;
   const bool dense = WEIGHT_TYPE == kDense;
   const bool thin =
       WAVES_M == 1 || WAVES_N == 1;  // in other shapes, skipping stores costs more than it saves
@@ -274,8 +288,6 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
   CodePlace place = place_of_codes(t, p, task, kAhead);
   const CodePlace advance = code_place(p.codes, B_K_FIRST ? BLOCK_K : 0, B_K_FIRST ? 0 : BLOCK_K);
   if (!dense) next = load_codes<WEIGHT_TYPE, kVecsB>(p.codes, matrix_of(task.base), place);
-  // Plain tiles and Apple's, which cannot outlive a barrier, come VIA_REGISTERS.
-  const bool loads_ahead = XD != 0 && VIA_REGISTERS == 0 && GATHERS_A == 0 && dense && !thin;
   Slice loaded = {};
   int current = 0;
   int stage = STAGES - 1;  // that is being filled
@@ -294,7 +306,7 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
     if (VIA_REGISTERS && dense) load_share(share_b, b);
 
     UNROLL for (int slice = 0; slice < kSlices; ++slice) {
-      if (loads_ahead) {
+      if (kLoadsAhead != 0) {
         const Slice last = loaded;
         loaded = load_slice(t, shared, task, current, 16 * slice);
         multiply_loaded(last, sums);
@@ -302,8 +314,9 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
         multiply_slice(t, shared, task, current, 16 * slice, sums);
       }
       if (!VIA_REGISTERS && GATHERS_A != 0) gather_part<kSlices>(t, shared.a[stage], task, a.first, 8, slice);
-      if (!VIA_REGISTERS && GATHERS_A == 0) copy_part<kRowsA, kColsA, kSlices>(t, shared.a[stage], a, slice);
-      if (!VIA_REGISTERS && dense) copy_part<kRowsB, kColsB, kSlices>(t, shared.b[stage], b, slice);
+      if (!VIA_REGISTERS && GATHERS_A == 0)
+        copy_part<kRowsA, kColsA, kSlices, kStrideA>(t, shared.a[stage], a, slice);
+      if (!VIA_REGISTERS && dense) copy_part<kRowsB, kColsB, kSlices, kStrideB>(t, shared.b[stage], b, slice);
       UNROLL for (int vec = 0; vec < kVecsB; ++vec) {
         if (dense || vec % kSlices != slice) continue;
         share_b.chunk[vec] = decode_vec(shared.tables.entry, codes, vec, scales);
@@ -323,7 +336,7 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
     stage = current;
     current = current + 1 < STAGES ? current + 1 : 0;
   }
-  if (loads_ahead) multiply_loaded(loaded, sums);
+  if (kLoadsAhead != 0) multiply_loaded(loaded, sums);
 }
 
 FUNCTION void multiply(Thread t, Params p, GROUP Shared& shared, LOCAL const Task& task, LOCAL Sums& sums) {
@@ -335,7 +348,9 @@ FUNCTION void multiply(Thread t, Params p, GROUP Shared& shared, LOCAL const Tas
     commit_copies();
   }
   const int steady_steps = larger(0, task.whole_steps - kAhead);
-  if (steady_steps > 0) multiply_steadily(t, p, shared, task, steady_steps, sums);
+  const bool is_inside = kLoadsAhead != 0 && task.rows >= BLOCK_M && task.cols >= BLOCK_N;
+  if (steady_steps > 0 && is_inside) multiply_steadily<true>(t, p, shared, task, steady_steps, sums);
+  if (steady_steps > 0 && !is_inside) multiply_steadily<false>(t, p, shared, task, steady_steps, sums);
   NO_UNROLL for (int i = steady_steps; i < task.steps; ++i) {
     await_step();
     if (STAGES > 1) fetch_step<false>(t, p, shared, task, i + kAhead);

@@ -1,7 +1,7 @@
 #pragma once
 
 // ops::RmsNorm, its backward pass and ops::GroupNorm. modulate.h has ops::Modulate.
-// Constants, such as: ROUNDS_TO_FP8=1
+// Constants, such as: VECS_PER_THREAD=2 RAGGED=1 ROUNDS_TO_FP8=1
 
 struct NormParams {
   long x_stride, residual_stride, addend_stride, sum_stride, grad_out_stride, out_stride, words_stride;
@@ -26,50 +26,74 @@ struct GroupNormParams {
 #include "backend/gpu/kernels/activations.h"
 #include "backend/gpu/kernels/fp8_codes.h"
 
-#ifndef ROUNDS_TO_FP8
-#define ROUNDS_TO_FP8 0
-#endif
+#ifdef VECS_PER_THREAD
 
-// ops::RmsNorm and its backward pass: a group for each row, which it reads twice, the second time from the
-// cache.
+// ops::RmsNorm and its backward pass: a group for each row, which it holds in registers.
 
-FUNCTION float inverse_rms(Thread t, NormParams p, GROUP Reduction& shared, float squares) {
+struct HeldRow {
+  Chunk vec[VECS_PER_THREAD];
+};
+
+FUNCTION int column_of_vec(Thread t, int i) { return 8 * (i * THREADS + t.index); }
+
+// The values from there on, of which a vector has eight at most.
+FUNCTION int count_of_vec(Thread t, NormParams p, int i) {
+  const int count = p.width - column_of_vec(t, i);
+  return i + 1 < VECS_PER_THREAD || (RAGGED == 0 && count > 0) ? 8 : RAGGED == 0 ? 0 : count;
+}
+
+FUNCTION HeldRow fetch_row(Thread t, NormParams p, DEVICE const bf16* matrix, long stride) {
+  HeldRow row;
+  UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) row.vec[i] =
+      fetch_vec(matrix + t.group_x * stride + column_of_vec(t, i), count_of_vec(t, p, i));
+  return row;
+}
+
+FUNCTION void store_row(Thread t, NormParams p, DEVICE bf16* matrix, long stride, LOCAL const HeldRow& row) {
+  UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) {
+    DEVICE bf16* to = matrix + t.group_x * stride + column_of_vec(t, i);
+    if (count_of_vec(t, p, i) >= 8) store_chunk(to, row.vec[i]);
+    if (RAGGED != 0 && count_of_vec(t, p, i) < 8)
+      store_ragged_vec(to, to_vec(row.vec[i]), count_of_vec(t, p, i));
+  }
+}
+
+FUNCTION Vec8 weights_of_vec(Thread t, NormParams p, DEVICE const float* weight, int i) {
+  return load_vec(weight + column_of_vec(t, i), count_of_vec(t, p, i));
+}
+
+FUNCTION float inverse_rms(Thread t, NormParams p, GROUP Reduction& shared, LOCAL const HeldRow& row) {
+  float squares = 0.0F;
+  UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) squares +=
+      dot_vecs(to_vec(row.vec[i]), to_vec(row.vec[i]));
   return 1.0F / square_root(group_sum(t, shared, squares) / float(p.width) + p.epsilon);
+}
+
+FUNCTION void store_result(Thread t, NormParams p, GROUP Reduction& shared, LOCAL const HeldRow& row,
+                           DEVICE bf16* out, DEVICE int* words, DEVICE float* scales) {
+  store_row(t, p, out, p.out_stride, row);
+  if (ROUNDS_TO_FP8 != 0)
+    round_held_row<VECS_PER_THREAD>(t, shared, row.vec, p.width, words + t.group_x * p.words_stride, scales);
 }
 
 FUNCTION void rms_norm(Thread t, NormParams p, GROUP Reduction& shared, DEVICE const bf16* x,
                        DEVICE const bf16* residual, DEVICE const float* weight, DEVICE const bf16* addend,
                        DEVICE bf16* sum, DEVICE bf16* out, DEVICE int* words, DEVICE float* scales) {
-  x += t.group_x * p.x_stride;
-  residual += t.group_x * p.residual_stride;
-  addend += t.group_x * p.addend_stride;
-  sum += t.group_x * p.sum_stride;
-  out += t.group_x * p.out_stride;
-
-  float squares = 0.0F;
-  for (int col = 8 * t.index; col < p.width; col += 8 * THREADS) {
-    Vec8 s = load_vec(x + col, p.width - col);
-    if (p.has_residual != 0) {
-      s = add_vecs(s, load_vec(residual + col, p.width - col));
-      UNROLL for (int i = 0; i < 8; ++i) s.value[i] = low_half(pack_bf16(p.sum_scale * s.value[i], 0.0F));
-      store_vec(sum + col, s, p.width - col);
-    }
-    UNROLL for (int i = 0; i < 8; ++i) squares += s.value[i] * s.value[i];
+  HeldRow row = fetch_row(t, p, x, p.x_stride);
+  HeldRow other = {};
+  if (p.has_residual != 0) {
+    other = fetch_row(t, p, residual, p.residual_stride);
+    UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) row.vec[i] =
+        pack_vec(scale_vec(add_vecs(to_vec(row.vec[i]), to_vec(other.vec[i])), p.sum_scale));
+    store_row(t, p, sum, p.sum_stride, row);
   }
-  const float factor = inverse_rms(t, p, shared, squares);
-
-  if (p.has_residual != 0) x = sum;
-  int largest = 0;
-  for (int col = 8 * t.index; col < p.width; col += 8 * THREADS) {
-    Vec8 s = load_vec(x + col, p.width - col);
-    const Vec8 w = load_vec(weight + col, p.width - col);
-    UNROLL for (int i = 0; i < 8; ++i) s.value[i] *= factor * w.value[i];
-    if (p.has_addend != 0) s = add_vecs(s, load_vec(addend + col, p.width - col));
-    store_vec(out + col, s, p.width - col);
-    if (ROUNDS_TO_FP8 != 0) largest = largest_size(largest, pack_vec(s));
+  if (p.has_addend != 0) other = fetch_row(t, p, addend, p.addend_stride);
+  const float factor = inverse_rms(t, p, shared, row);
+  UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) {
+    const Vec8 normed = multiply_vecs(to_vec(row.vec[i]), scale_vec(weights_of_vec(t, p, weight, i), factor));
+    row.vec[i] = pack_vec(p.has_addend != 0 ? add_vecs(normed, to_vec(other.vec[i])) : normed);
   }
-  if (ROUNDS_TO_FP8 != 0)
-    round_written_row(t, shared, largest, out, p.width, words + t.group_x * p.words_stride, scales);
+  store_result(t, p, shared, row, out, words, scales);
 }
 
 // With r the inverse RMS and g = grad_out * weight: ds = r * g - r^3 * mean(g * s) * s.
@@ -77,40 +101,25 @@ FUNCTION void rms_norm_backward(Thread t, NormParams p, GROUP Reduction& shared,
                                 DEVICE const float* weight, DEVICE const bf16* grad_out,
                                 DEVICE const bf16* grad_sum, DEVICE bf16* grad_x, DEVICE int* words,
                                 DEVICE float* scales) {
-  sum += t.group_x * p.sum_stride;
-  grad_out += t.group_x * p.grad_out_stride;
-  grad_sum += t.group_x * p.addend_stride;
-  grad_x += t.group_x * p.out_stride;
-
-  float squares = 0.0F;
+  const HeldRow row = fetch_row(t, p, sum, p.sum_stride);
+  const HeldRow grad = fetch_row(t, p, grad_out, p.grad_out_stride);
+  HeldRow result = {};
+  if (p.has_addend != 0) result = fetch_row(t, p, grad_sum, p.addend_stride);
   float dot = 0.0F;
-  for (int col = 8 * t.index; col < p.width; col += 8 * THREADS) {
-    const Vec8 s = load_vec(sum + col, p.width - col);
-    const Vec8 g = load_vec(grad_out + col, p.width - col);
-    const Vec8 w = load_vec(weight + col, p.width - col);
-    UNROLL for (int i = 0; i < 8; ++i) {
-      squares += s.value[i] * s.value[i];
-      dot += g.value[i] * w.value[i] * s.value[i];
-    }
-  }
-  const float factor = inverse_rms(t, p, shared, squares);
+  UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) dot +=
+      dot_vecs(multiply_vecs(to_vec(grad.vec[i]), weights_of_vec(t, p, weight, i)), to_vec(row.vec[i]));
+  const float factor = inverse_rms(t, p, shared, row);
   const float along = group_sum(t, shared, dot) / float(p.width) * factor * factor;
 
-  int largest = 0;
-  for (int col = 8 * t.index; col < p.width; col += 8 * THREADS) {
-    const Vec8 s = load_vec(sum + col, p.width - col);
-    const Vec8 g = load_vec(grad_out + col, p.width - col);
-    const Vec8 w = load_vec(weight + col, p.width - col);
-    Vec8 result = p.has_addend != 0 ? load_vec(grad_sum + col, p.width - col) : zero_vec();
-    UNROLL for (int i = 0; i < 8; ++i) result.value[i] +=
-        factor * (g.value[i] * w.value[i] - along * s.value[i]);
-    UNROLL for (int i = 0; i < 8; ++i) result.value[i] *= p.sum_scale;
-    store_vec(grad_x + col, result, p.width - col);
-    if (ROUNDS_TO_FP8 != 0) largest = largest_size(largest, pack_vec(result));
+  UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) {
+    const Vec8 g = multiply_vecs(to_vec(grad.vec[i]), weights_of_vec(t, p, weight, i));
+    const Vec8 own = scale_vec(add_vecs(g, scale_vec(to_vec(row.vec[i]), -along)), factor);
+    result.vec[i] = pack_vec(scale_vec(add_vecs(to_vec(result.vec[i]), own), p.sum_scale));
   }
-  if (ROUNDS_TO_FP8 != 0)
-    round_written_row(t, shared, largest, grad_x, p.width, words + t.group_x * p.words_stride, scales);
+  store_result(t, p, shared, result, grad_x, words, scales);
 }
+
+#endif
 
 // ops::GroupNorm, in three launches. In the first and the last, a thread takes a vector of channels down one
 // slice of the pixels. No variance is a difference of large sums, so none cancels.

@@ -49,12 +49,6 @@ FUNCTION float team_sum(float x) {
   return x;
 }
 
-FUNCTION float dot_vecs(Vec8 a, Vec8 b) {
-  float sum = 0.0F;
-  UNROLL for (int i = 0; i < 8; ++i) sum += a.value[i] * b.value[i];
-  return sum;
-}
-
 // In generation, a piece is the tokens that one sequence has in a pass.
 FUNCTION bool starts_piece(DEVICE const int* positions, DEVICE const int* rows, int token) {
   const int earlier_row = rows[larger(token - 1, 0)];

@@ -1,7 +1,7 @@
 #pragma once
 
 // ops::LogitPenalty and ops::Sample.
-// Constants, such as: BIN_BITS=4 LISTED=6 EARLY_START=1
+// Constants, such as: BIN_BITS=4 LISTED=6
 
 struct LogitPenaltyParams {
   long count;

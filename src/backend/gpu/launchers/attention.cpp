@@ -31,6 +31,8 @@ Dispatch dispatch_for(const Queue& queue, const ops::Attention& op, AttentionPas
             {"SPILLED_TILES", shape.spilled_tiles},
             {"ROW_TILES", shape.row_tiles},
             {"PAIRED", shape.paired},
+            {"WARPGROUPS", shape.on_warpgroups},
+            {"LATE_SECOND", shape.late_second},
             {"SOFT_CAP", op.soft_cap > 0}}},
           {ceil_div(owned.rows, shape.owned_rows()) * (owned.cols / op.head_size), 1, slices},
           products * op.q.rows * keys * op.q.cols};
@@ -154,8 +156,7 @@ void launch_op(Queue& queue, const ops::CachedAttention& op) {
        {"BUFFERS", cached_group_bytes(step, head_tiles) <= queue.chip.group_memory ? 2 : 1},
        {"OUT_TILES", ceil_div(head_tiles, kCachedWaves)},
        {"USED_ROWS", heads_per_kv_head <= 8 ? 8 : 16},
-       {"SOFT_CAP", op.soft_cap > 0},
-       {"EARLY_START", 1}}};
+       {"SOFT_CAP", op.soft_cap > 0}}};
   // Queries whose ranges are not known are taken to share the cache.
   const int64_t keys = op.most_keys > 0 ? queries * op.most_keys : op.keys.rows;
   queue.launch({kernel, {tiles, queries, splits}, 64 * keys * tiles * op.head_size}, params,
@@ -163,7 +164,7 @@ void launch_op(Queue& queue, const ops::CachedAttention& op) {
                 in(floats_or_unread(op.sinks, op.key_end)), out(op.out), out(partials)});
 
   const int64_t merging = splits > 1 ? op.heads() * width / 4 * split.sharers : 0;
-  queue.launch({{"merge_splits.h", "merge_splits", kMergeThreads, {{"EARLY_START", 1}}},
+  queue.launch({{"merge_splits.h", "merge_splits", kMergeThreads},
                 {ceil_div(merging, kMergeThreads), queries},
                 64 * queries * merging},
                split, {in(partials), out(op.out)});

@@ -13,6 +13,7 @@ void launch_op(Queue& queue, const ops::RoundToFp8& op) {
   } else {
     dispatch.kernel.constants = {{"VECS_PER_THREAD", ceil_div(op.x.cols / 8, dispatch.kernel.threads)}};
   }
+  dispatch.kernel.constants.push_back({"ROUNDS_TO_FP8", 1});
   queue.launch(
       dispatch,
       RoundParams{op.x.stride, op.out.words.stride, static_cast<int>(op.x.rows), static_cast<int>(op.x.cols)},

@@ -45,7 +45,8 @@ Shape shape_of(const Pass& pass, const Queue& queue, int rank_tiles) {
   // that.
   if (pass.matrices == 3)
     return roomy && rank_tiles > 1 ? Shape{512, 512, 16, 8, 2} : Shape{256, 512 / rank_tiles, 16, 4, 2};
-  return roomy ? Shape{256, 256, 32, 2, 1} : Shape{256, 512 / rank_tiles, 16, 2, 4};
+  if (roomy && pass.across + pass.down == 1) return {256, 256, 32, 3, 2};
+  return roomy ? Shape{256, 256, 32, 2, 2} : Shape{256, 512 / rank_tiles, 16, 2, 4};
 }
 
 // Groups run `places` at a time and take equally long, so a few too many cost a whole round. This finds the
@@ -65,13 +66,13 @@ struct Cut {
 };
 
 Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
-           const ops::DropoutMask& mask = {}, ops::Activation activation = {}) {
-  const int rank_tiles = static_cast<int>(ceil_div(rank, 16));
+           const ops::DropoutMask& mask = {}, ops::Activation activation = {}, int64_t parts = 1) {
+  const int rank_tiles = static_cast<int>(ceil_div(rank / parts, 16));
   const Shape shape = shape_of(pass, queue, rank_tiles);
   const int64_t strips = ceil_div(matrix.cols, shape.strip);
   const int64_t steps = ceil_div(matrix.rows, shape.step);
   const int64_t teams =
-      std::min(teams_to_fill(int64_t{shape.groups_per_unit} * queue.chip.compute_units, strips),
+      std::min(teams_to_fill(int64_t{shape.groups_per_unit} * queue.chip.compute_units, strips * parts),
                ceil_div(steps, shape.min_steps));
   const int64_t across_floats = strips * pass.across * matrix.rows * rank;
   const int64_t down_floats = teams * pass.down * round_up(matrix.cols, 16) * rank;
@@ -87,11 +88,12 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
                            constant_for(activation)}};
   const int64_t per_value = 2 * int64_t{pass.matrices} + (pass.across + pass.down) * rank;
   return {pass,
-          {kernel, {strips, teams}, matrix.rows * matrix.cols * per_value},
+          {kernel, {strips * parts, teams}, matrix.rows * matrix.cols * per_value},
           {.down_start = across_floats,
            .rows = static_cast<int>(matrix.rows),
            .cols = static_cast<int>(matrix.cols),
-           .rank = static_cast<int>(rank),
+           .rank = static_cast<int>(rank / parts),
+           .parts = static_cast<int>(parts),
            .jump = static_cast<int>(teams * shape.step),
            .stream = mask.stream,
            .threshold = mask.threshold()},
@@ -121,16 +123,17 @@ void launch_sums(Queue& queue, const Cut& cut, const Results& results) {
     sum.end_group = groups;
     return sum;
   };
-  const int64_t rank = cut.params.rank;
+  const int64_t rank = int64_t{cut.params.parts} * cut.params.rank;
   const int64_t cols = round_up(cut.params.cols, 16);
   const int64_t rows = cut.params.rows;
   PartialSumsParams params{};
   for (int i = 0; i < cut.pass.across; ++i) {
-    params.across[i] = sum_into(results.across.at(i), {.start = i * rows * rank,
-                                                       .slice_stride = cut.pass.across * rows * rank,
-                                                       .from_stride = rank,
-                                                       .slices = static_cast<int>(cut.dispatch.grid.x),
-                                                       .scale = results.scales.at(i)});
+    params.across[i] =
+        sum_into(results.across.at(i), {.start = i * rows * rank,
+                                        .slice_stride = cut.pass.across * rows * rank,
+                                        .from_stride = rank,
+                                        .slices = static_cast<int>(cut.dispatch.grid.x / cut.params.parts),
+                                        .scale = results.scales.at(i)});
   }
   for (int i = 0; i < cut.pass.down; ++i) {
     params.down[i] = sum_into(results.down.at(i),
@@ -156,7 +159,7 @@ Tensor keys_or_unread(const ops::DropoutMask& mask, const Tensor& stand_in) {
 
 void launch_op(Queue& queue, const ops::LoraDown& op) {
   const ops::LoraInput& lora = op.lora;
-  Cut cut = cut_up(queue, kLoraDown, op.x, lora.down.cols, lora.mask);
+  Cut cut = cut_up(queue, kLoraDown, op.x, lora.down.cols, lora.mask, {}, op.parts);
   cut.params.stride[0] = op.x.stride;
   cut.params.factor_stride[0] = lora.a.stride;
   queue.launch(cut.dispatch, cut.params,
@@ -166,7 +169,7 @@ void launch_op(Queue& queue, const ops::LoraDown& op) {
 
 void launch_op(Queue& queue, const ops::LoraDownBackward& op) {
   const ops::LoraInputGradient& lora = op.lora;
-  Cut cut = cut_up(queue, kLoraDownBackward, op.x, lora.grad_down.cols, lora.mask);
+  Cut cut = cut_up(queue, kLoraDownBackward, op.x, lora.grad_down.cols, lora.mask, {}, op.parts);
   cut.params.stride[0] = op.x.stride;
   cut.params.thin_stride[0] = lora.grad_down.stride;
   queue.launch(cut.dispatch, cut.params,
@@ -176,18 +179,17 @@ void launch_op(Queue& queue, const ops::LoraDownBackward& op) {
 
 void launch_op(Queue& queue, const ops::DroppedProduct& op) {
   static_assert(kDroppedParts == ops::DroppedProduct::kMaxParts);
-  DroppedProductParams params{.grad_down_stride = op.grad_down.stride,
-                              .a_stride = op.a.stride,
-                              .addend_stride = op.addend.stride,
-                              .out_stride = op.out.stride,
-                              .rows = static_cast<int>(op.out.rows),
-                              .cols = static_cast<int>(op.out.cols),
-                              .threshold = op.mask.threshold(),
-                              .has_addend = static_cast<bool>(op.addend)};
-  for (size_t i = 0; i < op.parts.size(); ++i) {
-    params.rank[i] = static_cast<int>(op.parts[i].rank);
-    params.stream[i] = op.parts[i].stream;
-  }
+  const DroppedProductParams params{.grad_down_stride = op.grad_down.stride,
+                                    .a_stride = op.a.stride,
+                                    .addend_stride = op.addend.stride,
+                                    .out_stride = op.out.stride,
+                                    .rows = static_cast<int>(op.out.rows),
+                                    .cols = static_cast<int>(op.out.cols),
+                                    .parts = static_cast<int>(op.parts),
+                                    .rank = static_cast<int>(op.a.rows / op.parts),
+                                    .stream = op.mask.stream,
+                                    .threshold = op.mask.threshold(),
+                                    .has_addend = static_cast<bool>(op.addend)};
   queue.launch({{"dropped_product.h", "dropped_product", kDroppedWaves * queue.chip.wave},
                 {ceil_div(op.out.cols, kDroppedCols), ceil_div(op.out.rows, kDroppedRows)},
                 op.out.rows * op.out.cols * op.a.rows},

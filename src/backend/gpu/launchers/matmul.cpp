@@ -63,8 +63,7 @@ int64_t depth_of_parts(const Chip& chip, const ops::Matmul& op, const MatmulShap
 }  // namespace
 
 std::vector<Constant> matmul_constants(const MatmulShape& shape, ops::Layout layout, DType weight) {
-  return {{"XD", getenv("XD") ? atoi(getenv("XD")) : 1},  // XXX
-          {"BLOCK_M", shape.block_m},
+  return {{"BLOCK_M", shape.block_m},
           {"BLOCK_N", shape.block_n},
           {"BLOCK_K", shape.block_k},
           {"WAVES_M", shape.waves_m},

@@ -37,9 +37,16 @@ ModulateParams modulate_params(const ops::Modulate& op) {
           .epsilon = op.epsilon};
 }
 
-Dispatch norm_dispatch(std::string_view function, const Tensor& x, const ops::Fp8Rows& fp8) {
+// Few threads with several vectors each keep more loads in flight, and a narrow row needs no barrier.
+Dispatch norm_dispatch(const Chip& chip, std::string_view function, const Tensor& x,
+                       const ops::Fp8Rows& fp8) {
+  const int64_t vecs = ceil_div(x.cols, 8);
+  const int64_t threads = std::min<int64_t>(round_up(ceil_div(vecs, 2), chip.wave), kThreads);
   Dispatch dispatch = over_rows("norm.h", function, x);
-  dispatch.kernel.constants = {{"ROUNDS_TO_FP8", fp8 ? 1 : 0}};
+  dispatch.kernel.threads = static_cast<int>(threads);
+  dispatch.kernel.constants = {{"VECS_PER_THREAD", ceil_div(vecs, threads)},
+                               {"RAGGED", x.cols % 8 != 0},
+                               {"ROUNDS_TO_FP8", fp8 ? 1 : 0}};
   return dispatch;
 }
 
@@ -62,7 +69,7 @@ void launch_op(Queue& queue, const ops::RmsNorm& op) {
                           .epsilon = op.epsilon,
                           .sum_scale = op.sum_scale};
   const ops::Fp8Rows fp8 = fp8_or_unused(op.fp8, op.out);
-  queue.launch(norm_dispatch("rms_norm", op.x, op.fp8), params,
+  queue.launch(norm_dispatch(queue.chip, "rms_norm", op.x, op.fp8), params,
                {in(op.x), in(either(op.residual, op.x)), in(op.weight), in(either(op.addend, op.x)),
                 out(either(op.sum, op.out)), out(op.out), out(fp8.words), out(fp8.scales)});
 }
@@ -78,7 +85,7 @@ void launch_op(Queue& queue, const ops::RmsNormBackward& op) {
                           .epsilon = op.epsilon,
                           .sum_scale = op.sum_scale};
   const ops::Fp8Rows fp8 = fp8_or_unused(op.fp8, op.grad_x);
-  queue.launch(norm_dispatch("rms_norm_backward", op.sum, op.fp8), params,
+  queue.launch(norm_dispatch(queue.chip, "rms_norm_backward", op.sum, op.fp8), params,
                {in(op.sum), in(op.weight), in(op.grad_out), in(either(op.grad_sum, op.sum)), out(op.grad_x),
                 out(fp8.words), out(fp8.scales)});
 }

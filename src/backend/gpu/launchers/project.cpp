@@ -100,8 +100,7 @@ ProjectLaunch project_launch(const Queue& queue, const ops::Project& op, int64_t
                            {"WEIGHT_TYPE_0", types[0]},
                            {"WEIGHT_TYPE_1", types[1]},
                            {"WEIGHT_TYPE_2", types[2]},
-                           {"RESIDENT_GROUPS", resident},
-                           {"EARLY_START", 1}}};
+                           {"RESIDENT_GROUPS", resident}}};
   return {{kernel, {ends[2] * token_groups, copies}, 8 * op.out.rows * op.x.cols * op.out.cols},
           params,
           {parts[0].weight, parts[1].weight, parts[2].weight},

@@ -162,7 +162,6 @@ void launch_op(Queue& queue, const ops::CausalConv& op) {
   const ConvParams params = conv_params(op, op.taps() - 1);
   Dispatch dispatch =
       conv_dispatch("causal_conv", op, params.strip_groups + (op.state ? conv_groups(op, op.x.rows) : 0));
-  if (op.state) dispatch.kernel.constants.push_back({"EARLY_START", 1});
   queue.launch(dispatch, params,
                {in(op.x), in(either(op.in_gate, op.x)), in(either(op.out_gate, op.x)), in(op.weight),
                 in(either(op.bias, op.weight)), in(op.positions), in(either(op.rows, op.positions)),
@@ -243,7 +242,7 @@ void launch_op(Queue& queue, const ops::DeltaNetStep& op) {
                                .epsilon = op.epsilon};
   // On an H200, one token is a fifth faster with the larger group.
   const int threads = queue.chip.family == Family::kNvidia ? 2 * kThreads : kThreads;
-  queue.launch({{"delta_step.h", "delta_net_step", threads, {{"TAPS", conv.taps()}, {"EARLY_START", 1}}},
+  queue.launch({{"delta_step.h", "delta_net_step", threads, {{"TAPS", conv.taps()}}},
                 {conv.x.rows, op.heads.key_heads},
                 8 * conv.x.rows * op.heads.state_width()},
                params,

@@ -8,9 +8,7 @@ namespace {
 static_assert(kMostExperts == ops::kMaxExperts);
 
 Dispatch over_tokens(std::string_view function, const Tensor& logits) {
-  return {{"routing.h", function, 128, {{"EARLY_START", 1}}},
-          {logits.rows},
-          logits.rows * logits.cols * logits.cols};
+  return {{"routing.h", function, 128}, {logits.rows}, logits.rows * logits.cols * logits.cols};
 }
 
 RouteParams route_params(const ops::Route& op) {
@@ -66,7 +64,7 @@ void launch_op(Queue& queue, const ops::CombineExperts& op) {
                              .has_shared = static_cast<bool>(op.shared),
                              .has_addend = static_cast<bool>(op.addend)};
   queue.launch(
-      over_vecs("routing.h", "combine_experts", op.out, {{"EARLY_START", 1}}), params,
+      over_vecs("routing.h", "combine_experts", op.out), params,
       {in(op.outputs), in(either(op.rows, retyped(op.outputs, DType::kI32))),
        in(floats_or_unread(op.weights, op.outputs)), in(either(op.shared, op.outputs)),
        in(floats_or_unread(op.shared_logits, op.outputs)), in(either(op.addend, op.outputs)), out(op.out)});

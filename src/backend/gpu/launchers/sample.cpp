@@ -18,17 +18,15 @@ void launch_op(Queue& queue, const ops::Sample& op) {
                             static_cast<int>(ceil_div(op.logits.cols, 8 * kThreads))};
   const Tensor summaries = queue.scratch(DType::kF32, 1, 4 * rows * params.summaries);
   // summarize has no use for histograms or lists, so they are as small as can be.
-  queue.launch({{"sample.h", "summarize", kThreads, {{"BIN_BITS", 0}, {"LISTED", 0}, {"EARLY_START", 1}}},
+  queue.launch({{"sample.h", "summarize", kThreads, {{"BIN_BITS", 0}, {"LISTED", 0}}},
                 {params.summaries, rows},
                 8 * rows * op.logits.cols},
                params, {in(op.logits), out(summaries)});
 
   // A thread takes 4 bytes for each bin and 8 for each listed token and one more: 112 KB in all, or 30.
   const bool roomy = queue.chip.group_memory > 112 * kKiB;
-  const KernelSpec kernel{"sample.h",
-                          "sample",
-                          roomy ? 512 : 256,
-                          {{"BIN_BITS", roomy ? 5 : 4}, {"LISTED", roomy ? 11 : 6}, {"EARLY_START", 1}}};
+  const KernelSpec kernel{
+      "sample.h", "sample", roomy ? 512 : 256, {{"BIN_BITS", roomy ? 5 : 4}, {"LISTED", roomy ? 11 : 6}}};
   queue.launch({kernel, {rows}, 256 * rows * op.logits.cols}, params,
                {in(op.logits), in(op.settings), in(summaries), out(op.tokens)});
 }

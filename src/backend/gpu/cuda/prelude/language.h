@@ -31,8 +31,10 @@
 #endif
 
 // Programmatic dependent launch. The driver lets a kernel start early only if its module has this variable,
-// and until the wait such a kernel only prefetches, and reads what no kernel writes.
-#if defined(EARLY_START) && __CUDA_ARCH__ >= 900
+// and until the wait a kernel only prefetches, and reads what no kernel writes.
+// A kernel that writes FP8's scales takes no part, since cuBLASLt does not promise to wait before it reads
+// them.
+#if __CUDA_ARCH__ >= 900 && !ROUNDS_TO_FP8
 extern "C" {
 __device__ unsigned starts_early = 1;  // NOLINT(misc-definitions-in-headers): a module has one text
 }

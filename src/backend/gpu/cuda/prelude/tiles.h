@@ -32,13 +32,21 @@ FUNCTION float row_sum(float x) {
   return x + shuffle_xor(x, 2);
 }
 
-// Lanes 8q to 8q + 7 give the addresses of the eight rows of quarter q.
+// Padding would put every other row off the 32 bytes of a sector, which cp.async then fetches twice.
+#define HAS_SWIZZLE 1
+
+// Lanes 8q to 8q + 7 give the addresses of the eight rows of quarter q. In a swizzled block, tile_at() has
+// brought each lane to its row's two chunks, which an odd row has the other way round.
+FUNCTION int side_of(int side, int stride, int lane) {
+  return 8 * (stride % 64 == 0 ? side ^ lane % 2 : side);
+}
+
 FUNCTION const bf16* down_first(const bf16* from, int stride, int lane) {
-  return from + lane % 16 * stride + lane / 16 * 8;
+  return from + lane % 16 * stride + side_of(lane / 16, stride, lane);
 }
 
 FUNCTION const bf16* across_first(const bf16* from, int stride, int lane) {
-  return from + (lane % 8 + lane / 16 * 8) * stride + lane / 8 % 2 * 8;
+  return from + (lane % 8 + lane / 16 * 8) * stride + side_of(lane / 8 % 2, stride, lane);
 }
 
 template <typename Tile>
@@ -142,16 +150,23 @@ FUNCTION void pin(WideSums& sums) {
 
 FUNCTION void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
 
+FUNCTION void begin_products() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
+
 FUNCTION void begin_products(WideSums& sums) {
   pin(sums);
-  asm volatile("wgmma.fence.sync.aligned;" : : : "memory");
+  begin_products();
 }
 
 FUNCTION void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
 
 template <int kPending>
-FUNCTION void wait_for_products(WideSums& sums) {
+FUNCTION void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(kPending) : "memory");
+}
+
+template <int kPending>
+FUNCTION void wait_for_products(WideSums& sums) {
+  wait_for_products<kPending>();
   pin(sums);
 }
 
@@ -192,5 +207,44 @@ FUNCTION void multiply_panels(WideSums& sums, const bf16* a, const bf16* b, int 
       : "l"(matrix_descriptor(a, k)), "l"(matrix_descriptor(b, kKFirst ? k * kPanelSide : k)), "n"(int(kKFirst)));
   // clang-format on
 }
+
+// The same for a result of 64 columns, which is four tiles in each wave.
+FUNCTION void pin(TileC* sums) {
+  UNROLL for (int i = 0; i < 32; ++i) asm volatile("" : "+f"(sums[i / 8].value[i % 8]) : : "memory");
+}
+
+// clang-format off
+FUNCTION void multiply_panels(TileC* c, const bf16* a, const bf16* b, int k) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, "
+      "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, 1, 1, 1, 0, 0;"
+      : "+f"(c[0].value[0]), "+f"(c[0].value[1]), "+f"(c[0].value[2]), "+f"(c[0].value[3]),
+        "+f"(c[0].value[4]), "+f"(c[0].value[5]), "+f"(c[0].value[6]), "+f"(c[0].value[7]),
+        "+f"(c[1].value[0]), "+f"(c[1].value[1]), "+f"(c[1].value[2]), "+f"(c[1].value[3]),
+        "+f"(c[1].value[4]), "+f"(c[1].value[5]), "+f"(c[1].value[6]), "+f"(c[1].value[7]),
+        "+f"(c[2].value[0]), "+f"(c[2].value[1]), "+f"(c[2].value[2]), "+f"(c[2].value[3]),
+        "+f"(c[2].value[4]), "+f"(c[2].value[5]), "+f"(c[2].value[6]), "+f"(c[2].value[7]),
+        "+f"(c[3].value[0]), "+f"(c[3].value[1]), "+f"(c[3].value[2]), "+f"(c[3].value[3]),
+        "+f"(c[3].value[4]), "+f"(c[3].value[5]), "+f"(c[3].value[6]), "+f"(c[3].value[7])
+      : "l"(matrix_descriptor(a, k)), "l"(matrix_descriptor(b, k)));
+}
+
+FUNCTION void multiply_by_panel(TileC* c, const TileA& a, const bf16* b, int k) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, "
+      "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+      : "+f"(c[0].value[0]), "+f"(c[0].value[1]), "+f"(c[0].value[2]), "+f"(c[0].value[3]),
+        "+f"(c[0].value[4]), "+f"(c[0].value[5]), "+f"(c[0].value[6]), "+f"(c[0].value[7]),
+        "+f"(c[1].value[0]), "+f"(c[1].value[1]), "+f"(c[1].value[2]), "+f"(c[1].value[3]),
+        "+f"(c[1].value[4]), "+f"(c[1].value[5]), "+f"(c[1].value[6]), "+f"(c[1].value[7]),
+        "+f"(c[2].value[0]), "+f"(c[2].value[1]), "+f"(c[2].value[2]), "+f"(c[2].value[3]),
+        "+f"(c[2].value[4]), "+f"(c[2].value[5]), "+f"(c[2].value[6]), "+f"(c[2].value[7]),
+        "+f"(c[3].value[0]), "+f"(c[3].value[1]), "+f"(c[3].value[2]), "+f"(c[3].value[3]),
+        "+f"(c[3].value[4]), "+f"(c[3].value[5]), "+f"(c[3].value[6]), "+f"(c[3].value[7])
+      : "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]), "l"(matrix_descriptor(b, k * kPanelSide)));
+}
+// clang-format on
 
 #endif

@@ -5,7 +5,9 @@
 namespace temper {
 
 nn::Var Residual::sum(nn::Tape& tape) const {
-  const nn::Var total = trunk.value ? nn::add_in_place(tape, branch, trunk) : branch;
+  const nn::Var total = branch_norm.weight ? nn::rms_norm_plus(tape, branch, branch_norm, trunk)
+                        : trunk.value      ? nn::add_in_place(tape, branch, trunk)
+                                           : branch;
   return scale == 1 ? total : nn::scale_in_place(tape, total, scale);
 }
 

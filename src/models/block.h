@@ -8,16 +8,17 @@
 
 namespace temper {
 
-// A residual stream, whose value is scale * (branch + trunk). That is left to the norm that reads the stream
-// next, which does it for free.
+// A residual stream, whose value is scale * (branch_norm(branch) + trunk). That is left to the norm that
+// reads the stream next, which does it for free.
 struct Residual {
   nn::Var branch;
-  nn::Var trunk;    // empty if `branch` is the whole value
-  float scale = 1;  // always 1 without a trunk
+  nn::Var trunk;                // empty if `branch` is the whole value
+  float scale = 1;              // always 1 without a trunk
+  ops::BranchNorm branch_norm;  // only with a trunk
 
   nn::Var sum(nn::Tape& tape) const;
   nn::Normed rms_norm(nn::Tape& tape, const Tensor& weight, float epsilon, bool for_product = false) const {
-    return nn::add_rms_norm(tape, branch, trunk, weight, epsilon, {scale, for_product});
+    return nn::add_rms_norm(tape, branch, trunk, weight, epsilon, {scale, for_product, branch_norm});
   }
 };
 

@@ -28,13 +28,14 @@ Var embed(Tape& tape, const Parameter& table, const Tensor& index, float scale);
 Var add_in_place(Tape& tape, const Var& x, const Var& y);
 
 struct Normed {
-  Var sum;  // sum_scale * (x + residual)
+  Var sum;  // sum_scale * (branch_norm(x) + residual)
   Var out;
 };
 
 struct NormOptions {
-  float sum_scale = 1;       // needs a residual
-  bool for_product = false;  // a linear layer takes the result, so in FP8 the norm rounds it too
+  float sum_scale = 1;          // needs a residual
+  bool for_product = false;     // a linear layer takes the result, so in FP8 the norm rounds it too
+  ops::BranchNorm branch_norm;  // needs a residual
 };
 
 // `residual` may be empty.
@@ -42,7 +43,7 @@ Normed add_rms_norm(Tape& tape, const Var& x, const Var& residual, const Tensor&
                     const NormOptions& options = {});
 
 // The RMS norm of x, plus `addend`.
-Var rms_norm_plus(Tape& tape, const Var& x, const Tensor& weight, float epsilon, const Var& addend);
+Var rms_norm_plus(Tape& tape, const Var& x, const ops::BranchNorm& norm, const Var& addend);
 
 // x * factor, in the place of x, whose value nothing else may need.
 Var scale_in_place(Tape& tape, const Var& x, float factor);

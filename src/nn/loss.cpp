@@ -8,6 +8,43 @@
 namespace temper::nn {
 namespace {
 
+// The head's rows as products take them. A vendor's library is seven times slower on a vocabulary that is no
+// multiple of kRowAlignment, so there the last few go by themselves, and first.
+std::vector<Columns> parts_of(const Tape& tape, const Tensor& head) {
+  const int64_t rest = head.rows % kRowAlignment, even = head.rows - rest;
+  if (rest == 0 || even == 0 || is_quantized(head.type) || !tape.backend().has_matmul_library())
+    return {{0, head.rows}};
+  return {{even, rest}, {0, even}};
+}
+
+Tensor rows_of(const Tensor& head, Columns part) {
+  return part.count == head.rows ? head : head.slice_rows(part.first, part.count);
+}
+
+void find_logits(Tape& tape, const Tensor& rows, const Tensor& head, const Tensor& logits) {
+  for (const Columns part : parts_of(tape, head))
+    tape.run(ops::Matmul{.a = rows, .b = rows_of(head, part), .out = part.of(logits)});
+}
+
+// From the logits' gradient to that of the rows, and of the head if it is trained.
+void multiply_back(Tape& tape, const Tensor& rows, const Parameter& head, const Tensor& grad_logits,
+                   const Tensor& grad_rows) {
+  bool accumulate = false;
+  for (const Columns part : parts_of(tape, head.working)) {
+    tape.run(ops::Matmul{.layout = ops::Layout::kNN,
+                         .a = part.of(grad_logits),
+                         .b = rows_of(head.working, part),
+                         .out = grad_rows,
+                         .accumulate = std::exchange(accumulate, true)});
+    if (head.grad)
+      tape.run(ops::Matmul{.layout = ops::Layout::kTN,
+                           .a = part.of(grad_logits),
+                           .b = rows,
+                           .out = rows_of(head.grad, part),
+                           .accumulate = true});
+  }
+}
+
 // Fills `logits`, and `tokens` with their argmax. The choice is made in f32, as in generation: bf16 would tie
 // too many.
 void find_logits_and_likeliest(Tape& tape, const Tensor& rows, const Tensor& head, int64_t chunk,
@@ -17,7 +54,7 @@ void find_logits_and_likeliest(Tape& tape, const Tensor& rows, const Tensor& hea
   };
   const Tensor exact = logits.type == DType::kF32 ? logits : scratch(logits.cols);
   const Tensor greedy = scratch(ops::kSampleSettings);
-  tape.run(ops::Matmul{.a = rows, .b = head, .out = exact});
+  find_logits(tape, rows, head, exact);
   tape.run(ops::Clear{greedy});  // a temperature of 0
   tape.run(ops::Sample{exact, greedy, tokens});
   if (logits.type != DType::kF32) tape.run(ops::Copy{exact, logits});
@@ -36,18 +73,11 @@ Tensor cross_entropy(Tape& tape, const Tensor& hidden, const Parameter& head, fl
     if (targets.likeliest) {
       find_logits_and_likeliest(tape, rows, head.working, targets.chunk, logits, part.of(targets.likeliest));
     } else {
-      tape.run(ops::Matmul{.a = rows, .b = head.working, .out = logits});
+      find_logits(tape, rows, head.working, logits);
     }
     tape.run(ops::CrossEntropy{logits, part.of(targets.labels), part.of(targets.losses),
                                trained ? part.of(targets.gradient_scales) : Tensor(), soft_cap});
-    if (!trained) continue;
-    tape.run(ops::Matmul{.layout = ops::Layout::kNN,
-                         .a = logits,
-                         .b = head.working,
-                         .out = grad.slice_rows(first, part.count)});
-    if (head.grad)
-      tape.run(ops::Matmul{
-          .layout = ops::Layout::kTN, .a = logits, .b = rows, .out = head.grad, .accumulate = true});
+    if (trained) multiply_back(tape, rows, head, logits, grad.slice_rows(first, part.count));
   }
   return grad;
 }

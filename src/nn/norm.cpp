@@ -4,15 +4,16 @@
 namespace temper::nn {
 namespace {
 
-// Gives the op its result, and returns that. It is also rounded if the product that takes it has asked.
-Tensor run_backward(Tape& tape, ops::RmsNormBackward op, RoundedGradient* rounded) {
+// Gives the op its results, and runs it. x's gradient is also rounded if the product that takes it has asked.
+ops::RmsNormBackward run_backward(Tape& tape, ops::RmsNormBackward op, RoundedGradient* rounded) {
   op.grad_x = tape.like(op.sum);
+  if (op.branch) op.grad_branch = tape.like(op.sum);
   if (rounded != nullptr) {
     op.fp8 = fp8_like(tape, op.sum);
-    *rounded = {op.grad_x, op.fp8};
+    *rounded = {op.rounding().x, op.fp8};
   }
   tape.run(op);
-  return op.grad_x;
+  return op;
 }
 
 }  // namespace
@@ -42,28 +43,37 @@ Normed add_rms_norm(Tape& tape, const Var& x, const Var& residual, const Tensor&
                         epsilon,
                         sum_scale,
                         {},
-                        normed.out.fp8});
+                        normed.out.fp8,
+                        options.branch_norm});
   if (!normed.out.gradient) return normed;
-  tape.record([sum = normed.sum, weight, epsilon, sum_scale, of_out = normed.out.gradient, of_x = x.gradient,
-               rounded = x.rounded_gradient, of_residual = residual.gradient](Tape& t) {
-    const Tensor grad = run_backward(
-        t, {sum.value, weight, take(of_out), take(sum.gradient), {}, epsilon, sum_scale}, rounded.get());
-    t.add_gradient(of_x, grad);
-    t.add_gradient(of_residual, grad);
+  ops::RmsNormBackward op{
+      .sum = normed.sum.value, .weight = weight, .epsilon = epsilon, .sum_scale = sum_scale};
+  if (options.branch_norm.weight && x.gradient) {
+    op.branch_norm = options.branch_norm;
+    op.branch = x.value;
+  }
+  tape.record([op, of_sum = normed.sum.gradient, of_out = normed.out.gradient, of_x = x.gradient,
+               rounded = x.rounded_gradient, of_residual = residual.gradient](Tape& t) mutable {
+    op.grad_out = take(of_out);
+    op.grad_sum = take(of_sum);
+    const ops::RmsNormBackward done = run_backward(t, std::move(op), rounded.get());
+    t.add_gradient(of_x, done.rounding().x);
+    t.add_gradient(of_residual, done.grad_x);
   });
   return normed;
 }
 
-Var rms_norm_plus(Tape& tape, const Var& x, const Tensor& weight, float epsilon, const Var& addend) {
+Var rms_norm_plus(Tape& tape, const Var& x, const ops::BranchNorm& norm, const Var& addend) {
   const Tensor out = tape.like(x.value);
-  tape.run(
-      ops::RmsNorm{.x = x.value, .weight = weight, .out = out, .epsilon = epsilon, .addend = addend.value});
+  tape.run(ops::RmsNorm{
+      .x = x.value, .weight = norm.weight, .out = out, .epsilon = norm.epsilon, .addend = addend.value});
   return tape.result(out, x.gradient || addend.gradient,
-                     [x, weight, epsilon, of_addend = addend.gradient](Tape& t, const Gradient& of_out) {
+                     [x, norm, of_addend = addend.gradient](Tape& t, const Gradient& of_out) {
                        Tensor grad_out = take(of_out);
                        t.add_gradient(x.gradient,
-                                      run_backward(t, {x.value, weight, grad_out, {}, {}, epsilon},
-                                                   x.rounded_gradient.get()));
+                                      run_backward(t, {x.value, norm.weight, grad_out, {}, {}, norm.epsilon},
+                                                   x.rounded_gradient.get())
+                                          .grad_x);
                        t.add_gradient(of_addend, std::move(grad_out));
                      });
 }

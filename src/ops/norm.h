@@ -6,7 +6,13 @@
 
 namespace temper::ops {
 
-// s = sum_scale * (x + residual), as rounded to act, or x if there is no residual. Row by row,
+// The RMS norm that some families apply to a block's branch before it joins the residual stream.
+struct BranchNorm {
+  Tensor weight;  // f32 [1, width]; without it the branch is left as it is
+  float epsilon = 0;
+};
+
+// s = sum_scale * (branch_norm(x) + residual), as rounded to act, or x if there is no residual. Row by row,
 // out = s / sqrt(mean(s^2) + epsilon) * weight + addend.
 struct RmsNorm {
   static constexpr OpInfo kInfo{"rms_norm", kLight};
@@ -19,6 +25,7 @@ struct RmsNorm {
   float sum_scale = 1;
   Tensor addend;  // like x; optional
   Fp8Rows fp8;    // optional: `out` again
+  BranchNorm branch_norm;
 
   RoundToFp8 rounding() const { return {out, fp8}; }
   void describe(Signature& s) {
@@ -27,13 +34,15 @@ struct RmsNorm {
     s.out("out", out, s.act, x);
     if (fp8) fp8.describe(s, kWrite, x);
     if (addend) s.in("addend", addend, s.act, x);
-    if (!residual && !sum && sum_scale == 1) return;
+    if (branch_norm.weight) s.in("branch_weight", branch_norm.weight, kF32, weight);
+    if (!residual && !sum && sum_scale == 1 && !branch_norm.weight) return;
     s.in("residual", residual, s.act, x);
     s.out("sum", sum, s.act, x);
   }
 };
 
-// sum_scale times the gradient of s, which is that of both x and residual.
+// grad_x is sum_scale times the gradient of s, which is that of the residual and of x. After a branch norm, x
+// has grad_branch instead, which comes from grad_x as rounded to act.
 struct RmsNormBackward {
   static constexpr OpInfo kInfo{"rms_norm_backward", kLight};
   Tensor sum;       // s
@@ -43,9 +52,12 @@ struct RmsNormBackward {
   Tensor grad_x;    // like s
   float epsilon = 0;
   float sum_scale = 1;
-  Fp8Rows fp8;  // optional: grad_x again
+  Fp8Rows fp8;  // optional: x's gradient again
+  BranchNorm branch_norm;
+  Tensor branch;       // x; given with a branch norm
+  Tensor grad_branch;  // likewise
 
-  RoundToFp8 rounding() const { return {grad_x, fp8}; }
+  RoundToFp8 rounding() const { return {grad_branch ? grad_branch : grad_x, fp8}; }
   void describe(Signature& s) {
     s.in("sum", sum, s.act);
     s.in("weight", weight, kF32, {1, sum.cols});
@@ -53,6 +65,10 @@ struct RmsNormBackward {
     if (grad_sum) s.in("grad_sum", grad_sum, s.act, sum);
     s.out("grad_x", grad_x, s.act, sum);
     if (fp8) fp8.describe(s, kWrite, sum);
+    if (!branch_norm.weight && !branch && !grad_branch) return;
+    s.in("branch_weight", branch_norm.weight, kF32, weight);
+    s.in("branch", branch, s.act, sum);
+    s.out("grad_branch", grad_branch, s.act, sum);
   }
 };
 

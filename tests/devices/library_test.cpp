@@ -191,11 +191,14 @@ TEST_F(Routing, PortableOptionsLookForNoLibrary) {
 }
 
 TEST(Cudnn, LeavesShortRowsAndOtherPatternsToThePortableKernels) {
-  const auto takes = [](int64_t segments, int64_t longest, int64_t head_size) {
-    const ops::Attention op{.head_size = head_size,
+  gpu::Chip chip{.target = "sm_90"};
+  const auto takes = [&](int64_t segments, int64_t longest, int64_t head_size) {
+    const ops::Attention op{.k = {.cols = 8 * head_size},
+                            .head_size = head_size,
                             .segments = {.rows = segments > 0 ? 1 : 0, .cols = segments + 1},
                             .longest = longest};
-    return std::pair(gpu::cuda::suits_cudnn(op), gpu::cuda::suits_cudnn(ops::AttentionBackward{op}));
+    return std::pair(gpu::cuda::suits_cudnn(op, chip),
+                     gpu::cuda::suits_cudnn(ops::AttentionBackward{op}, chip));
   };
   EXPECT_EQ(takes(4, 2048, 128), std::pair(true, true));
   EXPECT_EQ(takes(1, 512, 64), std::pair(true, true));
@@ -204,6 +207,13 @@ TEST(Cudnn, LeavesShortRowsAndOtherPatternsToThePortableKernels) {
   EXPECT_EQ(takes(64, 512, 64), std::pair(false, false));
   EXPECT_EQ(takes(0, 0, 128), std::pair(false, false));
   EXPECT_EQ(takes(4, 2048, 100), std::pair(false, false));
+  chip.warpgroups = true;
+  EXPECT_EQ(takes(4, 1000, 128), std::pair(true, false));
+  EXPECT_EQ(takes(4, 1000, 64), std::pair(false, false));
+  EXPECT_EQ(takes(4, 1000, 96), std::pair(true, true));
+  EXPECT_EQ(takes(4, 2048, 128), std::pair(true, true));
+  chip = {.target = "sm_100"};
+  EXPECT_EQ(takes(4, 2048, 256), std::pair(false, false));
 }
 
 TEST(Cublas, TakesAnExtraProductOnlyWhereItContinuesTheMainOne) {

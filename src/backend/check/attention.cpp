@@ -17,8 +17,8 @@ void add_cases(CasesOf<ops::Attention>& cases) {
   add_both("head100_non_causal",
            {.segments = {70, 33}, .heads = 2, .kv_heads = 2, .head_size = 100, .causal = false});
   add_both("head128_sharp",
-           {.segments = {70}, .heads = 4, .kv_heads = 2, .head_size = 128, .sharpness = 150});
-  add_both("head256", {{70, 31}, 2, 1, 256});
+           {.segments = {70}, .heads = 10, .kv_heads = 2, .head_size = 128, .sharpness = 150});
+  add_both("head256", {{70, 31}, 5, 1, 256});
   add_both("head512", {{35, 5}, 2, 1, 512});
   add_both("head64_window_capped",
            {.segments = {100, 31}, .heads = 2, .kv_heads = 1, .head_size = 64, .soft_cap = 3, .window = 40});
@@ -40,7 +40,9 @@ int32_t window_like(const ops::Attention& op) { return op.window > 0 ? 40 : 0; }
 
 void add_attention_like(Cases& cases, const ops::Attention& op, bool backward) {
   const float cap = cap_like(op.soft_cap);
-  cases.add(joined(op.head_size, cap), AttentionCase{{kRows, 1, 140}, 2, 1, op.head_size, 0, backward, cap});
+  // However the keys' gradient splits five heads, some group has two.
+  cases.add(joined(op.head_size, cap),
+            AttentionCase{{kRows, 1, 140}, backward ? 5 : 2, 1, op.head_size, 0, backward, cap});
   if (op.segments) {
     cases.add(joined(op.head_size, cap, window_like(op)) + (op.causal ? "_segments" : "_segments_non_causal"),
               AttentionCase{
@@ -134,9 +136,8 @@ void add_errors(ErrorModel& m, const ops::AttentionBackward& op) {
   HostMatrix &grad_q = m.errors.at("grad_q"), &grad_k = m.errors.at("grad_k"),
              &grad_v = m.errors.at("grad_v");
   const int64_t size = op.forward.head_size;
-  // Vendors' libraries round each head's part of grad_k and grad_v before they add up a group.
-  const double by_head =
-      op.forward.segments && op.forward.heads() != op.forward.kv_heads() ? m.act_rounding : 0;
+  // Each head's part of grad_k and grad_v may be rounded before a group is added up.
+  const double by_head = op.forward.heads() != op.forward.kv_heads() ? m.act_rounding : 0;
   for_each_link(m, op.forward, k, [&](const Link& link) {
     const Dot grad_p = dot(grad_out, link.query, link.q_col, v, link.key, link.kv_col, size);
     const Dot mean = dot(grad_out, link.query, link.q_col, out, link.query, link.q_col, size);

@@ -119,8 +119,10 @@ struct ErrorModel {
   }
 };
 
-// Adds the errors of grad_x, where each stretch of x that is as long as the weight has its own RMS norm.
-void add_norm_gradient(ErrorModel& m, const HostMatrix& x, const HostMatrix& grad_out, double epsilon);
+// Adds the errors of x's gradient, where each stretch of x that is as long as the weight has its own RMS
+// norm, and each term has a relative error of `rounding`.
+void add_norm_gradient(HostMatrix& error, const HostMatrix& x, const HostMatrix& weight,
+                       const HostMatrix& grad_out, double epsilon, double rounding);
 // Adds the errors of the fused LoRA products whose operands' names start with `name`.
 void add_lora_errors(ErrorModel& m, const std::string& name, const ops::LoraOutputGradient& lora,
                      const Inexact& dy);

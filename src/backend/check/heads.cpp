@@ -71,7 +71,8 @@ void add_errors(ErrorModel& m, const ops::HeadNormBackward& op) {
   for (int64_t i = 0; i < std::ssize(sizes.values); ++i)
     sizes.values[i] =
         size_of_pair(grad_out, i / sizes.cols, i % sizes.cols, op.weight.cols, op.table.cols / 2);
-  add_norm_gradient(m, m.before.at("x"), sizes, op.epsilon);
+  add_norm_gradient(m.errors.at("grad_x"), m.before.at("x"), m.before.at("weight"), sizes, op.epsilon,
+                    sum_error(op.weight.cols));
 }
 
 struct RopeCase {

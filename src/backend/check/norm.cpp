@@ -2,9 +2,8 @@
 
 namespace temper::cases {
 
-void add_norm_gradient(ErrorModel& m, const HostMatrix& x, const HostMatrix& grad_out, double epsilon) {
-  const HostMatrix& weight = m.before.at("weight");
-  HostMatrix& error = m.errors.at("grad_x");
+void add_norm_gradient(HostMatrix& error, const HostMatrix& x, const HostMatrix& weight,
+                       const HostMatrix& grad_out, double epsilon, double rounding) {
   const auto width = static_cast<double>(weight.cols);
   for (int64_t start = 0; start < std::ssize(x.values); start += weight.cols) {
     const int64_t row = start / x.cols, first = start % x.cols;
@@ -14,7 +13,7 @@ void add_norm_gradient(ErrorModel& m, const HostMatrix& x, const HostMatrix& gra
     for (int64_t i = 0; i < weight.cols; ++i) along += abs(x(row, first + i)) * grad(i) / width;
     for (int64_t i = 0; i < weight.cols; ++i) {
       const double terms = grad(i) + abs(x(row, first + i)) * along / variance;
-      error(row, first + i) += sum_error(weight.cols) * terms / std::sqrt(variance);
+      error(row, first + i) += rounding * terms / std::sqrt(variance);
     }
   }
 }
@@ -56,7 +55,7 @@ struct NormCase {
   int64_t rows, cols;
   bool residual = false, backward = false;
   float epsilon = 1e-5F;
-  bool scaled = false, addend = false, fp8 = false;
+  bool scaled = false, addend = false, fp8 = false, branch_norm = false;
 
   ops::Op make(CaseTensors& t) const {
     const float scale = scaled ? 0.7F : 1;
@@ -65,12 +64,24 @@ struct NormCase {
     const Tensor x = spiked_input(t, t.act(), rows, cols);
     const Tensor weight = t.input(kF32, 1, cols, 2);
     const ops::Fp8Rows rounded = fp8 ? fp8_output(t, rows, cols) : ops::Fp8Rows();
+    const ops::BranchNorm before{branch_norm ? t.input(kF32, 1, cols, 2) : Tensor(), 3 * epsilon};
     if (backward)
-      return ops::RmsNormBackward{x,        weight,  input(), residual ? input() : Tensor(),
-                                  output(), epsilon, scale,   rounded};
-    return ops::RmsNorm{
-        x,     residual ? input() : Tensor(), weight, residual ? output() : Tensor(), output(), epsilon,
-        scale, addend ? input() : Tensor(),   rounded};
+      return ops::RmsNormBackward{x,
+                                  weight,
+                                  input(),
+                                  residual ? input() : Tensor(),
+                                  output(),
+                                  epsilon,
+                                  scale,
+                                  rounded,
+                                  before,
+                                  branch_norm ? input() : Tensor(),
+                                  branch_norm ? output() : Tensor()};
+    return ops::RmsNorm{x,        residual ? input() : Tensor(),
+                        weight,   residual ? output() : Tensor(),
+                        output(), epsilon,
+                        scale,    addend ? input() : Tensor(),
+                        rounded,  before};
   }
 };
 
@@ -81,25 +92,53 @@ void add_cases(CasesOf<ops::RmsNorm>& cases) {
   cases.add_both_passes("3x4100", NormCase{3, 4100});
   cases.add_both_passes("5x70_scaled", NormCase{.rows = 5, .cols = 70, .residual = true, .scaled = true});
   cases.add_both_passes("5x2064_fp8", NormCase{.rows = 5, .cols = 2064, .residual = true, .fp8 = true});
+  cases.add_both_passes(
+      "5x70_branch_norm",
+      NormCase{
+          .rows = 5, .cols = 70, .residual = true, .epsilon = 0.1F, .scaled = true, .branch_norm = true});
+  cases.add_both_passes(
+      "5x1152_branch_norm_fp8",
+      NormCase{.rows = 5, .cols = 1152, .residual = true, .fp8 = true, .branch_norm = true});
   cases.add("5x70_addend", NormCase{.rows = 5, .cols = 70, .addend = true});
 }
 
 void add_like(Cases& cases, const ops::RmsNorm& op) {
-  cases.make<NormCase>(3, op.x.cols, op.residual, false, 1e-5F, op.sum_scale != 1, op.addend, op.fp8.words);
+  cases.make<NormCase>(3, op.x.cols, op.residual, false, 1e-5F, op.sum_scale != 1, op.addend, op.fp8.words,
+                       op.branch_norm.weight);
 }
 
 void add_like(Cases& cases, const ops::RmsNormBackward& op) {
-  cases.make<NormCase>(3, op.sum.cols, op.grad_sum, true, 1e-5F, op.sum_scale != 1, false, op.fp8.words);
+  cases.make<NormCase>(3, op.sum.cols, op.grad_sum, true, 1e-5F, op.sum_scale != 1, false, op.fp8.words,
+                       op.branch);
 }
 
 void add_errors(ErrorModel& m, const ops::RmsNorm& op) {
   // Rounding s moves both an element and the root mean square.
   m.add_relative("out", sum_error(op.x.cols) + (op.residual ? 2 * m.act_rounding : 0), m.wanted.at("out"));
   if (op.addend) m.add_relative("out", sum_error(op.x.cols), m.before.at("addend"));
+  if (!op.branch_norm.weight) return;
+  // The normed branch is no larger than s and the residual together, and may cancel the residual.
+  const HostMatrix &sum = m.wanted.at("sum"), &residual = m.before.at("residual"),
+                   &weight = m.before.at("weight");
+  const auto of_sum = [&](int64_t row, int64_t col) {
+    return sum_error(sum.cols) * (abs(sum(row, col)) + abs(op.sum_scale * residual(row, col)));
+  };
+  m.add("sum", of_sum);
+  std::vector<double> inverses;
+  for (int64_t row = 0; row < sum.rows; ++row)
+    inverses.push_back(spread_of(sum, row, 1, 0, sum.cols, ops::Norm::kRms, op.epsilon).inverse);
+  m.add("out",
+        [&](int64_t row, int64_t col) { return of_sum(row, col) * inverses[row] * abs(weight(0, col)); });
 }
 
 void add_errors(ErrorModel& m, const ops::RmsNormBackward& op) {
-  add_norm_gradient(m, m.before.at("sum"), m.before.at("grad_out"), op.epsilon);
+  HostMatrix& of_grad_x = m.errors.at("grad_x");
+  add_norm_gradient(of_grad_x, m.before.at("sum"), m.before.at("weight"), m.before.at("grad_out"), op.epsilon,
+                    sum_error(op.sum.cols));
+  if (!op.branch) return;
+  const HostMatrix carried = m.once_rounded(m.wanted.at("grad_x"), of_grad_x).error;
+  add_norm_gradient(m.errors.at("grad_branch"), m.before.at("branch"), m.before.at("branch_weight"), carried,
+                    op.branch_norm.epsilon, 1);
 }
 
 // Groups and their channels differ in mean and in size. The first group lies far from zero.

@@ -58,7 +58,13 @@ const float* find_gains(const ops::Modulate& op, Context& context) {
 void run(const ops::RmsNorm& op, Context& context) {
   const RowKernels& kernels = row_kernels();
   for_each_row(context, op.x, [&](int64_t row) {
-    if (op.residual) kernels.add(floats(op.x, row), floats(op.residual, row), floats(op.sum, row), op.x.cols);
+    const auto& [branch_weight, branch_epsilon] = op.branch_norm;
+    if (branch_weight)
+      kernels.rms_norm(floats(op.x, row), floats(branch_weight), branch_epsilon, floats(op.sum, row),
+                       op.x.cols);
+    if (op.residual)
+      kernels.add(floats(branch_weight ? op.sum : op.x, row), floats(op.residual, row), floats(op.sum, row),
+                  op.x.cols);
     if (op.sum_scale != 1) kernels.scale(floats(op.sum, row), op.sum_scale, op.x.cols);
     kernels.rms_norm(floats(op.residual ? op.sum : op.x, row), floats(op.weight), op.epsilon,
                      floats(op.out, row), op.x.cols);
@@ -75,6 +81,9 @@ void run(const ops::RmsNormBackward& op, Context& context) {
                               grad_x, op.sum.cols);
     if (op.grad_sum) kernels.add(floats(op.grad_sum, row), grad_x, grad_x, op.sum.cols);
     if (op.sum_scale != 1) kernels.scale(grad_x, op.sum_scale, op.sum.cols);
+    if (op.branch)
+      kernels.rms_norm_backward(floats(op.branch, row), floats(op.branch_norm.weight), grad_x,
+                                op.branch_norm.epsilon, floats(op.grad_branch, row), op.sum.cols);
   });
   if (op.fp8) run(op.rounding(), context);
 }

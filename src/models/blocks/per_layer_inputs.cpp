@@ -65,7 +65,7 @@ class PerLayerInputBlock final : public StatelessBlock {
     const nn::Var x = std::exchange(streams.front(), {}).sum(tape);
     const nn::Var input = nn::join_columns(tape, {{streams.at(kPerLayerStream).branch, columns_}});
     const nn::Var y = product(out_, nn::gated(tape, product(gate_, x), input, activation_));
-    streams.front() = {nn::add_rms_norm(tape, y, {}, weights[norm_].weight, epsilon_).out, x};
+    streams.front() = {y, x, 1, {weights[norm_].weight, epsilon_}};
   }
 
   LinearId gate_, out_;

@@ -11,8 +11,7 @@ void PreNorm::train(nn::Tape& tape, const BlockWeights& weights, Residual& x, nn
   x = {};
   if (const Tensor& output_norm = weights[output].weight) {
     // This norm's backward step reads the branch.
-    const nn::Var y = branch(normed.out, {}, nn::Result::kWanted);
-    x = {nn::rms_norm_plus(tape, y, output_norm, epsilon, normed.sum)};
+    x = {branch(normed.out, {}, nn::Result::kWanted), normed.sum, 1, {output_norm, epsilon}};
   } else if (always_add_in_product || tape.backend().has_matmul_library()) {
     x = {branch(normed.out, normed.sum, result)};  // a library's product adds more cheaply than the next norm
   } else {
@@ -32,7 +31,7 @@ void PreNorm::project_out(nn::Tape& tape, const BlockWeights& weights, LinearId 
   const Tensor& output_norm = weights[output].weight;
   const nn::Var y{
       nn::project(tape, weights[last], hidden, {.addend = output_norm ? Tensor() : x.branch.value})};
-  x = {output_norm ? nn::rms_norm_plus(tape, y, output_norm, epsilon, x.branch) : y};
+  x = {output_norm ? nn::rms_norm_plus(tape, y, {output_norm, epsilon}, x.branch) : y};
 }
 
 }  // namespace temper

@@ -58,6 +58,22 @@ inline void prefetch_global_L2(GlobalAddress a) {
   static_cast<void>(*static_cast<const volatile char*>(a.pointer));
 }
 
+struct alignas(16) FourWords {
+  unsigned at[4];
+};
+
+inline void ld_global_cs_v4_u32(const FourResults<unsigned>& d, GlobalAddress a) {
+  const FourWords words = *static_cast<const FourWords*>(a.pointer);
+  d.x = words.at[0];
+  d.y = words.at[1];
+  d.z = words.at[2];
+  d.w = words.at[3];
+}
+
+inline void st_global_cs_v4_u32(GlobalAddress a, FourWords words) {
+  *static_cast<FourWords*>(const_cast<void*>(a.pointer)) = words;
+}
+
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
 // Kernels run one at a time.
 inline void griddepcontrol_launch_dependents() {}

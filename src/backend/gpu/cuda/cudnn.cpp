@@ -22,6 +22,8 @@ constexpr size_t kOldestVersion = 91002;
 // Many short segments mean rows of a few hundred tokens.
 constexpr int64_t kManySegments = 32;
 constexpr int64_t kShortSegment = 1024;
+// Below this, our kernels on warpgroups are the faster on an H100.
+constexpr int64_t kMediumSegment = 2048;
 // From this many tokens on, half the heads fill a GPU.
 constexpr int64_t kLongSegment = 8192;
 // Threads that build plans. Images of many shapes need a hundred plans or more.
@@ -125,9 +127,7 @@ class Cudnn final : public Library {
         cuda_major_version_(static_cast<int>(cuda_version / 1000)) {}
 
   std::string name() const override { return "cuDNN " + dotted_version(version_); }
-  bool takes(const ops::Op& op) const override {
-    return suits_cudnn(op) && (forward_of(op)->head_size <= 128 || driver_.chip().target == "sm_90");
-  }
+  bool takes(const ops::Op& op) const override { return suits_cudnn(op, driver_.chip()); }
 
   int64_t workspace_bytes(const ops::Op& op) const override {
     int64_t bytes = 0;
@@ -268,9 +268,10 @@ class Cudnn final : public Library {
 }  // namespace
 }  // namespace cudnn
 
-bool suits_cudnn(const ops::Op& op) {
+bool suits_cudnn(const ops::Op& op, const Chip& chip) {
   const ops::Attention* forward = cudnn::forward_of(op);
-  if (forward == nullptr || !forward->segments || forward->head_size % 16 != 0 || forward->head_size > 256)
+  if (forward == nullptr || !forward->segments || forward->head_size % 16 != 0 ||
+      forward->head_size > (chip.target == "sm_90" ? 256 : 128))
     return false;
   if (forward->soft_cap > 0) return false;  // our cuDNN graphs have no cap
   // In heads of over 128, cuDNN 9.14 gets the queries' gradient wrong where segments differ in length.
@@ -278,7 +279,11 @@ bool suits_cudnn(const ops::Op& op) {
   // On short rows the portable kernels are faster, but for the forward pass of large heads.
   const bool short_rows =
       forward->segments.cols > cudnn::kManySegments && forward->longest <= cudnn::kShortSegment;
-  return !short_rows || (std::holds_alternative<ops::Attention>(op) && forward->head_size > 64);
+  const bool on_warpgroups = chip.warpgroups && (forward->head_size == 64 || forward->head_size == 128) &&
+                             forward->causal && forward->longest < cudnn::kMediumSegment &&
+                             forward->kv_heads() >= 4;
+  return !(short_rows || on_warpgroups) ||
+         (std::holds_alternative<ops::Attention>(op) && forward->head_size > 64);
 }
 
 std::shared_ptr<Library> open_cudnn(const SharedLibrary& library, ModuleDriver& driver,

@@ -12,7 +12,7 @@ struct Wanted {
   const char* variable;
   std::string_view work;
   std::string install;
-  bool (*suits)(const ops::Op&);
+  std::function<bool(const ops::Op&)> suits;
   std::vector<std::string> copies;
   std::function<std::shared_ptr<Library>(const SharedLibrary&)> open;
 };
@@ -53,7 +53,8 @@ Libraries open_libraries(Driver& opened) {
   if (target != "sm_90" && !target.starts_with("sm_10")) return libraries;
   add(libraries,
       {"cuDNN", "TEMPER_CUDNN", "attention runs", fmt::format("pip install -U nvidia-cudnn-cu{}", major),
-       suits_cudnn, installed_copies("libcudnn.so.9"),
+       [chip = driver.chip()](const ops::Op& op) { return suits_cudnn(op, chip); },
+       installed_copies("libcudnn.so.9"),
        [&](const SharedLibrary& library) { return open_cudnn(library, driver, major); }});
   return libraries;
 }

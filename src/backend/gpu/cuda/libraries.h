@@ -19,7 +19,7 @@ std::shared_ptr<Library> open_cudnn(const SharedLibrary& library, ModuleDriver& 
                                     int driver_major_version);
 
 bool suits_cublas(const ops::Op& op);
-bool suits_cudnn(const ops::Op& op);
+bool suits_cudnn(const ops::Op& op, const Chip& chip);
 
 NcclCopies nccl_copies();
 

@@ -30,6 +30,9 @@ struct AttentionPassParams {
   int queries, keys;
   int kv_heads, heads_per_kv_head;
   float scale, soft_cap;
+  // Where keys are few, the groups along y split their query heads, and each writes matrices of its own.
+  int heads_in_split;
+  int unused;
 };
 
 #ifdef ON_GPU

@@ -88,8 +88,9 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
 }
 
 FUNCTION Stream stream_of_queries(Thread t, Params p, DEVICE const bf16* q, DEVICE const bf16* grad_out,
-                                  DEVICE const float* log_sum_exp, DEVICE const float* delta, Span span) {
-  const int head = t.group_y * p.heads_per_kv_head;
+                                  DEVICE const float* log_sum_exp, DEVICE const float* delta, Span span,
+                                  int split) {
+  const int head = t.group_y * p.heads_per_kv_head + split * p.heads_in_split;
   const int begin = span.begin / 4 * 4;  // the statistics move four at a time
   return {head_of(q, p.q_stride, head, begin, span.end),
           head_of(grad_out, p.grad_out_stride, head, begin, span.end),
@@ -97,7 +98,7 @@ FUNCTION Stream stream_of_queries(Thread t, Params p, DEVICE const bf16* q, DEVI
           delta + head * p.statistics_stride + begin,
           p.statistics_stride,
           begin,
-          p.heads_per_kv_head};
+          smaller(p.heads_in_split, p.heads_per_kv_head - split * p.heads_in_split)};
 }
 
 // Turns the exponents of keys and streamed queries into P^T. `sloped` gets that, times the cap's slope.
@@ -129,6 +130,9 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
                                 DEVICE const int* key_end, DEVICE const float* log_sum_exp,
                                 DEVICE const bf16* grad_out, DEVICE const float* delta, DEVICE bf16* grad_k,
                                 DEVICE bf16* grad_v) {
+  const int split = t.group_y;
+  grad_k += split * p.keys * p.grad_k_stride;
+  grad_v += split * p.keys * p.grad_v_stride;
   t = by_head(t, p.kv_heads);
   const int row = t.group_x * kOwnRows + kWaveRows * owner_of(t);
   OwnRows keys;
@@ -136,7 +140,7 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
   fetch_own_rows(t, keys, head_of(k, p.k_stride, t.group_y, row, p.keys), shared.spilled[0]);
   fetch_own_rows(t, values, head_of(v, p.v_stride, t.group_y, row, p.keys), shared.spilled[OWNED - 1]);
   const Spans spans = spans_of<true>(t, p, key_begin, key_end, row);
-  const Stream queries = stream_of_queries(t, p, q, grad_out, log_sum_exp, delta, spans.of_group);
+  const Stream queries = stream_of_queries(t, p, q, grad_out, log_sum_exp, delta, spans.of_group, split);
   Step step = first_step<true>(t, shared, queries);
   hold_own_rows(t, keys);
   hold_own_rows(t, values);
@@ -190,6 +194,9 @@ FUNCTION void attention_grad_kv_paired(Thread t, Params p, GROUP Shared& shared,
                                        DEVICE const int* key_begin, DEVICE const int* key_end,
                                        DEVICE const float* log_sum_exp, DEVICE const bf16* grad_out,
                                        DEVICE const float* delta, DEVICE bf16* grad_k, DEVICE bf16* grad_v) {
+  const int split = t.group_y;
+  grad_k += split * p.keys * p.grad_k_stride;
+  grad_v += split * p.keys * p.grad_v_stride;
   t = by_head(t, p.kv_heads);
   const int row = t.group_x * kOwnRows + kWaveRows * owner_of(t);
   const bool is_first = same_in_wave(t.wave) < kOwners;
@@ -198,7 +205,7 @@ FUNCTION void attention_grad_kv_paired(Thread t, Params p, GROUP Shared& shared,
                  head_of(is_first ? k : v, is_first ? p.k_stride : p.v_stride, t.group_y, row, p.keys),
                  shared.spilled[is_first ? 0 : OWNED - 1]);
   const Spans spans = spans_of<true>(t, p, key_begin, key_end, row);
-  const Stream queries = stream_of_queries(t, p, q, grad_out, log_sum_exp, delta, spans.of_group);
+  const Stream queries = stream_of_queries(t, p, q, grad_out, log_sum_exp, delta, spans.of_group, split);
   Step step = first_step<true>(t, shared, queries);
   hold_own_rows(t, own);
 

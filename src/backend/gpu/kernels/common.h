@@ -79,6 +79,11 @@ FUNCTION int same_in_wave(int value) { return value; }
 FUNCTION void prefetch(DEVICE const void* /*address*/) {}
 #endif
 
+#ifndef HAS_STREAMING
+FUNCTION Chunk load_streaming(DEVICE const bf16* from) { return load_chunk(from); }
+FUNCTION void store_streaming(DEVICE bf16* to, Chunk chunk) { store_chunk(to, chunk); }
+#endif
+
 FUNCTION float load_one(DEVICE const float* from) { return *from; }
 FUNCTION float load_one(DEVICE const bf16* from) { return low_half(*from); }
 FUNCTION void store_one(DEVICE float* to, float value) { *to = value; }
@@ -169,6 +174,12 @@ FUNCTION void store_ragged_vec(DEVICE Value* to, Vec8 vec, int count) {
 FUNCTION void store_vec(DEVICE bf16* to, Vec8 vec, long count) {
   if (count < 8) return store_ragged_vec(to, vec, int(count));
   store_chunk(to, pack_vec(vec));
+}
+
+// The same for values that will have left the cache before they are read.
+FUNCTION void stream_vec(DEVICE bf16* to, Vec8 vec, long count) {
+  if (count < 8) return store_ragged_vec(to, vec, int(count));
+  store_streaming(to, pack_vec(vec));
 }
 
 FUNCTION void store_vec(DEVICE float* to, Vec8 vec, long count) {

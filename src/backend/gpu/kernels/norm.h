@@ -1,14 +1,14 @@
 #pragma once
 
 // ops::RmsNorm, its backward pass and ops::GroupNorm. modulate.h has ops::Modulate.
-// Constants, such as: VECS_PER_THREAD=2 RAGGED=1 ROUNDS_TO_FP8=1
+// Constants, such as: VECS_PER_THREAD=2 RAGGED=1 ROUNDS_TO_FP8=1 BRANCH_NORM=1
 
 struct NormParams {
   long x_stride, residual_stride, addend_stride, sum_stride, grad_out_stride, out_stride, words_stride;
+  long grad_branch_stride;
   int width;
   int has_residual, has_addend;
-  float epsilon, sum_scale;
-  int unused;
+  float epsilon, branch_epsilon, sum_scale;
 };
 
 // The statistics have a column for each channel. Their rows are its group's mean and the factor that follows
@@ -62,61 +62,87 @@ FUNCTION Vec8 weights_of_vec(Thread t, NormParams p, DEVICE const float* weight,
   return load_vec(weight + column_of_vec(t, i), count_of_vec(t, p, i));
 }
 
-FUNCTION float inverse_rms(Thread t, NormParams p, GROUP Reduction& shared, LOCAL const HeldRow& row) {
+FUNCTION float inverse_rms(Thread t, NormParams p, GROUP Reduction& shared, LOCAL const HeldRow& row,
+                           float epsilon) {
   float squares = 0.0F;
   UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) squares +=
       dot_vecs(to_vec(row.vec[i]), to_vec(row.vec[i]));
-  return 1.0F / square_root(group_sum(t, shared, squares) / float(p.width) + p.epsilon);
+  return 1.0F / square_root(group_sum(t, shared, squares) / float(p.width) + epsilon);
 }
 
-FUNCTION void store_result(Thread t, NormParams p, GROUP Reduction& shared, LOCAL const HeldRow& row,
-                           DEVICE bf16* out, DEVICE int* words, DEVICE float* scales) {
-  store_row(t, p, out, p.out_stride, row);
+FUNCTION Vec8 normed_vec(Thread t, NormParams p, LOCAL const HeldRow& row, DEVICE const float* weight,
+                         float factor, int i) {
+  return multiply_vecs(to_vec(row.vec[i]), scale_vec(weights_of_vec(t, p, weight, i), factor));
+}
+
+FUNCTION void round_result(Thread t, NormParams p, GROUP Reduction& shared, LOCAL const HeldRow& row,
+                           DEVICE int* words, DEVICE float* scales) {
   if (ROUNDS_TO_FP8 != 0)
     round_held_row<VECS_PER_THREAD>(t, shared, row.vec, p.width, words + t.group_x * p.words_stride, scales);
 }
 
 FUNCTION void rms_norm(Thread t, NormParams p, GROUP Reduction& shared, DEVICE const bf16* x,
                        DEVICE const bf16* residual, DEVICE const float* weight, DEVICE const bf16* addend,
-                       DEVICE bf16* sum, DEVICE bf16* out, DEVICE int* words, DEVICE float* scales) {
+                       DEVICE const float* branch_weight, DEVICE bf16* sum, DEVICE bf16* out,
+                       DEVICE int* words, DEVICE float* scales) {
   HeldRow row = fetch_row(t, p, x, p.x_stride);
   HeldRow other = {};
   if (p.has_residual != 0) {
     other = fetch_row(t, p, residual, p.residual_stride);
-    UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) row.vec[i] =
-        pack_vec(scale_vec(add_vecs(to_vec(row.vec[i]), to_vec(other.vec[i])), p.sum_scale));
+    const float factor = BRANCH_NORM != 0 ? inverse_rms(t, p, shared, row, p.branch_epsilon) : 1.0F;
+    UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) {
+      const Vec8 branch =
+          BRANCH_NORM != 0 ? normed_vec(t, p, row, branch_weight, factor, i) : to_vec(row.vec[i]);
+      row.vec[i] = pack_vec(scale_vec(add_vecs(branch, to_vec(other.vec[i])), p.sum_scale));
+    }
     store_row(t, p, sum, p.sum_stride, row);
   }
   if (p.has_addend != 0) other = fetch_row(t, p, addend, p.addend_stride);
-  const float factor = inverse_rms(t, p, shared, row);
+  const float factor = inverse_rms(t, p, shared, row, p.epsilon);
   UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) {
-    const Vec8 normed = multiply_vecs(to_vec(row.vec[i]), scale_vec(weights_of_vec(t, p, weight, i), factor));
+    const Vec8 normed = normed_vec(t, p, row, weight, factor, i);
     row.vec[i] = pack_vec(p.has_addend != 0 ? add_vecs(normed, to_vec(other.vec[i])) : normed);
   }
-  store_result(t, p, shared, row, out, words, scales);
+  store_row(t, p, out, p.out_stride, row);
+  round_result(t, p, shared, row, words, scales);
 }
 
-// With r the inverse RMS and g = grad_out * weight: ds = r * g - r^3 * mean(g * s) * s.
-FUNCTION void rms_norm_backward(Thread t, NormParams p, GROUP Reduction& shared, DEVICE const bf16* sum,
-                                DEVICE const float* weight, DEVICE const bf16* grad_out,
-                                DEVICE const bf16* grad_sum, DEVICE bf16* grad_x, DEVICE int* words,
-                                DEVICE float* scales) {
-  const HeldRow row = fetch_row(t, p, sum, p.sum_stride);
-  const HeldRow grad = fetch_row(t, p, grad_out, p.grad_out_stride);
-  HeldRow result = {};
-  if (p.has_addend != 0) result = fetch_row(t, p, grad_sum, p.addend_stride);
+// scale * (addend + ds). With r the inverse RMS and g = grad * weight: ds = r * g - r^3 * mean(g * s) * s.
+FUNCTION HeldRow norm_gradient(Thread t, NormParams p, GROUP Reduction& shared, LOCAL const HeldRow& row,
+                               DEVICE const float* weight, float epsilon, LOCAL const HeldRow& grad,
+                               HeldRow addend, float scale) {
   float dot = 0.0F;
   UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) dot +=
       dot_vecs(multiply_vecs(to_vec(grad.vec[i]), weights_of_vec(t, p, weight, i)), to_vec(row.vec[i]));
-  const float factor = inverse_rms(t, p, shared, row);
+  const float factor = inverse_rms(t, p, shared, row, epsilon);
   const float along = group_sum(t, shared, dot) / float(p.width) * factor * factor;
 
   UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) {
     const Vec8 g = multiply_vecs(to_vec(grad.vec[i]), weights_of_vec(t, p, weight, i));
     const Vec8 own = scale_vec(add_vecs(g, scale_vec(to_vec(row.vec[i]), -along)), factor);
-    result.vec[i] = pack_vec(scale_vec(add_vecs(to_vec(result.vec[i]), own), p.sum_scale));
+    addend.vec[i] = pack_vec(scale_vec(add_vecs(to_vec(addend.vec[i]), own), scale));
   }
-  store_result(t, p, shared, result, grad_x, words, scales);
+  return addend;
+}
+
+FUNCTION void rms_norm_backward(Thread t, NormParams p, GROUP Reduction& shared, DEVICE const bf16* sum,
+                                DEVICE const float* weight, DEVICE const bf16* grad_out,
+                                DEVICE const bf16* grad_sum, DEVICE const bf16* branch,
+                                DEVICE const float* branch_weight, DEVICE bf16* grad_x,
+                                DEVICE bf16* grad_branch, DEVICE int* words, DEVICE float* scales) {
+  const HeldRow row = fetch_row(t, p, sum, p.sum_stride);
+  const HeldRow grad = fetch_row(t, p, grad_out, p.grad_out_stride);
+  const HeldRow zeros = {};
+  HeldRow result = zeros;
+  if (p.has_addend != 0) result = fetch_row(t, p, grad_sum, p.addend_stride);
+  const HeldRow x = BRANCH_NORM != 0 ? fetch_row(t, p, branch, p.x_stride) : zeros;
+  result = norm_gradient(t, p, shared, row, weight, p.epsilon, grad, result, p.sum_scale);
+  store_row(t, p, grad_x, p.out_stride, result);
+  if (BRANCH_NORM != 0) {
+    result = norm_gradient(t, p, shared, x, branch_weight, p.branch_epsilon, result, zeros, 1.0F);
+    store_row(t, p, grad_branch, p.grad_branch_stride, result);
+  }
+  round_result(t, p, shared, result, words, scales);
 }
 
 #endif

@@ -79,10 +79,13 @@ FUNCTION int col_of(Thread t, int batch, int vec) {
 }
 
 // Beyond the row, values are VERY_NEGATIVE.
-FUNCTION Batch fetch_batch(Thread t, Params p, DEVICE const bf16* logits, int batch) {
+FUNCTION Batch fetch_batch(Thread t, Params p, DEVICE const bf16* logits, int batch, bool is_read_again) {
   Batch x;
   if ((batch + 1) * kBatchCols <= p.vocabulary) {
-    UNROLL for (int i = 0; i < kBatch; ++i) x.vec[i] = load_chunk(logits + col_of(t, batch, i));
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      DEVICE const bf16* from = logits + col_of(t, batch, i);
+      x.vec[i] = is_read_again ? load_chunk(from) : load_streaming(from);
+    }
     return x;
   }
   UNROLL for (int i = 0; i < kBatch; ++i) {
@@ -140,7 +143,7 @@ FUNCTION void store_gradient(Thread t, Params p, DEVICE bf16* logits, int batch,
     if (SOFT_CAP != 0) {
       UNROLL for (int j = 0; j < 8; ++j) vec.value[j] *= slope_of_cap(z.value[j] * (1.0F / p.soft_cap));
     }
-    if (col < p.vocabulary) store_scaled_vec(logits + col, vec, p.vocabulary - col, scale, 0);
+    if (col < p.vocabulary) stream_vec(logits + col, scale_vec(vec, scale), p.vocabulary - col);
   }
 }
 
@@ -149,13 +152,13 @@ FUNCTION void cross_entropy(Thread t, Params p, GROUP Shared& shared, DEVICE bf1
                             DEVICE float* losses) {
   logits += t.group_x * p.stride;
   const int batches = ceil_div(p.vocabulary, kBatchCols);
-  Batch x = fetch_batch(t, p, logits, 0);
+  Batch x = fetch_batch(t, p, logits, 0, false);
   const int label = labels[t.group_x];
   const float label_logit = load_one(logits + label);
 
   Softmax own = {VERY_NEGATIVE, 0.0F};
   NO_UNROLL for (int batch = 0; batch < batches - 1; ++batch) {
-    const Batch next = fetch_batch(t, p, logits, batch + 1);
+    const Batch next = fetch_batch(t, p, logits, batch + 1, batch + 1 >= KEPT && batch + 2 < batches);
     if (batch < KEPT) {
       UNROLL for (int i = 0; i < kBatch; ++i) store_chunk(shared.kept + col_of(t, batch, i), x.vec[i]);
     }
@@ -174,7 +177,7 @@ FUNCTION void cross_entropy(Thread t, Params p, GROUP Shared& shared, DEVICE bf1
   NO_UNROLL for (int batch = batches - 1; batch >= 0; --batch) {
     Batch next = x;
     if (batch > KEPT) {
-      next = fetch_batch(t, p, logits, batch - 1);
+      next = fetch_batch(t, p, logits, batch - 1, false);
     } else if (batch > 0) {
       UNROLL for (int i = 0; i < kBatch; ++i) next.vec[i] = load_chunk(shared.kept + col_of(t, batch - 1, i));
     }

@@ -52,6 +52,10 @@ AttentionPassParams params_of(const ops::Attention& op) {
           .soft_cap = op.soft_cap};
 }
 
+// The keys' gradient is split by query heads until it has this many waves for each unit.
+constexpr int64_t kSplitWavesPerUnit = 16;
+constexpr int64_t kMaxHeadSplits = 4;
+
 // For CachedAttention. kernels/cached_attention.h says what tiles, steps and splits are.
 constexpr int kCachedWaves = 4;
 constexpr int kMergeThreads = 128;
@@ -95,15 +99,39 @@ void launch_op(Queue& queue, const ops::AttentionBackward& op) {
   AttentionPassParams params = params_of(forward);
   params.grad_out_stride = op.grad_out.stride;
   params.grad_q_stride = op.grad_q.stride;
-  params.grad_k_stride = op.grad_k.stride;
-  params.grad_v_stride = op.grad_v.stride;
-  const Tensor delta = queue.scratch(DType::kF32, forward.heads(), forward.log_sum_exp.stride);
+  Dispatch of_keys = dispatch_for(queue, forward, AttentionPass::kGradKV, "attention_grad_kv");
+  const AttentionShape shape =
+      attention_shape(queue.chip, AttentionPass::kGradKV, forward.head_size, queue.plain_tiles);
+  const int64_t most_groups = kSplitWavesPerUnit * queue.chip.compute_units / shape.waves;
+  const int64_t most_splits =
+      std::clamp<int64_t>(most_groups / (of_keys.grid.x * of_keys.grid.z), 1, kMaxHeadSplits);
+  params.heads_in_split = static_cast<int>(ceil_div(params.heads_per_kv_head, most_splits));
+  const int64_t splits = of_keys.grid.y = ceil_div(params.heads_per_kv_head, params.heads_in_split);
+
+  // One block holds delta, and the splits' parts of grad_k and of grad_v.
+  const int64_t part_values = params.heads_per_kv_head == 1 ? 0
+                                                            : most_groups * shape.owned_rows() *
+                                                                  round_up(forward.head_size, kRowAlignment);
+  const int64_t delta_floats = forward.heads() * forward.log_sum_exp.stride;
+  const Tensor delta = queue.scratch(DType::kF32, 1, delta_floats + part_values);
+  const auto parts_of = [&](const Tensor& grad, int64_t index) {
+    if (splits == 1) return grad;
+    return Tensor{delta.buffer, delta.offset + 4 * delta_floats + 2 * index * part_values,
+                  grad.type,    grad.rows,
+                  grad.cols,    round_up(grad.cols, kRowAlignment)};
+  };
+  const Tensor of_k = parts_of(op.grad_k, 0), of_v = parts_of(op.grad_v, 1);
+  params.grad_k_stride = of_k.stride;
+  params.grad_v_stride = of_v.stride;
+
   queue.launch(dispatch_for(queue, forward, AttentionPass::kGradQ, "attention_grad_q"), params,
                {in(forward.q), in(forward.k), in(forward.v), in(forward.key_begin), in(forward.key_end),
                 in(forward.out), in(forward.log_sum_exp), in(op.grad_out), out(delta), out(op.grad_q)});
-  queue.launch(dispatch_for(queue, forward, AttentionPass::kGradKV, "attention_grad_kv"), params,
+  queue.launch(of_keys, params,
                {in(forward.q), in(forward.k), in(forward.v), in(forward.key_begin), in(forward.key_end),
-                in(forward.log_sum_exp), in(op.grad_out), in(delta), out(op.grad_k), out(op.grad_v)});
+                in(forward.log_sum_exp), in(op.grad_out), in(delta), out(of_k), out(of_v)});
+  launch_sum_of_slices(queue, {of_k, op.grad_k}, splits > 1 ? splits : 0, 1);
+  launch_sum_of_slices(queue, {of_v, op.grad_v}, splits > 1 ? splits : 0, 1);
 }
 
 void launch_op(Queue& queue, const ops::AddSinks& op) {

@@ -37,15 +37,15 @@ struct Shape {
 Shape shape_of(const Pass& pass, const Queue& queue, int rank_tiles) {
   const Chip& chip = queue.chip;
   const bool roomy = chip.family == Family::kNvidia && chip.group_memory >= 96 * kKiB && !queue.plain_tiles;
-  if (pass.down == 3) {
+  if (pass.function == kSwiGluBackward.function) {
     if (roomy) return {384, 384 / rank_tiles, 16 * rank_tiles, 1, 2};
     return {256, chip.group_memory >= 64 * kKiB ? 256 / rank_tiles : 128, 16, 2, 2};
   }
   // Each group first loads its factor. At the lower clock of a real step, many short groups lose a fifth to
   // that.
-  if (pass.matrices == 3)
+  if (pass.function == kSwiGlu.function)
     return roomy && rank_tiles > 1 ? Shape{512, 512, 16, 8, 2} : Shape{256, 512 / rank_tiles, 16, 4, 2};
-  if (roomy && pass.across + pass.down == 1) return {256, 256, 32, 3, 2};
+  if (roomy && pass.function != kLoraBackward.function) return {256, 256, 32, 3, 2};
   return roomy ? Shape{256, 256, 32, 2, 2} : Shape{256, 512 / rank_tiles, 16, 2, 4};
 }
 

@@ -38,15 +38,16 @@ ModulateParams modulate_params(const ops::Modulate& op) {
 }
 
 // Few threads with several vectors each keep more loads in flight, and a narrow row needs no barrier.
-Dispatch norm_dispatch(const Chip& chip, std::string_view function, const Tensor& x,
-                       const ops::Fp8Rows& fp8) {
+template <class Op>
+Dispatch norm_dispatch(const Chip& chip, std::string_view function, const Tensor& x, const Op& op) {
   const int64_t vecs = ceil_div(x.cols, 8);
   const int64_t threads = std::min<int64_t>(round_up(ceil_div(vecs, 2), chip.wave), kThreads);
   Dispatch dispatch = over_rows("norm.h", function, x);
   dispatch.kernel.threads = static_cast<int>(threads);
   dispatch.kernel.constants = {{"VECS_PER_THREAD", ceil_div(vecs, threads)},
                                {"RAGGED", x.cols % 8 != 0},
-                               {"ROUNDS_TO_FP8", fp8 ? 1 : 0}};
+                               {"ROUNDS_TO_FP8", op.fp8 ? 1 : 0},
+                               {"BRANCH_NORM", op.branch_norm.weight ? 1 : 0}};
   return dispatch;
 }
 
@@ -67,27 +68,33 @@ void launch_op(Queue& queue, const ops::RmsNorm& op) {
                           .has_residual = static_cast<bool>(op.residual),
                           .has_addend = static_cast<bool>(op.addend),
                           .epsilon = op.epsilon,
+                          .branch_epsilon = op.branch_norm.epsilon,
                           .sum_scale = op.sum_scale};
   const ops::Fp8Rows fp8 = fp8_or_unused(op.fp8, op.out);
-  queue.launch(norm_dispatch(queue.chip, "rms_norm", op.x, op.fp8), params,
+  queue.launch(norm_dispatch(queue.chip, "rms_norm", op.x, op), params,
                {in(op.x), in(either(op.residual, op.x)), in(op.weight), in(either(op.addend, op.x)),
-                out(either(op.sum, op.out)), out(op.out), out(fp8.words), out(fp8.scales)});
+                in(either(op.branch_norm.weight, op.weight)), out(either(op.sum, op.out)), out(op.out),
+                out(fp8.words), out(fp8.scales)});
 }
 
 void launch_op(Queue& queue, const ops::RmsNormBackward& op) {
-  const NormParams params{.addend_stride = op.grad_sum.stride,
+  const NormParams params{.x_stride = op.branch.stride,
+                          .addend_stride = op.grad_sum.stride,
                           .sum_stride = op.sum.stride,
                           .grad_out_stride = op.grad_out.stride,
                           .out_stride = op.grad_x.stride,
                           .words_stride = op.fp8.words.stride,
+                          .grad_branch_stride = op.grad_branch.stride,
                           .width = static_cast<int>(op.sum.cols),
                           .has_addend = static_cast<bool>(op.grad_sum),
                           .epsilon = op.epsilon,
+                          .branch_epsilon = op.branch_norm.epsilon,
                           .sum_scale = op.sum_scale};
   const ops::Fp8Rows fp8 = fp8_or_unused(op.fp8, op.grad_x);
-  queue.launch(norm_dispatch(queue.chip, "rms_norm_backward", op.sum, op.fp8), params,
-               {in(op.sum), in(op.weight), in(op.grad_out), in(either(op.grad_sum, op.sum)), out(op.grad_x),
-                out(fp8.words), out(fp8.scales)});
+  queue.launch(norm_dispatch(queue.chip, "rms_norm_backward", op.sum, op), params,
+               {in(op.sum), in(op.weight), in(op.grad_out), in(either(op.grad_sum, op.sum)),
+                in(either(op.branch, op.sum)), in(either(op.branch_norm.weight, op.weight)), out(op.grad_x),
+                out(either(op.grad_branch, op.grad_x)), out(fp8.words), out(fp8.scales)});
 }
 
 void launch_op(Queue& queue, const ops::GroupNorm& op) {

@@ -99,6 +99,23 @@ FUNCTION void prefetch(const void* address) { asm volatile("prefetch.global.L2 [
 FUNCTION Chunk load_chunk(const void* from) { return *static_cast<const Chunk*>(from); }
 FUNCTION void store_chunk(void* to, Chunk chunk) { *static_cast<Chunk*>(to) = chunk; }
 
+#define HAS_STREAMING 1
+FUNCTION Chunk load_streaming(const void* from) {
+  Chunk chunk;
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]), "=r"(chunk.word[3])
+               : "l"(from)
+               : "memory");
+  return chunk;
+}
+
+FUNCTION void store_streaming(void* to, Chunk chunk) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "r"(chunk.word[0]), "r"(chunk.word[1]), "r"(chunk.word[2]), "r"(chunk.word[3])
+               : "memory");
+}
+
 #if __CUDA_ARCH__ >= 890
 #define HAS_PACK_E4M3 1
 FUNCTION unsigned pack_e4m3(float low, float high) {

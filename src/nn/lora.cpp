@@ -91,10 +91,14 @@ Tensor lora_up_backward(Tape& tape, const Linear& layer, const Tensor& down, con
                         const ops::DropoutMask& mask) {
   if (!down) return {};
   Tensor grad_down = tape.beside(dy, down.cols);
+  ops::LoraBackward fused;
+  size_t parts = 0;
   for (const auto& [name, weight, columns, lora] : layer.projections) {
     if (!lora) continue;
     if (lora->stacked.count <= ops::kMaxFusedRank) {
-      tape.run(ops::LoraBackward{columns.of(dy), fused_up_backward(layer, *lora, down, grad_down, mask)});
+      fused.parts.at(parts++ % fused.parts.size()) = {columns.of(dy),
+                                                      fused_up_backward(layer, *lora, down, grad_down, mask)};
+      if (parts % fused.parts.size() == 0) tape.run(std::exchange(fused, {}));
       continue;
     }
     tape.run(ops::Matmul{.layout = ops::Layout::kNN,
@@ -104,6 +108,7 @@ Tensor lora_up_backward(Tape& tape, const Linear& layer, const Tensor& down, con
                          .scale = layer.lora.scale_with(mask)});
     tape.run(add_transposed_product(columns.of(dy), lora->stacked.of(down), lora->b.grad));
   }
+  if (fused.parts.front().grad_out) tape.run(fused);
   return grad_down;
 }
 

@@ -125,17 +125,35 @@ struct LoraDownBackward {
   Cost cost() const { return {product_operations(x, lora.grad_down.cols)}; }
 };
 
+// The projections of one input may go together, if they have one rank.
 struct LoraBackward {
   static constexpr OpInfo kInfo{"lora_backward", kLight};
-  Tensor grad_out;  // dy
-  LoraOutputGradient lora;
+  static constexpr size_t kMaxParts = 3;
+  struct Part {
+    Tensor grad_out;  // dy
+    LoraOutputGradient lora;
+  };
+  std::array<Part, kMaxParts> parts;  // all but the first are optional
 
+  size_t count() const { return parts[2].grad_out ? 3 : parts[1].grad_out ? 2 : 1; }
   void describe(Signature& s) {
-    s.in("grad_out", grad_out, s.act);
-    lora.describe(s, {"lora.b", "lora.down", "lora.grad_down", "lora.grad_b"}, grad_out,
-                  fused_rank(s, lora.b.cols));
+    static constexpr std::string_view kNames[kMaxParts][5]{
+        {"grad_out", "lora.b", "lora.down", "lora.grad_down", "lora.grad_b"},
+        {"grad_out1", "lora1.b", "lora1.down", "lora1.grad_down", "lora1.grad_b"},
+        {"grad_out2", "lora2.b", "lora2.down", "lora2.grad_down", "lora2.grad_b"}};
+    for (size_t i = 0; i < count(); ++i) {
+      auto& [grad_out, lora] = parts[i];
+      const auto& [dy, b, down, grad_down, grad_b] = kNames[i];
+      s.in(dy, grad_out, s.act, {parts[0].grad_out.rows, grad_out.cols});
+      lora.describe(s, {b, down, grad_down, grad_b}, grad_out, fused_rank(s, parts[0].lora.b.cols));
+    }
   }
-  Cost cost() const { return {2 * product_operations(grad_out, lora.down.cols)}; }
+  Cost cost() const {
+    Cost total;
+    for (const auto& [grad_out, lora] : parts)
+      total.operations += 2 * product_operations(grad_out, lora.down.cols);
+    return total;
+  }
 };
 
 // The adapters' share of an input's gradient under dropout: out = addend + the sum of mask(grad_down a) over

@@ -160,9 +160,9 @@ TEST_F(OpTable, FindsOneMissingTermInEveryMatmul) {
 }
 
 TEST_F(OpTable, FindsOneMissingTermInEveryLoraProduct) {
-  tested.before_op = on<ops::LoraBackward>([](ops::LoraBackward& op) { --op.grad_out.cols; });
+  tested.before_op = on<ops::LoraBackward>([](ops::LoraBackward& op) { --op.parts[0].grad_out.cols; });
   EXPECT_THAT(verdict("lora_backward/300x600"), StartsWith("lora.grad_down["));
-  tested.before_op = on<ops::LoraBackward>([](ops::LoraBackward& op) { --op.grad_out.rows; });
+  tested.before_op = on<ops::LoraBackward>([](ops::LoraBackward& op) { --op.parts[0].grad_out.rows; });
   EXPECT_THAT(verdict("lora_backward/1100x70"), StartsWith("lora.grad_b["));
   tested.before_op = on<ops::SwiGluBackward>([](ops::SwiGluBackward& op) {
     const Tensor& grad_down = op.out_lora.grad_down;
@@ -222,7 +222,8 @@ TEST_F(OpTable, CasesLikeAnOpHaveItsKindsOfOperands) {
 }
 
 TEST_F(OpTable, FindsAWriteToANeighbouringSlice) {
-  tested.after_op = on<ops::LoraBackward>([](ops::LoraBackward& op) { set(op.lora.grad_down, 5, -16, 1); });
+  tested.after_op =
+      on<ops::LoraBackward>([](ops::LoraBackward& op) { set(op.parts[0].lora.grad_down, 5, -16, 1); });
   EXPECT_EQ(verdict("lora_backward/300x600_rank16_sliced"),
             "lora.grad_down[5, -16], a guard, changed from nan to 1");
 }

@@ -105,6 +105,7 @@ TEST(WideOffsets, RowsPastTwoToThe31And32GetTheSameBits) {
     if (std::none_of(operands.begin(), operands.end(), can_spread)) continue;
     spread_ops.insert(ops::name_of(near));
     const ops::Op far = spread_out(near, *device, arena);
+    device->reserve(device->dry_run([&] { device->run(far); }));
     std::optional<std::string> difference;
     // After a fault, a GPU is of no more use.
     ASSERT_NO_THROW({

@@ -58,7 +58,9 @@ TEST(AttentionWork, FollowsTheLongestKeyRangeAndNotTheCache) {
 TEST(AttentionWork, CountsWhatTheBackwardKernelsRepeat) {
   const auto products = [](int64_t head_size) {
     std::vector<gpu::Dispatch> dispatches;
-    gpu::Queue queue{kM1, [&](const gpu::Dispatch& dispatch, auto...) { dispatches.push_back(dispatch); }};
+    gpu::Queue queue{kM1, [&](const gpu::Dispatch& dispatch, auto...) {
+                       if (dispatch.grid.x > 0) dispatches.push_back(dispatch);
+                     }};
     const Tensor heads = queue.scratch(DType::kBF16, 4096, 4 * head_size);
     const ops::Attention forward{
         .q = heads, .k = heads, .v = heads, .head_size = head_size, .most_keys = 512};

@@ -96,6 +96,7 @@ void add_errors(ErrorModel& m, const ops::DroppedProduct& /*op*/) {
 struct LoraBackwardCase {
   int64_t rows, cols, rank;
   bool sliced = false;  // dy, down and grad_down are the second halves of their matrices
+  size_t parts = 1;     // each later one is narrower
 
   ops::Op make(CaseTensors& t) const {
     const auto part = [&](int64_t width, bool is_output) {
@@ -103,9 +104,14 @@ struct LoraBackwardCase {
       return (is_output ? t.output(rows, before + width) : t.input(rows, before + width))
           .slice_cols(before, width);
     };
-    return ops::LoraBackward{
-        part(cols, false),
-        {t.input(cols, rank), part(rank, false), part(rank, true), t.input(kF32, cols, rank, 4), 0.5F}};
+    ops::LoraBackward op;
+    int64_t width = cols;
+    for (size_t i = 0; i < parts; ++i, width = ceil_div(width, 2)) {
+      op.parts.at(i) = {part(width, false),
+                        {t.input(width, rank), part(rank, false), part(rank, true),
+                         t.input(kF32, width, rank, 4), 0.5F + 0.25F * static_cast<float>(i)}};
+    }
+    return op;
   }
 };
 
@@ -114,17 +120,23 @@ void add_cases(CasesOf<ops::LoraBackward>& cases) {
   cases.add("1x7_rank16", LoraBackwardCase{1, 7, 16});
   cases.add("300x600_rank16_sliced", LoraBackwardCase{300, 600, 16, /*sliced=*/true});
   cases.add("70x1100_rank24_sliced", LoraBackwardCase{70, 1100, 24, /*sliced=*/true});
+  cases.add("70x1100_rank16_three_parts", LoraBackwardCase{.rows = 70, .cols = 1100, .rank = 16, .parts = 3});
+  cases.add("33x40_rank32_two_parts", LoraBackwardCase{.rows = 33, .cols = 40, .rank = 32, .parts = 2});
   // More steps than a large GPU has teams.
   cases.add("4300x300_rank16", LoraBackwardCase{4300, 300, 16});
   cases.add("1100x70_rank32", LoraBackwardCase{1100, 70, 32});
 }
 
 void add_like(Cases& cases, const ops::LoraBackward& op) {
-  cases.make<LoraBackwardCase>(kLoraRows, kLoraCols, op.lora.b.cols, true);
+  cases.make<LoraBackwardCase>(kLoraRows, kLoraCols, op.parts[0].lora.b.cols, true, op.count());
 }
 
 void add_errors(ErrorModel& m, const ops::LoraBackward& op) {
-  add_lora_errors(m, "lora", op.lora, Inexact::exactly(m.before.at("grad_out")));
+  for (size_t i = 0; i < op.count(); ++i) {
+    const std::string number = i > 0 ? std::to_string(i) : "";
+    add_lora_errors(m, "lora" + number, op.parts.at(i).lora,
+                    Inexact::exactly(m.before.at("grad_out" + number)));
+  }
 }
 
 }  // namespace

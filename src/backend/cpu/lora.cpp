@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <span>
 
 #include "backend/cpu/rows.h"
 
@@ -73,9 +74,11 @@ void run(const ops::LoraDownBackward& op, Context& context) {
 }
 
 void run(const ops::LoraBackward& op, Context& context) {
-  const auto& [b, down, grad_down, grad_b, scale] = op.lora;
-  run(ops::Matmul{.layout = kNN, .a = op.grad_out, .b = b, .out = grad_down, .scale = scale}, context);
-  run(ops::Matmul{.layout = kTN, .a = op.grad_out, .b = down, .out = grad_b, .accumulate = true}, context);
+  for (const auto& [grad_out, lora] : std::span(op.parts.data(), op.count())) {
+    const auto& [b, down, grad_down, grad_b, scale] = lora;
+    run(ops::Matmul{.layout = kNN, .a = grad_out, .b = b, .out = grad_down, .scale = scale}, context);
+    run(ops::Matmul{.layout = kTN, .a = grad_out, .b = down, .out = grad_b, .accumulate = true}, context);
+  }
 }
 
 void run(const ops::DroppedProduct& op, Context& context) {

@@ -16,8 +16,7 @@ void run_with_loras(const ops::SwiGluBackward& op, Context& context) {
     if (lora.mask.keys) lora.mask.keys = lora.mask.keys.slice_cols(first, out.rows);
     run(ops::LoraDownBackward{out, lora}, context);  // which masks the chunk in place
   });
-  run(ops::LoraBackward{op.grad_gate, op.gate_lora}, context);
-  run(ops::LoraBackward{op.grad_up, op.up_lora}, context);
+  run(ops::LoraBackward{{{{op.grad_gate, op.gate_lora}, {op.grad_up, op.up_lora}}}}, context);
 }
 
 }  // namespace

@@ -29,9 +29,14 @@ double scale_factor(const ops::Modulate& op, int64_t c) {
 }  // namespace
 
 void run_op(const ops::RmsNorm& op) {
-  if (op.residual)
-    assign(op.sum,
-           [&](int64_t r, int64_t c) { return op.sum_scale * (get(op.x, r, c) + get(op.residual, r, c)); });
+  for (int64_t r = 0; op.residual && r < op.x.rows; ++r) {
+    const auto& [weight, epsilon] = op.branch_norm;
+    const double root = rms(op.x, r, epsilon);
+    for (int64_t c = 0; c < op.x.cols; ++c) {
+      const double branch = get(op.x, r, c) * (weight ? get(weight, 0, c) / root : 1);
+      set(op.sum, r, c, op.sum_scale * (branch + get(op.residual, r, c)));
+    }
+  }
   const Tensor& s = op.residual ? op.sum : op.x;
   for (int64_t r = 0; r < s.rows; ++r) {
     const double root = rms(s, r, op.epsilon);
@@ -54,6 +59,9 @@ void run_op(const ops::RmsNormBackward& op) {
           op.sum_scale * (grad_normed(c) / root + grad_root * get(op.sum, r, c) / (width * root) + others));
     }
   }
+  if (op.branch)
+    run_op(ops::RmsNormBackward{
+        op.branch, op.branch_norm.weight, op.grad_x, {}, op.grad_branch, op.branch_norm.epsilon});
   run_op(op.rounding());
 }
 

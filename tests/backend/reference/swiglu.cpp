@@ -25,8 +25,7 @@ void run_op(const ops::SwiGluBackward& op) {
     return grad * at.by_gate;
   });
   run_op(ops::LoraDownBackward{out, op.out_lora});
-  run_op(ops::LoraBackward{op.grad_gate, op.gate_lora});
-  run_op(ops::LoraBackward{op.grad_up, op.up_lora});
+  run_op(ops::LoraBackward{{{{op.grad_gate, op.gate_lora}, {op.grad_up, op.up_lora}}}});
 }
 
 }  // namespace temper::reference

@@ -18,10 +18,15 @@
 // The arrays are in the order of the kernel's buffers.
 struct LoraParams {
   long stride[3];         // of the large matrices
-  long factor_stride[2];  // of a or b
+  long factor_stride[3];  // of a or b
   long thin_stride[3];    // of a thin matrix
   long down_start;        // in the partials, which begin with the products across
   int rows, cols, rank;
+  int down_cols;  // of the products down
+  // lora_backward takes up to three matrices. In the grid and the partials, they lie side by side in whole
+  // strips.
+  int first_strip[3], cols_of[3];
+  int unused;
   int parts;  // adapters that share a layer's input, in neighbouring groups and side by side in the partials
   int jump;   // rows from one of a group's steps to its next
   unsigned stream, threshold;  // with DROPS: of the mask over a layer's input
@@ -242,7 +247,7 @@ FUNCTION void multiply_down(Thread t, GROUP Shared& shared, int lora, LOCAL Down
 template <bool kRankFirst>
 FUNCTION void store_down(Thread t, Params p, DEVICE float* partials, int lora, LOCAL const DownSums& sums) {
   const int cols = 16 * ceil_div(p.cols, 16);
-  partials += p.down_start + long(t.group_y * LORAS + lora) * cols * p.parts * p.rank;
+  partials += p.down_start + long(t.group_y * LORAS + lora) * p.down_cols * p.parts * p.rank;
   UNROLL for (int r = 0; r < RANK_TILES; ++r) {
     UNROLL for (int j = 0; j < kDownTiles; ++j) {
       UNROLL for (int e = 0; e < kTileValues; e += 2) {
@@ -285,8 +290,27 @@ FUNCTION void lora_backward_strip(Thread t, Params p, GROUP Shared& shared, DEVI
   store_down<false>(t, p, partials, 0, grad_b);
 }
 
-FUNCTION void lora_backward(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* grad_out,
-                            DEVICE const bf16* b, DEVICE const bf16* thin, DEVICE float* partials) {
+template <typename Value>
+FUNCTION Value of_strip(Thread t, Params p, Value first, Value second, Value third) {
+  return t.group_x >= p.first_strip[2] ? third : t.group_x >= p.first_strip[1] ? second : first;
+}
+
+FUNCTION void lora_backward(Thread t, Params p, GROUP Shared& shared, DEVICE const bf16* grad_out_0,
+                            DEVICE const bf16* grad_out_1, DEVICE const bf16* grad_out_2,
+                            DEVICE const bf16* b_0, DEVICE const bf16* b_1, DEVICE const bf16* b_2,
+                            DEVICE const bf16* down_0, DEVICE const bf16* down_1, DEVICE const bf16* down_2,
+                            DEVICE float* partials) {
+  DEVICE const bf16* grad_out = of_strip(t, p, grad_out_0, grad_out_1, grad_out_2);
+  DEVICE const bf16* b = of_strip(t, p, b_0, b_1, b_2);
+  DEVICE const bf16* thin = of_strip(t, p, down_0, down_1, down_2);
+  p.stride[0] = of_strip(t, p, p.stride[0], p.stride[1], p.stride[2]);
+  p.factor_stride[0] = of_strip(t, p, p.factor_stride[0], p.factor_stride[1], p.factor_stride[2]);
+  p.thin_stride[0] = of_strip(t, p, p.thin_stride[0], p.thin_stride[1], p.thin_stride[2]);
+  p.cols = of_strip(t, p, p.cols_of[0], p.cols_of[1], p.cols_of[2]);
+  const int first = of_strip(t, p, 0, p.first_strip[1], p.first_strip[2]);
+  t.group_x -= first;
+  partials += long(first) * p.rows * p.rank;
+  p.down_start += long(first) * (STRIP - p.rows) * p.rank;
   if (is_ragged(t, p)) return lora_backward_strip<true>(t, p, shared, grad_out, b, thin, partials);
   lora_backward_strip<false>(t, p, shared, grad_out, b, thin, partials);
 }

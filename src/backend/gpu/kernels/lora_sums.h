@@ -12,7 +12,7 @@ struct PartialSum {
 };
 
 struct PartialSumsParams {
-  PartialSum across[2], down[3];
+  PartialSum across[3], down[3];
 };
 
 #ifdef ON_GPU
@@ -78,9 +78,11 @@ FUNCTION void sum_partial(Thread t, PartialSum p, GROUP ThreadSums& shared, DEVI
 // down add to theirs.
 FUNCTION void sum_partials(Thread t, PartialSumsParams p, GROUP ThreadSums& shared,
                            DEVICE const float* partials, DEVICE bf16* across_0, DEVICE bf16* across_1,
-                           DEVICE float* down_0, DEVICE float* down_1, DEVICE float* down_2) {
+                           DEVICE bf16* across_2, DEVICE float* down_0, DEVICE float* down_1,
+                           DEVICE float* down_2) {
   sum_partial(t, p.across[0], shared, partials, across_0, 0);
   sum_partial(t, p.across[1], shared, partials, across_1, 0);
+  sum_partial(t, p.across[2], shared, partials, across_2, 0);
   sum_partial(t, p.down[0], shared, partials, down_0, 1);
   sum_partial(t, p.down[1], shared, partials, down_1, 1);
   sum_partial(t, p.down[2], shared, partials, down_2, 1);

@@ -57,6 +57,8 @@ int64_t teams_to_fill(int64_t places, int64_t strips) {
   return room / strips;
 }
 
+int tiles_of(int64_t rank) { return static_cast<int>(ceil_div(rank, 16)); }
+
 // How a pass over a matrix is cut up, and its partial results.
 struct Cut {
   Pass pass;
@@ -67,7 +69,7 @@ struct Cut {
 
 Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
            const ops::DropoutMask& mask = {}, ops::Activation activation = {}, int64_t parts = 1) {
-  const int rank_tiles = static_cast<int>(ceil_div(rank / parts, 16));
+  const int rank_tiles = tiles_of(rank / parts);
   const Shape shape = shape_of(pass, queue, rank_tiles);
   const int64_t strips = ceil_div(matrix.cols, shape.strip);
   const int64_t steps = ceil_div(matrix.rows, shape.step);
@@ -93,6 +95,7 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
            .rows = static_cast<int>(matrix.rows),
            .cols = static_cast<int>(matrix.cols),
            .rank = static_cast<int>(rank / parts),
+           .down_cols = static_cast<int>(round_up(matrix.cols, 16)),
            .parts = static_cast<int>(parts),
            .jump = static_cast<int>(teams * shape.step),
            .stream = mask.stream,
@@ -100,19 +103,43 @@ Cut cut_up(Queue& queue, const Pass& pass, const Tensor& matrix, int64_t rank,
           queue.scratch(DType::kF32, 1, across_floats + down_floats)};
 }
 
-// Where the products go, in the order of the kernel's LoRAs. Those that a pass lacks are absent.
-struct Results {
-  std::array<Tensor, 2> across;
-  std::array<float, 2> scales;
-  std::array<Tensor, 3> down;  // any of grad_b, then grad_a
+// A product, and where its partial results are.
+struct Result {
+  Tensor to;
+  PartialSum from{};
 };
+
+// The pass's product across for one of the kernel's LoRAs.
+Result across(const Cut& cut, int lora, const Tensor& to, float scale) {
+  const int64_t rank = int64_t{cut.params.parts} * cut.params.rank, size = cut.params.rows * rank;
+  return {to,
+          {.start = lora * size,
+           .slice_stride = cut.pass.across * size,
+           .from_stride = rank,
+           .slices = static_cast<int>(cut.dispatch.grid.x / cut.params.parts),
+           .scale = scale}};
+}
+
+Result down(const Cut& cut, int lora, const Tensor& to) {
+  const int64_t rank = int64_t{cut.params.parts} * cut.params.rank, cols = cut.params.down_cols;
+  return {to,
+          {.start = cut.params.down_start + lora * cols * rank,
+           .slice_stride = cut.pass.down * cols * rank,
+           .from_stride = cut.pass.has_grad_a && lora + 1 == cut.pass.down ? cols : rank,
+           .slices = static_cast<int>(cut.dispatch.grid.y),
+           .scale = 1}};
+}
+
+using Results = std::array<Result, 3>;  // any may be absent
 
 constexpr int kSlicesPerThread = 4;
 constexpr int kMaxSharers = 32;  // a group still reads 128 adjacent bytes of each slice
 
-void launch_sums(Queue& queue, const Cut& cut, const Results& results) {
+void launch_sums(Queue& queue, const Cut& cut, const Results& thin, const Results& grads) {
   int groups = 0;
-  const auto sum_into = [&](const Tensor& to, PartialSum sum) {
+  const auto placed = [&](const Result& result) {
+    const Tensor& to = result.to;
+    PartialSum sum = result.from;
     sum.to_stride = to.stride;
     sum.rows = static_cast<int>(to.rows);
     sum.cols = static_cast<int>(to.cols);
@@ -123,32 +150,14 @@ void launch_sums(Queue& queue, const Cut& cut, const Results& results) {
     sum.end_group = groups;
     return sum;
   };
-  const int64_t rank = int64_t{cut.params.parts} * cut.params.rank;
-  const int64_t cols = round_up(cut.params.cols, 16);
-  const int64_t rows = cut.params.rows;
   PartialSumsParams params{};
-  for (int i = 0; i < cut.pass.across; ++i) {
-    params.across[i] =
-        sum_into(results.across.at(i), {.start = i * rows * rank,
-                                        .slice_stride = cut.pass.across * rows * rank,
-                                        .from_stride = rank,
-                                        .slices = static_cast<int>(cut.dispatch.grid.x / cut.params.parts),
-                                        .scale = results.scales.at(i)});
-  }
-  for (int i = 0; i < cut.pass.down; ++i) {
-    params.down[i] = sum_into(results.down.at(i),
-                              {.start = cut.params.down_start + i * cols * rank,
-                               .slice_stride = cut.pass.down * cols * rank,
-                               .from_stride = cut.pass.has_grad_a && i + 1 == cut.pass.down ? cols : rank,
-                               .slices = static_cast<int>(cut.dispatch.grid.y),
-                               .scale = 1});
-  }
-  const auto& [across, scales, down] = results;
+  for (size_t i = 0; i < thin.size(); ++i) params.across[i] = placed(thin[i]);
+  for (size_t i = 0; i < grads.size(); ++i) params.down[i] = placed(grads[i]);
   const Tensor unused = retyped(cut.partials, DType::kBF16);
   queue.launch({{"lora_sums.h", "sum_partials", kThreads}, {groups}, 4 * cut.partials.cols}, params,
-               {in(cut.partials), out(either(across[0], unused)), out(either(across[1], unused)),
-                out(either(down[0], cut.partials)), out(either(down[1], cut.partials)),
-                out(either(down[2], cut.partials))});
+               {in(cut.partials), out(either(thin[0].to, unused)), out(either(thin[1].to, unused)),
+                out(either(thin[2].to, unused)), out(either(grads[0].to, cut.partials)),
+                out(either(grads[1].to, cut.partials)), out(either(grads[2].to, cut.partials))});
 }
 
 Tensor keys_or_unread(const ops::DropoutMask& mask, const Tensor& stand_in) {
@@ -164,7 +173,7 @@ void launch_op(Queue& queue, const ops::LoraDown& op) {
   cut.params.factor_stride[0] = lora.a.stride;
   queue.launch(cut.dispatch, cut.params,
                {in(op.x), in(lora.a), in(keys_or_unread(lora.mask, op.x)), out(cut.partials)});
-  launch_sums(queue, cut, {{lora.down}, {lora.scale}, {}});
+  launch_sums(queue, cut, {across(cut, 0, lora.down, lora.scale)}, {});
 }
 
 void launch_op(Queue& queue, const ops::LoraDownBackward& op) {
@@ -174,7 +183,7 @@ void launch_op(Queue& queue, const ops::LoraDownBackward& op) {
   cut.params.thin_stride[0] = lora.grad_down.stride;
   queue.launch(cut.dispatch, cut.params,
                {in(op.x), in(lora.grad_down), in(keys_or_unread(lora.mask, op.x)), out(cut.partials)});
-  launch_sums(queue, cut, {{}, {}, {lora.grad_a}});
+  launch_sums(queue, cut, {}, {down(cut, 0, lora.grad_a)});
 }
 
 void launch_op(Queue& queue, const ops::DroppedProduct& op) {
@@ -198,13 +207,35 @@ void launch_op(Queue& queue, const ops::DroppedProduct& op) {
 }
 
 void launch_op(Queue& queue, const ops::LoraBackward& op) {
-  const ops::LoraOutputGradient& lora = op.lora;
-  Cut cut = cut_up(queue, kLoraBackward, op.grad_out, lora.down.cols);
-  cut.params.stride[0] = op.grad_out.stride;
-  cut.params.factor_stride[0] = lora.b.stride;
-  cut.params.thin_stride[0] = lora.down.stride;
-  queue.launch(cut.dispatch, cut.params, {in(op.grad_out), in(lora.b), in(lora.down), out(cut.partials)});
-  launch_sums(queue, cut, {{lora.grad_down}, {lora.scale}, {lora.grad_b}});
+  const auto& [first, second, third] = op.parts;
+  const int64_t rank = first.lora.down.cols, strip = shape_of(kLoraBackward, queue, tiles_of(rank)).strip;
+  Tensor side_by_side{.rows = first.grad_out.rows};
+  for (const auto& part : op.parts) side_by_side.cols += round_up(part.grad_out.cols, strip);
+  Cut cut = cut_up(queue, kLoraBackward, side_by_side, rank);
+
+  Results thin, grads;
+  int strips = 0;
+  for (size_t i = 0; i < op.parts.size(); ++i) {
+    const auto& [grad_out, lora] = op.parts[i];
+    cut.params.stride[i] = grad_out.stride;
+    cut.params.factor_stride[i] = lora.b.stride;
+    cut.params.thin_stride[i] = lora.down.stride;
+    cut.params.cols_of[i] = static_cast<int>(grad_out.cols);
+    cut.params.first_strip[i] = strips;
+    thin[i] = across(cut, 0, lora.grad_down, lora.scale);
+    thin[i].from.start = strips * thin[i].from.slice_stride;
+    thin[i].from.slices = static_cast<int>(ceil_div(grad_out.cols, strip));
+    grads[i] = down(cut, 0, lora.grad_b);
+    grads[i].from.start += strips * strip * rank;
+    strips += thin[i].from.slices;
+  }
+  const Tensor& unread = first.grad_out;
+  queue.launch(cut.dispatch, cut.params,
+               {in(first.grad_out), in(either(second.grad_out, unread)), in(either(third.grad_out, unread)),
+                in(first.lora.b), in(either(second.lora.b, unread)), in(either(third.lora.b, unread)),
+                in(first.lora.down), in(either(second.lora.down, unread)),
+                in(either(third.lora.down, unread)), out(cut.partials)});
+  launch_sums(queue, cut, thin, grads);
 }
 
 void launch_with_lora(Queue& queue, const ops::SwiGlu& op) {
@@ -215,7 +246,7 @@ void launch_with_lora(Queue& queue, const ops::SwiGlu& op) {
   queue.launch(cut.dispatch, cut.params,
                {in(op.gate), in(op.up), out(op.out), in(lora.a), in(keys_or_unread(lora.mask, lora.a)),
                 out(cut.partials)});
-  launch_sums(queue, cut, {{lora.down}, {lora.scale}, {}});
+  launch_sums(queue, cut, {across(cut, 0, lora.down, lora.scale)}, {});
 }
 
 void launch_with_lora(Queue& queue, const ops::SwiGluBackward& op) {
@@ -231,9 +262,9 @@ void launch_with_lora(Queue& queue, const ops::SwiGluBackward& op) {
       cut.dispatch, cut.params,
       {out(op.grad_gate), out(op.grad_up), in(op.grad_out), in(gate.b), in(up.b), in(gate.down), in(up.down),
        in(op.out_lora.grad_down), in(keys_or_unread(op.out_lora.mask, gate.b)), out(cut.partials)});
-  launch_sums(
-      queue, cut,
-      {{gate.grad_down, up.grad_down}, {gate.scale, up.scale}, {gate.grad_b, up.grad_b, op.out_lora.grad_a}});
+  launch_sums(queue, cut,
+              {across(cut, 0, gate.grad_down, gate.scale), across(cut, 1, up.grad_down, up.scale)},
+              {down(cut, 0, gate.grad_b), down(cut, 1, up.grad_b), down(cut, 2, op.out_lora.grad_a)});
 }
 
 }  // namespace temper::gpu

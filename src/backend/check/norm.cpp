@@ -124,9 +124,9 @@ void add_errors(ErrorModel& m, const ops::RmsNorm& op) {
     return sum_error(sum.cols) * (abs(sum(row, col)) + abs(op.sum_scale * residual(row, col)));
   };
   m.add("sum", of_sum);
-  std::vector<double> inverses;
+  std::vector<double> inverses(sum.rows);
   for (int64_t row = 0; row < sum.rows; ++row)
-    inverses.push_back(spread_of(sum, row, 1, 0, sum.cols, ops::Norm::kRms, op.epsilon).inverse);
+    inverses[row] = spread_of(sum, row, 1, 0, sum.cols, ops::Norm::kRms, op.epsilon).inverse;
   m.add("out",
         [&](int64_t row, int64_t col) { return of_sum(row, col) * inverses[row] * abs(weight(0, col)); });
 }

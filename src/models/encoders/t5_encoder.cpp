@@ -128,7 +128,7 @@ class T5FinalNorm final : public TokenBlock {
   void train(nn::Tape& tape, const BlockWeights& weights, const TokenPass& /*pass*/, Streams& streams,
              nn::Result /*result*/) const override {
     Residual& x = streams.front();
-    x = {nn::add_rms_norm(tape, x.branch, x.trunk, weights[norm_].weight, epsilon_).out};
+    x = {x.rms_norm(tape, weights[norm_].weight, epsilon_).out};
   }
 
   NormId norm_;

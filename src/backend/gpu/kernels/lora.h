@@ -26,7 +26,6 @@ struct LoraParams {
   // lora_backward takes up to three matrices. In the grid and the partials, they lie side by side in whole
   // strips.
   int first_strip[3], cols_of[3];
-  int unused;
   int parts;  // adapters that share a layer's input, in neighbouring groups and side by side in the partials
   int jump;   // rows from one of a group's steps to its next
   unsigned stream, threshold;  // with DROPS: of the mask over a layer's input

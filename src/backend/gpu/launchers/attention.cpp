@@ -100,18 +100,17 @@ void launch_op(Queue& queue, const ops::AttentionBackward& op) {
   params.grad_out_stride = op.grad_out.stride;
   params.grad_q_stride = op.grad_q.stride;
   Dispatch of_keys = dispatch_for(queue, forward, AttentionPass::kGradKV, "attention_grad_kv");
-  const AttentionShape shape =
-      attention_shape(queue.chip, AttentionPass::kGradKV, forward.head_size, queue.plain_tiles);
-  const int64_t most_groups = kSplitWavesPerUnit * queue.chip.compute_units / shape.waves;
+  const int64_t most_waves = kSplitWavesPerUnit * queue.chip.compute_units;
+  const int64_t most_groups = most_waves * queue.chip.wave / of_keys.kernel.threads;
   const int64_t most_splits =
       std::clamp<int64_t>(most_groups / (of_keys.grid.x * of_keys.grid.z), 1, kMaxHeadSplits);
   params.heads_in_split = static_cast<int>(ceil_div(params.heads_per_kv_head, most_splits));
   const int64_t splits = of_keys.grid.y = ceil_div(params.heads_per_kv_head, params.heads_in_split);
 
-  // One block holds delta, and the splits' parts of grad_k and of grad_v.
-  const int64_t part_values = params.heads_per_kv_head == 1 ? 0
-                                                            : most_groups * shape.owned_rows() *
-                                                                  round_up(forward.head_size, kRowAlignment);
+  // One block holds delta, and the splits' parts of grad_k and of grad_v. In no shape has a wave over 16 keys
+  // to itself.
+  const int64_t part_values =
+      params.heads_per_kv_head == 1 ? 0 : 16 * most_waves * round_up(forward.head_size, kRowAlignment);
   const int64_t delta_floats = forward.heads() * forward.log_sum_exp.stride;
   const Tensor delta = queue.scratch(DType::kF32, 1, delta_floats + part_values);
   const auto parts_of = [&](const Tensor& grad, int64_t index) {

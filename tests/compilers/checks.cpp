@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdio>
+#include <regex>
 #include <set>
 #include <sstream>
 #include <utility>
@@ -39,6 +40,10 @@ std::vector<CompiledKernel> compile_table(const gpu::Compiler& compiler, gpu::Ch
       if (sources.insert(text.source).second && (entries.insert(text.entry).second || coverage >= least))
         texts.push_back(text);
     }
+  }
+  if (const auto only = environment("TEMPER_TEST_KERNELS")) {
+    const std::regex wanted(*only);
+    std::erase_if(texts, [&](const gpu::KernelText& text) { return !std::regex_search(text.entry, wanted); });
   }
   EXPECT_FALSE(texts.empty());
 

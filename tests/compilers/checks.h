@@ -17,7 +17,8 @@ struct CompiledKernel {
 };
 
 // Which of the op table's kernels a chip gets. Each level includes those before it, and
-// TEMPER_TEST_EVERY_KERNEL asks for the last on every chip.
+// TEMPER_TEST_EVERY_KERNEL asks for the last on every chip. TEMPER_TEST_KERNELS, a regular expression, keeps
+// only the entry points that it finds.
 enum class Coverage {
   kEachEntry,  // one variant of each kernel, and one on plain tiles: another chip has the same code
   kTiled,      // every variant that uses tiles: the others are the same as on another chip

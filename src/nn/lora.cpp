@@ -92,13 +92,12 @@ Tensor lora_up_backward(Tape& tape, const Linear& layer, const Tensor& down, con
   if (!down) return {};
   Tensor grad_down = tape.beside(dy, down.cols);
   ops::LoraBackward fused;
-  size_t parts = 0;
   for (const auto& [name, weight, columns, lora] : layer.projections) {
     if (!lora) continue;
     if (lora->stacked.count <= ops::kMaxFusedRank) {
-      fused.parts.at(parts++ % fused.parts.size()) = {columns.of(dy),
-                                                      fused_up_backward(layer, *lora, down, grad_down, mask)};
-      if (parts % fused.parts.size() == 0) tape.run(std::exchange(fused, {}));
+      fused.parts.at(fused.count()) = {columns.of(dy),
+                                       fused_up_backward(layer, *lora, down, grad_down, mask)};
+      if (fused.count() == fused.parts.size()) tape.run(std::exchange(fused, {}));
       continue;
     }
     tape.run(ops::Matmul{.layout = ops::Layout::kNN,
@@ -108,7 +107,7 @@ Tensor lora_up_backward(Tape& tape, const Linear& layer, const Tensor& down, con
                          .scale = layer.lora.scale_with(mask)});
     tape.run(add_transposed_product(columns.of(dy), lora->stacked.of(down), lora->b.grad));
   }
-  if (fused.parts.front().grad_out) tape.run(fused);
+  if (fused.count() > 0) tape.run(fused);
   return grad_down;
 }
 

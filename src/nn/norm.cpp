@@ -10,7 +10,7 @@ ops::RmsNormBackward run_backward(Tape& tape, ops::RmsNormBackward op, RoundedGr
   if (op.branch) op.grad_branch = tape.like(op.sum);
   if (rounded != nullptr) {
     op.fp8 = fp8_like(tape, op.sum);
-    *rounded = {op.rounding().x, op.fp8};
+    *rounded = {op.gradient_of_x(), op.fp8};
   }
   tape.run(op);
   return op;
@@ -57,7 +57,7 @@ Normed add_rms_norm(Tape& tape, const Var& x, const Var& residual, const Tensor&
     op.grad_out = take(of_out);
     op.grad_sum = take(of_sum);
     const ops::RmsNormBackward done = run_backward(t, std::move(op), rounded.get());
-    t.add_gradient(of_x, done.rounding().x);
+    t.add_gradient(of_x, done.gradient_of_x());
     t.add_gradient(of_residual, done.grad_x);
   });
   return normed;

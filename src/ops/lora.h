@@ -135,13 +135,13 @@ struct LoraBackward {
   };
   std::array<Part, kMaxParts> parts;  // all but the first are optional
 
-  size_t count() const { return parts[2].grad_out ? 3 : parts[1].grad_out ? 2 : 1; }
+  size_t count() const { return parts[2].grad_out ? 3 : parts[1].grad_out ? 2 : parts[0].grad_out ? 1 : 0; }
   void describe(Signature& s) {
     static constexpr std::string_view kNames[kMaxParts][5]{
         {"grad_out", "lora.b", "lora.down", "lora.grad_down", "lora.grad_b"},
         {"grad_out1", "lora1.b", "lora1.down", "lora1.grad_down", "lora1.grad_b"},
         {"grad_out2", "lora2.b", "lora2.down", "lora2.grad_down", "lora2.grad_b"}};
-    for (size_t i = 0; i < count(); ++i) {
+    for (size_t i = 0; i == 0 || i < count(); ++i) {
       auto& [grad_out, lora] = parts[i];
       const auto& [dy, b, down, grad_down, grad_b] = kNames[i];
       s.in(dy, grad_out, s.act, {parts[0].grad_out.rows, grad_out.cols});

@@ -57,7 +57,8 @@ struct RmsNormBackward {
   Tensor branch;       // x; given with a branch norm
   Tensor grad_branch;  // likewise
 
-  RoundToFp8 rounding() const { return {grad_branch ? grad_branch : grad_x, fp8}; }
+  const Tensor& gradient_of_x() const { return grad_branch ? grad_branch : grad_x; }
+  RoundToFp8 rounding() const { return {gradient_of_x(), fp8}; }
   void describe(Signature& s) {
     s.in("sum", sum, s.act);
     s.in("weight", weight, kF32, {1, sum.cols});

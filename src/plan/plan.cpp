@@ -35,7 +35,7 @@ int64_t MemoryUse::on_device() const {
 }
 
 // A tree cannot use a vendor's attention. On an H100, a token's other work takes as long as ours loses to
-// cuDNN on 2 times as many keys as the model is wide, or 8 times with warpgroups.
+// cuDNN on 2 times as many keys as the model is wide, or 8 times with warpgroups. This takes 4 for both.
 bool trees_pay(const Backend& backend, const DecoderConfig& config, const Workload::Trees& trees) {
   const double lost = backend.has_attention_library(config.head_size)
                           ? trees.pairs / static_cast<double>(4 * config.width)

@@ -37,10 +37,8 @@ void launch_op(Queue& queue, const ops::Fp8Matmul& op) {
                             .splits = 1,
                             .accumulate = op.accumulate,
                             .scale = 1};
-  own.launch({kernel,
-              {ceil_div(op.out.rows, shape.block_m) * ceil_div(op.out.cols, shape.block_n)},
-              op.out.rows * op.out.cols * params.k},
-             params, {in(op.a.words), in(op.a.scales), in(op.b.words), in(op.b.scales), out(op.out)});
+  own.launch({kernel, {blocks_of(op.out, shape)}, op.out.rows * op.out.cols * params.k}, params,
+             {in(op.a.words), in(op.a.scales), in(op.b.words), in(op.b.scales), out(op.out)});
 }
 
 }  // namespace temper::gpu

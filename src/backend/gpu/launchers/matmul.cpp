@@ -49,10 +49,6 @@ size_t choose_shape(const Queue& queue, const ops::Matmul& op, size_t count) {
   return tuned_matmul_shape(*queue.gpu, op.layout, op.b.type);
 }
 
-int64_t blocks_of(const Tensor& out, const MatmulShape& shape) {
-  return ceil_div(out.rows, shape.block_m) * ceil_div(out.cols, shape.block_n);
-}
-
 int64_t depth_of_parts(const Chip& chip, const ops::Matmul& op, const MatmulShape& shape) {
   const int64_t wanted = int64_t{shape.groups_per_unit} * chip.compute_units / blocks_of(op.out, shape);
   const int64_t most = ceil_div(op.depth(), shape.block_k) / kMinStepsPerSplit;
@@ -61,6 +57,10 @@ int64_t depth_of_parts(const Chip& chip, const ops::Matmul& op, const MatmulShap
 }
 
 }  // namespace
+
+int64_t blocks_of(const Tensor& out, const MatmulShape& shape) {
+  return ceil_div(out.rows, shape.block_m) * ceil_div(out.cols, shape.block_n);
+}
 
 std::vector<Constant> matmul_constants(const MatmulShape& shape, ops::Layout layout, DType weight) {
   return {{"BLOCK_M", shape.block_m},

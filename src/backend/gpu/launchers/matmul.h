@@ -10,6 +10,7 @@ namespace temper::gpu {
 int weight_type(DType type);
 CodesParams codes_params(const Tensor& matrix);
 
+int64_t blocks_of(const Tensor& out, const MatmulShape& shape);
 // Those of kernels/matmul.h.
 std::vector<Constant> matmul_constants(const MatmulShape& shape, ops::Layout layout, DType weight);
 // Which of `count` shapes $TEMPER_GEMM_SHAPE asks for, if there is a choice.

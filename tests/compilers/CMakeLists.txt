@@ -3,6 +3,7 @@ set(installed ${PROJECT_BINARY_DIR}/compilers)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 test_program(compilers_test ${sources} USES kernel_list temper_gpu)
+target_compile_definitions(compilers_test PRIVATE MSL_FOLDER="${PROJECT_SOURCE_DIR}/tests/msl")
 
 # compiler_test(NAME GTEST_FILTER [NAME=VALUE...]). They take longest, so their cost starts them first.
 function(compiler_test name filter)
@@ -13,6 +14,8 @@ function(compiler_test name filter)
 endfunction()
 
 # conda's ROCm needs conda's C++ library. NVRTC is looked for under CUDA_HOME, then in any toolkit.
-compiler_test(hiprtc *Hiprtc* TEMPER_ROCM=${installed}/rocm LD_LIBRARY_PATH=${installed}/rocm/lib)
+set(rocm TEMPER_ROCM=${installed}/rocm LD_LIBRARY_PATH=${installed}/rocm/lib)
+compiler_test(hiprtc *Hiprtc* ${rocm})
+compiler_test(budgets *Budgets* ${rocm})
 compiler_test(clang *Clang*)
 compiler_test(nvrtc *Nvrtc* CUDA_HOME=${installed}/nvrtc)

@@ -46,7 +46,13 @@ std::vector<CompiledKernel> compile_table(const gpu::Compiler& compiler, gpu::Ch
     std::erase_if(texts, [&](const gpu::KernelText& text) { return !std::regex_search(text.entry, wanted); });
   }
   EXPECT_FALSE(texts.empty());
+  std::vector<CompiledKernel> kernels = compile_texts(compiler, prelude, texts);
+  fmt::print("{} compiled {} kernels for {}\n", compiler.name, kernels.size(), chip.target);
+  return kernels;
+}
 
+std::vector<CompiledKernel> compile_texts(const gpu::Compiler& compiler, const gpu::Prelude& prelude,
+                                          const std::vector<gpu::KernelText>& texts) {
   std::vector<CompiledKernel> kernels;
   const std::vector<gpu::Compiled> results = gpu::compile_all(compiler, texts);
   for (size_t i = 0; i < texts.size(); ++i) {
@@ -57,7 +63,6 @@ std::vector<CompiledKernel> compile_table(const gpu::Compiler& compiler, gpu::Ch
     const bool has_matrix_tiles = texts[i].source.find(prelude.tiles) != std::string::npos;
     kernels.push_back({name_of(texts[i]), results[i].binary, has_matrix_tiles});
   }
-  fmt::print("{} compiled {} kernels for {}\n", compiler.name, kernels.size(), chip.target);
   return kernels;
 }
 

@@ -27,6 +27,8 @@ enum class Coverage {
 };
 
 // Those that do not compile fail the test, and are left out.
+std::vector<CompiledKernel> compile_texts(const gpu::Compiler& compiler, const gpu::Prelude& prelude,
+                                          const std::vector<gpu::KernelText>& texts);
 std::vector<CompiledKernel> compile_table(const gpu::Compiler& compiler, gpu::Chip chip,
                                           const gpu::Prelude& prelude, Coverage coverage);
 

@@ -1,5 +1,6 @@
 #include "backend/check/op_table.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -7,6 +8,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices/devices.h"
 #include "backend/gpu/gpu_backend.h"
+#include "base/error.h"
 #include "support/support.h"
 
 // These run on the GPU that $TEMPER_DEVICE names, real or emulated. With $TEMPER_TEST_PLAIN_TILES set, they
@@ -26,6 +28,12 @@ class Gpu : public ::testing::Test {
                         .plain_tiles = environment("TEMPER_TEST_PLAIN_TILES").has_value(),
                         .portable = portable,
                         .self_check = false});
+  }
+
+  static OpCase case_named(const std::string& name) {
+    const auto found = std::ranges::find(op_cases(), name, &OpCase::name);
+    if (found == op_cases().end()) fail("the table has no {}", name);
+    return *found;
   }
 
   // The cases that multiply on tiles, and the first that launches each other kernel.
@@ -67,6 +75,38 @@ TEST_F(Gpu, AgreesWithTheCpuOnEveryCaseWithTheVendorsLibraries) {
   const auto gpu = open(/*portable=*/false);
   if (gpu->details() == open()->details()) GTEST_SKIP() << "there are none";
   expect_agreement(*gpu);
+}
+
+// The kernels here are those that kernels_of_table lists. The variables also work on the whole table.
+TEST_F(Gpu, EveryShapeOfAttentionGivesTheSameBits) {
+  const auto gpu = open();
+  for (const std::string name : {"attention/head128_segments", "attention_backward/head128_segments"}) {
+    const auto results = [&](const char* shape) {
+      const ScopedEnvironment variable("TEMPER_ATTENTION_SHAPE", shape);
+      CaseTensors tensors(*gpu, *cpu, 0);
+      const ops::Op op = case_named(name).make(tensors);
+      gpu->prepare([&] { gpu->run(op); });
+      gpu->run(op);
+      std::vector<double> values;
+      for (const auto& [operand, matrix] : read_operands(*gpu, op))
+        values.insert(values.end(), matrix.values.begin(), matrix.values.end());
+      return values;
+    };
+    const std::vector<double> wanted = results("0");
+    for (const char* shape : {"1", "2"}) EXPECT_TRUE(results(shape) == wanted) << name << ", shape " << shape;
+  }
+}
+
+TEST_F(Gpu, EveryShapeOfDecodingAgreesWithTheCpu) {
+  const auto gpu = open();
+  const std::vector cases{case_named("project/1x1280_q4_k_q6_k_norm"),
+                          case_named("project/2x320_nf4_silu_lora")};
+  for (const char* shape : {"1", "2"}) {
+    const ScopedEnvironment variable("TEMPER_DECODE_SHAPE", shape);
+    prepare_cases(cases, *gpu, *cpu);
+    for (const OpCase& each : cases)
+      EXPECT_EQ(check_case(each, *gpu, *cpu), std::nullopt) << each.name << ", shape " << shape;
+  }
 }
 
 // The table has the transposed, strided and ragged layouts that a GPU accepts.

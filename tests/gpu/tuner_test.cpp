@@ -1,5 +1,3 @@
-#include "backend/gpu/compile/tuner.h"
-
 #include <array>
 #include <cstdlib>
 #include <cstring>
@@ -18,12 +16,12 @@ struct Script {
   std::array<double, 3> seconds{1, 1, 1};
   int unbuildable = -1;
   int wrong = -1;
+  float error = 1;
   std::string name = "A";
   int64_t available = INT64_MAX;
 
-  int batches = 0;
   int launches = 0;
-  int last_shape = -1;
+  std::vector<int> shapes;  // of the launches that had a choice
   int64_t held = 0, peak = 0;
 };
 
@@ -54,13 +52,20 @@ class ScriptedDriver final : public Driver {
     std::memcpy(to, static_cast<char*>(from.buffer) + from.offset, bytes);
   }
 
-  // A kernel is the number of its shape.
+  // A kernel is the number of its shape, or 3 if it has no others.
   std::vector<BuiltKernel> build(std::span<const KernelText> texts) override {
-    ++script_.batches;
     std::vector<BuiltKernel> built;
     for (const KernelText& text : texts) {
       const auto has = [&](const char* line) { return text.source.find(line) != std::string::npos; };
-      const int shape = int{has("#define BLOCK_M 128\n")} + int{has("#define BLOCK_N 128\n")};
+      int shape = 3;
+      if (text.entry == "temper_matmul")
+        shape = int{has("#define BLOCK_K 32\n")} + int{has("#define BLOCK_N 128\n")};
+      if (text.entry.starts_with("temper_attention"))
+        shape = has("#define VIA_REGISTERS 1\n") ? 1 : has("#define TILE_ROWS 8\n") ? 0 : 2;
+      if (text.entry == "temper_project")
+        shape = has("#define WAVE_ROWS 2\n")                                ? 1
+                : has("#define WAVE_ROWS 0\n") || has("#define TOKENS 2\n") ? 2
+                                                                            : 0;
       built.push_back(shape == script_.unbuildable ? BuiltKernel{nullptr, "too many registers"}
                                                    : BuiltKernel{std::make_shared<int>(shape), ""});
     }
@@ -69,9 +74,14 @@ class ScriptedDriver final : public Driver {
 
   void launch(void* kernel, const Launch& launch) override {
     ++script_.launches;
-    script_.last_shape = *static_cast<int*>(kernel);
-    clock_ += script_.seconds.at(script_.last_shape);
-    static_cast<char*>(launch.buffers[4].buffer)[1000] = script_.last_shape == script_.wrong ? 2 : 1;
+    const int shape = *static_cast<int*>(kernel);
+    if (shape == 3) return;
+    script_.shapes.push_back(shape);
+    clock_ += script_.seconds.at(shape);
+    // A product's last buffer is for partial results.
+    const BufferView result = launch.buffers[launch.buffers.size() - (launch.buffers.size() == 6 ? 2 : 1)];
+    static_cast<float*>(result.buffer)[result.offset / 4 + 100] =
+        shape == script_.wrong ? 1 + script_.error : 1;
   }
 
   Timing time(const std::function<void()>& work) override {
@@ -89,23 +99,101 @@ class ScriptedDriver final : public Driver {
 
 class Tuner : public ::testing::Test {
  protected:
-  static size_t choice(Script& script, DType weight = DType::kBF16) {
-    return tuned_matmul_shape(*share(std::make_unique<ScriptedDriver>(script)), kNT, weight);
+  using MakeOp = ops::Op (*)(Backend&);
+
+  template <ops::Layout kLayout = kNT, DType kWeight = DType::kBF16, DType kOut = DType::kBF16>
+  static ops::Op product(Backend& on) {
+    return ops::Matmul{.layout = kLayout,
+                       .a = on.allocate(DType::kBF16, 1024, 1024),
+                       .b = on.allocate(kWeight, 1024, 1024),
+                       .out = on.allocate(kOut, 1024, 1024)};
   }
+
+  static ops::Op attention(Backend& on) {
+    const auto heads = [&] { return on.allocate(DType::kBF16, 256, 128); };
+    const Tensor keys = on.allocate(DType::kI32, 1, 256);
+    return ops::Attention{.q = heads(),
+                          .k = heads(),
+                          .v = heads(),
+                          .key_begin = keys,
+                          .key_end = keys,
+                          .out = heads(),
+                          .log_sum_exp = on.allocate(DType::kF32, 1, 256),
+                          .head_size = 128,
+                          .scale = 1};
+  }
+
+  static ops::Op attention_backward(Backend& on) {
+    const auto heads = [&] { return on.allocate(DType::kBF16, 256, 128); };
+    return ops::AttentionBackward{std::get<ops::Attention>(attention(on)), heads(), heads(), heads(),
+                                  heads()};
+  }
+
+  template <int kRows>
+  static ops::Op projection(Backend& on) {
+    return ops::Project{.x = on.allocate(DType::kBF16, kRows, 256),
+                        .norm_weight = on.allocate(DType::kF32, 1, 256),
+                        .weights = {on.allocate(DType::kQ40, 256, 256)},
+                        .out = on.allocate(DType::kBF16, kRows, 256)};
+  }
+
+  // The shapes that the op runs in, on a device that has just been opened.
+  static std::vector<int> choices(Script& script, MakeOp make) {
+    const auto backend = open_gpu(std::make_unique<ScriptedDriver>(script));
+    const ops::Op op = make(*backend);
+    script.launches = 0;
+    backend->prepare([&] { backend->run(op); });
+    const int timed = script.launches;
+    script.shapes.clear();
+    backend->run(op);
+    script.launches = timed;
+    return script.shapes;
+  }
+
+  static int choice(Script& script, MakeOp make = product) { return choices(script, make).at(0); }
 
   TemporaryFolder folder;
   ScopedEnvironment cache{"TEMPER_CACHE", folder.path()};
   ScopedEnvironment tuning{"TEMPER_TUNE", "1"};
 };
 
-TEST_F(Tuner, TakesTheFastestShapeAndGivesItsMemoryBack) {
-  Script script{.seconds = {1, 0.9, 0.8}};
-  const auto gpu = share(std::make_unique<ScriptedDriver>(script));
-  EXPECT_EQ(tuned_matmul_shape(*gpu, kNT, DType::kBF16), 2);
-  EXPECT_EQ(tuned_matmul_shape(*gpu, kNN, DType::kBF16), 2);
-  EXPECT_EQ(script.batches, 1);
-  EXPECT_EQ(script.held, 0);
-  EXPECT_LE(script.peak, 64'000'000);
+TEST_F(Tuner, TakesTheFastestShapeOfEveryKindOfKernel) {
+  for (const int best : {1, 2}) {
+    Script script{.name = std::to_string(best)};
+    script.seconds.at(best) = 0.8;
+    for (const MakeOp make : {product<kNT>, product<kNN>, product<kTN, DType::kBF16, DType::kF32>, attention,
+                              projection<1>, projection<3>})
+      EXPECT_THAT(choices(script, make), ElementsAre(best));
+    EXPECT_THAT(choices(script, attention_backward), ElementsAre(best, best));
+    EXPECT_EQ(script.held, 0);
+  }
+}
+
+TEST_F(Tuner, TakesLittleMemory) {
+  for (const MakeOp make :
+       {product<kNT>, product<kTN, DType::kBF16, DType::kF32>, attention_backward, projection<1>}) {
+    Script untuned, script;
+    choices(script, make);
+    const ScopedEnvironment off("TEMPER_TUNE", "0");
+    choices(untuned, make);
+    EXPECT_GT(script.launches, 0);
+    EXPECT_LE(script.peak - untuned.peak, 64'000'000);
+  }
+}
+
+TEST_F(Tuner, HoldsTheContestsOfBothPassesTogether) {
+  Script script;
+  choice(script, product<kNT>);
+  choice(script, product<kNN>);
+  EXPECT_EQ(script.launches, 0);
+}
+
+TEST_F(Tuner, OnlyDecodingMayDifferByRounding) {
+  Script close{.seconds = {1, 0.9, 0.5}, .wrong = 2, .error = 1e-3F};
+  EXPECT_EQ(choice(close, projection<1>), 2);
+  EXPECT_EQ(choice(close, attention), 1);
+  Script far{.seconds = {1, 0.9, 0.5}, .wrong = 2, .error = 0.02F, .name = "B"};
+  EXPECT_EQ(choice(far, projection<1>), 1);
 }
 
 TEST_F(Tuner, KeepsTheDefaultForASmallGain) {
@@ -119,7 +207,7 @@ TEST_F(Tuner, SkipsShapesThatAreWrongOrCannotBeBuilt) {
   Script unbuildable{.seconds = {1, 0.5, 0.9}, .unbuildable = 1, .name = "B"};
   EXPECT_EQ(choice(unbuildable), 2);
   Script no_default{.seconds = {1, 0.5, 0.9}, .unbuildable = 0, .name = "C"};
-  EXPECT_EQ(choice(no_default), 0);
+  EXPECT_THAT(error_of([&] { choice(no_default); }), HasSubstr("too many registers"));
 }
 
 TEST_F(Tuner, RemembersForEachDeviceAndKindOfWeight) {
@@ -127,8 +215,8 @@ TEST_F(Tuner, RemembersForEachDeviceAndKindOfWeight) {
   EXPECT_EQ(choice(first), 1);
   Script later{.seconds = {1, 1, 0.5}};
   EXPECT_EQ(choice(later), 1);
-  EXPECT_EQ(later.batches + later.launches, 0);
-  EXPECT_EQ(choice(later, DType::kNF4), 2);
+  EXPECT_EQ(later.launches, 0);
+  EXPECT_EQ(choice(later, product<kNT, DType::kNF4>), 2);
   later.name = "B";
   EXPECT_EQ(choice(later), 2);
 }
@@ -139,7 +227,7 @@ TEST_F(Tuner, LeavesNoChoiceBehindWhenSwitchedOffOrShortOfMemory) {
     const ScopedEnvironment off("TEMPER_TUNE", "0");
     EXPECT_EQ(choice(script), 0);
   }
-  script.available = kMiB;
+  script.available = 40 * kMiB;
   EXPECT_EQ(choice(script), 0);
   EXPECT_EQ(script.launches, 0);
   script.available = INT64_MAX;
@@ -164,9 +252,9 @@ TEST_F(Tuner, OnlyLargeProductsThatWillRunAreTuned) {
   EXPECT_EQ(script.launches, 0);
 
   backend->prepare(large);
-  script.last_shape = -1;
+  script.shapes.clear();
   large();
-  EXPECT_EQ(script.last_shape, 2);
+  EXPECT_THAT(script.shapes, ElementsAre(2));
 
   const ScopedEnvironment forced("TEMPER_GEMM_SHAPE", "3");
   EXPECT_THAT(error_of(large), HasSubstr("TEMPER_GEMM_SHAPE must be from 0 to 2"));

@@ -54,7 +54,8 @@ TEST(AttentionWork, FollowsTheLongestKeyRangeAndNotTheCache) {
   }
 }
 
-// In products of every query with its keys. At head size 128, Apple's backward kernels find the scores twice.
+// In products of every query with its keys. At head size 512, Apple's kernels find the scores again for each
+// part of the head.
 TEST(AttentionWork, CountsWhatTheBackwardKernelsRepeat) {
   const auto products = [](int64_t head_size) {
     std::vector<gpu::Dispatch> dispatches;
@@ -71,8 +72,8 @@ TEST(AttentionWork, CountsWhatTheBackwardKernelsRepeat) {
       counts.push_back(each.operations / (heads.rows * forward.most_keys * heads.cols));
     return counts;
   };
-  EXPECT_THAT(products(64), ElementsAre(2, 3, 4));
-  EXPECT_THAT(products(128), ElementsAre(2, 5, 6));
+  EXPECT_THAT(products(256), ElementsAre(2, 3, 4));
+  EXPECT_THAT(products(512), ElementsAre(3, 5, 10));
 }
 
 }  // namespace

@@ -48,18 +48,37 @@ class RecordingDriver final : public gpu::Driver {
   std::vector<gpu::KernelText>& texts_;
 };
 
-// The shapes that only the tuner picks, each with a dense weight in one layout and a 4-bit one in the other.
+// The shapes that only the tuner picks: the product's with a dense weight in two layouts and a 4-bit one in
+// the third, attention's at head size 128, and decoding's for a 4-bit weight.
 void add_tuned_shapes(const gpu::Chip& chip, const gpu::Prelude& prelude,
                       std::vector<gpu::KernelText>& texts) {
-  gpu::Queue queue{chip, [&](const gpu::Dispatch& dispatch, auto...) {
-                     if (dispatch.kernel.function == "matmul")
+  gpu::Queue queue{chip,
+                   [&](const gpu::Dispatch& dispatch, auto...) {
+                     if (dispatch.grid.x > 0)
                        texts.push_back(gpu::kernel_text(dispatch.kernel, chip, prelude));
-                   }};
+                   },
+                   !chip.matrix_unit};
   const Tensor dense = queue.scratch(DType::kBF16, 256, 256), nf4 = queue.scratch(DType::kNF4, 256, 256);
-  for (const auto& shape : gpu::matmul_shapes(chip, gpu::MatmulKind::kLarge, !chip.matrix_unit).subspan(1)) {
-    gpu::launch_matmul(queue, {.layout = ops::Layout::kNT, .a = dense, .b = dense, .out = dense}, shape,
-                       shape);
-    gpu::launch_matmul(queue, {.layout = ops::Layout::kNN, .a = dense, .b = nf4, .out = dense}, shape, shape);
+  const Tensor floats = queue.scratch(DType::kF32, 256, 256), keys = queue.scratch(DType::kI32, 1, 256);
+  const ops::Attention forward{.q = dense,
+                               .k = dense,
+                               .v = dense,
+                               .key_begin = keys,
+                               .key_end = keys,
+                               .out = dense,
+                               .log_sum_exp = floats,
+                               .head_size = 128};
+  for (const size_t shape : {1, 2}) {
+    queue.shape = shape;
+    launch(queue, ops::Matmul{.layout = ops::Layout::kNT, .a = dense, .b = dense, .out = dense});
+    launch(queue, ops::Matmul{.layout = ops::Layout::kNN, .a = dense, .b = nf4, .out = dense});
+    launch(queue, ops::Matmul{.layout = ops::Layout::kTN, .a = dense, .b = dense, .out = floats});
+    launch(queue, forward);
+    launch(queue, ops::AttentionBackward{forward, dense, dense, dense, dense});
+    for (const int64_t rows : {1, 4}) {
+      const Tensor few = dense.slice_rows(0, rows);
+      launch(queue, ops::Project{.x = few, .weights = {nf4}, .out = few});
+    }
   }
 }
 

@@ -21,13 +21,6 @@ constexpr std::string_view kFlags =
     "-Wno-ignored-attributes "
     "-fno-caret-diagnostics -fno-color-diagnostics -nostdinc -isystem '" MSL_FOLDER "/include'";
 
-// Only the entry point may declare group memory, which C++ then allows as an `extern` variable.
-std::string with_extern_group_memory(std::string source) {
-  const size_t declaration = source.find("threadgroup Shared shared;");
-  TEMPER_ASSERT(declaration != std::string::npos);
-  return source.insert(declaration, "extern ");
-}
-
 // clang prints an address space as its attribute, or as a macro that led to it.
 bool names_address_spaces(const std::string& type) {
   static const std::regex space(

@@ -8,6 +8,11 @@
 // refuse. It is stricter than Metal in one way: a struct in device or group memory cannot be copied whole.
 namespace temper {
 
+// Only the entry point may declare group memory, which C++ then allows as an `extern` variable.
+inline std::string with_extern_group_memory(std::string source) {
+  return source.insert(source.find("threadgroup Shared shared;"), "extern ");
+}
+
 // A line for each distinct finding, with its file and line. Empty if the texts pass.
 std::string check_msl(std::span<const std::string> sources);
 

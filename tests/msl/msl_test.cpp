@@ -13,21 +13,22 @@
 namespace temper {
 namespace {
 
-gpu::Chip apple(bool matrix_unit) {
+gpu::Chip apple(bool matrix_unit, bool tensor_tiles = false) {
   return {.target = "apple",
           .family = gpu::Family::kApple,
           .wave = 32,
           .group_memory = 32 * kKiB,
           .compute_units = 8,
-          .matrix_unit = matrix_unit};
+          .matrix_unit = matrix_unit,
+          .tensor_tiles = tensor_tiles};
 }
 
-// Each distinct text of the op table, with either kind of tile.
+// Each distinct text of the op table, with every kind of tile.
 const std::vector<std::string>& table_sources() {
   static const std::vector<std::string> sources = [] {
     std::set<std::string> distinct;
-    for (const bool matrix_unit : {true, false}) {
-      for (const gpu::KernelText& text : kernels_of_table(apple(matrix_unit), gpu::metal::prelude()))
+    for (const gpu::Chip& chip : {apple(true), apple(false), apple(true, true)}) {
+      for (const gpu::KernelText& text : kernels_of_table(chip, gpu::metal::prelude(chip.tensor_tiles)))
         distinct.insert(text.source);
     }
     return std::vector(distinct.begin(), distinct.end());
@@ -46,31 +47,38 @@ std::string check(const std::string& source) { return check_msl({&source, 1}); }
 TEST(Msl, EveryKernelOfTheOpTablePasses) {
   EXPECT_NE(first_source_with("simdgroup_multiply_accumulate"), "");
   EXPECT_NE(first_source_with("plain_tiles.h"), "");
+  EXPECT_NE(first_source_with("matmul2d"), "");
   EXPECT_NE(first_source_with("#define HEAD_SIZE 256\n"), "");
   EXPECT_EQ(check_msl(table_sources()), "");
 }
 
-TEST(Msl, TheProbePasses) { EXPECT_EQ(check(gpu::metal::probe_text().source), ""); }
+TEST(Msl, TheProbePasses) {
+  for (const bool tensor_tiles : {false, true})
+    EXPECT_EQ(check(gpu::metal::probe_text(tensor_tiles).source), "");
+}
 
 // Block shapes change with the head size, so the largest head need not take the most group memory.
 TEST(Msl, AttentionFitsAtEveryHeadSize) {
-  const gpu::Chip chip = apple(true);
-  std::vector<gpu::Dispatch> dispatches;
-  gpu::Queue queue{chip, [&](const gpu::Dispatch& dispatch, auto...) { dispatches.push_back(dispatch); }};
-  for (int64_t head_size = 16; head_size <= 256; head_size += 16) {
-    const Tensor head = queue.scratch(DType::kBF16, 8, head_size);
-    ops::AttentionBackward op;
-    op.forward.q = op.forward.k = op.forward.v = op.forward.out = head;
-    op.grad_out = op.grad_q = op.grad_k = op.grad_v = head;
-    op.forward.key_begin = op.forward.key_end = queue.scratch(DType::kI32, 1, 8);
-    op.forward.log_sum_exp = queue.scratch(DType::kF32, 1, 8);
-    op.forward.head_size = head_size;
-    gpu::launch_op(queue, op.forward);
-    gpu::launch_op(queue, op);
+  std::set<std::string> distinct;
+  for (const gpu::Chip& chip : {apple(true), apple(true, true)}) {
+    gpu::Queue queue{
+        chip, [&](const gpu::Dispatch& dispatch, auto...) {
+          distinct.insert(
+              gpu::kernel_text(dispatch.kernel, chip, gpu::metal::prelude(chip.tensor_tiles)).source);
+        }};
+    for (int64_t head_size = 16; head_size <= 256; head_size += 16) {
+      const Tensor head = queue.scratch(DType::kBF16, 8, head_size);
+      ops::AttentionBackward op;
+      op.forward.q = op.forward.k = op.forward.v = op.forward.out = head;
+      op.grad_out = op.grad_q = op.grad_k = op.grad_v = head;
+      op.forward.key_begin = op.forward.key_end = queue.scratch(DType::kI32, 1, 8);
+      op.forward.log_sum_exp = queue.scratch(DType::kF32, 1, 8);
+      op.forward.head_size = head_size;
+      gpu::launch_op(queue, op.forward);
+      gpu::launch_op(queue, op);
+    }
   }
-  std::vector<std::string> sources;
-  for (const gpu::Dispatch& dispatch : dispatches)
-    sources.push_back(gpu::kernel_text(dispatch.kernel, chip, gpu::metal::prelude()).source);
+  const std::vector sources(distinct.begin(), distinct.end());
   EXPECT_EQ(check_msl(sources), "");
 }
 

@@ -23,9 +23,10 @@ struct Chip {
   int wave = 32;
   int64_t group_memory = 0;  // the most that one group may use, in bytes
   int compute_units = 1;
-  bool matrix_unit = false;  // whether the prelude's own tiles work here
-  bool warpgroups = false;   // whether they have HAS_WARPGROUPS
-  bool fp8_tiles = false;    // whether they have multiply_add_fp8
+  bool matrix_unit = false;   // whether the prelude's own tiles work here
+  bool warpgroups = false;    // whether they have HAS_WARPGROUPS
+  bool fp8_tiles = false;     // whether they have multiply_add_fp8
+  bool tensor_tiles = false;  // whether Apple's are on neural accelerators, as from the M5 on
 };
 
 // A vendor's side of the kernel language (docs/kernels.md).

@@ -63,7 +63,10 @@ std::string GpuBackend::details() const {
   const Chip& chip = gpu_->chip;
   return fmt::format("{}, {} compute units, {} lanes, {} of group memory, {} tiles, {}", chip.target,
                      chip.compute_units, chip.wave, format_bytes(chip.group_memory),
-                     plain_tiles_ ? "plain" : "matrix", gpu_->driver->compiler());
+                     plain_tiles_        ? "plain"
+                     : chip.tensor_tiles ? "neural accelerator"
+                                         : "matrix",
+                     gpu_->driver->compiler());
 }
 
 void GpuBackend::launch_kernels(const ops::Op& op, bool plain_tiles) {

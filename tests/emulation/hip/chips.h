@@ -14,15 +14,16 @@ struct AmdChip {
 };
 
 // The last is a chip that Temper has never heard of.
-constexpr std::array<AmdChip, 9> kAmdChips{{{"gfx908", ":sramecc+:xnack-", 9, 64},
-                                            {"gfx90a", ":sramecc+:xnack-", 9, 64},
-                                            {"gfx942", ":sramecc+:xnack-", 9, 64},
-                                            {"gfx1030", "", 10, 32},
-                                            {"gfx1036", "", 10, 32, true},
-                                            {"gfx1100", "", 11, 32},
-                                            {"gfx1151", "", 11, 32, true},
-                                            {"gfx1201", "", 12, 32},
-                                            {"gfx9999", ":xnack+", 99, 64}}};
+constexpr std::array<AmdChip, 10> kAmdChips{{{"gfx908", ":sramecc+:xnack-", 9, 64},
+                                             {"gfx90a", ":sramecc+:xnack-", 9, 64},
+                                             {"gfx942", ":sramecc+:xnack-", 9, 64},
+                                             {"gfx950", ":sramecc+:xnack-", 9, 64},
+                                             {"gfx1030", "", 10, 32},
+                                             {"gfx1036", "", 10, 32, true},
+                                             {"gfx1100", "", 11, 32},
+                                             {"gfx1151", "", 11, 32, true},
+                                             {"gfx1201", "", 12, 32},
+                                             {"gfx9999", ":xnack+", 99, 64}}};
 
 constexpr unsigned kAmdGroupBytes = 64 * 1024;
 

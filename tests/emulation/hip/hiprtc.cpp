@@ -62,7 +62,8 @@ int give_text(void* handle, std::string Program::* text, char* to) {
 std::string rewrite_attributes(const std::string& source) {
   const std::regex shared(R"(__attribute__\(\(shared\)\) (\w+))");
   const std::regex global(
-      R"(extern "C"[\s\\]+__attribute__\(\(global,[\s\\]+amdgpu_flat_work_group_size\(\w+, (\w+)\)\)\)[\s\\]+void )");
+      R"(extern "C"[\s\\]+__attribute__\(\(global,[\s\\]+amdgpu_flat_work_group_size\(\w+, (\w+)\),[\s\\]+)"
+      R"(amdgpu_waves_per_eu\(\w+\)\)\)[\s\\]+void )");
   std::smatch variable;
   const std::string bytes = std::regex_search(source, variable, shared) ? variable.format("sizeof($1)") : "0";
   const std::string entry = fmt::format(

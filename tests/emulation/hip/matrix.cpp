@@ -41,7 +41,8 @@ constexpr Layout kWmma11{32, 16, 16, [](int, int e) { return e; }, [](int g, int
 constexpr Layout kWmma12{32, 16, 8, [](int g, int e) { return e / 4 * 8 + 4 * g + e % 4; },
                          [](int g, int e) { return 8 * g + e; }};
 
-constexpr Layout kMfmaFp8{64, 32, 8, [](int g, int e) { return 8 * g + e; }, kMfma16.row, fnuz_at};
+constexpr Layout kMfma32{64, 32, 8, [](int g, int e) { return 8 * g + e; }, kMfma16.row};
+constexpr Layout kMfmaFp8{64, 32, 8, kMfma32.k, kMfma16.row, fnuz_at};
 constexpr Layout kWmmaFp8{32, 16, 8, [](int g, int e) { return 8 * g + e; }, kWmma12.row, e4m3_at};
 
 MatrixRegisters& registers_of(void* const* deposits, int lane) {
@@ -76,6 +77,7 @@ void multiply(void* const* deposits, int lanes) {
 
 void mfma_16x16x8(void* const* deposits, int lanes) { multiply<kMfma8>(deposits, lanes); }
 void mfma_16x16x16(void* const* deposits, int lanes) { multiply<kMfma16>(deposits, lanes); }
+void mfma_16x16x32(void* const* deposits, int lanes) { multiply<kMfma32>(deposits, lanes); }
 void mfma_16x16x32_fp8(void* const* deposits, int lanes) { multiply<kMfmaFp8>(deposits, lanes); }
 void wmma_gfx12_fp8(void* const* deposits, int lanes) { multiply<kWmmaFp8>(deposits, lanes); }
 void wmma_gfx12(void* const* deposits, int lanes) { multiply<kWmma12>(deposits, lanes); }

@@ -12,6 +12,7 @@ struct MatrixRegisters {
 
 void mfma_16x16x8(void* const* deposits, int lanes);
 void mfma_16x16x16(void* const* deposits, int lanes);
+void mfma_16x16x32(void* const* deposits, int lanes);
 void mfma_16x16x32_fp8(void* const* deposits, int lanes);
 void wmma_gfx12_fp8(void* const* deposits, int lanes);
 void wmma_gfx11(void* const* deposits, int lanes);

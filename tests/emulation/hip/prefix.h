@@ -10,7 +10,11 @@ static inline unsigned __builtin_amdgcn_workgroup_id_x() { return temper::emulat
 static inline unsigned __builtin_amdgcn_workgroup_id_y() { return temper::emulator::position().group[1]; }
 static inline unsigned __builtin_amdgcn_workgroup_id_z() { return temper::emulator::position().group[2]; }
 
-static inline void __builtin_amdgcn_fence(int /*order*/, const char* /*scope*/) {}
+static inline void __builtin_amdgcn_fence(int /*order*/, const char* /*scope*/,
+                                          const char* memory = "local") {
+  if (__builtin_strcmp(memory, "local") != 0)
+    temper::emulator::fault("has a fence that leaves group memory unordered");
+}
 static inline void __builtin_amdgcn_s_barrier() { temper::emulator::group_barrier(); }
 
 static inline int __builtin_amdgcn_readfirstlane(int value) { return temper::emulator::shuffle(value, 0); }
@@ -20,6 +24,43 @@ static inline int __builtin_amdgcn_ds_bpermute(int address, int value) {
   return temper::emulator::shuffle(value, address / 4 & (temper::emulator::position().wave_lanes - 1));
 }
 
+// DPP's controls: a permutation of each four lanes, a rotation of each 16 and, from gfx10 on, an exchange in
+// each 16.
+static inline unsigned __builtin_amdgcn_update_dpp(unsigned /*old*/, unsigned value, int control, int rows,
+                                                   int banks, bool /*bound*/) {
+  const int lane = int(temper::emulator::position().lane);
+  int source = -1;
+  if (control <= 0xff) source = (lane & ~3) | (control >> lane % 4 * 2 & 3);
+  if (control >= 0x121 && control <= 0x12f) source = (lane & ~15) | ((lane - control) & 15);
+#if !defined(__GFX9__)
+  if (control >= 0x160 && control <= 0x16f) source = lane ^ (control & 15);
+#endif
+  if (source < 0 || rows != 15 || banks != 15)
+    temper::emulator::fault("uses the DPP control %x, which has no model", control);
+  return temper::emulator::shuffle(value, source);
+}
+
+#if !defined(__GFX9__)
+// Each lane reads one of the other 16, which four bits of the selectors choose.
+static inline unsigned __builtin_amdgcn_permlanex16(unsigned /*old*/, unsigned value, unsigned low,
+                                                    unsigned high, bool /*inactive*/, bool /*bound*/) {
+  const unsigned lane = temper::emulator::position().lane;
+  return temper::emulator::shuffle(
+      value, int(((lane ^ 16) & ~15U) | ((lane % 16 < 8 ? low : high) >> lane % 8 * 4 & 15)));
+}
+#endif
+
+static inline unsigned __builtin_amdgcn_perm(unsigned first, unsigned second, unsigned selector) {
+  if ((selector & 0xf8f8f8f8U) != 0)
+    temper::emulator::fault("asks v_perm_b32 for constants or signs, which have no model");
+  const unsigned long bytes = static_cast<unsigned long>(first) << 32 | second;
+  unsigned result = 0;
+  for (int i = 0; i < 32; i += 8) result |= unsigned(bytes >> (selector >> i & 7) * 8 & 255) << i;
+  return result;
+}
+
+static inline float __builtin_amdgcn_rcpf(float x) { return 1.0F / x; }
+
 // v_exp_f32 gives no denormals.
 static inline float __builtin_amdgcn_exp2f(float x) { return x < -126.0F ? 0.0F : __builtin_exp2f(x); }
 
@@ -28,6 +69,7 @@ namespace amdgcn {
 
 template <int kCount>
 using Shorts = short __attribute__((ext_vector_type(kCount)));
+using EightBf16 = __bf16 __attribute__((vector_size(16)));
 using TwoInts = int __attribute__((ext_vector_type(2)));
 template <int kCount>
 using Floats = float __attribute__((ext_vector_type(kCount)));
@@ -61,7 +103,10 @@ static inline Sums run_matrix(emulator::Model model, const Factor& a, const Fact
 #if defined(__gfx908__) || defined(__gfx90a__)
 EMULATED_MFMA(__builtin_amdgcn_mfma_f32_16x16x8bf16, mfma_16x16x8, temper::amdgcn::Shorts<2>)
 #endif
-#if defined(__gfx90a__) || defined(__gfx942__)
+#if defined(__gfx950__)
+EMULATED_MFMA(__builtin_amdgcn_mfma_f32_16x16x32_bf16, mfma_16x16x32, temper::amdgcn::EightBf16)
+#endif
+#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
 EMULATED_MFMA(__builtin_amdgcn_mfma_f32_16x16x16bf16_1k, mfma_16x16x16, temper::amdgcn::Shorts<4>)
 #endif
 #if defined(__gfx942__)

@@ -10,6 +10,8 @@ target_compile_definitions(emulated_metal PRIVATE METAL_INCLUDE="${CMAKE_CURRENT
                                                   SIMDGROUP_LIBRARY="$<TARGET_FILE:emulated_simdgroup>")
 
 emulator_test(gpu_apple apple gpu_test)
+variant_test(m5 m5)
 
-test_program(emulated_metal_test metal_test.cpp residency_test.cpp USES temper_gpu emulated_metal emulated_objc)
+test_program(emulated_metal_test metal_test.cpp residency_test.cpp USES temper_gpu emulated_metal emulated_objc
+             emulated_simdgroup)
 emulator_test(emulated_metal apple emulated_metal_test)

@@ -94,13 +94,14 @@ Device* new_device() {
 
   const std::map<std::string, std::pair<std::string, UInteger>> macs{
       {"m1", {"Apple M1 (emulated)", 7}},
+      {"m5", {"Apple M5 (emulated)", 10}},
       {"sandboxed", {"Apple M5 Max", 10}},
       {"virtual", {"Apple Paravirtual device", 5}},
       {"intel", {"Intel(R) UHD Graphics 630", 0}}};
   const std::string mac = emulated_mac();
   if (mac == "headless") return nullptr;
-  require(macs.contains(mac), "TEMPER_EMULATED_MAC: wanted m1, sandboxed, virtual, intel or headless, got {}",
-          mac);
+  require(macs.contains(mac),
+          "TEMPER_EMULATED_MAC: wanted m1, m5, sandboxed, virtual, intel or headless, got {}", mac);
   auto* device = new Device;
   std::tie(device->model, device->apple_family) = macs.at(mac);
   return device;

@@ -30,14 +30,19 @@ ProcessInfo* process_info() {
   return singleton;
 }
 
+std::pair<UInteger, UInteger> release() {
+  const std::string text = environment("TEMPER_EMULATED_MACOS").value_or("15");
+  const size_t dot = text.find('.');
+  return {std::stoul(text), dot == text.npos ? 0 : std::stoul(text.substr(dot + 1))};
+}
+
 bool is_at_least(Version version) {
-  require(version.minor_version == 0 && version.patch_version == 0,
-          "only major versions of macOS have a model");
-  return static_cast<int64_t>(macos_version()) >= version.major_version;
+  require(version.patch_version == 0, "patch releases of macOS have no model");
+  return is_macos_from(version.major_version, version.minor_version);
 }
 
 String* version_string() {
-  return autoreleased(new String(fmt::format("Version {}.0 (emulated)", macos_version())));
+  return autoreleased(new String(fmt::format("Version {}.{} (emulated)", macos_version(), release().second)));
 }
 
 Activity* begin_activity(UInteger options, String* reason) {
@@ -87,7 +92,8 @@ UInteger number_from(const char* variable, UInteger otherwise) {
   return std::stoull(*text);
 }
 
-UInteger macos_version() { return number_from("TEMPER_EMULATED_MACOS", 15); }
+UInteger macos_version() { return release().first; }
+bool is_macos_from(UInteger major, UInteger minor) { return release() >= std::pair(major, minor); }
 
 Object* Array::at(UInteger index) {
   require(index < items.size(), "index {} is beyond an array of {}", index, items.size());

@@ -23,6 +23,7 @@ using emulator::objc::live_objects;
 using emulator::objc::statistics;
 using ::testing::Each;
 using ::testing::ExitedWithCode;
+using ::testing::Pair;
 using ::testing::internal::CaptureStderr;
 using ::testing::internal::GetCapturedStderr;
 
@@ -130,6 +131,52 @@ TEST_F(EmulatedMetal, TheProbeCatchesAnotherLaneLayout) {
   EXPECT_THAT(GetCapturedStderr(), AllOf(HasSubstr("warning: "), HasSubstr("lane layout")));
   EXPECT_FALSE(driver->chip().matrix_unit);
   EXPECT_EQ(check_first_product(std::move(driver)), std::nullopt);
+}
+
+class EmulatedM5 : public EmulatedMetal {
+ protected:
+  // Which tiles the driver takes, and what it says.
+  static std::pair<bool, std::string> tensor_tiles_and_warnings() {
+    CaptureStderr();
+    auto driver = open(0);
+    const Chip chip = driver->chip();
+    EXPECT_TRUE(chip.matrix_unit);
+    EXPECT_EQ(check_first_product(std::move(driver)), std::nullopt);
+    return {chip.tensor_tiles, GetCapturedStderr()};
+  }
+
+  ScopedEnvironment mac{"TEMPER_EMULATED_MAC", "m5"};
+  ScopedEnvironment macos{"TEMPER_EMULATED_MACOS", "26.2"};
+};
+
+TEST_F(EmulatedM5, MultipliesOnItsNeuralAccelerators) {
+  EXPECT_THAT(tensor_tiles_and_warnings(), Pair(true, ""));
+}
+
+TEST_F(EmulatedM5, OlderSystemsAndChipsDoWithout) {
+  for (const auto& [name, value] : {std::pair{"TEMPER_EMULATED_MACOS", "26.1"},
+                                    {"TEMPER_EMULATED_MAC", "m1"},
+                                    {"TEMPER_METAL_TENSORS", "off"}}) {
+    const ScopedEnvironment variable(name, value);
+    EXPECT_THAT(tensor_tiles_and_warnings(), Pair(false, "")) << name;
+  }
+}
+
+TEST_F(EmulatedM5, ARefusedProbeLeavesSimdgroupMatrices) {
+  const ScopedEnvironment refused("TEMPER_EMULATED_REFUSED_TENSORS", "temper_probe_tiles");
+  EXPECT_THAT(tensor_tiles_and_warnings(),
+              Pair(false, HasSubstr("multiplies matrices without its neural accelerators")));
+}
+
+TEST_F(EmulatedM5, ARefusedKernelIsBuiltWithSimdgroupMatrices) {
+  const ScopedEnvironment refused("TEMPER_EMULATED_REFUSED_TENSORS", "temper_matmul");
+  EXPECT_THAT(tensor_tiles_and_warnings(), Pair(true, HasSubstr("for temper_matmul, Metal's compiler says")));
+}
+
+TEST_F(EmulatedM5, TheProbeCatchesAnotherLaneLayout) {
+  const auto driver = open(0);
+  emulator::use_apples_lane_layout(false);
+  EXPECT_THAT(probe_tiles(*driver, true).value_or(""), HasSubstr("neural accelerators have a lane layout"));
 }
 
 TEST_F(EmulatedMetal, AVirtualMachineGetsPlainTiles) {

@@ -19,6 +19,7 @@ constexpr UInteger kMaxGroupMemory = 32768;
 
 UInteger number_from(const char* variable, UInteger otherwise);
 UInteger macos_version();
+bool is_macos_from(UInteger major, UInteger minor);
 
 struct String : Object {
   explicit String(std::string from) : text(std::move(from)) {}

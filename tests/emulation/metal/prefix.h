@@ -6,6 +6,7 @@
 #include "emulation/core/device.h"
 #include "emulation/metal/signature.h"
 
+typedef unsigned uint2 __attribute__((ext_vector_type(2)));
 typedef unsigned uint3 __attribute__((ext_vector_type(3)));
 typedef unsigned uint4 __attribute__((ext_vector_type(4)));
 

@@ -60,13 +60,14 @@ std::string rewrite(std::string source) {
 }
 
 // Metal has a disk cache of its own. This one lies in the emulator's $TEMPER_CACHE.
-std::string compile_or_recall(const std::string& source, bool simdgroup_matrices) {
+std::string compile_or_recall(const std::string& source, bool simdgroup_matrices, bool tensors) {
   const std::string flag =
       simdgroup_matrices ? "-DEMULATED_SIMDGROUP_MATRICES" : "-UEMULATED_SIMDGROUP_MATRICES";
-  const std::string key = gpu::cache_key({"emulated Metal", flag, source});
+  const std::string of_tensors = tensors ? "-DEMULATED_TENSORS" : "-UEMULATED_TENSORS";
+  const std::string key = gpu::cache_key({"emulated Metal", flag, of_tensors, source});
   if (auto image = gpu::read_cached(key)) return *image;
   std::string image = compile(rewrite(source), {.prefix = "emulation/metal/prefix.h",
-                                                .flags = {flag, "-isystem", METAL_INCLUDE},
+                                                .flags = {flag, of_tensors, "-isystem", METAL_INCLUDE},
                                                 .libraries = {SIMDGROUP_LIBRARY}});
   gpu::write_cached(key, image);
   return image;
@@ -93,10 +94,16 @@ Program::Program(const std::string& image)
 Object* new_library(const String& source, const ShaderOptions& options, bool simdgroup_matrices,
                     NSError** error) {
   constexpr UInteger kCompileFailure = 3;
-  require(options.language_version == (3 << 16) + 1, "only version 3.1 of the shading language has a model");
+  const bool is_version_4 = options.language_version == 4 << 16;
+  require(options.language_version == (3 << 16) + 1 || (is_version_4 && macos_version() >= 26),
+          "only version 3.1 of the shading language has a model, and 4.0 from macOS 26 on");
   require(!options.fast_math && !options.fast_functions, "fast math is left on, and it has no model");
   try {
-    auto program = std::make_shared<Program>(compile_or_recall(source.text, simdgroup_matrices));
+    const auto refused = environment("TEMPER_EMULATED_REFUSED_TENSORS");
+    if (is_version_4 && refused && source.text.find(*refused) != std::string::npos)
+      fail("static_assert failed in MetalPerformancePrimitives");
+    auto program = std::make_shared<Program>(
+        compile_or_recall(source.text, simdgroup_matrices, is_version_4 && is_macos_from(26, 2)));
     auto* library = new Library;
     library->program = std::move(program);
     *error = autoreleased(new NSError(4, "compilation succeeded with warnings"));  // as Metal may

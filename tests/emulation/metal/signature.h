@@ -26,6 +26,14 @@ struct MatrixElements {
 
 void multiply_accumulate(void* const* deposits, int lanes);  // a Model over MatrixElements
 
+// A lane's elements of the cooperative tensors of a matmul2d of 16 x 32 x 16. The result replaces `sums`.
+struct TensorElements {
+  float left[8], right[16], sums[16];
+  bool transposes_right;
+};
+
+void multiply_tensors(void* const* deposits, int lanes);  // a Model over TensorElements
+
 // Chooses the lane layout that Apple's GPUs have, or another, in which lanes run along the rows.
 void use_apples_lane_layout(bool apples);
 

@@ -1,4 +1,4 @@
-// The 8x8 matrix product of Apple's GPUs.
+// The matrix products of Apple's GPUs.
 
 #include <array>
 
@@ -48,6 +48,32 @@ void multiply_accumulate(void* const* deposits, int /*lanes*/) {
       for (int col = 0; col < 8; ++col) sums[col] += a * b[k][col];
     }
     for (int col = 0; col < 8; ++col) holder(row, col).c[col % 2] = sums[col];
+  }
+}
+
+// As MLX's steel/gemm/nax.h has it, a tensor is made of 16x16 fragments. Where a lane has two columns of an
+// 8x8 matrix, it has four of a fragment, in two rows that are 8 apart.
+void multiply_tensors(void* const* deposits, int /*lanes*/) {
+  const auto holder = [&](int row, int col) -> TensorElements& {
+    return *static_cast<TensorElements*>(deposits[(*layout)[row % 8][col / 4]]);
+  };
+  const auto element = [](int fragment, int row, int col) { return 8 * fragment + row / 8 * 4 + col % 4; };
+  const bool transposed = holder(0, 0).transposes_right;
+  for (int fragment = 0; fragment < 2; ++fragment) {
+    std::array<std::array<float, 16>, 16> right;
+    for (int row = 0; row < 16; ++row) {
+      for (int col = 0; col < 16; ++col)
+        (transposed ? right[col][row] : right[row][col]) =
+            holder(row, col).right[element(fragment, row, col)];
+    }
+    for (int row = 0; row < 16; ++row) {
+      std::array<float, 16> sums{};
+      for (int k = 0; k < 16; ++k) {
+        const float left = holder(row, k).left[element(0, row, k)];
+        for (int col = 0; col < 16; ++col) sums[col] += left * right[k][col];
+      }
+      for (int col = 0; col < 16; ++col) holder(row, col).sums[element(fragment, row, col)] += sums[col];
+    }
   }
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // ops::Attention and, in attention_backward.h, its backward pass: three kernels of one pattern. Each wave
-// owns ROW_TILES tiles of 16 rows, which it keeps in registers, while the rows that they meet stream through
+// owns ROW_TILES tiles of rows, which it keeps in registers, while the rows that they meet stream through
 // group memory, STEP at a time in STAGES buffers.
 //
 //   kernel                 owns     streams   sums
@@ -36,37 +36,9 @@ struct AttentionPassParams {
 };
 
 #ifdef ON_GPU
-#include "backend/gpu/kernels/attention_softmax.h"
-#include "backend/gpu/kernels/attention_warpgroups.h"
+#include "backend/gpu/kernels/attention_stream.h"
 
 typedef AttentionPassParams Params;
-
-enum {
-  kOwners = PAIRED != 0 ? kWaves / 2 : kWaves,  // waves with rows of their own: see attention_backward.h
-  kWaveRows = 16 * ROW_TILES,
-  kOwnRows = kWaveRows * kOwners,
-  kTeamRows = WARPGROUPS != 0 ? 64 : int(kWaveRows),  // that take or skip a step together
-  kFirstSpilled = HELD_TILES + SPILLED_TILES <= kHeadTiles ? HELD_TILES : kHeadTiles - SPILLED_TILES,
-  kSpilledStride = Fetched<16 * SPILLED_TILES>::kStride,
-  kEven = HEAD_SIZE % 2 == 0,
-  kAligned = HEAD_SIZE % 8 == 0,
-  kFirst = 0,  // the streamed matrices' buffers
-  kSecond = BUFFERS - 1,
-  kSkipsSteps = BUFFERS == 2,  // with one buffer, every wave must come to the barriers within a step
-};
-static_assert(BUFFERS == 2 || STAGES == 1, "a buffer that is shared has one stage");
-
-struct alignas(16) Shared {
-  bf16 streamed[BUFFERS * STAGES - LATE_SECOND][STEP * kStride];
-  bf16 spilled[OWNED][SPILLED_TILES > 0 ? kOwnRows* kSpilledStride : 8];
-  float log_sum_exp[STAGES][STEP];  // of streamed queries
-  float delta[STAGES][STEP];
-  float handed[PAIRED != 0 ? kOwnRows * STEP : 4];
-};
-
-FUNCTION GROUP bf16* streamed_rows(GROUP Shared& shared, int buffer, int stage) {
-  return shared.streamed[buffer * STAGES + (LATE_SECOND != 0 && buffer == kSecond ? 0 : stage)];
-}
 
 // Heads vary fastest along the grid, so that the longest blocks of every head start early.
 FUNCTION Thread by_head(Thread t, int heads) {
@@ -75,20 +47,9 @@ FUNCTION Thread by_head(Thread t, int heads) {
   return t;
 }
 
-// One head of a matrix, from some row on.
-struct Head {
-  DEVICE const bf16* data;
-  long stride;
-  int rows;
-};
-
-FUNCTION Head head_of(DEVICE const bf16* matrix, long stride, int head, int first_row, int end_row) {
-  return {matrix + first_row * stride + long(head) * HEAD_SIZE, stride, end_row - first_row};
-}
-
 FUNCTION TileC load_head_tile(Head head, int row_tile, int tile, int lane) {
-  return load_tile<bool(kEven)>(head.data + 16 * (row_tile * head.stride + tile), head.stride,
-                                head.rows - 16 * row_tile, HEAD_SIZE - 16 * tile, lane);
+  return load_tile<bool(kEven)>(head.data + TILE_ROWS * row_tile * head.stride + 16 * tile, head.stride,
+                                head.rows - TILE_ROWS * row_tile, HEAD_SIZE - 16 * tile, lane);
 }
 
 // A warpgroup's products take their addresses from scalar registers, and overlap only where the compiler can
@@ -125,7 +86,7 @@ FUNCTION void fetch_own_rows(Thread t, LOCAL OwnRows& own, Head head, GROUP bf16
 }
 
 FUNCTION TileA load_spilled(LOCAL const OwnRows& own, int row_tile, int tile, int lane) {
-  GROUP const bf16* rows = own.spilled + 16 * row_tile * kSpilledStride;
+  GROUP const bf16* rows = own.spilled + TILE_ROWS * row_tile * kSpilledStride;
   return load_a_mk(tile_at(rows, kSpilledStride, 16 * (tile - kFirstSpilled), lane), kSpilledStride, lane);
 }
 
@@ -180,7 +141,7 @@ FUNCTION Spans spans_of(Thread t, Params p, DEVICE const int* key_begin, DEVICE 
     refine<kOwnKeys>(p, key_begin, key_end, bit, team_row, team_row + kTeamRows - 1, spans.of_team);
     UNROLL for (int r = 0; r < ROW_TILES; ++r) {
       UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
-        const int row = wave_row + 16 * r + row_of(t.lane, slot);
+        const int row = wave_row + TILE_ROWS * r + row_of(t.lane, slot);
         refine<kOwnKeys>(p, key_begin, key_end, bit, row, row, spans.of_row[r][slot]);
       }
     }
@@ -200,107 +161,6 @@ FUNCTION int first_own_query(Thread t, Params p) {
   return (ceil_div(p.queries, kOwnRows) - 1 - t.group_x) * kOwnRows + kWaveRows * t.wave;
 }
 
-// The streamed rows: for each of `heads` heads in turn, those from row `begin` on.
-struct Stream {
-  Head first, second;
-  DEVICE const float* log_sum_exp;
-  DEVICE const float* delta;
-  long statistics_stride;
-  int begin, heads;
-};
-
-// A step of a stream. `row` counts from its beginning.
-struct Step {
-  int row, head, stage;
-};
-
-template <bool kOwnKeys>
-FUNCTION Step step_after(LOCAL const Stream& from, Step step) {
-  const bool turns = kOwnKeys && step.row + STEP >= from.first.rows;
-  return {turns ? 0 : step.row + STEP, step.head + (turns ? 1 : 0), STAGES - 1 - step.stage};
-}
-
-FUNCTION bool has_step(LOCAL const Stream& from, Step step) {
-  return step.row < from.first.rows && step.head < from.heads;
-}
-
-FUNCTION void fetch_rows(Thread t, GROUP bf16* to, Head matrix, Step step) {
-  DEVICE const bf16* from = matrix.data + step.row * matrix.stride + step.head * HEAD_SIZE;
-#if WARPGROUPS
-  fetch_panels(t, to, from, matrix.stride, matrix.rows - step.row);
-#else
-  copy_block<STEP, 16 * kHeadTiles, kAligned != 0, kStride>(t, to, from, matrix.stride,
-                                                            matrix.rows - step.row, HEAD_SIZE);
-#endif
-}
-
-// Four values for each of the first threads, with zeros beyond the last row.
-FUNCTION void fetch_statistics(Thread t, GROUP Shared& shared, LOCAL const Stream& from, Step step) {
-  if (t.index >= STEP / 2) return;
-  const bool is_delta = t.index % 2 != 0;
-  const int count = larger(0, smaller(4, from.first.rows - step.row - t.index / 2 * 4));
-  GROUP float* to = (is_delta ? shared.delta[step.stage] : shared.log_sum_exp[step.stage]) + t.index / 2 * 4;
-  DEVICE const float* all = is_delta ? from.delta : from.log_sum_exp;
-  all += step.head * from.statistics_stride + step.row + (count > 0 ? t.index / 2 * 4 : 0);
-  copy_async(reinterpret_cast<GROUP bf16*>(to), reinterpret_cast<DEVICE const bf16*>(all), 2 * count);
-}
-
-template <bool kOwnKeys>
-FUNCTION void fetch(Thread t, GROUP Shared& shared, LOCAL const Stream& from, Step step) {
-  if (!has_step(from, step)) return;
-  fetch_rows(t, streamed_rows(shared, kFirst, step.stage), from.first, step);
-  if (BUFFERS == 2 && (LATE_SECOND == 0 || step.row == 0))
-    fetch_rows(t, streamed_rows(shared, kSecond, step.stage), from.second, step);
-  if (kOwnKeys) fetch_statistics(t, shared, from, step);
-  commit_copies();
-}
-
-template <bool kOwnKeys>
-FUNCTION Step first_step(Thread t, GROUP Shared& shared, LOCAL const Stream& from) {
-  const Step step = {0, 0, 0};
-  commit_copies();
-  if (STAGES == 2) fetch<kOwnKeys>(t, shared, from, step);
-  return step;
-}
-
-FUNCTION void await_rows() {
-  wait_for_copies<0>();
-#if WARPGROUPS
-  publish_copies();
-#endif
-  barrier();
-}
-
-// Returns once `step` is in group memory, with the next step on its way if there is room for it.
-template <bool kOwnKeys>
-FUNCTION void advance(Thread t, GROUP Shared& shared, LOCAL const Stream& from, Step step) {
-  if (STAGES == 1) barrier();
-  if (STAGES == 1) fetch<kOwnKeys>(t, shared, from, step);
-  await_rows();
-  if (STAGES == 2) fetch<kOwnKeys>(t, shared, from, step_after<kOwnKeys>(from, step));
-}
-
-// With LATE_SECOND, the second matrix has one stage, and its next rows set out once all waves are done with
-// it.
-FUNCTION void fetch_second(Thread t, GROUP Shared& shared, LOCAL const Stream& from, Step next) {
-  if (LATE_SECOND == 0 || !has_step(from, next)) return;
-  barrier();
-  fetch_rows(t, streamed_rows(shared, kSecond, 0), from.second, next);
-  commit_copies();
-}
-
-// With one buffer, puts the step's rows of `matrix` in it.
-FUNCTION void take_turn(Thread t, GROUP Shared& shared, Head matrix, Step step) {
-  if (BUFFERS == 2) return;
-#if WARPGROUPS
-  wait_for_products<0>();
-#endif
-  barrier();
-  fetch_rows(t, shared.streamed[0], matrix, step);
-  commit_copies();
-  await_rows();
-}
-
 FUNCTION Stream stream_of_keys(Thread t, Params p, DEVICE const bf16* k, DEVICE const bf16* v, Span span) {
   const int head = t.group_y / p.heads_per_kv_head;
   return {head_of(k, p.k_stride, head, span.begin, span.end),
@@ -317,9 +177,12 @@ FUNCTION Stream stream_of_keys(Thread t, Params p, DEVICE const bf16* k, DEVICE 
 // scores += left streamed^T, over one tile of the head
 FUNCTION void dot_tile(LOCAL Scores* scores, LOCAL const TileA* left, GROUP const bf16* streamed, int tile,
                        int lane) {
-  UNROLL for (int j = 0; j < kStepTiles; ++j) {
-    const TileB right = load_b_nk(head_tile(streamed, j, tile, lane), kStride, lane);
-    UNROLL for (int r = 0; r < ROW_TILES; ++r) multiply_add(scores[r].tile[j], left[r], right);
+  UNROLL for (int j = 0; j < kStepTiles; j += kTilesAtOnce) {
+    RightTiles right;
+    UNROLL for (int n = 0; n < kTilesAtOnce; ++n) right.tile[n] =
+        load_b_nk(head_tile(streamed, smaller(j + n, kStepTiles - 1), tile, lane), kStride, lane);
+    UNROLL for (int r = 0; r < ROW_TILES; ++r)
+        multiply_add_across(scores[r].tile + j, left[r], right, kStepTiles - j);
   }
 }
 
@@ -367,8 +230,8 @@ FUNCTION void add_weighted_rows(Thread t, LOCAL Sums* sums, LOCAL const Scores* 
 #if WARPGROUPS
   add_weighted_panels(sums[0], weights[0], streamed + first_out_tile(t) / 4 * kPanel, t.lane);
 #else
-  add_weighted_rows<kHeadTiles % OUT_TILES != 0, ROW_TILES>(sums, weights, streamed, first_out_tile(t),
-                                                            t.lane);
+  add_weighted_rows<kHeadTiles % OUT_TILES != 0, ROW_TILES, (PAIRED_COPIES > 0)>(sums, weights, streamed,
+                                                                                 first_out_tile(t), t.lane);
 #endif
 }
 
@@ -422,7 +285,8 @@ FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const b
   fetch_own_rows(t, queries, head_of(q, p.q_stride, t.group_y, row, p.queries), shared.spilled[0]);
   const Spans spans = spans_of<false>(t, p, key_begin, key_end, row);
   const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
-  Step step = first_step<false>(t, shared, keys);
+  Pending pending = {};
+  Step step = first_step<false>(t, shared, keys, pending);
   hold_own_rows(t, queries);
 
   Sums sums[ROW_TILES];
@@ -434,7 +298,7 @@ FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const b
     total[r] = per_row(0.0F);
   }
   NO_UNROLL for (; has_step(keys, step); step = step_after<false>(keys, step)) {
-    advance<false>(t, shared, keys, step);
+    advance<false>(t, shared, keys, step, pending);
     const int first_key = keys.begin + step.row;
     if (kSkipsSteps != 0 && !meets_step(spans.of_team, first_key)) continue;
     Scores scores[ROW_TILES];
@@ -444,7 +308,7 @@ FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const b
         scale_and_mask(scores[r], p, spans.of_row[r], first_key, t.lane);
     UNROLL for (int r = 0; r < ROW_TILES; ++r) update_softmax(scores[r], highest[r], total[r], sums[r]);
     take_turn(t, shared, keys.second, step);
-    add_weighted_rows(t, sums, scores, streamed_rows(shared, kSecond, step.stage));
+    add_weighted_rows(t, sums, scores, weighted_rows(shared, kSecond, step.stage));
   }
 
   UNROLL for (int r = 0; r < ROW_TILES; ++r) {
@@ -454,8 +318,8 @@ FUNCTION void attention(Thread t, Params p, GROUP Shared& shared, DEVICE const b
       inverse.of[slot] = 1.0F / denominator;
       highest[r].of[slot] = highest[r].of[slot] * LN_2 + logarithm(denominator);
     }
-    store_sums(t, out, p.out_stride, row + 16 * r, p.queries, sums[r], inverse);
-    store_statistics(t, p, log_sum_exp, row + 16 * r, highest[r]);
+    store_sums(t, out, p.out_stride, row + TILE_ROWS * r, p.queries, sums[r], inverse);
+    store_statistics(t, p, log_sum_exp, row + TILE_ROWS * r, highest[r]);
   }
 }
 

@@ -40,7 +40,8 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
                  shared.spilled[OWNED - 1]);
   const Spans spans = spans_of<false>(t, p, key_begin, key_end, row);
   const Stream keys = stream_of_keys(t, p, k, v, spans.of_group);
-  Step step = first_step<false>(t, shared, keys);
+  Pending pending = {};
+  Step step = first_step<false>(t, shared, keys, pending);
 
   const PerRow deltas =
       dot_each_row(grads.head, head_of(out, p.out_stride, t.group_y, row, p.queries), t.lane);
@@ -56,7 +57,7 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
   Sums sums;
   clear(sums);
   NO_UNROLL for (; has_step(keys, step); step = step_after<false>(keys, step)) {
-    advance<false>(t, shared, keys, step);
+    advance<false>(t, shared, keys, step, pending);
     const int first_key = keys.begin + step.row;
     const bool meets = kSkipsSteps == 0 || meets_step(spans.of_team, first_key);
     Scores scores;
@@ -82,7 +83,7 @@ FUNCTION void attention_grad_q(Thread t, Params p, GROUP Shared& shared, DEVICE 
     fetch_second(t, shared, keys, step_after<false>(keys, step));
     if (!meets) continue;
     take_turn(t, shared, keys.first, step);
-    add_weighted_rows(t, &sums, &scores, streamed_rows(shared, kFirst, step.stage));
+    add_weighted_rows(t, &sums, &scores, weighted_rows(shared, kFirst, step.stage));
   }
   store_sums(t, grad_q, p.grad_q_stride, row, p.queries, sums, per_row(p.scale));
 }
@@ -141,7 +142,8 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
   fetch_own_rows(t, values, head_of(v, p.v_stride, t.group_y, row, p.keys), shared.spilled[OWNED - 1]);
   const Spans spans = spans_of<true>(t, p, key_begin, key_end, row);
   const Stream queries = stream_of_queries(t, p, q, grad_out, log_sum_exp, delta, spans.of_group, split);
-  Step step = first_step<true>(t, shared, queries);
+  Pending pending = {};
+  Step step = first_step<true>(t, shared, queries, pending);
   hold_own_rows(t, keys);
   hold_own_rows(t, values);
 
@@ -150,7 +152,7 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
   clear(key_sums);
   clear(value_sums);
   NO_UNROLL for (; has_step(queries, step); step = step_after<true>(queries, step)) {
-    advance<true>(t, shared, queries, step);
+    advance<true>(t, shared, queries, step, pending);
     if (kSkipsSteps != 0 && !meets_step(spans.of_team, queries.begin + step.row)) continue;
     Scores scores;
     Scores sloped;
@@ -163,9 +165,9 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
     find_weights(scores, sloped, p, shared.log_sum_exp[step.stage], t.lane);
     await_dots<0>(&grad_scores);
     find_score_gradients(grad_scores, sloped, shared.delta[step.stage], t.lane);
-    add_weighted_rows(t, &value_sums, &scores, streamed_rows(shared, kSecond, step.stage));
+    add_weighted_rows(t, &value_sums, &scores, weighted_rows(shared, kSecond, step.stage));
     take_turn(t, shared, queries.first, step);
-    add_weighted_rows(t, &key_sums, &grad_scores, streamed_rows(shared, kFirst, step.stage));
+    add_weighted_rows(t, &key_sums, &grad_scores, weighted_rows(shared, kFirst, step.stage));
   }
   store_sums(t, grad_k, p.grad_k_stride, row, p.keys, key_sums, per_row(p.scale));
   store_sums(t, grad_v, p.grad_v_stride, row, p.keys, value_sums, per_row(1.0F));
@@ -174,7 +176,7 @@ FUNCTION void attention_grad_kv(Thread t, Params p, GROUP Shared& shared, DEVICE
 // Between a lane's registers and its own place in group memory, where its twin in the other wave finds them.
 template <bool kStore>
 FUNCTION void hand_over(Thread t, GROUP Shared& shared, int row_tile, LOCAL Scores& scores) {
-  GROUP float* at = shared.handed + (owner_of(t) * ROW_TILES + row_tile) * 16 * STEP + 4 * t.lane;
+  GROUP float* at = shared.handed + (owner_of(t) * ROW_TILES + row_tile) * TILE_ROWS * STEP + 4 * t.lane;
   UNROLL for (int first = 0; first < kStepTiles * kTileValues; first += 4) {
     LOCAL float* values = scores.tile[first / kTileValues].value + first % kTileValues;
     Chunk chunk = kStore ? empty_chunk() : load_chunk(at + first * WAVE);
@@ -206,13 +208,14 @@ FUNCTION void attention_grad_kv_paired(Thread t, Params p, GROUP Shared& shared,
                  shared.spilled[is_first ? 0 : OWNED - 1]);
   const Spans spans = spans_of<true>(t, p, key_begin, key_end, row);
   const Stream queries = stream_of_queries(t, p, q, grad_out, log_sum_exp, delta, spans.of_group, split);
-  Step step = first_step<true>(t, shared, queries);
+  Pending pending = {};
+  Step step = first_step<true>(t, shared, queries, pending);
   hold_own_rows(t, own);
 
   Sums sums[ROW_TILES];
   UNROLL for (int r = 0; r < ROW_TILES; ++r) clear(sums[r]);
   NO_UNROLL for (; has_step(queries, step); step = step_after<true>(queries, step)) {
-    advance<true>(t, shared, queries, step);
+    advance<true>(t, shared, queries, step, pending);
     const bool meets = meets_step(spans.of_team, queries.begin + step.row);
     Scores scores[ROW_TILES];
     Scores sloped;
@@ -235,10 +238,10 @@ FUNCTION void attention_grad_kv_paired(Thread t, Params p, GROUP Shared& shared,
       find_score_gradients(scores[r], sloped, shared.delta[step.stage], t.lane);
     }
     add_weighted_rows(t, sums, scores,
-                      streamed_rows(shared, is_first ? int(kSecond) : int(kFirst), step.stage));
+                      weighted_rows(shared, is_first ? int(kSecond) : int(kFirst), step.stage));
   }
   UNROLL for (int r = 0; r < ROW_TILES; ++r) {
-    store_sums(t, is_first ? grad_v : grad_k, is_first ? p.grad_v_stride : p.grad_k_stride, row + 16 * r,
-               p.keys, sums[r], per_row(is_first ? 1.0F : p.scale));
+    store_sums(t, is_first ? grad_v : grad_k, is_first ? p.grad_v_stride : p.grad_k_stride,
+               row + TILE_ROWS * r, p.keys, sums[r], per_row(is_first ? 1.0F : p.scale));
   }
 }

@@ -1,8 +1,8 @@
 #pragma once
 
-// The online softmax of attention.h and cached_attention.h. A wave owns 16 rows, which meet STEP streamed
-// rows at a time, and sums OUT_TILES of a head's 16-column tiles.
-// Constants, such as: HEAD_SIZE=100 STEP=32 OUT_TILES=4 SOFT_CAP=1
+// The online softmax of attention.h and cached_attention.h. A wave owns a tile of rows, which meet STEP
+// streamed rows at a time, and sums OUT_TILES of a head's 16-column tiles. Constants, such as: HEAD_SIZE=100
+// STEP=32 OUT_TILES=4 SOFT_CAP=1
 
 #include "backend/gpu/kernels/activations.h"
 #include "backend/gpu/kernels/blocks.h"
@@ -17,12 +17,12 @@ FUNCTION GROUP const bf16* head_tile(GROUP const bf16* block, int row_tile, int 
   return tile_at(block, kStride, 16 * tile, lane) + 16 * row_tile * kStride;
 }
 
-// [16 owned rows, STEP streamed rows]
+// [owned rows, STEP streamed rows]
 struct Scores {
   TileC tile[kStepTiles];
 };
 
-// [16 owned rows, the wave's part of the head]
+// [owned rows, the wave's part of the head]
 struct Sums {
   TileC tile[OUT_TILES];
 };
@@ -91,17 +91,25 @@ FUNCTION void update_softmax(LOCAL Scores& scores, LOCAL PerRow& highest, LOCAL 
 }
 
 // sums += weights streamed, from the head's `first_tile` on, for each of kRowTiles tiles of owned rows. With
-// kRagged, the head may end before the sums do.
-template <bool kRagged, int kRowTiles>
+// kRagged, the head may end before the sums do. With kPaired, the streamed rows are in pairs.
+template <bool kRagged, int kRowTiles, bool kPaired = false>
 FUNCTION void add_weighted_rows(LOCAL Sums* sums, LOCAL const Scores* weights, GROUP const bf16* streamed,
                                 int first_tile, int lane) {
   UNROLL for (int j = 0; j < kStepTiles; ++j) {
     TileA left[kRowTiles];
     UNROLL for (int r = 0; r < kRowTiles; ++r) left[r] = to_operand(weights[r].tile[j], lane);
-    UNROLL for (int i = 0; i < OUT_TILES; ++i) {
+    UNROLL for (int i = 0; i < OUT_TILES; i += kTilesAtOnce) {
       if (kRagged && first_tile + i >= kHeadTiles) continue;
-      const TileB right = load_b_kn(head_tile(streamed, j, first_tile + i, lane), kStride, lane);
-      UNROLL for (int r = 0; r < kRowTiles; ++r) multiply_add(sums[r].tile[i], left[r], right);
+      RightTiles right;
+      UNROLL for (int n = 0; n < kTilesAtOnce; ++n) {
+        const bool exists = n == 0 || (i + n < OUT_TILES && (!kRagged || first_tile + i + n < kHeadTiles));
+        const int tile = first_tile + i + (exists ? n : 0);
+        right.tile[n] = kPaired ? load_b_paired(streamed + place_in_pairs(16 * kHeadTiles, 16 * j, 16 * tile),
+                                                paired_stride(16 * kHeadTiles), lane)
+                                : load_b_kn(head_tile(streamed, j, tile, lane), kStride, lane);
+      }
+      UNROLL for (int r = 0; r < kRowTiles; ++r)
+          multiply_add_across(sums[r].tile + i, left[r], right, OUT_TILES - i);
     }
   }
 }

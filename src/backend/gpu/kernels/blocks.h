@@ -5,7 +5,7 @@
 #include "backend/gpu/kernels/plain_tiles.h"
 
 enum {
-  kTileValues = 256 / WAVE,  // in each lane
+  kTileValues = 16 * TILE_ROWS / WAVE,  // in each lane
   // Rows in group memory are an odd multiple of 16 bytes apart, so that eight of them span all the banks.
   kPad = 8,
 };
@@ -13,6 +13,54 @@ enum {
 #ifndef HAS_SWIZZLE
 #define HAS_SWIZZLE 0
 #endif
+
+#ifdef HAS_TWO_TILES
+enum { kTilesAtOnce = 2 };
+#else
+enum { kTilesAtOnce = 1 };
+#endif
+
+// Neighbouring tiles of a second factor, as many as the chip multiplies at once.
+struct RightTiles {
+  TileB tile[kTilesAtOnce];
+};
+
+// c[i] += a b.tile[i], for the first `count` that there are.
+FUNCTION void multiply_add_across(LOCAL TileC* c, LOCAL const TileA& a, LOCAL const RightTiles& b,
+                                  int count) {
+#ifdef HAS_TWO_TILES
+  if (count > 1) return multiply_add_two(c[0], c[1], a, b.tile[0], b.tile[1]);
+#endif
+  static_cast<void>(count);
+  multiply_add(c[0], a, b.tile[0]);
+}
+
+// Some chips read a factor that is stored with k first only two bytes at a time. There, a block may have its
+// rows in pairs: a row of twice the length has a word for each column, with the values of an even row and the
+// next.
+#ifndef HAS_PAIRED_ROWS
+#define HAS_PAIRED_ROWS 0
+enum { kPairedPad = 0 };
+FUNCTION TileA load_a_paired(GROUP const bf16* /*from*/, int /*stride*/, int /*lane*/) { return {}; }
+FUNCTION TileB load_b_paired(GROUP const bf16* /*from*/, int /*stride*/, int /*lane*/) { return {}; }
+#endif
+
+FUNCTION int paired_stride(int cols) { return 2 * cols + kPairedPad; }
+FUNCTION int place_in_pairs(int cols, int row, int col) {
+  return row / 2 * paired_stride(cols) + 2 * col + row % 2;
+}
+
+// `to` is the place of the upper chunk's first value.
+FUNCTION void store_paired(GROUP bf16* to, Chunk upper, Chunk lower) {
+  UNROLL for (int part = 0; part < 2; ++part) {
+    Chunk pairs;
+    UNROLL for (int i = 0; i < 2; ++i) {
+      pairs.word[2 * i] = join_low_halves(upper.word[2 * part + i], lower.word[2 * part + i]);
+      pairs.word[2 * i + 1] = join_high_halves(upper.word[2 * part + i], lower.word[2 * part + i]);
+    }
+    store_chunk(to + 8 * part, pairs);
+  }
+}
 
 // The stride of a block that copy_async fills. With HAS_SWIZZLE, rows of whole 128-byte lines are not padded:
 // the chunks of each line are permuted instead.
@@ -77,9 +125,10 @@ struct Source {
   int reach;  // chunks this many rows below the first, or more, are skipped; the others are read whole
 };
 
-template <int kCols>
+// With kPaired, the thread takes a pair of rows in every two rounds.
+template <int kCols, bool kPaired = false>
 FUNCTION Source source_of(Thread t, DEVICE const bf16* from, long stride, int rows, int cols) {
-  const int row = row_in_round<kCols>(t);
+  const int row = row_in_round<kCols>(t) * (kPaired ? 2 : 1);
   const int col = column_in_round<kCols>(t);
   return {reinterpret_cast<DEVICE const unsigned char*>(from + row * stride + col),
           THREADS / (kCols / 8) * stride * 2, col < cols ? rows - row : 0};
@@ -103,18 +152,30 @@ struct BlockShare {
   Chunk chunk[Rounds<kRows, kCols>::kCount];
 };
 
-template <int kRows, int kCols>
+// A paired block has all its rows, so a thread reaches all its chunks or none.
+template <bool kPaired = false, int kRows, int kCols>
 FUNCTION void load_share(LOCAL BlockShare<kRows, kCols>& share, Source from) {
   typedef Rounds<kRows, kCols> R;
+  const long row_bytes = long(static_cast<unsigned long>(from.between) / R::kDown);
   UNROLL for (int round = 0; round < R::kCount; ++round) {
-    if (round * R::kDown < from.reach) share.chunk[round] = load_chunk(from.first);
+    const long back = kPaired && round % 2 != 0 ? from.between - row_bytes : 0;
+    if ((kPaired ? 0 : round * R::kDown) < from.reach) share.chunk[round] = load_chunk(from.first - back);
     from.first += from.between;
   }
 }
 
-template <int kRows, int kCols>
+template <bool kPaired = false, int kRows, int kCols>
 FUNCTION void store_share(Thread t, GROUP bf16* to, LOCAL const BlockShare<kRows, kCols>& share, int reach) {
   typedef Rounds<kRows, kCols> R;
+  if (kPaired) {
+    to += row_in_round<kCols>(t) * paired_stride(kCols) + 2 * column_in_round<kCols>(t);
+    UNROLL for (int round = 1; round < R::kCount; round += 2) {
+      if (reach > 0)
+        store_paired(to + round / 2 * R::kDown * paired_stride(kCols), share.chunk[round - 1],
+                     share.chunk[round]);
+    }
+    return;
+  }
   to += row_in_round<kCols>(t) * (kCols + kPad) + column_in_round<kCols>(t);
   UNROLL for (int round = 0; round < R::kCount; ++round) {
     if (round * R::kDown < reach) store_chunk(to + round * R::kDown * (kCols + kPad), share.chunk[round]);
@@ -141,6 +202,20 @@ FUNCTION void copy_block(Thread t, GROUP bf16* to, DEVICE const bf16* from, long
     } else {
       store_chunk(to + place_in_block(kStride, row, col), load_ragged_chunk(source, count));
     }
+  }
+}
+
+// The same for aligned rows, in pairs.
+template <int kRows, int kCols>
+FUNCTION void copy_paired_block(Thread t, GROUP bf16* to, DEVICE const bf16* from, long stride, int rows,
+                                int cols) {
+  enum { kAcross = kCols / 8 };
+  NO_UNROLL for (int pair = t.index; pair < kRows / 2 * kAcross; pair += THREADS) {
+    const int row = pair / kAcross * 2;
+    const int col = pair % kAcross * 8;
+    DEVICE const bf16* upper = from + row * stride + col;
+    store_paired(to + place_in_pairs(kCols, row, col), fetch_vec(upper, row < rows ? cols - col : 0),
+                 fetch_vec(upper + stride, row + 1 < rows ? cols - col : 0));
   }
 }
 

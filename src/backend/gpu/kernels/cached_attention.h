@@ -1,15 +1,15 @@
 #pragma once
 
-// ops::CachedAttention. The query heads that share a KV head are the 16 rows of one tile, so that keys and
+// ops::CachedAttention. The query heads that share a KV head are the rows of one tile, so that keys and
 // values are read once. A group takes one such tile (group_x) of one query (group_y) over one split of its
 // keys (group_z), STEP keys at a time. The first waves find the scores of 16 keys each, and then every wave
 // sums OUT_TILES of the values' 16-column tiles. The next keys arrive while the values are summed, and the
-// next values while the scores are found. Where group memory has room for only one of the three matrices,
-// keys and values take turns in it, and the queries are read again in each step.
+// next values while the scores are found. With one of the BUFFERS, keys and values take turns in it.
+// Without HOLDS_QUERIES, those are read again in each step.
 //
 // A query that needs only one split is finished here. For the others, merge_splits.h weighs what each split
 // leaves in the partials, as SplitParams lays them out.
-// Constants, such as: USED_ROWS=8 BUFFERS=2
+// Constants, such as: USED_ROWS=8 BUFFERS=2 HOLDS_QUERIES=1
 
 #include "backend/gpu/kernels/merge_splits.h"
 
@@ -31,8 +31,8 @@ static_assert(int(kStepTiles) <= int(kWaves) && OUT_TILES * kWaves >= kHeadTiles
 
 struct alignas(16) Shared {
   bf16 cached[BUFFERS][STEP * kStride];  // keys, and then values
-  bf16 queries[BUFFERS == 2 ? 16 * kStride : 8];
-  float scores[kStepTiles][256];  // as [value][lane]
+  bf16 queries[HOLDS_QUERIES != 0 ? TILE_ROWS * kStride : 8];
+  float scores[kStepTiles][16 * TILE_ROWS];  // as [value][lane]
 };
 
 // What a group attends to. Splits that the query does not use have no keys.
@@ -95,7 +95,7 @@ FUNCTION void find_scores(Thread t, Params p, GROUP Shared& shared, DEVICE const
                           int count) {
   TileC dots = zero_tile();
   UNROLL for (int i = 0; i < kHeadTiles; ++i) {
-    const TileA queries = BUFFERS == 2
+    const TileA queries = HOLDS_QUERIES != 0
                               ? load_a_mk(head_tile(shared.queries, 0, i, t.lane), kStride, t.lane)
                               : to_operand(load_tile<true>(q + 16 * i, HEAD_SIZE, heads, 16, t.lane), t.lane);
     multiply_add(dots, queries, load_b_nk(head_tile(shared.cached[0], t.wave, i, t.lane), kStride, t.lane));
@@ -108,7 +108,7 @@ FUNCTION void find_scores(Thread t, Params p, GROUP Shared& shared, DEVICE const
   }
 }
 
-// Where the heads fill only USED_ROWS of the tile, the compiler can drop the work on the others.
+// Where the heads fill only USED_ROWS of the tile, the compiler can drop the softmax of the others.
 FUNCTION Scores shared_scores(Thread t, GROUP Shared& shared) {
   Scores scores;
   UNROLL for (int j = 0; j < kStepTiles; ++j) {
@@ -162,7 +162,7 @@ FUNCTION void cached_attention(Thread t, Params p, GROUP Shared& shared, DEVICE 
   values += task.first_key * p.values_stride + task.kv_head * HEAD_SIZE;
   q += t.group_y * p.q_stride + task.head * HEAD_SIZE;
   fetch_heads<STEP>(t, shared.cached[0], keys, p.keys_stride, task.keys);
-  if (BUFFERS == 2) fetch_heads<16>(t, shared.queries, q, HEAD_SIZE, task.heads);
+  if (HOLDS_QUERIES != 0) fetch_heads<TILE_ROWS>(t, shared.queries, q, HEAD_SIZE, task.heads);
   if (t.group_x == 0 && t.group_z == 0 && t.index == 0)
     partials[p.split.used_start + t.group_y] = float(task.used_splits);
 

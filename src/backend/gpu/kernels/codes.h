@@ -16,8 +16,9 @@ struct CodeTables {
 // The whole group calls this, and then waits at a barrier.
 FUNCTION void copy_tables(Thread t, DEVICE const unsigned char* tables, GROUP float* to) {
   DEVICE const float* from = reinterpret_cast<DEVICE const float*>(tables);
-  UNROLL for (int first = 0; first <= kScaleOffsetAt; first += THREADS) {
-    if (first + t.index <= kScaleOffsetAt) to[first + t.index] = from[first + t.index];
+  enum { kCount = HOLDS_SCALE_TABLE != 0 ? kScaleOffsetAt + 1 : int(kScaleValuesAt) };
+  UNROLL for (int first = 0; first < kCount; first += THREADS) {
+    if (first + t.index < kCount) to[first + t.index] = from[first + t.index];
   }
 }
 

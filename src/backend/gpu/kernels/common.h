@@ -10,6 +10,14 @@
 // Below any score or logit, yet finite, so that differences of such values are never NaN.
 #define VERY_NEGATIVE (-1e38F)
 
+// A launcher may ask for lower or deeper tiles than 16 x 16, where the prelude has them.
+#ifndef TILE_ROWS
+#define TILE_ROWS 16
+#endif
+#ifndef TILE_DEPTH
+#define TILE_DEPTH 16
+#endif
+
 enum { kWaves = THREADS / WAVE };
 static_assert(kWaves * WAVE == THREADS, "a group is made of whole waves");
 
@@ -32,15 +40,32 @@ FUNCTION float exponential(float x) { return power_of_two(x * LOG2_E); }
 FUNCTION float low_half(unsigned pair) { return as_float(pair << 16); }
 FUNCTION float high_half(unsigned pair) { return as_float(pair & 0xffff0000U); }
 
-#ifndef HAS_PACK_BF16
+#ifndef HAS_JOIN_HALVES
+FUNCTION unsigned join_high_halves(unsigned low, unsigned high) { return (low >> 16) | (high & 0xffff0000U); }
+FUNCTION unsigned join_low_halves(unsigned low, unsigned high) { return (low & 0xffffU) | (high << 16); }
+#endif
+
+#ifdef HAS_PACK_BF16
+FUNCTION unsigned pack_factors(float low, float high) { return pack_bf16(low, high); }
+#else
 // To nearest, ties to even, in the upper 16 bits.
 FUNCTION unsigned round_to_bf16(float value) {
   const unsigned bits = as_bits(value);
-  return (bits & 0x7fffffffU) > 0x7f800000U ? 0x7fc00000U : bits + 0x7fffU + ((bits >> 16) & 1U);
+  return value != value ? 0x7fc00000U : bits + 0x7fffU + ((bits >> 16) & 1U);
 }
 
 FUNCTION unsigned pack_bf16(float low, float high) {
-  return (round_to_bf16(low) >> 16) | (round_to_bf16(high) & 0xffff0000U);
+  return join_high_halves(round_to_bf16(low), round_to_bf16(high));
+}
+
+// Half of bf16's last place is added as a float, so that infinity and NaN stay what they are with no test.
+FUNCTION unsigned round_factor(float value) {
+  return as_bits(value + as_float(as_bits(value) & 0xff800000U) * 0.00390625F);
+}
+
+// As pack_bf16 in half the instructions, but with ties away from zero. For factors that are never stored.
+FUNCTION unsigned pack_factors(float low, float high) {
+  return join_high_halves(round_factor(low), round_factor(high));
 }
 #endif
 
@@ -238,10 +263,23 @@ struct Place {
 
 FUNCTION long index_in_grid(Thread t) { return long(t.group_x) * THREADS + t.index; }
 
+// A thread's place where each row takes `across` threads. Dividing 64 bits takes several times as long as 32,
+// and few grids need it.
+struct GridPlace {
+  long row;
+  int in_row;
+};
+
+FUNCTION GridPlace place_of_index(long index, int across) {
+  const long row = index >> 32 == 0 ? long(unsigned(index) / unsigned(across)) : index / across;
+  return {row, int(unsigned(index) - unsigned(row) * unsigned(across))};
+}
+
+FUNCTION GridPlace place_in_grid(Thread t, int across) { return place_of_index(index_in_grid(t), across); }
+
 FUNCTION Place place_of_vec(Thread t, long cols) {
-  const long vecs = (cols + 7) / 8;
-  const long col = index_in_grid(t) % vecs * 8;
-  return {index_in_grid(t) / vecs, col, cols - col};
+  const GridPlace at = place_in_grid(t, int((cols + 7) >> 3));
+  return {at.row, 8L * at.in_row, cols - 8L * at.in_row};
 }
 
 // Group memory for the reductions below. Every thread of the group calls them, and all get the same bits.

@@ -43,8 +43,9 @@ FUNCTION void dequantize(Thread t, Params p, GROUP Shared& tables, DEVICE const 
   int col[VECS_PER_THREAD];
   Codes<WEIGHT_TYPE, 1> codes[VECS_PER_THREAD];
   UNROLL for (int i = 0; i < VECS_PER_THREAD; ++i) {
-    row[i] = int((first + i * THREADS) / across);
-    col[i] = int((first + i * THREADS) % across * 8);
+    const GridPlace at = place_of_index(first + i * THREADS, across);
+    row[i] = int(at.row);
+    col[i] = 8 * at.in_row;
     codes[i] =
         load_codes<WEIGHT_TYPE, 1>(p.codes, from, code_place(p.codes, smaller(row[i], p.rows - 1), col[i]));
   }

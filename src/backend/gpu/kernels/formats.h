@@ -116,10 +116,15 @@ struct Nf4Codes {
 };
 template <typename C>
 FUNCTION float read_code(Nf4Codes, GROUP const float* tables, LOCAL const C& codes, int vec, int i) {
+#ifdef HAS_PLACE_BYTE
   const unsigned offsets =
       (i % 2 == 0 ? codes.word[vec] >> 2 : codes.word[vec] << 2) & 0x3c3c3c3cU;  // in bytes
   GROUP const unsigned char* values = reinterpret_cast<GROUP const unsigned char*>(tables + kValuesAt);
   return *reinterpret_cast<GROUP const float*>(values + place_byte(offsets, i / 2, codes.tables_at, 0));
+#else
+  tables += kValuesAt + codes.tables_at / 4;
+  return tables[(codes.word[vec] >> (4 * (i ^ 1))) & 15U];
+#endif
 }
 
 // Unsigned codes of kLow (2 or 4) and kHigh bits, of which kZero stands for 0. kInOrder says that bit j of a
@@ -139,6 +144,31 @@ FUNCTION float read_code(Packed<kLow, kHigh, kZero, kInOrder>, GROUP const float
   if (!kInOrder)
     four |= ((high >> (quad % (kHigh == 2 ? 4 : 8) * kHigh)) & (0x01010101U * ((1U << kHigh) - 1))) << kLow;
   return biased_byte(four, i % 4);
+}
+
+// Where shifts are slow, a code of four bits is masked where it lies in half of a word. That leaves it
+// 2^shift_of_code() times too large, which a kernel makes up for in what it multiplies. Other codings are
+// read as usual.
+template <typename Coding>
+struct InPlace {
+  enum { kIsMasked = 0, kBias = Coding::kBias };
+};
+template <int kZero>
+struct InPlace<Packed<4, 0, kZero>> {
+  enum { kIsMasked = 1, kBias = kZero };
+};
+
+template <typename Coding>
+FUNCTION int shift_of_code(int i) {
+  return InPlace<Coding>::kIsMasked != 0 ? i % 2 * 8 + i / 4 * 4 : 0;
+}
+
+template <typename Coding, typename C>
+FUNCTION float read_code_in_place(GROUP const float* tables, LOCAL const C& codes, int vec, int i) {
+  if (InPlace<Coding>::kIsMasked == 0) return read_code(Coding(), tables, codes, vec, i);
+  LOCAL const unsigned* words = codes.word;
+  return float(static_cast<unsigned short>(words[vec] >> (i % 4 / 2 * 16)) &
+               (15U << shift_of_code<Coding>(i)));
 }
 
 // Four magnitudes below 64, one in each byte, as kSignedZero plus or minus each. `signs` has 1 in the bytes
@@ -190,6 +220,11 @@ FUNCTION Scale read_scale(RowScales, CodesParams, GROUP const float*, LOCAL cons
 }
 FUNCTION void prefetch_scales(RowScales, CodesParams, DEVICE const unsigned char*, long) {}
 
+// A kernel may keep only NF4's 16 values in group memory. It then reads the scales' table where it lies.
+#ifndef HOLDS_SCALE_TABLE
+#define HOLDS_SCALE_TABLE 1
+#endif
+
 struct Nf4Scales {
   enum { kScalesIn32 = 1, kHasMinimum = 0 };
 };
@@ -199,6 +234,9 @@ FUNCTION void load_scales(Nf4Scales, CodesParams p, DEVICE const unsigned char* 
   const unsigned block = at.vec / (kCodeBlock / 8);
   codes.scale[0] = read_plane<unsigned>(matrix + p.scales, p.nested != 0 ? block / kBlocksPerGroup : block);
   codes.scale[1] = read_plane<unsigned char>(matrix + p.scale_codes, block);
+  if (HOLDS_SCALE_TABLE != 0) return;
+  codes.scale[2] = read_plane<unsigned>(matrix + p.tables, kScaleValuesAt + codes.scale[1]);
+  codes.scale[3] = read_plane<unsigned>(matrix + p.tables, kScaleOffsetAt);
 }
 // A compiler may fuse a product into the sum that follows it. This leaves it a product by one to fuse, which
 // it cannot know of and which is exact, so the first product is rounded as on the host.
@@ -206,8 +244,9 @@ template <typename C>
 FUNCTION Scale read_scale(Nf4Scales, CodesParams p, GROUP const float* tables, LOCAL const C& codes, int) {
   tables += codes.tables_at / 4;
   const float stored = as_float(codes.scale[0]);
-  const float product = tables[kScaleValuesAt + codes.scale[1]] * stored;
-  const float sum = product * p.one + tables[kScaleOffsetAt];
+  const bool held = HOLDS_SCALE_TABLE != 0;
+  const float product = (held ? tables[kScaleValuesAt + codes.scale[1]] : as_float(codes.scale[2])) * stored;
+  const float sum = product * p.one + (held ? tables[kScaleOffsetAt] : as_float(codes.scale[3]));
   return {p.nested != 0 ? sum : stored, 0.0F};
 }
 FUNCTION void prefetch_scales(Nf4Scales, CodesParams p, DEVICE const unsigned char* matrix, long vec) {

@@ -222,10 +222,10 @@ FUNCTION void store_keys(Thread t, Params p, GROUP Shared& /*shared*/, DEVICE bf
 FUNCTION void rope(Thread t, RopeParams p, GROUP Reduction& /*shared*/, DEVICE bf16* x,
                    DEVICE const float* table, DEVICE const int* positions) {
   const int per_head = ceil_div(p.pairs, p.vec_size);
-  const int per_row = per_head * p.heads;
-  const long row = index_in_grid(t) / per_row;
+  const GridPlace at = place_in_grid(t, per_head * p.heads);
+  const long row = at.row;
+  const int in_row = at.in_row;
   if (row >= p.rows) return;
-  const int in_row = int(index_in_grid(t) - row * per_row);
   const int pair = in_row % per_head * p.vec_size;
   const int count = smaller(p.vec_size, p.pairs - pair);
 
@@ -265,10 +265,10 @@ struct SplitPlace {
 
 FUNCTION SplitPlace split_place(Thread t, SplitHeadsParams p) {
   const int per_head = ceil_div(p.head_size, p.vec_size);
-  const long row = index_in_grid(t) / (long(per_head) * p.heads);
-  const int in_row = int(index_in_grid(t) - row * per_head * p.heads);
-  const int head_col = in_row / per_head * p.head_size;
-  const int within = in_row % per_head * p.vec_size;
+  const GridPlace at = place_in_grid(t, per_head * p.heads);
+  const long row = at.row;
+  const int head_col = at.in_row / per_head * p.head_size;
+  const int within = at.in_row % per_head * p.vec_size;
   return {row * p.joined_stride + 2L * head_col + within, row * p.even_stride + head_col + within,
           row * p.odd_stride + head_col + within,
           row < p.rows ? smaller(p.vec_size, p.head_size - within) : 0};

@@ -7,9 +7,9 @@
 //
 // With GATHERS_A, which expert_matmul.h sets, each row of `a` has a place of its own. fp8_matmul.h sets FP8.
 //
-// Every shape adds the same slices of 16 values of k in the same order, and so gives the same bits.
-// Constants, such as: BLOCK_M=64 BLOCK_N=128 BLOCK_K=32 WAVES_M=1 WAVES_N=4 STAGES=2 WEIGHT_TYPE=101
-// Constants, such as: VIA_REGISTERS=1 A_K_FIRST=0 B_K_FIRST=1
+// Every shape of a chip adds the same slices of TILE_DEPTH values of k in the same order, and so gives the
+// same bits. Constants, such as: BLOCK_M=64 BLOCK_N=128 BLOCK_K=32 WAVES_M=1 WAVES_N=4 STAGES=2
+// WEIGHT_TYPE=101 Constants, such as: VIA_REGISTERS=1 A_K_FIRST=0 B_K_FIRST=1
 
 #include "backend/gpu/kernels/codes.h"
 
@@ -43,9 +43,13 @@ enum {
   kColsB = B_K_FIRST ? BLOCK_N : BLOCK_K,
   kStrideA = VIA_REGISTERS != 0 ? kColsA + kPad : int(Fetched<kColsA>::kStride),
   kStrideB = VIA_REGISTERS != 0 || WEIGHT_TYPE != kDense ? kColsB + kPad : int(Fetched<kColsB>::kStride),
-  kSlices = BLOCK_K / 16,
-  kAhead = STAGES > 1 ? STAGES - 1 : 1,    // steps from the one being multiplied to the one being fetched
-  kVecsB = kRowsB * kColsB / 8 / THREADS,  // that a thread decodes in each step, side by side in one row
+  kSlices = BLOCK_K / TILE_DEPTH,
+  kAhead = STAGES > 1 ? STAGES - 1 : 1,  // steps from the one being multiplied to the one being fetched
+  kPairsA = HAS_PAIRED_ROWS != 0 && A_K_FIRST != 0 && Rounds<kRowsA, kColsA>::kCount % 2 == 0,
+  kPairsB = HAS_PAIRED_ROWS != 0 && B_K_FIRST != 0 && Rounds<kRowsB, kColsB>::kCount % 2 == 0,
+  // In each step a thread decodes kVecsB vectors side by side, in each of kVecRows rows.
+  kVecRows = kPairsB != 0 ? 2 : 1,
+  kVecsB = Rounds<kRowsB, kColsB>::kCount / kVecRows,
   // Groups go through the result in bands of this many block rows, so that those running at the same time
   // want the same parts of both factors and find them in the cache.
   kBand = 16,
@@ -55,13 +59,17 @@ enum {
 
 typedef Rounds<kRowsA, kColsA> RoundsA;
 
+// The results need room too, for a padded tile of f32 from each wave.
+enum { kLeastValuesOfA = 2 * 16 * 20 * kWaves / STAGES - kRowsB * kStrideB };
+
 struct alignas(16) Shared {
-  bf16 a[STAGES][kRowsA * kStrideA];
+  bf16 a[STAGES][kRowsA * kStrideA > kLeastValuesOfA ? kRowsA* kStrideA : kLeastValuesOfA];
   bf16 b[STAGES][kRowsB * kStrideB];
   CodeTables<WEIGHT_TYPE> tables;
 };
 
-static_assert(WAVES_M * WAVES_N == kWaves && (STAGES > 1 || VIA_REGISTERS), "the shape does not add up");
+static_assert(WAVES_M * WAVES_N == kWaves && (VIA_REGISTERS || (STAGES > 1 && HAS_PAIRED_ROWS == 0)),
+              "the shape does not add up");
 static_assert(Rounds<kRowsA, kColsA>::kAreEven != 0 && Rounds<kRowsB, kColsB>::kAreEven != 0,
               "blocks are copied in parts");
 static_assert(WEIGHT_TYPE == kDense || (8 % kVecsB == 0 && kColsB % (8 * kVecsB) == 0),
@@ -134,11 +142,12 @@ FUNCTION int depth_of_step(LOCAL const Task& task, int step) {
                                                  : task.extra.k - (step - task.base_steps) * BLOCK_K);
 }
 
-// Where the thread's vectors of a quantised b start. Eight threads go down eight rows, to span all the banks.
-FUNCTION int row_of_vecs(Thread t) { return t.index / (kColsB / kVecsB) * 8 + t.index % 8; }
+// Where the thread's vectors of a quantised b start. Eight threads go down eight rows, or pairs of rows, to
+// span all the banks.
+FUNCTION int row_of_vecs(Thread t) { return (t.index / (kColsB / kVecsB) * 8 + t.index % 8) * kVecRows; }
 FUNCTION int column_of_vecs(Thread t) { return t.index / 8 * 8 * kVecsB % kColsB; }
 
-// Loads the codes of a whole step. Threads beyond the result's edge take the block's first codes.
+// Of a whole step. Threads beyond the result's edge take the block's first codes.
 FUNCTION CodePlace place_of_codes(Thread t, Params p, LOCAL const Task& task, int step) {
   const Product from = skip(task.base, step * BLOCK_K);
   const int row = B_K_FIRST || row_of_vecs(t) < task.cols ? row_of_vecs(t) : 0;
@@ -146,8 +155,52 @@ FUNCTION CodePlace place_of_codes(Thread t, Params p, LOCAL const Task& task, in
   return code_place(p.codes, from.b_row + row, from.b_col + col);
 }
 
-FUNCTION GROUP bf16* place_of_vecs(Thread t, GROUP Shared& shared, int stage) {
-  return shared.b[stage] + row_of_vecs(t) * kStrideB + column_of_vecs(t);
+// The thread's part of a step of a quantised b, from its codes to its values.
+struct StepCodes {
+  Codes<WEIGHT_TYPE, kVecsB> of_row[kVecRows];
+};
+struct StepScales {
+  Scales<kVecsB> of_row[kVecRows];
+};
+struct Decoded {
+  Chunk of_row[kVecRows];
+};
+
+FUNCTION StepCodes load_step_codes(Params p, LOCAL const Task& task, CodePlace place) {
+  const CodePlace next_row = code_place(p.codes, 1, 0);
+  StepCodes codes;
+  UNROLL for (unsigned r = 0; r < kVecRows; ++r) codes.of_row[r] = load_codes<WEIGHT_TYPE, kVecsB>(
+      p.codes, matrix_of(task.base), {place.vec + r * next_row.vec, place.row + r});
+  return codes;
+}
+
+FUNCTION StepScales step_scales(Params p, GROUP Shared& shared, LOCAL const StepCodes& codes) {
+  StepScales scales;
+  UNROLL for (int r = 0; r < kVecRows; ++r) scales.of_row[r] =
+      scales_of(p.codes, shared.tables.entry, codes.of_row[r]);
+  return scales;
+}
+
+FUNCTION Decoded decode_column(GROUP Shared& shared, LOCAL const StepCodes& codes,
+                               LOCAL const StepScales& scales, int vec) {
+  Decoded values;
+  UNROLL for (int r = 0; r < kVecRows; ++r) values.of_row[r] =
+      decode_vec(shared.tables.entry, codes.of_row[r], vec, scales.of_row[r]);
+  return values;
+}
+
+FUNCTION void store_decoded(Thread t, GROUP bf16* block, int vec, LOCAL const Decoded& values) {
+  if (kPairsB == 0)
+    return store_chunk(block + row_of_vecs(t) * kStrideB + column_of_vecs(t) + 8 * vec, values.of_row[0]);
+  store_paired(block + row_of_vecs(t) / 2 * paired_stride(kColsB) + 2 * column_of_vecs(t) + 16 * vec,
+               values.of_row[0], values.of_row[kVecRows - 1]);
+}
+
+template <int kRows, int kCols, int kStride, bool kPaired>
+FUNCTION void fetch_block(Thread t, GROUP bf16* to, DEVICE const bf16* from, long stride, int rows,
+                          int cols) {
+  if (kPaired) return copy_paired_block<kRows, kCols>(t, to, from, stride, rows, cols);
+  copy_block<kRows, kCols, true, kStride>(t, to, from, stride, rows, cols);
 }
 
 // Fetches a step of either product. Unless it is a whole one, zeros arrive for what is beyond the factors'
@@ -162,31 +215,33 @@ FUNCTION void fetch_step(Thread t, Params p, GROUP Shared& shared, LOCAL const T
     const int count = larger(0, smaller(8, from.k - column_in_round<kColsA>(t)));
     gather_part<1>(t, shared.a[stage], task, from.a + (count > 0 ? column_in_round<kColsA>(t) : 0), count, 0);
   } else {
-    copy_block<kRowsA, kColsA, true, kStrideA>(t, shared.a[stage], from.a, from.a_stride,
-                                               A_K_FIRST ? from.k : task.rows,
-                                               A_K_FIRST ? task.rows : from.k);
+    fetch_block<kRowsA, kColsA, kStrideA, kPairsA != 0>(t, shared.a[stage], from.a, from.a_stride,
+                                                        A_K_FIRST ? from.k : task.rows,
+                                                        A_K_FIRST ? task.rows : from.k);
   }
   const int rows = B_K_FIRST ? from.k : task.cols;
   const int cols = B_K_FIRST ? task.cols : from.k;
   if (!from.quantized)
-    return copy_block<kRowsB, kColsB, true, kStrideB>(t, shared.b[stage], from.b, from.b_stride, rows, cols);
+    return fetch_block < kRowsB, kColsB, kStrideB,
+           kPairsB != 0 > (t, shared.b[stage], from.b, from.b_stride, rows, cols);
 
-  GROUP bf16* to = place_of_vecs(t, shared, stage);
   if (kMayBeWhole && step < task.whole_steps) {
-    const Codes<WEIGHT_TYPE, kVecsB> codes =
-        load_codes<WEIGHT_TYPE, kVecsB>(p.codes, matrix_of(from), place_of_codes(t, p, task, step));
-    const Scales<kVecsB> scales = scales_of(p.codes, shared.tables.entry, codes);
-    UNROLL for (int vec = 0; vec < kVecsB; ++vec) {
-      store_chunk(to + 8 * vec, decode_vec(shared.tables.entry, codes, vec, scales));
-    }
+    const StepCodes codes = load_step_codes(p, task, place_of_codes(t, p, task, step));
+    const StepScales scales = step_scales(p, shared, codes);
+    UNROLL for (int vec = 0; vec < kVecsB; ++vec)
+        store_decoded(t, shared.b[stage], vec, decode_column(shared, codes, scales, vec));
     return;
   }
   NO_UNROLL for (int vec = 0; vec < kVecsB; ++vec) {
-    const int row = row_of_vecs(t);
     const int col = column_of_vecs(t) + 8 * vec;
-    store_chunk(to + 8 * vec,
-                decode_any_vec<WEIGHT_TYPE>(p.codes, shared.tables.entry, matrix_of(from), from.b_row + row,
-                                            from.b_col + col, row < rows ? cols - col : 0));
+    Decoded values;
+    UNROLL for (int r = 0; r < kVecRows; ++r) {
+      const int row = row_of_vecs(t) + r;
+      values.of_row[r] =
+          decode_any_vec<WEIGHT_TYPE>(p.codes, shared.tables.entry, matrix_of(from), from.b_row + row,
+                                      from.b_col + col, row < rows ? cols - col : 0);
+    }
+    store_decoded(t, shared.b[stage], vec, values);
   }
 }
 
@@ -203,12 +258,20 @@ FUNCTION GROUP const bf16* factor_tile(Thread t, GROUP const bf16* block, int st
 }
 
 FUNCTION TileA load_left(Thread t, GROUP Shared& shared, LOCAL const Task& task, int stage, int k, int i) {
+  if (kPairsA != 0) {
+    return load_a_paired(shared.a[stage] + place_in_pairs(kColsA, k, task.wave_row + 16 * i),
+                         paired_stride(kColsA), t.lane);
+  }
   GROUP const bf16* a =
       factor_tile < A_K_FIRST != 0 > (t, shared.a[stage], kStrideA, task.wave_row, 16 * i, k);
   return A_K_FIRST ? load_a_km(a, kStrideA, t.lane) : load_a_mk(a, kStrideA, t.lane);
 }
 
 FUNCTION TileB load_right(Thread t, GROUP Shared& shared, LOCAL const Task& task, int stage, int k, int j) {
+  if (kPairsB != 0) {
+    return load_b_paired(shared.b[stage] + place_in_pairs(kColsB, k, task.wave_col + 16 * j),
+                         paired_stride(kColsB), t.lane);
+  }
   GROUP const bf16* b =
       factor_tile < B_K_FIRST != 0 > (t, shared.b[stage], kStrideB, task.wave_col, 16 * j, k);
   return B_K_FIRST ? load_b_kn(b, kStrideB, t.lane) : load_b_nk(b, kStrideB, t.lane);
@@ -241,20 +304,31 @@ FUNCTION void multiply_loaded(LOCAL const Slice& slice, LOCAL Sums& sums) {
   }
 }
 
-// Sixteen values of k, from `k` in the stage. The shapes for thin products have waves that span the block's
+// A slice of k, from `k` in the stage. The shapes for thin products have waves that span the block's
 // height or width, and they pass over the tiles beyond the result.
 FUNCTION void multiply_slice(Thread t, GROUP Shared& shared, LOCAL const Task& task, int stage, int k,
                              LOCAL Sums& sums) {
   if (GATHERS_A != 0 && task.wave_row >= task.rows)
     return;  // an expert's last block is half empty on average
+#ifdef HAS_TALL_TILES
+  if (FP8 == 0 && WAVES_M > 1 && WAVES_N > 1) {
+    const Slice slice = load_slice(t, shared, task, stage, k);
+    UNROLL for (int j = 0; j < kTilesN; ++j)
+        multiply_add_tall<kTilesM>(&sums.tile[0][j], kTilesN, slice.left, slice.right[j]);
+    return;
+  }
+#endif
   TileA left[kTilesM];
-  UNROLL for (int j = 0; j < kTilesN; ++j) {
+  UNROLL for (int j = 0; j < kTilesN; j += kTilesAtOnce) {
     if (WAVES_N == 1 && j > 0 && 16 * j >= task.cols) continue;
-    const TileB right = load_right(t, shared, task, stage, k, j);
+    RightTiles right;
+    UNROLL for (int n = 0; n < kTilesAtOnce; ++n) right.tile[n] =
+        load_right(t, shared, task, stage, k, smaller(j + n, kTilesN - 1));
     UNROLL for (int i = 0; i < kTilesM; ++i) {
       if (WAVES_M == 1 && i > 0 && 16 * i >= task.rows) continue;
       if (j == 0) left[i] = load_left(t, shared, task, stage, k, i);
-      multiply_tiles(sums.tile[i][j], left[i], right);
+      if (FP8 != 0) multiply_tiles(sums.tile[i][j], left[i], right.tile[0]);
+      if (FP8 == 0) multiply_add_across(sums.tile[i] + j, left[i], right, kTilesN - j);
     }
   }
 }
@@ -273,10 +347,10 @@ template <bool kInside>
 FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL const Task& task, int count,
                                 LOCAL Sums& sums) {
   const Product ahead = skip(task.base, kAhead * BLOCK_K);
-  Source a = source_of<kColsA>(t, ahead.a, ahead.a_stride, A_K_FIRST ? kRowsA : task.rows,
-                               A_K_FIRST ? task.rows : kColsA);
-  Source b = source_of<kColsB>(t, ahead.b, ahead.b_stride, B_K_FIRST ? kRowsB : task.cols,
-                               B_K_FIRST ? task.cols : kColsB);
+  Source a = source_of < kColsA, kPairsA != 0 > (t, ahead.a, ahead.a_stride, A_K_FIRST ? kRowsA : task.rows,
+                                                 A_K_FIRST ? task.rows : kColsA);
+  Source b = source_of < kColsB, kPairsB != 0 > (t, ahead.b, ahead.b_stride, B_K_FIRST ? kRowsB : task.cols,
+                                                 B_K_FIRST ? task.cols : kColsB);
   if (kInside) a.reach = kRowsA;
   if (kInside) b.reach = kRowsB;
   const bool dense = WEIGHT_TYPE == kDense;
@@ -284,34 +358,35 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
       WAVES_M == 1 || WAVES_N == 1;  // in other shapes, skipping stores costs more than it saves
   BlockShare<kRowsA, kColsA> share_a = {};
   BlockShare<kRowsB, kColsB> share_b = {};
-  Codes<WEIGHT_TYPE, kVecsB> next = {};
+  Decoded decoded[kVecsB] = {};
+  StepCodes next = {};
   CodePlace place = place_of_codes(t, p, task, kAhead);
   const CodePlace advance = code_place(p.codes, B_K_FIRST ? BLOCK_K : 0, B_K_FIRST ? 0 : BLOCK_K);
-  if (!dense) next = load_codes<WEIGHT_TYPE, kVecsB>(p.codes, matrix_of(task.base), place);
+  if (!dense) next = load_step_codes(p, task, place);
   Slice loaded = {};
   int current = 0;
   int stage = STAGES - 1;  // that is being filled
   NO_UNROLL for (int i = 0; i < count; ++i) {
-    const Codes<WEIGHT_TYPE, kVecsB> codes = next;
+    const StepCodes codes = next;
     place.vec += advance.vec;
     place.row += advance.row;
     await_step();
-    const Scales<kVecsB> scales = scales_of(p.codes, shared.tables.entry, codes);
-    if (!dense && i + 1 < count) next = load_codes<WEIGHT_TYPE, kVecsB>(p.codes, matrix_of(task.base), place);
-    if (VIA_REGISTERS && GATHERS_A == 0) load_share(share_a, a);
+    const StepScales scales = step_scales(p, shared, codes);
+    if (!dense && i + 1 < count) next = load_step_codes(p, task, place);
+    if (VIA_REGISTERS && GATHERS_A == 0) load_share<kPairsA != 0>(share_a, a);
     UNROLL for (int round = 0; round < RoundsA::kCount; ++round) {
       if (VIA_REGISTERS && GATHERS_A != 0 && round * RoundsA::kDown < a.reach)
         share_a.chunk[round] = load_chunk(gathered_chunk(task, a.first, round));
     }
-    if (VIA_REGISTERS && dense) load_share(share_b, b);
+    if (VIA_REGISTERS && dense) load_share<kPairsB != 0>(share_b, b);
 
     UNROLL for (int slice = 0; slice < kSlices; ++slice) {
       if (kLoadsAhead != 0) {
         const Slice last = loaded;
-        loaded = load_slice(t, shared, task, current, 16 * slice);
+        loaded = load_slice(t, shared, task, current, TILE_DEPTH * slice);
         multiply_loaded(last, sums);
       } else {
-        multiply_slice(t, shared, task, current, 16 * slice, sums);
+        multiply_slice(t, shared, task, current, TILE_DEPTH * slice, sums);
       }
       if (!VIA_REGISTERS && GATHERS_A != 0) gather_part<kSlices>(t, shared.a[stage], task, a.first, 8, slice);
       if (!VIA_REGISTERS && GATHERS_A == 0)
@@ -319,16 +394,17 @@ FUNCTION void multiply_steadily(Thread t, Params p, GROUP Shared& shared, LOCAL 
       if (!VIA_REGISTERS && dense) copy_part<kRowsB, kColsB, kSlices, kStrideB>(t, shared.b[stage], b, slice);
       UNROLL for (int vec = 0; vec < kVecsB; ++vec) {
         if (dense || vec % kSlices != slice) continue;
-        share_b.chunk[vec] = decode_vec(shared.tables.entry, codes, vec, scales);
-        if (STAGES > 1) store_chunk(place_of_vecs(t, shared, stage) + 8 * vec, share_b.chunk[vec]);
+        decoded[vec] = decode_column(shared, codes, scales, vec);
+        if (STAGES > 1) store_decoded(t, shared.b[stage], vec, decoded[vec]);
       }
     }
 
     if (STAGES == 1) barrier();
-    if (VIA_REGISTERS) store_share(t, shared.a[stage], share_a, thin ? a.reach : kRowsA);
-    if (VIA_REGISTERS && dense) store_share(t, shared.b[stage], share_b, thin ? b.reach : kRowsB);
+    if (VIA_REGISTERS) store_share<kPairsA != 0>(t, shared.a[stage], share_a, thin ? a.reach : kRowsA);
+    if (VIA_REGISTERS && dense)
+      store_share<kPairsB != 0>(t, shared.b[stage], share_b, thin ? b.reach : kRowsB);
     UNROLL for (int vec = 0; vec < kVecsB; ++vec) {
-      if (STAGES == 1 && !dense) store_chunk(place_of_vecs(t, shared, 0) + 8 * vec, share_b.chunk[vec]);
+      if (STAGES == 1 && !dense) store_decoded(t, shared.b[0], vec, decoded[vec]);
     }
     commit_copies();
     a.first += A_K_FIRST ? Rounds<kRowsA, kColsA>::kCount * a.between : BLOCK_K * 2L;
@@ -355,7 +431,7 @@ FUNCTION void multiply(Thread t, Params p, GROUP Shared& shared, LOCAL const Tas
     await_step();
     if (STAGES > 1) fetch_step<false>(t, p, shared, task, i + kAhead);
     if (STAGES > 1) commit_copies();
-    NO_UNROLL for (int k = 0; k < depth_of_step(task, i); k += 16) {
+    NO_UNROLL for (int k = 0; k < depth_of_step(task, i); k += TILE_DEPTH) {
       multiply_slice(t, shared, task, i % STAGES, k, sums);
     }
     if (STAGES > 1) continue;

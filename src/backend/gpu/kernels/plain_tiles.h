@@ -61,7 +61,8 @@ FUNCTION TileB load_b_kn(GROUP const bf16* from, int stride, int lane) {
 // Each round joins the lane's columns with those of the lane that holds the neighbouring ones.
 FUNCTION TileA to_operand(LOCAL const TileC& c, int lane) {
   TileA a;
-  UNROLL for (int i = 0; i < kLaneColumns / 2; ++i) a.pair[i] = pack_bf16(c.value[2 * i], c.value[2 * i + 1]);
+  UNROLL for (int i = 0; i < kLaneColumns / 2; ++i) a.pair[i] =
+      pack_factors(c.value[2 * i], c.value[2 * i + 1]);
   UNROLL for (int mask = 16; mask < WAVE; mask *= 2) {
     const int held = mask * kLaneColumns / 32;
     const bool second = (lane & mask) != 0;
@@ -76,24 +77,52 @@ FUNCTION TileA to_operand(LOCAL const TileC& c, int lane) {
   return a;
 }
 
-// Each load of b gives two values: of two columns at one k, or of one column at two. Unrolled over k,
-// a kernel's loads would all come before its sums and overflow the registers. Registers cannot be indexed, so
-// a's values move down instead.
-FUNCTION void multiply_add(LOCAL TileC& c, TileA a, LOCAL const TileB& b) {
-  NO_UNROLL for (int k = 0; k < 16; k += 2) {
-    const float even = low_half(a.pair[0]);
-    const float odd = high_half(a.pair[0]);
-    UNROLL for (int i = 0; i < 7; ++i) a.pair[i] = a.pair[i + 1];
-    UNROLL for (int e = 0; e < kLaneColumns; e += 2) {
-      GROUP const bf16* at = b.first + (b.k_first ? k * b.stride + e : e * b.stride + k);
-      const unsigned first = load_pair(at);
-      const unsigned second = load_pair(at + b.stride);
-      c.value[e] += even * low_half(first);
-      c.value[e] += odd * (b.k_first ? low_half(second) : high_half(first));
-      c.value[e + 1] += even * (b.k_first ? high_half(first) : low_half(second));
-      c.value[e + 1] += odd * high_half(second);
+// Values of b at the lane's columns and eight values of k, as they are stored.
+struct StoredB {
+  Chunk of_row[8];
+};
+
+FUNCTION StoredB load_eight(LOCAL const TileB& b, int k) {
+  StoredB stored = {};
+  UNROLL for (int i = 0; i < 8; ++i) {
+    if (!b.k_first && i >= kLaneColumns) continue;
+    GROUP const bf16* row = b.first + (b.k_first ? (k + i) * b.stride : i * b.stride + k);
+    if (b.k_first && kLaneColumns == 4) {
+      stored.of_row[i] = {{load_pair(row), load_pair(row + 2), 0U, 0U}};
+    } else {
+      stored.of_row[i] = load_chunk(row);
     }
   }
+  return stored;
+}
+
+FUNCTION float value_in(LOCAL const Chunk& chunk, int i) {
+  return i % 2 == 0 ? low_half(chunk.word[i / 2]) : high_half(chunk.word[i / 2]);
+}
+
+// c[i * c_stride] += a[i] b, so that each value of b is read and made a float once for kCount tiles. Unrolled
+// over all of k, a kernel's loads would all come before its sums and overflow the registers. Registers cannot
+// be indexed, so a's values move down instead.
+#define HAS_TALL_TILES 1
+template <int kCount>
+FUNCTION void multiply_add_tall(LOCAL TileC* c, int c_stride, LOCAL const TileA* a, LOCAL const TileB& b) {
+  Chunk now[kCount];
+  UNROLL for (int i = 0; i < kCount; ++i) now[i] = {{a[i].pair[0], a[i].pair[1], a[i].pair[2], a[i].pair[3]}};
+  NO_UNROLL for (int first = 0; first < 16; first += 8) {
+    const StoredB stored = load_eight(b, first);
+    UNROLL for (int k = 0; k < 8; ++k) {
+      UNROLL for (int e = 0; e < kLaneColumns; ++e) {
+        const float right = b.k_first ? value_in(stored.of_row[k], e) : value_in(stored.of_row[e], k);
+        UNROLL for (int i = 0; i < kCount; ++i) c[i * c_stride].value[e] += value_in(now[i], k) * right;
+      }
+    }
+    UNROLL for (int i = 0; i < kCount; ++i)
+        now[i] = {{a[i].pair[4], a[i].pair[5], a[i].pair[6], a[i].pair[7]}};
+  }
+}
+
+FUNCTION void multiply_add(LOCAL TileC& c, TileA a, LOCAL const TileB& b) {
+  multiply_add_tall<1>(&c, 0, &a, b);
 }
 
 // With its fields moved to an f16's, a code is 2^8 times too small.

@@ -1,10 +1,11 @@
 #pragma once
 
 // The entry of ops::Project's kernels, and the steps before and after the products. A launcher names
-// project_lanes.h or project_tiles.h, which include this file and define the products.
+// project_lanes.h or project_tiles.h, which include this file and define the products. With WAVE_ROWS,
+// project_rows.h's take their place.
 
 #include "backend/gpu/kernels/activations.h"
-#include "backend/gpu/kernels/project_task.h"
+#include "backend/gpu/kernels/project_rows.h"
 
 template <int kType>
 FUNCTION void multiply_steps(Thread t, Params p, GROUP Shared& shared, LOCAL const Work& work);
@@ -60,6 +61,7 @@ template <int kType>
 FUNCTION void multiply(Thread t, Params p, GROUP Shared& shared, LOCAL const Work& work) {
   if (!is_gguf(kType) && p.width % (kType == kDense ? 8 : 32) != 0)
     return multiply_ragged<kType>(t, p, shared, work);
+  if (WAVE_ROWS > 0) return multiply_whole_rows<kType>(t, p, shared, work);
   multiply_steps<kType>(t, p, shared, work);
 }
 
@@ -104,6 +106,7 @@ FUNCTION void warm_up(Thread t, Params p, DEVICE const bf16* x, DEVICE const flo
                       DEVICE const bf16* /*lora_b_0*/, DEVICE const bf16* /*lora_b_1*/,
                       DEVICE const bf16* /*lora_b_2*/, DEVICE const float* /*bias*/,
                       DEVICE const bf16* /*addend*/, DEVICE unsigned char* /*out*/) {
+  if (WAVE_ROWS > 0) return;
   const Work work = work_of(t, p, x, weight_0, weight_1, weight_2);
   if (p.normed != 0 && 32 * t.index < p.width) prefetch(norm_weight + 32 * t.index);
   if (is_of_type(work.part, kNf4) && 32 * t.lane <= kScaleOffsetAt)
@@ -120,7 +123,7 @@ FUNCTION void project(Thread t, Params p, GROUP Shared& shared, DEVICE const bf1
                       DEVICE const bf16* lora_down, DEVICE const bf16* lora_b_0, DEVICE const bf16* lora_b_1,
                       DEVICE const bf16* lora_b_2, DEVICE const float* bias, DEVICE const bf16* addend,
                       DEVICE unsigned char* out) {
-  enum { kResults = (kMostProjectedRows * TOKENS + THREADS - 1) / THREADS };  // of each thread
+  enum { kResults = (kGroupRows * TOKENS + THREADS - 1) / THREADS };  // of each thread
   const Work work = work_of(t, p, x, weight_0, weight_1, weight_2);
   const Task task = work.task;
   const ProjectedPart part = one_of(task.part, p.part_0, p.part_1, p.part_2);
@@ -133,7 +136,10 @@ FUNCTION void project(Thread t, Params p, GROUP Shared& shared, DEVICE const bf1
     added[i] = row < rows_left && p.has_addend != 0 ? addend[token * p.addend_stride + col + row] : 0U;
   }
 
-  UNROLL for (int i = 0; i < kMostProjectedRows * TOKENS; i += WAVE) shared.sums[t.wave][i + t.lane] = 0.0F;
+  UNROLL for (int i = 0; i < kGroupRows * TOKENS; i += WAVE) {
+    if (kGroupRows * TOKENS % WAVE == 0 || i + t.lane < kGroupRows * TOKENS)
+      shared.sums[t.wave][i + t.lane] = 0.0F;
+  }
   if (is_of_type(part, kNf4))
     copy_tables(t, one_of(task.part, weight_0, weight_1, weight_2) + part.codes.tables, shared.tables);
   if (p.gated != 0 && is_of_type(p.part_1, kNf4))

@@ -88,10 +88,7 @@ FUNCTION void multiply_row(CodesParams p, GROUP const float* tables, LOCAL const
     UNROLL for (int token = 0; token < TOKENS; ++token) {
       const float total =
           kShares == 2 ? inputs.sum[token][share] : inputs.sum[token][0] + inputs.sum[token][1];
-      float product = sums[token];
-      if (Format<kType>::kBias != 0) product -= float(Format<kType>::kBias) * total;
-      if (kType != kDense) product *= scale.factor;
-      if (Format<kType>::kHasMinimum != 0) product -= scale.minimum * total;
+      const float product = scaled_product<kType, Format<kType>::kBias>(sums[token], total, scale);
       products[token] = share == 0 ? product : products[token] + product;
     }
   }

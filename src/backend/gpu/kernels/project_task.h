@@ -4,8 +4,8 @@
 // the distinct types of the weights, in ascending order and with the last repeated.
 //
 // A group takes a few rows of one weight or, with a gate, the same rows of two. Its waves share out the
-// columns, and each leaves its sums in group memory.
-// Constants, such as: TOKENS=1 WEIGHT_TYPE_0=14 WEIGHT_TYPE_1=100 WEIGHT_TYPE_2=101
+// columns or, with WAVE_ROWS, take that many whole rows each. Each leaves its sums in group memory.
+// Constants, such as: WAVE_ROWS=0 TOKENS=1 WEIGHT_TYPE_0=14 WEIGHT_TYPE_1=100 WEIGHT_TYPE_2=101
 
 #include "backend/gpu/kernels/codes.h"
 
@@ -38,16 +38,17 @@ struct ProjectParams {
 typedef ProjectParams Params;
 
 enum {
-  kFusesNorm = TOKENS == 1,
+  kFusesNorm = TOKENS == 1 && WAVE_ROWS == 0,
+  kGroupRows = WAVE_ROWS > 0 ? kWaves* WAVE_ROWS : int(kMostProjectedRows),  // at most
   kStagedStride = 32 + 8,  // of a lane's values of h, so that eight lanes span all the banks
-  kTableStride = 320,      // a multiple of 256 bytes
-  kWarmBytes = 2048,       // that each wave prefetches. On an H100, none or three times as many are 2% slower
+  kTableStride = HOLDS_SCALE_TABLE != 0 ? 320 : 64,  // a multiple of 256 bytes
+  kWarmBytes = 2048,  // that each wave prefetches. On an H100, none or three times as many are 2% slower
 };
 static_assert(kWaves > 1 && (kWaves & (kWaves - 1)) == 0, "half of the waves take the gate");
 
 struct alignas(16) Shared {
   bf16 h[kFusesNorm != 0 ? kMostNormedWidth / 32 * kStagedStride : 8];
-  float sums[kWaves][kMostProjectedRows * TOKENS];
+  float sums[kWaves][kGroupRows * TOKENS];
   float tables[2 * kTableStride];
   Reduction reduction;
 };
@@ -154,6 +155,14 @@ FUNCTION void prefetch_values(LOCAL const Work& work, int row, int col, int coun
   NO_UNROLL for (int at = 0; at < count / 8 * kHighBits; at += 128)
       prefetch(matrix + codes.high + vec * kHighBits + at);
   prefetch_scales(typename Format<kType>::Scaling(), codes, matrix, vec);
+}
+
+// A product of codes, which are kBias above their values, with inputs that add up to `total`.
+template <int kType, int kBias>
+FUNCTION float scaled_product(float product, float total, Scale scale) {
+  if (kBias != 0) product -= float(kBias) * total;
+  if (kType != kDense) product *= scale.factor;
+  return Format<kType>::kHasMinimum != 0 ? product - scale.minimum * total : product;
 }
 
 // Adds the wave's sum of each of kCount values to `to`. In each of the first rounds, a lane hands half of its

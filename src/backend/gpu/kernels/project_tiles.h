@@ -51,7 +51,7 @@ FUNCTION unsigned decode_pair(GROUP const float* tables, LOCAL const Codes<kType
     values[i] = code_of(tables, codes, first / 8, first % 8 + i) * scale.factor;
     if (Format<kType>::kBias != 0 || Format<kType>::kHasMinimum != 0) values[i] -= minimum;
   }
-  return pack_bf16(values[0], values[1]);
+  return pack_factors(values[0], values[1]);
 }
 
 template <int kType>

@@ -11,8 +11,8 @@ struct SinksParams {
 
 FUNCTION void add_sinks(Thread t, SinksParams p, GROUP Reduction& /*shared*/, DEVICE bf16* out,
                         DEVICE float* log_sum_exp, DEVICE const float* sinks) {
-  const long row = index_in_grid(t) / p.heads;
-  const long head = index_in_grid(t) % p.heads;
+  const long row = place_in_grid(t, p.heads).row;
+  const long head = place_in_grid(t, p.heads).in_row;
   if (row >= p.rows) return;
   log_sum_exp += head * p.statistics_stride + row;
   const float highest = maximum(*log_sum_exp, sinks[head]);

@@ -68,6 +68,7 @@ enum { kBatch = 4, kBatchCols = 8 * kBatch * THREADS };
 struct alignas(16) Shared {
   bf16 kept[KEPT * kBatchCols];
   Reduction reduction;
+  float label_logit;  // here, so that it has been read by the first barrier, after which it is overwritten
 };
 
 struct Batch {
@@ -154,7 +155,7 @@ FUNCTION void cross_entropy(Thread t, Params p, GROUP Shared& shared, DEVICE bf1
   const int batches = ceil_div(p.vocabulary, kBatchCols);
   Batch x = fetch_batch(t, p, logits, 0, false);
   const int label = labels[t.group_x];
-  const float label_logit = load_one(logits + label);
+  const float label_logit = t.index == 0 ? load_one(logits + label) : 0.0F;
 
   Softmax own = {VERY_NEGATIVE, 0.0F};
   NO_UNROLL for (int batch = 0; batch < batches - 1; ++batch) {
@@ -166,10 +167,11 @@ FUNCTION void cross_entropy(Thread t, Params p, GROUP Shared& shared, DEVICE bf1
     x = next;
   }
   own = extend(t, p, own, batches - 1, x);
+  if (t.index == 0) shared.label_logit = label_logit;
   Softmax row;
   row.highest = group_maximum(t, shared.reduction, own.highest);
   row.total = group_sum(t, shared.reduction, own.total * exponential(own.highest - row.highest));
-  if (t.index == 0) losses[t.group_x] = logarithm(row.total) + (row.highest - capped(p, label_logit));
+  if (t.index == 0) losses[t.group_x] = logarithm(row.total) + (row.highest - capped(p, shared.label_logit));
   if (p.write_gradient == 0) return;
 
   // The last batch is still in x.

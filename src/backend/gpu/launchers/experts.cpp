@@ -24,7 +24,7 @@ void launch_product(Queue& queue, const ops::ExpertMatmul& op, Dispatch dispatch
 
 void launch_in_blocks(Queue& queue, const ops::ExpertMatmul& op, MatmulKind kind, bool runs) {
   const auto shapes = expert_shapes(queue.chip, kind, queue.plain_tiles);
-  const MatmulShape& shape = shapes[forced_matmul_shape(shapes.size()).value_or(0)];
+  const MatmulShape& shape = shapes[forced_matmul_shape(queue, shapes.size()).value_or(0)];
   const int64_t experts = op.rows.experts();
   const ExpertMatmulParams params{.each = {.codes = codes_params(op.b),
                                            .a_stride = op.a.stride,
@@ -76,6 +76,38 @@ void launch_on_warpgroups(Queue& queue, const ops::ExpertMatmul& op, bool runs) 
                           {{"B_K_FIRST", op.layout == ops::Layout::kNN}}};
   launch_product(queue, op, {kernel, {runs ? params.groups : 0}, op.out.rows * op.out.cols * op.a.cols},
                  params);
+}
+
+void launch_routes(Queue& queue, const ops::ExpertProject& op, const ProjectShape& shape) {
+  const ProjectLaunch first = project_launch(queue.chip,
+                                             {.x = op.x.slice_rows(0, 1),
+                                              .norm_weight = op.norm_weight,
+                                              .weights = {op.weights[0], op.weights[1]},
+                                              .lora_down = op.lora_down,
+                                              .lora_b = {op.lora_b, op.weights[1] ? op.lora_b : Tensor()},
+                                              .bias = op.bias,
+                                              .out = op.out,
+                                              .epsilon = op.epsilon,
+                                              .lora_scale = op.lora_scale,
+                                              .gate = op.gate},
+                                             shape, op.experts, op.out.rows);
+  ExpertProjectParams params{.each = first.params,
+                             .choices_stride = op.choices.stride,
+                             .bias_stride = op.bias.stride,
+                             .used = static_cast<int>(op.choices.cols),
+                             .routes_of_input = static_cast<int>(op.routes_of_input()),
+                             .weight_rows = static_cast<int>(op.weights[0].rows / op.experts),
+                             .outputs = static_cast<int>(op.outputs())};
+  params.each.part_1.first_rank = 0;
+  Dispatch dispatch = first.dispatch;
+  dispatch.kernel.file = "expert_project.h";
+  dispatch.kernel.function = "expert_project";
+  queue.launch(
+      dispatch, params,
+      {in(op.x), in(floats_or_unread(op.norm_weight, op.x)), in(op.choices),
+       in(retyped(op.weights[0], DType::kU8)), in(retyped(either(op.weights[1], op.weights[0]), DType::kU8)),
+       in(either(op.lora_down, op.x)), in(either(op.lora_b, op.x)), in(floats_or_unread(op.bias, op.x)),
+       out(retyped(op.out, DType::kU8))});
 }
 
 }  // namespace
@@ -134,36 +166,8 @@ void launch_op(Queue& queue, const ops::ExpertSwiGluBackward& op) {
 }
 
 void launch_op(Queue& queue, const ops::ExpertProject& op) {
-  if (op.norm_weight && !can_fuse_norm(op.x.cols)) return launch_after_norm(queue, op);
-  const ProjectLaunch first = project_launch(queue,
-                                             {.x = op.x.slice_rows(0, 1),
-                                              .norm_weight = op.norm_weight,
-                                              .weights = {op.weights[0], op.weights[1]},
-                                              .lora_down = op.lora_down,
-                                              .lora_b = {op.lora_b, op.weights[1] ? op.lora_b : Tensor()},
-                                              .bias = op.bias,
-                                              .out = op.out,
-                                              .epsilon = op.epsilon,
-                                              .lora_scale = op.lora_scale,
-                                              .gate = op.gate},
-                                             op.experts, op.out.rows);
-  ExpertProjectParams params{.each = first.params,
-                             .choices_stride = op.choices.stride,
-                             .bias_stride = op.bias.stride,
-                             .used = static_cast<int>(op.choices.cols),
-                             .routes_of_input = static_cast<int>(op.routes_of_input()),
-                             .weight_rows = static_cast<int>(op.weights[0].rows / op.experts),
-                             .outputs = static_cast<int>(op.outputs())};
-  params.each.part_1.first_rank = 0;
-  Dispatch dispatch = first.dispatch;
-  dispatch.kernel.file = "expert_project.h";
-  dispatch.kernel.function = "expert_project";
-  queue.launch(
-      dispatch, params,
-      {in(op.x), in(floats_or_unread(op.norm_weight, op.x)), in(op.choices),
-       in(retyped(op.weights[0], DType::kU8)), in(retyped(either(op.weights[1], op.weights[0]), DType::kU8)),
-       in(either(op.lora_down, op.x)), in(either(op.lora_b, op.x)), in(floats_or_unread(op.bias, op.x)),
-       out(retyped(op.out, DType::kU8))});
+  const ProjectShape shape = choose_project_shape(queue, true, op.weights[0].type);
+  with_norm(queue, op, shape, [&](const ops::ExpertProject& rest) { launch_routes(queue, rest, shape); });
 }
 
 }  // namespace temper::gpu

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <initializer_list>
+#include <optional>
 #include <span>
 
 #include "backend/gpu/compile/kernel_text.h"
@@ -74,8 +75,9 @@ struct Queue {
   // Takes each launch, with the bytes of its scalars, to run it or only to note it.
   std::function<void(Dispatch, std::span<const std::byte>, std::initializer_list<Argument>)> submit;
   bool plain_tiles = false;
-  Backend* workspace = nullptr;  // without one, scratch has no memory
-  Gpu* gpu = nullptr;            // for a launcher that times its choices; null where nothing is going to run
+  Backend* workspace = nullptr;   // without one, scratch has no memory
+  Gpu* gpu = nullptr;             // for a launcher that times its choices; null where nothing is going to run
+  std::optional<size_t> shape{};  // the one to take wherever there is a choice
 
   // The dry run of the largest and the smallest batch must cover those between. So a launcher's kernels do
   // not depend on the token count, and it takes one scratch block at most, which never grows as that count

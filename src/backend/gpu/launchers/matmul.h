@@ -14,10 +14,6 @@ int64_t blocks_of(const Tensor& out, const MatmulShape& shape);
 // Those of kernels/matmul.h.
 std::vector<Constant> matmul_constants(const MatmulShape& shape, ops::Layout layout, DType weight);
 // Which of `count` shapes $TEMPER_GEMM_SHAPE asks for, if there is a choice.
-std::optional<size_t> forced_matmul_shape(size_t count);
-
-// The product in blocks of `shape`. How k is split depends on `usual` alone, so the result does not depend on
-// `shape`.
-void launch_matmul(Queue& queue, const ops::Matmul& op, const MatmulShape& shape, const MatmulShape& usual);
+std::optional<size_t> forced_matmul_shape(const Queue& queue, size_t count);
 
 }  // namespace temper::gpu

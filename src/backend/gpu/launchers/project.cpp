@@ -1,12 +1,17 @@
 #include "backend/gpu/launchers/project.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <set>
 
+#include "backend/gpu/compile/tuner.h"
 #include "backend/gpu/launchers/matmul.h"
 
 namespace temper::gpu {
 namespace {
+
+constexpr int kRowWaves = 2;  // in a group whose waves take whole rows
 
 struct Part {
   Tensor weight, lora_b;
@@ -46,19 +51,64 @@ int64_t rows_of_groups(int64_t rows, int64_t resident, int64_t step_rows) {
   return round_up(ceil_div(rows, rounds * resident), step_rows);
 }
 
+void launch_in_shape(Queue& queue, const ops::Project& op, const ProjectShape& shape) {
+  const auto [dispatch, params, weights, lora_b] = project_launch(queue.chip, op, shape);
+  queue.launch(
+      dispatch, params,
+      {in(op.x), in(floats_or_unread(op.norm_weight, op.x)), in(retyped(weights[0], DType::kU8)),
+       in(retyped(weights[1], DType::kU8)), in(retyped(weights[2], DType::kU8)),
+       in(either(op.lora_down, op.x)), in(lora_b[0]), in(lora_b[1]), in(lora_b[2]),
+       in(floats_or_unread(op.bias, op.x)), in(either(op.addend, op.x)), out(retyped(op.out, DType::kU8))});
+}
+
+std::string name_of_contest(bool single, bool quantized) {
+  return fmt::format("project {} {}", single, quantized);
+}
+
+// One row or four, by 60 MB of weights, which few caches hold. Q4_K stands for all quantised types. The
+// shapes add in different orders, and tiles round the weights.
+Contest contest_of_projections(const Chip& chip, bool single, bool quantized, bool plain_tiles) {
+  const auto shapes = project_shapes(chip, single, plain_tiles);
+  const auto launch = [=](Queue& queue, Problem& problem, size_t index) {
+    constexpr int64_t kWidth = 4096;
+    const int64_t rows = single ? 1 : 4, outputs = quantized ? 25600 : 7168;
+    launch_in_shape(queue,
+                    {.x = problem.input(DType::kBF16, rows, kWidth),
+                     .weights = {problem.input(quantized ? DType::kQ4K : DType::kBF16, outputs, kWidth)},
+                     .out = problem.output(DType::kF32, rows, outputs)},
+                    shapes[index]);
+  };
+  return {name_of_contest(single, quantized), shapes.size(), launch, 1.0F / 128};
+}
+
 }  // namespace
 
-ProjectLaunch project_launch(const Queue& queue, const ops::Project& op, int64_t experts, int64_t copies) {
-  const Chip& chip = queue.chip;
-  const bool single = op.x.rows == 1;
-  // Apple's tiles are no faster than its multiply-adds.
-  const bool on_tiles = !single && !queue.plain_tiles && chip.family != Family::kApple;
-  const int tokens = on_tiles ? 8 : single ? 1 : 2;
-  const int resident = tokens == 2 ? 1 : 2;  // groups on a compute unit, as far as registers allow
-  const int64_t token_groups = ceil_div(op.x.rows, tokens);
-  const int64_t group_rows = rows_of_groups(
-      op.out.cols, std::max<int64_t>(1, int64_t{resident} * chip.compute_units / (token_groups * copies)),
-      on_tiles ? 16 : 4);
+// The choice holds for any size, and so the self-check's small cases run the chosen shape too.
+ProjectShape choose_project_shape(const Queue& queue, bool single, DType weight) {
+  const auto shapes = project_shapes(queue.chip, single, queue.plain_tiles);
+  if (const auto forced = forced_shape(queue, "TEMPER_DECODE_SHAPE", shapes.size())) return shapes[*forced];
+  // An op that has fallen back to plain tiles is not worth another contest.
+  if (shapes.size() == 1 || queue.gpu == nullptr || queue.plain_tiles == queue.chip.matrix_unit)
+    return shapes[0];
+  const bool quantized = is_quantized(weight);
+  return shapes[tuned_shape(*queue.gpu, name_of_contest(single, quantized), [&] {
+    return std::vector{contest_of_projections(queue.chip, true, quantized, queue.plain_tiles),
+                       contest_of_projections(queue.chip, false, quantized, queue.plain_tiles)};
+  })];
+}
+
+ProjectLaunch project_launch(const Chip& chip, const ops::Project& op, const ProjectShape& shape,
+                             int64_t experts, int64_t copies) {
+  const bool by_rows = shape.wave_rows > 0;
+  // Groups on a compute unit, as far as registers allow. 0 leaves it to the compiler.
+  const int resident = by_rows ? 0 : shape.tokens == 2 ? 1 : 2;
+  const int64_t token_groups = ceil_div(op.x.rows, shape.tokens);
+  const int64_t group_rows =
+      by_rows ? int64_t{shape.wave_rows} * kRowWaves / (op.gate ? 2 : 1)
+              : rows_of_groups(
+                    op.out.cols,
+                    std::max<int64_t>(1, int64_t{resident} * chip.compute_units / (token_groups * copies)),
+                    shape.on_tiles ? 16 : 4);
 
   std::vector<Part> parts = parts_of(op, experts);
   std::set<int> distinct;
@@ -93,10 +143,12 @@ ProjectLaunch project_launch(const Queue& queue, const ops::Project& op, int64_t
                              .out_is_f32 = op.out.type == DType::kF32,
                              .epsilon = op.epsilon,
                              .lora_scale = op.lora_scale};
-  const KernelSpec kernel{on_tiles ? "project_tiles.h" : "project_lanes.h",
+  const KernelSpec kernel{shape.on_tiles ? "project_tiles.h" : "project_lanes.h",
                           "project",
-                          kThreads,
-                          {{"TOKENS", tokens},
+                          by_rows ? kRowWaves * chip.wave : kThreads,
+                          {{"TOKENS", shape.tokens},
+                           {"WAVE_ROWS", shape.wave_rows},
+                           {"HOLDS_SCALE_TABLE", !by_rows},
                            {"WEIGHT_TYPE_0", types[0]},
                            {"WEIGHT_TYPE_1", types[1]},
                            {"WEIGHT_TYPE_2", types[2]},
@@ -108,14 +160,8 @@ ProjectLaunch project_launch(const Queue& queue, const ops::Project& op, int64_t
 }
 
 void launch_op(Queue& queue, const ops::Project& op) {
-  if (op.norm_weight && (op.x.rows > 1 || !can_fuse_norm(op.x.cols))) return launch_after_norm(queue, op);
-  const auto [dispatch, params, weights, lora_b] = project_launch(queue, op);
-  queue.launch(
-      dispatch, params,
-      {in(op.x), in(floats_or_unread(op.norm_weight, op.x)), in(retyped(weights[0], DType::kU8)),
-       in(retyped(weights[1], DType::kU8)), in(retyped(weights[2], DType::kU8)),
-       in(either(op.lora_down, op.x)), in(lora_b[0]), in(lora_b[1]), in(lora_b[2]),
-       in(floats_or_unread(op.bias, op.x)), in(either(op.addend, op.x)), out(retyped(op.out, DType::kU8))});
+  const ProjectShape shape = choose_project_shape(queue, op.x.rows == 1, op.weights[0].type);
+  with_norm(queue, op, shape, [&](const ops::Project& rest) { launch_in_shape(queue, rest, shape); });
 }
 
 }  // namespace temper::gpu

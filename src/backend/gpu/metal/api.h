@@ -22,8 +22,10 @@ constexpr Integer kUTF8StringEncoding = 4;
 constexpr Integer kActivityUserInitiated = 0xffffff;  // among other things, no idle sleep and no App Nap
 constexpr Integer kGPUFamilyApple5 = 1005;            // what a virtual machine on Apple silicon shows
 constexpr Integer kGPUFamilyApple7 = 1007;            // M1, the first with simdgroup matrices
+constexpr Integer kGPUFamilyApple10 = 1010;           // M5, the first with neural accelerators
 constexpr Integer kGPUFamilyMetal3 = 5001;            // which a virtual machine lacks
 constexpr Integer kLanguageVersion3_1 = 0x30001;
+constexpr Integer kLanguageVersion4_0 = 0x40000;
 constexpr Integer kMathModeSafe = 0;
 constexpr Integer kMathFloatingPointFunctionsPrecise = 1;
 constexpr Integer kResourceStorageModeShared = 0;
@@ -132,8 +134,8 @@ constexpr Method<void(Size, Size)> kDispatch{"dispatchThreadgroups:threadsPerThr
 }  // namespace MTLComputeCommandEncoder
 
 inline Id process_info() { return NSProcessInfo::kCurrent(class_named("NSProcessInfo")); }
-inline bool is_macos_at_least(int version) {
-  return NSProcessInfo::kIsAtLeast(process_info(), {version, 0, 0});
+inline bool is_macos_at_least(int major, int minor = 0) {
+  return NSProcessInfo::kIsAtLeast(process_info(), {major, minor, 0});
 }
 
 inline std::string describe_error(Id error) {

@@ -43,7 +43,10 @@ Device describe_device(Id handle) {
            .wave = 32,
            .group_memory = MTLDevice::kMaxGroupMemory(handle),
            .compute_units = cores_of(name),
-           .matrix_unit = MTLDevice::kSupportsFamily(handle, kGPUFamilyApple7)}};
+           .matrix_unit = MTLDevice::kSupportsFamily(handle, kGPUFamilyApple7),
+           // Cooperative tensors became factors in macOS 26.2.
+           .tensor_tiles = MTLDevice::kSupportsFamily(handle, kGPUFamilyApple10) &&
+                           is_macos_at_least(26, 2) && environment("TEMPER_METAL_TENSORS") != "off"}};
 }
 
 // Sets `seen` if there is any GPU, usable or not.
@@ -76,9 +79,10 @@ std::shared_ptr<void> keep_awake() {
 }
 
 // Fast math is on by default, and assumes that there are no infinities. macOS 15 renamed its switch.
-Owned compile_options() {
+Owned compile_options(const KernelText& text) {
   Owned options(NSObject::kInit(NSObject::kAlloc(class_named("MTLCompileOptions"))));
-  MTLCompileOptions::kSetLanguageVersion(options.get(), kLanguageVersion3_1);
+  MTLCompileOptions::kSetLanguageVersion(options.get(),
+                                         has_tensor_tiles(text) ? kLanguageVersion4_0 : kLanguageVersion3_1);
   if (is_macos_at_least(15)) {
     MTLCompileOptions::kSetMathMode(options.get(), kMathModeSafe);
     MTLCompileOptions::kSetMathFunctions(options.get(), kMathFloatingPointFunctionsPrecise);
@@ -104,7 +108,7 @@ Owned build_pipeline(Id device, const Chip& chip, const KernelText& text) {
   const Pool pool;
   Id error = nullptr;  // also set for mere warnings
   const Owned library(
-      MTLDevice::kNewLibrary(device, to_ns_string(text.source), compile_options().get(), &error));
+      MTLDevice::kNewLibrary(device, to_ns_string(text.source), compile_options(text).get(), &error));
   if (!library) fail("Metal's compiler says: {}", describe_error(error));
   const Owned function(MTLLibrary::kNewFunction(library.get(), to_ns_string(text.entry)));
   if (!function) fail("Metal finds no entry point {} in it", text.entry);
@@ -125,18 +129,21 @@ class MetalDriver final : public Driver {
     if (NSObject::kRespondsTo(handle(), selector_named(MTLDevice::kMaximizeCompilation.selector)))
       MTLDevice::kMaximizeCompilation(handle(), true);
     max_buffer_bytes_ = MTLDevice::kMaxBufferLength(handle());
-    compiler_ = "Metal Shading Language 3.1, macOS " + macos_version();
     const std::optional<std::string> problem =
-        device_.chip.matrix_unit ? probe_tiles(*this) : "it has no simdgroup matrices";
+        device_.chip.matrix_unit ? probe_tiles(*this, false) : "it has no simdgroup matrices";
     if (problem) {
       device_.chip.matrix_unit = false;
       warn("{} multiplies matrices with slower, plain arithmetic: {}", device_.info.name, *problem);
     }
+    if (problem || (device_.chip.tensor_tiles && !passes_tensor_probe())) device_.chip.tensor_tiles = false;
+    compiler_ = fmt::format("Metal Shading Language {}, macOS {}",
+                            device_.chip.tensor_tiles ? "3.1 and 4.0" : "3.1", macos_version());
+    may_replace_tensor_tiles_ = true;
   }
 
   const DeviceInfo& info() const override { return device_.info; }
   const Chip& chip() const override { return device_.chip; }
-  Prelude prelude() const override { return metal::prelude(); }
+  Prelude prelude() const override { return metal::prelude(device_.chip.tensor_tiles); }
   std::string compiler() const override { return compiler_; }
   int64_t max_buffer_bytes() const override { return max_buffer_bytes_; }
 
@@ -184,7 +191,7 @@ class MetalDriver final : public Driver {
     parallel_for(workers, workers, [&](int64_t) {
       for (size_t i = next++; i < texts.size(); i = next++) {
         try {
-          built[i].handle = build_pipeline(handle(), device_.chip, texts[i]);
+          built[i].handle = build_one(texts[i]);
         } catch (const Error& error) {
           built[i].diagnostics = error.what();
         }
@@ -201,6 +208,31 @@ class MetalDriver final : public Driver {
  private:
   Id handle() const { return device_.handle.get(); }
 
+  void warn_of_tensor_tiles(std::string_view which, std::string_view problem) {
+    if (warned_of_tensor_tiles_.exchange(true)) return;
+    warn("{} multiplies {} without its neural accelerators, which is slower: {}", device_.info.name, which,
+         problem.substr(0, problem.find('\n')));
+  }
+
+  bool passes_tensor_probe() {
+    const std::optional<std::string> problem = probe_tiles(*this, true);
+    if (problem) warn_of_tensor_tiles("matrices", *problem);
+    return !problem;
+  }
+
+  // Both kinds of tile serve any shape. So a kernel that Apple's compiler refuses with one has only the gain
+  // to lose.
+  Owned build_one(const KernelText& text) {
+    try {
+      return build_pipeline(handle(), device_.chip, text);
+    } catch (const Error& error) {
+      if (!may_replace_tensor_tiles_ || !has_tensor_tiles(text)) throw;
+      Owned pipeline = build_pipeline(handle(), device_.chip, without_tensor_tiles(text));
+      warn_of_tensor_tiles("some matrices", fmt::format("for {}, {}", text.entry, error.what()));
+      return pipeline;
+    }
+  }
+
   // The view's address, once the GPU is done with its buffer.
   char* settled(BufferView view) {
     const auto& buffer = *static_cast<const Buffer*>(view.buffer);
@@ -214,6 +246,8 @@ class MetalDriver final : public Driver {
   Residency residency_;
   int64_t max_buffer_bytes_ = 0;
   std::string compiler_;
+  bool may_replace_tensor_tiles_ = false;  // not in the probe
+  std::atomic<bool> warned_of_tensor_tiles_ = false;
 };
 
 }  // namespace

@@ -18,11 +18,16 @@ Sensor open_sensor(int index);
 // The GPU's core count, from IOKit.
 std::optional<int64_t> gpu_core_count();
 
-Prelude prelude();
+// With simdgroup matrices or, for Chip::tensor_tiles, with the neural accelerators.
+Prelude prelude(bool tensor_tiles = false);
+// Whether a kernel's text has the second kind, and so needs version 4.0 of the language.
+bool has_tensor_tiles(const KernelText& text);
+// The same kernel with the first kind.
+KernelText without_tensor_tiles(KernelText text);
 
-// The kernel that tells whether prelude().tiles works on a GPU.
-KernelText probe_text();
+// The kernel that tells whether a prelude's tiles work on a GPU.
+KernelText probe_text(bool tensor_tiles = false);
 // Runs that kernel. Returns nullopt if the tiles work, or else one line on why not.
-std::optional<std::string> probe_tiles(Driver& driver);
+std::optional<std::string> probe_tiles(Driver& driver, bool tensor_tiles);
 
 }  // namespace temper::gpu::metal

@@ -14,7 +14,12 @@ constexpr std::string_view kCommon =
 #include "embedded/backend/gpu/kernels/common.h.inc"
     ;
 constexpr std::string_view kTiles =
+#include "embedded/backend/gpu/metal/prelude/lanes.h.inc"
 #include "embedded/backend/gpu/metal/prelude/tiles.h.inc"
+    ;
+constexpr std::string_view kTensorTiles =
+#include "embedded/backend/gpu/metal/prelude/lanes.h.inc"
+#include "embedded/backend/gpu/metal/prelude/tensor_tiles.h.inc"
     ;
 constexpr std::string_view kProbe =
 #include "embedded/backend/gpu/metal/prelude/probe.h.inc"
@@ -41,34 +46,55 @@ Matrix multiply_add(const Matrix& a, const Matrix& b, Matrix c) {
   return c;
 }
 
+Matrix transposed(Matrix matrix) {
+  for (int row = 0; row < kSide; ++row) {
+    for (int col = 0; col < row; ++col) std::swap(matrix[row][col], matrix[col][row]);
+  }
+  return matrix;
+}
+
 }  // namespace
 
-Prelude prelude() { return {kLanguage, kTiles}; }
+Prelude prelude(bool tensor_tiles) { return {kLanguage, tensor_tiles ? kTensorTiles : kTiles}; }
 
-KernelText probe_text() {
+bool has_tensor_tiles(const KernelText& text) { return text.source.find(kTensorTiles) != std::string::npos; }
+
+KernelText without_tensor_tiles(KernelText text) {
+  text.source.replace(text.source.find(kTensorTiles), kTensorTiles.size(), kTiles);
+  return text;
+}
+
+KernelText probe_text(bool tensor_tiles) {
   std::string source = "#define WAVE 32\n#define THREADS 32\n";
-  for (const std::string_view part : {kLanguage, kCommon, kTiles, kProbe}) source += part;
+  for (const std::string_view part : {kLanguage, kCommon, prelude(tensor_tiles).tiles, kProbe})
+    source += part;
   return {"temper_probe_tiles", source, 32};
 }
 
-std::optional<std::string> probe_tiles(Driver& driver) {
-  const KernelText text = probe_text();
+std::optional<std::string> probe_tiles(Driver& driver, bool tensor_tiles) {
+  const std::string what = tensor_tiles ? "its neural accelerators" : "its simdgroup matrices";
+  const KernelText text = probe_text(tensor_tiles);
   BuiltKernel kernel = driver.build({&text, 1}).front();
   if (!kernel.handle) {
     std::replace(kernel.diagnostics.begin(), kernel.diagnostics.end(), '\n', ' ');
-    return "a test of its simdgroup matrices cannot be built (" + kernel.diagnostics + ")";
+    return "a test of " + what + " cannot be built (" + kernel.diagnostics + ")";
   }
   Random random(0);
-  std::array matrices{random_matrix(random), random_matrix(random), random_matrix(random)};
-  const Matrix wanted = multiply_add(matrices[0], matrices[1], matrices[2]);
+  std::array matrices{random_matrix(random), random_matrix(random), random_matrix(random),
+                      random_matrix(random)};
+  const auto& [a, b, c, d] = matrices;
+  const std::array wanted{
+      a, b, multiply_add(a, c, multiply_add(a, transposed(b), {})),
+      multiply_add(a, b,
+                   multiply_add(a, transposed(c), multiply_add(transposed(a), b, multiply_add(d, b, d))))};
 
   const std::shared_ptr<void> buffer = driver.allocate(sizeof(matrices));
   const BufferView view{buffer.get(), 0};
   driver.write(view, matrices.data(), sizeof(matrices));
   driver.launch(kernel.handle.get(), {{}, text.threads, std::as_bytes(std::span(&kSide, 1)), {&view, 1}, 1});
   driver.read(view, matrices.data(), sizeof(matrices));
-  if (matrices[2] == wanted) return std::nullopt;
-  return "its simdgroup matrices have a lane layout that Temper does not know";
+  if (matrices == wanted) return std::nullopt;
+  return what + " have a lane layout that Temper does not know";
 }
 
 }  // namespace temper::gpu::metal

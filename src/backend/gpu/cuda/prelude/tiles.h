@@ -1,9 +1,10 @@
 #pragma once
 
 // 16x16 tiles as two mma.sync.m16n8k16, for sm_80 and later. A tile is four 8x8 quarters, and in each of them
-// lane l holds row l / 4, columns 2 * (l % 4) and the next.
+// lane l holds row l / 4, columns 2 * (l % 4) and the next. Tiles of 8 rows only waste the lower quarters:
+// they are here so that Apple's shapes can run on a real GPU.
 
-enum { kLaneRows = 2 };
+enum { kLaneRows = TILE_ROWS / 8 };
 
 // Quarters in the order: top left, bottom left, top right, bottom right.
 struct TileA {
@@ -15,12 +16,14 @@ struct TileB {
 };
 // Quarters in the order of TileA.
 struct TileC {
-  float value[8];
+  float value[4 * kLaneRows];
 };
 
-FUNCTION int slot_of(int element) { return element / 2 % 2; }
+FUNCTION int slot_of(int element) { return element / 2 % kLaneRows; }
 FUNCTION int row_of(int lane, int slot) { return lane / 4 + 8 * slot; }
-FUNCTION int column_of(int lane, int element) { return element / 4 * 8 + lane % 4 * 2 + element % 2; }
+FUNCTION int column_of(int lane, int element) {
+  return element / (2 * kLaneRows) * 8 + lane % 4 * 2 + element % 2;
+}
 
 FUNCTION float row_maximum(float x) {
   x = maximum(x, shuffle_xor(x, 1));
@@ -70,7 +73,7 @@ FUNCTION Tile load_quarters_transposed(const bf16* row) {
 }
 
 FUNCTION TileA load_a_mk(const bf16* from, int stride, int lane) {
-  return load_quarters<TileA>(down_first(from, stride, lane));
+  return load_quarters<TileA>(down_first(from, stride, TILE_ROWS == 8 ? lane & ~8 : lane));
 }
 
 FUNCTION TileA load_a_km(const bf16* from, int stride, int lane) {
@@ -87,7 +90,10 @@ FUNCTION TileB load_b_kn(const bf16* from, int stride, int lane) {
 
 FUNCTION TileA to_operand(const TileC& c, int /*lane*/) {
   TileA a;
-  UNROLL for (int i = 0; i < 4; ++i) a.pair[i] = pack_bf16(c.value[2 * i], c.value[2 * i + 1]);
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const int first = i * kLaneRows / 2 * 2;
+    a.pair[i] = pack_bf16(c.value[first], c.value[first + 1]);
+  }
   return a;
 }
 
@@ -102,10 +108,12 @@ FUNCTION TileB pairs_as_thin_b(const unsigned* pairs, int /*lane*/) { return {{p
 
 FUNCTION void multiply_add(TileC& c, const TileA& a, const TileB& b) {
   UNROLL for (int side = 0; side < 2; ++side) {
+    float unused[2] = {};
+    float* upper = c.value + 2 * kLaneRows * side;
+    float* lower = TILE_ROWS == 8 ? unused : upper + 2;
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
         "{%0, %1, %2, %3};"
-        : "+f"(c.value[4 * side]), "+f"(c.value[4 * side + 1]), "+f"(c.value[4 * side + 2]),
-          "+f"(c.value[4 * side + 3])
+        : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])
         : "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]), "r"(b.pair[2 * side]),
           "r"(b.pair[2 * side + 1]));
   }

@@ -33,10 +33,7 @@ struct Chunk {
   unsigned word[4];
 };
 
-// The barrier orders device memory too, as CUDA's and HIP's do.
-FUNCTION void barrier() {
-  metal::threadgroup_barrier(metal::mem_flags::mem_device | metal::mem_flags::mem_threadgroup);
-}
+FUNCTION void barrier() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }
 
 FUNCTION float as_float(unsigned bits) { return as_type<float>(bits); }
 FUNCTION unsigned as_bits(float value) { return as_type<unsigned>(value); }
@@ -50,6 +47,9 @@ FUNCTION float maximum(float a, float b) { return metal::fmax(a, b); }
 FUNCTION float square_root(float x) { return metal::precise::sqrt(x); }
 FUNCTION float logarithm(float x) { return metal::precise::log(x); }
 FUNCTION float power_of_two(float x) { return metal::precise::exp2(x); }
+
+#define HAS_FROM_F16 1
+FUNCTION float from_f16(unsigned bits) { return float(as_type<half>(static_cast<unsigned short>(bits))); }
 
 FUNCTION Chunk to_chunk(uint4 words) { return {{words.x, words.y, words.z, words.w}}; }
 

@@ -1,96 +1,80 @@
 #pragma once
 
-// 16x16 tiles as four 8x8 simdgroup_matrix of float, which needs no support for bfloat. In each quarter, the
-// lane with bits edcba holds row ecb, columns da0 and da1. Apple does not specify that, so the driver runs
-// probe.h before it uses this file.
+// Tiles as 8x8 simdgroup_matrix of float, which needs no support for bfloat. In such a matrix, the lane with
+// bits edcba holds row ecb, columns da0 and da1. One matrix takes a tile's even columns and another its odd
+// ones, and likewise for k, so that a lane's values are adjacent in memory. lanes.h comes before this file.
 
 #include <metal_simdgroup_matrix>
 
-enum { kLaneRows = 2 };
-
-// Two values of each quarter, in the order: top left, bottom left, top right, bottom right.
-struct TileC {
-  float value[8];
-};
 struct TileA {
   TileC matrix;
 };
+// The lane's columns at an even k and at the next.
 struct TileB {
-  TileC matrix;
+  float value[2][4];
 };
 
-FUNCTION int slot_of(int element) { return element / 2 % 2; }
-FUNCTION int row_of(int lane, int slot) { return ((lane >> 2) & 4) + ((lane >> 1) & 3) + 8 * slot; }
-
-FUNCTION int column_of(int lane, int element) {
-  return ((lane >> 1) & 4) + 2 * (lane & 1) + element / 4 * 8 + element % 2;
-}
-
-FUNCTION float row_maximum(float x) {
-  x = maximum(x, shuffle_xor(x, 1));
-  return maximum(x, shuffle_xor(x, 8));
-}
-
-FUNCTION float row_sum(float x) {
-  x += shuffle_xor(x, 1);
-  return x + shuffle_xor(x, 8);
-}
-
-FUNCTION TileC load_as_stored(threadgroup const bf16* from, int stride, int lane) {
-  TileC tile;
-  UNROLL for (int e = 0; e < 8; e += 2) {
-    threadgroup const bf16* at = from + row_of(lane, slot_of(e)) * stride + column_of(lane, e);
-    const unsigned pair = *reinterpret_cast<threadgroup const unsigned*>(at);
-    tile.value[e] = low_half(pair);
-    tile.value[e + 1] = high_half(pair);
-  }
-  return tile;
-}
-
-FUNCTION TileC load_transposed(threadgroup const bf16* from, int stride, int lane) {
-  TileC tile;
-  UNROLL for (int e = 0; e < 8; ++e) {
-    tile.value[e] = low_half(from[column_of(lane, e) * stride + row_of(lane, slot_of(e))]);
-  }
-  return tile;
+FUNCTION void load_row(thread float* to, threadgroup const bf16* row, int lane) {
+  const uint2 pairs = load_columns(row, lane);
+  to[0] = low_half(pairs.x);
+  to[1] = high_half(pairs.x);
+  to[2] = low_half(pairs.y);
+  to[3] = high_half(pairs.y);
 }
 
 FUNCTION TileA load_a_mk(threadgroup const bf16* from, int stride, int lane) {
-  return {load_as_stored(from, stride, lane)};
+  TileA a;
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot)
+      load_row(a.matrix.value + 4 * slot, from + row_of(lane, slot) * stride, lane);
+  return a;
 }
 
 FUNCTION TileA load_a_km(threadgroup const bf16* from, int stride, int lane) {
-  return {load_transposed(from, stride, lane)};
+  TileA a;
+  UNROLL for (int e = 0; e < 4 * kLaneRows; ++e) a.matrix.value[e] =
+      low_half(load_transposed(from, stride, lane, e));
+  return a;
 }
 
 FUNCTION TileB load_b_nk(threadgroup const bf16* from, int stride, int lane) {
-  return {load_transposed(from, stride, lane)};
+  TileB b;
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const unsigned pair = *reinterpret_cast<threadgroup const unsigned*>(from + column_of(lane, i) * stride +
+                                                                         2 * row_of(lane, 0));
+    b.value[0][i] = low_half(pair);
+    b.value[1][i] = high_half(pair);
+  }
+  return b;
 }
 
 FUNCTION TileB load_b_kn(threadgroup const bf16* from, int stride, int lane) {
-  return {load_as_stored(from, stride, lane)};
+  TileB b;
+  UNROLL for (int odd = 0; odd < 2; ++odd)
+      load_row(b.value[odd], from + (2 * row_of(lane, 0) + odd) * stride, lane);
+  return b;
 }
 
 FUNCTION TileA to_operand(thread const TileC& c, int /*lane*/) { return {c}; }
 
-FUNCTION metal::simdgroup_float8x8 quarter_of(thread const TileC& tile, int down, int across) {
-  metal::simdgroup_float8x8 quarter;
-  quarter.thread_elements()[0] = tile.value[4 * across + 2 * down];
-  quarter.thread_elements()[1] = tile.value[4 * across + 2 * down + 1];
-  return quarter;
+// Of every other value.
+FUNCTION metal::simdgroup_float8x8 simdgroup_matrix_of(thread const float* values) {
+  metal::simdgroup_float8x8 matrix;
+  matrix.thread_elements()[0] = values[0];
+  matrix.thread_elements()[1] = values[2];
+  return matrix;
 }
 
 FUNCTION void multiply_add(thread TileC& c, thread const TileA& a, thread const TileB& b) {
-  UNROLL for (int down = 0; down < 2; ++down) {
-    UNROLL for (int across = 0; across < 2; ++across) {
-      metal::simdgroup_float8x8 sum = quarter_of(c, down, across);
+  UNROLL for (int slot = 0; slot < kLaneRows; ++slot) {
+    UNROLL for (int odd = 0; odd < 2; ++odd) {
+      metal::simdgroup_float8x8 sum = simdgroup_matrix_of(c.value + 4 * slot + odd);
       UNROLL for (int k = 0; k < 2; ++k) {
-        metal::simdgroup_float8x8 left = quarter_of(a.matrix, down, k);
-        metal::simdgroup_float8x8 right = quarter_of(b.matrix, k, across);
+        metal::simdgroup_float8x8 left = simdgroup_matrix_of(a.matrix.value + 4 * slot + k);
+        metal::simdgroup_float8x8 right = simdgroup_matrix_of(b.value[k] + odd);
         metal::simdgroup_multiply_accumulate(sum, left, right, sum);
       }
-      c.value[4 * across + 2 * down] = sum.thread_elements()[0];
-      c.value[4 * across + 2 * down + 1] = sum.thread_elements()[1];
+      c.value[4 * slot + odd] = sum.thread_elements()[0];
+      c.value[4 * slot + odd + 2] = sum.thread_elements()[1];
     }
   }
 }

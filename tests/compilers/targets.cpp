@@ -77,9 +77,10 @@ Target clang_target(std::string_view name) {
 
 Target apple_target(bool tensor_tiles) {
   gpu::Compiler compiler = clang_compiler(
-      "clang-19", {"-x c++ -std=c++14 -target arm64-apple-macos14 -w -nostdinc -emit-llvm -O2 -fno-vectorize",
-                   "'-Dannotate(...)=ignored'",  // or the entry point's arguments would stay on the stack
-                   "-fno-slp-vectorize -fno-strict-aliasing -isystem '" MSL_FOLDER "/include'"});
+      "clang-19",
+      {"-x c++ -std=c++14 -target arm64-apple-macos14 -w -nostdinc -emit-llvm -O2 -fno-vectorize",
+       "'-Dannotate(...)=ignored'",  // or the entry point's arguments would stay on the stack
+       "-ffreestanding -fno-slp-vectorize -fno-strict-aliasing -isystem '" MSL_FOLDER "/include'"});
   // The headers are part of the cache's key.
   for (const char* name : {"metal_stdlib", "metal_simdgroup_matrix"})
     compiler.options.push_back(read_file(Path(MSL_FOLDER) / "include" / name, kMiB));

@@ -24,7 +24,7 @@ struct CodesParams {
 
 #ifdef ON_GPU
 
-enum { kValuesAt = 0, kScaleValuesAt = 16, kScaleOffsetAt = 272, kCodeBlock = 64, kBlocksPerGroup = 256 };
+enum { kValuesAt = 0, kScaleValuesAt = 16, kScaleOffsetAt = 272, kCodeBlock = 64, kGroupShift = 8 };
 
 // A vector of eight codes, counted from the matrix's start, and its row.
 struct CodePlace {
@@ -232,7 +232,7 @@ template <typename C>
 FUNCTION void load_scales(Nf4Scales, CodesParams p, DEVICE const unsigned char* matrix, CodePlace at,
                           LOCAL C& codes) {
   const unsigned block = at.vec / (kCodeBlock / 8);
-  codes.scale[0] = read_plane<unsigned>(matrix + p.scales, p.nested != 0 ? block / kBlocksPerGroup : block);
+  codes.scale[0] = read_plane<unsigned>(matrix + p.scales, block >> (p.nested != 0 ? kGroupShift : 0));
   codes.scale[1] = read_plane<unsigned char>(matrix + p.scale_codes, block);
   if (HOLDS_SCALE_TABLE != 0) return;
   codes.scale[2] = read_plane<unsigned>(matrix + p.tables, kScaleValuesAt + codes.scale[1]);

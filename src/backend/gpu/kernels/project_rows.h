@@ -15,11 +15,13 @@ struct RowSums {
 
 // A vector of each token's inputs, fit for codes that are read in place. `totals` gains their sums.
 template <int kType>
-FUNCTION void load_vec_of_inputs(Params p, LOCAL const Work& work, int col, LOCAL Vec8* inputs,
+FUNCTION void load_vec_of_inputs(Params p, LOCAL const Work& work, int first_col, int vec, LOCAL Vec8* inputs,
                                  LOCAL float* totals) {
+  const int offset = column_of_vec<kType, WAVE>(0, 0, vec);  // a constant
   UNROLL for (int token = 0; token < TOKENS; ++token) {
-    DEVICE const bf16* row = work.x + smaller(token, work.task.tokens - 1) * p.x_stride;
-    inputs[token] = to_vec(kType != kDense || col < p.width ? load_chunk(row + col) : empty_chunk());
+    DEVICE const bf16* row = work.x + smaller(token, work.task.tokens - 1) * p.x_stride + first_col;
+    inputs[token] =
+        to_vec(kType != kDense || first_col + offset < p.width ? load_chunk(row + offset) : empty_chunk());
     UNROLL for (int i = 0; i < 8; ++i) {
       totals[token] += inputs[token].value[i];
       inputs[token].value[i] *= 1.0F / float(1 << shift_of_code<typename Format<kType>::Coding>(i));
@@ -40,7 +42,7 @@ FUNCTION void multiply_slab(Thread t, Params p, GROUP Shared& shared, LOCAL cons
     float totals[TOKENS] = {};
     UNROLL for (int vec = first; vec < first + kVecsInShare; ++vec) {
       Vec8 inputs[TOKENS];
-      load_vec_of_inputs<kType>(p, work, column_of_vec<kType, WAVE>(t.lane, slab, vec), inputs, totals);
+      load_vec_of_inputs<kType>(p, work, column_of_vec<kType, WAVE>(t.lane, slab, 0), vec, inputs, totals);
       UNROLL for (int r = 0; r < kWholeRows; ++r) {
         UNROLL for (int i = 0; i < 8; ++i) {
           const float code = read_code_in_place<Coding>(shared.tables, codes[r], vec, i);

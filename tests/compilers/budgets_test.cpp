@@ -361,6 +361,19 @@ TEST_F(Budgets, AmdLoopsAreMostlyProducts) {
   for (const Target& on : {rdna_[2], rdna_[3]}) expect(on, 16 / 0.68 - 16, 16 / 0.43 - 16);
 }
 
+// An RX 7900 XTX does 15.4 x 10^12 operations in the time that it reads 960 GB. A weight of Q4_K is 4.5 bits.
+// The loop has two steps of four rows, and the rare change of slab counts as if it came with each.
+TEST_F(Budgets, RadeonsDecodeAsFastAsTheyRead) {
+  const Measure for_each_weight = [](const Built& kernel) {
+    return main_loop(kernel, kMultiplyAdd).count(std::regex("^v_")) / (2 * 4 * 32.0);
+  };
+  const Edit rooted{"const float code = code_of(tables, codes, vec, index % 8);",
+                    "const float code = square_root(code_of(tables, codes, vec, index % 8));"};
+  for (const Target& on : {rdna_[0], rdna_[2]})
+    expect_within({"arithmetic for each weight of Q4_K", for_each_weight, 15.4 / 0.96 * 4.5 / 8, {rooted}},
+                  on, {decoding_kernel(on, kQ4K)});
+}
+
 // A lane that keeps 4 x 4 sums, the usual least in such kernels, has 16 multiply-adds for 8 conversions and 2
 // reads.
 TEST_F(Budgets, PlainTilesAreMostlyMultiplyAdds) {

@@ -12,7 +12,8 @@
 #include "support/support.h"
 
 // These run on the GPU that $TEMPER_DEVICE names, real or emulated. With $TEMPER_TEST_PLAIN_TILES set, they
-// leave its matrix unit unused. With $TEMPER_TEST_TILED_CASES set, they run only part of the table.
+// leave its matrix unit unused. With $TEMPER_TEST_TILED_CASES set, they run only part of the table, and with
+// $TEMPER_TEST_APPLE_SHAPES, in Apple's shapes.
 namespace temper {
 namespace {
 
@@ -27,6 +28,7 @@ class Gpu : public ::testing::Test {
     return open_device({.device = *environment("TEMPER_DEVICE"),
                         .plain_tiles = environment("TEMPER_TEST_PLAIN_TILES").has_value(),
                         .portable = portable,
+                        .apple_shapes = environment("TEMPER_TEST_APPLE_SHAPES").has_value(),
                         .self_check = false});
   }
 

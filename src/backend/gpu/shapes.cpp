@@ -58,11 +58,6 @@ std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bo
   return std::span(kApple).subspan(chip.wave == 64 ? 1 : 0);  // the first has too few chunks for such waves
 }
 
-std::span<const MatmulShape> expert_shapes(const Chip& chip, MatmulKind kind, bool plain_tiles) {
-  // hipRTC 6.3 hangs on gfx908's thin shapes.
-  return matmul_shapes(chip, chip.target == "gfx908" ? MatmulKind::kLarge : kind, plain_tiles);
-}
-
 std::span<const ProjectShape> project_shapes(const Chip& chip, bool single, bool plain_tiles) {
   // Apple's tiles are no faster than its multiply-adds, or have no factors in registers.
   if (chip.family == Family::kApple) return single ? kAppleOneRow : kAppleFewRows;

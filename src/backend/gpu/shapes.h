@@ -26,7 +26,6 @@ enum class MatmulKind { kLarge, kFewRows, kFewColumns, kExpertLora };
 
 // The default, and then those that the tuner may prefer. All serve dense and quantised weights alike.
 std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bool plain_tiles);
-std::span<const MatmulShape> expert_shapes(const Chip& chip, MatmulKind kind, bool plain_tiles);
 
 struct ProjectShape {
   int tokens;

@@ -12,6 +12,7 @@ target_link_libraries(emulated_cudnn PRIVATE emulated_cuda)
 
 emulator_test(gpu_nvidia nvidia gpu_test)
 variant_test(nvidia_sm86 nvidia TEMPER_EMULATED_SM=86)
+emulator_test(gpu_nvidia_apple_shapes nvidia gpu_test VERIFY FILTER Gpu.EveryShape* ENVIRONMENT TEMPER_TEST_APPLE_SHAPES=1)
 variant_test(nvidia_sm75 nvidia TEMPER_EMULATED_SM=75)
 emulator_test(gpu_nvidia_libraries nvidia gpu_test NO_SKIPS FILTER *VendorsLibrar*
               ENVIRONMENT TEMPER_EMULATED_LIBRARIES=1 TEMPER_TEST_TILED_CASES=1)

@@ -28,6 +28,9 @@ struct MatmulParams {
 #ifndef FP8
 #define FP8 0
 #endif
+#ifndef SKIPS_TILES
+#define SKIPS_TILES 1
+#endif
 #ifndef GATHERS_A
 #define GATHERS_A 0
 #endif
@@ -320,12 +323,12 @@ FUNCTION void multiply_slice(Thread t, GROUP Shared& shared, LOCAL const Task& t
 #endif
   TileA left[kTilesM];
   UNROLL for (int j = 0; j < kTilesN; j += kTilesAtOnce) {
-    if (WAVES_N == 1 && j > 0 && 16 * j >= task.cols) continue;
+    if (SKIPS_TILES != 0 && WAVES_N == 1 && j > 0 && 16 * j >= task.cols) continue;
     RightTiles right;
     UNROLL for (int n = 0; n < kTilesAtOnce; ++n) right.tile[n] =
         load_right(t, shared, task, stage, k, smaller(j + n, kTilesN - 1));
     UNROLL for (int i = 0; i < kTilesM; ++i) {
-      if (WAVES_M == 1 && i > 0 && 16 * i >= task.rows) continue;
+      if (SKIPS_TILES != 0 && WAVES_M == 1 && i > 0 && 16 * i >= task.rows) continue;
       if (j == 0) left[i] = load_left(t, shared, task, stage, k, i);
       if (FP8 != 0) multiply_tiles(sums.tile[i][j], left[i], right.tile[0]);
       if (FP8 == 0) multiply_add_across(sums.tile[i] + j, left[i], right, kTilesN - j);

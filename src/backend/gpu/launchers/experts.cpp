@@ -23,7 +23,7 @@ void launch_product(Queue& queue, const ops::ExpertMatmul& op, Dispatch dispatch
 }
 
 void launch_in_blocks(Queue& queue, const ops::ExpertMatmul& op, MatmulKind kind, bool runs) {
-  const auto shapes = expert_shapes(queue.chip, kind, queue.plain_tiles);
+  const auto shapes = matmul_shapes(queue.chip, kind, queue.plain_tiles);
   const MatmulShape& shape = shapes[forced_matmul_shape(queue, shapes.size()).value_or(0)];
   const int64_t experts = op.rows.experts();
   const ExpertMatmulParams params{.each = {.codes = codes_params(op.b),

@@ -65,7 +65,7 @@ std::string name_of_contest(bool single, bool quantized) {
   return fmt::format("project {} {}", single, quantized);
 }
 
-// One row or four, by 60 MB of weights, which few caches hold. Q4_K stands for all quantised types. The
+// One row or four, by 60 MB of weights. Q4_K stands for all quantised types. The
 // shapes add in different orders, and tiles round the weights.
 Contest contest_of_projections(const Chip& chip, bool single, bool quantized, bool plain_tiles) {
   const auto shapes = project_shapes(chip, single, plain_tiles);

@@ -15,6 +15,11 @@
 
 enum { kLaneRows = 1, kLaneColumns = 256 / WAVE };
 
+// hipRTC 6.3 hangs on gfx908 where the GEMM branches around single products.
+#if defined(__gfx908__)
+#define SKIPS_TILES 0
+#endif
+
 FUNCTION int slot_of(int /*element*/) { return 0; }
 FUNCTION int row_of(int lane, int /*slot*/) { return lane % 16; }
 FUNCTION int column_of(int lane, int element) { return lane / 16 * kLaneColumns + element; }

@@ -38,9 +38,7 @@ add_library(reference_backend STATIC ${reference_sources})
 target_include_directories(reference_backend PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(reference_backend PUBLIC temper_backend)
 
-add_library(kernel_list STATIC kernel_list/kernel_list.cpp)
-target_include_directories(kernel_list PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(kernel_list PUBLIC temper_gpu)
+add_library(kernel_list ALIAS temper_gpu)
 
 # temper_test(FOLDER targets...): the program FOLDER_test, from the folder's sources, as one test.
 function(temper_test folder)

@@ -48,11 +48,26 @@ Tensor random_square(Backend& backend, int64_t side) {
   return padded.slice_cols(0, side);
 }
 
-double seconds_per_call(Backend& backend, const ops::Op& op, int64_t calls) {
+double seconds_per_call(Backend& backend, const std::function<void()>& work, int64_t calls) {
   const Timing timing = backend.time([&] {
-    for (int64_t i = 0; i < calls; ++i) backend.run(op);
+    for (int64_t i = 0; i < calls; ++i) work();
   });
   return std::max(timing() / static_cast<double>(calls), 1e-7);
+}
+
+// Prepares `work`, and gives a first idea of its seconds.
+double warm_up(Backend& backend, const std::function<void()>& work) {
+  backend.prepare(work);
+  work();
+  return std::min(seconds_per_call(backend, work, 1), seconds_per_call(backend, work, 1));
+}
+
+int64_t calls_in(double seconds, double once) { return static_cast<int64_t>(std::ceil(seconds / once)); }
+
+std::vector<int32_t> read_integers(Backend& backend, const Tensor& row) {
+  std::vector<int32_t> values(row.cols);
+  backend.read(row, DType::kI32, values.data());
+  return values;
 }
 
 // The rate on the largest square that fits and is done soon enough.
@@ -66,14 +81,13 @@ double sustained_rate(Backend& backend, const Trial& trial) {
   for (int64_t side = kFirstSide;; side = std::min(side * kSideGrowth, last_side)) {
     const ops::Op op = trial.make(random_square(backend, side),
                                   backend.allocate(type, side, side + kRowPadding).slice_cols(0, side));
-    backend.prepare([&] { backend.run(op); });
-    backend.run(op);
-    const double once = std::min(seconds_per_call(backend, op, 1), seconds_per_call(backend, op, 1));
+    const auto call = [&] { backend.run(op); };
+    const double once = warm_up(backend, call);
     const double growth =
         static_cast<double>(std::min(side * kSideGrowth, last_side)) / static_cast<double>(side);
     if (side < last_side && once * std::pow(growth, trial.order) < kLongestCall) continue;
-    const auto calls = static_cast<int64_t>(std::ceil(trial.seconds / once));
-    return trial.unit * std::pow(side, trial.order) / seconds_per_call(backend, op, calls);
+    return trial.unit * std::pow(side, trial.order) /
+           seconds_per_call(backend, call, calls_in(trial.seconds, once));
   }
 }
 
@@ -85,9 +99,9 @@ std::vector<OpTime> profile(Backend& backend, const std::function<void()>& work)
   // Reading makes the host wait, so layers that share their key ranges share one reading.
   std::map<std::tuple<int64_t, void*, int64_t, int64_t>, std::vector<int32_t>> readings;
   const ops::ReadIntegers read = [&](const Tensor& tensor) {
-    const auto [known, is_new] = readings.try_emplace(
-        {backend.write_count(), tensor.buffer.get(), tensor.offset, tensor.cols}, tensor.cols);
-    if (is_new) backend.read(tensor, DType::kI32, known->second.data());
+    const auto [known, is_new] =
+        readings.try_emplace({backend.write_count(), tensor.buffer.get(), tensor.offset, tensor.cols});
+    if (is_new) known->second = read_integers(backend, tensor);
     return known->second;
   };
   backend.observe([&](const ops::Op& op, const std::function<void()>& run) {
@@ -106,6 +120,20 @@ std::vector<OpTime> profile(Backend& backend, const std::function<void()>& work)
   }
   std::sort(times.begin(), times.end(), [](const auto& a, const auto& b) { return a.seconds > b.seconds; });
   return times;
+}
+
+OpTime time_ops(Backend& backend, const std::vector<ops::Op>& ops, double seconds, bool replayed) {
+  const auto run_all = [&] {
+    for (const ops::Op& op : ops) backend.run(op);
+  };
+  const auto round = [&] { replayed ? backend.replay("timed ops", run_all) : run_all(); };
+  OpTime total;
+  const double once = warm_up(backend, round);
+  total.seconds = once < seconds ? seconds_per_call(backend, round, calls_in(seconds, once)) : once;
+  for (const ops::Op& op : ops)
+    count_call(op, [&](const Tensor& row) { return read_integers(backend, row); }, total);
+  backend.release_workspace();
+  return total;
 }
 
 Limits measure_limits(Backend& backend) {

@@ -25,6 +25,10 @@ struct OpTime {
 // replay would hide.
 std::vector<OpTime> profile(Backend& backend, const std::function<void()>& work);
 
+// Prepares `ops` and runs them in turn, for about `seconds` or at least once, after a warm-up. They are timed
+// together, so launches overlap the work as they do in a step. The totals are of one turn, with no name.
+OpTime time_ops(Backend& backend, const std::vector<ops::Op>& ops, double seconds, bool replayed = false);
+
 struct Limits {
   double bytes_per_second = 0;       // read and written by a large Copy
   double operations_per_second = 0;  // of a large Matmul on random values

@@ -135,12 +135,24 @@ DoctorReport examine(Backend& tested, Backend& cpu, const std::vector<OpCase>& c
     return compare_generation(generate_with_tiny_model(tested), generate_with_tiny_model(cpu));
   };
   report.passed += attempt("generation", check_generation) ? 1 : 0;
-  attempt("speed", [&] {
-    const Limits limits = measure_limits(tested);
+  Limits limits;
+  const bool has_limits = attempt("speed", [&] {
+    limits = measure_limits(tested);
     report.gemm_tflops = limits.operations_per_second / 1e12;
     report.copy_gb_per_s = limits.bytes_per_second / 1e9;
+    report.sizes = trial_sizes(limits, tested.available_bytes());
     return Problem();
   });
+  if (has_limits) {
+    std::vector<OpTime> times;
+    for (const KernelTrial& trial : kernel_trials(tested, report.sizes)) {
+      attempt("the speed of " + trial.name, [&] {
+        times.emplace_back(trial.run()).name = trial.name;
+        return Problem();
+      });
+    }
+    report.kernels = beside_limits(times, limits);
+  }
   show_progress("Checked", true);
   return report;
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/check/op_table.h"
+#include "jobs/kernel_times.h"
 
 namespace temper {
 
@@ -24,6 +25,8 @@ struct DoctorReport {
   TrainingCheck training;
   std::optional<double> gemm_tflops;
   std::optional<double> copy_gb_per_s;  // bytes read plus bytes written
+  TrialSizes sizes;
+  std::vector<KernelTime> kernels;
 };
 
 // Runs the op cases and a tiny model's training and generation on `tested` and on `cpu`, and

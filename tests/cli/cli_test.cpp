@@ -156,6 +156,10 @@ TEST_F(Cli, DevicesDoctorAndBenchReport) {
   const Json doctor = temper("doctor --json").json();
   EXPECT_GT(doctor["passed"], 80);
   EXPECT_EQ(doctor["failed"], Json::array());
+  EXPECT_EQ(doctor["times"]["ops"].at(0).at("op"), "matmul nt bf16");
+  for (const Json& op : doctor["times"]["ops"]) EXPECT_GT(op.at("limit_ms"), 0) << op;
+  EXPECT_GT(temper("doctor --device metal --write-kernels kernels --json").json()["folders"][0]["kernels"],
+            80);
   const Json train = temper("bench train model/config.json --batch 2 --seq 16 --json").json();
   for (const char* key : {"tokens_per_s", "peak_gib", "first_step_s"}) EXPECT_GT(train.at(key), 0) << key;
   EXPECT_GT(temper("bench generate model --seq 16 -n 4 --json").json().at("prompt_tokens_per_s"), 0);

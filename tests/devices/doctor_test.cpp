@@ -14,6 +14,7 @@ TEST(Doctor, TrainingAndGenerationPass) {
   const DoctorReport report = examine(*open_device({.device = device, .self_check = false}), *open_cpu(), {});
   for (const auto& [check, problem] : report.failed) ADD_FAILURE() << check << ": " << problem;
   EXPECT_EQ(report.passed, 2);
+  EXPECT_GE(report.kernels.size(), 16);
 }
 
 }  // namespace

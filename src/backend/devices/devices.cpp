@@ -142,6 +142,11 @@ std::unique_ptr<Backend> open_device(const DeviceOptions& options) {
   return vendor != nullptr ? open_gpu(*vendor, index_of(device.id), options) : open_cpu(options.threads);
 }
 
+std::unique_ptr<gpu::Driver> open_driver(const std::string& id) {
+  TEMPER_ASSERT(vendor_of(id) != nullptr);
+  return vendor_of(id)->open(index_of(id));
+}
+
 bool has_communicator(const Backend& backend) {
   const Vendor* vendor = vendor_of(backend.info().id);
   return vendor != nullptr && vendor->nccl_copies != nullptr;

@@ -56,6 +56,9 @@ DeviceChoice choose_device(const std::vector<BackendSurvey>& backends, const std
 // Opens the chosen device, and says which it is and why.
 std::unique_ptr<Backend> open_device(const DeviceOptions& options);
 
+// The bare driver of a GPU, by its id.
+std::unique_ptr<gpu::Driver> open_driver(const std::string& id);
+
 // Whether the device's vendor makes NCCL or a library like it.
 bool has_communicator(const Backend& backend);
 // That library, from `file` if there is one. If it cannot be used, an Error says why.

@@ -1,4 +1,4 @@
-#include "kernel_list/kernel_list.h"
+#include "backend/devices/kernel_list.h"
 
 #include <cstdlib>
 #include <cstring>
@@ -7,7 +7,6 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/gpu/gpu_backend.h"
 #include "backend/gpu/launchers/matmul.h"
-#include "support/open_gpu.h"
 
 namespace temper {
 namespace {
@@ -67,9 +66,9 @@ void add_tuned_shapes(const gpu::Chip& chip, const gpu::Prelude& prelude,
 
 std::vector<gpu::KernelText> kernels_of_table(const gpu::Chip& chip, const gpu::Prelude& prelude) {
   std::vector<gpu::KernelText> texts;
-  const auto backend = gpu::open_gpu(std::make_unique<RecordingDriver>(chip, prelude, texts));
+  gpu::GpuBackend backend(gpu::share(std::make_unique<RecordingDriver>(chip, prelude, texts)), {});
   const auto cpu = open_cpu();
-  prepare_cases(op_cases(), *backend, *cpu);
+  prepare_cases(op_cases(), backend, *cpu);
   add_tuned_shapes(chip, prelude, texts);
   return texts;
 }

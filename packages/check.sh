@@ -5,8 +5,8 @@
 set -euo pipefail
 
 root=$(CDPATH='' cd -- "$(dirname -- "$0")/.." && pwd)
-work=$(mktemp -d -p "${TMPDIR:-/var/tmp}") # /tmp may forbid a root's devices
-trap 'rm -rf --one-file-system "$work"' EXIT
+work=$(mktemp -d "${TMPDIR:-/var/tmp}/temper.XXXXXX") # /tmp may forbid a root's devices
+trap 'find "$work" -xdev -delete' EXIT
 
 copy_inputs() {
   cp -r "$root/tests/fixtures/tiny_llama/model" "$root/examples/home_commands.jsonl" "$root"/packages/smoke.* "$1"

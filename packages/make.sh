@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # make.sh [SUITE...]: builds the last commit's wheel and .deb into build/packages, and tries each in a fresh root of
-# these Debian releases (by default, this system's).
+# these Debian releases (by default, this system's). A Mac makes only its wheel.
 set -euo pipefail
 
 root=$(CDPATH='' cd -- "$(dirname -- "$0")/.." && pwd)
 # shellcheck source=scripts/setup.sh
 . "$root/scripts/setup.sh"
 
-have dpkg-deb || die "the packages are built on Debian; elsewhere, \`pip wheel .\` makes a wheel for this machine"
+[ "$(uname -s)" != Darwin ] || exec "$root/packages/macos-wheel.sh"
+have dpkg-deb || die "the packages are built on Debian and macOS; elsewhere, \`pip wheel .\` makes a wheel for this machine"
 install_packages build python packages
 prepare_python packages-python "$root/packages/requirements.txt" make_venv
 [ -z "$(git -C "$root" status --porcelain)" ] || say "changes that are not committed are left out"

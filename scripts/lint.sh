@@ -14,7 +14,7 @@ files_under() {
     if [ -d "$path" ]; then folder=$path path=; else folder=$(dirname -- "$path") path=/${path##*/}; fi
     find "$(CDPATH='' cd -- "$folder" && pwd)$path" -type d \
       \( -path "$root/build*" -o -path "$root/runs" -o -path "$root/shared" -o -path "$root/.*" \) \
-      ! -path "$root/.ci" -prune -o -type f -print
+      ! -path "$root/.ci" ! -path "$root/.github*" -prune -o -type f -print
   done | while IFS= read -r path; do echo "${path#"$root/"}"; done | sort -u
 }
 
@@ -25,6 +25,13 @@ check() {
   [ -n "$2" ] || return 0
   say "$1: $(grep -c . <<<"$2") to check"
   tr '\n' '\0' <<<"$2" | xargs -0 "${@:3}" || failed="$failed $1"
+}
+
+# check_from_conda_forge PROGRAM VERSION LIST ARGUMENTS...: runs the program on each file.
+check_from_conda_forge() {
+  [ -n "$3" ] || return 0
+  install_from_conda_forge "$1" "$1" "$2" </dev/null >&2
+  [ ! -d "build/$1" ] || check "$1" "$3" -n 1 "build/$1/bin/$1" "${@:4}"
 }
 
 # first_of PROGRAM...: the first that is installed, or else the last.
@@ -43,7 +50,9 @@ amd=$(matching '^src/backend/gpu/hip/prelude/' | sed 's|.*|tests/emulation/hip/l
 apple=$(matching '^src/backend/gpu/metal/prelude/' | sed 's|.*|tests/emulation/metal/lint.h|' | uniq)
 shell=$(matching '\.sh$|^run$|^\.ci/run$')
 py=$(matching '\.py$')
-[ -n "$cpp$shell$py" ] || die "no C++, shell or Python files in $*"
+workflows=$(matching '^\.github/workflows/')
+ruby=$(matching '\.rb$')
+[ -n "$cpp$shell$py$workflows$ruby" ] || die "no C++, shell, Python, Ruby or workflow files in $*"
 
 install_packages ${cpp:+format python} ${sources:+build test tidy} ${kernels:+tidy} ${amd:+tidy} ${apple:+tidy} ${shell:+shell}
 failed=
@@ -51,6 +60,8 @@ clang_tidy=$(first_of clang-tidy-22 clang-tidy-19 clang-tidy) # 22 leaves system
 check clang-format "$cpp" "$(first_of clang-format-19 clang-format)" --dry-run --Werror
 check layers "$(matching '^src/' | sed 's|/.*||' | uniq)" "$(system_python)" scripts/check_layers.py
 check shellcheck "$shell" shellcheck --external-sources
+check_from_conda_forge actionlint 1.7.12 "$workflows"
+check_from_conda_forge ruby 4.0.6 "$ruby" -wc
 if [ -n "$py" ]; then
   prepare_python lint-python "$root/scripts/lint-requirements.txt" make_venv
   check ruff-check "$py" "$python" -m ruff check

@@ -210,6 +210,41 @@ def test_installing_on_macos_14_warns(version, warned):
     assert ("update to macOS 15" in done.stderr) == warned
 
 
+def test_the_formula_depends_on_what_the_build_installs():
+    rows = [line.split() for line in (ROOT / "scripts" / "packages.txt").read_text().splitlines()]
+    formula = (ROOT / "HomebrewFormula" / "temper.rb").read_text()
+    wanted = {row[2] for row in rows if row[:1] == ["build"]} - {"-"}
+    assert set(re.findall(r'depends_on "(.+?)"', formula)) == wanted
+
+
+# Knows one version of the language, and refuses a text that says so.
+XCRUN = """#!/bin/sh
+[ "$4" = -std=metal3.1 ] && ! grep -q refused "$7" && echo "compiled $7"
+"""
+
+
+@pytest.mark.parametrize(
+    ("kernels", "status", "said"),
+    [
+        ({"old/a": "3.1", "old/b": "3.1", "new/c": "9.9"}, 0, "does not take -std=metal9.9"),
+        ({"old/a": "3.1", "old/b": "3.1\nrefused"}, 1, "old/b.metal"),
+        ({"new/c": "9.9"}, 1, "no kernel"),
+    ],
+)
+def test_the_workflow_gives_each_kernel_to_a_stand_in_for_apples_compiler(tmp_path, kernels, status, said):
+    (tmp_path / "xcrun").write_text(XCRUN)
+    (tmp_path / "xcrun").chmod(0o755)
+    for name, text in kernels.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.metal").write_text(f"// -std=metal{text}\n")
+    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    script = ROOT / "scripts" / "compile-metal.sh"
+    done = subprocess.run([script, tmp_path], env=os.environ | path, capture_output=True, text=True)
+    assert (done.returncode, said in done.stderr) == (status, True), done.stderr
+    compiled = set(re.findall(r"(\w+/[abc])\.metal", done.stdout))
+    assert compiled == {name for name, text in kernels.items() if text == "3.1"}
+
+
 @cache
 def metal_cpp():
     package = installed("mlx-metal==0.32.5", "--platform=macosx_14_0_arm64", "--only-binary=:all:")

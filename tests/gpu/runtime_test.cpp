@@ -53,7 +53,11 @@ class Replay : public Runtime {
   void SetUp() override {
     Runtime::SetUp();
     if (IsSkipped()) return;
-    ASSERT_EQ(gpu->can_replay(), gpu->info().id.starts_with("cuda"));
+    // A real ROCm may be of a release whose graphs are not used.
+    const std::string& id = gpu->info().id;
+    if (!id.starts_with("rocm") || environment("TEMPER_EMULATED_CHIP")) {
+      ASSERT_EQ(gpu->can_replay(), id != "metal");
+    }
     if (!gpu->can_replay()) GTEST_SKIP() << "this GPU has no replay";
   }
 
@@ -219,6 +223,21 @@ TEST_F(Replay, SurvivesAnExceptionWhileRecording) {
   for (int i = 0; i < 3; ++i) replay("key");
   EXPECT_EQ(calls, 1);
   EXPECT_THAT(gpu->read_floats(total), Each(3));
+}
+
+TEST_F(Replay, AGraphMayBeDroppedWhileItRuns) {
+  for (int i = 0; i < 3; ++i) replay("key");
+  for (int i = 0; i < 64; ++i) replay(std::to_string(i));
+  EXPECT_THAT(gpu->read_floats(total), Each(3 + 64));
+}
+
+TEST_F(Replay, LaunchesOneByOneWhereTheDriverMakesNoGraph) {
+  if (!environment("TEMPER_EMULATED_CHIP")) GTEST_SKIP() << "only an emulated driver can be made to fail";
+  const ScopedEnvironment failure("TEMPER_EMULATED_FAILURE", "graph");
+  testing::internal::CaptureStderr();
+  for (int i = 0; i < 4; ++i) replay("key");
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("cannot prepare a graph"));
+  EXPECT_THAT(gpu->read_floats(total), Each(4));
 }
 
 TEST_F(Replay, WarnsOnceAndRunsDirectlyWhatCannotBeRecorded) {

@@ -56,6 +56,17 @@ def test_fp8_is_refused_where_a_chip_lacks_it(emulate, tmp_path, chip):
     assert re.search(r"--precision fp8 needs .*, and .+ has none", failure.value.stderr)
 
 
+def test_generation_on_amd_is_the_same_with_graphs_without_them_and_when_they_fail(emulate):
+    generate = ["gfx1100", "generate", TINY / "model", "-p", "Hello", "-n", 12, "--temperature", 0, "--json"]
+    replayed = emulate(*generate)
+    launched = emulate(*generate, env={"TEMPER_EMULATED_ROCM": "6.4", "TEMPER_EMULATED_FAILURE": "graph"})
+    failed = emulate(*generate, env={"TEMPER_EMULATED_FAILURE": "graph"})
+    assert ["cannot replay" in done.stderr for done in (replayed, launched, failed)] == [False, False, True]
+    ids = [json.loads(done.stdout)["ids"] for done in (replayed, launched, failed)]
+    assert ids[0] == ids[1] == ids[2]
+    assert len(set(ids[0])) > 3
+
+
 def test_training_real_weights_follows_the_cpu(temper, emulate, outside_data, tmp_path):
     model, rows = outside_data / "stories260K", outside_data / "datasets" / "wikisql-valid.jsonl"
     expect_training_to_follow_the_cpu(temper, emulate, tmp_path, "apple", model, rows, 2e-3)

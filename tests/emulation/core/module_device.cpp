@@ -5,11 +5,14 @@
 
 #include <cstring>
 
+#include "base/files.h"
+
 namespace temper::emulator {
 namespace {
 
 constexpr unsigned kNonBlocking = 1;
 constexpr unsigned kDisableTiming = 2;
+constexpr int kRelaxedCapture = 2;
 
 Result no_model_for(unsigned flags) { return refuse(kInvalidValue, "flags {} have no model", flags); }
 
@@ -312,7 +315,8 @@ Result ModuleDevice::spoil_capture(std::string_view what) {
   return refuse(kCaptureUnsupported, "{} cannot be captured", what);
 }
 
-Result ModuleDevice::begin_capture(void* stream) {
+Result ModuleDevice::begin_capture(void* stream, int mode) {
+  if (mode != kRelaxedCapture) return refuse(kInvalidValue, "capture mode {} has no model", mode);
   if (capture_) return kIllegalState;
   return with_stream(stream, "a capture", [&](Stream&) {
     capture_ = Capture{.stream = stream};
@@ -334,7 +338,9 @@ void* ModuleDevice::keep(Graph graph) {
   return handle;
 }
 
-Result ModuleDevice::instantiate_graph(void** instance, void* graph) {
+Result ModuleDevice::instantiate_graph(void** instance, void* graph, unsigned long long flags) {
+  if (flags != 0) return no_model_for(flags);
+  if (environment("TEMPER_EMULATED_FAILURE") == "graph") return kOutOfMemory;
   if (!graphs_.contains(graph) || graphs_[graph]->instance) return kInvalidValue;
   return give(instance, keep({graphs_[graph]->launches, /*instance=*/true}));
 }

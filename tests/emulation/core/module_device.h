@@ -91,9 +91,9 @@ class ModuleDevice {
   Result launch(const std::function<Result()>& work, void* stream);
 
   // Only launches can be captured. Anything else on the stream, or a wait for the device, spoils the capture.
-  Result begin_capture(void* stream);
+  Result begin_capture(void* stream, int mode);
   Result end_capture(void* stream, void** graph);
-  Result instantiate_graph(void** instance, void* graph);
+  Result instantiate_graph(void** instance, void* graph, unsigned long long flags);
   Result destroy_graph(void* graph, bool instance);
   Result launch_graph(void* instance, void* stream);
 
@@ -173,5 +173,11 @@ class ModuleDevice {
   CALL(cuEventDestroy_v2, hipEventDestroy, (void* e), destroy_event(e)) \
   CALL(cuEventRecord, hipEventRecord, (void* e, void* s), record_event(e, s)) \
   CALL(cuEventSynchronize, hipEventSynchronize, (void* e), synchronize_event(e)) \
-  CALL(cuEventElapsedTime, hipEventElapsedTime, (float* ms, void* a, void* b), milliseconds_between(ms, a, b))
+  CALL(cuEventElapsedTime, hipEventElapsedTime, (float* ms, void* a, void* b), milliseconds_between(ms, a, b)) \
+  CALL(cuStreamBeginCapture_v2, hipStreamBeginCapture, (void* s, int mode), begin_capture(s, mode)) \
+  CALL(cuStreamEndCapture, hipStreamEndCapture, (void* s, void** g), end_capture(s, g)) \
+  CALL(cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags, (void** i, void* g, unsigned long long f), \
+       instantiate_graph(i, g, f)) \
+  CALL(cuGraphLaunch, hipGraphLaunch, (void* i, void* s), launch_graph(i, s)) \
+  CALL(cuGraphDestroy, hipGraphDestroy, (void* g), destroy_graph(g, /*instance=*/false))
 // clang-format on

@@ -339,29 +339,6 @@ int cuLaunchKernelEx(const gpu::cuda::LaunchConfig* config, void* handle, void**
                         config->group_bytes, config->stream, arguments, extra);
 }
 
-int cuStreamBeginCapture_v2(void* stream, int mode) {
-  constexpr int kRelaxed = 2;
-  if (mode != kRelaxed) return refuse(kInvalidValue, "capture mode {} has no model", mode);
-  return with_context([&](Context& context) { return context.begin_capture(stream); });
-}
-
-int cuStreamEndCapture(void* stream, void** graph) {
-  return with_context([&](Context& context) { return context.end_capture(stream, graph); });
-}
-
-int cuGraphInstantiateWithFlags(void** instance, void* graph, unsigned long long flags) {
-  if (flags != 0) return refuse(kInvalidValue, "a graph's flags have no model");
-  return with_context([&](Context& context) { return context.instantiate_graph(instance, graph); });
-}
-
-int cuGraphLaunch(void* instance, void* stream) {
-  return with_context([&](Context& context) { return context.launch_graph(instance, stream); });
-}
-
-int cuGraphDestroy(void* graph) {
-  return with_context([&](Context& context) { return context.destroy_graph(graph, /*instance=*/false); });
-}
-
 int cuGraphExecDestroy(void* instance) {
   return with_context([&](Context& context) { return context.destroy_graph(instance, /*instance=*/true); });
 }

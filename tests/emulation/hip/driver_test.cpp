@@ -82,6 +82,18 @@ TEST(Rocm, RefusesWhatTheDeviceCannotHold) {
   }
 }
 
+TEST(Rocm, ReplaysFromVersion7ExceptIn72) {
+  for (const auto& [version, replays] : {std::pair{"6.4", false},
+                                         {"7.0", true},
+                                         {"7.1", true},
+                                         {"7.2", false},
+                                         {"7.13", true},
+                                         {"8.2", true}}) {
+    const ScopedEnvironment rocm("TEMPER_EMULATED_ROCM", version);
+    EXPECT_EQ(open(kGfx1100)->can_record(), replays) << version;
+  }
+}
+
 TEST(Rocm, WarnsOfTheOverrideVariable) {
   const ScopedEnvironment version("HSA_OVERRIDE_GFX_VERSION", "11.0.0");
   testing::internal::CaptureStderr();

@@ -124,7 +124,11 @@ const char* hipGetErrorString(int result) {
   return text != nullptr ? text : "unknown error";
 }
 
-int hipRuntimeGetVersion(int* version) { return give(version, 70'051'831); }
+int hipRuntimeGetVersion(int* version) {
+  const std::string release = environment("TEMPER_EMULATED_ROCM").value_or("7.0");
+  const int minor = std::stoi(release.substr(release.find('.') + 1));
+  return give(version, std::stoi(release) * 10'000'000 + minor * 100'000 + 51'831);
+}
 
 int hipGetDeviceCount(int* count) {
   if (count == nullptr) return kInvalidValue;
@@ -169,6 +173,14 @@ int hipSetDevice(int index) {
   }
 // NOLINTEND(bugprone-macro-parentheses)
 EMULATOR_SHARED_CALLS(EMULATOR_HIP_CALL)
+
+// Unlike CUDA, HIP does not promise to keep a graph until it has run.
+int hipGraphExecDestroy(void* instance) {
+  return with_current([&](Device& device) {
+    device.expect_idle("a graph");
+    return device.destroy_graph(instance, /*instance=*/true);
+  });
+}
 
 int hipMemGetInfo(size_t* available, size_t* total) {
   return with_current([&](Device& device) {

@@ -11,7 +11,7 @@
 namespace temper::gpu::cuda {
 namespace {
 
-// Values of CUresult, CUdevice_attribute, CUfunction_attribute and CUstreamCaptureMode.
+// Values of CUresult, CUdevice_attribute and CUfunction_attribute.
 constexpr int kNoDevice = 100;
 constexpr int kMultiprocessorCount = 16;
 constexpr int kIntegrated = 18;
@@ -19,7 +19,6 @@ constexpr int kCapabilityMajor = 75;
 constexpr int kCapabilityMinor = 76;
 constexpr int kMaxSharedMemoryOptIn = 97;
 constexpr int kMaxDynamicSharedBytes = 8;
-constexpr int kCaptureModeRelaxed = 2;  // a library may allocate meanwhile
 
 // The first version whose graphs keep programmatic dependent launches.
 constexpr int kRecordsEarlyStarts = 12030;
@@ -44,12 +43,6 @@ struct DriverApi {
   int (*set_context)(void*) = library["cuCtxSetCurrent"];
   int (*module_global)(void**, size_t*, void*, const char*) = library["cuModuleGetGlobal_v2"];
   int (*set_function_attribute)(void*, int, int) = library["cuFuncSetAttribute"];
-  int (*begin_capture)(void*, int) = library["cuStreamBeginCapture_v2"];
-  int (*end_capture)(void*, void**) = library["cuStreamEndCapture"];
-  int (*destroy_graph)(void*) = library["cuGraphDestroy"];
-  int (*instantiate_graph)(void**, void*, unsigned long long) = library["cuGraphInstantiateWithFlags"];
-  int (*destroy_instance)(void*) = library["cuGraphExecDestroy"];
-  int (*launch_graph)(void*, void*) = library["cuGraphLaunch"];
 
   StatusCheck check{"CUDA", [describe = error_string](int status) {
                       const char* text = nullptr;
@@ -96,6 +89,7 @@ FoundDevice find_device(const DriverApi& api, int index) {
   device.takes_host_memory = device.info.integrated;
   // On a DGX Spark or a Jetson, CUDA counts the page cache as used, though the system gives it up when asked.
   device.reports_free_memory = !device.info.integrated;
+  device.has_graphs = device.keeps_running_graphs = true;
   device.chip = {.target = fmt::format("sm_{}", capability),
                  .family = Family::kNvidia,
                  .wave = 32,
@@ -125,33 +119,7 @@ class CudaDriver final : public ModuleDriver {
 
   Prelude prelude() const override { return cuda::prelude(); }
 
-  bool can_record() const override { return true; }
-
-  std::function<void()> record(const std::function<void()>& work) override {
-    void* made = api_.check.result_of("prepare a graph", api_.instantiate_graph, capture(work).get(), 0);
-    // CUDA frees a running graph only when it has finished.
-    const std::shared_ptr<void> graph(made, [this](void* released) {
-      stream();
-      api_.destroy_instance(released);
-    });
-    return [this, graph] { api_.check(api_.launch_graph(graph.get(), stream()), "launch a graph"); };
-  }
-
  private:
-  // Whatever happens, the capture is ended: until then the stream runs nothing.
-  std::shared_ptr<void> capture(const std::function<void()>& work) {
-    void* graph = nullptr;
-    api_.check(api_.begin_capture(stream(), kCaptureModeRelaxed), "start a graph");
-    try {
-      launches_only(work);
-    } catch (...) {
-      if (api_.end_capture(stream(), &graph) == 0) api_.destroy_graph(graph);
-      throw;
-    }
-    api_.check(api_.end_capture(stream(), &graph), "capture a graph");
-    return {graph, api_.destroy_graph};
-  }
-
   void ready(Kernel& kernel) override {
     void* module = kernel.module.get();
     void* address = nullptr;

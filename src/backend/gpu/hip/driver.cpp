@@ -98,6 +98,12 @@ bool takes_host_memory(const Properties& properties, const Path& root = "/") {
           static_cast<int64_t>(properties.memory) > dedicated_bytes(pci_address_of(properties), root));
 }
 
+// llama.cpp gained nothing from ROCm 6's graphs. Those of 7.2 are reported to read stale memory and corrupt
+// results now and then, which no self-check would find (ROCm/clr#279, ROCm/hip#3902).
+bool has_sound_graphs(const Installation& rocm) {
+  return rocm.major >= 7 && (rocm.major != 7 || rocm.minor != 2);
+}
+
 FoundDevice describe_device(const Properties& properties, int index) {
   FoundDevice device{.chip = chip_of(text_of(properties.target_id), properties.wave)};
   if (properties.wave != 32 && properties.wave != 64)
@@ -105,6 +111,7 @@ FoundDevice describe_device(const Properties& properties, int index) {
   device.chip.group_memory = static_cast<int64_t>(properties.group_memory);
   device.chip.compute_units = properties.compute_units;
   device.compiler = open_compiler(device.chip);
+  device.has_graphs = has_sound_graphs(find_installation());
 
   // The name is empty where libdrm's list of products is missing.
   const std::string name = text_of(properties.name);

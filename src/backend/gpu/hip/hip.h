@@ -28,6 +28,7 @@ struct Installation {
   SharedLibrary runtime;
   SharedLibrary compiler;
   std::string version;  // "6.3.42134"
+  int major = 0, minor = 0;
 };
 
 // Looks only in $TEMPER_ROCM if that is set. Throws an Error that says what to install.

@@ -66,10 +66,10 @@ Installation open_installation(const Path& path) {
   int number = 0;
   if (const int status = runtime_version(&number))
     fail("{} cannot start (error {}): does `rocminfo` work?", path, status);
-  const int major = number / 10'000'000;
-  const std::string version = fmt::format("{}.{}.{}", major, number / 100'000 % 100, number % 100'000);
+  const int major = number / 10'000'000, minor = number / 100'000 % 100;
+  const std::string version = fmt::format("{}.{}.{}", major, minor, number % 100'000);
   if (major < kOldestMajorVersion) fail("{} is HIP {}: install ROCm 6 or later", path, version);
-  return {runtime, open_file(compiler), version};
+  return {runtime, open_file(compiler), version, major, minor};
 }
 
 }  // namespace

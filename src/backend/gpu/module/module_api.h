@@ -34,6 +34,7 @@ struct StatusCheck {
 struct ModuleApi {
   static constexpr unsigned kNonBlocking = 1;  // a stream that is not ordered with the default one
   static constexpr unsigned kDisableTiming = 2;
+  static constexpr int kCaptureModeRelaxed = 2;  // a library may allocate meanwhile
 
   std::function<SharedLibrary::Symbol(const char* in_cuda, const char* in_hip)> find;
   StatusCheck check;
@@ -71,6 +72,14 @@ struct ModuleApi {
   int (*module_function)(void**, void*, const char*) = find("cuModuleGetFunction", "hipModuleGetFunction");
   int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void* stream,
                 void**, void**) = find("cuLaunchKernel", "hipModuleLaunchKernel");
+  int (*begin_capture)(void* stream, int mode) = find("cuStreamBeginCapture_v2", "hipStreamBeginCapture");
+  int (*end_capture)(void* stream, void** graph) = find("cuStreamEndCapture", "hipStreamEndCapture");
+  int (*destroy_graph)(void*) = find("cuGraphDestroy", "hipGraphDestroy");
+  int (*instantiate_graph)(void**, void* graph,
+                           unsigned long long flags) = find("cuGraphInstantiateWithFlags",
+                                                            "hipGraphInstantiateWithFlags");
+  int (*destroy_instance)(void*) = find("cuGraphExecDestroy", "hipGraphExecDestroy");
+  int (*launch_graph)(void* instance, void* stream) = find("cuGraphLaunch", "hipGraphLaunch");
 
   const ModuleApi& current() const {
     make_current();

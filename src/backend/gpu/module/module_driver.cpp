@@ -170,10 +170,28 @@ void* ModuleDriver::stream() const {
   return stream_.get();
 }
 
-void ModuleDriver::launches_only(const std::function<void()>& work) {
+std::function<void()> ModuleDriver::record(const std::function<void()>& work) {
+  void* made = api_.check.result_of("prepare a graph", api_.instantiate_graph, capture(work).get(), 0);
+  const std::shared_ptr<void> graph(made, [this](void* released) {
+    (device_.keeps_running_graphs ? api_.current() : api_.settled()).destroy_instance(released);
+  });
+  return [this, graph] { api_.check(api_.launch_graph(graph.get(), stream()), "launch a graph"); };
+}
+
+// Whatever happens, the capture is ended: until then the stream runs nothing.
+std::shared_ptr<void> ModuleDriver::capture(const std::function<void()>& work) {
+  void* graph = nullptr;
+  api_.check(api_.begin_capture(stream(), ModuleApi::kCaptureModeRelaxed), "start a graph");
   launches_only_ = true;
   const ScopeExit done([this] { launches_only_ = false; });
-  work();
+  try {
+    work();
+  } catch (...) {
+    if (api_.end_capture(stream(), &graph) == 0) api_.destroy_graph(graph);
+    throw;
+  }
+  api_.check(api_.end_capture(stream(), &graph), "capture a graph");
+  return {graph, api_.destroy_graph};
 }
 
 // A graph would keep the device's half of a copy or a wait, and lose the host's.

@@ -19,8 +19,10 @@ struct FoundDevice {
   DeviceInfo info;
   Chip chip;
   Compiler compiler;
-  bool takes_host_memory = false;   // and has none of its own
-  bool reports_free_memory = true;  // in a way that can be believed
+  bool takes_host_memory = false;     // and has none of its own
+  bool reports_free_memory = true;    // in a way that can be believed
+  bool has_graphs = false;            // that are sound, and worth using
+  bool keeps_running_graphs = false;  // one that is destroyed is freed only when it has finished
 };
 
 // One stream keeps kernels, writes, reads and fills in order. Transfers have a second, tied to it by events.
@@ -51,6 +53,8 @@ class ModuleDriver : public Driver {
   void finish_transfers() override;
   void wait_for_transfers() override;
   Timing time(const std::function<void()>& work) override;
+  bool can_record() const override { return device_.has_graphs; }
+  std::function<void()> record(const std::function<void()>& work) override;
 
   // The stream of kernels, with the device made current.
   void* stream() const;
@@ -72,10 +76,9 @@ class ModuleDriver : public Driver {
   virtual void ready(Kernel& /*kernel*/) {}
   // Gives the vendor's status.
   virtual int start(const Kernel& kernel, const Launch& launch, void** arguments);
-  // Calls `work`, in which anything but a launch is an Error.
-  void launches_only(const std::function<void()>& work);
 
  private:
+  std::shared_ptr<void> capture(const std::function<void()>& work);
   void refuse_in_record(std::string_view what) const;
   std::shared_ptr<Kernel> load_kernel(std::string binary, const std::string& entry);
 

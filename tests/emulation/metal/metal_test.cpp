@@ -238,6 +238,38 @@ TEST_F(EmulatedMetal, ManyLaunchesMakeShortCommandBuffersWhoseStatusesAreAllRead
   EXPECT_EQ(statistics().unread_statuses, 0);
 }
 
+TEST_F(EmulatedMetal, AnIdleGpuGetsItsFirstEightLaunchesAtOnce) {
+  const Gpu gpu;
+  for (const auto& [launches, buffers] : {std::pair{8, 1}, {9, 2}, {8 + 64, 2}, {8 + 65, 3}}) {
+    statistics() = {};
+    for (int i = 0; i < launches; ++i) gpu.launch(0);
+    EXPECT_GE(statistics().most_unfinished, 1U) << launches;  // committed before any wait
+    gpu.read();
+    EXPECT_EQ(statistics().command_buffers, buffers) << launches;
+  }
+}
+
+TEST_F(EmulatedMetal, LaunchesLookNoSelectorUpAgain) {
+  const Gpu gpu;
+  gpu.launch(1);
+  gpu.read();
+  const size_t lookups = emulator::objc::selector_lookups();
+  gpu.launch(2);
+  EXPECT_THAT(gpu.read(), ElementsAre(12));
+  EXPECT_EQ(emulator::objc::selector_lookups(), lookups);
+}
+
+TEST_F(EmulatedMetal, LoadersFillTheBufferItselfOnceTheGpuIsDoneWithIt) {
+  const Gpu gpu;
+  gpu.launch(5, 3);
+  gpu.driver->load({gpu.data.get(), 4}, 4, [](int64_t first, std::span<char> part) {
+    EXPECT_EQ(first, 0);
+    ASSERT_EQ(part.size(), 4U);
+    part[0] += 2;  // to what the kernel has left there
+  });
+  EXPECT_THAT(gpu.read(4), ElementsAre(5, 7, 5, 0));
+}
+
 // An M1 takes about a fifth of a millisecond for each of these groups.
 TEST_F(EmulatedMetal, ALongLaunchIsSpreadOverCommandBuffers) {
   const Gpu gpu;
@@ -341,7 +373,8 @@ TEST_F(EmulatedMetal, BreakingARuleOfApplesFailsTheProcess) {
                [](auto& e) { Method<Id()>{"newCommandQeue"}(e.device); });
   expect_fatal("1 MTLBuffer leaked", [](auto& e) { e.end(), NSObject::kRetain(e.buffer.get()); });
   expect_fatal("has been freed", [](auto& e) { e.end(), NSObject::kRelease(e.encoder); });
-  expect_fatal("no autorelease pool", [](auto& e) { std::thread(MTLDevice::kName, e.device).join(); });
+  expect_fatal("no autorelease pool",
+               [](auto& e) { std::thread(std::cref(MTLDevice::kName), e.device).join(); });
   expect_fatal("released without endEncoding", [](auto& /*e*/) {});
   expect_fatal("before its encoder's endEncoding", [](auto& e) { MTLCommandBuffer::kCommit(e.commands); });
   expect_fatal("second encoder", [](auto& e) { MTLCommandBuffer::kComputeEncoder(e.commands); });

@@ -24,6 +24,7 @@ struct Runtime {
   std::set<const Object*> permanent;
   std::map<std::type_index, ClassObject*> classes;
   std::set<std::string> selectors;
+  size_t lookups = 0;  // of selectors
 
   const Class& class_of(const Object* object) const { return classes.at(typeid(*object))->definition; }
 
@@ -110,6 +111,11 @@ void make_permanent(Object* object) {
   runtime.permanent.insert(object);
 }
 
+size_t selector_lookups() {
+  const std::lock_guard lock(runtime.mutex);
+  return runtime.lookups;
+}
+
 size_t live_objects() {
   const std::lock_guard lock(runtime.mutex);
   return runtime.references.size() - runtime.permanent.size();
@@ -133,6 +139,7 @@ Object* objc_getClass(const char* name) {
 
 const char* sel_registerName(const char* name) {
   const std::lock_guard lock(runtime.mutex);
+  ++runtime.lookups;
   return runtime.selectors.insert(name).first->c_str();
 }
 

@@ -43,6 +43,7 @@ void add_to_pool(Object* object);
 void make_permanent(Object* object);  // for classes and singletons, which are no leak
 void require_alive(const Object* object, std::string_view selector);
 size_t live_objects();
+size_t selector_lookups();
 
 template <class T>
 T* autoreleased(T* object) {

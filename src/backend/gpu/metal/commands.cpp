@@ -15,6 +15,8 @@ constexpr int64_t kOperationsPerCore = int64_t{1} << 31;
 constexpr int64_t kLeastGroupsPerCore = 8;
 // Small kernels start running while later ones are still being encoded.
 constexpr int kMaxDispatches = 64;
+// Once the host has waited for everything, as it does for each token, the GPU is idle until the next commit.
+constexpr int kMaxDispatchesWhenIdle = 8;
 // Enough to keep the GPU busy, and few enough that a failure or an interrupt is noticed soon.
 constexpr int64_t kMaxUnfinished = 8;
 
@@ -78,7 +80,7 @@ void Commands::launch(Id pipeline, const Launch& launch) {
     if (!encoder_) start();
     encode(pipeline, launch, first, count);
     operations_ += count * per_x;
-    if (++dispatches_ == kMaxDispatches) commit();
+    if (++dispatches_ >= (unfinished_.size() == 1 ? kMaxDispatchesWhenIdle : kMaxDispatches)) commit();
   }
 }
 

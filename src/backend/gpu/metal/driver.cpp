@@ -175,6 +175,9 @@ class MetalDriver final : public Driver {
     std::memcpy(settled(to), from, bytes);
   }
   void read(BufferView from, void* to, int64_t bytes) override { std::memcpy(to, settled(from), bytes); }
+  void load(BufferView to, int64_t bytes, const Fill& fill) override {
+    fill(0, {settled(to), static_cast<size_t>(bytes)});
+  }
 
   // Apple's compiler has a process and a disk cache of its own, so we keep neither.
   std::vector<BuiltKernel> build(std::span<const KernelText> texts) override {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <type_traits>
@@ -35,10 +36,12 @@ struct Method<Result(Args...)> {
   static_assert(!std::is_class_v<Result>, "x86-64 returns structs through another function");
 
   const char* selector;
+  mutable std::atomic<Sel> registered = nullptr;  // looking it up takes a lock, and costs more than the call
 
   Result operator()(Id receiver, Args... args) const {
     const auto send = reinterpret_cast<Result (*)(Id, Sel, Args...)>(message_function());
-    return send(receiver, selector_named(selector), args...);
+    if (registered == nullptr) registered = selector_named(selector);
+    return send(receiver, registered, args...);
   }
 };
 

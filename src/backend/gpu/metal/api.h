@@ -32,103 +32,103 @@ constexpr Integer kCommandBufferErrorTimeout = 2;
 constexpr Integer kCommandBufferErrorOutOfMemory = 8;
 
 namespace NSObject {
-constexpr Method<Id()> kAlloc{"alloc"};
-constexpr Method<Id()> kInit{"init"};
-constexpr Method<Id()> kRetain{"retain"};
-constexpr Method<void()> kRelease{"release"};
-constexpr Method<bool(Sel)> kRespondsTo{"respondsToSelector:"};
+inline constexpr Method<Id()> kAlloc{"alloc"};
+inline constexpr Method<Id()> kInit{"init"};
+inline constexpr Method<Id()> kRetain{"retain"};
+inline constexpr Method<void()> kRelease{"release"};
+inline constexpr Method<bool(Sel)> kRespondsTo{"respondsToSelector:"};
 }  // namespace NSObject
 
 namespace NSString {
-constexpr Method<Id(const char*, Integer)> kWithCString{"stringWithCString:encoding:"};
-constexpr Method<const char*()> kUtf8{"UTF8String"};
+inline constexpr Method<Id(const char*, Integer)> kWithCString{"stringWithCString:encoding:"};
+inline constexpr Method<const char*()> kUtf8{"UTF8String"};
 }  // namespace NSString
 
 namespace NSArray {
-constexpr Method<Integer()> kCount{"count"};
-constexpr Method<Id(Integer)> kObjectAt{"objectAtIndex:"};
+inline constexpr Method<Integer()> kCount{"count"};
+inline constexpr Method<Id(Integer)> kObjectAt{"objectAtIndex:"};
 }  // namespace NSArray
 
 namespace NSError {
-constexpr Method<Integer()> kCode{"code"};
-constexpr Method<Id()> kDescription{"localizedDescription"};
+inline constexpr Method<Integer()> kCode{"code"};
+inline constexpr Method<Id()> kDescription{"localizedDescription"};
 }  // namespace NSError
 
 namespace NSProcessInfo {
-constexpr Method<Id()> kCurrent{"processInfo"};
-constexpr Method<bool(OperatingSystemVersion)> kIsAtLeast{"isOperatingSystemAtLeastVersion:"};
-constexpr Method<Id()> kVersionString{"operatingSystemVersionString"};
-constexpr Method<Id(Integer, Id)> kBeginActivity{"beginActivityWithOptions:reason:"};
-constexpr Method<void(Id)> kEndActivity{"endActivity:"};
+inline constexpr Method<Id()> kCurrent{"processInfo"};
+inline constexpr Method<bool(OperatingSystemVersion)> kIsAtLeast{"isOperatingSystemAtLeastVersion:"};
+inline constexpr Method<Id()> kVersionString{"operatingSystemVersionString"};
+inline constexpr Method<Id(Integer, Id)> kBeginActivity{"beginActivityWithOptions:reason:"};
+inline constexpr Method<void(Id)> kEndActivity{"endActivity:"};
 }  // namespace NSProcessInfo
 
 namespace MTLDevice {
-constexpr Method<Id()> kName{"name"};
-constexpr Method<bool(Integer)> kSupportsFamily{"supportsFamily:"};
-constexpr Method<Integer()> kWorkingSetSize{"recommendedMaxWorkingSetSize"};
-constexpr Method<Integer()> kAllocatedSize{"currentAllocatedSize"};
-constexpr Method<Integer()> kMaxBufferLength{"maxBufferLength"};
-constexpr Method<Integer()> kMaxGroupMemory{"maxThreadgroupMemoryLength"};
-constexpr Method<void(bool)> kMaximizeCompilation{"setShouldMaximizeConcurrentCompilation:"};
-constexpr Method<Id()> kNewQueue{"newCommandQueue"};
-constexpr Method<Id(Integer, Integer)> kNewBuffer{"newBufferWithLength:options:"};
-constexpr Method<Id(Id, Id, Id*)> kNewLibrary{"newLibraryWithSource:options:error:"};
-constexpr Method<Id(Id, Id*)> kNewPipeline{"newComputePipelineStateWithFunction:error:"};
-constexpr Method<Id(Id, Id*)> kNewResidencySet{"newResidencySetWithDescriptor:error:"};
+inline constexpr Method<Id()> kName{"name"};
+inline constexpr Method<bool(Integer)> kSupportsFamily{"supportsFamily:"};
+inline constexpr Method<Integer()> kWorkingSetSize{"recommendedMaxWorkingSetSize"};
+inline constexpr Method<Integer()> kAllocatedSize{"currentAllocatedSize"};
+inline constexpr Method<Integer()> kMaxBufferLength{"maxBufferLength"};
+inline constexpr Method<Integer()> kMaxGroupMemory{"maxThreadgroupMemoryLength"};
+inline constexpr Method<void(bool)> kMaximizeCompilation{"setShouldMaximizeConcurrentCompilation:"};
+inline constexpr Method<Id()> kNewQueue{"newCommandQueue"};
+inline constexpr Method<Id(Integer, Integer)> kNewBuffer{"newBufferWithLength:options:"};
+inline constexpr Method<Id(Id, Id, Id*)> kNewLibrary{"newLibraryWithSource:options:error:"};
+inline constexpr Method<Id(Id, Id*)> kNewPipeline{"newComputePipelineStateWithFunction:error:"};
+inline constexpr Method<Id(Id, Id*)> kNewResidencySet{"newResidencySetWithDescriptor:error:"};
 }  // namespace MTLDevice
 
 namespace MTLBuffer {
-constexpr Method<void*()> kContents{"contents"};
+inline constexpr Method<void*()> kContents{"contents"};
 }  // namespace MTLBuffer
 
 namespace MTLResidencySet {
-constexpr Method<void(Id)> kAdd{"addAllocation:"};
-constexpr Method<void(Id)> kRemove{"removeAllocation:"};
-constexpr Method<void()> kCommit{"commit"};
-constexpr Method<void()> kRequest{"requestResidency"};
-constexpr Method<void()> kEnd{"endResidency"};
+inline constexpr Method<void(Id)> kAdd{"addAllocation:"};
+inline constexpr Method<void(Id)> kRemove{"removeAllocation:"};
+inline constexpr Method<void()> kCommit{"commit"};
+inline constexpr Method<void()> kRequest{"requestResidency"};
+inline constexpr Method<void()> kEnd{"endResidency"};
 }  // namespace MTLResidencySet
 
 namespace MTLCompileOptions {
-constexpr Method<void(Integer)> kSetLanguageVersion{"setLanguageVersion:"};
-constexpr Method<void(bool)> kSetFastMath{"setFastMathEnabled:"};
-constexpr Method<void(Integer)> kSetMathMode{"setMathMode:"};
-constexpr Method<void(Integer)> kSetMathFunctions{"setMathFloatingPointFunctions:"};
+inline constexpr Method<void(Integer)> kSetLanguageVersion{"setLanguageVersion:"};
+inline constexpr Method<void(bool)> kSetFastMath{"setFastMathEnabled:"};
+inline constexpr Method<void(Integer)> kSetMathMode{"setMathMode:"};
+inline constexpr Method<void(Integer)> kSetMathFunctions{"setMathFloatingPointFunctions:"};
 }  // namespace MTLCompileOptions
 
 namespace MTLLibrary {
-constexpr Method<Id(Id)> kNewFunction{"newFunctionWithName:"};
+inline constexpr Method<Id(Id)> kNewFunction{"newFunctionWithName:"};
 }  // namespace MTLLibrary
 
 namespace MTLComputePipelineState {
-constexpr Method<Integer()> kMaxThreads{"maxTotalThreadsPerThreadgroup"};
-constexpr Method<Integer()> kWaveWidth{"threadExecutionWidth"};
-constexpr Method<Integer()> kGroupMemory{"staticThreadgroupMemoryLength"};
+inline constexpr Method<Integer()> kMaxThreads{"maxTotalThreadsPerThreadgroup"};
+inline constexpr Method<Integer()> kWaveWidth{"threadExecutionWidth"};
+inline constexpr Method<Integer()> kGroupMemory{"staticThreadgroupMemoryLength"};
 }  // namespace MTLComputePipelineState
 
 namespace MTLCommandQueue {
-constexpr Method<Id()> kCommandBuffer{"commandBuffer"};
-constexpr Method<void(Id)> kAddResidencySet{"addResidencySet:"};
-constexpr Method<void(Id)> kRemoveResidencySet{"removeResidencySet:"};
+inline constexpr Method<Id()> kCommandBuffer{"commandBuffer"};
+inline constexpr Method<void(Id)> kAddResidencySet{"addResidencySet:"};
+inline constexpr Method<void(Id)> kRemoveResidencySet{"removeResidencySet:"};
 }  // namespace MTLCommandQueue
 
 namespace MTLCommandBuffer {
-constexpr Method<Id()> kComputeEncoder{"computeCommandEncoder"};
-constexpr Method<void()> kCommit{"commit"};
-constexpr Method<void()> kWait{"waitUntilCompleted"};
-constexpr Method<Integer()> kStatus{"status"};
-constexpr Method<Id()> kError{"error"};
+inline constexpr Method<Id()> kComputeEncoder{"computeCommandEncoder"};
+inline constexpr Method<void()> kCommit{"commit"};
+inline constexpr Method<void()> kWait{"waitUntilCompleted"};
+inline constexpr Method<Integer()> kStatus{"status"};
+inline constexpr Method<Id()> kError{"error"};
 }  // namespace MTLCommandBuffer
 
 namespace MTLCommandEncoder {
-constexpr Method<void()> kEndEncoding{"endEncoding"};
+inline constexpr Method<void()> kEndEncoding{"endEncoding"};
 }  // namespace MTLCommandEncoder
 
 namespace MTLComputeCommandEncoder {
-constexpr Method<void(Id)> kSetPipeline{"setComputePipelineState:"};
-constexpr Method<void(const void*, Integer, Integer)> kSetBytes{"setBytes:length:atIndex:"};
-constexpr Method<void(Id, Integer, Integer)> kSetBuffer{"setBuffer:offset:atIndex:"};
-constexpr Method<void(Size, Size)> kDispatch{"dispatchThreadgroups:threadsPerThreadgroup:"};
+inline constexpr Method<void(Id)> kSetPipeline{"setComputePipelineState:"};
+inline constexpr Method<void(const void*, Integer, Integer)> kSetBytes{"setBytes:length:atIndex:"};
+inline constexpr Method<void(Id, Integer, Integer)> kSetBuffer{"setBuffer:offset:atIndex:"};
+inline constexpr Method<void(Size, Size)> kDispatch{"dispatchThreadgroups:threadsPerThreadgroup:"};
 }  // namespace MTLComputeCommandEncoder
 
 inline Id process_info() { return NSProcessInfo::kCurrent(class_named("NSProcessInfo")); }

@@ -36,18 +36,6 @@ struct Trial {
   double seconds;  // to sustain it for
 };
 
-// Chips run faster on zeros, which take less power.
-Tensor random_square(Backend& backend, int64_t side) {
-  const Tensor padded = backend.allocate(backend.activation_type(), side, side + kRowPadding);
-  const int64_t rows = std::min<int64_t>(side, 512);
-  std::vector<float> values(rows * padded.cols);
-  Random random(1);
-  for (float& value : values) value = random.symmetric(1);
-  for (int64_t row = 0; row < side; row += rows)
-    backend.write(padded.slice_rows(row, std::min(rows, side - row)), DType::kF32, values.data());
-  return padded.slice_cols(0, side);
-}
-
 double seconds_per_call(Backend& backend, const std::function<void()>& work, int64_t calls) {
   const Timing timing = backend.time([&] {
     for (int64_t i = 0; i < calls; ++i) work();
@@ -120,6 +108,17 @@ std::vector<OpTime> profile(Backend& backend, const std::function<void()>& work)
   }
   std::sort(times.begin(), times.end(), [](const auto& a, const auto& b) { return a.seconds > b.seconds; });
   return times;
+}
+
+Tensor random_square(Backend& backend, int64_t side) {
+  const Tensor padded = backend.allocate(backend.activation_type(), side, side + kRowPadding);
+  const int64_t rows = std::min<int64_t>(side, 512);
+  std::vector<float> values(rows * padded.cols);
+  Random random(1);
+  for (float& value : values) value = random.symmetric(1);
+  for (int64_t row = 0; row < side; row += rows)
+    backend.write(padded.slice_rows(row, std::min(rows, side - row)), DType::kF32, values.data());
+  return padded.slice_cols(0, side);
 }
 
 OpTime time_ops(Backend& backend, const std::vector<ops::Op>& ops, double seconds, bool replayed) {

@@ -25,6 +25,9 @@ struct OpTime {
 // replay would hide.
 std::vector<OpTime> profile(Backend& backend, const std::function<void()>& work);
 
+// Of the activation type, to time ops on: chips run faster on zeros, which take less power.
+Tensor random_square(Backend& backend, int64_t side);
+
 // Prepares `ops` and runs them in turn, for about `seconds` or at least once, after a warm-up. They are timed
 // together, so launches overlap the work as they do in a step. The totals are of one turn, with no name.
 OpTime time_ops(Backend& backend, const std::vector<ops::Op>& ops, double seconds, bool replayed = false);

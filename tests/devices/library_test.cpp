@@ -10,6 +10,7 @@
 #include "backend/devices/self_check.h"
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/libraries.h"
+#include "backend/gpu/module/blaslt.h"
 #include "base/error.h"
 #include "support/support.h"
 
@@ -30,7 +31,7 @@ class FakeLibrary final : public gpu::Library {
   FakeLibrary(Flaw flaw, std::string name) : flaw_(flaw), name_(std::move(name)) {}
 
   std::string name() const override { return name_; }
-  bool takes(const ops::Op& op) const override { return gpu::cuda::suits_cublas(op); }
+  bool takes(const ops::Op& op) const override { return gpu::blaslt::suits(op); }
   int64_t workspace_bytes(const ops::Op& /*op*/) const override { return kWorkspace; }
   void dry_run(const ops::Op& /*op*/) override { ++dry_runs; }
 
@@ -223,18 +224,18 @@ TEST(Cublas, TakesAnExtraProductOnlyWhereItContinuesTheMainOne) {
   const Tensor a = matrix(5, 96), weight = matrix(96, 96);
   ops::Matmul op{ops::Layout::kNT,     a.slice_cols(0, 64),       weight.slice_cols(0, 64),
                  a.slice_cols(64, 16), weight.slice_cols(64, 16), matrix(5, 96)};
-  EXPECT_TRUE(gpu::cuda::suits_cublas(op));
+  EXPECT_TRUE(gpu::blaslt::suits(op));
   op.extra_b = weight.slice_cols(72, 16);
-  EXPECT_FALSE(gpu::cuda::suits_cublas(op));
+  EXPECT_FALSE(gpu::blaslt::suits(op));
   op.extra_b = matrix(96, 96).slice_cols(64, 16);
-  EXPECT_FALSE(gpu::cuda::suits_cublas(op));
+  EXPECT_FALSE(gpu::blaslt::suits(op));
 
   op.layout = ops::Layout::kNN;
   op.b = weight.slice_rows(0, 64);
   op.extra_b = weight.slice_rows(64, 16);
-  EXPECT_TRUE(gpu::cuda::suits_cublas(op));
+  EXPECT_TRUE(gpu::blaslt::suits(op));
   op.extra_a.stride = 16;
-  EXPECT_FALSE(gpu::cuda::suits_cublas(op));
+  EXPECT_FALSE(gpu::blaslt::suits(op));
 }
 
 }  // namespace

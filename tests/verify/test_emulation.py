@@ -19,7 +19,7 @@ def test_doctor_passes(emulate):
     assert report["passed"] > 80
 
 
-def expect_training_to_follow_the_cpu(temper, emulate, tmp_path, chip, model, rows, lr, *options):
+def expect_training_to_follow_the_cpu(temper, emulate, tmp_path, chip, model, rows, lr, *options, env=None):
     def losses(run):
         return [
             json.loads(line)["loss"] for line in (tmp_path / run / "metrics.jsonl").read_text().splitlines()
@@ -28,11 +28,17 @@ def expect_training_to_follow_the_cpu(temper, emulate, tmp_path, chip, model, ro
     train = ["train", model, rows, "--steps", 5, "--batch-size", 2, "--max-length", 70, "--allow-cut-rows",
              "--lr", lr, "--valid", 0, *options]  # fmt: skip
     temper(*train, "-o", tmp_path / "cpu", "--device", "cpu")
-    done = emulate(chip, *train, "-o", tmp_path / "gpu")
+    done = emulate(chip, *train, "-o", tmp_path / "gpu", env=env or {})
     assert "bf16" in done.stderr
     assert "self-check" not in done.stderr
     assert losses("gpu") == pytest.approx(losses("cpu"), rel=2**-7)
     assert losses("gpu")[-1] < 0.9 * losses("gpu")[0]
+    assert "cannot" not in done.stderr
+
+
+def test_training_with_hipblaslt_follows_the_cpu(temper, emulate, tmp_path):
+    model, rows, env = TINY / "model", TINY / "rows.jsonl", {"TEMPER_EMULATED_LIBRARIES": "1"}
+    expect_training_to_follow_the_cpu(temper, emulate, tmp_path, "gfx942", model, rows, 1e-2, env=env)
 
 
 @pytest.mark.parametrize("chip", CHIPS)

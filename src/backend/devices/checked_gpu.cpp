@@ -5,6 +5,7 @@
 
 #include "backend/check/case_tensors.h"
 #include "backend/check/operand_values.h"
+#include "backend/devices/library_contest.h"
 #include "backend/devices/library_gpu.h"
 #include "backend/devices/self_check.h"
 #include "base/error.h"
@@ -228,6 +229,10 @@ std::unique_ptr<Backend> open_checked_gpu(std::unique_ptr<gpu::Driver> driver, c
   const gpu::GpuOptions gpu_options{
       .plain_tiles = options.plain_tiles, .portable = options.portable, .apple_shapes = options.apple_shapes};
   const std::shared_ptr<gpu::Gpu> device = gpu::share(std::move(driver), gpu_options);
+  // Before any plan, since a library changes what memory a model needs.
+  for (const gpu::Contender& contender : libraries.contenders) {
+    if (auto library = open_if_faster(device, contender)) libraries.found.push_back(std::move(library));
+  }
   if (!options.self_check) return std::make_unique<LibraryGpu>(device, gpu_options, std::move(libraries));
   return std::make_unique<CheckedGpu>(device, gpu_options, std::move(libraries), options);
 }

@@ -36,7 +36,7 @@ constexpr std::array kVendors{
     Vendor{"cuda", gpu::cuda::survey, gpu::cuda::open, gpu::cuda::open_sensor, gpu::cuda::identity,
            gpu::cuda::nccl_copies, gpu::cuda::open_libraries},
     Vendor{"rocm", gpu::hip::survey, gpu::hip::open, [](int index) { return gpu::hip::open_sensor(index); },
-           gpu::hip::identity, gpu::hip::rccl_copies},
+           gpu::hip::identity, gpu::hip::rccl_copies, gpu::hip::open_libraries},
     Vendor{"metal", gpu::metal::survey, gpu::metal::open, gpu::metal::open_sensor,
            [](int) { return std::string("metal"); }},
 };

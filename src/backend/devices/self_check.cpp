@@ -31,6 +31,21 @@ std::unique_ptr<FileLock> lock_verdict(const std::string& key) {
 
 }  // namespace
 
+std::optional<std::string> remembered_fault(const std::string& key, const std::function<Verdict()>& trial,
+                                            bool trust_passes) {
+  if (trust_passes && gpu::read_cached(key) == kPassed) return std::nullopt;
+  const auto lock = lock_verdict(key);
+  const std::string cached = gpu::read_cached(key).value_or("");
+  if (cached == kPassed && trust_passes) return std::nullopt;
+  if (cached != kPassed && cached != kUntried && cached != kBegun)
+    return fmt::format("{}; remembered in {}", cached, gpu::cache_folder() / key);
+  gpu::write_cached(key, cached == kBegun ? kBegunTwice : kBegun);
+  const Verdict verdict = trial();
+  gpu::write_cached(key,
+                    verdict.lasting ? verdict.fault.value_or(std::string(kPassed)) : std::string(kUntried));
+  return verdict.fault;
+}
+
 bool SelfCheck::is_open(const std::string& identity, const OpCase& each) {
   const std::string cached = gpu::read_cached(key_of(identity, each)).value_or("");
   return cached == kUntried || cached == kBegun;
@@ -38,26 +53,17 @@ bool SelfCheck::is_open(const std::string& identity, const OpCase& each) {
 
 SelfCheck::Fault SelfCheck::find_fault(const std::string& identity, const Cases& cases, Backend& bench,
                                        bool trust_passes) {
-  for (const auto& [name, each] : cases) {
-    const std::string key = key_of(identity, each);
-    if (trust_passes && gpu::read_cached(key) == kPassed) continue;
-    const auto lock = lock_verdict(key);
-    const std::string cached = gpu::read_cached(key).value_or("");
-    if (cached == kPassed && trust_passes) continue;
-    if (cached != kPassed && cached != kUntried && cached != kBegun) {
-      return fmt::format("{}; remembered in {}", cached, gpu::cache_folder() / key);
-    }
-    gpu::write_cached(key, cached == kBegun ? kBegunTwice : kBegun);
-    if (Fault fault = try_case(each, bench, key)) return fault;
+  for (const auto& named : cases) {
+    const OpCase& each = named.second;
+    const auto trial = [&] { return try_case(each, bench); };
+    if (Fault fault = remembered_fault(key_of(identity, each), trial, trust_passes)) return fault;
   }
   return std::nullopt;
 }
 
-SelfCheck::Fault SelfCheck::try_case(const OpCase& each, Backend& bench, const std::string& key) {
+Verdict SelfCheck::try_case(const OpCase& each, Backend& bench) {
   try {
-    Fault fault = check_case(each, bench, cpu());
-    gpu::write_cached(key, fault.value_or(std::string(kPassed)));
-    return fault;
+    return {check_case(each, bench, cpu())};
   } catch (const Error& refusal) {
     try {
       bench.wait();
@@ -65,8 +71,7 @@ SelfCheck::Fault SelfCheck::try_case(const OpCase& each, Backend& bench, const s
       fail("{} stopped in the self-check of {} ({}): run again; kernels that do this twice are avoided",
            bench.info().id, each.name, refusal.what());
     }
-    gpu::write_cached(key, kUntried);  // it could not be built or launched now, but may be in the next run
-    return refusal.what();
+    return {refusal.what(), false};  // it could not be built or launched now, but may be in the next run
   }
 }
 

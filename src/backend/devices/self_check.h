@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -10,6 +11,16 @@
 #include "backend/gpu/library.h"
 
 namespace temper {
+
+struct Verdict {
+  std::optional<std::string> fault;
+  bool lasting = true;  // or else the next run tries again
+};
+
+// The fault that is cached under `key`, or else the one that `trial` finds. Processes take turns at a trial,
+// and one that has twice failed to return is a fault.
+std::optional<std::string> remembered_fault(const std::string& key, const std::function<Verdict()>& trial,
+                                            bool trust_passes = true);
 
 // Compares a GPU with the CPU on small cases, and keeps the verdicts on disk. An `identity` is a text that
 // stands for all the code under test.
@@ -28,7 +39,7 @@ class SelfCheck {
   Backend& cpu();
 
  private:
-  Fault try_case(const OpCase& each, Backend& bench, const std::string& key);
+  Verdict try_case(const OpCase& each, Backend& bench);
 
   int threads_;
   std::unique_ptr<Backend> cpu_;

@@ -41,9 +41,17 @@ struct MissingLibrary {
   std::string message;  // one line: why, what is slower, and the remedy
 };
 
+// A library of matrix products that may or may not beat the portable kernels.
+struct Contender {
+  std::string file;
+  const char* variable;                            // by which the user may have named that file
+  std::function<std::shared_ptr<Library>()> open;  // an unusable library is an Error that says why
+};
+
 struct Libraries {
   std::vector<std::shared_ptr<Library>> found;
   std::vector<MissingLibrary> missing;
+  std::vector<Contender> contenders;  // not yet opened
 };
 
 }  // namespace temper::gpu

@@ -310,6 +310,18 @@ Result ModuleDevice::launch(const std::function<Result()>& work, void* stream) {
   });
 }
 
+Result ModuleDevice::launch_for_library(const std::function<void(const DeviceMemory&)>& work, void* stream) {
+  const auto kernel = [this, work] {
+    try {
+      work(memory);
+      return kSuccess;
+    } catch (const Error& error) {
+      return refuse(kIllegalAddress, "a library's kernel: {}", error.what());
+    }
+  };
+  return launch(kernel, stream);
+}
+
 Result ModuleDevice::spoil_capture(std::string_view what) {
   capture_->spoiled = true;
   return refuse(kCaptureUnsupported, "{} cannot be captured", what);

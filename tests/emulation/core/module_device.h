@@ -89,6 +89,8 @@ class ModuleDevice {
   Result launch(const EntryPoint& entry, const LaunchShape& shape, void* const* arguments, void* stream);
   // The same for host code that stands in for a kernel. `work` gives the fault, if there is one.
   Result launch(const std::function<Result()>& work, void* stream);
+  // The same for a library's, whose fault is an Error.
+  Result launch_for_library(const std::function<void(const DeviceMemory&)>& work, void* stream);
 
   // Only launches can be captured. Anything else on the stream, or a wait for the device, spoils the capture.
   Result begin_capture(void* stream, int mode);

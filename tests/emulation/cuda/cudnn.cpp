@@ -7,8 +7,8 @@
 #include <set>
 #include <string>
 
+#include "emulation/core/library_support.h"
 #include "emulation/cuda/cudnn_descriptor.h"
-#include "emulation/cuda/library_support.h"
 
 namespace temper::emulator::cudnn {
 namespace {

@@ -5,8 +5,8 @@
 #include <limits>
 #include <numeric>
 
+#include "emulation/core/library_support.h"
 #include "emulation/cuda/cudnn_descriptor.h"
-#include "emulation/cuda/library_support.h"
 #include "quant/dtype.h"
 
 namespace temper::emulator::cudnn {

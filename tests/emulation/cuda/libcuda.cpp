@@ -12,9 +12,9 @@
 #include "backend/gpu/cuda/launch_config.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "emulation/core/library_support.h"
 #include "emulation/core/module.h"
 #include "emulation/core/module_device.h"
-#include "emulation/cuda/library_support.h"
 
 namespace temper::emulator {
 namespace {
@@ -114,17 +114,7 @@ void require_context() {
 }
 
 void launch_library_kernel(void* stream, const std::function<void(const DeviceMemory&)>& work) {
-  const int result = with_context([&](Context& context) {
-    const auto kernel = [&context, work] {
-      try {
-        work(context.memory);
-        return kSuccess;
-      } catch (const Error& error) {
-        return refuse(kIllegalAddress, "a library's kernel: {}", error.what());
-      }
-    };
-    return context.launch(kernel, stream);
-  });
+  const int result = with_context([&](Context& context) { return context.launch_for_library(work, stream); });
   require(result == kSuccess, "CUDA says: {}", describe_result(result));
 }
 

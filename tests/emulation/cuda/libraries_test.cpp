@@ -3,6 +3,7 @@
 #include "backend/gpu/cuda/cublas_api.h"
 #include "backend/gpu/cuda/cuda.h"
 #include "backend/gpu/cuda/cudnn_graph.h"
+#include "backend/gpu/module/blaslt_api.h"
 #include "backend/gpu/module/module_driver.h"
 #include "base/error.h"
 #include "support/support.h"
@@ -49,7 +50,7 @@ class Cublas : public StandIn {
     const uint64_t allowed = 256;
     const uint32_t alignment = 16;
     const float one = 1, zero = 0;
-    Suggestion best{};
+    blaslt::Suggestion best{};
     int count = 0;
     ::testing::internal::CaptureStderr();
     api.create(&handle);
@@ -75,7 +76,7 @@ class Cublas : public StandIn {
     return said + fault();
   }
 
-  cublas::Api api{SharedLibrary::open("libcublasLt.so.13").value()};
+  blaslt::Api api{SharedLibrary::open("libcublasLt.so.13").value(), "cublasLt"};
 };
 
 TEST_F(Cublas, RefusesWrongStridesTransposesAlignmentAndWorkspace) {

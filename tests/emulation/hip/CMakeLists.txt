@@ -4,8 +4,11 @@ emulator_library(emulated_hip libamdhip64.so.7 libamdhip64.cpp)
 emulator_library(emulated_hiprtc libhiprtc.so.7 hiprtc.cpp)
 target_compile_definitions(emulated_hiprtc PRIVATE MATRIX_LIBRARY="$<TARGET_FILE:emulated_amdgcn>")
 add_dependencies(emulated_hiprtc emulated_amdgcn)
+emulator_library(emulated_hipblaslt libhipblaslt.so.1 hipblaslt.cpp ../blaslt/blaslt.cpp)
+target_compile_definitions(emulated_hipblaslt PRIVATE BLASLT_PREFIX=hipblasLt)
+target_link_libraries(emulated_hipblaslt PRIVATE emulated_hip)
 
-test_program(hip_driver_test driver_test.cpp USES temper_gpu)
+test_program(hip_driver_test driver_test.cpp hipblaslt_test.cpp USES temper_gpu)
 emulator_test(hip_driver gfx942 hip_driver_test ENVIRONMENT
               TEMPER_EMULATED_AMD_GPUS=gfx1036,gfx1100,gfx1201,gfx942,gfx9999)
 

@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/integers.h"
+#include "emulation/core/library_support.h"
 #include "emulation/core/module.h"
 #include "emulation/core/module_device.h"
 #include "emulation/hip/chips.h"
@@ -116,6 +117,16 @@ Result check_launch(const EntryPoint& entry, const LaunchShape& shape) {
 }
 
 }  // namespace
+
+void require_context() {
+  const int result = with_current([](Device&) { return kSuccess; });
+  require(result == kSuccess, "HIP says: {}", describe_result(result));
+}
+
+void launch_library_kernel(void* stream, const std::function<void(const DeviceMemory&)>& work) {
+  const int result = with_current([&](Device& device) { return device.launch_for_library(work, stream); });
+  require(result == kSuccess, "HIP says: {}", describe_result(result));
+}
 
 extern "C" {
 

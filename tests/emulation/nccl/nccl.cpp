@@ -15,7 +15,7 @@
 
 #include "backend/gpu/module/nccl_api.h"
 #include "base/files.h"
-#include "emulation/cuda/library_support.h"
+#include "emulation/core/library_support.h"
 
 extern "C" int cuStreamSynchronize(void* stream);
 extern "C" int hipStreamSynchronize(void* stream);

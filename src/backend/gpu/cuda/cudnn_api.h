@@ -5,7 +5,7 @@
 
 #include "system/shared_library.h"
 
-// The part of cuDNN's backend API that we use. tests/verify/test_nvidia_headers.py compares each line that
+// The part of cuDNN's backend API that we use. tests/verify/test_vendor_headers.py compares each line that
 // ends in one of NVIDIA's names with their headers.
 namespace temper::gpu::cuda::cudnn {
 

@@ -1,6 +1,7 @@
 #include "backend/gpu/cuda/libraries.h"
 
 #include "backend/gpu/cuda/installation.h"
+#include "backend/gpu/module/blaslt.h"
 #include "base/error.h"
 #include "base/files.h"
 
@@ -45,7 +46,7 @@ Libraries open_libraries(Driver& opened) {
   if (!driver.chip().matrix_unit) return libraries;  // no bf16 before sm_80
   const int major = driver_major_version();
   add(libraries, {"cuBLASLt", "TEMPER_CUBLASLT", "matrix products run", pip_command("nvidia-cublas", major),
-                  suits_cublas, installed_copies("libcublasLt.so", major),
+                  blaslt::suits, installed_copies("libcublasLt.so", major),
                   [&](const SharedLibrary& library) { return open_cublas(library, driver); }});
 
   // On other chips cuDNN pads packed rows to the longest, which takes too much memory.

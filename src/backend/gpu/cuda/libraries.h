@@ -18,7 +18,6 @@ std::shared_ptr<Library> open_cublas(const SharedLibrary& library, ModuleDriver&
 std::shared_ptr<Library> open_cudnn(const SharedLibrary& library, ModuleDriver& driver,
                                     int driver_major_version);
 
-bool suits_cublas(const ops::Op& op);
 bool suits_cudnn(const ops::Op& op, const Chip& chip);
 
 NcclCopies nccl_copies();

@@ -4,7 +4,7 @@
 
 #include "system/shared_library.h"
 
-// The part of NVML that we use. tests/verify/test_nvidia_headers.py compares it with NVIDIA's header.
+// The part of NVML that we use. tests/verify/test_vendor_headers.py compares it with NVIDIA's header.
 namespace temper::gpu::cuda::nvml {
 
 constexpr int kMemoryVersion = 33554472;  // nvmlMemory_v2

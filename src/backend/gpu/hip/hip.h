@@ -5,6 +5,7 @@
 
 #include "backend/gpu/compile/compiler.h"
 #include "backend/gpu/driver.h"
+#include "backend/gpu/library.h"
 #include "backend/gpu/module/nccl.h"
 #include "backend/reading.h"
 #include "base/files.h"
@@ -22,6 +23,9 @@ std::string identity(int index);
 Sensor open_sensor(int index, const Path& root = "/");
 
 Prelude prelude();
+
+// hipBLASLt, for a driver from open(). TEMPER_HIPBLASLT may give its path, or be "off".
+Libraries open_libraries(Driver& opened);
 
 // The runtime and the compiler come from one folder: a runtime may not load what another release compiles.
 struct Installation {

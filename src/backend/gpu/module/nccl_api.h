@@ -4,7 +4,7 @@
 
 #include "system/shared_library.h"
 
-// The part of NCCL that we use, which RCCL has under the same names. tests/verify/test_nvidia_headers.py
+// The part of NCCL that we use, which RCCL has under the same names. tests/verify/test_vendor_headers.py
 // compares it with NVIDIA's header.
 namespace temper::gpu::nccl {
 

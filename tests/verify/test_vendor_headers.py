@@ -1,4 +1,4 @@
-"""Our own declarations of cuBLASLt, cuDNN, NVML and NCCL, against NVIDIA's headers where installed."""
+"""Our own declarations of cuBLASLt, cuDNN, NVML, NCCL and hipBLASLt, against the vendors' headers if found."""
 
 import os
 import re
@@ -9,6 +9,9 @@ import pytest
 
 SOURCES = Path(__file__).parents[2] / "src"
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "include"
+ROCM = Path(os.environ.get("ROCM_PATH", "/opt/rocm")) / "include"
+BLASLT = SOURCES / "backend/gpu/module/blaslt_api.h"
+BLASLT_PREFIXES = {"cublas": "cublasLt", "hipblaslt": "hipblasLt"}
 
 # Handles are void* to us and enums are int, so arguments are compared by their size and by being pointers.
 SAME_CALL = """
@@ -27,6 +30,11 @@ LAYOUTS = {
         "sizeof(Algorithm) == sizeof(cublasLtMatmulAlgo_t)",
         "offsetof(Suggestion, algorithm) == offsetof(cublasLtMatmulHeuristicResult_t, algo)",
     ],
+    "hipblaslt": [
+        "sizeof(Suggestion) >= sizeof(hipblasLtMatmulHeuristicResult_t)",
+        "sizeof(Algorithm) >= sizeof(hipblasLtMatmulAlgo_t)",
+        "offsetof(Suggestion, algorithm) == offsetof(hipblasLtMatmulHeuristicResult_t, algo)",
+    ],
     "cudnn": [],
     "nccl": ["sizeof(UniqueId) == sizeof(ncclUniqueId)"],
     "nvml": [
@@ -41,12 +49,18 @@ LAYOUTS = {
 
 @pytest.mark.parametrize(
     ("library", "header"),
-    [("cublas", "cublasLt.h"), ("cudnn", "cudnn.h"), ("nvml", "nvml.h"), ("nccl", "nccl.h")],
+    [
+        ("cublas", "cublasLt.h"),
+        ("cudnn", "cudnn.h"),
+        ("nvml", "nvml.h"),
+        ("nccl", "nccl.h"),
+        ("hipblaslt", "hipblaslt/hipblaslt.h"),
+    ],
 )
 def test_declarations_match(library, header):
-    folders = (TOOLKIT, Path("/usr/include"), *Path("/usr/include").glob("*-linux-gnu"))
+    folders = (TOOLKIT, ROCM, Path("/usr/include"), *Path("/usr/include").glob("*-linux-gnu"))
     if not any((folder / header).exists() for folder in folders):
-        pytest.skip(f"no {header}: set CUDA_HOME")
+        pytest.skip(f"no {header}: set CUDA_HOME or ROCM_PATH")
     (ours,) = SOURCES.glob(f"backend/gpu/*/{library}_api.h")
     text = ours.read_text()
     constants = re.findall(r"constexpr int (\w+) = \d+; +// (\w+)$", text, re.MULTILINE)
@@ -60,8 +74,15 @@ def test_declarations_match(library, header):
         *(f"same_call(decltype(Api::{name})(), &{theirs})" for name, theirs in functions),
     ]
     program = f'#include <{header}>\n#include "{ours}"\n{SAME_CALL}\n'
+    if prefix := BLASLT_PREFIXES.get(library):
+        shared = re.findall(r'\(\*(\w+)\)\([^;]*=\s*find\("(\w+)"\);', BLASLT.read_text())
+        assert len(shared) == BLASLT.read_text().count('find("') > 0
+        claims += [f"same_call(decltype(lt::Api::{name})(), &{prefix}{theirs})" for name, theirs in shared]
+        program += f'#include "{BLASLT}"\nnamespace lt = temper::gpu::blaslt;\n'
+        program += "using lt::Algorithm, lt::Suggestion;\n"
     program += f"using namespace {re.findall(r'^namespace (.+) ', text, re.MULTILINE)[0]};\n"
     program += "".join(f"static_assert({claim});\n" for claim in claims)
-    command = ["c++", "-std=c++20", "-fsyntax-only", "-w", f"-I{SOURCES}", f"-I{TOOLKIT}", "-xc++", "-"]
+    command = ["c++", "-std=c++20", "-fsyntax-only", "-w", "-D__HIP_PLATFORM_AMD__"]
+    command += [f"-I{SOURCES}", f"-I{TOOLKIT}", f"-I{ROCM}", "-xc++", "-"]
     done = subprocess.run(command, input=program, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

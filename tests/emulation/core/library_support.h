@@ -11,10 +11,11 @@
 #include "emulation/core/memory.h"
 #include "emulation/core/report.h"
 
-// What the stand-ins for cuBLASLt and cuDNN share. Inside them, a broken rule is an Error.
+// What the stand-ins for the vendors' libraries share. Inside them, a broken rule is an Error.
 namespace temper::emulator {
 
-// The stand-in for libcuda has these two. A library needs the calling thread's context to be current.
+// The stand-ins for libcuda and libamdhip64 have these two. A library needs the calling thread's context to
+// be current.
 void require_context();
 // Runs `work` as a kernel on `stream` would run, or records it in the graph that is being captured.
 void launch_library_kernel(void* stream, const std::function<void(const DeviceMemory&)>& work);

@@ -328,6 +328,7 @@ class TestOnEmulatedGpus:
             ("host", {"TEMPER_NCCL": "off"}),
             ("rccl", {"TEMPER_EMULATED_NCCL_LOG": log}),
         ]:
+            variables["TEMPER_EMULATED_ROCM"] = "6.4"  # no graphs, after which the sums would start
             commands = [
                 emulated("gfx942", *options, *plan, "-o", tmp_path / name, **variables) for plan in plans
             ]

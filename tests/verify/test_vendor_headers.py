@@ -1,4 +1,4 @@
-"""Our own declarations of cuBLASLt, cuDNN, NVML, NCCL and hipBLASLt, against the vendors' headers if found."""
+"""Our declarations of cuBLASLt, cuDNN, NVML, NCCL and hipBLASLt, against the vendors' headers if found."""
 
 import os
 import re

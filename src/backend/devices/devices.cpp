@@ -36,7 +36,7 @@ constexpr std::array kVendors{
     Vendor{"cuda", gpu::cuda::survey, gpu::cuda::open, gpu::cuda::open_sensor, gpu::cuda::identity,
            gpu::cuda::nccl_copies, gpu::cuda::open_libraries},
     Vendor{"rocm", gpu::hip::survey, gpu::hip::open, [](int index) { return gpu::hip::open_sensor(index); },
-           gpu::hip::identity, gpu::hip::rccl_copies},
+           gpu::hip::identity, gpu::hip::rccl_copies, gpu::hip::open_libraries},
     Vendor{"metal", gpu::metal::survey, gpu::metal::open, gpu::metal::open_sensor,
            [](int) { return std::string("metal"); }},
 };
@@ -140,6 +140,11 @@ std::unique_ptr<Backend> open_device(const DeviceOptions& options) {
 
   const Vendor* vendor = vendor_of(device.id);
   return vendor != nullptr ? open_gpu(*vendor, index_of(device.id), options) : open_cpu(options.threads);
+}
+
+std::unique_ptr<gpu::Driver> open_driver(const std::string& id) {
+  TEMPER_ASSERT(vendor_of(id) != nullptr);
+  return vendor_of(id)->open(index_of(id));
 }
 
 bool has_communicator(const Backend& backend) {

@@ -12,9 +12,9 @@
 #include "backend/gpu/cuda/launch_config.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "emulation/core/library_support.h"
 #include "emulation/core/module.h"
 #include "emulation/core/module_device.h"
-#include "emulation/cuda/library_support.h"
 
 namespace temper::emulator {
 namespace {
@@ -114,17 +114,7 @@ void require_context() {
 }
 
 void launch_library_kernel(void* stream, const std::function<void(const DeviceMemory&)>& work) {
-  const int result = with_context([&](Context& context) {
-    const auto kernel = [&context, work] {
-      try {
-        work(context.memory);
-        return kSuccess;
-      } catch (const Error& error) {
-        return refuse(kIllegalAddress, "a library's kernel: {}", error.what());
-      }
-    };
-    return context.launch(kernel, stream);
-  });
+  const int result = with_context([&](Context& context) { return context.launch_for_library(work, stream); });
   require(result == kSuccess, "CUDA says: {}", describe_result(result));
 }
 
@@ -337,29 +327,6 @@ int cuLaunchKernelEx(const gpu::cuda::LaunchConfig* config, void* handle, void**
   const auto [x, y, z] = config->grid;
   return cuLaunchKernel(handle, x, y, z, config->block[0], config->block[1], config->block[2],
                         config->group_bytes, config->stream, arguments, extra);
-}
-
-int cuStreamBeginCapture_v2(void* stream, int mode) {
-  constexpr int kRelaxed = 2;
-  if (mode != kRelaxed) return refuse(kInvalidValue, "capture mode {} has no model", mode);
-  return with_context([&](Context& context) { return context.begin_capture(stream); });
-}
-
-int cuStreamEndCapture(void* stream, void** graph) {
-  return with_context([&](Context& context) { return context.end_capture(stream, graph); });
-}
-
-int cuGraphInstantiateWithFlags(void** instance, void* graph, unsigned long long flags) {
-  if (flags != 0) return refuse(kInvalidValue, "a graph's flags have no model");
-  return with_context([&](Context& context) { return context.instantiate_graph(instance, graph); });
-}
-
-int cuGraphLaunch(void* instance, void* stream) {
-  return with_context([&](Context& context) { return context.launch_graph(instance, stream); });
-}
-
-int cuGraphDestroy(void* graph) {
-  return with_context([&](Context& context) { return context.destroy_graph(graph, /*instance=*/false); });
 }
 
 int cuGraphExecDestroy(void* instance) {

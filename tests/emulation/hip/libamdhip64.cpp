@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/integers.h"
+#include "emulation/core/library_support.h"
 #include "emulation/core/module.h"
 #include "emulation/core/module_device.h"
 #include "emulation/hip/chips.h"
@@ -117,6 +118,16 @@ Result check_launch(const EntryPoint& entry, const LaunchShape& shape) {
 
 }  // namespace
 
+void require_context() {
+  const int result = with_current([](Device&) { return kSuccess; });
+  require(result == kSuccess, "HIP says: {}", describe_result(result));
+}
+
+void launch_library_kernel(void* stream, const std::function<void(const DeviceMemory&)>& work) {
+  const int result = with_current([&](Device& device) { return device.launch_for_library(work, stream); });
+  require(result == kSuccess, "HIP says: {}", describe_result(result));
+}
+
 extern "C" {
 
 const char* hipGetErrorString(int result) {
@@ -124,7 +135,11 @@ const char* hipGetErrorString(int result) {
   return text != nullptr ? text : "unknown error";
 }
 
-int hipRuntimeGetVersion(int* version) { return give(version, 70'051'831); }
+int hipRuntimeGetVersion(int* version) {
+  const std::string release = environment("TEMPER_EMULATED_ROCM").value_or("7.0");
+  const int minor = std::stoi(release.substr(release.find('.') + 1));
+  return give(version, std::stoi(release) * 10'000'000 + minor * 100'000 + 51'831);
+}
 
 int hipGetDeviceCount(int* count) {
   if (count == nullptr) return kInvalidValue;
@@ -169,6 +184,14 @@ int hipSetDevice(int index) {
   }
 // NOLINTEND(bugprone-macro-parentheses)
 EMULATOR_SHARED_CALLS(EMULATOR_HIP_CALL)
+
+// Unlike CUDA, HIP does not promise to keep a graph until it has run.
+int hipGraphExecDestroy(void* instance) {
+  return with_current([&](Device& device) {
+    device.expect_idle("a graph");
+    return device.destroy_graph(instance, /*instance=*/true);
+  });
+}
 
 int hipMemGetInfo(size_t* available, size_t* total) {
   return with_current([&](Device& device) {

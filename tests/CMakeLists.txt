@@ -38,8 +38,6 @@ add_library(reference_backend STATIC ${reference_sources})
 target_include_directories(reference_backend PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(reference_backend PUBLIC temper_backend)
 
-add_library(kernel_list ALIAS temper_gpu)
-
 # temper_test(FOLDER targets...): the program FOLDER_test, from the folder's sources, as one test.
 function(temper_test folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)

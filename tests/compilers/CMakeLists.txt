@@ -2,7 +2,7 @@
 set(installed ${PROJECT_BINARY_DIR}/compilers)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-test_program(compilers_test ${sources} USES kernel_list temper_gpu)
+test_program(compilers_test ${sources} USES temper_gpu)
 target_compile_definitions(compilers_test PRIVATE MSL_FOLDER="${PROJECT_SOURCE_DIR}/tests/msl")
 
 # compiler_test(NAME GTEST_FILTER [NAME=VALUE...]). They take longest, so their cost starts them first.

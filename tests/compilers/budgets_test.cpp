@@ -8,9 +8,9 @@
 #include <numeric>
 #include <set>
 
+#include "backend/devices/kernel_list.h"
 #include "base/integers.h"
 #include "compilers/main_kernels.h"
-#include "kernel_list/kernel_list.h"
 #include "quant/affine.h"
 
 namespace temper {

@@ -7,8 +7,8 @@
 #include <sstream>
 #include <utility>
 
+#include "backend/devices/kernel_list.h"
 #include "base/error.h"
-#include "kernel_list/kernel_list.h"
 
 namespace temper {
 namespace {

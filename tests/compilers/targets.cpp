@@ -90,16 +90,7 @@ Target apple_target(bool tensor_tiles) {
     const size_t at = ir.find("@group_bytes");
     return fmt::format("{}; .group_segment_fixed_size: {}\n", ir, ir.substr(ir.find("i32 ", at) + 4, 12));
   };
-  return {{.target = "apple",
-           .family = gpu::Family::kApple,
-           .wave = 32,
-           .group_memory = 32 * kKiB,
-           .compute_units = 8,
-           .matrix_unit = true,
-           .tensor_tiles = tensor_tiles},
-          gpu::metal::prelude(tensor_tiles),
-          compiler,
-          as_they_are};
+  return {gpu::metal::typical_chip(tensor_tiles), gpu::metal::prelude(tensor_tiles), compiler, as_they_are};
 }
 
 }  // namespace temper

@@ -21,10 +21,10 @@ std::set<std::string> texts_in(const KernelFolder& folder, std::string_view exte
   return texts;
 }
 
-TEST(KernelFiles, ApplesNeedNoMacAndHaveBothKindsOfTile) {
+TEST(KernelFiles, ApplesNeedNoMacAndHaveEveryKindOfTile) {
   const TemporaryFolder to;
   const std::vector<KernelFolder> folders = write_kernels("metal", to.path());
-  ASSERT_GE(folders.size(), 2);
+  ASSERT_EQ(folders.size(), 3);
   std::vector<int64_t> with_matrix_tiles;
   for (const char* name : {"apple", "apple-plain"}) {
     const auto folder = std::ranges::find(folders, to.path() / name, &KernelFolder::path);
@@ -37,6 +37,10 @@ TEST(KernelFiles, ApplesNeedNoMacAndHaveBothKindsOfTile) {
     }));
   }
   EXPECT_THAT(with_matrix_tiles, ElementsAre(::testing::Gt(20), 0));
+  const std::set<std::string> of_m5 = texts_in(folders[1], ".metal");
+  EXPECT_GT(of_m5.size(), 20);
+  EXPECT_THAT(of_m5,
+              ::testing::Each(AllOf(::testing::StartsWith("// -std=metal4.0\n"), HasSubstr("matmul2d"))));
 }
 
 TEST(KernelFiles, AreThoseOfTheChosenGpu) {

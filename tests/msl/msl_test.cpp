@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "backend/devices/kernel_list.h"
 #include "backend/gpu/launchers/launcher.h"
 #include "backend/gpu/metal/metal.h"
 #include "base/integers.h"
-#include "kernel_list/kernel_list.h"
 #include "msl/msl_check.h"
 #include "support/support.h"
 
@@ -14,13 +14,9 @@ namespace temper {
 namespace {
 
 gpu::Chip apple(bool matrix_unit, bool tensor_tiles = false) {
-  return {.target = "apple",
-          .family = gpu::Family::kApple,
-          .wave = 32,
-          .group_memory = 32 * kKiB,
-          .compute_units = 8,
-          .matrix_unit = matrix_unit,
-          .tensor_tiles = tensor_tiles};
+  gpu::Chip chip = gpu::metal::typical_chip(tensor_tiles);
+  chip.matrix_unit = matrix_unit;
+  return chip;
 }
 
 // Each distinct text of the op table, with every kind of tile.

@@ -7,7 +7,6 @@
 #include "backend/devices/kernel_list.h"
 #include "backend/gpu/metal/metal.h"
 #include "base/error.h"
-#include "base/integers.h"
 
 namespace temper {
 namespace {
@@ -27,14 +26,14 @@ gpu::Chip with_plain_tiles(gpu::Chip chip) {
 
 // A virtual Mac has no matrix unit, but its compiler takes the texts for one.
 std::vector<KernelSet> apple_sets() {
-  const gpu::Chip m1{.target = "apple",
-                     .family = gpu::Family::kApple,
-                     .wave = 32,
-                     .group_memory = 32 * kKiB,
-                     .compute_units = 8,
-                     .matrix_unit = true};
+  const gpu::Chip m1 = gpu::metal::typical_chip();
   return {
       {"apple", m1, gpu::metal::prelude(), "metal3.1", {gpu::metal::probe_text()}},
+      {"apple-m5",
+       gpu::metal::typical_chip(true),
+       gpu::metal::prelude(true),
+       "metal4.0",
+       {gpu::metal::probe_text(true)}},
       {"apple-plain", with_plain_tiles(m1), gpu::metal::prelude(), "metal3.1"},
   };
 }
@@ -59,11 +58,10 @@ KernelFolder write_set(const KernelSet& set, const Path& to, std::set<std::strin
   std::vector<gpu::KernelText> texts = kernels_of_table(set.chip, set.prelude);
   texts.insert(texts.end(), set.probes.begin(), set.probes.end());
   for (const gpu::KernelText& text : texts) {
-    const auto [source, is_new] = written.insert(heading + text.source);
-    if (!is_new) continue;
+    if (!written.insert(text.source).second) continue;
     const int number = ++variants[text.entry];
     write_file(folder.path / fmt::format("{}-{}.{}", text.entry, number, extension_for(set.chip.family)),
-               *source);
+               heading + text.source);
     ++folder.kernels;
   }
   return folder;

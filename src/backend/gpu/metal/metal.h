@@ -18,6 +18,9 @@ Sensor open_sensor(int index);
 // The GPU's core count, from IOKit.
 std::optional<int64_t> gpu_core_count();
 
+// What kernels need to know of a Mac that is not there: an M1 or, with `tensor_tiles`, an M5.
+Chip typical_chip(bool tensor_tiles = false);
+
 // With simdgroup matrices or, for Chip::tensor_tiles, with the neural accelerators.
 Prelude prelude(bool tensor_tiles = false);
 // Whether a kernel's text has the second kind, and so needs version 4.0 of the language.

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "backend/gpu/metal/metal.h"
+#include "base/integers.h"
 #include "base/random.h"
 
 namespace temper::gpu::metal {
@@ -54,6 +55,16 @@ Matrix transposed(Matrix matrix) {
 }
 
 }  // namespace
+
+Chip typical_chip(bool tensor_tiles) {
+  return {.target = "apple",
+          .family = Family::kApple,
+          .wave = 32,
+          .group_memory = 32 * kKiB,
+          .compute_units = 8,
+          .matrix_unit = true,
+          .tensor_tiles = tensor_tiles};
+}
 
 Prelude prelude(bool tensor_tiles) { return {kLanguage, tensor_tiles ? kTensorTiles : kTiles}; }
 

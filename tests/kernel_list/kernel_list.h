@@ -1,3 +1,0 @@
-#pragma once
-
-#include "backend/devices/kernel_list.h"

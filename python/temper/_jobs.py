@@ -63,7 +63,7 @@ def evaluate(model: StrPath, data: Data, **options: Unpack[EvaluateOptions]) -> 
 def export(
     run: StrPath,
     output: StrPath,
-    format: Literal["merged", "gguf", "gguf-lora"],
+    format: Literal["merged", "gguf", "gguf-lora", "mlx", "mlx-lora"],
     **options: Unpack[ExportOptions],
 ) -> Export:
     """Writes the tuned model for other programs and measures it, as `temper export` does."""

@@ -12,6 +12,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "checkpoints/adapter_layout.h"
+#include "checkpoints/mlx_adapter.h"
 #include "formats/pytorch/pytorch.h"
 #include "text/tokenizer/pattern.h"
 
@@ -268,6 +269,7 @@ std::optional<int64_t> vocabulary_of(const Adapter& adapter) {
 
 std::optional<int64_t> vocabulary_of_adapter(const Path& folder) {
   if (!fs::exists(folder / kAdapterConfigFile)) return std::nullopt;  // read_adapter() says so
+  if (is_mlx_adapter(JsonFields(folder / kAdapterConfigFile))) return std::nullopt;
   Adapter adapter;
   read_adapter_tensors(folder, adapter);
   return vocabulary_of(adapter);
@@ -276,11 +278,13 @@ std::optional<int64_t> vocabulary_of_adapter(const Path& folder) {
 std::string base_of_adapter(const Path& folder) {
   const JsonFields fields(folder / kAdapterConfigFile);
   const std::string revision = fields.text("revision", "");
-  return fields.text("base_model_name_or_path", "") + (revision.empty() ? "" : "@" + revision);
+  const char* key = is_mlx_adapter(fields) ? "model" : "base_model_name_or_path";
+  return fields.text(key, "") + (revision.empty() ? "" : "@" + revision);
 }
 
 Adapter read_adapter(const Path& folder) {
   const JsonFields fields(folder / kAdapterConfigFile);
+  if (is_mlx_adapter(fields)) fail("{}: this is mlx-lm's adapter, for a language model", fields.source());
   fields.require("peft_type", "LORA");
   Adapter adapter = settings_of(fields);
   refuse_variants(fields);

@@ -12,11 +12,6 @@
 namespace temper {
 namespace {
 
-HostTensor reshaped(HostTensor tensor, std::vector<int64_t> shape) {
-  tensor.shape = std::move(shape);
-  return tensor;
-}
-
 // Of the values taken as a matrix of so many rows.
 HostTensor transposed_as(const HostTensor& tensor, int64_t rows, std::vector<int64_t> shape) {
   return reshaped(transposed_matrices(reshaped(tensor, {1, rows, tensor.count() / rows})), std::move(shape));

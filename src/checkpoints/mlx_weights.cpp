@@ -5,9 +5,11 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "checkpoints/mxfp4.h"
 #include "checkpoints/parts.h"
 #include "quant/affine.h"
+#include "quant/gguf_blocks.h"
 #include "system/parallel_for.h"
 
 namespace temper {
@@ -22,9 +24,38 @@ std::optional<AffineFormat> mlx_format_of(const HostTensor& codes, const HostTen
   return mlx_type_for({format.bits, format.group}) ? std::optional(format) : std::nullopt;
 }
 
+constexpr AffineFormat kMxfp4InMlx{4, 32, DType::kU8};
+
 DType type_for_mlx_format(const AffineFormat& format) {
-  return format == AffineFormat{4, 32, DType::kU8} ? DType::kMxfp4
-                                                   : mlx_type_for(format).value_or(DType::kF32);
+  return format == kMxfp4InMlx ? DType::kMxfp4 : mlx_type_for(format).value_or(DType::kF32);
+}
+
+AffineFormat mlx_format_for(DType type) {
+  return type == DType::kMxfp4 ? kMxfp4InMlx : affine_format(type).value();
+}
+
+// A block's codes, one in each byte.
+std::array<uint8_t, 128> codes_of_block(DType type, const uint8_t* block) {
+  std::array<uint8_t, 128> codes{};
+  if (type == DType::kMxfp4) {
+    for (int i = 0; i < 32; ++i) codes[i] = block[offsetof(BlockMxfp4, low) + i % 16] >> (i / 16 * 4) & 15;
+    return codes;
+  }
+  std::array<UnpackedGroup, 4> groups{};
+  traits_of(type).codec->unpack(type, block, 1, groups.data());
+  const int offset = code_offset(type);
+  for (int i = 0; i < block_of(type).values; ++i)
+    codes[i] = static_cast<uint8_t>(value_at<int8_t>(groups[i / 32].codes.data(), i % 32) + offset);
+  return codes;
+}
+
+// As one run of bits, with the lowest first.
+void pack_mlx_codes(const uint8_t* codes, const AffineFormat& format, char* to) {
+  for (int first = 0; first < format.group; first += 8, to += format.bits) {
+    uint64_t eight = 0;
+    for (int i = 0; i < 8; ++i) eight |= uint64_t{codes[first + i]} << (i * format.bits);
+    std::memcpy(to, &eight, format.bits);
+  }
 }
 
 // Calls use(group, codes) for each group of the matrix, from several threads.
@@ -90,6 +121,41 @@ HostTensor take_mlx(TensorMap& tensors, const std::string& name, const std::vect
   release_pages(scales);
   release_pages(biases);
   return matrix;
+}
+
+TensorMap mlx_parts(const std::string& name, const HostTensor& weight) {
+  const DType type = weight.type;
+  const AffineFormat format = mlx_format_for(type);
+  const int64_t cols = weight.shape.back(), row_groups = cols / format.group;
+  HostTensor codes{DType::kU32, with_last(weight.shape, {cols / 32 * format.bits})};
+  // A block starts with its scale, and then has its bias, if any.
+  std::vector<HostTensor> heads(type == DType::kMxfp4 ? 1 : 2,
+                                {format.scale_type, with_last(weight.shape, {row_groups})});
+  if (weight.data != nullptr) {
+    char* const to = codes.allocate();
+    std::vector<char*> to_heads(heads.size());
+    std::ranges::transform(heads, to_heads.begin(), &HostTensor::allocate);
+    const int64_t head_bytes = size_of(format.scale_type);
+    parallel_for(weight.rows(), threads_for(weight.count()), [&](int64_t row) {
+      for (int64_t group = row * row_groups; group < (row + 1) * row_groups; ++group) {
+        const uint8_t* block = static_cast<const uint8_t*>(weight.data) + group * block_of(type).bytes;
+        pack_mlx_codes(codes_of_block(type, block).data(), format,
+                       to + group * format.group / 8 * format.bits);
+        for (int64_t i = 0; i < std::ssize(heads); ++i)
+          std::memcpy(to_heads[i] + group * head_bytes, block + i * head_bytes, head_bytes);
+      }
+    });
+  }
+  TensorMap parts{{name, codes}, {sibling(name, "scales"), heads.front()}};
+  if (heads.size() > 1) parts[sibling(name, "biases")] = heads.back();
+  return parts;
+}
+
+Json mlx_quantization_of(DType type) {
+  const AffineFormat format = mlx_format_for(type);
+  return {{"group_size", format.group},
+          {"bits", format.bits},
+          {"mode", type == DType::kMxfp4 ? "mxfp4" : "affine"}};
 }
 
 }  // namespace temper

@@ -78,6 +78,7 @@ struct Module {
 
   bool is_linear() const { return kind >= ModuleKind::kProjection; }
   bool is_quantizable() const { return kind == ModuleKind::kProjection || kind == ModuleKind::kExperts; }
+  bool is_convolution() const { return stored_shape.size() == 3; }  // [channels, 1, taps]
   bool is_gate_up() const { return experts > 0 && name.ends_with("gate_up_proj"); }
   std::string parent() const { return name.substr(0, name.rfind('.')); }
   int64_t all_rows() const { return std::max<int64_t>(experts, 1) * out; }

@@ -60,7 +60,7 @@ void undo_mlx_changes(TensorMap& tensors, const std::vector<Module>& modules) {
   for (const Module& module : modules) {
     const std::vector<int64_t>& shape = module.stored_shape;
     const auto found = tensors.find(module.weight_name());
-    if (shape.size() != 3 || shape[2] == 1 || found == tensors.end() ||
+    if (!module.is_convolution() || shape[2] == 1 || found == tensors.end() ||
         found->second.shape != std::vector{shape[0], shape[2], shape[1]})
       continue;
     found->second.shape = shape;
@@ -185,6 +185,11 @@ void check_modules(Weights& weights, const std::vector<Module>& modules) {
     }
   }
   weights.finish();
+}
+
+HostTensor reshaped(HostTensor tensor, std::vector<int64_t> shape) {
+  tensor.shape = std::move(shape);
+  return tensor;
 }
 
 HostTensor transposed_matrices(const HostTensor& stack) {

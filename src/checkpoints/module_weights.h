@@ -15,6 +15,8 @@ HostTensor take_bias(Weights& weights, const Module& module);
 // An Error unless what is left in `weights` is just these modules' tensors, in their shapes.
 void check_modules(Weights& weights, const std::vector<Module>& modules);
 
+HostTensor reshaped(HostTensor tensor, std::vector<int64_t> shape);
+
 // A stack of float matrices, each transposed.
 HostTensor transposed_matrices(const HostTensor& stack);
 

@@ -61,7 +61,7 @@ int run_export(const ExportOptions& options, bool json) {
 }  // namespace
 
 Command export_command() {
-  return {"export", "Write a tuned model for Transformers, llama.cpp or Ollama", run_export};
+  return {"export", "Write a tuned model for Transformers, llama.cpp, Ollama or mlx-lm", run_export};
 }
 
 }  // namespace temper::cli

@@ -270,13 +270,13 @@ int run_serve(const ServeOptions& options, bool json) {
   if (options.for_page) end_with_input();
 
   GeneratorOptions generation{.streams = options.streams, .cache_tokens = options.cache_tokens};
-  for (const NamedAdapter& adapter : adapters.named)
-    generation.adapters.push_back(read_adapter(adapter.folder));
   const ModelSource source = find_model(options.model.model, adapters.own, ModelFiles::kAll);
   const std::vector<server::ServedModel> models = name_models(options, source, adapters.named);
   const TextCodec& codec = *models.front().codec;
 
   const DecoderConfig config = source.config();
+  for (const NamedAdapter& adapter : adapters.named)
+    generation.adapters.push_back(read_adapter(adapter.folder, config));
   generation.context = resolve_context(options.context, config);
   ModelSpec model = open_model(source, config);
   for (const NamedAdapter& adapter : adapters.named)

@@ -74,7 +74,7 @@ bool is_mlx_checkpoint(const Path& folder) {
   Path file = folder / kWeightsFile;
   if (!is_present(file) && is_present(folder / kWeightsIndexFile))
     file = folder / *shards_of(folder / kWeightsIndexFile).begin();
-  return is_present(file) && read_safetensors_note(file, "format") == "mlx";
+  return is_present(file) && read_safetensors_note(file, "format") == kMlxNote;
 }
 
 }  // namespace temper

@@ -14,6 +14,8 @@
 //   biases  the same, in the mode "affine", where a value is scale * code + bias
 namespace temper {
 
+constexpr std::string_view kMlxNote = "mlx";  // the "format" in the metadata of its safetensors files
+
 struct MlxPacking {
   int64_t bits = 0;
   int64_t group_size = 0;

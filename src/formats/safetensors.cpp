@@ -236,8 +236,8 @@ void release_pages(const HostTensor& tensor) {
           MADV_DONTNEED);
 }
 
-std::string safetensors_header(const OrderedTensors& tensors) {
-  std::string header = fmt::format(R"({{"{}":{{"format":"pt"}})", kMetadataKey);
+std::string safetensors_header(const OrderedTensors& tensors, std::string_view format) {
+  std::string header = fmt::format(R"({{"{}":{{"format":"{}"}})", kMetadataKey, format);
   int64_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
     const std::string_view type = traits_of(tensor.type).safetensors_name;
@@ -252,13 +252,13 @@ std::string safetensors_header(const OrderedTensors& tensors) {
   return std::string(length.data(), length.size()) + header;
 }
 
-void write_safetensors(const Path& file, const TensorMap& tensors) {
+void write_safetensors(const Path& file, const TensorMap& tensors, std::string_view format) {
   // Wide types come first, so that every tensor is aligned.
   const auto place = [](DType type) { return std::pair(-size_of(type), traits_of(type).safetensors_name); };
   OrderedTensors ordered(tensors.begin(), tensors.end());
   std::ranges::stable_sort(ordered, {}, [&](const auto& entry) { return place(entry.second.type); });
   AtomicFile output(file);
-  output.write(safetensors_header(ordered));
+  output.write(safetensors_header(ordered, format));
   for (const auto& [name, tensor] : ordered)
     output.write({static_cast<const char*>(tensor.data), static_cast<size_t>(tensor.bytes())});
   output.commit();

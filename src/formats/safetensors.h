@@ -29,13 +29,13 @@ std::string read_safetensors_note(const Path& file, const std::string& key);
 // paged in again if it is read. Any other tensor is left alone.
 void release_pages(const HostTensor& tensor);
 
-// Writes atomically, with the metadata {"format": "pt"} that Transformers and PEFT expect.
-void write_safetensors(const Path& file, const TensorMap& tensors);
+// Writes atomically. `format` goes into the metadata, where Transformers and PEFT expect "pt".
+void write_safetensors(const Path& file, const TensorMap& tensors, std::string_view format = "pt");
 
 using OrderedTensors = std::vector<std::pair<std::string, HostTensor>>;
 
 // All that a safetensors file has before the bytes of these tensors, whose data is not looked at.
-std::string safetensors_header(const OrderedTensors& tensors);
+std::string safetensors_header(const OrderedTensors& tensors, std::string_view format = "pt");
 
 // For every reader of weights: a mapping that release_pages() recognises as a tensor's owner.
 std::shared_ptr<const MappedFile> map_weights(const Path& file);

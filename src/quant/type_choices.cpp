@@ -1,8 +1,26 @@
 #include "quant/type_choices.h"
 
+#include <fmt/ranges.h>
+
 #include "base/error.h"
+#include "quant/affine.h"
 
 namespace temper {
+namespace {
+
+constexpr auto kExportFormats = std::to_array<ExportFormat>({{"merged", true, false},
+                                                             {"gguf", false, false},
+                                                             {"gguf-lora", false, true},
+                                                             {"mlx", true, false},
+                                                             {"mlx-lora", true, true}});
+
+// In groups of 64, which is MLX's default.
+std::vector<ExportType> mlx_export_types() {
+  const auto of = [](int bits) { return mlx_type_for({bits, 64, DType::kBF16}).value(); };
+  return {{"q8", of(8)}, {"q6", of(6)}, {"q5", of(5)}, {"q4", of(4)}, {"q3", of(3)}, {"q2", of(2)}};
+}
+
+}  // namespace
 
 std::vector<DType> types_where(bool (*predicate)(DType)) {
   std::vector<DType> types;
@@ -36,6 +54,21 @@ std::string quantization_name(std::optional<DType> type) {
   return std::string(type ? name_of(type == DType::kNF4Single ? DType::kNF4 : *type) : "none");
 }
 
+std::vector<std::string> export_format_names() {
+  std::vector<std::string> names;
+  names.reserve(kExportFormats.size());
+  for (const ExportFormat& format : kExportFormats) names.emplace_back(format.name);
+  return names;
+}
+
+ExportFormat export_format(std::string_view name) {
+  for (const ExportFormat& format : kExportFormats) {
+    if (format.name == name) return format;
+  }
+  throw UsageError(
+      fmt::format("--format {}: the formats are {}", name, fmt::join(export_format_names(), ", ")));
+}
+
 std::vector<ExportType> gguf_mixes() {
   std::vector<ExportType> mixes;
   for (const TypeTraits& row : kTypeTraits) {
@@ -48,8 +81,9 @@ std::vector<ExportType> gguf_mixes() {
 std::vector<ExportType> export_types(std::string_view format) {
   using enum DType;
   const auto named = [](DType type) { return ExportType{name_of(type), type}; };
-  if (format == "gguf-lora") return {named(kF32), named(kF16), named(kBF16)};
+  if (export_format(format).is_adapter) return {named(kF32), named(kF16), named(kBF16)};
   std::vector<ExportType> types = format == "gguf" ? gguf_mixes() : std::vector<ExportType>();
+  if (format == "mlx") types = mlx_export_types();
   for (const TypeTraits& row : kTypeTraits) {
     if (format == "merged" && row.merged_export) types.push_back(named(row.type));
   }

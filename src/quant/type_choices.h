@@ -22,6 +22,19 @@ std::optional<DType> quantize_choice(std::string_view name);
 // The type as --quantize has it, or else its own name. "none" for no type.
 std::string quantization_name(std::optional<DType> type);
 
+// A value of `export --format`.
+struct ExportFormat {
+  std::string_view name;
+  bool is_folder;   // or else a GGUF file
+  bool is_adapter;  // or else the whole model
+
+  bool is_mlx() const { return name.starts_with("mlx"); }
+};
+
+std::vector<std::string> export_format_names();
+// A name that is not among those is a UsageError.
+ExportFormat export_format(std::string_view name);
+
 // A value of `export --type`.
 struct ExportType {
   std::string_view name;
@@ -30,7 +43,8 @@ struct ExportType {
 
 // The quantised kinds of GGUF file that can be written, such as q4_k_m.
 std::vector<ExportType> gguf_mixes();
-// For the format "merged", "gguf" or "gguf-lora". The first is the usual default.
+// For one of export_format_names(). The first is the usual default. MLX's quantised types have scales of bf16
+// here.
 std::vector<ExportType> export_types(std::string_view format);
 // Their names: "f32, f16, bf16".
 std::string export_type_names(std::string_view format);

@@ -68,7 +68,9 @@ class NeedCheck {
   }
 
   void check_folder(const Path& folder) const {
-    check_key(folder, object_at(folder / kAdapterConfigFile), "/base_model_name_or_path", "base");
+    const Json adapter = object_at(folder / kAdapterConfigFile);
+    for (const char* key : {"/base_model_name_or_path", "/model"})  // PEFT's and mlx-lm's
+      check_key(folder, adapter, key, "base");
     const RunRecord record = record_at(folder / kRunRecordFile);
     check_record(
         folder, record,

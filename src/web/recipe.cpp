@@ -154,7 +154,7 @@ std::string tune_name(const std::string& run, const std::string& adapter) {
 
 Json types_by_format() {
   Json types;
-  for (const char* format : {"merged", "gguf", "gguf-lora"}) {
+  for (const std::string& format : export_format_names()) {
     for (const ExportType& type : export_types(format)) types[format].push_back(type.name);
   }
   return types;
@@ -163,7 +163,7 @@ Json types_by_format() {
 std::string export_folder(const Json& wanted) {
   const std::string format = text_at(wanted, "format");
   if (!types_by_format().contains(format))
-    fail("format: wanted merged, gguf or gguf-lora, got {}", quote(format));
+    fail("format: wanted {}, got {}", either(export_format_names()), quote(format));
   std::string name = format;
   if (const std::string type = text_at(wanted, "type"); !type.empty())
     name += fmt::format("-{}", export_type(format, type).name);
@@ -186,7 +186,7 @@ Arguments export_arguments(const Workspace& workspace, const std::string& run, c
   const std::string format = text_at(wanted, "format");
   const std::string model = workspace.model(tune_name(run, text_at(wanted, "adapter")));
   const Path output = "." / workspace.path_of(run + "/" + folder).lexically_relative(workspace.root()) /
-                      (format == "merged" ? "" : Path(run).filename().string() + ".gguf");
+                      (export_format(format).is_folder ? "" : Path(run).filename().string() + ".gguf");
   Arguments arguments{"export", model, "--format=" + format, "--output=" + output.string(), "--overwrite"};
   if (const std::string type = text_at(wanted, "type"); !type.empty()) arguments.push_back("--type=" + type);
   if (wanted.value("check", Json()) == true) {

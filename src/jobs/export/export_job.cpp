@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "jobs/export/destination.h"
 #include "jobs/export/joints.h"
+#include "jobs/export/mlx_export.h"
 #include "jobs/export/staging.h"
 #include "jobs/export/type_choice.h"
 #include "jobs/export/usage.h"
@@ -20,6 +21,7 @@
 #include "jobs/train/train_data.h"
 #include "jobs/tune.h"
 #include "models/language/gguf/gguf_writing.h"
+#include "models/language/mlx_config.h"
 #include "quant/type_choices.h"
 #include "run/run_record.h"
 #include "text/files/text_config.h"
@@ -54,14 +56,18 @@ class Export {
  public:
   explicit Export(const ExportOptions& options)
       : options_(options),
-        types_(options.format, options.type),
-        destination_(options.output, options.format == "merged", options.overwrite),
+        format_(export_format(options.format)),
+        types_(format_, options.type),
+        destination_(options.output, format_, options.overwrite),
         source_(source_to_export(options)),
         codec_(open_codec(source_, options.text)),
         usage_(source_, codec_, options.sampling),
         config_(source_.config()) {
-    if (options.context && options.format != "gguf") throw UsageError("--context goes with --format gguf");
-    destination_.refuse_to_replace(source_.folder);
+    if (options.context && options.format != "gguf" && options.format != "mlx")
+      throw UsageError("--context goes with --format gguf or mlx");
+    if (options.context > config_.context)
+      fail("--context {}: the model's context is {} tokens", *options.context, config_.context);
+    destination_.refuse_to_replace(source_.folder, source_.adapter);
     check_trained_base(source_, config_);
   }
 
@@ -70,13 +76,16 @@ class Export {
     quantize_ = resolve_quantization(options_.quantize, source_, model);
     stored_ = stored_quantization(model);
     types_.consider(model, quantize_.has_value());
-    if (options_.format == "gguf-lora") {
+    if (format_.is_adapter) {
       prepare_adapter(model);
     } else {
       prepare_merge(std::move(model));
     }
     find_rows();
     if (options_.format == "gguf") prepare_gguf();
+    if (options_.format == "mlx")
+      short_factors_ = takes_short_factors(config_, options_.context,
+                                           std::max(longest_row().value_or(0), usage_.longest_row));
 
     const InterruptWatch watch;
     const Staging staging(destination_.folder());
@@ -106,13 +115,19 @@ class Export {
           "llama.cpp computes this model's GELU by its tanh approximation, which is off by less than 0.0005");
   }
 
+  void check_fits(const DecoderConfig& config) const {
+    if (format_.is_mlx()) check_fits_mlx(source_, config, codec_);
+    if (!format_.is_folder) check_fits_gguf(config);
+  }
+
   void prepare_adapter(const ModelSpec& model) {
     if (!model.adapter) fail("{} has no adapter: give a run folder, or --adapter", options_.model);
     if (!model.adapter->whole_modules.empty()) {
-      fail("{}: the adapter replaces {}, which a GGUF adapter cannot do; use --format gguf",
-           source_.adapter->string(), fmt::join(model.adapter->whole_modules, " and "));
+      fail("{}: the adapter replaces {}, which {} adapter cannot do; use --format {}",
+           source_.adapter->string(), fmt::join(model.adapter->whole_modules, " and "),
+           format_.is_mlx() ? "mlx-lm's" : "a GGUF", format_.is_mlx() ? "mlx" : "gguf");
     }
-    check_fits_gguf(model.config);
+    check_fits(model.config);
     result_.adapted_tensors = std::ssize(lora_pairs(*model.adapter, config_));
     adapter_ = model.adapter;
   }
@@ -120,7 +135,7 @@ class Export {
   void prepare_merge(ModelSpec model) {
     const MergedModel merged(std::move(model), quantize_, types_.fidelity(), options_.device.threads);
     result_.adapted_tensors = merged.adapted_tensors();
-    if (options_.format == "gguf") check_fits_gguf(merged.config());
+    check_fits(merged.config());
     if (config_.multimodal) inform("Only the language model is exported, so the export takes no images");
     if (config_.tied_embeddings && !merged.config().tied_embeddings)
       inform("The head and the embeddings differ, so the export unties them");
@@ -146,8 +161,12 @@ class Export {
     }
   }
 
+  std::optional<int64_t> longest_row() const {
+    return rows_.empty() ? std::nullopt : std::optional(count(rows_of(rows_)).longest);
+  }
+
   void prepare_gguf() {
-    const auto longest = rows_.empty() ? std::nullopt : std::optional(count(rows_of(rows_)).longest);
+    const std::optional<int64_t> longest = longest_row();
     const int64_t context = stated_gguf_context(config_, options_.context, longest);
     metadata_ = naming(source_.name, [&] {
       return gguf_metadata(Path(options_.output).stem().string(), config_, codec_, context);
@@ -292,38 +311,70 @@ class Export {
     };
     const ExportType& type = types_.current();
     if (options_.format == "merged") {
-      write_model_settings(folder, source_, merged.config(), usage_, type.type);
+      write_model_settings(folder, source_, usage_,
+                           model_settings(source_, merged.config(), codec_, type.type));
       write_model_weights(folder, merged, type.type, options_.shard_bytes, progress);
+    } else if (format_.is_mlx()) {
+      write_mlx_folder(folder, source_, merged, usage_, {type.type, short_factors_, options_.shard_bytes},
+                       progress);
     } else {
       write_modelfile(folder, Path(".") / destination_.main_entry());
       write_gguf_model(folder / destination_.main_entry(), metadata_, merged, type, progress);
     }
   }
 
-  // llama.cpp takes the template from the base's file, and never from an adapter's. Empty if that one will
+  // llama.cpp and mlx-lm take the template from the base, and never from an adapter. Empty if that one will
   // do.
   Path write_adapter_template(const Path& folder) const {
     if (!codec_.has_chat_template()) return {};
     const std::string text = usage_.exported(*codec_.config().chat_template);
     if (text == codec_.chat_template_source() && !codec_.options().chat_template) return {};
     write_file(folder / destination_.template_name(), text);
-    Path file = (destination_.folder() / destination_.template_name()).lexically_normal();
-    inform("A GGUF adapter holds no chat template or system message: give llama.cpp --chat-template-file {}",
-           file);
-    return file;
+    return (destination_.folder() / destination_.template_name()).lexically_normal();
+  }
+
+  // The options with which `export` makes a base for the adapter.
+  std::string base_options(const Path& chat_template) const {
+    return (quantize_ ? " --quantize " + result_.base_type : "") +
+           (chat_template.empty() ? "" : " --chat-template " + chat_template.string());
   }
 
   void write_adapter_files(const Path& folder) const {
     const Path chat_template = write_adapter_template(folder);
+    format_.is_mlx() ? write_mlx_lora(folder, chat_template) : write_gguf_lora(folder, chat_template);
+  }
+
+  void write_mlx_lora(const Path& folder, const Path& chat_template) const {
+    Adapter adapter = *adapter_;
+    adapter.base_model = source_.name;
+    adapter.base_revision = source_.revision;
+    write_mlx_adapter(folder, adapter, mlx_base(config_), types_.current().type);
+    const char* const reason =
+        quantize_                                    ? "was trained on quantised weights"
+        : !mlx_loads_base(source_, config_, stored_) ? "has a base that mlx-lm would refuse or misread"
+        : !chat_template.empty() ? "cannot bring mlx-lm the tune's chat template or system message"
+                                 : nullptr;
+    if (reason == nullptr)
+      return inform("Use it with `mlx_lm.generate --model {} --adapter-path {}`", source_.name,
+                    options_.output);
+    warn("the adapter {}: use it on the folder that `temper export {} -o base --format mlx{}` makes", reason,
+         source_.name, base_options(chat_template));
+  }
+
+  void write_gguf_lora(const Path& folder, const Path& chat_template) const {
+    if (!chat_template.empty()) {
+      inform(
+          "A GGUF adapter holds no chat template or system message: give llama.cpp --chat-template-file {}",
+          chat_template);
+    }
     write_gguf_adapter(folder / destination_.main_entry(), *adapter_, config_, types_.current().type);
     if (source_.is_gguf() && fits_in_modelfile(fs::absolute(source_.folder).string())) {
       write_modelfile(folder, fs::absolute(source_.folder), Path(".") / destination_.main_entry());
     } else {
       inform(
-          "The adapter needs its base as a GGUF file: `temper export {} -o base.gguf --format gguf{}{}` "
+          "The adapter needs its base as a GGUF file: `temper export {} -o base.gguf --format gguf{}` "
           "makes that, and a Modelfile to add an ADAPTER line to",
-          source_.name, quantize_ ? " --quantize " + result_.base_type : "",
-          chat_template.empty() ? "" : " --chat-template " + chat_template.string());
+          source_.name, base_options(chat_template));
     }
   }
 
@@ -333,11 +384,13 @@ class Export {
     ModelSource source = source_;
     source.set_adapter(std::nullopt);
     if (!adapter_) {
-      source = find_model(options_.format == "merged" ? folder : file, "", ModelFiles::kAll);
+      source = find_model(format_.is_folder ? folder : file, "", ModelFiles::kAll);
       compare_text(open_codec(source));
     }
     ModelSpec model = open_model(source, source.config());
-    if (adapter_) model.adapter = read_gguf_adapter(file, *adapter_, config_);
+    if (adapter_)
+      model.adapter =
+          format_.is_mlx() ? read_adapter(folder, config_) : read_gguf_adapter(file, *adapter_, config_);
     if (!result_.check) return;
     const Measurement after = measured("the export", model, adapter_ ? quantize_ : std::nullopt);
     result_.check->exported = after.loss;
@@ -349,10 +402,11 @@ class Export {
   void compare_text(const TextCodec& reloaded) const {
     if (sample_chat_prompt(reloaded) != sample_chat_prompt(codec_))
       object_to_text("the export gives a chat other token ids than training did");
-    if (options_.format == "merged") check_splits("the export's tokenizer", reloaded.tokenizer());
+    if (format_.is_folder) check_splits("the export's tokenizer", reloaded.tokenizer());
   }
 
   const ExportOptions& options_;
+  ExportFormat format_;
   TypeChoice types_;
   ExportResult result_;
   Destination destination_;
@@ -362,8 +416,9 @@ class Export {
   DecoderConfig config_;
   std::optional<DType> stored_;     // if the base's projections are quantised in its files
   std::optional<DType> quantize_;   // or else are to be, under the adapter
-  std::optional<Adapter> adapter_;  // for gguf-lora
+  std::optional<Adapter> adapter_;  // if it is exported alone
   GgufMetadata metadata_;
+  bool short_factors_ = false;  // as in MlxFolderOptions
   std::vector<Example> rows_;
   bool held_out_ = true;
   Measurement before_;  // of what the export is made from

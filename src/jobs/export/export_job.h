@@ -9,6 +9,7 @@
 #include "infer/text/sampling_settings.h"
 #include "jobs/export/export_check.h"
 #include "options/model_options.h"
+#include "quant/type_choices.h"
 
 namespace temper {
 
@@ -31,8 +32,8 @@ struct ExportOptions : ModelOptions {
     const auto add = table.section({"Export"});
     add("output", output, "The folder or GGUF file to write",
         {.letter = 'o', .placeholder = "PATH", .path = PathRole::kPath, .required = true});
-    add("format", format, "A Hugging Face folder, a GGUF model, or the adapter alone as GGUF",
-        {.choices = {"merged", "gguf", "gguf-lora"}, .required = true});
+    add("format", format, "A Hugging Face folder; a model or the adapter alone, as GGUF or for mlx-lm",
+        {.choices = export_format_names(), .required = true});
     std::string types;
     for (const std::string& each : table.at("format").choices)
       types += (types.empty() ? "" : ". ") + each + ": " + export_type_names(each);
@@ -40,8 +41,8 @@ struct ExportOptions : ModelOptions {
         OptionField::text([this](const std::string& name) { type = ascii_lower(name); },
                           [this] { return type; }),
         types, {.usual = "the first of these that keeps the tune"});
-    add("context", context, "The context that a GGUF model states",
-        {.range = {2, kMaxTokens}, .usual = "as much as llama.cpp computes rightly"});
+    add("context", context, "The context that a GGUF model states, or that an MLX folder's LongRoPE is for",
+        {.range = {2, kMaxTokens}, .usual = "as much as llama.cpp or mlx-lm computes rightly"});
     add("overwrite", overwrite, "Replace the export that is there");
     add("no-check", OptionField::negation(check), "Do not reload or measure the export",
         {.excludes = {"valid"}});

@@ -88,8 +88,6 @@ float factor_of_b(const Adapter& adapter, const Module& module) {
 
 int64_t stated_gguf_context(const DecoderConfig& config, std::optional<int64_t> wanted,
                             std::optional<int64_t> longest_row) {
-  if (wanted > config.context)
-    fail("--context {}: the model's context is {} tokens", *wanted, config.context);
   int64_t context = wanted.value_or(config.context);
   const auto limit = [&](int64_t tokens, bool applies, std::string_view fault) {
     if (context <= tokens) return;

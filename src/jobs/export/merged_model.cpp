@@ -29,6 +29,12 @@ std::map<std::string, LoraPair> lora_pairs(const Adapter& adapter, const Decoder
   return pairs;
 }
 
+MergedTensor with_bias_rows(MergedTensor bias, std::vector<int64_t> rows) {
+  if (!rows.empty()) bias.base.shape = {bias.base.count(), 1};
+  bias.rows = std::move(rows);
+  return bias;
+}
+
 MergedModel::MergedModel(ModelSpec model, std::optional<DType> quantize, Fidelity fidelity, int threads)
     : weights_(std::move(model.weights)),
       config_(model.config),

@@ -17,6 +17,9 @@ using ExportProgress = std::function<void(size_t, size_t)>;
 // missing, misshapen or meant for no module.
 std::map<std::string, LoraPair> lora_pairs(const Adapter& adapter, const DecoderConfig& config);
 
+// Only these of a bias's values, which belong to a weight's rows; or all if `rows` is empty.
+MergedTensor with_bias_rows(MergedTensor bias, std::vector<int64_t> rows);
+
 // A base with its adapter, if it has one, a tensor at a time. Each can be taken once.
 class MergedModel {
  public:

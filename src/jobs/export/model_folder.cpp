@@ -6,6 +6,7 @@
 #include "checkpoints/module_weights.h"
 #include "formats/checkpoint.h"
 #include "formats/safetensors.h"
+#include "jobs/export/shards.h"
 #include "models/language/config_reader.h"
 #include "models/language/files/meta_checkpoint.h"
 #include "text/files/text_config.h"
@@ -58,65 +59,13 @@ TensorMap tensors_of(const Module& module, HostTensor weight, HostTensor bias) {
   return tensors;
 }
 
-// The modules of one file, with the types and shapes of their tensors.
-struct Shard {
-  std::vector<Module> modules;
-  OrderedTensors layout;
-  int64_t bytes = 0;
-};
-
-// A module's tensors stay in one shard.
-std::vector<Shard> plan_shards(const std::vector<Module>& modules, DType type, int64_t shard_bytes) {
-  std::vector<Shard> shards;
-  for (const Module& module : modules) {
-    const TensorMap layout = tensors_of(module, {stored_type(module, type)}, {unquantized(type)});
-    int64_t bytes = 0;
-    for (const auto& [name, tensor] : layout) bytes += tensor.bytes();
-    if (shards.empty() || shards.back().bytes + bytes > shard_bytes) shards.emplace_back();
-    Shard& shard = shards.back();
-    shard.modules.push_back(module);
-    shard.layout.insert(shard.layout.end(), layout.begin(), layout.end());
-    shard.bytes += bytes;
-  }
-  return shards;
-}
-
 TensorMap merged_tensors_of(MergedModel& model, const Module& module, DType type) {
   MergedTensor weight = model.weight(module);
   weight.rows = module.row_sources(false);
   weight.columns = module.column_sources(false);
-  if (!module.has_bias) return tensors_of(module, weight.as(stored_type(module, type), model.threads()), {});
-  MergedTensor bias = model.bias(module);
-  if (!weight.rows.empty()) bias.base.shape = {bias.base.count(), 1};
-  bias.rows = weight.rows;
   return tensors_of(module, weight.as(stored_type(module, type), model.threads()),
-                    bias.as(unquantized(type), 1));
-}
-
-// Only one module is in memory at a time. `on_module` is called after each.
-void write_shard(const Path& path, const Shard& shard, MergedModel& model, DType type,
-                 const std::function<void()>& on_module) {
-  AtomicFile file(path);
-  file.write(safetensors_header(shard.layout));
-  size_t written = 0;
-  for (const Module& module : shard.modules) {
-    for (const auto& [name, tensor] : merged_tensors_of(model, module, type)) {
-      const auto& [planned_name, planned] = shard.layout.at(written++);
-      TEMPER_ASSERT(name == planned_name && tensor.type == planned.type && tensor.shape == planned.shape);
-      file.write(tensor.view());
-    }
-    on_module();
-  }
-  TEMPER_ASSERT(written == shard.layout.size());
-  file.commit();
-}
-
-Json llama3_scaling(const Llama3Scaling& scaling) {
-  return {{"rope_type", "llama3"},
-          {"factor", scaling.factor},
-          {"low_freq_factor", scaling.low_frequency_factor},
-          {"high_freq_factor", scaling.high_frequency_factor},
-          {"original_max_position_embeddings", scaling.original_context}};
+                    module.has_bias ? with_bias_rows(model.bias(module), weight.rows).as(unquantized(type), 1)
+                                    : HostTensor());
 }
 
 // In the keys of Transformers 4, which 5 also reads.
@@ -134,7 +83,7 @@ Json config_of_meta_llama(const DecoderConfig& config) {
           {"max_position_embeddings", config.context},
           {"rms_norm_eps", Json::parse(fmt::format("{}", config.norm_epsilon))},
           {"rope_theta", config.rope.theta},
-          {"rope_scaling", config.rope.llama3 ? llama3_scaling(*config.rope.llama3) : Json()}};
+          {"rope_scaling", config.rope.llama3 ? llama3_scaling_json(*config.rope.llama3) : Json()}};
 }
 
 Json base_settings(const ModelSource& source, const DecoderConfig& config) {
@@ -171,28 +120,15 @@ void write_tokenizer(const Path& folder, const Usage& usage) {
 
 void write_model_weights(const Path& folder, MergedModel& model, DType type, int64_t shard_bytes,
                          const ExportProgress& progress) {
-  const std::vector<Module> modules = all_modules(model.config());
-  const std::vector<Shard> shards = plan_shards(modules, type, shard_bytes);
-  SortedJson places;
-  int64_t total = 0;
-  size_t done = 0;
-  for (size_t i = 0; i < shards.size(); ++i) {
-    const std::string file = shards.size() == 1
-                                 ? kWeightsFile
-                                 : fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
-    write_shard(folder / file, shards[i], model, type, [&] { progress(++done, modules.size()); });
-    for (const auto& [name, tensor] : shards[i].layout) places[name] = file;
-    total += shards[i].bytes;
-  }
-  model.finish();
-  const SortedJson index{{"metadata", {{"total_size", total}}}, {"weight_map", places}};
-  if (shards.size() > 1) write_file(folder / kWeightsIndexFile, index.dump(2) + "\n");
+  const FolderLayout layout{[&](const Module& module) {
+                              return tensors_of(module, {stored_type(module, type)}, {unquantized(type)});
+                            },
+                            [&](const Module& module) { return merged_tensors_of(model, module, type); }};
+  write_shards(folder, model, layout, shard_bytes, progress);
 }
 
-void write_model_settings(const Path& folder, const ModelSource& source, const DecoderConfig& config,
-                          const Usage& usage, DType type) {
-  const TextCodec& codec = usage.codec;
-  write_tokenizer(folder, usage);
+Json model_settings(const ModelSource& source, const DecoderConfig& config, const TextCodec& codec,
+                    DType type) {
   Json settings = base_settings(source, config);
   // The model's own code is not copied, and Transformers has the same.
   for (const char* key : {"quantization_config", "quantization", "auto_map", "_name_or_path"})
@@ -202,12 +138,18 @@ void write_model_settings(const Path& folder, const ModelSource& source, const D
   settings["dtype"] = settings["torch_dtype"] = torch_name(type);  // for Transformers 5 and 4
   if (is_quantized(type)) settings["quantization_config"] = bitsandbytes_config(torch_name(type));
   add_token_ids(codec.config(), settings);
+  return settings;
+}
+
+void write_model_settings(const Path& folder, const ModelSource& source, const Usage& usage,
+                          const Json& settings) {
+  write_tokenizer(folder, usage);
   write_file(folder / "config.json", to_text(settings, 2) + "\n");
 
   const Path own = source.folder / kGenerationFile;
   Json generation = fs::exists(own) ? read_json_object(own) : Json::object();
   generation.erase("_from_model_config");
-  add_token_ids(codec.config(), generation);
+  add_token_ids(usage.codec.config(), generation);
   write_sampling(usage.sampling, generation);
   write_file(folder / kGenerationFile, to_text(generation, 2) + "\n");
 }

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "models/language/decoder_config.h"
 #include "models/language/gguf/gguf_writing.h"
+#include "quant/affine.h"
 
 namespace temper {
 namespace {
@@ -14,8 +15,8 @@ constexpr float kLargestActivationInF16 = 49152;
 
 }  // namespace
 
-TypeChoice::TypeChoice(std::string format, const std::string& given)
-    : format_(std::move(format)), type_(export_type(format_, given)), given_(!given.empty()) {}
+TypeChoice::TypeChoice(const ExportFormat& format, const std::string& given)
+    : format_(format), type_(export_type(format.name, given)), given_(!given.empty()) {}
 
 void TypeChoice::consider(const ModelSpec& model, bool quantizes) {
   const auto gets_mxfp4 = [&](const Module& module) {
@@ -24,23 +25,36 @@ void TypeChoice::consider(const ModelSpec& model, bool quantizes) {
   if (type_.type == DType::kMxfp4 && std::ranges::none_of(all_modules(model.config), gets_mxfp4))
     fail("--type {}: it puts only experts in MXFP4, and this model has none that fit; use q4_k_m",
          type_.name);
+  const DType stored = model.weights->type_of(std::string(kEmbeddingModule) + ".weight");
+  if (has_mlx_scales()) take_scales_of(stored);
   if (!given_ && type_.type != DType::kF32) {
-    const DType stored = model.weights->type_of(std::string(kEmbeddingModule) + ".weight");
     const bool converts = !model.adapter && !quantizes && !stored_quantization(model) && is_float(stored);
     fidelity_ = converts ? Fidelity::kEveryBit : Fidelity::kSmallValues;
-    if (converts) type_ = export_type(format_, std::string(name_of(stored)));
+    if (converts) type_ = export_type(format_.name, std::string(name_of(stored)));
   }
-  // Transformers and vLLM compute in the type of the weights, where llama.cpp keeps its sums in f32.
-  if (format_ == "merged" && model.config.family.overflows_f16)
+  // Transformers, vLLM and mlx-lm compute in the type of the weights, where llama.cpp keeps its sums in f32.
+  if (format_.is_folder && !format_.is_adapter && model.config.family.overflows_f16)
     avoid_f16("this family's activations can overflow in f16");
 }
 
 void TypeChoice::consider_activations(float largest) {
-  if (format_ != "gguf-lora" && largest > kLargestActivationInF16)
+  if (!format_.is_adapter && largest > kLargestActivationInF16)
     avoid_f16(fmt::format("activations reach {:.0f}, and f16 ends at 65504", largest));
 }
 
+// As mlx_lm.convert does, but for a model of f32.
+void TypeChoice::take_scales_of(DType stored) {
+  const DType floats = stored >= DType::kFirstMlx ? affine_format(stored).value().scale_type : stored;
+  AffineFormat format = affine_format(type_.type).value();
+  format.scale_type = floats == DType::kF16 ? DType::kF16 : DType::kBF16;
+  type_.type = mlx_type_for(format).value();
+}
+
 void TypeChoice::avoid_f16(const std::string& reason) {
+  if (has_mlx_scales() && affine_format(type_.type).value().scale_type == DType::kF16) {
+    inform("The scales are bf16: {}", reason);
+    take_scales_of(DType::kBF16);
+  }
   if (type_.type != DType::kF16 || fidelity_ == Fidelity::kEveryBit) return;
   given_ ? warn("{}: --type bf16 has the range", reason) : change_to(DType::kBF16, reason);
 }
@@ -59,12 +73,14 @@ bool TypeChoice::refine(const std::string& complaint) {
 
 std::string TypeChoice::advice() const {
   if (type_.type == DType::kF32) return "f32 rounds nothing away, so measure again with --device cpu";
-  const bool has_q8 = format_ == "gguf" && is_quantized(type_.type) && type_.type != DType::kQ80;
-  return fmt::format("{}leave --type out for one that keeps the model", has_q8 ? "try --type q8_0, or " : "");
+  const std::string_view finest = format_.is_mlx() ? "q8" : "q8_0";
+  const bool has_finer = format_.name != "merged" && is_quantized(type_.type) && type_.name != finest;
+  return fmt::format("{}leave --type out for one that keeps the model",
+                     has_finer ? fmt::format("try --type {}, or ", finest) : "");
 }
 
 void TypeChoice::change_to(DType type, const std::string& reason) {
-  type_ = export_type(format_, std::string(name_of(type)));
+  type_ = export_type(format_.name, std::string(name_of(type)));
   inform("The type is {}: {}", type_.name, reason);
 }
 

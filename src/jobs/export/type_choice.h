@@ -12,7 +12,7 @@ namespace temper {
 // change from the usual default is logged with its reason.
 class TypeChoice {
  public:
-  TypeChoice(std::string format, const std::string& given);
+  TypeChoice(const ExportFormat& format, const std::string& given);
 
   const ExportType& current() const { return type_; }
   bool is_given() const { return given_; }
@@ -30,10 +30,12 @@ class TypeChoice {
   std::string advice() const;
 
  private:
+  bool has_mlx_scales() const { return format_.is_mlx() && is_quantized(type_.type); }
+  void take_scales_of(DType stored);
   void avoid_f16(const std::string& reason);
   void change_to(DType type, const std::string& reason);
 
-  std::string format_;
+  ExportFormat format_;
   ExportType type_;
   bool given_;
   Fidelity fidelity_ = Fidelity::kLargeValues;

@@ -39,9 +39,14 @@ Adapter read_gguf_adapter(const Path& file, const Adapter& like, DecoderConfig c
 void write_model_weights(const Path& folder, MergedModel& model, DType type, int64_t shard_bytes,
                          const ExportProgress& progress);
 
-// Writes all but the weights: config.json, generation_config.json, the tokenizer and the chat template.
-void write_model_settings(const Path& folder, const ModelSource& source, const DecoderConfig& config,
-                          const Usage& usage, DType type);
+// Its config.json.
+Json model_settings(const ModelSource& source, const DecoderConfig& config, const TextCodec& codec,
+                    DType type);
+
+// Writes all but the weights: `settings` as config.json, generation_config.json, the tokenizer and the chat
+// template.
+void write_model_settings(const Path& folder, const ModelSource& source, const Usage& usage,
+                          const Json& settings);
 
 // Whether write_model_weights() or write_model_settings() may have written an entry of this name.
 bool is_model_folder_entry(const std::string& name);

@@ -26,7 +26,7 @@ ModelSpec spec_of(const TrainOptions& options, const ModelSource& source, const 
   inform("The weights are not here, so the plan is for a 16-bit checkpoint of this shape{}",
          config.mxfp4_experts ? ", with its experts in MXFP4" : "");
   return {config, random_weights(0, stated_types(config)),
-          source.adapter ? std::optional(read_adapter(*source.adapter)) : std::nullopt, true};
+          source.adapter ? std::optional(read_adapter(*source.adapter, config)) : std::nullopt, true};
 }
 
 // Whether `targets`, if there are any, name just the projections that the adapter has.
@@ -118,7 +118,9 @@ struct TextSetup final : TrainSetup {
     if (const std::string obstacle = gguf_obstacle(spec.config); !obstacle.empty())
       notes.push_back("This model will not export to GGUF: " + obstacle);
     if (!spec.adapter->whole_modules.empty())
-      notes.emplace_back("With its embeddings, this adapter exports as merged or gguf, but not as gguf-lora");
+      notes.emplace_back(
+          "With its embeddings, this adapter exports as merged, gguf or mlx, but not as gguf-lora or "
+          "mlx-lora");
   }
 
   // The planner's dry runs and the real run build the same parts.

@@ -47,16 +47,6 @@ const Family& family_of(const JsonFields& fields) {
        fmt::join(known, ", "));
 }
 
-// Null switches windows, grouped keys and soft caps off. For any other key, it stands for the default.
-Json with_defaults(Json json, const Json& defaults) {
-  for (const auto& [key, value] : defaults.items()) {
-    const bool nullable =
-        key == "sliding_window" || key == "num_key_value_heads" || key.ends_with("softcapping");
-    if (!json.contains(key) || (json[key].is_null() && !nullable)) json[key] = value;
-  }
-  return json;
-}
-
 void read_sizes(const JsonFields& fields, DecoderConfig& config) {
   config.vocabulary = fields.count("vocab_size");
   config.width = fields.count("hidden_size");
@@ -74,7 +64,7 @@ void read_sizes(const JsonFields& fields, DecoderConfig& config) {
 
 DecoderConfig read_text_model(const Json& given, const std::string& source) {
   DecoderConfig config{.family = family_of(JsonFields(given, source))};
-  const Json json = with_defaults(given, Json::parse(config.family.defaults));
+  const Json json = with_defaults(given, config.family);
   const JsonFields fields(json, source);
   read_sizes(fields, config);
   ConfigReader reader(fields, config);
@@ -175,6 +165,17 @@ void check_head_size(int64_t size, const std::string& source, int64_t rotated_si
     fail("{}: the head size is {}, but must be even and at most {}, or a multiple of 16 up to {}", source,
          size, ops::kMaxOddHeadSize, ops::kMaxHeadSize);
   }
+}
+
+// Null switches windows, grouped keys and soft caps off. For any other key, it stands for the default.
+Json with_defaults(Json json, const Family& family) {
+  const Json defaults = Json::parse(family.defaults);
+  for (const auto& [key, value] : defaults.items()) {
+    const bool nullable =
+        key == "sliding_window" || key == "num_key_value_heads" || key.ends_with("softcapping");
+    if (!json.contains(key) || (json[key].is_null() && !nullable)) json[key] = value;
+  }
+  return json;
 }
 
 Json text_config_of(const Json& json, const std::string& source) {

@@ -17,6 +17,12 @@ DecoderConfig parse_decoder_config(const Json& json, const std::string& source);
 // checkpoint is multimodal.
 Json text_config_of(const Json& json, const std::string& source);
 
+// A text-only model's config.json, with Transformers' values for the keys that it leaves out.
+Json with_defaults(Json json, const Family& family);
+
+// As "rope_scaling" has it.
+Json llama3_scaling_json(const Llama3Scaling& scaling);
+
 // An Error unless the attention kernels can take heads of this size.
 void check_head_size(int64_t size, const std::string& source, int64_t rotated_size = 0);
 

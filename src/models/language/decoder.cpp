@@ -67,7 +67,7 @@ int64_t Decoder::mapped_bytes(bool in_files) const {
 }
 
 void Decoder::add_adapter(Adapter adapter, bool trained) {
-  adapter.multimodal = config_.multimodal || (config_.in_gguf_order && config_.family.always_multimodal);
+  adapter.multimodal = config_.has_multimodal_paths();
   adapter.may_be_multimodal = !config_.family.multimodal_type.empty();
   stack_.add_adapter(LoraSet(backend(), stack_.linears(), std::move(adapter), trained,
                              {&tables_.embedding, &tables_.head}, config_.tied_embeddings,

@@ -74,6 +74,9 @@ struct DecoderConfig {
   double score_divisor() const { return query_scalar > 0 ? query_scalar : static_cast<double>(head_size); }
   bool is_windowed(int64_t layer) const { return !windowed.empty() && windowed[layer]; }
   bool is_recurrent(int64_t layer) const { return !recurrent.empty() && recurrent[layer]; }
+  // Whether other programs have the decoder inside a model that also sees: that of the checkpoint or, for a
+  // GGUF file, of its original.
+  bool has_multimodal_paths() const { return multimodal || (in_gguf_order && family.always_multimodal); }
   // A whole number or a flag among family_settings.
   int64_t setting(const char* key) const;
   // The residual stream is held divided by residual_scale, which spares scaling the branches. The norms that

@@ -61,6 +61,33 @@ struct GgufArchitecture {
   std::string_view (*ollama_obstacle)(const DecoderConfig&) = nullptr;
 };
 
+// What mlx-lm's code for a family fixes, and which keys of config.json it reads.
+struct MlxArchitecture {
+  enum class Windows {
+    kIgnored,
+    kListed,  // in "layer_types", as long as some layer has none
+    kOwn,     // as `write` states them
+  };
+  enum class Gelu { kNo, kExact, kTanh };
+
+  std::string_view experts = "switch_mlp";  // as in MlxNames
+  bool always_wrapped = false;              // it has no class for the decoder alone
+  Gelu gelu = Gelu::kNo;                    // rather than SiLU
+  bool untied_head = true;
+  bool attention_biases = false;  // on all four projections
+  bool any_head_size = true;      // rather than only the width over the heads
+  Windows windows = Windows::kIgnored;
+  bool scaled_rope = true;  // in any way but LongRoPE
+  bool long_rope = false;
+  bool any_yarn = false;         // as in GgufArchitecture
+  bool rope_parameters = false;  // it reads that key of Transformers 5
+
+  // Both optional. States the keys beyond those that every family has.
+  void (*write)(const DecoderConfig&, Json& settings) = nullptr;
+  // What else mlx-lm would compute otherwise, as a phrase, or nothing.
+  std::string_view (*obstacle)(const DecoderConfig&) = nullptr;
+};
+
 // A family of decoders. Each is the file families/NAME.cpp, which defines `Family NAME::family()`; the build
 // finds it there. No code outside that file asks for a family's name.
 struct Family {
@@ -70,6 +97,7 @@ struct Family {
   // Reads the keys beyond those that every family has, and says how its layers are made.
   void (*read)(ConfigReader&) = nullptr;
   GgufArchitecture gguf;
+  MlxArchitecture mlx;
   bool overflows_f16 = false;  // its published models give infinities if they compute in f16
 
   // For checkpoints that also see: their model_type, and the prefixes of the tensors that are left out.

@@ -123,6 +123,14 @@ void refuse_lost_theta(const JsonFields& top, double theta) {
 
 }  // namespace
 
+Json llama3_scaling_json(const Llama3Scaling& scaling) {
+  return {{"rope_type", "llama3"},
+          {"factor", scaling.factor},
+          {"low_freq_factor", scaling.low_frequency_factor},
+          {"high_freq_factor", scaling.high_frequency_factor},
+          {"original_max_position_embeddings", scaling.original_context}};
+}
+
 void ConfigReader::read_rope() {
   claim("rope_parameters");
   const Json none = Json::object();

@@ -1,5 +1,9 @@
 #include "quant/affine.h"
 
+#include <algorithm>
+#include <cmath>
+#include <span>
+
 #include "quant/codecs/gguf_codec.h"
 #include "quant/codecs/scale_search.h"
 
@@ -87,6 +91,36 @@ void encode_affine(const float* values, Block* blocks) {
   }
 }
 
+// The value of the largest magnitude is the bias, which has code 0, and the step is stretched so that zero
+// falls on a code too. Codes are chosen before the scale and the bias are rounded to 16 bits. These choices
+// are MLX's, so the bytes are those of mx.quantize on a CPU.
+void encode_mlx_group(const AffineFormat& format, const float* values, uint8_t* block) {
+  const auto [lowest, highest] = std::ranges::minmax(std::span(values, format.group));
+  const auto last_code = static_cast<float>((1 << format.bits) - 1);
+  const bool ascends = std::abs(lowest) > std::abs(highest);
+  const float extreme = ascends ? lowest : highest;
+  const float step = std::max((highest - lowest) / last_code, 1e-7F) * (ascends ? 1.0F : -1.0F);
+  const float steps_from_zero = std::nearbyint(extreme / step);
+  const float scale = steps_from_zero == 0 ? step : extreme / steps_from_zero;
+  const float bias = steps_from_zero == 0 ? 0 : extreme;
+  std::array<CodeBytes, 4> codes{};
+  for (int i = 0; i < format.group; ++i) {
+    const float code = std::clamp(std::nearbyint((values[i] - bias) / scale), 0.0F, last_code);
+    codes[i / 32][i % 32 / 8] |= static_cast<uint64_t>(code) << (i % 8 * 8);
+  }
+  const auto narrow = format.scale_type == DType::kF16 ? float_to_f16 : float_to_bf16;
+  pack_affine(format, narrow(scale), narrow(bias), codes.data(), block);
+}
+
+void encode_mlx(const HostTensor& matrix, int64_t threads, const QuantizedBuffer& to) {
+  const DType type = to.tensor.type;
+  const AffineFormat format = affine_format(type).value();
+  for_each_chunk(type, matrix, threads, [&](FloatChunk& chunk, int64_t first, int64_t count) {
+    for (int64_t at = 0; at < count; at += format.group)
+      encode_mlx_group(format, &chunk.values[at], to.bytes + gguf_row_bytes(type, first + at));
+  });
+}
+
 }  // namespace
 
 BlockFields affine_fields(const AffineFormat& format) {
@@ -120,6 +154,6 @@ const Codec kQ41Codec{
     gguf_layout, encode_gguf<AffineBlock<DType::kQ41>, encode_affine>, decode_unpacked, {}, unpack_affine};
 const Codec kQ51Codec{
     gguf_layout, encode_gguf<AffineBlock<DType::kQ51>, encode_affine>, decode_unpacked, {}, unpack_affine};
-const Codec kMlxCodec{gguf_layout, nullptr, decode_unpacked, {}, unpack_affine};
+const Codec kMlxCodec{gguf_layout, encode_mlx, decode_unpacked, {}, unpack_affine};
 
 }  // namespace temper

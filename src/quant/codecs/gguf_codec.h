@@ -21,24 +21,32 @@ inline QuantizedLayout gguf_layout(DType type, int64_t rows, int64_t cols) {
   return {end, end, end, end};
 }
 
-// kEncodeTile fills the blocks of one tile, which start as zeros.
-template <class Block, void (*kEncodeTile)(const float* values, Block* blocks)>
-void encode_gguf(const HostTensor& matrix, int64_t threads, const QuantizedBuffer& to) {
-  constexpr DType kType = Block::kType;
-  constexpr int64_t kValues = block_of(kType).values;
-  if (matrix.shape[1] % kValues != 0) {
-    fail("cannot quantise to {}: expected rows of a multiple of {} values, found {}", name_of(kType), kValues,
-         matrix.shape[1]);
+// Calls encode(chunk, first, count) from several threads, for the matrix's `count` values from `first` on.
+// An Error unless `type` can hold them.
+template <class Encode>
+void for_each_chunk(DType type, const HostTensor& matrix, int64_t threads, const Encode& encode) {
+  if (matrix.shape[1] % block_of(type).values != 0) {
+    fail("cannot quantise to {}: expected rows of a multiple of {} values, found {}", name_of(type),
+         block_of(type).values, matrix.shape[1]);
   }
   // Rows are whole blocks, so a chunk may span them.
   parallel_for(ceil_div(matrix.count(), FloatChunk::kValues), threads, [&](int64_t index) {
     const int64_t first = index * FloatChunk::kValues;
     FloatChunk chunk(matrix, first, matrix.count());
     if (chunk.largest > kLargestGgufWeight) {
-      fail("cannot quantise to {}: expected weights of at most {}, found {}", name_of(kType),
+      fail("cannot quantise to {}: expected weights of at most {}, found {}", name_of(type),
            kLargestGgufWeight, chunk.largest);
     }
-    const int64_t count = std::min(FloatChunk::kValues, matrix.count() - first);
+    encode(chunk, first, std::min(FloatChunk::kValues, matrix.count() - first));
+  });
+}
+
+// kEncodeTile fills the blocks of one tile, which start as zeros.
+template <class Block, void (*kEncodeTile)(const float* values, Block* blocks)>
+void encode_gguf(const HostTensor& matrix, int64_t threads, const QuantizedBuffer& to) {
+  constexpr DType kType = Block::kType;
+  constexpr int64_t kValues = block_of(kType).values;
+  for_each_chunk(kType, matrix, threads, [&](FloatChunk& chunk, int64_t first, int64_t count) {
     std::fill(chunk.values.begin() + count, chunk.values.end(), 0.0F);
     std::array<Block, FloatChunk::kValues / kValues> blocks{};
     for (int64_t at = 0; at < count; at += kGgufTileValues)

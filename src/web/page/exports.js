@@ -21,6 +21,8 @@ const FORMATS = {
   gguf: "GGUF, for Ollama and llama.cpp",
   merged: "Merged, for Transformers and vLLM",
   "gguf-lora": "The adapter alone, as GGUF",
+  mlx: "MLX, for mlx-lm on a Mac",
+  "mlx-lora": "The adapter alone, for mlx-lm",
 };
 
 function measured(result) {

@@ -26,7 +26,8 @@ Family family() {
           .defaults = R"({"hidden_act": "gelu_pytorch_tanh", "max_position_embeddings": 8192,
                           "num_key_value_heads": 16, "head_dim": 256, "tie_word_embeddings": true})",
           .read = read,
-          .gguf = {.name = "gemma", .gelu = true, .untied_head = false}};
+          .gguf = {.name = "gemma", .gelu = true, .untied_head = false},
+          .mlx = {.gelu = MlxArchitecture::Gelu::kExact, .untied_head = false, .scaled_rope = false}};
 }
 
 }  // namespace temper::gemma

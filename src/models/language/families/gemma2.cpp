@@ -37,6 +37,10 @@ void write_gguf(const DecoderConfig& config, GgufKeys& keys) {
   if (config.window == 0) keys.count("attention.sliding_window", config.context);
 }
 
+std::string_view obstacle_in_mlx(const DecoderConfig& config) {
+  return config.attention_cap == 0 || config.logit_cap == 0 ? "no soft caps" : "";
+}
+
 }  // namespace
 
 Family family() {
@@ -56,6 +60,10 @@ Family family() {
                    .windows = true,
                    .read = read_gguf,
                    .write = write_gguf},
+          .mlx = {.gelu = MlxArchitecture::Gelu::kTanh,
+                  .untied_head = false,
+                  .scaled_rope = false,
+                  .obstacle = obstacle_in_mlx},
           .overflows_f16 = true};
 }
 

@@ -1,6 +1,7 @@
 // Gemma 3: Gemma 2 with norms on the heads in place of attention's soft cap, and five windowed layers in
 // six, which have a RoPE of their own.
 
+#include "base/json.h"
 #include "models/language/config_reader.h"
 #include "models/language/dense_layer.h"
 #include "models/language/gguf/gguf_keys.h"
@@ -31,6 +32,16 @@ std::string_view ollama_obstacle(const DecoderConfig& config) {
   return "Ollama takes Gemma 3's usual order of windowed layers and their usual theta for granted";
 }
 
+void write_mlx(const DecoderConfig& config, Json& settings) {
+  settings["sliding_window_pattern"] = window_period(config).value();
+  settings["rope_local_base_freq"] = config.window_rope.value_or(config.rope).theta;
+}
+
+std::string_view obstacle_in_mlx(const DecoderConfig& config) {
+  if (config.logit_cap != 0) return "a soft cap on the logits";
+  return window_period(config).value_or(INT64_MAX) > config.layers ? "this order of windowed layers" : "";
+}
+
 }  // namespace
 
 Family family() {
@@ -50,6 +61,10 @@ Family family() {
                    .window_theta = true,
                    .read = read_gguf,
                    .ollama_obstacle = ollama_obstacle},
+          .mlx = {.gelu = MlxArchitecture::Gelu::kTanh,
+                  .windows = MlxArchitecture::Windows::kOwn,
+                  .write = write_mlx,
+                  .obstacle = obstacle_in_mlx},
           .overflows_f16 = true,
           .multimodal_type = "gemma3",
           .vision_prefixes = {"vision_tower.", "multi_modal_projector."}};

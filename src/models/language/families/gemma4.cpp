@@ -9,11 +9,13 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/strings.h"
 #include "models/blocks/per_layer_inputs.h"
 #include "models/language/config_reader.h"
 #include "models/language/dense_layer.h"
 #include "models/language/gguf/gguf_keys.h"
+#include "models/language/mlx_config.h"
 
 namespace temper::gemma4 {
 namespace {
@@ -262,6 +264,25 @@ std::string_view obstacle(const DecoderConfig& config) {
   return as_assumed ? "" : "these shared keys and values";
 }
 
+void write_mlx(const DecoderConfig& config, Json& settings) {
+  settings.erase("per_layer_config");
+  settings.update({{"head_dim", config.setting("window_head_size")},
+                   {"num_key_value_heads", config.setting("window_kv_heads")},
+                   {"global_head_dim", config.head_size},
+                   {"num_global_key_value_heads", config.kv_heads},
+                   {"layer_types", windowed_layer_types(config)}});
+  settings.emplace("final_logit_softcapping", nullptr);
+  state_rope_parameters(
+      {{"full_attention", mlx_rope_parameters(config.rope)},
+       {"sliding_attention", mlx_rope_parameters(config.window_rope.value_or(config.rope))}},
+      settings);
+}
+
+std::string_view obstacle_in_mlx(const DecoderConfig& config) {
+  const bool lacks_rows = config.per_layer_width > 0 && config.per_layer_vocabulary < config.vocabulary;
+  return lacks_rows ? "tokens that have no per-layer inputs" : "";
+}
+
 }  // namespace
 
 Family family() {
@@ -291,6 +312,12 @@ Family family() {
                    .read = read_gguf,
                    .write = write_gguf,
                    .obstacle = obstacle},
+          .mlx = {.experts = "experts.switch_glu",
+                  .gelu = MlxArchitecture::Gelu::kTanh,
+                  .windows = MlxArchitecture::Windows::kOwn,
+                  .rope_parameters = true,
+                  .write = write_mlx,
+                  .obstacle = obstacle_in_mlx},
           .overflows_f16 = true,
           .multimodal_type = "gemma4",
           .always_multimodal = true,

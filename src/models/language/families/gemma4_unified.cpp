@@ -24,6 +24,7 @@ Family family() {
   unified.defaults = defaults;
   unified.read = read;
   unified.gguf.is_read = false;
+  unified.mlx.always_wrapped = true;
   unified.multimodal_type = "gemma4_unified";
   return unified;
 }

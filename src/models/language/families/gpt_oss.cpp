@@ -2,10 +2,12 @@
 // other layer.
 
 #include "base/error.h"
+#include "base/json.h"
 #include "models/language/config_reader.h"
 #include "models/language/dense_layer.h"
 #include "models/language/gguf/gguf_keys.h"
 #include "models/language/gguf/gguf_writing.h"
+#include "models/language/mlx_config.h"
 
 namespace temper::gpt_oss {
 namespace {
@@ -48,6 +50,16 @@ std::string_view obstacle(const DecoderConfig& config) {
   return window_period(config) == 2 ? "" : "this order of windowed layers";
 }
 
+void write_mlx(const DecoderConfig& config, Json& settings) {
+  settings["layer_types"] = windowed_layer_types(config);
+  if (settings["rope_scaling"].is_null()) settings["rope_scaling"] = {{"rope_type", "default"}};
+}
+
+std::string_view obstacle_in_mlx(const DecoderConfig& config) {
+  if (const std::string_view found = obstacle(config); !found.empty()) return found;
+  return config.layers < 2 ? "only windowed layers" : "";
+}
+
 }  // namespace
 
 Family family() {
@@ -64,6 +76,12 @@ Family family() {
                    .windows = true,
                    .read = read_gguf,
                    .obstacle = obstacle},
+          .mlx = {.experts = "experts",
+                  .attention_biases = true,
+                  .windows = MlxArchitecture::Windows::kOwn,
+                  .any_yarn = true,
+                  .write = write_mlx,
+                  .obstacle = obstacle_in_mlx},
           .overflows_f16 = true};
 }
 

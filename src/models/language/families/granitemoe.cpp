@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "base/json.h"
 #include "models/language/config_reader.h"
 #include "models/language/dense_layer.h"
 #include "models/language/gguf/gguf_keys.h"
@@ -55,6 +56,14 @@ void write_gguf(const DecoderConfig& config, GgufKeys& keys) {
   keys.real("attention.scale", 1 / std::sqrt(config.score_divisor()));
 }
 
+void write_mlx(const DecoderConfig& config, Json& settings) {
+  settings["attention_bias"] = config.qkv_bias;
+  for (const char* key :
+       {"embedding_multiplier", "residual_multiplier", "logits_scaling", "attention_multiplier"}) {
+    if (settings[key].is_null()) settings[key] = 1.0;
+  }
+}
+
 }  // namespace
 
 Family family() {
@@ -69,7 +78,8 @@ Family family() {
                    .own_scale = true,
                    .own_keys = {"expert_count"},
                    .read = read_gguf,
-                   .write = write_gguf}};
+                   .write = write_gguf},
+          .mlx = {.attention_biases = true, .any_head_size = false, .long_rope = true, .write = write_mlx}};
 }
 
 }  // namespace temper::granitemoe

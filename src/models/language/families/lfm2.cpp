@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/integers.h"
+#include "base/json.h"
 #include "models/blocks/short_conv.h"
 #include "models/language/config_reader.h"
 #include "models/language/dense_layer.h"
@@ -88,6 +89,26 @@ std::string_view obstacle(const DecoderConfig& config) {
   return config.setting("conv_bias") != 0 ? "biases in its convolutions" : "";
 }
 
+void write_mlx(const DecoderConfig& config, Json& settings) {
+  Json attending;
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    if (!config.is_recurrent(layer)) attending.push_back(layer);
+  }
+  settings.update({{"full_attn_idxs", attending},
+                   {"norm_eps", settings["rms_norm_eps"]},
+                   {"block_dim", config.width},
+                   {"block_ff_dim", config.mlp_width},
+                   {"intermediate_size", config.mlp_width},
+                   {"block_auto_adjust_ff_dim", false},
+                   {"block_ffn_dim_multiplier", 1.0},
+                   {"block_multiple_of", 1}});
+}
+
+std::string_view obstacle_in_mlx(const DecoderConfig& config) {
+  const int64_t convolutions = std::ranges::count(config.recurrent, true);
+  return convolutions == 0 || convolutions == config.layers ? "layers of only one kind" : "";
+}
+
 }  // namespace
 
 Family family() {
@@ -104,6 +125,12 @@ Family family() {
                    .read = read_gguf,
                    .write = write_gguf,
                    .obstacle = obstacle},
+          .mlx = {.untied_head = false,
+                  .any_head_size = false,
+                  .scaled_rope = false,
+                  .rope_parameters = true,
+                  .write = write_mlx,
+                  .obstacle = obstacle_in_mlx},
           .final_norm = "model.embedding_norm"};
 }
 

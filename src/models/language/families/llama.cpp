@@ -37,7 +37,8 @@ Family family() {
                    .is_70b =
                        [](const DecoderConfig& config) {
                          return config.layers == 80 && config.kv_heads != config.heads;
-                       }}};
+                       }},
+          .mlx = {.attention_biases = true, .windows = MlxArchitecture::Windows::kListed, .long_rope = true}};
 }
 
 }  // namespace temper::llama

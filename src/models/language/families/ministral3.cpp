@@ -1,8 +1,10 @@
 // Ministral 3: Mistral with YaRN, and queries that grow beyond the original context.
 
 #include "base/error.h"
+#include "base/json.h"
 #include "models/language/config_reader.h"
 #include "models/language/gguf/gguf_keys.h"
+#include "models/language/mlx_config.h"
 
 namespace temper::ministral3 {
 namespace {
@@ -34,6 +36,14 @@ void write_gguf(const DecoderConfig& config, GgufKeys& keys) {
   keys.count("rope.scaling.original_context_length", config.query_growth->period);
 }
 
+void write_mlx(const DecoderConfig& config, Json& settings) {
+  Json rope = mlx_rope_parameters(config.rope);
+  const QueryGrowth growth = config.query_growth.value_or(QueryGrowth{0, config.context});
+  rope[kGrowthKey] = growth.rate;
+  rope.emplace("original_max_position_embeddings", growth.period);
+  state_rope_parameters(rope, settings);
+}
+
 }  // namespace
 
 Family family() {
@@ -47,6 +57,7 @@ Family family() {
                    .own_keys = {"rope.scaling.yarn_log_multiplier"},
                    .read = read_gguf,
                    .write = write_gguf},
+          .mlx = {.windows = MlxArchitecture::Windows::kListed, .rope_parameters = true, .write = write_mlx},
           .multimodal_type = "mistral3",
           .always_multimodal = true,
           .vision_prefixes = {"vision_tower.", "multi_modal_projector."}};

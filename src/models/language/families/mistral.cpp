@@ -19,7 +19,8 @@ Family family() {
           .defaults = R"({"hidden_act": "silu", "max_position_embeddings": 131072,
                           "num_key_value_heads": 8, "sliding_window": 4096})",
           .read = read,
-          .gguf = gguf};
+          .gguf = gguf,
+          .mlx = llama::family().mlx};
 }
 
 }  // namespace temper::mistral

@@ -52,7 +52,8 @@ Family family() {
                    .long_rope = true,
                    .read = read_gguf,
                    .write = write_gguf,
-                   .take_window = take_window}};
+                   .take_window = take_window},
+          .mlx = {.any_head_size = false, .scaled_rope = false, .long_rope = true}};
 }
 
 }  // namespace temper::phi3

@@ -23,6 +23,7 @@ Family family() {
           .gguf = {.name = "qwen2",
                    .any_head_size = false,
                    .is_70b = [](const DecoderConfig& config) { return config.layers == 80; }},
+          .mlx = {.any_head_size = false, .long_rope = true},
           .overflows_f16 = true};
 }
 

@@ -23,7 +23,8 @@ Family family() {
           .defaults = R"({"hidden_act": "silu", "max_position_embeddings": 32768, "num_key_value_heads": 32,
                           "head_dim": 128, "sliding_window": 4096, "max_window_layers": 28})",
           .read = read,
-          .gguf = {.name = "qwen3"}};
+          .gguf = {.name = "qwen3"},
+          .mlx = {.long_rope = true, .rope_parameters = true}};
 }
 
 }  // namespace temper::qwen3

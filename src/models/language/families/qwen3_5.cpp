@@ -4,10 +4,12 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "models/blocks/gated_delta_net.h"
 #include "models/language/config_reader.h"
 #include "models/language/dense_layer.h"
 #include "models/language/gguf/gguf_keys.h"
+#include "models/language/mlx_config.h"
 
 namespace temper::qwen3_5 {
 namespace {
@@ -108,6 +110,13 @@ int64_t attention_interval(const DecoderConfig& config) {
   return std::ranges::find(config.recurrent, false) - config.recurrent.begin() + 1;
 }
 
+bool has_regular_layers(const DecoderConfig& config) {
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    if (config.is_recurrent(layer) == ((layer + 1) % attention_interval(config) == 0)) return false;
+  }
+  return true;
+}
+
 void write_gguf(const DecoderConfig& config, GgufKeys& keys) {
   const ops::DeltaHeads heads = delta_heads(config);
   keys.count("full_attention_interval", attention_interval(config));
@@ -126,11 +135,20 @@ std::string_view obstacle(const DecoderConfig& config) {
   const ops::DeltaHeads heads = delta_heads(config);
   if (heads.key_size != heads.value_size) return "keys and values of different sizes in Gated DeltaNet";
   if (config.qkv_bias) return "these biases";
-  for (int64_t layer = 0; layer < config.layers; ++layer) {
-    if (config.is_recurrent(layer) == ((layer + 1) % attention_interval(config) == 0))
-      return "this order of layers";
-  }
-  return "";
+  return has_regular_layers(config) ? "" : "this order of layers";
+}
+
+void write_mlx(const DecoderConfig& config, Json& settings) {
+  Json rope = mlx_rope_parameters(config.rope);
+  rope["partial_rotary_factor"] = config.unrotated_size > 0 ? settings["partial_rotary_factor"] : Json(1.0);
+  state_rope_parameters(rope, settings);
+  settings["full_attention_interval"] = attention_interval(config);
+}
+
+std::string_view obstacle_in_mlx(const DecoderConfig& config) {
+  const int64_t interval = attention_interval(config);
+  return interval > 1 && interval <= config.layers && has_regular_layers(config) ? ""
+                                                                                 : "this order of layers";
 }
 
 }  // namespace
@@ -149,6 +167,11 @@ Family family() {
                    .read = read_gguf,
                    .write = write_gguf,
                    .obstacle = obstacle},
+          .mlx = {.always_wrapped = true,
+                  .attention_biases = true,
+                  .rope_parameters = true,
+                  .write = write_mlx,
+                  .obstacle = obstacle_in_mlx},
           .overflows_f16 = true,
           .multimodal_type = "qwen3_5",
           .always_multimodal = true,

@@ -52,14 +52,14 @@ std::string_view obstacle(const DecoderConfig& config) {
 }  // namespace
 
 Family family() {
-  return {
-      .model_type = "qwen3_moe",
-      .architecture = "Qwen3MoeForCausalLM",
-      .defaults = R"({"hidden_act": "silu", "max_position_embeddings": 32768, "num_key_value_heads": 4,
+  return {.model_type = "qwen3_moe",
+          .architecture = "Qwen3MoeForCausalLM",
+          .defaults = R"({"hidden_act": "silu", "max_position_embeddings": 32768, "num_key_value_heads": 4,
                           "sliding_window": 4096, "num_experts": 128, "num_experts_per_tok": 8,
                           "moe_intermediate_size": 768, "decoder_sparse_step": 1, "mlp_only_layers": []})",
-      .read = read,
-      .gguf = {.name = "qwen3moe", .own_keys = {"expert_count"}, .read = read_gguf, .obstacle = obstacle}};
+          .read = read,
+          .gguf = {.name = "qwen3moe", .own_keys = {"expert_count"}, .read = read_gguf, .obstacle = obstacle},
+          .mlx = {.scaled_rope = false}};
 }
 
 }  // namespace temper::qwen3_moe

@@ -1,5 +1,6 @@
 // SmolLM3: Llama with no RoPE in every fourth layer.
 
+#include "base/json.h"
 #include "models/language/config_reader.h"
 #include "models/language/gguf/gguf_keys.h"
 
@@ -26,6 +27,12 @@ void read_gguf(GgufConfigReader& keys) {
   keys.json["no_rope_layers"] = rotated;
 }
 
+// mlx-lm takes no longer list than there are layers.
+void write_mlx(const DecoderConfig& config, Json& settings) {
+  Json& rotated = settings["no_rope_layers"] = Json::array();
+  for (int64_t layer = 0; layer < config.layers; ++layer) rotated.push_back(config.is_rotated(layer) ? 1 : 0);
+}
+
 }  // namespace
 
 Family family() {
@@ -34,7 +41,11 @@ Family family() {
           .defaults = R"({"hidden_act": "silu", "max_position_embeddings": 32768, "num_key_value_heads": 4,
                           "rope_theta": 2e6, "tie_word_embeddings": true, "no_rope_layer_interval": 4})",
           .read = read,
-          .gguf = {.name = "smollm3", .adjacent_rope = true, .unrotated_period = 4, .read = read_gguf}};
+          .gguf = {.name = "smollm3", .adjacent_rope = true, .unrotated_period = 4, .read = read_gguf},
+          .mlx = {.attention_biases = true,
+                  .windows = MlxArchitecture::Windows::kListed,
+                  .long_rope = true,
+                  .write = write_mlx}};
 }
 
 }  // namespace temper::smollm3

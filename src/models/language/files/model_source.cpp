@@ -11,6 +11,7 @@
 #include "models/language/decoder_config.h"
 #include "models/language/files/meta_checkpoint.h"
 #include "models/language/gguf/gguf_model.h"
+#include "models/language/mlx_config.h"
 #include "run/run_record.h"
 
 namespace temper {
@@ -139,9 +140,14 @@ void check_trained_base(const ModelSource& source, const DecoderConfig& config) 
   check_modules(*model.weights, all_modules(model.config));
 }
 
+Adapter read_adapter(const Path& folder, const DecoderConfig& config) {
+  return is_mlx_adapter(JsonFields(folder / kAdapterConfigFile)) ? read_mlx_adapter(folder, mlx_base(config))
+                                                                 : read_adapter(folder);
+}
+
 ModelSpec open_model(const ModelSource& source, const DecoderConfig& config) {
   std::optional<Adapter> adapter =
-      source.adapter ? std::optional(read_adapter(*source.adapter)) : std::nullopt;
+      source.adapter ? std::optional(read_adapter(*source.adapter, config)) : std::nullopt;
   DecoderConfig stored = config;
   if (config.stored_vocabulary > 0) stored.vocabulary = config.stored_vocabulary;
   ModelSpec model = base_spec(source, stored);

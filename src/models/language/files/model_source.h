@@ -48,6 +48,9 @@ void expect_trained_base(const ModelSource& source, ModelSpec& model);
 // The same check at once, without loading the model.
 void check_trained_base(const ModelSource& source, const DecoderConfig& config);
 
+// The adapter in a folder of PEFT's or mlx-lm's, for this model.
+Adapter read_adapter(const Path& folder, const DecoderConfig& config);
+
 // Reads the adapter, if there is one, and the checkpoint's headers, and expects the trained base.
 ModelSpec open_model(const ModelSource& source, const DecoderConfig& config);
 

@@ -245,6 +245,12 @@ TEST_F(Page, RunsTakeTurnsAndOutliveTheServer) {
   accepted("POST /api/run/export?run=" + name, {{"format", "merged"}});
   ASSERT_TRUE(eventually([&] { return run(name)["exports"][0]["state"] == "finished"; })) << run(name);
   EXPECT_EQ(temper("generate runs/" + name + "/exports/merged -p Hi -n 1").status, 0);
+  for (const char* format : {"mlx", "mlx-lora"}) {
+    const size_t earlier = run(name)["exports"].size();
+    accepted("POST /api/run/export?run=" + name, {{"format", format}});
+    ASSERT_TRUE(exports(name, earlier)) << run(name);
+    EXPECT_EQ(temper("generate runs/" + name + "/exports/" + format + " -p Hi -n 1").status, 0);
+  }
 
   // The page's job says nothing of a run that replaces it later.
   ASSERT_EQ(shell("touch -t 202001010000 runs/.temper/1.log && \"$T\" train model rows.jsonl -o runs/long "

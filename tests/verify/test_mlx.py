@@ -8,14 +8,16 @@ import mlx_lm
 import numpy as np
 import pytest
 import torch
+import transformers
 from conftest import ROOT
 from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
-from mlx_lm.utils import load_model, quantize_model
+from mlx_lm.utils import load_model, load_tokenizer, quantize_model
 from published import WHOLE, wrapped  # noqa: F401
 from reference import error, make_adapter, read_rows
 from safetensors.torch import load_file
-from test_export import PROMPT, export, tuned  # noqa: F401
+from test_export import PROMPT, export, text_file, tuned  # noqa: F401
 from test_quantized_checkpoints import mxfp4  # noqa: F401
 from tiny_models import MODELS, lora_targets, make_tiny_model
 
@@ -65,7 +67,8 @@ def difference(probe, tmp_path):
         probe(model, adapter, rows, tmp_path / "probe", "cpu")
         [(ids, _)] = read_rows(model, rows)
         ours = load_file(tmp_path / "probe")["logits"]
-        return error(floats(theirs(mx.array([ids[:-1]]))[0])[:tokens], ours[:tokens])
+        logits = theirs(mx.array([ids[:-1]]), cache=make_prompt_cache(theirs))[0]
+        return error(floats(logits)[:tokens], ours[:tokens])
 
     return measure
 
@@ -75,6 +78,8 @@ def check_both_ways(export, difference, tmp_path):
     def check(model, adapter, bound=1e-4, **text):
         merged = export(model, "mlx", "--adapter", adapter, "--type", "f32")
         assert difference(model, adapter, mlx_model(merged), **text) < bound
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        assert load_tokenizer(merged).encode(PROMPT) == tokenizer.encode(PROMPT)
         base = export(model, "mlx", "--type", "f32", name="base")
         assert difference(model, adapter, mlx_model(base), **text) > 0.01
         lora = export(model, "mlx-lora", "--adapter", adapter)
@@ -168,13 +173,13 @@ def test_mxfp4_experts_stay_as_they_are(mxfp4, export, difference, tmp_path):
 def test_training_goes_on_from_an_adapter_of_mlx_lm(tuned, export, temper, difference, tmp_path):
     base = export(tuned("qwen3_moe") / "model", "mlx", "--type", "q4")
     theirs = random_mlx_adapter(base, tmp_path / "theirs", 1)
-    rows, run = tmp_path / "rows.jsonl", tmp_path / "run"
-    rows.write_text(json.dumps({"text": PROMPT}) + "\n")
+    rows, run = text_file(tmp_path), tmp_path / "run"
     temper("train", theirs, rows, "-o", run, "--steps", 2, "--lr", 1e-2, "--valid", 0, "--device", "cpu")
     [(ids, _)] = read_rows(base, rows)
     logits = floats(mlx_model(base, theirs)(mx.array([ids[:-1]]))[0])
     first = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
-    assert first["loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:])), 1e-4)
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:])).item()
+    assert first["loss"] == pytest.approx(loss, 1e-4)
     assert difference(base, run, mlx_model(base, theirs)) > 0.01
     assert difference(base, run, mlx_model(base, export(run, "mlx-lora"))) < 1e-3
 

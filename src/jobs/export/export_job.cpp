@@ -344,21 +344,25 @@ class Export {
     format_.is_mlx() ? write_mlx_lora(folder, chat_template) : write_gguf_lora(folder, chat_template);
   }
 
+  std::string_view why_mlx_needs_another_base(const Path& chat_template) const {
+    if (quantize_) return "the tune is for quantised weights";
+    if (!mlx_loads_base(source_, config_, stored_))
+      return "mlx-lm may refuse or misread the base's own files";
+    return chat_template.empty() ? "" : "mlx-lm takes no chat template or system message from an adapter";
+  }
+
   void write_mlx_lora(const Path& folder, const Path& chat_template) const {
     Adapter adapter = *adapter_;
     adapter.base_model = source_.name;
     adapter.base_revision = source_.revision;
     write_mlx_adapter(folder, adapter, mlx_base(config_), types_.current().type);
-    const char* const reason =
-        quantize_                                    ? "was trained on quantised weights"
-        : !mlx_loads_base(source_, config_, stored_) ? "has a base that mlx-lm would refuse or misread"
-        : !chat_template.empty() ? "cannot bring mlx-lm the tune's chat template or system message"
-                                 : nullptr;
-    if (reason == nullptr)
-      return inform("Use it with `mlx_lm.generate --model {} --adapter-path {}`", source_.name,
-                    options_.output);
-    warn("the adapter {}: use it on the folder that `temper export {} -o base --format mlx{}` makes", reason,
-         source_.name, base_options(chat_template));
+    const std::string_view reason = why_mlx_needs_another_base(chat_template);
+    if (reason.empty()) {
+      inform("Use it with `mlx_lm.generate --model {} --adapter-path {}`", source_.name, options_.output);
+    } else {
+      warn("{}: use the adapter on the folder that `temper export {} -o base --format mlx{}` makes", reason,
+           source_.name, base_options(chat_template));
+    }
   }
 
   void write_gguf_lora(const Path& folder, const Path& chat_template) const {

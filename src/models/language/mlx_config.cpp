@@ -61,9 +61,10 @@ Json mlx_rope_scaling(const RopeConfig& rope) {
   if (rope.llama3) return of_type("llama3", llama3_scaling_json(*rope.llama3));
   if (!rope.divisors.empty()) {
     const auto turning = static_cast<double>(std::ranges::count(rope.divisors, 1.0F));
-    return of_type("proportional",
-                   {{"factor", rope.linear_factor},
-                    {"partial_rotary_factor", turning / static_cast<double>(rope.divisors.size())}});
+    Json scaling = of_type("proportional",
+                           {{"partial_rotary_factor", turning / static_cast<double>(rope.divisors.size())}});
+    if (rope.linear_factor != 1) scaling["factor"] = rope.linear_factor;
+    return scaling;
   }
   return rope.linear_factor == 1 ? Json() : of_type("linear", {{"factor", rope.linear_factor}});
 }
@@ -110,10 +111,6 @@ std::string_view mlx_layer_obstacle(const DecoderConfig& config) {
   if (config.attention_out_bias && !mlx.attention_biases) return "biases in its attention";
   if (config.head_size * config.heads != config.width && !mlx.any_head_size)
     return "a head size other than the width over the heads";
-  const auto has_one_tap = [](const Module& module) {
-    return module.is_convolution() && module.stored_shape[2] == 1;
-  };
-  if (std::ranges::any_of(all_modules(config), has_one_tap)) return "convolutions over one token";
   return mlx.obstacle != nullptr ? mlx.obstacle(config) : "";
 }
 

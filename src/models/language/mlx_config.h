@@ -30,7 +30,7 @@ Json mlx_settings(const Json& settings, bool short_factors);
 // The same for mlx-lm's class that holds such a decoder, in a model that also sees.
 Json wrapped_mlx_settings(const Json& settings, const Family& family);
 
-// Whether mlx-lm finds the model's class, its RoPE and its head in a config.json as that is.
+// Whether mlx-lm is sure to find the model's class, its RoPE and its head in a config.json as that is.
 bool mlx_reads(const Json& json, const DecoderConfig& config);
 
 // For MlxArchitecture::write.

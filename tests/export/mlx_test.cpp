@@ -66,7 +66,7 @@ TEST_F(MlxExports, AFolderIsMeasuredAndLoads) {
   widen();
   train();
   const Json fine = exported("run -o q8 --format mlx --type q8");
-  EXPECT_THAT(messages, HasSubstr("2 matrices are bf16, as their rows are not whole groups of 64"));
+  EXPECT_THAT(messages, HasSubstr("2 matrices are f16, as their rows are not whole groups of 64"));
   EXPECT_NEAR(fine["export_loss"], fine["adapter_loss"], 0.02);
   EXPECT_NEAR(loss_of("q8"), loss_of("run"), 0.02);
   EXPECT_EQ(json_in("q8/config.json")["quantization"],
@@ -86,6 +86,22 @@ TEST_F(MlxExports, AQuantisedBaseKeepsItsCodesAndTheTypeOfItsScales) {
   exported("first -o second --format mlx --type q4");
   EXPECT_EQ(read_safetensors(at("first") / kWeightsFile).at("lm_head.scales").type, DType::kF16);
   EXPECT_TRUE(read("first/model.safetensors") == read("second/model.safetensors"));
+}
+
+TEST_F(MlxExports, ScalesAreF16ForATuneThatFitsAndOtherwiseBf16) {
+  widen();
+  train();
+  const auto scales_of = [&](const std::string& model) {
+    exported(model + " -o out --format mlx --type q4 --no-check");
+    return read_safetensors(at("out") / kWeightsFile).at("lm_head.scales").type;
+  };
+  EXPECT_EQ(scales_of("run"), DType::kF16);
+  EXPECT_EQ(scales_of("model"), DType::kBF16);
+  TensorMap tensors = read_safetensors(at("model") / kWeightsFile);
+  tensors["model.norm.weight"] = HostTensor::from_floats(std::vector<float>(64, 1e5F), {64});
+  write_safetensors(at("model") / kWeightsFile, tensors);
+  EXPECT_EQ(scales_of("model --adapter run"), DType::kBF16);
+  EXPECT_THAT(messages, HasSubstr("The scales are bf16: model.norm.weight"));
 }
 
 TEST_F(MlxExports, RopeIsUnderTheKeysThatMlxLmReads) {

@@ -26,7 +26,11 @@ void TypeChoice::consider(const ModelSpec& model, bool quantizes) {
     fail("--type {}: it puts only experts in MXFP4, and this model has none that fit; use q4_k_m",
          type_.name);
   const DType stored = model.weights->type_of(std::string(kEmbeddingModule) + ".weight");
-  if (has_mlx_scales()) take_scales_of(stored);
+  if (has_mlx_scales()) {
+    // As among floats, a tune takes the finer type, and a conversion the model's own, as mlx_lm.convert does.
+    const DType floats = model.adapter || stored == DType::kF16 ? DType::kF16 : DType::kBF16;
+    set_scale_type(stored >= DType::kFirstMlx ? affine_format(stored).value().scale_type : floats);
+  }
   if (!given_ && type_.type != DType::kF32) {
     const bool converts = !model.adapter && !quantizes && !stored_quantization(model) && is_float(stored);
     fidelity_ = converts ? Fidelity::kEveryBit : Fidelity::kSmallValues;
@@ -42,24 +46,27 @@ void TypeChoice::consider_activations(float largest) {
     avoid_f16(fmt::format("activations reach {:.0f}, and f16 ends at 65504", largest));
 }
 
-// As mlx_lm.convert does, but for a model of f32.
-void TypeChoice::take_scales_of(DType stored) {
-  const DType floats = stored >= DType::kFirstMlx ? affine_format(stored).value().scale_type : stored;
+void TypeChoice::set_scale_type(DType type) {
   AffineFormat format = affine_format(type_.type).value();
-  format.scale_type = floats == DType::kF16 ? DType::kF16 : DType::kBF16;
+  format.scale_type = type;
   type_.type = mlx_type_for(format).value();
 }
 
+bool TypeChoice::widen_scales(const std::string& reason) {
+  if (!has_mlx_scales() || affine_format(type_.type).value().scale_type != DType::kF16) return false;
+  set_scale_type(DType::kBF16);
+  inform("The scales are bf16: {}", reason);
+  return true;
+}
+
 void TypeChoice::avoid_f16(const std::string& reason) {
-  if (has_mlx_scales() && affine_format(type_.type).value().scale_type == DType::kF16) {
-    inform("The scales are bf16: {}", reason);
-    take_scales_of(DType::kBF16);
-  }
+  if (widen_scales(reason)) return;
   if (type_.type != DType::kF16 || fidelity_ == Fidelity::kEveryBit) return;
   given_ ? warn("{}: --type bf16 has the range", reason) : change_to(DType::kBF16, reason);
 }
 
 void TypeChoice::widen(const std::string& reason) {
+  if (widen_scales(reason)) return;
   if (given_) fail("{}: use --type bf16", reason);
   TEMPER_ASSERT(type_.type != DType::kF32);
   change_to(fidelity_ == Fidelity::kEveryBit ? DType::kF32 : DType::kBF16, reason);

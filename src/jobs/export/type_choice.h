@@ -31,7 +31,8 @@ class TypeChoice {
 
  private:
   bool has_mlx_scales() const { return format_.is_mlx() && is_quantized(type_.type); }
-  void take_scales_of(DType stored);
+  void set_scale_type(DType type);
+  bool widen_scales(const std::string& reason);  // false unless there are such, of f16
   void avoid_f16(const std::string& reason);
   void change_to(DType type, const std::string& reason);
 

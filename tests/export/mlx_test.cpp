@@ -8,6 +8,7 @@
 #include "models/language/mlx_config.h"
 #include "models/stored_family.h"
 #include "quant/affine.h"
+#include "quant/type_choices.h"
 
 // tests/verify/test_mlx.py gives the same exports to mlx-lm.
 namespace temper {

@@ -197,7 +197,9 @@ def test_a_real_tune_gives_the_same_text(smollm, temper, export, tmp_path):
     def theirs(folder, adapter=None):
         model, tokenizer = mlx_lm.load(folder, adapter_path=adapter)
         model.set_dtype(mx.float32)  # MLX's CPU is far slower in 16 bits
-        prompt = tokenizer.apply_chat_template([dict(role="user", content=question)], add_generation_prompt=True)
+        prompt = tokenizer.apply_chat_template(
+            [dict(role="user", content=question)], add_generation_prompt=True
+        )
         return mlx_lm.generate(model, tokenizer, prompt, max_tokens=10)
 
     wanted, lora = ours(run), export(run, "mlx-lora", "--no-check")

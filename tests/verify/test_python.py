@@ -257,6 +257,8 @@ def test_export_measures_on_rows_that_came_from_an_iterable(api, temper, rows_fi
     wanted = json.loads(temper("eval", run.path, rows_file, "--json").stdout)
     assert dataclasses.asdict(api.evaluate(run, rows_file)) == wanted
     assert api.export(run, tmp_path / "a.gguf", "gguf-lora", check=False).export_loss is None
+    for_mlx = api.export(run, tmp_path / "mlx", "mlx-lora", check=False)
+    assert api.evaluate(for_mlx, ROWS[:5]).loss == pytest.approx(run.valid_loss_after, abs=1e-4)
 
 
 def test_a_refused_run_changes_nothing_and_a_replaced_one_loses_its_rows(api, kept, tmp_path):

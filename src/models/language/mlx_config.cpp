@@ -20,9 +20,7 @@ bool mlx_applies_windows(const DecoderConfig& config) {
   return windows == kOwn || (windows == kListed && std::ranges::count(config.windowed, false) > 0);
 }
 
-std::string_view mlx_rope_obstacle(const DecoderConfig& config) {
-  const MlxArchitecture& mlx = config.family.mlx;
-  const RopeConfig& rope = config.rope;
+std::string_view mlx_rope_obstacle(const MlxArchitecture& mlx, const RopeConfig& rope) {
   if (rope.long_rope) return mlx.long_rope ? "" : "LongRoPE";
   if (!mlx.scaled_rope && rope != RopeConfig{rope.theta}) return "scaled RoPE";
   if (rope.yarn && !rope.yarn->truncate && !mlx.any_yarn) return "YaRN without truncate";
@@ -125,7 +123,9 @@ MlxBase mlx_base(const DecoderConfig& config) {
 
 std::string mlx_obstacle(const DecoderConfig& config) {
   std::string_view obstacle = mlx_layer_obstacle(config);
-  if (obstacle.empty()) obstacle = mlx_rope_obstacle(config);
+  for (const RopeConfig& rope : {config.rope, config.window_rope.value_or(config.rope)}) {
+    if (obstacle.empty()) obstacle = mlx_rope_obstacle(config.family.mlx, rope);
+  }
   return obstacle.empty() ? "" : fmt::format("mlx-lm cannot compute this model with {}", obstacle);
 }
 

@@ -24,7 +24,7 @@ using ::testing::Not;
 // Takes the matrix products that cuBLASLt would, and works them out on the CPU.
 class FakeLibrary final : public gpu::Library {
  public:
-  enum class Flaw { kNone, kWrong, kNoPlan };
+  enum class Flaw { kNone, kWrong, kNoPlan, kRefusesTwoRows };
   static constexpr int64_t kWorkspace = 512;  // less than the portable kernel's
 
   // Verdicts are cached under the name.
@@ -33,6 +33,7 @@ class FakeLibrary final : public gpu::Library {
   std::string name() const override { return name_; }
   bool takes(const ops::Op& op) const override { return gpu::blaslt::suits(op); }
   int64_t workspace_bytes(const ops::Op& /*op*/) const override { return kWorkspace; }
+  bool may_refuse() const override { return flaw_ == Flaw::kRefusesTwoRows; }
   void dry_run(const ops::Op& /*op*/) override { ++dry_runs; }
 
   std::vector<Failure> prepare() override {
@@ -44,6 +45,7 @@ class FakeLibrary final : public gpu::Library {
     ++runs;
     EXPECT_NE(workspace.buffer, nullptr);
     ops::Matmul op = std::get<ops::Matmul>(any);
+    if (may_refuse() && op.out.rows == 2) fail("no kernel for two rows");
     if (flaw_ == Flaw::kWrong) op.scale *= 2;
     run_elsewhere(op, *home, *cpu_);
   }
@@ -115,6 +117,15 @@ TEST_F(Routing, ASoundLibraryIsCheckedOnceAndThenUsed) {
   open(FakeLibrary::Flaw::kNone);
   EXPECT_EQ(expect_right_product(), "");
   EXPECT_EQ(library->runs, 1);
+}
+
+TEST_F(Routing, AProductThatIsRefusedInMidRunGoesToThePortableKernel) {
+  open(FakeLibrary::Flaw::kRefusesTwoRows);
+  backend->prepare([&] { backend->run(product); });
+  EXPECT_THAT(said_by([&] { backend->run(product); }),
+              HasSubstr("no kernel for two rows, so the portable kernels"));
+  EXPECT_EQ(backend->read_floats(product.out), (std::vector<float>{17, 23, 39, 53}));
+  EXPECT_EQ(said_by([&] { backend->run(product); }), "");
 }
 
 TEST_F(Routing, AWrongLibraryGivesWayToThePortableKernel) {

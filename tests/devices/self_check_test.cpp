@@ -28,7 +28,7 @@ struct Sabotage {
   bool takes_the_device_down = false;  // when such a kernel is launched
 };
 
-const Sabotage kWrongMatrixUnit{"left[i], right)", "left[0], right)", "mma.sync"};
+const Sabotage kWrongMatrixUnit{"left[i], right, kTilesN", "left[0], right, kTilesN", "mma.sync"};
 const Sabotage kWrongOnAnyTiles{"p.n - c, p.scale,", "p.n - c, 2 * p.scale,", "ENTRY(temper_matmul,"};
 const Sabotage kWrongSwiGlu{"= factor * a.value;", "= a.value;", "ENTRY(temper_swiglu_with_lora,"};
 const Sabotage kUncompilableRope{"const Vec8 cosine", "const Nonsense cosine", "ENTRY(temper_rope,"};
@@ -143,6 +143,14 @@ TEST_F(SelfCheck, AWrongMatrixKernelMovesToPlainTiles) {
     EXPECT_THAT(expect_right_losses(checked(kWrongMatrixUnit)),
                 is_one_warning("matmul", "without the matrix unit"));
   }
+}
+
+TEST_F(SelfCheck, AKernelThatIsWrongInOneShapeMovesToAnother) {
+  const Sabotage of_default{kWrongOnAnyTiles.from, "p.n - c, 3 * p.scale,", "#define BLOCK_N 256\n"};
+  EXPECT_GT(relative_error(losses_on(gpu::open_gpu(std::make_unique<SabotagedDriver>(of_default))), right),
+            kTolerance);
+  for (int run = 0; run < 2; ++run)
+    EXPECT_THAT(expect_right_losses(checked(of_default)), is_one_warning("matmul", "in another shape"));
 }
 
 TEST_F(SelfCheck, AWrongSmallKernelMovesToTheCpu) {

@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "base/error.h"
 #include "base/integers.h"
 #include "support/open_gpu.h"
 #include "support/support.h"
@@ -15,6 +16,7 @@ using enum ops::Layout;
 struct Script {
   std::array<double, 3> seconds{1, 1, 1};
   int unbuildable = -1;
+  int fatal = -1;
   int wrong = -1;
   float error = 1;
   std::string name = "A";
@@ -76,6 +78,7 @@ class ScriptedDriver final : public Driver {
     ++script_.launches;
     const int shape = *static_cast<int*>(kernel);
     if (shape == 3) return;
+    if (shape == script_.fatal) fail("the device is down");
     script_.shapes.push_back(shape);
     clock_ += script_.seconds.at(shape);
     // A product's last buffer is for partial results.
@@ -208,6 +211,13 @@ TEST_F(Tuner, SkipsShapesThatAreWrongOrCannotBeBuilt) {
   EXPECT_EQ(choice(unbuildable), 2);
   Script no_default{.seconds = {1, 0.5, 0.9}, .unbuildable = 0, .name = "C"};
   EXPECT_THAT(error_of([&] { choice(no_default); }), HasSubstr("too many registers"));
+}
+
+TEST_F(Tuner, GivesUpAContestThatTwiceTookTheDeviceDown) {
+  Script script{.seconds = {1, 0.5, 1}, .fatal = 2};
+  for (int run = 0; run < 2; ++run)
+    EXPECT_THAT(error_of([&] { choice(script, attention); }), HasSubstr("down"));
+  EXPECT_EQ(choice(script, attention), 0);
 }
 
 TEST_F(Tuner, RemembersForEachDeviceAndKindOfWeight) {

@@ -2,12 +2,14 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "backend/check/case_tensors.h"
 #include "backend/check/operand_values.h"
 #include "backend/devices/library_contest.h"
 #include "backend/devices/library_gpu.h"
 #include "backend/devices/self_check.h"
+#include "backend/gpu/compile/tuner.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/version.h"
@@ -126,21 +128,31 @@ class CheckedGpu final : public LibraryGpu {
   bool can_replay() const override { return !uses_cpu_ && LibraryGpu::can_replay(); }
 
  private:
-  enum class Route { kAsPlanned, kPlainTiles, kCpu };
+  enum class Route { kAsPlanned, kOtherShape, kPlainTiles, kCpu };
 
   // Ops that launch the same kernels share one verdict and one route.
   struct Trial {
     const ops::OpInfo* op = nullptr;
     SelfCheck::Cases cases;
-    bool due = false;  // some cases have not been tried
+    bool due = false;                  // some cases have not been tried
+    std::vector<size_t> other_shapes;  // that give other kernels
     Route route = Route::kAsPlanned;
+    std::optional<size_t> shape;  // for kOtherShape
   };
 
   void execute(const ops::Op& op) override {
     const auto library = library_for(op);
     if (!library || library_trials_.has_failed(*library, op)) return execute_portably(op);
-    execute_on(*library, op);
+    try {
+      execute_on(*library, op);
+    } catch (const Error& refusal) {
+      if (!library->may_refuse() || in_dry_run()) throw;
+      if (!std::exchange(warned_of_refusal_, true))
+        warn("{}, so the portable kernels take such ops", refusal.what());
+      return execute_portably(op);
+    }
     if (!in_dry_run()) return;
+    if (library->may_refuse()) execute_portably(op);
     // The library may fail its check after the workspace has been sized, so the portable kernels' scratch
     // counts.
     Kernels kernels = kernels_of(op, /*tuned=*/false);
@@ -149,15 +161,20 @@ class CheckedGpu final : public LibraryGpu {
 
   void execute_portably(const ops::Op& op) {
     if (in_dry_run() && !counting_only()) add_op(op);
-    const Route route =
-        in_dry_run() || warned_.empty() ? Route::kAsPlanned : trials_.at(kernels_of(op)).route;
-    if (route == Route::kCpu) return run_elsewhere(op, *this, check_.cpu());
-    launch_kernels(op, plain_tiles() || route == Route::kPlainTiles);
+    if (in_dry_run() || warned_.empty()) return launch_kernels(op, plain_tiles(), {});
+    const Trial& trial = trials_.at(kernels_of(op));
+    if (trial.route == Route::kCpu) return run_elsewhere(op, *this, check_.cpu());
+    launch_kernels(op, plain_tiles() || trial.route == Route::kPlainTiles, trial.shape);
   }
 
   void add_op(const ops::Op& op) {
-    Trial& trial = trials_[kernels_of(op)];
+    const auto [place, is_new] = trials_.try_emplace(kernels_of(op));
+    Trial& trial = place->second;
     trial.op = &ops::info_of(op);
+    std::set<Kernels> seen{place->first};
+    for (size_t shape = 0; is_new && shape < gpu::kMostShapes; ++shape) {
+      if (seen.insert(kernels_of(op, false, shape)).second) trial.other_shapes.push_back(shape);
+    }
     for (const OpCase& each : cases_like(op)) trial.due |= trial.cases.emplace(each.name, each).second;
   }
 
@@ -179,14 +196,23 @@ class CheckedGpu final : public LibraryGpu {
   // wiring memory amid constant allocation has crashed macOS.
   void finish_reserving() override { gpu()->driver->keep_resident(); }
 
-  Route choose_route(const Kernels& kernels, const Trial& trial) {
+  Route choose_route(const Kernels& kernels, Trial& trial) {
+    trial.shape.reset();
     const Fault fault = find_fault(kernels, trial, plain_tiles());
     if (!fault) return Route::kAsPlanned;
     const bool heavy = trial.op->load == ops::kHeavy;
     const bool tiled = std::ranges::any_of(kernels, gpu::uses_tiles);
-    const bool plain = tiled && !plain_tiles() && !find_fault(kernels, trial, true);
     const std::string problem = fmt::format("{} failed its self-check on {} ({})", trial.op->name, info().id,
                                             fault->substr(0, fault->find('\n')));
+    // Tiles that take the device down would do so in every shape, each time for two more runs.
+    for (const size_t shape : trial.other_shapes) {
+      if ((tiled && is_crash(*fault)) || find_fault(kernels, trial, plain_tiles(), shape)) continue;
+      if (warned_.emplace(trial.op->name, Route::kOtherShape).second)
+        warn("{}, so it runs in another shape, which may be slower; `temper doctor` makes a report", problem);
+      trial.shape = shape;
+      return Route::kOtherShape;
+    }
+    const bool plain = tiled && !plain_tiles() && !find_fault(kernels, trial, true);
     if (heavy && !plain && !options_.allow_cpu_fallback) {
       fail(
           "{}: use --device cpu, or --allow-cpu-fallback to move only that op there; `temper doctor` makes a "
@@ -201,16 +227,18 @@ class CheckedGpu final : public LibraryGpu {
     return route;
   }
 
-  Fault find_fault(const Kernels& kernels, const Trial& trial, bool plain) {
-    // The cases need a workspace of their own. Preparing them builds the kernels on plain tiles, if need be.
-    GpuBackend bench(gpu(), {plain});
+  Fault find_fault(const Kernels& kernels, const Trial& trial, bool plain, std::optional<size_t> shape = {}) {
+    // The cases need a workspace of their own. Preparing them builds the kernels of another route, if need
+    // be.
+    GpuBackend bench(gpu(), {.plain_tiles = plain, .shape = shape});
     std::string identity = bench.details() + info().name + version();
+    if (shape) identity += fmt::format(" shape {}", *shape);
     for (const gpu::KernelSpec& kernel : kernels) identity += gpu()->text_of(kernel).source;
     // An earlier pass stands only for kernels that have been built again in this run.
-    const bool ready =
-        plain == plain_tiles() && std::all_of(kernels.begin(), kernels.end(), [&](const auto& kernel) {
-          return gpu()->kernels.at(kernel).handle != nullptr;
-        });
+    const bool ready = plain == plain_tiles() && !shape &&
+                       std::all_of(kernels.begin(), kernels.end(), [&](const auto& kernel) {
+                         return gpu()->kernels.at(kernel).handle != nullptr;
+                       });
     return check_.find_fault(identity, trial.cases, bench, ready);
   }
 
@@ -220,6 +248,7 @@ class CheckedGpu final : public LibraryGpu {
   std::map<Kernels, Trial> trials_;
   std::set<std::pair<std::string_view, Route>> warned_;  // empty while every op runs as planned
   bool uses_cpu_ = false;
+  bool warned_of_refusal_ = false;
 };
 
 }  // namespace

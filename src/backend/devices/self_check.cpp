@@ -46,6 +46,8 @@ std::optional<std::string> remembered_fault(const std::string& key, const std::f
   return verdict.fault;
 }
 
+bool is_crash(const std::string& fault) { return fault.starts_with(kBegunTwice); }
+
 bool SelfCheck::is_open(const std::string& identity, const OpCase& each) {
   const std::string cached = gpu::read_cached(key_of(identity, each)).value_or("");
   return cached == kUntried || cached == kBegun;

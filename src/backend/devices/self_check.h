@@ -22,6 +22,9 @@ struct Verdict {
 std::optional<std::string> remembered_fault(const std::string& key, const std::function<Verdict()>& trial,
                                             bool trust_passes = true);
 
+// Whether such a fault is of a trial that did not return.
+bool is_crash(const std::string& fault);
+
 // Compares a GPU with the CPU on small cases, and keeps the verdicts on disk. An `identity` is a text that
 // stands for all the code under test.
 class SelfCheck {
@@ -47,9 +50,9 @@ class SelfCheck {
 
 // A GPU with a self-check, unless the options turn it off. Before an op first runs, its kernels are compared
 // with the CPU on small cases, and the verdict is cached beside them. An op whose kernels do not build or are
-// wrong moves to plain tiles, or else to the CPU, with a warning. A heavy op on the CPU is an Error instead,
-// unless the options allow it. Libraries are tried in the same way, and what they fail moves to the portable
-// kernels.
+// wrong moves to another of their shapes, to plain tiles, or else to the CPU, with a warning. A heavy op on
+// the CPU is an Error instead, unless the options allow it. Libraries are tried in the same way, and what
+// they fail moves to the portable kernels.
 std::unique_ptr<Backend> open_checked_gpu(std::unique_ptr<gpu::Driver> driver, const DeviceOptions& options,
                                           gpu::Libraries libraries = {});
 

@@ -208,7 +208,9 @@ std::vector<AttentionShape> attention_shapes(const Chip& chip, AttentionPass pas
     if (const auto shape = large_nvidia_shape(chip, pass, head_size)) return {*shape};
   }
   // Only whole chunks wait in registers, and only with two buffers.
-  const bool is_ordinary = head_size % 8 == 0 && head_size <= kLargestSharingHead;
+  // gfx908 has too few ordinary registers for large heads to do so.
+  const bool is_ordinary =
+      head_size % 8 == 0 && head_size <= (chip.target == "gfx908" ? 128 : kLargestSharingHead);
   const bool is_apple = chip.family == Family::kApple;
   if (plain_tiles || chip.family == Family::kNvidia || (!is_apple && !is_ordinary))
     return {usual_shape(chip, pass, head_size, plain_tiles)};

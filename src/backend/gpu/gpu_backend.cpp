@@ -69,7 +69,7 @@ std::string GpuBackend::details() const {
                      gpu_->driver->compiler());
 }
 
-void GpuBackend::launch_kernels(const ops::Op& op, bool plain_tiles) {
+void GpuBackend::launch_kernels(const ops::Op& op, bool plain_tiles, std::optional<size_t> shape) {
   check_layout(op);
   const auto submit = [this](const Dispatch& dispatch, std::span<const std::byte> params,
                              std::initializer_list<Argument> arguments) {
@@ -86,14 +86,14 @@ void GpuBackend::launch_kernels(const ops::Op& op, bool plain_tiles) {
     gpu_->driver->launch(kernel.handle.get(),
                          {dispatch.grid, spec.threads, params, buffers, dispatch.operations});
   };
-  Queue queue{gpu_->chip, submit, plain_tiles, this, counting_only() ? nullptr : gpu_.get()};
+  Queue queue{gpu_->chip, submit, plain_tiles, this, counting_only() ? nullptr : gpu_.get(), shape};
   launch(queue, op);
 }
 
-std::vector<KernelSpec> GpuBackend::kernels_of(const ops::Op& op, bool tuned) {
+std::vector<KernelSpec> GpuBackend::kernels_of(const ops::Op& op, bool tuned, std::optional<size_t> shape) {
   std::vector<KernelSpec> kernels;
   const auto note = [&](Dispatch dispatch, auto...) { kernels.push_back(std::move(dispatch.kernel)); };
-  Queue queue{gpu_->chip, note, plain_tiles_, this, tuned ? gpu_.get() : nullptr};
+  Queue queue{gpu_->chip, note, plain_tiles_, this, tuned ? gpu_.get() : nullptr, shape};
   launch(queue, op);
   return kernels;
 }

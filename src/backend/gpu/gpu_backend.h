@@ -36,6 +36,7 @@ struct GpuOptions {
   bool portable = false;     // only what every vendor has: no replay and no warpgroups
   // Apple's block shapes and 32 KB of group memory, to measure them on another chip.
   bool apple_shapes = false;
+  std::optional<size_t> shape{};  // to take wherever a kernel has several, with no timing
 };
 
 // The portable kernels on any vendor's driver. An op whose kernel could not be built throws when it is run.
@@ -44,6 +45,7 @@ class GpuBackend : public Backend {
   GpuBackend(std::shared_ptr<Gpu> gpu, const GpuOptions& options)
       : gpu_(std::move(gpu)),
         plain_tiles_(options.plain_tiles || !gpu_->driver->chip().matrix_unit),
+        shape_(options.shape),
         can_replay_(!options.portable && gpu_->driver->can_record()) {}
 
   const DeviceInfo& info() const override { return gpu_->driver->info(); }
@@ -70,17 +72,17 @@ class GpuBackend : public Backend {
 
   // The portable kernels that `op` launches. Unless `tuned`, block shapes are the default ones, and nothing
   // is timed. It takes the same scratch.
-  std::vector<KernelSpec> kernels_of(const ops::Op& op, bool tuned = true);
+  std::vector<KernelSpec> kernels_of(const ops::Op& op, bool tuned = true, std::optional<size_t> shape = {});
 
  protected:
   const std::shared_ptr<Gpu>& gpu() const { return gpu_; }
   bool plain_tiles() const { return plain_tiles_; }
 
-  void execute(const ops::Op& op) override { launch_kernels(op, plain_tiles_); }
+  void execute(const ops::Op& op) override { launch_kernels(op, plain_tiles_, shape_); }
   void finish_preparing() override;
 
   // In a dry run, this only asks for the kernels to be built.
-  void launch_kernels(const ops::Op& op, bool plain_tiles);
+  void launch_kernels(const ops::Op& op, bool plain_tiles, std::optional<size_t> shape);
 
  private:
   struct Record {
@@ -108,6 +110,7 @@ class GpuBackend : public Backend {
 
   std::shared_ptr<Gpu> gpu_;
   bool plain_tiles_;
+  std::optional<size_t> shape_;
   bool can_replay_;
   bool in_replay_ = false;
   bool warned_of_replay_ = false;

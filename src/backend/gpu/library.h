@@ -28,6 +28,9 @@ class Library {
   // Known without a plan. It never grows as the token count falls.
   virtual int64_t workspace_bytes(const ops::Op& op) const = 0;
 
+  // Whether run() may throw an Error, with nothing done, at a token count that no dry run has had.
+  virtual bool may_refuse() const { return false; }
+
   // Notes what `op` will need, at this token count and any lower one.
   virtual void dry_run(const ops::Op& op) = 0;
   // Builds what has been noted since the last call, and says what it could not.

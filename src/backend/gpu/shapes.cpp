@@ -36,7 +36,7 @@ constexpr ProjectShape kOneRow[]{{1, 0}, {1, 4}};
 constexpr ProjectShape kFewRowsOnTiles[]{{8, 0, true}, {4, 4}};
 constexpr ProjectShape kPlainFewRows[]{{2, 0}, {4, 4}};
 constexpr ProjectShape kAppleOneRow[]{{1, 4}, {1, 2}, {1, 0}};
-constexpr ProjectShape kAppleFewRows[]{{4, 4}, {4, 2}, {2, 4}};
+constexpr ProjectShape kAppleFewRows[]{{4, 4}, {4, 2}, {2, 0}};
 
 }  // namespace
 
@@ -49,7 +49,8 @@ std::span<const MatmulShape> matmul_shapes(const Chip& chip, MatmulKind kind, bo
     case Family::kNvidia:
       return chip.group_memory >= 164 * kKiB ? kLargeNvidia : kSmallNvidia;
     case Family::kCdna:
-      return kCdna;
+      return std::span(kCdna).first(
+          chip.target == "gfx908" ? 2 : 3);  // which has 128 ordinary registers at two waves
     case Family::kRdna:
       return kRdna;
     case Family::kApple:

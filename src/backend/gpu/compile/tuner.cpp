@@ -16,7 +16,10 @@
 namespace temper::gpu {
 namespace {
 
-constexpr size_t kMostShapes = 3;
+// A faulting kernel can take the device or the process down, so a contest is marked as begun. Ctrl-C can
+// leave that mark too, so there is a second try, after which the default stands and is left to the
+// self-check.
+constexpr std::string_view kBegun = "begun";
 constexpr double kLeastGain = 1.03;
 constexpr int kRounds = 3;
 // A round lasts about this long, so that a clock's steps and a launch's delay do not decide it.
@@ -194,6 +197,7 @@ void tune(Gpu& gpu, const std::vector<Contest>& contests) {
   }
   build_all(gpu, open);
   for (const Heat& heat : open) {
+    write_cached(heat.key, read_cached(heat.key) == kBegun ? "0" : kBegun);
     gpu.choices[heat.name] = fastest(gpu, heat);
     write_cached(heat.key, std::to_string(gpu.choices[heat.name]));
   }

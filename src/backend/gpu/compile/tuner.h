@@ -12,6 +12,8 @@
 // the kernels. A shape that is seen not to give the default's result is never chosen.
 namespace temper::gpu {
 
+constexpr size_t kMostShapes = 3;  // of any kernel
+
 // Lays out the tensors of a problem that is only timed. They have no memory until then.
 class Problem {
  public:
@@ -45,8 +47,8 @@ struct Contest {
 // default.
 size_t tuned_shape(Gpu& gpu, const std::string& name, const std::function<std::vector<Contest>()>& contests);
 
-// Which of `count` shapes the queue or the environment variable asks for, if there is a choice. Every kernel
-// has three at most, and one with two takes its second for the third.
+// Which of `count` shapes the queue or the environment variable asks for, if there is a choice. A kernel with
+// two takes its second for the third.
 std::optional<size_t> forced_shape(const Queue& queue, const char* variable, size_t count);
 
 }  // namespace temper::gpu

@@ -311,7 +311,7 @@ FUNCTION void multiply_loaded(LOCAL const Slice& slice, LOCAL Sums& sums) {
 // height or width, and they pass over the tiles beyond the result.
 FUNCTION void multiply_slice(Thread t, GROUP Shared& shared, LOCAL const Task& task, int stage, int k,
                              LOCAL Sums& sums) {
-  if (GATHERS_A != 0 && task.wave_row >= task.rows)
+  if (SKIPS_TILES != 0 && GATHERS_A != 0 && task.wave_row >= task.rows)
     return;  // an expert's last block is half empty on average
 #ifdef HAS_TALL_TILES
   if (FP8 == 0 && WAVES_M > 1 && WAVES_N > 1) {

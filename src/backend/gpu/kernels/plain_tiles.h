@@ -77,47 +77,41 @@ FUNCTION TileA to_operand(LOCAL const TileC& c, int lane) {
   return a;
 }
 
-// Values of b at the lane's columns and eight values of k, as they are stored.
-struct StoredB {
-  Chunk of_row[8];
-};
-
-FUNCTION StoredB load_eight(LOCAL const TileB& b, int k) {
-  StoredB stored = {};
-  UNROLL for (int i = 0; i < 8; ++i) {
-    if (!b.k_first && i >= kLaneColumns) continue;
-    GROUP const bf16* row = b.first + (b.k_first ? (k + i) * b.stride : i * b.stride + k);
-    if (b.k_first && kLaneColumns == 4) {
-      stored.of_row[i] = {{load_pair(row), load_pair(row + 2), 0U, 0U}};
-    } else {
-      stored.of_row[i] = load_chunk(row);
-    }
-  }
-  return stored;
+// Two, four or eight values of a row, from a multiple of that count.
+FUNCTION Chunk load_values(GROUP const bf16* from, int count) {
+  if (count == 8) return load_chunk(from);
+  return {{load_pair(from), count == 4 ? load_pair(from + 2) : 0U, 0U, 0U}};
 }
 
-FUNCTION float value_in(LOCAL const Chunk& chunk, int i) {
-  return i % 2 == 0 ? low_half(chunk.word[i / 2]) : high_half(chunk.word[i / 2]);
+FUNCTION float value_in(LOCAL const unsigned* pairs, int i) {
+  return i % 2 == 0 ? low_half(pairs[i / 2]) : high_half(pairs[i / 2]);
 }
 
 // c[i * c_stride] += a[i] b, so that each value of b is read and made a float once for kCount tiles. Unrolled
 // over all of k, a kernel's loads would all come before its sums and overflow the registers. Registers cannot
-// be indexed, so a's values move down instead.
+// be indexed, so a's values move down instead. Kernels that multiply single tiles have the fewest to spare.
 #define HAS_TALL_TILES 1
 template <int kCount>
 FUNCTION void multiply_add_tall(LOCAL TileC* c, int c_stride, LOCAL const TileA* a, LOCAL const TileB& b) {
-  Chunk now[kCount];
-  UNROLL for (int i = 0; i < kCount; ++i) now[i] = {{a[i].pair[0], a[i].pair[1], a[i].pair[2], a[i].pair[3]}};
-  NO_UNROLL for (int first = 0; first < 16; first += 8) {
-    const StoredB stored = load_eight(b, first);
-    UNROLL for (int k = 0; k < 8; ++k) {
+  enum { kDepth = kCount > 1 ? 8 : 2 };
+  TileA left[kCount];
+  UNROLL for (int i = 0; i < kCount; ++i) left[i] = a[i];
+  NO_UNROLL for (int first = 0; first < 16; first += kDepth) {
+    Chunk stored[8] = {};
+    UNROLL for (int i = 0; i < 8; ++i) {
+      if (b.k_first && i < kDepth) stored[i] = load_values(b.first + (first + i) * b.stride, kLaneColumns);
+      if (!b.k_first && i < kLaneColumns) stored[i] = load_values(b.first + i * b.stride + first, kDepth);
+    }
+    UNROLL for (int k = 0; k < kDepth; ++k) {
       UNROLL for (int e = 0; e < kLaneColumns; ++e) {
-        const float right = b.k_first ? value_in(stored.of_row[k], e) : value_in(stored.of_row[e], k);
-        UNROLL for (int i = 0; i < kCount; ++i) c[i * c_stride].value[e] += value_in(now[i], k) * right;
+        const float right = b.k_first ? value_in(stored[k].word, e) : value_in(stored[e].word, k);
+        UNROLL for (int i = 0; i < kCount; ++i) c[i * c_stride].value[e] += value_in(left[i].pair, k) * right;
       }
     }
-    UNROLL for (int i = 0; i < kCount; ++i)
-        now[i] = {{a[i].pair[4], a[i].pair[5], a[i].pair[6], a[i].pair[7]}};
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      UNROLL for (int pair = kDepth / 2; pair < 8; ++pair) left[i].pair[pair - kDepth / 2] =
+          left[i].pair[pair];
+    }
   }
 }
 

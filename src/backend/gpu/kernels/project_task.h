@@ -108,28 +108,28 @@ struct Work {
   DEVICE const bf16* x;
 };
 
-// A lane has four vectors of each slab, which `sharers` lanes divide. Those of a quantised weight are
+// A lane has kVecs vectors of each slab, which `sharers` lanes divide. Those of a quantised weight are
 // adjacent, to share a scale. Dense ones alternate with the other lanes', so that each load takes adjacent
 // bytes.
-template <int kType, int kSharers>
+template <int kType, int kSharers, int kVecs = 4>
 FUNCTION int column_of_vec(int sharer, int slab, int vec) {
-  return 32 * kSharers * slab + 8 * (kType == kDense ? vec * kSharers + sharer : 4 * sharer + vec);
+  return 8 * kVecs * kSharers * slab + 8 * (kType == kDense ? vec * kSharers + sharer : kVecs * sharer + vec);
 }
 
 // What lies beyond the last row or column is read from that one, to be dropped or multiplied by zero.
-template <int kType, int kSharers>
-FUNCTION Codes<kType, 4> load_vecs(Params p, LOCAL const Work& work, int sharer, int slab, int row) {
+template <int kType, int kSharers, int kVecs = 4>
+FUNCTION Codes<kType, kVecs> load_vecs(Params p, LOCAL const Work& work, int sharer, int slab, int row) {
   const CodesParams layout = work.part.codes;
   const unsigned whole_row = work.part.first_row + work.task.first_row + smaller(row, work.task.rows - 1);
-  Codes<kType, 4> codes = {};
+  Codes<kType, kVecs> codes = {};
   if (kType != kDense) {
-    const unsigned col = smaller(column_of_vec<kType, kSharers>(sharer, slab, 0), p.width - 32);
+    const unsigned col = smaller(column_of_vec<kType, kSharers, kVecs>(sharer, slab, 0), p.width - 8 * kVecs);
     const CodePlace place = {whole_row * unsigned(layout.row_length >> 3) + col / 8, whole_row};
-    codes = load_codes<kType, 4>(layout, work.matrix, place);
+    codes = load_codes<kType, kVecs>(layout, work.matrix, place);
   }
   LOCAL unsigned* words = codes.word;
-  UNROLL for (int vec = 0; vec < (kType == kDense ? 4 : 0); ++vec) {
-    const unsigned col = smaller(column_of_vec<kType, kSharers>(sharer, slab, vec), p.width - 8);
+  UNROLL for (int vec = 0; vec < (kType == kDense ? kVecs : 0); ++vec) {
+    const unsigned col = smaller(column_of_vec<kType, kSharers, kVecs>(sharer, slab, vec), p.width - 8);
     const Chunk chunk = load_chunk(work.matrix + (whole_row * layout.row_length + col) * 2);
     UNROLL for (int i = 0; i < 4; ++i) words[4 * vec + i] = chunk.word[i];
   }

@@ -101,6 +101,7 @@ class BlasLt final : public Library {
     return std::holds_alternative<ops::Fp8Matmul>(op) ? dialect_.fp8.has_value() : suits(op);
   }
   int64_t workspace_bytes(const ops::Op& /*op*/) const override { return kWorkspaceBytes; }
+  bool may_refuse() const override { return !dialect_.checks_kernels; }
   void dry_run(const ops::Op& op) override { wanted_.insert(product_of(op).value()); }
 
   std::vector<Failure> prepare() override {

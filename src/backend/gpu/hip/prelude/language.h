@@ -45,7 +45,8 @@ struct alignas(16) Chunk {
 };
 
 // A fence on all memory waits for loads that were started early, and on RDNA also invalidates the cache.
-#if __clang_major__ >= 19
+// Snapshots from before clang 19.1, as in ROCm 6.4, may not know the second argument.
+#if __clang_major__ * 100 + __clang_minor__ >= 1901
 #define FENCED "workgroup", "local"
 #else
 #define FENCED "workgroup"

@@ -15,7 +15,7 @@
 
 enum { kLaneRows = 1, kLaneColumns = 256 / WAVE };
 
-// hipRTC 6.3 hangs on gfx908 where the GEMM branches around single products.
+// hipRTC 6.3 hangs on gfx908 where the GEMM branches around products.
 #if defined(__gfx908__)
 #define SKIPS_TILES 0
 #endif

@@ -230,22 +230,22 @@ class Budgets : public testing::Test {
   std::vector<Target> cdna_, rdna_;
 };
 
-// MLX's steel GEMM of 64 x 64 x 16 and ggml's kernel_mul_mm each take 6 to 8 KB.
+// MLX's steel GEMM of 64 x 64 x 16 and ggml's kernel_mul_mm each take 6 KB. NF4 adds a table of 1 KB.
 TEST_F(Budgets, AppleProductsLeaveRoomForManyGroups) {
   for (const Target& on : {m1_, m5_})
     expect_within({"the product's group memory", group_bytes, 8 * kKiB, {kSecondStage}}, on,
                   products_of_any_weight(on));
 }
 
-// metal-benchmarks: an 8 x 8 x 8 product takes 16 turns of a SIMD. metal-flash-attention's GEMM reaches 80%
+// metal-benchmarks: an 8 x 8 x 8 product takes 16 turns of a SIMD. metal-flash-attention's GEMM reaches 87%
 // of the peak, and its attention 62% over both passes.
 TEST_F(Budgets, AppleLoopsAreMostlyProducts) {
   const Edit rounded{"= sum.thread_elements()[0];",
                      "= low_half(pack_bf16(sum.thread_elements()[0], sum.thread_elements()[1]));"};
   const Edit rooted{"= sum.thread_elements()[1];",
                     "= as_float(round_to_bf16(from_f16(round_to_bf16(sum.thread_elements()[1]))));"};
-  expect_within({"the product's other instructions", ir_for_each_product, 16 / 0.8 - 16, {rounded, rooted}},
-                m1_, products(m1_));
+  expect_within({"the product's other instructions", ir_for_each_product, 16 / 0.872 - 16, {rounded, rooted}},
+                m1_, {product_kernel(m1_, kNN, kBF16), product_kernel(m1_, kNT, kBF16)});
   expect_within(
       {"attention's other instructions", ir_for_each_product, 16 / 0.62 - 16, {rounded, rooted}}, m1_,
       {attention_kernel(m1_, 128), attention_backward_kernels(m1_, 128), attention_kernel(m1_, 64)});

@@ -30,7 +30,7 @@ ProcessInfo* process_info() {
   return singleton;
 }
 
-std::pair<UInteger, UInteger> release() {
+std::pair<UInteger, UInteger> macos_release() {
   const std::string text = environment("TEMPER_EMULATED_MACOS").value_or("15");
   const size_t dot = text.find('.');
   return {std::stoul(text), dot == text.npos ? 0 : std::stoul(text.substr(dot + 1))};
@@ -42,7 +42,8 @@ bool is_at_least(Version version) {
 }
 
 String* version_string() {
-  return autoreleased(new String(fmt::format("Version {}.{} (emulated)", macos_version(), release().second)));
+  return autoreleased(
+      new String(fmt::format("Version {}.{} (emulated)", macos_version(), macos_release().second)));
 }
 
 Activity* begin_activity(UInteger options, String* reason) {
@@ -92,8 +93,8 @@ UInteger number_from(const char* variable, UInteger otherwise) {
   return std::stoull(*text);
 }
 
-UInteger macos_version() { return release().first; }
-bool is_macos_from(UInteger major, UInteger minor) { return release() >= std::pair(major, minor); }
+UInteger macos_version() { return macos_release().first; }
+bool is_macos_from(UInteger major, UInteger minor) { return macos_release() >= std::pair(major, minor); }
 
 Object* Array::at(UInteger index) {
   require(index < items.size(), "index {} is beyond an array of {}", index, items.size());

@@ -1,8 +1,9 @@
 #pragma once
 
 // The online softmax of attention.h and cached_attention.h. A wave owns a tile of rows, which meet STEP
-// streamed rows at a time, and sums OUT_TILES of a head's 16-column tiles. Constants, such as: HEAD_SIZE=100
-// STEP=32 OUT_TILES=4 SOFT_CAP=1
+// streamed rows at a time, and sums OUT_TILES of a head's 16-column tiles.
+//
+// Constants, such as: HEAD_SIZE=100 STEP=32 OUT_TILES=4 SOFT_CAP=1
 
 #include "backend/gpu/kernels/activations.h"
 #include "backend/gpu/kernels/blocks.h"

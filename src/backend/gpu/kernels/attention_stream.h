@@ -159,8 +159,7 @@ FUNCTION void load_pending(Thread t, GROUP Shared& shared, LOCAL const Stream& f
       if (!has_round(t, round) || (HEAD_SIZE % 16 != 0 && col >= HEAD_SIZE)) continue;
       UNROLL for (int r = 0; r < kRowsInRound; ++r) {
         const int row = smaller(row_of_round(t, round) + r, from.first.rows - 1 - step.row);
-        pending.of_matrix[matrix][round][r] =
-            load_chunk(first + (unsigned(row) * unsigned(head.stride) + col));
+        pending.of_matrix[matrix][round][r] = load_chunk(first + row * head.stride + col);
       }
     }
   }

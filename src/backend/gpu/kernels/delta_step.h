@@ -2,7 +2,9 @@
 
 // ops::DeltaNetStep. A group takes one key head of one piece, with all its value heads, since they share the
 // convolution's state for q and k. A team of lanes takes a few rows of S at a time, which are read and
-// written once. Constants, such as: TAPS=4
+// written once.
+//
+// Constants, such as: TAPS=4
 
 #include "backend/gpu/kernels/recurrent.h"
 

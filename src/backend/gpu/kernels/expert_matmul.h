@@ -3,7 +3,9 @@
 // ops::ExpertMatmul, on matmul.h's blocks. The counts of rows are known only here, so the grid has a row of
 // blocks for each that can be needed: expert e's start at number starts[e] / BLOCK_M + e, which leaves it
 // enough before the next expert's. Groups with no rows exit at once. Neighbouring groups share an expert,
-// whose weights the cache then has. Constants, such as: GATHERS_A=1
+// whose weights the cache then has.
+//
+// Constants, such as: GATHERS_A=1
 
 #include "backend/gpu/kernels/matmul.h"
 

@@ -172,8 +172,8 @@ FUNCTION HeldFactor hold_factor(Thread t, Params p, DEVICE const bf16* from, lon
       const int rank = t.wave / kTaskWaves % RANK_TILES * 16 + row_of(t.lane, slot_of(e));
       const int col = t.group_x * STRIP + across_col(t) + 16 * k + column_of(t.lane, e);
       // Loads that are always inside the matrix need no branch, which would make each wait for the last.
-      const float value = load_one(from + (unsigned(smaller(rank, p.rank - 1)) * unsigned(rank_stride) +
-                                           unsigned(smaller(col, p.cols - 1)) * unsigned(col_stride)));
+      const float value =
+          load_one(from + smaller(rank, p.rank - 1) * rank_stride + smaller(col, p.cols - 1) * col_stride);
       c.value[e] = rank < p.rank && col < p.cols ? value : 0.0F;
     }
     factor.tile[k] = to_operand(c, t.lane);

@@ -8,8 +8,10 @@
 // With GATHERS_A, which expert_matmul.h sets, each row of `a` has a place of its own. fp8_matmul.h sets FP8.
 //
 // Every shape of a chip adds the same slices of TILE_DEPTH values of k in the same order, and so gives the
-// same bits. Constants, such as: BLOCK_M=64 BLOCK_N=128 BLOCK_K=32 WAVES_M=1 WAVES_N=4 STAGES=2
-// WEIGHT_TYPE=101 Constants, such as: VIA_REGISTERS=1 A_K_FIRST=0 B_K_FIRST=1
+// same bits.
+//
+// Constants, such as: BLOCK_M=64 BLOCK_N=128 BLOCK_K=32 WAVES_M=1 WAVES_N=4 STAGES=2 WEIGHT_TYPE=101
+// Constants, such as: VIA_REGISTERS=1 A_K_FIRST=0 B_K_FIRST=1
 
 #include "backend/gpu/kernels/codes.h"
 

@@ -39,6 +39,9 @@ Shape shape_of(const Pass& pass, const Queue& queue, int rank_tiles) {
   const bool roomy = chip.family == Family::kNvidia && chip.group_memory >= 96 * kKiB && !queue.plain_tiles;
   if (pass.function == kSwiGluBackward.function) {
     if (roomy) return {384, 384 / rank_tiles, 16 * rank_tiles, 1, 2};
+    // Four waves would each need more than half of a SIMD's registers. gfx908 has too few for eight.
+    if (chip.family == Family::kCdna && chip.target != "gfx908" && rank_tiles > 1)
+      return {512, 128, 32, 1, 2};
     return {256, chip.group_memory >= 64 * kKiB ? 256 / rank_tiles : 128, 16, 2, 2};
   }
   // Each group first loads its factor. At the lower clock of a real step, many short groups lose a fifth to

@@ -19,7 +19,7 @@ constexpr std::string_view kTiles =
 #include "embedded/backend/gpu/metal/prelude/tiles.h.inc"
     ;
 constexpr std::string_view kTensorTiles =
-#include "embedded/backend/gpu/metal/prelude/lanes.h.inc"
+#include "embedded/backend/gpu/metal/prelude/lanes.h.inc"  // NOLINT(readability-duplicate-include): a literal
 #include "embedded/backend/gpu/metal/prelude/tensor_tiles.h.inc"
     ;
 constexpr std::string_view kProbe =

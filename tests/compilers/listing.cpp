@@ -24,7 +24,9 @@ struct Graph {
       const size_t from = open.back();
       open.pop_back();
       const auto visit = [&](size_t to) {
-        if (to < blocks.size() && !reached[to]) open.push_back(to), reached[to] = true;
+        if (to >= blocks.size() || reached[to]) return;
+        reached[to] = true;
+        open.push_back(to);
       };
       for (const std::string& target : blocks[from].targets) visit(labels.at(target));
       if (blocks[from].falls_through) visit(from + 1);

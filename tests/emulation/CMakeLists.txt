@@ -87,7 +87,7 @@ foreach(chip gfx942 apple)
 endforeach()
 emulator_test(self_check nvidia devices_test)
 # Emulated nvidia has just run this, and gfx1100 gets the whole command in tests/verify/test_emulation.py.
-foreach(chip apple gfx908 gfx90a gfx1030 gfx1201)
+foreach(chip apple m5 gfx908 gfx90a gfx1030 gfx1201)
   emulator_test(doctor_${chip} ${chip} devices_test VERIFY NO_SKIPS FILTER Doctor.*)
 endforeach()
 foreach(chip nvidia gfx942 apple)

@@ -125,13 +125,17 @@ std::vector<Plan> amd_plans(const Chip& chip, AttentionPass pass, int64_t head_s
   // With longer steps, hipRTC 6.3 spills the queries' gradient on gfx1100.
   if (pass == kGradQ && chip.target.starts_with("gfx11")) plan.step = 16;
   if (plan.paired) plan.room = 48 * kKiB;
+  // The forward pass has registers for 128 rows in a group. On CDNA, two tiles of them in a wave halve its
+  // reads.
+  const bool is_tall = pass == kForward && head_size <= 128;
+  if (is_tall) plan.waves = 8;
   Plan other = plan;
-  if (pass == kForward && head_size <= 128) {
-    plan.waves = other.waves = 8;
-    if (is_cdna) plan.waves = 4, plan.row_tiles = 2;
-    if (is_cdna) return {plan, other};
+  if (is_tall && is_cdna) {
+    plan.waves = 4;
+    plan.row_tiles = 2;
+  } else {
+    other.paired_copies = false;
   }
-  other.paired_copies = false;
   return {plan, other};
 }
 

@@ -13,6 +13,7 @@
 namespace plain {
 #include "backend/gpu/kernels/plain_tiles.h"
 }
+#undef HAS_TALL_TILES
 #include "backend/gpu/cuda/prelude/tiles.h"
 #include KERNEL_HEADER
 // clang-format on

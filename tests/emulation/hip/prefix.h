@@ -64,10 +64,11 @@ static inline float __builtin_amdgcn_rcpf(float x) { return 1.0F / x; }
 #if defined(__gfx950__)
 // v_cvt_pk_bf16_f32 rounds to nearest, ties to even. The host's clang calls this for it, which GCC 12's
 // runtime lacks.
-extern "C" __bf16 __truncsfbf2(float value) {
+// A half is returned in the same register, and returning a __bf16 would call this again.
+extern "C" _Float16 __truncsfbf2(float value) {
   const unsigned bits = __builtin_bit_cast(unsigned, value);
   const unsigned rounded = value != value ? 0x7fc00000U : bits + 0x7fffU + (bits >> 16 & 1U);
-  return __builtin_bit_cast(__bf16, static_cast<unsigned short>(rounded >> 16));
+  return __builtin_bit_cast(_Float16, static_cast<unsigned short>(rounded >> 16));
 }
 #endif
 

@@ -1,6 +1,7 @@
 #include "backend/check/op_table.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <set>
 
@@ -96,6 +97,32 @@ TEST_F(Gpu, EveryShapeOfAttentionGivesTheSameBits) {
     };
     const std::vector<double> wanted = results("0");
     for (const char* shape : {"1", "2"}) EXPECT_TRUE(results(shape) == wanted) << name << ", shape " << shape;
+  }
+}
+
+// Rounding by an integer addition would carry these NaNs' bits into the sign, or leave infinity.
+TEST_F(Gpu, RoundingKeepsEveryNan) {
+  const auto gpu = open();
+  const auto is_nan = ::testing::Each(::testing::IsNan());
+  for (const uint32_t bits : {0x7fffffffU, 0xffffffffU, 0x7f800001U}) {
+    CaseTensors tensors(*gpu, *cpu, 0);
+    const auto fill = [&](const Tensor& to) {
+      gpu->write(to, std::vector(to.rows * to.cols, std::bit_cast<float>(bits)));
+    };
+    // The softmax reaches the values' gradient only as a factor of a product.
+    const auto backward =
+        std::get<ops::AttentionBackward>(case_named("attention_backward/head128_segments").make(tensors));
+    const ops::Copy copy{tensors.input(DType::kF32, 2, 16), tensors.output(2, 16)};
+    fill(backward.forward.log_sum_exp);
+    fill(copy.from);
+    const auto run = [&] {
+      gpu->run(backward);
+      gpu->run(copy);
+    };
+    gpu->prepare(run);
+    run();
+    EXPECT_THAT(gpu->read_floats(backward.grad_v), is_nan) << std::hex << bits;
+    EXPECT_THAT(gpu->read_floats(copy.to), is_nan) << std::hex << bits;
   }
 }
 

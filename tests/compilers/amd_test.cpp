@@ -102,10 +102,11 @@ TEST_P(Clang, CompilesEveryKernelWithoutScratch) {
   check_every_kernel(GetParam(), clang_target(GetParam().target_id));
 }
 
-// gfx950 is newer than the hipRTC that can be installed. The budgets build the others' main variants.
+// gfx950 is newer than the hipRTC that can be installed, and has gfx942's shapes. The budgets build the
+// others' main variants.
 INSTANTIATE_TEST_SUITE_P(, Clang,
                          testing::Values(AmdChip{"gfx950:sramecc+:xnack-", "v_mfma_f32_16x16x16_bf16",
-                                                 kTiled},
+                                                 kEachEntry},
                                          AmdChip{"gfx942", "v_mfma_f32_16x16x16_bf16", kEachEntry},
                                          AmdChip{"gfx1100", "v_wmma_f32_16x16x16_bf16", kEachEntry},
                                          AmdChip{"gfx1201", "v_wmma_f32_16x16x16_bf16", kEachEntry}),

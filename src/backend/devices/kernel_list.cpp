@@ -6,7 +6,7 @@
 #include "backend/check/op_table.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/gpu/gpu_backend.h"
-#include "backend/gpu/launchers/matmul.h"
+#include "backend/gpu/launchers/launcher.h"
 
 namespace temper {
 namespace {

@@ -79,9 +79,8 @@ std::shared_ptr<gpu::Library> open_if_faster(const std::shared_ptr<gpu::Gpu>& de
   const bool named = environment(contender.variable).has_value();
   const auto complain = [&](const Error& error) {
     warn(
-        "{} cannot be used ({}), so matrix products run on the portable kernels; {} names another copy, or "
-        "is "
-        "off",
+        "{} cannot be used ({}), so matrix products run on the portable kernels; {} names another copy, "
+        "or is off",
         contender.file, error.what(), contender.variable);
   };
   std::shared_ptr<gpu::Library> library;

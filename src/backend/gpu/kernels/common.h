@@ -39,6 +39,9 @@ FUNCTION float exponential(float x) { return power_of_two(x * LOG2_E); }
 
 FUNCTION float low_half(unsigned pair) { return as_float(pair << 16); }
 FUNCTION float high_half(unsigned pair) { return as_float(pair & 0xffff0000U); }
+FUNCTION float value_in(LOCAL const unsigned* pairs, int i) {
+  return i % 2 == 0 ? low_half(pairs[i / 2]) : high_half(pairs[i / 2]);
+}
 
 #ifndef HAS_JOIN_HALVES
 FUNCTION unsigned join_high_halves(unsigned low, unsigned high) { return (low >> 16) | (high & 0xffff0000U); }

@@ -72,8 +72,7 @@ struct Bf16Values {
 };
 template <typename C>
 FUNCTION float read_code(Bf16Values, GROUP const float*, LOCAL const C& codes, int vec, int i) {
-  const unsigned pair = codes.word[4 * vec + i / 2];
-  return i % 2 == 0 ? low_half(pair) : high_half(pair);
+  return value_in(codes.word + 4 * vec, i);
 }
 
 template <typename C>

@@ -83,10 +83,6 @@ FUNCTION Chunk load_values(GROUP const bf16* from, int count) {
   return {{load_pair(from), count == 4 ? load_pair(from + 2) : 0U, 0U, 0U}};
 }
 
-FUNCTION float value_in(LOCAL const unsigned* pairs, int i) {
-  return i % 2 == 0 ? low_half(pairs[i / 2]) : high_half(pairs[i / 2]);
-}
-
 // c[i * c_stride] += a[i] b, so that each value of b is read and made a float once for kCount tiles. Unrolled
 // over all of k, a kernel's loads would all come before its sums and overflow the registers. Registers cannot
 // be indexed, so a's values move down instead. Kernels that multiply single tiles have the fewest to spare.

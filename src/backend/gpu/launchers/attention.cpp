@@ -68,7 +68,6 @@ AttentionPassParams params_of(const ops::AttentionBackward& op) {
   params.grad_q_stride = op.grad_q.stride;
   params.grad_k_stride = op.grad_k.stride;
   params.grad_v_stride = op.grad_v.stride;
-  params.heads_in_split = params.heads_per_kv_head;
   return params;
 }
 

@@ -138,7 +138,6 @@ class MetalDriver final : public Driver {
     if (problem || (device_.chip.tensor_tiles && !passes_tensor_probe())) device_.chip.tensor_tiles = false;
     compiler_ = fmt::format("Metal Shading Language {}, macOS {}",
                             device_.chip.tensor_tiles ? "3.1 and 4.0" : "3.1", macos_version());
-    may_replace_tensor_tiles_ = true;
   }
 
   const DeviceInfo& info() const override { return device_.info; }
@@ -229,7 +228,8 @@ class MetalDriver final : public Driver {
     try {
       return build_pipeline(handle(), device_.chip, text);
     } catch (const Error& error) {
-      if (!may_replace_tensor_tiles_ || !has_tensor_tiles(text)) throw;
+      if (!text.uses_tiles || !has_tensor_tiles(text))
+        throw;  // only an op's kernel has uses_tiles, not the probe
       Owned pipeline = build_pipeline(handle(), device_.chip, without_tensor_tiles(text));
       warn_of_tensor_tiles("some matrices", fmt::format("for {}, {}", text.entry, error.what()));
       return pipeline;
@@ -249,7 +249,6 @@ class MetalDriver final : public Driver {
   Residency residency_;
   int64_t max_buffer_bytes_ = 0;
   std::string compiler_;
-  bool may_replace_tensor_tiles_ = false;  // not in the probe
   std::atomic<bool> warned_of_tensor_tiles_ = false;
 };
 
